@@ -1,0 +1,164 @@
+//! A job's state and result, as clients see them.
+
+mod result;
+mod tuple;
+
+pub use result::{Cause, Content, JobResult, signal_name};
+pub use tuple::{Completion, JOB, NAMESPACE, Written, WrittenJob, is_job};
+
+use crate::Invalid;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+        #[serde(rename_all = "UPPERCASE")]
+        pub enum $name {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl $name {
+            pub const ALL: [Self; 4] = [$(Self::$variant,)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Invalid> {
+                Self::ALL.into_iter().find(|word| word.as_str().eq_ignore_ascii_case(text)).ok_or_else(|| {
+                    Invalid(format!("\"{text}\" is no {}; use one of {}", stringify!($name), [$($word,)*].join(", ")))
+                })
+            }
+        }
+    };
+}
+
+words! {
+    /// Where a job stands.
+    Status {
+        /// Held, blocked or between tries.
+        Waiting = "WAITING",
+        /// Ready for a taker.
+        New = "NEW",
+        /// With a taker.
+        Submitted = "SUBMITTED",
+        /// Over, whatever its outcome.
+        Done = "DONE",
+    }
+}
+
+words! {
+    /// How a job that is DONE ended.
+    Outcome {
+        Succeeded = "SUCCEEDED",
+        Failed = "FAILED",
+        Cancelled = "CANCELLED",
+        Skipped = "SKIPPED",
+    }
+}
+
+/// One time that a taker had the job.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Attempt {
+    pub number: u32,
+    pub taker: String,
+    /// The site's id for it: a process id or a batch system's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site_id: Option<String>,
+    #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
+    pub taken: Timestamp,
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<Timestamp>,
+    /// Why it did not succeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+}
+
+/// All that is known of one job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct JobInfo {
+    pub id: String,
+    pub batch: u64,
+    pub index: u64,
+    pub status: Status,
+    pub outcome: Option<Outcome>,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    /// Why it did not succeed, in words.
+    pub reason: Option<String>,
+    pub taker: Option<String>,
+    pub attempts: u32,
+    pub owner: String,
+    pub name: Option<String>,
+    /// Its values in a sweep. The name of `{}` is empty.
+    pub values: BTreeMap<String, String>,
+    pub run_seconds: Option<f64>,
+    pub cpu_seconds: Option<f64>,
+    /// Bytes.
+    pub peak_memory: Option<u64>,
+    pub stdout: Option<Content>,
+    pub stderr: Option<Content>,
+    pub files: BTreeMap<String, Content>,
+    /// The latest attempts, oldest first.
+    pub history: Vec<Attempt>,
+}
+
+impl JobInfo {
+    /// A job that nobody has touched.
+    pub fn new(batch: u64, index: u64, owner: String) -> Self {
+        Self {
+            id: format!("{batch}.{index}"),
+            batch,
+            index,
+            status: Status::New,
+            outcome: None,
+            exit_code: None,
+            signal: None,
+            reason: None,
+            taker: None,
+            attempts: 0,
+            owner,
+            name: None,
+            values: BTreeMap::new(),
+            run_seconds: None,
+            cpu_seconds: None,
+            peak_memory: None,
+            stdout: None,
+            stderr: None,
+            files: BTreeMap::new(),
+            history: Vec::new(),
+        }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.outcome == Some(Outcome::Succeeded)
+    }
+
+    /// Both streams and every file.
+    pub fn contents_mut(&mut self) -> impl Iterator<Item = &mut Content> {
+        self.stdout.iter_mut().chain(&mut self.stderr).chain(self.files.values_mut())
+    }
+}

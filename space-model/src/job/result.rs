@@ -1,0 +1,190 @@
+//! What a taker reports when an attempt ends.
+
+use crate::id::{check_inside, is_hash};
+use crate::spec::is_default;
+use crate::{Invalid, invalid, limits};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+const REASON_BYTES: usize = 2000;
+
+/// Why an attempt did not succeed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// The program exited with a code other than 0.
+    Exit,
+    Signal,
+    Time,
+    Memory,
+    /// Another of the job's limits.
+    Limit,
+    /// A declared output is missing.
+    Output,
+    /// The program could not be started.
+    Start,
+    Staging,
+    /// The lease lapsed.
+    Lost,
+    /// The taker gave the job back.
+    Released,
+    Cancelled,
+    /// A cause that only a later version knows.
+    #[serde(other)]
+    Other,
+}
+
+/// The bytes of an output or a file: small ones themselves, large ones by their hash.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Content {
+    pub size: u64,
+    /// The SHA-256 under which the server stores it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hash: Option<String>,
+    /// The bytes, in Base64. A reply has them only when asked with `data=true`.
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>))]
+    #[serde(skip_serializing_if = "is_default", with = "data")]
+    pub data: Option<Bytes>,
+    /// Bytes that were cut off at the taker's limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dropped: u64,
+    /// A file's permissions.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mode: Option<u32>,
+}
+
+impl Content {
+    pub fn inline(data: impl Into<Bytes>) -> Self {
+        let data = data.into();
+        Self { size: data.len() as u64, data: Some(data), ..Self::default() }
+    }
+
+    pub fn stored(hash: String, size: u64) -> Self {
+        Self { size, hash: Some(hash), ..Self::default() }
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        match (&self.hash, &self.data) {
+            (Some(hash), None) if is_hash(hash) => Ok(()),
+            (None, Some(data)) if data.len() <= limits::INLINE_BYTES && data.len() as u64 == self.size => {
+                Ok(())
+            }
+            _ => invalid!(
+                "an output needs its size, and either a hash or at most {} bytes of data",
+                limits::INLINE_BYTES
+            ),
+        }
+    }
+}
+
+/// How an attempt ended. It succeeded if the exit code is 0 and there is no cause.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct JobResult {
+    #[serde(skip_serializing_if = "is_default")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub signal: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub site_id: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub run_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdout: Option<Content>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stderr: Option<Content>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub files: BTreeMap<String, Content>,
+}
+
+impl JobResult {
+    /// Marks the attempt as failed, unless it already has a cause.
+    pub fn fail(&mut self, cause: Cause, reason: impl Into<String>) {
+        if self.cause.is_none() {
+            self.cause = Some(cause);
+            self.reason.get_or_insert_with(|| reason.into());
+        }
+    }
+
+    /// Gives a bad exit code or a signal its cause and reason.
+    pub fn judge(&mut self) {
+        match (self.signal, self.exit_code) {
+            (Some(signal), _) => self.fail(Cause::Signal, format!("killed by {}", signal_name(signal))),
+            (None, Some(code)) if code != 0 => self.fail(Cause::Exit, format!("exited with code {code}")),
+            _ => {}
+        }
+        for text in self.reason.iter_mut().chain(&mut self.site_id) {
+            text.truncate(text.floor_char_boundary(REASON_BYTES));
+        }
+    }
+
+    pub fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.stdout.iter().chain(&self.stderr).chain(self.files.values())
+    }
+
+    /// Roughly the bytes that this result takes in a message.
+    pub fn weight(&self) -> usize {
+        let contents =
+            self.contents().map(|content| 100 + content.data.as_ref().map_or(0, |data| data.len() * 4 / 3));
+        256 + self.files.keys().chain(&self.reason).map(String::len).chain(contents).sum::<usize>()
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        if self.exit_code.is_none() && self.signal.is_none() && self.cause.is_none() {
+            invalid!("a result needs an exit code, as in {{\"exit_code\":0}}");
+        } else if self.files.len() > limits::FILES_PER_JOB || self.weight() > limits::PAGE_BYTES {
+            invalid!(
+                "a result has at most {} files, whose list takes at most {} bytes; pack them into an archive",
+                limits::FILES_PER_JOB,
+                limits::PAGE_BYTES
+            );
+        }
+        self.files.keys().try_for_each(|name| check_inside(name))?;
+        self.contents().try_for_each(Content::check)
+    }
+}
+
+/// The name of a signal as Linux numbers them.
+pub fn signal_name(signal: i32) -> String {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let name = (1..).zip(NAMES.split(' ')).find(|(number, _)| *number == signal);
+    name.map_or_else(|| format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
+}
+
+/// Bytes as Base64 in JSON, and as they are in binary formats.
+mod data {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use bytes::Bytes;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(data: &Option<Bytes>, serializer: S) -> Result<S::Ok, S::Error> {
+        match serializer.is_human_readable() {
+            true => data.as_ref().map(|data| BASE64_STANDARD.encode(data)).serialize(serializer),
+            false => data.serialize(serializer),
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Bytes>, D::Error> {
+        if !deserializer.is_human_readable() {
+            return Option::deserialize(deserializer);
+        }
+        let text = Option::<String>::deserialize(deserializer)?;
+        text.map(|text| BASE64_STANDARD.decode(text).map(Bytes::from).map_err(Error::custom)).transpose()
+    }
+}

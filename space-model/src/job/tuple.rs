@@ -1,0 +1,186 @@
+//! The `<Job>` tuple: how a job is shown, written and completed with the plain verbs.
+
+use super::{Cause, JobInfo, JobResult, Outcome, Status};
+use crate::id::{Id, check_name};
+use crate::spec::JobSpec;
+use crate::xml::{Document, Element};
+use crate::{Invalid, invalid, jsdl, text::excerpt};
+use serde::{Deserialize, Serialize};
+
+pub const NAMESPACE: &str = "http://www.unicore.eu/unicore6/spaces/job";
+pub const JOB: &str = "Job";
+
+const SERVER_FIELDS: [&str; 8] =
+    ["ServerJobID", "ServerID", "Address", "Batch", "Outcome", "ExitCode", "Reason", "Attempts"];
+
+pub fn is_job(root: &Element) -> bool {
+    root.is(NAMESPACE, JOB)
+}
+
+/// The parts of a written job tuple that come back as they were written.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Written {
+    /// The writer's own JobID.
+    pub id: Option<String>,
+    pub jsdl: String,
+    /// The writer's own elements, from other namespaces.
+    pub extras: Vec<String>,
+}
+
+/// A job tuple that a client wrote.
+#[derive(Debug, Clone)]
+pub struct WrittenJob {
+    pub spec: JobSpec,
+    pub written: Written,
+    pub warnings: Vec<String>,
+}
+
+fn field<'a>(root: &'a Element, local: &str) -> Option<&'a str> {
+    root.children
+        .iter()
+        .filter(|child| child.is(NAMESPACE, local))
+        .map(Element::text)
+        .find(|text| !text.is_empty())
+}
+
+impl WrittenJob {
+    /// Reads a new job, and refuses what only the server or a taker may set.
+    pub fn read(document: &Document, writer: &str) -> Result<Self, Invalid> {
+        let root = document.root();
+        let mut written = Written::default();
+        for child in &root.children {
+            match (child.local(), child.text()) {
+                _ if child.name.namespace != NAMESPACE => written.extras.push(document.cut(&[root, child])),
+                ("JSDL", _) => match &child.children[..] {
+                    [definition] if written.jsdl.is_empty() => {
+                        written.jsdl = document.cut(&[root, child, definition])
+                    }
+                    _ => invalid!("a job needs one <JSDL> with one JobDefinition in it"),
+                },
+                ("JobID" | "Status" | "Owner", "") | ("Status", "NEW") => {}
+                ("JobID", id) => match id.parse() {
+                    Ok(Id::Named(id)) => written.id = Some(id),
+                    _ => invalid!(
+                        "the JobID {:?} is shaped like one of the server's IDs, or is no valid name; put a letter in it, or leave it out",
+                        excerpt(id)
+                    ),
+                },
+                ("Status", status) => invalid!(
+                    "a job is written with Status NEW, not {}; a taker finishes one by completing its lease",
+                    excerpt(status)
+                ),
+                ("Owner", owner) if owner == writer => {}
+                ("Owner", _) => invalid!("only the server sets <Owner>; leave it out"),
+                (local, "") if SERVER_FIELDS.contains(&local) => {}
+                (local, _) if SERVER_FIELDS.contains(&local) => {
+                    invalid!("only the server sets <{local}>; leave it out")
+                }
+                (local, _) => invalid!(
+                    "<{}> is no part of a job; put your own elements in another namespace",
+                    excerpt(local)
+                ),
+            }
+        }
+        if written.jsdl.is_empty() {
+            invalid!("a job needs a <JSDL> with its JobDefinition");
+        } else if root.attributes.iter().any(|a| a.name.namespace.is_empty()) || !root.text().is_empty() {
+            invalid!(
+                "<Job> has neither attributes nor text; put your own data in an element from another namespace"
+            );
+        }
+        // A template's names match any namespace, so a look-alike would pass for the real field.
+        let mut foreign =
+            root.children.iter().filter(|child| child.name.namespace != NAMESPACE).map(Element::local);
+        if let Some(local) = foreign.find(|local| {
+            SERVER_FIELDS.contains(local) || ["JobID", "Status", "Owner", "JSDL"].contains(local)
+        }) {
+            invalid!("<{local}> is a job's own field; use it in the job's namespace, or rename it");
+        }
+        let mut read = jsdl::read(Document::parse(&written.jsdl)?.root())?;
+        match (read.specs.pop(), read.specs.is_empty()) {
+            (Some(spec), true) if spec.sweep.is_empty() => {
+                spec.check()?;
+                Ok(Self { spec, written, warnings: read.warnings })
+            }
+            _ => invalid!("a job tuple is one job; submit a sweep as a batch"),
+        }
+    }
+}
+
+/// What a DONE job tuple says when it completes a lease.
+#[derive(Debug, Clone, Default)]
+pub struct Completion {
+    pub job: Option<String>,
+    pub taker: Option<String>,
+    pub result: JobResult,
+}
+
+impl Completion {
+    /// A tuple that gives neither an outcome nor an exit code stands for success.
+    pub fn read(root: &Element) -> Result<Self, Invalid> {
+        let text = |local| field(root, local).map(String::from);
+        let exit_code = field(root, "ExitCode").map(|code| {
+            code.parse()
+                .map_err(|_| Invalid(format!("the ExitCode \"{}\" is not a whole number", excerpt(code))))
+        });
+        let mut result = JobResult {
+            exit_code: exit_code.transpose()?,
+            reason: text("Reason"),
+            site_id: text("ServerJobID"),
+            ..JobResult::default()
+        };
+        result.judge();
+        match field(root, "Outcome").map(str::parse).transpose()? {
+            Some(Outcome::Succeeded) if result.cause.is_some() => {
+                invalid!("a job with an ExitCode other than 0 cannot have SUCCEEDED")
+            }
+            Some(Outcome::Succeeded) | None => drop(result.exit_code.get_or_insert(0)),
+            Some(Outcome::Failed) => result.fail(Cause::Exit, "the taker reported a failure"),
+            Some(other) => invalid!("a taker reports SUCCEEDED or FAILED, not {other}"),
+        }
+        let taker = text("ServerID");
+        taker.as_deref().map(|name| check_name("ServerID", name)).transpose()?;
+        Ok(Self { job: text("JobID"), taker, result })
+    }
+
+    pub fn is_one(root: &Element) -> bool {
+        is_job(root) && field(root, "Status") == Some(Status::Done.as_str())
+    }
+}
+
+impl JobInfo {
+    /// The job as a tuple. `space_url` is the space's address, and `written` what its writer gave.
+    pub fn to_tuple(
+        &self,
+        spec: &JobSpec,
+        written: Option<&Written>,
+        space_url: &str,
+    ) -> Result<Element, Invalid> {
+        let text = |local, text: &str| Element::new(NAMESPACE, local).with_text(text);
+        let definition =
+            written.map_or_else(|| Ok(jsdl::write(spec)), |written| Element::verbatim(&written.jsdl))?;
+        let extras = written.iter().flat_map(|written| &written.extras).map(|extra| Element::verbatim(extra));
+        let site_id = self
+            .history
+            .last()
+            .filter(|_| self.taker.is_some())
+            .and_then(|attempt| attempt.site_id.as_deref());
+        let fields = [
+            Some(text("JobID", &self.id)),
+            site_id.map(|id| text("ServerJobID", id)),
+            self.taker.as_ref().map(|taker| text("ServerID", taker)),
+            Some(text("Status", self.status.as_str())),
+            Some(text("Address", &format!("{space_url}/jobs/{}.{}", self.batch, self.index))),
+            Some(Element::new(NAMESPACE, "JSDL").with_child(definition)),
+            Some(text("Batch", &self.batch.to_string())),
+            Some(text("Owner", &self.owner)),
+            self.outcome.map(|outcome| text("Outcome", outcome.as_str())),
+            self.exit_code.map(|code| text("ExitCode", &code.to_string())),
+            self.reason.as_ref().map(|reason| text("Reason", reason)),
+            Some(text("Attempts", &self.attempts.to_string())),
+        ];
+        Ok(Element::new(NAMESPACE, JOB)
+            .with_children(fields.into_iter().flatten())
+            .with_children(extras.collect::<Result<Vec<_>, _>>()?))
+    }
+}

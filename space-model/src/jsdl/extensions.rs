@@ -1,0 +1,49 @@
+//! What JSDL lacks, as elements in `urn:jobspace:1`.
+
+use super::{number, text};
+use crate::spec::{JobSpec, Output};
+use crate::xml::Element;
+use crate::{Invalid, NAMESPACE, invalid, text::excerpt};
+
+pub fn read(element: &Element, spec: &mut JobSpec) -> Result<(), Invalid> {
+    match (element.local(), element.attribute("arch")) {
+        ("GPUs", _) => spec.gpus = Some(number(element)? as u32),
+        ("Tag", _) => spec.tags.extend(text(element)),
+        ("Site", _) => spec.sites.extend(text(element)),
+        ("Scheme", _) => spec.schemes.extend(text(element)),
+        ("Setup", _) => spec.setup.extend(text(element)),
+        ("Output", _) => spec.outputs.extend(text(element).map(Output::matching)),
+        ("Architecture", _) => spec.arch = text(element),
+        ("OperatingSystem", _) => spec.os = text(element),
+        ("Executable", Some(arch)) => {
+            drop(spec.executables.insert(arch.trim().into(), element.text().into()))
+        }
+        (other, _) => invalid!(
+            "<{}> is no extension in {NAMESPACE}; there are GPUs, Tag, Site, Scheme, Setup, Output, Architecture, OperatingSystem, and Executable with the attribute arch",
+            excerpt(other)
+        ),
+    }
+    Ok(())
+}
+
+/// `arch` and `os` are those that JSDL's own lists have no word for.
+pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<Element> {
+    let element = |local, text: &String| Element::new(NAMESPACE, local).with_text(text);
+    let lists =
+        [("Tag", &spec.tags), ("Site", &spec.sites), ("Scheme", &spec.schemes), ("Setup", &spec.setup)];
+    let mut elements: Vec<Element> =
+        lists.iter().flat_map(|(local, texts)| texts.iter().map(|text| element(local, text))).collect();
+    elements.extend(spec.gpus.map(|gpus| element("GPUs", &gpus.to_string())));
+    elements.extend(
+        spec.outputs
+            .iter()
+            .filter(|output| !output.literal && output.target.is_none())
+            .map(|output| element("Output", &output.name)),
+    );
+    elements.extend(arch.map(|arch| element("Architecture", arch)));
+    elements.extend(os.map(|os| element("OperatingSystem", os)));
+    elements.extend(
+        spec.executables.iter().map(|(arch, path)| element("Executable", path).with_attribute("arch", arch)),
+    );
+    elements
+}

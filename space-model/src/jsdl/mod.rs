@@ -1,0 +1,204 @@
+//! Reads JSDL as the systems that use it write it, and writes it as its schema demands.
+//!
+//! Whatever would change what a job does is honoured, warned about or refused by name.
+
+mod application;
+mod extensions;
+mod functions;
+mod resources;
+mod staging;
+mod sweep;
+mod write;
+mod xpath;
+
+pub use write::write;
+
+use crate::spec::{JobSpec, on_file_system};
+use crate::xml::Element;
+use crate::{Invalid, invalid, text::excerpt};
+
+pub const CORE: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl";
+pub const POSIX: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl-posix";
+pub const SPMD: &str = "http://schemas.ogf.org/jsdl/2007/02/jsdl-spmd";
+
+/// What a JSDL document describes.
+#[derive(Debug, Clone, Default)]
+pub struct Jobs {
+    /// Inputs may still name files beside the document, which a client must upload.
+    pub specs: Vec<JobSpec>,
+    pub warnings: Vec<String>,
+}
+
+/// Whether an element belongs to JSDL or one of its standard extensions. They are met under
+/// both ggf.org and ogf.org, and with more than one ending.
+fn is_standard(element: &Element) -> bool {
+    ["http://schemas.ggf.org/jsdl/", "http://schemas.ogf.org/jsdl/"]
+        .iter()
+        .any(|start| element.name.namespace.starts_with(start))
+}
+
+/// The element's local name if it is standard, and "" otherwise.
+fn standard_name(element: &Element) -> &str {
+    if is_standard(element) { element.local() } else { "" }
+}
+
+/// Reads a JobDefinition, or all those inside another system's wrapper.
+pub fn read(root: &Element) -> Result<Jobs, Invalid> {
+    let mut jobs = Jobs::default();
+    let mut definitions = Vec::new();
+    find_definitions(root, &mut definitions)?;
+    if definitions.is_empty() {
+        invalid!(
+            "there is no JobDefinition in the namespace {CORE}; the root is <{}>",
+            excerpt(root.local())
+        );
+    }
+    if standard_name(root) != "JobDefinition" && root.name.namespace != crate::NAMESPACE {
+        jobs.warnings.push(format!(
+            "<{}> is not JSDL; only the JobDefinition inside it is read",
+            excerpt(root.local())
+        ));
+    }
+    for definition in definitions {
+        sweep::expand(definition, &mut jobs)?;
+    }
+    Ok(jobs)
+}
+
+fn find_definitions<'a>(element: &'a Element, found: &mut Vec<&'a Element>) -> Result<(), Invalid> {
+    let repeats = element.local() == "Parametric"
+        && element.attribute("count").is_some_and(|count| count.trim() != "1");
+    if standard_name(element) == "JobDefinition" {
+        found.push(element);
+        return Ok(());
+    } else if repeats || standard_name(element) == "Sweep" {
+        invalid!(
+            "<{}> outside a JobDefinition asks for more jobs than the JSDL describes; put a Sweep inside the JobDefinition, or use --range",
+            element.local()
+        );
+    }
+    element.children.iter().try_for_each(|child| find_definitions(child, found))
+}
+
+/// Reads one JobDefinition, apart from its sweeps.
+struct Reader<'a> {
+    spec: JobSpec,
+    warnings: &'a mut Vec<String>,
+    totals: resources::Totals,
+}
+
+impl Reader<'_> {
+    fn read(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
+        let mut reader = Reader { spec: JobSpec::default(), warnings, totals: resources::Totals::default() };
+        if definition.all("JobDescription").count() != 1 {
+            invalid!("a JobDefinition needs exactly one JobDescription");
+        }
+        for child in &definition.children {
+            match standard_name(child) {
+                "JobDescription" => reader.description(child)?,
+                "Sweep" => {}
+                _ => reader.other(child)?,
+            }
+        }
+        reader.share_totals();
+        if !reader.spec.has_program() {
+            let mut programs = definition
+                .descendants()
+                .filter(|element| !is_standard(element) && element.child("Executable").is_some());
+            if let Some(vendor) = programs.next() {
+                invalid!(
+                    "the program is given only in <{}>, which is not JSDL; use POSIXApplication or SPMDApplication",
+                    excerpt(vendor.local())
+                );
+            } else if !reader.spec.arguments.is_empty() {
+                invalid!("the job has arguments but no Executable or ApplicationName");
+            } else if reader.spec.inputs.is_empty() && reader.spec.outputs.is_empty() {
+                invalid!(
+                    "the job has nothing to run and nothing to stage; give it an Executable or an ApplicationName"
+                );
+            }
+        }
+        Ok(reader.spec)
+    }
+
+    fn description(&mut self, description: &Element) -> Result<(), Invalid> {
+        if description.all("Application").count() > 1 {
+            invalid!("a JobDescription has one Application; write a JobDefinition for each");
+        }
+        description.children.iter().try_for_each(|child| match standard_name(child) {
+            "JobIdentification" => child.children.iter().try_for_each(|label| self.label(label)),
+            "Application" => self.application(child),
+            "Resources" => child.children.iter().try_for_each(|resource| self.resource(resource)),
+            "DataStaging" => self.staging(child),
+            _ => self.resource(child),
+        })
+    }
+
+    fn label(&mut self, label: &Element) -> Result<(), Invalid> {
+        match standard_name(label) {
+            "JobName" => self.spec.name = text(label),
+            "Description" => self.spec.description = text(label),
+            "JobAnnotation" => self.spec.annotations.extend(text(label)),
+            "JobProject" => self.spec.projects.extend(text(label)),
+            _ => self.other(label)?,
+        }
+        Ok(())
+    }
+
+    /// An element that is not JSDL's, or not in this place.
+    fn other(&mut self, element: &Element) -> Result<(), Invalid> {
+        if element.name.namespace == crate::NAMESPACE {
+            return extensions::read(element, &mut self.spec);
+        }
+        self.warn(format!("<{}> is not understood here and is ignored", excerpt(element.local())));
+        Ok(())
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) && self.warnings.len() < 100 {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// A path, below `file_system` if one is named.
+    fn place(&mut self, file_system: Option<&str>, path: &str) -> Result<String, Invalid> {
+        let Some(name) = file_system.map(str::trim).filter(|name| !name.is_empty()) else {
+            return Ok(path.into());
+        };
+        if !crate::xml::is_local_name(name) {
+            invalid!("\"{}\" is not a valid name for a file system", excerpt(name));
+        } else if path.split('/').any(|part| part == "..") {
+            invalid!("the path \"{}\" climbs out of the file system {name}", excerpt(path));
+        }
+        self.spec.file_systems.entry(name.into()).or_default();
+        Ok(on_file_system(name, path))
+    }
+}
+
+/// An empty element counts as absent.
+fn text(element: &Element) -> Option<String> {
+    Some(element.text()).filter(|text| !text.is_empty()).map(String::from)
+}
+
+/// JSDL's numbers are doubles, so `4.0` is a count.
+fn number(element: &Element) -> Result<f64, Invalid> {
+    match crate::template::number(element.text()) {
+        Some(number) if number >= 0.0 => Ok(number),
+        _ => invalid!(
+            "<{}> needs a number that is not negative, not \"{}\"",
+            element.local(),
+            excerpt(element.text())
+        ),
+    }
+}
+
+fn boolean(what: &str, text: &str) -> Result<bool, Invalid> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "1" => Ok(true),
+        "false" | "0" | "" => Ok(false),
+        _ => invalid!("{what} needs true or false, not \"{}\"", excerpt(text)),
+    }
+}
+
+#[cfg(test)]
+mod tests;

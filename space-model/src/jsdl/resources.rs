@@ -1,0 +1,142 @@
+//! What a job asks of a site.
+
+use super::{Reader, boolean, number, standard_name, text};
+use crate::spec::Limit;
+use crate::xml::Element;
+use crate::{Invalid, invalid};
+
+/// Amounts for the whole job, which are shared among its nodes once all are known.
+#[derive(Default)]
+pub struct Totals {
+    cpus: Option<u64>,
+    memory: Option<u64>,
+    disk: Option<u64>,
+}
+
+/// The whole numbers that a RangeValue admits lie within these bounds.
+struct Bounds {
+    least: u64,
+    most: Option<u64>,
+}
+
+/// The parts of a RangeValue are alternatives. Only those that admit `floor` or more count.
+fn bounds(range: &Element, floor: u64) -> Result<Option<Bounds>, Invalid> {
+    let exclusive =
+        |bound: &Element| boolean("exclusiveBound", bound.attribute("exclusiveBound").unwrap_or_default());
+    let lower = |bound: &Element| {
+        Ok::<_, Invalid>(if exclusive(bound)? { number(bound)?.floor() + 1.0 } else { number(bound)?.ceil() })
+    };
+    let upper = |bound: &Element| {
+        Ok::<_, Invalid>(if exclusive(bound)? { number(bound)?.ceil() - 1.0 } else { number(bound)?.floor() })
+    };
+    let mut parts = Vec::new();
+    if !range.text().is_empty() {
+        parts.push((number(range)?.ceil(), number(range)?.ceil()));
+    }
+    for part in range.children.iter().filter(|part| !part.text().is_empty() || !part.children.is_empty()) {
+        parts.push(match (part.local().to_ascii_lowercase().as_str(), part.child("LowerBound"), part.child("UpperBound")) {
+            ("exact", ..) => {
+                let epsilon = part.attribute("epsilon").and_then(|text| crate::template::number(text.trim())).unwrap_or(0.0).abs();
+                let least = (number(part)? - epsilon).ceil();
+                (least, (number(part)? + epsilon).floor().max(least))
+            }
+            ("lowerboundedrange", ..) => (lower(part)?, f64::INFINITY),
+            ("upperboundedrange", ..) => (0.0, upper(part)?),
+            ("range", Some(low), Some(high)) => (lower(low)?, upper(high)?),
+            _ => invalid!("<{}> in <{}> is no Exact, LowerBoundedRange, UpperBoundedRange, or Range with both bounds", part.local(), range.local()),
+        });
+    }
+    if parts.is_empty() {
+        return Ok(None);
+    }
+    let usable =
+        parts.iter().map(|(low, high)| (low.max(floor as f64), *high)).filter(|(low, high)| low <= high);
+    match usable.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))) {
+        Some((least, most)) => {
+            Ok(Some(Bounds { least: least as u64, most: most.is_finite().then_some(most as u64) }))
+        }
+        None => invalid!("<{}> admits no whole number of {floor} or more", range.local()),
+    }
+}
+
+fn least(range: &Element, floor: u64) -> Result<Option<u64>, Invalid> {
+    Ok(bounds(range, floor)?.map(|bounds| bounds.least).filter(|least| *least > 0))
+}
+
+fn count(amount: u64) -> u32 {
+    amount.try_into().unwrap_or(u32::MAX)
+}
+
+impl Reader<'_> {
+    pub(super) fn resource(&mut self, resource: &Element) -> Result<(), Invalid> {
+        let named =
+            |local: &str| resource.descendants().find(|element| element.local() == local).and_then(text);
+        match standard_name(resource) {
+            "CandidateHosts" => self.spec.hosts.extend(resource.all("HostName").filter_map(text)),
+            "FileSystem" => self.file_system(resource)?,
+            "ExclusiveExecution" => self.spec.exclusive = boolean("<ExclusiveExecution>", resource.text())?,
+            "OperatingSystem" => {
+                self.spec.os = named("OperatingSystemName")
+                    .filter(|name| !matches!(name.as_str(), "other" | "Unknown" | "Not_Applicable"));
+                if named("OperatingSystemVersion").is_some() {
+                    self.warn("<OperatingSystemVersion> is not matched; use a tag that the sites set".into());
+                }
+            }
+            "CPUArchitecture" => self.spec.arch = named("CPUArchitectureName").filter(|name| name != "other"),
+            "IndividualCPUCount" => self.spec.cpus = least(resource, 1)?.map(count),
+            "TotalResourceCount" => self.spec.nodes = least(resource, 1)?.map(count),
+            "IndividualPhysicalMemory" => self.spec.memory = least(resource, 0)?,
+            "IndividualDiskSpace" => self.spec.disk = self.spec.disk.max(least(resource, 0)?),
+            "TotalCPUCount" => self.totals.cpus = least(resource, 1)?,
+            "TotalPhysicalMemory" => self.totals.memory = least(resource, 0)?,
+            "TotalDiskSpace" => self.totals.disk = least(resource, 0)?,
+            "IndividualCPUTime" | "TotalCPUTime" => self.cap(Limit::CpuSeconds, resource)?,
+            "IndividualVirtualMemory" | "TotalVirtualMemory" => self.cap(Limit::VirtualMemory, resource)?,
+            name @ ("IndividualCPUSpeed" | "IndividualNetworkBandwidth") => {
+                self.warn(format!("<{name}> is not matched; use a tag that the sites set"));
+            }
+            _ => self.other(resource)?,
+        }
+        Ok(())
+    }
+
+    /// A job gets as much of these as it uses, so only an upper bound has an effect.
+    fn cap(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
+        if let Some(most) = bounds(range, 1)?.and_then(|bounds| bounds.most) {
+            let cap = self.spec.limits.entry(limit).or_insert(most);
+            *cap = most.min(*cap);
+        }
+        Ok(())
+    }
+
+    fn file_system(&mut self, file_system: &Element) -> Result<(), Invalid> {
+        let Some(name) =
+            file_system.attribute("name").map(str::trim).filter(|name| crate::xml::is_local_name(name))
+        else {
+            invalid!("<FileSystem> needs the attribute name, without spaces");
+        };
+        let mut mount_point = None;
+        for child in &file_system.children {
+            match standard_name(child) {
+                "MountPoint" => mount_point = text(child),
+                "DiskSpace" => self.spec.disk = self.spec.disk.max(least(child, 0)?),
+                "FileSystemType" | "Description" => {}
+                "MountSource" if child.text().is_empty() => {}
+                _ => self.other(child)?,
+            }
+        }
+        self.spec.file_systems.entry(name.into()).or_default().mount_point = mount_point;
+        Ok(())
+    }
+
+    pub(super) fn share_totals(&mut self) {
+        let Self { spec, totals, .. } = self;
+        if let (None, Some(total), Some(each)) = (spec.nodes, totals.cpus, spec.cpus) {
+            spec.nodes = Some(count(total.div_ceil(each.into()))).filter(|nodes| *nodes > 1);
+        }
+        let share = |total: Option<u64>| total.map(|total| total.div_ceil(spec.nodes.unwrap_or(1).into()));
+        spec.cpus = spec.cpus.max(share(totals.cpus).map(count));
+        spec.memory = spec.memory.max(share(totals.memory));
+        spec.disk = spec.disk.max(share(totals.disk));
+    }
+}

@@ -1,0 +1,83 @@
+//! DataStaging.
+
+use super::{Reader, boolean, standard_name};
+use crate::id::check_inside;
+use crate::spec::{Creation, Input, Output, Source};
+use crate::xml::Element;
+use crate::{Invalid, invalid, text::excerpt};
+
+/// Makes a URI of a source in the server's store.
+pub const STORED: &str = "jobspace:";
+
+pub const CREATION_FLAGS: [(&str, Creation); 3] =
+    [("overwrite", Creation::Overwrite), ("append", Creation::Append), ("dontOverwrite", Creation::Keep)];
+
+/// Some systems write a path beside the document as `file://./path`. It becomes a plain path.
+fn uri(end: &Element) -> Option<String> {
+    let uri = end.child_text("URI")?;
+    let relative = uri
+        .strip_prefix("file://./")
+        .or_else(|| uri.strip_prefix("file:").filter(|path| !path.starts_with('/')));
+    Some(match relative.or_else(|| uri.strip_prefix(STORED)) {
+        Some(rest) => rest.into(),
+        None if uri.starts_with('/') => format!("file://{uri}"),
+        None => uri.into(),
+    })
+}
+
+impl Reader<'_> {
+    pub(super) fn staging(&mut self, staging: &Element) -> Result<(), Invalid> {
+        let Some(file) = staging.child_text("FileName") else {
+            invalid!("<DataStaging> needs a FileName");
+        };
+        let file_system =
+            staging.child_text("FilesystemName").or_else(|| staging.child_text("FileSystemName"));
+        check_inside(if file_system.is_some() { file.trim_start_matches('/') } else { file })?;
+        let name = self.place(file_system, file)?;
+        let (mut creation, mut delete, mut source, mut target, mut inline) =
+            (Creation::Overwrite, false, None, None, None);
+        let mut replace = std::collections::BTreeMap::new();
+        for child in &staging.children {
+            match (standard_name(child), child.text()) {
+                ("FileName" | "FilesystemName" | "FileSystemName", _) | ("CreationFlag", "") => {}
+                ("CreationFlag", flag) => {
+                    match CREATION_FLAGS.iter().find(|(known, _)| known.eq_ignore_ascii_case(flag)) {
+                        Some((_, known)) => creation = *known,
+                        None => invalid!(
+                            "the CreationFlag \"{}\" is none of overwrite, append and dontOverwrite",
+                            excerpt(flag)
+                        ),
+                    }
+                }
+                ("DeleteOnTermination", flag) => delete = boolean("<DeleteOnTermination>", flag)?,
+                (end @ ("Source" | "Target"), _) => {
+                    *(if end == "Source" { &mut source } else { &mut target }) = uri(child);
+                    child
+                        .children
+                        .iter()
+                        .filter(|part| part.local() != "URI")
+                        .try_for_each(|part| self.other(part))?;
+                }
+                _ if child.local() == "InlineData" => inline = Some(child.content.as_bytes().to_vec()),
+                _ if child.is(crate::NAMESPACE, "Replace") => {
+                    replace.insert(
+                        child.attribute("text").unwrap_or_default().into(),
+                        child.content.to_string(),
+                    );
+                }
+                _ => self.other(child)?,
+            }
+        }
+        if let Some(bytes) = inline {
+            source = Some(Source::Inline { bytes, mode: None }.to_string());
+        } else if source.as_ref().is_some_and(|uri| uri.starts_with("inline:")) {
+            invalid!("the inline source of \"{}\" has no InlineData", excerpt(file));
+        }
+        // An entry with neither end names a file that is to come back.
+        if target.is_some() || source.is_none() {
+            self.spec.outputs.push(Output { name: name.clone(), literal: true, target, creation, delete });
+        }
+        self.spec.inputs.extend(source.map(|source| Input { name, source, creation, delete, replace }));
+        Ok(())
+    }
+}

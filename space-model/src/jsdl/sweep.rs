@@ -1,0 +1,309 @@
+//! Parameter sweeps. Where the swept texts can hold placeholders, a sweep stays one description
+//! plus its values. Any other is expanded into a description for each job.
+
+use super::xpath::{self, Place};
+use super::{Jobs, Reader, functions, standard_name};
+use crate::spec::{Axis, JobSpec, locate, split_file_system};
+use crate::xml::Element;
+use crate::{Invalid, invalid, limits, text::excerpt};
+use std::convert::Infallible;
+use std::rc::Rc;
+
+/// The most descriptions that one document may expand into.
+const DESCRIPTIONS: u64 = 100_000;
+/// The most bytes that they may take together.
+const EXPANDED_BYTES: usize = 256 << 20;
+const PLAIN_TEXTS: [&str; 10] = [
+    "JobName",
+    "Executable",
+    "Argument",
+    "Input",
+    "Output",
+    "Error",
+    "WorkingDirectory",
+    "Environment",
+    "FileName",
+    "URI",
+];
+
+enum Parameter {
+    Node(Place),
+    Token { file: String, token: String },
+}
+
+/// One Sweep. Its assignments advance together, as the columns of `axis`.
+struct Sweep {
+    columns: Rc<Vec<Vec<Parameter>>>,
+    axis: Axis,
+    nested: Vec<Sweep>,
+}
+
+/// A product of axes, with the parameters that each of their columns feeds.
+#[derive(Clone, Default)]
+struct Product {
+    axes: Vec<Axis>,
+    columns: Vec<Rc<Vec<Vec<Parameter>>>>,
+}
+
+struct Expansion<'a> {
+    definition: &'a Element,
+    /// Tokens in files, with the value that they get where no sweep assigns one.
+    defaults: Vec<(Parameter, String)>,
+    assignments: usize,
+    bytes: usize,
+}
+
+pub fn expand(definition: &Element, jobs: &mut Jobs) -> Result<(), Invalid> {
+    let mut expansion = Expansion { definition, defaults: Vec::new(), assignments: 0, bytes: 0 };
+    let sweeps = expansion.sweeps(definition)?;
+    let count = count(&sweeps);
+    if count > limits::JOBS_PER_BATCH {
+        invalid!(
+            "the sweep makes {count} jobs and the limit for a batch is {}; split it",
+            limits::JOBS_PER_BATCH
+        );
+    }
+    if sweeps.is_empty() {
+        jobs.specs.push(Reader::read(definition, &mut jobs.warnings)?);
+        return Ok(());
+    }
+    let mut template = definition.clone();
+    for sweep in template.children.iter_mut().filter(|child| standard_name(child) == "Sweep") {
+        sweep.children.clear();
+    }
+    sweeps.iter().try_for_each(|sweep| expansion.walk(sweep, &Product::default(), &template, jobs))
+}
+
+fn count(sweeps: &[Sweep]) -> u64 {
+    let each = |sweep: &Sweep| {
+        sweep.axis.len().saturating_mul(if sweep.nested.is_empty() { 1 } else { count(&sweep.nested) })
+    };
+    sweeps.iter().map(each).fold(0, u64::saturating_add)
+}
+
+fn row(axis: &Axis, row: u64) -> Vec<String> {
+    let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
+    cells
+}
+
+impl Expansion<'_> {
+    fn sweeps(&mut self, parent: &Element) -> Result<Vec<Sweep>, Invalid> {
+        parent
+            .children
+            .iter()
+            .filter(|child| standard_name(child) == "Sweep")
+            .map(|sweep| self.sweep(sweep))
+            .collect()
+    }
+
+    fn sweep(&mut self, sweep: &Element) -> Result<Sweep, Invalid> {
+        let (columns, mut axes): (Vec<_>, Vec<_>) = sweep
+            .all("Assignment")
+            .map(|assignment| self.assignment(assignment))
+            .collect::<Result<_, _>>()?;
+        let Some(rows) = axes.first().map(Axis::len) else {
+            invalid!("a Sweep needs an Assignment");
+        };
+        if let Some(other) = axes.iter().find(|axis| axis.len() != rows) {
+            invalid!(
+                "the Assignments of one Sweep advance together, but one has {rows} values and another {}",
+                other.len()
+            );
+        }
+        let axis = if axes.len() == 1 {
+            axes.remove(0)
+        } else if rows.saturating_mul(axes.len() as u64) > 50 * DESCRIPTIONS {
+            invalid!("Assignments that advance together have at most {} values in all", 50 * DESCRIPTIONS);
+        } else {
+            let cells = (0..rows).flat_map(|number| axes.iter().flat_map(move |axis| row(axis, number)));
+            Axis::table(axes.iter().flat_map(|axis| axis.names.clone()).collect(), cells.collect())
+        };
+        Ok(Sweep { columns: Rc::new(columns), axis, nested: self.sweeps(sweep)? })
+    }
+
+    fn assignment(&mut self, assignment: &Element) -> Result<(Vec<Parameter>, Axis), Invalid> {
+        self.assignments += 1;
+        if self.assignments > 8 * limits::AXES {
+            invalid!("a document has at most {} Assignments", 8 * limits::AXES);
+        }
+        let (mut parameters, mut values) = (Vec::new(), None);
+        for child in &assignment.children {
+            match standard_name(child) {
+                "DocumentNode" => parameters.push(Parameter::Node(xpath::find(child, self.definition)?)),
+                "FileSweep" => self.file_sweep(child, &mut parameters)?,
+                _ => match functions::read(child, &format!("sweep{}", self.assignments))? {
+                    Some(axis) if values.is_none() => values = Some(axis),
+                    _ => invalid!(
+                        "<{}> is not understood in an Assignment, which has DocumentNode or FileSweep and one of Values, LoopInteger and LoopDouble",
+                        excerpt(child.local())
+                    ),
+                },
+            }
+        }
+        match values {
+            Some(axis) if !parameters.is_empty() => Ok((parameters, axis)),
+            _ => invalid!("an Assignment needs a parameter and a function"),
+        }
+    }
+
+    fn file_sweep(&mut self, sweep: &Element, parameters: &mut Vec<Parameter>) -> Result<(), Invalid> {
+        for file in sweep.all("TemplateFile") {
+            for token in sweep.all("FileToken") {
+                let (Some(file), Some(text)) =
+                    (file.child_text("FileName"), token.attribute("value").filter(|text| !text.is_empty()))
+                else {
+                    invalid!(
+                        "a FileSweep needs a FileName in each TemplateFile and a value on each FileToken"
+                    );
+                };
+                let parameter = || Parameter::Token { file: file.into(), token: text.into() };
+                parameters.push(parameter());
+                self.defaults
+                    .extend(token.attribute("assignDefault").map(|default| (parameter(), default.into())));
+            }
+        }
+        Ok(())
+    }
+
+    fn walk(
+        &mut self,
+        sweep: &Sweep,
+        outer: &Product,
+        template: &Element,
+        jobs: &mut Jobs,
+    ) -> Result<(), Invalid> {
+        let with = |axis: Axis| {
+            let mut product = outer.clone();
+            product.axes.push(axis);
+            product.columns.push(sweep.columns.clone());
+            product
+        };
+        let product = with(sweep.axis.clone());
+        match &sweep.nested[..] {
+            [] => self.describe(&product, template, jobs),
+            [nested] => self.walk(nested, &product, template, jobs),
+            // Siblings take turns at each outer step, which no single product can say.
+            siblings => (0..size(&product)).try_for_each(|position| {
+                let rows = product.axes.iter().zip(locate(&product.axes, position));
+                let axes =
+                    rows.map(|(axis, number)| Axis::table(axis.names.clone(), row(axis, number))).collect();
+                let step = Product { axes, columns: product.columns.clone() };
+                siblings.iter().try_for_each(|nested| self.walk(nested, &step, template, jobs))
+            }),
+        }
+    }
+
+    fn describe(&mut self, product: &Product, template: &Element, jobs: &mut Jobs) -> Result<(), Invalid> {
+        let columns: Vec<&Vec<Parameter>> =
+            product.columns.iter().flat_map(|columns| columns.iter()).collect();
+        let places: Vec<&Place> = columns
+            .iter()
+            .copied()
+            .flatten()
+            .filter_map(|parameter| match parameter {
+                Parameter::Node(place) => Some(place),
+                Parameter::Token { .. } => None,
+            })
+            .collect();
+        if let Some((_, place)) = places
+            .iter()
+            .enumerate()
+            .find(|(number, place)| places[..*number].iter().any(|other| other.overlaps(place)))
+        {
+            invalid!("two Assignments rewrite the same text of <{}>", place.element(template).local());
+        }
+        let with_placeholders = places.iter().all(|place| takes_placeholder(place, template))
+            && !has_placeholder_lookalike(template);
+        let descriptions = if with_placeholders { 1 } else { size(product) };
+        if jobs.specs.len() as u64 + descriptions > DESCRIPTIONS {
+            invalid!(
+                "this sweep needs more than the limit of {DESCRIPTIONS} separate descriptions; sweep only arguments, variables and file names, or split it"
+            );
+        }
+        for position in 0..descriptions {
+            let values: Vec<String> = match with_placeholders {
+                true => product
+                    .axes
+                    .iter()
+                    .flat_map(|axis| &axis.names)
+                    .map(|name| format!("{{{name}}}"))
+                    .collect(),
+                false => product
+                    .axes
+                    .iter()
+                    .zip(locate(&product.axes, position))
+                    .flat_map(|(axis, number)| row(axis, number))
+                    .collect(),
+            };
+            let assigned = columns
+                .iter()
+                .zip(&values)
+                .flat_map(|(parameters, value)| parameters.iter().map(move |parameter| (parameter, value)));
+            let mut spec = self.apply(assigned, template, &mut jobs.warnings)?;
+            if with_placeholders {
+                spec.sweep = product.axes.clone();
+            }
+            self.bytes += spec.weight();
+            if self.bytes > EXPANDED_BYTES {
+                invalid!("this sweep's descriptions pass the limit of {EXPANDED_BYTES} bytes; split it");
+            }
+            jobs.specs.push(spec);
+        }
+        Ok(())
+    }
+
+    fn apply<'v>(
+        &'v self,
+        assigned: impl Iterator<Item = (&'v Parameter, &'v String)>,
+        template: &Element,
+        warnings: &mut Vec<String>,
+    ) -> Result<JobSpec, Invalid> {
+        let (mut edits, mut tokens) = (Vec::new(), Vec::new());
+        for (parameter, value) in
+            self.defaults.iter().map(|(parameter, value)| (parameter, value)).chain(assigned)
+        {
+            match parameter {
+                Parameter::Node(place) => edits.push((place, value)),
+                Parameter::Token { file, token } => tokens.push((file, token, value)),
+            }
+        }
+        edits.sort_by_key(|(place, _)| std::cmp::Reverse((place.bytes.start, place.bytes.end)));
+        let mut definition = template.clone();
+        for (place, value) in edits {
+            place.replace(&mut definition, value);
+        }
+        let mut spec = Reader::read(&definition, warnings)?;
+        for (file, token, value) in tokens {
+            let named = |name: &str| split_file_system(name).map_or(name, |(_, path)| path) == file;
+            let Some(input) = spec.inputs.iter_mut().rfind(|input| named(&input.name)) else {
+                invalid!(
+                    "the TemplateFile \"{}\" is not staged in; add a DataStaging with a Source for it",
+                    excerpt(file)
+                );
+            };
+            input.replace.insert(token.clone(), value.clone());
+        }
+        Ok(spec)
+    }
+}
+
+fn size(product: &Product) -> u64 {
+    product.axes.iter().map(Axis::len).fold(1, u64::saturating_mul)
+}
+
+fn takes_placeholder(place: &Place, template: &Element) -> bool {
+    let before = &place.text(template)[..place.bytes.start];
+    let name = standard_name(place.element(template));
+    // A URI's scheme decides where the job can run, so it must be known.
+    !place.is_attribute()
+        && PLAIN_TEXTS.contains(&name)
+        && !before.ends_with('$')
+        && (name != "URI" || before.contains('/'))
+}
+
+/// Such braces are plain text in JSDL, and must stay so.
+fn has_placeholder_lookalike(template: &Element) -> bool {
+    template.descendants().any(|element| {
+        ["{}", "{.", "{/", "{#", "{sweep"].iter().any(|start| element.content.to_lowercase().contains(start))
+    })
+}

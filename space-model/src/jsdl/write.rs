@@ -1,0 +1,173 @@
+//! Writes one job as JSDL, in the order that the schema demands.
+
+use super::application::LIMITS;
+use super::staging::{CREATION_FLAGS, STORED};
+use super::{CORE, POSIX, SPMD, extensions};
+use crate::spec::{Creation, JobSpec, scheme, split_file_system};
+use crate::xml::Element;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+const XML: &str = "http://www.w3.org/XML/1998/namespace";
+const ARCHITECTURES: [&str; 9] =
+    ["sparc", "powerpc", "x86", "x86_32", "x86_64", "parisc", "mips", "ia64", "arm"];
+const SYSTEMS: [&str; 6] = ["LINUX", "MACOS", "FreeBSD", "AIX", "Solaris", "WINNT"];
+const NOT_IN_URIS: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'"')
+    .add(b'<')
+    .add(b'>')
+    .add(b'\\')
+    .add(b'^')
+    .add(b'`')
+    .add(b'{')
+    .add(b'|')
+    .add(b'}');
+
+fn core(local: &str, text: impl AsRef<str>) -> Element {
+    Element::new(CORE, local).with_text(text)
+}
+
+/// An element with these children, unless there are none.
+fn group(
+    namespace: &'static str,
+    local: &str,
+    children: impl IntoIterator<Item = Element>,
+) -> Option<Element> {
+    Some(Element::new(namespace, local).with_children(children))
+        .filter(|element| !element.children.is_empty())
+}
+
+fn amount(local: &str, kind: &str, amount: Option<impl ToString>) -> Option<Element> {
+    group(CORE, local, amount.map(|amount| core(kind, amount.to_string())))
+}
+
+/// Describes a job whose sweep, if it had one, is bound.
+pub fn write(spec: &JobSpec) -> Element {
+    let labels = spec
+        .name
+        .iter()
+        .map(|name| core("JobName", name))
+        .chain(spec.description.iter().map(|text| core("Description", text)))
+        .chain(spec.annotations.iter().map(|text| core("JobAnnotation", text)))
+        .chain(spec.projects.iter().map(|text| core("JobProject", text)));
+    let arch = spec.arch.as_ref().and_then(|arch| ARCHITECTURES.into_iter().find(|known| known == arch));
+    let os = spec.os.as_ref().and_then(|os| SYSTEMS.into_iter().find(|known| known.eq_ignore_ascii_case(os)));
+    let description = Element::new(CORE, "JobDescription")
+        .with_children(group(CORE, "JobIdentification", labels))
+        .with_children(application(spec))
+        .with_children(resources(spec, arch, os))
+        .with_children(staging(spec))
+        .with_children(extensions::write(
+            spec,
+            spec.arch.as_ref().filter(|_| arch.is_none()),
+            spec.os.as_ref().filter(|_| os.is_none()),
+        ));
+    Element::new(CORE, "JobDefinition").with_child(description)
+}
+
+fn application(spec: &JobSpec) -> Option<Element> {
+    let posix = |local, text: &String| {
+        let element = match split_file_system(text).filter(|(name, _)| spec.file_systems.contains_key(*name))
+        {
+            Some((name, path)) => {
+                Element::new(POSIX, local).with_text(path).with_attribute("filesystemName", name)
+            }
+            None => Element::new(POSIX, local).with_text(text),
+        };
+        if element.text() == element.content {
+            element
+        } else {
+            element.with_attribute_in(XML, "space", "preserve")
+        }
+    };
+    let paths = [
+        ("Input", &spec.stdin),
+        ("Output", &spec.stdout),
+        ("Error", &spec.stderr),
+        ("WorkingDirectory", &spec.cwd),
+    ];
+    let program = spec
+        .executable
+        .iter()
+        .map(|path| posix("Executable", path))
+        .chain(spec.arguments.iter().map(|argument| posix("Argument", argument)))
+        .chain(paths.iter().filter_map(|(local, path)| Some(posix(local, path.as_ref()?))))
+        .chain(spec.env.iter().map(|(name, value)| posix("Environment", value).with_attribute("name", name)));
+    let limits = spec
+        .time_seconds
+        .map(|seconds| posix("WallTimeLimit", &seconds.ceil().to_string()))
+        .into_iter()
+        .chain(
+            LIMITS
+                .iter()
+                .filter_map(|(local, limit)| Some(posix(local, &spec.limits.get(limit)?.to_string()))),
+        );
+    let parts = match &spec.parallel {
+        None => [group(POSIX, "POSIXApplication", program.chain(limits)), None],
+        Some(parallel) => {
+            let shape = [
+                ("NumberOfProcesses", parallel.processes),
+                ("ProcessesPerHost", parallel.processes_per_node),
+                ("ThreadsPerProcess", parallel.threads),
+            ];
+            let shape = shape
+                .into_iter()
+                .filter_map(|(local, count)| Some(Element::new(SPMD, local).with_text(count?.to_string())));
+            let variation = Element::new(SPMD, "SPMDVariation").with_text(&parallel.variation);
+            [
+                group(SPMD, "SPMDApplication", program.chain(shape).chain([variation])),
+                group(POSIX, "POSIXApplication", limits),
+            ]
+        }
+    };
+    let names = [("ApplicationName", &spec.application), ("ApplicationVersion", &spec.application_version)];
+    let names = names.into_iter().filter_map(|(local, text)| Some(core(local, text.as_ref()?)));
+    group(CORE, "Application", names.chain(parts.into_iter().flatten()))
+}
+
+fn resources(spec: &JobSpec, arch: Option<&str>, os: Option<&str>) -> Option<Element> {
+    let hosts = group(CORE, "CandidateHosts", spec.hosts.iter().map(|host| core("HostName", host)));
+    let file_systems = spec.file_systems.iter().map(|(name, file_system)| {
+        let mount_point = file_system.mount_point.iter().map(|folder| core("MountPoint", folder));
+        Element::new(CORE, "FileSystem").with_attribute("name", name).with_children(mount_point)
+    });
+    let rest = [
+        spec.exclusive.then(|| core("ExclusiveExecution", "true")),
+        group(CORE, "OperatingSystem", amount("OperatingSystemType", "OperatingSystemName", os)),
+        amount("CPUArchitecture", "CPUArchitectureName", arch),
+        amount("IndividualCPUCount", "Exact", spec.cpus),
+        amount("IndividualPhysicalMemory", "LowerBoundedRange", spec.memory),
+        amount("IndividualDiskSpace", "LowerBoundedRange", spec.disk),
+        amount("TotalResourceCount", "Exact", spec.nodes),
+    ];
+    group(CORE, "Resources", hosts.into_iter().chain(file_systems).chain(rest.into_iter().flatten()))
+}
+
+fn staging(spec: &JobSpec) -> impl Iterator<Item = Element> {
+    let entry = |name: &str, creation: Creation, delete: bool, end: &str, uri: Option<&str>| {
+        let (file_system, path) =
+            split_file_system(name).map_or((None, name), |(file_system, path)| (Some(file_system), path));
+        let flag = CREATION_FLAGS
+            .iter()
+            .find(|(_, known)| *known == creation)
+            .map(|(flag, _)| core("CreationFlag", flag));
+        Element::new(CORE, "DataStaging")
+            .with_child(core("FileName", path))
+            .with_children(file_system.map(|name| core("FilesystemName", name)))
+            .with_children(flag)
+            .with_children(delete.then(|| core("DeleteOnTermination", "true")))
+            .with_children(amount(end, "URI", uri.map(|uri| utf8_percent_encode(uri, NOT_IN_URIS))))
+    };
+    let inputs = spec.inputs.iter().map(move |input| {
+        let is_uri = scheme(&input.source).is_some() || input.source.starts_with("data:");
+        let uri = format!("{}{}", if is_uri { "" } else { STORED }, input.source);
+        let replacements = input.replace.iter().map(|(text, with)| {
+            Element::new(crate::NAMESPACE, "Replace").with_attribute("text", text).with_text(with)
+        });
+        entry(&input.name, input.creation, input.delete, "Source", Some(&uri)).with_children(replacements)
+    });
+    let outputs = spec.outputs.iter().filter(|output| output.literal || output.target.is_some());
+    inputs.chain(outputs.map(move |output| {
+        entry(&output.name, output.creation, output.delete, "Target", output.target.as_deref())
+    }))
+}

@@ -1,0 +1,37 @@
+//! The vocabulary that Jobspace's programs share. It does no I/O.
+//!
+//! Programs that talk to a server use the `space-client` crate, which re-exports what they need.
+
+pub mod id;
+pub mod job;
+pub mod jsdl;
+pub mod limits;
+pub mod spec;
+pub mod template;
+pub mod text;
+pub mod units;
+pub mod wire;
+pub mod xml;
+
+/// The namespace of envelopes, template conditions and JSDL extensions.
+pub const NAMESPACE: &str = "urn:jobspace:1";
+
+/// Input that cannot be used. The message names the cause and, where there is one, the fix.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Returns early with an [`Invalid`] built like `format!`.
+#[macro_export]
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        return Err($crate::Invalid(format!($($message)*)).into())
+    };
+}
+
+impl Invalid {
+    /// Says where the problem is, such as the name of a file.
+    pub fn within(self, place: impl std::fmt::Display) -> Self {
+        Self(format!("{place}: {}", self.0))
+    }
+}

@@ -1,0 +1,63 @@
+//! Every bound on what a request may hold. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const DOCUMENT_BYTES: usize = 1 << 20;
+pub const DOCUMENT_DEPTH: usize = 64;
+pub const DOCUMENT_ELEMENTS: usize = 50_000;
+/// Attributes on one element, namespace declarations included.
+pub const ATTRIBUTES: usize = 256;
+
+/// Any request body but a file.
+pub const BODY_BYTES: usize = 16 << 20;
+pub const BODY_ELEMENTS: usize = 1_000_000;
+pub const TUPLES_PER_WRITE: usize = 10_000;
+
+pub const TEMPLATE_BYTES: usize = 64 << 10;
+/// Elements, attributes and `one-of` choices in a template, together.
+pub const TEMPLATE_PARTS: usize = 256;
+
+/// Tuples, jobs or events in one reply.
+pub const PAGE_ITEMS: usize = 1_000;
+/// A reply stops growing once its items weigh this much.
+pub const PAGE_BYTES: usize = 4 << 20;
+
+pub const PRIORITY: i16 = 1_000;
+pub const SPACES: usize = 256;
+pub const DATA_NAMES: usize = 10_000;
+pub const HINTS: usize = 16;
+/// Requests parked in one space.
+pub const WAITERS: usize = 100_000;
+/// Searches under way in one space that no index could answer at once.
+pub const SCANS: usize = 1_000;
+pub const WATCHERS: usize = 1_000;
+pub const WAIT: Duration = Duration::from_secs(24 * 3600);
+
+pub const JOBS_PER_BATCH: u64 = 100_000_000;
+/// Different sets of requirements in one batch.
+pub const NEEDS_PER_BATCH: usize = 10_000;
+/// Places in one batch where a job's requirements differ from the one before.
+pub const NEEDS_CHANGES: usize = 1_000_000;
+/// A job's description, or one value of a sweep.
+pub const SPEC_BYTES: usize = 1 << 20;
+pub const AXES: usize = 32;
+/// Attempts of one job whose details are kept.
+pub const ATTEMPTS_KEPT: usize = 20;
+pub const FILES_PER_JOB: usize = 10_000;
+/// The list of a folder's contents.
+pub const TREE_BYTES: usize = 64 << 20;
+/// Output up to this size travels and is stored with the result.
+pub const INLINE_BYTES: usize = 8 << 10;
+/// Keys and the names of spaces, takers, batches and jobs.
+pub const NAME_BYTES: usize = 200;
+
+/// How long the reply to a request with an idempotency key is kept.
+pub const REPEAT_WINDOW: Duration = Duration::from_secs(600);
+pub const KEPT_REPLIES: usize = 5_000_000;
+/// How long an unfinished upload of a batch waits for its next part.
+pub const DRAFT_LIFE: Duration = Duration::from_secs(24 * 3600);
+
+/// The event log keeps what is within all three of these.
+pub const LOG_COMMITS: usize = 100_000;
+pub const LOG_BYTES: u64 = 64 << 20;
+pub const LOG_AGE: Duration = Duration::from_secs(3600);

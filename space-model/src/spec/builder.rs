@@ -1,0 +1,80 @@
+//! Builds a description step by step.
+
+use super::{Axis, Input, JobSpec, Limit, Output, SHELL};
+use std::time::Duration;
+
+impl JobSpec {
+    /// A job that starts `program` without a shell.
+    pub fn program(program: impl Into<String>) -> Self {
+        Self { executable: Some(program.into()), ..Self::default() }
+    }
+
+    /// A job that runs whatever each site has under this application name.
+    pub fn application(name: impl Into<String>) -> Self {
+        Self { application: Some(name.into()), ..Self::default() }
+    }
+
+    /// A job that runs shell code. A sweep's values are quoted in it.
+    pub fn shell(code: impl Into<String>) -> Self {
+        Self { quote: true, ..Self::program(SHELL).arg("-c").arg(code) }
+    }
+
+    pub fn arg(self, argument: impl Into<String>) -> Self {
+        self.args([argument])
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    pub fn cpus(mut self, cpus: u32) -> Self {
+        self.cpus = Some(cpus);
+        self
+    }
+
+    /// Reserves this many bytes, and ends the job if it uses more.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = Some(bytes);
+        self.limits.insert(Limit::Memory, bytes);
+        self
+    }
+
+    pub fn time(mut self, limit: Duration) -> Self {
+        self.time_seconds = Some(limit.as_secs_f64());
+        self
+    }
+
+    pub fn tag(mut self, tag: impl Into<String>) -> Self {
+        self.tags.push(tag.into());
+        self
+    }
+
+    /// Puts a file into the job's folder. The source is an upload's hash or a URI.
+    pub fn input(mut self, name: impl Into<String>, source: impl ToString) -> Self {
+        self.inputs.push(Input::new(name, source.to_string()));
+        self
+    }
+
+    /// Brings back the files that match a pattern, and fails the job if none does.
+    pub fn output(mut self, pattern: impl Into<String>) -> Self {
+        self.outputs.push(Output::matching(pattern));
+        self
+    }
+
+    /// Makes one job for each of the axis's values, times those of the axes before it.
+    pub fn sweep(mut self, axis: Axis) -> Self {
+        self.sweep.push(axis);
+        self
+    }
+}

@@ -1,0 +1,296 @@
+//! What to run: the description of one job, or of a sweep of jobs.
+
+mod builder;
+mod files;
+mod needs;
+mod pages;
+mod placeholders;
+mod sweep;
+
+pub use files::{
+    Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
+};
+pub use needs::{Lack, Needs, Offer, Resources, canonical_arch, runs_on};
+pub use pages::{Packer, Page};
+pub use placeholders::{Bindings, mentions, shell_quote};
+pub use sweep::{Axis, Range, Values, locate};
+
+use crate::{Invalid, invalid, limits, text::excerpt, units};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub const SHELL: &str = "/bin/sh";
+
+/// The applications that every taker knows unless its site says otherwise, and their programs.
+pub const DEFAULT_APPLICATIONS: [(&str, &str); 2] = [("Date", "date"), ("Sleep", "sleep")];
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A job's description. With a `sweep` it describes many jobs, and its texts hold placeholders.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct JobSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub annotations: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub projects: Vec<String>,
+
+    /// A name that each site maps to a program. Beside an executable it is only a label.
+    #[serde(skip_serializing_if = "is_default")]
+    pub application: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub application_version: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub executable: Option<String>,
+    /// The executable to use on each architecture.
+    #[serde(skip_serializing_if = "is_default")]
+    pub executables: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub arguments: Vec<String>,
+    /// The arguments are shell code, so the values put into them are quoted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub quote: bool,
+    /// Shell lines that run first, and whose exports the program inherits.
+    #[serde(skip_serializing_if = "is_default")]
+    pub setup: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    /// Files for the three standard streams.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdin: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdout: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stderr: Option<String>,
+    /// A folder that the taker can see, or one below the job's fresh folder.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd: Option<String>,
+
+    /// Cores on each node; one by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<u32>,
+    /// Bytes of memory to reserve.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<u64>,
+    /// Bytes of free disk wanted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub disk: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: Option<u32>,
+    /// The job is ended after this long.
+    #[serde(skip_serializing_if = "is_default")]
+    pub time_seconds: Option<f64>,
+    /// No other job of the same taker runs beside it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exclusive: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub arch: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub os: Option<String>,
+    /// The taker must have all of these tags.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+    /// The taker must have one of these names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sites: Vec<String>,
+    /// The taker must run on one of these hosts.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    /// URI schemes that the taker must know, where only a sweep's values name them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub schemes: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parallel: Option<Parallel>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: BTreeMap<Limit, u64>,
+
+    /// Also accepted as an object of names and sources.
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "files::inputs")]
+    pub inputs: Vec<Input>,
+    /// Each is also accepted as a plain pattern. With none that comes back, all that the job created does.
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "files::outputs")]
+    pub outputs: Vec<Output>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub file_systems: BTreeMap<String, FileSystem>,
+
+    /// The axes multiply, and the last changes fastest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sweep: Vec<Axis>,
+}
+
+/// The shape of a job that a launcher such as `mpirun` starts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Parallel {
+    pub variation: String,
+    pub processes: Option<u32>,
+    pub processes_per_node: Option<u32>,
+    pub threads: Option<u32>,
+}
+
+/// What a job may not exceed. Sizes are in bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Limit {
+    FileSize,
+    CoreDump,
+    DataSegment,
+    LockedMemory,
+    Memory,
+    OpenFiles,
+    Stack,
+    CpuSeconds,
+    Processes,
+    VirtualMemory,
+    Threads,
+}
+
+impl JobSpec {
+    pub fn has_program(&self) -> bool {
+        self.executable.is_some() || self.application.is_some() || !self.executables.is_empty()
+    }
+
+    /// Refuses a description that no taker could act on.
+    pub fn check(&self) -> Result<(), Invalid> {
+        if !self.has_program() && self.inputs.is_empty() && self.outputs.is_empty() {
+            invalid!("the job has nothing to run and nothing to stage; give it a program");
+        }
+        if self.executable.as_deref() == Some("") {
+            invalid!("the program's name is empty");
+        }
+        if self.cpus == Some(0) || self.nodes == Some(0) {
+            invalid!("a job needs at least one core and one node");
+        }
+        if self
+            .time_seconds
+            .is_some_and(|seconds| !(seconds > 0.0 && seconds <= units::LONGEST.as_secs_f64()))
+        {
+            invalid!("a time limit must be above zero and below 100 years");
+        }
+        if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
+            invalid!("{:?} cannot be the name of a variable", excerpt(name));
+        }
+        if let Some(text) = self.texts().find(|text| text.contains('\0')) {
+            invalid!("{:?} holds a NUL character, which no program can be given", excerpt(text));
+        }
+        self.check_files()?;
+        self.check_sweep()
+    }
+
+    /// The texts in which placeholders count.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let single = [&self.name, &self.executable, &self.stdin, &self.stdout, &self.stderr, &self.cwd];
+        let inputs = self
+            .inputs
+            .iter()
+            .flat_map(|input| [&input.name, &input.source].into_iter().chain(input.replace.values()));
+        let outputs =
+            self.outputs.iter().flat_map(|output| std::iter::once(&output.name).chain(&output.target));
+        let lists = self
+            .arguments
+            .iter()
+            .chain(&self.setup)
+            .chain(self.env.values())
+            .chain(self.executables.values());
+        single.into_iter().flatten().chain(lists).chain(inputs).chain(outputs).map(String::as_str)
+    }
+
+    /// Roughly the bytes that this description takes in a message.
+    pub fn weight(&self) -> usize {
+        let labels =
+            self.description.iter().chain(&self.annotations).chain(&self.projects).map(String::as_str);
+        64 + self.texts().chain(labels).map(|text| text.len() + 8).sum::<usize>()
+    }
+
+    /// The one job of the sweep that has these values.
+    pub fn bind(&self, bindings: &Bindings) -> Self {
+        let mut job = self.clone();
+        job.sweep = Vec::new();
+        if self.sweep.is_empty() {
+            return job;
+        }
+        let mut variables = BTreeMap::new();
+        let (code, arguments) = if job.quote {
+            (&mut job.arguments[..], &mut [][..])
+        } else {
+            (&mut [][..], &mut job.arguments[..])
+        };
+        for text in job.setup.iter_mut().chain(code) {
+            *text = bindings.fill_shell(text, &mut variables);
+        }
+        let single = [
+            &mut job.name,
+            &mut job.executable,
+            &mut job.stdin,
+            &mut job.stdout,
+            &mut job.stderr,
+            &mut job.cwd,
+        ];
+        let inputs = job.inputs.iter_mut().flat_map(|input| {
+            [&mut input.name, &mut input.source].into_iter().chain(input.replace.values_mut())
+        });
+        let lists = arguments.iter_mut().chain(job.env.values_mut()).chain(job.executables.values_mut());
+        for text in single.into_iter().flatten().chain(lists).chain(inputs) {
+            *text = bindings.fill(text);
+        }
+        for output in &mut job.outputs {
+            output.name = if output.literal {
+                bindings.fill(&output.name)
+            } else {
+                bindings.fill_pattern(&output.name)
+            };
+            output.target = output.target.as_deref().map(|target| bindings.fill(target));
+        }
+        job.env.extend(variables);
+        job
+    }
+
+    /// The program and its arguments, for a taker that knows only the default applications.
+    pub fn default_command(&self) -> Option<Vec<String>> {
+        let application =
+            DEFAULT_APPLICATIONS.iter().find(|(name, _)| Some(*name) == self.application.as_deref());
+        let program = self.executable.as_deref().or(application.map(|(_, program)| *program))?;
+        Some(std::iter::once(program.to_owned()).chain(self.arguments.iter().cloned()).collect())
+    }
+
+    fn check_sweep(&self) -> Result<(), Invalid> {
+        if self.sweep.len() > limits::AXES {
+            invalid!("a sweep has at most {} sources", limits::AXES);
+        }
+        let mut names = std::collections::HashSet::new();
+        for axis in &self.sweep {
+            axis.check()?;
+            if let Some(name) = axis.names.iter().find(|name| !names.insert(name.to_lowercase())) {
+                invalid!("two of the sweep's values are named {{{}}}; rename one", excerpt(name));
+            }
+        }
+        if self.count() > limits::JOBS_PER_BATCH {
+            let sizes: Vec<String> = self.sweep.iter().map(|axis| axis.len().to_string()).collect();
+            invalid!(
+                "the sweep makes {} jobs and the limit for a batch is {}; split it",
+                sizes.join(" × "),
+                limits::JOBS_PER_BATCH
+            );
+        }
+        Ok(())
+    }
+
+    /// The number of jobs described.
+    pub fn count(&self) -> u64 {
+        self.sweep.iter().fold(1, |count, axis| count.saturating_mul(axis.len()))
+    }
+}

@@ -1,0 +1,107 @@
+//! A batch travels and is stored in pages of bounded size, however many jobs it has.
+
+use super::{JobSpec, Values, sweep};
+use crate::{Invalid, invalid, limits};
+use serde::{Deserialize, Serialize};
+
+/// Small enough that looking up one job reads little.
+const PAGE_WEIGHT: usize = 16 << 10;
+
+/// The next values and descriptions of a batch.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default, deny_unknown_fields)]
+pub struct Page {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<JobSpec>,
+}
+
+impl Page {
+    pub fn weight(&self) -> usize {
+        let listed = self.jobs.iter().flat_map(|job| &job.sweep).filter_map(|axis| match &axis.values {
+            Values::List(cells) => Some(cells),
+            _ => None,
+        });
+        let values = self.values.iter().chain(listed.flatten()).map(|value| value.len() + 3);
+        values.chain(self.jobs.iter().map(JobSpec::weight)).sum()
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        sweep::check_values(&self.values)?;
+        self.jobs.iter().try_for_each(JobSpec::check)?;
+        if self.weight() > 2 * limits::SPEC_BYTES {
+            invalid!("a page passes the limit of {} bytes", 2 * limits::SPEC_BYTES);
+        }
+        Ok(())
+    }
+
+    /// How many values the batch must have for this page's descriptions.
+    pub fn values_needed(&self) -> u64 {
+        let ends = self.jobs.iter().flat_map(|job| &job.sweep).map(|axis| match axis.values {
+            Values::Paged { first, count } => first.saturating_add(count),
+            _ => 0,
+        });
+        ends.max().unwrap_or(0)
+    }
+}
+
+/// Cuts descriptions into pages. The same descriptions always give the same pages, which is what
+/// lets an upload resume.
+#[derive(Debug, Default)]
+pub struct Packer {
+    full: Vec<Page>,
+    page: Page,
+    weight: usize,
+    values: u64,
+    jobs: u64,
+}
+
+impl Packer {
+    pub fn push(&mut self, mut spec: JobSpec) -> Result<(), Invalid> {
+        spec.check()?;
+        self.jobs += spec.count();
+        if self.jobs > limits::JOBS_PER_BATCH {
+            invalid!("the batch passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
+        } else if spec.weight() > limits::SPEC_BYTES {
+            invalid!(
+                "a job's description passes the limit of {} bytes; pass large data as a file, and many files as a folder",
+                limits::SPEC_BYTES
+            );
+        } else if spec.count() == 0 {
+            return Ok(());
+        }
+        for axis in &mut spec.sweep {
+            let Values::List(cells) = &mut axis.values else { continue };
+            let cells = std::mem::take(cells);
+            axis.values = Values::Paged { first: self.values, count: cells.len() as u64 };
+            self.values += cells.len() as u64;
+            for cell in cells {
+                self.page_for(cell.len() + 3).values.push(cell);
+            }
+        }
+        self.page_for(spec.weight()).jobs.push(spec);
+        Ok(())
+    }
+
+    fn page_for(&mut self, weight: usize) -> &mut Page {
+        if self.weight > 0 && self.weight + weight > PAGE_WEIGHT {
+            self.full.push(std::mem::take(&mut self.page));
+            self.weight = 0;
+        }
+        self.weight += weight;
+        &mut self.page
+    }
+
+    /// Takes the pages that have filled up.
+    pub fn drain(&mut self) -> Vec<Page> {
+        std::mem::take(&mut self.full)
+    }
+
+    /// Takes all pages that are left.
+    pub fn finish(mut self) -> Vec<Page> {
+        self.full.extend((self.weight > 0).then_some(self.page));
+        self.full
+    }
+}

@@ -1,0 +1,112 @@
+//! The one request that takers make. `docs/rest.md` describes the protocol.
+
+use super::message;
+use crate::job::JobResult;
+use crate::spec::{JobSpec, Offer, Resources};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum TakerState {
+    #[default]
+    Working,
+    /// It finishes what it has and takes no more.
+    Draining,
+    /// This is its last message, and whatever it still holds goes back.
+    Leaving,
+}
+
+/// The upload that holds what a running job has written to `stream` so far.
+pub fn live_upload(lease: &str, stream: &str) -> String {
+    format!("{lease}.{stream}")
+}
+
+message! {
+    pub struct Exchange {
+        pub takers: Vec<Report>,
+        /// How long to hold the reply while there is nothing to say.
+        pub wait_seconds: f64,
+    }
+
+    /// One taker's news. Sending it keeps all of that taker's leases alive.
+    pub struct Report {
+        pub name: String,
+        /// New at each start of the taker.
+        pub incarnation: String,
+        /// Rises with each exchange. One that arrives after a higher one is ignored.
+        pub number: u64,
+        pub state: TakerState,
+        /// Sent with `holding`, and when it changes.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub offer: Option<Offer>,
+        /// Every lease that the taker has. Sent first, and after any exchange that failed.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub holding: Option<Vec<String>>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub started: Vec<Started>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub finished: Vec<Finished>,
+        /// Leases of jobs that it will not finish.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub returned: Vec<String>,
+    }
+
+    pub struct Started {
+        pub lease: String,
+        pub site_id: String,
+    }
+
+    pub struct Finished {
+        pub lease: String,
+        pub result: JobResult,
+    }
+
+    /// Acknowledges an exchange, with one entry for each of its takers.
+    pub struct ExchangeReply {
+        pub takers: Vec<Orders>,
+        /// How long leases outlive a taker's last exchange.
+        pub lease_seconds: f64,
+    }
+
+    pub struct Orders {
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub jobs: Vec<Assignment>,
+        /// Leases that are no longer current. Their jobs are to be ended.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub end: Vec<String>,
+        /// Leases whose output somebody wants to see while their jobs run.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub follow: Vec<String>,
+        /// The report was ignored. Send it again with `offer` and `holding`.
+        pub resync: bool,
+    }
+
+    pub struct Assignment {
+        pub lease: String,
+        pub id: String,
+        pub index: u64,
+        pub attempt: u32,
+        pub owner: String,
+        pub spec: JobSpec,
+    }
+
+    pub struct TakerInfo {
+        pub name: String,
+        pub state: TakerState,
+        pub host: String,
+        pub resources: Resources,
+        /// Jobs that it holds.
+        pub jobs: u64,
+        pub running: u64,
+        /// Jobs that it has finished since it, or the server, started.
+        pub done: u64,
+        pub silent_seconds: f64,
+        pub applications: Vec<String>,
+        pub tags: Vec<String>,
+    }
+
+    pub struct TakerList {
+        pub takers: Vec<TakerInfo>,
+    }
+}

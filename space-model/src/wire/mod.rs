@@ -1,0 +1,82 @@
+//! The JSON messages of the REST interface.
+
+mod batches;
+mod exchange;
+mod tuples;
+
+pub use batches::*;
+pub use exchange::*;
+pub use tuples::*;
+
+use serde::{Deserialize, Serialize};
+
+pub const DEFAULT_SPACE: &str = "main";
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
+
+/// Declares a message. Its fields all have defaults, so that either side may be newer.
+macro_rules! message {
+    ($($(#[$meta:meta])* pub struct $name:ident { $($body:tt)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+        #[serde(default)]
+        pub struct $name { $($body)* }
+    )*};
+}
+pub(crate) use message;
+
+message! {
+    /// An RFC 9457 problem document.
+    pub struct Problem {
+        /// `urn:jobspace:problem:` and a word that programs can test.
+        #[serde(rename = "type")]
+        pub kind: String,
+        pub title: String,
+        pub status: u16,
+        /// The cause and the fix.
+        pub detail: String,
+    }
+
+    /// A file in the server's store.
+    pub struct StoredFile {
+        pub hash: String,
+        pub size: u64,
+    }
+
+    /// A list of hashes.
+    pub struct Hashes {
+        pub hashes: Vec<String>,
+    }
+
+    /// How much of an unfinished upload the server has.
+    pub struct Received {
+        pub size: u64,
+    }
+
+    /// A file or folder that is kept under a name.
+    pub struct Data {
+        pub name: String,
+        /// What to give as an input's source.
+        pub source: String,
+        pub size: u64,
+    }
+
+    pub struct DataList {
+        pub data: Vec<Data>,
+    }
+}
+
+/// The contents of `access.toml`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AccessFile {
+    pub url: String,
+    pub token: String,
+}
+
+/// The server's default data folder, given the values of `XDG_DATA_HOME` and `HOME`.
+pub fn default_data_folder(
+    variable: impl Fn(&'static str) -> Option<std::ffi::OsString>,
+) -> Option<std::path::PathBuf> {
+    let folder = |name| variable(name).filter(|value| !value.is_empty()).map(std::path::PathBuf::from);
+    Some(folder("XDG_DATA_HOME").or_else(|| Some(folder("HOME")?.join(".local/share")))?.join("jobspace"))
+}
