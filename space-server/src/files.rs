@@ -1,0 +1,179 @@
+//! The content-addressed file store of one space. Everything here blocks on the disk.
+//!
+//! An upload grows under a name of its sender's choice, so that it can resume, and moves under
+//! its hash once it is whole and on disk.
+
+use crate::error::{Error, Kind, Result, refuse};
+use crate::folder::{create_folder, sync_folder};
+use sha2::{Digest, Sha256};
+use space_model::id::{check_plain_name, is_hash};
+use space_model::limits;
+use space_model::wire::StoredFile;
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub struct Files {
+    root: PathBuf,
+    /// The uploads that are being written to.
+    active: Mutex<HashSet<String>>,
+}
+
+fn failure(error: io::Error) -> Error {
+    tracing::error!("storage error in the file store: {error}");
+    Kind::Files.because(format!("storage error in the server's file store: {error}"))
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).map_err(failure),
+    }
+}
+
+impl Files {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root, active: Mutex::default() }
+    }
+
+    fn stored_path(&self, hash: &str) -> Result<PathBuf> {
+        if !is_hash(hash) {
+            refuse!(Invalid, "a file is named by its SHA-256, as 64 lower-case hexadecimal digits");
+        }
+        Ok(self.root.join(&hash[..2]).join(hash))
+    }
+
+    fn upload_path(&self, name: &str) -> Result<PathBuf> {
+        check_plain_name("upload's name", name)?;
+        Ok(self.root.join("uploads").join(name))
+    }
+
+    /// The size of a stored file, if there is one with this hash.
+    pub fn size(&self, hash: &str) -> Result<Option<u64>> {
+        Ok(unless_missing(fs::metadata(self.stored_path(hash)?))?.map(|metadata| metadata.len()))
+    }
+
+    pub fn open(&self, hash: &str) -> Result<File> {
+        unless_missing(File::open(self.stored_path(hash)?))?
+            .ok_or_else(|| Kind::NotFound.because(format!("there is no file {hash}; upload it first")))
+    }
+
+    pub fn open_upload(&self, name: &str) -> Result<Option<File>> {
+        unless_missing(File::open(self.upload_path(name)?))
+    }
+
+    /// The bytes that an upload has so far.
+    pub fn received(&self, name: &str) -> Result<u64> {
+        Ok(unless_missing(fs::metadata(self.upload_path(name)?))?.map_or(0, |metadata| metadata.len()))
+    }
+
+    /// Continues an upload at `offset`. One without a name cannot resume, and leaves nothing
+    /// behind. Only one that `finishes` keeps a hash.
+    pub fn upload(self: &Arc<Self>, name: Option<String>, offset: u64, finishes: bool) -> Result<Upload> {
+        let resumable = name.is_some();
+        let name = name.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let path = self.upload_path(&name)?;
+        if !self.active.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone()) {
+            refuse!(Busy, "an earlier request is still writing to the upload {name}; try again");
+        }
+        let claim = Claim { files: self.clone(), name, path, resumable };
+        let received = self.received(&claim.name)?;
+        if offset > received {
+            refuse!(Conflict, "the upload has {received} bytes, so it cannot continue at {offset}");
+        }
+        let open = || {
+            create_folder(&self.root.join("uploads"))?;
+            let mut file =
+                File::options().read(true).write(true).create(true).truncate(false).open(&claim.path)?;
+            file.set_len(offset)?;
+            let mut hash = finishes.then(Sha256::new);
+            hash.as_mut()
+                .map(|hash| io::copy(&mut io::BufReader::with_capacity(1 << 18, &file), hash))
+                .transpose()?;
+            file.seek(io::SeekFrom::Start(offset))?;
+            Ok((file, hash))
+        };
+        let (file, hash) = open().map_err(failure)?;
+        Ok(Upload { claim, file, hash, size: offset })
+    }
+
+    pub fn put(self: &Arc<Self>, bytes: &[u8]) -> Result<StoredFile> {
+        let mut upload = self.upload(None, 0, true)?;
+        upload.write(bytes)?;
+        upload.finish()
+    }
+
+    /// Removes the uploads that nobody has added to for a long time.
+    pub fn sweep(&self) -> Result<()> {
+        for entry in unless_missing(fs::read_dir(self.root.join("uploads")))?.into_iter().flatten().flatten()
+        {
+            let age = entry.metadata().ok().and_then(|metadata| metadata.modified().ok()?.elapsed().ok());
+            if age.is_some_and(|age| age > limits::DRAFT_LIFE) {
+                unless_missing(fs::remove_file(entry.path()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove_all(&self) -> Result<()> {
+        unless_missing(fs::remove_dir_all(&self.root)).map(drop)
+    }
+}
+
+/// The sole right to write to an upload.
+struct Claim {
+    files: Arc<Files>,
+    name: String,
+    path: PathBuf,
+    resumable: bool,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.resumable {
+            fs::remove_file(&self.path).ok();
+        }
+        self.files.active.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.name);
+    }
+}
+
+pub struct Upload {
+    claim: Claim,
+    file: File,
+    hash: Option<Sha256>,
+    size: u64,
+}
+
+impl Upload {
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hash.iter_mut().for_each(|hash| hash.update(bytes));
+        self.size += bytes.len() as u64;
+        self.file.write_all(bytes).map_err(failure)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The file is on disk under its hash when this returns.
+    pub fn finish(self) -> Result<StoredFile> {
+        let hash = format!("{:x}", self.hash.unwrap_or_default().finalize());
+        let path = self.claim.files.stored_path(&hash)?;
+        let folder = path.parent().unwrap_or(&path);
+        let store = || {
+            if path.exists() {
+                fs::remove_file(&self.claim.path)?;
+            } else {
+                self.file.sync_data()?;
+                create_folder(folder)?;
+                fs::rename(&self.claim.path, &path)?;
+            }
+            // Whoever stored it first may not have come this far yet.
+            sync_folder(folder)
+        };
+        store().map_err(failure)?;
+        Ok(StoredFile { hash, size: self.size })
+    }
+}

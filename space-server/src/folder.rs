@@ -1,0 +1,116 @@
+//! The data folder: its lock, its format version and the access file.
+
+use crate::error::{Error, Kind, Result, refuse};
+use space_model::wire::AccessFile;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+/// The version of everything under the data folder.
+const FORMAT: u32 = 1;
+
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Kind::Storage.because(format!("cannot use {}: {error}", path.display()))
+}
+
+/// Makes the names in a folder durable.
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Creates a folder that only its owner can enter, and makes its name durable.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    if let Some(parent) = path.parent().filter(|_| !path.is_dir()) {
+        create_folder(parent)?;
+        DirBuilder::new().mode(0o700).recursive(true).create(&path)?;
+        sync_folder(parent)?;
+    }
+    Ok(())
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        create_folder(&path.join("store")).map_err(failure(path))?;
+        let lock =
+            File::options().create(true).append(true).open(path.join("lock")).map_err(failure(path))?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => refuse!(
+                Conflict,
+                "another server is using {}; stop it, or give this one its own --data folder",
+                path.display()
+            ),
+            Err(TryLockError::Error(error)) => return Err(failure(path)(error)),
+        }
+        let folder = Self { path: path.into(), _lock: lock };
+        match folder.read("store/format")? {
+            None => folder.write("store/format", &format!("{FORMAT}\n"))?,
+            Some(format) if format.trim().parse() == Ok(FORMAT) => {}
+            Some(format) => refuse!(
+                Conflict,
+                "{} has format {}, and this server reads format {FORMAT}; use the version that wrote it, or a later one",
+                path.display(),
+                format.trim()
+            ),
+        }
+        create_folder(&folder.database()).map_err(failure(path))?;
+        Ok(folder)
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.path.join("store/sled")
+    }
+
+    pub fn files(&self) -> PathBuf {
+        self.path.join("files")
+    }
+
+    fn read(&self, name: &str) -> Result<Option<String>> {
+        let path = self.path.join(name);
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).map_err(failure(&path)),
+        }
+    }
+
+    /// Replaces a file in one step. Only its owner can read it.
+    fn write(&self, name: &str, text: &str) -> Result<()> {
+        let path = self.path.join(name);
+        let folder = path.parent().unwrap_or(&self.path);
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(text.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            sync_folder(folder)
+        };
+        write().map_err(failure(&path))
+    }
+
+    /// The token from the last start, or a new one.
+    pub fn token(&self) -> Result<String> {
+        let Some(text) = self.read("access.toml")? else {
+            return Ok(crate::registry::random_seed().iter().map(|byte| format!("{byte:02x}")).collect());
+        };
+        match toml::from_str::<AccessFile>(&text) {
+            Ok(access) if !access.token.is_empty() => Ok(access.token),
+            _ => refuse!(
+                Invalid,
+                "{} needs the keys url and token; remove it to get a new token",
+                self.path.join("access.toml").display()
+            ),
+        }
+    }
+
+    pub fn publish_access(&self, access: &AccessFile) -> Result<()> {
+        let text = toml::to_string(access).map_err(|error| Kind::Invalid.because(error.to_string()))?;
+        self.write("access.toml", &text)
+    }
+}

@@ -1,0 +1,229 @@
+//! One request, with its caller known and its parameters checked.
+
+use super::App;
+use super::routes::Route;
+use crate::error::{Kind, Result, refuse};
+use crate::machine::{Query, Reply, Request};
+use crate::registry::NamedSpace;
+use crate::space::Keyed;
+use axum::body::{Body, Bytes};
+use axum::extract::RawPathParams;
+use axum::http::header::{ACCEPT, AUTHORIZATION, AsHeaderName, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::request::Parts;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use space_model::id::Id;
+use space_model::units::{format_size, parse_duration};
+use space_model::wire::IDEMPOTENCY_KEY;
+use space_model::{limits, text::excerpt};
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use subtle::ConstantTimeEq;
+
+/// A body that makes no progress for this long is given up.
+const STALL: Duration = Duration::from_secs(30);
+const ADMIN: &str = "admin";
+
+pub struct Asked {
+    pub app: Arc<App>,
+    pub caller: Arc<str>,
+    head: Parts,
+    /// From the path and the query.
+    parameters: Vec<(String, String)>,
+    /// The lock only lets handlers share the request across awaits.
+    body: Mutex<Body>,
+    /// What [`Self::body`] has read.
+    bytes: Bytes,
+}
+
+impl Asked {
+    pub fn new(app: Arc<App>, route: &Route, head: Parts, path: &RawPathParams, body: Body) -> Result<Self> {
+        let query = axum::extract::Query::<Vec<(String, String)>>::try_from_uri(&head.uri);
+        let mut parameters = query.map_err(|_| Kind::Invalid.because("the query cannot be read"))?.0;
+        let unknown = parameters
+            .iter()
+            .find(|(name, _)| !route.query.contains(&name.as_str()))
+            .map(|(name, _)| excerpt(name).into_owned());
+        parameters.extend(path.iter().map(|(name, value)| (name.into(), value.into())));
+        let asked =
+            Self { app, caller: ADMIN.into(), head, parameters, body: Mutex::new(body), bytes: Bytes::new() };
+        let token = asked
+            .header(AUTHORIZATION)
+            .and_then(|value| value.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        if !route.is_public()
+            && !token
+                .is_some_and(|(_, token)| token.trim().as_bytes().ct_eq(asked.app.token.as_bytes()).into())
+        {
+            refuse!(
+                Unauthorized,
+                "the token is missing or wrong; send \"Authorization: Bearer TOKEN\" with the one in the server's access.toml"
+            );
+        } else if let Some(name) = unknown {
+            refuse!(
+                Invalid,
+                "this route has no parameter \"{name}\"; it takes: {}",
+                if route.query.is_empty() { "none".into() } else { route.query.join(", ") }
+            );
+        }
+        Ok(asked)
+    }
+
+    pub fn header(&self, name: impl AsHeaderName) -> Option<&str> {
+        self.head.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn wants_json(&self) -> bool {
+        self.header(ACCEPT).is_some_and(|accept| accept.contains("application/json"))
+    }
+
+    pub fn sends_json(&self) -> bool {
+        self.header(CONTENT_TYPE).is_some_and(|kind| kind.to_ascii_lowercase().contains("json"))
+    }
+
+    /// A parameter that is empty counts as absent.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.parameters
+            .iter()
+            .rfind(|(given, _)| given == name)
+            .map(|(_, value)| value.as_str())
+            .filter(|value| !value.is_empty())
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.parameters.iter().any(|(given, value)| given == name && value != "false" && value != "0")
+    }
+
+    fn read<T, E: Display>(&self, name: &str, read: impl FnOnce(&str) -> Result<T, E>) -> Result<Option<T>> {
+        self.text(name)
+            .map(|text| {
+                read(text)
+                    .map_err(|error| Kind::Invalid.because(format!("{name}={}: {error}", excerpt(text))))
+            })
+            .transpose()
+    }
+
+    pub fn get<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
+        self.read(name, str::parse)
+    }
+
+    /// A duration that must be above zero.
+    pub fn duration(&self, name: &str) -> Result<Option<Duration>> {
+        match self.read(name, parse_duration)? {
+            Some(Duration::ZERO) => refuse!(Invalid, "{name} must be longer than zero"),
+            duration => Ok(duration),
+        }
+    }
+
+    pub fn wait(&self) -> Result<Duration> {
+        match self.read("wait", |text| if text == "0" { Ok(Duration::ZERO) } else { parse_duration(text) })? {
+            Some(wait) if wait > limits::WAIT => {
+                refuse!(Invalid, "a request waits at most a day; repeat it to wait longer")
+            }
+            wait => Ok(wait.unwrap_or_default()),
+        }
+    }
+
+    /// A reply holds at most a page, however many are asked for.
+    pub fn max(&self) -> Result<Option<usize>> {
+        match self.get::<usize>("max")? {
+            Some(0) => refuse!(Invalid, "max must be at least 1"),
+            max => Ok(max.map(|max| max.min(limits::PAGE_ITEMS))),
+        }
+    }
+
+    pub fn id(&self) -> Result<Id> {
+        Ok(self.text("id").unwrap_or_default().parse()?)
+    }
+
+    pub fn space(&self) -> Result<Arc<NamedSpace>> {
+        self.app.registry.get(self.text("space").unwrap_or_default())
+    }
+
+    /// The body's pieces as they arrive.
+    pub fn stream(&self) -> impl futures_util::Stream<Item = Result<Bytes>> + Unpin + use<> {
+        let pieces =
+            std::mem::take(&mut *self.body.lock().unwrap_or_else(PoisonError::into_inner)).into_data_stream();
+        Box::pin(futures_util::stream::unfold(pieces, async |mut pieces| {
+            let piece = match tokio::time::timeout(STALL, pieces.next()).await {
+                Ok(piece) => {
+                    piece?.map_err(|error| Kind::Invalid.because(format!("the body was cut short: {error}")))
+                }
+                Err(_) => Err(Kind::Busy.because("the body stalled; send it again")),
+            };
+            Some((piece, pieces))
+        }))
+    }
+
+    /// The whole body, which is refused as soon as it is known to pass `limit`.
+    pub async fn body(&mut self, limit: usize) -> Result<Bytes> {
+        let too_large = || {
+            Kind::TooLarge.because(format!(
+                "the body passes this route's limit of {}; send it in parts, and large data as a file",
+                format_size(limit as u64)
+            ))
+        };
+        if self
+            .header(CONTENT_LENGTH)
+            .and_then(|length| length.parse::<usize>().ok())
+            .is_some_and(|length| length > limit)
+        {
+            return Err(too_large());
+        }
+        let (mut pieces, mut bytes) = (self.stream(), Vec::new());
+        while let Some(piece) = pieces.next().await {
+            bytes.extend_from_slice(&piece?);
+            if bytes.len() > limit {
+                return Err(too_large());
+            }
+        }
+        self.bytes = bytes.into();
+        Ok(self.bytes.clone())
+    }
+
+    /// A body that is to be read as XML.
+    pub async fn xml(&mut self, limit: usize) -> Result<Bytes> {
+        let bytes = self.body(limit).await?;
+        if bytes.trim_ascii_start().starts_with(b"{") {
+            refuse!(
+                Invalid,
+                "line 1, column 1: this is not XML; where a route takes JSON, declare it with \"Content-Type: application/json\""
+            );
+        }
+        Ok(bytes)
+    }
+
+    pub async fn json<T: DeserializeOwned + Send + 'static>(&mut self) -> Result<T> {
+        let bytes = self.body(limits::BODY_BYTES).await?;
+        super::sized(bytes.len(), move || serde_json::from_slice(&bytes).map_err(bad_json)).await
+    }
+
+    /// Carries out a request that changes something. With a key, a repeat gets the first reply.
+    pub async fn change_under(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
+        // A repeat may have less time left to wait.
+        let same = self
+            .parameters
+            .iter()
+            .filter(|(name, _)| name != "wait")
+            .flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        let parts = [self.head.method.as_str().as_bytes(), self.head.uri.path().as_bytes(), &self.bytes]
+            .into_iter()
+            .chain(same);
+        let keyed = key.map(|key| Keyed::new(&self.caller, key, &parts.collect::<Vec<_>>()));
+        self.space()?.engine.call(self.caller.clone(), keyed, self.wait()?, request).await
+    }
+
+    pub async fn change(&self, request: Request) -> Result<Reply> {
+        self.change_under(self.head.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes()), request).await
+    }
+
+    pub async fn query(&self, query: Query) -> Result<Reply> {
+        self.change_under(None, Request::Query(query)).await
+    }
+}
+
+pub fn bad_json(error: serde_json::Error) -> crate::Error {
+    Kind::Invalid.because(format!("the JSON cannot be read: {error}"))
+}

@@ -1,0 +1,171 @@
+//! Submits batches, and reports on them.
+
+use super::asked::bad_json;
+use super::{Asked, expect_reply, files, render, sized};
+use crate::error::{Result, refuse};
+use crate::jobs::{PreparedPage, Upload};
+use crate::machine::{Query, Reply, Request};
+use crate::space::check_priority;
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde_json::{Map, Value};
+use space_model::id::{Id, check_name};
+use space_model::spec::{JobSpec, Packer};
+use space_model::wire::{BatchStatus, Changed, Part, Why};
+use space_model::xml::Document;
+use space_model::{Invalid, jsdl, limits};
+
+/// A whole batch in one body.
+#[derive(Default)]
+struct Submission {
+    part: Part,
+    specs: Vec<JobSpec>,
+    warnings: Vec<String>,
+}
+
+/// One job's description, or a list of them under `jobs`, beside the batch's own keys.
+fn from_json(bytes: &[u8]) -> Result<Submission> {
+    let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
+    let own = ["key", "name", "priority"].into_iter().filter_map(|key| fields.remove_entry(key));
+    let part = serde_json::from_value(Value::Object(own.collect())).map_err(bad_json)?;
+    let jobs: Vec<Map<String, Value>> = match fields.remove("jobs") {
+        Some(jobs) if fields.is_empty() => serde_json::from_value(jobs).map_err(bad_json)?,
+        Some(_) => refuse!(Invalid, "beside \"jobs\", a batch has only \"key\", \"name\" and \"priority\""),
+        None => vec![fields],
+    };
+    let specs = jobs.into_iter().map(|mut fields| {
+        let command: Option<Vec<String>> =
+            serde_json::from_value(fields.remove("command").unwrap_or_default()).map_err(bad_json)?;
+        let mut spec: JobSpec = serde_json::from_value(Value::Object(fields)).map_err(bad_json)?;
+        if let Some((program, arguments)) = command.as_deref().and_then(<[String]>::split_first) {
+            if spec.executable.is_some() || !spec.arguments.is_empty() {
+                refuse!(Invalid, "\"command\" is the executable with its arguments; give either it or those");
+            }
+            (spec.executable, spec.arguments) = (Some(program.clone()), arguments.into());
+        }
+        Ok(spec)
+    });
+    Ok(Submission { part, specs: specs.collect::<Result<_>>()?, warnings: Vec::new() })
+}
+
+/// A JSDL document, or several inside `<Batch>`.
+fn from_xml(bytes: &[u8]) -> Result<Submission> {
+    let document = Document::read_large(bytes)?;
+    let (root, mut submission) = (document.root(), Submission::default());
+    let is_batch = root.local() == "Batch";
+    if is_batch {
+        let priority = root.attribute("priority").map(|text| {
+            text.trim()
+                .parse()
+                .map_err(|_| Invalid(format!("the priority \"{text}\" is not a small whole number")))
+        });
+        submission.part.priority = priority.transpose()?.unwrap_or(0);
+        (submission.part.key, submission.part.name) =
+            (root.attribute("key").map(String::from), root.attribute("name").map(String::from));
+    }
+    for (number, definition) in
+        (1..).zip(if is_batch { &root.children[..] } else { std::slice::from_ref(root) })
+    {
+        let jobs = jsdl::read(definition)
+            .map_err(|error| if is_batch { error.within(format_args!("job {number}")) } else { error })?;
+        submission.specs.extend(jobs.specs);
+        submission.warnings.extend(jobs.warnings);
+    }
+    submission.warnings.sort();
+    submission.warnings.dedup();
+    Ok(submission)
+}
+
+pub async fn submit(mut asked: Asked) -> Result<Response> {
+    let is_json = asked.sends_json();
+    let bytes =
+        if is_json { asked.body(limits::BODY_BYTES).await? } else { asked.xml(limits::BODY_BYTES).await? };
+    // A few bytes can describe a sweep that takes long to read.
+    let (mut part, warnings) = super::blocking(move || {
+        let Submission { part, specs, warnings } =
+            if is_json { from_json(&bytes) } else { from_xml(&bytes) }?;
+        let mut packer = Packer::default();
+        specs.into_iter().try_for_each(|spec| packer.push(spec))?;
+        Ok((Part { pages: packer.finish(), last: true, ..part }, warnings))
+    })
+    .await?;
+    part.key = asked.get("key")?.or(part.key);
+    part.name = asked.get("name")?.or(part.name);
+    part.priority = asked.get("priority")?.unwrap_or(part.priority);
+    let status = BatchStatus { warnings, ..upload(&asked, part).await? };
+    let mut response = render::message(&asked, StatusCode::CREATED, "BatchStatus", &status)?;
+    render::add_header(
+        &mut response,
+        "location",
+        &format!("{}/batches/{}", asked.space()?.url, status.batch),
+    );
+    Ok(response)
+}
+
+pub async fn part(mut asked: Asked) -> Result<Response> {
+    let part: Part = asked.json().await?;
+    let status = if part.last { StatusCode::CREATED } else { StatusCode::ACCEPTED };
+    render::json(status, &upload(&asked, part).await?)
+}
+
+async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
+    let Part { batch, key, name, priority, first_page, pages, last } = part;
+    key.as_deref().map(|key| check_name("key", key)).transpose()?;
+    name.as_deref().map(|name| check_name("batch's name", name)).transpose()?;
+    let weight = pages.iter().map(|page| page.weight()).sum();
+    if weight > 2 * limits::BODY_BYTES {
+        refuse!(
+            TooLarge,
+            "these jobs are too many for one request; submit them with `space submit`, which sends them in parts"
+        );
+    }
+    files::check_inputs(asked, pages.iter().flat_map(|page| &page.jobs)).await?;
+    let pages =
+        sized(weight, || pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()).await?;
+    let upload = Upload {
+        batch,
+        key,
+        name,
+        priority: check_priority(priority)?,
+        first_page: first_page as usize,
+        pages,
+        last,
+    };
+    expect_reply!(asked.change(Request::Upload(upload)).await?, Reply::Status(status));
+    Ok(status)
+}
+
+pub async fn abandon(asked: Asked) -> Result<Response> {
+    let Id::Batch(batch) = asked.id()? else { refuse!(Invalid, "an upload is named by its batch's number") };
+    asked.change(Request::Abandon(batch)).await?;
+    render::no_content()
+}
+
+pub async fn list(asked: Asked) -> Result<Response> {
+    let query = Query::Batches {
+        after: asked.get("after")?.unwrap_or(0),
+        max: asked.max()?.unwrap_or(limits::PAGE_ITEMS),
+    };
+    expect_reply!(asked.query(query).await?, Reply::Batches(list));
+    render::message(&asked, StatusCode::OK, "Batches", &list)
+}
+
+/// 202 tells a caller who waited that the wait ended first.
+pub fn waited(asked: &Asked, done: bool) -> StatusCode {
+    if done || asked.text("wait").is_none() { StatusCode::OK } else { StatusCode::ACCEPTED }
+}
+
+pub async fn status(asked: Asked) -> Result<Response> {
+    expect_reply!(asked.query(Query::Status(asked.id()?)).await?, Reply::Status(status));
+    render::message(&asked, waited(&asked, status.is_done()), "BatchStatus", &status)
+}
+
+pub async fn why(asked: Asked) -> Result<Response> {
+    expect_reply!(asked.query(Query::Why(asked.id()?)).await?, Reply::Why(groups));
+    render::message(&asked, StatusCode::OK, "Why", &Why { groups })
+}
+
+pub async fn cancel(asked: Asked) -> Result<Response> {
+    expect_reply!(asked.change(Request::Cancel(asked.id()?)).await?, Reply::Changed(changed));
+    render::message(&asked, StatusCode::OK, "Changed", &Changed { changed })
+}

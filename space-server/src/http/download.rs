@@ -1,0 +1,92 @@
+//! Sends bytes, or one range of them.
+
+use super::render::add_header;
+use super::{Asked, blocking};
+use crate::error::{Kind, Result, refuse};
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::http::header::RANGE;
+use axum::response::{IntoResponse, Response};
+use space_model::job::Content;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+const PIECE: u64 = 512 << 10;
+
+pub enum Bytes {
+    Inline(bytes::Bytes),
+    File(File),
+}
+
+pub async fn content(asked: &Asked, content: Content) -> Result<Response> {
+    let files = asked.space()?.files.clone();
+    let bytes = match content.hash {
+        Some(hash) => Bytes::File(blocking(move || files.open(&hash)).await?),
+        None => Bytes::Inline(content.data.unwrap_or_default()),
+    };
+    let mut response = respond(asked, bytes).await?;
+    if content.dropped > 0 {
+        add_header(&mut response, "dropped-bytes", &content.dropped.to_string());
+    }
+    Ok(response)
+}
+
+/// A header that is not one range of bytes is ignored, as RFC 9110 allows.
+fn wanted(header: &str, size: u64) -> Option<Range<u64>> {
+    match header.strip_prefix("bytes=")?.trim().split_once('-')? {
+        ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
+        (first, "") => Some(first.parse().ok()?..size),
+        (first, last) => Some(first.parse().ok()?..last.parse::<u64>().ok()?.saturating_add(1).min(size)),
+    }
+}
+
+pub async fn respond(asked: &Asked, bytes: Bytes) -> Result<Response> {
+    let size = match &bytes {
+        Bytes::Inline(data) => data.len() as u64,
+        Bytes::File(file) => file.metadata().map_err(|error| Kind::Files.because(error.to_string()))?.len(),
+    };
+    let part = asked.header(RANGE).and_then(|header| wanted(header, size));
+    if part.as_ref().is_some_and(Range::is_empty) {
+        refuse!(BadRange, "the range lies outside the {size} bytes that there are");
+    }
+    let from = asked.get::<u64>("from")?.unwrap_or(0).min(size);
+    let range =
+        part.clone().unwrap_or(from..from.saturating_add(asked.get("length")?.unwrap_or(size)).min(size));
+    let body = match bytes {
+        Bytes::Inline(data) => Body::from(data.slice(range.start as usize..range.end as usize)),
+        Bytes::File(file) => stream(file, range.clone()),
+    };
+    let headers = [
+        ("content-type", "application/octet-stream"),
+        ("x-content-type-options", "nosniff"),
+        ("accept-ranges", "bytes"),
+    ];
+    let mut response =
+        (if part.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK }, headers, body)
+            .into_response();
+    add_header(&mut response, "content-length", &(range.end - range.start).to_string());
+    if part.is_some() {
+        add_header(
+            &mut response,
+            "content-range",
+            &format!("bytes {}-{}/{size}", range.start, range.end - 1),
+        );
+    }
+    Ok(response)
+}
+
+fn stream(file: File, range: Range<u64>) -> Body {
+    Body::from_stream(futures_util::stream::try_unfold((file, range), async |(file, range)| {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let read = move || {
+            let mut piece = vec![0; PIECE.min(range.end - range.start) as usize];
+            file.read_exact_at(&mut piece, range.start)?;
+            let rest = range.start + piece.len() as u64..range.end;
+            Ok::<_, std::io::Error>(Some((piece, (file, rest))))
+        };
+        tokio::task::spawn_blocking(read).await?
+    }))
+}

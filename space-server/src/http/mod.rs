@@ -1,0 +1,83 @@
+//! The REST interface. Handlers parse, ask a space's engine, and render.
+
+mod asked;
+mod batches;
+mod download;
+mod exchange;
+mod files;
+mod jobs;
+mod leases;
+mod openapi;
+mod render;
+mod routes;
+mod sources;
+mod spaces;
+mod tuples;
+mod watch;
+
+pub use openapi::openapi;
+
+use crate::error::{Error, Kind, Result};
+use crate::registry::Registry;
+use asked::Asked;
+use axum::Router;
+use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::response::IntoResponse;
+use axum::routing::{MethodFilter, on};
+use std::sync::Arc;
+
+pub struct App {
+    pub registry: Registry,
+    pub token: String,
+}
+
+pub fn router(app: Arc<App>) -> Router {
+    let mut router = Router::new();
+    for route in routes::ROUTES {
+        let Ok(method) = MethodFilter::try_from(route.method.clone()) else { continue };
+        let app = app.clone();
+        let handle = move |request: Request| async move {
+            let (mut head, body) = request.into_parts();
+            let path = RawPathParams::from_request_parts(&mut head, &())
+                .await
+                .map_err(|_| Kind::Invalid.because("the path is not UTF-8"))?;
+            (route.handler)(Asked::new(app, route, head, &path, body)?).await
+        };
+        router = router.route(&route.full_path(), on(method, handle));
+    }
+    router
+        .fallback(async || {
+            Kind::NotFound.because("there is no such route; /openapi.json lists them all").into_response()
+        })
+        .method_not_allowed_fallback(async || {
+            Kind::MethodNotAllowed
+                .because("this route takes another method; /openapi.json lists them all")
+                .into_response()
+        })
+}
+
+/// Runs work that blocks, or takes long, away from the threads that serve requests.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| crate::engine::stopping())?
+}
+
+/// Handing work to another thread costs more than parsing or rendering a few kilobytes.
+async fn sized<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if bytes < 32 << 10 { work() } else { blocking(work).await }
+}
+
+/// The engine gave a reply that does not belong to the request.
+fn mismatch() -> Error {
+    Kind::Conflict.because("this idempotency key was used for another kind of request")
+}
+
+/// Takes the one kind of reply that a request has out of the enum of all replies.
+macro_rules! expect_reply {
+    ($reply:expr, $pattern:pat) => {
+        let $pattern = $reply else { return Err($crate::http::mismatch()) };
+    };
+}
+use expect_reply;

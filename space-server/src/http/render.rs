@@ -1,0 +1,116 @@
+//! Replies as JSON, as XML and as problem documents.
+
+use super::Asked;
+use crate::error::{Error, Kind, Result};
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::Value;
+use space_model::NAMESPACE;
+use space_model::wire::Problem;
+use space_model::xml::Element;
+
+fn unwritable(error: serde_json::Error) -> Error {
+    Kind::Files.because(format!("the reply cannot be written: {error}"))
+}
+
+pub fn json(status: StatusCode, message: &impl Serialize) -> Result<Response> {
+    let mut bytes = serde_json::to_vec(message).map_err(unwritable)?;
+    bytes.push(b'\n');
+    Ok((status, [(CONTENT_TYPE, "application/json")], bytes).into_response())
+}
+
+pub fn xml(status: StatusCode, text: String) -> Response {
+    (status, [(CONTENT_TYPE, "application/xml; charset=utf-8")], text).into_response()
+}
+
+/// A message as JSON if that was asked for, and otherwise as an element named `root`.
+pub fn message(asked: &Asked, status: StatusCode, root: &str, message: &impl Serialize) -> Result<Response> {
+    if asked.wants_json() {
+        return json(status, message);
+    }
+    Ok(xml(status, format!("{}\n", element(root, serde_json::to_value(message).map_err(unwritable)?))))
+}
+
+/// Plain values become attributes, and each item of a list becomes a child.
+fn element(local: &str, value: Value) -> Element {
+    let plain = |value: Value| if let Value::String(text) = value { text } else { value.to_string() };
+    let Value::Object(fields) = value else { return Element::new(NAMESPACE, local).with_text(plain(value)) };
+    fields.into_iter().fold(Element::new(NAMESPACE, local), |parent, (key, value)| match value {
+        Value::Null => parent,
+        Value::Array(items) => {
+            parent.with_children(items.into_iter().map(|item| element(&item_name(&key), item)))
+        }
+        Value::Object(_) => parent.with_child(element(&capitalised(&key), value)),
+        _ => parent.with_attribute(&key, plain(value)),
+    })
+}
+
+fn item_name(list: &str) -> String {
+    match list {
+        "batches" => "BatchStatus".into(),
+        "spaces" => "SpaceInfo".into(),
+        "indexes" => "Index".into(),
+        "hashes" => "Hash".into(),
+        _ => capitalised(list.strip_suffix('s').unwrap_or(list)),
+    }
+}
+
+fn capitalised(word: &str) -> String {
+    word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect()
+}
+
+impl Error {
+    pub(super) fn problem(&self) -> Problem {
+        let (status, word) = match self.kind {
+            Kind::Invalid => (StatusCode::BAD_REQUEST, "invalid"),
+            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+            Kind::NotFound => (StatusCode::NOT_FOUND, "not-found"),
+            Kind::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed"),
+            Kind::Conflict => (StatusCode::CONFLICT, "conflict"),
+            Kind::StaleLease => (StatusCode::CONFLICT, "stale-lease"),
+            Kind::TooFarBehind => (StatusCode::GONE, "too-far-behind"),
+            Kind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too-large"),
+            Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "bad-range"),
+            Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
+            Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
+            Kind::Files | Kind::Storage => (StatusCode::INSUFFICIENT_STORAGE, "storage"),
+        };
+        let title = status.canonical_reason().unwrap_or_default().into();
+        Problem {
+            kind: format!("urn:jobspace:problem:{word}"),
+            title,
+            status: status.as_u16(),
+            detail: self.detail.clone(),
+        }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let problem = self.problem();
+        let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response = json(status, &problem).unwrap_or_else(|_| status.into_response());
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+        match self.kind {
+            Kind::Unauthorized => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+            Kind::Busy | Kind::Stopping => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            _ => None,
+        };
+        response
+    }
+}
+
+pub fn no_content() -> Result<Response> {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+/// Adds a header whose value may hold any text.
+pub fn add_header(response: &mut Response, name: &'static str, value: &str) {
+    let encoded = percent_encoding::utf8_percent_encode(value, percent_encoding::CONTROLS).to_string();
+    if let Ok(value) = HeaderValue::try_from(encoded) {
+        response.headers_mut().insert(name, value);
+    }
+}

@@ -1,0 +1,136 @@
+//! Write, read, take and count.
+
+use super::render::{self, add_header};
+use super::{Asked, expect_reply, sized};
+use crate::error::Result;
+use crate::machine::{Body, Find, Found, Reply, Request, Verb, Write};
+use crate::space::{Rank, TupleId, check_priority};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use space_model::id::check_name;
+use space_model::limits;
+use space_model::template::Template;
+use space_model::wire::{Explanation, Ids, Tuple, Tuples};
+use space_model::xml::{read_tuples, write_tuples};
+use std::sync::Arc;
+
+/// Reads the tuples of a write or of a `complete`, and the warnings about the jobs among them.
+pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<String>)> {
+    let (priority, ttl) = (check_priority(asked.get("priority")?.unwrap_or(0))?, asked.duration("ttl")?);
+    let (bytes, caller) = (asked.xml(limits::BODY_BYTES).await?, asked.caller.clone());
+    let (write, jobs) = sized(bytes.len(), move || {
+        let documents =
+            if completes && bytes.trim_ascii().is_empty() { Vec::new() } else { read_tuples(&bytes)? };
+        let mut jobs = Vec::new();
+        Ok((Write::prepare(documents, &caller, completes, |job| jobs.push(job.clone()))?, jobs))
+    })
+    .await?;
+    super::files::check_inputs(asked, jobs.iter().map(|job| &job.spec)).await?;
+    let warnings: std::collections::BTreeSet<String> =
+        jobs.into_iter().flat_map(|job| job.warnings).collect();
+    Ok((Write { priority, ttl, ..write }, warnings.into_iter().collect()))
+}
+
+pub fn written(asked: &Asked, status: StatusCode, ranks: &[Rank], warnings: Vec<String>) -> Result<Response> {
+    let ids = Ids { ids: ranks.iter().map(|rank| TupleId(*rank).to_string()).collect(), warnings };
+    let mut response = render::message(asked, status, "Ids", &ids)?;
+    if let [id] = &ids.ids[..] {
+        add_header(&mut response, "tuple-id", id);
+    }
+    Ok(response)
+}
+
+pub async fn write(mut asked: Asked) -> Result<Response> {
+    let (write, warnings) = prepare(&mut asked, false).await?;
+    expect_reply!(asked.change(Request::Write(write)).await?, Reply::Written(ranks));
+    written(&asked, StatusCode::CREATED, &ranks, warnings)
+}
+
+pub async fn template(asked: &mut Asked) -> Result<Arc<Template>> {
+    Ok(Arc::new(Template::read(&asked.xml(limits::TEMPLATE_BYTES).await?)?))
+}
+
+async fn search(asked: &mut Asked, verb: Verb) -> Result<Request> {
+    let after = asked.get::<TupleId>("after")?.map(|id| id.0);
+    Ok(Request::Find(Find { verb, after, max: asked.max()?.unwrap_or(1), template: template(asked).await? }))
+}
+
+pub async fn read(mut asked: Asked) -> Result<Response> {
+    let request = search(&mut asked, Verb::Read).await?;
+    found(&asked, asked.change_under(None, request).await?).await
+}
+
+pub async fn take(mut asked: Asked) -> Result<Response> {
+    let taker =
+        asked.text("taker").map(|name| check_name("taker's name", name).map(|()| name.into())).transpose()?;
+    let verb = Verb::Take { lease: asked.duration("lease")?, taker };
+    let request = search(&mut asked, verb).await?;
+    found(&asked, asked.change(request).await?).await
+}
+
+pub async fn count(mut asked: Asked) -> Result<Response> {
+    let request = search(&mut asked, Verb::Count).await?;
+    expect_reply!(asked.change_under(None, request).await?, Reply::Count(count, explanation));
+    let response = if asked.wants_json() {
+        render::json(StatusCode::OK, &count)?
+    } else {
+        format!("{count}\n").into_response()
+    };
+    Ok(explained(&asked, response, &explanation))
+}
+
+fn explained(asked: &Asked, mut response: Response, explanation: &Explanation) -> Response {
+    if asked.flag("explain") {
+        let indexes =
+            if explanation.indexes.is_empty() { "none".into() } else { explanation.indexes.join(", ") };
+        add_header(&mut response, "explain-index", &indexes);
+        add_header(&mut response, "explain-examined", &explanation.examined.to_string());
+    }
+    response
+}
+
+async fn found(asked: &Asked, reply: Reply) -> Result<Response> {
+    expect_reply!(reply, Reply::Found(found, explanation));
+    let (url, as_json, enveloped) =
+        (asked.space()?.url.clone(), asked.wants_json(), asked.text("max").is_some());
+    let response = sized(found.iter().map(|found| found.body.weight()).sum(), move || {
+        let mut tuples: Vec<Tuple> =
+            found.into_iter().map(|found| tuple(found, &url)).collect::<Result<_>>()?;
+        if enveloped && !tuples.is_empty() {
+            let parts =
+                tuples.iter().map(|tuple| (tuple.id.as_str(), tuple.lease.as_deref(), tuple.xml.as_str()));
+            return if as_json {
+                render::json(StatusCode::OK, &Tuples { tuples })
+            } else {
+                Ok(render::xml(StatusCode::OK, write_tuples(parts)?))
+            };
+        }
+        let Some(mut tuple) = tuples.pop() else { return render::no_content() };
+        let mut response = match as_json && tuple.job.is_some() {
+            true => render::json(StatusCode::OK, &tuple)?,
+            false => render::xml(StatusCode::OK, std::mem::take(&mut tuple.xml)),
+        };
+        add_header(&mut response, "tuple-id", &tuple.id);
+        tuple.lease.iter().for_each(|lease| add_header(&mut response, "lease", lease));
+        Ok(response)
+    });
+    Ok(explained(asked, response.await?, &explanation))
+}
+
+fn tuple(found: Found, url: &str) -> Result<Tuple> {
+    let (lease, lease_seconds) = found.lease.map(|(token, term)| (token, term.as_secs_f64())).unzip();
+    let mut tuple = Tuple {
+        id: TupleId(found.rank).to_string(),
+        lease,
+        lease_seconds,
+        xml: found.body.xml(url)?,
+        ..Tuple::default()
+    };
+    if let Body::Job(job) = found.body {
+        tuple.command = job.spec.default_command();
+        tuple.inputs =
+            Some(job.spec.inputs.iter().map(|input| (input.name.clone(), input.source.clone())).collect());
+        (tuple.job, tuple.spec) = (Some(job.info.id), Some(job.spec));
+    }
+    Ok(tuple)
+}

@@ -1,0 +1,106 @@
+//! Changes as server-sent events. The stream pulls them from the log as fast as its reader takes
+//! them, so a slow reader costs the space nothing.
+
+use super::{Asked, expect_reply, tuples};
+use crate::error::{Kind, Result};
+use crate::machine::{Query, Reply, Request, Seen};
+use crate::registry::NamedSpace;
+use crate::space::TupleId;
+use axum::body::Body;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use space_model::limits;
+use space_model::template::Template;
+use space_model::wire::Event;
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::OwnedSemaphorePermit;
+
+/// A quiet stream says this often how far it has read, which also shows that it is alive.
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+struct Watcher {
+    space: Arc<NamedSpace>,
+    caller: Arc<str>,
+    template: Arc<Template>,
+    after: Option<u64>,
+    as_json: bool,
+    _permit: OwnedSemaphorePermit,
+}
+
+pub async fn watch(mut asked: Asked) -> Result<Response> {
+    let resumed = asked.header("last-event-id").and_then(|id| id.parse().ok());
+    let (space, after) = (asked.space()?, resumed.or(asked.get("after")?));
+    let full =
+        |_| Kind::Busy.because(format!("this space has {} watchers, which is its limit", limits::WATCHERS));
+    let _permit = space.watchers.clone().try_acquire_owned().map_err(full)?;
+    let template = tuples::template(&mut asked).await?;
+    let mut watcher = Watcher {
+        space,
+        caller: asked.caller.clone(),
+        template,
+        after,
+        as_json: asked.wants_json(),
+        _permit,
+    };
+    // The reply starts only once the watcher has its place, so nothing written later is missed.
+    let first = watcher.next(Duration::ZERO).await?;
+    let stream = futures_util::stream::unfold((Some(first), Some(watcher)), async |(first, watcher)| {
+        let mut watcher = watcher?;
+        let next = match first {
+            Some(first) => Ok(first),
+            None => watcher.next(HEARTBEAT).await,
+        };
+        Some(match next {
+            Ok(text) => (Ok::<_, Infallible>(text), (None, Some(watcher))),
+            Err(error) => {
+                (Ok(format!("event: error\ndata: {}\n\n", serde_json::json!(error.problem()))), (None, None))
+            }
+        })
+    });
+    let headers = [
+        (CONTENT_TYPE.as_str(), "text/event-stream"),
+        (CACHE_CONTROL.as_str(), "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
+    Ok((headers, Body::from_stream(stream)).into_response())
+}
+
+impl Watcher {
+    /// The next events, or after `patience` a heartbeat.
+    async fn next(&mut self, patience: Duration) -> Result<String> {
+        let (start, mut text) = (Instant::now(), String::new());
+        loop {
+            let query = Query::Events { template: self.template.clone(), after: self.after };
+            let wait = patience.saturating_sub(start.elapsed());
+            expect_reply!(
+                self.space.engine.call(self.caller.clone(), None, wait, Request::Query(query)).await?,
+                Reply::Events(events, after)
+            );
+            self.after = Some(after);
+            events.into_iter().try_for_each(|seen| self.render(seen, &mut text))?;
+            if !text.is_empty() {
+                return Ok(text);
+            } else if start.elapsed() >= patience {
+                return Ok(format!(": at {after}\n\n"));
+            }
+        }
+    }
+
+    fn render(&self, seen: Seen, text: &mut String) -> Result<()> {
+        let event = Event {
+            id: seen.id,
+            kind: seen.change.word().into(),
+            tuple: TupleId(seen.rank).to_string(),
+            xml: seen.body.xml(&self.space.url)?,
+        };
+        write!(text, "id: {}\nevent: {}\n", event.id, event.kind).ok();
+        let data =
+            if self.as_json { serde_json::json!(event).to_string() } else { event.xml.replace("\r\n", "\n") };
+        data.split(['\n', '\r']).for_each(|line| text.extend(["data: ", line, "\n"]));
+        text.push('\n');
+        Ok(())
+    }
+}

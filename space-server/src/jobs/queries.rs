@@ -1,0 +1,250 @@
+//! Questions about batches, jobs and takers. None changes anything.
+
+use super::{JobView, Jobs, Selection, Topic, within};
+use crate::error::{Result, refuse};
+use crate::space::{Rank, Ranks};
+use crate::store::{Now, Tx};
+use space_model::job::{Outcome, Status};
+use space_model::limits;
+use space_model::spec::Needs;
+use space_model::wire::{BatchList, BatchStatus, TakerInfo, WaitingGroup};
+use std::ops::Bound;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Filter {
+    pub status: Option<Status>,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Finishing,
+    /// By index, up to the first job that is not DONE.
+    Index,
+}
+
+/// A page of results, and what to wait for if it is empty and not complete.
+pub struct ResultPage {
+    pub jobs: Vec<JobView>,
+    pub complete: bool,
+    pub topic: Topic,
+}
+
+fn count(set: &Ranks, selection: &Selection) -> u64 {
+    if selection.ranks.is_empty() { 0 } else { set.range_cardinality(selection.ranks.clone()) }
+}
+
+fn size(selection: &Selection) -> u64 {
+    selection.ranks.end() + 1 - selection.ranks.start()
+}
+
+/// Collects views until a reply is full.
+fn page<T>(
+    items: impl IntoIterator<Item = T>,
+    mut view: impl FnMut(T) -> Result<JobView>,
+) -> Result<Vec<JobView>> {
+    let (mut views, mut weight) = (Vec::new(), 0);
+    for item in items {
+        let view = view(item)?;
+        weight += view.weight();
+        views.push(view);
+        if weight >= limits::PAGE_BYTES {
+            break;
+        }
+    }
+    Ok(views)
+}
+
+impl Jobs {
+    pub fn batch_status(&self, selection: &Selection, now: Now) -> Result<BatchStatus> {
+        let header = &self.batch(selection.batch)?.header;
+        let (with, ended) = (
+            |status| count(self.sets.with(status), selection),
+            |outcome| count(self.sets.ended(outcome), selection),
+        );
+        let (new, submitted) = (with(Status::New), with(Status::Submitted));
+        let waiting = if new > 0 && submitted == 0 { self.why(selection, now) } else { Vec::new() };
+        Ok(BatchStatus {
+            batch: selection.batch,
+            jobs: size(selection),
+            waiting: with(Status::Waiting),
+            new,
+            submitted,
+            running: count(&self.sets.running, selection),
+            done: with(Status::Done),
+            succeeded: ended(Outcome::Succeeded),
+            failed: ended(Outcome::Failed),
+            cancelled: ended(Outcome::Cancelled),
+            skipped: ended(Outcome::Skipped),
+            name: header.name.clone(),
+            owner: header.owner.clone(),
+            created: header.created,
+            blocked: waiting
+                .first()
+                .filter(|_| waiting.iter().all(|group| !group.fits))
+                .map(|group| group.reason.clone()),
+            warnings: Vec::new(),
+        })
+    }
+
+    /// The last selected job that is not DONE. Waiting for that one wakes a waiter least often.
+    pub fn last_unfinished(&self, selection: &Selection) -> Option<Rank> {
+        let last = |set: &Ranks| set.select(set.rank(*selection.ranks.end()).checked_sub(1)?);
+        let unfinished = [Status::Waiting, Status::New, Status::Submitted]
+            .into_iter()
+            .filter_map(|status| last(self.sets.with(status)));
+        unfinished.max().filter(|rank| selection.ranks.contains(rank))
+    }
+
+    pub fn list_batches(&self, after: u64, max: usize, now: Now) -> Result<BatchList> {
+        let mut batches = self.batches.range((Bound::Excluded(after), Bound::Unbounded));
+        let listed = batches
+            .by_ref()
+            .take(max)
+            .map(|(id, batch)| self.batch_status(&Selection { batch: *id, ranks: batch.ranks() }, now));
+        let listed: Vec<BatchStatus> = listed.collect::<Result<_>>()?;
+        Ok(BatchList { next: batches.next().and(listed.last()).map(|status| status.batch), batches: listed })
+    }
+
+    /// A page of jobs in the order of matches, and whether more follow.
+    pub fn list(
+        &mut self,
+        tx: &Tx<'_>,
+        selection: Option<Selection>,
+        filter: Filter,
+        after: Option<Rank>,
+        max: usize,
+    ) -> Result<(Vec<JobView>, bool)> {
+        let (first, last) = selection.map_or((0, Rank::MAX), |selection| selection.ranks.into_inner());
+        let range = after.map_or(first, |after| first.max(after + 1))..=last;
+        let sets = match (filter.status, filter.outcome) {
+            (None | Some(Status::Done), Some(outcome)) => vec![self.sets.ended(outcome)],
+            (Some(_), Some(_)) => vec![],
+            (Some(status), None) => vec![self.sets.with(status)],
+            (None, None) => Status::ALL.map(|status| self.sets.with(status)).into(),
+        };
+        let mut ranks: Vec<Rank> =
+            sets.into_iter().flat_map(|set| within(set, range.clone()).take(max + 1)).collect();
+        ranks.sort_unstable();
+        let views = page(ranks.iter().take(max), |rank| self.view(tx, *rank))?;
+        let more = views.len() < ranks.len();
+        Ok((views, more))
+    }
+
+    /// `after` counts the results that the caller already has.
+    pub fn results(
+        &mut self,
+        tx: &Tx<'_>,
+        selection: &Selection,
+        order: Order,
+        after: u64,
+        max: usize,
+    ) -> Result<ResultPage> {
+        let batch = self.batch(selection.batch)?;
+        if order == Order::Finishing && selection.ranks != batch.ranks() {
+            refuse!(
+                Invalid,
+                "results in finishing order are kept for whole batches; for a part of one, add order=index"
+            );
+        }
+        let known = if order == Order::Finishing { batch.results } else { size(selection) };
+        if after > known {
+            refuse!(
+                Invalid,
+                "the cursor {after} lies beyond the {known} results here; it belongs to another batch"
+            );
+        }
+        let (jobs, topic) = match order {
+            Order::Finishing => {
+                let positions = (after + 1..=known).take(max);
+                (
+                    page(positions, |position| self.view_result(tx, selection.batch, position))?,
+                    Topic::Results(selection.batch),
+                )
+            }
+            Order::Index => {
+                let next = selection.ranks.start() + after;
+                let done: Vec<Rank> = (next..=*selection.ranks.end())
+                    .take(max)
+                    .take_while(|rank| self.sets.with(Status::Done).contains(*rank))
+                    .collect();
+                (page(done, |rank| self.view(tx, rank))?, Topic::Job(next))
+            }
+        };
+        let complete = after + jobs.len() as u64 == known && self.last_unfinished(selection).is_none();
+        Ok(ResultPage { jobs, complete, topic })
+    }
+
+    /// Why the selected NEW jobs have not started, for each set of needs.
+    pub fn why(&self, selection: &Selection, now: Now) -> Vec<WaitingGroup> {
+        let queued = self.ready.queues().filter_map(|(queue, ranks)| {
+            Some((queue, ranks, within(ranks, selection.ranks.clone()).next()?))
+        });
+        let groups = queued.take(limits::PAGE_ITEMS).filter_map(|(queue, ranks, first)| {
+            let batch = self.find_batch(first)?;
+            let fitting = self.takers.all.values().any(|taker| taker.fits(&queue.needs, now));
+            let reason = match fitting {
+                true => format!(
+                    "the takers that fit are busy, and {} jobs are ahead",
+                    self.sets.with(Status::New).rank(first) - 1
+                ),
+                false => self.misfit(&queue.needs, now),
+            };
+            Some((
+                first,
+                WaitingGroup {
+                    jobs: count(ranks, selection),
+                    first: format!("{}.{}", batch.id, batch.index(first)),
+                    fits: fitting,
+                    reason,
+                },
+            ))
+        });
+        groups.collect::<std::collections::BTreeMap<_, _>>().into_values().collect()
+    }
+
+    /// What the takers that come closest lack.
+    fn misfit(&self, needs: &Needs, now: Now) -> String {
+        let lacks = self.takers.all.values().filter_map(|taker| {
+            let lacks: Vec<_> = needs.lacks(&taker.name, taker.open_offer()?, taker.time_left(now)).collect();
+            Some((lacks, &taker.name))
+        });
+        let mut lacks: Vec<_> = lacks.collect();
+        lacks.sort_by_key(|(lacks, name)| (lacks.len(), *name));
+        let told = lacks.iter().take(3).map(|(lacks, name)| {
+            format!(
+                "{name} lacks {}",
+                lacks.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ")
+            )
+        });
+        match (lacks.len(), self.takers.all.len()) {
+            (0, 0) => "no taker is connected; start one with `job-taker`".into(),
+            (0, _) => "no taker takes new jobs, as all are draining or reconnecting".into(),
+            _ => format!("no taker fits: {}", told.collect::<Vec<_>>().join("; ")),
+        }
+    }
+
+    pub fn list_takers(&self, now: Now) -> Vec<TakerInfo> {
+        let takers = self.takers.all.values().map(|taker| {
+            let offer = taker.offer.clone().unwrap_or_default();
+            TakerInfo {
+                name: taker.name.clone(),
+                state: taker.state,
+                host: offer.host,
+                resources: offer.resources,
+                jobs: taker.held.len() as u64,
+                running: taker.held.keys().filter(|token| self.sets.running.contains(token.rank)).count()
+                    as u64,
+                done: taker.done,
+                silent_seconds: if taker.parked.is_some() {
+                    0.0
+                } else {
+                    now.monotonic.saturating_sub(taker.last_seen).as_secs_f64()
+                },
+                applications: offer.applications.into_keys().collect(),
+                tags: offer.tags.into_iter().collect(),
+            }
+        });
+        takers.collect()
+    }
+}

@@ -1,0 +1,156 @@
+//! The jobs by Status, Outcome, Owner and ServerID: the indexes that jobs have without being asked.
+
+use super::records::name_key;
+use super::{Jobs, run};
+use crate::error::Result;
+use crate::space::{Candidates, Rank, Ranks};
+use crate::store::Tx;
+use space_model::id::Id;
+use space_model::job::{JOB, NAMESPACE, Outcome, Status};
+use space_model::template::{Path, Template, Test};
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+/// Fields whose sets hold exactly the jobs with each value.
+const EXACT: [&str; 5] = ["Status", "Outcome", "Batch", "Owner", "ServerID"];
+
+#[derive(Default)]
+pub struct Sets {
+    statuses: [Ranks; 4],
+    outcomes: [Ranks; 4],
+    owners: HashMap<String, Ranks>,
+    takers: HashMap<String, Ranks>,
+    pub running: Ranks,
+    /// DONE jobs that were taken.
+    pub hidden: Ranks,
+}
+
+impl Sets {
+    pub fn with(&self, status: Status) -> &Ranks {
+        &self.statuses[status as usize]
+    }
+
+    pub fn ended(&self, outcome: Outcome) -> &Ranks {
+        &self.outcomes[outcome as usize]
+    }
+
+    pub fn status(&self, rank: Rank) -> Option<Status> {
+        Status::ALL.into_iter().find(|status| self.with(*status).contains(rank))
+    }
+
+    fn set_status(&mut self, rank: Rank, status: Status) {
+        self.statuses.iter_mut().for_each(|set| _ = set.remove(rank));
+        self.statuses[status as usize].insert(rank);
+        self.running.remove(rank);
+    }
+
+    pub fn add(&mut self, ranks: RangeInclusive<Rank>, owner: &str) {
+        if !ranks.is_empty() {
+            self.statuses[Status::New as usize].insert_range(ranks.clone());
+            self.owners.entry(owner.into()).or_default().insert_range(ranks);
+        }
+    }
+
+    pub fn set_taker(&mut self, rank: Rank, taker: &str, has: bool) {
+        match self.takers.get_mut(taker) {
+            Some(ranks) if has => drop(ranks.insert(rank)),
+            Some(ranks) => {
+                if ranks.remove(rank) && ranks.is_empty() {
+                    self.takers.remove(taker);
+                }
+            }
+            None if has => drop(self.takers.insert(taker.into(), [rank].into())),
+            None => {}
+        }
+    }
+
+    pub fn submit(&mut self, rank: Rank, taker: &str, running: bool) {
+        self.set_status(rank, Status::Submitted);
+        self.set_taker(rank, taker, true);
+        if running {
+            self.running.insert(rank);
+        }
+    }
+
+    pub fn requeue(&mut self, rank: Rank, taker: &str) {
+        self.set_status(rank, Status::New);
+        self.set_taker(rank, taker, false);
+    }
+
+    pub fn finish(&mut self, rank: Rank, outcome: Outcome, taker: Option<&str>) {
+        self.set_status(rank, Status::Done);
+        self.outcomes[outcome as usize].insert(rank);
+        taker.into_iter().for_each(|taker| self.set_taker(rank, taker, true));
+    }
+
+    /// For jobs that were NEW.
+    pub fn finish_all(&mut self, ranks: &Ranks, outcome: Outcome) {
+        self.statuses[Status::New as usize] -= ranks;
+        self.statuses[Status::Done as usize] |= ranks;
+        self.outcomes[outcome as usize] |= ranks;
+    }
+}
+
+impl Jobs {
+    /// The jobs that may match a template. A take sees only those that it could take.
+    pub fn candidates(&self, tx: &Tx<'_>, template: &Template, takes: bool) -> Result<Candidates> {
+        let mut candidates = Candidates { certain: true, ..Candidates::default() };
+        if self.batches.is_empty() || !template.admits_root(NAMESPACE, JOB) {
+            return Ok(candidates);
+        }
+        let mut sets: Vec<Cow<'_, Ranks>> = Vec::new();
+        for field in ["JobID"].iter().chain(&EXACT) {
+            let path = Path::ROOT.child(JOB).child(field);
+            for requirement in template.requirements().iter().filter(|requirement| requirement.path == path) {
+                let Some(Test::OneOf(choices)) = &requirement.test else { continue };
+                let each =
+                    choices.iter().map(|value| self.having(tx, field, value)).collect::<Result<Vec<_>>>()?;
+                sets.push(
+                    each.into_iter().flatten().reduce(|a, b| Cow::Owned(&*a | &*b)).unwrap_or_default(),
+                );
+                candidates.indexes.push(format!("/{JOB}/{field}"));
+            }
+        }
+        sets.sort_by_cached_key(|set| set.len());
+        let narrowed = sets.into_iter().reduce(|a, b| Cow::Owned(&*a & &*b)).map(Cow::into_owned);
+        candidates.ranks =
+            narrowed.unwrap_or_else(|| self.sets.statuses.iter().fold(Ranks::new(), |all, set| all | set));
+        candidates.ranks -= &self.sets.hidden;
+        if takes {
+            candidates.ranks -= self.sets.with(Status::Submitted);
+            candidates.ranks -= self.sets.with(Status::Waiting);
+        }
+        candidates.certain = template.asks_only_for(NAMESPACE, &EXACT);
+        Ok(candidates)
+    }
+
+    fn having(&self, tx: &Tx<'_>, field: &str, value: &str) -> Result<Option<Cow<'_, Ranks>>> {
+        let batch = |id: u64| self.batches.get(&id).filter(|batch| batch.count() > 0);
+        let kept = match (field, value.parse()) {
+            ("Status", _) => Status::ALL
+                .into_iter()
+                .find(|status| status.as_str() == value)
+                .map(|status| self.sets.with(status)),
+            ("Outcome", _) => Outcome::ALL
+                .into_iter()
+                .find(|outcome| outcome.as_str() == value)
+                .map(|outcome| self.sets.ended(outcome)),
+            ("Owner", _) => self.sets.owners.get(value),
+            ("ServerID", _) => self.sets.takers.get(value),
+            ("Batch", Ok(Id::Batch(id))) if id.to_string() == value => {
+                return Ok(batch(id).map(|batch| Cow::Owned(run(batch.ranks()))));
+            }
+            ("JobID", Ok(Id::Job(id, index))) => {
+                return Ok(batch(id)
+                    .filter(|batch| index <= batch.count())
+                    .map(|batch| Cow::Owned([batch.rank(index)].into())));
+            }
+            ("JobID", _) => {
+                return Ok(tx.get::<Rank>(&name_key(value))?.map(|rank| Cow::Owned([rank].into())));
+            }
+            _ => None,
+        };
+        Ok(kept.map(Cow::Borrowed))
+    }
+}

@@ -1,0 +1,336 @@
+//! A batch is appended page by page, unseen, and published by one record.
+
+use super::batch::{Batch, Extent, Header, StoredPage, page_key};
+use super::records::{Note, name_key};
+use super::{Jobs, run};
+use crate::error::{Result, damaged, refuse};
+use crate::space::{Arrival, Change, Rank, Space, digest};
+use crate::store::{Key, Table, Tx, encode};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use space_model::job::Written;
+use space_model::limits;
+use space_model::spec::{Needs, Page};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Up to this many new jobs are shown to the waiters one by one.
+const SHOWN_SINGLY: u64 = 256;
+
+#[derive(Serialize, Deserialize)]
+struct PageInfo {
+    values: u64,
+    digest: [u64; 2],
+    /// Runs of jobs with the same needs.
+    runs: Vec<(Arc<Needs>, u64)>,
+}
+
+/// A page that is ready to be stored, prepared outside the loop.
+pub struct PreparedPage {
+    bytes: Bytes,
+    info: PageInfo,
+    values_needed: u64,
+    /// The writers' own JobIDs, for each job that was written as a tuple.
+    names: Vec<Option<String>>,
+}
+
+impl PreparedPage {
+    pub fn new(page: Page, written: Vec<Written>) -> Result<Self> {
+        page.check()?;
+        let mut runs: Vec<(Arc<Needs>, u64)> = Vec::new();
+        for spec in &page.jobs {
+            let needs = spec.needs();
+            match runs.last_mut() {
+                Some((last, count)) if **last == needs => *count += spec.count(),
+                _ => runs.push((Arc::new(needs), spec.count())),
+            }
+        }
+        let (values, values_needed) = (page.values.len() as u64, page.values_needed());
+        let names = written.iter().map(|written| written.id.clone()).collect();
+        let bytes = encode(&StoredPage { page, written })?;
+        Ok(Self { info: PageInfo { values, digest: digest(&[&bytes]), runs }, bytes, values_needed, names })
+    }
+}
+
+#[derive(Default)]
+pub struct Upload {
+    pub batch: Option<u64>,
+    pub key: Option<String>,
+    pub name: Option<String>,
+    pub priority: i16,
+    pub first_page: usize,
+    pub pages: Vec<PreparedPage>,
+    pub last: bool,
+}
+
+struct Draft {
+    batch: Batch,
+    needs: BTreeSet<Arc<Needs>>,
+    runs: Vec<(Arc<Needs>, u64)>,
+    deadline: Duration,
+}
+
+#[derive(Default)]
+pub struct Drafts(BTreeMap<u64, Draft>);
+
+impl Draft {
+    fn new(batch: Batch, tx: &Tx<'_>) -> Self {
+        Self {
+            batch,
+            needs: BTreeSet::new(),
+            runs: Vec::new(),
+            deadline: tx.now.monotonic + limits::DRAFT_LIFE,
+        }
+    }
+
+    fn append(&mut self, info: PageInfo) {
+        let jobs = self.batch.count() + info.runs.iter().map(|(_, count)| count).sum::<u64>();
+        self.batch.extents.push(Extent {
+            jobs,
+            values: self.batch.values() + info.values,
+            digest: info.digest,
+        });
+        for (needs, count) in info.runs {
+            match self.runs.last_mut() {
+                Some((last, run)) if *last == needs => *run += count,
+                _ => {
+                    let needs = self.needs.get(&needs).cloned().unwrap_or(needs);
+                    self.needs.insert(needs.clone());
+                    self.runs.push((needs, count));
+                }
+            }
+        }
+    }
+
+    /// Refuses pages that would break a limit, before anything changes.
+    fn admit(&self, pages: &[PreparedPage]) -> Result<()> {
+        let (mut jobs, mut values, mut changes) = (self.batch.count(), self.batch.values(), self.runs.len());
+        let mut new_needs = BTreeSet::new();
+        for page in pages {
+            values += page.info.values;
+            changes += page.info.runs.len().saturating_sub(1);
+            jobs += page.info.runs.iter().map(|(_, count)| count).sum::<u64>();
+            new_needs.extend(
+                page.info.runs.iter().map(|(needs, _)| needs).filter(|needs| !self.needs.contains(*needs)),
+            );
+            if page.values_needed > values {
+                refuse!(Invalid, "a sweep refers to values that no earlier page holds");
+            }
+        }
+        if jobs > limits::JOBS_PER_BATCH {
+            refuse!(TooLarge, "the batch passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
+        } else if self.needs.len() + new_needs.len() > limits::NEEDS_PER_BATCH
+            || changes > limits::NEEDS_CHANGES
+        {
+            refuse!(
+                TooLarge,
+                "a batch has at most {} different requirements, which change at most {} times from job to job; round them up to a few sizes",
+                limits::NEEDS_PER_BATCH,
+                limits::NEEDS_CHANGES
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Checks an upload against what its batch already has, and returns how many of its pages are old.
+fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
+    let Some(known) = batch.extents.get(upload.first_page..) else {
+        refuse!(
+            Conflict,
+            "batch {} has {} pages, so the next part starts there",
+            batch.id,
+            batch.extents.len()
+        );
+    };
+    let published = batch.header.first_rank.is_some();
+    let differs = known.iter().zip(&upload.pages).any(|(extent, page)| extent.digest != page.info.digest)
+        || published && upload.pages.len() > known.len()
+        || upload.last && upload.pages.len() < known.len()
+        || upload.batch.is_none()
+            && (upload.priority, &upload.name) != (batch.header.priority, &batch.header.name);
+    if differs {
+        let key = batch.header.key.as_ref().map_or(String::new(), |key| format!(" under the key \"{key}\""));
+        refuse!(
+            Conflict,
+            "batch {} was submitted{key} with other jobs; submit the same again, or use another key",
+            batch.id
+        );
+    }
+    Ok(known.len().min(upload.pages.len()))
+}
+
+impl Jobs {
+    pub(super) fn load_batches(&mut self, tx: &Tx<'_>) -> Result<()> {
+        tx.committed().each(&Key::new(Table::Batch), |key, header: Header| {
+            self.add_draft(Draft::new(Batch::new(key.part(0)?, header), tx));
+            Ok(())
+        })?;
+        tx.committed().each(&Key::new(Table::PageInfo), |key, info: PageInfo| {
+            self.drafts
+                .0
+                .get_mut(&key.part(0)?)
+                .map(|draft| draft.append(info))
+                .ok_or_else(|| damaged("a page has no batch"))
+        })?;
+        let published: Vec<_> =
+            self.drafts.0.extract_if(.., |_, draft| draft.batch.header.first_rank.is_some()).collect();
+        published.into_iter().for_each(|(_, draft)| self.show(draft));
+        Ok(())
+    }
+
+    fn add_draft(&mut self, draft: Draft) {
+        let Batch { id, header, .. } = &draft.batch;
+        self.by_key.extend(header.key.clone().map(|key| ((header.owner.clone(), key), *id)));
+        self.drafts.0.insert(*id, draft);
+    }
+
+    /// Refuses written jobs whose own JobIDs are in use, before anything changes.
+    fn admit_names(tx: &Tx<'_>, pages: &[PreparedPage]) -> Result<()> {
+        let mut seen = HashSet::new();
+        for name in pages.iter().flat_map(|page| &page.names).flatten() {
+            if !seen.insert(name) || tx.bytes(&name_key(name))?.is_some() {
+                refuse!(Conflict, "the JobID \"{name}\" is in use; choose another");
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the next part of a batch. Returns the batch's id, and its first rank once it shows.
+    pub fn upload(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        owner: &str,
+        mut upload: Upload,
+    ) -> Result<(u64, Option<Rank>)> {
+        let keyed = || self.by_key.get(&(owner.into(), upload.key.clone()?)).copied();
+        let known = upload.batch.or_else(keyed);
+        if let Some(batch) =
+            known.and_then(|id| self.batches.get(&id)).filter(|batch| batch.header.owner == owner)
+        {
+            overlap(batch, &upload)?;
+            return Ok((batch.id, batch.header.first_rank));
+        }
+        Self::admit_names(tx, &upload.pages)?;
+        let id = match known {
+            Some(id) => id,
+            None => self.open(tx, owner, &upload)?,
+        };
+        let Some(draft) = self.drafts.0.get_mut(&id).filter(|draft| draft.batch.header.owner == owner) else {
+            refuse!(NotFound, "no upload of batch {id} is under way; submit it again");
+        };
+        let pages = upload.pages.split_off(overlap(&draft.batch, &upload)?);
+        draft.admit(&pages)?;
+        draft.deadline = tx.now.monotonic + limits::DRAFT_LIFE;
+        let mut names = Vec::new();
+        for page in pages {
+            let number = draft.batch.extents.len();
+            tx.put_bytes(page_key(Table::Page, id, number), page.bytes);
+            tx.put(page_key(Table::PageInfo, id, number), &page.info)?;
+            draft.append(page.info);
+            names.extend(page.names);
+        }
+        let first_rank = if upload.last { Some(self.publish(tx, space, id, &names)?) } else { None };
+        Ok((id, first_rank))
+    }
+
+    fn open(&mut self, tx: &mut Tx<'_>, owner: &str, upload: &Upload) -> Result<u64> {
+        let id = tx.setting::<u64>("batches")? + 1;
+        let header = Header {
+            owner: owner.into(),
+            name: upload.name.clone(),
+            key: upload.key.clone(),
+            priority: upload.priority,
+            created: tx.now.wall,
+            first_rank: None,
+        };
+        let draft = Draft::new(Batch::new(id, header), tx);
+        overlap(&draft.batch, upload)?;
+        draft.admit(&upload.pages)?;
+        tx.set("batches", &id)?;
+        tx.put(Batch::key(id), &draft.batch.header)?;
+        self.add_draft(draft);
+        Ok(id)
+    }
+
+    /// `names` has an entry for each job if the jobs were written as tuples.
+    fn publish(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        id: u64,
+        names: &[Option<String>],
+    ) -> Result<Rank> {
+        let mut draft = self.drafts.0.remove(&id).ok_or_else(|| damaged("an upload is missing"))?;
+        let count = draft.batch.count();
+        let first = space.sequence.allocate(tx, draft.batch.header.priority, count)?;
+        draft.batch.header.first_rank = Some(first);
+        tx.put(Batch::key(id), &draft.batch.header)?;
+        for (rank, name) in (first..).zip(names) {
+            name.as_ref().map(|name| tx.put(name_key(name), &rank)).transpose()?;
+        }
+        let ranks = draft.batch.ranks();
+        self.show(draft);
+        Self::log(space, Change::Write, count, &Note::New(first))?;
+        if count <= SHOWN_SINGLY || !names.is_empty() {
+            ranks.for_each(|rank| space.arrived(rank, None));
+        } else {
+            space.arrivals.push(Arrival::Many(run(ranks)));
+        }
+        Ok(first)
+    }
+
+    fn show(&mut self, Draft { batch, runs, .. }: Draft) {
+        let mut first = batch.rank(1);
+        for (needs, count) in runs.into_iter().filter(|(_, count)| *count > 0) {
+            self.ready.insert(&batch.header.owner, needs, first..=first + count - 1);
+            first += count;
+        }
+        self.sets.add(batch.ranks(), &batch.header.owner);
+        self.by_first_rank.insert(batch.rank(1), batch.id);
+        let latest = self.latest.entry(batch.header.owner.clone()).or_default();
+        *latest = batch.id.max(*latest);
+        self.batches.insert(batch.id, batch);
+    }
+
+    /// Gives up an unfinished upload, and frees its key at once.
+    pub fn abandon(&mut self, tx: &mut Tx<'_>, owner: &str, id: u64) -> Result<()> {
+        let Some(draft) = self.drafts.0.get_mut(&id).filter(|draft| draft.batch.header.owner == owner) else {
+            refuse!(NotFound, "no upload of batch {id} is under way");
+        };
+        draft.deadline = Duration::ZERO;
+        let header = &mut draft.batch.header;
+        header.key.take().map(|key| self.by_key.remove(&(owner.into(), key)));
+        // Nobody has the empty name, so nobody can add to what is being deleted.
+        header.owner.clear();
+        tx.put(Batch::key(id), header)
+    }
+
+    pub fn next_draft_deadline(&self) -> Option<Duration> {
+        self.drafts.0.values().map(|draft| draft.deadline).min()
+    }
+
+    /// Deletes a slice of an upload that was given up.
+    pub fn tidy_drafts(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let Some((&id, draft)) = self.drafts.0.iter().find(|(_, draft)| draft.deadline <= tx.now.monotonic)
+        else {
+            return Ok(());
+        };
+        self.abandon(tx, &draft.batch.header.owner.clone(), id)?;
+        let Some(extents) = self.drafts.0.get_mut(&id).map(|draft| &mut draft.batch.extents) else {
+            return Ok(());
+        };
+        let keep = extents.len().saturating_sub(64);
+        for page in keep..extents.len() {
+            [Table::Page, Table::PageInfo].into_iter().for_each(|table| tx.delete(page_key(table, id, page)));
+        }
+        extents.truncate(keep);
+        if keep == 0 {
+            tx.delete(Batch::key(id));
+            self.drafts.0.remove(&id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! The Jobspace server: durable XML tuple spaces with job rules, over HTTP.
+//!
+//! `docs/architecture.md` in the repository has the map and the invariants.
+
+mod engine;
+mod error;
+mod files;
+mod folder;
+mod http;
+mod jobs;
+mod machine;
+mod registry;
+mod server;
+mod space;
+mod store;
+
+#[cfg(test)]
+mod conformance;
+
+pub use error::Error;
+pub use http::openapi;
+pub use server::{Config, Server};

@@ -1,0 +1,68 @@
+//! Parks and answers the takers' exchanges. One exchange can speak for several takers.
+
+use super::{Context, Machine, Pending, Reply};
+use crate::error::Result;
+use crate::jobs::Heard;
+use crate::space::Holder;
+use crate::store::Tx;
+use space_model::wire::{ExchangeReply, Orders, Report};
+
+impl Machine {
+    pub(super) fn exchange(
+        &mut self,
+        tx: &mut Tx<'_>,
+        mut context: Context,
+        reports: Vec<Report>,
+    ) -> Result<()> {
+        // The next exchange must arrive well within the lease that this one renews.
+        context.deadline = context.deadline.min(tx.now.monotonic + self.jobs.lease() / 3);
+        let mut may_wait = context.deadline > tx.now.monotonic;
+        let (mut holders, mut takers) = (Vec::new(), Vec::new());
+        for report in reports {
+            let has_results = !report.finished.is_empty();
+            let (heard, superseded) = self.jobs.hear(tx, &mut self.space, report)?;
+            if let Some((earlier, Pending::Exchange(holders))) =
+                superseded.and_then(|ticket| self.unpark(ticket))
+            {
+                self.reply_with(tx, earlier, vec![Orders::default(); holders.len()])?;
+            }
+            // Plain waiters see a returned job before this taker can be given it again.
+            self.settle(tx)?;
+            let orders = match heard {
+                Heard::Ignored => Orders { resync: true, ..Orders::default() },
+                Heard::Left => Orders::default(),
+                Heard::Present(holder) => {
+                    holders.push(holder);
+                    self.jobs.orders(tx, &mut self.space, holder, has_results)?
+                }
+            };
+            may_wait &= !has_results && orders == Orders::default();
+            takers.push(orders);
+        }
+        if !may_wait || holders.len() < takers.len() {
+            return self.reply_with(tx, context, takers);
+        }
+        let ticket = context.ticket;
+        self.park(context, Pending::Exchange(holders.clone()), true, None)?;
+        holders.into_iter().for_each(|holder| self.jobs.set_waiting(holder, ticket, true));
+        Ok(())
+    }
+
+    pub(super) fn answer_exchange(
+        &mut self,
+        tx: &mut Tx<'_>,
+        context: Context,
+        holders: &[Holder],
+    ) -> Result<()> {
+        let takers = holders
+            .iter()
+            .map(|holder| self.jobs.orders(tx, &mut self.space, *holder, false))
+            .collect::<Result<_>>()?;
+        self.reply_with(tx, context, takers)
+    }
+
+    fn reply_with(&mut self, tx: &mut Tx<'_>, context: Context, takers: Vec<Orders>) -> Result<()> {
+        let reply = ExchangeReply { takers, lease_seconds: self.jobs.lease().as_secs_f64() };
+        self.answer(tx, context, Ok(Reply::Orders(reply)))
+    }
+}

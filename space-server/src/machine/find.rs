@@ -1,0 +1,223 @@
+//! Read, take and count: first a search, then perhaps a wait.
+
+use super::{Body, Context, Find, Found, Machine, Pending, Reply, Verb};
+use crate::error::{Result, refuse};
+use crate::jobs::Jobs;
+use crate::space::{Arrival, Change, Documents, Rank, Search, Ticket};
+use crate::store::Tx;
+use space_model::job::{JOB, Status};
+use space_model::limits;
+use space_model::wire::Explanation;
+use space_model::xml::Element;
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+
+impl Find {
+    fn takes(&self) -> bool {
+        matches!(self.verb, Verb::Take { .. })
+    }
+}
+
+/// A job that is with a taker or waiting can be read, but not taken.
+fn job_is_open(jobs: &Jobs, rank: Rank, takes: bool) -> bool {
+    jobs.is_visible(rank) && (!takes || matches!(jobs.status(rank), Some(Status::New | Status::Done)))
+}
+
+impl Machine {
+    pub(super) fn find(&mut self, tx: &mut Tx<'_>, context: Context, find: Find) -> Result<()> {
+        if let Verb::Take { taker: Some(name), .. } = &find.verb {
+            self.jobs.admit_taker_name(name)?;
+        }
+        let jobs = self.jobs.candidates(tx, &find.template, find.takes())?;
+        let max = if matches!(find.verb, Verb::Count) { u64::MAX } else { find.max as u64 };
+        let search = Search::new(find.template.clone(), find.after, max, &self.space.documents, jobs, tx);
+        self.advance(tx, context, find, search)
+    }
+
+    /// Gives the next search its turn.
+    pub(super) fn scan(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        if let Some((ticket, search)) = self.space.scans.pop_front()
+            && let Some((context, Pending::Find(find))) = self.unpark(ticket)
+        {
+            self.advance(tx, context.clone(), find, search)
+                .or_else(|error| self.answer(tx, context, Err(error)))?;
+        }
+        self.settle(tx)
+    }
+
+    fn advance(&mut self, tx: &mut Tx<'_>, context: Context, find: Find, mut search: Search) -> Result<()> {
+        let (ticket, takes) = (context.ticket, find.takes());
+        let job = |rank| {
+            job_is_open(&self.jobs, rank, takes)
+                .then(|| self.jobs.view(tx, rank)?.tuple(&self.url))
+                .transpose()
+        };
+        if !search.advance(&self.space.documents, tx, job)? {
+            if self.space.scans.len() >= limits::SCANS {
+                refuse!(
+                    Busy,
+                    "{} searches are scanning this space, which is its limit; add an index for them",
+                    limits::SCANS
+                );
+            }
+            self.park(context, Pending::Find(find), false, None)?;
+            self.space.scans.push_back((ticket, search));
+            return Ok(());
+        }
+        let (ranks, explanation) = search.finish();
+        if matches!(find.verb, Verb::Count) {
+            self.answer(tx, context, Ok(Reply::Count(ranks.len(), explanation)))
+        } else if ranks.is_empty() && context.deadline > tx.now.monotonic {
+            let template = find.template.clone();
+            self.park(context, Pending::Find(find), true, None)?;
+            self.space.waiters.add(ticket, &template, takes);
+            Ok(())
+        } else {
+            self.deliver(tx, context, &find, ranks.iter().take(find.max).collect(), explanation)
+        }
+    }
+
+    fn deliver(
+        &mut self,
+        tx: &mut Tx<'_>,
+        context: Context,
+        find: &Find,
+        ranks: Vec<Rank>,
+        explanation: Explanation,
+    ) -> Result<()> {
+        let (mut found, mut weight) = (Vec::new(), 0);
+        for rank in ranks {
+            let is_document = self.space.documents.sketch(rank).is_some();
+            let lease = match &find.verb {
+                Verb::Take { lease: Some(term), .. } if is_document => {
+                    Some((self.space.lease(tx, rank, *term)?, *term))
+                }
+                Verb::Take { .. } if is_document => {
+                    self.space.remove(tx, rank, Change::Take).map(|()| None)?
+                }
+                Verb::Take { lease, taker } => self.jobs.take(
+                    tx,
+                    &mut self.space,
+                    rank,
+                    taker.as_deref().unwrap_or(&context.caller),
+                    *lease,
+                )?,
+                Verb::Read | Verb::Count => None,
+            };
+            let body = if is_document {
+                Body::Text(Documents::text(tx, rank)?)
+            } else {
+                Body::Job(Box::new(self.jobs.view(tx, rank)?))
+            };
+            weight += body.weight();
+            found.push(Found { rank, lease: lease.map(|(token, term)| (token.to_string(), term)), body });
+            if weight >= limits::PAGE_BYTES {
+                break;
+            }
+        }
+        self.answer(tx, context, Ok(Reply::Found(found, explanation)))
+    }
+
+    fn is_open(&self, tx: &Tx<'_>, rank: Rank, takes: bool) -> bool {
+        match self.space.documents.sketch(rank) {
+            Some(_) => !self.space.documents.has_expired(rank, tx.now.monotonic),
+            None => job_is_open(&self.jobs, rank, takes),
+        }
+    }
+
+    /// Shows all arrivals to the searches and waiters. Taking a job is itself an arrival.
+    pub(super) fn settle(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        while !self.space.arrivals.is_empty() {
+            let mut restart = false;
+            for arrival in std::mem::take(&mut self.space.arrivals) {
+                match arrival {
+                    Arrival::One(rank, tree) => self.show(tx, rank, tree)?,
+                    Arrival::Many(ranks) => {
+                        let concerned = self
+                            .space
+                            .scans
+                            .iter_mut()
+                            .filter(|(_, search)| search.template().may_have_root(JOB));
+                        concerned.for_each(|(_, search)| search.reconsider(&ranks));
+                        restart = true;
+                    }
+                }
+            }
+            self.serve_waiters(tx)?;
+            for ticket in if restart { self.space.waiters.for_root(JOB) } else { Vec::new() } {
+                if let Some((context, Pending::Find(find))) = self.unpark(ticket) {
+                    self.find(tx, context.clone(), find)
+                        .or_else(|error| self.answer(tx, context, Err(error)))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, tx: &Tx<'_>, rank: Rank, tree: Option<Element>) -> Result<()> {
+        let wants_jobs = || {
+            self.space.waiters.may_want_root(JOB)
+                || self.space.scans.iter().any(|(_, search)| search.template().may_have_root(JOB))
+        };
+        let tree = match tree {
+            _ if !self.is_open(tx, rank, false) => return Ok(()),
+            Some(tree) => tree,
+            None if self.space.documents.sketch(rank).is_some() => Documents::read(tx, rank)?.into_root(),
+            None if wants_jobs() => self.jobs.view(tx, rank)?.tuple(&self.url)?,
+            None => return Ok(()),
+        };
+        self.space.waiters.offer(rank, &tree);
+        let can_be_taken = self.is_open(tx, rank, true);
+        for (ticket, search) in &mut self.space.scans {
+            if can_be_taken
+                || !matches!(self.parking.get(*ticket), Some((_, Pending::Find(find))) if find.takes())
+            {
+                search.consider(rank, &tree);
+            }
+        }
+        Ok(())
+    }
+
+    /// Answers every read that has a hit, then the takes in the order that they came.
+    fn serve_waiters(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let mut hits = self.space.waiters.take_hits();
+        for hits in &hits {
+            for ticket in self.space.waiters.reads(hits) {
+                self.serve(tx, ticket, &hits.ranks)?;
+            }
+        }
+        let oldest = hits
+            .iter()
+            .enumerate()
+            .filter_map(|(group, hits)| Some(Reverse((self.space.waiters.next_take(hits, None)?, group))));
+        let mut takes: BinaryHeap<_> = oldest.collect();
+        // A job that one take has turned SUBMITTED or hidden is not open to the next.
+        while let Some(Reverse((ticket, group))) = takes.pop() {
+            let hits = &mut hits[group];
+            while hits.ranks.first().is_some_and(|rank| !self.is_open(tx, *rank, true)) {
+                hits.ranks.pop_first();
+            }
+            if !hits.ranks.is_empty() {
+                takes.extend(
+                    self.space.waiters.next_take(hits, Some(ticket)).map(|next| Reverse((next, group))),
+                );
+                self.serve(tx, ticket, &hits.ranks)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, tx: &mut Tx<'_>, ticket: Ticket, hits: &BTreeSet<Rank>) -> Result<()> {
+        let Some((_, Pending::Find(find))) = self.parking.get(ticket) else { return Ok(()) };
+        let open = hits
+            .range(find.after.map_or(0, |after| after + 1)..)
+            .filter(|rank| self.is_open(tx, **rank, find.takes()));
+        let ranks: Vec<Rank> = open.take(find.max).copied().collect();
+        if !ranks.is_empty()
+            && let Some((context, Pending::Find(find))) = self.unpark(ticket)
+        {
+            self.deliver(tx, context, &find, ranks, Explanation::default())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,297 @@
+//! One space as a state machine: `(state, request, now) → (changes, replies)`.
+//!
+//! It has no socket, clock or randomness, and reads the store only through a [`Tx`]. Its driver
+//! calls [`Machine::begin`], applies requests, calls [`Machine::end`], commits the changes, and
+//! only then sends the replies. An error from any of these means that the state must be reloaded.
+
+mod exchange;
+mod find;
+mod query;
+mod request;
+mod verbs;
+
+pub use request::{Body, Call, Find, Found, Query, Reply, Request, Seen, Verb, Write};
+
+use crate::error::{Error, Kind, Result, refuse};
+use crate::jobs::{Jobs, Topic};
+use crate::space::{Budget, Change, Holder, Keyed, Parking, Receipts, Space, Ticket};
+use crate::store::{Key, Table, Tx};
+use space_model::job::Cause;
+use space_model::limits;
+use space_model::wire::Data;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Woken requests, lapsed holders or expired tuples that one round sees to.
+const PER_ROUND: usize = 64;
+
+#[derive(Clone)]
+pub struct Settings {
+    /// The space's address, which job tuples show.
+    pub url: Arc<str>,
+    pub lease: Duration,
+    /// Makes lease tokens unguessable. It is new for each owner.
+    pub seed: [u8; 32],
+}
+
+/// What a reply needs besides its content.
+#[derive(Clone)]
+struct Context {
+    ticket: Ticket,
+    caller: Arc<str>,
+    keyed: Option<Keyed>,
+    deadline: Duration,
+}
+
+enum Pending {
+    Find(Find),
+    Query(Query),
+    Exchange(Vec<Holder>),
+}
+
+pub struct Machine {
+    url: Arc<str>,
+    space: Space,
+    jobs: Jobs,
+    data: BTreeMap<String, Data>,
+    receipts: Receipts,
+    parking: Parking<(Context, Pending), Topic>,
+    /// The parked requests that have an idempotency key.
+    parked_keys: HashMap<[u64; 2], Ticket>,
+    woken: VecDeque<Ticket>,
+    replies: Vec<(Ticket, Result<Reply>)>,
+    /// The refusal for requests that would wait, once the space is closing.
+    closing: Option<Error>,
+}
+
+impl Machine {
+    pub fn load(tx: &Tx<'_>, settings: Settings) -> Result<Self> {
+        let mut space = Space::load(tx, settings.seed)?;
+        let mut data = BTreeMap::new();
+        tx.committed().each(&Key::new(Table::Data), |_, kept: Data| {
+            data.insert(kept.name.clone(), kept);
+            Ok(())
+        })?;
+        Ok(Self {
+            url: settings.url,
+            jobs: Jobs::load(tx, &mut space, settings.lease)?,
+            space,
+            data,
+            receipts: Receipts::load(tx)?,
+            parking: Parking::new(),
+            parked_keys: HashMap::new(),
+            woken: VecDeque::new(),
+            replies: Vec::new(),
+            closing: None,
+        })
+    }
+
+    /// When the machine next needs a round without any request. Zero means at once.
+    pub fn next_round(&self) -> Option<Duration> {
+        if !self.woken.is_empty() || !self.space.scans.is_empty() || self.space.documents.is_building() {
+            return Some(Duration::ZERO);
+        }
+        let deadlines = [
+            self.parking.next_deadline().map(|(deadline, _)| deadline),
+            self.space.leases.next_to_lapse().map(|(deadline, _)| deadline),
+            self.space.documents.next_to_expire().map(|(deadline, _)| deadline),
+            self.space.log.next_trim(),
+            self.receipts.next_trim(),
+            self.jobs.next_draft_deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Sees to what time has done.
+    pub fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let now = tx.now.monotonic;
+        for _ in 0..16 * PER_ROUND {
+            let Some((_, rank)) =
+                self.space.documents.next_to_expire().filter(|(deadline, _)| *deadline <= now)
+            else {
+                break;
+            };
+            self.space.remove(tx, rank, Change::Expire)?;
+        }
+        for _ in 0..PER_ROUND {
+            let Some((_, holder)) =
+                self.space.leases.next_to_lapse().filter(|(deadline, _)| *deadline <= now)
+            else {
+                break;
+            };
+            for token in self.jobs.drop_holder(tx, &mut self.space, holder, Cause::Lost)? {
+                self.space.release(tx, token)?;
+            }
+        }
+        if self.space.log.next_trim().is_some_and(|due| due <= now) {
+            self.space.log.trim(tx)?;
+        }
+        if self.receipts.next_trim().is_some_and(|due| due <= now) {
+            self.receipts.trim(tx);
+        }
+        self.jobs.tidy_drafts(tx)?;
+        self.settle(tx)
+    }
+
+    pub fn apply(&mut self, tx: &mut Tx<'_>, call: Call) -> Result<()> {
+        let Call { ticket, caller, keyed, wait, request } = call;
+        let context = Context { ticket, caller, keyed, deadline: tx.now.monotonic + wait };
+        let outcome = match self.earlier_reply(tx, keyed).transpose() {
+            Some(outcome) => return self.answer(tx, Context { keyed: None, ..context }, outcome),
+            None => self.carry_out(tx, &context, request),
+        };
+        if let Some(outcome) = outcome.transpose() {
+            self.answer(tx, context, outcome)?;
+        }
+        self.settle(tx)
+    }
+
+    fn earlier_reply(&mut self, tx: &Tx<'_>, keyed: Option<Keyed>) -> Result<Option<Reply>> {
+        let Some(keyed) = keyed else { return Ok(None) };
+        // The caller has given up on its first try, though its connection may not show that yet.
+        if let Some(ticket) = self.parked_keys.get(&keyed.key).copied() {
+            self.hang_up(ticket);
+            self.replies
+                .push((ticket, Err(Kind::Conflict.because("a repeat of this request has taken its place"))));
+        }
+        self.receipts.find(tx, keyed)
+    }
+
+    /// Returns the reply, unless the request sees to its own. A refusal comes before any change.
+    fn carry_out(&mut self, tx: &mut Tx<'_>, context: &Context, request: Request) -> Result<Option<Reply>> {
+        let caller = &context.caller;
+        Ok(Some(match request {
+            Request::Find(find) => return self.find(tx, context.clone(), find).map(|()| None),
+            Request::Query(query) => return self.query(tx, context.clone(), query).map(|()| None),
+            Request::Exchange(reports) => return self.exchange(tx, context.clone(), reports).map(|()| None),
+            Request::Write(write) => Reply::Written(self.write(tx, caller, write)?),
+            Request::Renew(token, term) => self.renew(tx, token, term)?,
+            Request::Release(token) => self.release(tx, token)?,
+            Request::Complete(token, write) => self.complete(tx, caller, token, write)?,
+            Request::Attach(token, outputs) => {
+                self.holder(token)?;
+                self.jobs.attach(tx, token.rank, *outputs).map(|()| Reply::Done)?
+            }
+            Request::Follow(token) => {
+                self.space
+                    .leases
+                    .holder(token)
+                    .into_iter()
+                    .for_each(|holder| self.jobs.follow(holder, token));
+                Reply::Done
+            }
+            Request::SetHints(hints) => {
+                self.space.documents.set_hints(tx, &hints)?;
+                Reply::Info(self.info())
+            }
+            Request::Upload(upload) => self.upload(tx, caller, upload)?,
+            Request::Abandon(batch) => self.jobs.abandon(tx, caller, batch).map(|()| Reply::Done)?,
+            Request::Cancel(id) => {
+                let selection = self.jobs.select(tx, caller, &id)?;
+                Reply::Changed(self.jobs.cancel(tx, &mut self.space, &selection, caller)?)
+            }
+            Request::SetData(name, data) => self.set_data(tx, name, data)?,
+        }))
+    }
+
+    /// Queues a reply, and commits it with its change if the request has a key.
+    fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<Reply>) -> Result<()> {
+        match (&outcome, context.keyed) {
+            (Err(error), _) if error.kind == Kind::Storage => return Err(error.clone()),
+            (Ok(Reply::Found(found, _)), _) if found.is_empty() => {}
+            (Ok(reply), Some(keyed)) => self.receipts.keep(tx, keyed, reply)?,
+            _ => {}
+        }
+        self.replies.push((context.ticket, outcome));
+        Ok(())
+    }
+
+    /// Parks a request until its topic comes up or, if it is `timed`, its deadline.
+    fn park(&mut self, context: Context, pending: Pending, timed: bool, topic: Option<Topic>) -> Result<()> {
+        if let Some(refusal) = &self.closing {
+            return Err(refusal.clone());
+        } else if self.parking.len() >= limits::WAITERS {
+            refuse!(
+                Busy,
+                "{} requests are waiting in this space, which is its limit; try again later",
+                limits::WAITERS
+            );
+        }
+        self.parked_keys.extend(context.keyed.map(|keyed| (keyed.key, context.ticket)));
+        let (ticket, deadline) = (context.ticket, timed.then_some(context.deadline));
+        self.parking.park(ticket, (context, pending), deadline, topic);
+        Ok(())
+    }
+
+    fn unpark(&mut self, ticket: Ticket) -> Option<(Context, Pending)> {
+        let (context, pending) = self.parking.unpark(ticket)?;
+        context.keyed.map(|keyed| self.parked_keys.remove(&keyed.key));
+        match &pending {
+            Pending::Find(_) => self.space.waiters.remove(ticket),
+            Pending::Exchange(holders) => {
+                holders.iter().for_each(|holder| self.jobs.set_waiting(*holder, ticket, false))
+            }
+            Pending::Query(_) => {}
+        }
+        Some((context, pending))
+    }
+
+    /// Goes on with a parked request whose topic or deadline has come.
+    fn resume(&mut self, tx: &mut Tx<'_>, ticket: Ticket) -> Result<()> {
+        let Some((context, pending)) = self.unpark(ticket) else { return Ok(()) };
+        let outcome = match pending {
+            Pending::Find(_) => {
+                self.answer(tx, context.clone(), Ok(Reply::Found(Vec::new(), Default::default())))
+            }
+            Pending::Query(query) => self.query(tx, context.clone(), query),
+            Pending::Exchange(holders) => self.answer_exchange(tx, context.clone(), &holders),
+        };
+        outcome.or_else(|error| self.answer(tx, context, Err(error)))
+    }
+
+    /// Forgets a request whose caller has gone.
+    pub fn hang_up(&mut self, ticket: Ticket) {
+        if self.unpark(ticket).is_some() {
+            self.space.scans.retain(|(scanning, _)| *scanning != ticket);
+        }
+    }
+
+    /// Answers all that waits with this refusal, and lets nothing wait again.
+    pub fn close(&mut self, refusal: Error) {
+        for ticket in self.parking.tickets() {
+            self.hang_up(ticket);
+            self.replies.push((ticket, Err(refusal.clone())));
+        }
+        self.closing = Some(refusal);
+    }
+
+    /// Serves takers and parked requests, does a slice of background work, and returns the
+    /// replies that may be sent once the changes are committed.
+    pub fn end(&mut self, tx: &mut Tx<'_>) -> Result<Vec<(Ticket, Result<Reply>)>> {
+        self.scan(tx)?;
+        self.space.documents.build(tx, &mut Budget::slice())?;
+        let mut from = 0;
+        while let Some(ticket) = self.jobs.next_to_answer(&mut from, tx.now) {
+            self.resume(tx, ticket)?;
+        }
+        for topics in self.jobs.signals.drain(..) {
+            self.woken.extend(self.parking.wake(topics));
+        }
+        for _ in 0..PER_ROUND {
+            let due = || {
+                self.parking
+                    .next_deadline()
+                    .filter(|(deadline, _)| *deadline <= tx.now.monotonic)
+                    .map(|(_, ticket)| ticket)
+            };
+            let Some(ticket) = due().or_else(|| self.woken.pop_front()) else { break };
+            self.resume(tx, ticket)?;
+        }
+        self.settle(tx)?;
+        if self.space.log.seal(tx)? {
+            self.woken.extend(self.parking.wake(Topic::Log..=Topic::Log));
+        }
+        Ok(std::mem::take(&mut self.replies))
+    }
+}

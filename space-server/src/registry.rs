@@ -1,0 +1,169 @@
+//! The named spaces of one server. Their names are kept in the system space, number 0.
+
+use crate::engine::{Alarm, Engine};
+use crate::error::{Error, Kind, Result, refuse};
+use crate::files::Files;
+use crate::machine::Settings;
+use crate::store::sled::Database;
+use crate::store::{Changes, Key, Store, Table, encode};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use space_model::id::check_plain_name;
+use space_model::limits;
+use space_model::wire::DEFAULT_SPACE;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Duration;
+use tokio::sync::Semaphore;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// None once the space is deleted. Its number is never used again.
+    name: Option<String>,
+}
+
+pub struct NamedSpace {
+    pub name: String,
+    pub url: Arc<str>,
+    pub engine: Engine,
+    pub files: Arc<Files>,
+    pub watchers: Arc<Semaphore>,
+    number: u32,
+}
+
+pub struct Registry {
+    database: Database,
+    files: PathBuf,
+    url: String,
+    lease: Duration,
+    alarm: Alarm,
+    spaces: RwLock<BTreeMap<String, Arc<NamedSpace>>>,
+    /// The system space's epoch and the highest number in use. Held while spaces come and go.
+    system: Mutex<(u64, u32)>,
+}
+
+pub fn random_seed() -> [u8; 32] {
+    Sha256::new().chain_update(uuid::Uuid::new_v4()).chain_update(uuid::Uuid::new_v4()).finalize().into()
+}
+
+/// All methods but `get`, `all` and `close` block on the disk.
+impl Registry {
+    pub fn load(
+        database: Database,
+        files: PathBuf,
+        url: String,
+        lease: Duration,
+        alarm: Alarm,
+    ) -> Result<Self> {
+        let system: &dyn Store = &database.space(0);
+        let mut records = BTreeMap::new();
+        system.each(&Key::new(Table::Space), |key, record: Record| {
+            records.insert(key.part(0)? as u32, record.name);
+            Ok(())
+        })?;
+        let system = Mutex::new((system.claim()?, records.keys().last().copied().unwrap_or(0)));
+        let registry = Self { database, files, url, lease, alarm, spaces: RwLock::default(), system };
+        for (number, name) in records {
+            match name {
+                Some(name) => drop(registry.start(name, number)?),
+                None => registry.erase(number)?,
+            }
+        }
+        registry.get_or_create(DEFAULT_SPACE)?;
+        Ok(registry)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<NamedSpace>> {
+        let space = self.spaces.read().unwrap_or_else(PoisonError::into_inner).get(name).cloned();
+        space.ok_or_else(|| {
+            Kind::NotFound
+                .because(format!("there is no space \"{name}\"; create it with `space spaces create`"))
+        })
+    }
+
+    pub fn all(&self) -> Vec<Arc<NamedSpace>> {
+        self.spaces.read().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+    }
+
+    fn start(&self, name: String, number: u32) -> Result<Arc<NamedSpace>> {
+        let url: Arc<str> = format!("{}/v1/spaces/{name}", self.url).into();
+        let settings = Settings { url: url.clone(), lease: self.lease, seed: random_seed() };
+        let engine = Engine::start(self.database.space(number), settings, self.alarm.clone())?;
+        let files = Arc::new(Files::new(self.files.join(number.to_string())));
+        let space = Arc::new(NamedSpace {
+            name: name.clone(),
+            url,
+            engine,
+            files,
+            watchers: Arc::new(Semaphore::new(limits::WATCHERS)),
+            number,
+        });
+        self.spaces.write().unwrap_or_else(PoisonError::into_inner).insert(name, space.clone());
+        Ok(space)
+    }
+
+    fn commit(&self, space: u32, epoch: u64, changes: Changes) -> Result<()> {
+        self.database
+            .space(space)
+            .commit(epoch, changes)
+            .inspect_err(|error| drop(self.alarm.send_replace(Some(error.clone()))))
+    }
+
+    fn record(&self, epoch: u64, number: u32, name: Option<String>) -> Result<()> {
+        self.commit(
+            0,
+            epoch,
+            [(Key::new(Table::Space).number(number.into()), Some(encode(&Record { name })?))].into(),
+        )
+    }
+
+    /// Also tells whether the space is new.
+    pub fn get_or_create(&self, name: &str) -> Result<(Arc<NamedSpace>, bool)> {
+        check_plain_name("space's name", name)?;
+        let mut system = self.system.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Ok(space) = self.get(name) {
+            return Ok((space, false));
+        } else if self.all().len() >= limits::SPACES {
+            refuse!(TooLarge, "a server has at most {} spaces; delete one first", limits::SPACES);
+        }
+        system.1 += 1;
+        self.record(system.0, system.1, Some(name.into()))?;
+        Ok((self.start(name.into(), system.1)?, true))
+    }
+
+    /// Takes a space away for good. Stop its engine, then [`Self::free`] its room.
+    pub fn delete(&self, name: &str) -> Result<Arc<NamedSpace>> {
+        if name == DEFAULT_SPACE {
+            refuse!(Conflict, "the space {DEFAULT_SPACE} is the default, and cannot be deleted");
+        }
+        let system = self.system.lock().unwrap_or_else(PoisonError::into_inner);
+        let space = self.get(name)?;
+        self.record(system.0, space.number, None)?;
+        self.spaces.write().unwrap_or_else(PoisonError::into_inner).remove(name);
+        space.engine.close(Kind::NotFound.because(format!("the space \"{name}\" was deleted")));
+        Ok(space)
+    }
+
+    pub fn free(&self, space: &NamedSpace) -> Result<()> {
+        self.erase(space.number)
+    }
+
+    /// Deletes a space's records in slices. The next start finishes what a crash interrupts.
+    fn erase(&self, number: u32) -> Result<()> {
+        let store = self.database.space(number);
+        let first = Key::new(Table::Epoch).successor();
+        if !store.scan(&first, 1)?.is_empty() {
+            let epoch = store.claim()?;
+            while let Some(records) = Some(store.scan(&first, 256)?).filter(|records| !records.is_empty()) {
+                self.commit(number, epoch, records.into_iter().map(|(key, _)| (key, None)).collect())?;
+            }
+        }
+        Files::new(self.files.join(number.to_string())).remove_all()
+    }
+
+    /// Answers every waiting request in every space with this refusal.
+    pub fn close(&self, refusal: &Error) {
+        self.all().iter().for_each(|space| space.engine.close(refusal.clone()));
+    }
+}

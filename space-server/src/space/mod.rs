@@ -1,0 +1,120 @@
+//! The general tuple space: documents, indexes, searches, waiters, leases and the event log.
+//!
+//! Nothing here knows jobs. They take part as ranks that are kept elsewhere.
+
+mod documents;
+mod index;
+mod leases;
+mod log;
+mod parking;
+mod rank;
+mod receipts;
+mod search;
+mod sketch;
+mod waiters;
+
+pub use documents::{Documents, Prepared};
+pub use leases::{Holder, Leases, Token};
+pub use log::{Change, Event, Log};
+pub use parking::{Parking, Ticket};
+pub use rank::{Rank, Ranks, TupleId, check_priority, priority_of};
+pub use receipts::{Keyed, Receipts, digest};
+pub use search::{Budget, Candidates, Search};
+pub use sketch::Sketch;
+pub use waiters::Waiters;
+
+use crate::error::Result;
+use crate::store::Tx;
+use space_model::xml::Element;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// Tuples that waiters and running searches have not yet been shown.
+pub enum Arrival {
+    /// A new or changed tuple, with its tree if that is at hand.
+    One(Rank, Option<Element>),
+    /// Tuples that are no documents, too many to show one by one.
+    Many(Ranks),
+}
+
+pub struct Space {
+    pub documents: Documents,
+    pub leases: Leases,
+    pub log: Log,
+    pub waiters: Waiters,
+    /// Searches that need more slices, in the order of their turns.
+    pub scans: VecDeque<(Ticket, Search)>,
+    pub arrivals: Vec<Arrival>,
+    pub sequence: rank::Sequence,
+}
+
+impl Space {
+    /// `seed` makes lease tokens unguessable.
+    pub fn load(tx: &Tx<'_>, seed: [u8; 32]) -> Result<Self> {
+        let mut leases = Leases::new(seed);
+        Ok(Self {
+            documents: Documents::load(tx, &mut leases)?,
+            leases,
+            log: Log::load(tx)?,
+            waiters: Waiters::default(),
+            scans: VecDeque::new(),
+            arrivals: Vec::new(),
+            sequence: rank::Sequence::load(tx)?,
+        })
+    }
+
+    /// Notes that a tuple is new or has changed.
+    pub fn arrived(&mut self, rank: Rank, tree: Option<Element>) {
+        self.departed(rank);
+        if !self.waiters.is_empty() || !self.scans.is_empty() {
+            self.arrivals.push(Arrival::One(rank, tree));
+        }
+    }
+
+    /// Notes that templates no longer see a tuple as it was.
+    pub fn departed(&mut self, rank: Rank) {
+        for (_, search) in &mut self.scans {
+            search.forget(rank);
+        }
+    }
+
+    pub fn write(
+        &mut self,
+        tx: &mut Tx<'_>,
+        document: Prepared,
+        priority: i16,
+        ttl: Option<Duration>,
+    ) -> Result<Rank> {
+        let rank = self.sequence.allocate(tx, priority, 1)?;
+        self.log.append(document.event(Change::Write, rank));
+        let tree = self.documents.insert(tx, rank, document, ttl)?;
+        self.arrived(rank, Some(tree));
+        Ok(rank)
+    }
+
+    /// Removes a document, whether it is visible or leased.
+    pub fn remove(&mut self, tx: &mut Tx<'_>, rank: Rank, change: Change) -> Result<()> {
+        let (event, lease) = self.documents.remove(tx, rank, change)?;
+        lease.into_iter().for_each(|token| self.leases.end(token));
+        self.log.append(event);
+        self.departed(rank);
+        Ok(())
+    }
+
+    /// Hides a document until its lease ends.
+    pub fn lease(&mut self, tx: &mut Tx<'_>, rank: Rank, term: Duration) -> Result<Token> {
+        let token = self.leases.mint(rank);
+        self.leases.grant_alone(token, term, tx.now);
+        self.log.append(self.documents.hide(tx, token, term)?);
+        self.departed(rank);
+        Ok(token)
+    }
+
+    /// Puts a leased document back in its place.
+    pub fn release(&mut self, tx: &mut Tx<'_>, token: Token) -> Result<()> {
+        self.leases.end(token);
+        self.log.append(self.documents.reveal(tx, token.rank)?);
+        self.arrived(token.rank, None);
+        Ok(())
+    }
+}

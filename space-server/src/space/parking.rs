@@ -1,0 +1,61 @@
+//! Requests that have no reply yet, each with a deadline and perhaps a topic that wakes it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// Names a request. Later requests have higher tickets.
+pub type Ticket = u64;
+
+struct Parked<T, Topic> {
+    request: T,
+    deadline: Option<Duration>,
+    topic: Option<Topic>,
+}
+
+pub struct Parking<T, Topic> {
+    parked: HashMap<Ticket, Parked<T, Topic>>,
+    deadlines: BTreeSet<(Duration, Ticket)>,
+    topics: BTreeSet<(Topic, Ticket)>,
+}
+
+impl<T, Topic: Ord + Copy> Parking<T, Topic> {
+    pub fn new() -> Self {
+        Self { parked: HashMap::new(), deadlines: BTreeSet::new(), topics: BTreeSet::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.parked.len()
+    }
+
+    pub fn park(&mut self, ticket: Ticket, request: T, deadline: Option<Duration>, topic: Option<Topic>) {
+        self.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
+        self.topics.extend(topic.map(|topic| (topic, ticket)));
+        self.parked.insert(ticket, Parked { request, deadline, topic });
+    }
+
+    pub fn get(&self, ticket: Ticket) -> Option<&T> {
+        self.parked.get(&ticket).map(|parked| &parked.request)
+    }
+
+    pub fn unpark(&mut self, ticket: Ticket) -> Option<T> {
+        let parked = self.parked.remove(&ticket)?;
+        parked.deadline.map(|deadline| self.deadlines.remove(&(deadline, ticket)));
+        parked.topic.map(|topic| self.topics.remove(&(topic, ticket)));
+        Some(parked.request)
+    }
+
+    /// Those that wait for one of these topics. They stay parked, and are not woken twice.
+    pub fn wake(&mut self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = Ticket> {
+        let (first, last) = topics.into_inner();
+        self.topics.extract_if((first, 0)..=(last, Ticket::MAX), |_| true).map(|(_, ticket)| ticket)
+    }
+
+    pub fn next_deadline(&self) -> Option<(Duration, Ticket)> {
+        self.deadlines.first().copied()
+    }
+
+    pub fn tickets(&self) -> Vec<Ticket> {
+        self.parked.keys().copied().collect()
+    }
+}

@@ -1,0 +1,247 @@
+//! Finds the best matches of a template, a slice at a time.
+//!
+//! A search starts from a snapshot of candidates, and is shown every tuple that arrives or leaves
+//! while it runs. So its answer is true at the moment that it ends.
+
+use super::index::Walk;
+use super::{Documents, Rank, Ranks, Sketch};
+use crate::error::Result;
+use crate::store::Tx;
+use space_model::template::{Path, Template, Test};
+use space_model::wire::Explanation;
+use space_model::xml::Element;
+use std::sync::Arc;
+
+/// The work that one slice may do. A unit is one look at a sketch or an index entry.
+pub struct Budget(usize);
+
+impl Budget {
+    /// About a tenth of a millisecond, which is how long other requests may have to wait.
+    pub fn slice() -> Self {
+        Self::slices(1)
+    }
+
+    pub fn slices(count: usize) -> Self {
+        Self(1500 * count)
+    }
+
+    /// Tells whether anything is left.
+    pub fn spend(&mut self, units: usize) -> bool {
+        self.0 = self.0.saturating_sub(units);
+        self.0 > 0
+    }
+
+    /// Pays for reading and parsing a document.
+    pub fn spend_on_text(&mut self, bytes: usize) -> bool {
+        self.spend(50 + bytes / 4)
+    }
+}
+
+/// Tuples that are not documents and may match a template.
+#[derive(Default)]
+pub struct Candidates {
+    pub ranks: Ranks,
+    /// All of them match.
+    pub certain: bool,
+    /// The paths that narrowed them down.
+    pub indexes: Vec<String>,
+}
+
+/// The documents in a range of an index's values, which can be too many to collect at once.
+struct Gathering {
+    path: Path,
+    walk: Walk,
+    ranks: Ranks,
+}
+
+pub struct Search {
+    template: Arc<Template>,
+    wanted: Sketch,
+    after: Option<Rank>,
+    max: u64,
+    unexamined: Ranks,
+    /// The candidates that no index of documents speaks for.
+    others: Ranks,
+    /// These race the scan, and the first to end, which is the most selective, narrows it.
+    gatherings: Vec<Gathering>,
+    found: Ranks,
+    explanation: Explanation,
+}
+
+impl Search {
+    pub fn new(
+        template: Arc<Template>,
+        after: Option<Rank>,
+        max: u64,
+        documents: &Documents,
+        others: Candidates,
+        tx: &Tx<'_>,
+    ) -> Self {
+        let mut search = Self {
+            wanted: Sketch::wanted_by(&template),
+            template,
+            after,
+            max,
+            unexamined: Ranks::new(),
+            others: Ranks::new(),
+            gatherings: Vec::new(),
+            found: Ranks::new(),
+            explanation: Explanation { indexes: others.indexes, examined: 0 },
+        };
+        let ranks = search.plan(documents);
+        let none_expired = documents.next_to_expire().is_none_or(|(deadline, _)| deadline > tx.now.monotonic);
+        if search.template.asks_only_for("", &[]) && none_expired {
+            search.found = ranks;
+        } else {
+            search.unexamined = ranks;
+        }
+        if others.certain {
+            search.found |= others.ranks;
+        } else {
+            search.reconsider(&others.ranks);
+        }
+        if let Some(after) = after {
+            search.found.remove_range(..=after);
+            search.unexamined.remove_range(..=after);
+        }
+        search
+    }
+
+    fn plan(&mut self, documents: &Documents) -> Ranks {
+        let roots = documents.with_root(&self.template);
+        let mut lookups = Vec::new();
+        for requirement in self.template.requirements().iter().filter(|_| !roots.is_empty()) {
+            let index = documents
+                .indexes
+                .iter()
+                .find(|index| index.path == requirement.path && index.unbuilt.is_none());
+            match (index, &requirement.test) {
+                (Some(index), Some(Test::OneOf(choices))) => {
+                    lookups.push((index.count(choices), index, choices))
+                }
+                (Some(index), Some(test)) => self.gatherings.extend(Walk::over(test).map(|walk| Gathering {
+                    path: index.path,
+                    walk,
+                    ranks: Ranks::new(),
+                })),
+                _ => {}
+            }
+        }
+        lookups.sort_by_key(|(count, ..)| *count);
+        let mut narrowed: Option<Ranks> = None;
+        for (_, index, choices) in lookups {
+            // Looking at a handful of documents is cheaper than another lookup.
+            if narrowed.as_ref().is_some_and(|ranks| ranks.len() <= 4) {
+                break;
+            }
+            let ranks = index.lookup(choices);
+            narrowed = Some(narrowed.map_or_else(|| ranks.clone(), |earlier| earlier & &ranks));
+            self.explanation.indexes.push(index.text.clone());
+        }
+        narrowed.unwrap_or_else(|| roots.into_iter().fold(Ranks::new(), |all, ranks| all | ranks))
+    }
+
+    pub fn template(&self) -> &Template {
+        &self.template
+    }
+
+    pub fn forget(&mut self, rank: Rank) {
+        self.found.remove(rank);
+    }
+
+    /// Takes note of a tuple that has arrived.
+    pub fn consider(&mut self, rank: Rank, tree: &Element) {
+        self.unexamined.remove(rank);
+        if self.after.is_none_or(|after| rank > after) && self.template.matches(tree) {
+            self.found.insert(rank);
+        }
+    }
+
+    /// Has tuples that are not documents examined anew.
+    pub fn reconsider(&mut self, ranks: &Ranks) {
+        self.found -= ranks;
+        self.others |= ranks;
+        self.unexamined |= ranks;
+        if let Some(after) = self.after {
+            self.unexamined.remove_range(..=after);
+        }
+    }
+
+    /// Does one slice, and tells whether the search has ended. `other` gives the tree of a tuple
+    /// that is no document, if templates can still see it.
+    pub fn advance(
+        &mut self,
+        documents: &Documents,
+        tx: &Tx<'_>,
+        mut other: impl FnMut(Rank) -> Result<Option<Element>>,
+    ) -> Result<bool> {
+        self.gather(documents);
+        if documents.next_to_expire().is_some_and(|(deadline, _)| deadline <= tx.now.monotonic) {
+            let expired: Ranks =
+                self.found.iter().filter(|rank| documents.has_expired(*rank, tx.now.monotonic)).collect();
+            self.found -= expired;
+        }
+        let mut budget = Budget::slice();
+        let mut last_needed = self.found.select(self.max - 1);
+        let mut examined = None;
+        let mut ended = true;
+        for rank in &self.unexamined {
+            if last_needed.is_some_and(|last| rank > last) {
+                break;
+            } else if !budget.spend(1) {
+                ended = false;
+                break;
+            }
+            examined = Some(rank);
+            self.explanation.examined += 1;
+            let tree = match documents.sketch(rank) {
+                Some(sketch)
+                    if !sketch.covers(&self.wanted) || documents.has_expired(rank, tx.now.monotonic) =>
+                {
+                    None
+                }
+                Some(_) => {
+                    let document = Documents::read(tx, rank)?;
+                    budget.spend_on_text(document.text().len());
+                    Some(document.into_root())
+                }
+                None => other(rank)?.inspect(|tree| _ = budget.spend(8 * tree.descendants().count())),
+            };
+            if tree.is_some_and(|tree| self.template.matches(&tree)) {
+                self.found.insert(rank);
+                last_needed = self.found.select(self.max - 1);
+            }
+        }
+        if let Some(last) = examined {
+            self.unexamined.remove_range(..=last);
+        }
+        Ok(ended)
+    }
+
+    fn gather(&mut self, documents: &Documents) {
+        let index =
+            |path| documents.indexes.iter().find(|index| index.path == path && index.unbuilt.is_none());
+        self.gatherings.retain(|gathering| index(gathering.path).is_some());
+        let mut narrowest: Option<(&str, &Ranks)> = None;
+        for Gathering { path, walk, ranks } in &mut self.gatherings {
+            if let Some(index) = index(*path)
+                && index.walk(walk, ranks, &mut Budget::slice())
+                && narrowest.is_none_or(|(_, other)| ranks.len() < other.len())
+            {
+                narrowest = Some((&index.text, ranks));
+            }
+        }
+        if let Some((path, ranks)) = narrowest {
+            if ranks.len() < self.unexamined.len() {
+                self.explanation.indexes.insert(0, path.into());
+            }
+            self.unexamined &= ranks | &self.others;
+            self.gatherings.clear();
+        }
+    }
+
+    /// The matches, of which the first `max` are the best, and what finding them cost.
+    pub fn finish(self) -> (Ranks, Explanation) {
+        (self.found, self.explanation)
+    }
+}

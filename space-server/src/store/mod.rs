@@ -1,0 +1,106 @@
+//! A store is dumb: it reads a key, scans a range, and commits changes atomically.
+
+mod keys;
+#[cfg(test)]
+pub mod memory;
+pub mod sled;
+mod tx;
+
+pub use keys::{Key, Table};
+pub use tx::{Now, Tx};
+
+use crate::error::{Kind, Result, damaged};
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::collections::BTreeMap;
+
+/// Keys with their new values, or none for those to delete.
+pub type Changes = BTreeMap<Key, Option<Bytes>>;
+
+/// The records of one space.
+pub trait Store: Send {
+    fn get(&self, key: &Key) -> Result<Option<Bytes>>;
+
+    /// Up to `limit` records in key order, starting at `from`.
+    fn scan(&self, from: &Key, limit: usize) -> Result<Vec<(Key, Bytes)>>;
+
+    /// Starts a new epoch, so that no earlier owner can commit again.
+    fn claim(&self) -> Result<u64>;
+
+    /// Applies all of the changes or none. They are on disk when this returns.
+    fn commit(&self, epoch: u64, changes: Changes) -> Result<()>;
+}
+
+impl dyn Store + '_ {
+    /// Visits the committed records whose keys start with `prefix`.
+    pub fn each<T: DeserializeOwned>(
+        &self,
+        prefix: &Key,
+        mut visit: impl FnMut(&Key, T) -> Result<()>,
+    ) -> Result<()> {
+        let mut from = prefix.clone();
+        loop {
+            let records = self.scan(&from, 256)?;
+            let Some((last, _)) = records.last() else { return Ok(()) };
+            from = last.clone().successor();
+            for (key, value) in &records {
+                if !key.as_bytes().starts_with(prefix.as_bytes()) {
+                    return Ok(());
+                }
+                visit(key, decode(value)?)?;
+            }
+        }
+    }
+}
+
+/// Records are MessagePack with named fields, so that a later version can add fields.
+pub fn encode(record: &impl Serialize) -> Result<Bytes> {
+    match rmp_serde::to_vec_named(record) {
+        Ok(bytes) => Ok(bytes.into()),
+        Err(error) => Err(Kind::Storage.because(format!("a record cannot be encoded: {error}"))),
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes).map_err(|error| damaged(format_args!("a record cannot be read ({error})")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn conforms(store: &dyn Store) {
+        let key = |number| Key::new(Table::Body).number(number);
+        let epoch = store.claim().unwrap();
+        store.commit(epoch, (0..1000).map(|n| (key(n), encode(&n).ok())).collect()).unwrap();
+        store.commit(epoch, [(key(1), None), (Key::new(Table::Result), encode(&0).ok())].into()).unwrap();
+        assert_eq!(store.get(&key(1)).unwrap(), None);
+
+        let mut seen: Vec<u64> = Vec::new();
+        store
+            .each(&Key::new(Table::Body), |_, number| {
+                seen.push(number);
+                Ok(())
+            })
+            .unwrap();
+        assert_eq!(seen, (0..1000).filter(|n| *n != 1).collect::<Vec<_>>());
+
+        assert!(store.claim().unwrap() > epoch);
+        assert!(store.commit(epoch, [(key(2), None)].into()).is_err());
+        assert!(store.get(&key(2)).unwrap().is_some());
+    }
+
+    #[test]
+    fn memory_conforms() {
+        conforms(&memory::MemoryStore::default());
+    }
+
+    #[test]
+    fn sled_conforms_and_keeps_spaces_apart() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = sled::Database::open(folder.path()).unwrap();
+        conforms(&database.space(2));
+        assert_eq!(database.space(1).scan(&Key::new(Table::Epoch), 10).unwrap(), []);
+    }
+}

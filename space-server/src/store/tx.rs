@@ -1,0 +1,77 @@
+//! What the state machine sees of the world: the time, and the store with the changes so far.
+
+use super::{Changes, Key, Store, Table, decode, encode};
+use crate::error::{Result, damaged};
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Now {
+    /// Time since the owner started. Every timeout uses this.
+    pub monotonic: Duration,
+    /// For records that people read, and lifetimes that span a restart.
+    pub wall: Timestamp,
+}
+
+/// The changes of one commit while they are gathered.
+pub struct Tx<'a> {
+    pub now: Now,
+    store: &'a dyn Store,
+    changes: Changes,
+}
+
+impl<'a> Tx<'a> {
+    pub fn new(store: &'a dyn Store, now: Now) -> Self {
+        Self { now, store, changes: Changes::new() }
+    }
+
+    /// The store without this commit's changes, for loading.
+    pub fn committed(&self) -> &'a dyn Store {
+        self.store
+    }
+
+    pub fn bytes(&self, key: &Key) -> Result<Option<Bytes>> {
+        match self.changes.get(key) {
+            Some(change) => Ok(change.clone()),
+            None => self.store.get(key),
+        }
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        self.bytes(key)?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    /// A record that the state in memory says exists.
+    pub fn require<T: DeserializeOwned>(&self, key: &Key) -> Result<T> {
+        self.get(key)?
+            .ok_or_else(|| damaged(format_args!("the record {} is missing", key.as_bytes().escape_ascii())))
+    }
+
+    pub fn put(&mut self, key: Key, record: &impl Serialize) -> Result<()> {
+        self.put_bytes(key, encode(record)?);
+        Ok(())
+    }
+
+    pub fn put_bytes(&mut self, key: Key, bytes: Bytes) {
+        self.changes.insert(key, Some(bytes));
+    }
+
+    pub fn delete(&mut self, key: Key) {
+        self.changes.insert(key, None);
+    }
+
+    pub fn setting<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        Ok(self.get(&Key::new(Table::Setting).name(name))?.unwrap_or_default())
+    }
+
+    pub fn set(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
+        self.put(Key::new(Table::Setting).name(name), value)
+    }
+
+    pub fn into_changes(self) -> Changes {
+        self.changes
+    }
+}
