@@ -1,0 +1,109 @@
+//! Turns a job's description into the command and environment that the spawner starts.
+
+use crate::Site;
+use crate::job::Workshop;
+use crate::ledger::Start;
+use crate::spawner::Launch;
+use crate::staging::Places;
+use space_client::Access;
+use space_model::spec::{DEFAULT_APPLICATIONS, JobSpec, SHELL, canonical_arch};
+use space_model::units;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+/// What jobs inherit from the taker unless the site adds more.
+const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR"];
+/// Defines `module` where a site's login shells would.
+const MODULES: &str = "command -v module >/dev/null || for f in /etc/profile.d/*lmod.sh /etc/profile.d/modules.sh; do [ -r \"$f\" ] && . \"$f\"; done\n";
+
+pub fn inherited_env(site: &Site) -> BTreeMap<OsString, OsString> {
+    let passes = |name: &str| {
+        let mut patterns = INHERITED.into_iter().chain(site.pass_env.iter().map(String::as_str));
+        !Access::VARIABLES.contains(&name)
+            && patterns.any(|pattern| {
+                pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+            })
+    };
+    let mut env: BTreeMap<_, _> =
+        std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy())).collect();
+    env.extend(site.env.iter().map(|(name, value)| (name.into(), value.into())));
+    env.entry("PATH".into()).or_insert_with(|| "/usr/local/bin:/usr/bin:/bin".into());
+    env
+}
+
+/// The executable that the job names for this machine.
+pub fn executable(spec: &JobSpec) -> Option<&str> {
+    let for_this_machine = spec
+        .executables
+        .iter()
+        .find(|(arch, _)| space_model::spec::runs_on(&canonical_arch(arch), std::env::consts::ARCH));
+    let exact = spec.executables.iter().find(|(arch, _)| canonical_arch(arch) == std::env::consts::ARCH);
+    exact.or(for_this_machine).map(|(_, path)| path).or(spec.executable.as_ref()).map(String::as_str)
+}
+
+fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsString>, String> {
+    if let Some(executable) = executable(spec) {
+        // JSDL names a staged program without "./".
+        let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
+        return Ok(vec![if staged { format!("./{executable}").into() } else { places.text(executable) }]);
+    }
+    let name = spec.application.as_deref().unwrap_or_default();
+    match (site.applications.get(name), DEFAULT_APPLICATIONS.iter().find(|(known, _)| *known == name)) {
+        (Some(application), _) => Ok(application.command().iter().map(OsString::from).collect()),
+        (None, Some((_, program))) => Ok(vec![program.into()]),
+        (None, None) => Err(format!(
+            "this site has no application {name}, and the job no executable for {}",
+            std::env::consts::ARCH
+        )),
+    }
+}
+
+/// A shell that runs the lines and then becomes the program. In a function, the lines cannot
+/// touch the program's arguments.
+fn with_setup(lines: &[String], command: Vec<OsString>) -> Vec<OsString> {
+    let mut script =
+        String::from(if lines.iter().any(|line| line.contains("module")) { MODULES } else { "" });
+    script.push_str("space_setup() {\n");
+    for line in lines {
+        script.extend([
+            "{ :\n",
+            line,
+            "\n} || { code=$?; echo \"a setup line failed with code $code\" >&2; exit $code; }\n",
+        ]);
+    }
+    script.push_str("}\nspace_setup\nexec \"$@\"");
+    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { SHELL };
+    [shell, "-c", &script, "setup"].into_iter().map(OsString::from).chain(command).collect()
+}
+
+pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>) -> Result<Launch, String> {
+    let (assignment, spec) = (&start.assignment, &start.assignment.spec);
+    let mut command = program(&workshop.site, spec, places)?;
+    command.extend(spec.arguments.iter().map(|argument| places.text(argument)));
+    let mut env: BTreeMap<OsString, OsString> =
+        spec.env.iter().map(|(name, value)| (name.into(), places.text(value))).collect();
+    let own = [
+        ("SPACE_JOB_ID", assignment.id.clone()),
+        ("SPACE_JOB_INDEX", assignment.index.to_string()),
+        ("SPACE_ATTEMPT", assignment.attempt.to_string()),
+        ("SPACE_CPUS", start.cpus.to_string()),
+    ];
+    env.extend(own.map(|(name, value)| (name.into(), value.into())));
+    env.insert("PWD".into(), places.cwd.clone().into());
+    if workshop.has_gpus {
+        env.insert("CUDA_VISIBLE_DEVICES".into(), start.gpus.join(",").into());
+    }
+    let path = |path: &Option<String>| path.as_deref().map(|path| places.path(path).into_os_string());
+    Ok(Launch {
+        run,
+        command: if spec.setup.is_empty() { command } else { with_setup(&spec.setup, command) },
+        env,
+        folder: places.folder.into(),
+        cwd: places.cwd.clone().into(),
+        keep_folder: workshop.site.keep_failed || !spec.inputs.is_empty() || !spec.outputs.is_empty(),
+        streams: [path(&spec.stdin), path(&spec.stdout), path(&spec.stderr)],
+        limits: spec.limits.clone(),
+        time: spec.time_seconds.map(units::seconds),
+    })
+}

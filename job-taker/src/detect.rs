@@ -1,0 +1,100 @@
+//! What this machine has, within the affinity and the cgroup that the taker was given.
+
+use crate::Site;
+use space_model::spec::{DEFAULT_APPLICATIONS, Offer, Resources};
+use std::path::Path;
+
+pub fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+fn memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    let installed = (info.totalram as u64).saturating_mul(info.mem_unit.into());
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_memory(&groups, Path::new("/sys/fs/cgroup")).map_or(installed, |limit| limit.min(installed))
+}
+
+/// The tightest limit of the taker's cgroup and those above it, in either version.
+fn cgroup_memory(groups: &str, mount: &Path) -> Option<u64> {
+    let files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", group] => Some((mount.to_owned(), group, "memory.max")),
+        [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
+            Some((mount.join("memory"), group, "memory.limit_in_bytes"))
+        }
+        _ => None,
+    });
+    let limits = files.flat_map(|(root, group, file)| {
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups.filter_map(move |group| {
+            std::fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse().ok()
+        })
+    });
+    limits.min()
+}
+
+/// The devices that the taker was given, or else all that `nvidia-smi` lists.
+pub fn gpus() -> Vec<String> {
+    let listed = std::env::var("CUDA_VISIBLE_DEVICES").ok().or_else(|| {
+        let mut query = std::process::Command::new("nvidia-smi");
+        let output = Path::new("/dev/nvidiactl")
+            .exists()
+            .then(|| query.args(["--query-gpu=uuid", "--format=csv,noheader"]).output())?
+            .ok()?;
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+    });
+    let listed = listed.unwrap_or_default();
+    // As for CUDA itself, the list ends at the first entry that names no device.
+    let names_device =
+        |id: &&str| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-");
+    listed.split([',', '\n']).map(str::trim).take_while(names_device).map(String::from).collect()
+}
+
+pub fn free_disk(folder: &Path) -> Option<u64> {
+    rustix::fs::statvfs(folder).ok().map(|space| space.f_bavail.saturating_mul(space.f_frsize))
+}
+
+pub fn offer(site: &Site, gpus: usize, folder: &Path) -> Offer {
+    let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    let mut offer = Offer::default();
+    offer.resources = Resources {
+        cpus: site.cpus.map_or_else(cores, u64::from),
+        memory: site.memory.unwrap_or_else(memory),
+        gpus: gpus as u64,
+    };
+    (offer.arch, offer.os, offer.host) = (std::env::consts::ARCH.into(), std::env::consts::OS.into(), host());
+    offer.applications = DEFAULT_APPLICATIONS.iter().map(|(name, _)| ((*name).into(), None)).collect();
+    offer
+        .applications
+        .extend(site.applications.iter().map(|(name, application)| (name.clone(), application.version())));
+    let staging = &site.staging;
+    let files = staging.folders.as_ref().is_none_or(|folders| !folders.is_empty());
+    let web = staging.hosts.as_ref().is_none_or(|hosts| !hosts.is_empty());
+    let built_in =
+        [("file", files), ("http", web), ("https", web)].into_iter().filter(|(_, allowed)| *allowed);
+    offer.schemes =
+        built_in.map(|(scheme, _)| scheme.into()).chain(staging.schemes.keys().cloned()).collect();
+    (offer.tags, offer.disk, offer.prefetch) =
+        (site.tags.clone(), free_disk(folder), site.prefetch.unwrap_or(true));
+    offer
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_above_the_taker_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, limit) in
+            [("a/b/memory.max", "max"), ("a/memory.max", "4096\n"), ("memory/c/memory.limit_in_bytes", "512")]
+        {
+            let path = mount.path().join(file);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, limit).unwrap();
+        }
+        assert_eq!(cgroup_memory("0::/a/b\n", mount.path()), Some(4096));
+        assert_eq!(cgroup_memory("5:cpu:/x\n4:memory:/c\n", mount.path()), Some(512));
+        assert_eq!(cgroup_memory("0::/\n", mount.path()), None);
+    }
+}

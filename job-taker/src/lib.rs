@@ -1,0 +1,28 @@
+//! The job taker: it pulls what its site allows from a space, runs it and reports the results.
+//!
+//! It only dials out. A program that embeds it must call [`serve_if_spawner`] first in `main`.
+
+mod command;
+mod detect;
+mod job;
+mod ledger;
+mod live;
+mod site;
+mod spawner;
+mod staging;
+mod taker;
+
+pub use site::Site;
+pub use spawner::serve_if_spawner;
+pub use taker::{Stop, run};
+
+/// Why a taker cannot start or go on. The text names the cause and, where there is one, the fix.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The site file or the machine is at fault.
+    #[error("{0}")]
+    Site(String),
+    #[error(transparent)]
+    Server(#[from] space_client::Error),
+}

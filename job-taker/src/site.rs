@@ -1,0 +1,115 @@
+//! The site file: what this taker offers and allows. `docs/sites.md` lists its keys.
+
+use crate::Error;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use space_model::units::{parse_duration, parse_size};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// What is left out is detected, or has a default.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Site {
+    pub name: Option<String>,
+    pub cpus: Option<u32>,
+    #[serde(deserialize_with = "size")]
+    pub memory: Option<u64>,
+    /// The ids that jobs find in `CUDA_VISIBLE_DEVICES`.
+    pub gpus: Option<Vec<String>>,
+    pub tags: BTreeSet<String>,
+    /// The folder under which jobs get theirs.
+    pub work: Option<PathBuf>,
+    /// The taker leaves after this long, and starts no job whose time limit would not fit.
+    #[serde(deserialize_with = "duration")]
+    pub time: Option<Duration>,
+    /// Between SIGTERM and SIGKILL.
+    #[serde(deserialize_with = "duration")]
+    pub grace: Option<Duration>,
+    /// Each of a job's two streams is cut after this many bytes.
+    #[serde(deserialize_with = "size")]
+    pub max_output: Option<u64>,
+    /// The most bytes of input files to keep.
+    #[serde(deserialize_with = "size")]
+    pub cache: Option<u64>,
+    pub keep_failed: bool,
+    pub prefetch: Option<bool>,
+    /// Further variables that jobs inherit. A name that ends in `*` stands for all that start so.
+    pub pass_env: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub(crate) applications: BTreeMap<String, Application>,
+    pub(crate) file_systems: BTreeMap<String, PathBuf>,
+    pub(crate) staging: Staging,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a program, a list of a program and its arguments, or a table with command and version"
+)]
+pub(crate) enum Application {
+    Program(String),
+    Command(Vec<String>),
+    Versioned { command: Vec<String>, version: Option<String> },
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Staging {
+    /// The folders outside a job's own that staging may touch. None allows all.
+    pub folders: Option<Vec<PathBuf>>,
+    /// The hosts that staging may contact. None allows all.
+    pub hosts: Option<Vec<String>>,
+    pub schemes: BTreeMap<String, Scheme>,
+}
+
+/// Commands in which `{uri}` and `{path}` are replaced.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Scheme {
+    pub get: Vec<String>,
+    pub put: Vec<String>,
+}
+
+impl Application {
+    pub fn command(&self) -> &[String] {
+        match self {
+            Self::Program(program) => std::slice::from_ref(program),
+            Self::Command(command) | Self::Versioned { command, .. } => command,
+        }
+    }
+
+    pub fn version(&self) -> Option<String> {
+        if let Self::Versioned { version, .. } = self { version.clone() } else { None }
+    }
+}
+
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    parse_size(&text(deserializer)?).map(Some).map_err(D::Error::custom)
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    parse_duration(&text(deserializer)?).map(Some).map_err(D::Error::custom)
+}
+
+/// A bare number then gets the message about its missing unit.
+fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    toml::Value::deserialize(deserializer)
+        .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from))
+}
+
+impl Site {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let within = |error: &dyn std::fmt::Display| Error::Site(format!("{}: {error}", path.display()));
+        let bytes = std::fs::read(path).map_err(|error| within(&error))?;
+        let text = space_model::text::decode(&bytes, None).map_err(|error| within(&error))?;
+        let site: Self = toml::from_str(&text).map_err(|error| within(&error))?;
+        match site.applications.iter().find(|(_, application)| application.command().is_empty()) {
+            Some((name, _)) => Err(within(&format_args!("the application {name} needs a program"))),
+            None => Ok(site),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Finds a job's processes in `/proc`.
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use std::fs;
+use std::time::Duration;
+
+pub struct Stat {
+    parent: i32,
+    pub group: i32,
+    pub session: i32,
+    pub threads: u64,
+    pub resident: u64,
+    /// Its own, and that of the children it has waited for.
+    pub cpu: Duration,
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    // The program's name stands in brackets, and may hold anything.
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
+    let resident = field(24)? as u64 * rustix::param::page_size() as u64;
+    let ticks = (14..=17).map(field).sum::<Option<i64>>()?;
+    let cpu = Duration::from_millis(ticks as u64 * 1000 / rustix::param::clock_ticks_per_second());
+    Some(Stat {
+        cpu,
+        parent: field(4)? as i32,
+        group: field(5)? as i32,
+        session: field(6)? as i32,
+        threads: field(20)? as u64,
+        resident,
+    })
+}
+
+/// A process's memory, with each shared page divided among those that share it.
+pub fn proportional_memory(pid: i32) -> Option<u64> {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let kilobytes = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim().strip_suffix(" kB")?;
+    Some(kilobytes.parse::<u64>().ok()? * 1024)
+}
+
+fn numbered(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn listed_children(pid: i32, thread: i32) -> Option<Vec<i32>> {
+    let list = fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok()?;
+    Some(list.split_whitespace().filter_map(|child| child.parse().ok()).collect())
+}
+
+/// For kernels that keep no list of children.
+fn searched_children(pid: i32) -> Vec<i32> {
+    numbered("/proc").filter(|other| stat(*other).is_some_and(|stat| stat.parent == pid)).collect()
+}
+
+/// The spawner's children. As a subreaper, it has the orphans of all jobs among them.
+pub fn own_children() -> Vec<i32> {
+    let pid = std::process::id() as i32;
+    listed_children(pid, pid).unwrap_or_else(|| searched_children(pid))
+}
+
+/// These processes and all below them.
+pub fn with_descendants(mut all: Vec<i32>) -> Vec<i32> {
+    let mut next = 0;
+    while let Some(&pid) = all.get(next) {
+        let listed: Option<Vec<Vec<i32>>> =
+            numbered(&format!("/proc/{pid}/task")).map(|thread| listed_children(pid, thread)).collect();
+        all.extend(listed.map_or_else(|| searched_children(pid), |lists| lists.concat()));
+        next += 1;
+    }
+    all
+}
+
+/// The job that a process says it belongs to.
+pub fn job_id(pid: i32) -> Option<Vec<u8>> {
+    let env = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    env.split(|byte| *byte == 0).find_map(|variable| variable.strip_prefix(b"SPACE_JOB_ID=")).map(Vec::from)
+}
+
+/// A process that has gone meanwhile needs no signal.
+pub fn signal(pid: i32, signal: Signal) {
+    Pid::from_raw(pid).map(|pid| kill_process(pid, signal));
+}
+
+pub fn signal_group(group: i32, signal: Signal) {
+    Pid::from_raw(group).map(|group| kill_process_group(group, signal));
+}

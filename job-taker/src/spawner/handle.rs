@@ -1,0 +1,114 @@
+//! The taker's end of the spawner.
+
+use super::messages::{Launch, Order, Settings, Update, decode, encode};
+use super::{NAME, family};
+use space_client::Access;
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedReadHalf;
+use tokio::sync::mpsc;
+
+enum Request {
+    Order(Order, Option<(u64, mpsc::UnboundedSender<Update>)>),
+    Close,
+}
+
+pub struct Spawner {
+    requests: mpsc::UnboundedSender<Request>,
+}
+
+/// Who listens to each job, and the job's process once it has one.
+type Listeners = std::sync::Mutex<HashMap<u64, (mpsc::UnboundedSender<Update>, Option<u32>)>>;
+
+impl Spawner {
+    pub async fn start(settings: &Settings) -> io::Result<Self> {
+        let (mut ours, theirs) = UnixStream::pair()?;
+        let theirs = theirs.into_std()?;
+        theirs.set_nonblocking(false)?;
+        // This path holds even after the program's file has been replaced.
+        let mut command = tokio::process::Command::new("/proc/self/exe");
+        command.arg0(NAME).stdin(OwnedFd::from(theirs)).stdout(std::process::Stdio::null()).process_group(0);
+        Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        let mut child = command.spawn()?;
+        drop(command);
+        ours.write_all(&encode(settings)?).await?;
+        let (requests, mut inbox) = mpsc::unbounded_channel();
+        let root = settings.root.clone();
+        tokio::spawn(async move {
+            let (reader, mut writer) = ours.into_split();
+            let listeners = Listeners::default();
+            let writing = async {
+                while let Some(Request::Order(order, listener)) = inbox.recv().await {
+                    if let (Some((run, listener)), Ok(mut listeners)) = (listener, listeners.lock()) {
+                        listeners.insert(run, (listener, None));
+                    }
+                    writer.write_all(&encode(&order)?).await?;
+                }
+                writer.shutdown().await?;
+                std::future::pending::<io::Result<()>>().await
+            };
+            tokio::select! {
+                _ = writing => {}
+                _ = read(reader, &listeners) => {}
+            }
+            drop(writer);
+            if !child.wait().await.is_ok_and(|status| status.success()) {
+                let orphaned =
+                    listeners.into_inner().unwrap_or_default().into_values().filter_map(|(_, pid)| pid);
+                orphaned.for_each(|pid| family::signal_group(pid as i32, rustix::process::Signal::KILL));
+                crate::job::remove_tree(&root).ok();
+            }
+            drop(inbox);
+        });
+        Ok(Self { requests })
+    }
+
+    /// The updates end early if the spawner does.
+    pub fn launch(&self, launch: Launch) -> mpsc::UnboundedReceiver<Update> {
+        let (listener, updates) = mpsc::unbounded_channel();
+        let run = launch.run;
+        self.requests.send(Request::Order(Order::Launch(Box::new(launch)), Some((run, listener)))).ok();
+        updates
+    }
+
+    /// Ends all of a job's processes: SIGTERM first, and SIGKILL after the grace period.
+    pub fn stop(&self, run: u64) {
+        self.requests.send(Request::Order(Order::Stop(run), None)).ok();
+    }
+
+    pub fn spill(&self, run: u64) {
+        self.requests.send(Request::Order(Order::Spill(run), None)).ok();
+    }
+
+    /// Completes when the spawner and all the jobs' processes have ended.
+    pub async fn gone(&self) {
+        self.requests.closed().await;
+    }
+
+    pub async fn close(&self) {
+        self.requests.send(Request::Close).ok();
+        self.gone().await;
+    }
+}
+
+async fn read(mut reader: OwnedReadHalf, listeners: &Listeners) -> io::Result<()> {
+    let mut received = bytes::BytesMut::new();
+    loop {
+        received.reserve(16 << 10);
+        if reader.read_buf(&mut received).await? == 0 {
+            return Ok(());
+        }
+        while let (Some((run, update)), Ok(mut listeners)) =
+            (decode::<(u64, Update)>(&mut received)?, listeners.lock())
+        {
+            let Some((listener, _)) = listeners.remove(&run) else { continue };
+            if let Update::Started(pid) = update {
+                listeners.insert(run, (listener.clone(), Some(pid)));
+            }
+            listener.send(update).ok();
+        }
+    }
+}

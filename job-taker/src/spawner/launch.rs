@@ -1,0 +1,177 @@
+//! Prepares and starts a job's first process, and says plainly why if that fails.
+
+use super::messages::{Launch, Settings};
+use super::system::{self, Plan, Step};
+use rustix::fs::OFlags;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use space_model::spec::Limit;
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+pub struct Launcher {
+    env: BTreeMap<OsString, CString>,
+    path: OsString,
+    null: File,
+    /// What jobs get. The spawner itself needs two files for each job.
+    open_files: Rlimit,
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString, String> {
+    CString::new(text.as_ref().as_bytes()).map_err(|_| "its command holds a NUL character".into())
+}
+
+fn variable(name: &OsStr, value: &OsStr) -> Result<CString, String> {
+    c_string([name, value].join(OsStr::new("=")))
+}
+
+impl Launcher {
+    pub fn new(settings: &Settings) -> io::Result<Self> {
+        let open_files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).ok();
+        let env = settings
+            .env
+            .iter()
+            .filter_map(|(name, value)| Some((name.clone(), variable(name, value).ok()?)))
+            .collect();
+        Ok(Self {
+            env,
+            path: settings.env.get(OsStr::new("PATH")).cloned().unwrap_or_default(),
+            null: File::open("/dev/null")?,
+            open_files,
+        })
+    }
+
+    /// The process id, and the pipes for the outputs that do not go to files.
+    pub fn launch(&self, launch: &Launch) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
+        let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
+        let own = if cwd.starts_with(folder) { cwd } else { folder };
+        std::fs::create_dir_all(own)
+            .map_err(|error| format!("its folder {} cannot be created: {error}", own.display()))?;
+        let [stdin, stdout, stderr] = &launch.streams;
+        let stdin = stdin.as_deref().map(|path| open(Path::new(path), false)).transpose()?;
+        let (out_pipe, out) = output(stdout.as_deref(), folder)?;
+        let (error_pipe, error) = match stderr.is_some() && stderr == stdout {
+            true => (None, out.try_clone().map_err(|error| error.to_string())?),
+            false => output(stderr.as_deref(), folder)?,
+        };
+        let program = Path::new(launch.command.first().ok_or("its command is empty")?);
+        let programs: Vec<PathBuf> = match program.as_os_str().as_bytes().contains(&b'/') {
+            true => vec![program.into()],
+            false => std::env::split_paths(launch.env.get(OsStr::new("PATH")).unwrap_or(&self.path))
+                .map(|folder| folder.join(program))
+                .collect(),
+        };
+        let own_env =
+            launch.env.iter().map(|(name, value)| variable(name, value)).collect::<Result<Vec<_>, _>>()?;
+        let inherited =
+            self.env.iter().filter(|(name, _)| !launch.env.contains_key(*name)).map(|(_, variable)| variable);
+        let plan = Plan {
+            programs: &programs.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,
+            arguments: &launch.command.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,
+            env: &inherited.chain(&own_env).collect::<Vec<_>>(),
+            cwd: &c_string(cwd)?,
+            streams: [stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd), out.as_fd(), error.as_fd()],
+            limits: &[(Resource::Nofile, self.open_files)]
+                .into_iter()
+                .chain(launch.limits.iter().filter_map(rlimit))
+                .collect::<Vec<_>>(),
+        };
+        let pid = system::spawn(&plan).map_err(|(step, error)| match step {
+            Step::Create => format!("no process can be created for it: {error}"),
+            Step::Enter => format!("its working directory {} cannot be entered: {error}", cwd.display()),
+            Step::Limit => format!("its limits cannot be set: {error}"),
+            Step::Execute => format!(
+                "cannot start {}: {}",
+                program.display(),
+                diagnose(&error, programs.iter().map(|path| cwd.join(path)))
+            ),
+        })?;
+        Ok((pid, [out_pipe, error_pipe]))
+    }
+}
+
+/// The limits that the kernel enforces. The others count all of a job's processes, and are watched.
+fn rlimit((limit, value): (&Limit, &u64)) -> Option<(Resource, Rlimit)> {
+    let resource = match limit {
+        Limit::FileSize => Resource::Fsize,
+        Limit::CoreDump => Resource::Core,
+        Limit::DataSegment => Resource::Data,
+        Limit::LockedMemory => Resource::Memlock,
+        Limit::OpenFiles => Resource::Nofile,
+        Limit::Stack => Resource::Stack,
+        Limit::CpuSeconds => Resource::Cpu,
+        Limit::VirtualMemory => Resource::As,
+        _ => return None,
+    };
+    let most = getrlimit(resource).maximum.unwrap_or(u64::MAX);
+    // SIGXCPU comes at the soft limit and names the cause; SIGKILL follows at the hard one.
+    let hard = value.saturating_add((resource == Resource::Cpu).into());
+    Some((resource, Rlimit { current: Some(most.min(*value)), maximum: Some(most.min(hard)) }))
+}
+
+/// Opening a named pipe must not block the spawner.
+fn open(path: &Path, write: bool) -> Result<OwnedFd, String> {
+    let open = || {
+        let file = File::options()
+            .read(!write)
+            .write(write)
+            .create(write)
+            .truncate(write)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        Ok(file.into())
+    };
+    open().map_err(|error: io::Error| {
+        format!(
+            "{} cannot be opened for its {}: {error}",
+            path.display(),
+            if write { "output" } else { "input" }
+        )
+    })
+}
+
+/// Our end, if there is one, and the job's.
+fn output(file: Option<&OsStr>, folder: &Path) -> Result<(Option<OwnedFd>, OwnedFd), String> {
+    if let Some(path) = file.map(Path::new) {
+        path.parent().filter(|parent| parent.starts_with(folder)).map(std::fs::create_dir_all);
+        return Ok((None, open(path, true)?));
+    }
+    let pipe = pipe_with(PipeFlags::CLOEXEC).and_then(|(ours, theirs)| {
+        rustix::fs::fcntl_setfl(&ours, OFlags::NONBLOCK).map(|()| (Some(ours), theirs))
+    });
+    pipe.map_err(|error| format!("no pipe can be created for its output: {error}"))
+}
+
+fn diagnose(error: &io::Error, mut tried: impl Iterator<Item = PathBuf>) -> String {
+    let mut start = Vec::new();
+    let exists = tried
+        .find(|path| path.is_file())
+        .and_then(|path| File::open(path).ok()?.take(200).read_to_end(&mut start).ok())
+        .is_some();
+    let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    match (error.raw_os_error(), first_line.strip_prefix(b"#!")) {
+        (Some(libc::ENOENT), Some(line)) if line.ends_with(b"\r") => {
+            "it has Windows line ends; save it with Unix ones".into()
+        }
+        (Some(libc::ENOENT), Some(line)) => {
+            format!("its interpreter {} is not found", String::from_utf8_lossy(line).trim())
+        }
+        (Some(libc::ENOENT), None) if exists => "the loader that it was built for is not found".into(),
+        (Some(libc::ENOENT), None) => {
+            "no such program is found on this taker; check its name and PATH, or stage it in".into()
+        }
+        (Some(libc::ENOEXEC), _) => {
+            "it is neither a program for this machine nor a script that starts with #!".into()
+        }
+        (Some(libc::EACCES), _) => "permission denied; it must be an executable file".into(),
+        _ => error.to_string(),
+    }
+}

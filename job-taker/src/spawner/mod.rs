@@ -1,0 +1,34 @@
+//! Starts and ends the jobs' processes, in a small process of its own.
+//!
+//! That process is this program, executed again. It has one thread, so it can `vfork`; it is a
+//! subreaper, so no descendant escapes it; and it kills them all when the taker's socket closes.
+
+mod capture;
+mod family;
+mod handle;
+mod launch;
+mod messages;
+mod process;
+mod supervisor;
+mod system;
+
+pub use handle::Spawner;
+pub use messages::{Captured, Ended, Launch, Settings, Update};
+
+use std::path::{Path, PathBuf};
+
+/// The spawner's `argv[0]`.
+const NAME: &str = "job-taker-spawner";
+
+/// If this process was started as a taker's spawner, does that work and exits. Otherwise returns.
+pub fn serve_if_spawner() {
+    if std::env::args_os().next().is_some_and(|name| name == NAME) {
+        let served = supervisor::serve().inspect_err(|error| eprintln!("{NAME}: {error}"));
+        std::process::exit(served.is_err().into());
+    }
+}
+
+/// The file that holds an output which is too large for memory, or is being followed.
+pub fn spill_path(root: &Path, run: u64, stream: &str) -> PathBuf {
+    root.join(format!("{run}.{stream}"))
+}

@@ -1,0 +1,217 @@
+//! Puts a job's inputs in their places.
+
+use super::{AT_ONCE, Places, off_thread};
+use crate::job::Workshop;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use space_model::id::check_inside;
+use space_model::limits;
+use space_model::spec::{Creation, Input, Source, Tree, TreeEntry};
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+/// What the job's folder held before the job ran: each path with its size and time.
+#[derive(Default)]
+pub struct Staged(HashMap<PathBuf, (u64, Option<SystemTime>)>);
+
+impl Staged {
+    pub fn is_untouched(&self, path: &Path, metadata: &fs::Metadata) -> bool {
+        self.0
+            .get(path)
+            .is_some_and(|before| metadata.is_dir() || *before == (metadata.len(), metadata.modified().ok()))
+    }
+
+    /// Times are coarse, so the files are dated back: any change then shows.
+    fn note(folder: &Path) -> io::Result<Self> {
+        let (mut staged, earlier) = (Self::default(), SystemTime::now() - Duration::from_secs(2));
+        for entry in walkdir::WalkDir::new(folder) {
+            let entry = entry?;
+            File::open(entry.path()).and_then(|file| file.set_modified(earlier)).ok();
+            let metadata = entry.metadata()?;
+            staged.0.insert(entry.into_path(), (metadata.len(), metadata.modified().ok()));
+        }
+        Ok(staged)
+    }
+}
+
+pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
+    if places.spec.inputs.is_empty() {
+        return Ok(Staged::default());
+    }
+    let mut staging = Ok(());
+    // One after another, since a later input may replace or add to an earlier one.
+    for input in &places.spec.inputs {
+        staging = stage(workshop, places, input)
+            .await
+            .map_err(|error| format!("the input {} cannot be staged: {error}", input.name));
+        if staging.is_err() {
+            break;
+        }
+    }
+    workshop.cache.trim().await;
+    staging?;
+    let program = crate::command::executable(places.spec)
+        .map(|program| places.path(program))
+        .filter(|path| places.is_own(path));
+    let folder = places.folder.to_owned();
+    off_thread(move || {
+        // A URI carries no permissions, and a program that was staged is meant to run.
+        if let Some((program, metadata)) =
+            program.and_then(|program| fs::metadata(&program).ok().map(|metadata| (program, metadata)))
+        {
+            fs::set_permissions(program, Permissions::from_mode(metadata.permissions().mode() | 0o100)).ok();
+        }
+        fs::create_dir_all(&folder)
+            .and_then(|()| Staged::note(&folder))
+            .map_err(|error| format!("its folder cannot be read: {error}"))
+    })
+    .await
+}
+
+async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Result<(), String> {
+    let path = places.staged(&input.name)?;
+    if !places.is_own(&path) {
+        workshop.uris.allow_path(&path).await?;
+    }
+    if input.creation == Creation::Keep && tokio::fs::try_exists(&path).await.unwrap_or(false) {
+        return Ok(());
+    }
+    match input.source.parse().map_err(|error: space_model::Invalid| error.0)? {
+        Source::Tree { hash } => stage_tree(workshop, &hash, &path).await,
+        source => stage_file(workshop, source, path, input).await,
+    }
+}
+
+async fn stage_tree(workshop: &Workshop, hash: &str, root: &Path) -> Result<(), String> {
+    let list = workshop.cache.get(&workshop.client, hash).await?;
+    let tree: Tree = off_thread(move || {
+        let file = File::open(&list.path).map_err(|error| error.to_string())?;
+        serde_json::from_reader(io::BufReader::new(file.take(limits::TREE_BYTES as u64)))
+            .map_err(|error| format!("its list of files cannot be read: {error}"))
+    })
+    .await?;
+    let (mut files, mut folders) = (Vec::new(), vec![(root.to_owned(), None)]);
+    for (name, entry) in tree {
+        check_inside(&name).map_err(|error| error.0)?;
+        match entry {
+            TreeEntry::Folder(mode) => folders.push((root.join(name), Some(mode))),
+            TreeEntry::File(source) => match source.parse() {
+                Ok(source @ (Source::File { .. } | Source::Inline { .. })) => {
+                    files.push((source, root.join(name)))
+                }
+                _ => return Err(format!("{name} in its list of files is no stored file")),
+            },
+        }
+    }
+    let plain = Input::default();
+    stream::iter(files)
+        .map(|(source, path)| stage_file(workshop, source, path, &plain))
+        .buffer_unordered(AT_ONCE)
+        .try_collect::<()>()
+        .await?;
+    let finish = move |(path, mode): (PathBuf, Option<u32>)| {
+        fs::create_dir_all(&path)?;
+        mode.map_or(Ok(()), |mode| fs::set_permissions(&path, Permissions::from_mode(mode & 0o777)))
+    };
+    // The innermost come first, since a folder may then be closed to changes.
+    off_thread(move || {
+        folders.into_iter().rev().try_for_each(finish).map_err(|error: io::Error| error.to_string())
+    })
+    .await
+}
+
+async fn stage_file(workshop: &Workshop, source: Source, path: PathBuf, input: &Input) -> Result<(), String> {
+    let (append, replace) = (input.creation == Creation::Append, input.replace.clone());
+    let (content, mode): (Box<dyn FnOnce() -> io::Result<Content> + Send>, _) = match source {
+        Source::Inline { bytes, mode } => (Box::new(|| Ok(Content::Bytes(bytes))), mode),
+        Source::File { hash, mode } => {
+            let cached = workshop.cache.get(&workshop.client, &hash).await?;
+            (Box::new(move || File::open(&cached.path).map(Content::File)), mode)
+        }
+        Source::Uri(uri) => {
+            let fetched = workshop.uris.get(&uri, &workshop.root).await?;
+            return off_thread(move || {
+                copy_tree(&fetched.path(), &path, append, &replace).map_err(|error| error.to_string())
+            })
+            .await;
+        }
+        _ => return Err("this taker does not know its kind of source".into()),
+    };
+    off_thread(move || {
+        content()
+            .and_then(|content| place(content, &path, mode, append, &replace))
+            .map_err(|error| error.to_string())
+    })
+    .await
+}
+
+enum Content {
+    Bytes(Vec<u8>),
+    File(File),
+}
+
+/// Copies a file, or a folder with all in it. Links are followed, so none arrives.
+pub fn copy_tree(from: &Path, to: &Path, append: bool, replace: &BTreeMap<String, String>) -> io::Result<()> {
+    for entry in walkdir::WalkDir::new(from).follow_links(true) {
+        let entry = entry?;
+        let path: PathBuf =
+            to.join(entry.path().strip_prefix(from).map_err(io::Error::other)?).components().collect();
+        let metadata = entry.metadata()?;
+        if metadata.is_dir() {
+            fs::create_dir_all(path)?;
+        } else if metadata.is_file() {
+            place(
+                Content::File(File::open(entry.path())?),
+                &path,
+                Some(metadata.permissions().mode()),
+                append,
+                replace,
+            )?;
+        } else {
+            return Err(io::Error::other(format!(
+                "{} is neither a file nor a folder",
+                entry.path().display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// A file that is replaced appears in one step, since other jobs may read it on a shared file system.
+fn place(
+    content: Content,
+    path: &Path,
+    mode: Option<u32>,
+    append: bool,
+    replace: &BTreeMap<String, String>,
+) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let write = |file: &mut File| {
+        if replace.is_empty() {
+            // From file to file the kernel copies, or shares the blocks where it can.
+            return match content {
+                Content::Bytes(bytes) => io::Write::write_all(file, &bytes),
+                Content::File(mut source) => io::copy(&mut source, file).map(drop),
+            };
+        }
+        let source: Box<dyn Read> = match content {
+            Content::Bytes(bytes) => Box::new(io::Cursor::new(bytes)),
+            Content::File(source) => Box::new(source),
+        };
+        let mut out = io::BufWriter::new(file);
+        let tokens = aho_corasick::AhoCorasick::new(replace.keys()).map_err(io::Error::other)?;
+        tokens.try_stream_replace_all(source, &mut out, &replace.values().collect::<Vec<_>>())?;
+        io::Write::flush(&mut out)
+    };
+    if append {
+        return write(&mut File::options().create(true).append(true).open(path)?);
+    }
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    write(file.as_file_mut())?;
+    file.as_file().set_permissions(Permissions::from_mode(mode.unwrap_or(0o644) & 0o777))?;
+    file.persist(path).map(drop).map_err(|error| error.error)
+}

@@ -1,0 +1,51 @@
+//! Brings files into a job's folder and its results out. Errors are reasons for the job's owner.
+
+mod cache;
+mod inputs;
+mod outputs;
+mod places;
+mod uris;
+mod web;
+
+pub use cache::Cache;
+pub use inputs::{Staged, stage_in};
+pub use outputs::stage_out;
+pub use places::Places;
+pub use uris::Uris;
+
+use space_client::{Backoff, Client};
+use space_model::job::Content;
+use std::path::Path;
+use std::time::Duration;
+
+/// Files of one job that move at the same time.
+const AT_ONCE: usize = 8;
+
+/// Disks can stall, and the thread that keeps the leases alive must not.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?
+}
+
+/// Repeats a transfer for as long as the server is away or cannot store, so that an outage costs no job.
+async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
+    transfer: impl Fn() -> F,
+) -> Result<T, String> {
+    let mut backoff = Backoff::up_to(Duration::from_secs(30));
+    let mut damaged = 0;
+    loop {
+        match transfer().await {
+            Err(error) if error.is_transient() || error.status() == Some(507) => {
+                tracing::warn!("{error}; trying again")
+            }
+            Err(space_client::Error::BadReply(_)) if damaged < 2 => damaged += 1,
+            done => return done.map_err(|error| error.to_string()),
+        }
+        tokio::time::sleep(backoff.pause()).await;
+    }
+}
+
+pub async fn upload(client: &Client, path: &Path) -> Result<Content, String> {
+    outlast(|| client.upload(path, None)).await.map(|stored| Content::stored(stored.hash, stored.size))
+}

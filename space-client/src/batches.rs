@@ -1,0 +1,257 @@
+//! Submits batches and follows them.
+
+use crate::transport::{Call, POLL};
+use crate::{Client, Error, Items, Result};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::Method;
+use space_model::id::Id;
+use space_model::job::{JobInfo, Outcome, Status};
+use space_model::spec::{JobSpec, Packer};
+use space_model::wire::{
+    BatchList, BatchStatus, Changed, JobList, Part, Results, TakerInfo, TakerList, WaitingGroup, Why,
+};
+use std::time::Duration;
+
+/// What one request of a submission carries, which bounds the memory that it takes.
+const PART_WEIGHT: usize = 1 << 20;
+
+/// What holds for a whole batch.
+#[derive(Debug, Clone, Default)]
+pub struct BatchOptions {
+    key: Option<String>,
+    name: Option<String>,
+    priority: i16,
+}
+
+impl BatchOptions {
+    /// Submitting the same jobs under this key again returns the same batch, or finishes its
+    /// upload. Other jobs under it are refused.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// A label for people.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// From -1000 to 1000. Higher runs first.
+    pub fn priority(self, priority: i16) -> Self {
+        Self { priority, ..self }
+    }
+}
+
+/// Which jobs to list.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct JobFilter {
+    /// A batch, a range or one job.
+    pub within: Option<Id>,
+    /// Only jobs with this Status.
+    pub status: Option<Status>,
+    /// Only jobs that ended so.
+    pub outcome: Option<Outcome>,
+}
+
+/// A job that is DONE. Its small outputs are included.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Finished {
+    /// Resumes the stream behind this job.
+    pub cursor: u64,
+    /// The job and its result.
+    pub job: JobInfo,
+}
+
+/// Streams the items of pages. `next` gives a page and the state for the one after it, if any.
+fn paged<S, T, F>(first: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Items<T>
+where
+    S: Send + 'static,
+    T: Send + 'static,
+    F: Future<Output = Result<(Vec<T>, Option<S>)>> + Send + 'static,
+{
+    let pages = stream::try_unfold(Some(first), move |state| {
+        let page = state.map(&mut next);
+        async move {
+            match page {
+                Some(page) => page.await.map(Some),
+                None => Ok(None),
+            }
+        }
+    });
+    Box::pin(pages.map_ok(|items| stream::iter(items).map(Ok)).try_flatten())
+}
+
+impl Client {
+    /// Submits jobs as one batch, all or nothing. They are sent as the iterator yields them, so
+    /// memory does not grow with their number.
+    pub async fn submit(&self, jobs: impl IntoIterator<Item = JobSpec>) -> Result<BatchStatus> {
+        self.submit_with(&BatchOptions::default(), jobs).await
+    }
+
+    /// Like [`Self::submit`], with a key, a name or a priority.
+    pub async fn submit_with(
+        &self,
+        options: &BatchOptions,
+        jobs: impl IntoIterator<Item = JobSpec>,
+    ) -> Result<BatchStatus> {
+        let BatchOptions { key, name, priority } = options.clone();
+        let mut part = Part { key, name, priority, ..Part::default() };
+        let submitted = self.send_parts(&mut part, jobs).await;
+        // Unless a job was at fault, an upload under a key is kept for the next try.
+        let hopeless =
+            |error: &Error| matches!(error, Error::Invalid(_)) || matches!(error.status(), Some(400 | 413));
+        if let (Err(error), Some(batch)) = (&submitted, part.batch)
+            && hopeless(error)
+        {
+            self.send(Call::new(Method::DELETE, &["parts", &batch.to_string()]).keyed()).await.ok();
+        }
+        submitted
+    }
+
+    async fn send_parts(
+        &self,
+        part: &mut Part,
+        jobs: impl IntoIterator<Item = JobSpec>,
+    ) -> Result<BatchStatus> {
+        let (mut packer, mut weight) = (Packer::default(), 0);
+        for (number, job) in (1u64..).zip(jobs) {
+            packer.push(job).map_err(|error| error.within(format_args!("description {number}")))?;
+            for page in packer.drain() {
+                weight += page.weight();
+                part.pages.push(page);
+                if weight >= PART_WEIGHT {
+                    self.send_part(part).await?;
+                    weight = 0;
+                }
+            }
+        }
+        part.pages.extend(packer.finish());
+        part.last = true;
+        self.send_part(part).await
+    }
+
+    async fn send_part(&self, part: &mut Part) -> Result<BatchStatus> {
+        let status: BatchStatus = self.ask(Call::post(&["parts"]).keyed().json(part)?).await?;
+        part.batch = Some(status.batch);
+        part.first_page += part.pages.drain(..).count() as u64;
+        Ok(status)
+    }
+
+    /// How far a batch, a range or one job has come.
+    pub async fn status(&self, id: impl Into<Id>) -> Result<BatchStatus> {
+        self.ask(Call::get(&["batches", &id.into().to_string()])).await
+    }
+
+    /// The status as soon as all the jobs are DONE, or after `timeout` or 30 seconds at the latest.
+    pub async fn status_within(&self, id: impl Into<Id>, timeout: Duration) -> Result<BatchStatus> {
+        self.ask(Call::get(&["batches", &id.into().to_string()]).wait(timeout)).await
+    }
+
+    /// Waits until all the jobs are DONE, through any outage of the server.
+    pub async fn wait(&self, id: impl Into<Id>) -> Result<BatchStatus> {
+        let id = self.resolve(id.into()).await?;
+        loop {
+            let status = self.status_within(id.clone(), POLL).await?;
+            if status.is_done() {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// Waits until one of these batches, ranges or jobs is DONE, and tells which.
+    pub async fn wait_any(&self, ids: impl IntoIterator<Item: Into<Id>>) -> Result<(Id, BatchStatus)> {
+        let waits =
+            ids.into_iter().map(Into::into).map(async |id: Id| Ok((id.clone(), self.wait(id).await?)));
+        let first = waits.collect::<stream::FuturesUnordered<_>>().next().await;
+        first.unwrap_or_else(|| Err(Error::Invalid("there is nothing to wait for".into())))
+    }
+
+    /// Replaces `last` by the batch that it means now.
+    pub async fn resolve(&self, id: Id) -> Result<Id> {
+        if id == Id::Last { Ok(Id::Batch(self.status(id).await?.batch)) } else { Ok(id) }
+    }
+
+    /// All batches, oldest first.
+    pub fn batches(&self) -> Items<BatchStatus> {
+        let client = self.clone();
+        paged(0, move |after: u64| {
+            let client = client.clone();
+            async move {
+                client
+                    .ask(Call::get(&["batches"]).with("after", Some(after)))
+                    .await
+                    .map(|list: BatchList| (list.batches, list.next))
+            }
+        })
+    }
+
+    /// A batch's jobs as they finish, behind the cursor `after`; 0 starts at the first. The stream
+    /// ends when all are DONE.
+    pub fn results(&self, batch: u64, after: u64) -> Items<Finished> {
+        self.finished(Id::Batch(batch), "finishing", after)
+    }
+
+    /// Like [`Self::results`], but in job order, and also for a range or one job.
+    pub fn results_in_order(&self, id: impl Into<Id>, after: u64) -> Items<Finished> {
+        self.finished(id.into(), "index", after)
+    }
+
+    fn finished(&self, id: Id, order: &'static str, after: u64) -> Items<Finished> {
+        let client = self.clone();
+        paged((id, after), move |(id, after)| {
+            let client = client.clone();
+            async move {
+                let id = client.resolve(id).await?;
+                let call = Call::get(&["batches", &id.to_string(), "results"])
+                    .with("order", Some(order))
+                    .with("after", Some(after));
+                let page: Results = client.ask(call.with("data", Some(true)).wait(POLL)).await?;
+                let jobs =
+                    (after + 1..).zip(page.jobs).map(|(cursor, job)| Finished { cursor, job }).collect();
+                Ok((jobs, (!page.complete).then_some((id, page.cursor))))
+            }
+        })
+    }
+
+    /// The jobs as they are now, with their small outputs, in job order.
+    pub fn jobs(&self, filter: &JobFilter) -> Items<JobInfo> {
+        let (client, filter) = (self.clone(), filter.clone());
+        paged((filter.within, None::<String>), move |(within, after)| {
+            let client = client.clone();
+            async move {
+                let within = futures_util::future::OptionFuture::from(within.map(|id| client.resolve(id)))
+                    .await
+                    .transpose()?;
+                let call = Call::get(&["jobs"])
+                    .with("batch", within.as_ref())
+                    .with("status", filter.status)
+                    .with("outcome", filter.outcome);
+                let list: JobList = client.ask(call.with("after", after).with("data", Some(true))).await?;
+                Ok((list.jobs, list.next.map(|next| (within, Some(next)))))
+            }
+        })
+    }
+
+    /// One job as it is now, with its small outputs.
+    pub async fn job(&self, id: impl Into<Id>) -> Result<JobInfo> {
+        self.ask(Call::get(&["jobs", &id.into().to_string()]).with("data", Some(true))).await
+    }
+
+    /// Cancels the jobs that are not DONE, and returns how many those were.
+    pub async fn cancel(&self, id: impl Into<Id>) -> Result<u64> {
+        self.ask(Call::post(&["batches", &id.into().to_string(), "cancel"]).keyed())
+            .await
+            .map(|reply: Changed| reply.changed)
+    }
+
+    /// Why the NEW ones among these jobs have not started.
+    pub async fn why(&self, id: impl Into<Id>) -> Result<Vec<WaitingGroup>> {
+        self.ask(Call::get(&["batches", &id.into().to_string(), "why"])).await.map(|why: Why| why.groups)
+    }
+
+    /// The takers of this space.
+    pub async fn takers(&self) -> Result<Vec<TakerInfo>> {
+        self.ask(Call::get(&["takers"])).await.map(|list: TakerList| list.takers)
+    }
+}

@@ -1,0 +1,49 @@
+use space_model::wire::Problem;
+
+/// The result of a call to a server.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The text names the cause and, where there is one, the fix.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing says where a server is.
+    #[error("{0}")]
+    NoServer(String),
+    /// The server did not answer, also after repeated tries. A change may or may not have been made.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The server, or a proxy before it, said no.
+    #[error("{}", .0.detail)]
+    Refused(Problem),
+    /// The input cannot be used, and was not sent.
+    #[error("{0}")]
+    Invalid(String),
+    /// A file on this machine cannot be read or written.
+    #[error("{0}")]
+    Local(String),
+    /// The reply is not what a Jobspace server sends, or its bytes do not match their hash.
+    #[error("{0}")]
+    BadReply(String),
+}
+
+impl Error {
+    /// The HTTP status of a refusal.
+    pub fn status(&self) -> Option<u16> {
+        match self {
+            Self::Refused(problem) => Some(problem.status),
+            _ => None,
+        }
+    }
+
+    /// Whether the same call may succeed later.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unreachable(_)) || matches!(self.status(), Some(408 | 429 | 502..=504))
+    }
+}
+
+impl From<space_model::Invalid> for Error {
+    fn from(invalid: space_model::Invalid) -> Self {
+        Self::Invalid(invalid.0)
+    }
+}

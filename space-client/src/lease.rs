@@ -1,0 +1,117 @@
+//! Leases: by token, and as a guard that looks after itself.
+
+use crate::transport::Call;
+use crate::tuples::envelope;
+use crate::{Client, Error, Query, Result, Tuple};
+use space_model::job::JobResult;
+use std::time::Duration;
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+
+const DEFAULT_TERM: Duration = Duration::from_secs(60);
+
+/// A leased tuple. The lease is renewed while this lives, and released when it is dropped. If
+/// the program ends first, the tuple comes back when the term is over.
+pub struct Lease {
+    client: Client,
+    tuple: Tuple,
+    /// None once the lease is settled.
+    token: Option<String>,
+    renewing: JoinHandle<()>,
+    runtime: Handle,
+}
+
+impl Client {
+    /// Takes the best matches under leases, of a minute unless the query gives a term.
+    pub async fn lease(&self, query: &Query) -> Result<Vec<Lease>> {
+        let tuples = self.take(&query.clone().lease(query.lease.unwrap_or(DEFAULT_TERM))).await?;
+        tuples.into_iter().map(|tuple| Lease::guard(self.clone(), tuple)).collect()
+    }
+
+    /// Starts a fresh term. This and the calls below fail with status 409 if the lease is not current.
+    pub async fn renew(&self, token: &str) -> Result<()> {
+        self.send(Call::post(&["leases", token, "renew"])).await.map(drop)
+    }
+
+    /// Puts a leased tuple back in its place.
+    pub async fn release(&self, token: &str) -> Result<()> {
+        self.send(Call::post(&["leases", token, "release"]).keyed()).await.map(drop)
+    }
+
+    /// Removes a leased tuple and writes these documents in the same step. Returns their ids.
+    pub async fn complete(
+        &self,
+        token: &str,
+        documents: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Vec<String>> {
+        self.ask_for_ids(Call::post(&["leases", token, "complete"]).xml(envelope(documents)?)).await
+    }
+
+    /// Turns a leased job DONE.
+    pub async fn finish_job(&self, token: &str, result: &JobResult) -> Result<()> {
+        self.send(Call::post(&["leases", token, "complete"]).json(result)?).await.map(drop)
+    }
+}
+
+impl Lease {
+    fn guard(client: Client, tuple: Tuple) -> Result<Self> {
+        let (token, term) =
+            tuple.lease.clone().ok_or_else(|| Error::BadReply("the server returned no lease".into()))?;
+        let (renewer, renewed) = (client.clone(), token.clone());
+        let renewing = tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(term / 3).await;
+                // A request that hangs must leave time for another.
+                let renewal = tokio::time::timeout(term / 3, renewer.renew(&renewed)).await;
+                if matches!(renewal, Ok(Err(error)) if matches!(error.status(), Some(404 | 409))) {
+                    return;
+                }
+            }
+        });
+        Ok(Self { client, tuple, token: Some(token), renewing, runtime: Handle::current() })
+    }
+
+    /// The leased tuple.
+    pub fn tuple(&self) -> &Tuple {
+        &self.tuple
+    }
+
+    /// Whether the server has said that the lease is no longer current, so that work on it is in vain.
+    pub fn is_lost(&self) -> bool {
+        self.renewing.is_finished()
+    }
+
+    fn token(&self) -> &str {
+        self.token.as_deref().unwrap_or_default()
+    }
+
+    /// Removes the tuple and writes these documents in the same step. Returns their ids.
+    pub async fn complete(mut self, documents: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<String>> {
+        let ids = self.client.complete(self.token(), documents).await?;
+        self.token = None;
+        Ok(ids)
+    }
+
+    /// Turns the leased job DONE.
+    pub async fn finish_job(mut self, result: &JobResult) -> Result<()> {
+        self.client.finish_job(self.token(), result).await?;
+        self.token = None;
+        Ok(())
+    }
+
+    /// Puts the tuple back, and returns once that is done.
+    pub async fn release(mut self) -> Result<()> {
+        let token = self.token.take().unwrap_or_default();
+        self.client.release(&token).await
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.renewing.abort();
+        if let Some(token) = self.token.take() {
+            let client = self.client.clone();
+            self.runtime.spawn(async move { client.release(&token).await });
+        }
+    }
+}

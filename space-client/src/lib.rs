@@ -1,0 +1,54 @@
+//! The Rust client for Jobspace: submit jobs, follow their
+//! results, and use the tuple space directly.
+//!
+//! ```no_run
+//! use futures_util::TryStreamExt;
+//! use space_client::{BatchOptions, Client, JobSpec};
+//!
+//! # async fn example() -> space_client::Result<()> {
+//! let client = Client::discover()?;
+//! let jobs = (1..=1000).map(|n| JobSpec::program("factor").arg(n.to_string()));
+//! // Run again, this finds the same batch under its key and submits nothing twice.
+//! let batch = client.submit_with(&BatchOptions::default().key("factors"), jobs).await?.batch;
+//! let mut results = client.results(batch, 0);
+//! while let Some(finished) = results.try_next().await? {
+//!     let stdout = client.bytes(finished.job.stdout.as_ref()).await?;
+//!     print!("{}", String::from_utf8_lossy(&stdout));
+//!     // Store `finished.cursor`, and pass it instead of 0 to resume behind this result.
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Requests are repeated by the client when the network or the server fails, under idempotency
+//! keys, so none takes effect twice. [`blocking::Client`] has the same methods without `async`.
+
+#![warn(missing_docs)]
+
+mod access;
+mod batches;
+pub mod blocking;
+mod error;
+mod files;
+mod lease;
+mod spaces;
+mod transport;
+mod tuples;
+mod watch;
+
+pub use access::Access;
+pub use batches::{BatchOptions, Finished, JobFilter};
+pub use error::{Error, Result};
+pub use files::{LiveOutput, Stream, hash_file};
+pub use lease::Lease;
+pub use space_model::id::Id;
+pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
+pub use space_model::spec::{Axis, JobSpec, Range, Source};
+pub use space_model::wire::{
+    BatchStatus, Data, Event, Explanation, Hints, Problem, SpaceInfo, StoredFile, TakerInfo, WaitingGroup,
+};
+pub use transport::{Backoff, Client};
+pub use tuples::{Query, Tuple, WriteOptions, to_xml};
+
+/// Items that arrive one by one. The stream ends after an error.
+pub type Items<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;

@@ -1,0 +1,33 @@
+//! Creates, inspects and deletes spaces.
+
+use crate::transport::Call;
+use crate::{Client, Result};
+use reqwest::Method;
+use space_model::wire::{Hints, SpaceInfo, SpaceList};
+
+impl Client {
+    /// All spaces of the server.
+    pub async fn spaces(&self) -> Result<Vec<SpaceInfo>> {
+        self.ask(Call::get(&[""])).await.map(|list: SpaceList| list.spaces)
+    }
+
+    /// This space's hints and counts.
+    pub async fn info(&self) -> Result<SpaceInfo> {
+        self.ask(Call::get(&[])).await
+    }
+
+    /// Creates this space unless it exists, and replaces its hints if some are given.
+    pub async fn create_space(&self, hints: Option<&Hints>) -> Result<SpaceInfo> {
+        self.ask(Call::new(Method::PUT, &[]).json(&hints)?).await
+    }
+
+    /// Deletes this space with all that it holds.
+    pub async fn delete_space(&self) -> Result<()> {
+        // Once the space is known to exist, not finding it means that an earlier try got through.
+        self.info().await?;
+        match self.send(Call::new(Method::DELETE, &[])).await {
+            Err(error) if error.status() != Some(404) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

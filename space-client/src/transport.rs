@@ -1,0 +1,350 @@
+//! Sends requests, and repeats them while that is safe and may help.
+
+use crate::{Access, Error, Result};
+use bytes::Bytes;
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use space_model::id::check_plain_name;
+use space_model::limits;
+use space_model::wire::{Exchange, ExchangeReply, IDEMPOTENCY_KEY, Problem};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+/// Half the server's window for repeats, so that a slow last try still arrives within it.
+const PATIENCE: Duration = Duration::from_secs(limits::REPEAT_WINDOW.as_secs() / 2);
+/// For a server that has never answered: its address is more likely wrong than it is restarting.
+const FIRST_CONTACT: Duration = Duration::from_secs(1);
+/// The longest that one request waits, so that a dead connection is noticed.
+pub(crate) const POLL: Duration = Duration::from_secs(30);
+/// How long a reply may take beyond its wait.
+pub(crate) const GRACE: Duration = Duration::from_secs(120);
+
+/// Pauses that double up to a limit. They are jittered, so that a crowd does not return at once.
+#[derive(Debug, Clone)]
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    /// Starts at some 50 ms.
+    pub fn up_to(longest: Duration) -> Self {
+        Self { next: Duration::from_millis(50), longest }
+    }
+
+    /// The next pause.
+    pub fn pause(&mut self) -> Duration {
+        let pause = self.next.min(self.longest);
+        self.next = pause * 2;
+        pause.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+}
+
+struct Server {
+    http: reqwest::Client,
+    urls: Vec<Url>,
+    current: AtomicUsize,
+    reached: AtomicBool,
+}
+
+/// A connection to one space. Clones share their sockets.
+#[derive(Clone)]
+pub struct Client {
+    server: Arc<Server>,
+    pub(crate) space: Arc<str>,
+    patience: Duration,
+}
+
+/// One request, which can be sent any number of times.
+#[derive(Clone)]
+pub(crate) struct Call {
+    method: Method,
+    /// Below the space, unless the first part is empty.
+    path: Vec<String>,
+    query: Vec<(&'static str, String)>,
+    body: Option<(&'static str, Bytes)>,
+    key: Option<String>,
+    wait: Duration,
+}
+
+pub(crate) struct Answer {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Call {
+    pub fn new(method: Method, path: &[&str]) -> Self {
+        Self {
+            method,
+            path: path.iter().map(|part| (*part).into()).collect(),
+            query: Vec::new(),
+            body: None,
+            key: None,
+            wait: Duration::ZERO,
+        }
+    }
+
+    pub fn get(path: &[&str]) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub fn post(path: &[&str]) -> Self {
+        Self::new(Method::POST, path)
+    }
+
+    /// Marks a request that changes something.
+    pub fn keyed(mut self) -> Self {
+        self.key = Some(uuid::Uuid::new_v4().to_string());
+        self
+    }
+
+    pub fn with(mut self, name: &'static str, value: Option<impl ToString>) -> Self {
+        self.query.extend(value.map(|value| (name, value.to_string())));
+        self
+    }
+
+    pub fn duration(self, name: &'static str, duration: Option<Duration>) -> Self {
+        self.with(name, duration.map(|duration| format!("{}ms", duration.as_micros().div_ceil(1000))))
+    }
+
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.wait = wait.min(POLL);
+        let wait = Some(self.wait).filter(|wait| !wait.is_zero());
+        self.duration("wait", wait)
+    }
+
+    pub fn body(mut self, kind: &'static str, body: impl Into<Bytes>) -> Self {
+        self.body = Some((kind, body.into()));
+        self
+    }
+
+    pub fn xml(self, text: impl Into<Bytes>) -> Self {
+        self.body("application/xml", text)
+    }
+
+    pub fn json(self, message: &impl Serialize) -> Result<Self> {
+        Ok(self.body(
+            "application/json",
+            serde_json::to_vec(message).map_err(|error| Error::Invalid(error.to_string()))?,
+        ))
+    }
+}
+
+impl Answer {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::BadReply(format!("the reply is not a Jobspace server's ({error}); check the URL"))
+        })
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+}
+
+/// Decides whether to try again after a failure, and pauses if so.
+pub(crate) struct Tries<'a> {
+    client: &'a Client,
+    /// None for ever.
+    patience: Option<Duration>,
+    since: Instant,
+    backoff: Backoff,
+    warned: bool,
+}
+
+impl Tries<'_> {
+    pub async fn after(&mut self, error: Error) -> Result<()> {
+        let reached = self.client.server.reached.load(Ordering::Relaxed);
+        let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
+        if !error.is_transient() || patience.is_some_and(|patience| self.since.elapsed() >= patience) {
+            return Err(error);
+        }
+        if reached
+            && self.since.elapsed() > Duration::from_secs(2)
+            && !std::mem::replace(&mut self.warned, true)
+        {
+            tracing::warn!("{error}; still trying");
+        }
+        tokio::time::sleep(self.backoff.pause()).await;
+        Ok(())
+    }
+
+    /// A transfer that gets on has all its patience again.
+    pub fn progressed(&mut self) {
+        (self.since, self.backoff) = (Instant::now(), Backoff::up_to(self.backoff.longest));
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    host == "localhost"
+        || host
+            .trim_matches(['[', ']'])
+            .parse::<std::net::IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
+}
+
+impl Client {
+    /// Nothing is sent until the first call.
+    pub fn new(access: Access) -> Result<Self> {
+        check_plain_name("space's name", &access.space)?;
+        let url = |text: &str| {
+            let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            url.ok_or_else(|| {
+                Error::Invalid(format!(
+                    "\"{text}\" is not a server's URL; write it like http://127.0.0.1:7878"
+                ))
+            })
+        };
+        let urls: Vec<Url> = access.urls.split(',').map(url).collect::<Result<_>>()?;
+        let mut token = HeaderValue::try_from(format!("Bearer {}", access.token))
+            .map_err(|_| Error::Invalid("the token must be one line of plain text".into()))?;
+        token.set_sensitive(true);
+        let headers = HeaderMap::from_iter([
+            (AUTHORIZATION, token),
+            (ACCEPT, HeaderValue::from_static("application/json")),
+        ]);
+        // Reading the system's roots takes longer than a whole small batch.
+        let secure = urls.iter().any(|url| url.scheme() == "https");
+        let mut http = reqwest::Client::builder()
+            .default_headers(headers)
+            .connect_timeout(Duration::from_secs(10))
+            .tls_built_in_root_certs(secure);
+        if urls.iter().all(is_loopback) {
+            http = http.no_proxy();
+        }
+        let http = http
+            .redirect(reqwest::redirect::Policy::none())
+            .build()
+            .map_err(|error| Error::Local(error.to_string()))?;
+        let server = Server { http, urls, current: AtomicUsize::new(0), reached: AtomicBool::new(false) };
+        Ok(Self { server: Arc::new(server), space: access.space.into(), patience: PATIENCE })
+    }
+
+    /// Finds the server as [`Access::discover`] does.
+    pub fn discover() -> Result<Self> {
+        Self::new(Access::discover()?)
+    }
+
+    /// The same server's space with this name.
+    pub fn in_space(&self, name: &str) -> Result<Self> {
+        check_plain_name("space's name", name)?;
+        Ok(Self { space: name.into(), ..self.clone() })
+    }
+
+    /// Gives up on a failing request sooner than after five minutes. Calls that wait for jobs
+    /// never give up once the server has been reached.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience: patience.min(PATIENCE), ..self }
+    }
+
+    pub(crate) fn tries(&self, for_ever: bool) -> Tries<'_> {
+        let patience = Some(self.patience).filter(|_| !for_ever);
+        Tries {
+            client: self,
+            patience,
+            since: Instant::now(),
+            backoff: Backoff::up_to(Duration::from_secs(2)),
+            warned: false,
+        }
+    }
+
+    fn url(&self) -> &Url {
+        &self.server.urls[self.server.current.load(Ordering::Relaxed) % self.server.urls.len()]
+    }
+
+    pub(crate) fn request(&self, call: &Call) -> RequestBuilder {
+        let mut url = self.url().clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["v1", "spaces"]);
+            if call.path.first().is_none_or(|first| !first.is_empty()) {
+                path.push(&self.space).extend(&call.path);
+            }
+        }
+        let mut request = self.server.http.request(call.method.clone(), url).query(&call.query);
+        if let Some((kind, body)) = &call.body {
+            request = request.header(CONTENT_TYPE, *kind).body(body.clone());
+        }
+        call.key.iter().fold(request, |request, key| request.header(IDEMPOTENCY_KEY, key))
+    }
+
+    /// Notes a failed connection, and turns to the next URL.
+    pub(crate) fn unreachable(&self, error: &dyn std::error::Error) -> Error {
+        let mut cause = error;
+        while let Some(deeper) = cause.source() {
+            cause = deeper;
+        }
+        let error = Error::Unreachable(format!(
+            "cannot reach the server at {}: {cause}",
+            self.url().as_str().trim_end_matches('/')
+        ));
+        self.server.current.fetch_add(1, Ordering::Relaxed);
+        error
+    }
+
+    /// Sends a request once, and returns the head of a reply that is no refusal.
+    pub(crate) async fn open(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| {
+            // Somebody took the connection, so the request may have been carried out.
+            self.server.reached.fetch_or(!error.is_connect(), Ordering::Relaxed);
+            self.unreachable(&error)
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            self.server.reached.store(true, Ordering::Relaxed);
+            return Ok(response);
+        }
+        let body =
+            tokio::time::timeout(POLL, response.bytes()).await.ok().and_then(Result::ok).unwrap_or_default();
+        let ours =
+            serde_json::from_slice::<Problem>(&body).ok().filter(|problem| problem.status == status.as_u16());
+        self.server.reached.fetch_or(ours.is_some(), Ordering::Relaxed);
+        let detail = format!("{} answered with HTTP {status}", self.url().as_str().trim_end_matches('/'));
+        if status.is_server_error() {
+            self.server.current.fetch_add(1, Ordering::Relaxed);
+        }
+        Err(Error::Refused(ours.unwrap_or(Problem {
+            kind: "about:blank".into(),
+            title: status.to_string(),
+            status: status.as_u16(),
+            detail,
+        })))
+    }
+
+    pub(crate) async fn finish(&self, mut response: Response) -> Result<Answer> {
+        let (status, headers) = (response.status().as_u16(), std::mem::take(response.headers_mut()));
+        Ok(Answer {
+            status,
+            headers,
+            body: response.bytes().await.map_err(|error| self.unreachable(&error))?,
+        })
+    }
+
+    async fn send_once(&self, call: &Call, timeout: Duration) -> Result<Answer> {
+        self.finish(self.open(self.request(call).timeout(timeout)).await?).await
+    }
+
+    pub(crate) async fn send(&self, call: Call) -> Result<Answer> {
+        // A request that only waits can be repeated at any time.
+        let mut tries = self.tries(call.key.is_none() && !call.wait.is_zero());
+        loop {
+            match self.send_once(&call, call.wait + GRACE).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => tries.after(error).await?,
+            }
+        }
+    }
+
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
+        self.send(call).await?.parse()
+    }
+
+    /// One exchange of a taker. It is never repeated: after a failure, a taker lists what it holds.
+    pub async fn exchange(&self, exchange: &Exchange, timeout: Duration) -> Result<ExchangeReply> {
+        self.send_once(&Call::post(&["exchange"]).json(exchange)?, timeout).await?.parse()
+    }
+}
