@@ -1,0 +1,3 @@
+fn main() {
+    jobspace::job_taker()
+}

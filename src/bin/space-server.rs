@@ -1,0 +1,3 @@
+fn main() {
+    jobspace::space_server()
+}

@@ -1,0 +1,77 @@
+//! How a program ends.
+
+use space_client::Error;
+use std::fmt::Display;
+
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    JobFailed = 1,
+    Usage = 2,
+    Server = 3,
+    Timeout = 4,
+    Interrupted = 130,
+    /// Whoever read our output has had enough.
+    PipeClosed = 141,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    /// Empty if all has been said.
+    pub message: String,
+}
+
+impl Exit {
+    pub fn because(self, message: impl Display) -> Failure {
+        Failure { exit: self, message: message.to_string() }
+    }
+}
+
+/// Returns early for bad usage or input, with a message built like `format!`.
+macro_rules! usage {
+    ($($message:tt)*) => {
+        return Err($crate::failure::Exit::Usage.because(format!($($message)*)))
+    };
+}
+pub(crate) use usage;
+
+/// Names the file, or other place, that an error is about.
+pub trait Within<T> {
+    fn within(self, place: impl Display) -> Result<T>;
+}
+
+impl<T, E: Display> Within<T> for Result<T, E> {
+    fn within(self, place: impl Display) -> Result<T> {
+        self.map_err(|error| Exit::Usage.because(format_args!("{place}: {error}")))
+    }
+}
+
+impl From<space_model::Invalid> for Failure {
+    fn from(invalid: space_model::Invalid) -> Self {
+        Exit::Usage.because(invalid)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NoServer(_) | Error::Unreachable(_) => Exit::Server.because(format_args!(
+                "{error}\nStart a server with `space-server`, name one with --access FILE, or run jobs without one: `space run --local …`"
+            )),
+            Error::Invalid(_) | Error::Local(_) => Exit::Usage.because(error),
+            _ if matches!(error.status(), Some(400 | 413)) => Exit::Usage.because(error),
+            _ => Exit::Server.because(error),
+        }
+    }
+}
+
+impl From<job_taker::Error> for Failure {
+    fn from(error: job_taker::Error) -> Self {
+        match error {
+            job_taker::Error::Server(error) => Exit::Server.because(error),
+            error => Exit::Usage.because(error),
+        }
+    }
+}

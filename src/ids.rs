@@ -1,0 +1,90 @@
+//! The jobs that a command is about.
+
+use crate::failure::{Result, Within, usage};
+use crate::terminal::read_input;
+use clap::Args;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use space_client::{Client, Id, Items, JobFilter, JobInfo, Outcome};
+use space_model::spec::Bindings;
+use space_model::text;
+
+#[derive(Args, Debug)]
+pub struct Ids {
+    /// A batch (12), a job (12.7), a range (12.1-50), "last", or - for IDs on standard input
+    #[arg(value_name = "ID")]
+    ids: Vec<String>,
+    /// Only the jobs whose sweep has this value; the name of {} is empty
+    #[arg(long = "where", value_name = "NAME=VALUE")]
+    conditions: Vec<String>,
+}
+
+pub fn bindings(job: &JobInfo) -> Bindings {
+    Bindings::new(job.index, job.values.clone().into_iter().collect())
+}
+
+/// The jobs of each ID in turn, or all jobs if there are no IDs.
+pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> Items<JobInfo> {
+    let (client, ids) = (client.clone(), ids.map_or(vec![None], |ids| ids.into_iter().map(Some).collect()));
+    Box::pin(stream::iter(ids).flat_map(move |within| {
+        let mut filter = JobFilter::default();
+        (filter.within, filter.outcome) = (within, outcome);
+        client.jobs(&filter)
+    }))
+}
+
+impl Ids {
+    pub async fn required(&self, client: &Client) -> Result<Vec<Id>> {
+        if self.ids.is_empty() {
+            usage!(
+                "name the jobs: a batch (12), a job (12.7), a range (12.1-50), \"last\", or - for IDs on standard input"
+            );
+        }
+        Ok(self.optional(client).await?.unwrap_or_default())
+    }
+
+    /// None if the user named nothing.
+    pub async fn optional(&self, client: &Client) -> Result<Option<Vec<Id>>> {
+        let mut ids = Vec::new();
+        for given in &self.ids {
+            if given == "-" {
+                let bytes = read_input(given.as_ref())?;
+                for (number, line) in text::lines(&text::decode(&bytes, None)?) {
+                    ids.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
+                }
+            } else {
+                ids.push(client.resolve(given.parse()?).await?);
+            }
+        }
+        let ids = Some(ids).filter(|_| !self.ids.is_empty());
+        if self.conditions.is_empty() {
+            Ok(ids)
+        } else {
+            self.narrow(jobs(client, ids, None)).await.map(Some)
+        }
+    }
+
+    async fn narrow(&self, mut jobs: Items<JobInfo>) -> Result<Vec<Id>> {
+        let mut conditions = Vec::new();
+        for condition in &self.conditions {
+            let Some((name, value)) = condition.split_once('=') else {
+                usage!("--where needs NAME=VALUE, not \"{condition}\"")
+            };
+            conditions.push((name.trim_start_matches('{').trim_end_matches('}'), value));
+        }
+        let mut ids: Vec<Id> = Vec::new();
+        while let Some(job) = jobs.try_next().await? {
+            let values = bindings(&job);
+            match ids.last_mut() {
+                _ if conditions.iter().any(|(name, value)| values.get(name) != Some(value)) => {}
+                Some(Id::Range(batch, run)) if *batch == job.batch && run.end() + 1 == job.index => {
+                    *run = *run.start()..=job.index
+                }
+                _ => ids.push(Id::Range(job.batch, job.index..=job.index)),
+            }
+        }
+        if ids.is_empty() {
+            usage!("no job has {}; `space jobs` shows each job's values", self.conditions.join(" and "));
+        }
+        Ok(ids)
+    }
+}

@@ -1,0 +1,17 @@
+//! Jobspace's three programs: `space`, `space-server` and `job-taker`.
+//!
+//! This library only holds their code. Programs that use Jobspace depend on `space-client`.
+
+mod connect;
+mod failure;
+mod ids;
+mod local;
+mod programs;
+mod progress;
+mod save;
+mod submission;
+mod terminal;
+mod verbs;
+
+#[doc(hidden)]
+pub use programs::{server::main as space_server, space::main as space, taker::main as job_taker};

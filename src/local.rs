@@ -1,0 +1,43 @@
+//! `--local`: a real server and a real taker inside the command, for as long as it runs.
+
+use crate::failure::{Exit, Result, Within};
+use job_taker::{Site, Stop};
+use space_client::{Access, Client};
+use space_server::{Config, Server};
+use tokio::sync::oneshot;
+
+/// Runs `work` against them, then stops the taker, the server, and removes their folder.
+pub async fn with_local<T>(mut site: Site, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    let folder = tempfile::Builder::new()
+        .prefix("space-local-")
+        .tempdir()
+        .within("no temporary folder can be made")?;
+    let mut config = Config::new(folder.path().join("data"));
+    config.listen.set_port(0);
+    // A laptop's lid may close, or the command be suspended, and no other taker waits for the jobs.
+    config.lease = std::time::Duration::from_secs(365 * 86_400);
+    let server = Server::start(config).await.map_err(|error| Exit::Server.because(error))?;
+    let client = Client::new(Access::new(server.url(), server.token()))?;
+    site.name.get_or_insert_with(|| "local".into());
+    site.pass_env.push("*".into());
+
+    let (stop_server, server_stops) = oneshot::channel::<()>();
+    let (stop_taker, taker_stops) = oneshot::channel::<()>();
+    let mut serving = tokio::spawn(server.serve(async { drop(server_stops.await) }));
+    let stops = futures_util::stream::once(futures_util::FutureExt::map(taker_stops, |_| Stop::Now));
+    let mut taking = tokio::spawn(job_taker::run(client.clone(), site, stops));
+    let outcome = tokio::select! {
+        outcome = work(&client) => outcome,
+        Ok(Err(error)) = &mut taking => Err(error.into()),
+        Ok(Err(error)) = &mut serving => Err(Exit::Server.because(error)),
+    };
+    drop(stop_taker);
+    if !taking.is_finished() {
+        taking.await.ok();
+    }
+    drop(stop_server);
+    if !serving.is_finished() {
+        serving.await.ok();
+    }
+    outcome
+}

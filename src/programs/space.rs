@@ -1,0 +1,80 @@
+//! `space`
+
+use crate::connect::Connect;
+use crate::terminal::Out;
+use crate::verbs::{self, Context};
+use clap::{Parser, Subcommand};
+
+/// Submits jobs to a space, follows them and fetches their results
+#[derive(Parser)]
+#[command(name = "space", version, max_term_width = 110)]
+#[command(
+    after_help = "Exit status: 0 success; 1 a job did not succeed; 2 bad usage or input; 3 the server was unreachable or refused; 4 timed out."
+)]
+struct Options {
+    #[command(subcommand)]
+    verb: Verb,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Submit jobs, and print the batch's id
+    Submit(Box<verbs::submit::Submit>),
+    /// Submit jobs, show their progress, print their outputs in order and fetch their files
+    Run(Box<verbs::run::Run>),
+    /// Wait until jobs are DONE
+    Wait(verbs::wait::Wait),
+    /// Show how far batches have come
+    Status(verbs::status::Status),
+    /// List jobs with their values and outcomes
+    Jobs(verbs::jobs::Jobs),
+    /// Say why jobs wait or have failed
+    Why(verbs::why::Why),
+    /// Print jobs' outputs in job order
+    Cat(verbs::cat::Cat),
+    /// Save jobs' outputs and files
+    Fetch(verbs::fetch::Fetch),
+    /// Cancel jobs that are not DONE
+    Cancel(verbs::cancel::Cancel),
+    /// List the takers
+    Takers,
+    /// Keep files and folders on the server under names
+    #[command(subcommand)]
+    Data(verbs::data::Data),
+    /// Write, read, take, count and watch tuples
+    #[command(subcommand)]
+    Tuple(verbs::tuple::Tuple),
+    /// List, create, inspect and delete spaces
+    Spaces(verbs::spaces::Spaces),
+}
+
+pub fn main() -> ! {
+    job_taker::serve_if_spawner();
+    let Options { verb, json, connect } = Options::parse();
+    super::start_logging(false);
+    let embeds_server = matches!(&verb, Verb::Run(run) if run.local);
+    super::finish("space", embeds_server, async {
+        let context = &mut Context { connect, json, out: Out::default() };
+        let outcome = match verb {
+            Verb::Submit(submit) => submit.run(context).await,
+            Verb::Run(run) => run.run(context).await,
+            Verb::Wait(wait) => wait.run(context).await,
+            Verb::Status(status) => status.run(context).await,
+            Verb::Jobs(jobs) => jobs.run(context).await,
+            Verb::Why(why) => why.run(context).await,
+            Verb::Cat(cat) => cat.run(context).await,
+            Verb::Fetch(fetch) => fetch.run(context).await,
+            Verb::Cancel(cancel) => cancel.run(context).await,
+            Verb::Takers => verbs::takers::run(context).await,
+            Verb::Data(data) => data.run(context).await,
+            Verb::Tuple(tuple) => tuple.run(context).await,
+            Verb::Spaces(spaces) => spaces.run(context).await,
+        };
+        context.out.flush().and(outcome)
+    })
+}

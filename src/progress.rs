@@ -1,0 +1,97 @@
+//! Shows how far jobs have come, and says why when none can start.
+
+use crate::failure::{Exit, Result};
+use crate::terminal::{BAR, counted, note};
+use indicatif::{ProgressBar, ProgressStyle};
+use space_client::{BatchStatus, Client, Id};
+use std::time::{Duration, Instant};
+
+/// A taker that is just starting is not worth a message.
+const QUIET: Duration = Duration::from_millis(900);
+
+/// A bar on standard error, if that is a terminal. It is cleared when this is dropped.
+pub struct Progress {
+    bar: ProgressBar,
+    blocked: Option<(String, Instant)>,
+    said: Option<String>,
+}
+
+impl Progress {
+    pub fn new(jobs: u64) -> Self {
+        let style = ProgressStyle::with_template("[{elapsed_precise}] {bar:30} {pos}/{len} {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = BAR.get_or_init(|| ProgressBar::new(jobs).with_style(style)).clone();
+        bar.reset();
+        bar.set_length(jobs);
+        Self { bar, blocked: None, said: None }
+    }
+
+    /// Follows the jobs until all are DONE. With `hopeless`, no further taker can come, so jobs
+    /// that fit none are cancelled.
+    pub async fn follow(&mut self, client: &Client, id: &Id, hopeless: bool) -> Result<BatchStatus> {
+        let every = Duration::from_millis(if self.bar.is_hidden() { 500 } else { 100 });
+        loop {
+            let status = client.status_within(id.clone(), every).await?;
+            self.show(&status);
+            if status.is_done() {
+                return Ok(status);
+            } else if hopeless
+                && self.said.is_some()
+                && status.blocked == self.said
+                && !client.takers().await?.is_empty()
+            {
+                client.cancel(id.clone()).await?;
+            }
+        }
+    }
+
+    fn show(&mut self, status: &BatchStatus) {
+        let failed = if status.failed > 0 { format!(", {} failed", status.failed) } else { String::new() };
+        self.bar.set_length(status.jobs);
+        self.bar.set_position(status.done);
+        self.bar.set_message(format!("{} with takers{failed}", status.submitted));
+        let earlier = self.blocked.take().filter(|(reason, _)| Some(reason) == status.blocked.as_ref());
+        self.blocked = earlier.or_else(|| Some((status.blocked.clone()?, Instant::now())));
+        if let Some((reason, _)) = self
+            .blocked
+            .as_ref()
+            .filter(|(reason, since)| since.elapsed() >= QUIET && Some(reason) != self.said.as_ref())
+        {
+            note(format_args!("{} cannot start: {reason}", counted(status.new, "job")));
+            self.said = Some(reason.clone());
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// "100 jobs: 99 succeeded, 1 failed"
+pub fn summary(status: &BatchStatus) -> String {
+    let counts = [
+        (status.succeeded, "succeeded"),
+        (status.failed, "failed"),
+        (status.cancelled, "cancelled"),
+        (status.skipped, "skipped"),
+        (status.submitted, "with takers"),
+        (status.new + status.waiting, "queued"),
+    ];
+    let counts: Vec<String> = counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{count} {what}"))
+        .collect();
+    format!(
+        "{}{}{}",
+        counted(status.jobs, "job"),
+        if counts.is_empty() { "" } else { ": " },
+        counts.join(", ")
+    )
+}
+
+pub fn verdict(all_succeeded: bool) -> Result {
+    if all_succeeded { Ok(()) } else { Err(Exit::JobFailed.because("")) }
+}

@@ -1,0 +1,157 @@
+//! Writes results below a folder. No name and no link leads out of it, a file appears only when
+//! it is whole, and one that is already right is left alone.
+
+use crate::failure::{Result, Within, usage};
+use crate::ids::bindings;
+use crate::terminal::warn;
+use space_client::{Client, Content, JobInfo, hash_file};
+use space_model::id::check_inside;
+use space_model::spec::{Bindings, mentions};
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+pub struct Folder {
+    pub root: PathBuf,
+    pub written: u64,
+    pub skipped: u64,
+}
+
+impl Folder {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root, written: 0, skipped: 0 }
+    }
+
+    /// Creates the folders on the way to `name`, and `name` itself if it ends in `/`.
+    fn prepare(&self, name: &str) -> Result<PathBuf> {
+        check_inside(name)?;
+        fs::create_dir_all(&self.root).within(self.root.display())?;
+        let mut path = self.root.clone();
+        let mut parts = Path::new(name).components().filter(|part| *part != Component::CurDir).peekable();
+        while let Some(part) = parts.next() {
+            path.push(part);
+            match fs::symlink_metadata(&path) {
+                _ if parts.peek().is_none() && !name.ends_with('/') => {}
+                Ok(metadata) if metadata.is_dir() => {}
+                Ok(_) => {
+                    usage!("{} is a link or a file where a folder must go; move it away", path.display())
+                }
+                Err(_) => fs::create_dir(&path).within(path.display())?,
+            }
+        }
+        Ok(path)
+    }
+
+    async fn has(path: &Path, content: &Content) -> bool {
+        let same_size = fs::symlink_metadata(path).is_ok_and(|metadata| {
+            metadata.is_file()
+                && (content.size == metadata.len() || content.size == 0 && content.hash.is_some())
+        });
+        match &content.hash {
+            _ if !same_size => false,
+            Some(hash) => hash_file(path).await.is_ok_and(|file| file.hash == *hash),
+            None => fs::read(path).is_ok_and(|bytes| bytes == content.data.as_deref().unwrap_or_default()),
+        }
+    }
+
+    pub async fn save(&mut self, client: &Client, name: &str, content: &Content) -> Result {
+        let path = self.prepare(name)?;
+        if name.ends_with('/') {
+            return Ok(());
+        } else if Self::has(&path, content).await {
+            self.skipped += 1;
+            return Ok(());
+        }
+        let mode = Permissions::from_mode(content.mode.unwrap_or(0o644) & 0o777);
+        let file = tempfile::Builder::new()
+            .prefix(".part-")
+            .tempfile_in(path.parent().unwrap_or(&self.root))
+            .within(path.display())?;
+        match &content.data {
+            Some(data) => std::io::Write::write_all(&mut file.as_file(), data).within(path.display())?,
+            None => {
+                client
+                    .copy(
+                        Some(content),
+                        &mut tokio::fs::File::from_std(file.reopen().within(path.display())?),
+                    )
+                    .await?
+            }
+        }
+        file.as_file().set_permissions(mode).within(path.display())?;
+        file.persist(&path).within(path.display())?;
+        self.written += 1;
+        Ok(())
+    }
+}
+
+/// Saves jobs' results under names made from a pattern.
+pub struct Saver {
+    pub folder: Folder,
+    pattern: String,
+    /// Under a user's pattern, which job each name went to.
+    taken: Option<HashMap<String, String>>,
+}
+
+impl Saver {
+    /// The default pattern gives each job a folder named by its index.
+    pub fn new(root: PathBuf, pattern: Option<String>) -> Self {
+        let taken = pattern.is_some().then(HashMap::new);
+        let pattern = pattern.unwrap_or_else(|| "{#}".into());
+        let pattern = if mentions(&pattern, "file") {
+            pattern
+        } else {
+            format!("{}/{{file}}", pattern.trim_end_matches('/'))
+        };
+        Self { folder: Folder::new(root), pattern, taken }
+    }
+
+    fn name(&self, job: &JobInfo, file: &str) -> String {
+        let values = bindings(job);
+        let mut all: Vec<(String, String)> =
+            values.visible().map(|(name, value)| (name.into(), value.into())).collect();
+        // With `file` among them, a lone value would no longer answer to `{}`. The sweep's own come first.
+        all.extend(values.get("").map(|value| (String::new(), value.into())));
+        all.insert(0, ("file".into(), file.into()));
+        all.push(("batch".into(), job.batch.to_string()));
+        Bindings::new(job.index, all).fill(&self.pattern) + if file.ends_with('/') { "/" } else { "" }
+    }
+
+    pub async fn save(&mut self, client: &Client, job: &JobInfo, with_streams: bool) -> Result {
+        let mut files = job.files.clone();
+        for (name, stream) in
+            [("stdout", &job.stdout), ("stderr", &job.stderr)].into_iter().filter(|_| with_streams)
+        {
+            let folder = format!("{name}/");
+            let clashes = files.keys().any(|file| file == name || file.starts_with(&folder));
+            match stream.clone() {
+                None if clashes => {}
+                Some(stream) if clashes => {
+                    warn(format_args!(
+                        "job {} has a file named {name}, so its stream is saved as {name}.stream",
+                        job.id
+                    ));
+                    files.insert(format!("{name}.stream"), stream);
+                }
+                stream => drop(files.insert(name.into(), stream.unwrap_or_default())),
+            }
+        }
+        for (file, content) in &files {
+            let name = self.name(job, file);
+            check_inside(&name).within(format_args!("job {} under --as (try {{/}} or {{/.}})", job.id))?;
+            if let Some(other) = self
+                .taken
+                .as_mut()
+                .and_then(|taken| taken.insert(name.clone(), format!("{} of job {}", file, job.id)))
+            {
+                usage!(
+                    "{other} and {file} of job {} would both be saved as {name}; put more of the values, or {{#}}, into --as",
+                    job.id
+                );
+            }
+            self.folder.save(client, &name, content).await?;
+        }
+        Ok(())
+    }
+}

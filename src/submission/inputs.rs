@@ -1,0 +1,251 @@
+//! Gives each input a source that takers can reach.
+
+use super::Uploads;
+use super::templates::Draft;
+use crate::failure::{Result, Within, usage};
+use crate::terminal::warn;
+use space_client::{Axis, Id};
+use space_model::spec::{Bindings, Input, locate, mentions, scheme};
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::path::{Component, Path, PathBuf};
+
+/// The rows of the sources that one input's placeholders tie together.
+const TIED_ROWS: u64 = 5_000_000;
+
+/// What the user gave for an input. It may hold placeholders.
+pub struct Wanted {
+    text: String,
+    /// For a path in a JSDL file, that file's folder.
+    beside: Option<PathBuf>,
+}
+
+impl Wanted {
+    pub fn beside_jsdl(folder: &Path, path: &str) -> Self {
+        Self { text: path.into(), beside: Some(folder.into()) }
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+}
+
+/// A path below the current folder keeps its name, so a command reads as it would here. Any
+/// other is named from `base` on.
+pub fn staged_name(path: &Path, base: &Path) -> Result<String> {
+    let inside =
+        |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    let name = [Some(path), path.strip_prefix(base).ok(), path.file_name().map(Path::new)]
+        .into_iter()
+        .flatten()
+        .find(|name| inside(name) && name.file_name().is_some());
+    match name.map(|name| {
+        name.components()
+            .filter(|part| *part != Component::CurDir)
+            .collect::<PathBuf>()
+            .into_os_string()
+            .into_string()
+    }) {
+        Some(Ok(name)) => Ok(name),
+        Some(Err(_)) => usage!("the name of {} is not UTF-8; rename it", path.display()),
+        None => usage!(
+            "{0} needs a name in the job's folder, as in --input {0}=NAME; for all that it holds, write '{0}/*'",
+            path.display()
+        ),
+    }
+}
+
+fn is_pattern(text: &str) -> bool {
+    text.contains(['*', '?', '['])
+}
+
+/// The names and paths of what a pattern matches, in order. As in a shell, `*` leaves hidden files out.
+pub fn expand(pattern: &str) -> Result<Vec<(String, PathBuf)>> {
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let paths: Vec<PathBuf> = match Path::new(pattern).exists() {
+        true => vec![pattern.into()],
+        false => {
+            glob::glob_with(pattern, options).within(pattern)?.collect::<Result<_, _>>().within(pattern)?
+        }
+    };
+    if paths.is_empty() {
+        usage!("no file matches {pattern}");
+    }
+    let base = Path::new(pattern)
+        .ancestors()
+        .skip(1)
+        .find(|folder| !is_pattern(&folder.to_string_lossy()))
+        .unwrap_or(Path::new(""));
+    paths.into_iter().map(|path| Ok((staged_name(&path, base)?, path))).collect()
+}
+
+fn want(draft: &mut Draft, name: String, text: String) {
+    draft.wanted.push((draft.spec.inputs.len(), Wanted { text, beside: None }));
+    draft.spec.inputs.push(Input::new(name, ""));
+}
+
+/// Adds one `--input PATH[=NAME]`. An input without a name gets one when it is resolved.
+pub fn add(draft: &mut Draft, option: &str) -> Result {
+    // The last `=` of a URI's query belongs to the query, unless another follows.
+    let in_query = scheme(option).is_some()
+        && option.contains('?')
+        && option.rsplit(['?', '&']).next().is_some_and(|last| last.matches('=').count() < 2);
+    let (text, name) =
+        option.rsplit_once('=').filter(|_| !in_query && !Path::new(option).exists()).unwrap_or((option, ""));
+    if !is_pattern(text) || text.contains(['{', ':']) || Path::new(text).exists() {
+        want(draft, name.into(), text.into());
+        return Ok(());
+    }
+    for (own_name, path) in expand(text)? {
+        let name = if name.is_empty() {
+            own_name
+        } else {
+            format!(
+                "{}/{}",
+                name.trim_end_matches('/'),
+                path.file_name().unwrap_or_default().to_string_lossy()
+            )
+        };
+        want(draft, name, path.to_string_lossy().into());
+    }
+    Ok(())
+}
+
+/// Stages a program that is named by a relative path, and returns what the job calls it.
+pub fn add_program(draft: &mut Draft, program: &str) -> String {
+    let path = Path::new(program);
+    let Some(name) = staged_name(path, path)
+        .ok()
+        .filter(|_| program.contains('/') && path.is_relative() && !program.contains('{'))
+    else {
+        return program.into();
+    };
+    let named_so = |(number, wanted): &(usize, Wanted)| {
+        let given = &draft.spec.inputs[*number].name;
+        Path::new(&name).starts_with(if given.is_empty() {
+            wanted.text.trim_start_matches("./")
+        } else {
+            given
+        })
+    };
+    match (draft.wanted.iter().any(named_so), path.is_file()) {
+        (true, _) => {}
+        (false, true) => want(draft, name.clone(), program.into()),
+        (false, false) => warn(format_args!("there is no file {program} here to stage in")),
+    }
+    if program.contains("..") { format!("./{name}") } else { program.into() }
+}
+
+/// The jobs and the path in what follows `job:`.
+pub fn result_reference(text: &str) -> Result<(Id, Option<&str>)> {
+    let (id, path) = text.split_once('/').map_or((text, None), |(id, path)| (id, Some(path)));
+    Ok((id.parse()?, path))
+}
+
+/// The source of a text without placeholders, and the name that it gets unless it was given one.
+async fn source(
+    text: &str,
+    beside: Option<&Path>,
+    one_of_many: bool,
+    uploads: &mut Uploads,
+) -> Result<(String, Result<String>)> {
+    let last_part = |text: &str| {
+        let name = text
+            .split(['?', '#'])
+            .next()
+            .and_then(|path| path.trim_end_matches('/').rsplit(['/', ':']).next());
+        staged_name(name.unwrap_or_default().as_ref(), Path::new(""))
+    };
+    let path = beside.map_or(text.into(), |folder| folder.join(text));
+    let source = match (text.split_once(':').filter(|_| !path.exists()), beside) {
+        (Some(("job", result)), None) => {
+            let (id, file) = result_reference(result)?;
+            let name =
+                if matches!(id, Id::Job(..) | Id::Named(_)) { last_part(text) } else { Ok(id.to_string()) };
+            return Ok((uploads.result(id, file).await?, name));
+        }
+        (Some(("data", name)), None) if !name.contains(',') => uploads.named(name).await?,
+        (Some((start, _)), _)
+            if start == "data" || scheme(text).is_some() && (text.contains(":/") || beside.is_some()) =>
+        {
+            text.into()
+        }
+        // Another system's JSDL often names files that only its author has.
+        (_, Some(_)) if uploads.is_dry() && !path.exists() => {
+            warn(format_args!("the input {} does not exist", path.display()));
+            "data:,".into()
+        }
+        _ if one_of_many => return Ok((uploads.add_one_of_many(&path).await?, staged_name(&path, &path))),
+        _ => return Ok((uploads.add(&path).await?.to_string(), staged_name(&path, &path))),
+    };
+    Ok((source, last_part(text)))
+}
+
+/// The axes from the first to the last whose values `text` mentions.
+fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<std::ops::Range<usize>> {
+    let lone = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
+    let mentioned = |axis: &Axis| {
+        mentions(text, "#")
+            || lone && mentions(text, "")
+            || axis.names.iter().any(|name| mentions(text, name))
+    };
+    Some(sweep.iter().position(mentioned)?..sweep.iter().rposition(mentioned)? + 1)
+}
+
+/// `first_index` is that of the description's first job.
+pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads) -> Result {
+    let spec = &mut draft.spec;
+    for (number, wanted) in &draft.wanted {
+        let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[*number].name.is_empty());
+        let Some(span) = mentioned_axes(&spec.sweep, &wanted.text) else {
+            let (source, name) = source(&wanted.text, beside, false, uploads).await?;
+            spec.inputs[*number].source = source;
+            spec.inputs[*number].name = if unnamed { name? } else { spec.inputs[*number].name.clone() };
+            continue;
+        };
+        // The file differs from row to row, so it becomes one more column of the axes that it depends on.
+        let axes: Vec<Axis> = spec.sweep.drain(span.clone()).collect();
+        let rows: u64 = axes.iter().map(Axis::len).product();
+        if rows > TIED_ROWS {
+            usage!("the input {} names {rows} files, and the limit is {TIED_ROWS}", wanted.text);
+        }
+        let mut names: Vec<String> = axes.iter().flat_map(|axis| axis.names.clone()).collect();
+        let (mut cells, mut schemes) = (Vec::new(), BTreeSet::new());
+        for position in 0..rows {
+            let row = axes.iter().zip(locate(&axes, position)).flat_map(|(axis, row)| {
+                let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
+                cells
+            });
+            let row: Vec<String> = row.collect();
+            let text =
+                Bindings::new(first_index + position, names.iter().cloned().zip(row.clone()).collect())
+                    .fill(&wanted.text);
+            let (source, name) = source(&text, beside, true, uploads).await?;
+            schemes.extend(scheme(&source));
+            cells.extend(row.into_iter().chain([source]).chain(unnamed.then_some(name).transpose()?));
+        }
+        let input = &mut spec.inputs[*number];
+        names.push(format!("#source{number}"));
+        input.source = format!("{{#source{number}}}");
+        if unnamed {
+            names.push(format!("#name{number}"));
+            input.name = format!("{{#name{number}}}");
+        }
+        spec.schemes.extend(schemes);
+        spec.sweep.insert(span.start, Axis::table(names, cells));
+    }
+    let mut names = BTreeSet::new();
+    match draft
+        .wanted
+        .iter()
+        .filter(|(_, wanted)| wanted.beside.is_none())
+        .find(|(number, _)| !names.insert(&spec.inputs[*number].name))
+    {
+        Some((number, wanted)) => usage!(
+            "two inputs are named {}; rename one, as in --input {}=NAME",
+            spec.inputs[*number].name,
+            wanted.text
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,154 @@
+//! The options that `submit` and `run` share.
+
+use super::sources::Sources;
+use super::templates::Draft;
+use crate::failure::{Result, Within, usage};
+use clap::Args;
+use space_client::{Access, BatchOptions};
+use space_model::spec::Output;
+use space_model::units::{parse_duration, parse_size};
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Args, Clone)]
+pub struct JobOptions {
+    /// JSDL files, folders of them, or - for standard input
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// The program and its arguments, started without a shell
+    #[arg(last = true, value_name = "PROGRAM")]
+    pub command: Vec<String>,
+    /// Run the words after -- as shell code; values are quoted in it
+    #[arg(long)]
+    pub shell: bool,
+    /// One job for each shell command in this file, one a line
+    #[arg(long, value_name = "FILE")]
+    pub commands: Option<PathBuf>,
+    /// Read and expand the input, submit nothing, need no server
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Submitting the same again under this key returns the same batch
+    #[arg(long)]
+    pub key: Option<String>,
+    /// A label for the batch
+    #[arg(long)]
+    pub name: Option<String>,
+    /// From -1000 to 1000; higher runs first
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, value_parser = clap::value_parser!(i16).range(-1000..=1000))]
+    priority: i16,
+
+    #[command(flatten)]
+    pub sources: Sources,
+
+    /// A file, folder, glob or URI to stage in; job:12.7/FILE for a result, data:NAME for named data
+    #[arg(long, value_name = "PATH[=NAME]", help_heading = "Files and environment")]
+    input: Vec<String>,
+    /// Files or folders that must come back [default: all that the job created]
+    #[arg(long, value_name = "GLOB", help_heading = "Files and environment")]
+    output: Vec<String>,
+    /// Run in a folder that the taker can see, and stage nothing
+    #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = "Files and environment")]
+    pub cwd: Option<String>,
+    /// Set a variable, or with no value pass yours on
+    #[arg(long, value_name = "K[=V]", help_heading = "Files and environment")]
+    env: Vec<String>,
+    /// A shell line to run first, such as 'module load vina'
+    #[arg(long, value_name = "LINE", help_heading = "Files and environment")]
+    setup: Vec<String>,
+
+    /// Cores
+    #[arg(long, value_name = "N", help_heading = "What each job needs")]
+    cpus: Option<u32>,
+    /// Memory; a job that uses more is ended
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "What each job needs")]
+    memory: Option<u64>,
+    /// GPUs
+    #[arg(long, value_name = "N", help_heading = "What each job needs")]
+    gpus: Option<u32>,
+    /// Nodes
+    #[arg(long, value_name = "N", help_heading = "What each job needs")]
+    nodes: Option<u32>,
+    /// Run time; a job that takes longer is ended
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "What each job needs")]
+    time: Option<Duration>,
+    /// A tag that the taker must have
+    #[arg(long, help_heading = "What each job needs")]
+    tag: Vec<String>,
+    /// The name of a taker that may run it
+    #[arg(long, value_name = "NAME", help_heading = "What each job needs")]
+    site: Vec<String>,
+    /// A host that may run it
+    #[arg(long, value_name = "NAME", help_heading = "What each job needs")]
+    host: Vec<String>,
+    /// The operating system
+    #[arg(long, value_name = "NAME", help_heading = "What each job needs")]
+    os: Option<String>,
+    /// The architecture that PROGRAM runs on, such as x86_64
+    #[arg(long, value_name = "NAME", help_heading = "What each job needs")]
+    arch: Option<String>,
+    /// The program to use on another architecture
+    #[arg(long, value_name = "ARCH=PROGRAM", help_heading = "What each job needs")]
+    program_for: Vec<String>,
+}
+
+impl JobOptions {
+    pub fn batch(&self) -> BatchOptions {
+        let options =
+            self.key.iter().fold(BatchOptions::default().priority(self.priority), BatchOptions::key);
+        self.name.iter().fold(options, BatchOptions::name)
+    }
+
+    /// Options win over what a JSDL file says.
+    pub fn apply(&self, draft: &mut Draft) -> Result {
+        let mut spec = std::mem::take(&mut draft.spec);
+        spec = self.memory.into_iter().fold(spec, |spec, bytes| spec.memory(bytes));
+        spec = self.time.into_iter().fold(spec, |spec, time| spec.time(time));
+        (spec.cpus, spec.gpus, spec.nodes) =
+            (self.cpus.or(spec.cpus), self.gpus.or(spec.gpus), self.nodes.or(spec.nodes));
+        (spec.os, spec.arch) = (self.os.clone().or(spec.os), self.arch.clone().or(spec.arch));
+        spec.tags.extend(self.tag.clone());
+        spec.sites.extend(self.site.clone());
+        spec.hosts.extend(self.host.clone());
+        spec.setup.extend(self.setup.clone());
+        for pattern in &self.output {
+            globset::Glob::new(&pattern.replace(['{', '}'], "x"))
+                .within(format_args!("--output {pattern}"))?;
+            spec.outputs.push(Output::matching(pattern));
+        }
+        for variable in &self.env {
+            let (name, value) = match variable.split_once('=') {
+                Some((name, value)) => (name, value.into()),
+                None if Access::VARIABLES.contains(&variable.as_str()) => {
+                    usage!("--env {variable} would store your credentials with the job; leave it out")
+                }
+                None => {
+                    (variable.as_str(), std::env::var(variable).within(format_args!("--env {variable}"))?)
+                }
+            };
+            spec.env.insert(name.into(), value);
+        }
+        if let Some(cwd) = &self.cwd {
+            spec.cwd = Some(std::path::absolute(cwd).within("--cwd")?.to_string_lossy().into());
+        }
+        draft.spec = spec;
+        self.input.iter().try_for_each(|input| super::inputs::add(draft, input))?;
+        for choice in &self.program_for {
+            let Some((arch, program)) = choice.split_once('=') else {
+                usage!("--program-for needs ARCH=PROGRAM, as in aarch64=./dock.arm")
+            };
+            let program =
+                if self.cwd.is_none() { super::inputs::add_program(draft, program) } else { program.into() };
+            draft.spec.executables.insert(arch.into(), program);
+        }
+        for program in std::mem::take(&mut draft.programs).into_iter().filter(|_| self.cwd.is_none()) {
+            let staged = super::inputs::add_program(draft, &program);
+            draft
+                .spec
+                .executable
+                .iter_mut()
+                .filter(|executable| **executable == program)
+                .for_each(|executable| *executable = staged.clone());
+        }
+        Ok(())
+    }
+}

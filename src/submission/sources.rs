@@ -1,0 +1,189 @@
+//! The options that give a sweep its values.
+
+use super::inputs::{expand, staged_name};
+use super::split::{self, Records};
+use super::templates::Draft;
+use super::{JobOptions, Uploads, table};
+use crate::failure::{Result, Within, usage};
+use crate::terminal::{input_name, read_input, warn};
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use space_client::Axis;
+use space_model::spec::{Input, mentions};
+use space_model::text;
+use std::path::{Path, PathBuf};
+
+const OPTIONS: [(&str, &str, &str); 7] = [
+    ("range", "FIRST-LAST[:STEP]", "One job for each number, as {}"),
+    ("each-line", "FILE", "One job for each line, as {}; - reads standard input"),
+    ("each-file", "GLOB", "One job for each file, staged in as {}; quote the pattern"),
+    ("split-fasta", "FILE:N", "One job for each piece of N sequences, staged in as {}"),
+    ("split-lines", "FILE:N", "One job for each piece of N lines, staged in as {}"),
+    ("param", "NAME=A,B,C", "One job for each value, as {NAME}"),
+    ("table", "FILE", "One job for each row of a CSV file, with each column as {NAME}"),
+];
+
+/// The options with their values, in the order typed, which derived parsers would lose.
+#[derive(Clone, Default)]
+pub struct Sources(Vec<(&'static str, String)>);
+
+impl Sources {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl clap::Args for Sources {
+    fn augment_args(command: Command) -> Command {
+        let heading = "Sweeps (several multiply, and the last changes fastest; {#} is the job's index; {.} {/} {/.} cut a path)";
+        let option = |(name, value, help)| {
+            Arg::new(name)
+                .long(name)
+                .value_name(value)
+                .help(help)
+                .help_heading(heading)
+                .action(ArgAction::Append)
+        };
+        command.args(OPTIONS.map(|described| {
+            option(described).allow_hyphen_values(described.0 == "range" || described.0.starts_with("split"))
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Sources {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = std::collections::BTreeMap::new();
+        for (name, ..) in OPTIONS {
+            let values =
+                matches.get_many::<String>(name).into_iter().flatten().map(|value| (name, value.clone()));
+            given.extend(matches.indices_of(name).into_iter().flatten().zip(values));
+        }
+        Ok(Self(given.into_values().collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|sources| *self = sources)
+    }
+}
+
+/// The axes that the options give, and the inputs that stage their files.
+#[derive(Clone, Default)]
+pub struct Swept {
+    axes: Vec<Axis>,
+    inputs: Vec<Input>,
+}
+
+impl Swept {
+    pub fn add_to(self, draft: &mut Draft) -> Result {
+        let spec = &mut draft.spec;
+        spec.sweep.splice(..0, self.axes);
+        spec.inputs.extend(self.inputs);
+        let named = |name: &str| spec.sweep.iter().any(|axis| axis.names[0] == name);
+        if named("2") && named("1") && spec.texts().any(|text| mentions(text, "")) {
+            usage!(
+                "several sources give {{}} its value; call them {{1}}, {{2}} and so on, in the order typed"
+            );
+        }
+        Ok(())
+    }
+
+    /// Each file is staged in under the name that is its value.
+    async fn stage(&mut self, name: &str, files: Vec<(String, PathBuf)>, uploads: &mut Uploads) -> Result {
+        let source = format!("#file{name}");
+        let mut cells = Vec::with_capacity(2 * files.len());
+        for (value, path) in files {
+            cells.extend([value, uploads.add_one_of_many(&path).await?]);
+        }
+        self.inputs.push(Input::new(format!("{{{name}}}"), format!("{{{source}}}")));
+        self.axes.push(Axis::table(vec![name.into(), source], cells));
+        Ok(())
+    }
+}
+
+pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads) -> Result<Swept> {
+    let is_named = |option: &str| matches!(option, "param" | "table");
+    let several = options.sources.0.iter().filter(|(option, _)| !is_named(option)).count() > 1;
+    let used = |name: &str| {
+        drafts.iter().any(|draft| {
+            draft
+                .spec
+                .texts()
+                .chain(draft.wanted.iter().map(|(_, wanted)| wanted.text()))
+                .any(|text| mentions(text, name))
+        })
+    };
+    let (mut swept, mut unnamed) = (Swept::default(), 0);
+    for (option, value) in &options.sources.0 {
+        unnamed += usize::from(!is_named(option));
+        let name = if several { unnamed.to_string() } else { String::new() };
+        let path = Path::new(value);
+        match *option {
+            "range" => swept.axes.push(Axis::range(name, value.parse().within("--range")?)),
+            "each-line" => {
+                let bytes = read_input(path)?;
+                let text = text::decode(&bytes, None).within(input_name(path))?;
+                swept.axes.push(Axis::list(name, text::lines(&text).map(|(_, line)| line)));
+            }
+            "param" => match value
+                .split_once('=')
+                .filter(|(name, _)| !name.trim().is_empty() && !name.starts_with('#'))
+            {
+                Some((name, values)) => swept.axes.push(Axis::list(name.trim(), values.split(','))),
+                None => usage!("--param needs a name and values, as in --param seed=1,2,3"),
+            },
+            "table" => {
+                let bytes = read_input(path)?;
+                swept.axes.push(
+                    text::decode(&bytes, None)
+                        .and_then(|text| table::read(&text, &used))
+                        .within(input_name(path))?,
+                );
+            }
+            "each-file" if options.cwd.is_some() => swept.axes.push(Axis::list(
+                name,
+                each_file(value)?.into_iter().map(|(_, path)| path.to_string_lossy().into_owned()),
+            )),
+            "each-file" => swept.stage(&name, each_file(value)?, uploads).await?,
+            _ if options.cwd.is_some() => {
+                usage!("--{option} stages its pieces in, and --cwd stages nothing; leave one out")
+            }
+            _ => {
+                let pieces = split::split(
+                    value,
+                    if *option == "split-fasta" { Records::Fasta } else { Records::Lines },
+                    &uploads.scratch()?,
+                )?;
+                swept.stage(&name, pieces, uploads).await?;
+            }
+        }
+        let lone = options.sources.0.len() == 1 && swept.axes[0].names.len() == 1;
+        if let Some(axis) = swept
+            .axes
+            .last()
+            .filter(|_| matches!(*option, "each-line" | "param" | "table") && !(lone && used("")))
+            && !axis.is_empty()
+            && !axis.names.iter().any(|name| used(name))
+        {
+            let placeholders: Vec<String> = axis.names.iter().map(|name| format!("{{{name}}}")).collect();
+            warn(format_args!(
+                "the values of --{option} are not used; write {} where they belong",
+                placeholders.join(" or ")
+            ));
+        }
+    }
+    Ok(swept)
+}
+
+/// The names and paths of the files that a pattern matches, or of those in a folder.
+fn each_file(pattern: &str) -> Result<Vec<(String, PathBuf)>> {
+    if !Path::new(pattern).is_dir() {
+        return expand(pattern);
+    }
+    let entries = super::sorted_entries(pattern.as_ref())?
+        .into_iter()
+        .filter(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
+    entries.map(|path| Ok((staged_name(&path, pattern.as_ref())?, path))).collect()
+}

@@ -1,0 +1,159 @@
+//! Reads a table as people and spreadsheets save it. Cells stay text.
+//!
+//! The `csv` crate cannot tell the padding around a cell from the spaces inside its quotes, nor
+//! report a quote that is never closed, so the cells are cut here.
+
+use space_client::Axis;
+use space_model::{Invalid, invalid};
+
+const SEPARATORS: [(char, &str); 4] = [(',', "commas"), (';', "semicolons"), ('\t', "tabs"), ('|', "bars")];
+/// A title and notes above the header take at most this many rows.
+const HEADER_ROWS: usize = 30;
+
+/// A row's first line and its cells.
+type Row = (usize, Vec<String>);
+
+fn rows(text: &str, separator: char, most: usize) -> Result<Vec<Row>, Invalid> {
+    let (mut rows, mut cells, mut rest) = (Vec::new(), Vec::new(), text);
+    let (mut line, mut first_line) = (1, 1);
+    let padding = |c: char| c != separator && c != '\n' && c.is_whitespace();
+    while rows.len() < most {
+        let mut cell = String::new();
+        rest = rest.trim_start_matches(padding);
+        while let Some(inside) = rest.strip_prefix('"') {
+            let Some((quoted, after)) = inside.split_once('"') else {
+                invalid!("line {line}: a quote is never closed; write a quote inside a cell as \"\"")
+            };
+            line += quoted.matches('\n').count();
+            cell.extend([quoted, if after.starts_with('"') { "\"" } else { "" }]);
+            rest = after;
+        }
+        let end = rest.find([separator, '\n']).unwrap_or(rest.len());
+        cells.push(cell + rest[..end].trim_end_matches(padding));
+        let next = rest[end..].chars().next();
+        if next != Some(separator) {
+            rows.extend(
+                Some((first_line, std::mem::take(&mut cells))).filter(|(_, cells)| filled(cells) > 0),
+            );
+            line += 1;
+            first_line = line;
+        }
+        match next {
+            Some(next) => rest = &rest[end + next.len_utf8()..],
+            None => break,
+        }
+    }
+    Ok(rows)
+}
+
+fn filled(cells: &[String]) -> usize {
+    cells.iter().filter(|cell| !cell.is_empty()).count()
+}
+
+fn column_name(cell: &str) -> String {
+    cell.trim_start_matches('#').split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// The header is the row that names most of the placeholders in use, and of those the first and
+/// widest that is no wider than the row below it. Returns its position and how good it is.
+fn header(rows: &[Row], used: &dyn Fn(&str) -> bool) -> Option<(usize, (usize, usize))> {
+    let score = |position: usize| {
+        let cells = &rows[position].1;
+        let named = cells.iter().filter(|cell| !cell.is_empty() && used(&column_name(cell))).count();
+        (named, filled(cells).min(rows.get(position + 1).map_or(usize::MAX, |(_, below)| below.len())))
+    };
+    (0..rows.len()).rev().map(|position| (position, score(position))).max_by_key(|(_, score)| *score)
+}
+
+/// `used` tells whether the job has a placeholder with a name.
+pub fn read(text: &str, used: &dyn Fn(&str) -> bool) -> Result<Axis, Invalid> {
+    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let stated = text
+        .strip_prefix("sep=")
+        .and_then(|rest| rest.chars().next().filter(|c| rest[c.len_utf8()..].starts_with('\n')));
+    if let Some(separator) = stated {
+        text.replace_range(..4 + separator.len_utf8(), "");
+    }
+    let candidates = stated.map_or(SEPARATORS.into(), |separator| vec![(separator, "")]);
+    let mut readings: Vec<_> = candidates
+        .iter()
+        .filter_map(|(separator, word)| {
+            Some((header(&rows(&text, *separator, HEADER_ROWS).ok()?, used)?, *separator, word))
+        })
+        .collect();
+    readings.sort_by_key(|((_, score), ..)| std::cmp::Reverse(*score));
+    let (position, separator) = match readings[..] {
+        [((_, best), _, one), ((_, second), _, other), ..] if best == second && best.1 > 1 => {
+            invalid!(
+                "both {one} and {other} could separate the columns; say which in a first line such as sep=;"
+            )
+        }
+        // One column has no separator, so that "1,5" stays one value.
+        [((position, (_, 1)), separator, _), ..]
+            if rows(&text, separator, position + 1)?[position].1.len() == 1 =>
+        {
+            (position, '\0')
+        }
+        [((position, _), separator, _), ..] => (position, separator),
+        [] => (0, ','),
+    };
+    let mut rows = rows(&text, separator, usize::MAX)?.into_iter().skip(position);
+    let Some((header_line, header)) = rows.next() else {
+        invalid!("the table is empty; its first row must name the columns")
+    };
+    let names: Vec<String> = header.iter().map(|cell| column_name(cell)).collect();
+    let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    let mut values = Vec::new();
+    for (line, cells) in rows {
+        if cells.len() < width || filled(&cells[width..]) > 0 {
+            invalid!(
+                "line {line} has {} cells, but the header in line {header_line} has {width}; quote a cell that holds the separator, and remove notes and totals",
+                cells.len()
+            );
+        }
+        values
+            .extend(cells.into_iter().zip(&names).filter(|(_, name)| !name.is_empty()).map(|(cell, _)| cell));
+    }
+    Ok(Axis::table(names.into_iter().filter(|name| !name.is_empty()).collect(), values))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use space_model::spec::Values;
+
+    fn cells(text: &str) -> Result<Vec<String>, Invalid> {
+        let axis = read(text, &|name| ["id", "dose"].contains(&name.to_lowercase().as_str()))?;
+        let Values::List(cells) = axis.values else { unreachable!() };
+        Ok(axis.names.iter().map(|name| name.to_lowercase()).chain(cells).collect())
+    }
+
+    #[test]
+    fn every_way_of_saving_gives_the_same_cells() {
+        let saved = [
+            "id,dose\n007,\"1,50\"\n\" a \"\"b\"\"\",\n",
+            "id;dose\r\n007;1,50\r\n;\r\n\" a \"\"b\"\"\";",
+            "Doses, March\n\n ID \t Dose\t\n007\t1,50\t\n\" a \"\"b\"\"\"\t\t\n",
+            "sep=;\nScreen 4;\n\"id\";\"dose\"\r007 ; \"1,50\"\r\" a \"\"b\"\"\";\"\"\r\r",
+            ",id,dose\n0,007,\"1,50\"\n1,\" a \"\"b\"\"\",\n",
+        ];
+        for text in saved {
+            assert_eq!(cells(text).unwrap(), ["id", "dose", "007", "1,50", " a \"b\"", ""], "{text:?}");
+        }
+        assert_eq!(cells("Doses\ndose\n1,5\n2;5\n").unwrap(), ["dose", "1,5", "2;5"]);
+    }
+
+    #[test]
+    fn what_is_ambiguous_is_refused_with_its_cause() {
+        let cases = [
+            ("id,dose\n1,2\n3,4,5\n", "line 3 has 3 cells"),
+            ("id,dose\n\"1\n2\",3\n4\n", "line 4 has 1"),
+            ("id,dose\n1,\"2\n", "line 2"),
+            ("a,b;c\n1,2;3\n", "sep="),
+            ("\n", "empty"),
+        ];
+        for (text, cause) in cases {
+            assert!(cells(text).unwrap_err().0.contains(cause), "{text:?}: {:?}", cells(text));
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The descriptions that the user's options start from: JSDL files, a command, or a file of commands.
+
+use super::JobOptions;
+use super::inputs::Wanted;
+use crate::failure::{Result, Within, usage};
+use crate::terminal::{counted, input_name, read_input, warn};
+use space_client::{Axis, JobSpec, Source};
+use space_model::spec::{SHELL, split_file_system};
+use space_model::xml::Document;
+use space_model::{jsdl, text};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+/// A description whose inputs may still lie on this machine.
+#[derive(Default)]
+pub struct Draft {
+    pub spec: JobSpec,
+    /// What messages about it name.
+    pub origin: String,
+    /// The inputs, by their place in the description, that have no source yet.
+    pub wanted: Vec<(usize, Wanted)>,
+    /// Programs to stage in if they lie on this machine.
+    pub programs: Vec<String>,
+}
+
+impl Draft {
+    /// Checks all but the inputs, so that a sweep is counted before its files are read.
+    pub fn check(&self) -> Result {
+        let mut shape = JobSpec::program("x");
+        shape.sweep = self
+            .spec
+            .sweep
+            .iter()
+            .map(|axis| {
+                Axis::range(
+                    axis.names[0].clone(),
+                    space_client::Range::new(1, axis.len().min(i64::MAX as u64) as i64, 1),
+                )
+            })
+            .collect();
+        shape.check().within(&self.origin)
+    }
+}
+
+/// A path without the mark of its file system, as the user wrote it.
+pub fn plain(text: &str) -> &str {
+    split_file_system(text).map_or(text, |(_, path)| path)
+}
+
+pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
+    match (&options.files[..], &options.command[..], &options.commands) {
+        ([], [], None) => {
+            usage!("there is nothing to submit; give JSDL files, --commands FILE, or -- PROGRAM ARG...")
+        }
+        ([], [program, arguments @ ..], None) => Ok(vec![command(program, arguments, options.shell)]),
+        (_, [], _) if options.shell && options.commands.is_none() => {
+            usage!("--shell needs its code after --, as in: --shell -- 'date | wc'")
+        }
+        ([], [], Some(file)) => commands(file, !options.sources.is_empty()),
+        (files, [], None) => {
+            let mut drafts = Vec::new();
+            for file in files.iter().map(|path| job_files(path)).collect::<Result<Vec<_>>>()?.concat() {
+                drafts.extend(definitions(&file)?);
+            }
+            Ok(drafts)
+        }
+        ([first, ..], ..) => usage!(
+            "{} would be read as JSDL, but a command is given too; if a pattern put it there, quote the pattern",
+            first.display()
+        ),
+        _ => usage!("give either --commands or a program after --, not both"),
+    }
+}
+
+/// The first word of shell code, if it names a program beside the user.
+fn leading_program(code: &str) -> Option<&str> {
+    code.split([' ', '\t', '\n', ';', '|', '&', '<', '>'])
+        .find(|word| !word.is_empty())
+        .filter(|word| word.starts_with("./"))
+}
+
+fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
+    let code = [&[program.to_owned()], arguments].concat().join(" ");
+    if !shell && arguments.is_empty() && program.contains(' ') && !Path::new(program).exists() {
+        warn(format_args!("\"{program}\" is started as one program; for shell code, add --shell"));
+    }
+    let (spec, program) = if shell {
+        (JobSpec::shell(&code), leading_program(&code))
+    } else {
+        (JobSpec::program(program).args(arguments), Some(program))
+    };
+    Draft {
+        spec,
+        origin: "the command".into(),
+        programs: program.into_iter().map(String::from).collect(),
+        ..Draft::default()
+    }
+}
+
+/// Alone, the lines are the values of one description. Under a sweep, each has placeholders of its own.
+fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
+    let (bytes, origin) = (read_input(file)?, input_name(file).into_owned());
+    let text = text::decode(&bytes, None).within(&origin)?;
+    let lines: Vec<&str> =
+        text::lines(&text).map(|(_, line)| line).filter(|line| !line.trim_start().starts_with('#')).collect();
+    let draft = |spec, lines: &[&str]| {
+        let programs: BTreeSet<&str> = lines.iter().filter_map(|line| leading_program(line)).collect();
+        Draft {
+            spec,
+            origin: origin.clone(),
+            programs: programs.into_iter().map(String::from).collect(),
+            ..Draft::default()
+        }
+    };
+    if swept {
+        return Ok(lines.iter().map(|line| draft(JobSpec::shell(*line), &[line])).collect());
+    }
+    Ok(vec![draft(
+        JobSpec::program(SHELL).args(["-c", "{command}"]).sweep(Axis::list("command", lines.iter().copied())),
+        &lines,
+    )])
+}
+
+pub fn is_job_file(path: &Path) -> bool {
+    let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    !hidden
+        && path
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("jsdl") || ending.eq_ignore_ascii_case("xml"))
+        && !path.is_dir()
+}
+
+pub fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries =
+        std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut entries: Vec<PathBuf> = entries.within(folder.display())?;
+    entries.sort();
+    Ok(entries)
+}
+
+fn job_files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let (files, others): (Vec<_>, Vec<_>) =
+        sorted_entries(path)?.into_iter().partition(|entry| is_job_file(entry));
+    if files.is_empty() {
+        usage!("{} has no file whose name ends in .jsdl or .xml", path.display());
+    } else if !others.is_empty() {
+        warn(format_args!(
+            "{}: only names that end in .jsdl or .xml are read, which leaves out {}",
+            path.display(),
+            counted(others.len() as u64, "file")
+        ));
+    }
+    Ok(files)
+}
+
+fn definitions(file: &Path) -> Result<Vec<Draft>> {
+    let origin = input_name(file).into_owned();
+    if file != "-" && !file.exists() {
+        usage!("{origin}: there is no such JSDL file; to run a program, put -- before it");
+    }
+    let jobs = Document::read_large(&read_input(file)?)
+        .and_then(|document| jsdl::read(document.root()))
+        .within(&origin)?;
+    jobs.warnings.iter().for_each(|warning| warn(format_args!("{origin}: {warning}")));
+    let beside = file.parent().unwrap_or(file);
+    let draft = |spec: JobSpec| {
+        let relative = spec.inputs.iter().enumerate().filter(|(_, input)| {
+            input.source.parse::<Source>().is_err() && space_model::spec::scheme(&input.source).is_none()
+        });
+        let wanted =
+            relative.map(|(number, input)| (number, Wanted::beside_jsdl(beside, &input.source))).collect();
+        Draft { spec, origin: origin.clone(), wanted, programs: Vec::new() }
+    };
+    Ok(jobs.specs.into_iter().map(draft).collect())
+}

@@ -1,0 +1,144 @@
+//! The files that a submission needs on the server. Each is read for its hash once, and sent only
+//! if the server lacks it.
+
+use crate::failure::{Result, Within, usage};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use space_client::{Client, Id, Source, hash_file};
+use space_model::limits;
+use space_model::spec::{Tree, TreeEntry};
+use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use tempfile::TempDir;
+
+/// Of very many files, those up to this size travel inside the batch, which spares each a request
+/// and a write to disk of its own.
+const SMALL: u64 = 4 << 10;
+const SMALL_TOTAL: u64 = 64 << 20;
+const AT_ONCE: usize = 8;
+
+pub struct Uploads {
+    /// None in a dry run.
+    client: Option<Client>,
+    sources: HashMap<PathBuf, Source>,
+    by_hash: HashMap<String, PathBuf>,
+    scratch: Vec<TempDir>,
+    small_bytes: u64,
+    /// Of all files added.
+    pub bytes: u64,
+}
+
+impl Uploads {
+    pub fn new(client: Option<Client>) -> Self {
+        Self {
+            client,
+            sources: HashMap::new(),
+            by_hash: HashMap::new(),
+            scratch: Vec::new(),
+            small_bytes: 0,
+            bytes: 0,
+        }
+    }
+
+    pub fn is_dry(&self) -> bool {
+        self.client.is_none()
+    }
+
+    /// An empty folder that lasts until the files are sent.
+    pub fn scratch(&mut self) -> Result<PathBuf> {
+        let folder = tempfile::tempdir().within("no temporary folder can be made")?;
+        let path = folder.path().to_owned();
+        self.scratch.push(folder);
+        Ok(path)
+    }
+
+    async fn add_file(&mut self, path: &Path, mode: Option<u32>) -> Result<Source> {
+        let file = hash_file(path).await?;
+        self.by_hash.insert(file.hash.clone(), path.into());
+        Ok(Source::File { hash: file.hash, mode })
+    }
+
+    /// The source for a file or folder. Links are followed.
+    pub async fn add(&mut self, path: &Path) -> Result<Source> {
+        if let Some(source) = self.sources.get(path) {
+            return Ok(source.clone());
+        }
+        let metadata = std::fs::metadata(path).within(format_args!("the input {}", path.display()))?;
+        let source = match metadata.file_type() {
+            kind if !kind.is_dir() && !kind.is_file() => {
+                usage!("the input {} is neither a file nor a folder; save it to a file first", path.display())
+            }
+            _ if self.is_dry() => Source::Inline { bytes: Vec::new(), mode: None },
+            kind if kind.is_dir() => Box::pin(self.add_folder(path)).await?,
+            _ => {
+                self.bytes += metadata.len();
+                self.add_file(path, Some(metadata.permissions().mode() & 0o777)).await?
+            }
+        };
+        self.sources.insert(path.into(), source.clone());
+        Ok(source)
+    }
+
+    /// The source for a file that only one of many jobs needs.
+    pub async fn add_one_of_many(&mut self, path: &Path) -> Result<String> {
+        match std::fs::metadata(path) {
+            Ok(metadata)
+                if !self.is_dry()
+                    && metadata.is_file()
+                    && metadata.len() <= SMALL
+                    && self.small_bytes < SMALL_TOTAL =>
+            {
+                self.small_bytes += metadata.len();
+                let bytes = std::fs::read(path).within(path.display())?;
+                Ok(Source::Inline { bytes, mode: Some(metadata.permissions().mode() & 0o777) }.to_string())
+            }
+            _ => Ok(self.add(path).await?.to_string()),
+        }
+    }
+
+    async fn add_folder(&mut self, root: &Path) -> Result<Source> {
+        let mut tree = Tree::new();
+        for entry in walkdir::WalkDir::new(root).follow_links(true).min_depth(1) {
+            let entry = entry.within(format_args!("the input {}", root.display()))?;
+            let Some(name) = entry.path().strip_prefix(root).ok().and_then(Path::to_str) else {
+                usage!("the name of {} is not UTF-8; rename it", entry.path().display());
+            };
+            let described = match entry.file_type().is_dir() {
+                true => TreeEntry::Folder(
+                    entry.metadata().within(entry.path().display())?.permissions().mode() & 0o777,
+                ),
+                false => TreeEntry::File(self.add(entry.path()).await?.to_string()),
+            };
+            tree.insert(name.into(), described);
+        }
+        let json = serde_json::to_vec(&tree).within(root.display())?;
+        if json.len() > limits::TREE_BYTES {
+            usage!("{} holds too many files for one input; pack them into an archive", root.display());
+        }
+        let list = self.scratch()?.join("tree");
+        std::fs::write(&list, json).within(list.display())?;
+        Ok(Source::Tree { hash: self.add_file(&list, None).await?.hash().unwrap_or_default().into() })
+    }
+
+    pub async fn result(&self, id: Id, path: Option<&str>) -> Result<String> {
+        match &self.client {
+            Some(client) => Ok(client.source_of(id, path).await?.source),
+            None => Ok("data:,".into()),
+        }
+    }
+
+    pub async fn named(&self, name: &str) -> Result<String> {
+        match &self.client {
+            Some(client) => Ok(client.data(name).await?.source),
+            None => Ok("data:,".into()),
+        }
+    }
+
+    pub async fn send(&self, client: &Client) -> Result {
+        let missing = client.missing_files(self.by_hash.keys().cloned().collect()).await?;
+        let files = missing.iter().filter_map(|hash| self.by_hash.get_key_value(hash));
+        let uploads =
+            stream::iter(files).map(|(hash, path)| client.upload(path, Some(hash))).buffer_unordered(AT_ONCE);
+        Ok(uploads.try_for_each(async |_| Ok(())).await?)
+    }
+}

@@ -1,0 +1,213 @@
+//! Standard output and error. Results go to the one; progress and warnings to the other.
+
+use crate::failure::{Exit, Failure, Result, Within};
+use indicatif::ProgressBar;
+use serde::Serialize;
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::OnceLock;
+use std::task::{Context, Poll};
+
+/// Whatever is written makes way for this.
+pub static BAR: OnceLock<ProgressBar> = OnceLock::new();
+
+fn beside_bar<T>(write: impl FnOnce() -> T) -> T {
+    match BAR.get().filter(|bar| !bar.is_hidden() && !bar.is_finished()) {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+/// Text from jobs and other users must not steer the terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// Writes a line to standard error.
+pub fn note(message: impl Display) {
+    let lines: Vec<String> = message.to_string().lines().map(|line| printable(line).into_owned()).collect();
+    beside_bar(|| writeln!(io::stderr(), "{}", lines.join("\n")).ok());
+}
+
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}
+
+/// "1 job", "2 jobs".
+pub fn counted(count: u64, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The bytes of a file, or of standard input for `-`.
+pub fn read_input(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_input(path)?.read_to_end(&mut bytes).within(input_name(path))?;
+    Ok(bytes)
+}
+
+pub fn open_input(path: &Path) -> Result<Box<dyn Read>> {
+    static STDIN_TAKEN: OnceLock<()> = OnceLock::new();
+    if path != "-" {
+        return Ok(Box::new(std::fs::File::open(path).within(path.display())?));
+    }
+    STDIN_TAKEN
+        .set(())
+        .map_err(|()| Exit::Usage.because("standard input can be read only once; give - to one option"))?;
+    Ok(Box::new(io::stdin()))
+}
+
+pub fn input_name(path: &Path) -> Cow<'_, str> {
+    if path == "-" { "standard input".into() } else { path.to_string_lossy() }
+}
+
+/// A buffered standard stream. Writes block, which holds back the download that feeds them.
+#[derive(Default)]
+pub struct Out {
+    buffer: Vec<u8>,
+    to_stderr: bool,
+    /// Put before each line.
+    label: Option<String>,
+    mid_line: bool,
+    closed: bool,
+}
+
+impl Out {
+    pub fn stderr() -> Self {
+        Self { to_stderr: true, ..Self::default() }
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match &self.label {
+            None => self.buffer.extend_from_slice(bytes),
+            Some(label) => {
+                for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+                    self.buffer.extend_from_slice(if self.mid_line { b"" } else { label.as_bytes() });
+                    self.buffer.extend_from_slice(line);
+                    self.mid_line = !line.ends_with(b"\n");
+                }
+            }
+        }
+        self.mid_line = bytes.last().map_or(self.mid_line, |last| *last != b'\n');
+        if self.buffer.len() >= 64 << 10 { self.drain() } else { Ok(()) }
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        if self.buffer.is_empty() {
+            return Ok(());
+        }
+        let written = beside_bar(|| match self.to_stderr {
+            true => io::stderr().write_all(&self.buffer),
+            false => io::stdout().write_all(&self.buffer).and_then(|()| io::stdout().flush()),
+        });
+        self.buffer.clear();
+        self.closed |= written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+        written
+    }
+
+    /// Explains a failure while writing to this stream.
+    pub fn failure(&self, error: impl Into<Failure>) -> Failure {
+        if self.closed { Exit::PipeClosed.because("") } else { error.into() }
+    }
+
+    fn check(&self, written: io::Result<()>) -> Result {
+        written.within("the output cannot be written").map_err(|failure| self.failure(failure))
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) -> Result {
+        let written = self.write(bytes);
+        self.check(written)
+    }
+
+    pub fn flush(&mut self) -> Result {
+        let written = self.drain();
+        self.check(written)
+    }
+
+    pub fn end_line(&mut self) -> Result {
+        if self.mid_line { self.bytes(b"\n") } else { Ok(()) }
+    }
+
+    pub fn set_label(&mut self, label: &str) -> Result {
+        self.end_line()?;
+        self.label = Some(format!("{}\t", printable(label)));
+        Ok(())
+    }
+
+    pub fn line(&mut self, line: impl Display) -> Result {
+        self.bytes(format!("{line}\n").as_bytes())
+    }
+
+    pub fn json(&mut self, value: &impl Serialize) -> Result {
+        self.line(serde_json::to_string(value).within("the result cannot be written as JSON")?)
+    }
+
+    /// One object a line with `--json`, and otherwise a table.
+    pub fn list<T: Serialize, const N: usize>(
+        &mut self,
+        json: bool,
+        items: &[T],
+        table: &mut Table<N>,
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result {
+        if json {
+            items.iter().try_for_each(|item| self.json(item))
+        } else {
+            table.print(self, items.iter().map(row).collect())
+        }
+    }
+}
+
+impl tokio::io::AsyncWrite for Out {
+    fn poll_write(mut self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Poll::Ready(self.write(bytes).map(|()| bytes.len()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.drain())
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(context)
+    }
+}
+
+/// Prints rows a batch at a time, so a long list is never held whole. Columns only widen.
+pub struct Table<const N: usize> {
+    header: Option<[String; N]>,
+    widths: [usize; N],
+}
+
+impl<const N: usize> Table<N> {
+    pub fn new(header: [&str; N]) -> Self {
+        Self { header: Some(header.map(String::from)), widths: [0; N] }
+    }
+
+    fn print(&mut self, out: &mut Out, rows: Vec<[String; N]>) -> Result {
+        let header = self.header.take_if(|_| !rows.is_empty());
+        let rows: Vec<[String; N]> =
+            header.into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell).into_owned())).collect();
+        for row in &rows {
+            self.widths
+                .iter_mut()
+                .zip(row)
+                .for_each(|(width, cell)| *width = cell.chars().count().min(60).max(*width));
+        }
+        rows.iter().try_for_each(|row| {
+            let cells: Vec<String> =
+                row.iter().zip(self.widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            out.line(cells.join("  ").trim_end())
+        })
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.header.is_some()
+    }
+}

@@ -1,0 +1,178 @@
+use super::Context;
+use crate::failure::Result;
+use crate::ids::{Ids, jobs};
+use crate::terminal::{Out, counted, warn};
+use clap::Args;
+use futures_util::{FutureExt, TryStreamExt};
+use space_client::{Client, Content, Id, JobInfo, Status, Stream};
+use std::time::Duration;
+
+/// How often a running job's output is asked for.
+const FOLLOW: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+pub struct Cat {
+    #[command(flatten)]
+    ids: Ids,
+    /// Print standard error instead of standard output
+    #[arg(long)]
+    stderr: bool,
+    /// Wait for each job in turn, and show its output while it runs
+    #[arg(short, long)]
+    follow: bool,
+    /// Put the job's id before each line
+    #[arg(long)]
+    label: bool,
+}
+
+fn content(job: &JobInfo, stream: Stream) -> Option<&Content> {
+    if stream == Stream::Stdout { &job.stdout } else { &job.stderr }.as_ref()
+}
+
+pub fn warn_if_cut(job: &JobInfo, stream: Stream) {
+    if let Some(content) = content(job, stream).filter(|content| content.dropped > 0) {
+        warn(format_args!(
+            "the {} of job {} was cut at the taker's limit, and lacks {} bytes; raise it with --max-output",
+            stream.name(),
+            job.id,
+            content.dropped
+        ));
+    }
+}
+
+pub async fn print_stream(
+    client: &Client,
+    job: &JobInfo,
+    stream: Stream,
+    label: bool,
+    out: &mut Out,
+) -> Result {
+    if label {
+        out.set_label(&job.id)?;
+    }
+    client.copy(content(job, stream), out).await.map_err(|error| out.failure(error))?;
+    warn_if_cut(job, stream);
+    Ok(())
+}
+
+/// Counts the jobs whose results are missing or doubtful, to warn of them at the end.
+#[derive(Default)]
+pub struct Gaps {
+    unfinished: u64,
+    unsuccessful: u64,
+}
+
+impl Gaps {
+    /// Tells whether the job has a result.
+    pub fn note(&mut self, job: &JobInfo) -> bool {
+        let done = job.status == Status::Done;
+        self.unfinished += u64::from(!done);
+        self.unsuccessful += u64::from(done && !job.succeeded());
+        done
+    }
+
+    pub fn warn(&self) {
+        if self.unfinished > 0 {
+            warn(format_args!(
+                "this leaves out {} not yet DONE; see `space wait`",
+                counted(self.unfinished, "job")
+            ));
+        }
+        if self.unsuccessful > 0 {
+            warn(format_args!(
+                "this includes {} that did not succeed; see `space why`",
+                counted(self.unsuccessful, "job")
+            ));
+        }
+    }
+}
+
+impl Cat {
+    pub async fn run(self, context: &mut Context) -> Result {
+        let (client, out, mut gaps) = (context.connect.client()?, &mut context.out, Gaps::default());
+        let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
+        for id in self.ids.required(&client).await? {
+            if self.follow {
+                self.follow(&client, id, stream, &mut gaps, out).await?;
+                continue;
+            }
+            let mut jobs = jobs(&client, Some(vec![id]), None);
+            while let Some(job) = jobs.try_next().await? {
+                if gaps.note(&job) {
+                    print_stream(&client, &job, stream, self.label, out).await?;
+                }
+            }
+        }
+        if self.label {
+            out.end_line()?;
+        }
+        out.flush()?;
+        gaps.warn();
+        Ok(())
+    }
+
+    async fn follow(
+        &self,
+        client: &Client,
+        id: Id,
+        stream: Stream,
+        gaps: &mut Gaps,
+        out: &mut Out,
+    ) -> Result {
+        let Some(first) = jobs(client, Some(vec![id.clone()]), None).try_next().await? else { return Ok(()) };
+        let total = client.status(id.clone()).await?.jobs;
+        let mut results = client.results_in_order(id, 0);
+        for index in first.index..first.index + total {
+            // The attempt whose output is being shown, and how much of it has been.
+            let (id, mut shown) = (Id::Job(first.batch, index), (0, 0));
+            let job = loop {
+                if let Some(ready) = results.try_next().now_or_never() {
+                    break ready?;
+                }
+                out.flush()?;
+                match tokio::time::timeout(FOLLOW, results.try_next()).await {
+                    Ok(finished) => break finished?,
+                    Err(_) => self.show_more(client, &id, stream, &mut shown, out).await?,
+                }
+            };
+            let Some(job) = job.map(|finished| finished.job) else { break };
+            gaps.note(&job);
+            if shown.1 == 0 {
+                print_stream(client, &job, stream, self.label, out).await?;
+            } else {
+                self.show_more(client, &id, stream, &mut shown, out).await?;
+                warn_if_cut(&job, stream);
+            }
+        }
+        Ok(())
+    }
+
+    async fn show_more(
+        &self,
+        client: &Client,
+        id: &Id,
+        stream: Stream,
+        shown: &mut (u32, u64),
+        out: &mut Out,
+    ) -> Result {
+        loop {
+            let live = match client.live_output(id.clone(), stream, shown.1).await {
+                // Like any wait, this one outlasts an outage.
+                Err(error) if error.is_transient() => continue,
+                live => live?,
+            };
+            if live.attempt != shown.0 && std::mem::replace(shown, (live.attempt, 0)).1 > 0 {
+                out.end_line().and_then(|()| out.flush())?;
+                warn(format_args!("job {id} was interrupted, and its output starts again"));
+            } else if live.bytes.is_empty() {
+                return Ok(());
+            } else {
+                if self.label && shown.1 == 0 {
+                    out.set_label(&id.to_string())?;
+                }
+                out.bytes(&live.bytes)?;
+                shown.1 += live.bytes.len() as u64;
+            }
+        }
+    }
+}

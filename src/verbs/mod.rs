@@ -1,0 +1,28 @@
+//! The verbs of `space`, a file for each.
+
+pub mod cancel;
+pub mod cat;
+pub mod data;
+pub mod fetch;
+pub mod jobs;
+pub mod run;
+pub mod spaces;
+pub mod status;
+pub mod submit;
+pub mod takers;
+pub mod tuple;
+pub mod wait;
+pub mod why;
+
+use crate::connect::Connect;
+use crate::terminal::Out;
+
+/// What every verb is given.
+pub struct Context {
+    pub connect: Connect,
+    pub json: bool,
+    pub out: Out,
+}
+
+/// Items of a stream that are handled, and flushed, together.
+const CHUNK: usize = 1000;

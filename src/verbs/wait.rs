@@ -1,0 +1,53 @@
+use super::Context;
+use crate::failure::{Exit, Result};
+use crate::ids::Ids;
+use crate::progress::{Progress, summary, verdict};
+use crate::terminal::note;
+use clap::Args;
+use space_model::units::{format_duration, parse_duration};
+use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
+
+#[derive(Args)]
+pub struct Wait {
+    #[command(flatten)]
+    ids: Ids,
+    /// Give up after this long, with exit status 4; the jobs go on
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+}
+
+impl Wait {
+    pub async fn run(self, context: &mut Context) -> Result {
+        let timeout = self.timeout.unwrap_or(space_model::units::LONGEST);
+        let (client, deadline) = (context.connect.client()?, Instant::now() + timeout);
+        let mut all_succeeded = true;
+        for id in self.ids.required(&client).await? {
+            let followed = timeout_at(deadline, Progress::new(0).follow(&client, &id, false)).await;
+            let status = match followed {
+                Ok(status) => status?,
+                Err(_) => client
+                    .clone()
+                    .with_patience(Duration::ZERO)
+                    .status(id.clone())
+                    .await
+                    .map_err(|error| Exit::Timeout.because(format_args!("timed out; {error}")))?,
+            };
+            if context.json {
+                context.out.json(&status)?;
+            }
+            if !status.is_done() {
+                let why = status.blocked.as_ref().map(|reason| format!("; {reason}")).unwrap_or_default();
+                return Err(Exit::Timeout.because(format_args!(
+                    "timed out after {}; {id} has {}{why}",
+                    format_duration(timeout),
+                    summary(&status)
+                )));
+            }
+            let hint = if status.failed > 0 { format!("; see `space why {id}`") } else { String::new() };
+            note(format_args!("{id} is done, with {}{hint}", summary(&status)));
+            all_succeeded &= status.succeeded == status.jobs;
+        }
+        verdict(all_succeeded)
+    }
+}
