@@ -62,7 +62,7 @@ fn capitalised(word: &str) -> String {
 }
 
 impl Error {
-    pub(super) fn problem(&self) -> Problem {
+    pub(crate) fn problem(&self) -> Problem {
         let (status, word) = match self.kind {
             Kind::Invalid => (StatusCode::BAD_REQUEST, "invalid"),
             Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),

@@ -5,13 +5,11 @@ use super::{Asked, expect_reply, tuples};
 use crate::error::{Kind, Result};
 use crate::machine::{Query, Reply, Request, Seen};
 use crate::registry::NamedSpace;
-use crate::space::TupleId;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use space_model::limits;
 use space_model::template::Template;
-use space_model::wire::Event;
 use std::convert::Infallible;
 use std::fmt::Write;
 use std::sync::Arc;
@@ -90,12 +88,7 @@ impl Watcher {
     }
 
     fn render(&self, seen: Seen, text: &mut String) -> Result<()> {
-        let event = Event {
-            id: seen.id,
-            kind: seen.change.word().into(),
-            tuple: TupleId(seen.rank).to_string(),
-            xml: seen.body.xml(&self.space.url)?,
-        };
+        let event = seen.event(&self.space.url)?;
         write!(text, "id: {}\nevent: {}\n", event.id, event.kind).ok();
         let data =
             if self.as_json { serde_json::json!(event).to_string() } else { event.xml.replace("\r\n", "\n") };

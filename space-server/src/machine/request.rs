@@ -2,14 +2,14 @@
 
 use crate::error::Result;
 use crate::jobs::{Filter, JobView, Order, PreparedPage, Upload};
-use crate::space::{Change, Keyed, Prepared, Rank, Ticket, Token};
+use crate::space::{Change, Keyed, Prepared, Rank, Ticket, Token, TupleId};
 use serde::{Deserialize, Serialize};
 use space_model::id::Id;
 use space_model::job::{Completion, JobResult, WrittenJob, is_job};
 use space_model::spec::Page;
 use space_model::template::Template;
 use space_model::wire::{
-    BatchList, BatchStatus, Data, ExchangeReply, Explanation, Hints, Report, SpaceInfo, TakerInfo,
+    BatchList, BatchStatus, Data, Event, ExchangeReply, Explanation, Hints, Report, SpaceInfo, TakerInfo,
     WaitingGroup,
 };
 use space_model::xml::Document;
@@ -182,6 +182,17 @@ pub struct Seen {
     pub change: Change,
     pub rank: Rank,
     pub body: Body,
+}
+
+impl Seen {
+    pub fn event(&self, space_url: &str) -> Result<Event> {
+        Ok(Event {
+            id: self.id,
+            kind: self.change.word().into(),
+            tuple: TupleId(self.rank).to_string(),
+            xml: self.body.xml(space_url)?,
+        })
+    }
 }
 
 /// The replies to changing requests are stored as receipts; the others are never encoded.

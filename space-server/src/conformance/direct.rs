@@ -1,0 +1,241 @@
+//! Drives the state machine itself, on a virtual clock.
+
+use super::{Answer, Ask, Handle, Subject};
+use crate::error::Result;
+use crate::machine::{Call, Find, Machine, Query, Reply, Request, Settings, Verb, Write};
+use crate::space::{Keyed, Token, TupleId};
+use crate::store::memory::MemoryStore;
+use crate::store::sled::Database;
+use crate::store::{Now, Store, Tx};
+use space_model::template::Template;
+use space_model::units::parse_duration;
+use space_model::wire::{Event, Hints, SpaceInfo, Tuple};
+use space_model::xml::read_tuples;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+const URL: &str = "http://server/v1/spaces/main";
+
+pub struct Direct {
+    store: Box<dyn Store>,
+    folder: Option<tempfile::TempDir>,
+    epoch: u64,
+    machine: Machine,
+    now: Now,
+    tickets: usize,
+    replies: HashMap<Handle, Result<Reply>>,
+    watchers: Vec<(Arc<Template>, u64, VecDeque<Event>)>,
+}
+
+fn load(store: &dyn Store, now: Now) -> (u64, Machine) {
+    let epoch = store.claim().unwrap();
+    let settings = Settings { url: URL.into(), lease: Duration::from_secs(120), seed: [epoch as u8; 32] };
+    (epoch, Machine::load(&Tx::new(store, now), settings).unwrap())
+}
+
+impl Direct {
+    fn new(store: Box<dyn Store>, folder: Option<tempfile::TempDir>) -> Self {
+        let (epoch, machine) = load(&*store, Now::default());
+        Self {
+            store,
+            folder,
+            epoch,
+            machine,
+            now: Now::default(),
+            tickets: 0,
+            replies: HashMap::new(),
+            watchers: Vec::new(),
+        }
+    }
+
+    pub fn in_memory() -> Self {
+        Self::new(Box::new(MemoryStore::default()), None)
+    }
+
+    pub fn on_sled() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self::new(Box::new(Database::open(folder.path()).unwrap().space(1)), Some(folder))
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    fn round(&mut self, call: Option<Call>) {
+        let mut tx = Tx::new(&*self.store, self.now);
+        self.machine.begin(&mut tx).unwrap();
+        call.map(|call| self.machine.apply(&mut tx, call).unwrap());
+        let replies = self.machine.end(&mut tx).unwrap();
+        let changes = tx.into_changes();
+        if !changes.is_empty() {
+            self.store.commit(self.epoch, changes).unwrap();
+        }
+        self.replies.extend(replies.into_iter().map(|(ticket, reply)| (ticket as Handle, reply)));
+    }
+
+    /// Moves the clock to the next thing that is due, if that is no later than `limit`.
+    fn step(&mut self, limit: Duration) -> bool {
+        let due = self.machine.next_round().filter(|due| *due <= limit);
+        let later = due.unwrap_or(limit).saturating_sub(self.now.monotonic);
+        self.now = Now { monotonic: self.now.monotonic + later, wall: self.now.wall + later };
+        self.round(None);
+        due.is_some()
+    }
+
+    pub fn send(&mut self, keyed: Option<Keyed>, wait: Duration, request: Request) -> Handle {
+        self.tickets += 1;
+        self.round(Some(Call { ticket: self.tickets as u64, caller: "admin".into(), keyed, wait, request }));
+        self.tickets
+    }
+
+    pub fn is_answered(&self, request: Handle) -> bool {
+        self.replies.contains_key(&request)
+    }
+
+    pub fn reply(&mut self, request: Handle) -> Result<Reply> {
+        while !self.is_answered(request) {
+            assert!(
+                self.step(self.now.monotonic + Duration::from_secs(3600)),
+                "the request is never answered"
+            );
+        }
+        self.replies.remove(&request).unwrap()
+    }
+
+    pub fn request(&mut self, wait: Duration, request: Request) -> Result<Reply> {
+        let request = self.send(None, wait, request);
+        self.reply(request)
+    }
+}
+
+fn request(ask: &Ask) -> Result<Request> {
+    let duration = |name| ask.get(name).map(|text| parse_duration(text).unwrap());
+    let token = || Token::parse(ask.lease.as_deref().unwrap()).unwrap();
+    let write = |completes| {
+        let documents = if ask.body.is_empty() { Vec::new() } else { read_tuples(ask.body.as_bytes())? };
+        let priority = ask.get("priority").map_or(0, |text| text.parse().unwrap());
+        Ok::<_, crate::Error>(Write {
+            priority,
+            ttl: duration("ttl"),
+            ..Write::prepare(documents, "admin", completes, |_| {})?
+        })
+    };
+    let find = |verb| {
+        let (after, max) = (
+            ask.get("after").map(|id| id.parse::<TupleId>().unwrap().0),
+            ask.get("max").map_or(1, |max| max.parse().unwrap()),
+        );
+        Ok(Request::Find(Find { verb, template: Arc::new(Template::read(ask.body.as_bytes())?), after, max }))
+    };
+    match ask.verb {
+        "write" => Ok(Request::Write(write(false)?)),
+        "read" => find(Verb::Read),
+        "count" => find(Verb::Count),
+        "take" => find(Verb::Take { lease: duration("lease"), taker: None }),
+        "renew" => Ok(Request::Renew(token(), duration("for"))),
+        "release" => Ok(Request::Release(token())),
+        _ => Ok(Request::Complete(token(), write(true)?)),
+    }
+}
+
+impl Subject for Direct {
+    fn crowd(&self) -> usize {
+        10_000
+    }
+
+    fn start(&mut self, ask: Ask) -> Handle {
+        let key = if ask.verb == "complete" { ask.lease.as_ref() } else { ask.key.as_ref() };
+        let keyed =
+            key.map(|key| Keyed::new("admin", key.as_bytes(), &[ask.verb.as_bytes(), ask.body.as_bytes()]));
+        match request(&ask) {
+            Ok(request) => self.send(
+                keyed,
+                ask.get("wait").map_or(Duration::ZERO, |wait| parse_duration(wait).unwrap()),
+                request,
+            ),
+            Err(refusal) => {
+                self.tickets += 1;
+                self.replies.insert(self.tickets, Err(refusal));
+                self.tickets
+            }
+        }
+    }
+
+    fn finish(&mut self, request: Handle) -> Answer {
+        let id = |rank| TupleId(rank).to_string();
+        match self.reply(request) {
+            Err(refusal) => Answer { refused: Some(refusal.problem().status), ..Answer::default() },
+            Ok(Reply::Written(ranks)) => {
+                Answer { ids: ranks.into_iter().map(id).collect(), ..Answer::default() }
+            }
+            Ok(Reply::Count(count, explanation)) => Answer { count, explanation, ..Answer::default() },
+            Ok(Reply::Found(found, explanation)) => {
+                let tuples = found.into_iter().map(|found| Tuple {
+                    id: id(found.rank),
+                    lease: found.lease.map(|(token, _)| token),
+                    xml: found.body.xml(URL).unwrap(),
+                    ..Tuple::default()
+                });
+                Answer { tuples: tuples.collect(), explanation, ..Answer::default() }
+            }
+            Ok(_) => Answer::default(),
+        }
+    }
+
+    fn hang_up(&mut self, request: Handle) {
+        self.machine.hang_up(request as u64);
+    }
+
+    fn info(&mut self) -> SpaceInfo {
+        let Ok(Reply::Info(info)) = self.request(Duration::ZERO, Request::Query(Query::Info)) else {
+            panic!("no info")
+        };
+        info
+    }
+
+    fn set_hints(&mut self, hints: Hints) {
+        self.request(Duration::ZERO, Request::SetHints(hints)).unwrap();
+    }
+
+    fn watch(&mut self, template: &str, after: Option<u64>) -> Handle {
+        let template = Arc::new(Template::read(template.as_bytes()).unwrap());
+        let latest = Request::Query(Query::Events { template: template.clone(), after: None });
+        let Ok(Reply::Events(_, latest)) = self.request(Duration::ZERO, latest) else {
+            panic!("no position")
+        };
+        self.watchers.push((template, after.unwrap_or(latest), VecDeque::new()));
+        self.watchers.len() - 1
+    }
+
+    fn event(&mut self, watcher: Handle) -> Result<Event, u16> {
+        while self.watchers[watcher].2.is_empty() {
+            let (template, before) = (self.watchers[watcher].0.clone(), self.watchers[watcher].1);
+            let reply = self.request(
+                Duration::from_secs(60),
+                Request::Query(Query::Events { template, after: Some(before) }),
+            );
+            let Reply::Events(seen, after) = reply.map_err(|refusal| refusal.problem().status)? else {
+                panic!("no events")
+            };
+            assert!(after > before, "no event comes");
+            self.watchers[watcher].1 = after;
+            self.watchers[watcher].2.extend(seen.into_iter().map(|seen| seen.event(URL).unwrap()));
+        }
+        Ok(self.watchers[watcher].2.pop_front().unwrap())
+    }
+
+    fn pass(&mut self, time: Duration) {
+        let limit = self.now.monotonic + time;
+        while self.step(limit) {}
+    }
+
+    fn restart(&mut self) {
+        if let Some(folder) = &self.folder {
+            self.store = Box::new(MemoryStore::default());
+            self.store = Box::new(Database::open(folder.path()).unwrap().space(1));
+        }
+        self.now.monotonic = Duration::ZERO;
+        (self.epoch, self.machine) = load(&*self.store, self.now);
+    }
+}

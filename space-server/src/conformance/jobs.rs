@@ -1,0 +1,333 @@
+//! The job rules: through the plain verbs on every subject, and the exchange on a virtual clock.
+
+use super::direct::Direct;
+use super::model::brute_force;
+use super::{Subject, against_all, ask, on_lease};
+use crate::jobs::{Order, PreparedPage, Upload};
+use crate::machine::{Query, Reply, Request};
+use crate::store::{Key, Table};
+use space_model::id::Id;
+use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};
+use space_model::jsdl::CORE;
+use space_model::limits;
+use space_model::spec::{Axis, JobSpec, Offer, Packer, Range};
+use space_model::wire::{BatchStatus, Finished, Orders, Report};
+use std::time::Duration;
+
+against_all! { the_papers_protocol_works, a_write_forges_nothing, jobs_answer_any_template, watchers_see_each_status }
+
+const NEW: &str = "<Job><Status>NEW</Status></Job>";
+const LEASE: Duration = Duration::from_secs(120);
+
+fn jsdl(application: &str) -> String {
+    format!(
+        "<j:JobDefinition xmlns:j='{CORE}'><!-- mine --><j:JobDescription><j:Application><j:ApplicationName>{application}</j:ApplicationName></j:Application></j:JobDescription></j:JobDefinition>"
+    )
+}
+
+pub fn job(id: &str, application: &str) -> String {
+    format!(
+        "<Job xmlns='{NAMESPACE}'><JobID>{id}</JobID><ServerID/><Status>NEW</Status><JSDL>{}</JSDL><colour xmlns='mine'>red</colour></Job>",
+        jsdl(application)
+    )
+}
+
+fn done(fields: &str) -> String {
+    format!("<Job xmlns='{NAMESPACE}'><Status>DONE</Status>{fields}</Job>")
+}
+
+fn the_papers_protocol_works(space: &mut dyn Subject) {
+    let mine = "<Job><JobID>mine</JobID><Status>DONE</Status></Job>";
+    let client = space.park(ask("take", mine));
+    space.write(&job("mine", "Date"));
+    let taken = space.ok(ask("take", NEW)).tuples.remove(0);
+    assert!(
+        taken.xml.contains("<Status>SUBMITTED</Status>") && taken.xml.contains("<!-- mine -->"),
+        "{}",
+        taken.xml
+    );
+    space.ok(on_lease(
+        "complete",
+        &taken,
+        &done("<ServerID>north</ServerID><ServerJobID>48</ServerJobID><ExitCode>3</ExitCode>"),
+    ));
+    let result = space.finish(client).tuples.remove(0).xml;
+    let expected = "<Job><ServerID>north</ServerID><ServerJobID>48</ServerJobID><Outcome>FAILED</Outcome><Owner>admin</Owner><colour>red</colour></Job>";
+    assert!(
+        brute_force(expected, &result) && result.contains("/v1/spaces/main/jobs/1.1</Address>"),
+        "{result}"
+    );
+    space.restart();
+    assert_eq!((space.count(mine), space.info().jobs), (0, 1));
+    assert_eq!(space.call(ask("write", &job("mine", "Date"))).refused, Some(409));
+}
+
+fn a_write_forges_nothing(space: &mut dyn Subject) {
+    let forged = [
+        "<Owner>other</Owner>",
+        "<ServerID>north</ServerID>",
+        "<Outcome>SUCCEEDED</Outcome>",
+        "<Status>DONE</Status>",
+        "<Owner xmlns='mine'>other</Owner>",
+    ];
+    let documents = forged.map(|field| job("a", "Date").replace("<ServerID/>", field));
+    for document in documents.into_iter().chain(["12", "12.7", "12.1-50", "last"].map(|id| job(id, "Date"))) {
+        assert_eq!(space.call(ask("write", &document)).refused, Some(400), "{document}");
+    }
+    space.write_all([job("a", "Date"), job("b", "Date")]);
+    let taken = space.lease(NEW, "1h");
+    for body in [done("<JobID>b</JobID>"), String::new()] {
+        assert_eq!(space.call(on_lease("complete", &taken, &body)).refused, Some(400), "{body}");
+    }
+    assert_eq!(space.count("<Job><Status>DONE</Status></Job>"), 0);
+}
+
+fn jobs_answer_any_template(space: &mut dyn Subject) {
+    for batch in 0..3 {
+        space.write_all((0..20).map(|n| job(&format!("j{batch}-{n}"), ["Date", "Sleep"][n % 2])));
+    }
+    for n in 0..30 {
+        let taken = space.lease(&format!("<Job><JobID>j{}-{}</JobID></Job>", n % 3, n / 3), "1h");
+        if n % 4 > 0 {
+            space.ok(on_lease(
+                "complete",
+                &taken,
+                &done(&format!("<ServerID>t{}</ServerID><ExitCode>{}</ExitCode>", n % 2, n % 5)),
+            ));
+        }
+    }
+    space.lease("<Job><Status>DONE</Status></Job>", "1h");
+    let all = space.read_all("");
+    let date = "<JSDL><JobDefinition><JobDescription><Application><ApplicationName>Date</ApplicationName></Application></JobDescription></JobDefinition></JSDL>";
+    let fields = [
+        "<Status>NEW</Status>",
+        "<Status s:one-of='DONE|SUBMITTED'/>",
+        "<Status xmlns='other'>NEW</Status>",
+        "<Batch>2</Batch>",
+        "<Batch>02</Batch>",
+        "<Batch s:gt='1'/>",
+        "<JobID>j1-1</JobID>",
+        "<JobID>2.2</JobID>",
+        "<ServerID>t1</ServerID>",
+        "<ServerID>admin</ServerID>",
+        "<Owner>admin</Owner>",
+        "<Outcome>FAILED</Outcome>",
+        "<Outcome s:absent='true'/>",
+        date,
+        "",
+    ];
+    for (position, first) in fields.iter().enumerate() {
+        for second in &fields[position..] {
+            let template = format!("<Job xmlns:s='urn:jobspace:1'>{first}{second}</Job>");
+            let expected: Vec<_> = all.iter().filter(|job| brute_force(&template, job)).cloned().collect();
+            assert_eq!(space.read_all(&template), expected, "{template}");
+        }
+    }
+    let explained = space.ok(ask("count", &format!("<Job><Batch>2</Batch><Status>NEW</Status>{date}</Job>")));
+    assert_eq!(
+        (explained.count, explained.explanation.examined, explained.explanation.indexes),
+        (5, 10, vec!["/Job/Status".into(), "/Job/Batch".into()])
+    );
+}
+
+fn watchers_see_each_status(space: &mut dyn Subject) {
+    let watcher = space.watch("<Job/>", None);
+    space.write(&job("a", "Date"));
+    for (verb, body) in [("release", String::new()), ("complete", done(""))] {
+        let taken = space.lease(NEW, "1h");
+        space.ok(on_lease(verb, &taken, &body));
+    }
+    for status in ["NEW", "SUBMITTED", "NEW", "SUBMITTED", "DONE"] {
+        assert!(space.event(watcher).unwrap().xml.contains(&format!("<Status>{status}<")), "{status}");
+    }
+}
+
+fn sweep(spec: JobSpec, jobs: i64) -> JobSpec {
+    spec.sweep(Axis::range("", Range::new(1, jobs, 1)))
+}
+
+fn upload(spec: JobSpec) -> Upload {
+    let mut packer = Packer::default();
+    packer.push(spec).unwrap();
+    Upload {
+        pages: packer.finish().into_iter().map(|page| PreparedPage::new(page, Vec::new()).unwrap()).collect(),
+        last: true,
+        ..Upload::default()
+    }
+}
+
+/// A taker with two cores, as the server sees it.
+struct Taker(Report);
+
+impl Taker {
+    fn new(name: &str) -> Self {
+        Self(Report { name: name.into(), incarnation: name.into(), ..Report::default() })
+    }
+
+    fn exchange(
+        &mut self,
+        space: &mut Direct,
+        holding: Option<&[&String]>,
+        finished: &[(&String, i32)],
+    ) -> Orders {
+        let mut offer = Offer::default();
+        (offer.resources.cpus, offer.prefetch) = (2, true);
+        self.0.number += 1;
+        let finished = finished.iter().map(|(lease, code)| {
+            let mut result = JobResult::default();
+            result.exit_code = Some(*code);
+            Finished { lease: (*lease).clone(), result }
+        });
+        let report = Report {
+            offer: Some(offer),
+            holding: holding.map(|leases| leases.iter().copied().cloned().collect()),
+            finished: finished.collect(),
+            ..self.0.clone()
+        };
+        let Ok(Reply::Orders(mut reply)) = space.request(Duration::ZERO, Request::Exchange(vec![report]))
+        else {
+            panic!("no orders")
+        };
+        reply.takers.remove(0)
+    }
+}
+
+impl Direct {
+    fn submit(&mut self, upload: Upload) -> Result<BatchStatus, u16> {
+        match self.request(Duration::ZERO, Request::Upload(upload)) {
+            Ok(Reply::Status(status)) => Ok(status),
+            other => Err(other.unwrap_err().problem().status),
+        }
+    }
+
+    fn jobs(&mut self, query: Query) -> Vec<JobInfo> {
+        let Ok(Reply::Jobs(jobs, _)) = self.request(Duration::ZERO, Request::Query(query)) else {
+            panic!("no jobs")
+        };
+        jobs.into_iter().map(|job| job.info).collect()
+    }
+
+    fn job(&mut self, index: u64) -> JobInfo {
+        self.jobs(Query::Job(Id::Job(1, index))).remove(0)
+    }
+}
+
+fn ids(orders: &Orders) -> Vec<&str> {
+    orders.jobs.iter().map(|job| job.id.as_str()).collect()
+}
+
+#[test]
+fn a_lost_reply_strands_nothing_and_spends_no_attempt() {
+    let (space, mut taker) = (&mut Direct::in_memory(), Taker::new("a"));
+    space.submit(upload(sweep(JobSpec::program("x"), 3))).unwrap();
+    assert!(taker.exchange(space, None, &[]).resync);
+    assert_eq!(ids(&taker.exchange(space, Some(&[]), &[])), ["1.1", "1.2"]);
+    assert_eq!(ids(&taker.exchange(space, None, &[])), [""; 0]);
+    let again = taker.exchange(space, Some(&[]), &[]);
+    assert_eq!((ids(&again), again.jobs[0].attempt), (vec!["1.1", "1.2"], 1));
+    taker.0.number -= 2;
+    assert!(taker.exchange(space, Some(&[]), &[]).resync, "a late message must take nothing back");
+    assert_eq!(space.job(1).status, Status::Submitted);
+}
+
+#[test]
+fn a_lapsed_attempt_revives_unless_another_has_followed_it() {
+    let (space, mut first, mut second) = (&mut Direct::in_memory(), Taker::new("a"), Taker::new("b"));
+    space.submit(upload(sweep(JobSpec::program("x"), 2))).unwrap();
+    let old = first.exchange(space, Some(&[]), &[]).jobs;
+    space.restart();
+    space.pass(LEASE - Duration::from_secs(1));
+    assert_eq!(space.job(1).status, Status::Submitted);
+    space.pass(Duration::from_secs(1));
+    let taken = (space as &mut dyn Subject).lease(NEW, "1h");
+    (space as &mut dyn Subject).ok(on_lease("complete", &taken, &done("")));
+
+    let orders = first.exchange(space, Some(&[&old[1].lease]), &[(&old[0].lease, 1)]);
+    assert_eq!((orders.end, orders.jobs.len()), (vec![old[0].lease.clone()], 0));
+    assert_eq!(ids(&second.exchange(space, Some(&[]), &[])), [""; 0]);
+    first.exchange(space, None, &[(&old[1].lease, 0)]);
+    let ends = [1, 2].map(|index| space.job(index)).map(|job| (job.outcome, job.attempts));
+    assert_eq!(ends, [(Some(Outcome::Succeeded), 2), (Some(Outcome::Succeeded), 1)]);
+}
+
+#[test]
+fn a_hundred_million_jobs_are_submitted_and_cancelled_in_a_few_records() {
+    let (space, mut taker) = (&mut Direct::in_memory(), Taker::new("a"));
+    space.submit(upload(sweep(JobSpec::program("x").arg("{}"), limits::JOBS_PER_BATCH as i64))).unwrap();
+    let running = taker.exchange(space, Some(&[]), &[]).jobs;
+    let waiting = (space as &mut dyn Subject)
+        .park(ask("read", "<Job><JobID>1.77777</JobID><Status>DONE</Status></Job>"));
+    assert!(matches!(
+        space.request(Duration::ZERO, Request::Cancel(Id::Batch(1))),
+        Ok(Reply::Changed(limits::JOBS_PER_BATCH))
+    ));
+    assert!(space.finish(waiting).tuples[0].xml.contains("CANCELLED"));
+    assert_eq!(taker.exchange(space, None, &[]).end, [running[0].lease.clone(), running[1].lease.clone()]);
+    assert!(space.store().scan(&Key::new(Table::Epoch), 100).unwrap().len() < 20);
+    space.restart();
+    let last = space.jobs(Query::Results {
+        of: Id::Last,
+        order: Order::Finishing,
+        after: limits::JOBS_PER_BATCH - 1,
+        max: 9,
+    });
+    assert_eq!(
+        (last.len(), last[0].outcome, last[0].values[""].as_str()),
+        (1, Some(Outcome::Cancelled), "100000000")
+    );
+}
+
+#[test]
+fn a_job_that_fits_nobody_blocks_nobody_and_cached_inputs_are_preferred() {
+    let (space, mut taker) = (&mut Direct::in_memory(), Taker::new("a"));
+    let with_input =
+        |digit: &str| upload(sweep(JobSpec::program("x").cpus(2).input("db", digit.repeat(64)), 1));
+    for upload in [
+        upload(sweep(JobSpec::program("x").tag("rare"), 1_000_000)),
+        with_input("a"),
+        with_input("b"),
+        with_input("a"),
+    ] {
+        space.submit(upload).unwrap();
+    }
+    let mut orders = taker.exchange(space, Some(&[]), &[]);
+    for expected in ["2.1", "4.1", "3.1"] {
+        assert_eq!(ids(&orders), [expected]);
+        orders = taker.exchange(space, None, &[(&orders.jobs[0].lease, 0)]);
+    }
+    let Ok(Reply::Status(status)) =
+        space.request(Duration::ZERO, Request::Query(Query::Status(Id::Batch(1))))
+    else {
+        panic!("no status")
+    };
+    assert_eq!(status.blocked.unwrap(), "no taker fits: a lacks the tag rare");
+}
+
+#[test]
+fn an_upload_stays_unseen_resumes_under_its_key_and_is_dropped_if_abandoned() {
+    let space = &mut Direct::in_memory();
+    let lines = |key: &str, tail: &str| {
+        let values = (0..5000).map(|n| format!("value {n}")).chain([tail.into()]);
+        Upload { key: Some(key.into()), ..upload(JobSpec::program("x").sweep(Axis::list("", values))) }
+    };
+    let half = |key| {
+        let mut upload = lines(key, "end");
+        upload.pages.truncate(2);
+        Upload { last: false, ..upload }
+    };
+    assert_eq!([half("k"), half("abandoned")].map(|upload| space.submit(upload).unwrap().batch), [1, 2]);
+    space.restart();
+    assert_eq!(space.info().jobs, 0);
+    for _ in 0..2 {
+        assert_eq!(space.submit(lines("k", "end")).map(|status| (status.batch, status.jobs)), Ok((1, 5001)));
+    }
+    assert_eq!(
+        [lines("k", "other"), Upload { last: true, ..half("k") }].map(|upload| space.submit(upload)),
+        [Err(409), Err(409)]
+    );
+    assert_eq!(space.job(5001).values[""], "end");
+    space.pass(limits::DRAFT_LIFE);
+    let pages = space.store().scan(&Key::new(Table::Page).number(2), 10).unwrap();
+    assert!(pages.is_empty(), "{} pages are left", pages.len());
+    assert_eq!(space.submit(lines("abandoned", "other")).unwrap().batch, 3);
+}
