@@ -13,8 +13,15 @@ const HEADER_ROWS: usize = 30;
 /// A row's first line and its cells.
 type Row = (usize, Vec<String>);
 
-fn rows(text: &str, separator: char, most: usize) -> Result<Vec<Row>, Invalid> {
-    let (mut rows, mut cells, mut rest) = (Vec::new(), Vec::new(), text);
+/// The rows that can be read from the start, for finding the header.
+fn first_rows(text: &str, separator: char) -> Vec<Row> {
+    let mut rows = Vec::new();
+    read_rows(text, separator, HEADER_ROWS, &mut rows).ok();
+    rows
+}
+
+fn read_rows(text: &str, separator: char, most: usize, rows: &mut Vec<Row>) -> Result<(), Invalid> {
+    let (mut cells, mut rest) = (Vec::new(), text);
     let (mut line, mut first_line) = (1, 1);
     let padding = |c: char| c != separator && c != '\n' && c.is_whitespace();
     while rows.len() < most {
@@ -43,7 +50,7 @@ fn rows(text: &str, separator: char, most: usize) -> Result<Vec<Row>, Invalid> {
             None => break,
         }
     }
-    Ok(rows)
+    Ok(())
 }
 
 fn filled(cells: &[String]) -> usize {
@@ -78,7 +85,7 @@ pub fn read(text: &str, used: &dyn Fn(&str) -> bool) -> Result<Axis, Invalid> {
     let mut readings: Vec<_> = candidates
         .iter()
         .filter_map(|(separator, word)| {
-            Some((header(&rows(&text, *separator, HEADER_ROWS).ok()?, used)?, *separator, word))
+            Some((header(&first_rows(&text, *separator), used)?, *separator, word))
         })
         .collect();
     readings.sort_by_key(|((_, score), ..)| std::cmp::Reverse(*score));
@@ -89,15 +96,15 @@ pub fn read(text: &str, used: &dyn Fn(&str) -> bool) -> Result<Axis, Invalid> {
             )
         }
         // One column has no separator, so that "1,5" stays one value.
-        [((position, (_, 1)), separator, _), ..]
-            if rows(&text, separator, position + 1)?[position].1.len() == 1 =>
-        {
+        [((position, (_, 1)), separator, _), ..] if first_rows(&text, separator)[position].1.len() == 1 => {
             (position, '\0')
         }
         [((position, _), separator, _), ..] => (position, separator),
         [] => (0, ','),
     };
-    let mut rows = rows(&text, separator, usize::MAX)?.into_iter().skip(position);
+    let mut rows = Vec::new();
+    read_rows(&text, separator, usize::MAX, &mut rows)?;
+    let mut rows = rows.into_iter().skip(position);
     let Some((header_line, header)) = rows.next() else {
         invalid!("the table is empty; its first row must name the columns")
     };

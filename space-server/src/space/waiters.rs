@@ -112,15 +112,13 @@ impl Waiters {
     fn add_group(&mut self, template: &Arc<Template>) -> GroupId {
         // The least crowded trigger is the one that tells this template from the others.
         let crowd = |triggers: &Vec<Trigger>| {
-            let others = triggers
-                .iter()
-                .filter_map(|trigger| self.by_trigger.get(trigger))
-                .map(BTreeSet::len)
-                .max()
-                .unwrap_or(0);
+            let others = triggers.iter().map(|trigger| self.by_trigger.get(trigger).map_or(0, BTreeSet::len));
             match triggers.first() {
-                Some(Trigger::Exists(_)) => others + 1000,
-                _ => others,
+                // Nearly every document of a kind has the path, so this is the last resort.
+                Some(Trigger::Exists(_)) => others.sum::<usize>() + 1000,
+                // Ranges share their wide blocks, and differ in their narrow ones.
+                Some(Trigger::Block(..)) => others.min().unwrap_or(0),
+                _ => others.sum(),
             }
         };
         let triggers = template

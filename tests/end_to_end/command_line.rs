@@ -1,0 +1,178 @@
+//! The main path through the `space` command.
+
+use crate::world::{REPOSITORY, Ran, World, until};
+use rustix::process::Signal;
+use serde_json::json;
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+
+#[test]
+fn the_readmes_command_runs_a_hundred_jobs_and_leaves_nothing() {
+    let world = World::without_server();
+    let ran = world
+        .space(&["run", "--local", &format!("{REPOSITORY}/examples/date.jsdl"), "--range", "1-100"])
+        .ends(0, "100 jobs: 100 succeeded in");
+    assert_eq!(
+        (ran.stdout.lines().filter(|line| line.contains(':')).count(), ran.stderr.lines().count()),
+        (100, 1)
+    );
+    assert_eq!((world.temporary(), std::fs::read_dir(world.path("")).unwrap().count()), (vec![], 0));
+}
+
+#[test]
+fn separate_processes_share_a_batch() {
+    let world = World::new();
+    assert_eq!(
+        std::fs::metadata(world.data().join("access.toml")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    let _takers = ["north", "south"].map(|name| world.taker(name, &["--cpus", "1"]));
+    let code = format!("{}; echo {{}}; echo e{{#}} >&2; [ {{}} != 17 ]", world.gate("go"));
+    assert_eq!(world.space(&["submit", "--range", "11-30", "--shell", "--", &code]).ok(), "1\n");
+    until("both takers run a job", || {
+        (world.space(&["status", "1", "--json"]).json()[0]["running"] == 2).then_some(())
+    });
+    world.space(&["wait", "last", "--timeout", "50ms"]).ends(4, "timed out");
+    world.write("go", "");
+    world.space(&["wait", "last"]).ends(1, "19 succeeded, 1 failed");
+
+    let status = world.space(&["status", "--json"]).json().remove(0);
+    for (key, count) in [
+        ("batch", 1),
+        ("jobs", 20),
+        ("waiting", 0),
+        ("new", 0),
+        ("submitted", 0),
+        ("running", 0),
+        ("done", 20),
+        ("succeeded", 19),
+        ("failed", 1),
+        ("cancelled", 0),
+        ("skipped", 0),
+    ] {
+        assert_eq!(status[key], count, "{key}");
+    }
+    let failed = world.space(&["jobs", "1", "--failed", "--json"]).json().remove(0);
+    for (key, value) in json!({"id": "1.7", "batch": 1, "status": "DONE", "outcome": "FAILED", "exit_code": 1, "signal": null, "attempts": 1, "owner": "admin"}).as_object().unwrap() {
+        assert_eq!(failed.get(key), Some(value), "{key}");
+    }
+    assert!(
+        ["run_seconds", "cpu_seconds", "peak_memory"].iter().all(|key| failed[key].as_f64().unwrap() > 0.0),
+        "{failed}"
+    );
+    let takers: BTreeSet<String> = world
+        .space(&["jobs", "--json"])
+        .json()
+        .iter()
+        .map(|job| job["taker"].as_str().unwrap().into())
+        .collect();
+    assert_eq!(
+        (takers, world.space(&["takers", "--json"]).json().len()),
+        (["north".into(), "south".into()].into(), 2)
+    );
+    assert_eq!(world.space(&["cat", "1"]).ok(), (11..=30).map(|n| format!("{n}\n")).collect::<String>());
+    assert_eq!(world.sh("echo 1.2-3 | space cat - --stderr --label").ok(), "1.2\te2\n1.3\te3\n");
+    assert!(world.space(&["why", "1"]).ok().contains("1 job failed, from 1.7 (17): exited with code 1"));
+    world.space(&["wait", "1.1-6"]).ok();
+    world.space(&["fetch", "1", "--into", "out"]).ok();
+    assert_eq!([world.read("out/20/stdout"), world.read("out/20/stderr")], ["30\n", "e20\n"]);
+}
+
+#[test]
+fn arguments_arrive_unchanged() {
+    let arguments = ["", "a b", "'\"", "$HOME", "*", "line\nbreak", "<>&", "-n", " padded ", "{}", "\u{1b}é"];
+    let ran = World::without_server()
+        .space(&[&["run", "--local", "--", "printf", "[%s]"], &arguments[..]].concat());
+    assert_eq!(ran.ok(), arguments.map(|argument| format!("[{argument}]")).concat());
+}
+
+#[test]
+fn a_command_file_gives_one_job_for_each_real_line() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    for text in
+        ["\necho a\n\n  \necho {} b\n\n", "echo a\r\n\r\necho {} b\r\n", "\u{feff}echo a\n# note\necho {} b"]
+    {
+        assert_eq!(
+            world.space(&["run", "--commands", &world.write("commands", text)]).ok(),
+            "a\n{} b\n",
+            "{text:?}"
+        );
+    }
+    world.space(&["submit", "--commands", &world.write("commands", "")]).ends(0, "0 jobs");
+    world.space(&["wait", "last"]).ends(0, "0 jobs");
+}
+
+#[test]
+fn one_bad_file_names_itself_and_nothing_is_submitted() {
+    let world = World::new();
+    let good = std::fs::read(format!("{REPOSITORY}/examples/date.jsdl")).unwrap();
+    for name in ["jobs/a.jsdl", "jobs/c.xml"] {
+        world.write(name, &good);
+    }
+    for (bad, words) in [
+        ("<a>\n <b></a>", "b.jsdl: line 2, column 5"),
+        ("<!DOCTYPE a SYSTEM 'x'><a/>", "b.jsdl: line 1, column 1: a DOCTYPE"),
+        ("<a/>", "b.jsdl: there is no JobDefinition"),
+    ] {
+        world.write("jobs/b.jsdl", bad);
+        world.space(&["submit", "jobs"]).ends(2, words);
+    }
+    assert_eq!(world.space(&["status", "--json"]).ok(), "");
+    std::fs::remove_file(world.path("jobs/b.jsdl")).unwrap();
+    assert_eq!(world.space(&["submit", "jobs", "--json"]).json()[0]["jobs"], 2);
+}
+
+#[test]
+fn a_key_returns_the_same_batch_and_refuses_other_jobs() {
+    let world = World::new();
+    let submit = |range| world.space(&["submit", "--key", "k", "--range", range, "--", "true"]);
+    assert_eq!([submit("1-5").ok(), submit("1-5").ok()], ["1\n", "1\n"]);
+    submit("1-6").ends(3, "another key");
+}
+
+#[test]
+fn errors_have_their_exit_statuses_and_name_the_fix() {
+    let mut world = World::without_server();
+    world.space(&["status"]).ends(3, "--local").ends(3, "space-server");
+    let job =
+        world.space(&["submit", "--dry-run", "--json", "--", "/bin/echo", "hello world"]).json().remove(0);
+    assert_eq!(
+        [&job["index"], &job["executable"], &job["application"], &job["arguments"], &job["after"]],
+        [&json!(1), &json!("/bin/echo"), &json!(null), &json!(["hello world"]), &json!([])]
+    );
+    world.space(&["submit", "--time", "30:00", "--", "true"]).ends(2, "1h30m");
+    world.space(&["submit", "--range", "1-100000", "--range", "1-100000", "--", "true"]).ends(2, "limit");
+    world.start_server(&[]);
+    world.space(&["status", "7"]).ends(3, "no batch 7");
+    world.space(&["status", "7.x.1", "0"]).ends(2, "not an ID");
+    world
+        .space(&["status", "--url", &world.access().url, "--token-file", &world.write("token", "wrong\n")])
+        .ends(3, "token");
+    Ran::of(world.command("job-taker").env("SPACE_URL", world.access().url).env("SPACE_TOKEN", "wrong"), b"")
+        .ends(3, "token");
+    world.sh("space-server --listen 127.0.0.1:0").ends(2, "another server is using");
+    world.server = None;
+    world.space(&["status"]).ends(3, "cannot reach");
+}
+
+#[test]
+fn ctrl_c_says_what_becomes_of_the_jobs() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    for (local, name, words) in
+        [(None, "remote", "keep running as batch 1"), (Some("--local"), "local", "stopped")]
+    {
+        let code = format!("echo $$ >{}; {}", world.path(name).display(), world.gate("go"));
+        let mut run = world
+            .spawn(world.command("space").arg("run").args(local).args(["--shell", "--", &code]), "run.log");
+        let pid = world.words(name, 1).remove(0);
+        until("the batch is known to the command", || {
+            (local.is_some() || world.client().info().unwrap().waiters >= 2).then_some(())
+        });
+        run.signal(Signal::INT);
+        assert_eq!(run.exit_code(), Some(130));
+        assert!(world.read("run.log").contains(words), "{}", world.read("run.log"));
+        assert_eq!(crate::world::is_alive(&pid), local.is_none());
+    }
+}

@@ -1,0 +1,86 @@
+//! The examples, as they are shipped.
+
+use crate::world::{REPOSITORY, Ran, World};
+use std::path::Path;
+use std::process::Command;
+
+fn example(world: &World, line: &str) -> Ran {
+    world.sh(&format!("{REPOSITORY}/examples/{line}"))
+}
+
+#[test]
+#[ignore = "needs curl and jq"]
+fn a_client_and_a_taker_need_only_curl_and_jq() {
+    let world = World::new();
+    world.space(&["submit", "--", "printf", "[%s]", "a b", "$(x)'"]).ok();
+    world.space(&["submit", "--shell", "--", "echo oops >&2; exit 3"]).ok();
+    example(&world, "curl-taker.sh 100ms").ok();
+    assert_eq!(
+        [world.space(&["cat", "1"]).ok(), world.space(&["cat", "2", "--stderr"]).ok()],
+        ["[a b][$(x)']", "oops\n"]
+    );
+    assert_eq!(world.space(&["jobs", "2", "--json"]).json()[0]["exit_code"], 3);
+
+    world.write("words", "one two three\n");
+    std::thread::scope(|scope| {
+        let client = scope.spawn(|| example(&world, "curl-client.sh words").ok());
+        world.space(&["tuple", "read", "--wait", "2m", "<Job><Status>NEW</Status></Job>"]).ok();
+        example(&world, "curl-taker.sh 100ms").ok();
+        assert_eq!(client.join().unwrap(), "3 in.txt\n");
+    });
+}
+
+#[test]
+#[ignore = "needs jq"]
+fn a_master_and_workers_count_primes() {
+    assert_eq!(example(&World::new(), "master-workers.sh").ok(), "1229 primes below 10000\n");
+}
+
+#[test]
+fn a_rust_program_submits_a_hundred_thousand_jobs_and_resumes() {
+    let programs = Path::new(env!("CARGO_BIN_EXE_space")).parent().unwrap();
+    let profile = if programs.ends_with("release") { "release" } else { "test" };
+    Ran::of(
+        Command::new(env!("CARGO"))
+            .args(["build", "--example", "submit_many", "--profile", profile])
+            .current_dir(REPOSITORY),
+        b"",
+    )
+    .ok();
+    let world = World::new();
+    let program = programs.join("examples/submit_many");
+    let first_run = world.spawn(&mut world.command(&program), "first.log");
+    assert_eq!(world.words("first.log", 5).join(" "), "batch 1 has 100000 jobs");
+    drop(first_run);
+    // Running them all would take minutes and show nothing more.
+    world.space(&["cancel", "1.13-100000"]).ok();
+    world.write("factors.cursor", "1 99988");
+    let _taker = world.taker("t", &[]);
+    let output = Ran::of(&mut world.command(&program), b"").ok();
+    assert!(output.lines().count() == 12 && output.contains("12: 2 2 3\n"), "{output}");
+    assert_eq!(
+        (Ran::of(&mut world.command(&program), b"").ok().as_str(), world.client().info().unwrap().jobs),
+        ("", 100_000)
+    );
+}
+
+#[test]
+#[ignore = "needs autodock-vina"]
+fn a_vina_screen_docks_each_ligand_as_vina_alone_does() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    assert_eq!(example(&world, "vina-screen.sh").ok().matches("VINA RESULT").count(), 3);
+    world.sh("vina --config box.txt --ligand ligands/b.pdbqt --out alone --cpu 1 --seed 1 --max_evals 2000 && cmp alone docked/b/b-docked.pdbqt").ok();
+}
+
+#[test]
+#[ignore = "needs ncbi-blast+ and emboss-test"]
+fn blast_split_over_two_takers_is_identical_to_the_unsplit_run() {
+    let world = World::new();
+    let _takers = ["a", "b"].map(|name| world.taker(name, &["--cpus", "1"]));
+    let merged = example(&world, "blast-split.sh").ok();
+    let globins = "/usr/share/EMBOSS/test/data/hmm/globins630.fa";
+    let unsplit = world.sh(&format!("makeblastdb -in {globins} -dbtype prot -out db >&2 && blastp -query {globins} -db db -outfmt 6 -evalue 1e-50")).ok();
+    assert!(merged == unsplit && merged.lines().count() > 630);
+    assert!(world.client().takers().unwrap().iter().all(|taker| taker.done > 1));
+}

@@ -1,0 +1,186 @@
+//! Files in and out.
+
+use crate::relay::Relay;
+use crate::world::{World, noise, until};
+use space_client::JobSpec;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::Ordering::SeqCst;
+
+const MEGABYTE: u64 = 1 << 20;
+
+#[test]
+fn modes_and_folders_survive_and_only_new_files_come_back() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.write("job.sh", "#!/bin/sh\nset -e; tool/bin/x; ls -d tool/empty; cat a.dat renamed; echo B >b.dat; mkdir -p out/deep out/empty; cp tool/bin/x out/deep; echo $SET");
+    world.sh("mkdir -p tool/bin tool/empty; printf '#!/bin/sh\\necho tool\\n' >tool/bin/x; chmod 750 tool/bin/x; echo a >a.dat; echo b >b.dat").ok();
+    let run = "space run --input tool --input '*.dat' --input \"$PWD/a.dat=renamed\" --setup 'export SET=set' --into saved -- ./job.sh";
+    assert_eq!(world.sh(run).ok(), "tool\ntool/empty\na\na\nset\n");
+    assert_eq!(
+        world.sh("cd saved/1; find . -type f -o -empty | sort").ok(),
+        "./b.dat\n./out/deep/x\n./out/empty\n./stderr\n./stdout\n"
+    );
+    assert_eq!(
+        std::fs::metadata(world.path("saved/1/out/deep/x")).unwrap().permissions().mode() & 0o777,
+        0o750
+    );
+
+    world.write("saved/1/b.dat", "X\n");
+    assert_eq!(world.space(&["fetch", "1", "--into", "saved", "--json"]).json()[0]["written"], 1);
+    assert_eq!(world.read("saved/1/b.dat"), "B\n");
+    world.sh("space run --setup false -- true").ends(1, "a setup line failed");
+    world.sh("space submit --input nothing -- true").ends(2, "the input nothing");
+}
+
+#[test]
+fn a_missing_output_fails_its_job_by_name_and_folders_can_be_kept() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--keep-failed", "--work", "work"]);
+    world
+        .sh("space run --output '*.log' --output result.txt --shell -- 'touch a.log scratch'")
+        .ends(1, "result.txt is missing");
+    world.sh("space run --output d --shell -- 'mkdir d; touch d/f scratch; chmod 500 d'").ok();
+    assert!(world.path("results-1/1/a.log").exists() && world.path("results-2/1/d/f").exists());
+    assert_eq!(
+        world.sh("find work -type f | sed 's|-[0-9a-f]*/|/|' | sort").ok(),
+        "work/failed/1.1/a.log\nwork/failed/1.1/scratch\n"
+    );
+}
+
+#[test]
+fn no_name_or_link_leads_outside() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let secret = world.write("private/secret", "s");
+    world.sh(&format!("space submit --input {secret}=../x -- true")).ends(2, "stays inside");
+    world.sh(&format!("space run --param n=../x --input {secret}={{n}} -- true")).ends(1, "stays inside");
+    let links = format!(
+        "ln -s {secret} file; ln -s {} folder; echo x >real; ln -s real inner",
+        world.path("private").display()
+    );
+    world.space(&["run", "--into", "all", "--shell", "--", &links]).ok();
+    assert_eq!(world.sh("ls all/1").ok(), "inner\nreal\nstderr\nstdout\n");
+    for output in ["file", "folder", "folder/secret"] {
+        world.space(&["run", "--output", output, "--shell", "--", &links]).ends(1, "leads outside");
+    }
+    world.sh("space run --param n=.. --into up --as {n} -- true").ends(2, "stays inside");
+    world.sh("mkdir linked; ln -s ../private linked/1; space fetch 2 --into linked").ends(2, "is a link");
+    assert_eq!(world.sh("ls private").ok(), "secret\n");
+}
+
+#[test]
+fn a_shared_input_moves_once_and_cannot_be_spoilt() {
+    let world = World::new();
+    let (to_taker, to_client) = (Relay::to(&world), Relay::to(&world));
+    let _taker = world.taker("t", &["--cpus", "4", "--access", &to_taker.access]);
+    let original = world.write("db", noise(1, 4 << 20));
+    for _ in 0..2 {
+        let code = format!("cmp db {original} && echo spoilt >>db && rm db");
+        world
+            .space(&[
+                "run",
+                "--access",
+                &to_client.access,
+                "--range",
+                "1-10",
+                "--input",
+                "db",
+                "--shell",
+                "--",
+                &code,
+            ])
+            .ok();
+    }
+    assert_eq!(
+        [to_client.up.bytes.load(SeqCst) / MEGABYTE, to_taker.down.bytes.load(SeqCst) / MEGABYTE],
+        [4, 4]
+    );
+}
+
+#[test]
+fn the_cache_is_bounded() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--cpus", "1", "--config", &world.write("site", "cache = '250K'")]);
+    (0..10).for_each(|seed| drop(world.write(&format!("in/{seed}"), noise(seed, 100 << 10))));
+    world.space(&["run", "--each-file", "in", "--", "test", "-s", "{}"]).ok();
+    assert_eq!(world.temporary().iter().filter(|path| path.is_file()).count(), 2);
+}
+
+#[test]
+fn broken_transfers_resume() {
+    let world = World::new();
+    let relays = [Relay::to(&world), Relay::to(&world)];
+    let _taker = world.taker("t", &["--access", &relays[0].access]);
+    let flows = || relays.iter().flat_map(|relay| [&relay.up, &relay.down]);
+    flows().for_each(|flow| flow.break_at.store(48 * MEGABYTE, SeqCst));
+    world.write("in", noise(2, 64 << 20));
+    world.sh(&format!("space run --access {} --input in --into out --shell -- 'cat in in | head -c -1 | tail -c 64M >copy'", relays[1].access)).ok();
+    world.sh("cat in in | head -c -1 | tail -c 64M | cmp - out/1/copy").ok();
+    // Starting again would make 112. What sockets held when the connection broke is sent twice.
+    let sent: Vec<u64> = flows().map(|flow| flow.bytes.load(SeqCst) / MEGABYTE).collect();
+    assert!(sent.iter().all(|megabytes| (64..100).contains(megabytes)), "{sent:?}");
+}
+
+#[test]
+fn damage_is_found_by_its_hash() {
+    let world = World::new();
+    let (_taker, client) = (world.taker("t", &[]), world.client());
+    let hash = client.put_bytes(noise(3, 50_000)).unwrap().hash;
+    std::fs::write(world.data().join(format!("files/1/{}/{hash}", &hash[..2])), noise(4, 50_000)).unwrap();
+    client.submit([JobSpec::program("true").input("x", &hash)]).unwrap();
+    world.space(&["wait", "1"]).ends(1, "1 failed");
+    assert!(world.space(&["why", "1"]).ok().contains("do not match its hash"));
+    assert_eq!(
+        client.submit([JobSpec::program("true").input("x", "0".repeat(64))]).unwrap_err().status(),
+        Some(400)
+    );
+}
+
+#[test]
+fn results_and_named_data_become_inputs_on_the_server() {
+    let world = World::new();
+    let (_taker, relay) = (world.taker("t", &[]), Relay::to(&world));
+    world.sh("space wait $(space submit --range 1-3 --shell -- 'echo {}; mkdir d; seq 500000 >d/big')").ok();
+    let merge = "--input job:1/stdout=parts --input job:1.2/d --input job:1.3/stdout=last --shell -- 'cat parts/*/stdout last; wc -l <d/big'";
+    assert_eq!(
+        world.sh(&format!("space run --access {} {merge}", relay.access)).ok(),
+        "1\n2\n3\n3\n500000\n"
+    );
+    assert!(relay.up.bytes.load(SeqCst) + relay.down.bytes.load(SeqCst) < MEGABYTE);
+
+    world.write("set/sub/a", "a\n");
+    world.sh("space data put set set && space data put big job:1.1/d/big").ok();
+    assert_eq!(
+        world.sh("space run --input data:set --input data:big=b --shell -- 'cat set/sub/a; tail -1 b'").ok(),
+        "a\n500000\n"
+    );
+    assert_eq!(
+        world.sh("space data get set copy && cat copy/sub/a && space data get big - | wc -l").ok(),
+        "a\n500000\n"
+    );
+    world.sh("space data rm set && space submit --input data:set -- true").ends(3, "no data is named");
+    assert_eq!(world.space(&["data", "list", "--json"]).json().len(), 1);
+}
+
+#[test]
+fn follow_shows_a_running_jobs_output_once() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world
+        .space(&[
+            "submit",
+            "--range",
+            "1-2",
+            "--shell",
+            "--",
+            &format!("echo early{{}}; {}; seq 3000", world.gate("go")),
+        ])
+        .ok();
+    let seen = std::fs::File::create(world.path("seen")).unwrap();
+    let mut follow =
+        world.spawn(world.command("space").args(["cat", "1", "--follow"]).stdout(seen), "follow.log");
+    until("the first line shows", || (world.read("seen") == "early1\n").then_some(()));
+    world.write("go", "");
+    assert_eq!(follow.exit_code(), Some(0));
+    assert_eq!(world.read("seen"), world.space(&["cat", "1"]).ok());
+}

@@ -1,0 +1,330 @@
+//! Real replies of every route, against the OpenAPI document and the XML schemas.
+
+use crate::world::{REPOSITORY, World};
+use reqwest::blocking::{Client, RequestBuilder};
+use reqwest::header::HeaderMap;
+use serde_json::{Value, json};
+use space_model::limits;
+use std::collections::BTreeSet;
+
+const SPACE: &str = "/v1/spaces/{space}";
+
+/// Makes requests, and checks each reply against the OpenAPI document.
+struct Tour {
+    world: World,
+    http: Client,
+    document: Value,
+    compiler: boon::Compiler,
+    schemas: boon::Schemas,
+    accept: &'static str,
+    visited: BTreeSet<(String, String)>,
+    xml_replies: Vec<String>,
+}
+
+struct Reply {
+    headers: HeaderMap,
+    text: String,
+}
+
+impl Tour {
+    fn new(accept: &'static str) -> Self {
+        let (document, mut compiler) = (space_server::openapi(), boon::Compiler::new());
+        compiler.add_resource("urn:openapi", document.clone()).unwrap();
+        let http = Client::builder().no_proxy().tls_built_in_root_certs(false).build().unwrap();
+        Self {
+            world: World::new(),
+            http,
+            document,
+            compiler,
+            schemas: boon::Schemas::new(),
+            accept,
+            visited: BTreeSet::new(),
+            xml_replies: Vec::new(),
+        }
+    }
+
+    fn request(&self, method: &str, path: &str) -> RequestBuilder {
+        let url = format!("{}{}", self.world.access().url, path.replacen('~', "/v1/spaces/main", 1));
+        self.http.request(method.parse().unwrap(), url).header("accept", self.accept)
+    }
+
+    fn validate(&mut self, content: &Value, text: &str) {
+        let location = format!("urn:openapi{}", content["schema"]["$ref"].as_str().unwrap());
+        let schema = self.compiler.compile(&location, &mut self.schemas).unwrap();
+        self.schemas
+            .validate(&serde_json::from_str(text).unwrap(), schema)
+            .unwrap_or_else(|error| panic!("{text}: {error:#}"));
+    }
+
+    /// `route` is a method and a path, with the values of its parameters in braces.
+    fn call(&mut self, route: &str, body: &str, status: u16) -> Reply {
+        let (method, path) = route.split_once(' ').unwrap();
+        let wanted: Vec<String> =
+            path.split('?').next().unwrap().replacen('~', SPACE, 1).split('/').map(String::from).collect();
+        let same = |part: &str, wanted: &String| {
+            if wanted.starts_with('{') { part.starts_with('{') } else { part == wanted }
+        };
+        let mut templates = self.document["paths"].as_object().unwrap().keys();
+        let template = templates
+            .find(|template| {
+                template.split('/').count() == wanted.len()
+                    && template.split('/').zip(&wanted).all(|(part, wanted)| same(part, wanted))
+            })
+            .unwrap()
+            .clone();
+        let operation = self.document["paths"][&template][method.to_lowercase()].clone();
+        self.visited.insert((template, method.to_lowercase()));
+
+        let is_json = body.starts_with('{');
+        if is_json && status < 400 {
+            self.validate(&operation["requestBody"]["content"]["application/json"], body);
+        }
+        let request =
+            self.request(method, &path.replace(['{', '}'], "")).bearer_auth(self.world.access().token);
+        let response = request
+            .header(
+                "content-type",
+                if is_json { "application/json" } else { "application/x-www-form-urlencoded" },
+            )
+            .body(body.to_owned())
+            .send()
+            .unwrap();
+        let (actual, headers) = (response.status().as_u16(), response.headers().clone());
+        let kind = headers
+            .get("content-type")
+            .map(|kind| kind.to_str().unwrap().split(';').next().unwrap().to_owned());
+        let text = if kind.as_deref() == Some("text/event-stream") {
+            String::new()
+        } else {
+            response.text().unwrap()
+        };
+        assert_eq!(actual, status, "{route}: {text}");
+        let described =
+            &operation["responses"][if status < 400 { status.to_string() } else { "default".into() }];
+        assert!(
+            described.is_object() && kind.as_ref().is_none_or(|kind| described["content"][kind].is_object()),
+            "{route}: {kind:?} is not described"
+        );
+        match kind {
+            Some(kind) if kind.ends_with("json") => self.validate(&described["content"][kind], &text),
+            Some(kind) if kind.ends_with("xml") && !text.starts_with("<mine") => {
+                self.xml_replies.push(text.clone())
+            }
+            _ => {}
+        }
+        Reply { headers, text }
+    }
+
+    fn lease(&mut self, template: &str) -> String {
+        format!(
+            "~/leases/{{{}}}",
+            self.call("POST ~/take?lease=1h", template, 200).headers["lease"].to_str().unwrap()
+        )
+    }
+
+    fn tuples(&mut self) {
+        self.call("GET /healthz", "", 200);
+        self.call("GET /openapi.json", "", 200);
+        self.call("PUT /v1/spaces/{other}", "", 201);
+        self.call("DELETE /v1/spaces/{other}", "", 204);
+        self.call("PUT ~", "<Space><Partition path='/mine'/><Index path='/mine/@id'/></Space>", 200);
+        self.call(
+            "POST ~/write?ttl=1h&priority=2",
+            "<Tuples xmlns='urn:jobspace:1'><mine xmlns=''>a</mine><mine xmlns='u'/></Tuples>",
+            201,
+        );
+        assert_eq!(self.call("POST ~/read", "", 200).headers["tuple-id"], "1p2");
+        self.call("POST ~/read?max=5&explain", "<mine/>", 200);
+        self.call("POST ~/read?wait=10ms", "<none/>", 204);
+        assert_eq!(self.call("POST ~/count", "", 200).text, "2\n");
+        self.call("POST ~/watch?after=0", "", 200);
+        for route in ["GET ~", "GET /v1/spaces"] {
+            self.call(route, "", 200);
+        }
+        let lease = self.lease("<mine/>");
+        self.call(&format!("POST {lease}/renew?for=2h"), "", 204);
+        self.call(&format!("POST {lease}/release"), "", 204);
+        self.call(&format!("POST {lease}/complete"), "", 409);
+    }
+
+    fn files(&mut self) -> String {
+        self.call("PUT ~/uploads/{u}", "one ", 200);
+        assert!(self.call("GET ~/uploads/{u}", "", 200).text.contains('4'));
+        self.call("POST ~/files?upload=u&offset=9", "two", 409);
+        let stored = self.call("POST ~/files?upload=u&offset=4", "two", 201).text;
+        let hash =
+            stored.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64).unwrap().to_owned();
+        assert_eq!(self.call(&format!("GET ~/files/{{{hash}}}"), "", 200).text, "one two");
+        self.call("POST ~/missing-files", &json!({ "hashes": [hash] }).to_string(), 200);
+        self.call("PUT ~/data/{d}", &json!({ "source": hash, "size": 7 }).to_string(), 204);
+        for route in ["GET ~/data", "GET ~/data/{d}"] {
+            self.call(route, "", 200);
+        }
+        self.call("DELETE ~/data/{d}", "", 204);
+        hash
+    }
+
+    fn jobs(&mut self, hash: &str) {
+        let date = space_model::xml::Document::read(
+            &std::fs::read(format!("{REPOSITORY}/examples/date.jsdl")).unwrap(),
+        )
+        .unwrap();
+        self.call(
+            "POST ~/batches?key=k",
+            &json!({ "command": ["wc", "in.txt"], "inputs": { "in.txt": hash }, "outputs": ["*.log"] })
+                .to_string(),
+            201,
+        );
+        self.call(
+            "POST ~/batches",
+            &format!("<Batch xmlns='urn:jobspace:1' name='n'>{0}{0}</Batch>", date.text()),
+            201,
+        );
+        self.call("POST ~/batches", date.text(), 201);
+        self.call("POST ~/parts", r#"{"pages": [{"jobs": [{"executable": "x"}]}]}"#, 202);
+        self.call("DELETE ~/parts/{4}", "", 204);
+        for route in ["GET ~/batches/{1}?wait=10ms", "GET ~/jobs/{1.1}?wait=10ms"] {
+            self.call(route, "", 202);
+        }
+        self.call("GET ~/batches/{2}/why", "", 200);
+
+        let lease = self.lease("<Job><Status>NEW</Status></Job>");
+        for name in ["stdout", "stderr", "files/{a.log}"] {
+            self.call(&format!("PUT {lease}/{name}"), &"0123456789".repeat(name.len() * 100), 204);
+        }
+        self.call(&format!("POST {lease}/complete"), r#"{"exit_code":0}"#, 200);
+        for route in ["GET ~/jobs/{1.1}/stdout", "GET ~/jobs/{1.1}/stderr", "GET ~/jobs/{1.1}/files/{a.log}"]
+        {
+            self.call(route, "", 200);
+        }
+        for path in ["~/jobs/1.1/stdout", "~/jobs/1.1/files/a.log"] {
+            let response = self
+                .request("GET", path)
+                .bearer_auth(self.world.access().token)
+                .header("range", "bytes=12-14")
+                .send()
+                .unwrap();
+            assert_eq!((response.status().as_u16(), response.text().unwrap().as_str()), (206, "234"));
+        }
+        let report = json!({ "name": "t", "incarnation": "i", "number": 1, "holding": [], "offer": { "resources": { "cpus": 1 }, "applications": { "Date": null }, "tags": ["a"] } });
+        assert!(
+            self.call("POST ~/exchange", &json!({ "takers": [report] }).to_string(), 200)
+                .text
+                .contains("\"2.1\"")
+        );
+        let routes = [
+            "GET ~/takers",
+            "POST ~/jobs/{2.1}/cancel",
+            "POST ~/batches/{3}/cancel",
+            "GET ~/batches?max=2",
+            "GET ~/batches/{last}",
+            "GET ~/jobs?max=3",
+        ];
+        for route in routes {
+            self.call(route, "", 200);
+        }
+        for route in [
+            "GET ~/jobs/{1.1}?data=true",
+            "GET ~/batches/{1}/results",
+            "POST ~/batches/{1}/source",
+            "POST ~/read?max=9",
+        ] {
+            self.call(route, "", 200);
+        }
+    }
+
+    fn everything(accept: &'static str) -> Self {
+        let mut tour = Self::new(accept);
+        tour.tuples();
+        let hash = tour.files();
+        tour.jobs(&hash);
+        tour
+    }
+}
+
+fn operations(document: &Value) -> BTreeSet<(String, String)> {
+    let paths = document["paths"].as_object().unwrap().iter();
+    paths
+        .flat_map(|(path, methods)| {
+            methods.as_object().unwrap().keys().map(|method| (path.clone(), method.clone()))
+        })
+        .collect()
+}
+
+#[test]
+fn every_route_answers_as_the_openapi_document_says() {
+    for accept in ["application/json", "*/*"] {
+        let tour = Tour::everything(accept);
+        assert_eq!(tour.visited, operations(&tour.document));
+    }
+}
+
+#[test]
+fn the_published_openapi_document_is_current() {
+    let (path, current) =
+        (format!("{REPOSITORY}/schemas/openapi.json"), format!("{:#}\n", space_server::openapi()));
+    if std::env::var_os("UPDATE_SCHEMAS").is_some() {
+        std::fs::write(&path, &current).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == current, "run UPDATE_SCHEMAS=1 cargo test");
+}
+
+#[test]
+#[ignore = "needs xmllint"]
+fn xml_replies_are_valid() {
+    let tour = Tour::everything("*/*");
+    assert!(tour.xml_replies.len() > 20);
+    for (number, reply) in tour.xml_replies.iter().enumerate() {
+        tour.world.write(&format!("replies/{number}"), reply);
+    }
+    tour.world
+        .sh(&format!("xmllint --nonet --noout --schema {REPOSITORY}/schemas/jobspace.xsd replies/*"))
+        .ok();
+}
+
+#[test]
+fn only_the_public_routes_answer_without_the_token() {
+    let tour = Tour::new("*/*");
+    for (path, method) in operations(&tour.document) {
+        let status = tour
+            .request(&method.to_uppercase(), &path.replace("{space}", "main"))
+            .bearer_auth("wrong")
+            .send()
+            .unwrap()
+            .status();
+        assert_eq!(status, if path.starts_with("/v1") { 401 } else { 200 }, "{method} {path}");
+    }
+}
+
+#[test]
+fn bad_requests_are_refused_by_name() {
+    let mut tour = Tour::new("*/*");
+    let many = |count| format!("<Tuples xmlns='urn:jobspace:1'>{}</Tuples>", "<a/>".repeat(count));
+    let hints = (0..=limits::HINTS).map(|n| format!("<Index path='/a{n}'/>")).collect::<String>();
+    let cases = [
+        ("POST ~/write", "<a>\n<b></a>".into(), 400, "line 2, column 4"),
+        (
+            "POST ~/write",
+            "<!DOCTYPE a [<!ENTITY e SYSTEM 'file:///etc/passwd'>]><a>&e;</a>".into(),
+            400,
+            "DOCTYPE",
+        ),
+        ("POST ~/write", "<a>".repeat(100_000), 400, "depth limit"),
+        ("POST ~/write", many(limits::TUPLES_PER_WRITE + 1), 400, "limit of 10000"),
+        ("POST ~/write?priority=1001", "<a/>".into(), 400, "priority"),
+        ("POST ~/read", format!("<a>{}</a>", "<b/>".repeat(limits::TEMPLATE_PARTS)), 400, "limit is 256"),
+        ("POST ~/read", " ".repeat(limits::TEMPLATE_BYTES + 1), 413, "limit of 64K"),
+        ("POST ~/read?wait=30", String::new(), 400, "unit"),
+        ("POST ~/read?wiat=1s", String::new(), 400, "wiat"),
+        ("PUT ~", format!("<Space>{hints}</Space>"), 400, "16 hints"),
+        ("POST ~/batches", r#"{"comand": ["x"]}"#.into(), 400, "comand"),
+        ("POST ~/batches", r#"{"command": ["x"], "outputs": ["../x"]}"#.into(), 400, "inside"),
+        ("POST /v1/spaces/{none}/write", "<a/>".into(), 404, "no space"),
+    ];
+    for (route, body, status, words) in cases {
+        let reply = tour.call(route, &body, status);
+        assert!(reply.text.contains(words), "{route}: {}", reply.text);
+    }
+    tour.call("POST ~/write", &many(limits::TUPLES_PER_WRITE), 201);
+    assert_eq!(tour.call("POST ~/count", "", 200).text, "10000\n");
+}

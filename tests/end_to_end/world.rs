@@ -1,0 +1,299 @@
+//! A folder with a server, takers and the `space` command. The benchmarks use it too.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use space_client::Access;
+use space_client::blocking::Client;
+use space_model::wire::AccessFile;
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Returns as soon as `probe` finds something. For states that no request can wait for.
+#[track_caller]
+pub fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A loopback address that nothing else uses, so its port stays free across a restart.
+pub fn own_address() -> SocketAddr {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    let (process, number) = (std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
+    let address = std::net::Ipv4Addr::new(
+        127,
+        1 + (process % 250) as u8,
+        (number / 250) as u8,
+        1 + (number % 250) as u8,
+    );
+    TcpListener::bind((address, 0)).unwrap().local_addr().unwrap()
+}
+
+pub fn is_alive(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// A process that is killed when this is dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        until("a process exits", || self.0.try_wait().unwrap()).code()
+    }
+
+    /// Bytes under a key such as `VmHWM`, while the process lives.
+    pub fn memory(&self, key: &str) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).ok()?;
+        let kilobytes = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+        Some(kilobytes.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    }
+
+    /// Waits for its success, and returns the most memory that it was seen to have used.
+    pub fn peak_memory(mut self) -> u64 {
+        let mut peak = 0;
+        let status = until("a process exits", || {
+            peak = peak.max(self.memory("VmHWM").unwrap_or(0));
+            self.0.try_wait().unwrap()
+        });
+        assert!(status.success(), "{status}");
+        peak
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}
+
+/// What a command that has ended left.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command, stdin: &[u8]) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(stdin).ok();
+        let output = child.wait_with_output().unwrap();
+        Self {
+            code: output.status.code(),
+            stdout: String::from_utf8_lossy(&output.stdout).into(),
+            stderr: String::from_utf8_lossy(&output.stderr).into(),
+        }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    /// Asserts the exit status, and that standard error has these words.
+    #[track_caller]
+    pub fn ends(self, code: i32, words: &str) -> Self {
+        assert!(
+            self.code == Some(code) && self.stderr.contains(words),
+            "expected {code} and {words:?}: {self:?}"
+        );
+        self
+    }
+
+    pub fn json(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+pub struct World {
+    pub server: Option<Process>,
+    pub address: SocketAddr,
+    folder: tempfile::TempDir,
+}
+
+impl World {
+    pub fn without_server() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["here", "tmp"] {
+            fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        Self { server: None, address: own_address(), folder }
+    }
+
+    pub fn new() -> Self {
+        Self::with_server(&[])
+    }
+
+    pub fn with_server(options: &[&str]) -> Self {
+        let mut world = Self::without_server();
+        world.start_server(options);
+        world
+    }
+
+    /// A path in the folder where commands run.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join("here").join(name)
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("jobspace")
+    }
+
+    /// What takers and `--local` have in the temporary folder.
+    pub fn temporary(&self) -> Vec<PathBuf> {
+        walkdir::WalkDir::new(self.folder.path().join("tmp"))
+            .min_depth(1)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.into_path())
+            .collect()
+    }
+
+    /// Returns the file's absolute path.
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path.to_str().unwrap().into()
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// A command that finds our programs on PATH, and the server by the default data folder.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let programs = Path::new(env!("CARGO_BIN_EXE_space")).parent().unwrap();
+        let mut command = Command::new(program.as_ref());
+        command
+            .env_clear()
+            .env("PATH", format!("{}:/usr/bin:/bin:/usr/sbin", programs.display()))
+            .current_dir(self.path(""));
+        command
+            .env("XDG_DATA_HOME", self.folder.path())
+            .env("TMPDIR", self.folder.path().join("tmp"))
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// Starts a command whose standard error goes to the file `log`.
+    pub fn spawn(&self, command: &mut Command, log: &str) -> Process {
+        Process(
+            command
+                .stderr(File::options().create(true).append(true).open(self.path(log)).unwrap())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    /// Kills the server, if one runs, and starts one on the same data and address.
+    pub fn start_server(&mut self, options: &[&str]) {
+        self.start_server_as(self.command("space-server").args(options));
+    }
+
+    pub fn start_server_as(&mut self, command: &mut Command) {
+        self.server = None;
+        let starts = self.read("server.log").matches("listening").count();
+        let mut server = self.spawn(command.args(["--listen", &self.address.to_string()]), "server.log");
+        until("the server listens", || {
+            assert!(server.0.try_wait().unwrap().is_none(), "{}", self.read("server.log"));
+            (self.read("server.log").matches("listening").count() > starts).then_some(())
+        });
+        self.server = Some(server);
+    }
+
+    pub fn access(&self) -> AccessFile {
+        toml::from_str(&fs::read_to_string(self.data().join("access.toml")).unwrap()).unwrap()
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(Access::from_file(self.data().join("access.toml")).unwrap()).unwrap()
+    }
+
+    /// Starts a taker, and returns once it has joined. Its log is `NAME.log`.
+    pub fn taker(&self, name: &str, options: &[&str]) -> Process {
+        self.taker_as(name, self.command("job-taker").args(options))
+    }
+
+    pub fn taker_as(&self, name: &str, command: &mut Command) -> Process {
+        let log = format!("{name}.log");
+        let mut taker = self.spawn(command.args(["--name", name]), &log);
+        until("a taker joins", || {
+            assert!(taker.0.try_wait().unwrap().is_none(), "{}", self.read(&log));
+            self.read(&log).contains("connected").then_some(())
+        });
+        taker
+    }
+
+    pub fn space(&self, arguments: &[&str]) -> Ran {
+        Ran::of(self.command("space").args(arguments), b"")
+    }
+
+    /// Runs a line of shell, which keeps the quoting of long command lines readable.
+    pub fn sh(&self, line: &str) -> Ran {
+        Ran::of(self.command("sh").args(["-c", line]), b"")
+    }
+
+    /// The words of a file, once it has this many.
+    pub fn words(&self, name: &str, count: usize) -> Vec<String> {
+        let words = || self.read(name).split_whitespace().map(String::from).collect::<Vec<_>>();
+        until(&format!("{name} has {count} words"), || Some(words()).filter(|words| words.len() >= count))
+    }
+
+    /// Shell code that waits until the test has written the file `name`.
+    pub fn gate(&self, name: &str) -> String {
+        format!("until [ -e {} ]; do sleep 0.02; done", self.path(name).display())
+    }
+
+    /// Serves the folder `web` with GET and PUT, and returns its URL.
+    pub fn nginx(&self) -> (Process, String) {
+        let (address, here) = (own_address(), self.path(""));
+        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path nginx;"))
+            .concat();
+        let server = format!(
+            "listen {address}; root web; dav_methods PUT; create_full_put_path on; client_max_body_size 0; location /away {{ return 302 http://localhost:1/; }}"
+        );
+        let settings = format!(
+            "daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}} http {{ access_log off; sendfile on; {temporary} server {{ {server} }} }}"
+        );
+        let nginx = self.spawn(
+            self.command("nginx").arg("-p").arg(here).args([
+                "-e",
+                "stderr",
+                "-c",
+                &self.write("nginx.conf", settings),
+            ]),
+            "nginx.log",
+        );
+        until("nginx listens", || std::net::TcpStream::connect(address).ok());
+        (nginx, format!("http://{address}"))
+    }
+}
+
+/// Bytes that neither compress nor repeat.
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
