@@ -7,11 +7,12 @@ set -eu
 . "$(dirname "$0")/common.sh"
 
 patience=${1:-1m}
+template='<Job xmlns="http://www.unicore.eu/unicore6/spaces/job"><Status>NEW</Status></Job>'
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 while :; do
-    call "take?wait=$patience&lease=1m&taker=curl" -d '<Job><Status>NEW</Status></Job>' >"$work/job.json"
+    call "take?wait=$patience&lease=1m&taker=curl" -d "$template" >"$work/job.json"
     [ -s "$work/job.json" ] || break
     lease=leases/$(jq -r .lease "$work/job.json")
     rm -rf "$work/job" && mkdir "$work/job"

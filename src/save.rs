@@ -86,12 +86,19 @@ impl Folder {
     }
 }
 
+/// Reads `--as`, so that a pattern which can never work is refused before anything runs.
+pub fn pattern(text: &str) -> Result<String, space_model::Invalid> {
+    check_inside(text).map(|()| text.into())
+}
+
 /// Saves jobs' results under names made from a pattern.
 pub struct Saver {
     pub folder: Folder,
     pattern: String,
     /// Under a user's pattern, which job each name went to.
     taken: Option<HashMap<String, String>>,
+    /// Why the first file that got no name from the pattern did not.
+    misnamed: Option<String>,
 }
 
 impl Saver {
@@ -104,7 +111,17 @@ impl Saver {
         } else {
             format!("{}/{{file}}", pattern.trim_end_matches('/'))
         };
-        Self { folder: Folder::new(root), pattern, taken }
+        Self { folder: Folder::new(root), pattern, taken, misnamed: None }
+    }
+
+    /// A name that the pattern cannot give is no reason to lose the file, so this comes last.
+    pub fn verdict(&self) -> Result {
+        match &self.misnamed {
+            Some(problem) => usage!(
+                "{problem}; such files are saved as job-ID/FILE instead. Put more of the values, {{/}} or {{#}} into --as"
+            ),
+            None => Ok(()),
+        }
     }
 
     fn name(&self, job: &JobInfo, file: &str) -> String {
@@ -126,7 +143,7 @@ impl Saver {
             let folder = format!("{name}/");
             let clashes = files.keys().any(|file| file == name || file.starts_with(&folder));
             match stream.clone() {
-                None if clashes => {}
+                None if clashes || self.taken.is_some() => {}
                 Some(stream) if clashes => {
                     warn(format_args!(
                         "job {} has a file named {name}, so its stream is saved as {name}.stream",
@@ -138,17 +155,20 @@ impl Saver {
             }
         }
         for (file, content) in &files {
-            let name = self.name(job, file);
-            check_inside(&name).within(format_args!("job {} under --as (try {{/}} or {{/.}})", job.id))?;
-            if let Some(other) = self
-                .taken
-                .as_mut()
-                .and_then(|taken| taken.insert(name.clone(), format!("{} of job {}", file, job.id)))
-            {
-                usage!(
-                    "{other} and {file} of job {} would both be saved as {name}; put more of the values, or {{#}}, into --as",
-                    job.id
-                );
+            let (mut name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
+            let problem = match (
+                check_inside(&name),
+                self.taken.as_mut().map(|taken| taken.entry(name.clone()).or_insert_with(|| this.clone())),
+            ) {
+                (Err(error), _) => Some(format!("for {this}, {error}")),
+                (_, Some(other)) if *other != this => {
+                    Some(format!("{other} and {this} would both be saved as {name}"))
+                }
+                _ => None,
+            };
+            if let Some(problem) = problem {
+                self.misnamed.get_or_insert(problem);
+                name = format!("job-{}.{}/{file}", job.batch, job.index);
             }
             self.folder.save(client, &name, content).await?;
         }

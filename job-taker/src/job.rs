@@ -107,14 +107,25 @@ impl Job {
         Self { folder: workshop.root.join(run.to_string()), workshop, start, run, control, starts }
     }
 
-    /// A job that ends without a result goes back to the space.
-    pub async fn run(self) -> Option<JobResult> {
-        let (mut result, folder_left) = self.attempt().await?;
+    /// An error is this taker's fault, not the job's, and the job goes back to the space.
+    pub async fn run(self) -> Result<JobResult, String> {
+        let killed =
+            || format!("the process that starts jobs was killed while job {} ran", self.start.assignment.id);
+        let (mut result, folder_left) = self.attempt().await.ok_or_else(killed)?;
+        if matches!(result.cause, Some(Cause::Start | Cause::Staging)) {
+            let root = self.workshop.root.clone();
+            let probe = move || {
+                tempfile::tempfile_in(&root)
+                    .and_then(|mut file| std::io::Write::write_all(&mut file, b"x"))
+                    .map_err(|error| format!("the work folder {} cannot be used: {error}", root.display()))
+            };
+            off_thread(probe).await?;
+        }
         result.judge();
         if folder_left {
             self.clean_up(&mut result).await;
         }
-        Some(result)
+        Ok(result)
     }
 
     /// Gives up on `work` when the job is to end.

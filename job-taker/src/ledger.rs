@@ -1,7 +1,7 @@
 //! The taker's decisions: what to start, what to give back and when to speak. It does no I/O and
 //! takes the time as an argument.
 
-use space_model::job::JobResult;
+use space_model::job::{Cause, JobResult};
 use space_model::limits;
 use space_model::spec::{Offer, Resources};
 use space_model::wire::{Assignment, Finished, Report, Started, TakerState};
@@ -49,6 +49,8 @@ pub struct Ledger {
     reported_state: TakerState,
     /// The server's view may differ from ours.
     resync: bool,
+    /// A report takes no further result once it weighs this much.
+    report_weight: usize,
 }
 
 impl Ledger {
@@ -70,6 +72,7 @@ impl Ledger {
             last_sent: Duration::ZERO,
             reported_state: TakerState::Working,
             resync: true,
+            report_weight: limits::PAGE_BYTES,
         }
     }
 
@@ -106,11 +109,15 @@ impl Ledger {
         }
     }
 
-    /// A job without a result goes back to the space.
+    /// A job without a result goes back to the space. If it has run, that counts as an attempt.
     pub fn note_end(&mut self, lease: String, result: Option<JobResult>, now: Duration) {
         if let Some(running) = self.running.remove(&lease) {
             self.used = self.used.minus(running.claim);
             self.free_gpus.extend(running.gpus);
+            let unannounced = running.unannounced.filter(|_| result.is_none());
+            self.started.extend(
+                unannounced.map(|(pid, _)| Started { lease: lease.clone(), site_id: pid.to_string() }),
+            );
         }
         match result {
             Some(result) => self.finished.push_back((Finished { lease, result }, now)),
@@ -177,7 +184,7 @@ impl Ledger {
         }
         let mut weight = 0;
         let finished = self.finished.iter().map(|(finished, _)| finished).take_while(|finished| {
-            let fits = weight < limits::PAGE_BYTES;
+            let fits = weight < self.report_weight;
             weight += finished.result.weight();
             fits
         });
@@ -216,6 +223,19 @@ impl Ledger {
         self.finished.drain(..finished);
         self.returned.drain(..returned);
         self.reported_state == TakerState::Leaving
+    }
+
+    /// The exchange under way was refused for what it holds, perhaps by a proxy. Reports get
+    /// smaller, and a result that is refused on its own becomes a failure that says so.
+    pub fn refused(&mut self, refusal: &str) {
+        match (self.sent, self.finished.front_mut()) {
+            (Some((_, 1, _)), Some((finished, _))) => {
+                finished.result = JobResult::default();
+                finished.result.fail(Cause::Staging, format!("its result cannot be delivered: {refusal}"));
+            }
+            (Some((_, 2.., _)), _) => self.report_weight = self.report_weight.div_ceil(4),
+            _ => {}
+        }
     }
 
     /// An exchange failed, and all that were under way are given up.
@@ -286,5 +306,21 @@ mod tests {
         ledger.acknowledged();
         let (next, _) = ledger.report(NOW);
         assert_eq!((next.finished[0].lease.as_str(), next.finished.len(), next.holding), ("b", 1, None));
+    }
+
+    #[test]
+    fn a_result_that_is_refused_cannot_hold_up_the_others() {
+        let mut ledger = ledger(2, &[], &[]);
+        ["large", "small"]
+            .into_iter()
+            .for_each(|lease| ledger.note_end(lease.into(), Some(JobResult::default()), NOW));
+        let alone = std::iter::repeat_with(|| {
+            let (report, _) = ledger.report(NOW);
+            ledger.refused("too large");
+            ledger.lost_touch();
+            report.finished
+        });
+        let failed = alone.take(20).find(|finished| finished[0].result.cause.is_some()).unwrap();
+        assert_eq!((failed.len(), ledger.finished[1].0.result.cause), (1, None));
     }
 }

@@ -38,7 +38,7 @@ struct Taker {
     ledger: Ledger,
     began: Instant,
     leaves: Option<Duration>,
-    jobs: FuturesUnordered<BoxFuture<'static, (String, Option<JobResult>)>>,
+    jobs: FuturesUnordered<BoxFuture<'static, (String, Result<JobResult, String>)>>,
     controls: HashMap<String, watch::Sender<Control>>,
     starts: mpsc::UnboundedSender<(String, u32)>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
@@ -46,7 +46,10 @@ struct Taker {
     lease: Duration,
     /// After a failure: no exchange before this time, and the pauses to come.
     outage: Option<(Duration, Backoff)>,
+    last_error: String,
     joined: bool,
+    /// Why this taker can run no more jobs.
+    fault: Option<String>,
 }
 
 /// Takes and runs jobs until it is stopped. It outlasts any outage of the server.
@@ -78,7 +81,9 @@ pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) ->
         exchanges: FuturesOrdered::new(),
         lease: 3 * POLL,
         outage: None,
+        last_error: String::new(),
         joined: false,
+        fault: None,
     };
     let ended = taker.work(stops, started).await;
     taker.leave().await;
@@ -100,7 +105,7 @@ impl Taker {
         loop {
             self.start_jobs();
             if self.ledger.state == TakerState::Draining && self.ledger.is_idle() {
-                return Ok(());
+                return self.fault.take().map_or(Ok(()), |fault| Err(Error::Site(fault)));
             } else if self.leaves.is_some_and(|leaves| leaves <= self.now()) {
                 tracing::info!("the site's time is up");
                 return Ok(());
@@ -115,17 +120,22 @@ impl Taker {
                 Some(stop) = stops.next() => match stop {
                     Stop::Now => return Ok(()),
                     Stop::Drain => {
-                        tracing::info!(running = self.ledger.running(), undelivered = self.ledger.undelivered(), "draining; a second signal gives the jobs back at once");
+                        let (running, undelivered) = (self.ledger.running(), self.ledger.undelivered());
+                        tracing::info!(running, undelivered, "draining; a second signal gives the jobs back");
                         self.ledger.state = TakerState::Draining;
                     }
                 },
-                () = workshop.spawner.gone() => return Err(Error::Site("the process that starts jobs was killed; its jobs go back to the space".into())),
                 Some(exchanged) = self.exchanges.next() => drop(self.hear(exchanged)?),
                 Some((lease, pid)) = started.recv() => self.ledger.note_start(&lease, pid, self.now()),
                 Some((lease, result)) = self.jobs.next() => {
                     self.controls.remove(&lease);
-                    self.ledger.note_end(lease, result, self.now());
+                    if let Err(fault) = &result {
+                        tracing::error!("{fault}; the job goes back, and this taker takes no more");
+                        (self.fault, self.ledger.state) = (Some(fault.clone()), TakerState::Draining);
+                    }
+                    self.ledger.note_end(lease, result.ok(), self.now());
                 }
+                () = workshop.spawner.gone() => return Err(Error::Site("the process that starts jobs was killed".into())),
                 () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
             }
         }
@@ -174,8 +184,11 @@ impl Taker {
                 return Err(error.into());
             }
             Err(error) => {
-                if self.outage.is_none() {
+                if std::mem::replace(&mut self.last_error, error.to_string()) != self.last_error {
                     tracing::warn!("{error}; jobs keep running, and the taker keeps trying");
+                }
+                if had_news && matches!(error.status(), Some(400 | 413)) {
+                    self.ledger.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));
                 let mut backoff = self.outage.take().map_or(Backoff::up_to(longest), |(_, backoff)| backoff);
@@ -186,6 +199,7 @@ impl Taker {
         };
         if self.outage.take().is_some() || !self.joined {
             tracing::info!("connected to the server");
+            self.last_error.clear();
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
         let Some(orders) = reply.takers.pop().filter(|orders| !orders.resync) else {
@@ -212,6 +226,7 @@ impl Taker {
 
     /// Kills what still runs, and only then gives it back, so that no job runs twice at once.
     async fn leave(&mut self) {
+        let has_news = !self.ledger.is_idle();
         self.jobs.clear();
         self.workshop.spawner.close().await;
         for lease in std::mem::take(&mut self.controls).into_keys() {
@@ -225,7 +240,7 @@ impl Taker {
                 self.send();
                 let Some(exchanged) = self.exchanges.next().await else { break };
                 let failed = exchanged.1.is_err();
-                if self.hear(exchanged).unwrap_or(true) || failed && self.ledger.undelivered() == 0 {
+                if self.hear(exchanged).unwrap_or(true) || failed && !has_news {
                     break;
                 } else if failed {
                     tokio::time::sleep(FAREWELL / 20).await;

@@ -18,16 +18,11 @@ impl Client {
 
     /// Creates this space unless it exists, and replaces its hints if some are given.
     pub async fn create_space(&self, hints: Option<&Hints>) -> Result<SpaceInfo> {
-        self.ask(Call::new(Method::PUT, &[]).json(&hints)?).await
+        self.ask(Call::new(Method::PUT, &[]).keyed().json(&hints)?).await
     }
 
     /// Deletes this space with all that it holds.
     pub async fn delete_space(&self) -> Result<()> {
-        // Once the space is known to exist, not finding it means that an earlier try got through.
-        self.info().await?;
-        match self.send(Call::new(Method::DELETE, &[])).await {
-            Err(error) if error.status() != Some(404) => Err(error),
-            _ => Ok(()),
-        }
+        self.send(Call::new(Method::DELETE, &[]).keyed()).await.map(drop)
     }
 }

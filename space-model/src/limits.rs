@@ -40,6 +40,8 @@ pub const NEEDS_PER_BATCH: usize = 10_000;
 pub const NEEDS_CHANGES: usize = 1_000_000;
 /// A job's description, or one value of a sweep.
 pub const SPEC_BYTES: usize = 1 << 20;
+/// The opening braces in a description, times its batch's longest value.
+pub const FILLED_BYTES: usize = 8 << 20;
 pub const AXES: usize = 32;
 /// Attempts of one job whose details are kept.
 pub const ATTEMPTS_KEPT: usize = 20;

@@ -34,8 +34,12 @@ fn detect(bytes: &[u8], declared: Option<&[u8]>) -> Result<&'static Encoding, In
             ),
         };
     }
-    // Good UTF-8 beside bad means damage, which another encoding would only hide.
-    let legacy = str::from_utf8(bytes).is_err() && bytes.utf8_chunks().all(|chunk| chunk.valid().is_ascii());
+    // Mostly good UTF-8 means damage, which another encoding would only hide. A little of it is
+    // chance, as in the Windows-1252 bytes of "ß“".
+    let bad = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum::<usize>();
+    let good =
+        || bytes.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
+    let legacy = bad > 0 && bad >= good();
     Ok(if legacy { WINDOWS_1252 } else { UTF_8 })
 }
 
@@ -45,6 +49,7 @@ fn utf16_without_mark(bytes: &[u8]) -> Option<&'static Encoding> {
     let mostly_zero = |side: usize| {
         let zeros = pairs().filter(|pair| pair[side] == 0 && pair[1 - side] != 0).count();
         zeros * 2 > pairs().count()
+            || pairs().next().is_some_and(|pair| pair[side] == 0 && pair[1 - side] == b'<')
     };
     [(1, UTF_16LE), (0, UTF_16BE)]
         .into_iter()
@@ -102,7 +107,7 @@ mod tests {
 
     #[test]
     fn damaged_utf8_is_refused_with_its_place() {
-        let error = decode(b"\xc3\xa4\nab\xff", None).unwrap_err();
+        let error = decode(b"\xc3\xa4\xc3\xa4\nab\xff", None).unwrap_err();
         assert!(error.0.starts_with("line 2, column 3"), "{error}");
     }
 

@@ -15,6 +15,9 @@ use tokio::sync::{oneshot, watch};
 /// A round stops taking requests after this long, so that the first of them is not kept waiting.
 const GATHERING: Duration = Duration::from_millis(5);
 
+/// While there are leases, the loop looks up this often, and so notices when it has been stalled.
+const PULSE: Duration = Duration::from_millis(250);
+
 type Replier = oneshot::Sender<Result<Reply>>;
 
 enum Message {
@@ -55,9 +58,6 @@ impl Engine {
                 Err(error) => {
                     tracing::error!("{error}");
                     raise.send_replace(Some(error));
-                    owner.repliers.clear();
-                    // After a failed write, sled can hang in its destructors.
-                    std::mem::forget(owner);
                 }
             }
         };
@@ -135,11 +135,13 @@ impl<S: Store> Owner<S> {
 
     /// Returns who asked for the stop, if anyone did.
     fn run(&mut self, inbox: &mpsc::Receiver<Message>) -> Result<Option<oneshot::Sender<()>>> {
+        let mut last_round = Instant::now();
         loop {
             let idle = self
                 .machine
                 .next_round()
                 .map_or(Duration::MAX, |due| due.saturating_sub(self.started.elapsed()));
+            let idle = if self.machine.has_leases() { idle.min(PULSE) } else { idle };
             if idle.is_zero() {
                 // Background work never keeps a core from the threads that bring requests.
                 std::thread::yield_now();
@@ -149,6 +151,10 @@ impl<S: Store> Owner<S> {
                 received => received.ok(),
             };
             let began = Instant::now();
+            let absent = (began - std::mem::replace(&mut last_round, began)).saturating_sub(idle);
+            if absent > PULSE {
+                self.machine.excuse(absent);
+            }
             let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_recv().ok())?);
             if let Some(stopped) = self.round(first.into_iter().chain(more))? {
                 return Ok(Some(stopped));
@@ -182,7 +188,9 @@ impl<S: Store> Owner<S> {
             self.store.commit(self.epoch, changes)?;
         }
         for (ticket, reply) in replies {
-            self.repliers.remove(&ticket).map(|replier| replier.send(reply));
+            if let Some(replier) = self.repliers.remove(&ticket) {
+                replier.send(reply).ok();
+            }
         }
         Ok(stopped)
     }

@@ -4,6 +4,7 @@ use crate::engine::{Alarm, Engine};
 use crate::error::{Error, Kind, Result, refuse};
 use crate::files::Files;
 use crate::machine::Settings;
+use crate::space::Keyed;
 use crate::store::sled::Database;
 use crate::store::{Changes, Key, Store, Table, encode};
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,9 @@ use tokio::sync::Semaphore;
 struct Record {
     /// None once the space is deleted. Its number is never used again.
     name: Option<String>,
+    /// The request that deleted it, so that a repeat deletes no later space of that name.
+    #[serde(default)]
+    deleted_by: Option<Keyed>,
 }
 
 pub struct NamedSpace {
@@ -110,12 +114,8 @@ impl Registry {
             .inspect_err(|error| drop(self.alarm.send_replace(Some(error.clone()))))
     }
 
-    fn record(&self, epoch: u64, number: u32, name: Option<String>) -> Result<()> {
-        self.commit(
-            0,
-            epoch,
-            [(Key::new(Table::Space).number(number.into()), Some(encode(&Record { name })?))].into(),
-        )
+    fn record(&self, epoch: u64, number: u32, record: &Record) -> Result<()> {
+        self.commit(0, epoch, [(Key::new(Table::Space).number(number.into()), Some(encode(record)?))].into())
     }
 
     /// Also tells whether the space is new.
@@ -128,21 +128,30 @@ impl Registry {
             refuse!(TooLarge, "a server has at most {} spaces; delete one first", limits::SPACES);
         }
         system.1 += 1;
-        self.record(system.0, system.1, Some(name.into()))?;
+        self.record(system.0, system.1, &Record { name: Some(name.into()), deleted_by: None })?;
         Ok((self.start(name.into(), system.1)?, true))
     }
 
     /// Takes a space away for good. Stop its engine, then [`Self::free`] its room.
-    pub fn delete(&self, name: &str) -> Result<Arc<NamedSpace>> {
+    /// Returns none for a repeated request.
+    pub fn delete(&self, name: &str, deleted_by: Option<Keyed>) -> Result<Option<Arc<NamedSpace>>> {
         if name == DEFAULT_SPACE {
             refuse!(Conflict, "the space {DEFAULT_SPACE} is the default, and cannot be deleted");
         }
         let system = self.system.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut repeated = false;
+        (&self.database.space(0) as &dyn Store).each(&Key::new(Table::Space), |_, record: Record| {
+            repeated |= deleted_by.is_some() && record.deleted_by == deleted_by;
+            Ok(())
+        })?;
+        if repeated {
+            return Ok(None);
+        }
         let space = self.get(name)?;
-        self.record(system.0, space.number, None)?;
+        self.record(system.0, space.number, &Record { name: None, deleted_by })?;
         self.spaces.write().unwrap_or_else(PoisonError::into_inner).remove(name);
         space.engine.close(Kind::NotFound.because(format!("the space \"{name}\" was deleted")));
-        Ok(space)
+        Ok(Some(space))
     }
 
     pub fn free(&self, space: &NamedSpace) -> Result<()> {

@@ -115,8 +115,7 @@ impl Server {
 
     /// Serves until `stop` completes or the store fails. Waiting requests are answered first, then
     /// transfers get a few seconds, and the spaces stop last.
-    ///
-    /// After an error, leave the process without dropping anything: sled can hang in its destructors.
+
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
         let Self { app, listener, mut alarm, folder, .. } = self;
         let (drain, draining) = tokio::sync::oneshot::channel::<()>();
@@ -135,13 +134,12 @@ impl Server {
             serving.abort();
         }
         if let Some(error) = alarm.borrow().clone() {
-            std::mem::forget((app, folder));
             return Err(error);
         }
         for space in app.registry.all() {
             space.engine.stop().await;
         }
-        drop(app);
+        drop((app, folder));
         Ok(())
     }
 }

@@ -12,8 +12,8 @@ use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
-/// Runs a program and exits with its status. Nothing is dropped on the way out: after a failed
-/// write, sled can hang in its destructors.
+/// Runs a program and exits with its status. The runtime is not dropped, since that would wait
+/// for transfers and blocked reads that nobody needs any more.
 fn finish(name: &str, threaded: bool, program: impl Future<Output = Result>) -> ! {
     let runtime = if threaded { Builder::new_multi_thread() } else { Builder::new_current_thread() }
         .enable_all()
@@ -45,12 +45,17 @@ fn start_logging(is_service: bool) {
     if is_service { logs.init() } else { logs.without_time().init() }
 }
 
-/// An item for each SIGTERM or Ctrl-C from now on.
+/// An item for each SIGTERM, Ctrl-C or hang-up from now on.
 pub fn interruptions() -> Result<impl Stream<Item = ()> + Unpin + Send> {
-    let listen = |kind| signal(kind).within("signals cannot be handled");
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    Ok(futures_util::stream::poll_fn(move |context| match interrupt.poll_recv(context) {
-        std::task::Poll::Pending => terminate.poll_recv(context),
-        received => received,
-    }))
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    // Under `nohup`, a hang-up stays ignored.
+    let hangup = ignored.is_some_and(|mask| mask & 1 == 0).then(SignalKind::hangup);
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
+    let signals = kinds.map(signal).collect::<Result<Vec<_>, _>>().within("signals cannot be handled")?;
+    let streams = signals
+        .into_iter()
+        .map(|mut signal| futures_util::stream::poll_fn(move |context| signal.poll_recv(context)));
+    Ok(futures_util::stream::select_all(streams))
 }

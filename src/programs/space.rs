@@ -57,8 +57,9 @@ pub fn main() -> ! {
     job_taker::serve_if_spawner();
     let Options { verb, json, connect } = Options::parse();
     super::start_logging(false);
-    let embeds_server = matches!(&verb, Verb::Run(run) if run.local);
-    super::finish("space", embeds_server, async {
+    // `run` may embed a server, and must hear of signals while its output is blocked.
+    let threaded = matches!(&verb, Verb::Run(_));
+    super::finish("space", threaded, async {
         let context = &mut Context { connect, json, out: Out::default() };
         let outcome = match verb {
             Verb::Submit(submit) => submit.run(context).await,

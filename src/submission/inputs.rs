@@ -90,10 +90,17 @@ pub fn add(draft: &mut Draft, option: &str) -> Result {
     let in_query = scheme(option).is_some()
         && option.contains('?')
         && option.rsplit(['?', '&']).next().is_some_and(|last| last.matches('=').count() < 2);
-    let (text, name) =
-        option.rsplit_once('=').filter(|_| !in_query && !Path::new(option).exists()).unwrap_or((option, ""));
+    // As in k=1/x.txt, where the `=` is part of a folder's name.
+    let in_path = |(text, name): &(&str, &str)| {
+        name.contains('/') && !Path::new(text).exists() && !is_pattern(text) && !text.contains(['{', ':'])
+    };
+    let (text, name) = option
+        .rsplit_once('=')
+        .filter(|parts| !in_query && !in_path(parts) && !Path::new(option).exists())
+        .unwrap_or((option, ""));
     if !is_pattern(text) || text.contains(['{', ':']) || Path::new(text).exists() {
-        want(draft, name.into(), text.into());
+        let last = Path::new(text).file_name().filter(|_| name.ends_with('/') && !Path::new(text).is_dir());
+        want(draft, format!("{name}{}", last.unwrap_or_default().to_string_lossy()), text.into());
         return Ok(());
     }
     for (own_name, path) in expand(text)? {
@@ -116,7 +123,7 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
     let path = Path::new(program);
     let Some(name) = staged_name(path, path)
         .ok()
-        .filter(|_| program.contains('/') && path.is_relative() && !program.contains('{'))
+        .filter(|_| program.contains('/') && path.is_relative() && !program.starts_with('{'))
     else {
         return program.into();
     };
@@ -128,9 +135,13 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
             given
         })
     };
-    match (draft.wanted.iter().any(named_so), path.is_file()) {
+    match (
+        draft.wanted.iter().any(named_so),
+        path.is_file() || program.contains('{') && draft.wanted.is_empty() && !program.starts_with("./{}"),
+    ) {
         (true, _) => {}
         (false, true) => want(draft, name.clone(), program.into()),
+        (false, false) if program.contains('{') => {}
         (false, false) => warn(format_args!("there is no file {program} here to stage in")),
     }
     if program.contains("..") { format!("./{name}") } else { program.into() }
@@ -219,7 +230,7 @@ pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads)
             let row: Vec<String> = row.collect();
             let text =
                 Bindings::new(first_index + position, names.iter().cloned().zip(row.clone()).collect())
-                    .fill(&wanted.text);
+                    .fill_uri(&wanted.text);
             let (source, name) = source(&text, beside, true, uploads).await?;
             schemes.extend(scheme(&source));
             cells.extend(row.into_iter().chain([source]).chain(unnamed.then_some(name).transpose()?));
@@ -234,18 +245,5 @@ pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads)
         spec.schemes.extend(schemes);
         spec.sweep.insert(span.start, Axis::table(names, cells));
     }
-    let mut names = BTreeSet::new();
-    match draft
-        .wanted
-        .iter()
-        .filter(|(_, wanted)| wanted.beside.is_none())
-        .find(|(number, _)| !names.insert(&spec.inputs[*number].name))
-    {
-        Some((number, wanted)) => usage!(
-            "two inputs are named {}; rename one, as in --input {}=NAME",
-            spec.inputs[*number].name,
-            wanted.text
-        ),
-        None => Ok(()),
-    }
+    Ok(())
 }

@@ -107,8 +107,11 @@ impl JobOptions {
             (self.cpus.or(spec.cpus), self.gpus.or(spec.gpus), self.nodes.or(spec.nodes));
         (spec.os, spec.arch) = (self.os.clone().or(spec.os), self.arch.clone().or(spec.arch));
         spec.tags.extend(self.tag.clone());
-        spec.sites.extend(self.site.clone());
-        spec.hosts.extend(self.host.clone());
+        for (choices, given) in [(&mut spec.sites, &self.site), (&mut spec.hosts, &self.host)] {
+            if !given.is_empty() {
+                choices.clone_from(given);
+            }
+        }
         spec.setup.extend(self.setup.clone());
         for pattern in &self.output {
             globset::Glob::new(&pattern.replace(['{', '}'], "x"))

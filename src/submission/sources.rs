@@ -95,6 +95,8 @@ impl Swept {
         let source = format!("#file{name}");
         let mut cells = Vec::with_capacity(2 * files.len());
         for (value, path) in files {
+            // A program would take a leading dash for an option.
+            let value = if value.starts_with('-') { format!("./{value}") } else { value };
             cells.extend([value, uploads.add_one_of_many(&path).await?]);
         }
         self.inputs.push(Input::new(format!("{{{name}}}"), format!("{{{source}}}")));
@@ -136,11 +138,13 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
             },
             "table" => {
                 let bytes = read_input(path)?;
-                swept.axes.push(
-                    text::decode(&bytes, None)
-                        .and_then(|text| table::read(&text, &used))
-                        .within(input_name(path))?,
-                );
+                let params = options.sources.0.iter().filter(|(option, _)| *option == "param");
+                let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
+                let is_column =
+                    |name: &str| used(name) && !params.iter().any(|param| param.eq_ignore_ascii_case(name));
+                let note = |warning| warn(format_args!("{}: {warning}", input_name(path)));
+                let table = text::decode(&bytes, None).and_then(|text| table::read(&text, &is_column, &note));
+                swept.axes.push(table.within(input_name(path))?);
             }
             "each-file" if options.cwd.is_some() => swept.axes.push(Axis::list(
                 name,
@@ -174,7 +178,48 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
             ));
         }
     }
+    drafts.iter().take(1).for_each(|draft| warn_of_surprises(draft, &swept));
     Ok(swept)
+}
+
+/// These stay as typed, but are more likely mistakes than not.
+fn warn_of_surprises(draft: &Draft, swept: &Swept) {
+    let names: Vec<&String> = swept
+        .axes
+        .iter()
+        .chain(&draft.spec.sweep)
+        .flat_map(|axis| &axis.names)
+        .filter(|name| name.starts_with(char::is_alphabetic))
+        .collect();
+    let braced = draft.spec.texts().flat_map(|text| {
+        text.match_indices('{')
+            .filter(|(at, _)| !text[..*at].ends_with('$'))
+            .filter_map(|(at, _)| Some(text[at + 1..].split_once('}')?.0))
+    });
+    let words = braced.map(|word| word.trim_end_matches(['/', '.'])).filter(|word| {
+        word.starts_with(char::is_alphabetic) && word.chars().all(|c| c.is_alphanumeric() || c == '_')
+    });
+    // The last three are whole actions in awk.
+    let known = |word: &str| {
+        names
+            .iter()
+            .map(|name| name.as_str())
+            .chain(["print", "next", "exit"])
+            .any(|name| name.to_lowercase() == word.to_lowercase())
+    };
+    for word in
+        words.filter(|word| !names.is_empty() && !known(word)).collect::<std::collections::BTreeSet<_>>()
+    {
+        warn(format_args!("{{{word}}} names no value, and stays as typed"));
+    }
+    if draft.spec.quote
+        && !swept.axes.is_empty()
+        && draft.spec.arguments.iter().any(|code| code.contains("<<"))
+    {
+        warn(
+            "inside a here-document, a value with special characters comes out wrong; pass it with --env V={} and write $V",
+        );
+    }
 }
 
 /// The names and paths of the files that a pattern matches, or of those in a folder.

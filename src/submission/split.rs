@@ -2,7 +2,7 @@
 //! and no blank lines, however the file was saved.
 
 use crate::failure::{Result, Within, usage};
-use crate::terminal::{input_name, open_input};
+use crate::terminal::{input_name, open_input, warn};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Cursor, Read, Write};
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ fn open(path: &Path) -> Result<Box<dyn BufRead>> {
         let text = if text.contains('\n') { text.into_owned() } else { text.replace('\r', "\n") };
         return Ok(Box::new(Cursor::new(text)));
     }
-    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).to_vec();
+
     Ok(Box::new(BufReader::new(Cursor::new(start).chain(file))))
 }
 
@@ -40,11 +40,19 @@ pub fn split(option: &str, records: Records, folder: &Path) -> Result<Vec<(Strin
     };
     let (name, unwritable) = (input_name(path), "a piece cannot be written to the temporary folder");
     let (mut pieces, mut piece, mut count) = (Vec::new(), None::<BufWriter<File>>, 0);
+    let (mut blank, mut warned) = (None, false);
     for (number, line) in (1u64..).zip(open(path)?.split(b'\n')) {
         let line = line.within(&name)?;
         let line = line.strip_suffix(b"\r").unwrap_or(&line);
+        // Files that were joined can have a byte order mark at the start of each.
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         if line.trim_ascii().is_empty() || records == Records::Fasta && line.starts_with(b";") {
+            blank = blank.or(Some(number).filter(|_| count > 0 && records == Records::Lines));
             continue;
+        } else if let Some(number) = blank.filter(|_| !std::mem::replace(&mut warned, true)) {
+            warn(format_args!(
+                "{name}, line {number}: blank lines are dropped, which shifts records that have a fixed number of lines"
+            ));
         }
         if records == Records::Lines || line.starts_with(b">") {
             if count % size == 0 {

@@ -66,14 +66,17 @@ fn column_name(cell: &str) -> String {
 fn header(rows: &[Row], used: &dyn Fn(&str) -> bool) -> Option<(usize, (usize, usize))> {
     let score = |position: usize| {
         let cells = &rows[position].1;
-        let named = cells.iter().filter(|cell| !cell.is_empty() && used(&column_name(cell))).count();
+        let named = cells
+            .iter()
+            .filter(|cell| cell.contains(char::is_alphabetic) && used(&column_name(cell)))
+            .count();
         (named, filled(cells).min(rows.get(position + 1).map_or(usize::MAX, |(_, below)| below.len())))
     };
     (0..rows.len()).rev().map(|position| (position, score(position))).max_by_key(|(_, score)| *score)
 }
 
 /// `used` tells whether the job has a placeholder with a name.
-pub fn read(text: &str, used: &dyn Fn(&str) -> bool) -> Result<Axis, Invalid> {
+pub fn read(text: &str, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> Result<Axis, Invalid> {
     let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
     let stated = text
         .strip_prefix("sep=")
@@ -110,9 +113,15 @@ pub fn read(text: &str, used: &dyn Fn(&str) -> bool) -> Result<Axis, Invalid> {
     };
     let names: Vec<String> = header.iter().map(|cell| column_name(cell)).collect();
     let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    if position > 0 || !names.iter().any(|name| !name.is_empty() && used(name)) {
+        warn(format!("line {header_line} is taken as the header, and only the rows below it make jobs"));
+    }
     let mut values = Vec::new();
     for (line, cells) in rows {
-        if cells.len() < width || filled(&cells[width..]) > 0 {
+        if cells == header {
+            warn(format!("line {line} repeats the header, and makes no job"));
+            continue;
+        } else if cells.len() < width || filled(&cells[width..]) > 0 {
             invalid!(
                 "line {line} has {} cells, but the header in line {header_line} has {width}; quote a cell that holds the separator, and remove notes and totals",
                 cells.len()
@@ -130,7 +139,8 @@ mod tests {
     use space_model::spec::Values;
 
     fn cells(text: &str) -> Result<Vec<String>, Invalid> {
-        let axis = read(text, &|name| ["id", "dose"].contains(&name.to_lowercase().as_str()))?;
+        let axis =
+            read(text, &|name| ["id", "dose"].contains(&name.to_lowercase().as_str()) || name == "3", &drop)?;
         let Values::List(cells) = axis.values else { unreachable!() };
         Ok(axis.names.iter().map(|name| name.to_lowercase()).chain(cells).collect())
     }
@@ -147,6 +157,7 @@ mod tests {
         for text in saved {
             assert_eq!(cells(text).unwrap(), ["id", "dose", "007", "1,50", " a \"b\"", ""], "{text:?}");
         }
+        assert_eq!(cells("a,b\nx,7\ny,3\na,b\n").unwrap(), ["a", "b", "x", "7", "y", "3"]);
         assert_eq!(cells("Doses\ndose\n1,5\n2;5\n").unwrap(), ["dose", "1,5", "2;5"]);
     }
 

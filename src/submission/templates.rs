@@ -74,9 +74,10 @@ pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
 
 /// The first word of shell code, if it names a program beside the user.
 fn leading_program(code: &str) -> Option<&str> {
-    code.split([' ', '\t', '\n', ';', '|', '&', '<', '>'])
-        .find(|word| !word.is_empty())
-        .filter(|word| word.starts_with("./"))
+    code.split([' ', '\t', '\n', ';', '|', '&', '<', '>']).find(|word| !word.is_empty()).filter(|word| {
+        word.contains('/') && !word.starts_with(['/', '~', '.']) && Path::new(word).is_file()
+            || word.starts_with("./")
+    })
 }
 
 fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
@@ -103,6 +104,13 @@ fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
     let text = text::decode(&bytes, None).within(&origin)?;
     let lines: Vec<&str> =
         text::lines(&text).map(|(_, line)| line).filter(|line| !line.trim_start().starts_with('#')).collect();
+    if let Some((number, _)) =
+        text::lines(&text).find(|(_, line)| (line.len() - line.trim_end_matches('\\').len()) % 2 == 1)
+    {
+        usage!(
+            "{origin}, line {number}: each line is a job, so none can go on behind a backslash; join the lines"
+        );
+    }
     let draft = |spec, lines: &[&str]| {
         let programs: BTreeSet<&str> = lines.iter().filter_map(|line| leading_program(line)).collect();
         Draft {
@@ -166,7 +174,17 @@ fn definitions(file: &Path) -> Result<Vec<Draft>> {
         .within(&origin)?;
     jobs.warnings.iter().for_each(|warning| warn(format_args!("{origin}: {warning}")));
     let beside = file.parent().unwrap_or(file);
-    let draft = |spec: JobSpec| {
+    let draft = |mut spec: JobSpec| {
+        let program = spec
+            .executable
+            .as_deref()
+            .and_then(|program| program.strip_prefix("./"))
+            .filter(|name| beside.join(name).is_file());
+        if let Some(name) = program.filter(|name| {
+            spec.cwd.is_none() && !spec.inputs.iter().any(|input| Path::new(name).starts_with(&input.name))
+        }) {
+            spec.inputs.push(space_model::spec::Input::new(name, name));
+        }
         let relative = spec.inputs.iter().enumerate().filter(|(_, input)| {
             input.source.parse::<Source>().is_err() && space_model::spec::scheme(&input.source).is_none()
         });

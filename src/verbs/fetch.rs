@@ -19,7 +19,7 @@ pub struct Fetch {
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
     /// Name what is saved by the jobs' values, as in '{/.}/{file}'
-    #[arg(long = "as", value_name = "PATTERN")]
+    #[arg(long = "as", value_name = "PATTERN", value_parser = crate::save::pattern)]
     pattern: Option<String>,
 }
 
@@ -42,6 +42,7 @@ impl Fetch {
             }
         }
         gaps.warn();
+        saver.verdict()?;
         let folder = saver.folder;
         if context.json {
             return context.out.json(&json!({ "into": folder.root.to_string_lossy(), "written": folder.written, "skipped": folder.skipped }));

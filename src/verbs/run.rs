@@ -12,16 +12,18 @@ use futures_util::StreamExt;
 use job_taker::Site;
 use space_client::{Client, Id, JobInfo, Stream};
 use space_model::units::format_duration;
-use std::cell::Cell;
 use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+const STUCK: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct Run {
     /// Run a server and a taker inside this command; jobs inherit your environment
     #[arg(long)]
-    pub local: bool,
+    local: bool,
     /// With --local, the cores to use [default: all]
     #[arg(short = 'j', long, value_name = "N", requires = "local")]
     slots: Option<u32>,
@@ -32,7 +34,7 @@ pub struct Run {
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
     /// Name what is saved by the jobs' values, as in '{/.}/{file}'
-    #[arg(long = "as", value_name = "PATTERN")]
+    #[arg(long = "as", value_name = "PATTERN", value_parser = crate::save::pattern)]
     pattern: Option<String>,
     /// Put the job's id before each line of output
     #[arg(long)]
@@ -57,14 +59,20 @@ impl Run {
         // Reading may block on a terminal, where Ctrl-C must keep its usual effect.
         let submission = Submission::read(&self.jobs, Some(client)).await?;
         self.into.iter().try_for_each(|folder| std::fs::create_dir_all(folder).within(folder.display()))?;
-        let (mut interruptions, batch) = (interruptions()?, Cell::new(None));
+        let (mut interruptions, batch, local) = (interruptions()?, Arc::new(OnceLock::new()), self.local);
+        let (known, (interrupt, interrupted)) = (batch.clone(), tokio::sync::oneshot::channel());
+        tokio::spawn(async move {
+            interruptions.next().await;
+            let message = fate(local, known.get());
+            interrupt.send(message.clone()).ok();
+            // The command stops in order, unless it is stuck writing to a pipe that nobody reads.
+            tokio::time::sleep(STUCK).await;
+            std::io::Write::write_all(&mut std::io::stderr(), format!("space: {message}\n").as_bytes()).ok();
+            std::process::exit(Exit::Interrupted as i32);
+        });
         tokio::select! {
             outcome = self.submit_and_follow(submission, client, &batch, context) => outcome,
-            _ = interruptions.next() => Err(Exit::Interrupted.because(match (self.local, batch.get()) {
-                (true, _) => "interrupted; the running jobs are stopped and the others dropped, since with --local none outlives the command".into(),
-                (false, Some(batch)) => format!("interrupted; the jobs keep running as batch {batch}. Follow them with `space wait {batch}`, or stop them with `space cancel {batch}`"),
-                (false, None) => "interrupted while submitting; the jobs were submitted whole or not at all, and `space status` shows which".into(),
-            })),
+            Ok(message) = interrupted => Err(Exit::Interrupted.because(message)),
         }
     }
 
@@ -72,12 +80,12 @@ impl Run {
         &self,
         submission: Submission,
         client: &Client,
-        batch: &Cell<Option<u64>>,
+        batch: &OnceLock<u64>,
         context: &mut Context,
     ) -> Result {
         let start = Instant::now();
         let submitted = submission.submit(client).await?;
-        batch.set(Some(submitted.batch));
+        batch.set(submitted.batch).ok();
         let (id, mut progress) = (Id::Batch(submitted.batch), Progress::new(submitted.jobs));
         let (status, saver) = tokio::try_join!(
             progress.follow(client, &id, self.local),
@@ -85,7 +93,7 @@ impl Run {
         )?;
         drop(progress);
         let name = if self.local { String::new() } else { format!("batch {}, ", status.batch) };
-        let saved = saver.map(|saver| {
+        let saved = saver.as_ref().map(|saver| {
             format!(
                 "; {} in {}",
                 counted(saver.folder.written + saver.folder.skipped, "file"),
@@ -98,6 +106,7 @@ impl Run {
             format_duration(start.elapsed()),
             saved.unwrap_or_default()
         ));
+        saver.iter().try_for_each(Saver::verdict)?;
         verdict(status.succeeded == status.jobs)
     }
 
@@ -163,5 +172,16 @@ fn new_folder(batch: u64) -> Result<PathBuf> {
                     .map(|()| folder);
             }
         }
+    }
+}
+
+/// What becomes of the jobs when the command is interrupted.
+fn fate(local: bool, batch: Option<&u64>) -> String {
+    match batch {
+        _ if local => "interrupted; with --local, the running jobs are stopped and the others dropped".into(),
+        Some(batch) => format!(
+            "interrupted; the jobs keep running as batch {batch}. Follow them with `space wait {batch}`, or stop them with `space cancel {batch}`"
+        ),
+        None => "interrupted while submitting; `space status` shows whether the batch was submitted".into(),
     }
 }

@@ -11,6 +11,8 @@ use std::time::{Duration, SystemTime};
 /// A folder is polled, because notifications do not work on network file systems.
 const LOOK: Duration = Duration::from_millis(300);
 
+const RETRY_LOOKS: u64 = 10;
+
 #[derive(Args)]
 pub struct Submit {
     /// Keep submitting the JSDL files that appear in this folder, each once, as a batch each
@@ -55,7 +57,7 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
     let folder = folder.canonicalize().within(folder.display())?;
     client.info().await?;
     note(format_args!("watching {} for .jsdl and .xml files", folder.display()));
-    let mut seen: HashMap<PathBuf, ((u64, Option<SystemTime>), bool)> = HashMap::new();
+    let mut seen: HashMap<PathBuf, Seen> = HashMap::new();
     loop {
         let mut earlier = std::mem::take(&mut seen);
         for path in sorted_entries(&folder)?.into_iter().filter(|path| is_job_file(path)) {
@@ -64,37 +66,44 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
             else {
                 continue;
             };
-            let settled = match earlier.remove(&path).filter(|(before, _)| *before == state && state.0 > 0) {
-                Some((_, false)) => submit_found(&path, options, client, context).await?,
-                known => known.is_some(),
-            };
-            seen.insert(path, (state, settled));
+            let mut file = earlier.remove(&path).filter(|file| file.state == state).unwrap_or(Seen {
+                state,
+                looks: 0,
+                submitted: false,
+                problem: String::new(),
+            });
+            // What failed is tried again now and then, since its inputs may still be on their way.
+            if !file.submitted && file.looks % RETRY_LOOKS == 1 && state.0 > 0 {
+                match submit_found(&path, options, client, context).await {
+                    Ok(()) => file.submitted = true,
+                    Err(failure) if failure.exit == Exit::PipeClosed => return Err(failure),
+                    Err(failure) if failure.message == file.problem => {}
+                    Err(failure) => {
+                        warn(format_args!("{} is not submitted: {}", path.display(), failure.message));
+                        file.problem = failure.message;
+                    }
+                }
+            }
+            file.looks += 1;
+            seen.insert(path, file);
         }
         tokio::time::sleep(LOOK).await;
     }
 }
 
-/// Tells whether the file is dealt with until it changes.
-async fn submit_found(
-    path: &Path,
-    options: &JobOptions,
-    client: &Client,
-    context: &mut Context,
-) -> Result<bool> {
-    let Ok(file) = hash_file(path).await.inspect_err(|error| warn(error)) else { return Ok(true) };
-    let mut options = options.clone();
+/// A file in a watched folder.
+struct Seen {
+    /// Its size and time, and for how many looks they have been so.
+    state: (u64, Option<SystemTime>),
+    looks: u64,
+    submitted: bool,
+    problem: String,
+}
+
+async fn submit_found(path: &Path, options: &JobOptions, client: &Client, context: &mut Context) -> Result {
+    let (mut options, place) =
+        (options.clone(), space_model::template::Path::ROOT.holding(&path.to_string_lossy()));
     options.files = vec![path.into()];
-    options.key = Some(format!(
-        "watch:{:016x}:{}",
-        space_model::template::Path::ROOT.holding(&path.to_string_lossy()),
-        file.hash
-    ));
-    match submit(&options, client, context).await {
-        Ok(()) => Ok(true),
-        Err(failure) if failure.exit == Exit::PipeClosed => Err(failure),
-        Err(failure) => {
-            warn(format_args!("{} is not submitted: {}", path.display(), failure.message));
-            Ok(failure.exit == Exit::Usage || client.info().await.is_ok())
-        }
-    }
+    options.key = Some(format!("watch:{place:016x}:{}", hash_file(path).await?.hash));
+    submit(&options, client, context).await
 }

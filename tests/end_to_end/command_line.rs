@@ -176,3 +176,18 @@ fn ctrl_c_says_what_becomes_of_the_jobs() {
         assert_eq!(crate::world::is_alive(&pid), local.is_none());
     }
 }
+
+#[test]
+fn run_can_be_interrupted_while_nobody_reads_its_output() {
+    let world = World::without_server();
+    let mut run = world.spawn(
+        world
+            .command("space")
+            .args(["run", "--local", "--", "seq", "1000000"])
+            .stdout(std::process::Stdio::piped()),
+        "run.log",
+    );
+    std::io::Read::read_exact(run.0.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    run.signal(Signal::TERM);
+    assert_eq!(run.exit_code(), Some(130));
+}

@@ -29,6 +29,10 @@ fn modes_and_folders_survive_and_only_new_files_come_back() {
     assert_eq!(world.space(&["fetch", "1", "--into", "saved", "--json"]).json()[0]["written"], 1);
     assert_eq!(world.read("saved/1/b.dat"), "B\n");
     world.sh("space run --setup false -- true").ends(1, "a setup line failed");
+    world.sh("space submit --input a.dat=x --input b.dat=x -- true").ends(2, "two different inputs");
+    world
+        .sh("space run --param a=a --param b=b --input {a}.dat=x{a} --input {b}.dat=xa -- true")
+        .ends(1, "two different inputs");
     world.sh("space submit --input nothing -- true").ends(2, "the input nothing");
 }
 
@@ -55,11 +59,11 @@ fn no_name_or_link_leads_outside() {
     world.sh(&format!("space submit --input {secret}=../x -- true")).ends(2, "stays inside");
     world.sh(&format!("space run --param n=../x --input {secret}={{n}} -- true")).ends(1, "stays inside");
     let links = format!(
-        "ln -s {secret} file; ln -s {} folder; echo x >real; ln -s real inner",
+        "ln -s {secret} file; ln -s {} folder; echo x >real; ln -s real inner; mkdir d; echo >d/f; ln -s d e; ln -s . circle",
         world.path("private").display()
     );
     world.space(&["run", "--into", "all", "--shell", "--", &links]).ok();
-    assert_eq!(world.sh("ls all/1").ok(), "inner\nreal\nstderr\nstdout\n");
+    assert_eq!(world.sh("ls all/1").ok(), "d\ne\ninner\nreal\nstderr\nstdout\n");
     for output in ["file", "folder", "folder/secret"] {
         world.space(&["run", "--output", output, "--shell", "--", &links]).ends(1, "leads outside");
     }

@@ -272,3 +272,36 @@ fn the_jsdl_that_we_write_is_valid() {
     world.write("written/options", tuple.cut(&[tuple.root(), holder, &holder.children[0]]));
     world.sh(&format!("xmllint --nonet --noout --schema {} written/*", shared("xsd/all.xsd"))).ok();
 }
+
+#[test]
+fn staging_loses_no_file() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let (folder, delete) =
+        (world.path("wd").display().to_string(), "<DeleteOnTermination>true</DeleteOnTermination>");
+    world.write("wd/mine", "mine");
+    world.write("wd/occupied/x", "");
+    let stagings = staging("mine", "Source", "data:,new", &(flag("dontOverwrite") + delete))
+        + &staging("out", "Target", &format!("{folder}/occupied"), delete);
+    run(&world, "echo made >out", &format!("<WorkingDirectory>{folder}</WorkingDirectory>"), &stagings)
+        .ends(1, "cannot be sent");
+    assert_eq!([world.read("wd/mine"), world.read("results-1/1/out")], ["mine", "made\n"]);
+
+    let to_folder = staging("f", "Target", &format!("{folder}/run#1/"), "");
+    run(
+        &world,
+        "echo o; echo f >f",
+        "<WorkingDirectory>sub</WorkingDirectory><Output>../o.txt</Output>",
+        &to_folder,
+    )
+    .ok();
+    assert_eq!([world.read("results-2/1/o.txt"), world.read("wd/run#1/f")], ["o\n", "f\n"]);
+    run(&world, "true", "<Output>../../escaped</Output>", "").ends(1, "leads out");
+
+    let tokens = ["$V1", "$V10"]
+        .map(|token| format!("<Replace xmlns='urn:jobspace:1' text='{token}'>{}</Replace>", token.len()));
+    assert_eq!(
+        run(&world, "cat in", "", &staging("in", "Source", "data:,$V1 $V10", &tokens.concat())).ok(),
+        "3 4"
+    );
+}

@@ -328,3 +328,26 @@ fn bad_requests_are_refused_by_name() {
     tour.call("POST ~/write", &many(limits::TUPLES_PER_WRITE), 201);
     assert_eq!(tour.call("POST ~/count", "", 200).text, "10000\n");
 }
+
+#[test]
+fn a_repeated_request_undoes_nothing_that_came_after_it() {
+    let tour = Tour::new("application/json");
+    let send = |method, key: &str, body: &'static str| {
+        let request = tour.request(method, "/v1/spaces/s").bearer_auth(tour.world.access().token);
+        let response = request.header("idempotency-key", key).body(body).send().unwrap();
+        assert!(response.status().is_success(), "{method} {key}");
+        response.text().unwrap()
+    };
+    let (first, second) = ("<Space><Index path='/first'/></Space>", "<Space><Index path='/second'/></Space>");
+    for (method, key, body) in [
+        ("PUT", "", ""),
+        ("DELETE", "d", ""),
+        ("PUT", "a", first),
+        ("PUT", "", second),
+        ("PUT", "a", first),
+        ("DELETE", "d", ""),
+    ] {
+        send(method, key, body);
+    }
+    assert!(send("GET", "", "").contains("/second"));
+}

@@ -152,3 +152,38 @@ fn a_stop_answers_waiters_and_another_format_is_refused() {
     std::fs::write(world.data().join("store/format"), "2\n").unwrap();
     world.sh("space-server --listen 127.0.0.1:0").ends(2, "has format 2");
 }
+
+#[test]
+fn a_torn_end_of_the_log_is_harmless_and_damage_within_it_is_reported() {
+    let mut world = World::new();
+    let client = world.client();
+    (0..300).for_each(|_| drop(client.submit([JobSpec::program("true")]).unwrap()));
+    world.server = None;
+    let logs = std::fs::read_dir(world.data().join("store/sled/metadata"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let log = logs.filter(|path| path.to_string_lossy().contains("/log_")).max().unwrap();
+    let whole = std::fs::read(&log).unwrap();
+    let damaged = [&whole[..1000], &[0; 8192], &whole[9192..]].concat();
+    std::fs::write(&log, &damaged).unwrap();
+    world.sh("space-server --listen 127.0.0.1:0").ends(2, log.to_str().unwrap()).ends(2, "restore");
+    assert!(std::fs::read(&log).unwrap() == damaged);
+    std::fs::write(&log, [&whole[..], &[0; 8192]].concat()).unwrap();
+    world.start_server(&[]);
+    assert_eq!(client.info().unwrap().jobs, 300);
+}
+
+#[test]
+fn a_stalled_server_holds_it_against_no_taker() {
+    let world = World::with_server(&["--lease", "2s"]);
+    let _taker = world.taker("t", &[]);
+    let lease =
+        |term| world.client().take(&Query::new("<a/>").lease(term)).unwrap().remove(0).lease.unwrap().0;
+    world.client().write("<a/>").unwrap();
+    let token = lease(Duration::from_secs(3));
+    world.server.as_ref().unwrap().signal(Signal::STOP);
+    std::thread::sleep(Duration::from_secs(4));
+    world.server.as_ref().unwrap().signal(Signal::CONT);
+    world.client().renew(&token).unwrap();
+    assert!(!world.read("server.log").contains("lapsed"));
+}

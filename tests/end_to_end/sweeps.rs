@@ -148,3 +148,28 @@ fn a_watched_folder_submits_each_file_once() {
         });
     }
 }
+
+#[test]
+fn a_pattern_that_cannot_name_a_file_loses_none() {
+    let world = World::without_server();
+    world.sh("space run --local --as '../x{}' -- true").ends(2, "stays inside");
+    world.sh("space run --local --range 1-3 --as '{file}' --into flat --shell -- 'echo {} >r{}; echo {} >same'").ends(2, "both be saved");
+    assert_eq!(
+        world.sh("cd flat; find . -type f | sort | xargs").ok(),
+        "./job-1.2/same ./job-1.3/same ./r1 ./r2 ./r3 ./same\n"
+    );
+}
+
+#[test]
+fn likely_mistakes_are_named() {
+    let world = World::without_server();
+    let dry = |options: &str| world.sh(&format!("space submit --dry-run {options}"));
+    dry("--param dose=1 -- echo {dose} {doze}").ends(0, "{doze} names no value");
+    dry(&format!("--table {} -- echo {{}}", world.write("bare", "x\ny\n")))
+        .ends(0, "line 1 is taken as the header");
+    dry(&format!("--split-lines {}:4 -- cat {{}}", world.write("reads", "@r\n\n+\n\n")))
+        .ends(0, "line 2: blank lines are dropped");
+    dry(&format!("--commands {}", world.write("commands", "echo \\\n a\n"))).ends(2, "line 1");
+    world.write("in/-n", "");
+    assert_eq!(dry("--each-file \"$PWD/in/*\" -- cat {}").ok(), "1\tcat ./-n\n");
+}

@@ -56,3 +56,18 @@ fn spaces_are_separate_and_survive_until_deleted() {
     assert_eq!(world.space(&["spaces", "--json"]).json().len(), 1);
     assert_eq!(world.space(&["spaces", "create", "w", "--json"]).json()[0]["tuples"], 0);
 }
+
+#[test]
+fn large_bodies_stay_in_the_store() {
+    let mut world = World::new();
+    let client = world.client();
+    let body = |n: u32| format!("<Large n='{n}'>{}</Large>", format!("{n:08} ").repeat(10_000));
+    for first in (0..4000).step_by(20) {
+        client.write_all((first..first + 20).map(body), Default::default()).unwrap();
+    }
+    let peak = world.server.as_ref().unwrap().memory("VmHWM").unwrap();
+    assert!(peak < 4000 * 90_000 * 2 / 3, "the server held {peak} bytes");
+    world.start_server(&[]);
+    let read = |n| client.read(&space_client::Query::new(format!("<Large n='{n}'/>"))).unwrap().remove(0).xml;
+    assert!([0, 1999, 3999].into_iter().all(|n| read(n) == body(n)));
+}

@@ -13,13 +13,19 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// What the job's folder held before the job ran: each path with its size and time.
+const TEMPLATE_BYTES: u64 = 32 << 20;
+
 #[derive(Default)]
-pub struct Staged(HashMap<PathBuf, (u64, Option<SystemTime>)>);
+pub struct Staged {
+    /// What the job's folder held before the job ran: each path with its size and time.
+    before: HashMap<PathBuf, (u64, Option<SystemTime>)>,
+    /// The inputs that were put in place and are to be deleted afterwards.
+    pub doomed: Vec<PathBuf>,
+}
 
 impl Staged {
     pub fn is_untouched(&self, path: &Path, metadata: &fs::Metadata) -> bool {
-        self.0
+        self.before
             .get(path)
             .is_some_and(|before| metadata.is_dir() || *before == (metadata.len(), metadata.modified().ok()))
     }
@@ -31,28 +37,31 @@ impl Staged {
             let entry = entry?;
             File::open(entry.path()).and_then(|file| file.set_modified(earlier)).ok();
             let metadata = entry.metadata()?;
-            staged.0.insert(entry.into_path(), (metadata.len(), metadata.modified().ok()));
+            staged.before.insert(entry.into_path(), (metadata.len(), metadata.modified().ok()));
         }
         Ok(staged)
     }
 }
 
 pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
+    allow_destinations(workshop, places).await?;
     if places.spec.inputs.is_empty() {
         return Ok(Staged::default());
     }
-    let mut staging = Ok(());
-    // One after another, since a later input may replace or add to an earlier one.
-    for input in &places.spec.inputs {
-        staging = stage(workshop, places, input)
-            .await
-            .map_err(|error| format!("the input {} cannot be staged: {error}", input.name));
-        if staging.is_err() {
-            break;
+    let staging = async {
+        let mut doomed = Vec::new();
+        // One after another, since a later input may add to an earlier one.
+        for input in &places.spec.inputs {
+            let placed = stage(workshop, places, input)
+                .await
+                .map_err(|error| format!("the input {} cannot be staged: {error}", input.name))?;
+            doomed.extend(placed.filter(|_| input.delete));
         }
-    }
+        Ok::<_, String>(doomed)
+    };
+    let doomed = staging.await;
     workshop.cache.trim().await;
-    staging?;
+    let doomed = doomed?;
     let program = crate::command::executable(places.spec)
         .map(|program| places.path(program))
         .filter(|path| places.is_own(path));
@@ -65,24 +74,54 @@ pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
             fs::set_permissions(program, Permissions::from_mode(metadata.permissions().mode() | 0o100)).ok();
         }
         fs::create_dir_all(&folder)
-            .and_then(|()| Staged::note(&folder))
+            .and_then(|()| Ok(Staged { doomed, ..Staged::note(&folder)? }))
             .map_err(|error| format!("its folder cannot be read: {error}"))
     })
     .await
 }
 
-async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Result<(), String> {
+/// Refuses a job before it runs if its results could not go where it says.
+async fn allow_destinations(workshop: &Workshop, places: &Places<'_>) -> Result<(), String> {
+    let spec = places.spec;
+    for name in spec.stdin.iter().chain(&spec.stdout).chain(&spec.stderr).filter(|name| *name != "/dev/null")
+    {
+        let path = places.path(name);
+        if !places.is_own(&path) && places.is_own(&places.cwd) && Path::new(&places.text(name)).is_relative()
+        {
+            return Err(format!("the name {name} leads out of the job's folder"));
+        } else if !places.is_own(&path) {
+            workshop.uris.allow_path(&path).await?;
+        }
+    }
+    for target in spec
+        .outputs
+        .iter()
+        .filter_map(|output| output.target.as_deref())
+        .filter(|target| space_model::spec::scheme(target).is_some())
+    {
+        workshop.uris.allow(target).await?;
+    }
+    Ok(())
+}
+
+/// Returns the input's path, unless that holds something which was there before.
+async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Result<Option<PathBuf>, String> {
     let path = places.staged(&input.name)?;
     if !places.is_own(&path) {
         workshop.uris.allow_path(&path).await?;
     }
+    let existed = !places.is_own(&path)
+        && tokio::fs::metadata(&path)
+            .await
+            .is_ok_and(|metadata| metadata.is_dir() || input.creation == Creation::Append);
     if input.creation == Creation::Keep && tokio::fs::try_exists(&path).await.unwrap_or(false) {
-        return Ok(());
+        return Ok(None);
     }
     match input.source.parse().map_err(|error: space_model::Invalid| error.0)? {
-        Source::Tree { hash } => stage_tree(workshop, &hash, &path).await,
-        source => stage_file(workshop, source, path, input).await,
+        Source::Tree { hash } => stage_tree(workshop, &hash, &path).await?,
+        source => stage_file(workshop, source, path.clone(), input).await?,
     }
+    Ok(Some(path).filter(|_| !existed))
 }
 
 async fn stage_tree(workshop: &Workshop, hash: &str, root: &Path) -> Result<(), String> {
@@ -198,14 +237,26 @@ fn place(
                 Content::File(mut source) => io::copy(&mut source, file).map(drop),
             };
         }
-        let source: Box<dyn Read> = match content {
-            Content::Bytes(bytes) => Box::new(io::Cursor::new(bytes)),
-            Content::File(source) => Box::new(source),
-        };
-        let mut out = io::BufWriter::new(file);
-        let tokens = aho_corasick::AhoCorasick::new(replace.keys()).map_err(io::Error::other)?;
-        tokens.try_stream_replace_all(source, &mut out, &replace.values().collect::<Vec<_>>())?;
-        io::Write::flush(&mut out)
+        let mut text = Vec::new();
+        match content {
+            Content::Bytes(bytes) => text = bytes,
+            Content::File(source) => _ = source.take(TEMPLATE_BYTES + 1).read_to_end(&mut text)?,
+        }
+        if text.len() as u64 > TEMPLATE_BYTES {
+            return Err(io::Error::other(format!(
+                "tokens are replaced only in files of at most {TEMPLATE_BYTES} bytes"
+            )));
+        }
+        // The longest token wins, so that $V10 is not read as $V1.
+        let tokens = aho_corasick::AhoCorasick::builder()
+            .match_kind(aho_corasick::MatchKind::LeftmostLongest)
+            .build(replace.keys());
+        io::Write::write_all(
+            file,
+            &tokens
+                .map_err(io::Error::other)?
+                .replace_all_bytes(&text, &replace.values().collect::<Vec<_>>()),
+        )
     };
     if append {
         return write(&mut File::options().create(true).append(true).open(path)?);

@@ -7,7 +7,7 @@ use globset::GlobBuilder;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
 use space_model::spec::{Output, scheme, split_file_system};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -18,8 +18,8 @@ const INLINE_TOTAL: u64 = 256 << 10;
 /// Files by the names that they come back under. An empty folder's name ends in `/`.
 type Found = BTreeMap<String, (PathBuf, Metadata)>;
 
-/// Everything at or below `root`, named from `name` on. A link counts as the file that it leads
-/// to, but only if that lies within `bounds`.
+/// Everything at or below `root`, named from `name` on. A link counts as what it leads to, but
+/// only if that lies within `bounds`.
 fn walk(root: &Path, name: &Path, bounds: &Path) -> Result<Found, String> {
     let inside = |path: &Path| {
         bounds.canonicalize().and_then(|bounds| Ok(path.canonicalize()?.starts_with(bounds))).unwrap_or(false)
@@ -28,25 +28,26 @@ fn walk(root: &Path, name: &Path, bounds: &Path) -> Result<Found, String> {
     if !inside(root) {
         return Ok(found);
     }
-    for entry in walkdir::WalkDir::new(root) {
-        let entry = entry.map_err(|error| format!("its files cannot be read: {error}"))?;
-        let Some(metadata) =
-            std::fs::metadata(entry.path()).ok().filter(|_| !entry.path_is_symlink() || inside(entry.path()))
-        else {
-            continue;
+    let entries = walkdir::WalkDir::new(root).follow_links(true).into_iter();
+    for entry in entries.filter_entry(|entry| !entry.path_is_symlink() || inside(entry.path())) {
+        let entry = match entry {
+            Ok(entry) => entry,
+            // A link in a circle, or one that leads nowhere or outside.
+            Err(error)
+                if error.loop_ancestor().is_some() || error.path().is_none_or(|path| !inside(path)) =>
+            {
+                continue;
+            }
+            Err(error) => return Err(format!("its files cannot be read: {error}")),
         };
-        let name: PathBuf = name
-            .join(entry.path().strip_prefix(root).unwrap_or(entry.path()))
-            .components()
-            .filter(|part| *part != std::path::Component::CurDir)
-            .collect();
+        let metadata = entry.metadata().map_err(|error| format!("its files cannot be read: {error}"))?;
+        let name = name.join(entry.path().strip_prefix(root).unwrap_or(entry.path()));
+        let name: PathBuf = name.components().filter(|part| *part != std::path::Component::CurDir).collect();
         let mut name = name
             .to_str()
             .map_or_else(|| name.as_os_str().as_encoded_bytes().escape_ascii().to_string(), String::from);
-        if metadata.is_dir()
-            && !name.is_empty()
-            && std::fs::read_dir(entry.path()).is_ok_and(|mut entries| entries.next().is_none())
-        {
+        let is_empty = || std::fs::read_dir(entry.path()).is_ok_and(|mut entries| entries.next().is_none());
+        if metadata.is_dir() && !name.is_empty() && is_empty() {
             name.push('/');
         } else if !metadata.is_file() {
             continue;
@@ -62,12 +63,7 @@ async fn find(root: PathBuf, name: &str, bounds: &Path) -> Result<Found, String>
 }
 
 /// What one declared output stands for. A pattern that matches a folder takes all in it.
-async fn resolve(
-    workshop: &Workshop,
-    places: &Places<'_>,
-    output: &Output,
-    all: &mut Option<Found>,
-) -> Result<Found, String> {
+async fn resolve(workshop: &Workshop, places: &Places<'_>, output: &Output) -> Result<Found, String> {
     let path = places.staged(&output.name)?;
     let outer = if output.literal { path.parent().unwrap_or(&path) } else { &places.cwd };
     let bounds = if places.is_own(&path) {
@@ -87,85 +83,98 @@ async fn resolve(
         .build()
         .map_err(|error| error.to_string())?
         .compile_matcher();
-    let all = match all {
-        Some(all) => all,
-        None => all.insert(find(places.cwd.clone(), "", bounds).await?),
-    };
     let matches = |name: &str| {
         Path::new(name.trim_end_matches('/'))
             .ancestors()
             .any(|part| !part.as_os_str().is_empty() && glob.is_match(part))
     };
-    Ok(all
-        .iter()
-        .filter(|(name, _)| matches(name))
-        .map(|(name, file)| (name.clone(), file.clone()))
-        .collect())
+    // Only what lies below the pattern's plain start is read, since a shared folder can be vast.
+    let start = pattern
+        .split('/')
+        .take_while(|part| !part.contains(['*', '?', '[', '{', '\\']))
+        .collect::<Vec<_>>()
+        .join("/");
+    let mut found = find(places.cwd.join(&start).components().collect(), &start, bounds).await?;
+    found.retain(|name, _| matches(name));
+    Ok(found)
 }
 
-/// A failed job's files come back too, since they may show why; only a success goes to targets.
+/// The job's own files that it created or changed, named from its working directory on.
+async fn created(places: &Places<'_>, staged: &Staged) -> Result<Found, String> {
+    let all = find(places.folder.into(), "", places.folder).await?.into_iter();
+    let inner = places
+        .cwd
+        .strip_prefix(places.folder)
+        .map(|inner| format!("{}/", inner.display()))
+        .unwrap_or_default();
+    let (within, beside): (Found, Found) = all
+        .filter(|(_, (path, metadata))| !staged.is_untouched(path, metadata))
+        .partition(|(name, _)| name.starts_with(&inner));
+    let shortened: Found = within
+        .iter()
+        .map(|(name, file)| (name[inner.len()..].to_owned(), file.clone()))
+        .filter(|(name, _)| !name.is_empty())
+        .collect();
+    let clashes = shortened.keys().any(|name| beside.contains_key(name));
+    Ok(beside.into_iter().chain(if clashes { within } else { shortened }).collect())
+}
+
+/// Only a success goes to its targets. Whatever does not arrive at one comes back instead, as do
+/// a failed job's files, which may show why it failed.
 pub async fn stage_out(
     workshop: &Workshop,
     places: &Places<'_>,
     staged: Staged,
     result: &mut JobResult,
 ) -> Result<(), String> {
-    let spec = places.spec;
-    let (mut returning, mut sending, mut all) = (Found::new(), Vec::new(), None);
-    let uri = |output: &'_ Output| output.target.clone().filter(|target| scheme(target).is_some());
+    let (spec, mut outputs) = (places.spec, Vec::new());
     for output in &spec.outputs {
-        let found = resolve(workshop, places, output, &mut all)
-            .await
-            .map_err(|error| format!("the output {} cannot be staged: {error}", output.name))?;
+        let found = resolve(workshop, places, output).await.unwrap_or_else(|error| {
+            result.fail(Cause::Staging, format!("the output {} cannot be staged: {error}", output.name));
+            Found::new()
+        });
         if found.is_empty() {
             result.fail(
                 Cause::Output,
                 format!("the declared output {} is missing, or is a link that leads outside", output.name),
             );
         }
-        match uri(output) {
-            Some(uri) => sending.push((output, uri, found)),
-            None => returning.extend(found),
+        outputs.push((output, output.target.as_deref().filter(|target| scheme(target).is_some()), found));
+    }
+    let takes_all = outputs.iter().all(|(_, uri, _)| uri.is_some());
+    let (mut returning, mut delivered, mut doomed) = (Found::new(), HashSet::new(), staged.doomed.clone());
+    for (output, uri, found) in outputs {
+        if let Some(uri) = uri.filter(|_| result.cause.is_none())
+            && let Err(error) = send(workshop, places, output, uri, &found).await
+        {
+            result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
+        }
+        doomed.extend(found.values().map(|(path, _)| path.clone()).filter(|_| output.delete));
+        match uri.is_some() && result.cause.is_none() {
+            true => delivered.extend(found.into_values().map(|(path, _)| path)),
+            false => returning.extend(found),
         }
     }
-    let deleted: Vec<PathBuf> = {
-        let inputs = spec.inputs.iter().filter(|input| input.delete).map(|input| &input.name);
-        inputs
-            .chain(spec.outputs.iter().filter(|output| output.delete).map(|output| &output.name))
-            .filter_map(|name| places.staged(name).ok())
-            .collect()
-    };
     let redirected: Vec<PathBuf> =
         spec.stdout.iter().chain(&spec.stderr).map(|name| places.path(name)).collect();
-    let takes_all = spec.outputs.iter().all(|output| uri(output).is_some());
     if takes_all || !redirected.is_empty() {
-        let root = if places.is_own(&places.cwd) { &places.cwd } else { places.folder };
         let elsewhere = |path: &PathBuf| {
-            result.cause.is_none()
-                && (deleted.contains(path)
-                    || sending.iter().any(|(.., found)| found.values().any(|(sent, _)| sent == path)))
+            delivered.contains(path) || staged.doomed.iter().any(|doomed| path.starts_with(doomed))
         };
-        let wanted = |path: &PathBuf, metadata: &Metadata| {
-            (takes_all && !staged.is_untouched(path, metadata) || redirected.contains(path))
-                && !elsewhere(path)
-        };
+        let created = created(places, &staged).await?.into_iter();
         returning.extend(
-            find(root.into(), "", places.folder)
-                .await?
-                .into_iter()
-                .filter(|(_, (path, metadata))| wanted(path, metadata)),
+            created.filter(|(_, (path, _))| (takes_all || redirected.contains(path)) && !elsewhere(path)),
         );
     }
     bring_back(workshop, returning, result).await?;
-    for (output, uri, found) in sending.into_iter().filter(|_| result.cause.is_none()) {
-        send(workshop, places, output, &uri, found)
-            .await
-            .map_err(|error| format!("the output {} cannot be sent: {error}", output.name))?;
-    }
-    for path in deleted.into_iter().filter(|path| !places.is_own(path)) {
-        tokio::fs::remove_file(path).await.ok();
-    }
-    Ok(())
+    // Each of these is now safe somewhere else.
+    doomed.retain(|path| !places.is_own(path));
+    let remove = |path: PathBuf| _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+    off_thread(move || {
+        doomed.into_iter().for_each(remove);
+        Ok(())
+    })
+    .await
 }
 
 /// One named file goes to the target itself, and anything else below it.
@@ -174,12 +183,12 @@ async fn send(
     places: &Places<'_>,
     output: &Output,
     uri: &str,
-    found: Found,
+    found: &Found,
 ) -> Result<(), String> {
     let root = if output.literal { places.staged(&output.name)? } else { places.cwd.clone() };
-    for (path, _) in found.into_values().filter(|(_, metadata)| metadata.is_file()) {
-        let below = path.strip_prefix(&root).unwrap_or(&path);
-        workshop.uris.put(&path, uri, below, output.creation).await?;
+    for (path, _) in found.values().filter(|(_, metadata)| metadata.is_file()) {
+        let below = path.strip_prefix(&root).unwrap_or(path);
+        workshop.uris.put(path, uri, below, output.creation).await?;
     }
     Ok(())
 }

@@ -54,7 +54,15 @@ impl<'a> Places<'a> {
     }
 
     pub fn path(&self, text: &str) -> PathBuf {
-        self.cwd.join(self.text(text)).components().collect()
+        let mut path = PathBuf::new();
+        for part in self.cwd.join(self.text(text)).components() {
+            if part == std::path::Component::ParentDir {
+                path.pop();
+            } else {
+                path.push(part);
+            }
+        }
+        path
     }
 
     /// The path of a file to stage, which must lie below the working directory or a file system.

@@ -94,6 +94,13 @@ impl Uris {
         Ok((url, Some(path)))
     }
 
+    pub async fn allow(&self, uri: &str) -> Result<(), String> {
+        match self.admit(uri)? {
+            (_, Some(path)) => self.allow_path(&path).await,
+            (_, None) => Ok(()),
+        }
+    }
+
     /// Downloads go into a folder under `scratch`.
     pub async fn get(&self, uri: &str, scratch: &Path) -> Result<Fetched, String> {
         let (url, local) = self.admit(uri)?;
@@ -119,7 +126,7 @@ impl Uris {
         Ok(fetched)
     }
 
-    /// Sends a file to the path `below` the target, which may be empty.
+    /// Sends a file to the path `below` the target, which may be empty. A target that ends in `/` is a folder.
     pub async fn put(
         &self,
         file: &Path,
@@ -128,7 +135,8 @@ impl Uris {
         creation: Creation,
     ) -> Result<(), String> {
         let mut uri = target.to_owned();
-        for part in below {
+        let named = file.file_name().filter(|_| target.ends_with('/') && below.as_os_str().is_empty());
+        for part in below.iter().chain(named) {
             let part = percent_encoding::percent_encode(part.as_encoded_bytes(), web::NOT_IN_A_NAME);
             uri = format!("{}/{part}", uri.trim_end_matches('/'));
         }

@@ -4,7 +4,7 @@ mod result;
 mod tuple;
 
 pub use result::{Cause, Content, JobResult, signal_name};
-pub use tuple::{Completion, JOB, NAMESPACE, Written, WrittenJob, is_job};
+pub use tuple::{Completion, JOB, NAMESPACE, Written, WrittenJob, is_job, resembles_job};
 
 use crate::Invalid;
 use jiff::Timestamp;

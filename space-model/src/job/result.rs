@@ -142,7 +142,9 @@ impl JobResult {
     pub fn weight(&self) -> usize {
         let contents =
             self.contents().map(|content| 100 + content.data.as_ref().map_or(0, |data| data.len() * 4 / 3));
-        256 + self.files.keys().chain(&self.reason).map(String::len).chain(contents).sum::<usize>()
+        let in_json =
+            |text: &str| text.len() + 5 * text.matches(|c| c < ' ' || c == '"' || c == '\\').count();
+        256 + self.files.keys().chain(&self.reason).map(|text| in_json(text)).chain(contents).sum::<usize>()
     }
 
     pub fn check(&self) -> Result<(), Invalid> {

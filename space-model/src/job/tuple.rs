@@ -4,17 +4,24 @@ use super::{Cause, JobInfo, JobResult, Outcome, Status};
 use crate::id::{Id, check_name};
 use crate::spec::JobSpec;
 use crate::xml::{Document, Element};
-use crate::{Invalid, invalid, jsdl, text::excerpt};
+use crate::{Invalid, invalid, jsdl, limits, text::excerpt};
 use serde::{Deserialize, Serialize};
 
 pub const NAMESPACE: &str = "http://www.unicore.eu/unicore6/spaces/job";
 pub const JOB: &str = "Job";
 
+/// Its attributes only tell editors where a schema is.
+const SCHEMA_INSTANCE: &str = "http://www.w3.org/2001/XMLSchema-instance";
 const SERVER_FIELDS: [&str; 8] =
     ["ServerJobID", "ServerID", "Address", "Batch", "Outcome", "ExitCode", "Reason", "Attempts"];
 
 pub fn is_job(root: &Element) -> bool {
     root.is(NAMESPACE, JOB)
+}
+
+/// Whether a plain tuple would pass for a job with a template that names no namespace.
+pub fn resembles_job(root: &Element) -> bool {
+    root.local() == JOB && !is_job(root) && ["JSDL", "JobID"].iter().any(|field| root.child(field).is_some())
 }
 
 /// The parts of a written job tuple that come back as they were written.
@@ -48,16 +55,32 @@ impl WrittenJob {
     pub fn read(document: &Document, writer: &str) -> Result<Self, Invalid> {
         let root = document.root();
         let mut written = Written::default();
+        // Each part is stored as a document of its own, with the namespaces that it inherited.
+        let mut bytes = 0;
+        let mut cut = |path: &[&Element]| {
+            let text = document.cut(path);
+            bytes += text.len();
+            if bytes > limits::DOCUMENT_BYTES {
+                invalid!(
+                    "with the namespaces that its parts inherit, the job passes the limit of {} bytes",
+                    limits::DOCUMENT_BYTES
+                );
+            }
+            Document::parse(&text)
+                .map(|_| text)
+                .map_err(|error| error.within("a part of the job, with the namespaces that it inherits"))
+        };
         for child in &root.children {
             match (child.local(), child.text()) {
-                _ if child.name.namespace != NAMESPACE => written.extras.push(document.cut(&[root, child])),
+                _ if child.name.namespace != NAMESPACE => written.extras.push(cut(&[root, child])?),
                 ("JSDL", _) => match &child.children[..] {
                     [definition] if written.jsdl.is_empty() => {
-                        written.jsdl = document.cut(&[root, child, definition])
+                        written.jsdl = cut(&[root, child, definition])?
                     }
                     _ => invalid!("a job needs one <JSDL> with one JobDefinition in it"),
                 },
                 ("JobID" | "Status" | "Owner", "") | ("Status", "NEW") => {}
+                ("JobID", _) if written.id.is_some() => invalid!("a job has one <JobID>"),
                 ("JobID", id) => match id.parse() {
                     Ok(Id::Named(id)) => written.id = Some(id),
                     _ => invalid!(
@@ -83,7 +106,9 @@ impl WrittenJob {
         }
         if written.jsdl.is_empty() {
             invalid!("a job needs a <JSDL> with its JobDefinition");
-        } else if root.attributes.iter().any(|a| a.name.namespace.is_empty()) || !root.text().is_empty() {
+        } else if root.attributes.iter().any(|a| a.name.namespace != SCHEMA_INSTANCE)
+            || !root.text().is_empty()
+        {
             invalid!(
                 "<Job> has neither attributes nor text; put your own data in an element from another namespace"
             );

@@ -12,6 +12,11 @@ const LISTED_VALUES: u64 = 1_000_000;
 
 /// The values of a function, under `name`, or nothing for an element that is none.
 pub fn read(function: &Element, name: &str) -> Result<Option<Axis>, Invalid> {
+    match standard_name(function) {
+        "Values" => super::allow_only(function, &["Value"])?,
+        "LoopInteger" | "LoopDouble" => super::allow_only(function, &["Exception"])?,
+        _ => {}
+    }
     Ok(Some(match standard_name(function) {
         "Values" => Axis::list(name, function.all("Value").map(Element::text)),
         "LoopInteger" => counted(function, name, 0)?,

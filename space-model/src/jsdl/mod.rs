@@ -175,6 +175,19 @@ impl Reader<'_> {
     }
 }
 
+/// In a sweep, an element that is passed over would change which jobs there are.
+fn allow_only(parent: &Element, known: &[&str]) -> Result<(), Invalid> {
+    match parent.children.iter().find(|child| !known.contains(&child.local())) {
+        Some(child) => invalid!(
+            "<{}> is not understood in <{}>, which holds {}",
+            excerpt(child.local()),
+            parent.local(),
+            known.join(" and ")
+        ),
+        None => Ok(()),
+    }
+}
+
 /// An empty element counts as absent.
 fn text(element: &Element) -> Option<String> {
     Some(element.text()).filter(|text| !text.is_empty()).map(String::from)

@@ -71,6 +71,24 @@ impl Reader<'_> {
     pub(super) fn resource(&mut self, resource: &Element) -> Result<(), Invalid> {
         let named =
             |local: &str| resource.descendants().find(|element| element.local() == local).and_then(text);
+        if matches!(standard_name(resource), "CandidateHosts" | "OperatingSystem" | "CPUArchitecture") {
+            let known = [
+                "HostName",
+                "OperatingSystemName",
+                "OperatingSystemVersion",
+                "CPUArchitectureName",
+                "Description",
+            ];
+            if let Some(stray) = resource
+                .descendants()
+                .find(|element| !element.text().is_empty() && !known.contains(&element.local()))
+            {
+                invalid!(
+                    "the text in <{}> is not understood; a host, system or processor is named in HostName, OperatingSystemName or CPUArchitectureName",
+                    stray.local()
+                );
+            }
+        }
         match standard_name(resource) {
             "CandidateHosts" => self.spec.hosts.extend(resource.all("HostName").filter_map(text)),
             "FileSystem" => self.file_system(resource)?,

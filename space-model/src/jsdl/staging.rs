@@ -18,10 +18,14 @@ fn uri(end: &Element) -> Option<String> {
     let relative = uri
         .strip_prefix("file://./")
         .or_else(|| uri.strip_prefix("file:").filter(|path| !path.starts_with('/')));
-    Some(match relative.or_else(|| uri.strip_prefix(STORED)) {
-        Some(rest) => rest.into(),
-        None if uri.starts_with('/') => format!("file://{uri}"),
-        None => uri.into(),
+    Some(match (relative, uri.strip_prefix(STORED)) {
+        (Some(path), _) => percent_encoding::percent_decode_str(path).decode_utf8_lossy().into(),
+        (_, Some(source)) => source.into(),
+        _ if uri.starts_with('/') => format!(
+            "file://{}",
+            uri.replace('%', "%25").replace('?', "%3F").replace('#', "%23").replace("{%23}", "{#}")
+        ),
+        _ => uri.into(),
     })
 }
 
@@ -51,7 +55,14 @@ impl Reader<'_> {
                 }
                 ("DeleteOnTermination", flag) => delete = boolean("<DeleteOnTermination>", flag)?,
                 (end @ ("Source" | "Target"), _) => {
-                    *(if end == "Source" { &mut source } else { &mut target }) = uri(child);
+                    let slot = if end == "Source" { &mut source } else { &mut target };
+                    if slot.is_some() || child.all("URI").count() > 1 {
+                        invalid!(
+                            "the DataStaging of \"{}\" has more than one {end}; write a DataStaging for each",
+                            excerpt(file)
+                        );
+                    }
+                    *slot = uri(child);
                     child
                         .children
                         .iter()
@@ -70,6 +81,11 @@ impl Reader<'_> {
         }
         if let Some(bytes) = inline {
             source = Some(Source::Inline { bytes, mode: None }.to_string());
+        } else if source.is_none() && staging.child("Source").is_some() {
+            self.warn(format!("the <Source> of \"{}\" has no URI, so nothing is staged in", excerpt(file)));
+            if target.is_none() {
+                return Ok(());
+            }
         } else if source.as_ref().is_some_and(|uri| uri.starts_with("inline:")) {
             invalid!("the inline source of \"{}\" has no InlineData", excerpt(file));
         }

@@ -97,6 +97,7 @@ impl Expansion<'_> {
     }
 
     fn sweep(&mut self, sweep: &Element) -> Result<Sweep, Invalid> {
+        super::allow_only(sweep, &["Assignment", "Sweep"])?;
         let (columns, mut axes): (Vec<_>, Vec<_>) = sweep
             .all("Assignment")
             .map(|assignment| self.assignment(assignment))
@@ -147,6 +148,7 @@ impl Expansion<'_> {
     }
 
     fn file_sweep(&mut self, sweep: &Element, parameters: &mut Vec<Parameter>) -> Result<(), Invalid> {
+        super::allow_only(sweep, &["TemplateFile", "FileToken"])?;
         for file in sweep.all("TemplateFile") {
             for token in sweep.all("FileToken") {
                 let (Some(file), Some(text)) =
@@ -213,7 +215,7 @@ impl Expansion<'_> {
             invalid!("two Assignments rewrite the same text of <{}>", place.element(template).local());
         }
         let with_placeholders = places.iter().all(|place| takes_placeholder(place, template))
-            && !has_placeholder_lookalike(template);
+            && !template.descendants().any(|element| looks_like_placeholder(&element.content));
         let descriptions = if with_placeholders { 1 } else { size(product) };
         if jobs.specs.len() as u64 + descriptions > DESCRIPTIONS {
             invalid!(
@@ -242,6 +244,12 @@ impl Expansion<'_> {
             let mut spec = self.apply(assigned, template, &mut jobs.warnings)?;
             if with_placeholders {
                 spec.sweep = product.axes.clone();
+            } else if !spec.texts().any(looks_like_placeholder) {
+                // A sweep of one row, so that the job shows its values.
+                spec.sweep = vec![Axis::table(
+                    product.axes.iter().flat_map(|axis| axis.names.clone()).collect(),
+                    values,
+                )];
             }
             self.bytes += spec.weight();
             if self.bytes > EXPANDED_BYTES {
@@ -302,8 +310,6 @@ fn takes_placeholder(place: &Place, template: &Element) -> bool {
 }
 
 /// Such braces are plain text in JSDL, and must stay so.
-fn has_placeholder_lookalike(template: &Element) -> bool {
-    template.descendants().any(|element| {
-        ["{}", "{.", "{/", "{#", "{sweep"].iter().any(|start| element.content.to_lowercase().contains(start))
-    })
+fn looks_like_placeholder(text: &str) -> bool {
+    ["{}", "{.", "{/", "{#", "{sweep"].iter().any(|start| text.to_lowercase().contains(start))
 }

@@ -155,6 +155,16 @@ fn what_is_not_honoured_is_named() {
     for name in ["UserName", "PipeSizeLimit", "Queue"] {
         assert!(jobs.warnings.iter().any(|warning| warning.contains(name)), "{name}");
     }
+    let twice = "<DataStaging><FileName>x</FileName><Target><URI>a</URI></Target><Target><URI>b</URI></Target></DataStaging>";
+    for (part, name) in [
+        (twice, "Target"),
+        ("<Resources><CPUArchitecture>sparc</CPUArchitecture></Resources>", "CPUArchitecture"),
+    ] {
+        assert!(definition(&(posix("") + part), "").unwrap_err().0.contains(name), "{name}");
+    }
+    let misspelt =
+        assign("//p:Argument", "<f:LoopInteger start='1' end='3'><f:Except>2</f:Except></f:LoopInteger>");
+    assert!(swept(&format!("<s:Sweep>{misspelt}</s:Sweep>")).unwrap_err().0.contains("<Except>"));
     let climbing = "<DataStaging><FileName>../x</FileName><Source><URI>data:,</URI></Source></DataStaging>";
     assert!(definition(&(posix("") + climbing), "").unwrap_err().0.contains("../x"));
 }

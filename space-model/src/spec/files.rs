@@ -213,6 +213,25 @@ impl JobSpec {
                 .parse::<Source>()
                 .map_err(|error| error.within(format_args!("input {}", excerpt(&input.name))))?;
         }
+        let mut sources = BTreeMap::new();
+        for input in self.inputs.iter().filter(|input| input.creation == Creation::Overwrite) {
+            let name: Vec<&str> = input.name.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+            if sources.insert(name, &input.source).is_some_and(|earlier| *earlier != input.source) {
+                invalid!(
+                    "two different inputs are named {}; rename one, as in --input PATH=NAME",
+                    excerpt(&input.name)
+                );
+            }
+        }
+        let mut targets = std::collections::BTreeSet::new();
+        if let Some(target) = self
+            .outputs
+            .iter()
+            .filter_map(|output| output.target.as_ref())
+            .find(|target| scheme(target).is_none() && !targets.insert(*target))
+        {
+            invalid!("two outputs would come back as {}; rename one", excerpt(target));
+        }
         if self.inputs.iter().any(|input| input.replace.contains_key("")) {
             invalid!("a text to replace in an input cannot be empty");
         }

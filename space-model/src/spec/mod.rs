@@ -240,12 +240,16 @@ impl JobSpec {
             &mut job.stderr,
             &mut job.cwd,
         ];
-        let inputs = job.inputs.iter_mut().flat_map(|input| {
-            [&mut input.name, &mut input.source].into_iter().chain(input.replace.values_mut())
-        });
+        let inputs = job
+            .inputs
+            .iter_mut()
+            .flat_map(|input| std::iter::once(&mut input.name).chain(input.replace.values_mut()));
         let lists = arguments.iter_mut().chain(job.env.values_mut()).chain(job.executables.values_mut());
         for text in single.into_iter().flatten().chain(lists).chain(inputs) {
             *text = bindings.fill(text);
+        }
+        for input in &mut job.inputs {
+            input.source = bindings.fill_uri(&input.source);
         }
         for output in &mut job.outputs {
             output.name = if output.literal {
@@ -253,7 +257,7 @@ impl JobSpec {
             } else {
                 bindings.fill_pattern(&output.name)
             };
-            output.target = output.target.as_deref().map(|target| bindings.fill(target));
+            output.target = output.target.as_deref().map(|target| bindings.fill_uri(target));
         }
         job.env.extend(variables);
         job

@@ -37,6 +37,22 @@ impl Page {
         Ok(())
     }
 
+    /// The longest value that this page holds or makes.
+    pub fn longest_value(&self) -> usize {
+        let own = self.jobs.iter().flat_map(|job| &job.sweep).map(|axis| match &axis.values {
+            Values::List(cells) => cells.iter().map(String::len).max().unwrap_or(0),
+            Values::Range(range) => usize::from(range.width).max(20),
+            Values::Paged { .. } => 0,
+        });
+        own.chain(self.values.iter().map(String::len)).max().unwrap_or(0)
+    }
+
+    /// No description here has more placeholders than this.
+    pub fn most_placeholders(&self) -> usize {
+        let swept = self.jobs.iter().filter(|job| !job.sweep.is_empty());
+        swept.map(|job| job.texts().map(|text| text.matches('{').count()).sum()).max().unwrap_or(0)
+    }
+
     /// How many values the batch must have for this page's descriptions.
     pub fn values_needed(&self) -> u64 {
         let ends = self.jobs.iter().flat_map(|job| &job.sweep).map(|axis| match axis.values {

@@ -102,6 +102,14 @@ impl Bindings {
         self.replace(text, String::push_str)
     }
 
+    /// In a `file:` URI a value is part of a path, and must not start a query or a fragment.
+    pub fn fill_uri(&self, text: &str) -> String {
+        if !text.starts_with("file:") {
+            return self.fill(text);
+        }
+        self.replace(text, |out, value| out.push_str(&value.replace('#', "%23").replace('?', "%3F")))
+    }
+
     /// Fills a glob so that each value matches only itself.
     pub(super) fn fill_pattern(&self, text: &str) -> String {
         self.replace(text, |out, value| {

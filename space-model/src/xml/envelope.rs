@@ -25,7 +25,8 @@ pub fn read_tuples(bytes: &[u8]) -> Result<Vec<Document>, Invalid> {
     let mut documents = Vec::with_capacity(root.children.len());
     for (number, child) in (1..).zip(&root.children) {
         let document = unwrap(&envelope, child).and_then(|text| Document::parse(&text));
-        let document = document.map_err(|error| error.within(format_args!("tuple {number}")))?;
+        let document =
+            document.map_err(|error| error.within(format_args!("tuple {number}, counted from its start")))?;
         total += document.text().len();
         if total > 2 * limits::BODY_BYTES {
             let limit = format_size(2 * limits::BODY_BYTES as u64);
@@ -56,7 +57,8 @@ fn end_of_start_tag(text: &str) -> usize {
     reader.read_event().map_or(0, |_| reader.buffer_position() as usize)
 }
 
-/// Writes an envelope of (id, lease, document) triples.
+/// Writes an envelope of (id, lease, document) triples. No limit on size applies: a take has
+/// already happened, and a job can be larger than what was written.
 pub fn write_tuples<'a>(
     tuples: impl IntoIterator<Item = (&'a str, Option<&'a str>, &'a str)>,
 ) -> Result<String, Invalid> {
@@ -66,7 +68,11 @@ pub fn write_tuples<'a>(
         if let Some(lease) = lease {
             out.extend([" lease=\"", &escape(lease), "\""]);
         }
-        out.extend([">", &Document::read_large(text.as_bytes())?.embeddable(), "</Tuple>\n"]);
+        out.extend([
+            ">",
+            &super::parse::parse(text, limits::DOCUMENT_DEPTH + 2, usize::MAX)?.embeddable(),
+            "</Tuple>\n",
+        ]);
     }
     out.push_str("</Tuples>\n");
     Ok(out)

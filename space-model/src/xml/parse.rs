@@ -28,7 +28,9 @@ pub fn parse(source: &str, max_depth: usize, max_elements: usize) -> Result<Docu
 /// Skips the byte order mark, the XML declaration and the white space around them.
 fn content_start(source: &str) -> usize {
     let mut rest = source.trim_start_matches('\u{feff}').trim_start_matches(is_space);
-    if rest.strip_prefix("<?xml").is_some_and(|after| after.starts_with(is_space))
+    if rest
+        .strip_prefix("<?xml")
+        .is_some_and(|after| after.starts_with(is_space) && after.trim_start().starts_with("version"))
         && let Some(end) = rest.find('>').filter(|end| rest[..*end].ends_with('?'))
     {
         rest = rest[end + 1..].trim_start_matches(is_space);
@@ -94,7 +96,11 @@ impl<'a> Parser<'a> {
                     }
                 }
                 Event::Decl(_) => {
-                    return Err((start, "an XML declaration may stand only at the very start".into()));
+                    return Err((
+                        start,
+                        "an XML declaration stands only at the very start, and begins with its version"
+                            .into(),
+                    ));
                 }
                 Event::DocType(_) => return Err((start, "a DOCTYPE is never processed; remove it".into())),
                 Event::Eof => return self.finish(),
@@ -126,11 +132,14 @@ impl<'a> Parser<'a> {
         }
         let mut element = Element { span: start..start, ..Element::default() };
         let mut attributes = Vec::new();
-        for (count, attribute) in tag.attributes().with_checks(false).enumerate() {
+        let mut count = 0;
+        for attribute in tag.attributes().with_checks(false) {
             let attribute =
                 attribute.map_err(|error| (start, format!("a malformed attribute in this tag ({error})")))?;
             let (at, key) = self.locate(attribute.key.as_ref());
-            if count >= limits::ATTRIBUTES {
+            // An envelope adds this one, and must not push a document over the limit.
+            count += usize::from(key != "xmlns" || !attribute.value.is_empty());
+            if count > limits::ATTRIBUTES {
                 return Err((
                     at,
                     format!("the limit of {} attributes on one element is passed", limits::ATTRIBUTES),
@@ -175,6 +184,8 @@ impl<'a> Parser<'a> {
             || (prefix == "xml") != (namespace == XML_NAMESPACE)
         {
             "uses a name that XML reserves"
+        } else if namespace.contains(['{', '}']) {
+            "holds a brace, which no URI can"
         } else if namespace.is_empty() && !prefix.is_empty() {
             "is empty"
         } else {

@@ -64,6 +64,10 @@ fn encodings_read_alike() {
         let document = Document::read(&bytes).unwrap();
         assert_eq!((document.text(), document.root().content.as_str()), (body, "\n€"));
     }
+    assert_eq!(Document::read(b"<c>\x84Fu\xdf\x93</c>").unwrap().root().text(), "„Fuß“");
+    let japanese: Vec<u8> =
+        format!("<c>{}</c>", "日本語".repeat(20)).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(Document::read(&japanese).unwrap().root().text(), "日本語".repeat(20));
     let latin = Document::read(b"<?xml version='1.0' encoding='ISO-8859-1'?><a>\xc3\xa9</a>").unwrap();
     assert_eq!(latin.root().text(), "Ã©");
 }

@@ -14,7 +14,7 @@ use space_model::spec::{Axis, JobSpec, Offer, Packer, Range};
 use space_model::wire::{BatchStatus, Finished, Orders, Report};
 use std::time::Duration;
 
-against_all! { the_papers_protocol_works, a_write_forges_nothing, jobs_answer_any_template, watchers_see_each_status }
+against_all! { the_papers_protocol_works, a_write_forges_nothing, jobs_answer_any_template, watchers_see_each_status, whatever_job_is_accepted_can_be_shown }
 
 const NEW: &str = "<Job><Status>NEW</Status></Job>";
 const LEASE: Duration = Duration::from_secs(120);
@@ -330,4 +330,64 @@ fn an_upload_stays_unseen_resumes_under_its_key_and_is_dropped_if_abandoned() {
     let pages = space.store().scan(&Key::new(Table::Page).number(2), 10).unwrap();
     assert!(pages.is_empty(), "{} pages are left", pages.len());
     assert_eq!(space.submit(lines("abandoned", "other")).unwrap().batch, 3);
+}
+
+#[test]
+fn a_large_batch_answers_the_oldest_take_and_throws_no_waiter_out() {
+    let space = &mut Direct::in_memory();
+    let inside = |part: String| {
+        format!(
+            "<Job><JSDL><JobDefinition><JobDescription><Application>{part}</Application></JobDescription></JobDefinition></JSDL></Job>"
+        )
+    };
+    let older = (space as &mut dyn Subject)
+        .park(ask("take", &inside("<POSIXApplication><Argument>299</Argument></POSIXApplication>".into())));
+    let younger = (space as &mut dyn Subject).park(ask("take", NEW).with("max", 1000));
+    space.submit(upload(sweep(JobSpec::program("x").arg("{}"), 300))).unwrap();
+    assert_eq!([older, younger].map(|take| space.finish(take).tuples.len()), [1, 299]);
+
+    let others = (0..limits::SCANS + 100).map(|n| {
+        ask("read", &inside(format!("<ApplicationName>other{n}</ApplicationName>")))
+            .with("after", 300)
+            .with("wait", "1h")
+    });
+    let waiting: Vec<_> = others.map(|ask| space.start(ask)).collect();
+    space.submit(upload(sweep(JobSpec::program("x"), 20_000))).unwrap();
+    (0..100).for_each(|_| drop(space.info()));
+    assert!(!waiting.into_iter().any(|request| space.is_answered(request)));
+}
+
+#[test]
+fn values_cannot_blow_a_description_up() {
+    let spec = JobSpec::program("x").arg("{}".repeat(1000)).sweep(Axis::list("", ["v".repeat(100_000)]));
+    assert_eq!(Direct::in_memory().submit(upload(spec)), Err(413));
+}
+
+fn whatever_job_is_accepted_can_be_shown(space: &mut dyn Subject) {
+    let with = |declarations: &str, extras: &str| {
+        job("j", "Date").replacen("<Job ", &format!("<Job {declarations} "), 1).replace("<ServerID/>", extras)
+    };
+    let attributes =
+        |count| format!("<x:e xmlns:x='u'{}/>", (0..count).map(|n| format!(" a{n}=''")).collect::<String>());
+    let refused = [
+        with("", &attributes(limits::ATTRIBUTES - 1)),
+        with(&format!("xmlns:x='{}'", "u".repeat(50_000)), &"<x:e/>".repeat(2000)),
+        with("xmlns:x='u' x:tag='dropped'", ""),
+        with("", "<JobID>second</JobID>"),
+    ];
+    for document in refused {
+        assert_eq!(space.call(ask("write", &document)).refused, Some(400));
+    }
+    space.write(&with("", &attributes(limits::ATTRIBUTES - 2)));
+    assert_eq!(space.count("<Job><e a7=''/></Job>"), 1);
+}
+
+#[test]
+fn cores_are_kept_free_for_a_more_urgent_job() {
+    let (space, mut taker) = (&mut Direct::in_memory(), Taker::new("a"));
+    space.submit(upload(sweep(JobSpec::program("x"), 9))).unwrap();
+    let running = taker.exchange(space, Some(&[]), &[]).jobs;
+    space.submit(Upload { priority: 1, ..upload(JobSpec::program("x").cpus(2)) }).unwrap();
+    assert_eq!(ids(&taker.exchange(space, None, &[(&running[0].lease, 0)])), [""; 0]);
+    assert_eq!(ids(&taker.exchange(space, None, &[(&running[1].lease, 0)])), ["2.1"]);
 }

@@ -202,6 +202,13 @@ impl Asked {
 
     /// Carries out a request that changes something. With a key, a repeat gets the first reply.
     pub async fn change_under(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
+        self.space()?
+            .engine
+            .call(self.caller.clone(), key.map(|key| self.keyed(key)), self.wait()?, request)
+            .await
+    }
+
+    pub fn keyed(&self, key: &[u8]) -> Keyed {
         // A repeat may have less time left to wait.
         let same = self
             .parameters
@@ -211,12 +218,21 @@ impl Asked {
         let parts = [self.head.method.as_str().as_bytes(), self.head.uri.path().as_bytes(), &self.bytes]
             .into_iter()
             .chain(same);
-        let keyed = key.map(|key| Keyed::new(&self.caller, key, &parts.collect::<Vec<_>>()));
-        self.space()?.engine.call(self.caller.clone(), keyed, self.wait()?, request).await
+        Keyed::new(&self.caller, key, &parts.collect::<Vec<_>>())
+    }
+
+    /// The idempotency key. An empty one counts as absent.
+    pub fn key(&self) -> Result<Option<&[u8]>> {
+        match self.head.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes()).filter(|key| !key.is_empty()) {
+            Some(key) if key.len() > limits::NAME_BYTES => {
+                refuse!(Invalid, "an idempotency key has at most {} bytes", limits::NAME_BYTES)
+            }
+            key => Ok(key),
+        }
     }
 
     pub async fn change(&self, request: Request) -> Result<Reply> {
-        self.change_under(self.head.headers.get(IDEMPOTENCY_KEY).map(|key| key.as_bytes()), request).await
+        self.change_under(self.key()?, request).await
     }
 
     pub async fn query(&self, query: Query) -> Result<Reply> {

@@ -12,9 +12,9 @@ use space_model::wire::{Hints, SpaceInfo, SpaceList};
 use space_model::xml::Document;
 use std::time::Duration;
 
-async fn info(asked: &Asked, space: &NamedSpace, request: Request) -> Result<SpaceInfo> {
+async fn info(asked: &Asked, space: &NamedSpace) -> Result<SpaceInfo> {
     expect_reply!(
-        space.engine.call(asked.caller.clone(), None, Duration::ZERO, request).await?,
+        space.engine.call(asked.caller.clone(), None, Duration::ZERO, Request::Query(Query::Info)).await?,
         Reply::Info(info)
     );
     Ok(SpaceInfo { name: space.name.clone(), ..info })
@@ -23,13 +23,13 @@ async fn info(asked: &Asked, space: &NamedSpace, request: Request) -> Result<Spa
 pub async fn list(asked: Asked) -> Result<Response> {
     let mut spaces = Vec::new();
     for space in asked.app.registry.all() {
-        spaces.push(info(&asked, &space, Request::Query(Query::Info)).await?);
+        spaces.push(info(&asked, &space).await?);
     }
     render::message(&asked, StatusCode::OK, "Spaces", &SpaceList { spaces })
 }
 
 pub async fn get(asked: Asked) -> Result<Response> {
-    let info = info(&asked, &*asked.space()?, Request::Query(Query::Info)).await?;
+    let info = info(&asked, &*asked.space()?).await?;
     render::message(&asked, StatusCode::OK, "SpaceInfo", &info)
 }
 
@@ -63,16 +63,21 @@ pub async fn put(mut asked: Asked) -> Result<Response> {
     hints.as_ref().map(Documents::check_hints).transpose()?;
     let (app, name) = (asked.app.clone(), asked.text("space").unwrap_or_default().to_owned());
     let (space, created) = blocking(move || app.registry.get_or_create(&name)).await?;
-    let info = info(&asked, &space, hints.map_or(Request::Query(Query::Info), Request::SetHints)).await?;
+    let reply = match hints {
+        Some(hints) => asked.change(Request::SetHints(hints)).await?,
+        None => asked.query(Query::Info).await?,
+    };
+    expect_reply!(reply, Reply::Info(info));
+    let info = SpaceInfo { name: space.name.clone(), ..info };
     render::message(&asked, if created { StatusCode::CREATED } else { StatusCode::OK }, "SpaceInfo", &info)
 }
 
 pub async fn delete(asked: Asked) -> Result<Response> {
     let (app, name) = (asked.app.clone(), asked.text("space").unwrap_or_default().to_owned());
-    let runtime = tokio::runtime::Handle::current();
+    let (runtime, keyed) = (tokio::runtime::Handle::current(), asked.key()?.map(|key| asked.keyed(key)));
     // On a thread of its own, this ends even if the caller hangs up.
     blocking(move || {
-        let space = app.registry.delete(&name)?;
+        let Some(space) = app.registry.delete(&name, keyed)? else { return Ok(()) };
         runtime.block_on(space.engine.stop());
         app.registry.free(&space)
     })

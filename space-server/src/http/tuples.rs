@@ -8,6 +8,7 @@ use crate::space::{Rank, TupleId, check_priority};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use space_model::id::check_name;
+use space_model::job::{NAMESPACE, resembles_job};
 use space_model::limits;
 use space_model::template::Template;
 use space_model::wire::{Explanation, Ids, Tuple, Tuples};
@@ -18,16 +19,25 @@ use std::sync::Arc;
 pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<String>)> {
     let (priority, ttl) = (check_priority(asked.get("priority")?.unwrap_or(0))?, asked.duration("ttl")?);
     let (bytes, caller) = (asked.xml(limits::BODY_BYTES).await?, asked.caller.clone());
-    let (write, jobs) = sized(bytes.len(), move || {
+    let (write, jobs, has_lookalike) = sized(bytes.len(), move || {
         let documents =
             if completes && bytes.trim_ascii().is_empty() { Vec::new() } else { read_tuples(&bytes)? };
-        let mut jobs = Vec::new();
-        Ok((Write::prepare(documents, &caller, completes, |job| jobs.push(job.clone()))?, jobs))
+        let (has_lookalike, mut jobs) =
+            (documents.iter().any(|document| resembles_job(document.root())), Vec::new());
+        Ok((
+            Write::prepare(documents, &caller, completes, |job| jobs.push(job.clone()))?,
+            jobs,
+            has_lookalike,
+        ))
     })
     .await?;
     super::files::check_inputs(asked, jobs.iter().map(|job| &job.spec)).await?;
-    let warnings: std::collections::BTreeSet<String> =
+    let mut warnings: std::collections::BTreeSet<String> =
         jobs.into_iter().flat_map(|job| job.warnings).collect();
+    warnings.extend(
+        has_lookalike
+            .then(|| format!("<Job> without xmlns=\"{NAMESPACE}\" is a plain tuple, and does not run")),
+    );
     Ok((Write { priority, ttl, ..write }, warnings.into_iter().collect()))
 }
 

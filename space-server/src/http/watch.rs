@@ -29,7 +29,8 @@ struct Watcher {
 }
 
 pub async fn watch(mut asked: Asked) -> Result<Response> {
-    let resumed = asked.header("last-event-id").and_then(|id| id.parse().ok());
+    let resumed = asked.header("last-event-id").map(str::parse).transpose();
+    let resumed = resumed.map_err(|_| Kind::Invalid.because("Last-Event-ID must be the id of an event"))?;
     let (space, after) = (asked.space()?, resumed.or(asked.get("after")?));
     let full =
         |_| Kind::Busy.because(format!("this space has {} watchers, which is its limit", limits::WATCHERS));

@@ -5,7 +5,7 @@ use super::ready::QueueKey;
 use super::records::Holding;
 use super::takers::{Held, Taker};
 use crate::error::Result;
-use crate::space::{Holder, Rank, Space, Ticket, Token};
+use crate::space::{Holder, Rank, Space, Ticket, Token, priority_of};
 use crate::store::{Now, Tx};
 use space_model::job::Cause;
 use space_model::spec::Resources;
@@ -251,6 +251,14 @@ impl Jobs {
             .filter(|(queue, _)| queue.needs.claim(offer).within(taker.free()))
             .min_by_key(|(_, rank)| *rank);
         let (queue, rank) = with_room.or_else(|| heads().min_by_key(|(_, rank)| *rank))?;
+        // Cores are kept free for a more urgent job that lacks nothing else.
+        let lacks_cores = |queue: &QueueKey| {
+            Resources { cpus: 0, ..queue.needs.claim(offer) }.within(taker.free())
+                || queue.needs.claim(offer) == offer.resources
+        };
+        if heads().any(|(other, head)| priority_of(head) > priority_of(rank) && lacks_cores(other)) {
+            return None;
+        }
         let mean = self.find_batch(rank)?.mean_seconds.map(|seconds| units::seconds(seconds).max(SHORTEST));
         let held = Held { claim: queue.needs.claim(offer), expected: mean.filter(|mean| *mean < PREFETCH) };
         if with_room.is_none() {
@@ -303,13 +311,13 @@ impl Jobs {
             .takers
             .parked
             .range((*from, Holder::FIRST)..)
-            .take_while(|_| self.ready.grown && !self.ready.is_empty());
+            .take_while(|_| self.ready.changed && !self.ready.is_empty());
         let found = waiting
             .find(|(_, holder)| self.takers.all.get(holder).is_some_and(has_work))
             .map(|(ticket, _)| *ticket);
         match found {
             Some(ticket) => *from = ticket + 1,
-            None => self.ready.grown = false,
+            None => self.ready.changed = false,
         }
         found
     }

@@ -4,7 +4,7 @@ use super::ready::QueueKey;
 use super::records::{Bulk, Done, Finished, Hidden, Holding, Live, Note, hidden_key, job_key, result_key};
 use super::{Jobs, Selection, Topic, run};
 use crate::error::{Result, damaged, refuse};
-use crate::space::{Arrival, Change, Event, Rank, Space, Token};
+use crate::space::{Change, Event, Rank, Space, Token};
 use crate::store::{Key, Table, Tx, encode};
 use space_model::job::{Attempt, Cause, Completion, JobResult, Outcome, Status};
 use space_model::limits;
@@ -233,7 +233,7 @@ impl Jobs {
             ranks.optimize();
             self.ready.remove_all(&ranks);
             self.sets.finish_all(&ranks, Outcome::Cancelled);
-            space.arrivals.push(Arrival::Many(ranks.clone()));
+            space.all_arrived(ranks.clone());
             let (first, last) = selection.ranks.clone().into_inner();
             let results = Topic::Results(selection.batch);
             self.signals.extend([Topic::Job(first)..=Topic::Job(last), results..=results]);

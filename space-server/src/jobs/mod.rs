@@ -217,6 +217,8 @@ fn within(set: &Ranks, range: RangeInclusive<Rank>) -> impl Iterator<Item = Rank
 
 fn run(range: RangeInclusive<Rank>) -> Ranks {
     let mut ranks = Ranks::new();
-    ranks.insert_range(range);
+    if !range.is_empty() {
+        ranks.insert_range(range);
+    }
     ranks
 }

@@ -53,15 +53,10 @@ impl Sets {
     }
 
     pub fn set_taker(&mut self, rank: Rank, taker: &str, has: bool) {
-        match self.takers.get_mut(taker) {
-            Some(ranks) if has => drop(ranks.insert(rank)),
-            Some(ranks) => {
-                if ranks.remove(rank) && ranks.is_empty() {
-                    self.takers.remove(taker);
-                }
-            }
-            None if has => drop(self.takers.insert(taker.into(), [rank].into())),
-            None => {}
+        if has {
+            self.takers.entry(taker.into()).or_default().insert(rank);
+        } else if self.takers.get_mut(taker).is_some_and(|ranks| ranks.remove(rank) && ranks.is_empty()) {
+            self.takers.remove(taker);
         }
     }
 
@@ -103,11 +98,21 @@ impl Jobs {
         for field in ["JobID"].iter().chain(&EXACT) {
             let path = Path::ROOT.child(JOB).child(field);
             for requirement in template.requirements().iter().filter(|requirement| requirement.path == path) {
-                let Some(Test::OneOf(choices)) = &requirement.test else { continue };
-                let each =
-                    choices.iter().map(|value| self.having(tx, field, value)).collect::<Result<Vec<_>>>()?;
+                let each: Vec<_> = match &requirement.test {
+                    Some(Test::OneOf(choices)) => {
+                        choices.iter().map(|value| self.having(tx, field, value)).collect::<Result<_>>()?
+                    }
+                    Some(test) if *field != "JobID" => {
+                        let values = self.values(field).filter(|value| test.admits(value));
+                        values.map(|value| self.having(tx, field, &value)).collect::<Result<_>>()?
+                    }
+                    _ => continue,
+                };
                 sets.push(
-                    each.into_iter().flatten().reduce(|a, b| Cow::Owned(&*a | &*b)).unwrap_or_default(),
+                    each.into_iter()
+                        .flatten()
+                        .reduce(|all, set| Cow::Owned(all.into_owned() | &*set))
+                        .unwrap_or_default(),
                 );
                 candidates.indexes.push(format!("/{JOB}/{field}"));
             }
@@ -123,6 +128,17 @@ impl Jobs {
         }
         candidates.certain = template.asks_only_for(NAMESPACE, &EXACT);
         Ok(candidates)
+    }
+
+    /// The values that jobs have in one of the exact fields.
+    fn values(&self, field: &str) -> Box<dyn Iterator<Item = String> + '_> {
+        match field {
+            "Status" => Box::new(Status::ALL.iter().map(Status::to_string)),
+            "Outcome" => Box::new(Outcome::ALL.iter().map(Outcome::to_string)),
+            "Batch" => Box::new(self.batches.keys().map(u64::to_string)),
+            "Owner" => Box::new(self.sets.owners.keys().cloned()),
+            _ => Box::new(self.sets.takers.keys().cloned()),
+        }
     }
 
     fn having(&self, tx: &Tx<'_>, field: &str, value: &str) -> Result<Option<Cow<'_, Ranks>>> {

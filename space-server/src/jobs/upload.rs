@@ -4,7 +4,7 @@ use super::batch::{Batch, Extent, Header, StoredPage, page_key};
 use super::records::{Note, name_key};
 use super::{Jobs, run};
 use crate::error::{Result, damaged, refuse};
-use crate::space::{Arrival, Change, Rank, Space, digest};
+use crate::space::{Change, Rank, Space, digest};
 use crate::store::{Key, Table, Tx, encode};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -15,13 +15,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Up to this many new jobs are shown to the waiters one by one.
-const SHOWN_SINGLY: u64 = 256;
-
 #[derive(Serialize, Deserialize)]
 struct PageInfo {
     values: u64,
     digest: [u64; 2],
+    longest_value: usize,
     /// Runs of jobs with the same needs.
     runs: Vec<(Arc<Needs>, u64)>,
 }
@@ -31,6 +29,7 @@ pub struct PreparedPage {
     bytes: Bytes,
     info: PageInfo,
     values_needed: u64,
+    placeholders: usize,
     /// The writers' own JobIDs, for each job that was written as a tuple.
     names: Vec<Option<String>>,
 }
@@ -47,9 +46,16 @@ impl PreparedPage {
             }
         }
         let (values, values_needed) = (page.values.len() as u64, page.values_needed());
+        let (longest_value, placeholders) = (page.longest_value(), page.most_placeholders());
         let names = written.iter().map(|written| written.id.clone()).collect();
         let bytes = encode(&StoredPage { page, written })?;
-        Ok(Self { info: PageInfo { values, digest: digest(&[&bytes]), runs }, bytes, values_needed, names })
+        Ok(Self {
+            info: PageInfo { values, digest: digest(&[&bytes]), longest_value, runs },
+            bytes,
+            placeholders,
+            values_needed,
+            names,
+        })
     }
 }
 
@@ -68,6 +74,7 @@ struct Draft {
     batch: Batch,
     needs: BTreeSet<Arc<Needs>>,
     runs: Vec<(Arc<Needs>, u64)>,
+    longest_value: usize,
     deadline: Duration,
 }
 
@@ -80,6 +87,7 @@ impl Draft {
             batch,
             needs: BTreeSet::new(),
             runs: Vec::new(),
+            longest_value: 0,
             deadline: tx.now.monotonic + limits::DRAFT_LIFE,
         }
     }
@@ -91,6 +99,7 @@ impl Draft {
             values: self.batch.values() + info.values,
             digest: info.digest,
         });
+        self.longest_value = self.longest_value.max(info.longest_value);
         for (needs, count) in info.runs {
             match self.runs.last_mut() {
                 Some((last, run)) if *last == needs => *run += count,
@@ -106,8 +115,17 @@ impl Draft {
     /// Refuses pages that would break a limit, before anything changes.
     fn admit(&self, pages: &[PreparedPage]) -> Result<()> {
         let (mut jobs, mut values, mut changes) = (self.batch.count(), self.batch.values(), self.runs.len());
-        let mut new_needs = BTreeSet::new();
+        let (mut new_needs, mut longest) = (BTreeSet::new(), self.longest_value);
         for page in pages {
+            longest = longest.max(page.info.longest_value);
+            if page.placeholders * longest > limits::FILLED_BYTES {
+                refuse!(
+                    TooLarge,
+                    "with a value of {longest} bytes in each of {} braces, a job could pass the limit of {} bytes; pass long values as files",
+                    page.placeholders,
+                    limits::FILLED_BYTES
+                );
+            }
             values += page.info.values;
             changes += page.info.runs.len().saturating_sub(1);
             jobs += page.info.runs.iter().map(|(_, count)| count).sum::<u64>();
@@ -274,11 +292,7 @@ impl Jobs {
         let ranks = draft.batch.ranks();
         self.show(draft);
         Self::log(space, Change::Write, count, &Note::New(first))?;
-        if count <= SHOWN_SINGLY || !names.is_empty() {
-            ranks.for_each(|rank| space.arrived(rank, None));
-        } else {
-            space.arrivals.push(Arrival::Many(run(ranks)));
-        }
+        space.all_arrived(run(ranks));
         Ok(first)
     }
 

@@ -34,6 +34,20 @@ impl Machine {
         self.advance(tx, context, find, search)
     }
 
+    /// Has the next waiters search again, after more jobs arrived than can be shown to them. They
+    /// go on waiting until there is room for their scans, so none is refused.
+    pub(super) fn recheck(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        for _ in 0..super::PER_ROUND.min(limits::SCANS.saturating_sub(self.space.scans.len())) {
+            let Some(ticket) = self.rechecks.pop_front() else { break };
+            if self.space.waiters.contains(ticket)
+                && let Some((context, Pending::Find(find))) = self.unpark(ticket)
+            {
+                self.find(tx, context.clone(), find).or_else(|error| self.answer(tx, context, Err(error)))?;
+            }
+        }
+        self.settle(tx)
+    }
+
     /// Gives the next search its turn.
     pub(super) fn scan(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         if let Some((ticket, search)) = self.space.scans.pop_front()
@@ -144,11 +158,8 @@ impl Machine {
                 }
             }
             self.serve_waiters(tx)?;
-            for ticket in if restart { self.space.waiters.for_root(JOB) } else { Vec::new() } {
-                if let Some((context, Pending::Find(find))) = self.unpark(ticket) {
-                    self.find(tx, context.clone(), find)
-                        .or_else(|error| self.answer(tx, context, Err(error)))?;
-                }
+            if restart {
+                self.rechecks = self.space.waiters.for_root(JOB).into();
             }
         }
         Ok(())

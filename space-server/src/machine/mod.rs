@@ -60,6 +60,8 @@ pub struct Machine {
     /// The parked requests that have an idempotency key.
     parked_keys: HashMap<[u64; 2], Ticket>,
     woken: VecDeque<Ticket>,
+    /// Waiters that have yet to look at a large arrival of jobs.
+    rechecks: VecDeque<Ticket>,
     replies: Vec<(Ticket, Result<Reply>)>,
     /// The refusal for requests that would wait, once the space is closing.
     closing: Option<Error>,
@@ -82,6 +84,7 @@ impl Machine {
             parking: Parking::new(),
             parked_keys: HashMap::new(),
             woken: VecDeque::new(),
+            rechecks: VecDeque::new(),
             replies: Vec::new(),
             closing: None,
         })
@@ -89,7 +92,11 @@ impl Machine {
 
     /// When the machine next needs a round without any request. Zero means at once.
     pub fn next_round(&self) -> Option<Duration> {
-        if !self.woken.is_empty() || !self.space.scans.is_empty() || self.space.documents.is_building() {
+        if !self.woken.is_empty()
+            || !self.rechecks.is_empty()
+            || !self.space.scans.is_empty()
+            || self.space.documents.is_building()
+        {
             return Some(Duration::ZERO);
         }
         let deadlines = [
@@ -101,6 +108,15 @@ impl Machine {
             self.jobs.next_draft_deadline(),
         ];
         deadlines.into_iter().flatten().min()
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.space.leases.next_to_lapse().is_some()
+    }
+
+    /// The owner could hear nobody for this long, which must not count against their leases.
+    pub fn excuse(&mut self, absence: Duration) {
+        self.space.leases.postpone(absence);
     }
 
     /// Sees to what time has done.
@@ -269,6 +285,7 @@ impl Machine {
     /// Serves takers and parked requests, does a slice of background work, and returns the
     /// replies that may be sent once the changes are committed.
     pub fn end(&mut self, tx: &mut Tx<'_>) -> Result<Vec<(Ticket, Result<Reply>)>> {
+        self.recheck(tx)?;
         self.scan(tx)?;
         self.space.documents.build(tx, &mut Budget::slice())?;
         let mut from = 0;

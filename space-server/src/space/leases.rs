@@ -98,6 +98,11 @@ impl Leases {
         }
     }
 
+    pub fn postpone(&mut self, by: Duration) {
+        self.holders.values_mut().for_each(|holding| holding.deadline += by);
+        self.deadlines = self.holders.iter().map(|(holder, holding)| (holding.deadline, *holder)).collect();
+    }
+
     pub fn end(&mut self, token: Token) {
         let Some(holder) = self.tokens.remove(&token) else { return };
         if self.holders.get_mut(&holder).is_some_and(|holding| holding.tokens.remove(&token) && holding.alone)

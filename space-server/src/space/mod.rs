@@ -71,6 +71,15 @@ impl Space {
         }
     }
 
+    /// The same for tuples that are no documents. Up to a write's worth are shown one by one.
+    pub fn all_arrived(&mut self, ranks: Ranks) {
+        if ranks.len() <= space_model::limits::TUPLES_PER_WRITE as u64 {
+            ranks.iter().for_each(|rank| self.arrived(rank, None));
+        } else {
+            self.arrivals.push(Arrival::Many(ranks));
+        }
+    }
+
     /// Notes that templates no longer see a tuple as it was.
     pub fn departed(&mut self, rank: Rank) {
         for (_, search) in &mut self.scans {

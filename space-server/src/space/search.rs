@@ -202,7 +202,8 @@ impl Search {
                 }
                 Some(_) => {
                     let document = Documents::read(tx, rank)?;
-                    budget.spend_on_text(document.text().len());
+                    // A large template costs as much to match as the document does to parse, several times over.
+                    budget.spend_on_text(document.text().len() * (1 + self.template.text().len() / 512));
                     Some(document.into_root())
                 }
                 None => other(rank)?.inspect(|tree| _ = budget.spend(8 * tree.descendants().count())),

@@ -98,6 +98,10 @@ impl Waiters {
         self.groups.is_empty()
     }
 
+    pub fn contains(&self, ticket: Ticket) -> bool {
+        self.by_ticket.contains_key(&ticket)
+    }
+
     pub fn add(&mut self, ticket: Ticket, template: &Arc<Template>, takes: bool) {
         let id = match self.by_text.get(template.text()) {
             Some(id) => *id,

@@ -4,6 +4,7 @@ mod keys;
 #[cfg(test)]
 pub mod memory;
 pub mod sled;
+mod sled_log;
 mod tx;
 
 pub use keys::{Key, Table};

@@ -47,7 +47,7 @@ fn large_file(bytes: usize, repeats: u64) {
         curl.shown(),
         durable.shown()
     );
-    verdict("times curl's speed", curl.median() / ours.median(), 0.5..);
+    verdict("times the speed of the faster curl", curl.median().min(durable.median()) / ours.median(), 0.5..);
     verdict("MB in the largest of our processes", peak as f64 / 1e6, ..=100.0);
 }
 

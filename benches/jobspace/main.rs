@@ -5,10 +5,10 @@ mod files;
 mod lookup;
 mod paper;
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/end_to_end/relay.rs"]
+#[path = "../../tests/end_to_end/relay.rs"]
 mod relay;
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/end_to_end/world.rs"]
+#[path = "../../tests/end_to_end/world.rs"]
 mod world;
 
 use std::time::Instant;
