@@ -8,7 +8,7 @@ use crate::store::{Now, Store, Tx};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{oneshot, watch};
 
@@ -24,6 +24,8 @@ enum Message {
     Call(Box<Call>, Replier),
     HangUp(Ticket),
     Close(Error),
+    /// The machine's deadlines may have changed.
+    Look,
     Stop(oneshot::Sender<()>),
 }
 
@@ -34,39 +36,90 @@ pub type Alarm = watch::Sender<Option<Error>>;
 pub struct Engine {
     messages: mpsc::Sender<Message>,
     tickets: AtomicU64,
+    seat: Arc<Seat>,
+}
+
+/// Whoever holds the lock runs a whole round, commit included. The seat is empty once the owner
+/// has stopped or failed.
+struct Seat {
+    owner: Mutex<Option<Owner>>,
     alarm: Alarm,
 }
 
+impl Seat {
+    fn lock(&self) -> MutexGuard<'_, Option<Owner>> {
+        self.owner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs a round. A failure or a panic ends the owner, and nothing of that round is answered.
+    fn round(&self, seated: &mut Option<Owner>, messages: impl Iterator<Item = Message>) {
+        let Some(owner) = seated else { return };
+        let fault = |_| Err(Kind::Storage.because("an internal error stopped this space"));
+        match catch_unwind(AssertUnwindSafe(|| owner.round(messages))).unwrap_or_else(fault) {
+            Ok(None) => {}
+            Ok(Some(stopped)) => {
+                *seated = None;
+                stopped.send(()).ok();
+            }
+            Err(error) => {
+                tracing::error!("{error}");
+                self.alarm.send_replace(Some(error));
+                *seated = None;
+            }
+        }
+    }
+
+    /// The space's own thread.
+    fn serve(&self, inbox: &mpsc::Receiver<Message>) {
+        let mut last_round = Instant::now();
+        loop {
+            let Some(idle) = self.lock().as_ref().map(Owner::idle) else { return };
+            if idle.is_zero() {
+                // Background work never keeps a core from the threads that bring requests.
+                std::thread::yield_now();
+            }
+            let first = match inbox.recv_timeout(idle) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                received => received.ok(),
+            };
+            let (mut seated, began) = (self.lock(), Instant::now());
+            let absent = (began - std::mem::replace(&mut last_round, began)).saturating_sub(idle);
+            seated.iter_mut().filter(|_| absent > PULSE).for_each(|owner| owner.machine.excuse(absent));
+            let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_recv().ok())?);
+            self.round(&mut seated, first.into_iter().chain(more));
+        }
+    }
+}
+
 impl Engine {
-    /// Loads the space on a thread of its own, which then owns it.
+    /// Loads the space, which blocks, and starts its thread.
     pub fn start(store: impl Store + 'static, settings: Settings, alarm: Alarm) -> Result<Self> {
         let (messages, inbox) = mpsc::channel();
-        let (loaded, loading) = mpsc::channel();
-        let raise = alarm.clone();
-        let run = move || {
-            let mut owner = match Owner::load(store, settings) {
-                Ok(owner) => owner,
-                Err(error) => return drop(loaded.send(Err(error))),
-            };
-            loaded.send(Ok(())).ok();
-            let fault = || Err(Kind::Storage.because("an internal error stopped this space"));
-            match catch_unwind(AssertUnwindSafe(|| owner.run(&inbox))).unwrap_or_else(|_| fault()) {
-                Ok(stopped) => {
-                    drop(owner);
-                    stopped.map(|stopped| stopped.send(()));
-                }
-                Err(error) => {
-                    tracing::error!("{error}");
-                    raise.send_replace(Some(error));
-                }
-            }
+        let seat = Arc::new(Seat { owner: Mutex::new(Some(Owner::load(Box::new(store), settings)?)), alarm });
+        let served = seat.clone();
+        let thread = std::thread::Builder::new().name("space".into()).spawn(move || served.serve(&inbox));
+        thread.map_err(|error| Kind::Busy.because(format!("the space cannot be started: {error}")))?;
+        Ok(Self { messages, tickets: AtomicU64::new(1), seat })
+    }
+
+    /// A read that finds the space idle runs on the caller's thread. It commits nothing, and
+    /// waking two threads would take longer than the read itself.
+    fn send(&self, call: Call, replier: Replier) {
+        let (ticket, only_reads) =
+            (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
+        let message = Message::Call(Box::new(call), replier);
+        let idle = |seated: &MutexGuard<'_, Option<Owner>>| {
+            seated.as_ref().is_some_and(|owner| !owner.idle().is_zero())
         };
-        let cannot_start = |error: &dyn std::fmt::Display| {
-            Kind::Busy.because(format!("the space cannot be started: {error}"))
+        let Some(mut seated) = only_reads.then(|| self.seat.owner.try_lock().ok()).flatten().filter(idle)
+        else {
+            return drop(self.messages.send(message));
         };
-        std::thread::Builder::new().name("space".into()).spawn(run).map_err(|error| cannot_start(&error))?;
-        loading.recv().map_err(|error| cannot_start(&error))??;
-        Ok(Self { messages, tickets: AtomicU64::new(1), alarm })
+        self.seat.round(&mut seated, std::iter::once(message));
+        if seated.as_ref().is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
+        {
+            self.messages.send(Message::Look).ok();
+        }
     }
 
     /// Dropping the future tells the space that the caller has gone.
@@ -87,13 +140,11 @@ impl Engine {
 
         let ticket = self.tickets.fetch_add(1, Ordering::Relaxed);
         let (replier, reply) = oneshot::channel();
-        self.messages
-            .send(Message::Call(Box::new(Call { ticket, caller, keyed, wait, request }), replier))
-            .ok();
+        self.send(Call { ticket, caller, keyed, wait, request }, replier);
         let hang_up = HangUp(self, ticket);
         let reply = reply.await;
         std::mem::forget(hang_up);
-        reply.unwrap_or_else(|_| Err(self.alarm.borrow().clone().unwrap_or_else(stopping)))
+        reply.unwrap_or_else(|_| Err(self.seat.alarm.borrow().clone().unwrap_or_else(stopping)))
     }
 
     /// Answers every waiting request with this refusal.
@@ -113,8 +164,8 @@ pub fn stopping() -> Error {
     Kind::Stopping.because("the server is stopping; try again")
 }
 
-struct Owner<S> {
-    store: S,
+struct Owner {
+    store: Box<dyn Store>,
     epoch: u64,
     started: Instant,
     machine: Machine,
@@ -125,45 +176,24 @@ fn now(started: Instant) -> Now {
     Now { monotonic: started.elapsed(), wall: jiff::Timestamp::now() }
 }
 
-impl<S: Store> Owner<S> {
-    fn load(store: S, settings: Settings) -> Result<Self> {
+impl Owner {
+    fn load(store: Box<dyn Store>, settings: Settings) -> Result<Self> {
         let epoch = store.claim()?;
-        let machine = Machine::load(&Tx::new(&store, now(Instant::now())), settings)?;
+        let machine = Machine::load(&Tx::new(&*store, now(Instant::now())), settings)?;
         // The clock starts after loading, so that loading uses up nobody's lease.
         Ok(Self { store, epoch, started: Instant::now(), machine, repliers: HashMap::new() })
     }
 
-    /// Returns who asked for the stop, if anyone did.
-    fn run(&mut self, inbox: &mpsc::Receiver<Message>) -> Result<Option<oneshot::Sender<()>>> {
-        let mut last_round = Instant::now();
-        loop {
-            let idle = self
-                .machine
-                .next_round()
-                .map_or(Duration::MAX, |due| due.saturating_sub(self.started.elapsed()));
-            let idle = if self.machine.has_leases() { idle.min(PULSE) } else { idle };
-            if idle.is_zero() {
-                // Background work never keeps a core from the threads that bring requests.
-                std::thread::yield_now();
-            }
-            let first = match inbox.recv_timeout(idle) {
-                Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(None),
-                received => received.ok(),
-            };
-            let began = Instant::now();
-            let absent = (began - std::mem::replace(&mut last_round, began)).saturating_sub(idle);
-            if absent > PULSE {
-                self.machine.excuse(absent);
-            }
-            let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_recv().ok())?);
-            if let Some(stopped) = self.round(first.into_iter().chain(more))? {
-                return Ok(Some(stopped));
-            }
-        }
+    /// How long until the next round is due without any request.
+    fn idle(&self) -> Duration {
+        let idle =
+            self.machine.next_round().map_or(Duration::MAX, |due| due.saturating_sub(self.started.elapsed()));
+        if self.machine.has_leases() { idle.min(PULSE) } else { idle }
     }
 
+    /// Returns who asked for a stop, if anyone did.
     fn round(&mut self, messages: impl Iterator<Item = Message>) -> Result<Option<oneshot::Sender<()>>> {
-        let mut tx = Tx::new(&self.store, now(self.started));
+        let mut tx = Tx::new(&*self.store, now(self.started));
         let mut stopped = None;
         self.machine.begin(&mut tx)?;
         for message in messages {
@@ -179,6 +209,7 @@ impl<S: Store> Owner<S> {
                     self.machine.hang_up(ticket);
                 }
                 Message::Close(refusal) => self.machine.close(refusal),
+                Message::Look => {}
                 Message::Stop(asker) => stopped = Some(asker),
             }
         }

@@ -115,7 +115,6 @@ impl Server {
 
     /// Serves until `stop` completes or the store fails. Waiting requests are answered first, then
     /// transfers get a few seconds, and the spaces stop last.
-
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
         let Self { app, listener, mut alarm, folder, .. } = self;
         let (drain, draining) = tokio::sync::oneshot::channel::<()>();

@@ -67,7 +67,7 @@ fn no_name_or_link_leads_outside() {
     for output in ["file", "folder", "folder/secret"] {
         world.space(&["run", "--output", output, "--shell", "--", &links]).ends(1, "leads outside");
     }
-    world.sh("space run --param n=.. --into up --as {n} -- true").ends(2, "stays inside");
+    world.sh("space run --param n=.. --into up --as {n} -- echo {n}").ends(2, "stays inside");
     world.sh("mkdir linked; ln -s ../private linked/1; space fetch 2 --into linked").ends(2, "is a link");
     assert_eq!(world.sh("ls private").ok(), "secret\n");
 }

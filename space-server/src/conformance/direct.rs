@@ -65,7 +65,9 @@ impl Direct {
     fn round(&mut self, call: Option<Call>) {
         let mut tx = Tx::new(&*self.store, self.now);
         self.machine.begin(&mut tx).unwrap();
-        call.map(|call| self.machine.apply(&mut tx, call).unwrap());
+        if let Some(call) = call {
+            self.machine.apply(&mut tx, call).unwrap();
+        }
         let replies = self.machine.end(&mut tx).unwrap();
         let changes = tx.into_changes();
         if !changes.is_empty() {

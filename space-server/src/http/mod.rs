@@ -58,7 +58,10 @@ pub fn router(app: Arc<App>) -> Router {
 
 /// Runs work that blocks, or takes long, away from the threads that serve requests.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| crate::engine::stopping())?
+    tokio::task::spawn_blocking(work).await.map_err(|error| match error.is_panic() {
+        true => Kind::Files.because("an internal error; the log has its cause"),
+        false => crate::engine::stopping(),
+    })?
 }
 
 /// Handing work to another thread costs more than parsing or rendering a few kilobytes.

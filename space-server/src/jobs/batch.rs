@@ -12,7 +12,7 @@ use space_model::spec::{Bindings, JobSpec, Page};
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
-use std::rc::Rc;
+use std::sync::Arc;
 
 const CACHED_PAGES: NonZero<usize> = NonZero::new(128).unwrap();
 
@@ -106,16 +106,18 @@ pub struct Description {
 }
 
 /// The pages that were read last.
-pub struct Pages(LruCache<(u64, usize), Rc<StoredPage>>);
+pub struct Pages(LruCache<(u64, usize), Arc<StoredPage>>);
 
 impl Pages {
     pub fn new() -> Self {
         Self(LruCache::new(CACHED_PAGES))
     }
 
-    fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Rc<StoredPage>> {
+    fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
         self.0
-            .try_get_or_insert((batch, page), || tx.require(&page_key(Table::Page, batch, page)).map(Rc::new))
+            .try_get_or_insert((batch, page), || {
+                tx.require(&page_key(Table::Page, batch, page)).map(Arc::new)
+            })
             .cloned()
     }
 

@@ -13,7 +13,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
 impl Find {
-    fn takes(&self) -> bool {
+    pub fn takes(&self) -> bool {
         matches!(self.verb, Verb::Take { .. })
     }
 }

@@ -1,6 +1,7 @@
 //! The plain tuples. Their texts stay in the store; memory holds a sketch of each, and the indexes.
 
 use super::index::Index;
+use super::sketch::Sketches;
 use super::{Budget, Change, Event, Leases, Rank, Ranks, Sketch, Token};
 use crate::error::{Result, damaged};
 use crate::store::{Key, Table, Tx};
@@ -64,7 +65,7 @@ pub(super) fn body_key(rank: Rank) -> Key {
 #[derive(Default)]
 pub struct Documents {
     /// The documents that templates can see.
-    visible: BTreeMap<Rank, Sketch>,
+    visible: Sketches,
     /// The same, by the local name and then the namespace of their root.
     roots: HashMap<SmolStr, BTreeMap<SmolStr, Ranks>>,
     leased: Ranks,
@@ -97,7 +98,7 @@ impl Documents {
     }
 
     pub fn len(&self) -> u64 {
-        self.visible.len() as u64
+        self.visible.len()
     }
 
     pub fn leased(&self) -> &Ranks {
@@ -106,7 +107,7 @@ impl Documents {
 
     /// The sketch of a document that templates can see.
     pub fn sketch(&self, rank: Rank) -> Option<&Sketch> {
-        self.visible.get(&rank)
+        self.visible.get(rank)
     }
 
     /// A removed document's text stays until the log forgets the removal.
@@ -144,7 +145,7 @@ impl Documents {
             return;
         }
         ranks.remove(rank);
-        self.visible.remove(&rank);
+        self.visible.remove(rank);
         if ranks.is_empty() {
             namespaces.remove(record.namespace.as_str());
         }
@@ -276,7 +277,7 @@ impl Documents {
         for (text, path) in wanted {
             if !self.indexes.iter().any(|index| index.path == path) {
                 let mut index = Index::new(text, path);
-                index.unbuilt = self.visible.keys().next().copied();
+                index.unbuilt = self.visible.next(0);
                 self.indexes.push(index);
             }
         }
@@ -295,7 +296,7 @@ impl Documents {
     /// Builds a slice of the indexes. Writes and takes keep them right behind and ahead of it.
     pub fn build(&mut self, tx: &Tx<'_>, budget: &mut Budget) -> Result<()> {
         while let Some(from) = self.indexes.iter().filter_map(|index| index.unbuilt).min() {
-            let next = self.visible.range(from..).next().map(|(rank, _)| *rank);
+            let next = self.visible.next(from);
             for index in &mut self.indexes {
                 index.unbuilt = index.unbuilt.zip(next).map(|(unbuilt, rank)| unbuilt.max(rank + 1));
             }

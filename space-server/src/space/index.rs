@@ -4,8 +4,8 @@ use super::{Budget, Rank, Ranks};
 use smol_str::SmolStr;
 use space_model::template::{Path, Test, number};
 use space_model::wire::{HintInfo, ValueCount};
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 use std::ops::Bound;
 
 /// Longer values are filed under their start, which bounds the memory that one takes.
@@ -13,78 +13,84 @@ const KEY_BYTES: usize = 128;
 /// A bitmap costs some hundred bytes however few ranks it holds.
 const FEW: usize = 64;
 
-/// Sized for the common case of a value that only one document has.
-enum Postings {
-    One(Rank),
-    Several(Box<Several>),
-}
+/// Stands in a map for the ranks of a value that several documents have. No tuple has this rank.
+const SEVERAL: Rank = Rank::MAX;
 
 enum Several {
     Few(Vec<Rank>),
     Many(Ranks),
 }
 
-impl Postings {
-    fn insert(&mut self, rank: Rank) {
-        match self {
-            Self::One(only) if *only == rank => {}
-            Self::One(only) => *self = Self::Several(Box::new(Several::Few(vec![*only, rank]))),
-            Self::Several(several) => match &mut **several {
-                Several::Few(ranks) if ranks.contains(&rank) => {}
-                Several::Few(ranks) if ranks.len() < FEW => ranks.push(rank),
-                Several::Few(ranks) => {
-                    **several = Several::Many(ranks.iter().copied().chain([rank]).collect())
-                }
-                Several::Many(ranks) => drop(ranks.insert(rank)),
-            },
-        }
-    }
-
-    /// Tells whether nothing is left.
-    fn remove(&mut self, rank: Rank) -> bool {
-        match self {
-            Self::One(only) => *only == rank,
-            Self::Several(several) => match &mut **several {
-                Several::Few(ranks) => {
-                    ranks.retain(|other| *other != rank);
-                    ranks.is_empty()
-                }
-                Several::Many(ranks) => ranks.remove(rank) && ranks.is_empty(),
-            },
-        }
-    }
-
-    fn len(&self) -> u64 {
-        match self {
-            Self::One(_) => 1,
-            Self::Several(several) => match &**several {
-                Several::Few(ranks) => ranks.len() as u64,
-                Several::Many(ranks) => ranks.len(),
-            },
-        }
-    }
-
-    fn add_to(&self, all: &mut Ranks) {
-        match self {
-            Self::One(rank) => drop(all.insert(*rank)),
-            Self::Several(several) => match &**several {
-                Several::Few(ranks) => all.extend(ranks),
-                Several::Many(ranks) => *all |= ranks,
-            },
-        }
-    }
+/// The documents under each key, sized for the common case of a key that only one has.
+#[derive(Default)]
+struct Postings<K> {
+    keys: BTreeMap<K, Rank>,
+    several: HashMap<K, Several>,
 }
 
-fn file<K: Ord>(map: &mut BTreeMap<K, Postings>, key: K, rank: Rank, present: bool) {
-    match (map.entry(key), present) {
-        (Entry::Vacant(entry), true) => drop(entry.insert(Postings::One(rank))),
-        (Entry::Occupied(mut entry), true) => entry.get_mut().insert(rank),
-        (Entry::Occupied(mut entry), false) => {
-            if entry.get_mut().remove(rank) {
-                entry.remove();
-            }
+impl<K: Ord + Hash + Clone> Postings<K> {
+    fn insert(&mut self, key: K, rank: Rank) {
+        let only = self.keys.entry(key.clone()).or_insert(rank);
+        if *only == rank {
+            return;
         }
-        (Entry::Vacant(_), false) => {}
+        let first = std::mem::replace(only, SEVERAL);
+        let several = self.several.entry(key).or_insert_with(|| Several::Few(vec![first]));
+        match several {
+            Several::Few(ranks) if ranks.contains(&rank) => {}
+            Several::Few(ranks) if ranks.len() < FEW => ranks.push(rank),
+            Several::Few(ranks) => *several = Several::Many(ranks.iter().copied().chain([rank]).collect()),
+            Several::Many(ranks) => _ = ranks.insert(rank),
+        }
+    }
+
+    fn remove(&mut self, key: &K, rank: Rank) {
+        let emptied = match self.several.get_mut(key) {
+            None => self.keys.get(key) == Some(&rank),
+            Some(Several::Few(ranks)) => {
+                ranks.retain(|other| *other != rank);
+                ranks.is_empty()
+            }
+            Some(Several::Many(ranks)) => ranks.remove(rank) && ranks.is_empty(),
+        };
+        if emptied {
+            self.keys.remove(key);
+            self.several.remove(key);
+        }
+    }
+
+    fn set(&mut self, key: K, rank: Rank, present: bool) {
+        if present { self.insert(key, rank) } else { self.remove(&key, rank) }
+    }
+
+    fn count(&self, (key, only): (&K, &Rank)) -> u64 {
+        match (*only == SEVERAL).then(|| self.several.get(key)).flatten() {
+            None => 1,
+            Some(Several::Few(ranks)) => ranks.len() as u64,
+            Some(Several::Many(ranks)) => ranks.len(),
+        }
+    }
+
+    fn add_to(&self, (key, only): (&K, &Rank), all: &mut Ranks) {
+        match (*only == SEVERAL).then(|| self.several.get(key)).flatten() {
+            None => _ = all.insert(*only),
+            Some(Several::Few(ranks)) => all.extend(ranks),
+            Some(Several::Many(ranks)) => *all |= ranks,
+        }
+    }
+
+    /// Adds these keys' documents until the budget is spent, and then returns the last key added.
+    fn gather<'a>(
+        &'a self,
+        mut entries: impl Iterator<Item = (&'a K, &'a Rank)>,
+        all: &mut Ranks,
+        budget: &mut Budget,
+    ) -> Option<&'a K> {
+        let last = entries.find(|entry| {
+            self.add_to(*entry, all);
+            !budget.spend(self.count(*entry).min(FEW as u64) as usize)
+        });
+        last.map(|(key, _)| key)
     }
 }
 
@@ -117,8 +123,8 @@ pub struct Index {
     pub is_partition: bool,
     /// While it is being built, the first rank that it may lack.
     pub unbuilt: Option<Rank>,
-    texts: BTreeMap<SmolStr, Postings>,
-    numbers: BTreeMap<u64, Postings>,
+    texts: Postings<SmolStr>,
+    numbers: Postings<u64>,
 }
 
 impl Index {
@@ -128,63 +134,61 @@ impl Index {
             path,
             is_partition: false,
             unbuilt: Some(0),
-            texts: BTreeMap::new(),
-            numbers: BTreeMap::new(),
+            texts: Postings::default(),
+            numbers: Postings::default(),
         }
     }
 
     /// Files a document under a value, or takes it out.
     pub fn set(&mut self, value: &str, rank: Rank, present: bool) {
-        file(&mut self.texts, text_key(value), rank, present);
+        self.texts.set(text_key(value), rank, present);
         if let Some(number) = number(value) {
-            file(&mut self.numbers, number_key(number), rank, present);
+            self.numbers.set(number_key(number), rank, present);
         }
     }
 
+    fn entries(&self, choices: &[SmolStr]) -> impl Iterator<Item = (&SmolStr, &Rank)> {
+        choices.iter().filter_map(|value| self.texts.keys.get_key_value(&text_key(value)))
+    }
+
     pub fn count(&self, choices: &[SmolStr]) -> u64 {
-        choices.iter().filter_map(|value| self.texts.get(&text_key(value))).map(Postings::len).sum()
+        self.entries(choices).map(|entry| self.texts.count(entry)).sum()
     }
 
     pub fn lookup(&self, choices: &[SmolStr]) -> Ranks {
         let mut ranks = Ranks::new();
-        choices
-            .iter()
-            .filter_map(|value| self.texts.get(&text_key(value)))
-            .for_each(|postings| postings.add_to(&mut ranks));
+        self.entries(choices).for_each(|entry| self.texts.add_to(entry, &mut ranks));
         ranks
     }
 
     /// Adds the next values' documents to `ranks`, and tells whether the walk has ended.
     pub fn walk(&self, walk: &mut Walk, ranks: &mut Ranks, budget: &mut Budget) -> bool {
-        let mut visit = |postings: &Postings| {
-            postings.add_to(ranks);
-            budget.spend(postings.len().min(FEW as u64) as usize)
-        };
         match walk {
             Walk::Prefix { prefix, after } => {
                 let from = after.clone().map_or(Bound::Included(prefix.clone()), Bound::Excluded);
-                let mut values = self
+                let entries = self
                     .texts
+                    .keys
                     .range((from, Bound::Unbounded))
                     .take_while(|(key, _)| key.starts_with(prefix.as_str()));
-                *after = values.find(|(_, postings)| !visit(postings)).map(|(key, _)| key.clone());
+                *after = self.texts.gather(entries, ranks, budget).cloned();
                 after.is_none()
             }
             Walk::Numbers { from, to } => {
-                let mut values = self.numbers.range(*from..).take_while(|(key, _)| *key <= to);
-                values.find(|(_, postings)| !visit(postings)).map(|(key, _)| *from = key + 1).is_none()
+                let entries = self.numbers.keys.range(*from..).take_while(|(key, _)| *key <= to);
+                self.numbers.gather(entries, ranks, budget).map(|key| *from = key + 1).is_none()
             }
         }
     }
 
     pub fn info(&self) -> HintInfo {
-        let counts = self.texts.iter().take(if self.is_partition { 100 } else { 0 });
+        let counts = self.texts.keys.iter().take(if self.is_partition { 100 } else { 0 });
         HintInfo {
             path: self.text.clone(),
             ready: self.unbuilt.is_none(),
-            values: self.texts.len() as u64,
+            values: self.texts.keys.len() as u64,
             counts: counts
-                .map(|(value, postings)| ValueCount { value: value.to_string(), tuples: postings.len() })
+                .map(|entry| ValueCount { value: entry.0.to_string(), tuples: self.texts.count(entry) })
                 .collect(),
         }
     }

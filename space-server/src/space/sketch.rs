@@ -1,8 +1,10 @@
 //! A Bloom filter of a document's values. It spares a scan from reading most documents.
 
+use super::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::template::{Path, Template, Test, visit_values};
 use space_model::xml::Element;
+use std::collections::BTreeMap;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sketch([u64; 3]);
@@ -39,5 +41,66 @@ impl Sketch {
 
     pub fn covers(&self, wanted: &Self) -> bool {
         self.0.iter().zip(wanted.0).all(|(has, wanted)| has & wanted == wanted)
+    }
+}
+
+/// A sketch for each of some ranks. Neighbours share an entry, which halves the memory.
+#[derive(Default)]
+pub struct Sketches {
+    /// For each run of 64 ranks, a bit for each that is present, and their sketches in order.
+    runs: BTreeMap<u64, (u64, Vec<Sketch>)>,
+    len: u64,
+}
+
+fn bit(rank: Rank) -> u64 {
+    1 << (rank % 64)
+}
+
+fn position(present: u64, rank: Rank) -> usize {
+    (present & (bit(rank) - 1)).count_ones() as usize
+}
+
+impl Sketches {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn get(&self, rank: Rank) -> Option<&Sketch> {
+        let (present, sketches) =
+            self.runs.get(&(rank / 64)).filter(|(present, _)| present & bit(rank) != 0)?;
+        sketches.get(position(*present, rank))
+    }
+
+    pub fn insert(&mut self, rank: Rank, sketch: Sketch) {
+        let (present, sketches) = self.runs.entry(rank / 64).or_default();
+        if *present & bit(rank) == 0 {
+            sketches.insert(position(*present, rank), sketch);
+            *present |= bit(rank);
+            self.len += 1;
+        }
+    }
+
+    pub fn remove(&mut self, rank: Rank) {
+        let Some((present, sketches)) =
+            self.runs.get_mut(&(rank / 64)).filter(|(present, _)| present & bit(rank) != 0)
+        else {
+            return;
+        };
+        sketches.remove(position(*present, rank));
+        *present &= !bit(rank);
+        self.len -= 1;
+        if sketches.is_empty() {
+            self.runs.remove(&(rank / 64));
+        } else if sketches.len() * 4 <= sketches.capacity() {
+            sketches.shrink_to_fit();
+        }
+    }
+
+    /// The first rank that is present from this one on.
+    pub fn next(&self, from: Rank) -> Option<Rank> {
+        self.runs.range(from / 64..).find_map(|(run, (present, _))| {
+            let later = if *run == from / 64 { present & !(bit(from) - 1) } else { *present };
+            (later != 0).then(|| run * 64 + u64::from(later.trailing_zeros()))
+        })
     }
 }

@@ -121,7 +121,7 @@ impl Waiters {
                 // Nearly every document of a kind has the path, so this is the last resort.
                 Some(Trigger::Exists(_)) => others.sum::<usize>() + 1000,
                 // Ranges share their wide blocks, and differ in their narrow ones.
-                Some(Trigger::Block(..)) => others.min().unwrap_or(0),
+                Some(Trigger::Block(..)) => others.min().unwrap_or(0).min(100),
                 _ => others.sum(),
             }
         };

@@ -19,7 +19,7 @@ const CACHE_BYTES: usize = 16 << 20;
 const WRITTEN_BYTES: usize = 24 << 20;
 /// Opening takes longer as the store grows. Allowing this much for each second that it took
 /// bounds its share of the time.
-const WRITTEN_BYTES_PER_SECOND: f64 = 150e6;
+const WRITTEN_BYTES_PER_SECOND: f64 = 100e6;
 /// What a leaf is taken to hold besides the records written to it.
 const LEAF_BYTES: usize = 4 << 10;
 
