@@ -57,45 +57,49 @@ fn document(number: u64) -> String {
     format!("<Doc id='{number}'><name>entry-{number}</name>{fields}</Doc>")
 }
 
-pub fn run(full: bool) {
-    let world = World::new();
-    let (client, mut connection, mut random) =
-        (world.client(), Connection::to(&world), fastrand::Rng::with_seed(0));
+/// A server with this many tuples, and an index on their ids.
+fn filled(size: u64) -> World {
+    let (world, mut writing) = (World::new(), Samples::default());
+    let client = world.client();
     client.create_space(Some(&Hints { partitions: Vec::new(), indexes: vec!["/Doc/@id".into()] })).unwrap();
-    let (mut size, mut smallest) = (0, None);
-    for wanted in if full { [2000, 10_000, 1_000_000] } else { [20, 50, 100] } {
-        let mut writing = Samples::default();
-        writing.time(|| {
-            (size..wanted).step_by(1000).for_each(|first| {
-                drop(
-                    client
-                        .write_all((first..wanted.min(first + 1000)).map(document), WriteOptions::default())
-                        .unwrap(),
-                )
-            })
-        });
-        size = wanted;
-        let (mut hinted, mut unhinted, mut health) =
-            (Samples::default(), Samples::default(), Samples::default());
-        for _ in 0..100 {
-            health.time(|| connection.request("GET /healthz", ""));
-            hinted.time(|| connection.look_up(random.u64(..size), true));
+    let write = |first: u64| {
+        client.write_all((first..size.min(first + 1000)).map(document), WriteOptions::default()).unwrap()
+    };
+    writing.time(|| (0..size).step_by(1000).map(write).for_each(drop));
+    println!("{size} tuples written in {}", time(writing.median()));
+    world
+}
+
+pub fn run(full: bool) {
+    let sizes = if full { [2000, 10_000, 1_000_000] } else { [20, 50, 100] };
+    let (worlds, mut random) = (sizes.map(filled), fastrand::Rng::with_seed(0));
+    let mut connections = worlds.each_ref().map(Connection::to);
+    // The sizes take turns, so that the machine's mood is the same for all.
+    let mut samples = sizes.map(|_| [(); 3].map(|()| Samples::default()));
+    for _ in 0..if full { 20 } else { 1 } {
+        for ((size, connection), [hinted, _, health]) in sizes.iter().zip(&mut connections).zip(&mut samples)
+        {
+            for _ in 0..100 {
+                health.time(|| connection.request("GET /healthz", ""));
+                hinted.time(|| connection.look_up(random.u64(..*size), true));
+            }
         }
-        (0..100).for_each(|_| unhinted.time(|| connection.look_up(random.u64(..size), false)));
+    }
+    for ((size, connection), [hinted, unhinted, health]) in
+        sizes.iter().zip(&mut connections).zip(&mut samples)
+    {
+        (0..100).for_each(|_| unhinted.time(|| connection.look_up(random.u64(..*size), false)));
         println!(
-            "{size} tuples, written in {}: hinted {}, unhinted {}, /healthz {}",
-            time(writing.median()),
+            "{size} tuples: hinted {}, unhinted {}, /healthz {}",
             hinted.shown(),
             unhinted.shown(),
             health.shown()
         );
-        verdict(
-            "hinted, times that at the smallest size",
-            hinted.median() / *smallest.get_or_insert(hinted.median()),
-            ..=2.0,
-        );
-        verdict("hinted, times /healthz", hinted.median() / health.median(), ..=3.0);
     }
+    let ([[smallest, ..], _, [largest, _, health]], [.., world], [.., mut connection], [.., size]) =
+        (samples, worlds, connections, sizes);
+    verdict("hinted, the largest space over the smallest", largest.median() / smallest.median(), ..=2.0);
+    verdict("hinted in the largest, times /healthz", largest.median() / health.median(), ..=3.0);
 
     let mut lookups = || {
         let mut samples = Samples::default();

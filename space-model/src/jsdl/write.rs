@@ -5,23 +5,37 @@ use super::staging::{CREATION_FLAGS, STORED};
 use super::{CORE, POSIX, SPMD, extensions};
 use crate::spec::{Creation, JobSpec, scheme, split_file_system};
 use crate::xml::Element;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 const XML: &str = "http://www.w3.org/XML/1998/namespace";
 const ARCHITECTURES: [&str; 9] =
     ["sparc", "powerpc", "x86", "x86_32", "x86_64", "parisc", "mips", "ia64", "arm"];
 const SYSTEMS: [&str; 6] = ["LINUX", "MACOS", "FreeBSD", "AIX", "Solaris", "WINNT"];
-const NOT_IN_URIS: &AsciiSet = &CONTROLS
-    .add(b' ')
-    .add(b'"')
-    .add(b'<')
-    .add(b'>')
-    .add(b'\\')
-    .add(b'^')
-    .add(b'`')
-    .add(b'{')
-    .add(b'|')
-    .add(b'}');
+
+/// Escapes what people type into a URI although it may not stand there.
+fn valid_uri(uri: &str) -> String {
+    // Brackets are for an IPv6 address.
+    let path_start = uri
+        .find("://")
+        .map_or(0, |scheme| uri[scheme + 3..].find('/').map_or(uri.len(), |host| scheme + 3 + host));
+    let escapes = |at: usize| {
+        uri.as_bytes().get(at + 1..at + 3).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    };
+    let mut valid = String::with_capacity(uri.len());
+    for (at, byte) in uri.bytes().enumerate() {
+        let allowed = match byte {
+            b'%' => escapes(at),
+            b'[' | b']' => at < path_start,
+            b'#' => !uri[..at].contains('#'),
+            _ => byte.is_ascii_alphanumeric() || b"-._~:/?@!$&'()*+,;=".contains(&byte),
+        };
+        if allowed {
+            valid.push(byte.into())
+        } else {
+            valid.push_str(percent_encoding::percent_encode_byte(byte))
+        }
+    }
+    valid
+}
 
 fn core(local: &str, text: impl AsRef<str>) -> Element {
     Element::new(CORE, local).with_text(text)
@@ -156,7 +170,7 @@ fn staging(spec: &JobSpec) -> impl Iterator<Item = Element> {
             .with_children(file_system.map(|name| core("FilesystemName", name)))
             .with_children(flag)
             .with_children(delete.then(|| core("DeleteOnTermination", "true")))
-            .with_children(amount(end, "URI", uri.map(|uri| utf8_percent_encode(uri, NOT_IN_URIS))))
+            .with_children(amount(end, "URI", uri.map(valid_uri)))
     };
     let inputs = spec.inputs.iter().map(move |input| {
         let is_uri = scheme(&input.source).is_some() || input.source.starts_with("data:");
