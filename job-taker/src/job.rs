@@ -112,6 +112,11 @@ impl Job {
         let killed =
             || format!("the process that starts jobs was killed while job {} ran", self.start.assignment.id);
         let (mut result, folder_left) = self.attempt().await.ok_or_else(killed)?;
+        result.judge();
+        if folder_left {
+            self.clean_up(&mut result).await;
+        }
+        // Only now, since a disk that the job's own files filled is the job's failure.
         if matches!(result.cause, Some(Cause::Start | Cause::Staging)) {
             let root = self.workshop.root.clone();
             let probe = move || {
@@ -120,10 +125,6 @@ impl Job {
                     .map_err(|error| format!("the work folder {} cannot be used: {error}", root.display()))
             };
             off_thread(probe).await?;
-        }
-        result.judge();
-        if folder_left {
-            self.clean_up(&mut result).await;
         }
         Ok(result)
     }

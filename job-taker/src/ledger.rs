@@ -219,13 +219,14 @@ impl Ledger {
     /// The exchange with news was answered. Tells whether that was the last.
     pub fn acknowledged(&mut self) -> bool {
         let (started, finished, returned) = self.sent.take().unwrap_or_default();
+        self.report_weight = limits::PAGE_BYTES.min(self.report_weight + self.report_weight.div_ceil(16));
         self.started.drain(..started);
         self.finished.drain(..finished);
         self.returned.drain(..returned);
         self.reported_state == TakerState::Leaving
     }
 
-    /// The exchange under way was refused for what it holds, perhaps by a proxy. Reports get
+    /// The exchange under way was refused for its size, perhaps by a proxy. Reports get
     /// smaller, and a result that is refused on its own becomes a failure that says so.
     pub fn refused(&mut self, refusal: &str) {
         match (self.sent, self.finished.front_mut()) {

@@ -187,7 +187,7 @@ impl Taker {
                 if std::mem::replace(&mut self.last_error, error.to_string()) != self.last_error {
                     tracing::warn!("{error}; jobs keep running, and the taker keeps trying");
                 }
-                if had_news && matches!(error.status(), Some(400 | 413)) {
+                if had_news && error.status() == Some(413) {
                     self.ledger.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));

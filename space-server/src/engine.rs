@@ -109,7 +109,7 @@ impl Engine {
             (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
         let message = Message::Call(Box::new(call), replier);
         let idle = |seated: &MutexGuard<'_, Option<Owner>>| {
-            seated.as_ref().is_some_and(|owner| !owner.idle().is_zero())
+            seated.as_ref().is_some_and(|owner| !owner.idle().is_zero() && !owner.store.is_busy())
         };
         let Some(mut seated) = only_reads.then(|| self.seat.owner.try_lock().ok()).flatten().filter(idle)
         else {

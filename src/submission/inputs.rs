@@ -99,7 +99,7 @@ pub fn add(draft: &mut Draft, option: &str) -> Result {
         .filter(|parts| !in_query && !in_path(parts) && !Path::new(option).exists())
         .unwrap_or((option, ""));
     if !is_pattern(text) || text.contains(['{', ':']) || Path::new(text).exists() {
-        let last = Path::new(text).file_name().filter(|_| name.ends_with('/') && !Path::new(text).is_dir());
+        let last = Path::new(text).file_name().filter(|_| name.ends_with('/') && Path::new(text).is_file());
         want(draft, format!("{name}{}", last.unwrap_or_default().to_string_lossy()), text.into());
         return Ok(());
     }
@@ -118,13 +118,19 @@ pub fn add(draft: &mut Draft, option: &str) -> Result {
     Ok(())
 }
 
+fn is_here_for_some_value(program: &str) -> bool {
+    let any_value =
+        |(position, part)| if position % 2 == 1 { "*".into() } else { glob::Pattern::escape(part) };
+    let pattern: String = program.split(['{', '}']).enumerate().map(any_value).collect();
+    program.contains('{') && glob::glob(&pattern).is_ok_and(|mut paths| paths.next().is_some())
+}
+
 /// Stages a program that is named by a relative path, and returns what the job calls it.
 pub fn add_program(draft: &mut Draft, program: &str) -> String {
     let path = Path::new(program);
-    let Some(name) = staged_name(path, path)
-        .ok()
-        .filter(|_| program.contains('/') && path.is_relative() && !program.starts_with('{'))
-    else {
+    let Some(name) = staged_name(path, path).ok().filter(|_| {
+        program.contains('/') && path.is_relative() && !program.starts_with('{') && program != "./{}"
+    }) else {
         return program.into();
     };
     let named_so = |(number, wanted): &(usize, Wanted)| {
@@ -135,13 +141,10 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
             given
         })
     };
-    match (
-        draft.wanted.iter().any(named_so),
-        path.is_file() || program.contains('{') && draft.wanted.is_empty() && !program.starts_with("./{}"),
-    ) {
+    match (draft.wanted.iter().any(named_so), path.is_file() || is_here_for_some_value(program)) {
         (true, _) => {}
         (false, true) => want(draft, name.clone(), program.into()),
-        (false, false) if program.contains('{') => {}
+
         (false, false) => warn(format_args!("there is no file {program} here to stage in")),
     }
     if program.contains("..") { format!("./{name}") } else { program.into() }

@@ -102,10 +102,10 @@ fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
 fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
     let (bytes, origin) = (read_input(file)?, input_name(file).into_owned());
     let text = text::decode(&bytes, None).within(&origin)?;
-    let lines: Vec<&str> =
-        text::lines(&text).map(|(_, line)| line).filter(|line| !line.trim_start().starts_with('#')).collect();
+    let numbered = || text::lines(&text).filter(|(_, line)| !line.trim_start().starts_with('#'));
+    let lines: Vec<&str> = numbered().map(|(_, line)| line).collect();
     if let Some((number, _)) =
-        text::lines(&text).find(|(_, line)| (line.len() - line.trim_end_matches('\\').len()) % 2 == 1)
+        numbered().find(|(_, line)| (line.len() - line.trim_end_matches('\\').len()) % 2 == 1)
     {
         usage!(
             "{origin}, line {number}: each line is a job, so none can go on behind a backslash; join the lines"

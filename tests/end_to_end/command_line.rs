@@ -90,9 +90,11 @@ fn arguments_arrive_unchanged() {
 fn a_command_file_gives_one_job_for_each_real_line() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
-    for text in
-        ["\necho a\n\n  \necho {} b\n\n", "echo a\r\n\r\necho {} b\r\n", "\u{feff}echo a\n# note\necho {} b"]
-    {
+    for text in [
+        "\necho a\n\n  \necho {} b\n\n",
+        "echo a\r\n\r\necho {} b\r\n",
+        "\u{feff}echo a\n# note\\\necho {} b",
+    ] {
         assert_eq!(
             world.space(&["run", "--commands", &world.write("commands", text)]).ok(),
             "a\n{} b\n",

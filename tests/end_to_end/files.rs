@@ -188,3 +188,13 @@ fn follow_shows_a_running_jobs_output_once() {
     assert_eq!(follow.exit_code(), Some(0));
     assert_eq!(world.read("seen"), world.space(&["cat", "1"]).ok());
 }
+
+#[test]
+fn a_link_to_an_input_brings_nothing_back_and_a_swept_program_is_staged() {
+    let world = World::without_server();
+    world.write("db/a", "a\n");
+    world.write("x.sh", "#!/bin/sh\nln -s db link; cat link/a in/a");
+    let ran = world.sh("space run --local --param p=x --input db --input db/a=in/ -- ./{p}.sh");
+    assert!(!world.path("results-1").exists(), "{ran:?}");
+    assert_eq!(ran.ok(), "a\na\n");
+}

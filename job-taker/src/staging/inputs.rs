@@ -24,9 +24,11 @@ pub struct Staged {
 }
 
 impl Staged {
+    /// Also for an input that is reached through a link. This blocks on the disk.
     pub fn is_untouched(&self, path: &Path, metadata: &fs::Metadata) -> bool {
         self.before
             .get(path)
+            .or_else(|| self.before.get(&path.canonicalize().ok()?))
             .is_some_and(|before| metadata.is_dir() || *before == (metadata.len(), metadata.modified().ok()))
     }
 

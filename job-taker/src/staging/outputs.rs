@@ -100,16 +100,20 @@ async fn resolve(workshop: &Workshop, places: &Places<'_>, output: &Output) -> R
 }
 
 /// The job's own files that it created or changed, named from its working directory on.
-async fn created(places: &Places<'_>, staged: &Staged) -> Result<Found, String> {
-    let all = find(places.folder.into(), "", places.folder).await?.into_iter();
+async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
+    let folder = places.folder.to_owned();
+    let all = off_thread(move || {
+        let mut all = walk(&folder, Path::new(""), &folder)?;
+        all.retain(|_, (path, metadata)| !staged.is_untouched(path, metadata));
+        Ok(all)
+    });
     let inner = places
         .cwd
         .strip_prefix(places.folder)
         .map(|inner| format!("{}/", inner.display()))
         .unwrap_or_default();
-    let (within, beside): (Found, Found) = all
-        .filter(|(_, (path, metadata))| !staged.is_untouched(path, metadata))
-        .partition(|(name, _)| name.starts_with(&inner));
+    let (within, beside): (Found, Found) =
+        all.await?.into_iter().partition(|(name, _)| name.starts_with(&inner));
     let shortened: Found = within
         .iter()
         .map(|(name, file)| (name[inner.len()..].to_owned(), file.clone()))
@@ -141,32 +145,35 @@ pub async fn stage_out(
         }
         outputs.push((output, output.target.as_deref().filter(|target| scheme(target).is_some()), found));
     }
-    let takes_all = outputs.iter().all(|(_, uri, _)| uri.is_some());
-    let (mut returning, mut delivered, mut doomed) = (Found::new(), HashSet::new(), staged.doomed.clone());
-    for (output, uri, found) in outputs {
-        if let Some(uri) = uri.filter(|_| result.cause.is_none())
-            && let Err(error) = send(workshop, places, output, uri, &found).await
-        {
-            result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
-        }
-        doomed.extend(found.values().map(|(path, _)| path.clone()).filter(|_| output.delete));
-        match uri.is_some() && result.cause.is_none() {
-            true => delivered.extend(found.into_values().map(|(path, _)| path)),
-            false => returning.extend(found),
-        }
-    }
+    let (sending, returning): (Vec<_>, Vec<_>) = outputs.into_iter().partition(|(_, uri, _)| uri.is_some());
+    let (takes_all, mut doomed) = (returning.is_empty(), staged.doomed.clone());
+    let mut returning: Found = returning.into_iter().flat_map(|(.., found)| found).collect();
     let redirected: Vec<PathBuf> =
         spec.stdout.iter().chain(&spec.stderr).map(|name| places.path(name)).collect();
     if takes_all || !redirected.is_empty() {
-        let elsewhere = |path: &PathBuf| {
-            delivered.contains(path) || staged.doomed.iter().any(|doomed| path.starts_with(doomed))
-        };
-        let created = created(places, &staged).await?.into_iter();
+        let targeted: HashSet<&PathBuf> =
+            sending.iter().flat_map(|(.., found)| found.values().map(|(path, _)| path)).collect();
+        let elsewhere =
+            |path: &PathBuf| targeted.contains(path) || doomed.iter().any(|doomed| path.starts_with(doomed));
+        let created = created(places, staged).await?.into_iter();
         returning.extend(
             created.filter(|(_, (path, _))| (takes_all || redirected.contains(path)) && !elsewhere(path)),
         );
     }
+    // Targets come last, since what is written there cannot be taken back.
     bring_back(workshop, returning, result).await?;
+    for (output, uri, found) in sending {
+        if result.cause.is_none()
+            && let Err(error) = send(workshop, places, output, uri.unwrap_or_default(), &found).await
+        {
+            result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
+        }
+        if result.cause.is_some() {
+            bring_back(workshop, found, result).await?;
+        }
+    }
+    let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
+    doomed.extend(made.filter_map(|output| places.staged(&output.name).ok()));
     // Each of these is now safe somewhere else.
     doomed.retain(|path| !places.is_own(path));
     let remove = |path: PathBuf| _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
@@ -217,7 +224,9 @@ async fn bring_back(workshop: &Workshop, found: Found, result: &mut JobResult) -
             Ok::<_, String>((name, content))
         }
     });
-    result.files = stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).try_collect().await?;
+    let files: Vec<_> =
+        stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).try_collect().await?;
+    result.files.extend(files);
     result.check().map_err(|error| {
         result.files.clear();
         error.0

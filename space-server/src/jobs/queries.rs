@@ -185,7 +185,7 @@ impl Jobs {
             let fitting = self.takers.all.values().any(|taker| taker.fits(&queue.needs, now));
             let reason = match fitting {
                 true => format!(
-                    "the takers that fit are busy, and {} jobs are ahead",
+                    "the takers that fit are busy, or keep room for a more urgent job; jobs ahead: {}",
                     self.sets.with(Status::New).rank(first) - 1
                 ),
                 false => self.misfit(&queue.needs, now),

@@ -26,6 +26,11 @@ pub trait Store: Send {
     /// Up to `limit` records in key order, starting at `from`.
     fn scan(&self, from: &Key, limit: usize) -> Result<Vec<(Key, Bytes)>>;
 
+    /// Whether a read would now have to wait for other work.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
     /// Starts a new epoch, so that no earlier owner can commit again.
     fn claim(&self) -> Result<u64>;
 

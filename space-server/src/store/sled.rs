@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Part of the stored format. A commit rewrites each leaf that it touches and a cold read
 /// unpacks one, so small leaves are fast; each leaf also costs memory.
@@ -20,6 +20,8 @@ const WRITTEN_BYTES: usize = 24 << 20;
 /// Opening takes longer as the store grows. Allowing this much for each second that it took
 /// bounds its share of the time.
 const WRITTEN_BYTES_PER_SECOND: f64 = 100e6;
+/// How long a passing obstacle to opening is waited out.
+const OPENING: Duration = Duration::from_secs(60);
 /// What a leaf is taken to hold besides the records written to it.
 const LEAF_BYTES: usize = 4 << 10;
 
@@ -51,7 +53,19 @@ impl Open {
             .flush_every_ms(None)
             .cache_capacity_bytes(CACHE_BYTES)
             .zstd_compression_level(1);
-        let tree = config.open()?;
+        let tree = loop {
+            match config.open() {
+                // sled's own thread may still hold the lock, or a crowd of connections every descriptor.
+                Err(error)
+                    if start.elapsed() < OPENING
+                        && (error.kind() == io::ErrorKind::WouldBlock
+                            || error.to_string().contains("(os error 24)")) =>
+                {
+                    std::thread::sleep(Duration::from_millis(2))
+                }
+                opened => break opened?,
+            }
+        };
         tracing::debug!(took = ?start.elapsed(), "opened the store");
         let room = WRITTEN_BYTES.max((start.elapsed().as_secs_f64() * WRITTEN_BYTES_PER_SECOND) as usize);
         Ok(Self { tree, leaves: HashSet::new(), room })
@@ -162,6 +176,10 @@ impl Store for SledStore {
             }
             Ok(records)
         })
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.database.0.open.try_lock().is_ok_and(|open| open.as_ref().is_some_and(|open| open.room > 0))
     }
 
     fn claim(&self) -> Result<u64> {
