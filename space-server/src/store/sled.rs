@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// Part of the stored format. A commit rewrites each leaf that it touches and a cold read
-/// unpacks one, so small leaves are fast; each leaf also costs memory.
+/// unpacks one, so small leaves are fast; each leaf also costs memory. `docs/performance.md`
+/// compares sizes.
 const LEAF_FANOUT: usize = 32;
 const CACHE_BYTES: usize = 16 << 20;
 /// sled never pages out a leaf that it has written, so it is opened again whenever such leaves
