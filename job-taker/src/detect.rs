@@ -54,7 +54,7 @@ pub fn free_disk(folder: &Path) -> Option<u64> {
     rustix::fs::statvfs(folder).ok().map(|space| space.f_bavail.saturating_mul(space.f_frsize))
 }
 
-pub fn offer(site: &Site, gpus: usize, folder: &Path) -> Offer {
+pub fn offer(site: &Site, gpus: usize) -> Offer {
     let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
     let mut offer = Offer::default();
     offer.resources = Resources {
@@ -74,8 +74,7 @@ pub fn offer(site: &Site, gpus: usize, folder: &Path) -> Offer {
         [("file", files), ("http", web), ("https", web)].into_iter().filter(|(_, allowed)| *allowed);
     offer.schemes =
         built_in.map(|(scheme, _)| scheme.into()).chain(staging.schemes.keys().cloned()).collect();
-    (offer.tags, offer.disk, offer.prefetch) =
-        (site.tags.clone(), free_disk(folder), site.prefetch.unwrap_or(true));
+    (offer.tags, offer.prefetch) = (site.tags.clone(), site.prefetch.unwrap_or(true));
     offer
 }
 

@@ -32,7 +32,7 @@ pub struct Start {
 pub struct Ledger {
     name: String,
     incarnation: String,
-    pub offer: Offer,
+    offer: Offer,
     pub state: TakerState,
     queue: VecDeque<(Assignment, Duration)>,
     running: BTreeMap<String, Running>,

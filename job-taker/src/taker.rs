@@ -61,7 +61,7 @@ pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) ->
     }
     let gpus = site.gpus.clone().unwrap_or_else(detect::gpus);
     let workshop = Arc::new(Workshop::open(client, site, !gpus.is_empty()).await?);
-    let offer = detect::offer(&workshop.site, gpus.len(), &workshop.root);
+    let offer = detect::offer(&workshop.site, gpus.len());
     tracing::info!(
         name,
         cpus = offer.resources.cpus,
@@ -157,10 +157,11 @@ impl Taker {
     }
 
     fn send(&mut self) {
-        self.ledger.offer.disk = detect::free_disk(&self.workshop.root);
-        self.ledger.offer.seconds_left =
-            self.leaves.map(|leaves| leaves.saturating_sub(self.now()).as_secs_f64());
-        let (report, has_news) = self.ledger.report(self.now());
+        let (mut report, has_news) = self.ledger.report(self.now());
+        if let Some(offer) = &mut report.offer {
+            offer.disk = detect::free_disk(&self.workshop.root);
+            offer.seconds_left = self.leaves.map(|leaves| leaves.saturating_sub(self.now()).as_secs_f64());
+        }
         let wait = if has_news { Duration::ZERO } else { POLL.min(self.lease / 3) };
         // A dead connection must be noticed while the leases still hold, yet large reports need their time.
         let bytes: usize = report.finished.iter().map(|finished| finished.result.weight()).sum();

@@ -8,6 +8,7 @@ use super::{family, spill_path, system};
 use bytes::BytesMut;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::Signal;
+use space_client::Stream;
 use space_model::job::Cause;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -156,7 +157,7 @@ impl Supervisor {
         let capture = |(pipe, name)| {
             Capture::new(pipe, spill_path(&self.settings.root, run, name), self.settings.max_output)
         };
-        let outputs = [(stdout, "stdout"), (stderr, "stderr")].map(capture);
+        let outputs = [(stdout, Stream::Stdout.name()), (stderr, Stream::Stderr.name())].map(capture);
         self.jobs.insert(run, Process::new(launch, pid, outputs, began));
         self.tell(run, Update::Started(pid as u32))
     }

@@ -12,6 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 impl Jobs {
+    /// Tells the taker that holds the lease, if one does, to end its job.
+    fn order_end(&mut self, space: &Space, token: Token) {
+        if let Some(holder) = space.leases.holder(token) {
+            self.takers.order_end(holder, token);
+        }
+    }
+
     pub(super) fn log(space: &mut Space, change: Change, count: u64, note: &Note) -> Result<()> {
         if count > 0 {
             space.log.append(Event::Others(change, count, encode(note)?));
@@ -222,7 +229,7 @@ impl Jobs {
             .map(|(rank, live)| Token { rank: *rank, secret: live.secret })
             .collect();
         for token in &touched {
-            space.leases.holder(*token).into_iter().for_each(|holder| self.takers.order_end(holder, *token));
+            self.order_end(space, *token);
             let mut result = JobResult::default();
             result.fail(Cause::Cancelled, &reason);
             self.finish(tx, space, token.rank, result)?;
@@ -284,7 +291,7 @@ impl Jobs {
     /// Ends a lease on a job without a result.
     pub fn release(&mut self, tx: &mut Tx<'_>, space: &mut Space, token: Token, cause: Cause) -> Result<()> {
         if self.status(token.rank) != Some(Status::Done) {
-            space.leases.holder(token).into_iter().for_each(|holder| self.takers.order_end(holder, token));
+            self.order_end(space, token);
             return self.requeue(tx, space, token, cause);
         }
         space.leases.end(token);
@@ -350,7 +357,7 @@ impl Jobs {
             space.leases.end(token);
             return self.hide(tx, space, token.rank, None);
         };
-        space.leases.holder(token).into_iter().for_each(|holder| self.takers.order_end(holder, token));
+        self.order_end(space, token);
         if let (Some(name), Some(attempt)) =
             (taker, self.live.get_mut(&token.rank).and_then(|live| live.history.last_mut()))
         {

@@ -30,7 +30,7 @@ impl Prepared {
     }
 
     pub(super) fn event(&self, change: Change, rank: Rank) -> Event {
-        Event::document(change, rank, self.sketch, self.text.len())
+        Event::Document(change, rank, self.sketch, self.text.len())
     }
 }
 
@@ -54,7 +54,7 @@ impl Record {
     }
 
     fn event(&self, change: Change, rank: Rank) -> Event {
-        Event::document(change, rank, self.sketch, self.size)
+        Event::Document(change, rank, self.sketch, self.size)
     }
 }
 

@@ -1,8 +1,7 @@
 //! Which leases are current, and until when. Whoever owns a leased tuple stores the lease with it.
 
-use super::Rank;
+use super::{Rank, digest};
 use crate::store::Now;
-use sha2::{Digest, Sha256};
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::time::Duration;
@@ -57,9 +56,7 @@ impl Leases {
 
     pub fn mint(&mut self, rank: Rank) -> Token {
         self.counter += 1;
-        let digest =
-            Sha256::new().chain_update(self.seed).chain_update(self.counter.to_le_bytes()).finalize();
-        Token { rank, secret: digest[..8].iter().fold(0, |secret, byte| secret << 8 | u64::from(*byte)) }
+        Token { rank, secret: digest(&[&self.seed, &self.counter.to_le_bytes()])[0] }
     }
 
     pub fn open(&mut self, term: Duration, now: Now) -> Holder {

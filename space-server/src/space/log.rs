@@ -49,10 +49,6 @@ pub enum Event {
 }
 
 impl Event {
-    pub(super) fn document(change: Change, rank: Rank, sketch: Sketch, size: usize) -> Self {
-        Self::Document(change, rank, sketch, size)
-    }
-
     /// The ids that this event takes up.
     pub fn count(&self) -> u64 {
         match self {

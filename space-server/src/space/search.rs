@@ -135,7 +135,10 @@ impl Search {
                 break;
             }
             let ranks = index.lookup(choices);
-            narrowed = Some(narrowed.map_or_else(|| ranks.clone(), |earlier| earlier & &ranks));
+            narrowed = Some(match narrowed {
+                Some(earlier) => earlier & &ranks,
+                None => ranks,
+            });
             self.explanation.indexes.push(index.text.clone());
         }
         narrowed.unwrap_or_else(|| roots.into_iter().fold(Ranks::new(), |all, ranks| all | ranks))
