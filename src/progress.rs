@@ -57,7 +57,7 @@ impl Progress {
             .as_ref()
             .filter(|(reason, since)| since.elapsed() >= QUIET && Some(reason) != self.said.as_ref())
         {
-            note(format_args!("{} cannot start: {reason}", counted(status.new, "job")));
+            note(format_args!("{} cannot start: {reason}", counted(status.new + status.waiting, "job")));
             self.said = Some(reason.clone());
         }
     }

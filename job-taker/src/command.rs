@@ -1,10 +1,10 @@
 //! Turns a job's description into the command and environment that the spawner starts.
 
 use crate::Site;
-use crate::job::Workshop;
 use crate::ledger::Start;
 use crate::spawner::Launch;
 use crate::staging::Places;
+use crate::workshop::Workshop;
 use space_client::Access;
 use space_model::spec::{DEFAULT_APPLICATIONS, JobSpec, SHELL, canonical_arch};
 use space_model::units;

@@ -1,83 +1,40 @@
 //! One job from its assignment to its result.
 
+use crate::checkpoint::Checkpoints;
 use crate::ledger::Start;
-use crate::spawner::{Captured, Ended, Settings, Spawner, Update};
-use crate::staging::{self, Cache, Places, Staged, Uris, off_thread};
-use crate::{Error, Site, command, detect, live};
-use space_client::{Client, Stream};
+use crate::rules::{self, Written};
+use crate::spawner::{Captured, Ended, Update, spill_path};
+use crate::staging::{self, Places, off_thread};
+use crate::workshop::{Workshop, remove_tree};
+use crate::{command, live};
+use space_client::Stream;
 use space_model::job::{Cause, Content, JobResult};
-use std::path::{Path, PathBuf};
+use space_model::spec::Action;
+use space_model::units;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 
-const DEFAULT_GRACE: Duration = Duration::from_secs(5);
-const DEFAULT_MAX_OUTPUT: u64 = 1 << 30;
-const DEFAULT_CACHE: u64 = 20 << 30;
+/// How long a job that is handed back is watched for a whole set of restart files.
+const LAST_CHECKPOINT: Duration = Duration::from_secs(30);
 
-/// What all of a taker's jobs share.
-pub struct Workshop {
-    pub client: Client,
-    pub site: Site,
-    /// This taker's own folder. The spawner removes it, even if the taker is killed.
-    pub root: PathBuf,
-    pub spawner: Spawner,
-    pub cache: Cache,
-    pub uris: Uris,
-    pub has_gpus: bool,
-    runs: AtomicU64,
-}
-
-impl Workshop {
-    pub async fn open(client: Client, site: Site, has_gpus: bool) -> Result<Self, Error> {
-        let work = site.work.clone().unwrap_or_else(std::env::temp_dir);
-        let unusable = |error| {
-            Error::Site(format!(
-                "cannot use the work folder {}: {error}; choose another with --work",
-                work.display()
-            ))
-        };
-        let create = || {
-            std::fs::create_dir_all(&work)?;
-            let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-            tempfile::Builder::new()
-                .prefix("job-taker-")
-                .permissions(private)
-                .tempdir_in(work.canonicalize()?)
-        };
-        let root = create().map_err(unusable)?;
-        let settings = Settings {
-            root: root.path().into(),
-            grace: site.grace.unwrap_or(DEFAULT_GRACE),
-            max_output: site.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
-            env: command::inherited_env(&site),
-        };
-        let spawner = Spawner::start(&settings)
-            .await
-            .map_err(|error| Error::Site(format!("cannot start the process that starts jobs: {error}")))?;
-        let root = root.keep();
-        let cache = site.cache.unwrap_or_else(|| {
-            detect::free_disk(&root).map_or(DEFAULT_CACHE, |free| DEFAULT_CACHE.min(free / 4))
-        });
-        Ok(Self {
-            cache: Cache::new(root.join("cache"), cache),
-            uris: Uris::new(site.staging.clone()),
-            client,
-            site,
-            root,
-            spawner,
-            has_gpus,
-            runs: AtomicU64::new(1),
-        })
-    }
-}
-
-/// What the server has asked of a running job.
+/// What is asked of a running job.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Control {
     pub end: bool,
     pub follow: bool,
+    /// If it has restart files, it is to go on elsewhere.
+    pub hand_back: bool,
+}
+
+pub enum Fate {
+    /// Its large outputs are still in the spool.
+    Ended(Box<JobResult>),
+    HandedBack,
+    /// The taker is at fault, for this reason, and the job goes back to the space.
+    Fault(String),
 }
 
 pub struct Job {
@@ -90,57 +47,47 @@ pub struct Job {
     starts: mpsc::UnboundedSender<(String, u32)>,
 }
 
-fn failure(cause: Cause, reason: String) -> JobResult {
-    let mut result = JobResult::default();
-    result.fail(cause, reason);
-    result
-}
-
 impl Job {
     pub fn new(
         workshop: Arc<Workshop>,
         start: Start,
+        run: u64,
         control: watch::Receiver<Control>,
         starts: mpsc::UnboundedSender<(String, u32)>,
     ) -> Self {
-        let run = workshop.runs.fetch_add(1, Ordering::Relaxed);
         Self { folder: workshop.root.join(run.to_string()), workshop, start, run, control, starts }
     }
 
-    /// An error is this taker's fault, not the job's, and the job goes back to the space.
-    pub async fn run(self) -> Result<JobResult, String> {
-        let killed =
-            || format!("the process that starts jobs was killed while job {} ran", self.start.assignment.id);
-        let (mut result, folder_left) = self.attempt().await.ok_or_else(killed)?;
-        result.judge();
+    pub async fn run(self) -> Fate {
+        let (mut result, folder_left) = self.attempt().await;
         if folder_left {
             self.clean_up(&mut result).await;
         }
-        // Only now, since a disk that the job's own files filled is the job's failure.
-        if matches!(result.cause, Some(Cause::Start | Cause::Staging)) {
-            let root = self.workshop.root.clone();
-            let probe = move || {
-                tempfile::tempfile_in(&root)
-                    .and_then(|mut file| std::io::Write::write_all(&mut file, b"x"))
-                    .map_err(|error| format!("the work folder {} cannot be used: {error}", root.display()))
-            };
-            off_thread(probe).await?;
+        match result.cause {
+            // Only now, since a disk that the job's own files filled is no fault of the taker.
+            Some(cause) if cause.is_sites() => {
+                self.workshop.check().await.map_or_else(Fate::Fault, |()| Fate::Ended(Box::new(result)))
+            }
+            Some(Cause::Released) => Fate::HandedBack,
+            _ => Fate::Ended(Box::new(result)),
         }
-        Ok(result)
+    }
+
+    async fn until(&self, asked: fn(&Control) -> bool) {
+        self.control.clone().wait_for(asked).await.ok();
     }
 
     /// Gives up on `work` when the job is to end.
     async fn unless_ended<T>(&self, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
-        let mut control = self.control.clone();
         tokio::select! {
             biased;
-            _ = control.wait_for(|control| control.end) => Err("the job was ended".into()),
+            () = self.until(|control| control.end) => Err("the job was ended".into()),
             done = work => done,
         }
     }
 
     /// Also tells whether the job's folder still exists.
-    async fn attempt(&self) -> Option<(JobResult, bool)> {
+    async fn attempt(&self) -> (JobResult, bool) {
         let (workshop, spec) = (&*self.workshop, &self.start.assignment.spec);
         let places = match spec
             .check()
@@ -148,71 +95,147 @@ impl Job {
             .and_then(|()| Places::new(&workshop.site, spec, &self.folder))
         {
             Ok(places) => places,
-            Err(reason) => return Some((failure(Cause::Start, reason), false)),
+            Err(reason) => return (JobResult::failure(Cause::Start, reason), false),
         };
         let staged = match self.unless_ended(staging::stage_in(workshop, &places)).await {
             Ok(staged) => staged,
-            Err(reason) => return Some((failure(Cause::Staging, reason), true)),
+            Err(reason) => return (JobResult::failure(Cause::Staging, reason), true),
         };
-        let (mut result, folder_left) = if spec.has_program() {
-            let ended = self.execute(&places).await?;
-            let mut result = ended.result;
-            result.stdout = self.keep(Stream::Stdout, ended.stdout, &mut result).await;
-            result.stderr = self.keep(Stream::Stderr, ended.stderr, &mut result).await;
-            (result, ended.folder_left)
-        } else {
-            let mut result = JobResult::default();
-            result.exit_code = Some(0);
-            (result, true)
+        let (mut result, folder_left) = match spec.has_program() {
+            false => (JobResult::exited(0), true),
+            true if spec.checkpoint.is_empty() => self.execute(&places, None).await,
+            true => Box::pin(self.execute_with_checkpoints(&places)).await,
         };
-        result.judge();
-        if folder_left || !spec.outputs.is_empty() {
-            self.stage_out(&places, staged, &mut result).await;
+        if (folder_left || !spec.outputs.is_empty())
+            && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
+        {
+            let staging =
+                staging::stage_out(workshop, &places, staged, &self.start.assignment.lease, &mut result);
+            if let Err(reason) = Box::pin(self.unless_ended(staging)).await {
+                result.fail(Cause::Staging, reason);
+            }
         }
-        Some((result, folder_left))
+        (result, folder_left)
     }
 
-    async fn execute(&self, places: &Places<'_>) -> Option<Ended> {
-        let workshop = &*self.workshop;
+    async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, bool) {
+        let (spec, lease) = (places.spec, &self.start.assignment.lease);
+        let mut checkpoints = Checkpoints::new(&self.workshop, places, lease).await;
+        let (mut result, folder_left) = self.execute(places, Some(&mut checkpoints)).await;
+        if result.cause == Some(Cause::Cancelled) && !self.control.borrow().end {
+            result.cause = Some(Cause::Released);
+        }
+        // A program that was killed may have been writing. One that chose to exit, when it was
+        // asked to or with a code that asks for a retry, has finished that.
+        let asks_retry = result
+            .exception
+            .as_deref()
+            .and_then(|name| spec.rule(name))
+            .is_some_and(|rule| rule.action == Action::Retry);
+        let was_asked = matches!(result.cause, Some(Cause::Time | Cause::Released));
+        let in_order = result
+            .exit_code
+            .is_some_and(|code| code < 128 && (was_asked || asks_retry || spec.retry_on.contains(&code)));
+        if result.cause.is_some() {
+            let saving = async {
+                if in_order {
+                    checkpoints.take_last().await;
+                }
+                Ok(checkpoints.send().await)
+            };
+            self.unless_ended(saving).await.ok();
+        }
+        (result, folder_left)
+    }
+
+    /// Runs the program and judges its end.
+    async fn execute(
+        &self,
+        places: &Places<'_>,
+        checkpoints: Option<&mut Checkpoints<'_>>,
+    ) -> (JobResult, bool) {
+        let Some(Ended { mut result, stdout, stderr, folder_left }) =
+            self.supervise(places, checkpoints).await
+        else {
+            return (
+                JobResult::failure(Cause::Lost, "its taker's process that starts jobs was killed"),
+                false,
+            );
+        };
+        let spec = places.spec;
+        result.judge();
+        if result.cause.is_some() || !spec.rules.is_empty() {
+            let streams = [(Stream::Stdout, &spec.stdout, &stdout), (Stream::Stderr, &spec.stderr, &stderr)];
+            let streams = streams.map(|(stream, redirected, captured)| match (redirected, &captured.bytes) {
+                (Some(name), _) => Written::File(places.path(name)),
+                (None, Some(bytes)) => Written::Bytes(bytes.clone()),
+                (None, None) => Written::File(spill_path(&self.workshop.root, self.run, stream.name())),
+            });
+            let (spec, mut judged) = (spec.clone(), result.clone());
+            let judging = off_thread(move || {
+                rules::judge(&spec, &mut judged, &streams);
+                Ok(judged)
+            });
+            result = judging.await.unwrap_or(result);
+        }
+        result.stdout = self.keep(Stream::Stdout, stdout, &mut result).await;
+        result.stderr = self.keep(Stream::Stderr, stderr, &mut result).await;
+        (result, folder_left)
+    }
+
+    /// None if the spawner is gone.
+    async fn supervise(
+        &self,
+        places: &Places<'_>,
+        checkpoints: Option<&mut Checkpoints<'_>>,
+    ) -> Option<Ended> {
+        let (workshop, lease) = (&*self.workshop, &self.start.assignment.lease);
         let launch = match command::launch(workshop, &self.start, self.run, places) {
             Ok(launch) => launch,
             Err(reason) => return Some(Ended::unstarted(reason, true)),
         };
+        let time_up = Instant::now() + launch.time.unwrap_or(units::LONGEST);
         let mut updates = workshop.spawner.launch(launch);
-        let mut control = self.control.clone();
-        let running = async {
-            loop {
-                match updates.recv().await? {
-                    Update::Started(pid) => {
-                        drop(self.starts.send((self.start.assignment.lease.clone(), pid)))
-                    }
-                    Update::Ended(ended) => return Some(*ended),
-                }
+        let process = match updates.recv().await? {
+            Update::Started(process) => process,
+            Update::Ended(ended) => return Some(*ended),
+        };
+        self.starts.send((lease.clone(), process)).ok();
+        let saving = async {
+            let Some(checkpoints) = checkpoints else { return std::future::pending().await };
+            tokio::select! {
+                () = Box::pin(checkpoints.keep_saving(process, time_up)) => {}
+                () = self.until(|control| control.hand_back) => {}
             }
+            Box::pin(checkpoints.take_by(process, time_up.min(Instant::now() + LAST_CHECKPOINT))).await;
         };
         let ending = async {
-            control.wait_for(|control| control.end).await.ok();
+            tokio::select! {
+                () = self.until(|control| control.end) => {}
+                () = saving => {}
+            }
             workshop.spawner.stop(self.run);
             std::future::pending().await
         };
         tokio::select! {
             biased;
-            ended = running => ended,
+            update = updates.recv() => if let Some(Update::Ended(ended)) = update { Some(*ended) } else { None },
             never = ending => never,
-            never = live::send_while_followed(workshop, self.run, &self.start.assignment.lease, self.control.clone()) => match never {},
+            never = live::send_while_followed(workshop, self.run, lease, self.control.clone()) => match never {},
         }
     }
 
-    /// A stream's content: small ones as they are, large ones once the server has stored them.
+    /// A stream's content: a small one as it is, and a large one in the spool.
     async fn keep(&self, stream: Stream, captured: Captured, result: &mut JobResult) -> Option<Content> {
         let mut content = match captured.bytes {
             Some(bytes) if bytes.is_empty() => return None,
             Some(bytes) => Content::inline(bytes),
             None => {
-                let path = crate::spawner::spill_path(&self.workshop.root, self.run, stream.name());
-                let uploaded = staging::upload(&self.workshop.client, &path).await;
+                let path = spill_path(&self.workshop.root, self.run, stream.name());
+                let stashed =
+                    self.workshop.spool.stash(&self.start.assignment.lease, path.clone(), false).await;
                 tokio::fs::remove_file(path).await.ok();
-                uploaded
+                stashed
                     .map_err(|error| {
                         result
                             .fail(Cause::Staging, format!("its {} cannot be stored: {error}", stream.name()))
@@ -224,19 +247,14 @@ impl Job {
         Some(content)
     }
 
-    async fn stage_out(&self, places: &Places<'_>, staged: Staged, result: &mut JobResult) {
-        let staging = staging::stage_out(&self.workshop, places, staged, result);
-        if let Err(reason) = self.unless_ended(staging).await {
-            result.fail(Cause::Staging, reason);
-        }
-    }
-
     async fn clean_up(&self, result: &mut JobResult) {
         let (folder, assignment) = (self.folder.clone(), &self.start.assignment);
         let name =
             format!("{}-{}", assignment.id.replace('/', "_"), assignment.lease.get(..8).unwrap_or_default());
         let kept = self.workshop.root.with_file_name("failed").join(name);
-        let keeps = self.workshop.site.keep_failed && result.cause.is_some() && !self.control.borrow().end;
+        let keeps = self.workshop.site.keep_failed
+            && result.cause.is_some_and(|cause| cause != Cause::Released)
+            && !self.control.borrow().end;
         let cleaned = off_thread(move || {
             if keeps
                 && kept
@@ -259,25 +277,4 @@ impl Job {
             _ => {}
         }
     }
-}
-
-/// Removes a folder, even if a job has taken away the permission to change those inside it.
-pub fn remove_tree(folder: &Path) -> std::io::Result<()> {
-    let remove = || {
-        std::fs::remove_dir_all(folder)
-            .or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-    };
-    remove().or_else(|_| {
-        let mut pending = vec![folder.to_owned()];
-        while let Some(folder) = pending.pop() {
-            std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-            let entries = std::fs::read_dir(folder)?.flatten();
-            pending.extend(
-                entries
-                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                    .map(|entry| entry.path()),
-            );
-        }
-        remove()
-    })
 }

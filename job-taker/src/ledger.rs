@@ -4,7 +4,7 @@
 use space_model::job::{Cause, JobResult};
 use space_model::limits;
 use space_model::spec::{Offer, Resources};
-use space_model::wire::{Assignment, Finished, Report, Started, TakerState};
+use space_model::wire::{Assignment, Finished, Orders, Report, Started, TakerState};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -15,11 +15,34 @@ const ANNOUNCE: Duration = Duration::from_millis(150);
 /// While prefetched jobs keep the cores busy, results wait this long for company.
 const GATHER: Duration = Duration::from_millis(10);
 
+/// Most results are acknowledged sooner than this, and never touch the disk.
+const SPOOL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
 struct Running {
     claim: Resources,
     gpus: Vec<String>,
     /// Its process id, until the server has been told, and since when it runs.
     unannounced: Option<(u32, Duration)>,
+    at_most_once: bool,
+}
+
+/// A result that the server has not acknowledged.
+struct Undelivered {
+    finished: Finished,
+    since: Duration,
+    spooled: bool,
+}
+
+/// What a reply asks of the taker besides running jobs.
+#[derive(Default)]
+pub struct Duties {
+    pub end: Vec<String>,
+    pub follow: Vec<String>,
+    /// Leases whose results can leave the spool.
+    pub delivered: Vec<String>,
+    /// The server has heard that the taker leaves.
+    pub left: bool,
 }
 
 /// A job to start, with the GPUs that are its own.
@@ -34,13 +57,17 @@ pub struct Ledger {
     incarnation: String,
     offer: Offer,
     pub state: TakerState,
+    /// Why it can run no job for now.
+    pub fault: Option<String>,
+    /// Dead incarnations whose spools it has taken over.
+    pub predecessors: Vec<String>,
     queue: VecDeque<(Assignment, Duration)>,
     running: BTreeMap<String, Running>,
     used: Resources,
     free_gpus: Vec<String>,
     /// News stays here until the server has acknowledged it.
     started: Vec<Started>,
-    finished: VecDeque<(Finished, Duration)>,
+    finished: VecDeque<Undelivered>,
     returned: Vec<String>,
     /// How much of each kind of news the exchange under way carries.
     sent: Option<(usize, usize, usize)>,
@@ -60,6 +87,8 @@ impl Ledger {
             incarnation,
             offer,
             state: TakerState::Working,
+            fault: None,
+            predecessors: Vec::new(),
             queue: VecDeque::new(),
             running: BTreeMap::new(),
             used: Resources::default(),
@@ -76,22 +105,49 @@ impl Ledger {
         }
     }
 
-    pub fn receive(&mut self, assignment: Assignment, now: Duration) {
-        self.queue.push_back((assignment, now));
+    fn shown_state(&self) -> TakerState {
+        if self.state == TakerState::Working && self.fault.is_some() {
+            TakerState::SetAside
+        } else {
+            self.state
+        }
+    }
+
+    /// Takes in the reply to an exchange. None means that all exchanges under way are to be given up.
+    pub fn hear(&mut self, orders: Orders, had_news: bool, now: Duration) -> Option<Duties> {
+        if orders.resync {
+            self.lost_touch();
+            return None;
+        }
+        self.queue.extend(orders.jobs.into_iter().map(|assignment| (assignment, now)));
+        orders.end.iter().for_each(|lease| self.withdraw(lease));
+        let delivered = if had_news { self.acknowledged() } else { Vec::new() };
+        let left = had_news && self.reported_state == TakerState::Leaving;
+        Some(Duties { end: orders.end, follow: orders.follow, delivered, left })
+    }
+
+    /// Holds a lease from a dead taker's spool, until [`Self::note_end`] brings its result.
+    pub fn inherit(&mut self, lease: String) {
+        self.running.insert(lease, Running { at_most_once: true, ..Running::default() });
     }
 
     /// The next job that there is room for. Those that have waited too long go back.
     pub fn next_start(&mut self, now: Duration) -> Option<Start> {
         while let Some((assignment, since)) = self.queue.pop_front() {
             let claim = assignment.spec.needs().claim(&self.offer);
-            let working = self.state == TakerState::Working;
+            let working = self.shown_state() == TakerState::Working;
             if working && claim.within(self.offer.resources.minus(self.used)) {
                 let gpus: Vec<String> =
                     self.free_gpus.drain(..self.free_gpus.len().min(claim.gpus as usize)).collect();
                 self.used = self.used.plus(claim);
                 self.running.insert(
                     assignment.lease.clone(),
-                    Running { claim, gpus: gpus.clone(), unannounced: None },
+                    Running {
+                        claim,
+                        gpus: gpus.clone(),
+                        unannounced: None,
+                        at_most_once: assignment.spec.at_most_once,
+                    },
                 );
                 return Some(Start { assignment, cpus: claim.cpus, gpus });
             } else if working && now < since + GIVE_BACK {
@@ -109,8 +165,16 @@ impl Ledger {
         }
     }
 
+    /// Treats a job as started if it must not run twice, although it may have been killed before it was.
+    pub fn note_kill(&mut self, lease: String, now: Duration) {
+        if self.running.get(&lease).is_some_and(|running| running.at_most_once) {
+            self.started.push(Started { lease: lease.clone(), site_id: String::new() });
+        }
+        self.note_end(lease, None, false, now);
+    }
+
     /// A job without a result goes back to the space. If it has run, that counts as an attempt.
-    pub fn note_end(&mut self, lease: String, result: Option<JobResult>, now: Duration) {
+    pub fn note_end(&mut self, lease: String, result: Option<JobResult>, spooled: bool, now: Duration) {
         if let Some(running) = self.running.remove(&lease) {
             self.used = self.used.minus(running.claim);
             self.free_gpus.extend(running.gpus);
@@ -120,13 +184,17 @@ impl Ledger {
             );
         }
         match result {
-            Some(result) => self.finished.push_back((Finished { lease, result }, now)),
+            Some(result) => self.finished.push_back(Undelivered {
+                finished: Finished { lease, result },
+                since: now,
+                spooled,
+            }),
             None => self.returned.push(lease),
         }
     }
 
     /// Drops a job that has not started.
-    pub fn withdraw(&mut self, lease: &str) {
+    fn withdraw(&mut self, lease: &str) {
         let position = self.queue.iter().position(|(assignment, _)| assignment.lease == lease);
         self.returned.extend(
             position.and_then(|position| self.queue.remove(position)).map(|(assignment, _)| assignment.lease),
@@ -145,6 +213,18 @@ impl Ledger {
         self.queue.is_empty() && self.running.is_empty() && self.finished.is_empty()
     }
 
+    /// When a result has waited long enough to go into the spool.
+    pub fn next_spooling(&self) -> Option<Duration> {
+        self.finished.iter().find(|result| !result.spooled).map(|result| result.since + SPOOL)
+    }
+
+    /// The results that are not yet in the spool, and are now taken to be.
+    pub fn unspooled(&mut self) -> impl Iterator<Item = &Finished> {
+        self.finished
+            .iter_mut()
+            .filter_map(|result| (!std::mem::replace(&mut result.spooled, true)).then_some(&result.finished))
+    }
+
     /// When the next queued job is given back.
     pub fn next_give_back(&self) -> Option<Duration> {
         self.queue.front().map(|(_, since)| *since + GIVE_BACK)
@@ -156,12 +236,12 @@ impl Ledger {
             return None;
         }
         let well_stocked = self.queue.len() as u64 > 2 * self.offer.resources.cpus;
-        let urgent = self.resync || self.state != self.reported_state || !self.returned.is_empty();
+        let urgent = self.resync || self.shown_state() != self.reported_state || !self.returned.is_empty();
         let due = [
             urgent.then_some(Duration::ZERO),
             self.finished
                 .front()
-                .map(|(_, since)| if well_stocked { *since + GATHER } else { Duration::ZERO }),
+                .map(|result| if well_stocked { result.since + GATHER } else { Duration::ZERO }),
             self.running
                 .values()
                 .filter_map(|running| running.unannounced)
@@ -183,7 +263,7 @@ impl Ledger {
                 .extend(announced.map(|(pid, _)| Started { lease: lease.clone(), site_id: pid.to_string() }));
         }
         let mut weight = 0;
-        let finished = self.finished.iter().map(|(finished, _)| finished).take_while(|finished| {
+        let finished = self.finished.iter().map(|result| &result.finished).take_while(|finished| {
             let fits = weight < self.report_weight;
             weight += finished.result.weight();
             fits
@@ -191,13 +271,15 @@ impl Ledger {
         let queued = self.queue.iter().map(|(assignment, _)| &assignment.lease);
         let holding = queued
             .chain(self.running.keys())
-            .chain(self.finished.iter().map(|(finished, _)| &finished.lease));
+            .chain(self.finished.iter().map(|result| &result.finished.lease));
         (self.number, self.last_sent) = (self.number + 1, now);
         let mut report = Report {
             name: self.name.clone(),
             incarnation: self.incarnation.clone(),
             number: self.number,
-            state: self.state,
+            state: self.shown_state(),
+            reason: self.fault.clone(),
+            predecessors: if self.resync { self.predecessors.clone() } else { Vec::new() },
             offer: None,
             holding: self.resync.then(|| holding.cloned().collect()),
             started: self.started.clone(),
@@ -209,30 +291,34 @@ impl Ledger {
             report.state = TakerState::Draining;
         }
         let counts = (report.started.len(), report.finished.len(), report.returned.len());
-        let has_news = self.resync || self.state != self.reported_state || counts != (0, 0, 0);
+        let has_news = self.resync || self.shown_state() != self.reported_state || counts != (0, 0, 0);
         // The free disk changes, so the offer goes with each poll too.
         report.offer = (self.resync || !has_news).then(|| self.offer.clone());
         (self.sent, self.resync, self.reported_state) = (has_news.then_some(counts), false, report.state);
         (report, has_news)
     }
 
-    /// The exchange with news was answered. Tells whether that was the last.
-    pub fn acknowledged(&mut self) -> bool {
+    /// The exchange with news was answered. Returns the leases whose results can leave the spool.
+    fn acknowledged(&mut self) -> Vec<String> {
         let (started, finished, returned) = self.sent.take().unwrap_or_default();
         self.report_weight = limits::PAGE_BYTES.min(self.report_weight + self.report_weight.div_ceil(16));
         self.started.drain(..started);
-        self.finished.drain(..finished);
         self.returned.drain(..returned);
-        self.reported_state == TakerState::Leaving
+        self.predecessors.clear();
+        self.finished
+            .drain(..finished)
+            .filter(|result| result.spooled)
+            .map(|result| result.finished.lease)
+            .collect()
     }
 
     /// The exchange under way was refused for its size, perhaps by a proxy. Reports get
     /// smaller, and a result that is refused on its own becomes a failure that says so.
     pub fn refused(&mut self, refusal: &str) {
         match (self.sent, self.finished.front_mut()) {
-            (Some((_, 1, _)), Some((finished, _))) => {
-                finished.result = JobResult::default();
-                finished.result.fail(Cause::Staging, format!("its result cannot be delivered: {refusal}"));
+            (Some((_, 1, _)), Some(Undelivered { finished, .. })) => {
+                finished.result =
+                    JobResult::failure(Cause::Output, format!("its result cannot be delivered: {refusal}"));
             }
             (Some((_, 2.., _)), _) => self.report_weight = self.report_weight.div_ceil(4),
             _ => {}
@@ -258,10 +344,9 @@ mod tests {
         let mut ledger =
             Ledger::new("t".into(), "i".into(), offer, gpus.iter().map(|id| (*id).into()).collect());
         for (lease, spec) in jobs {
-            ledger.receive(
-                Assignment { lease: (*lease).into(), spec: spec.clone(), ..Assignment::default() },
-                NOW,
-            );
+            let jobs =
+                vec![Assignment { lease: (*lease).into(), spec: spec.clone(), ..Assignment::default() }];
+            ledger.hear(Orders { jobs, ..Orders::default() }, false, NOW);
         }
         ledger
     }
@@ -281,7 +366,7 @@ mod tests {
             starts(&mut ledger, NOW),
             [("a".into(), vec!["3".into()]), ("b".into(), vec!["5".into()])]
         );
-        ledger.note_end("b".into(), None, NOW);
+        ledger.note_end("b".into(), None, false, NOW);
         assert_eq!(starts(&mut ledger, NOW), [("c".into(), vec!["5".into()])]);
     }
 
@@ -298,12 +383,12 @@ mod tests {
     fn a_result_is_repeated_until_it_is_acknowledged() {
         let mut ledger = ledger(2, &[], &[("a", JobSpec::program("x")), ("b", JobSpec::program("x"))]);
         starts(&mut ledger, NOW);
-        ledger.note_end("a".into(), Some(JobResult::default()), NOW);
+        ledger.note_end("a".into(), Some(JobResult::default()), false, NOW);
         assert_eq!(ledger.report(NOW).0.finished.len(), 1);
         ledger.lost_touch();
         let (again, _) = ledger.report(NOW);
         assert_eq!((again.finished.len(), again.holding), (1, Some(vec!["b".into(), "a".into()])));
-        ledger.note_end("b".into(), Some(JobResult::default()), NOW);
+        ledger.note_end("b".into(), Some(JobResult::default()), false, NOW);
         ledger.acknowledged();
         let (next, _) = ledger.report(NOW);
         assert_eq!((next.finished[0].lease.as_str(), next.finished.len(), next.holding), ("b", 1, None));
@@ -314,7 +399,7 @@ mod tests {
         let mut ledger = ledger(2, &[], &[]);
         ["large", "small"]
             .into_iter()
-            .for_each(|lease| ledger.note_end(lease.into(), Some(JobResult::default()), NOW));
+            .for_each(|lease| ledger.note_end(lease.into(), Some(JobResult::default()), false, NOW));
         let alone = std::iter::repeat_with(|| {
             let (report, _) = ledger.report(NOW);
             ledger.refused("too large");
@@ -322,6 +407,6 @@ mod tests {
             report.finished
         });
         let failed = alone.take(20).find(|finished| finished[0].result.cause.is_some()).unwrap();
-        assert_eq!((failed.len(), ledger.finished[1].0.result.cause), (1, None));
+        assert_eq!((failed.len(), ledger.finished[1].finished.result.cause), (1, None));
     }
 }

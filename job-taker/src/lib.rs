@@ -2,16 +2,23 @@
 //!
 //! It only dials out. A program that embeds it must call [`serve_if_spawner`] first in `main`.
 
+mod checkpoint;
 mod command;
 mod detect;
 mod job;
 mod ledger;
 mod live;
+mod rules;
 mod site;
 mod spawner;
+mod spool;
 mod staging;
 mod taker;
+mod workshop;
 
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub use ledger::Ledger;
 pub use site::Site;
 pub use spawner::serve_if_spawner;
 pub use taker::{Stop, run};

@@ -1,7 +1,8 @@
 //! Sends a running job's output, for as long as somebody keeps asking for it.
 
-use crate::job::{Control, Workshop};
+use crate::job::Control;
 use crate::spawner::spill_path;
+use crate::workshop::Workshop;
 use space_client::Stream;
 use std::convert::Infallible;
 use std::time::Duration;

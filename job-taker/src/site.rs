@@ -22,6 +22,8 @@ pub struct Site {
     pub tags: BTreeSet<String>,
     /// The folder under which jobs get theirs.
     pub work: Option<PathBuf>,
+    /// Where results wait until the server has them, if not in the work folder.
+    pub spool: Option<PathBuf>,
     /// The taker leaves after this long, and starts no job whose time limit would not fit.
     #[serde(deserialize_with = "duration")]
     pub time: Option<Duration>,
@@ -102,6 +104,10 @@ fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> 
 }
 
 impl Site {
+    pub(crate) fn work(&self) -> PathBuf {
+        self.work.clone().unwrap_or_else(std::env::temp_dir)
+    }
+
     pub fn read(path: &Path) -> Result<Self, Error> {
         let within = |error: &dyn std::fmt::Display| Error::Site(format!("{}: {error}", path.display()));
         let bytes = std::fs::read(path).map_err(|error| within(&error))?;

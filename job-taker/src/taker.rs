@@ -1,8 +1,11 @@
 //! The taker's loop: it carries out the ledger's decisions, and tells it what happens.
 
-use crate::job::{Control, Job, Workshop};
+use crate::job::{Control, Fate, Job};
 use crate::ledger::Ledger;
-use crate::{Error, Site, detect};
+use crate::spool::Spool;
+use crate::staging::off_thread;
+use crate::workshop::Workshop;
+use crate::{Error, Site, checkpoint, detect};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{Stream, StreamExt};
@@ -10,8 +13,8 @@ use space_client::{Backoff, Client};
 use space_model::id::check_name;
 use space_model::job::JobResult;
 use space_model::units;
-use space_model::wire::{Exchange, ExchangeReply, TakerState};
-use std::collections::HashMap;
+use space_model::wire::{Exchange, ExchangeReply, Finished, Orders, TakerState};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -20,11 +23,13 @@ use tokio::time::Instant;
 const POLL: Duration = Duration::from_secs(30);
 /// How long a taker that has been told to stop at once tries to say so.
 const FAREWELL: Duration = Duration::from_secs(5);
+/// The longest pause between tries to get a usable work folder again.
+const MENDING: Duration = Duration::from_secs(60);
 
 /// A request to stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
-    /// Finish the running jobs and take no more.
+    /// Take no more jobs. Hand back those that have checkpoints, and finish the others.
     Drain,
     /// Kill the running jobs and give them back.
     Now,
@@ -33,13 +38,27 @@ pub enum Stop {
 /// Whether an exchange had news, and its reply.
 type Exchanged = (bool, space_client::Result<ExchangeReply>);
 
+/// Work in the background that has ended.
+enum Done {
+    Job(String, Fate),
+    Upload(String, Box<JobResult>),
+    Mending(Result<Box<Workshop>, String>),
+}
+
 struct Taker {
     workshop: Arc<Workshop>,
+    /// Earlier ones in which jobs still run.
+    retired: Vec<Arc<Workshop>>,
+    mending: Backoff,
     ledger: Ledger,
     began: Instant,
     leaves: Option<Duration>,
-    jobs: FuturesUnordered<BoxFuture<'static, (String, Result<JobResult, String>)>>,
+    runs: u64,
+    tasks: FuturesUnordered<BoxFuture<'static, Done>>,
+    /// For each job that runs or uploads its outputs.
     controls: HashMap<String, watch::Sender<Control>>,
+    /// Those of them that can go on elsewhere.
+    movable: HashSet<String>,
     starts: mpsc::UnboundedSender<(String, u32)>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
     exchanges: FuturesOrdered<BoxFuture<'static, Exchanged>>,
@@ -48,8 +67,6 @@ struct Taker {
     outage: Option<(Duration, Backoff)>,
     last_error: String,
     joined: bool,
-    /// Why this taker can run no more jobs.
-    fault: Option<String>,
 }
 
 /// Takes and runs jobs until it is stopped. It outlasts any outage of the server.
@@ -59,32 +76,45 @@ pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) ->
     if site.cpus == Some(0) {
         return Err(Error::Site("a taker needs at least one core".into()));
     }
-    let gpus = site.gpus.clone().unwrap_or_else(detect::gpus);
-    let workshop = Arc::new(Workshop::open(client, site, !gpus.is_empty()).await?);
+    let (gpus, incarnation) =
+        (site.gpus.clone().unwrap_or_else(detect::gpus), uuid::Uuid::new_v4().simple().to_string());
+    let spool =
+        Spool::new(&site.spool.clone().unwrap_or_else(|| site.work()), &client.address(), &incarnation)
+            .map_err(|error| Error::Site(format!("cannot start the spool: {error}")))?;
+    let workshop =
+        Arc::new(Workshop::open(client, site, spool.clone(), !gpus.is_empty()).await.map_err(Error::Site)?);
+    let legacy = off_thread(move || Ok(spool.inherit())).await.map_err(Error::Site)?;
     let offer = detect::offer(&workshop.site, gpus.len());
-    tracing::info!(
-        name,
-        cpus = offer.resources.cpus,
-        memory = units::format_size(offer.resources.memory),
-        gpus = gpus.len(),
-        "ready for jobs"
-    );
+    let (cpus, memory) = (offer.resources.cpus, units::format_size(offer.resources.memory));
+    tracing::info!(name, cpus, memory, gpus = gpus.len(), spooled = legacy.results.len(), "ready for jobs");
     let (starts, started) = mpsc::unbounded_channel();
     let mut taker = Taker {
-        ledger: Ledger::new(name, uuid::Uuid::new_v4().simple().to_string(), offer, gpus),
+        ledger: Ledger::new(name, incarnation, offer, gpus),
         began: Instant::now(),
         leaves: workshop.site.time,
         workshop,
-        jobs: FuturesUnordered::new(),
+        retired: Vec::new(),
+        mending: Backoff::up_to(MENDING),
+        runs: 0,
+        tasks: FuturesUnordered::new(),
         controls: HashMap::new(),
+        movable: HashSet::new(),
         starts,
         exchanges: FuturesOrdered::new(),
         lease: 3 * POLL,
         outage: None,
         last_error: String::new(),
         joined: false,
-        fault: None,
     };
+    taker.ledger.predecessors = legacy.incarnations;
+    for (Finished { lease, result }, has_files) in legacy.results {
+        taker.ledger.inherit(lease.clone());
+        if has_files {
+            taker.upload(lease, result)
+        } else {
+            taker.ledger.note_end(lease, Some(result), true, Duration::ZERO)
+        }
+    }
     let ended = taker.work(stops, started).await;
     taker.leave().await;
     ended
@@ -101,44 +131,66 @@ impl Taker {
         mut started: mpsc::UnboundedReceiver<(String, u32)>,
     ) -> Result<(), Error> {
         let mut stops = std::pin::pin!(stops.fuse());
-        let workshop = self.workshop.clone();
         loop {
+            let now = self.now();
+            let is_due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
+            if is_due(self.next_hand_back()) {
+                self.drain();
+            }
             self.start_jobs();
             if self.ledger.state == TakerState::Draining && self.ledger.is_idle() {
-                return self.fault.take().map_or(Ok(()), |fault| Err(Error::Site(fault)));
-            } else if self.leaves.is_some_and(|leaves| leaves <= self.now()) {
+                return Ok(());
+            } else if is_due(self.leaves) {
                 tracing::info!("the site's time is up");
                 return Ok(());
             }
-            if self.next_exchange().is_some_and(|due| due <= self.now()) {
+            if is_due(self.next_exchange()) {
                 self.send();
             }
-            let wake =
-                [self.next_exchange(), self.ledger.next_give_back(), self.leaves].into_iter().flatten().min();
+            if self.outage.is_some() && self.ledger.next_spooling().is_some()
+                || is_due(self.ledger.next_spooling())
+            {
+                self.spool_results();
+            }
+            let times = [
+                self.next_exchange(),
+                self.ledger.next_give_back(),
+                self.ledger.next_spooling(),
+                self.next_hand_back(),
+                self.leaves,
+            ];
+            let wake = times.into_iter().flatten().min();
             tokio::select! {
                 biased;
                 Some(stop) = stops.next() => match stop {
                     Stop::Now => return Ok(()),
-                    Stop::Drain => {
-                        let (running, undelivered) = (self.ledger.running(), self.ledger.undelivered());
-                        tracing::info!(running, undelivered, "draining; a second signal gives the jobs back");
-                        self.ledger.state = TakerState::Draining;
-                    }
+                    Stop::Drain => self.drain(),
                 },
                 Some(exchanged) = self.exchanges.next() => drop(self.hear(exchanged)?),
                 Some((lease, pid)) = started.recv() => self.ledger.note_start(&lease, pid, self.now()),
-                Some((lease, result)) = self.jobs.next() => {
-                    self.controls.remove(&lease);
-                    if let Err(fault) = &result {
-                        tracing::error!("{fault}; the job goes back, and this taker takes no more");
-                        (self.fault, self.ledger.state) = (Some(fault.clone()), TakerState::Draining);
-                    }
-                    self.ledger.note_end(lease, result.ok(), self.now());
+                () = self.workshop.spawner.gone(), if self.ledger.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
+                Some(done) = self.tasks.next() => {
+                    // A job may have started and ended since the last look.
+                    std::iter::from_fn(|| started.try_recv().ok()).for_each(|(lease, pid)| self.ledger.note_start(&lease, pid, now));
+                    self.conclude(done);
                 }
-                () = workshop.spawner.gone() => return Err(Error::Site("the process that starts jobs was killed".into())),
                 () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
             }
         }
+    }
+
+    /// When the jobs with checkpoints must be handed back, since the site's time runs out.
+    fn next_hand_back(&self) -> Option<Duration> {
+        let leaves =
+            self.leaves.filter(|_| !self.movable.is_empty() && self.ledger.state == TakerState::Working)?;
+        Some(leaves - checkpoint::lead(leaves))
+    }
+
+    fn drain(&mut self) {
+        let (running, undelivered) = (self.ledger.running(), self.ledger.undelivered());
+        tracing::info!(running, undelivered, "draining; a second signal gives the jobs back");
+        self.ledger.state = TakerState::Draining;
+        self.controls.values().for_each(|control| control.send_modify(|control| control.hand_back = true));
     }
 
     fn start_jobs(&mut self) {
@@ -146,9 +198,76 @@ impl Taker {
             let (control, controlled) = watch::channel(Control::default());
             let lease = start.assignment.lease.clone();
             self.controls.insert(lease.clone(), control);
-            let job = Job::new(self.workshop.clone(), start, controlled, self.starts.clone());
-            self.jobs.push(Box::pin(async move { (lease, job.run().await) }));
+            self.movable.extend((!start.assignment.spec.checkpoint.is_empty()).then(|| lease.clone()));
+            self.runs += 1;
+            let job = Job::new(self.workshop.clone(), start, self.runs, controlled, self.starts.clone());
+            self.tasks.push(Box::pin(async move { Done::Job(lease, job.run().await) }));
         }
+    }
+
+    fn conclude(&mut self, done: Done) {
+        let (lease, result, spooled) = match done {
+            Done::Job(lease, Fate::Ended(result))
+                if result.contents().any(|content| content.hash.is_some()) =>
+            {
+                self.workshop.spool.keep(Finished { lease: lease.clone(), result: (*result).clone() }, true);
+                return self.upload(lease, *result);
+            }
+            Done::Job(lease, Fate::Ended(result)) => (lease, Some(*result), false),
+            Done::Job(lease, Fate::HandedBack) => (lease, None, false),
+            Done::Job(lease, Fate::Fault(reason)) => {
+                self.set_aside(reason);
+                (lease, None, false)
+            }
+            Done::Upload(lease, result) => (lease, Some(*result), true),
+            Done::Mending(Ok(workshop)) => {
+                tracing::info!("ready for jobs again");
+                self.retired.push(std::mem::replace(&mut self.workshop, workshop.into()));
+                self.ledger.fault = None;
+                return self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
+            }
+            Done::Mending(Err(_)) => return self.mend(),
+        };
+        match &result {
+            Some(result) if result.cause.is_none() => self.mending = Backoff::up_to(MENDING),
+            // It may have stashed outputs before it failed.
+            _ if !spooled => self.workshop.spool.forget(lease.clone()),
+            _ => {}
+        }
+        self.controls.remove(&lease);
+        self.movable.remove(&lease);
+        self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
+        self.ledger.note_end(lease, result, spooled, self.now());
+    }
+
+    fn upload(&mut self, lease: String, result: JobResult) {
+        let (client, spool) = (self.workshop.client.clone(), self.workshop.spool.clone());
+        self.controls.entry(lease.clone()).or_default();
+        self.tasks.push(Box::pin(async move {
+            let result = spool.upload(&client, &lease, result).await;
+            Done::Upload(lease, Box::new(result))
+        }));
+    }
+
+    fn spool_results(&mut self) {
+        self.ledger.unspooled().for_each(|finished| self.workshop.spool.keep(finished.clone(), false));
+    }
+
+    fn set_aside(&mut self, reason: String) {
+        if self.ledger.fault.is_none() {
+            tracing::error!("{reason}; this taker takes no jobs until that is mended");
+            self.ledger.fault = Some(reason);
+            self.mend();
+        }
+    }
+
+    fn mend(&mut self) {
+        let (pause, old) = (self.mending.pause(), &self.workshop);
+        let opening = Workshop::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.has_gpus);
+        self.tasks.push(Box::pin(async move {
+            tokio::time::sleep(pause).await;
+            Done::Mending(opening.await.map(Box::new))
+        }));
     }
 
     fn next_exchange(&self) -> Option<Duration> {
@@ -195,6 +314,8 @@ impl Taker {
                 let mut backoff = self.outage.take().map_or(Backoff::up_to(longest), |(_, backoff)| backoff);
                 self.outage = Some((self.now() + backoff.pause(), backoff));
                 self.start_over();
+                self.spool_results();
+                self.workshop.spool.sync();
                 return Ok(false);
             }
         };
@@ -203,21 +324,21 @@ impl Taker {
             self.last_error.clear();
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
-        let Some(orders) = reply.takers.pop().filter(|orders| !orders.resync) else {
+        let orders = reply.takers.pop().unwrap_or(Orders { resync: true, ..Orders::default() });
+        let Some(duties) = self.ledger.hear(orders, had_news, self.now()) else {
             self.start_over();
             return Ok(false);
         };
-        orders.jobs.into_iter().for_each(|assignment| self.ledger.receive(assignment, self.now()));
-        for lease in orders.end {
-            self.ledger.withdraw(&lease);
-            self.controls
-                .get(&lease)
-                .into_iter()
-                .for_each(|control| control.send_modify(|control| control.end = true));
-        }
-        let followed = orders.follow.iter().filter_map(|lease| self.controls.get(lease));
-        followed.for_each(|control| control.send_modify(|control| control.follow = true));
-        Ok(had_news && self.ledger.acknowledged())
+        let ask = |leases: &[String], order: fn(&mut Control)| {
+            leases
+                .iter()
+                .filter_map(|lease| self.controls.get(lease))
+                .for_each(|control| control.send_modify(order))
+        };
+        ask(&duties.end, |control| control.end = true);
+        ask(&duties.follow, |control| control.follow = true);
+        duties.delivered.into_iter().for_each(|lease| self.workshop.spool.forget(lease));
+        Ok(duties.left)
     }
 
     fn start_over(&mut self) {
@@ -228,10 +349,12 @@ impl Taker {
     /// Kills what still runs, and only then gives it back, so that no job runs twice at once.
     async fn leave(&mut self) {
         let has_news = !self.ledger.is_idle();
-        self.jobs.clear();
-        self.workshop.spawner.close().await;
+        self.tasks.clear();
+        for workshop in self.retired.iter().chain([&self.workshop]) {
+            workshop.spawner.close().await;
+        }
         for lease in std::mem::take(&mut self.controls).into_keys() {
-            self.ledger.note_end(lease, None, self.now());
+            self.ledger.note_kill(lease, self.now());
         }
         self.ledger.state = TakerState::Leaving;
         self.start_over();
@@ -242,17 +365,23 @@ impl Taker {
                 let Some(exchanged) = self.exchanges.next().await else { break };
                 let failed = exchanged.1.is_err();
                 if self.hear(exchanged).unwrap_or(true) || failed && !has_news {
-                    break;
+                    return true;
                 } else if failed {
                     tokio::time::sleep(FAREWELL / 20).await;
                 }
             }
+            !has_news
         };
-        if tokio::time::timeout(FAREWELL, farewell).await.is_err() {
+        let all_heard = tokio::time::timeout(FAREWELL, farewell).await.unwrap_or(!has_news);
+        if !all_heard {
+            let undelivered = self.ledger.undelivered();
             tracing::warn!(
-                undelivered = self.ledger.undelivered(),
-                "leaving unheard; the server runs these jobs again when their leases lapse"
+                undelivered,
+                "leaving unheard; the next taker that starts here delivers the results, or else their jobs run again"
             );
+            self.spool_results();
+            self.workshop.spool.sync();
         }
+        self.workshop.spool.close(all_heard).await;
     }
 }

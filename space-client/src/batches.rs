@@ -8,7 +8,7 @@ use space_model::id::Id;
 use space_model::job::{JobInfo, Outcome, Status};
 use space_model::spec::{JobSpec, Packer};
 use space_model::wire::{
-    BatchList, BatchStatus, Changed, JobList, Part, Results, TakerInfo, TakerList, WaitingGroup, Why,
+    BatchList, BatchStatus, Changed, JobList, Part, Rerun, Results, TakerInfo, TakerList, WaitingGroup, Why,
 };
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ pub struct BatchOptions {
     key: Option<String>,
     name: Option<String>,
     priority: i16,
+    max_fails: Option<u64>,
 }
 
 impl BatchOptions {
@@ -38,6 +39,11 @@ impl BatchOptions {
     /// From -1000 to 1000. Higher runs first.
     pub fn priority(self, priority: i16) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Once this many jobs have failed, the others end SKIPPED.
+    pub fn max_fails(self, jobs: u64) -> Self {
+        Self { max_fails: Some(jobs), ..self }
     }
 }
 
@@ -95,8 +101,8 @@ impl Client {
         options: &BatchOptions,
         jobs: impl IntoIterator<Item = JobSpec>,
     ) -> Result<BatchStatus> {
-        let BatchOptions { key, name, priority } = options.clone();
-        let mut part = Part { key, name, priority, ..Part::default() };
+        let BatchOptions { key, name, priority, max_fails } = options.clone();
+        let mut part = Part { key, name, priority, max_fails, ..Part::default() };
         let submitted = self.send_parts(&mut part, jobs).await;
         // Unless a job was at fault, an upload under a key is kept for the next try.
         let hopeless =
@@ -207,8 +213,12 @@ impl Client {
                     .with("order", Some(order))
                     .with("after", Some(after));
                 let page: Results = client.ask(call.with("data", Some(true)).wait(POLL)).await?;
-                let jobs =
-                    (after + 1..).zip(page.jobs).map(|(cursor, job)| Finished { cursor, job }).collect();
+                let jobs = page
+                    .cursors
+                    .into_iter()
+                    .zip(page.jobs)
+                    .map(|(cursor, job)| Finished { cursor, job })
+                    .collect();
                 Ok((jobs, (!page.complete).then_some((id, page.cursor))))
             }
         })
@@ -240,12 +250,39 @@ impl Client {
 
     /// Cancels the jobs that are not DONE, and returns how many those were.
     pub async fn cancel(&self, id: impl Into<Id>) -> Result<u64> {
-        self.ask(Call::post(&["batches", &id.into().to_string(), "cancel"]).keyed())
-            .await
-            .map(|reply: Changed| reply.changed)
+        self.change(Call::post(&["batches", &id.into().to_string(), "cancel"])).await
     }
 
-    /// Why the NEW ones among these jobs have not started.
+    async fn change(&self, call: Call) -> Result<u64> {
+        self.ask(call.keyed()).await.map(|reply: Changed| reply.changed)
+    }
+
+    /// Keeps jobs from starting; those that run go on. Returns how many were not yet held.
+    pub async fn hold(&self, id: impl Into<Id>) -> Result<u64> {
+        self.change(Call::post(&["batches", &id.into().to_string(), "hold"])).await
+    }
+
+    /// Lets held jobs start, and returns how many those were.
+    pub async fn release_held(&self, id: impl Into<Id>) -> Result<u64> {
+        self.change(Call::post(&["batches", &id.into().to_string(), "release"])).await
+    }
+
+    /// Runs the FAILED and SKIPPED jobs again, and returns how many those are.
+    pub async fn retry(&self, id: impl Into<Id>, how: &Rerun) -> Result<u64> {
+        self.change(Call::post(&["batches", &id.into().to_string(), "retry"]).json(how)?).await
+    }
+
+    /// Removes jobs with their results, and returns how many. It is refused unless all are DONE.
+    pub async fn purge(&self, id: impl Into<Id>) -> Result<u64> {
+        self.change(Call::new(Method::DELETE, &["batches", &id.into().to_string()])).await
+    }
+
+    /// One job's description, with its values filled in.
+    pub async fn spec(&self, id: impl Into<Id>) -> Result<JobSpec> {
+        self.ask(Call::get(&["jobs", &id.into().to_string(), "spec"])).await
+    }
+
+    /// Why the NEW and WAITING ones among these jobs have not started.
     pub async fn why(&self, id: impl Into<Id>) -> Result<Vec<WaitingGroup>> {
         self.ask(Call::get(&["batches", &id.into().to_string(), "why"])).await.map(|why: Why| why.groups)
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     Access, BatchOptions, BatchStatus, Content, Data, Error, Event, Explanation, Finished, Hints, Id,
-    JobFilter, JobInfo, JobResult, JobSpec, LiveOutput, Query, Result, SpaceInfo, StoredFile, Stream,
+    JobFilter, JobInfo, JobResult, JobSpec, LiveOutput, Query, Rerun, Result, SpaceInfo, StoredFile, Stream,
     TakerInfo, Tuple, WaitingGroup, WriteOptions,
 };
 use futures_util::StreamExt;
@@ -85,6 +85,11 @@ impl Client {
         fn wait_any(ids: impl IntoIterator<Item: Into<Id>>) -> (Id, BatchStatus);
         fn job(id: impl Into<Id>) -> JobInfo;
         fn cancel(id: impl Into<Id>) -> u64;
+        fn hold(id: impl Into<Id>) -> u64;
+        fn release_held(id: impl Into<Id>) -> u64;
+        fn retry(id: impl Into<Id>, how: &Rerun) -> u64;
+        fn purge(id: impl Into<Id>) -> u64;
+        fn spec(id: impl Into<Id>) -> JobSpec;
         fn why(id: impl Into<Id>) -> Vec<WaitingGroup>;
         fn takers() -> Vec<TakerInfo>;
 

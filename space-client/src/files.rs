@@ -231,6 +231,28 @@ impl Client {
         Ok(())
     }
 
+    /// Writes a backup of all the server's spaces to `sink`.
+    pub async fn backup(&self, sink: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
+        let (mut tries, stalled) = (self.tries(false), |elapsed| self.unreachable(&elapsed));
+        let mut response = loop {
+            match tokio::time::timeout(GRACE, self.open(self.request(&Call::get(&["", "backup"]))))
+                .await
+                .map_err(stalled)?
+            {
+                Ok(response) => break response,
+                Err(error) => tries.after(error).await?,
+            }
+        };
+        while let Some(piece) = tokio::time::timeout(GRACE, response.chunk())
+            .await
+            .map_err(stalled)?
+            .map_err(|error| self.unreachable(&error))?
+        {
+            sink.write_all(&piece).await.map_err(unwritable)?;
+        }
+        sink.flush().await.map_err(unwritable)
+    }
+
     /// Writes a job's output or file to `sink`. An absent one is empty.
     pub async fn copy(&self, content: Option<&Content>, sink: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
         match content.map(|content| (&content.hash, &content.data)) {

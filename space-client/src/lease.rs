@@ -3,7 +3,10 @@
 use crate::transport::Call;
 use crate::tuples::envelope;
 use crate::{Client, Error, Query, Result, Tuple};
-use space_model::job::JobResult;
+use reqwest::Method;
+use space_model::job::{Content, JobResult};
+use space_model::wire::Checkpoint;
+use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -47,7 +50,14 @@ impl Client {
         self.ask_for_ids(Call::post(&["leases", token, "complete"]).xml(envelope(documents)?)).await
     }
 
-    /// Turns a leased job DONE.
+    /// Replaces the restart files that a leased job's next attempt starts from.
+    pub async fn save_checkpoint(&self, token: &str, files: BTreeMap<String, Content>) -> Result<()> {
+        self.send(Call::new(Method::PUT, &["leases", token, "checkpoint"]).json(&Checkpoint { files })?)
+            .await
+            .map(drop)
+    }
+
+    /// Ends a leased job's attempt. The job turns DONE, unless it is to be tried again.
     pub async fn finish_job(&self, token: &str, result: &JobResult) -> Result<()> {
         self.send(Call::post(&["leases", token, "complete"]).json(result)?).await.map(drop)
     }
@@ -92,7 +102,7 @@ impl Lease {
         Ok(ids)
     }
 
-    /// Turns the leased job DONE.
+    /// See [`Client::finish_job`].
     pub async fn finish_job(mut self, result: &JobResult) -> Result<()> {
         self.client.finish_job(self.token(), result).await?;
         self.token = None;

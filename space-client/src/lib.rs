@@ -43,9 +43,10 @@ pub use files::{LiveOutput, Stream, hash_file};
 pub use lease::Lease;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
-pub use space_model::spec::{Axis, JobSpec, Range, Source};
+pub use space_model::spec::{Action, Axis, JobSpec, Range, Rule, Source};
 pub use space_model::wire::{
-    BatchStatus, Data, Event, Explanation, Hints, Problem, SpaceInfo, StoredFile, TakerInfo, WaitingGroup,
+    BatchStatus, Data, Event, Explanation, Hints, Problem, Rerun, SpaceInfo, StoredFile, TakerInfo,
+    TakerState, WaitingGroup,
 };
 pub use transport::{Backoff, Client};
 pub use tuples::{Query, Tuple, WriteOptions, to_xml};

@@ -8,7 +8,7 @@ use space_model::wire::{Hints, SpaceInfo, SpaceList};
 impl Client {
     /// All spaces of the server.
     pub async fn spaces(&self) -> Result<Vec<SpaceInfo>> {
-        self.ask(Call::get(&[""])).await.map(|list: SpaceList| list.spaces)
+        self.ask(Call::get(&["", "spaces"])).await.map(|list: SpaceList| list.spaces)
     }
 
     /// This space's hints and counts.

@@ -160,7 +160,9 @@ impl Tries<'_> {
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
-        if !error.is_transient() || patience.is_some_and(|patience| self.since.elapsed() >= patience) {
+        // Whoever waits for ever also waits until the server's disk has room.
+        let may_pass = error.is_transient() || patience.is_none() && error.status() == Some(507);
+        if !may_pass || patience.is_some_and(|patience| self.since.elapsed() >= patience) {
             return Err(error);
         }
         if reached
@@ -236,14 +238,19 @@ impl Client {
         Ok(Self { space: name.into(), ..self.clone() })
     }
 
-    /// Gives up on a failing request sooner than after five minutes. Calls that wait for jobs
-    /// never give up once the server has been reached.
+    /// The address of this client's space, by the first of its URLs.
+    pub fn address(&self) -> String {
+        format!("{}/v1/spaces/{}", self.server.urls[0].as_str().trim_end_matches('/'), self.space)
+    }
+
+    /// Gives up on a failing request after this long instead of five minutes, which stay the most
+    /// for one that changes something. Calls that wait for jobs never give up once the server has been reached.
     pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience: patience.min(PATIENCE), ..self }
+        Self { patience, ..self }
     }
 
     pub(crate) fn tries(&self, for_ever: bool) -> Tries<'_> {
-        let patience = Some(self.patience).filter(|_| !for_ever);
+        let patience = Some(self.patience).filter(|patience| !for_ever && *patience < Duration::MAX);
         Tries {
             client: self,
             patience,
@@ -260,10 +267,10 @@ impl Client {
     pub(crate) fn request(&self, call: &Call) -> RequestBuilder {
         let mut url = self.url().clone();
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend(["v1", "spaces"]);
-            if call.path.first().is_none_or(|first| !first.is_empty()) {
-                path.push(&self.space).extend(&call.path);
-            }
+            match call.path.split_first() {
+                Some((first, rest)) if first.is_empty() => path.pop_if_empty().push("v1").extend(rest),
+                _ => path.pop_if_empty().extend(["v1", "spaces", &self.space]).extend(&call.path),
+            };
         }
         let mut request = self.server.http.request(call.method.clone(), url).query(&call.query);
         if let Some((kind, body)) = &call.body {
@@ -331,6 +338,9 @@ impl Client {
     pub(crate) async fn send(&self, call: Call) -> Result<Answer> {
         // A request that only waits can be repeated at any time.
         let mut tries = self.tries(call.key.is_none() && !call.wait.is_zero());
+        if call.key.is_some() {
+            tries.patience = Some(self.patience.min(PATIENCE));
+        }
         loop {
             match self.send_once(&call, call.wait + GRACE).await {
                 Ok(answer) => return Ok(answer),

@@ -45,6 +45,12 @@ pub const FILLED_BYTES: usize = 8 << 20;
 pub const AXES: usize = 32;
 /// Attempts of one job whose details are kept.
 pub const ATTEMPTS_KEPT: usize = 20;
+pub const REPLICAS: u32 = 16;
+pub const RULES: usize = 32;
+/// What is kept of a failed attempt's standard error.
+pub const STDERR_END_BYTES: usize = 1 << 10;
+/// How often the failed jobs of one batch, or some of them, can be asked to run again.
+pub const RERUNS: usize = 100_000;
 pub const FILES_PER_JOB: usize = 10_000;
 /// The list of a folder's contents.
 pub const TREE_BYTES: usize = 64 << 20;

@@ -7,16 +7,19 @@ use crate::space::{Keyed, Ticket};
 use crate::store::{Now, Store, Tx};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 
 /// A round stops taking requests after this long, so that the first of them is not kept waiting.
 const GATHERING: Duration = Duration::from_millis(5);
 
 /// While there are leases, the loop looks up this often, and so notices when it has been stalled.
 const PULSE: Duration = Duration::from_millis(250);
+
+/// How long a space whose store cannot be written to waits before it tries again.
+const RECOVERY: Duration = Duration::from_millis(500);
 
 type Replier = oneshot::Sender<Result<Reply>>;
 
@@ -29,8 +32,23 @@ enum Message {
     Stop(oneshot::Sender<()>),
 }
 
-/// Tells the server that a space's state can no longer be trusted.
-pub type Alarm = watch::Sender<Option<Error>>;
+/// What the spaces tell the server.
+#[derive(Clone)]
+pub struct Signals {
+    /// The server cannot go on.
+    pub alarm: watch::Sender<Option<Error>>,
+    /// Some space may have files that nothing uses any more.
+    pub garbage: Arc<Notify>,
+}
+
+impl Signals {
+    /// Raises the alarm, unless the error may pass by itself.
+    pub fn report(&self, error: &Error) {
+        if error.kind != Kind::Storage {
+            self.alarm.send_replace(Some(error.clone()));
+        }
+    }
+}
 
 /// Each caller has one request under way, so the connections bound this queue.
 pub struct Engine {
@@ -39,32 +57,79 @@ pub struct Engine {
     seat: Arc<Seat>,
 }
 
-/// Whoever holds the lock runs a whole round, commit included. The seat is empty once the owner
-/// has stopped or failed.
+enum Occupant {
+    Owner(Box<Owner>),
+    /// Why there is no owner, and the store if another may follow.
+    Nobody(Error, Option<Box<dyn Store>>),
+}
+
+/// Whoever holds the lock runs a whole round, commit included.
 struct Seat {
-    owner: Mutex<Option<Owner>>,
-    alarm: Alarm,
+    occupant: Mutex<Occupant>,
+    settings: Settings,
+    signals: Signals,
+    has_garbage: AtomicBool,
 }
 
 impl Seat {
-    fn lock(&self) -> MutexGuard<'_, Option<Owner>> {
-        self.owner.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Occupant> {
+        self.occupant.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs a round. A failure or a panic ends the owner, and nothing of that round is answered.
-    fn round(&self, seated: &mut Option<Owner>, messages: impl Iterator<Item = Message>) {
-        let Some(owner) = seated else { return };
-        let fault = |_| Err(Kind::Storage.because("an internal error stopped this space"));
-        match catch_unwind(AssertUnwindSafe(|| owner.round(messages))).unwrap_or_else(fault) {
-            Ok(None) => {}
-            Ok(Some(stopped)) => {
-                *seated = None;
-                stopped.send(()).ok();
+    /// Runs a round. A failure or a panic ends the owner, and all its requests get that error.
+    fn round(&self, occupant: &mut Occupant, messages: impl Iterator<Item = Message>) {
+        let Occupant::Owner(owner) = occupant else { return };
+        let fault = |_| Err(Kind::Damaged.because("an internal error stopped this space"));
+        let outcome = catch_unwind(AssertUnwindSafe(|| owner.round(messages))).unwrap_or_else(fault);
+        if owner.machine.take_garbage() {
+            self.has_garbage.store(true, Ordering::Relaxed);
+            self.signals.garbage.notify_one();
+        }
+        if outcome.is_ok() && owner.stopper.is_none() {
+            return;
+        }
+        let Occupant::Owner(owner) = std::mem::replace(occupant, Occupant::Nobody(stopping(), None)) else {
+            return;
+        };
+        let Owner { store, repliers, stopper, .. } = *owner;
+        let store = Some(store).filter(|_| stopper.is_none());
+        if let Err(error) = outcome {
+            tracing::error!("{error}");
+            self.signals.report(&error);
+            repliers.into_values().for_each(|replier| drop(replier.send(Err(error.clone()))));
+            let may_pass = error.kind == Kind::Storage;
+            *occupant = Occupant::Nobody(error, store.filter(|_| may_pass));
+        }
+    }
+
+    /// Refuses all requests, and tries now and then to seat a new owner. Tells whether that worked.
+    fn recover(&self, inbox: &mpsc::Receiver<Message>) -> bool {
+        let (mut refusal, store) = match &mut *self.lock() {
+            Occupant::Nobody(refusal, store) => (refusal.clone(), store.take()),
+            Occupant::Owner(_) => return true,
+        };
+        let (Some(store), mut next_try) = (store, Instant::now() + RECOVERY) else { return false };
+        loop {
+            match inbox.recv_timeout(next_try.saturating_duration_since(Instant::now())) {
+                Ok(Message::Call(_, replier)) => drop(replier.send(Err(refusal.clone()))),
+                Ok(Message::Close(_) | Message::Stop(_)) | Err(mpsc::RecvTimeoutError::Disconnected) => {
+                    return false;
+                }
+                Ok(Message::HangUp(_) | Message::Look) | Err(mpsc::RecvTimeoutError::Timeout) => {}
             }
-            Err(error) => {
-                tracing::error!("{error}");
-                self.alarm.send_replace(Some(error));
-                *seated = None;
+            if Instant::now() < next_try {
+                continue;
+            }
+            match Owner::load(&*store, &self.settings) {
+                Ok((epoch, machine)) => {
+                    tracing::info!("the store can be written to again");
+                    *self.lock() = Owner::seated(store, epoch, machine);
+                    return true;
+                }
+                Err(error) => {
+                    self.signals.report(&error);
+                    (refusal, next_try) = (error, Instant::now() + RECOVERY);
+                }
             }
         }
     }
@@ -73,7 +138,13 @@ impl Seat {
     fn serve(&self, inbox: &mpsc::Receiver<Message>) {
         let mut last_round = Instant::now();
         loop {
-            let Some(idle) = self.lock().as_ref().map(Owner::idle) else { return };
+            let Some(idle) = self.lock().owner().map(|owner| owner.idle()) else {
+                if !self.recover(inbox) {
+                    return;
+                }
+                last_round = Instant::now();
+                continue;
+            };
             if idle.is_zero() {
                 // Background work never keeps a core from the threads that bring requests.
                 std::thread::yield_now();
@@ -82,24 +153,41 @@ impl Seat {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
-            let (mut seated, began) = (self.lock(), Instant::now());
+            let (mut occupant, began) = (self.lock(), Instant::now());
             let absent = (began - std::mem::replace(&mut last_round, began)).saturating_sub(idle);
-            seated.iter_mut().filter(|_| absent > PULSE).for_each(|owner| owner.machine.excuse(absent));
+            occupant
+                .owner()
+                .into_iter()
+                .filter(|_| absent > PULSE)
+                .for_each(|owner| owner.machine.excuse(absent));
             let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_recv().ok())?);
-            self.round(&mut seated, first.into_iter().chain(more));
+            self.round(&mut occupant, first.into_iter().chain(more));
         }
+    }
+}
+
+impl Occupant {
+    fn owner(&mut self) -> Option<&mut Owner> {
+        if let Self::Owner(owner) = self { Some(owner) } else { None }
     }
 }
 
 impl Engine {
     /// Loads the space, which blocks, and starts its thread.
-    pub fn start(store: impl Store + 'static, settings: Settings, alarm: Alarm) -> Result<Self> {
+    pub fn start(store: impl Store + 'static, settings: Settings, signals: Signals) -> Result<Self> {
         let (messages, inbox) = mpsc::channel();
-        let seat = Arc::new(Seat { owner: Mutex::new(Some(Owner::load(Box::new(store), settings)?)), alarm });
+        let (epoch, machine) = Owner::load(&store, &settings)?;
+        let occupant = Mutex::new(Owner::seated(Box::new(store), epoch, machine));
+        let seat = Arc::new(Seat { occupant, settings, signals, has_garbage: false.into() });
         let served = seat.clone();
         let thread = std::thread::Builder::new().name("space".into()).spawn(move || served.serve(&inbox));
         thread.map_err(|error| Kind::Busy.because(format!("the space cannot be started: {error}")))?;
         Ok(Self { messages, tickets: AtomicU64::new(1), seat })
+    }
+
+    /// Whether files may have lost their last use since this was last asked.
+    pub fn take_garbage(&self) -> bool {
+        self.seat.has_garbage.swap(false, Ordering::Relaxed)
     }
 
     /// A read that finds the space idle runs on the caller's thread. It commits nothing, and
@@ -108,15 +196,14 @@ impl Engine {
         let (ticket, only_reads) =
             (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
         let message = Message::Call(Box::new(call), replier);
-        let idle = |seated: &MutexGuard<'_, Option<Owner>>| {
-            seated.as_ref().is_some_and(|owner| !owner.idle().is_zero() && !owner.store.is_busy())
-        };
-        let Some(mut seated) = only_reads.then(|| self.seat.owner.try_lock().ok()).flatten().filter(idle)
-        else {
+        let is_idle = |owner: &mut Owner| !owner.idle().is_zero() && !owner.store.is_busy();
+        let mut occupant = only_reads.then(|| self.seat.occupant.try_lock().ok()).flatten();
+        let Some(mut occupant) = occupant.take_if(|occupant| occupant.owner().is_some_and(is_idle)) else {
+            drop(occupant);
             return drop(self.messages.send(message));
         };
-        self.seat.round(&mut seated, std::iter::once(message));
-        if seated.as_ref().is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
+        self.seat.round(&mut occupant, std::iter::once(message));
+        if occupant.owner().is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
         {
             self.messages.send(Message::Look).ok();
         }
@@ -144,7 +231,7 @@ impl Engine {
         let hang_up = HangUp(self, ticket);
         let reply = reply.await;
         std::mem::forget(hang_up);
-        reply.unwrap_or_else(|_| Err(self.seat.alarm.borrow().clone().unwrap_or_else(stopping)))
+        reply.unwrap_or_else(|_| Err(self.seat.signals.alarm.borrow().clone().unwrap_or_else(stopping)))
     }
 
     /// Answers every waiting request with this refusal.
@@ -170,6 +257,8 @@ struct Owner {
     started: Instant,
     machine: Machine,
     repliers: HashMap<Ticket, Replier>,
+    /// Dropped last, which tells whoever asked for the stop.
+    stopper: Option<oneshot::Sender<()>>,
 }
 
 fn now(started: Instant) -> Now {
@@ -177,11 +266,24 @@ fn now(started: Instant) -> Now {
 }
 
 impl Owner {
-    fn load(store: Box<dyn Store>, settings: Settings) -> Result<Self> {
+    fn load(store: &dyn Store, settings: &Settings) -> Result<(u64, Machine)> {
         let epoch = store.claim()?;
-        let machine = Machine::load(&Tx::new(&*store, now(Instant::now())), settings)?;
-        // The clock starts after loading, so that loading uses up nobody's lease.
-        Ok(Self { store, epoch, started: Instant::now(), machine, repliers: HashMap::new() })
+        Ok((
+            epoch,
+            Machine::load(&Tx::new(store, now(Instant::now())), settings, crate::registry::random_seed())?,
+        ))
+    }
+
+    /// The clock starts after loading, so that loading uses up nobody's lease.
+    fn seated(store: Box<dyn Store>, epoch: u64, machine: Machine) -> Occupant {
+        Occupant::Owner(Box::new(Self {
+            store,
+            epoch,
+            started: Instant::now(),
+            machine,
+            repliers: HashMap::new(),
+            stopper: None,
+        }))
     }
 
     /// How long until the next round is due without any request.
@@ -191,10 +293,8 @@ impl Owner {
         if self.machine.has_leases() { idle.min(PULSE) } else { idle }
     }
 
-    /// Returns who asked for a stop, if anyone did.
-    fn round(&mut self, messages: impl Iterator<Item = Message>) -> Result<Option<oneshot::Sender<()>>> {
+    fn round(&mut self, messages: impl Iterator<Item = Message>) -> Result<()> {
         let mut tx = Tx::new(&*self.store, now(self.started));
-        let mut stopped = None;
         self.machine.begin(&mut tx)?;
         for message in messages {
             match message {
@@ -210,7 +310,7 @@ impl Owner {
                 }
                 Message::Close(refusal) => self.machine.close(refusal),
                 Message::Look => {}
-                Message::Stop(asker) => stopped = Some(asker),
+                Message::Stop(asker) => self.stopper = Some(asker),
             }
         }
         let replies = self.machine.end(&mut tx)?;
@@ -223,6 +323,6 @@ impl Owner {
                 replier.send(reply).ok();
             }
         }
-        Ok(stopped)
+        Ok(())
     }
 }

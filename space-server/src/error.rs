@@ -22,8 +22,12 @@ pub enum Kind {
     Stopping,
     /// The file store failed.
     Files,
-    /// The store failed or is damaged. This ends the space's owner.
+    /// The store cannot be written to. The space is loaded anew once it can.
     Storage,
+    /// The store failed in a way that only a new process gets over.
+    Stuck,
+    /// The store is damaged, or the server has a bug. It stops.
+    Damaged,
 }
 
 /// A refusal or a failure. Its text names the cause and, where there is one, the fix.
@@ -37,6 +41,28 @@ pub struct Error {
 impl Kind {
     pub fn because(self, detail: impl Into<String>) -> Error {
         Error { kind: self, detail: detail.into() }
+    }
+}
+
+impl Error {
+    /// Whether the space's state can no longer be trusted.
+    pub(crate) fn ends_owner(&self) -> bool {
+        matches!(self.kind, Kind::Storage | Kind::Stuck | Kind::Damaged)
+    }
+
+    /// Whether the disk failed, so that the program may do better when it is executed again.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.kind, Kind::Storage | Kind::Stuck)
+    }
+
+    /// Whether another server has the data folder.
+    pub fn is_busy(&self) -> bool {
+        self.kind == Kind::Busy
+    }
+
+    /// Whether stored data is not as it was written.
+    pub fn is_damage(&self) -> bool {
+        self.kind == Kind::Damaged
     }
 }
 
@@ -56,5 +82,7 @@ pub(crate) use refuse;
 
 /// The store holds something that this program would not have written.
 pub fn damaged(what: impl std::fmt::Display) -> Error {
-    Kind::Storage.because(format!("the store is damaged: {what}"))
+    Kind::Damaged.because(format!(
+        "the store is damaged: {what}; restore a backup with `space-server restore`, or move the data folder away to start empty"
+    ))
 }

@@ -8,20 +8,35 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 /// The version of everything under the data folder.
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
 
 pub struct Folder {
     path: PathBuf,
     _lock: File,
 }
 
-fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Kind::Storage.because(format!("cannot use {}: {error}", path.display()))
+pub fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| {
+        let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        if full { Kind::Storage } else { Kind::Invalid }
+            .because(format!("cannot use {}: {error}", path.display()))
+    }
 }
 
 /// Makes the names in a folder durable.
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
+}
+
+/// The bytes that can still be written beside this path, and those that its file system has in all.
+pub fn free_space(path: &Path) -> io::Result<(u64, u64)> {
+    let space = rustix::fs::statvfs(path)?;
+    let free = if rustix::process::geteuid().is_root() { space.f_bfree } else { space.f_bavail };
+    Ok(match space.f_blocks {
+        // Some file systems do not count.
+        0 => (u64::MAX, u64::MAX),
+        all => (free.saturating_mul(space.f_frsize), all.saturating_mul(space.f_frsize)),
+    })
 }
 
 /// Creates a folder that only its owner can enter, and makes its name durable.
@@ -35,23 +50,65 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// While this file exists, the store is only partly restored.
+const RESTORING: &str = "restoring";
+
 impl Folder {
-    pub fn open(path: &Path) -> Result<Self> {
-        create_folder(&path.join("store")).map_err(failure(path))?;
+    fn lock(path: &Path) -> Result<Self> {
+        create_folder(path).map_err(failure(path))?;
         let lock =
             File::options().create(true).append(true).open(path.join("lock")).map_err(failure(path))?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => refuse!(
-                Conflict,
+                Busy,
                 "another server is using {}; stop it, or give this one its own --data folder",
                 path.display()
             ),
             Err(TryLockError::Error(error)) => return Err(failure(path)(error)),
         }
-        let folder = Self { path: path.into(), _lock: lock };
+        Ok(Self { path: path.into(), _lock: lock })
+    }
+
+    fn create_store(&self) -> Result<()> {
+        create_folder(&self.database()).map_err(failure(&self.path))?;
+        self.write("store/format", &format!("{FORMAT}\n"))
+    }
+
+    /// Makes an empty store, which no server opens before [`Self::finish_restore`].
+    pub fn for_restore(path: &Path) -> Result<Self> {
+        let folder = Self::lock(path)?;
+        let store = folder.database();
+        if store.exists() && folder.read(RESTORING)?.is_none() {
+            refuse!(
+                Conflict,
+                "{} exists, and nothing was changed; move it away, or restore into another folder",
+                store.display()
+            );
+        } else if store.exists() {
+            fs::remove_dir_all(&store).map_err(failure(&store))?;
+        }
+        folder.write(RESTORING, "")?;
+        folder.create_store().map(|()| folder)
+    }
+
+    pub fn finish_restore(self) -> Result<()> {
+        fs::remove_file(self.path.join(RESTORING))
+            .and_then(|()| sync_folder(&self.path))
+            .map_err(failure(&self.path))
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = Self::lock(path)?;
+        if folder.read(RESTORING)?.is_some() {
+            refuse!(
+                Conflict,
+                "a restore into {} was not finished; run `space-server restore` again",
+                path.display()
+            );
+        }
         match folder.read("store/format")? {
-            None => folder.write("store/format", &format!("{FORMAT}\n"))?,
+            None => folder.create_store()?,
             Some(format) if format.trim().parse() == Ok(FORMAT) => {}
             Some(format) => refuse!(
                 Conflict,
@@ -60,16 +117,19 @@ impl Folder {
                 format.trim()
             ),
         }
-        create_folder(&folder.database()).map_err(failure(path))?;
         Ok(folder)
     }
 
-    pub fn database(&self) -> PathBuf {
-        self.path.join("store/sled")
+    /// Opens only a folder that a server has used.
+    pub fn existing(path: &Path) -> Result<Self> {
+        if !path.join("store/format").is_file() {
+            refuse!(Invalid, "{} is no data folder of a server; name one with --data", path.display());
+        }
+        Self::open(path)
     }
 
-    pub fn files(&self) -> PathBuf {
-        self.path.join("files")
+    pub fn database(&self) -> PathBuf {
+        self.path.join("store")
     }
 
     fn read(&self, name: &str) -> Result<Option<String>> {

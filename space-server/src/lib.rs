@@ -2,6 +2,8 @@
 //!
 //! `docs/architecture.md` in the repository has the map and the invariants.
 
+mod archive;
+mod collector;
 mod engine;
 mod error;
 mod files;
@@ -9,6 +11,7 @@ mod folder;
 mod http;
 mod jobs;
 mod machine;
+pub mod maintenance;
 mod registry;
 mod server;
 mod space;
@@ -16,6 +19,8 @@ mod store;
 
 #[cfg(test)]
 mod conformance;
+#[cfg(test)]
+mod simulation;
 
 pub use error::Error;
 pub use http::openapi;

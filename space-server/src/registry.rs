@@ -1,12 +1,12 @@
 //! The named spaces of one server. Their names are kept in the system space, number 0.
 
-use crate::engine::{Alarm, Engine};
+use crate::engine::{Engine, Signals};
 use crate::error::{Error, Kind, Result, refuse};
 use crate::files::Files;
+use crate::jobs::Terms;
 use crate::machine::Settings;
 use crate::space::Keyed;
-use crate::store::sled::Database;
-use crate::store::{Changes, Key, Store, Table, encode};
+use crate::store::{Changes, Database, Key, Store, Table, encode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use space_model::id::check_plain_name;
@@ -14,8 +14,7 @@ use space_model::limits;
 use space_model::wire::DEFAULT_SPACE;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use tokio::sync::Semaphore;
 
 #[derive(Serialize, Deserialize)]
@@ -33,15 +32,17 @@ pub struct NamedSpace {
     pub engine: Engine,
     pub files: Arc<Files>,
     pub watchers: Arc<Semaphore>,
-    number: u32,
+    pub number: u32,
 }
 
 pub struct Registry {
-    database: Database,
-    files: PathBuf,
+    pub database: Database,
+    pub files: PathBuf,
     url: String,
-    lease: Duration,
-    alarm: Alarm,
+    terms: Terms,
+    pub signals: Signals,
+    /// Held while stored files are deleted, or while a backup needs them all to stay.
+    pub steady: Mutex<()>,
     spaces: RwLock<BTreeMap<String, Arc<NamedSpace>>>,
     /// The system space's epoch and the highest number in use. Held while spaces come and go.
     system: Mutex<(u64, u32)>,
@@ -51,23 +52,37 @@ pub fn random_seed() -> [u8; 32] {
     Sha256::new().chain_update(uuid::Uuid::new_v4()).chain_update(uuid::Uuid::new_v4()).finalize().into()
 }
 
+/// Every number that a space has had, with its name unless it was deleted.
+pub fn names(database: &Database) -> Result<BTreeMap<u32, Option<String>>> {
+    let mut names = BTreeMap::new();
+    (&database.space(0) as &dyn Store).each(&Key::new(Table::Space), |key, record: Record| {
+        names.insert(key.part(0)? as u32, record.name);
+        Ok(())
+    })?;
+    Ok(names)
+}
+
 /// All methods but `get`, `all` and `close` block on the disk.
 impl Registry {
     pub fn load(
         database: Database,
         files: PathBuf,
         url: String,
-        lease: Duration,
-        alarm: Alarm,
+        terms: Terms,
+        signals: Signals,
     ) -> Result<Self> {
-        let system: &dyn Store = &database.space(0);
-        let mut records = BTreeMap::new();
-        system.each(&Key::new(Table::Space), |key, record: Record| {
-            records.insert(key.part(0)? as u32, record.name);
-            Ok(())
-        })?;
-        let system = Mutex::new((system.claim()?, records.keys().last().copied().unwrap_or(0)));
-        let registry = Self { database, files, url, lease, alarm, spaces: RwLock::default(), system };
+        let records = names(&database)?;
+        let system = Mutex::new((database.space(0).claim()?, records.keys().last().copied().unwrap_or(0)));
+        let registry = Self {
+            database,
+            files,
+            url,
+            terms,
+            signals,
+            steady: Mutex::default(),
+            spaces: RwLock::default(),
+            system,
+        };
         for (number, name) in records {
             match name {
                 Some(name) => drop(registry.start(name, number)?),
@@ -92,9 +107,9 @@ impl Registry {
 
     fn start(&self, name: String, number: u32) -> Result<Arc<NamedSpace>> {
         let url: Arc<str> = format!("{}/v1/spaces/{name}", self.url).into();
-        let settings = Settings { url: url.clone(), lease: self.lease, seed: random_seed() };
-        let engine = Engine::start(self.database.space(number), settings, self.alarm.clone())?;
-        let files = Arc::new(Files::new(self.files.join(number.to_string())));
+        let settings = Settings { url: url.clone(), terms: self.terms };
+        let engine = Engine::start(self.database.space(number), settings, self.signals.clone())?;
+        let files = Arc::new(Files::new(&self.files, number));
         let space = Arc::new(NamedSpace {
             name: name.clone(),
             url,
@@ -108,14 +123,17 @@ impl Registry {
     }
 
     fn commit(&self, space: u32, epoch: u64, changes: Changes) -> Result<()> {
-        self.database
-            .space(space)
-            .commit(epoch, changes)
-            .inspect_err(|error| drop(self.alarm.send_replace(Some(error.clone()))))
+        self.database.space(space).commit(epoch, changes).inspect_err(|error| self.signals.report(error))
     }
 
     fn record(&self, epoch: u64, number: u32, record: &Record) -> Result<()> {
         self.commit(0, epoch, [(Key::new(Table::Space).number(number.into()), Some(encode(record)?))].into())
+    }
+
+    pub fn try_steady(&self) -> Result<MutexGuard<'_, ()>> {
+        self.steady.try_lock().map_err(|_| {
+            Kind::Busy.because("a backup is under way, or unused files are being removed; try again")
+        })
     }
 
     /// Also tells whether the space is new.
@@ -138,7 +156,8 @@ impl Registry {
         if name == DEFAULT_SPACE {
             refuse!(Conflict, "the space {DEFAULT_SPACE} is the default, and cannot be deleted");
         }
-        let system = self.system.lock().unwrap_or_else(PoisonError::into_inner);
+        let (_steady, system) =
+            (self.try_steady()?, self.system.lock().unwrap_or_else(PoisonError::into_inner));
         let mut repeated = false;
         (&self.database.space(0) as &dyn Store).each(&Key::new(Table::Space), |_, record: Record| {
             repeated |= deleted_by.is_some() && record.deleted_by == deleted_by;
@@ -161,14 +180,15 @@ impl Registry {
     /// Deletes a space's records in slices. The next start finishes what a crash interrupts.
     fn erase(&self, number: u32) -> Result<()> {
         let store = self.database.space(number);
-        let first = Key::new(Table::Epoch).successor();
-        if !store.scan(&first, 1)?.is_empty() {
+        let mut keys = Key::new(Table::Epoch).successor()..Key::EMPTY.all().end;
+        if !store.scan(&keys, 1)?.is_empty() {
             let epoch = store.claim()?;
-            while let Some(records) = Some(store.scan(&first, 256)?).filter(|records| !records.is_empty()) {
-                self.commit(number, epoch, records.into_iter().map(|(key, _)| (key, None)).collect())?;
+            while let records @ [.., (last, _)] = &store.scan(&keys, 256)?[..] {
+                keys.start = last.clone();
+                self.commit(number, epoch, records.iter().map(|(key, _)| (key.clone(), None)).collect())?;
             }
         }
-        Files::new(self.files.join(number.to_string())).remove_all()
+        Files::new(&self.files, number).remove_all()
     }
 
     /// Answers every waiting request in every space with this refusal.

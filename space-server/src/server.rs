@@ -1,11 +1,12 @@
 //! Starts a server, and stops it in order.
 
-use crate::engine::stopping;
+use crate::engine::{Signals, stopping};
 use crate::error::{Error, Kind, Result, refuse};
 use crate::folder::Folder;
 use crate::http::{App, blocking, router};
+use crate::jobs::Terms;
 use crate::registry::Registry;
-use crate::store::sled::Database;
+use crate::store::Database;
 use axum::serve::ListenerExt;
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
@@ -17,7 +18,7 @@ use tokio::sync::watch;
 
 /// How long transfers may go on after the stop was asked for.
 const DRAIN: Duration = Duration::from_secs(5);
-const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+const SHORTEST_TERM: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -26,6 +27,12 @@ pub struct Config {
     pub listen: SocketAddr,
     /// How long a silent taker keeps its jobs.
     pub lease: Duration,
+    /// How soon a dead taker is to be suspected. It is at most half the lease.
+    pub detect: Duration,
+    /// How seldom a live taker is to be suspected.
+    pub mistake_every: Duration,
+    /// How long a batch is kept after its last job. None keeps it until it is purged.
+    pub retain: Option<Duration>,
     /// The address that clients use, if it is not the one listened on.
     pub url: Option<String>,
     /// The folder for large outputs and inputs, if it is not under `data`.
@@ -34,13 +41,21 @@ pub struct Config {
 
 impl Config {
     pub fn new(data: impl Into<PathBuf>) -> Self {
+        let Terms { lease, detection, between_mistakes, retain } = Terms::default();
         Self {
             data: data.into(),
             listen: ([127, 0, 0, 1], 7878).into(),
-            lease: Duration::from_secs(120),
+            lease,
+            detect: detection,
+            mistake_every: between_mistakes,
+            retain,
             url: None,
             files: None,
         }
+    }
+
+    pub(crate) fn files(&self) -> PathBuf {
+        self.files.clone().unwrap_or_else(|| self.data.join("files"))
     }
 }
 
@@ -48,6 +63,7 @@ impl Config {
 pub struct Server {
     app: Arc<App>,
     listener: TcpListener,
+    address: SocketAddr,
     access: AccessFile,
     alarm: watch::Receiver<Option<Error>>,
     folder: Folder,
@@ -64,8 +80,11 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 impl Server {
     /// Opens the data folder, loads its spaces, and writes the access file.
     pub async fn start(config: Config) -> Result<Self> {
-        if config.lease < SHORTEST_LEASE {
-            refuse!(Invalid, "a lease must last at least a second");
+        if config.lease.min(config.detect).min(config.retain.unwrap_or(SHORTEST_TERM)) < SHORTEST_TERM {
+            refuse!(
+                Invalid,
+                "a lease, the time to detect a dead taker, and retention must each be at least a second"
+            );
         }
         let folder = Folder::open(&config.data)?;
         let cannot_listen = |error| {
@@ -90,19 +109,30 @@ impl Server {
         };
         let access = AccessFile { url: url.clone(), token: folder.token()? };
         let (raise, alarm) = watch::channel(None);
-        let (database, files) = (folder.database(), config.files.unwrap_or_else(|| folder.files()));
+        let (database, files) = (folder.database(), config.files());
+        let terms = Terms {
+            lease: config.lease,
+            detection: config.detect,
+            between_mistakes: config.mistake_every,
+            retain: config.retain,
+        };
+        let signals = Signals { alarm: raise, garbage: Arc::default() };
         let registry =
-            blocking(move || Registry::load(Database::open(&database)?, files, url, config.lease, raise))
-                .await?;
+            blocking(move || Registry::load(Database::open(&database)?, files, url, terms, signals)).await?;
         folder.publish_access(&access)?;
         tracing::info!(url = access.url, data = %config.data.display(), "listening");
         Ok(Self {
             app: Arc::new(App { registry, token: access.token.clone() }),
             listener,
+            address,
             access,
             alarm,
             folder,
         })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     pub fn url(&self) -> &str {
@@ -113,7 +143,7 @@ impl Server {
         &self.access.token
     }
 
-    /// Serves until `stop` completes or the store fails. Waiting requests are answered first, then
+    /// Serves until `stop` completes or the store fails for good. Waiting requests are answered first, then
     /// transfers get a few seconds, and the spaces stop last.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
         let Self { app, listener, mut alarm, folder, .. } = self;
@@ -125,7 +155,7 @@ impl Server {
         tokio::select! {
             () = stop => tracing::info!("stopping"),
             _ = alarm.changed() => {}
-            () = sweep(&app) => {}
+            () = crate::collector::run(&app) => {}
         }
         drop(drain);
         app.registry.close(&stopping());
@@ -138,19 +168,8 @@ impl Server {
         for space in app.registry.all() {
             space.engine.stop().await;
         }
-        drop((app, folder));
+        blocking(move || Ok(app.registry.database.close())).await?;
+        drop(folder);
         Ok(())
-    }
-}
-
-/// Removes uploads that were never finished, for ever.
-async fn sweep(app: &App) {
-    loop {
-        for files in app.registry.all().into_iter().map(|space| space.files.clone()) {
-            if let Err(error) = blocking(move || files.sweep()).await {
-                tracing::warn!("{error}");
-            }
-        }
-        tokio::time::sleep(Duration::from_secs(3600)).await;
     }
 }

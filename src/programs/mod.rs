@@ -1,5 +1,6 @@
 //! The three programs' command lines, and what they share.
 
+mod maintenance;
 pub mod server;
 pub mod space;
 pub mod taker;

@@ -1,5 +1,6 @@
 //! `space-server`
 
+use super::maintenance::Task;
 use crate::failure::{Exit, Result, Within, usage};
 use clap::Parser;
 use futures_util::StreamExt;
@@ -7,16 +8,24 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Deserialize;
 use space_model::units::parse_duration;
 use space_server::{Config, Server};
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::time::Duration;
+
+/// The pause before the program starts anew after its disk has failed.
+const PAUSE: Duration = Duration::from_secs(2);
 
 /// Keeps tuple spaces and their jobs, and serves them over HTTP
 #[derive(Parser, Deserialize, Default)]
-#[command(name = "space-server", version)]
+#[command(name = "space-server", version, args_override_self = true)]
 #[serde(default, deny_unknown_fields)]
 struct Options {
+    #[command(subcommand)]
+    #[serde(skip)]
+    task: Option<Task>,
     /// The folder for the store and access.toml [default: $XDG_DATA_HOME/jobspace]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", global = true)]
     data: Option<PathBuf>,
     /// The address to listen on; port 0 picks a free one [default: 127.0.0.1:7878]
     #[arg(long, value_name = "ADDRESS")]
@@ -24,14 +33,23 @@ struct Options {
     /// How long a silent taker keeps its jobs [default: 2m]
     #[arg(long, value_name = "DURATION")]
     lease: Option<String>,
+    /// How soon a dead taker is suspected; at most half the lease [default: 30s]
+    #[arg(long, value_name = "DURATION")]
+    detect: Option<String>,
+    /// How seldom a live taker may be suspected by mistake [default: 1h]
+    #[arg(long, value_name = "DURATION")]
+    mistake_every: Option<String>,
+    /// Purge a batch this long after its last job has finished [default: never]
+    #[arg(long, value_name = "DURATION")]
+    retain: Option<String>,
     /// The folder for large inputs and outputs [default: DIR/files]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", global = true)]
     files: Option<PathBuf>,
     /// The URL that clients use, if it is not the address listened on
     #[arg(long)]
     url: Option<String>,
     /// A TOML file with the options above as keys; flags win over it
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", global = true)]
     #[serde(skip)]
     config: Option<PathBuf>,
 }
@@ -57,11 +75,13 @@ impl Options {
             };
             config.listen = address;
         }
-        config.lease = self
-            .lease
-            .or(file.lease)
-            .map_or(Ok(config.lease), |lease| parse_duration(&lease))
-            .within("--lease")?;
+        let duration =
+            |name, text: Option<String>| text.as_deref().map(parse_duration).transpose().within(name);
+        config.lease = duration("--lease", self.lease.or(file.lease))?.unwrap_or(config.lease);
+        config.detect = duration("--detect", self.detect.or(file.detect))?.unwrap_or(config.detect);
+        config.mistake_every = duration("--mistake-every", self.mistake_every.or(file.mistake_every))?
+            .unwrap_or(config.mistake_every);
+        config.retain = duration("--retain", self.retain.or(file.retain))?;
         (config.files, config.url) = (self.files.or(file.files), self.url.or(file.url));
         if config.files.as_ref().is_some_and(|files| files.to_string_lossy().contains("://")) {
             usage!("--files takes a folder");
@@ -70,18 +90,47 @@ impl Options {
     }
 }
 
+/// Only a new process can use sled again after it has failed. This returns only if none can be started.
+fn start_anew(address: Option<SocketAddr>) -> std::io::Error {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let listen = address.map(|address| format!("--listen={address}").into());
+    arguments.extend(listen.filter(|listen| Some(listen) != arguments.last()));
+    let program =
+        std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+    std::process::Command::new(program).args(arguments.iter().skip(1)).exec()
+}
+
+async fn serve(config: Config) -> Result {
+    let mut interruptions = super::interruptions()?;
+    let (error, exit, address) = match Server::start(config).await {
+        Err(error) => (error, Exit::Usage, None),
+        Ok(server) => {
+            let address = server.address();
+            let Err(error) = server.serve(async { _ = interruptions.next().await }).await else {
+                return Ok(());
+            };
+            (error, Exit::Server, Some(address))
+        }
+    };
+    if error.is_passing() {
+        tracing::error!("{error}; trying again");
+        if tokio::time::timeout(PAUSE, interruptions.next()).await.is_err() {
+            tracing::error!("the server cannot start anew: {}", start_anew(address));
+        }
+    }
+    Err(exit.because(error))
+}
+
 pub fn main() -> ! {
-    let options = Options::parse();
-    super::start_logging(true);
+    let mut options = Options::parse();
+    super::start_logging(options.task.is_none());
     // Each taker and each waiting client holds a connection.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     super::finish("space-server", true, async {
-        let mut interruptions = super::interruptions()?;
-        let server = Server::start(options.config()?).await.map_err(|error| Exit::Usage.because(error))?;
-        server
-            .serve(async { _ = interruptions.next().await })
-            .await
-            .map_err(|error| Exit::Server.because(error))
+        match options.task.take() {
+            Some(task) => task.run(&options.config()?).await,
+            None => serve(options.config()?).await,
+        }
     })
 }

@@ -1,7 +1,9 @@
 //! `space`
 
 use crate::connect::Connect;
+use crate::ids::Ids;
 use crate::terminal::Out;
+use crate::verbs::control::change;
 use crate::verbs::{self, Context};
 use clap::{Parser, Subcommand};
 
@@ -33,14 +35,22 @@ enum Verb {
     Status(verbs::status::Status),
     /// List jobs with their values and outcomes
     Jobs(verbs::jobs::Jobs),
-    /// Say why jobs wait or have failed
+    /// Say why jobs wait or have failed, or tell one job's attempts
     Why(verbs::why::Why),
     /// Print jobs' outputs in job order
     Cat(verbs::cat::Cat),
     /// Save jobs' outputs and files
     Fetch(verbs::fetch::Fetch),
     /// Cancel jobs that are not DONE
-    Cancel(verbs::cancel::Cancel),
+    Cancel(Ids),
+    /// Run the failed and skipped jobs again, with whatever is given here replaced
+    Retry(Box<verbs::retry::Retry>),
+    /// Keep jobs from starting; those that run go on
+    Hold(Ids),
+    /// Let held jobs start
+    Release(Ids),
+    /// Delete jobs that are DONE, with their results and the files that nothing else uses
+    Purge(Ids),
     /// List the takers
     Takers,
     /// Keep files and folders on the server under names
@@ -70,7 +80,19 @@ pub fn main() -> ! {
             Verb::Why(why) => why.run(context).await,
             Verb::Cat(cat) => cat.run(context).await,
             Verb::Fetch(fetch) => fetch.run(context).await,
-            Verb::Cancel(cancel) => cancel.run(context).await,
+            Verb::Cancel(ids) => {
+                change(context, &ids, "cancelled", async |client, id| client.cancel(id).await).await
+            }
+            Verb::Retry(retry) => retry.run(context).await,
+            Verb::Hold(ids) => {
+                change(context, &ids, "put on hold", async |client, id| client.hold(id).await).await
+            }
+            Verb::Release(ids) => {
+                change(context, &ids, "released", async |client, id| client.release_held(id).await).await
+            }
+            Verb::Purge(ids) => {
+                change(context, &ids, "purged", async |client, id| client.purge(id).await).await
+            }
             Verb::Takers => verbs::takers::run(context).await,
             Verb::Data(data) => data.run(context).await,
             Verb::Tuple(tuple) => tuple.run(context).await,

@@ -15,7 +15,8 @@ const HEAD_START: Duration = Duration::from_secs(3);
 
 /// Takes jobs from a space and runs them on this machine
 ///
-/// The first SIGTERM or Ctrl-C lets the running jobs finish; the second gives them back at once.
+/// The first SIGTERM or Ctrl-C lets the running jobs finish, or hands them back with their checkpoints; the
+/// second gives all back at once.
 #[derive(Parser)]
 #[command(name = "job-taker", version)]
 struct Options {
@@ -34,6 +35,9 @@ struct Options {
     /// The folder under which jobs get theirs [default: the temporary folder]
     #[arg(long, value_name = "DIR")]
     work: Option<PathBuf>,
+    /// The folder where results wait for the server, also across a restart [default: the work folder]
+    #[arg(long, value_name = "DIR")]
+    spool: Option<PathBuf>,
     /// Leave after this long, and start no job whose time limit would not fit
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
@@ -57,6 +61,7 @@ impl Options {
         site.cpus = self.cpus.or(site.cpus);
         site.memory = self.memory.or(site.memory);
         site.work = self.work.or(site.work);
+        site.spool = self.spool.or(site.spool);
         site.time = self.time.or(site.time);
         site.max_output = self.max_output.or(site.max_output);
         site.keep_failed |= self.keep_failed;

@@ -2,6 +2,7 @@
 
 mod inputs;
 mod options;
+mod recovery;
 mod sources;
 mod split;
 mod table;
@@ -9,7 +10,7 @@ mod templates;
 mod uploads;
 
 pub use inputs::result_reference;
-pub use options::JobOptions;
+pub use options::{JobOptions, Settings};
 pub use templates::{is_job_file, sorted_entries};
 pub use uploads::Uploads;
 
@@ -28,13 +29,33 @@ pub struct Submission {
     batch: BatchOptions,
 }
 
+/// What `retry` is to replace in jobs. The files that it names are sent.
+pub async fn changes(
+    settings: &Settings,
+    command: &[String],
+    shell: bool,
+    client: &Client,
+) -> Result<JobSpec> {
+    let mut draft = command
+        .split_first()
+        .map(|(program, arguments)| templates::command(program, arguments, shell))
+        .unwrap_or_default();
+    let mut uploads = Uploads::new(Some(client.clone()));
+    settings.apply(&mut draft)?;
+    inputs::resolve(&mut draft, 1, &mut uploads).await?;
+    recovery::add_alternatives(settings, &mut draft, &mut uploads).await?;
+    draft.spec.check_changes()?;
+    uploads.send(client).await?;
+    Ok(draft.spec)
+}
+
 impl Submission {
     /// Reads everything before anything is sent, so one bad file stops it all. Without a client
     /// this is a dry run, and files are only checked to exist.
     pub async fn read(options: &JobOptions, client: Option<&Client>) -> Result<Self> {
         let mut uploads = Uploads::new(client.cloned());
         let mut drafts = templates::read(options)?;
-        drafts.iter_mut().try_for_each(|draft| options.apply(draft))?;
+        drafts.iter_mut().try_for_each(|draft| options.each.apply(draft))?;
         let sources = sources::read(options, &drafts, &mut uploads).await?;
         let (mut specs, mut jobs) = (Vec::new(), 0u64);
         let copies = std::iter::repeat_n(sources, drafts.len());
@@ -49,6 +70,7 @@ impl Submission {
                 );
             }
             inputs::resolve(&mut draft, jobs + 1, &mut uploads).await?;
+            recovery::add_alternatives(&options.each, &mut draft, &mut uploads).await?;
             draft.spec.check().within(&draft.origin)?;
             jobs += count;
             specs.push(draft.spec);

@@ -1,5 +1,6 @@
 //! The options that `submit` and `run` share.
 
+use super::recovery::Recovery;
 use super::sources::Sources;
 use super::templates::Draft;
 use crate::failure::{Result, Within, usage};
@@ -39,7 +40,16 @@ pub struct JobOptions {
 
     #[command(flatten)]
     pub sources: Sources,
+    #[command(flatten)]
+    pub each: Settings,
+    /// Once this many jobs have failed, end the others as SKIPPED
+    #[arg(long, value_name = "N", help_heading = "On failure")]
+    max_fails: Option<u64>,
+}
 
+/// What holds for each job, and what `retry` can replace.
+#[derive(Args, Clone)]
+pub struct Settings {
     /// A file, folder, glob or URI to stage in; job:12.7/FILE for a result, data:NAME for named data
     #[arg(long, value_name = "PATH[=NAME]", help_heading = "Files and environment")]
     input: Vec<String>,
@@ -89,15 +99,22 @@ pub struct JobOptions {
     /// The program to use on another architecture
     #[arg(long, value_name = "ARCH=PROGRAM", help_heading = "What each job needs")]
     program_for: Vec<String>,
+
+    #[command(flatten)]
+    pub recovery: Recovery,
 }
 
 impl JobOptions {
     pub fn batch(&self) -> BatchOptions {
         let options =
             self.key.iter().fold(BatchOptions::default().priority(self.priority), BatchOptions::key);
-        self.name.iter().fold(options, BatchOptions::name)
+        self.name
+            .iter()
+            .fold(self.max_fails.into_iter().fold(options, BatchOptions::max_fails), BatchOptions::name)
     }
+}
 
+impl Settings {
     /// Options win over what a JSDL file says.
     pub fn apply(&self, draft: &mut Draft) -> Result {
         let mut spec = std::mem::take(&mut draft.spec);
@@ -133,6 +150,7 @@ impl JobOptions {
         if let Some(cwd) = &self.cwd {
             spec.cwd = Some(std::path::absolute(cwd).within("--cwd")?.to_string_lossy().into());
         }
+        self.recovery.apply(&mut spec);
         draft.spec = spec;
         self.input.iter().try_for_each(|input| super::inputs::add(draft, input))?;
         for choice in &self.program_for {
@@ -143,6 +161,11 @@ impl JobOptions {
                 if self.cwd.is_none() { super::inputs::add_program(draft, program) } else { program.into() };
             draft.spec.executables.insert(arch.into(), program);
         }
+        self.stage_programs(draft);
+        Ok(())
+    }
+
+    pub fn stage_programs(&self, draft: &mut Draft) {
         for program in std::mem::take(&mut draft.programs).into_iter().filter(|_| self.cwd.is_none()) {
             let staged = super::inputs::add_program(draft, &program);
             draft
@@ -152,6 +175,5 @@ impl JobOptions {
                 .filter(|executable| **executable == program)
                 .for_each(|executable| *executable = staged.clone());
         }
-        Ok(())
     }
 }

@@ -146,12 +146,12 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 let table = text::decode(&bytes, None).and_then(|text| table::read(&text, &is_column, &note));
                 swept.axes.push(table.within(input_name(path))?);
             }
-            "each-file" if options.cwd.is_some() => swept.axes.push(Axis::list(
+            "each-file" if options.each.cwd.is_some() => swept.axes.push(Axis::list(
                 name,
                 each_file(value)?.into_iter().map(|(_, path)| path.to_string_lossy().into_owned()),
             )),
             "each-file" => swept.stage(&name, each_file(value)?, uploads).await?,
-            _ if options.cwd.is_some() => {
+            _ if options.each.cwd.is_some() => {
                 usage!("--{option} stages its pieces in, and --cwd stages nothing; leave one out")
             }
             _ => {

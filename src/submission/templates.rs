@@ -80,7 +80,7 @@ fn leading_program(code: &str) -> Option<&str> {
     })
 }
 
-fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
+pub fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
     let code = [&[program.to_owned()], arguments].concat().join(" ");
     if !shell && arguments.is_empty() && program.contains(' ') && !Path::new(program).exists() {
         warn(format_args!("\"{program}\" is started as one program; for shell code, add --shell"));
@@ -164,7 +164,7 @@ fn job_files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn definitions(file: &Path) -> Result<Vec<Draft>> {
+pub fn definitions(file: &Path) -> Result<Vec<Draft>> {
     let origin = input_name(file).into_owned();
     if file != "-" && !file.exists() {
         usage!("{origin}: there is no such JSDL file; to run a program, put -- before it");

@@ -1,10 +1,11 @@
 //! The verbs of `space`, a file for each.
 
-pub mod cancel;
 pub mod cat;
+pub mod control;
 pub mod data;
 pub mod fetch;
 pub mod jobs;
+pub mod retry;
 pub mod run;
 pub mod spaces;
 pub mod status;

@@ -1,11 +1,8 @@
 use super::Context;
 use crate::failure::Result;
-use crate::terminal::{Table, note};
+use crate::terminal::{Table, note, printable};
 use space_model::units::{format_duration, format_size, seconds};
 use space_model::wire::TakerState;
-
-/// A working taker is heard from far more often than this.
-const SILENT_SECONDS: f64 = 2.0;
 
 pub async fn run(context: &mut Context) -> Result {
     let takers = context.connect.client()?.takers().await?;
@@ -15,9 +12,10 @@ pub async fn run(context: &mut Context) -> Result {
     let mut table = Table::new(["NAME", "STATE", "HOST", "CPUS", "MEMORY", "GPUS", "JOBS", "DONE", "TAGS"]);
     context.out.list(context.json, &takers, &mut table, |taker| {
         let state = match taker.state {
-            _ if taker.silent_seconds > SILENT_SECONDS => {
-                format!("silent for {}", format_duration(seconds(taker.silent_seconds.round())))
+            TakerState::Suspected => {
+                format!("suspected, silent for {}", format_duration(seconds(taker.silent_seconds.round())))
             }
+            TakerState::SetAside => "set aside".into(),
             TakerState::Working => if taker.jobs == 0 { "idle" } else { "working" }.into(),
             TakerState::Draining | TakerState::Leaving => "draining".into(),
         };
@@ -34,5 +32,17 @@ pub async fn run(context: &mut Context) -> Result {
             done,
             taker.tags.join(","),
         ]
-    })
+    })?;
+    for (taker, reason) in
+        takers.iter().filter(|_| !context.json).filter_map(|taker| Some((taker, taker.reason.as_ref()?)))
+    {
+        let left =
+            taker.aside_seconds.map(|left| format!(" for another {}", format_duration(seconds(left.ceil()))));
+        context.out.line(printable(&format!(
+            "{} is set aside{}: {reason}",
+            taker.name,
+            left.unwrap_or_default()
+        )))?;
+    }
+    Ok(())
 }

@@ -46,7 +46,7 @@ fn a_missing_output_fails_its_job_by_name_and_folders_can_be_kept() {
     world.sh("space run --output d --shell -- 'mkdir d; touch d/f scratch; chmod 500 d'").ok();
     assert!(world.path("results-1/1/a.log").exists() && world.path("results-2/1/d/f").exists());
     assert_eq!(
-        world.sh("find work -type f | sed 's|-[0-9a-f]*/|/|' | sort").ok(),
+        world.sh("find work -type f ! -name lock | sed 's|-[0-9a-f]*/|/|' | sort").ok(),
         "work/failed/1.1/a.log\nwork/failed/1.1/scratch\n"
     );
 }

@@ -242,36 +242,6 @@ fn prefetched_jobs_go_to_another_taker_when_one_turns_out_long() {
 }
 
 #[test]
-fn a_taker_that_cannot_work_gives_its_jobs_back_and_says_why() {
-    let world = World::new();
-    let mut taker = world.taker("broken", &["--work", "work"]);
-    world.sh("rm -r work; touch work; space submit --range 1-50 -- true").ok();
-    assert_eq!(taker.exit_code(), Some(2));
-    assert!(
-        world.read("broken.log").contains("cannot be used") && world.client().status(1).unwrap().new == 50
-    );
-
-    let mut taker = world.taker("victim", &["--cpus", "1"]);
-    world
-        .space(&[
-            "submit",
-            "--priority",
-            "1",
-            "--shell",
-            "--",
-            &format!("{}; kill -9 $PPID; sleep 600", world.gate("go")),
-        ])
-        .ok();
-    until("it runs", || (world.client().status(2).unwrap().running == 1).then_some(()));
-    world.write("go", "");
-    assert_eq!(taker.exit_code(), Some(2));
-    assert!(
-        world.read("victim.log").contains("job 2.1")
-            && world.client().job(Id::Job(2, 1)).unwrap().attempts == 1
-    );
-}
-
-#[test]
 fn a_result_too_large_to_deliver_fails_only_its_job() {
     let world = World::new();
     let _taker = world.taker("t", &[]);

@@ -160,6 +160,7 @@ impl Tour {
         for route in ["GET ~/data", "GET ~/data/{d}"] {
             self.call(route, "", 200);
         }
+        self.call("PUT ~/data/{other}", &json!({ "source": hash }).to_string(), 204);
         self.call("DELETE ~/data/{d}", "", 204);
         hash
     }
@@ -189,6 +190,11 @@ impl Tour {
         self.call("GET ~/batches/{2}/why", "", 200);
 
         let lease = self.lease("<Job><Status>NEW</Status></Job>");
+        self.call(
+            &format!("PUT {lease}/checkpoint"),
+            &json!({ "files": { "state": { "hash": hash, "size": 1 } } }).to_string(),
+            204,
+        );
         for name in ["stdout", "stderr", "files/{a.log}"] {
             self.call(&format!("PUT {lease}/{name}"), &"0123456789".repeat(name.len() * 100), 204);
         }
@@ -228,8 +234,23 @@ impl Tour {
             "GET ~/batches/{1}/results",
             "POST ~/batches/{1}/source",
             "POST ~/read?max=9",
+            "GET ~/jobs/{1.1}/spec",
+            "GET /v1/backup",
         ] {
             self.call(route, "", 200);
+        }
+        for jobs in ["~/jobs/{2.1}", "~/batches/{3}"] {
+            self.call(&format!("POST {jobs}/retry"), r#"{"cancelled": true, "changes": {"cpus": 2}}"#, 200);
+            self.call(&format!("DELETE {jobs}"), "", 409);
+            for verb in ["hold", "release", "cancel", "retry"] {
+                let changed = self.call(&format!("POST {jobs}/{verb}"), "", 200).text;
+                assert_eq!(
+                    changed.contains(":0") || changed.contains("\"0\""),
+                    verb == "retry",
+                    "{verb}: {changed}"
+                );
+            }
+            self.call(&format!("DELETE {jobs}"), "", 200);
         }
     }
 

@@ -114,30 +114,113 @@ fn a_late_report_changes_nothing() {
 }
 
 #[test]
-fn a_failed_write_is_never_acknowledged() {
-    let mut world = World::without_server();
-    world.start_server_as(world.command("sh").args([
-        "-c",
-        "trap '' XFSZ; ulimit -f 2000; exec space-server \"$@\"",
-        "sh",
-    ]));
-    let client = world.client();
-    let submit =
-        |seed| client.submit([JobSpec::program("echo").arg(noise(seed, 30_000).escape_ascii().to_string())]);
-    let (acknowledged, error) = (0..5000).find_map(|seed| Some((seed, submit(seed).err()?))).unwrap();
-    assert!(acknowledged > 0 && error.to_string().contains("storage error"), "{error}");
-    assert_eq!(world.server.as_mut().unwrap().exit_code(), Some(3));
-    assert!(world.read("server.log").contains("storage error"));
+fn results_outlive_their_taker_in_its_spool() {
+    let mut world = World::new();
+    let taker = world.taker("t", &["--cpus", "3"]);
+    let job =
+        |gate, then| JobSpec::shell(format!("{}; {}; {then}", world.note("begun", "x"), world.gate(gate)));
+    world
+        .client()
+        .submit([job("go", "echo small"), job("go", "seq 99999; seq 9999 >file"), job("later", "true")])
+        .unwrap();
+    world.words("begun", 3);
+    world.server = None;
+    world.write("go", "");
+    let spooled =
+        |world: &World| world.files_in("tmp").iter().filter(|path| path.ends_with("result.json")).count();
+    until("both are in the spool", || (spooled(&world) == 2).then_some(()));
+    drop(taker);
+    world.write("later", "");
+    let mut taker = world.spawn(world.command("job-taker").args(["--name", "t"]), "t.log");
     world.start_server(&[]);
-    for seed in 0..acknowledged {
-        let job = client
-            .read(&Query::new(format!("<Job><Batch>{}</Batch></Job>", seed + 1)))
-            .unwrap()
-            .remove(0)
-            .job
-            .unwrap();
-        assert_eq!(job.arguments, [noise(seed, 30_000).escape_ascii().to_string()]);
+    // The job that died with the taker does not wait for its lease to lapse.
+    world.sh("space wait 1 --timeout 1m && space fetch 1 --into out").ok();
+    let lines =
+        ["1/stdout", "2/stdout", "2/file"].map(|name| world.read(&format!("out/{name}")).lines().count());
+    assert_eq!((lines, world.words("begun", 4).len()), ([1, 99_999, 9999], 4));
+    taker.signal(Signal::TERM);
+    assert_eq!((taker.exit_code(), world.files_in("tmp")), (Some(0), vec![]));
+}
+
+#[test]
+fn half_an_output_is_never_offered() {
+    for spool in ["first", "elsewhere"] {
+        let world = World::with_server(&["--lease", "2s"]);
+        let (relay, client, bytes) = (Relay::to(&world), world.client(), noise(1, 100 << 20));
+        relay.up.break_at.store(50 << 20, SeqCst);
+        relay.cuts_at_break.store(true, SeqCst);
+        let taker = world.taker("first", &["--access", &relay.access, "--spool", "first"]);
+        client.submit([JobSpec::program("cp").args([&world.write("large", &bytes), "out"])]).unwrap();
+        until("half has arrived", || relay.cut.load(SeqCst).then_some(()));
+        drop(taker);
+        assert!(client.job(Id::Job(1, 1)).unwrap().files.is_empty());
+        let depending = "space run --input job:1.1/out -- cmp out \"$PWD/large\"";
+        world.sh(depending).ends(3, "not DONE");
+        relay.cut.store(false, SeqCst);
+        let _second = world.taker("second", &["--access", &relay.access, "--spool", spool]);
+        client.wait(1).unwrap();
+        world.sh(depending).ok();
+        assert_eq!(client.job(Id::Job(1, 1)).unwrap().attempts, if spool == "first" { 1 } else { 2 });
     }
+}
+
+#[test]
+fn a_silent_taker_is_suspected_and_keeps_its_jobs() {
+    let world = World::with_server(&["--detect", "1s"]);
+    let (silent, client) = (world.taker("silent", &["--cpus", "2"]), world.client());
+    client.submit([JobSpec::shell(world.gate("go"))]).unwrap();
+    until("it runs", || (client.status(1).unwrap().running == 1).then_some(()));
+    silent.signal(Signal::STOP);
+    until("it is suspected", || world.space(&["takers"]).ok().contains("suspected").then_some(()));
+    client.submit([JobSpec::program("true")]).unwrap();
+    assert!(client.status(2).unwrap().blocked.unwrap().contains("suspected"));
+    let _other = world.taker("other", &[]);
+    client.wait(2).unwrap();
+    silent.signal(Signal::CONT);
+    until("it is trusted again", || (!world.space(&["takers"]).ok().contains("suspected")).then_some(()));
+    world.write("go", "");
+    let ends = [1, 2]
+        .map(|batch| client.results(batch, 0).next().unwrap().unwrap().job)
+        .map(|job| (job.taker.unwrap(), job.attempts));
+    assert_eq!(ends, [("silent".into(), 1), ("other".into(), 1)]);
+}
+
+#[test]
+#[ignore = "needs libfaketime"]
+fn jumps_of_the_wall_clock_change_nothing() {
+    let mut world = World::without_server();
+    let library = world.sh("ls /usr/lib/*/faketime/libfaketimeMT.so.1").ok();
+    let settings = [
+        ("LD_PRELOAD", library.trim()),
+        ("FAKETIME_TIMESTAMP_FILE", &world.write("clock", "+0")),
+        ("FAKETIME_NO_CACHE", "1"),
+        ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+        ("FAKETIME_FORCE_MONOTONIC_FIX", "0"),
+    ];
+    world.start_server_as(
+        world.command("space-server").args(["--lease", "3s", "--retain", "1h"]).envs(settings),
+    );
+    let (doomed, client) = (world.taker("doomed", &[]), world.client());
+    world.space(&["run", "--", "true"]).ok();
+    client
+        .submit([JobSpec::shell(format!("[ $SPACE_ATTEMPT = 2 ] || {}", world.gate("never")))
+            .time(Duration::from_secs(3600))])
+        .unwrap();
+    until("it runs", || (client.status(2).unwrap().running == 1).then_some(()));
+    let _healthy = world.taker("healthy", &[]);
+    let before = client.status(2).unwrap().created;
+    for (offset, hours) in [("+2h", 2), ("-2h", -2)] {
+        world.sh(&format!("echo {offset} >next; mv next clock")).ok();
+        let created = client.submit([JobSpec::program("true")]).unwrap().created;
+        assert_eq!((created.duration_since(before).as_secs_f64() / 3600.0).round() as i32, hours);
+        // A whole lease passes.
+        assert_eq!(client.status_within(2, Duration::from_secs(4)).unwrap().running, 1);
+    }
+    assert_eq!((client.job(Id::Job(2, 1)).unwrap().attempts, client.status(1).unwrap().done), (1, 1));
+    drop(doomed);
+    client.wait(2).unwrap();
+    let story = world.space(&["why", "2.1"]).ok();
+    assert!(story.contains("for 0ms: lost") && story.contains("attempt 2 on healthy"), "{story}");
 }
 
 #[test]
@@ -154,26 +237,6 @@ fn a_stop_answers_waiters_and_another_format_is_refused() {
 }
 
 #[test]
-fn a_torn_end_of_the_log_is_harmless_and_damage_within_it_is_reported() {
-    let mut world = World::new();
-    let client = world.client();
-    (0..300).for_each(|_| drop(client.submit([JobSpec::program("true")]).unwrap()));
-    world.server = None;
-    let logs = std::fs::read_dir(world.data().join("store/sled/metadata"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    let log = logs.filter(|path| path.to_string_lossy().contains("/log_")).max().unwrap();
-    let whole = std::fs::read(&log).unwrap();
-    let damaged = [&whole[..1000], &[0; 8192], &whole[9192..]].concat();
-    std::fs::write(&log, &damaged).unwrap();
-    world.sh("space-server --listen 127.0.0.1:0").ends(2, log.to_str().unwrap()).ends(2, "restore");
-    assert!(std::fs::read(&log).unwrap() == damaged);
-    std::fs::write(&log, [&whole[..], &[0; 8192]].concat()).unwrap();
-    world.start_server(&[]);
-    assert_eq!(client.info().unwrap().jobs, 300);
-}
-
-#[test]
 fn a_stalled_server_holds_it_against_no_taker() {
     let world = World::with_server(&["--lease", "2s"]);
     let _taker = world.taker("t", &[]);
@@ -185,5 +248,5 @@ fn a_stalled_server_holds_it_against_no_taker() {
     std::thread::sleep(Duration::from_secs(4));
     world.server.as_ref().unwrap().signal(Signal::CONT);
     world.client().renew(&token).unwrap();
-    assert!(!world.read("server.log").contains("lapsed"));
+    assert!(!world.read("server.log").contains("was lost"));
 }

@@ -159,14 +159,26 @@ impl World {
         self.folder.path().join("jobspace")
     }
 
-    /// What takers and `--local` have in the temporary folder.
+    /// What takers and `--local` have in the temporary folder, apart from spools.
     pub fn temporary(&self) -> Vec<PathBuf> {
         walkdir::WalkDir::new(self.folder.path().join("tmp"))
             .min_depth(1)
             .into_iter()
             .flatten()
             .map(|entry| entry.into_path())
+            .filter(|path| !path.to_string_lossy().contains("tmp/job-taker-spool"))
             .collect()
+    }
+
+    /// The files below a folder of this world, such as `tmp` or `jobspace/files`.
+    pub fn files_in(&self, folder: &str) -> Vec<PathBuf> {
+        let entries = walkdir::WalkDir::new(self.folder.path().join(folder)).into_iter().flatten();
+        entries.filter(|entry| entry.file_type().is_file()).map(|entry| entry.into_path()).collect()
+    }
+
+    /// Shell code that adds a word to the file `name`.
+    pub fn note(&self, name: &str, word: &str) -> String {
+        format!("echo {word} >>{}", self.path(name).display())
     }
 
     /// Returns the file's absolute path.
@@ -237,10 +249,11 @@ impl World {
 
     pub fn taker_as(&self, name: &str, command: &mut Command) -> Process {
         let log = format!("{name}.log");
+        let joins = self.read(&log).matches("connected").count();
         let mut taker = self.spawn(command.args(["--name", name]), &log);
         until("a taker joins", || {
             assert!(taker.0.try_wait().unwrap().is_none(), "{}", self.read(&log));
-            self.read(&log).contains("connected").then_some(())
+            (self.read(&log).matches("connected").count() > joins).then_some(())
         });
         taker
     }

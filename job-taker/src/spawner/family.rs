@@ -2,6 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 pub struct Stat {
@@ -74,6 +75,22 @@ pub fn with_descendants(mut all: Vec<i32>) -> Vec<i32> {
         next += 1;
     }
     all
+}
+
+/// The device and inode of each file that a job's processes have open for writing.
+pub fn files_being_written(first: u32) -> Vec<(u64, u64)> {
+    let first = first as i32;
+    // Those whose parents have ended are the spawner's children by now.
+    let siblings = stat(first).map(|first| with_descendants(vec![first.parent])).unwrap_or_default();
+    let in_session = siblings.into_iter().filter(|pid| stat(*pid).is_some_and(|stat| stat.session == first));
+    let processes =
+        in_session.chain(with_descendants(vec![first])).collect::<std::collections::BTreeSet<_>>();
+    let links = processes
+        .into_iter()
+        .flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
+    // A link's own permissions tell how the file was opened.
+    let written = links.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0));
+    written.filter_map(|link| fs::metadata(link.path()).ok()).map(|file| (file.dev(), file.ino())).collect()
 }
 
 /// The job that a process says it belongs to.

@@ -59,7 +59,7 @@ impl Spawner {
                 let orphaned =
                     listeners.into_inner().unwrap_or_default().into_values().filter_map(|(_, pid)| pid);
                 orphaned.for_each(|pid| family::signal_group(pid as i32, rustix::process::Signal::KILL));
-                crate::job::remove_tree(&root).ok();
+                crate::workshop::remove_tree(&root).ok();
             }
             drop(inbox);
         });

@@ -63,8 +63,7 @@ pub struct Ended {
 
 impl Ended {
     pub fn unstarted(reason: String, folder_left: bool) -> Self {
-        let mut result = JobResult::default();
-        result.fail(space_model::job::Cause::Start, reason);
+        let result = JobResult::failure(space_model::job::Cause::Start, reason);
         let empty = || Captured { bytes: Some(Bytes::new()), dropped: 0 };
         Self { result, stdout: empty(), stderr: empty(), folder_left }
     }

@@ -12,6 +12,7 @@ mod process;
 mod supervisor;
 mod system;
 
+pub use family::files_being_written;
 pub use handle::Spawner;
 pub use messages::{Captured, Ended, Launch, Settings, Update};
 

@@ -69,7 +69,7 @@ pub fn serve() -> io::Result<()> {
     };
     let served = supervisor.run(&children, received);
     kill_all();
-    crate::job::remove_tree(&supervisor.settings.root)?;
+    crate::workshop::remove_tree(&supervisor.settings.root)?;
     served.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 

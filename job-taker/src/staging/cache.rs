@@ -64,8 +64,19 @@ impl Cache {
             self.state().bytes += size;
             Ok::<_, String>(size)
         };
-        file.size.get_or_try_init(download).await?;
-        Ok(file)
+        let size = *file.size.get_or_try_init(download).await?;
+        if tokio::fs::try_exists(&file.path).await.unwrap_or(true) {
+            return Ok(file);
+        }
+        // Something cleans the temporary folder of old files.
+        {
+            let mut state = self.state();
+            if state.files.get(hash).is_some_and(|(known, _)| Arc::ptr_eq(known, &file)) {
+                state.files.remove(hash);
+                state.bytes -= size;
+            }
+        }
+        Box::pin(self.get(client, hash)).await
     }
 
     /// Removes the files that were used longest ago, until the rest are within the limit.

@@ -1,7 +1,7 @@
 //! Puts a job's inputs in their places.
 
 use super::{AT_ONCE, Places, off_thread};
-use crate::job::Workshop;
+use crate::workshop::Workshop;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_model::id::check_inside;
 use space_model::limits;

@@ -9,17 +9,15 @@ mod web;
 
 pub use cache::Cache;
 pub use inputs::{Staged, stage_in};
-pub use outputs::stage_out;
+pub use outputs::{Found, resolve, stage_out};
 pub use places::Places;
 pub use uris::Uris;
 
-use space_client::{Backoff, Client};
-use space_model::job::Content;
-use std::path::Path;
+use space_client::Backoff;
 use std::time::Duration;
 
 /// Files of one job that move at the same time.
-const AT_ONCE: usize = 8;
+pub const AT_ONCE: usize = 8;
 
 /// Disks can stall, and the thread that keeps the leases alive must not.
 pub async fn off_thread<T: Send + 'static>(
@@ -29,10 +27,10 @@ pub async fn off_thread<T: Send + 'static>(
 }
 
 /// Repeats a transfer for as long as the server is away or cannot store, so that an outage costs no job.
-async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
+pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
     transfer: impl Fn() -> F,
 ) -> Result<T, String> {
-    let mut backoff = Backoff::up_to(Duration::from_secs(30));
+    let mut backoff = Backoff::up_to(Duration::from_secs(10));
     let mut damaged = 0;
     loop {
         match transfer().await {
@@ -44,8 +42,4 @@ async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
         }
         tokio::time::sleep(backoff.pause()).await;
     }
-}
-
-pub async fn upload(client: &Client, path: &Path) -> Result<Content, String> {
-    outlast(|| client.upload(path, None)).await.map(|stored| Content::stored(stored.hash, stored.size))
 }

@@ -1,7 +1,7 @@
 //! Collects what a job has made, and sends it to the server or to its targets.
 
-use super::{AT_ONCE, Places, Staged, off_thread, upload};
-use crate::job::Workshop;
+use super::{AT_ONCE, Places, Staged, off_thread};
+use crate::workshop::Workshop;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use globset::GlobBuilder;
 use space_model::job::{Cause, Content, JobResult};
@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 const INLINE_TOTAL: u64 = 256 << 10;
 
 /// Files by the names that they come back under. An empty folder's name ends in `/`.
-type Found = BTreeMap<String, (PathBuf, Metadata)>;
+pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
 
 /// Everything at or below `root`, named from `name` on. A link counts as what it leads to, but
 /// only if that lies within `bounds`.
@@ -63,7 +63,7 @@ async fn find(root: PathBuf, name: &str, bounds: &Path) -> Result<Found, String>
 }
 
 /// What one declared output stands for. A pattern that matches a folder takes all in it.
-async fn resolve(workshop: &Workshop, places: &Places<'_>, output: &Output) -> Result<Found, String> {
+pub async fn resolve(workshop: &Workshop, places: &Places<'_>, output: &Output) -> Result<Found, String> {
     let path = places.staged(&output.name)?;
     let outer = if output.literal { path.parent().unwrap_or(&path) } else { &places.cwd };
     let bounds = if places.is_own(&path) {
@@ -129,6 +129,7 @@ pub async fn stage_out(
     workshop: &Workshop,
     places: &Places<'_>,
     staged: Staged,
+    lease: &str,
     result: &mut JobResult,
 ) -> Result<(), String> {
     let (spec, mut outputs) = (places.spec, Vec::new());
@@ -161,7 +162,7 @@ pub async fn stage_out(
         );
     }
     // Targets come last, since what is written there cannot be taken back.
-    bring_back(workshop, returning, result).await?;
+    bring_back(workshop, places, lease, returning, result).await?;
     for (output, uri, found) in sending {
         if result.cause.is_none()
             && let Err(error) = send(workshop, places, output, uri.unwrap_or_default(), &found).await
@@ -169,7 +170,7 @@ pub async fn stage_out(
             result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
         }
         if result.cause.is_some() {
-            bring_back(workshop, found, result).await?;
+            bring_back(workshop, places, lease, found, result).await?;
         }
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
@@ -200,14 +201,24 @@ async fn send(
     Ok(())
 }
 
-async fn bring_back(workshop: &Workshop, found: Found, result: &mut JobResult) -> Result<(), String> {
+async fn bring_back(
+    workshop: &Workshop,
+    places: &Places<'_>,
+    lease: &str,
+    found: Found,
+    result: &mut JobResult,
+) -> Result<(), String> {
     if found.len() > limits::FILES_PER_JOB {
-        return Err(format!(
+        let reason = format!(
             "it made {} files, and at most {} come back; name fewer with --output, or pack them into an archive",
             found.len(),
             limits::FILES_PER_JOB
-        ));
+        );
+        result.fail(Cause::Output, reason);
+        return Ok(());
     }
+    let deletes = places.spec.inputs.iter().any(|input| input.delete)
+        || places.spec.outputs.iter().any(|output| output.delete);
     let mut room = INLINE_TOTAL;
     let files = found.into_iter().map(|(name, (path, metadata))| {
         let inline = metadata.len() <= room.min(limits::INLINE_BYTES as u64);
@@ -216,7 +227,7 @@ async fn bring_back(workshop: &Workshop, found: Found, result: &mut JobResult) -
             let content = match inline {
                 _ if metadata.is_dir() => Ok(Content::inline(Vec::new())),
                 true => tokio::fs::read(&path).await.map(Content::inline).map_err(|error| error.to_string()),
-                false => upload(&workshop.client, &path).await,
+                false => workshop.spool.stash(lease, path.clone(), !deletes && !places.is_own(&path)).await,
             };
             let mut content =
                 content.map_err(|error| format!("the output {name} cannot be stored: {error}"))?;
@@ -227,8 +238,9 @@ async fn bring_back(workshop: &Workshop, found: Found, result: &mut JobResult) -
     let files: Vec<_> =
         stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).try_collect().await?;
     result.files.extend(files);
-    result.check().map_err(|error| {
+    if let Err(error) = result.check() {
         result.files.clear();
-        error.0
-    })
+        result.fail(Cause::Output, error.0);
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 mod result;
 mod tuple;
 
-pub use result::{Cause, Content, JobResult, signal_name};
+pub use result::{Cause, Content, JobResult, end_of, signal_name};
 pub use tuple::{Completion, JOB, NAMESPACE, Written, WrittenJob, is_job, resembles_job};
 
 use crate::Invalid;
@@ -93,6 +93,21 @@ pub struct Attempt {
     /// Why it did not succeed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
+    /// The same in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The job's rule that matched its end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exception: Option<String>,
+    /// The rule whose alternative it ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alternative: Option<String>,
+    /// The attempt whose checkpoint it started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed_from: Option<u32>,
+    /// The last lines of its standard error, if it did not succeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stderr_end: Option<String>,
 }
 
 /// All that is known of one job.
@@ -109,6 +124,9 @@ pub struct JobInfo {
     pub signal: Option<i32>,
     /// Why it did not succeed, in words.
     pub reason: Option<String>,
+    pub cause: Option<Cause>,
+    /// The job's rule that matched its end.
+    pub exception: Option<String>,
     pub taker: Option<String>,
     pub attempts: u32,
     pub owner: String,
@@ -138,6 +156,8 @@ impl JobInfo {
             exit_code: None,
             signal: None,
             reason: None,
+            cause: None,
+            exception: None,
             taker: None,
             attempts: 0,
             owner,

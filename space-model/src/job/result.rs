@@ -1,7 +1,7 @@
 //! What a taker reports when an attempt ends.
 
 use crate::id::{check_inside, is_hash};
-use crate::spec::is_default;
+use crate::spec::{Source, is_default};
 use crate::{Invalid, invalid, limits};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -24,17 +24,34 @@ pub enum Cause {
     Limit,
     /// A declared output is missing.
     Output,
+    /// It exited with 0, but its output matches one of its rules.
+    Exception,
     /// The program could not be started.
     Start,
     Staging,
-    /// The lease lapsed.
+    /// The lease lapsed, or the taker died with the job.
     Lost,
     /// The taker gave the job back.
     Released,
     Cancelled,
+    /// Another attempt decided the job.
+    Superseded,
     /// A cause that only a later version knows.
     #[serde(other)]
     Other,
+}
+
+impl Cause {
+    /// Whether the job itself failed. Only such failures spend its retries.
+    pub fn is_own(self) -> bool {
+        use Cause::*;
+        matches!(self, Exit | Signal | Time | Memory | Limit | Output | Exception | Other)
+    }
+
+    /// Whether the site failed to start or stage the job.
+    pub fn is_sites(self) -> bool {
+        matches!(self, Self::Start | Self::Staging)
+    }
 }
 
 /// The bytes of an output or a file: small ones themselves, large ones by their hash.
@@ -69,6 +86,14 @@ impl Content {
         Self { size, hash: Some(hash), ..Self::default() }
     }
 
+    /// What an input needs to get these bytes.
+    pub fn source(self) -> Source {
+        match self.hash {
+            Some(hash) => Source::File { hash, mode: self.mode },
+            None => Source::Inline { bytes: self.data.unwrap_or_default().into(), mode: self.mode },
+        }
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         match (&self.hash, &self.data) {
             (Some(hash), None) if is_hash(hash) => Ok(()),
@@ -97,6 +122,12 @@ pub struct JobResult {
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
+    /// The job's rule that matched. The result is then taken as already judged.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exception: Option<String>,
+    /// For a failure, the end of a standard error that does not travel with the result.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stderr_end: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub site_id: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -114,6 +145,19 @@ pub struct JobResult {
 }
 
 impl JobResult {
+    pub fn exited(code: i32) -> Self {
+        Self { exit_code: Some(code), ..Self::default() }
+    }
+
+    pub fn failure(cause: Cause, reason: impl Into<String>) -> Self {
+        Self { cause: Some(cause), reason: Some(reason.into()), ..Self::default() }
+    }
+
+    /// The exit code, or as a shell gives it, 128 plus the signal's number.
+    pub fn status(&self) -> Option<i32> {
+        self.signal.map(|signal| signal.saturating_add(128)).or(self.exit_code)
+    }
+
     /// Marks the attempt as failed, unless it already has a cause.
     pub fn fail(&mut self, cause: Cause, reason: impl Into<String>) {
         if self.cause.is_none() {
@@ -125,11 +169,18 @@ impl JobResult {
     /// Gives a bad exit code or a signal its cause and reason.
     pub fn judge(&mut self) {
         match (self.signal, self.exit_code) {
+            _ if self.exception.is_some() => {}
             (Some(signal), _) => self.fail(Cause::Signal, format!("killed by {}", signal_name(signal))),
             (None, Some(code)) if code != 0 => self.fail(Cause::Exit, format!("exited with code {code}")),
             _ => {}
         }
-        for text in self.reason.iter_mut().chain(&mut self.site_id) {
+        for text in self
+            .reason
+            .iter_mut()
+            .chain(&mut self.site_id)
+            .chain(&mut self.exception)
+            .chain(&mut self.stderr_end)
+        {
             text.truncate(text.floor_char_boundary(REASON_BYTES));
         }
     }
@@ -138,13 +189,24 @@ impl JobResult {
         self.stdout.iter().chain(&self.stderr).chain(self.files.values())
     }
 
+    pub fn contents_mut(&mut self) -> impl Iterator<Item = &mut Content> {
+        self.stdout.iter_mut().chain(&mut self.stderr).chain(self.files.values_mut())
+    }
+
     /// Roughly the bytes that this result takes in a message.
     pub fn weight(&self) -> usize {
         let contents =
             self.contents().map(|content| 100 + content.data.as_ref().map_or(0, |data| data.len() * 4 / 3));
         let in_json =
             |text: &str| text.len() + 5 * text.matches(|c| c < ' ' || c == '"' || c == '\\').count();
-        256 + self.files.keys().chain(&self.reason).map(|text| in_json(text)).chain(contents).sum::<usize>()
+        256 + self
+            .files
+            .keys()
+            .chain(&self.reason)
+            .chain(&self.stderr_end)
+            .map(|text| in_json(text))
+            .chain(contents)
+            .sum::<usize>()
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
@@ -160,6 +222,16 @@ impl JobResult {
         self.files.keys().try_for_each(|name| check_inside(name))?;
         self.contents().try_for_each(Content::check)
     }
+}
+
+/// The last lines of an output, as text.
+pub fn end_of(output: &[u8]) -> Option<String> {
+    let mut end = &output[output.len().saturating_sub(limits::STDERR_END_BYTES)..];
+    let first_break = end.trim_ascii_end().iter().position(|byte| *byte == b'\n');
+    if let Some(position) = first_break.filter(|_| end.len() < output.len()) {
+        end = &end[position + 1..];
+    }
+    Some(String::from_utf8_lossy(end.trim_ascii_end()).into_owned()).filter(|text| !text.is_empty())
 }
 
 /// The name of a signal as Linux numbers them.

@@ -187,8 +187,8 @@ impl JobInfo {
         let extras = written.iter().flat_map(|written| &written.extras).map(|extra| Element::verbatim(extra));
         let site_id = self
             .history
-            .last()
-            .filter(|_| self.taker.is_some())
+            .iter()
+            .rfind(|attempt| Some(&attempt.taker) == self.taker.as_ref())
             .and_then(|attempt| attempt.site_id.as_deref());
         let fields = [
             Some(text("JobID", &self.id)),

@@ -1,11 +1,11 @@
 //! What JSDL lacks, as elements in `urn:jobspace:1`.
 
-use super::{number, text};
+use super::{number, recovery, text};
 use crate::spec::{JobSpec, Output};
 use crate::xml::Element;
 use crate::{Invalid, NAMESPACE, invalid, text::excerpt};
 
-pub fn read(element: &Element, spec: &mut JobSpec) -> Result<(), Invalid> {
+pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<(), Invalid> {
     match (element.local(), element.attribute("arch")) {
         ("GPUs", _) => spec.gpus = Some(number(element)? as u32),
         ("Tag", _) => spec.tags.extend(text(element)),
@@ -18,9 +18,11 @@ pub fn read(element: &Element, spec: &mut JobSpec) -> Result<(), Invalid> {
         ("Executable", Some(arch)) => {
             drop(spec.executables.insert(arch.trim().into(), element.text().into()))
         }
+        _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is no extension in {NAMESPACE}; there are GPUs, Tag, Site, Scheme, Setup, Output, Architecture, OperatingSystem, and Executable with the attribute arch",
-            excerpt(other)
+            "<{}> is no extension in {NAMESPACE}; there are GPUs, Tag, Site, Scheme, Setup, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            excerpt(other),
+            recovery::NAMES
         ),
     }
     Ok(())
@@ -45,5 +47,6 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
     elements.extend(
         spec.executables.iter().map(|(arch, path)| element("Executable", path).with_attribute("arch", arch)),
     );
+    elements.extend(recovery::write(spec));
     elements
 }

@@ -5,6 +5,7 @@
 mod application;
 mod extensions;
 mod functions;
+mod recovery;
 mod resources;
 mod staging;
 mod sweep;
@@ -88,7 +89,8 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn read(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
+    /// What a definition says, which need not be enough for a job.
+    fn parts(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
         let mut reader = Reader { spec: JobSpec::default(), warnings, totals: resources::Totals::default() };
         if definition.all("JobDescription").count() != 1 {
             invalid!("a JobDefinition needs exactly one JobDescription");
@@ -101,7 +103,12 @@ impl Reader<'_> {
             }
         }
         reader.share_totals();
-        if !reader.spec.has_program() {
+        Ok(reader.spec)
+    }
+
+    fn read(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
+        let spec = Reader::parts(definition, warnings)?;
+        if !spec.has_program() {
             let mut programs = definition
                 .descendants()
                 .filter(|element| !is_standard(element) && element.child("Executable").is_some());
@@ -110,15 +117,15 @@ impl Reader<'_> {
                     "the program is given only in <{}>, which is not JSDL; use POSIXApplication or SPMDApplication",
                     excerpt(vendor.local())
                 );
-            } else if !reader.spec.arguments.is_empty() {
+            } else if !spec.arguments.is_empty() {
                 invalid!("the job has arguments but no Executable or ApplicationName");
-            } else if reader.spec.inputs.is_empty() && reader.spec.outputs.is_empty() {
+            } else if spec.inputs.is_empty() && spec.outputs.is_empty() {
                 invalid!(
                     "the job has nothing to run and nothing to stage; give it an Executable or an ApplicationName"
                 );
             }
         }
-        Ok(reader.spec)
+        Ok(spec)
     }
 
     fn description(&mut self, description: &Element) -> Result<(), Invalid> {
@@ -148,7 +155,7 @@ impl Reader<'_> {
     /// An element that is not JSDL's, or not in this place.
     fn other(&mut self, element: &Element) -> Result<(), Invalid> {
         if element.name.namespace == crate::NAMESPACE {
-            return extensions::read(element, &mut self.spec);
+            return extensions::read(element, &mut self.spec, self.warnings);
         }
         self.warn(format!("<{}> is not understood here and is ignored", excerpt(element.local())));
         Ok(())

@@ -1,5 +1,5 @@
 use super::*;
-use crate::spec::{Creation, Limit};
+use crate::spec::{Action, Creation, Limit, Rule};
 use crate::xml::Document;
 
 fn definition(description: &str, sweeps: &str) -> Result<Jobs, Invalid> {
@@ -185,6 +185,16 @@ fn what_we_write_reads_back_the_same() {
     spec.limits.insert(Limit::OpenFiles, 7);
     (spec.gpus, spec.arch, spec.os, spec.time_seconds) =
         (Some(1), Some("aarch64".into()), Some("LINUX".into()), Some(60.0));
+    spec = spec.retries(2).checkpoint("*.cpt");
+    (spec.retry_on, spec.retry_delay_seconds, spec.retry_backoff, spec.retry_growth) =
+        (vec![1, 75], Some(0.25), Some(1.5), Some(3.0));
+    (spec.site_retries, spec.lost_retries, spec.replicas, spec.checkpoint_seconds) =
+        (Some(0), Some(9), Some(2), Some(60.0));
+    (spec.at_most_once, spec.duplicate_stragglers) = (true, true);
+    let mut rule = Rule::new("slow", Action::Alternative);
+    (rule.exit_codes, rule.stderr) = (vec![3], Some(" \"<a{2}".into()));
+    rule.alternative = Some(Box::new(JobSpec::default().cpus(4)));
+    spec.rules.push(rule);
     let jobs = read(Document::parse(&write(&spec).to_string()).unwrap().root()).unwrap();
     assert_eq!((jobs.specs, jobs.warnings), (vec![spec], vec![]));
 }

@@ -72,6 +72,18 @@ impl JobSpec {
         self
     }
 
+    /// Tries again this many times after the job's own failures.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.retries = Some(retries);
+        self
+    }
+
+    /// Saves the files that match a pattern now and then, for the next attempt to start from.
+    pub fn checkpoint(mut self, pattern: impl Into<String>) -> Self {
+        self.checkpoint.push(pattern.into());
+        self
+    }
+
     /// Makes one job for each of the axis's values, times those of the axes before it.
     pub fn sweep(mut self, axis: Axis) -> Self {
         self.sweep.push(axis);

@@ -65,6 +65,11 @@ impl Input {
     pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
         Self { name: name.into(), source: source.into(), ..Self::default() }
     }
+
+    /// The parts of its name, which are equal however that is spelt.
+    pub(super) fn place(&self) -> Vec<&str> {
+        self.name.split('/').filter(|part| !matches!(*part, "" | ".")).collect()
+    }
 }
 
 impl Output {
@@ -204,7 +209,7 @@ impl JobSpec {
             .iter()
             .filter_map(|output| output.target.as_ref())
             .filter(|target| scheme(target).is_none());
-        for name in names.chain(renamed) {
+        for name in names.chain(renamed).chain(&self.checkpoint) {
             check_inside(split_file_system(name).map_or(name, |(_, path)| path))?;
         }
         for input in self.inputs.iter().filter(|input| self.sweep.is_empty() || !input.source.contains('{')) {
@@ -215,8 +220,7 @@ impl JobSpec {
         }
         let mut sources = BTreeMap::new();
         for input in self.inputs.iter().filter(|input| input.creation == Creation::Overwrite) {
-            let name: Vec<&str> = input.name.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-            if sources.insert(name, &input.source).is_some_and(|earlier| *earlier != input.source) {
+            if sources.insert(input.place(), &input.source).is_some_and(|earlier| *earlier != input.source) {
                 invalid!(
                     "two different inputs are named {}; rename one, as in --input PATH=NAME",
                     excerpt(&input.name)

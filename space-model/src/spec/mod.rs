@@ -1,10 +1,12 @@
 //! What to run: the description of one job, or of a sweep of jobs.
 
+mod amend;
 mod builder;
 mod files;
 mod needs;
 mod pages;
 mod placeholders;
+mod recovery;
 mod sweep;
 
 pub use files::{
@@ -13,6 +15,7 @@ pub use files::{
 pub use needs::{Lack, Needs, Offer, Resources, canonical_arch, runs_on};
 pub use pages::{Packer, Page};
 pub use placeholders::{Bindings, mentions, shell_quote};
+pub use recovery::{Action, Rule, parse_exit_codes};
 pub use sweep::{Axis, Range, Values, locate};
 
 use crate::{Invalid, invalid, limits, text::excerpt, units};
@@ -123,6 +126,46 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub file_systems: BTreeMap<String, FileSystem>,
 
+    /// Further tries after the job's own failures.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: Option<u32>,
+    /// Only these exit codes are retried. A signal counts as 128 plus its number.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_on: Vec<i32>,
+    /// The pause before the first retry; a second by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_delay_seconds: Option<f64>,
+    /// Each pause is this many times the one before; 2 by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_backoff: Option<f64>,
+    /// A time or memory limit that ended a try is multiplied by this; 2 by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_growth: Option<f64>,
+    /// Further tries after failures to start or stage the job; 3 by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub site_retries: Option<u32>,
+    /// Further tries after lost takers; 5 by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lost_retries: Option<u32>,
+    /// Once it may have started, it is never handed out again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub at_most_once: bool,
+    /// Attempts to run at once, on different takers. The first success wins.
+    #[serde(skip_serializing_if = "is_default")]
+    pub replicas: Option<u32>,
+    /// An idle taker runs it too once it takes twice as long as the batch's others.
+    #[serde(skip_serializing_if = "is_default")]
+    pub duplicate_stragglers: bool,
+    /// Globs for the restart files that the next attempt starts from.
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoint: Vec<String>,
+    /// How often they are saved; every ten minutes by default.
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoint_seconds: Option<f64>,
+    /// The first that matches an attempt's end decides what follows.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rules: Vec<Rule>,
+
     /// The axes multiply, and the last changes fastest.
     #[serde(skip_serializing_if = "is_default")]
     pub sweep: Vec<Axis>,
@@ -169,6 +212,10 @@ impl JobSpec {
         if !self.has_program() && self.inputs.is_empty() && self.outputs.is_empty() {
             invalid!("the job has nothing to run and nothing to stage; give it a program");
         }
+        self.check_fields()
+    }
+
+    fn check_fields(&self) -> Result<(), Invalid> {
         if self.executable.as_deref() == Some("") {
             invalid!("the program's name is empty");
         }
@@ -188,6 +235,7 @@ impl JobSpec {
             invalid!("{:?} holds a NUL character, which no program can be given", excerpt(text));
         }
         self.check_files()?;
+        self.check_recovery()?;
         self.check_sweep()
     }
 
@@ -204,6 +252,7 @@ impl JobSpec {
             .arguments
             .iter()
             .chain(&self.setup)
+            .chain(&self.checkpoint)
             .chain(self.env.values())
             .chain(self.executables.values());
         single.into_iter().flatten().chain(lists).chain(inputs).chain(outputs).map(String::as_str)
@@ -213,7 +262,14 @@ impl JobSpec {
     pub fn weight(&self) -> usize {
         let labels =
             self.description.iter().chain(&self.annotations).chain(&self.projects).map(String::as_str);
-        64 + self.texts().chain(labels).map(|text| text.len() + 8).sum::<usize>()
+        let texts = self.texts().chain(labels).map(|text| text.len() + 8);
+        64 + 4 * self.retry_on.len() + texts.chain(self.rules.iter().map(Rule::weight)).sum::<usize>()
+    }
+
+    /// It has no more placeholders than this, whichever of its alternatives runs.
+    pub fn most_placeholders(&self) -> usize {
+        let own = self.texts().map(|text| text.matches('{').count());
+        own.chain(self.alternatives().map(Self::most_placeholders)).sum()
     }
 
     /// The one job of the sweep that has these values.
@@ -259,6 +315,7 @@ impl JobSpec {
             };
             output.target = output.target.as_deref().map(|target| bindings.fill_uri(target));
         }
+        job.checkpoint.iter_mut().for_each(|pattern| *pattern = bindings.fill_pattern(pattern));
         job.env.extend(variables);
         job
     }

@@ -72,6 +72,8 @@ pub struct Needs {
     disk: u64,
     #[serde(skip_serializing_if = "is_default")]
     exclusive: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub at_most_once: bool,
     /// Several nodes, or a launcher.
     #[serde(skip_serializing_if = "is_default")]
     parallel: bool,
@@ -119,6 +121,7 @@ impl JobSpec {
             },
             disk: self.disk.unwrap_or(0),
             exclusive: self.exclusive,
+            at_most_once: self.at_most_once,
             parallel: self.parallel.is_some() || self.nodes.is_some_and(|nodes| nodes > 1),
             time: self.time_seconds.map(units::seconds),
             application: self

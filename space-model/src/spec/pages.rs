@@ -50,7 +50,7 @@ impl Page {
     /// No description here has more placeholders than this.
     pub fn most_placeholders(&self) -> usize {
         let swept = self.jobs.iter().filter(|job| !job.sweep.is_empty());
-        swept.map(|job| job.texts().map(|text| text.matches('{').count()).sum()).max().unwrap_or(0)
+        swept.map(JobSpec::most_placeholders).max().unwrap_or(0)
     }
 
     /// How many values the batch must have for this page's descriptions.

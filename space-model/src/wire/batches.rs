@@ -1,6 +1,6 @@
 use super::message;
 use crate::job::JobInfo;
-use crate::spec::Page;
+use crate::spec::{JobSpec, Page};
 use jiff::Timestamp;
 
 message! {
@@ -43,6 +43,8 @@ message! {
         pub key: Option<String>,
         pub name: Option<String>,
         pub priority: i16,
+        /// Once this many jobs have failed, the others end SKIPPED.
+        pub max_fails: Option<u64>,
         /// The number of pages in the parts before this one.
         pub first_page: u64,
         pub pages: Vec<Page>,
@@ -58,10 +60,24 @@ message! {
     /// Finished jobs of a batch.
     pub struct Results {
         pub jobs: Vec<JobInfo>,
-        /// The `after` that continues behind these jobs. Each job moves it on by one.
+        /// For each job, the `after` that continues behind it.
+        pub cursors: Vec<u64>,
+        /// The `after` that continues behind this page.
         pub cursor: u64,
         /// The batch is done, and no result follows these.
         pub complete: bool,
+    }
+
+    /// Asks for the FAILED and SKIPPED jobs to run again, with all their retries.
+    #[serde(deny_unknown_fields)]
+    pub struct Rerun {
+        /// What to replace in their descriptions. Inputs replace those of the same name.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub changes: Option<JobSpec>,
+        /// The CANCELLED ones too.
+        pub cancelled: bool,
+        /// They do not start from their checkpoints.
+        pub fresh: bool,
     }
 
     /// How many jobs a request changed.
@@ -74,12 +90,12 @@ message! {
         pub groups: Vec<WaitingGroup>,
     }
 
-    /// Waiting jobs with the same needs.
+    /// Jobs that wait for the same reason.
     pub struct WaitingGroup {
         pub jobs: u64,
         /// The first of them.
         pub first: String,
-        /// Whether some taker could run them once it has room.
+        /// Whether they will start with nobody's help.
         pub fits: bool,
         pub reason: String,
     }

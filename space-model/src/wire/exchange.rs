@@ -1,9 +1,10 @@
 //! The one request that takers make. `docs/rest.md` describes the protocol.
 
 use super::message;
-use crate::job::JobResult;
+use crate::job::{Content, JobResult};
 use crate::spec::{JobSpec, Offer, Resources};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -15,6 +16,10 @@ pub enum TakerState {
     Draining,
     /// This is its last message, and whatever it still holds goes back.
     Leaving,
+    /// It gets no work for now, at its own request or because it fails what others run well.
+    SetAside,
+    /// Its next message is overdue. Only the server says this.
+    Suspected,
 }
 
 /// The upload that holds what a running job has written to `stream` so far.
@@ -37,6 +42,12 @@ message! {
         /// Rises with each exchange. One that arrives after a higher one is ignored.
         pub number: u64,
         pub state: TakerState,
+        /// Why it has set itself aside.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub reason: Option<String>,
+        /// Incarnations that it knows to be dead, and whose results it has taken over. Sent with `holding`.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub predecessors: Vec<String>,
         /// Sent with `holding`, and when it changes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub offer: Option<Offer>,
@@ -60,6 +71,11 @@ message! {
     pub struct Finished {
         pub lease: String,
         pub result: JobResult,
+    }
+
+    /// A running job's restart files, all of one moment.
+    pub struct Checkpoint {
+        pub files: BTreeMap<String, Content>,
     }
 
     /// Acknowledges an exchange, with one entry for each of its takers.
@@ -94,6 +110,10 @@ message! {
     pub struct TakerInfo {
         pub name: String,
         pub state: TakerState,
+        /// Why it is set aside.
+        pub reason: Option<String>,
+        /// How much longer the server keeps it aside.
+        pub aside_seconds: Option<f64>,
         pub host: String,
         pub resources: Resources,
         /// Jobs that it holds.

@@ -16,8 +16,8 @@ pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 /// Declares a message. Its fields all have defaults, so that either side may be newer.
 macro_rules! message {
     ($($(#[$meta:meta])* pub struct $name:ident { $($body:tt)* })*) => {$(
-        $(#[$meta])*
         #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        $(#[$meta])*
         #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
         #[serde(default)]
         pub struct $name { $($body)* }

@@ -2,11 +2,11 @@
 
 use super::{Answer, Ask, Handle, Subject};
 use crate::error::Result;
+use crate::jobs::Terms;
 use crate::machine::{Call, Find, Machine, Query, Reply, Request, Settings, Verb, Write};
 use crate::space::{Keyed, Token, TupleId};
 use crate::store::memory::MemoryStore;
-use crate::store::sled::Database;
-use crate::store::{Now, Store, Tx};
+use crate::store::{Database, Now, Store, Tx};
 use space_model::template::Template;
 use space_model::units::parse_duration;
 use space_model::wire::{Event, Hints, SpaceInfo, Tuple};
@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const URL: &str = "http://server/v1/spaces/main";
+pub const RETAIN: Duration = Duration::from_secs(30 * 86_400);
 
 pub struct Direct {
     store: Box<dyn Store>,
@@ -30,8 +31,8 @@ pub struct Direct {
 
 fn load(store: &dyn Store, now: Now) -> (u64, Machine) {
     let epoch = store.claim().unwrap();
-    let settings = Settings { url: URL.into(), lease: Duration::from_secs(120), seed: [epoch as u8; 32] };
-    (epoch, Machine::load(&Tx::new(store, now), settings).unwrap())
+    let settings = Settings { url: URL.into(), terms: Terms { retain: Some(RETAIN), ..Terms::default() } };
+    (epoch, Machine::load(&Tx::new(store, now), &settings, [epoch as u8; 32]).unwrap())
 }
 
 impl Direct {

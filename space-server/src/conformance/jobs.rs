@@ -1,10 +1,10 @@
 //! The job rules: through the plain verbs on every subject, and the exchange on a virtual clock.
 
-use super::direct::Direct;
+use super::direct::{Direct, RETAIN};
 use super::model::brute_force;
 use super::{Subject, against_all, ask, on_lease};
-use crate::jobs::{Order, PreparedPage, Upload};
-use crate::machine::{Query, Reply, Request};
+use crate::jobs::{Order, PreparedPage, ResultPage, Upload};
+use crate::machine::{Control, Query, Reply, Request};
 use crate::store::{Key, Table};
 use space_model::id::Id;
 use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};
@@ -201,7 +201,9 @@ impl Direct {
     }
 
     fn jobs(&mut self, query: Query) -> Vec<JobInfo> {
-        let Ok(Reply::Jobs(jobs, _)) = self.request(Duration::ZERO, Request::Query(query)) else {
+        let Ok(Reply::Jobs(jobs, _) | Reply::Results(ResultPage { jobs, .. })) =
+            self.request(Duration::ZERO, Request::Query(query))
+        else {
             panic!("no jobs")
         };
         jobs.into_iter().map(|job| job.info).collect()
@@ -258,12 +260,12 @@ fn a_hundred_million_jobs_are_submitted_and_cancelled_in_a_few_records() {
     let waiting = (space as &mut dyn Subject)
         .park(ask("read", "<Job><JobID>1.77777</JobID><Status>DONE</Status></Job>"));
     assert!(matches!(
-        space.request(Duration::ZERO, Request::Cancel(Id::Batch(1))),
+        space.request(Duration::ZERO, Request::Control(Id::Batch(1), Control::Cancel)),
         Ok(Reply::Changed(limits::JOBS_PER_BATCH))
     ));
     assert!(space.finish(waiting).tuples[0].xml.contains("CANCELLED"));
     assert_eq!(taker.exchange(space, None, &[]).end, [running[0].lease.clone(), running[1].lease.clone()]);
-    assert!(space.store().scan(&Key::new(Table::Epoch), 100).unwrap().len() < 20);
+    assert!(space.store().scan(&Key::EMPTY.all(), 100).unwrap().len() < 20);
     space.restart();
     let last = space.jobs(Query::Results {
         of: Id::Last,
@@ -327,7 +329,7 @@ fn an_upload_stays_unseen_resumes_under_its_key_and_is_dropped_if_abandoned() {
     );
     assert_eq!(space.job(5001).values[""], "end");
     space.pass(limits::DRAFT_LIFE);
-    let pages = space.store().scan(&Key::new(Table::Page).number(2), 10).unwrap();
+    let pages = space.store().scan(&Key::new(Table::Page).number(2).all(), 10).unwrap();
     assert!(pages.is_empty(), "{} pages are left", pages.len());
     assert_eq!(space.submit(lines("abandoned", "other")).unwrap().batch, 3);
 }
@@ -390,4 +392,81 @@ fn cores_are_kept_free_for_a_more_urgent_job() {
     space.submit(Upload { priority: 1, ..upload(JobSpec::program("x").cpus(2)) }).unwrap();
     assert_eq!(ids(&taker.exchange(space, None, &[(&running[0].lease, 0)])), [""; 0]);
     assert_eq!(ids(&taker.exchange(space, None, &[(&running[1].lease, 0)])), ["2.1"]);
+}
+
+impl Direct {
+    fn control(&mut self, id: &str, control: Control) -> u64 {
+        match self.request(Duration::ZERO, Request::Control(id.parse().unwrap(), control)) {
+            Ok(Reply::Changed(changed)) => changed,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Those that are not in the event log, which has a limit of its own.
+    fn records(&self) -> usize {
+        self.store()
+            .scan(&Key::EMPTY.all(), 99_999)
+            .unwrap()
+            .iter()
+            .filter(|(key, _)| !key.is_in(Table::Log))
+            .count()
+    }
+}
+
+#[test]
+fn holding_retrying_and_purging_any_number_of_jobs_takes_a_few_records() {
+    let (space, all) = (&mut Direct::in_memory(), limits::JOBS_PER_BATCH);
+    space.submit(upload(sweep(JobSpec::program("x"), all as i64))).unwrap();
+    let rerun = Control::Rerun(Box::new(space_model::wire::Rerun { cancelled: true, ..Default::default() }));
+    let steps = [
+        (Control::Hold, Status::Waiting),
+        (Control::Cancel, Status::Done),
+        (rerun, Status::New),
+        (Control::Cancel, Status::Done),
+    ];
+    for (control, status) in steps {
+        assert_eq!(space.control("1", control), all);
+        space.restart();
+        assert!(space.job(77).status == status && space.records() < 20);
+    }
+    assert_eq!(
+        (space.control("1.1-70000000", Control::Purge), space.info().jobs),
+        (70_000_000, all - 70_000_000)
+    );
+    space.pass(RETAIN - Duration::from_secs(1));
+    space.restart();
+    assert_eq!(space.job(all).status, Status::Done);
+    space.pass(Duration::from_secs(1));
+    assert!(space.info().jobs == 0 && space.records() < 5);
+}
+
+#[test]
+fn a_purged_jobs_name_is_free_at_once_and_watchers_pass_over_it() {
+    let space = &mut Direct::in_memory();
+    let watcher = space.watch("", None);
+    for _ in 0..2 {
+        (space as &mut dyn Subject).write(&job("mine", "Date"));
+        space.control("mine", Control::Cancel);
+        space.control("mine", Control::Purge);
+    }
+    (space as &mut dyn Subject).write(&job("mine", "Sleep"));
+    space.pass(Duration::from_secs(1));
+    assert!(space.event(watcher).unwrap().xml.contains("Sleep"));
+    assert_eq!(space.control("mine", Control::Hold), 1);
+}
+
+#[test]
+fn endless_taking_and_releasing_stores_no_more() {
+    let space = &mut Direct::in_memory();
+    space.submit(upload(JobSpec::program("x").tag("never"))).unwrap();
+    space.submit(upload(sweep(JobSpec::program("x"), 20))).unwrap();
+    let records = [(); 3].map(|()| {
+        for _ in 0..limits::ATTEMPTS_KEPT {
+            let space = space as &mut dyn Subject;
+            let taken = space.ok(ask("take", "<Job><Batch>2</Batch></Job>").with("max", 20)).tuples;
+            taken.iter().for_each(|job| drop(space.ok(on_lease("release", job, ""))));
+        }
+        space.records()
+    });
+    assert_eq!((records, space.job(1).status), ([records[0]; 3], Status::New));
 }

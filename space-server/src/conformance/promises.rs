@@ -414,7 +414,7 @@ fn what_is_gone_leaves_the_store() {
     space.ok(ask("write", &envelope(numbered(0..500))).with("ttl", "1m").keyed("k"));
     space.ok(ask("take", "").with("max", 100));
     space.pass(2 * limits::LOG_AGE);
-    assert_eq!(direct.store().scan(&Key::new(Table::Body), 10).unwrap(), []);
+    assert_eq!(direct.store().scan(&Key::new(Table::Body).all(), 10).unwrap(), []);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use super::App;
 use super::routes::Route;
 use crate::error::{Kind, Result, refuse};
+use crate::files::{Hold, mentions};
 use crate::machine::{Query, Reply, Request};
 use crate::registry::NamedSpace;
 use crate::space::Keyed;
@@ -36,6 +37,8 @@ pub struct Asked {
     body: Mutex<Body>,
     /// What [`Self::body`] has read.
     bytes: Bytes,
+    /// The files that the request names.
+    holds: Mutex<Vec<Hold>>,
 }
 
 impl Asked {
@@ -47,8 +50,15 @@ impl Asked {
             .find(|(name, _)| !route.query.contains(&name.as_str()))
             .map(|(name, _)| excerpt(name).into_owned());
         parameters.extend(path.iter().map(|(name, value)| (name.into(), value.into())));
-        let asked =
-            Self { app, caller: ADMIN.into(), head, parameters, body: Mutex::new(body), bytes: Bytes::new() };
+        let asked = Self {
+            app,
+            caller: ADMIN.into(),
+            head,
+            parameters,
+            body: Mutex::new(body),
+            bytes: Bytes::new(),
+            holds: Mutex::default(),
+        };
         let token = asked
             .header(AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
@@ -180,7 +190,31 @@ impl Asked {
             }
         }
         self.bytes = bytes.into();
+        self.hold_files(&self.bytes);
         Ok(self.bytes.clone())
+    }
+
+    /// Keeps the files that these bytes name from being removed while the request is under way.
+    pub fn hold_files(&self, bytes: &[u8]) {
+        if let Some(mentions) = Some(mentions(bytes)).filter(|mentions| !mentions.is_empty())
+            && let Ok(space) = self.space()
+        {
+            self.holds.lock().unwrap_or_else(PoisonError::into_inner).push(space.files.hold(mentions));
+        }
+    }
+
+    /// Asks the space. Once a change is committed, the files that it names need their pins no longer.
+    pub async fn call(&self, keyed: Option<Keyed>, wait: Duration, request: Request) -> Result<Reply> {
+        let stores = !matches!(request, Request::Find(_) | Request::Query(_));
+        let reply = self.space()?.engine.call(self.caller.clone(), keyed, wait, request).await?;
+        let holds = std::mem::take(&mut *self.holds.lock().unwrap_or_else(PoisonError::into_inner));
+        let ignored =
+            matches!(&reply, Reply::Orders(reply) if reply.takers.iter().any(|orders| orders.resync));
+        if stores && !ignored && !holds.is_empty() {
+            // A pin that stays only delays the file's removal.
+            super::blocking(|| holds.into_iter().try_for_each(Hold::unpin)).await.ok();
+        }
+        Ok(reply)
     }
 
     /// A body that is to be read as XML.
@@ -202,10 +236,7 @@ impl Asked {
 
     /// Carries out a request that changes something. With a key, a repeat gets the first reply.
     pub async fn change_under(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
-        self.space()?
-            .engine
-            .call(self.caller.clone(), key.map(|key| self.keyed(key)), self.wait()?, request)
-            .await
+        self.call(key.map(|key| self.keyed(key)), self.wait()?, request).await
     }
 
     pub fn keyed(&self, key: &[u8]) -> Keyed {

@@ -11,8 +11,8 @@ use axum::response::Response;
 use serde_json::{Map, Value};
 use space_model::id::{Id, check_name};
 use space_model::spec::{JobSpec, Packer};
-use space_model::wire::{BatchStatus, Changed, Part, Why};
-use space_model::xml::Document;
+use space_model::wire::{BatchStatus, Part, Why};
+use space_model::xml::{Document, Element};
 use space_model::{Invalid, jsdl, limits};
 
 /// A whole batch in one body.
@@ -26,11 +26,14 @@ struct Submission {
 /// One job's description, or a list of them under `jobs`, beside the batch's own keys.
 fn from_json(bytes: &[u8]) -> Result<Submission> {
     let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
-    let own = ["key", "name", "priority"].into_iter().filter_map(|key| fields.remove_entry(key));
+    let own = ["key", "name", "priority", "max_fails"].into_iter().filter_map(|key| fields.remove_entry(key));
     let part = serde_json::from_value(Value::Object(own.collect())).map_err(bad_json)?;
     let jobs: Vec<Map<String, Value>> = match fields.remove("jobs") {
         Some(jobs) if fields.is_empty() => serde_json::from_value(jobs).map_err(bad_json)?,
-        Some(_) => refuse!(Invalid, "beside \"jobs\", a batch has only \"key\", \"name\" and \"priority\""),
+        Some(_) => refuse!(
+            Invalid,
+            "beside \"jobs\", a batch has only \"key\", \"name\", \"priority\" and \"max_fails\""
+        ),
         None => vec![fields],
     };
     let specs = jobs.into_iter().map(|mut fields| {
@@ -48,18 +51,23 @@ fn from_json(bytes: &[u8]) -> Result<Submission> {
     Ok(Submission { part, specs: specs.collect::<Result<_>>()?, warnings: Vec::new() })
 }
 
+fn number<T: std::str::FromStr>(element: &Element, name: &str) -> Result<Option<T>, Invalid> {
+    let read = |text: &str| {
+        text.trim()
+            .parse()
+            .map_err(|_| Invalid(format!("the {name} \"{text}\" is not a fitting whole number")))
+    };
+    element.attribute(name).map(read).transpose()
+}
+
 /// A JSDL document, or several inside `<Batch>`.
 fn from_xml(bytes: &[u8]) -> Result<Submission> {
     let document = Document::read_large(bytes)?;
     let (root, mut submission) = (document.root(), Submission::default());
     let is_batch = root.local() == "Batch";
     if is_batch {
-        let priority = root.attribute("priority").map(|text| {
-            text.trim()
-                .parse()
-                .map_err(|_| Invalid(format!("the priority \"{text}\" is not a small whole number")))
-        });
-        submission.part.priority = priority.transpose()?.unwrap_or(0);
+        submission.part.priority = number(root, "priority")?.unwrap_or(0);
+        submission.part.max_fails = number(root, "max_fails")?;
         (submission.part.key, submission.part.name) =
             (root.attribute("key").map(String::from), root.attribute("name").map(String::from));
     }
@@ -92,6 +100,7 @@ pub async fn submit(mut asked: Asked) -> Result<Response> {
     part.key = asked.get("key")?.or(part.key);
     part.name = asked.get("name")?.or(part.name);
     part.priority = asked.get("priority")?.unwrap_or(part.priority);
+    part.max_fails = asked.get("max_fails")?.or(part.max_fails);
     let status = BatchStatus { warnings, ..upload(&asked, part).await? };
     let mut response = render::message(&asked, StatusCode::CREATED, "BatchStatus", &status)?;
     render::add_header(
@@ -109,7 +118,7 @@ pub async fn part(mut asked: Asked) -> Result<Response> {
 }
 
 async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
-    let Part { batch, key, name, priority, first_page, pages, last } = part;
+    let Part { batch, key, name, priority, max_fails, first_page, pages, last } = part;
     key.as_deref().map(|key| check_name("key", key)).transpose()?;
     name.as_deref().map(|name| check_name("batch's name", name)).transpose()?;
     let weight = pages.iter().map(|page| page.weight()).sum();
@@ -127,6 +136,7 @@ async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
         key,
         name,
         priority: check_priority(priority)?,
+        max_fails: max_fails.map(|most| most.max(1)),
         first_page: first_page as usize,
         pages,
         last,
@@ -163,9 +173,4 @@ pub async fn status(asked: Asked) -> Result<Response> {
 pub async fn why(asked: Asked) -> Result<Response> {
     expect_reply!(asked.query(Query::Why(asked.id()?)).await?, Reply::Why(groups));
     render::message(&asked, StatusCode::OK, "Why", &Why { groups })
-}
-
-pub async fn cancel(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.change(Request::Cancel(asked.id()?)).await?, Reply::Changed(changed));
-    render::message(&asked, StatusCode::OK, "Changed", &Changed { changed })
 }

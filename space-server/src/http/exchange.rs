@@ -22,16 +22,19 @@ pub async fn exchange(mut asked: Asked) -> Result<Response> {
             match files::check_result(&asked, &finished.result).await {
                 // Refusing the exchange would only make the taker send it again, for ever.
                 Err(error) if error.kind == Kind::Invalid => {
-                    finished.result = JobResult::default();
-                    finished.result.fail(Cause::Staging, format!("the taker's result was refused: {error}"));
+                    let (exit_code, signal) = (finished.result.exit_code, finished.result.signal);
+                    finished.result = JobResult::failure(
+                        Cause::Staging,
+                        format!("the taker's result was refused: {error}"),
+                    );
+                    (finished.result.exit_code, finished.result.signal) = (exit_code, signal);
                 }
                 checked => checked?,
             }
         }
     }
-    let (space, request) = (asked.space()?, Request::Exchange(takers));
     expect_reply!(
-        space.engine.call(asked.caller.clone(), None, units::seconds(wait_seconds), request).await?,
+        asked.call(None, units::seconds(wait_seconds), Request::Exchange(takers)).await?,
         Reply::Orders(reply)
     );
     render::json(StatusCode::OK, &reply)

@@ -3,7 +3,7 @@
 use super::download::{self, Bytes};
 use super::{Asked, blocking, render};
 use crate::error::{Result, refuse};
-use crate::files::Upload;
+use crate::files::{Files, Upload};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
@@ -49,6 +49,7 @@ pub async fn receive_content(asked: &Asked) -> Result<Content> {
     }
     let upload = receive(asked, futures_util::stream::iter([Ok(start.into())]).chain(pieces), true).await?;
     let stored = blocking(|| upload.finish()).await?;
+    asked.hold_files(stored.hash.as_bytes());
     Ok(Content::stored(stored.hash, stored.size))
 }
 
@@ -77,8 +78,12 @@ pub async fn get(asked: Asked) -> Result<Response> {
     download::respond(&asked, Bytes::File(blocking(move || files.open(&hash)).await?)).await
 }
 
-/// Those of the hashes that the store lacks.
-pub async fn lacking(asked: &Asked, hashes: impl IntoIterator<Item = String>) -> Result<Vec<String>> {
+/// Those of the hashes for which `find` finds no file.
+async fn lacking(
+    asked: &Asked,
+    hashes: Vec<String>,
+    find: fn(&Files, &str) -> Result<Option<u64>>,
+) -> Result<Vec<String>> {
     let (files, hashes) = (asked.space()?.files.clone(), hashes.into_iter().collect::<BTreeSet<_>>());
     if hashes.is_empty() {
         return Ok(Vec::new());
@@ -86,7 +91,7 @@ pub async fn lacking(asked: &Asked, hashes: impl IntoIterator<Item = String>) ->
     blocking(move || {
         hashes
             .into_iter()
-            .filter_map(|hash| files.size(&hash).map(|size| size.is_none().then_some(hash)).transpose())
+            .filter_map(|hash| find(&files, &hash).map(|size| size.is_none().then_some(hash)).transpose())
             .collect()
     })
     .await
@@ -94,11 +99,11 @@ pub async fn lacking(asked: &Asked, hashes: impl IntoIterator<Item = String>) ->
 
 pub async fn missing(mut asked: Asked) -> Result<Response> {
     let Hashes { hashes } = asked.json().await?;
-    render::json(StatusCode::OK, &Hashes { hashes: lacking(&asked, hashes).await? })
+    render::json(StatusCode::OK, &Hashes { hashes: lacking(&asked, hashes, Files::pin).await? })
 }
 
 pub async fn check_stored(asked: &Asked, hashes: Vec<String>) -> Result<()> {
-    match lacking(asked, hashes).await?.first() {
+    match lacking(asked, hashes, Files::size).await?.first() {
         Some(hash) => {
             refuse!(Invalid, "there is no file {hash} in this space; upload it first with POST /files")
         }
@@ -110,7 +115,10 @@ pub fn check_inputs<'a>(
     asked: &'a Asked,
     specs: impl Iterator<Item = &'a JobSpec>,
 ) -> impl Future<Output = Result<()>> + 'a {
-    let sources = specs.flat_map(|spec| &spec.inputs).filter_map(|input| input.source.parse::<Source>().ok());
+    let sources = specs
+        .flat_map(|spec| spec.alternatives().chain([spec]))
+        .flat_map(|spec| &spec.inputs)
+        .filter_map(|input| input.source.parse::<Source>().ok());
     check_stored(asked, sources.filter_map(|source| source.hash().map(String::from)).collect())
 }
 

@@ -3,7 +3,7 @@
 use super::download::{self, Bytes};
 use super::{Asked, batches, blocking, expect_reply, render, sized};
 use crate::error::{Result, refuse};
-use crate::jobs::{Filter, JobView, Order};
+use crate::jobs::{Filter, JobView, Order, ResultPage};
 use crate::machine::{Query, Reply, Request};
 use crate::space::Token;
 use axum::http::StatusCode;
@@ -31,6 +31,10 @@ pub async fn get(asked: Asked) -> Result<Response> {
         true => render::json(status, &info(view, asked.flag("data"))),
         false => Ok(render::xml(status, format!("{}\n", view.tuple(&asked.space()?.url)?))),
     }
+}
+
+pub async fn spec(asked: Asked) -> Result<Response> {
+    render::json(StatusCode::OK, &view(&asked).await?.spec)
 }
 
 /// Job tuples inside `envelope`, or as JSON whatever `message` makes of their infos.
@@ -79,20 +83,28 @@ pub async fn results(asked: Asked) -> Result<Response> {
     let after = asked.get("after")?.unwrap_or(0);
     let query =
         Query::Results { of: asked.id()?, order, after, max: asked.max()?.unwrap_or(limits::PAGE_ITEMS) };
-    expect_reply!(asked.query(query).await?, Reply::Jobs(views, more));
-    let (cursor, complete) = (after + views.len() as u64, !more);
+    expect_reply!(
+        asked.query(query).await?,
+        Reply::Results(ResultPage { jobs: views, cursors, cursor, complete, .. })
+    );
     let envelope = Element::new(NAMESPACE, "Results")
         .with_attribute("cursor", cursor.to_string())
         .with_attribute("complete", complete.to_string());
-    page(&asked, views, envelope, move |jobs| Results { jobs, cursor, complete }).await
+    page(&asked, views, envelope, move |jobs| Results { jobs, cursors, cursor, complete }).await
 }
 
 /// Until the job is DONE, this is what its taker has sent of the stream, and asking for it makes
 /// the taker send more.
 async fn stream(asked: &Asked, name: &str, content: fn(JobInfo) -> Option<Content>) -> Result<Response> {
     let view = view(asked).await?;
-    let (status, attempt, files) = (view.info.status, view.info.attempts, asked.space()?.files.clone());
-    let mut response = match view.secret.map(|secret| Token { rank: view.rank, secret }) {
+    let decided = view.info.history.iter().rfind(|attempt| Some(&attempt.taker) == view.info.taker.as_ref());
+    let attempt = view
+        .current
+        .map(|(_, number)| number)
+        .or(decided.map(|attempt| attempt.number))
+        .unwrap_or(view.info.attempts);
+    let (status, files) = (view.info.status, asked.space()?.files.clone());
+    let mut response = match view.current.map(|(secret, _)| Token { rank: view.rank, secret }) {
         Some(token) => {
             asked.change_under(None, Request::Follow(token)).await?;
             let upload = live_upload(&token.to_string(), name);

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::id::check_inside;
 use space_model::job::{Completion, Content, JobResult};
+use space_model::wire::Checkpoint;
 
 fn token(asked: &Asked) -> Result<Token> {
     asked
@@ -48,6 +49,15 @@ pub async fn complete(mut asked: Asked) -> Result<Response> {
         Reply::Written(ranks)
     );
     tuples::written(&asked, StatusCode::OK, &ranks, warnings)
+}
+
+pub async fn checkpoint(mut asked: Asked) -> Result<Response> {
+    let (token, Checkpoint { files }) = (token(&asked)?, asked.json().await?);
+    let mut as_result = JobResult::exited(0);
+    as_result.files = files;
+    files::check_result(&asked, &as_result).await?;
+    asked.change_under(None, Request::Checkpoint(token, Checkpoint { files: as_result.files })).await?;
+    render::no_content()
 }
 
 async fn attach(asked: &Asked, place: impl FnOnce(&mut JobResult, Content)) -> Result<Response> {

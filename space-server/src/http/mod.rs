@@ -1,7 +1,9 @@
 //! The REST interface. Handlers parse, ask a space's engine, and render.
 
 mod asked;
+mod backup;
 mod batches;
+mod control;
 mod download;
 mod exchange;
 mod files;

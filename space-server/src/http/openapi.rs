@@ -12,6 +12,7 @@ use utoipa::OpenApi;
     spec::JobSpec,
     wire::BatchList,
     wire::Changed,
+    wire::Checkpoint,
     wire::DataList,
     wire::Event,
     wire::Exchange,
@@ -23,6 +24,7 @@ use utoipa::OpenApi;
     wire::Part,
     wire::Problem,
     wire::Received,
+    wire::Rerun,
     wire::Results,
     wire::SpaceList,
     wire::StoredFile,
@@ -49,7 +51,7 @@ pub fn openapi() -> Value {
     let mut submission = job.clone();
     submission["description"] = json!("One job's description, or several under jobs.");
     submission["properties"]["jobs"] = json!({ "type": "array", "items": reference("SubmittedJob") });
-    for key in ["key", "priority"] {
+    for key in ["key", "priority", "max_fails"] {
         submission["properties"][key] = schemas["Part"]["properties"][key].clone();
     }
     (schemas["SubmittedJob"], schemas["Submission"]) = (job, submission);
@@ -91,6 +93,7 @@ fn parameter(name: &str, place: &str) -> Value {
         "wait" => ("string", "How long to hold the reply, such as 30s."),
         "ttl" => ("string", "How long the tuples live, such as 1h."),
         "priority" => ("integer", "From -1000 to 1000; higher comes first."),
+        "max_fails" => ("integer", "Once this many jobs have failed, the others end SKIPPED."),
         "max" => ("integer", "The most to return; a reply holds at most 1000."),
         "after" => ("string", "Continues behind this id or cursor."),
         "explain" => ("boolean", "Adds the headers Explain-Index and Explain-Examined."),

@@ -75,7 +75,9 @@ impl Error {
             Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "bad-range"),
             Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
-            Kind::Files | Kind::Storage => (StatusCode::INSUFFICIENT_STORAGE, "storage"),
+            Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
+                (StatusCode::INSUFFICIENT_STORAGE, "storage")
+            }
         };
         let title = status.canonical_reason().unwrap_or_default().into();
         Problem {

@@ -1,7 +1,9 @@
 //! Every route, once. The router, the check of tokens and parameters, and the OpenAPI document
 //! are all made from this table.
 
-use super::{Asked, batches, exchange, files, jobs, leases, render, sources, spaces, tuples, watch};
+use super::{
+    Asked, backup, batches, control, exchange, files, jobs, leases, render, sources, spaces, tuples, watch,
+};
 use crate::error::Result;
 use Payload::{Bytes, Either, Empty, Events, Json, Text, Xml};
 use axum::http::{Method, StatusCode};
@@ -63,6 +65,7 @@ routes! {
     GET "/healthz" [] Empty => [200] Text("Any"), health, "Answers while the server runs";
     GET "/openapi.json" [] Empty => [200] Json("Any"), document, "This document";
 
+    GET "/v1/backup" [] Empty => [200] Bytes, backup::backup, "A backup of all spaces and their files";
     GET "/v1/spaces" [] Empty => [200] Either("SpaceList"), spaces::list, "Lists the spaces";
     PUT "~" [] Either("Hints") => [200, 201] Either("SpaceInfo"), spaces::put, "Creates a space, or sets its hints";
     GET "~" [] Empty => [200] Either("SpaceInfo"), spaces::get, "A space's hints and counts";
@@ -80,8 +83,9 @@ routes! {
     PUT "~/leases/{lease}/stdout" [] Bytes => [204] Empty, leases::stdout, "Sets a running job's standard output";
     PUT "~/leases/{lease}/stderr" [] Bytes => [204] Empty, leases::stderr, "Sets a running job's standard error";
     PUT "~/leases/{lease}/files/{*path}" [] Bytes => [204] Empty, leases::file, "Adds a file to a running job's result";
+    PUT "~/leases/{lease}/checkpoint" [] Json("Checkpoint") => [204] Empty, leases::checkpoint, "Replaces the restart files that a running job's next attempt starts from";
 
-    POST "~/batches" ["key", "name", "priority"] Either("Submission") => [201] Either("BatchStatus"), batches::submit, "Submits a batch";
+    POST "~/batches" ["key", "name", "priority", "max_fails"] Either("Submission") => [201] Either("BatchStatus"), batches::submit, "Submits a batch";
     POST "~/parts" [] Json("Part") => [201, 202] Json("BatchStatus"), batches::part, "Submits a batch of any size, a part at a time";
     DELETE "~/parts/{id}" [] Empty => [204] Empty, batches::abandon, "Gives up a batch whose last part has not come";
     GET "~/batches" ["after", "max"] Empty => [200] Either("BatchList"), batches::list, "Lists the batches";
@@ -89,14 +93,23 @@ routes! {
     GET "~/batches/{id}/results" ["after", "wait", "max", "order", "data"] Empty => [200] Either("Results"), jobs::results, "The finished jobs";
     GET "~/batches/{id}/why" [] Empty => [200] Either("Why"), batches::why, "Why jobs have not started";
     POST "~/batches/{id}/source" ["path"] Empty => [200] Either("Data"), sources::of_results, "Makes an input's source of results";
-    POST "~/batches/{id}/cancel" [] Empty => [200] Either("Changed"), batches::cancel, "Cancels the jobs that are not DONE";
+    POST "~/batches/{id}/cancel" [] Empty => [200] Either("Changed"), control::cancel, "Cancels the jobs that are not DONE";
+    POST "~/batches/{id}/hold" [] Empty => [200] Either("Changed"), control::hold, "Keeps jobs from starting";
+    POST "~/batches/{id}/release" [] Empty => [200] Either("Changed"), control::release, "Lets held jobs start";
+    POST "~/batches/{id}/retry" [] Json("Rerun") => [200] Either("Changed"), control::retry, "Runs the failed and skipped jobs again";
+    DELETE "~/batches/{id}" [] Empty => [200] Either("Changed"), control::purge, "Purges jobs that are all DONE, with their results";
 
     GET "~/jobs" ["batch", "status", "outcome", "max", "after", "data"] Empty => [200] Either("JobList"), jobs::list, "A page of jobs";
     GET "~/jobs/{id}" ["wait", "data"] Empty => [200, 202] Either("JobInfo"), jobs::get, "One job";
+    GET "~/jobs/{id}/spec" [] Empty => [200] Json("JobSpec"), jobs::spec, "A job's description, with its values filled in";
     GET "~/jobs/{id}/stdout" ["wait", "from", "length"] Empty => [200, 206] Bytes, jobs::stdout, "A job's standard output";
     GET "~/jobs/{id}/stderr" ["wait", "from", "length"] Empty => [200, 206] Bytes, jobs::stderr, "A job's standard error";
     GET "~/jobs/{id}/files/{*path}" ["wait"] Empty => [200, 206] Bytes, jobs::file, "A file of a job's result";
-    POST "~/jobs/{id}/cancel" [] Empty => [200] Either("Changed"), batches::cancel, "Cancels a job, or a range of jobs";
+    POST "~/jobs/{id}/cancel" [] Empty => [200] Either("Changed"), control::cancel, "Cancels a job, or a range of jobs";
+    POST "~/jobs/{id}/hold" [] Empty => [200] Either("Changed"), control::hold, "Keeps a job, or a range of jobs, from starting";
+    POST "~/jobs/{id}/release" [] Empty => [200] Either("Changed"), control::release, "Lets a held job, or a range of jobs, start";
+    POST "~/jobs/{id}/retry" [] Json("Rerun") => [200] Either("Changed"), control::retry, "Runs a failed job, or those in a range, again";
+    DELETE "~/jobs/{id}" [] Empty => [200] Either("Changed"), control::purge, "Purges a job, or a range of jobs";
 
     POST "~/files" ["upload", "offset"] Bytes => [201] Text("StoredFile"), files::store, "Stores a file under its SHA-256";
     GET "~/files/{hash}" [] Empty => [200, 206] Bytes, files::get, "A stored file";

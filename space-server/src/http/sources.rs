@@ -13,13 +13,6 @@ use space_model::spec::{Source, Tree, TreeEntry};
 use space_model::wire::{Data, DataList};
 use std::collections::BTreeMap;
 
-fn source(content: Content) -> Source {
-    match content.hash {
-        Some(hash) => Source::File { hash, mode: content.mode },
-        None => Source::Inline { bytes: content.data.unwrap_or_default().into(), mode: content.mode },
-    }
-}
-
 /// A job's files and streams by name, or only those at `path`, named from there on.
 fn contents(job: JobInfo, path: Option<&str>) -> Result<BTreeMap<String, Content>> {
     if !job.succeeded() {
@@ -51,12 +44,13 @@ pub async fn of_results(asked: Asked) -> Result<Response> {
     let (mut all, mut after, mut weight) = (BTreeMap::new(), 0, 0);
     loop {
         let query = Query::Results { of: id.clone(), order: Order::Index, after, max: limits::PAGE_ITEMS };
-        expect_reply!(asked.query(query).await?, Reply::Jobs(views, more));
-        if views.is_empty() && more {
+        expect_reply!(asked.query(query).await?, Reply::Results(page));
+        let more = !page.complete;
+        if page.cursor == after && more {
             refuse!(Conflict, "{id} is not DONE yet; wait for it first");
         }
-        after += views.len() as u64;
-        for job in views.into_iter().map(|view| view.info) {
+        after = page.cursor;
+        for job in page.jobs.into_iter().map(|view| view.info) {
             let folder =
                 if one_job { String::new() } else { format!("{}/{}", job.index, path.unwrap_or_default()) };
             for (name, content) in contents(job, path)? {
@@ -77,13 +71,17 @@ pub async fn of_results(asked: Asked) -> Result<Response> {
         }
     }
     let (files, size) = (asked.space()?.files.clone(), all.values().map(|content| content.size).sum());
-    let source = blocking(move || match all.remove("").map(source) {
+    let (pinning, hashes) =
+        (files.clone(), all.values().filter_map(|content| content.hash.clone()).collect::<Vec<_>>());
+    // The results may be purged before the source is used.
+    blocking(move || hashes.iter().try_for_each(|hash| pinning.pin(hash).map(drop))).await?;
+    let source = blocking(move || match all.remove("").map(Content::source) {
         Some(Source::Inline { bytes, mode }) => Ok(Source::File { hash: files.put(&bytes)?.hash, mode }),
         Some(source) => Ok(source),
         None => {
             let tree: Tree = all
                 .into_iter()
-                .map(|(name, content)| (name, TreeEntry::File(source(content).to_string())))
+                .map(|(name, content)| (name, TreeEntry::File(content.source().to_string())))
                 .collect();
             let json = serde_json::to_vec(&tree).map_err(|error| Kind::Files.because(error.to_string()))?;
             Ok(Source::Tree { hash: files.put(&json)?.hash })

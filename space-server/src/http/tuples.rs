@@ -136,7 +136,8 @@ fn tuple(found: Found, url: &str) -> Result<Tuple> {
         xml: found.body.xml(url)?,
         ..Tuple::default()
     };
-    if let Body::Job(job) = found.body {
+    if let Body::Job(mut job) = found.body {
+        job.spec = job.to_run.map_or(job.spec, |spec| *spec);
         tuple.command = job.spec.default_command();
         tuple.inputs =
             Some(job.spec.inputs.iter().map(|input| (input.name.clone(), input.source.clone())).collect());

@@ -1,18 +1,21 @@
 //! A batch, and the way from a job's index to its description.
 
-use super::records::Bulk;
+use super::blame::Blame;
+use super::records::{Bulk, Course, Purged, Reopening};
 use crate::error::{Result, damaged};
-use crate::space::Rank;
+use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table, Tx};
 use jiff::Timestamp;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
-use space_model::spec::{Bindings, JobSpec, Page};
+use space_model::jsdl;
+use space_model::spec::{Bindings, JobSpec, Needs, Page};
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 const CACHED_PAGES: NonZero<usize> = NonZero::new(128).unwrap();
 
@@ -25,6 +28,11 @@ pub struct Header {
     pub created: Timestamp,
     /// Set by the commit that publishes the batch.
     pub first_rank: Option<Rank>,
+    pub max_fails: Option<u64>,
+    /// Since when all its jobs are DONE.
+    pub finished: Option<Timestamp>,
+    /// Set to the number of its jobs once it is gone, and only its records are left to delete.
+    pub erasing: Option<u64>,
 }
 
 /// The jobs and values of a page and all pages before it, and a hash of the page.
@@ -44,11 +52,37 @@ pub struct Batch {
     pub bulks: BTreeMap<u64, Bulk>,
     /// A moving mean of run times, which decides whether its jobs are prefetched.
     pub mean_seconds: Option<f64>,
+    /// Its jobs by what they need.
+    pub needs: Vec<(Arc<Needs>, Ranks)>,
+    pub longest_value: usize,
+    pub unfinished: u64,
+    /// When retention purges it.
+    pub expires: Option<Duration>,
+    pub reopenings: Vec<Reopening>,
+    /// The jobs of all its reopenings.
+    pub reopened: Ranks,
+    pub purged: Purged,
+    pub blame: Blame,
 }
 
 impl Batch {
     pub fn new(id: u64, header: Header) -> Self {
-        Self { id, header, extents: Vec::new(), results: 0, bulks: BTreeMap::new(), mean_seconds: None }
+        Self {
+            id,
+            header,
+            extents: Vec::new(),
+            results: 0,
+            bulks: BTreeMap::new(),
+            mean_seconds: None,
+            needs: Vec::new(),
+            longest_value: 0,
+            unfinished: 0,
+            expires: None,
+            reopenings: Vec::new(),
+            reopened: Ranks::new(),
+            purged: Purged::default(),
+            blame: Blame::default(),
+        }
     }
 
     pub fn key(id: u64) -> Key {
@@ -77,6 +111,18 @@ impl Batch {
 
     pub fn ranks(&self) -> RangeInclusive<Rank> {
         self.first_rank()..=self.rank(self.count())
+    }
+
+    /// The reopenings of one job, from number `first` of the batch's on.
+    pub fn reopenings_of(&self, rank: Rank, first: usize) -> impl Iterator<Item = &Reopening> {
+        let all = self.reopenings.get(first..).filter(|_| self.reopened.contains(rank)).unwrap_or_default();
+        all.iter().filter(move |reopening| reopening.ranks.contains(rank))
+    }
+
+    /// Whether the job was asked to run again after its result at this position.
+    pub fn is_outdated(&self, rank: Rank, position: u64) -> bool {
+        let later = self.reopenings.partition_point(|reopening| reopening.position < position);
+        self.reopenings_of(rank, later).next().is_some()
     }
 
     /// The page that holds item `position` of those that `end` counts, and the item's place in it.
@@ -108,11 +154,13 @@ pub struct Description {
 /// The pages that were read last.
 pub struct Pages(LruCache<(u64, usize), Arc<StoredPage>>);
 
-impl Pages {
-    pub fn new() -> Self {
+impl Default for Pages {
+    fn default() -> Self {
         Self(LruCache::new(CACHED_PAGES))
     }
+}
 
+impl Pages {
     fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
         self.0
             .try_get_or_insert((batch, page), || {
@@ -121,7 +169,15 @@ impl Pages {
             .cloned()
     }
 
-    pub fn describe(&mut self, tx: &Tx<'_>, batch: &Batch, index: u64) -> Result<Description> {
+    /// With a `course`, this is what the job's next attempt runs.
+    pub fn describe(
+        &mut self,
+        tx: &Tx<'_>,
+        batch: &Batch,
+        rank: Rank,
+        course: Option<&Course>,
+    ) -> Result<Description> {
+        let index = batch.index(rank);
         let (page, mut position) = batch.locate(index - 1, |extent| extent.jobs);
         let stored = self.get(tx, batch.id, page)?;
         for (number, spec) in stored.page.jobs.iter().enumerate() {
@@ -138,11 +194,19 @@ impl Pages {
                     .cloned()
                     .ok_or_else(|| damaged("a sweep's value is missing"))
             })?;
-            return Ok(Description {
-                spec: spec.bind(&bindings),
-                bindings,
-                written: stored.written.get(number).cloned(),
-            });
+            let mut written = stored.written.get(number).cloned();
+            let mut changes =
+                batch.reopenings_of(rank, 0).filter_map(|reopening| reopening.changes.as_deref()).peekable();
+            if changes.peek().is_none() && course.is_none_or(|course| !course.changes_description()) {
+                return Ok(Description { spec: spec.bind(&bindings), bindings, written });
+            }
+            let mut spec = spec.clone();
+            changes.for_each(|changes| spec.amend(changes));
+            course.into_iter().for_each(|course| course.apply(&mut spec));
+            spec = spec.bind(&bindings);
+            spec.drop_replaced_inputs();
+            written.iter_mut().for_each(|written| written.jsdl = jsdl::write(&spec).to_string());
+            return Ok(Description { spec, bindings, written });
         }
         Err(damaged("a job's description is missing"))
     }

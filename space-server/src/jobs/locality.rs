@@ -41,7 +41,7 @@ impl Cached {
 impl Jobs {
     /// The inputs of a job that a taker has, and all that come from the file store.
     fn cached_inputs(&mut self, tx: &Tx<'_>, holder: Holder, rank: Rank) -> Result<(usize, usize)> {
-        let spec = self.describe(tx, rank)?.spec;
+        let spec = self.describe(tx, rank, None)?.spec;
         let has =
             |file: &u64| self.takers.all.get(&holder).is_some_and(|taker| taker.cached.files.contains(file));
         Ok((stored_inputs(&spec).filter(has).count(), stored_inputs(&spec).count()))
@@ -62,7 +62,9 @@ impl Jobs {
         let may_pass =
             most < all && self.takers.all.get(&holder).is_some_and(|taker| taker.cached.passes < PASSES);
         let mut candidates = Vec::new();
-        if let Some(ranks) = self.ready.get(queue).filter(|_| may_pass) {
+        if let Some((ranks, taker)) =
+            self.ready.get(queue).zip(self.takers.all.get(&holder)).filter(|_| may_pass)
+        {
             let next_batch =
                 |rank: &Rank| within(ranks, self.find_batch(*rank)?.ranks().end() + 1..=Rank::MAX).next();
             let batches = std::iter::successors(next_batch(&oldest), next_batch).take(LOOKAHEAD);
@@ -72,7 +74,8 @@ impl Jobs {
                     .skip(1)
                     .take(LOOKAHEAD)
                     .chain(batches)
-                    .filter(|rank| priority_of(*rank) == priority_of(oldest)),
+                    .filter(|rank| priority_of(*rank) == priority_of(oldest))
+                    .filter(|rank| self.objection(taker, *rank, &queue.needs, tx.now).is_none()),
             );
         }
         let mut nearest = oldest;

@@ -2,33 +2,65 @@
 //!
 //! A batch is a run of consecutive ranks, so a job that nobody has touched costs a few bits.
 
+mod attempts;
+mod audit;
 mod batch;
+mod blame;
+mod choice;
+mod control;
+mod detector;
 mod exchange;
 mod lifecycle;
+mod load;
 mod locality;
+mod plain;
+mod purge;
 mod queries;
 mod ready;
 mod records;
 mod sets;
 mod takers;
 mod upload;
+mod verdict;
 mod view;
 
 pub use exchange::Heard;
-pub use queries::{Filter, Order};
+pub use queries::{Filter, Order, ResultPage};
 pub use upload::{PreparedPage, Upload};
 pub use view::JobView;
 
 use crate::error::{Result, damaged, refuse};
-use crate::space::{Rank, Ranks, Space, Token};
-use crate::store::{Key, Table, Tx};
+use crate::space::{Rank, Ranks, Space};
+use crate::store::Tx;
 use batch::{Batch, Pages};
-use records::{Bulk, Done, Holding, Live};
+use records::Live;
 use space_model::id::Id;
 use space_model::job::Status;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::time::Duration;
+
+/// Timers, or batches past their retention, that one round sees to.
+const PER_ROUND: usize = 256;
+
+/// The operator's choice of times.
+#[derive(Debug, Clone, Copy)]
+pub struct Terms {
+    /// How long a taker's leases outlive its last exchange.
+    pub lease: Duration,
+    /// How soon a dead taker is to be suspected, and how seldom a live one.
+    pub detection: Duration,
+    pub between_mistakes: Duration,
+    /// How long a batch is kept after its last job.
+    pub retain: Option<Duration>,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        let [lease, detection, between_mistakes] = [120, 30, 3600].map(Duration::from_secs);
+        Self { lease, detection, between_mistakes, retain: None }
+    }
+}
 
 /// What a parked request can wait for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,9 +80,9 @@ pub struct Selection {
     pub ranks: RangeInclusive<Rank>,
 }
 
+#[derive(Default)]
 pub struct Jobs {
-    /// How long a taker's leases outlive its last exchange.
-    lease: Duration,
+    pub terms: Terms,
     batches: BTreeMap<u64, Batch>,
     drafts: upload::Drafts,
     by_first_rank: BTreeMap<Rank, u64>,
@@ -61,87 +93,44 @@ pub struct Jobs {
     ready: ready::Ready,
     /// Jobs that have been touched and are not DONE.
     live: BTreeMap<Rank, Live>,
+    timers: BTreeSet<(Duration, Rank)>,
+    /// DONE jobs under a lease, with its secret.
+    hiding: BTreeMap<Rank, u64>,
     takers: takers::Takers,
+    /// Finished batches by the end of their retention.
+    expiring: BTreeSet<(Duration, u64)>,
+    erasures: BTreeMap<u64, purge::Erasure>,
+    /// Batches that still store jobs which were purged.
+    untidy: BTreeSet<u64>,
+    /// Records were deleted that may have been the last to name a file.
+    pub has_garbage: bool,
     /// Topics to wake.
     pub signals: Vec<RangeInclusive<Topic>>,
 }
 
 impl Jobs {
-    pub fn load(tx: &Tx<'_>, space: &mut Space, lease: Duration) -> Result<Self> {
-        let mut jobs = Self {
-            lease,
-            batches: BTreeMap::new(),
-            drafts: upload::Drafts::default(),
-            by_first_rank: BTreeMap::new(),
-            by_key: HashMap::new(),
-            latest: HashMap::new(),
-            pages: Pages::new(),
-            sets: sets::Sets::default(),
-            ready: ready::Ready::default(),
-            live: BTreeMap::new(),
-            takers: takers::Takers::default(),
-            signals: Vec::new(),
+    /// When [`Self::tick`] next has something to do.
+    pub fn next_tick(&self) -> Option<Duration> {
+        let timers = [self.timers.first(), self.expiring.first()].into_iter().flatten().map(|(due, _)| *due);
+        timers.chain(self.next_draft_deadline()).chain((!self.is_tidy()).then_some(Duration::ZERO)).min()
+    }
+
+    /// Sees to what time has done. It must be the first in its round to change a job.
+    pub fn tick(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
+        self.tidy(tx)?;
+        self.drop_stale_draft(tx)?;
+        let now = tx.now.monotonic;
+        let due = |timers: &BTreeSet<(Duration, u64)>| {
+            timers.first().filter(|(due, _)| *due <= now).map(|(_, which)| *which)
         };
-        jobs.load_batches(tx)?;
-        jobs.load_finished(tx, space)?;
-        jobs.load_live(tx, space)?;
-        let taken = jobs.sets.with(Status::Done) | jobs.sets.with(Status::Submitted);
-        jobs.ready.remove_all(&taken);
-        Ok(jobs)
-    }
-
-    fn load_finished(&mut self, tx: &Tx<'_>, space: &mut Space) -> Result<()> {
-        let store = tx.committed();
-        store.each(&records::partition(Status::Done), |key, Done(position, outcome, taker): Done| {
-            let rank = key.part(1)?;
-            self.sets.finish(rank, outcome, taker.as_deref());
-            let batch = self.batch_of_mut(rank)?;
-            batch.results = batch.results.max(position);
-            Ok(())
-        })?;
-        store.each(&Key::new(Table::Bulk), |key, bulk: Bulk| {
-            self.sets.finish_all(&bulk.ranks, bulk.outcome);
-            let batch =
-                self.batches.get_mut(&key.part(0)?).ok_or_else(|| damaged("a result has no batch"))?;
-            batch.results = batch.results.max(key.part(1)? + bulk.ranks.len() - 1);
-            batch.bulks.insert(key.part(1)?, bulk);
-            Ok(())
-        })?;
-        store.each(&Key::new(Table::Hidden), |key, lease: records::Hidden| {
-            let rank = key.part(0)?;
-            self.sets.hidden.insert(rank);
-            lease
-                .into_iter()
-                .for_each(|(secret, term)| space.leases.grant_alone(Token { rank, secret }, term, tx.now));
-            Ok(())
-        })
-    }
-
-    fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space) -> Result<()> {
-        for status in [Status::New, Status::Submitted] {
-            tx.committed().each(&records::partition(status), |key, live: Live| {
-                let token = Token { rank: key.part(1)?, secret: live.secret };
-                match &live.holding {
-                    Some(Holding::Alone(term)) => space.leases.grant_alone(token, *term, tx.now),
-                    Some(Holding::Incarnation(incarnation)) => {
-                        let holder = self.takers.join(
-                            live.taker().unwrap_or_default(),
-                            incarnation,
-                            self.lease,
-                            tx.now,
-                            &mut space.leases,
-                        );
-                        space.leases.grant(token, holder);
-                        self.takers.hold(holder, token, takers::Held::default());
-                    }
-                    None => {}
+        for _ in 0..PER_ROUND {
+            match (due(&self.timers), due(&self.expiring)) {
+                (Some(rank), _) => self.wake(tx, space, rank)?,
+                (None, Some(batch)) => {
+                    _ = self.purge(tx, space, &Selection { batch, ranks: self.batch(batch)?.ranks() })?
                 }
-                if let Some(taker) = live.taker() {
-                    self.sets.submit(token.rank, taker, live.started);
-                }
-                self.live.insert(token.rank, live);
-                Ok(())
-            })?;
+                (None, None) => break,
+            }
         }
         Ok(())
     }
@@ -157,14 +146,25 @@ impl Jobs {
     }
 
     fn batch_of_mut(&mut self, rank: Rank) -> Result<&mut Batch> {
-        let id = self.batch_of(rank)?.id;
-        self.batches.get_mut(&id).ok_or_else(|| damaged("a job has no batch"))
+        self.batch_mut(self.batch_of(rank)?.id)
+    }
+
+    fn batch_mut(&mut self, id: u64) -> Result<&mut Batch> {
+        self.batches.get_mut(&id).ok_or_else(|| damaged("a record has no batch"))
+    }
+
+    /// The job with a writer's own JobID. A purged job has none.
+    fn named(&self, tx: &Tx<'_>, name: &str) -> Result<Option<Rank>> {
+        Ok(tx.get(&records::name_key(name))?.filter(|rank| self.status(*rank).is_some()))
     }
 
     fn batch(&self, id: u64) -> Result<&Batch> {
         match self.batches.get(&id) {
             Some(batch) => Ok(batch),
-            None => refuse!(NotFound, "there is no batch {id}; `space status` lists the batches"),
+            None => refuse!(
+                NotFound,
+                "there is no batch {id}, or it was purged; `space status` lists the batches"
+            ),
         }
     }
 
@@ -194,13 +194,16 @@ impl Jobs {
         };
         match id {
             Id::Batch(batch) => whole(*batch),
-            Id::Job(batch, index) => part(*batch, *index, *index),
+            Id::Job(batch, index) => match part(*batch, *index, *index)? {
+                job if self.status(*job.ranks.start()).is_none() => refuse!(NotFound, "job {id} was purged"),
+                job => Ok(job),
+            },
             Id::Range(batch, indexes) => part(*batch, *indexes.start(), *indexes.end()),
             Id::Last => match self.latest.get(caller) {
                 Some(batch) => whole(*batch),
                 None => refuse!(NotFound, "there is no last batch, since you have submitted none"),
             },
-            _ => match tx.get::<Rank>(&records::name_key(&id.to_string()))? {
+            _ => match self.named(tx, &id.to_string())? {
                 Some(rank) => Ok(Selection { batch: self.batch_of(rank)?.id, ranks: rank..=rank }),
                 None => refuse!(NotFound, "there is no job with the JobID \"{id}\""),
             },

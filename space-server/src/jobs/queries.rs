@@ -1,14 +1,18 @@
 //! Questions about batches, jobs and takers. None changes anything.
 
-use super::{JobView, Jobs, Selection, Topic, within};
+use super::{JobView, Jobs, Selection, Topic, run, within};
 use crate::error::{Result, refuse};
 use crate::space::{Rank, Ranks};
 use crate::store::{Now, Tx};
 use space_model::job::{Outcome, Status};
 use space_model::limits;
 use space_model::spec::Needs;
+use space_model::units::format_duration;
 use space_model::wire::{BatchList, BatchStatus, TakerInfo, WaitingGroup};
 use std::ops::Bound;
+
+/// The results that one page looks at, most of which may have been purged.
+const PASSED_OVER: u64 = 10_000;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Filter {
@@ -24,8 +28,12 @@ pub enum Order {
 }
 
 /// A page of results, and what to wait for if it is empty and not complete.
+#[derive(Debug, Clone)]
 pub struct ResultPage {
     pub jobs: Vec<JobView>,
+    /// The cursor behind each job, and behind the page. Purged jobs leave gaps.
+    pub cursors: Vec<u64>,
+    pub cursor: u64,
     pub complete: bool,
     pub topic: Topic,
 }
@@ -62,16 +70,16 @@ impl Jobs {
             |status| count(self.sets.with(status), selection),
             |outcome| count(self.sets.ended(outcome), selection),
         );
-        let (new, submitted) = (with(Status::New), with(Status::Submitted));
-        let waiting = if new > 0 && submitted == 0 { self.why(selection, now) } else { Vec::new() };
+        let [waiting, new, submitted, done] = Status::ALL.map(with);
+        let groups = if new + waiting > 0 && submitted == 0 { self.why(selection, now) } else { Vec::new() };
         Ok(BatchStatus {
             batch: selection.batch,
-            jobs: size(selection),
-            waiting: with(Status::Waiting),
+            jobs: waiting + new + submitted + done,
+            waiting,
             new,
             submitted,
             running: count(&self.sets.running, selection),
-            done: with(Status::Done),
+            done,
             succeeded: ended(Outcome::Succeeded),
             failed: ended(Outcome::Failed),
             cancelled: ended(Outcome::Cancelled),
@@ -79,9 +87,9 @@ impl Jobs {
             name: header.name.clone(),
             owner: header.owner.clone(),
             created: header.created,
-            blocked: waiting
+            blocked: groups
                 .first()
-                .filter(|_| waiting.iter().all(|group| !group.fits))
+                .filter(|_| groups.iter().all(|group| !group.fits))
                 .map(|group| group.reason.clone()),
             warnings: Vec::new(),
         })
@@ -154,59 +162,83 @@ impl Jobs {
                 "the cursor {after} lies beyond the {known} results here; it belongs to another batch"
             );
         }
-        let (jobs, topic) = match order {
-            Order::Finishing => {
-                let positions = (after + 1..=known).take(max);
-                (
-                    page(positions, |position| self.view_result(tx, selection.batch, position))?,
-                    Topic::Results(selection.batch),
-                )
+        let rank = |cursor: u64| selection.ranks.start() + cursor;
+        let (mut jobs, mut cursors, mut cursor, mut weight) = (Vec::new(), Vec::new(), after, 0);
+        while cursor < known.min(after + PASSED_OVER) && jobs.len() < max && weight < limits::PAGE_BYTES {
+            let view = match (order, self.status(rank(cursor))) {
+                (Order::Finishing, _) => self.view_result(tx, selection.batch, cursor + 1)?,
+                (Order::Index, Some(Status::Done)) => Some(self.view(tx, rank(cursor))?),
+                (Order::Index, Some(_)) => break,
+                (Order::Index, None) => None,
+            };
+            cursor += 1;
+            if let Some(view) = view {
+                weight += view.weight();
+                jobs.push(view);
+                cursors.push(cursor);
             }
-            Order::Index => {
-                let next = selection.ranks.start() + after;
-                let done: Vec<Rank> = (next..=*selection.ranks.end())
-                    .take(max)
-                    .take_while(|rank| self.sets.with(Status::Done).contains(*rank))
-                    .collect();
-                (page(done, |rank| self.view(tx, rank))?, Topic::Job(next))
-            }
-        };
-        let complete = after + jobs.len() as u64 == known && self.last_unfinished(selection).is_none();
-        Ok(ResultPage { jobs, complete, topic })
+        }
+        let topic =
+            if order == Order::Index { Topic::Job(rank(cursor)) } else { Topic::Results(selection.batch) };
+        let complete =
+            cursor == known && (order == Order::Index || self.last_unfinished(selection).is_none());
+        Ok(ResultPage { jobs, cursors, cursor, complete, topic })
     }
 
-    /// Why the selected NEW jobs have not started, for each set of needs.
+    /// Why the selected jobs have not started: the NEW ones by their needs, then the WAITING ones.
     pub fn why(&self, selection: &Selection, now: Now) -> Vec<WaitingGroup> {
-        let queued = self.ready.queues().filter_map(|(queue, ranks)| {
-            Some((queue, ranks, within(ranks, selection.ranks.clone()).next()?))
-        });
-        let groups = queued.take(limits::PAGE_ITEMS).filter_map(|(queue, ranks, first)| {
-            let batch = self.find_batch(first)?;
+        let group = |ranks: &Ranks, fits: bool, reason: String| {
+            let (first, batch) = (ranks.min()?, self.batches.get(&selection.batch)?);
+            Some((
+                first,
+                WaitingGroup {
+                    jobs: ranks.len(),
+                    first: format!("{}.{}", batch.id, batch.index(first)),
+                    fits,
+                    reason,
+                },
+            ))
+        };
+        let [waiting, new] = [Status::Waiting, Status::New]
+            .map(|status| run(selection.ranks.clone()) & self.sets.with(status));
+        let queued = self
+            .ready
+            .queues()
+            .map(|(queue, ranks)| (queue, &new & ranks))
+            .filter(|(_, ranks)| !ranks.is_empty());
+        let queued = queued.take(limits::PAGE_ITEMS).filter_map(|(queue, ranks)| {
             let fitting = self.takers.all.values().any(|taker| taker.fits(&queue.needs, now));
             let reason = match fitting {
                 true => format!(
                     "the takers that fit are busy, or keep room for a more urgent job; jobs ahead: {}",
-                    self.sets.with(Status::New).rank(first) - 1
+                    self.sets.with(Status::New).rank(ranks.min()?) - 1
                 ),
                 false => self.misfit(&queue.needs, now),
             };
-            Some((
-                first,
-                WaitingGroup {
-                    jobs: count(ranks, selection),
-                    first: format!("{}.{}", batch.id, batch.index(first)),
-                    fits: fitting,
-                    reason,
-                },
-            ))
+            group(&ranks, fitting, reason)
         });
-        groups.collect::<std::collections::BTreeMap<_, _>>().into_values().collect()
+        let (held, paused) = (&waiting & &self.sets.held, &waiting - &self.sets.held);
+        let left = paused
+            .min()
+            .and_then(|rank| self.live.get(&rank)?.timing.due)
+            .unwrap_or_default()
+            .saturating_sub(now.monotonic);
+        let others = [
+            group(&held, false, "on hold, until `space release`".into()),
+            group(&paused, true, format!("between tries; the next comes in {}", format_duration(left))),
+        ];
+        queued
+            .chain(others.into_iter().flatten())
+            .collect::<std::collections::BTreeMap<_, _>>()
+            .into_values()
+            .collect()
     }
 
     /// What the takers that come closest lack.
     fn misfit(&self, needs: &Needs, now: Now) -> String {
         let lacks = self.takers.all.values().filter_map(|taker| {
-            let lacks: Vec<_> = needs.lacks(&taker.name, taker.open_offer()?, taker.time_left(now)).collect();
+            let lacks: Vec<_> =
+                needs.lacks(&taker.name, taker.open_offer(now)?, taker.time_left(now)).collect();
             Some((lacks, &taker.name))
         });
         let mut lacks: Vec<_> = lacks.collect();
@@ -219,7 +251,14 @@ impl Jobs {
         });
         match (lacks.len(), self.takers.all.len()) {
             (0, 0) => "no taker is connected; start one with `job-taker`".into(),
-            (0, _) => "no taker takes new jobs, as all are draining or reconnecting".into(),
+            (0, _) => {
+                match self.takers.all.values().find_map(|taker| Some((&taker.name, taker.why_aside(now)?))) {
+                    Some((name, reason)) => {
+                        format!("no taker takes new jobs, and {name} is set aside: {reason}")
+                    }
+                    None => "no taker takes new jobs, as all are draining, suspected or reconnecting".into(),
+                }
+            }
             _ => format!("no taker fits: {}", told.collect::<Vec<_>>().join("; ")),
         }
     }
@@ -229,7 +268,14 @@ impl Jobs {
             let offer = taker.offer.clone().unwrap_or_default();
             TakerInfo {
                 name: taker.name.clone(),
-                state: taker.state,
+                state: taker.state_at(now),
+                reason: taker.why_aside(now).map(String::from),
+                aside_seconds: taker
+                    .aside
+                    .until
+                    .checked_sub(now.monotonic)
+                    .filter(|left| !left.is_zero())
+                    .map(|left| left.as_secs_f64()),
                 host: offer.host,
                 resources: offer.resources,
                 jobs: taker.held.len() as u64,

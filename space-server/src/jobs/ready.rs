@@ -1,14 +1,15 @@
-//! The NEW jobs, in one queue for each owner and set of needs. So a job that fits nobody never
-//! stands in the way of one that fits.
+//! The jobs that want a taker, in one queue for each owner and set of needs. So a job that fits
+//! nobody never stands in the way of one that fits.
 
 use crate::space::{Rank, Ranks, priority_of};
 use space_model::spec::Needs;
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
+    /// Its jobs straggle, and are copied only by takers that have nothing else to do.
+    pub spare: bool,
     pub owner: Arc<str>,
     pub needs: Arc<Needs>,
 }
@@ -23,24 +24,19 @@ pub struct Ready {
 }
 
 impl Ready {
-    pub fn insert(&mut self, owner: &str, needs: Arc<Needs>, ranks: RangeInclusive<Rank>) {
-        self.queues.entry(QueueKey { owner: owner.into(), needs }).or_default().insert_range(ranks);
-        self.changed = true;
+    pub fn insert(&mut self, queue: QueueKey, ranks: &Ranks) {
+        if !ranks.is_empty() {
+            *self.queues.entry(queue).or_default() |= ranks;
+            self.changed = true;
+        }
     }
 
-    /// Knowing the job's queue saves looking through them all.
-    pub fn remove(&mut self, rank: Rank, queue: Option<&QueueKey>) {
-        let mut last_of_its_priority = false;
-        let emptied = |_: &QueueKey, ranks: &mut Ranks| {
-            last_of_its_priority |=
-                ranks.remove(rank) && ranks.min().map(priority_of) != Some(priority_of(rank));
-            ranks.is_empty()
-        };
-        match queue {
-            Some(queue) => self.queues.extract_if(queue.clone()..=queue.clone(), emptied).for_each(drop),
-            None => self.queues.extract_if(.., emptied).for_each(drop),
+    pub fn remove(&mut self, rank: Rank, queue: &QueueKey) {
+        let Some(ranks) = self.queues.get_mut(queue) else { return };
+        self.changed |= ranks.remove(rank) && ranks.min().map(priority_of) != Some(priority_of(rank));
+        if ranks.is_empty() {
+            self.queues.remove(queue);
         }
-        self.changed |= last_of_its_priority;
     }
 
     pub fn remove_all(&mut self, gone: &Ranks) {

@@ -1,9 +1,14 @@
 //! What is stored of a job. A change of Status moves a small record between partitions.
 
+use super::ready::QueueKey;
 use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use space_model::job::{Attempt, JobResult, Outcome, Status};
+use space_model::job::{Attempt, Content, JobResult, Outcome, Status};
+use space_model::spec::{JobSpec, Needs};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub fn partition(status: Status) -> Key {
@@ -22,6 +27,18 @@ pub fn hidden_key(rank: Rank) -> Key {
     Key::new(Table::Hidden).number(rank)
 }
 
+pub fn attempt_key(rank: Rank, number: u32) -> Key {
+    Key::new(Table::Attempt).number(rank).number(number.into())
+}
+
+pub fn checkpoint_key(rank: Rank) -> Key {
+    Key::new(Table::Checkpoint).number(rank)
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 pub fn name_key(name: &str) -> Key {
     Key::new(Table::JobName).name(name)
 }
@@ -29,35 +46,105 @@ pub fn name_key(name: &str) -> Key {
 /// Who keeps an attempt's lease alive.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Holding {
-    /// The exchanges of this incarnation of a taker.
-    Incarnation(String),
+    /// The exchanges of this incarnation of a taker, from the one with this number on. After a
+    /// restart the number still tells a report that is older than the lease.
+    Incarnation(String, u64),
     /// Renewals of this one lease, each for this term.
     Alone(Duration),
 }
 
-/// A job that has been touched and is not DONE.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Live {
-    pub attempts: u32,
-    pub history: Vec<Attempt>,
-    /// Of the last attempt's token.
+/// An attempt that is under way.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Run {
+    /// Of its token.
     pub secret: u64,
-    /// Set while the job is SUBMITTED.
-    pub holding: Option<Holding>,
+    pub attempt: Attempt,
+    pub holding: Holding,
     pub started: bool,
-    /// Outputs that the current attempt has uploaded.
+    /// Outputs that it has uploaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uploaded: Option<Box<JobResult>>,
 }
 
+/// What a job's failures so far have used up and changed. A rerun starts it afresh.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Course {
+    /// Tries that failed by the job's own fault. A try ends with the last of its replicas.
+    pub failures: u32,
+    /// Replicas of the current try that have failed.
+    pub fallen: u32,
+    pub site_failures: u32,
+    pub losses: u32,
+    /// One more lost taker ends it.
+    pub last_chance: bool,
+    /// The takers where it failed, the latest last, and whether the site was at fault.
+    pub failed_on: Vec<(String, bool)>,
+    /// The rule whose alternative it now runs.
+    pub alternative: Option<String>,
+    /// Limits that have grown.
+    pub time_seconds: Option<f64>,
+    pub memory: Option<u64>,
+    /// Set if these changes give it other needs than its batch has for it.
+    pub needs: Option<Arc<Needs>>,
+}
+
+/// A job that has been touched and is not DONE.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Live {
+    pub attempts: u32,
+    pub runs: Vec<Run>,
+    /// Attempts whose leases lapsed, and whose places no other has taken.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lapsed: Vec<Run>,
+    /// The attempts that it wants beside the first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub copies: u32,
+    /// It gets a copy once it takes too long.
+    #[serde(skip_serializing_if = "is_default")]
+    pub may_straggle: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_checkpoint: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub course: Course,
+    /// Until when it waits between tries, and how long that is in all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pause: Option<(Timestamp, Duration)>,
+    /// The position of the result that it had before a rerun.
+    #[serde(skip_serializing_if = "is_default")]
+    pub earlier: Option<u64>,
+    #[serde(skip)]
+    pub timing: Timing,
+    /// The ready queue that it stands in.
+    #[serde(skip)]
+    pub queue: Option<QueueKey>,
+}
+
+/// Moments on the owner's clock, which mean nothing to the next owner.
+#[derive(Debug, Clone, Default)]
+pub struct Timing {
+    /// The end of its pause, or else the next look at whether it straggles.
+    pub due: Option<Duration>,
+    /// The start of its latest attempt.
+    pub began: Duration,
+    pub straggles: bool,
+    /// Until then it waits for a taker where it has not just failed.
+    pub shuns_until: Duration,
+}
+
 impl Live {
-    pub fn status(&self) -> Status {
-        if self.holding.is_some() { Status::Submitted } else { Status::New }
+    pub fn key(&self, rank: Rank) -> Key {
+        job_key(if self.runs.is_empty() { Status::New } else { Status::Submitted }, rank)
     }
 
-    /// The taker that has the job now.
+    /// The taker that its tuple names.
     pub fn taker(&self) -> Option<&str> {
-        self.history.last().filter(|_| self.holding.is_some()).map(|attempt| attempt.taker.as_str())
+        self.runs.first().map(|run| run.attempt.taker.as_str())
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.runs.len() <= self.copies as usize + usize::from(self.timing.straggles)
     }
 }
 
@@ -71,16 +158,46 @@ pub struct Finished {
     pub index: u64,
     pub outcome: Outcome,
     pub attempts: u32,
-    pub history: Vec<Attempt>,
-    /// Of the token of the attempt that was current, if one was.
-    pub secret: Option<u64>,
+    /// The attempt that was current, if one was, and the secret of its token.
+    pub last: Option<(Attempt, u64)>,
     pub result: JobResult,
+    /// The position of the result that the job had before a rerun.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier: Option<u64>,
 }
 
 impl Finished {
     pub fn taker(&self) -> Option<&str> {
-        self.history.last().filter(|_| self.secret.is_some()).map(|attempt| attempt.taker.as_str())
+        self.last.as_ref().map(|(attempt, _)| attempt.taker.as_str())
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub attempt: u32,
+    /// How many reopenings its batch had.
+    pub reopenings: usize,
+    pub files: BTreeMap<String, Content>,
+}
+
+/// Finished jobs that are to run again. Their results up to `position` no longer count.
+#[derive(Serialize, Deserialize)]
+pub struct Reopening {
+    pub ranks: Ranks,
+    pub position: u64,
+    pub changes: Option<Box<JobSpec>>,
+    /// Their checkpoints no longer count either.
+    pub fresh: bool,
+}
+
+/// The purged jobs of a batch that still has others.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Purged {
+    pub ranks: Ranks,
+    /// Those whose records are still there.
+    pub untidy: Ranks,
+    /// The position of the batch's latest result, which may be among those deleted.
+    pub results: u64,
 }
 
 /// Jobs that ended together without ever running. They take consecutive positions among the results.
@@ -91,16 +208,19 @@ pub struct Bulk {
     pub reason: String,
 }
 
-/// A DONE job that was taken: the secret and term of its lease, or none if it is hidden for good.
-pub type Hidden = Option<(u64, Duration)>;
+/// A DONE job that was taken: the position of that result, and the secret and term of its lease
+/// unless it is hidden for good.
+pub type Hidden = (u64, Option<(u64, Duration)>);
 
 /// What the log keeps to show jobs as they were.
 #[derive(Serialize, Deserialize)]
 pub enum Note {
     /// Untouched jobs from this rank on.
     New(Rank),
-    /// A job, its attempts so far, and its taker if it has one.
-    Live(Rank, u32, Option<String>),
+    /// Jobs that got this Status together.
+    Many(Status, Ranks),
+    /// A job, its Status, its attempts so far, and its taker if it has one.
+    Live(Rank, Status, u32, Option<String>),
     /// A batch's results from this position on.
     Results(u64, u64),
 }

@@ -1,6 +1,5 @@
 //! The jobs by Status, Outcome, Owner and ServerID: the indexes that jobs have without being asked.
 
-use super::records::name_key;
 use super::{Jobs, run};
 use crate::error::Result;
 use crate::space::{Candidates, Rank, Ranks};
@@ -24,6 +23,8 @@ pub struct Sets {
     pub running: Ranks,
     /// DONE jobs that were taken.
     pub hidden: Ranks,
+    /// Jobs that start no attempt until they are released. Some may still run one.
+    pub held: Ranks,
 }
 
 impl Sets {
@@ -60,30 +61,49 @@ impl Sets {
         }
     }
 
-    pub fn submit(&mut self, rank: Rank, taker: &str, running: bool) {
-        self.set_status(rank, Status::Submitted);
-        self.set_taker(rank, taker, true);
+    /// For a job that is not DONE.
+    pub fn place(&mut self, rank: Rank, status: Status, taker: Option<&str>, running: bool) {
+        self.set_status(rank, status);
+        taker.into_iter().for_each(|taker| self.set_taker(rank, taker, true));
         if running {
             self.running.insert(rank);
         }
     }
 
-    pub fn requeue(&mut self, rank: Rank, taker: &str) {
-        self.set_status(rank, Status::New);
-        self.set_taker(rank, taker, false);
-    }
-
     pub fn finish(&mut self, rank: Rank, outcome: Outcome, taker: Option<&str>) {
-        self.set_status(rank, Status::Done);
+        self.place(rank, Status::Done, taker, false);
         self.outcomes[outcome as usize].insert(rank);
-        taker.into_iter().for_each(|taker| self.set_taker(rank, taker, true));
+        self.held.remove(rank);
     }
 
-    /// For jobs that were NEW.
+    /// For jobs that no taker has.
+    pub fn place_all(&mut self, ranks: &Ranks, status: Status) {
+        self.statuses.iter_mut().for_each(|set| *set -= ranks);
+        self.statuses[status as usize] |= ranks;
+    }
+
     pub fn finish_all(&mut self, ranks: &Ranks, outcome: Outcome) {
-        self.statuses[Status::New as usize] -= ranks;
-        self.statuses[Status::Done as usize] |= ranks;
+        self.place_all(ranks, Status::Done);
         self.outcomes[outcome as usize] |= ranks;
+        self.held -= ranks;
+    }
+
+    /// Forgets how DONE jobs ended.
+    pub fn clear(&mut self, ranks: &Ranks) {
+        self.statuses
+            .iter_mut()
+            .chain(&mut self.outcomes)
+            .chain([&mut self.hidden])
+            .for_each(|set| *set -= ranks);
+        self.takers.retain(|_, set| {
+            *set -= ranks;
+            !set.is_empty()
+        });
+    }
+
+    pub fn remove(&mut self, ranks: &Ranks, owner: &str) {
+        self.clear(ranks);
+        self.owners.get_mut(owner).into_iter().for_each(|set| *set -= ranks);
     }
 }
 
@@ -155,15 +175,15 @@ impl Jobs {
             ("Owner", _) => self.sets.owners.get(value),
             ("ServerID", _) => self.sets.takers.get(value),
             ("Batch", Ok(Id::Batch(id))) if id.to_string() == value => {
-                return Ok(batch(id).map(|batch| Cow::Owned(run(batch.ranks()))));
+                return Ok(batch(id).map(|batch| Cow::Owned(run(batch.ranks()) - &batch.purged.ranks)));
             }
             ("JobID", Ok(Id::Job(id, index))) => {
                 return Ok(batch(id)
-                    .filter(|batch| index <= batch.count())
+                    .filter(|batch| index <= batch.count() && self.status(batch.rank(index)).is_some())
                     .map(|batch| Cow::Owned([batch.rank(index)].into())));
             }
             ("JobID", _) => {
-                return Ok(tx.get::<Rank>(&name_key(value))?.map(|rank| Cow::Owned([rank].into())));
+                return Ok(self.named(tx, value)?.map(|rank| Cow::Owned([rank].into())));
             }
             _ => None,
         };

@@ -1,6 +1,9 @@
 //! The takers that hold leases or have been heard from within a lease's term.
 
+use super::Terms;
+use super::detector::Detector;
 use super::locality::Cached;
+use super::records::Holding;
 use crate::space::{Holder, Leases, Ticket, Token};
 use crate::store::Now;
 use space_model::spec::{Needs, Offer, Resources};
@@ -16,6 +19,15 @@ pub struct Held {
     pub expected: Option<Duration>,
 }
 
+/// Why the server keeps a taker from work, and until when.
+#[derive(Default)]
+pub struct Aside {
+    pub reason: String,
+    pub until: Duration,
+    /// How often that happened since its last success.
+    pub times: u32,
+}
+
 /// One incarnation of a taker.
 #[derive(Default)]
 pub struct Taker {
@@ -23,7 +35,11 @@ pub struct Taker {
     pub incarnation: String,
     /// None until it has listed what it holds.
     pub offer: Option<Offer>,
+    /// What it says of itself, and why.
     pub state: TakerState,
+    pub reason: Option<String>,
+    pub aside: Aside,
+    pub detector: Detector,
     pub number: u64,
     pub last_seen: Duration,
     pub leaves: Option<Duration>,
@@ -43,19 +59,48 @@ impl Taker {
         self.leaves.map(|leaves| leaves.saturating_sub(now.monotonic))
     }
 
+    pub fn holding(&self) -> Holding {
+        Holding::Incarnation(self.incarnation.clone(), self.number)
+    }
+
+    pub fn state_at(&self, now: Now) -> TakerState {
+        match self.state {
+            _ if self.detector.suspects(now.monotonic) => TakerState::Suspected,
+            TakerState::Working if self.aside.until > now.monotonic => TakerState::SetAside,
+            state => state,
+        }
+    }
+
+    pub fn why_aside(&self, now: Now) -> Option<&str> {
+        self.reason.as_deref().or((self.aside.until > now.monotonic).then_some(&self.aside.reason))
+    }
+
     /// Its offer, if it takes new jobs.
-    pub fn open_offer(&self) -> Option<&Offer> {
-        self.offer.as_ref().filter(|_| self.state == TakerState::Working)
+    pub fn open_offer(&self, now: Now) -> Option<&Offer> {
+        self.offer.as_ref().filter(|_| self.state_at(now) == TakerState::Working)
     }
 
     /// Whether it could run such a job once it has room.
     pub fn fits(&self, needs: &Needs, now: Now) -> bool {
-        self.open_offer()
+        self.open_offer(now)
             .is_some_and(|offer| needs.lacks(&self.name, offer, self.time_left(now)).next().is_none())
     }
 
     pub fn free(&self) -> Resources {
-        self.open_offer().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
+        self.offer.as_ref().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
+    }
+
+    /// For half a lease at first, and twice as long each time, up to thirty-two leases.
+    pub fn set_aside(&mut self, reason: String, terms: &Terms, now: Now) {
+        if self.aside.until <= now.monotonic {
+            let time = (terms.lease / 2).saturating_mul(1 << self.aside.times.min(6));
+            tracing::warn!(
+                taker = self.name,
+                "set aside for {}: {reason}",
+                space_model::units::format_duration(time)
+            );
+            self.aside = Aside { reason, until: now.monotonic + time, times: self.aside.times + 1 };
+        }
     }
 }
 
@@ -70,28 +115,31 @@ pub struct Takers {
 }
 
 impl Takers {
+    pub fn find(&self, incarnation: &str) -> Option<Holder> {
+        self.by_incarnation.get(incarnation).copied()
+    }
+
     pub fn join(
         &mut self,
         name: &str,
         incarnation: &str,
-        term: Duration,
+        terms: &Terms,
         now: Now,
         leases: &mut Leases,
     ) -> Holder {
-        if let Some(holder) = self.by_incarnation.get(incarnation) {
-            return *holder;
+        if let Some(holder) = self.find(incarnation) {
+            return holder;
         }
-        let holder = leases.open(term, now);
+        let holder = leases.open(terms.lease, now);
+        let mut taker = Taker {
+            name: name.into(),
+            incarnation: incarnation.into(),
+            last_seen: now.monotonic,
+            ..Taker::default()
+        };
+        taker.detector.postpone(now.monotonic + terms.detection.min(terms.lease / 2));
         self.by_incarnation.insert(incarnation.into(), holder);
-        self.all.insert(
-            holder,
-            Taker {
-                name: name.into(),
-                incarnation: incarnation.into(),
-                last_seen: now.monotonic,
-                ..Taker::default()
-            },
-        );
+        self.all.insert(holder, taker);
         holder
     }
 

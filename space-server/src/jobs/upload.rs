@@ -1,10 +1,11 @@
 //! A batch is appended page by page, unseen, and published by one record.
 
 use super::batch::{Batch, Extent, Header, StoredPage, page_key};
+use super::purge::Erasure;
 use super::records::{Note, name_key};
 use super::{Jobs, run};
 use crate::error::{Result, damaged, refuse};
-use crate::space::{Change, Rank, Space, digest};
+use crate::space::{Change, Rank, Ranks, Space, digest};
 use crate::store::{Key, Table, Tx, encode};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,7 @@ pub struct Upload {
     pub key: Option<String>,
     pub name: Option<String>,
     pub priority: i16,
+    pub max_fails: Option<u64>,
     pub first_page: usize,
     pub pages: Vec<PreparedPage>,
     pub last: bool,
@@ -74,7 +76,6 @@ struct Draft {
     batch: Batch,
     needs: BTreeSet<Arc<Needs>>,
     runs: Vec<(Arc<Needs>, u64)>,
-    longest_value: usize,
     deadline: Duration,
 }
 
@@ -87,7 +88,6 @@ impl Draft {
             batch,
             needs: BTreeSet::new(),
             runs: Vec::new(),
-            longest_value: 0,
             deadline: tx.now.monotonic + limits::DRAFT_LIFE,
         }
     }
@@ -99,7 +99,7 @@ impl Draft {
             values: self.batch.values() + info.values,
             digest: info.digest,
         });
-        self.longest_value = self.longest_value.max(info.longest_value);
+        self.batch.longest_value = self.batch.longest_value.max(info.longest_value);
         for (needs, count) in info.runs {
             match self.runs.last_mut() {
                 Some((last, run)) if *last == needs => *run += count,
@@ -115,7 +115,7 @@ impl Draft {
     /// Refuses pages that would break a limit, before anything changes.
     fn admit(&self, pages: &[PreparedPage]) -> Result<()> {
         let (mut jobs, mut values, mut changes) = (self.batch.count(), self.batch.values(), self.runs.len());
-        let (mut new_needs, mut longest) = (BTreeSet::new(), self.longest_value);
+        let (mut new_needs, mut longest) = (BTreeSet::new(), self.batch.longest_value);
         for page in pages {
             longest = longest.max(page.info.longest_value);
             if page.placeholders * longest > limits::FILLED_BYTES {
@@ -167,7 +167,8 @@ fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
         || published && upload.pages.len() > known.len()
         || upload.last && upload.pages.len() < known.len()
         || upload.batch.is_none()
-            && (upload.priority, &upload.name) != (batch.header.priority, &batch.header.name);
+            && (upload.priority, &upload.name, upload.max_fails)
+                != (batch.header.priority, &batch.header.name, batch.header.max_fails);
     if differs {
         let key = batch.header.key.as_ref().map_or(String::new(), |key| format!(" under the key \"{key}\""));
         refuse!(
@@ -182,13 +183,16 @@ fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
 impl Jobs {
     pub(super) fn load_batches(&mut self, tx: &Tx<'_>) -> Result<()> {
         tx.committed().each(&Key::new(Table::Batch), |key, header: Header| {
-            self.add_draft(Draft::new(Batch::new(key.part(0)?, header), tx));
+            match key.part(0)? {
+                id if header.erasing.is_some() => drop(self.erasures.insert(id, Erasure::new(id, &header))),
+                id => self.add_draft(Draft::new(Batch::new(id, header), tx)),
+            }
             Ok(())
         })?;
-        tx.committed().each(&Key::new(Table::PageInfo), |key, info: PageInfo| {
-            self.drafts
+        self.each(tx, Table::PageInfo, |jobs, id, _, info: PageInfo| {
+            jobs.drafts
                 .0
-                .get_mut(&key.part(0)?)
+                .get_mut(&id)
                 .map(|draft| draft.append(info))
                 .ok_or_else(|| damaged("a page has no batch"))
         })?;
@@ -205,10 +209,10 @@ impl Jobs {
     }
 
     /// Refuses written jobs whose own JobIDs are in use, before anything changes.
-    fn admit_names(tx: &Tx<'_>, pages: &[PreparedPage]) -> Result<()> {
+    fn admit_names(&self, tx: &Tx<'_>, pages: &[PreparedPage]) -> Result<()> {
         let mut seen = HashSet::new();
         for name in pages.iter().flat_map(|page| &page.names).flatten() {
-            if !seen.insert(name) || tx.bytes(&name_key(name))?.is_some() {
+            if !seen.insert(name) || self.named(tx, name)?.is_some() {
                 refuse!(Conflict, "the JobID \"{name}\" is in use; choose another");
             }
         }
@@ -231,7 +235,7 @@ impl Jobs {
             overlap(batch, &upload)?;
             return Ok((batch.id, batch.header.first_rank));
         }
-        Self::admit_names(tx, &upload.pages)?;
+        self.admit_names(tx, &upload.pages)?;
         let id = match known {
             Some(id) => id,
             None => self.open(tx, owner, &upload)?,
@@ -263,6 +267,9 @@ impl Jobs {
             priority: upload.priority,
             created: tx.now.wall,
             first_rank: None,
+            max_fails: upload.max_fails,
+            finished: None,
+            erasing: None,
         };
         let draft = Draft::new(Batch::new(id, header), tx);
         overlap(&draft.batch, upload)?;
@@ -289,19 +296,22 @@ impl Jobs {
         for (rank, name) in (first..).zip(names) {
             name.as_ref().map(|name| tx.put(name_key(name), &rank)).transpose()?;
         }
-        let ranks = draft.batch.ranks();
+        let ranks = run(draft.batch.ranks());
         self.show(draft);
+        self.enqueue(id, &ranks);
+        self.count_finished(tx, id, 0)?;
         Self::log(space, Change::Write, count, &Note::New(first))?;
-        space.all_arrived(run(ranks));
+        space.all_arrived(ranks);
         Ok(first)
     }
 
-    fn show(&mut self, Draft { batch, runs, .. }: Draft) {
-        let mut first = batch.rank(1);
+    fn show(&mut self, Draft { mut batch, runs, .. }: Draft) {
+        let (mut first, mut groups) = (batch.rank(1), BTreeMap::<_, Ranks>::new());
         for (needs, count) in runs.into_iter().filter(|(_, count)| *count > 0) {
-            self.ready.insert(&batch.header.owner, needs, first..=first + count - 1);
+            groups.entry(needs).or_default().insert_range(first..first + count);
             first += count;
         }
+        (batch.needs, batch.unfinished) = (groups.into_iter().collect(), batch.count());
         self.sets.add(batch.ranks(), &batch.header.owner);
         self.by_first_rank.insert(batch.rank(1), batch.id);
         let latest = self.latest.entry(batch.header.owner.clone()).or_default();
@@ -309,42 +319,23 @@ impl Jobs {
         self.batches.insert(batch.id, batch);
     }
 
-    /// Gives up an unfinished upload, and frees its key at once.
+    /// Gives up an unfinished upload.
     pub fn abandon(&mut self, tx: &mut Tx<'_>, owner: &str, id: u64) -> Result<()> {
-        let Some(draft) = self.drafts.0.get_mut(&id).filter(|draft| draft.batch.header.owner == owner) else {
+        let Some((_, draft)) =
+            self.drafts.0.extract_if(id..=id, |_, draft| draft.batch.header.owner == owner).next()
+        else {
             refuse!(NotFound, "no upload of batch {id} is under way");
         };
-        draft.deadline = Duration::ZERO;
-        let header = &mut draft.batch.header;
-        header.key.take().map(|key| self.by_key.remove(&(owner.into(), key)));
-        // Nobody has the empty name, so nobody can add to what is being deleted.
-        header.owner.clear();
-        tx.put(Batch::key(id), header)
+        self.erase(tx, draft.batch)
     }
 
-    pub fn next_draft_deadline(&self) -> Option<Duration> {
+    pub(super) fn next_draft_deadline(&self) -> Option<Duration> {
         self.drafts.0.values().map(|draft| draft.deadline).min()
     }
 
-    /// Deletes a slice of an upload that was given up.
-    pub fn tidy_drafts(&mut self, tx: &mut Tx<'_>) -> Result<()> {
-        let Some((&id, draft)) = self.drafts.0.iter().find(|(_, draft)| draft.deadline <= tx.now.monotonic)
-        else {
-            return Ok(());
-        };
-        self.abandon(tx, &draft.batch.header.owner.clone(), id)?;
-        let Some(extents) = self.drafts.0.get_mut(&id).map(|draft| &mut draft.batch.extents) else {
-            return Ok(());
-        };
-        let keep = extents.len().saturating_sub(64);
-        for page in keep..extents.len() {
-            [Table::Page, Table::PageInfo].into_iter().for_each(|table| tx.delete(page_key(table, id, page)));
-        }
-        extents.truncate(keep);
-        if keep == 0 {
-            tx.delete(Batch::key(id));
-            self.drafts.0.remove(&id);
-        }
-        Ok(())
+    pub(super) fn drop_stale_draft(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let now = tx.now.monotonic;
+        let stale = self.drafts.0.extract_if(.., |_, draft| draft.deadline <= now).next();
+        stale.map_or(Ok(()), |(_, draft)| self.erase(tx, draft.batch))
     }
 }

@@ -14,8 +14,6 @@ impl Machine {
         mut context: Context,
         reports: Vec<Report>,
     ) -> Result<()> {
-        // The next exchange must arrive well within the lease that this one renews.
-        context.deadline = context.deadline.min(tx.now.monotonic + self.jobs.lease() / 3);
         let mut may_wait = context.deadline > tx.now.monotonic;
         let (mut holders, mut takers) = (Vec::new(), Vec::new());
         for report in reports {
@@ -42,9 +40,15 @@ impl Machine {
         if !may_wait || holders.len() < takers.len() {
             return self.reply_with(tx, context, takers);
         }
-        let ticket = context.ticket;
+        let heartbeat =
+            holders.iter().filter_map(|holder| self.jobs.heartbeat(*holder)).min().unwrap_or_default();
+        context.deadline = context.deadline.min(tx.now.monotonic + heartbeat);
+        let (ticket, deadline) = (context.ticket, context.deadline);
         self.park(context, Pending::Exchange(holders.clone()), true, None)?;
-        holders.into_iter().for_each(|holder| self.jobs.set_waiting(holder, ticket, true));
+        for holder in holders {
+            self.jobs.set_waiting(holder, ticket, true);
+            self.jobs.note_reply(holder, deadline);
+        }
         Ok(())
     }
 
@@ -58,11 +62,12 @@ impl Machine {
             .iter()
             .map(|holder| self.jobs.orders(tx, &mut self.space, *holder, false))
             .collect::<Result<_>>()?;
+        holders.iter().for_each(|holder| self.jobs.note_reply(*holder, tx.now.monotonic));
         self.reply_with(tx, context, takers)
     }
 
     fn reply_with(&mut self, tx: &mut Tx<'_>, context: Context, takers: Vec<Orders>) -> Result<()> {
-        let reply = ExchangeReply { takers, lease_seconds: self.jobs.lease().as_secs_f64() };
+        let reply = ExchangeReply { takers, lease_seconds: self.jobs.terms.lease.as_secs_f64() };
         self.answer(tx, context, Ok(Reply::Orders(reply)))
     }
 }

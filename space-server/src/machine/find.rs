@@ -102,6 +102,7 @@ impl Machine {
         let (mut found, mut weight) = (Vec::new(), 0);
         for rank in ranks {
             let is_document = self.space.documents.sketch(rank).is_some();
+            let mut to_run = None;
             let lease = match &find.verb {
                 Verb::Take { lease: Some(term), .. } if is_document => {
                     Some((self.space.lease(tx, rank, *term)?, *term))
@@ -109,19 +110,20 @@ impl Machine {
                 Verb::Take { .. } if is_document => {
                     self.space.remove(tx, rank, Change::Take).map(|()| None)?
                 }
-                Verb::Take { lease, taker } => self.jobs.take(
-                    tx,
-                    &mut self.space,
-                    rank,
-                    taker.as_deref().unwrap_or(&context.caller),
-                    *lease,
-                )?,
+                Verb::Take { lease, taker } => {
+                    let taker = taker.as_deref().unwrap_or(&context.caller);
+                    let (lease, spec) = self.jobs.take(tx, &mut self.space, rank, taker, *lease)?;
+                    to_run = spec;
+                    lease
+                }
                 Verb::Read | Verb::Count => None,
             };
             let body = if is_document {
                 Body::Text(Documents::text(tx, rank)?)
             } else {
-                Body::Job(Box::new(self.jobs.view(tx, rank)?))
+                let mut view = self.jobs.view(tx, rank)?;
+                view.to_run = to_run.filter(|spec| *spec != view.spec).map(Box::new);
+                Body::Job(Box::new(view))
             };
             weight += body.weight();
             found.push(Found { rank, lease: lease.map(|(token, term)| (token.to_string(), term)), body });

@@ -10,14 +10,16 @@ mod query;
 mod request;
 mod verbs;
 
-pub use request::{Body, Call, Find, Found, Query, Reply, Request, Seen, Verb, Write};
+pub use request::{Body, Call, Control, Find, Found, Query, Reply, Request, Seen, Verb, Write};
 
 use crate::error::{Error, Kind, Result, refuse};
-use crate::jobs::{Jobs, Topic};
-use crate::space::{Budget, Change, Holder, Keyed, Parking, Receipts, Space, Ticket};
+use crate::jobs::{Jobs, Terms, Topic};
+use crate::space::{Budget, Change, Documents, Holder, Keyed, Parking, Receipts, Space, Ticket};
 use crate::store::{Key, Table, Tx};
+use serde::de::IgnoredAny;
 use space_model::job::Cause;
 use space_model::limits;
+use space_model::spec::Source;
 use space_model::wire::Data;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -26,13 +28,14 @@ use std::time::Duration;
 /// Woken requests, lapsed holders or expired tuples that one round sees to.
 const PER_ROUND: usize = 64;
 
+/// The setting that marks a space as just restored.
+pub const RESTORED: &str = "restored";
+
 #[derive(Clone)]
 pub struct Settings {
     /// The space's address, which job tuples show.
     pub url: Arc<str>,
-    pub lease: Duration,
-    /// Makes lease tokens unguessable. It is new for each owner.
-    pub seed: [u8; 32],
+    pub terms: Terms,
 }
 
 /// What a reply needs besides its content.
@@ -65,19 +68,22 @@ pub struct Machine {
     replies: Vec<(Ticket, Result<Reply>)>,
     /// The refusal for requests that would wait, once the space is closing.
     closing: Option<Error>,
+    /// The records come from a backup, and no round has run on them yet.
+    restored: bool,
 }
 
 impl Machine {
-    pub fn load(tx: &Tx<'_>, settings: Settings) -> Result<Self> {
-        let mut space = Space::load(tx, settings.seed)?;
+    /// `seed` makes lease tokens unguessable, and is new for each owner.
+    pub fn load(tx: &Tx<'_>, settings: &Settings, seed: [u8; 32]) -> Result<Self> {
+        let mut space = Space::load(tx, seed)?;
         let mut data = BTreeMap::new();
         tx.committed().each(&Key::new(Table::Data), |_, kept: Data| {
             data.insert(kept.name.clone(), kept);
             Ok(())
         })?;
         Ok(Self {
-            url: settings.url,
-            jobs: Jobs::load(tx, &mut space, settings.lease)?,
+            url: settings.url.clone(),
+            jobs: Jobs::load(tx, &mut space, settings.terms)?,
             space,
             data,
             receipts: Receipts::load(tx)?,
@@ -87,12 +93,14 @@ impl Machine {
             rechecks: VecDeque::new(),
             replies: Vec::new(),
             closing: None,
+            restored: tx.setting(RESTORED)?,
         })
     }
 
     /// When the machine next needs a round without any request. Zero means at once.
     pub fn next_round(&self) -> Option<Duration> {
-        if !self.woken.is_empty()
+        if self.restored
+            || !self.woken.is_empty()
             || !self.rechecks.is_empty()
             || !self.space.scans.is_empty()
             || self.space.documents.is_building()
@@ -105,7 +113,7 @@ impl Machine {
             self.space.documents.next_to_expire().map(|(deadline, _)| deadline),
             self.space.log.next_trim(),
             self.receipts.next_trim(),
-            self.jobs.next_draft_deadline(),
+            self.jobs.next_tick(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -117,11 +125,45 @@ impl Machine {
     /// The owner could hear nobody for this long, which must not count against their leases.
     pub fn excuse(&mut self, absence: Duration) {
         self.space.leases.postpone(absence);
+        self.jobs.excuse(absence);
+    }
+
+    /// Whether files may have lost their last use since this was last asked.
+    pub fn take_garbage(&mut self) -> bool {
+        std::mem::take(&mut self.jobs.has_garbage)
+    }
+
+    /// Reads all records. Tells `needs` each file that is in use.
+    pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Source)) -> Result<()> {
+        tx.committed().each(&Key::new(Table::Document), |key, _: IgnoredAny| {
+            Documents::read(tx, key.part(0)?).map(drop)
+        })?;
+        self.data.values().filter_map(|data| data.source.parse().ok()).for_each(&mut *needs);
+        self.jobs.audit(tx, needs)
+    }
+
+    /// Every job as it is, and whether it stands in a ready queue.
+    #[cfg(test)]
+    pub fn snapshot(&mut self, tx: &Tx<'_>) -> Result<Vec<(space_model::job::JobInfo, bool)>> {
+        self.jobs.snapshot(tx)
+    }
+
+    fn end_leases(&mut self, tx: &mut Tx<'_>, holder: Holder, cause: Cause) -> Result<()> {
+        let others = self.jobs.drop_holder(tx, &mut self.space, holder, cause)?;
+        others.into_iter().try_for_each(|token| self.space.release(tx, token))
     }
 
     /// Sees to what time has done.
     pub fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let now = tx.now.monotonic;
+        self.jobs.tick(tx, &mut self.space)?;
+        if std::mem::take(&mut self.restored) {
+            while let Some((_, holder)) = self.space.leases.next_to_lapse() {
+                self.end_leases(tx, holder, Cause::Released)?;
+            }
+            self.jobs.distrust_the_past(tx, &mut self.space)?;
+            tx.set(RESTORED, &false)?;
+        }
         for _ in 0..16 * PER_ROUND {
             let Some((_, rank)) =
                 self.space.documents.next_to_expire().filter(|(deadline, _)| *deadline <= now)
@@ -136,9 +178,7 @@ impl Machine {
             else {
                 break;
             };
-            for token in self.jobs.drop_holder(tx, &mut self.space, holder, Cause::Lost)? {
-                self.space.release(tx, token)?;
-            }
+            self.end_leases(tx, holder, Cause::Lost)?;
         }
         if self.space.log.next_trim().is_some_and(|due| due <= now) {
             self.space.log.trim(tx)?;
@@ -146,7 +186,6 @@ impl Machine {
         if self.receipts.next_trim().is_some_and(|due| due <= now) {
             self.receipts.trim(tx);
         }
-        self.jobs.tidy_drafts(tx)?;
         self.settle(tx)
     }
 
@@ -187,7 +226,11 @@ impl Machine {
             Request::Complete(token, write) => self.complete(tx, caller, token, write)?,
             Request::Attach(token, outputs) => {
                 self.holder(token)?;
-                self.jobs.attach(tx, token.rank, *outputs).map(|()| Reply::Done)?
+                self.jobs.attach(tx, token, *outputs).map(|()| Reply::Done)?
+            }
+            Request::Checkpoint(token, checkpoint) => {
+                self.holder(token)?;
+                self.jobs.keep_checkpoint(tx, token, checkpoint.files).map(|()| Reply::Done)?
             }
             Request::Follow(token) => {
                 self.space
@@ -203,10 +246,7 @@ impl Machine {
             }
             Request::Upload(upload) => self.upload(tx, caller, upload)?,
             Request::Abandon(batch) => self.jobs.abandon(tx, caller, batch).map(|()| Reply::Done)?,
-            Request::Cancel(id) => {
-                let selection = self.jobs.select(tx, caller, &id)?;
-                Reply::Changed(self.jobs.cancel(tx, &mut self.space, &selection, caller)?)
-            }
+            Request::Control(id, control) => Reply::Changed(self.control(tx, caller, &id, control)?),
             Request::SetData(name, data) => self.set_data(tx, name, data)?,
         }))
     }
@@ -214,7 +254,7 @@ impl Machine {
     /// Queues a reply, and commits it with its change if the request has a key.
     fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<Reply>) -> Result<()> {
         match (&outcome, context.keyed) {
-            (Err(error), _) if error.kind == Kind::Storage => return Err(error.clone()),
+            (Err(error), _) if error.ends_owner() => return Err(error.clone()),
             (Ok(Reply::Found(found, _)), _) if found.is_empty() => {}
             (Ok(reply), Some(keyed)) => self.receipts.keep(tx, keyed, reply)?,
             _ => {}

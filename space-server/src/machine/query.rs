@@ -72,10 +72,10 @@ impl Machine {
                     *of = Id::Batch(selection.batch);
                 }
                 let page = self.jobs.results(tx, &selection, *order, *after, *max)?;
-                if may_wait && page.jobs.is_empty() && !page.complete {
+                if may_wait && page.cursor == *after && !page.complete {
                     return Ok(Err(page.topic));
                 }
-                Reply::Jobs(page.jobs, !page.complete)
+                Reply::Results(page)
             }
             Query::Why(id) => Reply::Why(self.jobs.why(&select(id)?, tx.now)),
             Query::Takers => Reply::Takers(self.jobs.list_takers(tx.now)),
@@ -114,11 +114,15 @@ impl Machine {
                                 .then(|| (*change, *rank, Body::Text(document.text().into())))
                         }
                         Event::Others(change, _, note) if wants_jobs => {
-                            let job = self.jobs.view_noted(tx, note, *after - before)?;
-                            budget.spend_on_text(job.weight());
-                            template
-                                .matches(&job.tuple(&self.url)?)
-                                .then(|| (*change, job.rank, Body::Job(Box::new(job))))
+                            match self.jobs.view_noted(tx, note, *after - before)? {
+                                Some(job) => {
+                                    budget.spend_on_text(job.weight() + note.len());
+                                    template
+                                        .matches(&job.tuple(&self.url)?)
+                                        .then(|| (*change, job.rank, Body::Job(Box::new(job))))
+                                }
+                                None => None,
+                            }
                         }
                         _ => {
                             *after = last - 1;

@@ -1,7 +1,7 @@
 //! What can be asked of a space, and what it answers. Parsing and rendering happen outside.
 
 use crate::error::Result;
-use crate::jobs::{Filter, JobView, Order, PreparedPage, Upload};
+use crate::jobs::{Filter, JobView, Order, PreparedPage, ResultPage, Upload};
 use crate::space::{Change, Keyed, Prepared, Rank, Ticket, Token, TupleId};
 use serde::{Deserialize, Serialize};
 use space_model::id::Id;
@@ -9,8 +9,8 @@ use space_model::job::{Completion, JobResult, WrittenJob, is_job};
 use space_model::spec::Page;
 use space_model::template::Template;
 use space_model::wire::{
-    BatchList, BatchStatus, Data, Event, ExchangeReply, Explanation, Hints, Report, SpaceInfo, TakerInfo,
-    WaitingGroup,
+    BatchList, BatchStatus, Checkpoint, Data, Event, ExchangeReply, Explanation, Hints, Report, Rerun,
+    SpaceInfo, TakerInfo, WaitingGroup,
 };
 use space_model::xml::Document;
 use space_model::{Invalid, invalid};
@@ -34,16 +34,26 @@ pub enum Request {
     Complete(Token, Write),
     /// Outputs of the running job with this lease.
     Attach(Token, Box<JobResult>),
+    Checkpoint(Token, Checkpoint),
     /// Somebody wants to see the output of the running job with this lease.
     Follow(Token),
     SetHints(Hints),
     Upload(Upload),
     Abandon(u64),
-    Cancel(Id),
+    Control(Id, Control),
     /// Keeps data under a name, or with no data forgets the name.
     SetData(String, Option<Data>),
     Exchange(Vec<Report>),
     Query(Query),
+}
+
+/// What an owner does to jobs.
+pub enum Control {
+    Cancel,
+    Hold,
+    Release,
+    Rerun(Box<Rerun>),
+    Purge,
 }
 
 /// A request that changes nothing, and so can be asked again when it has waited.
@@ -214,6 +224,8 @@ pub enum Reply {
     /// Jobs, and whether more follow.
     #[serde(skip)]
     Jobs(Vec<JobView>, bool),
+    #[serde(skip)]
+    Results(ResultPage),
     #[serde(skip)]
     Why(Vec<WaitingGroup>),
     #[serde(skip)]

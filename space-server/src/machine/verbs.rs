@@ -1,12 +1,12 @@
 //! The requests that change something and answer at once.
 
-use super::{Machine, Reply, Write};
+use super::{Control, Machine, Reply, Write};
 use crate::error::{Kind, Result, refuse};
 use crate::jobs::Upload;
 use crate::space::{Change, Holder, Rank, Token};
 use crate::store::{Key, Table, Tx};
 use space_model::id::Id;
-use space_model::job::Cause;
+use space_model::job::{Cause, Outcome};
 use space_model::limits;
 use space_model::wire::{BatchStatus, Data};
 use std::time::Duration;
@@ -76,7 +76,7 @@ impl Machine {
     ) -> Result<Reply> {
         self.holder(token)?;
         let completion = write.completion.take().map(|completion| *completion);
-        self.jobs.admit_completion(tx, token.rank, completion.as_ref())?;
+        self.jobs.admit_completion(tx, token, completion.as_ref())?;
         let written = self.write(tx, caller, write)?;
         match self.is_document(token) {
             true => self.space.remove(tx, token.rank, Change::Take)?,
@@ -92,6 +92,26 @@ impl Machine {
             }
             (batch, None) => BatchStatus { batch, owner: caller.into(), ..BatchStatus::default() },
         }))
+    }
+
+    /// Returns how many jobs it changed.
+    pub(super) fn control(
+        &mut self,
+        tx: &mut Tx<'_>,
+        caller: &str,
+        id: &Id,
+        control: Control,
+    ) -> Result<u64> {
+        let (selection, jobs, space) = (&self.jobs.select(tx, caller, id)?, &mut self.jobs, &mut self.space);
+        match control {
+            Control::Cancel => {
+                jobs.end_all(tx, space, selection, Outcome::Cancelled, format!("cancelled by {caller}"))
+            }
+            Control::Hold => jobs.hold(tx, space, selection, true),
+            Control::Release => jobs.hold(tx, space, selection, false),
+            Control::Rerun(rerun) => jobs.rerun(tx, space, selection, *rerun),
+            Control::Purge => jobs.purge(tx, space, selection),
+        }
     }
 
     pub(super) fn set_data(&mut self, tx: &mut Tx<'_>, name: String, data: Option<Data>) -> Result<Reply> {
@@ -111,6 +131,7 @@ impl Machine {
             None if self.data.remove(&name).is_some() => tx.delete(key),
             None => refuse!(NotFound, "no data is named \"{name}\"; `space data list` shows the names"),
         }
+        self.jobs.has_garbage = true;
         Ok(Reply::Done)
     }
 }

@@ -87,6 +87,10 @@ impl Space {
         }
     }
 
+    pub fn all_departed(&mut self, ranks: &Ranks) {
+        self.scans.iter_mut().for_each(|(_, search)| search.forget_all(ranks));
+    }
+
     pub fn write(
         &mut self,
         tx: &mut Tx<'_>,

@@ -75,7 +75,7 @@ impl Sequence {
         if self.next > self.reserved {
             self.reserved = self.next + RESERVE;
             if self.reserved >> AGE_BITS != 0 {
-                refuse!(Storage, "the space has used up its tuple ids");
+                refuse!(Damaged, "the space has used up its tuple ids");
             }
             tx.set("ages", &self.reserved)?;
         }

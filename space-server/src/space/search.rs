@@ -152,6 +152,11 @@ impl Search {
         self.found.remove(rank);
     }
 
+    pub fn forget_all(&mut self, ranks: &Ranks) {
+        self.found -= ranks;
+        self.unexamined -= ranks;
+    }
+
     /// Takes note of a tuple that has arrived.
     pub fn consider(&mut self, rank: Rank, tree: &Element) {
         self.unexamined.remove(rank);

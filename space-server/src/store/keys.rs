@@ -17,32 +17,44 @@ pub enum Table {
     Log = b'E',
     /// Number: the reply to a request with an idempotency key.
     Receipt = b'I',
+    /// Rank and number: an attempt that ended without success.
+    Attempt = b'a',
     /// Batch id.
     Batch = b'b',
     /// Batch id and first position: jobs that ended together without running.
     Bulk = b'c',
     /// Name: data that users keep.
     Data = b'd',
+    /// Batch id: its jobs that are on hold.
+    Held = b'g',
     /// Rank: a DONE job that was taken or leased.
     Hidden = b'h',
     /// Status and rank: a job that somebody has touched.
     Job = b'j',
+    /// Rank: a job's latest restart files.
+    Checkpoint = b'k',
     /// A writer's own JobID: the job's rank.
     JobName = b'n',
     /// Batch id and page number: a page's extent.
     PageInfo = b'o',
     /// Batch id and page number: descriptions and values.
     Page = b'p',
+    /// Batch id: those of its jobs that were purged.
+    Purged = b'q',
     /// Batch id and position in finishing order: a result with its small outputs.
     Result = b'r',
     /// In the system space, by number: a space.
     Space = b's',
+    /// Batch id and number: finished jobs that were asked to run again.
+    Reopening = b'u',
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(Vec<u8>);
 
 impl Key {
+    pub const EMPTY: Self = Self(Vec::new());
+
     pub fn new(table: Table) -> Self {
         let mut bytes = Vec::with_capacity(17);
         bytes.push(table as u8);
@@ -67,8 +79,23 @@ impl Key {
         self.name("\0")
     }
 
+    /// The keys that start with this one.
+    pub fn all(self) -> std::ops::Range<Self> {
+        let mut end = self.0.clone();
+        while end.pop_if(|last| *last == u8::MAX).is_some() {}
+        match end.last_mut() {
+            Some(last) => *last += 1,
+            None => end.push(u8::MAX),
+        }
+        self..Self(end)
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
+    }
+
+    pub fn is_in(&self, table: Table) -> bool {
+        self.0.first() == Some(&(table as u8))
     }
 
     /// The key's first, second or later number, counted from 0.

@@ -17,11 +17,11 @@ impl Store for MemoryStore {
         Ok(self.records.borrow().get(key).cloned())
     }
 
-    fn scan(&self, from: &Key, limit: usize) -> Result<Vec<(Key, Bytes)>> {
+    fn scan(&self, keys: &std::ops::Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
         Ok(self
             .records
             .borrow()
-            .range(from..)
+            .range(keys.clone())
             .take(limit)
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect())

@@ -1,12 +1,16 @@
 //! A store is dumb: it reads a key, scans a range, and commits changes atomically.
 
+mod database;
+mod journal;
 mod keys;
 #[cfg(test)]
 pub mod memory;
-pub mod sled;
-mod sled_log;
+mod sled;
+mod sled_damage;
 mod tx;
 
+pub use database::Database;
+pub use journal::{pack, unpack};
 pub use keys::{Key, Table};
 pub use tx::{Now, Tx};
 
@@ -15,6 +19,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Keys with their new values, or none for those to delete.
 pub type Changes = BTreeMap<Key, Option<Bytes>>;
@@ -23,8 +28,8 @@ pub type Changes = BTreeMap<Key, Option<Bytes>>;
 pub trait Store: Send {
     fn get(&self, key: &Key) -> Result<Option<Bytes>>;
 
-    /// Up to `limit` records in key order, starting at `from`.
-    fn scan(&self, from: &Key, limit: usize) -> Result<Vec<(Key, Bytes)>>;
+    /// The first `limit` records of a range, in key order.
+    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>>;
 
     /// Whether a read would now have to wait for other work.
     fn is_busy(&self) -> bool {
@@ -45,18 +50,16 @@ impl dyn Store + '_ {
         prefix: &Key,
         mut visit: impl FnMut(&Key, T) -> Result<()>,
     ) -> Result<()> {
-        let mut from = prefix.clone();
-        loop {
-            let records = self.scan(&from, 256)?;
-            let Some((last, _)) = records.last() else { return Ok(()) };
-            from = last.clone().successor();
-            for (key, value) in &records {
-                if !key.as_bytes().starts_with(prefix.as_bytes()) {
-                    return Ok(());
-                }
-                visit(key, decode(value)?)?;
-            }
+        self.each_raw(prefix, |key, value| visit(key, decode(value)?))
+    }
+
+    pub fn each_raw(&self, prefix: &Key, mut visit: impl FnMut(&Key, &Bytes) -> Result<()>) -> Result<()> {
+        let mut keys = prefix.clone().all();
+        while let records @ [.., (last, _)] = &self.scan(&keys, 256)?[..] {
+            keys.start = last.clone().successor();
+            records.iter().try_for_each(|(key, value)| visit(key, value))?;
         }
+        Ok(())
     }
 }
 
@@ -64,7 +67,7 @@ impl dyn Store + '_ {
 pub fn encode(record: &impl Serialize) -> Result<Bytes> {
     match rmp_serde::to_vec_named(record) {
         Ok(bytes) => Ok(bytes.into()),
-        Err(error) => Err(Kind::Storage.because(format!("a record cannot be encoded: {error}"))),
+        Err(error) => Err(Kind::Damaged.because(format!("a record cannot be encoded: {error}"))),
     }
 }
 
@@ -105,8 +108,8 @@ mod tests {
     #[test]
     fn sled_conforms_and_keeps_spaces_apart() {
         let folder = tempfile::tempdir().unwrap();
-        let database = sled::Database::open(folder.path()).unwrap();
+        let database = Database::open(folder.path()).unwrap();
         conforms(&database.space(2));
-        assert_eq!(database.space(1).scan(&Key::new(Table::Epoch), 10).unwrap(), []);
+        assert_eq!(database.space(1).scan(&Key::EMPTY.all(), 10).unwrap(), []);
     }
 }

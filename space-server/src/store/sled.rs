@@ -1,199 +1,180 @@
-//! The default store: one sled tree, with each space's number in front of its keys.
+//! The records that have left the journal: one sled tree, with each space's number in front of its keys.
 
-use super::{Changes, Key, Store, Table, decode, encode};
-use crate::error::{Error, Kind, Result, refuse};
+use super::{Key, sled_damage};
+use crate::error::{Error, Kind, Result, damaged};
+use crate::folder::{create_folder, free_space};
 use bytes::Bytes;
 use std::collections::HashSet;
 use std::io;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Part of the stored format. A commit rewrites each leaf that it touches and a cold read
+/// Part of the stored format. A merge rewrites each leaf that it touches and a cold read
 /// unpacks one, so small leaves are fast; each leaf also costs memory. `docs/performance.md`
 /// compares sizes.
 const LEAF_FANOUT: usize = 32;
 const CACHE_BYTES: usize = 16 << 20;
 /// sled never pages out a leaf that it has written, so it is opened again whenever such leaves
 /// take this much memory.
-const WRITTEN_BYTES: usize = 24 << 20;
+const WRITTEN_BYTES: usize = 16 << 20;
 /// Opening takes longer as the store grows. Allowing this much for each second that it took
 /// bounds its share of the time.
 const WRITTEN_BYTES_PER_SECOND: f64 = 100e6;
 /// How long a passing obstacle to opening is waited out.
 const OPENING: Duration = Duration::from_secs(60);
 /// What a leaf is taken to hold besides the records written to it.
-const LEAF_BYTES: usize = 4 << 10;
+const LEAF_BYTES: usize = 2 << 10;
+/// sled does not get over a failed write, so it is given none with less room than this.
+const LEAST_ROOM: u64 = 4 << 20;
+/// No space has this number.
+const MERGED: [u8; 4] = [0xff; 4];
 
-/// The spaces take turns with one handle, since each further handle would bring a cache of its
-/// own and flush when it is dropped.
-#[derive(Clone)]
-pub struct Database(Arc<Shared>);
+type Db = sled::Db<LEAF_FANOUT>;
 
-struct Shared {
-    open: Mutex<Option<Open>>,
+pub struct Tree {
     folder: PathBuf,
-    failed: AtomicBool,
-}
-
-struct Open {
-    tree: sled::Db<LEAF_FANOUT>,
+    /// Or why it is gone.
+    db: Result<Db>,
     /// Stand-ins for the leaves written since it was opened: runs of sixteen neighbouring keys.
     leaves: HashSet<Vec<u8>>,
     /// The memory that they may still take.
     room: usize,
 }
 
-impl Open {
-    fn new(folder: &Path) -> io::Result<Self> {
-        let start = Instant::now();
-        // sled's background flusher aborts the process on an I/O error.
-        let config = sled::Config::new()
-            .path(folder)
-            .flush_every_ms(None)
-            .cache_capacity_bytes(CACHE_BYTES)
-            .zstd_compression_level(1);
-        let tree = loop {
-            match config.open() {
-                // sled's own thread may still hold the lock, or a crowd of connections every descriptor.
-                Err(error)
-                    if start.elapsed() < OPENING
-                        && (error.kind() == io::ErrorKind::WouldBlock
-                            || error.to_string().contains("(os error 24)")) =>
-                {
-                    std::thread::sleep(Duration::from_millis(2))
-                }
-                opened => break opened?,
-            }
-        };
-        tracing::debug!(took = ?start.elapsed(), "opened the store");
-        let room = WRITTEN_BYTES.max((start.elapsed().as_secs_f64() * WRITTEN_BYTES_PER_SECOND) as usize);
-        Ok(Self { tree, leaves: HashSet::new(), room })
-    }
-
-    fn commit(&mut self, changes: impl Iterator<Item = (Vec<u8>, Option<Bytes>)>) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
-        for (mut key, change) in changes {
-            match &change {
-                Some(value) => batch.insert(&key[..], &value[..]),
-                None => batch.remove(&key[..]),
-            }
-            key.last_mut().into_iter().for_each(|last| *last >>= 4);
-            let bytes =
-                change.map_or(0, |value| value.len()) + if self.leaves.insert(key) { LEAF_BYTES } else { 0 };
-            self.room = self.room.saturating_sub(bytes);
-        }
-        self.tree.apply_batch(batch)?;
-        self.tree.flush().map(drop)
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        // After any failure sled's destructor, which flushes, can hang.
-        if *self.failed.get_mut() || self.open.is_poisoned() {
-            std::mem::forget(self.open.get_mut().unwrap_or_else(PoisonError::into_inner).take());
-        }
-    }
-}
-
-pub struct SledStore {
-    database: Database,
-    prefix: [u8; 4],
-}
-
-const RECOVERY: &str = "restore the data folder from a copy, or move it away to start empty";
-
-fn failure(folder: &Path, error: io::Error) -> Error {
+fn failure(folder: &Path, error: &io::Error) -> Error {
     // sled puts the place in its source code before each cause.
     let text = error.to_string();
     let cause = text.rsplit(" -> ").next().unwrap_or_default();
-    let damaged = matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof);
-    let advice = if damaged { format!("; the store is damaged, so {RECOVERY}") } else { String::new() };
-    Kind::Storage.because(format!("storage error in {}: {cause}{advice}", folder.display()))
+    if !matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof) {
+        return Kind::Stuck.because(format!("storage error in {}: {cause}", folder.display()));
+    }
+    let files: Vec<String> =
+        sled_damage::in_slabs(folder).iter().map(|path| path.display().to_string()).collect();
+    damaged(format_args!(
+        "{cause} in {}",
+        if files.is_empty() { folder.display().to_string() } else { files.join(" and ") }
+    ))
 }
 
-impl Database {
+/// sled panics on some kinds of damage.
+fn guarded<T>(folder: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    let fault = |_| Err(io::Error::new(io::ErrorKind::InvalidData, "sled cannot use what it finds"));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(fault).map_err(|error| failure(folder, &error))
+}
+
+fn full_key(space: u32, key: &Key) -> Vec<u8> {
+    [&space.to_be_bytes(), key.as_bytes()].concat()
+}
+
+impl Tree {
     pub fn open(folder: &Path) -> Result<Self> {
-        if let Some((log, offset)) =
-            super::sled_log::find_damage(folder).map_err(|error| failure(folder, error))?
-        {
-            refuse!(
-                Storage,
-                "{} is damaged at byte {offset}, and nothing was changed; {RECOVERY}",
-                log.display()
-            );
+        create_folder(folder).map_err(|error| failure(folder, &error))?;
+        if let Some((log, offset)) = sled_damage::in_log(folder).map_err(|error| failure(folder, &error))? {
+            return Err(damaged(format_args!("{} cannot be read from byte {offset} on", log.display())));
         }
-        let open = Open::new(folder).map_err(|error| failure(folder, error))?;
-        Ok(Self(Arc::new(Shared {
-            open: Mutex::new(Some(open)),
+        let mut tree = Self {
             folder: folder.into(),
-            failed: false.into(),
-        })))
-    }
-
-    pub fn space(&self, number: u32) -> SledStore {
-        SledStore { database: self.clone(), prefix: number.to_be_bytes() }
-    }
-}
-
-impl SledStore {
-    fn with_open<T>(&self, work: impl FnOnce(&mut Open) -> io::Result<T>) -> Result<T> {
-        let Shared { open, folder, failed } = &*self.database.0;
-        let broken = || io::Error::other("an earlier operation failed");
-        let attempt = || {
-            let mut open = open.lock().ok().filter(|_| !failed.load(Ordering::Relaxed)).ok_or_else(broken)?;
-            if open.take_if(|open| open.room == 0).map(drop).is_some() {
-                *open = Some(Open::new(folder)?);
-            }
-            work(open.as_mut().ok_or_else(broken)?).inspect_err(|_| failed.store(true, Ordering::Relaxed))
+            db: Err(crate::engine::stopping()),
+            leaves: HashSet::new(),
+            room: 0,
         };
-        attempt().map_err(|error| failure(folder, error))
+        tree.reopen()?;
+        Ok(tree)
     }
 
-    fn key(&self, key: &Key) -> Vec<u8> {
-        [&self.prefix, key.as_bytes()].concat()
+    fn reopen(&mut self) -> Result<()> {
+        self.close();
+        let start = Instant::now();
+        // sled's background flusher aborts the process on an I/O error.
+        let config = sled::Config::new()
+            .path(&self.folder)
+            .flush_every_ms(None)
+            .cache_capacity_bytes(CACHE_BYTES)
+            .zstd_compression_level(1);
+        // sled's own thread may still hold the lock, or a crowd of connections every descriptor.
+        let passes = |error: &io::Error| {
+            start.elapsed() < OPENING
+                && (error.kind() == io::ErrorKind::WouldBlock || error.to_string().contains("(os error 24)"))
+        };
+        self.db = guarded(&self.folder, || {
+            loop {
+                match config.open() {
+                    Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
+                    opened => return opened,
+                }
+            }
+        });
+        tracing::debug!(took = ?start.elapsed(), "opened the store");
+        self.leaves = HashSet::new();
+        self.room = WRITTEN_BYTES.max((start.elapsed().as_secs_f64() * WRITTEN_BYTES_PER_SECOND) as usize);
+        self.with(|_| Ok(()))
     }
 
-    fn epoch(&self) -> Result<u64> {
-        self.get(&Key::new(Table::Epoch))?.map_or(Ok(0), |bytes| decode(&bytes))
-    }
-}
-
-impl Store for SledStore {
-    fn get(&self, key: &Key) -> Result<Option<Bytes>> {
-        let value = self.with_open(|open| open.tree.get(self.key(key)))?;
-        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
+    pub fn close(&mut self) {
+        if self.db.is_ok() {
+            self.db = Err(crate::engine::stopping());
+        }
     }
 
-    fn scan(&self, from: &Key, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        self.with_open(|open| {
+    fn with<T>(&mut self, work: impl FnOnce(&Db) -> io::Result<T>) -> Result<T> {
+        let db = self.db.as_ref().map_err(Error::clone)?;
+        // After any failure sled's destructor, which flushes, can hang.
+        guarded(&self.folder, || work(db))
+            .inspect_err(|error| std::mem::forget(std::mem::replace(&mut self.db, Err(error.clone()))))
+    }
+
+    pub fn get(&mut self, space: u32, key: &Key) -> Result<Option<Bytes>> {
+        Ok(self.with(|db| db.get(full_key(space, key)))?.map(|value| Bytes::copy_from_slice(&value)))
+    }
+
+    pub fn scan(&mut self, space: u32, keys: Range<&Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
+        self.with(|db| {
             let mut records = Vec::new();
-            for record in open.tree.range(self.key(from)..).take(limit) {
+            for record in db.range(full_key(space, keys.start)..full_key(space, keys.end)).take(limit) {
                 let (key, value) = record?;
-                let Some(key) = key.strip_prefix(&self.prefix) else { break };
-                records.push((Key::from_bytes(key), Bytes::copy_from_slice(&value)));
+                records.push((Key::from_bytes(&key[size_of_val(&space)..]), Bytes::copy_from_slice(&value)));
             }
             Ok(records)
         })
     }
 
-    fn is_busy(&self) -> bool {
-        !self.database.0.open.try_lock().is_ok_and(|open| open.as_ref().is_some_and(|open| open.room > 0))
+    /// The position up to which the tree holds all of the journal.
+    pub fn merged(&mut self) -> Result<u64> {
+        Ok(self
+            .with(|db| db.get(MERGED))?
+            .and_then(|value| value.first_chunk().copied())
+            .map_or(0, u64::from_be_bytes))
     }
 
-    fn claim(&self) -> Result<u64> {
-        let epoch = self.epoch()?;
-        self.commit(epoch, [(Key::new(Table::Epoch), Some(encode(&(epoch + 1))?))].into())?;
-        Ok(epoch + 1)
-    }
-
-    fn commit(&self, epoch: u64, changes: Changes) -> Result<()> {
-        // The folder's lock keeps other processes out, and a space has one thread in this one.
-        if self.epoch()? != epoch {
-            refuse!(Storage, "the space has another owner");
+    /// Applies changes and syncs them. They need not be atomic, since the journal still has them.
+    pub fn merge(&mut self, changes: &[(u32, &Key, Option<&Bytes>)], merged: Option<u64>) -> Result<()> {
+        let bytes: usize = changes.iter().filter_map(|(.., value)| value.map(Bytes::len)).sum();
+        if free_space(&self.folder).is_ok_and(|(free, _)| free < LEAST_ROOM + 2 * bytes as u64) {
+            return Err(Kind::Storage
+                .because(format!("storage error in {}: the disk is full", self.folder.display())));
         }
-        self.with_open(|open| open.commit(changes.into_iter().map(|(key, change)| (self.key(&key), change))))
+        let mut written = Vec::new();
+        self.with(|db| {
+            // Only `remove` merges leaves that have become empty; a batch would leave them for ever.
+            for (space, key, value) in changes {
+                let key = full_key(*space, key);
+                let changed = match value {
+                    Some(value) => db.insert(&key, &value[..]).map(|_| true)?,
+                    None => db.remove(&key)?.is_some(),
+                };
+                written.extend(changed.then_some(key));
+            }
+            merged.map(|position| db.insert(MERGED, &position.to_be_bytes()[..])).transpose()?;
+            db.flush()
+        })?;
+        let known = self.leaves.len();
+        self.leaves.extend(written.into_iter().map(|mut key| {
+            key.last_mut().into_iter().for_each(|last| *last >>= 4);
+            key
+        }));
+        self.room = self.room.saturating_sub(bytes + (self.leaves.len() - known) * LEAF_BYTES);
+        if self.room == 0 && merged.is_some() { self.reopen() } else { Ok(()) }
     }
 }

@@ -3,8 +3,14 @@
 //! An upload grows under a name of its sender's choice, so that it can resume, and moves under
 //! its hash once it is whole and on disk.
 
+mod collect;
+mod mentions;
+
+pub use collect::Hold;
+pub use mentions::{Mention, mentions};
+
 use crate::error::{Error, Kind, Result, refuse};
-use crate::folder::{create_folder, sync_folder};
+use crate::folder::{create_folder, free_space, sync_folder};
 use sha2::{Digest, Sha256};
 use space_model::id::{check_plain_name, is_hash};
 use space_model::limits;
@@ -12,13 +18,19 @@ use space_model::wire::StoredFile;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+
+/// Uploads leave this much of the disk to the store, or a sixteenth of a small one. So large
+/// outputs cannot keep their owner from purging them.
+const RESERVE: u64 = 256 << 20;
 
 pub struct Files {
     root: PathBuf,
     /// The uploads that are being written to.
     active: Mutex<HashSet<String>>,
+    /// Held while a file is pinned or removed.
+    uses: Mutex<collect::Uses>,
 }
 
 fn failure(error: io::Error) -> Error {
@@ -34,11 +46,24 @@ fn unless_missing<T>(result: io::Result<T>) -> Result<Option<T>> {
 }
 
 impl Files {
-    pub fn new(root: PathBuf) -> Self {
-        Self { root, active: Mutex::default() }
+    pub fn new(folder: &Path, space: u32) -> Self {
+        Self { root: folder.join(space.to_string()), active: Mutex::default(), uses: Mutex::default() }
     }
 
-    fn stored_path(&self, hash: &str) -> Result<PathBuf> {
+    /// Visits each stored file by its hash.
+    pub fn each(&self, mut visit: impl FnMut(&str, &Path) -> Result<()>) -> Result<()> {
+        let entries = walkdir::WalkDir::new(&self.root).min_depth(2).max_depth(2).into_iter();
+        for entry in entries {
+            let Some(entry) = unless_missing(entry.map_err(io::Error::from))? else { continue };
+            let is_stored = |name: &&str| {
+                is_hash(name) && entry.path().parent().is_some_and(|folder| folder.ends_with(&name[..2]))
+            };
+            entry.file_name().to_str().filter(is_stored).map(|hash| visit(hash, entry.path())).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub fn stored_path(&self, hash: &str) -> Result<PathBuf> {
         if !is_hash(hash) {
             refuse!(Invalid, "a file is named by its SHA-256, as 64 lower-case hexadecimal digits");
         }
@@ -96,7 +121,7 @@ impl Files {
             Ok((file, hash))
         };
         let (file, hash) = open().map_err(failure)?;
-        Ok(Upload { claim, file, hash, size: offset })
+        Ok(Upload { claim, file, hash, size: offset, room_until: 0 })
     }
 
     pub fn put(self: &Arc<Self>, bytes: &[u8]) -> Result<StoredFile> {
@@ -106,7 +131,7 @@ impl Files {
     }
 
     /// Removes the uploads that nobody has added to for a long time.
-    pub fn sweep(&self) -> Result<()> {
+    fn sweep_uploads(&self) -> Result<()> {
         for entry in unless_missing(fs::read_dir(self.root.join("uploads")))?.into_iter().flatten().flatten()
         {
             let age = entry.metadata().ok().and_then(|metadata| metadata.modified().ok()?.elapsed().ok());
@@ -144,30 +169,49 @@ pub struct Upload {
     file: File,
     hash: Option<Sha256>,
     size: u64,
+    /// The size at which the free space is next looked at.
+    room_until: u64,
 }
 
 impl Upload {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.hash.iter_mut().for_each(|hash| hash.update(bytes));
         self.size += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(failure)
+        self.check_room().and_then(|()| self.file.write_all(bytes)).map_err(|error| {
+            // What does not fit must not keep smaller files out.
+            self.claim.resumable = false;
+            failure(error)
+        })
+    }
+
+    fn check_room(&mut self) -> io::Result<()> {
+        if self.size > self.room_until {
+            let (free, all) = free_space(&self.claim.path)?;
+            let room = free
+                .checked_sub(RESERVE.min(all / 16))
+                .ok_or_else(|| io::Error::other("the disk is full; make room, or purge results"))?;
+            self.room_until = self.size.saturating_add(room / 4);
+        }
+        Ok(())
     }
 
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// The file is on disk under its hash when this returns.
+    /// The file is on disk under its hash, and pinned, when this returns.
     pub fn finish(self) -> Result<StoredFile> {
         let hash = format!("{:x}", self.hash.unwrap_or_default().finalize());
         let path = self.claim.files.stored_path(&hash)?;
         let folder = path.parent().unwrap_or(&path);
+        let is_stored = self.claim.files.pin(&hash)? == Some(self.size);
         let store = || {
-            if path.exists() {
+            if is_stored {
                 fs::remove_file(&self.claim.path)?;
             } else {
                 self.file.sync_data()?;
                 create_folder(folder)?;
+                let _uses = self.claim.files.uses();
                 fs::rename(&self.claim.path, &path)?;
             }
             // Whoever stored it first may not have come this far yet.
@@ -175,5 +219,15 @@ impl Upload {
         };
         store().map_err(failure)?;
         Ok(StoredFile { hash, size: self.size })
+    }
+}
+
+impl Write for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Upload::write(self, bytes).map(|()| bytes.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -1,7 +1,6 @@
-//! Checks sled's log before sled reads it. sled takes the first bad frame for the log's end, so
-//! damage in the middle would silently undo every later commit, and opening would make that final.
+//! Finds damage in sled's files, which sled itself passes over or does not name.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 /// The size of the valid frame at the start of `bytes`: six bytes of length and two of their
@@ -16,8 +15,8 @@ fn frame(bytes: &[u8]) -> Option<usize> {
 }
 
 /// A log with a good frame behind a bad one, and where the damage starts. A bad end alone is what
-/// a crash during a commit leaves, and that commit was never acknowledged.
-pub fn find_damage(database: &Path) -> io::Result<Option<(PathBuf, usize)>> {
+/// a crash leaves. sled takes any bad frame for the end, and opening would make that final.
+pub fn in_log(database: &Path) -> io::Result<Option<(PathBuf, usize)>> {
     for entry in std::fs::read_dir(database.join("metadata")).into_iter().flatten() {
         let entry = entry?;
         if entry.file_name().as_encoded_bytes().starts_with(b"log_") {
@@ -31,4 +30,21 @@ pub fn find_damage(database: &Path) -> io::Result<Option<(PathBuf, usize)>> {
         }
     }
     Ok(None)
+}
+
+/// The files with a slot whose checksum is wrong. Each is named by the size of its slots.
+pub fn in_slabs(database: &Path) -> Vec<PathBuf> {
+    let is_damaged = |path: &Path| {
+        let mut slot = vec![0; path.file_name()?.to_str()?.parse().ok().filter(|size| *size < 1 << 28)?];
+        let mut file = io::BufReader::new(std::fs::File::open(path).ok()?);
+        loop {
+            file.read_exact(&mut slot).ok()?;
+            let (content, recorded) = slot.split_last_chunk()?;
+            if crc32fast::hash(content) ^ 0xaf != u32::from_le_bytes(*recorded) {
+                return Some(());
+            }
+        }
+    };
+    let slabs = std::fs::read_dir(database.join("slabs")).into_iter().flatten().flatten();
+    slabs.map(|entry| entry.path()).filter(|path| is_damaged(path).is_some()).collect()
 }

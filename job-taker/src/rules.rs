@@ -1,0 +1,62 @@
+//! Judges how a program ended, by the job's own rules, and keeps the end of its standard error.
+
+use space_model::job::{JobResult, end_of};
+use space_model::limits;
+use space_model::spec::{JobSpec, Rule};
+use std::fs::File;
+use std::io::{self, BufRead, Read, Seek};
+use std::path::PathBuf;
+
+/// A longer line is searched in pieces.
+const LINE_BYTES: u64 = 1 << 20;
+
+/// Where one of a job's streams is.
+pub enum Written {
+    Bytes(bytes::Bytes),
+    File(PathBuf),
+}
+
+impl Written {
+    /// Only a plain file is opened, since a pipe or a device may never end.
+    fn open(&self) -> Option<File> {
+        match self {
+            Self::File(path) if path.is_file() => File::open(path).ok(),
+            _ => None,
+        }
+    }
+
+    fn has_line(&self, pattern: &str) -> Option<bool> {
+        let (regex, mut line) = (Rule::compile(pattern).ok()?, Vec::new());
+        let mut lines: Box<dyn BufRead> = match self {
+            Self::Bytes(bytes) => Box::new(&bytes[..]),
+            Self::File(_) => Box::new(io::BufReader::new(self.open()?)),
+        };
+        while lines.by_ref().take(LINE_BYTES).read_until(b'\n', &mut line).ok()? > 0 {
+            let text = line.strip_suffix(b"\n").unwrap_or(&line);
+            if regex.is_match(text.strip_suffix(b"\r").unwrap_or(text)) {
+                return Some(true);
+            }
+            line.clear();
+        }
+        Some(false)
+    }
+
+    fn end(&self) -> Option<String> {
+        let (mut file, mut end, length) = (self.open()?, Vec::new(), 2 * limits::STDERR_END_BYTES as u64);
+        file.seek(io::SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(length))).ok()?;
+        file.take(length).read_to_end(&mut end).ok()?;
+        end_of(&end)
+    }
+}
+
+/// This blocks if a stream is in a file.
+pub fn judge(spec: &JobSpec, result: &mut JobResult, [stdout, stderr]: &[Written; 2]) {
+    spec.judge(result, |rule| {
+        [(&rule.stdout, stdout), (&rule.stderr, stderr)].into_iter().all(|(pattern, stream)| {
+            pattern.as_ref().is_none_or(|pattern| stream.has_line(pattern) == Some(true))
+        })
+    });
+    if result.cause.is_some() {
+        result.stderr_end = stderr.end();
+    }
+}

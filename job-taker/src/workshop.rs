@@ -1,0 +1,108 @@
+//! What all of a taker's jobs share. One that has become unusable is replaced by a new one.
+
+use crate::spawner::{Settings, Spawner};
+use crate::spool::Spool;
+use crate::staging::{Cache, Uris, off_thread};
+use crate::{Site, command, detect};
+use space_client::Client;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+const DEFAULT_MAX_OUTPUT: u64 = 1 << 30;
+const DEFAULT_CACHE: u64 = 20 << 30;
+
+pub struct Workshop {
+    pub client: Client,
+    pub site: Site,
+    /// This taker's own folder. The spawner removes it, even if the taker is killed.
+    pub root: PathBuf,
+    pub spawner: Spawner,
+    pub spool: Arc<Spool>,
+    pub cache: Cache,
+    pub uris: Uris,
+    pub has_gpus: bool,
+}
+
+/// Whether files can still be written there.
+pub fn probe(folder: &Path) -> std::io::Result<()> {
+    std::io::Write::write_all(&mut tempfile::tempfile_in(folder)?, b"x")
+}
+
+impl Workshop {
+    pub async fn open(client: Client, site: Site, spool: Arc<Spool>, has_gpus: bool) -> Result<Self, String> {
+        let (work, mending) = (site.work(), spool.clone());
+        let root = off_thread(move || {
+            let create = || {
+                std::fs::create_dir_all(&work)?;
+                let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+                let root = tempfile::Builder::new()
+                    .prefix("job-taker-")
+                    .permissions(private)
+                    .tempdir_in(work.canonicalize()?)?;
+                probe(root.path()).map(|()| root)
+            };
+            let root = create().map_err(|error| {
+                format!("cannot use the work folder {}: {error}; choose another with --work", work.display())
+            })?;
+            mending.prepare().map(|()| root)
+        });
+        let root = root.await?;
+        let settings = Settings {
+            root: root.path().into(),
+            grace: site.grace.unwrap_or(DEFAULT_GRACE),
+            max_output: site.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
+            env: command::inherited_env(&site),
+        };
+        let spawner = Spawner::start(&settings)
+            .await
+            .map_err(|error| format!("cannot start the process that starts jobs: {error}"))?;
+        let root = root.keep();
+        let cache = site.cache.unwrap_or_else(|| {
+            detect::free_disk(&root).map_or(DEFAULT_CACHE, |free| DEFAULT_CACHE.min(free / 4))
+        });
+        Ok(Self {
+            cache: Cache::new(root.join("cache"), cache),
+            uris: Uris::new(site.staging.clone()),
+            client,
+            site,
+            root,
+            spawner,
+            spool,
+            has_gpus,
+        })
+    }
+
+    /// Tells why no job can run here, if that is so.
+    pub async fn check(&self) -> Result<(), String> {
+        let (root, spool) = (self.root.clone(), self.spool.clone());
+        off_thread(move || {
+            probe(&root)
+                .map_err(|error| format!("the work folder {} cannot be used: {error}", root.display()))?;
+            spool.prepare()
+        })
+        .await
+    }
+}
+
+/// Removes a folder, even if a job has taken away the permission to change those inside it.
+pub fn remove_tree(folder: &Path) -> std::io::Result<()> {
+    let remove = || {
+        std::fs::remove_dir_all(folder)
+            .or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    };
+    remove().or_else(|_| {
+        let mut pending = vec![folder.to_owned()];
+        while let Some(folder) = pending.pop() {
+            std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+            let entries = std::fs::read_dir(folder)?.flatten();
+            pending.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| entry.path()),
+            );
+        }
+        remove()
+    })
+}

@@ -1,0 +1,98 @@
+//! The extension elements that say what happens on failure.
+
+use super::{Reader, boolean, number, standard_name, text};
+use crate::spec::{JobSpec, Rule, parse_exit_codes};
+use crate::units::parse_duration;
+use crate::xml::Element;
+use crate::{Invalid, NAMESPACE, invalid};
+
+pub const NAMES: &str = "Retries, RetryOn, RetryDelay, RetryBackoff, RetryGrowth, SiteRetries, LostRetries, AtMostOnce, Replicas, DuplicateStragglers, Checkpoint, CheckpointEvery and Rule";
+
+/// Tells whether the element is one of these.
+pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<bool, Invalid> {
+    let within = |error: Invalid| error.within(format_args!("<{}>", element.local()));
+    let count = || number(element).map(|count| Some(count as u32));
+    let seconds = || parse_duration(element.text()).map(|time| Some(time.as_secs_f64())).map_err(within);
+    let flag = || Ok::<_, Invalid>(element.text().is_empty() || boolean(element.local(), element.text())?);
+    match element.local() {
+        "Retries" => spec.retries = count()?,
+        "RetryOn" => spec.retry_on.extend(parse_exit_codes(element.text()).map_err(within)?),
+        "RetryDelay" => spec.retry_delay_seconds = seconds()?,
+        "RetryBackoff" => spec.retry_backoff = Some(number(element)?),
+        "RetryGrowth" => spec.retry_growth = Some(number(element)?),
+        "SiteRetries" => spec.site_retries = count()?,
+        "LostRetries" => spec.lost_retries = count()?,
+        "AtMostOnce" => spec.at_most_once = flag()?,
+        "Replicas" => spec.replicas = count()?,
+        "DuplicateStragglers" => spec.duplicate_stragglers = flag()?,
+        "Checkpoint" => spec.checkpoint.extend(text(element)),
+        "CheckpointEvery" => spec.checkpoint_seconds = seconds()?,
+        "Rule" => spec.rules.push(rule(element, warnings).map_err(within)?),
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+fn rule(element: &Element, warnings: &mut Vec<String>) -> Result<Rule, Invalid> {
+    let known = ["name", "action", "exit", "stdout", "stderr"];
+    let all_known = element.attributes.iter().all(|attribute| known.contains(&&*attribute.name.local));
+    let (Some(name), Some(action), true) =
+        (element.attribute("name"), element.attribute("action"), all_known)
+    else {
+        invalid!("it needs the attributes name and action, and takes only exit, stdout and stderr besides");
+    };
+    let mut rule = Rule::new(name.trim(), action.parse()?);
+    rule.exit_codes = element.attribute("exit").map(parse_exit_codes).transpose()?.unwrap_or_default();
+    [rule.stdout, rule.stderr] =
+        ["stdout", "stderr"].map(|stream| element.attribute(stream).map(String::from));
+    rule.alternative = match &element.children[..] {
+        [] => None,
+        [definition]
+            if standard_name(definition) == "JobDefinition" && definition.child("Sweep").is_none() =>
+        {
+            Some(Box::new(Reader::parts(definition, warnings)?))
+        }
+        _ => invalid!("it holds at most one JobDefinition, without a Sweep, which is its alternative"),
+    };
+    Ok(rule)
+}
+
+fn codes(codes: &[i32]) -> Option<String> {
+    (!codes.is_empty()).then(|| codes.iter().map(i32::to_string).collect::<Vec<_>>().join(","))
+}
+
+pub fn write(spec: &JobSpec) -> impl Iterator<Item = Element> {
+    let count = |count: Option<u32>| count.map(|count| count.to_string());
+    let seconds = |seconds: Option<f64>| seconds.map(|seconds| format!("{seconds}s"));
+    let fields = [
+        ("Retries", count(spec.retries)),
+        ("RetryOn", codes(&spec.retry_on)),
+        ("RetryDelay", seconds(spec.retry_delay_seconds)),
+        ("RetryBackoff", spec.retry_backoff.map(|factor| factor.to_string())),
+        ("RetryGrowth", spec.retry_growth.map(|factor| factor.to_string())),
+        ("SiteRetries", count(spec.site_retries)),
+        ("LostRetries", count(spec.lost_retries)),
+        ("AtMostOnce", spec.at_most_once.then(|| "true".into())),
+        ("Replicas", count(spec.replicas)),
+        ("DuplicateStragglers", spec.duplicate_stragglers.then(|| "true".into())),
+        ("CheckpointEvery", seconds(spec.checkpoint_seconds)),
+    ];
+    let patterns = spec.checkpoint.iter().map(|pattern| ("Checkpoint", Some(pattern.clone())));
+    let rules = spec.rules.iter().map(|rule| {
+        let attributes = [
+            ("name", Some(rule.name.clone())),
+            ("exit", codes(&rule.exit_codes)),
+            ("stdout", rule.stdout.clone()),
+            ("stderr", rule.stderr.clone()),
+            ("action", Some(rule.action.as_str().into())),
+        ];
+        let given = attributes.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        given
+            .fold(Element::new(NAMESPACE, "Rule"), |element, (name, value)| {
+                element.with_attribute(name, value)
+            })
+            .with_children(rule.alternative.as_deref().map(super::write))
+    });
+    let fields = fields.into_iter().chain(patterns);
+    fields.filter_map(|(local, text)| Some(Element::new(NAMESPACE, local).with_text(text?))).chain(rules)
+}

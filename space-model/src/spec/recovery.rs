@@ -1,0 +1,244 @@
+//! What a description says about failure: retries, replicas, checkpoints and its own rules.
+
+use super::{JobSpec, is_default};
+use crate::id::check_plain_name;
+use crate::job::{Cause, JobResult};
+use crate::{Invalid, invalid, limits, text::excerpt, units};
+use regex::bytes::{Regex, RegexBuilder};
+use serde::{Deserialize, Serialize};
+use std::str::FromStr;
+
+/// What follows an exception.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Action {
+    Retry,
+    /// At once, whatever retries are left.
+    #[default]
+    Fail,
+    Succeed,
+    /// The job goes on as the rule's alternative.
+    Alternative,
+}
+
+impl Action {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Retry => "retry",
+            Self::Fail => "fail",
+            Self::Succeed => "succeed",
+            Self::Alternative => "alternative",
+        }
+    }
+}
+
+impl FromStr for Action {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let all = [Self::Retry, Self::Fail, Self::Succeed, Self::Alternative];
+        match all.into_iter().find(|action| action.as_str().eq_ignore_ascii_case(text.trim())) {
+            Some(action) => Ok(action),
+            None => invalid!("\"{}\" is no action; use retry, fail, succeed or alternative", excerpt(text)),
+        }
+    }
+}
+
+/// Names one way in which an attempt can end. All the conditions that it has must hold.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rule {
+    /// The exception's name.
+    pub name: String,
+    /// A signal counts as 128 plus its number.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exit_codes: Vec<i32>,
+    /// A regular expression that some line of standard output matches.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stdout: Option<String>,
+    /// The same for standard error.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stderr: Option<String>,
+    pub action: Action,
+    /// What differs from the job's own description.
+    #[cfg_attr(feature = "openapi", schema(no_recursion))]
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub alternative: Option<Box<JobSpec>>,
+}
+
+/// Reads `1,75,100-110`.
+pub fn parse_exit_codes(text: &str) -> Result<Vec<i32>, Invalid> {
+    let mut codes = std::collections::BTreeSet::new();
+    for part in text.split(',') {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        match (first.trim().parse::<u8>(), last.trim().parse::<u8>()) {
+            (Ok(first @ 1..), Ok(last)) if first <= last => codes.extend((first..=last).map(i32::from)),
+            _ => invalid!(
+                "\"{}\" is no list of exit codes from 1 to 255; write it like 1,75,100-110",
+                excerpt(text)
+            ),
+        }
+    }
+    Ok(codes.into_iter().collect())
+}
+
+fn check_codes(codes: &[i32]) -> Result<(), Invalid> {
+    match codes.iter().find(|code| !(1..=255).contains(*code)) {
+        Some(code) => invalid!("{code} is no exit code of a failure; those run from 1 to 255"),
+        None => Ok(()),
+    }
+}
+
+impl Rule {
+    pub fn new(name: impl Into<String>, action: Action) -> Self {
+        Self { name: name.into(), action, ..Self::default() }
+    }
+
+    pub fn compile(pattern: &str) -> Result<Regex, Invalid> {
+        RegexBuilder::new(pattern).size_limit(1 << 20).build().map_err(|error| {
+            let cause = error.to_string();
+            let cause = cause.rsplit("error: ").next().unwrap_or_default();
+            Invalid(format!("the pattern \"{}\" cannot be used: {cause}", excerpt(pattern)))
+        })
+    }
+
+    pub fn reads_output(&self) -> bool {
+        self.stdout.is_some() || self.stderr.is_some()
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        let texts = self.stdout.iter().chain(&self.stderr).chain([&self.name]).map(String::len);
+        32 + 4 * self.exit_codes.len()
+            + texts.chain(self.alternative.iter().map(|spec| spec.weight())).sum::<usize>()
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        check_codes(&self.exit_codes)?;
+        self.stdout.iter().chain(&self.stderr).try_for_each(|pattern| Self::compile(pattern).map(drop))?;
+        match (self.action, &self.alternative) {
+            _ if self.exit_codes.is_empty() && !self.reads_output() => {
+                invalid!("it needs exit codes, or a pattern for stdout or stderr")
+            }
+            (Action::Alternative, None) => invalid!("it needs the alternative that is to run"),
+            (Action::Alternative, Some(spec)) if spec.alternatives().next().is_some() => {
+                invalid!("an alternative cannot have one of its own")
+            }
+            (Action::Alternative, Some(spec)) => spec.check_changes(),
+            (action, Some(_)) => invalid!("it has an alternative, but its action is {}", action.as_str()),
+            (_, None) => Ok(()),
+        }
+    }
+}
+
+impl JobSpec {
+    pub fn rule(&self, name: &str) -> Option<&Rule> {
+        self.rules.iter().find(|rule| rule.name == name)
+    }
+
+    pub fn alternatives(&self) -> impl Iterator<Item = &JobSpec> {
+        self.rules.iter().filter_map(|rule| rule.alternative.as_deref())
+    }
+
+    /// Judges how a program ended, by the first rule that matches. `in_output` tells whether a
+    /// rule's patterns were found.
+    pub fn judge(&self, result: &mut JobResult, mut in_output: impl FnMut(&Rule) -> bool) {
+        result.judge();
+        if result.exception.is_some() || result.cause.is_some_and(|cause| !cause.is_own()) {
+            return;
+        }
+        let by_limit = !matches!(result.cause, None | Some(Cause::Exit | Cause::Signal));
+        let matches = |rule: &&Rule| {
+            // A job that we ended has not done its work, whatever it then exits with.
+            !(by_limit && rule.action == Action::Succeed)
+                && (rule.exit_codes.is_empty()
+                    || result.status().is_some_and(|code| rule.exit_codes.contains(&code)))
+                && (!rule.reads_output() || in_output(rule))
+        };
+        let Some(rule) = self.rules.iter().find(matches) else { return };
+        result.exception = Some(rule.name.clone());
+        if rule.action == Action::Succeed {
+            (result.cause, result.reason) = (None, None);
+        } else {
+            result.fail(Cause::Exception, "its output matches the rule");
+            result.reason = result.reason.take().map(|reason| format!("{}: {reason}", rule.name));
+        }
+    }
+
+    pub(super) fn check_recovery(&self) -> Result<(), Invalid> {
+        check_codes(&self.retry_on)?;
+        let longest = units::LONGEST.as_secs_f64();
+        let reruns = |rule: &Rule| matches!(rule.action, Action::Retry | Action::Alternative);
+        if [self.retry_backoff, self.retry_growth]
+            .iter()
+            .flatten()
+            .any(|factor| !(1.0..=100.0).contains(factor))
+        {
+            invalid!("the factor for a retry's back-off or growth lies between 1 and 100");
+        } else if self.retry_delay_seconds.is_some_and(|seconds| !(0.0..=longest).contains(&seconds)) {
+            invalid!("the delay before a retry lies between zero and 100 years");
+        } else if self.checkpoint_seconds.is_some_and(|seconds| !(seconds > 0.0 && seconds <= longest)) {
+            invalid!("the time between checkpoints must be above zero and below 100 years");
+        } else if self.replicas.is_some_and(|replicas| !(1..=limits::REPLICAS).contains(&replicas)) {
+            invalid!("a job has 1 to {} replicas", limits::REPLICAS);
+        } else if self.rules.len() > limits::RULES {
+            invalid!("a job has at most {} rules", limits::RULES);
+        } else if self.at_most_once
+            && (self.retries > Some(0)
+                || self.lost_retries > Some(0)
+                || self.replicas > Some(1)
+                || self.duplicate_stragglers
+                || !self.retry_on.is_empty()
+                || !self.checkpoint.is_empty()
+                || self.rules.iter().any(reruns))
+        {
+            invalid!(
+                "a job that runs at most once can have no retries, replicas, duplicates, checkpoints or alternatives; leave out one or the other"
+            );
+        }
+        for (position, rule) in self.rules.iter().enumerate() {
+            check_plain_name("exception's name", &rule.name)?;
+            rule.check().map_err(|error| error.within(format_args!("the rule {}", rule.name)))?;
+            if self.rules[..position].iter().any(|other| other.name == rule.name) {
+                invalid!("two rules are named {}; rename one", rule.name);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exit_codes() {
+        assert_eq!(parse_exit_codes("75, 1-3,2"), Ok(vec![1, 2, 3, 75]));
+        for text in ["", "0", "256", "3-1", "1,", "-1", "x"] {
+            assert!(parse_exit_codes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_first_rule_that_matches_judges() {
+        let mut spec = JobSpec::program("x");
+        spec.rules = vec![
+            Rule { exit_codes: vec![1, 143], ..Rule::new("none", Action::Succeed) },
+            Rule { stderr: Some("NaN".into()), ..Rule::new("diverged", Action::Fail) },
+        ];
+        let judged = |code, cause, found| {
+            let mut result = JobResult { exit_code: Some(code), cause, ..JobResult::default() };
+            spec.judge(&mut result, |_| found);
+            // The server judges again what a taker has judged.
+            spec.judge(&mut result, |_| false);
+            (result.cause, result.exception.unwrap_or_default())
+        };
+        assert_eq!(judged(1, None, true), (None, "none".into()));
+        assert_eq!(judged(0, None, true), (Some(Cause::Exception), "diverged".into()));
+        assert_eq!(judged(2, None, false), (Some(Cause::Exit), String::new()));
+        assert_eq!(judged(143, Some(Cause::Time), false), (Some(Cause::Time), String::new()));
+    }
+}

@@ -1,0 +1,132 @@
+//! The format of a backup, which `docs/backup.md` describes.
+
+use crate::error::{Error, Kind, Result, refuse};
+use crate::folder::FORMAT;
+use crate::store::{Changes, pack, unpack};
+use sha2::{Digest, Sha256};
+use std::io::{self, Read, Write};
+
+const MAGIC: &str = "jobspace backup ";
+const RECORDS: u8 = b'R';
+const FILE: u8 = b'F';
+const END: u8 = b'E';
+
+/// Hashes all that passes through it.
+pub struct Hashing<T>(pub T, pub Sha256);
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|length| self.1.update(&bytes[..*length]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read(bytes).inspect(|length| self.1.update(&bytes[..*length]))
+    }
+}
+
+pub struct Writer<W>(Hashing<W>);
+
+impl<W: Write> Writer<W> {
+    pub fn new(sink: W) -> io::Result<Self> {
+        let mut sink = Hashing(sink, Sha256::new());
+        writeln!(sink, "{MAGIC}{FORMAT}").map(|()| Self(sink))
+    }
+
+    fn entry(&mut self, kind: u8, length: u64, start: &[u8]) -> io::Result<()> {
+        self.0.write_all(&[&[kind][..], &length.to_le_bytes(), start].concat())
+    }
+
+    pub fn records(&mut self, space: u32, changes: &Changes) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        pack(space, changes, &mut bytes);
+        self.entry(RECORDS, bytes.len() as u64, &bytes)
+    }
+
+    pub fn file(&mut self, space: u32, hash: &str, file: std::fs::File) -> io::Result<()> {
+        let (size, start) = (file.metadata()?.len(), [&space.to_le_bytes(), hash.as_bytes()].concat());
+        self.entry(FILE, start.len() as u64 + size, &start)?;
+        match io::copy(&mut io::BufReader::with_capacity(1 << 18, file.take(size)), &mut self.0)? == size {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("the file {hash} shrank while it was read"))),
+        }
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        let hash = self.0.1.clone().finalize();
+        self.entry(END, hash.len() as u64, &hash)?;
+        self.0.flush()
+    }
+}
+
+pub enum Entry<'a> {
+    Records(u32, Changes),
+    /// A space, a hash, and the bytes that are to have it.
+    File(u32, &'a str, &'a mut dyn Read),
+}
+
+pub fn unreadable(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => {
+            Kind::Damaged.because("the backup is cut short or damaged; use another copy")
+        }
+        _ => Kind::Invalid.because(format!("the backup cannot be read: {error}")),
+    }
+}
+
+fn array<const N: usize>(source: &mut impl Read) -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    source.read_exact(&mut bytes).map(|()| bytes).map_err(unreadable)
+}
+
+/// Shows each entry. Only the end tells whether they were all as written.
+pub fn read(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
+    let mut source = Hashing(io::BufReader::with_capacity(1 << 18, source), Sha256::new());
+    let line: Vec<u8> = std::iter::repeat_with(|| array(&mut source).map_or(b'\n', |[byte]| byte))
+        .take(40)
+        .take_while(|byte| *byte != b'\n')
+        .collect();
+    match String::from_utf8_lossy(&line).strip_prefix(MAGIC) {
+        Some(format) if format.parse() == Ok(FORMAT) => {}
+        Some(format) => refuse!(
+            Invalid,
+            "this backup has format {format}, and this server reads format {FORMAT}; use the version that wrote it, or a later one"
+        ),
+        None => refuse!(
+            Invalid,
+            "this is no backup; those are made by `space-server backup`, and must be unpacked if they were compressed"
+        ),
+    }
+    let damage = || unreadable(io::ErrorKind::UnexpectedEof.into());
+    loop {
+        let so_far = source.1.clone();
+        let ([kind], length) = (array(&mut source)?, u64::from_le_bytes(array(&mut source)?));
+        let mut content = source.by_ref().take(length);
+        match kind {
+            RECORDS if length <= u32::MAX.into() => {
+                let mut bytes = Vec::new();
+                content.read_to_end(&mut bytes).map_err(unreadable)?;
+                let (space, changes) = unpack(bytes.into()).ok_or_else(damage)?;
+                visit(Entry::Records(space, changes))?;
+            }
+            FILE => {
+                let (space, hash) = (u32::from_le_bytes(array(&mut content)?), array::<64>(&mut content)?);
+                let hash = str::from_utf8(&hash)
+                    .ok()
+                    .filter(|hash| space_model::id::is_hash(hash))
+                    .ok_or_else(damage)?;
+                visit(Entry::File(space, hash, &mut content))?;
+            }
+            END if length == 32 && array::<32>(&mut content)? == so_far.finalize()[..] => return Ok(()),
+            _ => return Err(damage()),
+        }
+        if content.limit() > 0 {
+            return Err(damage());
+        }
+    }
+}

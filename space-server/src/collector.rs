@@ -1,0 +1,49 @@
+//! Decides when each space's unused files are removed.
+
+use crate::error::Result;
+use crate::http::{App, blocking};
+use crate::machine::{Query, Request};
+use crate::registry::NamedSpace;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Pins run out, and failed attempts leave files, without anybody saying so.
+const ROUND: Duration = Duration::from_secs(3600);
+/// A collection reads all records, so it rests this many times as long as it took.
+const REST: u32 = 50;
+
+async fn collect(app: Arc<App>, space: Arc<NamedSpace>) -> Result<()> {
+    let files = space.files.clone();
+    if !blocking(move || files.doom()).await? {
+        return Ok(());
+    }
+    // The reply follows the commits of all earlier requests.
+    space.engine.call("".into(), None, Duration::ZERO, Request::Query(Query::Info)).await?;
+    blocking(move || {
+        let registry = &app.registry;
+        space.files.spare_named(&registry.database.space(space.number))?;
+        let _steady = registry.steady.lock().unwrap_or_else(PoisonError::into_inner);
+        let files = space.files.remove_doomed()?;
+        tracing::debug!(space = space.name, files, "removed unused files");
+        Ok(())
+    })
+    .await
+}
+
+/// Never ends.
+pub async fn run(app: &Arc<App>) {
+    let mut next_round = Instant::now();
+    loop {
+        let (began, all) = (Instant::now(), next_round <= Instant::now());
+        if all {
+            next_round = began + ROUND;
+        }
+        for space in app.registry.all().into_iter().filter(|space| space.engine.take_garbage() || all) {
+            if let Err(error) = collect(app.clone(), space).await {
+                tracing::warn!("unused files were not removed: {error}");
+            }
+        }
+        tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
+        tokio::time::timeout_at(next_round.into(), app.registry.signals.garbage.notified()).await.ok();
+    }
+}

@@ -1,0 +1,157 @@
+//! Removes the files that no record names.
+//!
+//! A file that was just uploaded or asked for is pinned, for a day or until a request uses it. The
+//! pin is the file's time of modification, so it survives a restart. While the records are read,
+//! requests go on, and whatever they name is spared.
+
+use super::{Files, Mention, failure, mentions, unless_missing};
+use crate::error::Result;
+use crate::store::{Key, Store, Table};
+use space_model::limits;
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+/// The tables that can name files. Outputs move from a job's record to its result, so that is read later.
+const TABLES: [Table; 7] =
+    [Table::Body, Table::Data, Table::Page, Table::Reopening, Table::Checkpoint, Table::Job, Table::Result];
+
+/// The start of a hash, which is short enough to keep for millions of files.
+fn brief(hash: &str) -> u128 {
+    hash.get(..32).and_then(|start| u128::from_str_radix(start, 16).ok()).unwrap_or_default()
+}
+
+#[derive(Default)]
+pub struct Uses {
+    /// How many requests under way name each file.
+    held: HashMap<u128, usize>,
+    /// During a collection, the files that it may still remove.
+    doomed: HashSet<u128>,
+}
+
+/// Keeps the files that a request names, for as long as it is under way.
+pub struct Hold {
+    files: Arc<Files>,
+    mentions: Vec<Mention>,
+}
+
+impl Hold {
+    /// The request is committed, so its records now keep the files.
+    pub fn unpin(self) -> Result<()> {
+        self.files.visit(self.mentions.clone(), &mut HashSet::new(), &mut |hash| {
+            self.files.uses().doomed.remove(&brief(hash));
+            self.files.unpin(hash)
+        })
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let held = &mut self.files.uses().held;
+        for file in self.mentions.iter().map(|mention| brief(&mention.hash)) {
+            held.remove(&file).filter(|count| *count > 1).map(|count| held.insert(file, count - 1));
+        }
+    }
+}
+
+fn is_pinned(path: &Path) -> bool {
+    let age = fs::metadata(path)
+        .and_then(|metadata| metadata.modified())
+        .map(|time| time.elapsed().unwrap_or_default());
+    age.is_ok_and(|age| age < limits::DRAFT_LIFE)
+}
+
+impl Files {
+    pub(super) fn uses(&self) -> MutexGuard<'_, Uses> {
+        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Does not touch the disk.
+    pub fn hold(self: &Arc<Self>, mentions: Vec<Mention>) -> Hold {
+        let mut uses = self.uses();
+        for file in mentions.iter().map(|mention| brief(&mention.hash)) {
+            *uses.held.entry(file).or_default() += 1;
+            uses.doomed.remove(&file);
+        }
+        Hold { files: self.clone(), mentions }
+    }
+
+    fn set_time(&self, hash: &str, time: SystemTime) -> Result<Option<u64>> {
+        unless_missing(
+            File::open(self.stored_path(hash)?)
+                .and_then(|file| file.set_modified(time).and_then(|()| Ok(file.metadata()?.len()))),
+        )
+    }
+
+    /// Returns the file's size, if it is stored.
+    pub fn pin(&self, hash: &str) -> Result<Option<u64>> {
+        self.uses().doomed.remove(&brief(hash));
+        self.set_time(hash, SystemTime::now())
+    }
+
+    pub fn unpin(&self, hash: &str) -> Result<()> {
+        self.set_time(hash, SystemTime::UNIX_EPOCH).map(drop)
+    }
+
+    /// Visits these files, and those in the folders among them that are not in `seen`.
+    pub fn visit(
+        &self,
+        mut files: Vec<Mention>,
+        seen: &mut HashSet<u128>,
+        visit: &mut dyn FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        while let Some(Mention { hash, is_tree }) = files.pop() {
+            visit(&hash)?;
+            if is_tree && seen.insert(brief(&hash)) {
+                let (path, mut list) = (self.stored_path(&hash)?, Vec::new());
+                unless_missing(
+                    File::open(path)
+                        .and_then(|file| file.take(limits::TREE_BYTES as u64).read_to_end(&mut list)),
+                )?;
+                files.extend(mentions(&list));
+            }
+        }
+        Ok(())
+    }
+
+    /// The first step of a collection. Tells whether there is any file that could go.
+    pub fn doom(&self) -> Result<bool> {
+        self.sweep_uploads()?;
+        self.uses().doomed.clear();
+        self.each(|hash, path| {
+            let mut uses = self.uses();
+            if !uses.held.contains_key(&brief(hash)) && !is_pinned(path) {
+                uses.doomed.insert(brief(hash));
+            }
+            Ok(())
+        })?;
+        Ok(!self.uses().doomed.is_empty())
+    }
+
+    /// The second step. Every request that ended before the first must have been committed by now.
+    pub fn spare_named(&self, store: &dyn Store) -> Result<()> {
+        let mut seen = HashSet::new();
+        let mut spare = |hash: &str| Ok(_ = self.uses().doomed.remove(&brief(hash)));
+        TABLES.into_iter().try_for_each(|table| {
+            store.each_raw(&Key::new(table), |_, record| self.visit(mentions(record), &mut seen, &mut spare))
+        })
+    }
+
+    /// The last step. Returns how many files it removed.
+    pub fn remove_doomed(&self) -> Result<u64> {
+        let mut removed = 0;
+        self.each(|hash, path| {
+            let mut uses = self.uses();
+            if uses.doomed.remove(&brief(hash)) && !is_pinned(path) {
+                fs::remove_file(path).map_err(failure)?;
+                removed += 1;
+            }
+            Ok(())
+        })?;
+        self.uses().doomed = HashSet::new();
+        Ok(removed)
+    }
+}

@@ -1,0 +1,59 @@
+//! Finds the hashes of files in any bytes: a request, a record or a folder's list. Knowing nothing
+//! of their formats, it cannot overlook a place where one is named.
+
+const LENGTH: usize = 64;
+/// The encodings put at most a few bytes around a text, which may look like digits too.
+const SLACK: usize = 8;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mention {
+    pub hash: String,
+    /// The file is a folder's list, which names further files.
+    pub is_tree: bool,
+}
+
+fn is_digit(byte: &&u8) -> bool {
+    matches!(**byte, b'0'..=b'9' | b'a'..=b'f')
+}
+
+pub fn mentions(bytes: &[u8]) -> Vec<Mention> {
+    let (mut found, mut probe) = (Vec::new(), LENGTH - 1);
+    // Every hash covers one of the bytes that are probed.
+    while probe < bytes.len() {
+        let end = probe + bytes[probe..].iter().take_while(is_digit).count();
+        let start = probe - bytes[..probe].iter().rev().take_while(is_digit).count();
+        if (LENGTH..=LENGTH + SLACK).contains(&(end - start)) {
+            let is_tree = bytes[..start].ends_with(b"tree:");
+            found.extend(
+                bytes[start..end]
+                    .windows(LENGTH)
+                    .map(|hash| Mention { hash: String::from_utf8_lossy(hash).into(), is_tree }),
+            );
+        }
+        probe = end + LENGTH;
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_is_found_wherever_it_stands() {
+        let hash = "0123456789abcdef".repeat(4);
+        for (before, between) in
+            (0..130).flat_map(|before| [1, 2, 63, 64, 65].map(|between| (before, between)))
+        {
+            let text = format!("{}{hash}{}tree:{hash}7", "x".repeat(before), " ".repeat(between));
+            let found: Vec<_> =
+                mentions(text.as_bytes()).into_iter().filter(|mention| mention.hash == hash).collect();
+            assert_eq!(
+                found.iter().map(|mention| mention.is_tree).collect::<Vec<_>>(),
+                [false, true],
+                "{text}"
+            );
+        }
+        assert_eq!(mentions(&hash.as_bytes()[1..]), []);
+    }
+}

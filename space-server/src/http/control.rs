@@ -1,0 +1,45 @@
+//! Cancels, holds, releases, retries and purges a batch, a range or one job.
+
+use super::asked::bad_json;
+use super::{Asked, expect_reply, files, render};
+use crate::error::{Result, refuse};
+use crate::machine::{Control, Reply, Request};
+use axum::http::StatusCode;
+use axum::response::Response;
+use space_model::limits;
+use space_model::wire::{Changed, Rerun};
+
+async fn control(asked: Asked, control: Control) -> Result<Response> {
+    expect_reply!(asked.change(Request::Control(asked.id()?, control)).await?, Reply::Changed(changed));
+    render::message(&asked, StatusCode::OK, "Changed", &Changed { changed })
+}
+
+pub async fn cancel(asked: Asked) -> Result<Response> {
+    control(asked, Control::Cancel).await
+}
+
+pub async fn hold(asked: Asked) -> Result<Response> {
+    control(asked, Control::Hold).await
+}
+
+pub async fn release(asked: Asked) -> Result<Response> {
+    control(asked, Control::Release).await
+}
+
+pub async fn purge(asked: Asked) -> Result<Response> {
+    control(asked, Control::Purge).await
+}
+
+pub async fn retry(mut asked: Asked) -> Result<Response> {
+    let rerun = match asked.body(2 * limits::SPEC_BYTES).await?.trim_ascii() {
+        [] => Rerun::default(),
+        bytes if asked.sends_json() => serde_json::from_slice(bytes).map_err(bad_json)?,
+        _ => refuse!(
+            Invalid,
+            "a retry takes no body, or JSON that is declared with \"Content-Type: application/json\""
+        ),
+    };
+    rerun.changes.iter().try_for_each(|changes| changes.check_changes())?;
+    files::check_inputs(&asked, rerun.changes.iter()).await?;
+    control(asked, Control::Rerun(Box::new(rerun))).await
+}

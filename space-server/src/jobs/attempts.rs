@@ -1,0 +1,283 @@
+//! An attempt, from its start to its end.
+
+use super::Jobs;
+use super::batch::Description;
+use super::lifecycle::Ending;
+use super::ready::QueueKey;
+use super::records::{
+    Checkpoint, Done, Finished, Holding, Live, Run, attempt_key, checkpoint_key, job_key, result_key,
+};
+use super::verdict::{Next, Scene};
+use crate::error::{Result, damaged, refuse};
+use crate::space::{Holder, Rank, Space, Token};
+use crate::store::{Now, Tx};
+use space_model::job::{Attempt, Cause, Content, JobResult, Outcome, Status};
+use space_model::spec::JobSpec;
+use space_model::{limits, units};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A job straggles once it has run for this long, and for twice the mean of its batch.
+pub const STRAGGLING: Duration = Duration::from_secs(1);
+
+impl Jobs {
+    /// Starts an attempt at a job that wants one. Returns its number and what it runs. The caller grants the lease.
+    pub(super) fn start(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        token: Token,
+        (taker, holding): (&str, Holding),
+        queue: Option<&QueueKey>,
+    ) -> Result<(u32, Description)> {
+        let rank = token.rank;
+        let mut live = self.lift(tx, rank, queue)?;
+        let mut description = self.describe(tx, rank, Some(&live.course))?;
+        let mut attempt = Attempt::default();
+        live.attempts += 1;
+        (attempt.number, attempt.taker, attempt.taken) = (live.attempts, taker.into(), tx.now.wall);
+        attempt.alternative.clone_from(&live.course.alternative);
+        if let Some(checkpoint) = self.checkpoint_for(tx, rank, &description.spec)? {
+            (attempt.resumed_from, live.has_checkpoint) = (Some(checkpoint.attempt), true);
+            description.spec.resume_from(checkpoint.files);
+        }
+        if let Some(forgotten @ 1..) = live.attempts.checked_sub(limits::ATTEMPTS_KEPT as u32) {
+            tx.delete(attempt_key(rank, forgotten));
+        }
+        // Only takers that use the exchange say when a job starts.
+        let started = matches!(holding, Holding::Alone(_));
+        live.runs.push(Run { secret: token.secret, attempt, holding, started, uploaded: None });
+        live.copies = live.course.copies(&description.spec);
+        live.may_straggle = description.spec.duplicate_stragglers && live.copies == 0;
+        let places = (live.copies as usize + 1).saturating_sub(live.runs.len());
+        live.lapsed.drain(..live.lapsed.len().saturating_sub(places));
+        live.watch(tx.now);
+        let number = live.attempts;
+        self.place(tx, space, rank, live)?;
+        Ok((number, description))
+    }
+
+    fn checkpoint_for(&self, tx: &Tx<'_>, rank: Rank, spec: &JobSpec) -> Result<Option<Checkpoint>> {
+        if spec.checkpoint.is_empty() {
+            return Ok(None);
+        }
+        let batch = self.batch_of(rank)?;
+        let counts = |checkpoint: &Checkpoint| {
+            !batch.reopenings_of(rank, checkpoint.reopenings).any(|later| later.fresh)
+        };
+        Ok(tx.get(&checkpoint_key(rank))?.filter(counts))
+    }
+
+    /// Replaces a running job's restart files.
+    pub fn keep_checkpoint(
+        &mut self,
+        tx: &mut Tx<'_>,
+        token: Token,
+        files: BTreeMap<String, Content>,
+    ) -> Result<()> {
+        let Some(run) = self.run_of(token) else {
+            refuse!(Invalid, "this lease is not on a running job, so it takes no checkpoint");
+        };
+        let checkpoint = Checkpoint {
+            attempt: run.attempt.number,
+            reopenings: self.batch_of(token.rank)?.reopenings.len(),
+            files,
+        };
+        tx.put(checkpoint_key(token.rank), &checkpoint)?;
+        self.live.entry(token.rank).and_modify(|live| live.has_checkpoint = true);
+        self.has_garbage = true;
+        self.amend(tx, token, |_| Ok(()))
+    }
+
+    /// Makes a lapsed attempt current again, unless another has taken its place. The caller grants the lease.
+    pub(super) fn revive(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        token: Token,
+        holding: Holding,
+    ) -> Result<bool> {
+        let lapsed = |live: &Live| live.lapsed.iter().position(|run| run.secret == token.secret);
+        let Some(position) = self.live.get(&token.rank).and_then(lapsed) else { return Ok(false) };
+        let mut live = self.lift(tx, token.rank, None)?;
+        let run = Run { holding, ..live.lapsed.remove(position) };
+        tx.delete(attempt_key(token.rank, run.attempt.number));
+        live.runs.push(run);
+        (live.course.losses, live.course.last_chance) = (live.course.losses.saturating_sub(1), false);
+        live.watch(tx.now);
+        self.place(tx, space, token.rank, live)?;
+        Ok(true)
+    }
+
+    /// Ends an attempt without a result, if it is still under way.
+    pub(super) fn give_up(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        token: Token,
+        cause: Cause,
+    ) -> Result<()> {
+        let Some(run) = self.run_of(token) else { return Ok(()) };
+        let what = if cause == Cause::Lost { "was lost" } else { "gave it back" };
+        let result = JobResult::failure(cause, format!("its taker {} {what}", run.attempt.taker));
+        self.end_attempt(tx, space, token, result, cause == Cause::Lost)
+    }
+
+    /// Ends an attempt that is under way, and with it perhaps the job. One that `lapsed` may yet be revived.
+    pub(super) fn end_attempt(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        token: Token,
+        mut result: JobResult,
+        lapsed: bool,
+    ) -> Result<()> {
+        let (rank, holder) = (token.rank, space.leases.holder(token));
+        let mut live = self.lift(tx, rank, None)?;
+        let position = live.runs.iter().position(|run| run.secret == token.secret);
+        let mut run = live.runs.remove(position.ok_or_else(|| damaged("a lease has no attempt"))?);
+        space.leases.end(token);
+        if let Some(uploaded) = run.uploaded.clone().filter(|_| !lapsed) {
+            (result.stdout, result.stderr) =
+                (result.stdout.or(uploaded.stdout), result.stderr.or(uploaded.stderr));
+            result.files.extend(uploaded.files);
+        }
+        result.judge();
+        run.attempt.site_id = result.site_id.take().or(run.attempt.site_id);
+        let mut next = Next::Done;
+        if result.cause.is_some() {
+            let spec = self.describe(tx, rank, Some(&live.course))?.spec;
+            spec.judge(&mut result, |_| false);
+            let scene = self.scene(&live, &run, &spec, tx.now);
+            next = live.course.decide(&spec, &mut result, &scene);
+            live.copies = live.course.copies(&spec);
+        }
+        holder.into_iter().try_for_each(|holder| self.blame(holder, rank, &result, tx.now))?;
+        let pause = match next {
+            Next::Done => {
+                let outcome = if result.cause.is_none() { Outcome::Succeeded } else { Outcome::Failed };
+                return self.finish(tx, space, rank, live, Ending { outcome, run: Some(run), result });
+            }
+            Next::Switch => {
+                self.supersede(tx, space, rank, &mut live)?;
+                tx.delete(checkpoint_key(rank));
+                Duration::ZERO
+            }
+            Next::Again(pause) => pause,
+        };
+        if result.cause == Some(Cause::Released) && !run.started && run.attempt.number == live.attempts {
+            live.attempts -= 1;
+        } else if Self::kept_attempts(live.attempts).contains(&run.attempt.number) {
+            Self::record_attempt(tx, rank, &run.attempt, &result)?;
+        }
+        if live.course.changes_description() {
+            live.course.needs = Some(Arc::new(self.describe(tx, rank, Some(&live.course))?.spec.needs()));
+        }
+        live.lapsed.extend(lapsed.then_some(run));
+        live.timing.straggles = false;
+        live.timing.due = live.timing.due.filter(|_| live.pause.is_some() || !live.runs.is_empty());
+        live.timing.shuns_until = tx.now.monotonic + pause + self.terms.lease;
+        if !pause.is_zero() {
+            live.pause = Some((tx.now.wall.saturating_add(pause).unwrap_or(jiff::Timestamp::MAX), pause));
+            live.timing.due = Some(tx.now.monotonic + pause);
+        }
+        self.place(tx, space, rank, live)
+    }
+
+    fn scene<'a>(&self, live: &Live, run: &'a Run, spec: &JobSpec, now: Now) -> Scene<'a> {
+        let needs = spec.needs();
+        let fitting = || self.takers.all.values().filter(|taker| taker.fits(&needs, now));
+        let offers = fitting().filter_map(|taker| taker.offer.as_ref()).filter(|_| spec.memory.is_some());
+        Scene {
+            taker: &run.attempt.taker,
+            started: run.started,
+            others_run: !live.runs.is_empty(),
+            untried: fitting()
+                .any(|taker| taker.name != run.attempt.taker && live.course.failed_at(&taker.name).is_none()),
+            most_memory: spec.memory.and_then(|_| offers.map(|offer| offer.resources.memory).max()),
+            most_time: fitting()
+                .map(|taker| taker.time_left(now))
+                .collect::<Option<Vec<_>>>()
+                .and_then(|times| times.into_iter().max()),
+        }
+    }
+
+    /// Sets aside the takers that this result shows to be at fault.
+    fn blame(&mut self, holder: Holder, rank: Rank, result: &JobResult, now: Now) -> Result<()> {
+        let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_sites());
+        let Some(taker) = self.takers.all.get_mut(&holder).filter(|_| says_something) else { return Ok(()) };
+        if result.cause.is_none() {
+            taker.aside.times = 0;
+        }
+        let batch = self.batch_of_mut(rank)?;
+        let id = batch.id;
+        for (holder, failures) in batch.blame.note(holder, rank, result.cause.is_none()) {
+            let reason =
+                format!("it failed {failures} jobs of batch {id} in a row, which other takers run well");
+            self.takers.all.entry(holder).and_modify(|taker| taker.set_aside(reason, &self.terms, now));
+        }
+        Ok(())
+    }
+
+    /// Adds what a job wrote and used to a result that was given without it: it was cancelled, or its taker lost.
+    pub(super) fn add_remains(
+        &mut self,
+        tx: &mut Tx<'_>,
+        token: Token,
+        mut remains: JobResult,
+    ) -> Result<()> {
+        if self.status(token.rank) != Some(Status::Done)
+            || self.sets.ended(Outcome::Succeeded).contains(token.rank)
+        {
+            return Ok(());
+        }
+        let Some(Done(position, ..)) = tx.get(&job_key(Status::Done, token.rank))? else { return Ok(()) };
+        let key = result_key(self.batch_of(token.rank)?.id, position);
+        let Finished { mut last, result, index, outcome, attempts, earlier } = tx.require(&key)?;
+        let Some((attempt, _)) = last.as_mut().filter(|(_, secret)| *secret == token.secret) else {
+            return Ok(());
+        };
+        remains.judge();
+        match result.cause {
+            Some(Cause::Cancelled) => {}
+            Some(Cause::Lost) if remains.cause != result.cause => {
+                let late = remains.reason.as_deref().unwrap_or("exited with code 0");
+                attempt.reason = Some(format!("its taker was lost, and reported too late: {late}"));
+            }
+            _ => return Ok(()),
+        }
+        // The tuple must read as it did, since watchers have seen it.
+        (remains.exit_code, remains.signal, remains.site_id, remains.exception) = (None, None, None, None);
+        (remains.cause, remains.reason) = (result.cause, result.reason);
+        tx.put(key, &Finished { last, result: remains, index, outcome, attempts, earlier })
+    }
+
+    /// Ends a job's pause, or looks whether it straggles.
+    pub(super) fn wake(&mut self, tx: &mut Tx<'_>, space: &mut Space, rank: Rank) -> Result<()> {
+        if self.live.get(&rank).is_some_and(|live| live.pause.is_some()) {
+            let mut live = self.lift(tx, rank, None)?;
+            (live.pause, live.timing.due) = (None, None);
+            return self.place(tx, space, rank, live);
+        }
+        let mut live = self.unindex(rank).ok_or_else(|| damaged("a timer has no job"))?;
+        let (now, began) = (tx.now.monotonic, live.timing.began);
+        // Without a mean yet, looking again after a quarter of its time so far keeps the looks few.
+        let late = self.batch_of(rank)?.mean_seconds.map(|mean| began + units::seconds(2.0 * mean));
+        let again = now + STRAGGLING.max(now.saturating_sub(began) / 4);
+        live.timing.straggles = live.runs.len() == 1 && late.is_some_and(|late| late <= now);
+        live.timing.due = (live.runs.len() == 1 && !live.timing.straggles)
+            .then(|| late.map_or(again, |late| late.min(again)));
+        self.index(rank, live).map(drop)
+    }
+}
+
+impl Live {
+    /// Starts to watch whether its only attempt straggles.
+    pub fn watch(&mut self, now: Now) {
+        self.timing.began = now.monotonic;
+        if self.pause.is_none() {
+            self.timing.due = (self.may_straggle && self.runs.len() == 1).then(|| now.monotonic + STRAGGLING);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Which jobs a taker gets.
+
+use super::Jobs;
+use super::ready::QueueKey;
+use super::takers::{Held, Taker};
+use crate::error::Result;
+use crate::space::{Holder, Rank, Space, Ticket, Token, priority_of};
+use crate::store::{Now, Tx};
+use space_model::spec::{Needs, Resources};
+use space_model::wire::{Assignment, Orders};
+use space_model::{limits, units};
+use std::time::Duration;
+
+/// The work that each core is given ahead, which covers many round trips to the server.
+const PREFETCH: Duration = Duration::from_millis(40);
+/// However short a job is said to be, starting it takes time.
+const SHORTEST: Duration = Duration::from_micros(500);
+/// How many jobs of a queue are passed over for one taker, besides those that it holds.
+const PASSED_OVER: usize = 1024;
+
+/// Why a job is not for a taker that it fits.
+#[derive(PartialEq)]
+pub(super) enum Objection {
+    /// It would rather go to another.
+    Mild,
+    Firm,
+}
+
+impl Jobs {
+    /// What a taker is to do next. Only one that has just finished jobs is given more ahead of
+    /// time, so prefetching stops by itself when jobs turn out to be long.
+    pub fn orders(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        holder: Holder,
+        prefetch: bool,
+    ) -> Result<Orders> {
+        let Some(taker) = self.takers.all.get_mut(&holder) else {
+            return Ok(Orders { resync: true, ..Orders::default() });
+        };
+        let mut orders = Orders {
+            end: taker.ends.drain(..).map(|token| token.to_string()).collect(),
+            ..Orders::default()
+        };
+        orders.follow = std::mem::take(&mut taker.follows).iter().map(Token::to_string).collect();
+        if taker.free().cpus == 0 && !prefetch {
+            return Ok(orders);
+        }
+        let (name, holding) = (taker.name.clone(), taker.holding());
+        let fitting =
+            self.takers.all.get(&holder).map(|taker| self.fitting(taker, tx.now)).unwrap_or_default();
+        let mut weight = 0;
+        while orders.jobs.len() < limits::PAGE_ITEMS && weight < limits::PAGE_BYTES {
+            let Some(taker) = self.takers.all.get(&holder) else { break };
+            let Some((queue, rank, held)) = self.choose(taker, &fitting, prefetch, tx.now) else { break };
+            // A prefetched job was chosen because its batch is known to be short.
+            let rank =
+                if held.claim.within(taker.free()) { self.nearest(tx, holder, queue, rank)? } else { rank };
+            let token = space.leases.mint(rank);
+            let (attempt, description) =
+                self.start(tx, space, token, (&name, holding.clone()), Some(queue))?;
+            space.leases.grant(token, holder);
+            self.takers.hold(holder, token, held);
+            self.takers.all.entry(holder).and_modify(|taker| taker.cached.note(&description.spec));
+            let batch = self.batch_of(rank)?;
+            let index = batch.index(rank);
+            let id = description
+                .written
+                .and_then(|written| written.id)
+                .unwrap_or_else(|| format!("{}.{index}", batch.id));
+            weight += description.spec.weight();
+            let (owner, spec) = (batch.header.owner.clone(), description.spec);
+            orders.jobs.push(Assignment { lease: token.to_string(), id, index, attempt, owner, spec });
+        }
+        Ok(orders)
+    }
+
+    fn fitting(&self, taker: &Taker, now: Now) -> Vec<QueueKey> {
+        self.ready
+            .queues()
+            .map(|(queue, _)| queue)
+            .filter(|queue| taker.fits(&queue.needs, now))
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn objection(&self, taker: &Taker, rank: Rank, needs: &Needs, now: Now) -> Option<Objection> {
+        let live = self.live.get(&rank)?;
+        let runs_on = |taker: &Taker| live.runs.iter().any(|run| run.attempt.taker == taker.name);
+        // Jobs that were lost together are parted before the last time, so that only the one at fault fails.
+        let is_suspect = |rank| self.live.get(&rank).is_some_and(|live| live.course.last_chance);
+        if runs_on(taker) || live.course.last_chance && taker.held.keys().any(|token| is_suspect(token.rank))
+        {
+            return Some(Objection::Firm);
+        }
+        let here = live.course.failed_at(&taker.name)?;
+        let some_other = |failed: &dyn Fn(Option<usize>) -> bool| {
+            self.takers.all.values().any(|other| {
+                failed(live.course.failed_at(&other.name)) && !runs_on(other) && other.fits(needs, now)
+            })
+        };
+        if live.course.failed_on[here].1 && some_other(&|failed| failed.is_none()) {
+            return Some(Objection::Firm);
+        }
+        (now.monotonic < live.timing.shuns_until && some_other(&|failed| failed < Some(here)))
+            .then_some(Objection::Mild)
+    }
+
+    /// The first job of a queue that this taker may have.
+    fn head(&self, taker: &Taker, queue: &QueueKey, now: Now) -> Option<Rank> {
+        let (mut ranks, mut second_best) = (self.ready.get(queue)?.iter(), None);
+        for _ in 0..PASSED_OVER + taker.held.len() {
+            let rank = ranks.next()?;
+            match self.objection(taker, rank, &queue.needs, now) {
+                None => return Some(rank),
+                Some(Objection::Mild) => second_best = second_best.or(Some(rank)),
+                Some(Objection::Firm) => {}
+            }
+        }
+        second_best
+    }
+
+    /// The best job for which the taker has room, or else one that it may prefetch.
+    fn choose<'q>(
+        &self,
+        taker: &Taker,
+        fitting: &'q [QueueKey],
+        prefetch: bool,
+        now: Now,
+    ) -> Option<(&'q QueueKey, Rank, Held)> {
+        let offer = taker.open_offer(now)?;
+        let heads: Vec<_> =
+            fitting.iter().filter_map(|queue| Some((queue, self.head(taker, queue, now)?))).collect();
+        let has_room = |queue: &QueueKey| queue.needs.claim(offer).within(taker.free());
+        let &(queue, rank) =
+            heads.iter().min_by_key(|(queue, rank)| (!has_room(queue), queue.spare, *rank))?;
+        // Cores are kept free for a more urgent job that lacks nothing else.
+        let lacks_cores = |queue: &QueueKey| {
+            Resources { cpus: 0, ..queue.needs.claim(offer) }.within(taker.free())
+                || queue.needs.claim(offer) == offer.resources
+        };
+        if heads
+            .iter()
+            .any(|(other, head)| !other.spare && priority_of(*head) > priority_of(rank) && lacks_cores(other))
+        {
+            return None;
+        }
+        let mean = self.find_batch(rank)?.mean_seconds.map(|seconds| units::seconds(seconds).max(SHORTEST));
+        let held = Held { claim: queue.needs.claim(offer), expected: mean.filter(|mean| *mean < PREFETCH) };
+        if !has_room(queue) {
+            if !prefetch || !offer.prefetch || queue.spare || queue.needs.at_most_once {
+                return None;
+            }
+            let work = |held: &Held| Some(held.expected?.as_secs_f64() * held.claim.cpus as f64);
+            let ahead: f64 = taker.held.values().chain([&held]).map(work).sum::<Option<f64>>()?;
+            // Towards the end of a queue each taker holds less, so that all finish together.
+            let share = self.ready.get(queue)?.len() / self.takers.all.len() as u64;
+            if ahead > PREFETCH.as_secs_f64() * offer.resources.cpus as f64 || taker.held.len() as u64 > share
+            {
+                return None;
+            }
+        }
+        Some((queue, rank, held))
+    }
+
+    /// A parked exchange that now has something to say. `from` moves through the takers, starting at 0.
+    pub fn next_to_answer(&mut self, from: &mut Ticket, now: Now) -> Option<Ticket> {
+        if let Some(ticket) = self.takers.urgent.pop_first() {
+            return Some(ticket);
+        }
+        let has_work = |taker: &Taker| {
+            taker.free().cpus > 0 && self.choose(taker, &self.fitting(taker, now), false, now).is_some()
+        };
+        let mut waiting = self
+            .takers
+            .parked
+            .range((*from, Holder::FIRST)..)
+            .take_while(|_| self.ready.changed && !self.ready.is_empty());
+        let found = waiting
+            .find(|(_, holder)| self.takers.all.get(holder).is_some_and(has_work))
+            .map(|(ticket, _)| *ticket);
+        match found {
+            Some(ticket) => *from = ticket + 1,
+            None => self.ready.changed = false,
+        }
+        found
+    }
+}

@@ -1,0 +1,131 @@
+//! Rebuilds what memory holds of the jobs from their records.
+
+use super::records::{Bulk, Done, Hidden, Holding, Live, Purged, Reopening, partition};
+use super::{Jobs, Terms, run, takers::Held};
+use crate::error::Result;
+use crate::space::{Ranks, Space, Token};
+use crate::store::{Key, Table, Tx};
+use serde::de::DeserializeOwned;
+use space_model::job::Status;
+use std::time::Duration;
+
+impl Jobs {
+    pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Terms) -> Result<Self> {
+        let mut jobs = Self { terms, ..Self::default() };
+        jobs.load_batches(tx)?;
+        jobs.each(tx, Table::Reopening, |jobs, id, _, reopening: Reopening| jobs.reopen(tx, id, reopening))?;
+        jobs.load_finished(tx, space)?;
+        jobs.each(tx, Table::Held, |jobs, _, _, held: Ranks| {
+            let held = held & jobs.sets.with(Status::New);
+            jobs.sets.place_all(&held, Status::Waiting);
+            jobs.sets.held |= held;
+            Ok(())
+        })?;
+        let mut lives = Vec::new();
+        for status in [Status::New, Status::Submitted] {
+            tx.committed().each(&partition(status), |key, live: Live| {
+                key.part(1).map(|rank| lives.push((rank, live)))
+            })?;
+        }
+        let touched: Ranks = lives.iter().map(|(rank, _)| *rank).collect();
+        for (id, ranks) in
+            jobs.batches.values().map(|batch| (batch.id, run(batch.ranks()))).collect::<Vec<_>>()
+        {
+            let new = &ranks & jobs.sets.with(Status::New);
+            jobs.batch_mut(id)?.unfinished = new.len() + ranks.intersection_len(&jobs.sets.held);
+            jobs.enqueue(id, &(new - &touched));
+            jobs.retain(id, tx)?;
+        }
+        lives.into_iter().try_for_each(|(rank, live)| jobs.load_live(tx, space, rank, live))?;
+        Ok(jobs)
+    }
+
+    /// Visits a table whose keys start with a batch's id, passing over the batches that are being erased.
+    pub(super) fn each<T: DeserializeOwned>(
+        &mut self,
+        tx: &Tx<'_>,
+        table: Table,
+        mut visit: impl FnMut(&mut Self, u64, &Key, T) -> Result<()>,
+    ) -> Result<()> {
+        tx.committed().each(&Key::new(table), |key, record| match key.part(0)? {
+            id if self.erasures.contains_key(&id) => Ok(()),
+            id => visit(self, id, key, record),
+        })
+    }
+
+    fn load_finished(&mut self, tx: &Tx<'_>, space: &mut Space) -> Result<()> {
+        let erased = self.erasures.values().fold(Ranks::new(), |all, erasure| all | &erasure.ranks);
+        tx.committed().each(&partition(Status::Done), |key, Done(position, outcome, taker): Done| {
+            let rank = key.part(1)?;
+            if !erased.contains(rank) {
+                let batch = self.batch_of_mut(rank)?;
+                batch.results = batch.results.max(position);
+                if !batch.is_outdated(rank, position) {
+                    self.sets.finish(rank, outcome, taker.as_deref());
+                }
+            }
+            Ok(())
+        })?;
+        self.each(tx, Table::Bulk, |jobs, id, key, bulk: Bulk| {
+            let (batch, first, outcome) = (jobs.batch_mut(id)?, key.part(1)?, bulk.outcome);
+            let later = batch.reopenings.iter().filter(|reopening| reopening.position >= first);
+            let ranks = later.fold(bulk.ranks.clone(), |ranks, reopening| ranks - &reopening.ranks);
+            batch.results = batch.results.max(first + bulk.ranks.len() - 1);
+            batch.bulks.insert(first, bulk);
+            jobs.sets.finish_all(&ranks, outcome);
+            Ok(())
+        })?;
+        self.each(tx, Table::Purged, |jobs, id, _, purged: Purged| {
+            let owner = jobs.batch_mut(id)?.header.owner.clone();
+            jobs.sets.remove(&purged.ranks, &owner);
+            jobs.untidy.extend((!purged.untidy.is_empty()).then_some(id));
+            let batch = jobs.batch_mut(id)?;
+            (batch.results, batch.purged) = (batch.results.max(purged.results), purged);
+            Ok(())
+        })?;
+        tx.committed().each(&Key::new(Table::Hidden), |key, (position, lease): Hidden| {
+            let rank = key.part(0)?;
+            if self.status(rank).is_some() && !self.batch_of(rank)?.is_outdated(rank, position) {
+                self.sets.hidden.insert(rank);
+                if let Some((secret, term)) = lease {
+                    space.leases.grant_alone(Token { rank, secret }, term, tx.now);
+                    self.hiding.insert(rank, secret);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Each lease starts a fresh term.
+    fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space, rank: u64, mut live: Live) -> Result<()> {
+        for run in &live.runs {
+            let token = Token { rank, secret: run.secret };
+            match &run.holding {
+                Holding::Alone(term) => space.leases.grant_alone(token, *term, tx.now),
+                Holding::Incarnation(incarnation, number) => {
+                    let holder = self.takers.join(
+                        &run.attempt.taker,
+                        incarnation,
+                        &self.terms,
+                        tx.now,
+                        &mut space.leases,
+                    );
+                    self.takers
+                        .all
+                        .entry(holder)
+                        .and_modify(|taker| taker.number = taker.number.max(*number));
+                    space.leases.grant(token, holder);
+                    self.takers.hold(holder, token, Held::default());
+                }
+            }
+        }
+        // However the wall clock has jumped, a pause is never longer than it was meant to be.
+        let left = live.pause.map(|(until, length)| {
+            Duration::try_from(until.duration_since(tx.now.wall)).unwrap_or_default().min(length)
+        });
+        live.timing.due = left.map(|left| tx.now.monotonic + left);
+        live.timing.shuns_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
+        live.watch(tx.now);
+        self.index(rank, live).map(drop)
+    }
+}

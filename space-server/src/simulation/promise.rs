@@ -1,0 +1,196 @@
+//! What really happened, against which each commit is checked.
+
+use super::owner::{Meddling, Wish};
+use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
+use space_model::spec::{JobSpec, Source};
+use space_model::wire::{Assignment, BatchStatus};
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+struct Job {
+    spec: JobSpec,
+    may_be_skipped: bool,
+    /// As of the last commit.
+    known: Option<JobInfo>,
+    acknowledged: bool,
+    meddlings: Vec<Meddling>,
+    /// How often it was seen to run again after a result.
+    reruns: usize,
+    /// By lease, each time that its program started: the taker, and the exit code once there is one.
+    runs: BTreeMap<String, (usize, Option<i32>)>,
+}
+
+pub struct Promise {
+    /// Nothing goes wrong but the wall clock.
+    calm: bool,
+    batches: u64,
+    jobs: BTreeMap<String, Job>,
+    by_lease: BTreeMap<String, String>,
+    pub seen: BTreeMap<String, u64>,
+}
+
+impl Job {
+    fn asked(&self, meddling: Meddling) -> usize {
+        self.meddlings.iter().filter(|other| **other == meddling).count()
+    }
+
+    fn check_result(&self, job: &JobInfo) {
+        let run =
+            job.stdout.as_ref().and_then(|stdout| self.runs.get(str::from_utf8(stdout.data.as_ref()?).ok()?));
+        let is_true =
+            run.is_some_and(|(taker, code)| *code == job.exit_code && job.taker == Some(format!("t{taker}")));
+        let failures = self.runs.values().filter(|(_, code)| *code == Some(1)).count() as u32;
+        let ended_so =
+            |cause| job.history.iter().filter(|attempt| attempt.cause == Some(cause)).count() as u32;
+        let is_right = match (job.outcome.unwrap(), job.cause) {
+            (Outcome::Succeeded, _) => is_true && job.exit_code == Some(0),
+            (Outcome::Cancelled, _) => self.asked(Meddling::Cancel) > 0,
+            (Outcome::Skipped, _) => self.may_be_skipped,
+            (_, Some(Cause::Exit)) => is_true && failures > self.spec.retries.unwrap_or(0),
+            (_, Some(Cause::Start)) => {
+                self.spec.at_most_once || ended_so(Cause::Start) > self.spec.site_retries.unwrap_or(3)
+            }
+            (_, Some(Cause::Lost)) => {
+                self.spec.at_most_once || ended_so(Cause::Lost) > self.spec.lost_retries.unwrap_or(5)
+            }
+            (_, cause) => self.spec.at_most_once && cause == Some(Cause::Released),
+        };
+        assert!(is_right || job.attempts as usize > job.history.len(), "this result is wrong: {job:#?}");
+    }
+
+    /// Tells whether the job has just got a result.
+    fn check(&mut self, job: JobInfo) -> bool {
+        let verdict =
+            |job: &JobInfo| (job.outcome, job.exit_code, job.taker.clone(), job.attempts, job.reason.clone());
+        let earlier = self.known.as_ref().filter(|known| known.status == Status::Done).map(verdict);
+        let is_new = earlier.as_ref() != Some(&verdict(&job));
+        if earlier.is_some() && is_new {
+            self.reruns += 1;
+            let was_asked = self.reruns <= self.asked(Meddling::Retry)
+                && earlier.as_ref().is_some_and(|earlier| earlier.0 != Some(Outcome::Succeeded));
+            assert!(was_asked, "the result {earlier:?} has changed: {job:#?}");
+        }
+        let mut takers: Vec<_> = job
+            .history
+            .iter()
+            .filter(|attempt| attempt.ended.is_none())
+            .map(|attempt| &attempt.taker)
+            .collect();
+        let most = self.spec.replicas.unwrap_or(1) as usize + usize::from(self.spec.duplicate_stragglers);
+        assert!(takers.len() <= most && takers.is_empty() != (job.status == Status::Submitted), "{job:#?}");
+        takers.sort();
+        assert!(takers.windows(2).all(|pair| pair[0] != pair[1]), "two replicas share a taker: {job:#?}");
+        assert!(self.runs.len() <= job.attempts as usize, "it ran more often than it says: {job:#?}");
+        let finished = job.status == Status::Done && is_new;
+        if finished {
+            self.check_result(&job);
+        }
+        self.known = Some(job);
+        finished
+    }
+}
+
+impl Promise {
+    pub fn new(calm: bool) -> Self {
+        Self { calm, batches: 0, jobs: BTreeMap::new(), by_lease: BTreeMap::new(), seen: BTreeMap::new() }
+    }
+
+    pub fn count(&mut self, what: impl Into<String>) {
+        *self.seen.entry(what.into()).or_default() += 1;
+    }
+
+    pub fn note_wish(&mut self, wish: &Wish) {
+        match wish {
+            Wish::Submit(spec, max_fails) => {
+                self.batches += 1;
+                let job =
+                    || Job { spec: (**spec).clone(), may_be_skipped: max_fails.is_some(), ..Job::default() };
+                self.jobs
+                    .extend((1..=spec.count()).map(|index| (format!("{}.{index}", self.batches), job())));
+            }
+            Wish::Meddle(meddling, batch, indexes) => {
+                for index in indexes.clone() {
+                    self.jobs
+                        .entry(format!("{batch}.{index}"))
+                        .and_modify(|job| job.meddlings.push(*meddling));
+                }
+            }
+        }
+    }
+
+    pub fn note_acknowledgement(&mut self, status: &BatchStatus) {
+        assert_eq!(status.batch, self.batches, "a batch was submitted twice");
+        for index in 1..=status.jobs {
+            let job = self.jobs.get_mut(&format!("{}.{index}", status.batch)).unwrap();
+            assert!(job.known.is_some(), "a job was acknowledged before it was committed");
+            job.acknowledged = true;
+        }
+    }
+
+    pub fn note_start(&mut self, assignment: &Assignment, taker: usize) {
+        let job = self.jobs.get_mut(&assignment.id).unwrap();
+        assert!(job.runs.insert(assignment.lease.clone(), (taker, None)).is_none(), "one attempt ran twice");
+        assert!(
+            !job.spec.at_most_once || job.runs.len() <= 1 + job.asked(Meddling::Retry),
+            "job {} ran twice",
+            assignment.id
+        );
+        let own = Source::Inline { bytes: assignment.id.clone().into(), mode: None }.to_string();
+        assert!(assignment.spec.inputs.iter().all(|input| input.source == own), "another job's checkpoint");
+        self.by_lease.insert(assignment.lease.clone(), assignment.id.clone());
+        self.count(if assignment.spec.inputs.is_empty() {
+            "runs from the start"
+        } else {
+            "runs from a checkpoint"
+        });
+    }
+
+    pub fn note_end(&mut self, lease: &str, result: &JobResult) {
+        let run = self.by_lease.get(lease).and_then(|id| self.jobs.get_mut(id)?.runs.get_mut(lease));
+        run.into_iter().for_each(|(_, code)| *code = result.exit_code);
+    }
+
+    /// `stored` are all jobs after a commit.
+    pub fn check(&mut self, stored: Vec<JobInfo>) {
+        let mut stored: BTreeMap<_, _> = stored.into_iter().map(|job| (job.id.clone(), job)).collect();
+        let mut ends = Vec::new();
+        for (id, job) in &mut self.jobs {
+            let Some(info) = stored.remove(id) else {
+                let was_purged = job.asked(Meddling::Purge) > 0;
+                assert!(job.known.is_none() || was_purged, "job {id} is lost");
+                // It may have finished in the commit that purged it.
+                job.known.iter_mut().for_each(|known| {
+                    (known.status, known.outcome) = (Status::Done, Some(Outcome::Succeeded))
+                });
+                continue;
+            };
+            let lost = info.history.iter().any(|attempt| attempt.cause == Some(Cause::Lost));
+            assert!(!(self.calm && lost), "a healthy taker lost its lease: {info:#?}");
+            let end = (info.outcome, info.cause);
+            ends.extend(job.check(info).then_some(end));
+        }
+        assert!(stored.is_empty(), "nobody submitted {stored:?}");
+        for (outcome, cause) in ends {
+            self.count(format!(
+                "results: {}{}",
+                outcome.unwrap(),
+                cause
+                    .filter(|_| outcome == Some(Outcome::Failed))
+                    .map(|cause| format!(" ({cause:?})"))
+                    .unwrap_or_default()
+            ));
+        }
+    }
+
+    pub fn unfinished(&self) -> Vec<&JobInfo> {
+        self.jobs
+            .values()
+            .filter_map(|job| job.known.as_ref())
+            .filter(|job| job.status != Status::Done)
+            .collect()
+    }
+
+    pub fn is_fulfilled(&self) -> bool {
+        self.jobs.values().all(|job| job.acknowledged) && self.unfinished().is_empty()
+    }
+}

@@ -1,0 +1,131 @@
+//! The engine's loop, with a crash at each of its points.
+
+use super::promise::Promise;
+use super::{Event, LEASE, Message, Sender, TERMS, World};
+use crate::jobs::Terms;
+use crate::machine::{Call, Machine, Settings};
+use crate::store::memory::MemoryStore;
+use crate::store::{Key, Now, Store, Table, Tx};
+use jiff::{SignedDuration, Timestamp};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+struct Running {
+    machine: Machine,
+    epoch: u64,
+    started: Duration,
+    senders: BTreeMap<u64, Sender>,
+}
+
+pub struct Server {
+    store: MemoryStore,
+    running: Option<Running>,
+    tickets: u64,
+    /// How far the wall clock has jumped.
+    skew: SignedDuration,
+}
+
+impl Server {
+    pub fn new() -> Self {
+        let mut server =
+            Self { store: MemoryStore::default(), running: None, tickets: 0, skew: SignedDuration::ZERO };
+        server.running = Some(server.load(Duration::ZERO));
+        server
+    }
+
+    fn now(&self, now: Duration, started: Duration) -> Now {
+        Now { monotonic: now - started, wall: Timestamp::UNIX_EPOCH + now + self.skew }
+    }
+
+    fn machine(&self, now: Duration, terms: Terms, seed: u64) -> Machine {
+        let seed = *seed.to_le_bytes().repeat(4).as_array().unwrap();
+        Machine::load(&Tx::new(&self.store, self.now(now, now)), &Settings { url: "url".into(), terms }, seed)
+            .unwrap()
+    }
+
+    fn load(&self, now: Duration) -> Running {
+        let epoch = self.store.claim().unwrap();
+        Running { machine: self.machine(now, TERMS, epoch), epoch, started: now, senders: BTreeMap::new() }
+    }
+
+    pub fn start(&mut self, world: &World) {
+        self.running = Some(self.load(world.now));
+    }
+
+    pub fn crash(&mut self, world: &mut World) {
+        if self.running.take().is_some() {
+            let pause = world.some_time(3 * LEASE);
+            world.after(pause, Event::ServerStarts);
+        }
+    }
+
+    pub fn due(&self) -> Option<Duration> {
+        self.running.as_ref().and_then(|running| Some(running.started + running.machine.next_round()?))
+    }
+
+    pub fn step(&mut self, messages: Vec<Message>, world: &mut World, promise: &mut Promise) {
+        let is_due = !messages.is_empty() || self.due().is_some_and(|due| due <= world.now);
+        let Some(mut running) = self.running.take_if(|_| is_due) else { return };
+        if world.happens(0.02) {
+            self.skew = SignedDuration::from_hours(world.random.i64(-48..48));
+        }
+        let (now, machine) = (self.now(world.now, running.started), &mut running.machine);
+        let mut tx = Tx::new(&self.store, now);
+        machine.begin(&mut tx).unwrap();
+        for Message { from, keyed, wait, request } in messages {
+            self.tickets += 1;
+            running.senders.insert(self.tickets, from);
+            machine
+                .apply(
+                    &mut tx,
+                    Call { ticket: self.tickets, caller: "admin".into(), keyed, wait, request: request() },
+                )
+                .unwrap();
+        }
+        let (mut replies, changes) = (machine.end(&mut tx).unwrap(), tx.into_changes());
+        let crashes = !changes.is_empty() && world.happens(world.commit_faults);
+        if crashes && world.random.bool() {
+            promise.count("crashes before a commit");
+            replies.clear();
+        } else if !changes.is_empty() {
+            self.store.commit(running.epoch, changes).unwrap();
+            let tx = Tx::new(&self.store, now);
+            let jobs = machine.snapshot(&tx).unwrap();
+            if crashes || world.random.u8(..8) == 0 {
+                assert_eq!(
+                    self.machine(world.now, TERMS, 0).snapshot(&tx).unwrap(),
+                    jobs,
+                    "a restart would change the jobs"
+                );
+            }
+            promise.check(jobs.into_iter().map(|(job, _)| job).collect());
+            if crashes {
+                promise.count("crashes after a commit");
+                replies.truncate(world.random.usize(..=replies.len()));
+            }
+        }
+        for (ticket, reply) in replies {
+            let to = running.senders.remove(&ticket).expect("a request is answered once");
+            world.carry(to, Event::Reply(to, Box::new(reply)));
+        }
+        self.running = Some(running);
+        if crashes {
+            self.crash(world);
+        }
+    }
+
+    /// Under retention, a finished run leaves no record of any job.
+    pub fn check_that_nothing_is_left(self, world: &World) {
+        let (mut machine, epoch) =
+            (self.machine(world.now, Terms { retain: Some(LEASE), ..TERMS }, 0), self.store.claim().unwrap());
+        let mut now = Some(Duration::ZERO);
+        while let Some(monotonic) = now {
+            let mut tx = Tx::new(&self.store, Now { monotonic, ..Now::default() });
+            machine.begin(&mut tx).and_then(|()| machine.end(&mut tx)).unwrap();
+            self.store.commit(epoch, tx.into_changes()).unwrap();
+            now = machine.next_round().map(|due| due.max(monotonic));
+        }
+        let left = self.store.scan(&Key::EMPTY.all(), 99).unwrap();
+        assert!(left.iter().all(|(key, _)| key.is_in(Table::Setting)), "{left:?}");
+    }
+}

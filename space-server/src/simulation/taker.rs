@@ -1,0 +1,219 @@
+//! The loop of a taker around its real ledger, with pretended jobs and a pretended spool.
+
+use super::promise::Promise;
+use super::{Event, LEASE, Message, Sender, World};
+use crate::error::Result;
+use crate::machine::{Reply, Request};
+use job_taker::Ledger;
+use space_model::job::{Cause, Content, JobResult};
+use space_model::spec::Offer;
+use space_model::wire::{Assignment, Checkpoint, Orders, TakerState};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
+
+struct Exchange {
+    number: u64,
+    has_news: bool,
+    deadline: Duration,
+    reply: Option<Option<Orders>>,
+}
+
+struct Process {
+    ledger: Ledger,
+    incarnation: String,
+    /// When each job ends, and how.
+    jobs: BTreeMap<String, (Duration, JobResult)>,
+    exchanges: VecDeque<Exchange>,
+    silent_until: Duration,
+    /// When it has a usable work folder again, or gives up saying that it leaves.
+    mended: Option<Duration>,
+    gone: Option<Duration>,
+}
+
+pub struct Taker {
+    number: usize,
+    cpus: u64,
+    sent: u64,
+    process: Option<Process>,
+    spool: BTreeMap<String, JobResult>,
+    dead: Vec<String>,
+}
+
+/// The job's program says how long it takes and how likely it is to fail. Its output names the attempt.
+fn pretend(job: &Assignment, world: &mut World) -> (Duration, JobResult) {
+    let [seconds, failing] = [0, 1].map(|position| job.spec.arguments[position].parse::<f64>().unwrap());
+    if world.happens(world.commit_faults) {
+        return (Duration::ZERO, JobResult::failure(Cause::Start, "no such program"));
+    }
+    let time = Duration::from_secs_f64(
+        seconds * if world.random.u8(..10) == 0 { 5.0 } else { 0.5 + world.random.f64() },
+    );
+    let mut result = JobResult::exited((world.random.f64() < failing).into());
+    (result.stdout, result.run_seconds) =
+        (Some(Content::inline(job.lease.clone())), Some(time.as_secs_f64()));
+    (time, result)
+}
+
+impl Taker {
+    pub fn new(number: usize, world: &mut World) -> Self {
+        world.after(Duration::ZERO, Event::TakerStarts(number));
+        Self {
+            number,
+            cpus: world.random.u64(1..=4),
+            sent: 0,
+            process: None,
+            spool: BTreeMap::new(),
+            dead: Vec::new(),
+        }
+    }
+
+    pub fn start(&mut self, world: &mut World) {
+        let (mut offer, incarnation) = (Offer::default(), world.random.u64(..).to_string());
+        (offer.resources.cpus, offer.prefetch) = (self.cpus, true);
+        let mut ledger = Ledger::new(format!("t{}", self.number), incarnation.clone(), offer, Vec::new());
+        // Now and then the machine has lost its spool.
+        if world.happens(0.2) {
+            (self.spool, self.dead) = Default::default();
+        }
+        ledger.predecessors = std::mem::take(&mut self.dead);
+        for (lease, result) in self.spool.clone() {
+            ledger.inherit(lease.clone());
+            ledger.note_end(lease, Some(result), true, world.now);
+        }
+        let (jobs, exchanges) = Default::default();
+        self.process = Some(Process {
+            ledger,
+            incarnation,
+            jobs,
+            exchanges,
+            silent_until: world.now,
+            mended: None,
+            gone: None,
+        });
+    }
+
+    pub fn crash(&mut self, world: &mut World) {
+        if let Some(process) = self.process.take() {
+            self.dead.push(process.incarnation);
+            let pause = world.some_time(5 * LEASE);
+            world.after(pause, Event::TakerStarts(self.number));
+        }
+    }
+
+    pub fn set_aside(&mut self, world: &mut World) {
+        if let Some(process) = &mut self.process {
+            (process.ledger.fault, process.mended) =
+                (Some("broken".into()), Some(world.now + world.some_time(LEASE)));
+        }
+    }
+
+    pub fn leave(&mut self, world: &World) {
+        if let Some(process) = &mut self.process {
+            std::mem::take(&mut process.jobs)
+                .into_keys()
+                .for_each(|lease| process.ledger.note_kill(lease, world.now));
+            (process.ledger.state, process.gone) = (TakerState::Leaving, Some(world.now + LEASE / 2));
+            process.exchanges.clear();
+            process.ledger.lost_touch();
+        }
+    }
+
+    pub fn receive(&mut self, number: u64, reply: Result<Reply>) {
+        let mut exchanges = self.process.iter_mut().flat_map(|process| &mut process.exchanges);
+        if let Some(exchange) = exchanges.find(|exchange| exchange.number == number) {
+            exchange.reply.get_or_insert(if let Ok(Reply::Orders(mut reply)) = reply {
+                reply.takers.pop()
+            } else {
+                None
+            });
+        }
+    }
+
+    /// Returns when it next has something to do.
+    pub fn step(&mut self, world: &mut World, promise: &mut Promise) -> Option<Duration> {
+        let (now, Process { ledger, jobs, exchanges, silent_until, mended, gone, .. }) =
+            (world.now, self.process.as_mut()?);
+        if mended.take_if(|time| *time <= now).is_some() {
+            ledger.fault = None;
+        }
+        while let Some(exchange) =
+            exchanges.pop_front_if(|exchange| exchange.reply.is_some() || exchange.deadline <= now)
+        {
+            let Some(duties) =
+                exchange.reply.flatten().and_then(|orders| ledger.hear(orders, exchange.has_news, now))
+            else {
+                exchanges.clear();
+                ledger.lost_touch();
+                *silent_until = now + world.some_time(LEASE / 8);
+                break;
+            };
+            for lease in duties.end {
+                jobs.entry(lease)
+                    .and_modify(|job| *job = (now, JobResult::failure(Cause::Cancelled, "ended")));
+            }
+            duties.delivered.iter().for_each(|lease| drop(self.spool.remove(lease)));
+            *gone = if duties.left { Some(now) } else { *gone };
+        }
+        if gone.is_some_and(|gone| gone <= now) {
+            self.crash(world);
+            return None;
+        }
+        for (lease, (_, result)) in jobs.extract_if(.., |_, (end, _)| *end <= now) {
+            promise.note_end(&lease, &result);
+            ledger.note_end(lease, Some(result), false, now);
+        }
+        while let Some(start) = ledger.next_start(now) {
+            let (job, lease) = (&start.assignment, start.assignment.lease.clone());
+            let (time, result) = pretend(job, world);
+            if result.cause.is_none() {
+                promise.note_start(job, self.number);
+                ledger.note_start(&lease, 1, now);
+            }
+            if let Some(token) =
+                crate::space::Token::parse(&lease).filter(|_| !job.spec.checkpoint.is_empty())
+            {
+                let files = BTreeMap::from([("state".into(), Content::inline(job.id.clone()))]);
+                let request =
+                    Rc::new(move || Request::Checkpoint(token, Checkpoint { files: files.clone() }));
+                world.send(Message {
+                    from: Sender::Taker(self.number, 0),
+                    keyed: None,
+                    wait: Duration::ZERO,
+                    request,
+                });
+            }
+            jobs.insert(lease, (now + time, result));
+            assert!(jobs.len() as u64 <= self.cpus);
+        }
+        let next_exchange =
+            |ledger: &Ledger, polling: bool| Some(ledger.next_exchange(polling)?.max(*silent_until));
+        if next_exchange(ledger, !exchanges.is_empty()).is_some_and(|due| due <= now) {
+            let (report, has_news) = ledger.report(now);
+            let wait = if has_news { Duration::ZERO } else { LEASE / 3 };
+            self.sent += 1;
+            exchanges.push_back(Exchange {
+                number: self.sent,
+                has_news,
+                deadline: now + wait + LEASE / 3,
+                reply: None,
+            });
+            let request = Rc::new(move || Request::Exchange(vec![report.clone()]));
+            world.send(Message { from: Sender::Taker(self.number, self.sent), keyed: None, wait, request });
+        }
+        if ledger.next_spooling().is_some_and(|due| due <= now) {
+            self.spool
+                .extend(ledger.unspooled().map(|finished| (finished.lease.clone(), finished.result.clone())));
+        }
+        let own = [
+            next_exchange(ledger, !exchanges.is_empty()),
+            ledger.next_give_back(),
+            ledger.next_spooling(),
+            *mended,
+            *gone,
+        ];
+        let waits =
+            jobs.values().map(|(end, _)| *end).chain(exchanges.front().map(|exchange| exchange.deadline));
+        own.into_iter().flatten().chain(waits).min()
+    }
+}

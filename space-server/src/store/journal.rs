@@ -1,0 +1,225 @@
+//! Makes a commit durable with one write and one sync.
+//!
+//! The journal is one run of frames, cut into files that are named by the position of their first
+//! byte. A frame is a length, a checksum that also covers its position, and a commit's changes.
+
+use super::{Changes, Key};
+use crate::error::{Error, Kind, Result, damaged};
+use crate::folder::{create_folder, sync_folder};
+use bytes::{Buf, BufMut, Bytes};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+const HEAD: usize = 8;
+/// In place of a value's length.
+const DELETED: u32 = u32::MAX;
+/// Zeros are written this far ahead, since a sync that changes a file's size takes twice as long.
+const AHEAD: usize = 256 << 10;
+
+/// A space's number, then each key and value behind their lengths.
+pub fn pack(space: u32, changes: &Changes, bytes: &mut Vec<u8>) {
+    bytes.put_u32_le(space);
+    for (key, value) in changes {
+        bytes.put_u32_le(key.as_bytes().len() as u32);
+        bytes.put_u32_le(value.as_ref().map_or(DELETED, |value| value.len() as u32));
+        bytes.put_slice(key.as_bytes());
+        bytes.put_slice(value.as_deref().unwrap_or_default());
+    }
+}
+
+pub fn unpack(mut bytes: Bytes) -> Option<(u32, Changes)> {
+    let (space, mut changes) = (bytes.try_get_u32_le().ok()?, Changes::new());
+    while !bytes.is_empty() {
+        let (key, value) = (bytes.try_get_u32_le().ok()?, bytes.try_get_u32_le().ok()?);
+        let mut take =
+            |length: u32| (bytes.len() >= length as usize).then(|| bytes.split_to(length as usize));
+        changes
+            .insert(Key::from_bytes(&take(key)?), if value == DELETED { None } else { Some(take(value)?) });
+    }
+    Some((space, changes))
+}
+
+fn checksum(position: u64, content: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&position.to_le_bytes());
+    hasher.update(content);
+    hasher.finalize()
+}
+
+/// The content of the frame at `offset` in a file that starts at `start`, if it is whole.
+fn frame(file: &Bytes, start: u64, offset: usize) -> Option<Bytes> {
+    let mut head = file.get(offset..offset + HEAD)?;
+    let content = offset + HEAD..offset + HEAD + head.get_u32_le() as usize;
+    let sum = checksum(start + offset as u64, file.get(content.clone()).filter(|bytes| !bytes.is_empty())?);
+    (sum == head.get_u32_le()).then(|| file.slice(content))
+}
+
+fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Kind::Storage.because(format!("storage error in {}: {error}", path.display()))
+}
+
+fn path(folder: &Path, start: u64) -> PathBuf {
+    folder.join(format!("{start:016x}"))
+}
+
+/// The journal's files by their first position.
+fn files(folder: &Path) -> io::Result<BTreeMap<u64, PathBuf>> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let start = entry.file_name().to_str().and_then(|name| u64::from_str_radix(name, 16).ok());
+        files.extend(start.map(|start| (start, entry.path())));
+    }
+    Ok(files)
+}
+
+/// Shows each commit between two positions, the first of which starts a file. Returns where the last ends.
+pub fn read(
+    folder: &Path,
+    positions: std::ops::Range<u64>,
+    mut visit: impl FnMut(u32, Changes) -> Result<()>,
+) -> Result<u64> {
+    let (mut position, mut previous) = (positions.start, folder.to_owned());
+    for (start, path) in files(folder).map_err(failure(folder))?.split_off(&position) {
+        if position >= positions.end {
+            break;
+        } else if start != position {
+            return Err(damaged(format_args!(
+                "commits are missing between {} and {}",
+                previous.display(),
+                path.display()
+            )));
+        }
+        let (file, mut offset) = (Bytes::from(fs::read(&path).map_err(failure(&path))?), 0);
+        let damage =
+            |offset| damaged(format_args!("{} cannot be read from byte {offset} on", path.display()));
+        while let Some(content) = frame(&file, start, offset).filter(|_| position < positions.end) {
+            let length = HEAD + content.len();
+            let (space, changes) = unpack(content).ok_or_else(|| damage(offset))?;
+            visit(space, changes)?;
+            (offset, position) = (offset + length, position + length as u64);
+        }
+        // A crash tears only the last frame. Long frames are not looked for, since any bytes can pass for their start.
+        let is_short = |at: usize| file.get(at + 2..at + 4) == Some(&[0, 0]) && file[at + 1] < 16;
+        if position < positions.end
+            && (offset..file.len()).any(|at| is_short(at) && frame(&file, start, at).is_some())
+        {
+            return Err(damage(offset));
+        }
+        previous = path;
+    }
+    Ok(position)
+}
+
+/// Removes the files before a position that starts one.
+pub fn trim(folder: &Path, before: u64) -> Result<()> {
+    let remove = || files(folder)?.range(..before).try_for_each(|(_, path)| fs::remove_file(path));
+    remove().map_err(failure(folder))
+}
+
+pub struct Journal {
+    folder: PathBuf,
+    file: File,
+    /// The positions of the file's first byte, and of the end of its last commit.
+    start: u64,
+    end: u64,
+    size: u64,
+    /// What a failed write or a crash left behind the end has yet to be cut off.
+    torn: bool,
+    /// Holds an end that is known to be durable, which tells a damaged last commit from a torn
+    /// one. It is not synced, so after a power cut it may be an earlier end.
+    mark: File,
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+impl Journal {
+    /// Shows each commit from `from` on, and is then ready for the next.
+    pub fn open(folder: &Path, from: u64, visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Self> {
+        create_folder(folder).map_err(failure(folder))?;
+        let end = read(folder, from..u64::MAX, visit)?;
+        let last = files(folder).map_err(failure(folder))?.pop_last().filter(|(start, _)| *start >= from);
+        let (mark, mut marked) = (open(&folder.join("mark")).map_err(failure(folder))?, [0; 12]);
+        mark.read_exact_at(&mut marked, 0).ok();
+        let mut marked = &marked[..];
+        let (durable, sum) = (marked.get_u64_le(), marked.get_u32_le());
+        let start = last.as_ref().map_or(from, |(start, _)| *start);
+        let path = path(folder, start);
+        if sum == checksum(durable, &[]) && durable > end || last.is_none() && from > 0 {
+            return Err(damaged(format_args!(
+                "{} cannot be read from byte {} on",
+                path.display(),
+                end - start
+            )));
+        }
+        let file = open(&path).and_then(|file| sync_folder(folder).map(|()| file)).map_err(failure(&path))?;
+        // A commit that a killed process wrote must be durable before anybody sees it.
+        file.sync_data().map_err(failure(&path))?;
+        Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: last.is_some(), mark })
+    }
+
+    /// The position that starts the current file.
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    fn mend(&mut self) -> io::Result<()> {
+        if self.torn {
+            self.size = self.end - self.start;
+            self.file.set_len(self.size)?;
+            self.file.sync_data()?;
+            self.torn = false;
+        }
+        Ok(())
+    }
+
+    /// Returns once the changes are on disk.
+    pub fn append(&mut self, space: u32, changes: &Changes) -> Result<()> {
+        let mut frame = vec![0; HEAD];
+        pack(space, changes, &mut frame);
+        self.write(frame).map_err(|error| {
+            // Cutting it off now keeps a crash from bringing back what was refused.
+            self.torn = true;
+            self.mend().ok();
+            failure(&path(&self.folder, self.start))(error)
+        })
+    }
+
+    fn write(&mut self, mut frame: Vec<u8>) -> io::Result<()> {
+        self.mend()?;
+        let (offset, length) = (self.end - self.start, frame.len());
+        let content = u32::try_from(length - HEAD).map_err(io::Error::other)?;
+        let sum = checksum(self.end, &frame[HEAD..]);
+        frame[..HEAD].copy_from_slice([content.to_le_bytes(), sum.to_le_bytes()].as_flattened());
+        if offset + length as u64 > self.size && length < AHEAD / 4 {
+            frame.resize(AHEAD, 0);
+        }
+        self.file.write_all_at(&frame, offset)?;
+        self.file.sync_data()?;
+        (self.end, self.size) = (self.end + length as u64, self.size.max(offset + frame.len() as u64));
+        let marked = [&self.end.to_le_bytes()[..], &checksum(self.end, &[]).to_le_bytes()].concat();
+        self.mark.write_all_at(&marked, 0).ok();
+        Ok(())
+    }
+
+    /// Goes on in a new file, so that the earlier ones can be removed.
+    pub fn turn(&mut self) -> Result<()> {
+        let path = path(&self.folder, self.end);
+        let file = self.mend().and_then(|()| open(&path)).map_err(failure(&path))?;
+        sync_folder(&self.folder).map_err(|error| {
+            fs::remove_file(&path).ok();
+            failure(&path)(error)
+        })?;
+        (self.file, self.start, self.size) = (file, self.end, 0);
+        Ok(())
+    }
+}

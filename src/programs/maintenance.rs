@@ -1,0 +1,96 @@
+//! `space-server backup`, `restore` and `check`
+
+use crate::failure::{Exit, Failure, Result, Within, usage};
+use crate::terminal::{counted, input_name, note, open_input, warn};
+use clap::Subcommand;
+use space_client::{Access, Client};
+use space_model::units::format_size;
+use space_server::maintenance::{self, Contents};
+use space_server::{Config, Error};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+#[derive(Subcommand)]
+pub enum Task {
+    /// Write all spaces and their files into one file, also while the server runs
+    Backup { file: PathBuf },
+    /// Fill a data folder that has no store from a backup, or with - from standard input
+    Restore { file: PathBuf },
+    /// Read all of a stopped server's data, or of a backup, and report any damage with exit status 1
+    Check { backup: Option<PathBuf> },
+}
+
+fn failure(error: Error) -> Failure {
+    if error.is_damage() { Exit::JobFailed } else { Exit::Usage }.because(error)
+}
+
+fn report(what: impl std::fmt::Display, contents: &Contents) -> Result {
+    contents.problems.iter().for_each(warn);
+    let (records, files) = (counted(contents.records, "record"), counted(contents.files, "file"));
+    note(format_args!("{what}: {records}, and {files} of {}", format_size(contents.file_bytes)));
+    match contents.problems.len() as u64 {
+        0 => Ok(()),
+        problems => Err(Exit::JobFailed.because(format_args!(
+            "{} missing or damaged, and all else is whole; restore an earlier backup, or submit the jobs concerned again",
+            counted(problems, "file")
+        ))),
+    }
+}
+
+/// The file gets its name only once it has been read back and is on disk.
+async fn backup(config: &Config, path: &Path) -> Result {
+    if path == "-" || path.exists() && !path.is_file() {
+        usage!("a backup goes into a plain file, which is then read back; name one");
+    }
+    let path = std::path::absolute(path).within(path.display())?;
+    let folder = path.parent().unwrap_or(&path);
+    let file = tempfile::Builder::new()
+        .prefix(".unfinished-backup-")
+        .tempfile_in(folder)
+        .within(folder.display())?;
+    let reopen = || file.reopen().within(path.display());
+    match maintenance::backup(config, file.as_file()) {
+        Err(error) if error.is_busy() => {
+            let client = Client::new(Access::from_file(config.data.join("access.toml"))?)?;
+            let sent = client.backup(&mut tokio::fs::File::from_std(reopen()?)).await;
+            sent.map_err(|error| {
+                Exit::Server.because(format_args!("no backup was made: {error}; see the server's log"))
+            })?;
+        }
+        written => written.map_err(failure)?,
+    }
+    let contents = maintenance::verify(reopen()?).map_err(failure)?;
+    file.as_file().sync_all().within(path.display())?;
+    file.persist(&path).within(path.display())?;
+    File::open(folder).and_then(|folder| folder.sync_all()).within(folder.display())?;
+    report(format_args!("{} is written", path.display()), &contents)
+}
+
+impl Task {
+    pub async fn run(self, config: &Config) -> Result {
+        let data = config.data.display();
+        match self {
+            Self::Backup { file } => backup(config, &file).await,
+            Self::Restore { file } => {
+                // A wrong file is noticed before the folder is touched, unless it can be read only once.
+                file.is_file()
+                    .then(|| maintenance::verify(open_input(&file)?).map_err(failure))
+                    .transpose()?;
+                report(
+                    format_args!("{data} is restored"),
+                    &maintenance::restore(config, open_input(&file)?).map_err(failure)?,
+                )
+            }
+            Self::Check { backup: Some(file) } => report(
+                format_args!("{} was read", input_name(&file)),
+                &maintenance::verify(open_input(&file)?).map_err(failure)?,
+            ),
+            Self::Check { backup: None } => match maintenance::check(config) {
+                Err(error) if error.is_busy() => usage!(
+                    "a server is using {data}; stop it first, or make a backup, which reads and checks everything too"
+                ),
+                checked => report(format_args!("{data} was read"), &checked.map_err(failure)?),
+            },
+        }
+    }
+}

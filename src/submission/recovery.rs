@@ -1,0 +1,126 @@
+//! The options that say what happens on failure.
+
+use super::templates::{self, Draft};
+use super::{Settings, Uploads, inputs};
+use crate::failure::{Result, Within, usage};
+use clap::Args;
+use space_client::{Action, JobSpec, Rule};
+use space_model::spec::parse_exit_codes;
+use space_model::units::parse_duration;
+use space_model::{Invalid, invalid};
+use std::path::Path;
+use std::time::Duration;
+
+/// One value to clap, which would take a list of lists apart.
+type Codes = Vec<i32>;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "On failure")]
+pub struct Recovery {
+    /// Further tries after a job's own failure, on another taker if there is one
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Retry only these exit codes, such as 1,75,100-110; three times unless --retries is given
+    #[arg(long, value_name = "CODES", value_parser = parse_exit_codes)]
+    retry_on: Vec<Codes>,
+    /// The pause before the first retry [default: 1s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    retry_delay: Option<Duration>,
+    /// Each pause is this many times the one before, up to 64 times the first [default: 2]
+    #[arg(long, value_name = "FACTOR")]
+    retry_backoff: Option<f64>,
+    /// Multiplies the time or memory limit that ended a try [default: 2]
+    #[arg(long, value_name = "FACTOR")]
+    retry_growth: Option<f64>,
+    /// Further tries after a site could not start or stage a job [default: 3]
+    #[arg(long, value_name = "N")]
+    site_retries: Option<u32>,
+    /// Further tries after a job's taker was lost [default: 5]
+    #[arg(long, value_name = "N")]
+    lost_retries: Option<u32>,
+    /// Never run a job twice; one whose taker is lost fails
+    #[arg(long)]
+    at_most_once: bool,
+    /// Run each job on this many takers at once; the first success wins
+    #[arg(long, value_name = "N")]
+    replicas: Option<u32>,
+    /// Let idle takers run the slowest jobs too
+    #[arg(long)]
+    duplicate_stragglers: bool,
+    /// Restart files, which are saved now and then and which the next attempt starts from
+    #[arg(long, value_name = "GLOB")]
+    checkpoint: Vec<String>,
+    /// How often they are saved [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    checkpoint_every: Option<Duration>,
+    /// Name an exception and act on it. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed or alternative
+    #[arg(long, value_name = "NAME:CONDITION:ACTION", value_parser = rule)]
+    on: Vec<Rule>,
+    /// What runs after the exception NAME: shell code, or a JSDL file
+    #[arg(long, value_name = "NAME=CODE|FILE")]
+    alternative: Vec<String>,
+}
+
+fn rule(text: &str) -> Result<Rule, Invalid> {
+    let parts = text.split_once(':').and_then(|(name, rest)| Some((name, rest.rsplit_once(':')?)));
+    let Some((name, (condition, action))) = parts else {
+        invalid!("write NAME:CONDITION:ACTION, as in busy:exit=75:retry or 'diverged:stderr=NaN:fail'");
+    };
+    let mut rule = Rule::new(name, action.parse()?);
+    match condition.split_once('=') {
+        Some(("exit", codes)) => rule.exit_codes = parse_exit_codes(codes)?,
+        Some(("stdout", pattern)) => rule.stdout = Some(pattern.into()),
+        Some(("stderr", pattern)) => rule.stderr = Some(pattern.into()),
+        _ => invalid!("the condition is exit=CODES, stdout=REGEX or stderr=REGEX"),
+    }
+    Ok(rule)
+}
+
+impl Recovery {
+    pub fn apply(&self, spec: &mut JobSpec) {
+        let mut changes = JobSpec::default();
+        (changes.retries, changes.site_retries, changes.lost_retries) =
+            (self.retries, self.site_retries, self.lost_retries);
+        (changes.retry_on, changes.retry_backoff, changes.retry_growth) =
+            (self.retry_on.concat(), self.retry_backoff, self.retry_growth);
+        (changes.at_most_once, changes.replicas, changes.duplicate_stragglers) =
+            (self.at_most_once, self.replicas, self.duplicate_stragglers);
+        [changes.retry_delay_seconds, changes.checkpoint_seconds] =
+            [self.retry_delay, self.checkpoint_every].map(|time| Some(time?.as_secs_f64()));
+        (changes.checkpoint, changes.rules) = (self.checkpoint.clone(), self.on.clone());
+        spec.amend(&changes);
+    }
+}
+
+/// Gives the rules their alternatives, and has the files sent that those need.
+pub async fn add_alternatives(settings: &Settings, draft: &mut Draft, uploads: &mut Uploads) -> Result {
+    for pattern in &draft.spec.checkpoint {
+        globset::Glob::new(&pattern.replace(['{', '}'], "x"))
+            .within(format_args!("--checkpoint {pattern}"))?;
+    }
+    for option in &settings.recovery.alternative {
+        let (name, what) = option.split_once('=').unwrap_or_default();
+        let Some(rule) =
+            draft.spec.rules.iter_mut().find(|rule| rule.name == name && rule.action == Action::Alternative)
+        else {
+            usage!(
+                "--alternative needs NAME=CODE or NAME=FILE, and a rule with that name, as in --on NAME:exit=1:alternative"
+            );
+        };
+        // Shell code can end in a file's name too.
+        let is_file =
+            templates::is_job_file(Path::new(what)) && (!what.contains(' ') || Path::new(what).is_file());
+        let drafts = if is_file {
+            templates::definitions(Path::new(what))?
+        } else {
+            vec![templates::command(what, &[], true)]
+        };
+        let Ok([mut alternative]) = <[Draft; 1]>::try_from(drafts) else {
+            usage!("{what} must describe one job to be an alternative")
+        };
+        settings.stage_programs(&mut alternative);
+        inputs::resolve(&mut alternative, 1, uploads).await?;
+        rule.alternative = Some(Box::new(alternative.spec));
+    }
+    Ok(())
+}

@@ -1,0 +1,235 @@
+//! The server's disk: full, damaged, backed up and cleared.
+
+use crate::world::{World, noise, until};
+use space_client::{Id, JobSpec, Query, Status};
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+fn heavy(seed: u64) -> JobSpec {
+    JobSpec::program("true").arg(noise(seed, 30_000).escape_ascii().to_string())
+}
+
+fn assert_holds(world: &World, batches: impl IntoIterator<Item = (u64, u64)>) {
+    let client = world.client();
+    batches
+        .into_iter()
+        .for_each(|(batch, seed)| assert!(client.spec(Id::Job(batch, 1)).unwrap() == heavy(seed)));
+}
+
+/// Submits until that fails. Returns each acknowledged batch with its seed.
+fn fill(world: &World) -> Vec<(u64, u64)> {
+    let (client, mut batches) = (world.client(), Vec::new());
+    let error = (0..5000)
+        .find_map(|seed| client.submit([heavy(seed)]).map(|status| batches.push((status.batch, seed))).err())
+        .unwrap();
+    assert!(
+        !batches.is_empty() && error.status() == Some(507) && error.to_string().contains("storage error"),
+        "{error}"
+    );
+    assert!(world.read("server.log").contains("storage error"));
+    batches
+}
+
+#[test]
+fn a_failed_write_is_never_acknowledged() {
+    let mut world = World::without_server();
+    world.start_server_as(world.command("sh").args([
+        "-c",
+        "trap '' XFSZ; ulimit -f 2000; exec space-server \"$@\"",
+        "sh",
+    ]));
+    let batches = fill(&world);
+    world.start_server(&[]);
+    assert_eq!(world.client().info().unwrap().jobs, batches.len() as u64);
+    assert_holds(&world, batches);
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn the_server_recovers_from_a_full_disk() {
+    // The disk fills up under the journal, and under a merge.
+    for megabytes in [3, 11, 20] {
+        let mut world = World::without_server();
+        fs::create_dir(world.data()).unwrap();
+        let start = format!(
+            "mount -t tmpfs -o size={}m none \"$0\" && fallocate -l 40M \"$0/ballast\" && exec space-server \"$@\"",
+            40 + megabytes
+        );
+        world.start_server_as(world.command("unshare").args(["-m", "sh", "-c", &start]).arg(world.data()));
+        // Outside its mount namespace, the server's files are seen through its root.
+        let inside = PathBuf::from(format!(
+            "/proc/{}/root{}",
+            world.server.as_ref().unwrap().0.id(),
+            world.data().display()
+        ));
+        fs::copy(inside.join("access.toml"), world.data().join("access.toml")).unwrap();
+        let _taker = world.taker("t", &["--cpus", "1"]);
+        world.client().submit([JobSpec::shell(format!("{}; seq 999999", world.gate("go")))]).unwrap();
+        let mut waiting = world.spawn(world.command("space").args(["wait", "1"]), "wait.log");
+        until("the client waits", || (world.client().info().unwrap().waiters == 2).then_some(()));
+        let batches = fill(&world);
+        world.write("go", "");
+        until("the output does not fit", || world.read("t.log").contains("file store").then_some(()));
+        fs::remove_file(inside.join("ballast")).unwrap();
+        assert_eq!(waiting.exit_code(), Some(0));
+        until("it accepts jobs", || world.client().submit([heavy(0)]).ok());
+        world.space(&["wait", "last"]).ok();
+        assert_eq!(world.client().info().unwrap().jobs, batches.len() as u64 + 2);
+        assert_holds(&world, batches);
+    }
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn the_sync_comes_before_the_reply() {
+    let world = World::new();
+    let (server, calls) = (
+        world.server.as_ref().unwrap().0.id().to_string(),
+        "trace=pwrite64,write,writev,sendto,fsync,fdatasync,rename,renameat",
+    );
+    let mut strace = world.spawn(
+        world.command("strace").args(["-f", "-y", "-s", "4000", "-e", calls, "-o", "trace", "-p", &server]),
+        "strace.log",
+    );
+    until("strace is attached", || world.read("strace.log").contains("attached").then_some(()));
+    let client = world.client();
+    client.submit([JobSpec::program("submitted-job")]).unwrap();
+    let lease = client.take(&Query::new("")).unwrap().remove(0).lease.unwrap().0;
+    client
+        .finish_job(&lease, &space_client::JobResult::failure(space_client::Cause::Exit, "finished-job"))
+        .unwrap();
+    client.put_bytes("stored-file").unwrap();
+    strace.signal(rustix::process::Signal::INT);
+    strace.exit_code();
+    let trace = world.read("trace");
+    let mut lines = trace.lines();
+    for (written, place, syncs) in
+        [("submitted-job", "/journal/", 1), ("finished-job", "/journal/", 1), ("stored-file", "/files/", 2)]
+    {
+        lines.find(|line| line.contains(written) && line.contains(place)).unwrap();
+        let before_reply: Vec<_> = lines.by_ref().take_while(|line| !line.contains("HTTP/1.1 20")).collect();
+        let begun = before_reply.iter().filter(|line| line.contains("sync(") && line.contains(place)).count();
+        let ended = before_reply.iter().filter(|line| line.contains("sync") && line.ends_with("= 0")).count();
+        assert!(begun >= syncs && ended >= begun, "{written}: {before_reply:#?}");
+    }
+}
+
+fn largest(files: Vec<PathBuf>) -> PathBuf {
+    files.into_iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap()
+}
+
+#[test]
+fn a_padded_end_is_harmless_and_damage_is_reported() {
+    let mut world = World::new();
+    let client = world.client();
+    (0..1000).for_each(|seed| {
+        drop(client.submit([if seed % 7 == 0 { heavy(seed) } else { JobSpec::program("true") }]).unwrap())
+    });
+    let file = world.data().join("files/1").join({
+        let hash = client.put_bytes(noise(1, 50_000)).unwrap().hash;
+        format!("{}/{hash}", &hash[..2])
+    });
+    until("the journal is merged", || (world.files_in("jobspace/store/journal").len() == 2).then_some(()));
+    world.server = None;
+    let journal = largest(world.files_in("jobspace/store/journal"));
+    for path in [journal.clone(), largest(world.files_in("jobspace/store/sled/slabs")), file] {
+        let whole = fs::read(&path).unwrap();
+        let middle = whole.len() / 2;
+        fs::write(&path, [&whole[..middle], &[0; 8192], &whole[middle + 8192..]].concat()).unwrap();
+        world.sh("space-server check").ends(1, path.to_str().unwrap()).ends(1, "restore");
+        if path == journal {
+            world.sh("space-server --listen 127.0.0.1:0").ends(2, path.to_str().unwrap()).ends(2, "restore");
+        }
+        fs::write(&path, whole).unwrap();
+    }
+    fs::write(&journal, [fs::read(&journal).unwrap(), vec![0; 8192]].concat()).unwrap();
+    world.sh("space-server check").ok();
+    world.start_server(&[]);
+    assert_eq!(client.info().unwrap().jobs, 1000);
+    assert_holds(&world, (0..1000).step_by(7).map(|seed| (seed + 1, seed)));
+}
+
+#[test]
+fn a_backup_made_under_load_is_restored_whole() {
+    let mut world = World::new();
+    let (taker, client) = (world.taker("t", &["--cpus", "4"]), world.client());
+    world.write("folder/input", noise(1, 50_000));
+    world.sh("space spaces create other; echo '<kept/>' | space --space other tuple write -").ok();
+    world.sh("space submit --range 1-600 --input folder --shell -- 'echo {}; seq {} 3000 >file'").ok();
+    world.sh("space submit --at-most-once --tag later -- true; space submit --tag later -- true; space wait 1.1-100").ok();
+    let lease = client.take(&Query::new("<Job><Batch>3</Batch></Job>")).unwrap().remove(0).lease.unwrap().0;
+    world.sh("space-server backup backup && space-server check backup").ok();
+    world.sh("space-server check").ends(2, "stop it");
+    drop(taker);
+    world.server = None;
+    world.sh("space-server restore backup").ends(2, "move it away");
+    fs::remove_dir_all(world.data().join("store"))
+        .and_then(|()| fs::remove_dir_all(world.data().join("files")))
+        .unwrap();
+    world.sh("head -c 100000 backup | space-server restore -").ends(1, "cut short");
+    world.sh("space-server --listen 127.0.0.1:0").ends(2, "not finished");
+    world.sh("space-server restore backup && space-server check && space-server backup stopped").ok();
+    world.start_server(&[]);
+    assert!(client.status(1).unwrap().succeeded >= 100);
+    assert_eq!(client.renew(&lease).unwrap_err().status(), Some(409));
+    assert_eq!(
+        [2, 3].map(|batch| client.job(Id::Job(batch, 1)).unwrap().status),
+        [Status::Waiting, Status::New]
+    );
+    let _taker = world.taker("t", &["--cpus", "4"]);
+    world.sh("space wait 1 && space fetch 1 --into out && seq 7 3000 | cmp - out/7/file").ok();
+    assert_eq!(world.space(&["cat", "1"]).ok(), world.sh("seq 600").ok());
+    assert_eq!(world.sh("space --space other tuple count '<kept/>'").ok(), "1\n");
+}
+
+#[test]
+fn a_purge_frees_exactly_the_files_that_nothing_else_needs() {
+    let mut world = World::new();
+    let (_taker, client) = (world.taker("t", &[]), world.client());
+    world.write("folder/shared", noise(1, 50_000));
+    let unused = client.put_bytes("uploaded, and not yet used").unwrap().hash;
+    let run = |options: &str| world.sh(&format!("space submit {options} && space wait last")).ok();
+    run("--key k --range 1-3 --input folder --shell -- 'seq {} 9999'");
+    run("--input folder --input job:1.1/stdout -- true");
+    let stored = |world: &World, count| {
+        until("files are removed", || (world.files_in("jobspace/files").len() == count).then_some(()))
+    };
+    stored(&world, 6);
+    world.sh("space purge 1.2").ends(0, "1 job purged");
+    stored(&world, 5);
+    world.start_server(&[]);
+    assert_eq!(client.results(1, 0).map(|finished| finished.unwrap().job.index).sum::<u64>(), 4);
+    assert_eq!(
+        (
+            world.sh("space cat -f 1 | wc -l").ok().trim(),
+            client.count(&Query::new("<Job><Batch>1</Batch></Job>")).unwrap()
+        ),
+        ("19996", 2)
+    );
+    world.sh("space purge 1 && space status 1").ends(3, "purged");
+    stored(&world, 4);
+    world.sh("space submit --key k --tag none -- true && space purge last").ends(3, "not DONE");
+    world.sh("space purge 2").ok();
+    stored(&world, 1);
+    assert!(world.files_in("jobspace/files")[0].ends_with(unused));
+}
+
+#[test]
+fn the_disk_levels_off_under_churn_and_an_old_job_stays() {
+    let mut world = World::with_server(&["--retain", "1s"]);
+    let client = world.client();
+    client.submit([JobSpec::program("old").tag("never")]).unwrap();
+    let size = |world: &World| {
+        world.files_in("jobspace").iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum::<u64>()
+    };
+    // Each round writes a third of what the limit allows.
+    for round in 0..8 {
+        let batch = client.submit((0..200).map(|job| heavy(round * 200 + job))).unwrap().batch;
+        client.cancel(batch).unwrap();
+        until("the batch expires", || client.status_within(batch, Duration::ZERO).err());
+    }
+    assert!(size(&world) < 60 << 20, "{}", size(&world));
+    world.start_server(&[]);
+    assert_eq!((client.info().unwrap().jobs, client.status(1).unwrap().new), (1, 1));
+}
