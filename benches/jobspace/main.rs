@@ -1,12 +1,17 @@
-//! `cargo bench [paper|lookup|files]` measures the real programs, each against a baseline in the
+//! `cargo bench [PART...]` measures the real programs, each against a peer or a baseline in the
 //! same run. Under `cargo test` everything runs at a tiny size, so that nothing rots.
 
+mod drivers;
 mod files;
 mod lookup;
+mod overhead;
 mod paper;
+mod peers;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/end_to_end/relay.rs"]
 mod relay;
+mod scale;
+mod spawning;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/end_to_end/world.rs"]
 mod world;
@@ -35,6 +40,12 @@ impl Samples {
         self.percentile(50)
     }
 
+    /// The median rate and its range, where each time is that of `count` things.
+    pub fn rates(&self, count: u64) -> String {
+        let [median, least, most] = [50, 100, 0].map(|percent| count as f64 / self.percentile(percent));
+        format!("{median:.0}/s ({least:.0} to {most:.0})")
+    }
+
     /// The median, and the range in brackets.
     pub fn shown(&self) -> String {
         format!("{} ({} to {})", time(self.median()), time(self.percentile(0)), time(self.percentile(100)))
@@ -57,14 +68,50 @@ pub fn verdict(what: &str, figure: f64, target: impl std::ops::RangeBounds<f64> 
     );
 }
 
+/// Whether this is a measurement, or only a check that the benchmarks still run.
+#[derive(Clone, Copy)]
+pub struct Size(bool);
+
+impl Size {
+    pub fn of<T>(self, full: T, tiny: T) -> T {
+        if self.0 { full } else { tiny }
+    }
+}
+
+const PARTS: [(&str, fn(Size)); 16] = [
+    ("paper", |size| paper::run(size.0)),
+    ("date", spawning::date),
+    ("latency", spawning::latency),
+    ("sleeps", spawning::sleeps),
+    ("prefetch", spawning::prefetch),
+    ("idle", spawning::idle),
+    ("batches", overhead::batches),
+    ("tuples", overhead::tuples),
+    ("submit", overhead::submit),
+    ("queued", scale::queued),
+    ("restart", scale::restart),
+    ("takers", scale::takers),
+    ("churn", scale::churn),
+    ("overload", scale::overload),
+    ("lookup", |size| lookup::run(size.0)),
+    ("files", |size| files::run(size.0)),
+];
+
 fn main() {
+    peers::isolate();
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: files.maximum, ..files },
+    )
+    .unwrap();
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let full = arguments.iter().any(|argument| argument == "--bench");
+    let size = Size(arguments.iter().any(|argument| argument == "--bench"));
     let wanted: Vec<&String> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    for (name, run) in [("paper", paper::run as fn(bool)), ("lookup", lookup::run), ("files", files::run)] {
-        if wanted.is_empty() || wanted.iter().any(|wanted| *wanted == name) {
-            println!("== {name}");
-            run(full);
-        }
+    for (name, run) in
+        PARTS.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
+    {
+        println!("== {name}");
+        run(size);
     }
 }

@@ -9,6 +9,7 @@ use crate::staging::{self, Found, Places, off_thread, outlast};
 use crate::workshop::Workshop;
 use space_model::job::Content;
 use space_model::spec::Output;
+use space_model::wire::Assignment;
 use space_model::{limits, units};
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -41,10 +42,21 @@ fn state(found: &Found) -> State {
         .collect()
 }
 
+/// Whether the files that have just changed did so in the order in which they were created. If not,
+/// the program is likely to be in the middle of a set.
+fn is_in_order(found: &Found) -> bool {
+    let mut times: Vec<_> =
+        found.values().filter_map(|(_, file)| file.created().ok().zip(file.modified().ok())).collect();
+    let latest = times.iter().map(|(_, modified)| *modified).max();
+    times.retain(|(_, modified)| Some(*modified + 5 * REST) > latest);
+    times.sort();
+    times.is_sorted_by_key(|(_, modified)| modified)
+}
+
 pub struct Checkpoints<'a> {
     workshop: &'a Workshop,
     places: &'a Places<'a>,
-    lease: &'a str,
+    job: &'a Assignment,
     /// Of the set that was last copied, or that the job started with.
     copied: State,
     /// Copies, numbered in the order of their names, that the server does not have yet.
@@ -55,11 +67,11 @@ pub struct Checkpoints<'a> {
 }
 
 impl<'a> Checkpoints<'a> {
-    pub async fn new(workshop: &'a Workshop, places: &'a Places<'a>, lease: &'a str) -> Self {
+    pub async fn new(workshop: &'a Workshop, places: &'a Places<'a>, job: &'a Assignment) -> Self {
         let mut checkpoints = Self {
             workshop,
             places,
-            lease,
+            job,
             copied: Vec::new(),
             unsent: None,
             longest_pause: None,
@@ -119,7 +131,7 @@ impl<'a> Checkpoints<'a> {
                 self.stays_open |= now - closed > ALWAYS_OPEN;
                 // A pause that never comes again must not be waited for.
                 wanted *= if now - began > 5 * REST { 0.95 } else { 1.0 };
-            } else {
+            } else if rested >= REST || now - began > 5 * REST || is_in_order(&found) {
                 longest = longest.max(rested);
                 let knows_pauses = self.longest_pause.is_some() || changed - began >= REST;
                 if (rested >= REST || knows_pauses && rested >= longest.mul_f64(wanted))
@@ -136,14 +148,19 @@ impl<'a> Checkpoints<'a> {
     }
 
     fn warn(&self, error: &str) {
-        tracing::warn!(lease = self.lease.get(..8), "a checkpoint is not saved: {error}");
+        tracing::warn!(job = self.job.id, "a checkpoint is not saved: {error}");
     }
 
     /// Takes a set, but none that may have been copied after `deadline`.
     pub async fn take_by(&mut self, process: u32, deadline: Instant) {
-        if let Ok(Err(error)) = tokio::time::timeout_at(deadline, self.take(process)).await {
+        let late = |_| Err("its files were open or changing until the time was up".into());
+        if let Err(error) = tokio::time::timeout_at(deadline, self.take(process)).await.unwrap_or_else(late) {
             self.warn(&error);
         }
+    }
+
+    pub fn has_set(&self) -> bool {
+        !self.copied.is_empty()
     }
 
     /// Takes what a program has left that ended in order.
@@ -174,7 +191,7 @@ impl<'a> Checkpoints<'a> {
                 content.mode = Some(metadata.mode() & 0o777);
                 files.insert(name.clone(), content);
             }
-            outlast(|| client.save_checkpoint(self.lease, files.clone())).await
+            outlast(|| client.save_checkpoint(&self.job.lease, files.clone())).await
         };
         if let Err(error) = sending.await {
             self.warn(&error);

@@ -91,12 +91,14 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
     ];
     env.extend(own.map(|(name, value)| (name.into(), value.into())));
     env.insert("PWD".into(), places.cwd.clone().into());
-    if workshop.has_gpus {
+    if workshop.resources.gpus > 0 {
         env.insert("CUDA_VISIBLE_DEVICES".into(), start.gpus.join(",").into());
     }
     let path = |path: &Option<String>| path.as_deref().map(|path| places.path(path).into_os_string());
     Ok(Launch {
         run,
+        cpus: start.cpus,
+        patience: start.patience,
         command: if spec.setup.is_empty() { command } else { with_setup(&spec.setup, command) },
         env,
         folder: places.folder.into(),

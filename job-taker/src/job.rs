@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 /// How long a job that is handed back is watched for a whole set of restart files.
-const LAST_CHECKPOINT: Duration = Duration::from_secs(30);
+const LAST_CHECKPOINT: Duration = Duration::from_secs(90);
 
 /// What is asked of a running job.
 #[derive(Debug, Clone, Copy, Default)]
@@ -29,12 +29,11 @@ pub struct Control {
     pub hand_back: bool,
 }
 
-pub enum Fate {
-    /// Its large outputs are still in the spool.
-    Ended(Box<JobResult>),
-    HandedBack,
-    /// The taker is at fault, for this reason, and the job goes back to the space.
-    Fault(String),
+pub struct Fate {
+    /// Its large outputs are still in the spool. Without one, the job goes back to the space.
+    pub result: Option<Box<JobResult>>,
+    /// Why this taker can run no more jobs.
+    pub fault: Option<String>,
 }
 
 pub struct Job {
@@ -63,14 +62,12 @@ impl Job {
         if folder_left {
             self.clean_up(&mut result).await;
         }
-        match result.cause {
-            // Only now, since a disk that the job's own files filled is no fault of the taker.
-            Some(cause) if cause.is_sites() => {
-                self.workshop.check().await.map_or_else(Fate::Fault, |()| Fate::Ended(Box::new(result)))
-            }
-            Some(Cause::Released) => Fate::HandedBack,
-            _ => Fate::Ended(Box::new(result)),
-        }
+        // Only now, since a disk that the job's own files filled is no fault of the taker.
+        let fault =
+            if result.cause.is_some_and(Cause::is_sites) { self.workshop.check().await.err() } else { None };
+        // A program that has run may be what broke the taker, so its attempt counts.
+        let goes_back = result.cause == Some(Cause::Released) || fault.is_some() && result.status().is_none();
+        Fate { result: (!goes_back).then(|| Box::new(result)), fault }
     }
 
     async fn until(&self, asked: fn(&Control) -> bool) {
@@ -119,23 +116,23 @@ impl Job {
     }
 
     async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, bool) {
-        let (spec, lease) = (places.spec, &self.start.assignment.lease);
-        let mut checkpoints = Checkpoints::new(&self.workshop, places, lease).await;
+        let spec = places.spec;
+        let mut checkpoints = Checkpoints::new(&self.workshop, places, &self.start.assignment).await;
         let (mut result, folder_left) = self.execute(places, Some(&mut checkpoints)).await;
         if result.cause == Some(Cause::Cancelled) && !self.control.borrow().end {
             result.cause = Some(Cause::Released);
         }
-        // A program that was killed may have been writing. One that chose to exit, when it was
-        // asked to or with a code that asks for a retry, has finished that.
+        // A program that was killed may have been writing. One that exits with 0 when it is asked
+        // to, or with a code that asks for a retry, has finished that.
         let asks_retry = result
             .exception
             .as_deref()
             .and_then(|name| spec.rule(name))
             .is_some_and(|rule| rule.action == Action::Retry);
         let was_asked = matches!(result.cause, Some(Cause::Time | Cause::Released));
-        let in_order = result
-            .exit_code
-            .is_some_and(|code| code < 128 && (was_asked || asks_retry || spec.retry_on.contains(&code)));
+        let in_order = result.exit_code.is_some_and(|code| {
+            code == 0 && was_asked || code < 128 && (asks_retry || spec.retry_on.contains(&code))
+        });
         if result.cause.is_some() {
             let saving = async {
                 if in_order {
@@ -164,7 +161,7 @@ impl Job {
         };
         let spec = places.spec;
         result.judge();
-        if result.cause.is_some() || !spec.rules.is_empty() {
+        if result.cause.is_some_and(|cause| cause != Cause::Released) || !spec.rules.is_empty() {
             let streams = [(Stream::Stdout, &spec.stdout, &stdout), (Stream::Stderr, &spec.stderr, &stderr)];
             let streams = streams.map(|(stream, redirected, captured)| match (redirected, &captured.bytes) {
                 (Some(name), _) => Written::File(places.path(name)),
@@ -192,11 +189,19 @@ impl Job {
         let (workshop, lease) = (&*self.workshop, &self.start.assignment.lease);
         let launch = match command::launch(workshop, &self.start, self.run, places) {
             Ok(launch) => launch,
-            Err(reason) => return Some(Ended::unstarted(reason, true)),
+            Err(reason) => return Some(Ended::unstarted(JobResult::failure(Cause::Start, reason), true)),
         };
         let time_up = Instant::now() + launch.time.unwrap_or(units::LONGEST);
         let mut updates = workshop.spawner.launch(launch);
-        let process = match updates.recv().await? {
+        let first = tokio::select! {
+            biased;
+            update = updates.recv() => update,
+            () = self.until(|control| control.end || control.hand_back), if self.start.patience.is_some() => {
+                workshop.spawner.withdraw(self.run);
+                updates.recv().await
+            }
+        };
+        let process = match first? {
             Update::Started(process) => process,
             Update::Ended(ended) => return Some(*ended),
         };
@@ -208,6 +213,13 @@ impl Job {
                 () = self.until(|control| control.hand_back) => {}
             }
             Box::pin(checkpoints.take_by(process, time_up.min(Instant::now() + LAST_CHECKPOINT))).await;
+            if !checkpoints.has_set() {
+                tracing::warn!(
+                    job = self.start.assignment.id,
+                    "the job has no checkpoint to go on from, so it is left to finish"
+                );
+                std::future::pending().await
+            }
         };
         let ending = async {
             tokio::select! {

@@ -9,11 +9,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 /// A prefetched job that has waited this long may as well go to another taker.
-const GIVE_BACK: Duration = Duration::from_millis(200);
+const GIVE_BACK: Duration = Duration::from_millis(250);
 /// A job that ends sooner than this is reported only once.
 const ANNOUNCE: Duration = Duration::from_millis(150);
 /// While prefetched jobs keep the cores busy, results wait this long for company.
-const GATHER: Duration = Duration::from_millis(10);
+const GATHER: Duration = Duration::from_millis(30);
+/// Plain jobs wait in the spawner, this many or one for each core, so that no core waits for the taker.
+const AHEAD: u64 = 16;
 
 /// Most results are acknowledged sooner than this, and never touch the disk.
 const SPOOL: Duration = Duration::from_millis(100);
@@ -50,6 +52,8 @@ pub struct Start {
     pub assignment: Assignment,
     pub cpus: u64,
     pub gpus: Vec<String>,
+    /// Set if there is no room for it yet: how long it may wait for its cores.
+    pub patience: Option<Duration>,
 }
 
 pub struct Ledger {
@@ -136,7 +140,16 @@ impl Ledger {
         while let Some((assignment, since)) = self.queue.pop_front() {
             let claim = assignment.spec.needs().claim(&self.offer);
             let working = self.shown_state() == TakerState::Working;
-            if working && claim.within(self.offer.resources.minus(self.used)) {
+            let (spec, all) = (&assignment.spec, self.offer.resources);
+            let has_room = claim.within(all.minus(self.used));
+            let is_plain = claim == Resources { cpus: 1, ..Resources::default() }
+                && spec.inputs.is_empty()
+                && spec.checkpoint.is_empty()
+                && !spec.at_most_once;
+            let may_wait = is_plain && self.used.cpus < all.cpus + all.cpus.max(AHEAD);
+            let patience =
+                (since + GIVE_BACK).checked_sub(now).filter(|left| !has_room && may_wait && !left.is_zero());
+            if working && (has_room || patience.is_some()) {
                 let gpus: Vec<String> =
                     self.free_gpus.drain(..self.free_gpus.len().min(claim.gpus as usize)).collect();
                 self.used = self.used.plus(claim);
@@ -149,7 +162,7 @@ impl Ledger {
                         at_most_once: assignment.spec.at_most_once,
                     },
                 );
-                return Some(Start { assignment, cpus: claim.cpus, gpus });
+                return Some(Start { assignment, cpus: claim.cpus, gpus, patience });
             } else if working && now < since + GIVE_BACK {
                 self.queue.push_front((assignment, since));
                 break;
@@ -235,7 +248,7 @@ impl Ledger {
         if self.sent.is_some() {
             return None;
         }
-        let well_stocked = self.queue.len() as u64 > 2 * self.offer.resources.cpus;
+        let well_stocked = self.queue.len() as u64 > self.offer.resources.cpus;
         let urgent = self.resync || self.shown_state() != self.reported_state || !self.returned.is_empty();
         let due = [
             urgent.then_some(Duration::ZERO),
@@ -372,7 +385,8 @@ mod tests {
 
     #[test]
     fn a_job_that_waits_too_long_goes_back() {
-        let mut ledger = ledger(1, &[], &[("a", JobSpec::program("x")), ("b", JobSpec::program("x"))]);
+        let mut ledger =
+            ledger(1, &[], &[("a", JobSpec::program("x")), ("b", JobSpec::program("x").memory(1))]);
         assert_eq!(starts(&mut ledger, NOW).len(), 1);
         let due = ledger.next_give_back().unwrap();
         assert_eq!(starts(&mut ledger, due), []);

@@ -206,14 +206,22 @@ impl Spool {
         off_thread(|| stash().map_err(|error: io::Error| error.to_string())).await
     }
 
-    /// Uploads the outputs that were stashed, however long the server is away.
-    pub async fn upload(&self, client: &Client, lease: &str, mut result: JobResult) -> JobResult {
+    /// Uploads the outputs that were stashed, however long the server is away, or until they are `unwanted`.
+    pub async fn upload(
+        &self,
+        client: &Client,
+        lease: &str,
+        mut result: JobResult,
+        unwanted: impl Future<Output = ()>,
+    ) -> JobResult {
         let folder = folder_of(&self.folder, lease);
         let paths: Vec<PathBuf> =
             result.contents().filter_map(|content| Some(folder.join(content.hash.as_ref()?))).collect();
         let uploads =
             stream::iter(paths).map(|path| async move { outlast(|| client.upload(&path, None)).await });
-        let (uploads, mut failure): (Vec<_>, _) = (uploads.buffered(AT_ONCE).collect().await, None);
+        let (uploads, mut failure): (Vec<_>, _) =
+            (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
+        let uploads = uploads.into_iter().chain(std::iter::repeat(Err("the job was ended".into())));
         for (content, uploaded) in result.contents_mut().filter(|content| content.hash.is_some()).zip(uploads)
         {
             match uploaded {

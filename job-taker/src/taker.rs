@@ -59,6 +59,8 @@ struct Taker {
     controls: HashMap<String, watch::Sender<Control>>,
     /// Those of them that can go on elsewhere.
     movable: HashSet<String>,
+    /// Those of them that have ended, and whose results are in the spool.
+    uploading: HashSet<String>,
     starts: mpsc::UnboundedSender<(String, u32)>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
     exchanges: FuturesOrdered<BoxFuture<'static, Exchanged>>,
@@ -81,10 +83,10 @@ pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) ->
     let spool =
         Spool::new(&site.spool.clone().unwrap_or_else(|| site.work()), &client.address(), &incarnation)
             .map_err(|error| Error::Site(format!("cannot start the spool: {error}")))?;
+    let offer = detect::offer(&site, gpus.len());
     let workshop =
-        Arc::new(Workshop::open(client, site, spool.clone(), !gpus.is_empty()).await.map_err(Error::Site)?);
+        Arc::new(Workshop::open(client, site, spool.clone(), offer.resources).await.map_err(Error::Site)?);
     let legacy = off_thread(move || Ok(spool.inherit())).await.map_err(Error::Site)?;
-    let offer = detect::offer(&workshop.site, gpus.len());
     let (cpus, memory) = (offer.resources.cpus, units::format_size(offer.resources.memory));
     tracing::info!(name, cpus, memory, gpus = gpus.len(), spooled = legacy.results.len(), "ready for jobs");
     let (starts, started) = mpsc::unbounded_channel();
@@ -99,6 +101,7 @@ pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) ->
         tasks: FuturesUnordered::new(),
         controls: HashMap::new(),
         movable: HashSet::new(),
+        uploading: HashSet::new(),
         starts,
         exchanges: FuturesOrdered::new(),
         lease: 3 * POLL,
@@ -207,17 +210,17 @@ impl Taker {
 
     fn conclude(&mut self, done: Done) {
         let (lease, result, spooled) = match done {
-            Done::Job(lease, Fate::Ended(result))
-                if result.contents().any(|content| content.hash.is_some()) =>
-            {
-                self.workshop.spool.keep(Finished { lease: lease.clone(), result: (*result).clone() }, true);
-                return self.upload(lease, *result);
-            }
-            Done::Job(lease, Fate::Ended(result)) => (lease, Some(*result), false),
-            Done::Job(lease, Fate::HandedBack) => (lease, None, false),
-            Done::Job(lease, Fate::Fault(reason)) => {
-                self.set_aside(reason);
-                (lease, None, false)
+            Done::Job(lease, Fate { result, fault }) => {
+                fault.into_iter().for_each(|reason| self.set_aside(reason));
+                match result.map(|result| *result) {
+                    Some(result) if result.contents().any(|content| content.hash.is_some()) => {
+                        self.workshop
+                            .spool
+                            .keep(Finished { lease: lease.clone(), result: result.clone() }, true);
+                        return self.upload(lease, result);
+                    }
+                    result => (lease, result, false),
+                }
             }
             Done::Upload(lease, result) => (lease, Some(*result), true),
             Done::Mending(Ok(workshop)) => {
@@ -236,15 +239,22 @@ impl Taker {
         }
         self.controls.remove(&lease);
         self.movable.remove(&lease);
+        self.uploading.remove(&lease);
         self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
         self.ledger.note_end(lease, result, spooled, self.now());
     }
 
     fn upload(&mut self, lease: String, result: JobResult) {
         let (client, spool) = (self.workshop.client.clone(), self.workshop.spool.clone());
-        self.controls.entry(lease.clone()).or_default();
+        let mut control = self.controls.entry(lease.clone()).or_default().subscribe();
+        self.uploading.insert(lease.clone());
         self.tasks.push(Box::pin(async move {
-            let result = spool.upload(&client, &lease, result).await;
+            // A job that was ended still shows what it wrote, unless the server does not take that.
+            let unwanted = async move {
+                control.wait_for(|control| control.end).await.ok();
+                tokio::time::sleep(FAREWELL).await
+            };
+            let result = spool.upload(&client, &lease, result, unwanted).await;
             Done::Upload(lease, Box::new(result))
         }));
     }
@@ -263,7 +273,7 @@ impl Taker {
 
     fn mend(&mut self) {
         let (pause, old) = (self.mending.pause(), &self.workshop);
-        let opening = Workshop::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.has_gpus);
+        let opening = Workshop::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.resources);
         self.tasks.push(Box::pin(async move {
             tokio::time::sleep(pause).await;
             Done::Mending(opening.await.map(Box::new))
@@ -353,10 +363,14 @@ impl Taker {
         for workshop in self.retired.iter().chain([&self.workshop]) {
             workshop.spawner.close().await;
         }
-        for lease in std::mem::take(&mut self.controls).into_keys() {
+        for lease in
+            std::mem::take(&mut self.controls).into_keys().filter(|lease| !self.uploading.contains(lease))
+        {
             self.ledger.note_kill(lease, self.now());
         }
-        self.ledger.state = TakerState::Leaving;
+        // Leaving would give back the jobs whose results only wait for their outputs.
+        let has_uploads = !self.uploading.is_empty();
+        self.ledger.state = if has_uploads { TakerState::Draining } else { TakerState::Leaving };
         self.start_over();
         let farewell = async {
             while self.joined {
@@ -366,6 +380,8 @@ impl Taker {
                 let failed = exchanged.1.is_err();
                 if self.hear(exchanged).unwrap_or(true) || failed && !has_news {
                     return true;
+                } else if has_uploads && !failed && self.ledger.undelivered() == 0 {
+                    break;
                 } else if failed {
                     tokio::time::sleep(FAREWELL / 20).await;
                 }
@@ -374,10 +390,10 @@ impl Taker {
         };
         let all_heard = tokio::time::timeout(FAREWELL, farewell).await.unwrap_or(!has_news);
         if !all_heard {
-            let undelivered = self.ledger.undelivered();
+            let undelivered = self.ledger.undelivered() + self.uploading.len();
             tracing::warn!(
                 undelivered,
-                "leaving unheard; the next taker that starts here delivers the results, or else their jobs run again"
+                "leaving before the server has heard all; the next taker that starts here delivers the spool, or else its jobs run again"
             );
             self.spool_results();
             self.workshop.spool.sync();

@@ -5,6 +5,7 @@ use crate::spool::Spool;
 use crate::staging::{Cache, Uris, off_thread};
 use crate::{Site, command, detect};
 use space_client::Client;
+use space_model::spec::Resources;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub struct Workshop {
     pub spool: Arc<Spool>,
     pub cache: Cache,
     pub uris: Uris,
-    pub has_gpus: bool,
+    pub resources: Resources,
 }
 
 /// Whether files can still be written there.
@@ -31,7 +32,12 @@ pub fn probe(folder: &Path) -> std::io::Result<()> {
 }
 
 impl Workshop {
-    pub async fn open(client: Client, site: Site, spool: Arc<Spool>, has_gpus: bool) -> Result<Self, String> {
+    pub async fn open(
+        client: Client,
+        site: Site,
+        spool: Arc<Spool>,
+        resources: Resources,
+    ) -> Result<Self, String> {
         let (work, mending) = (site.work(), spool.clone());
         let root = off_thread(move || {
             let create = || {
@@ -53,6 +59,7 @@ impl Workshop {
             root: root.path().into(),
             grace: site.grace.unwrap_or(DEFAULT_GRACE),
             max_output: site.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
+            cpus: resources.cpus,
             env: command::inherited_env(&site),
         };
         let spawner = Spawner::start(&settings)
@@ -70,7 +77,7 @@ impl Workshop {
             root,
             spawner,
             spool,
-            has_gpus,
+            resources,
         })
     }
 

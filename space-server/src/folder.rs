@@ -71,7 +71,7 @@ impl Folder {
     }
 
     fn create_store(&self) -> Result<()> {
-        create_folder(&self.database()).map_err(failure(&self.path))?;
+        crate::store::Database::create(&self.database()).map_err(failure(&self.path))?;
         self.write("store/format", &format!("{FORMAT}\n"))
     }
 

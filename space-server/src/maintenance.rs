@@ -3,13 +3,13 @@
 use crate::Config;
 use crate::archive::{self, Entry, Hashing, Writer};
 use crate::error::{Error, Kind, Result};
-use crate::files::{Files, mentions};
+use crate::files::Files;
 use crate::folder::{Folder, failure};
 use crate::machine::{Machine, RESTORED, Settings};
 use crate::registry::names;
 use crate::store::{Changes, Database, Key, Now, Store, Table, Tx, encode};
 use sha2::{Digest, Sha256};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,6 @@ const RESTORED_AT_ONCE: usize = 1024;
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Contents {
-    pub records: u64,
     pub files: u64,
     pub file_bytes: u64,
     /// Files that are missing or damaged. All else can still be used.
@@ -75,7 +74,7 @@ pub fn backup(config: &Config, sink: impl Write) -> Result<(), Error> {
 pub fn verify(backup: impl Read) -> Result<Contents, Error> {
     let mut contents = Contents::default();
     archive::read(backup, |entry| match entry {
-        Entry::Records(_, changes) => Ok(contents.records += changes.len() as u64),
+        Entry::Records(..) => Ok(()),
         Entry::File(_, hash, bytes) => contents
             .copy_file(hash, format_args!("the file {hash}"), bytes, io::sink())
             .map(drop)
@@ -95,8 +94,8 @@ pub fn restore(config: &Config, backup: impl Read) -> Result<Contents, Error> {
                 let (space, changes) = std::mem::replace(&mut pending, (space, Changes::new()));
                 database.apply(space, changes)?;
             }
-            contents.records += changes.len() as u64;
-            Ok(pending.1.extend(changes))
+            pending.1.extend(changes);
+            Ok(())
         }
         Entry::File(space, hash, bytes) => {
             let files = Arc::new(Files::new(&config.files(), space));
@@ -127,23 +126,20 @@ pub fn check(config: &Config) -> Result<Contents, Error> {
     let (database, mut contents) = (Database::open(&folder.database())?, Contents::default());
     for (number, name) in spaces(&database)? {
         let (store, files): (&dyn Store, _) = (&database.space(number), Files::new(&config.files(), number));
-        store.each_raw(&Key::EMPTY, |_, _| Ok(contents.records += 1))?;
+        store.each_raw(&Key::EMPTY, |_, _| Ok(()))?;
         let (tx, settings) = (
             Tx::new(store, Now::default()),
             Settings { url: name.as_str().into(), terms: Default::default() },
         );
-        let (mut needed, mut missing) = (BTreeSet::new(), BTreeSet::new());
-        Machine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |source| {
-            needed.extend(source.hash().map(|_| mentions(source.to_string().as_bytes())).unwrap_or_default())
-        })?;
-        files.visit(needed.into_iter().collect(), &mut HashSet::new(), &mut |hash| {
-            Ok(missing.extend(files.size(hash)?.is_none().then_some(files.stored_path(hash)?)))
-        })?;
-        contents.problems.extend(
-            missing
-                .iter()
-                .map(|path| format!("{} is missing, and the space {name} needs it", path.display())),
-        );
+        let mut needed = BTreeSet::new();
+        Machine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| _ = needed.insert(file))?;
+        for hash in files.with_members(needed.into_iter().collect())? {
+            let path = files.stored_path(&hash)?;
+            contents.problems.extend(
+                (!path.exists())
+                    .then(|| format!("{} is missing, and the space {name} needs it", path.display())),
+            );
+        }
         files.each(|hash, path| {
             contents
                 .copy_file(hash, path.display(), &mut files.open(hash)?, io::sink())

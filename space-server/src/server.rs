@@ -8,13 +8,14 @@ use crate::jobs::Terms;
 use crate::registry::Registry;
 use crate::store::Database;
 use axum::serve::ListenerExt;
+use space_model::limits;
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 /// How long transfers may go on after the stop was asked for.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -122,7 +123,11 @@ impl Server {
         folder.publish_access(&access)?;
         tracing::info!(url = access.url, data = %config.data.display(), "listening");
         Ok(Self {
-            app: Arc::new(App { registry, token: access.token.clone() }),
+            app: Arc::new(App {
+                registry,
+                token: access.token.clone(),
+                bodies: Semaphore::new(limits::BODIES_BYTES).into(),
+            }),
             listener,
             address,
             access,

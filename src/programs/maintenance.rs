@@ -13,7 +13,12 @@ use std::path::{Path, PathBuf};
 #[derive(Subcommand)]
 pub enum Task {
     /// Write all spaces and their files into one file, also while the server runs
-    Backup { file: PathBuf },
+    Backup {
+        file: PathBuf,
+        /// Replace a file that has this name
+        #[arg(long)]
+        force: bool,
+    },
     /// Fill a data folder that has no store from a backup, or with - from standard input
     Restore { file: PathBuf },
     /// Read all of a stopped server's data, or of a backup, and report any damage with exit status 1
@@ -26,8 +31,11 @@ fn failure(error: Error) -> Failure {
 
 fn report(what: impl std::fmt::Display, contents: &Contents) -> Result {
     contents.problems.iter().for_each(warn);
-    let (records, files) = (counted(contents.records, "record"), counted(contents.files, "file"));
-    note(format_args!("{what}: {records}, and {files} of {}", format_size(contents.file_bytes)));
+    note(format_args!(
+        "{what}: the store, and {} of {}",
+        counted(contents.files, "file"),
+        format_size(contents.file_bytes)
+    ));
     match contents.problems.len() as u64 {
         0 => Ok(()),
         problems => Err(Exit::JobFailed.because(format_args!(
@@ -38,9 +46,11 @@ fn report(what: impl std::fmt::Display, contents: &Contents) -> Result {
 }
 
 /// The file gets its name only once it has been read back and is on disk.
-async fn backup(config: &Config, path: &Path) -> Result {
+async fn backup(config: &Config, path: &Path, force: bool) -> Result {
     if path == "-" || path.exists() && !path.is_file() {
         usage!("a backup goes into a plain file, which is then read back; name one");
+    } else if path.exists() && !force {
+        usage!("{} exists; choose another name, or add --force", path.display());
     }
     let path = std::path::absolute(path).within(path.display())?;
     let folder = path.parent().unwrap_or(&path);
@@ -60,6 +70,12 @@ async fn backup(config: &Config, path: &Path) -> Result {
         written => written.map_err(failure)?,
     }
     let contents = maintenance::verify(reopen()?).map_err(failure)?;
+    // The earlier backup may have the files that this one lacks.
+    let path = if contents.problems.is_empty() || !path.exists() {
+        path.clone()
+    } else {
+        path.with_added_extension("incomplete")
+    };
     file.as_file().sync_all().within(path.display())?;
     file.persist(&path).within(path.display())?;
     File::open(folder).and_then(|folder| folder.sync_all()).within(folder.display())?;
@@ -70,7 +86,7 @@ impl Task {
     pub async fn run(self, config: &Config) -> Result {
         let data = config.data.display();
         match self {
-            Self::Backup { file } => backup(config, &file).await,
+            Self::Backup { file, force } => backup(config, &file, force).await,
             Self::Restore { file } => {
                 // A wrong file is noticed before the folder is touched, unless it can be read only once.
                 file.is_file()

@@ -20,7 +20,7 @@ pub struct Recovery {
     /// Further tries after a job's own failure, on another taker if there is one
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
-    /// Retry only these exit codes, such as 1,75,100-110; three times unless --retries is given
+    /// Of exit codes, retry only these, such as 1,75,100-110; three times unless --retries is given
     #[arg(long, value_name = "CODES", value_parser = parse_exit_codes)]
     retry_on: Vec<Codes>,
     /// The pause before the first retry [default: 1s]

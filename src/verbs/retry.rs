@@ -28,6 +28,9 @@ pub struct Retry {
     /// Start from the beginning, and not from their checkpoints
     #[arg(long)]
     fresh: bool,
+    /// The batch's new limit on failed jobs
+    #[arg(long, value_name = "N")]
+    max_fails: Option<u64>,
     #[command(flatten)]
     settings: Settings,
 }
@@ -45,10 +48,13 @@ async fn differs(path: &Path, source: &str, client: &Client) -> Option<bool> {
 async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Result {
     let normal = |name: &str| Path::new(".").join(name).components().collect::<PathBuf>();
     let mut seen: HashSet<PathBuf> = changes.inputs.iter().map(|input| normal(&input.name)).collect();
+    let (mut added, mut any) = (seen.clone(), false);
     let mut failed = jobs(client, Some(ids), Some(Outcome::Failed)).take(COMPARED);
     while let Some(job) = failed.try_next().await? {
         for input in client.spec(Id::Job(job.batch, job.index)).await?.inputs {
             let path = normal(&input.name);
+            added.remove(&path);
+            any = true;
             if seen.insert(path.clone())
                 && path.exists()
                 && differs(&path, &input.source, client).await == Some(true)
@@ -60,6 +66,12 @@ async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Resu
             }
         }
     }
+    for path in added.iter().filter(|_| any && !changes.has_program()) {
+        warn(format_args!(
+            "{0} replaces no input and is added; to replace one, write --input {0}=NAME",
+            path.display()
+        ));
+    }
     Ok(())
 }
 
@@ -70,7 +82,8 @@ impl Retry {
         let changes = changes(&self.settings, &self.command, self.shell, &client).await?;
         warn_of_edits(&client, ids.clone(), &changes).await?;
         let changes = Some(changes).filter(|changes| *changes != JobSpec::default());
-        let (rerun, mut changed) = (Rerun { changes, cancelled: self.cancelled, fresh: self.fresh }, 0);
+        let (rerun, mut changed) =
+            (Rerun { changes, cancelled: self.cancelled, fresh: self.fresh, max_fails: self.max_fails }, 0);
         for id in ids {
             changed += client.retry(id, &rerun).await?;
         }

@@ -15,7 +15,7 @@ pub struct Status {
     ids: Ids,
 }
 
-fn row(status: &BatchStatus) -> [String; 9] {
+fn row(status: &BatchStatus) -> [String; 10] {
     let counts = [
         status.batch,
         status.jobs,
@@ -23,9 +23,11 @@ fn row(status: &BatchStatus) -> [String; 9] {
         status.submitted,
         status.succeeded,
         status.failed,
-        status.cancelled + status.skipped,
+        status.cancelled,
+        status.skipped,
     ];
-    let [batch, jobs, queued, taken, succeeded, failed, cancelled] = counts.map(|count| count.to_string());
+    let [batch, jobs, queued, taken, succeeded, failed, cancelled, skipped] =
+        counts.map(|count| count.to_string());
     [
         batch,
         jobs,
@@ -34,6 +36,7 @@ fn row(status: &BatchStatus) -> [String; 9] {
         succeeded,
         failed,
         cancelled,
+        skipped,
         status.created.strftime("%F %RZ").to_string(),
         status.name.clone().unwrap_or_default(),
     ]
@@ -50,6 +53,7 @@ impl Status {
             "SUCCEEDED",
             "FAILED",
             "CANCELLED",
+            "SKIPPED",
             "CREATED",
             "NAME",
         ]);

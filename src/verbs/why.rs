@@ -95,6 +95,7 @@ fn story(attempt: &Attempt) -> String {
     }));
     text.extend(attempt.alternative.iter().map(|rule| format!(", as the alternative for {rule}")));
     text.extend(attempt.resumed_from.map(|number| format!(", from the checkpoint of attempt {number}")));
+    text.extend(attempt.checkpointed.map(|time| format!(", last saved at {}", time.strftime("%TZ"))));
     match (attempt.ended, attempt.cause, &attempt.exception) {
         (None, ..) => format!("{text}: under way"),
         (_, None, None) => format!("{text}: succeeded"),

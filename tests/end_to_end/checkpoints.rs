@@ -40,7 +40,7 @@ fn a_lost_job_goes_on_from_a_whole_set_on_another_taker() {
     world.start_server(&["--lease", "2s"]);
     let _second = world.taker("second", &[]);
     assert!(resumed_at(&world) >= 2);
-    assert!(world.space(&["why", "1.1"]).ok().contains("from the checkpoint of attempt 1: succeeded"));
+    assert!(world.space(&["why", "1.1"]).ok().contains("from the checkpoint of attempt 1"));
     world.space(&["purge", "1"]).ok();
     crate::world::until("no set is left", || {
         (uploads.iter().filter(|path| path.exists()).count() <= 1).then_some(())
@@ -81,10 +81,46 @@ fn a_job_gets_on_from_one_time_limit_to_the_next() {
 fn what_a_program_saves_on_its_way_out_counts_until_a_fresh_start_is_asked_for() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
-    let code = "cat state 2>/dev/null && exit 3; trap \"echo saved >state; exit 1\" TERM; sleep 600 & wait";
+    let code = "cat state 2>/dev/null && exit 3; trap \"echo saved >state; exit 0\" TERM; sleep 600 & wait";
     world.sh(&format!("space run --checkpoint state --time 1s --shell -- '{code}'")).ends(1, "time limit");
-    for (options, code) in [("", 3), ("--fresh", 1)] {
+    for (options, code) in [("", 3), ("--fresh", 0)] {
         world.sh(&format!("space retry 1 {options}; space wait 1")).ends(1, "1 failed");
         assert_eq!(world.client().job(Id::Job(1, 1)).unwrap().exit_code, Some(code));
     }
+}
+
+#[test]
+fn a_program_that_is_interrupted_in_a_set_leaves_the_last_whole_one() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let code = "cat a b 2>/dev/null && exit; echo 1 >a; echo 1 >b; trap \"echo 2 >a; exit 1\" TERM; sleep 600 & wait";
+    assert_eq!(
+        world
+            .sh(&format!(
+                "space run --checkpoint '[ab]' --time 5s --retry-on 75 --retries 1 --shell -- '{code}'"
+            ))
+            .ok(),
+        "1\n1\n"
+    );
+}
+
+#[test]
+fn a_drain_lets_a_job_finish_that_has_no_checkpoint() {
+    let world = World::new();
+    let mut taker = world.taker("t", &[]);
+    world
+        .space(&[
+            "submit",
+            "--checkpoint",
+            "*.typo",
+            "--shell",
+            "--",
+            &format!("{}; {}", world.note("runs", "x"), world.gate("go")),
+        ])
+        .ok();
+    world.words("runs", 1);
+    taker.signal(Signal::TERM);
+    crate::world::until("it says so", || world.read("t.log").contains("left to finish").then_some(()));
+    world.write("go", "");
+    assert_eq!((taker.exit_code(), world.client().status(1).unwrap().succeeded), (Some(0), 1));
 }

@@ -222,3 +222,33 @@ fn only_a_taker_that_fails_what_others_run_is_set_aside_and_only_for_a_time() {
         !world.read("server.log").lines().any(|line| line.contains("set aside") && line.contains("healthy"))
     );
 }
+
+#[test]
+fn a_taker_that_fails_at_once_does_not_use_up_a_batch_of_long_jobs() {
+    let world = World::with_server(&["--lease", "8s"]);
+    let _healthy = world.taker("healthy", &["--cpus", "2"]);
+    world.sh(&format!("space submit --range 1-500 --shell -- '[ -z $BROKEN ] && {}'", world.gate("go"))).ok();
+    let client = world.client();
+    until("two run", || (client.status(1).unwrap().running == 2).then_some(()));
+    let _broken =
+        world.taker("broken", &["--cpus", "2", "--config", &world.write("broken.toml", "env.BROKEN = '1'")]);
+    until("it is slowed", || {
+        client
+            .status(1)
+            .ok()
+            .filter(|status| status.failed >= 10 && status.submitted == 2 && status.new > 400)
+    });
+    world.write("go", "");
+    assert!(client.wait(1).unwrap().succeeded > 400);
+}
+
+#[test]
+fn a_job_that_breaks_its_taker_ends_too() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world
+        .sh("space run --site-retries 1 --shell -- 'seq 99999; rm -r \"$(dirname \"$PWD\")\"'")
+        .ends(1, "1 failed");
+    assert_eq!(causes(&job(&world, 1, 1)), [Some(Cause::Staging); 2]);
+    world.sh("space run -- true").ok();
+}

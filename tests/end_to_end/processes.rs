@@ -58,7 +58,7 @@ fn nothing_outlives_a_job_or_its_time_limit() {
             .unwrap();
         assert_eq!(client.job(Id::Job(1, 1)).unwrap().reason.as_deref(), reason);
         assert_gone(&world.words("pids", 0));
-        assert_eq!(world.temporary().len(), 1, "only the taker's own folder is left");
+        until("only the taker's own folder is left", || (world.temporary().len() == 1).then_some(()));
     }
 }
 
@@ -249,4 +249,16 @@ fn a_result_too_large_to_deliver_fails_only_its_job() {
         r#"d=$(printf '\001%.0s' $(seq 250)); mkdir -p "$d/$d/$d"; cd "$d/$d/$d"; seq 1000 | xargs touch"#;
     world.space(&["run", "--shell", "--", code]).ends(1, "archive");
     world.space(&["run", "--", "true"]).ok();
+}
+
+#[test]
+fn no_job_sees_what_another_did_to_its_folder() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--cpus", "1"]);
+    let code =
+        "echo $(ls -A; stat -c %a .) $PWD; case $(({} % 4)) in 1) chmod 751 .;; 2) touch .hidden;; esac";
+    let seen = world.space(&["run", "--range", "1-40", "--shell", "--", code]).ok();
+    let (traits, names): (std::collections::BTreeSet<_>, std::collections::BTreeSet<_>) =
+        seen.lines().map(|line| line.rsplit_once(' ').unwrap()).unzip();
+    assert_eq!((traits.len(), names.len()), (1, 40), "{seen}");
 }

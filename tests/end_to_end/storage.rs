@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 fn heavy(seed: u64) -> JobSpec {
-    JobSpec::program("true").arg(noise(seed, 30_000).escape_ascii().to_string())
+    let letters = noise(seed, 85_000).into_iter().map(|byte| b'@' + byte % 27).collect();
+    JobSpec::program("true").arg(String::from_utf8(letters).unwrap())
 }
 
 fn assert_holds(world: &World, batches: impl IntoIterator<Item = (u64, u64)>) {
@@ -161,6 +162,7 @@ fn a_backup_made_under_load_is_restored_whole() {
     let lease = client.take(&Query::new("<Job><Batch>3</Batch></Job>")).unwrap().remove(0).lease.unwrap().0;
     world.sh("space-server backup backup && space-server check backup").ok();
     world.sh("space-server check").ends(2, "stop it");
+    world.sh("space-server backup backup").ends(2, "--force");
     drop(taker);
     world.server = None;
     world.sh("space-server restore backup").ends(2, "move it away");
@@ -232,4 +234,42 @@ fn the_disk_levels_off_under_churn_and_an_old_job_stays() {
     assert!(size(&world) < 60 << 20, "{}", size(&world));
     world.start_server(&[]);
     assert_eq!((client.info().unwrap().jobs, client.status(1).unwrap().new), (1, 1));
+}
+
+#[test]
+fn an_output_that_cannot_be_stored_waits_in_the_spool_and_holds_no_core_once_it_is_cancelled() {
+    let world = World::new();
+    fs::create_dir_all(world.data().join("files/1"))
+        .and_then(|()| fs::write(world.data().join("files/1/uploads"), ""))
+        .unwrap();
+    let (mut taker, client) = (world.taker("t", &["--cpus", "1"]), world.client());
+    let failures = |count| {
+        until("an upload fails", || (world.read("t.log").matches("file store").count() > count).then_some(()))
+    };
+    world.sh("space submit -- seq 99999").ok();
+    failures(0);
+    world.sh("space cancel 1; space run -- true").ok();
+    let before = world.read("t.log").matches("file store").count();
+    world.sh("space submit --at-most-once -- seq 99999").ok();
+    failures(before);
+    taker.signal(rustix::process::Signal::TERM);
+    taker.signal(rustix::process::Signal::INT);
+    assert_eq!(taker.exit_code(), Some(0));
+    fs::remove_file(world.data().join("files/1/uploads")).unwrap();
+    let _next = world.taker("t", &[]);
+    assert_eq!(client.wait(3).unwrap().succeeded, 1);
+}
+
+#[test]
+fn a_file_stays_until_each_of_its_uploaders_has_used_it() {
+    let world = World::new();
+    let client = world.client();
+    let [shared, _, own] = ["shared", "shared", "own"].map(|bytes| client.put_bytes(bytes).unwrap().hash);
+    let tree = format!("tree:{}", client.put_bytes(format!(r#"{{"a":{{"file":"{own}"}}}}"#)).unwrap().hash);
+    let submit = |source: &str| client.submit([JobSpec::program("x").input("a", source)]);
+    client.submit([JobSpec::program("x").input("a", &shared).input("b", &own)]).unwrap();
+    world.sh("space cancel 1; space purge 1").ok();
+    until("one is removed", || (world.files_in("jobspace/files").len() == 2).then_some(()));
+    submit(&shared).unwrap();
+    assert!(submit(&tree).unwrap_err().to_string().contains(&own));
 }

@@ -2,7 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 pub struct Stat {
@@ -51,7 +51,11 @@ fn numbered(folder: &str) -> impl Iterator<Item = i32> + use<> {
 
 fn listed_children(pid: i32, thread: i32) -> Option<Vec<i32>> {
     let list = fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok()?;
-    Some(list.split_whitespace().filter_map(|child| child.parse().ok()).collect())
+    Some(numbers(&list))
+}
+
+fn numbers(list: &str) -> Vec<i32> {
+    list.split_whitespace().filter_map(|number| number.parse().ok()).collect()
 }
 
 /// For kernels that keep no list of children.
@@ -60,9 +64,21 @@ fn searched_children(pid: i32) -> Vec<i32> {
 }
 
 /// The spawner's children. As a subreaper, it has the orphans of all jobs among them.
-pub fn own_children() -> Vec<i32> {
-    let pid = std::process::id() as i32;
-    listed_children(pid, pid).unwrap_or_else(|| searched_children(pid))
+pub struct Children(Option<fs::File>);
+
+impl Children {
+    /// The list stays open, since it is read after every job.
+    pub fn new() -> Self {
+        Self(fs::File::open("/proc/thread-self/children").ok())
+    }
+
+    pub fn list(&self) -> Vec<i32> {
+        let (own, mut list) = (std::process::id() as i32, [0; 2048]);
+        match self.0.as_ref().and_then(|file| file.read_at(&mut list, 0).ok()) {
+            Some(length) if length < list.len() => numbers(&String::from_utf8_lossy(&list[..length])),
+            _ => listed_children(own, own).unwrap_or_else(|| searched_children(own)),
+        }
+    }
 }
 
 /// These processes and all below them.

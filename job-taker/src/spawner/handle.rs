@@ -41,11 +41,20 @@ impl Spawner {
             let (reader, mut writer) = ours.into_split();
             let listeners = Listeners::default();
             let writing = async {
-                while let Some(Request::Order(order, listener)) = inbox.recv().await {
-                    if let (Some((run, listener)), Ok(mut listeners)) = (listener, listeners.lock()) {
-                        listeners.insert(run, (listener, None));
+                let (mut requests, mut open) = (Vec::new(), true);
+                while open && inbox.recv_many(&mut requests, 64).await > 0 {
+                    let mut bytes = Vec::new();
+                    for request in requests.drain(..) {
+                        let Request::Order(order, listener) = request else {
+                            open = false;
+                            break;
+                        };
+                        if let (Some((run, listener)), Ok(mut listeners)) = (listener, listeners.lock()) {
+                            listeners.insert(run, (listener, None));
+                        }
+                        bytes.extend(encode(&order)?);
                     }
-                    writer.write_all(&encode(&order)?).await?;
+                    writer.write_all(&bytes).await?;
                 }
                 writer.shutdown().await?;
                 std::future::pending::<io::Result<()>>().await
@@ -77,6 +86,10 @@ impl Spawner {
     /// Ends all of a job's processes: SIGTERM first, and SIGKILL after the grace period.
     pub fn stop(&self, run: u64) {
         self.requests.send(Request::Order(Order::Stop(run), None)).ok();
+    }
+
+    pub fn withdraw(&self, run: u64) {
+        self.requests.send(Request::Order(Order::Withdraw(run), None)).ok();
     }
 
     pub fn spill(&self, run: u64) {

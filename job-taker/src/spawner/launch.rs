@@ -1,5 +1,6 @@
 //! Prepares and starts a job's first process, and says plainly why if that fails.
 
+use super::folders::Folders;
 use super::messages::{Launch, Settings};
 use super::system::{self, Plan, Step};
 use rustix::fs::OFlags;
@@ -49,11 +50,18 @@ impl Launcher {
     }
 
     /// The process id, and the pipes for the outputs that do not go to files.
-    pub fn launch(&self, launch: &Launch) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
+    pub fn launch(
+        &self,
+        launch: &Launch,
+        folders: &mut Folders,
+    ) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
         let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
-        let own = if cwd.starts_with(folder) { cwd } else { folder };
-        std::fs::create_dir_all(own)
-            .map_err(|error| format!("its folder {} cannot be created: {error}", own.display()))?;
+        let below =
+            || if cwd != folder && cwd.starts_with(folder) { std::fs::create_dir_all(cwd) } else { Ok(()) };
+        folders
+            .provide(folder)
+            .and_then(|()| below())
+            .map_err(|error| format!("its folder {} cannot be created: {error}", folder.display()))?;
         let [stdin, stdout, stderr] = &launch.streams;
         let stdin = stdin.as_deref().map(|path| open(Path::new(path), false)).transpose()?;
         let (out_pipe, out) = output(stdout.as_deref(), folder)?;

@@ -17,6 +17,8 @@ pub struct Settings {
     pub root: PathBuf,
     pub grace: Duration,
     pub max_output: u64,
+    /// The jobs that run never have more cores than this together.
+    pub cpus: u64,
     /// The environment that every job starts from.
     pub env: BTreeMap<OsString, OsString>,
 }
@@ -24,6 +26,9 @@ pub struct Settings {
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     pub run: u64,
+    pub cpus: u64,
+    /// It is handed back if it has to wait longer than this for its cores.
+    pub patience: Option<Duration>,
     pub command: Vec<OsString>,
     pub env: BTreeMap<OsString, OsString>,
     /// The job's own folder, which is created unless staging has done so.
@@ -40,6 +45,8 @@ pub struct Launch {
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Launch(Box<Launch>),
+    /// Hand this job back, unless it has started.
+    Withdraw(u64),
     Stop(u64),
     /// Write this job's output to its files from now on, however small it is.
     Spill(u64),
@@ -62,8 +69,7 @@ pub struct Ended {
 }
 
 impl Ended {
-    pub fn unstarted(reason: String, folder_left: bool) -> Self {
-        let result = JobResult::failure(space_model::job::Cause::Start, reason);
+    pub fn unstarted(result: JobResult, folder_left: bool) -> Self {
         let empty = || Captured { bytes: Some(Bytes::new()), dropped: 0 };
         Self { result, stdout: empty(), stderr: empty(), folder_left }
     }

@@ -5,6 +5,7 @@
 
 mod capture;
 mod family;
+mod folders;
 mod handle;
 mod launch;
 mod messages;

@@ -2,6 +2,7 @@
 
 use super::capture::Capture;
 use super::family;
+use super::folders::Folders;
 use super::messages::{Ended, Launch};
 use super::system::Reaped;
 use rustix::process::Signal;
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 
 /// How often a job is looked at while it has limits that the kernel does not enforce, or is ending.
 const WATCH: Duration = Duration::from_millis(100);
+/// A job that ends sooner wakes the spawner only once.
+const UNREAD: Duration = Duration::from_millis(10);
 /// A process that outlasts SIGKILL this long is stuck in the kernel, and is left to it.
 const STUCK: Duration = Duration::from_secs(30);
 /// A child's reported peak is at least its parent's, so lower ones say nothing.
@@ -27,6 +30,8 @@ pub struct Process {
     result: JobResult,
     /// The first process has been reaped.
     pub exited: bool,
+    /// Its pipes are read as output comes. Until then they hold it.
+    pub is_read: bool,
     /// When SIGKILL follows the SIGTERM that was sent.
     kill_at: Option<Instant>,
     /// When it next needs attention.
@@ -37,9 +42,19 @@ impl Process {
     pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], began: Instant) -> Self {
         let mut result = JobResult::default();
         result.site_id = Some(pid.to_string());
-        let mut process =
-            Self { launch, pid, outputs, began, result, exited: false, kill_at: None, due: None };
+        let mut process = Self {
+            launch,
+            pid,
+            outputs,
+            began,
+            result,
+            exited: false,
+            is_read: false,
+            kill_at: None,
+            due: None,
+        };
         process.plan(began);
+        process.due = process.due.into_iter().chain([began + UNREAD]).min();
         process
     }
 
@@ -149,7 +164,7 @@ impl Process {
         }
     }
 
-    pub fn finish(self, buffer: &mut [u8]) -> Ended {
+    pub fn finish(self, buffer: &mut [u8], folders: &mut Folders) -> Ended {
         let (most_memory, mut result) = (self.limit(Limit::Memory), self.result);
         match (result.signal, most_memory) {
             (Some(libc::SIGXCPU), _) => {
@@ -168,7 +183,7 @@ impl Process {
         if let Some(error) = out_failure.or(error_failure) {
             result.fail(Cause::Staging, format!("its output cannot be kept on the taker: {error}"));
         }
-        Ended { result, stdout, stderr, folder_left: folder_left(&self.launch) }
+        Ended { result, stdout, stderr, folder_left: folder_left(&self.launch, folders) }
     }
 }
 
@@ -177,6 +192,6 @@ fn memory_reason(most: u64) -> String {
 }
 
 /// Most small jobs leave their folder empty, and then the taker need not touch the disk at all.
-pub fn folder_left(launch: &Launch) -> bool {
-    launch.keep_folder || std::fs::remove_dir(&launch.folder).is_err()
+pub fn folder_left(launch: &Launch, folders: &mut Folders) -> bool {
+    launch.keep_folder || !folders.take_back(launch.folder.as_ref(), Instant::now())
 }

@@ -1,6 +1,7 @@
 //! The spawner's loop.
 
 use super::capture::Capture;
+use super::folders::Folders;
 use super::launch::Launcher;
 use super::messages::{Ended, Launch, Order, Settings, Update, decode, encode};
 use super::process::{Process, folder_left};
@@ -9,8 +10,8 @@ use bytes::BytesMut;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::Signal;
 use space_client::Stream;
-use space_model::job::Cause;
-use std::collections::{BTreeMap, HashMap};
+use space_model::job::{Cause, JobResult};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,6 +23,10 @@ use std::time::{Duration, Instant};
 const SOCKET: u64 = 0;
 const CHILDREN: u64 = 1;
 
+/// News waits this long for company, unless the taker needs it to keep the cores busy. Waking the
+/// taker for each job would cost a tenth of the time.
+const GATHER: Duration = Duration::from_millis(10);
+
 struct Supervisor {
     settings: Settings,
     socket: UnixStream,
@@ -31,6 +36,16 @@ struct Supervisor {
     /// Processes whose parents have ended, each with the jobs that it may belong to.
     orphans: HashMap<i32, Vec<u64>>,
     buffer: Vec<u8>,
+    folders: Folders,
+    /// Jobs that wait for cores, each until when.
+    queue: VecDeque<(Launch, Option<Instant>)>,
+    used_cpus: u64,
+    ended: Vec<Process>,
+    children: family::Children,
+    /// Updates that the taker has yet to be sent, when they must be, and whether one is a job's end.
+    news: Vec<u8>,
+    news_due: Option<Instant>,
+    has_end: bool,
 }
 
 /// Reads once, and tells whether the taker is still there.
@@ -66,6 +81,14 @@ pub fn serve() -> io::Result<()> {
         jobs: BTreeMap::new(),
         orphans: HashMap::new(),
         buffer,
+        folders: Folders::default(),
+        queue: VecDeque::new(),
+        used_cpus: 0,
+        ended: Vec::new(),
+        children: family::Children::new(),
+        news: Vec::new(),
+        news_due: None,
+        has_end: false,
     };
     let served = supervisor.run(&children, received);
     kill_all();
@@ -77,7 +100,7 @@ fn kill_all() {
     let deadline = Instant::now() + Duration::from_secs(10);
     loop {
         std::iter::from_fn(system::reap).for_each(drop);
-        let all = family::with_descendants(family::own_children());
+        let all = family::with_descendants(family::Children::new().list());
         if all.is_empty() || Instant::now() > deadline {
             return;
         }
@@ -93,7 +116,16 @@ impl Supervisor {
             while let Some(order) = decode(&mut received)? {
                 self.obey(order)?;
             }
-            let due = self.jobs.values().filter_map(|job| job.due).min();
+            self.start_queued()?;
+            // Only now, so that their cores already run the next jobs.
+            for job in std::mem::take(&mut self.ended) {
+                let (run, ended) = (job.launch.run, job.finish(&mut self.buffer, &mut self.folders));
+                self.tell(run, Update::Ended(Box::new(ended)))?;
+            }
+            self.send_news()?;
+            self.folders.tidy(Instant::now());
+            let waiting = self.queue.iter().map(|(_, until)| *until).chain([self.news_due, self.folders.due]);
+            let due = self.jobs.values().map(|job| job.due).chain(waiting).flatten().min();
             let timeout = due.and_then(|due| {
                 due.saturating_duration_since(Instant::now()).min(Duration::from_secs(3600)).try_into().ok()
             });
@@ -122,12 +154,53 @@ impl Supervisor {
     }
 
     fn tell(&mut self, run: u64, update: Update) -> io::Result<()> {
-        self.socket.write_all(&encode(&(run, update))?)
+        self.has_end |= matches!(update, Update::Ended(_));
+        self.news_due.get_or_insert_with(|| Instant::now() + GATHER);
+        self.news.extend(encode(&(run, update))?);
+        Ok(())
+    }
+
+    fn send_news(&mut self) -> io::Result<()> {
+        let runs_low = self.has_end && self.queue.len() as u64 <= self.settings.cpus.min(4);
+        if self.news_due.take_if(|due| runs_low || *due <= Instant::now()).is_some() {
+            self.socket.write_all(&self.news)?;
+            self.news.clear();
+            self.has_end = false;
+        }
+        Ok(())
+    }
+
+    /// Takes the chosen jobs out of the queue, and hands them back.
+    fn hand_back(&mut self, chosen: impl Fn(&Launch, Option<Instant>) -> bool) -> io::Result<()> {
+        while let Some(position) = self.queue.iter().position(|(launch, until)| chosen(launch, *until))
+            && let Some((launch, _)) = self.queue.remove(position)
+        {
+            let ended = Ended::unstarted(
+                JobResult::failure(Cause::Released, "it had not started"),
+                launch.keep_folder,
+            );
+            self.tell(launch.run, Update::Ended(Box::new(ended)))?;
+        }
+        Ok(())
+    }
+
+    fn start_queued(&mut self) -> io::Result<()> {
+        while let Some((launch, _)) =
+            self.queue.pop_front_if(|(launch, _)| self.used_cpus + launch.cpus <= self.settings.cpus)
+        {
+            self.launch(launch)?;
+        }
+        let now = Instant::now();
+        self.hand_back(|_, until| until.is_some_and(|until| until <= now))
     }
 
     fn obey(&mut self, order: Order) -> io::Result<()> {
         match order {
-            Order::Launch(launch) => return self.launch(*launch),
+            Order::Launch(launch) => {
+                let until = launch.patience.map(|patience| Instant::now() + patience);
+                self.queue.push_back((*launch, until));
+            }
+            Order::Withdraw(run) => self.hand_back(|launch, _| launch.run == run)?,
             Order::Stop(run) => {
                 _ = self.jobs.get_mut(&run).map(|job| {
                     job.end(Cause::Cancelled, "ended on the server's order".into(), Instant::now())
@@ -142,22 +215,21 @@ impl Supervisor {
 
     fn launch(&mut self, launch: Launch) -> io::Result<()> {
         let (run, began) = (launch.run, Instant::now());
-        let (pid, [stdout, stderr]) = match self.launcher.launch(&launch) {
+        let (pid, [stdout, stderr]) = match self.launcher.launch(&launch, &mut self.folders) {
             Ok(started) => started,
             Err(reason) => {
-                return self
-                    .tell(run, Update::Ended(Box::new(Ended::unstarted(reason, folder_left(&launch)))));
+                let ended = Ended::unstarted(
+                    JobResult::failure(Cause::Start, reason),
+                    folder_left(&launch, &mut self.folders),
+                );
+                return self.tell(run, Update::Ended(Box::new(ended)));
             }
         };
-        for (key, pipe) in [(2 * run, &stdout), (2 * run + 1, &stderr)] {
-            pipe.as_ref()
-                .map(|pipe| epoll::add(&self.epoll, pipe, EventData::new_u64(key), EventFlags::IN))
-                .transpose()?;
-        }
         let capture = |(pipe, name)| {
             Capture::new(pipe, spill_path(&self.settings.root, run, name), self.settings.max_output)
         };
         let outputs = [(stdout, Stream::Stdout.name()), (stderr, Stream::Stderr.name())].map(capture);
+        self.used_cpus += launch.cpus;
         self.jobs.insert(run, Process::new(launch, pid, outputs, began));
         self.tell(run, Update::Started(pid as u32))
     }
@@ -177,7 +249,7 @@ impl Supervisor {
     /// An orphan belongs to the job whose session it is in, or whose id its environment holds.
     /// If it hides both, it may belong to any job that runs now, and ends with the last of them.
     fn adopt_orphans(&mut self) {
-        for pid in family::own_children() {
+        for pid in self.children.list() {
             if self.orphans.contains_key(&pid) || self.jobs.values().any(|job| job.pid == pid && !job.exited)
             {
                 continue;
@@ -214,12 +286,20 @@ impl Supervisor {
             let orphans = self.orphans.iter().filter(|(_, owners)| **owners == [run]).map(|(pid, _)| *pid);
             let Some(job) = self.jobs.get_mut(&run) else { continue };
             let members = family::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
+            if !members.is_empty() && !std::mem::replace(&mut job.is_read, true) {
+                for (key, pipe) in (2 * run..)
+                    .zip(&job.outputs)
+                    .filter_map(|(key, output)| Some((key, output.pipe.as_ref()?)))
+                {
+                    epoll::add(&self.epoll, pipe, EventData::new_u64(key), EventFlags::IN)?;
+                }
+            }
             if job.look(&members, self.settings.grace, now)
                 && let Some(job) = self.jobs.remove(&run)
             {
                 self.orphans.values_mut().for_each(|owners| owners.retain(|owner| *owner != run));
-                let ended = job.finish(&mut self.buffer);
-                self.tell(run, Update::Ended(Box::new(ended)))?;
+                self.used_cpus -= job.launch.cpus;
+                self.ended.push(job);
             }
         }
         Ok(())

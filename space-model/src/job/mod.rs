@@ -105,6 +105,10 @@ pub struct Attempt {
     /// The attempt whose checkpoint it started from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed_from: Option<u32>,
+    /// When it last saved a checkpoint.
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpointed: Option<Timestamp>,
     /// The last lines of its standard error, if it did not succeed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stderr_end: Option<String>,

@@ -29,6 +29,7 @@ pub fn resembles_job(root: &Element) -> bool {
 pub struct Written {
     /// The writer's own JobID.
     pub id: Option<String>,
+    /// Empty once the job has been changed.
     pub jsdl: String,
     /// The writer's own elements, from other namespaces.
     pub extras: Vec<String>,
@@ -54,7 +55,7 @@ impl WrittenJob {
     /// Reads a new job, and refuses what only the server or a taker may set.
     pub fn read(document: &Document, writer: &str) -> Result<Self, Invalid> {
         let root = document.root();
-        let mut written = Written::default();
+        let (mut written, mut definition) = (Written::default(), None);
         // Each part is stored as a document of its own, with the namespaces that it inherited.
         let mut bytes = 0;
         let mut cut = |path: &[&Element]| {
@@ -67,16 +68,14 @@ impl WrittenJob {
                 );
             }
             Document::parse(&text)
-                .map(|_| text)
+                .map(|part| (text, part))
                 .map_err(|error| error.within("a part of the job, with the namespaces that it inherits"))
         };
         for child in &root.children {
             match (child.local(), child.text()) {
-                _ if child.name.namespace != NAMESPACE => written.extras.push(cut(&[root, child])?),
+                _ if child.name.namespace != NAMESPACE => written.extras.push(cut(&[root, child])?.0),
                 ("JSDL", _) => match &child.children[..] {
-                    [definition] if written.jsdl.is_empty() => {
-                        written.jsdl = cut(&[root, child, definition])?
-                    }
+                    [element] if definition.is_none() => definition = Some(cut(&[root, child, element])?),
                     _ => invalid!("a job needs one <JSDL> with one JobDefinition in it"),
                 },
                 ("JobID" | "Status" | "Owner", "") | ("Status", "NEW") => {}
@@ -104,11 +103,11 @@ impl WrittenJob {
                 ),
             }
         }
-        if written.jsdl.is_empty() {
-            invalid!("a job needs a <JSDL> with its JobDefinition");
-        } else if root.attributes.iter().any(|a| a.name.namespace != SCHEMA_INSTANCE)
-            || !root.text().is_empty()
-        {
+        let Some((text, definition)) = definition else {
+            invalid!("a job needs a <JSDL> with its JobDefinition")
+        };
+        written.jsdl = text;
+        if root.attributes.iter().any(|a| a.name.namespace != SCHEMA_INSTANCE) || !root.text().is_empty() {
             invalid!(
                 "<Job> has neither attributes nor text; put your own data in an element from another namespace"
             );
@@ -121,7 +120,7 @@ impl WrittenJob {
         }) {
             invalid!("<{local}> is a job's own field; use it in the job's namespace, or rename it");
         }
-        let mut read = jsdl::read(Document::parse(&written.jsdl)?.root())?;
+        let mut read = jsdl::read(definition.root())?;
         match (read.specs.pop(), read.specs.is_empty()) {
             (Some(spec), true) if spec.sweep.is_empty() => {
                 spec.check()?;
@@ -182,8 +181,8 @@ impl JobInfo {
         space_url: &str,
     ) -> Result<Element, Invalid> {
         let text = |local, text: &str| Element::new(NAMESPACE, local).with_text(text);
-        let definition =
-            written.map_or_else(|| Ok(jsdl::write(spec)), |written| Element::verbatim(&written.jsdl))?;
+        let as_written = written.map(|written| &written.jsdl).filter(|jsdl| !jsdl.is_empty());
+        let definition = as_written.map_or_else(|| Ok(jsdl::write(spec)), |jsdl| Element::verbatim(jsdl))?;
         let extras = written.iter().flat_map(|written| &written.extras).map(|extra| Element::verbatim(extra));
         let site_id = self
             .history

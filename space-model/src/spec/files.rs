@@ -218,6 +218,11 @@ impl JobSpec {
                 .parse::<Source>()
                 .map_err(|error| error.within(format_args!("input {}", excerpt(&input.name))))?;
         }
+        if self.inputs.iter().any(|input| input.source.starts_with("tree:") && input.source.contains('{')) {
+            invalid!(
+                "a placeholder cannot follow \"tree:\"; let each value be a whole source, as in tree:HASH"
+            );
+        }
         let mut sources = BTreeMap::new();
         for input in self.inputs.iter().filter(|input| input.creation == Creation::Overwrite) {
             if sources.insert(input.place(), &input.source).is_some_and(|earlier| *earlier != input.source) {

@@ -129,7 +129,7 @@ pub struct JobSpec {
     /// Further tries after the job's own failures.
     #[serde(skip_serializing_if = "is_default")]
     pub retries: Option<u32>,
-    /// Only these exit codes are retried. A signal counts as 128 plus its number.
+    /// Only these exit codes are retried, besides a time or memory limit. A signal counts as 128 plus its number.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_on: Vec<i32>,
     /// The pause before the first retry; a second by default.

@@ -163,7 +163,10 @@ impl JobSpec {
         if rule.action == Action::Succeed {
             (result.cause, result.reason) = (None, None);
         } else {
-            result.fail(Cause::Exception, "its output matches the rule");
+            let streams = [("stdout", &rule.stdout), ("stderr", &rule.stderr)].into_iter();
+            let matched = streams
+                .filter_map(|(stream, pattern)| Some(format!("its {stream} matches {}", pattern.as_ref()?)));
+            result.fail(Cause::Exception, matched.collect::<Vec<_>>().join(" and "));
             result.reason = result.reason.take().map(|reason| format!("{}: {reason}", rule.name));
         }
     }

@@ -78,6 +78,9 @@ message! {
         pub cancelled: bool,
         /// They do not start from their checkpoints.
         pub fresh: bool,
+        /// The batch's new limit on failed jobs.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_fails: Option<u64>,
     }
 
     /// How many jobs a request changed.

@@ -55,7 +55,7 @@ impl Direct {
     }
 
     pub fn on_sled() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Database::temporary();
         Self::new(Box::new(Database::open(folder.path()).unwrap().space(1)), Some(folder))
     }
 

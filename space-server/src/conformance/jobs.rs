@@ -470,3 +470,19 @@ fn endless_taking_and_releasing_stores_no_more() {
     });
     assert_eq!((records, space.job(1).status), ([records[0]; 3], Status::New));
 }
+
+#[test]
+fn a_written_job_can_be_shown_whatever_a_retry_makes_of_it_and_last_stays_purged() {
+    let space = &mut Direct::in_memory();
+    ["a", "b"].into_iter().for_each(|id| drop((space as &mut dyn Subject).write(&job(id, "Date"))));
+    ["a", "b"].into_iter().for_each(|id| _ = space.control(id, Control::Cancel));
+    let changes = Some(JobSpec::program("x").args((0..limits::DOCUMENT_ELEMENTS).map(|n| n.to_string())));
+    space.control(
+        "a",
+        Control::Rerun(Box::new(space_model::wire::Rerun { cancelled: true, changes, ..Default::default() })),
+    );
+    space.control("last", Control::Purge);
+    space.restart();
+    assert_eq!((space as &mut dyn Subject).count("<Job><Attempts>0</Attempts></Job>"), 1);
+    assert!(space.request(Duration::ZERO, Request::Control(Id::Last, Control::Cancel)).is_err());
+}

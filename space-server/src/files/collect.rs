@@ -8,7 +8,7 @@ use super::{Files, Mention, failure, mentions, unless_missing};
 use crate::error::Result;
 use crate::store::{Key, Store, Table};
 use space_model::limits;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
@@ -28,6 +28,8 @@ fn brief(hash: &str) -> u128 {
 pub struct Uses {
     /// How many requests under way name each file.
     held: HashMap<u128, usize>,
+    /// How many uploaders have yet to use each file. After a restart it is taken to be one.
+    pins: HashMap<u128, usize>,
     /// During a collection, the files that it may still remove.
     doomed: HashSet<u128>,
 }
@@ -38,13 +40,25 @@ pub struct Hold {
     mentions: Vec<Mention>,
 }
 
+impl Uses {
+    pub(super) fn note_pin(&mut self, hash: &str) {
+        self.doomed.remove(&brief(hash));
+        *self.pins.entry(brief(hash)).or_default() += 1;
+    }
+}
+
 impl Hold {
-    /// The request is committed, so its records now keep the files.
-    pub fn unpin(self) -> Result<()> {
-        self.files.visit(self.mentions.clone(), &mut HashSet::new(), &mut |hash| {
-            self.files.uses().doomed.remove(&brief(hash));
-            self.files.unpin(hash)
-        })
+    /// A request is committed, so its records now keep the files, and each has one pin less. In
+    /// results, each mention stands for an upload of its own.
+    pub fn unpin(holds: Vec<Self>, are_results: bool) -> Result<()> {
+        let Some(Self { files, .. }) = holds.first() else { return Ok(()) };
+        let mentions = holds.iter().flat_map(|hold| hold.mentions.clone());
+        let hashes = if are_results {
+            mentions.map(|file| file.hash).collect()
+        } else {
+            files.with_members(mentions.collect())?
+        };
+        hashes.iter().try_for_each(|hash| files.unpin(hash))
     }
 }
 
@@ -88,23 +102,36 @@ impl Files {
 
     /// Returns the file's size, if it is stored.
     pub fn pin(&self, hash: &str) -> Result<Option<u64>> {
-        self.uses().doomed.remove(&brief(hash));
-        self.set_time(hash, SystemTime::now())
+        let mut uses = self.uses();
+        Ok(self.set_time(hash, SystemTime::now())?.inspect(|_| uses.note_pin(hash)))
     }
 
     pub fn unpin(&self, hash: &str) -> Result<()> {
-        self.set_time(hash, SystemTime::UNIX_EPOCH).map(drop)
+        let mut uses = self.uses();
+        uses.doomed.remove(&brief(hash));
+        match uses.pins.remove(&brief(hash)) {
+            Some(pins @ 2..) => _ = uses.pins.insert(brief(hash), pins - 1),
+            _ => _ = self.set_time(hash, SystemTime::UNIX_EPOCH)?,
+        }
+        Ok(())
+    }
+
+    /// The hashes of these files and of all in the folders among them, each once.
+    pub fn with_members(&self, files: Vec<Mention>) -> Result<Vec<String>> {
+        let mut all = BTreeSet::new();
+        self.visit(files, &mut HashSet::new(), &mut |hash| _ = all.insert(hash.to_owned()))?;
+        Ok(all.into_iter().collect())
     }
 
     /// Visits these files, and those in the folders among them that are not in `seen`.
-    pub fn visit(
+    fn visit(
         &self,
         mut files: Vec<Mention>,
         seen: &mut HashSet<u128>,
-        visit: &mut dyn FnMut(&str) -> Result<()>,
+        visit: &mut dyn FnMut(&str),
     ) -> Result<()> {
         while let Some(Mention { hash, is_tree }) = files.pop() {
-            visit(&hash)?;
+            visit(&hash);
             if is_tree && seen.insert(brief(&hash)) {
                 let (path, mut list) = (self.stored_path(&hash)?, Vec::new());
                 unless_missing(
@@ -125,6 +152,7 @@ impl Files {
             let mut uses = self.uses();
             if !uses.held.contains_key(&brief(hash)) && !is_pinned(path) {
                 uses.doomed.insert(brief(hash));
+                uses.pins.remove(&brief(hash));
             }
             Ok(())
         })?;
@@ -134,7 +162,7 @@ impl Files {
     /// The second step. Every request that ended before the first must have been committed by now.
     pub fn spare_named(&self, store: &dyn Store) -> Result<()> {
         let mut seen = HashSet::new();
-        let mut spare = |hash: &str| Ok(_ = self.uses().doomed.remove(&brief(hash)));
+        let mut spare = |hash: &str| _ = self.uses().doomed.remove(&brief(hash));
         TABLES.into_iter().try_for_each(|table| {
             store.each_raw(&Key::new(table), |_, record| self.visit(mentions(record), &mut seen, &mut spare))
         })

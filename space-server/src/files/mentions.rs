@@ -1,6 +1,8 @@
 //! Finds the hashes of files in any bytes: a request, a record or a folder's list. Knowing nothing
 //! of their formats, it cannot overlook a place where one is named.
 
+use space_model::spec::{JobSpec, Source};
+
 const LENGTH: usize = 64;
 /// The encodings put at most a few bytes around a text, which may look like digits too.
 const SLACK: usize = 8;
@@ -33,6 +35,25 @@ pub fn mentions(bytes: &[u8]) -> Vec<Mention> {
         probe = end + LENGTH;
     }
     found
+}
+
+impl Mention {
+    pub fn of(source: &Source) -> Option<Self> {
+        source.hash().map(|hash| Self { hash: hash.into(), is_tree: matches!(source, Source::Tree { .. }) })
+    }
+}
+
+/// The files that these descriptions certainly need, with these values of their sweeps.
+pub fn stored_inputs<'a>(
+    specs: impl Iterator<Item = &'a JobSpec>,
+    values: impl IntoIterator<Item = &'a String>,
+) -> Vec<Mention> {
+    let inputs = specs.flat_map(|spec| spec.alternatives().chain([spec])).flat_map(|spec| &spec.inputs);
+    // A value that is a bare hash may be a user's text. With a mode, it was made for an input.
+    let swept = values.into_iter().filter(|value| (LENGTH + 2..=LENGTH + 5).contains(&value.len()));
+    let sources =
+        inputs.map(|input| &input.source).filter(|source| !source.starts_with("data:")).chain(swept);
+    sources.filter_map(|source| Mention::of(&source.parse().ok()?)).collect()
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ mod collect;
 mod mentions;
 
 pub use collect::Hold;
-pub use mentions::{Mention, mentions};
+pub use mentions::{Mention, mentions, stored_inputs};
 
 use crate::error::{Error, Kind, Result, refuse};
 use crate::folder::{create_folder, free_space, sync_folder};
@@ -211,8 +211,9 @@ impl Upload {
             } else {
                 self.file.sync_data()?;
                 create_folder(folder)?;
-                let _uses = self.claim.files.uses();
+                let mut uses = self.claim.files.uses();
                 fs::rename(&self.claim.path, &path)?;
+                uses.note_pin(&hash);
             }
             // Whoever stored it first may not have come this far yet.
             sync_folder(folder)

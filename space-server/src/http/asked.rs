@@ -9,7 +9,9 @@ use crate::registry::NamedSpace;
 use crate::space::Keyed;
 use axum::body::{Body, Bytes};
 use axum::extract::RawPathParams;
-use axum::http::header::{ACCEPT, AUTHORIZATION, AsHeaderName, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::header::{
+    ACCEPT, AUTHORIZATION, AsHeaderName, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING,
+};
 use axum::http::request::Parts;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
@@ -22,9 +24,13 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use subtle::ConstantTimeEq;
+use tokio::sync::OwnedSemaphorePermit;
 
 /// A body that makes no progress for this long is given up.
 const STALL: Duration = Duration::from_secs(30);
+/// A body up to this size is read at once, and the connections bound what those take. Requests that
+/// wait for long have no larger one.
+const SMALL_BODY: usize = limits::TEMPLATE_BYTES;
 const ADMIN: &str = "admin";
 
 pub struct Asked {
@@ -39,6 +45,8 @@ pub struct Asked {
     bytes: Bytes,
     /// The files that the request names.
     holds: Mutex<Vec<Hold>>,
+    /// Its share of the memory for large bodies.
+    room: Option<OwnedSemaphorePermit>,
 }
 
 impl Asked {
@@ -58,6 +66,7 @@ impl Asked {
             body: Mutex::new(body),
             bytes: Bytes::new(),
             holds: Mutex::default(),
+            room: None,
         };
         let token = asked
             .header(AUTHORIZATION)
@@ -175,14 +184,16 @@ impl Asked {
                 format_size(limit as u64)
             ))
         };
-        if self
-            .header(CONTENT_LENGTH)
-            .and_then(|length| length.parse::<usize>().ok())
-            .is_some_and(|length| length > limit)
-        {
+        let length = self.header(CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok());
+        if length.is_some_and(|length| length > limit) {
             return Err(too_large());
         }
-        let (mut pieces, mut bytes) = (self.stream(), Vec::new());
+        // A body that waits here stays in its socket, which holds its sender back.
+        let most = length.or(self.header(TRANSFER_ENCODING).map(|_| limit)).unwrap_or(0);
+        if most > SMALL_BODY {
+            self.room = self.app.bodies.clone().acquire_many_owned(most as u32).await.ok();
+        }
+        let (mut pieces, mut bytes) = (self.stream(), Vec::with_capacity(length.unwrap_or(0)));
         while let Some(piece) = pieces.next().await {
             bytes.extend_from_slice(&piece?);
             if bytes.len() > limit {
@@ -192,6 +203,11 @@ impl Asked {
         self.bytes = bytes.into();
         self.hold_files(&self.bytes);
         Ok(self.bytes.clone())
+    }
+
+    /// For a request that may wait for long.
+    pub fn let_go_of_body(&mut self) {
+        (self.bytes, self.room) = Default::default();
     }
 
     /// Keeps the files that these bytes name from being removed while the request is under way.
@@ -208,11 +224,12 @@ impl Asked {
         let stores = !matches!(request, Request::Find(_) | Request::Query(_));
         let reply = self.space()?.engine.call(self.caller.clone(), keyed, wait, request).await?;
         let holds = std::mem::take(&mut *self.holds.lock().unwrap_or_else(PoisonError::into_inner));
+        let are_results = matches!(reply, Reply::Orders(_));
         let ignored =
             matches!(&reply, Reply::Orders(reply) if reply.takers.iter().any(|orders| orders.resync));
         if stores && !ignored && !holds.is_empty() {
             // A pin that stays only delays the file's removal.
-            super::blocking(|| holds.into_iter().try_for_each(Hold::unpin)).await.ok();
+            super::blocking(move || Hold::unpin(holds, are_results)).await.ok();
         }
         Ok(reply)
     }

@@ -23,6 +23,19 @@ struct Submission {
     warnings: Vec<String>,
 }
 
+pub fn spec_from_json(mut fields: Map<String, Value>) -> Result<JobSpec> {
+    let command: Option<Vec<String>> =
+        serde_json::from_value(fields.remove("command").unwrap_or_default()).map_err(bad_json)?;
+    let mut spec: JobSpec = serde_json::from_value(Value::Object(fields)).map_err(bad_json)?;
+    if let Some((program, arguments)) = command.as_deref().and_then(<[String]>::split_first) {
+        if spec.executable.is_some() || !spec.arguments.is_empty() {
+            refuse!(Invalid, "\"command\" is the executable with its arguments; give either it or those");
+        }
+        (spec.executable, spec.arguments) = (Some(program.clone()), arguments.into());
+    }
+    Ok(spec)
+}
+
 /// One job's description, or a list of them under `jobs`, beside the batch's own keys.
 fn from_json(bytes: &[u8]) -> Result<Submission> {
     let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
@@ -36,18 +49,7 @@ fn from_json(bytes: &[u8]) -> Result<Submission> {
         ),
         None => vec![fields],
     };
-    let specs = jobs.into_iter().map(|mut fields| {
-        let command: Option<Vec<String>> =
-            serde_json::from_value(fields.remove("command").unwrap_or_default()).map_err(bad_json)?;
-        let mut spec: JobSpec = serde_json::from_value(Value::Object(fields)).map_err(bad_json)?;
-        if let Some((program, arguments)) = command.as_deref().and_then(<[String]>::split_first) {
-            if spec.executable.is_some() || !spec.arguments.is_empty() {
-                refuse!(Invalid, "\"command\" is the executable with its arguments; give either it or those");
-            }
-            (spec.executable, spec.arguments) = (Some(program.clone()), arguments.into());
-        }
-        Ok(spec)
-    });
+    let specs = jobs.into_iter().map(spec_from_json);
     Ok(Submission { part, specs: specs.collect::<Result<_>>()?, warnings: Vec::new() })
 }
 
@@ -128,7 +130,8 @@ async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
             "these jobs are too many for one request; submit them with `space submit`, which sends them in parts"
         );
     }
-    files::check_inputs(asked, pages.iter().flat_map(|page| &page.jobs)).await?;
+    let values = pages.iter().flat_map(|page| &page.values);
+    files::check_inputs(asked, pages.iter().flat_map(|page| &page.jobs), values).await?;
     let pages =
         sized(weight, || pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()).await?;
     let upload = Upload {

@@ -6,6 +6,7 @@ use crate::error::{Result, refuse};
 use crate::machine::{Control, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
+use serde_json::{Map, Value};
 use space_model::limits;
 use space_model::wire::{Changed, Rerun};
 
@@ -30,16 +31,24 @@ pub async fn purge(asked: Asked) -> Result<Response> {
     control(asked, Control::Purge).await
 }
 
+fn from_json(bytes: &[u8]) -> Result<Rerun> {
+    let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
+    let changes: Option<_> =
+        serde_json::from_value(fields.remove("changes").unwrap_or_default()).map_err(bad_json)?;
+    let changes = changes.map(super::batches::spec_from_json).transpose()?;
+    Ok(Rerun { changes, ..serde_json::from_value(Value::Object(fields)).map_err(bad_json)? })
+}
+
 pub async fn retry(mut asked: Asked) -> Result<Response> {
     let rerun = match asked.body(2 * limits::SPEC_BYTES).await?.trim_ascii() {
         [] => Rerun::default(),
-        bytes if asked.sends_json() => serde_json::from_slice(bytes).map_err(bad_json)?,
+        bytes if asked.sends_json() => from_json(bytes)?,
         _ => refuse!(
             Invalid,
             "a retry takes no body, or JSON that is declared with \"Content-Type: application/json\""
         ),
     };
     rerun.changes.iter().try_for_each(|changes| changes.check_changes())?;
-    files::check_inputs(&asked, rerun.changes.iter()).await?;
+    files::check_inputs(&asked, rerun.changes.iter(), []).await?;
     control(asked, Control::Rerun(Box::new(rerun))).await
 }

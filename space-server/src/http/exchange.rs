@@ -12,6 +12,9 @@ use space_model::{limits, units};
 
 pub async fn exchange(mut asked: Asked) -> Result<Response> {
     let Exchange { mut takers, wait_seconds } = asked.json().await?;
+    if takers.iter().all(|report| report.finished.is_empty()) {
+        asked.let_go_of_body();
+    }
     if takers.len() > limits::PAGE_ITEMS {
         refuse!(TooLarge, "an exchange speaks for at most {} takers", limits::PAGE_ITEMS);
     }

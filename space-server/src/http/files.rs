@@ -3,13 +3,13 @@
 use super::download::{self, Bytes};
 use super::{Asked, blocking, render};
 use crate::error::{Result, refuse};
-use crate::files::{Files, Upload};
+use crate::files::{Files, Upload, stored_inputs};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use space_model::job::{Content, JobResult};
 use space_model::limits;
-use space_model::spec::{JobSpec, Source};
+use space_model::spec::JobSpec;
 use space_model::wire::{Hashes, Received};
 use std::collections::BTreeSet;
 
@@ -111,15 +111,22 @@ pub async fn check_stored(asked: &Asked, hashes: Vec<String>) -> Result<()> {
     }
 }
 
+/// Refuses jobs whose stored inputs are not all there, those in folders included.
 pub fn check_inputs<'a>(
     asked: &'a Asked,
     specs: impl Iterator<Item = &'a JobSpec>,
+    values: impl IntoIterator<Item = &'a String>,
 ) -> impl Future<Output = Result<()>> + 'a {
-    let sources = specs
-        .flat_map(|spec| spec.alternatives().chain([spec]))
-        .flat_map(|spec| &spec.inputs)
-        .filter_map(|input| input.source.parse::<Source>().ok());
-    check_stored(asked, sources.filter_map(|source| source.hash().map(String::from)).collect())
+    let needed = stored_inputs(specs, values);
+    async move {
+        let mut hashes: Vec<String> = needed.iter().map(|file| file.hash.clone()).collect();
+        if needed.iter().any(|file| file.is_tree) {
+            let files = asked.space()?.files.clone();
+            hashes = blocking(move || files.with_members(needed)).await?;
+            asked.hold_files(hashes.join(" ").as_bytes());
+        }
+        check_stored(asked, hashes).await
+    }
 }
 
 /// A job turns DONE only once its outputs are safely stored.

@@ -31,6 +31,8 @@ use std::sync::Arc;
 pub struct App {
     pub registry: Registry,
     pub token: String,
+    /// A permit for each byte of the large bodies that may be in memory at once.
+    pub bodies: Arc<tokio::sync::Semaphore>,
 }
 
 pub fn router(app: Arc<App>) -> Router {

@@ -55,6 +55,7 @@ pub fn openapi() -> Value {
         submission["properties"][key] = schemas["Part"]["properties"][key].clone();
     }
     (schemas["SubmittedJob"], schemas["Submission"]) = (job, submission);
+    schemas["Rerun"]["properties"]["changes"] = reference("SubmittedJob");
     let mut paths = json!({});
     for route in ROUTES {
         paths[route.full_path().replace("{*", "{")][route.method.as_str().to_lowercase()] = operation(route);

@@ -25,15 +25,17 @@ pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<S
         let (has_lookalike, mut jobs) =
             (documents.iter().any(|document| resembles_job(document.root())), Vec::new());
         Ok((
-            Write::prepare(documents, &caller, completes, |job| jobs.push(job.clone()))?,
+            Write::prepare(documents, &caller, completes, |job| {
+                jobs.push((job.spec.clone(), job.warnings.clone()))
+            })?,
             jobs,
             has_lookalike,
         ))
     })
     .await?;
-    super::files::check_inputs(asked, jobs.iter().map(|job| &job.spec)).await?;
+    super::files::check_inputs(asked, jobs.iter().map(|(spec, _)| spec), []).await?;
     let mut warnings: std::collections::BTreeSet<String> =
-        jobs.into_iter().flat_map(|job| job.warnings).collect();
+        jobs.into_iter().flat_map(|(_, warnings)| warnings).collect();
     warnings.extend(
         has_lookalike
             .then(|| format!("<Job> without xmlns=\"{NAMESPACE}\" is a plain tuple, and does not run")),

@@ -7,6 +7,7 @@ use super::ready::QueueKey;
 use super::records::{
     Checkpoint, Done, Finished, Holding, Live, Run, attempt_key, checkpoint_key, job_key, result_key,
 };
+use super::takers::Taker;
 use super::verdict::{Next, Scene};
 use crate::error::{Result, damaged, refuse};
 use crate::space::{Holder, Rank, Space, Token};
@@ -19,7 +20,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// A job straggles once it has run for this long, and for twice the mean of its batch.
-pub const STRAGGLING: Duration = Duration::from_secs(1);
+const STRAGGLING: Duration = Duration::from_secs(1);
+/// A job that has run this long, and ten times as long as another taker's failures, speaks against that taker.
+const OUTLASTING: Duration = Duration::from_millis(30);
+/// The unfinished jobs that are looked at for one such.
+const WITNESSES: usize = 1024;
 
 impl Jobs {
     /// Starts an attempt at a job that wants one. Returns its number and what it runs. The caller grants the lease.
@@ -38,7 +43,7 @@ impl Jobs {
         live.attempts += 1;
         (attempt.number, attempt.taker, attempt.taken) = (live.attempts, taker.into(), tx.now.wall);
         attempt.alternative.clone_from(&live.course.alternative);
-        if let Some(checkpoint) = self.checkpoint_for(tx, rank, &description.spec)? {
+        if let Some(checkpoint) = self.checkpoint_for(tx, rank, &description.spec, &live)? {
             (attempt.resumed_from, live.has_checkpoint) = (Some(checkpoint.attempt), true);
             description.spec.resume_from(checkpoint.files);
         }
@@ -47,6 +52,7 @@ impl Jobs {
         }
         // Only takers that use the exchange say when a job starts.
         let started = matches!(holding, Holding::Alone(_));
+        live.runs.reserve_exact(1);
         live.runs.push(Run { secret: token.secret, attempt, holding, started, uploaded: None });
         live.copies = live.course.copies(&description.spec);
         live.may_straggle = description.spec.duplicate_stragglers && live.copies == 0;
@@ -58,13 +64,20 @@ impl Jobs {
         Ok((number, description))
     }
 
-    fn checkpoint_for(&self, tx: &Tx<'_>, rank: Rank, spec: &JobSpec) -> Result<Option<Checkpoint>> {
+    fn checkpoint_for(
+        &self,
+        tx: &Tx<'_>,
+        rank: Rank,
+        spec: &JobSpec,
+        live: &Live,
+    ) -> Result<Option<Checkpoint>> {
         if spec.checkpoint.is_empty() {
             return Ok(None);
         }
         let batch = self.batch_of(rank)?;
         let counts = |checkpoint: &Checkpoint| {
-            !batch.reopenings_of(rank, checkpoint.reopenings).any(|later| later.fresh)
+            checkpoint.alternative == live.course.alternative
+                && !batch.reopenings_of(rank, checkpoint.reopenings).any(|later| later.fresh)
         };
         Ok(tx.get(&checkpoint_key(rank))?.filter(counts))
     }
@@ -81,13 +94,18 @@ impl Jobs {
         };
         let checkpoint = Checkpoint {
             attempt: run.attempt.number,
+            alternative: run.attempt.alternative.clone(),
             reopenings: self.batch_of(token.rank)?.reopenings.len(),
             files,
         };
         tx.put(checkpoint_key(token.rank), &checkpoint)?;
         self.live.entry(token.rank).and_modify(|live| live.has_checkpoint = true);
         self.has_garbage = true;
-        self.amend(tx, token, |_| Ok(()))
+        let now = tx.now.wall;
+        self.amend(tx, token, |run| {
+            run.attempt.checkpointed = Some(now);
+            Ok(())
+        })
     }
 
     /// Makes a lapsed attempt current again, unless another has taken its place. The caller grants the lease.
@@ -99,7 +117,9 @@ impl Jobs {
         holding: Holding,
     ) -> Result<bool> {
         let lapsed = |live: &Live| live.lapsed.iter().position(|run| run.secret == token.secret);
-        let Some(position) = self.live.get(&token.rank).and_then(lapsed) else { return Ok(false) };
+        let Some(position) = self.live.get(&token.rank).and_then(|live| lapsed(live)) else {
+            return Ok(false);
+        };
         let mut live = self.lift(tx, token.rank, None)?;
         let run = Run { holding, ..live.lapsed.remove(position) };
         tx.delete(attempt_key(token.rank, run.attempt.number));
@@ -119,7 +139,7 @@ impl Jobs {
         cause: Cause,
     ) -> Result<()> {
         let Some(run) = self.run_of(token) else { return Ok(()) };
-        let what = if cause == Cause::Lost { "was lost" } else { "gave it back" };
+        let what = if cause == Cause::Lost { "died or fell silent" } else { "let go of it" };
         let result = JobResult::failure(cause, format!("its taker {} {what}", run.attempt.taker));
         self.end_attempt(tx, space, token, result, cause == Cause::Lost)
     }
@@ -149,11 +169,11 @@ impl Jobs {
         if result.cause.is_some() {
             let spec = self.describe(tx, rank, Some(&live.course))?.spec;
             spec.judge(&mut result, |_| false);
-            let scene = self.scene(&live, &run, &spec, tx.now);
+            let scene = self.scene(&live, &run, &spec, result.cause, tx.now);
             next = live.course.decide(&spec, &mut result, &scene);
             live.copies = live.course.copies(&spec);
         }
-        holder.into_iter().try_for_each(|holder| self.blame(holder, rank, &result, tx.now))?;
+        holder.into_iter().try_for_each(|holder| self.blame(space, holder, rank, &result, tx.now))?;
         let pause = match next {
             Next::Done => {
                 let outcome = if result.cause.is_none() { Outcome::Succeeded } else { Outcome::Failed };
@@ -185,37 +205,75 @@ impl Jobs {
         self.place(tx, space, rank, live)
     }
 
-    fn scene<'a>(&self, live: &Live, run: &'a Run, spec: &JobSpec, now: Now) -> Scene<'a> {
+    fn scene<'a>(
+        &self,
+        live: &Live,
+        run: &'a Run,
+        spec: &JobSpec,
+        cause: Option<Cause>,
+        now: Now,
+    ) -> Scene<'a> {
         let needs = spec.needs();
         let fitting = || self.takers.all.values().filter(|taker| taker.fits(&needs, now));
-        let offers = fitting().filter_map(|taker| taker.offer.as_ref()).filter(|_| spec.memory.is_some());
+        let most = |has: &dyn Fn(&Taker) -> f64| match self.takers.all.is_empty() {
+            // Takers that use the plain verbs tell nothing of themselves.
+            true => f64::INFINITY,
+            false => fitting().map(has).fold(0.0, f64::max),
+        };
         Scene {
             taker: &run.attempt.taker,
             started: run.started,
             others_run: !live.runs.is_empty(),
             untried: fitting()
                 .any(|taker| taker.name != run.attempt.taker && live.course.failed_at(&taker.name).is_none()),
-            most_memory: spec.memory.and_then(|_| offers.map(|offer| offer.resources.memory).max()),
-            most_time: fitting()
-                .map(|taker| taker.time_left(now))
-                .collect::<Option<Vec<_>>>()
-                .and_then(|times| times.into_iter().max()),
+            most: match cause {
+                Some(Cause::Memory) => {
+                    most(&|taker| taker.offer.as_ref().map_or(0.0, |offer| offer.resources.memory as f64))
+                }
+                Some(Cause::Time) => {
+                    most(&|taker| taker.time_left(now).map_or(f64::INFINITY, |left| left.as_secs_f64()))
+                }
+                _ => 0.0,
+            },
         }
     }
 
-    /// Sets aside the takers that this result shows to be at fault.
-    fn blame(&mut self, holder: Holder, rank: Rank, result: &JobResult, now: Now) -> Result<()> {
+    /// Sets aside the takers that this result shows to be at fault, and slows one that may be.
+    fn blame(
+        &mut self,
+        space: &Space,
+        holder: Holder,
+        rank: Rank,
+        result: &JobResult,
+        now: Now,
+    ) -> Result<()> {
         let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_sites());
         let Some(taker) = self.takers.all.get_mut(&holder).filter(|_| says_something) else { return Ok(()) };
         if result.cause.is_none() {
             taker.aside.times = 0;
         }
         let batch = self.batch_of_mut(rank)?;
-        let id = batch.id;
+        let (id, doubted) = (batch.id, batch.blame.has_doubts());
         for (holder, failures) in batch.blame.note(holder, rank, result.cause.is_none()) {
             let reason =
                 format!("it failed {failures} jobs of batch {id} in a row, which other takers run well");
             self.takers.all.entry(holder).and_modify(|taker| taker.set_aside(reason, &self.terms, now));
+        }
+        self.ready.changed |= doubted;
+        let Some(batch) = self.batches.get(&id).filter(|batch| batch.blame.is_odd(holder)) else {
+            return Ok(());
+        };
+        let long = units::seconds(10.0 * result.run_seconds.unwrap_or(0.0)).max(OUTLASTING);
+        let outlasts = |(rank, live): (&Rank, &Box<Live>)| {
+            let mut holders = live
+                .runs
+                .iter()
+                .filter_map(|run| space.leases.holder(Token { rank: *rank, secret: run.secret }));
+            live.timing.began + long < now.monotonic && holders.any(|other| !batch.blame.is_failing(other))
+        };
+        if self.live.range(batch.ranks()).take(WITNESSES).any(outlasts) {
+            let until = now.monotonic + self.terms.lease / 8;
+            self.batch_mut(id)?.blame.doubt(holder, until);
         }
         Ok(())
     }
@@ -243,7 +301,7 @@ impl Jobs {
             Some(Cause::Cancelled) => {}
             Some(Cause::Lost) if remains.cause != result.cause => {
                 let late = remains.reason.as_deref().unwrap_or("exited with code 0");
-                attempt.reason = Some(format!("its taker was lost, and reported too late: {late}"));
+                attempt.reason = Some(format!("its taker fell silent, and reported too late: {late}"));
             }
             _ => return Ok(()),
         }

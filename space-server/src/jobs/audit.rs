@@ -4,9 +4,13 @@ use super::Jobs;
 use super::batch::StoredPage;
 use super::records::{Checkpoint, Finished};
 use crate::error::{Result, damaged};
+use crate::files::{Mention, stored_inputs};
 use crate::store::{Key, Table, Tx};
 use space_model::job::{Attempt, Content, Status};
-use space_model::spec::{JobSpec, Source};
+
+fn stored(content: &Content) -> Option<Mention> {
+    content.hash.clone().map(|hash| Mention { hash, is_tree: false })
+}
 
 impl Jobs {
     #[cfg(test)]
@@ -17,27 +21,18 @@ impl Jobs {
     }
 
     /// Tells `needs` each stored file that a job depends on.
-    pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Source)) -> Result<()> {
+    pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Mention)) -> Result<()> {
         self.each(tx, Table::Page, |_, _, _, StoredPage { page, .. }| {
-            let inputs =
-                |spec: &JobSpec| spec.inputs.iter().map(|input| input.source.clone()).collect::<Vec<_>>();
-            let own = page.jobs.iter().flat_map(|spec| spec.alternatives().chain([spec])).flat_map(inputs);
-            // A value that is a bare hash may be a user's text. With a mode, it was made for an input.
-            let swept = page.values.iter().filter(|value| value.contains(':')).cloned();
-            own.chain(swept).filter_map(|source| source.parse().ok()).for_each(&mut *needs);
+            stored_inputs(page.jobs.iter(), &page.values).into_iter().for_each(&mut *needs);
             Ok(())
         })?;
         tx.committed().each(&Key::new(Table::Attempt), |_, _: Attempt| Ok(()))?;
         tx.committed().each(&Key::new(Table::Checkpoint), |_, checkpoint: Checkpoint| {
-            checkpoint.files.into_values().map(Content::source).for_each(&mut *needs);
+            checkpoint.files.values().filter_map(stored).for_each(&mut *needs);
             Ok(())
         })?;
         self.each(tx, Table::Result, |_, _, _, finished: Finished| {
-            finished
-                .result
-                .contents()
-                .filter(|content| content.hash.is_some())
-                .for_each(|content| needs(content.clone().source()));
+            finished.result.contents().filter_map(stored).for_each(&mut *needs);
             Ok(())
         })?;
         for batch in self.batches.values() {

@@ -4,12 +4,12 @@ use super::blame::Blame;
 use super::records::{Bulk, Course, Purged, Reopening};
 use crate::error::{Result, damaged};
 use crate::space::{Rank, Ranks};
-use crate::store::{Key, Table, Tx};
+use crate::store::{Key, Table, Tx, decode};
+use bytes::Bytes;
 use jiff::Timestamp;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
-use space_model::jsdl;
 use space_model::spec::{Bindings, JobSpec, Needs, Page};
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -17,7 +17,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-const CACHED_PAGES: NonZero<usize> = NonZero::new(128).unwrap();
+const CACHED_PAGES: NonZero<usize> = NonZero::new(64).unwrap();
+const PAGES_AHEAD: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Header {
@@ -152,21 +153,37 @@ pub struct Description {
 }
 
 /// The pages that were read last.
-pub struct Pages(LruCache<(u64, usize), Arc<StoredPage>>);
+pub struct Pages {
+    decoded: LruCache<(u64, usize), Arc<StoredPage>>,
+    /// Those behind the last that was read. The store unpacks many neighbours to get at any one.
+    ahead: Vec<(Key, Bytes)>,
+}
 
 impl Default for Pages {
     fn default() -> Self {
-        Self(LruCache::new(CACHED_PAGES))
+        Self { decoded: LruCache::new(CACHED_PAGES), ahead: Vec::new() }
     }
 }
 
 impl Pages {
     fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
-        self.0
-            .try_get_or_insert((batch, page), || {
-                tx.require(&page_key(Table::Page, batch, page)).map(Arc::new)
-            })
-            .cloned()
+        if let Some(stored) = self.decoded.get(&(batch, page)) {
+            return Ok(stored.clone());
+        }
+        let key = page_key(Table::Page, batch, page);
+        let find = |ahead: &[(Key, Bytes)]| {
+            ahead.iter().find(|(other, _)| *other == key).map(|(_, bytes)| decode(bytes))
+        };
+        if page > 0
+            && self.decoded.contains(&(batch, page - 1))
+            && self.ahead.iter().all(|(other, _)| *other != key)
+        {
+            self.ahead =
+                tx.committed().scan(&(key.clone()..page_key(Table::Page, batch + 1, 0)), PAGES_AHEAD)?;
+        }
+        let stored: Arc<StoredPage> = Arc::new(find(&self.ahead).unwrap_or_else(|| tx.require(&key))?);
+        self.decoded.put((batch, page), stored.clone());
+        Ok(stored)
     }
 
     /// With a `course`, this is what the job's next attempt runs.
@@ -205,7 +222,7 @@ impl Pages {
             course.into_iter().for_each(|course| course.apply(&mut spec));
             spec = spec.bind(&bindings);
             spec.drop_replaced_inputs();
-            written.iter_mut().for_each(|written| written.jsdl = jsdl::write(&spec).to_string());
+            written.iter_mut().for_each(|written| written.jsdl.clear());
             return Ok(Description { spec, bindings, written });
         }
         Err(damaged("a job's description is missing"))

@@ -5,9 +5,12 @@
 //! and one that fails here and there makes a long run likely enough to count for nothing.
 
 use crate::space::{Holder, Rank};
+use std::time::Duration;
 
 /// A run of failures counts once chance would give it less often than this.
 const CHANCE: f64 = 1e-6;
+/// The same for a doubt, which only slows the taker in this batch.
+const ODD: f64 = 1e-3;
 const LEAST_FAILURES: u64 = 5;
 const LEAST_WITNESSES: u64 = 2;
 /// Takers whose runs are followed in one batch.
@@ -37,6 +40,8 @@ struct Streak {
     last: Rank,
     /// What other takers made of the jobs from `first` to `last`.
     others: Tally,
+    /// Until then the taker gets no job of the batch.
+    doubted_until: Duration,
 }
 
 #[derive(Default)]
@@ -46,6 +51,37 @@ pub struct Blame {
 }
 
 impl Blame {
+    fn streak(&self, taker: Holder) -> Option<&Streak> {
+        self.streaks.iter().find(|streak| streak.taker == taker)
+    }
+
+    pub fn is_failing(&self, taker: Holder) -> bool {
+        self.streak(taker).is_some()
+    }
+
+    /// Whether its run of failures is longer than the batch explains.
+    pub fn is_odd(&self, taker: Holder) -> bool {
+        self.streak(taker).is_some_and(|streak| {
+            streak.failures >= LEAST_FAILURES && self.all.failure_rate().powf(streak.failures as f64) < ODD
+        })
+    }
+
+    /// Keeps a taker that fails at once from using up the batch before any other has a result.
+    pub fn doubt(&mut self, taker: Holder, until: Duration) {
+        self.streaks
+            .iter_mut()
+            .filter(|streak| streak.taker == taker)
+            .for_each(|streak| streak.doubted_until = until);
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        self.streaks.iter().any(|streak| !streak.doubted_until.is_zero())
+    }
+
+    pub fn doubts(&self, taker: Holder, now: Duration) -> bool {
+        self.streak(taker).is_some_and(|streak| now < streak.doubted_until)
+    }
+
     /// Notes how an attempt ended. Returns the takers that this shows to be at fault, each with its failures.
     pub fn note(&mut self, taker: Holder, rank: Rank, succeeded: bool) -> Vec<(Holder, u64)> {
         let own = self
@@ -68,7 +104,12 @@ impl Blame {
                 first: rank,
                 last: rank,
                 others: Tally::default(),
+                doubted_until: Duration::ZERO,
             });
+            if streak.failures == 0 {
+                // The batch fails on yet another taker.
+                self.streaks.iter_mut().for_each(|other| other.doubted_until = Duration::ZERO);
+            }
             self.streaks.drain(..self.streaks.len().saturating_sub(FOLLOWED - 1));
             self.streaks.push(Streak {
                 failures: streak.failures + 1,

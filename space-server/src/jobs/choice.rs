@@ -12,7 +12,9 @@ use space_model::{limits, units};
 use std::time::Duration;
 
 /// The work that each core is given ahead, which covers many round trips to the server.
-const PREFETCH: Duration = Duration::from_millis(40);
+const PREFETCH: Duration = Duration::from_millis(80);
+/// Longer jobs are not given ahead, since they could wait until they are given back.
+const SHORT: Duration = Duration::from_millis(150);
 /// However short a job is said to be, starting it takes time.
 const SHORTEST: Duration = Duration::from_micros(500);
 /// How many jobs of a queue are passed over for one taker, besides those that it holds.
@@ -112,6 +114,12 @@ impl Jobs {
         let (mut ranks, mut second_best) = (self.ready.get(queue)?.iter(), None);
         for _ in 0..PASSED_OVER + taker.held.len() {
             let rank = ranks.next()?;
+            if let Some(batch) =
+                self.find_batch(rank).filter(|batch| batch.blame.doubts(taker.holder, now.monotonic))
+            {
+                ranks.advance_to(batch.ranks().end() + 1);
+                continue;
+            }
             match self.objection(taker, rank, &queue.needs, now) {
                 None => return Some(rank),
                 Some(Objection::Mild) => second_best = second_best.or(Some(rank)),
@@ -147,17 +155,17 @@ impl Jobs {
             return None;
         }
         let mean = self.find_batch(rank)?.mean_seconds.map(|seconds| units::seconds(seconds).max(SHORTEST));
-        let held = Held { claim: queue.needs.claim(offer), expected: mean.filter(|mean| *mean < PREFETCH) };
+        let held = Held { claim: queue.needs.claim(offer), expected: mean.filter(|mean| *mean < SHORT) };
         if !has_room(queue) {
             if !prefetch || !offer.prefetch || queue.spare || queue.needs.at_most_once {
                 return None;
             }
-            let work = |held: &Held| Some(held.expected?.as_secs_f64() * held.claim.cpus as f64);
-            let ahead: f64 = taker.held.values().chain([&held]).map(work).sum::<Option<f64>>()?;
+            // Those that run now are not ahead.
+            let most = (PREFETCH + held.expected?).as_secs_f64() * offer.resources.cpus as f64;
+            let is_stocked = taker.long_jobs > 0 || (taker.short_work + held.work()?).as_secs_f64() > most;
             // Towards the end of a queue each taker holds less, so that all finish together.
             let share = self.ready.get(queue)?.len() / self.takers.all.len() as u64;
-            if ahead > PREFETCH.as_secs_f64() * offer.resources.cpus as f64 || taker.held.len() as u64 > share
-            {
+            if is_stocked || taker.held.len() as u64 > share {
                 return None;
             }
         }

@@ -163,7 +163,8 @@ impl Jobs {
         self.sets.clear(&ranks);
         // The stored set may still have jobs that finished while they were held.
         self.store_held(tx, self.batch(selection.batch)?)?;
-        let count = ranks.len();
+        let (count, header) = (ranks.len(), &mut self.batch_mut(selection.batch)?.header);
+        header.max_fails = rerun.max_fails.map(|most| most.max(1)).or(header.max_fails);
         self.count_reopened(tx, selection.batch, count)?;
         self.announce(space, selection.batch, ranks, Status::New)?;
         Ok(count)

@@ -124,7 +124,7 @@ impl Jobs {
         let Some(taker) = self.takers.all.get_mut(&holder) else { return Ok(()) };
         let (believed, offer) = (std::mem::take(&mut taker.held), taker.offer.clone().unwrap_or_default());
         let own = taker.holding();
-        (taker.used, taker.ends) = (Resources::default(), Vec::new());
+        (taker.used, taker.short_work, taker.long_jobs, taker.ends) = Default::default();
         for token in believed.into_keys().filter(|token| !holding.contains(token)) {
             if space.leases.holder(token) == Some(holder) {
                 self.give_up(tx, space, token, Cause::Released)?;

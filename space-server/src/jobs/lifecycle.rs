@@ -52,8 +52,8 @@ impl Jobs {
     }
 
     /// The record of a job that has none. After a rerun, its attempts count on.
-    pub(super) fn untouched(&self, tx: &Tx<'_>, rank: Rank) -> Result<Live> {
-        let (batch, mut live) = (self.batch_of(rank)?, Live::default());
+    pub(super) fn untouched(&self, tx: &Tx<'_>, rank: Rank) -> Result<Box<Live>> {
+        let (batch, mut live) = (self.batch_of(rank)?, Box::<Live>::default());
         if batch.reopened.contains(rank)
             && let Some(Done(position, ..)) = tx.get(&job_key(Status::Done, rank))?
         {
@@ -64,7 +64,7 @@ impl Jobs {
     }
 
     /// Takes a touched job out of memory, but not out of the store.
-    pub(super) fn unindex(&mut self, rank: Rank) -> Option<Live> {
+    pub(super) fn unindex(&mut self, rank: Rank) -> Option<Box<Live>> {
         let mut live = self.live.remove(&rank)?;
         live.timing.due.map(|due| self.timers.remove(&(due, rank)));
         live.queue.take().into_iter().for_each(|queue| self.ready.remove(rank, &queue));
@@ -73,7 +73,7 @@ impl Jobs {
     }
 
     /// Derives a job's Status, its place in a queue and its timer from its record.
-    pub(super) fn index(&mut self, rank: Rank, mut live: Live) -> Result<Status> {
+    pub(super) fn index(&mut self, rank: Rank, mut live: Box<Live>) -> Result<Status> {
         let waits = live.pause.is_some() || self.sets.held.contains(rank);
         let status = match (live.runs.is_empty(), waits) {
             (false, _) => Status::Submitted,
@@ -93,7 +93,12 @@ impl Jobs {
     }
 
     /// Takes a job's record out of its partition. Knowing its queue saves looking for it.
-    pub(super) fn lift(&mut self, tx: &mut Tx<'_>, rank: Rank, queue: Option<&QueueKey>) -> Result<Live> {
+    pub(super) fn lift(
+        &mut self,
+        tx: &mut Tx<'_>,
+        rank: Rank,
+        queue: Option<&QueueKey>,
+    ) -> Result<Box<Live>> {
         if let Some(live) = self.unindex(rank) {
             tx.delete(live.key(rank));
             return Ok(live);
@@ -107,7 +112,13 @@ impl Jobs {
     }
 
     /// Puts a job's record into its partition, and announces the change.
-    pub(super) fn place(&mut self, tx: &mut Tx<'_>, space: &mut Space, rank: Rank, live: Live) -> Result<()> {
+    pub(super) fn place(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        rank: Rank,
+        live: Box<Live>,
+    ) -> Result<()> {
         if live.attempts > 0 {
             tx.put(live.key(rank), &live)?;
         }
@@ -173,7 +184,7 @@ impl Jobs {
                 tx,
                 rank,
                 &run.attempt,
-                &JobResult::failure(Cause::Superseded, "ended, since it was no longer needed"),
+                &JobResult::failure(Cause::Superseded, "another attempt decided the job"),
             )?;
         }
         Ok(())
@@ -185,7 +196,7 @@ impl Jobs {
         tx: &mut Tx<'_>,
         space: &mut Space,
         rank: Rank,
-        mut live: Live,
+        mut live: Box<Live>,
         ending: Ending,
     ) -> Result<()> {
         let Ending { outcome, run, result } = ending;

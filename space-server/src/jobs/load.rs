@@ -1,12 +1,14 @@
 //! Rebuilds what memory holds of the jobs from their records.
 
+use super::purge::PURGED_LAST;
 use super::records::{Bulk, Done, Hidden, Holding, Live, Purged, Reopening, partition};
 use super::{Jobs, Terms, run, takers::Held};
 use crate::error::Result;
 use crate::space::{Ranks, Space, Token};
 use crate::store::{Key, Table, Tx};
 use serde::de::DeserializeOwned;
-use space_model::job::Status;
+use space_model::job::{Outcome, Status};
+use std::collections::HashMap;
 use std::time::Duration;
 
 impl Jobs {
@@ -23,7 +25,7 @@ impl Jobs {
         })?;
         let mut lives = Vec::new();
         for status in [Status::New, Status::Submitted] {
-            tx.committed().each(&partition(status), |key, live: Live| {
+            tx.committed().each(&partition(status), |key, live: Box<Live>| {
                 key.part(1).map(|rank| lives.push((rank, live)))
             })?;
         }
@@ -35,6 +37,10 @@ impl Jobs {
             jobs.batch_mut(id)?.unfinished = new.len() + ranks.intersection_len(&jobs.sets.held);
             jobs.enqueue(id, &(new - &touched));
             jobs.retain(id, tx)?;
+            jobs.recall_run_time(tx, id, &ranks)?;
+        }
+        for (owner, purged) in tx.setting::<HashMap<String, u64>>(PURGED_LAST)? {
+            jobs.latest.entry(owner).and_modify(|latest| *latest = purged.max(*latest)).or_insert(purged);
         }
         lives.into_iter().try_for_each(|(rank, live)| jobs.load_live(tx, space, rank, live))?;
         Ok(jobs)
@@ -96,8 +102,18 @@ impl Jobs {
         })
     }
 
+    /// One success stands in for the mean, since a batch's last stragglers bring no other.
+    fn recall_run_time(&mut self, tx: &Tx<'_>, id: u64, ranks: &Ranks) -> Result<()> {
+        if self.batch(id)?.unfinished > 0
+            && let Some(rank) = (ranks & self.sets.ended(Outcome::Succeeded)).max()
+        {
+            self.batch_mut(id)?.mean_seconds = self.view(tx, rank)?.info.run_seconds;
+        }
+        Ok(())
+    }
+
     /// Each lease starts a fresh term.
-    fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space, rank: u64, mut live: Live) -> Result<()> {
+    fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space, rank: u64, mut live: Box<Live>) -> Result<()> {
         for run in &live.runs {
             let token = Token { rank, secret: run.secret };
             match &run.holding {

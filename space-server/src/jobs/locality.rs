@@ -75,7 +75,11 @@ impl Jobs {
                     .take(LOOKAHEAD)
                     .chain(batches)
                     .filter(|rank| priority_of(*rank) == priority_of(oldest))
-                    .filter(|rank| self.objection(taker, *rank, &queue.needs, tx.now).is_none()),
+                    .filter(|rank| self.objection(taker, *rank, &queue.needs, tx.now).is_none())
+                    .filter(|rank| {
+                        self.find_batch(*rank)
+                            .is_some_and(|batch| !batch.blame.doubts(holder, tx.now.monotonic))
+                    }),
             );
         }
         let mut nearest = oldest;

@@ -92,7 +92,7 @@ pub struct Jobs {
     sets: sets::Sets,
     ready: ready::Ready,
     /// Jobs that have been touched and are not DONE.
-    live: BTreeMap<Rank, Live>,
+    live: BTreeMap<Rank, Box<Live>>,
     timers: BTreeSet<(Duration, Rank)>,
     /// DONE jobs under a lease, with its secret.
     hiding: BTreeMap<Rank, u64>,

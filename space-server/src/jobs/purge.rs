@@ -17,6 +17,9 @@ use std::time::Duration;
 const SLICE: usize = 512;
 const PAGES: usize = 16;
 
+/// The setting that keeps `last` from meaning an earlier batch after its own was purged.
+pub const PURGED_LAST: &str = "last";
+
 /// A batch that is gone, and the keys where its records may still lie.
 pub struct Erasure {
     pub ranks: Ranks,
@@ -111,6 +114,9 @@ impl Jobs {
             self.untidy.insert(id);
         } else if let Some(batch) = self.batches.remove(&id) {
             self.untidy.remove(&id);
+            if self.latest.get(&owner) == Some(&id) {
+                tx.set(PURGED_LAST, &self.latest)?;
+            }
             self.by_first_rank.remove(&batch.rank(1));
             batch.expires.map(|expires| self.expiring.remove(&(expires, id)));
             self.erase(tx, batch)?;

@@ -224,7 +224,7 @@ impl Jobs {
             .unwrap_or_default()
             .saturating_sub(now.monotonic);
         let others = [
-            group(&held, false, "on hold, until `space release`".into()),
+            group(&held, false, "on hold, by request or after a restore, until `space release`".into()),
             group(&paused, true, format!("between tries; the next comes in {}", format_duration(left))),
         ];
         queued

@@ -175,6 +175,8 @@ impl Finished {
 #[derive(Serialize, Deserialize)]
 pub struct Checkpoint {
     pub attempt: u32,
+    /// The alternative that wrote it, if one did.
+    pub alternative: Option<String>,
     /// How many reopenings its batch had.
     pub reopenings: usize,
     pub files: BTreeMap<String, Content>,

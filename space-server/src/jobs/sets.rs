@@ -55,7 +55,10 @@ impl Sets {
 
     pub fn set_taker(&mut self, rank: Rank, taker: &str, has: bool) {
         if has {
-            self.takers.entry(taker.into()).or_default().insert(rank);
+            match self.takers.get_mut(taker) {
+                Some(ranks) => _ = ranks.insert(rank),
+                None => _ = self.takers.insert(taker.into(), [rank].into()),
+            }
         } else if self.takers.get_mut(taker).is_some_and(|ranks| ranks.remove(rank) && ranks.is_empty()) {
             self.takers.remove(taker);
         }

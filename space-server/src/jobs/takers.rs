@@ -19,6 +19,12 @@ pub struct Held {
     pub expected: Option<Duration>,
 }
 
+impl Held {
+    pub fn work(&self) -> Option<Duration> {
+        Some(self.expected? * self.claim.cpus.min(1 << 20) as u32)
+    }
+}
+
 /// Why the server keeps a taker from work, and until when.
 #[derive(Default)]
 pub struct Aside {
@@ -31,6 +37,7 @@ pub struct Aside {
 /// One incarnation of a taker.
 #[derive(Default)]
 pub struct Taker {
+    pub holder: Holder,
     pub name: String,
     pub incarnation: String,
     /// None until it has listed what it holds.
@@ -51,6 +58,9 @@ pub struct Taker {
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
     pub used: Resources,
+    /// The core time that its short jobs are expected to take, and how many jobs it holds besides.
+    pub short_work: Duration,
+    pub long_jobs: usize,
     pub cached: Cached,
 }
 
@@ -132,6 +142,7 @@ impl Takers {
         }
         let holder = leases.open(terms.lease, now);
         let mut taker = Taker {
+            holder,
             name: name.into(),
             incarnation: incarnation.into(),
             last_seen: now.monotonic,
@@ -162,6 +173,8 @@ impl Takers {
         self.let_go(holder, token);
         if let Some(taker) = self.all.get_mut(&holder) {
             taker.used = taker.used.plus(held.claim);
+            taker.short_work += held.work().unwrap_or_default();
+            taker.long_jobs += usize::from(held.expected.is_none());
             taker.held.insert(token, held);
         }
     }
@@ -171,6 +184,8 @@ impl Takers {
             && let Some(held) = taker.held.remove(&token)
         {
             taker.used = taker.used.minus(held.claim);
+            taker.short_work -= held.work().unwrap_or_default();
+            taker.long_jobs -= usize::from(held.expected.is_none());
         }
     }
 

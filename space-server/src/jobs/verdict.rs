@@ -24,9 +24,8 @@ pub struct Scene<'a> {
     pub others_run: bool,
     /// Some other taker fits on which the job has not failed.
     pub untried: bool,
-    /// The most that any fitting taker has, if that is limited.
-    pub most_memory: Option<u64>,
-    pub most_time: Option<Duration>,
+    /// If a limit ended it, the most bytes or seconds that any fitting taker has.
+    pub most: f64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -121,7 +120,9 @@ impl Course {
                 return Next::Switch;
             }
             Some(Action::Retry) => spec.retries.unwrap_or(RETRIES),
-            _ if spec.retry_on.is_empty() => spec.retries.unwrap_or(0),
+            _ if spec.retry_on.is_empty() || matches!(result.cause, Some(Cause::Time | Cause::Memory)) => {
+                spec.retries.unwrap_or(0)
+            }
             _ if result.status().is_some_and(|code| spec.retry_on.contains(&code)) => {
                 spec.retries.unwrap_or(RETRIES)
             }
@@ -140,15 +141,14 @@ impl Course {
         let growth = spec.retry_growth.unwrap_or(2.0);
         match (result.cause, spec.time_seconds, spec.limits.get(&space_model::spec::Limit::Memory)) {
             (Some(Cause::Time), Some(seconds), _) => {
-                let longer = Some(units::seconds(seconds * growth))
-                    .filter(|time| scene.most_time.is_none_or(|most| *time < most));
+                let longer =
+                    Some(units::seconds(seconds * growth)).filter(|time| time.as_secs_f64() < scene.most);
                 self.time_seconds = Some(longer.map_or(seconds, |time| time.as_secs_f64()));
             }
             (Some(Cause::Memory), _, Some(&bytes)) => {
-                self.memory =
-                    Some(((bytes as f64 * growth) as u64).min(scene.most_memory.unwrap_or(u64::MAX)))
-                        .filter(|more| *more > bytes)
-                        .or(self.memory);
+                self.memory = Some((bytes as f64 * growth).min(scene.most) as u64)
+                    .filter(|more| *more > bytes)
+                    .or(self.memory);
             }
             _ => {}
         }
@@ -214,10 +214,10 @@ mod tests {
     fn a_limit_grows_as_far_as_a_taker_can_follow() {
         let (mut spec, mut course) =
             (JobSpec::program("x").memory(100).time(units::seconds(10.0)).retries(9), Course::default());
-        let scene =
-            Scene { most_memory: Some(300), most_time: Some(units::seconds(30.0)), ..Scene::default() };
         let limits = [Cause::Memory, Cause::Time, Cause::Exit, Cause::Memory, Cause::Time, Cause::Memory]
             .map(|cause| {
+                let scene =
+                    Scene { most: if cause == Cause::Time { 30.0 } else { 300.0 }, ..Scene::default() };
                 course.decide(&spec, &mut JobResult::failure(cause, ""), &scene);
                 course.apply(&mut spec);
                 (spec.memory.unwrap(), spec.time_seconds.unwrap() as u64)

@@ -13,13 +13,13 @@ mod verbs;
 pub use request::{Body, Call, Control, Find, Found, Query, Reply, Request, Seen, Verb, Write};
 
 use crate::error::{Error, Kind, Result, refuse};
+use crate::files::Mention;
 use crate::jobs::{Jobs, Terms, Topic};
 use crate::space::{Budget, Change, Documents, Holder, Keyed, Parking, Receipts, Space, Ticket};
 use crate::store::{Key, Table, Tx};
 use serde::de::IgnoredAny;
 use space_model::job::Cause;
 use space_model::limits;
-use space_model::spec::Source;
 use space_model::wire::Data;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -134,11 +134,11 @@ impl Machine {
     }
 
     /// Reads all records. Tells `needs` each file that is in use.
-    pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Source)) -> Result<()> {
+    pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Mention)) -> Result<()> {
         tx.committed().each(&Key::new(Table::Document), |key, _: IgnoredAny| {
             Documents::read(tx, key.part(0)?).map(drop)
         })?;
-        self.data.values().filter_map(|data| data.source.parse().ok()).for_each(&mut *needs);
+        self.data.values().filter_map(|data| Mention::of(&data.source.parse().ok()?)).for_each(&mut *needs);
         self.jobs.audit(tx, needs)
     }
 

@@ -45,9 +45,12 @@ impl Wish {
                     Meddling::Cancel => Control::Cancel,
                     Meddling::Hold => Control::Hold,
                     Meddling::Release => Control::Release,
-                    Meddling::Retry => {
-                        Control::Rerun(Box::new(Rerun { changes, cancelled: true, fresh: batch % 2 == 0 }))
-                    }
+                    Meddling::Retry => Control::Rerun(Box::new(Rerun {
+                        changes,
+                        cancelled: true,
+                        fresh: batch % 2 == 0,
+                        max_fails: None,
+                    })),
                     Meddling::Purge => Control::Purge,
                 };
                 Request::Control(Id::Range(batch, indexes), control)

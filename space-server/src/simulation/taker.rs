@@ -24,6 +24,8 @@ struct Process {
     incarnation: String,
     /// When each job ends, and how.
     jobs: BTreeMap<String, (Duration, JobResult)>,
+    /// Jobs that wait in the spawner, and until when.
+    waiting: VecDeque<(Option<Duration>, Assignment)>,
     exchanges: VecDeque<Exchange>,
     silent_until: Duration,
     /// When it has a usable work folder again, or gives up saying that it leaves.
@@ -81,11 +83,12 @@ impl Taker {
             ledger.inherit(lease.clone());
             ledger.note_end(lease, Some(result), true, world.now);
         }
-        let (jobs, exchanges) = Default::default();
+        let (jobs, waiting, exchanges) = Default::default();
         self.process = Some(Process {
             ledger,
             incarnation,
             jobs,
+            waiting,
             exchanges,
             silent_until: world.now,
             mended: None,
@@ -113,6 +116,7 @@ impl Taker {
             std::mem::take(&mut process.jobs)
                 .into_keys()
                 .for_each(|lease| process.ledger.note_kill(lease, world.now));
+            process.waiting.drain(..).for_each(|(_, job)| process.ledger.note_kill(job.lease, world.now));
             (process.ledger.state, process.gone) = (TakerState::Leaving, Some(world.now + LEASE / 2));
             process.exchanges.clear();
             process.ledger.lost_touch();
@@ -132,7 +136,7 @@ impl Taker {
 
     /// Returns when it next has something to do.
     pub fn step(&mut self, world: &mut World, promise: &mut Promise) -> Option<Duration> {
-        let (now, Process { ledger, jobs, exchanges, silent_until, mended, gone, .. }) =
+        let (now, Process { ledger, jobs, waiting, exchanges, silent_until, mended, gone, .. }) =
             (world.now, self.process.as_mut()?);
         if mended.take_if(|time| *time <= now).is_some() {
             ledger.fault = None;
@@ -149,6 +153,10 @@ impl Taker {
                 break;
             };
             for lease in duties.end {
+                if let Some(position) = waiting.iter().position(|(_, job)| job.lease == lease) {
+                    waiting.remove(position);
+                    ledger.note_end(lease.clone(), None, false, now);
+                }
                 jobs.entry(lease)
                     .and_modify(|job| *job = (now, JobResult::failure(Cause::Cancelled, "ended")));
             }
@@ -163,8 +171,18 @@ impl Taker {
             promise.note_end(&lease, &result);
             ledger.note_end(lease, Some(result), false, now);
         }
-        while let Some(start) = ledger.next_start(now) {
-            let (job, lease) = (&start.assignment, start.assignment.lease.clone());
+        waiting.extend(
+            std::iter::from_fn(|| ledger.next_start(now))
+                .map(|start| (start.patience.map(|patience| now + patience), start.assignment)),
+        );
+        while let Some((_, job)) = waiting.pop_front_if(|(until, _)| {
+            (jobs.len() as u64) < self.cpus || until.is_some_and(|until| until <= now)
+        }) {
+            if jobs.len() as u64 == self.cpus {
+                ledger.note_end(job.lease, None, false, now);
+                continue;
+            }
+            let (job, lease) = (&job, job.lease.clone());
             let (time, result) = pretend(job, world);
             if result.cause.is_none() {
                 promise.note_start(job, self.number);
@@ -184,7 +202,6 @@ impl Taker {
                 });
             }
             jobs.insert(lease, (now + time, result));
-            assert!(jobs.len() as u64 <= self.cpus);
         }
         let next_exchange =
             |ledger: &Ledger, polling: bool| Some(ledger.next_exchange(polling)?.max(*silent_until));
@@ -209,6 +226,7 @@ impl Taker {
             next_exchange(ledger, !exchanges.is_empty()),
             ledger.next_give_back(),
             ledger.next_spooling(),
+            waiting.front().and_then(|(until, _)| *until),
             *mended,
             *gone,
         ];

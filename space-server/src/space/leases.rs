@@ -26,7 +26,7 @@ impl fmt::Display for Token {
 }
 
 /// Leases that are renewed together and lapse together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Holder(u64);
 
 impl Holder {

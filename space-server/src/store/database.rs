@@ -112,6 +112,15 @@ impl Shared {
 }
 
 impl Database {
+    pub fn create(folder: &Path) -> std::io::Result<()> {
+        Journal::create(&folder.join("journal"))
+    }
+
+    #[cfg(test)]
+    pub fn temporary() -> tempfile::TempDir {
+        tempfile::tempdir().and_then(|folder| Self::create(folder.path()).map(|()| folder)).unwrap()
+    }
+
     pub fn open(folder: &Path) -> Result<Self> {
         let (mut tree, journal_folder) = (Tree::open(&folder.join("sled"))?, folder.join("journal"));
         let (merged, mut layers) = (tree.merged()?, Layers::default());
@@ -291,7 +300,7 @@ mod tests {
     }
 
     fn key(number: u64) -> Key {
-        Key::new(Table::Body).number(number)
+        if number < 1000 { Key::new(Table::Body) } else { Key::new(Table::Result).number(1) }.number(number)
     }
 
     /// Runs of keys come and go, so that whole leaves are emptied.
@@ -300,17 +309,18 @@ mod tests {
             random.u64(..2000),
             random.bool().then(|| Bytes::from(vec![random.u8(..); random.usize(..200)])),
         );
+        let value = value.map(|value| if value.len() > 180 { value.repeat(7).into() } else { value });
         (first..first + random.u64(1..150)).map(|number| (key(number), value.clone())).collect()
     }
 
     fn all(store: &dyn Store) -> Vec<(Key, Bytes)> {
-        store.scan(&Key::new(Table::Body).all(), 9999).unwrap()
+        store.scan(&(key(0)..key(9999)), 9999).unwrap()
     }
 
     #[test]
     fn merges_and_restarts_change_nothing() {
         let (folder, random, model) =
-            (tempfile::tempdir().unwrap(), &mut fastrand::Rng::with_seed(1), MemoryStore::default());
+            (Database::temporary(), &mut fastrand::Rng::with_seed(1), MemoryStore::default());
         for _ in 0..6 {
             let store = open(folder.path()).space(1);
             assert!(all(&store) == all(&model));
@@ -330,7 +340,7 @@ mod tests {
     #[test]
     fn a_copy_shows_one_moment_although_commits_go_on() {
         let (folder, random, copy) =
-            (tempfile::tempdir().unwrap(), &mut fastrand::Rng::with_seed(2), MemoryStore::default());
+            (Database::temporary(), &mut fastrand::Rng::with_seed(2), MemoryStore::default());
         let database = open(folder.path());
         (0..100).for_each(|_| database.apply(1, changes(random)).unwrap());
         let mut slices = 0..10;
@@ -348,7 +358,7 @@ mod tests {
 
     #[test]
     fn no_damage_to_the_journal_passes_unnoticed() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Database::temporary();
         let database = Database::open(folder.path()).unwrap();
         (0..3).for_each(|number| database.apply(1, [(key(number), Some("v".into()))].into()).unwrap());
         let end = lock(&database.writer).journal.end() as usize;
@@ -364,6 +374,10 @@ mod tests {
                 assert!(error.is_damage() && error.detail.contains(path.to_str().unwrap()), "{error}");
             }
         }
+        std::fs::write(folder.path().join("journal/mark"), "")
+            .and_then(|()| std::fs::remove_file(&path))
+            .unwrap();
+        assert!(Database::open(folder.path()).err().unwrap().is_damage());
         std::fs::write(&path, [&whole[..], &whole[..20]].concat()).unwrap();
         assert_eq!(all(&Database::open(folder.path()).unwrap().space(1)).len(), 3);
     }

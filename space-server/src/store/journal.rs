@@ -139,9 +139,16 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 impl Journal {
+    /// Opening never makes a journal, since one that is missing must not pass for an empty one.
+    pub fn create(folder: &Path) -> io::Result<()> {
+        create_folder(folder).and_then(|()| open(&path(folder, 0))).and_then(|_| sync_folder(folder))
+    }
+
     /// Shows each commit from `from` on, and is then ready for the next.
     pub fn open(folder: &Path, from: u64, visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Self> {
-        create_folder(folder).map_err(failure(folder))?;
+        if !folder.is_dir() {
+            return Err(damaged(format_args!("{} is missing", folder.display())));
+        }
         let end = read(folder, from..u64::MAX, visit)?;
         let last = files(folder).map_err(failure(folder))?.pop_last().filter(|(start, _)| *start >= from);
         let (mark, mut marked) = (open(&folder.join("mark")).map_err(failure(folder))?, [0; 12]);
@@ -150,17 +157,17 @@ impl Journal {
         let (durable, sum) = (marked.get_u64_le(), marked.get_u32_le());
         let start = last.as_ref().map_or(from, |(start, _)| *start);
         let path = path(folder, start);
-        if sum == checksum(durable, &[]) && durable > end || last.is_none() && from > 0 {
+        if sum == checksum(durable, &[]) && durable > end || last.is_none() {
             return Err(damaged(format_args!(
                 "{} cannot be read from byte {} on",
                 path.display(),
                 end - start
             )));
         }
-        let file = open(&path).and_then(|file| sync_folder(folder).map(|()| file)).map_err(failure(&path))?;
+        let file = open(&path).map_err(failure(&path))?;
         // A commit that a killed process wrote must be durable before anybody sees it.
         file.sync_data().map_err(failure(&path))?;
-        Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: last.is_some(), mark })
+        Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: true, mark })
     }
 
     /// The position that starts the current file.

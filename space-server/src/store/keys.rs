@@ -1,6 +1,7 @@
 //! The layout of the store. A key is a table's letter followed by big-endian numbers or a name.
 
 use crate::error::{Result, damaged};
+use smallvec::SmallVec;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -50,28 +51,26 @@ pub enum Table {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key(Vec<u8>);
+pub struct Key(SmallVec<[u8; 24]>);
 
 impl Key {
-    pub const EMPTY: Self = Self(Vec::new());
+    pub const EMPTY: Self = Self(SmallVec::new_const());
 
     pub fn new(table: Table) -> Self {
-        let mut bytes = Vec::with_capacity(17);
-        bytes.push(table as u8);
-        Self(bytes)
+        Self::from_bytes(&[table as u8])
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
-        Self(bytes.into())
+        Self(SmallVec::from_slice(bytes))
     }
 
     pub fn number(mut self, number: u64) -> Self {
-        self.0.extend(number.to_be_bytes());
+        self.0.extend_from_slice(&number.to_be_bytes());
         self
     }
 
     pub fn name(mut self, name: &str) -> Self {
-        self.0.extend(name.as_bytes());
+        self.0.extend_from_slice(name.as_bytes());
         self
     }
 
@@ -81,13 +80,13 @@ impl Key {
 
     /// The keys that start with this one.
     pub fn all(self) -> std::ops::Range<Self> {
-        let mut end = self.0.clone();
+        let mut end = self.0.to_vec();
         while end.pop_if(|last| *last == u8::MAX).is_some() {}
         match end.last_mut() {
             Some(last) => *last += 1,
             None => end.push(u8::MAX),
         }
-        self..Self(end)
+        self..Self::from_bytes(&end)
     }
 
     pub fn as_bytes(&self) -> &[u8] {

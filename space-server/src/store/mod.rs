@@ -1,5 +1,6 @@
 //! A store is dumb: it reads a key, scans a range, and commits changes atomically.
 
+mod bundles;
 mod database;
 mod journal;
 mod keys;
@@ -65,8 +66,10 @@ impl dyn Store + '_ {
 
 /// Records are MessagePack with named fields, so that a later version can add fields.
 pub fn encode(record: &impl Serialize) -> Result<Bytes> {
-    match rmp_serde::to_vec_named(record) {
-        Ok(bytes) => Ok(bytes.into()),
+    // Most records fit this. The copy is exact, since it stays in memory until the next merge.
+    let mut bytes = Vec::with_capacity(512);
+    match rmp_serde::encode::write_named(&mut bytes, record) {
+        Ok(()) => Ok(Bytes::copy_from_slice(&bytes)),
         Err(error) => Err(Kind::Damaged.because(format!("a record cannot be encoded: {error}"))),
     }
 }
@@ -107,7 +110,7 @@ mod tests {
 
     #[test]
     fn sled_conforms_and_keeps_spaces_apart() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Database::temporary();
         let database = Database::open(folder.path()).unwrap();
         conforms(&database.space(2));
         assert_eq!(database.space(1).scan(&Key::EMPTY.all(), 10).unwrap(), []);

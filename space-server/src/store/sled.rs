@@ -1,5 +1,6 @@
-//! The records that have left the journal: one sled tree, with each space's number in front of its keys.
+//! The records that have left the journal, in one sled tree.
 
+use super::bundles::{Change, Records};
 use super::{Key, sled_damage};
 use crate::error::{Error, Kind, Result, damaged};
 use crate::folder::{create_folder, free_space};
@@ -64,10 +65,6 @@ fn guarded<T>(folder: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> 
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(fault).map_err(|error| failure(folder, &error))
 }
 
-fn full_key(space: u32, key: &Key) -> Vec<u8> {
-    [&space.to_be_bytes(), key.as_bytes()].concat()
-}
-
 impl Tree {
     pub fn open(folder: &Path) -> Result<Self> {
         create_folder(folder).map_err(|error| failure(folder, &error))?;
@@ -126,18 +123,11 @@ impl Tree {
     }
 
     pub fn get(&mut self, space: u32, key: &Key) -> Result<Option<Bytes>> {
-        Ok(self.with(|db| db.get(full_key(space, key)))?.map(|value| Bytes::copy_from_slice(&value)))
+        self.with(|db| Records(db).get(space, key))
     }
 
     pub fn scan(&mut self, space: u32, keys: Range<&Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        self.with(|db| {
-            let mut records = Vec::new();
-            for record in db.range(full_key(space, keys.start)..full_key(space, keys.end)).take(limit) {
-                let (key, value) = record?;
-                records.push((Key::from_bytes(&key[size_of_val(&space)..]), Bytes::copy_from_slice(&value)));
-            }
-            Ok(records)
-        })
+        self.with(|db| Records(db).scan(space, keys, limit))
     }
 
     /// The position up to which the tree holds all of the journal.
@@ -149,32 +139,22 @@ impl Tree {
     }
 
     /// Applies changes and syncs them. They need not be atomic, since the journal still has them.
-    pub fn merge(&mut self, changes: &[(u32, &Key, Option<&Bytes>)], merged: Option<u64>) -> Result<()> {
+    pub fn merge(&mut self, changes: &[Change<'_>], merged: Option<u64>) -> Result<()> {
         let bytes: usize = changes.iter().filter_map(|(.., value)| value.map(Bytes::len)).sum();
         if free_space(&self.folder).is_ok_and(|(free, _)| free < LEAST_ROOM + 2 * bytes as u64) {
             return Err(Kind::Storage
                 .because(format!("storage error in {}: the disk is full", self.folder.display())));
         }
-        let mut written = Vec::new();
+        let (mut leaves, mut bytes) = (std::mem::take(&mut self.leaves), 0);
         self.with(|db| {
-            // Only `remove` merges leaves that have become empty; a batch would leave them for ever.
-            for (space, key, value) in changes {
-                let key = full_key(*space, key);
-                let changed = match value {
-                    Some(value) => db.insert(&key, &value[..]).map(|_| true)?,
-                    None => db.remove(&key)?.is_some(),
-                };
-                written.extend(changed.then_some(key));
-            }
+            Records(db).apply(changes, |mut key, size| {
+                key.last_mut().into_iter().for_each(|last| *last >>= 4);
+                bytes += size + if leaves.insert(key) { LEAF_BYTES } else { 0 };
+            })?;
             merged.map(|position| db.insert(MERGED, &position.to_be_bytes()[..])).transpose()?;
             db.flush()
         })?;
-        let known = self.leaves.len();
-        self.leaves.extend(written.into_iter().map(|mut key| {
-            key.last_mut().into_iter().for_each(|last| *last >>= 4);
-            key
-        }));
-        self.room = self.room.saturating_sub(bytes + (self.leaves.len() - known) * LEAF_BYTES);
+        (self.leaves, self.room) = (leaves, self.room.saturating_sub(bytes));
         if self.room == 0 && merged.is_some() { self.reopen() } else { Ok(()) }
     }
 }
