@@ -78,7 +78,9 @@ impl Size {
     }
 }
 
-const PARTS: [(&str, fn(Size)); 16] = [
+type Part = (&'static str, fn(Size));
+
+const PARTS: [Part; 16] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),

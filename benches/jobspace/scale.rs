@@ -168,8 +168,8 @@ pub fn churn(size: Size) {
     }
     for (position, what) in ["memory", "disk", "rate"].into_iter().enumerate() {
         verdict(
-            &format!("{what}, the last million over the second"),
-            fifths[4][position] / fifths[1][position],
+            &format!("{what}, the last million over the first"),
+            fifths[4][position] / fifths[0][position],
             0.8..=1.2,
         );
     }

@@ -16,10 +16,12 @@ pub fn date(size: Size) {
             assert_eq!(world.sh(&format!("{command} >out; wc -l <out")).ok().trim(), count.to_string())
         };
         ours.time(|| lines(format!("space run --range 1-{jobs} -- date"), jobs));
-        find("xargs").map(|_| xargs.time(|| lines(format!("seq {jobs} | xargs -P2 -I% date"), jobs)));
-        find("parallel").map(|_| {
-            parallel.time(|| lines(format!("seq {} | HOME=. parallel -j2 -N0 date", jobs / 20), jobs / 20))
-        });
+        if find("xargs").is_some() {
+            xargs.time(|| lines(format!("seq {jobs} | xargs -P2 -I% date"), jobs));
+        }
+        if find("parallel").is_some() {
+            parallel.time(|| lines(format!("seq {} | HOME=. parallel -j2 -N0 date", jobs / 20), jobs / 20));
+        }
         for (samples, output) in [(&mut in_files, "--stderr none"), (&mut streamed, "--stream log")] {
             if let Some(hq) = HyperQueue::start("hq", 2) {
                 samples.time(|| hq.run(&format!("submit --array 1-{jobs} {output} --wait date")));

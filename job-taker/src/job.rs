@@ -138,7 +138,8 @@ impl Job {
                 if in_order {
                     checkpoints.take_last().await;
                 }
-                Ok(checkpoints.send().await)
+                checkpoints.send().await;
+                Ok(())
             };
             self.unless_ended(saving).await.ok();
         }

@@ -11,7 +11,7 @@ pub const ATTRIBUTES: usize = 256;
 /// Any request body but a file.
 pub const BODY_BYTES: usize = 16 << 20;
 /// The large bodies that a server works on at once. Further ones wait unread.
-pub const BODIES_BYTES: usize = 48 << 20;
+pub const BODIES_BYTES: usize = 32 << 20;
 pub const BODY_ELEMENTS: usize = 1_000_000;
 pub const TUPLES_PER_WRITE: usize = 10_000;
 

@@ -154,8 +154,9 @@ impl Server {
         let Self { app, listener, mut alarm, folder, .. } = self;
         let (drain, draining) = tokio::sync::oneshot::channel::<()>();
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let serving =
-            axum::serve(listener, router(app.clone())).with_graceful_shutdown(async { drop(draining.await) });
+        // A bare router would be built anew for each connection.
+        let serving = axum::serve(listener, router(app.clone()).into_make_service())
+            .with_graceful_shutdown(async { drop(draining.await) });
         let mut serving = tokio::spawn(serving.into_future());
         tokio::select! {
             () = stop => tracing::info!("stopping"),
@@ -173,7 +174,7 @@ impl Server {
         for space in app.registry.all() {
             space.engine.stop().await;
         }
-        blocking(move || Ok(app.registry.database.close())).await?;
+        tokio::task::spawn_blocking(move || app.registry.database.close()).await.ok();
         drop(folder);
         Ok(())
     }

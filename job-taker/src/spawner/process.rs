@@ -30,8 +30,8 @@ pub struct Process {
     result: JobResult,
     /// The first process has been reaped.
     pub exited: bool,
-    /// Its pipes are read as output comes. Until then they hold it.
-    pub is_read: bool,
+    /// Until then its pipes hold what it writes.
+    pub unread_until: Option<Instant>,
     /// When SIGKILL follows the SIGTERM that was sent.
     kill_at: Option<Instant>,
     /// When it next needs attention.
@@ -49,12 +49,11 @@ impl Process {
             began,
             result,
             exited: false,
-            is_read: false,
+            unread_until: Some(began + UNREAD),
             kill_at: None,
             due: None,
         };
         process.plan(began);
-        process.due = process.due.into_iter().chain([began + UNREAD]).min();
         process
     }
 

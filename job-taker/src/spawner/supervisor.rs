@@ -125,7 +125,8 @@ impl Supervisor {
             self.send_news()?;
             self.folders.tidy(Instant::now());
             let waiting = self.queue.iter().map(|(_, until)| *until).chain([self.news_due, self.folders.due]);
-            let due = self.jobs.values().map(|job| job.due).chain(waiting).flatten().min();
+            let due =
+                self.jobs.values().flat_map(|job| [job.due, job.unread_until]).chain(waiting).flatten().min();
             let timeout = due.and_then(|due| {
                 due.saturating_duration_since(Instant::now()).min(Duration::from_secs(3600)).try_into().ok()
             });
@@ -273,6 +274,15 @@ impl Supervisor {
     /// Attends to the jobs that are due, and reports those of which no process is left.
     fn look(&mut self) -> io::Result<()> {
         let now = Instant::now();
+        for (run, job) in &mut self.jobs {
+            let outputs =
+                (2 * run..).zip(&job.outputs).filter_map(|(key, output)| Some((key, output.pipe.as_ref()?)));
+            for (key, pipe) in
+                job.unread_until.take_if(|until| *until <= now).map(|_| outputs).into_iter().flatten()
+            {
+                epoll::add(&self.epoll, pipe, EventData::new_u64(key), EventFlags::IN)?;
+            }
+        }
         let due: Vec<u64> = self
             .jobs
             .iter()
@@ -286,14 +296,6 @@ impl Supervisor {
             let orphans = self.orphans.iter().filter(|(_, owners)| **owners == [run]).map(|(pid, _)| *pid);
             let Some(job) = self.jobs.get_mut(&run) else { continue };
             let members = family::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
-            if !members.is_empty() && !std::mem::replace(&mut job.is_read, true) {
-                for (key, pipe) in (2 * run..)
-                    .zip(&job.outputs)
-                    .filter_map(|(key, output)| Some((key, output.pipe.as_ref()?)))
-                {
-                    epoll::add(&self.epoll, pipe, EventData::new_u64(key), EventFlags::IN)?;
-                }
-            }
             if job.look(&members, self.settings.grace, now)
                 && let Some(job) = self.jobs.remove(&run)
             {

@@ -264,14 +264,14 @@ impl Jobs {
             return Ok(());
         };
         let long = units::seconds(10.0 * result.run_seconds.unwrap_or(0.0)).max(OUTLASTING);
-        let outlasts = |(rank, live): (&Rank, &Box<Live>)| {
+        let outlasts = |rank: &Rank, live: &Live| {
             let mut holders = live
                 .runs
                 .iter()
                 .filter_map(|run| space.leases.holder(Token { rank: *rank, secret: run.secret }));
             live.timing.began + long < now.monotonic && holders.any(|other| !batch.blame.is_failing(other))
         };
-        if self.live.range(batch.ranks()).take(WITNESSES).any(outlasts) {
+        if self.live.range(batch.ranks()).take(WITNESSES).any(|(rank, live)| outlasts(rank, live)) {
             let until = now.monotonic + self.terms.lease / 8;
             self.batch_mut(id)?.blame.doubt(holder, until);
         }

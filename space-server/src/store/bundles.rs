@@ -16,6 +16,10 @@ const LARGE: usize = 1 << 10;
 /// In a space's number, this marks the large records.
 const APART: u32 = 1 << 31;
 
+/// The bundles that were read last. Their leaves are too large to stay in sled's cache.
+pub type Recent = lru::LruCache<Vec<u8>, Changes>;
+pub const RECENT: std::num::NonZero<usize> = std::num::NonZero::new(256).unwrap();
+
 pub type Change<'a> = (u32, &'a Key, Option<&'a Bytes>);
 
 fn own_key(space: u32, key: &Key) -> Vec<u8> {
@@ -55,10 +59,11 @@ impl<const FANOUT: usize> Records<'_, FANOUT> {
         self.0.get(key)?.map_or(Ok(Changes::new()), |bundle| members(&bundle))
     }
 
-    pub fn get(&self, space: u32, key: &Key) -> io::Result<Option<Bytes>> {
+    pub fn get(&self, space: u32, key: &Key, recent: &mut Recent) -> io::Result<Option<Bytes>> {
         match bundle_key(space, key) {
             Some(bundle) => {
-                self.bundle(&bundle)?.remove(key).map(|value| self.member(space, key, value)).transpose()
+                let members = recent.try_get_or_insert(bundle.clone(), || self.bundle(&bundle))?;
+                members.get(key).map(|value| self.member(space, key, value.clone())).transpose()
             }
             None => self.plain(space, key),
         }
@@ -66,9 +71,10 @@ impl<const FANOUT: usize> Records<'_, FANOUT> {
 
     pub fn scan(&self, space: u32, keys: Range<&Key>, limit: usize) -> io::Result<Vec<(Key, Bytes)>> {
         let first = bundle_key(space, keys.start).unwrap_or_else(|| own_key(space, keys.start));
-        let (mut found, mut records) = (self.0.range(first..own_key(space, keys.end)), Vec::new());
+        // Given an end, sled would still read every leaf behind it.
+        let (mut found, end, mut records) = (self.0.range(first..), own_key(space, keys.end), Vec::new());
         while records.len() < limit
-            && let Some((key, value)) = found.next().transpose()?
+            && let Some((key, value)) = found.next().transpose()?.filter(|(key, _)| key[..] < end[..])
         {
             let key = Key::from_bytes(&key[size_of_val(&space)..]);
             if bundle_key(space, &key).is_none() {

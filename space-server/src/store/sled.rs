@@ -1,6 +1,6 @@
 //! The records that have left the journal, in one sled tree.
 
-use super::bundles::{Change, Records};
+use super::bundles::{Change, RECENT, Recent, Records};
 use super::{Key, sled_damage};
 use crate::error::{Error, Kind, Result, damaged};
 use crate::folder::{create_folder, free_space};
@@ -42,6 +42,7 @@ pub struct Tree {
     leaves: HashSet<Vec<u8>>,
     /// The memory that they may still take.
     room: usize,
+    recent: Recent,
 }
 
 fn failure(folder: &Path, error: &io::Error) -> Error {
@@ -76,6 +77,7 @@ impl Tree {
             db: Err(crate::engine::stopping()),
             leaves: HashSet::new(),
             room: 0,
+            recent: Recent::new(RECENT),
         };
         tree.reopen()?;
         Ok(tree)
@@ -106,7 +108,7 @@ impl Tree {
         tracing::debug!(took = ?start.elapsed(), "opened the store");
         self.leaves = HashSet::new();
         self.room = WRITTEN_BYTES.max((start.elapsed().as_secs_f64() * WRITTEN_BYTES_PER_SECOND) as usize);
-        self.with(|_| Ok(()))
+        self.with(|_, _| Ok(()))
     }
 
     pub fn close(&mut self) {
@@ -115,25 +117,25 @@ impl Tree {
         }
     }
 
-    fn with<T>(&mut self, work: impl FnOnce(&Db) -> io::Result<T>) -> Result<T> {
+    fn with<T>(&mut self, work: impl FnOnce(&Db, &mut Recent) -> io::Result<T>) -> Result<T> {
         let db = self.db.as_ref().map_err(Error::clone)?;
         // After any failure sled's destructor, which flushes, can hang.
-        guarded(&self.folder, || work(db))
+        guarded(&self.folder, || work(db, &mut self.recent))
             .inspect_err(|error| std::mem::forget(std::mem::replace(&mut self.db, Err(error.clone()))))
     }
 
     pub fn get(&mut self, space: u32, key: &Key) -> Result<Option<Bytes>> {
-        self.with(|db| Records(db).get(space, key))
+        self.with(|db, recent| Records(db).get(space, key, recent))
     }
 
     pub fn scan(&mut self, space: u32, keys: Range<&Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        self.with(|db| Records(db).scan(space, keys, limit))
+        self.with(|db, _| Records(db).scan(space, keys, limit))
     }
 
     /// The position up to which the tree holds all of the journal.
     pub fn merged(&mut self) -> Result<u64> {
         Ok(self
-            .with(|db| db.get(MERGED))?
+            .with(|db, _| db.get(MERGED))?
             .and_then(|value| value.first_chunk().copied())
             .map_or(0, u64::from_be_bytes))
     }
@@ -146,7 +148,8 @@ impl Tree {
                 .because(format!("storage error in {}: the disk is full", self.folder.display())));
         }
         let (mut leaves, mut bytes) = (std::mem::take(&mut self.leaves), 0);
-        self.with(|db| {
+        self.with(|db, recent| {
+            recent.clear();
             Records(db).apply(changes, |mut key, size| {
                 key.last_mut().into_iter().for_each(|last| *last >>= 4);
                 bytes += size + if leaves.insert(key) { LEAF_BYTES } else { 0 };
