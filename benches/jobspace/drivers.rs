@@ -162,7 +162,11 @@ impl Taker {
     pub async fn exchange(&mut self, wait_seconds: u32) -> u64 {
         self.number += 1;
         let offer = if self.number == 1 {
-            format!(r#""holding":[],"offer":{{"resources":{{"cpus":{}}}}},"#, self.slots)
+            format!(
+                r#""holding":[],"offer":{{"resources":{{"cpus":{}}},"prefetch":{}}},"#,
+                self.slots,
+                self.slots == 1
+            )
         } else {
             String::new()
         };
@@ -181,7 +185,12 @@ impl Taker {
         assert!(!resync, "the server has lost {name}");
         self.finished.clear();
         for job in &jobs {
-            write!(self.finished, r#"{{"lease":"{}","result":{{"exit_code":0}}}},"#, job.lease).unwrap();
+            write!(
+                self.finished,
+                r#"{{"lease":"{}","result":{{"exit_code":0,"run_seconds":0.001}}}},"#,
+                job.lease
+            )
+            .unwrap();
         }
         std::mem::replace(&mut self.holds, jobs.len() as u64)
     }

@@ -149,5 +149,6 @@ pub fn submit(size: Size) {
         peaks[0] / 1_000_000,
         peaks[1] / 1_000_000
     );
+    verdict("the client's peak over that with a tenth", peaks[0] as f64 / peaks[1] as f64, ..=1.5);
     compare((&ours, jobs), "beanstalkd's syncing puts", (&syncing, synced_jobs), 5.0);
 }

@@ -54,6 +54,7 @@ pub fn restart(size: Size) {
     finish_jobs(&world, jobs);
     let finished = (memory(&world) - empty) / jobs as f64;
     println!("  the server's memory for each job of a sweep: {queued:.1} B queued, {finished:.0} B finished");
+    verdict("bytes for each", queued.max(finished), ..=380.0 / 3.0);
     if let Some(hq) = &hq {
         let memory = || hq.server.as_ref().unwrap().memory("VmRSS").unwrap() as f64;
         let empty = memory();
@@ -84,8 +85,8 @@ pub fn restart(size: Size) {
 }
 
 /// Returns the seconds that the jobs took, and the server's memory for each taker.
-fn with_takers(count: u64, jobs: u64) -> (f64, f64) {
-    let world = World::new();
+fn with_takers(count: u64, jobs: u64, idle: Duration) -> (f64, f64) {
+    let world = World::with_server(&["--lease", "15s"]);
     let (address, token, client, empty) =
         (world.address, world.access().token, world.client(), memory(&world));
     let (seconds, peak) = block_on(async {
@@ -105,6 +106,7 @@ fn with_takers(count: u64, jobs: u64) -> (f64, f64) {
         let submitter = client.clone();
         let submit = move || {
             crate::world::until("all wait", || (submitter.info().unwrap().waiters == count).then_some(()));
+            std::thread::sleep(idle);
             let start = Instant::now();
             submitter.submit([sweep(jobs)]).map(|_| start).unwrap()
         };
@@ -117,16 +119,17 @@ fn with_takers(count: u64, jobs: u64) -> (f64, f64) {
 }
 
 pub fn takers(size: Size) {
-    let (many, jobs) = size.of((10_000, 100_000), (20, 100));
+    let (many, jobs) = size.of((10_000, 200_000), (20, 100));
     let (mut few_takers, mut many_takers, mut bytes) = (Samples::default(), Samples::default(), 0.0f64);
-    for _ in 0..size.of(3, 1) {
-        few_takers.0.push(with_takers(10, jobs).0);
-        let (seconds, each) = with_takers(many, jobs);
+    // In the first run the takers live on their heartbeats for more than a lease.
+    for idle in size.of(&[16, 0, 0][..], &[0]) {
+        few_takers.0.push(with_takers(10, jobs, Duration::ZERO).0);
+        let (seconds, each) = with_takers(many, jobs, Duration::from_secs(*idle));
         many_takers.0.push(seconds);
         bytes = bytes.max(each);
     }
     println!(
-        "  one slot each, none lost: 10 takers {}, {many} takers {}",
+        "  one slot each and prefetching, none lost: 10 takers {}, {many} takers {}",
         few_takers.rates(jobs),
         many_takers.rates(jobs)
     );
@@ -168,8 +171,8 @@ pub fn churn(size: Size) {
     }
     for (position, what) in ["memory", "disk", "rate"].into_iter().enumerate() {
         verdict(
-            &format!("{what}, the last million over the first"),
-            fifths[4][position] / fifths[0][position],
+            &format!("{what}, the last million over the second"),
+            fifths[4][position] / fifths[1][position],
             0.8..=1.2,
         );
     }

@@ -144,11 +144,12 @@ pub fn idle(size: Size) {
     };
     // Threads that have nothing to do end after ten seconds.
     std::thread::sleep(Duration::from_secs(size.of(12, 0)));
-    let (before, watched) = (sum("task/*/schedstat", "", 0), Duration::from_millis(size.of(30_000, 10)));
+    let (before, watched) = (sum("task/*/schedstat", "", 0), Duration::from_millis(size.of(21_000, 10)));
     std::thread::sleep(watched);
-    println!(
-        "  the taker and its spawner use {:.4}% of a core",
-        (sum("task/*/schedstat", "", 0) - before) / 1e7 / watched.as_secs_f64()
+    verdict(
+        "percent of a core, with its spawner",
+        (sum("task/*/schedstat", "", 0) - before) / 1e7 / watched.as_secs_f64(),
+        ..0.05,
     );
     println!(
         "  their resident memory, with shared pages counted twice: {:.1} MB",

@@ -197,7 +197,7 @@ impl Job {
         let first = tokio::select! {
             biased;
             update = updates.recv() => update,
-            () = self.until(|control| control.end || control.hand_back), if self.start.patience.is_some() => {
+            () = self.until(|control| control.end || control.hand_back) => {
                 workshop.spawner.withdraw(self.run);
                 updates.recv().await
             }

@@ -27,6 +27,8 @@ struct Running {
     /// Its process id, until the server has been told, and since when it runs.
     unannounced: Option<(u32, Duration)>,
     at_most_once: bool,
+    /// It has yet to reach the spawner, where a job that waits would take its cores.
+    stages: bool,
 }
 
 /// A result that the server has not acknowledged.
@@ -146,9 +148,11 @@ impl Ledger {
                 && spec.inputs.is_empty()
                 && spec.checkpoint.is_empty()
                 && !spec.at_most_once;
-            let may_wait = is_plain && self.used.cpus < all.cpus + all.cpus.max(AHEAD);
-            let patience =
-                (since + GIVE_BACK).checked_sub(now).filter(|left| !has_room && may_wait && !left.is_zero());
+            let may_wait = !has_room
+                && is_plain
+                && self.used.cpus < all.cpus + all.cpus.max(AHEAD)
+                && !self.running.values().any(|running| running.stages);
+            let patience = (since + GIVE_BACK).checked_sub(now).filter(|left| may_wait && !left.is_zero());
             if working && (has_room || patience.is_some()) {
                 let gpus: Vec<String> =
                     self.free_gpus.drain(..self.free_gpus.len().min(claim.gpus as usize)).collect();
@@ -160,6 +164,7 @@ impl Ledger {
                         gpus: gpus.clone(),
                         unannounced: None,
                         at_most_once: assignment.spec.at_most_once,
+                        stages: !is_plain,
                     },
                 );
                 return Some(Start { assignment, cpus: claim.cpus, gpus, patience });
@@ -174,7 +179,7 @@ impl Ledger {
 
     pub fn note_start(&mut self, lease: &str, pid: u32, now: Duration) {
         if let Some(running) = self.running.get_mut(lease) {
-            running.unannounced = Some((pid, now));
+            (running.unannounced, running.stages) = (Some((pid, now)), false);
         }
     }
 
@@ -381,6 +386,18 @@ mod tests {
         );
         ledger.note_end("b".into(), None, false, NOW);
         assert_eq!(starts(&mut ledger, NOW), [("c".into(), vec!["5".into()])]);
+    }
+
+    #[test]
+    fn no_job_waits_in_the_spawner_while_another_stages() {
+        let mut ledger = ledger(
+            1,
+            &[],
+            &[("a", JobSpec::program("x").input("in", "data:,")), ("b", JobSpec::program("x"))],
+        );
+        assert_eq!(starts(&mut ledger, NOW).len(), 1);
+        ledger.note_start("a", 1, NOW);
+        assert_eq!(ledger.next_start(NOW).unwrap().patience, Some(GIVE_BACK));
     }
 
     #[test]

@@ -127,6 +127,7 @@ impl Server {
                 registry,
                 token: access.token.clone(),
                 bodies: Semaphore::new(limits::BODIES_BYTES).into(),
+                reports: Semaphore::new(limits::BODIES_BYTES).into(),
             }),
             listener,
             address,

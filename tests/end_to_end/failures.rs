@@ -177,10 +177,14 @@ fn a_job_that_runs_at_most_once_fails_with_its_taker() {
 fn a_job_that_kills_what_runs_it_ends_and_takes_no_other_along() {
     let world = World::new();
     let _taker = world.taker("t", &["--cpus", "3"]);
-    let jobs = ["sleep 1", "kill -9 $PPID; sleep 600", "sleep 1"].map(|code| JobSpec::shell(code).retries(1));
+    let killer = format!("sleep 600 & {}; kill -9 $PPID; wait", world.note("pids", "$!"));
+    let jobs = ["sleep 1", &killer, "sleep 1"].map(|code| JobSpec::shell(code).retries(1));
     world.client().submit(jobs).unwrap();
     world.space(&["wait", "1"]).ends(1, "2 succeeded, 1 failed");
     assert_eq!(causes(&job(&world, 1, 2)), [Some(Cause::Lost); 6]);
+    until("its children are gone", || {
+        (!world.words("pids", 1).iter().any(|pid| is_alive(pid))).then_some(())
+    });
 }
 
 #[test]

@@ -115,6 +115,13 @@ pub fn job_id(pid: i32) -> Option<Vec<u8>> {
     env.split(|byte| *byte == 0).find_map(|variable| variable.strip_prefix(b"SPACE_JOB_ID=")).map(Vec::from)
 }
 
+/// The jobs' processes that work below a folder.
+pub fn working_in(folder: &std::path::Path) -> impl Iterator<Item = i32> {
+    let is_inside =
+        move |pid: &i32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(folder));
+    numbered("/proc").filter(is_inside).filter(|pid| job_id(*pid).is_some())
+}
+
 /// A process that has gone meanwhile needs no signal.
 pub fn signal(pid: i32, signal: Signal) {
     Pid::from_raw(pid).map(|pid| kill_process(pid, signal));

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 /// How often a job is looked at while it has limits that the kernel does not enforce, or is ending.
 const WATCH: Duration = Duration::from_millis(100);
 /// A job that ends sooner wakes the spawner only once.
-const UNREAD: Duration = Duration::from_millis(10);
+const UNREAD: Duration = Duration::from_millis(4);
 /// A process that outlasts SIGKILL this long is stuck in the kernel, and is left to it.
 const STUCK: Duration = Duration::from_secs(30);
 /// A child's reported peak is at least its parent's, so lower ones say nothing.

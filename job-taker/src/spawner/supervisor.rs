@@ -297,8 +297,10 @@ impl Supervisor {
             let Some(job) = self.jobs.get_mut(&run) else { continue };
             let members = family::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
             if job.look(&members, self.settings.grace, now)
-                && let Some(job) = self.jobs.remove(&run)
+                && let Some(mut job) = self.jobs.remove(&run)
             {
+                // An orphan that may be this job's must not find itself in the next job's folder.
+                job.launch.keep_folder |= self.orphans.values().any(|owners| owners.contains(&run));
                 self.orphans.values_mut().for_each(|owners| owners.retain(|owner| *owner != run));
                 self.used_cpus -= job.launch.cpus;
                 self.ended.push(job);

@@ -47,6 +47,7 @@ pub struct Asked {
     holds: Mutex<Vec<Hold>>,
     /// Its share of the memory for large bodies.
     room: Option<OwnedSemaphorePermit>,
+    pub is_report: bool,
 }
 
 impl Asked {
@@ -67,6 +68,7 @@ impl Asked {
             bytes: Bytes::new(),
             holds: Mutex::default(),
             room: None,
+            is_report: false,
         };
         let token = asked
             .header(AUTHORIZATION)
@@ -191,7 +193,8 @@ impl Asked {
         // A body that waits here stays in its socket, which holds its sender back.
         let most = length.or(self.header(TRANSFER_ENCODING).map(|_| limit)).unwrap_or(0);
         if most > SMALL_BODY {
-            self.room = self.app.bodies.clone().acquire_many_owned(most as u32).await.ok();
+            let pool = if self.is_report { &self.app.reports } else { &self.app.bodies };
+            self.room = pool.clone().acquire_many_owned(most as u32).await.ok();
         }
         let (mut pieces, mut bytes) = (self.stream(), Vec::with_capacity(length.unwrap_or(0)));
         while let Some(piece) = pieces.next().await {
@@ -200,6 +203,11 @@ impl Asked {
                 return Err(too_large());
             }
         }
+        self.room = self
+            .room
+            .take()
+            .filter(|_| bytes.len() > SMALL_BODY)
+            .and_then(|mut room| room.split(bytes.len()));
         self.bytes = bytes.into();
         self.hold_files(&self.bytes);
         Ok(self.bytes.clone())

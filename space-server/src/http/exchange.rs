@@ -11,6 +11,7 @@ use space_model::wire::{Exchange, TakerList};
 use space_model::{limits, units};
 
 pub async fn exchange(mut asked: Asked) -> Result<Response> {
+    asked.is_report = true;
     let Exchange { mut takers, wait_seconds } = asked.json().await?;
     if takers.iter().all(|report| report.finished.is_empty()) {
         asked.let_go_of_body();

@@ -33,6 +33,8 @@ pub struct App {
     pub token: String,
     /// A permit for each byte of the large bodies that may be in memory at once.
     pub bodies: Arc<tokio::sync::Semaphore>,
+    /// The same for takers' reports, which no slow writer may hold up.
+    pub reports: Arc<tokio::sync::Semaphore>,
 }
 
 pub fn router(app: Arc<App>) -> Router {

@@ -116,7 +116,11 @@ impl Jobs {
         token: Token,
         holding: Holding,
     ) -> Result<bool> {
-        let lapsed = |live: &Live| live.lapsed.iter().position(|run| run.secret == token.secret);
+        // A late report of a dead incarnation must not put two replicas on the restarted taker.
+        let lapsed = |live: &Live| {
+            let is_alone = |run: &Run| live.runs.iter().all(|other| other.attempt.taker != run.attempt.taker);
+            live.lapsed.iter().position(|run| run.secret == token.secret && is_alone(run))
+        };
         let Some(position) = self.live.get(&token.rank).and_then(|live| lapsed(live)) else {
             return Ok(false);
         };

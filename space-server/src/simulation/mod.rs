@@ -159,7 +159,7 @@ fn simulate(seed: u64) -> promise::Promise {
 
 #[test]
 fn no_job_is_lost_and_each_gets_one_result() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..100".into());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..200".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS=FIRST..END");
     let mut seen = BTreeMap::new();
     for seed in first.parse().unwrap()..end.parse().unwrap() {
@@ -168,4 +168,11 @@ fn no_job_is_lost_and_each_gets_one_result() {
         promise.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
     println!("{seen:#?}");
+}
+
+#[test]
+fn a_revived_attempt_does_not_join_a_replica_on_its_own_taker() {
+    for seed in [10902, 68873] {
+        assert!(simulate(seed).is_fulfilled());
+    }
 }
