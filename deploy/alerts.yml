@@ -19,7 +19,7 @@ groups:
         annotations: {summary: "Jobs are queued in {{ $labels.space }} and no taker has any; `space why` tells the reason"}
       - alert: JobspaceManyFailures
         expr: |
-          sum by (space) (rate(jobspace_attempts_total{end=~"failed|site_failed"}[15m]))
+          sum by (space) (rate(jobspace_attempts_total{end=~"failed|site-failed"}[15m]))
             > 0.25 * sum by (space) (rate(jobspace_attempts_total[15m]))
         for: 15m
         labels: {severity: warning}
@@ -34,7 +34,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The disk or the database of {{ $labels.space }} is slow"}
       - alert: JobspaceTakerSetAside
-        expr: jobspace_takers{state="set_aside"} > 0
+        expr: jobspace_takers{state="set-aside"} > 0
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "A taker of {{ $labels.space }} gets no jobs; `space takers` tells the reason"}

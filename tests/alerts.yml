@@ -12,7 +12,7 @@ tests:
       - {series: 'jobspace_lapsed_leases_total{space="bad"}', values: 0+2x60}
       - {series: 'jobspace_commit_seconds_bucket{space="bad",le="2.5"}', values: 0+9x60}
       - {series: 'jobspace_commit_seconds_bucket{space="bad",le="+Inf"}', values: 0+9x60}
-      - {series: 'jobspace_takers{space="bad",state="set_aside"}', values: 1+0x60}
+      - {series: 'jobspace_takers{space="bad",state="set-aside"}', values: 1+0x60}
       - {series: 'jobspace_taker_written_timestamp_seconds{space="bad"}', values: 0+0x60}
       - {series: 'up{job="jobspace",space="good"}', values: 1+0x60}
       - {series: 'jobspace_space_up{space="good"}', values: 1+0x60}
@@ -23,7 +23,7 @@ tests:
       - {series: 'jobspace_lapsed_leases_total{space="good"}', values: 50+0x60}
       - {series: 'jobspace_commit_seconds_bucket{space="good",le="0.1"}', values: 0+9x60}
       - {series: 'jobspace_commit_seconds_bucket{space="good",le="+Inf"}', values: 0+9x60}
-      - {series: 'jobspace_takers{space="good",state="set_aside"}', values: 0+0x60}
+      - {series: 'jobspace_takers{space="good",state="set-aside"}', values: 0+0x60}
       - {series: 'jobspace_taker_written_timestamp_seconds{space="good"}', values: 0+60x60}
     promql_expr_test:
       - expr: count by (space) (ALERTS{alertstate="firing"})

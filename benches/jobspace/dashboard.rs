@@ -92,15 +92,17 @@ fn take_turns(world: &World, pause: Duration) -> ([Samples; 2], Samples) {
 }
 
 pub fn cost(size: Size) {
-    for (what, jobs) in [("date", size.of(150_000, 10)), ("nothing spawned", size.of(3_000_000, 100))] {
+    let on_a_taker: fn(&World, u64) =
+        |world, _| drop((world.taker("t", &["--cpus", "2"]), world.client().wait(1).unwrap()));
+    for (what, jobs, finish) in [
+        ("date", size.of(150_000, 10), on_a_taker),
+        ("nothing spawned", size.of(3_000_000, 100), |world, jobs| end_jobs(world, jobs, true)),
+    ] {
         let world = World::new();
         world.sh(&format!("space submit --range 1-{jobs} -- date")).ok();
         let ([alone, watched], ratios) = std::thread::scope(|scope| {
             let turns = scope.spawn(|| take_turns(&world, size.of(PAUSE, PAUSE / 20)));
-            match what {
-                "date" => drop((world.taker("t", &["--cpus", "2"]), world.client().wait(1).unwrap())),
-                _ => end_jobs(&world, jobs, true),
-            }
+            finish(&world, jobs);
             turns.join().unwrap()
         });
         let [median, most, least] = [50, 25, 75].map(|percent| 100.0 * (1.0 - ratios.percentile(percent)));

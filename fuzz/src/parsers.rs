@@ -25,12 +25,19 @@ pub const ALL: [(&str, Parser); 8] = [
     ("backups", backups),
 ];
 
-fn assert_same_tree(ours: &Element, theirs: roxmltree::Node<'_, '_>) {
+pub fn assert_same_tree(ours: &Element, theirs: roxmltree::Node<'_, '_>, text: &str) {
     let name = theirs.tag_name();
-    assert!(ours.is(name.namespace().unwrap_or(""), name.name()));
+    assert!(ours.is(name.namespace().unwrap_or(""), name.name()), "{text}");
+    let content: String =
+        theirs.children().filter(|node| node.is_text()).filter_map(|node| node.text()).collect();
+    assert_eq!(ours.content, content, "{text}");
+    let values = ours.attributes.iter().map(|attribute| attribute.value.as_str());
+    assert!(values.eq(theirs.attributes().map(|attribute| attribute.value())), "{text}");
     let children: Vec<_> = theirs.children().filter(|node| node.is_element()).collect();
-    assert_eq!((ours.children.len(), ours.attributes.len()), (children.len(), theirs.attributes().len()));
-    ours.children.iter().zip(children).for_each(|(ours, theirs)| assert_same_tree(ours, theirs));
+    assert_eq!(ours.children.len(), children.len(), "{text}");
+    for (ours, theirs) in ours.children.iter().zip(children) {
+        assert_same_tree(ours, theirs, text);
+    }
 }
 
 fn xml(bytes: &[u8]) -> Option<()> {
@@ -39,7 +46,8 @@ fn xml(bytes: &[u8]) -> Option<()> {
         assert_eq!(Document::parse(&written).unwrap().root().to_string(), written);
         // The other parser knows that prefix only on attributes.
         if !written.contains("<xml:") {
-            assert_same_tree(document.root(), roxmltree::Document::parse(&written).unwrap().root_element());
+            let theirs = roxmltree::Document::parse(&written).unwrap();
+            assert_same_tree(document.root(), theirs.root_element(), &written);
         }
         let envelope = write_tuples([("1", None, document.text())]).unwrap();
         assert_eq!(read_tuples(envelope.as_bytes()).unwrap()[0].root().to_string(), written);

@@ -64,7 +64,7 @@ async fn test_job(
             {
                 tell(Finding {
                     subject: "submission",
-                    outcome: Ok(format!("batch job {} is in the queue", started.site_id)),
+                    outcome: Ok(format!("batch job {} is in the queue", started.site_job_id)),
                 });
             }
         }

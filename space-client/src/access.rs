@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 pub struct Access {
     pub(crate) file: AccessFile,
     origin: Option<Origin>,
+    /// How many of the URLs, at their start, [`Self::via`] has added.
+    relays: usize,
 }
 
 /// The file that the token came from.
@@ -63,7 +65,7 @@ impl Access {
     pub fn new(url: impl Into<String>, token: impl AsRef<str>) -> Self {
         let mut file = AccessFile::default();
         (file.url, file.token) = (url.into(), token.as_ref().trim().into());
-        Self { file, origin: None }
+        Self { file, origin: None, relays: 0 }
     }
 
     /// Reads an access file. It is read again when the server no longer takes its token.
@@ -88,7 +90,7 @@ impl Access {
         {
             *text = absolute(path).with_file_name("").join(&text).to_string_lossy().into();
         }
-        Ok(Self { file, origin: Some(Origin::AccessFile(absolute(path))) })
+        Ok(Self { file, origin: Some(Origin::AccessFile(absolute(path))), relays: 0 })
     }
 
     /// Uses a URL, and a file that holds only a token. It is read again when the server no longer takes that.
@@ -146,7 +148,16 @@ impl Access {
     #[doc(hidden)]
     pub fn via(mut self, relay: &str) -> Self {
         self.file.url = format!("{relay},{}", self.file.url);
+        self.relays += relay.split(',').count();
         self
+    }
+
+    /// Names the space by the first server, so that further servers and relays change nothing.
+    /// What takers store is named by this, so it must stay the same in every version.
+    #[doc(hidden)]
+    pub fn identity(&self) -> String {
+        let server = self.file.url.split(',').nth(self.relays).unwrap_or_default();
+        format!("{}/v1/spaces/{}", server.trim().trim_end_matches('/'), self.space_name())
     }
 
     /// The server's URL, or several separated by commas.
@@ -180,7 +191,7 @@ impl Access {
         for text in [&mut file.ca, &mut file.certificate, &mut file.key].into_iter().flatten() {
             *text = pem(text)?;
         }
-        Ok(Self { file, origin: None })
+        Ok(Self { file, origin: None, relays: self.relays })
     }
 
     /// The text of an access file, token included.

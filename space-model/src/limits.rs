@@ -39,6 +39,8 @@ pub const USER_REQUESTS: u64 = 256;
 /// The takers of one user in one space, and the size of a taker's offer.
 pub const USER_TAKERS: usize = 20_000;
 pub const TAKERS_PER_EXCHANGE: usize = 64;
+/// Of the jobs that a taker lists and is told to end, so many keep their room until they have.
+pub const STALE_LEASES: usize = 256;
 pub const OFFER_BYTES: usize = 64 << 10;
 /// One user's batches whose last part has not come.
 pub const USER_DRAFTS: usize = 1_000;

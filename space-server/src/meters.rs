@@ -10,7 +10,7 @@ const JOB_SECONDS: [f64; 11] =
     [0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 21_600.0, 86_400.0, 604_800.0];
 const COMMIT_SECONDS: [f64; 12] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10.0];
-const ENDS: [&str; 5] = ["succeeded", "failed", "site_failed", "lost", "stopped"];
+const ENDS: [&str; 5] = ["succeeded", "failed", "site-failed", "lost", "stopped"];
 
 pub fn gauges(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
     IntGaugeVec::new(Opts::new(name, help), labels).expect(WELL_FORMED)

@@ -1,7 +1,7 @@
 //! Gives jobs' streams and files their names in a folder.
 
 use super::{Folder, bindings};
-use crate::failure::{Result, usage};
+use crate::failure::{Exit, Result, usage};
 use crate::terminal::warn;
 use space_client::{Client, JobInfo};
 use space_model::id::check_inside;
@@ -78,7 +78,7 @@ impl Saver {
             }
         }
         for (file, content) in &files {
-            let (mut name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
+            let (name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
             let problem = match (
                 check_inside(&name),
                 self.taken.as_mut().map(|taken| taken.entry(name.clone()).or_insert_with(|| this.clone())),
@@ -87,13 +87,18 @@ impl Saver {
                 (_, Some(other)) if *other != this => {
                     Some(format!("{other} and {this} would both be saved as {name}"))
                 }
-                _ => None,
+                _ => match self.folder.save(client, &name, content).await {
+                    // A value can make a name that is too long, or that a folder has.
+                    Err(failure) if failure.exit == Exit::Usage && self.taken.is_some() => {
+                        Some(failure.message)
+                    }
+                    saved => saved.map(|()| None)?,
+                },
             };
             if let Some(problem) = problem {
                 self.misnamed.get_or_insert(problem);
-                name = format!("job-{}.{}/{file}", job.batch, job.index);
+                self.folder.save(client, &format!("job-{}.{}/{file}", job.batch, job.index), content).await?;
             }
-            self.folder.save(client, &name, content).await?;
         }
         Ok(())
     }

@@ -125,6 +125,11 @@ fn is_here_for_some_value(program: &str) -> bool {
     program.contains('{') && glob::glob(&pattern).is_ok_and(|mut paths| paths.next().is_some())
 }
 
+/// Whether the inputs of these names bring `path` into a job's folder.
+fn is_staged<'a>(path: &str, mut names: impl Iterator<Item = &'a str>) -> bool {
+    names.any(|name| Path::new(path.trim_start_matches("./")).starts_with(name.trim_start_matches("./")))
+}
+
 /// Stages a program that is named by a relative path, and returns what the job calls it.
 pub fn add_program(draft: &mut Draft, program: &str) -> String {
     let path = Path::new(program);
@@ -133,15 +138,11 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
     }) else {
         return program.into();
     };
-    let named_so = |(number, wanted): &(usize, Wanted)| {
-        let given = &draft.spec.inputs[*number].name;
-        Path::new(&name).starts_with(if given.is_empty() {
-            wanted.text.trim_start_matches("./")
-        } else {
-            given
-        })
-    };
-    match (draft.wanted.iter().any(named_so), path.is_file() || is_here_for_some_value(program)) {
+    let names = draft.wanted.iter().map(|(number, wanted)| match &*draft.spec.inputs[*number].name {
+        "" => wanted.text(),
+        given => given,
+    });
+    match (is_staged(&name, names), path.is_file() || is_here_for_some_value(program)) {
         (true, _) => {}
         (false, true) => want(draft, name.clone(), program.into()),
         (false, false) => warn(format_args!("there is no file {program} here to stage in")),
@@ -151,10 +152,7 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
 
 /// A job runs in a fresh folder, where `python3 fit.py` finds no script.
 pub fn warn_of_unstaged(command: &[String], spec: &JobSpec) {
-    let is_staged = |word: &str| {
-        let path = Path::new(word.trim_start_matches("./"));
-        spec.inputs.iter().any(|input| path.starts_with(input.name.trim_start_matches("./")))
-    };
+    let is_staged = |word: &str| is_staged(word, spec.inputs.iter().map(|input| &*input.name));
     let mut words =
         command.iter().flat_map(|word| word.split_whitespace()).take(2).filter(|_| spec.cwd.is_none());
     if let Some(word) =

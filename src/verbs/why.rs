@@ -46,7 +46,11 @@ fn story(attempt: &Attempt) -> String {
     let mut text =
         format!("  attempt {} on {}, {}", attempt.number, attempt.taker, attempt.taken.strftime("%F %TZ"));
     text.extend(
-        attempt.site_id.iter().filter(|_| attempt.ended.is_none()).map(|id| format!(", known there as {id}")),
+        attempt
+            .site_job_id
+            .iter()
+            .filter(|_| attempt.ended.is_none())
+            .map(|id| format!(", known there as {id}")),
     );
     text.extend(attempt.ended.map(|ended| {
         format!(

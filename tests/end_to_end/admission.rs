@@ -70,6 +70,24 @@ fn a_template_selects_jobs_however_many_lie_before_them() {
 }
 
 #[test]
+fn a_template_looks_again_at_a_job_that_has_changed() {
+    let world = World::new();
+    let other = world.taker("other", &["--cpus", "1"]);
+    let job = format!("[ {{}} != 1 ] || {{ {}; sleep 600; }}", world.note("runs", "x"));
+    world.sh(&format!("space submit --replicas 2 --range 1-3 --shell -- '{job}'")).ok();
+    world.words("runs", 1);
+    let fresh = world.site("fresh", "template = '<Job><Batch>1</Batch><Status>NEW</Status></Job>'");
+    world.sh("space wait 1.2-3 --timeout 1m && space cancel 1").ok();
+    drop((other, fresh));
+
+    let wanted = "<Job><JSDL><JobDefinition><JobDescription><Application><POSIXApplication><Executable>true</Executable></POSIXApplication></Application></JobDescription></JobDefinition></JSDL></Job>";
+    let _picky = world.site("picky", &format!("template = '{wanted}'"));
+    world.sh("space submit -- false").ok();
+    world.shows("space why 2", "its template or plug-in does not accept them");
+    world.sh("space cancel 2 && space retry 2 --cancelled -- true && space wait 2 --timeout 1m").ok();
+}
+
+#[test]
 fn a_plugin_sees_the_measurements_and_accepts_and_ranks_batches() {
     let world = World::new();
     for name in ["a", "b", "c"] {

@@ -390,3 +390,31 @@ fn a_filter_in_the_users_profile_hides_no_batch_job() {
     submit_held(&world, "");
     assert_eq!(world.words("mock/listed", 1)[0], "all");
 }
+
+#[test]
+fn an_outcome_that_cannot_be_written_for_a_while_is_not_lost() {
+    let world = mocked();
+    let _head = head(&world, "direct", "");
+    submit_gated(&world, "--lost-retries 0 --site-retries 0");
+    world.words("runs", 1);
+    let mailbox = world.read("mock/1.folder").trim().to_owned();
+    world.sh(&format!("mkdir {mailbox}/outcome && touch go")).ok();
+    world.shows(&format!("cat {mailbox}/log"), "trying again");
+    world.sh(&format!("rmdir {mailbox}/outcome")).ok();
+    assert_eq!(world.sh("space wait 1 >&2 && space cat 1").ok(), "early\nlate\n");
+}
+
+#[test]
+fn a_head_node_adopts_a_job_whose_record_is_larger_than_a_job_may_write() {
+    let world = mocked();
+    let first = head(&world, "direct", "");
+    let record = submit_held(&world, "--lost-retries 0 --site-retries 0").join("../record");
+    drop(first);
+    // One more key in its map, with 65 MiB.
+    let mut bytes = std::fs::read(&record).unwrap();
+    bytes[0] += 1;
+    bytes.extend(b"\xa1x\xc6\x04\x10\0\0".iter().chain(&vec![0; 65 << 20]));
+    std::fs::write(record, bytes).unwrap();
+    let _second = head(&world, "direct", "");
+    assert_eq!(world.sh("run 1; space wait 1 >&2 && space cat 1").ok(), "ran\n");
+}

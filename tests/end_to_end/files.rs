@@ -198,3 +198,35 @@ fn a_link_to_an_input_brings_nothing_back_and_a_swept_program_is_staged() {
     assert!(!world.path("results-1").exists(), "{ran:?}");
     assert_eq!(ran.ok(), "a\na\n");
 }
+
+#[test]
+#[ignore = "needs root and setpriv"]
+fn what_cannot_be_read_costs_no_other_file() {
+    let world = World::new();
+    let mut without_rights = world.command("setpriv");
+    without_rights.args(["--bounding-set", "-dac_override,-dac_read_search", "job-taker"]);
+    let _taker = world.taker_as("t", &mut without_rights);
+    for closing in ["touch x; chmod 0 x", "mkdir x; chmod 0 x", "mkdir x; touch x/y; chmod 600 x"] {
+        let job = format!("--shell -- 'echo kept >good; {closing}'");
+        world.sh(&format!("rm -rf out; space run --into out {job}")).ends(1, "the output x cannot be stored");
+        assert_eq!(world.read("out/1/good"), "kept\n");
+        world.sh(&format!("space run --output 'g*' {job}")).ok();
+    }
+}
+
+#[test]
+#[ignore = "needs nginx"]
+fn a_proxy_that_has_lost_its_server_costs_no_output() {
+    let (world, address) = (World::new(), crate::world::own_address());
+    let (away, server) = (world.write("away", ""), world.address);
+    let files = format!(
+        "location ~ /(files|uploads) {{ if (-f {away}) {{ return 404; }} proxy_pass http://{server}; }}"
+    );
+    let _nginx =
+        world.nginx_with(address, "", &format!("{files} location / {{ proxy_pass http://{server}; }}"));
+    world.write("proxy.toml", format!("url = 'http://{address}'\ntoken = '{}'", world.access().token));
+    let _taker = world.taker("t", &["--access", "proxy.toml"]);
+    world.sh("space submit --at-most-once -- seq 9999").ok();
+    world.shows("cat t.log", "404");
+    assert_eq!(world.sh("rm away; space wait 1 >&2 && space cat 1 | tail -n 1").ok(), "9999\n");
+}

@@ -1,6 +1,6 @@
 //! JSDL: limits, staging, and the samples from other systems.
 
-use crate::world::{REPOSITORY, Ran, World};
+use crate::world::{REPOSITORY, Ran, World, is_alive, until};
 use space_model::jsdl::{CORE, POSIX};
 use space_model::xml::{Document, escape};
 
@@ -152,6 +152,18 @@ fn the_site_bounds_staging_and_brings_other_schemes() {
         run(&world, "true", "", &staging("x", "Source", &uri, "")).ends(1, "does not allow");
     }
     run(&world, "echo >x", "", &staging("x", "Target", &secret, "")).ends(1, "does not allow");
+}
+
+#[test]
+fn a_site_s_command_ends_with_all_that_it_started() {
+    let world = World::new();
+    let get = format!("sleep 600 & {}; wait", world.note("pids", "$!"));
+    let site = format!("staging.hosts = ['vault']\nstaging.schemes.vault.get = ['sh', '-c', '{get}']");
+    let _taker = world.site("t", &site);
+    world.sh("space submit --input vault://vault/x -- true").ok();
+    let pid = world.words("pids", 1).remove(0);
+    world.sh("space cancel 1").ok();
+    until("the command's child has ended", || (!is_alive(&pid)).then_some(()));
 }
 
 #[test]

@@ -261,3 +261,32 @@ fn stalled_connections_are_closed() {
     let secure = capped("--stall 1s --tls");
     assert_eq!(rest(connect(&secure, "\x16\x03")), "");
 }
+
+#[test]
+fn a_folder_of_files_that_do_not_exist_is_refused_within_bounds() {
+    let world = World::new();
+    let (ann, server) = (Caller::new(&world, "ann", "user"), world.server.as_ref().unwrap());
+    // Each run of digits could be nine hashes.
+    let digits = crate::world::noise(1, 80_000 * 36);
+    let runs =
+        digits.chunks(36).map(|run| run.iter().map(|byte| format!("{byte:02x}")).collect::<String>() + " ");
+    let list = ann.store(&runs.collect::<String>());
+    let before = server.memory("VmHWM").unwrap();
+    let submission = json!({ "command": ["x"], "inputs": { "x": format!("tree:{list}") } });
+    ann.ask("POST ~/batches", submission).is(400, "");
+    assert!(server.memory("VmHWM").unwrap() - before < 100 << 20);
+}
+
+#[test]
+fn leases_that_a_taker_makes_up_are_all_ended_and_few_are_kept() {
+    let world = World::new();
+    let ann = Caller::new(&world, "ann", "user");
+    ann.submit(json!({ "command": ["x"] }));
+    let lease = ann.lease(crate::callers::NEW_JOB);
+    let holding: Vec<_> = (0..1000).map(|n| format!("{n:08}{}", &lease[8..])).collect();
+    let offer = json!({ "resources": { "cpus": STALE_LEASES + 1, "memory": 0, "gpus": 0 } });
+    let report = json!({ "name": "t", "incarnation": "t", "number": 1, "holding": holding, "offer": offer });
+    let reply = ann.ask("POST ~/exchange", json!({ "takers": [report] })).json();
+    assert_eq!(reply["takers"][0]["end"].as_array().unwrap().len(), 1000);
+    assert_eq!(ann.ask("GET ~/takers", "").json()["takers"][0]["jobs"], STALE_LEASES);
+}

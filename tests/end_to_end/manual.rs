@@ -19,7 +19,6 @@ fn follow(name: &str) -> Vec<String> {
             }
             world.write("dock.sh", "#!/bin/sh\ncat receptor.pdbqt \"$1\"");
             world.write("examples/date.jsdl", page("examples/date.jsdl"));
-            world.write("jobspace.toml", "");
             // The tests' own build stands in for cargo's, a loopback address for the usual one, and a folder for the other machine.
             let block = block
                 .replace("cargo run --release --", "space")

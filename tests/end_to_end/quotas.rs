@@ -114,6 +114,22 @@ fn stored_bytes() {
 }
 
 #[test]
+fn late_and_earlier_results_count_as_stored_also_after_a_restart() {
+    let (mut world, ann, _) = limited("--bytes 1M");
+    let _taker = world.taker("t", &["--access", "ann.toml"]);
+    let job = format!("seq 1500; [ $SPACE_ATTEMPT = 1 ] || exit 0; {}; sleep 600", world.note("runs", "x"));
+    world.sh_as("ann", &format!("space submit --shell -- '{job}'")).ok();
+    world.words("runs", 1);
+    let (before, output) = (ann.usage("bytes"), 6393);
+    world.sh("space cancel 1").ok();
+    until("the late output counts", || (ann.usage("bytes") > before + output).then_some(()));
+    world.sh("space retry 1 --cancelled && space wait 1").ok();
+    let bytes = ann.usage("bytes");
+    world.start_server(&[]);
+    assert!(bytes > before + 2 * output && ann.usage("bytes") == bytes, "{bytes}");
+}
+
+#[test]
 fn waiters() {
     let (_world, ann, bob) = limited("--waiters 2");
     let watch = |caller: &Caller| caller.request("POST ~/watch", "").send().unwrap();

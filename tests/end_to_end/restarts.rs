@@ -131,7 +131,11 @@ pub fn results_outlive_their_taker_in_its_spool() {
     until("both are in the spool", || (spooled(&world) == 2).then_some(()));
     drop(taker);
     world.write("later", "");
-    let mut taker = world.spawn(world.command("job-taker").args(["--name", "t"]), "t.log");
+    // As if the first taker had died before it noticed the outage.
+    world.sh(r#"sed -i "s/\"boot\":null/\"boot\":\"$(cat /proc/sys/kernel/random/boot_id)\"/" ../tmp/*/*/*/result.json"#).ok();
+    let relay = format!("http://{}", crate::world::own_address());
+    let mut taker = world.spawn(world.command("job-taker").args(["--name", "t", "--via", &relay]), "t.log");
+    world.shows(r#"cat ../tmp/*/*/*/result.json | grep -o '"boot":null' | wc -l"#, "2");
     world.start_server(&[]);
     // The job that died with the taker does not wait for its lease to lapse.
     world.sh("space wait 1 --timeout 1m && space fetch 1 --into out").ok();

@@ -95,6 +95,10 @@ fn is_a_source_and_a_target(seaweed: &Seaweed) {
     assert_eq!(seaweed.curl("", "data/a%20b/deep/y").as_deref(), Some("2\n"));
     let reading = "space run --input 's3://data/a b=all' --input 's3://data/a b/x' --shell -- 'cat all/deep/y x; env | grep -c AWS; true'";
     assert_eq!(world.sh(reading).ok(), "2\n1\n0\n");
+    for key in ["marked/", "marked/folder/", "marked/file"] {
+        seaweed.curl("-X PUT", &format!("data/{key}")).unwrap();
+    }
+    world.sh("space run --input s3://data/marked/ -- test -d marked/folder -a -f marked/file").ok();
     world.sh("space run --input s3://data/none -- true").ends(1, "nothing of that name");
     drop(own);
     let _site = world.site("site", "staging.buckets = ['other']");

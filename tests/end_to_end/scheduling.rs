@@ -155,6 +155,15 @@ fn a_goal_gets_the_cheap_site_keeps_to_its_budget_and_can_be_changed() {
 }
 
 #[test]
+fn jobs_that_fit_nobody_do_not_keep_the_others_from_a_plan() {
+    let world = World::new();
+    let _taker = world.site("t", "cpus = 2\nprice = 1");
+    let job = |cpus| space_client::JobSpec::program("true").cpus(cpus).budget(100.0);
+    world.client().submit((2..12).map(job)).unwrap();
+    world.sh("space wait 1.1 --timeout 1m").ok();
+}
+
+#[test]
 #[ignore = "needs libfaketime"]
 fn a_lost_taker_is_paid_neither_for_prefetched_jobs_nor_for_the_servers_absence() {
     let mut world = World::new();

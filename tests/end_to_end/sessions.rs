@@ -39,6 +39,10 @@ fn a_code_starts_one_session_that_needs_both_its_halves() {
     {
         ask(route, &first).is(403, "only the dashboard");
     }
+    let changed =
+        stranger.request("POST ~/batches/1/retry", serde_json::json!({ "changes": { "command": ["x"] } }));
+    Answer::of(changed.header("cookie", &first[0]).header("jobspace-proof", &first[1]).send().unwrap())
+        .is(403, "as they are");
     ask("POST ~/batches/1/hold", &first).is(200, "1");
     ask("DELETE /v1/session", &first).is(204, "");
 

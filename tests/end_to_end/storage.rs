@@ -344,11 +344,13 @@ fn the_new_input_of_a_retry_goes_with_its_batch() {
 fn a_files_folder_that_is_absent_for_a_while_loses_nothing() {
     let mut world = World::new();
     world.write("folder/input", noise(1, 50_000));
-    world.sh("space data put kept folder").ok();
+    world.enrol("ann", "--role user");
+    world.sh_as("ann", "space data put kept folder").ok();
     world.server = None;
     fs::rename(world.data().join("files"), world.path("unmounted")).unwrap();
     world.start_server(&[]);
     until("a collection gives up", || world.read("server.log").contains("were not removed").then_some(()));
     fs::rename(world.path("unmounted"), world.data().join("files")).unwrap();
+    world.sh_as("ann", "space data get kept back && cmp folder/input back/input").ok();
     world.check();
 }

@@ -158,6 +158,11 @@ fn a_pattern_that_cannot_name_a_file_loses_none() {
         world.sh("cd flat; find . -type f | sort | xargs").ok(),
         "./job-1.2/same ./job-1.3/same ./r1 ./r2 ./r3 ./same\n"
     );
+    let long = "x".repeat(256);
+    world
+        .sh(&format!("space run --local --param v={long},short --as '{{v}}' --into o -- touch f"))
+        .ends(2, "too long");
+    assert_eq!(world.sh("find o -name f | sort | xargs").ok(), "o/job-1.1/f o/short/f\n");
 }
 
 #[test]

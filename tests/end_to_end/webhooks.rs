@@ -1,6 +1,7 @@
 //! The call that a finished batch makes.
 
-use crate::world::{World, own_address};
+use crate::servers::Servers;
+use crate::world::{World, own_address, until};
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -47,4 +48,24 @@ fn a_webhook_is_called_through_failures_a_crash_and_a_purge() {
     assert!(events.contains("307") && !(events + &world.read("server.log")).contains("secret"));
     world.sh("space retry 2 -- true").ok();
     assert_eq!(receive(&listener, "204 Done").1["success"], true);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_space_that_is_loaded_again_during_a_call_still_calls() {
+    let (mut servers, address) = (Servers::planned(1), own_address());
+    servers.options.push(format!("--webhook-host={address}"));
+    let (mut servers, listener) = (servers.started(), TcpListener::bind(address).unwrap());
+    servers
+        .world
+        .sh(&format!("space submit --webhook http://{address}/secret -- true && space cancel 1"))
+        .ok();
+    let unanswered = listener.accept().unwrap();
+    servers.postgres.crash();
+    until("it is not ready", || (servers.status(0, "/readyz") == Some(503)).then_some(()));
+    servers.postgres.start();
+    servers.world.sh("space status 1").ok();
+    drop(unanswered);
+    assert_eq!(receive(&listener, "200 OK").1["success"], false);
+    servers.world.shows("space events 1", "webhook-called");
 }

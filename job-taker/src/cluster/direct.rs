@@ -138,7 +138,7 @@ impl BatchJob {
     async fn outcome(&self) -> Result<Outcome, String> {
         let mut outcome: Outcome = self.allocation.visit(|mailbox| mailbox.get(OUTCOME)).await?;
         let result = &mut outcome.ended.result;
-        (result.stdout, result.stderr, result.files, result.site_id) = Default::default();
+        (result.stdout, result.stderr, result.files, result.site_job_id) = Default::default();
         outcome.ended.folder_left = true;
         Ok(outcome)
     }

@@ -22,6 +22,7 @@ use std::path::PathBuf;
 
 /// The version of the records in this folder and beside it.
 const FORMAT: u32 = 1;
+/// Of a file that a job's account can write.
 const MOST_BYTES: u64 = 64 << 20;
 
 /// From the taker: a [`Brief`], a pilot's access file, and a [`space_client::Stop`].
@@ -152,8 +153,12 @@ impl Mailbox {
     }
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
+        self.get_up_to(name, MOST_BYTES)
+    }
+
+    pub fn get_up_to<T: DeserializeOwned>(&self, name: &str, most_bytes: u64) -> io::Result<T> {
         let mut bytes = Vec::new();
-        self.open(name)?.take(MOST_BYTES).read_to_end(&mut bytes)?;
+        self.open(name)?.take(most_bytes).read_to_end(&mut bytes)?;
         let stamp: Stamp = rmp_serde::from_slice(&bytes).map_err(io::Error::other)?;
         stamp.check(format_args!("its {name}"), FORMAT)?;
         rmp_serde::from_slice(&bytes).map(|Letter { content, .. }| content).map_err(io::Error::other)

@@ -213,7 +213,7 @@ impl Cluster {
         let names = entries.iter().filter_map(|entry| entry.file_name().into_string().ok());
         for name in names.filter(|name| name.starts_with(&self.desk.prefix)) {
             let folder = self.folder.join(&name);
-            match Mailbox(folder.clone()).get(RECORD) {
+            match Mailbox(folder.clone()).get_up_to(RECORD, u64::MAX) {
                 Ok(Purpose::Job(job, staged)) => legacy.0.push(LeftJob(self.clone(), name, job, staged)),
                 Ok(Purpose::Pilot(size)) => legacy.1.push((name, size)),
                 // It was never submitted, or is over.

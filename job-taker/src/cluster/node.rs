@@ -13,10 +13,11 @@ use crate::spawner::{Launch, Settings, Spawner, Update};
 use crate::taker::{Vitals, run_among};
 use crate::{Error, Site};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use space_client::{Access, Client, Stop};
+use space_client::{Access, Backoff, Client, Stop};
 use space_model::spec::Resources;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,6 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 const LOOK: Duration = Duration::from_millis(500);
 /// How long a pilot tries to reach the server before it gives its nodes up.
 const JOINING: Duration = Duration::from_secs(60);
+const HANDING_IN: Duration = Duration::from_secs(1800);
 const NO_ROUTE: &str =
     "if the compute nodes have no route to the server, start their taker with --relay-listen";
 
@@ -143,7 +145,22 @@ async fn run_job(
         scripts::run_epilogue(&spawner, *epilogue, &ended.result).await;
     }
     spawner.close().await;
-    visit(mailbox, move |mailbox| mailbox.put(OUTCOME, &Outcome { ended, was_interrupted })).await
+    hand_in(mailbox, Outcome { ended, was_interrupted }).await
+}
+
+/// Without its outcome a job counts as lost, so a shared disk that is briefly full or failing is waited for.
+async fn hand_in(mailbox: &Mailbox, outcome: Outcome) -> Result<(), String> {
+    let (outcome, began, mut backoff) = (Arc::new(outcome), Instant::now(), Backoff::up_to(20 * LOOK));
+    loop {
+        let outcome = outcome.clone();
+        match visit(mailbox, move |mailbox| mailbox.put(OUTCOME, &*outcome)).await {
+            Err(error) if began.elapsed() < HANDING_IN && order(mailbox).await.is_none() => {
+                tracing::warn!("{error}; trying again");
+                sleep(backoff.pause()).await;
+            }
+            done => return done,
+        }
+    }
 }
 
 fn as_pilot(mut site: Site, name: String, of: String, share: Resources) -> Site {

@@ -91,7 +91,7 @@ impl<'a> Checkpoints<'a> {
         for pattern in &self.places.spec.checkpoint {
             found.extend(staging::resolve(self.places, &Output::matching(pattern)).await?);
         }
-        found.retain(|_, (_, metadata)| metadata.is_file());
+        found.retain(|name, _| !name.ends_with('/'));
         Ok(found)
     }
 

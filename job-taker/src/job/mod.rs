@@ -326,7 +326,8 @@ impl Job {
                     continue;
                 }
             };
-            let in_batch = |site_id, queued| Progress::Batch(Started { lease: lease(), site_id, queued });
+            let in_batch =
+                |site_job_id, queued| Progress::Batch(Started { lease: lease(), site_job_id, queued });
             let (progress, process) = match update {
                 Update::Queued(id) => (in_batch(id, true), None),
                 Update::Dispatched(id) => (in_batch(id, false), Some(0)),

@@ -170,7 +170,7 @@ impl Ledger {
             let unannounced = running.unannounced.filter(|_| result.is_none());
             self.started.extend(unannounced.map(|(pid, _)| Started {
                 lease: lease.clone(),
-                site_id: pid.to_string(),
+                site_job_id: pid.to_string(),
                 queued: false,
             }));
         }

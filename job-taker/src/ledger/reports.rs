@@ -88,7 +88,7 @@ impl Ledger {
             let announced = running.unannounced.take_if(|(_, since)| *since + ANNOUNCE <= now);
             self.started.extend(announced.map(|(pid, _)| Started {
                 lease: lease.clone(),
-                site_id: pid.to_string(),
+                site_job_id: pid.to_string(),
                 queued: false,
             }));
         }

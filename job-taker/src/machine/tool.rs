@@ -18,7 +18,7 @@ pub fn find(program: &str) -> Option<PathBuf> {
 
 pub fn command(words: &[String]) -> Command {
     let mut command = Command::new(words.first().map_or("", String::as_str));
-    command.args(words.iter().skip(1)).process_group(0).kill_on_drop(true);
+    command.args(words.iter().skip(1)).process_group(0).stdout(Stdio::piped()).kill_on_drop(true);
     Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command
 }
@@ -35,7 +35,7 @@ impl Drop for Group {
 /// What it printed, or else what it said against that.
 pub async fn run(mut command: Command, input: &[u8], limit: Duration) -> Result<String, String> {
     let name = command.as_std().get_program().to_string_lossy().into_owned();
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.map_err(|error| format!("{name} cannot be started: {error}"))?;
     let (mut group, stdin) = (Group(child.id().and_then(|id| Pid::from_raw(id as i32))), child.stdin.take());
     let feeding = async move { stdin?.write_all(input).await.ok() };

@@ -41,7 +41,7 @@ pub struct Process {
 impl Process {
     pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], began: Instant) -> Self {
         let mut result = JobResult::default();
-        result.site_id = Some(pid.to_string());
+        result.site_job_id = Some(pid.to_string());
         let mut process = Self {
             launch,
             pid,

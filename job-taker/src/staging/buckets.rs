@@ -93,7 +93,7 @@ impl Buckets {
         }
         let folder = key.trim_end_matches('/');
         let objects: Vec<_> = bucket.list(folder)?.try_collect().await?;
-        // Some programs mark a folder with an empty object.
+        // Some programs mark a folder with an empty object, which is listed without the slash that ends its key.
         let folders: std::collections::HashSet<_> =
             objects.iter().flat_map(|object| Path::new(&object.key).ancestors().skip(1)).collect();
         for object in objects.iter().filter(|object| !folders.contains(Path::new(&object.key))) {
@@ -101,7 +101,11 @@ impl Buckets {
             let below =
                 below.filter(|below| below.components().all(|part| matches!(part, Component::Normal(_))));
             let below = below.ok_or("an object's key leads out of the folder")?;
-            self.download(&bucket, (&object.key, object.size), &path.join(below)).await?;
+            if object.size == 0 && (object.key == folder || bucket.size(&object.key).await?.is_none()) {
+                tokio::fs::create_dir_all(path.join(below)).await.map_err(|error| error.to_string())?;
+            } else {
+                self.download(&bucket, (&object.key, object.size), &path.join(below)).await?;
+            }
         }
         if objects.is_empty() { Err("the bucket has nothing of that name".into()) } else { Ok(()) }
     }

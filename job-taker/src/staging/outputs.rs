@@ -2,7 +2,7 @@
 
 use super::{AT_ONCE, Places, Staged};
 use crate::job::workshop::Workshop;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use globset::GlobBuilder;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 /// The small files of one job that travel with its result weigh at most this much.
 const INLINE_TOTAL: u64 = 256 << 10;
 
-/// Files by the names that they come back under. An empty folder's name ends in `/`.
+/// Files by the names that they come back under. An empty folder's name ends in `/`, and any other
+/// folder is one that cannot be read.
 pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
 
 /// Everything at or below `root`, named from `name` on. A link counts as what it leads to, but
@@ -29,24 +30,39 @@ fn walk(root: &Path, name: &Path, bounds: &Path) -> Result<Found, String> {
     if !inside(root) {
         return Ok(found);
     }
+    let name_of = |path: &Path| {
+        let name = name.join(path.strip_prefix(root).unwrap_or(path));
+        let name: PathBuf = name.components().filter(|part| *part != std::path::Component::CurDir).collect();
+        name.to_str()
+            .map_or_else(|| name.as_os_str().as_encoded_bytes().escape_ascii().to_string(), String::from)
+    };
+    let closed_folder = |error: walkdir::Error| {
+        let is_denied = error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+        let above = error.path().filter(|_| is_denied).into_iter().flat_map(Path::ancestors);
+        let mut above = above.take_while(|path| *path != root);
+        let folder = above.find_map(|path| Some((name_of(path), (path.to_owned(), path.metadata().ok()?))));
+        folder.ok_or_else(|| format!("its files cannot be read: {error}"))
+    };
     let entries = walkdir::WalkDir::new(root).follow_links(true).into_iter();
     for entry in entries.filter_entry(|entry| !entry.path_is_symlink() || inside(entry.path())) {
-        let entry = match entry {
-            Ok(entry) => entry,
+        let (metadata, entry) = match entry {
+            Ok(entry) => (entry.metadata(), entry),
             // A link in a circle, or one that leads nowhere or outside.
             Err(error)
                 if error.loop_ancestor().is_some() || error.path().is_none_or(|path| !inside(path)) =>
             {
                 continue;
             }
-            Err(error) => return Err(format!("its files cannot be read: {error}")),
+            Err(error) => {
+                found.extend([closed_folder(error)?]);
+                continue;
+            }
         };
-        let metadata = entry.metadata().map_err(|error| format!("its files cannot be read: {error}"))?;
-        let name = name.join(entry.path().strip_prefix(root).unwrap_or(entry.path()));
-        let name: PathBuf = name.components().filter(|part| *part != std::path::Component::CurDir).collect();
-        let mut name = name
-            .to_str()
-            .map_or_else(|| name.as_os_str().as_encoded_bytes().escape_ascii().to_string(), String::from);
+        let Ok(metadata) = metadata else {
+            found.extend(metadata.err().map(closed_folder).transpose()?);
+            continue;
+        };
+        let mut name = name_of(entry.path());
         let is_empty = || std::fs::read_dir(entry.path()).is_ok_and(|mut entries| entries.next().is_none());
         if metadata.is_dir() && !name.is_empty() && is_empty() {
             name.push('/');
@@ -159,7 +175,7 @@ pub async fn stage_out(
         );
     }
     // Targets come last, since what is written there cannot be taken back.
-    bring_back(workshop, places, returning, result).await?;
+    bring_back(workshop, places, returning, result).await;
     for (output, uri, found) in sending {
         if result.cause.is_none()
             && let Err(error) = send(workshop, places, output, uri.unwrap_or_default(), &found).await
@@ -167,7 +183,7 @@ pub async fn stage_out(
             result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
         }
         if result.cause.is_some() {
-            bring_back(workshop, places, found, result).await?;
+            bring_back(workshop, places, found, result).await;
         }
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
@@ -193,19 +209,15 @@ async fn send(
     found: &Found,
 ) -> Result<(), String> {
     let root = if output.literal { places.staged(&output.name)? } else { places.cwd.clone() };
-    for (path, _) in found.values().filter(|(_, metadata)| metadata.is_file()) {
+    for (_, (path, _)) in found.iter().filter(|(name, _)| !name.ends_with('/')) {
         let below = path.strip_prefix(&root).unwrap_or(path);
         workshop.uris.put(places, path, uri, below, output.creation).await?;
     }
     Ok(())
 }
 
-async fn bring_back(
-    workshop: &Workshop,
-    places: &Places<'_>,
-    found: Found,
-    result: &mut JobResult,
-) -> Result<(), String> {
+/// A file that cannot be stored fails the job, and the others still come back.
+async fn bring_back(workshop: &Workshop, places: &Places<'_>, found: Found, result: &mut JobResult) {
     if found.len() > limits::FILES_PER_JOB {
         let reason = format!(
             "it made {} files, and at most {} come back; name fewer with --output, or pack them into an archive",
@@ -213,7 +225,7 @@ async fn bring_back(
             limits::FILES_PER_JOB
         );
         result.fail(Cause::Output, reason);
-        return Ok(());
+        return;
     }
     let deletes = places.spec.inputs.iter().any(|input| input.delete)
         || places.spec.outputs.iter().any(|output| output.delete);
@@ -223,7 +235,8 @@ async fn bring_back(
         room -= if inline { metadata.len() } else { 0 };
         async move {
             let content = match inline {
-                _ if metadata.is_dir() => Ok(Content::inline(Vec::new())),
+                _ if name.ends_with('/') => Ok(Content::inline(Vec::new())),
+                _ if metadata.is_dir() => Err("it is a folder that cannot be read".into()),
                 true => {
                     let reading = places.rights.run(move |rights| {
                         let mut bytes = Vec::new();
@@ -248,12 +261,15 @@ async fn bring_back(
             Ok::<_, String>((name, content))
         }
     });
-    let files: Vec<_> =
-        stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).try_collect().await?;
-    result.files.extend(files);
+    let files: Vec<_> = stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).collect().await;
+    for file in files {
+        match file {
+            Ok((name, content)) => _ = result.files.insert(name, content),
+            Err(reason) => result.fail(Cause::Staging, reason),
+        }
+    }
     if let Err(error) = result.check() {
         result.files.clear();
         result.fail(Cause::Output, error.0);
     }
-    Ok(())
 }

@@ -9,6 +9,7 @@ use crate::Site;
 use crate::job::command;
 use crate::machine::account::make_folder;
 use crate::machine::disk::{off_thread, private_folder};
+use crate::machine::tool;
 use crate::site::Scheme;
 use reqwest::Url;
 use space_client::Access;
@@ -18,7 +19,6 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::OnceLock;
 use tempfile::TempDir;
 
@@ -186,41 +186,28 @@ impl Uris {
         );
         let (program, arguments) =
             command.split_first().ok_or("this site has no command for this direction")?;
-        let mut command = tokio::process::Command::new(program);
-        command
-            .args(arguments.iter().map(|argument| values.fill(argument)))
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
-        if let Some(account) = &places.rights.account {
-            // The account can read its variables, so it gets no more than a job does.
-            command
-                .uid(account.uid)
-                .gid(account.gid)
-                .current_dir("/")
-                .env_clear()
-                .envs(&self.env)
-                .envs(command::account_env(account));
-        }
         let mut failure = String::new();
         for pause in [0, 1, 3] {
             tokio::time::sleep(std::time::Duration::from_secs(pause)).await;
-            let started = command
-                .spawn()
-                .map_err(|error| format!("the site's command {program} cannot be started: {error}"))?;
-            let output = started.wait_with_output().await.map_err(|error| error.to_string())?;
-            if output.status.success() {
-                return Ok(());
+            let mut command = tool::command(std::slice::from_ref(program));
+            command
+                .args(arguments.iter().map(|argument| values.fill(argument)))
+                .stdout(std::process::Stdio::null());
+            if let Some(account) = &places.rights.account {
+                // The account can read its variables, so it gets no more than a job does.
+                command
+                    .uid(account.uid)
+                    .gid(account.gid)
+                    .current_dir("/")
+                    .env_clear()
+                    .envs(&self.env)
+                    .envs(command::account_env(account));
             }
-            let said = String::from_utf8_lossy(&output.stderr);
-            failure = format!(
-                "the site's command {program} failed ({}): {}",
-                output.status,
-                said.lines().last().unwrap_or_default()
-            );
+            match tool::run(command, b"", units::LONGEST).await {
+                Ok(_) => return Ok(()),
+                Err(said) => failure = said,
+            }
         }
-        Err(failure)
+        Err(format!("the site's command {program}: {failure}"))
     }
 }

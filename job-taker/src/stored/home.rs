@@ -32,15 +32,10 @@ fn stamp(folder: &Path) -> io::Result<()> {
 impl Home {
     /// A taker with the same name, space and work folder gets the same one. This blocks.
     pub fn open(site: &Site, name: &str, client: &Client) -> Result<Self, String> {
-        let (work, access) = (site.work(), client.access());
-        let server = access.url().rsplit(',').next().unwrap_or_default();
+        let (work, space) = (site.work(), client.access().identity());
         let open = || {
             fs::create_dir_all(&work)?;
-            let whose = fingerprint(&format!(
-                "{name} {server} {} {}",
-                access.space_name(),
-                rustix::process::geteuid().as_raw()
-            ));
+            let whose = fingerprint(&format!("{name} {space} {}", rustix::process::geteuid().as_raw()));
             let folder = work.canonicalize()?.join(format!("job-taker-site-{whose:016x}"));
             fs::create_dir_all(&folder)?;
             if folder.symlink_metadata()?.uid() != rustix::process::geteuid().as_raw() {

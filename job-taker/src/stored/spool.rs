@@ -208,6 +208,10 @@ impl Spool {
             let mut all_taken = true;
             for (place, entry) in entries {
                 let moved = fs::rename(place, folder_of(&self.folder, &entry.finished.lease)).is_ok();
+                if moved && entry.boot.is_some() {
+                    // It has yet to be synced.
+                    self.keep(entry.finished.clone(), entry.has_files);
+                }
                 legacy.results.extend(moved.then_some((entry.finished, entry.has_files)));
                 all_taken &= moved;
             }

@@ -54,7 +54,7 @@ impl Premises {
         // Whoever takes over a spool declares its taker's jobs lost, and a head node's may still be running.
         let whose = format!(
             "{}{}",
-            client.address(),
+            client.access().identity(),
             if cluster.is_some() { format!(" {name}") } else { String::new() }
         );
         let spool = Spool::new(&site.spool.clone().unwrap_or_else(|| site.work()), &whose, &incarnation)

@@ -309,10 +309,8 @@ impl Client {
             self.server.reached.store(true, Ordering::Relaxed);
             return Err(Error::Unreachable("the token was refused, and its file has a new one".into()));
         }
-        if status.is_server_error() {
-            self.turn_from(Some(response.url()));
-        }
-        let detail = format!("{} answered with HTTP {status}", response.url().origin().ascii_serialization());
+        let url = response.url().clone();
+        let detail = format!("{} answered with HTTP {status}", url.origin().ascii_serialization());
         let retry_after_seconds =
             response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let body =
@@ -320,6 +318,10 @@ impl Client {
         let ours =
             serde_json::from_slice::<Problem>(&body).ok().filter(|problem| problem.status == status.as_u16());
         self.server.reached.fetch_or(ours.is_some(), Ordering::Relaxed);
+        // Some proxies answer 404 while they have no server behind them.
+        if status.is_server_error() || status == 404 && ours.is_none() {
+            self.turn_from(Some(&url));
+        }
         let (kind, title, status) = ("about:blank".into(), status.to_string(), status.as_u16());
         Err(Error::Refused(ours.unwrap_or(message!(Problem {
             kind,

@@ -90,7 +90,7 @@ pub struct Attempt {
     pub cpus: Option<u64>,
     /// The site's id for it: a process id or a batch system's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub site_id: Option<String>,
+    pub site_job_id: Option<String>,
     #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
     pub taken: Timestamp,
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]

@@ -131,7 +131,7 @@ pub struct JobResult {
     #[serde(skip_serializing_if = "is_default")]
     pub stderr_end: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub site_id: Option<String>,
+    pub site_job_id: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub run_seconds: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
@@ -182,7 +182,7 @@ impl JobResult {
         for text in self
             .reason
             .iter_mut()
-            .chain(&mut self.site_id)
+            .chain(&mut self.site_job_id)
             .chain(&mut self.exception)
             .chain(&mut self.stderr_end)
         {

@@ -150,7 +150,7 @@ impl Completion {
         let mut result = JobResult {
             exit_code: exit_code.transpose()?,
             reason: text("Reason"),
-            site_id: text("ServerJobID"),
+            site_job_id: text("ServerJobID"),
             ..JobResult::default()
         };
         result.judge();
@@ -185,14 +185,14 @@ impl JobInfo {
         let as_written = written.map(|written| &written.jsdl).filter(|jsdl| !jsdl.is_empty());
         let definition = as_written.map_or_else(|| Ok(jsdl::write(spec)), |jsdl| Element::verbatim(jsdl))?;
         let extras = written.iter().flat_map(|written| &written.extras).map(|extra| Element::verbatim(extra));
-        let site_id = self
+        let site_job_id = self
             .history
             .iter()
             .rfind(|attempt| Some(&attempt.taker) == self.taker.as_ref())
-            .and_then(|attempt| attempt.site_id.as_deref());
+            .and_then(|attempt| attempt.site_job_id.as_deref());
         let fields = [
             Some(text("JobID", &self.id)),
-            site_id.map(|id| text("ServerJobID", id)),
+            site_job_id.map(|id| text("ServerJobID", id)),
             self.taker.as_ref().map(|taker| text("ServerID", taker)),
             Some(text("Status", self.status.as_str())),
             Some(text("Address", &format!("{space_url}/jobs/{}.{}", self.batch, self.index))),

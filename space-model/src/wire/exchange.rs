@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 #[cfg_attr(not(feature = "programs"), non_exhaustive)]
 pub enum TakerState {
     #[default]
@@ -81,7 +81,7 @@ message! {
 
     pub struct Started {
         pub lease: String,
-        pub site_id: String,
+        pub site_job_id: String,
         /// It has only entered a batch system's queue.
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         pub queued: bool,

@@ -67,7 +67,8 @@ fn write<'a>(out: &mut String, element: &'a Element, scope: &mut Vec<(&'a str, &
     let prefix = PREFIXES.iter().find(|(known, _)| *known == namespace).map_or("", |(_, prefix)| prefix);
     out.push('<');
     push_name(out, prefix, element.local());
-    if scope.iter().rfind(|(bound, _)| *bound == prefix).map_or("", |(_, namespace)| namespace) != namespace {
+    let undeclared = if prefix == "xml" { XML_NAMESPACE } else { "" };
+    if scope.iter().rfind(|(bound, _)| *bound == prefix).map_or(undeclared, |(_, bound)| bound) != namespace {
         declaration(out, prefix, namespace);
         scope.push((prefix, namespace));
     }
@@ -101,8 +102,7 @@ fn write<'a>(out: &mut String, element: &'a Element, scope: &mut Vec<(&'a str, &
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut out = String::new();
-        // That prefix is bound without a declaration.
-        write(&mut out, self, &mut vec![("xml", XML_NAMESPACE)]);
+        write(&mut out, self, &mut Vec::new());
         f.write_str(&out)
     }
 }

@@ -26,7 +26,7 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
         let (last, gone) = blocking(move || {
             let (records, mut gone) = (store.scan(&span, SLICE)?, Vec::new());
             for (key, _) in &records {
-                gone.extend(files.size(key.name_and_owner()?.0)?.is_none().then(|| key.clone()));
+                gone.extend((!files.is_listed(key.name_and_owner()?.0)?).then(|| key.clone()));
             }
             Ok((records.last().map(|(key, _)| key.clone()), gone))
         })

@@ -119,15 +119,15 @@ impl Webhooks {
 }
 
 /// Ends when the space has nothing left to call, or does not answer. Its next owner then calls again.
-async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> u32 {
-    let (mut calls, mut done, space) = (FuturesUnordered::new(), None, &*space);
+async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
+    let (mut calls, mut done) = (FuturesUnordered::new(), None);
     while let Ok(Reply::Notices(notices, next)) =
         space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Notices(done.take())).await
     {
         calls.extend(
             notices
                 .into_iter()
-                .map(async |notice| (notice.number, app.webhooks.call(space, notice).await.err())),
+                .map(async |notice| (notice.number, app.webhooks.call(&space, notice).await.err())),
         );
         if calls.is_empty() && next.is_none() {
             break;
@@ -138,28 +138,33 @@ async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> u32 {
             () = news.notified() => {}
         }
     }
-    space.number
+    drop(calls);
+    space
 }
 
 /// Never ends.
 pub async fn run(app: &Arc<App>) {
-    let (mut serving, mut served) = (FuturesUnordered::new(), HashMap::<u32, Arc<Notify>>::new());
+    // A space that is loaded again keeps its number, and a call for its earlier self may still be under way.
+    let identity = |space: &Arc<NamedSpace>| Arc::as_ptr(space).addr();
+    let (mut serving, mut served) = (FuturesUnordered::new(), HashMap::<usize, Arc<Notify>>::new());
     loop {
         for space in app.registry.all().into_iter().filter(|space| space.engine.take(Duty::Webhook)) {
-            match served.get(&space.number) {
+            match served.get(&identity(&space)) {
                 Some(news) => news.notify_one(),
-                None => {
-                    serving.push(serve(app, space.clone(), served.entry(space.number).or_default().clone()))
-                }
+                None => serving.push(serve(
+                    app,
+                    space.clone(),
+                    served.entry(identity(&space)).or_default().clone(),
+                )),
             }
         }
         tokio::select! {
             () = app.registry.signals.call_for(Duty::Webhook) => {}
-            Some(number) = serving.next() => {
+            Some(space) = serving.next() => {
                 // News may have come just as it ended.
-                let news = served.remove(&number).filter(|news| futures_util::FutureExt::now_or_never(news.notified()).is_some());
-                if let Some((news, space)) = news.zip(app.registry.running(number)) {
-                    served.insert(number, news.clone());
+                let news = served.remove(&identity(&space)).filter(|news| futures_util::FutureExt::now_or_never(news.notified()).is_some());
+                if let Some(news) = news {
+                    served.insert(identity(&space), news.clone());
                     serving.push(serve(app, space, news));
                 }
             }

@@ -25,6 +25,9 @@ const TABLES: [Table; 8] = [
     Table::Feed,
 ];
 
+/// A folder's list can name millions of files that do not exist. Beyond this many members, one of those stands for all.
+const UNCHECKED: usize = 100_000;
+
 /// The start of a hash, which is short enough to keep for millions of files.
 fn brief(hash: &str) -> u128 {
     hash.get(..32).and_then(|start| u128::from_str_radix(start, 16).ok()).unwrap_or_default()
@@ -149,9 +152,12 @@ impl Files {
         files: Vec<Mention>,
         may_open: &dyn Fn(&str) -> Result<bool>,
     ) -> Result<Vec<String>> {
-        let mut all = BTreeSet::new();
+        let (mut all, mut lacks_one) = (BTreeSet::new(), false);
         self.visit(files, &mut HashSet::new(), &mut |file| {
-            all.insert(file.hash.clone());
+            let is_missing = all.len() >= UNCHECKED && !self.is_listed(&file.hash)?;
+            if !is_missing || !std::mem::replace(&mut lacks_one, true) {
+                all.insert(file.hash.clone());
+            }
             Ok(file.is_tree && may_open(&file.hash)?)
         })?;
         Ok(all.into_iter().collect())
@@ -169,7 +175,7 @@ impl Files {
             return Ok(members.contains(&brief(hash)));
         }
         let mut members = HashSet::new();
-        self.visit(vec![file.clone()], &mut HashSet::new(), &mut |file| {
+        self.visit([file.clone()], &mut HashSet::new(), &mut |file| {
             members.insert(brief(&file.hash));
             Ok(true)
         })?;
@@ -182,21 +188,30 @@ impl Files {
     /// Visits these files, and those in the folders among them that are not in `seen` and that `visit` wants opened.
     fn visit(
         &self,
-        mut files: Vec<Mention>,
+        files: impl IntoIterator<Item = Mention>,
         seen: &mut HashSet<u128>,
         visit: &mut dyn FnMut(&Mention) -> Result<bool>,
     ) -> Result<()> {
-        while let Some(file) = files.pop() {
-            if visit(&file)? && file.is_tree && seen.insert(brief(&file.hash)) {
-                let mut list = Vec::new();
-                match self.open(&file.hash).and_then(|file| file.read_all()) {
-                    Err(error) if error.kind == Kind::NotFound => {}
-                    file => {
-                        _ = file?.take(limits::TREE_BYTES as u64).read_to_end(&mut list).map_err(failure)?
-                    }
-                }
-                files.extend(mentions(&list));
+        let mut folders = Vec::new();
+        let mut look_at = |file: Mention, folders: &mut Vec<String>| -> Result<()> {
+            if visit(&file)?
+                && file.is_tree
+                && !seen.contains(&brief(&file.hash))
+                && self.is_listed(&file.hash)?
+            {
+                seen.insert(brief(&file.hash));
+                folders.push(file.hash);
             }
+            Ok(())
+        };
+        files.into_iter().try_for_each(|file| look_at(file, &mut folders))?;
+        while let Some(folder) = folders.pop() {
+            let mut list = Vec::new();
+            match self.open(&folder).and_then(|file| file.read_all()) {
+                Err(error) if error.kind == Kind::NotFound => {}
+                file => _ = file?.take(limits::TREE_BYTES as u64).read_to_end(&mut list).map_err(failure)?,
+            }
+            mentions(&list).try_for_each(|file| look_at(file, &mut folders))?;
         }
         Ok(())
     }
@@ -223,10 +238,11 @@ impl Files {
         let mut spare = |file: &Mention| {
             self.uses().doomed.remove(&brief(&file.hash));
             // Its members would seem unused, and a folder that is not mounted yet looks just so.
-            match (file.is_tree && checked.insert(brief(&file.hash)))
+            match (file.is_tree && !checked.contains(&brief(&file.hash)))
                 .then(|| self.entry(&file.hash))
                 .transpose()?
                 .flatten()
+                .inspect(|_| _ = checked.insert(brief(&file.hash)))
             {
                 Some(entry) if !self.is_whole(&file.hash, entry)? => Err(Kind::Files
                     .because(format!("{} is missing or cut short", self.stored(&file.hash, entry).place()))),

@@ -18,23 +18,21 @@ fn is_digit(byte: &&u8) -> bool {
     matches!(**byte, b'0'..=b'9' | b'a'..=b'f')
 }
 
-pub fn mentions(bytes: &[u8]) -> Vec<Mention> {
-    let (mut found, mut probe) = (Vec::new(), LENGTH - 1);
+pub fn mentions(bytes: &[u8]) -> impl Iterator<Item = Mention> {
     // Every hash covers one of the bytes that are probed.
-    while probe < bytes.len() {
-        let end = probe + bytes[probe..].iter().take_while(is_digit).count();
+    let mut probe = LENGTH - 1;
+    let runs = std::iter::from_fn(move || {
+        let end = probe + bytes.get(probe..)?.iter().take_while(is_digit).count();
         let start = probe - bytes[..probe].iter().rev().take_while(is_digit).count();
-        if (LENGTH..=LENGTH + SLACK).contains(&(end - start)) {
-            let is_tree = bytes[..start].ends_with(b"tree:");
-            found.extend(
-                bytes[start..end]
-                    .windows(LENGTH)
-                    .map(|hash| Mention { hash: String::from_utf8_lossy(hash).into(), is_tree }),
-            );
-        }
         probe = end + LENGTH;
-    }
-    found
+        Some(start..end)
+    });
+    runs.filter(|run| (LENGTH..=LENGTH + SLACK).contains(&run.len())).flat_map(|run| {
+        let is_tree = bytes[..run.start].ends_with(b"tree:");
+        bytes[run]
+            .windows(LENGTH)
+            .map(move |hash| Mention { hash: String::from_utf8_lossy(hash).into(), is_tree })
+    })
 }
 
 impl Mention {
@@ -67,14 +65,13 @@ mod tests {
             (0..130).flat_map(|before| [1, 2, 63, 64, 65].map(|between| (before, between)))
         {
             let text = format!("{}{hash}{}tree:{hash}7", "x".repeat(before), " ".repeat(between));
-            let found: Vec<_> =
-                mentions(text.as_bytes()).into_iter().filter(|mention| mention.hash == hash).collect();
+            let found: Vec<_> = mentions(text.as_bytes()).filter(|mention| mention.hash == hash).collect();
             assert_eq!(
                 found.iter().map(|mention| mention.is_tree).collect::<Vec<_>>(),
                 [false, true],
                 "{text}"
             );
         }
-        assert_eq!(mentions(&hash.as_bytes()[1..]), []);
+        assert_eq!(mentions(&hash.as_bytes()[1..]).next(), None);
     }
 }

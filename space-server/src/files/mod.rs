@@ -131,6 +131,11 @@ impl Files {
         Tx::new(&*self.database.space(self.space), Now::default()).get(&catalogue::key(hash))
     }
 
+    /// Whether the catalogue has it. Its bytes may be out of reach, as in a folder that is not mounted.
+    pub fn is_listed(&self, hash: &str) -> Result<bool> {
+        Ok(self.entry(hash)?.is_some())
+    }
+
     /// Unless it is being removed, or somebody has taken it from a folder. A bucket is trusted, since asking is slow.
     fn find(&self, hash: &str) -> Result<Option<Entry>> {
         let leaving = self.uses().leaving(hash);

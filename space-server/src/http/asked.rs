@@ -228,7 +228,8 @@ impl Asked {
 
     /// Keeps the files that these bytes name from being removed while the request is under way.
     pub fn hold_files(&self, bytes: &[u8]) {
-        if let Some(mentions) = Some(mentions(bytes)).filter(|mentions| !mentions.is_empty())
+        if let Some(mentions) =
+            Some(mentions(bytes).collect::<Vec<_>>()).filter(|mentions| !mentions.is_empty())
             && let Ok(space) = self.space()
         {
             self.holds.lock().unwrap_or_else(PoisonError::into_inner).push(space.files.hold(mentions));

@@ -60,6 +60,9 @@ pub async fn retry(mut asked: Asked) -> Result<Response> {
     };
     rerun.changes.iter().try_for_each(|changes| changes.check_changes())?;
     if let Some(changes) = &rerun.changes {
+        if asked.admission.as_ref().is_some_and(|admission| admission.identity.is_browser) {
+            refuse!(Forbidden, "a session retries jobs only as they are; use a token to change them");
+        }
         // New inputs become those of the jobs' owner, who may not be the caller.
         expect_reply!(asked.query(Query::Status(asked.id()?)).await?, Reply::Status(status));
         files::check_inputs(&asked, &status.owner, std::iter::once(changes), []).await?;

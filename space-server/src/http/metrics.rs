@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const STATES: [(TakerState, &str); 4] = [
     (TakerState::Working, "working"),
     (TakerState::Draining, "draining"),
-    (TakerState::SetAside, "set_aside"),
+    (TakerState::SetAside, "set-aside"),
     (TakerState::Suspected, "suspected"),
 ];
 

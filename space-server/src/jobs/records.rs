@@ -155,10 +155,10 @@ impl Live {
     }
 }
 
-/// In the DONE partition: the position of the job's result, its outcome, its taker, the result's size and
-/// its exception.
+/// In the DONE partition: the position of the job's result, its outcome, its taker, the size of all its
+/// results, and its exception.
 #[derive(Serialize, Deserialize)]
-pub struct Done(pub u64, pub Outcome, pub Option<String>, pub u64, #[serde(default)] pub Option<String>);
+pub struct Done(pub u64, pub Outcome, pub Option<String>, pub u64, pub Option<String>);
 
 /// An entry in a batch's list of results, which only grows.
 #[derive(Serialize, Deserialize)]

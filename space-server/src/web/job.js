@@ -64,7 +64,7 @@ function attemptItem(attempt) {
   const facts = [
     "On ",
     theirs(attempt.taker, 60),
-    attempt.site_id && [" as ", theirs(attempt.site_id, 40)],
+    attempt.site_job_id && [" as ", theirs(attempt.site_job_id, 40)],
     `, from ${clock(attempt.taken, true)} for ${duration(secondsBetween(attempt.taken, attempt.ended))}`,
     attempt.resumed_from !== undefined && `, from the checkpoint of attempt ${attempt.resumed_from}`,
   ];

@@ -36,7 +36,7 @@ function tree(takers) {
 /** @param {Taker} taker */
 function health(taker) {
   if (taker.state === "suspected") return badge("failed", `Silent ${duration(Math.round(taker.silent_seconds))}`);
-  if (taker.state === "set_aside") return badge("failed", "Set aside");
+  if (taker.state === "set-aside") return badge("failed", "Set aside");
   if (taker.state !== "working") return badge("waiting", "Draining");
   return taker.jobs > 0 ? badge("succeeded", "Working") : badge("queued", "Ready");
 }
@@ -100,7 +100,7 @@ export async function sites(view) {
   /** @type {[{ takers: Taker[] }, { usage: SiteUsage[] }]} */
   const [{ takers }, { usage }] = await Promise.all([view.get("takers"), view.get("usage")]);
   const [all, workers] = [tree(takers), takers.filter((taker) => !taker.mode)];
-  const isUnwell = (/** @type {Taker} */ taker) => taker.state === "suspected" || taker.state === "set_aside";
+  const isUnwell = (/** @type {Taker} */ taker) => taker.state === "suspected" || taker.state === "set-aside";
   const filter = (/** @type {Event} */ event) =>
     view.choose({ search: /** @type {HTMLInputElement} */ (event.target).value });
   const draw = () => {

@@ -36,7 +36,7 @@ interface BatchStatus extends Counts {
 interface Attempt {
   number: number;
   taker: string;
-  site_id?: string;
+  site_job_id?: string;
   taken: string;
   ended?: string;
   cause?: string;

@@ -1,4 +1,4 @@
-//! All that a release's taker, head node and pilot sent while they ran some jobs, and the requests that made those.
+//! All that a release's taker, head node, relay and pilot sent while they ran some jobs, and the requests that made those.
 
 use super::{assert_kept, read, releases, without};
 use crate::batch_failures::mocked;
@@ -54,8 +54,9 @@ impl Call {
         assert!(!headers.contains_key("transfer-encoding"));
         let (length, mut body) =
             (headers.remove("content-length").map_or(0, |length| length.parse().unwrap()), String::new());
-        let token = headers.remove("authorization")?.strip_prefix("Bearer ")?.into();
-        headers.remove("host");
+        // Only a relay's try of HTTP/2 has no host, and only its look at the server's health no token.
+        headers.remove("host")?;
+        let token = headers.remove("authorization").unwrap_or_default().replace("Bearer ", "");
         connection.take(length).read_to_string(&mut body).unwrap();
         Some(Self { method: first.next()?, path: first.next()?, token, headers, body, ..Self::default() })
     }
@@ -108,14 +109,17 @@ fn record(release: &Path) {
     world.sh_as("admin", "space cancel 4 && space takers drain old").ok();
     assert_eq!(taker.exit_code(), Some(0));
 
-    world.sh_as("admin", "space submit -- echo piloted").ok();
-    let mut head = site("head", &format!("backend = 'slurm'\nmode = 'pilot'\npilots.idle = '1s'\n{HASTY}"));
+    world.sh_as("admin", "space submit --input large -- echo piloted").ok();
+    let pilots =
+        format!("backend = 'slurm'\nmode = 'pilot'\nrelay_listen = '{}'\npilots.idle = '1s'", own_address());
+    let mut head = site("head", &format!("{pilots}\n{HASTY}"));
     world.sh("space wait 5").ok();
     world.shows("squeue", "COMPLETED");
     world.sh_as("admin", "space takers drain head").ok();
     assert_eq!(head.exit_code(), Some(0));
 
     let calls = calls.lock().unwrap();
+    assert!(calls.iter().any(|call| call.headers.contains_key(space_model::wire::RELAY)));
     let lines =
         calls.iter().filter(|call| call.status > 0).map(|call| serde_json::to_string(call).unwrap() + "\n");
     let text = tokens.iter().fold(lines.collect::<String>(), |text, [word, token]| text.replace(token, word));

@@ -3,6 +3,7 @@
 //! With `RECORD_RELEASE` set, each test first records this version's part, unless that exists.
 
 mod exchange;
+mod head_node;
 mod stored;
 mod surface;
 
@@ -24,6 +25,11 @@ fn releases(part: &str, record: impl FnOnce(&Path)) -> Vec<PathBuf> {
 
 fn read(release: &Path, part: &str) -> String {
     std::fs::read_to_string(release.join(part)).unwrap()
+}
+
+/// How takers name what they store.
+fn fingerprint(text: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(text.as_bytes(), !0)
 }
 
 /// Objects may have gained keys, and nothing else may differ.

@@ -1,9 +1,9 @@
 //! A data folder, a backup and a PostgreSQL dump of one installation, and the spool of its taker.
 
-use super::{assert_kept, read, releases, without};
+use super::{assert_kept, fingerprint, read, releases, without};
 use crate::callers::Caller;
 use crate::postgres::Postgres;
-use crate::world::{World, until};
+use crate::world::{World, own_address, until};
 use rustix::process::Signal;
 use serde_json::{Map, Value, json};
 use std::path::{Path, PathBuf};
@@ -13,9 +13,10 @@ const HISTORY: &str = r#"set -e
     space token create ann --role user --access-file ann.toml
     space token create gone --role user && space token revoke gone
     space quota set ann --queued 500
+    space dashboard
     seq 3000 >large; mkdir tree; echo leaf >tree/leaf
     space data put kept large
-    space run --key first --name first --param word=a,b --input large --input tree --shell -- 'echo {word}; cat large tree/leaf >out'
+    space run --key first --name first --webhook http://$NOBODY/hook --param word=a,b --input large --input tree --shell -- 'echo {word}; cat large tree/leaf >out'
     space run --range 0-1 --retries 1 --retry-delay 1ms --shell -- 'echo try $SPACE_ATTEMPT >&2; exit {}' || true
     space submit --range 1-40 --tag later --priority 5 --deadline 2120-01-01T00:00:00Z --budget 9 -- echo {}
     space cancel 3.1-30; space hold 3.31-35
@@ -91,15 +92,17 @@ fn answer(world: &World, question: &str) -> Value {
 }
 
 fn record(release: &Path) {
-    let (mut world, release) = (World::new(), release.display());
+    let nobody = own_address().to_string();
+    let (options, release) = (["--webhook-host", &nobody], release.display());
+    let mut world = World::with_server(&options);
     let taker = world.site("t", "cpus = 2\nprice = 1.5\nspool = 'spool'");
-    world.sh(HISTORY).ok();
+    world.sh(&format!("NOBODY={nobody}; {HISTORY}")).ok();
     let has_bytes = |path: &PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
     until("all that is in sled", || {
         world.files_in("jobspace/store/sled/slabs").iter().any(has_bytes).then_some(())
     });
     world.server.as_mut().map(|server| (server.signal(Signal::TERM), server.exit_code()));
-    world.start_server(&[]);
+    world.start_server(&options);
     let wait = format!("{}; {}", world.note("begun", "x"), world.gate("go"));
     world.sh(&format!("space submit --param n=1,3000 --shell -- '{wait}; seq {{n}}; seq {{n}} >file'")).ok();
     world.words("begun", 2);
@@ -143,6 +146,8 @@ fn assert_whole(world: &mut World, release: &Path) {
     Caller::with(world, Some(read(release, "token").trim().into()))
         .ask("POST ~/read", "<note/>")
         .is(200, "of ann");
+    // The webhook was still due, and this server does not allow its host.
+    world.shows("space events 1", "webhook-failed");
     assert!(world.sh("space usage --json").json().iter().any(|row| row["site"] == "anns"));
     let _taker = world.taker("new", &["--tag", "later,resume", "--cpus", "4"]);
     let rest = "space release 3.31-35 >&2 && space wait 3.31-40 4 5 10 >&2 && space cat 3.40 5 10 && space cat 4 --step merge";
@@ -155,7 +160,7 @@ fn assert_whole(world: &mut World, release: &Path) {
     world.check();
 }
 
-fn unpack(world: &World, archive: PathBuf, folder: &str) {
+pub fn unpack(world: &World, archive: PathBuf, folder: &str) {
     world
         .sh(&format!("mkdir -p {folder} && tar --no-same-owner -C {folder} -xzf '{}'", archive.display()))
         .ok();
@@ -201,7 +206,7 @@ fn each_release_s_spool_is_delivered() {
         // This is how every release has named a spool for its account, host and space.
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let whose = format!("{host} {}/v1/spaces/main", world.access().url);
-        let name = xxhash_rust::xxh3::xxh3_64_with_seed(whose.as_bytes(), !0);
+        let name = fingerprint(&whose);
         let spool = format!("spool/job-taker-spool-{}", rustix::process::geteuid().as_raw());
         unpack(&world, release.join("spool.tar.gz"), &spool);
         world.sh(&format!("cd {spool}; chmod 700 .; old=$(ls); mv $old {name:016x}-${{old#*-}}")).ok();

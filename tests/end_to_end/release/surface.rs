@@ -1,4 +1,4 @@
-//! Routes and messages, commands and flags, and the client's items. Each may be added to, and none may go.
+//! Routes and messages, commands, keys, and the client's items. Each may be added to, and none may go.
 
 use super::{read, releases};
 use crate::world::{REPOSITORY, Ran, World, cargo};
@@ -12,7 +12,7 @@ fn assert_none_gone(part: &str, current: &str, facts: impl Fn(&str) -> Facts) {
     for release in releases(part, |release| std::fs::write(release.join(part), current).unwrap()) {
         let (old, new) = (facts(&read(&release, part)), facts(current));
         let gone: Vec<_> = old.difference(&new).collect();
-        assert!(old.len() > 90 && gone.is_empty(), "{} promised {gone:#?}", release.display());
+        assert!(old.len() > 60 && gone.is_empty(), "{} promised {gone:#?}", release.display());
     }
 }
 
@@ -100,6 +100,89 @@ fn no_command_or_flag_is_gone() {
         }
         facts
     });
+}
+
+#[test]
+fn no_key_of_a_site_file_or_the_server_s_is_gone() {
+    let (world, mut current) = (World::without_server(), String::new());
+    let site = ["", "limits.", "staging.", "staging.schemes.x.", "batch.", "pilots.", "commands."];
+    for (program, tables) in
+        [("job-taker", &site[..]), ("space-server", &["", "oidc.", "client_certificates."])]
+    {
+        for table in tables {
+            // The refusal of an unknown key lists the known ones.
+            world.write("file", format!("{table}unheard = 1"));
+            let said = world.sh(&format!("{program} --config file")).stderr;
+            let (_, known) = said.split_once("`unheard`, expected").unwrap_or_else(|| panic!("{said}"));
+            let keys = known.lines().next().unwrap().split('`').skip(1).step_by(2);
+            current.extend(keys.map(|key| format!("{program} {table}{key}\n")));
+        }
+    }
+    assert_none_gone("keys.txt", &current, lines);
+}
+
+/// Each is run with `--json`, in this order. Batch 1 has a failure, and batch 2 never starts.
+const WITH_JSON: [&str; 30] = [
+    "submit --dry-run in.toml",
+    "run --name n --range 0-1 --shell -- 'echo >out; echo oops >&2; exit {}'",
+    "submit --tag none --after 1.1 in.toml",
+    "wait 1.1",
+    "status",
+    "status 2",
+    "jobs 1",
+    "why 1",
+    "why 2",
+    "fetch 1 --into out",
+    "goal 2 --budget 9",
+    "hold 2",
+    "events 1",
+    "takers",
+    "usage",
+    "data put kept in.toml",
+    "data list",
+    "tuple write note.xml",
+    "tuple count --explain note.xml",
+    "tuple take --lease 1m note.xml",
+    "spaces list",
+    "token create ann --role user --expires 1d",
+    "token list",
+    "quota list",
+    "whoami",
+    "profile list",
+    "audit",
+    "dashboard",
+    "simulate trace.swf --sites 4",
+    "takers drain t",
+];
+
+fn keys(value: &Value, path: &str, facts: &mut Facts) {
+    for (key, value) in value.as_object().into_iter().flatten() {
+        facts.insert(format!("{path} {key}\n"));
+        keys(value, &format!("{path} {key}"), facts);
+    }
+    value.as_array().into_iter().flatten().for_each(|item| keys(item, path, facts));
+}
+
+#[test]
+fn no_key_that_a_command_prints_is_gone() {
+    let mut world = World::new();
+    world.env.push(("XDG_CONFIG_HOME".into(), world.path("config").display().to_string()));
+    let _taker = world.taker("t", &[]);
+    world.write("in.toml", "[[step]]\nname = 'a'\ncommand = 'true'");
+    world.write("note.xml", "<note/>");
+    world.write("trace.swf", "1 0 0 60 1 -1 -1 1 60 -1 1 1 1 1 1 1 -1 -1\n");
+    world
+        .sh("space quota set ann --queued 9 && space profile add here --access ../jobspace/access.toml")
+        .ok();
+    let mut facts = Facts::new();
+    for command in WITH_JSON {
+        let ran = world.sh(&format!("space --json {command}"));
+        assert!(!ran.stdout.is_empty(), "{command}: {ran:?}");
+        let verb: Vec<_> =
+            command.split(' ').take_while(|word| word.chars().all(char::is_alphabetic)).take(2).collect();
+        ran.json().iter().for_each(|line| keys(line, &format!("{}:", verb.join(" ")), &mut facts));
+    }
+    assert_none_gone("json.txt", &facts.into_iter().collect::<String>(), lines);
 }
 
 /// The signatures, fields, variants and traits on one page of rustdoc's.

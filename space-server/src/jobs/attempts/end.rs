@@ -8,7 +8,7 @@ use crate::jobs::history::Remark;
 use crate::jobs::records::{Done, Finished, Live, Run, checkpoint_key, job_key, result_key};
 use crate::jobs::takers::Taker;
 use crate::space::{Holder, Rank, Space, Token};
-use crate::store::{Now, Tx};
+use crate::store::{Now, Tx, encode};
 use space_model::job::{Cause, JobResult, Outcome, Status};
 use space_model::spec::JobSpec;
 use space_model::units;
@@ -55,7 +55,7 @@ impl Jobs {
             result.files.extend(uploaded.files);
         }
         result.judge();
-        run.attempt.site_id = result.site_id.take().or(run.attempt.site_id);
+        run.attempt.site_job_id = result.site_job_id.take().or(run.attempt.site_job_id);
         let mut next = Next::Done;
         if result.cause.is_some() {
             let mut spec = self.describe(tx, rank, Some(&live.course))?.spec;
@@ -230,9 +230,11 @@ impl Jobs {
         {
             return Ok(());
         }
-        let Some(Done(position, ..)) = tx.get(&job_key(Status::Done, token.rank))? else { return Ok(()) };
-        let key = result_key(self.batch_of(token.rank)?.id, position);
+        let Some(mut done) = tx.get::<Done>(&job_key(Status::Done, token.rank))? else { return Ok(()) };
+        let id = self.batch_of(token.rank)?.id;
+        let key = result_key(id, done.0);
         let mut finished: Finished = tx.require(&key)?;
+        let size = encode(&finished)?.len();
         let Finished { last, result, .. } = &mut finished;
         let Some((attempt, _)) = last.as_mut().filter(|(_, secret)| *secret == token.secret) else {
             return Ok(());
@@ -247,9 +249,15 @@ impl Jobs {
             _ => return Ok(()),
         }
         // The tuple must read as it did, since watchers have seen it.
-        (remains.exit_code, remains.signal, remains.site_id, remains.exception) = (None, None, None, None);
+        (remains.exit_code, remains.signal, remains.site_job_id, remains.exception) =
+            (None, None, None, None);
         (remains.cause, remains.reason) = (result.cause, result.reason.take());
         self.grant(tx, token.rank, remains.contents())?;
-        tx.put(key, &Finished { result: remains, ..finished })
+        let bytes = encode(&Finished { result: remains, ..finished })?;
+        let growth = bytes.len().saturating_sub(size) as u64;
+        self.note_bytes(id, growth);
+        done.3 += growth;
+        tx.put_bytes(key, bytes);
+        tx.put(job_key(Status::Done, token.rank), &done)
     }
 }

@@ -95,6 +95,7 @@ impl Jobs {
             let (queue, ranks) = (self.queue_of(rank, &live)?, [rank].into());
             self.batch_of_mut(rank)?.note_ready(&queue, &ranks);
             self.ready.insert(live.queue.insert(queue).clone(), &ranks);
+            self.reconsider(&ranks);
         }
         self.timers.extend(live.timing.due.map(|due| (due, rank)));
         self.count_runs(rank, &live, 1);
@@ -236,10 +237,13 @@ impl Jobs {
         };
         let bytes = encode(&finished)?;
         let (taker, exception) = (finished.taker().map(String::from), finished.result.exception.clone());
-        let done = Done(position, outcome, taker, bytes.len() as u64, exception);
+        let earlier = finished.earlier.map(|_| tx.get::<Done>(&job_key(Status::Done, rank))).transpose()?;
+        let size = bytes.len() as u64;
+        let done =
+            Done(position, outcome, taker, size + earlier.flatten().map_or(0, |done| done.3), exception);
         tx.put_bytes(result_key(id, position), bytes);
         tx.put(job_key(Status::Done, rank), &done)?;
-        self.note_bytes(id, done.3);
+        self.note_bytes(id, size);
         self.grant(tx, rank, finished.result.contents())?;
         self.sets.finish(rank, outcome, finished.taker(), done.4);
         self.note_change(id, rank..=rank);

@@ -332,7 +332,7 @@ impl Jobs {
         let running = self.last_end(&selection, now);
         let mut plans =
             Vec::from_iter(running.map(|(seconds, estimate)| (Plan::taking(seconds), estimate.basis)));
-        for (queue, ranks) in self.waiting_groups(&selection, now) {
+        for (queue, ranks) in self.groups_to_plan(&selection, now) {
             let plan = self.plan_group((batch, target), (queue, &ranks), longest, now);
             dearest.extend(plan.map(|(plan, _)| (queue.needs.clone(), plan.dearest)));
             plans

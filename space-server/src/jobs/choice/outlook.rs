@@ -245,7 +245,7 @@ impl Jobs {
     }
 
     /// The jobs of a selection that are ready or stuck in a site's queue, by their needs, those that come last first.
-    pub(super) fn waiting_groups(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
+    fn waiting_groups(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
         let (owner, selected) =
             (self.owner(*selection.ranks.start()).map(Into::into), run(selection.ranks.clone()));
         let mut groups = self.stuck(now);
@@ -256,7 +256,21 @@ impl Jobs {
         let mut groups: Vec<_> =
             groups.into_iter().filter(|(queue, ranks)| !queue.spare && !ranks.is_empty()).collect();
         groups.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.max()));
-        groups.truncate(GROUPS);
+        groups
+    }
+
+    /// The few of those groups that get a plan. Groups that fit nobody must not crowd out the others.
+    pub(super) fn groups_to_plan(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
+        let mut groups = self.waiting_groups(selection, now);
+        if groups.len() > GROUPS {
+            let step = self.takers.all.len().div_ceil(TAKERS).max(1);
+            let sample: Vec<_> =
+                self.takers.each_site().take(TAKERS).chain(self.takers.all.values().step_by(step)).collect();
+            groups.sort_by_cached_key(|(queue, _)| {
+                !sample.iter().any(|taker| taker.fits(&queue.owner, &queue.needs, now))
+            });
+            groups.truncate(GROUPS);
+        }
         groups
     }
 
@@ -303,7 +317,7 @@ impl Jobs {
         let running =
             (count(self.sets.with(Status::Submitted)) > 0).then(|| self.last_end(selection, now)).flatten();
         let mut finish = running.map(|(end, estimate)| (end, estimate.spread));
-        for (queue, ranks) in self.waiting_groups(selection, now) {
+        for (queue, ranks) in self.waiting_groups(selection, now).into_iter().take(GROUPS) {
             let outlook = self.planned_outlook(queue, &ranks, now)?;
             let (capacity, load) =
                 (Capacity(&outlook.slots), self.load_through(&outlook, (queue, &ranks), now));

@@ -7,7 +7,7 @@ use crate::jobs::takers::Taker;
 use crate::jobs::{Jobs, run, within};
 use crate::space::{Holder, Rank, Ranks};
 use crate::store::{Now, Tx};
-use space_model::job::NAMESPACE;
+use space_model::job::{NAMESPACE, Status};
 use space_model::limits;
 use space_model::template::Template;
 use space_model::wire::Demand;
@@ -78,12 +78,23 @@ impl Jobs {
         if template.matches(&self.view(tx, rank)?.tuple("")?) {
             return Ok(true);
         }
-        let is_alike = template.asks_only_for(NAMESPACE, &["Batch", "Owner", "Status"]);
+        // A job that waits for a second copy is not NEW, as the others are.
+        let is_alike = template.asks_only_for(NAMESPACE, &["Batch", "Owner"])
+            || self.sets.with(Status::New).contains(rank)
+                && template.asks_only_for(NAMESPACE, &["Batch", "Owner", "Status"]);
         let ranks = if is_alike { self.batch_of(rank)?.ranks() } else { rank..=rank };
         self.takers.all.entry(holder).and_modify(|taker| _ = taker.selection.declined.insert_range(ranks));
+        self.takers.decliners.insert(holder);
         // Other takers may have left the job to this one, which itself has more to look at.
         self.ready.changed = true;
         Ok(false)
+    }
+
+    /// Has templates look again at jobs whose tuples have changed.
+    pub(in crate::jobs) fn reconsider(&mut self, ranks: &Ranks) {
+        for holder in &self.takers.decliners {
+            self.takers.all.entry(*holder).and_modify(|taker| taker.selection.declined -= ranks);
+        }
     }
 
     /// Each group with its first job and its queue.

@@ -116,6 +116,7 @@ impl Jobs {
         tx.put(Key::new(Table::Reopening).number(id).number(batch.reopenings.len() as u64), &reopening)?;
         // The stored set may still have jobs that finished while they were held.
         self.store_held(tx, batch)?;
+        self.reconsider(&reopening.ranks);
         self.reopen(tx, id, reopening)?;
         self.count_reopened(tx, id, count)
     }

@@ -147,8 +147,8 @@ impl Jobs {
         (holder, token): (Holder, Token),
         started: Started,
     ) -> Result<()> {
-        let Started { mut site_id, queued, .. } = started;
-        site_id.truncate(site_id.floor_char_boundary(limits::NAME_BYTES));
+        let Started { mut site_job_id, queued, .. } = started;
+        site_job_id.truncate(site_job_id.floor_char_boundary(limits::NAME_BYTES));
         if !queued {
             self.sets.running.insert(token.rank);
             self.takers.all.entry(holder).and_modify(|taker| taker.note_running(token, tx.now));
@@ -159,8 +159,8 @@ impl Jobs {
             if run.charge.is_queued && !queued && !run.started {
                 run.charge.since = Some(now);
             }
-            (run.started, run.attempt.site_id) =
-                (run.started || !queued, Some(site_id).filter(|id| !id.is_empty()));
+            (run.started, run.attempt.site_job_id) =
+                (run.started || !queued, Some(site_job_id).filter(|id| !id.is_empty()));
             Ok(())
         })
     }
@@ -210,6 +210,7 @@ impl Jobs {
                 self.give_up(tx, space, token, Cause::Released)?;
             }
         }
+        let mut stale = 0;
         for token in holding {
             match space.leases.holder(token) {
                 Some(current) if current == holder => {}
@@ -224,7 +225,13 @@ impl Jobs {
                     })?;
                 }
                 None if self.revive(tx, space, token, own.clone())? => space.leases.grant(token, holder),
-                _ => self.takers.order_end(holder, token),
+                _ => {
+                    self.takers.order_end(holder, token);
+                    stale += 1;
+                    if stale > limits::STALE_LEASES {
+                        continue;
+                    }
+                }
             }
             let runs = self.live.get_mut(&token.rank).into_iter().flat_map(|live| &mut live.runs);
             runs.filter(|run| run.secret == token.secret).for_each(|run| run.charge.is_unheard = false);

@@ -182,6 +182,8 @@ pub struct Takers {
     pub urgent: BTreeSet<Ticket>,
     /// Those that use a batch system or are told the demand. They are few, and cost more.
     pub sites: BTreeSet<Holder>,
+    /// Those whose templates have declined a job.
+    pub decliners: BTreeSet<Holder>,
 }
 
 impl Takers {
@@ -228,6 +230,7 @@ impl Takers {
         self.set_parked(holder, None);
         let taker = self.all.remove(&holder)?;
         self.sites.remove(&holder);
+        self.decliners.remove(&holder);
         self.by_incarnation.get_mut(&taker.user).map(|takers| takers.remove(&taker.incarnation));
         Some(taker)
     }

@@ -37,8 +37,8 @@ type Db = sled::Db<LEAF_FANOUT>;
 
 pub struct Tree {
     folder: PathBuf,
-    /// Or why it is gone.
-    db: Result<Db>,
+    /// Or why it is gone. There is none before the first merge, since opening one waits for the program `sync`.
+    db: Result<Option<Db>>,
     /// Stand-ins for the leaves written since it was opened: runs of sixteen neighbouring keys.
     leaves: HashSet<Vec<u8>>,
     /// The memory that they may still take.
@@ -78,12 +78,14 @@ impl Tree {
         }
         let mut tree = Self {
             folder: folder.into(),
-            db: Err(crate::engine::stopping()),
+            db: Ok(None),
             leaves: HashSet::new(),
             room: 0,
             recent: Recent::new(RECENT),
         };
-        tree.reopen()?;
+        if std::fs::read_dir(folder).map_err(|error| failure(folder, &error))?.next().is_some() {
+            tree.reopen()?;
+        }
         Ok(tree)
     }
 
@@ -105,7 +107,7 @@ impl Tree {
             loop {
                 match config.open() {
                     Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
-                    opened => return opened,
+                    opened => return opened.map(Some),
                 }
             }
         });
@@ -121,8 +123,8 @@ impl Tree {
         }
     }
 
-    fn with<T>(&mut self, work: impl FnOnce(&Db, &mut Recent) -> io::Result<T>) -> Result<T> {
-        let db = self.db.as_ref().map_err(Error::clone)?;
+    fn with<T: Default>(&mut self, work: impl FnOnce(&Db, &mut Recent) -> io::Result<T>) -> Result<T> {
+        let Some(db) = self.db.as_ref().map_err(Error::clone)? else { return Ok(T::default()) };
         // After any failure sled's destructor, which flushes, can hang.
         guarded(&self.folder, || work(db, &mut self.recent))
             .inspect_err(|error| std::mem::forget(std::mem::replace(&mut self.db, Err(error.clone()))))
@@ -151,6 +153,10 @@ impl Tree {
             return Err(Kind::Storage
                 .because(format!("storage error in {}: the disk is full", self.folder.display())));
         }
+        if matches!(self.db, Ok(None)) {
+            self.reopen()?;
+            sync_tree(&self.folder).map_err(|error| failure(&self.folder, &error))?;
+        }
         let (mut leaves, mut bytes) = (std::mem::take(&mut self.leaves), 0);
         self.with(|db, recent| {
             recent.clear();
@@ -159,7 +165,7 @@ impl Tree {
                 bytes += size + if leaves.insert(key) { LEAF_BYTES } else { 0 };
             })?;
             merged.map(|position| db.insert(MERGED, &position.to_be_bytes()[..])).transpose()?;
-            db.flush()
+            db.flush().map(drop)
         })?;
         (self.leaves, self.room) = (leaves, self.room.saturating_sub(bytes));
         if self.room == 0 && merged.is_some() { self.reopen() } else { Ok(()) }
