@@ -133,15 +133,26 @@ pub fn config(access: &AccessFile, relays: Vec<String>) -> Result<rustls::Client
         .map_err(|error| unusable(&error))
 }
 
+/// An I/O error hides what it wraps from `source`.
+fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |cause| match cause.downcast_ref::<std::io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => cause.source(),
+    })
+}
+
+/// Whether somebody took the connection and closed it, as a balancer does while it has no server.
+pub fn was_hung_up(error: &(dyn std::error::Error + 'static)) -> bool {
+    use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
+    let mut failures = causes(error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+    failures.any(|failure| matches!(failure.kind(), ConnectionReset | UnexpectedEof))
+}
+
 /// What is wrong and how to mend it, if TLS is why a connection failed.
 pub fn complaint(error: &(dyn std::error::Error + 'static)) -> Option<String> {
-    // An I/O error hides what it wraps from `source`.
-    let mut causes =
-        std::iter::successors(Some(error), |cause| match cause.downcast_ref::<std::io::Error>() {
-            Some(error) => error.get_ref().map(|inner| inner as _),
-            None => cause.source(),
-        });
-    Some(match causes.find_map(|cause| cause.downcast_ref::<rustls::Error>())? {
+    Some(match causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>())? {
         rustls::Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure) => {
             "its certificate does not have the pinned key; if the server has a new one, get a new access file".into()
         }

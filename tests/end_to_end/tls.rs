@@ -103,3 +103,18 @@ fn beyond_loopback_plain_http_needs_a_proxy_in_front() {
     assert!(answer("").contains("only TLS"));
     assert_eq!(answer("--behind-proxy --url https://jobs.example.org"), "ok\n");
 }
+
+#[test]
+fn a_balancer_that_hangs_up_during_the_handshake_is_tried_again() {
+    let world = World::with_server(&["--tls"]);
+    let relay = crate::relay::Relay::to_address(world.address);
+    let cut = |is_cut| relay.cut.store(is_cut, std::sync::atomic::Ordering::SeqCst);
+    let access = toml::to_string(&world.access()).unwrap();
+    let access =
+        world.write("behind.toml", access.replace(&world.address.to_string(), &relay.address.to_string()));
+    cut(true);
+    let mut status = world.spawn(world.command("space").args(["--access", &access, "status"]), "status.log");
+    world.shows("cat status.log", "still trying");
+    cut(false);
+    assert_eq!(status.exit_code(), Some(0));
+}

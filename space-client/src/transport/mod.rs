@@ -296,8 +296,9 @@ impl Client {
         let sent = request.headers().get(AUTHORIZATION).cloned();
         let response = self.heeding(async { self.http().await.execute(request).await }).await;
         let response = response.map_err(|error| {
-            // Somebody took the connection, so the request may have been carried out.
-            self.server.reached.fetch_or(!error.is_connect(), Ordering::Relaxed);
+            // Somebody took the connection, so the address is right, and the request may have been carried out.
+            let was_taken = !error.is_connect() || crate::trust::was_hung_up(&error);
+            self.server.reached.fetch_or(was_taken, Ordering::Relaxed);
             self.unreachable(&error)
         })?;
         let status = response.status();
