@@ -12,7 +12,7 @@ fn assert_none_gone(part: &str, current: &str, facts: impl Fn(&str) -> Facts) {
     for release in releases(part, |release| std::fs::write(release.join(part), current).unwrap()) {
         let (old, new) = (facts(&read(&release, part)), facts(current));
         let gone: Vec<_> = old.difference(&new).collect();
-        assert!(old.len() > 60 && gone.is_empty(), "{} promised {gone:#?}", release.display());
+        assert!(old.len() > 90 && gone.is_empty(), "{} promised {gone:#?}", release.display());
     }
 }
 
