@@ -3,7 +3,7 @@
 use super::{Folder, bindings};
 use crate::failure::{Exit, Result, usage};
 use crate::terminal::warn;
-use space_client::{Client, JobInfo};
+use space_client::{Client, Content, JobInfo};
 use space_model::id::check_inside;
 use space_model::spec::{Bindings, mentions};
 use std::collections::HashMap;
@@ -58,6 +58,30 @@ impl Saver {
         Bindings::new(job.index, all).fill(&self.pattern) + if file.ends_with('/') { "/" } else { "" }
     }
 
+    /// Returns why not, if the pattern gives the file no name that it can have.
+    async fn save_by_pattern(
+        &mut self,
+        client: &Client,
+        job: &JobInfo,
+        file: &str,
+        content: &Content,
+    ) -> Result<Option<String>> {
+        let (name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
+        if let Err(error) = check_inside(&name) {
+            return Ok(Some(format!("for {this}, {error}")));
+        }
+        let holder =
+            self.taken.as_mut().map(|taken| taken.entry(name.clone()).or_insert_with(|| this.clone()));
+        if let Some(other) = holder.filter(|holder| **holder != this) {
+            return Ok(Some(format!("{other} and {this} would both be saved as {name}")));
+        }
+        match self.folder.save(client, &name, content).await {
+            // A value can make a name that is too long, or that a folder has.
+            Err(failure) if failure.exit == Exit::Usage && self.taken.is_some() => Ok(Some(failure.message)),
+            saved => saved.map(|()| None),
+        }
+    }
+
     pub async fn save(&mut self, client: &Client, job: &JobInfo, with_streams: bool) -> Result {
         let mut files = job.files.clone();
         for (name, stream) in
@@ -78,24 +102,7 @@ impl Saver {
             }
         }
         for (file, content) in &files {
-            let (name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
-            let problem = match (
-                check_inside(&name),
-                self.taken.as_mut().map(|taken| taken.entry(name.clone()).or_insert_with(|| this.clone())),
-            ) {
-                (Err(error), _) => Some(format!("for {this}, {error}")),
-                (_, Some(other)) if *other != this => {
-                    Some(format!("{other} and {this} would both be saved as {name}"))
-                }
-                _ => match self.folder.save(client, &name, content).await {
-                    // A value can make a name that is too long, or that a folder has.
-                    Err(failure) if failure.exit == Exit::Usage && self.taken.is_some() => {
-                        Some(failure.message)
-                    }
-                    saved => saved.map(|()| None)?,
-                },
-            };
-            if let Some(problem) = problem {
+            if let Some(problem) = self.save_by_pattern(client, job, file, content).await? {
                 self.misnamed.get_or_insert(problem);
                 self.folder.save(client, &format!("job-{}.{}/{file}", job.batch, job.index), content).await?;
             }

@@ -43,24 +43,21 @@ fn walk(root: &Path, name: &Path, bounds: &Path) -> Result<Found, String> {
         let folder = above.find_map(|path| Some((name_of(path), (path.to_owned(), path.metadata().ok()?))));
         folder.ok_or_else(|| format!("its files cannot be read: {error}"))
     };
+    // One in a circle, or one that leads nowhere or outside.
+    let is_stray_link = |error: &walkdir::Error| {
+        error.loop_ancestor().is_some() || error.path().is_none_or(|path| !inside(path))
+    };
     let entries = walkdir::WalkDir::new(root).follow_links(true).into_iter();
     for entry in entries.filter_entry(|entry| !entry.path_is_symlink() || inside(entry.path())) {
-        let (metadata, entry) = match entry {
-            Ok(entry) => (entry.metadata(), entry),
-            // A link in a circle, or one that leads nowhere or outside.
-            Err(error)
-                if error.loop_ancestor().is_some() || error.path().is_none_or(|path| !inside(path)) =>
-            {
-                continue;
-            }
+        if entry.as_ref().is_err_and(is_stray_link) {
+            continue;
+        }
+        let (metadata, entry) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
+            Ok(read) => read,
             Err(error) => {
                 found.extend([closed_folder(error)?]);
                 continue;
             }
-        };
-        let Ok(metadata) = metadata else {
-            found.extend(metadata.err().map(closed_folder).transpose()?);
-            continue;
         };
         let mut name = name_of(entry.path());
         let is_empty = || std::fs::read_dir(entry.path()).is_ok_and(|mut entries| entries.next().is_none());
