@@ -1,5 +1,8 @@
 use space_model::wire::Problem;
 
+/// The type of a refusal from a proxy or a relay. A server gives each of its own a type.
+pub(crate) const UNTYPED: &str = "about:blank";
+
 /// The result of a call to a server.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -42,6 +45,10 @@ impl Error {
     /// Whether the same call may succeed later.
     pub fn is_transient(&self) -> bool {
         match self {
+            // Some proxies answer 404 while they have no server behind them.
+            Self::Refused(problem) if problem.kind == UNTYPED => {
+                matches!(problem.status, 404 | 408 | 429 | 500..)
+            }
             Self::Refused(problem) => {
                 matches!(problem.status, 408 | 429 | 502..=504) && !problem.kind.ends_with(":beyond-quota")
             }

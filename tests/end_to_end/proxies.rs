@@ -2,9 +2,12 @@
 
 use crate::authority::Authority;
 use crate::world::{World, noise, own_address, until};
+use space_client::blocking::Client;
+use space_client::{Access, Query};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 #[test]
 #[ignore = "needs nginx"]
@@ -82,6 +85,35 @@ fn error_pages_of_a_proxy_delay_a_result_and_lose_nothing() {
     );
     assert_eq!((world.words("runs", 1).len(), world.client().results(1, 0).count()), (1, 1));
     assert!(taker.0.try_wait().unwrap().is_none());
+}
+
+#[test]
+#[ignore = "needs nginx"]
+fn a_taker_turns_from_a_proxy_that_has_no_server_behind_it() {
+    let (world, address) = (World::new(), own_address());
+    let _nginx = world.nginx_with(address, "", "return 404;");
+    let urls = format!("http://{address},http://{}", world.address);
+    world.write("both.toml", format!("url = '{urls}'\ntoken = '{}'", world.access().token));
+    let _taker = world.taker("t", &["--access", "both.toml"]);
+    assert_eq!(world.sh("space run -- echo hello").ok(), "hello\n");
+    assert_eq!(world.sh_as("both", "space cat 1").ok(), "hello\n");
+}
+
+#[test]
+#[ignore = "needs nginx"]
+fn a_lease_outlasts_a_proxy_that_has_lost_its_server() {
+    let (world, address) = (World::new(), own_address());
+    let (away, server) = (world.write("away", ""), world.address);
+    let renewals =
+        format!("location ~ /renew {{ if (-f {away}) {{ return 404; }} proxy_pass http://{server}; }}");
+    let lines = format!("access_log requests; {renewals} location / {{ proxy_pass http://{server}; }}");
+    let _nginx = world.nginx_with(address, "", &lines);
+    let client = Client::new(Access::new(format!("http://{address}"), world.access().token)).unwrap();
+    world.sh("echo '<task/>' | space tuple write -").ok();
+    let lease = client.lease(&Query::new("<task/>").lease(Duration::from_secs(15))).unwrap().remove(0);
+    world.shows("cat requests", "renew HTTP/1.1\" 404");
+    world.shows("rm -f away; cat requests", "renew HTTP/1.1\" 20");
+    assert!(!lease.is_lost());
 }
 
 /// A proxy that tunnels every CONNECT to this world's server. Returns its URL and the requests' lines.

@@ -23,12 +23,6 @@ use std::time::Duration;
 /// Files of one job that move at the same time.
 pub const AT_ONCE: usize = 8;
 
-/// Some proxies answer so while they have no server behind them. Our own problems have a type.
-fn is_a_proxys_fault(error: &space_client::Error) -> bool {
-    matches!(error, space_client::Error::Refused(problem) if problem.kind == "about:blank")
-        && matches!(error.status(), Some(404 | 500..))
-}
-
 /// Repeats a transfer for as long as the server is away or cannot store, so that an outage costs no job.
 pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
     transfer: impl Fn() -> F,
@@ -41,8 +35,7 @@ pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
             Err(error)
                 if error.is_transient()
                     || matches!(error, space_client::Error::Untrusted(_))
-                    || matches!(error.status(), Some(401 | 507))
-                    || is_a_proxys_fault(&error) =>
+                    || matches!(error.status(), Some(401 | 507)) =>
             {
                 tracing::warn!("{error}; trying again")
             }

@@ -6,6 +6,7 @@ mod tries;
 pub(crate) use call::{Answer, Call};
 pub use tries::Backoff;
 
+use crate::error::UNTYPED;
 use crate::relay::Multiplexer;
 use crate::{Access, Error, Result};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
@@ -311,7 +312,13 @@ impl Client {
             return Err(Error::Unreachable("the token was refused, and its file has a new one".into()));
         }
         let url = response.url().clone();
-        let detail = format!("{} answered with HTTP {status}", url.origin().ascii_serialization());
+        // Other requests should not go there while this one waits for the body.
+        if status.is_server_error() {
+            self.turn_from(Some(&url));
+        }
+        let fix =
+            if status == 404 { "; check the URL, and that a proxy there has a server behind it" } else { "" };
+        let detail = format!("{} answered with HTTP {status}{fix}", url.origin().ascii_serialization());
         let retry_after_seconds =
             response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let body =
@@ -319,18 +326,18 @@ impl Client {
         let ours =
             serde_json::from_slice::<Problem>(&body).ok().filter(|problem| problem.status == status.as_u16());
         self.server.reached.fetch_or(ours.is_some(), Ordering::Relaxed);
-        // Some proxies answer 404 while they have no server behind them.
-        if status.is_server_error() || status == 404 && ours.is_none() {
-            self.turn_from(Some(&url));
-        }
-        let (kind, title, status) = ("about:blank".into(), status.to_string(), status.as_u16());
-        Err(Error::Refused(ours.unwrap_or(message!(Problem {
+        let (kind, title, status) = (UNTYPED.into(), status.to_string(), status.as_u16());
+        let refusal = Error::Refused(ours.unwrap_or(message!(Problem {
             kind,
             title,
             status,
             detail,
             retry_after_seconds
-        }))))
+        })));
+        if status == 404 && refusal.is_transient() {
+            self.turn_from(Some(&url));
+        }
+        Err(refusal)
     }
 
     pub(crate) async fn finish(&self, mut response: Response) -> Result<Answer> {
