@@ -1,8 +1,5 @@
 use space_model::wire::Problem;
 
-/// The type of a refusal from a proxy or a relay. A server gives each of its own a type.
-pub(crate) const UNTYPED: &str = "about:blank";
-
 /// The result of a call to a server.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -46,13 +43,23 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             // Some proxies answer 404 while they have no server behind them.
-            Self::Refused(problem) if problem.kind == UNTYPED => {
+            Self::Refused(problem) if !problem.is_ours() => {
                 matches!(problem.status, 404 | 408 | 429 | 500..)
             }
             Self::Refused(problem) => {
                 matches!(problem.status, 408 | 429 | 502..=504) && !problem.kind.ends_with(":beyond-quota")
             }
             error => matches!(error, Self::Unreachable(_)),
+        }
+    }
+
+    /// Whether it arose on the way by one URL, and so is no server's verdict on the call.
+    #[doc(hidden)]
+    pub fn is_from_the_way(&self) -> bool {
+        match self {
+            // What is too large for a proxy stays so.
+            Self::Refused(problem) => !problem.is_ours() && problem.status != 413,
+            error => matches!(error, Self::Untrusted(_)),
         }
     }
 

@@ -181,7 +181,7 @@ impl Tls {
         stream.peek(&mut first).await?;
         if first != [HANDSHAKE] {
             let body = serde_json::to_string(&space_model::wire::Problem {
-                kind: "urn:jobspace:problem:invalid".into(),
+                kind: space_model::wire::Problem::type_named("invalid"),
                 title: "Bad Request".into(),
                 status: 400,
                 detail: "this server speaks only TLS; write its URL with https://, or use an access file that it made".into(),

@@ -107,7 +107,10 @@ impl Cat {
         loop {
             let live = match client.live_output(id.clone(), stream, shown.1).await {
                 // Like any wait, this one outlasts an outage.
-                Err(error) if error.is_transient() => continue,
+                Err(error) if error.is_transient() => {
+                    tokio::time::sleep(error.retry_after().unwrap_or(FOLLOW)).await;
+                    continue;
+                }
                 live => live?,
             };
             if live.attempt != shown.0 && std::mem::replace(shown, (live.attempt, 0)).1 > 0 {

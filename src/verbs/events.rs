@@ -51,7 +51,11 @@ impl Events {
         filter.batch = match self.id {
             None => None,
             Some(Id::Batch(batch)) => {
-                if client.status(batch).await.is_err_and(|error| error.status() == Some(404)) {
+                if client
+                    .status(batch)
+                    .await
+                    .is_err_and(|error| error.status() == Some(404) && !error.is_from_the_way())
+                {
                     warn(format_args!(
                         "there is no batch {batch} now; one that was purged may still have events"
                     ));

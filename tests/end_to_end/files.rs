@@ -218,15 +218,17 @@ fn what_cannot_be_read_costs_no_other_file() {
 #[ignore = "needs nginx"]
 fn a_proxy_that_has_lost_its_server_costs_no_output() {
     let (world, address) = (World::new(), crate::world::own_address());
-    let (away, server) = (world.write("away", ""), world.address);
-    let files = format!(
-        "location ~ /(files|uploads) {{ if (-f {away}) {{ return 404; }} proxy_pass http://{server}; }}"
-    );
+    let (statuses, server) = (["404", "403", "405"], world.address);
+    let away = statuses.map(|status| format!("if (-f {}) {{ return {status}; }}", world.write(status, "")));
+    let files = format!("location ~ /(files|uploads) {{ {} proxy_pass http://{server}; }}", away.concat());
     let _nginx =
         world.nginx_with(address, "", &format!("{files} location / {{ proxy_pass http://{server}; }}"));
     world.write("proxy.toml", format!("url = 'http://{address}'\ntoken = '{}'", world.access().token));
     let _taker = world.taker("t", &["--access", "proxy.toml"]);
     world.sh("space submit --at-most-once -- seq 9999").ok();
-    world.shows("cat t.log", "404");
-    assert_eq!(world.sh("rm away; space wait 1 >&2 && space cat 1 | tail -n 1").ok(), "9999\n");
+    for status in statuses {
+        world.shows("cat t.log", &format!("HTTP {status}"));
+        std::fs::remove_file(world.path(status)).unwrap();
+    }
+    assert_eq!(world.sh("space wait 1 >&2 && space cat 1 | tail -n 1").ok(), "9999\n");
 }

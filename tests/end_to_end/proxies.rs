@@ -89,14 +89,29 @@ fn error_pages_of_a_proxy_delay_a_result_and_lose_nothing() {
 
 #[test]
 #[ignore = "needs nginx"]
-fn a_taker_turns_from_a_proxy_that_has_no_server_behind_it() {
+fn programs_turn_from_a_url_where_no_server_answers_and_name_the_last() {
     let (world, address) = (World::new(), own_address());
-    let _nginx = world.nginx_with(address, "", "return 404;");
-    let urls = format!("http://{address},http://{}", world.address);
-    world.write("both.toml", format!("url = '{urls}'\ntoken = '{}'", world.access().token));
-    let _taker = world.taker("t", &["--access", "both.toml"]);
-    assert_eq!(world.sh("space run -- echo hello").ok(), "hello\n");
-    assert_eq!(world.sh_as("both", "space cat 1").ok(), "hello\n");
+    let answers = r#"location /json { return 404 '{"status":404}'; } location /closed { return 403; }
+        location /moved { return 302 /; } location /gone { return 404; }"#;
+    let _nginx = world.nginx_with(address, "", answers);
+    let write = |name: &str, urls: &str| {
+        world.write(name, format!("url = '{urls}'\ntoken = '{}'", world.access().token))
+    };
+    for (name, url, complaint) in [
+        ("a", format!("http://{address}/gone"), "HTTP 404"),
+        ("b", format!("http://{address}/json"), "HTTP 404"),
+        ("c", format!("http://{address}/closed"), "HTTP 403"),
+        ("d", format!("http://{address}/moved"), "HTTP 302"),
+        ("e", format!("https://{address}"), "no secure connection"),
+    ] {
+        write("alone.toml", &url);
+        world.sh_as("alone", "space status").ends(3, complaint);
+        let _taker =
+            world.taker(name, &["--access", &write("both.toml", &format!("{url},http://{}", world.address))]);
+        assert_eq!(world.sh_as("both", "space run -- echo hello").ok(), "hello\n");
+    }
+    write("neither.toml", &format!("http://{address}/closed,http://{address}/moved"));
+    world.sh_as("neither", "job-taker").ends(3, "HTTP 302");
 }
 
 #[test]

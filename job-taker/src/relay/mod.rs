@@ -98,10 +98,12 @@ impl Relay {
 }
 
 fn refusal(error: Error) -> Response {
-    let status =
-        if matches!(error, Error::Invalid(_)) { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
+    let (status, word) = match error {
+        Error::Invalid(_) => (StatusCode::FORBIDDEN, "forbidden"),
+        _ => (StatusCode::BAD_GATEWAY, "unavailable"),
+    };
     let problem = Problem {
-        kind: "about:blank".into(),
+        kind: Problem::type_named(word),
         title: status.to_string(),
         status: status.as_u16(),
         detail: format!("the relay: {error}"),

@@ -31,10 +31,10 @@ pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
     let mut damaged = 0;
     loop {
         match transfer().await {
-            // A certificate or a token may be put right meanwhile.
+            // A proxy, a certificate or a token may be put right meanwhile.
             Err(error)
                 if error.is_transient()
-                    || matches!(error, space_client::Error::Untrusted(_))
+                    || error.is_from_the_way()
                     || matches!(error.status(), Some(401 | 507)) =>
             {
                 tracing::warn!("{error}; trying again")

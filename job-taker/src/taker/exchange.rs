@@ -59,12 +59,18 @@ impl Taker {
 
     /// Tells whether the server has acknowledged that this taker leaves.
     pub(super) fn hear(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
-        let (now, status) = (self.now(), reply.as_ref().err().and_then(space_client::Error::status));
+        let (now, failure) = (self.now(), reply.as_ref().err());
+        let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
+        let may_pass = failure.is_some_and(|error| {
+            self.workshop.client.has_another_way(error, &mut self.closed_ways)
+                || error.is_transient()
+                || status == Some(507)
+        });
         self.shut_out = matches!(status, Some(401 | 403)).then(|| self.shut_out.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,
             // A wrong token or space will not mend itself, but only a start shows that it is wrong.
-            Err(error) if !self.joined && !error.is_transient() && error.status() != Some(507) => {
+            Err(error) if !self.joined && !may_pass => {
                 return Err(error.into());
             }
             // Its file may yet get a new token. After a lease's term, its jobs have gone to others.

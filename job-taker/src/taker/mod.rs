@@ -77,6 +77,8 @@ struct Taker {
     outage: Option<(Duration, Backoff)>,
     last_error: String,
     joined: bool,
+    /// The exchanges in a row that have failed on their way.
+    closed_ways: usize,
     /// Since when the server has refused its token.
     shut_out: Option<Duration>,
 }

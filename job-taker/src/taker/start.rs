@@ -91,6 +91,7 @@ pub async fn run_among(
         outage: None,
         last_error: String::new(),
         joined: false,
+        closed_ways: 0,
         shut_out: None,
     };
     taker.note_terms();

@@ -6,7 +6,6 @@ mod tries;
 pub(crate) use call::{Answer, Call};
 pub use tries::Backoff;
 
-use crate::error::UNTYPED;
 use crate::relay::Multiplexer;
 use crate::{Access, Error, Result};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
@@ -190,6 +189,13 @@ impl Client {
         (number, &self.server.urls[number])
     }
 
+    /// Whether a failure on the way, after so many of them in a row, leaves a URL to be tried.
+    #[doc(hidden)]
+    pub fn has_another_way(&self, error: &Error, in_a_row: &mut usize) -> bool {
+        *in_a_row = if error.is_from_the_way() { *in_a_row + 1 } else { 0 };
+        (1..self.server.urls.len()).contains(in_a_row)
+    }
+
     pub(crate) fn url(&self) -> &Url {
         self.current().1
     }
@@ -323,10 +329,11 @@ impl Client {
             response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let body =
             tokio::time::timeout(POLL, response.bytes()).await.ok().and_then(Result::ok).unwrap_or_default();
-        let ours =
-            serde_json::from_slice::<Problem>(&body).ok().filter(|problem| problem.status == status.as_u16());
+        let ours = serde_json::from_slice::<Problem>(&body)
+            .ok()
+            .filter(|problem| problem.is_ours() && problem.status == status.as_u16());
         self.server.reached.fetch_or(ours.is_some(), Ordering::Relaxed);
-        let (kind, title, status) = (UNTYPED.into(), status.to_string(), status.as_u16());
+        let (kind, title, status) = ("about:blank".into(), status.to_string(), status.as_u16());
         let refusal = Error::Refused(ours.unwrap_or(message!(Problem {
             kind,
             title,
@@ -334,7 +341,7 @@ impl Client {
             detail,
             retry_after_seconds
         })));
-        if status == 404 && refusal.is_transient() {
+        if status < 500 && refusal.is_from_the_way() {
             self.turn_from(Some(&url));
         }
         Err(refusal)

@@ -36,6 +36,7 @@ pub(crate) struct Tries<'a> {
     since: Instant,
     backoff: Backoff,
     failures: usize,
+    closed_ways: usize,
     warned: bool,
 }
 
@@ -44,7 +45,9 @@ impl Tries<'_> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
         // Whoever waits for ever also waits until the server's disk has room.
-        let may_pass = error.is_transient() || patience.is_none() && error.status() == Some(507);
+        let may_pass = self.client.has_another_way(&error, &mut self.closed_ways)
+            || error.is_transient()
+            || patience.is_none() && error.status() == Some(507);
         let asked = error.retry_after().unwrap_or_default();
         self.failures += 1;
         let has_tried_all = self.failures >= self.client.server.urls.len();
@@ -65,6 +68,7 @@ impl Tries<'_> {
 
     /// A transfer that gets on has all its patience again.
     pub fn progressed(&mut self) {
+        self.closed_ways = 0;
         (self.since, self.backoff) = (Instant::now(), Backoff::up_to(self.backoff.longest));
     }
 }
@@ -78,6 +82,7 @@ impl Client {
             since: Instant::now(),
             backoff: Backoff::up_to(Duration::from_secs(2)),
             failures: 0,
+            closed_ways: 0,
             warned: false,
         }
     }

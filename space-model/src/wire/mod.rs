@@ -82,3 +82,17 @@ pub fn default_data_folder(
     let folder = |name| variable(name).filter(|value| !value.is_empty()).map(std::path::PathBuf::from);
     Some(folder("XDG_DATA_HOME").or_else(|| Some(folder("HOME")?.join(".local/share")))?.join("jobspace"))
 }
+
+#[doc(hidden)]
+impl Problem {
+    const TYPES: &str = "urn:jobspace:problem:";
+
+    pub fn type_named(word: &str) -> String {
+        format!("{}{word}", Self::TYPES)
+    }
+
+    /// Whether one of our programs wrote it, and not a proxy.
+    pub fn is_ours(&self) -> bool {
+        self.kind.starts_with(Self::TYPES)
+    }
+}

@@ -91,7 +91,7 @@ impl Error {
         };
         let title = status.canonical_reason().unwrap_or_default().into();
         Problem {
-            kind: format!("urn:jobspace:problem:{word}"),
+            kind: Problem::type_named(word),
             title,
             status: status.as_u16(),
             detail: self.detail.clone(),
