@@ -108,7 +108,7 @@ impl Cat {
             let live = match client.live_output(id.clone(), stream, shown.1).await {
                 // Like any wait, this one outlasts an outage.
                 Err(error) if error.is_transient() => {
-                    tokio::time::sleep(error.retry_after().unwrap_or(FOLLOW)).await;
+                    tokio::time::sleep(client.pause_asked(&error).max(FOLLOW)).await;
                     continue;
                 }
                 live => live?,

@@ -89,10 +89,11 @@ fn error_pages_of_a_proxy_delay_a_result_and_lose_nothing() {
 
 #[test]
 #[ignore = "needs nginx"]
-fn programs_turn_from_a_url_where_no_server_answers_and_name_the_last() {
+fn programs_turn_from_a_url_where_no_server_answers() {
     let (world, address) = (World::new(), own_address());
     let answers = r#"location /json { return 404 '{"status":404}'; } location /closed { return 403; }
-        location /moved { return 302 /; } location /gone { return 404; }"#;
+        location /moved { return 302 /; } location /gone { return 404; }
+        location /busy { add_header Retry-After 3600 always; return 503; }"#;
     let _nginx = world.nginx_with(address, "", answers);
     let write = |name: &str, urls: &str| {
         world.write(name, format!("url = '{urls}'\ntoken = '{}'", world.access().token))
@@ -103,6 +104,7 @@ fn programs_turn_from_a_url_where_no_server_answers_and_name_the_last() {
         ("c", format!("http://{address}/closed"), "HTTP 403"),
         ("d", format!("http://{address}/moved"), "HTTP 302"),
         ("e", format!("https://{address}"), "no secure connection"),
+        ("f", format!("http://{address}/busy"), "HTTP 503"),
     ] {
         write("alone.toml", &url);
         world.sh_as("alone", "space status").ends(3, complaint);
@@ -112,6 +114,12 @@ fn programs_turn_from_a_url_where_no_server_answers_and_name_the_last() {
     }
     write("neither.toml", &format!("http://{address}/closed,http://{address}/moved"));
     world.sh_as("neither", "job-taker").ends(3, "HTTP 302");
+
+    // One of these may come back.
+    let mixed = write("mixed.toml", &format!("http://{address}/closed,http://{address}/busy"));
+    world.sh_as("mixed", "space status").ends(3, "HTTP 403");
+    let _taker = world.spawn(world.command("job-taker").args(["--access", &mixed]), "mixed.log");
+    until("the taker goes round", || (world.read("mixed.log").matches("HTTP 403").count() > 1).then_some(()));
 }
 
 #[test]
@@ -124,6 +132,7 @@ fn a_lease_outlasts_a_proxy_that_has_lost_its_server() {
     let lines = format!("access_log requests; {renewals} location / {{ proxy_pass http://{server}; }}");
     let _nginx = world.nginx_with(address, "", &lines);
     let client = Client::new(Access::new(format!("http://{address}"), world.access().token)).unwrap();
+    let client = client.with_patience(Duration::ZERO);
     world.sh("echo '<task/>' | space tuple write -").ok();
     let lease = client.lease(&Query::new("<task/>").lease(Duration::from_secs(15))).unwrap().remove(0);
     world.shows("cat requests", "renew HTTP/1.1\" 404");

@@ -85,7 +85,7 @@ impl Taker {
                     self.ledger.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));
-                let asked = error.retry_after().unwrap_or_default().min(self.lease / 4);
+                let asked = self.workshop.client.pause_asked(&error).min(self.lease / 4);
                 let mut backoff = self.outage.take().map_or(Backoff::up_to(longest), |(_, backoff)| backoff);
                 self.outage = Some((now + asked + backoff.pause(), backoff));
                 self.start_over();

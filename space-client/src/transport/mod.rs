@@ -189,13 +189,6 @@ impl Client {
         (number, &self.server.urls[number])
     }
 
-    /// Whether a failure on the way, after so many of them in a row, leaves a URL to be tried.
-    #[doc(hidden)]
-    pub fn has_another_way(&self, error: &Error, in_a_row: &mut usize) -> bool {
-        *in_a_row = if error.is_from_the_way() { *in_a_row + 1 } else { 0 };
-        (1..self.server.urls.len()).contains(in_a_row)
-    }
-
     pub(crate) fn url(&self) -> &Url {
         self.current().1
     }

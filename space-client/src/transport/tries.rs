@@ -37,6 +37,8 @@ pub(crate) struct Tries<'a> {
     backoff: Backoff,
     failures: usize,
     closed_ways: usize,
+    /// Why a URL was found closed, which says more than that another is out of reach.
+    obstacle: Option<Error>,
     warned: bool,
 }
 
@@ -48,13 +50,16 @@ impl Tries<'_> {
         let may_pass = self.client.has_another_way(&error, &mut self.closed_ways)
             || error.is_transient()
             || patience.is_none() && error.status() == Some(507);
-        let asked = error.retry_after().unwrap_or_default();
+        let asked = self.client.pause_asked(&error);
+        if self.closed_ways > 0 {
+            self.obstacle = Some(error.clone());
+        }
         self.failures += 1;
         let has_tried_all = self.failures >= self.client.server.urls.len();
         if !may_pass
             || has_tried_all && patience.is_some_and(|patience| self.since.elapsed() + asked >= patience)
         {
-            return Err(error);
+            return Err(self.obstacle.take().filter(|_| may_pass && !reached).unwrap_or(error));
         }
         if reached
             && self.since.elapsed() + asked > Duration::from_secs(2)
@@ -74,6 +79,22 @@ impl Tries<'_> {
 }
 
 impl Client {
+    /// Whether a lasting failure on the way, after so many of them in a row, leaves a URL to be tried.
+    #[doc(hidden)]
+    pub fn has_another_way(&self, error: &Error, in_a_row: &mut usize) -> bool {
+        *in_a_row = if error.is_from_the_way() && !error.is_transient() { *in_a_row + 1 } else { 0 };
+        (1..self.server.urls.len()).contains(in_a_row)
+    }
+
+    /// How long to stay away after a failure. A proxy does not speak for the other URLs.
+    #[doc(hidden)]
+    pub fn pause_asked(&self, error: &Error) -> Duration {
+        error
+            .retry_after()
+            .filter(|_| self.server.urls.len() == 1 || !error.is_from_the_way())
+            .unwrap_or_default()
+    }
+
     pub(crate) fn tries(&self, for_ever: bool) -> Tries<'_> {
         let patience = Some(self.patience).filter(|patience| !for_ever && *patience < Duration::MAX);
         Tries {
@@ -83,6 +104,7 @@ impl Client {
             backoff: Backoff::up_to(Duration::from_secs(2)),
             failures: 0,
             closed_ways: 0,
+            obstacle: None,
             warned: false,
         }
     }
