@@ -61,11 +61,8 @@ impl Taker {
     pub(super) fn hear(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
         let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
-        let may_pass = failure.is_some_and(|error| {
-            self.workshop.client.has_another_way(error, &mut self.closed_ways)
-                || error.is_transient()
-                || status == Some(507)
-        });
+        let may_pass =
+            failure.is_some_and(|error| self.workshop.client.may_pass(error, &mut self.closed_ways, true));
         self.shut_out = matches!(status, Some(401 | 403)).then(|| self.shut_out.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,

@@ -46,10 +46,7 @@ impl Tries<'_> {
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
-        // Whoever waits for ever also waits until the server's disk has room.
-        let may_pass = self.client.has_another_way(&error, &mut self.closed_ways)
-            || error.is_transient()
-            || patience.is_none() && error.status() == Some(507);
+        let may_pass = self.client.may_pass(&error, &mut self.closed_ways, patience.is_none());
         let asked = self.client.pause_asked(&error);
         if self.closed_ways > 0 {
             self.obstacle = Some(error.clone());
@@ -79,11 +76,13 @@ impl Tries<'_> {
 }
 
 impl Client {
-    /// Whether a lasting failure on the way, after so many of them in a row, leaves a URL to be tried.
+    /// Whether another try may succeed. `closed_ways` counts the lasting failures on the way in a row.
     #[doc(hidden)]
-    pub fn has_another_way(&self, error: &Error, in_a_row: &mut usize) -> bool {
-        *in_a_row = if error.is_from_the_way() && !error.is_transient() { *in_a_row + 1 } else { 0 };
-        (1..self.server.urls.len()).contains(in_a_row)
+    pub fn may_pass(&self, error: &Error, closed_ways: &mut usize, for_ever: bool) -> bool {
+        *closed_ways = if error.is_from_the_way() && !error.is_transient() { *closed_ways + 1 } else { 0 };
+        let has_another_way = (1..self.server.urls.len()).contains(closed_ways);
+        // Whoever waits for ever also waits until the server's disk has room.
+        has_another_way || error.is_transient() || for_ever && error.status() == Some(507)
     }
 
     /// How long to stay away after a failure. A proxy does not speak for the other URLs.
