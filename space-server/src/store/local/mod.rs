@@ -5,6 +5,7 @@ mod bundled;
 mod journal;
 mod sled;
 mod sled_damage;
+mod sled_metadata;
 
 use self::sled::Tree;
 use super::{Changes, Key, Store, Table, decode, encode};
@@ -373,6 +374,32 @@ mod tests {
         std::fs::create_dir(&sled).and_then(|()| std::fs::write(sled.join("durability_cookie"), "")).unwrap();
         open(folder.path()).apply(1, [(key(1), Some("v".into()))].into()).unwrap();
         assert_eq!(all(&open(folder.path()).space(1)).len(), 1);
+    }
+
+    /// sled has written its new snapshot and deleted its logs, and has yet to make a new log.
+    #[test]
+    fn a_kill_while_sled_opens_loses_nothing() {
+        for old_snapshot_is_left in [true, false] {
+            let (folder, random) = (Local::temporary(), &mut fastrand::Rng::with_seed(3));
+            let files = |kind: &str| {
+                let entries = std::fs::read_dir(folder.path().join("sled/metadata")).unwrap().flatten();
+                let named = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind));
+                named.map(|entry| (entry.path(), std::fs::read(entry.path()).unwrap())).collect::<Vec<_>>()
+            };
+            let database = open(folder.path());
+            (0..100).for_each(|_| database.apply(1, changes(random)).unwrap());
+            let records = all(&database.space(1));
+            drop(database);
+            let old = files("snapshot_");
+            drop(open(folder.path()));
+            assert!(!old.is_empty() && files("snapshot_") != old);
+            files("log_").into_iter().for_each(|(log, _)| std::fs::remove_file(log).unwrap());
+            for (path, bytes) in old.into_iter().filter(|_| old_snapshot_is_left) {
+                std::fs::write(path, bytes).unwrap();
+            }
+            (0..3).for_each(|_| assert!(all(&open(folder.path()).space(1)) == records));
+            assert_eq!(files("snapshot_").len(), 1);
+        }
     }
 
     #[test]

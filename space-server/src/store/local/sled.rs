@@ -1,7 +1,7 @@
 //! The records that have left the journal, in one sled tree.
 
 use super::bundled::{Change, RECENT, Recent, Records};
-use super::sled_damage;
+use super::{sled_damage, sled_metadata};
 use crate::disk::{create_folder, free_space, sync_tree};
 use crate::error::{Error, Kind, Result, damaged};
 use crate::store::Key;
@@ -105,7 +105,7 @@ impl Tree {
         };
         self.db = guarded(&self.folder, || {
             loop {
-                match config.open() {
+                match sled_metadata::prepare(&self.folder).and_then(|()| config.open()) {
                     Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
                     opened => return opened.map(Some),
                 }
