@@ -1,17 +1,27 @@
 //! Files and folders that outlast a crash.
 
 use crate::error::{Error, Kind, Result};
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
 
 pub fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
-        let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-        if full { Kind::Storage } else { Kind::Invalid }
+        if is_full(&error) { Kind::Storage } else { Kind::Invalid }
             .because(format!("cannot use {}: {error}", path.display()))
     }
+}
+
+/// What uploads leave free of a disk of this size, so that large outputs cannot keep results out of the store.
+pub fn kept_from_uploads(size: u64) -> u64 {
+    (size / 16).clamp(8 << 20, 256 << 20)
 }
 
 /// Makes the names in a folder durable.
@@ -36,13 +46,40 @@ pub fn free_space(path: &Path) -> io::Result<(u64, u64)> {
 }
 
 /// Creates a folder that only its owner can enter, and makes its name durable.
+///
+/// One that exists may come from a killed process or another thread, which has not synced it yet.
 pub fn create_folder(path: &Path) -> io::Result<()> {
+    static DURABLE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let durable = || DURABLE.lock().unwrap_or_else(PoisonError::into_inner);
     let path = std::path::absolute(path)?;
-    if let Some(parent) = path.parent().filter(|_| !path.is_dir()) {
-        create_folder(parent)?;
-        DirBuilder::new().mode(0o700).recursive(true).create(&path)?;
-        sync_folder(parent)?;
+    let Some(parent) = path.parent() else { return Ok(()) };
+    let owner = path.metadata().ok().filter(fs::Metadata::is_dir).map(|folder| folder.uid());
+    match owner {
+        Some(owner) if owner != rustix::process::geteuid().as_raw() || durable().contains(&path) => {
+            return Ok(());
+        }
+        Some(_) => {
+            // A parent that cannot be opened or synced, as on a read-only mount, has got no folder from us.
+            let is_foreign = |error: &io::Error| {
+                matches!(
+                    error.kind(),
+                    io::ErrorKind::PermissionDenied
+                        | io::ErrorKind::InvalidInput
+                        | io::ErrorKind::ReadOnlyFilesystem
+                        | io::ErrorKind::Unsupported
+                )
+            };
+            create_folder(parent)?;
+            sync_folder(parent).or_else(|error| if is_foreign(&error) { Ok(()) } else { Err(error) })?;
+        }
+        None => {
+            durable().remove(&path);
+            create_folder(parent)?;
+            DirBuilder::new().mode(0o700).recursive(true).create(&path)?;
+            sync_folder(parent)?;
+        }
     }
+    durable().insert(path);
     Ok(())
 }
 

@@ -34,6 +34,8 @@ pub enum Kind {
     Lost,
     /// A later epoch has begun, and nothing was committed.
     Fenced,
+    /// The store's disk has no room for this request, and nothing was changed.
+    Full,
     /// The file store failed.
     Files,
     /// The store cannot be written to. The space is loaded anew once it can.
@@ -102,6 +104,6 @@ pub(crate) use refuse;
 /// The store holds something that this program would not have written.
 pub fn damaged(what: impl std::fmt::Display) -> Error {
     Kind::Damaged.because(format!(
-        "the store is damaged: {what}; restore a backup with `space-server restore`, or start empty with another data folder or database"
+        "the store is damaged: {what}; restore a backup with `space-server restore`, or save what can be read of a data folder with `space-server check --salvage DIR`"
     ))
 }

@@ -30,6 +30,9 @@ pub enum Task {
         /// A backup, or - for standard input [default: the server's data]
         #[arg(value_name = "FILE")]
         backup: Option<PathBuf>,
+        /// Write all that can be read of a damaged data folder into this new one, and list what is missing
+        #[arg(long, value_name = "DIR", conflicts_with = "backup")]
+        salvage: Option<PathBuf>,
     },
 }
 
@@ -90,6 +93,23 @@ async fn backup(config: &Config, path: &Path, force: bool) -> Result {
     report(format_args!("{} is written", path.display()), &contents)
 }
 
+fn salvage(config: &Config, folder: &Path) -> Result {
+    let Contents { files, file_bytes, problems, .. } =
+        maintenance::salvage(config, folder).map_err(failure)?;
+    problems.iter().for_each(warn);
+    let folder = folder.display();
+    note(format_args!(
+        "{folder} is written: the store, and {} of {}; start the server with --data {folder}",
+        counted(files, "file"),
+        format_size(file_bytes)
+    ));
+    problems.is_empty().then_some(()).ok_or_else(|| {
+        Exit::Failed.because(format_args!(
+            "some data is missing, as listed in {folder}/missing.txt; what is set aside lies in {folder}/set-aside.jsonl"
+        ))
+    })
+}
+
 impl Task {
     pub async fn run(self, config: &Config) -> Result {
         let data = config.store.as_ref().map_or(config.data.display().to_string(), |_| "the database".into());
@@ -105,11 +125,12 @@ impl Task {
                     &maintenance::restore(config, open_input(&file)?).map_err(failure)?,
                 )
             }
-            Self::Check { backup: Some(file) } => report(
+            Self::Check { salvage: Some(folder), .. } => salvage(config, &folder),
+            Self::Check { backup: Some(file), .. } => report(
                 format_args!("{} was read", input_name(&file)),
                 &maintenance::verify(open_input(&file)?).map_err(failure)?,
             ),
-            Self::Check { backup: None } => match maintenance::check(config) {
+            Self::Check { backup: None, .. } => match maintenance::check(config) {
                 Err(error) if error.is_busy() => usage!(
                     "a server is using {data}; stop it first, or make a backup, which reads and checks everything too"
                 ),

@@ -7,7 +7,7 @@ use crate::jobs::Terms;
 use crate::machine::{Call, Find, Input, Machine, Query, Reply, Request, Round, Settings, Verb, Write};
 use crate::space::{Keyed, Token, TupleId};
 use crate::store::memory::MemoryStore;
-use crate::store::{Database, Local, Now, Postgres, Store, Tx};
+use crate::store::{Database, Local, Now, Postgres, Store, Thresholds, Tx};
 use space_model::template::Template;
 use space_model::units::parse_duration;
 use space_model::wire::{Event, Hints, SpaceInfo, Tuple};
@@ -21,7 +21,8 @@ pub const RETAIN: Duration = Duration::from_secs(30 * 86_400);
 
 pub struct Direct {
     store: Box<dyn Store>,
-    folder: Option<tempfile::TempDir>,
+    /// That of a store on sled, and its thresholds.
+    folder: Option<(tempfile::TempDir, Arc<Thresholds>)>,
     database_server: Option<Arc<super::postgres::Postgres>>,
     epoch: u64,
     machine: Machine,
@@ -42,7 +43,7 @@ fn load(store: &dyn Store, now: Now) -> (u64, Machine) {
 }
 
 impl Direct {
-    fn new(store: Box<dyn Store>, folder: Option<tempfile::TempDir>) -> Self {
+    fn new(store: Box<dyn Store>, folder: Option<(tempfile::TempDir, Arc<Thresholds>)>) -> Self {
         let (epoch, machine) = load(&*store, Now::default());
         Self {
             store,
@@ -62,8 +63,9 @@ impl Direct {
     }
 
     pub fn on_sled() -> Self {
-        let folder = Local::temporary();
-        Self::new(Box::new(Local::open(folder.path()).unwrap().space(1)), Some(folder))
+        let (folder, thresholds) = (Local::temporary(), Arc::new(Thresholds::new(1, 1)));
+        let store = Local::open(folder.path(), thresholds.clone()).unwrap().space(1);
+        Self::new(Box::new(store), Some((folder, thresholds)))
     }
 
     pub fn on_postgres() -> Self {
@@ -75,6 +77,12 @@ impl Direct {
         direct
     }
 
+    /// Lets the merge under way end first.
+    pub fn assert_that_sled_was_used(mut self) {
+        self.store = Box::new(MemoryStore::default());
+        self.folder.unwrap().1.assert_reached();
+    }
+
     pub fn store(&self) -> &dyn Store {
         &*self.store
     }
@@ -82,6 +90,7 @@ impl Direct {
     fn round(&mut self, input: Option<Input>) {
         let Round { changes, replies } = self.machine.round(Tx::new(&*self.store, self.now), input).unwrap();
         if !changes.is_empty() {
+            self.folder.iter().for_each(|(_, thresholds)| thresholds.adapt());
             self.store.commit(self.epoch, changes).unwrap();
         }
         self.replies.extend(replies.into_iter().map(|(ticket, reply)| (ticket as Handle, reply)));
@@ -245,9 +254,9 @@ impl Subject for Direct {
     }
 
     fn restart(&mut self) {
-        if let Some(folder) = &self.folder {
+        if let Some((folder, thresholds)) = &self.folder {
             self.store = Box::new(MemoryStore::default());
-            self.store = Box::new(Local::open(folder.path()).unwrap().space(1));
+            self.store = Box::new(Local::open(folder.path(), thresholds.clone()).unwrap().space(1));
         }
         self.now.monotonic = Duration::ZERO;
         (self.epoch, self.machine) = load(&*self.store, self.now);

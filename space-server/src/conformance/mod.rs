@@ -161,7 +161,9 @@ macro_rules! against_all {
 
             #[test]
             fn store() {
-                super::$test(&mut Direct::on_sled());
+                let mut subject = Direct::on_sled();
+                super::$test(&mut subject);
+                subject.assert_that_sled_was_used();
             }
 
             #[test]
@@ -178,7 +180,9 @@ macro_rules! against_all {
 
             #[test]
             fn http() {
-                super::$test(&mut OverHttp::new());
+                let mut subject = OverHttp::new();
+                super::$test(&mut subject);
+                subject.thresholds.assert_reached();
             }
         }
     )*};

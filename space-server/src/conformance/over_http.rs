@@ -21,6 +21,7 @@ pub struct OverHttp {
     database: Option<(String, std::sync::Arc<super::postgres::Postgres>)>,
     /// The server that owns the space, if requests go to another.
     owner: Option<Runtime>,
+    pub thresholds: std::sync::Arc<crate::store::Thresholds>,
 }
 
 fn runtime() -> Runtime {
@@ -45,6 +46,7 @@ impl OverHttp {
     fn start_server(&self, name: &str) -> (Runtime, String, String) {
         let (mut config, runtime) = (Config::new(self.folder.path().join(name)), runtime());
         config.listen.set_port(0);
+        config.thresholds = Some(self.thresholds.clone());
         // A watcher that a test leaves unread must not be cut off on a slow machine.
         config.stall = Duration::from_secs(3600);
         config.files = Some(self.folder.path().join("files"));
@@ -71,12 +73,14 @@ impl OverHttp {
             folder: tempfile::tempdir().unwrap(),
             database,
             owner: None,
+            thresholds: crate::store::Thresholds::new(1, 1).into(),
         };
         subject.restart();
         subject
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.thresholds.adapt();
         let (_, url, token) = self.server.as_ref().unwrap();
         self.http
             .request(method, format!("{url}/v1/spaces/main{path}"))

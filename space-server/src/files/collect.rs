@@ -141,12 +141,7 @@ impl Files {
         self.edit(hashes.into_iter().filter(is_last).map(|hash| (hash, Edit::Unpin)).collect()).map(drop)
     }
 
-    /// The hashes of these files and of all in the folders among them, each once.
-    pub fn with_members(&self, files: Vec<Mention>) -> Result<Vec<String>> {
-        self.with_members_in(files, &|_| Ok(true))
-    }
-
-    /// The same, but only folders that `may_open` are looked into.
+    /// The hashes of these files and of all in the folders among them that `may_open` allows, each once.
     pub fn with_members_in(
         &self,
         files: Vec<Mention>,
@@ -186,7 +181,7 @@ impl Files {
     }
 
     /// Visits these files, and those in the folders among them that are not in `seen` and that `visit` wants opened.
-    fn visit(
+    pub fn visit(
         &self,
         files: impl IntoIterator<Item = Mention>,
         seen: &mut HashSet<u128>,

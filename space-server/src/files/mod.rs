@@ -10,14 +10,14 @@ mod mentions;
 pub mod outputs;
 mod shelf;
 
-pub use catalogue::{Edit, Entry, apply as edit_catalogue};
+pub use catalogue::{Edit, Entry, apply as edit_catalogue, read_name};
 pub use collect::Hold;
 pub use grants::{Grants, is_granted};
 pub use mentions::{Mention, mentions, stored_inputs};
 pub use shelf::{MARK, Shelf, read_range};
 
 use crate::caller::Caller;
-use crate::disk::{create_folder, free_space};
+use crate::disk::{create_folder, free_space, kept_from_uploads};
 use crate::engine::Engine;
 use crate::error::{Error, Kind, Result, refuse};
 use crate::machine::{Reply, Request};
@@ -31,10 +31,6 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-
-/// Uploads leave this much of the disk to the store, or a sixteenth of a small one. So large
-/// outputs cannot keep their owner from purging them.
-const RESERVE: u64 = 256 << 20;
 
 pub struct Files {
     shelf: Arc<Shelf>,
@@ -304,7 +300,7 @@ impl Upload {
         }
         let (free, all) = free_space(&self.claim.path).map_err(failure)?;
         let full = || failure(io::Error::other("the disk is full; make room, or purge results"));
-        let mut unwatched = free.checked_sub(RESERVE.min(all / 16)).ok_or_else(full)? / 4;
+        let mut unwatched = free.checked_sub(kept_from_uploads(all)).ok_or_else(full)? / 4;
         if let Some(Allowance { user, most, stored }) = &self.allowance {
             let uploads = fs::read_dir(self.claim.folder()).map_err(failure)?.flatten();
             let unfinished: u64 = uploads.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum();

@@ -85,7 +85,7 @@ impl Error {
             Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),
             Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
             Kind::Unavailable | Kind::Lost | Kind::Fenced => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
-            Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
+            Kind::Full | Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
                 (StatusCode::INSUFFICIENT_STORAGE, "storage")
             }
         };

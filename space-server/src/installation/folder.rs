@@ -2,9 +2,10 @@
 
 use crate::disk::{create_folder, failure, read, sync_folder, write};
 use crate::error::{Kind, Result, refuse};
-use crate::store::{FORMAT, other_format};
+use crate::store::other_format;
 use space_model::wire::AccessFile;
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 pub struct Folder {
@@ -12,6 +13,8 @@ pub struct Folder {
     _lock: File,
 }
 
+/// The version of all in a data folder. Format 1 differs only in that no value is in pieces.
+const FORMAT: u32 = 2;
 /// Every version must keep this file where it is.
 const FORMAT_FILE: &str = "store/format";
 /// While this file exists, the store is only partly restored.
@@ -22,8 +25,8 @@ const ELSEWHERE: &str = "uses-postgres";
 /// Refuses a folder that this version must not write to. It changes nothing.
 pub fn check_format(path: &Path) -> Result<()> {
     match read(&path.join(FORMAT_FILE))? {
-        Some(format) if format.trim().parse() != Ok(FORMAT) => {
-            Err(other_format(path.display(), format.trim()))
+        Some(format) if !matches!(format.trim().parse(), Ok(1..=FORMAT)) => {
+            Err(other_format(path.display(), format.trim(), FORMAT))
         }
         _ => Ok(()),
     }
@@ -32,6 +35,12 @@ pub fn check_format(path: &Path) -> Result<()> {
 impl Folder {
     fn lock(path: &Path) -> Result<Self> {
         check_format(path)?;
+        let folder = Self::lock_any_format(path)?;
+        // A later version may have had the folder until just now.
+        check_format(path).map(|()| folder)
+    }
+
+    fn lock_any_format(path: &Path) -> Result<Self> {
         create_folder(path).map_err(failure(path))?;
         let lock =
             File::options().create(true).append(true).open(path.join("lock")).map_err(failure(path))?;
@@ -44,13 +53,44 @@ impl Folder {
             ),
             Err(TryLockError::Error(error)) => return Err(failure(path)(error)),
         }
-        // A later version may have had the folder until just now.
-        check_format(path).map(|()| Self { path: path.into(), _lock: lock })
+        Ok(Self { path: path.into(), _lock: lock })
     }
 
     fn create_store(&self) -> Result<()> {
         crate::store::Local::create(&self.database()).map_err(failure(&self.path))?;
         self.write(FORMAT_FILE, &format!("{FORMAT}\n"))
+    }
+
+    /// Keeps earlier versions from misreading what this one is about to write.
+    pub fn upgrade(&self) -> Result<()> {
+        let (path, text) = (self.path(FORMAT_FILE), format!("{FORMAT}\n"));
+        if self.read(FORMAT_FILE)?.is_some_and(|format| format == text) {
+            return Ok(());
+        }
+        // Writing in place takes no room on a full disk, and one byte cannot be torn.
+        let write = |file: File| file.write_all_at(text.as_bytes(), 0).and_then(|()| file.sync_data());
+        File::options().write(true).open(&path).and_then(write).map_err(failure(&path))
+    }
+
+    /// Opens a folder that has a store, whatever else it has lost.
+    pub fn damaged(path: &Path) -> Result<Self> {
+        if !path.join("store").is_dir() {
+            refuse!(Invalid, "{} has no store; name a server's data folder with --data", path.display());
+        }
+        match read(&path.join(FORMAT_FILE)) {
+            Ok(Some(format)) if format.trim().parse().is_ok_and(|format: u32| format > FORMAT) => {
+                Self::lock(path)
+            }
+            _ => Self::lock_any_format(path),
+        }
+    }
+
+    /// Like [`Self::for_restore`], for a folder that holds nothing yet.
+    pub fn for_salvage(path: &Path) -> Result<Self> {
+        if fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) {
+            refuse!(Conflict, "{} is not empty, and nothing was changed; name a new folder", path.display());
+        }
+        Self::for_restore(path)
     }
 
     /// Makes an empty store, which no server opens before [`Self::finish_restore`].
@@ -106,7 +146,7 @@ impl Folder {
             if crate::store::Local::was_opened(&folder.database()) {
                 refuse!(
                     Conflict,
-                    "{} is missing, so the store's format is unknown; put that file back, or restore a backup",
+                    "{} is missing, so the store's format is unknown; put that file back, restore a backup, or use `space-server check --salvage DIR`",
                     folder.path(FORMAT_FILE).display()
                 );
             }

@@ -17,7 +17,10 @@ pub const RESTORING: &str = "restoring";
 
 /// The folder must have been opened for this kind of store.
 pub fn database(config: &Config, folder: &Folder) -> Result<Database> {
-    let Some(url) = &config.store else { return Local::open(&folder.database()).map(Database::Local) };
+    let Some(url) = &config.store else {
+        let local = Local::open(&folder.database(), config.thresholds()?)?;
+        return folder.upgrade().map(|()| Database::Local(local));
+    };
     postgres(url).map(Database::Postgres)
 }
 

@@ -21,6 +21,7 @@ mod pages;
 mod quotas;
 mod ready;
 mod records;
+mod salvage;
 mod sets;
 mod takers;
 mod views;
@@ -30,6 +31,7 @@ pub use graph::{Chore, Errand, Fed};
 pub use history::Wanted;
 pub use intake::{PreparedPage, Upload};
 pub use notices::{Failure, Notice};
+pub use salvage::repair_batches;
 pub use takers::Heard;
 pub use views::{BatchFilter, Filter, JobView, Order, ResultPage};
 

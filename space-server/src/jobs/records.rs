@@ -211,6 +211,9 @@ pub struct Purged {
     pub untidy: Ranks,
     /// The position of the batch's latest result, which may be among those deleted.
     pub results: u64,
+    /// Some of its results were lost to damage.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_gaps: bool,
 }
 
 /// Jobs that ended together without ever running. They take consecutive positions among the results.

@@ -10,6 +10,7 @@ mod find;
 mod parked;
 mod query;
 mod request;
+mod room;
 mod round;
 mod usage;
 mod verbs;
@@ -91,6 +92,7 @@ pub struct Machine {
     closing: Option<Error>,
     /// The records come from a backup, and no round has run on them yet.
     restored: bool,
+    room: room::DiskRoom,
 }
 
 impl Machine {
@@ -111,6 +113,7 @@ impl Machine {
             replies: Vec::new(),
             closing: None,
             restored: tx.setting(RESTORED)?,
+            room: room::DiskRoom::default(),
         })
     }
 
@@ -194,6 +197,7 @@ impl Machine {
 
     /// Returns the reply, unless the request sees to its own. A refusal comes before any change.
     fn carry_out(&mut self, tx: &mut Tx<'_>, context: &Context, request: Request) -> Result<Option<Reply>> {
+        self.admit_growth(tx, &request)?;
         let caller = &context.caller;
         Ok(Some(match request {
             Request::Find(find) => return self.find(tx, context.clone(), find).map(|()| None),

@@ -55,6 +55,7 @@ impl Machine {
             self.space.log.next_trim(),
             self.receipts.next_trim(),
             self.jobs.next_tick(),
+            self.room.next_look(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -62,6 +63,7 @@ impl Machine {
     /// Sees to what time has done.
     fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let now = tx.now.monotonic;
+        self.look_at_disk(tx);
         self.jobs.tick(tx, &mut self.space)?;
         if std::mem::take(&mut self.restored) {
             while let Some((_, holder)) = self.space.leases.next_to_lapse() {

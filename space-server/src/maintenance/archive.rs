@@ -94,7 +94,7 @@ impl<R: Read> Reader<R> {
         source.by_ref().take(40).read_until(b'\n', &mut line).map_err(unreadable)?;
         match String::from_utf8_lossy(&line).trim_end().strip_prefix(MAGIC) {
             Some(format) if format.parse() == Ok(FORMAT) => {}
-            Some(format) => return Err(other_format("this backup", format)),
+            Some(format) => return Err(other_format("this backup", format, FORMAT)),
             None => refuse!(
                 Invalid,
                 "this is no backup; those are made by `space-server backup`, and must be unpacked if they were compressed"

@@ -1,6 +1,11 @@
 //! Backs up, restores and checks an installation. Everything here blocks.
 
 mod archive;
+mod repair;
+mod salvage;
+
+pub(crate) use repair::{Repair, runs};
+pub use salvage::salvage;
 
 use crate::Config;
 use crate::disk::failure;
@@ -12,13 +17,14 @@ use crate::registry::names;
 use crate::store::{Changes, Database, Guard, Key, Local, Now, Postgres, Purpose, Table, Tx, encode};
 use archive::{Entry, Hashing, Reader, Writer};
 use sha2::{Digest, Sha256};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 /// A restore commits once it has this many records or bytes. PostgreSQL takes no statement of a gigabyte.
 const RESTORED_RECORDS: usize = 1024;
 const RESTORED_BYTES: usize = 8 << 20;
+const REMEMBERED_FOLDERS: usize = 10_000;
 
 /// What a backup or a data folder holds.
 #[derive(Debug, Default)]
@@ -90,8 +96,9 @@ fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<Shelf>, Guar
             refuse!(Invalid, "no server has used this database; name another with --store")
         }
         Some(url) => (Database::Postgres(installation::postgres(url)?), None),
-        None => Folder::existing(&config.data)
-            .and_then(|folder| Ok((installation::database(config, &folder)?, Some(folder))))?,
+        None => Folder::existing(&config.data).and_then(|folder| {
+            Ok((Database::Local(Local::open_read_only(&folder.database())?), Some(folder)))
+        })?,
     };
     let began = std::time::Instant::now();
     let guard = loop {
@@ -134,7 +141,8 @@ pub fn restore(config: &Config, backup: impl Read) -> Result<Contents, Error> {
     check_format(&config.data)?;
     let Some(url) = &config.store else {
         let folder = Folder::for_restore(&config.data)?;
-        let contents = fill(config, &Database::Local(Local::open(&folder.database())?), backup)?;
+        let contents =
+            fill(config, &Database::Local(Local::open(&folder.database(), config.thresholds()?)?), backup)?;
         return folder.finish_restore().map(|()| contents);
     };
     let postgres = Postgres::open(url)?;
@@ -175,6 +183,23 @@ impl Pending {
     }
 }
 
+/// Adds a file to a space, if its bytes have its hash. An error in reading them has the kind `Invalid`.
+fn copy_into(
+    (shelf, database, space): (&Arc<Shelf>, &Database, u32),
+    (hash, place): (&str, String),
+    bytes: &mut dyn Read,
+    contents: &mut Contents,
+) -> Result<()> {
+    let files = Arc::new(Files::new(shelf.clone(), database.clone(), space, None));
+    let mut upload = files.upload(space_model::wire::ADMIN, None, 0, true)?;
+    let unreadable = |error| Kind::Invalid.because(format!("{place} cannot be read: {error}"));
+    let failure = |error: io::Error| error.downcast::<Error>().unwrap_or_else(unreadable);
+    if contents.copy_file(hash, &place, bytes, &mut upload).map_err(failure)? {
+        files.unpin([upload.finish()?.hash])?;
+    }
+    Ok(())
+}
+
 fn fill(config: &Config, database: &Database, backup: Reader<impl Read>) -> Result<Contents> {
     let (shelf, mut contents) = (Arc::new(installation::shelf(config, database)?), Contents::default());
     let mut pending = Pending::default();
@@ -183,15 +208,7 @@ fn fill(config: &Config, database: &Database, backup: Reader<impl Read>) -> Resu
             .add(space, changes)
             .map_or(Ok(()), |earlier| database.apply(earlier.space, earlier.changes)),
         Entry::File(space, hash, bytes) => {
-            let files = Arc::new(Files::new(shelf.clone(), database.clone(), space, None));
-            let mut upload = files.upload(space_model::wire::ADMIN, None, 0, true)?;
-            if contents
-                .copy_file(hash, format_args!("the file {hash}"), bytes, &mut upload)
-                .map_err(failure(&config.files()))?
-            {
-                files.unpin([upload.finish()?.hash])?;
-            }
-            Ok(())
+            copy_into((&shelf, database, space), (hash, format!("the file {hash}")), bytes, &mut contents)
         }
     })?;
     database.apply(pending.space, pending.changes)?;
@@ -204,22 +221,36 @@ fn fill(config: &Config, database: &Database, backup: Reader<impl Read>) -> Resu
 
 /// Reads every record and file. Damage to the store is an error.
 pub fn check(config: &Config) -> Result<Contents, Error> {
-    let ((database, shelf, _guard, _folder), mut contents) =
-        (open(config, Purpose::Maintenance)?, Contents::default());
-    for (number, name) in spaces(&database)? {
+    let (database, shelf, _guard, _folder) = open(config, Purpose::Maintenance)?;
+    check_spaces(&database, &shelf)
+}
+
+fn check_spaces(database: &Database, shelf: &Arc<Shelf>) -> Result<Contents> {
+    let mut contents = Contents::default();
+    database.space(0).each_raw(&Key::EMPTY, |_, _| Ok(()))?;
+    for (number, name) in spaces(database)? {
         let (store, files) =
             (&*database.space(number), Files::new(shelf.clone(), database.clone(), number, None));
         store.each_raw(&Key::EMPTY, |_, _| Ok(()))?;
         let (tx, settings) =
             (Tx::new(store, Now::default()), Settings { url: name.as_str().into(), ..Settings::default() });
-        let mut needed = BTreeSet::new();
-        Machine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| _ = needed.insert(file))?;
-        for hash in files.with_members(needed.into_iter().collect())? {
-            let is_missing = files.open(&hash).is_err();
-            contents.problems.extend(
-                is_missing.then(|| format!("the file {hash} is missing, and the space {name} needs it")),
-            );
-        }
+        let (mut missing, mut outcome, mut opened) = (BTreeSet::new(), Ok(()), HashSet::new());
+        Machine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| {
+            // Forgetting the folders that were looked into costs only time.
+            if opened.len() >= REMEMBERED_FOLDERS {
+                opened.clear();
+            }
+            let visited = files.visit([file], &mut opened, &mut |file| {
+                let is_listed = files.is_listed(&file.hash)?;
+                missing.extend((!is_listed).then(|| file.hash.clone()));
+                Ok(is_listed && file.is_tree)
+            });
+            outcome = outcome.clone().and(visited);
+        })?;
+        outcome?;
+        let needed =
+            missing.iter().map(|hash| format!("the file {hash} is missing, and the space {name} needs it"));
+        contents.problems.extend(needed);
         files.each(|hash, file| match file.read_all() {
             Err(error) if error.kind == Kind::NotFound => {
                 contents.problems.push(format!("{} is missing from the space {name}", file.place()));

@@ -2,7 +2,7 @@
 
 mod system;
 
-pub use system::{System, names, version_key};
+pub use system::{SpaceRecord, System, names, space_key, version_key};
 
 use crate::engine::{Engine, Signals, stopping};
 use crate::error::{Error, Kind, Result, refuse};
@@ -18,7 +18,6 @@ use space_model::wire::{DEFAULT_SPACE, Quotas};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::Instant;
-use system::{SpaceRecord, space_key};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -298,7 +297,7 @@ impl Registry {
         let mut keys = Key::new(Table::Epoch).successor()..Key::EMPTY.all().end;
         if !store.scan(&keys, 1)?.is_empty() {
             let epoch = store.claim()?;
-            while let records @ [.., (last, _)] = &store.scan(&keys, 256)?[..] {
+            while let records @ [.., (last, _)] = &store.scan_up_to(&keys, crate::store::Limit::SOME)?[..] {
                 keys.start = last.clone();
                 let changes = records.iter().map(|(key, _)| (key.clone(), None)).collect();
                 store.commit(epoch, changes).inspect_err(|error| self.signals.report(error))?;

@@ -2,8 +2,10 @@
 
 use crate::auth::{ClientCertificates, Oidc};
 use crate::jobs::Terms;
+use crate::store::Thresholds;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Debug, Clone)]
@@ -45,6 +47,8 @@ pub struct Config {
     pub audit_retain: Duration,
     /// Where webhooks may lead: `HOST`, `HOST:PORT` or `*.DOMAIN`.
     pub webhook_hosts: Vec<String>,
+    /// Those of the store in the data folder, unless the environment is to give them.
+    pub(crate) thresholds: Option<Arc<Thresholds>>,
 }
 
 impl Config {
@@ -71,7 +75,12 @@ impl Config {
             stall: Duration::from_secs(30),
             audit_retain: Duration::from_secs(90 * 86_400),
             webhook_hosts: Vec::new(),
+            thresholds: None,
         }
+    }
+
+    pub(crate) fn thresholds(&self) -> crate::error::Result<Arc<Thresholds>> {
+        self.thresholds.clone().map_or_else(|| Thresholds::from_environment().map(Arc::new), Ok)
     }
 
     pub(crate) fn files(&self) -> PathBuf {

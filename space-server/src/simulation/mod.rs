@@ -31,6 +31,22 @@ const TERMS: Terms = Terms {
 const STORM: Duration = Duration::from_secs(60);
 const LONGEST_RUN: Duration = Duration::from_secs(4000);
 
+/// What the usual seeds must come to at least, or they no longer test it.
+const COVERAGE: [(&str, u64); 12] = [
+    ("crashes after a commit", 30),
+    ("crashes before a commit", 30),
+    ("inputs from other steps", 100),
+    ("jobs that were fanned out", 5),
+    ("results: CANCELLED", 100),
+    ("results: FAILED (Exit)", 300),
+    ("results: FAILED (Lost)", 15),
+    ("results: FAILED (Start)", 1),
+    ("results: SKIPPED", 300),
+    ("results: SUCCEEDED", 1000),
+    ("runs from a checkpoint", 100),
+    ("runs from the start", 2000),
+];
+
 /// Who sent a request, and its number there.
 #[derive(Clone, Copy, Debug)]
 enum Sender {
@@ -175,6 +191,12 @@ fn no_job_is_lost_and_each_gets_one_result() {
         promise.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
     println!("{seen:#?}");
+    // A replay of a few seeds cannot reach everything.
+    if std::env::var("SEEDS").is_err() {
+        for (what, least) in COVERAGE {
+            assert!(seen.get(what).is_some_and(|count| *count >= least), "too few {what}");
+        }
+    }
 }
 
 #[test]

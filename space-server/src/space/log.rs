@@ -7,7 +7,7 @@ use super::documents::body_key;
 use super::{Budget, Rank, Sketch};
 use crate::caller::Name;
 use crate::error::{Result, refuse};
-use crate::store::{Key, Table, Tx, decode, encode};
+use crate::store::{Key, Store, Table, Tx, decode, encode};
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -149,7 +149,14 @@ impl Stretch {
     }
 }
 
-const TRIMMED: &str = "trimmed";
+pub const TRIMMED: &str = "trimmed";
+
+/// The id of the latest event that any record tells of.
+pub fn last_stored(store: &dyn Store) -> Result<u64> {
+    let (mut last, _): (u64, u64) = Tx::new(store, Default::default()).setting(TRIMMED)?;
+    store.each_raw(&Key::new(Table::Log), |key, _| key.part(0).map(|id| last = last.max(id)))?;
+    Ok(last)
+}
 
 pub struct Log {
     /// What watchers reach, and what only the history still shows.
@@ -174,6 +181,18 @@ impl Log {
             Ok(())
         })?;
         Ok(log)
+    }
+
+    /// The documents that the stored events show as taken or expired.
+    pub fn removed(store: &dyn Store) -> Result<super::Ranks> {
+        let mut ranks = super::Ranks::new();
+        store.each(&Key::new(Table::Log), |_, (_, events): (Extent, Bytes)| {
+            ranks.extend(
+                decode::<Vec<Event>>(&events)?.iter().filter_map(Event::removed).map(|(rank, _)| rank),
+            );
+            Ok(())
+        })?;
+        Ok(ranks)
     }
 
     fn file(&mut self, extent: Extent, tx: &Tx<'_>) {

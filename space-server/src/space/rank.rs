@@ -18,6 +18,10 @@ fn rank(priority: i16, age: u64) -> Rank {
     ((i64::from(i16::MAX) - i64::from(priority)) as u64) << AGE_BITS | age
 }
 
+pub fn age_of(rank: Rank) -> u64 {
+    rank % (1 << AGE_BITS)
+}
+
 pub fn priority_of(rank: Rank) -> i16 {
     (i64::from(i16::MAX) - (rank >> AGE_BITS) as i64) as i16
 }
@@ -36,7 +40,7 @@ pub struct TupleId(pub Rank);
 
 impl fmt::Display for TupleId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let age = self.0 % (1 << AGE_BITS);
+        let age = age_of(self.0);
         match priority_of(self.0) {
             0 => write!(f, "{age}"),
             priority => write!(f, "{age}p{priority}"),
@@ -63,8 +67,10 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    pub const SETTING: &str = "ages";
+
     pub fn load(tx: &Tx<'_>) -> Result<Self> {
-        let reserved: u64 = tx.setting("ages")?;
+        let reserved: u64 = tx.setting(Self::SETTING)?;
         Ok(Self { next: reserved.max(1), reserved })
     }
 
@@ -77,7 +83,7 @@ impl Sequence {
             if self.reserved >> AGE_BITS != 0 {
                 refuse!(Damaged, "the space has used up its tuple ids");
             }
-            tx.set("ages", &self.reserved)?;
+            tx.set(Self::SETTING, &self.reserved)?;
         }
         Ok(rank(priority, first))
     }

@@ -2,7 +2,7 @@
 //! done for a job. So sixteen neighbours of those share one row, under the first of their keys.
 //! A large one is only noted in its bundle, and lies apart, in a place that each store chooses.
 
-use super::{Changes, Key, Table, pack, unpack};
+use super::{Changes, Key, Limit, Table, pack, unpack};
 use bytes::Bytes;
 use std::ops::Range;
 
@@ -82,18 +82,19 @@ impl Bundle {
 /// The first records of a range, gathered from rows in key order.
 pub struct Scan<'a> {
     keys: Range<&'a Key>,
-    limit: usize,
+    limit: Limit,
+    bytes: usize,
     pub records: Vec<(Key, Bytes)>,
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(keys: Range<&'a Key>, limit: usize) -> Self {
-        Self { keys, limit, records: Vec::new() }
+    pub fn new(keys: Range<&'a Key>, limit: Limit) -> Self {
+        Self { keys, limit, bytes: 0, records: Vec::new() }
     }
 
     /// How many records it still lacks.
     pub fn wanted(&self) -> usize {
-        self.limit - self.records.len()
+        if self.bytes >= self.limit.bytes { 0 } else { self.limit.records - self.records.len() }
     }
 
     /// `apart` reads a large record.
@@ -106,6 +107,7 @@ impl<'a> Scan<'a> {
         let mut add = |(key, value): (Key, Option<Bytes>)| -> Result<(), E> {
             if self.wanted() > 0 && self.keys.contains(&&key) {
                 let value = if value.is_some() { value } else { apart(&key)? };
+                self.bytes += value.as_ref().map_or(0, Bytes::len);
                 self.records.extend(value.map(|value| (key, value)));
             }
             Ok(())

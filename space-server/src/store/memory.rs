@@ -1,6 +1,6 @@
 //! A store for running the bare state machine, in tests and in the replay of a trace.
 
-use super::{Changes, Key, Store};
+use super::{Changes, Key, Limit, Store};
 use crate::error::{Result, refuse};
 use bytes::Bytes;
 use std::cell::{Cell, RefCell};
@@ -17,14 +17,16 @@ impl Store for MemoryStore {
         Ok(self.records.borrow().get(key).cloned())
     }
 
-    fn scan(&self, keys: &std::ops::Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        Ok(self
-            .records
-            .borrow()
-            .range(keys.clone())
-            .take(limit)
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect())
+    fn scan_up_to(&self, keys: &std::ops::Range<Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        for (key, value) in self.records.borrow().range(keys.clone()) {
+            if limit.is_reached(records.len(), bytes) {
+                break;
+            }
+            bytes += value.len();
+            records.push((key.clone(), value.clone()));
+        }
+        Ok(records)
     }
 
     fn claim(&self) -> Result<u64> {

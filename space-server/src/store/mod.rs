@@ -11,7 +11,7 @@ mod tx;
 
 pub use database::{Database, Guard};
 pub use keys::{Key, Table};
-pub use local::Local;
+pub use local::{Local, Loss, Thresholds};
 pub use packing::{pack, unpack};
 pub use postgres::{Member, Postgres, Pulse, Purpose, Roll};
 pub use tx::{Now, Tx};
@@ -23,19 +23,44 @@ use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The version of the records, and of all else in a data folder or a backup.
+/// The version of the records, as a backup and PostgreSQL hold them.
 pub const FORMAT: u32 = 1;
 
 /// The refusal of data that another version has written.
-pub fn other_format(what: impl std::fmt::Display, format: &str) -> Error {
+pub fn other_format(what: impl std::fmt::Display, format: &str, latest: u32) -> Error {
     Kind::Conflict.because(format!(
-        "{what} has format {}, and this server reads format {FORMAT}; nothing was changed, so use the version that wrote it, or a later one",
+        "{what} has format {}, and this server reads up to format {latest}; nothing was changed, so use the version that wrote it, or a later one",
         space_model::text::excerpt(format)
     ))
 }
 
 /// Keys with their new values, or none for those to delete.
 pub type Changes = BTreeMap<Key, Option<Bytes>>;
+
+/// How much a scan returns: it ends with the record that reaches either number.
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub records: usize,
+    pub bytes: usize,
+}
+
+impl Limit {
+    /// One step through a range of any length.
+    pub const SOME: Self = Self { records: 256, bytes: 1 << 20 };
+
+    pub fn is_reached(self, records: usize, bytes: usize) -> bool {
+        records >= self.records || bytes >= self.bytes
+    }
+}
+
+/// Whether a store's disk can take some more bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    Plenty,
+    /// They fit, and little more does.
+    Low,
+    Lacking,
+}
 
 /// The records of one space.
 pub trait Store: Send {
@@ -45,8 +70,17 @@ pub trait Store: Send {
         keys.iter().map(|key| self.get(key)).collect()
     }
 
-    /// The first `limit` records of a range, in key order.
-    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>>;
+    /// The first records of a range, in key order.
+    fn scan_up_to(&self, keys: &Range<Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>>;
+
+    fn scan(&self, keys: &Range<Key>, records: usize) -> Result<Vec<(Key, Bytes)>> {
+        self.scan_up_to(keys, Limit { records, bytes: usize::MAX })
+    }
+
+    /// A store that is short of room takes the chance to free some.
+    fn room(&self, _wanted: u64) -> Room {
+        Room::Plenty
+    }
 
     /// Whether a read would now have to wait for other work.
     fn is_busy(&self) -> bool {
@@ -75,9 +109,16 @@ impl dyn Store + '_ {
         self.each_raw(prefix, |key, value| visit(key, decode(value)?))
     }
 
-    pub fn each_raw(&self, prefix: &Key, mut visit: impl FnMut(&Key, &Bytes) -> Result<()>) -> Result<()> {
-        let mut keys = prefix.clone().all();
-        while let records @ [.., (last, _)] = &self.scan(&keys, 256)?[..] {
+    pub fn each_raw(&self, prefix: &Key, visit: impl FnMut(&Key, &Bytes) -> Result<()>) -> Result<()> {
+        self.each_in(prefix.clone().all(), visit)
+    }
+
+    pub fn each_in(
+        &self,
+        mut keys: Range<Key>,
+        mut visit: impl FnMut(&Key, &Bytes) -> Result<()>,
+    ) -> Result<()> {
+        while let records @ [.., (last, _)] = &self.scan_up_to(&keys, Limit::SOME)?[..] {
             keys.start = last.clone().successor();
             records.iter().try_for_each(|(key, value)| visit(key, value))?;
         }
@@ -142,7 +183,8 @@ mod tests {
             let (from, limit) = (key(random.u64(..440)), random.usize(1..50));
             assert_eq!(store.get(&from).unwrap(), model.get(&from).unwrap());
             let keys = if random.bool() { from } else { from.successor() }..key(random.u64(440..500));
-            assert_eq!(store.scan(&keys, limit).unwrap(), model.scan(&keys, limit).unwrap());
+            let limit = Limit { records: limit, bytes: random.choice([100, 5000, usize::MAX]).unwrap() };
+            assert_eq!(store.scan_up_to(&keys, limit).unwrap(), model.scan_up_to(&keys, limit).unwrap());
         }
         let (copy, all) = (memory::MemoryStore::default(), key(0)..key(500));
         database.copy(|_, changes| copy.commit(0, changes)).unwrap();
@@ -157,7 +199,7 @@ mod tests {
     #[test]
     fn sled_conforms_and_keeps_spaces_apart() {
         let folder = Local::temporary();
-        let database = Local::open(folder.path()).unwrap();
+        let database = Local::open(folder.path(), Thresholds::new(1, 1).into()).unwrap();
         conforms(&database.space(2));
         assert_eq!(database.space(1).scan(&Key::EMPTY.all(), 10).unwrap(), []);
     }

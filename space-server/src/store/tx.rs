@@ -21,11 +21,12 @@ pub struct Tx<'a> {
     pub now: Now,
     store: &'a dyn Store,
     changes: Changes,
+    size: u64,
 }
 
 impl<'a> Tx<'a> {
     pub fn new(store: &'a dyn Store, now: Now) -> Self {
-        Self { now, store, changes: Changes::new() }
+        Self { now, store, changes: Changes::new(), size: 0 }
     }
 
     /// The store without this commit's changes, for loading.
@@ -56,6 +57,7 @@ impl<'a> Tx<'a> {
     }
 
     pub fn put_bytes(&mut self, key: Key, bytes: Bytes) {
+        self.size += bytes.len() as u64;
         self.changes.insert(key, Some(bytes));
     }
 
@@ -69,6 +71,11 @@ impl<'a> Tx<'a> {
 
     pub fn set(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
         self.put(Key::new(Table::Setting).name(name), value)
+    }
+
+    /// The bytes of all values that were put.
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     pub fn into_changes(self) -> Changes {

@@ -56,6 +56,16 @@ enum Feed {
     Gathered(String, Result<String, String>),
 }
 
+/// How many jobs the steps of a batch have fanned out into.
+pub fn listed_jobs(store: &dyn crate::store::Store, batch: u64) -> Result<u64> {
+    let mut count = 0;
+    store.each(&Key::new(Table::Feed).number(batch), |_, feed| {
+        count += if let Feed::Listed(jobs) = feed { jobs.count() as u64 } else { 0 };
+        Ok(())
+    })?;
+    Ok(count)
+}
+
 fn feed_key(batch: u64, step: u32, gathered: Option<&str>) -> Key {
     let key = Key::new(Table::Feed).number(batch).number(step.into());
     gathered.into_iter().fold(key, |key, path| key.name("/").name(path))

@@ -12,7 +12,7 @@ mod review;
 mod urgency;
 mod waits;
 
-pub use feed::{Chore, Errand, Fed};
+pub use feed::{Chore, Errand, Fed, listed_jobs};
 pub use review::Reviews;
 pub use waits::Wait;
 

@@ -28,6 +28,11 @@ pub struct Wait {
 }
 
 impl Wait {
+    /// Tells whether it waited for a batch that no longer exists.
+    pub fn cut_unless(&mut self, exists: impl Fn(u64) -> bool) -> bool {
+        !exists(self.batch) && !std::mem::replace(&mut self.is_cut, true)
+    }
+
     fn parent(&self) -> VertexId {
         (self.batch, Place::Span(self.span.0, self.span.1))
     }

@@ -7,5 +7,6 @@ mod publish;
 mod upload;
 
 pub use draft::Drafts;
+pub(super) use page::PageInfo;
 pub use page::PreparedPage;
 pub use upload::Upload;

@@ -15,7 +15,7 @@ use space_model::workflow::Node;
 use std::sync::Arc;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct PageInfo {
+pub(in crate::jobs) struct PageInfo {
     pub values: u64,
     pub bytes: u64,
     pub digest: [u64; 2],
@@ -29,7 +29,7 @@ pub(super) struct PageInfo {
 }
 
 impl PageInfo {
-    pub(super) fn jobs(&self) -> u64 {
+    pub(in crate::jobs) fn jobs(&self) -> u64 {
         self.runs.iter().map(|(_, count)| count).sum()
     }
 }

@@ -140,8 +140,11 @@ impl Jobs {
             return Ok(Some(view));
         }
         let key = result_key(batch.id, position);
-        let finished: Option<Finished> =
-            if batch.purged.ranks.is_empty() { Some(tx.require(&key)?) } else { tx.get(&key)? };
+        let finished: Option<Finished> = if batch.purged.ranks.is_empty() && !batch.purged.has_gaps {
+            Some(tx.require(&key)?)
+        } else {
+            tx.get(&key)?
+        };
         let Some(finished) = finished else { return Ok(None) };
         let Some(mut view) = self.view_unless_purged(tx, batch.rank(finished.index))? else {
             return Ok(None);

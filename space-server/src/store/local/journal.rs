@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 const HEAD: usize = 8;
 /// Zeros are written this far ahead, since a sync that changes a file's size takes twice as long.
-const AHEAD: usize = 256 << 10;
+pub const AHEAD: usize = 256 << 10;
 
 fn checksum(position: u64, content: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
@@ -89,10 +89,82 @@ pub fn read(
     Ok(position)
 }
 
-/// Removes the files before a position that starts one.
-pub fn trim(folder: &Path, before: u64) -> Result<()> {
-    let remove = || files(folder)?.range(..before).try_for_each(|(_, path)| fs::remove_file(path));
+/// The end that the file `mark` says is durable.
+fn marked_end(folder: &Path) -> Option<u64> {
+    let bytes = fs::read(folder.join("mark")).ok()?;
+    let mut bytes = &bytes[..];
+    let (end, sum) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u32_le().ok()?);
+    (sum == checksum(end, &[])).then_some(end)
+}
+
+/// Shows each commit that can be read, from a position on if that is known. Returns where others are lost.
+pub fn salvage(
+    folder: &Path,
+    from: Option<u64>,
+    mut visit: impl FnMut(u32, Changes) -> Result<()>,
+) -> Result<Vec<String>> {
+    let files = files(folder).unwrap_or_default().split_off(&from.unwrap_or(0));
+    let Some(mut position) = files.keys().next().map(|first| from.unwrap_or(*first)) else {
+        return Ok(vec![format!("the latest files of {} are missing", folder.display())]);
+    };
+    // Each loss is noticed at the next commit or file, and named by the file where it starts.
+    let mut losses = Vec::new();
+    let mut reach = |position: u64, next: u64| {
+        let (start, path) =
+            files.range(..=position).next_back().map_or((position, folder), |(start, path)| (*start, path));
+        let (lost, offset) = (next.saturating_sub(position), position - start);
+        losses.extend(
+            (lost > 0).then(|| {
+                format!("{lost} bytes of commits are missing at byte {offset} of {}", path.display())
+            }),
+        );
+    };
+    for (start, path) in &files {
+        reach(position, *start);
+        position = *start;
+        let (file, mut offset) = (Bytes::from(fs::read(path).unwrap_or_default()), 0);
+        // The bytes of a commit could pass for the start of a long frame, which takes long to check.
+        let may_start = |at: &usize| {
+            file.get(at + HEAD..at + HEAD + 4).is_some_and(|space| space[3] == 0) && file[at + 3] < 16
+        };
+        let next = |from: usize| {
+            (from..file.len()).filter(may_start).find_map(|at| Some((at, frame(&file, *start, at)?)))
+        };
+        while let Some((at, content)) = next(offset) {
+            offset = at + HEAD + content.len();
+            let Some((space, changes)) = unpack(content) else { continue };
+            reach(position, start + at as u64);
+            position = start + offset as u64;
+            visit(space, changes)?;
+        }
+    }
+    reach(position, marked_end(folder).unwrap_or(0));
+    Ok(losses)
+}
+
+/// Removes the files before a position that starts one, and returns how many.
+pub fn trim(folder: &Path, before: u64) -> Result<usize> {
+    let remove = || {
+        files(folder)?
+            .range(..before)
+            .try_fold(0, |count, (_, path)| fs::remove_file(path).map(|()| count + 1))
+    };
     remove().map_err(failure(folder))
+}
+
+/// A commit's changes, behind room for the head that depends on its position.
+pub struct Frame(Vec<u8>);
+
+impl Frame {
+    pub fn new(space: u32, changes: &Changes) -> Self {
+        let mut bytes = vec![0; HEAD];
+        pack(space, changes, &mut bytes);
+        Self(bytes)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.len() as u64
+    }
 }
 
 pub struct Journal {
@@ -126,13 +198,9 @@ impl Journal {
         }
         let end = read(folder, from..u64::MAX, visit)?;
         let last = files(folder).map_err(failure(folder))?.pop_last().filter(|(start, _)| *start >= from);
-        let (mark, mut marked) = (open(&folder.join("mark")).map_err(failure(folder))?, [0; 12]);
-        mark.read_exact_at(&mut marked, 0).ok();
-        let mut marked = &marked[..];
-        let (durable, sum) = (marked.get_u64_le(), marked.get_u32_le());
         let start = last.as_ref().map_or(from, |(start, _)| *start);
         let path = path(folder, start);
-        if sum == checksum(durable, &[]) && durable > end || last.is_none() {
+        if marked_end(folder).is_some_and(|durable| durable > end) || last.is_none() {
             return Err(damaged(format_args!(
                 "{} cannot be read from byte {} on",
                 path.display(),
@@ -140,8 +208,9 @@ impl Journal {
             )));
         }
         let file = open(&path).map_err(failure(&path))?;
-        // A commit that a killed process wrote must be durable before anybody sees it.
-        file.sync_data().map_err(failure(&path))?;
+        // A commit or a file that a killed process made must be durable before anybody relies on it.
+        file.sync_data().and_then(|()| sync_folder(folder)).map_err(failure(&path))?;
+        let mark = open(&folder.join("mark")).map_err(failure(folder))?;
         Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: true, mark })
     }
 
@@ -165,18 +234,22 @@ impl Journal {
     }
 
     /// Returns once the changes are on disk.
-    pub fn append(&mut self, space: u32, changes: &Changes) -> Result<()> {
-        let mut frame = vec![0; HEAD];
-        pack(space, changes, &mut frame);
-        self.write(frame).map_err(|error| {
+    pub fn append(&mut self, Frame(frame): &mut Frame) -> io::Result<()> {
+        let length = frame.len();
+        let written = self.write(frame);
+        frame.truncate(length);
+        written.inspect_err(|_| {
             // Cutting it off now keeps a crash from bringing back what was refused.
             self.torn = true;
             self.mend().ok();
-            failure(&path(&self.folder, self.start))(error)
         })
     }
 
-    fn write(&mut self, mut frame: Vec<u8>) -> io::Result<()> {
+    pub fn failure(&self, error: io::Error) -> Error {
+        failure(&path(&self.folder, self.start))(error)
+    }
+
+    fn write(&mut self, frame: &mut Vec<u8>) -> io::Result<()> {
         self.mend()?;
         let (offset, length) = (self.end - self.start, frame.len());
         let content = u32::try_from(length - HEAD).map_err(io::Error::other)?;
@@ -185,7 +258,7 @@ impl Journal {
         if offset + length as u64 > self.size && length < AHEAD / 4 {
             frame.resize(AHEAD, 0);
         }
-        self.file.write_all_at(&frame, offset)?;
+        self.file.write_all_at(frame, offset)?;
         self.file.sync_data()?;
         (self.end, self.size) = (self.end + length as u64, self.size.max(offset + frame.len() as u64));
         let marked = [&self.end.to_le_bytes()[..], &checksum(self.end, &[]).to_le_bytes()].concat();

@@ -1,28 +1,34 @@
 //! The default store. A commit goes to the journal and into memory; a thread of its own merges the
 //! journal into sled, a few megabytes at a time. A record that lives only briefly never gets there.
 
-mod bundled;
 mod journal;
-mod sled;
-mod sled_damage;
-mod sled_metadata;
+mod reserve;
+mod room;
+#[cfg(test)]
+mod tests;
+mod thresholds;
+mod tree;
 
-use self::sled::Tree;
-use super::{Changes, Key, Store, Table, decode, encode};
+pub use thresholds::Thresholds;
+pub use tree::salvage::Loss;
+
+use super::{Changes, Key, Limit, Room, Store, Table, decode, encode};
 use crate::error::{Result, refuse};
 use bytes::Bytes;
 use journal::Journal;
+use reserve::Reserve;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::JoinHandle;
+use tree::{Change, Tree};
 
-/// A merge starts once the journal has grown by this much.
-const MERGE_BYTES: u64 = 8 << 20;
-/// A read that needs sled waits for at most this much of a merge.
-const SLICE_BYTES: usize = 1 << 20;
+/// A read that needs sled waits for at most this much of a merge. A smaller merge still has three slices.
+const SLICE_BYTES: Range<usize> = 4 << 10..1 << 20;
+/// A commit of this size is refused if it would use up the reserve.
+const LARGE_COMMIT: u64 = 256 << 10;
 
 /// Changes by space.
 type Layer = BTreeMap<u32, Changes>;
@@ -30,8 +36,8 @@ type Layer = BTreeMap<u32, Changes>;
 #[derive(Default)]
 struct Layers {
     newest: Layer,
-    /// What is being merged, and the journal's position behind it.
-    merging: Option<(Arc<Layer>, u64)>,
+    /// What is being merged, and its positions in the journal.
+    merging: Option<(Arc<Layer>, Range<u64>)>,
 }
 
 impl Layers {
@@ -47,7 +53,6 @@ struct Writer {
     journal: Journal,
     /// The position behind which the newest layer starts.
     newest_from: u64,
-    merge_bytes: u64,
     merger: Option<JoinHandle<()>>,
     epochs: BTreeMap<u32, u64>,
 }
@@ -61,6 +66,13 @@ struct Shared {
     waiting: AtomicUsize,
     /// Copies under way, for which the journal's old files are kept.
     copies: AtomicUsize,
+    thresholds: Arc<Thresholds>,
+    reserve: Arc<Reserve>,
+    /// The bytes of the journal that sled does not have yet.
+    unmerged: AtomicU64,
+    /// Whether records may have been deleted whose room is still taken.
+    has_deletions: AtomicBool,
+    looks: Mutex<room::Looks>,
 }
 
 #[derive(Clone)]
@@ -96,24 +108,33 @@ impl Shared {
     }
 
     fn merge(&self) -> Result<()> {
-        let Some((layer, position)) = self.layers().merging.clone() else { return Ok(()) };
-        let (mut slice, mut bytes) = (Vec::new(), 0);
+        let Some((layer, positions)) = self.layers().merging.clone() else { return Ok(()) };
+        tracing::debug!("merging the journal");
+        let most = ((positions.end - positions.start) as usize / 3).clamp(SLICE_BYTES.start, SLICE_BYTES.end);
+        let (mut slice, mut bytes) = (Vec::<Change<'_>>::new(), 0);
         for (space, changes) in layer.iter() {
             for (key, value) in changes {
-                slice.push((*space, key, value.as_ref()));
-                bytes += 100 + value.as_ref().map_or(0, Bytes::len);
-                if bytes >= SLICE_BYTES {
+                if bytes >= most {
                     lock(&self.tree).merge(&std::mem::take(&mut slice), None)?;
                     bytes = 0;
                     (0..1000)
                         .take_while(|_| self.waiting.load(SeqCst) > 0)
                         .for_each(|_| std::thread::yield_now());
                 }
+                slice.push((*space, key, value.as_ref()));
+                bytes += 100 + value.as_ref().map_or(0, Bytes::len);
             }
         }
-        lock(&self.tree).merge(&slice, Some(position))?;
+        lock(&self.tree).merge(&slice, Some(positions.end))?;
         self.layers_mut().merging = None;
-        if self.copies.load(SeqCst) == 0 { journal::trim(&self.journal_folder, position) } else { Ok(()) }
+        self.unmerged.fetch_sub(positions.end - positions.start, SeqCst);
+        self.thresholds.merges.fetch_add(1, SeqCst);
+        tracing::debug!("merged the journal");
+        if self.copies.load(SeqCst) == 0 && journal::trim(&self.journal_folder, positions.end)? > 0 {
+            self.thresholds.trims.fetch_add(1, SeqCst);
+            tracing::debug!("trimmed the journal");
+        }
+        Ok(())
     }
 }
 
@@ -132,28 +153,52 @@ impl Local {
         tempfile::tempdir().and_then(|folder| Self::create(folder.path()).map(|()| folder)).unwrap()
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
-        let (mut tree, journal_folder) = (Tree::open(&folder.join("sled"))?, folder.join("journal"));
+    /// For reading alone, which needs no room on the disk and leaves damaged files as they are.
+    pub fn open_read_only(folder: &Path) -> Result<Self> {
+        Self::read(folder, Arc::default())
+    }
+
+    pub fn open(folder: &Path, thresholds: Arc<Thresholds>) -> Result<Self> {
+        // sled rewrites its metadata as it opens, so it waits until that is known to fit the journal.
+        let database = Self::read(folder, thresholds)?;
+        // A start writes a few small files, here and elsewhere in the data folder.
+        if database.shared.reserve.hold(0).is_none_or(|spare| spare < 1 << 20) {
+            database.shared.reserve.release_for(1 << 20);
+        }
+        lock(&database.shared.tree).make_writable()?;
+        Ok(database)
+    }
+
+    fn read(folder: &Path, thresholds: Arc<Thresholds>) -> Result<Self> {
+        let (reserve, journal_folder) = (Arc::new(Reserve::new(folder)), folder.join("journal"));
+        let mut tree = Tree::read(&folder.join("sled"), thresholds.clone(), reserve.clone())?;
         let (merged, mut layers) = (tree.merged()?, Layers::default());
         let journal = Journal::open(&journal_folder, merged, |space, changes| {
             layers.newest.entry(space).or_default().extend(changes);
             Ok(())
         })?;
-        let writer = Writer {
-            journal,
-            newest_from: merged,
-            merge_bytes: MERGE_BYTES,
-            merger: None,
-            epochs: BTreeMap::new(),
-        };
         let shared = Shared {
             journal_folder,
             layers: layers.into(),
             tree: tree.into(),
             waiting: 0.into(),
             copies: 0.into(),
+            thresholds,
+            reserve,
+            unmerged: (journal.end() - merged).into(),
+            has_deletions: true.into(),
+            looks: Mutex::default(),
         };
+        let writer = Writer { journal, newest_from: merged, merger: None, epochs: BTreeMap::new() };
         Ok(Self { shared: Arc::new(shared), writer: Arc::new(writer.into()) })
+    }
+
+    /// Shows all that can be read in a damaged folder, as changes to apply in order. Returns what is lost.
+    pub fn salvage(folder: &Path, mut visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Vec<Loss>> {
+        let (merged, mut losses) = tree::salvage::read(&folder.join("sled"), &mut visit)?;
+        let in_journal = journal::salvage(&folder.join("journal"), merged, visit)?;
+        losses.extend(in_journal.into_iter().map(|cause| Loss { cause, keys: None }));
+        Ok(losses)
     }
 
     pub fn space(&self, number: u32) -> impl Store + use<> {
@@ -166,15 +211,23 @@ impl Local {
         lock(&self.shared.tree).close();
     }
 
-    /// Waits for the merge before, which holds back writers that are faster than sled.
-    fn start_merge(&self, writer: &mut Writer) -> Result<()> {
+    fn finish_merge(&self, writer: &mut Writer) -> Result<()> {
         // A merge that failed is tried again here, where its error reaches somebody.
         writer.merger.take().map(JoinHandle::join);
-        self.shared.merge()?;
+        self.shared.merge()
+    }
+
+    /// Waits for the merge before, which holds back writers that are faster than sled.
+    fn start_merge(&self, writer: &mut Writer) -> Result<()> {
+        self.finish_merge(writer)?;
+        let positions = writer.newest_from..writer.journal.end();
+        if positions.is_empty() {
+            return Ok(());
+        }
         writer.journal.turn()?;
-        writer.newest_from = writer.journal.end();
+        writer.newest_from = positions.end;
         let mut layers = self.shared.layers_mut();
-        layers.merging = Some((Arc::new(std::mem::take(&mut layers.newest)), writer.newest_from));
+        layers.merging = Some((Arc::new(std::mem::take(&mut layers.newest)), positions));
         let shared = self.shared.clone();
         let merge = move || shared.merge().unwrap_or_else(|error| tracing::error!("{error}"));
         writer.merger = std::thread::Builder::new().name("merge".into()).spawn(merge).ok();
@@ -193,7 +246,7 @@ impl Local {
             let from = lock(&self.writer).journal.start();
             for number in spaces()? {
                 let (store, mut keys) = (self.space(number), Key::EMPTY.all());
-                while let records @ [.., (last, _)] = &store.scan(&keys, 64)?[..] {
+                while let records @ [.., (last, _)] = &store.scan_up_to(&keys, Limit::SOME)?[..] {
                     keys.start = last.clone().successor();
                     visit(
                         number,
@@ -221,10 +274,23 @@ impl Local {
     }
 
     fn write(&self, writer: &mut Writer, space: u32, changes: Changes) -> Result<()> {
-        if writer.journal.end() - writer.newest_from >= writer.merge_bytes {
+        let shared = &self.shared;
+        if writer.journal.end() - writer.newest_from >= shared.thresholds.merge_bytes.load(SeqCst) {
             self.start_merge(writer)?;
         }
-        writer.journal.append(space, &changes)?;
+        let mut frame = journal::Frame::new(space, &changes);
+        let bytes = frame.size();
+        if bytes >= LARGE_COMMIT {
+            self.keep_mergeable(writer, bytes)?;
+        }
+        let mut appended = writer.journal.append(&mut frame);
+        if appended.as_ref().is_err_and(crate::disk::is_full) {
+            self.draw_on_reserve(writer, bytes);
+            appended = writer.journal.append(&mut frame);
+        }
+        appended.map_err(|error| writer.journal.failure(error))?;
+        shared.unmerged.fetch_add(bytes, SeqCst);
+        shared.has_deletions.fetch_or(changes.values().any(Option::is_none), SeqCst);
         self.shared.layers_mut().newest.entry(space).or_default().extend(changes);
         Ok(())
     }
@@ -242,39 +308,46 @@ impl Store for Part {
         recent.map_or_else(|| shared.tree().get(self.space, key), Ok)
     }
 
-    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
+    fn scan_up_to(&self, keys: &Range<Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
         let (shared, mut from, mut records) = (&self.database.shared, keys.start.clone(), Vec::new());
-        while records.len() < limit && from < keys.end {
+        let mut bytes = 0;
+        while !limit.is_reached(records.len(), bytes) && from < keys.end {
             let first = |changes: &Changes| {
-                changes
-                    .range(&from..&keys.end)
-                    .take(limit)
-                    .map(|(key, value)| (key.clone(), value.clone()))
-                    .collect()
+                let changes = changes.range(&from..&keys.end).take(limit.records);
+                changes.map(|(key, value)| (key.clone(), value.clone())).collect()
             };
             // The layers come first, so that a merge meanwhile hides nothing.
             let mut sources: Vec<Vec<_>> = shared.layers().of(self.space).map(first).collect();
-            sources.push(
-                shared
-                    .tree()
-                    .scan(self.space, &from..&keys.end, limit)?
-                    .into_iter()
-                    .map(|(key, value)| (key, Some(value)))
-                    .collect(),
-            );
+            let merged = shared.tree().scan(self.space, &from..&keys.end, limit)?;
+            sources.push(merged.into_iter().map(|(key, value)| (key, Some(value))).collect());
+            let is_cut = |source: &&Vec<(Key, Option<Bytes>)>| {
+                limit.is_reached(
+                    source.len(),
+                    source.iter().flat_map(|(_, value)| value).map(Bytes::len).sum(),
+                )
+            };
             // Beyond this key, some source may have more than it gave.
             let bound =
-                sources.iter().filter_map(|source| source.get(limit - 1)).map(|(key, _)| key).min().cloned();
+                sources.iter().filter(is_cut).filter_map(|source| Some(&source.last()?.0)).min().cloned();
             let mut all = Changes::new();
             sources.into_iter().rev().for_each(|source| all.extend(source));
             let known =
                 all.into_iter().take_while(|(key, _)| bound.as_ref().is_none_or(|bound| key <= bound));
-            records.extend(known.filter_map(|(key, value)| Some((key, value?))));
+            for (key, value) in known.filter_map(|(key, value)| Some((key, value?))) {
+                if limit.is_reached(records.len(), bytes) {
+                    break;
+                }
+                bytes += value.len();
+                records.push((key, value));
+            }
             let Some(bound) = bound else { break };
             from = bound.successor();
         }
-        records.truncate(limit);
         Ok(records)
+    }
+
+    fn room(&self, wanted: u64) -> Room {
+        self.database.room(wanted)
     }
 
     fn is_busy(&self) -> bool {
@@ -296,135 +369,5 @@ impl Store for Part {
             refuse!(Fenced, "the space has another owner");
         }
         self.database.write(&mut writer, self.space, changes)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::memory::MemoryStore;
-
-    fn open(folder: &Path) -> Local {
-        let database = Local::open(folder).unwrap();
-        lock(&database.writer).merge_bytes = 20_000;
-        database
-    }
-
-    fn key(number: u64) -> Key {
-        if number < 1000 { Key::new(Table::Body) } else { Key::new(Table::Result).number(1) }.number(number)
-    }
-
-    /// Runs of keys come and go, so that whole leaves are emptied.
-    fn changes(random: &mut fastrand::Rng) -> Changes {
-        let (first, value) = (
-            random.u64(..2000),
-            random.bool().then(|| Bytes::from(vec![random.u8(..); random.usize(..200)])),
-        );
-        let value = value.map(|value| if value.len() > 180 { value.repeat(7).into() } else { value });
-        (first..first + random.u64(1..150)).map(|number| (key(number), value.clone())).collect()
-    }
-
-    fn all(store: &dyn Store) -> Vec<(Key, Bytes)> {
-        store.scan(&(key(0)..key(9999)), 9999).unwrap()
-    }
-
-    #[test]
-    fn merges_and_restarts_change_nothing() {
-        let (folder, random, model) =
-            (Local::temporary(), &mut fastrand::Rng::with_seed(1), MemoryStore::default());
-        for _ in 0..6 {
-            let store = open(folder.path()).space(1);
-            assert!(all(&store) == all(&model));
-            let epoch = store.claim().unwrap();
-            for _ in 0..100 {
-                let changes = changes(random);
-                model.commit(0, changes.clone()).and(store.commit(epoch, changes)).unwrap();
-                let (from, limit) = (key(random.u64(..2200)), random.usize(1..50));
-                assert_eq!(store.get(&from).unwrap(), model.get(&from).unwrap());
-                let keys = from..key(2200);
-                assert_eq!(store.scan(&keys, limit).unwrap(), model.scan(&keys, limit).unwrap());
-            }
-        }
-        assert!(std::fs::read_dir(folder.path().join("journal")).unwrap().count() <= 3);
-    }
-
-    #[test]
-    fn a_copy_shows_one_moment_although_commits_go_on() {
-        let (folder, random, copy) =
-            (Local::temporary(), &mut fastrand::Rng::with_seed(2), MemoryStore::default());
-        let database = open(folder.path());
-        (0..100).for_each(|_| database.apply(1, changes(random)).unwrap());
-        let mut slices = 0..10;
-        let visit = |_, copied| {
-            slices
-                .next()
-                .into_iter()
-                .flat_map(|_| 0..10)
-                .for_each(|_| database.apply(1, changes(random)).unwrap());
-            copy.commit(0, copied)
-        };
-        database.copy(|| Ok(vec![1]), visit).unwrap();
-        assert!(all(&copy) == all(&database.space(1)));
-    }
-
-    #[test]
-    fn a_crash_during_the_first_start_is_got_over() {
-        let folder = Local::temporary();
-        let sled = folder.path().join("sled");
-        std::fs::create_dir(&sled).and_then(|()| std::fs::write(sled.join("durability_cookie"), "")).unwrap();
-        open(folder.path()).apply(1, [(key(1), Some("v".into()))].into()).unwrap();
-        assert_eq!(all(&open(folder.path()).space(1)).len(), 1);
-    }
-
-    /// sled has written its new snapshot and deleted its logs, and has yet to make a new log.
-    #[test]
-    fn a_kill_while_sled_opens_loses_nothing() {
-        for old_snapshot_is_left in [true, false] {
-            let (folder, random) = (Local::temporary(), &mut fastrand::Rng::with_seed(3));
-            let files = |kind: &str| {
-                let entries = std::fs::read_dir(folder.path().join("sled/metadata")).unwrap().flatten();
-                let named = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind));
-                named.map(|entry| (entry.path(), std::fs::read(entry.path()).unwrap())).collect::<Vec<_>>()
-            };
-            let database = open(folder.path());
-            (0..100).for_each(|_| database.apply(1, changes(random)).unwrap());
-            let records = all(&database.space(1));
-            drop(database);
-            let old = files("snapshot_");
-            drop(open(folder.path()));
-            assert!(!old.is_empty() && files("snapshot_") != old);
-            files("log_").into_iter().for_each(|(log, _)| std::fs::remove_file(log).unwrap());
-            for (path, bytes) in old.into_iter().filter(|_| old_snapshot_is_left) {
-                std::fs::write(path, bytes).unwrap();
-            }
-            (0..3).for_each(|_| assert!(all(&open(folder.path()).space(1)) == records));
-            assert_eq!(files("snapshot_").len(), 1);
-        }
-    }
-
-    #[test]
-    fn no_damage_to_the_journal_passes_unnoticed() {
-        let folder = Local::temporary();
-        let database = Local::open(folder.path()).unwrap();
-        (0..3).for_each(|number| database.apply(1, [(key(number), Some("v".into()))].into()).unwrap());
-        let end = lock(&database.writer).journal.end() as usize;
-        drop(database);
-        let path = folder.path().join("journal/0000000000000000");
-        let whole = std::fs::read(&path).unwrap()[..end].to_vec();
-        for position in (0..end).step_by(7) {
-            let mut flipped = whole.clone();
-            flipped[position] ^= 1;
-            for bytes in [&flipped[..], &whole[..position]] {
-                std::fs::write(&path, bytes).unwrap();
-                let error = Local::open(folder.path()).err().unwrap();
-                assert!(error.is_damage() && error.detail.contains(path.to_str().unwrap()), "{error}");
-            }
-        }
-        std::fs::write(folder.path().join("journal/mark"), "")
-            .and_then(|()| std::fs::remove_file(&path))
-            .unwrap();
-        assert!(Local::open(folder.path()).err().unwrap().is_damage());
-        std::fs::write(&path, [&whole[..], &whole[..20]].concat()).unwrap();
-        assert_eq!(all(&Local::open(folder.path()).unwrap().space(1)).len(), 3);
     }
 }

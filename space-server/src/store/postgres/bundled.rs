@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result, damaged};
 use crate::store::bundles::{Bundle, Scan, Unreadable, first_of_bundle, first_row, is_bundled};
-use crate::store::{Changes, Key, Store};
+use crate::store::{Changes, Key, Limit, Store};
 use bytes::Bytes;
 use std::ops::Range;
 
@@ -43,14 +43,16 @@ impl<S: Store> Store for Bundled<S> {
         Bundle::read(self.0.get(&first)?)?.get(key, |key| self.apart(key))
     }
 
-    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
+    fn scan_up_to(&self, keys: &Range<Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
         let mut rows = first_row(&keys.start)..keys.end.clone().min(Key::from_bytes(APART));
         let mut scan = Scan::new(&keys.start..&keys.end, limit);
         while scan.wanted() > 0 {
             // Full bundles give that many with fewer rows.
             let most = if is_bundled(&rows.start) { scan.wanted().div_ceil(8) + 1 } else { scan.wanted() };
-            let found = self.0.scan(&rows, most)?;
-            let next = found.last().filter(|_| found.len() == most).map(|(last, _)| last.clone().successor());
+            let most = Limit { records: most, ..limit };
+            let found = self.0.scan_up_to(&rows, most)?;
+            let is_cut = most.is_reached(found.len(), found.iter().map(|(_, row)| row.len()).sum());
+            let next = found.last().filter(|_| is_cut).map(|(last, _)| last.clone().successor());
             found.into_iter().try_for_each(|row| scan.add_row(row, |key| self.apart(key)))?;
             let Some(next) = next else { break };
             rows.start = next;

@@ -74,8 +74,8 @@ impl<S: Store> Store for Cached<S> {
         Ok(known.into_iter().map(|value| value.or_else(|| fetched.next()).flatten()).collect())
     }
 
-    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        self.store.scan(keys, limit)
+    fn scan_up_to(&self, keys: &Range<Key>, limit: crate::store::Limit) -> Result<Vec<(Key, Bytes)>> {
+        self.store.scan_up_to(keys, limit)
     }
 
     fn is_busy(&self) -> bool {

@@ -146,13 +146,20 @@ impl Postgres {
 
     /// Shows all records of one snapshot.
     pub fn copy(&self, mut visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<()> {
-        let begin = "SET idle_in_transaction_session_timeout = 0; BEGIN READ ONLY;
-            DECLARE everything CURSOR FOR SELECT space, key, value FROM jobspace_records ORDER BY 1, 2";
+        let begin =
+            "SET idle_in_transaction_session_timeout = 0; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+        // A cursor gives a number of rows, however large they are.
+        let next = "SELECT space, key, value FROM (
+                SELECT space, key, value, sum(length(value)) OVER (ORDER BY space, key ROWS UNBOUNDED PRECEDING) - length(value) AS before
+                FROM jobspace_records WHERE (space, key) > ($1, $2) ORDER BY space, key LIMIT 256
+            ) AS first WHERE before < 1048576 ORDER BY space, key";
+        let mut after = (-1, Vec::new());
         let mut connection = within(PATIENCE, async {
             let connection = self.link.own_connection().await?;
             connection.client.batch_execute(begin).await.map(|()| connection).map_err(failure)
         })?;
-        while let rows @ [_, ..] = &within(PATIENCE, connection.query("FETCH 64 FROM everything", &[]))?[..] {
+        while let rows @ [.., last] = &within(PATIENCE, connection.query(next, &[&after.0, &after.1]))?[..] {
+            after = (column::<i32>(last, 0)?, column::<Vec<u8>>(last, 1)?);
             let mut spaces = std::collections::BTreeMap::<i32, Changes>::new();
             for row in rows {
                 let (key, value) = record(row, 1)?;
@@ -213,12 +220,17 @@ impl Store for Part {
         Ok(keys.iter().map(|key| found.remove(key)).collect())
     }
 
-    fn scan(&self, keys: &Range<Key>, limit: usize) -> Result<Vec<(Key, Bytes)>> {
-        let sql = "SELECT key, value FROM jobspace_records WHERE space = $1 AND key >= $2 AND key < $3 ORDER BY key LIMIT $4";
-        let (start, end, limit) = (keys.start.as_bytes(), keys.end.as_bytes(), limit as i64);
+    fn scan_up_to(&self, keys: &Range<Key>, limit: crate::store::Limit) -> Result<Vec<(Key, Bytes)>> {
+        let sql = "SELECT key, value FROM (
+                SELECT key, value, sum(length(value)) OVER (ORDER BY key ROWS UNBOUNDED PRECEDING) - length(value) AS before
+                FROM jobspace_records WHERE space = $1 AND key >= $2 AND key < $3 ORDER BY key LIMIT $4
+            ) AS first WHERE before < $5 ORDER BY key";
+        let (start, end) = (keys.start.as_bytes(), keys.end.as_bytes());
+        let [records, bytes] =
+            [limit.records, limit.bytes].map(|most| i64::try_from(most).unwrap_or(i64::MAX));
         self.database
             .link
-            .query(sql, &[&self.space, &start, &end, &limit])?
+            .query(sql, &[&self.space, &start, &end, &records, &bytes])?
             .iter()
             .map(|row| record(row, 0))
             .collect()

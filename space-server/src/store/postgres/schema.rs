@@ -29,7 +29,7 @@ pub async fn version(connection: &mut Connection) -> Result<usize> {
     let Some(latest) = connection.query(sql, &[]).await?.pop() else { return Ok(0) };
     let (version, format) = (column::<i32>(&latest, 0)?, column::<i32>(&latest, 1)?);
     if format != FORMAT as i32 {
-        return Err(other_format("the database", &format.to_string()));
+        return Err(other_format("the database", &format.to_string(), FORMAT));
     } else if version as usize > MIGRATIONS.len() {
         refuse!(
             Conflict,

@@ -1,0 +1,86 @@
+//! The changes that make a salvaged space usable, and the account of what it lacks.
+
+use crate::error::{Kind, Result};
+use crate::space::Ranks;
+use crate::store::{Changes, Database, Key, Store, Table, decode, encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::fmt::Display;
+use std::io::Write;
+
+const CHANGES_PER_COMMIT: usize = 1024;
+
+pub struct Repair<'a> {
+    /// Shows a change only once it is committed.
+    pub store: &'a dyn Store,
+    pub(super) database: &'a Database,
+    pub(super) space: (u32, &'a str),
+    pub(super) changes: Changes,
+    pub(super) problems: &'a mut Vec<String>,
+    /// Gets a line of JSON for each thing that can be read and cannot be used.
+    pub(super) aside: &'a mut dyn Write,
+}
+
+/// Numbers as in `1-5, 9`.
+pub fn runs(numbers: &Ranks, show: impl Fn(u64) -> String) -> String {
+    let mut runs: Vec<(u64, u64)> = Vec::new();
+    for number in numbers {
+        match runs.last_mut() {
+            Some((_, last)) if *last + 1 == number => *last = number,
+            _ => runs.push((number, number)),
+        }
+    }
+    let run =
+        |(first, last)| if first == last { show(first) } else { format!("{}-{}", show(first), show(last)) };
+    runs.into_iter().map(run).collect::<Vec<_>>().join(", ")
+}
+
+impl Repair<'_> {
+    pub fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        let bytes = self.changes.get(key).cloned().map_or_else(|| self.store.get(key), Ok)?;
+        bytes.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    fn change(&mut self, key: Key, value: Option<bytes::Bytes>) -> Result<()> {
+        self.changes.insert(key, value);
+        if self.changes.len() >= CHANGES_PER_COMMIT { self.commit() } else { Ok(()) }
+    }
+
+    pub fn put(&mut self, key: Key, record: &impl Serialize) -> Result<()> {
+        self.change(key, Some(encode(record)?))
+    }
+
+    pub fn delete(&mut self, key: Key) -> Result<()> {
+        self.change(key, None)
+    }
+
+    pub fn delete_all(&mut self, prefix: &Key) -> Result<()> {
+        let store = self.store;
+        store.each_raw(prefix, |key, _| self.delete(key.clone()))
+    }
+
+    pub fn set(&mut self, setting: &str, value: &impl Serialize) -> Result<()> {
+        self.put(Key::new(Table::Setting).name(setting), value)
+    }
+
+    /// Sees that a counter is at least this high.
+    pub fn raise(&mut self, setting: &str, least: u64) -> Result<()> {
+        let count = self.get::<u64>(&Key::new(Table::Setting).name(setting))?;
+        self.set(setting, &count.unwrap_or(0).max(least))
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        let changes = std::mem::take(&mut self.changes);
+        if changes.is_empty() { Ok(()) } else { self.database.apply(self.space.0, changes) }
+    }
+
+    pub fn report(&mut self, problem: impl Display) {
+        self.problems.push(format!("in the space {}, {problem}", self.space.1));
+    }
+
+    pub fn set_aside(&mut self, mut thing: serde_json::Value) -> Result<()> {
+        thing["space"] = self.space.1.into();
+        writeln!(self.aside, "{thing}")
+            .map_err(|error| Kind::Storage.because(format!("cannot set records aside: {error}")))
+    }
+}

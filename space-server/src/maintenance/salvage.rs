@@ -1,0 +1,172 @@
+//! Writes all that can be read of a damaged data folder into a new one.
+
+use super::{Contents, Repair, copy_into};
+use crate::Config;
+use crate::disk::{self, failure};
+use crate::error::{Error, Kind, Result, refuse};
+use crate::files::{Shelf, read_name};
+use crate::installation::{self, Folder};
+use crate::machine::RESTORED;
+use crate::registry::{SpaceRecord, names, space_key};
+use crate::store::{Changes, Database, Local, Loss, Table, encode};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+/// What can be read and cannot be used, as lines of JSON.
+const SET_ASIDE: &str = "set-aside.jsonl";
+/// Lists what is missing.
+const MISSING: &str = "missing.txt";
+/// Access files keep working with these.
+const IDENTITY: [&str; 3] = ["access.toml", "tls-key.pem", "tls-certificate.pem"];
+
+/// What the records of each table are to a user. The others follow from these.
+const TABLES: [(Table, &str); 17] = [
+    (Table::Setting, "settings and quotas"),
+    (Table::Body, "tuples"),
+    (Table::Document, "tuples"),
+    (Table::Log, "events"),
+    (Table::Grant, "users' rights to files"),
+    (Table::Token, "tokens"),
+    (Table::Usage, "usage"),
+    (Table::Webhook, "webhook calls"),
+    (Table::Attempt, "failed attempts"),
+    (Table::Batch, "batches"),
+    (Table::Bulk, "cancellations"),
+    (Table::Data, "named data"),
+    (Table::Job, "states of jobs"),
+    (Table::Checkpoint, "checkpoints"),
+    (Table::Page, "descriptions of jobs"),
+    (Table::Result, "results"),
+    (Table::Reopening, "retries"),
+];
+
+fn describe(Loss { cause, keys }: Loss, spaces: &BTreeMap<u32, Option<String>>) -> String {
+    let Some([first, last]) = keys else { return cause };
+    let names =
+        spaces.iter().filter_map(|(number, name)| Some((*number, format!("the space {}", name.as_ref()?))));
+    let held = [(0, "the server".into())].into_iter().chain(names).filter_map(|(number, name)| {
+        let is_inside = |table: Table| (first..=last).contains(&(number, table as u8));
+        let is_there = |table: Table| {
+            if number == 0 { matches!(table, Table::Setting | Table::Token) } else { table != Table::Token }
+        };
+        let mut tables: Vec<_> = TABLES
+            .iter()
+            .filter(|(table, _)| is_inside(*table) && is_there(*table))
+            .map(|(_, name)| *name)
+            .collect();
+        tables.dedup();
+        (!tables.is_empty()).then(|| format!("{} of {name}", tables.join(", ")))
+    });
+    held.fold(cause, |text, held| format!("{text}; it may have held {held}"))
+}
+
+/// Gives a name to each space whose own is lost.
+fn name_spaces(database: &Database, found: &BTreeSet<u32>, problems: &mut Vec<String>) -> Result<()> {
+    let known = names(database)?;
+    for number in found.iter().filter(|number| **number > 0 && !known.contains_key(number)) {
+        let is_main = *number == 1 && !known.values().flatten().any(|name| name == "main");
+        let name = if is_main { "main".into() } else { format!("salvaged-{number}") };
+        problems.extend((!is_main).then(|| format!("the name of a space is lost, so it is now {name}")));
+        let record = SpaceRecord { name: Some(name), ..SpaceRecord::default() };
+        database.apply(0, [(space_key(*number), Some(encode(&record)?))].into())?;
+    }
+    Ok(())
+}
+
+fn repair(mut repair: Repair<'_>) -> Result<()> {
+    let age = crate::space::repair_tuples(&mut repair)?.max(crate::jobs::repair_batches(&mut repair)?);
+    crate::space::repair_sequence(&mut repair, age)?;
+    repair.set(RESTORED, &true)?;
+    repair.commit()
+}
+
+/// Files are found by their names, since the records that list them may be lost.
+fn copy_files(
+    shelves: [&Arc<Shelf>; 2],
+    database: &Database,
+    space: u32,
+    contents: &mut Contents,
+) -> Result<()> {
+    let [old, new] = shelves;
+    old.each(space, |name, _| {
+        let Some((hash, _)) = read_name(name) else { return Ok(()) };
+        let copy = |contents: &mut Contents| match old
+            .size(name)?
+            .map(|size| old.read(name, 0..size))
+            .transpose()?
+            .flatten()
+        {
+            Some(mut bytes) => {
+                copy_into((new, database, space), (hash, old.show(name)), &mut bytes, contents)
+            }
+            None => Ok(()),
+        };
+        match copy(contents) {
+            Err(error) if error.kind == Kind::Invalid => contents.problems.push(error.detail),
+            copied => copied?,
+        }
+        Ok(())
+    })
+}
+
+/// The damaged folder stays as it is. The problems are also listed in the new one.
+pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
+    if config.store.is_some() {
+        refuse!(
+            Invalid,
+            "--salvage reads a data folder; PostgreSQL has its own tools for a damaged database"
+        );
+    }
+    let source = Folder::damaged(&config.data)?;
+    let (folder, new) = (Folder::for_salvage(target)?, Config::new(target));
+    let database = Database::Local(Local::open(&folder.database(), new.thresholds()?)?);
+    let (mut found, mut contents) = (BTreeSet::new(), Contents::default());
+    let losses = Local::salvage(&source.database(), |space, mut changes: Changes| {
+        found.insert(space);
+        changes.retain(|key, _| !key.is_in(Table::File));
+        database.apply(space, changes)
+    })?;
+    let (mut problems, is_whole) = (Vec::new(), losses.is_empty());
+    name_spaces(&database, &found, &mut problems)?;
+    let spaces = names(&database)?;
+    contents.problems.extend(losses.into_iter().map(|loss| describe(loss, &spaces)));
+
+    let shelves = [config, &new].map(|config| installation::shelf(config, &database).map(Arc::new));
+    let ([old_shelf, new_shelf], path) = (shelves, folder.path(SET_ASIDE));
+    let (old_shelf, new_shelf) = (old_shelf?, new_shelf?);
+    let mut aside = BufWriter::new(std::fs::File::create(&path).map_err(failure(&path))?);
+    for (number, name) in spaces.iter().filter_map(|(number, name)| Some((*number, name.as_deref()?))) {
+        if !is_whole {
+            let (store, problems, aside) = (&*database.space(number), &mut problems, &mut aside);
+            repair(Repair {
+                store,
+                database: &database,
+                space: (number, name),
+                changes: Changes::new(),
+                problems,
+                aside,
+            })?;
+        }
+        copy_files([&old_shelf, &new_shelf], &database, number, &mut contents)?;
+    }
+    aside.flush().and_then(|()| aside.get_ref().sync_all()).map_err(failure(&path))?;
+    contents.problems.extend(problems);
+    // This shows that a server can load it, and finds the files that jobs lack.
+    contents.problems.extend(super::check_spaces(&database, &new_shelf)?.problems);
+    database.close();
+
+    for name in IDENTITY {
+        disk::read(&source.path(name))
+            .ok()
+            .flatten()
+            .map(|text| disk::write(&folder.path(name), &text))
+            .transpose()?;
+    }
+    disk::write(
+        &folder.path(MISSING),
+        &String::from_iter(contents.problems.iter().map(|problem| format!("{problem}\n"))),
+    )?;
+    folder.finish_restore().map(|()| contents)
+}

@@ -1,0 +1,187 @@
+//! sled's metadata folder, which says where each leaf lies: a snapshot, and the logs with later numbers.
+//!
+//! Each file is a run of frames: six bytes of length, two of their checksum, compressed entries, and a
+//! checksum of all that.
+
+use super::slabs::Slot;
+use crate::disk::sync_folder;
+use bytes::Buf;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The number of sled's default tree, which is the only one in use.
+const DEFAULT_TREE: u64 = 1;
+
+/// The snapshots and the logs, each by their number.
+struct Listing {
+    folder: PathBuf,
+    snapshots: BTreeMap<u64, PathBuf>,
+    logs: BTreeMap<u64, PathBuf>,
+    /// Files that sled would take for its own, and stop at.
+    strangers: Vec<PathBuf>,
+}
+
+impl Listing {
+    fn read(database: &Path) -> io::Result<Self> {
+        let (folder, snapshots, logs) = (database.join("metadata"), BTreeMap::new(), BTreeMap::new());
+        let mut listing = Self { folder, snapshots, logs, strangers: Vec::new() };
+        let entries = match fs::read_dir(&listing.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(listing),
+            entries => entries?,
+        };
+        for entry in entries {
+            let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+            let name = name.to_string_lossy();
+            let number = |kind| {
+                u64::from_str_radix(name.strip_prefix(kind).filter(|digits| digits.len() == 16)?, 16).ok()
+            };
+            if let Some(number) = number("snapshot_") {
+                listing.snapshots.insert(number, path);
+            } else if let Some(number) = number("log_") {
+                listing.logs.insert(number, path);
+            } else if (name.starts_with("snapshot") || name.starts_with("log")) && !name.ends_with(".tmp") {
+                listing.strangers.push(path);
+            }
+        }
+        Ok(listing)
+    }
+
+    fn log(&self, number: u64) -> PathBuf {
+        self.folder.join(format!("log_{number:016x}"))
+    }
+}
+
+/// Makes the folder safe for sled to open, wherever an earlier opening was killed.
+///
+/// sled names its new snapshot after the last log, and then deletes the snapshot that it has read. With no log
+/// those are one file, so it gets an empty log. It also fails to remove outdated snapshots.
+pub fn prepare(database: &Path) -> io::Result<()> {
+    let mut listing = Listing::read(database)?;
+    if let Some(stranger) = listing.strangers.first() {
+        return Err(io::Error::other(format!("{} does not belong there; move it away", stranger.display())));
+    }
+    let Some((newest, _)) = listing.snapshots.pop_last() else { return Ok(()) };
+    if listing.logs.range(newest..).all(|(number, _)| *number == newest) {
+        File::create(listing.log(newest.saturating_add(1)))?;
+    }
+    // The log and the newest snapshot must be durable before any older snapshot goes.
+    sync_folder(&listing.folder)?;
+    listing.snapshots.values().try_for_each(fs::remove_file)
+}
+
+/// The size of all its files, which is about what an opening writes.
+pub fn size(database: &Path) -> u64 {
+    let entries = fs::read_dir(database.join("metadata")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum()
+}
+
+/// The compressed entries of the frame at the start of `bytes`, if it is whole.
+fn frame(bytes: &[u8]) -> Option<&[u8]> {
+    let head = bytes
+        .first_chunk::<8>()
+        .filter(|head| head[6..] == (crc32fast::hash(&head[..6]) as u16).to_le_bytes())?;
+    let end = 8 + usize::try_from(u64::from_le_bytes(*head) & 0xffff_ffff_ffff).ok()?;
+    let recorded = u32::from_le_bytes(*bytes.get(end..)?.first_chunk()?);
+    (crc32fast::hash(&bytes[..end]) ^ 0xaf == recorded).then(|| &bytes[8..end])
+}
+
+/// What [`each_frame`] finds, in the order of writing.
+enum Found<'a> {
+    Frame(&'a [u8]),
+    Damage(String),
+}
+
+/// A bad end of the last log is what a crash leaves, and any other bad frame is damage. sled takes each bad
+/// frame for the end of its log, and opening would make that final.
+fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()>) -> io::Result<()> {
+    let listing = Listing::read(database)?;
+    let snapshot = listing.snapshots.last_key_value();
+    let first_log = snapshot.map_or(0, |(number, _)| number.saturating_add(1));
+    let (mut previous, last_log) = (None, listing.logs.range(first_log..).next_back());
+    for file @ (number, path) in snapshot.into_iter().chain(listing.logs.range(first_log..)) {
+        let is_snapshot = Some(file) == snapshot;
+        if !is_snapshot && previous != Some(number.wrapping_sub(1)) {
+            visit(Found::Damage(format!("the snapshot or log before {} is missing", path.display())))?;
+        }
+        previous = Some(*number);
+        let (bytes, mut at) = (fs::read(path)?, 0);
+        let damage = |at| Found::Damage(format!("{} cannot be read at byte {at}", path.display()));
+        while let Some((start, entries)) = (at..bytes.len()).find_map(|at| Some((at, frame(&bytes[at..])?))) {
+            (start > at).then(|| visit(damage(at))).transpose()?;
+            visit(Found::Frame(entries))?;
+            at = start + entries.len() + 12;
+        }
+        if at < bytes.len() && Some(file) != last_log || is_snapshot && bytes.is_empty() {
+            visit(damage(at))?;
+        }
+    }
+    Ok(())
+}
+
+/// The first damage, if there is any.
+pub fn damage(database: &Path) -> io::Result<Option<String>> {
+    let mut first = None;
+    each_frame(database, |found| {
+        if let Found::Damage(damage) = found {
+            first.get_or_insert(damage);
+        }
+        Ok(())
+    })?;
+    Ok(first)
+}
+
+/// Where the leaves lie. After damage it has only those that were written since.
+#[derive(Default)]
+pub struct Metadata {
+    /// Each leaf's lowest key and its slot, in key order.
+    pub leaves: Vec<(Box<[u8]>, Slot)>,
+    /// What sled keeps besides the default tree.
+    pub others: Vec<Slot>,
+    pub damage: Vec<String>,
+}
+
+/// An object's number, and unless it was freed its tree, lowest key and slot.
+type Entry = (u64, Option<(u64, Box<[u8]>, Slot)>);
+
+fn entry(bytes: &mut &[u8]) -> Option<Entry> {
+    let mut number = || bytes.try_get_u64_le().ok();
+    let (object, tree, location, length) = (number()?, number()?, number()?, number()?);
+    let key = bytes.split_off(..usize::try_from(length).ok()?)?;
+    Some((object, if location == 0 { None } else { Some((tree, key.into(), Slot::at(location)?)) }))
+}
+
+impl Metadata {
+    pub fn read(database: &Path) -> io::Result<Self> {
+        let (mut metadata, mut objects) = (Self::default(), HashMap::new());
+        each_frame(database, |found| {
+            match found {
+                Found::Damage(damage) => {
+                    metadata.damage.push(damage);
+                    objects.clear();
+                }
+                Found::Frame(entries) => {
+                    let entries = zstd::decode_all(entries)?;
+                    let mut rest = &entries[..];
+                    while !rest.is_empty() {
+                        match entry(&mut rest).ok_or(io::ErrorKind::InvalidData)? {
+                            (object, Some(place)) => objects.insert(object, place),
+                            (object, None) => objects.remove(&object),
+                        };
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        for (tree, key, slot) in objects.into_values() {
+            if tree == DEFAULT_TREE { metadata.leaves.push((key, slot)) } else { metadata.others.push(slot) }
+        }
+        metadata.leaves.sort_unstable();
+        Ok(metadata)
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.leaves.iter().map(|(_, slot)| *slot).chain(self.others.iter().copied())
+    }
+}
