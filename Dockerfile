@@ -9,7 +9,7 @@ RUN cargo install --locked --path . --root /built
 
 FROM ${RUN_IMAGE}
 # A new volume gets the owner of the folder that it covers.
-RUN mkdir /data /files /secrets && chown 10001:10001 /data /files /secrets
+RUN mkdir /data /files /keys /secrets && chown 10001:10001 /data /files /keys /secrets
 COPY --from=build /built/bin /usr/local/bin
 USER 10001:10001
 ENV SPACE_ACCESS=/data/access.toml

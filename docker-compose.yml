@@ -49,7 +49,8 @@ x-cluster-server: &cluster-server
     - -c
     - >-
       PGPASSWORD=$$(cat /secrets/password) exec space-server --data /data --listen 0.0.0.0:7878
-      --url https://balancer:7878 --files /files --store 'postgres://jobspace@postgres/jobspace?sslmode=disable'
+      --url https://balancer:7878 --files /files --secret-file /keys/secret
+      --store 'postgres://jobspace@postgres/jobspace?sslmode=disable'
   depends_on:
     postgres: {condition: service_healthy}
 
@@ -95,11 +96,11 @@ services:
 
   server-a:
     <<: *cluster-server
-    volumes: ["data-a:/data", "files:/files", "password:/secrets:ro"]
+    volumes: ["data-a:/data", "files:/files", "keys:/keys", "password:/secrets:ro"]
 
   server-b:
     <<: *cluster-server
-    volumes: ["data-b:/data", "files:/files", "password:/secrets:ro"]
+    volumes: ["data-b:/data", "files:/files", "keys:/keys", "password:/secrets:ro"]
 
   balancer:
     image: ${BALANCER_IMAGE:-haproxy:lts}
@@ -135,4 +136,5 @@ volumes:
   data-a:
   data-b:
   files:
+  keys:
   cluster-takers:

@@ -93,7 +93,8 @@ pub fn failover(size: Size) {
     let Some(postgres) = database() else { return };
     let (mut world, url, term) = (World::without_server(), postgres.url("postgres"), size.of(3, 1));
     let addresses = [world.address, own_address()];
-    let options = ["--store", &url, "--files", "files", "--term", &format!("{term}s")];
+    let options =
+        ["--store", &url, "--files", "files", "--secret-file", "secret", "--term", &format!("{term}s")];
     let start = |world: &mut World, number: usize| {
         let (running, mut command) = (world.server.take(), world.command("space-server"));
         world.address = addresses[number];

@@ -135,6 +135,7 @@ impl Client {
         fn create_token(token: &NewToken) -> TokenInfo;
         fn tokens() -> Vec<TokenInfo>;
         fn revoke_token(name: &str) -> ();
+        fn replace_admin_token() -> TokenInfo;
         fn quotas() -> Quotas;
         fn set_quota(user: &str, quota: &Quota) -> ();
     }

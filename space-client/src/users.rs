@@ -30,6 +30,11 @@ impl Client {
         self.send(Call::new(Method::DELETE, &["", "tokens", name]).keyed()).await.map(drop)
     }
 
+    /// Ends the token in the servers' `access.toml` and all pilots' tokens. The reply and those files have the new one.
+    pub async fn replace_admin_token(&self) -> Result<TokenInfo> {
+        self.ask(Call::post(&["", "admin-token"]).keyed()).await
+    }
+
     /// The quotas that are set.
     pub async fn quotas(&self) -> Result<Quotas> {
         self.ask(Call::get(&["", "quotas"])).await

@@ -16,7 +16,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 const CERTIFICATE: &str = "tls-certificate.pem";
-const KEY: &str = "tls-key.pem";
 /// The first byte of every TLS connection.
 const HANDSHAKE: u8 = 0x16;
 
@@ -115,6 +114,15 @@ pub struct Tls {
 }
 
 impl Tls {
+    /// The name of a generated key in its folder.
+    pub const KEY_FILE: &str = "tls-key.pem";
+
+    /// A key as PEM.
+    pub fn new_key() -> Result<String> {
+        let key = rcgen::KeyPair::generate().map_err(|error| format!("no TLS key can be made: {error}"))?;
+        Ok(key.serialize_pem())
+    }
+
     /// Makes a certificate for these names, unless the folder has one. Returns the two files and the key's pin.
     pub fn generate(folder: &Path, names: Vec<String>) -> Result<([PathBuf; 2], String)> {
         Self::generate_agreed(folder, names, Ok)
@@ -126,14 +134,13 @@ impl Tls {
         names: Vec<String>,
         agree: impl FnOnce(String) -> Result<String>,
     ) -> Result<([PathBuf; 2], String)> {
-        let paths = [CERTIFICATE, KEY].map(|name| folder.join(name));
+        let paths = [CERTIFICATE, Self::KEY_FILE].map(|name| folder.join(name));
         let kept = match fs::read_to_string(&paths[1]) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             read => Some(read.map_err(|error| unusable(&paths[1], error))?),
         };
         let unusable = |error| unusable(&paths[1], error);
-        let own = kept.clone().map_or_else(|| rcgen::KeyPair::generate().map(|key| key.serialize_pem()), Ok);
-        let text = agree(own.map_err(unusable)?)?;
+        let text = agree(kept.clone().map_or_else(Self::new_key, Ok)?)?;
         let key = rcgen::KeyPair::from_pem(&text).map_err(unusable)?;
         if kept.as_ref() != Some(&text) || !paths[0].exists() {
             let mut parameters = rcgen::CertificateParams::new(

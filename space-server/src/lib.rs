@@ -38,4 +38,5 @@ pub use error::Error;
 #[doc(hidden)]
 pub use http::LOG_TARGET as REQUEST_LOG;
 pub use http::openapi;
+pub use installation::{Replace, reset_secrets};
 pub use server::{Config, Server};

@@ -2,6 +2,7 @@
 
 mod logging;
 mod maintenance;
+mod reset_secrets;
 pub mod server;
 pub mod space;
 pub mod taker;

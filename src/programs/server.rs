@@ -3,9 +3,10 @@
 use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
 use super::maintenance::Task;
+use super::reset_secrets::ResetSecrets;
 use crate::failure::{Exit, Result, Within, usage};
 use crate::signals;
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use futures_util::StreamExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Deserialize;
@@ -19,6 +20,14 @@ use std::time::Duration;
 /// The pause before the program starts anew after its disk has failed.
 const PAUSE: Duration = Duration::from_secs(2);
 
+#[derive(Subcommand)]
+enum Verb {
+    #[command(flatten)]
+    Maintenance(Task),
+    /// With all servers stopped, encrypt a database's token and TLS key with a new secret file, or replace them
+    ResetSecrets(ResetSecrets),
+}
+
 /// Keeps tuple spaces and their jobs, and serves them over HTTP
 #[derive(Parser, Deserialize, Default)]
 #[command(name = "space-server", version, max_term_width = HELP_WIDTH, args_override_self = true)]
@@ -29,7 +38,7 @@ const PAUSE: Duration = Duration::from_secs(2);
 pub(super) struct Options {
     #[command(subcommand)]
     #[serde(skip)]
-    task: Option<Task>,
+    task: Option<Verb>,
     /// The folder for the store and access.toml [default: $XDG_DATA_HOME/jobspace]
     #[arg(long, value_name = "DIR", global = true)]
     data: Option<PathBuf>,
@@ -51,6 +60,9 @@ pub(super) struct Options {
     /// A PostgreSQL database, as in postgres://user@host/name, which several servers can share [default: DIR/store]
     #[arg(long, value_name = "URL", global = true)]
     store: Option<String>,
+    /// What encrypts the token and TLS key in that database; the first server makes it, and each needs a copy [default: DIR/secret]
+    #[arg(long, value_name = "FILE", global = true)]
+    secret_file: Option<PathBuf>,
     /// Where that database's other servers reach this one [default: the address listened on]
     #[arg(long, value_name = "URL")]
     advertise: Option<String>,
@@ -147,6 +159,7 @@ impl Options {
             (self.ca.or(file.ca), file.oidc, file.client_certificates);
         (config.files, config.url) = (self.files.or(file.files), self.url.or(file.url));
         (config.store, config.advertise) = (self.store.or(file.store), self.advertise.or(file.advertise));
+        config.secret_file = self.secret_file.or(file.secret_file);
         config.term = duration("--term", self.term.or(file.term))?.unwrap_or(config.term);
         config.webhook_hosts =
             if self.webhook_hosts.is_empty() { file.webhook_hosts } else { self.webhook_hosts };
@@ -205,7 +218,8 @@ pub fn main() -> ! {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     super::finish("space-server", true, async {
         match options.task.take() {
-            Some(task) => task.run(&options.config(file?)?).await,
+            Some(Verb::Maintenance(task)) => task.run(&options.config(file?)?).await,
+            Some(Verb::ResetSecrets(reset)) => reset.run(&options.config(file?)?),
             None => serve(options.config(file?)?).await,
         }
     })

@@ -7,7 +7,7 @@ use space_model::units::parse_duration;
 use space_model::wire::{DEFAULT_SPACE, EVERY};
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 #[derive(Subcommand)]
@@ -22,6 +22,41 @@ pub enum Token {
         #[arg(value_name = "NAME", required = true)]
         names: Vec<String>,
     },
+    /// Replace the token in the servers' access.toml and print the new one; this ends all pilots' tokens too
+    ReplaceAdmin {
+        /// Also write a new file with all that an admin needs, for --access
+        #[arg(long, value_name = "FILE")]
+        access_file: Option<PathBuf>,
+    },
+}
+
+/// An access file that is begun first, so that no token is made which cannot be written.
+struct NewFile(tempfile::NamedTempFile, PathBuf);
+
+impl NewFile {
+    fn begin(path: &Path) -> Result<Self> {
+        if path.symlink_metadata().is_ok() {
+            usage!("{} exists; choose another name, or remove it", path.display());
+        }
+        let path = std::path::absolute(path).within(path.display())?;
+        Ok(Self(tempfile::NamedTempFile::new_in(path.with_file_name("")).within(path.display())?, path))
+    }
+}
+
+/// Prints a new token, and writes its access file.
+fn hand_out(info: &TokenInfo, file: Option<NewFile>, client: &Client, context: &mut Context) -> Result {
+    let token = info.token.as_deref().unwrap_or_default();
+    if context.json { context.out.json(info) } else { context.out.line(token) }?;
+    let Some(NewFile(mut file, path)) = file else { return Ok(()) };
+    let has_default = [EVERY, DEFAULT_SPACE].iter().any(|space| info.roles.contains_key(*space));
+    let first = info.roles.keys().next().filter(|_| !has_default);
+    let access =
+        first.into_iter().fold(client.access().for_token(token)?, |access, space| access.space(space));
+    file.write_all(access.to_toml()?.as_bytes())
+        .and_then(|()| file.as_file().sync_all())
+        .within(path.display())?;
+    file.persist_noclobber(&path).within(path.display())?;
+    Ok(())
 }
 
 #[derive(Args)]
@@ -60,16 +95,7 @@ impl Create {
 
     async fn run(self, client: &Client, context: &mut Context) -> Result {
         let roles = self.roles(context.connect.space.as_deref())?;
-        // The file is begun first, so that no token is made which cannot be written.
-        let begin = |path: &PathBuf| {
-            if path.symlink_metadata().is_ok() {
-                usage!("{} exists; choose another name, or remove it", path.display());
-            }
-            let path = std::path::absolute(path).within(path.display())?;
-            let file = tempfile::NamedTempFile::new_in(path.with_file_name("")).within(path.display())?;
-            Ok((file, path))
-        };
-        let file = self.access_file.as_ref().map(begin).transpose()?;
+        let file = self.access_file.as_deref().map(NewFile::begin).transpose()?;
         let known = client.spaces().await?;
         let expires_seconds = self.expires.map(|time| time.as_secs_f64());
         let info = client
@@ -82,18 +108,7 @@ impl Create {
         {
             warn(format_args!("there is no space {space} yet; create it with `space spaces create {space}`"));
         }
-        let token = info.token.as_deref().unwrap_or_default();
-        if context.json { context.out.json(&info) } else { context.out.line(token) }?;
-        let Some((mut file, path)) = file else { return Ok(()) };
-        let has_default = [EVERY, DEFAULT_SPACE].iter().any(|space| info.roles.contains_key(*space));
-        let first = info.roles.keys().next().filter(|_| !has_default);
-        let access =
-            first.into_iter().fold(client.access().for_token(token)?, |access, space| access.space(space));
-        file.write_all(access.to_toml()?.as_bytes())
-            .and_then(|()| file.as_file().sync_all())
-            .within(path.display())?;
-        file.persist_noclobber(&path).within(path.display())?;
-        Ok(())
+        hand_out(&info, file, client, context)
     }
 }
 
@@ -132,6 +147,14 @@ impl Token {
                     &mut Table::new(["NAME", "USER", "ROLES", "CREATED", "EXPIRES"]),
                     row,
                 )
+            }
+            Self::ReplaceAdmin { access_file } => {
+                let file = access_file.as_deref().map(NewFile::begin).transpose()?;
+                hand_out(&client.replace_admin_token().await?, file, &client, context)?;
+                note(
+                    "each server's access.toml has the new token; earlier copies of that file no longer work",
+                );
+                Ok(())
             }
             Self::Revoke { names } => {
                 for name in names {

@@ -73,7 +73,7 @@ fn an_owner_that_was_frozen_commits_nothing_and_answers_nothing_stale() {
 }
 
 fn admin(servers: &Servers) -> String {
-    toml::from_str::<space_model::wire::AccessFile>(&servers.world.read("server0/access.toml")).unwrap().token
+    servers.access_file(0).token
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The real programs, as separate processes on loopback.
 
+mod admin_token;
 mod admission;
 mod authority;
 mod batch_failures;
@@ -45,6 +46,7 @@ mod restarts;
 mod roles;
 mod s3;
 mod scheduling;
+mod secrets;
 mod servers;
 mod sessions;
 mod set_up;

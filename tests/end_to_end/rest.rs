@@ -292,6 +292,7 @@ impl Tour {
         self.call("POST /v1/session", &code, 201);
         self.call("DELETE /v1/session", "", 204);
         self.call("DELETE /v1/tokens/{ann}", "", 204);
+        self.call("POST /v1/admin-token", "", 201);
     }
 
     fn everything(accept: &'static str) -> Self {
@@ -364,9 +365,9 @@ fn generated_requests_cause_no_server_error() {
             format!("headers.Authorization = 'Bearer {token}'\n[parameters]\n{parameters}"),
         );
         let options = format!("--checks not_a_server_error --seed 7 --max-examples 10 --phases {phases}");
-        // One reply never ends, and after the other request nothing would be left to try.
-        let left_out =
-            "--exclude-name 'POST /v1/spaces/{space}/watch' --exclude-name 'DELETE /v1/spaces/{space}'";
+        // One reply never ends, and after the other requests nothing would be left to try.
+        let left_out = "--exclude-name 'POST /v1/spaces/{space}/watch' --exclude-name 'DELETE /v1/spaces/{space}' \
+            --exclude-name 'POST /v1/admin-token'";
         let mut command = world.command("sh");
         command.env("PATH", std::env::var_os("PATH").unwrap()).arg("-c");
         command.arg(format!("schemathesis run {}/openapi.json {options} {left_out}", world.access().url));

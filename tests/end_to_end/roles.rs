@@ -21,6 +21,7 @@ const TABLE: &str = "
     A       POST   /v1/tokens
     A       GET    /v1/tokens
     A       DELETE /v1/tokens/{name}
+    A       POST   /v1/admin-token
     A       GET    /v1/quotas
     A       PUT    /v1/quotas/{user}
     A       GET    /v1/audit

@@ -4,6 +4,7 @@ use crate::postgres::Postgres;
 use crate::world::{Process, STORES, World, own_address, until};
 use space_client::blocking::Client;
 use space_client::{Access, Axis, JobInfo, JobSpec, Range};
+use space_model::wire::AccessFile;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
@@ -31,7 +32,7 @@ impl Servers {
             all: (0..count).map(server).collect(),
             world,
             postgres,
-            options: ["--files=files", "--term=1s"].map(String::from).into(),
+            options: ["--files=files", "--term=1s", "--secret-file=secret"].map(String::from).into(),
         }
     }
 
@@ -78,6 +79,10 @@ impl Servers {
 
     pub fn access(&self) -> Access {
         Access::from_file(self.world.path("server0/access.toml")).unwrap()
+    }
+
+    pub fn access_file(&self, number: usize) -> AccessFile {
+        toml::from_str(&self.world.read(&format!("server{number}/access.toml"))).unwrap()
     }
 
     pub fn client(&self) -> Client {

@@ -1,5 +1,6 @@
 //! Finds out who is calling: by a token of ours, one of an OpenID Connect issuer, a certificate, or a session.
 
+mod admin;
 mod certificates;
 mod oidc;
 mod pilots;
@@ -7,11 +8,12 @@ mod roles;
 mod sessions;
 mod tokens;
 
+pub use admin::AdminToken;
 pub use certificates::ClientCertificates;
 pub use oidc::{Issuer, Oidc};
 pub use roles::{Roles, check_user};
 pub use sessions::{Secret, Sessions, cookie_name};
-pub use tokens::{Tokens, token_from};
+pub use tokens::{Tokens, new_token, token_from};
 
 use crate::error::{Result, refuse};
 use jiff::Timestamp;
@@ -27,6 +29,8 @@ pub struct Identity {
     pub roles: Roles,
     expires: Option<Timestamp>,
     revoked: Option<CancellationToken>,
+    /// For a pilot's token: cancelled when the key that signed it is replaced.
+    key_replaced: Option<CancellationToken>,
     /// What finds the token of ours that it comes from.
     token: Option<u64>,
     pub is_pilot: bool,
@@ -40,6 +44,10 @@ impl Identity {
         self.expires.is_some_and(|expires| expires <= Timestamp::now())
     }
 
+    fn is_revoked(&self) -> bool {
+        self.revoked.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
     /// Completes once it is revoked or has expired.
     pub async fn end(&self) {
         let expiry = async {
@@ -48,15 +56,20 @@ impl Identity {
                 Box::pin(tokio::time::sleep(left.min(Duration::from_secs(60)))).await;
             }
         };
-        match &self.revoked {
-            Some(revoked) => _ = revoked.run_until_cancelled(expiry).await,
-            None => expiry.await,
+        match (self.revoked.as_ref(), self.key_replaced.as_ref()) {
+            // The box keeps the waits of all other callers small.
+            (Some(one), Some(other)) => {
+                _ = Box::pin(one.run_until_cancelled(other.run_until_cancelled(expiry))).await
+            }
+            (Some(only), None) | (None, Some(only)) => _ = only.run_until_cancelled(expiry).await,
+            (None, None) => expiry.await,
         }
     }
 }
 
 pub struct Auth {
     pub tokens: Arc<Tokens>,
+    pub admin: Arc<AdminToken>,
     pub sessions: Arc<Sessions>,
     pub issuer: Option<Issuer>,
     pub certificates: Option<ClientCertificates>,
@@ -84,7 +97,7 @@ impl Auth {
                 Some(identity) => identity,
                 None => refuse!(
                     Unauthorized,
-                    "the token is wrong or was revoked; ask an admin for a new one, made with `space token create`"
+                    "the token is wrong or was revoked; ask an admin for a new one, made with `space token create`; the admin's own is in the server's access.toml"
                 ),
             },
             (None, ..) if let Some(secret) = session => self.sessions.identify(&self.tokens, &secret)?,

@@ -1,4 +1,4 @@
-//! Pilots' tokens. They are signed and not stored, and end with the token that asked for them.
+//! Pilots' tokens. They are signed and not stored, and end with the token that asked for them or with the admin's.
 
 use super::{Identity, Roles, Tokens, check_user};
 use crate::caller::Caller;
@@ -51,8 +51,11 @@ impl Tokens {
             created.saturating_add(life).unwrap_or(created).min(parent.expires.unwrap_or(Timestamp::MAX));
         let claims =
             Claims { user, roles: [(space.into(), role)].into(), serves, parent: parent.token, until };
-        let signed =
-            jsonwebtoken::encode(&Header::default(), &claims, &EncodingKey::from_secret(&self.signing_key()));
+        let signed = jsonwebtoken::encode(
+            &Header::default(),
+            &claims,
+            &EncodingKey::from_secret(&self.signing_key().0),
+        );
         let token = signed.map_err(|error| Kind::Invalid.because(error.to_string()))?;
         let Claims { user, roles, .. } = claims;
         Ok(TokenInfo {
@@ -66,11 +69,15 @@ impl Tokens {
     }
 
     pub(super) fn find_pilot(&self, token: &str) -> Result<Arc<Identity>> {
-        let refused =
-            || Kind::Unauthorized.because("the pilot's token is wrong, or that of its taker was revoked");
+        let refused = || {
+            Kind::Unauthorized.because(
+                "the pilot's token is wrong, that of its taker was revoked, or the admin's was replaced",
+            )
+        };
         let mut validation = Validation::default();
         validation.required_spec_claims.clear();
-        let key = DecodingKey::from_secret(&self.signing_key());
+        let (key, key_replaced) = self.signing_key();
+        let key = DecodingKey::from_secret(&key);
         let claims: Claims =
             jsonwebtoken::decode(&token[PREFIX.len()..], &key, &validation).map_err(|_| refused())?.claims;
         let parent = claims.parent.map(|start| self.by_start(start).ok_or_else(refused)).transpose()?;
@@ -80,6 +87,7 @@ impl Tokens {
             roles: Roles(claims.roles),
             expires: Some(claims.until),
             revoked: parent.and_then(|parent| parent.revoked.clone()),
+            key_replaced: Some(key_replaced),
             token: None,
             is_pilot: true,
             is_browser: false,

@@ -12,8 +12,9 @@ use space_model::id::check_plain_name;
 use space_model::wire::{ADMIN, EVERY, NewToken, Role, TokenInfo};
 use space_model::{limits, units};
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 use subtle::ConstantTimeEq;
+use tokio_util::sync::CancellationToken;
 
 type Hash = [u8; 32];
 
@@ -29,9 +30,15 @@ struct Record {
 /// The latest requests that revoked a token, so that a repeat revokes no later one of that name.
 const REVOCATIONS: &str = "revocations";
 
+/// The admin's token, which is in the server's access file and has no record.
+#[derive(Default)]
+struct Root {
+    token: String,
+    replaced: CancellationToken,
+}
+
 pub struct Tokens {
-    /// The one in the server's access file, which is not stored.
-    root: String,
+    root: RwLock<Root>,
     /// By the start of their hashes, whose timing says nothing about a token.
     by_hash: RwLock<HashMap<u64, (Hash, Arc<Identity>)>>,
     records: Mutex<BTreeMap<String, Record>>,
@@ -40,6 +47,10 @@ pub struct Tokens {
 /// The prefix lets scanners for secrets know one.
 pub fn token_from(secret: Hash) -> String {
     secret.iter().fold("jsp_".into(), |token, byte| format!("{token}{byte:02x}"))
+}
+
+pub fn new_token() -> String {
+    token_from(random_seed())
 }
 
 fn hash(token: &str) -> Hash {
@@ -57,16 +68,37 @@ fn key(name: &str) -> Key {
 /// Those methods block that create or revoke.
 impl Tokens {
     pub fn new(root: String) -> Self {
+        let tokens = Self { root: RwLock::default(), by_hash: RwLock::default(), records: Mutex::default() };
+        tokens.set_root(root);
+        tokens
+    }
+
+    /// Ends the admin's earlier token, with its requests and sessions and all pilots' tokens.
+    pub(super) fn set_root(&self, token: String) {
+        let (new, replaced) = (hash(&token), CancellationToken::new());
         let roles = Roles([(EVERY.into(), Role::Admin)].into());
         let admin = Identity {
             user: ADMIN.into(),
             via: format!("token {ADMIN}"),
             roles,
-            token: Some(start(&hash(&root))),
+            revoked: Some(replaced.clone()),
+            token: Some(start(&new)),
             ..Identity::default()
         };
-        let by_hash = RwLock::new([(start(&hash(&root)), (hash(&root), admin.into()))].into());
-        Self { root, by_hash, records: Mutex::default() }
+        let mut root = self.root.write().unwrap_or_else(PoisonError::into_inner);
+        let mut by_hash = self.by_hash.write().unwrap_or_else(PoisonError::into_inner);
+        let earlier = std::mem::replace(&mut *root, Root { token, replaced });
+        by_hash.remove(&start(&hash(&earlier.token)));
+        by_hash.insert(start(&new), (new, admin.into()));
+        earlier.replaced.cancel();
+    }
+
+    fn read_root(&self) -> RwLockReadGuard<'_, Root> {
+        self.root.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn root(&self) -> String {
+        self.read_root().token.clone()
     }
 
     fn records(&self) -> MutexGuard<'_, BTreeMap<String, Record>> {
@@ -119,14 +151,21 @@ impl Tokens {
         Some(self.by_hash.read().unwrap_or_else(PoisonError::into_inner).get(&start)?.1.clone())
     }
 
-    /// What pilots' tokens are signed with.
-    pub(super) fn signing_key(&self) -> Hash {
-        Sha256::new().chain_update("pilots").chain_update(&self.root).finalize().into()
+    /// What pilots' tokens are signed with, and something that is cancelled when that is replaced.
+    pub(super) fn signing_key(&self) -> (Hash, CancellationToken) {
+        let root = self.read_root();
+        (
+            Sha256::new().chain_update("pilots").chain_update(&root.token).finalize().into(),
+            root.replaced.clone(),
+        )
     }
 
     /// What the servers of one database know each other by.
     pub fn servers_secret(&self) -> String {
-        format!("{:x}", Sha256::new().chain_update("servers").chain_update(&self.root).finalize())
+        format!(
+            "{:x}",
+            Sha256::new().chain_update("servers").chain_update(&self.read_root().token).finalize()
+        )
     }
 
     pub fn list(&self) -> Vec<TokenInfo> {
@@ -157,21 +196,19 @@ impl Tokens {
         }
         let (keyed, secret) =
             request.map_or_else(|| (None, random_seed().into()), |(keyed, key)| (Some(keyed), key));
+        let root = hash(&self.root());
         let token = |salt: &Hash| {
             token_from(
-                Sha256::new()
-                    .chain_update(salt)
-                    .chain_update(hash(&self.root))
-                    .chain_update(&secret)
-                    .finalize()
-                    .into(),
+                Sha256::new().chain_update(salt).chain_update(root).chain_update(&secret).finalize().into(),
             )
         };
         system.change(|tx| {
         let records = self.records();
         match records.get(&name) {
-            Some(Record { info, keyed: earlier, salt, .. })
-                if keyed.is_some() && *earlier == keyed && created < info.created + limits::REPEAT_WINDOW =>
+            // Once the admin's token is replaced, a repeat would get a token that does not work.
+            Some(Record { info, keyed: earlier, salt, hash: its })
+                if keyed.is_some() && *earlier == keyed && created < info.created + limits::REPEAT_WINDOW
+                    && hash(&token(salt)) == *its =>
             {
                 return Ok(TokenInfo { token: Some(token(salt)), ..info.clone() });
             }
@@ -205,7 +242,7 @@ impl Tokens {
             } else if name == ADMIN {
                 refuse!(
                     Conflict,
-                    "the server's own token cannot be revoked; docs/security.md says how it is replaced"
+                    "the server's own token cannot be revoked; `space token replace-admin` replaces it"
                 );
             } else if !self.records().contains_key(name) {
                 refuse!(

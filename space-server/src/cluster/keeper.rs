@@ -2,6 +2,7 @@
 
 use super::spread::{Moves, moves};
 use super::{Cluster, Standing};
+use crate::auth::AdminToken;
 use crate::error::{Error, Kind, Result};
 use crate::registry::{Registry, version_key};
 use crate::store::{Member, Postgres, Pulse, Roll, decode};
@@ -36,6 +37,7 @@ pub struct Keeper {
 struct Rounds {
     cluster: Arc<Cluster>,
     registry: Arc<Registry>,
+    admin: Arc<AdminToken>,
     database: Postgres,
     pulse: Pulse,
     me: Member,
@@ -51,6 +53,7 @@ impl Keeper {
     /// Joins the others, which blocks. `pin` gives that of the key which this server shows by now.
     pub fn start(
         registry: Arc<Registry>,
+        admin: Arc<AdminToken>,
         database: Postgres,
         (url, term): (String, Duration),
         pin: Pin,
@@ -64,6 +67,7 @@ impl Keeper {
             me: Member { id: database.id.to_string(), url, term, ..Member::default() },
             pulse: Pulse::new(database.clone()),
             registry,
+            admin,
             database,
             pin,
             seen: HashMap::new(),
@@ -135,7 +139,11 @@ impl Rounds {
         self.changing.retain(|_, thread| !thread.is_finished());
         let (began, system) = (Instant::now(), self.registry.system.clone());
         (self.me.beat, self.me.knows, self.me.pin) = (self.me.beat + 1, system.version(), (self.pin)());
+        self.me.token_hash = Some(self.admin.hash());
         let (roll, version) = self.pulse.beat(&self.me, &version_key())?;
+        if roll.token_hash != self.me.token_hash {
+            self.admin.refresh()?;
+        }
         if version.map(|bytes| decode(&bytes)).transpose()? != Some(system.version()) {
             system.refresh()?;
             self.registry.all().iter().for_each(|space| space.engine.wake());

@@ -51,6 +51,7 @@ impl OverHttp {
         config.stall = Duration::from_secs(3600);
         config.files = Some(self.folder.path().join("files"));
         config.store = self.database.as_ref().map(|(url, _)| url.clone());
+        config.secret_file = config.store.as_ref().map(|_| self.folder.path().join("secret"));
         let attempts = std::iter::repeat_with(|| {
             runtime
                 .block_on(Server::start(config.clone()))

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 
 use space_model::limits;
-use space_model::wire::{Account, EVERY, Quota, Role, TokenList, Usage};
+use space_model::wire::{ADMIN, Account, EVERY, Quota, Role, TokenInfo, TokenList, Usage};
 
 pub async fn create_token(mut asked: Asked) -> Result<Response> {
     let (new, app) = (asked.json().await?, asked.app.clone());
@@ -41,6 +41,22 @@ pub async fn revoke_token(asked: Asked) -> Result<Response> {
     let name = asked.text("name").unwrap_or_default().to_owned();
     blocking(move || app.auth.tokens.revoke(&app.registry.system, &name, keyed)).await?;
     render::no_content()
+}
+
+pub async fn replace_admin_token(asked: Asked) -> Result<Response> {
+    let (app, keyed) = (asked.app.clone(), asked.key()?.map(|key| asked.keyed(key)));
+    let Some(admission) = asked.admission.clone() else { refuse!(Unauthorized, "this needs a token") };
+    let token =
+        blocking(move || app.auth.admin.replace(&app.registry.system, &admission.identity, keyed)).await?;
+    let info = TokenInfo {
+        name: ADMIN.into(),
+        user: ADMIN.into(),
+        roles: [(EVERY.into(), Role::Admin)].into(),
+        created: jiff::Timestamp::now(),
+        expires: None,
+        token: Some(token),
+    };
+    render::json(StatusCode::CREATED, &info)
 }
 
 pub async fn quotas(asked: Asked) -> Result<Response> {

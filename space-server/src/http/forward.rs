@@ -1,5 +1,6 @@
 //! Passes a request on to the server that owns its space, which checks the caller itself.
 
+use crate::auth::Tokens;
 use crate::cluster::Cluster;
 use crate::error::{Error, Kind, Result, refuse};
 use crate::store::Member;
@@ -40,7 +41,7 @@ type Way = (String, Option<String>, usize);
 
 pub struct Forwarder {
     pub cluster: Arc<Cluster>,
-    secret: String,
+    tokens: Arc<Tokens>,
     stall: Duration,
     stopping: CancellationToken,
     clients: Mutex<HashMap<Way, reqwest::Client>>,
@@ -59,17 +60,28 @@ fn unreached(owner: &Member, cause: impl std::fmt::Display) -> Error {
 }
 
 impl Forwarder {
-    pub fn new(cluster: Arc<Cluster>, secret: String, stall: Duration, stopping: CancellationToken) -> Self {
-        Self { cluster, secret, stall, stopping, clients: Mutex::default() }
+    pub fn new(
+        cluster: Arc<Cluster>,
+        tokens: Arc<Tokens>,
+        stall: Duration,
+        stopping: CancellationToken,
+    ) -> Self {
+        Self { cluster, tokens, stall, stopping, clients: Mutex::default() }
     }
 
     /// The caller of a request that another server has sent on.
     pub fn origin(&self, headers: &HeaderMap) -> Result<Option<Peer>> {
         let Some(header) = headers.get(FORWARDED) else { return Ok(None) };
         let origin = serde_json::from_slice::<Origin>(header.as_bytes()).ok();
-        match origin.filter(|origin| origin.secret.as_bytes().ct_eq(self.secret.as_bytes()).into()) {
+        let is_for_us = origin.as_ref().is_some_and(|origin| *origin.to == *self.cluster.id);
+        let secret = self.tokens.servers_secret();
+        match origin.filter(|origin| origin.secret.as_bytes().ct_eq(secret.as_bytes()).into()) {
+            // The secret changes with the admin's token, and the servers hear of that up to a beat apart.
+            None if is_for_us => {
+                refuse!(Unavailable, "the servers are changing over to a new secret; try again")
+            }
             None => refuse!(Forbidden, "only the servers of this database send {FORWARDED}"),
-            Some(origin) if *origin.to != *self.cluster.id => refuse!(
+            Some(_) if !is_for_us => refuse!(
                 Unavailable,
                 "a request for one server has reached another; unless that has just restarted, give each its own --advertise URL"
             ),
@@ -122,8 +134,12 @@ impl Forwarder {
     /// The reply ends early if either server goes.
     pub async fn send(&self, owner: Member, peer: &Peer, mut head: Parts, body: Body) -> Result<Response> {
         let certificate = peer.certificate.as_deref().map(Vec::from);
-        let origin =
-            Origin { secret: self.secret.clone(), to: owner.id.clone(), address: peer.address, certificate };
+        let origin = Origin {
+            secret: self.tokens.servers_secret(),
+            to: owner.id.clone(),
+            address: peer.address,
+            certificate,
+        };
         let mut origin = HeaderValue::try_from(serde_json::json!(origin).to_string())
             .map_err(|error| unreached(&owner, error))?;
         origin.set_sensitive(true);

@@ -193,7 +193,7 @@ pub async fn serve(app: Arc<App>, route: &'static Route, request: Request) -> Re
         }
         let asked = visit.admit(head, body)?;
         let (admission, handling) = (asked.admission.clone(), (route.handler)(asked));
-        let Some(admission) = admission else { return handling.await };
+        let Some(admission) = admission.filter(|_| !route.ends_own_token()) else { return handling.await };
         let response = tokio::select! {
             biased;
             response = handling => response?,

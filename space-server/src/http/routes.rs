@@ -79,6 +79,11 @@ impl Route {
             || matches!(self.path, "/v1/spaces" | "/v1/session" | "~/account")
     }
 
+    /// Whether it may end the token that it is sent with, and must still be answered.
+    pub fn ends_own_token(&self) -> bool {
+        self.path == "/v1/admin-token"
+    }
+
     /// Whether it keeps leases alive.
     pub fn is_heartbeat(&self) -> bool {
         matches!(self.path, "~/exchange" | "~/leases/{lease}/renew")
@@ -117,6 +122,7 @@ routes! {
     Admin POST "/v1/tokens" [] Json("NewToken") => [201] Json("TokenInfo"), access::create_token, "Creates a token";
     Admin GET "/v1/tokens" [] Empty => [200] Json("TokenList"), access::tokens, "Lists the tokens, without their secrets";
     Admin DELETE "/v1/tokens/{name}" [] Empty => [204] Empty, access::revoke_token, "Revokes a token, and ends its requests";
+    Admin POST "/v1/admin-token" [] Empty => [201] Json("TokenInfo"), access::replace_admin_token, "Replaces the admin's token on every server, and ends the old one's requests and all pilots' tokens";
     Admin GET "/v1/quotas" [] Empty => [200] Json("Quotas"), access::quotas, "The quotas that are set";
     Admin PUT "/v1/quotas/{user}" [] Json("Quota") => [204] Empty, access::set_quota, "Replaces a user's quota, or with * that of all";
     Admin GET "/v1/audit" ["since", "user", "after", "max"] Empty => [200] Json("AuditPage"), access::audit, "A page of the audit log";

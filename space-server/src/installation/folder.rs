@@ -194,6 +194,11 @@ impl Folder {
         }
     }
 
+    /// Whether somebody has removed the access file since a server last ran here with a database.
+    pub fn access_was_removed(&self) -> Result<bool> {
+        Ok(self.read(ELSEWHERE)?.is_some() && self.read("access.toml")?.is_none())
+    }
+
     pub fn publish_access(&self, access: &AccessFile) -> Result<()> {
         let text = toml::to_string(access).map_err(|error| Kind::Invalid.because(error.to_string()))?;
         self.write("access.toml", &text)

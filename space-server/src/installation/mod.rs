@@ -1,14 +1,20 @@
 //! Opens the store and the place for files that a configuration names, and sees that they belong together.
 
 mod folder;
+mod reset;
+mod secret_file;
+mod secrets;
 
 pub use folder::{Folder, check_format};
+pub use reset::{Replace, reset_secrets};
+pub use secrets::{Secrets, TLS_KEY, TOKEN, stored_hash};
 
 use crate::Config;
 use crate::error::{Kind, Result, refuse};
 use crate::files::{MARK, Shelf};
 use crate::registry::names;
 use crate::store::{Database, Key, Local, Postgres, Table};
+use secret_file::SecretFile;
 
 /// The setting with the name of the installation's own folder among the files.
 const FILES: &str = "files";

@@ -9,6 +9,7 @@ use crate::error::{Kind, Result};
 use crate::space::Keyed;
 use crate::store::{Changes, Database, Key, Now, Table, Tx, decode};
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use space_model::wire::{Quota, Quotas};
 use std::collections::BTreeMap;
@@ -111,6 +112,11 @@ impl System {
 
     pub fn version(&self) -> u64 {
         self.version.load(SeqCst)
+    }
+
+    /// A setting as the store has it now.
+    pub fn setting<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        Tx::new(&*self.database.space(0), Now::default()).setting(name)
     }
 
     fn take_in(&self, copy: &mut BTreeMap<Key, Bytes>, changes: Changes, version: u64) -> Result<()> {

@@ -27,6 +27,8 @@ pub struct Config {
     pub files: Option<PathBuf>,
     /// The URL of a PostgreSQL database, if the store is not under `data`.
     pub store: Option<String>,
+    /// The file with which the secrets in that database are encrypted, if it is not under `data`.
+    pub secret_file: Option<PathBuf>,
     /// Where that database's other servers reach this one, if not at the address listened on.
     pub advertise: Option<String>,
     /// How long the others wait for a silent server before they take its spaces.
@@ -64,6 +66,7 @@ impl Config {
             url: None,
             files: None,
             store: None,
+            secret_file: None,
             advertise: None,
             term: Duration::from_secs(3),
             tls: false,
@@ -81,6 +84,10 @@ impl Config {
 
     pub(crate) fn thresholds(&self) -> crate::error::Result<Arc<Thresholds>> {
         self.thresholds.clone().map_or_else(|| Thresholds::from_environment().map(Arc::new), Ok)
+    }
+
+    pub fn secret_file(&self) -> PathBuf {
+        self.secret_file.clone().unwrap_or_else(|| self.data.join("secret"))
     }
 
     pub(crate) fn files(&self) -> PathBuf {

@@ -2,8 +2,7 @@
 
 use super::Config;
 use crate::error::{Kind, Result, refuse};
-use crate::installation::Folder;
-use crate::store::Postgres;
+use crate::installation::{Folder, Secrets, TLS_KEY, TOKEN};
 use space_listener::{Tls, read_authorities};
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
@@ -39,7 +38,7 @@ impl Config {
         &self,
         folder: &Folder,
         address: SocketAddr,
-        shared: Option<&Postgres>,
+        shared: Option<&Secrets>,
     ) -> Result<(AccessFile, Option<Tls>)> {
         let agree =
             |name, own: String| shared.map_or_else(|| Ok(own.clone()), |shared| shared.agree(name, &own));
@@ -70,7 +69,7 @@ impl Config {
             );
         }
         (access.token, access.ca) = (
-            agree("token", folder.token()?)?,
+            agree(TOKEN, folder.token()?)?,
             self.ca.as_deref().map(read_authorities).transpose().map_err(unusable)?,
         );
         let files = match &self.tls_files {
@@ -80,7 +79,7 @@ impl Config {
                 let named =
                     urls.iter().filter_map(|url| Some(url.host_str()?.trim_matches(['[', ']']).into()));
                 let names = named.chain([host(), "localhost".into(), "127.0.0.1".into()]).collect();
-                let agree = |own| agree("key", own).map_err(|error| error.detail);
+                let agree = |own| agree(TLS_KEY, own).map_err(|error| error.detail);
                 let (files, pin) = Tls::generate_agreed(&folder.path(""), names, agree).map_err(unusable)?;
                 // Clients then see the proxy's certificate.
                 access.pin = Some(pin).filter(|_| !self.behind_proxy);

@@ -5,13 +5,13 @@ mod entrance;
 
 pub use config::Config;
 
-use crate::auth::{Auth, Issuer};
+use crate::auth::{AdminToken, Auth, Identity, Issuer};
 use crate::cluster::Keeper;
 use crate::duties::Webhooks;
 use crate::engine::{Signals, stopping};
 use crate::error::{Error, Kind, Result, refuse};
 use crate::http::{App, Audit, Forwarder, Traffic, blocking, router};
-use crate::installation::{self, Folder};
+use crate::installation::{self, Folder, Secrets};
 use crate::jobs::Terms;
 use crate::meters::counters;
 use crate::registry::Registry;
@@ -36,7 +36,7 @@ pub struct Server {
     address: SocketAddr,
     access: AccessFile,
     alarm: watch::Receiver<Option<Error>>,
-    folder: Folder,
+    folder: Arc<Folder>,
     keeper: Option<Keeper>,
 }
 
@@ -52,6 +52,8 @@ impl Server {
                 Invalid,
                 "--advertise is for servers that share a database; add --store, or leave it out"
             );
+        } else if config.store.is_none() && config.secret_file.is_some() {
+            refuse!(Invalid, "--secret-file is for a store in a database; add --store, or leave it out");
         } else if config
             .lease
             .min(config.term)
@@ -66,6 +68,7 @@ impl Server {
             );
         }
         let folder = if config.store.is_some() { Folder::without_store } else { Folder::open }(&config.data)?;
+        let folder = Arc::new(folder);
         let cannot_listen = |error| {
             Kind::Conflict.because(format!(
                 "cannot listen on {}: {error}; choose another address with --listen",
@@ -77,7 +80,10 @@ impl Server {
         let database = installation::database(&config, &folder)?;
         let mut shelf = installation::shelf(&config, &database)?;
         let shared = if let Database::Postgres(postgres) = &database { Some(postgres.clone()) } else { None };
-        let (access, tls) = config.entrance(&folder, address, shared.as_ref())?;
+        let secrets =
+            shared.clone().map(|postgres| Secrets::open(postgres, &config.secret_file())).transpose()?;
+        let (access, tls) = config.entrance(&folder, address, secrets.as_ref())?;
+        let wants_new_token = folder.access_was_removed()?;
         let advertised = config.advertised(address, tls.is_some())?;
         if shared.is_some() {
             shelf.server.clone_from(&advertised);
@@ -95,22 +101,29 @@ impl Server {
         let signals = Signals { alarm: raise, duties: Arc::default(), quotas: Default::default() };
         let registry = Arc::new(Registry::new(database, shelf, (url, access.token.clone()), terms, signals)?);
         let audit = Audit::open(folder.path("audit"), config.audit_retain)?;
-        let keeper = match shared {
+        let (tokens, stopping) = (registry.system.tokens.clone(), tokio_util::sync::CancellationToken::new());
+        let admin = Arc::new(AdminToken::new(tokens.clone(), &folder, access, secrets));
+        let keeper = match &shared {
             None => registry.start_all().map(|()| None)?,
             Some(postgres) => {
-                folder.note_database(postgres.name())?;
                 let pin = tls.as_ref().map(Tls::pin);
                 Some(Keeper::start(
                     registry.clone(),
-                    postgres,
+                    admin.clone(),
+                    postgres.clone(),
                     (advertised, config.term),
                     Box::new(move || pin.as_ref()?()),
                 )?)
             }
         };
-        let (tokens, stopping) = (registry.system.tokens.clone(), tokio_util::sync::CancellationToken::new());
+        if wants_new_token {
+            admin.replace(&registry.system, &Identity::default(), None)?;
+        }
+        let access = admin.publish()?;
+        // In this order, a first start that is cut short does not look as if the access file had been removed.
+        shared.iter().try_for_each(|postgres| folder.note_database(postgres.name()))?;
         let forwarder = |keeper: &Keeper| {
-            Forwarder::new(keeper.cluster.clone(), tokens.servers_secret(), config.stall, stopping.clone())
+            Forwarder::new(keeper.cluster.clone(), tokens.clone(), config.stall, stopping.clone())
         };
         let sessions = registry.system.sessions.clone();
         let app = App {
@@ -119,13 +132,12 @@ impl Server {
             requests: counters("jobspace_requests_total", "Requests that were answered.", &["class"]),
             forwarder: keeper.as_ref().map(forwarder),
             stopping,
-            auth: Auth { tokens, sessions, issuer, certificates: config.client_certificates },
+            auth: Auth { tokens, admin, sessions, issuer, certificates: config.client_certificates },
             traffic: Traffic::new(),
             audit,
             stall: config.stall,
             behind_proxy: config.behind_proxy,
         };
-        folder.publish_access(&access)?;
         tracing::info!(url = access.url, data = %config.data.display(), "listening");
         Ok(Self { app: app.into(), listener, tls, address, access, alarm, folder, keeper })
     }
@@ -138,6 +150,7 @@ impl Server {
         &self.access.url
     }
 
+    /// The admin's token, as it was at the start.
     pub fn token(&self) -> &str {
         &self.access.token
     }

@@ -7,6 +7,8 @@ mod head_node;
 mod stored;
 mod surface;
 
+pub use stored::unpack;
+
 use crate::world::REPOSITORY;
 use serde_json::Value;
 use std::path::{Path, PathBuf};

@@ -6,8 +6,10 @@ mod cache;
 mod link;
 mod roster;
 mod schema;
+mod secrets;
 
 pub use roster::{Member, Pulse, Roll};
+pub use secrets::StoredSecret;
 
 use super::{Changes, Key, Store};
 use crate::error::{Kind, Result};
@@ -111,7 +113,7 @@ impl Postgres {
         })
     }
 
-    /// Something that all servers must have alike.
+    /// Something that all servers must have alike. Dumps show it, so it is never a secret.
     pub fn setting(&self, name: &str) -> Result<Option<String>> {
         let rows = self.link.query("SELECT value FROM jobspace_settings WHERE name = $1", &[&name])?;
         rows.first().map(|row| column(row, 0)).transpose()

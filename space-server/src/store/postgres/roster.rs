@@ -19,6 +19,8 @@ pub struct Member {
     pub knows: u64,
     /// It takes no more spaces.
     pub leaving: bool,
+    /// That of the admin's token which it goes by. A server of 0.1.0 gives none.
+    pub token_hash: Option<String>,
 }
 
 #[derive(Debug, Default)]
@@ -27,6 +29,8 @@ pub struct Roll {
     pub members: Vec<Member>,
     /// An owner may be a member no longer.
     pub owners: BTreeMap<u32, Option<String>>,
+    /// That of the admin's current token.
+    pub token_hash: Option<String>,
 }
 
 impl Roll {
@@ -45,8 +49,8 @@ pub struct Pulse {
     connection: Option<Connection>,
 }
 
-const BEAT: &str = "INSERT INTO jobspace_servers VALUES ($1, $2, $3, $4, $5, $6, $7)
-    ON CONFLICT (id) DO UPDATE SET pin = $3, beat = $5, knows = $6, leaving = $7";
+const BEAT: &str = "INSERT INTO jobspace_servers VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (id) DO UPDATE SET pin = $3, beat = $5, knows = $6, leaving = $7, token_hash = $8";
 
 async fn roll(connection: &mut Connection) -> Result<Roll> {
     let mut roll = Roll::default();
@@ -54,7 +58,8 @@ async fn roll(connection: &mut Connection) -> Result<Roll> {
     for row in connection.query("SELECT space, owner FROM jobspace_spaces WHERE space > 0", &[]).await? {
         roll.owners.insert(column::<i32>(&row, 0)? as u32, column(&row, 1)?);
     }
-    let sql = "SELECT id, url, pin, term_ms, beat, knows, leaving FROM jobspace_servers ORDER BY id";
+    let sql =
+        "SELECT id, url, pin, term_ms, beat, knows, leaving, token_hash FROM jobspace_servers ORDER BY id";
     for row in connection.query(sql, &[]).await? {
         roll.members.push(Member {
             id: column(&row, 0)?,
@@ -64,8 +69,11 @@ async fn roll(connection: &mut Connection) -> Result<Roll> {
             beat: column(&row, 4)?,
             knows: column::<i64>(&row, 5)? as u64,
             leaving: column(&row, 6)?,
+            token_hash: column(&row, 7)?,
         });
     }
+    let rows = connection.query("SELECT hash FROM jobspace_secrets WHERE name = 'token'", &[]).await?;
+    roll.token_hash = rows.first().map(|row| column(row, 0)).transpose()?;
     Ok(roll)
 }
 
@@ -99,7 +107,12 @@ impl Pulse {
     pub fn beat(&mut self, me: &Member, key: &crate::store::Key) -> Result<(Roll, Option<Vec<u8>>)> {
         self.run(me, async |connection| {
             let (term, knows) = (me.term.as_millis() as i64, me.knows as i64);
-            connection.query(BEAT, &[&me.id, &me.url, &me.pin, &term, &me.beat, &knows, &me.leaving]).await?;
+            connection
+                .query(
+                    BEAT,
+                    &[&me.id, &me.url, &me.pin, &term, &me.beat, &knows, &me.leaving, &me.token_hash],
+                )
+                .await?;
             let roll = roll(connection).await?;
             let sql = "SELECT value FROM jobspace_records WHERE space = 0 AND key = $1";
             let record = connection.query(sql, &[&key.as_bytes()]).await?;
@@ -132,6 +145,20 @@ impl Postgres {
     /// For a deleted space, once nothing is left of it.
     pub fn forget(&self, space: u32) -> Result<()> {
         self.link.query("DELETE FROM jobspace_spaces WHERE space = $1", &[&(space as i32)]).map(drop)
+    }
+
+    /// The URL of another server that may still accept an earlier token of the admin's.
+    pub fn server_with_old_token(&self) -> Result<Option<String>> {
+        let sql = "SELECT url FROM jobspace_servers WHERE id <> $1
+            AND token_hash IS DISTINCT FROM (SELECT hash FROM jobspace_secrets WHERE name = 'token')";
+        self.link.query(sql, &[&&*self.id])?.first().map(|row| column(row, 0)).transpose()
+    }
+
+    /// The URL and the term of a server that does not look for a new token.
+    pub fn server_without_token_hash(&self) -> Result<Option<(String, Duration)>> {
+        let sql = "SELECT url, term_ms FROM jobspace_servers WHERE token_hash IS NULL ORDER BY 2 DESC";
+        let read = |row| Ok((column(row, 0)?, Duration::from_millis(column::<i64>(row, 1)? as u64)));
+        self.link.query(sql, &[])?.first().map(read).transpose()
     }
 
     /// Whether a server may still go by an earlier version of the system space.

@@ -5,7 +5,8 @@ use crate::error::{Result, refuse};
 use crate::store::{FORMAT, other_format};
 
 /// Each is run once, in order. One that has been released is never changed.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE jobspace_records (
         space integer, key bytea, value bytea NOT NULL, PRIMARY KEY (space, key)
     ) WITH (autovacuum_vacuum_scale_factor = 0.02, toast_tuple_target = 8160);
@@ -15,7 +16,12 @@ const MIGRATIONS: &[&str] = &["
         id text PRIMARY KEY, url text NOT NULL, pin text, term_ms bigint NOT NULL,
         beat bigint NOT NULL, knows bigint NOT NULL, leaving boolean NOT NULL
     ) WITH (fillfactor = 10);
-    CREATE TABLE jobspace_settings (name text PRIMARY KEY, value text NOT NULL);"];
+    CREATE TABLE jobspace_settings (name text PRIMARY KEY, value text NOT NULL);",
+    // The settings `token` and `key` move here when a server starts, since that needs its secret file.
+    "
+    CREATE TABLE jobspace_secrets (name text PRIMARY KEY, hash text NOT NULL, encrypted bytea NOT NULL);
+    ALTER TABLE jobspace_servers ADD COLUMN token_hash text;",
+];
 
 /// A row for each step that was run, with the format that the records had then. Every version must keep this table.
 const VERSIONS: &str = "

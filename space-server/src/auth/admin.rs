@@ -1,0 +1,154 @@
+//! Replaces the admin's token, and keeps this server's `access.toml` in step with it.
+
+use super::{Identity, Tokens, new_token};
+use crate::engine::stopping;
+use crate::error::{Result, refuse};
+use crate::installation::{Folder, Secrets, TOKEN, stored_hash};
+use crate::registry::System;
+use crate::space::Keyed;
+use crate::store::{Postgres, StoredSecret};
+use jiff::Timestamp;
+use space_model::limits;
+use space_model::wire::AccessFile;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+/// The latest request that replaced the token and its time, so that a repeat does not replace it again.
+const REPLACEMENT: &str = "replacement";
+/// How long a replacement waits for the other servers to hear of it.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(20);
+
+pub struct AdminToken {
+    tokens: Arc<Tokens>,
+    /// Nothing is written once the server has given up its folder.
+    folder: Weak<Folder>,
+    /// Held while the token changes.
+    access: Mutex<AccessFile>,
+    /// None for a server that has its store to itself. Then `access.toml` has the only copy.
+    shared: Option<Secrets>,
+}
+
+/// A server of 0.1.0 would go on accepting the old token. One that was killed is off the list after its term.
+fn refuse_beside_earlier_version(postgres: &Postgres) -> Result<()> {
+    let began = Instant::now();
+    while let Some((url, term)) = postgres.server_without_token_hash()? {
+        if began.elapsed() > PATIENCE.min(2 * term + Duration::from_secs(1)) {
+            refuse!(
+                Conflict,
+                "the admin's token was not replaced, since the server at {url} runs 0.1.0 and would keep the old one; upgrade or stop it first"
+            );
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Ok(())
+}
+
+/// All methods but `hash` block.
+impl AdminToken {
+    pub fn new(
+        tokens: Arc<Tokens>,
+        folder: &Arc<Folder>,
+        access: AccessFile,
+        shared: Option<Secrets>,
+    ) -> Self {
+        Self { tokens, folder: Arc::downgrade(folder), access: access.into(), shared }
+    }
+
+    /// That of the token which this server goes by, in the form that the database has.
+    pub fn hash(&self) -> String {
+        stored_hash(&self.tokens.root())
+    }
+
+    fn access(&self) -> MutexGuard<'_, AccessFile> {
+        self.access.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, access: &AccessFile) -> Result<()> {
+        self.folder.upgrade().ok_or_else(stopping)?.publish_access(access)
+    }
+
+    /// Writes `access.toml`, and returns what it holds.
+    pub fn publish(&self) -> Result<AccessFile> {
+        let access = self.access();
+        self.write(&access).map(|()| access.clone())
+    }
+
+    /// Goes by the database's token. The old one must end even if the file cannot be written.
+    fn adopt(&self, access: &mut AccessFile, token: String) {
+        if access.token != token {
+            access.token = token;
+            if let Err(error) = self.write(access) {
+                tracing::error!("access.toml keeps the admin's old token until a restart: {error}");
+            }
+            self.tokens.set_root(access.token.clone());
+            tracing::info!("the admin's token was replaced");
+        }
+    }
+
+    fn read(&self, shared: &Secrets, access: &mut AccessFile) -> Result<StoredSecret> {
+        let (token, stored) = shared.current(TOKEN)?;
+        self.adopt(access, token);
+        Ok(stored)
+    }
+
+    /// Takes in a replacement that another server has made.
+    pub fn refresh(&self) -> Result<()> {
+        self.shared.iter().try_for_each(|shared| self.read(shared, &mut self.access()).map(drop))
+    }
+
+    fn replace_here(&self, caller: &Identity) -> Result<String> {
+        // Otherwise a request with the old token that has waited for its turn would get the new one.
+        let check_caller = || match caller.is_revoked() {
+            true => refuse!(Unauthorized, "the {} was revoked; get a new one", caller.via),
+            false => Ok(()),
+        };
+        let (mut access, token) = (self.access(), new_token());
+        if let Some(shared) = &self.shared {
+            loop {
+                let seen = self.read(shared, &mut access)?;
+                check_caller()?;
+                if shared.replace(TOKEN, &seen, &token)? {
+                    break self.adopt(&mut access, token.clone());
+                }
+            }
+        } else {
+            check_caller()?;
+            let mut new = access.clone();
+            new.token.clone_from(&token);
+            self.write(&new)?;
+            *access = new;
+            self.tokens.set_root(token.clone());
+        }
+        Ok(token)
+    }
+
+    /// Returns the new token once no server accepts the old one.
+    pub fn replace(&self, system: &System, caller: &Identity, keyed: Option<Keyed>) -> Result<String> {
+        let (postgres, now) = (self.shared.as_ref().map(|shared| &shared.postgres), Timestamp::now());
+        let latest: Option<(Keyed, Timestamp)> = system.setting(REPLACEMENT)?;
+        let is_repeat =
+            latest.is_some_and(|(its, time)| Some(its) == keyed && now < time + limits::REPEAT_WINDOW);
+        let token = if is_repeat {
+            self.refresh().map(|()| self.tokens.root())?
+        } else {
+            postgres.map(refuse_beside_earlier_version).transpose()?;
+            let token = self.replace_here(caller)?;
+            keyed
+                .map(|keyed| system.change_here(|tx| tx.set(REPLACEMENT, &Some((keyed, now)))))
+                .transpose()?;
+            token
+        };
+        let began = Instant::now();
+        while let Some(url) = postgres.map(Postgres::server_with_old_token).transpose()?.flatten() {
+            if began.elapsed() > PATIENCE {
+                refuse!(
+                    Unavailable,
+                    "the admin's token is replaced, but the server at {url} has yet to hear of it"
+                );
+            }
+            std::thread::sleep(PAUSE);
+        }
+        Ok(token)
+    }
+}

@@ -1,0 +1,101 @@
+//! The admin's token and the generated TLS key, which the servers of a database share through it.
+//!
+//! The database has a hash of each, and a copy that is encrypted with the secret file. From that copy a
+//! server writes its `access.toml` and `tls-key.pem`. All other keys are derived from the token.
+
+use super::SecretFile;
+use crate::error::{Kind, Result, refuse};
+use crate::store::{Postgres, StoredSecret};
+use sha2::{Digest, Sha256};
+use std::path::Path;
+
+/// The names of the rows, and in tables of version 1 those of the settings that had them in clear.
+pub const TOKEN: &str = "token";
+pub const TLS_KEY: &str = "key";
+
+const WAY_ON: &str = "if it is lost, stop all servers and run `space-server reset-secrets` with this server's options, which keeps all jobs";
+
+pub struct Secrets {
+    pub postgres: Postgres,
+    file: SecretFile,
+}
+
+/// The prefix matters: other tokens are derived from the plain SHA-256 of the admin's.
+pub fn stored_hash(text: &str) -> String {
+    format!("{:x}", Sha256::new().chain_update("stored").chain_update(text).finalize())
+}
+
+impl SecretFile {
+    pub(super) fn to_store(&self, name: &str, text: &str) -> Result<StoredSecret> {
+        Ok(StoredSecret { hash: stored_hash(text), encrypted: self.encrypt(name, text)? })
+    }
+}
+
+impl Secrets {
+    /// The first server of a database makes the secret file, and encrypts what 0.1.0 has left in clear.
+    pub fn open(postgres: Postgres, path: &Path) -> Result<Self> {
+        let file = match postgres.secret(TOKEN)? {
+            None => Some(SecretFile::read_or_create(path)?),
+            Some(_) => SecretFile::read(path)?,
+        };
+        let Some(file) = file else {
+            refuse!(
+                Invalid,
+                "the secret file {} is missing, and {} needs it; copy the file `secret` from the data folder of its first server, or name a copy with --secret-file; {WAY_ON}",
+                path.display(),
+                postgres.name()
+            );
+        };
+        let secrets = Self { postgres, file };
+        // The token comes first, since its row decides whose file counts when servers start together.
+        for name in [TOKEN, TLS_KEY] {
+            secrets.get(name)?;
+            if let Some(clear) = secrets.postgres.setting(name)? {
+                secrets.agree(name, &clear)?;
+                secrets.postgres.forget_setting(name)?;
+                let (what, flag) = if name == TOKEN {
+                    ("admin's token", "--new-token")
+                } else {
+                    ("TLS key", "--new-tls-key")
+                };
+                tracing::warn!(
+                    "the {what} is encrypted now, but earlier dumps of the database have it in clear; `space-server reset-secrets {flag}` replaces it"
+                );
+            }
+        }
+        Ok(secrets)
+    }
+
+    fn get(&self, name: &str) -> Result<Option<(String, StoredSecret)>> {
+        let Some(stored) = self.postgres.secret(name)? else { return Ok(None) };
+        let Some(text) = self.file.decrypt(name, &stored.encrypted) else {
+            refuse!(
+                Invalid,
+                "{} is not the secret file of {}; put a copy of another server's in its place and restart; {WAY_ON}",
+                self.file.path.display(),
+                self.postgres.name()
+            );
+        };
+        Ok(Some((text, stored)))
+    }
+
+    /// A secret that exists, and its row.
+    pub fn current(&self, name: &str) -> Result<(String, StoredSecret)> {
+        self.get(name)?.ok_or_else(|| {
+            Kind::Invalid.because(
+                "a row of jobspace_secrets was deleted; restart the servers, and the first stores its own",
+            )
+        })
+    }
+
+    /// The secret, which becomes the proposal if there is none yet.
+    pub fn agree(&self, name: &str, proposal: &str) -> Result<String> {
+        self.postgres.add_secret(name, &self.file.to_store(name, proposal)?)?;
+        self.current(name).map(|(text, _)| text)
+    }
+
+    /// Tells whether its row was still the one that was seen, and so was replaced.
+    pub fn replace(&self, name: &str, seen: &StoredSecret, text: &str) -> Result<bool> {
+        self.postgres.replace_secret(name, seen, &self.file.to_store(name, text)?)
+    }
+}
