@@ -24,6 +24,7 @@ pub async fn with_local<P, T>(
     let server = Server::start(config).await.map_err(|error| Exit::Server.because(error))?;
     let client = Client::new(Access::new(server.url(), server.token()))?;
     site.name.get_or_insert_with(|| "local".into());
+    // No later taker could deliver a result to this server.
     site.spool.get_or_insert_with(|| folder.path().into());
     site.protect(folder.path());
     site.pass_env.push("*".into());

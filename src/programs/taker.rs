@@ -41,7 +41,7 @@ pub(super) struct Options {
     /// The folder under which jobs get theirs [default: the temporary folder]
     #[arg(long, global = true, value_name = "DIR")]
     work: Option<PathBuf>,
-    /// The folder where results wait for the server, also across a restart [default: the work folder]
+    /// The folder where results wait for the server, also across a reboot [default: $XDG_STATE_HOME/job-taker]
     #[arg(long, global = true, value_name = "DIR")]
     spool: Option<PathBuf>,
     /// Leave after this long, and start no job whose time limit would not fit

@@ -52,6 +52,7 @@ mod sessions;
 mod set_up;
 mod simulate;
 mod spaces;
+mod spool;
 mod storage;
 mod sweeps;
 mod tls;

@@ -127,15 +127,16 @@ pub fn results_outlive_their_taker_in_its_spool() {
     world.server = None;
     world.write("go", "");
     let spooled =
-        |world: &World| world.files_in("tmp").iter().filter(|path| path.ends_with("result.json")).count();
+        |world: &World| world.files_in("state").iter().filter(|path| path.ends_with("result.json")).count();
     until("both are in the spool", || (spooled(&world) == 2).then_some(()));
     drop(taker);
     world.write("later", "");
     // As if the first taker had died before it noticed the outage.
+    world.sh("cp -a --remove-destination ../state/job-taker/* ../tmp; rm -r ../state; find ../tmp -name first -delete").ok();
     world.sh(r#"sed -i "s/\"boot\":null/\"boot\":\"$(cat /proc/sys/kernel/random/boot_id)\"/" ../tmp/*/*/*/result.json"#).ok();
     let relay = format!("http://{}", crate::world::own_address());
     let mut taker = world.spawn(world.command("job-taker").args(["--name", "t", "--via", &relay]), "t.log");
-    world.shows(r#"cat ../tmp/*/*/*/result.json | grep -o '"boot":null' | wc -l"#, "2");
+    world.shows(r#"cat ../state/*/*/*/*/result.json | grep -o '"boot":null' | wc -l"#, "2");
     world.start_server(&[]);
     // The job that died with the taker does not wait for its lease to lapse.
     world.sh("space wait 1 --timeout 1m && space fetch 1 --into out").ok();
@@ -143,7 +144,10 @@ pub fn results_outlive_their_taker_in_its_spool() {
         ["1/stdout", "2/stdout", "2/file"].map(|name| world.read(&format!("out/{name}")).lines().count());
     assert_eq!((lines, world.words("begun", 4).len()), ([1, 99_999, 9999], 4));
     taker.signal(Signal::TERM);
-    assert_eq!((taker.exit_code(), world.files_in("tmp")), (Some(0), vec![]));
+    assert_eq!(
+        (taker.exit_code(), world.files_in("tmp"), world.files_in("state")),
+        (Some(0), vec![], vec![])
+    );
 }
 
 #[test]

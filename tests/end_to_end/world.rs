@@ -196,7 +196,7 @@ impl World {
             .collect()
     }
 
-    /// The files below a folder of this world, such as `tmp` or `jobspace/files`.
+    /// The files below a folder of this world, such as `tmp`, `state` or `jobspace/files`.
     pub fn files_in(&self, folder: &str) -> Vec<PathBuf> {
         let entries = walkdir::WalkDir::new(self.folder.path().join(folder)).into_iter().flatten();
         entries.filter(|entry| entry.file_type().is_file()).map(|entry| entry.into_path()).collect()
@@ -233,6 +233,7 @@ impl World {
         command.env_clear().env("PATH", search_path()).current_dir(self.path(""));
         command
             .env("XDG_DATA_HOME", self.folder.path())
+            .env("XDG_STATE_HOME", self.folder.path().join("state"))
             .env("TMPDIR", self.folder.path().join("tmp"))
             .envs(self.env.iter().cloned())
             .stdin(Stdio::null());

@@ -116,11 +116,11 @@ impl Job {
         }
     }
 
+    /// The batch job's folder is removed next, so a power cut must not take this copy too.
     async fn spool(&self, result: &JobResult) {
         let has_files = result.contents().any(|content| content.hash.is_some());
         let finished = Finished { lease: self.start.assignment.lease.clone(), result: result.clone() };
-        self.workshop.spool.keep(finished, has_files);
-        self.workshop.spool.written().await;
+        self.workshop.spool.keep_synced(finished, has_files).await;
     }
 
     async fn until(&self, asked: fn(&Control) -> bool) {

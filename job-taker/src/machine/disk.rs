@@ -17,7 +17,27 @@ pub fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
     file.write_all(bytes)?;
     file.as_file().sync_data()?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    file.persist(path)?;
+    sync_folder(&path.with_file_name("."))
+}
+
+/// Makes the names in a folder durable.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
+    match std::fs::File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some file systems cannot sync folders, and we have made none that we cannot read.
+        Err(error)
+            if matches!(error.kind(), InvalidInput | Unsupported | ReadOnlyFilesystem | PermissionDenied) =>
+        {
+            Ok(())
+        }
+        synced => synced,
+    }
+}
+
+/// Makes the way to a file durable. Any folder on it may be new, also one that another process has made.
+pub fn sync_ancestors(path: &Path) -> io::Result<()> {
+    path.canonicalize()?.ancestors().skip(1).try_for_each(sync_folder)
 }
 
 /// A new folder that only this account can enter.

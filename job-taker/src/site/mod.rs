@@ -40,7 +40,7 @@ pub struct Site {
     pub(crate) bandwidth: Option<u64>,
     /// The folder under which jobs get theirs.
     pub work: Option<PathBuf>,
-    /// Where results wait until the server has them, if not in the work folder.
+    /// Where results wait until the server has them, if not in the user's state folder.
     pub spool: Option<PathBuf>,
     /// The taker leaves after this long, and starts no job whose time limit would not fit.
     #[serde(deserialize_with = "duration")]

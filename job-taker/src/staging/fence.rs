@@ -3,6 +3,7 @@
 use crate::Site;
 use crate::machine::account::{Account, acting_as};
 use crate::machine::disk::off_thread;
+use crate::stored::spool::Location;
 use rustix::fs::OFlags;
 use std::fs::File;
 use std::io;
@@ -73,9 +74,8 @@ impl Fence {
                     .chain(site.heads.protected.clone())
                     .map(|path| real_path(&path))
                     .collect(),
-                workplaces: site
-                    .spool
-                    .iter()
+                workplaces: Location::of(site)
+                    .all()
                     .chain([&site.work()])
                     .chain(&site.heads.workplaces)
                     .map(|path| real_path(path))

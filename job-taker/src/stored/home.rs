@@ -2,7 +2,7 @@
 
 use super::{Stamp, fingerprint};
 use crate::Site;
-use crate::machine::disk::store;
+use crate::machine::disk::{store, sync_ancestors};
 use space_client::Client;
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -21,7 +21,7 @@ fn stamp(folder: &Path) -> io::Result<()> {
     let file = folder.join("format");
     let text = match fs::read_to_string(&file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return store(&file, format!("{FORMAT}\n").as_bytes());
+            return sync_ancestors(folder).and_then(|()| store(&file, format!("{FORMAT}\n").as_bytes()));
         }
         read => read?,
     };

@@ -87,7 +87,6 @@ impl Taker {
                 self.outage = Some((now + asked + backoff.pause(), backoff));
                 self.start_over();
                 self.spool_results();
-                self.workshop.spool.sync();
                 return Ok(false);
             }
         };

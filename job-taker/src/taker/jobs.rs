@@ -52,9 +52,11 @@ impl Taker {
                 fault.into_iter().for_each(|reason| self.set_aside(reason));
                 match result.map(|result| *result) {
                     Some(result) if result.contents().any(|content| content.hash.is_some()) => {
-                        self.workshop
-                            .spool
-                            .keep(Finished { lease: lease.clone(), result: result.clone() }, true);
+                        if !is_spooled {
+                            let finished = Finished { lease: lease.clone(), result: result.clone() };
+                            self.workshop.spool.keep(finished, true);
+                            self.sync_during_outage();
+                        }
                         return self.upload(lease, result);
                     }
                     result => (lease, result, is_spooled),
@@ -107,6 +109,13 @@ impl Taker {
 
     pub(super) fn spool_results(&mut self) {
         self.ledger.unspooled().for_each(|finished| self.workshop.spool.keep(finished.clone(), false));
+        self.sync_during_outage();
+    }
+
+    fn sync_during_outage(&self) {
+        if self.outage.is_some() {
+            self.workshop.spool.sync();
+        }
     }
 
     pub(super) fn set_aside(&mut self, reason: String) {

@@ -8,7 +8,7 @@ use crate::machine::disk::off_thread;
 use crate::relay::Relay;
 use crate::site::policy::Policy;
 use crate::stored::home::Home;
-use crate::stored::spool::Spool;
+use crate::stored::spool::{Location, Owner, Spool};
 use space_client::{Access, Client};
 use std::sync::Arc;
 
@@ -57,7 +57,8 @@ impl Premises {
             client.access().identity(),
             if cluster.is_some() { format!(" {name}") } else { String::new() }
         );
-        let spool = Spool::new(&site.spool.clone().unwrap_or_else(|| site.work()), &whose, &incarnation)
+        let owner = Owner { host: &detect::host(), space: &whose, pilot_of: site.pilot_of.as_deref() };
+        let spool = Spool::new(&Location::of(&site), &owner, &incarnation)
             .map_err(|error| format!("cannot start the spool: {error}"))?;
         let policy = Policy::new(&site, offer, &client.access().secret_files())?;
         let relay = match site.relay_listen.as_ref().zip(home.as_ref()) {

@@ -199,7 +199,11 @@ fn each_release_s_database_opens_whole() {
 
 #[test]
 fn each_release_s_spool_is_delivered() {
-    for release in each_release() {
+    // In a place that the site names, and in the temporary folder, where it lies without one.
+    let places: [(&str, &[&str]); 2] = [("spool", &["--spool", "spool"]), ("../tmp", &[])];
+    for (release, (place, options)) in
+        each_release().into_iter().flat_map(|release| places.map(|place| (release.clone(), place)))
+    {
         let mut world = World::without_server();
         unpack(&world, release.join("folder.tar.gz"), "../jobspace");
         world.start_server(&[]);
@@ -207,18 +211,18 @@ fn each_release_s_spool_is_delivered() {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let whose = format!("{host} {}/v1/spaces/main", world.access().url);
         let name = fingerprint(&whose);
-        let spool = format!("spool/job-taker-spool-{}", rustix::process::geteuid().as_raw());
+        let spool = format!("{place}/job-taker-spool-{}", rustix::process::geteuid().as_raw());
         unpack(&world, release.join("spool.tar.gz"), &spool);
         world.sh(&format!("cd {spool}; chmod 700 .; old=$(ls); mv $old {name:016x}-${{old#*-}}")).ok();
 
-        let _taker = world.taker("t", &["--spool", "spool"]);
+        let _taker = world.taker("t", options);
         world.sh("space wait 11 --timeout 1m && space fetch 11 --into out").ok();
         let lines =
             ["1/stdout", "2/stdout", "2/file"].map(|name| world.read(&format!("out/{name}")).lines().count());
         assert_eq!(lines, [1, 3000, 3000]);
         assert!(world.sh("space jobs 11 --json").json().iter().all(|job| job["attempts"] == 1));
         until("the spool is empty", || {
-            (!world.files_in("here/spool").iter().any(|path| path.ends_with("result.json"))).then_some(())
+            (!world.files_in("").iter().any(|path| path.ends_with("result.json"))).then_some(())
         });
     }
 }

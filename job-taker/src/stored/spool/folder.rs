@@ -1,0 +1,115 @@
+//! An incarnation's folder in one of the spool's places. Its lock tells that the taker is alive.
+
+use crate::machine::disk::{probe, remove_tree, sync_ancestors};
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub const LOCK: &str = "lock";
+/// In a persistent folder, a link to the same incarnation's first one.
+pub const FIRST: &str = "first";
+
+pub struct Folder {
+    /// Shared by the takers of one account.
+    pub base: PathBuf,
+    pub path: PathBuf,
+    /// Set if this is a persistent folder.
+    first: Option<PathBuf>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    lock: Option<File>,
+    is_synced: bool,
+}
+
+/// In a folder that all can write to, somebody else may have made it first.
+pub fn is_private(base: &Path) -> bool {
+    let own = rustix::process::geteuid().as_raw();
+    fs::symlink_metadata(base)
+        .is_ok_and(|base| base.is_dir() && base.uid() == own && base.mode() & 0o077 == 0)
+}
+
+impl Folder {
+    /// Nothing is written before [`Self::prepare`].
+    pub fn new(place: &Path, name: &str, first: Option<&Self>) -> io::Result<Self> {
+        let account = rustix::process::geteuid().as_raw();
+        let base = std::path::absolute(place)?.join(format!("job-taker-spool-{account}"));
+        let first = first.map(|first| first.path.clone());
+        Ok(Self { path: base.join(name), base, first, state: Mutex::default() })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn of_lease(&self, lease: &str) -> PathBuf {
+        let name = percent_encoding::utf8_percent_encode(lease, percent_encoding::NON_ALPHANUMERIC);
+        self.path.join(name.to_string())
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.state().lock.is_some()
+    }
+
+    /// Makes the folder, unless it is there and usable.
+    pub fn prepare(&self) -> io::Result<()> {
+        let mut state = self.state();
+        let mut prepare = || {
+            let create = |path| DirBuilder::new().recursive(true).mode(0o700).create(path);
+            create(&self.base)?;
+            if !is_private(&self.base) {
+                return Err(io::Error::other("it must belong to this account alone"));
+            } else if !self.path.join(LOCK).exists() {
+                *state = State::default();
+                create(&self.path)?;
+                let lock = self.lock().inspect_err(|_| _ = fs::remove_dir(&self.path))?;
+                state.lock = Some(lock);
+            }
+            probe(&self.path)
+        };
+        // A taker that leaves may remove the shared folder just now.
+        prepare().or_else(|_| prepare())
+    }
+
+    /// The lock gets its name only once it is held.
+    fn lock(&self) -> io::Result<File> {
+        let file = tempfile::NamedTempFile::new_in(&self.path)?;
+        let locked = file.as_file().try_lock();
+        if let Some(first) = &self.first {
+            // Nobody takes a folder over where there are no locks, so another place is better.
+            locked.map_err(|error| io::Error::other(format!("its files cannot be locked: {error}")))?;
+            fs::remove_file(self.path.join(FIRST)).ok();
+            std::os::unix::fs::symlink(first, self.path.join(FIRST))?;
+        }
+        Ok(file.persist(self.path.join(LOCK))?)
+    }
+
+    /// Prepares it, and syncs what a later taker needs to find it: the lock, and every folder above that.
+    pub fn prepare_synced(&self) -> io::Result<()> {
+        self.prepare()?;
+        let mut state = self.state();
+        if let Some(lock) = state.lock.as_ref().filter(|_| !state.is_synced) {
+            lock.sync_all()?;
+            sync_ancestors(&self.path.join(LOCK))?;
+            state.is_synced = true;
+        }
+        Ok(())
+    }
+
+    /// Lets another taker have it, although this process may live on.
+    pub fn unlock(&self) {
+        *self.state() = State::default();
+    }
+
+    pub fn remove(&self) {
+        if self.is_in_use() {
+            // On NFS, a file that is open cannot be removed with its folder.
+            self.unlock();
+            remove_tree(&self.path).and_then(|()| fs::remove_dir(&self.base)).ok();
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Where a taker's spool lies.
+
+use crate::Site;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+/// Unlike the temporary folder, it is not emptied at boot.
+const WITHOUT_HOME: &str = "/var/tmp";
+
+pub struct Location {
+    /// Results and outputs are written here first.
+    pub first: PathBuf,
+    /// Those that have to wait are copied to the first of these that takes them. If there is none, they are
+    /// synced where they are.
+    pub persistent: Vec<PathBuf>,
+}
+
+impl Location {
+    /// This blocks.
+    pub fn of(site: &Site) -> Self {
+        let persistent = match site.spool {
+            // A head node's work folder has the records of its batch jobs, so it must outlast a reboot anyway.
+            None if !site.uses_batch_system() => {
+                state_folder().into_iter().chain([WITHOUT_HOME.into()]).collect()
+            }
+            _ => Vec::new(),
+        };
+        Self { first: site.spool.clone().unwrap_or_else(|| site.work()), persistent }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.first).chain(&self.persistent)
+    }
+}
+
+fn state_folder() -> Option<PathBuf> {
+    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    // Under sudo, HOME can be another user's, who could not use a .local that root has made.
+    let is_own =
+        |home: &PathBuf| home.metadata().is_ok_and(|home| home.uid() == rustix::process::geteuid().as_raw());
+    let in_home = || Some(folder("HOME").filter(is_own)?.join(".local/state"));
+    Some(folder("XDG_STATE_HOME").or_else(in_home)?.join("job-taker"))
+}

@@ -1,0 +1,173 @@
+//! Keeps results on disk until the server has them, so that they outlive the taker and the machine's boot.
+//!
+//! A result first goes unsynced into a folder beside the jobs' own, where its outputs need only a link. If it
+//! has to wait for the server, it is copied to a persistent folder and synced. So while the server answers,
+//! no output is written twice, and a home on a network file system is not written at all.
+//!
+//! Each incarnation has its own folders, and a new taker takes over those that nobody has locked.
+//! A format with another layout needs another name for its folder, or older takers would remove it.
+
+mod entry;
+mod folder;
+mod folders;
+mod location;
+mod takeover;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use location::Location;
+
+use super::fingerprint;
+use crate::machine::disk::off_thread;
+use crate::staging::{AT_ONCE, outlast};
+use entry::Entry;
+use folders::Folders;
+use futures_util::{StreamExt, TryFutureExt, stream};
+use rustix::fs::{AtFlags, CWD};
+use space_client::Client;
+use space_model::job::{Cause, Content, JobResult};
+use space_model::wire::Finished;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use tokio::sync::oneshot;
+use writer::Order;
+
+/// Takers deliver each other's results if they agree in these.
+pub struct Owner<'a> {
+    /// A lock need not hold between machines that share a file system.
+    pub host: &'a str,
+    pub space: &'a str,
+    pub pilot_of: Option<&'a str>,
+}
+
+pub struct Spool {
+    folders: Arc<Folders>,
+    incarnation: String,
+    /// How the names of this machine's folders for this space start.
+    prefix: String,
+    /// The same for the folders that this site's pilots have handed over to any machine.
+    shared_prefix: Option<String>,
+    orders: mpsc::Sender<Order>,
+}
+
+impl Spool {
+    /// Nothing is written before [`Self::prepare`].
+    pub fn new(location: &Location, owner: &Owner<'_>, incarnation: &str) -> io::Result<Arc<Self>> {
+        let prefix_for = |whose: &str| format!("{:016x}-", fingerprint(&format!("{whose} {}", owner.space)));
+        let prefix = prefix_for(owner.host);
+        let shared_prefix = owner.pilot_of.map(|site| prefix_for(&format!("pilots of {site}")));
+        let folders = Arc::new(Folders::new(location, &format!("{prefix}{incarnation}"))?);
+        let orders = writer::start(folders.clone())?;
+        Ok(Arc::new(Self { folders, incarnation: incarnation.into(), prefix, shared_prefix, orders }))
+    }
+
+    /// Makes its first folder, unless that is there and usable. This blocks.
+    pub fn prepare(&self) -> Result<(), String> {
+        let first = &self.folders.first;
+        first.prepare().map_err(|error| {
+            format!(
+                "cannot use the spool {}: {error}; choose another place with --spool",
+                first.base.display()
+            )
+        })
+    }
+
+    fn order(&self, order: Order) {
+        self.orders.send(order).ok();
+    }
+
+    /// Takes in an output that is too large to travel with its result. One that `stays` where it
+    /// is, on another file system, is not copied.
+    pub async fn stash(&self, lease: &str, mut file: File, stays: bool) -> Result<Content, String> {
+        let (folder, name) =
+            (self.folders.first.of_lease(lease), uuid::Uuid::new_v4().simple().to_string().repeat(2));
+        let stash = move || {
+            // This names the file that was opened, whatever its path leads to by now.
+            let (from, to) = (format!("/proc/self/fd/{}", file.as_raw_fd()), folder.join(&name));
+            fs::create_dir_all(folder)?;
+            rustix::fs::linkat(CWD, &from, CWD, &to, AtFlags::SYMLINK_FOLLOW).or_else(|_| match stays {
+                true => std::os::unix::fs::symlink(fs::read_link(&from)?, &to),
+                false => io::copy(&mut file, &mut File::create(&to)?).map(drop),
+            })?;
+            Ok(Content::stored(name, fs::metadata(to)?.len()))
+        };
+        off_thread(|| stash().map_err(|error: io::Error| error.to_string())).await
+    }
+
+    /// An output that was taken over may be only in a persistent folder.
+    async fn find_output(&self, lease: &str, name: &str) -> PathBuf {
+        for path in self.folders.all().map(|folder| folder.of_lease(lease).join(name)) {
+            if tokio::fs::try_exists(&path).await.unwrap_or(false) {
+                return path;
+            }
+        }
+        self.folders.first.of_lease(lease).join(name)
+    }
+
+    /// Uploads the outputs that were stashed, however long the server is away, or until they are `unwanted`.
+    pub async fn upload(
+        &self,
+        client: &Client,
+        lease: &str,
+        mut result: JobResult,
+        unwanted: impl Future<Output = ()>,
+    ) -> JobResult {
+        let names: Vec<String> = result.contents().filter_map(|content| content.hash.clone()).collect();
+        let uploads = stream::iter(names).map(|name| async move {
+            let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
+            // A server can answer exchanges while it cannot store files.
+            outlast(|| upload().inspect_err(|_| self.order(Order::Sync(lease.into())))).await
+        });
+        let (uploads, mut failure): (Vec<_>, _) =
+            (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
+        let uploads = uploads.into_iter().chain(std::iter::repeat(Err("the job was ended".into())));
+        for (content, uploaded) in result.contents_mut().filter(|content| content.hash.is_some()).zip(uploads)
+        {
+            match uploaded {
+                Ok(stored) => (content.hash, content.size) = (Some(stored.hash), stored.size),
+                Err(error) => (*content, failure) = (Content::inline(Vec::new()), Some(error)),
+            }
+        }
+        failure
+            .into_iter()
+            .for_each(|error| result.fail(Cause::Staging, format!("an output cannot be stored: {error}")));
+        result
+    }
+
+    /// The result is safe from the taker's death soon after this, and from a power cut soon after [`Self::sync`].
+    pub fn keep(&self, finished: Finished, has_files: bool) {
+        self.order(Order::Write(Entry { finished, has_files }.into()));
+    }
+
+    /// Completes once the result is safe from a power cut.
+    pub async fn keep_synced(&self, finished: Finished, has_files: bool) {
+        let (safe, waiting) = oneshot::channel();
+        self.order(Order::WriteSynced(Entry { finished, has_files }.into(), safe));
+        waiting.await.ok();
+    }
+
+    pub fn sync(&self) {
+        self.order(Order::SyncAll);
+    }
+
+    pub fn forget(&self, lease: String) {
+        self.order(Order::Forget(lease));
+    }
+
+    /// Leaves its folders for a later taker, unless the server has heard all.
+    pub async fn close(&self, all_heard: bool) {
+        let (_closed, closing) = oneshot::channel();
+        self.order(Order::Close { all_heard, _closed });
+        closing.await.ok();
+        if all_heard {
+            self.folders.all().for_each(folder::Folder::remove);
+        } else {
+            self.hand_over();
+            self.folders.all().for_each(folder::Folder::unlock);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Passes results on from a taker that has ended to one that starts.
+//!
+//! A result is copied and synced before its old folder is removed, so a crash at any point leaves it in one
+//! of the two, or in both.
+
+use super::Spool;
+use super::entry::{Entry, RESULT};
+use super::folder::{FIRST, Folder, LOCK, is_private};
+use super::folders::{Folders, log_safe};
+use super::writer::Order;
+use crate::machine::disk::{remove_tree, sync_folder};
+use space_model::wire::Finished;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+/// What dead takers have left.
+#[derive(Default)]
+pub struct Legacy {
+    pub incarnations: Vec<String>,
+    /// Each with whether it has outputs to upload.
+    pub results: Vec<(Finished, bool)>,
+}
+
+/// A dead taker, with the locks that keep others from taking it over too.
+struct Dead {
+    incarnation: String,
+    folders: Vec<(PathBuf, File)>,
+}
+
+/// The folders in `base` whose names start so, each with the rest of its name.
+fn named(base: &Path, prefix: &str) -> Vec<(String, PathBuf)> {
+    let entries = is_private(base).then(|| fs::read_dir(base).ok()).flatten().into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| Some((entry.file_name().to_str()?.strip_prefix(prefix)?.into(), entry.path())))
+        .collect()
+}
+
+/// Whether a dead taker's folder is in the same place as `own`.
+fn is_beside(own: &Folder, folder: &Path) -> bool {
+    own.base.canonicalize().is_ok_and(|base| folder.starts_with(base))
+}
+
+fn has_results(folder: &Path) -> bool {
+    fs::read_dir(folder).into_iter().flatten().flatten().any(|lease| lease.path().join(RESULT).exists())
+}
+
+impl Dead {
+    /// All of its folders or none, since whoever takes it over declares its other jobs lost.
+    fn lock(incarnation: String, paths: BTreeSet<PathBuf>) -> Option<Self> {
+        let mut folders = Vec::new();
+        for path in paths {
+            match File::options().write(true).open(path.join(LOCK)) {
+                // Another taker may have finished with it just before the lock was had.
+                Ok(lock) if lock.try_lock().is_ok() && path.join(LOCK).exists() => folders.push((path, lock)),
+                // It is just being made, or was being removed.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                _ => return None,
+            }
+        }
+        (!folders.is_empty()).then_some(Self { incarnation, folders })
+    }
+
+    /// Its leases' folders that have a result, with None for one that did not reach the disk whole.
+    fn read(&self) -> io::Result<Vec<(PathBuf, Option<Entry>)>> {
+        let mut entries = Vec::new();
+        for (folder, _) in &self.folders {
+            let within = |error| io::Error::other(format!("{}: {error}", folder.display()));
+            for lease in fs::read_dir(folder).map_err(within)? {
+                let lease = lease.map_err(within)?.path();
+                let entry = Entry::read(&lease).map_err(within)?;
+                entries.extend((entry.is_some() || lease.join(RESULT).exists()).then_some((lease, entry)));
+            }
+        }
+        Ok(entries)
+    }
+
+    fn remove(self) {
+        for (folder, lock) in self.folders {
+            // The lock goes last, since nobody would look at a folder without one.
+            let leases = fs::read_dir(&folder).into_iter().flatten().flatten();
+            for lease in leases.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+                remove_tree(&lease.path()).ok();
+            }
+            fs::remove_file(folder.join(LOCK)).ok();
+            drop(lock);
+            remove_tree(&folder).ok();
+            folder.parent().map(fs::remove_dir);
+        }
+    }
+}
+
+impl Spool {
+    /// Takes over what dead takers of this space have left. This blocks.
+    pub fn inherit(&self) -> Legacy {
+        self.claim_handed_over();
+        let (mut dead, mut torn) = (Vec::new(), Vec::new());
+        let mut found = BTreeMap::<String, (PathBuf, Entry)>::new();
+        for taker in self.find_dead() {
+            // This taker goes on, since an old pilot may well find what a newer one has left on its node.
+            let unreadable =
+                |error: &io::Error| tracing::error!("a spool is left for another taker to deliver: {error}");
+            let Ok(entries) = taker.read().inspect_err(unreadable) else { continue };
+            let mut leases = Vec::new();
+            for (folder, entry) in entries {
+                let Some(entry) = entry else {
+                    torn.push(folder);
+                    continue;
+                };
+                let lease = entry.finished.lease.clone();
+                // Of two copies, one may be half removed, and one may lie where a reboot would take it.
+                let rank = |folder: &Path, entry: &Entry| {
+                    let is_persistent = self.folders.persistent.iter().any(|own| is_beside(own, folder));
+                    (entry.is_whole_in(folder), is_persistent)
+                };
+                if found
+                    .get(&lease)
+                    .is_none_or(|(other, earlier)| rank(other, earlier) < rank(&folder, &entry))
+                {
+                    found.insert(lease.clone(), (folder, entry));
+                }
+                leases.push(lease);
+            }
+            dead.push((taker, leases));
+        }
+        for folder in torn {
+            if !found.values().any(|(other, _)| other.file_name() == folder.file_name()) {
+                tracing::warn!("{} did not reach the disk whole, so its job runs again", folder.display());
+            }
+        }
+        found.retain(|_, (folder, entry)| self.take(folder, entry));
+        let mut legacy = Legacy::default();
+        for (taker, leases) in dead {
+            if leases.iter().all(|lease| found.contains_key(lease)) {
+                legacy.incarnations.push(taker.incarnation.clone());
+                taker.remove();
+            }
+        }
+        legacy.results = found.into_values().map(|(_, entry)| (entry.finished, entry.has_files)).collect();
+        legacy
+    }
+
+    fn find_dead(&self) -> Vec<Dead> {
+        let mut takers = BTreeMap::<String, BTreeSet<PathBuf>>::new();
+        for (incarnation, folder) in self.folders.all().flat_map(|own| named(&own.base, &self.prefix)) {
+            // That taker may have had another work folder.
+            let first =
+                folder.join(FIRST).read_link().ok().filter(|first| first.parent().is_some_and(is_private));
+            let real = first.into_iter().chain([folder]).filter_map(|folder| folder.canonicalize().ok());
+            takers.entry(incarnation).or_default().extend(real);
+        }
+        takers.into_iter().filter_map(|(incarnation, folders)| Dead::lock(incarnation, folders)).collect()
+    }
+
+    /// Tells whether the entry in `from` is now in one of this taker's folders too.
+    fn take(&self, from: &Path, entry: &Entry) -> bool {
+        let folders = &*self.folders;
+        // In the same place, its outputs are linked and need no copy.
+        let (beside, others): (Vec<_>, Vec<_>) =
+            folders.persistent.iter().chain([&folders.first]).partition(|own| is_beside(own, from));
+        match Folders::copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
+            Ok(own) if own.path == folders.first.path && !folders.persistent.is_empty() => {
+                self.order(Order::Track(entry.clone().into()))
+            }
+            Ok(own) => log_safe(entry, own),
+            Err(failures) => {
+                let (from, failures) = (from.display(), failures.join("; "));
+                tracing::error!("{from} is left for another taker to deliver: {failures}");
+                return false;
+            }
+        }
+        true
+    }
+
+    /// No further pilot may come to this node, so one that leaves renames its folder for those on any node.
+    pub(super) fn hand_over(&self) {
+        let (folders, Some(shared)) = (&*self.folders, &self.shared_prefix) else { return };
+        let in_use: Vec<_> = folders.persistent.iter().filter(|folder| folder.is_in_use()).collect();
+        if let ([folder], false) = (&in_use[..], has_results(&folders.first.path)) {
+            folders.first.remove();
+            fs::remove_file(folder.path.join(FIRST)).ok();
+            folder.unlock();
+            let renamed = folder.base.join(format!("{shared}{}", self.incarnation));
+            fs::rename(&folder.path, renamed).and_then(|()| sync_folder(&folder.base)).ok();
+        }
+    }
+
+    /// Of several nodes that try at once, the rename succeeds for one.
+    fn claim_handed_over(&self) {
+        let Some(shared) = &self.shared_prefix else { return };
+        for own in &self.folders.persistent {
+            for (incarnation, folder) in named(&own.base, shared) {
+                fs::rename(folder, own.base.join(format!("{}{incarnation}", self.prefix))).ok();
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The spool's own threads, since a disk can stall. Results with outputs are synced by a second one, so
+//! that no small result waits for a large copy.
+
+use super::entry::Entry;
+use super::folders::Folders;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+use tokio::sync::oneshot;
+
+/// A result without outputs is synced after this long, since a server that hangs causes no error for a while.
+const UNSYNCED: Duration = Duration::from_secs(1);
+
+pub enum Order {
+    Write(Box<Entry>),
+    /// The sender is dropped once the entry is safe.
+    WriteSynced(Box<Entry>, oneshot::Sender<()>),
+    /// The entry is in the first folder already.
+    Track(Box<Entry>),
+    Sync(String),
+    SyncAll,
+    Forget(String),
+    /// The sender is dropped once all earlier orders are carried out, or given up if the server has heard all.
+    Close {
+        all_heard: bool,
+        _closed: oneshot::Sender<()>,
+    },
+}
+
+enum Task {
+    MakeSafe(Box<Entry>, Arc<AtomicBool>),
+    Remove(String),
+}
+
+struct Writer {
+    folders: Arc<Folders>,
+    unsynced: BTreeMap<String, Box<Entry>>,
+    /// When leases are to be synced, earliest first.
+    due: VecDeque<(Instant, String)>,
+    /// The leases that the second thread was given, each with the flag that stops its copy.
+    copies: HashMap<String, Arc<AtomicBool>>,
+    tasks: mpsc::Sender<Task>,
+    copier: JoinHandle<()>,
+}
+
+pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<Order>> {
+    let ((orders, inbox), (tasks, queue), copied) = (mpsc::channel(), mpsc::channel(), folders.clone());
+    let copier = Builder::new().name("spool-copies".into()).spawn(move || {
+        for task in queue {
+            match task {
+                Task::MakeSafe(entry, is_unwanted) => copied.make_safe(&entry, &is_unwanted),
+                Task::Remove(lease) => copied.remove_entry(&lease),
+            }
+        }
+    })?;
+    let (unsynced, due, copies) = Default::default();
+    let writer = Writer { folders, unsynced, due, copies, tasks, copier };
+    Builder::new().name("spool".into()).spawn(move || writer.serve(inbox))?;
+    Ok(orders)
+}
+
+impl Writer {
+    fn serve(mut self, orders: mpsc::Receiver<Order>) {
+        loop {
+            let wait = self.due.front().map(|(time, _)| time.saturating_duration_since(Instant::now()));
+            match orders.recv_timeout(wait.unwrap_or(Duration::MAX)) {
+                Ok(Order::Write(entry)) => self.write(entry),
+                Ok(Order::WriteSynced(entry, _safe)) => {
+                    self.folders.make_safe(&entry, &AtomicBool::default())
+                }
+                Ok(Order::Track(entry)) => self.track(entry),
+                Ok(Order::Sync(lease)) => self.sync(lease),
+                Ok(Order::SyncAll) => {
+                    let leases: Vec<String> = self.unsynced.keys().cloned().collect();
+                    leases.into_iter().for_each(|lease| self.sync(lease));
+                }
+                Ok(Order::Forget(lease)) => self.forget(lease),
+                Ok(Order::Close { all_heard, _closed }) => return self.close(all_heard),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.due.pop_front().into_iter().for_each(|(_, lease)| self.sync(lease))
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn write(&mut self, entry: Box<Entry>) {
+        let first = &self.folders.first;
+        if let Err(error) = entry.write(&first.of_lease(&entry.finished.lease)) {
+            tracing::warn!("a result cannot be written to {}: {error}", first.path.display());
+        }
+        self.track(entry);
+    }
+
+    fn track(&mut self, entry: Box<Entry>) {
+        let lease = entry.finished.lease.clone();
+        self.due.extend((!entry.has_files).then(|| (Instant::now() + UNSYNCED, lease.clone())));
+        self.unsynced.insert(lease, entry);
+    }
+
+    fn sync(&mut self, lease: String) {
+        match self.unsynced.remove(&lease) {
+            Some(entry) if entry.has_files => {
+                let is_unwanted = self.copies.entry(lease).or_default().clone();
+                self.tasks.send(Task::MakeSafe(entry, is_unwanted)).ok();
+            }
+            Some(entry) => self.folders.make_safe(&entry, &AtomicBool::default()),
+            None => {}
+        }
+    }
+
+    fn forget(&mut self, lease: String) {
+        self.unsynced.remove(&lease);
+        match self.copies.remove(&lease) {
+            // The removal must follow the copy.
+            Some(is_unwanted) => {
+                is_unwanted.store(true, Ordering::Relaxed);
+                self.tasks.send(Task::Remove(lease)).ok();
+            }
+            None => self.folders.remove_entry(&lease),
+        }
+    }
+
+    fn close(self, all_heard: bool) {
+        self.copies.values().for_each(|is_unwanted| is_unwanted.store(all_heard, Ordering::Relaxed));
+        drop(self.tasks);
+        self.copier.join().ok();
+    }
+}
