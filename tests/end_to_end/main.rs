@@ -6,6 +6,7 @@ mod authority;
 mod batch_failures;
 mod batch_system;
 mod browser;
+mod cache;
 mod callers;
 mod chaos;
 mod checkpoints;

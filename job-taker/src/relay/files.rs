@@ -1,7 +1,7 @@
 //! Serves stored files from the relay's cache. The server is asked each time who may have which.
 
 use super::Upstream;
-use crate::staging::Cached;
+use crate::staging::{Cache, Cached};
 use axum::body::Body;
 use axum::extract::Query;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE};
@@ -9,44 +9,70 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use space_client::Client;
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
-const PIECE: u64 = 512 << 10;
+type Download = AbortOnDropHandle<Result<Arc<Cached>, String>>;
 
 /// Reads a file while it is still being downloaded.
 struct Reader {
+    source: Source,
     file: Arc<Cached>,
     /// None once the file is whole. If this reader goes, another's download takes over.
-    download: Option<AbortOnDropHandle<Result<Arc<Cached>, String>>>,
+    download: Option<Download>,
+    refetches: u32,
     rest: Range<u64>,
+}
+
+#[derive(Clone)]
+struct Source {
+    cache: Arc<Cache>,
+    client: Client,
+    hash: String,
+}
+
+impl Source {
+    fn fetch(&self) -> (Arc<Cached>, Option<Download>) {
+        let Self { cache, client, hash } = self.clone();
+        let file = cache.entry("", &hash);
+        let download = tokio::spawn(async move {
+            let file = cache.get(&client, "", &hash).await;
+            cache.trim().await;
+            file
+        });
+        (file, Some(AbortOnDropHandle::new(download)))
+    }
 }
 
 impl Reader {
     async fn next(&mut self) -> io::Result<Vec<u8>> {
         loop {
             let (file, Range { start, end }) = (self.file.clone(), self.rest.clone());
-            let read = move || {
-                let mut piece = vec![0; PIECE.min(end - start) as usize];
-                let length = std::fs::File::open(&file.path)?.read_at(&mut piece, start)?;
-                piece.truncate(length);
-                Ok::<_, io::Error>(piece)
-            };
-            let piece = tokio::task::spawn_blocking(read).await?.unwrap_or_default();
-            // The last piece waits until the file has been checked and kept.
-            if !piece.is_empty() && (self.download.is_none() || start + (piece.len() as u64) < end) {
-                self.rest.start += piece.len() as u64;
-                return Ok(piece);
-            }
-            let download =
-                self.download.as_mut().ok_or_else(|| io::Error::other("the cached file is gone"))?;
-            if let Ok(done) = tokio::time::timeout(Duration::from_millis(20), download).await {
-                (self.download, self.file) = (None, done?.map_err(io::Error::other)?);
+            let read = tokio::task::spawn_blocking(move || file.read_piece(start)).await?;
+            match (read, &mut self.download) {
+                // The last piece waits until the file has been checked and kept.
+                (Ok(piece), download)
+                    if !piece.is_empty() && (download.is_none() || start + (piece.len() as u64) < end) =>
+                {
+                    self.rest.start += piece.len() as u64;
+                    return Ok(piece);
+                }
+                (_, Some(download)) => {
+                    if let Ok(done) = tokio::time::timeout(Duration::from_millis(20), download).await {
+                        (self.download, self.file) = (None, done?.map_err(io::Error::other)?);
+                    }
+                }
+                // All pieces so far were right, so the new copy goes on where the damaged one ends.
+                (Err(_), None) if self.refetches < Cache::REFETCHES => {
+                    self.refetches += 1;
+                    (self.file, self.download) = self.source.fetch();
+                }
+                (read, None) => return read.and(Err(io::ErrorKind::UnexpectedEof.into())),
             }
         }
     }
@@ -85,14 +111,9 @@ pub async fn serve(upstream: &Upstream, head: &Parts) -> space_client::Result<Op
         .get("lease")
         .into_iter()
         .fold(upstream.client.on_behalf_of(&head.headers), |client, lease| client.for_lease(lease));
-    let (cache, hash) = (upstream.cache.clone(), hash.to_owned());
-    let file = cache.entry("", &hash);
-    let download = tokio::spawn(async move {
-        let file = cache.get(&client, "", &hash).await;
-        cache.trim().await;
-        file
-    });
-    let mut reader = Reader { file, download: Some(AbortOnDropHandle::new(download)), rest: from..size };
+    let source = Source { cache: upstream.cache.clone(), client, hash: hash.into() };
+    let (file, download) = source.fetch();
+    let mut reader = Reader { source, file, download, refetches: 0, rest: from..size };
     // A cache that cannot be written is bypassed.
     let Ok(first) =
         reader.next().await.inspect_err(|error| tracing::warn!("the relay passes a file on: {error}"))

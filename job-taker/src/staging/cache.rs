@@ -1,21 +1,18 @@
 //! Keeps input files, so that each is downloaded once. Jobs get copies, and cannot spoil them.
 //! Each owner has files of their own here, since only the server knows who may have which.
 
-use super::outlast;
+use super::{Cached, outlast};
 use space_client::Client;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use tokio::sync::OnceCell;
 
 /// Each file counts for at least a block, which bounds their number too.
 const BLOCK: u64 = 4096;
 const DEFAULT_LIMIT: u64 = 20 << 30;
 
-/// A cached file, which stays for as long as this is held.
-pub struct Cached {
-    pub path: PathBuf,
-    size: OnceCell<u64>,
+fn weight(file: &Cached) -> u64 {
+    file.size.get().map_or(0, |size| BLOCK.max(*size))
 }
 
 #[derive(Default)]
@@ -33,6 +30,9 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// How often one use of a file fetches it anew, before the disk is taken to be at fault.
+    pub const REFETCHES: u32 = 2;
+
     pub fn within(root: &Path, site: &crate::Site) -> Self {
         let fair = || {
             crate::machine::detect::free_disk(root).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min(free / 4))
@@ -44,41 +44,51 @@ impl Cache {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The place of a file, which may have yet to be downloaded.
+    /// The place of a file, which may have yet to be downloaded. A damaged one is dropped.
     pub fn entry(&self, owner: &str, hash: &str) -> Arc<Cached> {
-        let mut state = self.state();
+        let (mut state, key) = (self.state(), (owner.to_owned(), hash.to_owned()));
+        if state.files.get(&key).is_some_and(|(file, _)| file.is_damaged())
+            && let Some((file, _)) = state.files.remove(&key)
+        {
+            state.bytes -= weight(&file);
+            tokio::task::spawn_blocking(move || std::fs::remove_file(&file.path));
+        }
         state.clock += 1;
         let now = state.clock;
         // The clock keeps a new download apart from an older file that is being removed.
-        let new = || {
-            (Arc::new(Cached { path: self.folder.join(format!("{hash}.{now}")), size: OnceCell::new() }), now)
-        };
-        let (file, used) = state.files.entry((owner.into(), hash.into())).or_insert_with(new);
+        let new = || (Arc::new(Cached::new(self.folder.join(format!("{hash}.{now}")))), now);
+        let (file, used) = state.files.entry(key).or_insert_with(new);
         *used = now;
         file.clone()
     }
 
     /// Jobs that want the same file at once share one download. Call [`Self::trim`] after use.
     pub async fn get(&self, client: &Client, owner: &str, hash: &str) -> Result<Arc<Cached>, String> {
-        let (key, file) = ((owner.to_owned(), hash.to_owned()), self.entry(owner, hash));
+        let file = self.entry(owner, hash);
         let download = async || {
-            let size = outlast(|| download(client, hash, &file.path)).await?.max(BLOCK);
-            self.state().bytes += size;
+            let size = outlast(|| file.download(client, hash)).await?;
+            self.state().bytes += size.max(BLOCK);
             Ok::<_, String>(size)
         };
-        let size = *file.size.get_or_try_init(download).await?;
-        if tokio::fs::try_exists(&file.path).await.unwrap_or(true) {
-            return Ok(file);
-        }
-        // Something cleans the temporary folder of old files.
-        {
-            let mut state = self.state();
-            if state.files.get(&key).is_some_and(|(known, _)| Arc::ptr_eq(known, &file)) {
-                state.files.remove(&key);
-                state.bytes -= size;
+        file.size.get_or_try_init(download).await?;
+        Ok(file)
+    }
+
+    /// Gets a file for `work`, and does both again if that finds it damaged.
+    pub async fn with<T, F: Future<Output = Result<T, String>>>(
+        &self,
+        client: &Client,
+        (owner, hash): (&str, &str),
+        work: impl Fn(Arc<Cached>) -> F,
+    ) -> Result<T, String> {
+        let mut refetches = 0;
+        loop {
+            let file = self.get(client, owner, hash).await?;
+            match work(file.clone()).await {
+                Err(_) if file.is_damaged() && refetches < Self::REFETCHES => refetches += 1,
+                done => return done,
             }
         }
-        Box::pin(self.get(client, owner, hash)).await
     }
 
     /// Removes the files that were used longest ago, until the rest are within the limit.
@@ -102,7 +112,7 @@ impl Cache {
                     else {
                         break;
                     };
-                    state.bytes -= file.size.get().copied().unwrap_or(0);
+                    state.bytes -= weight(&file);
                     doomed.push(file);
                 }
             }
@@ -111,35 +121,4 @@ impl Cache {
             tokio::fs::remove_file(&file.path).await.ok();
         }
     }
-}
-
-/// Removes a download that failed or was given up.
-struct Partial<'a>(&'a Path);
-
-impl Drop for Partial<'_> {
-    fn drop(&mut self) {
-        std::fs::remove_file(self.0).ok();
-    }
-}
-
-async fn download(client: &Client, hash: &str, path: &Path) -> space_client::Result<u64> {
-    let local = |error: std::io::Error| {
-        space_client::Error::Local(format!("the taker's cache cannot be written: {error}"))
-    };
-    tokio::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(path.parent().unwrap_or(path))
-        .await
-        .map_err(local)?;
-    let mut file = tokio::fs::File::create(path).await.map_err(local)?;
-    let partial = Partial(path);
-    tracing::debug!(hash, "downloading");
-    client.download(hash, &mut file).await.map_err(|error| match error.status() {
-        // The lease has lapsed. The next exchange revives it, or ends the job.
-        Some(409) => space_client::Error::Unreachable(error.to_string()),
-        _ => error,
-    })?;
-    std::mem::forget(partial);
-    Ok(file.metadata().await.map_err(local)?.len())
 }

@@ -1,7 +1,7 @@
 //! Puts a job's inputs in their places.
 
 use super::uris::Fetched;
-use super::{AT_ONCE, Places, Rights};
+use super::{AT_ONCE, Cached, Places, Rights};
 use crate::job::workshop::Workshop;
 use crate::machine::account::make_folder;
 use crate::machine::disk::off_thread;
@@ -14,6 +14,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 const TEMPLATE_BYTES: u64 = 32 << 20;
@@ -138,14 +139,14 @@ async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Resul
 }
 
 async fn stage_tree(workshop: &Workshop, places: &Places<'_>, hash: &str, root: &Path) -> Result<(), String> {
-    let list =
-        workshop.cache.get(&workshop.client.for_lease(&places.job.lease), &places.job.owner, hash).await?;
-    let tree: Tree = off_thread(move || {
-        let file = File::open(&list.path).map_err(|error| error.to_string())?;
-        serde_json::from_reader(io::BufReader::new(file.take(limits::TREE_BYTES as u64)))
-            .map_err(|error| format!("its list of files cannot be read: {error}"))
-    })
-    .await?;
+    let read = |list: Arc<Cached>| {
+        off_thread(move || {
+            let tree = list.read(limits::TREE_BYTES).and_then(|json| Ok(serde_json::from_slice(&json)?));
+            tree.map_err(|error| format!("its list of files cannot be read: {error}"))
+        })
+    };
+    let client = workshop.client.for_lease(&places.job.lease);
+    let tree: Tree = workshop.cache.with(&client, (&places.job.owner, hash), read).await?;
     let (mut files, mut folders) = (Vec::new(), vec![(root.to_owned(), None)]);
     for (name, entry) in tree {
         check_inside(&name).map_err(|error| error.0)?;
@@ -188,16 +189,22 @@ async fn stage_file(
     let (content, mode) = match source {
         Source::Inline { bytes, mode } => (Content::Bytes(bytes), mode),
         Source::File { hash, mode } => {
-            let cached = workshop
-                .cache
-                .get(&workshop.client.for_lease(&places.job.lease), &places.job.owner, &hash)
-                .await?;
-            (
-                Content::File(
-                    off_thread(move || File::open(&cached.path).map_err(|error| error.to_string())).await?,
-                ),
-                mode,
-            )
+            let put = |cached: Arc<Cached>| {
+                let (path, replace) = (path.clone(), replace.clone());
+                async move {
+                    let content = off_thread(move || {
+                        let file = cached.open().map_err(|error| error.to_string())?;
+                        Ok(Content::Cached(cached, file))
+                    });
+                    let content = content.await?;
+                    places
+                        .rights
+                        .run(move |rights| place(rights, content, &path, mode, append, &replace))
+                        .await
+                }
+            };
+            let client = workshop.client.for_lease(&places.job.lease);
+            return workshop.cache.with(&client, (&places.job.owner, &hash), put).await;
         }
         Source::Uri(uri) => match workshop.uris.get(places, &uri, &workshop.root).await? {
             Fetched::File(file) => (Content::File(file), None),
@@ -222,6 +229,7 @@ async fn stage_file(
 enum Content {
     Bytes(Vec<u8>),
     File(File),
+    Cached(Arc<Cached>, File),
 }
 
 /// Copies a file, or a folder with all in it. Links are followed, so none arrives.
@@ -273,18 +281,29 @@ fn place(
     // A link at the path is followed by an append, and otherwise replaced in its own folder.
     rights.allow(path).and_then(|()| if path.is_symlink() { rights.allow(folder) } else { Ok(()) })?;
     fs::create_dir_all(folder)?;
+    let content = match content {
+        // What is appended cannot be taken back, and what is changed can no longer be checked.
+        Content::Cached(cached, source) if append || !replace.is_empty() => {
+            let mut copy = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile())?;
+            cached.copy(&source, &mut copy)?;
+            Content::File(copy)
+        }
+        content => content,
+    };
     let write = |file: &mut File| {
         if replace.is_empty() {
             // From file to file the kernel copies, or shares the blocks where it can.
             return match content {
                 Content::Bytes(bytes) => io::Write::write_all(file, &bytes),
                 Content::File(mut source) => io::copy(&mut source, file).map(drop),
+                Content::Cached(cached, source) => cached.copy(&source, file),
             };
         }
         let mut text = Vec::new();
         match content {
             Content::Bytes(bytes) => text = bytes,
             Content::File(source) => _ = source.take(TEMPLATE_BYTES + 1).read_to_end(&mut text)?,
+            Content::Cached(cached, _) => text = cached.read(TEMPLATE_BYTES as usize)?,
         }
         if text.len() as u64 > TEMPLATE_BYTES {
             return Err(io::Error::other(format!(

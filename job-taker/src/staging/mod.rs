@@ -2,6 +2,7 @@
 
 mod buckets;
 mod cache;
+mod cached;
 mod fence;
 mod hosts;
 mod inputs;
@@ -10,7 +11,8 @@ mod places;
 mod uris;
 mod web;
 
-pub use cache::{Cache, Cached};
+pub use cache::Cache;
+pub use cached::Cached;
 pub use fence::{Fence, Guarded, Rights};
 pub use inputs::{Staged, stage_in};
 pub use outputs::{Found, resolve, stage_out};

@@ -1,0 +1,151 @@
+//! One file in the cache. Nothing is handed out of it that has not just been checked.
+//!
+//! The download is checked against the file's SHA-256, and leaves a checksum for each block in memory. Those
+//! are much faster to compute than the hash, and let a relay check a file piece by piece. Size and times
+//! prove nothing: they can be set back, and a failing disk does not change them.
+
+use rustix::fs::OFlags;
+use space_client::Client;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use tokio::sync::OnceCell;
+use tokio_util::io::InspectWriter;
+use xxhash_rust::xxh3::xxh3_128;
+
+const BLOCK: usize = 512 << 10;
+
+/// It stays for as long as this is held, unless it is damaged. Its methods block, except the download.
+pub struct Cached {
+    pub(super) path: PathBuf,
+    /// Set once it is downloaded.
+    pub(super) size: OnceCell<u64>,
+    /// Of the blocks that have arrived.
+    checksums: Mutex<Vec<u128>>,
+    is_damaged: AtomicBool,
+}
+
+/// Removes a download that failed or was given up.
+struct Partial<'a>(&'a Path);
+
+impl Drop for Partial<'_> {
+    fn drop(&mut self) {
+        std::fs::remove_file(self.0).ok();
+    }
+}
+
+impl Cached {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path, size: OnceCell::new(), checksums: Mutex::default(), is_damaged: AtomicBool::default() }
+    }
+
+    fn checksums(&self) -> MutexGuard<'_, Vec<u128>> {
+        self.checksums.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns its size.
+    pub(super) async fn download(&self, client: &Client, hash: &str) -> space_client::Result<u64> {
+        let local = |error: io::Error| {
+            space_client::Error::Local(format!("the taker's cache cannot be written: {error}"))
+        };
+        let folder = self.path.parent().unwrap_or(&self.path);
+        tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).await.map_err(local)?;
+        self.checksums().clear();
+        let file = tokio::fs::File::create(&self.path).await.map_err(local)?;
+        let (partial, mut block, mut size) = (Partial(&self.path), Vec::new(), 0);
+        let mut sink = InspectWriter::new(file, |mut bytes: &[u8]| {
+            size += bytes.len() as u64;
+            while let Some((end, rest)) = bytes.split_at_checked(BLOCK - block.len()) {
+                block.extend_from_slice(end);
+                self.checksums().push(xxh3_128(&block));
+                block.clear();
+                bytes = rest;
+            }
+            block.extend_from_slice(bytes);
+        });
+        tracing::debug!(hash, "downloading");
+        client.download(hash, &mut sink).await.map_err(|error| match error.status() {
+            // The lease has lapsed. The next exchange revives it, or ends the job.
+            Some(409) => space_client::Error::Unreachable(error.to_string()),
+            _ => error,
+        })?;
+        self.checksums().push(xxh3_128(&block));
+        std::mem::forget(partial);
+        Ok(size)
+    }
+
+    pub(super) fn is_damaged(&self) -> bool {
+        self.is_damaged.load(Ordering::Relaxed)
+    }
+
+    fn damaged(&self, why: io::Error) -> io::Error {
+        if !self.is_damaged.swap(true, Ordering::Relaxed) {
+            tracing::warn!("the cached file {} is damaged, and is fetched anew: {why}", self.path.display());
+        }
+        io::Error::other(format!("its copy in the taker's cache is damaged: {why}"))
+    }
+
+    /// Needs the taker's own rights.
+    pub fn open(&self) -> io::Result<File> {
+        // A file that is still being downloaded may not be there yet.
+        let is_whole = self.size.initialized();
+        // A named pipe in its place must not block.
+        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&self.path);
+        file.map_err(|error| if is_whole { self.damaged(error) } else { error })
+    }
+
+    /// Reads one block of `file` into `block`, and fails unless that is what was downloaded.
+    fn read_block(&self, file: &File, number: usize, block: &mut Vec<u8>) -> io::Result<()> {
+        let start = number as u64 * BLOCK as u64;
+        let rest = self.size.get().map_or(u64::MAX, |size| size.saturating_sub(start));
+        block.resize(rest.min(BLOCK as u64) as usize, 0);
+        file.read_exact_at(block, start)?;
+        let checksum = xxh3_128(block);
+        match self.checksums().get(number) == Some(&checksum) {
+            true => Ok(()),
+            false => Err(io::Error::other("its bytes have changed")),
+        }
+    }
+
+    /// Gives `each` the blocks of this file or of a copy, as far as they are right.
+    fn check(&self, file: &File, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        let (blocks, mut block) = (self.checksums().len(), Vec::new());
+        for number in 0..blocks {
+            self.read_block(file, number, &mut block).map_err(|error| self.damaged(error))?;
+            each(&block);
+        }
+        Ok(())
+    }
+
+    /// Fills the empty file `copy` from `source`, which [`Self::open`] gave, and rewinds it. The copy is
+    /// what is checked, so that no change can come between the check and the use.
+    pub fn copy(&self, source: &File, copy: &mut File) -> io::Result<()> {
+        // From file to file the kernel copies, or shares the blocks where it can.
+        match io::copy(&mut source.take(self.size.get().copied().unwrap_or(0)), copy) {
+            Ok(_) => self.check(copy, |_| {}).and_then(|()| copy.rewind()),
+            // Either of the two may be at fault.
+            Err(error) => self.check(source, |_| {}).and(Err(error)),
+        }
+    }
+
+    pub fn read(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
+        if self.size.get().is_some_and(|size| *size > most_bytes as u64) {
+            return Err(io::Error::other(format!("it passes the limit of {most_bytes} bytes")));
+        }
+        let mut bytes = Vec::new();
+        self.check(&self.open()?, |block| bytes.extend_from_slice(block)).map(|()| bytes)
+    }
+
+    /// The bytes from `start` to the end of their block. During the download, an error means only that they
+    /// have not arrived yet.
+    pub fn read_piece(&self, start: u64) -> io::Result<Vec<u8>> {
+        let (is_whole, mut block) = (self.size.initialized(), Vec::new());
+        self.read_block(&self.open()?, (start / BLOCK as u64) as usize, &mut block)
+            .map_err(|error| if is_whole { self.damaged(error) } else { error })?;
+        block.drain(..block.len().min((start % BLOCK as u64) as usize));
+        Ok(block)
+    }
+}
