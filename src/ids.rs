@@ -1,8 +1,8 @@
 //! The jobs that a command is about.
 
 use crate::failure::{Result, Within, usage};
+use crate::input::read_list;
 use crate::results::bindings;
-use crate::terminal::read_input;
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_client::{Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
@@ -47,7 +47,7 @@ impl Ids {
         let mut ids = Vec::new();
         for given in &self.ids {
             if given == "-" {
-                let bytes = read_input(given.as_ref())?;
+                let bytes = read_list(given.as_ref())?;
                 for (number, line) in text::lines(&text::decode(&bytes, None)?) {
                     ids.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
                 }

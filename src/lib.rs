@@ -5,6 +5,7 @@
 mod connect;
 mod failure;
 mod ids;
+mod input;
 mod local;
 mod programs;
 mod progress;

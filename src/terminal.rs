@@ -46,13 +46,7 @@ pub fn counted(count: u64, what: &str) -> String {
     format!("{count} {what}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The bytes of a file, or of standard input for `-`.
-pub fn read_input(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    open_input(path)?.read_to_end(&mut bytes).within(input_name(path))?;
-    Ok(bytes)
-}
-
+/// A file, or standard input for `-`.
 pub fn open_input(path: &Path) -> Result<Box<dyn Read>> {
     static STDIN_TAKEN: OnceLock<()> = OnceLock::new();
     if path != "-" {

@@ -29,7 +29,8 @@ impl fmt::Debug for Access {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path)
+    let bytes = std::fs::File::open(path)
+        .and_then(space_model::text::read_settings)
         .map_err(|error| Error::NoServer(format!("cannot read {}: {error}", path.display())))?;
     Ok(space_model::text::decode(&bytes, None).map_err(|error| error.within(path.display()))?.into())
 }

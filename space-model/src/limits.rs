@@ -17,6 +17,11 @@ pub const USER_BODIES_BYTES: usize = BODY_BYTES;
 pub const BODY_ELEMENTS: usize = 1_000_000;
 pub const TUPLES_PER_WRITE: usize = 10_000;
 
+/// A list, table, workflow or trace that the command reads from a pipe, or has to unpack.
+pub const STREAM_BYTES: u64 = 1 << 30;
+/// An access file, a certificate, a site file or a list of hosts.
+pub const SETTINGS_BYTES: usize = 16 << 20;
+
 pub const TEMPLATE_BYTES: usize = 64 << 10;
 /// Elements, attributes and `one-of` choices in a template, together.
 pub const TEMPLATE_PARTS: usize = 256;

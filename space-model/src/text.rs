@@ -1,8 +1,9 @@
 //! Turns the bytes of a text file, as people save them, into a string.
 
-use crate::{Invalid, invalid};
+use crate::{Invalid, invalid, limits, units};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use std::borrow::Cow;
+use std::io::{self, Read};
 
 /// Decodes UTF-8, UTF-16 or Windows-1252, with or without a byte order mark.
 /// What the bytes themselves show outranks the `declared` encoding.
@@ -41,6 +42,23 @@ fn detect(bytes: &[u8], declared: Option<&[u8]>) -> Result<&'static Encoding, In
         || bytes.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
     let legacy = bad > 0 && bad >= good();
     Ok(if legacy { WINDOWS_1252 } else { UTF_8 })
+}
+
+/// Whether [`decode`] takes a text that starts so for UTF-16.
+pub fn is_utf16(start: &[u8]) -> bool {
+    Encoding::for_bom(start).map_or_else(|| utf16_without_mark(start).is_some(), |(found, _)| found != UTF_8)
+}
+
+/// The bytes of a file of settings, which may be a pipe or a device that never ends.
+pub fn read_settings(file: impl Read) -> io::Result<Vec<u8>> {
+    let (limit, mut bytes) = (limits::SETTINGS_BYTES as u64, Vec::new());
+    if file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        let limit = units::format_size(limit);
+        return Err(io::Error::other(format!(
+            "it passes the limit of {limit} for settings; check the file's name"
+        )));
+    }
+    Ok(bytes)
 }
 
 /// In UTF-16, every other byte of ASCII text is zero.

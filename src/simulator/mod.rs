@@ -8,8 +8,8 @@ pub mod trace;
 pub mod workflow;
 
 use crate::failure::{Result, Within};
-use crate::terminal::{input_name, read_input};
-use std::io::Read;
+use crate::input::{read_checked, read_stream};
+use crate::terminal::input_name;
 use std::path::Path;
 
 /// No time in a file may pass this many seconds, so that a replay ends within the space's longest lease.
@@ -17,10 +17,9 @@ const LONGEST: f64 = 20.0 * 365.0 * 86_400.0;
 
 /// The text of a file, which may be gzipped.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = read_input(path)?;
+    let mut bytes = read_checked(path, |_| Ok(()))?;
     if bytes.starts_with(&[0x1f, 0x8b]) {
-        let packed = std::mem::take(&mut bytes);
-        flate2::read::MultiGzDecoder::new(&packed[..]).read_to_end(&mut bytes).within(input_name(path))?;
+        bytes = read_stream(flate2::read::MultiGzDecoder::new(&bytes[..]), &input_name(path), |_| Ok(()))?;
     }
     // Only comments and names could have other bytes.
     let lossy = |_| String::from_utf8_lossy(&bytes).into_owned();

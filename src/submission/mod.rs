@@ -1,5 +1,6 @@
 //! Turns what the user typed into descriptions of jobs, and submits them.
 
+mod folding;
 mod fuzzing;
 mod goal;
 mod inputs;
@@ -24,7 +25,7 @@ pub use templates::{is_job_file, sorted_entries};
 pub use uploads::Uploads;
 
 use crate::failure::{Result, Within, usage};
-use crate::terminal::{Out, input_name, note, read_input};
+use crate::terminal::{Out, input_name, note};
 use space_client::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use space_model::limits;
 use std::path::Path;
@@ -47,6 +48,7 @@ async fn read_changes(settings: &Settings, mut draft: Draft, uploads: &mut Uploa
     settings.apply(&mut draft)?;
     inputs::resolve(&mut draft, 1, uploads).await?;
     recovery::add_alternatives(settings, &mut draft, uploads).await?;
+    folding::fold_inputs(&mut draft.spec, uploads).await?;
     draft.spec.check_changes()?;
     Ok(draft.spec)
 }
@@ -94,22 +96,47 @@ async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads)
         inputs::resolve(&mut draft, jobs + 1, uploads).await?;
         recovery::add_alternatives(settings, &mut draft, uploads).await?;
         draft.spec.check().within(&draft.origin)?;
+        folding::fold_inputs(&mut draft.spec, uploads).await?;
         jobs += draft.spec.count();
         specs.push(draft.spec);
     }
     Ok(specs)
 }
 
+/// These would be refused with the batch too, but only after all of its files were uploaded.
+fn check_sizes<'a>(specs: impl IntoIterator<Item = &'a JobSpec>) -> Result {
+    let mut longest = 0;
+    for spec in specs {
+        spec.check_weight()?;
+        if spec.sweep.is_empty() || spec.count() == 0 {
+            continue;
+        }
+        longest = spec.listed_values().map(String::len).fold(longest, usize::max);
+        let braces = spec.most_placeholders();
+        if braces * longest > limits::FILLED_BYTES {
+            usage!(
+                "with a value of {longest} bytes in each of {braces} braces, a job could pass the limit of {} bytes; pass long values as files",
+                limits::FILLED_BYTES
+            );
+        }
+    }
+    Ok(())
+}
+
 /// None if these bytes are no workflow. Its files are only checked to exist.
 pub async fn workflow_in(file: &Path, bytes: Vec<u8>) -> Result<Option<Workflow>> {
-    let Some(contents) = Some(Contents::new(file, bytes)?).filter(Contents::is_workflow) else {
+    workflow_of(file, Contents::new(file, bytes)?).await
+}
+
+async fn workflow_of(file: &Path, contents: Contents) -> Result<Option<Workflow>> {
+    if !contents.is_workflow() {
         return Ok(None);
-    };
+    }
     Ok(Some(workflow::read(file, contents, &mut Uploads::new(None)).await?.0))
 }
 
 pub async fn read_workflow(file: &Path) -> Result<Workflow> {
-    match workflow_in(file, read_input(file)?).await? {
+    match workflow_of(file, Contents::read(file)?).await? {
         Some(workflow) => Ok(workflow),
         None => {
             usage!("{} is no workflow: neither TOML with [[step]], <Workflow> nor a DAX", input_name(file))
@@ -123,7 +150,7 @@ impl Submission {
     pub async fn read(options: &JobOptions, client: Option<&Client>) -> Result<Self> {
         let mut uploads = Uploads::new(client.cloned());
         let drafts = match options.lone_file() {
-            Some(file) => match Contents::new(file, read_input(file)?)? {
+            Some(file) => match Contents::read(file)? {
                 Contents::Xml(document) if !Workflow::is_one(document.root()) => {
                     templates::definitions_in(file, &document)?
                 }
@@ -133,6 +160,7 @@ impl Submission {
         };
         let drafts = with_sources(drafts, options, &mut uploads).await?;
         let specs = resolve(drafts, &options.each, &mut uploads).await?;
+        check_sizes(&specs)?;
         specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec));
         Ok(Self { work: Work::Jobs(specs), uploads, batch: options.batch(BatchOptions::default())? })
     }
@@ -153,7 +181,9 @@ impl Submission {
             job.amend(&changes);
             [&written.goal, &options.goal].into_iter().for_each(|goal| goal.apply(job));
         }
-        workflow.clone().compile().within(input_name(file))?;
+        let stages = workflow.clone().compile().within(input_name(file))?;
+        check_sizes(stages.iter().flat_map(|stage| &stage.jobs))
+            .map_err(|failure| failure.within(input_name(file)))?;
         let batch = options.batch(written.batch(BatchOptions::default())?)?;
         Ok(Self { work: Work::Workflow(workflow), uploads, batch })
     }

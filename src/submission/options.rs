@@ -6,6 +6,7 @@ use crate::failure::{Result, Within};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, Command, FromArgMatches};
 use space_client::{BatchOptions, Edge, Id};
+use space_model::id::check_name;
 use space_model::limits::PRIORITY;
 use space_model::xml::Element;
 use std::path::{Path, PathBuf};
@@ -94,6 +95,8 @@ impl JobOptions {
 
     /// Adds these options to others, over which they win.
     pub fn batch(&self, mut batch: BatchOptions) -> Result<BatchOptions> {
+        self.key.iter().try_for_each(|key| check_name("key", key))?;
+        self.name.iter().try_for_each(|name| check_name("batch's name", name))?;
         batch = self.key.iter().fold(batch, BatchOptions::key);
         batch = self.name.iter().fold(batch, BatchOptions::name);
         batch = self.priority.into_iter().fold(batch, BatchOptions::priority);

@@ -5,7 +5,8 @@ use super::split::{self, Records};
 use super::templates::Draft;
 use super::{JobOptions, Uploads, table};
 use crate::failure::{Result, Within, usage};
-use crate::terminal::{input_name, read_input, warn};
+use crate::input::{read_list, read_table};
+use crate::terminal::{input_name, warn};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use space_client::Axis;
 use space_model::spec::{Input, mentions};
@@ -125,7 +126,7 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
         match *option {
             "range" => swept.axes.push(Axis::range(name, value.parse().within("--range")?)),
             "each-line" => {
-                let bytes = read_input(path)?;
+                let bytes = read_list(path)?;
                 let text = text::decode(&bytes, None).within(input_name(path))?;
                 swept.axes.push(Axis::list(name, text::lines(&text).map(|(_, line)| line)));
             }
@@ -137,7 +138,7 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 None => usage!("--param needs a name and values, as in --param seed=1,2,3"),
             },
             "table" => {
-                let bytes = read_input(path)?;
+                let bytes = read_table(path, table::HEADER_ROWS)?;
                 let params = options.sources.0.iter().filter(|(option, _)| *option == "param");
                 let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
                 let is_column =

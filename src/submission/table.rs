@@ -8,7 +8,7 @@ use space_model::{Invalid, invalid};
 
 const SEPARATORS: [(char, &str); 4] = [(',', "commas"), (';', "semicolons"), ('\t', "tabs"), ('|', "bars")];
 /// A title and notes above the header take at most this many rows.
-const HEADER_ROWS: usize = 30;
+pub const HEADER_ROWS: usize = 30;
 
 /// A row's first line and its cells.
 type Row = (usize, Vec<String>);

@@ -3,11 +3,12 @@
 use super::JobOptions;
 use super::inputs::Wanted;
 use crate::failure::{Result, Within, usage};
-use crate::terminal::{counted, input_name, read_input, warn};
+use crate::input::{read_list, read_up_to};
+use crate::terminal::{counted, input_name, warn};
 use space_client::{Axis, JobSpec, Source};
 use space_model::spec::{SHELL, split_file_system};
 use space_model::xml::Document;
-use space_model::{jsdl, text};
+use space_model::{jsdl, limits, text};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -140,7 +141,7 @@ pub fn command_lines<'a>(text: &'a str, origin: &str) -> Result<Vec<&'a str>> {
 
 /// Alone, the lines are the values of one description. Under a sweep, each has placeholders of its own.
 fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
-    let (bytes, origin) = (read_input(file)?, input_name(file).into_owned());
+    let (bytes, origin) = (read_list(file)?, input_name(file).into_owned());
     let text = text::decode(&bytes, None).within(&origin)?;
     let lines = command_lines(&text, &origin)?;
     let draft = |spec, lines: &[&str]| {
@@ -211,7 +212,8 @@ pub fn definitions(file: &Path) -> Result<Vec<Draft>> {
     if file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
         usage!("{origin}: a workflow is a batch of its own; submit it alone");
     }
-    definitions_in(file, &document(file, &read_input(file)?)?)
+    let bytes = read_up_to(file, limits::BODY_BYTES, "an XML file", "split it, or use a sweep")?;
+    definitions_in(file, &document(file, &bytes)?)
 }
 
 pub fn definitions_in(file: &Path, document: &Document) -> Result<Vec<Draft>> {

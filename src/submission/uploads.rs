@@ -113,9 +113,22 @@ impl Uploads {
             };
             tree.insert(name.into(), described);
         }
-        let json = serde_json::to_vec(&tree).within(root.display())?;
+        self.add_tree(&tree, root).await
+    }
+
+    /// The list of a folder that was added here.
+    pub fn tree(&self, hash: &str) -> Option<Tree> {
+        serde_json::from_slice(&std::fs::read(self.by_hash.get(hash)?).ok()?).ok()
+    }
+
+    /// The source for files that were added, as one folder. `root` is what messages call that.
+    pub async fn add_tree(&mut self, tree: &Tree, root: &Path) -> Result<Source> {
+        let json = serde_json::to_vec(tree).within(root.display())?;
         if json.len() > limits::TREE_BYTES {
-            usage!("{} holds too many files for one input; pack them into an archive", root.display());
+            let (root, limit) = (root.display(), space_model::units::format_size(limits::TREE_BYTES as u64));
+            usage!(
+                "{root} holds too many files: their list passes the limit of {limit}; pack them into an archive"
+            );
         }
         let list = self.scratch()?.join("tree");
         std::fs::write(&list, json).within(list.display())?;

@@ -3,9 +3,12 @@
 use super::steps::{self, Written};
 use super::templates::{self, Draft};
 use super::{JobOptions, Uploads};
-use crate::failure::{Result, Within};
+use crate::failure::{Result, Within, usage};
+use crate::input::read_checked;
 use crate::terminal::{input_name, warn};
 use space_client::Workflow;
+use space_model::limits;
+use space_model::units::format_size;
 use space_model::xml::Document;
 use std::path::{Path, PathBuf};
 
@@ -15,13 +18,35 @@ pub enum Contents {
     Xml(Document),
 }
 
+fn is_named_toml(file: &Path) -> bool {
+    file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"))
+}
+
+fn has_steps(text: &str) -> bool {
+    !text.trim_start().starts_with('<') && text.contains("[step")
+}
+
 impl Contents {
+    /// Only TOML may be larger than a request, so the rest of anything else is not read.
+    pub fn read(file: &Path) -> Result<Self> {
+        let mut start = (!is_named_toml(file)).then(Vec::new);
+        let bytes = read_checked(file, |chunk| {
+            start.iter_mut().for_each(|start| start.extend_from_slice(chunk));
+            // Without its zeros, UTF-16 shows these words too.
+            let is_toml = |start: &[u8]| {
+                has_steps(&String::from_utf8_lossy(start).replace(['\0', '\u{feff}', '\u{fffd}'], ""))
+            };
+            if start.take_if(|start| start.len() > limits::BODY_BYTES).is_some_and(|start| !is_toml(&start)) {
+                let limit = format_size(limits::BODY_BYTES as u64);
+                usage!("it passes the limit of {limit} for an XML file; split it, or use a sweep");
+            }
+            Ok(())
+        })?;
+        Self::new(file, bytes)
+    }
+
     pub fn new(file: &Path, bytes: Vec<u8>) -> Result<Self> {
-        let has_steps = || {
-            let text = space_model::text::decode(&bytes, None);
-            text.is_ok_and(|text| !text.trim_start().starts_with('<') && text.contains("[step"))
-        };
-        if file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) || has_steps() {
+        if is_named_toml(file) || space_model::text::decode(&bytes, None).is_ok_and(|text| has_steps(&text)) {
             return Ok(Self::Toml(bytes));
         }
         super::templates::document(file, &bytes).map(Self::Xml)
@@ -88,6 +113,7 @@ async fn from_xml(document: &Document, origin: &str, uploads: &mut Uploads) -> R
     for job in workflow.steps.iter_mut().flat_map(|step| &mut step.jobs) {
         let mut draft = Draft::of_jsdl(std::mem::take(job), Path::new(""), origin);
         super::inputs::resolve(&mut draft, 1, uploads).await?;
+        super::folding::fold_inputs(&mut draft.spec, uploads).await?;
         *job = draft.spec;
     }
     Ok(workflow)

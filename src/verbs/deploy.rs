@@ -1,8 +1,10 @@
 use super::Context;
 use crate::failure::{Result, Within, usage, verdict};
-use crate::terminal::{input_name, note, printable, read_input};
+use crate::input::read_up_to;
+use crate::terminal::{input_name, note, printable};
 use clap::{Args, ValueEnum};
 use futures_util::{StreamExt, stream};
+use space_model::limits::SETTINGS_BYTES;
 use space_model::spec::shell_quote;
 use space_model::text;
 use std::path::{Path, PathBuf};
@@ -51,7 +53,8 @@ struct Host {
 }
 
 fn hosts(file: &Path) -> Result<Vec<Host>> {
-    let (bytes, origin) = (read_input(file)?, input_name(file));
+    let bytes = read_up_to(file, SETTINGS_BYTES, "a list of hosts", "split it")?;
+    let origin = input_name(file);
     let (text, mut hosts) = (text::decode(&bytes, None).within(&origin)?, Vec::<Host>::new());
     for (number, line) in text::lines(&text) {
         let Some(words) = shlex::split(line) else {
@@ -167,7 +170,10 @@ impl Remote<'_> {
 impl Deploy {
     fn luggage(&self, context: &Context) -> Result<Luggage> {
         self.config.as_deref().map(job_taker::Site::read).transpose()?;
-        let site = self.config.as_ref().map(|path| std::fs::read(path).within(path.display())).transpose()?;
+        let read = |path: &PathBuf| {
+            std::fs::File::open(path).and_then(space_model::text::read_settings).within(path.display())
+        };
+        let site = self.config.as_ref().map(read).transpose()?;
         let beside =
             || std::env::current_exe().map(|own| own.with_file_name("job-taker")).within("job-taker");
         let (access, program) =

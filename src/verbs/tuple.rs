@@ -1,14 +1,17 @@
 use super::Context;
 use crate::failure::{Exit, Result, Within};
+use crate::input::read_up_to;
 use crate::submission::priority;
-use crate::terminal::{input_name, note, read_input};
+use crate::terminal::{input_name, note};
 use clap::{Args, Subcommand};
 use futures_util::TryStreamExt;
 use serde_json::json;
 use space_client::{Query, WriteOptions};
+use space_model::limits;
 use space_model::template::Template;
 use space_model::units::parse_duration;
 use space_model::xml::read_tuples;
+use space_model::{Invalid, invalid};
 use std::time::Duration;
 
 #[derive(Subcommand)]
@@ -87,26 +90,41 @@ pub struct Example {
 pub struct Search {
     #[command(flatten)]
     template: Example,
-    /// Wait this long for a match
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    /// Wait this long for a match, up to a day
+    #[arg(long, value_name = "DURATION", value_parser = parse_wait)]
     wait: Option<Duration>,
     /// The most tuples to print, up to 1000
     #[arg(long, value_name = "N", default_value_t = 1)]
     max: usize,
 }
 
+fn parse_wait(text: &str) -> Result<Duration, Invalid> {
+    let wait = parse_duration(text)?;
+    if wait > limits::WAIT {
+        invalid!(
+            "the limit for one wait is a day; to wait longer, repeat the command while its exit status is 4"
+        );
+    }
+    Ok(wait)
+}
+
 /// The bytes of an argument that is XML or names a file, and what messages call it.
-fn xml(argument: &str) -> Result<(Vec<u8>, String)> {
+fn xml(argument: &str, limit: usize, what: &str, fix: &str) -> Result<(Vec<u8>, String)> {
     if argument.trim_start().starts_with('<') || argument.is_empty() {
         return Ok((argument.into(), "the argument".into()));
     }
-    Ok((read_input(argument.as_ref())?, input_name(argument.as_ref()).into()))
+    Ok((read_up_to(argument.as_ref(), limit, what, fix)?, input_name(argument.as_ref()).into()))
 }
 
 fn documents(arguments: &[String]) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for argument in arguments {
-        let (bytes, name) = xml(argument)?;
+        let (bytes, name) = xml(
+            argument,
+            limits::BODY_BYTES,
+            "one write",
+            "send the tuples in several, and large data as a file",
+        )?;
         texts.extend(read_tuples(&bytes).within(name)?.iter().map(|document| document.text().to_owned()));
     }
     Ok(texts)
@@ -114,7 +132,8 @@ fn documents(arguments: &[String]) -> Result<Vec<String>> {
 
 impl Example {
     fn query(&self) -> Result<Query> {
-        let (bytes, name) = xml(self.template.as_deref().unwrap_or_default())?;
+        let argument = self.template.as_deref().unwrap_or_default();
+        let (bytes, name) = xml(argument, limits::TEMPLATE_BYTES, "a template", "match on less")?;
         Ok(Query::new(Template::read(&bytes).within(name)?.text()))
     }
 }

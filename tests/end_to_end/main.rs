@@ -24,6 +24,7 @@ mod failures;
 mod files;
 mod history;
 mod identities;
+mod input_limits;
 mod interface;
 mod isolation;
 mod jsdl;

@@ -26,7 +26,9 @@ fn with_suggestion(message: String) -> String {
 impl Site {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let within = |error: &dyn std::fmt::Display| Error::Site(format!("{}: {error}", path.display()));
-        let bytes = std::fs::read(path).map_err(|error| within(&error))?;
+        let bytes = std::fs::File::open(path)
+            .and_then(space_model::text::read_settings)
+            .map_err(|error| within(&error))?;
         let text = space_model::text::decode(&bytes, None).map_err(|error| within(&error))?;
         let mut site = Self::parse(&text).map_err(|error| within(&error))?;
         site.protect(path);

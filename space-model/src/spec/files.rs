@@ -205,7 +205,8 @@ pub enum TreeEntry {
 
 impl JobSpec {
     /// What depends on a sweep's values is checked again for each job, by its taker.
-    pub(super) fn check_files(&self) -> Result<(), Invalid> {
+    #[doc(hidden)]
+    pub fn check_files(&self) -> Result<(), Invalid> {
         let names =
             self.inputs.iter().map(|input| &input.name).chain(self.outputs.iter().map(|output| &output.name));
         let renamed = self

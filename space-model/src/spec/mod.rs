@@ -276,6 +276,18 @@ impl JobSpec {
         64 + 4 * self.retry_on.len() + texts.chain(self.rules.iter().map(Rule::weight)).sum::<usize>()
     }
 
+    /// Refuses a description that is too large to be submitted.
+    #[doc(hidden)]
+    pub fn check_weight(&self) -> Result<(), Invalid> {
+        if self.weight() > limits::SPEC_BYTES {
+            invalid!(
+                "a job's description passes the limit of {} bytes; pass large data as a file, and many files as a folder",
+                limits::SPEC_BYTES
+            );
+        }
+        Ok(())
+    }
+
     /// It has no more placeholders than this, whichever of its alternatives runs.
     #[doc(hidden)]
     pub fn most_placeholders(&self) -> usize {

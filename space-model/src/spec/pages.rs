@@ -103,12 +103,9 @@ impl Packer {
         self.jobs += spec.count();
         if self.jobs > limits::JOBS_PER_BATCH {
             invalid!("the batch passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
-        } else if spec.weight() > limits::SPEC_BYTES {
-            invalid!(
-                "a job's description passes the limit of {} bytes; pass large data as a file, and many files as a folder",
-                limits::SPEC_BYTES
-            );
-        } else if spec.count() == 0 {
+        }
+        spec.check_weight()?;
+        if spec.count() == 0 {
             return Ok(());
         }
         for axis in &mut spec.sweep {

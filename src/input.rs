@@ -1,0 +1,178 @@
+//! Reads the files that users name, and standard input. No reader takes in more than its limit, so an
+//! input that never ends is refused and does not use up the memory.
+
+use crate::failure::{Exit, Result, Within, usage};
+use crate::terminal::{input_name, open_input};
+use space_model::units::format_size;
+use space_model::{limits, text};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use tempfile::SpooledTempFile;
+
+const CHUNK: u64 = 256 << 10;
+/// Beyond this, what comes through a pipe waits in a temporary file until its end is seen.
+const IN_MEMORY: usize = 32 << 20;
+const UNKEPT: &str = "the temporary folder cannot hold the input; save it to a file, and name that";
+
+/// The bytes of a file, or of standard input for `-`. `what` and `fix` are for the refusal.
+pub fn read_up_to(path: &Path, limit: usize, what: &str, fix: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_input(path)?.take(limit as u64 + 1).read_to_end(&mut bytes).within(input_name(path))?;
+    if bytes.len() > limit {
+        usage!("{} passes the limit of {} for {what}; {fix}", input_name(path), format_size(limit as u64));
+    }
+    Ok(bytes)
+}
+
+/// The same for a kind of file that may have any size. `check` sees each chunk before all is held in memory.
+pub fn read_checked(path: &Path, mut check: impl FnMut(&[u8]) -> Result) -> Result<Vec<u8>> {
+    let (name, input) = (input_name(path), open_input(path)?);
+    let mut check = |chunk: &[u8]| check(chunk).map_err(|failure| failure.within(&name));
+    let Some(mut file) = regular_file(path) else { return read_stream(input, &name, check) };
+    let (start, mut bytes) = (file.stream_position().within(&name)?, Vec::new());
+    let length = each_chunk(&file, &name, &mut check)?;
+    file.seek(io::SeekFrom::Start(start)).within(&name)?;
+    bytes.try_reserve_exact(length as usize).within(&name)?;
+    file.take(length).read_to_end(&mut bytes).within(&name)?;
+    Ok(bytes)
+}
+
+/// None for a pipe or a device, which may never end and cannot be read twice.
+fn regular_file(path: &Path) -> Option<File> {
+    if path != "-" {
+        return path.is_file().then(|| File::open(path).ok()).flatten();
+    }
+    let file = File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
+pub fn is_stream(path: &Path) -> bool {
+    regular_file(path).is_none()
+}
+
+/// Returns the number of bytes.
+fn each_chunk(mut input: impl Read, name: &str, mut each: impl FnMut(&[u8]) -> Result) -> Result<u64> {
+    let (mut chunk, mut length) = (Vec::new(), 0);
+    loop {
+        input.by_ref().take(CHUNK).read_to_end(&mut chunk).within(name)?;
+        each(&chunk)?;
+        length += chunk.len() as u64;
+        // A terminal reports its end only once.
+        if (chunk.len() as u64) < CHUNK {
+            return Ok(length);
+        }
+        chunk.clear();
+    }
+}
+
+/// Keeps a stream's first `length` bytes, or all if it has fewer, to be read again.
+pub fn read_ahead(
+    input: impl Read,
+    (name, length): (&str, u64),
+    mut check: impl FnMut(&[u8]) -> Result,
+) -> Result<(SpooledTempFile, u64)> {
+    let mut kept = SpooledTempFile::new(IN_MEMORY);
+    let length = each_chunk(input.take(length), name, |chunk| {
+        check(chunk)?;
+        kept.write_all(chunk).within(UNKEPT)
+    })?;
+    kept.rewind().within(UNKEPT)?;
+    Ok((kept, length))
+}
+
+/// All of a stream, whose length is not known before.
+pub fn read_stream(input: impl Read, name: &str, check: impl FnMut(&[u8]) -> Result) -> Result<Vec<u8>> {
+    let (mut kept, length) = read_ahead(input, (name, limits::STREAM_BYTES + 1), check)?;
+    if length > limits::STREAM_BYTES {
+        let limit = format_size(limits::STREAM_BYTES);
+        usage!(
+            "{name} passes the limit of {limit} for a stream; save it as a plain UTF-8 file, and name that"
+        );
+    }
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(length as usize).within(name)?;
+    kept.read_to_end(&mut bytes).within(UNKEPT)?;
+    Ok(bytes)
+}
+
+/// A text with a line for each job.
+pub fn read_list(path: &Path) -> Result<Vec<u8>> {
+    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH);
+    read_checked(path, |chunk| lines.add(chunk).and_then(|()| lines.check_text(chunk)))
+}
+
+/// A text with a row for each job, below at most `header_rows` others.
+pub fn read_table(path: &Path, header_rows: usize) -> Result<Vec<u8>> {
+    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH + header_rows as u64);
+    let mut has_quotes = false;
+    read_checked(path, |chunk| {
+        // A quoted cell can have several lines.
+        has_quotes = has_quotes || chunk.contains(&b'"');
+        if has_quotes {
+            lines.count = 0;
+        }
+        lines.add(chunk).and_then(|()| lines.check_text(chunk))
+    })
+}
+
+/// Counts the lines that surely make a job, so that it refuses nothing that would be accepted. The exact
+/// count follows once the text is decoded.
+pub struct LineCount {
+    most: u64,
+    count: u64,
+    is_at_start: bool,
+    /// Known after the first chunk.
+    is_utf16: Option<bool>,
+}
+
+impl LineCount {
+    pub fn up_to(most: u64) -> Self {
+        Self { most, count: 0, is_at_start: true, is_utf16: None }
+    }
+
+    pub fn add(&mut self, chunk: &[u8]) -> Result {
+        if *self.is_utf16.get_or_insert_with(|| text::is_utf16(chunk)) {
+            return Ok(());
+        }
+        let mut rest = chunk;
+        while let [byte, tail @ ..] = rest {
+            // Not a blank, a comment or an empty cell.
+            if self.is_at_start && matches!(*byte, b'!'..=b'~') && !matches!(*byte, b'#' | b',' | b';' | b'|')
+            {
+                self.count += 1;
+            }
+            (self.is_at_start, rest) = (*byte == b'\n', tail);
+        }
+        if self.count > self.most {
+            usage!("it passes the limit of {} jobs in a batch; split it", limits::JOBS_PER_BATCH);
+        }
+        Ok(())
+    }
+
+    /// A binary file that was named by mistake may be larger than the memory.
+    fn check_text(&self, chunk: &[u8]) -> Result {
+        match self.is_utf16 == Some(false) && chunk.contains(&0) {
+            true => Err(Exit::Usage.because("it holds a NUL character, which no value can; give a text")),
+            false => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_lines_that_make_jobs_count_wherever_the_chunks_end() {
+        let text = b"one\r\n\n  \n# note\n,,\ntwo\nthree";
+        for size in 1..text.len() {
+            let count = |most| {
+                let mut lines = LineCount::up_to(most);
+                text.chunks(size).try_for_each(|chunk| lines.add(chunk)).is_ok()
+            };
+            assert_eq!([count(2), count(3)], [false, true]);
+        }
+    }
+}
