@@ -9,6 +9,7 @@ mod dashboard;
 mod drivers;
 mod files;
 mod lookup;
+mod memory;
 mod overhead;
 #[path = "../../tests/end_to_end/pages.rs"]
 mod pages;
@@ -94,7 +95,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 26] = [
+const PARTS: [Part; 27] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -109,6 +110,7 @@ const PARTS: [Part; 26] = [
     ("takers", scale::takers),
     ("churn", scale::churn),
     ("overload", scale::overload),
+    ("memory", memory::run),
     ("security", security::run),
     ("cluster", cluster::run),
     ("simulate", simulate::run),

@@ -116,7 +116,9 @@ impl Options {
     /// Those in the file that `--config` names.
     fn file(&self) -> Result<Self> {
         let read = |path: &PathBuf| {
-            let bytes = std::fs::read(path).within(path.display())?;
+            let bytes = std::fs::File::open(path)
+                .and_then(space_model::text::read_settings)
+                .within(path.display())?;
             toml::from_str::<Self>(&space_model::text::decode(&bytes, None).within(path.display())?)
                 .within(path.display())
         };

@@ -19,7 +19,11 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
     else {
         panic!("CHAOS=JOBS,KILLS")
     };
-    let (mut world, mut random) = (World::with_server(&LEASE), fastrand::Rng::with_seed(1));
+    let (mut world, mut random) = (World::without_server(), fastrand::Rng::with_seed(1));
+    let often = [("SPACE_TEST_THRESHOLDS", "30000,100000"), ("SPACE_LOG", "debug")];
+    let start_server =
+        |world: &mut World| world.start_server_as(world.command("space-server").args(LEASE).envs(often));
+    start_server(&mut world);
     let (relays, client, finished) =
         ([(); 3].map(|()| Relay::to(&world)), world.client(), AtomicUsize::new(0));
     let start_taker = |world: &World, number: usize| {
@@ -68,7 +72,7 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
                     drop(taker.take());
                     *taker = Some(start_taker(&world, victim));
                 }
-                None => world.start_server(&LEASE),
+                None => start_server(&mut world),
             }
             *counts.entry(if victim < 3 { "kills of takers" } else { "kills of the server" }).or_default() +=
                 1;
@@ -77,7 +81,7 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
         wait_for(jobs, None);
         owner.join().unwrap()
     });
-    world.start_server(&LEASE);
+    start_server(&mut world);
     for (batch, seen) in (1..).zip(&seen) {
         assert!(
             client.results(batch, 0).map(|result| result.unwrap().job).eq(seen.iter().cloned()),
@@ -104,6 +108,13 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
         assert_eq!(stdout.lines().count(), if job.index % 10 == 0 { 10_000 } else { 1 });
     }
     world.check();
+    for event in ["merged the journal", "trimmed the journal", "reopened sled"]
+        .into_iter()
+        .filter(|_| world.store.is_none())
+    {
+        counts.insert(event, world.read("server.log").matches(event).count());
+        assert!(counts[event] >= 5, "{counts:?}");
+    }
     println!(
         "{jobs} jobs, {counts:?}; {} ran more than once, and none over {} times",
         runs.values().filter(|runs| **runs > 1).count(),

@@ -1,18 +1,19 @@
-//! The server's disk: full, damaged, backed up and cleared.
+//! The server's disk: failing, backed up and cleared.
 
 use crate::world::{World, noise, until};
 use space_client::{Id, JobSpec, Query, Status};
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-fn heavy(seed: u64) -> JobSpec {
+pub fn heavy(seed: u64) -> JobSpec {
     let letters = noise(seed, 85_000).into_iter().map(|byte| b'@' + byte % 27).collect();
     JobSpec::program("true").arg(String::from_utf8(letters).unwrap())
 }
 
-fn assert_holds(world: &World, batches: impl IntoIterator<Item = (u64, u64)>) {
+pub fn assert_holds(world: &World, batches: impl IntoIterator<Item = (u64, u64)>) {
     let client = world.client();
     batches
         .into_iter()
@@ -20,7 +21,7 @@ fn assert_holds(world: &World, batches: impl IntoIterator<Item = (u64, u64)>) {
 }
 
 /// Submits until that fails. Returns each acknowledged batch with its seed.
-fn fill(world: &World) -> Vec<(u64, u64)> {
+pub fn fill(world: &World) -> Vec<(u64, u64)> {
     let (client, mut batches) = (world.client(), Vec::new());
     let error = (0..5000)
         .find_map(|seed| client.submit([heavy(seed)]).map(|status| batches.push((status.batch, seed))).err())
@@ -45,41 +46,6 @@ fn a_failed_write_is_never_acknowledged() {
     world.start_server(&[]);
     assert_eq!(world.client().info().unwrap().jobs, batches.len() as u64);
     assert_holds(&world, batches);
-}
-
-#[test]
-#[ignore = "needs the right to mount"]
-fn the_server_recovers_from_a_full_disk() {
-    // The disk fills up under the journal, and under a merge.
-    for megabytes in [3, 11, 20] {
-        let mut world = World::without_server();
-        fs::create_dir(world.data()).unwrap();
-        let start = format!(
-            "mount -t tmpfs -o size={}m none \"$0\" && fallocate -l 40M \"$0/ballast\" && exec space-server \"$@\"",
-            40 + megabytes
-        );
-        world.start_server_as(world.command("unshare").args(["-m", "sh", "-c", &start]).arg(world.data()));
-        // Outside its mount namespace, the server's files are seen through its root.
-        let inside = PathBuf::from(format!(
-            "/proc/{}/root{}",
-            world.server.as_ref().unwrap().0.id(),
-            world.data().display()
-        ));
-        fs::copy(inside.join("access.toml"), world.data().join("access.toml")).unwrap();
-        let _taker = world.taker("t", &["--cpus", "1"]);
-        world.client().submit([JobSpec::shell(format!("{}; seq 999999", world.gate("go")))]).unwrap();
-        let mut waiting = world.spawn(world.command("space").args(["wait", "1"]), "wait.log");
-        until("the client waits", || (world.client().info().unwrap().waiters == 2).then_some(()));
-        let batches = fill(&world);
-        world.write("go", "");
-        until("the output does not fit", || world.read("t.log").contains("file store").then_some(()));
-        fs::remove_file(inside.join("ballast")).unwrap();
-        assert_eq!(waiting.exit_code(), Some(0));
-        until("it accepts jobs", || world.client().submit([heavy(0)]).ok());
-        world.space(&["wait", "last"]).ok();
-        assert_eq!(world.client().info().unwrap().jobs, batches.len() as u64 + 2);
-        assert_holds(&world, batches);
-    }
 }
 
 #[test]
@@ -117,38 +83,6 @@ fn the_sync_comes_before_the_reply() {
     }
 }
 
-fn largest(files: Vec<PathBuf>) -> PathBuf {
-    files.into_iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap()
-}
-
-#[test]
-fn a_padded_end_is_harmless_and_damage_is_reported() {
-    let mut world = World::new();
-    let client = world.client();
-    (0..1000).for_each(|seed| {
-        drop(client.submit([if seed % 7 == 0 { heavy(seed) } else { JobSpec::program("true") }]).unwrap())
-    });
-    let file = world.stored(&client.put_bytes(noise(1, 50_000)).unwrap().hash);
-    until("the journal is merged", || (world.files_in("jobspace/store/journal").len() == 2).then_some(()));
-    world.server = None;
-    let journal = largest(world.files_in("jobspace/store/journal"));
-    for path in [journal.clone(), largest(world.files_in("jobspace/store/sled/slabs")), file] {
-        let whole = fs::read(&path).unwrap();
-        let middle = whole.len() / 2;
-        fs::write(&path, [&whole[..middle], &[0; 8192], &whole[middle + 8192..]].concat()).unwrap();
-        world.sh("space-server check").ends(1, path.to_str().unwrap()).ends(1, "restore");
-        if path == journal {
-            world.sh("space-server --listen 127.0.0.1:0").ends(2, path.to_str().unwrap()).ends(2, "restore");
-        }
-        fs::write(&path, whole).unwrap();
-    }
-    fs::write(&journal, [fs::read(&journal).unwrap(), vec![0; 8192]].concat()).unwrap();
-    world.sh("space-server check").ok();
-    world.start_server(&[]);
-    assert_eq!(client.info().unwrap().jobs, 1000);
-    assert_holds(&world, (0..1000).step_by(7).map(|seed| (seed + 1, seed)));
-}
-
 #[test]
 fn a_backup_made_under_load_is_restored_whole() {
     let mut world = World::new();
@@ -184,7 +118,7 @@ fn a_backup_made_under_load_is_restored_whole() {
 }
 
 /// The names of all that lies in a folder, with the bytes of each file.
-fn contents(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
+pub fn contents(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
     let paths = walkdir::WalkDir::new(folder).into_iter().flatten().map(walkdir::DirEntry::into_path);
     paths.map(|path| (path.clone(), fs::read(path).ok())).collect()
 }
@@ -218,14 +152,14 @@ fn a_data_folder_of_a_later_format_is_refused_untouched() {
     };
     fs::remove_file(&format).unwrap();
     refused(WAYS_IN[0], "format is unknown");
-    fs::write(&format, "2\n").and_then(|()| fs::remove_file(world.data().join("lock"))).unwrap();
+    fs::write(&format, "3\n").and_then(|()| fs::remove_file(world.data().join("lock"))).unwrap();
     for way in WAYS_IN {
-        refused(way, "has format 2");
-        refused(&format!("{way} --store postgres://jobspace@{}/none", world.address), "has format 2");
+        refused(way, "has format 3");
+        refused(&format!("{way} --store postgres://jobspace@{}/none", world.address), "has format 3");
     }
     // A later version's restore was cut short.
     fs::write(marker, "").unwrap();
-    WAYS_IN.into_iter().for_each(|way| refused(way, "has format 2"));
+    WAYS_IN.into_iter().for_each(|way| refused(way, "has format 3"));
 }
 
 #[test]
@@ -279,7 +213,12 @@ fn the_disk_levels_off_under_churn_and_an_old_job_stays() {
     let client = world.client();
     client.submit([JobSpec::program("old").tag("never")]).unwrap();
     let size = |world: &World| {
-        world.files_in("jobspace").iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum::<u64>()
+        world
+            .files_in("jobspace")
+            .iter()
+            .filter(|path| !path.ends_with("reserve"))
+            .filter_map(|path| Some(path.metadata().ok()?.blocks() * 512))
+            .sum::<u64>()
     };
     // Each round writes a third of what the limit allows.
     for round in 0..8 {

@@ -83,7 +83,7 @@ fn remove_batch(repair: &mut Repair<'_>, id: u64) -> Result<()> {
         )
     })?;
     repair.report(format_args!(
-        "batch {id} lacks a part of its description, so it is removed, and the rest is set aside with {results} results"
+        "batch {id} lacks a part of its description, so it is removed, and its pages and results ({results}) are set aside"
     ));
     BY_BATCH.into_iter().try_for_each(|table| repair.delete_all(&Key::new(table).number(id)))
 }
@@ -203,7 +203,7 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
     header.finished = unfinished.is_empty().then(|| header.finished.unwrap_or_else(jiff::Timestamp::now));
     if !unfinished.is_empty() {
         let count = unfinished.len();
-        repair.report(format_args!("batch {id} has {count} jobs without a result, which are on hold; `space release {id}` lets them run"));
+        repair.report(format_args!("the jobs of batch {id} that have no result ({count}) are on hold; `space release {id}` lets them run"));
     }
     repair.put(Batch::key(id), header)?;
     repair.put(Key::new(Table::Held).number(id), &unfinished)?;
@@ -256,7 +256,7 @@ pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     }
     if !orphans.is_empty() {
         repair.report(format_args!(
-            "at least {} jobs that had started are gone with their batches",
+            "jobs that had started are gone with their batches (at least {})",
             orphans.len()
         ));
     }

@@ -57,7 +57,7 @@ pub fn read(
     positions: std::ops::Range<u64>,
     mut visit: impl FnMut(u32, Changes) -> Result<()>,
 ) -> Result<u64> {
-    let (mut position, mut previous) = (positions.start, folder.to_owned());
+    let (mut position, mut previous) = (positions.start, folder.with_file_name("sled"));
     for (start, path) in files(folder).map_err(failure(folder))?.split_off(&position) {
         if position >= positions.end {
             break;

@@ -69,12 +69,14 @@ fn a_copy_shows_one_moment_although_commits_go_on() {
         (Local::temporary(), &mut fastrand::Rng::with_seed(2), MemoryStore::default());
     let database = open(folder.path());
     (0..100).for_each(|_| database.apply(1, changes(random)).unwrap());
-    let mut slices = 0..10;
+    // The first two visits are sure to come from the scan.
+    let mut slices = 0..2;
+    assert!(all(&database.space(1)).len() > 2 * Limit::SOME.records);
     let visit = |_, copied| {
         slices
             .next()
             .into_iter()
-            .flat_map(|_| 0..10)
+            .flat_map(|_| 0..50)
             .for_each(|_| database.apply(1, changes(random)).unwrap());
         copy.commit(0, copied)
     };
