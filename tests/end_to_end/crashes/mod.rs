@@ -14,7 +14,7 @@ mod trace;
 
 use disk::{Crash, Disk, Image};
 use model::{State, Step, expect, states};
-use points::{Checked, Outcome, Point, Run, check_each};
+use points::{Checked, Outcome, Point, Run, check_each, share};
 use rig::Rig;
 use std::path::Path;
 use trace::Call;
@@ -89,7 +89,8 @@ fn crash_the_recovery(rig: &Rig, disk: Disk, before: &[State], checked: &Checked
 fn a_server_loses_nothing_at_any_crash_point() {
     let ((run, states), [checked, recovered]) = (first_run(), [(); 2].map(|()| Checked::default()));
     assert_logs(&run, 2, &["merged the journal", "trimmed the journal", "reopened sled"]);
-    let points = run.share(60, 1);
+    assert_logs(&run, 1, &["freed sled's unused slots"]);
+    let points = run.share(40, 1);
     let outcome = check_each(&run, &points, Rig::new, |rig, point| {
         let (disk, allowed) = (run.disk_after(point.calls), allowed(&states, point));
         let image = disk.image(point.crash);
@@ -106,6 +107,32 @@ fn a_server_loses_nothing_at_any_crash_point() {
         recovered.count(),
         checked.count()
     );
+}
+
+/// Once its log has 64 KiB, sled makes a new snapshot on a thread of its own, while merges go on.
+#[test]
+#[ignore = "needs strace"]
+fn a_server_loses_nothing_while_sled_compacts_its_log() {
+    let (mut rig, steps, checked) = (Rig::new(), vec![Step::WriteEmpty(10_000); 13], Checked::default());
+    rig.thresholds = "6000,1000000000";
+    let (run, state) = rig.record_server(Disk::with(&Image::default()), &steps).unwrap();
+    let find = |name: &str| {
+        let is_it = |call: &Call| matches!(call, Call::Open { path, .. } | Call::Remove(path) if path.ends_with(name));
+        1 + run.calls.iter().rposition(is_it).unwrap_or_else(|| panic!("sled has not touched {name}"))
+    };
+    let (compaction, states) =
+        (find("log_0000000000000002")..=find("snapshot_0000000000000000"), states(state, &steps));
+    let mut points = run.points();
+    let is_on_metadata =
+        |call: &Call| call.path().is_some_and(|path| path.starts_with("data/store/sled/metadata"));
+    points.retain(|point| compaction.contains(&point.calls) && is_on_metadata(&run.calls[point.calls - 1]));
+    assert!(points.len() >= 4 * 7, "{points:?}");
+    let points = share(points, 2, 4);
+    let outcome = check_each(&run, &points, Rig::new, |rig, point| {
+        restart(rig, &run.disk_after(point.calls).image(point.crash), allowed(&states, point), &checked)
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+    println!("compaction: {} crash points, {} different states", points.len(), checked.count());
 }
 
 /// Taking a sync out of the record is the same as taking it out of the program.
@@ -218,9 +245,7 @@ fn a_restore_is_whole_or_can_be_repeated_at_any_crash_point() {
             let anew = again.calls.iter().position(is_anew).unwrap() + 1;
             let mut points = again.points();
             points.retain(|point| point.calls <= anew);
-            fastrand::Rng::with_seed(point.calls as u64).shuffle(&mut points);
-            points.truncate(if points::checks_all() { usize::MAX } else { 3 });
-            for point in points {
+            for point in share(points, 3, point.calls as u64) {
                 let image = again.disk_after(point.calls).image(point.crash);
                 finish_restore(rig, &image, &state, point, &checked)
                     .map_err(|failure| again.describe(point, failure))?;

@@ -17,6 +17,8 @@ pub type State = BTreeMap<String, String>;
 pub enum Step {
     /// Tuples with these numbers, and this many letters each.
     Write(Range<u64>, usize),
+    /// So many empty tuples, which are only counted.
+    WriteEmpty(u64),
     /// The oldest tuples.
     Take(usize),
     Submit(u64),
@@ -31,6 +33,7 @@ pub enum Step {
     MentionFiles,
 }
 
+const EMPTY: &str = "empty tuples";
 /// The files that steps may store.
 const FILES: Range<u64> = 0..2;
 
@@ -58,6 +61,9 @@ impl Step {
             Self::Write(numbers, length) => client
                 .write_all(numbers.map(|number| tuple(number, length)), WriteOptions::default())
                 .map(drop),
+            Self::WriteEmpty(count) => {
+                client.write_all((0..count).map(|_| "<E/>"), WriteOptions::default()).map(drop)
+            }
             Self::Take(count) => client.take(&Query::new("<T/>").max(count)).map(drop),
             Self::Submit(jobs) => {
                 client.submit((0..jobs).map(|job| JobSpec::program("p").arg(letters(job, 100)))).map(drop)
@@ -105,6 +111,10 @@ impl Step {
                     .for_each(|(_, value)| *value = job(Status::Done, ""));
             }
             Self::Purge(batch) => state.retain(|name, _| !name.starts_with(&format!("job {batch}."))),
+            Self::WriteEmpty(count) => {
+                let before = state.get(EMPTY).map_or(0, |before| before.parse().unwrap());
+                state.insert(EMPTY.into(), (before + count).to_string());
+            }
             Self::MentionFiles => {}
             Self::Store(file) => drop(state.insert(format!("file {file}"), digest(noise(file, 3000)))),
         }
@@ -129,6 +139,11 @@ pub fn observe(client: &Client) -> space_client::Result<State> {
         state.extend(tuples.iter().map(|tuple| (format!("tuple {}", &tuple.xml[6..13]), digest(&tuple.xml))));
         query = query.after(&last.id);
     }
+    state.extend(
+        Some(client.count(&Query::new("<E/>"))?)
+            .filter(|count| *count > 0)
+            .map(|count| (EMPTY.into(), count.to_string())),
+    );
     for info in client.jobs(&JobFilter::default()) {
         let info = info?;
         let stdout = if info.stdout.is_some() {

@@ -30,6 +30,13 @@ pub struct Point {
     pub acknowledged: usize,
 }
 
+/// All points if all are to be checked, and otherwise this many.
+pub fn share(mut points: Vec<Point>, count: usize, seed: u64) -> Vec<Point> {
+    fastrand::Rng::with_seed(seed).shuffle(&mut points);
+    points.truncate(if checks_all() { usize::MAX } else { count });
+    points
+}
+
 impl Run {
     /// Fails unless the calls explain what the program has left in its folder.
     pub fn new(disk: Disk, calls: Vec<Call>, acknowledgements: Vec<usize>, root: &Path) -> Self {
@@ -60,12 +67,8 @@ impl Run {
         points
     }
 
-    /// All points, or about this many.
     pub fn share(&self, count: usize, seed: u64) -> Vec<Point> {
-        let mut points = self.points();
-        fastrand::Rng::with_seed(seed).shuffle(&mut points);
-        points.truncate(if checks_all() { usize::MAX } else { count });
-        points
+        share(self.points(), count, seed)
     }
 
     pub fn describe(&self, point: Point, failure: String) -> String {

@@ -15,9 +15,12 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 /// Every few commits are merged, and sled is reopened after every few merges.
-pub const THRESHOLDS: (&str, &str) = ("SPACE_TEST_THRESHOLDS", "6000,12000");
+const THRESHOLDS: &str = "6000,12000";
 
-pub struct Rig(tempfile::TempDir);
+pub struct Rig {
+    folder: tempfile::TempDir,
+    pub thresholds: &'static str,
+}
 
 pub struct Server {
     process: Process,
@@ -64,18 +67,18 @@ impl Rig {
     }
 
     fn within(folder: tempfile::TempDir) -> Self {
-        let rig = Self(folder);
+        let rig = Self { folder, thresholds: THRESHOLDS };
         std::fs::create_dir(rig.root()).unwrap();
         rig
     }
 
     /// The folder that crashes.
     pub fn root(&self) -> PathBuf {
-        self.0.path().join("root")
+        self.folder.path().join("root")
     }
 
     fn trace(&self) -> PathBuf {
-        self.0.path().join("trace")
+        self.folder.path().join("trace")
     }
 
     fn command(&self, is_traced: bool) -> Command {
@@ -85,7 +88,11 @@ impl Rig {
             command.args(trace::arguments(&self.trace())).arg(program);
         }
         // With this search path the server need not start anew to keep sled from running `sync`.
-        command.env_clear().envs([THRESHOLDS, ("SPACE_LOG", "debug"), ("PATH", "/nonexistent")]);
+        command.env_clear().envs([
+            ("SPACE_TEST_THRESHOLDS", self.thresholds),
+            ("SPACE_LOG", "debug"),
+            ("PATH", "/nonexistent"),
+        ]);
         command.arg("--data").arg(self.root().join("data")).current_dir(self.root());
         command
     }

@@ -53,6 +53,27 @@ pub enum Call {
     Output(Vec<u8>),
 }
 
+impl Call {
+    /// What it changes or syncs.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Open { path, .. }
+            | Self::MakeFolder(path)
+            | Self::Write(path, ..)
+            | Self::Seek(path, _)
+            | Self::Resize(path, _)
+            | Self::PunchHole(path, ..)
+            | Self::Rename(_, path)
+            | Self::Link(_, path)
+            | Self::Adopt(path, _)
+            | Self::Symlink(path, _)
+            | Self::Remove(path)
+            | Self::Sync(path, _) => Some(path),
+            Self::Output(_) => None,
+        }
+    }
+}
+
 /// The bytes that strace shows as `\x41\x42`.
 fn unescape(text: &str) -> Vec<u8> {
     let (text, mut bytes) = (text.as_bytes(), Vec::with_capacity(text.len() / 4));
