@@ -50,7 +50,7 @@ fn report(what: impl std::fmt::Display, contents: &Contents) -> Result {
     match contents.problems.len() as u64 {
         0 => Ok(()),
         problems => Err(Exit::Failed.because(format_args!(
-            "{} missing or damaged, and all else is whole; restore an earlier backup, or submit the jobs concerned again",
+            "{} missing or damaged, and all else is whole; restore an earlier backup, or use `check --salvage DIR`, which names the jobs and lets you retry them. An input is uploaded anew once you have removed its damaged copy",
             counted(problems, "file")
         ))),
     }

@@ -2,7 +2,7 @@
 
 use crate::crashes::model::letters;
 use crate::storage::contents;
-use crate::world::{Ran, World, noise};
+use crate::world::{Ran, World, noise, until};
 use space_client::blocking::Client;
 use space_client::{Id, JobFilter, JobInfo, Outcome, Query, Status, WriteOptions};
 use std::collections::BTreeMap;
@@ -136,26 +136,85 @@ fn each_way_in_names_the_damaged_file_and_the_way_back() {
     server(&world, "check").ok();
 }
 
-/// What a start of 0.1.0 has left after a kill while sled opened: a log without its snapshot.
+/// The first is what a start of 0.1.0 has left after a kill while sled opened.
 #[test]
-fn a_store_without_its_snapshot_is_refused_and_salvaged() {
+fn a_store_that_lacks_a_part_of_its_metadata_is_refused_and_salvaged() {
     let (mut world, whole) = filled();
-    world.start_server(&[]);
+    for damage in ["rm snapshot_*", "truncate -s 0 log_*", "rm *", "log=$(ls log_*); rm $log; mkdir $log"] {
+        put_back(&mut world);
+        world.sh(&format!("cd {}/store/sled/metadata && {damage}", world.data().display())).ok();
+        server(&world, "--listen 127.0.0.1:0").ends(2, "store/sled").ends(2, "--salvage");
+        let (saved, _) = salvage(&mut world);
+        assert!(world.read("salvaged/missing.txt").contains("may be outdated"), "{damage}");
+        assert!(whole.0.iter().all(|(id, tuple)| saved.0.get(id) == Some(tuple)), "{damage}");
+        let mut succeeded = whole.1.iter().filter(|(_, (job, _))| job.succeeded());
+        assert!(succeeded.all(|(id, (_, output))| saved.1[id].1 == *output), "{damage}");
+    }
+}
+
+#[test]
+fn a_job_whose_output_is_damaged_can_be_run_again() {
+    let mut world = World::new();
+    let _taker = world.taker("t", &[]);
+    let damage = |world: &World, job| {
+        let hash = world.client().job(Id::Job(1, job)).unwrap().stdout.unwrap().hash.unwrap();
+        edit(&world.stored(&hash), |bytes| bytes[1000] ^= 1);
+    };
+    world.sh("space run --range 1-3 -- seq {} 9999 >all").ok();
+    damage(&world, 1);
+    // The same output from another job takes the damaged one's place.
+    world
+        .sh("space run -- seq 1 9999 >again && seq 1 9999 | cmp - again && space cat 1.1 | cmp - again")
+        .ok();
+    damage(&world, 2);
     world.server = None;
-    let snapshot =
-        files(&world, "sled/metadata").into_iter().find(|path| path.to_str().unwrap().contains("snapshot"));
-    fs::remove_file(snapshot.unwrap()).unwrap();
-    server(&world, "--listen 127.0.0.1:0").ends(2, "sled/metadata/log_").ends(2, "--salvage");
-    let (saved, _) = salvage(&mut world);
-    assert!(world.read("salvaged/missing.txt").contains("may be outdated"));
-    assert!(whole.0.iter().all(|(id, tuple)| saved.0.get(id) == Some(tuple)));
-    assert!(
-        whole
-            .1
-            .iter()
-            .filter(|(_, (job, _))| job.succeeded())
-            .all(|(id, (_, output))| saved.1[id].1 == *output)
-    );
+    salvage(&mut world);
+    assert!(world.read("salvaged/missing.txt").contains("outputs of the jobs 2 of batch 1 are lost"));
+    world.sh("space wait 1").ends(1, "");
+    world.sh("space retry 1 && space wait 1 && space cat 1 | cmp - all").ok();
+}
+
+#[test]
+fn a_new_store_leaves_the_files_of_another_alone() {
+    let mut world = World::new();
+    world.write("input", noise(1, 50_000));
+    world.sh("space-server backup early && space data put kept input").ok();
+    let data = world.data().display().to_string();
+    world.server = None;
+    world
+        .sh(&format!("find {data}/files -type f -exec touch -d '3 days ago' {{}} + && mv {data}/store away"))
+        .ok();
+    for before in ["true", "space-server restore early"] {
+        world.sh(before).ok();
+        world.start_server(&[]);
+        // The collection that removes this file would have removed the other too.
+        world.sh("space data put other early && space data rm other").ok();
+        until("a file is removed", || {
+            (world.files_in("jobspace/files").iter().filter(|path| path.extension().is_some()).count() == 1)
+                .then_some(())
+        });
+        world.server = None;
+        world.sh(&format!("rm -r {data}/store")).ok();
+    }
+    assert!(world.read("server.log").contains("files of another store"));
+    world.sh(&format!("mv away {data}/store")).ok();
+    world.start_server(&[]);
+    world.sh("space data get kept back && cmp back input").ok();
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn a_folder_that_is_mounted_read_only_can_be_checked_and_saved() {
+    let mut world = World::new();
+    world.sh("space submit -- true").ok();
+    world.server = None;
+    let tasks = "space-server check && space-server backup backup && space-server check --salvage saved";
+    world
+        .sh(&format!(
+            "unshare -m sh -c 'mount --bind -o ro {0} {0} && ! touch {0}/x && {tasks}'",
+            world.data().display()
+        ))
+        .ok();
 }
 
 #[test]

@@ -63,7 +63,6 @@ fn results_that_fill_the_disk_can_be_read_saved_and_purged() {
         format!("--at-most-once --shell -- '{}; head -c 8000 /dev/urandom'", world.note("runs", "{}"));
     world.sh(&format!("space submit --range 1-2000 {counted} && space submit --tag never -- true")).ok();
     until("the disk is full", || world.read("server.log").contains("disk is full").then_some(()));
-    world.sh("space submit -- true").ends(3, "space purge");
     assert_reads_work(&world, &disk, "live");
 
     disk.fill_up(&world);
@@ -72,6 +71,7 @@ fn results_that_fill_the_disk_can_be_read_saved_and_purged() {
     disk.start_server(&mut world, "--lease 2s");
     disk.fill_up(&world);
     assert_reads_work(&world, &disk, "restarted");
+    world.sh("space submit -- true").ends(3, "space purge");
     // No lease lapses, although the taker's exchanges are refused for longer than that.
     assert!(!world.client().status_within(2, std::time::Duration::from_secs(4)).unwrap().is_done());
     world.sh("space cancel 3 && space purge 3 && space purge 1").ok();
@@ -125,4 +125,40 @@ fn purges_here_and_there_make_room_on_a_disk_that_others_keep_full() {
     until("it accepts jobs", || client.submit([heavy(0)]).ok());
     disk.start_server(&mut world, "");
     assert_holds(&world, kept);
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn a_request_that_is_too_large_blocks_no_other_and_a_running_job_can_be_cancelled() {
+    let mut world = World::without_server();
+    let disk = SmallDisk::new(&world, 30);
+    disk.start_server(&mut world, "--lease 2s");
+    let (client, _taker) = (world.client(), world.taker("t", &["--cpus", "2"]));
+    let tuples = (0..9).map(|seed| format!("<T>{}</T>", crate::crashes::model::letters(seed, 1_000_000)));
+    assert_eq!(client.write_all(tuples, Default::default()).unwrap_err().status(), Some(507));
+    client.submit([JobSpec::shell(format!("{}; exec sleep 999", world.note("pid", "$$")))]).unwrap();
+    client.submit([JobSpec::shell(format!("{}; {}", world.note("pid", "$$"), world.gate("go")))]).unwrap();
+    let jobs = world.words("pid", 2);
+    disk.fill_up(&world);
+    world.write("go", "");
+    until("a result is refused", || world.read("t.log").contains("too full").then_some(()));
+    assert_eq!(client.cancel(1).unwrap(), 1);
+    until("the job has ended", || (!jobs.iter().any(|job| crate::world::is_alive(job))).then_some(()));
+}
+
+/// Such a folder has no reserve, and a journal that no longer fits into sled.
+#[test]
+#[ignore = "needs the right to mount"]
+fn a_purge_frees_a_disk_that_filled_up_before_the_merge() {
+    let mut world = World::without_server();
+    world.start_server_as(world.command("space-server").env("SPACE_TEST_THRESHOLDS", "99000000,99000000"));
+    world.client().submit((0..240).map(heavy)).unwrap();
+    world.server = None;
+    world.sh(&format!("rm {0}/store/reserve && mv {0} earlier", world.data().display())).ok();
+    let disk = SmallDisk::new(&world, 27);
+    world.sh(&format!("cp -a earlier/. {}", disk.path(&world, "").display())).ok();
+    disk.start_server(&mut world, "");
+    until("the merge fails", || world.read("server.log").contains("sled: the disk is full").then_some(()));
+    world.sh("space cancel 1 && space purge 1").ok();
+    until("it accepts jobs", || world.client().submit([heavy(0)]).ok());
 }

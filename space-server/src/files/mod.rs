@@ -145,6 +145,18 @@ impl Files {
         Ok(self.shelf.size(&self.stored(hash, entry).name)? == Some(entry.size))
     }
 
+    /// Whether a stored copy can stand in for an upload of the same hash. One in a folder is read for that.
+    fn is_undamaged(&self, hash: &str, entry: Entry) -> Result<bool> {
+        if self.shelf.is_bucket() {
+            return self.is_whole(hash, entry);
+        }
+        let (bytes, mut found) = (self.stored(hash, entry).read_all(), Sha256::new());
+        let is_read = bytes.is_ok_and(|bytes| {
+            io::copy(&mut io::BufReader::with_capacity(1 << 18, bytes), &mut found).is_ok()
+        });
+        Ok(is_read && format!("{:x}", found.finalize()) == hash)
+    }
+
     /// Commits the edits, and returns the entries as they are afterwards.
     fn edit(&self, edits: Vec<(String, Edit)>) -> Result<Vec<Option<Entry>>> {
         let mut entries = Vec::new();
@@ -322,10 +334,7 @@ impl Upload {
         let _kept = files.hold(vec![Mention { hash: hash.clone(), is_tree: false }]);
         let (earlier, name) = (files.entry(&hash)?, |copy| catalogue::name(files.space, &hash, copy));
         match files.find(&hash)? {
-            Some(entry)
-                if entry.size == self.size
-                    && (!files.shelf.is_bucket() || files.is_whole(&hash, entry)?) =>
-            {
+            Some(entry) if entry.size == self.size && files.is_undamaged(&hash, entry)? => {
                 files.edit(vec![(hash.clone(), Edit::Pin)])?;
                 fs::remove_file(&self.claim.path).map_err(failure)?;
             }

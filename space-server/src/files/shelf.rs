@@ -112,6 +112,13 @@ impl Shelf {
         matches!(self.place, Place::Bucket(..))
     }
 
+    /// Whether a folder has a stored file of any space, outside the folders that have a mark.
+    pub fn holds_files(&self) -> bool {
+        let Place::Folder(folder) = &self.place else { return false };
+        let mut entries = walkdir::WalkDir::new(folder).min_depth(3).max_depth(3).into_iter().flatten();
+        entries.any(|entry| entry.file_name().to_str().and_then(super::read_name).is_some())
+    }
+
     /// The part of it in a folder that has a mark.
     pub fn within(mut self, name: &str) -> Self {
         self.needs_check = true.into();

@@ -42,8 +42,10 @@ impl Folder {
 
     fn lock_any_format(path: &Path) -> Result<Self> {
         create_folder(path).map_err(failure(path))?;
+        // A failing disk is often mounted read-only, and can still be checked and saved.
+        let lock = File::options().create(true).append(true).open(path.join("lock"));
         let lock =
-            File::options().create(true).append(true).open(path.join("lock")).map_err(failure(path))?;
+            lock.or_else(|error| File::open(path.join("lock")).map_err(|_| error)).map_err(failure(path))?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => refuse!(
@@ -138,7 +140,7 @@ impl Folder {
         } else if folder.read(RESTORING)?.is_some() {
             refuse!(
                 Conflict,
-                "a restore into {} was not finished; run `space-server restore` again",
+                "a restore or a salvage into {} was not finished; run `space-server restore` again, or remove the folder and salvage again",
                 path.display()
             );
         }
@@ -157,7 +159,7 @@ impl Folder {
 
     /// Opens only a folder that a server has used.
     pub fn existing(path: &Path) -> Result<Self> {
-        if !path.join(FORMAT_FILE).is_file() && !path.join(ELSEWHERE).is_file() {
+        if !path.join("store").is_dir() && !path.join(ELSEWHERE).is_file() {
             refuse!(Invalid, "{} is no data folder of a server; name one with --data", path.display());
         }
         Self::open(path)

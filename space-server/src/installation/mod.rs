@@ -57,6 +57,15 @@ fn has_files(database: &Database) -> Result<bool> {
 /// Where several installations may meet, each keeps to a folder of its own. A mark in it shows a server
 /// that it has been given the right place.
 pub fn shelf(config: &Config, database: &Database) -> Result<Shelf> {
+    open_shelf(config, database, true)
+}
+
+/// The same for reading a data folder's files, which changes nothing in it.
+pub fn shelf_to_read(config: &Config, database: &Database) -> Result<Shelf> {
+    open_shelf(config, database, false)
+}
+
+fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Result<Shelf> {
     let (files, own) = (config.files(), config.data.join("store").join(FILES));
     let (shelf, mark) =
         (Shelf::new(&files, config.data.join("uploads"))?, |name: &str| format!("{name}/{MARK}"));
@@ -64,9 +73,19 @@ pub fn shelf(config: &Config, database: &Database) -> Result<Shelf> {
         Database::Postgres(postgres) => postgres.setting(FILES)?,
         Database::Local(_) => crate::disk::read(&own)?,
     };
+    let is_plain_folder = matches!(database, Database::Local(_)) && !shelf.is_bucket();
+    // A store removes the files that it does not know, and these may be all that is left of another's results.
+    let has_foreign_files =
+        known.is_none() && is_plain_folder && is_for_writing && !has_files(database)? && shelf.holds_files();
+    if has_foreign_files {
+        tracing::warn!(
+            "the numbered folders in {} hold files of another store, so this one keeps its own beside them; remove them once that store is of no more use",
+            files.display()
+        );
+    }
     let name = match known {
         Some(name) => name,
-        None if matches!(database, Database::Local(_)) && !shelf.is_bucket() => return Ok(shelf),
+        None if is_plain_folder && !has_foreign_files => return Ok(shelf),
         None if has_files(database)? => String::new(),
         None => {
             let proposal = uuid::Uuid::new_v4().simple().to_string();

@@ -49,8 +49,10 @@ impl Secrets {
         let secrets = Self { postgres, file };
         // The token comes first, since its row decides whose file counts when servers start together.
         for name in [TOKEN, TLS_KEY] {
+            // In this order, a secret that another server encrypts meanwhile is seen one way or the other.
+            let clear = secrets.postgres.setting(name)?;
             secrets.get(name)?;
-            if let Some(clear) = secrets.postgres.setting(name)? {
+            if let Some(clear) = clear {
                 secrets.agree(name, &clear)?;
                 secrets.postgres.forget_setting(name)?;
                 let (what, flag) = if name == TOKEN {

@@ -31,7 +31,7 @@ pub use graph::{Chore, Errand, Fed};
 pub use history::Wanted;
 pub use intake::{PreparedPage, Upload};
 pub use notices::{Failure, Notice};
-pub use salvage::repair_batches;
+pub use salvage::{fail_jobs_without_outputs, repair_batches};
 pub use takers::Heard;
 pub use views::{BatchFilter, Filter, JobView, Order, ResultPage};
 

@@ -14,7 +14,7 @@ use crate::maintenance::{Repair, runs};
 use crate::space::{Rank, Ranks, age_of};
 use crate::store::{Key, Table, decode, encode};
 use serde::de::DeserializeOwned;
-use space_model::job::{Cause, JobResult, Outcome, Status};
+use space_model::job::{Cause, Content, JobResult, Outcome, Status};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The tables whose keys start with a batch's id.
@@ -268,4 +268,48 @@ pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     repair.raise("webhooks", webhooks)?;
     repair.raise("batches", ids.last().copied().unwrap_or(0))?;
     Ok(age)
+}
+
+/// Turns each result that names a lost file into a failure, so that its job can be retried.
+pub fn fail_jobs_without_outputs(
+    repair: &mut Repair<'_>,
+    is_stored: impl Fn(&str) -> Result<bool>,
+) -> Result<()> {
+    let store = repair.store;
+    store.each(&Key::new(Table::Batch), |key, header: Header| {
+        let (id, mut failed) = (key.part(0)?, Ranks::new());
+        let (is_erased, batch) = (header.erasing.is_some(), Batch::new(id, header));
+        store.each(&Key::new(Table::Result).number(id), |key, mut finished: Finished| {
+            let mut lost = 0;
+            for content in finished.result.contents_mut().filter(|_| !is_erased) {
+                if !content.hash.as_deref().map_or(Ok(true), &is_stored)? {
+                    (*content, lost) = (Content::inline(Vec::new()), lost + 1);
+                }
+            }
+            if lost == 0 {
+                return Ok(());
+            }
+            let reason =
+                "an output of it was lost when the store was damaged; run it again with `space retry`";
+            finished.result.fail(Cause::Lost, reason);
+            if finished.outcome == Outcome::Succeeded {
+                finished.outcome = Outcome::Failed;
+            }
+            let (done_key, position) = (job_key(Status::Done, batch.rank(finished.index)), key.part(1)?);
+            if let Some(mut done) = repair.get::<Done>(&done_key)?.filter(|done| done.0 == position) {
+                done.1 = finished.outcome;
+                failed.insert(finished.index);
+                repair.put(done_key, &done)?;
+            }
+            repair.delete(Key::new(Table::Digest).number(id))?;
+            repair.put(key.clone(), &finished)
+        })?;
+        if !failed.is_empty() {
+            let jobs = runs(&failed, |index| index.to_string());
+            repair.report(format_args!(
+                "outputs of the jobs {jobs} of batch {id} are lost, so those show as FAILED"
+            ));
+        }
+        Ok(())
+    })
 }

@@ -113,7 +113,7 @@ fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<Shelf>, Guar
             (None, _) => refuse!(Busy, "a server is using the database"),
         }
     };
-    Ok((database.clone(), installation::shelf(config, &database)?.into(), guard, folder))
+    Ok((database.clone(), installation::shelf_to_read(config, &database)?.into(), guard, folder))
 }
 
 /// Fails with an error that [is busy](Error::is_busy) if a server has the data folder, and then has to be asked.

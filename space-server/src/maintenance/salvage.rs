@@ -4,7 +4,7 @@ use super::{Contents, Repair, copy_into};
 use crate::Config;
 use crate::disk::{self, failure};
 use crate::error::{Error, Kind, Result, refuse};
-use crate::files::{Shelf, read_name};
+use crate::files::{Files, Shelf, read_name};
 use crate::installation::{self, Folder};
 use crate::machine::RESTORED;
 use crate::registry::{SpaceRecord, names, space_key};
@@ -75,9 +75,9 @@ fn name_spaces(database: &Database, found: &BTreeSet<u32>, problems: &mut Vec<St
     Ok(())
 }
 
-fn repair(mut repair: Repair<'_>) -> Result<()> {
-    let age = crate::space::repair_tuples(&mut repair)?.max(crate::jobs::repair_batches(&mut repair)?);
-    crate::space::repair_sequence(&mut repair, age)?;
+fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
+    let age = crate::space::repair_tuples(repair)?.max(crate::jobs::repair_batches(repair)?);
+    crate::space::repair_sequence(repair, age)?;
     repair.set(RESTORED, &true)?;
     repair.commit()
 }
@@ -133,23 +133,19 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     let spaces = names(&database)?;
     contents.problems.extend(losses.into_iter().map(|loss| describe(loss, &spaces)));
 
-    let shelves = [config, &new].map(|config| installation::shelf(config, &database).map(Arc::new));
-    let ([old_shelf, new_shelf], path) = (shelves, folder.path(SET_ASIDE));
-    let (old_shelf, new_shelf) = (old_shelf?, new_shelf?);
+    let old_shelf = Arc::new(installation::shelf_to_read(config, &database)?);
+    let (new_shelf, path) = (Arc::new(installation::shelf(&new, &database)?), folder.path(SET_ASIDE));
     let mut aside = BufWriter::new(std::fs::File::create(&path).map_err(failure(&path))?);
     for (number, name) in spaces.iter().filter_map(|(number, name)| Some((*number, name.as_deref()?))) {
-        if !is_whole {
-            let (store, problems, aside) = (&*database.space(number), &mut problems, &mut aside);
-            repair(Repair {
-                store,
-                database: &database,
-                space: (number, name),
-                changes: Changes::new(),
-                problems,
-                aside,
-            })?;
-        }
         copy_files([&old_shelf, &new_shelf], &database, number, &mut contents)?;
+        let (store, files) =
+            (&*database.space(number), Files::new(new_shelf.clone(), database.clone(), number, None));
+        let (space, problems, aside) = ((number, name), &mut problems, &mut aside);
+        let repair =
+            &mut Repair { store, database: &database, space, changes: Changes::new(), problems, aside };
+        (!is_whole).then(|| repair_records(repair)).transpose()?;
+        crate::jobs::fail_jobs_without_outputs(repair, |hash| files.is_listed(hash))?;
+        repair.commit()?;
     }
     aside.flush().and_then(|()| aside.get_ref().sync_all()).map_err(failure(&path))?;
     contents.problems.extend(problems);

@@ -113,7 +113,7 @@ fn a_server_loses_nothing_at_any_crash_point() {
 #[test]
 #[ignore = "needs strace"]
 fn a_server_loses_nothing_while_sled_compacts_its_log() {
-    let (mut rig, steps, checked) = (Rig::new(), vec![Step::WriteEmpty(10_000); 13], Checked::default());
+    let (mut rig, steps, checked) = (Rig::new(), vec![Step::WriteEmpty(10_000); 18], Checked::default());
     rig.thresholds = "6000,1000000000";
     let (run, state) = rig.record_server(Disk::with(&Image::default()), &steps).unwrap();
     let find = |name: &str| {

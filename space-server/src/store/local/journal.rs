@@ -89,12 +89,26 @@ pub fn read(
     Ok(position)
 }
 
-/// The end that the file `mark` says is durable.
+/// The end that the file `mark` says is durable. Without it, a journal that was cut short would pass for whole.
 fn marked_end(folder: &Path) -> Option<u64> {
-    let bytes = fs::read(folder.join("mark")).ok()?;
-    let mut bytes = &bytes[..];
-    let (end, sum) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u32_le().ok()?);
-    (sum == checksum(end, &[])).then_some(end)
+    let read = |bytes: Vec<u8>| {
+        let mut bytes = &bytes[..];
+        let (end, sum) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u32_le().ok()?);
+        (sum == checksum(end, &[])).then_some(end)
+    };
+    // Format 1 never synced the mark, so there a power cut can leave it empty.
+    let is_optional =
+        || fs::read_to_string(folder.with_file_name("format")).is_ok_and(|format| format.trim() == "1");
+    fs::read(folder.join("mark")).ok().and_then(read).or_else(|| is_optional().then_some(0))
+}
+
+fn no_mark(folder: &Path) -> String {
+    format!("{} cannot be read, so the latest commits may be missing", folder.join("mark").display())
+}
+
+/// The position that starts the first file.
+pub fn first_position(folder: &Path) -> Option<u64> {
+    files(folder).ok()?.into_keys().next()
 }
 
 /// Shows each commit that can be read, from a position on if that is known. Returns where others are lost.
@@ -138,7 +152,10 @@ pub fn salvage(
             visit(space, changes)?;
         }
     }
-    reach(position, marked_end(folder).unwrap_or(0));
+    match marked_end(folder) {
+        Some(end) => reach(position, end),
+        None => losses.push(no_mark(folder)),
+    }
     Ok(losses)
 }
 
@@ -177,21 +194,33 @@ pub struct Journal {
     /// What a failed write or a crash left behind the end has yet to be cut off.
     torn: bool,
     /// Holds an end that is known to be durable, which tells a damaged last commit from a torn
-    /// one. It is not synced, so after a power cut it may be an earlier end.
-    mark: File,
+    /// one. It is synced only at a start, so after a power cut it may be an earlier end. None for reading alone.
+    mark: Option<File>,
 }
 
 fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
 }
 
+/// It lies within one sector, so a crash leaves the old mark or the new one.
+fn set_mark(mark: &File, end: u64) -> io::Result<()> {
+    mark.write_all_at(&[&end.to_le_bytes()[..], &checksum(end, &[]).to_le_bytes()].concat(), 0)
+}
+
+fn synced_mark(folder: &Path, end: u64) -> io::Result<File> {
+    let mark = open(&folder.join("mark"))?;
+    set_mark(&mark, end).and_then(|()| mark.sync_data()).map(|()| mark)
+}
+
 impl Journal {
     /// Opening never makes a journal, since one that is missing must not pass for an empty one.
     pub fn create(folder: &Path) -> io::Result<()> {
-        create_folder(folder).and_then(|()| open(&path(folder, 0))).and_then(|_| sync_folder(folder))
+        create_folder(folder)?;
+        open(&path(folder, 0))?;
+        synced_mark(folder, 0).and_then(|_| sync_folder(folder))
     }
 
-    /// Shows each commit from `from` on, and is then ready for the next.
+    /// Shows each commit from `from` on. It writes nothing before [`Self::make_writable`].
     pub fn open(folder: &Path, from: u64, visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Self> {
         if !folder.is_dir() {
             return Err(damaged(format_args!("{} is missing", folder.display())));
@@ -200,18 +229,25 @@ impl Journal {
         let last = files(folder).map_err(failure(folder))?.pop_last().filter(|(start, _)| *start >= from);
         let start = last.as_ref().map_or(from, |(start, _)| *start);
         let path = path(folder, start);
-        if marked_end(folder).is_some_and(|durable| durable > end) || last.is_none() {
+        if last.is_none() {
+            return Err(damaged(format_args!("{} is missing", path.display())));
+        } else if marked_end(folder).ok_or_else(|| damaged(no_mark(folder)))? > end {
             return Err(damaged(format_args!(
                 "{} cannot be read from byte {} on",
                 path.display(),
                 end - start
             )));
         }
-        let file = open(&path).map_err(failure(&path))?;
+        let file = File::open(&path).map_err(failure(&path))?;
+        Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: true, mark: None })
+    }
+
+    pub fn make_writable(&mut self) -> io::Result<()> {
+        self.file = open(&path(&self.folder, self.start))?;
         // A commit or a file that a killed process made must be durable before anybody relies on it.
-        file.sync_data().and_then(|()| sync_folder(folder)).map_err(failure(&path))?;
-        let mark = open(&folder.join("mark")).map_err(failure(folder))?;
-        Ok(Self { folder: folder.into(), file, start, end, size: end - start, torn: true, mark })
+        self.file.sync_data().and_then(|()| sync_folder(&self.folder))?;
+        self.mark = Some(synced_mark(&self.folder, self.end)?);
+        sync_folder(&self.folder)
     }
 
     /// The position that starts the current file.
@@ -261,13 +297,15 @@ impl Journal {
         self.file.write_all_at(frame, offset)?;
         self.file.sync_data()?;
         (self.end, self.size) = (self.end + length as u64, self.size.max(offset + frame.len() as u64));
-        let marked = [&self.end.to_le_bytes()[..], &checksum(self.end, &[]).to_le_bytes()].concat();
-        self.mark.write_all_at(&marked, 0).ok();
+        self.mark.iter().for_each(|mark| _ = set_mark(mark, self.end));
         Ok(())
     }
 
     /// Goes on in a new file, so that the earlier ones can be removed.
     pub fn turn(&mut self) -> Result<()> {
+        if self.start == self.end {
+            return Ok(());
+        }
         let path = path(&self.folder, self.end);
         let file = self.mend().and_then(|()| open(&path)).map_err(failure(&path))?;
         sync_folder(&self.folder).map_err(|error| {

@@ -68,7 +68,8 @@ struct Shared {
     copies: AtomicUsize,
     thresholds: Arc<Thresholds>,
     reserve: Arc<Reserve>,
-    /// The bytes of the journal that sled does not have yet.
+    /// The position up to which sled has the journal, and the bytes behind it.
+    merged: AtomicU64,
     unmerged: AtomicU64,
     /// Whether records may have been deleted whose room is still taken.
     has_deletions: AtomicBool,
@@ -112,8 +113,15 @@ impl Shared {
         tracing::debug!("merging the journal");
         let most = ((positions.end - positions.start) as usize / 3).clamp(SLICE_BYTES.start, SLICE_BYTES.end);
         let (mut slice, mut bytes) = (Vec::<Change<'_>>::new(), 0);
-        for (space, changes) in layer.iter() {
-            for (key, value) in changes {
+        // Where the rest may not fit, the deletions come first and make room for it.
+        let is_tight = self.reserve.with_free() < tree::room_to_merge(positions.end - positions.start);
+        let passes: &[_] = if is_tight { &[Some(true), Some(false)] } else { &[None] };
+        for deletions in passes {
+            let changes =
+                layer.iter().flat_map(|(space, changes)| changes.iter().map(move |change| (space, change)));
+            for (space, (key, value)) in
+                changes.filter(|(_, (_, value))| deletions.is_none_or(|wanted| wanted == value.is_none()))
+            {
                 if bytes >= most {
                     lock(&self.tree).merge(&std::mem::take(&mut slice), None)?;
                     bytes = 0;
@@ -124,13 +132,23 @@ impl Shared {
                 slice.push((*space, key, value.as_ref()));
                 bytes += 100 + value.as_ref().map_or(0, Bytes::len);
             }
+            if *deletions == Some(true) {
+                lock(&self.tree).merge(&std::mem::take(&mut slice), None)?;
+            }
         }
         lock(&self.tree).merge(&slice, Some(positions.end))?;
         self.layers_mut().merging = None;
         self.unmerged.fetch_sub(positions.end - positions.start, SeqCst);
         self.thresholds.merges.fetch_add(1, SeqCst);
         tracing::debug!("merged the journal");
-        if self.copies.load(SeqCst) == 0 && journal::trim(&self.journal_folder, positions.end)? > 0 {
+        self.merged.store(positions.end, SeqCst);
+        self.trim()
+    }
+
+    /// Removes the journal's files that sled has, unless a copy still needs them.
+    fn trim(&self) -> Result<()> {
+        let merged = self.merged.load(SeqCst);
+        if self.copies.load(SeqCst) == 0 && journal::trim(&self.journal_folder, merged)? > 0 {
             self.thresholds.trims.fetch_add(1, SeqCst);
             tracing::debug!("trimmed the journal");
         }
@@ -165,8 +183,17 @@ impl Local {
         if database.shared.reserve.hold(0).is_none_or(|spare| spare < 1 << 20) {
             database.shared.reserve.release_for(1 << 20);
         }
-        lock(&database.shared.tree).make_writable()?;
-        Ok(database)
+        let open_journal =
+            |journal: &mut Journal| journal.make_writable().map_err(|error| journal.failure(error));
+        let opened = open_journal(&mut lock(&database.writer).journal)
+            .and_then(|()| lock(&database.shared.tree).make_writable());
+        opened.map(|()| database).map_err(|mut error| {
+            if error.is_passing() && crate::disk::free_space(folder).is_ok_and(|(free, _)| free < 1 << 20) {
+                error.detail +=
+                    "; free 16 MB on that disk, or make a backup to another one and restore it there";
+            }
+            error
+        })
     }
 
     fn read(folder: &Path, thresholds: Arc<Thresholds>) -> Result<Self> {
@@ -185,6 +212,7 @@ impl Local {
             copies: 0.into(),
             thresholds,
             reserve,
+            merged: merged.into(),
             unmerged: (journal.end() - merged).into(),
             has_deletions: true.into(),
             looks: Mutex::default(),
@@ -195,7 +223,11 @@ impl Local {
 
     /// Shows all that can be read in a damaged folder, as changes to apply in order. Returns what is lost.
     pub fn salvage(folder: &Path, mut visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Vec<Loss>> {
-        let (merged, mut losses) = tree::salvage::read(&folder.join("sled"), &mut visit)?;
+        let (merged, mut losses) = tree::salvage::read(
+            &folder.join("sled"),
+            journal::first_position(&folder.join("journal")),
+            &mut visit,
+        )?;
         let in_journal = journal::salvage(&folder.join("journal"), merged, visit)?;
         losses.extend(in_journal.into_iter().map(|cause| Loss { cause, keys: None }));
         Ok(losses)
@@ -215,6 +247,18 @@ impl Local {
         // A merge that failed is tried again here, where its error reaches somebody.
         writer.merger.take().map(JoinHandle::join);
         self.shared.merge()
+    }
+
+    /// Takes back a merge that has failed, so that the next one leaves out what was deleted since.
+    fn take_back_merge(&self, writer: &mut Writer) {
+        writer.merger.take().map(JoinHandle::join);
+        let mut layers = self.shared.layers_mut();
+        let Some((layer, positions)) = layers.merging.take() else { return };
+        for (space, older) in Arc::unwrap_or_clone(layer) {
+            let newer = std::mem::replace(layers.newest.entry(space).or_default(), older);
+            layers.newest.entry(space).or_default().extend(newer);
+        }
+        writer.newest_from = positions.start;
     }
 
     /// Waits for the merge before, which holds back writers that are faster than sled.
@@ -265,6 +309,8 @@ impl Local {
         };
         let copied = copy();
         self.shared.copies.fetch_sub(1, SeqCst);
+        // The next compaction removes the files that were kept for it.
+        self.shared.has_deletions.store(true, SeqCst);
         copied
     }
 

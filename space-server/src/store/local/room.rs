@@ -56,8 +56,10 @@ impl Local {
     fn compact(&self, writer: &mut Writer) -> Result<()> {
         let (start, shared) = (Instant::now(), &self.shared);
         let mut compact = || {
+            self.take_back_merge(writer);
             self.start_merge(writer)?;
             self.finish_merge(writer)?;
+            shared.trim()?;
             lock(&shared.tree).free_unused()?;
             shared.has_deletions.store(false, Relaxed);
             Ok(())

@@ -135,8 +135,11 @@ fn no_damage_to_the_journal_passes_unnoticed() {
             assert!(error.is_damage() && error.detail.contains(path.to_str().unwrap()), "{error}");
         }
     }
-    fs::write(folder.path().join("journal/mark"), "").and_then(|()| fs::remove_file(&path)).unwrap();
-    assert!(Local::open(folder.path(), thresholds()).err().unwrap().is_damage());
+    let mark = folder.path().join("journal/mark");
+    fs::write(&mark, "").and_then(|()| fs::write(&path, "")).unwrap();
+    assert!(Local::open(folder.path(), thresholds()).err().unwrap().detail.contains(mark.to_str().unwrap()));
+    // A power cut can leave format 1 without its mark, and any format with a torn end.
+    fs::write(folder.path().join("format"), "1\n").unwrap();
     fs::write(&path, [&whole[..], &whole[..20]].concat()).unwrap();
     assert_eq!(all(&open(folder.path()).space(1)).len(), 3);
 }

@@ -19,7 +19,7 @@ pub struct Member {
     pub knows: u64,
     /// It takes no more spaces.
     pub leaving: bool,
-    /// That of the admin's token which it goes by. A server of 0.1.0 gives none.
+    /// The hash of the admin's token that it accepts. A server of 0.1.0 gives none.
     pub token_hash: Option<String>,
 }
 
@@ -29,7 +29,7 @@ pub struct Roll {
     pub members: Vec<Member>,
     /// An owner may be a member no longer.
     pub owners: BTreeMap<u32, Option<String>>,
-    /// That of the admin's current token.
+    /// The hash of the admin's current token.
     pub token_hash: Option<String>,
 }
 

@@ -106,7 +106,14 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
             visit(Found::Damage(format!("the snapshot or log before {} is missing", path.display())))?;
         }
         previous = Some(*number);
-        let (bytes, mut at) = (fs::read(path)?, 0);
+        let (bytes, mut at) = match fs::read(path) {
+            // A file that has just gone was compacted, and the caller tries again.
+            Err(error) if super::is_files_fault(&error) && error.kind() != io::ErrorKind::NotFound => {
+                visit(Found::Damage(format!("{} cannot be read ({error})", path.display())))?;
+                continue;
+            }
+            bytes => (bytes?, 0),
+        };
         let damage = |at| Found::Damage(format!("{} cannot be read at byte {at}", path.display()));
         while let Some((start, entries)) = (at..bytes.len()).find_map(|at| Some((at, frame(&bytes[at..])?))) {
             (start > at).then(|| visit(damage(at))).transpose()?;

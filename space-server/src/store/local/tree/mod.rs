@@ -35,10 +35,12 @@ const QUICK_OPENING: Duration = Duration::from_millis(160);
 const OPENING: Duration = Duration::from_secs(60);
 /// What a leaf is taken to hold besides the records written to it.
 const LEAF_BYTES: usize = 2 << 10;
+/// sled's cache keeps 512 leaves however large they are. Those of such records would take it far past its size.
+const LARGE_RECORD: u64 = 2 << 10;
 /// The leaves that one flush rewrites, with little room on the disk and with plenty.
 const FLUSH_BYTES: Range<u64> = 2 << 20..64 << 20;
-/// Free slots are given back to the file system after this many times the threshold for reopening was removed.
-const REMOVED_PER_REOPENING: u64 = 4;
+/// Free slots go back to the file system once the bytes removed are this many times the threshold for reopening.
+const FREEING_FACTOR: u64 = 4;
 /// No space has this number.
 const MERGED: [u8; 4] = [0xff; 4];
 
@@ -61,9 +63,9 @@ pub struct Tree {
     source: Result<Source>,
     thresholds: Arc<Thresholds>,
     reserve: Arc<Reserve>,
-    /// Stand-ins for the leaves written since it was opened: runs of sixteen neighbouring keys.
-    leaves: HashSet<Vec<u8>>,
-    /// The memory that they may still take. sled never pages out a leaf that it has written, so it is then opened again.
+    /// The runs of sixteen neighbouring keys that were written since it was opened. Each stands for a leaf.
+    written_runs: HashSet<Vec<u8>>,
+    /// The memory that those and large leaves may still take. sled does not page them out, so it is then opened again.
     memory_left: u64,
     /// The bytes of the records that were removed since free slots were last given back.
     removed: u64,
@@ -72,6 +74,13 @@ pub struct Tree {
 
 fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+}
+
+/// A failure to read a file is taken for damage, unless its cause lies with this process.
+fn is_files_fault(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    let own = [Errno::ACCESS, Errno::PERM, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
+    Errno::from_io_error(error).is_none_or(|errno| !own.contains(&errno))
 }
 
 fn failure(folder: &Path, error: &io::Error) -> Error {
@@ -103,7 +112,7 @@ impl Tree {
             source: Ok(Source::ReadOnly(Reader::open(folder).map_err(|error| failure(folder, &error))?)),
             thresholds,
             reserve,
-            leaves: HashSet::new(),
+            written_runs: HashSet::new(),
             memory_left: 0,
             removed: 0,
             recent: Recent::new(RECENT),
@@ -148,7 +157,7 @@ impl Tree {
         self.reserve.expect_opening(self.room_to_open());
         let slowness = start.elapsed().div_duration_f64(QUICK_OPENING).max(1.0);
         self.memory_left = (self.thresholds.reopen_bytes.load(Relaxed) as f64 * slowness) as u64;
-        self.leaves = HashSet::new();
+        self.written_runs = HashSet::new();
         if was_open {
             self.thresholds.reopenings.fetch_add(1, Relaxed);
             tracing::debug!(took = ?start.elapsed(), "reopened sled");
@@ -214,7 +223,17 @@ impl Tree {
     }
 
     pub fn scan(&mut self, space: u32, keys: Range<&Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
-        self.with(|rows, _| Records(rows).scan(space, keys, limit))
+        let records = self.with(|rows, _| Records(rows).scan(space, keys, limit))?;
+        // A scan that is limited in bytes is one step through a whole table.
+        if limit.bytes < usize::MAX && matches!(self.source, Ok(Source::Sled(_))) {
+            let large =
+                records.iter().map(|(_, value)| value.len() as u64).filter(|size| *size >= LARGE_RECORD);
+            self.memory_left = self.memory_left.saturating_sub(large.sum());
+            if self.memory_left == 0 && self.reserve.with_free() >= self.room_to_open() {
+                self.reopen()?;
+            }
+        }
+        Ok(records)
     }
 
     /// The position up to which the tree holds all of the journal.
@@ -244,10 +263,10 @@ impl Tree {
             if matches!(self.source, Ok(Source::Empty)) {
                 self.reopen()?;
             }
-            let (mut leaves, mut memory, mut removed) = (std::mem::take(&mut self.leaves), 0, 0);
+            let (mut runs_so_far, mut memory, mut removed) = (std::mem::take(&mut self.written_runs), 0, 0);
             let mut written = |mut key: Vec<u8>, old: usize, new: usize| {
                 key.last_mut().into_iter().for_each(|last| *last >>= 4);
-                memory += (new + if leaves.insert(key) { LEAF_BYTES } else { 0 }) as u64;
+                memory += (new + if runs_so_far.insert(key) { LEAF_BYTES } else { 0 }) as u64;
                 removed += old.saturating_sub(new) as u64;
             };
             self.with_sled(|handle, recent| {
@@ -264,14 +283,14 @@ impl Tree {
                 position.map(|position| handle.set(&MERGED, Some(&position.to_be_bytes()))).transpose()?;
                 handle.flush()
             })?;
-            (self.leaves, self.memory_left) = (leaves, self.memory_left.saturating_sub(memory));
+            (self.written_runs, self.memory_left) = (runs_so_far, self.memory_left.saturating_sub(memory));
             self.removed += removed;
             if changes.is_empty() {
                 break;
             }
         }
         match position {
-            Some(_) if self.removed / REMOVED_PER_REOPENING >= self.thresholds.reopen_bytes.load(Relaxed) => {
+            Some(_) if self.removed / FREEING_FACTOR >= self.thresholds.reopen_bytes.load(Relaxed) => {
                 self.free_unused()
             }
             Some(_) if self.memory_left == 0 => self.reopen(),

@@ -48,16 +48,9 @@ struct Found {
 /// The best leaf for each lowest key, and why the others that the metadata names cannot be read.
 fn find_leaves(
     folder: &Path,
+    metadata: Metadata,
     losses: &mut Vec<Loss>,
 ) -> io::Result<(BTreeMap<RowKey, Found>, BTreeMap<RowKey, String>)> {
-    let mut metadata = Metadata::read(folder)?;
-    if metadata.leaves.is_empty()
-        && metadata.damage.is_empty()
-        && !folder.join("metadata").is_dir()
-        && Slot::all(folder).next().is_some()
-    {
-        metadata.damage.push(format!("{} is missing", folder.join("metadata").display()));
-    }
     let (mut found, mut unreadable) = (BTreeMap::<RowKey, Found>::new(), BTreeMap::new());
     // Without all of the metadata, the most changed copy of each leaf is the best guess.
     for slot in Slot::all(folder).take_while(|_| !metadata.damage.is_empty()) {
@@ -90,8 +83,8 @@ fn find_leaves(
 }
 
 /// Follows the leaves from the lowest key on: each names the key where the next starts.
-fn chain(folder: &Path, losses: &mut Vec<Loss>) -> io::Result<Reader> {
-    let (found, unreadable) = find_leaves(folder, losses)?;
+fn chain(folder: &Path, metadata: Metadata, losses: &mut Vec<Loss>) -> io::Result<Reader> {
+    let (found, unreadable) = find_leaves(folder, metadata, losses)?;
     let (mut leaves, mut next) = (Vec::new(), (found.len() + unreadable.len() > 0).then(RowKey::default));
     while let Some(low) = next {
         let mut later =
@@ -118,6 +111,22 @@ fn chain(folder: &Path, losses: &mut Vec<Loss>) -> io::Result<Reader> {
     Ok(Reader::lenient(folder, leaves))
 }
 
+/// A log that was cut short or removed looks whole, and names old leaves. It shows in that the tree ends before the
+/// journal starts, while the slabs have a later end.
+fn best_reader(folder: &Path, journal_start: u64) -> io::Result<(Reader, Vec<Loss>)> {
+    let mut losses = Vec::new();
+    let listed = chain(folder, Metadata::read(folder)?, &mut losses)?;
+    if merged(&listed)?.unwrap_or(0) < journal_start {
+        let damage = vec![format!("the end of {} is missing", folder.join("metadata").display())];
+        let mut losses = Vec::new();
+        let searched = chain(folder, Metadata { damage, ..Metadata::default() }, &mut losses)?;
+        if merged(&searched)?.is_some_and(|end| end >= journal_start) {
+            return Ok((searched, losses));
+        }
+    }
+    Ok((listed, losses))
+}
+
 /// The lowest number from `first` on that a space with records has.
 fn next_space(rows: &dyn Rows, first: u32) -> io::Result<Option<u32>> {
     let mut space = None;
@@ -131,10 +140,11 @@ fn next_space(rows: &dyn Rows, first: u32) -> io::Result<Option<u32>> {
 /// Shows the records that can be read. Returns the journal's position that they reach, if that is known.
 pub fn read(
     folder: &Path,
+    journal_start: Option<u64>,
     mut visit: impl FnMut(u32, Changes) -> Result<()>,
 ) -> Result<(Option<u64>, Vec<Loss>)> {
-    let (failure, mut losses, mut first) = (|error| failure(folder, &error), Vec::new(), 0);
-    let reader = chain(folder, &mut losses).map_err(failure)?;
+    let (failure, mut first) = (|error| failure(folder, &error), 0);
+    let (reader, losses) = best_reader(folder, journal_start.unwrap_or(0)).map_err(failure)?;
     while let Some(space) = next_space(&reader, first).map_err(failure)? {
         let mut keys = Key::EMPTY.all();
         while let records @ [.., (last, _)] =
