@@ -134,6 +134,7 @@ pub fn results_outlive_their_taker_in_its_spool() {
     // As if the first taker had died before it noticed the outage.
     world.sh("cp -a --remove-destination ../state/job-taker/* ../tmp; rm -r ../state; find ../tmp -name first -delete").ok();
     world.sh(r#"sed -i "s/\"boot\":null/\"boot\":\"$(cat /proc/sys/kernel/random/boot_id)\"/" ../tmp/*/*/*/result.json"#).ok();
+    world.sh(r#"sed -i 's/"checksum":"[^"]*",//; s/"hashes":{[^}]*},//' ../tmp/*/*/*/result.json"#).ok();
     let relay = format!("http://{}", crate::world::own_address());
     let mut taker = world.spawn(world.command("job-taker").args(["--name", "t", "--via", &relay]), "t.log");
     world.shows(r#"cat ../state/*/*/*/*/result.json | grep -o '"boot":null' | wc -l"#, "2");

@@ -1,7 +1,7 @@
 //! Work on files that several parts need.
 
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use tempfile::TempDir;
 
@@ -73,4 +73,10 @@ pub fn remove_tree(folder: &Path) -> io::Result<()> {
         }
         remove()
     })
+}
+
+/// Whether both paths lead to one file or folder. Their names cannot tell, because of links and bind mounts.
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    identity(one).is_some_and(|one| Some(one) == identity(other))
 }

@@ -3,7 +3,10 @@
 use crate::machine::disk::{sync_ancestors, sync_folder};
 use crate::stored::Stamp;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use space_model::job::{Cause, Content, JobResult};
 use space_model::wire::Finished;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -13,6 +16,11 @@ const FORMAT: u32 = 1;
 pub const RESULT: &str = "result.json";
 /// A copy can be given up after each so many bytes.
 const COPY_STEP: u64 = 16 << 20;
+/// A synced record starts with this and the checksum of its other bytes. To 0.1.0, that is an unknown key.
+const CHECKSUM_KEY: &str = r#"{"checksum":"#;
+
+/// The SHA-256 of outputs, by their names in the spool. An upload computes the same, so checking costs nothing.
+pub type Hashes = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Record<T> {
@@ -20,6 +28,9 @@ struct Record<T> {
     /// Until the record is synced, it counts only during this boot of the machine.
     boot: Option<String>,
     has_files: bool,
+    /// Every record with a checksum has this, so one whose checksum was damaged cannot pass for an older one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hashes: Option<Hashes>,
     #[serde(flatten)]
     finished: T,
 }
@@ -29,6 +40,29 @@ pub struct Entry {
     pub finished: Finished,
     /// Its large outputs lie beside it, and the result names them in place of their hashes.
     pub has_files: bool,
+    /// Empty until its outputs have had to wait for the server.
+    pub hashes: Hashes,
+    /// Its record was damaged, and the result is a failure that says so.
+    pub is_damaged: bool,
+}
+
+/// How a synced record starts whose other bytes are `rest`.
+fn checksum_of(rest: &[u8]) -> String {
+    format!("{CHECKSUM_KEY}\"{:016x}\",", xxhash_rust::xxh3::xxh3_64(rest))
+}
+
+fn matches_checksum(record: &[u8]) -> bool {
+    let parts = record.split_at_checked(checksum_of(&[]).len());
+    parts.is_some_and(|(start, rest)| start == checksum_of(rest).as_bytes())
+}
+
+fn copy_until(source: &File, sink: &mut impl io::Write, is_unwanted: &AtomicBool) -> io::Result<()> {
+    while io::copy(&mut source.take(COPY_STEP), sink)? > 0 {
+        if is_unwanted.load(Ordering::Relaxed) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+    }
+    Ok(())
 }
 
 fn boot() -> Option<String> {
@@ -41,6 +75,10 @@ fn unless_gone(done: io::Result<()>) -> io::Result<()> {
 }
 
 impl Entry {
+    pub fn new(finished: Finished, has_files: bool) -> Self {
+        Self { finished, has_files, hashes: Hashes::new(), is_damaged: false }
+    }
+
     /// None if this folder has no result, or one that did not reach the disk whole.
     pub fn read(folder: &Path) -> io::Result<Option<Self>> {
         let bytes = match fs::read(folder.join(RESULT)) {
@@ -51,25 +89,75 @@ impl Entry {
         };
         let Ok(stamp) = serde_json::from_slice::<Stamp>(&bytes) else { return Ok(None) };
         stamp.check("a result", FORMAT)?;
-        let Record { boot: written_in, has_files, finished, .. } = serde_json::from_slice(&bytes)?;
-        Ok((written_in.is_none() || written_in == boot()).then_some(Self { finished, has_files }))
+        let record = serde_json::from_slice::<Record<Finished>>(&bytes);
+        let has_checksum = bytes.starts_with(CHECKSUM_KEY.as_bytes())
+            || record.as_ref().is_ok_and(|record| record.hashes.is_some());
+        if has_checksum && !matches_checksum(&bytes) {
+            return Ok(record.ok().and_then(|record| Self::damaged(folder, &record.finished.result)));
+        }
+        let Record { boot: written_in, has_files, hashes, finished, .. } = record?;
+        let has_wrong_size =
+            |content: &Content| content.data.as_ref().is_some_and(|data| data.len() as u64 != content.size);
+        Ok(if written_in.is_some() && written_in != boot() {
+            None
+        } else if finished.result.contents().any(has_wrong_size) {
+            Self::damaged(folder, &finished.result)
+        } else {
+            Some(Self { hashes: hashes.unwrap_or_default(), ..Self::new(finished, has_files) })
+        })
+    }
+
+    /// The site's failure, in place of a result that cannot be trusted. Its exit status tells the server that
+    /// the job has run, so that an at-most-once job does not run again. Without one, the attempt counts as lost.
+    fn damaged(folder: &Path, read: &JobResult) -> Option<Self> {
+        read.status()?;
+        // The damage may be in the record's lease.
+        let lease = percent_encoding::percent_decode_str(folder.file_name()?.to_str()?).decode_utf8().ok()?;
+        let mut result = JobResult::failure(Cause::Staging, "its result was damaged in the taker's spool");
+        (result.exit_code, result.signal) = (read.exit_code, read.signal);
+        Some(Self { is_damaged: true, ..Self::new(Finished { lease: lease.into(), result }, false) })
+    }
+
+    /// The names and sizes of the outputs that lie beside it.
+    fn stashed(&self) -> impl Iterator<Item = (&String, u64)> {
+        let contents = self.finished.result.contents().filter(|_| self.has_files);
+        contents.filter_map(|content| Some((content.hash.as_ref()?, content.size)))
     }
 
     fn outputs(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
-        let contents = self.finished.result.contents().filter(|_| self.has_files);
-        contents.filter_map(move |content| Some(folder.join(content.hash.as_ref()?)))
+        self.stashed().map(move |(name, _)| folder.join(name))
     }
 
     pub fn is_whole_in(&self, folder: &Path) -> bool {
-        self.outputs(folder).all(|output| output.exists())
+        self.stashed().all(|(name, size)| folder.join(name).metadata().is_ok_and(|file| file.len() == size))
+    }
+
+    /// Hashes the outputs in `folder` that have no hash yet. One that cannot be read fails its upload too.
+    pub fn hash_outputs(&mut self, folder: &Path, is_unwanted: &AtomicBool) {
+        let hash = |(name, _): (&String, u64)| {
+            let mut hash = Sha256::new();
+            copy_until(&File::open(folder.join(name)).ok()?, &mut hash, is_unwanted).ok()?;
+            Some((name.clone(), format!("{:x}", hash.finalize())))
+        };
+        let is_wanted = |_: &_| !is_unwanted.load(Ordering::Relaxed);
+        let unhashed = self.stashed().filter(|(name, _)| !self.hashes.contains_key(*name));
+        let hashes: Hashes = unhashed.take_while(is_wanted).filter_map(hash).collect();
+        self.hashes.extend(hashes);
     }
 
     fn replace_record(&self, folder: &Path, boot: Option<String>) -> io::Result<()> {
         let (unfinished, is_synced) = (folder.join("unfinished"), boot.is_none());
-        let record = Record { format: FORMAT, boot, has_files: self.has_files, finished: &self.finished };
+        let hashes = is_synced.then(|| self.hashes.clone());
+        let record =
+            Record { format: FORMAT, boot, has_files: self.has_files, hashes, finished: &self.finished };
+        let mut bytes = serde_json::to_vec(&record)?;
+        if is_synced {
+            // The checksum takes the place of the opening brace.
+            bytes = [checksum_of(&bytes[1..]).as_bytes(), &bytes[1..]].concat();
+        }
         fs::create_dir_all(folder)?;
         let mut file = File::create(&unfinished)?;
-        io::Write::write_all(&mut file, &serde_json::to_vec(&record)?)?;
+        io::Write::write_all(&mut file, &bytes)?;
         if is_synced {
             file.sync_all()?;
         }
@@ -102,6 +190,9 @@ impl Entry {
         fs::create_dir_all(to)?;
         for (from, copy) in self.outputs(from).zip(self.outputs(to)) {
             match from.read_link() {
+                // An output never changes, and its copy gets the name only when it is whole. What has
+                // that name may also be the output itself, so it is never written to.
+                _ if copy.symlink_metadata().is_ok() => {}
                 Ok(target) => std::os::unix::fs::symlink(target, copy)?,
                 Err(_) if !from.exists() || fs::hard_link(&from, &copy).is_ok() => {}
                 Err(_) => {
@@ -111,12 +202,9 @@ impl Entry {
                     if crate::machine::detect::free_disk(to).is_some_and(|free| size > free / 2) {
                         return Err(io::Error::other("an output would take over half of the free disk"));
                     }
-                    let mut copy = File::create(copy)?;
-                    while io::copy(&mut (&source).take(COPY_STEP), &mut copy)? > 0 {
-                        if is_unwanted.load(Ordering::Relaxed) {
-                            return Err(io::ErrorKind::Interrupted.into());
-                        }
-                    }
+                    let mut unfinished = tempfile::NamedTempFile::new_in(to)?;
+                    copy_until(&source, unfinished.as_file_mut(), is_unwanted)?;
+                    unfinished.persist(copy)?;
                 }
             }
         }

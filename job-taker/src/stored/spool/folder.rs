@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub const LOCK: &str = "lock";
-/// In a persistent folder, a link to the same incarnation's first one.
-pub const FIRST: &str = "first";
+/// In a persistent folder, a link to the same incarnation's unsynced folder, where results are written first.
+pub const UNSYNCED_LINK: &str = "first";
 
 pub struct Folder {
     /// Shared by the takers of one account.
     pub base: PathBuf,
     pub path: PathBuf,
-    /// Set if this is a persistent folder.
-    first: Option<PathBuf>,
+    /// If this is a persistent folder, the same incarnation's unsynced one.
+    unsynced: Option<PathBuf>,
     state: Mutex<State>,
 }
 
@@ -35,11 +35,11 @@ pub fn is_private(base: &Path) -> bool {
 
 impl Folder {
     /// Nothing is written before [`Self::prepare`].
-    pub fn new(place: &Path, name: &str, first: Option<&Self>) -> io::Result<Self> {
+    pub fn new(place: &Path, name: &str, unsynced: Option<&Self>) -> io::Result<Self> {
         let account = rustix::process::geteuid().as_raw();
         let base = std::path::absolute(place)?.join(format!("job-taker-spool-{account}"));
-        let first = first.map(|first| first.path.clone());
-        Ok(Self { path: base.join(name), base, first, state: Mutex::default() })
+        let unsynced = unsynced.map(|unsynced| unsynced.path.clone());
+        Ok(Self { path: base.join(name), base, unsynced, state: Mutex::default() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -79,11 +79,11 @@ impl Folder {
     fn lock(&self) -> io::Result<File> {
         let file = tempfile::NamedTempFile::new_in(&self.path)?;
         let locked = file.as_file().try_lock();
-        if let Some(first) = &self.first {
+        if let Some(unsynced) = &self.unsynced {
             // Nobody takes a folder over where there are no locks, so another place is better.
             locked.map_err(|error| io::Error::other(format!("its files cannot be locked: {error}")))?;
-            fs::remove_file(self.path.join(FIRST)).ok();
-            std::os::unix::fs::symlink(first, self.path.join(FIRST))?;
+            fs::remove_file(self.path.join(UNSYNCED_LINK)).ok();
+            std::os::unix::fs::symlink(unsynced, self.path.join(UNSYNCED_LINK))?;
         }
         Ok(file.persist(self.path.join(LOCK))?)
     }

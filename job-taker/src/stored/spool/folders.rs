@@ -1,17 +1,21 @@
 //! All of an incarnation's folders, and which of them gets a result that must survive a reboot.
 
-use super::entry::{Entry, RESULT};
+use super::entry::{Entry, Hashes, RESULT};
 use super::folder::Folder;
 use super::location::Location;
-use crate::machine::disk::remove_tree;
+use crate::machine::disk::{is_same_file, remove_tree};
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub struct Folders {
-    pub first: Folder,
+    pub unsynced: Folder,
     /// In the order of preference. Each is made only when a result needs it.
     pub persistent: Vec<Folder>,
+    /// By lease, what the uploads must match of outputs that have waited.
+    hashes: Mutex<HashMap<String, Hashes>>,
 }
 
 /// A lease is a credential, so the log gets only its start.
@@ -22,22 +26,56 @@ pub fn log_safe(entry: &Entry, folder: &Folder) {
 
 impl Folders {
     pub fn new(location: &Location, name: &str) -> io::Result<Self> {
-        let first = Folder::new(&location.first, name, None)?;
+        let unsynced = Folder::new(&location.unsynced, name, None)?;
         let mut persistent = Vec::new();
         for place in &location.persistent {
-            persistent.push(Folder::new(place, name, Some(&first))?);
+            persistent.push(Folder::new(place, name, Some(&unsynced))?);
         }
-        // The work folder may itself be one of those places.
-        persistent.retain(|folder| folder.base != first.base);
-        Ok(Self { first, persistent })
+        Ok(Self { unsynced, persistent, hashes: Mutex::default() })
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Folder> {
-        std::iter::once(&self.first).chain(&self.persistent)
+        std::iter::once(&self.unsynced).chain(&self.persistent)
+    }
+
+    pub fn hashes(&self) -> MutexGuard<'_, HashMap<String, Hashes>> {
+        self.hashes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives an entry that has to wait the hashes of its outputs in `folder`, and notes them for the upload.
+    pub fn hash_outputs(&self, entry: &mut Entry, folder: &Path, is_unwanted: &AtomicBool) {
+        if entry.has_files {
+            entry.hash_outputs(folder, is_unwanted);
+            self.hashes().insert(entry.finished.lease.clone(), entry.hashes.clone());
+        }
+    }
+
+    /// Returns the folder that has the entry now. That is the unsynced one if `folder` is another name for it.
+    fn copy_synced_to<'a>(
+        &'a self,
+        entry: &Entry,
+        from: &Path,
+        mut folder: &'a Folder,
+        is_unwanted: &AtomicBool,
+    ) -> io::Result<&'a Folder> {
+        folder.prepare_synced()?;
+        if is_same_file(&folder.path, &self.unsynced.path) {
+            folder = &self.unsynced;
+            folder.prepare_synced()?;
+        }
+        let to = folder.of_lease(&entry.finished.lease);
+        // A folder that is there already may hold the only copy.
+        let is_new = matches!(to.try_exists(), Ok(false));
+        let copied = entry.copy_outputs(from, &to, is_unwanted).and_then(|()| entry.write_synced(&to));
+        if copied.is_err() && is_new {
+            remove_tree(&to).ok();
+        }
+        copied.map(|()| folder)
     }
 
     /// Copies the entry in `from` to the first of the `choices` that takes it, and syncs it there.
     pub fn copy_synced<'a>(
+        &'a self,
         entry: &Entry,
         from: &Path,
         choices: impl IntoIterator<Item = &'a Folder>,
@@ -45,44 +83,41 @@ impl Folders {
     ) -> Result<&'a Folder, Vec<String>> {
         let mut failures = Vec::new();
         for folder in choices.into_iter().take_while(|_| !is_unwanted.load(Ordering::Relaxed)) {
-            let to = folder.of_lease(&entry.finished.lease);
-            let copied = folder.prepare_synced().and_then(|()| {
-                let copied =
-                    entry.copy_outputs(from, &to, is_unwanted).and_then(|()| entry.write_synced(&to));
-                copied.inspect_err(|_| _ = remove_tree(&to))
-            });
-            match copied {
-                Ok(()) => return Ok(folder),
+            match self.copy_synced_to(entry, from, folder, is_unwanted) {
+                Ok(folder) => return Ok(folder),
                 Err(error) => failures.push(format!("{}: {error}", folder.base.display())),
             }
         }
         Err(failures)
     }
 
-    /// Makes an entry of the first folder safe from a power cut, and from the emptying of that folder.
+    /// Makes an entry of the unsynced folder safe from a power cut, and from the emptying of that folder.
     pub fn make_safe(&self, entry: &Entry, is_unwanted: &AtomicBool) {
-        let from = self.first.of_lease(&entry.finished.lease);
-        let failures = match Self::copy_synced(entry, &from, &self.persistent, is_unwanted) {
+        let from = self.unsynced.of_lease(&entry.finished.lease);
+        let failures = match self.copy_synced(entry, &from, &self.persistent, is_unwanted) {
             Ok(folder) => {
-                // The outputs stay, since their upload may be under way.
-                std::fs::remove_file(from.join(RESULT)).ok();
+                if folder.path != self.unsynced.path {
+                    // The outputs stay, since their upload may be under way.
+                    std::fs::remove_file(from.join(RESULT)).ok();
+                }
                 return log_safe(entry, folder);
             }
             Err(_) if is_unwanted.load(Ordering::Relaxed) => return,
             Err(failures) => failures.join("; "),
         };
-        let first = self.first.base.display();
-        match self.first.prepare_synced().and_then(|()| entry.write_synced(&from)) {
-            Ok(()) if failures.is_empty() => log_safe(entry, &self.first),
+        let unsynced = self.unsynced.base.display();
+        match self.unsynced.prepare_synced().and_then(|()| entry.write_synced(&from)) {
+            Ok(()) if failures.is_empty() => log_safe(entry, &self.unsynced),
             Ok(()) => tracing::warn!(
-                "a result stays in {first}, and is lost if a reboot empties that ({failures}); choose a place with --spool"
+                "a result stays in {unsynced}, and is lost if a reboot empties that ({failures}); choose a place with --spool"
             ),
-            Err(error) => tracing::warn!("a result is not safe from a power cut: {first}: {error}"),
+            Err(error) => tracing::warn!("a result is not safe from a power cut: {unsynced}: {error}"),
         }
     }
 
     /// This needs no sync: the server ignores a result that comes again.
     pub fn remove_entry(&self, lease: &str) {
+        self.hashes().remove(lease);
         for folder in self.all().filter(|folder| folder.is_in_use()) {
             remove_tree(&folder.of_lease(lease)).ok();
         }

@@ -9,7 +9,7 @@ const WITHOUT_HOME: &str = "/var/tmp";
 
 pub struct Location {
     /// Results and outputs are written here first.
-    pub first: PathBuf,
+    pub unsynced: PathBuf,
     /// Those that have to wait are copied to the first of these that takes them. If there is none, they are
     /// synced where they are.
     pub persistent: Vec<PathBuf>,
@@ -25,11 +25,11 @@ impl Location {
             }
             _ => Vec::new(),
         };
-        Self { first: site.spool.clone().unwrap_or_else(|| site.work()), persistent }
+        Self { unsynced: site.spool.clone().unwrap_or_else(|| site.work()), persistent }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
-        std::iter::once(&self.first).chain(&self.persistent)
+        std::iter::once(&self.unsynced).chain(&self.persistent)
     }
 }
 

@@ -4,6 +4,8 @@
 //! has to wait for the server, it is copied to a persistent folder and synced. So while the server answers,
 //! no output is written twice, and a home on a network file system is not written at all.
 //!
+//! What is synced for waiting carries checksums. A damaged entry is delivered as the site's failure.
+//!
 //! Each incarnation has its own folders, and a new taker takes over those that nobody has locked.
 //! A format with another layout needs another name for its folder, or older takers would remove it.
 
@@ -21,13 +23,13 @@ pub use location::Location;
 use super::fingerprint;
 use crate::machine::disk::off_thread;
 use crate::staging::{AT_ONCE, outlast};
-use entry::Entry;
+use entry::{Entry, Hashes};
 use folders::Folders;
 use futures_util::{StreamExt, TryFutureExt, stream};
 use rustix::fs::{AtFlags, CWD};
 use space_client::Client;
 use space_model::job::{Cause, Content, JobResult};
-use space_model::wire::Finished;
+use space_model::wire::{Finished, StoredFile};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -54,6 +56,12 @@ pub struct Spool {
     orders: mpsc::Sender<Order>,
 }
 
+/// Whether what was uploaded is the output that was stashed.
+fn is_intact(stashed: &Content, uploaded: &StoredFile, hashes: &Hashes) -> bool {
+    let hash = stashed.hash.as_ref().and_then(|name| hashes.get(name));
+    uploaded.size == stashed.size && hash.is_none_or(|hash| *hash == uploaded.hash)
+}
+
 impl Spool {
     /// Nothing is written before [`Self::prepare`].
     pub fn new(location: &Location, owner: &Owner<'_>, incarnation: &str) -> io::Result<Arc<Self>> {
@@ -65,13 +73,13 @@ impl Spool {
         Ok(Arc::new(Self { folders, incarnation: incarnation.into(), prefix, shared_prefix, orders }))
     }
 
-    /// Makes its first folder, unless that is there and usable. This blocks.
+    /// Makes its unsynced folder, unless that is there and usable. This blocks.
     pub fn prepare(&self) -> Result<(), String> {
-        let first = &self.folders.first;
-        first.prepare().map_err(|error| {
+        let unsynced = &self.folders.unsynced;
+        unsynced.prepare().map_err(|error| {
             format!(
                 "cannot use the spool {}: {error}; choose another place with --spool",
-                first.base.display()
+                unsynced.base.display()
             )
         })
     }
@@ -84,7 +92,7 @@ impl Spool {
     /// is, on another file system, is not copied.
     pub async fn stash(&self, lease: &str, mut file: File, stays: bool) -> Result<Content, String> {
         let (folder, name) =
-            (self.folders.first.of_lease(lease), uuid::Uuid::new_v4().simple().to_string().repeat(2));
+            (self.folders.unsynced.of_lease(lease), uuid::Uuid::new_v4().simple().to_string().repeat(2));
         let stash = move || {
             // This names the file that was opened, whatever its path leads to by now.
             let (from, to) = (format!("/proc/self/fd/{}", file.as_raw_fd()), folder.join(&name));
@@ -105,7 +113,7 @@ impl Spool {
                 return path;
             }
         }
-        self.folders.first.of_lease(lease).join(name)
+        self.folders.unsynced.of_lease(lease).join(name)
     }
 
     /// Uploads the outputs that were stashed, however long the server is away, or until they are `unwanted`.
@@ -125,9 +133,15 @@ impl Spool {
         let (uploads, mut failure): (Vec<_>, _) =
             (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
         let uploads = uploads.into_iter().chain(std::iter::repeat(Err("the job was ended".into())));
+        let waited = self.folders.hashes().get(lease).cloned();
         for (content, uploaded) in result.contents_mut().filter(|content| content.hash.is_some()).zip(uploads)
         {
             match uploaded {
+                Ok(stored) if waited.as_ref().is_some_and(|hashes| !is_intact(content, &stored, hashes)) => {
+                    tracing::warn!("an output was damaged in the spool, so its attempt fails");
+                    *content = Content::inline(Vec::new());
+                    failure = Some("it was damaged in the taker's spool".into());
+                }
                 Ok(stored) => (content.hash, content.size) = (Some(stored.hash), stored.size),
                 Err(error) => (*content, failure) = (Content::inline(Vec::new()), Some(error)),
             }
@@ -140,13 +154,13 @@ impl Spool {
 
     /// The result is safe from the taker's death soon after this, and from a power cut soon after [`Self::sync`].
     pub fn keep(&self, finished: Finished, has_files: bool) {
-        self.order(Order::Write(Entry { finished, has_files }.into()));
+        self.order(Order::Write(Entry::new(finished, has_files).into()));
     }
 
     /// Completes once the result is safe from a power cut.
     pub async fn keep_synced(&self, finished: Finished, has_files: bool) {
         let (safe, waiting) = oneshot::channel();
-        self.order(Order::WriteSynced(Entry { finished, has_files }.into(), safe));
+        self.order(Order::WriteSynced(Entry::new(finished, has_files).into(), safe));
         waiting.await.ok();
     }
 

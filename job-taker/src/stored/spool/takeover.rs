@@ -5,10 +5,10 @@
 
 use super::Spool;
 use super::entry::{Entry, RESULT};
-use super::folder::{FIRST, Folder, LOCK, is_private};
-use super::folders::{Folders, log_safe};
+use super::folder::{Folder, LOCK, UNSYNCED_LINK, is_private};
+use super::folders::log_safe;
 use super::writer::Order;
-use crate::machine::disk::{remove_tree, sync_folder};
+use crate::machine::disk::{is_same_file, remove_tree, sync_folder};
 use space_model::wire::Finished;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -40,7 +40,7 @@ fn named(base: &Path, prefix: &str) -> Vec<(String, PathBuf)> {
 
 /// Whether a dead taker's folder is in the same place as `own`.
 fn is_beside(own: &Folder, folder: &Path) -> bool {
-    own.base.canonicalize().is_ok_and(|base| folder.starts_with(base))
+    folder.ancestors().any(|above| is_same_file(above, &own.base))
 }
 
 fn has_results(folder: &Path) -> bool {
@@ -50,8 +50,12 @@ fn has_results(folder: &Path) -> bool {
 impl Dead {
     /// All of its folders or none, since whoever takes it over declares its other jobs lost.
     fn lock(incarnation: String, paths: BTreeSet<PathBuf>) -> Option<Self> {
-        let mut folders = Vec::new();
+        let mut folders: Vec<(PathBuf, File)> = Vec::new();
         for path in paths {
+            // Under a second name, the folder would seem locked by a taker that lives.
+            if folders.iter().any(|(locked, _)| is_same_file(locked, &path)) {
+                continue;
+            }
             match File::options().write(true).open(path.join(LOCK)) {
                 // Another taker may have finished with it just before the lock was had.
                 Ok(lock) if lock.try_lock().is_ok() && path.join(LOCK).exists() => folders.push((path, lock)),
@@ -110,10 +114,10 @@ impl Spool {
                     continue;
                 };
                 let lease = entry.finished.lease.clone();
-                // Of two copies, one may be half removed, and one may lie where a reboot would take it.
+                // Of two copies, one may be damaged or half removed, and one may lie where a reboot would take it.
                 let rank = |folder: &Path, entry: &Entry| {
                     let is_persistent = self.folders.persistent.iter().any(|own| is_beside(own, folder));
-                    (entry.is_whole_in(folder), is_persistent)
+                    (!entry.is_damaged && entry.is_whole_in(folder), is_persistent)
                 };
                 if found
                     .get(&lease)
@@ -146,22 +150,29 @@ impl Spool {
         let mut takers = BTreeMap::<String, BTreeSet<PathBuf>>::new();
         for (incarnation, folder) in self.folders.all().flat_map(|own| named(&own.base, &self.prefix)) {
             // That taker may have had another work folder.
-            let first =
-                folder.join(FIRST).read_link().ok().filter(|first| first.parent().is_some_and(is_private));
-            let real = first.into_iter().chain([folder]).filter_map(|folder| folder.canonicalize().ok());
+            let unsynced = folder
+                .join(UNSYNCED_LINK)
+                .read_link()
+                .ok()
+                .filter(|unsynced| unsynced.parent().is_some_and(is_private));
+            let real = unsynced.into_iter().chain([folder]).filter_map(|folder| folder.canonicalize().ok());
             takers.entry(incarnation).or_default().extend(real);
         }
         takers.into_iter().filter_map(|(incarnation, folders)| Dead::lock(incarnation, folders)).collect()
     }
 
     /// Tells whether the entry in `from` is now in one of this taker's folders too.
-    fn take(&self, from: &Path, entry: &Entry) -> bool {
+    fn take(&self, from: &Path, entry: &mut Entry) -> bool {
         let folders = &*self.folders;
+        if entry.is_damaged {
+            tracing::warn!("{} is damaged, so its attempt fails", from.display());
+        }
+        folders.hash_outputs(entry, from, &AtomicBool::default());
         // In the same place, its outputs are linked and need no copy.
         let (beside, others): (Vec<_>, Vec<_>) =
-            folders.persistent.iter().chain([&folders.first]).partition(|own| is_beside(own, from));
-        match Folders::copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
-            Ok(own) if own.path == folders.first.path && !folders.persistent.is_empty() => {
+            folders.persistent.iter().chain([&folders.unsynced]).partition(|own| is_beside(own, from));
+        match folders.copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
+            Ok(own) if own.path == folders.unsynced.path && !folders.persistent.is_empty() => {
                 self.order(Order::Track(entry.clone().into()))
             }
             Ok(own) => log_safe(entry, own),
@@ -178,9 +189,9 @@ impl Spool {
     pub(super) fn hand_over(&self) {
         let (folders, Some(shared)) = (&*self.folders, &self.shared_prefix) else { return };
         let in_use: Vec<_> = folders.persistent.iter().filter(|folder| folder.is_in_use()).collect();
-        if let ([folder], false) = (&in_use[..], has_results(&folders.first.path)) {
-            folders.first.remove();
-            fs::remove_file(folder.path.join(FIRST)).ok();
+        if let ([folder], false) = (&in_use[..], has_results(&folders.unsynced.path)) {
+            folders.unsynced.remove();
+            fs::remove_file(folder.path.join(UNSYNCED_LINK)).ok();
             folder.unlock();
             let renamed = folder.base.join(format!("{shared}{}", self.incarnation));
             fs::rename(&folder.path, renamed).and_then(|()| sync_folder(&folder.base)).ok();

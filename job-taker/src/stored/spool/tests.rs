@@ -15,8 +15,9 @@ fn open(location: Location, host: &str, pilot_of: Option<&str>, incarnation: &st
 /// What a taker gets of a dead one's two results, and those that are still in their places then.
 fn inherit(results: [&str; 2]) -> (Legacy, Vec<String>) {
     let place = tempfile::tempdir().unwrap();
-    let spool = open(Location { first: place.path().into(), persistent: Vec::new() }, "host", None, "heir");
-    let dead = spool.folders.first.base.join(format!("{}dead", spool.prefix));
+    let spool =
+        open(Location { unsynced: place.path().into(), persistent: Vec::new() }, "host", None, "heir");
+    let dead = spool.folders.unsynced.base.join(format!("{}dead", spool.prefix));
     let leases = ["a", "b"].map(|lease| dead.join(lease));
     for (folder, result) in leases.iter().zip(results) {
         fs::create_dir_all(folder).unwrap();
@@ -54,7 +55,7 @@ async fn in_a_shared_home_only_a_pilot_s_results_go_to_another_host() {
         let root = tempfile::tempdir().unwrap();
         let start = |host: &str, pilot_of, incarnation| {
             let location =
-                Location { first: root.path().join(host), persistent: vec![root.path().join("home")] };
+                Location { unsynced: root.path().join(host), persistent: vec![root.path().join("home")] };
             open(location, host, pilot_of, incarnation)
         };
         let leaving = start("a", pilot_of, "1");
@@ -74,7 +75,7 @@ async fn a_taker_with_another_work_folder_gets_the_unsynced_results_too() {
     let start = |work: &str| {
         // The first place cannot be made, so the second serves.
         let persistent = vec!["/dev/null/state".into(), root.path().join("state")];
-        open(Location { first: root.path().join(work), persistent }, "host", None, work)
+        open(Location { unsynced: root.path().join(work), persistent }, "host", None, work)
     };
     let dead = start("one");
     dead.keep_synced(finished("synced"), false).await;
@@ -89,7 +90,7 @@ async fn a_taker_with_another_work_folder_gets_the_unsynced_results_too() {
 async fn a_result_that_lies_in_both_places_is_taken_once_and_stays_persistent() {
     let root = tempfile::tempdir().unwrap();
     let start = |incarnation| {
-        let location = Location { first: root.path().join("a"), persistent: vec![root.path().join("b")] };
+        let location = Location { unsynced: root.path().join("a"), persistent: vec![root.path().join("b")] };
         open(location, "host", None, incarnation)
     };
     let dead = start("dead");

@@ -19,7 +19,7 @@ pub enum Order {
     Write(Box<Entry>),
     /// The sender is dropped once the entry is safe.
     WriteSynced(Box<Entry>, oneshot::Sender<()>),
-    /// The entry is in the first folder already.
+    /// The entry is in the unsynced folder already.
     Track(Box<Entry>),
     Sync(String),
     SyncAll,
@@ -39,6 +39,8 @@ enum Task {
 struct Writer {
     folders: Arc<Folders>,
     unsynced: BTreeMap<String, Box<Entry>>,
+    /// Entries that were synced before their upload was tried. Their outputs are hashed only if it fails.
+    unhashed: HashMap<String, Box<Entry>>,
     /// When leases are to be synced, earliest first.
     due: VecDeque<(Instant, String)>,
     /// The leases that the second thread was given, each with the flag that stops its copy.
@@ -52,13 +54,17 @@ pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<Order>> {
     let copier = Builder::new().name("spool-copies".into()).spawn(move || {
         for task in queue {
             match task {
-                Task::MakeSafe(entry, is_unwanted) => copied.make_safe(&entry, &is_unwanted),
+                Task::MakeSafe(mut entry, is_unwanted) => {
+                    let folder = copied.unsynced.of_lease(&entry.finished.lease);
+                    copied.hash_outputs(&mut entry, &folder, &is_unwanted);
+                    copied.make_safe(&entry, &is_unwanted)
+                }
                 Task::Remove(lease) => copied.remove_entry(&lease),
             }
         }
     })?;
-    let (unsynced, due, copies) = Default::default();
-    let writer = Writer { folders, unsynced, due, copies, tasks, copier };
+    let (unsynced, unhashed, due, copies) = Default::default();
+    let writer = Writer { folders, unsynced, unhashed, due, copies, tasks, copier };
     Builder::new().name("spool".into()).spawn(move || writer.serve(inbox))?;
     Ok(orders)
 }
@@ -70,7 +76,11 @@ impl Writer {
             match orders.recv_timeout(wait.unwrap_or(Duration::MAX)) {
                 Ok(Order::Write(entry)) => self.write(entry),
                 Ok(Order::WriteSynced(entry, _safe)) => {
-                    self.folders.make_safe(&entry, &AtomicBool::default())
+                    self.folders.make_safe(&entry, &AtomicBool::default());
+                    self.unhashed.remove(&entry.finished.lease);
+                    if entry.has_files {
+                        self.unhashed.insert(entry.finished.lease.clone(), entry);
+                    }
                 }
                 Ok(Order::Track(entry)) => self.track(entry),
                 Ok(Order::Sync(lease)) => self.sync(lease),
@@ -89,9 +99,9 @@ impl Writer {
     }
 
     fn write(&mut self, entry: Box<Entry>) {
-        let first = &self.folders.first;
-        if let Err(error) = entry.write(&first.of_lease(&entry.finished.lease)) {
-            tracing::warn!("a result cannot be written to {}: {error}", first.path.display());
+        let unsynced = &self.folders.unsynced;
+        if let Err(error) = entry.write(&unsynced.of_lease(&entry.finished.lease)) {
+            tracing::warn!("a result cannot be written to {}: {error}", unsynced.path.display());
         }
         self.track(entry);
     }
@@ -103,7 +113,7 @@ impl Writer {
     }
 
     fn sync(&mut self, lease: String) {
-        match self.unsynced.remove(&lease) {
+        match self.unsynced.remove(&lease).or_else(|| self.unhashed.remove(&lease)) {
             Some(entry) if entry.has_files => {
                 let is_unwanted = self.copies.entry(lease).or_default().clone();
                 self.tasks.send(Task::MakeSafe(entry, is_unwanted)).ok();
@@ -115,6 +125,7 @@ impl Writer {
 
     fn forget(&mut self, lease: String) {
         self.unsynced.remove(&lease);
+        self.unhashed.remove(&lease);
         match self.copies.remove(&lease) {
             // The removal must follow the copy.
             Some(is_unwanted) => {
