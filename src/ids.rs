@@ -8,6 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use space_client::{Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
 use space_model::text;
 use space_model::workflow::stem;
+use std::collections::HashMap;
 
 #[derive(Args, Debug)]
 pub struct Ids {
@@ -30,6 +31,26 @@ pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> 
         (filter.within, filter.outcome) = (within, outcome);
         client.jobs(&filter)
     }))
+}
+
+/// For each ID, a client that follows the batch which it names now. So a command that waits for them in
+/// turn does not take another batch that has got the same number after a restore.
+pub async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
+    let (mut followers, mut by_batch) = (Vec::new(), HashMap::<u64, Client>::new());
+    for id in ids {
+        let known = match id {
+            Id::Batch(batch) | Id::Job(batch, _) | Id::Range(batch, _) => by_batch.get(batch).cloned(),
+            _ => None,
+        };
+        followers.push(match known {
+            Some(follower) => follower,
+            None => {
+                let status = client.status_through_outage(id.clone()).await?;
+                by_batch.entry(status.batch).or_insert_with(|| client.following(&status)).clone()
+            }
+        });
+    }
+    Ok(followers)
 }
 
 impl Ids {

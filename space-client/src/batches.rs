@@ -1,5 +1,6 @@
 //! Submits batches and follows them.
 
+use crate::following::SHORTEST_WAIT;
 use crate::transport::{Call, POLL};
 use crate::{Client, Error, Items, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -194,23 +195,26 @@ impl Client {
 
     /// How far a batch, a range or one job has come.
     pub async fn status(&self, id: impl Into<Id>) -> Result<BatchStatus> {
-        self.ask(Call::get(&["batches", &id.into().to_string()])).await
+        self.status_within(id, Duration::ZERO).await
     }
 
     /// The status as soon as all the jobs are DONE, or after `timeout` or 30 seconds at the latest.
     pub async fn status_within(&self, id: impl Into<Id>, timeout: Duration) -> Result<BatchStatus> {
-        self.ask(Call::get(&["batches", &id.into().to_string()]).wait(timeout)).await
+        let id = id.into();
+        let reply = self.ask(Call::get(&["batches", &id.to_string()]).wait(timeout)).await;
+        self.unless_gone(&id, reply, |status: &BatchStatus| Some(status.created))
     }
 
-    /// Waits until all the jobs are DONE, through any outage of the server.
+    /// Waits until all the jobs are DONE, through any outage of the server. It fails with the status 404 if
+    /// their batch is gone, also if a restore of an older backup has given its number to another.
     pub async fn wait(&self, id: impl Into<Id>) -> Result<BatchStatus> {
         let id = self.resolve(id.into()).await?;
-        loop {
-            let status = self.status_within(id.clone(), POLL).await?;
-            if status.is_done() {
-                return Ok(status);
-            }
+        let mut status = self.status_through_outage(id.clone()).await?;
+        let client = self.following(&status);
+        while !status.is_done() {
+            status = client.status_within(id.clone(), POLL).await?;
         }
+        Ok(status)
     }
 
     /// Waits until one of these batches, ranges or jobs is DONE, and tells which.
@@ -242,7 +246,7 @@ impl Client {
     }
 
     /// A batch's jobs as they finish, behind the cursor `after`; 0 starts at the first. The stream
-    /// ends when all are DONE.
+    /// ends when all are DONE, or like [`Self::wait`] with an error if the batch is gone.
     pub fn results(&self, batch: u64, after: u64) -> Items<Finished> {
         self.finished(Id::Batch(batch), "finishing", after)
     }
@@ -253,23 +257,28 @@ impl Client {
     }
 
     fn finished(&self, id: Id, order: &'static str, after: u64) -> Items<Finished> {
-        let client = self.clone();
-        paged((id, after), move |(id, after)| {
-            let client = client.clone();
-            async move {
-                let id = client.resolve(id).await?;
-                let call = Call::get(&["batches", &id.to_string(), "results"])
-                    .with("order", Some(order))
-                    .with("after", Some(after));
-                let page: Results = client.ask(call.with("data", Some(true)).wait(POLL)).await?;
-                let jobs = page
-                    .cursors
-                    .into_iter()
-                    .zip(page.jobs)
-                    .map(|(cursor, job)| Finished { cursor, job })
-                    .collect();
-                Ok((jobs, (!page.complete).then_some((id, page.cursor))))
+        // The first page does not wait, so that the batch is identified before a restore can replace it.
+        paged((self.clone(), id, after, SHORTEST_WAIT), move |(mut client, id, after, wait)| async move {
+            let id = client.resolve(id).await?;
+            let call = Call::get(&["batches", &id.to_string(), "results"])
+                .with("order", Some(order))
+                .with("after", Some(after));
+            let reply = client.ask(call.with("data", Some(true)).wait(wait)).await;
+            if client.batch_created.is_some()
+                && reply.as_ref().is_err_and(|error| error.status() == Some(400))
+            {
+                // The cursor may have been refused because this is another, smaller batch.
+                client.status(id.clone()).await?;
             }
+            let page = client.unless_gone(&id, reply, |page: &Results| page.created)?;
+            client.batch_created = client.batch_created.or(page.created);
+            let jobs = page
+                .cursors
+                .into_iter()
+                .zip(page.jobs)
+                .map(|(cursor, job)| Finished { cursor, job })
+                .collect();
+            Ok((jobs, (!page.complete).then_some((client, id, page.cursor, POLL))))
         })
     }
 

@@ -39,6 +39,7 @@ mod batches;
 pub mod blocking;
 mod error;
 mod files;
+mod following;
 mod history;
 mod lease;
 mod profiles;

@@ -1,6 +1,6 @@
 use super::Context;
 use crate::failure::{Result, usage};
-use crate::ids::{Ids, jobs};
+use crate::ids::{Ids, followers, jobs};
 use crate::results::{Gaps, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
@@ -33,7 +33,9 @@ impl Cat {
         }
         let (client, out, mut gaps) = (context.connect.client()?, &mut context.out, Gaps::default());
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
-        for id in self.ids.required(&client).await? {
+        let ids = self.ids.required(&client).await?;
+        let clients = if self.follow { followers(&client, &ids).await? } else { vec![client; ids.len()] };
+        for (id, client) in ids.into_iter().zip(clients) {
             if self.follow {
                 self.follow(&client, id, stream, &mut gaps, out).await?;
                 continue;
@@ -119,6 +121,8 @@ impl Cat {
             } else if live.bytes.is_empty() {
                 return Ok(());
             } else {
+                // This fails if the bytes are those of another batch with the same number.
+                client.status_through_outage(id.clone()).await?;
                 if self.label && shown.1 == 0 {
                     out.set_label(&id.to_string())?;
                 }

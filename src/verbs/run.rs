@@ -91,7 +91,7 @@ impl Run {
         let start = Instant::now();
         let submitted = submission.submit(client).await?;
         batch.set(submitted.batch).ok();
-        let client = &client.clone().with_patience(Duration::MAX);
+        let client = &client.following(&submitted).with_patience(Duration::MAX);
         let (id, mut progress) = (Id::Batch(submitted.batch), Progress::new(submitted.jobs));
         let (status, saver) = tokio::try_join!(
             progress.follow(client, &id, self.local),

@@ -1,6 +1,6 @@
 use super::Context;
 use crate::failure::{Exit, Result, verdict};
-use crate::ids::Ids;
+use crate::ids::{Ids, followers};
 use crate::progress::Progress;
 use crate::terminal::note;
 use clap::Args;
@@ -22,7 +22,10 @@ impl Wait {
         let timeout = self.timeout.unwrap_or(space_model::units::LONGEST);
         let (client, deadline) = (context.connect.client()?, Instant::now() + timeout);
         let mut all_succeeded = true;
-        for id in self.ids.required(&client).await? {
+        let ids = self.ids.required(&client).await?;
+        let followers = timeout_at(deadline, followers(&client, &ids)).await;
+        let followers = followers.unwrap_or_else(|_| Ok(vec![client; ids.len()]))?;
+        for (id, client) in ids.into_iter().zip(followers) {
             let followed = timeout_at(deadline, Progress::new(0).follow(&client, &id, false)).await;
             let status = match followed {
                 Ok(status) => status?,

@@ -259,3 +259,75 @@ fn a_stalled_server_holds_it_against_no_taker() {
     world.client().renew(&token).unwrap();
     assert!(!world.read("server.log").contains("was lost"));
 }
+
+#[test]
+fn a_wait_across_a_restore_keeps_to_its_own_batch() {
+    let mut world = World::new();
+    let (taker, client) = (world.taker("t", &["--cpus", "4"]), world.client());
+    let gate = world.gate("go");
+    let start = |name: &str, arguments: &[&str]| {
+        let out = std::fs::File::create(world.path(&format!("{name}.out"))).unwrap();
+        world.spawn(world.command("space").args(arguments).stdout(out), &format!("{name}.log"))
+    };
+    // The first job of each batch ends at once, and shows that the command has begun to wait.
+    let run = |name: &str| {
+        let code = format!("[ {{}} = 1 ] || {gate}; echo {name} {{}}");
+        let run = start(name, &["run", "--range", "1-2", "--shell", "--", &code]);
+        world.words(&format!("{name}.out"), 2);
+        run
+    };
+    let mut kept = run("kept");
+    world.sh("space-server backup backup").ok();
+    let (replaced, missing) = (run("replaced"), run("missing"));
+    let wait = start("wait", &["wait", "1.1", "2"]);
+    until("`space wait` has begun", || world.read("wait.log").contains("is done").then_some(()));
+    let mut streams = [client.results(2, 0), client.results_in_order(2, 0), client.results_in_order(1, 0)];
+    streams.iter_mut().for_each(|stream| assert_eq!(stream.next().unwrap().unwrap().job.index, 1));
+
+    let mut gone = [("replaced", replaced), ("missing", missing), ("wait", wait)];
+    gone.iter().for_each(|(_, command)| command.signal(Signal::STOP));
+    drop(taker);
+    world.server = None;
+    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
+    world.start_server(&[]);
+    world.write("go", "");
+    let _taker = world.taker("t", &["--cpus", "4"]);
+    world.sh("space run --range 1-2 -- echo other").ends(0, "batch 2");
+
+    for (name, command) in &mut gone {
+        command.signal(Signal::CONT);
+        assert_eq!(command.exit_code(), Some(3), "{name}");
+        assert!(world.read(&format!("{name}.log")).contains(" is gone: "), "{name}");
+        assert!(!world.read(&format!("{name}.out")).contains("other"), "{name}");
+    }
+    let [finishing, in_order, of_kept] = streams.map(|mut stream| stream.next().unwrap());
+    for error in [finishing.unwrap_err(), in_order.unwrap_err()] {
+        assert!(error.to_string().starts_with("batch 2 is gone") && !error.is_transient(), "{error}");
+    }
+    assert_eq!(of_kept.unwrap().job.index, 2);
+    assert_eq!((kept.exit_code(), &*world.read("kept.out")), (Some(0), "kept 1\nkept 2\n"));
+}
+
+#[test]
+fn the_client_s_wait_fails_when_its_number_names_another_batch() {
+    let mut world = World::new();
+    let client = world.client();
+    world.sh("space-server backup backup && space submit -- true").ok();
+    let waiter = world.client();
+    let waiting = std::thread::spawn(move || waiter.wait(1));
+    // Its first request waits too, but only for a moment.
+    let mut seen = 0;
+    until("the client waits", || {
+        seen = if client.info().unwrap().waiters == 1 { seen + 1 } else { 0 };
+        (seen == 10).then_some(())
+    });
+    world.server = None;
+    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
+    // The other batch is made at an address where the waiting client cannot see the server without it.
+    let address = std::mem::replace(&mut world.address, crate::world::own_address());
+    world.start_server(&[]);
+    world.sh("space submit -- true && space cancel 1").ok();
+    world.address = address;
+    world.start_server(&[]);
+    assert!(waiting.join().unwrap().unwrap_err().to_string().contains("belongs to other jobs"));
+}

@@ -52,6 +52,8 @@ pub struct Client {
     pub(crate) guest: Option<HeaderValue>,
     /// That of the job which transfers are for.
     pub(crate) lease: Option<Arc<str>>,
+    /// When the batch was created that it follows, if it follows one.
+    pub(crate) batch_created: Option<crate::Timestamp>,
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -146,7 +148,14 @@ impl Client {
             current: AtomicUsize::new(0),
             reached: AtomicBool::new(false),
         };
-        Ok(Self { server: Arc::new(server), space, patience: PATIENCE, guest: None, lease: None })
+        Ok(Self {
+            server: Arc::new(server),
+            space,
+            patience: PATIENCE,
+            guest: None,
+            lease: None,
+            batch_created: None,
+        })
     }
 
     /// What it was made from.

@@ -141,6 +141,10 @@ message! {
         pub cursor: u64,
         /// The batch is done, and no result follows these.
         pub complete: bool,
+        /// When the batch was created. After a restore, its number can belong to another batch.
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub created: Option<Timestamp>,
     }
 
     /// Asks for the FAILED and SKIPPED jobs to run again, with all their retries.

@@ -89,12 +89,19 @@ pub async fn results(asked: Asked) -> Result<Response> {
         Query::Results { of: asked.id()?, order, after, max: asked.max()?.unwrap_or(limits::PAGE_ITEMS) };
     expect_reply!(
         asked.query(query).await?,
-        Reply::Results(ResultPage { jobs: views, cursors, cursor, complete, .. })
+        Reply::Results(ResultPage { jobs: views, cursors, cursor, complete, created, .. })
     );
     let envelope = Element::new(NAMESPACE, "Results")
         .with_attribute("cursor", cursor.to_string())
         .with_attribute("complete", complete.to_string());
-    page(&asked, views, envelope, move |jobs| Results { jobs, cursors, cursor, complete }).await
+    page(&asked, views, envelope, move |jobs| Results {
+        jobs,
+        cursors,
+        cursor,
+        complete,
+        created: Some(created),
+    })
+    .await
 }
 
 /// Until the job is DONE, this is what its taker has sent of the stream, and asking for it makes

@@ -9,6 +9,7 @@ use crate::jobs::graph::Graph;
 use crate::jobs::{Jobs, Selection, Topic, UNFINISHED, count, within};
 use crate::space::{Rank, Ranks};
 use crate::store::{Now, Tx};
+use jiff::Timestamp;
 use space_model::job::{JobInfo, Outcome, Status};
 use space_model::limits;
 use space_model::wire::{BatchList, BatchStatus, TakerInfo};
@@ -54,6 +55,8 @@ pub struct ResultPage {
     pub cursor: u64,
     pub complete: bool,
     pub topic: Topic,
+    /// When the batch was created.
+    pub created: Timestamp,
 }
 
 fn size(selection: &Selection) -> u64 {
@@ -202,6 +205,7 @@ impl Jobs {
                 "results in finishing order are kept for whole batches; for a part of one, add order=index"
             );
         }
+        let created = batch.header.created;
         let known = if order == Order::Finishing { batch.results } else { size(selection) };
         if after > known {
             refuse!(
@@ -229,7 +233,7 @@ impl Jobs {
             if order == Order::Index { Topic::Job(rank(cursor)) } else { Topic::Results(selection.batch) };
         let complete =
             cursor == known && (order == Order::Index || self.last_unfinished(selection).is_none());
-        Ok(ResultPage { jobs, cursors, cursor, complete, topic })
+        Ok(ResultPage { jobs, cursors, cursor, complete, topic, created })
     }
 
     pub fn list_takers(&self, caller: &Caller, now: Now) -> Vec<TakerInfo> {

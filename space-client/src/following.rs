@@ -1,0 +1,49 @@
+//! Keeps a wait to the batch that it began with. After an older backup is restored, a batch's number is
+//! given out again, so only its creation time identifies it.
+
+use crate::{BatchStatus, Client, Error, Id, Result, Timestamp};
+use space_model::wire::Problem;
+use std::time::Duration;
+
+/// A request with this wait is answered at once, and yet outlasts an outage like any wait.
+pub(crate) const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+
+fn gone(id: &Id, why: &str) -> Error {
+    let (kind, title, status) = ("urn:jobspace:problem:not-found".into(), "Not Found".into(), 404);
+    let detail = format!("{}{id} is gone: {why}", if matches!(id, Id::Batch(_)) { "batch " } else { "" });
+    Error::Refused(message!(Problem { kind, title, status, detail }))
+}
+
+impl Client {
+    /// A client whose statuses and results are those of this batch, or else an error.
+    #[doc(hidden)]
+    pub fn following(&self, batch: &BatchStatus) -> Self {
+        Self { batch_created: Some(batch.created), ..self.clone() }
+    }
+
+    /// The status without waiting for the jobs, but through any outage of the server.
+    #[doc(hidden)]
+    pub async fn status_through_outage(&self, id: Id) -> Result<BatchStatus> {
+        self.status_within(id, SHORTEST_WAIT).await
+    }
+
+    /// Passes a reply about `id` on, unless the batch that this client follows is gone.
+    pub(crate) fn unless_gone<T>(
+        &self,
+        id: &Id,
+        reply: Result<T>,
+        created: impl Fn(&T) -> Option<Timestamp>,
+    ) -> Result<T> {
+        let Some(followed) = self.batch_created else { return reply };
+        match reply {
+            Ok(reply) if created(&reply).is_some_and(|created| created != followed) => Err(gone(
+                id,
+                "its ID now belongs to other jobs, as happens when an older backup is restored; submit it again",
+            )),
+            Err(Error::Refused(problem)) if problem.is_ours() && problem.status == 404 => {
+                Err(gone(id, &problem.detail))
+            }
+            reply => reply,
+        }
+    }
+}
