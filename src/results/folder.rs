@@ -2,7 +2,7 @@
 //! it is whole, and one that is already right is left alone.
 
 use crate::failure::{Result, Within, usage};
-use space_client::{Client, Content, hash_file};
+use space_client::{Client, Content, Error, hash_file};
 use space_model::id::check_inside;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -12,6 +12,14 @@ pub struct Folder {
     pub root: PathBuf,
     pub written: u64,
     pub unchanged: u64,
+}
+
+/// Whether a download has failed because of its file, so that others may still succeed.
+fn is_lost_or_damaged(error: &Error) -> bool {
+    match error {
+        Error::Refused(problem) => problem.is_ours() && matches!(problem.status, 404 | 500 | 507),
+        error => matches!(error, Error::BadReply(_)),
+    }
 }
 
 impl Folder {
@@ -52,12 +60,22 @@ impl Folder {
     }
 
     pub async fn save(&mut self, client: &Client, name: &str, content: &Content) -> Result {
+        self.save_if_intact(client, name, content).await?.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Returns why not, if the server has lost or damaged this one file.
+    pub async fn save_if_intact(
+        &mut self,
+        client: &Client,
+        name: &str,
+        content: &Content,
+    ) -> Result<Option<Error>> {
         let path = self.prepare(name)?;
         if name.ends_with('/') {
-            return Ok(());
+            return Ok(None);
         } else if Self::has(&path, content).await {
             self.unchanged += 1;
-            return Ok(());
+            return Ok(None);
         }
         let mode = Permissions::from_mode(content.mode.unwrap_or(0o644) & 0o777);
         let file = tempfile::Builder::new()
@@ -67,17 +85,16 @@ impl Folder {
         match &content.data {
             Some(data) => std::io::Write::write_all(&mut file.as_file(), data).within(path.display())?,
             None => {
-                client
-                    .copy(
-                        Some(content),
-                        &mut tokio::fs::File::from_std(file.reopen().within(path.display())?),
-                    )
-                    .await?
+                let mut sink = tokio::fs::File::from_std(file.reopen().within(path.display())?);
+                match client.copy(Some(content), &mut sink).await {
+                    Err(error) if is_lost_or_damaged(&error) => return Ok(Some(error)),
+                    copied => copied?,
+                }
             }
         }
         file.as_file().set_permissions(mode).within(path.display())?;
         file.persist(&path).within(path.display())?;
         self.written += 1;
-        Ok(())
+        Ok(None)
     }
 }

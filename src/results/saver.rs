@@ -2,7 +2,7 @@
 
 use super::{Folder, bindings};
 use crate::failure::{Exit, Result, usage};
-use crate::terminal::warn;
+use crate::terminal::{counted, warn};
 use space_client::{Client, Content, JobInfo};
 use space_model::id::check_inside;
 use space_model::spec::{Bindings, mentions};
@@ -22,6 +22,8 @@ pub struct Saver {
     taken: Option<HashMap<String, String>>,
     /// Why the first file that got no name from the pattern did not.
     misnamed: Option<String>,
+    /// How many files the server has lost or damaged.
+    lost: u64,
 }
 
 impl Saver {
@@ -34,11 +36,21 @@ impl Saver {
         } else {
             format!("{}/{{file}}", pattern.trim_end_matches('/'))
         };
-        Self { folder: Folder::new(root), pattern, taken, misnamed: None }
+        Self { folder: Folder::new(root), pattern, taken, misnamed: None, lost: 0 }
     }
 
-    /// A name that the pattern cannot give is no reason to lose the file, so this comes last.
+    /// Trouble with one file is no reason to do without the others, so this comes last.
     pub fn verdict(&self) -> Result {
+        if self.lost > 0 {
+            self.misnamed
+                .iter()
+                .for_each(|problem| warn(format_args!("{problem}; such files are saved as job-ID/FILE")));
+            return Err(Exit::Server.because(format_args!(
+                "{} could not be saved; all others are in {}",
+                counted(self.lost, "file"),
+                self.folder.root.display()
+            )));
+        }
         match &self.misnamed {
             Some(problem) => usage!(
                 "{problem}; such files are saved as job-ID/FILE instead. Put more of the values, {{/}} or {{#}} into --as"
@@ -58,6 +70,24 @@ impl Saver {
         Bindings::new(job.index, all).fill(&self.pattern) + if file.ends_with('/') { "/" } else { "" }
     }
 
+    async fn save_as(
+        &mut self,
+        client: &Client,
+        name: &str,
+        job: &JobInfo,
+        file: &str,
+        content: &Content,
+    ) -> Result {
+        if let Some(error) = self.folder.save_if_intact(client, name, content).await? {
+            // The server's words for a missing file are meant for somebody who submits it as an input.
+            let why =
+                if error.status() == Some(404) { "the server has lost it".into() } else { error.to_string() };
+            warn(format_args!("{file} of job {} cannot be saved: {why}", job.id));
+            self.lost += 1;
+        }
+        Ok(())
+    }
+
     /// Returns why not, if the pattern gives the file no name that it can have.
     async fn save_by_pattern(
         &mut self,
@@ -75,7 +105,7 @@ impl Saver {
         if let Some(other) = holder.filter(|holder| **holder != this) {
             return Ok(Some(format!("{other} and {this} would both be saved as {name}")));
         }
-        match self.folder.save(client, &name, content).await {
+        match self.save_as(client, &name, job, file, content).await {
             // A value can make a name that is too long, or that a folder has.
             Err(failure) if failure.exit == Exit::Usage && self.taken.is_some() => Ok(Some(failure.message)),
             saved => saved.map(|()| None),
@@ -104,7 +134,8 @@ impl Saver {
         for (file, content) in &files {
             if let Some(problem) = self.save_by_pattern(client, job, file, content).await? {
                 self.misnamed.get_or_insert(problem);
-                self.folder.save(client, &format!("job-{}.{}/{file}", job.batch, job.index), content).await?;
+                let name = format!("job-{}.{}/{file}", job.batch, job.index);
+                self.save_as(client, &name, job, file, content).await?;
             }
         }
         Ok(())

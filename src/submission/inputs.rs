@@ -1,8 +1,9 @@
 //! Gives each input a source that takers can reach.
 
 use super::Uploads;
-use super::templates::Draft;
-use crate::failure::{Result, Within, usage};
+use super::patterns::{self, is_pattern, is_whole_folder};
+use super::templates::{Draft, LaterValues};
+use crate::failure::{Result, usage};
 use crate::terminal::warn;
 use space_client::{Axis, Id, JobSpec};
 use space_model::spec::{Bindings, Input, locate, mentions, scheme};
@@ -12,17 +13,21 @@ use std::path::{Component, Path, PathBuf};
 
 /// The rows of the sources that one input's placeholders tie together.
 const TIED_ROWS: u64 = 5_000_000;
+/// A hidden value that is `{`. Values are not searched for placeholders, so this keeps a brace in a name.
+const BRACE: &str = "#brace";
 
 /// What the user gave for an input. It may hold placeholders.
 pub struct Wanted {
     text: String,
     /// For a path in a JSDL file, that file's folder.
     beside: Option<PathBuf>,
+    /// If a glob has found this path, the end of the input's name that comes from it. Neither has placeholders.
+    found_as: Option<String>,
 }
 
 impl Wanted {
     pub fn beside_jsdl(folder: &Path, path: &str) -> Self {
-        Self { text: path.into(), beside: Some(folder.into()) }
+        Self { text: path.into(), beside: Some(folder.into()), found_as: None }
     }
 
     pub fn text(&self) -> &str {
@@ -55,32 +60,23 @@ pub fn staged_name(path: &Path, base: &Path) -> Result<String> {
     }
 }
 
-fn is_pattern(text: &str) -> bool {
-    text.contains(['*', '?', '['])
+/// The folder that a pattern starts from.
+fn base_of(pattern: &str) -> &Path {
+    let mut folders = Path::new(pattern).ancestors().skip(1);
+    folders.find(|folder| !is_pattern(&folder.to_string_lossy())).unwrap_or(Path::new(""))
 }
 
-/// The names and paths of what a pattern matches, in order. As in a shell, `*` leaves hidden files out.
+/// The names and paths of what a pattern matches, in order.
 pub fn expand(pattern: &str) -> Result<Vec<(String, PathBuf)>> {
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let paths: Vec<PathBuf> = match Path::new(pattern).exists() {
-        true => vec![pattern.into()],
-        false => {
-            glob::glob_with(pattern, options).within(pattern)?.collect::<Result<_, _>>().within(pattern)?
-        }
-    };
+    let paths = if Path::new(pattern).exists() { vec![pattern.into()] } else { patterns::matches(pattern)? };
     if paths.is_empty() {
         usage!("no file matches {pattern}");
     }
-    let base = Path::new(pattern)
-        .ancestors()
-        .skip(1)
-        .find(|folder| !is_pattern(&folder.to_string_lossy()))
-        .unwrap_or(Path::new(""));
-    paths.into_iter().map(|path| Ok((staged_name(&path, base)?, path))).collect()
+    paths.into_iter().map(|path| Ok((staged_name(&path, base_of(pattern))?, path))).collect()
 }
 
-fn want(draft: &mut Draft, name: String, text: String) {
-    draft.wanted.push((draft.spec.inputs.len(), Wanted { text, beside: None }));
+fn want(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
+    draft.wanted.push((draft.spec.inputs.len(), Wanted { text, beside: None, found_as }));
     draft.spec.inputs.push(Input::new(name, ""));
 }
 
@@ -100,20 +96,21 @@ pub fn add(draft: &mut Draft, option: &str) -> Result {
         .unwrap_or((option, ""));
     if !is_pattern(text) || text.contains(['{', ':']) || Path::new(text).exists() {
         let last = Path::new(text).file_name().filter(|_| name.ends_with('/') && Path::new(text).is_file());
-        want(draft, format!("{name}{}", last.unwrap_or_default().to_string_lossy()), text.into());
+        want(draft, format!("{name}{}", last.unwrap_or_default().to_string_lossy()), text.into(), None);
         return Ok(());
     }
+    let folder = if name.is_empty() { String::new() } else { format!("{}/", name.trim_end_matches('/')) };
+    let base = base_of(text);
     for (own_name, path) in expand(text)? {
-        let name = if name.is_empty() {
-            own_name
-        } else {
-            format!(
-                "{}/{}",
-                name.trim_end_matches('/'),
-                path.file_name().unwrap_or_default().to_string_lossy()
-            )
+        let found_as = match name {
+            "" => own_name,
+            _ if is_whole_folder(text) => {
+                let below = path.strip_prefix(base.strip_prefix(".").unwrap_or(base));
+                below.map_or(own_name, |below| below.to_string_lossy().into())
+            }
+            _ => path.file_name().unwrap_or_default().to_string_lossy().into(),
         };
-        want(draft, name, path.to_string_lossy().into());
+        want(draft, format!("{folder}{found_as}"), path.to_string_lossy().into(), Some(found_as));
     }
     Ok(())
 }
@@ -144,7 +141,7 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
     });
     match (is_staged(&name, names), path.is_file() || is_here_for_some_value(program)) {
         (true, _) => {}
-        (false, true) => want(draft, name.clone(), program.into()),
+        (false, true) => want(draft, name.clone(), program.into(), None),
         (false, false) => warn(format_args!("there is no file {program} here to stage in")),
     }
     if program.contains("..") { format!("./{name}") } else { program.into() }
@@ -219,12 +216,38 @@ fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<std::ops::Range<usize>> 
     Some(sweep.iter().position(mentioned)?..sweep.iter().rposition(mentioned)? + 1)
 }
 
+/// Keeps the braces in the names of files that a glob has found from being taken for placeholders.
+fn protect_braces(draft: &mut Draft) -> Result {
+    let has_values = !draft.spec.sweep.is_empty() || draft.later_values == LaterValues::Certain;
+    let mut needs_brace = false;
+    for (number, wanted) in &draft.wanted {
+        let has_braces = |name: &&String| name.split_once('{').is_some_and(|(_, rest)| rest.contains('}'));
+        let Some(found_as) = wanted.found_as.as_ref().filter(has_braces) else { continue };
+        if has_values {
+            // `${` starts no placeholder, and so could not start this one either.
+            let pieces = found_as.split("${").map(|piece| piece.replace('{', &format!("{{{BRACE}}}")));
+            let name = &mut draft.spec.inputs[*number].name;
+            *name = name.strip_suffix(found_as).unwrap_or_default().to_owned()
+                + &Vec::from_iter(pieces).join("${");
+            needs_brace = true;
+        } else if draft.later_values == LaterValues::Possible {
+            usage!(
+                "the braces in the name of {} could be taken for a placeholder here; give its folder as the input, or rename it",
+                wanted.text
+            );
+        }
+    }
+    draft.spec.sweep.extend(needs_brace.then(|| Axis::list(BRACE, ["{"])));
+    Ok(())
+}
+
 /// `first_index` is that of the description's first job.
 pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads) -> Result {
     let spec = &mut draft.spec;
     for (number, wanted) in &draft.wanted {
         let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[*number].name.is_empty());
-        let Some(span) = mentioned_axes(&spec.sweep, &wanted.text) else {
+        let Some(span) = mentioned_axes(&spec.sweep, &wanted.text).filter(|_| wanted.found_as.is_none())
+        else {
             let (source, name) = source(&wanted.text, beside, false, uploads).await?;
             spec.inputs[*number].source = source;
             spec.inputs[*number].name = if unnamed { name? } else { spec.inputs[*number].name.clone() };
@@ -261,5 +284,5 @@ pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads)
         spec.schemes.extend(schemes);
         spec.sweep.insert(span.start, Axis::table(names, cells));
     }
-    Ok(())
+    protect_braces(draft)
 }

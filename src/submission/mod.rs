@@ -6,6 +6,7 @@ mod goal;
 mod inputs;
 mod listing;
 mod options;
+mod patterns;
 mod recovery;
 mod settings;
 mod sources;
@@ -29,7 +30,7 @@ use crate::terminal::{Out, input_name, note};
 use space_client::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use space_model::limits;
 use std::path::Path;
-use templates::Draft;
+use templates::{Draft, LaterValues};
 use workflow::Contents;
 
 enum Work {
@@ -45,6 +46,7 @@ pub struct Submission {
 }
 
 async fn read_changes(settings: &Settings, mut draft: Draft, uploads: &mut Uploads) -> Result<JobSpec> {
+    draft.later_values = LaterValues::Possible;
     settings.apply(&mut draft)?;
     inputs::resolve(&mut draft, 1, uploads).await?;
     recovery::add_alternatives(settings, &mut draft, uploads).await?;

@@ -22,6 +22,18 @@ pub struct Draft {
     pub wanted: Vec<(usize, Wanted)>,
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,
+    pub later_values: LaterValues,
+}
+
+/// Whether a description gets values, beside those of its own sweep, after it has been read.
+#[derive(Default, Clone, Copy, PartialEq)]
+pub enum LaterValues {
+    #[default]
+    None,
+    /// It is a step that fans out.
+    Certain,
+    /// It is a change to other descriptions, or may be part of a repeat.
+    Possible,
 }
 
 impl Draft {
@@ -42,7 +54,7 @@ impl Draft {
         });
         let wanted =
             relative.map(|(number, input)| (number, Wanted::beside_jsdl(beside, &input.source))).collect();
-        Self { spec, origin: origin.into(), wanted, programs: Vec::new() }
+        Self { spec, origin: origin.into(), wanted, ..Self::default() }
     }
 
     /// Checks all but the inputs, so that a sweep is counted before its files are read.

@@ -1,7 +1,7 @@
 //! Turns a workflow's file into steps whose inputs takers can reach.
 
 use super::steps::{self, Written};
-use super::templates::{self, Draft};
+use super::templates::{self, Draft, LaterValues};
 use super::{JobOptions, Uploads};
 use crate::failure::{Result, Within, usage};
 use crate::input::read_checked;
@@ -96,7 +96,14 @@ async fn from_toml(written: Vec<Written>, origin: &str, uploads: &mut Uploads) -
     }
     // An input's name may hold the values of the step that it follows.
     workflow.inherit_sweeps().within(origin)?;
+    let repeats = workflow.steps.iter().any(|step| step.repeat.is_some());
     for (step, (mut drafts, settings)) in workflow.steps.iter_mut().zip(rest) {
+        let later_values = match step.fan {
+            Some(_) => LaterValues::Certain,
+            None if repeats => LaterValues::Possible,
+            None => LaterValues::None,
+        };
+        drafts.iter_mut().for_each(|draft| draft.later_values = later_values);
         drafts.iter_mut().zip(step.jobs.drain(..)).for_each(|(draft, spec)| draft.spec = spec);
         if let Some(settings) = settings {
             let resolved = super::resolve(drafts, &settings, uploads).await;

@@ -232,3 +232,67 @@ fn a_proxy_that_has_lost_its_server_costs_no_output() {
     }
     assert_eq!(world.sh("space wait 1 >&2 && space cat 1 | tail -n 1").ok(), "9999\n");
 }
+
+#[test]
+fn a_glob_that_ends_in_two_stars_means_every_file_below() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    for name in ["db/.hidden", "db/a", "db/sub/deep/a", "db/sub/x"] {
+        world.write(name, format!("{name}\n"));
+    }
+    let staged =
+        |input: &str| world.sh(&format!("space run --input {input} --shell -- 'find . -type f | sort'")).ok();
+    let all = "./db/.hidden\n./db/a\n./db/sub/deep/a\n./db/sub/x\n";
+    assert_eq!(staged("'db/**'"), all);
+    assert_eq!(staged("'./db/**=to'"), all.replace("db", "to"));
+    assert_eq!(staged("\"$PWD/db/**\""), all.replace("db/", ""));
+    assert_eq!(world.sh("space run --each-file 'db/**' -- cat {}").ok(), all.replace("./", ""));
+    world.sh("ln -s nowhere db/broken; ln -s .. db/sub/circle").ok();
+    assert_eq!(staged("'db/**/a' --input 'd?/.h*'"), "./db/.hidden\n./db/a\n./db/sub/deep/a\n");
+}
+
+#[test]
+fn files_that_a_glob_matches_keep_their_names_or_are_refused_by_name() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let names = ["${}.fa", "q1.fa", "q{#}{.fa", "q{}.fa", "{{n}}.fa"];
+    for name in names {
+        world.write(&format!("g/{name}"), format!("{name}\n"));
+    }
+    let listed = |folder: &str| names.map(|name| format!("{folder}/{name}:{name}\n")).concat();
+    let run =
+        |options: &str| world.sh(&format!("space run {options} --shell -- 'grep -r . | LC_ALL=C sort'")).ok();
+    assert_eq!(run("--input 'g/*'"), listed("g"));
+    assert_eq!(run("--range 1-1 --input 'g/*'"), listed("g"));
+    assert_eq!(run("--param n=7 --input 'g/*=in{n}'"), listed("in7"));
+    assert_eq!(run("--each-file 'g/*'"), listed("g"));
+    world.sh("space retry 2 --input 'g/q?}.fa'").ends(2, "g/q{}.fa");
+
+    world.sh(r#"touch "$(printf 'g/bad\377.txt')""#).ok();
+    assert_eq!(run("--input 'g/*.fa'"), listed("g"));
+    for options in ["--input 'g/*'", "--input 'g/**'", "--each-file 'g/*'", "--each-file g"] {
+        world.sh(&format!("space submit {options} -- true")).ends(2, "g/bad\u{fffd}.txt is not UTF-8");
+    }
+    assert_eq!(world.client().batches().count(), 5);
+}
+
+#[test]
+fn fetch_saves_all_that_is_intact_and_names_the_rest() {
+    let world = World::new();
+    let (_taker, client) = (world.taker("t", &[]), world.client());
+    world.sh("space submit --range 1-5 --shell -- 'seq {} 200000 >big; echo {}' && space wait 1").ok();
+    let stored = |index| {
+        world.stored(client.job(space_client::Id::Job(1, index)).unwrap().files["big"].hash.as_ref().unwrap())
+    };
+    let open = |index| std::fs::File::options().write(true).open(stored(index)).unwrap();
+    std::fs::remove_file(stored(1)).unwrap();
+    std::io::Write::write_all(&mut open(2), b"X").unwrap();
+    open(3).set_len(1000).unwrap();
+    open(4).set_len(700_000).unwrap();
+    let ran = world.sh("space fetch 1 --into out").ends(3, "4 files could not be saved");
+    for index in 1..=4 {
+        assert!(ran.stderr.contains(&format!("big of job 1.{index} ")), "{ran:?}");
+        assert_eq!(world.sh(&format!("ls -A out/{index}")).ok(), "stderr\nstdout\n");
+    }
+    assert_eq!((world.read("out/5/big").lines().count(), &*world.read("out/1/stdout")), (199_996, "1\n"));
+}

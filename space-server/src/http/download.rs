@@ -61,7 +61,7 @@ pub async fn respond(asked: &Asked, bytes: Bytes) -> Result<Response> {
         Bytes::Upload(file) => stream(read_range(file, range.clone())?),
         Bytes::Stored(file) => {
             let range = range.clone();
-            stream(blocking(move || file.read(range)).await?)
+            stream(blocking(move || read_stored(&file, range)).await?)
         }
     };
     let headers = [("content-type", "application/octet-stream"), ("accept-ranges", "bytes")];
@@ -79,6 +79,19 @@ pub async fn respond(asked: &Asked, bytes: Bytes) -> Result<Response> {
         );
     }
     Ok(response)
+}
+
+/// Reads the first piece before the reply begins. A body that ends early looks like a broken connection, so
+/// the client would resume it again and again. This way, it is told when it gets to the cut in a file.
+fn read_stored(file: &Stored, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
+    let expected = PIECE.min(range.end - range.start);
+    let (mut source, mut piece) = (file.read(range)?, Vec::with_capacity(expected as usize));
+    if let Err(error) = source.by_ref().take(expected).read_to_end(&mut piece) {
+        refuse!(Unavailable, "the server cannot read this file: {error}");
+    } else if (piece.len() as u64) < expected {
+        refuse!(Files, "this file is damaged on the server: it has less than its {} bytes", file.size);
+    }
+    Ok(Box::new(std::io::Cursor::new(piece).chain(source)))
 }
 
 fn stream(source: Box<dyn Read + Send>) -> Body {
