@@ -241,8 +241,8 @@ fn a_stop_answers_waiters_and_another_format_is_refused() {
     world.server.as_ref().unwrap().signal(Signal::TERM);
     assert_eq!(waiting.join().unwrap().unwrap_err().status(), Some(503));
     assert_eq!(world.server.as_mut().unwrap().exit_code(), Some(0));
-    std::fs::write(world.data().join("store/format"), "2\n").unwrap();
-    world.sh("space-server --listen 127.0.0.1:0").ends(2, "has format 2");
+    std::fs::write(world.data().join("store/format"), "99\n").unwrap();
+    world.sh("space-server --listen 127.0.0.1:0").ends(2, "has format 99");
 }
 
 #[test]
