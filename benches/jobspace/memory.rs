@@ -6,6 +6,9 @@ use space_client::{JobSpec, Query, WriteOptions};
 
 const TASKS: [&str; 5] = ["a start", "a server during a backup", "a backup", "a check", "a restore"];
 
+/// Stores about so many megabytes.
+type Filler = fn(&World, u64);
+
 fn letters(seed: u64, length: usize) -> String {
     String::from_utf8(noise(seed, length).into_iter().map(|byte| b'a' + byte % 26).collect()).unwrap()
 }
@@ -30,7 +33,7 @@ fn taken(world: &World, megabytes: u64) {
 }
 
 /// The peak of each of [`TASKS`].
-fn peaks(fill: fn(&World, u64), megabytes: u64) -> [u64; 5] {
+fn peaks(fill: Filler, megabytes: u64) -> [u64; 5] {
     let mut world = World::new();
     fill(&world, megabytes);
     world.start_server(&[]);
@@ -47,7 +50,7 @@ fn peaks(fill: fn(&World, u64), megabytes: u64) -> [u64; 5] {
 
 pub fn run(size: Size) {
     let megabytes = size.of([80, 800], [1, 2]);
-    let cases: [(&str, fn(&World, u64)); 3] =
+    let cases: [(&str, Filler); 3] =
         [("tuples of 5 KB", tuples), ("queued jobs of 1 KB", jobs), ("the replies to takes", taken)];
     for (case, fill) in cases {
         let [small, large] = megabytes.map(|megabytes| peaks(fill, megabytes));

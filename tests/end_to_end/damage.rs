@@ -102,7 +102,8 @@ fn salvage(world: &mut World) -> (Holdings, bool) {
 fn each_way_in_names_the_damaged_file_and_the_way_back() {
     let (mut world, _) = filled();
     let slot = |path: &Path| path.file_name().unwrap().to_str().unwrap().parse::<usize>().unwrap();
-    let kinds: [(&str, &dyn Fn(&Path)); 7] = [
+    type Damage<'a> = &'a dyn Fn(&Path);
+    let kinds: [(&str, Damage<'_>); 7] = [
         ("journal", &|path| edit(path, |bytes| bytes[20] ^= 1)),
         ("sled/slabs", &|path| edit(path, |bytes| bytes.fill(0))),
         ("sled/slabs", &|path| edit(path, Vec::clear)),

@@ -25,14 +25,14 @@ fn steps() -> Vec<Step> {
     vec![
         Write(0..40, 100),
         Store(0),
-        Submit(3),
+        Submit(3, 17_000),
         Lease,
         Finish(2000),
-        Write(40..41, 40_000),
+        Write(40..41, 7000),
         Lease,
         Finish(10),
         Take(41),
-        Submit(2),
+        Submit(2, 100),
         Cancel(1),
         Store(1),
         Write(41..43, 4000),
@@ -140,7 +140,8 @@ fn a_server_loses_nothing_while_sled_compacts_its_log() {
 #[ignore = "needs strace"]
 fn a_missing_sync_is_noticed() {
     let (whole, states) = first_run();
-    let syncs: [(&str, fn(&Path) -> bool); 6] = [
+    type Selector = fn(&Path) -> bool;
+    let syncs: [(&str, Selector); 6] = [
         ("the journal's files", |path| path.parent().is_some_and(|folder| folder.ends_with("journal"))),
         ("the journal's folder", |path| path.ends_with("journal")),
         ("sled's slabs", |path| path.parent().is_some_and(|folder| folder.ends_with("slabs"))),

@@ -21,7 +21,8 @@ pub enum Step {
     WriteEmpty(u64),
     /// The oldest tuples.
     Take(usize),
-    Submit(u64),
+    /// So many jobs, with this many letters each.
+    Submit(u64, usize),
     /// The first NEW job.
     Lease,
     /// The job that was leased last, with an output of this size.
@@ -65,8 +66,8 @@ impl Step {
                 client.write_all((0..count).map(|_| "<E/>"), WriteOptions::default()).map(drop)
             }
             Self::Take(count) => client.take(&Query::new("<T/>").max(count)).map(drop),
-            Self::Submit(jobs) => {
-                client.submit((0..jobs).map(|job| JobSpec::program("p").arg(letters(job, 100)))).map(drop)
+            Self::Submit(jobs, length) => {
+                client.submit((0..jobs).map(|job| JobSpec::program("p").arg(letters(job, length)))).map(drop)
             }
             Self::Lease => client
                 .take(&Query::new("<Job><Status>NEW</Status></Job>").lease(hour))
@@ -97,7 +98,7 @@ impl Step {
             Self::Take(count) => {
                 state.extract_if(.., |name, _| name.starts_with("tuple")).take(count).for_each(drop)
             }
-            Self::Submit(jobs) => state
+            Self::Submit(jobs, _) => state
                 .extend((1..=jobs).map(|index| (format!("job {batch}.{index:03}"), job(Status::New, "")))),
             Self::Lease => set_first(Status::New, job(Status::Submitted, "")),
             Self::Finish(size) => set_first(Status::Submitted, job(Status::Done, letters(0, size))),
@@ -125,7 +126,7 @@ impl Step {
 pub fn states(mut state: State, steps: &[Step]) -> Vec<State> {
     let (mut states, mut batches) = (vec![state.clone()], 0);
     for step in steps {
-        batches += u64::from(matches!(step, Step::Submit(_)));
+        batches += u64::from(matches!(step, Step::Submit(..)));
         step.apply(&mut state, batches);
         states.push(state.clone());
     }

@@ -7,6 +7,9 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+/// The calls that a failure shows.
+const SHOWN: usize = 12;
+
 pub type Outcome<T = ()> = Result<T, String>;
 
 /// Whether every crash point is to be checked. Otherwise a seeded share is.
@@ -72,8 +75,11 @@ impl Run {
     }
 
     pub fn describe(&self, point: Point, failure: String) -> String {
-        let call: String = format!("{:?}", self.calls[point.calls - 1]).chars().take(150).collect();
-        format!("{point:?} after {call}:\n{failure}")
+        let show = |call: &Call| format!("{call:?}").chars().take(120).collect::<String>();
+        let calls = self.calls[..point.calls].iter().filter(|call| !matches!(call, Call::Output(_)));
+        let mut last: Vec<_> = calls.rev().take(SHOWN).map(show).collect();
+        last.reverse();
+        format!("{point:?} after:\n{}\n{failure}", last.join("\n"))
     }
 }
 

@@ -1,6 +1,6 @@
 //! An open sled tree, made to fail where sled would loop for ever, and to keep its cache bounded.
 
-use super::records::Rows;
+use super::records::{Rows, Visitor};
 use bytes::Bytes;
 use std::cell::RefCell;
 use std::io;
@@ -104,11 +104,7 @@ impl Rows for Handle {
         Ok(self.db.get(key)?.map(|value| Bytes::copy_from_slice(&value)))
     }
 
-    fn each_from(
-        &self,
-        first: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]) -> io::Result<bool>,
-    ) -> io::Result<()> {
+    fn each_from(&self, first: &[u8], visit: &mut Visitor<'_>) -> io::Result<()> {
         let leaves_read = || self.db.storage_stats().cache.cache_misses;
         // Given an end, sled would still read every leaf behind it.
         let mut rows = self.db.range(first..);

@@ -11,7 +11,7 @@ pub use records::Change;
 
 use super::Thresholds;
 use super::reserve::Reserve;
-use crate::disk::{create_folder, sync_tree};
+use crate::disk::{create_folder, sync_folder, sync_tree};
 use crate::error::{Error, Kind, Result, damaged};
 use crate::store::{Key, Limit};
 use bytes::Bytes;
@@ -53,7 +53,7 @@ pub fn room_to_merge(bytes: u64) -> u64 {
 enum Source {
     /// sled is first opened for the first merge, since opening it waits for the program `sync`.
     Empty,
-    Sled(Handle),
+    Sled(Box<Handle>),
     ReadOnly(Reader),
 }
 
@@ -142,12 +142,16 @@ impl Tree {
             Ok(Some(damage)) => Err(io::Error::new(io::ErrorKind::InvalidData, damage)),
             // The compaction of a log, which sled's own thread may still be at, removes files.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(io::ErrorKind::WouldBlock.into()),
-            checked => checked.and_then(|_| Handle::open(&self.folder)),
+            checked => checked.and_then(|_| Handle::open(&self.folder).map(Box::new)),
         };
         let opened = catch(|| {
             loop {
                 match open() {
                     Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
+                    // sled does not sync the name of its metadata folder when it makes that.
+                    Ok(handle) if !was_open => {
+                        return sync_folder(&self.folder).map(|()| Source::Sled(handle));
+                    }
                     opened => return opened.map(Source::Sled),
                 }
             }

@@ -1,7 +1,7 @@
 //! Reads sled's files without sled, which writes whenever it opens them and trusts their structure.
 
 use super::metadata::Metadata;
-use super::records::Rows;
+use super::records::{Rows, Visitor};
 use super::slabs::{Leaf, Slot};
 use bytes::Bytes;
 use std::cell::RefCell;
@@ -90,11 +90,7 @@ impl Rows for Reader {
         Ok(leaf.rows.iter().find(|(other, _)| other == key).map(|(_, value)| Bytes::copy_from_slice(value)))
     }
 
-    fn each_from(
-        &self,
-        first: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]) -> io::Result<bool>,
-    ) -> io::Result<()> {
+    fn each_from(&self, first: &[u8], visit: &mut Visitor<'_>) -> io::Result<()> {
         for number in self.locate(first)..self.leaves.len() {
             for (key, value) in self.leaf(number)?.rows.iter().filter(|(key, _)| **key >= *first) {
                 if !visit(key, value)? {

@@ -29,16 +29,15 @@ impl From<Unreadable> for io::Error {
     }
 }
 
+/// Sees a row's key and value, and tells whether to go on.
+pub type Visitor<'a> = dyn FnMut(&[u8], &[u8]) -> io::Result<bool> + 'a;
+
 /// The rows of a tree.
 pub trait Rows {
     fn row(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
 
     /// Visits the rows from a key on, in order, for as long as `visit` returns true.
-    fn each_from(
-        &self,
-        first: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]) -> io::Result<bool>,
-    ) -> io::Result<()>;
+    fn each_from(&self, first: &[u8], visit: &mut Visitor<'_>) -> io::Result<()>;
 
     /// Whether a record with a missing part counts as absent. Otherwise it is an error.
     fn is_lenient(&self) -> bool {
