@@ -13,6 +13,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The tables whose keys start with a batch's id, besides that of the batches themselves.
+pub const BY_BATCH: [Table; 9] = [
+    Table::Page,
+    Table::PageInfo,
+    Table::Result,
+    Table::Bulk,
+    Table::Reopening,
+    Table::Held,
+    Table::Purged,
+    Table::Feed,
+    Table::Digest,
+];
+
 pub fn partition(status: Status) -> Key {
     Key::new(Table::Job).number(status.as_str().as_bytes()[0].into())
 }

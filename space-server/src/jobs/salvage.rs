@@ -7,7 +7,9 @@ use super::batch::{Batch, Header};
 use super::graph::listed_jobs;
 use super::intake::PageInfo;
 use super::pages::StoredPage;
-use super::records::{Bulk, Done, Finished, Live, Purged, Reopening, job_key, partition, result_key};
+use super::records::{
+    BY_BATCH, Bulk, Done, Finished, Live, Purged, Reopening, job_key, partition, result_key,
+};
 use super::run;
 use crate::error::Result;
 use crate::maintenance::{Repair, runs};
@@ -17,23 +19,9 @@ use serde::de::DeserializeOwned;
 use space_model::job::{Cause, Content, JobResult, Outcome, Status};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The tables whose keys start with a batch's id.
-const BY_BATCH: [Table; 10] = [
-    Table::Batch,
-    Table::Page,
-    Table::PageInfo,
-    Table::Result,
-    Table::Bulk,
-    Table::Reopening,
-    Table::Held,
-    Table::Purged,
-    Table::Feed,
-    Table::Digest,
-];
-
 fn batch_ids(repair: &Repair<'_>) -> Result<BTreeSet<u64>> {
     let mut ids = BTreeSet::new();
-    for table in BY_BATCH {
+    for table in [Table::Batch].into_iter().chain(BY_BATCH) {
         let mut keys = Key::new(table).all();
         while let Some((key, _)) = repair.store.scan(&keys, 1)?.pop() {
             ids.insert(key.part(0)?);
@@ -85,6 +73,7 @@ fn remove_batch(repair: &mut Repair<'_>, id: u64) -> Result<()> {
     repair.report(format_args!(
         "batch {id} lacks a part of its description, so it is removed, and its pages and results ({results}) are set aside"
     ));
+    repair.delete(Batch::key(id))?;
     BY_BATCH.into_iter().try_for_each(|table| repair.delete_all(&Key::new(table).number(id)))
 }
 

@@ -3,7 +3,8 @@
 use crate::error::Result;
 use crate::jobs::batch::{Batch, Header};
 use crate::jobs::records::{
-    Done, Finished, attempt_key, checkpoint_key, hidden_key, job_key, name_key, partition, result_key,
+    BY_BATCH, Done, Finished, attempt_key, checkpoint_key, hidden_key, job_key, name_key, partition,
+    result_key,
 };
 use crate::jobs::{Jobs, run};
 use crate::space::{Rank, Ranks};
@@ -26,24 +27,13 @@ pub struct Erasure {
 impl Erasure {
     pub fn new(id: u64, header: &Header) -> Self {
         let ranks = header.first_rank.map_or(1..1, |first| first..first + header.erasing.unwrap_or(0));
-        let by_id = [
-            Table::Page,
-            Table::PageInfo,
-            Table::Result,
-            Table::Bulk,
-            Table::Reopening,
-            Table::Held,
-            Table::Purged,
-            Table::Feed,
-            Table::Digest,
-        ];
         let by_rank = [Table::Attempt, Table::Checkpoint, Table::Hidden]
             .map(Key::new)
             .into_iter()
             .chain([partition(Status::Done)]);
         let span =
             |table: Key, numbers: Range<u64>| table.clone().number(numbers.start)..table.number(numbers.end);
-        let spans = by_id.into_iter().map(|table| span(Key::new(table), id..id + 1));
+        let spans = BY_BATCH.into_iter().map(|table| span(Key::new(table), id..id + 1));
         Self {
             spans: spans.chain(by_rank.map(|table| span(table, ranks.clone()))).collect(),
             ranks: run(ranks.start..=ranks.end - 1),
