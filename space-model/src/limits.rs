@@ -77,7 +77,9 @@ pub const RULES: usize = 32;
 pub const STDERR_END_BYTES: usize = 1 << 10;
 /// How often the failed jobs of one batch, or some of them, can be asked to run again.
 pub const RERUNS: usize = 100_000;
+/// The files that a result or a checkpoint lists. A result's further ones are in an archive.
 pub const FILES_PER_JOB: usize = 10_000;
+pub const OUTPUTS_PER_JOB: usize = 10_000_000;
 /// The list of a folder's contents.
 pub const TREE_BYTES: usize = 64 << 20;
 /// Output up to this size travels and is stored with the result.

@@ -6,7 +6,7 @@ use crate::failure::{Result, Within, usage};
 use crate::input::{read_list, read_up_to};
 use crate::terminal::{counted, input_name, warn};
 use space_client::{Axis, JobSpec, Source};
-use space_model::spec::{SHELL, split_file_system};
+use space_model::spec::split_file_system;
 use space_model::xml::Document;
 use space_model::{jsdl, limits, text};
 use std::collections::BTreeSet;
@@ -168,10 +168,10 @@ fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
     if swept {
         return Ok(lines.iter().map(|line| draft(JobSpec::shell(*line), &[line])).collect());
     }
-    Ok(vec![draft(
-        JobSpec::program(SHELL).args(["-c", "{command}"]).sweep(Axis::list("command", lines.iter().copied())),
-        &lines,
-    )])
+    // Here the value is the code itself.
+    let mut spec = JobSpec::shell("{command}").sweep(Axis::list("command", lines.iter().copied()));
+    spec.quote = false;
+    Ok(vec![draft(spec, &lines)])
 }
 
 pub fn is_job_file(path: &Path) -> bool {

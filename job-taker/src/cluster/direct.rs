@@ -233,7 +233,7 @@ impl BatchJob {
                     .await
                     .unwrap_or_default()
                     .map(|is_there| Captured { bytes: (!is_there).then(Default::default), dropped: 0 });
-                Ended { result: JobResult::default(), stdout, stderr, folder_left: true }
+                Ended { result: JobResult::default(), stdout, stderr, folder_left: true, remains: None }
             }
         };
         (ended.result.cause, ended.result.reason) = (Some(cause), Some(reason));

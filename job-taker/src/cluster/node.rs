@@ -102,8 +102,14 @@ async fn run_job(
     (launch, has_checkpoints): (Launch, bool),
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), String> {
-    visit(mailbox, |mailbox| std::fs::create_dir_all(mailbox.0.join(STREAMS))).await?;
-    let settings = Settings { keeps_root: true, ..Settings::new(site, mailbox.0.join(STREAMS), launch.cpus) };
+    let (site, cpus) = (site.clone(), launch.cpus);
+    let preparing = visit(mailbox, move |mailbox| {
+        let root = mailbox.0.join(STREAMS);
+        std::fs::create_dir_all(&root)?;
+        // The mailbox is on a shared disk, which is no place for temporary files.
+        Ok(Settings { keeps_root: true, ..Settings::new(&site, (root, Path::new("/tmp")), cpus) })
+    });
+    let settings = preparing.await?;
     let spawner = Spawner::start(&settings)
         .await
         .map_err(|error| format!("cannot start the process that starts jobs: {error}"))?;

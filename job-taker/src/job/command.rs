@@ -6,7 +6,7 @@ use crate::Site;
 use crate::ledger::Start;
 use crate::machine::account::Account;
 use crate::spawner::{Launch, WRAPPER};
-use crate::staging::Places;
+use crate::staging::{Places, temporary_name};
 use space_client::Access;
 use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, SHELL, canonical_arch};
 use space_model::units;
@@ -50,7 +50,9 @@ fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsStr
     if let Some(executable) = executable(spec) {
         // JSDL names a staged program without "./".
         let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
-        return Ok(vec![if staged { format!("./{executable}").into() } else { places.text(executable) }]);
+        let program = if staged { format!("./{executable}").into() } else { places.text(executable) };
+        let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none() || !site.wrapper.is_empty();
+        return Ok(if spec.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
     }
     let name = spec.application.as_deref().unwrap_or_default();
     match (
@@ -120,6 +122,8 @@ fn wrap(
     script.push_str(&format!(
         "cd \"${{{WRAPPER}:?the wrapper must pass variables on}}\" || exit 126; unset {WRAPPER} OLDPWD\n"
     ));
+    // A wrapper may show the job none of the taker's folders but its own.
+    script.push_str("[ -d \"${TMPDIR:-/}\" ] || mkdir -p \"$TMPDIR\" 2>/dev/null || unset TMPDIR\n");
     let shell = [SHELL.into(), "-c".into(), script + "exec \"$@\"", "job".into()];
     Ok(wrapper.iter().map(|word| values.fill(word)).chain(shell).map(OsString::from).chain(command).collect())
 }
@@ -157,12 +161,21 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
     if offer.resources.gpus > 0 && offer.queue.is_none() {
         own.push(("CUDA_VISIBLE_DEVICES".into(), start.gpus.join(",").into()));
     }
-    if let Some(layout) = spec.needs().layout(offer) {
+    let layout = spec.needs().layout(offer);
+    if let Some(layout) = layout {
         let counts = [("SPACE_NODES", layout.nodes), ("SPACE_PROCESSES", layout.processes)];
         own.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
         env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| layout.threads.to_string().into());
         command = with_launcher(site, layout, command)?;
     }
+    workshop.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
+    let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {
+        // All of its nodes must find it.
+        Some(layout) if layout.nodes > 1 => {
+            places.folder.with_file_name(temporary_name(places.folder)).into()
+        }
+        _ => temporary_name(places.folder),
+    });
     env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
     if !spec.setup.is_empty() {
         command = scripts::with_setup(&spec.setup, command);
@@ -188,6 +201,8 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
         epilogue: None,
         folder: places.folder.into(),
         cwd: places.cwd.clone().into(),
+        has_inputs: !spec.inputs.is_empty(),
+        temporary,
         keep_folder: site.keep_failed
             || epilogue.is_some()
             || !spec.inputs.is_empty()

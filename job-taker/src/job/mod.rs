@@ -6,12 +6,13 @@ pub mod command;
 mod live;
 mod rules;
 pub mod scripts;
+pub mod threads;
 pub mod workshop;
 
 use crate::cluster::BatchJob;
 use crate::ledger::Start;
 use crate::machine::disk::{off_thread, remove_tree};
-use crate::spawner::{Captured, Ended, Update, spill_path};
+use crate::spawner::{Captured, Cut, Ended, Remains, Update, spill_path};
 use crate::staging::{self, Places, Staged};
 use backend::Backend;
 use checkpoint::Checkpoints;
@@ -56,6 +57,18 @@ pub struct Fate {
     pub is_spooled: bool,
     /// Why this taker can run no more jobs.
     pub fault: Option<String>,
+}
+
+/// What a job's processes have left.
+struct Left {
+    folder: bool,
+    remains: Remains,
+}
+
+impl Left {
+    fn folder(folder: bool) -> Self {
+        Self { folder, remains: Remains::default() }
+    }
 }
 
 pub struct Job {
@@ -149,18 +162,31 @@ impl Job {
             Ok(staged) => staged,
             Err(reason) => return (JobResult::failure(Cause::Staging, reason), true),
         };
-        let (mut result, folder_left) = match spec.has_program() {
-            false => (JobResult::exited(0), true),
+        let (mut result, Left { folder: folder_left, remains }) = match spec.has_program() {
+            false => (JobResult::exited(0), Left::folder(true)),
             true if spec.checkpoint.is_empty() => self.execute(&places, None).await,
             true => Box::pin(self.execute_with_checkpoints(&places)).await,
         };
+        // Staging knows which of the job's own files are results.
+        let outside = remains.cut.files.iter().find(|file| !places.is_own(file.as_ref()));
+        if remains.cut.was_working || outside.is_some() {
+            result.fail(Cause::Output, Cut::reason(outside.map(|file| file.to_string_lossy()).as_deref()));
+        }
         if (folder_left || !spec.outputs.is_empty())
             && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
         {
-            let staging = staging::stage_out(workshop, &places, staged, &mut result);
+            let staging = staging::stage_out(workshop, &places, (staged, &remains.cut), &mut result);
             if let Err(reason) = Box::pin(self.unless_ended(staging)).await {
                 result.fail(Cause::Staging, reason);
             }
+        }
+        if remains.temporary && self.batch.is_none() {
+            let temporary = workshop.scratch.join(staging::temporary_name(&self.folder));
+            let removing = off_thread(move || {
+                remove_tree(&temporary)
+                    .map_err(|error| format!("cannot remove {}: {error}", temporary.display()))
+            });
+            removing.await.unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         (result, folder_left)
     }
@@ -173,10 +199,10 @@ impl Job {
         }
     }
 
-    async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, bool) {
+    async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, Left) {
         let spec = places.spec;
         let mut checkpoints = Checkpoints::new(&self.workshop, self.backend.clone(), places).await;
-        let (mut result, folder_left) = self.execute(places, Some(&mut checkpoints)).await;
+        let (mut result, left) = self.execute(places, Some(&mut checkpoints)).await;
         if result.cause == Some(Cause::Cancelled) && !self.control.borrow().end {
             result.cause = Some(Cause::Released);
         }
@@ -201,7 +227,7 @@ impl Job {
             };
             self.unless_ended(saving).await.ok();
         }
-        (result, folder_left)
+        (result, left)
     }
 
     /// Runs the program and judges its end.
@@ -209,13 +235,13 @@ impl Job {
         &self,
         places: &Places<'_>,
         checkpoints: Option<&mut Checkpoints<'_>>,
-    ) -> (JobResult, bool) {
-        let Some(Ended { mut result, stdout, stderr, folder_left }) =
+    ) -> (JobResult, Left) {
+        let Some(Ended { mut result, stdout, stderr, folder_left, remains }) =
             self.supervise(places, checkpoints).await
         else {
             return (
                 JobResult::failure(Cause::Lost, "its taker's process that starts jobs was killed"),
-                false,
+                Left::folder(false),
             );
         };
         let (spec, site) = (places.spec, &self.workshop.site);
@@ -249,7 +275,8 @@ impl Job {
         }
         result.stdout = self.keep(Stream::Stdout, stdout, &mut result).await;
         result.stderr = self.keep(Stream::Stderr, stderr, &mut result).await;
-        (result, folder_left)
+        result.judge();
+        (result, Left { folder: folder_left, remains: remains.map(|remains| *remains).unwrap_or_default() })
     }
 
     /// None if the spawner is gone.

@@ -1,11 +1,13 @@
 //! The shell code around a job: its own setup lines, and the site's prologue and epilogue.
 
 use super::backend::Backend;
+use crate::machine::tool;
 use crate::spawner::{Captured, Launch, Spawner, Update};
 use space_model::job::{Cause, JobResult, end_of};
 use space_model::spec::SHELL;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 /// Defines `module` where a site's login shells would.
@@ -15,10 +17,24 @@ const EPILOGUE_TIME: Duration = Duration::from_secs(300);
 /// Added to a job's number, it names its epilogue to the spawner.
 const EPILOGUES: u64 = 1 << 60;
 
+/// This machine's Bash.
+static BASH: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    Some(PathBuf::from("/bin/bash")).filter(|path| path.exists()).or_else(|| tool::find("bash"))
+});
+
+/// The words that start Bash, or `otherwise` where there is none. Behind a batch system or a wrapper, only
+/// a shell that runs there can tell.
+pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
+    const CHOICE: &str = r#"for bash in /bin/bash bash; do command -v $bash >/dev/null && exec $bash "$@"; done; exec "$0" "$@""#;
+    match is_elsewhere {
+        true => vec![SHELL.into(), "-c".into(), CHOICE.into(), otherwise],
+        false => vec![BASH.clone().map_or(otherwise, Into::into)],
+    }
+}
+
 fn shell(code: &str, arguments: Vec<OsString>) -> Vec<OsString> {
-    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { SHELL };
     let script = format!("{}{code}", if code.contains("module") { MODULES } else { "" });
-    [shell, "-c", &script, "setup"].into_iter().map(OsString::from).chain(arguments).collect()
+    [bash(SHELL.into(), false), ["-c", &script, "setup"].map(OsString::from).into(), arguments].concat()
 }
 
 /// A shell that runs the lines and then becomes the program. In a function, the lines cannot
@@ -64,6 +80,7 @@ pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, O
         env: env.collect(),
         cwd: job.folder.clone(),
         keep_folder: true,
+        temporary: None,
         streams: [None, Some("/dev/null".into()), None],
         limits: Default::default(),
         time: Some(EPILOGUE_TIME),

@@ -1,7 +1,9 @@
 //! What all of a taker's jobs share. One that has become unusable is replaced by a new one.
 
+use super::command::inherited_env;
+use super::threads::Threads;
 use crate::Site;
-use crate::machine::disk::{off_thread, probe};
+use crate::machine::disk::{off_thread, probe, remove_tree};
 use crate::site::policy::Policy;
 use crate::spawner::{Settings, Spawner};
 use crate::staging::{Cache, Fence, Uris};
@@ -15,6 +17,9 @@ pub struct Workshop {
     pub site: Site,
     /// This taker's own folder. The spawner removes it, even if the taker is killed.
     pub root: PathBuf,
+    /// Where the jobs have their `TMPDIR`s, which may be the same.
+    pub scratch: PathBuf,
+    pub threads: Threads,
     pub spawner: Arc<Spawner>,
     pub spool: Arc<Spool>,
     pub cache: Cache,
@@ -53,10 +58,12 @@ impl Workshop {
                 format!("cannot use the work folder {}: {error}; choose another with --work", work.display())
             })?;
             accounts.check_reach(root.path())?;
-            mending.prepare().map(|()| (root, Fence::new(&fenced, secrets)))
+            mending.prepare()?;
+            let settings =
+                Settings::new(&fenced, (root.path().into(), root.path()), accounts.offer.resources.cpus);
+            Ok((root, Fence::new(&fenced, secrets).protecting(&settings.scratch), settings))
         });
-        let (root, fence) = root.await?;
-        let settings = Settings::new(&site, root.path().into(), policy.offer.resources.cpus);
+        let (root, fence, settings) = root.await?;
         let spawner = Spawner::start(&settings)
             .await
             .map_err(|error| format!("cannot start the process that starts jobs: {error}"))?;
@@ -64,6 +71,8 @@ impl Workshop {
         Ok(Self {
             cache: Cache::within(&root, &site),
             uris: Uris::new(&site, client.access()),
+            threads: Threads::new(&inherited_env(&site)),
+            scratch: settings.scratch,
             client,
             site,
             root,
@@ -76,12 +85,28 @@ impl Workshop {
 
     /// Tells why no job can run here, if that is so.
     pub async fn check(&self) -> Result<(), String> {
-        let (root, spool) = (self.root.clone(), self.spool.clone());
+        let (folders, spool) = ([self.root.clone(), self.scratch.clone()], self.spool.clone());
         off_thread(move || {
-            probe(&root)
-                .map_err(|error| format!("the work folder {} cannot be used: {error}", root.display()))?;
+            for folder in folders {
+                probe(&folder).map_err(|error| {
+                    format!("the work folder {} cannot be used: {error}", folder.display())
+                })?;
+            }
             spool.prepare()
         })
         .await
+    }
+}
+
+/// A spawner that was killed has left the folders. They stay until now, since jobs that had ended still needed theirs.
+impl Drop for Workshop {
+    fn drop(&mut self) {
+        let folders = [self.root.clone(), self.scratch.clone()];
+        let remove = move || folders.iter().for_each(|folder| _ = remove_tree(folder));
+        match tokio::runtime::Handle::try_current() {
+            _ if !self.spawner.is_gone() => {}
+            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
+            Err(_) => remove(),
+        }
     }
 }

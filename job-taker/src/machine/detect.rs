@@ -1,7 +1,7 @@
 //! What this machine has, within the affinity and the cgroup that the taker was given.
 
 use crate::Site;
-use space_model::spec::{DEFAULT_APPLICATIONS, Offer, Resources};
+use space_model::spec::{DEFAULT_APPLICATIONS, Feature, Offer, Resources};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
@@ -101,6 +101,7 @@ pub fn offer(site: &Site, gpus: usize) -> Offer {
         .filter(|(_, allowed)| *allowed);
     offer.schemes =
         built_in.map(|(scheme, _)| scheme.into()).chain(staging.schemes.keys().cloned()).collect();
+    offer.features = Feature::all_names();
     (offer.tags, offer.prefetch) = (site.tags.clone(), site.prefetch.unwrap_or(true));
     (offer.nodes, offer.site) = ((!site.launcher().is_empty()).into(), site.pilot_of.clone());
     (offer.template, offer.batches) = (site.template.clone(), (!site.plugin.is_empty()).then(Vec::new));

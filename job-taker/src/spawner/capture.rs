@@ -17,7 +17,7 @@ pub struct Capture {
     /// All of the output, while it is small enough to travel with the result.
     small: Option<Vec<u8>>,
     file: Option<File>,
-    seen: u64,
+    pub seen: u64,
     failure: Option<io::Error>,
 }
 

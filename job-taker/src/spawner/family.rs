@@ -5,8 +5,16 @@ use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
+/// `PF_FORKNOEXEC` among a process's flags.
+const FORKED_WITHOUT_EXEC: i64 = 0x40;
+
 pub struct Stat {
-    parent: i32,
+    pub name: String,
+    /// Or waiting for a core or the disk.
+    pub is_running: bool,
+    /// It has not executed a program since it was forked.
+    pub is_forked: bool,
+    pub parent: i32,
     pub group: i32,
     pub session: i32,
     pub threads: u64,
@@ -19,12 +27,16 @@ pub fn stat(pid: i32) -> Option<Stat> {
     let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let text = String::from_utf8_lossy(&bytes);
     // The program's name stands in brackets, and may hold anything.
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let (name, fields) = text.split_once(" (")?.1.rsplit_once(") ")?;
+    let fields: Vec<&str> = fields.split(' ').collect();
     let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
     let resident = field(24)? as u64 * rustix::param::page_size() as u64;
     let ticks = (14..=17).map(field).sum::<Option<i64>>()?;
     let cpu = Duration::from_millis(ticks as u64 * 1000 / rustix::param::clock_ticks_per_second());
     Some(Stat {
+        name: name.into(),
+        is_running: matches!(fields[0], "R" | "D"),
+        is_forked: field(9)? & FORKED_WITHOUT_EXEC != 0,
         cpu,
         parent: field(4)? as i32,
         group: field(5)? as i32,
@@ -34,11 +46,16 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
-/// A process's memory, with each shared page divided among those that share it.
-pub fn proportional_memory(pid: i32) -> Option<u64> {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-    let kilobytes = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim().strip_suffix(" kB")?;
-    Some(kilobytes.parse::<u64>().ok()? * 1024)
+/// Of those that still exist.
+pub fn stats(pids: &[i32]) -> Vec<(i32, Stat)> {
+    pids.iter().filter_map(|pid| Some((*pid, stat(*pid)?))).collect()
+}
+
+/// The links in `/proc` to what a process has open for writing.
+pub fn open_for_writing(pid: i32) -> impl Iterator<Item = std::path::PathBuf> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    // A link's own permissions tell how the file was opened.
+    links.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0)).map(|link| link.path())
 }
 
 fn numbered(folder: &str) -> impl Iterator<Item = i32> + use<> {
@@ -101,12 +118,12 @@ pub fn files_being_written(first: u32) -> Vec<u64> {
     let in_session = siblings.into_iter().filter(|pid| stat(*pid).is_some_and(|stat| stat.session == first));
     let processes =
         in_session.chain(with_descendants(vec![first])).collect::<std::collections::BTreeSet<_>>();
-    let links = processes
+    processes
         .into_iter()
-        .flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
-    // A link's own permissions tell how the file was opened.
-    let written = links.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0));
-    written.filter_map(|link| fs::metadata(link.path()).ok()).map(|file| file.ino()).collect()
+        .flat_map(open_for_writing)
+        .filter_map(|link| link.metadata().ok())
+        .map(|file| file.ino())
+        .collect()
 }
 
 /// A process's real user.

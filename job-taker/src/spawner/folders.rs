@@ -3,9 +3,12 @@
 //! Making and removing a folder costs ext4 a third of what starting a small program does. So one
 //! that a job has left exactly as it got it is renamed for the next, which costs a tenth of that.
 
-use rustix::fs::{Dir, Mode, OFlags};
+use crate::machine::account::{Account, make_folder};
+use rustix::fs::{Mode, OFlags, RawDir, SeekFrom, Stat};
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,56 +19,119 @@ const KEPT: Duration = Duration::from_millis(200);
 #[derive(PartialEq)]
 struct Traits(u32, u32, u32, usize, Option<rustix::fs::IFlags>);
 
-/// None unless it is an empty folder.
-fn traits(path: &Path) -> Option<Traits> {
-    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let folder: OwnedFd = rustix::fs::open(path, flags, Mode::empty()).ok()?;
-    let stat = rustix::fs::fstat(&folder).ok()?;
-    let attributes = rustix::fs::flistxattr(&folder, &mut [0u8; 0][..]).unwrap_or(0);
-    let traits =
-        Traits(stat.st_mode, stat.st_uid, stat.st_gid, attributes, rustix::fs::ioctl_getflags(&folder).ok());
-    Dir::new(folder)
-        .ok()?
-        .all(|entry| entry.is_ok_and(|entry| matches!(entry.file_name().to_bytes(), b"." | b"..")))
-        .then_some(traits)
+pub struct Folder {
+    pub path: PathBuf,
+    /// While this is open, no other folder can get the inode.
+    handle: OwnedFd,
+    inode: u64,
+    /// An account's folder never goes to another job.
+    is_reusable: bool,
 }
 
-#[derive(Default)]
+/// What has become of a job's folder.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Left {
+    Nothing,
+    Something,
+    /// It was removed, or another was put in its place.
+    Gone,
+}
+
+impl Folder {
+    fn open(path: &Path, is_reusable: bool) -> io::Result<Self> {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let handle = rustix::fs::open(path, flags, Mode::empty())?;
+        Ok(Self { path: path.into(), inode: rustix::fs::fstat(&handle)?.st_ino, handle, is_reusable })
+    }
+
+    /// None if its path no longer leads to it.
+    fn stat(&self) -> Option<Stat> {
+        rustix::fs::lstat(&self.path).ok().filter(|stat| stat.st_ino == self.inode)
+    }
+
+    fn is_empty(&self) -> rustix::io::Result<bool> {
+        rustix::fs::seek(&self.handle, SeekFrom::Start(0))?;
+        let mut buffer = [MaybeUninit::uninit(); 512];
+        let mut entries = RawDir::new(&self.handle, &mut buffer);
+        while let Some(entry) = entries.next() {
+            if !matches!(entry?.file_name().to_bytes(), b"." | b"..") {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// None unless it is empty.
+    fn traits(&self, stat: &Stat) -> Option<Traits> {
+        self.is_empty().ok()?.then(|| {
+            let attributes = rustix::fs::flistxattr(&self.handle, &mut [0u8; 0][..]).unwrap_or(0);
+            let flags = rustix::fs::ioctl_getflags(&self.handle).ok();
+            Traits(stat.st_mode, stat.st_uid, stat.st_gid, attributes, flags)
+        })
+    }
+
+    /// For a folder that stays, even if it is empty.
+    pub fn keep(self) -> Left {
+        self.stat().map_or(Left::Gone, |_| Left::Something)
+    }
+}
+
+/// Folders of one kind.
 pub struct Folders {
+    mode: u32,
     /// Those of a folder that was just made.
     fresh: Option<Traits>,
-    spare: Vec<PathBuf>,
+    spare: Vec<Folder>,
     /// When the spare ones are removed.
     pub due: Option<Instant>,
 }
 
 impl Folders {
-    /// The folder may exist already, with the job's inputs.
-    pub fn provide(&mut self, folder: &Path) -> io::Result<()> {
-        if self.spare.last().is_some_and(|spare| std::fs::rename(spare, folder).is_ok()) {
-            self.spare.pop();
-        } else if self.fresh.is_none() && !folder.exists() {
-            std::fs::create_dir_all(folder)?;
-            self.fresh = traits(folder);
-        } else {
-            std::fs::create_dir_all(folder)?;
+    pub fn with_mode(mode: u32) -> Self {
+        Self { mode, fresh: None, spare: Vec::new(), due: None }
+    }
+
+    /// The folder that staging has filled.
+    pub fn find(path: &Path) -> io::Result<Folder> {
+        Folder::open(path, false)
+    }
+
+    /// The folder may exist already. Its parent must, since only the taker makes that with the right mode.
+    pub fn provide(&mut self, path: &Path, account: Option<&Account>) -> io::Result<Folder> {
+        if account.is_some() {
+            return make_folder(path, account).and_then(|()| Self::find(path));
         }
-        Ok(())
+        if let Some(spare) = self.spare.pop() {
+            if std::fs::rename(&spare.path, path).is_ok() {
+                return Ok(Folder { path: path.into(), ..spare });
+            }
+            std::fs::remove_dir(spare.path).ok();
+        }
+        match std::fs::DirBuilder::new().mode(self.mode).create(path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Self::find(path),
+            made => {
+                let folder = made.and_then(|()| Folder::open(path, true))?;
+                self.fresh = self.fresh.take().or_else(|| folder.traits(&folder.stat()?));
+                Ok(folder)
+            }
+        }
     }
 
     /// Takes back a folder in which no process is left, unless something is in it.
-    pub fn take_back(&mut self, folder: &Path, now: Instant) -> bool {
-        if self.fresh.is_none() || traits(folder) != self.fresh {
-            return std::fs::remove_dir(folder).is_ok();
+    pub fn take_back(&mut self, folder: Folder) -> Left {
+        let Some(stat) = folder.stat() else { return Left::Gone };
+        if !folder.is_reusable || self.fresh.is_none() || folder.traits(&stat) != self.fresh {
+            drop(folder.handle);
+            return std::fs::remove_dir(folder.path).map_or(Left::Something, |()| Left::Nothing);
         }
-        self.spare.push(folder.into());
-        self.due = Some(now + KEPT);
-        true
+        self.spare.push(folder);
+        self.due = Some(Instant::now() + KEPT);
+        Left::Nothing
     }
 
     pub fn tidy(&mut self, now: Instant) {
         if self.due.take_if(|due| *due <= now).is_some() {
-            self.spare.drain(..).for_each(|folder| _ = std::fs::remove_dir(folder));
+            self.spare.drain(..).for_each(|folder| _ = std::fs::remove_dir(folder.path));
         }
     }
 }

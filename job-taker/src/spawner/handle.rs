@@ -72,7 +72,6 @@ impl Spawner {
                 orphaned.for_each(|pid| family::signal_group(pid as i32, rustix::process::Signal::KILL));
                 // It may not have told of its latest jobs.
                 family::kill_all_in(&root);
-                crate::machine::disk::remove_tree(&root).ok();
             }
             drop(inbox);
         });
@@ -82,6 +81,10 @@ impl Spawner {
     /// Completes when the spawner and all the jobs' processes have ended.
     pub async fn gone(&self) {
         self.requests.closed().await;
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.requests.is_closed()
     }
 
     pub async fn close(&self) {

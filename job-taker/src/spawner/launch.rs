@@ -1,9 +1,8 @@
 //! Prepares and starts a job's first process, and says plainly why if that fails.
 
-use super::folders::Folders;
 use super::messages::{Launch, Settings};
 use super::system::{self, Plan, Step};
-use crate::machine::account::{acting_as, make_folder};
+use crate::machine::account::acting_as;
 use rustix::fs::OFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -21,7 +20,7 @@ pub struct Launcher {
     env: BTreeMap<OsString, CString>,
     path: OsString,
     null: File,
-    /// What jobs get. The spawner itself needs two files for each job.
+    /// What jobs get. The spawner itself needs four files for each job.
     open_files: Rlimit,
 }
 
@@ -54,17 +53,18 @@ impl Launcher {
     pub fn launch(
         &self,
         launch: &Launch,
-        folders: &mut Folders,
+        temporary: Option<&Path>,
     ) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
-        let (folder, account) = (Path::new(&launch.folder), launch.account.as_ref());
-        if account.is_some() { make_folder(folder, account) } else { folders.provide(folder) }
-            .map_err(|error| format!("its folder {} cannot be created: {error}", folder.display()))?;
-        acting_as(account, || self.start(launch))
+        acting_as(launch.account.as_ref(), || self.start(launch, temporary))
             .map_err(|error| format!("its account cannot be taken on: {error}"))?
     }
 
     /// This has the job's rights.
-    fn start(&self, launch: &Launch) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
+    fn start(
+        &self,
+        launch: &Launch,
+        temporary: Option<&Path>,
+    ) -> Result<(i32, [Option<OwnedFd>; 2]), String> {
         let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
         if cwd != folder && cwd.starts_with(folder) {
             std::fs::create_dir_all(cwd)
@@ -84,10 +84,12 @@ impl Launcher {
                 .map(|folder| folder.join(program))
                 .collect(),
         };
-        let own_env =
-            launch.env.iter().map(|(name, value)| variable(name, value)).collect::<Result<Vec<_>, _>>()?;
-        let inherited =
-            self.env.iter().filter(|(name, _)| !launch.env.contains_key(*name)).map(|(_, variable)| variable);
+        let own = launch.env.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
+        let own = own.chain(temporary.map(|path| (OsStr::new("TMPDIR"), path.as_os_str())));
+        let own_env = own.map(|(name, value)| variable(name, value)).collect::<Result<Vec<_>, _>>()?;
+        let is_own =
+            |name: &OsString| launch.env.contains_key(name) || temporary.is_some() && name == "TMPDIR";
+        let inherited = self.env.iter().filter(|(name, _)| !is_own(name)).map(|(_, variable)| variable);
         let plan = Plan {
             programs: &programs.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,
             arguments: &launch.command.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,

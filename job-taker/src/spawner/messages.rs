@@ -2,16 +2,19 @@
 //!
 //! [`Launch`] and [`Ended`] also lie in the mailboxes of batch jobs, and so are part of a stored format.
 
+use crate::job::threads::Threads;
 use crate::machine::account::Account;
+use crate::machine::detect::free_disk;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use space_model::job::JobResult;
 use space_model::spec::Limit;
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The first message.
@@ -20,6 +23,8 @@ pub struct Settings {
     pub root: PathBuf,
     /// Otherwise the spawner removes it when it ends.
     pub keeps_root: bool,
+    /// Where the jobs get their `TMPDIR`s. Unless it is the root, the spawner always removes it.
+    pub scratch: PathBuf,
     pub grace: Duration,
     pub max_output: u64,
     /// The jobs that run never have more cores than this together.
@@ -29,10 +34,22 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(site: &crate::Site, root: PathBuf, cpus: u64) -> Self {
-        let (max_output, env) =
-            (site.max_output.unwrap_or(1 << 30), crate::job::command::inherited_env(site));
-        Self { root, keeps_root: false, grace: site.grace(), max_output, cpus, env }
+    /// Jobs keep their temporary files on the disk that the taker's `TMPDIR` names, or else on that of `usual`. This blocks.
+    pub fn new(site: &crate::Site, (root, usual): (PathBuf, &Path), cpus: u64) -> Self {
+        let mut env = crate::job::command::inherited_env(site);
+        env.extend(Threads::new(&env).for_one_core());
+        let parent = env.get(OsStr::new("TMPDIR")).map_or(usual, Path::new).canonicalize().ok();
+        let scratch =
+            parent.filter(|parent| *parent != root && Some(&**parent) != root.parent()).and_then(|parent| {
+                // Jobs under other accounts pass through it.
+                let scratch = tempfile::Builder::new().prefix("job-tmp-").tempdir_in(parent).ok()?;
+                std::fs::set_permissions(&scratch, PermissionsExt::from_mode(0o711))
+                    .ok()
+                    .map(|()| scratch.keep())
+            });
+        let scratch = scratch.unwrap_or_else(|| root.clone());
+        let max_output = site.max_output.unwrap_or_else(|| (free_disk(&root).unwrap_or(0) / 4).max(1 << 30));
+        Self { root, keeps_root: false, scratch, grace: site.grace(), max_output, cpus, env }
     }
 }
 
@@ -51,6 +68,12 @@ pub struct Launch {
     /// The job's own folder, which is created unless staging has done so.
     pub folder: OsString,
     pub cwd: OsString,
+    /// Staging has made the folder, and the job must not start without that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_inputs: bool,
+    /// Its `TMPDIR`: a name in the spawner's scratch folder, or a whole path.
+    #[serde(default)]
+    pub temporary: Option<OsString>,
     /// Leave the folder to the taker even if it is empty.
     pub keep_folder: bool,
     /// Files for standard input, output and error.
@@ -76,6 +99,36 @@ pub struct Captured {
     pub dropped: u64,
 }
 
+/// What was interrupted when the processes that a job had left behind were ended.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Cut {
+    /// They were still computing or writing.
+    pub was_working: bool,
+    /// What they had open for writing.
+    pub files: Vec<OsString>,
+}
+
+impl Cut {
+    pub fn has(&self, path: &Path) -> bool {
+        self.files.iter().any(|file| file == path)
+    }
+
+    pub fn reason(file: Option<&str>) -> String {
+        let what =
+            file.map_or("was still working".into(), |file| format!("still had {file} open for writing"));
+        format!(
+            "it left a process behind that {what}, and had to be ended; let the job `wait` for its processes, or `kill` those that serve it"
+        )
+    }
+}
+
+/// What a job has left, beside its result.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Remains {
+    pub temporary: bool,
+    pub cut: Cut,
+}
+
 /// Sent once none of the job's processes is left.
 #[derive(Serialize, Deserialize)]
 pub struct Ended {
@@ -83,12 +136,14 @@ pub struct Ended {
     pub stdout: Captured,
     pub stderr: Captured,
     pub folder_left: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remains: Option<Box<Remains>>,
 }
 
 impl Ended {
     pub fn unstarted(result: JobResult, folder_left: bool) -> Self {
         let empty = || Captured { bytes: Some(Bytes::new()), dropped: 0 };
-        Self { result, stdout: empty(), stderr: empty(), folder_left }
+        Self { result, stdout: empty(), stderr: empty(), folder_left, remains: None }
     }
 }
 

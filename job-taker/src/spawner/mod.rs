@@ -7,14 +7,17 @@ mod capture;
 mod family;
 mod folders;
 mod handle;
+mod job_folders;
 mod launch;
+mod leftovers;
+mod memory;
 mod messages;
 mod process;
 mod supervisor;
 mod system;
 
 pub use handle::Spawner;
-pub use messages::{Captured, Ended, Launch, Settings, Update};
+pub use messages::{Captured, Cut, Ended, Launch, Remains, Settings, Update};
 
 use std::path::{Path, PathBuf};
 

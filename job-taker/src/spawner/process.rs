@@ -1,15 +1,19 @@
 //! One running job inside the spawner: its limits, its end, and what it used.
 
 use super::capture::Capture;
-use super::family;
-use super::folders::Folders;
-use super::messages::{Ended, Launch};
+use super::family::{self, Stat};
+use super::folders::Left;
+use super::job_folders::{JobFolders, Pools};
+use super::leftovers::{Leftovers, Traces};
+use super::memory;
+use super::messages::{Cut, Ended, Launch, Remains};
 use super::system::Reaped;
 use rustix::process::Signal;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::Limit;
 use space_model::units::{format_duration, format_size};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// How often a job is looked at while it has limits that the kernel does not enforce, or is ending.
@@ -26,10 +30,17 @@ pub struct Process {
     /// Of the first process, and of the job's process group and session.
     pub pid: i32,
     pub outputs: [Capture; 2],
+    folders: JobFolders,
     began: Instant,
     result: JobResult,
     /// The first process has been reaped.
     pub exited: bool,
+    /// What it has left behind, while that is waited for, and then what ending it has cut short.
+    leftovers: Option<Leftovers>,
+    cut: Option<Cut>,
+    /// The most that pages of files were seen able to add to a process's peak, and the most that its page faults explain.
+    mapped: u64,
+    touched: u64,
     /// Until then its pipes hold what it writes.
     pub unread_until: Option<Instant>,
     /// When SIGKILL follows the SIGTERM that was sent.
@@ -39,16 +50,21 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], began: Instant) -> Self {
+    pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], folders: JobFolders, began: Instant) -> Self {
         let mut result = JobResult::default();
         result.site_job_id = Some(pid.to_string());
         let mut process = Self {
             launch,
             pid,
             outputs,
+            folders,
             began,
             result,
             exited: false,
+            leftovers: None,
+            cut: None,
+            mapped: 0,
+            touched: 0,
             unread_until: Some(began + UNREAD),
             kill_at: None,
             due: None,
@@ -66,17 +82,21 @@ impl Process {
             .into_iter()
             .any(|limit| self.limit(limit).is_some());
         let time_up = self.launch.time.filter(|_| self.kill_at.is_none()).map(|time| self.began + time);
-        self.due =
-            (watched || self.kill_at.is_some()).then_some(now + WATCH).into_iter().chain(time_up).min();
+        self.due = (watched || self.exited || self.kill_at.is_some())
+            .then_some(now + WATCH)
+            .into_iter()
+            .chain(time_up)
+            .min();
     }
 
     pub fn is_ending(&self) -> bool {
-        self.exited || self.result.cause.is_some()
+        self.cut.is_some() || self.result.cause.is_some()
     }
 
     /// Has the job ended at the next look, unless it is already ending.
     pub fn end(&mut self, cause: Cause, reason: String, now: Instant) {
-        if !self.is_ending() {
+        // A job of which no process is left has not been seen to end yet.
+        if !self.is_ending() && (!self.exited || self.leftovers.is_some()) {
             self.result.fail(cause, reason);
             self.due = Some(now);
         }
@@ -87,9 +107,12 @@ impl Process {
         let result = &mut self.result;
         result.cpu_seconds = Some(result.cpu_seconds.unwrap_or(0.0) + reaped.cpu.as_secs_f64());
         result.peak_memory = result.peak_memory.max(Some(reaped.peak_memory));
-        if reaped.pid == self.pid {
-            (result.exit_code, result.signal) = (reaped.status.code(), reaped.status.signal());
+        self.touched = self.touched.max(reaped.page_faults * rustix::param::page_size() as u64);
+        if !self.exited || self.kill_at.is_none() {
             result.run_seconds = Some((now - self.began).as_secs_f64());
+        }
+        if reaped.pid == self.pid && !self.exited {
+            (result.exit_code, result.signal) = (reaped.status.code(), reaped.status.signal());
             self.exited = true;
         }
         if self.exited {
@@ -102,10 +125,18 @@ impl Process {
         if self.exited && (members.is_empty() || self.kill_at.is_some_and(|kill_at| now > kill_at + STUCK)) {
             return true;
         }
-        if let Some(time) = self.launch.time.filter(|time| now >= self.began + *time) {
-            self.end(Cause::Time, format!("passed its time limit of {}", format_duration(time)), now);
-        } else if !self.is_ending() {
-            self.check_limits(members, now);
+        if !self.is_ending() {
+            let (stats, time_up) =
+                (family::stats(members), self.launch.time.filter(|time| now >= self.began + *time));
+            if self.exited {
+                self.watch_leftovers(&stats, time_up.is_some(), now);
+            }
+            match time_up {
+                Some(time) if self.cut.as_ref().is_none_or(|cut| cut.was_working) => self
+                    .result
+                    .fail(Cause::Time, format!("passed its time limit of {}", format_duration(time))),
+                _ => self.check_limits(&stats, now),
+            }
         }
         match self.kill_at {
             None if self.is_ending() => {
@@ -117,6 +148,20 @@ impl Process {
         }
         self.plan(now);
         false
+    }
+
+    fn watch_leftovers(&mut self, stats: &[(i32, Stat)], is_time_up: bool, now: Instant) {
+        let traces = Traces {
+            folder: Path::new(&self.launch.folder),
+            cwd: Path::new(&self.launch.cwd),
+            temporary: self.folders.temporary.as_ref().map(|folder| &*folder.path),
+            cpu: Duration::from_secs_f64(self.result.cpu_seconds.unwrap_or(0.0)),
+            printed: self.outputs.iter().map(|output| output.seen).sum(),
+        };
+        // A job that has failed is worth only a short wait for its log, and one that was killed none.
+        let haste = (self.result.exit_code != Some(0), is_time_up || self.result.signal.is_some());
+        let leftovers = self.leftovers.get_or_insert_with(|| Leftovers::new(stats, &traces, now));
+        self.cut = leftovers.look(stats, &traces, haste, now);
     }
 
     fn ask_to_end(&self, members: &[i32]) {
@@ -148,8 +193,7 @@ impl Process {
             .for_each(|(pid, _)| family::signal(*pid, signal));
     }
 
-    fn check_limits(&mut self, members: &[i32], now: Instant) {
-        let stats: Vec<_> = members.iter().filter_map(|pid| Some((*pid, family::stat(*pid)?))).collect();
+    fn check_limits(&mut self, stats: &[(i32, Stat)], now: Instant) {
         let cpu = stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>().as_secs_f64()
             + self.result.cpu_seconds.unwrap_or(0.0);
         let counts = [
@@ -162,15 +206,11 @@ impl Process {
                 self.end(Cause::Limit, format!("passed its limit of {most} {what}"), now);
             }
         }
+        let Some(most) = self.limit(Limit::Memory) else { return };
+        self.mapped = stats.iter().map(|(pid, _)| memory::mapped(*pid)).fold(self.mapped, u64::max);
         // The cheap measure counts shared pages several times, so it only decides whether to look closer.
-        if let Some(most) = self
-            .limit(Limit::Memory)
-            .filter(|most| stats.iter().map(|(_, stat)| stat.resident).sum::<u64>() > *most)
-        {
-            let used = stats
-                .iter()
-                .map(|(pid, stat)| family::proportional_memory(*pid).unwrap_or(stat.resident))
-                .sum();
+        if stats.iter().map(|(_, stat)| stat.resident).sum::<u64>() > most {
+            let used = memory::used(stats);
             self.result.peak_memory = self.result.peak_memory.max(Some(used));
             if used > most {
                 self.end(Cause::Memory, memory_reason(most), now);
@@ -178,8 +218,11 @@ impl Process {
         }
     }
 
-    pub fn finish(self, buffer: &mut [u8], folders: &mut Folders) -> Ended {
+    pub fn finish(self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
         let (most_memory, mut result) = (self.limit(Limit::Memory), self.result);
+        // The kernel's peak shows what came and went between two looks, but it counts pages of files too. Those
+        // take fewer page faults, which tells them apart in a job that was never looked at.
+        let own_peak = result.peak_memory.unwrap_or(0).saturating_sub(self.mapped).min(self.touched);
         match (result.signal, most_memory) {
             (Some(libc::SIGXCPU), _) => {
                 result.fail(Cause::Limit, "killed by SIGXCPU at its limit of CPU time")
@@ -187,7 +230,7 @@ impl Process {
             (Some(libc::SIGXFSZ), _) => {
                 result.fail(Cause::Limit, "killed by SIGXFSZ at its limit of file size")
             }
-            (_, Some(most)) if result.peak_memory > Some(most.max(SPAWNER_MEMORY)) => {
+            (_, Some(most)) if own_peak > most.max(SPAWNER_MEMORY) => {
                 result.fail(Cause::Memory, memory_reason(most))
             }
             _ => {}
@@ -197,20 +240,16 @@ impl Process {
         if let Some(error) = out_failure.or(error_failure) {
             result.fail(Cause::Staging, format!("its output cannot be kept on the taker: {error}"));
         }
-        Ended { result, stdout, stderr, folder_left: folder_left(&self.launch, folders) }
+        let (left, temporary) = folders.take_back(&self.launch, self.folders);
+        if left == Left::Gone && Path::new(&self.launch.cwd).starts_with(&self.launch.folder) {
+            result.overrule(Cause::Staging, crate::staging::FOLDER_GONE);
+        }
+        let remains = (temporary || self.cut.is_some())
+            .then(|| Remains { temporary, cut: self.cut.unwrap_or_default() }.into());
+        Ended { result, stdout, stderr, folder_left: left != Left::Nothing, remains }
     }
 }
 
 fn memory_reason(most: u64) -> String {
     format!("passed its memory limit of {}", format_size(most))
-}
-
-/// Most small jobs leave their folder empty, and then the taker need not touch the disk at all.
-pub fn folder_left(launch: &Launch, folders: &mut Folders) -> bool {
-    match launch.account {
-        _ if launch.keep_folder => true,
-        // An account's folder never goes to another job.
-        Some(_) => std::fs::remove_dir(&launch.folder).is_err(),
-        None => !folders.take_back(launch.folder.as_ref(), Instant::now()),
-    }
 }

@@ -1,10 +1,11 @@
 //! The spawner's loop.
 
 use super::capture::Capture;
-use super::folders::Folders;
+use super::folders::Left;
+use super::job_folders::Pools;
 use super::launch::Launcher;
 use super::messages::{Ended, Launch, Order, Settings, Update, decode, encode};
-use super::process::{Process, folder_left};
+use super::process::Process;
 use super::{family, spill_path, system};
 use bytes::BytesMut;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -36,7 +37,7 @@ struct Supervisor {
     /// Processes whose parents have ended, each with the jobs that it may belong to.
     orphans: HashMap<i32, Vec<u64>>,
     buffer: Vec<u8>,
-    folders: Folders,
+    folders: Pools,
     /// Jobs that wait for cores, each until when.
     queue: VecDeque<(Launch, Option<Instant>)>,
     used_cpus: u64,
@@ -74,6 +75,7 @@ pub fn serve() -> io::Result<()> {
     epoll::add(&epoll, &children, EventData::new_u64(CHILDREN), EventFlags::IN)?;
     let launcher = Launcher::new(&settings)?;
     let mut supervisor = Supervisor {
+        folders: Pools::new(settings.scratch.clone()),
         settings,
         socket,
         epoll,
@@ -81,7 +83,6 @@ pub fn serve() -> io::Result<()> {
         jobs: BTreeMap::new(),
         orphans: HashMap::new(),
         buffer,
-        folders: Folders::default(),
         queue: VecDeque::new(),
         used_cpus: 0,
         ended: Vec::new(),
@@ -92,9 +93,9 @@ pub fn serve() -> io::Result<()> {
     };
     let served = supervisor.run(&children, received);
     kill_all();
-    if !supervisor.settings.keeps_root {
-        crate::machine::disk::remove_tree(&supervisor.settings.root)?;
-    }
+    let Settings { root, keeps_root, scratch, .. } = supervisor.settings;
+    let doomed = [(scratch != root).then_some(&scratch), (!keeps_root).then_some(&root)];
+    doomed.into_iter().flatten().try_for_each(|folder| crate::machine::disk::remove_tree(folder))?;
     served.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
@@ -126,7 +127,8 @@ impl Supervisor {
             }
             self.send_news()?;
             self.folders.tidy(Instant::now());
-            let waiting = self.queue.iter().map(|(_, until)| *until).chain([self.news_due, self.folders.due]);
+            let waiting =
+                self.queue.iter().map(|(_, until)| *until).chain([self.news_due, self.folders.due()]);
             let due =
                 self.jobs.values().flat_map(|job| [job.due, job.unread_until]).chain(waiting).flatten().min();
             let timeout = due.and_then(|due| {
@@ -218,14 +220,19 @@ impl Supervisor {
 
     fn launch(&mut self, launch: Launch) -> io::Result<()> {
         let (run, began) = (launch.run, Instant::now());
-        let (pid, [stdout, stderr]) = match self.launcher.launch(&launch, &mut self.folders) {
+        let unstarted = |reason, folder_left| {
+            Update::Ended(Box::new(Ended::unstarted(JobResult::failure(Cause::Start, reason), folder_left)))
+        };
+        let folders = match self.folders.provide(&launch) {
+            Ok(folders) => folders,
+            Err(reason) => return self.tell(run, unstarted(reason, true)),
+        };
+        let temporary = folders.temporary.as_ref().map(|folder| &*folder.path);
+        let (pid, [stdout, stderr]) = match self.launcher.launch(&launch, temporary) {
             Ok(started) => started,
             Err(reason) => {
-                let ended = Ended::unstarted(
-                    JobResult::failure(Cause::Start, reason),
-                    folder_left(&launch, &mut self.folders),
-                );
-                return self.tell(run, Update::Ended(Box::new(ended)));
+                let (left, _) = self.folders.take_back(&launch, folders);
+                return self.tell(run, unstarted(reason, left != Left::Nothing));
             }
         };
         let capture = |(pipe, name)| {
@@ -233,7 +240,7 @@ impl Supervisor {
         };
         let outputs = [(stdout, Stream::Stdout.name()), (stderr, Stream::Stderr.name())].map(capture);
         self.used_cpus += launch.cpus;
-        self.jobs.insert(run, Process::new(launch, pid, outputs, began));
+        self.jobs.insert(run, Process::new(launch, pid, outputs, folders, began));
         self.tell(run, Update::Started(pid as u32))
     }
 

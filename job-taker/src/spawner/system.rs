@@ -155,6 +155,7 @@ pub struct Reaped {
     pub status: std::process::ExitStatus,
     pub cpu: Duration,
     pub peak_memory: u64,
+    pub page_faults: u64,
 }
 
 /// The next child that has ended, if any has.
@@ -174,5 +175,6 @@ pub fn reap() -> Option<Reaped> {
         status,
         cpu: time(usage.ru_utime) + time(usage.ru_stime),
         peak_memory: usage.ru_maxrss as u64 * 1024,
+        page_faults: usage.ru_minflt as u64,
     })
 }

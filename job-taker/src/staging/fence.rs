@@ -85,6 +85,11 @@ impl Fence {
         }
     }
 
+    pub fn protecting(mut self, folder: &Path) -> Self {
+        self.guarded.protected.push(folder.into());
+        self
+    }
+
     fn is_takers_own(&self, real: &Path) -> bool {
         self.guarded.protected.iter().any(|path| real.starts_with(path))
             || SYSTEM.iter().any(|path| real.starts_with(path))

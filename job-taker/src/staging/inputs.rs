@@ -1,53 +1,23 @@
 //! Puts a job's inputs in their places.
 
 use super::uris::Fetched;
-use super::{AT_ONCE, Cached, Places, Rights};
+use super::{AT_ONCE, Cached, Places, Rights, Staged, packing};
 use crate::job::workshop::Workshop;
 use crate::machine::account::make_folder;
 use crate::machine::disk::off_thread;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_model::id::check_inside;
+use space_model::job::file_name;
 use space_model::limits;
 use space_model::spec::{Creation, Input, Source, Tree, TreeEntry};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 const TEMPLATE_BYTES: u64 = 32 << 20;
-
-#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct Staged {
-    /// What the job's folder held before the job ran: each path with its size and time.
-    before: HashMap<std::ffi::OsString, (u64, Option<SystemTime>)>,
-    /// The inputs that were put in place and are to be deleted afterwards.
-    pub doomed: Vec<PathBuf>,
-}
-
-impl Staged {
-    /// Also for an input that is reached through a link. This blocks on the disk.
-    pub fn is_untouched(&self, path: &Path, metadata: &fs::Metadata) -> bool {
-        self.before
-            .get(path.as_os_str())
-            .or_else(|| self.before.get(path.canonicalize().ok()?.as_os_str()))
-            .is_some_and(|before| metadata.is_dir() || *before == (metadata.len(), metadata.modified().ok()))
-    }
-
-    /// Times are coarse, so the files are dated back: any change then shows.
-    fn note(folder: &Path) -> io::Result<Self> {
-        let (mut staged, earlier) = (Self::default(), SystemTime::now() - Duration::from_secs(2));
-        for entry in walkdir::WalkDir::new(folder) {
-            let entry = entry?;
-            File::open(entry.path()).and_then(|file| file.set_modified(earlier)).ok();
-            let metadata = entry.metadata()?;
-            staged.before.insert(entry.into_path().into(), (metadata.len(), metadata.modified().ok()));
-        }
-        Ok(staged)
-    }
-}
 
 pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
     allow_destinations(workshop, places).await?;
@@ -85,7 +55,7 @@ pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
         {
             fs::set_permissions(program, Permissions::from_mode(metadata.permissions().mode() | 0o100)).ok();
         }
-        Ok(Staged { doomed, ..Staged::note(&folder)? })
+        Staged::note(&folder, doomed)
     });
     noting.await.map_err(|error| format!("its folder cannot be read: {error}"))
 }
@@ -133,6 +103,9 @@ async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Resul
     let existed = before.is_some_and(|metadata| metadata.is_dir() || input.creation == Creation::Append);
     match input.source.parse().map_err(|error: space_model::Invalid| error.0)? {
         Source::Tree { hash } => stage_tree(workshop, places, &hash, &path).await?,
+        Source::Packed { hash, selection } => {
+            Box::pin(packing::unpack(workshop, places, &hash, &selection)).await?
+        }
         source => stage_file(workshop, places, source, path.clone(), input).await?,
     }
     Ok(Some(path).filter(|_| !existed))
@@ -151,10 +124,10 @@ async fn stage_tree(workshop: &Workshop, places: &Places<'_>, hash: &str, root: 
     for (name, entry) in tree {
         check_inside(&name).map_err(|error| error.0)?;
         match entry {
-            TreeEntry::Folder(mode) => folders.push((root.join(name), Some(mode))),
+            TreeEntry::Folder(mode) => folders.push((root.join(file_name::decode(&name)), Some(mode))),
             TreeEntry::File(source) => match source.parse() {
                 Ok(source @ (Source::File { .. } | Source::Inline { .. })) => {
-                    files.push((source, root.join(name)))
+                    files.push((source, root.join(file_name::decode(&name))))
                 }
                 _ => return Err(format!("{name} in its list of files is no stored file")),
             },
@@ -186,7 +159,7 @@ async fn stage_file(
     input: &Input,
 ) -> Result<(), String> {
     let (append, replace) = (input.creation == Creation::Append, input.replace.clone());
-    let (content, mode) = match source {
+    let (content, mode): (Content, _) = match source {
         Source::Inline { bytes, mode } => (Content::Bytes(bytes), mode),
         Source::File { hash, mode } => {
             let put = |cached: Arc<Cached>| {
@@ -196,7 +169,7 @@ async fn stage_file(
                         let file = cached.open().map_err(|error| error.to_string())?;
                         Ok(Content::Cached(cached, file))
                     });
-                    let content = content.await?;
+                    let content: Content = content.await?;
                     places
                         .rights
                         .run(move |rights| place(rights, content, &path, mode, append, &replace))
@@ -226,8 +199,9 @@ async fn stage_file(
     places.rights.run(move |rights| place(rights, content, &path, mode, append, &replace)).await
 }
 
-enum Content {
+pub enum Content<R = File> {
     Bytes(Vec<u8>),
+    Stream(R),
     File(File),
     Cached(Arc<Cached>, File),
 }
@@ -252,7 +226,7 @@ pub fn copy_tree(
         } else if metadata.is_file() {
             place(
                 rights,
-                Content::File(rights.open(entry.path())?),
+                Content::Stream(rights.open(entry.path())?),
                 &path,
                 Some(metadata.permissions().mode()),
                 append,
@@ -269,9 +243,9 @@ pub fn copy_tree(
 }
 
 /// A file that is replaced appears in one step, since other jobs may read it on a shared file system.
-fn place(
+pub fn place(
     rights: &Rights,
-    content: Content,
+    content: Content<impl Read>,
     path: &Path,
     mode: Option<u32>,
     append: bool,
@@ -295,6 +269,7 @@ fn place(
             // From file to file the kernel copies, or shares the blocks where it can.
             return match content {
                 Content::Bytes(bytes) => io::Write::write_all(file, &bytes),
+                Content::Stream(mut source) => io::copy(&mut source, file).map(drop),
                 Content::File(mut source) => io::copy(&mut source, file).map(drop),
                 Content::Cached(cached, source) => cached.copy(&source, file),
             };
@@ -302,6 +277,7 @@ fn place(
         let mut text = Vec::new();
         match content {
             Content::Bytes(bytes) => text = bytes,
+            Content::Stream(source) => _ = source.take(TEMPLATE_BYTES + 1).read_to_end(&mut text)?,
             Content::File(source) => _ = source.take(TEMPLATE_BYTES + 1).read_to_end(&mut text)?,
             Content::Cached(cached, _) => text = cached.read(TEMPLATE_BYTES as usize)?,
         }

@@ -6,17 +6,22 @@ mod cached;
 mod fence;
 mod hosts;
 mod inputs;
+mod listing;
 mod outputs;
+mod packing;
 mod places;
+mod staged;
 mod uris;
 mod web;
 
 pub use cache::Cache;
 pub use cached::Cached;
 pub use fence::{Fence, Guarded, Rights};
-pub use inputs::{Staged, stage_in};
-pub use outputs::{Found, resolve, stage_out};
-pub use places::Places;
+pub use inputs::stage_in;
+pub use listing::{Found, resolve};
+pub use outputs::{FOLDER_GONE, stage_out};
+pub use places::{Places, temporary_name};
+pub use staged::Staged;
 pub use uris::Uris;
 
 use space_client::Backoff;

@@ -1,137 +1,45 @@
 //! Collects what a job has made, and sends it to the server or to its targets.
 
-use super::{AT_ONCE, Places, Staged};
+use super::listing::{created, obstacle};
+use super::{AT_ONCE, Found, Places, Staged, packing, resolve};
 use crate::job::workshop::Workshop;
+use crate::spawner::Cut;
 use futures_util::{StreamExt, stream};
-use globset::GlobBuilder;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
-use space_model::spec::{Output, scheme, split_file_system};
-use std::collections::{BTreeMap, HashSet};
-use std::fs::Metadata;
+use space_model::spec::{Output, scheme};
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// The small files of one job that travel with its result weigh at most this much.
 const INLINE_TOTAL: u64 = 256 << 10;
+pub const FOLDER_GONE: &str = "its folder was removed before its files were saved";
 
-/// Files by the names that they come back under. An empty folder's name ends in `/`, and any other
-/// folder is one that cannot be read.
-pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
-
-/// Everything at or below `root`, named from `name` on. A link counts as what it leads to, but
-/// only if that lies within `bounds`.
-fn walk(root: &Path, name: &Path, bounds: &Path) -> Result<Found, String> {
-    let inside = |path: &Path| {
-        bounds.canonicalize().and_then(|bounds| Ok(path.canonicalize()?.starts_with(bounds))).unwrap_or(false)
-    };
-    let mut found = Found::new();
-    if !inside(root) {
-        return Ok(found);
-    }
-    let name_of = |path: &Path| {
-        let name = name.join(path.strip_prefix(root).unwrap_or(path));
-        let name: PathBuf = name.components().filter(|part| *part != std::path::Component::CurDir).collect();
-        name.to_str()
-            .map_or_else(|| name.as_os_str().as_encoded_bytes().escape_ascii().to_string(), String::from)
-    };
-    let closed_folder = |error: walkdir::Error| {
-        let is_denied = error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
-        let above = error.path().filter(|_| is_denied).into_iter().flat_map(Path::ancestors);
-        let mut above = above.take_while(|path| *path != root);
-        let folder = above.find_map(|path| Some((name_of(path), (path.to_owned(), path.metadata().ok()?))));
-        folder.ok_or_else(|| format!("its files cannot be read: {error}"))
-    };
-    // One in a circle, or one that leads nowhere or outside.
-    let is_stray_link = |error: &walkdir::Error| {
-        error.loop_ancestor().is_some() || error.path().is_none_or(|path| !inside(path))
-    };
-    let entries = walkdir::WalkDir::new(root).follow_links(true).into_iter();
-    for entry in entries.filter_entry(|entry| !entry.path_is_symlink() || inside(entry.path())) {
-        if entry.as_ref().is_err_and(is_stray_link) {
-            continue;
-        }
-        let (metadata, entry) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
-            Ok(read) => read,
-            Err(error) => {
-                found.extend([closed_folder(error)?]);
-                continue;
-            }
-        };
-        let mut name = name_of(entry.path());
-        let is_empty = || std::fs::read_dir(entry.path()).is_ok_and(|mut entries| entries.next().is_none());
-        if metadata.is_dir() && !name.is_empty() && is_empty() {
-            name.push('/');
-        } else if !metadata.is_file() {
-            continue;
-        }
-        found.insert(name, (entry.into_path(), metadata));
-    }
-    Ok(found)
+/// Fails unless the file still has the size with which it was listed.
+pub fn read_exactly(file: impl Read, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(size as usize + 1);
+    file.take(size + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 == size { Ok(bytes) } else { Err(io::Error::other("it changed while it was read")) }
 }
 
-async fn find(places: &Places<'_>, root: PathBuf, name: &str, bounds: &Path) -> Result<Found, String> {
-    let (name, bounds) = (PathBuf::from(name), bounds.to_owned());
-    places.rights.run(move |_| walk(&root, &name, &bounds).map_err(io::Error::other)).await
-}
-
-/// What one declared output stands for. A pattern that matches a folder takes all in it.
-pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, String> {
-    let path = places.staged(&output.name)?;
-    let outer = if output.literal { path.parent().unwrap_or(&path) } else { &places.cwd };
-    let bounds =
-        if places.is_own(&path) { places.folder } else { places.allow(&path).await.map(|()| outer)? };
-    if output.literal {
-        let name = split_file_system(&output.name).map_or(output.name.as_str(), |(_, path)| path);
-        let name = output.target.as_deref().filter(|target| scheme(target).is_none()).unwrap_or(name);
-        return find(places, path.clone(), name, bounds).await;
-    }
-    let pattern = output.name.trim_start_matches("./").trim_end_matches('/');
-    let glob = GlobBuilder::new(pattern)
-        .literal_separator(true)
-        .backslash_escape(true)
-        .build()
-        .map_err(|error| error.to_string())?
-        .compile_matcher();
-    let matches = |name: &str| {
-        Path::new(name.trim_end_matches('/'))
-            .ancestors()
-            .any(|part| !part.as_os_str().is_empty() && glob.is_match(part))
-    };
-    // Only what lies below the pattern's plain start is read, since a shared folder can be vast.
-    let start = pattern
-        .split('/')
-        .take_while(|part| !part.contains(['*', '?', '[', '{', '\\']))
-        .collect::<Vec<_>>()
-        .join("/");
-    let mut found = find(places, places.cwd.join(&start).components().collect(), &start, bounds).await?;
-    found.retain(|name, _| matches(name));
-    Ok(found)
-}
-
-/// The job's own files that it created or changed, named from its working directory on.
-async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
-    let folder = places.folder.to_owned();
-    let all = places.rights.run(move |_| {
-        let mut all = walk(&folder, Path::new(""), &folder).map_err(io::Error::other)?;
-        all.retain(|_, (path, metadata)| !staged.is_untouched(path, metadata));
-        Ok(all)
+/// Takes out the links and folders that cannot be read, and fails the job by the first.
+async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut JobResult) {
+    let unreadable = found.extract_if(.., |name, (_, metadata)| !metadata.is_file() && !name.ends_with('/'));
+    let Some((name, (path, metadata))) = unreadable.reduce(|first, _| first) else { return };
+    // Another site may allow what this one does not, but a link that leads nowhere is the job's doing.
+    let explaining = places.rights.run(move |rights| {
+        let is_own = metadata.is_symlink() && rights.allow(&path).is_ok();
+        Ok((if is_own { Cause::Output } else { Cause::Staging }, obstacle(rights, &path)))
     });
-    let inner = places
-        .cwd
-        .strip_prefix(places.folder)
-        .map(|inner| format!("{}/", inner.display()))
-        .unwrap_or_default();
-    let (within, beside): (Found, Found) =
-        all.await?.into_iter().partition(|(name, _)| name.starts_with(&inner));
-    let shortened: Found = within
-        .iter()
-        .map(|(name, file)| (name[inner.len()..].to_owned(), file.clone()))
-        .filter(|(name, _)| !name.is_empty())
-        .collect();
-    let clashes = shortened.keys().any(|name| beside.contains_key(name));
-    Ok(beside.into_iter().chain(if clashes { within } else { shortened }).collect())
+    let (cause, why) = explaining.await.unwrap_or_else(|error| (Cause::Staging, error));
+    result.fail(
+        cause,
+        format!(
+            "the output {name} cannot be stored: {why}; remove it in the job, or leave it out with --output"
+        ),
+    );
 }
 
 /// Only a success goes to its targets. Whatever does not arrive at one comes back instead, as do
@@ -139,20 +47,18 @@ async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
 pub async fn stage_out(
     workshop: &Workshop,
     places: &Places<'_>,
-    staged: Staged,
+    (staged, cut): (Staged, &Cut),
     result: &mut JobResult,
 ) -> Result<(), String> {
     let (spec, mut outputs) = (places.spec, Vec::new());
     for output in &spec.outputs {
-        let found = resolve(places, output).await.unwrap_or_else(|error| {
+        let mut found = resolve(places, output).await.unwrap_or_else(|error| {
             result.fail(Cause::Staging, format!("the output {} cannot be staged: {error}", output.name));
             Found::new()
         });
+        drop_unreadable(places, &mut found, result).await;
         if found.is_empty() {
-            result.fail(
-                Cause::Output,
-                format!("the declared output {} is missing, or is a link that leads outside", output.name),
-            );
+            result.fail(Cause::Output, format!("the declared output {} is missing", output.name));
         }
         outputs.push((output, output.target.as_deref().filter(|target| scheme(target).is_some()), found));
     }
@@ -166,13 +72,25 @@ pub async fn stage_out(
             sending.iter().flat_map(|(.., found)| found.values().map(|(path, _)| path)).collect();
         let elsewhere =
             |path: &PathBuf| targeted.contains(path) || doomed.iter().any(|doomed| path.starts_with(doomed));
-        let created = created(places, staged).await?.into_iter();
-        returning.extend(
-            created.filter(|(_, (path, _))| (takes_all || redirected.contains(path)) && !elsewhere(path)),
-        );
+        let mut created = created(places, staged).await?;
+        created.retain(|_, (path, _)| (takes_all || redirected.contains(path)) && !elsewhere(path));
+        drop_unreadable(places, &mut created, result).await;
+        returning.append(&mut created);
+    }
+    let mut all = returning
+        .iter()
+        .chain(sending.iter().flat_map(|(.., found)| found))
+        .filter(|_| !cut.files.is_empty());
+    if let Some((name, _)) = all.find(|(_, (path, _))| path.canonicalize().is_ok_and(|real| cut.has(&real))) {
+        result.fail(Cause::Output, Cut::reason(Some(name)));
     }
     // Targets come last, since what is written there cannot be taken back.
     bring_back(workshop, places, returning, result).await;
+    // What was listed of a folder that somebody was removing proves nothing.
+    let folder = places.folder.to_owned();
+    if places.is_own(&places.cwd) && places.rights.run(move |_| folder.metadata()).await.is_err() {
+        result.overrule(Cause::Staging, FOLDER_GONE);
+    }
     for (output, uri, found) in sending {
         if result.cause.is_none()
             && let Err(error) = send(workshop, places, output, uri.unwrap_or_default(), &found).await
@@ -214,15 +132,22 @@ async fn send(
 }
 
 /// A file that cannot be stored fails the job, and the others still come back.
-async fn bring_back(workshop: &Workshop, places: &Places<'_>, found: Found, result: &mut JobResult) {
-    if found.len() > limits::FILES_PER_JOB {
-        let reason = format!(
-            "it made {} files, and at most {} come back; name fewer with --output, or pack them into an archive",
-            found.len(),
-            limits::FILES_PER_JOB
-        );
-        result.fail(Cause::Output, reason);
-        return;
+async fn bring_back(workshop: &Workshop, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
+    let to_pack = packing::split_off(&mut found);
+    if !to_pack.is_empty() {
+        let names = (1..).map(|number| format!("files-{number}.tar.zst"));
+        let is_free = |name: &String| {
+            ![&found, &to_pack].iter().any(|files| files.contains_key(name))
+                && !result.files.contains_key(name)
+        };
+        let name = names.into_iter().find(is_free).unwrap_or_default();
+        match Box::pin(packing::pack(workshop, places, to_pack)).await {
+            Ok((archive, problem)) => {
+                result.files.insert(name, archive);
+                problem.into_iter().for_each(|reason| result.fail(Cause::Staging, reason));
+            }
+            Err(error) => result.fail(Cause::Staging, format!("its files cannot be packed: {error}")),
+        }
     }
     let deletes = places.spec.inputs.iter().any(|input| input.delete)
         || places.spec.outputs.iter().any(|output| output.delete);
@@ -233,17 +158,13 @@ async fn bring_back(workshop: &Workshop, places: &Places<'_>, found: Found, resu
         async move {
             let content = match inline {
                 _ if name.ends_with('/') => Ok(Content::inline(Vec::new())),
-                _ if metadata.is_dir() => Err("it is a folder that cannot be read".into()),
                 true => {
-                    let reading = places.rights.run(move |rights| {
-                        let mut bytes = Vec::new();
-                        rights
-                            .open(&path)?
-                            .take(limits::INLINE_BYTES as u64)
-                            .read_to_end(&mut bytes)
-                            .map(|_| bytes)
-                    });
-                    reading.await.map(Content::inline)
+                    let size = metadata.len();
+                    places
+                        .rights
+                        .run(move |rights| read_exactly(rights.open(&path)?, size))
+                        .await
+                        .map(Content::inline)
                 }
                 false => {
                     // A stranger could put a link in its place before it is uploaded.
@@ -255,6 +176,7 @@ async fn bring_back(workshop: &Workshop, places: &Places<'_>, found: Found, resu
             let mut content =
                 content.map_err(|error| format!("the output {name} cannot be stored: {error}"))?;
             content.mode = Some(metadata.permissions().mode() & 0o777);
+            content.modified = packing::modified(&metadata);
             Ok::<_, String>((name, content))
         }
     });

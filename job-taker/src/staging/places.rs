@@ -4,6 +4,7 @@ use super::Rights;
 use crate::job::workshop::Workshop;
 use crate::machine::account::Account;
 use space_model::id::check_inside;
+use space_model::job::file_name;
 use space_model::spec::{JobSpec, split_file_system};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
@@ -28,6 +29,11 @@ fn below(folder: &Path, path: &Path) -> Result<PathBuf, String> {
     Ok(plain(&folder.join(path)))
 }
 
+/// The name of the `TMPDIR` of the job with this folder.
+pub fn temporary_name(folder: &Path) -> OsString {
+    [folder.file_name().unwrap_or_default(), "tmp".as_ref()].join(".".as_ref())
+}
+
 /// Without `.` and `..`.
 fn plain(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
@@ -50,6 +56,8 @@ impl<'a> Places<'a> {
     ) -> Result<Self, String> {
         let (site, spec, rights) =
             (&workshop.site, &job.spec, Rights::new(workshop.fence.clone(), account.cloned(), folder));
+        // A link among the job's files may lead there.
+        let rights = rights.with_folder(&workshop.scratch.join(temporary_name(folder)));
         let mut places =
             Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
         for (name, file_system) in &spec.file_systems {
@@ -74,9 +82,10 @@ impl<'a> Places<'a> {
 
     /// A text as it is, unless it names a path on one of the job's file systems.
     pub fn text(&self, text: &str) -> OsString {
-        let placed = split_file_system(text)
-            .and_then(|(name, path)| Some(self.file_systems.get(name)?.join(path.trim_start_matches('/'))));
-        placed.map_or_else(|| text.into(), PathBuf::into_os_string)
+        let placed = split_file_system(text).and_then(|(name, path)| {
+            Some(self.file_systems.get(name)?.join(file_name::decode(path.trim_start_matches('/'))))
+        });
+        placed.map_or_else(|| file_name::decode(text), PathBuf::into_os_string)
     }
 
     pub fn path(&self, text: &str) -> PathBuf {

@@ -1,5 +1,8 @@
 //! A job's state and result, as clients see them.
 
+#[cfg(feature = "programs")]
+pub mod archive;
+pub mod file_name;
 mod result;
 mod tuple;
 

@@ -75,6 +75,12 @@ pub struct Content {
     /// A file's permissions.
     #[serde(skip_serializing_if = "is_default")]
     pub mode: Option<u32>,
+    /// When a file was last changed, in nanoseconds since 1970.
+    #[serde(skip_serializing_if = "is_default")]
+    pub modified: Option<i64>,
+    /// Above 0, the file is a `.tar.zst` archive with this many of the job's files and folders, which were too many to list.
+    #[serde(skip_serializing_if = "is_default")]
+    pub packed: u64,
 }
 
 impl Content {
@@ -170,6 +176,14 @@ impl JobResult {
         }
     }
 
+    /// Puts the blame on the site, for something that may well have caused the job's own failure.
+    #[doc(hidden)]
+    pub fn overrule(&mut self, cause: Cause, reason: impl Into<String>) {
+        if self.cause.is_none_or(Cause::is_own) {
+            (self.cause, self.reason, self.exception) = (Some(cause), Some(reason.into()), None);
+        }
+    }
+
     /// Gives a bad exit code or a signal its cause and reason.
     #[doc(hidden)]
     pub fn judge(&mut self) {
@@ -178,6 +192,13 @@ impl JobResult {
             (Some(signal), _) => self.fail(Cause::Signal, format!("killed by {}", signal_name(signal))),
             (None, Some(code)) if code != 0 => self.fail(Cause::Exit, format!("exited with code {code}")),
             _ => {}
+        }
+        let streams = [("stdout", &self.stdout), ("stderr", &self.stderr)];
+        let is_cut = |stream: &Option<Content>| stream.as_ref().is_some_and(|content| content.dropped > 0);
+        if let Some(name) = streams.iter().find_map(|(name, stream)| is_cut(stream).then_some(*name)) {
+            let reason =
+                format!("its {name} was cut at the taker's max_output; raise that, or write to a file");
+            self.fail(Cause::Limit, reason);
         }
         for text in self
             .reason

@@ -14,7 +14,7 @@ impl JobSpec {
         if with.has_program() {
             (self.application, self.application_version) = (with.application, with.application_version);
             (self.executable, self.executables) = (with.executable, with.executables);
-            (self.arguments, self.quote) = (with.arguments, with.quote);
+            (self.arguments, self.quote, self.bash) = (with.arguments, with.quote, with.bash);
         }
         macro_rules! replace {
             ($($field:ident)*) => {$(

@@ -14,9 +14,9 @@ impl JobSpec {
         Self { application: Some(name.into()), ..Self::default() }
     }
 
-    /// A job that runs shell code. A sweep's values are quoted in it.
+    /// A job that runs shell code in Bash. A sweep's values are quoted in it.
     pub fn shell(code: impl Into<String>) -> Self {
-        Self { quote: true, ..Self::program(SHELL).arg("-c").arg(code) }
+        Self { quote: true, bash: true, ..Self::program(SHELL).arg("-c").arg(code) }
     }
 
     pub fn arg(self, argument: impl Into<String>) -> Self {

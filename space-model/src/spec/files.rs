@@ -121,6 +121,12 @@ pub enum Source {
         bytes: Vec<u8>,
         mode: Option<u32>,
     },
+    /// Some files of a job's [archive](crate::job::Content::packed). The server writes the selection for the next step's taker.
+    #[doc(hidden)]
+    Packed {
+        hash: String,
+        selection: String,
+    },
     Uri(String),
 }
 
@@ -129,7 +135,8 @@ pub fn scheme(uri: &str) -> Option<String> {
     let (scheme, _) = uri.split_once(':')?;
     let valid = scheme.starts_with(|c: char| c.is_ascii_alphabetic())
         && scheme.bytes().all(|b| b.is_ascii_alphanumeric() || b"+-.".contains(&b));
-    (valid && !is_hash(scheme) && !matches!(scheme, "tree" | "data")).then(|| scheme.to_ascii_lowercase())
+    (valid && !is_hash(scheme) && !matches!(scheme, "tree" | "data" | "packed"))
+        .then(|| scheme.to_ascii_lowercase())
 }
 
 impl FromStr for Source {
@@ -154,6 +161,8 @@ impl FromStr for Source {
                 mode(rest).map(|mode| Self::File { hash: hash.into(), mode: Some(mode) })
             }
             Some(("tree", hash)) => is_hash(hash).then(|| Self::Tree { hash: hash.into() }),
+            Some(("packed", rest)) => (rest.split_once(':').filter(|(hash, _)| is_hash(hash)))
+                .map(|(hash, selection)| Self::Packed { hash: hash.into(), selection: selection.into() }),
             Some(("data", rest)) => inline(rest),
             Some(_) => scheme(text).map(|_| Self::Uri(text.into())),
         };
@@ -176,6 +185,7 @@ impl fmt::Display for Source {
             Self::Inline { bytes, mode: Some(mode) } => {
                 write!(f, "data:;mode={mode:o};base64,{}", BASE64_STANDARD.encode(bytes))
             }
+            Self::Packed { hash, selection } => write!(f, "packed:{hash}:{selection}"),
             Self::Uri(uri) => f.write_str(uri),
         }
     }
@@ -185,7 +195,7 @@ impl Source {
     /// The file in the server's store that this source needs.
     pub fn hash(&self) -> Option<&str> {
         match self {
-            Self::File { hash, .. } | Self::Tree { hash } => Some(hash),
+            Self::File { hash, .. } | Self::Tree { hash } | Self::Packed { hash, .. } => Some(hash),
             _ => None,
         }
     }

@@ -2,6 +2,7 @@
 
 mod amend;
 mod builder;
+mod features;
 mod files;
 mod goal;
 mod needs;
@@ -12,6 +13,7 @@ mod placeholders;
 mod recovery;
 mod sweep;
 
+pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
 };
@@ -67,6 +69,9 @@ pub struct JobSpec {
     /// The arguments are shell code, so the values put into them are quoted.
     #[serde(skip_serializing_if = "is_default")]
     pub quote: bool,
+    /// Bash runs in place of the executable, on a taker that has one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bash: bool,
     /// Shell lines that run first, and whose exports the program inherits.
     #[serde(skip_serializing_if = "is_default")]
     pub setup: Vec<String>,

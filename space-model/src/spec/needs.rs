@@ -1,7 +1,7 @@
 //! What a job needs, and whether an offer meets that.
 
 use super::parallel::{Layout, Shape};
-use super::{JobSpec, Offer, Resources, is_default, scheme};
+use super::{Feature, JobSpec, Offer, Resources, is_default, scheme};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -41,6 +41,8 @@ pub struct Needs {
     hosts: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     schemes: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    features: BTreeSet<Feature>,
 }
 
 /// One spelling for each architecture.
@@ -85,6 +87,7 @@ impl JobSpec {
             sites: self.sites.clone(),
             hosts: self.hosts.clone(),
             schemes: uris.filter_map(scheme).chain(self.schemes.iter().cloned()).collect(),
+            features: self.features(),
         }
     }
 }
@@ -99,6 +102,7 @@ pub enum Lack<'a> {
     /// The same, where no pilot of the site ever has that much.
     PilotTime(Duration),
     Launcher,
+    Feature(Feature),
     /// The site allows less than this, or does not allow it at all.
     Permission(String),
     Application(&'a str, Option<&'a str>),
@@ -116,6 +120,7 @@ impl fmt::Display for Lack<'_> {
                 write!(f, "{} of time left in a new pilot (its `pilots.time`)", format_duration(time))
             }
             Self::Launcher => f.write_str("a launcher for parallel jobs"),
+            Self::Feature(feature) => write!(f, "the feature {} (upgrade its job-taker)", feature.name()),
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
             Self::Application(name, Some(version)) => write!(f, "the application {name} {version}"),
@@ -228,7 +233,9 @@ impl Needs {
             .iter()
             .filter(|scheme| !offer.schemes.contains(*scheme))
             .map(|scheme| Lack::Named("staging scheme", scheme));
-        single.into_iter().flatten().chain(forbidden).chain(tags).chain(schemes)
+        let features = self.features.iter().filter(|feature| !offer.features.contains(feature.name()));
+        let features = features.copied().map(Lack::Feature);
+        single.into_iter().flatten().chain(forbidden).chain(tags).chain(schemes).chain(features)
     }
 }
 

@@ -66,6 +66,9 @@ pub struct Offer {
     pub tags: BTreeSet<String>,
     /// The URI schemes that it can stage.
     pub schemes: BTreeSet<String>,
+    /// What its version can do that 0.1.0 cannot, such as `bash`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub features: BTreeSet<String>,
     /// How long it will stay, counted from this message.
     pub seconds_left: Option<f64>,
     /// Whether it takes short jobs ahead of having room for them.

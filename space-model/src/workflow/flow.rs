@@ -97,6 +97,7 @@ fn is_pattern(path: &str) -> bool {
 }
 
 /// Selects among a job's files and streams.
+#[derive(Clone)]
 pub enum Pick {
     /// Empty for all.
     Path(String),
@@ -110,10 +111,13 @@ impl Pick {
         if !is_pattern(path) {
             return Ok(Self::Path(values.fill(path).trim_start_matches("./").into()));
         }
-        let pattern = values.fill_pattern(path);
-        match GlobBuilder::new(&pattern).literal_separator(true).backslash_escape(true).build() {
+        Self::pattern(&values.fill_pattern(path))
+    }
+
+    fn pattern(pattern: &str) -> Result<Self, Invalid> {
+        match GlobBuilder::new(pattern).literal_separator(true).backslash_escape(true).build() {
             Ok(glob) => Ok(Self::Pattern(glob.compile_matcher())),
-            Err(error) => invalid!("\"{}\" is no pattern: {}", excerpt(path), error.kind()),
+            Err(error) => invalid!("\"{}\" is no pattern: {}", excerpt(pattern), error.kind()),
         }
     }
 
@@ -122,21 +126,56 @@ impl Pick {
         if let Self::Path(path) = self { path } else { "" }
     }
 
-    /// What lies at the path is named from there on, so a file's own name is empty.
+    /// None unless this is a file that is picked. What lies at the path is named from there on, so a file's own name is empty.
+    pub fn name_of(&self, file: &str) -> Option<String> {
+        match self {
+            _ if file.ends_with('/') => None,
+            Self::Path(path) if path.is_empty() => Some(file.to_owned()),
+            Self::Path(path) if file == path => Some(String::new()),
+            Self::Path(path) => Some(file.strip_prefix(path)?.strip_prefix('/')?.to_owned()),
+            Self::Pattern(glob) => glob.is_match(file).then(|| file.to_owned()),
+        }
+    }
+
+    /// Does not look into the job's archive.
     pub fn from(&self, job: JobInfo) -> BTreeMap<String, Content> {
         let streams = [("stdout", job.stdout), ("stderr", job.stderr)]
             .map(|(name, content)| (name.to_owned(), content.unwrap_or_default()));
-        let picked = |name: &str| match self {
-            Self::Path(path) if path.is_empty() => Some(name.to_owned()),
-            Self::Path(path) if name == path => Some(String::new()),
-            Self::Path(path) => Some(name.strip_prefix(path)?.strip_prefix('/')?.to_owned()),
-            Self::Pattern(glob) => glob.is_match(name).then(|| name.to_owned()),
-        };
         (streams.into_iter().filter(|_| matches!(self, Self::Path(_))))
-            .chain(job.files)
-            .filter(|(name, _)| !name.ends_with('/'))
-            .filter_map(|(name, content)| Some((picked(&name)?, content)))
+            .chain(job.files.into_iter().filter(|(_, content)| content.packed == 0))
+            .filter_map(|(name, content)| Some((self.name_of(&name)?, content)))
             .collect()
+    }
+
+    /// Where a picked file arrives in an input called `input`. A lone file keeps its name if that is a folder's.
+    pub fn destination(&self, input: &str, picked: &str) -> String {
+        let is_into = picked.is_empty() && (input.ends_with('/') || input == ".");
+        join(&[input, if is_into { self.base().rsplit('/').next().unwrap_or_default() } else { picked }])
+    }
+}
+
+/// What a step's taker unpacks of an earlier job's archive.
+#[derive(Serialize, Deserialize)]
+pub struct Selection {
+    path: String,
+    is_pattern: bool,
+    /// The name of the step's input.
+    pub input: String,
+    /// Why the step cannot run if nothing is picked.
+    pub if_empty: Option<String>,
+}
+
+impl Selection {
+    pub fn new(pick: &Pick, input: String, if_empty: Option<String>) -> Self {
+        let (path, is_pattern) = match pick {
+            Pick::Path(path) => (path.clone(), false),
+            Pick::Pattern(glob) => (glob.glob().glob().into(), true),
+        };
+        Self { path, is_pattern, input, if_empty }
+    }
+
+    pub fn pick(&self) -> Result<Pick, Invalid> {
+        if self.is_pattern { Pick::pattern(&self.path) } else { Ok(Pick::Path(self.path.clone())) }
     }
 }
 

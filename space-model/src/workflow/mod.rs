@@ -13,7 +13,7 @@ mod xml;
 
 pub use compile::Stage;
 pub use edge::{Edge, When};
-pub use flow::{Fan, Flow, Over, Pick, join};
+pub use flow::{Fan, Flow, Over, Pick, Selection, join};
 pub use node::{Node, stem};
 pub use outline::Outline;
 pub use repeat::Repeat;

@@ -40,7 +40,7 @@ async fn outputs(space: &NamedSpace, chore: &Chore) -> Result<Outputs> {
             .map(|(name, content)| (join(&[&folder, pick.base(), &name]), content))
             .collect())
     };
-    collect(space, &Caller::admin(), Id::Range(chore.batch, chore.indexes.clone()), name).await
+    collect(space, &Caller::admin(), (Id::Range(chore.batch, chore.indexes.clone()), &pick), name).await
 }
 
 fn too_much<T>(fan: &Fan) -> Result<T> {

@@ -7,22 +7,80 @@ use crate::jobs::Order;
 use crate::machine::{Query, Reply, Request};
 use crate::registry::NamedSpace;
 use space_model::id::Id;
-use space_model::job::{Content, JobInfo};
+use space_model::job::{Content, JobInfo, archive};
 use space_model::limits;
 use space_model::spec::{Tree, TreeEntry};
 use space_model::wire::StoredFile;
+use space_model::workflow::Pick;
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Files by their names.
 pub type Outputs = BTreeMap<String, Content>;
 
-/// What `name` picks of each job, all of which must be DONE.
+/// The hashes of the archives among a job's files.
+pub fn archives(job: &JobInfo) -> impl Iterator<Item = &str> {
+    job.files.values().filter(|content| content.packed > 0).filter_map(|content| content.hash.as_deref())
+}
+
+/// Adds the members of a job's archives that are `wanted` to its files, with their bytes.
+pub async fn unpack(
+    files: &Arc<Files>,
+    mut job: JobInfo,
+    wanted: impl Fn(&str) -> bool + Send + 'static,
+) -> Result<JobInfo> {
+    let (files, hashes) = (files.clone(), archives(&job).map(String::from).collect::<Vec<_>>());
+    if hashes.is_empty() {
+        return Ok(job);
+    }
+    crate::http::blocking(move || {
+        let mut room = limits::TREE_BYTES as u64;
+        for hash in hashes {
+            let read = archive::read(files.open(&hash)?.read_all()?, |member, reader| {
+                if wanted(&member.name) {
+                    let weight = member.size.saturating_add(member.name.len() as u64 + 16);
+                    room = room.checked_sub(weight).ok_or(io::ErrorKind::FileTooLarge)?;
+                    let mut bytes = Vec::new();
+                    reader.read_to_end(&mut bytes)?;
+                    let mut content = Content::inline(bytes);
+                    content.mode = Some(member.mode);
+                    job.files.insert(member.name, content);
+                }
+                io::Result::Ok(())
+            });
+            match read {
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => refuse!(
+                    TooLarge,
+                    "too many of job {}'s packed files are asked for at once; name fewer, or fetch the job",
+                    job.id
+                ),
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::InvalidData | io::ErrorKind::Other | io::ErrorKind::UnexpectedEof
+                    ) =>
+                {
+                    refuse!(
+                        Invalid,
+                        "the archive with the files of job {} cannot be unpacked: {error}",
+                        job.id
+                    )
+                }
+                read => read.map_err(|error| Kind::Files.because(error.to_string()))?,
+            }
+        }
+        Ok(job)
+    })
+    .await
+}
+
+/// What `name` makes of each job's picked files. All jobs must be DONE.
 pub async fn collect(
     space: &NamedSpace,
     caller: &Caller,
-    id: Id,
+    (id, pick): (Id, &Pick),
     name: impl Fn(JobInfo) -> Result<Outputs>,
 ) -> Result<Outputs> {
     let (mut all, mut after, mut weight) = (Outputs::new(), 0, 0);
@@ -38,18 +96,21 @@ pub async fn collect(
         }
         after = page.cursor;
         for view in page.jobs {
-            for (name, content) in name(view.info)? {
+            let pick = pick.clone();
+            let job = unpack(&space.files, view.info, move |file| pick.name_of(file).is_some()).await?;
+            for (name, content) in name(job)? {
                 let source = content.data.as_ref().map_or(70, |data| data.len() * 4 / 3 + 28);
                 weight += 16 + name.len() + source;
                 all.insert(name, content);
             }
+            if weight > limits::TREE_BYTES {
+                refuse!(
+                    TooLarge,
+                    "the results of {id} are too many for one folder; name a range of the jobs, or one of their files"
+                );
+            }
         }
-        if weight > limits::TREE_BYTES {
-            refuse!(
-                TooLarge,
-                "the results of {id} are too many for one folder; name a range of the jobs, or one of their files"
-            );
-        } else if page.complete {
+        if page.complete {
             return Ok(all);
         }
     }

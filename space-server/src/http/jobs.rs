@@ -141,6 +141,10 @@ pub async fn stderr(asked: Asked) -> Result<Response> {
 
 pub async fn file(asked: Asked) -> Result<Response> {
     let (mut info, path) = (view(&asked).await?.info, asked.text("path").unwrap_or_default());
+    if !info.files.contains_key(path) {
+        let wanted = path.to_owned();
+        info = crate::files::outputs::unpack(&asked.space()?.files, info, move |file| file == wanted).await?;
+    }
     match info.files.remove(path) {
         Some(content) => download::content(&asked, content).await,
         None => refuse!(NotFound, "job {} is {} and has no file \"{path}\"", info.id, info.status),

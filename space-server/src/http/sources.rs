@@ -28,7 +28,7 @@ pub async fn of_results(asked: Asked) -> Result<Response> {
         }
         Ok(picked.into_iter().map(|(name, content)| (join(&[&folder, &name]), content)).collect())
     };
-    let mut all = collect(&*asked.space()?, &asked.caller, id.clone(), name).await?;
+    let mut all = collect(&*asked.space()?, &asked.caller, (id.clone(), &pick), name).await?;
     let (files, size) = (asked.space()?.files.clone(), all.values().map(|content| content.size).sum());
     let (pinning, hashes) =
         (files.clone(), all.values().filter_map(|content| content.hash.clone()).collect::<Vec<_>>());

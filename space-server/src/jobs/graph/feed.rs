@@ -5,6 +5,7 @@
 
 use super::{Graph, Place, Step, VertexId, WHOLE};
 use crate::error::{Result, damaged};
+use crate::files::outputs::archives;
 use crate::jobs::attempts::Ending;
 use crate::jobs::batch::Batch;
 use crate::jobs::pages::Description;
@@ -14,9 +15,9 @@ use crate::store::{Key, Table, Tx};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Cause, JobResult, Outcome, Status};
 use space_model::limits;
-use space_model::spec::Input;
+use space_model::spec::{Input, Source};
 use space_model::wire::StoredFile;
-use space_model::workflow::{Fan, Pick, join};
+use space_model::workflow::{Fan, Pick, Selection, join};
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
@@ -287,28 +288,31 @@ impl Jobs {
                 None => return Ok(Err(format!("step {} is being run again", node.name))),
             }
         }
-        let mut weight = spec.weight();
+        let (mut weight, mut packed) = (spec.weight(), Vec::new());
         for (parent, name, flow) in of_one_job {
             let job = self.view(tx, parent)?.info;
             let (is_due, id) = (job.succeeded() && !flow.optional, job.id.clone());
-            let picked = match Pick::new(&flow.path, bindings) {
-                Ok(pick) => pick.from(job),
+            let pick = match Pick::new(&flow.path, bindings) {
+                Ok(pick) => pick,
                 Err(error) => return Ok(Err(error.0)),
             };
-            if picked.is_empty() && is_due {
-                return Ok(Err(format!(
-                    "job {id} of step {} has no output {}",
-                    flow.step,
-                    bindings.fill(&flow.path)
-                )));
+            let archives: Vec<String> = archives(&job).map(String::from).collect();
+            let picked = pick.from(job);
+            let missing = (picked.is_empty() && is_due).then(|| {
+                format!("job {id} of step {} has no output {}", flow.step, bindings.fill(&flow.path))
+            });
+            if let Some(reason) = missing.clone().filter(|_| archives.is_empty()) {
+                return Ok(Err(reason));
+            }
+            // Only the taker looks into an archive, which it need not do for a single file that is listed.
+            for hash in archives.into_iter().filter(|_| !picked.contains_key("")) {
+                let selection = Selection::new(&pick, name.clone(), missing.clone());
+                let selection = serde_json::to_string(&selection).map_err(damaged)?;
+                let label = format!("{} from job {id}", packed.len() + 1);
+                packed.push(Input::new(label, Source::Packed { hash, selection }.to_string()));
             }
             for (below, content) in picked {
-                let own = || bindings.fill(&flow.path).rsplit('/').next().unwrap_or_default().to_owned();
-                let is_into = below.is_empty() && (name.ends_with('/') || name == ".");
-                let input = Input::new(
-                    join(&[&name, &if is_into { own() } else { below }]),
-                    content.source().to_string(),
-                );
+                let input = Input::new(pick.destination(&name, &below), content.source().to_string());
                 weight += input.name.len() + input.source.len();
                 inputs.push(input);
             }
@@ -325,7 +329,7 @@ impl Jobs {
                 "two different outputs would both be its input {name}; give each step's a folder with =NAME"
             )));
         }
-        spec.inputs.splice(..0, inputs);
+        spec.inputs.splice(..0, inputs.into_iter().chain(packed));
         spec.drop_replaced_inputs();
         Ok(Ok(()))
     }

@@ -1,0 +1,58 @@
+//! The two folders of a running job: the one that it works in, and its `TMPDIR`.
+
+use super::folders::{Folder, Folders, Left};
+use super::messages::Launch;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+pub struct JobFolders {
+    pub work: Folder,
+    pub temporary: Option<Folder>,
+}
+
+pub struct Pools {
+    work: Folders,
+    temporary: Folders,
+    scratch: PathBuf,
+}
+
+impl Pools {
+    pub fn new(scratch: PathBuf) -> Self {
+        Self { work: Folders::with_mode(0o777), temporary: Folders::with_mode(0o700), scratch }
+    }
+
+    pub fn provide(&mut self, launch: &Launch) -> Result<JobFolders, String> {
+        let (path, account) = (Path::new(&launch.folder), launch.account.as_ref());
+        let work = match launch.has_inputs {
+            true => {
+                Folders::find(path).map_err(|error| format!("its folder with its inputs is gone: {error}"))?
+            }
+            false => (self.work.provide(path, account))
+                .map_err(|error| format!("its folder {} cannot be created: {error}", path.display()))?,
+        };
+        let temporary = launch.temporary.as_ref().map(|name| {
+            let path = self.scratch.join(name);
+            (self.temporary.provide(&path, account))
+                .map_err(|error| format!("its TMPDIR {} cannot be created: {error}", path.display()))
+        });
+        Ok(JobFolders { work, temporary: temporary.transpose()? })
+    }
+
+    /// Most small jobs leave both empty, and then the taker need not touch the disk at all. The second value
+    /// tells whether the `TMPDIR` is left.
+    pub fn take_back(&mut self, launch: &Launch, folders: JobFolders) -> (Left, bool) {
+        let work = if launch.keep_folder { folders.work.keep() } else { self.work.take_back(folders.work) };
+        let temporary = folders.temporary.map(|folder| self.temporary.take_back(folder));
+        // A job may remove its TMPDIR, and make it again.
+        (work, temporary.is_some_and(|left| left != Left::Nothing))
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.work.due.into_iter().chain(self.temporary.due).min()
+    }
+
+    pub fn tidy(&mut self, now: Instant) {
+        self.work.tidy(now);
+        self.temporary.tidy(now);
+    }
+}

@@ -1,0 +1,97 @@
+//! Decides how long to wait for the processes that a job leaves when its first one ends.
+//!
+//! They may still be writing its result, as in `sort > >(gzip >out.gz)`, or be servers that never end.
+
+use super::family::{self, Stat};
+use super::messages::Cut;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+/// Processes that have neither computed nor written for this long are ended.
+const IDLE: Duration = Duration::from_secs(3);
+/// Writing without computing, as a loop that logs does, is waited for this long.
+const WRITING: Duration = Duration::from_secs(60);
+
+/// What is known of a job apart from its processes.
+pub struct Traces<'a> {
+    pub folder: &'a Path,
+    pub cwd: &'a Path,
+    pub temporary: Option<&'a Path>,
+    /// The CPU time of its processes that have ended.
+    pub cpu: Duration,
+    /// The bytes of its standard output and error so far.
+    pub printed: u64,
+}
+
+pub struct Leftovers {
+    /// When the present period of watching began, with the CPU time and the bytes printed by then.
+    began: (Instant, SystemTime),
+    cpu: Duration,
+    printed: u64,
+    /// The looks in this period, and those that found a process running or waiting for a core or the disk.
+    looks: (u32, u32),
+    last_computing: Instant,
+}
+
+fn cpu(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Duration {
+    stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>() + traces.cpu
+}
+
+/// The files that may be results, and that these processes have open for writing.
+fn open_results(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Vec<(std::path::PathBuf, Metadata)> {
+    // It only inherits its descriptors, and never writes to them.
+    let writers = stats.iter().filter(|(_, stat)| stat.name != "sleep");
+    let open = writers.flat_map(|(pid, _)| family::open_for_writing(*pid)).filter_map(|descriptor| {
+        let (path, file) = (descriptor.read_link().ok()?, descriptor.metadata().ok()?);
+        let is_result = path.starts_with(traces.folder)
+            || !traces.temporary.is_some_and(|temporary| path.starts_with(temporary))
+                && (path.starts_with(traces.cwd) || descriptor.ends_with("1"));
+        (is_result && file.is_file() && file.nlink() > 0).then_some((path, file))
+    });
+    open.collect()
+}
+
+impl Leftovers {
+    pub fn new(stats: &[(i32, Stat)], traces: &Traces<'_>, now: Instant) -> Self {
+        let (began, cpu) = ((now, SystemTime::now()), cpu(stats, traces));
+        Self { began, cpu, printed: traces.printed, looks: (0, 0), last_computing: now }
+    }
+
+    /// None while they are to be waited for, and then what ending them cuts short. `is_last` ends the wait
+    /// after the present period, and `is_urgent` at once.
+    pub fn look(
+        &mut self,
+        stats: &[(i32, Stat)],
+        traces: &Traces<'_>,
+        (is_last, is_urgent): (bool, bool),
+        now: Instant,
+    ) -> Option<Cut> {
+        let is_running = stats.iter().any(|(_, stat)| stat.is_running);
+        self.looks = (self.looks.0 + 1, self.looks.1 + u32::from(is_running));
+        let period = now - self.began.0;
+        if period < IDLE && !is_urgent {
+            return None;
+        }
+        // On a crowded machine a process gets little CPU time, and a threaded one may work while its first thread sleeps.
+        let computes =
+            2 * self.looks.1 > self.looks.0 || cpu(stats, traces).saturating_sub(self.cpu) > period / 3;
+        let open = open_results(stats, traces);
+        let is_new = |file: &Metadata| {
+            file.modified().is_ok_and(|time| time > self.began.1 && time <= SystemTime::now())
+        };
+        let works = computes
+            || traces.printed > self.printed
+            || open.iter().any(|(_, file)| is_new(file))
+            || walkdir::WalkDir::new(traces.folder)
+                .into_iter()
+                .any(|entry| entry.and_then(|entry| entry.metadata()).is_ok_and(|file| is_new(&file)));
+        let last_computing = if computes { now } else { self.last_computing };
+        if works && !is_last && !is_urgent && now - last_computing < WRITING {
+            *self = Self { last_computing, ..Self::new(stats, traces, now) };
+            return None;
+        }
+        Some(Cut { was_working: works, files: open.into_iter().map(|(path, _)| path.into()).collect() })
+    }
+}

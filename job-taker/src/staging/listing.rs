@@ -1,0 +1,200 @@
+//! Lists the files that a job has left.
+
+use super::{Places, Rights, Staged};
+use globset::{GlobBuilder, GlobMatcher};
+use space_model::job::file_name;
+use space_model::limits;
+use space_model::spec::{Output, scheme, split_file_system};
+use std::collections::BTreeMap;
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+/// Files by the names that they come back under. A folder's name ends in `/`, and it is listed if it is empty or has
+/// an unusual mode. A link, or a folder without that ending, is one that cannot be read; [`obstacle`] says why.
+pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
+
+/// Why a link cannot be followed, or a folder not be listed.
+pub fn obstacle(rights: &Rights, path: &Path) -> String {
+    let cause = rights.allow(path).and_then(|()| match path.metadata()?.is_dir() {
+        true => fs::read_dir(path).map(|_| "it leads to a folder that it lies in".into()),
+        false => Ok("it leads to neither a file nor a folder".into()),
+    });
+    let cause: String = cause.unwrap_or_else(|error| error.to_string());
+    match path.read_link() {
+        Ok(target) => format!("it is a link to {} that cannot be followed: {cause}", target.display()),
+        Err(_) => format!("it is a folder that cannot be read: {cause}"),
+    }
+}
+
+struct Walk<'a> {
+    rights: &'a Rights,
+    /// Whether something with this name, which may be a link, could be wanted or hold what is.
+    is_wanted: &'a dyn Fn(&Path, bool) -> bool,
+    /// The mode that a new folder gets.
+    usual_mode: u32,
+    /// The folders on the way to where the walk is.
+    above: Vec<(u64, u64)>,
+    found: Found,
+}
+
+impl Walk<'_> {
+    fn add(&mut self, name: &Path, ending: &str, path: PathBuf, metadata: Metadata) -> io::Result<()> {
+        if self.found.len() >= limits::OUTPUTS_PER_JOB {
+            return Err(io::Error::other(format!(
+                "it left more than {} files; name fewer with --output, or pack them into an archive",
+                limits::OUTPUTS_PER_JOB
+            )));
+        } else if !name.as_os_str().is_empty() {
+            self.found.insert(file_name::encode(name.as_os_str()) + ending, (path, metadata));
+        }
+        Ok(())
+    }
+
+    /// `own` is of the path itself, even if that is a link. A link counts as what it leads to.
+    fn visit(&mut self, path: PathBuf, name: &Path, own: Metadata) -> io::Result<()> {
+        let metadata = match own.is_file() {
+            true => return self.add(name, "", path, own),
+            // A named pipe or a socket has no content.
+            false if !own.is_dir() && !own.is_symlink() => return Ok(()),
+            false => self.rights.allow(&path).and_then(|()| path.metadata()),
+        };
+        let identity = |folder: &Metadata| (folder.dev(), folder.ino());
+        let (folder, entries) = match metadata {
+            Ok(file) if file.is_file() => return self.add(name, "", path, file),
+            Ok(folder) if folder.is_dir() && !self.above.contains(&identity(&folder)) => {
+                let entries = fs::read_dir(&path).and_then(|entries| {
+                    let described = entries
+                        .map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?))));
+                    // A job that still runs may remove a file at any moment.
+                    let is_gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+                    described
+                        .filter(|entry| !entry.as_ref().is_err_and(is_gone))
+                        .collect::<io::Result<Vec<_>>>()
+                });
+                match entries {
+                    Ok(entries) => (folder, entries),
+                    Err(error) if name.as_os_str().is_empty() => return Err(error),
+                    Err(_) => return self.add(name, "", path, own),
+                }
+            }
+            Err(error) if name.as_os_str().is_empty() => return Err(error),
+            _ => return self.add(name, "", path, own),
+        };
+        let is_listed = entries.is_empty() || folder.mode() & 0o777 != self.usual_mode;
+        self.above.push(identity(&folder));
+        for (entry, own) in entries {
+            let name = name.join(&entry);
+            if (self.is_wanted)(&name, own.is_symlink()) {
+                self.visit(path.join(entry), &name, own)?;
+            }
+        }
+        self.above.pop();
+        if is_listed { self.add(name, "/", path, folder) } else { Ok(()) }
+    }
+}
+
+/// What the umask leaves of a new folder's mode.
+fn usual_mode() -> u32 {
+    static MODE: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
+        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let umask =
+            status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
+        0o777 & !umask.unwrap_or(0o022)
+    });
+    *MODE
+}
+
+/// Everything at or below `root`, named from `name` on.
+fn walk(
+    rights: &Rights,
+    root: PathBuf,
+    name: &str,
+    is_wanted: &dyn Fn(&Path, bool) -> bool,
+) -> io::Result<Found> {
+    let name = file_name::decode(name);
+    let name: PathBuf = Path::new(&name).components().filter(|part| *part != Component::CurDir).collect();
+    let mut walk =
+        Walk { rights, is_wanted, usual_mode: usual_mode(), above: Vec::new(), found: Found::new() };
+    // Whether something exists where staging may not look is none of the job's business.
+    rights.allow(root.parent().unwrap_or(&root)).or_else(|_| rights.allow(&root))?;
+    match root.symlink_metadata() {
+        Ok(own) => walk.visit(root, &name, own)?,
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(walk.found)
+}
+
+fn glob(pattern: &str) -> Result<GlobMatcher, globset::Error> {
+    let glob = GlobBuilder::new(pattern).literal_separator(true).backslash_escape(true).build()?;
+    Ok(glob.compile_matcher())
+}
+
+/// What one declared output stands for. A pattern that matches a folder takes all in it.
+pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, String> {
+    let path = places.staged(&output.name)?;
+    if output.literal {
+        let name = split_file_system(&output.name).map_or(output.name.as_str(), |(_, path)| path);
+        let name =
+            output.target.as_deref().filter(|target| scheme(target).is_none()).unwrap_or(name).to_owned();
+        return places.rights.run(move |rights| walk(rights, path, &name, &|_, _| true)).await;
+    }
+    let pattern = output.name.trim_start_matches("./").trim_end_matches('/');
+    let (whole, parts) =
+        (glob(pattern).map_err(|error| error.to_string())?, pattern.split('/').collect::<Vec<_>>());
+    // Only what can match is read, since a shared folder or a linked one can be vast.
+    let plain = parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{', '\\'])).count();
+    let start = parts[..plain].join("/");
+    let fixed = parts.iter().take_while(|part| !part.contains("**")).count();
+    // Braces around a slash leave the first parts of a pattern without a meaning of their own.
+    let firsts: Vec<Option<GlobMatcher>> =
+        (1..=fixed).map(|count| glob(&parts[..count].join("/")).ok()).collect();
+    let is_deep = fixed < parts.len();
+    let root = places.cwd.join(file_name::decode(&start)).components().collect();
+    let listing = places.rights.run(move |rights| {
+        let matches =
+            |name: &Path| name.ancestors().any(|part| !part.as_os_str().is_empty() && whole.is_match(part));
+        let is_wanted = |name: &Path, is_link: bool| match firsts.get(name.iter().count() - 1) {
+            _ if matches(name) => true,
+            Some(first) => first.as_ref().is_none_or(|first| first.is_match(name)),
+            // As in Bash, `**` does not search linked folders.
+            None => is_deep && !is_link,
+        };
+        let mut found = walk(rights, root, &start, &is_wanted)?;
+        found.retain(|name, (_, metadata)| {
+            // A folder that cannot be read may hold what the pattern is for.
+            matches(file_name::decode(name.trim_end_matches('/')).as_ref())
+                || metadata.is_dir() && !name.ends_with('/')
+        });
+        Ok(found)
+    });
+    listing.await
+}
+
+/// The job's own files that it created or changed, named from its working directory on.
+pub async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
+    let folder = places.folder.to_owned();
+    let all = places.rights.run(move |rights| {
+        let mut all = walk(rights, folder, "", &|_, _| true)?;
+        all.retain(|_, (path, metadata)| !staged.is_untouched(path, metadata));
+        Ok(all)
+    });
+    let all = all.await.map_err(|error| format!("its files cannot be listed: {error}"))?;
+    let Some(inner) = places.cwd.strip_prefix(places.folder).ok().filter(|inner| *inner != Path::new(""))
+    else {
+        return Ok(all);
+    };
+    let inner = file_name::encode(inner.as_os_str()) + "/";
+    let clashes = all
+        .keys()
+        .filter_map(|name| name.strip_prefix(&inner))
+        .any(|name| all.contains_key(name) && !name.starts_with(&inner));
+    let shorten = |(name, file): (String, _)| match name.strip_prefix(&inner).filter(|_| !clashes) {
+        Some("") => None,
+        Some(short) => Some((short.to_owned(), file)),
+        None => Some((name, file)),
+    };
+    Ok(all.into_iter().filter_map(shorten).collect())
+}

@@ -1,0 +1,157 @@
+//! Packs a job's files into one archive when they are too many to list, and unpacks that for a later step.
+
+use super::inputs::{Content, place};
+use super::{Cached, Found, Places, Rights};
+use crate::job::workshop::Workshop;
+use crate::machine::account::acting_as;
+use crate::machine::disk::off_thread;
+use space_model::job::archive::{self, Member};
+use space_model::job::{self, file_name};
+use space_model::limits;
+use space_model::workflow::Selection;
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// Beside an archive, a file of this size is still listed, so that it is stored once and can be had alone.
+const LARGE: u64 = 1 << 20;
+/// What a list takes for each file, apart from its name and bytes.
+const ENTRY_BYTES: usize = 100;
+/// What a result's list may weigh. The rest is for small files, streams and reasons.
+const LIST_BYTES: usize = limits::PAGE_BYTES - (512 << 10);
+
+pub fn modified(metadata: &Metadata) -> Option<i64> {
+    metadata.mtime().checked_mul(1_000_000_000)?.checked_add(metadata.mtime_nsec())
+}
+
+fn weight(name: &str) -> usize {
+    ENTRY_BYTES + serde_json::to_string(name).map_or(0, |json| json.len())
+}
+
+/// Takes out the files that go into the archive, which are none if all can be listed.
+pub fn split_off(found: &mut Found) -> Found {
+    if found.len() <= limits::FILES_PER_JOB
+        && found.keys().map(|name| weight(name)).sum::<usize>() <= LIST_BYTES
+    {
+        return Found::new();
+    }
+    let (mut places, mut room) = (limits::FILES_PER_JOB - 1, LIST_BYTES);
+    let mut stays = |name: &str, metadata: &Metadata| {
+        let stays = metadata.is_file() && metadata.len() >= LARGE && places > 0 && weight(name) <= room;
+        if stays {
+            (places, room) = (places - 1, room - weight(name));
+        }
+        stays
+    };
+    let listed = found.extract_if(.., |name, (_, metadata)| stays(name, metadata)).collect();
+    std::mem::replace(found, listed)
+}
+
+/// Small files are read whole first, so that one which fails spoils no archive.
+fn read(rights: &Rights, path: &Path, size: u64) -> io::Result<Box<dyn Read>> {
+    let file = acting_as(rights.account.as_ref(), || rights.open(path))??;
+    if size >= LARGE {
+        return Ok(Box::new(file.take(size)));
+    }
+    Ok(Box::new(io::Cursor::new(super::outputs::read_exactly(file, size)?)))
+}
+
+/// Counts the bytes that pass, since an archive's header states them first.
+struct Counted<'a>(Box<dyn Read>, &'a mut u64);
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|length| *self.1 += *length as u64)
+    }
+}
+
+/// Also tells of the first file that had to be left out.
+pub async fn pack(
+    workshop: &Workshop,
+    places: &Places<'_>,
+    found: Found,
+) -> Result<(job::Content, Option<String>), String> {
+    let (root, rights) = (workshop.root.clone(), places.rights.clone());
+    let write = move || {
+        let file = tempfile::NamedTempFile::new_in(root)?;
+        let (mut writer, mut count, mut problem) = (archive::Writer::new(file)?, 0, None);
+        for (name, (path, metadata)) in found {
+            let size = if name.ends_with('/') { 0 } else { metadata.len() };
+            let bytes =
+                if name.ends_with('/') { Ok(Box::new(io::empty()) as _) } else { read(&rights, &path, size) };
+            let member = Member { name, size, mode: metadata.mode() & 0o777, modified: modified(&metadata) };
+            let mut copied = 0;
+            match bytes {
+                Ok(bytes) => writer.add(&member, Counted(bytes, &mut copied))?,
+                Err(error) => {
+                    problem.get_or_insert(format!("the output {} cannot be stored: {error}", member.name));
+                    continue;
+                }
+            }
+            if copied != size {
+                return Err(io::Error::other(format!("{} changed while it was read", member.name)));
+            }
+            count += 1;
+        }
+        let mut file = writer.finish()?;
+        file.rewind().map(|()| (file, count, problem))
+    };
+    let (file, count, problem) = off_thread(|| write().map_err(|error| error.to_string())).await?;
+    let (file, _name) = file.into_parts();
+    let mut content = workshop.spool.stash(&places.job.lease, file, false).await?;
+    content.packed = count;
+    Ok((content, problem))
+}
+
+fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path) -> io::Result<()> {
+    let (pick, mut is_empty) = (selection.pick().map_err(io::Error::other)?, true);
+    archive::read(archive, |member, bytes| {
+        let Some(picked) = pick.name_of(&member.name) else { return Ok(()) };
+        let name = pick.destination(&selection.input, &picked);
+        space_model::id::check_inside(&name).map_err(io::Error::other)?;
+        let path = cwd.join(file_name::decode(&name));
+        is_empty = false;
+        match std::fs::read(&path) {
+            Ok(there)
+                if super::outputs::read_exactly(&mut *bytes, there.len() as u64)
+                    .is_ok_and(|new| new == there) =>
+            {
+                Ok(())
+            }
+            Ok(_) => Err(io::Error::other(format!(
+                "two different outputs would both be its input {name}; give each step's a folder with =NAME"
+            ))),
+            Err(_) => {
+                place(rights, Content::Stream(bytes), &path, Some(member.mode), false, &BTreeMap::new())
+            }
+        }
+    })?;
+    selection
+        .if_empty
+        .as_ref()
+        .filter(|_| is_empty)
+        .map_or(Ok(()), |reason| Err(io::Error::other(reason.clone())))
+}
+
+pub async fn unpack(
+    workshop: &Workshop,
+    places: &Places<'_>,
+    hash: &str,
+    selection: &str,
+) -> Result<(), String> {
+    let unpack = async |cached: Arc<Cached>| {
+        let selection: Selection = serde_json::from_str(selection).map_err(|error| error.to_string())?;
+        let (root, cwd) = (workshop.root.clone(), places.cwd.clone());
+        let checked = move || {
+            let mut copy = tempfile::tempfile_in(root)?;
+            cached.copy(&cached.open()?, &mut copy).map(|()| copy)
+        };
+        let archive = off_thread(move || checked().map_err(|error| error.to_string())).await?;
+        places.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
+    };
+    let client = workshop.client.for_lease(&places.job.lease);
+    workshop.cache.with(&client, (&places.job.owner, hash), |cached| unpack(cached)).await
+}

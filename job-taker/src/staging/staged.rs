@@ -1,0 +1,75 @@
+//! Remembers what a job's folder held before it ran, to tell afterwards what the job has changed.
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// A file up to this size is told by its bytes.
+const SMALL: u64 = 256 << 10;
+
+/// A size, a time and a fingerprint. A batch job that 0.1.0 has staged lacks the last.
+#[derive(Clone, Serialize, Deserialize)]
+struct Before(u64, Option<SystemTime>, #[serde(default)] Option<u64>);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Staged {
+    before: HashMap<std::ffi::OsString, Before>,
+    /// The inputs that were put in place and are to be deleted afterwards.
+    pub doomed: Vec<PathBuf>,
+}
+
+/// A job can keep a file's size and set its time back, but it cannot set the time of the inode's last change.
+fn fingerprint(path: &Path, metadata: &Metadata) -> Option<u64> {
+    match metadata.is_dir() {
+        true => Some(metadata.mode().into()),
+        false if metadata.len() <= SMALL => {
+            Some(xxh3_64_with_seed(&fs::read(path).ok()?, metadata.mode().into()))
+        }
+        false => Some(xxh3_64(
+            format!("{} {} {}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec()).as_bytes(),
+        )),
+    }
+}
+
+/// Files get their times from a clock that ticks every few milliseconds, so a change in the same tick would not show.
+fn await_tick() {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    for _ in (0..50).take_while(|_| clock_gettime(ClockId::RealtimeCoarse) == now) {
+        std::thread::sleep(Duration::from_micros(500));
+    }
+}
+
+impl Staged {
+    /// This blocks on the disk.
+    pub fn is_untouched(&self, path: &Path, metadata: &Metadata) -> bool {
+        self.before.get(path.as_os_str()).is_some_and(|Before(size, time, print)| {
+            (metadata.is_dir() || (*size, *time) == (metadata.len(), metadata.modified().ok()))
+                && (print.is_none() || *print == fingerprint(path, metadata))
+        })
+    }
+
+    /// Some file systems count whole seconds, so the files are dated back: any usual change then shows.
+    pub fn note(folder: &Path, doomed: Vec<PathBuf>) -> io::Result<Self> {
+        let (mut before, earlier) = (HashMap::new(), SystemTime::now() - Duration::from_secs(2));
+        let mut has_large = false;
+        for entry in walkdir::WalkDir::new(folder) {
+            let entry = entry?;
+            File::open(entry.path()).and_then(|file| file.set_modified(earlier)).ok();
+            let metadata = entry.metadata()?;
+            has_large |= metadata.len() > SMALL;
+            let noted =
+                Before(metadata.len(), metadata.modified().ok(), fingerprint(entry.path(), &metadata));
+            before.insert(entry.into_path().into(), noted);
+        }
+        if has_large {
+            await_tick();
+        }
+        Ok(Self { before, doomed })
+    }
+}

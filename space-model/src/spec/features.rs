@@ -1,0 +1,45 @@
+//! What a job can use that not every version of the taker has. A job goes only to takers whose offers name all that it uses.
+
+use super::JobSpec;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "programs"), non_exhaustive)]
+pub enum Feature {
+    /// It runs shell code in Bash where it finds one.
+    Bash,
+}
+
+impl Feature {
+    const ALL: &[Self] = &[Self::Bash];
+
+    /// An offer holds names, so that a server can read those of a later taker.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bash => "bash",
+        }
+    }
+
+    /// What a taker of this version offers.
+    pub fn all_names() -> BTreeSet<String> {
+        Self::ALL.iter().map(|feature| feature.name().into()).collect()
+    }
+
+    fn is_used_by(self, spec: &JobSpec) -> bool {
+        match self {
+            Self::Bash => spec.bash,
+        }
+    }
+}
+
+impl JobSpec {
+    /// Those of its alternatives count too, since its taker reads them.
+    #[doc(hidden)]
+    pub fn features(&self) -> BTreeSet<Feature> {
+        let is_used =
+            |feature: &Feature| self.alternatives().chain([self]).any(|spec| feature.is_used_by(spec));
+        Feature::ALL.iter().copied().filter(is_used).collect()
+    }
+}
