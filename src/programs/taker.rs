@@ -47,7 +47,7 @@ pub(super) struct Options {
     /// Leave after this long, and start no job whose time limit would not fit
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
-    /// Cut each of a job's two streams after this many bytes [default: 1G]
+    /// Fail a job that prints more than this on either stream [default: a quarter of the free disk, at least 1G]
     #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
     max_output: Option<u64>,
     /// Keep the folders of failed jobs, in "failed" under the work folder

@@ -1,9 +1,10 @@
-//! Jobs run while the server and the takers are killed, and their links cut, at random.
+//! Jobs run while the server, the takers and their spawners are killed, and their links cut, at random.
 //!
 //! `CHAOS=20000,150 cargo test --release --test end_to_end chaos -- --nocapture` sets the jobs and the kills.
 
 use crate::relay::Relay;
 use crate::world::{World, until};
+use rustix::process::{Signal, kill_process};
 use space_client::{Axis, JobInfo, JobSpec, Range};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -35,8 +36,9 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
     };
     let mut takers = [0, 1, 2].map(|number| Some(start_taker(&world, number)));
     // Each run has an output of its own, and every tenth one too large to travel with its result.
+    // Two in three leave the same in a file.
     let code = format!(
-        "{}; sleep 0.0$(({{}} % 10)); echo $SPACE_JOB_ID $$; [ $(({{}} % 10)) != 0 ] || seq 9999",
+        "{}; sleep 0.0$(({{}} % 10)); say() {{ echo $SPACE_JOB_ID $$; [ $(({{}} % 10)) != 0 ] || seq 9999; }}; say; [ $(({{}} % 3)) = 0 ] || say >out",
         world.note("runs", "$SPACE_JOB_ID")
     );
     let sweep = JobSpec::shell(code).sweep(Axis::range("", Range::new(1, (jobs / BATCHES) as i64, 1)));
@@ -66,6 +68,11 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
         for kill in 1..=kills {
             let cut = (kill % 3 == 0).then(|| (random.usize(..3), random.u64(100..4000)));
             wait_for(kill * jobs / (kills + 2), cut);
+            // Beside each other kill, since a spawner's death shows only in the moment after a job's end.
+            let spawners = takers.iter().flatten().flat_map(|taker| taker.children()).collect::<Vec<_>>();
+            let killed = random.choice(spawners).is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok());
+            *counts.entry("kills of spawners").or_default() += usize::from(killed);
+            wait_for(kill * jobs / (kills + 2) + jobs / (kills + 2) / 2, None);
             let victim = random.usize(..5);
             match takers.get_mut(victim) {
                 Some(taker) => {
@@ -106,7 +113,10 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
             "{job:?}"
         );
         assert_eq!(stdout.lines().count(), if job.index % 10 == 0 { 10_000 } else { 1 });
+        let files: Vec<_> = job.files.iter().map(|(name, file)| (&**name, client.bytes(Some(file)).unwrap())).collect();
+        assert!(files == Vec::from_iter((job.index % 3 != 0).then(|| ("out", stdout.into_bytes()))), "{job:?}");
     }
+    assert!(counts["kills of spawners"] > kills / 2 && world.read("takers.log").contains("was killed"), "{counts:?}");
     world.check();
     for event in ["merged the journal", "trimmed the journal", "reopened sled"]
         .into_iter()

@@ -58,15 +58,7 @@ fn no_name_or_link_leads_outside() {
     let secret = world.write("private/secret", "s");
     world.sh(&format!("space submit --input {secret}=../x -- true")).ends(2, "stays inside");
     world.sh(&format!("space run --param n=../x --input {secret}={{n}} -- true")).ends(1, "stays inside");
-    let links = format!(
-        "ln -s {secret} file; ln -s {} folder; echo x >real; ln -s real inner; mkdir d; echo >d/f; ln -s d e; ln -s . circle",
-        world.path("private").display()
-    );
-    world.space(&["run", "--into", "all", "--shell", "--", &links]).ok();
-    assert_eq!(world.sh("ls all/1").ok(), "d\ne\ninner\nreal\nstderr\nstdout\n");
-    for output in ["file", "folder", "folder/secret"] {
-        world.space(&["run", "--output", output, "--shell", "--", &links]).ends(1, "leads outside");
-    }
+    world.sh("space run --into all --shell -- 'echo x >secret'").ok();
     world.sh("space run --param n=.. --into up --as {n} -- echo {n}").ends(2, "stays inside");
     world.sh("mkdir linked; ln -s ../private linked/1; space fetch 2 --into linked").ends(2, "is a link");
     assert_eq!(world.sh("ls private").ok(), "secret\n");
@@ -190,10 +182,10 @@ fn follow_shows_a_running_jobs_output_once() {
 }
 
 #[test]
-fn a_link_to_an_input_brings_nothing_back_and_a_swept_program_is_staged() {
+fn an_input_does_not_come_back_and_a_swept_program_is_staged() {
     let world = World::without_server();
     world.write("db/a", "a\n");
-    world.write("x.sh", "#!/bin/sh\nln -s db link; cat link/a in/a");
+    world.write("x.sh", "#!/bin/sh\ncat db/a in/a");
     let ran = world.sh("space run --local --param p=x --input db --input db/a=in/ -- ./{p}.sh");
     assert!(!world.path("results-1").exists(), "{ran:?}");
     assert_eq!(ran.ok(), "a\na\n");

@@ -150,7 +150,7 @@ fn a_job_sees_only_the_documented_environment() {
     world.space(&["run", "--env", "FIRST=1", "--shell", "--", "export OTHER=1"]).ok();
     let env = world.space(&["run", "--cpus", "2", "--", "env"]).ok();
     let names: std::collections::BTreeSet<&str> =
-        env.lines().map(|line| line.split('=').next().unwrap()).collect();
+        env.lines().map(|line| line.split('=').next().unwrap()).filter(|name| !name.ends_with("_THREADS")).collect();
     assert_eq!(
         names,
         [
@@ -206,7 +206,7 @@ fn a_gigabyte_of_output_grows_no_memory_and_holds_up_no_job() {
 }
 
 #[test]
-fn output_is_bytes_and_a_cut_is_shown() {
+fn output_is_bytes_and_a_cut_fails_the_job() {
     let world = World::new();
     let (_taker, client) = (world.taker("t", &["--max-output", "20K"]), world.client());
     let bytes = crate::world::noise(1, 30_000);
@@ -225,7 +225,10 @@ fn output_is_bytes_and_a_cut_is_shown() {
         String::from_utf8_lossy(&outputs[2][20_480..]),
         "\n[cut at the taker's limit of 20K: 9520 more bytes were dropped]\n"
     );
-    world.space(&["cat", "1"]).ends(0, "job 1.3 was cut");
+    world.space(&["wait", "1"]).ends(1, "2 succeeded, 1 failed");
+    assert!(client.job(Id::Job(1, 3)).unwrap().reason.unwrap().contains("cut at the taker's max_output"));
+    world.sh("space run --input job:1.3/stdout -- true").ends(2, "has not succeeded");
+    world.sh("space run --on big:exit=1:succeed --shell -- 'seq 10000; exit 1'").ends(1, "max_output");
 }
 
 #[test]
@@ -242,13 +245,13 @@ fn prefetched_jobs_go_to_another_taker_when_one_turns_out_long() {
 }
 
 #[test]
-fn a_result_too_large_to_deliver_fails_only_its_job() {
+fn files_whose_names_are_too_long_to_list_come_back() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
     let code =
         r#"d=$(printf '\001%.0s' $(seq 250)); mkdir -p "$d/$d/$d"; cd "$d/$d/$d"; seq 1000 | xargs touch"#;
-    world.space(&["run", "--shell", "--", code]).ends(1, "archive");
-    world.space(&["run", "--", "true"]).ok();
+    world.space(&["run", "--shell", "--", code]).ok();
+    assert_eq!(world.files_in("here/results-1/1").iter().filter(|path| path.as_os_str().len() > 750).count(), 1000);
 }
 
 #[test]

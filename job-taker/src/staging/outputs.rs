@@ -133,7 +133,7 @@ async fn send(
 
 /// A file that cannot be stored fails the job, and the others still come back.
 async fn bring_back(workshop: &Workshop, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
-    let to_pack = packing::split_off(&mut found);
+    let to_pack = packing::split_off(&mut found, &result.files);
     if !to_pack.is_empty() {
         let names = (1..).map(|number| format!("files-{number}.tar.zst"));
         let is_free = |name: &String| {

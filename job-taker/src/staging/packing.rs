@@ -32,13 +32,14 @@ fn weight(name: &str) -> usize {
 }
 
 /// Takes out the files that go into the archive, which are none if all can be listed.
-pub fn split_off(found: &mut Found) -> Found {
-    if found.len() <= limits::FILES_PER_JOB
-        && found.keys().map(|name| weight(name)).sum::<usize>() <= LIST_BYTES
-    {
+pub fn split_off(found: &mut Found, listed: &BTreeMap<String, job::Content>) -> Found {
+    let mut places = limits::FILES_PER_JOB.saturating_sub(listed.len());
+    let mut room = LIST_BYTES.saturating_sub(listed.keys().map(|name| weight(name)).sum());
+    if found.len() <= places && found.keys().map(|name| weight(name)).sum::<usize>() <= room {
         return Found::new();
     }
-    let (mut places, mut room) = (limits::FILES_PER_JOB - 1, LIST_BYTES);
+    // Files that could not be sent to their targets may follow.
+    (places, room) = (places / 2, room / 2);
     let mut stays = |name: &str, metadata: &Metadata| {
         let stays = metadata.is_file() && metadata.len() >= LARGE && places > 0 && weight(name) <= room;
         if stays {
