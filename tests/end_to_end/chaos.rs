@@ -113,10 +113,17 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
             "{job:?}"
         );
         assert_eq!(stdout.lines().count(), if job.index % 10 == 0 { 10_000 } else { 1 });
-        let files: Vec<_> = job.files.iter().map(|(name, file)| (&**name, client.bytes(Some(file)).unwrap())).collect();
-        assert!(files == Vec::from_iter((job.index % 3 != 0).then(|| ("out", stdout.into_bytes()))), "{job:?}");
+        let files: Vec<_> =
+            job.files.iter().map(|(name, file)| (&**name, client.bytes(Some(file)).unwrap())).collect();
+        assert!(
+            files == Vec::from_iter((job.index % 3 != 0).then(|| ("out", stdout.into_bytes()))),
+            "{job:?}"
+        );
     }
-    assert!(counts["kills of spawners"] > kills / 2 && world.read("takers.log").contains("was killed"), "{counts:?}");
+    assert!(
+        counts["kills of spawners"] > kills / 2 && world.read("takers.log").contains("was killed"),
+        "{counts:?}"
+    );
     world.check();
     for event in ["merged the journal", "trimmed the journal", "reopened sled"]
         .into_iter()

@@ -30,7 +30,10 @@ fn processes_that_a_job_leaves_finish_its_files() {
         while sleep 0.2; do :; done &",
     );
     world.sh("space run --local -j5 --into r --commands commands").ok();
-    assert_eq!(world.sh("zcat r/1/out.gz | wc -l; cat r/[23]/out.txt").ok(), "100000\nstart\nend\n1\n2\n3\n4\n");
+    assert_eq!(
+        world.sh("zcat r/1/out.gz | wc -l; cat r/[23]/out.txt").ok(),
+        "100000\nstart\nend\n1\n2\n3\n4\n"
+    );
 }
 
 #[test]
@@ -49,7 +52,9 @@ fn a_job_whose_file_we_cut_short_fails() {
         for (number, (options, code, status, words)) in cases.iter().enumerate() {
             let (world, into) = (&world, format!("--into=r{number}"));
             scope.spawn(move || {
-                world.space(&[&["run", "--local", &into], &options[..], &["--shell", "--", code]].concat()).ends(*status, words)
+                world
+                    .space(&[&["run", "--local", &into], &options[..], &["--shell", "--", code]].concat())
+                    .ends(*status, words)
             });
         }
     });
@@ -61,7 +66,8 @@ fn shell_code_means_what_it_does_in_bash() {
     let world = World::without_server();
     world.write("commands", "(sleep 0.1; echo said; exit 3) &> t.log\nset -o pipefail; false | true\nfalse | true; cat <(echo {1..3})");
     let ran = world.sh("space run --local --json --into r --commands commands");
-    let mut codes: Vec<_> = ran.json().iter().map(|job| (job["index"].as_i64(), job["exit_code"].as_i64())).collect();
+    let mut codes: Vec<_> =
+        ran.json().iter().map(|job| (job["index"].as_i64(), job["exit_code"].as_i64())).collect();
     codes.sort();
     assert_eq!(codes, [(1, 3), (2, 1), (3, 0)].map(|(index, code)| (Some(index), Some(code))));
     assert_eq!(world.read("r/1/t.log"), "said\n");
@@ -89,19 +95,30 @@ fn a_link_comes_back_as_its_content_or_fails_the_job_by_name() {
     let world = World::new();
     let (data, secret) = (world.write("data/big", "big\n"), world.write("private/secret", "s"));
     let _taker = world.site("t", &format!("staging.folders = [{:?}]", world.path("data")));
-    let good = format!("mkdir out; ln -s {data} out/x; echo t >$TMPDIR/t; ln -s $TMPDIR/t out/t; ln -s ../in out/in; ln -s out all");
+    let good = format!(
+        "mkdir out; ln -s {data} out/x; echo t >$TMPDIR/t; ln -s $TMPDIR/t out/t; ln -s ../in out/in; ln -s out all"
+    );
     world.write("in", "in\n");
     world.space(&["run", "--into=r", "--input=in", "--shell", "--", &good]).ok();
     assert_eq!(world.sh("cat r/1/out/* r/1/all/*; find r -type l").ok(), "in\nt\nbig\n".repeat(2));
     let private = world.path("private").display().to_string();
-    for (target, words) in [(&*secret, "does not allow"), (&private, "does not allow"), ("nowhere", "No such file"), (".", "lies in")] {
+    for (target, words) in [
+        (&*secret, "does not allow"),
+        (&private, "does not allow"),
+        ("nowhere", "No such file"),
+        (".", "lies in"),
+    ] {
         let code = format!("echo a >a.txt; ln -s {target} x");
-        let run = |more: &[&str]| world.space(&[&["run", "--site-retries=0"], more, &["--shell", "--", &code]].concat());
+        let run = |more: &[&str]| {
+            world.space(&[&["run", "--site-retries=0"], more, &["--shell", "--", &code]].concat())
+        };
         run(&[]).ends(1, "the output x cannot be stored").ends(1, words);
         run(&["--output=*.txt"]).ok();
         run(&["--output=**/*.txt"]).ok();
     }
-    world.sh(&format!("space run --site-retries 0 --output x/secret --shell -- 'ln -s {private} x'")).ends(1, "does not allow");
+    world
+        .sh(&format!("space run --site-retries 0 --output x/secret --shell -- 'ln -s {private} x'"))
+        .ends(1, "does not allow");
     assert_eq!(world.sh("find results-* -type f ! -name a.txt ! -name 'std*'").ok(), "");
 }
 
@@ -136,7 +153,10 @@ fn more_files_than_can_be_listed_come_back_and_feed_later_jobs() {
         "#,
     );
     world.sh("space submit flow.toml && space wait 1 && space fetch 1.1 --into r").ok();
-    assert_eq!(world.sh("ls r/1; ls r/1/d | wc -l; cat r/1/d/10500").ok(), "d\nstderr\nstdout\n10501\n10500\n");
+    assert_eq!(
+        world.sh("ls r/1; ls r/1/d | wc -l; cat r/1/d/10500").ok(),
+        "d\nstderr\nstdout\n10501\n10500\n"
+    );
     assert_eq!(world.sh("space cat 1.2").ok(), "7\n12\n");
     assert_eq!(world.sh("space run --input job:1.1/d/9=nine -- cat nine").ok(), "9\n");
     let files = world.client().job(Id::Job(1, 1)).unwrap().files;
@@ -148,11 +168,18 @@ fn each_job_has_a_tmpdir_of_its_own() {
     let world = World::new();
     // Its jobs' folders lie on another disk than its own TMPDIR.
     let taker = world.taker("t", &["--cpus=2", "--work", world.path("work").to_str().unwrap()]);
-    let meet = format!("{}; until [ $(wc -l <{}) = 2 ]; do sleep 0.01; done", world.note("met", "x"), world.path("met").display());
+    let meet = format!(
+        "{}; until [ $(wc -l <{}) = 2 ]; do sleep 0.01; done",
+        world.note("met", "x"),
+        world.path("met").display()
+    );
     let code = format!("ls -A $TMPDIR; echo {{}} >$TMPDIR/part; {meet}; cat $TMPDIR/part");
     assert_eq!(world.space(&["run", "--range=1-2", "--shell", "--", &code]).ok(), "1\n2\n");
     let names = world.sh("space run --range 1-9 --shell -- 'stat -c \"%a %n\" $TMPDIR; [ {} != 3 ] || rm -r $TMPDIR' | sort -u").ok();
-    assert_eq!(names.lines().filter(|line| line.starts_with("700 ") && line.contains("/tmp/job-tmp-")).count(), 9);
+    assert_eq!(
+        names.lines().filter(|line| line.starts_with("700 ") && line.contains("/tmp/job-tmp-")).count(),
+        9
+    );
     until("they are removed", || (world.temporary().len() == 1).then_some(()));
     assert!(!world.path("results-1").exists());
     drop(taker);
@@ -191,5 +218,7 @@ with open(sys.argv[1], 'rb') as file:
 ",
     );
     world.sh("truncate -s 300M data; space run --local --memory 300M --input job.py -- python3 job.py $PWD/data").ok();
-    world.sh("space run --local --memory 150M --input job.py -- python3 job.py $PWD/data").ends(1, "memory limit");
+    world
+        .sh("space run --local --memory 150M --input job.py -- python3 job.py $PWD/data")
+        .ends(1, "memory limit");
 }

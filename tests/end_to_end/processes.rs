@@ -149,8 +149,11 @@ fn a_job_sees_only_the_documented_environment() {
         .taker_as("t", world.command("job-taker").envs(secrets).args(["--cpus", "3", "--config", &site]));
     world.space(&["run", "--env", "FIRST=1", "--shell", "--", "export OTHER=1"]).ok();
     let env = world.space(&["run", "--cpus", "2", "--", "env"]).ok();
-    let names: std::collections::BTreeSet<&str> =
-        env.lines().map(|line| line.split('=').next().unwrap()).filter(|name| !name.ends_with("_THREADS")).collect();
+    let names: std::collections::BTreeSet<&str> = env
+        .lines()
+        .map(|line| line.split('=').next().unwrap())
+        .filter(|name| !name.ends_with("_THREADS"))
+        .collect();
     assert_eq!(
         names,
         [
@@ -227,7 +230,7 @@ fn output_is_bytes_and_a_cut_fails_the_job() {
     );
     world.space(&["wait", "1"]).ends(1, "2 succeeded, 1 failed");
     assert!(client.job(Id::Job(1, 3)).unwrap().reason.unwrap().contains("cut at the taker's max_output"));
-    world.sh("space run --input job:1.3/stdout -- true").ends(2, "has not succeeded");
+    world.sh("space run --input job:1.3/stdout -- true").ends(3, "has not succeeded");
     world.sh("space run --on big:exit=1:succeed --shell -- 'seq 10000; exit 1'").ends(1, "max_output");
 }
 
@@ -251,7 +254,10 @@ fn files_whose_names_are_too_long_to_list_come_back() {
     let code =
         r#"d=$(printf '\001%.0s' $(seq 250)); mkdir -p "$d/$d/$d"; cd "$d/$d/$d"; seq 1000 | xargs touch"#;
     world.space(&["run", "--shell", "--", code]).ok();
-    assert_eq!(world.files_in("here/results-1/1").iter().filter(|path| path.as_os_str().len() > 750).count(), 1000);
+    assert_eq!(
+        world.files_in("here/results-1/1").iter().filter(|path| path.as_os_str().len() > 750).count(),
+        1000
+    );
 }
 
 #[test]

@@ -8,7 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const PIECES: [&str; 24] = [
-    "a", "B", "7", " ", "  ", "-", ".", "'", "\"", "\\", "$x", "`", "*", "?", "[", "{}", "{#}", "%s", "é", "日", ";", "&", "#", "\t",
+    "a", "B", "7", " ", "  ", "-", ".", "'", "\"", "\\", "$x", "`", "*", "?", "[", "{}", "{#}", "%s", "é",
+    "日", ";", "&", "#", "\t",
 ];
 const NAMES: [&str; 4] = ["stdout.stream", ".hidden", "files-1.tar.zst", "-rf"];
 
@@ -23,7 +24,9 @@ fn name(random: &mut Rng, number: usize) -> String {
         None => format!("{}{number}", text(random)),
     }
     .into_bytes();
-    bytes.extend([&b""[..], b"", b"\n", b"\xe9", b"\x1b[0m"][if number < NAMES.len() { 0 } else { random.usize(..5) }]);
+    bytes.extend(
+        [&b""[..], b"", b"\n", b"\xe9", b"\x1b[0m"][if number < NAMES.len() { 0 } else { random.usize(..5) }],
+    );
     format!("$'{}'", bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>())
 }
 
@@ -40,9 +43,14 @@ fn script(random: &mut Rng) -> String {
             1 if !files.is_empty() => format!("ln -sr {} {path}\n", files[random.usize(..files.len())]),
             _ => {
                 files.push(path.clone());
-                let (size, mode) = ([0, 1, 8192, 8193, 300_000][random.usize(..5)], ["644", "600", "755", "444", "4755", "666"][random.usize(..6)]);
+                let (size, mode) = (
+                    [0, 1, 8192, 8193, 300_000][random.usize(..5)],
+                    ["644", "600", "755", "444", "4755", "666"][random.usize(..6)],
+                );
                 let time = format!("{}.{:09}", random.u32(..2_000_000_000), random.u32(..1_000_000_000));
-                format!("head -c {size} <(yes -- \"$1\"{number}) >{path}; chmod {mode} {path}; touch -d @{time} {path}\n")
+                format!(
+                    "head -c {size} <(yes -- \"$1\"{number}) >{path}; chmod {mode} {path}; touch -d @{time} {path}\n"
+                )
             }
         };
     }
@@ -54,7 +62,9 @@ fn tree(root: &Path) -> BTreeMap<OsString, String> {
     let entries = walkdir::WalkDir::new(root).min_depth(1).follow_links(true).into_iter().map(Result::unwrap);
     let describe = |entry: walkdir::DirEntry| {
         let metadata = entry.metadata().unwrap();
-        let file = std::fs::read(entry.path()).ok().map(|bytes| (metadata.modified().unwrap(), xxhash_rust::xxh3::xxh3_64(&bytes)));
+        let file = std::fs::read(entry.path())
+            .ok()
+            .map(|bytes| (metadata.modified().unwrap(), xxhash_rust::xxh3::xxh3_64(&bytes)));
         (entry.path().strip_prefix(root).unwrap().into(), format!("{:o} {file:?}", metadata.mode() & 0o755))
     };
     entries.map(describe).filter(|(name, _)| name != "stdout" && name != "stderr").collect()
@@ -73,7 +83,9 @@ fn a_job_leaves_what_its_command_does_when_run_directly() {
         let code = r#"bash make.sh {}; printf "%s\n" {} "{}"; cat <<END
 {}
 END"#;
-        let run = format!("umask 022; space run {place} --into {into} --input make.sh --each-line values --shell -- '{code}'");
+        let run = format!(
+            "umask 022; space run {place} --into {into} --input make.sh --each-line values --shell -- '{code}'"
+        );
         let printed = world.sh(&run).ok();
         assert_eq!(printed, values.iter().map(|value| format!("{value}\n").repeat(3)).collect::<String>());
         for (index, value) in (1..).zip(&values) {
