@@ -68,7 +68,7 @@ impl Ids {
         let mut ids = Vec::new();
         for given in &self.ids {
             if given == "-" {
-                let bytes = read_list(given.as_ref())?;
+                let bytes = read_list(given.as_ref(), None)?;
                 for (number, line) in text::lines(&text::decode(&bytes, None)?) {
                     ids.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
                 }

@@ -97,17 +97,25 @@ pub fn read_stream(input: impl Read, name: &str, check: impl FnMut(&[u8]) -> Res
     Ok(bytes)
 }
 
-/// A text with a line for each job.
-pub fn read_list(path: &Path) -> Result<Vec<u8>> {
-    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH);
+/// A text with a line for each job, in the encoding that `--encoding` names.
+pub fn read_list(path: &Path, encoding: Option<&str>) -> Result<Vec<u8>> {
+    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH, encoding);
     read_checked(path, |chunk| lines.add(chunk).and_then(|()| lines.check_text(chunk)))
 }
 
-/// A text with a row for each job, below at most `header_rows` others.
-pub fn read_table(path: &Path, header_rows: usize) -> Result<Vec<u8>> {
-    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH + header_rows as u64);
-    let mut has_quotes = false;
+/// Whether a file that starts so is a ZIP archive, as .xlsx and .ods are, or a compound file such as .xls.
+pub fn is_workbook(start: &[u8]) -> bool {
+    start.starts_with(b"PK\x03\x04") || start.starts_with(b"\xd0\xcf\x11\xe0")
+}
+
+/// A workbook, or a text with a row for each job below at most `header_rows` others.
+pub fn read_table(path: &Path, header_rows: usize, encoding: Option<&str>) -> Result<Vec<u8>> {
+    let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH + header_rows as u64, encoding);
+    let (mut has_quotes, mut is_binary) = (false, None);
     read_checked(path, |chunk| {
+        if *is_binary.get_or_insert_with(|| is_workbook(chunk)) {
+            return Ok(());
+        }
         // A quoted cell can have several lines.
         has_quotes = has_quotes || chunk.contains(&b'"');
         if has_quotes {
@@ -119,7 +127,8 @@ pub fn read_table(path: &Path, header_rows: usize) -> Result<Vec<u8>> {
 
 /// Counts the lines that surely make a job, so that it refuses nothing that would be accepted. The exact
 /// count follows once the text is decoded.
-pub struct LineCount {
+struct LineCount<'a> {
+    encoding: Option<&'a str>,
     most: u64,
     count: u64,
     is_at_start: bool,
@@ -127,13 +136,13 @@ pub struct LineCount {
     is_utf16: Option<bool>,
 }
 
-impl LineCount {
-    pub fn up_to(most: u64) -> Self {
-        Self { most, count: 0, is_at_start: true, is_utf16: None }
+impl<'a> LineCount<'a> {
+    fn up_to(most: u64, encoding: Option<&'a str>) -> Self {
+        Self { encoding, most, count: 0, is_at_start: true, is_utf16: None }
     }
 
-    pub fn add(&mut self, chunk: &[u8]) -> Result {
-        if *self.is_utf16.get_or_insert_with(|| text::is_utf16(chunk)) {
+    fn add(&mut self, chunk: &[u8]) -> Result {
+        if *self.is_utf16.get_or_insert_with(|| text::is_utf16(chunk, self.encoding)) {
             return Ok(());
         }
         let mut rest = chunk;
@@ -154,7 +163,7 @@ impl LineCount {
     /// A binary file that was named by mistake may be larger than the memory.
     fn check_text(&self, chunk: &[u8]) -> Result {
         match self.is_utf16 == Some(false) && chunk.contains(&0) {
-            true => Err(Exit::Usage.because("it holds a NUL character, which no value can; give a text")),
+            true => Err(Exit::Usage.because("it holds a NUL character, which no value can; give a text, and for UTF-16 without a byte order mark add --encoding utf-16le")),
             false => Ok(()),
         }
     }
@@ -169,7 +178,7 @@ mod tests {
         let text = b"one\r\n\n  \n# note\n,,\ntwo\nthree";
         for size in 1..text.len() {
             let count = |most| {
-                let mut lines = LineCount::up_to(most);
+                let mut lines = LineCount::up_to(most, None);
                 text.chunks(size).try_for_each(|chunk| lines.add(chunk)).is_ok()
             };
             assert_eq!([count(2), count(3)], [false, true]);

@@ -1,52 +1,42 @@
 //! Turns the bytes of a text file, as people save them, into a string.
 
 use crate::{Invalid, invalid, limits, units};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use std::borrow::Cow;
 use std::io::{self, Read};
 
-/// Decodes UTF-8, UTF-16 or Windows-1252, with or without a byte order mark.
-/// What the bytes themselves show outranks the `declared` encoding.
-pub fn decode<'a>(bytes: &'a [u8], declared: Option<&[u8]>) -> Result<Cow<'a, str>, Invalid> {
-    let (encoding, bytes) = match Encoding::for_bom(bytes) {
-        Some((encoding, length)) => (encoding, &bytes[length..]),
-        None => (detect(bytes, declared)?, bytes),
-    };
-    if let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(bytes) {
+/// Decodes by the byte order mark, else as the encoding with this name, else as UTF-8.
+pub fn decode<'a>(bytes: &'a [u8], name: Option<&[u8]>) -> Result<Cow<'a, str>, Invalid> {
+    let (text, encoding, is_damaged) = name.map_or(Ok(UTF_8), encoding)?.decode(bytes);
+    if !is_damaged {
         return Ok(text);
     }
-    let (text, _) = encoding.decode_without_bom_handling(bytes);
     let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
     let problem = format!("these bytes are not {}; save the text as UTF-8", encoding.name());
     Err(Invalid(problem).within(place(&text, at)))
 }
 
-fn detect(bytes: &[u8], declared: Option<&[u8]>) -> Result<&'static Encoding, Invalid> {
-    if let Some(encoding) = utf16_without_mark(bytes) {
-        return Ok(encoding);
-    }
-    if let Some(label) = declared {
-        return match Encoding::for_label_no_replacement(label) {
-            // Text that declares UTF-16 in single bytes was converted after it was written.
-            Some(encoding) => Ok(encoding.output_encoding()),
-            None => invalid!(
-                "the encoding \"{}\" is unknown; save the text as UTF-8",
-                String::from_utf8_lossy(label)
-            ),
-        };
-    }
-    // Mostly good UTF-8 means damage, which another encoding would only hide. A little of it is
-    // chance, as in the Windows-1252 bytes of "ß“".
-    let bad = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum::<usize>();
-    let good =
-        || bytes.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
-    let legacy = bad > 0 && bad >= good();
-    Ok(if legacy { WINDOWS_1252 } else { UTF_8 })
+/// The same for a list or table, whose encoding is given by an option.
+pub fn decode_list<'a>(bytes: &'a [u8], name: Option<&str>) -> Result<Cow<'a, str>, Invalid> {
+    decode(bytes, name.map(str::as_bytes))
+        .map_err(|error| Invalid(format!("{error}, or name its encoding, as in --encoding windows-1252")))
 }
 
-/// Whether [`decode`] takes a text that starts so for UTF-16.
-pub fn is_utf16(start: &[u8]) -> bool {
-    Encoding::for_bom(start).map_or_else(|| utf16_without_mark(start).is_some(), |(found, _)| found != UTF_8)
+/// The encoding with this name in the WHATWG's list.
+pub fn encoding(name: &[u8]) -> Result<&'static Encoding, Invalid> {
+    match Encoding::for_label_no_replacement(name) {
+        Some(encoding) => Ok(encoding),
+        None => invalid!(
+            "the encoding \"{}\" is unknown; known ones include utf-8, utf-16le, windows-1252 and shift_jis",
+            excerpt(&String::from_utf8_lossy(name))
+        ),
+    }
+}
+
+/// Whether [`decode`] reads a text that starts so as UTF-16.
+pub fn is_utf16(start: &[u8], name: Option<&str>) -> bool {
+    let marked = Encoding::for_bom(start).map(|(marked, _)| marked);
+    marked.or_else(|| encoding(name?.as_bytes()).ok()).is_some_and(|found| found.name().starts_with("UTF-16"))
 }
 
 /// The bytes of a file of settings, which may be a pipe or a device that never ends.
@@ -59,19 +49,6 @@ pub fn read_settings(file: impl Read) -> io::Result<Vec<u8>> {
         )));
     }
     Ok(bytes)
-}
-
-/// In UTF-16, every other byte of ASCII text is zero.
-fn utf16_without_mark(bytes: &[u8]) -> Option<&'static Encoding> {
-    let pairs = || bytes.chunks_exact(2).take(32);
-    let mostly_zero = |side: usize| {
-        let zeros = pairs().filter(|pair| pair[side] == 0 && pair[1 - side] != 0).count();
-        zeros * 2 > pairs().count()
-            || pairs().next().is_some_and(|pair| pair[side] == 0 && pair[1 - side] == b'<')
-    };
-    [(1, UTF_16LE), (0, UTF_16BE)]
-        .into_iter()
-        .find_map(|(side, encoding)| mostly_zero(side).then_some(encoding))
 }
 
 /// Names the line and column of a byte offset, both counted from 1.
@@ -110,28 +87,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_way_of_saving_reads_alike() {
+    fn the_mark_decides_and_then_the_name() {
         let text = "größe,€\n1,2\n";
         let utf16 = |order: fn(u16) -> [u8; 2], mark: &str| -> Vec<u8> {
             format!("{mark}{text}").encode_utf16().flat_map(order).collect()
         };
         let saved = [
-            text.into(),
-            format!("\u{feff}{text}").into(),
-            WINDOWS_1252.encode(text).0.into_owned(),
-            utf16(u16::to_le_bytes, "\u{feff}"),
-            utf16(u16::to_be_bytes, "\u{feff}"),
-            utf16(u16::to_le_bytes, ""),
-            utf16(u16::to_be_bytes, ""),
+            (text.into(), None),
+            (format!("\u{feff}{text}").into(), Some("latin1")),
+            (encoding_rs::WINDOWS_1252.encode(text).0.into_owned(), Some("latin1")),
+            (utf16(u16::to_le_bytes, "\u{feff}"), None),
+            (utf16(u16::to_be_bytes, "\u{feff}"), None),
+            (utf16(u16::to_be_bytes, ""), Some("UTF-16BE")),
         ];
-        for bytes in saved {
-            assert_eq!(decode(&bytes, None).unwrap(), text, "{bytes:?}");
+        for (bytes, name) in saved {
+            assert_eq!(decode_list(&bytes, name).unwrap(), text, "{bytes:?}");
         }
     }
 
     #[test]
-    fn damaged_utf8_is_refused_with_its_place() {
-        let error = decode(b"\xc3\xa4\xc3\xa4\nab\xff", None).unwrap_err();
+    fn other_bytes_are_refused_with_their_place() {
+        let error = decode(b"caf\xc3\xa9\nna\xefve", None).unwrap_err();
         assert!(error.0.starts_with("line 2, column 3"), "{error}");
     }
 

@@ -34,11 +34,12 @@ fn as_workflow(bytes: &[u8]) -> Option<()> {
 pub fn read_as_sweep_source(bytes: &[u8]) -> Option<()> {
     let decoded = text::decode(bytes, None).ok();
     let (text, is_used) = (decoded.as_deref(), |name: &str| ["id", "dose"].contains(&name));
-    let as_pieces = |records| split::cut((bytes, ORIGIN), (records, 2), || Ok(std::io::sink()), &drop).ok();
+    let as_pieces = |records| split::cut((bytes, ORIGIN), (records, 2), || Ok(std::io::sink())).ok();
     let readings = [
         text.and_then(|text| as_sweep(table::read(text, &is_used, &drop).ok()?)),
         text.and_then(|text| as_sweep(Axis::list("", text::lines(text).map(|(_, line)| line)))),
         text.and_then(|text| command_lines(text, ORIGIN).ok().map(drop)),
+        super::workbook::read(bytes, None, &is_used, &drop).ok().and_then(as_sweep),
         as_pieces(Records::Fasta),
         as_pieces(Records::Lines),
         as_workflow(bytes),

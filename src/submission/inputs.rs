@@ -1,26 +1,19 @@
 //! Gives each input a source that takers can reach.
 
-use super::Uploads;
 use super::patterns::{self, is_pattern, is_whole_folder};
 use super::templates::{Draft, LaterValues};
+use super::{Uploads, swept_inputs};
 use crate::failure::{Result, usage};
 use crate::terminal::warn;
 use space_client::{Axis, Id, JobSpec};
-use space_model::spec::{Bindings, Input, locate, mentions, scheme};
-use std::collections::BTreeSet;
-use std::convert::Infallible;
+use space_model::spec::{Input, braced, scheme};
 use std::path::{Component, Path, PathBuf};
-
-/// The rows of the sources that one input's placeholders tie together.
-const TIED_ROWS: u64 = 5_000_000;
-/// A hidden value that is `{`. Values are not searched for placeholders, so this keeps a brace in a name.
-const BRACE: &str = "#brace";
 
 /// What the user gave for an input. It may hold placeholders.
 pub struct Wanted {
-    text: String,
+    pub text: String,
     /// For a path in a JSDL file, that file's folder.
-    beside: Option<PathBuf>,
+    pub beside: Option<PathBuf>,
     /// If a glob has found this path, the end of the input's name that comes from it. Neither has placeholders.
     found_as: Option<String>,
 }
@@ -32,6 +25,11 @@ impl Wanted {
 
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Its text, if placeholders count in that.
+    pub fn template(&self) -> Option<&str> {
+        self.found_as.is_none().then_some(&self.text)
     }
 }
 
@@ -167,7 +165,7 @@ pub fn result_reference(text: &str) -> Result<(Id, Option<&str>)> {
 }
 
 /// The source of a text without placeholders, and the name that it gets unless it was given one.
-async fn source(
+pub async fn source(
     text: &str,
     beside: Option<&Path>,
     one_of_many: bool,
@@ -205,31 +203,21 @@ async fn source(
     Ok((source, last_part(text)))
 }
 
-/// The axes from the first to the last whose values `text` mentions.
-fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<std::ops::Range<usize>> {
-    let lone = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
-    let mentioned = |axis: &Axis| {
-        mentions(text, "#")
-            || lone && mentions(text, "")
-            || axis.names.iter().any(|name| mentions(text, name))
-    };
-    Some(sweep.iter().position(mentioned)?..sweep.iter().rposition(mentioned)? + 1)
-}
-
-/// Keeps the braces in the names of files that a glob has found from being taken for placeholders.
-fn protect_braces(draft: &mut Draft) -> Result {
+/// Keeps the braces in the names of files that a glob has found from being taken for placeholders. Each such
+/// name becomes a hidden value, since values are not searched.
+pub fn protect_braces(draft: &mut Draft) -> Result {
     let has_values = !draft.spec.sweep.is_empty() || draft.later_values == LaterValues::Certain;
-    let mut needs_brace = false;
+    let (mut names, mut values) = (Vec::new(), Vec::new());
     for (number, wanted) in &draft.wanted {
-        let has_braces = |name: &&String| name.split_once('{').is_some_and(|(_, rest)| rest.contains('}'));
-        let Some(found_as) = wanted.found_as.as_ref().filter(has_braces) else { continue };
+        let name = &mut draft.spec.inputs[*number].name;
+        let found_as = wanted.found_as.as_ref().filter(|found_as| braced(found_as).next().is_some());
+        let Some((folder, found_as)) = found_as.and_then(|end| Some((name.strip_suffix(end)?, end))) else {
+            continue;
+        };
         if has_values {
-            // `${` starts no placeholder, and so could not start this one either.
-            let pieces = found_as.split("${").map(|piece| piece.replace('{', &format!("{{{BRACE}}}")));
-            let name = &mut draft.spec.inputs[*number].name;
-            *name = name.strip_suffix(found_as).unwrap_or_default().to_owned()
-                + &Vec::from_iter(pieces).join("${");
-            needs_brace = true;
+            *name = format!("{folder}{{#found{number}}}");
+            names.push(format!("#found{number}"));
+            values.push(found_as.clone());
         } else if draft.later_values == LaterValues::Possible {
             usage!(
                 "the braces in the name of {} could be taken for a placeholder here; give its folder as the input, or rename it",
@@ -237,52 +225,26 @@ fn protect_braces(draft: &mut Draft) -> Result {
             );
         }
     }
-    draft.spec.sweep.extend(needs_brace.then(|| Axis::list(BRACE, ["{"])));
+    draft.spec.sweep.extend((!names.is_empty()).then(|| Axis::table(names, values)));
     Ok(())
 }
 
 /// `first_index` is that of the description's first job.
 pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads) -> Result {
-    let spec = &mut draft.spec;
+    protect_braces(draft)?;
+    let (spec, mut named_by_us) = (&mut draft.spec, Vec::new());
     for (number, wanted) in &draft.wanted {
-        let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[*number].name.is_empty());
-        let Some(span) = mentioned_axes(&spec.sweep, &wanted.text).filter(|_| wanted.found_as.is_none())
-        else {
-            let (source, name) = source(&wanted.text, beside, false, uploads).await?;
-            spec.inputs[*number].source = source;
-            spec.inputs[*number].name = if unnamed { name? } else { spec.inputs[*number].name.clone() };
+        let unnamed = spec.inputs[*number].name.is_empty();
+        if let Some(axes) = wanted.template().and_then(|text| swept_inputs::mentioned_axes(&spec.sweep, text))
+        {
+            swept_inputs::resolve(spec, (*number, wanted), axes, first_index, uploads).await?;
+            named_by_us.extend(unnamed.then_some((*number, wanted.text())));
             continue;
-        };
-        // The file differs from row to row, so it becomes one more column of the axes that it depends on.
-        let axes: Vec<Axis> = spec.sweep.drain(span.clone()).collect();
-        let rows: u64 = axes.iter().map(Axis::len).product();
-        if rows > TIED_ROWS {
-            usage!("the input {} names {rows} files, and the limit is {TIED_ROWS}", wanted.text);
         }
-        let mut names: Vec<String> = axes.iter().flat_map(|axis| axis.names.clone()).collect();
-        let (mut cells, mut schemes) = (Vec::new(), BTreeSet::new());
-        for position in 0..rows {
-            let row = axes.iter().zip(locate(&axes, position)).flat_map(|(axis, row)| {
-                let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-                cells
-            });
-            let row: Vec<String> = row.collect();
-            let text =
-                Bindings::new(first_index + position, names.iter().cloned().zip(row.clone()).collect())
-                    .fill_uri(&wanted.text);
-            let (source, name) = source(&text, beside, true, uploads).await?;
-            schemes.extend(scheme(&source));
-            cells.extend(row.into_iter().chain([source]).chain(unnamed.then_some(name).transpose()?));
-        }
-        let input = &mut spec.inputs[*number];
-        names.push(format!("#source{number}"));
-        input.source = format!("{{#source{number}}}");
-        if unnamed {
-            names.push(format!("#name{number}"));
-            input.name = format!("{{#name{number}}}");
-        }
-        spec.schemes.extend(schemes);
-        spec.sweep.insert(span.start, Axis::table(names, cells));
+        let (source, name) = source(&wanted.text, wanted.beside.as_deref(), false, uploads).await?;
+        spec.inputs[*number].source = source;
+        spec.inputs[*number].name = if unnamed { name? } else { spec.inputs[*number].name.clone() };
     }
-    protect_braces(draft)
+    swept_inputs::name_staged_files(spec, &named_by_us);
+    Ok(())
 }

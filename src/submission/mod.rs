@@ -1,5 +1,6 @@
 //! Turns what the user typed into descriptions of jobs, and submits them.
 
+mod braces;
 mod folding;
 mod fuzzing;
 mod goal;
@@ -12,9 +13,11 @@ mod settings;
 mod sources;
 mod split;
 mod steps;
+mod swept_inputs;
 mod table;
 mod templates;
 mod uploads;
+mod workbook;
 mod workflow;
 
 pub use fuzzing::read_as_sweep_source;
@@ -26,7 +29,7 @@ pub use templates::{is_job_file, sorted_entries};
 pub use uploads::Uploads;
 
 use crate::failure::{Result, Within, usage};
-use crate::terminal::{Out, input_name, note};
+use crate::terminal::{Out, input_name};
 use space_client::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use space_model::limits;
 use std::path::Path;
@@ -95,6 +98,7 @@ async fn with_sources(
 async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads) -> Result<Vec<JobSpec>> {
     let (mut specs, mut jobs) = (Vec::new(), 0);
     for mut draft in drafts {
+        braces::check(&mut draft)?;
         inputs::resolve(&mut draft, jobs + 1, uploads).await?;
         recovery::add_alternatives(settings, &mut draft, uploads).await?;
         draft.spec.check().within(&draft.origin)?;
@@ -134,7 +138,7 @@ async fn workflow_of(file: &Path, contents: Contents) -> Result<Option<Workflow>
     if !contents.is_workflow() {
         return Ok(None);
     }
-    Ok(Some(workflow::read(file, contents, &mut Uploads::new(None)).await?.0))
+    Ok(Some(workflow::read(file, contents, None, &mut Uploads::new(None)).await?.0))
 }
 
 pub async fn read_workflow(file: &Path) -> Result<Workflow> {
@@ -163,6 +167,9 @@ impl Submission {
         let drafts = with_sources(drafts, options, &mut uploads).await?;
         let specs = resolve(drafts, &options.each, &mut uploads).await?;
         check_sizes(&specs)?;
+        if specs.iter().all(|spec| spec.count() == 0) {
+            usage!("the sweep has no values, so there is no job to submit");
+        }
         specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec));
         Ok(Self { work: Work::Jobs(specs), uploads, batch: options.batch(BatchOptions::default())? })
     }
@@ -178,7 +185,8 @@ impl Submission {
             usage!("a workflow's sweeps belong to its steps; put this one into {}", input_name(file));
         }
         let changes = read_changes(&options.each, Draft::default(), &mut uploads).await?;
-        let (mut workflow, written) = workflow::read(file, contents, &mut uploads).await?;
+        let (mut workflow, written) =
+            workflow::read(file, contents, options.encoding.as_ref(), &mut uploads).await?;
         for job in workflow.steps.iter_mut().flat_map(|step| &mut step.jobs) {
             job.amend(&changes);
             [&written.goal, &options.goal].into_iter().for_each(|goal| goal.apply(job));
@@ -192,14 +200,10 @@ impl Submission {
 
     pub async fn submit(self, client: &Client) -> Result<BatchStatus> {
         self.uploads.send(client).await?;
-        let status = match self.work {
+        Ok(match self.work {
             Work::Jobs(specs) => client.submit_with(&self.batch, specs).await?,
             Work::Workflow(workflow) => client.submit_workflow(&self.batch, workflow).await?,
-        };
-        if status.jobs == 0 {
-            note("the input holds 0 jobs");
-        }
-        Ok(status)
+        })
     }
 
     /// Prints each job, for `--dry-run`.

@@ -28,6 +28,9 @@ pub struct JobOptions {
     /// One job for each shell command in this file, one a line
     #[arg(long, value_name = "FILE")]
     pub commands: Option<PathBuf>,
+    /// The encoding of lists and tables that are neither UTF-8 nor marked by a byte order mark
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    pub encoding: Option<String>,
     /// Read and expand the input, submit nothing, need no server
     #[arg(long)]
     pub dry_run: bool,
@@ -59,6 +62,10 @@ pub struct JobOptions {
     /// Once this many jobs have failed, end the others as SKIPPED
     #[arg(long, value_name = "N", help_heading = "On failure")]
     max_fails: Option<u64>,
+}
+
+fn encoding(name: &str) -> Result<String, space_model::Invalid> {
+    space_model::text::encoding(name.as_bytes()).map(|_| name.into())
 }
 
 /// Reads the priority of a batch or a tuple.

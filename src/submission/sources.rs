@@ -3,13 +3,13 @@
 use super::inputs::{expand, staged_name};
 use super::split::{self, Records};
 use super::templates::Draft;
-use super::{JobOptions, Uploads, table};
+use super::{JobOptions, Uploads, braces, table, workbook};
 use crate::failure::{Result, Within, usage};
-use crate::input::{read_list, read_table};
+use crate::input::{is_workbook, read_list, read_table};
 use crate::terminal::{input_name, warn};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use space_client::Axis;
-use space_model::spec::{Input, mentions};
+use space_model::spec::{Bindings, Input, mentions};
 use space_model::text;
 use std::path::{Path, PathBuf};
 
@@ -17,10 +17,10 @@ const OPTIONS: [(&str, &str, &str); 7] = [
     ("range", "FIRST-LAST[:STEP]", "One job for each number, as {}"),
     ("each-line", "FILE", "One job for each line, as {}; - reads standard input"),
     ("each-file", "GLOB", "One job for each file, staged in as {}; quote the pattern"),
-    ("split-fasta", "FILE:N", "One job for each piece of N sequences, staged in as {}"),
-    ("split-lines", "FILE:N", "One job for each piece of N lines, staged in as {}"),
+    ("split-fasta", "FILE:N", "One job for each piece of N sequences, as {} or else standard input"),
+    ("split-lines", "FILE:N", "One job for each piece of N lines, as {} or else standard input"),
     ("param", "NAME=A,B,C", "One job for each value, as {NAME}"),
-    ("table", "FILE", "One job for each row of a CSV file, with each column as {NAME}"),
+    ("table", "FILE", "One job for each row of a CSV file or workbook, with each column as {NAME}"),
 ];
 
 /// The options with their values, in the order typed, which derived parsers would lose.
@@ -75,11 +75,22 @@ impl clap::FromArgMatches for Sources {
 pub struct Swept {
     axes: Vec<Axis>,
     inputs: Vec<Input>,
+    /// The names of the values that are pieces of a file.
+    pieces: Vec<String>,
 }
 
 impl Swept {
     pub fn add_to(self, draft: &mut Draft) -> Result {
+        draft.has_own_values &= self.axes.is_empty();
         let spec = &mut draft.spec;
+        let unnamed: Vec<_> = self.pieces.iter().filter(|name| !names_file(spec, name)).collect();
+        match unnamed[..] {
+            [] => {}
+            [name] => _ = spec.stdin.get_or_insert_with(|| format!("{{{name}}}")),
+            [one, other, ..] => usage!(
+                "only one piece can be a job's standard input; write {{{one}}} or {{{other}}} where its file belongs"
+            ),
+        }
         spec.sweep.splice(..0, self.axes);
         spec.inputs.extend(self.inputs);
         let named = |name: &str| spec.sweep.iter().any(|axis| axis.names[0] == name);
@@ -106,18 +117,37 @@ impl Swept {
     }
 }
 
+/// Whether a placeholder gives the job this file's name, and not only a part such as `{/.}`.
+fn names_file(spec: &space_client::JobSpec, name: &str) -> bool {
+    let file = "\0.\0";
+    let bindings = Bindings::new(0, vec![(name.into(), file.into()), ("\0".into(), String::new())]);
+    let texts = spec.arguments.iter().chain(&spec.setup).chain(spec.env.values());
+    texts.chain(&spec.executable).chain(&spec.stdin).any(|text| bindings.fill(text).contains(file))
+}
+
+/// The rows of `FILE`, or of `WORKBOOK:SHEET`.
+fn table_in(option: &str, encoding: Option<&str>, is_column: &dyn Fn(&str) -> bool) -> Result<Axis> {
+    let with_sheet =
+        option.rsplit_once(':').filter(|(file, _)| !Path::new(option).exists() && Path::new(file).is_file());
+    let (path, sheet) =
+        with_sheet.map_or((Path::new(option), None), |(file, sheet)| (Path::new(file), Some(sheet)));
+    let bytes = read_table(path, table::HEADER_ROWS, encoding)?;
+    let note = |warning| warn(format_args!("{}: {warning}", input_name(path)));
+    let table = match sheet {
+        _ if is_workbook(&bytes) => workbook::read(&bytes, sheet, is_column, &note),
+        Some(sheet) => usage!("{} is no workbook, so it has no sheet {sheet}", input_name(path)),
+        None => text::decode_list(&bytes, encoding).and_then(|text| table::read(&text, is_column, &note)),
+    };
+    table.within(input_name(path))
+}
+
 pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads) -> Result<Swept> {
     let is_named = |option: &str| matches!(option, "param" | "table");
     let several = options.sources.0.iter().filter(|(option, _)| !is_named(option)).count() > 1;
-    let used = |name: &str| {
-        drafts.iter().any(|draft| {
-            draft
-                .spec
-                .texts()
-                .chain(draft.wanted.iter().map(|(_, wanted)| wanted.text()))
-                .any(|text| mentions(text, name))
-        })
-    };
+    let used = |name: &str| drafts.iter().flat_map(Draft::texts).any(|text| mentions(text, name));
+    let (encoding, params) =
+        (options.encoding.as_deref(), options.sources.0.iter().filter(|(option, _)| *option == "param"));
+    let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
     let (mut swept, mut unnamed) = (Swept::default(), 0);
     for (option, value) in &options.sources.0 {
         unnamed += usize::from(!is_named(option));
@@ -126,8 +156,8 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
         match *option {
             "range" => swept.axes.push(Axis::range(name, value.parse().within("--range")?)),
             "each-line" => {
-                let bytes = read_list(path)?;
-                let text = text::decode(&bytes, None).within(input_name(path))?;
+                let bytes = read_list(path, encoding)?;
+                let text = text::decode_list(&bytes, encoding).within(input_name(path))?;
                 swept.axes.push(Axis::list(name, text::lines(&text).map(|(_, line)| line)));
             }
             "param" => match value
@@ -138,19 +168,32 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 None => usage!("--param needs a name and values, as in --param seed=1,2,3"),
             },
             "table" => {
-                let bytes = read_table(path, table::HEADER_ROWS)?;
-                let params = options.sources.0.iter().filter(|(option, _)| *option == "param");
-                let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
                 let is_column =
                     |name: &str| used(name) && !params.iter().any(|param| param.eq_ignore_ascii_case(name));
-                let note = |warning| warn(format_args!("{}: {warning}", input_name(path)));
-                let table = text::decode(&bytes, None).and_then(|text| table::read(&text, &is_column, &note));
-                swept.axes.push(table.within(input_name(path))?);
+                let table = table_in(value, encoding, &is_column)?;
+                // Only a name in the command shows that the first row is a header, and not the first job.
+                let is_position =
+                    |name: &str| name.parse().is_ok_and(|number: usize| number <= table.names.len());
+                if options.sources.0.len() == 1
+                    && !table.names.iter().any(|name| is_column(name) && !is_position(name))
+                    && let Some(placeholder) = drafts.iter().find_map(braces::first_placeholder)
+                {
+                    usage!(
+                        "{}: {{{placeholder}}} names no column; the header gives {}. A table needs a header row, and commas, semicolons, tabs or bars between its cells; for a plain list, use --each-line",
+                        input_name(path),
+                        braces::listed(&table.names)
+                    );
+                }
+                swept.axes.push(table);
             }
-            "each-file" if options.each.cwd.is_some() => swept.axes.push(Axis::list(
-                name,
-                each_file(value)?.into_iter().map(|(_, path)| path.to_string_lossy().into_owned()),
-            )),
+            "each-file" if let Some(cwd) = &options.each.cwd => {
+                // A relative path would name another file in another folder.
+                let here = std::env::current_dir().within("the current folder")?;
+                let start =
+                    if cwd.canonicalize().is_ok_and(|cwd| cwd == here) { PathBuf::new() } else { here };
+                let paths = each_file(value)?.into_iter().map(|(_, path)| start.join(path));
+                swept.axes.push(Axis::list(name, paths.map(|path| path.to_string_lossy().into_owned())));
+            }
             "each-file" => swept.stage(&name, each_file(value)?, uploads).await?,
             _ if options.each.cwd.is_some() => {
                 usage!("--{option} stages its pieces in, and --cwd stages nothing; leave one out")
@@ -162,14 +205,23 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                     &uploads.scratch()?,
                 )?;
                 swept.stage(&name, pieces, uploads).await?;
+                swept.pieces.push(name);
             }
+        }
+        if swept.axes.last().is_some_and(Axis::is_empty) {
+            let lack = match *option {
+                "table" => "no row below its header",
+                "each-file" => "no file",
+                "split-fasta" => "no sequence",
+                _ => "no line",
+            };
+            usage!("--{option} {value} has {lack}, so there is no job to submit");
         }
         let lone = options.sources.0.len() == 1 && swept.axes[0].names.len() == 1;
         if let Some(axis) = swept
             .axes
             .last()
             .filter(|_| matches!(*option, "each-line" | "param" | "table") && !(lone && used("")))
-            && !axis.is_empty()
             && !axis.names.iter().any(|name| used(name))
         {
             let placeholders: Vec<String> = axis.names.iter().map(|name| format!("{{{name}}}")).collect();
@@ -179,48 +231,7 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
             ));
         }
     }
-    drafts.iter().take(1).for_each(|draft| warn_of_surprises(draft, &swept));
     Ok(swept)
-}
-
-/// These stay as typed, but are more likely mistakes than not.
-fn warn_of_surprises(draft: &Draft, swept: &Swept) {
-    let names: Vec<&String> = swept
-        .axes
-        .iter()
-        .chain(&draft.spec.sweep)
-        .flat_map(|axis| &axis.names)
-        .filter(|name| name.starts_with(char::is_alphabetic))
-        .collect();
-    let braced = draft.spec.texts().flat_map(|text| {
-        text.match_indices('{')
-            .filter(|(at, _)| !text[..*at].ends_with('$'))
-            .filter_map(|(at, _)| Some(text[at + 1..].split_once('}')?.0))
-    });
-    let words = braced.map(|word| word.trim_end_matches(['/', '.'])).filter(|word| {
-        word.starts_with(char::is_alphabetic) && word.chars().all(|c| c.is_alphanumeric() || c == '_')
-    });
-    // A repeat numbers its rounds, and the last three are whole actions in awk.
-    let known = |word: &str| {
-        names
-            .iter()
-            .map(|name| name.as_str())
-            .chain(["round", "print", "next", "exit"])
-            .any(|name| name.to_lowercase() == word.to_lowercase())
-    };
-    for word in
-        words.filter(|word| !names.is_empty() && !known(word)).collect::<std::collections::BTreeSet<_>>()
-    {
-        warn(format_args!("{{{word}}} names no value, and stays as typed"));
-    }
-    if draft.spec.quote
-        && !swept.axes.is_empty()
-        && draft.spec.arguments.iter().any(|code| code.contains("<<"))
-    {
-        warn(
-            "inside a here-document, a value with special characters comes out wrong; pass it with --env V={} and write $V",
-        );
-    }
 }
 
 /// The names and paths of the files that a pattern matches, or of those in a folder.

@@ -11,7 +11,7 @@ const SEPARATORS: [(char, &str); 4] = [(',', "commas"), (';', "semicolons"), ('\
 pub const HEADER_ROWS: usize = 30;
 
 /// A row's first line and its cells.
-type Row = (usize, Vec<String>);
+pub type Row = (usize, Vec<String>);
 
 /// The rows that can be read from the start, for finding the header.
 fn first_rows(text: &str, separator: char) -> Vec<Row> {
@@ -20,21 +20,49 @@ fn first_rows(text: &str, separator: char) -> Vec<Row> {
     rows
 }
 
+/// The quoted text that `text` starts with, if any, and what follows it.
+fn unquote(text: &str) -> Result<Option<(String, &str)>, Invalid> {
+    let (mut cell, mut rest) = (None::<String>, text);
+    while let Some(inside) = rest.strip_prefix('"') {
+        let Some((quoted, after)) = inside.split_once('"') else {
+            invalid!("a quote is never closed; quote the whole cell, and write a quote inside it as \"\"")
+        };
+        cell.get_or_insert_default().extend([quoted, if after.starts_with('"') { "\"" } else { "" }]);
+        rest = after;
+    }
+    Ok(cell.map(|cell| (cell, rest)))
+}
+
+/// Programs write tabs and bars without quoting, so `"5 in` and a later `6 in"` need not enclose one cell.
+fn check_quotes(rows: &[Row], separator: char) -> Result<(), Invalid> {
+    let could_be_rows =
+        |cell: &String| cell.contains('\n') && (separator == '\0' || cell.contains(separator));
+    match rows.iter().find(|(_, cells)| !",;".contains(separator) && cells.iter().any(could_be_rows)) {
+        Some((line, _)) => invalid!(
+            "line {line}: a quote opens a cell that takes in the rows below it; if it is part of the value, quote the whole cell and write it as \"\"; if the cell has several lines, name the separator in a first line such as sep=,"
+        ),
+        None => Ok(()),
+    }
+}
+
 fn read_rows(text: &str, separator: char, most: usize, rows: &mut Vec<Row>) -> Result<(), Invalid> {
     let (mut cells, mut rest) = (Vec::new(), text);
     let (mut line, mut first_line) = (1, 1);
     let padding = |c: char| c != separator && c != '\n' && c.is_whitespace();
     while rows.len() < most {
-        let mut cell = String::new();
         rest = rest.trim_start_matches(padding);
-        while let Some(inside) = rest.strip_prefix('"') {
-            let Some((quoted, after)) = inside.split_once('"') else {
-                invalid!("line {line}: a quote is never closed; write a quote inside a cell as \"\"")
-            };
-            line += quoted.matches('\n').count();
-            cell.extend([quoted, if after.starts_with('"') { "\"" } else { "" }]);
-            rest = after;
-        }
+        let is_whole_cell = |(_, after): &(String, &str)| {
+            after
+                .trim_start_matches(padding)
+                .chars()
+                .next()
+                .is_none_or(|next| next == separator || next == '\n')
+        };
+        // In `"5" disk` the quotes do not enclose the cell, and so belong to it.
+        let quoted =
+            unquote(rest).map_err(|error| error.within(format_args!("line {line}")))?.filter(is_whole_cell);
+        let (cell, after) = quoted.unwrap_or((String::new(), rest));
+        (line, rest) = (line + cell.matches('\n').count(), after);
         let end = rest.find([separator, '\n']).unwrap_or(rest.len());
         cells.push(cell + rest[..end].trim_end_matches(padding));
         let next = rest[end..].chars().next();
@@ -107,6 +135,46 @@ pub fn read(text: &str, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> R
     };
     let mut rows = Vec::new();
     read_rows(&text, separator, usize::MAX, &mut rows)?;
+    if stated.is_none() {
+        check_quotes(&rows, separator)?;
+    }
+    below_header(rows, position, used, warn)
+}
+
+/// How many of the placeholders in use the header of these rows names.
+pub fn named_columns(rows: &[Row], used: &dyn Fn(&str) -> bool) -> usize {
+    header(&rows[..rows.len().min(HEADER_ROWS)], used).map_or(0, |(_, (named, _))| named)
+}
+
+/// The table in rows that are already cut into cells.
+pub fn of_rows(rows: Vec<Row>, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> Result<Axis, Invalid> {
+    let position = header(&rows[..rows.len().min(HEADER_ROWS)], used).map_or(0, |(position, _)| position);
+    below_header(rows, position, used, warn)
+}
+
+/// Refuses rows above the header that look like a part of the table, since their jobs would be lost.
+fn check_title(rows: &[Row], position: usize) -> Result<(), Invalid> {
+    let Some((header_line, header)) = rows.get(position) else { return Ok(()) };
+    let is_set_off = position > 0 && rows[position - 1].0 + 1 < *header_line;
+    let is_title = |cells: &[String]| {
+        filled(cells) < filled(header) || cells[0].starts_with('#') || is_set_off && position == 1
+    };
+    match rows[..position].iter().find(|(_, cells)| !is_title(cells)) {
+        Some((line, cells)) => invalid!(
+            "line {header_line} names a placeholder, but line {line} looks like the header, with {}; use those names, or delete the lines above the header",
+            super::braces::listed(cells)
+        ),
+        None => Ok(()),
+    }
+}
+
+fn below_header(
+    rows: Vec<Row>,
+    position: usize,
+    used: &dyn Fn(&str) -> bool,
+    warn: &dyn Fn(String),
+) -> Result<Axis, Invalid> {
+    check_title(&rows, position)?;
     let mut rows = rows.into_iter().skip(position);
     let Some((header_line, header)) = rows.next() else {
         invalid!("the table is empty; its first row must name the columns")
@@ -116,12 +184,14 @@ pub fn read(text: &str, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> R
     if width == 0 {
         invalid!("line {header_line} names no column; the table's first row must name them");
     }
-    if position > 0 || !names.iter().any(|name| !name.is_empty() && used(name)) {
+    if !names.iter().any(|name| !name.is_empty() && used(name)) {
         warn(format!("line {header_line} is taken as the header, and only the rows below it make jobs"));
     }
     let mut values = Vec::new();
     for (line, cells) in rows {
-        if cells == header {
+        if cells == header && width == 1 {
+            invalid!("line {line} repeats the header; delete it, or if it is a value, rename the column");
+        } else if cells == header {
             warn(format!("line {line} repeats the header, and makes no job"));
             continue;
         } else if cells.len() < width || filled(&cells[width..]) > 0 {
@@ -161,7 +231,9 @@ mod tests {
             assert_eq!(cells(text).unwrap(), ["id", "dose", "007", "1,50", " a \"b\"", ""], "{text:?}");
         }
         assert_eq!(cells("a,b\nx,7\ny,3\na,b\n").unwrap(), ["a", "b", "x", "7", "y", "3"]);
-        assert_eq!(cells("Doses\ndose\n1,5\n2;5\n").unwrap(), ["dose", "1,5", "2;5"]);
+        assert_eq!(cells("Doses\n\ndose\n1,5\n2;5\n").unwrap(), ["dose", "1,5", "2;5"]);
+        assert_eq!(cells("id\tx\n\"5\" disk\t6 in\"\n").unwrap(), ["id", "x", "\"5\" disk", "6 in\""]);
+        assert_eq!(cells("sep=\t\nid\tx\n1\t\"a\n\tb\"\n").unwrap(), ["id", "x", "1", "a\n\tb"]);
     }
 
     #[test]
@@ -171,6 +243,9 @@ mod tests {
             ("id,dose\n\"1\n2\",3\n4\n", "line 4 has 1"),
             ("id,dose\n1,\"2\n", "line 2"),
             ("a,b;c\n1,2;3\n", "sep="),
+            ("sample,type\ns1,control\ns2,dose\ns3,x\n", "line 1 looks like the header"),
+            ("id\tsize\na\t\"5 in\nb\t3\nc\t6 in\"\n", "line 2: a quote opens"),
+            ("id\n\"5 in\n6 in\"\n", "line 2: a quote opens"),
             ("\n", "empty"),
             ("#\n", "line 1 names no column"),
         ];

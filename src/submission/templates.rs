@@ -6,7 +6,7 @@ use crate::failure::{Result, Within, usage};
 use crate::input::{read_list, read_up_to};
 use crate::terminal::{counted, input_name, warn};
 use space_client::{Axis, JobSpec, Source};
-use space_model::spec::split_file_system;
+use space_model::spec::{braced, split_file_system};
 use space_model::xml::Document;
 use space_model::{jsdl, limits, text};
 use std::collections::BTreeSet;
@@ -23,6 +23,8 @@ pub struct Draft {
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,
     pub later_values: LaterValues,
+    /// Its sweep is none that the user wrote placeholders for, so no other braces are mistakes.
+    pub has_own_values: bool,
 }
 
 /// Whether a description gets values, beside those of its own sweep, after it has been read.
@@ -54,7 +56,18 @@ impl Draft {
         });
         let wanted =
             relative.map(|(number, input)| (number, Wanted::beside_jsdl(beside, &input.source))).collect();
-        Self { spec, origin: origin.into(), wanted, ..Self::default() }
+        Self {
+            has_own_values: !spec.sweep.is_empty(),
+            spec,
+            origin: origin.into(),
+            wanted,
+            ..Self::default()
+        }
+    }
+
+    /// The texts in which placeholders count, with the paths of its inputs.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.spec.texts().chain(self.wanted.iter().filter_map(|(_, wanted)| wanted.template()))
     }
 
     /// Checks all but the inputs, so that a sweep is counted before its files are read.
@@ -95,7 +108,7 @@ pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
         (_, [], _) if options.shell && options.commands.is_none() => {
             usage!("--shell needs its code after --, as in: --shell -- 'date | wc'")
         }
-        ([], [], Some(file)) => commands(file, !options.sources.is_empty()),
+        ([], [], Some(file)) => commands(file, options),
         (files, [], None) => {
             let mut drafts = Vec::new();
             for file in files.iter().map(|path| job_files(path)).collect::<Result<Vec<_>>>()?.concat() {
@@ -119,6 +132,17 @@ fn leading_program(code: &str) -> Option<&str> {
     })
 }
 
+/// Whether this is `bash -c 'CODE'` with placeholders in the code. In `bash -c {}`, the values are the code.
+fn is_shell_with_code(program: &str, arguments: &[String]) -> bool {
+    let [options @ .., last_option, code] = arguments else { return false };
+    let is_flags = |word: &String| word.starts_with('-') && !word.starts_with("--");
+    matches!(program.rsplit('/').next(), Some("sh" | "bash" | "dash"))
+        && options.first().is_none_or(|first| first.starts_with('-'))
+        && !options.iter().any(|word| is_flags(word) && word.contains('c'))
+        && (is_flags(last_option) && last_option.contains('c'))
+        && braced(code).next().is_some_and(|(_, name)| name.len() + 2 < code.trim().len())
+}
+
 pub fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
     let code = [&[program.to_owned()], arguments].concat().join(" ");
     if !shell && arguments.is_empty() && program.contains(' ') && !Path::new(program).exists() {
@@ -127,7 +151,9 @@ pub fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
     let (spec, program) = if shell {
         (JobSpec::shell(&code), leading_program(&code))
     } else {
-        (JobSpec::program(program).args(arguments), Some(program))
+        let mut spec = JobSpec::program(program).args(arguments);
+        spec.quote = is_shell_with_code(program, arguments);
+        (spec, Some(program))
     };
     Draft {
         spec,
@@ -152,20 +178,25 @@ pub fn command_lines<'a>(text: &'a str, origin: &str) -> Result<Vec<&'a str>> {
 }
 
 /// Alone, the lines are the values of one description. Under a sweep, each has placeholders of its own.
-fn commands(file: &Path, swept: bool) -> Result<Vec<Draft>> {
-    let (bytes, origin) = (read_list(file)?, input_name(file).into_owned());
-    let text = text::decode(&bytes, None).within(&origin)?;
+fn commands(file: &Path, options: &JobOptions) -> Result<Vec<Draft>> {
+    let encoding = options.encoding.as_deref();
+    let (bytes, origin) = (read_list(file, encoding)?, input_name(file).into_owned());
+    let text = text::decode_list(&bytes, encoding).within(&origin)?;
     let lines = command_lines(&text, &origin)?;
+    if lines.is_empty() {
+        usage!("{origin} holds no command, so there is no job to submit");
+    }
     let draft = |spec, lines: &[&str]| {
         let programs: BTreeSet<&str> = lines.iter().filter_map(|line| leading_program(line)).collect();
         Draft {
             spec,
             origin: origin.clone(),
+            has_own_values: options.sources.is_empty(),
             programs: programs.into_iter().map(String::from).collect(),
             ..Draft::default()
         }
     };
-    if swept {
+    if !options.sources.is_empty() {
         return Ok(lines.iter().map(|line| draft(JobSpec::shell(*line), &[line])).collect());
     }
     // Here the value is the code itself.

@@ -9,6 +9,7 @@ use crate::terminal::{input_name, warn};
 use space_client::Workflow;
 use space_model::limits;
 use space_model::units::format_size;
+use space_model::workflow::Over;
 use space_model::xml::Document;
 use std::path::{Path, PathBuf};
 
@@ -46,7 +47,9 @@ impl Contents {
     }
 
     pub fn new(file: &Path, bytes: Vec<u8>) -> Result<Self> {
-        if is_named_toml(file) || space_model::text::decode(&bytes, None).is_ok_and(|text| has_steps(&text)) {
+        let text =
+            || space_model::text::decode(&bytes, None).unwrap_or_else(|_| String::from_utf8_lossy(&bytes));
+        if is_named_toml(file) || has_steps(&text()) {
             return Ok(Self::Toml(bytes));
         }
         super::templates::document(file, &bytes).map(Self::Xml)
@@ -86,6 +89,8 @@ async fn from_toml(written: Vec<Written>, origin: &str, uploads: &mut Uploads) -
     for Written { mut step, options } in written {
         let mut drafts = Vec::new();
         if let Some(options) = &options {
+            let lines = step.fan.iter_mut().filter(|fan| fan.over == Over::Lines);
+            lines.for_each(|fan| fan.encoding.clone_from(&options.encoding));
             let read = async { super::with_sources(templates::read(options)?, options, uploads).await };
             drafts =
                 read.await.map_err(|failure| failure.within(format_args!("{origin}: step {}", step.name)))?;
@@ -127,11 +132,19 @@ async fn from_xml(document: &Document, origin: &str, uploads: &mut Uploads) -> R
 }
 
 /// Also returns what the file says of the whole batch.
-pub async fn read(file: &Path, contents: Contents, uploads: &mut Uploads) -> Result<(Workflow, JobOptions)> {
+pub async fn read(
+    file: &Path,
+    contents: Contents,
+    encoding: Option<&String>,
+    uploads: &mut Uploads,
+) -> Result<(Workflow, JobOptions)> {
     let (origin, _beside) = (&*input_name(file), Beside::enter(file)?);
     match contents {
         Contents::Toml(bytes) => {
-            let (options, written) = steps::read(&bytes, origin)?;
+            let (options, mut written) = steps::read(&bytes, origin)?;
+            for options in written.iter_mut().filter_map(|step| step.options.as_mut()) {
+                options.encoding = encoding.cloned().or(options.encoding.take());
+            }
             Ok((from_toml(written, origin, uploads).await?, options))
         }
         Contents::Xml(document) => {

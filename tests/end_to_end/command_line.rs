@@ -105,8 +105,7 @@ fn a_command_file_gives_one_job_for_each_real_line() {
             "{text:?}"
         );
     }
-    world.space(&["submit", "--commands", &world.write("commands", "")]).ends(0, "0 jobs");
-    world.space(&["wait", "last"]).ends(0, "0 jobs");
+    world.space(&["submit", "--commands", &world.write("commands", "")]).ends(2, "holds no command");
 }
 
 #[test]

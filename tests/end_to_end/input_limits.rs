@@ -34,7 +34,7 @@ fn every_other_reader_stops_at_its_limit() {
         ("yes | space deploy -", "limit of 16M for a list of hosts"),
         ("space simulate /dev/zero --sites 4", "limit of 1G for a stream"),
         ("space submit --each-line /dev/zero -- echo {}", "NUL"),
-        ("space submit --split-fasta /dev/zero:1 -- cat {}", "limit of 1G for a stream"),
+        ("space submit --split-fasta /dev/zero:1 -- cat {}", "no text"),
         ("job-taker --config /dev/zero", "limit of 16M for settings"),
         ("space tuple take --wait 2d", "the limit for one wait is a day"),
         ("space tuple read --wait 86401s", "the limit for one wait is a day"),

@@ -65,24 +65,11 @@ fn a_value_stays_one_piece_of_text() {
 #[test]
 fn files_as_people_save_them_give_the_same_jobs() {
     let world = World::without_server();
-    let options = [
-        ("--each-line", "é a\nb\n", "echo {}"),
-        ("--table", "x,y\né,1\nb,2\n", "echo {x} {y}"),
-        ("--split-lines", "é\nb\nc\n", "cat {}; echo"),
-        ("--split-fasta", ">é\nAC\nGT\n>b\nA\n>c\nT\n", "cat {}; echo"),
-    ];
+    let options = [("--each-line", "é a\nb\n", "echo {}"), ("--table", "x,y\né,1\nb,2\n", "echo {x} {y}")];
     for (option, clean, code) in options {
         let run = |bytes: &[u8]| {
             Ran::of(
-                world.command("space").args([
-                    "run",
-                    "--local",
-                    option,
-                    if option.contains("split") { "-:2" } else { "-" },
-                    "--shell",
-                    "--",
-                    code,
-                ]),
+                world.command("space").args(["run", "--local", option, "-", "--shell", "--", code]),
                 bytes,
             )
             .ok()
@@ -102,6 +89,57 @@ fn files_as_people_save_them_give_the_same_jobs() {
     world
         .space(&["submit", "--dry-run", "--split-fasta", &(world.write("x", "ACGT\n") + ":1"), "--", "true"])
         .ends(2, "line 1");
+}
+
+#[test]
+fn other_encodings_are_named_and_never_guessed() {
+    let world = World::without_server();
+    world.write("mixed.csv", b"x\ncaf\xc3\xa9\nna\xefve\n");
+    world.write("russian", b"\xcf\xf0\xe8\xe2\xe5\xf2\n");
+    world.write("wide", b"a\0\n\0");
+    let dry = |options: &str| world.sh(&format!("space submit --dry-run {options}"));
+    dry("--table mixed.csv -- echo {x}").ends(2, "line 3, column 3");
+    dry("--each-line russian -- echo {}").ends(2, "--encoding");
+    dry("--each-line russian --encoding klingon -- echo {}").ends(2, "unknown");
+    assert_eq!(dry("--each-line wide --encoding utf-16le -- echo {}").ok(), "1\techo a\n");
+    let steps = "[[step]]\nname = 'a'\neach-line = 'russian'\ninput = 'russian'\ncommand = 'echo {}; cp russian list'\n\
+        [[step]]\nname = 'b'\neach-line = 'step:a/list'\ncommand = 'echo {}'";
+    world.write("flow.toml", format!("encoding = 'windows-1251'\n{steps}"));
+    assert_eq!(world.sh("space run --local flow.toml").ok(), "Привет\nПривет\n");
+}
+
+#[test]
+fn the_pieces_of_a_file_are_its_bytes() {
+    let world = World::without_server();
+    let bytes = b"\xef\xbb\xbf\n>a\r\n\r\n; n\xe9\nAC\0\n\n>b\nA\rC\n>c\n\nT";
+    world.write("in", bytes);
+    for (options, pieces) in
+        [("--split-lines in:4 -- cat {}", 3), ("--split-fasta in:2 --shell -- 'cat # {/.}'", 2)]
+    {
+        let run = format!("space run --local {options} >out && cmp in out");
+        world.sh(&run).ends(0, &format!("{pieces} jobs"));
+    }
+    assert_eq!(world.sh("seq 9 11 | space run --local --split-lines -:2 -- tr 1 X").ok(), "9\nX0\nXX\n");
+    assert_eq!(world.sh("seq 2 | space run --local --split-lines -:2 -- cat {} -").ok(), "1\n2\n");
+    for (bytes, fix) in [(&b"\xff\xfea\0\n\0"[..], "iconv"), (b"a\0\n\0", "iconv"), (b"a\rb\r", "bare CR")] {
+        world.write("in", bytes);
+        world.sh("space submit --dry-run --split-lines in:1 -- cat").ends(2, fix);
+    }
+}
+
+#[test]
+fn a_source_without_values_is_refused_with_the_reason() {
+    let world = World::without_server();
+    world.sh("touch none; echo x,y >header; mkdir folder").ok();
+    for (source, reason) in [
+        ("--each-line none", "has no line"),
+        ("--split-lines none:1", "has no line"),
+        ("--split-fasta none:1", "has no sequence"),
+        ("--table header", "has no row below its header"),
+        ("--each-file folder", "has no file"),
+    ] {
+        world.sh(&format!("space submit --dry-run {source} -- true")).ends(2, reason);
+    }
 }
 
 #[test]
@@ -169,11 +207,7 @@ fn a_pattern_that_cannot_name_a_file_loses_none() {
 fn likely_mistakes_are_named() {
     let world = World::without_server();
     let dry = |options: &str| world.sh(&format!("space submit --dry-run {options}"));
-    dry("--param dose=1 -- echo {dose} {doze}").ends(0, "{doze} names no value");
-    dry(&format!("--table {} -- echo {{}}", world.write("bare", "x\ny\n")))
-        .ends(0, "line 1 is taken as the header");
-    dry(&format!("--split-lines {}:4 -- cat {{}}", world.write("reads", "@r\n\n+\n\n")))
-        .ends(0, "line 2: blank lines are dropped");
+    dry("--param dose=1 -- echo").ends(0, "values of --param are not used");
     dry(&format!("--commands {}", world.write("commands", "echo \\\n a\n"))).ends(2, "line 1");
     dry(&format!("--table {} -- true", world.write("nameless", "#\n"))).ends(2, "names no column");
     world.write("in/-n", "");

@@ -20,6 +20,16 @@ pub const LIMITS: [(&str, Limit); 11] = [
     ("ThreadCountLimit", Limit::Threads),
 ];
 
+/// What JSDL has inside Application.
+pub const PARTS: [&str; 6] = [
+    "ApplicationName",
+    "ApplicationVersion",
+    "Description",
+    "POSIXApplication",
+    "HPCProfileApplication",
+    "SPMDApplication",
+];
+
 impl Reader<'_> {
     pub(super) fn application(&mut self, application: &Element) -> Result<(), Invalid> {
         for child in &application.children {

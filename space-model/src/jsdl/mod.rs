@@ -22,6 +22,10 @@ pub const CORE: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl";
 pub const POSIX: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl-posix";
 pub const SPMD: &str = "http://schemas.ogf.org/jsdl/2007/02/jsdl-spmd";
 
+/// A job without one of these is another job, so they are never ignored, whatever their place or namespace.
+const ESSENTIAL: [&str; 8] =
+    ["Executable", "Argument", "Arguments", "Environment", "Input", "DataStaging", "Source", "Target"];
+
 /// What a JSDL document describes.
 #[derive(Debug, Clone, Default)]
 pub struct Jobs {
@@ -112,14 +116,19 @@ impl Reader<'_> {
     fn read(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
         let spec = Reader::parts(definition, warnings)?;
         if !spec.has_program() {
-            let mut programs = definition
-                .descendants()
-                .filter(|element| !is_standard(element) && element.child("Executable").is_some());
-            if let Some(vendor) = programs.next() {
+            let application = definition.descendants().filter(|element| element.local() == "Application");
+            if let Some(unknown) = application.flat_map(|element| &element.children).find(|child| {
+                child.name.namespace != crate::NAMESPACE
+                    && !application::PARTS.contains(&standard_name(child))
+            }) {
                 invalid!(
-                    "the program is given only in <{}>, which is not JSDL; use POSIXApplication or SPMDApplication",
-                    excerpt(vendor.local())
+                    "the job has no program, unless <{}> names it, which is not understood; use POSIXApplication or SPMDApplication",
+                    excerpt(unknown.local())
                 );
+            } else if [&spec.stdin, &spec.stdout, &spec.stderr].iter().any(|stream| stream.is_some())
+                || !spec.env.is_empty()
+            {
+                invalid!("the job has streams or variables but no Executable or ApplicationName");
             } else if !spec.arguments.is_empty() {
                 invalid!("the job has arguments but no Executable or ApplicationName");
             } else if spec.inputs.is_empty() && spec.outputs.is_empty() {
@@ -159,6 +168,16 @@ impl Reader<'_> {
     fn other(&mut self, element: &Element) -> Result<(), Invalid> {
         if element.name.namespace == crate::NAMESPACE {
             return extensions::read(element, &mut self.spec, self.warnings);
+        }
+        let says_what_runs = |part: &&Element| {
+            ESSENTIAL.contains(&part.local()) && !(part.text().is_empty() && part.children.is_empty())
+        };
+        if let Some(part) = element.descendants().find(says_what_runs) {
+            invalid!(
+                "<{}> is not understood here, and the job would run without its {}; check its place and namespace, and use POSIXApplication, SPMDApplication or DataStaging",
+                excerpt(element.local()),
+                part.local()
+            );
         }
         self.warn(format!("<{}> is not understood here and is ignored", excerpt(element.local())));
         Ok(())

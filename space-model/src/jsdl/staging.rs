@@ -82,10 +82,7 @@ impl Reader<'_> {
         if let Some(bytes) = inline {
             source = Some(Source::Inline { bytes, mode: None }.to_string());
         } else if source.is_none() && staging.child("Source").is_some() {
-            self.warn(format!("the <Source> of \"{}\" has no URI, so nothing is staged in", excerpt(file)));
-            if target.is_none() {
-                return Ok(());
-            }
+            invalid!("the <Source> of \"{}\" has no URI; give it one, or leave it out", excerpt(file));
         } else if source.as_ref().is_some_and(|uri| uri.starts_with("inline:")) {
             invalid!("the inline source of \"{}\" has no InlineData", excerpt(file));
         }

@@ -305,7 +305,7 @@ fn takes_placeholder(place: &Place, template: &Element) -> bool {
     // A URI's scheme decides where the job can run, so it must be known.
     !place.is_attribute()
         && PLAIN_TEXTS.contains(&name)
-        && !before.ends_with('$')
+        && !before.ends_with(['$', '{'])
         && (name != "URI" || before.contains('/'))
 }
 

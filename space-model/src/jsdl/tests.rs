@@ -170,6 +170,21 @@ fn what_is_not_honoured_is_named() {
 }
 
 #[test]
+fn a_program_or_input_that_we_cannot_provide_is_refused() {
+    let staging = "<DataStaging><FileName>in</FileName><Source><URI>data:,</URI></Source></DataStaging>";
+    for (description, cause) in [
+        (format!("<Application><v:Script xmlns:v='v'>date</v:Script></Application>{staging}"), "<Script>"),
+        (format!("<Application><p:Script>date</p:Script></Application>{staging}"), "<Script>"),
+        (posix("<Argument xmlns=''>a</Argument>"), "without its Argument"),
+        (posix("") + &staging.replace("<DataStaging", "<DataStaging xmlns='v'"), "without its DataStaging"),
+        (posix("") + &staging.replace("<URI>data:,</URI>", "<Path>a</Path>"), "no URI"),
+    ] {
+        assert!(definition(&description, "").unwrap_err().0.contains(cause), "{description}");
+    }
+    assert!(definition(staging, "").is_ok());
+}
+
+#[test]
 fn what_we_write_reads_back_the_same() {
     let mut spec = JobSpec::program("./x")
         .args(["", " a\n", "<&>\r"])

@@ -11,6 +11,7 @@ mod pages;
 mod parallel;
 mod placeholders;
 mod recovery;
+mod shell;
 mod sweep;
 
 pub use features::Feature;
@@ -22,7 +23,7 @@ pub use needs::{Lack, Needs, canonical_arch, runs_on};
 pub use offer::{ExpectedStart, Offer, Queue, Resources};
 pub use pages::{Packer, Page};
 pub use parallel::{Layout, Parallel};
-pub use placeholders::{Bindings, mentions, shell_quote};
+pub use placeholders::{Bindings, braced, mentions, shell_quote};
 pub use recovery::{Action, Rule, parse_exit_codes};
 pub use sweep::{Axis, Range, Values, locate};
 
@@ -249,7 +250,8 @@ impl JobSpec {
         self.check_files()?;
         self.check_recovery()?;
         self.check_goal()?;
-        self.check_sweep()
+        self.check_sweep()?;
+        self.check_shell_code()
     }
 
     /// The texts in which placeholders count.
@@ -270,6 +272,23 @@ impl JobSpec {
             .chain(self.env.values())
             .chain(self.executables.values());
         single.into_iter().flatten().chain(lists).chain(inputs).chain(outputs).map(String::as_str)
+    }
+
+    /// The same texts, to change.
+    #[doc(hidden)]
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let Self { name, executable, stdin, stdout, stderr, cwd, .. } = self;
+        let inputs = self.inputs.iter_mut().flat_map(|input| {
+            [&mut input.name, &mut input.source].into_iter().chain(input.replace.values_mut())
+        });
+        let outputs = self
+            .outputs
+            .iter_mut()
+            .flat_map(|output| std::iter::once(&mut output.name).chain(&mut output.target));
+        let lists = [&mut self.arguments, &mut self.setup, &mut self.checkpoint].into_iter().flatten();
+        let maps = self.env.values_mut().chain(self.executables.values_mut());
+        let single = [name, executable, stdin, stdout, stderr, cwd].into_iter().flatten();
+        single.chain(lists).chain(maps).chain(inputs).chain(outputs)
     }
 
     /// Roughly the bytes that this description takes in a message.
@@ -336,6 +355,8 @@ impl JobSpec {
         for input in &mut job.inputs {
             input.source = bindings.fill_uri(&input.source);
         }
+        // An empty cell of a sample sheet names no file.
+        job.inputs.retain(|input| !input.source.is_empty());
         for output in &mut job.outputs {
             output.name = if output.literal {
                 bindings.fill(&output.name)

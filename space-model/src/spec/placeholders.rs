@@ -1,13 +1,21 @@
 //! Puts a job's values in the place of `{}`, `{NAME}`, `{#}` and the forms that cut a path.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 /// One job's values.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Bindings {
     index: u64,
     values: Vec<(String, String)>,
+    /// For a batch that 0.1.0 stored, where `{{name}}` is the value in braces.
+    pub(super) predates_escapes: bool,
+}
+
+/// A part of a text that has placeholders.
+pub(super) enum Piece<'a> {
+    Text(&'a str),
+    /// What stands between the braces, and its value.
+    Value(&'a str, Cow<'a, str>),
 }
 
 type Cut = fn(&str) -> &str;
@@ -33,7 +41,13 @@ fn stem(path: &str) -> &str {
 
 impl Bindings {
     pub fn new(index: u64, values: Vec<(String, String)>) -> Self {
-        Self { index, values }
+        Self { index, values, predates_escapes: false }
+    }
+
+    /// Keeps the commands of a batch that 0.1.0 stored as they were.
+    #[doc(hidden)]
+    pub fn predating_escapes(self, predates_escapes: bool) -> Self {
+        Self { predates_escapes, ..self }
     }
 
     pub fn index(&self) -> u64 {
@@ -66,7 +80,9 @@ impl Bindings {
         })
     }
 
-    fn lookup(&self, placeholder: &str) -> Option<Cow<'_, str>> {
+    /// The value of what stands between a placeholder's braces.
+    #[doc(hidden)]
+    pub fn lookup(&self, placeholder: &str) -> Option<Cow<'_, str>> {
         if placeholder == "#" {
             return Some(self.index.to_string().into());
         }
@@ -75,27 +91,34 @@ impl Bindings {
             .map(Cow::Borrowed)
     }
 
-    /// Copies `text`, and has `put` write each value. A value is never searched for placeholders.
-    fn replace(&self, mut text: &str, mut put: impl FnMut(&mut String, &str)) -> String {
-        let mut out = String::with_capacity(text.len());
-        while let Some(open) = text.find('{') {
-            let (before, rest) = (&text[..open], &text[open + 1..]);
-            out.push_str(before);
-            let close = rest
-                .find(['{', '}'])
-                .filter(|close| rest[*close..].starts_with('}') && !before.ends_with('$'));
-            match close.and_then(|close| Some((self.lookup(&rest[..close])?, close))) {
-                Some((value, close)) => {
-                    put(&mut out, &value);
-                    text = &rest[close + 1..];
-                }
-                None => {
-                    out.push('{');
-                    text = rest;
-                }
+    /// Cuts `text` at its placeholders. One that stands in a second pair of braces is text, less that pair.
+    pub(super) fn pieces<'a>(&'a self, text: &'a str, mut each: impl FnMut(Piece<'a>)) {
+        let mut done = 0;
+        for (open, name) in braced(text) {
+            let (before, end) = (&text[..open], open + name.len() + 2);
+            let Some(value) = self.lookup(name).filter(|_| !before.ends_with('$')) else { continue };
+            if !self.predates_escapes && before.ends_with('{') && text[end..].starts_with('}') {
+                each(Piece::Text(&text[done..open]));
+                done = open + 1;
+                each(Piece::Text(&text[done..end]));
+                done = end + 1;
+            } else {
+                each(Piece::Text(&text[done..open]));
+                each(Piece::Value(name, value));
+                done = end;
             }
         }
-        out + text
+        each(Piece::Text(&text[done..]));
+    }
+
+    /// Copies `text`, and has `put` write each value. A value is never searched for placeholders.
+    fn replace(&self, text: &str, mut put: impl FnMut(&mut String, &str)) -> String {
+        let mut out = String::with_capacity(text.len());
+        self.pieces(text, |piece| match piece {
+            Piece::Text(text) => out.push_str(text),
+            Piece::Value(_, value) => put(&mut out, &value),
+        });
+        out
     }
 
     pub fn fill(&self, text: &str) -> String {
@@ -118,24 +141,16 @@ impl Bindings {
             }
         })
     }
+}
 
-    /// Fills shell code. A value that the shell could act on goes into a variable, which the
-    /// code then names, so that it stays data even where the quoting around it is misjudged.
-    pub(super) fn fill_shell(&self, code: &str, variables: &mut BTreeMap<String, String>) -> String {
-        self.replace(code, |out, value| {
-            if is_plain(value) {
-                return out.push_str(value);
-            }
-            let name = format!("SPACE_VALUE_{}", variables.len() + 1);
-            let reference = match open_quote(out) {
-                Some('"') => format!("${{{name}}}"),
-                Some('\'') => format!("'\"${{{name}}}\"'"),
-                _ => format!("\"${{{name}}}\""),
-            };
-            out.push_str(&reference);
-            variables.insert(name, value.into());
-        })
-    }
+/// The innermost pairs of braces: the offset of each, and what stands inside.
+#[doc(hidden)]
+pub fn braced(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    text.match_indices('{').filter_map(|(open, _)| {
+        let rest = &text[open + 1..];
+        let close = rest.find(['{', '}']).filter(|close| rest[*close..].starts_with('}'))?;
+        Some((open, &rest[..close]))
+    })
 }
 
 /// Whether `text` has a placeholder for the value called `name`, which may be "" or "#".
@@ -148,39 +163,14 @@ pub fn mentions(text: &str, name: &str) -> bool {
     fill(1, "a") != fill(2, "b")
 }
 
-fn is_plain(value: &str) -> bool {
+/// Whether no shell gives any of its characters a meaning.
+pub(super) fn is_plain(value: &str) -> bool {
     !value.is_empty() && value.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-+./:@%".contains(&b))
 }
 
 /// The text as one word of a shell command.
 pub fn shell_quote(text: &str) -> Cow<'_, str> {
     if is_plain(text) { text.into() } else { format!("'{}'", text.replace('\'', "'\\''")).into() }
-}
-
-/// The innermost quote or bracket that is open at the end of `code`.
-fn open_quote(code: &str) -> Option<char> {
-    let mut open = Vec::new();
-    let mut chars = code.chars().peekable();
-    let mut previous = ' ';
-    while let Some(c) = chars.next() {
-        match (open.last().copied(), c) {
-            (Some('\''), '\'')
-            | (Some('"'), '"')
-            | (Some('`'), '`')
-            | (Some('('), ')')
-            | (Some('#'), '\n') => drop(open.pop()),
-            (Some('\'' | '#'), _) => {}
-            (_, '\\') => drop(chars.next()),
-            (_, '$') if chars.next_if_eq(&'(').is_some() => open.push('('),
-            (_, '`') => open.push(c),
-            (Some('"'), _) => {}
-            (_, '\'' | '"' | '(') => open.push(c),
-            (_, '#') if previous.is_whitespace() => open.push(c),
-            _ => {}
-        }
-        previous = c;
-    }
-    open.pop()
 }
 
 #[cfg(test)]
@@ -196,21 +186,17 @@ mod tests {
         let text = "{} {.} {/} {/.} {//} {lig/.} {#} ${lig} {x} {{}} {a,b} {";
         assert_eq!(
             only("d.x/a.b.c").fill(text),
-            "d.x/a.b.c d.x/a.b a.b.c a.b d.x a.b 7 ${lig} {x} {d.x/a.b.c} {a,b} {"
+            "d.x/a.b.c d.x/a.b a.b.c a.b d.x a.b 7 ${lig} {x} {} {a,b} {"
         );
         assert_eq!(only("{#}").fill("{}"), "{#}");
         assert!(mentions("x{lig/.}", "Lig") && mentions("{#}", "#") && !mentions("{} {#} ${lig}", "Lig"));
     }
 
     #[test]
-    fn a_value_is_one_word_of_data_in_any_quoting() {
-        let value = "a b'\"; $(echo no) `echo no` * \\";
-        let code = r#"printf '%s\n' {} "{}" '{}' "$(printf %s {})" "it's {}" # it's
-            printf '%s\n' x{}"#;
-        let mut variables = BTreeMap::new();
-        let code = only(value).fill_shell(code, &mut variables);
-        let output = std::process::Command::new("sh").args(["-c", &code]).envs(variables).output().unwrap();
-        let expected = format!("{value}\n{value}\n{value}\n{value}\nit's {value}\nx{value}\n");
-        assert_eq!(String::from_utf8_lossy(&output.stdout), expected);
+    fn a_second_pair_of_braces_makes_a_placeholder_text() {
+        let text = "{{lig}} {{#}} {{lig/.}} {{{lig}}} {{x}} {{lig} {lig}} {{lig},{lig}} ${{lig}}";
+        assert_eq!(only("v").fill(text), "{lig} {#} {lig/.} {{lig}} {{x}} {v v} {v,v} ${lig}");
+        assert_eq!(only("v").predating_escapes(true).fill("{{lig}} {{}}"), "{v} {v}");
+        assert!(!mentions("{{lig}}", "lig"));
     }
 }

@@ -64,6 +64,9 @@ pub struct Fan {
     pub step: String,
     pub path: String,
     pub over: Over,
+    /// Of lines that are neither UTF-8 nor marked by a byte order mark.
+    #[serde(skip_serializing_if = "is_default")]
+    pub encoding: Option<String>,
     /// What runs for each value.
     pub job: JobSpec,
 }
@@ -76,6 +79,7 @@ impl Fan {
             step: step.into(),
             path: if path.is_empty() { usual } else { path }.into(),
             over,
+            encoding: None,
             job: JobSpec::default(),
         }
     }

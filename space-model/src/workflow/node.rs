@@ -99,6 +99,7 @@ impl Node {
         }
         if let Some(fan) = &self.fan {
             fan.sweep(Vec::new()).check()?;
+            fan.encoding.as_ref().map(|name| crate::text::encoding(name.as_bytes())).transpose()?;
             if fan.job.sweep.iter().any(|axis| matches!(axis.values, Values::Paged { .. })) {
                 invalid!("a step that fans out lists its other values itself");
             }

@@ -38,10 +38,14 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
             let [from, path, name] = attributes(child, ["step", "path", "name"])?;
             step.inputs.push(Flow { previous: local != "Input", ..Flow::new(from, path, name) });
         }
-        local @ ("EachLine" | "EachFile") if step.fan.is_none() => {
+        "EachLine" if step.fan.is_none() => {
+            let [from, path, encoding] = attributes(child, ["step", "path", "encoding"])?;
+            let encoding = Some(encoding.to_owned()).filter(|name| !name.is_empty());
+            step.fan = Some(Fan { encoding, ..Fan::new(from, path, Over::Lines) });
+        }
+        "EachFile" if step.fan.is_none() => {
             let [from, path] = attributes(child, ["step", "path"])?;
-            step.fan =
-                Some(Fan::new(from, path, if local == "EachLine" { Over::Lines } else { Over::Files }));
+            step.fan = Some(Fan::new(from, path, Over::Files));
         }
         "Repeat" if step.repeat.is_none() => {
             let [rounds, until, from] = attributes(child, ["rounds", "until", "from"])?;

@@ -241,7 +241,16 @@ fn check_size(bytes: usize, limit: usize) -> Result<(), Invalid> {
 
 /// Decodes a document by its byte order mark or its declaration.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Invalid> {
-    text::decode(bytes, syntax::declared_encoding(bytes).as_deref())
+    let declared = match bytes {
+        // The declaration is itself in UTF-16 (XML 1.0, appendix F).
+        [b'<', 0, b'?', 0, ..] => Some(encoding_rs::UTF_16LE),
+        [0, b'<', 0, b'?', ..] => Some(encoding_rs::UTF_16BE),
+        // A text that declares UTF-16 in single bytes was converted to UTF-8 after it was written.
+        _ => syntax::declared_encoding(bytes)
+            .map(|name| text::encoding(&name).map(encoding_rs::Encoding::output_encoding))
+            .transpose()?,
+    };
+    text::decode(bytes, declared.map(|encoding| encoding.name().as_bytes()))
 }
 
 #[cfg(test)]

@@ -84,7 +84,8 @@ fn values(space: &NamedSpace, fan: &Fan, outputs: Outputs) -> Result<Vec<String>
                         .read_to_end(&mut bytes);
                     read.map_err(|error| Kind::Files.because(error.to_string()))?;
                 }
-                let decoded = text::decode(&bytes, None).map_err(|error| error.within(&name))?;
+                let decoded = text::decode_list(&bytes, fan.encoding.as_deref())
+                    .map_err(|error| error.within(&name))?;
                 cells.extend(
                     text::lines(&decoded)
                         .take(limits::FAN_JOBS as usize + 1)

@@ -74,7 +74,7 @@ pub async fn set_quota(mut asked: Asked) -> Result<Response> {
             space_model::text::excerpt(key)
         );
     }
-    let quota: Quota = serde_json::from_value(given.into()).map_err(super::asked::bad_json)?;
+    let quota: Quota = super::json::from_value("", given)?;
     let user = asked.text("user").unwrap_or_default().to_owned();
     (user != EVERY).then(|| check_user(&user)).transpose()?;
     if quota.rate == Some(0) {

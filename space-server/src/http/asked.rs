@@ -261,7 +261,7 @@ impl Asked {
 
     pub async fn json<T: DeserializeOwned + Send + 'static>(&mut self) -> Result<T> {
         let bytes = self.body(limits::BODY_BYTES).await?;
-        super::sized(bytes.len(), move || serde_json::from_slice(&bytes).map_err(bad_json)).await
+        super::sized(bytes.len(), move || super::json::from_bytes(&bytes)).await
     }
 
     /// For a request that stores none of the files that it names. With a key, a repeat gets the first reply.
@@ -307,8 +307,4 @@ impl Asked {
     pub async fn query(&self, query: Query) -> Result<Reply> {
         self.ask(None, Request::Query(query)).await
     }
-}
-
-pub fn bad_json(error: serde_json::Error) -> crate::Error {
-    Kind::Invalid.because(format!("the JSON cannot be read: {error}"))
 }

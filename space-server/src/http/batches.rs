@@ -1,6 +1,6 @@
 //! Submits batches, and reports on them.
 
-use super::asked::bad_json;
+use super::json;
 use super::visit::noted;
 use super::{Asked, expect_reply, files, render, sized};
 use crate::error::{Result, refuse};
@@ -29,10 +29,12 @@ struct Submission {
     warnings: Vec<String>,
 }
 
-pub fn spec_from_json(mut fields: Map<String, Value>) -> Result<JobSpec> {
+/// `key` is where the description stands in its body.
+pub fn spec_from_json(key: &str, mut fields: Map<String, Value>) -> Result<JobSpec> {
+    let command_key = format!("{key}.command");
     let command: Option<Vec<String>> =
-        serde_json::from_value(fields.remove("command").unwrap_or_default()).map_err(bad_json)?;
-    let mut spec: JobSpec = serde_json::from_value(Value::Object(fields)).map_err(bad_json)?;
+        json::from_value(command_key.trim_start_matches('.'), fields.remove("command"))?;
+    let mut spec: JobSpec = json::from_value(key, fields)?;
     if let Some((program, arguments)) = command.as_deref().and_then(<[String]>::split_first) {
         if spec.executable.is_some() || !spec.arguments.is_empty() {
             refuse!(Invalid, "\"command\" is the executable with its arguments; give either it or those");
@@ -44,16 +46,19 @@ pub fn spec_from_json(mut fields: Map<String, Value>) -> Result<JobSpec> {
 
 /// One job's description, or a list of them under `jobs`, beside the batch's own keys.
 fn from_json(bytes: &[u8]) -> Result<Submission> {
-    let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
+    let mut fields: Map<String, Value> = json::from_bytes(bytes)?;
     let own = OWN_KEYS.into_iter().filter_map(|key| fields.remove_entry(key));
-    let part = serde_json::from_value(Value::Object(own.collect())).map_err(bad_json)?;
-    let jobs: Vec<Map<String, Value>> = match fields.remove("jobs") {
-        Some(jobs) if fields.is_empty() => serde_json::from_value(jobs).map_err(bad_json)?,
+    let part = json::from_value("", Value::Object(own.collect()))?;
+    let specs = match fields.remove("jobs") {
+        Some(jobs) if fields.is_empty() => {
+            let jobs = json::from_value::<Vec<Map<String, Value>>>("jobs", jobs)?.into_iter().enumerate();
+            jobs.map(|(number, job)| spec_from_json(&format!("jobs[{number}]"), job))
+                .collect::<Result<_>>()?
+        }
         Some(_) => refuse!(Invalid, "beside \"jobs\", a batch has only {}", OWN_KEYS.join(", ")),
-        None => vec![fields],
+        None => vec![spec_from_json("", fields)?],
     };
-    let specs = jobs.into_iter().map(spec_from_json);
-    Ok(Submission { part, specs: specs.collect::<Result<_>>()?, ..Submission::default() })
+    Ok(Submission { part, specs, ..Submission::default() })
 }
 
 fn number<T: std::str::FromStr>(element: &Element, name: &str) -> Result<Option<T>, Invalid> {

@@ -1,6 +1,6 @@
 //! Cancels, holds, releases, retries and purges a batch, a range or one job, and changes a batch's goal.
 
-use super::asked::bad_json;
+use super::json;
 use super::{Asked, expect_reply, files, render};
 use crate::error::{Result, refuse};
 use crate::machine::{Control, Query, Reply, Request};
@@ -42,11 +42,10 @@ pub async fn goal(mut asked: Asked) -> Result<Response> {
 }
 
 fn from_json(bytes: &[u8]) -> Result<Rerun> {
-    let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(bad_json)?;
-    let changes: Option<_> =
-        serde_json::from_value(fields.remove("changes").unwrap_or_default()).map_err(bad_json)?;
-    let changes = changes.map(super::batches::spec_from_json).transpose()?;
-    Ok(Rerun { changes, ..serde_json::from_value(Value::Object(fields)).map_err(bad_json)? })
+    let mut fields: Map<String, Value> = json::from_bytes(bytes)?;
+    let changes: Option<_> = json::from_value("changes", fields.remove("changes"))?;
+    let changes = changes.map(|changes| super::batches::spec_from_json("changes", changes)).transpose()?;
+    Ok(Rerun { changes, ..json::from_value("", fields)? })
 }
 
 pub async fn retry(mut asked: Asked) -> Result<Response> {

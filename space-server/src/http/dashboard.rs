@@ -1,6 +1,6 @@
 //! The dashboard's files, and signing in to it.
 
-use super::asked::bad_json;
+use super::json;
 use super::visit::noted;
 use super::{Asked, blocking, render};
 use crate::auth::cookie_name;
@@ -45,7 +45,7 @@ fn set_cookie(asked: &Asked, response: &mut Response, (proof, value): (&str, &st
 }
 
 pub async fn sign_in(mut asked: Asked) -> Result<Response> {
-    let SignIn { code, .. } = serde_json::from_slice(&asked.body(1 << 10).await?).map_err(bad_json)?;
+    let SignIn { code, .. } = json::from_bytes(&asked.body(1 << 10).await?)?;
     let app = asked.app.clone();
     let (secret, user) = blocking(move || app.auth.sessions.start(&app.registry.system, &code)).await?;
     let mut response = render::json(StatusCode::CREATED, &Session { proof: secret.proof.clone() })?;

@@ -15,6 +15,7 @@ mod gate;
 mod health;
 mod history;
 mod jobs;
+mod json;
 mod leases;
 mod metrics;
 mod openapi;

@@ -50,6 +50,9 @@ pub struct Header {
     /// The pages that were uploaded, if its steps may add more.
     #[serde(default, skip_serializing_if = "is_default")]
     pub uploaded_pages: Option<usize>,
+    /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
+    #[serde(default)]
+    pub has_escapes: bool,
 }
 
 /// The jobs and values of a page and all pages before it, and a hash of the page.

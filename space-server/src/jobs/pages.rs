@@ -103,6 +103,7 @@ impl Pages {
                     .cloned()
                     .ok_or_else(|| damaged("a sweep's value is missing"))
             })?;
+            let bindings = bindings.predating_escapes(!batch.header.has_escapes);
             let mut written = stored.written.get(number).cloned();
             let mut changes =
                 batch.reopenings_of(rank, 0).filter_map(|reopening| reopening.changes.as_deref()).peekable();

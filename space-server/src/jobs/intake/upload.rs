@@ -163,6 +163,7 @@ impl Jobs {
             waits: self.find_waits(tx, caller, &upload.after)?,
             barred: Ranks::new(),
             uploaded_pages: None,
+            has_escapes: true,
         };
         let draft = Draft::new(Batch::new(id, header), tx);
         overlap(&draft.batch, upload)?;

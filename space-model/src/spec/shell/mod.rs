@@ -1,0 +1,171 @@
+//! Puts values into shell code, as data.
+//!
+//! A value that the shell could act on goes into a variable, which the code then names. So it stays data even
+//! where the quoting around it is misjudged. Where Bash evaluates even a variable's content, as in arithmetic,
+//! only harmless values are accepted.
+
+mod syntax;
+#[cfg(test)]
+mod tests;
+
+use super::placeholders::{Piece, is_plain};
+use super::{Bindings, JobSpec, Values, shell_quote};
+use crate::{Invalid, invalid, text::excerpt};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use syntax::{Edit, Place, Quoting, SLOT};
+
+/// Shell code, cut at its placeholders.
+struct Template<'a> {
+    /// Each placeholder is one [`SLOT`] here.
+    code: String,
+    /// What stands between each placeholder's braces.
+    names: Vec<&'a str>,
+    edits: Vec<(std::ops::Range<usize>, Edit)>,
+}
+
+impl<'a> Template<'a> {
+    fn new(text: &'a str, bindings: &'a Bindings) -> Self {
+        let (mut code, mut names) = (String::with_capacity(text.len()), Vec::new());
+        bindings.pieces(text, |piece| match piece {
+            Piece::Text(text) => code.push_str(text),
+            Piece::Value(name, _) => {
+                code.push(SLOT.into());
+                names.push(name);
+            }
+        });
+        let edits = if names.is_empty() { Vec::new() } else { syntax::edits(code.as_bytes()) };
+        Self { code, names, edits }
+    }
+
+    fn places(&self) -> impl Iterator<Item = (&str, Place)> {
+        let places = self.edits.iter().filter_map(|(_, edit)| match edit {
+            Edit::Value(place, _) => Some(*place),
+            Edit::Text(_) => None,
+        });
+        self.names.iter().copied().zip(places)
+    }
+
+    fn fill(&self, bindings: &Bindings, variables: &mut BTreeMap<String, String>) -> Result<String, Invalid> {
+        let (mut out, mut done, mut names) = (String::with_capacity(self.code.len()), 0, self.names.iter());
+        for (span, edit) in &self.edits {
+            out.push_str(self.code.get(done..span.start).unwrap_or_default());
+            done = span.end;
+            let place = match edit {
+                Edit::Text(text) => {
+                    out.push_str(text);
+                    continue;
+                }
+                Edit::Value(place, _) => *place,
+            };
+            let name = names.next().copied().unwrap_or_default();
+            let value = bindings.lookup(name).unwrap_or_default();
+            admit(name, &value, place)?;
+            match place {
+                Place::Word { quoting, inline } if !(inline && is_inert(&value)) => {
+                    let variable = format!("SPACE_VALUE_{}", variables.len() + 1);
+                    out.push_str(&match quoting {
+                        Quoting::None => format!("\"${{{variable}}}\""),
+                        Quoting::Double => format!("${{{variable}}}"),
+                        Quoting::Single => format!("'\"${{{variable}}}\"'"),
+                        Quoting::Dollar => format!("'\"${{{variable}}}\"$'"),
+                    });
+                    variables.insert(variable, value.into());
+                }
+                _ => out.push_str(&value),
+            }
+        }
+        Ok(out + self.code.get(done..).unwrap_or_default())
+    }
+}
+
+/// Whether it can stand in the code as it is.
+fn is_inert(value: &str) -> bool {
+    let reserved = "case coproc do done elif else esac fi for function if in select then time until while";
+    is_plain(value) && !reserved.split(' ').any(|word| word == value)
+}
+
+/// Refuses a value that cannot be given exactly in this place.
+fn admit(name: &str, value: &str, place: Place) -> Result<(), Invalid> {
+    let digits = value.strip_prefix(['-', '+']).unwrap_or(value);
+    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    let shown = || format!("{{{name}}} is {:?}", excerpt(value));
+    match place {
+        Place::Arithmetic { .. } if !is_number => invalid!(
+            "{} in shell arithmetic, where Bash would evaluate it as code; only whole numbers can stand there",
+            shown()
+        ),
+        Place::Arithmetic { has_base: false } if digits.len() > 1 && digits.starts_with('0') => {
+            invalid!(
+                "{} in shell arithmetic, where Bash would read it as octal; write 10#{{{name}}}",
+                shown()
+            )
+        }
+        Place::Bare(what) if !is_inert(value) => invalid!(
+            "{} in {what}, where it cannot be quoted; pass it with --env V={{{name}}} and use \"$V\"",
+            shown()
+        ),
+        Place::Nowhere(what) => {
+            invalid!("{{{name}}} cannot stand in {what}; for the text itself, write {{{{{name}}}}}")
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Bindings {
+    /// Fills shell code. The values that it then names are added to `variables`.
+    pub(super) fn fill_shell(&self, code: &str, variables: &mut BTreeMap<String, String>) -> String {
+        if self.predates_escapes {
+            let mut are_plain = true;
+            self.pieces(code, |piece| {
+                are_plain &= !matches!(piece, Piece::Value(_, value) if !is_plain(&value))
+            });
+            if are_plain {
+                return self.fill(code);
+            }
+        }
+        // A retry's command meets the values only here, so its refusal is the job's failure.
+        Template::new(code, self)
+            .fill(self, variables)
+            .unwrap_or_else(|refusal| format!("printf '%s\\n' {} >&2; exit 2", shell_quote(&refusal.0)))
+    }
+}
+
+impl JobSpec {
+    /// Refuses a sweep with a value that its shell code cannot be given exactly.
+    pub(super) fn check_shell_code(&self) -> Result<(), Invalid> {
+        let specs = std::iter::once(self).chain(self.alternatives()).filter(|_| !self.sweep.is_empty());
+        let mut codes =
+            specs.flat_map(|spec| spec.setup.iter().chain(spec.arguments.iter().filter(|_| spec.quote)));
+        codes.try_for_each(|code| self.check_values_in(code))
+    }
+
+    /// Each placeholder depends on one axis, so the axes are tried one by one, with 1 for all other values.
+    fn check_values_in(&self, code: &str) -> Result<(), Invalid> {
+        let names = self.sweep.iter().flat_map(|axis| &axis.names);
+        let ones: Vec<_> = names.map(|name| (name.clone(), "1".to_owned())).collect();
+        let all_ones = Bindings::new(1, ones.clone());
+        let template = Template::new(code, &all_ones);
+        let strict: Vec<_> =
+            template.places().filter(|(_, place)| !matches!(place, Place::Word { .. })).collect();
+        let admit_all = |bindings: &Bindings| {
+            strict
+                .iter()
+                .try_for_each(|(name, place)| admit(name, &bindings.lookup(name).unwrap_or_default(), *place))
+        };
+        admit_all(&all_ones)?;
+        let mut first = 0;
+        for axis in self.sweep.iter().filter(|_| !strict.is_empty()) {
+            // A range has its shortest numbers at one end.
+            let step = if matches!(axis.values, Values::List(_)) { 1 } else { axis.len().max(2) - 1 };
+            for row in (0..axis.len()).step_by(step as usize) {
+                let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok("1".into()));
+                let mut values = ones.clone();
+                values[first..].iter_mut().zip(cells).for_each(|((_, value), cell)| *value = cell);
+                admit_all(&Bindings::new(1, values))?;
+            }
+            first += axis.names.len();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! Inputs that differ from job to job, as those of a sample sheet do.
+
+use super::Uploads;
+use super::inputs::{Wanted, source};
+use crate::failure::{Result, usage};
+use space_client::{Axis, JobSpec};
+use space_model::spec::{Bindings, Values, braced, locate, scheme};
+use std::collections::{BTreeSet, HashSet};
+use std::convert::Infallible;
+use std::ops::Range;
+use std::path::Path;
+
+/// The rows of the sources that one input's placeholders tie together.
+const TIED_ROWS: u64 = 5_000_000;
+
+/// The axes from the first to the last whose values `text` mentions, if only in an escape.
+pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
+    let lone = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
+    let mentioned = |axis: &Axis| {
+        // Another value keeps `{}` from standing for this axis's only one.
+        let names = axis.names.iter().cloned().chain((!lone).then(|| "\0".into()));
+        Bindings::new(0, names.map(|name| (name, "\0".into())).collect()).fill(text) != text
+    };
+    Some(sweep.iter().position(mentioned)?..sweep.iter().rposition(mentioned)? + 1)
+}
+
+/// Whether an empty cell stands where the file's name belongs, as in `{r2}`, `raw/{r2}` and `{r2}.bai`.
+fn names_no_file(text: &str, row: &[(String, String)], path: &str) -> bool {
+    if !row.iter().any(|(_, value)| value.is_empty()) {
+        return false;
+    }
+    let mark =
+        |(name, value): &(String, String)| (name.clone(), if value.is_empty() { "\0" } else { value }.into());
+    let marked = Bindings::new(0, row.iter().map(mark).collect()).fill(text);
+    let last = marked.rsplit('/').next().unwrap_or_default();
+    last == "\0" || last.starts_with('\0') && !path.contains("://") && !Path::new(path).exists()
+}
+
+/// Makes the source of an input, and its name unless it has one, more columns of the axes that it depends on.
+pub async fn resolve(
+    spec: &mut JobSpec,
+    (number, wanted): (usize, &Wanted),
+    span: Range<usize>,
+    first_index: u64,
+    uploads: &mut Uploads,
+) -> Result {
+    let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[number].name.is_empty());
+    let axes: Vec<Axis> = spec.sweep.drain(span.clone()).collect();
+    let rows: u64 = axes.iter().map(Axis::len).product();
+    if rows > TIED_ROWS {
+        usage!("the input {} names {rows} files, and the limit is {TIED_ROWS}", wanted.text);
+    }
+    let mut names: Vec<String> = axes.iter().flat_map(|axis| axis.names.clone()).collect();
+    let (mut cells, mut schemes) = (Vec::new(), BTreeSet::new());
+    for position in 0..rows {
+        let row = axes.iter().zip(locate(&axes, position)).flat_map(|(axis, row)| {
+            let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
+            cells
+        });
+        let row: Vec<_> = names.iter().cloned().zip(row).collect();
+        let text = Bindings::new(first_index + position, row.clone()).fill_uri(&wanted.text);
+        let (source, name) = match names_no_file(&wanted.text, &row, &text) {
+            true => (String::new(), Ok(String::new())),
+            false => source(&text, beside, true, uploads).await?,
+        };
+        schemes.extend(scheme(&source));
+        let values = row.into_iter().map(|(_, value)| value);
+        cells.extend(values.chain([source]).chain(unnamed.then_some(name).transpose()?));
+    }
+    let input = &mut spec.inputs[number];
+    names.push(format!("#source{number}"));
+    input.source = format!("{{#source{number}}}");
+    if unnamed {
+        names.push(format!("#name{number}"));
+        input.name = format!("{{#name{number}}}");
+    }
+    spec.schemes.extend(schemes);
+    spec.sweep.insert(span.start, Axis::table(names, cells));
+    Ok(())
+}
+
+/// An input whose path starts with a cell, by the columns of its axis.
+struct FromCell {
+    cell: usize,
+    /// The column with the file's name in the job's folder.
+    name: usize,
+    /// The cell is the whole path.
+    is_whole: bool,
+}
+
+impl FromCell {
+    fn find(names: &[String], number: usize, text: &str) -> Option<Self> {
+        let name = names.iter().position(|name| *name == format!("#name{number}"))?;
+        let (_, placeholder) = braced(text).next().filter(|(at, _)| *at == 0)?;
+        let columns = names.iter().cloned().zip((0..).map(|column: usize| column.to_string()));
+        let cell = Bindings::new(0, columns.collect()).get(placeholder)?.parse().ok()?;
+        Some(Self { cell, name, is_whole: text.len() == placeholder.len() + 2 })
+    }
+
+    /// Whether the file has lost its path, as one outside the current folder does.
+    fn has_moved(&self, row: &[String]) -> bool {
+        let (cell, name) = (row[self.cell].trim_start_matches("./"), &row[self.name]);
+        !name.is_empty() && Path::new(cell) != Path::new(name) && (self.is_whole || !name.starts_with(cell))
+    }
+}
+
+/// The file or folder that a name takes in the job's folder itself.
+fn top(name: &str) -> String {
+    name.trim_start_matches("./").split('/').next().unwrap_or_default().into()
+}
+
+fn name_columns(axis: &Axis) -> impl Iterator<Item = usize> {
+    (0..axis.names.len()).filter(|column| {
+        // The value of --each-file is a name too, and stands before its hidden source.
+        axis.names[*column].starts_with("#name")
+            || axis.names.get(column + 1).is_some_and(|next| next.starts_with("#file"))
+    })
+}
+
+/// The names that inputs take, except those that the axis at `position` gives.
+fn taken_by_others(spec: &JobSpec, position: usize) -> HashSet<String> {
+    let mut taken: HashSet<String> = spec.inputs.iter().map(|input| top(&input.name)).collect();
+    for (_, axis) in spec.sweep.iter().enumerate().filter(|(other, _)| *other != position) {
+        let Values::List(cells) = &axis.values else { continue };
+        for column in name_columns(axis) {
+            taken.extend(cells.iter().skip(column).step_by(axis.names.len()).map(|name| top(name)));
+        }
+    }
+    taken
+}
+
+/// With `--input {reads}`, makes `{reads}` the name of the staged file: `../raw/a.fq` becomes `a.fq`. If another
+/// input has that name, it becomes `reads/a.fq`. `inputs` are the numbers and paths of those without a given name.
+pub fn name_staged_files(spec: &mut JobSpec, inputs: &[(usize, &str)]) {
+    for position in 0..spec.sweep.len() {
+        let axis = &spec.sweep[position];
+        let files: Vec<_> =
+            inputs.iter().filter_map(|(number, text)| FromCell::find(&axis.names, *number, text)).collect();
+        if files.is_empty() {
+            continue;
+        }
+        let (others, columns) = (taken_by_others(spec, position), Vec::from_iter(name_columns(axis)));
+        let Axis { names, values: Values::List(cells), .. } = &mut spec.sweep[position] else { continue };
+        for row in cells.chunks_mut(names.len()) {
+            let moved: Vec<_> = files.iter().filter(|file| file.has_moved(row)).collect();
+            let kept = columns.iter().filter(|column| moved.iter().all(|file| file.name != **column));
+            let mut taken: HashSet<String> = kept.map(|column| top(&row[*column])).collect();
+            let mut collides = |file: &FromCell| {
+                let name = top(&row[file.name]);
+                others.contains(&name) || !taken.insert(name)
+            };
+            // An index such as `{reads}.bai` goes into the same folder as its file.
+            let crowded: Vec<usize> =
+                moved.iter().filter(|file| collides(file)).map(|file| file.cell).collect();
+            for file in &moved {
+                if crowded.contains(&file.cell) {
+                    let folder = names[file.cell].replace(|c: char| !c.is_alphanumeric(), "_");
+                    row[file.name] =
+                        format!("{}/{}", if folder.is_empty() { "input" } else { &folder }, row[file.name]);
+                }
+                if file.is_whole {
+                    // A program would take a leading dash for an option.
+                    let start = if row[file.name].starts_with('-') { "./" } else { "" };
+                    row[file.cell] = format!("{start}{}", row[file.name]);
+                }
+            }
+        }
+    }
+}
