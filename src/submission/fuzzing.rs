@@ -34,7 +34,8 @@ fn as_workflow(bytes: &[u8]) -> Option<()> {
 pub fn read_as_sweep_source(bytes: &[u8]) -> Option<()> {
     let decoded = text::decode(bytes, None).ok();
     let (text, is_used) = (decoded.as_deref(), |name: &str| ["id", "dose"].contains(&name));
-    let as_pieces = |records| split::cut((bytes, ORIGIN), (records, 2), || Ok(std::io::sink())).ok();
+    let as_pieces =
+        |records| split::cut((bytes, ORIGIN), (records, 2), || Ok(std::io::sink())).ok().map(drop);
     let readings = [
         text.and_then(|text| as_sweep(table::read(text, &is_used, &drop).ok()?)),
         text.and_then(|text| as_sweep(Axis::list("", text::lines(text).map(|(_, line)| line)))),

@@ -203,8 +203,8 @@ pub async fn source(
     Ok((source, last_part(text)))
 }
 
-/// Keeps the braces in the names of files that a glob has found from being taken for placeholders. Each such
-/// name becomes a hidden value, since values are not searched.
+/// Keeps the braces in the names of files that a glob has found, and in variables that are passed on, from being
+/// taken for placeholders. Each such text becomes a hidden value, since values are not searched.
 pub fn protect_braces(draft: &mut Draft) -> Result {
     let has_values = !draft.spec.sweep.is_empty() || draft.later_values == LaterValues::Certain;
     let (mut names, mut values) = (Vec::new(), Vec::new());
@@ -223,6 +223,13 @@ pub fn protect_braces(draft: &mut Draft) -> Result {
                 "the braces in the name of {} could be taken for a placeholder here; give its folder as the input, or rename it",
                 wanted.text
             );
+        }
+    }
+    for (number, variable) in draft.passed_on.drain(..).enumerate().filter(|_| has_values) {
+        if let Some(value) = draft.spec.env.get_mut(&variable).filter(|value| braced(value).next().is_some())
+        {
+            values.push(std::mem::replace(value, format!("{{#variable{number}}}")));
+            names.push(format!("#variable{number}"));
         }
     }
     draft.spec.sweep.extend((!names.is_empty()).then(|| Axis::table(names, values)));

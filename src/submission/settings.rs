@@ -119,6 +119,7 @@ impl Settings {
                     usage!("--env {variable} would store your credentials with the job; leave it out")
                 }
                 None => {
+                    draft.passed_on.push(variable.clone());
                     (variable.as_str(), std::env::var(variable).within(format_args!("--env {variable}"))?)
                 }
             };

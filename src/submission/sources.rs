@@ -189,8 +189,11 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
             "each-file" if let Some(cwd) = &options.each.cwd => {
                 // A relative path would name another file in another folder.
                 let here = std::env::current_dir().within("the current folder")?;
-                let start =
-                    if cwd.canonicalize().is_ok_and(|cwd| cwd == here) { PathBuf::new() } else { here };
+                let start = if std::fs::canonicalize(cwd).is_ok_and(|cwd| cwd == here) {
+                    PathBuf::new()
+                } else {
+                    here
+                };
                 let paths = each_file(value)?.into_iter().map(|(_, path)| start.join(path));
                 swept.axes.push(Axis::list(name, paths.map(|path| path.to_string_lossy().into_owned())));
             }

@@ -22,6 +22,8 @@ pub struct Draft {
     pub wanted: Vec<(usize, Wanted)>,
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,
+    /// The variables that `--env K` passes on. The user has written no placeholders into them.
+    pub passed_on: Vec<String>,
     pub later_values: LaterValues,
     /// Its sweep is none that the user wrote placeholders for, so no other braces are mistakes.
     pub has_own_values: bool,

@@ -24,6 +24,7 @@ fn doubled_braces_are_text() {
     let run =
         "space run --local --range 1-1 --range 7-7 --input 'q{{1}}' -- grep -E '^A{{2}}T|{3}x{2}' 'q{{1}}'";
     assert_eq!(world.sh(run).ok(), "AAT\n");
+    assert_eq!(world.sh("V='{} {x}' space run --local --param n=1 --env V -- printenv V").ok(), "{} {x}\n");
     let dry = |options: &str| world.sh(&format!("space submit --dry-run {options}")).ok();
     assert_eq!(dry("--param n=1 -- echo '{n} {{n}} {{}} {{x}} {{.Id}}'"), "1\techo '1 {n} {} {x} {{.Id}}'\n");
     assert_eq!(dry("-- echo '{{n}} {{}}'"), "1\techo '{{n}} {{}}'\n");

@@ -397,6 +397,8 @@ fn bad_requests_are_refused_by_name() {
         ("POST ~/read?wait=30", String::new(), 400, "unit"),
         ("POST ~/read?wiat=1s", String::new(), 400, "wiat"),
         ("PUT ~", format!("<Space>{hints}</Space>"), 400, "16 hints"),
+        ("POST ~/batches", r#"{"command": ["x"], "memory": "500M"}"#.into(), 400, "at memory: invalid type"),
+        ("POST ~/batches", r#"{"jobs": [{"command": ["x", 1]}]}"#.into(), 400, "at jobs[0].command[1]:"),
         ("POST ~/batches", r#"{"comand": ["x"]}"#.into(), 400, "comand"),
         ("POST ~/batches", r#"{"command": ["x"], "outputs": ["../x"]}"#.into(), 400, "inside"),
         ("POST /v1/spaces/{none}/write", "<a/>".into(), 404, "no space"),
