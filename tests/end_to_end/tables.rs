@@ -40,7 +40,7 @@ fn a_placeholder_of_a_sample_sheet_names_the_staged_file() {
         world.sh(&format!("cd here; space run --local --table sheet.csv {inputs} --shell -- '{code}'")).ok(),
         "S1.fq r2/S1.fq raw/S1.fq raw/S1.fq.i abs/S1.fq\n\
          r1/S1.fq S1.fq abs/S1.fq abs/S1.fq.i here/S1.fq\n\
-         in/S2.fq here/in/S2.fq here/in/S2.fq.i\n"
+         in/S2.fq  here/in/S2.fq here/in/S2.fq.i\n"
     );
 }
 
