@@ -54,8 +54,19 @@ fn number(value: f64, code: Option<&str>, options: &FormatOptions) -> Result<Str
         return Err("its date format depends on the reader's language");
     } else if format.is_date_format() && !(0.0..END_OF_DATES).contains(&value) {
         return Err("its date is out of range");
+    } else if format.is_date_format() {
+        return format.try_format(value, options).map(|shown| shown.trim().into()).map_err(|_| unknown);
     }
-    format.try_format(value, options).map(|shown| shown.trim().into()).map_err(|_| unknown)
+    // The library cuts off what a format such as `#,##0,` must round, and is exact only up to 15 digits.
+    let counts_thousands = code.match_indices("0,").any(|(at, _)| !code[at + 2..].starts_with(['0', '#']));
+    if counts_thousands || value.abs() >= 1e15 && !code.contains("e+") {
+        return Err(unknown);
+    }
+    // A sheet rounds the decimal 1.005 up, though the nearest double is just below it.
+    let nudged = if value.fract() == 0.0 { value } else { value.abs().next_up().next_up().copysign(value) };
+    let shown = format.try_format(nudged, options).map_err(|_| unknown)?;
+    let is_zero = !shown.contains(|digit| ('1'..='9').contains(&digit)) && !code.contains([';', '-']);
+    Ok(shown.trim().trim_start_matches(|sign| is_zero && sign == '-').into())
 }
 
 fn shown(
