@@ -52,9 +52,15 @@ impl Client {
 
     /// Replaces the restart files that a leased job's next attempt starts from.
     #[doc(hidden)]
-    pub async fn save_checkpoint(&self, token: &str, files: BTreeMap<String, Content>) -> Result<()> {
+    pub async fn save_checkpoint(
+        &self,
+        token: &str,
+        files: BTreeMap<String, Content>,
+        writes: u64,
+    ) -> Result<()> {
         self.send(
-            Call::new(Method::PUT, &["leases", token, "checkpoint"]).json(&message!(Checkpoint { files }))?,
+            Call::new(Method::PUT, &["leases", token, "checkpoint"])
+                .json(&message!(Checkpoint { files, writes }))?,
         )
         .await
         .map(drop)

@@ -124,3 +124,28 @@ fn a_drain_lets_a_job_finish_that_has_no_checkpoint() {
     world.write("go", "");
     assert_eq!((taker.exit_code(), world.client().status(1).unwrap().succeeded), (Some(0), 1));
 }
+
+#[test]
+fn a_long_pause_inside_a_set_is_not_taken_for_its_end() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let code = "cat a.cpt b.cpt 2>/dev/null && exit; for i in $(seq 99); do echo $i >a.cpt; sleep 1.2; echo $i >b.cpt; sleep 0.3; done";
+    let options = "--checkpoint '*.cpt' --checkpoint-every 1s --time 4200ms --retries 1 --retry-delay 1ms";
+    assert_eq!(world.sh(&format!("space run {options} --shell -- '{code}'")).ok(), "2\n2\n");
+}
+
+#[test]
+fn a_slow_replica_does_not_replace_the_set_of_a_fast_one() {
+    let world = World::new();
+    let _takers = ["a", "b"].map(|name| world.taker(name, &[]));
+    let fast = "for i in $(seq 20); do echo $i >c; sleep 0.03; done; exit 75";
+    let slow = format!("echo 1 >c; {}; echo 2 >c; exit 75", world.gate("go"));
+    let code = format!("case $SPACE_ATTEMPT in 1) {fast};; 2) {slow};; *) cat c;; esac");
+    let options = "submit --replicas 2 --checkpoint c --retry-on 75 --retry-delay 1ms --shell --";
+    world.space(&options.split(' ').chain([&*code]).collect::<Vec<_>>()).ok();
+    crate::world::until("the fast one has ended", || {
+        world.client().job(Id::Job(1, 1)).unwrap().history.first()?.cause
+    });
+    world.write("go", "");
+    assert_eq!(world.sh("space wait 1 >&2; space cat 1").ok(), "20\n");
+}

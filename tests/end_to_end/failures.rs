@@ -45,8 +45,8 @@ fn retries_go_to_another_taker_and_each_tells_its_story() {
 fn the_limit_that_ended_a_try_grows() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
-    world.sh("space run --time 300ms --retries 1 --retry-growth 100 --retry-delay 1ms -- sleep 1").ok();
-    world.sh("space run --memory 40M --retries 1 --retry-growth 10 --retry-delay 1ms -- dd if=/dev/zero of=/dev/null bs=100M count=2").ok();
+    world.sh("space run --time 300ms --retry-on 75 --retry-growth 100 --retry-delay 1ms -- sleep 1").ok();
+    world.sh("space run --memory 40M --retry-on 75 --retry-growth 10 --retry-delay 1ms -- dd if=/dev/zero of=/dev/null bs=100M count=2").ok();
     assert_eq!(
         [1, 2].map(|batch| causes(&job(&world, batch, 1))),
         [[Some(Cause::Time), None], [Some(Cause::Memory), None]]
@@ -238,14 +238,9 @@ fn a_taker_that_fails_at_once_does_not_use_up_a_batch_of_long_jobs() {
     until("two run", || (client.status(1).unwrap().running == 2).then_some(()));
     let _broken =
         world.taker("broken", &["--cpus", "2", "--config", &world.write("broken.toml", "env.BROKEN = '1'")]);
-    until("it is slowed", || {
-        client
-            .status(1)
-            .ok()
-            .filter(|status| status.failed >= 10 && status.submitted == 2 && status.new > 400)
-    });
+    until("it has failed some", || (job(&world, 1, 12).attempts > 0).then_some(()));
     world.write("go", "");
-    assert!(client.wait(1).unwrap().succeeded > 400);
+    assert_eq!(client.wait(1).unwrap().succeeded, 500);
 }
 
 #[test]

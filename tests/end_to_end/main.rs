@@ -5,6 +5,7 @@ mod admission;
 mod authority;
 mod batch_failures;
 mod batch_system;
+mod broken_takers;
 mod browser;
 mod cache;
 mod callers;

@@ -1,10 +1,11 @@
 //! Saves a running job's restart files as a set that belongs together.
 //!
-//! The program does not say when a set is whole. So one is copied while none of its files is open
-//! for writing, during the longest kind of pause that the program makes between changes, and it
-//! counts only if nothing changed while it was copied.
+//! The program does not say when a set is whole, so its files are watched from its start, and `rounds.rs`
+//! judges by their changes. A set is copied while none of its files is open for writing, and the copy
+//! counts only if nothing changed meanwhile.
 
 use super::backend::Backend;
+use super::rounds::{Rounds, Stamp, Stamps};
 use super::workshop::Workshop;
 use crate::machine::account::acting_as;
 use crate::machine::disk::{off_thread, private_folder};
@@ -16,44 +17,42 @@ use space_model::{limits, units};
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tempfile::TempDir;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 const DEFAULT_PERIOD: Duration = Duration::from_secs(600);
-/// Files that have rested this long are taken to be whole. It is also how long a busier program is watched.
-const REST: Duration = Duration::from_secs(1);
-/// Far above the coarseness of file times, so that a later write always shows.
-const LOOK: Duration = Duration::from_millis(10);
-/// A file that stays open this long is taken to be one that the program never closes.
-const ALWAYS_OPEN: Duration = Duration::from_secs(60);
+/// The bounds of the time between two looks at the files. The first is above the coarseness of file times.
+const LOOKS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+/// The bounds of how long a program's first set must rest, which is otherwise one period.
+const PATIENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
+/// The log says so if a set that is due is not whole for this long.
+const OVERDUE: Duration = Duration::from_secs(60);
+/// A job may get its signal this long before we note that its time is up.
+const SIGNAL_LAG: Duration = Duration::from_millis(100);
 /// Small files travel with the list, up to this much in all.
 const INLINE_TOTAL: u64 = 256 << 10;
 
 /// How long before a limit of this length the last checkpoint is begun.
 pub fn lead(limit: Duration) -> Duration {
-    (limit / 10).clamp(2 * REST, Duration::from_secs(60)).min(limit / 2)
+    (limit / 10).clamp(Duration::from_secs(2), Duration::from_secs(60)).min(limit / 2)
 }
 
-/// Each file's name, identity, size and time.
-type State = Vec<(String, u64, u64, i64, i64)>;
-
-fn state(found: &Found) -> State {
-    found
-        .iter()
-        .map(|(name, (_, file))| (name.clone(), file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
-        .collect()
+fn stamps(found: &Found) -> Stamps {
+    let stamp = |file: &std::fs::Metadata| Stamp {
+        inode: file.ino(),
+        size: file.size(),
+        created: file.created().ok().and_then(|created| created.duration_since(UNIX_EPOCH).ok()),
+        // Unlike the time of modification, no program can set this one back.
+        changed: Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32),
+    };
+    found.iter().map(|(name, (_, file))| (name.clone(), stamp(file))).collect()
 }
 
-/// Whether the files that have just changed did so in the order in which they were created. If not,
-/// the program is likely to be in the middle of a set.
-fn is_in_order(found: &Found) -> bool {
-    let mut times: Vec<_> =
-        found.values().filter_map(|(_, file)| file.created().ok().zip(file.modified().ok())).collect();
-    let latest = times.iter().map(|(_, modified)| *modified).max();
-    times.retain(|(_, modified)| Some(*modified + 5 * REST) > latest);
-    times.sort();
-    times.is_sorted_by_key(|(_, modified)| modified)
+/// How long ago the newest of these files was changed.
+fn age(stamps: &Stamps) -> Duration {
+    let newest = stamps.values().map(|stamp| stamp.changed).max().unwrap_or_default();
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(newest)
 }
 
 pub struct Checkpoints<'a> {
@@ -62,12 +61,13 @@ pub struct Checkpoints<'a> {
     places: &'a Places<'a>,
     job: &'a Assignment,
     /// Of the set that was last copied, or that the job started with.
-    copied: State,
-    /// Copies, numbered in the order of their names, that the server does not have yet.
-    unsent: Option<(TempDir, Found)>,
-    /// The longest pause between changes that was seen, once the program has been watched.
-    longest_pause: Option<Duration>,
-    stays_open: bool,
+    copied: Stamps,
+    /// Copies, numbered in the order of their names, that the server does not have yet, and their `writes`.
+    unsent: Option<(TempDir, Found, u64)>,
+    rounds: Rounds,
+    began: Instant,
+    /// When the job is, or was, told to end.
+    stopped: Option<Instant>,
 }
 
 impl<'a> Checkpoints<'a> {
@@ -77,13 +77,29 @@ impl<'a> Checkpoints<'a> {
             backend,
             places,
             job: places.job,
-            copied: Vec::new(),
+            copied: Stamps::new(),
             unsent: None,
-            longest_pause: None,
-            stays_open: false,
+            rounds: Rounds::new(Stamps::new(), None, Duration::ZERO),
+            began: Instant::now(),
+            stopped: None,
         };
-        checkpoints.copied = state(&checkpoints.list().await.unwrap_or_default());
+        checkpoints.copied = stamps(&checkpoints.list().await.unwrap_or_default());
+        let patience = checkpoints.period().clamp(PATIENCE.0, PATIENCE.1);
+        checkpoints.rounds = Rounds::new(checkpoints.copied.clone(), checkpoints.named(), patience);
         checkpoints
+    }
+
+    fn period(&self) -> Duration {
+        self.places.spec.checkpoint_seconds.map_or(DEFAULT_PERIOD, units::seconds)
+    }
+
+    /// The names of the job's files, unless it has patterns.
+    fn named(&self) -> Option<Vec<String>> {
+        let patterns = &self.places.spec.checkpoint;
+        let plain = |pattern: &String| {
+            (!pattern.contains(['*', '?', '[', '{', '\\'])).then(|| pattern.trim_start_matches("./").into())
+        };
+        patterns.iter().map(plain).collect()
     }
 
     async fn list(&self) -> Result<Found, String> {
@@ -95,20 +111,37 @@ impl<'a> Checkpoints<'a> {
         Ok(found)
     }
 
-    /// The files, and whether the job with this process has any of them open for writing.
-    async fn look(&self, process: Option<u32>) -> Result<(Found, bool), String> {
-        let backend = self.backend.clone();
-        let open =
-            off_thread(move || Ok(process.map(|process| backend.being_written(process)).unwrap_or_default()))
-                .await?;
+    /// Whether the job with this process has any of these files open for writing.
+    async fn is_open(&self, stamps: &Stamps, process: Option<u32>) -> Result<bool, String> {
+        let (backend, Some(process)) = (self.backend.clone(), process) else { return Ok(false) };
+        let open = off_thread(move || Ok(backend.being_written(process))).await?;
+        Ok(stamps.values().any(|stamp| open.contains(&stamp.inode)))
+    }
+
+    /// Notes what has changed. Returns the files, unless the program is writing one.
+    async fn look(&mut self, process: Option<u32>) -> Result<Option<Found>, String> {
         let found = self.list().await?;
-        let is_open = found.values().any(|(_, file)| open.contains(&file.ino()));
-        Ok((found, is_open && !self.stays_open))
+        let (now, age) = (stamps(&found), age(&stamps(&found)));
+        if !self.rounds.is_current(&now) {
+            if self.is_open(&now, process).await? {
+                return Ok(None);
+            }
+            self.rounds.note(now, self.began.elapsed(), age);
+        }
+        Ok(Some(found))
+    }
+
+    /// Waits for the next look. Files that change often are looked at often, as far as that is cheap.
+    async fn pause(&self, looked: Instant, is_due: bool) {
+        let share = if is_due { 100 } else { 10 };
+        let pause = (self.rounds.rested(self.began.elapsed()) / share).max(4 * looked.elapsed());
+        sleep(pause.clamp(LOOKS.0, LOOKS.1)).await;
     }
 
     /// Tells whether the copy is of one moment.
     async fn copy(&mut self, found: Found, process: Option<u32>) -> Result<bool, String> {
-        let (root, rights, before) = (self.workshop.root.clone(), self.places.rights.clone(), state(&found));
+        let (root, rights, before) = (self.workshop.root.clone(), self.places.rights.clone(), stamps(&found));
+        let writes = self.rounds.writes;
         let copy = move || {
             let folder = private_folder(&root)?;
             for (number, (path, _)) in found.values().enumerate() {
@@ -118,11 +151,10 @@ impl<'a> Checkpoints<'a> {
                     &mut std::fs::File::create(folder.path().join(number.to_string()))?,
                 )?;
             }
-            Ok((folder, found))
+            Ok((folder, found, writes))
         };
         let copies = off_thread(|| copy().map_err(|error: std::io::Error| error.to_string())).await;
-        let (after, is_open) = self.look(process).await?;
-        if is_open || state(&after) != before {
+        if self.is_open(&before, process).await? || stamps(&self.list().await?) != before {
             return Ok(false);
         }
         (self.unsent, self.copied) = (Some(copies?), before);
@@ -131,31 +163,30 @@ impl<'a> Checkpoints<'a> {
 
     /// Copies the next whole set, unless nothing has changed.
     async fn take(&mut self, process: u32) -> Result<(), String> {
-        let (began, mut seen, mut longest) = (Instant::now(), None, self.longest_pause.unwrap_or_default());
-        let (mut changed, mut closed, mut wanted) = (began, began, 0.8);
+        let mut overdue = Some(Instant::now() + OVERDUE);
         loop {
-            let ((found, is_open), now) = (self.look(Some(process)).await?, Instant::now());
-            let (state, rested) = (Some(state(&found)), now - changed);
-            if state.as_ref().is_some_and(|state| state.is_empty() || *state == self.copied) {
+            let looked = Instant::now();
+            if let Some(found) = self.look(Some(process)).await?
+                && (found.is_empty()
+                    || self.rounds.is_current(&self.copied)
+                    || self.rounds.is_whole(self.began.elapsed()) && self.copy(found, Some(process)).await?)
+            {
                 return Ok(());
-            } else if is_open || state != seen {
-                (seen, changed) = (state, now);
-                self.stays_open |= now - closed > ALWAYS_OPEN;
-                // A pause that never comes again must not be waited for.
-                wanted *= if now - began > 5 * REST { 0.95 } else { 1.0 };
-            } else if rested >= REST || now - began > 5 * REST || is_in_order(&found) {
-                longest = longest.max(rested);
-                let knows_pauses = self.longest_pause.is_some() || changed - began >= REST;
-                if (rested >= REST || knows_pauses && rested >= longest.mul_f64(wanted))
-                    && self.copy(found, Some(process)).await?
-                {
-                    self.longest_pause =
-                        Some(longest.mul_f64(wanted / 0.8).min(REST)).filter(|_| rested < REST);
-                    return Ok(());
-                }
+            } else if overdue.take_if(|overdue| *overdue < looked).is_some() {
+                self.warn("its files have not been a whole set for a minute; leave out any that the program keeps open");
             }
-            closed = if is_open { closed } else { now };
-            sleep(LOOK.max((now - began) / 500)).await;
+            self.pause(looked, true).await;
+        }
+    }
+
+    /// Follows the files' changes until `due`. A set that was only presumed whole is replaced as soon as it changes.
+    async fn watch(&mut self, process: u32, due: Instant) {
+        let is_presumed = self.has_set() && !self.rounds.knows_members();
+        while Instant::now() < due && (!is_presumed || self.rounds.is_current(&self.copied)) {
+            let looked = Instant::now();
+            // Taking a set reports what goes wrong.
+            self.look(Some(process)).await.ok();
+            tokio::time::timeout_at(due, self.pause(looked, false)).await.ok();
         }
     }
 
@@ -164,10 +195,19 @@ impl<'a> Checkpoints<'a> {
     }
 
     /// Takes a set, but none that may have been copied after `deadline`.
-    pub async fn take_by(&mut self, process: u32, deadline: Instant) {
-        let late = |_| Err("its files were open or changing until the time was up".into());
+    async fn take_by(&mut self, process: u32, deadline: Instant) {
+        let late = |_| Err("its files were no whole set until the time was up".into());
         if let Err(error) = tokio::time::timeout_at(deadline, self.take(process)).await.unwrap_or_else(late) {
             self.warn(&error);
+        }
+    }
+
+    /// Takes a set of a job that is about to be handed back.
+    pub async fn take_before_stop(&mut self, process: u32, deadline: Instant) {
+        self.rounds.patience = self.rounds.patience.min(PATIENCE.0);
+        self.take_by(process, deadline).await;
+        if self.has_set() {
+            self.stopped = Some(self.stopped.map_or(Instant::now(), |stopped| stopped.min(Instant::now())));
         }
     }
 
@@ -175,11 +215,18 @@ impl<'a> Checkpoints<'a> {
         !self.copied.is_empty()
     }
 
-    /// Takes what a program has left that ended in order.
-    pub async fn take_last(&mut self) {
+    /// Takes what a program has left that ended in order. One that `was_asked` to end may just have
+    /// exited in the middle of a round, unless it has written something since.
+    pub async fn take_last(&mut self, was_asked: bool) {
         let taking = async {
-            let found = self.list().await?;
-            Ok(!found.is_empty() && state(&found) != self.copied && self.copy(found, None).await?)
+            let Some(found) = self.look(None).await?.filter(|found| !found.is_empty()) else {
+                return Ok(false);
+            };
+            let has_answered = |stopped: Instant| age(&stamps(&found)) < stopped.elapsed() + SIGNAL_LAG;
+            let is_whole = !was_asked
+                || self.stopped.is_some_and(has_answered)
+                || self.rounds.knows_members() && self.rounds.is_in_order(self.began.elapsed());
+            Ok(is_whole && !self.rounds.is_current(&self.copied) && self.copy(found, None).await?)
         };
         let taken: Result<bool, String> = taking.await;
         taken.inspect_err(|error| self.warn(error)).ok();
@@ -187,7 +234,7 @@ impl<'a> Checkpoints<'a> {
 
     /// Returns once the server has the latest set, or has refused it.
     pub async fn send(&mut self) {
-        let Some((folder, found)) = &self.unsent else { return };
+        let Some((folder, found, writes)) = &self.unsent else { return };
         let (client, mut files, mut room) =
             (&self.workshop.client.for_lease(&self.job.lease), BTreeMap::new(), INLINE_TOTAL);
         let sending = async {
@@ -204,7 +251,7 @@ impl<'a> Checkpoints<'a> {
                 content.mode = Some(metadata.mode() & 0o777);
                 files.insert(name.clone(), content);
             }
-            outlast(|| client.save_checkpoint(&self.job.lease, files.clone())).await
+            outlast(|| client.save_checkpoint(&self.job.lease, files.clone(), *writes)).await
         };
         if let Err(error) = sending.await {
             self.warn(&error);
@@ -215,15 +262,18 @@ impl<'a> Checkpoints<'a> {
 
     /// Saves a set in each period, and one shortly before the job's time is up. Never returns.
     pub async fn keep_saving(&mut self, process: u32, time_up: Instant) {
-        let spec = self.places.spec;
-        let period = spec.checkpoint_seconds.map_or(DEFAULT_PERIOD, units::seconds);
-        let last =
-            time_up - spec.time_seconds.map_or(Duration::ZERO, |seconds| lead(units::seconds(seconds)));
+        let (period, limit) = (self.period(), time_up.saturating_duration_since(Instant::now()));
+        let last = time_up - lead(limit);
+        (self.began, self.stopped) = (Instant::now(), Some(time_up));
+        self.rounds.patience = self.rounds.patience.min(limit.mul_f64(0.8));
         while Instant::now() < time_up {
             let now = Instant::now();
-            sleep_until(if now < last { last.min(now + period) } else { now + period }).await;
-            self.take_by(process, time_up).await;
-            self.send().await;
+            self.watch(process, time_up.min(if now < last { last.min(now + period) } else { now + period }))
+                .await;
+            if Instant::now() < time_up {
+                self.take_by(process, time_up).await;
+                self.send().await;
+            }
         }
         std::future::pending().await
     }

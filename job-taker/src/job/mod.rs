@@ -4,6 +4,7 @@ pub mod backend;
 pub mod checkpoint;
 pub mod command;
 mod live;
+mod rounds;
 mod rules;
 pub mod scripts;
 pub mod threads;
@@ -220,7 +221,7 @@ impl Job {
         if result.cause.is_some() {
             let saving = async {
                 if in_order {
-                    checkpoints.take_last().await;
+                    checkpoints.take_last(was_asked).await;
                 }
                 checkpoints.send().await;
                 Ok(())
@@ -308,7 +309,8 @@ impl Job {
                 () = Box::pin(checkpoints.keep_saving(process, time_up)) => {}
                 () = self.until(|control| control.hand_back) => {}
             }
-            Box::pin(checkpoints.take_by(process, time_up.min(Instant::now() + LAST_CHECKPOINT))).await;
+            Box::pin(checkpoints.take_before_stop(process, time_up.min(Instant::now() + LAST_CHECKPOINT)))
+                .await;
             if !checkpoints.has_set() {
                 tracing::warn!(
                     job = self.start.assignment.id,

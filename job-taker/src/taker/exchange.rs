@@ -35,6 +35,7 @@ impl Taker {
                 .min();
             offer.seconds_left =
                 ends.map(|ends| ends.saturating_duration_since(Instant::now()).as_secs_f64());
+            offer.overtime = ends.is_some() && self.leaves.is_none();
             if let Some(queue) = &mut offer.queue {
                 let expected = |(cpus, start): &(u64, Instant)| ExpectedStart {
                     cpus: *cpus,

@@ -27,6 +27,9 @@ pub struct Needs {
     shape: Option<Shape>,
     #[serde(skip_serializing_if = "is_default")]
     pub time: Option<Duration>,
+    /// How long a taker must stay, for a job that has outlasted an earlier one. It is no limit on the job.
+    #[serde(skip_serializing_if = "is_default")]
+    pub least_time: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
     application: Option<(String, Option<String>)>,
     #[serde(skip_serializing_if = "is_default")]
@@ -76,6 +79,7 @@ impl JobSpec {
             own_code: !by_name || !self.setup.is_empty() || !self.env.is_empty(),
             shape: Shape::of(self),
             time: self.time_seconds.map(units::seconds),
+            least_time: None,
             application: self
                 .application
                 .clone()
@@ -174,6 +178,7 @@ impl Needs {
         let (wanted, has) = (self.wanted(offer), offer.resources);
         let in_a_pilot =
             offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).filter(|_| self.shape.is_none());
+        let time = self.time.max(self.least_time.filter(|_| !offer.overtime));
         let time_left = time_left.into_iter().chain(in_a_pilot.map(units::seconds)).min();
         let none_of = |what, names: &'a [String], fits: &dyn Fn(&str) -> bool| {
             (!names.is_empty() && !names.iter().any(|name| fits(name))).then_some(Lack::OneOf(what, names))
@@ -207,7 +212,7 @@ impl Needs {
             (wanted.gpus > has.gpus).then_some(Lack::Count(wanted.gpus, "GPU")),
             (wanted.memory > has.memory).then_some(Lack::Bytes(wanted.memory, "memory")),
             offer.disk.is_some_and(|free| self.disk > free).then_some(Lack::Bytes(self.disk, "free disk")),
-            self.time.filter(|time| time_left.is_some_and(|left| *time > left)).map(|time| {
+            time.filter(|time| time_left.is_some_and(|left| *time > left)).map(|time| {
                 if in_a_pilot.is_some_and(|seconds| time > units::seconds(seconds)) {
                     Lack::PilotTime(time)
                 } else {

@@ -71,6 +71,9 @@ pub struct Offer {
     pub features: BTreeSet<String>,
     /// How long it will stay, counted from this message.
     pub seconds_left: Option<f64>,
+    /// Jobs that run when `seconds_left` are over go on to their end.
+    #[serde(skip_serializing_if = "is_default")]
+    pub overtime: bool,
     /// Whether it takes short jobs ahead of having room for them.
     pub prefetch: bool,
     /// Its site has said under which accounts the jobs of many owners run. The taker role needs this.

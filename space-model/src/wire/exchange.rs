@@ -95,6 +95,8 @@ message! {
     /// A running job's restart files, all of one moment.
     pub struct Checkpoint {
         pub files: BTreeMap<String, Content>,
+        /// About how often this attempt had written them by then. It tells which replica has come further.
+        pub writes: u64,
     }
 
     /// Acknowledges an exchange, with one entry for each of its takers.

@@ -52,11 +52,13 @@ pub async fn complete(mut asked: Asked) -> Result<Response> {
 }
 
 pub async fn checkpoint(mut asked: Asked) -> Result<Response> {
-    let (token, Checkpoint { files }) = (token(&asked)?, asked.json().await?);
+    let (token, Checkpoint { files, writes }) = (token(&asked)?, asked.json().await?);
     let mut as_result = JobResult::exited(0);
     as_result.files = files;
     files::check_result(&asked, &mut as_result).await?;
-    asked.change_under(None, Request::Checkpoint(token, Checkpoint { files: as_result.files })).await?;
+    asked
+        .change_under(None, Request::Checkpoint(token, Checkpoint { files: as_result.files, writes }))
+        .await?;
     render::no_content()
 }
 

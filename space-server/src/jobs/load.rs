@@ -174,6 +174,8 @@ impl Jobs {
         });
         live.timing.due = left.map(|left| tx.now.monotonic + left);
         live.timing.shuns_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
+        // Without the evidence against its taker, a job that was waiting for another simply runs again.
+        live.doubted = live.doubted.take().filter(|_| live.pause.is_some());
         live.watch(tx.now);
         self.index(rank, live).map(drop)
     }

@@ -3,7 +3,7 @@
 use super::attempts::Charge;
 use super::ready::QueueKey;
 use crate::caller::Name;
-use crate::space::{Rank, Ranks};
+use crate::space::{Holder, Rank, Ranks};
 use crate::store::{Key, Table};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -84,6 +84,9 @@ pub struct Run {
     /// Outputs that it has uploaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uploaded: Option<Box<JobResult>>,
+    /// The `writes` of the checkpoint that it started from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_writes: u64,
 }
 
 /// What a job's failures so far have used up and changed. A rerun starts it afresh.
@@ -95,6 +98,8 @@ pub struct Course {
     /// Replicas of the current try that have failed.
     pub fallen: u32,
     pub site_failures: u32,
+    /// Tries that were repeated elsewhere, since their takers may have been at fault.
+    pub rechecks: u32,
     pub losses: u32,
     /// One more lost taker ends it.
     pub last_chance: bool,
@@ -105,6 +110,8 @@ pub struct Course {
     /// Limits that have grown.
     pub time_seconds: Option<f64>,
     pub memory: Option<u64>,
+    /// Set once it has outlasted a taker. See [`Needs::least_time`].
+    pub least_time: Option<Duration>,
     /// Set if these changes give it other needs than its batch has for it.
     pub needs: Option<Arc<Needs>>,
 }
@@ -128,6 +135,9 @@ pub struct Live {
     pub has_checkpoint: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub course: Course,
+    /// A failure that is not yet its result. With a pause it waits for evidence, and without for another taker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doubted: Option<Box<Doubted>>,
     /// Until when it waits between tries, and how long that is in all.
     #[serde(skip_serializing_if = "is_default")]
     pub pause: Option<(Timestamp, Duration)>,
@@ -141,6 +151,16 @@ pub struct Live {
     pub queue: Option<QueueKey>,
 }
 
+/// A failure for which the taker may be to blame.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Doubted {
+    pub run: Run,
+    pub result: JobResult,
+    /// Its taker, and when it failed. The next owner knows neither.
+    #[serde(skip)]
+    pub origin: Option<(Holder, Duration)>,
+}
+
 /// Moments on the owner's clock, which mean nothing to the next owner.
 #[derive(Debug, Clone, Default)]
 pub struct Timing {
@@ -151,6 +171,8 @@ pub struct Timing {
     pub straggles: bool,
     /// Until then it waits for a taker where it has not just failed.
     pub shuns_until: Duration,
+    /// When it last outlasted a taker, and how many have come and gone since that had too little time.
+    pub outlasted: (Duration, u32),
 }
 
 impl Live {
@@ -203,6 +225,9 @@ pub struct Checkpoint {
     pub alternative: Option<String>,
     /// How many reopenings its batch had.
     pub reopenings: usize,
+    /// How often its attempt, and those that this went on from, had written the files.
+    #[serde(default)]
+    pub writes: u64,
     pub files: BTreeMap<String, Content>,
 }
 

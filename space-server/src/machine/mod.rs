@@ -216,7 +216,7 @@ impl Machine {
             }
             Request::Checkpoint(token, checkpoint) => {
                 self.holder(caller, token)?;
-                self.jobs.keep_checkpoint(tx, token, checkpoint.files).map(|()| Reply::Done)?
+                self.jobs.keep_checkpoint(tx, token, checkpoint).map(|()| Reply::Done)?
             }
             Request::Follow(token) => {
                 self.space

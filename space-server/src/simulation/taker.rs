@@ -192,8 +192,9 @@ impl Taker {
                 crate::space::Token::parse(&lease).filter(|_| !job.spec.checkpoint.is_empty())
             {
                 let files = BTreeMap::from([("state".into(), Content::inline(job.id.clone()))]);
-                let request =
-                    Rc::new(move || Request::Checkpoint(token, Checkpoint { files: files.clone() }));
+                let request = Rc::new(move || {
+                    Request::Checkpoint(token, Checkpoint { files: files.clone(), writes: 1 })
+                });
                 world.send(Message {
                     from: Sender::Taker(self.number, 0),
                     keyed: None,

@@ -1,15 +1,16 @@
 //! Ends an attempt, and acts on what that says of its job and its taker.
 
+use super::doubts::may_be_doubted;
 use super::lifecycle::Ending;
 use super::verdict::{Next, Scene};
 use crate::error::{Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::history::Remark;
-use crate::jobs::records::{Done, Finished, Live, Run, checkpoint_key, job_key, result_key};
+use crate::jobs::records::{Done, Doubted, Finished, Live, Run, checkpoint_key, job_key, result_key};
 use crate::jobs::takers::Taker;
 use crate::space::{Holder, Rank, Space, Token};
 use crate::store::{Now, Tx, encode};
-use space_model::job::{Cause, JobResult, Outcome, Status};
+use space_model::job::{Attempt, Cause, JobResult, Outcome, Status};
 use space_model::spec::JobSpec;
 use space_model::units;
 use std::sync::Arc;
@@ -56,7 +57,7 @@ impl Jobs {
         }
         result.judge();
         run.attempt.site_job_id = result.site_job_id.take().or(run.attempt.site_job_id);
-        let mut next = Next::Done;
+        let (mut next, mut is_doubtful) = (Next::Done, false);
         if result.cause.is_some() {
             let mut spec = self.describe(tx, rank, Some(&live.course))?.spec;
             spec.judge(&mut result, |_| false);
@@ -65,6 +66,13 @@ impl Jobs {
             let scene =
                 self.scene(&self.batch_of(rank)?.header.owner, &live, &run, &spec, result.cause, tx.now);
             next = live.course.decide(&spec, &mut result, &scene);
+            if let Some(holder) =
+                holder.filter(|_| result.cause == Some(Cause::Released) && next != Next::Done)
+            {
+                let job = (&*self.batch_of(rank)?.header.owner, spec.needs());
+                next = self.after_hand_back(job, (holder, &run), &mut live, &mut result, tx.now);
+            }
+            is_doubtful = next == Next::Done && may_be_doubted(&spec, &live.course, &result);
             live.copies = live.course.copies(&spec);
         } else {
             self.charge(rank, &mut run, &result, tx.now);
@@ -73,8 +81,15 @@ impl Jobs {
         if result.cause.is_none() && run.attempt.resumed_from.is_none() {
             self.learn(rank, holder, result.run_seconds.unwrap_or_else(|| run.elapsed(tx.now)));
         }
-        holder.into_iter().try_for_each(|holder| self.blame(space, holder, rank, &result, tx.now))?;
+        if let Some(holder) = holder {
+            self.blame(space, holder, rank, &result, tx.now)?;
+            self.keep_record(space, (holder, rank), (&live.course, &result), tx.now)?;
+        }
         let pause = match next {
+            Next::Done if is_doubtful => {
+                let origin = holder.map(|holder| (holder, tx.now.monotonic));
+                return self.fail_unless_doubted(tx, space, (rank, live), Doubted { run, result, origin });
+            }
             Next::Done => {
                 if let Some(name) = self
                     .batch_of(rank)?
@@ -97,11 +112,7 @@ impl Jobs {
             Next::Again(pause) => pause,
         };
         if result.cause != Some(Cause::Released) {
-            let batch = self.batch_of(rank)?;
-            let mut remark = Remark::on_batch("attempt-failed", batch.id, &batch.header.owner);
-            (remark.event.job, remark.event.attempt) = (Some(batch.job_id(rank)), Some(run.attempt.number));
-            remark.event.taker = Some(run.attempt.taker.clone());
-            remark.because(result.reason.as_deref()).log(space)?;
+            self.log_failed_attempt(space, rank, &run.attempt, &result)?;
         }
         if result.cause == Some(Cause::Released) && !run.started && run.attempt.number == live.attempts {
             live.attempts -= 1;
@@ -109,7 +120,9 @@ impl Jobs {
             Self::record_attempt(tx, rank, &run.attempt, &result)?;
         }
         if live.course.changes_description() {
-            live.course.needs = Some(Arc::new(self.describe(tx, rank, Some(&live.course))?.spec.needs()));
+            let mut needs = self.describe(tx, rank, Some(&live.course))?.spec.needs();
+            needs.least_time = live.course.least_time;
+            live.course.needs = Some(Arc::new(needs));
         }
         live.lapsed.extend(lapsed.then_some(run));
         live.timing.straggles = false;
@@ -120,6 +133,20 @@ impl Jobs {
             live.timing.due = Some(tx.now.monotonic + pause);
         }
         self.place(tx, space, rank, live)
+    }
+
+    pub(super) fn log_failed_attempt(
+        &self,
+        space: &mut Space,
+        rank: Rank,
+        attempt: &Attempt,
+        result: &JobResult,
+    ) -> Result<()> {
+        let batch = self.batch_of(rank)?;
+        let mut remark = Remark::on_batch("attempt-failed", batch.id, &batch.header.owner);
+        (remark.event.job, remark.event.attempt) = (Some(batch.job_id(rank)), Some(attempt.number));
+        remark.event.taker = Some(attempt.taker.clone());
+        remark.because(result.reason.as_deref()).log(space)
     }
 
     fn scene<'a>(

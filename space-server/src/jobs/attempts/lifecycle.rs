@@ -52,7 +52,7 @@ impl Jobs {
         }
     }
 
-    fn queue_of(&self, rank: Rank, live: &Live) -> Result<QueueKey> {
+    pub(super) fn queue_of(&self, rank: Rank, live: &Live) -> Result<QueueKey> {
         let batch = self.batch_of(rank)?;
         let of_batch = || batch.needs.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(needs, _)| needs);
         let needs =
@@ -166,7 +166,7 @@ impl Jobs {
         result: &JobResult,
     ) -> Result<()> {
         let mut attempt = attempt.clone();
-        attempt.ended = Some(tx.now.wall);
+        attempt.ended.get_or_insert(tx.now.wall);
         tell(&mut attempt, result);
         tx.put(attempt_key(rank, attempt.number), &attempt)
     }
@@ -213,7 +213,7 @@ impl Jobs {
         self.supersede(tx, space, rank, &mut live)?;
         let mut last = run.map(|run| (run.attempt, run.secret));
         if let Some((attempt, _)) = &mut last {
-            attempt.ended = Some(tx.now.wall);
+            attempt.ended.get_or_insert(tx.now.wall);
             if outcome != Outcome::Succeeded {
                 Self::record_attempt(tx, rank, attempt, &result)?;
             }

@@ -3,8 +3,10 @@
 mod blame;
 mod charges;
 mod checkpoints;
+mod doubts;
 mod end;
 mod lifecycle;
+mod outlasting;
 mod plain;
 mod start;
 mod timers;

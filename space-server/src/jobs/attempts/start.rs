@@ -29,6 +29,7 @@ impl Jobs {
         let charge =
             chosen.and_then(|(queue, holder)| self.quote(self.takers.all.get(&holder)?, queue, rank, tx.now));
         let mut live = self.lift(tx, rank, queue)?;
+        live.doubted = None;
         let mut description = self.describe(tx, rank, Some(&live.course))?;
         if let Err(reason) = self.add_inflow(tx, rank, &mut description)? {
             let result = JobResult::failure(Cause::Staging, reason);
@@ -47,7 +48,9 @@ impl Jobs {
             self.meters
                 .note_wait(tx.now.wall.duration_since(self.batch_of(rank)?.header.created).as_secs_f64());
         }
+        let mut earlier_writes = 0;
         if let Some(checkpoint) = self.checkpoint_for(tx, rank, &description.spec, &live)? {
+            earlier_writes = checkpoint.writes;
             (attempt.resumed_from, live.has_checkpoint) = (Some(checkpoint.attempt), true);
             description.spec.resume_from(checkpoint.files);
         }
@@ -57,7 +60,16 @@ impl Jobs {
         // Only takers that use the exchange say when a job starts.
         let started = matches!(holding, Holding::Alone(_));
         live.runs.reserve_exact(1);
-        live.runs.push(Run { secret: token.secret, attempt, holding, by, started, charge, uploaded: None });
+        live.runs.push(Run {
+            secret: token.secret,
+            attempt,
+            holding,
+            by,
+            started,
+            charge,
+            uploaded: None,
+            earlier_writes,
+        });
         live.copies = live.course.copies(&description.spec);
         live.may_straggle = description.spec.duplicate_stragglers && live.copies == 0;
         let places = (live.copies as usize + 1).saturating_sub(live.runs.len());

@@ -14,7 +14,9 @@ const STRAGGLING: Duration = Duration::from_secs(1);
 impl Jobs {
     /// Ends a job's pause, or looks whether it straggles.
     pub(in crate::jobs) fn wake(&mut self, tx: &mut Tx<'_>, space: &mut Space, rank: Rank) -> Result<()> {
-        if self.live.get(&rank).is_some_and(|live| live.pause.is_some()) {
+        if self.live.get(&rank).is_some_and(|live| live.doubted.is_some()) {
+            return self.review_doubt(tx, space, rank);
+        } else if self.live.get(&rank).is_some_and(|live| live.pause.is_some()) {
             let mut live = self.lift(tx, rank, None)?;
             (live.pause, live.timing.due) = (None, None);
             return self.place(tx, space, rank, live);

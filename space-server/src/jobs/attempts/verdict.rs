@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// For a job that asks for retries, by exit code or by a rule, and does not say how many.
 const RETRIES: u32 = 3;
-const SITE_RETRIES: u32 = 3;
+pub const SITE_RETRIES: u32 = 3;
 const LOST_RETRIES: u32 = 5;
 /// A pause grows to at most this many times the first.
 const LONGEST_PAUSE: f64 = 64.0;
@@ -40,7 +40,10 @@ pub enum Next {
 
 impl Course {
     pub fn changes_description(&self) -> bool {
-        self.alternative.is_some() || self.time_seconds.is_some() || self.memory.is_some()
+        self.alternative.is_some()
+            || self.time_seconds.is_some()
+            || self.memory.is_some()
+            || self.least_time.is_some()
     }
 
     pub fn apply(&self, spec: &mut JobSpec) {
@@ -120,10 +123,10 @@ impl Course {
                 return Next::Switch;
             }
             Some(Action::Retry) => spec.retries.unwrap_or(RETRIES),
-            _ if spec.retry_on.is_empty() || matches!(result.cause, Some(Cause::Time | Cause::Memory)) => {
-                spec.retries.unwrap_or(0)
-            }
-            _ if result.status().is_some_and(|code| spec.retry_on.contains(&code)) => {
+            _ if spec.retry_on.is_empty() => spec.retries.unwrap_or(0),
+            _ if matches!(result.cause, Some(Cause::Time | Cause::Memory))
+                || result.status().is_some_and(|code| spec.retry_on.contains(&code)) =>
+            {
                 spec.retries.unwrap_or(RETRIES)
             }
             _ => 0,
@@ -155,10 +158,15 @@ impl Course {
         Next::Again(pause(spec, spec.retry_delay_seconds.unwrap_or(1.0), self.failures))
     }
 
-    fn note_taker(&mut self, taker: &str, sites_fault: bool) {
+    pub fn note_taker(&mut self, taker: &str, sites_fault: bool) {
         self.failed_on.retain(|(name, _)| name != taker);
         self.failed_on.drain(..self.failed_on.len().saturating_sub(TAKERS_REMEMBERED - 1));
         self.failed_on.push((taker.into(), sites_fault));
+    }
+
+    /// Whether its latest failure on this taker was put down to the taker.
+    pub fn blames(&self, taker: &str) -> bool {
+        self.failed_on.iter().any(|(name, sites_fault)| *sites_fault && name == taker)
     }
 
     /// Higher for a taker where it failed more recently.
@@ -173,7 +181,7 @@ fn pause(spec: &JobSpec, first_seconds: f64, failures: u32) -> Duration {
     )
 }
 
-fn add(result: &mut JobResult, words: &str) {
+pub fn add(result: &mut JobResult, words: &str) {
     result.reason = Some(result.reason.take().map_or(words.into(), |reason| format!("{reason}; {words}")));
 }
 
@@ -208,6 +216,9 @@ mod tests {
             [75, 1].map(|code| pauses(&spec, &mut Course::default(), JobResult::exited(code)).len()),
             [3, 0]
         );
+        for cause in [Cause::Time, Cause::Memory] {
+            assert_eq!(pauses(&spec, &mut Course::default(), JobResult::failure(cause, "")).len(), 3);
+        }
     }
 
     #[test]

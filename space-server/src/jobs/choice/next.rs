@@ -57,6 +57,9 @@ impl Jobs {
             return Some(Objection::Firm);
         }
         let here = live.course.failed_at(&taker.name)?;
+        if live.doubted.is_some() {
+            return Some(Objection::Firm);
+        }
         let some_other = |failed: &dyn Fn(Option<usize>) -> bool| {
             self.takers.all.values().any(|other| {
                 failed(live.course.failed_at(&other.name))

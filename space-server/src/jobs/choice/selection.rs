@@ -136,7 +136,7 @@ impl Jobs {
                     resources: needs.share(offer),
                     nodes: needs.layout(offer).map_or(0, |layout| layout.nodes),
                     tags: needs.tags.clone(),
-                    time_seconds: needs.time.map(|time| time.as_secs_f64()),
+                    time_seconds: needs.time.max(needs.least_time).map(|time| time.as_secs_f64()),
                     mean_seconds: batch.experience(first).run_times.mean(),
                 };
                 groups.push((first, queue.clone(), demand));

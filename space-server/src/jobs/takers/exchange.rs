@@ -275,6 +275,7 @@ impl Jobs {
             Some(taker) => {
                 tracing::info!(taker = taker.name, "a taker left");
                 Remark::on_taker("taker-left", &taker).log(space)?;
+                self.fail_outlasting(tx, space, &taker)?;
             }
             None => {}
         }

@@ -3,8 +3,10 @@
 mod backlog;
 mod detector;
 mod exchange;
+mod record;
 
 pub use exchange::Heard;
+pub use record::Record;
 
 use crate::caller::{Caller, Name};
 use crate::jobs::Terms;
@@ -66,9 +68,12 @@ pub struct Taker {
     pub reason: Option<String>,
     /// By owner, since one could make a taker fail on purpose.
     pub aside: BTreeMap<String, Aside>,
+    /// How its latest attempts have ended, also by owner.
+    pub records: BTreeMap<String, Record>,
     pub detector: Detector,
     pub number: u64,
     pub last_seen: Duration,
+    pub joined: Duration,
     pub leaves: Option<Duration>,
     /// The attempts that it has ended, by owner.
     pub done: BTreeMap<String, u64>,
@@ -217,6 +222,7 @@ impl Takers {
             incarnation: incarnation.into(),
             luck: digest(&[incarnation.as_bytes()])[0],
             user: user.into(),
+            joined: now.monotonic,
             last_seen: now.monotonic,
             ..Taker::default()
         };

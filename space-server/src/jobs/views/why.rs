@@ -43,6 +43,7 @@ impl Jobs {
             .dependants_waiting(blocked, now)
             .into_iter()
             .filter_map(|(ranks, why)| group(&ranks, why, None));
+        let is_doubted = |rank| self.live.get(&rank).is_some_and(|live| live.doubted.is_some());
         let left = paused
             .min()
             .and_then(|rank| self.live.get(&rank)?.timing.due)
@@ -56,7 +57,10 @@ impl Jobs {
             ),
             group(
                 &paused,
-                (true, format!("between tries; the next comes in {}", format_duration(left))),
+                match paused.min().is_some_and(is_doubted) {
+                    true => (true, "their taker's next results will show whether it made them fail".into()),
+                    false => (true, format!("between tries; the next comes in {}", format_duration(left))),
+                },
                 None,
             ),
             group(

@@ -1,0 +1,264 @@
+//! Tells from the changes of a job's restart files when they make a whole set. It does no I/O.
+//!
+//! A program writes its files in rounds, and the first round shows their order. A set is whole when each
+//! file is at least as new as those before it: with `a` before `b`, a newer `a` means that `b` is yet to
+//! come, however long the program pauses. Only the end of the first round cannot be seen in that way.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+/// Files that first came this close together may be written in any order, as by parallel processes.
+const TOGETHER: Duration = Duration::from_millis(40);
+/// After this long a rest, files that were written within a hundredth of it count as one round.
+const LONG_REST: Duration = Duration::from_secs(10);
+/// A file is no longer waited for once another has been written this often without it.
+const MISSED_ROUNDS: u32 = 3;
+/// A program may close a file and open it again, so a set rests for half the usual time, up to this.
+const REST: Duration = Duration::from_secs(1);
+const RESTS_REMEMBERED: usize = 8;
+/// File times are no finer than this.
+const TICK: Duration = Duration::from_millis(4);
+
+/// What is seen of a file. All times but `created` and `changed` are on the watcher's clock.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Stamp {
+    pub inode: u64,
+    pub size: u64,
+    pub created: Option<Duration>,
+    pub changed: Duration,
+}
+
+pub type Stamps = BTreeMap<String, Stamp>;
+
+/// One file, or a series such as `step1.cpt`, `step2.cpt`, which is like one file that is written again.
+#[derive(Clone, Copy)]
+struct Member {
+    /// By file time: when this attempt first wrote it, and when it last changed.
+    first: Option<Duration>,
+    changed: Duration,
+    /// The times that it was seen written, and the latest of them.
+    writes: u32,
+    seen: Duration,
+    longest_gap: Duration,
+    /// The job started with it.
+    is_resumed: bool,
+    /// It is an earlier version of another file, under a new name.
+    is_backup: bool,
+}
+
+pub struct Rounds {
+    /// How long files must rest to count as whole where their order tells nothing.
+    pub patience: Duration,
+    /// The files of a set, if the job names each.
+    named: Option<Vec<String>>,
+    stamps: Stamps,
+    since: Duration,
+    members: BTreeMap<String, Member>,
+    /// For each of the latest changes: when it was seen, and which members it touched.
+    changes: VecDeque<(Duration, Vec<String>)>,
+    /// How long the latest sets that were in order have lasted.
+    rests: VecDeque<Duration>,
+    /// About how often the files have been written.
+    pub writes: u64,
+}
+
+/// The name without its first number.
+fn series_of(name: &str) -> String {
+    let (before, rest) = name.split_at(name.find(|c: char| c.is_ascii_digit()).unwrap_or(name.len()));
+    format!("{before}\0{}", rest.trim_start_matches(|c: char| c.is_ascii_digit()))
+}
+
+impl Rounds {
+    /// `resumed` are the files that the job starts with.
+    pub fn new(resumed: Stamps, named: Option<Vec<String>>, patience: Duration) -> Self {
+        let member = Member { is_resumed: true, ..Member::UNSEEN };
+        let members = resumed.keys().map(|name| (series_of(name), member)).collect();
+        let (changes, rests, since) = Default::default();
+        Self { patience, named, stamps: resumed, since, members, changes, rests, writes: 0 }
+    }
+
+    pub fn is_current(&self, stamps: &Stamps) -> bool {
+        self.stamps == *stamps
+    }
+
+    pub fn rested(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.since)
+    }
+
+    /// Takes in files that differ from the last ones, and of which none is open. `age` is that of the newest.
+    pub fn note(&mut self, stamps: Stamps, now: Duration, age: Duration) {
+        let rested = self.rested(now);
+        // The pause after the very first file may well lie inside a round.
+        if (self.knows_members() || self.changes.len() != 1) && self.is_in_order(now) {
+            self.rests.truncate(RESTS_REMEMBERED - 1);
+            self.rests.push_front(rested);
+        }
+        // Files that are new at every look have also been written between the looks.
+        let is_hectic = self.changes.len() > 2
+            && self.rests.iter().take(3).all(|rest| *rest < 8 * TOGETHER)
+            && age < 2 * TICK;
+        self.writes += if is_hectic { (rested.div_duration_f64(2 * TICK) as u64).max(1) } else { 1 };
+        let (before, mut touched) = (std::mem::take(&mut self.stamps), Vec::new());
+        let names: BTreeMap<u64, &String> = before.iter().map(|(name, stamp)| (stamp.inode, name)).collect();
+        for (name, stamp) in stamps.iter().filter(|(name, stamp)| before.get(*name) != Some(stamp)) {
+            let (series, earlier) = (series_of(name), before.get(name));
+            // A file that is written again is no part of a series.
+            if earlier.is_some() && !self.members.contains_key(name) {
+                let shared = self.members.get(&series).copied().unwrap_or(Member::UNSEEN);
+                let first = shared.first.filter(|_| !shared.is_resumed).and(earlier.map(Stamp::first));
+                self.members.insert(name.clone(), Member { first, writes: shared.writes.min(1), ..shared });
+            }
+            let key = if self.members.contains_key(name) { name.clone() } else { series };
+            let member = self.members.entry(key.clone()).or_insert(Member::UNSEEN);
+            member.first.get_or_insert(if earlier.is_some() { stamp.changed } else { stamp.first() });
+            member.changed = member.changed.max(stamp.changed);
+            let moved_from =
+                names.get(&stamp.inode).filter(|old| **old != name && before[**old].size == stamp.size);
+            member.is_backup |=
+                moved_from.is_some_and(|old| stamps.get(*old).is_some_and(|new| new.inode != stamp.inode));
+            if member.writes == 0 || member.seen != now {
+                if member.writes > 0 {
+                    member.longest_gap = member.longest_gap.max(now.saturating_sub(member.seen));
+                }
+                (member.writes, member.seen) = (member.writes + 1, now);
+                touched.push(key);
+            }
+        }
+        // A series whose files have all been written again is empty.
+        let is_single = |name: &String| self.members.contains_key(name);
+        let series: BTreeSet<String> =
+            stamps.keys().filter(|name| !is_single(name)).map(|name| series_of(name)).collect();
+        for name in stamps.keys().map(|name| series_of(name)).filter(|key| !series.contains(key)) {
+            self.members.remove(&name);
+        }
+        self.changes.truncate(16 * RESTS_REMEMBERED);
+        self.changes.push_front((now, touched));
+        (self.stamps, self.since) = (stamps, now);
+    }
+
+    /// The members that the current round has yet to write, if the files have `rested` that long.
+    fn behind(&self, rested: Duration, now: Duration) -> impl Iterator<Item = &Member> {
+        let mut order: Vec<&Member> = self.members.values().filter(|member| !member.is_backup).collect();
+        order.sort_by_key(|member| member.first.unwrap_or(Duration::MAX));
+        let mut newest: Option<&Member> = None;
+        order.into_iter().filter(move |member| {
+            let Some(ahead) = newest.filter(|ahead| ahead.changed > member.changed) else {
+                newest = Some(member);
+                return false;
+            };
+            let came_together = member.first.zip(ahead.first).is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER);
+            let leeway = match came_together {
+                _ if rested >= LONG_REST => rested / 100,
+                true => TOGETHER.min(rested / 4),
+                false => Duration::ZERO,
+            };
+            ahead.changed - member.changed > leeway && !self.is_given_up(member, rested, now)
+        })
+    }
+
+    /// Whether the program has stopped writing this member, or never has.
+    fn is_given_up(&self, member: &Member, rested: Duration, now: Duration) -> bool {
+        let mut missed = BTreeMap::<&String, u32>::new();
+        let later = self.changes.iter().take_while(|(seen, _)| *seen > member.seen);
+        later.flat_map(|(_, touched)| touched).for_each(|key| *missed.entry(key).or_default() += 1);
+        let is_overdue = now.saturating_sub(member.seen) > MISSED_ROUNDS * member.longest_gap;
+        member.writes == 0 && rested >= self.patience
+            || is_overdue && missed.into_values().any(|rounds| rounds >= MISSED_ROUNDS)
+    }
+
+    /// Whether it is known which files belong to a set.
+    pub fn knows_members(&self) -> bool {
+        let is_repeated = |(key, member): (&String, &Member)| {
+            member.is_resumed || member.writes > if key.contains('\0') { MISSED_ROUNDS } else { 1 }
+        };
+        self.named.as_ref().is_some_and(|names| names.iter().all(|name| self.stamps.contains_key(name)))
+            || self.members.iter().any(is_repeated)
+    }
+
+    /// Whether the files that were last noted, and have not changed since, are a whole set.
+    pub fn is_whole(&self, now: Duration) -> bool {
+        let rested = self.rested(now);
+        let usual = self.rests.iter().max().map_or(REST, |longest| REST.min(*longest / 2));
+        rested >= usual && (self.knows_members() || rested >= self.patience) && self.is_in_order(now)
+    }
+
+    pub fn is_in_order(&self, now: Duration) -> bool {
+        self.behind(self.rested(now), now).next().is_none()
+    }
+}
+
+impl Member {
+    const UNSEEN: Self = Self {
+        first: None,
+        changed: Duration::ZERO,
+        writes: 0,
+        seen: Duration::ZERO,
+        longest_gap: Duration::ZERO,
+        is_resumed: false,
+        is_backup: false,
+    };
+}
+
+impl Stamp {
+    /// When a new file was first written. It may have been written again before it was seen.
+    fn first(&self) -> Duration {
+        self.created.map_or(self.changed, |created| created.min(self.changed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays ten rounds of steps: a file, in whose name `#` is the round, and the pause after it in
+    /// milliseconds. Returns for each step the rounds in which the files were taken for whole after it.
+    fn whole(resumed: &[&str], steps: &[(&str, u64)]) -> Vec<Vec<u32>> {
+        let mut now = Duration::from_millis(1);
+        let stamp = |inode, changed| Stamp { inode, size: 1, created: None, changed };
+        let mut stamps: Stamps =
+            resumed.iter().zip(1..).map(|(name, inode)| (name.to_string(), stamp(inode, now))).collect();
+        let (mut rounds, mut whole) =
+            (Rounds::new(stamps.clone(), None, Duration::from_secs(5)), vec![Vec::new(); steps.len()]);
+        for round in 1..=10 {
+            for (step, (name, pause)) in steps.iter().enumerate() {
+                now += Duration::from_millis(1);
+                let (name, fresh) = (name.replace('#', &round.to_string()), stamps.len() as u64 + 1);
+                let inode = stamps.get(&name).map_or(fresh, |old| old.inode);
+                stamps.insert(name, stamp(inode, now));
+                rounds.note(stamps.clone(), now, Duration::MAX);
+                now += Duration::from_millis(*pause);
+                whole[step].extend(rounds.is_whole(now).then_some(round));
+            }
+        }
+        whole
+    }
+
+    #[test]
+    fn a_pause_inside_a_round_is_not_its_end() {
+        for (resumed, names) in [
+            (&[][..], ["a", "b"]),
+            (&[], ["b", "a"]),
+            (&[], ["rank1", "rank0"]),
+            (&[], ["step#.a", "step#.b"]),
+            (&["a", "b"], ["b", "a"]),
+            (&["rank0", "rank1"], ["rank0", "rank1"]),
+            (&["step0.a", "step0.b"], ["step#.a", "step#.b"]),
+            (&["a", "b", "settings"], ["a", "b"]),
+        ] {
+            let whole = whole(resumed, &[(names[0], 1500), (names[1], 300)]);
+            assert!(whole[0].is_empty() && whole[1].ends_with(&[9, 10]), "{resumed:?} {names:?}: {whole:?}");
+        }
+        assert_eq!(whole(&[], &[("a", 1500), ("b", 300)])[1], Vec::from_iter(2..=10));
+    }
+
+    #[test]
+    fn a_first_round_is_whole_after_a_long_rest() {
+        assert_eq!(whole(&[], &[("a", 100), ("b", 60_000)]), [vec![], Vec::from_iter(1..=10)]);
+    }
+
+    #[test]
+    fn a_file_that_is_written_in_pieces_is_whole_after_the_last() {
+        let whole = whole(&["a"], &[("a", 10), ("a", 400)]);
+        assert!(whole[0].iter().all(|round| *round == 1) && whole[1].len() == 10, "{whole:?}");
+    }
+}

@@ -1,0 +1,131 @@
+//! Jobs that were still running when their taker's time was up. Without a checkpoint such a job starts
+//! from the beginning, so only a taker with more time may get it next.
+
+use super::lifecycle::Ending;
+use super::verdict::{Next, add};
+use crate::error::Result;
+use crate::jobs::Jobs;
+use crate::jobs::records::{Live, Run};
+use crate::jobs::takers::Taker;
+use crate::space::{Holder, Rank, Space};
+use crate::store::{Now, Tx};
+use space_model::job::{Cause, JobResult, Outcome};
+use space_model::spec::Needs;
+use space_model::units::{self, format_duration};
+use std::time::Duration;
+
+/// A waiting job fails once so many takers have come and gone that had too little time for it.
+const TOO_SHORT: u32 = 2;
+const ADVICE: &str = "give it --checkpoint, or start a taker or pilots with more time, and use `space retry`";
+
+/// The part of a taker's time that may pass before even its first job starts.
+fn margin(span: Duration) -> Duration {
+    (span / 20).max(Duration::from_secs(2).min(span / 4))
+}
+
+impl Taker {
+    /// All the time that it has, or that each of its pilots has. None if it lets every job finish.
+    fn span(&self) -> Option<Duration> {
+        let offer = self.offer.as_ref()?;
+        let own = self.leaves.filter(|_| !offer.overtime).map(|leaves| leaves.saturating_sub(self.joined));
+        offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).map(units::seconds).or(own)
+    }
+
+    /// Jobs with checkpoints are handed back a tenth of its time early, and at most a minute.
+    fn is_out_of_time(&self, now: Now) -> bool {
+        let early = |span: Duration| (span / 10).clamp(Duration::from_secs(2), Duration::from_secs(60));
+        self.span()
+            .zip(self.time_left(now))
+            .is_some_and(|(span, left)| left <= early(span).min(span / 2) + margin(span) / 2)
+    }
+
+    /// Whether it could run such a job, if not now then once it is no longer set aside or suspected.
+    fn could_run(&self, owner: &str, needs: &Needs, time_left: Option<Duration>) -> bool {
+        let has_all = |offer| needs.lacks(&self.name, offer, time_left).next().is_none();
+        self.serves(owner) && self.offer.as_ref().is_some_and(has_all)
+    }
+}
+
+impl Jobs {
+    fn has_taker_for(&self, owner: &str, needs: &Needs, now: Now) -> bool {
+        self.takers.all.values().any(|taker| taker.could_run(owner, needs, taker.time_left(now)))
+    }
+
+    /// Decides on a job that a taker has handed back. If that was for lack of time, the job needs more from now on.
+    pub(super) fn after_hand_back(
+        &self,
+        (owner, needs): (&str, Needs),
+        (holder, run): (Holder, &Run),
+        live: &mut Live,
+        result: &mut JobResult,
+        now: Now,
+    ) -> Next {
+        let again = Next::Again(Duration::ZERO);
+        let Some(taker) =
+            self.takers.all.get(&holder).filter(|taker| run.started && taker.is_out_of_time(now))
+        else {
+            return again;
+        };
+        if run.attempt.checkpointed.is_some() {
+            return again;
+        }
+        let ran = units::seconds(run.elapsed(now));
+        let had = ran + taker.time_left(now).unwrap_or_default();
+        let fitting = || self.takers.all.values().filter(|other| other.could_run(owner, &needs, None));
+        let longest = fitting().filter_map(Taker::span).max().unwrap_or(had);
+        // Doubling keeps the tries few, and round figures keep such jobs in few queues.
+        let doubled = Duration::from_secs(((2.0 * had.as_secs_f64()).ceil() as u64).next_power_of_two());
+        let reachable = longest - margin(longest);
+        let least = match had + margin(had) / 10 < reachable {
+            true => doubled.min(reachable),
+            false => Duration::from_secs((longest.max(had) + margin(longest)).as_secs() + 1),
+        };
+        live.course.least_time = Some(least);
+        live.timing.outlasted = (now.monotonic, 0);
+        result.reason = Some(format!(
+            "the time of its taker {} was up after the job had run for {}",
+            taker.name,
+            format_duration(ran)
+        ));
+        // A site tells how long its pilots last, while nobody knows what other takers may come.
+        let is_pilot = fitting().any(|site| site.name == taker.site() && site.holder != holder);
+        let is_pilot = is_pilot && taker.site() != taker.name;
+        let mut longer = needs.clone();
+        longer.least_time = Some(least);
+        if !is_pilot || !live.runs.is_empty() || self.has_taker_for(owner, &longer, now) {
+            return again;
+        }
+        result.cause = Some(Cause::Time);
+        add(result, &format!("no pilot or taker has more time; {ADVICE}"));
+        Next::Done
+    }
+
+    /// Fails the jobs for which one taker after another has had too little time. `gone` has just left.
+    pub(in crate::jobs) fn fail_outlasting(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        gone: &Taker,
+    ) -> Result<()> {
+        let Some(span) = gone.span().filter(|_| gone.is_out_of_time(tx.now)) else { return Ok(()) };
+        let hopeless = self.ready.queues_of(gone.only_for.as_ref()).filter(|(queue, _)| {
+            queue.needs.least_time.is_some_and(|least| least > span)
+                && gone.could_run(&queue.owner, &queue.needs, None)
+                && !self.has_taker_for(&queue.owner, &queue.needs, tx.now)
+        });
+        for rank in hopeless.flat_map(|(_, ranks)| ranks.iter()).collect::<Vec<Rank>>() {
+            let Some(live) = self.live.get_mut(&rank).filter(|live| live.runs.is_empty()) else { continue };
+            let (since, too_short) = &mut live.timing.outlasted;
+            *too_short += u32::from(gone.joined > *since);
+            if *too_short >= TOO_SHORT {
+                let reason = format!(
+                    "it has outlasted its taker, and those that came since stay for only {}; {ADVICE}",
+                    format_duration(span)
+                );
+                let (live, result) = (self.lift(tx, rank, None)?, JobResult::failure(Cause::Time, reason));
+                self.finish(tx, space, rank, live, Ending { outcome: Outcome::Failed, run: None, result })?;
+            }
+        }
+        Ok(())
+    }
+}
