@@ -23,6 +23,7 @@ pub use fuzzing::{read_as_every_batch_system, read_as_site_file};
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub use ledger::Ledger;
+pub use machine::fingerprint::folder_fingerprint;
 pub use site::{Site, site_file};
 pub use space_client::Stop;
 pub use spawner::serve_if_spawner;

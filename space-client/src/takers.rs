@@ -2,7 +2,10 @@
 
 use crate::transport::Call;
 use crate::{Client, Result};
-use space_model::wire::{Changed, NewPilotToken, Stop, TakerInfo, TakerList, TokenInfo};
+use space_model::spec::SharedFolders;
+use space_model::wire::{
+    Changed, FolderCheck, FolderSightings, NewPilotToken, Stop, TakerInfo, TakerList, TokenInfo,
+};
 
 impl Client {
     /// The takers that are connected.
@@ -14,6 +17,11 @@ impl Client {
     pub async fn stop_taker(&self, name: &str, stop: Stop) -> Result<u64> {
         let verb = if stop == Stop::Drain { "drain" } else { "stop" };
         self.ask(Call::post(&["takers", name, verb]).keyed()).await.map(|reply: Changed| reply.changed)
+    }
+
+    /// Asks the connected takers whether they see these folders. Call it again while answers are pending.
+    pub async fn check_folders(&self, folders: SharedFolders) -> Result<FolderSightings> {
+        self.ask(Call::post(&["folder-checks"]).json(&message!(FolderCheck { folders }))?).await
     }
 
     /// For takers: a token with which a pilot can run jobs, and do nothing else.

@@ -73,6 +73,8 @@ pub const AXES: usize = 32;
 pub const ATTEMPTS_KEPT: usize = 20;
 pub const REPLICAS: u32 = 16;
 pub const RULES: usize = 32;
+/// The folders that one job needs its taker to see.
+pub const SHARED_FOLDERS: usize = 8;
 /// What is kept of a failed attempt's standard error.
 pub const STDERR_END_BYTES: usize = 1 << 10;
 /// How often the failed jobs of one batch, or some of them, can be asked to run again.

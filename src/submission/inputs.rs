@@ -147,7 +147,10 @@ pub fn add_program(draft: &mut Draft, program: &str) -> String {
 
 /// A job runs in a fresh folder, where `python3 fit.py` finds no script.
 pub fn warn_of_unstaged(command: &[String], spec: &JobSpec) {
-    let is_staged = |word: &str| is_staged(word, spec.inputs.iter().map(|input| &*input.name));
+    let is_staged = |word: &str| {
+        is_staged(word, spec.inputs.iter().map(|input| &*input.name))
+            || super::environments::environment_of(word).is_some()
+    };
     let mut words =
         command.iter().flat_map(|word| word.split_whitespace()).take(2).filter(|_| spec.cwd.is_none());
     if let Some(word) =

@@ -1,6 +1,7 @@
 //! Turns what the user typed into descriptions of jobs, and submits them.
 
 mod braces;
+mod environments;
 mod folding;
 mod fuzzing;
 mod goal;
@@ -30,15 +31,53 @@ pub use uploads::Uploads;
 
 use crate::failure::{Result, Within, usage};
 use crate::terminal::{Out, input_name};
+use environments::Active;
 use space_client::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use space_model::limits;
 use std::path::Path;
 use templates::{Draft, LaterValues};
 use workflow::Contents;
 
+#[derive(Clone)]
 enum Work {
     Jobs(Vec<JobSpec>),
     Workflow(Workflow),
+}
+
+impl Work {
+    fn specs(&mut self) -> Vec<&mut JobSpec> {
+        match self {
+            Self::Jobs(specs) => specs.iter_mut().collect(),
+            Self::Workflow(workflow) => workflow.steps.iter_mut().flat_map(|step| &mut step.jobs).collect(),
+        }
+    }
+
+    async fn submit(self, batch: &BatchOptions, client: &Client) -> space_client::Result<BatchStatus> {
+        match self {
+            Self::Jobs(specs) => client.submit_with(batch, specs).await,
+            Self::Workflow(workflow) => client.submit_workflow(batch, workflow).await,
+        }
+    }
+
+    /// Submits the jobs to run in the user's active environment, if a taker sees that.
+    async fn submit_from_shell(mut self, batch: &BatchOptions, client: &Client) -> Result<BatchStatus> {
+        environments::identify(self.specs(), client).await?;
+        let specs: Vec<&JobSpec> = self.specs().into_iter().map(|spec| &*spec).collect();
+        let Some(active) = Active::find(specs.iter().copied())? else {
+            return Ok(self.submit(batch, client).await?);
+        };
+        let is_seen = active.is_seen(&specs, client).await?;
+        let submit = async |mut work: Self, is_used: bool| {
+            work.specs().into_iter().filter(|_| is_used).for_each(|spec| active.apply(spec));
+            work.submit(batch, client).await.inspect(|_| active.tell(is_used))
+        };
+        let spare = batch.key.is_some().then(|| self.clone());
+        Ok(match (submit(self, is_seen).await, spare) {
+            // Other takers may have been connected when this key was first used, and that decision stands.
+            (Err(error), Some(spare)) if error.status() == Some(409) => submit(spare, !is_seen).await?,
+            (submitted, _) => submitted?,
+        })
+    }
 }
 
 /// Jobs that have been read and checked, and the files that they need.
@@ -46,6 +85,7 @@ pub struct Submission {
     work: Work,
     uploads: Uploads,
     batch: BatchOptions,
+    is_local: bool,
 }
 
 async fn read_changes(settings: &Settings, mut draft: Draft, uploads: &mut Uploads) -> Result<JobSpec> {
@@ -68,7 +108,8 @@ pub async fn changes(
     let draft =
         command.split_first().map(|(program, arguments)| templates::command(program, arguments, shell));
     let mut uploads = Uploads::new(Some(client.clone()));
-    let changes = read_changes(settings, draft.unwrap_or_default(), &mut uploads).await?;
+    let mut changes = read_changes(settings, draft.unwrap_or_default(), &mut uploads).await?;
+    environments::identify([&mut changes], client).await?;
     uploads.send(client).await?;
     Ok(changes)
 }
@@ -171,7 +212,12 @@ impl Submission {
             usage!("the sweep has no values, so there is no job to submit");
         }
         specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec));
-        Ok(Self { work: Work::Jobs(specs), uploads, batch: options.batch(BatchOptions::default())? })
+        Ok(Self {
+            work: Work::Jobs(specs),
+            uploads,
+            batch: options.batch(BatchOptions::default())?,
+            is_local: false,
+        })
     }
 
     /// The command's options win over the file's, in every step.
@@ -195,15 +241,21 @@ impl Submission {
         check_sizes(stages.iter().flat_map(|stage| &stage.jobs))
             .map_err(|failure| failure.within(input_name(file)))?;
         let batch = options.batch(written.batch(BatchOptions::default())?)?;
-        Ok(Self { work: Work::Workflow(workflow), uploads, batch })
+        Ok(Self { work: Work::Workflow(workflow), uploads, batch, is_local: false })
+    }
+
+    /// For `--local`, whose taker shares the user's folders and variables.
+    pub fn local(mut self) -> Self {
+        environments::assume_seen(self.work.specs());
+        Self { is_local: true, ..self }
     }
 
     pub async fn submit(self, client: &Client) -> Result<BatchStatus> {
         self.uploads.send(client).await?;
-        Ok(match self.work {
-            Work::Jobs(specs) => client.submit_with(&self.batch, specs).await?,
-            Work::Workflow(workflow) => client.submit_workflow(&self.batch, workflow).await?,
-        })
+        match self.is_local {
+            true => Ok(self.work.submit(&self.batch, client).await?),
+            false => self.work.submit_from_shell(&self.batch, client).await,
+        }
     }
 
     /// Prints each job, for `--dry-run`.

@@ -118,7 +118,7 @@ pub async fn add_alternatives(settings: &Settings, draft: &mut Draft, uploads: &
         let Ok([mut alternative]) = <[Draft; 1]>::try_from(drafts) else {
             usage!("{what} must describe one job to be an alternative")
         };
-        settings.stage_programs(&mut alternative);
+        settings.stage_programs(&mut alternative)?;
         inputs::resolve(&mut alternative, 1, uploads).await?;
         rule.alternative = Some(Box::new(alternative.spec));
     }

@@ -1,5 +1,6 @@
 //! The options that hold for each job, and that `retry` can replace.
 
+use super::environments;
 use super::recovery::Recovery;
 use super::templates::Draft;
 use crate::failure::{Result, Within, usage};
@@ -139,12 +140,15 @@ impl Settings {
                 if self.cwd.is_none() { super::inputs::add_program(draft, program) } else { program.into() };
             draft.spec.executables.insert(arch.into(), program);
         }
-        self.stage_programs(draft);
-        Ok(())
+        self.stage_programs(draft)
     }
 
-    pub fn stage_programs(&self, draft: &mut Draft) {
+    pub fn stage_programs(&self, draft: &mut Draft) -> Result {
         for program in std::mem::take(&mut draft.programs).into_iter().filter(|_| self.cwd.is_none()) {
+            if let Some(prefix) = environments::environment_of(&program) {
+                environments::use_in_place(&mut draft.spec, &program, prefix)?;
+                continue;
+            }
             let staged = super::inputs::add_program(draft, &program);
             draft
                 .spec
@@ -153,5 +157,6 @@ impl Settings {
                 .filter(|executable| **executable == program)
                 .for_each(|executable| *executable = staged.clone());
         }
+        Ok(())
     }
 }

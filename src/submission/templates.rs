@@ -128,6 +128,9 @@ pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
 
 /// The first word of shell code, if it names a program beside the user.
 fn leading_program(code: &str) -> Option<&str> {
+    if let Some(program) = super::environments::leading_program(code) {
+        return Some(program);
+    }
     code.split([' ', '\t', '\n', ';', '|', '&', '<', '>']).find(|word| !word.is_empty()).filter(|word| {
         word.contains('/') && !word.starts_with(['/', '~', '.']) && Path::new(word).is_file()
             || word.starts_with("./")

@@ -45,7 +45,11 @@ pub struct Run {
 impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
         // Reading may block on a terminal, where Ctrl-C must keep its usual effect.
-        let read = async |client: &Client| Submission::read(&self.jobs, Some(client)).await;
+        let read = async |client: &Client| {
+            Submission::read(&self.jobs, Some(client))
+                .await
+                .map(|read| if self.local { read.local() } else { read })
+        };
         if self.jobs.dry_run {
             return Submission::read(&self.jobs, None).await?.show(&mut context.out, context.json);
         } else if !self.local {

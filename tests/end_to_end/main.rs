@@ -21,6 +21,7 @@ mod database;
 mod dependencies;
 mod deploy;
 mod direct;
+mod environments;
 mod examples;
 mod failover;
 mod failures;

@@ -86,6 +86,7 @@ const TABLE: &str = "
     Aau v   GET    ~/takers
     Aau     POST   ~/takers/{name}/drain
     Aau     POST   ~/takers/{name}/stop
+    Aau     POST   ~/folder-checks
     Aaut    POST   ~/pilot-tokens
     Aa      DELETE ~";
 

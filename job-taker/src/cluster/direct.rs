@@ -263,6 +263,7 @@ impl BatchJob {
                     Task::Job {
                         launch: launch.into(),
                         has_checkpoints: !self.assignment.spec.checkpoint.is_empty(),
+                        shared_folders: self.assignment.spec.shared_folders.clone(),
                     },
                 ),
             )

@@ -62,6 +62,8 @@ pub enum Task {
     Job {
         launch: Box<Launch>,
         has_checkpoints: bool,
+        #[serde(default)]
+        shared_folders: space_model::spec::SharedFolders,
     },
     Pilot {
         of: String,

@@ -7,13 +7,14 @@ use super::mailbox::{
 };
 use crate::job::backend::Backend;
 use crate::job::scripts;
-use crate::machine::detect;
 use crate::machine::disk::off_thread;
-use crate::spawner::{Launch, Settings, Spawner, Update};
+use crate::machine::{detect, fingerprint};
+use crate::spawner::{Ended, Launch, Settings, Spawner, Update};
 use crate::taker::{Vitals, run_among};
 use crate::{Error, Site};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use space_client::{Access, Backoff, Client, Stop};
+use space_model::job::{Cause, JobResult};
 use space_model::spec::Resources;
 use std::io;
 use std::path::Path;
@@ -74,7 +75,16 @@ pub async fn inside(
     let node = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| detect::host());
     let done = match (Site::parse(&brief.site), brief.task) {
         (Err(error), _) => Err(error),
-        (Ok(site), Task::Job { launch, has_checkpoints }) => {
+        (Ok(site), Task::Job { launch, has_checkpoints, shared_folders }) => {
+            if let Err(reason) =
+                off_thread(move || fingerprint::check_all(&shared_folders).map_err(|error| error.to_string()))
+                    .await
+            {
+                let ended = Ended::unstarted(JobResult::failure(Cause::Start, reason), true);
+                return hand_in(&mailbox, Outcome { ended, was_interrupted: false })
+                    .await
+                    .map_err(Error::Site);
+            }
             return run_job(&mailbox, &site, (*launch, has_checkpoints), signals).await.map_err(Error::Site);
         }
         (Ok(site), Task::Pilot { of, share, guarded }) => {

@@ -177,8 +177,10 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
         _ => temporary_name(places.folder),
     });
     env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
-    if !spec.setup.is_empty() {
-        command = scripts::with_setup(&spec.setup, command);
+    let setup: Vec<String> =
+        spec.activate.iter().map(|prefix| scripts::activation(prefix)).chain(spec.setup.clone()).collect();
+    if !setup.is_empty() {
+        command = scripts::with_setup(&setup, command);
     }
     if !site.wrapper.is_empty() {
         command = wrap(&site.wrapper, start, places, command, &mut env)?;

@@ -13,6 +13,7 @@ pub mod workshop;
 use crate::cluster::BatchJob;
 use crate::ledger::Start;
 use crate::machine::disk::{off_thread, remove_tree};
+use crate::machine::fingerprint;
 use crate::spawner::{Captured, Cut, Ended, Remains, Update, spill_path};
 use crate::staging::{self, Places, Staged};
 use backend::Backend;
@@ -159,6 +160,14 @@ impl Job {
             Ok(places) => places,
             Err(reason) => return (JobResult::failure(Cause::Start, reason), false),
         };
+        // A batch job looks on its node.
+        if !spec.shared_folders.is_empty() && self.batch.is_none() {
+            let folders = spec.shared_folders.clone();
+            if let Err(reason) = Box::pin(places.rights.run(move |_| fingerprint::check_all(&folders))).await
+            {
+                return (JobResult::failure(Cause::Start, reason), false);
+            }
+        }
         let staged = match self.stage_in(&places).await {
             Ok(staged) => staged,
             Err(reason) => return (JobResult::failure(Cause::Staging, reason), true),

@@ -54,7 +54,23 @@ pub fn with_setup(lines: &[String], command: Vec<OsString>) -> Vec<OsString> {
     )
 }
 
-/// The same for a prologue, which ends at its first command that fails, and keeps out of the job's input and output.
+/// A setup line that does what activating the virtualenv or conda environment in this folder does.
+pub fn activation(prefix: &str) -> String {
+    let prefix = space_model::spec::shell_quote(prefix);
+    format!(
+        r#"space_prefix={prefix}; export PATH="$space_prefix/bin:$PATH"
+if [ -d "$space_prefix/conda-meta" ]; then
+    export CONDA_PREFIX="$space_prefix"
+    for space_script in "$space_prefix"/etc/conda/activate.d/*.sh; do
+        if [ -r "$space_script" ]; then . "$space_script" </dev/null >&2 || :; fi
+    done
+else
+    export VIRTUAL_ENV="$space_prefix"; unset PYTHONHOME
+fi"#
+    )
+}
+
+/// The same as [`with_setup`] for a prologue, which ends at its first command that fails, and keeps out of the job's input and output.
 pub fn with_prologue(code: &str, command: Vec<OsString>) -> Vec<OsString> {
     let failure = format!("trap \"echo \\\"{PROLOGUE_FAILED}\\\" >&3; exit 1\" EXIT");
     let run = "set -e\nspace_prologue </dev/null >&2\nset +e\ntrap - EXIT\nexec \"$@\" 3>&-";

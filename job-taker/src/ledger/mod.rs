@@ -18,6 +18,8 @@ use std::time::Duration;
 
 /// Most results are acknowledged sooner than this, and never touch the disk.
 const SPOOL: Duration = Duration::from_millis(100);
+/// The most folders that an offer tells of.
+const ANSWERS: usize = 128;
 
 #[derive(Default)]
 struct Running {
@@ -41,6 +43,8 @@ pub struct Ledger {
     name: String,
     incarnation: String,
     offer: Offer,
+    /// The fingerprints in the offer, the oldest first.
+    answers: VecDeque<String>,
     pub state: TakerState,
     /// Why it can run no job for now.
     pub fault: Option<String>,
@@ -82,6 +86,7 @@ impl Ledger {
             name,
             incarnation,
             offer,
+            answers: VecDeque::new(),
             state: TakerState::Working,
             fault: None,
             closed: None,
@@ -119,6 +124,18 @@ impl Ledger {
     pub fn note_terms(&mut self, closed: Option<String>, notice: Option<String>, batches: Option<Vec<u64>>) {
         self.has_changed |= (&closed, &notice, &batches) != (&self.closed, &self.notice, &self.offer.batches);
         (self.closed, self.notice, self.offer.batches) = (closed, notice, batches);
+    }
+
+    /// Puts an answer into the offer. One that is dropped for room is asked for again when a job needs it.
+    pub fn note_folder(&mut self, fingerprint: String, is_seen: bool) {
+        // The folder may be closed only to the owner who has asked now.
+        let is_seen = is_seen || self.offer.sees(&fingerprint);
+        self.has_changed |= self.offer.folders.insert(fingerprint.clone(), is_seen) != Some(is_seen);
+        self.answers.retain(|earlier| *earlier != fingerprint);
+        self.answers.push_back(fingerprint);
+        if self.answers.len() > ANSWERS {
+            self.answers.pop_front().map(|oldest| self.offer.folders.remove(&oldest));
+        }
     }
 
     pub fn note_offer_changed(&mut self) {

@@ -3,7 +3,7 @@
 use super::{Ledger, Undelivered};
 use space_model::job::{Cause, JobResult};
 use space_model::limits;
-use space_model::wire::{Demand, Orders, Report, Started, Stop, TakerState};
+use space_model::wire::{Demand, FolderQuestion, Orders, Report, Started, Stop, TakerState};
 use std::time::Duration;
 
 /// A job that ends sooner than this is reported only once.
@@ -19,6 +19,7 @@ pub struct Duties {
     pub end: Vec<String>,
     pub follow: Vec<String>,
     pub recall: Vec<String>,
+    pub folders: Vec<FolderQuestion>,
     pub demand: Option<Vec<Demand>>,
     pub stop: Option<Stop>,
     /// Leases whose results can leave the spool.
@@ -38,11 +39,11 @@ impl Ledger {
         orders.end.iter().for_each(|lease| self.withdraw(lease));
         let delivered = if had_news { self.acknowledged() } else { Vec::new() };
         let left = had_news && self.reported_state == TakerState::Leaving;
-        let Orders { end, follow, recall, demand, stop, .. } = orders;
+        let Orders { end, follow, recall, folders, demand, stop, .. } = orders;
         if demand.is_some() {
             self.quiet_until = now + DEMAND;
         }
-        Some(Duties { end, follow, recall, demand, stop, delivered, left })
+        Some(Duties { end, follow, recall, folders, demand, stop, delivered, left })
     }
 
     /// Drops a job that has not started.

@@ -3,4 +3,5 @@
 pub mod account;
 pub mod detect;
 pub mod disk;
+pub mod fingerprint;
 pub mod tool;

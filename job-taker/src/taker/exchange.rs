@@ -110,6 +110,7 @@ impl Taker {
         ask(&duties.end, |control| control.end = true);
         ask(&duties.follow, |control| control.follow = true);
         ask(&duties.recall, |control| control.recall = true);
+        duties.folders.into_iter().for_each(|question| self.look_for_folder(question));
         self.order = self.order.max(duties.stop);
         duties.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
         duties.delivered.into_iter().for_each(|lease| self.workshop.spool.forget(lease));

@@ -5,9 +5,12 @@ use crate::cluster::BatchJob;
 use crate::job::workshop::Workshop;
 use crate::job::{Control, Fate, Job};
 use crate::ledger::Start;
+use crate::machine::account::acting_as;
+use crate::machine::disk::off_thread;
+use crate::machine::fingerprint;
 use space_client::Backoff;
 use space_model::job::JobResult;
-use space_model::wire::Finished;
+use space_model::wire::{Finished, FolderQuestion};
 use std::sync::Arc;
 use tokio::sync::watch;
 
@@ -15,6 +18,8 @@ use tokio::sync::watch;
 pub enum Done {
     Job(String, Fate),
     Upload(String, Box<JobResult>),
+    /// A fingerprint, and whether its folder is seen here.
+    Folder(String, bool),
     Mending(Result<Box<Workshop>, String>),
 }
 
@@ -69,6 +74,7 @@ impl Taker {
                 self.ledger.fault = None;
                 return self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
             }
+            Done::Folder(fingerprint, is_seen) => return self.ledger.note_folder(fingerprint, is_seen),
             Done::Mending(Err(_)) => return self.mend(),
         };
         match &result {
@@ -105,6 +111,18 @@ impl Taker {
             let result = spool.upload(&client, &lease, result, unwanted).await;
             Done::Upload(lease, Box::new(result))
         }));
+    }
+
+    pub(super) fn look_for_folder(&mut self, FolderQuestion { owner, path, fingerprint }: FolderQuestion) {
+        let (site, policy) = (&self.workshop.site, &self.workshop.policy);
+        // What a job sees inside a wrapper cannot be told from outside.
+        let may_look = policy.offer.accepts(&owner) && !site.applications_only && site.wrapper.is_empty();
+        let (account, wanted) = (policy.account(&owner).cloned(), fingerprint.clone());
+        let look = move || {
+            Ok(may_look && acting_as(account.as_ref(), || fingerprint::sees(&path, &wanted)).unwrap_or(false))
+        };
+        self.tasks
+            .push(Box::pin(async move { Done::Folder(fingerprint, off_thread(look).await == Ok(true)) }));
     }
 
     pub(super) fn spool_results(&mut self) {

@@ -18,6 +18,11 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         ("Site", _) => spec.sites.extend(text(element)),
         ("Scheme", _) => spec.schemes.extend(text(element)),
         ("Setup", _) => spec.setup.extend(text(element)),
+        ("Activate", _) => spec.activate.extend(text(element)),
+        ("SharedFolder", _) => {
+            let fingerprint = element.attribute("fingerprint").unwrap_or_default().trim();
+            spec.shared_folders.extend(text(element).map(|path| (path, fingerprint.into())))
+        }
         ("Output", _) => spec.outputs.extend(text(element).map(Output::matching)),
         ("Architecture", _) => spec.arch = text(element),
         ("OperatingSystem", _) => spec.os = text(element),
@@ -26,7 +31,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is no extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is no extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -37,8 +42,13 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
 /// `arch` and `os` are those that JSDL's own lists have no word for.
 pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<Element> {
     let element = |local, text: &String| Element::new(NAMESPACE, local).with_text(text);
-    let lists =
-        [("Tag", &spec.tags), ("Site", &spec.sites), ("Scheme", &spec.schemes), ("Setup", &spec.setup)];
+    let lists = [
+        ("Tag", &spec.tags),
+        ("Site", &spec.sites),
+        ("Scheme", &spec.schemes),
+        ("Setup", &spec.setup),
+        ("Activate", &spec.activate),
+    ];
     let mut elements: Vec<Element> =
         lists.iter().flat_map(|(local, texts)| texts.iter().map(|text| element(local, text))).collect();
     let counts = [
@@ -60,6 +70,11 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
     elements.extend(os.map(|os| element("OperatingSystem", os)));
     elements.extend(
         spec.executables.iter().map(|(arch, path)| element("Executable", path).with_attribute("arch", arch)),
+    );
+    elements.extend(
+        spec.shared_folders.iter().map(|(path, fingerprint)| {
+            element("SharedFolder", path).with_attribute("fingerprint", fingerprint)
+        }),
     );
     elements.extend(recovery::write(spec));
     elements

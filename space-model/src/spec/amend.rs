@@ -24,7 +24,7 @@ impl JobSpec {
             )*};
         }
         replace! {
-            name description annotations projects setup stdin stdout stderr cwd
+            name description annotations projects setup activate stdin stdout stderr cwd
             cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel outputs
             retries retry_on retry_delay_seconds retry_backoff retry_growth site_retries lost_retries
             at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules
@@ -33,6 +33,7 @@ impl JobSpec {
         self.limits.extend(with.limits);
         self.env.extend(with.env);
         self.file_systems.extend(with.file_systems);
+        self.shared_folders.extend(with.shared_folders);
         self.schemes.extend(with.schemes);
         self.inputs.extend(with.inputs);
     }

@@ -10,15 +10,18 @@ use std::collections::BTreeSet;
 pub enum Feature {
     /// It runs shell code in Bash where it finds one.
     Bash,
+    /// It proves that it sees a submitter's folders, and activates environments.
+    SharedFolders,
 }
 
 impl Feature {
-    const ALL: &[Self] = &[Self::Bash];
+    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders];
 
     /// An offer holds names, so that a server can read those of a later taker.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bash => "bash",
+            Self::SharedFolders => "shared_folders",
         }
     }
 
@@ -30,6 +33,7 @@ impl Feature {
     fn is_used_by(self, spec: &JobSpec) -> bool {
         match self {
             Self::Bash => spec.bash,
+            Self::SharedFolders => !spec.shared_folders.is_empty() || !spec.activate.is_empty(),
         }
     }
 }

@@ -4,6 +4,7 @@ mod amend;
 mod builder;
 mod features;
 mod files;
+mod folders;
 mod goal;
 mod needs;
 mod offer;
@@ -18,6 +19,7 @@ pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
 };
+pub use folders::{SharedFolders, check_shared_folders};
 pub use goal::{Goal, MOST_MONEY};
 pub use needs::{Lack, Needs, canonical_arch, runs_on};
 pub use offer::{ExpectedStart, Offer, Queue, Resources};
@@ -78,6 +80,9 @@ pub struct JobSpec {
     pub setup: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
+    /// Virtualenvs and conda environments to activate before `setup`, in this order.
+    #[serde(skip_serializing_if = "is_default")]
+    pub activate: Vec<String>,
     /// Files for the three standard streams.
     #[serde(skip_serializing_if = "is_default")]
     pub stdin: Option<String>,
@@ -121,6 +126,9 @@ pub struct JobSpec {
     /// The taker must run on one of these hosts.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
+    /// The taker must prove that it sees these very folders. Each path has the folder's fingerprint.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared_folders: BTreeMap<String, String>,
     /// URI schemes that the taker must know, where only a sweep's values name them.
     #[serde(skip_serializing_if = "is_default")]
     pub schemes: Vec<String>,
@@ -247,6 +255,7 @@ impl JobSpec {
             invalid!("{:?} holds a NUL character, which no program can be given", excerpt(text));
         }
         parallel::Shape::of(self).map(parallel::Shape::check).transpose()?;
+        self.check_folders()?;
         self.check_files()?;
         self.check_recovery()?;
         self.check_goal()?;
@@ -296,6 +305,8 @@ impl JobSpec {
     pub fn weight(&self) -> usize {
         let labels =
             self.description.iter().chain(&self.annotations).chain(&self.projects).map(String::as_str);
+        let folders = self.shared_folders.iter().flat_map(|(path, fingerprint)| [path, fingerprint]);
+        let labels = labels.chain(folders.chain(&self.activate).map(String::as_str));
         let texts = self.texts().chain(labels).map(|text| text.len() + 8);
         64 + 4 * self.retry_on.len() + texts.chain(self.rules.iter().map(Rule::weight)).sum::<usize>()
     }

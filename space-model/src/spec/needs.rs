@@ -1,7 +1,7 @@
 //! What a job needs, and whether an offer meets that.
 
 use super::parallel::{Layout, Shape};
-use super::{Feature, JobSpec, Offer, Resources, is_default, scheme};
+use super::{Feature, JobSpec, Offer, Resources, SharedFolders, is_default, scheme};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -43,6 +43,8 @@ pub struct Needs {
     #[serde(skip_serializing_if = "is_default")]
     hosts: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
+    pub shared_folders: SharedFolders,
+    #[serde(skip_serializing_if = "is_default")]
     schemes: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     features: BTreeSet<Feature>,
@@ -76,7 +78,7 @@ impl JobSpec {
             disk: self.disk.unwrap_or(0),
             exclusive: self.exclusive,
             at_most_once: self.at_most_once,
-            own_code: !by_name || !self.setup.is_empty() || !self.env.is_empty(),
+            own_code: !by_name || !self.setup.is_empty() || !self.env.is_empty() || !self.activate.is_empty(),
             shape: Shape::of(self),
             time: self.time_seconds.map(units::seconds),
             least_time: None,
@@ -90,6 +92,7 @@ impl JobSpec {
             tags: self.tags.clone(),
             sites: self.sites.clone(),
             hosts: self.hosts.clone(),
+            shared_folders: self.shared_folders.clone(),
             schemes: uris.filter_map(scheme).chain(self.schemes.iter().cloned()).collect(),
             features: self.features(),
         }
@@ -233,6 +236,8 @@ impl Needs {
         ];
         let tags =
             self.tags.iter().filter(|tag| !offer.tags.contains(*tag)).map(|tag| Lack::Named("tag", tag));
+        let unseen = self.shared_folders.iter().filter(|(_, fingerprint)| !offer.sees(fingerprint));
+        let tags = tags.chain(unseen.map(|(path, _)| Lack::Named("submitter's folder", path)));
         let schemes = self
             .schemes
             .iter()

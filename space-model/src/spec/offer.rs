@@ -74,6 +74,9 @@ pub struct Offer {
     /// Jobs that run when `seconds_left` are over go on to their end.
     #[serde(skip_serializing_if = "is_default")]
     pub overtime: bool,
+    /// By fingerprint, whether it sees the folders that it was asked about.
+    #[serde(skip_serializing_if = "is_default")]
+    pub folders: BTreeMap<String, bool>,
     /// Whether it takes short jobs ahead of having room for them.
     pub prefetch: bool,
     /// Its site has said under which accounts the jobs of many owners run. The taker role needs this.
@@ -166,6 +169,10 @@ impl Offer {
 
     pub fn wants_demand(&self) -> bool {
         self.has_pilots() || self.batches.is_some()
+    }
+
+    pub fn sees(&self, fingerprint: &str) -> bool {
+        self.folders.get(fingerprint) == Some(&true)
     }
 
     pub fn accepts(&self, owner: &str) -> bool {

@@ -118,6 +118,9 @@ message! {
         /// Leases of jobs that are to be returned, unless they have started.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub recall: Vec<String>,
+        /// Folders to look for. The answers go into its offer.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub folders: Vec<FolderQuestion>,
         /// The NEW jobs that fit its offer, whenever they have changed.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub demand: Option<Vec<Demand>>,
@@ -125,6 +128,26 @@ message! {
         pub stop: Option<Stop>,
         /// The report was ignored. Send it again with `offer` and `holding`.
         pub resync: bool,
+    }
+
+    /// Whether jobs of this owner would find the folder with this fingerprint at this path.
+    pub struct FolderQuestion {
+        pub owner: String,
+        pub path: String,
+        pub fingerprint: String,
+    }
+
+    /// Asks which takers see all of these folders.
+    pub struct FolderCheck {
+        /// Each path with its fingerprint.
+        pub folders: BTreeMap<String, String>,
+    }
+
+    pub struct FolderSightings {
+        /// The names of those that have proved it.
+        pub takers: Vec<String>,
+        /// How many have yet to answer.
+        pub pending: u64,
     }
 
     /// NEW jobs of one batch that need the same.

@@ -7,9 +7,9 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::id::check_name;
 use space_model::job::{Cause, JobResult};
-use space_model::spec::Offer;
+use space_model::spec::{Offer, check_shared_folders};
 use space_model::template::Template;
-use space_model::wire::{Changed, Exchange, RELAY, Stop, TakerList};
+use space_model::wire::{Changed, Exchange, FolderCheck, RELAY, Stop, TakerList};
 use space_model::{limits, units};
 
 fn check_offer(asked: &Asked, offer: &Offer) -> Result<()> {
@@ -79,6 +79,13 @@ pub async fn exchange(mut asked: Asked) -> Result<Response> {
 pub async fn takers(asked: Asked) -> Result<Response> {
     expect_reply!(asked.query(Query::Takers).await?, Reply::Takers(takers));
     render::message(&asked, StatusCode::OK, "Takers", &TakerList { takers })
+}
+
+pub async fn check_folders(mut asked: Asked) -> Result<Response> {
+    let FolderCheck { folders } = asked.json().await?;
+    check_shared_folders(&folders)?;
+    expect_reply!(asked.change(Request::CheckFolders(folders)).await?, Reply::Sightings(sightings));
+    render::json(StatusCode::OK, &sightings)
 }
 
 async fn order(asked: Asked, stop: Stop) -> Result<Response> {

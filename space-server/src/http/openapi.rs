@@ -30,6 +30,8 @@ use utoipa::OpenApi;
     wire::Hints,
     wire::Ids,
     wire::JobList,
+    wire::FolderCheck,
+    wire::FolderSightings,
     wire::NewPilotToken,
     wire::NewToken,
     wire::Part,

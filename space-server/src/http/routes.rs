@@ -196,6 +196,7 @@ routes! {
     See GET "~/takers" [] Empty => [200] Either("TakerList"), exchange::takers, "Lists the takers";
     Change POST "~/takers/{name}/drain" [] Empty => [200] Either("Changed"), exchange::drain, "Has the takers of this name finish their jobs and leave";
     Change POST "~/takers/{name}/stop" [] Empty => [200] Either("Changed"), exchange::stop, "Has the takers of this name give their jobs back and leave";
+    Change POST "~/folder-checks" [] Json("FolderCheck") => [200] Json("FolderSightings"), exchange::check_folders, "Asks which takers see some folders of the caller's";
     Work POST "~/pilot-tokens" [] Json("NewPilotToken") => [201] Json("TokenInfo"), access::pilot_token, "A short-lived token that can only run jobs";
 }
 

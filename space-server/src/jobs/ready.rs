@@ -3,7 +3,7 @@
 
 use crate::space::{Holder, Rank, Ranks};
 use space_model::spec::Needs;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +25,19 @@ pub struct Ready {
     /// Since the waiting takers were last looked at, jobs were added, or some that takers may have
     /// kept their cores free for have gone.
     pub changed: bool,
+    /// The queues whose jobs need shared folders, and perhaps some that are gone.
+    with_folders: BTreeSet<QueueKey>,
+    /// Those of them that the waiting takers have yet to be asked about.
+    pub new_with_folders: Vec<QueueKey>,
 }
 
 impl Ready {
     pub fn insert(&mut self, queue: QueueKey, ranks: &Ranks) {
         if !ranks.is_empty() {
+            if !queue.needs.shared_folders.is_empty() && !self.queues.contains_key(&queue) {
+                self.with_folders.insert(queue.clone());
+                self.new_with_folders.push(queue.clone());
+            }
             *self.queues.entry(queue).or_default() |= ranks;
             self.changed = true;
         }
@@ -51,6 +59,11 @@ impl Ready {
             *ranks -= gone;
             !ranks.is_empty()
         });
+    }
+
+    pub fn with_folders(&mut self) -> impl Iterator<Item = &QueueKey> {
+        self.with_folders.retain(|queue| self.queues.contains_key(queue));
+        self.with_folders.iter()
     }
 
     pub fn reservations(&self, rank: Rank) -> &[Holder] {

@@ -206,6 +206,9 @@ impl Machine {
                 return self.exchange(tx, context.clone(), reports, relay).map(|()| None);
             }
             Request::StopTaker(name, stop) => Reply::Changed(self.jobs.stop_takers(caller, &name, stop)?),
+            Request::CheckFolders(folders) => {
+                Reply::Sightings(self.jobs.check_folders(&caller.user, &folders, tx.now))
+            }
             Request::Write(write) => Reply::Written(self.write(tx, caller, write, 0)?),
             Request::Renew(token, term) => self.renew(tx, caller, token, term)?,
             Request::Release(token) => self.release(tx, caller, token)?,

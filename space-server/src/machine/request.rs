@@ -64,6 +64,7 @@ pub enum Request {
     /// With the name of the relay that brought it.
     Exchange(Vec<Report>, Option<String>),
     StopTaker(String, Stop),
+    CheckFolders(space_model::spec::SharedFolders),
     /// Brings what a chore has come to, if anything, and asks for the next.
     Feed(Option<Box<(Chore, Fed)>>),
     /// Brings how the call of a webhook went, if any did, and asks for those that are due.
@@ -248,6 +249,7 @@ pub enum Reply {
     Written(Vec<Rank>),
     Found(Vec<Found>, Explanation),
     Changed(u64),
+    Sightings(space_model::wire::FolderSightings),
     Status(BatchStatus),
     Info(SpaceInfo),
     #[serde(skip)]

@@ -47,6 +47,7 @@ impl Jobs {
             .as_mut()
             .and_then(|(stop, is_told)| (!std::mem::replace(is_told, true)).then_some(*stop));
         let has_room = taker.free().cpus > 0 || prefetch;
+        orders.folders = self.folder_questions(holder, tx.now);
         if self.takers.sites.contains(&holder) {
             orders.recall = self.recall(holder, tx.now).iter().map(Token::to_string).collect();
             orders.demand = self.new_demand(tx, holder)?;

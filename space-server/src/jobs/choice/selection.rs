@@ -173,6 +173,7 @@ impl Jobs {
 
     /// Has the waiting takers answered whose demand has changed.
     pub fn review_demand(&mut self, walk: &mut Walk, now: Now) {
+        self.ask_about_new_folders(now);
         let sites = self.takers.each_site().take_while(|_| self.ready.changed);
         let is_behind = |taker: &&Taker| {
             taker.parked.is_some()

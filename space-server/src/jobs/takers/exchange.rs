@@ -93,6 +93,9 @@ impl Jobs {
                 taker.processor.kind = offer.cpu_type.as_str().into();
             }
             taker.processor.stated_speed = offer.speed;
+            // Other takers may have left it jobs, or a site may now want pilots for them.
+            self.ready.changed |=
+                taker.offer.as_ref().is_some_and(|earlier| earlier.folders != offer.folders);
             taker.offer = Some(offer);
             is_new.then(|| Remark::on_taker("taker-joined", taker).log(space)).transpose()?;
         }

@@ -3,6 +3,7 @@
 mod backlog;
 mod detector;
 mod exchange;
+mod folders;
 mod record;
 
 pub use exchange::Heard;
@@ -81,6 +82,7 @@ pub struct Taker {
     pub ends: Vec<Token>,
     /// Leases whose output it has yet to be told to send.
     pub follows: BTreeSet<Token>,
+    pub inquiry: folders::Inquiry,
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
     pub used: Resources,

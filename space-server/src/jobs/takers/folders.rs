@@ -1,0 +1,82 @@
+//! Asks takers whether they see the folders that jobs share with their submitters.
+//!
+//! Nothing of this is stored. A taker keeps its answers in its offer, which it repeats to a restarted server,
+//! and a taker that has no answer is asked as long as a ready job needs the folder.
+
+use super::Taker;
+use crate::jobs::Jobs;
+use crate::space::Holder;
+use crate::store::Now;
+use space_model::spec::{Feature, SharedFolders};
+use space_model::wire::{FolderQuestion, FolderSightings};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A taker that has not proved it is asked again after this long, since a file system may have been mounted.
+const AGAIN: Duration = Duration::from_secs(10);
+/// The most questions that one owner can put to a taker in that time.
+const QUESTIONS: usize = 32;
+
+#[derive(Default)]
+pub struct Inquiry {
+    /// By owner and fingerprint, when it was asked.
+    asked: BTreeMap<String, BTreeMap<String, Duration>>,
+    unsent: Vec<FolderQuestion>,
+}
+
+impl Taker {
+    /// Notes the questions that are due, and tells whether there are some to send.
+    fn ask(&mut self, owner: &str, folders: &SharedFolders, now: Now) -> bool {
+        let can_answer = self.serves(owner);
+        let offer =
+            self.offer.as_ref().filter(|offer| offer.features.contains(Feature::SharedFolders.name()));
+        let Some(offer) = offer.filter(|_| can_answer) else { return false };
+        let asked = self.inquiry.asked.entry(owner.into()).or_default();
+        asked.retain(|_, since| now.monotonic < *since + AGAIN);
+        for (path, fingerprint) in folders.iter().filter(|(_, fingerprint)| !offer.sees(fingerprint)) {
+            if asked.len() < QUESTIONS && !asked.contains_key(fingerprint) {
+                asked.insert(fingerprint.clone(), now.monotonic);
+                let (owner, path, fingerprint) = (owner.into(), path.clone(), fingerprint.clone());
+                self.inquiry.unsent.push(FolderQuestion { owner, path, fingerprint });
+            }
+        }
+        !self.inquiry.unsent.is_empty()
+    }
+}
+
+impl Jobs {
+    /// Asks an owner's takers about these folders, and tells what they have answered so far.
+    pub fn check_folders(&mut self, owner: &str, folders: &SharedFolders, now: Now) -> FolderSightings {
+        let mut sightings = FolderSightings::default();
+        for taker in self.takers.all.values_mut().filter(|taker| taker.serves(owner)) {
+            if taker.ask(owner, folders, now) {
+                self.takers.urgent.extend(taker.parked);
+            }
+            let Some(offer) = &taker.offer else { continue };
+            let is_asked =
+                |print| taker.inquiry.asked.get(owner).is_some_and(|asked| asked.contains_key(print));
+            if folders.values().all(|print| offer.sees(print)) {
+                sightings.takers.push(taker.name.clone());
+            } else if folders.values().any(|print| is_asked(print) && !offer.folders.contains_key(print)) {
+                sightings.pending += u64::from(!taker.detector.suspects(now.monotonic));
+            }
+        }
+        sightings
+    }
+
+    /// The questions for a taker's next orders.
+    pub(in crate::jobs) fn folder_questions(&mut self, holder: Holder, now: Now) -> Vec<FolderQuestion> {
+        let Some(taker) = self.takers.all.get_mut(&holder) else { return Vec::new() };
+        for queue in self.ready.with_folders() {
+            taker.ask(&queue.owner, &queue.needs.shared_folders, now);
+        }
+        std::mem::take(&mut taker.inquiry.unsent)
+    }
+
+    /// Has the waiting takers asked about the folders of queues that are new.
+    pub(in crate::jobs) fn ask_about_new_folders(&mut self, now: Now) {
+        for queue in std::mem::take(&mut self.ready.new_with_folders) {
+            self.check_folders(&queue.owner, &queue.needs.shared_folders, now);
+        }
+    }
+}

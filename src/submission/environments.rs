@@ -1,0 +1,213 @@
+//! Virtualenvs and conda environments. They work only where they are, so they are never staged in, and their
+//! jobs go to takers that prove that they see those very folders.
+
+use crate::failure::{Result, Within, usage};
+use crate::terminal::note;
+use space_client::{Client, JobSpec};
+use space_model::spec::{SharedFolders, Values, shell_quote};
+use space_model::wire::TakerInfo;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+/// How long takers have to say whether they see a folder.
+const ANSWERING: Duration = Duration::from_secs(5);
+
+fn is_environment(folder: &Path) -> bool {
+    folder.join("pyvenv.cfg").is_file() || folder.join("conda-meta").is_dir()
+}
+
+fn text(path: PathBuf) -> Result<String> {
+    match path.into_os_string().into_string() {
+        Ok(path) => Ok(path),
+        Err(path) => usage!("the path of the environment {} is not UTF-8; rename it", path.display()),
+    }
+}
+
+/// The environment whose `bin` has this program. The program itself is often a link that leads out of it.
+pub fn environment_of(program: &str) -> Option<PathBuf> {
+    let program = Path::new(program);
+    let bin = program.parent().filter(|_| program.is_relative() && program.is_file())?.canonicalize().ok()?;
+    bin.parent().filter(|prefix| bin.ends_with("bin") && is_environment(prefix)).map(Path::to_path_buf)
+}
+
+/// Parts shell code into what goes before its first program, that program, and the rest. The file after `source` counts as one.
+fn split_at_program(code: &str) -> (&str, &str, &str) {
+    let trimmed = code.trim_start();
+    let from = ["source ", ". ", "exec "]
+        .iter()
+        .find_map(|word| trimmed.strip_prefix(word))
+        .unwrap_or(trimmed)
+        .trim_start();
+    let (program, rest) =
+        from.split_at(from.find([' ', '\t', '\n', ';', '|', '&', '<', '>']).unwrap_or(from.len()));
+    (&code[..code.len() - from.len()], program, rest)
+}
+
+/// The first program of shell code, if it lies in an environment.
+pub fn leading_program(code: &str) -> Option<&str> {
+    let (_, program, _) = split_at_program(code);
+    (program.contains("bin/") && environment_of(program).is_some()).then_some(program)
+}
+
+/// Has a job call `program` where it lies, in the environment `prefix`.
+pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Result {
+    let path = text(prefix.join("bin").join(Path::new(program).file_name().unwrap_or_default()))?;
+    spec.shared_folders.insert(text(prefix)?, String::new());
+    if spec.executable.as_deref() == Some(program) {
+        spec.executable = Some(path);
+        return Ok(());
+    }
+    // Shell code is an argument, or with --commands each value of the only source so far.
+    let lines = spec.sweep.iter_mut().flat_map(|axis| match &mut axis.values {
+        Values::List(lines) => &mut lines[..],
+        _ => &mut [],
+    });
+    for code in spec.arguments.iter_mut().chain(lines) {
+        let (before, first, rest) = split_at_program(code);
+        if first == program {
+            *code = format!("{before}{}{rest}", shell_quote(&path));
+        }
+    }
+    Ok(())
+}
+
+fn with_alternatives(spec: &mut JobSpec, mut visit: impl FnMut(&mut JobSpec)) {
+    visit(spec);
+    spec.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(visit);
+}
+
+/// The taker of `--local` sees every folder, and its jobs inherit the active environment.
+pub fn assume_seen<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>) {
+    specs.into_iter().for_each(|spec| with_alternatives(spec, |spec| spec.shared_folders.clear()));
+}
+
+fn fingerprint(path: &str) -> Result<String> {
+    job_taker::folder_fingerprint(path.as_ref()).within(path)
+}
+
+/// Whether some takers see all of these folders, and `suffice` accepts their names.
+async fn takers_seeing(
+    client: &Client,
+    folders: &SharedFolders,
+    suffice: impl Fn(&[String]) -> bool,
+) -> Result<bool> {
+    let began = Instant::now();
+    loop {
+        let sightings = match client.check_folders(folders.clone()).await {
+            // A server of version 0.1.0 cannot ask.
+            Err(error) if error.status() == Some(404) => return Ok(false),
+            sightings => sightings?,
+        };
+        let is_enough = !sightings.takers.is_empty() && suffice(&sightings.takers);
+        if is_enough || sightings.pending == 0 || began.elapsed() > ANSWERING {
+            return Ok(is_enough);
+        }
+        sleep(began.elapsed().clamp(Duration::from_millis(5), Duration::from_millis(500))).await;
+    }
+}
+
+/// Gives the shared folders that were named by their paths alone their fingerprints.
+pub async fn identify<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>, client: &Client) -> Result {
+    let (mut specs, mut folders) = (Vec::from_iter(specs), SharedFolders::new());
+    for spec in specs.iter().flat_map(|spec| spec.alternatives().chain([&**spec])) {
+        for (path, _) in spec.shared_folders.iter().filter(|(_, print)| print.is_empty()) {
+            if !folders.contains_key(path) {
+                folders.insert(path.clone(), fingerprint(path)?);
+            }
+        }
+    }
+    for spec in &mut specs {
+        with_alternatives(spec, |spec| {
+            for (path, print) in spec.shared_folders.iter_mut().filter(|(_, print)| print.is_empty()) {
+                *print = folders.get(path).cloned().unwrap_or_default();
+            }
+        });
+    }
+    for (path, print) in folders {
+        if !takers_seeing(client, &[(path.clone(), print)].into(), |_| true).await? {
+            note(format_args!(
+                "no connected taker sees {path}, so the jobs that use it wait for one that does"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The environments that are active in the user's shell.
+pub struct Active {
+    /// The one that comes first on `PATH` is last.
+    prefixes: Vec<String>,
+    folders: SharedFolders,
+}
+
+/// A site chooses the programs of its applications, and a job can name its own environment.
+fn may_activate(spec: &JobSpec) -> bool {
+    (spec.executable.is_some() || !spec.executables.is_empty()) && spec.activate.is_empty()
+}
+
+fn chooses_takers(spec: &JobSpec) -> bool {
+    !(spec.sites.is_empty() && spec.hosts.is_empty() && spec.tags.is_empty())
+}
+
+fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
+    let is_host = |host: &String| {
+        [&*taker.host, taker.host.split('.').next().unwrap_or_default()]
+            .iter()
+            .any(|name| host.eq_ignore_ascii_case(name))
+    };
+    (spec.sites.is_empty()
+        || spec.sites.iter().any(|site| *site == taker.name || Some(site) == taker.parent.as_ref()))
+        && (spec.hosts.is_empty() || spec.hosts.iter().any(is_host))
+        && spec.tags.iter().all(|tag| taker.tags.contains(tag))
+}
+
+impl Active {
+    /// None if there is none, or none of these jobs would use it.
+    pub fn find<'a>(mut specs: impl Iterator<Item = &'a JobSpec>) -> Result<Option<Self>> {
+        let named =
+            ["CONDA_PREFIX", "VIRTUAL_ENV"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+        let mut prefixes: Vec<PathBuf> =
+            named.filter(|prefix| prefix.is_absolute() && prefix.is_dir()).collect();
+        if prefixes.is_empty() || !specs.any(may_activate) {
+            return Ok(None);
+        }
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let place =
+            |prefix: &PathBuf| std::env::split_paths(&path).position(|entry| entry == prefix.join("bin"));
+        prefixes.sort_by_key(|prefix| std::cmp::Reverse(place(prefix).unwrap_or(usize::MAX)));
+        prefixes.dedup();
+        let prefixes = prefixes.into_iter().map(text).collect::<Result<Vec<_>>>()?;
+        let folders =
+            prefixes.iter().map(|path| Ok((path.clone(), fingerprint(path)?))).collect::<Result<_>>()?;
+        Ok(Some(Self { prefixes, folders }))
+    }
+
+    /// Whether each job has a taker, among the sites, hosts and tags that it names, that sees them.
+    pub async fn is_seen(&self, specs: &[&JobSpec], client: &Client) -> Result<bool> {
+        let choosy: Vec<_> = specs.iter().filter(|spec| may_activate(spec) && chooses_takers(spec)).collect();
+        let takers = if choosy.is_empty() { Vec::new() } else { client.takers().await? };
+        let suffice = |names: &[String]| {
+            let seeing = || takers.iter().filter(|taker| names.contains(&taker.name));
+            choosy.iter().all(|spec| seeing().any(|taker| is_chosen(spec, taker)))
+        };
+        takers_seeing(client, &self.folders, suffice).await
+    }
+
+    pub fn apply(&self, spec: &mut JobSpec) {
+        if may_activate(spec) {
+            spec.activate.clone_from(&self.prefixes);
+            spec.shared_folders.extend(self.folders.clone());
+        }
+    }
+
+    pub fn tell(&self, is_used: bool) {
+        let names = self.prefixes.join(" and ");
+        match is_used {
+            true => note(format_args!("the jobs run in your environment {names}, on the takers that see it")),
+            false => note(format_args!(
+                "no taker for these jobs has shown that it sees your environment {names}, so they use the sites' own programs"
+            )),
+        }
+    }
+}
