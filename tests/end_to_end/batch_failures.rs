@@ -43,13 +43,6 @@ fn no_batch_job_is_left(world: &World) {
 }
 
 #[test]
-fn a_job_that_outlasts_a_whole_pilot_fails() {
-    let world = mocked();
-    let _head = head(&world, "pilot", "pilots.time = '4s'");
-    world.sh("space run -- sleep 600").ends(1, "no pilot or taker has more time");
-}
-
-#[test]
 fn a_submission_that_failed_but_made_its_job_is_adopted() {
     let world = mocked();
     let failure = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1";

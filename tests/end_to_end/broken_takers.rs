@@ -1,6 +1,8 @@
 //! Takers that fail good jobs, or have too little time for them.
 
+use crate::callers::Caller;
 use crate::world::{World, until};
+use serde_json::json;
 use space_client::{Cause, Id, JobSpec};
 
 #[test]
@@ -63,4 +65,26 @@ fn a_job_that_outlasts_every_taker_fails() {
     let job = world.client().job(Id::Job(1, 1)).unwrap();
     assert_eq!((job.attempts, job.cause), (1, Some(Cause::Time)));
     assert!(job.reason.unwrap().contains("has outlasted its taker"));
+}
+
+#[test]
+fn a_job_that_outlasts_a_whole_pilot_fails() {
+    let world = World::new();
+    let offer = json!({ "resources": { "cpus": 1 }, "queue": { "pilot_seconds": 0.8 } });
+    let caller = Caller::admin(&world);
+    caller.submit(json!({ "command": ["x"] }));
+    caller.join("north", offer).is(200, "demand");
+    let offer =
+        |seconds: f64| json!({ "resources": { "cpus": 1 }, "site": "north", "seconds_left": seconds });
+    let lease = caller.join("north.1", offer(1.0)).json()["takers"][0]["jobs"][0]["lease"].clone();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let farewell = json!({
+        "name": "north.1", "incarnation": "north.1", "number": 2, "state": "leaving", "offer": offer(0.0),
+        "started": [{ "lease": lease }], "returned": [lease],
+    });
+    caller.ask("POST ~/exchange", json!({ "takers": [farewell] })).is(200, "");
+    let job = world.client().job(Id::Job(1, 1)).unwrap();
+    assert!(
+        job.cause == Some(Cause::Time) && job.reason.unwrap().contains("no pilot or taker has more time")
+    );
 }
