@@ -30,6 +30,11 @@ pub struct BatchOptions {
 }
 
 impl BatchOptions {
+    #[doc(hidden)]
+    pub fn has_key(&self) -> bool {
+        self.key.is_some()
+    }
+
     /// Submitting the same jobs under this key again returns the same batch, or finishes its
     /// upload. Other jobs under it are refused.
     pub fn key(self, key: impl Into<String>) -> Self {

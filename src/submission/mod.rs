@@ -71,7 +71,7 @@ impl Work {
             work.specs().into_iter().filter(|_| is_used).for_each(|spec| active.apply(spec));
             work.submit(batch, client).await.inspect(|_| active.tell(is_used))
         };
-        let spare = batch.key.is_some().then(|| self.clone());
+        let spare = batch.has_key().then(|| self.clone());
         Ok(match (submit(self, is_seen).await, spare) {
             // Other takers may have been connected when this key was first used, and that decision stands.
             (Err(error), Some(spare)) if error.status() == Some(409) => submit(spare, !is_seen).await?,

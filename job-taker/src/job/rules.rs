@@ -8,6 +8,7 @@ use std::io::{self, BufRead, Read, Seek};
 
 /// A longer line is searched in pieces.
 const LINE_BYTES: u64 = 1 << 20;
+const OVERLAP_BYTES: usize = 64 << 10;
 
 /// Where one of a job's streams is.
 pub enum Written {
@@ -33,7 +34,9 @@ impl Written {
             if regex.is_match(text.strip_suffix(b"\r").unwrap_or(text)) {
                 return Some(true);
             }
-            line.clear();
+            // The pieces of a long line overlap, so that a match is not missed where they part.
+            let kept = if line.ends_with(b"\n") { 0 } else { OVERLAP_BYTES };
+            line.drain(..line.len().saturating_sub(kept));
         }
         Some(false)
     }
@@ -55,5 +58,16 @@ pub fn judge(spec: &JobSpec, result: &mut JobResult, [stdout, stderr]: &[Written
     });
     if result.cause.is_some() {
         result.stderr_end = stderr.end();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_match_is_found_where_a_long_line_is_cut() {
+        let line = " ".repeat(LINE_BYTES as usize - 1) + "NaN";
+        assert_eq!(Written::Bytes(line.into_bytes().into()).has_line("NaN"), Some(true));
     }
 }
