@@ -76,7 +76,7 @@ impl Jobs {
         let owner = &batch.header.owner;
         let record = taker.records.entry(owner.clone()).or_default();
         match result.cause {
-            None => record.note_success(&batch.experience(rank).task),
+            None => record.note_success(&batch.experience(rank).task, now.monotonic),
             Some(Cause::Exit | Cause::Signal | Cause::Output | Cause::Start | Cause::Staging) => {
                 record.note_failure(now.monotonic)
             }
@@ -147,12 +147,12 @@ impl Jobs {
         for other in others {
             let theirs = other.records.get(owner).unwrap_or(&unknown);
             let alike = self.jobs_on(other).filter(|(rank, _)| {
-                theirs.failures == 0 && self.experience(*rank).is_some_and(|kind| kind.task == *task)
+                !theirs.has_failed && self.experience(*rank).is_some_and(|kind| kind.task == *task)
             });
             let longest = alike.map(|(_, live)| now.monotonic.saturating_sub(live.timing.began)).max();
-            let does_well = theirs.has_run(task) && !theirs.is_odd(None)
+            let does_well = theirs.does_well(task, record.failing_since)
                 || longest.is_some_and(|time| time > SETTLING.max(2 * run_time))
-                || theirs.failures == 0 && other.held.is_empty() && record.failures >= LONG_RUN;
+                || !theirs.has_failed && other.held.is_empty() && record.failures >= LONG_RUN;
             if does_well && record.is_odd(Some(theirs)) && record.failing_since + SETTLING <= now.monotonic {
                 return Ok(Finding::Suspect);
             }

@@ -16,7 +16,10 @@ pub struct Record {
     /// Since its last success, and when the first of them came.
     pub failures: u32,
     pub failing_since: Duration,
-    /// Those of them that were put down to this taker, and whose jobs then succeeded on another.
+    /// Whether its latest attempt failed, even if that was excused, and when one last succeeded.
+    pub has_failed: bool,
+    succeeded_at: Duration,
+    /// The failures of its run that were put down to this taker, and whose jobs then succeeded on another.
     pub refuted: u32,
     /// Failures count here only once a success has followed, so that a broken taker does not excuse itself.
     failed: f64,
@@ -30,14 +33,15 @@ impl Record {
         if self.failures == 0 {
             self.failing_since = now;
         }
-        self.failures = self.failures.saturating_add(1);
+        (self.failures, self.has_failed) = (self.failures.saturating_add(1), true);
     }
 
-    pub fn note_success(&mut self, task: &Arc<str>) {
+    pub fn note_success(&mut self, task: &Arc<str>, now: Duration) {
+        (self.has_failed, self.succeeded_at) = (false, now);
         self.failed = self.failed * FADING + f64::from(self.failures.min(LEAST_FAILURES * 10));
         self.succeeded = self.succeeded * FADING + 1.0;
         self.excuse();
-        if !self.has_run(task) {
+        if !self.tasks.contains(task) {
             self.tasks.truncate(TASKS_REMEMBERED - 1);
             self.tasks.push_front(task.clone());
         }
@@ -48,8 +52,9 @@ impl Record {
         (self.failures, self.refuted) = (0, 0);
     }
 
-    pub fn has_run(&self, task: &Arc<str>) -> bool {
-        self.tasks.contains(task)
+    /// Whether it has run such jobs, and has not only failed since `since`.
+    pub fn does_well(&self, task: &Arc<str>, since: Duration) -> bool {
+        self.tasks.contains(task) && (!self.has_failed || self.succeeded_at >= since && !self.is_odd(None))
     }
 
     /// Whether its run of failures is longer than its own past and that of another taker explain.
