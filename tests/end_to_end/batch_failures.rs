@@ -43,6 +43,17 @@ fn no_batch_job_is_left(world: &World) {
 }
 
 #[test]
+fn pilots_and_batch_jobs_run_in_the_active_environment() {
+    for mode in ["pilot", "direct"] {
+        let world = mocked();
+        let _head = head(&world, mode, "");
+        world.write("venv/pyvenv.cfg", "");
+        let ran = world.sh("VIRTUAL_ENV=$PWD/venv space run --shell -- 'echo ${VIRTUAL_ENV##*/}'");
+        assert_eq!(ran.ok(), "venv\n", "{mode}");
+    }
+}
+
+#[test]
 fn a_submission_that_failed_but_made_its_job_is_adopted() {
     let world = mocked();
     let failure = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1";

@@ -288,6 +288,7 @@ impl Tour {
             self.call(route, "", 200);
         }
         self.call("POST ~/pilot-tokens", r#"{"expires_seconds": 60}"#, 201);
+        self.call("POST ~/folder-checks", r#"{"folders": {"/venv": "0"}}"#, 200);
         let code = self.call("POST /v1/sign-ins", "", 201).text;
         self.call("POST /v1/session", &code, 201);
         self.call("DELETE /v1/session", "", 204);

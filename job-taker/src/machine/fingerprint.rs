@@ -27,6 +27,16 @@ const NETWORK: [u32; 9] = [
     0xFE53_4D42,
 ];
 
+fn is_on_network(folder: &Path) -> bool {
+    rustix::fs::statfs(folder).is_ok_and(|system| NETWORK.contains(&(system.f_type as u32)))
+}
+
+/// Whether a head node has reason to think that its compute nodes see a folder, as they do `work`. This blocks.
+pub fn is_shared_like(folder: &Path, work: &Path) -> bool {
+    let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
+    is_on_network(folder) || device(folder) == device(work)
+}
+
 fn hash(folder: &Path, facts: String) -> String {
     let digest = Sha256::new().chain_update(folder.as_os_str().as_encoded_bytes()).chain_update([0]);
     // Half of it, since the server takes any 64 hexadecimal digits for the name of a file.
@@ -48,7 +58,7 @@ fn by_marker(folder: &Path) -> io::Result<String> {
 /// times, so on a local disk the host counts too.
 fn by_inode(folder: &Path) -> io::Result<String> {
     let metadata = folder.join(".").metadata()?;
-    let is_local = !NETWORK.contains(&(rustix::fs::statfs(folder)?.f_type as u32));
+    let is_local = !is_on_network(folder);
     let born = metadata
         .created()
         .ok()

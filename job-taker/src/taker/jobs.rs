@@ -118,9 +118,12 @@ impl Taker {
         // What a job sees inside a wrapper cannot be told from outside.
         let may_look = policy.offer.accepts(&owner) && !site.applications_only && site.wrapper.is_empty();
         let (account, wanted) = (policy.account(&owner).cloned(), fingerprint.clone());
-        let look = move || {
-            Ok(may_look && acting_as(account.as_ref(), || fingerprint::sees(&path, &wanted)).unwrap_or(false))
+        let nodes_work = site.uses_batch_system().then(|| site.work());
+        let sees = move || {
+            fingerprint::sees(&path, &wanted)
+                && nodes_work.is_none_or(|work| fingerprint::is_shared_like(path.as_ref(), &work))
         };
+        let look = move || Ok(may_look && acting_as(account.as_ref(), sees).unwrap_or(false));
         self.tasks
             .push(Box::pin(async move { Done::Folder(fingerprint, off_thread(look).await == Ok(true)) }));
     }
