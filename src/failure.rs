@@ -41,6 +41,17 @@ pub fn verdict(all_succeeded: bool) -> Result {
     if all_succeeded { Ok(()) } else { Err(Exit::Failed.because("")) }
 }
 
+/// The `last` failure, once an earlier one has been told too.
+pub fn after(first: Result, last: Result) -> Result {
+    match (first, last) {
+        (Err(first), Err(last)) if !first.message.is_empty() => {
+            crate::terminal::note(first.message);
+            Err(last)
+        }
+        (first, last) => last.and(first),
+    }
+}
+
 /// Returns early for bad usage or input, with a message built like `format!`.
 macro_rules! usage {
     ($($message:tt)*) => {

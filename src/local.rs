@@ -4,14 +4,33 @@ use crate::failure::{Exit, Result, Within};
 use job_taker::{Site, Stop};
 use space_client::{Access, Client};
 use space_server::{Config, Server};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+
+/// A handle on the taker. The server outlives it, so that results can be saved after it has ended.
+#[derive(Clone)]
+pub struct LocalTaker {
+    stop: watch::Sender<bool>,
+    /// Closed when the taker has ended.
+    alive: watch::Receiver<()>,
+}
+
+impl LocalTaker {
+    /// Has it end the running jobs, and deliver the finished ones.
+    pub fn stop(&self) {
+        self.stop.send_replace(true);
+    }
+
+    pub async fn ended(&self) {
+        self.alive.clone().changed().await.ok();
+    }
+}
 
 /// Runs `work` against them, then stops the taker, the server, and removes their folder. The taker starts
 /// after `prepare`, which may leave the current folder for a while.
 pub async fn with_local<P, T>(
     mut site: Site,
     prepare: impl AsyncFnOnce(&Client) -> Result<P>,
-    work: impl AsyncFnOnce(&Client, P) -> Result<T>,
+    work: impl AsyncFnOnce(&Client, P, LocalTaker) -> Result<T>,
 ) -> Result<T> {
     let folder = tempfile::Builder::new()
         .prefix("space-local-")
@@ -30,22 +49,30 @@ pub async fn with_local<P, T>(
     site.pass_env.push("*".into());
 
     let (stop_server, server_stops) = oneshot::channel::<()>();
-    let (stop_taker, taker_stops) = oneshot::channel::<()>();
+    let ((stop, mut stopped), (is_alive, alive)) = (watch::channel(false), watch::channel(()));
+    let taker = LocalTaker { stop, alive };
     let mut serving = tokio::spawn(server.serve(async { drop(server_stops.await) }));
-    let stops = futures_util::stream::once(futures_util::FutureExt::map(taker_stops, |_| Stop::Now));
+    let stops = Box::pin(futures_util::stream::once(async move {
+        stopped.changed().await.ok();
+        Stop::Now
+    }));
     let outcome = async {
         let prepared = prepare(&client).await?;
-        let mut taking = tokio::spawn(job_taker::run(client.clone(), site, stops));
+        let taking = job_taker::run(client.clone(), site, stops);
+        let taking = tokio::spawn(async move {
+            let _is_alive = is_alive;
+            taking.await
+        });
         let outcome = tokio::select! {
-            outcome = work(&client, prepared) => outcome,
-            Ok(Err(error)) = &mut taking => Err(error.into()),
+            outcome = work(&client, prepared, taker.clone()) => outcome,
             Ok(Err(error)) = &mut serving => Err(Exit::Server.because(error)),
         };
-        drop(stop_taker);
-        if !taking.is_finished() {
-            taking.await.ok();
+        let has_failed = taker.alive.has_changed().is_err();
+        taker.stop();
+        match taking.await {
+            Ok(Err(error)) if has_failed => Err(error.into()),
+            _ => outcome,
         }
-        outcome
     };
     let outcome = outcome.await;
     drop(stop_server);

@@ -5,10 +5,10 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 use std::task::{Context, Poll};
 
 /// Whatever is written makes way for this.
@@ -23,12 +23,14 @@ fn beside_bar<T>(write: impl FnOnce() -> T) -> T {
 
 /// Text from jobs and other users must not steer the terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(char::is_control) {
+    escaped(text, char::is_control)
+}
+
+fn escaped(text: &str, is_unsafe: fn(char) -> bool) -> Cow<'_, str> {
+    if !text.contains(is_unsafe) {
         return text.into();
     }
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
 /// Writes a line to standard error.
@@ -136,7 +138,17 @@ impl Out {
     }
 
     pub fn line(&mut self, line: impl Display) -> Result {
-        self.bytes(format!("{line}\n").as_bytes())
+        self.text(&format!("{line}\n"))
+    }
+
+    /// A program that reads the stream gets the text exactly, and a terminal gets nothing that steers it.
+    pub fn text(&mut self, text: &str) -> Result {
+        static TERMINALS: LazyLock<[bool; 2]> =
+            LazyLock::new(|| [io::stdout().is_terminal(), io::stderr().is_terminal()]);
+        match TERMINALS[usize::from(self.to_stderr)] {
+            true => self.bytes(escaped(text, |c| c.is_control() && !matches!(c, '\n' | '\t')).as_bytes()),
+            false => self.bytes(text.as_bytes()),
+        }
     }
 
     pub fn json(&mut self, value: &impl Serialize) -> Result {

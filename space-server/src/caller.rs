@@ -45,6 +45,11 @@ impl Caller {
         (!self.sees_all).then(|| if self.is_taker() { "" } else { &*self.user })
     }
 
+    /// Whether they may read the values of an owner's variables. All that the taker role finds is a job to run.
+    pub fn sees_env(&self, owner: &str) -> bool {
+        matches!(self.role, Role::Admin | Role::Taker) || *self.user == *owner
+    }
+
     pub fn sees(&self, owner: &str) -> bool {
         self.only().is_none_or(|only| only == owner)
     }

@@ -11,7 +11,7 @@ use clap::{Parser, Subcommand};
 #[derive(Parser)]
 #[command(name = "space", version, max_term_width = super::HELP_WIDTH)]
 #[command(
-    after_help = "Exit status: 0 success; 1 a job did not succeed; 2 bad usage or input; 3 the server was unreachable or refused; 4 timed out."
+    after_help = "Exit status: 0 success; 1 a job did not succeed; 2 bad usage or input; 3 the server was unreachable or refused; 4 timed out, or a job is not DONE yet."
 )]
 pub(super) struct Options {
     #[command(subcommand)]

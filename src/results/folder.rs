@@ -1,100 +1,233 @@
-//! Writes files below a folder. No name and no link leads out of it, a file appears only when
-//! it is whole, and one that is already right is left alone.
+//! Writes files below a folder. No name and no link leads out of it, a file that cannot be finished
+//! is removed, and one that is already right is left alone.
 
-use crate::failure::{Result, Within, usage};
-use space_client::{Client, Content, Error, hash_file};
+use super::body::{Body, Unsaved};
 use space_model::id::check_inside;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use space_model::job::file_name::decode;
+use std::collections::HashSet;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+/// The system call can only tell the umask by changing it, which other threads would notice.
+static UMASK: LazyLock<u32> = LazyLock::new(|| {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = |line: &str| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok();
+    status.lines().find_map(mask).unwrap_or(0o022)
+});
+
+/// What may make way for a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replace {
+    Nothing,
+    /// A file or link of its name.
+    Files,
+    /// Also a folder of its name, and a file or link where one of its folders must go. These are moved aside.
+    Anything,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Attributes {
+    pub mode: Option<u32>,
+    /// Nanoseconds since 1970.
+    pub modified: Option<i64>,
+}
+
+impl Attributes {
+    fn permissions(self) -> u32 {
+        self.mode.unwrap_or(0o666) & 0o777
+    }
+
+    /// Some file systems keep no times or modes, and the bytes are worth having without.
+    fn set_time(self, file: &File) {
+        let time = self.modified.and_then(|nanos| match Duration::from_nanos(nanos.unsigned_abs()) {
+            distance if nanos < 0 => SystemTime::UNIX_EPOCH.checked_sub(distance),
+            distance => SystemTime::UNIX_EPOCH.checked_add(distance),
+        });
+        time.map(|time| file.set_modified(time));
+    }
+
+    /// For what is already there. A folder keeps the setgid bit that it has inherited.
+    fn apply(self, path: &Path) {
+        let flags = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
+        let Ok(file) = File::options().read(true).custom_flags(flags).open(path) else { return };
+        self.set_time(&file);
+        if let (Some(_), Ok(metadata)) = (self.mode, file.metadata()) {
+            let inherited = if metadata.is_dir() { metadata.mode() & 0o2000 } else { 0 };
+            file.set_permissions(Permissions::from_mode(self.permissions() & !*UMASK | inherited)).ok();
+        }
+    }
+}
 
 pub struct Folder {
     pub root: PathBuf,
     pub written: u64,
     pub unchanged: u64,
-}
-
-/// Whether a download has failed because of its file, so that others may still succeed.
-fn is_lost_or_damaged(error: &Error) -> bool {
-    match error {
-        Error::Refused(problem) => problem.is_ours() && matches!(problem.status, 404 | 500 | 507),
-        error => matches!(error, Error::BadReply(_)),
-    }
+    /// Where things were moved that had to make way.
+    pub aside: Option<PathBuf>,
+    /// The folder that the last file went into, on whose path there is no link.
+    checked: Option<PathBuf>,
+    /// The folders that were made since [`Self::finish_folders`].
+    made: HashSet<PathBuf>,
+    /// The folders whose mode and time are still to be set.
+    unfinished: Vec<(PathBuf, Attributes)>,
 }
 
 impl Folder {
     pub fn new(root: PathBuf) -> Self {
-        Self { root, written: 0, unchanged: 0 }
+        let (made, unfinished) = Default::default();
+        Self { root, written: 0, unchanged: 0, aside: None, checked: None, made, unfinished }
     }
 
-    /// Creates the folders on the way to `name`, and `name` itself if it ends in `/`.
-    fn prepare(&self, name: &str) -> Result<PathBuf> {
-        check_inside(name)?;
-        fs::create_dir_all(&self.root).within(self.root.display())?;
+    /// Where a name leads.
+    pub fn path(&self, name: &str) -> PathBuf {
+        let (name, mut path) = (decode(name), self.root.clone());
+        path.extend(Path::new(&name).components().filter(|part| matches!(part, Component::Normal(_))));
+        path
+    }
+
+    /// Moves something to the same path in a hidden folder. Nothing is deleted, since it may be the user's own.
+    pub fn move_aside(&mut self, path: &Path) -> io::Result<()> {
+        let aside = match &self.aside {
+            Some(aside) => aside,
+            None => {
+                self.aside.insert(tempfile::Builder::new().prefix(".stale-").tempdir_in(&self.root)?.keep())
+            }
+        };
+        let target = aside.join(path.strip_prefix(&self.root).map_err(io::Error::other)?);
+        fs::create_dir_all(target.parent().unwrap_or(aside))?;
+        self.checked = None;
+        fs::rename(path, target)
+    }
+
+    /// Creates a folder below the root, and those on the way to it.
+    fn enter(&mut self, folder: &Path, replace: Replace) -> Result<(), Unsaved> {
+        if self.checked.as_ref().is_some_and(|checked| checked.as_os_str() == folder.as_os_str()) {
+            return Ok(());
+        } else if self.checked.is_none() {
+            fs::create_dir_all(&self.root).map_err(Unsaved::at(&self.root))?;
+        }
         let mut path = self.root.clone();
-        let mut parts = Path::new(name).components().filter(|part| *part != Component::CurDir).peekable();
-        while let Some(part) = parts.next() {
+        for part in folder.strip_prefix(&self.root).iter().flat_map(|below| below.components()) {
             path.push(part);
             match fs::symlink_metadata(&path) {
-                _ if parts.peek().is_none() && !name.ends_with('/') => {}
-                Ok(metadata) if metadata.is_dir() => {}
+                Ok(metadata) if metadata.is_dir() => continue,
+                Ok(_) if replace == Replace::Anything => {
+                    self.move_aside(&path).map_err(Unsaved::at(&path))?
+                }
                 Ok(_) => {
-                    usage!("{} is a link or a file where a folder must go; move it away", path.display())
+                    let why = format!("{} is a link or a file where a folder must go", path.display());
+                    return Err(Unsaved::Unwritable(why));
                 }
-                Err(_) => fs::create_dir(&path).within(path.display())?,
+                Err(_) => {}
+            }
+            match fs::create_dir(&path) {
+                // Another command saves into the same folder.
+                Err(_) if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) => {}
+                created => {
+                    created.map_err(Unsaved::at(&path))?;
+                    self.made.insert(path.clone());
+                }
             }
         }
-        Ok(path)
+        self.checked = Some(folder.into());
+        Ok(())
     }
 
-    async fn has(path: &Path, content: &Content) -> bool {
-        let same_size = fs::symlink_metadata(path).is_ok_and(|metadata| {
-            metadata.is_file()
-                && (content.size == metadata.len() || content.size == 0 && content.hash.is_some())
-        });
-        match &content.hash {
-            _ if !same_size => false,
-            Some(hash) => hash_file(path).await.is_ok_and(|file| file.hash == *hash),
-            None => fs::read(path).is_ok_and(|bytes| bytes == content.data.as_deref().unwrap_or_default()),
-        }
-    }
-
-    pub async fn save(&mut self, client: &Client, name: &str, content: &Content) -> Result {
-        self.save_if_intact(client, name, content).await?.map_or(Ok(()), |error| Err(error.into()))
-    }
-
-    /// Returns why not, if the server has lost or damaged this one file.
-    pub async fn save_if_intact(
+    /// A name that ends in `/` is a folder's.
+    pub fn save(
         &mut self,
-        client: &Client,
         name: &str,
-        content: &Content,
-    ) -> Result<Option<Error>> {
-        let path = self.prepare(name)?;
+        body: Body<'_>,
+        attributes: Attributes,
+        replace: Replace,
+    ) -> Result<(), Unsaved> {
+        check_inside(name).map_err(|error| Unsaved::Unwritable(error.to_string()))?;
+        let path = self.path(name);
         if name.ends_with('/') {
-            return Ok(None);
-        } else if Self::has(&path, content).await {
-            self.unchanged += 1;
-            return Ok(None);
+            return self.save_folder(path, attributes, replace);
         }
-        let mode = Permissions::from_mode(content.mode.unwrap_or(0o644) & 0o777);
-        let file = tempfile::Builder::new()
-            .prefix(".part-")
-            .tempfile_in(path.parent().unwrap_or(&self.root))
-            .within(path.display())?;
-        match &content.data {
-            Some(data) => std::io::Write::write_all(&mut file.as_file(), data).within(path.display())?,
-            None => {
-                let mut sink = tokio::fs::File::from_std(file.reopen().within(path.display())?);
-                match client.copy(Some(content), &mut sink).await {
-                    Err(error) if is_lost_or_damaged(&error) => return Ok(Some(error)),
-                    copied => copied?,
+        let parent = path.parent().unwrap_or(&path);
+        self.enter(parent, replace)?;
+        // One write leaves no time to see a part, and a temporary name would double the cost of a small file.
+        if let Body::Bytes(_) = body {
+            match File::options().write(true).create_new(true).mode(attributes.permissions()).open(&path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => {
+                    let file = created.map_err(Unsaved::at(&path))?;
+                    body.write(&file, &path).inspect_err(|_| drop(fs::remove_file(&path)))?;
+                    attributes.set_time(&file);
+                    self.written += 1;
+                    return Ok(());
                 }
             }
         }
-        file.as_file().set_permissions(mode).within(path.display())?;
-        file.persist(&path).within(path.display())?;
+        match fs::symlink_metadata(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(Unsaved::at(&path)(error)),
+            Ok(old) if old.is_file() && body.is_in(&path, old.len()) => {
+                if replace != Replace::Nothing {
+                    attributes.apply(&path);
+                }
+                self.unchanged += 1;
+                return Ok(());
+            }
+            Ok(old) if old.is_dir() && replace == Replace::Anything => {
+                self.move_aside(&path).map_err(Unsaved::at(&path))?
+            }
+            Ok(old) if old.is_dir() => {
+                let why = format!("{} is a folder where a file must go", path.display());
+                return Err(Unsaved::Unwritable(why));
+            }
+            Ok(_) if replace == Replace::Nothing => {
+                return Err(Unsaved::Differs(format!("{} exists and differs", path.display())));
+            }
+            Ok(_) => {}
+        }
+        let part = tempfile::Builder::new()
+            .prefix(".part-")
+            .permissions(Permissions::from_mode(attributes.permissions()))
+            .tempfile_in(parent)
+            .map_err(Unsaved::at(&path))?;
+        body.write(part.as_file(), &path)?;
+        attributes.set_time(part.as_file());
+        // Some file systems can only rename in the way that replaces.
+        match part.persist_noclobber(&path) {
+            Err(failed) if replace != Replace::Nothing || failed.error.kind() != ErrorKind::AlreadyExists => {
+                failed.file.persist(&path)
+            }
+            persisted => persisted,
+        }
+        .map_err(|failed| Unsaved::at(&path)(failed.error))?;
         self.written += 1;
-        Ok(None)
+        Ok(())
+    }
+
+    fn save_folder(
+        &mut self,
+        path: PathBuf,
+        attributes: Attributes,
+        replace: Replace,
+    ) -> Result<(), Unsaved> {
+        self.enter(&path, replace)?;
+        let is_new = self.made.contains(&path);
+        if !is_new && replace != Replace::Nothing && attributes.mode.is_some() {
+            // An earlier command may have left it read-only.
+            Attributes { mode: attributes.mode.map(|mode| mode | 0o700), modified: None }.apply(&path);
+        }
+        if is_new || replace != Replace::Nothing {
+            self.unfinished.push((path, attributes));
+        }
+        Ok(())
+    }
+
+    /// Gives folders their modes and times, which has to wait until their files are written.
+    pub fn finish_folders(&mut self) {
+        self.unfinished.sort_unstable_by(|(one, _), (other, _)| other.cmp(one));
+        self.unfinished.drain(..).for_each(|(path, attributes)| attributes.apply(&path));
+        self.made.clear();
     }
 }

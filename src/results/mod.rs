@@ -1,15 +1,25 @@
 //! How jobs are named to the user, and how their results are printed and saved.
 
+mod body;
+mod collector;
 mod folder;
+mod names;
 mod saver;
+mod stale;
 mod streams;
+mod troubles;
 
-pub use folder::Folder;
-pub use saver::{Saver, parse_pattern};
+pub use body::{Body, Unsaved, off_thread, wait};
+pub use collector::{Collector, EarlyEnd};
+pub use folder::{Attributes, Folder, Replace};
+pub use names::{Pattern, parse_pattern};
+pub use saver::{Options, Parts, Saver};
+pub use stale::check_room;
 pub use streams::{print_stream, warn_if_cut};
 
-use crate::terminal::{counted, warn};
-use space_client::{JobInfo, Status};
+use crate::failure::{Exit, Result};
+use crate::terminal::counted;
+use space_client::{Client, Id, JobInfo, Status};
 use space_model::spec::Bindings;
 
 pub fn bindings(job: &JobInfo) -> Bindings {
@@ -42,7 +52,7 @@ pub fn title(job: &JobInfo) -> String {
     }
 }
 
-/// Counts the jobs whose results are missing or doubtful, to warn of them at the end.
+/// Counts the jobs whose results are missing or doubtful, to fail for them at the end.
 #[derive(Default)]
 pub struct Gaps {
     unfinished: u64,
@@ -58,18 +68,23 @@ impl Gaps {
         done
     }
 
-    pub fn warn(&self) {
+    /// A script must not take a part of the results for all of them.
+    pub async fn verdict(&self, client: &Client, ids: &[Id]) -> Result {
+        let unsuccessful =
+            format!("{} that did not succeed; see `space why`", counted(self.unsuccessful, "job"));
         if self.unfinished > 0 {
-            warn(format_args!(
-                "this leaves out {} not yet DONE; see `space wait`",
-                counted(self.unfinished, "job")
-            ));
+            let also =
+                if self.unsuccessful > 0 { format!(". It includes {unsuccessful}") } else { String::new() };
+            let unfinished = counted(self.unfinished, "job");
+            return Err(Exit::Timeout
+                .because(format_args!("this leaves out {unfinished} not yet DONE; see `space wait`{also}")));
         }
-        if self.unsuccessful > 0 {
-            warn(format_args!(
-                "this includes {} that did not succeed; see `space why`",
-                counted(self.unsuccessful, "job")
-            ));
+        // A workflow may have handled a failure, or skipped a branch.
+        for id in ids.iter().filter(|_| self.unsuccessful > 0) {
+            if !client.status(id.clone()).await?.is_success() {
+                return Err(Exit::Failed.because(format_args!("this includes {unsuccessful}")));
+            }
         }
+        Ok(())
     }
 }

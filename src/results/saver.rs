@@ -1,143 +1,310 @@
-//! Gives jobs' streams and files their names in a folder.
+//! Saves jobs' streams and files in a folder, and finds another place for each one whose own is taken.
+//! It blocks, and prints nothing before its verdict, so a stuck terminal cannot hold it up.
 
-use super::{Folder, bindings};
-use crate::failure::{Exit, Result, usage};
-use crate::terminal::{counted, warn};
+use super::body::{Body, Unsaved};
+use super::folder::{Attributes, Folder, Replace};
+use super::names::{Names, Pattern};
+use super::troubles::Troubles;
+use super::{bindings, stale};
+use crate::failure::Result;
+use crate::terminal::note;
 use space_client::{Client, Content, JobInfo};
 use space_model::id::check_inside;
-use space_model::spec::{Bindings, mentions};
-use std::collections::HashMap;
-use std::path::PathBuf;
+use space_model::job::archive;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Seek};
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
 
-/// Reads `--as`, so that a pattern which can never work is refused before anything runs.
-pub fn parse_pattern(text: &str) -> Result<String, space_model::Invalid> {
-    check_inside(text).map(|()| text.into())
+/// A member of an archive up to this size passes through memory, and a larger one through a file.
+const SMALL: u64 = 1 << 20;
+const STREAMS: [&str; 2] = ["stdout", "stderr"];
+
+/// Stands for a name in a set, at a fraction of its size.
+fn digest(of: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    of.hash(&mut hasher);
+    hasher.finish()
 }
 
-/// Saves jobs' results under names made from a pattern.
+#[derive(Clone)]
+pub struct Options {
+    pub pattern: Pattern,
+    pub overwrite: bool,
+    /// Whether there are several jobs, and several batches, whose streams must be told apart.
+    pub many_jobs: bool,
+    pub many_batches: bool,
+    /// Whether the server's copy ends with this command.
+    pub is_only_copy: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parts {
+    Files,
+    Streams,
+    All,
+}
+
+/// A job whose results are being saved.
+struct Job<'a> {
+    info: &'a JobInfo,
+    names: Names,
+    /// Whether its names must be remembered: other jobs may want them, or its folder is not fresh.
+    claims: bool,
+    /// The names at the top of its folder that a stream might want.
+    like_streams: BTreeSet<String>,
+}
+
+impl Job<'_> {
+    fn note(&mut self, file: &str) {
+        if STREAMS.iter().any(|stream| file.starts_with(stream)) {
+            self.like_streams.extend(file.split('/').next().map(String::from));
+        }
+    }
+}
+
 pub struct Saver {
     pub folder: Folder,
-    pattern: String,
-    /// Under a user's pattern, which job each name went to.
-    taken: Option<HashMap<String, String>>,
-    /// Why the first file that got no name from the pattern did not.
-    misnamed: Option<String>,
-    /// How many files the server has lost or damaged.
-    lost: u64,
+    client: Client,
+    options: Options,
+    /// Which job and file each path went to, as digests.
+    claimed: HashMap<u64, u64>,
+    /// The paths of streams, also of the empty ones that are left out.
+    streams: HashSet<u64>,
+    /// The jobs' folders that were looked at, if jobs can share one.
+    visited: HashSet<u64>,
+    /// Those that held something before.
+    used: Vec<PathBuf>,
+    /// The last resort for the only copy of a file.
+    spare: Option<Folder>,
+    troubles: Troubles,
 }
 
 impl Saver {
-    /// The default pattern gives each job a folder named by its index.
-    pub fn new(root: PathBuf, pattern: Option<String>) -> Self {
-        let taken = pattern.is_some().then(HashMap::new);
-        let pattern = pattern.unwrap_or_else(|| "{#}".into());
-        let pattern = if mentions(&pattern, "file") {
-            pattern
-        } else {
-            format!("{}/{{file}}", pattern.trim_end_matches('/'))
-        };
-        Self { folder: Folder::new(root), pattern, taken, misnamed: None, lost: 0 }
+    pub fn new(client: Client, root: PathBuf, options: Options) -> Self {
+        let (claimed, streams, visited, used, troubles) = Default::default();
+        let folder = Folder::new(root);
+        Self { folder, client, options, claimed, streams, visited, used, spare: None, troubles }
     }
 
-    /// Trouble with one file is no reason to do without the others, so this comes last.
-    pub fn verdict(&self) -> Result {
-        if self.lost > 0 {
-            self.misnamed
-                .iter()
-                .for_each(|problem| warn(format_args!("{problem}; such files are saved as job-ID/FILE")));
-            return Err(Exit::Server.because(format_args!(
-                "{} could not be saved; all others are in {}",
-                counted(self.lost, "file"),
-                self.folder.root.display()
-            )));
+    pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
+        let pattern = &self.options.pattern;
+        let names = pattern.for_job(info.batch, &bindings(info));
+        let mut job = Job { info, names, claims: !pattern.is_default, like_streams: BTreeSet::new() };
+        let own = job.names.own_folder().map(|name| self.folder.path(name));
+        let own =
+            own.filter(|own| parts != Parts::Streams && (!job.claims || self.visited.insert(digest(own))));
+        let to_mark = own.clone().filter(|own| !pattern.has_numbered_folders() && !own.exists());
+        if let Some(own) = own.filter(|own| stale::holds_results(own, pattern)) {
+            self.used.push(own);
+            job.claims = true;
         }
-        match &self.misnamed {
-            Some(problem) => usage!(
-                "{problem}; such files are saved as job-ID/FILE instead. Put more of the values, {{/}} or {{#}} into --as"
-            ),
-            None => Ok(()),
-        }
-    }
-
-    fn name(&self, job: &JobInfo, file: &str) -> String {
-        let values = bindings(job);
-        let mut all: Vec<(String, String)> =
-            values.visible().map(|(name, value)| (name.into(), value.into())).collect();
-        // With `file` among them, a lone value would no longer answer to `{}`. The sweep's own come first.
-        all.extend(values.get("").map(|value| (String::new(), value.into())));
-        all.insert(0, ("file".into(), file.into()));
-        all.push(("batch".into(), job.batch.to_string()));
-        Bindings::new(job.index, all).fill(&self.pattern) + if file.ends_with('/') { "/" } else { "" }
-    }
-
-    async fn save_as(
-        &mut self,
-        client: &Client,
-        name: &str,
-        job: &JobInfo,
-        file: &str,
-        content: &Content,
-    ) -> Result {
-        if let Some(error) = self.folder.save_if_intact(client, name, content).await? {
-            // The server's words for a missing file are meant for somebody who submits it as an input.
-            let why =
-                if error.status() == Some(404) { "the server has lost it".into() } else { error.to_string() };
-            warn(format_args!("{file} of job {} cannot be saved: {why}", job.id));
-            self.lost += 1;
-        }
-        Ok(())
-    }
-
-    /// Returns why not, if the pattern gives the file no name that it can have.
-    async fn save_by_pattern(
-        &mut self,
-        client: &Client,
-        job: &JobInfo,
-        file: &str,
-        content: &Content,
-    ) -> Result<Option<String>> {
-        let (name, this) = (self.name(job, file), format!("{file} of job {}", job.id));
-        if let Err(error) = check_inside(&name) {
-            return Ok(Some(format!("for {this}, {error}")));
-        }
-        let holder =
-            self.taken.as_mut().map(|taken| taken.entry(name.clone()).or_insert_with(|| this.clone()));
-        if let Some(other) = holder.filter(|holder| **holder != this) {
-            return Ok(Some(format!("{other} and {this} would both be saved as {name}")));
-        }
-        match self.save_as(client, &name, job, file, content).await {
-            // A value can make a name that is too long, or that a folder has.
-            Err(failure) if failure.exit == Exit::Usage && self.taken.is_some() => Ok(Some(failure.message)),
-            saved => saved.map(|()| None),
-        }
-    }
-
-    pub async fn save(&mut self, client: &Client, job: &JobInfo, with_streams: bool) -> Result {
-        let mut files = job.files.clone();
-        for (name, stream) in
-            [("stdout", &job.stdout), ("stderr", &job.stderr)].into_iter().filter(|_| with_streams)
-        {
-            let folder = format!("{name}/");
-            let clashes = files.keys().any(|file| file == name || file.starts_with(&folder));
-            match stream.clone() {
-                None if clashes || self.taken.is_some() => {}
-                Some(stream) if clashes => {
-                    warn(format_args!(
-                        "job {} has a file named {name}, so its stream is saved as {name}.stream",
-                        job.id
-                    ));
-                    files.insert(format!("{name}.stream"), stream);
+        let client = self.client.clone();
+        for (file, content) in &info.files {
+            job.note(file);
+            match parts {
+                Parts::Streams => {}
+                _ if content.packed > 0 => self.unpack(&mut job, file, Body::of(&client, content))?,
+                _ => {
+                    let attributes = Attributes { mode: content.mode, modified: content.modified };
+                    self.save_file(&job, file, Body::of(&client, content), attributes)?
                 }
-                stream => drop(files.insert(name.into(), stream.unwrap_or_default())),
             }
         }
-        for (file, content) in &files {
-            if let Some(problem) = self.save_by_pattern(client, job, file, content).await? {
-                self.misnamed.get_or_insert(problem);
-                let name = format!("job-{}.{}/{file}", job.batch, job.index);
-                self.save_as(client, &name, job, file, content).await?;
+        if parts != Parts::Files {
+            for (name, content) in STREAMS.into_iter().zip([&info.stdout, &info.stderr]) {
+                self.save_stream(&job, name, content.as_ref())?;
             }
         }
+        to_mark.iter().for_each(|folder| stale::mark(folder));
+        self.spare.iter_mut().chain([&mut self.folder]).for_each(Folder::finish_folders);
         Ok(())
+    }
+
+    fn scratch(&self) -> io::Result<NamedTempFile> {
+        let root = &self.folder.root;
+        let here = std::fs::create_dir_all(root).and_then(|()| NamedTempFile::with_prefix_in(".part-", root));
+        here.or_else(|_| NamedTempFile::new())
+    }
+
+    /// Saves the members of an archive, once the whole of it has been checked against its hash.
+    fn unpack(&mut self, job: &mut Job<'_>, file: &str, body: Body<'_>) -> Result {
+        let root = self.folder.root.clone();
+        // Without a name, it cannot be left behind.
+        let copy = self.scratch().map(NamedTempFile::into_file).map_err(Unsaved::at(&root));
+        let mut copy = match copy.and_then(|copy| body.write(&copy, &root).map(|()| copy)) {
+            Ok(copy) => copy,
+            Err(unsaved) => return self.give_up(job, file, unsaved),
+        };
+        let mut bytes = Vec::new();
+        let unpacked = copy.rewind().and_then(|()| {
+            archive::read(copy, |member, content: &mut dyn Read| {
+                let mut large = (member.size > SMALL).then(|| self.scratch()).transpose()?;
+                bytes.clear();
+                let size = match &mut large {
+                    Some(large) => io::copy(content, large)?,
+                    None => content.read_to_end(&mut bytes)? as u64,
+                };
+                if size != member.size {
+                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof));
+                }
+                job.note(&member.name);
+                let body = large.as_ref().map_or(Body::Bytes(&bytes), |large| Body::File(large.path()));
+                let attributes = Attributes { mode: Some(member.mode), modified: member.modified };
+                let saved = self.save_file(job, &member.name, body, attributes);
+                saved.map_err(|failure| io::Error::other(failure.message))
+            })
+        });
+        unpacked.or_else(|error| self.give_up(job, file, Unsaved::at(&root)(error)))
+    }
+
+    fn save_stream(&mut self, job: &Job<'_>, stream: &str, content: Option<&Content>) -> Result {
+        let (info, mut file) = (job.info, stream.to_owned());
+        let place = |file: &str| self.folder.path(&job.names.of(file));
+        if job.claims {
+            let key = digest(place(&file));
+            let is_anothers = self.streams.contains(&key) || self.claimed.contains_key(&key);
+            let is_own = job.like_streams.contains(stream)
+                || self.claimed.get(&key) == Some(&digest((info.batch, info.index, stream)));
+            if self.options.many_jobs && (!job.names.tells_apart || is_anothers && !is_own) {
+                let batch =
+                    if self.options.many_batches { format!("{}.", info.batch) } else { String::new() };
+                file = format!("{stream}.{batch}{}", info.index);
+            } else {
+                self.streams.insert(key);
+            }
+        }
+        let is_displaced = job.like_streams.contains(&file);
+        while job.like_streams.contains(&file) {
+            file.push_str(".stream");
+        }
+        // An empty stream is left out, unless that would let an earlier one pass for it.
+        let path = place(&file);
+        let is_wanted = content.is_some()
+            || self.options.pattern.is_default && !is_displaced
+            || !self.claimed.contains_key(&digest(&path)) && path.is_file();
+        let (client, empty) = (self.client.clone(), Content::default());
+        match is_wanted {
+            true => self.save_file(
+                job,
+                &file,
+                Body::of(&client, content.unwrap_or(&empty)),
+                Attributes::default(),
+            ),
+            false => Ok(()),
+        }
+    }
+
+    fn save_file(&mut self, job: &Job<'_>, file: &str, body: Body<'_>, attributes: Attributes) -> Result {
+        let (name, id) = (job.names.of(file), &job.info.id);
+        let claim = digest((job.info.batch, job.info.index, file));
+        let replace = match self.options.overwrite {
+            true if self.options.pattern.is_default => Replace::Anything,
+            true => Replace::Files,
+            false => Replace::Nothing,
+        };
+        let (tally, why) = if let Err(error) = check_inside(&name) {
+            (&mut self.troubles.misnamed, format!("for {file} of job {id}, {error}"))
+        } else if job.claims
+            && *self.claimed.entry(digest(self.folder.path(&name))).or_insert(claim) != claim
+            && !name.ends_with('/')
+        {
+            let why = format!("{file} of job {id} and an earlier file would both be saved as {name}");
+            (&mut self.troubles.misnamed, why)
+        } else {
+            match self.folder.save(&name, body, attributes, replace) {
+                Ok(()) => return Ok(()),
+                Err(Unsaved::Differs(why)) => (&mut self.troubles.differing, why),
+                Err(Unsaved::Unwritable(why)) => (&mut self.troubles.unwritable, why),
+                Err(unsaved) => return self.give_up(job, file, unsaved),
+            }
+        };
+        let mut saved = save_by_id(&mut self.folder, job.info, file, body, attributes);
+        if self.options.is_only_copy && matches!(saved, Err(Unsaved::Unwritable(_))) {
+            let make = || tempfile::Builder::new().prefix("space-results-").tempdir().ok();
+            self.spare = self.spare.take().or_else(|| Some(Folder::new(make()?.keep())));
+            if let Some(spare) = &mut self.spare {
+                saved = save_by_id(spare, job.info, file, body, attributes);
+            }
+        }
+        saved.map(|()| tally.add(why)).or_else(|unsaved| self.give_up(job, file, unsaved))
+    }
+
+    fn give_up(&mut self, job: &Job<'_>, file: &str, unsaved: Unsaved) -> Result {
+        let (why, is_servers) = match unsaved {
+            Unsaved::Server(error) => return Err(error.into()),
+            Unsaved::Lost(why) => (why, true),
+            Unsaved::Differs(why) | Unsaved::Unwritable(why) => (why, false),
+        };
+        self.troubles
+            .add_unsaved(format!("{file} of job {} cannot be saved: {why}", job.info.id), is_servers);
+        Ok(())
+    }
+
+    /// Sees to all in the jobs' folders that is not theirs, and to the numbered folders of jobs
+    /// for which `is_current` does not hold.
+    pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
+        for folder in std::mem::take(&mut self.used) {
+            for entry in walkdir::WalkDir::new(folder).min_depth(1).contents_first(true).into_iter().flatten()
+            {
+                if self.claimed.contains_key(&digest(entry.path())) {
+                    continue;
+                } else if !entry.file_type().is_dir() {
+                    self.see_to_stale(entry.path());
+                } else if self.options.overwrite {
+                    // This fails, as it should, for a folder that holds results.
+                    std::fs::remove_dir(entry.path()).ok();
+                }
+            }
+        }
+        if self.options.pattern.is_default {
+            for (_, folder) in
+                stale::numbered_folders(&self.folder.root).filter(|(index, _)| !is_current(*index))
+            {
+                self.see_to_stale(&folder);
+            }
+        }
+    }
+
+    fn see_to_stale(&mut self, path: &Path) {
+        let case = format!("{} is not from these jobs", path.display());
+        match self.options.overwrite.then(|| self.folder.move_aside(path)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => self.troubles.stale.add(format!("{case}, and cannot be moved: {error}")),
+            None => self.troubles.stale.add(case),
+        }
+    }
+
+    pub fn verdict(&self) -> Result {
+        if let Some(aside) = &self.folder.aside {
+            note(format_args!("what is not from these jobs was moved to {}", aside.display()));
+        }
+        if let Some(Folder { root, .. }) = &self.spare {
+            note(format_args!("what {} could not take is in {}", self.folder.root.display(), root.display()));
+        }
+        self.troubles.verdict(&self.folder.root)
+    }
+}
+
+/// Saves a file as `job-12.7/FILE`. Every run under `--local` is batch 1, so that too may be taken,
+/// and then `job-12.7-2/FILE` is next.
+fn save_by_id(
+    folder: &mut Folder,
+    job: &JobInfo,
+    file: &str,
+    body: Body<'_>,
+    attributes: Attributes,
+) -> Result<(), Unsaved> {
+    let (id, mut number) = (format!("job-{}.{}", job.batch, job.index), 1);
+    loop {
+        let place = if number == 1 { id.clone() } else { format!("{id}-{number}") };
+        let was_there = folder.path(&place).symlink_metadata().is_ok();
+        match folder.save(&format!("{place}/{file}"), body, attributes, Replace::Nothing) {
+            Err(Unsaved::Differs(_)) => number += 1,
+            // On a full disk, each further try would only leave another empty folder.
+            Err(Unsaved::Unwritable(_)) if was_there && number < 3 => number += 1,
+            saved => return saved,
+        }
     }
 }

@@ -250,6 +250,14 @@ impl Submission {
         Self { is_local: true, ..self }
     }
 
+    /// Empty for a workflow, whose jobs get their indexes as it runs.
+    pub fn specs(&self) -> &[JobSpec] {
+        match &self.work {
+            Work::Jobs(specs) => specs,
+            Work::Workflow(_) => &[],
+        }
+    }
+
     pub async fn submit(self, client: &Client) -> Result<BatchStatus> {
         self.uploads.send(client).await?;
         match self.is_local {

@@ -34,8 +34,9 @@ impl Cat {
         let (client, out, mut gaps) = (context.connect.client()?, &mut context.out, Gaps::default());
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
         let ids = self.ids.required(&client).await?;
-        let clients = if self.follow { followers(&client, &ids).await? } else { vec![client; ids.len()] };
-        for (id, client) in ids.into_iter().zip(clients) {
+        let clients =
+            if self.follow { followers(&client, &ids).await? } else { vec![client.clone(); ids.len()] };
+        for (id, client) in ids.iter().cloned().zip(clients) {
             if self.follow {
                 self.follow(&client, id, stream, &mut gaps, out).await?;
                 continue;
@@ -51,8 +52,7 @@ impl Cat {
             out.end_line()?;
         }
         out.flush()?;
-        gaps.warn();
-        Ok(())
+        gaps.verdict(&client, &ids).await
     }
 
     async fn follow(

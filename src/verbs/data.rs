@@ -1,10 +1,11 @@
 use super::Context;
-use crate::failure::{Result, Within, usage};
-use crate::results::Folder;
+use crate::failure::{Exit, Failure, Result, Within, after, usage};
+use crate::results::{Attributes, Body, Folder, Replace, Unsaved, off_thread};
 use crate::submission::Uploads;
 use crate::terminal::Table;
 use clap::Subcommand;
 use space_client::{Client, Content, Source};
+use space_model::job::file_name::encode;
 use space_model::spec::{Tree, TreeEntry};
 use space_model::units::format_size;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,9 @@ pub enum Data {
         name: String,
         /// A file, a folder, or a result such as job:12.7/out.txt
         path: PathBuf,
+        /// Replace other data of this name
+        #[arg(long)]
+        overwrite: bool,
     },
     /// Save named data
     Get {
@@ -24,6 +28,9 @@ pub enum Data {
         name: String,
         /// Where to save it; - prints a file [default: its name]
         path: Option<PathBuf>,
+        /// Replace files that differ
+        #[arg(long)]
+        overwrite: bool,
     },
     /// List the names
     List,
@@ -39,18 +46,17 @@ impl Data {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         match self {
-            Self::Put { name, path } => {
+            Self::Put { name, path, overwrite } => {
                 space_model::id::check_plain_name("data's name", &name)?;
-                client
-                    .keep_data(&space_client::Data { name: name.clone(), ..store(&client, &path).await? })
-                    .await?;
+                put(&client, &name, &path, overwrite).await?;
                 if context.json { context.out.json(&client.data(&name).await?) } else { Ok(()) }
             }
             Self::Get { path: Some(path), .. } if context.json && path.as_os_str() == "-" => {
                 usage!("a file is printed as it is; `space data list --json` prints JSON")
             }
-            Self::Get { name, path } => {
-                get(&client, &name, &path.unwrap_or(name.clone().into()), context).await
+            Self::Get { name, path, overwrite } => {
+                let replace = if overwrite { Replace::Files } else { Replace::Nothing };
+                get(&client, &name, &path.unwrap_or(name.clone().into()), replace, context).await
             }
             Self::List => {
                 let kind = |source: &str| if source.starts_with("tree:") { "folder" } else { "file" };
@@ -74,16 +80,38 @@ impl Data {
     }
 }
 
-async fn store(client: &Client, path: &Path) -> Result<space_client::Data> {
-    if let Some(result) = path.to_str().and_then(|text| text.strip_prefix("job:")).filter(|_| !path.exists())
-    {
-        let (id, file) = crate::submission::result_reference(result)?;
-        return Ok(client.source_of(id, file).await?);
-    }
+async fn put(client: &Client, name: &str, path: &Path, overwrite: bool) -> Result {
     let mut uploads = Uploads::new(Some(client.clone()));
-    let source = uploads.add(path).await?.to_string();
+    let data = match path.to_str().and_then(|text| text.strip_prefix("job:")).filter(|_| !path.exists()) {
+        Some(result) => {
+            let (id, file) = crate::submission::result_reference(result)?;
+            client.source_of(id, file).await?
+        }
+        None => {
+            let source = uploads.add(path).await?.to_string();
+            space_client::Data { source, size: uploads.bytes, ..Default::default() }
+        }
+    };
+    let check = async || {
+        let old = match client.data(name).await {
+            Err(error) if error.status() == Some(404) => return Ok(()),
+            old => old?,
+        };
+        let hash = |source: &str| Some(source.parse::<Source>().ok()?.hash()?.to_owned());
+        // Another user's data of this name is not replaced.
+        if !overwrite
+            && hash(&old.source) != hash(&data.source)
+            && old.owner == client.account(None).await?.user
+        {
+            usage!("the data {name} exists and differs; choose another name, or add --overwrite");
+        }
+        Ok(())
+    };
+    // Before the upload to save its time, and after it since the name may have been taken meanwhile.
+    check().await?;
     uploads.send(client).await?;
-    Ok(space_client::Data { source, size: uploads.bytes, ..Default::default() })
+    check().await?;
+    Ok(client.keep_data(&space_client::Data { name: name.into(), ..data }).await?)
 }
 
 /// A stored file's size is not known from its source, and is left at 0.
@@ -97,34 +125,54 @@ fn content(source: Source) -> Result<Content> {
     Ok(content)
 }
 
-async fn get(client: &Client, name: &str, path: &Path, context: &mut Context) -> Result {
-    match client.data(name).await?.source.parse()? {
+async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context: &mut Context) -> Result {
+    let (root, files) = match client.data(name).await?.source.parse()? {
         Source::Tree { .. } if path == "-" => usage!("{name} is a folder; name a place to save it"),
         Source::Tree { hash } => {
             let tree: Tree =
                 serde_json::from_slice(&client.bytes(Some(&Content::stored(hash, 0))).await?).within(name)?;
             std::fs::create_dir_all(path).within(path.display())?;
-            let mut folder = Folder::new(path.into());
-            for (name, entry) in tree {
-                match entry {
-                    TreeEntry::File(source) => folder.save(client, &name, &content(source.parse()?)?).await?,
-                    TreeEntry::Folder(_) => {
-                        folder.save(client, &format!("{name}/"), &Content::default()).await?
-                    }
+            let files = tree.into_iter().map(|(name, entry)| match entry {
+                TreeEntry::File(source) => Ok((name, content(source.parse()?)?)),
+                TreeEntry::Folder(mode) => {
+                    let mut folder = Content::default();
+                    folder.mode = Some(mode);
+                    Ok((format!("{name}/"), folder))
                 }
-            }
-            Ok(())
+            });
+            (path.into(), files.collect::<Result<Vec<_>>>()?)
         }
-        file if path == "-" => client
-            .copy(Some(&content(file)?), &mut context.out)
-            .await
-            .map_err(|error| context.out.failure(error)),
+        file if path == "-" => {
+            let copied = client.copy(Some(&content(file)?), &mut context.out).await;
+            return copied.map_err(|error| context.out.failure(error));
+        }
         file => {
             let path = std::path::absolute(if path.is_dir() { path.join(name) } else { path.into() })
                 .within(path.display())?;
-            let (root, name) =
-                (path.parent().unwrap_or(&path), path.file_name().unwrap_or_default().to_string_lossy());
-            Folder::new(root.into()).save(client, &name, &content(file)?).await
+            let name = encode(path.file_name().unwrap_or_default());
+            (path.parent().unwrap_or(&path).into(), vec![(name, content(file)?)])
         }
+    };
+    let client = client.clone();
+    off_thread(move || save(&client, Folder::new(root), &files, replace)).await
+}
+
+/// Saves all files that can be saved, and names the others.
+fn save(client: &Client, mut folder: Folder, files: &[(String, Content)], replace: Replace) -> Result {
+    let mut outcome = Ok(());
+    for (name, content) in files {
+        let attributes = Attributes { mode: content.mode, modified: content.modified };
+        let failure: Failure = match folder.save(name, Body::of(client, content), attributes, replace) {
+            Ok(()) => continue,
+            Err(Unsaved::Differs(why)) => {
+                Exit::Usage.because(format_args!("{why}; to replace it, add --overwrite"))
+            }
+            Err(Unsaved::Unwritable(why)) => Exit::Usage.because(why),
+            Err(Unsaved::Lost(why)) => Exit::Server.because(format_args!("{name} cannot be saved: {why}")),
+            Err(Unsaved::Server(error)) => return after(outcome, Err(error.into())),
+        };
+        outcome = after(outcome, Err(failure));
     }
+    folder.finish_folders();
+    outcome
 }

@@ -1,7 +1,7 @@
 use super::Context;
-use crate::failure::Result;
+use crate::failure::{Result, after};
 use crate::ids::{Ids, jobs};
-use crate::results::{Gaps, Saver, parse_pattern, warn_if_cut};
+use crate::results::{Gaps, Options, Parts, Pattern, Saver, off_thread, parse_pattern, wait, warn_if_cut};
 use crate::terminal::{counted, note};
 use clap::Args;
 use futures_util::TryStreamExt;
@@ -20,38 +20,62 @@ pub struct Fetch {
     /// Name what is saved by the jobs' values, as in '{/.}/{file}'
     #[arg(long = "as", value_name = "PATTERN", value_parser = parse_pattern)]
     pattern: Option<String>,
+    /// Replace files that differ, and move aside what else is in the jobs' folders
+    #[arg(long)]
+    overwrite: bool,
 }
 
 impl Fetch {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         let ids = self.ids.required(&client).await?;
-        let mut batches = BTreeSet::new();
+        let (mut batches, mut count) = (BTreeSet::new(), 0);
         for id in &ids {
-            batches.insert(client.status(id.clone()).await?.batch);
+            let status = client.status(id.clone()).await?;
+            batches.insert(status.batch);
+            count += status.jobs;
         }
+        let many_batches = batches.len() > 1;
         // Indexes repeat from batch to batch.
-        let pattern = self.pattern.or_else(|| (batches.len() > 1).then(|| "{batch}.{#}".into()));
-        let (mut saver, mut gaps, mut jobs) =
-            (Saver::new(self.into, pattern), Gaps::default(), jobs(&client, Some(ids), None));
-        while let Some(job) = jobs.try_next().await? {
-            if gaps.note(&job) {
-                saver.save(&client, &job, true).await?;
-                [Stream::Stdout, Stream::Stderr].into_iter().for_each(|stream| warn_if_cut(&job, stream));
+        let pattern = Pattern::new(self.pattern.or_else(|| many_batches.then(|| "{batch}.{#}".into())));
+        let options = Options {
+            pattern,
+            overwrite: self.overwrite,
+            many_jobs: count > 1,
+            many_batches,
+            is_only_copy: false,
+        };
+        let last = match batches.first() {
+            Some(batch) => client.status(*batch).await?.jobs,
+            None => u64::MAX,
+        };
+        let mut saver = Saver::new(client.clone(), self.into, options);
+        let mut jobs = jobs(&client, Some(ids.clone()), None);
+        let (saver, gaps) = off_thread(move || {
+            let (mut gaps, mut unfinished) = (Gaps::default(), BTreeSet::new());
+            while let Some(job) = wait(jobs.try_next())? {
+                if gaps.note(&job) {
+                    saver.save(&job, Parts::All)?;
+                    [Stream::Stdout, Stream::Stderr].into_iter().for_each(|stream| warn_if_cut(&job, stream));
+                } else {
+                    unfinished.insert(job.index);
+                }
             }
-        }
-        gaps.warn();
-        saver.verdict()?;
-        let folder = saver.folder;
+            saver.clear_stale(|index| index <= last && !unfinished.contains(&index));
+            Ok((saver, gaps))
+        })
+        .await?;
+        let folder = &saver.folder;
         if context.json {
-            return context.out.json(&json!({ "into": folder.root.to_string_lossy(), "written": folder.written, "unchanged": folder.unchanged }));
+            context.out.json(&json!({ "into": folder.root.to_string_lossy(), "written": folder.written, "unchanged": folder.unchanged }))?;
+        } else {
+            note(format_args!(
+                "{} saved in {}, and {} already there",
+                counted(folder.written, "file"),
+                folder.root.display(),
+                folder.unchanged
+            ));
         }
-        note(format_args!(
-            "{} saved in {}, and {} already there",
-            counted(folder.written, "file"),
-            folder.root.display(),
-            folder.unchanged
-        ));
-        Ok(())
+        after(gaps.verdict(&client, &ids).await, saver.verdict())
     }
 }

@@ -95,7 +95,7 @@ async fn csv(listed: impl Fn() -> Items<JobInfo>, out: &mut Out) -> Result {
     let mut print = |cells: Vec<String>| {
         let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
         writer.write_record(cells.into_iter().map(as_text)).within("the table")?;
-        out.bytes(&writer.into_inner().within("the table")?)
+        out.text(&String::from_utf8_lossy(&writer.into_inner().within("the table")?))
     };
     let column = |name: &String| match name.as_str() {
         "" => "value".into(),

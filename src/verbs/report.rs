@@ -30,7 +30,7 @@ impl Report {
             let [id @ Id::Batch(_)] = &ids[..] else {
                 usage!("a report is about one whole batch, as in: space report 12 > report.html")
             };
-            return context.out.bytes(client.report(id.clone()).await?.as_bytes());
+            return context.out.text(&client.report(id.clone()).await?);
         }
         let mut parts = Vec::new();
         for id in ids {

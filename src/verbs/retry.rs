@@ -93,15 +93,32 @@ impl Retry {
         let changes = Some(changes).filter(|changes| *changes != JobSpec::default());
         let (rerun, mut changed) =
             (Rerun { changes, cancelled: self.cancelled, fresh: self.fresh, max_fails: self.max_fails }, 0);
-        for id in ids {
-            changed += client.retry(id, &rerun).await?;
+        for id in &ids {
+            changed += client.retry(id.clone(), &rerun).await?;
         }
         super::control::report(context, changed, "queued again")?;
-        if changed == 0 && !self.cancelled {
-            note(
-                "only failed and skipped jobs run again, once what they depend on allows it; for cancelled ones add --cancelled, and for a failure that a workflow has handled, --step",
-            );
+        if changed == 0 {
+            note(why_none(&client, &ids, self.cancelled).await?);
         }
         Ok(())
     }
+}
+
+/// Why none of these jobs was queued again.
+async fn why_none(client: &Client, ids: &[Id], with_cancelled: bool) -> Result<&'static str> {
+    let (mut cancelled, mut handled, mut stuck, mut unfinished) = (false, false, false, false);
+    for id in ids {
+        let status = client.status(id.clone()).await?;
+        cancelled |= status.cancelled > 0 && !with_cancelled;
+        handled |= status.failed > 0 && status.handled > 0 && matches!(id, Id::Batch(_));
+        stuck |= status.succeeded < status.done;
+        unfinished |= !status.is_done();
+    }
+    Ok(match () {
+        _ if cancelled => "only failed and skipped jobs run again; for cancelled ones add --cancelled",
+        _ if handled => "the workflow has handled its failures; to run one again, name it with --step",
+        _ if stuck => "jobs run again only once what they depend on allows it; see `space why`",
+        _ if unfinished => "only failed and skipped jobs run again, and none of these has failed so far",
+        _ => "only failed and skipped jobs run again, and all of these have succeeded",
+    })
 }

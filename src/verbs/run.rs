@@ -1,21 +1,27 @@
-use super::{CHUNK, Context};
-use crate::failure::{Exit, Result, Within, verdict};
-use crate::local::with_local;
+use super::Context;
+use crate::failure::{Exit, Result, Within, after, verdict};
+use crate::local::{LocalTaker, with_local};
 use crate::progress::Progress;
-use crate::results::{Saver, parse_pattern, print_stream, title};
+use crate::results::{
+    Collector, EarlyEnd, Options, Pattern, Saver, check_room, off_thread, parse_pattern, print_stream, title,
+};
 use crate::signals::interruptions;
 use crate::submission::{JobOptions, Submission};
 use crate::terminal::{Out, counted, note};
 use clap::Args;
-use futures_util::StreamExt;
+use futures_util::future::{OptionFuture, pending};
+use futures_util::{Stream as Items, StreamExt};
 use job_taker::Site;
 use space_client::{Client, Id, JobInfo, Stream};
 use space_model::units::format_duration;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use tokio::sync::{mpsc, oneshot, watch};
 
+/// How long an interrupted command waits for a pipe or a server that does not answer.
 const STUCK: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
@@ -35,6 +41,9 @@ pub struct Run {
     /// Name what is saved by the jobs' values, as in '{/.}/{file}'
     #[arg(long = "as", value_name = "PATTERN", value_parser = parse_pattern)]
     pattern: Option<String>,
+    /// Replace files that differ, and move aside what else is in the jobs' folders
+    #[arg(long, requires = "into")]
+    overwrite: bool,
     /// Put the job's id before each line of output
     #[arg(long)]
     label: bool,
@@ -54,95 +63,130 @@ impl Run {
             return Submission::read(&self.jobs, None).await?.show(&mut context.out, context.json);
         } else if !self.local {
             let client = &context.connect.client()?;
-            return self.until_interrupted(client, read(client).await?, context).await;
+            return self.submit_and_follow(client, read(client).await?, None, context).await;
         }
         let mut site = self.config.as_deref().map(Site::read).transpose()?.unwrap_or_default();
         site.cpus = self.local_cpus.or(site.cpus);
-        with_local(site, read, async |client, read| self.until_interrupted(client, read, context).await).await
+        let work = async |client: &Client, submission, taker| {
+            self.submit_and_follow(client, submission, Some(taker), context).await
+        };
+        with_local(site, read, work).await
     }
 
-    async fn until_interrupted(
-        &self,
-        client: &Client,
-        submission: Submission,
-        context: &mut Context,
-    ) -> Result {
-        self.into.iter().try_for_each(|folder| std::fs::create_dir_all(folder).within(folder.display()))?;
-        let (mut interruptions, batch, local) = (interruptions()?, Arc::new(OnceLock::new()), self.local);
-        let (known, (interrupt, interrupted)) = (batch.clone(), tokio::sync::oneshot::channel());
-        tokio::spawn(async move {
-            interruptions.next().await;
-            let message = fate(local, known.get());
-            interrupt.send(message.clone()).ok();
-            // The command stops in order, unless it is stuck writing to a pipe that nobody reads.
-            tokio::time::sleep(STUCK).await;
-            std::io::Write::write_all(&mut std::io::stderr(), format!("space: {message}\n").as_bytes()).ok();
-            std::process::exit(Exit::Interrupted as i32);
-        });
-        tokio::select! {
-            outcome = self.submit_and_follow(submission, client, &batch, context) => outcome,
-            Ok(message) = interrupted => Err(Exit::Interrupted.because(message)),
+    /// Refuses an `--into` that is known not to take the results.
+    fn check_into(&self, pattern: &Pattern, submission: &Submission) -> Result {
+        let Some(root) = &self.into else { return Ok(()) };
+        std::fs::create_dir_all(root).and_then(|()| tempfile::tempfile_in(root)).within(root.display())?;
+        // Under a key the batch may exist already, and what is in the folder be its own.
+        if self.overwrite || self.jobs.key.is_some() && !self.local {
+            return Ok(());
         }
+        check_room(root, pattern, submission.specs())
     }
 
     async fn submit_and_follow(
         &self,
-        submission: Submission,
         client: &Client,
-        batch: &OnceLock<u64>,
+        submission: Submission,
+        taker: Option<LocalTaker>,
         context: &mut Context,
     ) -> Result {
-        let start = Instant::now();
-        let submitted = submission.submit(client).await?;
+        let (start, pattern) = (Instant::now(), Pattern::new(self.pattern.clone()));
+        self.check_into(&pattern, &submission)?;
+        let is_workflow = submission.specs().is_empty();
+        let (batch, (end, mut early_end)) = (Arc::new(OnceLock::new()), watch::channel(None));
+        let (is_saving, saving) = oneshot::channel::<()>();
+        let server = (!self.local).then(|| client.clone());
+        tokio::spawn(watch_signals(interruptions()?, end.clone(), saving, server, batch.clone()));
+        let interrupted = || Exit::Interrupted.because(fate(self.local, batch.get()));
+        let submitted = tokio::select! {
+            submitted = submission.submit(client) => submitted?,
+            _ = early_end.wait_for(Option::is_some) => return Err(interrupted()),
+        };
         batch.set(submitted.batch).ok();
         let client = &client.following(&submitted).with_patience(Duration::MAX);
+        let (printed, (printer, mut to_print)) = (Arc::new(AtomicU64::new(0)), mpsc::channel(1));
+        let collector = Collector {
+            client: client.clone(),
+            batch: submitted.batch,
+            into: self.into.clone(),
+            options: Options {
+                pattern,
+                overwrite: self.overwrite,
+                many_jobs: submitted.jobs > 1 || is_workflow,
+                many_batches: false,
+                is_only_copy: self.local,
+            },
+            taker: taker.clone(),
+            early_end: early_end.clone(),
+            printed: printed.clone(),
+        };
+        let collecting = tokio::spawn(off_thread(move || {
+            let _is_saving = is_saving;
+            Ok(collector.run(printer))
+        }));
         let (id, mut progress) = (Id::Batch(submitted.batch), Progress::new(submitted.jobs));
-        let (status, saver) = tokio::try_join!(
-            progress.follow(client, &id, self.local),
-            self.deliver(client, submitted.batch, context)
-        )?;
-        drop(progress);
-        let name = if self.local { String::new() } else { format!("batch {}, ", status.batch) };
-        let saved = saver.as_ref().map(|saver| {
-            format!(
-                "; {} in {}",
-                counted(saver.folder.written + saver.folder.unchanged, "file"),
-                saver.folder.root.display()
-            )
+        let printing = self.print_all(client, &mut to_print, &printed, context);
+        let followed = tokio::select! {
+            biased;
+            _ = early_end.wait_for(Option::is_some) => Err(interrupted()),
+            both = async { tokio::try_join!(progress.follow(client, &id, self.local), printing) } => both,
+            Some(()) = OptionFuture::from(taker.as_ref().map(LocalTaker::ended)) => {
+                Err(Exit::Server.because("the taker has ended before the jobs"))
+            }
+        };
+        if let Err(failure) = &followed {
+            let why =
+                if failure.exit == Exit::PipeClosed { EarlyEnd::PipeClosed } else { EarlyEnd::Interrupted };
+            end.send_modify(|end| *end = end.or(Some(why)));
+        }
+        drop((progress, to_print));
+        let (collected, collecting) = collecting.await.within("the results cannot be saved")??;
+        let saved = collected.saver.as_ref().map(|Saver { folder, .. }| {
+            format!("{} in {}", counted(folder.written + folder.unchanged, "file"), folder.root.display())
         });
-        note(format_args!(
-            "{name}{} in {}{}",
-            status.summary(),
-            format_duration(start.elapsed()),
-            saved.unwrap_or_default()
-        ));
-        saver.iter().try_for_each(Saver::verdict)?;
-        verdict(status.is_success())
+        let troubles = || collected.saver.iter().try_for_each(Saver::verdict);
+        match collecting.and(followed) {
+            Ok((status, ())) => {
+                let name = if self.local { String::new() } else { format!("batch {}, ", status.batch) };
+                let saved = saved.map(|saved| format!("; {saved}")).unwrap_or_default();
+                note(format_args!(
+                    "{name}{} in {}{saved}",
+                    status.summary(),
+                    format_duration(start.elapsed())
+                ));
+                troubles().and(verdict(status.is_success()))
+            }
+            Err(failure) => {
+                saved.iter().for_each(|saved| note(format_args!("the finished jobs have left {saved}")));
+                after(troubles(), Err(failure))
+            }
+        }
     }
 
-    /// Prints and saves the results in job order, as they come.
-    async fn deliver(&self, client: &Client, batch: u64, context: &mut Context) -> Result<Option<Saver>> {
-        let mut saver = self.into.clone().map(|root| Saver::new(root, self.pattern.clone()));
-        let (mut results, mut errors) =
-            (client.results_in_order(batch, 0).ready_chunks(CHUNK), Out::stderr());
-        while let Some(results) = results.next().await {
-            for finished in results {
-                let job = finished?.job;
-                if saver.is_none() && !job.files.is_empty() {
-                    saver = Some(Saver::new(new_folder(batch)?, self.pattern.clone()));
-                }
-                if let Some(saver) = &mut saver {
-                    saver.save(client, &job, self.into.is_some()).await?;
-                }
+    /// Prints the results in job order, as they are saved. An empty list is the last.
+    async fn print_all(
+        &self,
+        client: &Client,
+        saved: &mut mpsc::Receiver<Vec<JobInfo>>,
+        printed: &AtomicU64,
+        context: &mut Context,
+    ) -> Result {
+        let mut errors = Out::stderr();
+        loop {
+            // The collector has failed, and its own error is the one that is told.
+            let jobs = saved.recv().await.ok_or_else(|| Exit::Server.because(""))?;
+            let Some(last) = jobs.last() else { return Ok(()) };
+            for job in &jobs {
                 if context.json {
-                    context.out.json(&job)
+                    context.out.json(job)
                 } else {
-                    self.print(client, &job, &mut context.out, &mut errors).await
+                    self.print(client, job, &mut context.out, &mut errors).await
                 }?;
             }
             context.out.flush()?;
+            printed.store(last.index, Ordering::Relaxed);
         }
-        Ok(saver)
     }
 
     async fn print(&self, client: &Client, job: &JobInfo, out: &mut Out, errors: &mut Out) -> Result {
@@ -165,30 +209,40 @@ impl Run {
     }
 }
 
-/// A folder here that did not exist before.
-fn new_folder(batch: u64) -> Result<PathBuf> {
-    let mut number = 1;
-    loop {
-        let folder = PathBuf::from(if number == 1 {
-            format!("results-{batch}")
-        } else {
-            format!("results-{batch}-{number}")
-        });
-        match std::fs::create_dir(&folder) {
-            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
-            created => {
-                return created
-                    .within(format_args!("{} (choose a place with --into)", folder.display()))
-                    .map(|()| folder);
-            }
+/// Ends the command at a signal. It stops in order, unless it is stuck writing to a pipe that nobody reads.
+/// Under `--local` the results have no other copy, so nothing cuts their `saving` short. With a
+/// `server`, a second signal or an outage does.
+async fn watch_signals(
+    mut signals: impl Items<Item = ()> + Unpin,
+    end: watch::Sender<Option<EarlyEnd>>,
+    saving: oneshot::Receiver<()>,
+    server: Option<Client>,
+    batch: Arc<OnceLock<u64>>,
+) {
+    signals.next().await;
+    end.send_replace(Some(EarlyEnd::Interrupted));
+    let outage = async {
+        let Some((server, batch)) = server.as_ref().zip(batch.get()) else { return pending().await };
+        while let Ok(Ok(_)) = tokio::time::timeout(STUCK, server.status(*batch)).await {
+            tokio::time::sleep(STUCK).await;
         }
+    };
+    tokio::select! {
+        _ = saving => tokio::time::sleep(STUCK).await,
+        _ = signals.next(), if server.is_some() => {}
+        () = outage => {}
     }
+    // Standard error may be the pipe that is stuck.
+    let message = format!("space: {}\n", fate(server.is_none(), batch.get()));
+    let telling = tokio::task::spawn_blocking(move || std::io::stderr().write_all(message.as_bytes()));
+    tokio::time::timeout(Duration::from_secs(1), telling).await.ok();
+    std::process::exit(Exit::Interrupted as i32);
 }
 
 /// What becomes of the jobs when the command is interrupted.
 fn fate(local: bool, batch: Option<&u64>) -> String {
     match batch {
-        _ if local => "interrupted; with --local, the running jobs are stopped and the others dropped".into(),
+        _ if local => "interrupted; what had finished is saved, and with --local the running jobs are stopped and the others dropped".into(),
         Some(batch) => format!(
             "interrupted; the jobs keep running as batch {batch}. Follow them with `space wait {batch}`, or stop them with `space cancel {batch}`"
         ),

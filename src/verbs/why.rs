@@ -83,9 +83,15 @@ fn tell(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
     if let Some(earlier @ 1..) = job.history.first().map(|attempt| attempt.number.saturating_sub(1)) {
         out.line(format_args!("  nothing is kept of the {} before", counted(earlier.into(), "attempt")))?;
     }
-    for attempt in &job.history {
+    for (place, attempt) in job.history.iter().enumerate() {
         out.line(printable(&story(attempt)))?;
-        quote(out, attempt.stderr_end.as_deref(), usize::MAX)?;
+        let same = |other: &&Attempt| other.stderr_end.is_some() && other.stderr_end == attempt.stderr_end;
+        match job.history[..place].iter().find(same) {
+            Some(same) => {
+                out.line(format_args!("    with the same standard error as attempt {}", same.number))?
+            }
+            None => quote(out, attempt.stderr_end.as_deref(), usize::MAX)?,
+        }
     }
     Ok(())
 }

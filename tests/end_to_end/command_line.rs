@@ -70,7 +70,10 @@ fn separate_processes_share_a_batch() {
         (takers, world.space(&["takers", "--json"]).json().len()),
         (["north".into(), "south".into()].into(), 2)
     );
-    assert_eq!(world.space(&["cat", "1"]).ok(), (11..=30).map(|n| format!("{n}\n")).collect::<String>());
+    assert_eq!(
+        world.space(&["cat", "1"]).ends(1, "did not succeed").stdout,
+        (11..=30).map(|n| format!("{n}\n")).collect::<String>()
+    );
     assert_eq!(world.sh("echo 1.2-3 | space cat - --stderr --label").ok(), "1.2\te2\n1.3\te3\n");
     let why = format!(
         "1 job failed, from 1.7 (17), on {}: exited with code 1\n    | e7",
@@ -78,7 +81,7 @@ fn separate_processes_share_a_batch() {
     );
     assert!(world.space(&["why", "1"]).ok().contains(&why));
     world.space(&["wait", "1.1-6"]).ok();
-    world.space(&["fetch", "1", "--into", "out"]).ok();
+    world.space(&["fetch", "1", "--into", "out"]).ends(1, "did not succeed");
     assert_eq!([world.read("out/20/stdout"), world.read("out/20/stderr")], ["30\n", "e20\n"]);
 }
 

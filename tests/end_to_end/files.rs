@@ -26,7 +26,10 @@ fn modes_and_folders_survive_and_only_new_files_come_back() {
     );
 
     world.write("saved/1/b.dat", "X\n");
-    assert_eq!(world.space(&["fetch", "1", "--into", "saved", "--json"]).json()[0]["written"], 1);
+    assert_eq!(
+        world.space(&["fetch", "1", "--into", "saved", "--json", "--overwrite"]).json()[0]["written"],
+        1
+    );
     assert_eq!(world.read("saved/1/b.dat"), "B\n");
     world.sh("space run --setup false -- true").ends(1, "a setup line failed");
     world.sh("space submit --input a.dat=x --input b.dat=x -- true").ends(2, "two different inputs");

@@ -3,6 +3,7 @@
 use super::find::sees;
 use super::{Machine, Pending};
 use crate::error::Result;
+use crate::jobs::JobView;
 use crate::space::{Arrival, Documents, Rank, Ticket};
 use crate::store::Tx;
 use space_model::job::JOB;
@@ -55,21 +56,33 @@ impl Machine {
             self.space.waiters.may_want_root(JOB)
                 || self.space.scans.iter().any(|(_, search)| search.template().may_have_root(JOB))
         };
+        // For a job with secrets, the tree that others see, and its owner.
+        let mut public = None;
         let tree = match tree {
             _ if !self.is_open(tx, rank, false) => return Ok(()),
             Some(tree) => tree,
             None if self.space.documents.sketch(rank).is_some() => Documents::read(tx, rank)?.into_root(),
-            None if wants_jobs() => self.jobs.view(tx, rank)?.tuple(&self.url)?,
+            None if wants_jobs() => {
+                let mut view = self.jobs.view(tx, rank)?;
+                let tree = view.tuple(&self.url)?;
+                if view.has_secrets() {
+                    view.hide_secrets();
+                    public = Some((view.tuple(&self.url)?, view.info.owner));
+                }
+                tree
+            }
             None => return Ok(()),
         };
         self.space.waiters.offer(rank, &tree);
+        public.iter().for_each(|(tree, _)| self.space.waiters.offer(rank, tree));
         let can_be_taken = self.is_open(tx, rank, true);
         for (ticket, search) in &mut self.space.scans {
             if let Some((context, Pending::Find(find))) = self.parking.get(*ticket)
                 && (can_be_taken || !find.takes())
                 && sees(&self.space.documents, &self.jobs, &context.caller, rank)
             {
-                search.consider(rank, &tree);
+                let public = public.as_ref().filter(|(_, owner)| !context.caller.sees_env(owner));
+                search.consider(rank, public.map_or(&tree, |(tree, _)| tree));
             }
         }
         Ok(())
@@ -106,10 +119,23 @@ impl Machine {
 
     fn serve(&mut self, tx: &mut Tx<'_>, ticket: Ticket, hits: &BTreeSet<Rank>) -> Result<()> {
         let Some((context, Pending::Find(find))) = self.parking.get(ticket) else { return Ok(()) };
-        let open = hits
-            .range(find.after.map_or(0, |after| after + 1)..)
-            .filter(|rank| self.sees(&context.caller, **rank) && self.is_open(tx, **rank, find.takes()));
-        let ranks: Vec<Rank> = open.take(find.max).copied().collect();
+        let mut ranks = Vec::new();
+        for &rank in hits.range(find.after.map_or(0, |after| after + 1)..) {
+            if ranks.len() == find.max {
+                break;
+            } else if !self.sees(&context.caller, rank) || !self.is_open(tx, rank, find.takes()) {
+                continue;
+            }
+            // Waiters with one template share its hits, though they may not see the same of a job.
+            let job = self.space.documents.sketch(rank).is_none().then(|| self.jobs.view(tx, rank));
+            let own = job
+                .transpose()?
+                .filter(JobView::has_secrets)
+                .map(|job| job.tuple_for(&context.caller, &self.url));
+            if own.transpose()?.is_none_or(|tree| find.template.matches(&tree)) {
+                ranks.push(rank);
+            }
+        }
         if !ranks.is_empty()
             && let Some((context, Pending::Find(find))) = self.unpark(ticket)
         {

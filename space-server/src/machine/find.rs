@@ -84,7 +84,7 @@ impl Machine {
         let job = |rank| {
             (job_is_open(&self.jobs, rank, takes)
                 && sees(&self.space.documents, &self.jobs, &context.caller, rank))
-            .then(|| self.jobs.view(tx, rank)?.tuple(&self.url))
+            .then(|| self.jobs.view(tx, rank)?.tuple_for(&context.caller, &self.url))
             .transpose()
         };
         if !search.advance(&self.space.documents, tx, job)? {
@@ -150,6 +150,9 @@ impl Machine {
                 Body::Text(Documents::text(tx, rank)?)
             } else {
                 let mut view = self.jobs.view(tx, rank)?;
+                if to_run.is_none() {
+                    view.restrict_to(&context.caller);
+                }
                 view.to_run = to_run.filter(|spec| *spec != view.spec).map(Box::new);
                 Body::Job(Box::new(view))
             };

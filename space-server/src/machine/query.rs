@@ -3,7 +3,7 @@
 use super::{Body, Context, Machine, Pending, Query, Reply, Seen};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::jobs::Topic;
+use crate::jobs::{ResultPage, Topic};
 use crate::space::{Budget, Documents, Event, Sketch};
 use crate::store::Tx;
 use space_model::id::Id;
@@ -15,7 +15,12 @@ impl Machine {
     pub(super) fn query(&mut self, tx: &mut Tx<'_>, context: Context, mut query: Query) -> Result<()> {
         let may_wait = context.deadline > tx.now.monotonic;
         match self.evaluate(tx, &context.caller, &mut query, may_wait)? {
-            Ok(reply) => self.answer(tx, context, Ok(reply)),
+            Ok(mut reply) => {
+                if let Reply::Jobs(jobs, _) | Reply::Results(ResultPage { jobs, .. }) = &mut reply {
+                    jobs.iter_mut().for_each(|job| job.restrict_to(&context.caller));
+                }
+                self.answer(tx, context, Ok(reply))
+            }
             Err(topic) => self.park(context, Pending::Query(query), true, Some(topic)),
         }
     }
@@ -181,8 +186,9 @@ impl Machine {
                                     *after = last - 1;
                                     None
                                 }
-                                Some(job) => {
+                                Some(mut job) => {
                                     budget.spend_on_text(job.weight() + note.len());
+                                    job.restrict_to(caller);
                                     template
                                         .matches(&job.tuple(&self.url)?)
                                         .then(|| (*change, job.rank, Body::Job(Box::new(job))))

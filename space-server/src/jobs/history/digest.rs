@@ -90,8 +90,9 @@ impl Jobs {
             digest.chart.add_run_time(attempt, finished.outcome, result.run_seconds);
         }
         if finished.outcome == Outcome::Failed {
-            // Reasons that differ only in a job's own values or its taker are one.
+            // Reasons that differ only in a job's own values, its taker or its kept folder are one.
             let reason = result.reason.as_deref().unwrap_or_default();
+            let reason = reason.split_once(KEPT_AT).map_or(reason, |(reason, _)| reason);
             let mut likeness = reason.to_owned();
             if result.cause.is_none_or(|cause| !cause.is_own() || cause == Cause::Output) {
                 let bindings = self.describe(tx, rank, None)?.bindings;

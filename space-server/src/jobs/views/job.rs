@@ -1,6 +1,6 @@
 //! Shows a job as it is, or as it was at an event.
 
-use crate::caller::Name;
+use crate::caller::{Caller, Name};
 use crate::error::{Kind, Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::attempts::tell;
@@ -28,7 +28,50 @@ pub struct JobView {
     pub current: Option<(u64, u32, Name)>,
 }
 
+/// What stands for a variable's value where the caller may not read it.
+const HIDDEN: &str = "(hidden)";
+
+/// A sweep's values, which everybody sees, reach shell code in variables too.
+fn is_secret(variable: &str) -> bool {
+    !variable.strip_prefix("SPACE_VALUE_").is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
+fn has_secrets(spec: &JobSpec) -> bool {
+    spec.env.keys().any(|name| is_secret(name))
+        || spec.rules.iter().filter_map(|rule| rule.alternative.as_deref()).any(has_secrets)
+}
+
+fn hide_secrets(spec: &mut JobSpec) {
+    spec.env.iter_mut().filter(|(name, _)| is_secret(name)).for_each(|(_, value)| *value = HIDDEN.into());
+    spec.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(hide_secrets);
+}
+
 impl JobView {
+    /// Whether some callers are shown less of the job than its owner.
+    pub fn has_secrets(&self) -> bool {
+        has_secrets(&self.spec)
+    }
+
+    /// Hides the values of its variables. A written JSDL has them too, and is made anew from the description.
+    pub fn hide_secrets(&mut self) {
+        if self.has_secrets() {
+            hide_secrets(&mut self.spec);
+            self.written.iter_mut().for_each(|written| written.jsdl.clear());
+        }
+    }
+
+    /// Leaves what `caller` may read. Their templates must be matched against no more, or they could guess the rest.
+    pub fn restrict_to(&mut self, caller: &Caller) {
+        if !caller.sees_env(&self.info.owner) {
+            self.hide_secrets();
+        }
+    }
+
+    pub fn tuple_for(mut self, caller: &Caller, space_url: &str) -> Result<Element> {
+        self.restrict_to(caller);
+        self.tuple(space_url)
+    }
+
     pub fn tuple(&self, space_url: &str) -> Result<Element> {
         self.info.to_tuple(&self.spec, self.written.as_ref(), space_url).map_err(damaged)
     }

@@ -1,0 +1,90 @@
+//! The bytes of a file that is to be saved. All of this blocks, so it runs under [`off_thread`].
+
+use crate::failure::{Exit, Result};
+use space_client::{Client, Content, Error, hash_file};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+/// Runs work that blocks on the disk, and that may [`wait`] for the server.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Exit::Usage.because(error)))
+}
+
+pub fn wait<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Handle::current().block_on(future)
+}
+
+/// Why a file was not saved.
+pub enum Unsaved {
+    /// Its place is taken by something that differs.
+    Differs(String),
+    /// Its place cannot be written, and another may work.
+    Unwritable(String),
+    /// The server has lost or damaged it, and other files may be intact.
+    Lost(String),
+    Server(Error),
+}
+
+impl Unsaved {
+    pub fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::Unwritable(format!("{}: {error}", path.display()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Body<'a> {
+    Bytes(&'a [u8]),
+    /// By its hash, with its size if that is known.
+    Stored(&'a Client, &'a str, Option<u64>),
+    File(&'a Path),
+}
+
+impl<'a> Body<'a> {
+    pub fn of(client: &'a Client, content: &'a Content) -> Self {
+        match &content.hash {
+            Some(hash) => Self::Stored(client, hash, Some(content.size).filter(|size| *size > 0)),
+            None => Self::Bytes(content.data.as_deref().unwrap_or_default()),
+        }
+    }
+
+    /// Whether the file at `path`, which has this `size`, holds these bytes.
+    pub fn is_in(self, path: &Path, size: u64) -> bool {
+        let hash = |path| wait(hash_file(path)).ok().map(|file| file.hash);
+        match self {
+            Self::Bytes(bytes) => size == bytes.len() as u64 && fs::read(path).is_ok_and(|own| own == bytes),
+            Self::Stored(_, wanted, known) => {
+                known.is_none_or(|known| known == size) && hash(path).is_some_and(|own| own == wanted)
+            }
+            Self::File(other) => {
+                other.metadata().is_ok_and(|other| other.len() == size)
+                    && hash(path).is_some_and(|own| Some(own) == hash(other))
+            }
+        }
+    }
+
+    /// `path` only names the place in an error.
+    pub fn write(self, mut file: &File, path: &Path) -> Result<(), Unsaved> {
+        let (client, hash) = match self {
+            Self::Bytes(bytes) => return file.write_all(bytes).map_err(Unsaved::at(path)),
+            Self::File(other) => {
+                let copied = File::open(other).and_then(|mut other| io::copy(&mut other, &mut file));
+                return copied.map(drop).map_err(Unsaved::at(path));
+            }
+            Self::Stored(client, hash, _) => (client, hash),
+        };
+        let mut sink = tokio::fs::File::from_std(file.try_clone().map_err(Unsaved::at(path))?);
+        wait(client.download(hash, &mut sink)).map_err(|error| match &error {
+            // The server's words for a missing file are meant for somebody who submits it as an input.
+            Error::Refused(problem) if problem.is_ours() && problem.status == 404 => {
+                Unsaved::Lost("the server has lost it".into())
+            }
+            Error::Refused(problem) if problem.is_ours() && matches!(problem.status, 500 | 507) => {
+                Unsaved::Lost(error.to_string())
+            }
+            Error::BadReply(_) => Unsaved::Lost(error.to_string()),
+            Error::Local(_) => Unsaved::Unwritable(format!("{}: {error}", path.display())),
+            _ => Unsaved::Server(error),
+        })
+    }
+}

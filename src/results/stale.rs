@@ -1,0 +1,68 @@
+//! Finds what earlier commands have left where it would pass for the output of this one's jobs.
+
+use super::folder::Folder;
+use super::names::Pattern;
+use crate::failure::{Result, usage};
+use space_client::JobSpec;
+use space_model::id::check_inside;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The extended attribute of a folder that was made for a job. Without it, a folder that is named by a
+/// value may be the user's own, with the job's inputs in it.
+const MARK: &str = "user.jobspace.results";
+
+pub fn mark(folder: &Path) {
+    rustix::fs::lsetxattr(folder, MARK, b"", rustix::fs::XattrFlags::empty()).ok();
+}
+
+/// Whether all in a job's folder passes for its output, and there is something in it.
+pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
+    fs::symlink_metadata(folder).is_ok_and(|metadata| metadata.is_dir())
+        && (pattern.has_numbered_folders() || rustix::fs::lgetxattr(folder, MARK, &mut [0u8; 1]).is_ok())
+        && fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
+}
+
+/// The folders that the default pattern has made for jobs, with their indexes.
+pub fn numbered_folders(root: &Path) -> impl Iterator<Item = (u64, PathBuf)> + use<> {
+    fs::read_dir(root).into_iter().flatten().flatten().filter_map(|entry| {
+        let index: u64 = entry.file_name().to_str()?.parse().ok()?;
+        let is_jobs = ["stdout", "stderr"].iter().all(|stream| entry.path().join(stream).exists());
+        is_jobs.then(|| (index, entry.path()))
+    })
+}
+
+/// Refuses jobs whose results are known to meet earlier ones, or files of the user's.
+pub fn check_room(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
+    const FIX: &str = "nothing was submitted. Choose another --into, or add --overwrite";
+    if !fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Ok(());
+    } else if pattern.is_default
+        && let Some((_, folder)) = numbered_folders(root).next()
+    {
+        usage!("{} holds earlier results; {FIX}", folder.display());
+    }
+    let (folder, mut first) = (Folder::new(root.into()), 1);
+    for spec in specs {
+        for (values, job) in spec.jobs(first) {
+            // No batch has the number 0, so a name with {batch} in it is free.
+            let names = pattern.for_job(0, &values);
+            if let Some(own) = names.own_folder().map(|name| folder.path(name))
+                && holds_results(&own, pattern)
+            {
+                usage!("{} holds earlier results; {FIX}", own.display());
+            }
+            let certain = job.outputs.iter().filter(|output| {
+                output.target.is_none()
+                    && (output.literal || !output.name.contains(['*', '?', '[', '{', '\\']))
+            });
+            let mut names = certain.map(|output| names.of(&output.name));
+            if let Some(name) = names.find(|name| check_inside(name).is_ok() && folder.path(name).is_file()) {
+                let (path, index) = (folder.path(&name), values.index());
+                usage!("{} exists, and job {index} would replace it; {FIX}", path.display());
+            }
+        }
+        first += spec.count();
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! What went wrong while results were saved. Trouble with one file is no reason to do without the
+//! others, so it is told at the end.
+
+use crate::failure::{Exit, Result};
+use crate::terminal::{counted, note};
+use std::path::Path;
+
+/// The files that are named one by one.
+const NAMED: usize = 20;
+
+/// How often something has happened, and the first case.
+#[derive(Default)]
+pub struct Tally {
+    count: u64,
+    first: String,
+}
+
+impl Tally {
+    pub fn add(&mut self, case: String) {
+        self.count += 1;
+        if self.count == 1 {
+            self.first = case;
+        }
+    }
+
+    fn told(&self, rest: impl FnOnce(String) -> String) -> Option<String> {
+        (self.count > 0).then(|| format!("{}; {}", self.first, rest(counted(self.count, "file"))))
+    }
+}
+
+#[derive(Default)]
+pub struct Troubles {
+    /// These three kinds are saved as `job-ID/FILE`.
+    pub differing: Tally,
+    pub misnamed: Tally,
+    pub unwritable: Tally,
+    pub stale: Tally,
+    unsaved: u64,
+    named: Vec<String>,
+    is_servers: bool,
+}
+
+impl Troubles {
+    pub fn add_unsaved(&mut self, why: String, is_servers: bool) {
+        self.unsaved += 1;
+        self.is_servers |= is_servers;
+        self.named.extend((self.named.len() < NAMED).then_some(why));
+    }
+
+    pub fn verdict(&self, root: &Path) -> Result {
+        self.named.iter().for_each(note);
+        let diverted = |tally: &Tally, fix: &str| {
+            tally.told(|files| format!("{files} saved as job-ID/FILE instead. {fix}"))
+        };
+        let lines = [
+            diverted(&self.differing, "To replace what differs, add --overwrite"),
+            diverted(&self.misnamed, "Put more of the values, {/} or {#} into --as"),
+            diverted(&self.unwritable, "Make room there, or choose another --into"),
+            self.stale.told(|files| {
+                format!("{files} would pass for results. Choose another --into, or add --overwrite")
+            }),
+            (self.unsaved > 0).then(|| {
+                let files = counted(self.unsaved, "file");
+                format!("{files} could not be saved; all others are in {}", root.display())
+            }),
+        ];
+        match lines.into_iter().flatten().collect::<Vec<_>>().join("\n") {
+            message if message.is_empty() => Ok(()),
+            message => Err(if self.is_servers { Exit::Server } else { Exit::Usage }.because(message)),
+        }
+    }
+}
