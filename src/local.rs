@@ -45,6 +45,7 @@ pub async fn with_local<P, T>(
     site.name.get_or_insert_with(|| "local".into());
     // No later taker could deliver a result to this server.
     site.spool.get_or_insert_with(|| folder.path().into());
+    site.has_no_successor = true;
     site.protect(folder.path());
     site.pass_env.push("*".into());
 

@@ -434,7 +434,7 @@ impl Job {
         });
         match (cleaned.await, &mut result.reason) {
             (Ok(Some(kept)), Some(reason)) => {
-                reason.push_str(&format!("; its folder is kept at {}", kept.display()))
+                reason.push_str(&format!("{}{}", space_model::job::KEPT_AT, kept.display()))
             }
             (Err(error), _) => tracing::warn!("{error}"),
             _ => {}

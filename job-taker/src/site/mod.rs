@@ -101,6 +101,10 @@ pub struct Site {
     /// The file that this was read from, for the takers inside its batch jobs.
     #[serde(skip)]
     pub(crate) text: String,
+    /// No later taker will deliver the spool, so this one finishes its uploads before it stops.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub has_no_successor: bool,
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,

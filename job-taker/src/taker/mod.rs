@@ -101,6 +101,10 @@ impl Taker {
                 self.drain();
             }
             match self.order.take() {
+                Some(Stop::Now) if self.workshop.site.has_no_successor && !self.uploading.is_empty() => {
+                    self.ledger.state = TakerState::Draining;
+                    self.order = Some(Stop::Now);
+                }
                 Some(Stop::Now) => return Ok(()),
                 Some(Stop::Drain) => self.drain(),
                 None => {}

@@ -16,6 +16,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+/// Stands between a failure's reason and the path at which the taker keeps the job's folder.
+#[doc(hidden)]
+pub const KEPT_AT: &str = "; its folder is kept at ";
+
 macro_rules! words {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$meta])*

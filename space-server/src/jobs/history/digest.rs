@@ -11,7 +11,7 @@ use crate::jobs::{Jobs, Selection};
 use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table, Tx, encode};
 use serde::{Deserialize, Serialize};
-use space_model::job::{Attempt, Cause, Outcome};
+use space_model::job::{Attempt, Cause, KEPT_AT, Outcome};
 use space_model::wire::{FailureGroup, TakerCount, Timeline};
 use std::cmp::Reverse;
 
