@@ -15,6 +15,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use tempfile::NamedTempFile;
 
 /// A member of an archive up to this size passes through memory, and a larger one through a file.
@@ -74,8 +75,9 @@ pub struct Saver {
     streams: HashSet<u64>,
     /// The jobs' folders that were looked at, if jobs can share one.
     visited: HashSet<u64>,
-    /// Those that held something before.
-    used: Vec<PathBuf>,
+    /// Those that held something before. For one that had all of its job's files, also when that job ended:
+    /// whatever is newer has been added by the user, and is no earlier result.
+    used: Vec<(PathBuf, Option<SystemTime>)>,
     /// The last resort for the only copy of a file.
     spare: Option<Folder>,
     troubles: Troubles,
@@ -96,11 +98,9 @@ impl Saver {
         let own =
             own.filter(|own| parts != Parts::Streams && (!job.claims || self.visited.insert(digest(own))));
         let to_mark = own.clone().filter(|own| !pattern.has_numbered_folders() && !own.exists());
-        if let Some(own) = own.filter(|own| stale::holds_results(own, pattern)) {
-            self.used.push(own);
-            job.claims = true;
-        }
-        let client = self.client.clone();
+        let used = own.filter(|own| stale::holds_results(own, pattern));
+        job.claims |= used.is_some();
+        let (client, written) = (self.client.clone(), self.folder.written);
         for (file, content) in &info.files {
             job.note(file);
             match parts {
@@ -117,6 +117,8 @@ impl Saver {
                 self.save_stream(&job, name, content.as_ref())?;
             }
         }
+        let ended = info.history.last().and_then(|attempt| attempt.ended).map(SystemTime::from);
+        self.used.extend(used.map(|own| (own, ended.filter(|_| self.folder.written == written))));
         to_mark.iter().for_each(|folder| stale::mark(folder));
         self.spare.iter_mut().chain([&mut self.folder]).for_each(Folder::finish_folders);
         Ok(())
@@ -245,10 +247,17 @@ impl Saver {
     /// Sees to all in the jobs' folders that is not theirs, and to the numbered folders of jobs
     /// for which `is_current` does not hold.
     pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
-        for folder in std::mem::take(&mut self.used) {
+        for (folder, ended) in std::mem::take(&mut self.used) {
+            let is_added = |path: &Path| {
+                ended.is_some_and(|ended| {
+                    path.symlink_metadata().and_then(|file| file.modified()).is_ok_and(|time| time > ended)
+                })
+            };
             for entry in walkdir::WalkDir::new(folder).min_depth(1).contents_first(true).into_iter().flatten()
             {
-                if self.claimed.contains_key(&digest(entry.path())) {
+                if self.claimed.contains_key(&digest(entry.path()))
+                    || !self.options.overwrite && is_added(entry.path())
+                {
                     continue;
                 } else if !entry.file_type().is_dir() {
                     self.see_to_stale(entry.path());

@@ -37,8 +37,8 @@ fn only_its_owner_and_admins_read_a_jobs_variables() {
     );
     world.write("job.xml", job);
     world.sh_as("ann", "space tuple write - <job.xml").ok();
-    let _taker = world.taker("t", &[]);
-    world.sh("space wait 1 2").ok();
+    let _taker = world.taker("t", &["--access", "ann.toml"]);
+    world.sh("space wait 1 2 --timeout 1m").ok();
 
     let url = format!("http://{}/v1/spaces/main", world.address);
     for (name, token) in ["ann", "bob", "eve"].into_iter().zip(&tokens) {
@@ -50,7 +50,7 @@ fn only_its_owner_and_admins_read_a_jobs_variables() {
             format!("{curl}/jobs/2.1"),
             format!("{curl}/jobs/1.1/spec"),
             format!("{curl}/batches/2/results"),
-            "space tuple watch '<Job/>' --after 0 >$$ & until [ -s $$ ]; do sleep 0.02; done; kill $!; cat $$".into(),
+            "space tuple watch '<Job/>' --after 0 >$$ & timeout 60 sh -c \"until [ -s $$ ]; do sleep 0.02; done\"; kill $!; cat $$".into(),
         ] {
             let seen = world.sh_as(name, &line).ok();
             assert_eq!((seen.contains("KEY"), seen.contains("s3cret")), (true, name == "ann"), "{name}: {line}");

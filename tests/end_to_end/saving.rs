@@ -76,7 +76,7 @@ fn a_second_run_is_refused_or_leaves_nothing_of_the_first() {
         let second = format!("--range 1-1 --shell -- 'echo >b; {}'", world.note("ran", "x"));
         run(&second).ends(2, "holds earlier results");
         assert!(!world.path("ran").exists());
-        run(&format!("--overwrite {second}")).ends(0, "moved to r/.stale-");
+        run(&format!("--overwrite {second}")).ends(0, "r/.stale-");
         assert_eq!(files(&world, "r"), left);
         assert_eq!(
             world.sh("cat r/*1/stderr r/.stale-*/*1/d/a; ls r/*1").ok().lines().take(2).collect::<Vec<_>>(),
@@ -117,6 +117,8 @@ fn fetch_and_data_replace_only_when_asked() {
         .ends(2, "r/1/a is not from these jobs");
     world.sh("space fetch 2 --into r --overwrite").ok();
     assert_eq!(files(&world, "r/1"), "b stderr stdout\n");
+
+    world.sh("touch -d '1 minute' r/1/plot && space fetch 2 --into r").ok();
 
     world.sh("echo 1 >x; echo 2 >y; space data put d x && space data put d x").ok();
     world.sh("space data put d y").ends(2, "--overwrite");

@@ -160,7 +160,8 @@ fn each_file_stages_its_files_and_names_the_results() {
         [world.read("out/a b/a b.count"), world.read("results-1/2/c.count")],
         ["2 in/a b.txt\n", "5000 in/c.txt\n"]
     );
-    world.sh("space fetch last --into out --as '{file}'").ends(2, "both be saved");
+    world.sh("space fetch last --into out --as '{file}'").ok();
+    assert_eq!(world.read("out/stdout.1"), "2 in/a b.txt\n");
     assert_eq!(
         world.sh("space run --cwd in --each-file \"$PWD/in/c*\" --shell -- 'echo {} >here; ls'").ok(),
         "a b.txt\nc.txt\nhere\n"
