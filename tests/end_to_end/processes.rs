@@ -39,7 +39,7 @@ fn cancel_ends_the_whole_tree_and_frees_the_slot() {
     assert_eq!(client.job(Id::Job(1, 1)).unwrap().outcome, Some(Outcome::Cancelled));
     world.space(&["wait", "1.2"]).ok();
     assert_gone(&world.words("pids", 4));
-    assert_eq!(world.space(&["cat", "1.1"]).ok(), "begun\n");
+    assert_eq!(world.space(&["cat", "1.1"]).ends(1, "did not succeed").stdout, "begun\n");
 }
 
 #[test]
