@@ -98,7 +98,7 @@ fn the_site_maps_applications_and_picks_the_program_for_its_architecture() {
     };
     client.submit([greet("1"), greet("2"), space_client::JobSpec::application("Sleep").arg("0")]).unwrap();
     world.space(&["wait", "1.2-3"]).ok();
-    assert_eq!(world.space(&["cat", "1"]).ok(), "hello world\n");
+    assert_eq!(world.space(&["cat", "1.2-3"]).ok(), "hello world\n");
     assert!(client.why(1).unwrap()[0].reason.contains("the application Greet 1"));
     world.write("mine.sh", "#!/bin/sh\necho mine $1");
     assert_eq!(
