@@ -99,6 +99,7 @@ impl Rounds {
             && age < 2 * TICK;
         self.writes += if is_hectic { (rested.div_duration_f64(2 * TICK) as u64).max(1) } else { 1 };
         let (before, mut touched) = (std::mem::take(&mut self.stamps), Vec::new());
+        let mut shrunk = BTreeSet::new();
         let names: BTreeMap<u64, &String> = before.iter().map(|(name, stamp)| (stamp.inode, name)).collect();
         for (name, stamp) in stamps.iter().filter(|(name, stamp)| before.get(*name) != Some(stamp)) {
             let (series, earlier) = (series_of(name), before.get(name));
@@ -107,6 +108,7 @@ impl Rounds {
                 let shared = self.members.get(&series).copied().unwrap_or(Member::UNSEEN);
                 let first = shared.first.filter(|_| !shared.is_resumed).and(earlier.map(Stamp::first));
                 self.members.insert(name.clone(), Member { first, writes: shared.writes.min(1), ..shared });
+                shrunk.insert(series.clone());
             }
             let key = if self.members.contains_key(name) { name.clone() } else { series };
             let member = self.members.entry(key.clone()).or_insert(Member::UNSEEN);
@@ -124,16 +126,24 @@ impl Rounds {
                 touched.push(key);
             }
         }
-        // A series whose files have all been written again is empty.
-        let is_single = |name: &String| self.members.contains_key(name);
-        let series: BTreeSet<String> =
-            stamps.keys().filter(|name| !is_single(name)).map(|name| series_of(name)).collect();
-        for name in stamps.keys().map(|name| series_of(name)).filter(|key| !series.contains(key)) {
-            self.members.remove(&name);
-        }
+        shrunk.into_iter().for_each(|series| self.recount(series, &stamps));
         self.changes.truncate(16 * RESTS_REMEMBERED);
         self.changes.push_front((now, touched));
         (self.stamps, self.since) = (stamps, now);
+    }
+
+    /// Takes a series' times from the files that are still part of it.
+    fn recount(&mut self, series: String, stamps: &Stamps) {
+        let is_part = |name: &String| !self.members.contains_key(name) && series_of(name) == series;
+        let parts = || stamps.iter().filter(|(name, _)| is_part(name)).map(|(_, stamp)| stamp);
+        let times = parts().map(Stamp::first).min().zip(parts().map(|stamp| stamp.changed).max());
+        match (times, self.members.get_mut(&series)) {
+            (None, _) => _ = self.members.remove(&series),
+            (Some((first, changed)), Some(member)) if !member.is_resumed => {
+                (member.first, member.changed) = (Some(first), changed)
+            }
+            _ => {}
+        }
     }
 
     /// The members that the current round has yet to write, if the files have `rested` that long.

@@ -349,6 +349,8 @@ fn failure_rates_choose_retries_with_time_to_spare_and_replicas_without() {
     let mut grid = grid(["a", "b", "c"].map(flaky));
     let plain = grid.add("ann", 120, job(100));
     grid.finish().unwrap();
+    // The last failures wait a moment for their takers' next results.
+    grid.pass(2);
     assert_eq!(grid.status(plain).failed, 24);
     let relaxed = grid.add("ann", 24, by(3000, job(100)));
     grid.pass(1000);
