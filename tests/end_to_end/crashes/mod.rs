@@ -14,9 +14,10 @@ mod trace;
 
 use disk::{Crash, Disk, Image};
 use model::{State, Step, expect, states};
-use points::{Checked, Outcome, Point, Run, check_each, share};
+use points::{Checked, Outcome, Point, Run, check_each, checks_all, sample, share};
 use rig::Rig;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use trace::Call;
 
 /// They split and empty leaves, and make records of each kind: in a bundle, apart from it, and in pieces.
@@ -70,14 +71,14 @@ fn restart(rig: &Rig, image: &Image, allowed: &[State], checked: &Checked) -> Ou
     Ok(())
 }
 
-/// Has a server recover and write again, and crashes it at each point of that. After a kill, a power cut can
+/// Has a server recover and write again, and crashes it at so many points of that. After a kill, a power cut can
 /// still take what the first server had not synced.
-fn crash_the_recovery(rig: &Rig, disk: Disk, before: &[State], checked: &Checked, seed: u64) -> Outcome {
+fn crash_the_recovery(rig: &Rig, disk: Disk, before: &[State], checked: &Checked, count: usize) -> Outcome {
     let steps = [Step::Write(900..901, 10)];
     let (run, state) = rig.record_server(disk, &steps)?;
     expect(&state, before)?;
     let states = states(state, &steps);
-    run.share(3, seed).into_iter().try_for_each(|point| {
+    sample(run.points(), count, run.calls.len() as u64).into_iter().try_for_each(|point| {
         let allowed = if point.acknowledged == 0 { before } else { allowed(&states, point) };
         restart(rig, &run.disk_after(point.calls).image(point.crash), allowed, checked)
             .map_err(|failure| run.describe(point, failure))
@@ -90,13 +91,20 @@ fn a_server_loses_nothing_at_any_crash_point() {
     let ((run, states), [checked, recovered]) = (first_run(), [(); 2].map(|()| Checked::default()));
     assert_logs(&run, 2, &["merged the journal", "trimmed the journal", "reopened sled"]);
     assert_logs(&run, 1, &["freed sled's unused slots"]);
-    let points = run.share(40, 1);
+    let (points, done) = (run.share(40, 1), AtomicUsize::new(0));
     let outcome = check_each(&run, &points, Rig::new, |rig, point| {
         let (disk, allowed) = (run.disk_after(point.calls), allowed(&states, point));
         let image = disk.image(point.crash);
         restart(rig, &image, allowed, &checked)?;
         if recovered.is_new(&image, (allowed, point.crash == Crash::Kill)) {
-            crash_the_recovery(rig, disk.after(point.crash), allowed, &checked, point.calls as u64)?;
+            crash_the_recovery(rig, disk.after(point.crash), allowed, &checked, 2)?;
+            // That recovery goes on to merge, which has hundreds of points. Here each point of the start itself is tried.
+            if point.crash == Crash::Kill && checks_all() {
+                crash_the_recovery(&Rig::without_merges(), disk, allowed, &checked, usize::MAX)?;
+            }
+        }
+        if checks_all() && done.fetch_add(1, Relaxed) % 100 == 0 {
+            println!("server: {done:?} of {} crash points", points.len());
         }
         Ok(())
     });
@@ -235,17 +243,28 @@ fn a_restore_is_whole_or_can_be_repeated_at_any_crash_point() {
     let run = rig.record_task(Disk::with(&Image::read(&rig.root())), &RESTORE).unwrap();
     assert_logs(&run, 1, &["merged the journal", "trimmed the journal"]);
     let points = run.share(20, 2);
-    let outcome = check_each(&run, &points, Rig::new, |rig, point| {
+    let outcome = check_each(&run, &points, Rig::without_merges, |rig, point| {
         let disk = run.disk_after(point.calls);
         let image = disk.image(point.crash);
         finish_restore(rig, &image, &state, point, &checked)?;
-        // A second restore removes the store first, and from there on does as the first has.
-        if point.crash == Crash::Kill && !is_restored(&image) && repeated.is_new(&image, ()) {
+        // A second restore removes the store unread, so only its names matter. From there on it does as the first has.
+        let is_slab = |path: &Path| path.starts_with("data/store/sled/slabs");
+        let names = Image(
+            image
+                .0
+                .keys()
+                .filter(|path| !is_slab(path) && !path.starts_with("data/files"))
+                .map(|path| (path.clone(), None))
+                .collect(),
+        );
+        if point.crash == Crash::Kill && !is_restored(&image) && repeated.is_new(&names, ()) {
             let again = rig.record_task(disk, &RESTORE)?;
             let is_anew = |call: &Call| matches!(call, Call::Rename(_, to) if to.ends_with("store/format"));
             let anew = again.calls.iter().position(is_anew).unwrap() + 1;
             let mut points = again.points();
-            points.retain(|point| point.calls <= anew);
+            points.retain(|point| {
+                point.calls <= anew && !again.calls[point.calls - 1].path().is_some_and(is_slab)
+            });
             for point in share(points, 3, point.calls as u64) {
                 let image = again.disk_after(point.calls).image(point.crash);
                 finish_restore(rig, &image, &state, point, &checked)

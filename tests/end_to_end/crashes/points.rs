@@ -33,11 +33,16 @@ pub struct Point {
     pub acknowledged: usize,
 }
 
-/// All points if all are to be checked, and otherwise this many.
-pub fn share(mut points: Vec<Point>, count: usize, seed: u64) -> Vec<Point> {
+/// This many points, chosen by a seed.
+pub fn sample(mut points: Vec<Point>, count: usize, seed: u64) -> Vec<Point> {
     fastrand::Rng::with_seed(seed).shuffle(&mut points);
-    points.truncate(if checks_all() { usize::MAX } else { count });
+    points.truncate(count);
     points
+}
+
+/// All points if all are to be checked, and otherwise a sample.
+pub fn share(points: Vec<Point>, count: usize, seed: u64) -> Vec<Point> {
+    sample(points, if checks_all() { usize::MAX } else { count }, seed)
 }
 
 impl Run {

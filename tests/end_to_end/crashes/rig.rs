@@ -118,6 +118,11 @@ impl Rig {
         Ok((process, log))
     }
 
+    /// With the usual thresholds, a start does not go on to merge.
+    pub fn without_merges() -> Self {
+        Self { thresholds: "8388608,16777216", ..Self::new() }
+    }
+
     pub fn kill_while_starting(&self, delay: Duration) {
         let _process = self.spawn(false, "opening sled").unwrap();
         std::thread::sleep(delay);

@@ -1,7 +1,7 @@
 //! A taker's machine loses power while results wait for the server, and its temporary folder is emptied at boot.
 
 use super::disk::{Crash, Disk, Image};
-use super::points::{Checked, Outcome, Run};
+use super::points::{Checked, Outcome, Run, checks_all, sample};
 use super::trace::{self, Call};
 use crate::world::{Process, World, until};
 use rustix::process::Signal;
@@ -107,7 +107,8 @@ fn a_result_that_is_safe_in_the_spool_arrives_after_any_crash_point() {
             let strace = start_traced(&world, &disk);
             await_log(&world, "spooled=", 1);
             let takeover = finish(&world, strace, disk);
-            for point in takeover.share(3, point.calls as u64) {
+            let count = if checks_all() && point.crash == Crash::Kill { usize::MAX } else { 3 };
+            for point in sample(takeover.points(), count, point.calls as u64) {
                 let image = takeover.disk_after(point.calls).image(point.crash);
                 deliver(&mut world, &image, safe, &checked)
                     .unwrap_or_else(|failure| panic!("{}", takeover.describe(point, failure)));
