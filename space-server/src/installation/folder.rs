@@ -63,6 +63,13 @@ impl Folder {
         self.write(FORMAT_FILE, &format!("{FORMAT}\n"))
     }
 
+    /// A start that was killed may have left the format in memory, and nothing that depends on it may reach the disk first.
+    pub fn sync_format(&self) -> Result<()> {
+        let path = self.path(FORMAT_FILE);
+        let sync = File::open(&path).and_then(|file| file.sync_all());
+        sync.and_then(|()| sync_folder(&self.database())).map_err(failure(&path))
+    }
+
     /// Keeps earlier versions from misreading what this one is about to write.
     pub fn upgrade(&self) -> Result<()> {
         let (path, text) = (self.path(FORMAT_FILE), format!("{FORMAT}\n"));

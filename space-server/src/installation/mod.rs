@@ -24,6 +24,7 @@ pub const RESTORING: &str = "restoring";
 /// The folder must have been opened for this kind of store.
 pub fn database(config: &Config, folder: &Folder) -> Result<Database> {
     let Some(url) = &config.store else {
+        folder.sync_format()?;
         let local = Local::open(&folder.database(), config.thresholds()?)?;
         return folder.upgrade().map(|()| Database::Local(local));
     };

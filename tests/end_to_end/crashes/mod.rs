@@ -87,6 +87,21 @@ fn crash_the_recovery(rig: &Rig, disk: Disk, before: &[State], checked: &Checked
 
 #[test]
 #[ignore = "needs strace"]
+fn a_power_cut_after_a_killed_first_start_leaves_a_store_that_opens() {
+    let ((run, states), rig, checked) = (first_run(), Rig::without_merges(), Checked::default());
+    let names_format = |call: &Call| matches!(call, Call::Rename(_, to) if to.ends_with("store/format"));
+    let killed = run.disk_after(run.calls.iter().position(names_format).unwrap() + 1);
+    let (next, _) = rig.record_server(killed, &[]).unwrap();
+    let makes_sled = |call: &Call| matches!(call, Call::MakeFolder(path) if path.ends_with("store/sled"));
+    let disk = next.disk_after(next.calls.iter().position(makes_sled).unwrap() + 1);
+    (0..12)
+        .try_for_each(|seed| restart(&rig, &disk.image(Crash::Tear(seed)), &states[..1], &checked))
+        .unwrap();
+    assert!(checked.count() > 1);
+}
+
+#[test]
+#[ignore = "needs strace"]
 fn a_server_loses_nothing_at_any_crash_point() {
     let ((run, states), [checked, recovered]) = (first_run(), [(); 2].map(|()| Checked::default()));
     assert_logs(&run, 2, &["merged the journal", "trimmed the journal", "reopened sled"]);
