@@ -66,6 +66,11 @@ impl Names {
         self.folder.as_deref().filter(|folder| self.has_own_folder && check_inside(folder).is_ok())
     }
 
+    /// The same for all jobs whose files get the same names, in any version.
+    pub fn identity(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(self.of("\0").as_bytes())
+    }
+
     pub fn of(&self, file: &str) -> String {
         if let Some(folder) = &self.folder {
             return [folder, "/", file].concat();

@@ -38,6 +38,8 @@ pub struct Options {
     pub many_batches: bool,
     /// Whether the server's copy ends with this command.
     pub is_only_copy: bool,
+    /// Whether the batch has other jobs, whose files may lie among those of these.
+    pub is_part: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,6 +80,8 @@ pub struct Saver {
     /// Those that held something before. For one that had all of its job's files, also when that job ended:
     /// whatever is newer has been added by the user, and is no earlier result.
     used: Vec<(PathBuf, Option<SystemTime>)>,
+    /// Under a pattern: the folders that the jobs' files go into, and the identities of their names.
+    shared: (HashSet<PathBuf>, HashSet<u64>),
     /// The last resort for the only copy of a file.
     spare: Option<Folder>,
     troubles: Troubles,
@@ -85,9 +89,9 @@ pub struct Saver {
 
 impl Saver {
     pub fn new(client: Client, root: PathBuf, options: Options) -> Self {
-        let (claimed, streams, visited, used, troubles) = Default::default();
+        let (claimed, streams, visited, used, shared, troubles) = Default::default();
         let folder = Folder::new(root);
-        Self { folder, client, options, claimed, streams, visited, used, spare: None, troubles }
+        Self { folder, client, options, claimed, streams, visited, used, shared, spare: None, troubles }
     }
 
     pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
@@ -98,7 +102,12 @@ impl Saver {
         let own =
             own.filter(|own| parts != Parts::Streams && (!job.claims || self.visited.insert(digest(own))));
         let to_mark = own.clone().filter(|own| !pattern.has_numbered_folders() && !own.exists());
-        let used = own.filter(|own| stale::holds_results(own, pattern));
+        let is_all = !self.options.is_part || pattern.has_numbered_folders();
+        let used = own.filter(|own| is_all && stale::holds_results(own, pattern));
+        if !pattern.is_default && is_all && used.is_none() && to_mark.is_none() {
+            self.shared.0.extend(self.folder.path(&job.names.of("file")).parent().map(PathBuf::from));
+            self.shared.1.insert(job.names.identity());
+        }
         job.claims |= used.is_some();
         let (client, written) = (self.client.clone(), self.folder.written);
         for (file, content) in &info.files {
@@ -215,8 +224,17 @@ impl Saver {
             let why = format!("{file} of job {id} and an earlier file would both be saved as {name}");
             (&mut self.troubles.misnamed, why)
         } else {
+            let written = self.folder.written;
             match self.folder.save(&name, body, attributes, replace) {
-                Ok(()) => return Ok(()),
+                Ok(()) => {
+                    // Where jobs share their names, earlier runs' files are meant to stay, and only streams can mislead.
+                    let can_mislead =
+                        job.names.tells_apart || STREAMS.iter().any(|stream| file.starts_with(stream));
+                    if !self.options.pattern.is_default && can_mislead && self.folder.written > written {
+                        stale::mark_file(&self.folder.path(&name), job.names.identity());
+                    }
+                    return Ok(());
+                }
                 Err(Unsaved::Differs(why)) => (&mut self.troubles.differing, why),
                 Err(Unsaved::Unwritable(why)) => (&mut self.troubles.unwritable, why),
                 Err(unsaved) => return self.give_up(job, file, unsaved),
@@ -248,11 +266,7 @@ impl Saver {
     /// for which `is_current` does not hold.
     pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
         for (folder, ended) in std::mem::take(&mut self.used) {
-            let is_added = |path: &Path| {
-                ended.is_some_and(|ended| {
-                    path.symlink_metadata().and_then(|file| file.modified()).is_ok_and(|time| time > ended)
-                })
-            };
+            let is_added = |path: &Path| ended.is_some_and(|ended| stale::is_added(path, ended));
             for entry in walkdir::WalkDir::new(folder).min_depth(1).contents_first(true).into_iter().flatten()
             {
                 if self.claimed.contains_key(&digest(entry.path()))
@@ -265,6 +279,12 @@ impl Saver {
                     // This fails, as it should, for a folder that holds results.
                     std::fs::remove_dir(entry.path()).ok();
                 }
+            }
+        }
+        let (folders, names) = std::mem::take(&mut self.shared);
+        for file in folders.iter().flat_map(|folder| stale::marked_files(folder, &names)) {
+            if !self.claimed.contains_key(&digest(&file)) {
+                self.see_to_stale(&file);
             }
         }
         if self.options.pattern.is_default {

@@ -5,8 +5,10 @@ use super::names::Pattern;
 use crate::failure::{Result, usage};
 use space_client::JobSpec;
 use space_model::id::check_inside;
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 /// The extended attribute of a folder that was made for a job. Without it, a folder that is named by a
 /// value may be the user's own, with the job's inputs in it.
@@ -14,6 +16,28 @@ const MARK: &str = "user.jobspace.results";
 
 pub fn mark(folder: &Path) {
     rustix::fs::lsetxattr(folder, MARK, b"", rustix::fs::XattrFlags::empty()).ok();
+}
+
+/// That of a file which was saved outside such a folder. Its value tells for which names.
+const FILE_MARK: &str = "user.jobspace.names";
+
+pub fn mark_file(file: &Path, names: u64) {
+    rustix::fs::lsetxattr(file, FILE_MARK, &names.to_le_bytes(), rustix::fs::XattrFlags::empty()).ok();
+}
+
+/// The files directly in a folder that were saved for one of these names.
+pub fn marked_files<'a>(folder: &Path, names: &'a HashSet<u64>) -> impl Iterator<Item = PathBuf> + use<'a> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|file| {
+        let mut mark = [0; 8];
+        rustix::fs::lgetxattr(file, FILE_MARK, &mut mark).is_ok() && names.contains(&u64::from_le_bytes(mark))
+    })
+}
+
+/// Whether the user has written this after a job had ended. A file that we have saved got an earlier time than that of its making.
+pub fn is_added(path: &Path, ended: SystemTime) -> bool {
+    path.symlink_metadata().is_ok_and(|file| {
+        file.modified().is_ok_and(|time| time > ended && !file.created().is_ok_and(|created| created > time))
+    })
 }
 
 /// Whether all in a job's folder passes for its output, and there is something in it.

@@ -11,6 +11,9 @@ use space_model::text::excerpt;
 const AWK_ACTIONS: [&str; 8] =
     ["print", "next", "nextfile", "exit", "getline", "break", "continue", "return"];
 
+/// Their arguments are code with braces of its own.
+const LANGUAGES: [&str; 7] = ["awk", "gawk", "grep", "jq", "perl", "sed", "yq"];
+
 /// Names as placeholders, for a message.
 pub fn listed(names: &[String]) -> String {
     let visible = names.iter().filter(|name| !name.starts_with('#')).take(30);
@@ -39,6 +42,35 @@ fn candidates(text: &str) -> impl Iterator<Item = (usize, &str)> {
     })
 }
 
+/// Whether this could be a slip for the name.
+fn resembles(text: &str, name: &str) -> bool {
+    let distance = strsim::damerau_levenshtein(&text.to_lowercase(), &name.to_lowercase());
+    let length = name.chars().count().min(text.chars().count());
+    length >= 3
+        && distance <= (length / 2).min(2)
+        && !text.contains([',', '$', ':'])
+        && !AWK_ACTIONS.contains(&text)
+}
+
+/// Whether braces stand in a plain word such as `--seed={seed}`, and not in another language's code.
+fn is_in_plain_word(text: &str, at: usize, is_shell_code: bool) -> bool {
+    let is_plain = |word: &str| word.chars().all(|c| c.is_alphanumeric() || "_-+./=:,{}#".contains(c));
+    let (before, after) = text.split_at(at);
+    if !is_shell_code {
+        return is_plain(text);
+    }
+    let is_break = |c: char| c.is_whitespace() || ";|&".contains(c);
+    let start = before.rsplit(|c| is_break(c) || "<>".contains(c)).next().unwrap_or_default();
+    let end = after.split(is_break).next().unwrap_or_default();
+    let is_quoted = |quote| before.matches(quote).count() % 2 == 1;
+    let is_one_word = start.starts_with('"') && end.ends_with('"');
+    is_plain(start.trim_start_matches('"'))
+        && is_plain(end.trim_end_matches('"'))
+        && !is_quoted('\'')
+        && (is_one_word || !is_quoted('"'))
+        && !before.contains("<<")
+}
+
 fn is_doubled(text: &str, at: usize, name: &str) -> bool {
     text[..at].ends_with('{') && text[at + name.len() + 2..].starts_with('}')
 }
@@ -53,7 +85,7 @@ pub fn first_placeholder(draft: &Draft) -> Option<&str> {
     single.map(|(_, name)| name).filter(|name| *name != "round").find(could_be)
 }
 
-/// Where `{word}` is refused, `{{word}}` becomes that text, as it does for the name of a value.
+/// Where `{word}` is taken for a slip, `{{word}}` becomes that text, as it does for the name of a value.
 pub fn check(draft: &mut Draft) -> Result {
     let fans_out = draft.later_values == LaterValues::Certain;
     let names = draft.spec.sweep.iter().flat_map(|axis| axis.names.iter().cloned());
@@ -73,16 +105,39 @@ pub fn check(draft: &mut Draft) -> Result {
     let has_words = names.iter().any(|name| name.starts_with(char::is_alphabetic));
     let repeats = draft.later_values != LaterValues::None;
     // `{}` and `{2}` are common in other languages, so they are mistakes only if a source is not used.
-    let is_mistake = |placeholder: &str| match uncut(placeholder) {
-        _ if bindings.lookup(placeholder).is_some() => false,
-        name if is_word(name) => {
-            (has_words || lacks_placeholder) && !(repeats && name.eq_ignore_ascii_case("round"))
-        }
-        name => {
-            lacks_placeholder
-                && (name.is_empty() || name.parse().is_ok_and(|number| (1..=count).contains(&number)))
-        }
+    let is_unknown = |placeholder: &str| {
+        bindings.lookup(placeholder).is_none()
+            && !(repeats && uncut(placeholder).eq_ignore_ascii_case("round"))
     };
+    let is_position = |name: &str| name.parse().is_ok_and(|number| (1..=count).contains(&number));
+    let is_mistake = |placeholder: &str| match uncut(placeholder) {
+        _ if !is_unknown(placeholder) => false,
+        name if names.iter().any(|known| !known.starts_with('#') && resembles(name, known)) => true,
+        // No regular expression has `{1.}`.
+        name if is_position(name) => lacks_placeholder || name != placeholder,
+        name => lacks_placeholder && (name.is_empty() || is_word(name)),
+    };
+    let program = draft.spec.executable.as_deref().and_then(|program| program.rsplit('/').next());
+    let is_language = program.is_some_and(|program| LANGUAGES.contains(&program));
+    let code = draft.spec.code_argument().map(|position| &*draft.spec.arguments[position]);
+    for text in draft.texts().filter(|_| has_words) {
+        let is_shell_code = Some(text) == code || draft.spec.setup.iter().any(|line| line == text);
+        let is_code = is_language && draft.spec.arguments.iter().any(|argument| argument == text);
+        let is_stray = |(at, name): &(usize, &str)| {
+            is_word(uncut(name))
+                && is_unknown(name)
+                && !is_doubled(text, *at, name)
+                && is_in_plain_word(text, *at, is_shell_code)
+        };
+        if let Some((_, name)) =
+            candidates(text).find(is_stray).filter(|(_, name)| !is_code && !is_mistake(name))
+        {
+            usage!(
+                "{{{name}}} names no value; the sweep has {}. For the text itself, put it in single quotes in --shell code",
+                listed(&names)
+            );
+        }
+    }
     let paths = draft.wanted.iter_mut().filter(|(_, wanted)| wanted.template().is_some());
     for text in draft.spec.texts_mut().chain(paths.map(|(_, wanted)| &mut wanted.text)) {
         let mistakes: Vec<_> = candidates(text).filter(|(_, name)| is_mistake(name)).collect();

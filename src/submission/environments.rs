@@ -1,11 +1,13 @@
 //! Virtualenvs and conda environments. They work only where they are, so they are never staged in, and their
 //! jobs go to takers that prove that they see those very folders.
 
+use super::templates::Draft;
 use crate::failure::{Result, Within, usage};
 use crate::terminal::note;
 use space_client::{Client, JobSpec};
 use space_model::spec::{SharedFolders, Values, shell_quote};
 use space_model::wire::TakerInfo;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -67,6 +69,49 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
         let (before, first, rest) = split_at_program(code);
         if first == program {
             *code = format!("{before}{}{rest}", shell_quote(&path));
+        }
+    }
+    Ok(())
+}
+
+/// Has a job use in place the environments whose `bin` its command or setup names later on, as in
+/// `time .venv/bin/python` and `PATH=.venv/bin:$PATH`.
+pub fn use_where_named(draft: &mut Draft) -> Result {
+    let is_break = |c: char| c.is_whitespace() || ";|&<>()\"'=:`".contains(c);
+    let texts = draft.spec.setup.iter().chain(&draft.spec.arguments).map(String::as_str);
+    let inputs = draft.wanted.iter().map(|(_, wanted)| wanted.text());
+    let words: BTreeSet<String> =
+        texts.chain(inputs).flat_map(|text| text.split(is_break)).map(String::from).collect();
+    // After `cd`, a relative path leads elsewhere.
+    for word in
+        words.iter().filter(|word| word.contains("bin") && !word.starts_with('/') && !words.contains("cd"))
+    {
+        let Some(bin) = Path::new(word).ancestors().take(2).find(|bin| bin.ends_with("bin")) else {
+            continue;
+        };
+        // A job that names the environment itself makes or stages one of its own.
+        let is_foreign = |prefix: &&Path| !words.iter().any(|word| Path::new(word) == *prefix);
+        let prefix = bin
+            .parent()
+            .filter(|prefix| is_environment(prefix) && Path::new(word).exists())
+            .filter(is_foreign);
+        let Some(prefix) = prefix else { continue };
+        let absolute = prefix.canonicalize().within(word)?;
+        let path = text(absolute.join(Path::new(word).strip_prefix(prefix).unwrap_or(bin)))?;
+        if shell_quote(&path) != path {
+            usage!(
+                "{word} lies in an environment, which jobs use where it is; write its whole path, {}",
+                shell_quote(&path)
+            );
+        }
+        draft.spec.shared_folders.insert(text(absolute)?, String::new());
+        for text in draft.spec.setup.iter_mut().chain(&mut draft.spec.arguments) {
+            let replace = |part: &str| match part.strip_prefix(word).filter(|rest| rest.chars().all(is_break))
+            {
+                Some(rest) => format!("{path}{rest}"),
+                None => part.to_owned(),
+            };
+            *text = text.split_inclusive(is_break).map(replace).collect();
         }
     }
     Ok(())

@@ -247,7 +247,8 @@ pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads)
         let unnamed = spec.inputs[*number].name.is_empty();
         if let Some(axes) = wanted.template().and_then(|text| swept_inputs::mentioned_axes(&spec.sweep, text))
         {
-            swept_inputs::resolve(spec, (*number, wanted), axes, first_index, uploads).await?;
+            swept_inputs::resolve(spec, (*number, wanted), axes, (first_index, &draft.origins), uploads)
+                .await?;
             named_by_us.extend(unnamed.then_some((*number, wanted.text())));
             continue;
         }

@@ -40,7 +40,8 @@ fn show(
         }));
     }
     let variables = job.env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
-    let words = executable.or(job.application.as_deref()).into_iter().chain(arguments);
+    let words =
+        job.bash.then_some("bash").or(executable).or(job.application.as_deref()).into_iter().chain(arguments);
     let command: Vec<_> = variables.chain(words.map(|word| shell_quote(word).into_owned())).collect();
     let step = step.map(|step| format!("{}\t", printable(&step.name))).unwrap_or_default();
     out.line(format_args!("{index}\t{step}{}", printable(&command.join(" "))))

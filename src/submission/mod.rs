@@ -20,6 +20,7 @@ mod templates;
 mod uploads;
 mod workbook;
 mod workflow;
+mod working_folder;
 
 pub use fuzzing::read_as_sweep_source;
 pub use goal::GoalOptions;
@@ -91,6 +92,8 @@ pub struct Submission {
 async fn read_changes(settings: &Settings, mut draft: Draft, uploads: &mut Uploads) -> Result<JobSpec> {
     draft.later_values = LaterValues::Possible;
     settings.apply(&mut draft)?;
+    draft.quote_code();
+    working_folder::make_absolute(&mut draft)?;
     inputs::resolve(&mut draft, 1, uploads).await?;
     recovery::add_alternatives(settings, &mut draft, uploads).await?;
     folding::fold_inputs(&mut draft.spec, uploads).await?;
@@ -139,7 +142,9 @@ async fn with_sources(
 async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads) -> Result<Vec<JobSpec>> {
     let (mut specs, mut jobs) = (Vec::new(), 0);
     for mut draft in drafts {
+        draft.quote_code();
         braces::check(&mut draft)?;
+        working_folder::make_absolute(&mut draft)?;
         inputs::resolve(&mut draft, jobs + 1, uploads).await?;
         recovery::add_alternatives(settings, &mut draft, uploads).await?;
         draft.spec.check().within(&draft.origin)?;

@@ -127,7 +127,11 @@ impl Settings {
             spec.env.insert(name.into(), value);
         }
         if let Some(cwd) = &self.cwd {
-            spec.cwd = Some(std::path::absolute(cwd).within("--cwd")?.to_string_lossy().into());
+            // The slashes in `{//}` must not be tidied as those of a path.
+            draft.has_typed_cwd = cwd.contains('{');
+            let path =
+                if draft.has_typed_cwd { cwd.into() } else { std::path::absolute(cwd).within("--cwd")? };
+            spec.cwd = Some(path.to_string_lossy().into());
         }
         self.recovery.apply(&mut spec);
         draft.spec = spec;
@@ -157,6 +161,6 @@ impl Settings {
                 .filter(|executable| **executable == program)
                 .for_each(|executable| *executable = staged.clone());
         }
-        Ok(())
+        if draft.spec.cwd.is_none() { environments::use_where_named(draft) } else { Ok(()) }
     }
 }

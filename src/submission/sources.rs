@@ -2,7 +2,7 @@
 
 use super::inputs::{expand, staged_name};
 use super::split::{self, Records};
-use super::templates::Draft;
+use super::templates::{Draft, Origins};
 use super::{JobOptions, Uploads, braces, table, workbook};
 use crate::failure::{Result, Within, usage};
 use crate::input::{is_workbook, read_list, read_table};
@@ -12,6 +12,7 @@ use space_client::Axis;
 use space_model::spec::{Bindings, Input, mentions};
 use space_model::text;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 const OPTIONS: [(&str, &str, &str); 7] = [
     ("range", "FIRST-LAST[:STEP]", "One job for each number, as {}"),
@@ -77,11 +78,13 @@ pub struct Swept {
     inputs: Vec<Input>,
     /// The names of the values that are pieces of a file.
     pieces: Vec<String>,
+    origins: Arc<Origins>,
 }
 
 impl Swept {
     pub fn add_to(self, draft: &mut Draft) -> Result {
         draft.has_own_values &= self.axes.is_empty();
+        draft.origins = self.origins;
         let spec = &mut draft.spec;
         let unnamed: Vec<_> = self.pieces.iter().filter(|name| !names_file(spec, name)).collect();
         match unnamed[..] {
@@ -117,12 +120,16 @@ impl Swept {
     }
 }
 
-/// Whether a placeholder gives the job this file's name, and not only a part such as `{/.}`.
+/// Whether a placeholder gives the job this file's name, and not only a part such as `{/.}` or another name such as `{}.out`.
 fn names_file(spec: &space_client::JobSpec, name: &str) -> bool {
     let file = "\0.\0";
     let bindings = Bindings::new(0, vec![(name.into(), file.into()), ("\0".into(), String::new())]);
     let texts = spec.arguments.iter().chain(&spec.setup).chain(spec.env.values());
-    texts.chain(&spec.executable).chain(&spec.stdin).any(|text| bindings.fill(text).contains(file))
+    let ends_name = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric() || "._-".contains(c));
+    texts
+        .chain(&spec.executable)
+        .chain(&spec.stdin)
+        .any(|text| bindings.fill(text).split(file).skip(1).any(ends_name))
 }
 
 /// The rows of `FILE`, or of `WORKBOOK:SHEET`.
@@ -174,12 +181,11 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 // Only a name in the command shows that the first row is a header, and not the first job.
                 let is_position =
                     |name: &str| name.parse().is_ok_and(|number: usize| number <= table.names.len());
-                if options.sources.0.len() == 1
-                    && !table.names.iter().any(|name| is_column(name) && !is_position(name))
-                    && let Some(placeholder) = drafts.iter().find_map(braces::first_placeholder)
+                if !table.names.iter().any(|name| is_column(name) && !is_position(name))
+                    && drafts.iter().any(|draft| braces::first_placeholder(draft).is_some())
                 {
                     usage!(
-                        "{}: {{{placeholder}}} names no column; the header gives {}. A table needs a header row, and commas, semicolons, tabs or bars between its cells; for a plain list, use --each-line",
+                        "{}: the command names no column; the header gives {}. A table needs a header row, and commas, semicolons, tabs or bars between its cells; for a plain list, use --each-line",
                         input_name(path),
                         braces::listed(&table.names)
                     );
@@ -197,7 +203,16 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 let paths = each_file(value)?.into_iter().map(|(_, path)| start.join(path));
                 swept.axes.push(Axis::list(name, paths.map(|path| path.to_string_lossy().into_owned())));
             }
-            "each-file" => swept.stage(&name, each_file(value)?, uploads).await?,
+            "each-file" => {
+                let files = each_file(value)?;
+                let moved = files
+                    .iter()
+                    .filter(|(value, path)| !Path::new(".").join(path).eq(&Path::new(".").join(value)));
+                let origins =
+                    moved.map(|(value, path)| ((name.clone(), value.clone()), path.to_string_lossy().into()));
+                Arc::make_mut(&mut swept.origins).extend(origins);
+                swept.stage(&name, files, uploads).await?
+            }
             _ if options.each.cwd.is_some() => {
                 usage!("--{option} stages its pieces in, and --cwd stages nothing; leave one out")
             }

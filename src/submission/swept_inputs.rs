@@ -1,7 +1,8 @@
 //! Inputs that differ from job to job, as those of a sample sheet do.
 
 use super::Uploads;
-use super::inputs::{Wanted, source};
+use super::inputs::{Wanted, source, staged_name};
+use super::templates::Origins;
 use crate::failure::{Result, usage};
 use space_client::{Axis, JobSpec};
 use space_model::spec::{Bindings, Values, braced, locate, scheme};
@@ -36,12 +37,24 @@ fn names_no_file(text: &str, row: &[(String, String)], path: &str) -> bool {
     last == "\0" || last.starts_with('\0') && !path.contains("://") && !Path::new(path).exists()
 }
 
+/// For a path that starts with a file of `--each-file`, as `{}.bai` does: that path beside the file itself. The
+/// value is only the name that the file gets in the job's folder.
+fn beside_origin(text: &str, index: u64, row: &[(String, String)], origins: &Origins) -> Option<String> {
+    let (_, first) = braced(text).next().filter(|(at, _)| *at == 0 && !origins.is_empty())?;
+    let origin = |(name, value): &(String, String)| {
+        let plain = value.strip_prefix("./").unwrap_or(value);
+        (name.clone(), origins.get(&(name.clone(), plain.into())).unwrap_or(value).clone())
+    };
+    let start = Bindings::new(index, row.iter().map(origin).collect()).lookup(first)?.into_owned();
+    Some(start + &Bindings::new(index, row.to_vec()).fill(&text[first.len() + 2..]))
+}
+
 /// Makes the source of an input, and its name unless it has one, more columns of the axes that it depends on.
 pub async fn resolve(
     spec: &mut JobSpec,
     (number, wanted): (usize, &Wanted),
     span: Range<usize>,
-    first_index: u64,
+    (first_index, origins): (u64, &Origins),
     uploads: &mut Uploads,
 ) -> Result {
     let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[number].name.is_empty());
@@ -59,9 +72,12 @@ pub async fn resolve(
         });
         let row: Vec<_> = names.iter().cloned().zip(row).collect();
         let text = Bindings::new(first_index + position, row.clone()).fill_uri(&wanted.text);
-        let (source, name) = match names_no_file(&wanted.text, &row, &text) {
-            true => (String::new(), Ok(String::new())),
-            false => source(&text, beside, true, uploads).await?,
+        let (source, name) = match beside_origin(&wanted.text, first_index + position, &row, origins) {
+            _ if names_no_file(&wanted.text, &row, &text) => (String::new(), Ok(String::new())),
+            Some(path) if path != text => {
+                (source(&path, None, true, uploads).await?.0, staged_name(text.as_ref(), text.as_ref()))
+            }
+            _ => source(&text, beside, true, uploads).await?,
         };
         schemes.extend(scheme(&source));
         let values = row.into_iter().map(|(_, value)| value);

@@ -157,7 +157,11 @@ fn check_title(rows: &[Row], position: usize) -> Result<(), Invalid> {
     let Some((header_line, header)) = rows.get(position) else { return Ok(()) };
     let is_set_off = position > 0 && rows[position - 1].0 + 1 < *header_line;
     let is_title = |cells: &[String]| {
-        filled(cells) < filled(header) || cells[0].starts_with('#') || is_set_off && position == 1
+        // `#sample,type` and pandas' `,type` are headers.
+        let is_alike = filled(&cells[1..]) + 1 == filled(header) && filled(header) > 1;
+        let is_marked = cells[0].is_empty() || cells[0].starts_with('#') && !cells[0].contains(' ');
+        !(is_alike && is_marked)
+            && (filled(cells) < filled(header) || cells[0].starts_with('#') || is_set_off && position == 1)
     };
     match rows[..position].iter().find(|(_, cells)| !is_title(cells)) {
         Some((line, cells)) => invalid!(

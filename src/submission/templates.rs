@@ -9,8 +9,12 @@ use space_client::{Axis, JobSpec, Source};
 use space_model::spec::{braced, split_file_system};
 use space_model::xml::Document;
 use space_model::{jsdl, limits, text};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Where the files of `--each-file` lie here, if that is not their value. The key is the value's name, and the value.
+pub type Origins = HashMap<(String, String), String>;
 
 /// A description whose inputs may still lie on this machine.
 #[derive(Default)]
@@ -27,6 +31,9 @@ pub struct Draft {
     pub later_values: LaterValues,
     /// Its sweep is none that the user wrote placeholders for, so no other braces are mistakes.
     pub has_own_values: bool,
+    /// Its `--cwd` has placeholders, and is still as it was typed.
+    pub has_typed_cwd: bool,
+    pub origins: Arc<Origins>,
 }
 
 /// Whether a description gets values, beside those of its own sweep, after it has been read.
@@ -72,6 +79,14 @@ impl Draft {
         self.spec.texts().chain(self.wanted.iter().filter_map(|(_, wanted)| wanted.template()))
     }
 
+    /// Makes the values in `bash -c 'CODE'` data. In `bash -c {}`, they are the code.
+    pub fn quote_code(&mut self) {
+        let code = self.spec.code_argument().map(|position| &self.spec.arguments[position]);
+        let holds_values =
+            |code: &String| braced(code).next().is_some_and(|(_, name)| name.len() + 2 < code.trim().len());
+        self.spec.quote |= !self.has_own_values && code.is_some_and(holds_values);
+    }
+
     /// Checks all but the inputs, so that a sweep is counted before its files are read.
     pub fn check(&self) -> Result {
         let mut shape = JobSpec::program("x");
@@ -99,6 +114,10 @@ pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
     if let Some(name) = &options.app {
         let spec = JobSpec::application(name).args(&options.command);
         return Ok(vec![Draft { spec, origin: "the command".into(), ..Draft::default() }]);
+    }
+    let mut before = options.command.iter().take_while(|word| !word.contains("parallel"));
+    if before.any(|word| matches!(&**word, ":::" | "::::")) {
+        usage!("::: is GNU parallel's; give the values with --param NAME=a,b, --each-file or --each-line");
     }
     match (&options.files[..], &options.command[..], &options.commands) {
         ([], [], None) => {
@@ -137,17 +156,6 @@ fn leading_program(code: &str) -> Option<&str> {
     })
 }
 
-/// Whether this is `bash -c 'CODE'` with placeholders in the code. In `bash -c {}`, the values are the code.
-fn is_shell_with_code(program: &str, arguments: &[String]) -> bool {
-    let [options @ .., last_option, code] = arguments else { return false };
-    let is_flags = |word: &String| word.starts_with('-') && !word.starts_with("--");
-    matches!(program.rsplit('/').next(), Some("sh" | "bash" | "dash"))
-        && options.first().is_none_or(|first| first.starts_with('-'))
-        && !options.iter().any(|word| is_flags(word) && word.contains('c'))
-        && (is_flags(last_option) && last_option.contains('c'))
-        && braced(code).next().is_some_and(|(_, name)| name.len() + 2 < code.trim().len())
-}
-
 pub fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
     let code = [&[program.to_owned()], arguments].concat().join(" ");
     if !shell && arguments.is_empty() && program.contains(' ') && !Path::new(program).exists() {
@@ -156,9 +164,7 @@ pub fn command(program: &str, arguments: &[String], shell: bool) -> Draft {
     let (spec, program) = if shell {
         (JobSpec::shell(&code), leading_program(&code))
     } else {
-        let mut spec = JobSpec::program(program).args(arguments);
-        spec.quote = is_shell_with_code(program, arguments);
-        (spec, Some(program))
+        (JobSpec::program(program).args(arguments), Some(program))
     };
     Draft {
         spec,

@@ -92,9 +92,11 @@ fn xlsx_cells(book: &mut Xlsx<Cursor<&[u8]>>, sheet: &str) -> Result<Cells, cala
     let date_system = if book.has_1904_epoch() { DateSystem::Date1904 } else { DateSystem::Date1900 };
     let (options, mut cells) = (FormatOptions { date_system, ..FormatOptions::default() }, Cells::new());
     let (mut reader, mut without_value) = (book.worksheet_cells_reader(sheet)?, Vec::new());
+    let mut zeros = Vec::new();
     while let Some((cell, style)) = reader.next_cell_with_style_id()?.filter(|_| cells.len() <= MOST_CELLS) {
         let code = format_code(reader.styles().get(style).and_then(|style| style.number_format.as_ref()));
         let value = Data::from(cell.get_value().clone());
+        zeros.extend(matches!(value, Data::Float(0.0) | Data::Int(0)).then_some(cell.get_position()));
         without_value.extend((value == Data::Empty).then_some(cell.get_position()));
         cells.extend(
             shown(value, |value| number(value, code, &options)).map(|text| (cell.get_position(), text)),
@@ -103,13 +105,17 @@ fn xlsx_cells(book: &mut Xlsx<Cursor<&[u8]>>, sheet: &str) -> Result<Cells, cala
     drop(reader);
     // Libraries write formulas without their results.
     without_value.sort_unstable();
+    zeros.sort_unstable();
     let mut reader = book.worksheet_cells_reader(sheet)?;
+    let mut formulas = Vec::new();
     while let Some(formula) = reader.next_formula()? {
-        if !formula.get_value().is_empty() && without_value.binary_search(&formula.get_position()).is_ok() {
-            cells.insert(formula.get_position(), Err("its formula has not been calculated"));
-        }
+        formulas.extend((!formula.get_value().is_empty()).then_some(formula.get_position()));
     }
     drop(reader);
+    // Others give every formula the result 0.
+    let are_zero = formulas.iter().all(|position| zeros.binary_search(position).is_ok());
+    formulas.retain(|position| are_zero || without_value.binary_search(position).is_ok());
+    cells.extend(formulas.into_iter().map(|position| (position, Err("its formula has not been calculated"))));
     // A cell that is merged downwards shows its value beside each of those rows.
     let last_row = cells.last_key_value().map_or(0, |((row, _), _)| *row);
     for merged in book.merge_cells_by_sheet_name(sheet)? {

@@ -38,16 +38,17 @@ impl Fetch {
         let many_batches = batches.len() > 1;
         // Indexes repeat from batch to batch.
         let pattern = Pattern::new(self.pattern.or_else(|| many_batches.then(|| "{batch}.{#}".into())));
+        let last = match batches.first() {
+            Some(batch) => client.status(*batch).await?.jobs,
+            None => u64::MAX,
+        };
         let options = Options {
             pattern,
             overwrite: self.overwrite,
             many_jobs: count > 1,
             many_batches,
             is_only_copy: false,
-        };
-        let last = match batches.first() {
-            Some(batch) => client.status(*batch).await?.jobs,
-            None => u64::MAX,
+            is_part: many_batches || count < last,
         };
         let mut saver = Saver::new(client.clone(), self.into, options);
         let mut jobs = jobs(&client, Some(ids.clone()), None);

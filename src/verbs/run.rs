@@ -116,6 +116,7 @@ impl Run {
                 many_jobs: submitted.jobs > 1 || is_workflow,
                 many_batches: false,
                 is_only_copy: self.local,
+                is_part: false,
             },
             taker: taker.clone(),
             early_end: early_end.clone(),

@@ -28,6 +28,12 @@ fn a_program_of_an_environment_runs_where_it_is() {
         ("space run --local -- .venv/bin/tool", ".venv\n"),
         ("space run --shell -- '.venv/bin/tool; echo done'", ".venv\ndone\n"),
         ("space run --shell -- '. .venv/bin/activate; echo $EXTRA'", "sourced\n"),
+        (
+            "space run --setup 'source .venv/bin/activate' --shell -- 'true; PATH=.venv/bin:$PATH date'",
+            ".venv sourced\n",
+        ),
+        ("space run -- env EXTRA=x .venv/bin/tool", ".venv x\n"),
+        ("space run --shell -- 'test -e .venv/bin/tool || echo its own .venv'", "its own .venv\n"),
         ("cd work; space run -- ../.venv/bin/tool", ".venv\n"),
         ("cd work; space run --local --commands lines", "conda\n"),
     ] {

@@ -27,12 +27,14 @@ fn processes_that_a_job_leaves_finish_its_files() {
         (echo start; sleep 1; echo end) >out.txt &
         (for i in 1 2 3 4; do sleep 1; echo $i >>out.txt; done) &
         sleep 600 >log &
-        while sleep 0.2; do :; done &",
+        while sleep 0.2; do :; done &
+        for i in 1 2 3 4; do echo $i; sleep 1; done | sort -r >$TMPDIR/x && mv $TMPDIR/x out.txt &
+        (sleep 4; echo late >out.txt) &",
     );
-    world.sh("space run --local -j5 --into r --commands commands").ok();
+    world.sh("space run --local -j7 --into r --commands commands").ok();
     assert_eq!(
-        world.sh("zcat r/1/out.gz | wc -l; cat r/[23]/out.txt").ok(),
-        "100000\nstart\nend\n1\n2\n3\n4\n"
+        world.sh("zcat r/1/out.gz | wc -l; cat r/[2367]/out.txt").ok(),
+        "100000\nstart\nend\n1\n2\n3\n4\n4\n3\n2\n1\nlate\n"
     );
 }
 
@@ -119,7 +121,17 @@ fn a_link_comes_back_as_its_content_or_fails_the_job_by_name() {
     world
         .sh(&format!("space run --site-retries 0 --output x/secret --shell -- 'ln -s {private} x'"))
         .ends(1, "does not allow");
+    world.sh(&format!("space run --site-retries 0 --output '*/a.txt' --shell -- 'mkdir d; touch d/a.txt; ln -s {private} x'")).ends(1, "does not allow");
     assert_eq!(world.sh("find results-* -type f ! -name a.txt ! -name 'std*'").ok(), "");
+}
+
+#[test]
+fn a_declared_output_is_whole_and_of_this_job() {
+    let world = World::without_server();
+    world.write("old", "old");
+    world.sh("space run --local --cwd . --output old -- true").ends(1, "was there before");
+    world.sh("space run --local --into r --output '{a/b,c}/*/x' --shell -- 'mkdir -p a/b/d c/d; touch {a/b,c}/d/x'").ok();
+    assert_eq!(world.sh("cd r/1; find . -name x | sort").ok(), "./a/b/d/x\n./c/d/x\n");
 }
 
 #[test]

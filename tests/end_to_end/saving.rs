@@ -191,3 +191,23 @@ fn a_part_of_the_results_does_not_pass_for_all() {
     world.sh("space fetch 1 --into r").ends(1, "1 job that did not succeed");
     assert_eq!(world.sh("cat r/*/stdout && space cat 1.1 1.3").ok(), "1\n2\n3\n1\n3\n");
 }
+
+#[test]
+fn files_of_another_run_do_not_pass_for_output_in_a_shared_folder() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let run = |more: &str, code: &str| world.sh(&format!("space run --range 1-2 {more} --shell -- '{code}'"));
+    run("--into p --as {}-{file}", "echo old >hits").ok();
+    world.write("p/2-notes", "mine");
+    run("--into p --as {}-{file}", "[ {} = 2 ] || echo old >hits").ends(2, "p/2-hits is not from these jobs");
+    run("--into p --as {}-{file} --overwrite", "[ {} = 2 ] || echo new >hits").ok();
+    assert_eq!(world.sh("ls p").ok(), "1-hits\n2-notes\n");
+
+    // The later batch's file is newer than the earlier one's end, as one that the user adds would be.
+    world
+        .sh("space run -- true; space submit -- touch hit; space wait 5; sleep 0.02; space fetch 5 --into r")
+        .ok();
+    world.sh("space fetch 4 --into r").ends(2, "r/1/hit is not from these jobs");
+
+    world.sh("space run --param d=a --param s=1,2 --into q --as {d} -- touch {d}{s}; space fetch 6.2 --into q --as {d}").ok();
+}

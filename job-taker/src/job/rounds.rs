@@ -172,8 +172,9 @@ impl Rounds {
         let later = self.changes.iter().take_while(|(seen, _)| *seen > member.seen);
         later.flat_map(|(_, touched)| touched).for_each(|key| *missed.entry(key).or_default() += 1);
         let is_overdue = now.saturating_sub(member.seen) > MISSED_ROUNDS * member.longest_gap;
-        member.writes == 0 && rested >= self.patience
-            || is_overdue && missed.into_values().any(|rounds| rounds >= MISSED_ROUNDS)
+        let missed = missed.into_values().max().unwrap_or(0);
+        // No rest shows that the first round is over, but the start of a second does.
+        member.writes == 0 && rested >= self.patience && missed > 1 || is_overdue && missed >= MISSED_ROUNDS
     }
 
     /// Whether it is known which files belong to a set.
@@ -259,6 +260,11 @@ mod tests {
             assert!(whole[0].is_empty() && whole[1].ends_with(&[9, 10]), "{resumed:?} {names:?}: {whole:?}");
         }
         assert_eq!(whole(&[], &[("a", 1500), ("b", 300)])[1], Vec::from_iter(2..=10));
+    }
+
+    #[test]
+    fn a_resumed_file_is_waited_for_however_long_the_pause() {
+        assert_eq!(whole(&["a", "b"], &[("a", 60_000), ("b", 60_000)]), [vec![], Vec::from_iter(1..=10)]);
     }
 
     #[test]

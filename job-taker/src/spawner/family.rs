@@ -51,6 +51,16 @@ pub fn stats(pids: &[i32]) -> Vec<(i32, Stat)> {
     pids.iter().filter_map(|pid| Some((*pid, stat(*pid)?))).collect()
 }
 
+/// The bytes that a process and the children that it has waited for have written, to anything.
+pub fn bytes_written(pid: i32) -> Option<u64> {
+    let counts = fs::read_to_string(format!("/proc/{pid}/io")).ok()?;
+    counts.lines().find_map(|line| line.strip_prefix("wchar: "))?.parse().ok()
+}
+
+pub fn first_argument(pid: i32) -> Option<String> {
+    fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?.split('\0').nth(1).map(String::from)
+}
+
 /// The links in `/proc` to what a process has open for writing.
 pub fn open_for_writing(pid: i32) -> impl Iterator<Item = std::path::PathBuf> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();

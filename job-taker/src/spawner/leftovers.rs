@@ -4,6 +4,7 @@
 
 use super::family::{self, Stat};
 use super::messages::Cut;
+use std::collections::HashMap;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -13,6 +14,10 @@ use std::time::{Duration, Instant, SystemTime};
 const IDLE: Duration = Duration::from_secs(3);
 /// Writing without computing, as a loop that logs does, is waited for this long.
 const WRITING: Duration = Duration::from_secs(60);
+/// Computing with no output open, as a loop that polls does, is waited for this long.
+const COMPUTING: Duration = Duration::from_secs(600);
+/// A script that sleeps for at most this many seconds is in the middle of its work. A longer sleep is a watchdog's.
+const PAUSE: f64 = 30.0;
 
 /// What is known of a job apart from its processes.
 pub struct Traces<'a> {
@@ -30,13 +35,25 @@ pub struct Leftovers {
     began: (Instant, SystemTime),
     cpu: Duration,
     printed: u64,
+    /// What each process had written by then.
+    written: HashMap<i32, u64>,
     /// The looks in this period, and those that found a process running or waiting for a core or the disk.
     looks: (u32, u32),
+    /// When they were last found computing with an output open, and at all.
+    last_output: Instant,
     last_computing: Instant,
 }
 
 fn cpu(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Duration {
     stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>() + traces.cpu
+}
+
+/// Threads wake each other by writing, even in an idle server, so only processes with one count.
+fn written(stats: &[(i32, Stat)]) -> HashMap<i32, u64> {
+    let bytes = |(pid, stat): &(i32, Stat)| {
+        (*pid, (stat.threads == 1).then(|| family::bytes_written(*pid)).flatten().unwrap_or(0))
+    };
+    stats.iter().map(bytes).collect()
 }
 
 /// The files that may be results, and that these processes have open for writing.
@@ -56,7 +73,20 @@ fn open_results(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Vec<(std::path::P
 impl Leftovers {
     pub fn new(stats: &[(i32, Stat)], traces: &Traces<'_>, now: Instant) -> Self {
         let (began, cpu) = ((now, SystemTime::now()), cpu(stats, traces));
-        Self { began, cpu, printed: traces.printed, looks: (0, 0), last_computing: now }
+        let (printed, written) = (traces.printed, written(stats));
+        Self { began, cpu, printed, written, looks: (0, 0), last_output: now, last_computing: now }
+    }
+
+    /// Whether a script has been in one short `sleep` for the whole period. In a loop that only polls, a new one starts.
+    fn is_paused(&self, stats: &[(i32, Stat)]) -> bool {
+        stats.iter().filter(|(pid, stat)| stat.name == "sleep" && self.written.contains_key(pid)).any(
+            |(pid, stat)| {
+                let seconds =
+                    family::first_argument(*pid).and_then(|time| time.trim_end_matches('s').parse().ok());
+                stats.iter().any(|(other, _)| *other == stat.parent)
+                    && seconds.is_some_and(|seconds: f64| seconds <= PAUSE)
+            },
+        )
     }
 
     /// None while they are to be waited for, and then what ending them cuts short. `is_last` ends the wait
@@ -83,13 +113,17 @@ impl Leftovers {
         };
         let works = computes
             || traces.printed > self.printed
+            || written(stats).iter().any(|(pid, bytes)| bytes > self.written.get(pid).unwrap_or(&0))
+            || self.is_paused(stats)
             || open.iter().any(|(_, file)| is_new(file))
             || walkdir::WalkDir::new(traces.folder)
                 .into_iter()
                 .any(|entry| entry.and_then(|entry| entry.metadata()).is_ok_and(|file| is_new(&file)));
         let last_computing = if computes { now } else { self.last_computing };
-        if works && !is_last && !is_urgent && now - last_computing < WRITING {
-            *self = Self { last_computing, ..Self::new(stats, traces, now) };
+        let last_output = if computes && !open.is_empty() { now } else { self.last_output };
+        if works && !is_last && !is_urgent && now - last_computing < WRITING && now - last_output < COMPUTING
+        {
+            *self = Self { last_computing, last_output, ..Self::new(stats, traces, now) };
             return None;
         }
         Some(Cut { was_working: works, files: open.into_iter().map(|(path, _)| path.into()).collect() })

@@ -21,6 +21,15 @@ const TEMPLATE_BYTES: u64 = 32 << 20;
 
 pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
     allow_destinations(workshop, places).await?;
+    let mut staged = stage_inputs(workshop, places).await?;
+    // In a folder that outlasts jobs, an earlier file must not pass for this one's output.
+    for output in places.spec.outputs.iter().filter(|output| places.is_due_anew(output)) {
+        staged.add(Box::pin(super::resolve(places, output)).await.unwrap_or_default());
+    }
+    Ok(staged)
+}
+
+async fn stage_inputs(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
     if places.spec.inputs.is_empty() {
         return Ok(Staged::default());
     }

@@ -148,25 +148,29 @@ pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, Stri
     let plain = parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{', '\\'])).count();
     let start = parts[..plain].join("/");
     let fixed = parts.iter().take_while(|part| !part.contains("**")).count();
-    // Braces around a slash leave the first parts of a pattern without a meaning of their own.
-    let firsts: Vec<Option<GlobMatcher>> =
+    let firsts: Option<Vec<GlobMatcher>> =
         (1..=fixed).map(|count| glob(&parts[..count].join("/")).ok()).collect();
-    let is_deep = fixed < parts.len();
+    // Braces around a slash leave the first parts of a pattern without a meaning, so all is read.
+    let (is_deep, follows_all) = (fixed < parts.len(), firsts.is_none());
+    let firsts = firsts.unwrap_or_default();
     let root = places.cwd.join(file_name::decode(&start)).components().collect();
     let listing = places.rights.run(move |rights| {
         let matches =
             |name: &Path| name.ancestors().any(|part| !part.as_os_str().is_empty() && whole.is_match(part));
         let is_wanted = |name: &Path, is_link: bool| match firsts.get(name.iter().count() - 1) {
-            _ if matches(name) => true,
-            Some(first) => first.as_ref().is_none_or(|first| first.is_match(name)),
+            _ if follows_all || matches(name) => true,
+            Some(first) => first.is_match(name),
             // As in Bash, `**` does not search linked folders.
             None => is_deep && !is_link,
         };
         let mut found = walk(rights, root, &start, &is_wanted)?;
-        found.retain(|name, (_, metadata)| {
-            // A folder that cannot be read may hold what the pattern is for.
-            matches(file_name::decode(name.trim_end_matches('/')).as_ref())
-                || metadata.is_dir() && !name.ends_with('/')
+        found.retain(|name, (path, metadata)| {
+            // A folder that cannot be read, or that a link may not be followed to, may hold what the pattern is for.
+            let is_closed = || {
+                metadata.is_dir() && !name.ends_with('/')
+                    || metadata.is_symlink() && rights.allow(path).is_err()
+            };
+            matches(file_name::decode(name.trim_end_matches('/')).as_ref()) || is_closed()
         });
         Ok(found)
     });

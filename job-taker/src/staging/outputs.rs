@@ -59,6 +59,15 @@ pub async fn stage_out(
         drop_unreadable(places, &mut found, result).await;
         if found.is_empty() {
             result.fail(Cause::Output, format!("the declared output {} is missing", output.name));
+        } else if places.is_due_anew(output)
+            && found.values().all(|(path, file)| staged.is_untouched(path, file))
+        {
+            let reason = format!(
+                "the declared output {} was there before, and the job has not written it",
+                output.name
+            );
+            result.fail(Cause::Output, reason);
+            found.clear();
         }
         outputs.push((output, output.target.as_deref().filter(|target| scheme(target).is_some()), found));
     }

@@ -5,6 +5,7 @@ use super::{Cached, Found, Places, Rights};
 use crate::job::workshop::Workshop;
 use crate::machine::account::acting_as;
 use crate::machine::disk::off_thread;
+use sha2::{Digest, Sha256};
 use space_model::job::archive::{self, Member};
 use space_model::job::{self, file_name};
 use space_model::limits;
@@ -17,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 /// Beside an archive, a file of this size is still listed, so that it is stored once and can be had alone.
-const LARGE: u64 = 1 << 20;
+const LARGE: u64 = 64 << 10;
 /// What a list takes for each file, apart from its name and bytes.
 const ENTRY_BYTES: usize = 100;
 /// What a result's list may weigh. The rest is for small files, streams and reasons.
@@ -107,6 +108,11 @@ pub async fn pack(
     Ok((content, problem))
 }
 
+fn digest(bytes: &mut dyn Read) -> io::Result<[u8; 32]> {
+    let mut hash = Sha256::new();
+    io::copy(bytes, &mut hash).map(|_| hash.finalize().into())
+}
+
 fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path) -> io::Result<()> {
     let (pick, mut is_empty) = (selection.pick().map_err(io::Error::other)?, true);
     archive::read(archive, |member, bytes| {
@@ -115,19 +121,15 @@ fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path
         space_model::id::check_inside(&name).map_err(io::Error::other)?;
         let path = cwd.join(file_name::decode(&name));
         is_empty = false;
-        match std::fs::read(&path) {
-            Ok(there)
-                if super::outputs::read_exactly(&mut *bytes, there.len() as u64)
-                    .is_ok_and(|new| new == there) =>
-            {
-                Ok(())
-            }
-            Ok(_) => Err(io::Error::other(format!(
+        rights.allow(&path)?;
+        if path.symlink_metadata().is_err() {
+            return place(rights, Content::Stream(bytes), &path, Some(member.mode), false, &BTreeMap::new());
+        }
+        match digest(&mut rights.open(&path)?.take(member.size.saturating_add(1)))? == digest(bytes)? {
+            true => Ok(()),
+            false => Err(io::Error::other(format!(
                 "two different outputs would both be its input {name}; give each step's a folder with =NAME"
             ))),
-            Err(_) => {
-                place(rights, Content::Stream(bytes), &path, Some(member.mode), false, &BTreeMap::new())
-            }
         }
     })?;
     selection

@@ -5,7 +5,7 @@ use crate::job::workshop::Workshop;
 use crate::machine::account::Account;
 use space_model::id::check_inside;
 use space_model::job::file_name;
-use space_model::spec::{JobSpec, split_file_system};
+use space_model::spec::{JobSpec, Output, split_file_system};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -106,6 +106,12 @@ impl<'a> Places<'a> {
     pub async fn open(&self, path: &Path) -> Result<std::fs::File, String> {
         let path = path.to_owned();
         self.rights.run(move |rights| rights.open(&path)).await
+    }
+
+    /// Whether the job's program is to make this output in a folder that may have it already. JSDL may name
+    /// a file only to have it moved, and its outputs are literal.
+    pub fn is_due_anew(&self, output: &Output) -> bool {
+        self.spec.has_program() && !output.literal && !self.is_own(&self.cwd)
     }
 
     pub fn is_own(&self, path: &Path) -> bool {

@@ -54,6 +54,13 @@ impl Staged {
         })
     }
 
+    /// Adds files outside the job's folder.
+    pub fn add(&mut self, found: super::Found) {
+        let noted =
+            |(path, file): (PathBuf, Metadata)| (path.into(), Before(file.len(), file.modified().ok(), None));
+        self.before.extend(found.into_values().map(noted));
+    }
+
     /// Some file systems count whole seconds, so the files are dated back: any usual change then shows.
     pub fn note(folder: &Path, doomed: Vec<PathBuf>) -> io::Result<Self> {
         let (mut before, earlier) = (HashMap::new(), SystemTime::now() - Duration::from_secs(2));

@@ -2,6 +2,7 @@
 
 use super::file_name;
 use jiff::SignedDuration;
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -51,6 +52,21 @@ impl<W: Write> Writer<W> {
     }
 }
 
+/// The most that a member's name and other headers may take, since those are read into memory.
+const HEADER_BYTES: u64 = 64 << 10;
+
+/// Fails once it has been asked for more than its allowance.
+struct Limited<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Limited<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(length as u64);
+        self.1.set(left.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a header is too long"))?);
+        Ok(length)
+    }
+}
+
 fn exact_time(entry: &mut tar::Entry<'_, impl Read>) -> Option<i64> {
     let mut records = entry.pax_extensions().ok()??.flatten();
     let seconds = records.find(|record| record.key() == Ok("mtime"))?.value().ok()?;
@@ -63,7 +79,8 @@ pub fn read<E: From<io::Error>>(
     mut each: impl FnMut(Member, &mut dyn Read) -> Result<(), E>,
 ) -> Result<(), E> {
     let damaged = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
-    let mut archive = tar::Archive::new(zstd::Decoder::new(compressed)?);
+    let allowance = Cell::new(HEADER_BYTES);
+    let mut archive = tar::Archive::new(Limited(zstd::Decoder::new(compressed)?, &allowance));
     for entry in archive.entries()? {
         let mut entry = entry?;
         let mut name = file_name::encode(OsStr::from_bytes(&entry.path_bytes()));
@@ -75,7 +92,10 @@ pub fn read<E: From<io::Error>>(
             _ => return Err(damaged(format!("{name} in the archive is neither a file nor a folder")).into()),
         }
         let (size, mode) = (entry.size(), entry.header().mode()? & 0o777);
+        allowance.set(size);
         each(Member { name, size, mode, modified: exact_time(&mut entry) }, &mut entry)?;
+        io::copy(&mut entry, &mut io::sink())?;
+        allowance.set(HEADER_BYTES);
     }
     Ok(())
 }
@@ -98,5 +118,15 @@ mod tests {
         });
         reading.unwrap();
         assert_eq!((found, bytes), (members.to_vec(), vec![7, 7]));
+    }
+
+    #[test]
+    fn an_endless_name_is_not_read() {
+        let mut writer = Writer::new(Vec::new()).unwrap();
+        writer
+            .add(&Member { name: "n".repeat(1 << 20), size: 0, mode: 0, modified: None }, io::empty())
+            .unwrap();
+        let error = read(&writer.finish().unwrap()[..], |_, _| io::Result::Ok(())).unwrap_err();
+        assert!(error.to_string().contains("too long"), "{error}");
     }
 }

@@ -1,6 +1,7 @@
 //! What to run: the description of one job, or of a sweep of jobs.
 
 mod amend;
+mod binding;
 mod builder;
 mod features;
 mod files;
@@ -69,7 +70,7 @@ pub struct JobSpec {
     pub executables: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pub arguments: Vec<String>,
-    /// The arguments are shell code, so the values put into them are quoted.
+    /// The arguments are shell code, so the values put into them are quoted. Of `sh -c CODE ARG…`, only the code is.
     #[serde(skip_serializing_if = "is_default")]
     pub quote: bool,
     /// Bash runs in place of the executable, on a taker that has one.
@@ -263,43 +264,6 @@ impl JobSpec {
         self.check_shell_code()
     }
 
-    /// The texts in which placeholders count.
-    #[doc(hidden)]
-    pub fn texts(&self) -> impl Iterator<Item = &str> {
-        let single = [&self.name, &self.executable, &self.stdin, &self.stdout, &self.stderr, &self.cwd];
-        let inputs = self
-            .inputs
-            .iter()
-            .flat_map(|input| [&input.name, &input.source].into_iter().chain(input.replace.values()));
-        let outputs =
-            self.outputs.iter().flat_map(|output| std::iter::once(&output.name).chain(&output.target));
-        let lists = self
-            .arguments
-            .iter()
-            .chain(&self.setup)
-            .chain(&self.checkpoint)
-            .chain(self.env.values())
-            .chain(self.executables.values());
-        single.into_iter().flatten().chain(lists).chain(inputs).chain(outputs).map(String::as_str)
-    }
-
-    /// The same texts, to change.
-    #[doc(hidden)]
-    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
-        let Self { name, executable, stdin, stdout, stderr, cwd, .. } = self;
-        let inputs = self.inputs.iter_mut().flat_map(|input| {
-            [&mut input.name, &mut input.source].into_iter().chain(input.replace.values_mut())
-        });
-        let outputs = self
-            .outputs
-            .iter_mut()
-            .flat_map(|output| std::iter::once(&mut output.name).chain(&mut output.target));
-        let lists = [&mut self.arguments, &mut self.setup, &mut self.checkpoint].into_iter().flatten();
-        let maps = self.env.values_mut().chain(self.executables.values_mut());
-        let single = [name, executable, stdin, stdout, stderr, cwd].into_iter().flatten();
-        single.chain(lists).chain(maps).chain(inputs).chain(outputs)
-    }
-
     /// Roughly the bytes that this description takes in a message.
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
@@ -321,64 +285,6 @@ impl JobSpec {
             );
         }
         Ok(())
-    }
-
-    /// It has no more placeholders than this, whichever of its alternatives runs.
-    #[doc(hidden)]
-    pub fn most_placeholders(&self) -> usize {
-        let own = self.texts().map(|text| text.matches('{').count());
-        own.chain(self.alternatives().map(Self::most_placeholders)).sum()
-    }
-
-    /// The one job of the sweep that has these values.
-    #[doc(hidden)]
-    pub fn bind(&self, bindings: &Bindings) -> Self {
-        let mut job = self.clone();
-        job.sweep = Vec::new();
-        if self.sweep.is_empty() {
-            return job;
-        }
-        let mut variables = BTreeMap::new();
-        let (code, arguments) = if job.quote {
-            (&mut job.arguments[..], &mut [][..])
-        } else {
-            (&mut [][..], &mut job.arguments[..])
-        };
-        for text in job.setup.iter_mut().chain(code) {
-            *text = bindings.fill_shell(text, &mut variables);
-        }
-        let single = [
-            &mut job.name,
-            &mut job.executable,
-            &mut job.stdin,
-            &mut job.stdout,
-            &mut job.stderr,
-            &mut job.cwd,
-        ];
-        let inputs = job
-            .inputs
-            .iter_mut()
-            .flat_map(|input| std::iter::once(&mut input.name).chain(input.replace.values_mut()));
-        let lists = arguments.iter_mut().chain(job.env.values_mut()).chain(job.executables.values_mut());
-        for text in single.into_iter().flatten().chain(lists).chain(inputs) {
-            *text = bindings.fill(text);
-        }
-        for input in &mut job.inputs {
-            input.source = bindings.fill_uri(&input.source);
-        }
-        // An empty cell of a sample sheet names no file.
-        job.inputs.retain(|input| !input.source.is_empty());
-        for output in &mut job.outputs {
-            output.name = if output.literal {
-                bindings.fill(&output.name)
-            } else {
-                bindings.fill_pattern(&output.name)
-            };
-            output.target = output.target.as_deref().map(|target| bindings.fill_uri(target));
-        }
-        job.checkpoint.iter_mut().for_each(|pattern| *pattern = bindings.fill_pattern(pattern));
-        job.env.extend(variables);
-        job
     }
 
     /// The program and its arguments, for a taker that knows only the default applications.

@@ -4,6 +4,7 @@
 //! where the quoting around it is misjudged. Where Bash evaluates even a variable's content, as in arithmetic,
 //! only harmless values are accepted.
 
+mod invocation;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -135,8 +136,11 @@ impl JobSpec {
     /// Refuses a sweep with a value that its shell code cannot be given exactly.
     pub(super) fn check_shell_code(&self) -> Result<(), Invalid> {
         let specs = std::iter::once(self).chain(self.alternatives()).filter(|_| !self.sweep.is_empty());
-        let mut codes =
-            specs.flat_map(|spec| spec.setup.iter().chain(spec.arguments.iter().filter(|_| spec.quote)));
+        let mut codes = specs.flat_map(|spec| {
+            let is_quoted = spec.quoted_arguments();
+            let quoted = spec.arguments.iter().enumerate().filter(move |(position, _)| is_quoted(*position));
+            spec.setup.iter().chain(quoted.map(|(_, code)| code))
+        });
         codes.try_for_each(|code| self.check_values_in(code))
     }
 

@@ -97,9 +97,21 @@ impl<'a> Scanner<'a> {
                 _ => {}
             }
             command.in_test = word != b"]]";
-        } else if matches!(command.words[..], [b"let", ..] | [b"declare" | b"local" | b"typeset", b"-i", ..])
-        {
-            self.as_numbers(first);
+        } else {
+            let has_flag = |words: &[&[u8]], flag| {
+                words.iter().any(|word| word.starts_with(b"-") && word.contains(&flag))
+            };
+            let assignments = command.words.iter().take_while(|word| word.contains(&b'=')).count();
+            match &command.words[assignments..] {
+                [b"let", ..] => self.as_numbers(first),
+                [b"declare" | b"local" | b"typeset", rest @ ..] if has_flag(rest, b'i') => {
+                    self.as_numbers(first)
+                }
+                [b"unset", ..] | [b"printf" | b"[" | b"test", b"-v"] => {
+                    self.restrict(first, |_, _| Place::Bare("the name of a variable"))
+                }
+                _ => {}
+            }
         }
         command.last_word = first;
         match (&command.words[..], word) {

@@ -1,0 +1,68 @@
+//! Finds the code in a command such as `timeout 5 bash -e -c 'CODE' name`.
+
+use crate::spec::JobSpec;
+
+/// They start the rest of their command with their own variables, which may hold a job's values.
+const PREFIXES: [&str; 7] = ["env", "nice", "nohup", "stdbuf", "taskset", "time", "timeout"];
+
+fn base(word: &str) -> &str {
+    word.rsplit('/').next().unwrap_or(word)
+}
+
+impl JobSpec {
+    /// The position of the argument that a shell runs as code.
+    #[doc(hidden)]
+    pub fn code_argument(&self) -> Option<usize> {
+        let words: Vec<&str> = self.executable.iter().chain(&self.arguments).map(String::as_str).collect();
+        let shell = words.iter().position(|word| matches!(base(word), "sh" | "bash" | "dash"))?;
+        let is_operand =
+            |word: &str| word.contains('=') || word.starts_with(|c: char| c.is_ascii_digit() || c == '-');
+        let clears_variables = |word: &str| matches!(word, "-" | "-i" | "--ignore-environment");
+        let before = &words[..shell];
+        let is_direct = before.first().is_none_or(|first| PREFIXES.contains(&base(first)))
+            && before
+                .iter()
+                .all(|word| PREFIXES.contains(&base(word)) || is_operand(word) && !clears_variables(word));
+        let (mut at, mut runs_code) = (shell + 1, false);
+        while let Some(option) = words.get(at).filter(|word| word.starts_with(['-', '+'])) {
+            let is_long = option.starts_with("--");
+            runs_code |= !is_long && option.contains('c');
+            at += 1 + usize::from(!is_long && option.contains(['o', 'O']) || *option == "--rcfile");
+            if *option == "--" {
+                break;
+            }
+        }
+        (self.executable.is_some() && is_direct && runs_code && at < words.len()).then(|| at - 1)
+    }
+
+    /// Tells for the position of an argument whether the values in it are quoted.
+    pub(in crate::spec) fn quoted_arguments(&self) -> impl Fn(usize) -> bool + use<> {
+        let (quote, code) = (self.quote, self.quote.then(|| self.code_argument()).flatten());
+        move |position| quote && code.is_none_or(|code| code == position)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_first_operand_after_c_is_code() {
+        for (command, code) in [
+            ("bash -c X _ a", Some(1)),
+            ("/bin/sh -eo pipefail -c -x -- X", Some(5)),
+            ("env A=1 timeout 5s bash -lc X", Some(5)),
+            ("bash -e run.sh -c X", None),
+            ("env -i bash -c X", None),
+            ("ssh host bash -c X", None),
+            ("bash -c", None),
+        ] {
+            let (program, arguments) = command.split_once(' ').unwrap();
+            assert_eq!(
+                JobSpec::program(program).args(arguments.split(' ')).code_argument(),
+                code,
+                "{command}"
+            );
+        }
+    }
+}

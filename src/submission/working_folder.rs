@@ -1,0 +1,46 @@
+//! Makes a `--cwd` with placeholders absolute. A value at its start may be a whole path already.
+
+use super::templates::Draft;
+use crate::failure::{Result, Within, usage};
+use space_client::Axis;
+use space_model::spec::{Bindings, Values, braced};
+use std::collections::BTreeSet;
+
+/// For each value of the placeholder, whether it is an absolute path.
+fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
+    let is_lone =
+        sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
+    let mut kinds = BTreeSet::new();
+    for axis in sweep {
+        let Values::List(cells) = &axis.values else { continue };
+        for row in cells.chunks(axis.names.len()) {
+            // Another value keeps `{}` from standing for this axis's only one.
+            let other = (!is_lone).then(|| ("\0".into(), String::new()));
+            let values = axis.names.iter().cloned().zip(row.iter().cloned()).chain(other);
+            let Some(is_absolute) =
+                Bindings::new(0, values.collect()).lookup(placeholder).map(|value| value.starts_with('/'))
+            else {
+                break;
+            };
+            kinds.insert(is_absolute);
+        }
+    }
+    kinds
+}
+
+pub fn make_absolute(draft: &mut Draft) -> Result {
+    let Some(cwd) = draft.spec.cwd.as_ref().filter(|cwd| draft.has_typed_cwd && !cwd.starts_with('/')) else {
+        return Ok(());
+    };
+    let first = braced(cwd).next().filter(|(at, _)| *at == 0);
+    let kinds = first.map(|(_, placeholder)| kinds(&draft.spec.sweep, placeholder)).unwrap_or_default();
+    if kinds.len() > 1 {
+        usage!(
+            "--cwd {cwd} is an absolute path for some jobs and a relative one for others; write all alike"
+        );
+    } else if !kinds.contains(&true) {
+        let here = std::env::current_dir().within("--cwd")?;
+        draft.spec.cwd = Some(format!("{}/{cwd}", here.display()));
+    }
+    Ok(())
+}
