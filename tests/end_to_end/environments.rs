@@ -22,7 +22,7 @@ fn a_program_of_an_environment_runs_where_it_is() {
     let _taker = world.taker("t", &[]);
     environment(&world, ".venv", "pyvenv.cfg");
     environment(&world, "conda", "conda-meta/history");
-    world.write(".venv/bin/activate", "EXTRA=sourced");
+    world.write(".venv/bin/activate", "export EXTRA=sourced");
     world.write("work/lines", "../conda/bin/tool | cat\n");
     for (line, output) in [
         ("space run --local -- .venv/bin/tool", ".venv\n"),

@@ -158,7 +158,7 @@ impl Rounds {
             };
             let came_together = member.first.zip(ahead.first).is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER);
             let leeway = match came_together {
-                _ if rested >= LONG_REST => rested / 100,
+                _ if rested >= LONG_REST && member.writes > 0 => rested / 100,
                 true => TOGETHER.min(rested / 4),
                 false => Duration::ZERO,
             };
