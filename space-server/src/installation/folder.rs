@@ -32,6 +32,8 @@ pub fn check_format(path: &Path) -> Result<()> {
     }
 }
 
+const LINGERING: std::time::Duration = std::time::Duration::from_secs(1);
+
 impl Folder {
     fn lock(path: &Path) -> Result<Self> {
         check_format(path)?;
@@ -46,7 +48,13 @@ impl Folder {
         let lock = File::options().create(true).append(true).open(path.join("lock"));
         let lock =
             lock.or_else(|error| File::open(path.join("lock")).map_err(|_| error)).map_err(failure(path))?;
-        match lock.try_lock() {
+        // Sled starts a process as it opens. If its server is killed just then, that holds the lock a moment longer.
+        let (began, mut locked) = (std::time::Instant::now(), lock.try_lock());
+        while matches!(locked, Err(TryLockError::WouldBlock)) && began.elapsed() < LINGERING {
+            std::thread::sleep(LINGERING / 100);
+            locked = lock.try_lock();
+        }
+        match locked {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => refuse!(
                 Busy,
