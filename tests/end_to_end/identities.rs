@@ -169,12 +169,16 @@ fn jwts_of_the_configured_issuer_count_and_no_others() {
     let jwt = |id, key: &KeyPair, changes| {
         sign(Algorithm::ES256, id, EncodingKey::from_ec_der(&key.serialize_der()), changes)
     };
-    let account = |token: String| Caller::with(&world, Some(token)).ask("GET ~/account", "");
+    let ask = |world: &World, token: String| Caller::with(world, Some(token)).ask("GET ~/account", "");
+    let account = |token| ask(&world, token);
 
     publish("1", &first);
     account(jwt("1", &first, json!({}))).is(200, r#""user":"ann","role":"user""#);
     for (changes, status, words) in [
         (json!({ "groups": [] }), 200, "viewer"),
+        (json!({ "groups": ["/chem"] }), 200, r#""role":"user""#),
+        (json!({ "groups": ["/other/chem"] }), 200, "viewer"),
+        (json!({ "groups": null, "_claim_names": { "groups": "src1" } }), 401, "too many"),
         (json!({ "exp": now - 1 }), 401, "expired"),
         (json!({ "exp": null }), 401, "exp"),
         (json!({ "nbf": now + 3600 }), 401, "not valid yet"),
@@ -202,4 +206,14 @@ fn jwts_of_the_configured_issuer_count_and_no_others() {
     publish("2", &second);
     until("the new key counts", || (account(jwt("2", &second, json!({}))).status == 200).then_some(()));
     account(good).is(401, "none of the issuer's keys");
+
+    world.write("server.toml", format!("[oidc]\nissuer = '{url}'\nuser_claim = 'email'\n{settings}"));
+    world.start_server(&["--config", "server.toml"]);
+    for (claim, is_verified, status) in
+        [("email_verified", true, 200), ("xms_edov", true, 200), ("xms_edov", false, 401)]
+    {
+        let claims = json!({ "email": "ann@example.org", claim: is_verified });
+        ask(&world, jwt("2", &second, claims))
+            .is(status, if is_verified { "ann@example.org" } else { claim });
+    }
 }

@@ -179,14 +179,37 @@ impl Issuer {
         })?;
         let claim = user_claim.as_deref().unwrap_or("sub");
         let user = claims[claim].as_str().ok_or_else(|| refused(&format!("it lacks the claim {claim}")))?;
-        if claim == "email" && claims["email_verified"] != true {
-            return Err(refused("its email address is not verified"));
+        // Entra vouches for an address by the second, and some issuers write truth as text.
+        let is_true = |claim: &str| claims[claim] == true || claims[claim] == "true";
+        if claim == "email" && !is_true("email_verified") && !is_true("xms_edov") {
+            return Err(refused(
+                "neither email_verified nor xms_edov says that its email address is verified",
+            ));
         }
-        let groups = claims[groups_claim.as_deref().unwrap_or("groups")].as_array().into_iter().flatten();
+        let claim = groups_claim.as_deref().unwrap_or("groups");
+        let listed = claims[claim].as_array().map_or(std::slice::from_ref(&claims[claim]), Vec::as_slice);
+        // Keycloak writes a group as its path.
+        let names = listed
+            .iter()
+            .filter_map(Value::as_str)
+            .flat_map(|path| [path, path.strip_prefix('/').unwrap_or(path)]);
+        let found = Roles::from_table(roles, user, &names.collect::<Vec<_>>())?;
+        // Entra leaves out the groups of a user who has too many.
+        let lacks_groups = (!claims["_claim_names"][claim].is_null()
+            || claim == "groups" && is_true("hasgroups"))
+            && !roles.contains_key(user)
+            && roles.keys().any(|key| key.starts_with("group:"));
+        if lacks_groups {
+            refuse!(
+                Unauthorized,
+                "the issuer has left {user}'s groups out of the JWT, as there are too many; an admin can have it send \
+                 only the groups that are assigned to this application, or give the user an entry in roles"
+            );
+        }
         Ok(Arc::new(Identity {
             user: user.into(),
             via: "JWT".into(),
-            roles: Roles::from_table(roles, user, &groups.filter_map(Value::as_str).collect::<Vec<_>>())?,
+            roles: found,
             expires: claims["exp"]
                 .as_f64()
                 .and_then(|seconds| jiff::Timestamp::from_second(seconds as i64).ok()),

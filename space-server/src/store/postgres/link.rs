@@ -2,6 +2,7 @@
 
 use crate::background::wait;
 use crate::error::{Error, Kind, Result, refuse};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use percent_encoding::percent_decode_str;
 use space_model::wire::AccessFile;
 use std::collections::HashMap;
@@ -47,6 +48,7 @@ pub struct Connection {
 
 pub struct Link {
     config: Config,
+    hosts: Vec<String>,
     tls: MakeRustlsConnect,
     /// The hosts and the database, without the password.
     pub name: String,
@@ -154,6 +156,7 @@ impl Link {
         let hosts: Vec<String> = config.get_hosts().iter().enumerate().map(host).collect();
         Ok(Self {
             name: format!("postgres://{}/{}", hosts.join(","), config.get_dbname().unwrap_or_default()),
+            hosts,
             config,
             tls: MakeRustlsConnect::new(tls),
             patience: Default::default(),
@@ -211,10 +214,26 @@ impl Link {
                 tokio::time::sleep(CONNECTING / 8 * number as u32).await;
                 let limit = self.config.get_connect_timeout().copied().unwrap_or(5 * CONNECTING);
                 let connecting = tokio::time::timeout(limit, self.connect_to(self.for_host(number, host)));
-                connecting.await.unwrap_or_else(|_| Err(silent()))
+                connecting.await.unwrap_or_else(|_| Err(silent())).map_err(|error| (number, error))
             })
         });
-        futures_util::future::select_ok(tries).await.map(|(connection, _)| connection)
+        let (mut tries, mut failures) = (FuturesUnordered::from_iter(tries), Vec::new());
+        while let Some(tried) = tries.next().await {
+            match tried {
+                Ok(connection) => return Ok(connection),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        // A standby's refusal, or a host that is down, must not hide what the primary has said.
+        failures.sort_by_key(|(number, error)| {
+            (error.kind == Kind::Lost, error.kind != Kind::Unavailable, *number)
+        });
+        let kind = failures.first().map_or(Kind::Lost, |(_, error)| error.kind);
+        let told = failures.iter().map(|(number, error)| match &self.hosts[..] {
+            [_] => error.detail.to_string(),
+            hosts => format!("at {}, {}", hosts[*number], error.detail),
+        });
+        Err(kind.because(told.collect::<Vec<_>>().join("; ")))
     }
 
     fn idle(&self) -> MutexGuard<'_, (Vec<Connection>, CancellationToken)> {
@@ -302,6 +321,24 @@ mod tests {
         let link = Link::new("postgres://ann@localhost:1,localhost:2/jobs?keepalives_idle=7").unwrap();
         let second = link.for_host(1, &link.config.get_hosts()[1]);
         assert_eq!((second.get_ports(), second.get_keepalives_idle().as_secs()), (&[2][..], 7));
+    }
+
+    #[test]
+    #[ignore = "needs PostgreSQL"]
+    fn neither_a_standby_nor_a_dead_host_hides_what_the_primary_says() {
+        let primary = Postgres::new();
+        primary.sql("postgres", "CREATE ROLE crowded LOGIN CONNECTION LIMIT 1");
+        let standby = primary.synchronous_standby();
+        let link = |user, other: &dyn std::fmt::Display, name| {
+            Link::new(&format!("postgres://{user}@{},{other}/{name}", primary.address)).unwrap()
+        };
+        let dead = std::net::SocketAddr::new(primary.address.ip(), 1);
+        let misnamed = wait(link("jobspace", &dead, "jbos").connect()).err().unwrap();
+        assert!(misnamed.kind == Kind::Invalid && misnamed.detail.contains("jbos"), "{misnamed}");
+        let crowded = link("crowded", &standby.address, "postgres");
+        let _only = wait(crowded.connect()).unwrap();
+        let refusal = wait(crowded.connect()).err().unwrap();
+        assert!(refusal.kind == Kind::Unavailable && refusal.detail.contains("writes"), "{refusal}");
     }
 
     #[test]
