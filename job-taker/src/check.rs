@@ -1,7 +1,7 @@
 //! Tries all that a site needs, up to a real job, without taking one from the space.
 
 use crate::Site;
-use crate::cluster::{BatchJob, try_reach};
+use crate::cluster::{BatchJob, try_reach, try_shapes};
 use crate::job::{Control, Job, Progress};
 use crate::ledger::Start;
 use crate::machine::detect;
@@ -122,8 +122,13 @@ async fn on_premises(premises: &Premises, user: Option<String>, tell: &mut impl 
     let owner =
         offer.owners.iter().flatten().next().cloned().or(user.clone()).unwrap_or_else(|| "check".into());
     let outcome = test_job(premises, &owner, tell).await;
-    let may_try_pilot = outcome.is_ok() && user.is_some() && offer.has_pilots();
+    let has_run = outcome.is_ok();
+    let may_try_pilot = has_run && user.is_some() && offer.has_pilots();
     tell(Finding { subject: "test job", outcome });
+    if let Some(cluster) = premises.cluster.as_ref().filter(|_| has_run) {
+        let outcome = try_shapes(cluster, premises.workshop.policy.account(&owner), offer.resources).await;
+        tell(Finding { subject: "sizes", outcome });
+    }
     if let Some(cluster) = premises.cluster.as_ref().filter(|_| may_try_pilot) {
         let outcome =
             try_reach(premises, cluster, &owner).await.map(|()| "a compute node reaches the server".into());
@@ -168,7 +173,9 @@ pub async fn check(
         () = stop => Some("the check was interrupted".into()),
         () = tokio::time::sleep(patience) => {
             let notice = premises.cluster.as_ref().and_then(|cluster| cluster.desk.notice.borrow().clone());
-            Some(notice.unwrap_or_else(|| format!("it has not ended within {}; if the queue is busy, give it a longer --timeout", format_duration(patience))))
+            let pending = premises.cluster.iter().flat_map(|cluster| cluster.desk.pending.borrow().clone());
+            let reasons: String = pending.map(|pending| format!(" ({})", pending.reason)).collect();
+            Some(notice.unwrap_or_else(|| format!("it has not ended within {}{reasons}; if the queue is busy, give it a longer --timeout", format_duration(patience))))
         }
     };
     unfinished.into_iter().for_each(|why| tell(Finding { subject: "test job", outcome: Err(why) }));

@@ -36,6 +36,8 @@ pub fn read_as_every_batch_system(text: &str) -> Option<()> {
         is_understood |= scheduler.read_id(text).is_some()
             | scheduler.read_list(text).is_some_and(|entries| !entries.is_empty())
             | scheduler.read_inquest(text).is_some()
+            | scheduler.read_reason(text, "7").is_some()
+            | (scheduler.may_start(text, "PartitionConfig", &Default::default()) == Some(true))
             | scheduler.read_forecast(text).is_some()
             | !scheduler.read_survey(text).is_empty();
     }

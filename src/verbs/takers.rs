@@ -122,5 +122,11 @@ async fn list(context: &mut Context) -> Result {
             left.unwrap_or_default()
         )))?;
     }
+    for taker in takers.iter().filter(|_| !context.json) {
+        taker
+            .pending
+            .iter()
+            .try_for_each(|pending| context.out.line(printable(&format!("{}: {pending}", taker.name))))?;
+    }
     Ok(())
 }

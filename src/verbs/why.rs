@@ -42,7 +42,7 @@ fn stderr_end(job: &JobInfo) -> Option<&str> {
     job.history.iter().rfind(|attempt| Some(&attempt.taker) == job.taker.as_ref())?.stderr_end.as_deref()
 }
 
-fn story(attempt: &Attempt) -> String {
+fn story(attempt: &Attempt, is_pending: bool) -> String {
     let mut text =
         format!("  attempt {} on {}, {}", attempt.number, attempt.taker, attempt.taken.strftime("%F %TZ"));
     text.extend(
@@ -62,7 +62,7 @@ fn story(attempt: &Attempt) -> String {
     text.extend(attempt.resumed_from.map(|number| format!(", from the checkpoint of attempt {number}")));
     text.extend(attempt.checkpointed.map(|time| format!(", last saved at {}", time.strftime("%TZ"))));
     match (attempt.ended, attempt.cause, &attempt.exception) {
-        (None, ..) => format!("{text}: under way"),
+        (None, ..) => format!("{text}: {}", if is_pending { "not started" } else { "under way" }),
         (_, None, None) => format!("{text}: succeeded"),
         (_, None, Some(rule)) => format!("{text}: succeeded by the rule {rule}"),
         (_, cause, _) => {
@@ -84,7 +84,7 @@ fn tell(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
         out.line(format_args!("  nothing is kept of the {} before", counted(earlier.into(), "attempt")))?;
     }
     for (place, attempt) in job.history.iter().enumerate() {
-        out.line(printable(&story(attempt)))?;
+        out.line(printable(&story(attempt, !waiting.is_empty())))?;
         let same = |other: &&Attempt| other.stderr_end.is_some() && other.stderr_end == attempt.stderr_end;
         match job.history[..place].iter().find(same) {
             Some(same) => {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 pub fn mocked() -> World {
     let mut world = World::with_server(&["--lease", "6s"]);
     world.write("mock/calls", "");
-    world.sh(&format!("mkdir bin; for name in sbatch squeue scancel sacct sinfo run; do ln -s {REPOSITORY}/tests/clusters/mock-slurm bin/$name; done")).ok();
+    world.sh(&format!("mkdir bin; for name in sbatch squeue scancel sacct scontrol run; do ln -s {REPOSITORY}/tests/clusters/mock-slurm bin/$name; done")).ok();
     let [mock, bin, home] = ["mock", "bin", ""].map(|name| world.path(name).display().to_string());
     world.env = vec![
         ("MOCK".into(), mock),
@@ -238,6 +238,60 @@ fn a_pilot_that_nobody_needs_is_cancelled() {
     world.sh("space cancel 1").ok();
     no_batch_job_is_left(&world);
     assert_eq!(calls(&world, "sbatch"), 2);
+}
+
+#[test]
+fn a_number_that_a_wrapper_prints_is_not_cancelled() {
+    let world = mocked();
+    world.sh("touch mock/hold; echo PENDING >mock/500.state; echo another >mock/500.name").ok();
+    world.write("mock/sbatch.hook", "accept \"$@\"; echo $id; echo 500; exit");
+    let _head = head(&world, "direct", "");
+    world.sh("space submit -- true").ok();
+    world.shows("space tuple read", "<ServerJobID>");
+    world.sh("space cancel 1").ok();
+    world.shows("squeue", "1|CANCELLED");
+    assert_eq!(world.read("mock/500.state"), "PENDING\n");
+}
+
+#[test]
+fn a_reason_that_we_do_not_know_is_shown() {
+    for mode in ["direct", "pilot"] {
+        let world = mocked();
+        world.sh("touch mock/hold; echo WaitingForTheTide >mock/reason").ok();
+        let _head = head(&world, mode, "");
+        world.sh("space submit --range 1-2 -- true").ok();
+        for line in ["space why 1", "space why 1.2", "space takers"] {
+            world.shows(line, "WaitingForTheTide");
+        }
+        assert!(!world.sh("space status 1").ok().contains("cannot start"));
+    }
+}
+
+#[test]
+fn a_limit_without_a_name_is_told_from_a_full_queue_by_asking() {
+    let world = mocked();
+    let hook = r#"case $* in *--cpus-per-task=[34]*)
+        echo "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)" >&2; exit 1
+    esac"#;
+    world.write("mock/sbatch.hook", hook);
+    world.write("mock/dry-run.hook", hook);
+    let _head = head(&world, "direct", "");
+    world.sh("space run --cpus 3 --site-retries 0 -- true").ends(1, "QOS policy");
+}
+
+#[test]
+fn a_pilot_that_cannot_run_its_jobs_says_why() {
+    let world = mocked();
+    let _head = head(&world, "pilot", "pilots.idle = '1s'");
+    let mut spec = space_client::JobSpec::program("true");
+    spec.disk = Some(1 << 60);
+    world.write("vast.jsdl", space_model::jsdl::write(&spec).to_string());
+    world.sh("space submit vast.jsdl").ok();
+    for line in ["space why 1", "space takers"] {
+        assert!(world.shows(line, "ran no job").contains("free disk"));
+    }
+    world.sh("space cancel 1").ok();
+    assert!(!world.sh("space takers").ok().contains("ran no job"));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use crate::world::{REPOSITORY, Ran, World, search_path};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 /// Site file lines that keep tests short.
 pub const HASTY: &str = "batch.poll = '500ms'\nbatch.lost_after = '2s'\nbatch.calls_per_minute = 1000\n";
@@ -28,11 +29,26 @@ pub struct Instance {
 impl Instance {
     /// `tool` is `slurm-up` or `sge-up`.
     pub fn start(tool: &str) -> Self {
+        Self::start_with(tool, &[])
+    }
+
+    /// A Slurm with accounting, limits, GPUs and many partitions. The tests that run at the same time share it, and
+    /// each keeps to partitions of its own.
+    pub fn production() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Instance>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let slurm = shared.upgrade().unwrap_or_else(|| Self::start_with("slurm-up", &["production"]).into());
+        *shared = Arc::downgrade(&slurm);
+        slurm
+    }
+
+    fn start_with(tool: &str, kind: &[&str]) -> Self {
         let (tool, folder) =
             (format!("{REPOSITORY}/tests/clusters/{tool}"), tempfile::tempdir_in("/tmp").unwrap());
         // Slurm's two nodes are one machine, and MPI needs a temporary folder for each.
         let apart = tool.ends_with("slurm-up").then(|| format!("TmpFS={}/spool/%n", folder.path().display()));
-        let exports = Ran::of(Command::new(&tool).arg("start").arg(folder.path()).args(apart), b"").ok();
+        let exports =
+            Ran::of(Command::new(&tool).arg("start").arg(folder.path()).args(kind).args(apart), b"").ok();
         Self { tool, folder, exports }
     }
 

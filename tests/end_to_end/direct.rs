@@ -82,6 +82,13 @@ fn grid_engine() {
     assert!(["slots 3", "h_rt=665", "mem_free=10M"].iter().all(|words| shown.contains(words)), "{shown}");
     world.sh("space run --tag broken --site-retries 0 -- true").ends(1, "/nowhere/log");
     until("the parked job is deleted", || world.sh("qstat").ok().is_empty().then_some(()));
+
+    world.sh("qmod -d all.q; space submit --memory 1M -- true").ok();
+    world.shows("space why last", "disabled");
+    world.sh("qmod -e all.q; qconf -mattr queue h_vmem 3G all.q; space wait last").ok();
+    let greedy =
+        "for n in 1 2 3 4; do perl -e \"\\$x = q(x); vec(\\$x, 1e9, 8) = 1; sleep 600\" & done; wait";
+    world.space(&["run", "--time", "10m", "--shell", "--", greedy]).ends(1, "limit h_vmem");
 }
 
 #[test]

@@ -46,6 +46,7 @@ mod placeholders;
 mod policy;
 mod postgres;
 mod processes;
+mod production;
 mod proxies;
 mod quotas;
 mod random_jobs;

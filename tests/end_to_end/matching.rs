@@ -111,3 +111,23 @@ fn the_site_maps_applications_and_picks_the_program_for_its_architecture() {
         "mine 1\n"
     );
 }
+
+#[test]
+fn a_job_sees_only_the_gpus_that_it_was_given() {
+    let world = World::without_server();
+    let seen =
+        "--shell -- 'echo ${CUDA_VISIBLE_DEVICES-all}/${ROCR_VISIBLE_DEVICES-all}/${ZE_AFFINITY_MASK-all}'";
+    for (given, options, expected) in [
+        ("CUDA_VISIBLE_DEVICES=", "", "//all"),
+        ("ROCR_VISIBLE_DEVICES=3", "--gpus 1", "all/3/all"),
+        ("ROCR_VISIBLE_DEVICES=3", "", "all//all"),
+        ("ZE_AFFINITY_MASK=0.1", "--gpus 1", "all/all/0.1"),
+        ("ZE_AFFINITY_MASK=0.1", "", "all/all/9999"),
+    ] {
+        assert_eq!(
+            world.sh(&format!("{given} space run --local {options} {seen}")).ok().trim(),
+            expected,
+            "{given}"
+        );
+    }
+}

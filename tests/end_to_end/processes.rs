@@ -271,3 +271,17 @@ fn no_job_sees_what_another_did_to_its_folder() {
         seen.lines().map(|line| line.rsplit_once(' ').unwrap()).unzip();
     assert_eq!((traits.len(), names.len()), (1, 40), "{seen}");
 }
+
+#[test]
+fn under_pbs_a_job_stays_in_its_takers_session_and_its_orphans_still_end() {
+    let world = World::without_server();
+    let session = "cut -d\" \" -f6 /proc/$$/stat";
+    let run = format!(
+        "space run --local --shell -- '{session}; (sleep 600 >/dev/null 2>&1 & {})'",
+        world.note("left", "$!")
+    );
+    let sessions = world.sh(&format!("{session}; PBS_JOBID=7.head {run}; {run}")).ok();
+    let [own, under_pbs, usual] = sessions.lines().collect::<Vec<_>>()[..] else { panic!("{sessions}") };
+    assert!(own == under_pbs && own != usual, "{sessions}");
+    assert!(!world.words("left", 2).iter().any(|pid| is_alive(pid)));
+}

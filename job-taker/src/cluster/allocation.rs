@@ -3,13 +3,14 @@
 use super::Cluster;
 use super::mailbox::{BRIEF, Brief, Mailbox, ORDER, Task, Traces, WITHDRAWN};
 use super::plan::Size;
-use super::scheduler::{self, End, LOG, Refusal, Request, SCRIPT, State};
+use super::scheduler::{self, End, KILLED, LOG, Refusal, Request, SCRIPT, State, is_shared_limit};
 use crate::machine::account::{Account, acting_as, make_folder};
 use crate::machine::disk::{off_thread, remove_tree};
 use crate::staging::Staged;
 use serde::{Deserialize, Serialize};
 use space_client::Stop;
 use space_model::wire::Assignment;
+use std::collections::HashSet;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ use tokio::time::Instant;
 /// Only the taker can write these: its [`Purpose`], and the id once the batch system has given one.
 pub const RECORD: &str = "record";
 const ID: &str = "id";
+pub const MAILBOX: &str = "mailbox";
 
 /// What a restarted taker needs to adopt it.
 #[derive(Serialize, Deserialize)]
@@ -57,7 +59,7 @@ impl Allocation {
     }
 
     fn mailbox(&self) -> Mailbox {
-        Mailbox(self.folder().join("mailbox"))
+        Mailbox(self.folder().join(MAILBOX))
     }
 
     pub fn id(&self) -> Option<String> {
@@ -123,7 +125,7 @@ impl Allocation {
     }
 
     pub fn cancel(&self) {
-        self.id().inspect(|id| self.cluster.desk.cancel(id));
+        self.cluster.desk.cancel(&self.name);
     }
 
     /// The end of what the batch job has printed, to go behind a reason.
@@ -166,12 +168,12 @@ impl Allocation {
             })
             .await?;
         }
-        request.name.clone_from(&self.name);
+        (request.name, request.folder) = (self.name.clone(), self.mailbox().0);
         let id = loop {
             if let Some(id) = id {
                 break id;
             }
-            id = match self.cluster.desk.submit(&request, &self.mailbox().0, self.account.as_ref()).await {
+            id = match self.cluster.desk.submit(&request, self.account.as_ref()).await {
                 Ok(id) => Some(id),
                 Err((Refusal::Full, _)) => None,
                 Err((Refusal::Away, _)) => self.find().await,
@@ -187,28 +189,79 @@ impl Allocation {
 
     /// Completes once the batch system is done with it. A script that ended by itself should have left word,
     /// which a shared file system can be slow to show; so that end counts only after a while.
-    pub async fn end(self: &Arc<Self>) -> End {
-        let (desk, mut gone) = (&self.cluster.desk, None::<Instant>);
+    pub async fn end(self: &Arc<Self>, request: &Request) -> End {
+        let (desk, mut gone, mut harmless) = (&self.cluster.desk, None::<Instant>, HashSet::new());
         loop {
             let listing = desk.listing_after(Instant::now()).await;
             let entry = listing
                 .named(&self.name)
                 .max_by_key(|entry| (entry.is_active(), Some(&entry.id) == self.id().as_ref()));
-            match entry.map(|entry| (&entry.id, &entry.state)) {
-                Some((_, State::Waiting | State::Running)) => gone = None,
-                Some((id, State::Stuck(why))) => {
-                    return desk.inquest(id, true).await.unwrap_or_else(|| End::Unstarted(why.clone()));
+            if let Some(entry) = entry {
+                // A site's wrapper may have printed another number. PBS lists an id without its server.
+                let mut id = self.id.lock().unwrap_or_else(PoisonError::into_inner);
+                if id.as_ref().is_none_or(|id| id.split('.').next() != Some(&entry.id)) {
+                    *id = Some(entry.id.clone());
                 }
+            }
+            match entry.map(|entry| (entry, &entry.state)) {
+                Some((entry, State::Stuck)) if !harmless.contains(&entry.reason) => {
+                    match desk.may_start(entry, request).await {
+                        Some(true) => _ = harmless.insert(entry.reason.clone()),
+                        Some(false) => {
+                            let listed = || End::Unstarted(entry.reason.clone().unwrap_or_default());
+                            return desk.inquest(&entry.id, true).await.unwrap_or_else(listed);
+                        }
+                        None => {}
+                    }
+                }
+                Some((_, State::Waiting | State::Running | State::Stuck)) => gone = None,
                 Some((_, State::Ended(end))) if *end != End::Exited => return end.clone(),
                 _ if gone.get_or_insert_with(Instant::now).elapsed() < self.cluster.site.batch.lost_after => {
                 }
                 Some(_) => return End::Exited,
-                None => {
-                    let asking = async { desk.inquest(&self.id()?, false).await };
-                    return asking
-                        .await
-                        .unwrap_or_else(|| End::Lost("is no longer known to the batch system".into()));
-                }
+                None => return self.inquest().await.unwrap_or(End::Unknown),
+            }
+        }
+    }
+
+    async fn inquest(self: &Arc<Self>) -> Option<End> {
+        let (desk, noted) = (
+            &self.cluster.desk,
+            self.visit(|mailbox| Ok(mailbox.look().ok().and_then(|_| mailbox.end_of(KILLED)))),
+        );
+        match noted.await.ok().flatten().and_then(|noted| desk.scheduler.read_inquest(&noted)) {
+            None => desk.inquest(&self.id()?, false).await,
+            end => end,
+        }
+    }
+
+    /// Completes once it has started, or the scheduler has twice had some ordinary reason to let it wait.
+    pub async fn is_scheduled(self: &Arc<Self>) {
+        let mut looks = 0;
+        while looks < 2 && self.look().await.claim.is_none() {
+            let listing = self.cluster.desk.listing_after(Instant::now()).await;
+            let reason = listing.named(&self.name).find_map(|entry| entry.reason.as_ref());
+            looks += u32::from(reason.is_some_and(|reason| listing.any_runs() || !is_shared_limit(reason)));
+        }
+        // One that is stuck is found out meanwhile.
+        tokio::time::sleep(self.cluster.site.batch.poll).await;
+    }
+
+    /// Completes when it has waited for the site's patience at a limit that no other job of the accounts counts against.
+    pub async fn held_by_limit(&self) -> String {
+        let mut since = None;
+        loop {
+            let listing = self.cluster.desk.listing_after(Instant::now()).await;
+            let reason = listing
+                .named(&self.name)
+                .filter(|entry| entry.waits())
+                .find_map(|entry| entry.reason.as_ref());
+            match reason.filter(|reason| is_shared_limit(reason) && !listing.any_runs()) {
+                None => since = None,
+                Some(_)
+                    if since.get_or_insert_with(Instant::now).elapsed()
+                        < self.cluster.site.batch.patience => {}
+                Some(reason) => return reason.clone(),
             }
         }
     }

@@ -3,12 +3,15 @@
 //! A batch job is known by its name, since a submission that failed may have made one all the same.
 //! One that has this taker's prefix and that nobody follows is cancelled.
 
-use super::scheduler::{End, Entry, Refusal, Request, Scheduler, State, judge};
+use super::scheduler::{End, Entry, Refusal, Request, Scheduler, State, is_vague, judge};
+use super::submitter;
 use crate::machine::account::Account;
 use crate::machine::tool;
 use crate::site::Batch;
 use space_client::Backoff;
-use std::collections::{HashSet, VecDeque};
+use space_model::spec::Resources;
+use space_model::wire::Pending;
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -17,31 +20,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
 const WAITING: &str = "its submissions wait";
+const PILOTS: &str = "its pilots fail";
 const MINUTE: Duration = Duration::from_secs(60);
 /// How late the job of a submission without an answer is looked for.
 const LATECOMERS: Duration = Duration::from_secs(180);
-/// What a mapped account's submission keeps of the taker's variables.
-const KEPT: [&str; 7] = ["PATH", "LANG", "SLURM_CONF", "SLURM_CLUSTERS", "SGE_", "PBS_", "LSF_"];
-/// Defaults from a user's profile that would hide our batch jobs, spare them, multiply them or wait for them.
-const DROPPED: [&str; 17] = [
-    "PBS_QSTAT_EXECONLY",
-    "SBATCH_ARRAY_INX",
-    "SBATCH_ERROR",
-    "SBATCH_WAIT",
-    "SCANCEL_ACCOUNT",
-    "SCANCEL_INTERACTIVE",
-    "SCANCEL_NAME",
-    "SCANCEL_PARTITION",
-    "SCANCEL_QOS",
-    "SCANCEL_STATE",
-    "SCANCEL_WCKEY",
-    "SINFO_PARTITION",
-    "SQUEUE_ACCOUNT",
-    "SQUEUE_LICENSES",
-    "SQUEUE_NAMES",
-    "SQUEUE_PARTITION",
-    "SQUEUE_QOS",
-];
 
 pub struct Listing {
     began: Instant,
@@ -52,20 +34,33 @@ impl Listing {
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Entry> {
         self.entries.iter().filter(move |entry| entry.name == name)
     }
+
+    /// Whether any job of the accounts runs, whoever has submitted it.
+    pub fn any_runs(&self) -> bool {
+        self.entries.iter().any(|entry| entry.state == State::Running)
+    }
 }
 
 impl Entry {
     pub fn is_active(&self) -> bool {
         !matches!(self.state, State::Ended(_))
     }
+
+    pub fn waits(&self) -> bool {
+        matches!(self.state, State::Waiting | State::Stuck)
+    }
 }
 
 #[derive(Default)]
 struct Books {
-    followed: HashSet<String>,
-    /// The ids that nobody followed at the last query, and those to cancel.
+    /// By name, with the lease of a batch job that runs one job.
+    followed: HashMap<String, Option<String>>,
+    /// The ids that nobody followed at the last query.
     strays: HashSet<String>,
-    doomed: Vec<String>,
+    /// The names of those to cancel.
+    doomed: HashSet<String>,
+    /// Why pilots are smaller than the demand calls for.
+    shrinking: Vec<String>,
     /// The queries go on until one that began after this has found no stray.
     sweep_until: Option<Instant>,
 }
@@ -75,6 +70,8 @@ pub struct Desk {
     pub prefix: String,
     /// Why submissions fail, for as long as they do.
     pub notice: watch::Sender<Option<String>>,
+    /// Why its batch jobs wait.
+    pub pending: watch::Sender<Vec<Pending>>,
     settings: Batch,
     accounts: String,
     /// The times of the calls of the last minute.
@@ -93,6 +90,7 @@ impl Desk {
             scheduler,
             prefix,
             notice: watch::Sender::default(),
+            pending: watch::Sender::default(),
             settings,
             accounts,
             calls: Default::default(),
@@ -109,7 +107,7 @@ impl Desk {
     }
 
     async fn run(&self, mut command: Command) -> Result<String, String> {
-        DROPPED.iter().for_each(|name| _ = command.env_remove(name));
+        submitter::clean(&mut command);
         let mut calls = self.calls.lock().await;
         if calls.len() >= self.settings.calls_per_minute.get() as usize {
             sleep_until(calls[0] + MINUTE).await;
@@ -125,6 +123,64 @@ impl Desk {
         self.run(tool::command(words)).await
     }
 
+    /// What the commands print, with empty lines between. Only the first must succeed.
+    pub async fn call_all(&self, commands: &[Vec<String>]) -> Result<String, String> {
+        let mut printed = Vec::new();
+        for command in commands {
+            match self.call(command).await {
+                Err(error) if printed.is_empty() => return Err(error),
+                answer => printed.push(answer.unwrap_or_default().trim_end().to_owned()),
+            }
+        }
+        Ok(printed.join("\n\n"))
+    }
+
+    /// Adds the reasons that take a call of their own.
+    async fn explain(&self, entries: &mut [Entry]) {
+        let is_unexplained =
+            |entry: &Entry| entry.waits() && entry.reason.is_none() && entry.name.starts_with(&self.prefix);
+        let ids: Vec<_> =
+            entries.iter().filter(|entry| is_unexplained(entry)).map(|entry| &*entry.id).collect();
+        let Some(command) = self.scheduler.reasons(&ids).filter(|_| !ids.is_empty()) else { return };
+        let printed = self.call(&command).await.unwrap_or_default();
+        for entry in entries.iter_mut().filter(|entry| is_unexplained(entry)) {
+            entry.reason = self.scheduler.read_reason(&printed, &entry.id);
+        }
+    }
+
+    fn show_pending(&self) {
+        let (listing, books) = (self.listing.borrow().clone(), self.books());
+        let (mut jobs, mut pilots) = (BTreeMap::<&str, Vec<String>>::new(), BTreeMap::<&str, u64>::new());
+        for entry in listing.iter().flat_map(|listing| &listing.entries).filter(|entry| entry.waits()) {
+            let reason = entry.reason.as_deref().unwrap_or("no reason is given yet");
+            match books.followed.get(&entry.name) {
+                Some(Some(lease)) => jobs.entry(reason).or_default().push(lease.clone()),
+                Some(None) => *pilots.entry(reason).or_default() += 1,
+                None => {}
+            }
+        }
+        let pilots = pilots.into_iter().map(|(reason, count)| match count {
+            1 => format!("a pilot waits in the batch system: {reason}"),
+            _ => format!("{count} pilots wait in the batch system: {reason}"),
+        });
+        let of_pilots =
+            pilots.chain(books.shrinking.clone()).map(|reason| Pending { reason, leases: Vec::new() });
+        let of_jobs = jobs.into_iter().map(|(reason, leases)| Pending { reason: reason.into(), leases });
+        let now: Vec<_> = of_pilots.chain(of_jobs).collect();
+        self.pending.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
+    }
+
+    /// Tells why some jobs get no pilot, and why pilots are smaller than they could be.
+    pub fn note_pilots(&self, failure: Option<&str>, shrinking: Vec<String>) {
+        match failure {
+            Some(_) if self.notice.borrow().as_ref().is_some_and(|notice| notice.starts_with(WAITING)) => {}
+            Some(why) => self.complain(format!("{PILOTS}: {why}")),
+            None => self.withdraw_complaint(PILOTS),
+        }
+        self.books().shrinking = shrinking;
+        self.show_pending();
+    }
+
     pub async fn query(&self) -> Result<Arc<Listing>, String> {
         let (began, command) = (Instant::now(), self.scheduler.list(&self.accounts));
         let printed = self.call(&command).await?;
@@ -135,9 +191,11 @@ impl Desk {
                 space_model::text::excerpt(&printed)
             )
         };
-        let listing =
-            Arc::new(Listing { began, entries: self.scheduler.read_list(&printed).ok_or_else(unreadable)? });
+        let mut entries = self.scheduler.read_list(&printed).ok_or_else(unreadable)?;
+        self.explain(&mut entries).await;
+        let listing = Arc::new(Listing { began, entries });
         self.listing.send_replace(Some(listing.clone()));
+        self.show_pending();
         Ok(listing)
     }
 
@@ -164,10 +222,11 @@ impl Desk {
             self.query().await.ok();
         }
         let listing = self.listing.borrow();
-        let count = |state| {
-            listing.iter().flat_map(|listing| &listing.entries).filter(|entry| entry.state == state).count()
-        };
-        (count(State::Waiting), count(State::Running))
+        let entries = || listing.iter().flat_map(|listing| &listing.entries);
+        (
+            entries().filter(|entry| entry.waits()).count(),
+            entries().filter(|entry| entry.state == State::Running).count(),
+        )
     }
 
     pub fn ours<'a>(&'a self, listing: &'a Listing) -> impl Iterator<Item = &'a Entry> {
@@ -180,19 +239,20 @@ impl Desk {
         !books.followed.is_empty() || !books.strays.is_empty() || books.sweep_until.is_some()
     }
 
-    pub fn follow(&self, name: &str) {
-        self.books().followed.insert(name.into());
+    pub fn follow(&self, name: &str, lease: Option<&str>) {
+        self.books().followed.insert(name.into(), lease.map(String::from));
         self.has_work.notify_one();
     }
 
     pub fn forget(&self, name: &str) {
         self.books().followed.remove(name);
+        self.show_pending();
         self.start_sweeping();
     }
 
     /// Follows all that was inherited at once, so that no sweep takes some of it for strays.
     pub fn take_over<'a>(&self, names: impl Iterator<Item = &'a String>) {
-        self.books().followed.extend(names.cloned());
+        self.books().followed.extend(names.map(|name| (name.clone(), None)));
         self.start_sweeping();
     }
 
@@ -202,8 +262,9 @@ impl Desk {
         self.has_work.notify_one();
     }
 
-    pub fn cancel(&self, id: &str) {
-        self.books().doomed.push(id.into());
+    /// Only what the queue lists under this name is cancelled, since a site's wrapper may print any number for an id.
+    pub fn cancel(&self, name: &str) {
+        self.books().doomed.insert(name.into());
         self.has_doomed.notify_one();
     }
 
@@ -218,29 +279,55 @@ impl Desk {
     }
 
     pub async fn inquest(&self, id: &str, is_stuck: bool) -> Option<End> {
-        self.scheduler.read_inquest(&self.call(&self.scheduler.inquest(id, is_stuck)?).await.ok()?)
+        self.scheduler.read_inquest(&self.call_all(&self.scheduler.inquest(id, is_stuck)).await.ok()?)
+    }
+
+    /// Whether a job that looks stuck could start after all. None if that is not known.
+    pub async fn may_start(&self, entry: &Entry, request: &Request) -> Option<bool> {
+        let printed = self.call_all(&self.scheduler.second_opinion(&entry.id)).await.ok()?;
+        self.scheduler.may_start(&printed, entry.reason.as_deref().unwrap_or_default(), request)
+    }
+
+    async fn call_in(
+        &self,
+        words: &[String],
+        folder: &Path,
+        account: Option<&Account>,
+    ) -> Result<String, String> {
+        let mut command = tool::command(words);
+        submitter::place(&mut command, folder, account).map_err(|error| error.to_string())?;
+        self.run(command).await
+    }
+
+    /// Whether such a job would be taken. None if the batch system cannot be asked.
+    pub async fn dry_run(&self, request: &Request, account: Option<&Account>) -> Option<Result<(), String>> {
+        let request = Request { name: "trial".into(), ..request.clone() };
+        Some(self.call_in(&self.scheduler.dry_run(&request)?, "/".as_ref(), account).await.map(drop))
+    }
+
+    /// Whether a job is refused for its size, as a small one would be taken in its place.
+    async fn is_too_large(&self, request: &Request, account: Option<&Account>) -> bool {
+        let share = Resources { cpus: 1, ..Resources::default() };
+        let small = Request {
+            nodes: 1,
+            share,
+            time: Some(MINUTE),
+            options: request.options.clone(),
+            ..Request::default()
+        };
+        self.dry_run(&small, account).await == Some(Ok(()))
+            && self
+                .dry_run(request, account)
+                .await
+                .is_some_and(|asked| asked.is_err_and(|why| is_vague(&why)))
     }
 
     /// One try, from the folder with the script. After a refusal that will pass, all submissions pause.
     pub async fn submit(
         &self,
         request: &Request,
-        folder: &Path,
         account: Option<&Account>,
     ) -> Result<String, (Refusal, String)> {
-        let mut command = tool::command(&self.scheduler.submit(request));
-        command.current_dir(folder).env("PWD", folder);
-        if let Some(account) = account {
-            let kept = std::env::vars_os().filter(|(name, _)| {
-                KEPT.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
-            });
-            command
-                .env_clear()
-                .envs(kept)
-                .envs(crate::job::command::account_env(account))
-                .uid(account.uid)
-                .gid(account.gid);
-        }
         let mut turn = self.submissions.lock().await;
         sleep_until(turn.0).await;
         let earlier = self.books().sweep_until.replace(Instant::now() + self.settings.timeout + LATECOMERS);
@@ -251,19 +338,23 @@ impl Desk {
             )
         };
         let submitted = self
-            .run(command)
+            .call_in(&self.scheduler.submit(request), &request.folder, account)
             .await
             .and_then(|printed| self.scheduler.read_id(&printed).ok_or_else(|| no_id(&printed)));
-        let submitted = submitted.map_err(|message| (judge(&message), message));
+        let mut submitted = submitted.map_err(|message| (judge(&message), message));
+        if let Err((refusal @ Refusal::Full, message)) = &mut submitted
+            && is_vague(message)
+            && self.is_too_large(request, account).await
+        {
+            *refusal = Refusal::Final;
+        }
         if !matches!(submitted, Err((Refusal::Away, _))) {
             self.books().sweep_until = earlier.max(Some(Instant::now()));
         }
         match &submitted {
             Ok(_) => {
                 turn.1 = Backoff::up_to(MINUTE);
-                self.notice.send_if_modified(|notice| {
-                    notice.take_if(|notice| notice.starts_with(WAITING)).is_some()
-                });
+                self.withdraw_complaint(WAITING);
             }
             Err((Refusal::Final, _)) => {}
             Err((_, message)) => {
@@ -274,17 +365,21 @@ impl Desk {
         submitted
     }
 
-    pub fn complain(&self, complaint: String) {
-        if self.notice.send_replace(Some(complaint.clone())).as_ref() != Some(&complaint) {
+    fn complain(&self, complaint: String) {
+        if self.notice.send_if_modified(|notice| notice.replace(complaint.clone()) != *notice) {
             tracing::warn!("{complaint}");
         }
+    }
+
+    fn withdraw_complaint(&self, start: &str) {
+        self.notice.send_if_modified(|notice| notice.take_if(|notice| notice.starts_with(start)).is_some());
     }
 
     /// One that runs may only be about to end, and gets until the next query.
     fn sweep(&self, listing: &Listing) {
         let mut books = self.books();
         let strays: Vec<_> =
-            self.ours(listing).filter(|entry| !books.followed.contains(&entry.name)).collect();
+            self.ours(listing).filter(|entry| !books.followed.contains_key(&entry.name)).collect();
         let earlier =
             std::mem::replace(&mut books.strays, strays.iter().map(|entry| entry.id.clone()).collect());
         books.sweep_until.take_if(|until| strays.is_empty() && *until < listing.began);
@@ -292,7 +387,7 @@ impl Desk {
         strays
             .iter()
             .filter(|entry| entry.state != State::Running || earlier.contains(&entry.id))
-            .for_each(|entry| self.cancel(&entry.id));
+            .for_each(|entry| self.cancel(&entry.name));
     }
 
     /// Queries and cancels, for as long as the taker runs.
@@ -315,8 +410,10 @@ impl Desk {
             loop {
                 self.has_doomed.notified().await;
                 sleep(Duration::from_millis(100)).await;
-                let ids = std::mem::take(&mut self.books().doomed);
-                self.cancel_now(ids).await;
+                let names = std::mem::take(&mut self.books().doomed);
+                let Ok(listing) = self.query().await else { continue };
+                let doomed = self.ours(&listing).filter(|entry| names.contains(&entry.name));
+                self.cancel_now(doomed.map(|entry| entry.id.clone()).collect()).await;
             }
         };
         tokio::join!(querying, cancelling);

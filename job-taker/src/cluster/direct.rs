@@ -1,8 +1,8 @@
 //! A job that becomes a batch job. The head node stages its files, in a folder that the compute nodes see.
 
 use super::allocation::{Allocation, Purpose};
-use super::mailbox::{OUTCOME, Outcome, STREAMS, Task, WITHDRAWN, WRITING};
-use super::scheduler::{End, Request};
+use super::mailbox::{Mailbox, OUTCOME, Outcome, STREAMS, Task, WITHDRAWN, WRITING};
+use super::scheduler::{End, Request, is_about_time};
 use super::{Cluster, LeftJob};
 use crate::job::backend::Backend;
 use crate::site::policy::Policy;
@@ -62,15 +62,16 @@ impl BatchJob {
         let (site, layout) = (&cluster.site, needs.layout(&policy.offer));
         let limit = needs.time.into_iter().chain(site.limits.time).min();
         let request = Request {
-            name: String::new(),
             nodes: layout.map_or(1, |layout| layout.nodes),
             share: needs.share(&policy.offer),
             per_node: layout.map(|layout| layout.per_node),
             is_exclusive: needs.exclusive,
             time: limit.map(|limit| limit + site.grace() + MARGIN).or(site.batch.time),
             options: cluster.options(&needs.tags),
+            ..Request::default()
         };
         let allocation = Allocation::new(cluster, name, policy.account(&job.owner));
+        cluster.desk.follow(&allocation.name, Some(&job.lease));
         Self {
             allocation,
             assignment: job.clone().into(),
@@ -172,11 +173,7 @@ impl BatchJob {
 
     /// A user who has asked for exactly a queue's limit cannot know why that is too much.
     fn explained(&self, refusal: String) -> String {
-        match self
-            .request
-            .time
-            .filter(|_| ["time", "partitionconfig"].iter().any(|word| refusal.to_lowercase().contains(word)))
-        {
+        match self.request.time.filter(|_| is_about_time(&refusal) || refusal.contains("PartitionConfig")) {
             Some(time) => format!(
                 "{refusal}; with the time to end the job, it asked for {}",
                 space_model::units::format_duration(time)
@@ -188,7 +185,7 @@ impl BatchJob {
     /// What it means for the job that its batch job has ended so.
     async fn verdict(&self, id: &str, end: End) -> Ended {
         let (said, has_started) = (self.allocation.last_words().await, !self.allocation.withdraw().await);
-        let ended_by_itself = end == End::Exited;
+        let ended_by_itself = matches!(end, End::Exited | End::Unknown);
         let (cause, what) = match end {
             _ if *self.wish.borrow() == Wish::Stop => (Cause::Cancelled, "was cancelled".into()),
             End::Unstarted(why) => (Cause::Start, format!("cannot start: {}", self.explained(why))),
@@ -204,6 +201,10 @@ impl BatchJob {
             }
             End::Time if has_started => (Cause::Time, "passed the batch system's time limit".into()),
             End::Memory if has_started => (Cause::Memory, "passed the batch system's memory limit".into()),
+            End::Limit(name) if has_started => {
+                (Cause::Limit, format!("passed the batch system's limit {name}"))
+            }
+            End::Unknown => (Cause::Lost, "is no longer known to the batch system".into()),
             End::Lost(what) => (Cause::Lost, what),
             _ => (Cause::Lost, "ended without a result".into()),
         };
@@ -251,7 +252,7 @@ impl BatchJob {
             .pass_env
             .iter()
             .map(String::as_str)
-            .chain([id_variable, "CUDA_VISIBLE_DEVICES"])
+            .chain([id_variable])
             .chain(others.iter().copied());
         site.insert("pass_env".into(), passed.collect::<Vec<_>>().into());
         let id = match self
@@ -264,6 +265,8 @@ impl BatchJob {
                         launch: launch.into(),
                         has_checkpoints: !self.assignment.spec.checkpoint.is_empty(),
                         shared_folders: self.assignment.spec.shared_folders.clone(),
+                        gpus: self.request.share.gpus,
+                        per_node: self.request.per_node,
                     },
                 ),
             )
@@ -281,7 +284,7 @@ impl BatchJob {
         updates.send(Update::Queued(id.clone())).ok();
         tokio::select! {
             ended = self.reports(&id, updates) => ended,
-            end = self.allocation.end() => self.verdict(&id, end).await,
+            end = self.allocation.end(&self.request) => self.verdict(&self.allocation.id().unwrap_or(id.clone()), end).await,
         }
     }
 }
@@ -318,6 +321,10 @@ impl Backend for BatchJob {
     }
 
     fn being_written(&self, _: u32) -> Vec<u64> {
-        self.allocation.enter(|mailbox| mailbox.get(WRITING)).unwrap_or_default()
+        // On NFS, reading fails if the node replaces the file just then.
+        let read = |mailbox: &Mailbox| {
+            if mailbox.look()?.has(WRITING) { mailbox.get(WRITING) } else { Ok(Vec::new()) }
+        };
+        (0..5).find_map(|_| self.allocation.enter(read).ok()).unwrap_or_default()
     }
 }

@@ -3,6 +3,7 @@
 use super::Cluster;
 use super::pilot::{Course, Pilot, Supplies};
 use super::plan::{Kind, Limits, Phase, Size, plan};
+use super::refusals::{FIRST_PAUSE, LONGEST_PAUSE, Refusals};
 use crate::job::workshop::Workshop;
 use crate::site::policy::Policy;
 use crate::taker::Vitals;
@@ -18,10 +19,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
-
-/// The pause after a pilot that came to nothing, which doubles up to the longest.
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 const GAP: Duration = Duration::from_secs(2);
 
@@ -48,6 +45,9 @@ pub struct Fleet {
     lives: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, Course)>>,
     /// After a failure, pilots of that kind are tried one at a time: the last pause, and its end.
     pauses: HashMap<Kind, (Duration, Instant)>,
+    /// Why the last of each kind has failed, until one works.
+    failures: HashMap<Kind, String>,
+    refusals: Refusals,
     stalls: HashMap<(u64, Resources), Stall>,
 }
 
@@ -60,6 +60,8 @@ impl Fleet {
     ) -> Self {
         let (policy, supplies) = (workshop.policy.clone(), Arc::new(Supplies::new(workshop, route)));
         let mut fleet = Self {
+            failures: HashMap::new(),
+            refusals: Refusals::new(cluster.site.pilots.time),
             cluster,
             policy,
             supplies,
@@ -68,14 +70,14 @@ impl Fleet {
             pauses: HashMap::new(),
             stalls: HashMap::new(),
         };
-        adopted.into_iter().for_each(|(name, size)| fleet.add(Some(name), size));
+        adopted.into_iter().for_each(|(name, size)| fleet.add(Some(name), size, false));
         fleet
     }
 
-    fn add(&mut self, adopted: Option<String>, size: Size) {
+    fn add(&mut self, adopted: Option<String>, size: Size, may_shrink: bool) {
         let account = size.owner.as_ref().and_then(|owner| self.policy.account(owner));
         let (is_unmapped, supplies) = (size.owner.is_some() != account.is_some(), self.supplies.clone());
-        let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, size));
+        let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, (size, may_shrink)));
         self.pilots.push(pilot.clone());
         self.lives.push(Box::pin(async move {
             // The site file no longer maps the owner of a pilot from before.
@@ -94,6 +96,7 @@ impl Fleet {
             memory_per_cpu: site.memory.unwrap_or(0) / node.cpus.max(1),
             by_owner: self.policy.maps_accounts(),
             tags: site.batch.tags.keys().cloned().collect(),
+            pilots: site.pilots.clone(),
         }
     }
 
@@ -118,17 +121,45 @@ impl Fleet {
         }
     }
 
+    /// Says what keeps pilots from the jobs that wait now.
+    fn explain(&self, demand: &[Demand], limits: &Limits, now: Instant) {
+        let failure =
+            demand.iter().filter(|group| group.nodes == 0).map(|group| limits.smallest(group)).find_map(
+                |size| {
+                    self.refusals
+                        .against(&size, now)
+                        .map(|(refusal, _)| &refusal.story)
+                        .or(self.failures.get(&size.kind()))
+                },
+            );
+        let others = self.refusals.current(now).filter(|refusal| Some(&refusal.story) != failure);
+        let shrinking = others.map(|refusal| format!("its pilots are smaller, since {}", refusal.story));
+        self.cluster.desk.note_pilots(failure.map(String::as_str), shrinking.collect());
+    }
+
     fn adjust(&mut self, mut demand: Vec<Demand>) {
         let pilots: Vec<_> = self.pilots.iter().map(|pilot| (pilot.size.clone(), pilot.phase())).collect();
         self.note_stalls(&mut demand, pilots.iter().any(|(_, phase)| *phase == Phase::Working));
         let (limits, now) = (self.limits(), Instant::now());
+        self.explain(&demand, &limits, now);
+        // Jobs whose smallest pilot was refused get one further try at a time, now and then.
+        let mut is_trying = false;
+        demand.retain_mut(|group| {
+            let smallest = limits.smallest(group);
+            let Some((_, may_try)) = self.refusals.against(&smallest, now).filter(|_| group.nodes == 0)
+            else {
+                return true;
+            };
+            group.jobs = 1;
+            may_try && !std::mem::replace(&mut is_trying, true)
+        });
         // A kind that pauses leaves its places to the others.
         demand.retain(|group| {
             let kind = limits.job(group).kind();
             self.pauses.get(&kind).is_none_or(|(_, end)| *end <= now)
                 || pilots.iter().any(|(size, _)| size.kind() == kind)
         });
-        let plan = plan(&limits, &demand, &pilots);
+        let plan = plan(&limits, &demand, &pilots, |size, least| self.refusals.shrink(size, least, now));
         plan.dismiss
             .into_iter()
             .for_each(|number| self.pilots[number].dismiss(pilots[number].1 == Phase::Working));
@@ -139,19 +170,37 @@ impl Fleet {
                     .any(|pilot| pilot.size.kind() == size.kind() && pilot.phase() == Phase::Coming)
             };
             if self.pauses.get(&size.kind()).is_none_or(|(_, end)| *end <= now && !is_coming()) {
-                self.add(None, size);
+                let may_shrink = demand
+                    .iter()
+                    .any(|group| limits.smallest(group).share.cpus < size.nodes * size.share.cpus);
+                self.add(None, size, may_shrink);
             }
         }
+    }
+
+    fn note_work(&mut self, kind: &Kind) {
+        self.pauses.remove(kind);
+        self.failures.remove(kind);
     }
 
     fn conclude(&mut self, pilot: &Arc<Pilot>, course: Course) {
         self.pilots.retain(|other| !Arc::ptr_eq(other, pilot));
         let (kind, now) = (pilot.size.kind(), Instant::now());
+        if pilot.has_joined() {
+            self.refusals.note_start(&pilot.size);
+        }
         match course {
             Course::Dismissed => return,
-            Course::Worked => return self.pauses.retain(|other, _| *other != kind),
-            Course::Unused => {}
-            Course::Failed(why) => self.cluster.desk.complain(format!("its pilots fail: {why}")),
+            Course::Worked => return self.note_work(&kind),
+            Course::Refused(why) => {
+                tracing::warn!(
+                    "a pilot with {} is refused: {why}",
+                    pilot.size.describe(self.cluster.site.pilots.time)
+                );
+                return self.refusals.note(&pilot.size, &why, now);
+            }
+            Course::Unused => _ = self.failures.remove(&kind),
+            Course::Failed(why) => _ = self.failures.insert(kind.clone(), why),
         }
         // Pilots that were asked for together fail together.
         let last = self.pauses.get(&kind).copied();
@@ -166,8 +215,9 @@ impl Fleet {
         loop {
             let (vitals, demand) =
                 (*news.vitals.borrow_and_update(), news.demand.borrow_and_update().clone());
-            for pilot in self.pilots.iter().filter(|pilot| pilot.has_begun_to_work()) {
-                self.pauses.remove(&pilot.size.kind());
+            for pilot in self.pilots.clone().iter().filter(|pilot| pilot.has_begun_to_work()) {
+                self.note_work(&pilot.size.kind());
+                self.refusals.note_start(&pilot.size);
             }
             match demand {
                 _ if vitals.is_draining && self.pilots.is_empty() => return,
@@ -179,6 +229,7 @@ impl Fleet {
                 _ => {}
             }
             let is_quiet = self.pilots.is_empty()
+                && self.refusals.current(Instant::now()).next().is_none()
                 && self.pauses.values().all(|(_, end)| *end + FIRST_PAUSE < Instant::now());
             tokio::select! {
                 Some((pilot, course)) = self.lives.next() => self.conclude(&pilot, course),

@@ -25,7 +25,7 @@ async fn wait(desk: &Desk, site: &Site, cpus: u64) -> Result<Option<Duration>, S
         options: site.batch.options.clone(),
         ..Request::default()
     };
-    match (&site.batch.forecast, desk.scheduler.forecast(&request)) {
+    match (&site.batch.forecast, desk.scheduler.dry_run(&request)) {
         (Forecast::Command(command), _) => {
             let words: Vec<_> =
                 command.iter().map(|word| word.replace("{cpus}", &cpus.to_string())).collect();

@@ -64,6 +64,11 @@ pub enum Task {
         has_checkpoints: bool,
         #[serde(default)]
         shared_folders: space_model::spec::SharedFolders,
+        /// On each node.
+        #[serde(default)]
+        gpus: u64,
+        #[serde(default)]
+        per_node: Option<u64>,
     },
     Pilot {
         of: String,
@@ -72,6 +77,8 @@ pub enum Task {
     },
     /// Only tries whether a pilot would reach the server.
     Reach,
+    /// Only tries whether such a batch job starts.
+    Nothing,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,11 +111,15 @@ pub struct Mailbox(pub PathBuf);
 impl Mailbox {
     /// Reading the folder makes NFS look anew, which asking for one file would not.
     pub fn look(&self) -> io::Result<Traces> {
-        let names = fs::read_dir(&self.0)?
-            .take(100_000)
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(Traces { names: names.collect(), claim: self.claimant() })
+        let mut names = HashSet::new();
+        for entry in fs::read_dir(&self.0)?.take(100_000) {
+            names.extend(entry?.file_name().into_string());
+        }
+        // A file server may skip a name while others change.
+        if !names.contains(BRIEF) && !self.0.join(BRIEF).try_exists().is_ok_and(|exists| !exists) {
+            names.insert(BRIEF.into());
+        }
+        Ok(Traces { names, claim: self.claimant() })
     }
 
     /// The id goes into commands, so it must be no option and one word.
@@ -125,9 +136,12 @@ impl Mailbox {
 
     /// Returns who was there first, if anybody was.
     pub fn claim(&self, id: &str) -> io::Result<Option<String>> {
+        let before = self.look()?.claim;
         match std::os::unix::fs::symlink(id, self.0.join(CLAIM)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                Ok(Some(self.claimant().unwrap_or_default()))
+                // NFS also says so of our own link, if it had to send the request twice.
+                let first = self.look()?.claim.unwrap_or_default();
+                Ok((before.is_some() || first != id).then_some(first))
             }
             made => made.map(|()| None),
         }

@@ -5,17 +5,22 @@ mod desk;
 mod direct;
 mod fleet;
 mod forecast;
+pub mod hostfile;
 mod mailbox;
 mod node;
 mod pilot;
 mod plan;
+mod refusals;
 pub mod scheduler;
+mod submitter;
+mod trial;
 
 pub use direct::BatchJob;
 pub use fleet::{Fleet, News};
 pub use forecast::Starts;
 pub use node::inside;
 pub use pilot::try_reach;
+pub use trial::try_shapes;
 
 use crate::machine::disk::remove_tree;
 use crate::machine::tool;
@@ -120,12 +125,12 @@ impl Cluster {
         let spreads = scheduler.each_node("", &probe).is_some();
         let prefix = format!("j{:06x}", fingerprint(&home.folder.to_string_lossy()) >> 8 & 0xff_ffff);
         let desk = Arc::new(Desk::new(scheduler, batch.clone(), prefix, accounts));
-        let surveyed = match desk.scheduler.survey() {
-            Some(command) => desk.call(&command).await.and_then(|printed| {
+        let surveyed = match &desk.scheduler.survey()[..] {
+            commands @ [first, ..] => desk.call_all(commands).await.and_then(|printed| {
                 usual(&desk.scheduler.read_survey(&printed))
-                    .ok_or_else(|| format!("{} lists no node in the queue", command[0]))
+                    .ok_or_else(|| format!("{} lists no node in the queue", first[0]))
             }),
-            None => Err("[commands] cannot say".into()),
+            [] => Err("[commands] cannot say".into()),
         };
         let doubt = surveyed.as_ref().err().filter(|_| site.cpus.is_none());
         let doubt = doubt.map(|why| format!("the nodes are taken to be like this machine, since {why}; set cpus and memory in the site file"));
@@ -175,7 +180,7 @@ impl Cluster {
     }
 
     fn register(&self, allocation: &Arc<Allocation>) {
-        self.desk.follow(&allocation.name);
+        self.desk.follow(&allocation.name, None);
         self.allocations().insert(allocation.name.clone(), allocation.clone());
     }
 

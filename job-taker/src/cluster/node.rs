@@ -1,6 +1,7 @@
 //! What runs inside a batch job, on a compute node.
 
 use super::direct::RUN;
+use super::hostfile;
 use super::mailbox::{
     ACCESS, BRIEF, BUSY, Brief, JOINED, LEFT, Mailbox, ORDER, OUTCOME, Outcome, STREAMS, Task, WORKED,
     WRITING,
@@ -8,6 +9,7 @@ use super::mailbox::{
 use crate::job::backend::Backend;
 use crate::job::scripts;
 use crate::machine::disk::off_thread;
+use crate::machine::gpus::{Gpus, Reservation};
 use crate::machine::{detect, fingerprint};
 use crate::spawner::{Ended, Launch, Settings, Spawner, Update};
 use crate::taker::{Vitals, run_among};
@@ -16,6 +18,7 @@ use futures_util::{FutureExt, Stream, StreamExt, stream};
 use space_client::{Access, Backoff, Client, Stop};
 use space_model::job::{Cause, JobResult};
 use space_model::spec::Resources;
+use space_model::units::format_size;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,6 +30,8 @@ const LOOK: Duration = Duration::from_millis(500);
 /// How long a pilot tries to reach the server before it gives its nodes up.
 const JOINING: Duration = Duration::from_secs(60);
 const HANDING_IN: Duration = Duration::from_secs(1800);
+/// How the farewell of a pilot starts that has got less than it asked for.
+pub const LACKING: &str = "its node has only";
 const NO_ROUTE: &str =
     "if the compute nodes have no route to the server, start their taker with --relay-listen";
 
@@ -75,17 +80,31 @@ pub async fn inside(
     let node = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| detect::host());
     let done = match (Site::parse(&brief.site), brief.task) {
         (Err(error), _) => Err(error),
-        (Ok(site), Task::Job { launch, has_checkpoints, shared_folders }) => {
-            if let Err(reason) =
-                off_thread(move || fingerprint::check_all(&shared_folders).map_err(|error| error.to_string()))
+        (Ok(site), Task::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
+            let cpus = launch.cpus;
+            let preparing = visit(&mailbox, move |mailbox| {
+                if let Some(per_node) = per_node {
+                    mailbox.write(hostfile::NAME, hostfile::of_this_batch_job(per_node, cpus)?)?;
+                }
+                let seen = fingerprint::check_all(&shared_folders).map_err(|error| error.to_string());
+                Ok(seen.and_then(|()| granted(Resources { gpus, ..Resources::default() })))
+            });
+            return match preparing.await.flatten() {
+                Ok((devices, _reservation)) => {
+                    run_job(
+                        &mailbox,
+                        &Site { devices: Some(devices), ..site },
+                        (*launch, has_checkpoints),
+                        signals,
+                    )
                     .await
-            {
-                let ended = Ended::unstarted(JobResult::failure(Cause::Start, reason), true);
-                return hand_in(&mailbox, Outcome { ended, was_interrupted: false })
-                    .await
-                    .map_err(Error::Site);
+                }
+                Err(reason) => {
+                    let ended = Ended::unstarted(JobResult::failure(Cause::Start, reason), true);
+                    hand_in(&mailbox, Outcome { ended, was_interrupted: false }).await
+                }
             }
-            return run_job(&mailbox, &site, (*launch, has_checkpoints), signals).await.map_err(Error::Site);
+            .map_err(Error::Site);
         }
         (Ok(site), Task::Pilot { of, share, guarded }) => {
             let share = Resources { cpus: cpus.map_or(share.cpus, u64::from), ..share };
@@ -95,15 +114,35 @@ pub async fn inside(
                 id.split('.').next().unwrap_or(id),
                 node
             );
-            run_pilot(&mailbox, as_pilot(Site { heads: guarded, ..site }, name, of, share), signals).await
+            match off_thread(move || granted(share)).await {
+                Ok((devices, _reservation)) => {
+                    let site = Site { heads: guarded, devices: Some(devices), ..site };
+                    run_pilot(&mailbox, as_pilot(site, name, of, share), signals).await
+                }
+                Err(lack) => Err(lack),
+            }
         }
         (Ok(_), Task::Reach) => reach(&mailbox).await,
+        (Ok(_), Task::Nothing) => Ok(()),
     };
     let farewell = done.clone().err().unwrap_or_default();
     visit(&mailbox, move |mailbox| mailbox.write(&format!("{LEFT}.{node}.{}", std::process::id()), farewell))
         .await
         .ok();
     done.map_err(Error::Site)
+}
+
+/// This batch job's GPUs, unless it has got less than it asked for. This blocks.
+fn granted(share: Resources) -> Result<(Gpus, Reservation), String> {
+    // The kernel keeps some of what a batch system counts.
+    match detect::memory() {
+        memory if memory < share.memory - share.memory / 10 => Err(format!(
+            "{LACKING} {} of the {} of memory that it asked for; set memory in the site file",
+            format_size(memory),
+            format_size(share.memory)
+        )),
+        _ => Gpus::of_batch_job(share.gpus).map_err(|lack| format!("{LACKING} {lack}")),
+    }
 }
 
 async fn run_job(
@@ -183,7 +222,6 @@ fn as_pilot(mut site: Site, name: String, of: String, share: Resources) -> Site 
     (site.name, site.pilot_of, site.work, site.time) =
         (Some(name), Some(of), site.pilots.work.clone(), Some(site.pilots.life()));
     (site.cpus, site.memory) = (share.cpus.try_into().ok(), Some(share.memory));
-    site.gpus = Some(detect::gpus().into_iter().take(share.gpus as usize).collect());
     site
 }
 

@@ -3,6 +3,7 @@
 use super::Cluster;
 use super::allocation::{Allocation, Purpose};
 use super::mailbox::{ACCESS, JOINED, Task, WORKED};
+use super::node::LACKING;
 use super::plan::{Phase, Size};
 use super::scheduler::{End, Request};
 use crate::job::workshop::Workshop;
@@ -41,11 +42,15 @@ pub enum Course {
     Worked,
     Unused,
     Dismissed,
+    /// A smaller one may fare better.
+    Refused(String),
     Failed(String),
 }
 
 pub struct Pilot {
     pub size: Size,
+    /// It is larger than any one of its jobs needs.
+    may_shrink: bool,
     allocation: Arc<Allocation>,
     /// Once it is dismissed: whether even one that has started is to leave.
     dismissal: watch::Sender<Option<bool>>,
@@ -59,11 +64,12 @@ impl Pilot {
         cluster: &Arc<Cluster>,
         adopted: Option<String>,
         account: Option<&Account>,
-        size: Size,
+        (size, may_shrink): (Size, bool),
     ) -> Self {
         let (allocation, dismissal) = (Allocation::new(cluster, adopted, account), watch::Sender::default());
         Self {
             size,
+            may_shrink,
             allocation,
             dismissal,
             joined: OnceLock::new(),
@@ -78,6 +84,14 @@ impl Pilot {
             Some(joined) if joined.elapsed() > SETTLING => Phase::Working,
             _ => Phase::Coming,
         }
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.joined.get().is_some()
+    }
+
+    fn time(&self) -> Duration {
+        self.size.time.unwrap_or(self.allocation.cluster.site.pilots.time)
     }
 
     /// True once, after it has been handed its first job.
@@ -121,13 +135,7 @@ impl Pilot {
 
     /// Writes a token for the rest of its time, and tells whether that is cut short by the taker's own.
     async fn supply(&self, supplies: &Supplies) -> Result<Option<Duration>, String> {
-        let left = self
-            .allocation
-            .cluster
-            .site
-            .pilots
-            .time
-            .saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
+        let left = self.time().saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
         let life = left + 3 * RENEWAL;
         let wanted = NewPilotToken {
             owner: self.size.owner.clone(),
@@ -163,7 +171,6 @@ impl Pilot {
             let traces = self.allocation.look().await;
             if traces.has(JOINED) && self.joined.set(Instant::now()).is_ok() {
                 tracing::info!(id = self.allocation.id(), "a pilot has started");
-                self.allocation.cluster.desk.notice.send_if_modified(|notice| notice.take().is_some());
             }
             self.has_worked.store(traces.has(WORKED), Relaxed);
             let farewells = traces.farewells();
@@ -186,6 +193,10 @@ impl Pilot {
             "tags".into(),
             cluster.site.tags.iter().chain(&self.size.tags).cloned().collect::<Vec<_>>().into(),
         );
+        if let Some(pilots) = site.entry("pilots").or_insert_with(|| toml::Table::new().into()).as_table_mut()
+        {
+            pilots.insert("time".into(), format!("{}s", self.time().as_secs()).into());
+        }
         if let Some(owner) = &self.size.owner {
             // Its account is that owner's own, so staging needs no narrower bounds than the site's.
             site.extend([
@@ -210,27 +221,36 @@ impl Pilot {
         let request = Request {
             nodes: *nodes,
             share: *share,
-            time: Some(cluster.site.pilots.time),
+            time: Some(self.time()),
             options: cluster.options(tags),
             ..Request::default()
         };
         let flying = async {
-            let id = self.allocation.submit(request, (self.site(), task)).await?;
+            let id = match self.allocation.submit(request.clone(), (self.site(), task)).await {
+                Ok(id) => id,
+                Err(why) => return Ok(Course::Refused(why)),
+            };
             tracing::info!(id, nodes, cpus = share.cpus, owner = self.size.owner, "a pilot is submitted");
             let failure = tokio::select! {
                 failure = self.farewell() => failure,
-                end = self.allocation.end() => {
+                why = self.allocation.held_by_limit(), if self.may_shrink => return Ok(Course::Refused(why)),
+                end = self.allocation.end(&request) => {
                     let said = self.allocation.last_words().await.map(|said| format!("; it printed: {said}")).unwrap_or_default();
                     Some(match end {
-                        End::Unstarted(why) => format!("batch job {id} cannot start: {why}"),
+                        End::Unstarted(why) => return Ok(Course::Refused(why)),
+                        End::Time => format!("batch job {id} passed the batch system's time limit{said}"),
+                        End::Memory => format!("batch job {id} passed the batch system's memory limit{said}"),
+                        End::Limit(name) => format!("batch job {id} passed the batch system's limit {name}{said}"),
+                        End::Unknown => format!("batch job {id} is no longer known to the batch system{said}"),
                         End::Lost(what) => format!("batch job {id} {what}{said}"),
-                        _ => format!("batch job {id} ended early; the compute nodes must see {} and job-taker{said}", cluster.site.work().display()),
+                        End::Exited => format!("batch job {id} ended early; the compute nodes must see {} and job-taker{said}", cluster.site.work().display()),
                     })
                 }
             };
             tracing::info!(id, failure, "a pilot has ended");
             match failure {
                 _ if self.has_worked.load(Relaxed) => Ok(Course::Worked),
+                Some(failure) if failure.starts_with(LACKING) => Ok(Course::Refused(failure)),
                 Some(failure) => Err(failure),
                 None => Ok(Course::Unused),
             }
@@ -279,7 +299,10 @@ pub async fn try_reach(premises: &Premises, cluster: &Arc<Cluster>, owner: &str)
         },
         ..Size::default()
     };
-    let pilot = Pilot::new(cluster, None, account, size);
+    let pilot = Pilot::new(cluster, None, account, (size, false));
     pilot.allocation.create(&[]).await?;
-    pilot.fly(&supplies, Task::Reach).await.map(drop)
+    match pilot.fly(&supplies, Task::Reach).await? {
+        Course::Refused(why) => Err(format!("a pilot is refused: {why}")),
+        _ => Ok(()),
+    }
 }

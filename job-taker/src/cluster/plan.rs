@@ -1,9 +1,12 @@
 //! Which pilots to ask for, cancel and retire. Nothing here does I/O.
 
+use crate::site::Pilots;
 use serde::{Deserialize, Serialize};
 use space_model::spec::Resources;
+use space_model::units::{format_duration, format_size, seconds};
 use space_model::wire::Demand;
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 /// No core is asked for that would have work for less than this many seconds.
 const WORTH: f64 = 30.0;
@@ -17,6 +20,9 @@ pub struct Size {
     pub nodes: u64,
     /// For each node.
     pub share: Resources,
+    /// If it is to be shorter than the site's.
+    #[serde(default)]
+    pub time: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,6 +42,7 @@ pub struct Limits {
     pub by_owner: bool,
     /// The tags that need options of their own.
     pub tags: BTreeSet<String>,
+    pub pilots: Pilots,
 }
 
 /// Pilots are named by their places in the list.
@@ -68,10 +75,28 @@ fn fill(room: &mut Resources, job: Resources, jobs: u64) -> u64 {
 pub type Kind = (Option<String>, BTreeSet<String>);
 
 impl Limits {
-    /// The smallest pilot that one of these jobs can run in.
+    /// What one of these jobs needs of a pilot.
     pub fn job(&self, group: &Demand) -> Size {
         let tags = group.tags.iter().filter(|tag| self.tags.contains(*tag)).cloned().collect();
-        Size { owner: self.by_owner.then(|| group.owner.clone()), tags, nodes: 1, share: group.resources }
+        let time = Some(self.pilots.time_for(seconds(group.time_seconds.unwrap_or(0.0))));
+        Size {
+            owner: self.by_owner.then(|| group.owner.clone()),
+            tags,
+            nodes: 1,
+            share: group.resources,
+            time,
+        }
+    }
+
+    /// Asking for any memory forgoes the batch system's default, which the jobs that state none rely on.
+    fn with_memory(&self, share: Resources) -> Resources {
+        let usual = if share.memory > 0 { self.node.memory / self.node.cpus.max(1) / 2 } else { 0 };
+        Resources { memory: share.memory.max(share.cpus * self.memory_per_cpu.max(usual)), ..share }
+    }
+
+    /// The smallest pilot that would be asked for on behalf of one of these jobs.
+    pub fn smallest(&self, group: &Demand) -> Size {
+        Size { share: self.with_memory(group.resources), ..self.job(group) }
     }
 }
 
@@ -81,7 +106,24 @@ impl Size {
     }
 
     fn suits(&self, job: &Self) -> bool {
-        self.owner == job.owner && self.tags.is_superset(&job.tags) && job.share.within(self.share)
+        self.owner == job.owner
+            && self.tags.is_superset(&job.tags)
+            && job.share.within(self.share)
+            && self.time.is_none_or(|time| job.time <= Some(time))
+    }
+
+    /// `usual` is the site's time.
+    pub fn describe(&self, usual: Duration) -> String {
+        let Resources { cpus, memory, gpus } = self.share;
+        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let parts = [
+            Some(counted(cpus, "core")),
+            (memory > 0).then(|| format_size(memory)),
+            (gpus > 0).then(|| counted(gpus, "GPU")),
+        ];
+        let nodes = if self.nodes > 1 { format!(" on each of {} nodes", self.nodes) } else { String::new() };
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        format!("{}{nodes} for {}", parts.join(", "), format_duration(self.time.unwrap_or(usual)))
     }
 
     fn cpus(&self) -> u64 {
@@ -91,28 +133,33 @@ impl Size {
 
 /// A pilot that is being planned: the largest of its jobs, and the room that is left of the most that it may have.
 struct Draft {
+    /// The smallest pilot for the first of its jobs.
+    least: Size,
     largest: Size,
     room: Resources,
 }
 
 impl Draft {
-    fn size(self, limits: &Limits) -> Size {
+    fn size(&self, limits: &Limits) -> Size {
         let (all, node) = (parts(times(limits.node, limits.nodes).minus(self.room)), parts(limits.node));
         let nodes = (0..3).map(|part| all[part].div_ceil(node[part].max(1))).fold(1, u64::max);
         let largest = parts(self.largest.share);
         // Rounded up to whole jobs, since one cannot straddle two nodes.
-        let mut share =
+        let share =
             of_parts([0, 1, 2].map(|part| {
                 all[part].div_ceil(nodes).next_multiple_of(largest[part].max(1)).min(node[part])
             }));
-        // Asking for any memory forgoes the batch system's default, which the jobs that state none rely on.
-        let usual = if share.memory > 0 { limits.node.memory / limits.node.cpus.max(1) / 2 } else { 0 };
-        share.memory = share.memory.max(share.cpus * limits.memory_per_cpu.max(usual));
-        Size { nodes, share, ..self.largest }
+        Size { nodes, share: limits.with_memory(share), time: None, ..self.largest.clone() }
     }
 }
 
-pub fn plan(limits: &Limits, demand: &[Demand], pilots: &[(Size, Phase)]) -> Plan {
+/// `shrink` makes of a pilot one that the batch system may take, but none smaller than its second argument.
+pub fn plan(
+    limits: &Limits,
+    demand: &[Demand],
+    pilots: &[(Size, Phase)],
+    shrink: impl Fn(Size, &Size) -> Size,
+) -> Plan {
     let mut rooms: Vec<_> = pilots.iter().map(|(size, _)| times(size.share, size.nodes)).collect();
     let (mut drafts, free) = (Vec::<Draft>::new(), limits.count.saturating_sub(pilots.len()));
     for group in demand.iter().filter(|group| group.nodes == 0) {
@@ -130,7 +177,11 @@ pub fn plan(limits: &Limits, demand: &[Demand], pilots: &[(Size, Phase)]) -> Pla
         // One more than there is room for shows what is still wanted.
         for number in 0..=free {
             if jobs > 0 && number == drafts.len() {
-                drafts.push(Draft { largest: job.clone(), room: times(limits.node, limits.nodes) });
+                drafts.push(Draft {
+                    least: limits.smallest(group),
+                    largest: job.clone(),
+                    room: times(limits.node, limits.nodes),
+                });
             }
             let is_kin =
                 |draft: &&mut Draft| (&draft.largest.owner, &draft.largest.tags) == (&job.owner, &job.tags);
@@ -142,7 +193,7 @@ pub fn plan(limits: &Limits, demand: &[Demand], pilots: &[(Size, Phase)]) -> Pla
             }
         }
     }
-    let mut submit: Vec<_> = drafts.into_iter().map(|draft| draft.size(limits)).collect();
+    let mut submit: Vec<_> = drafts.iter().map(|draft| shrink(draft.size(limits), &draft.least)).collect();
     let is_unneeded = |number: &usize| {
         pilots[*number].1 == Phase::Coming
             && rooms[*number] == times(pilots[*number].0.share, pilots[*number].0.nodes)
@@ -180,9 +231,21 @@ pub fn plan(limits: &Limits, demand: &[Demand], pilots: &[(Size, Phase)]) -> Pla
 mod tests {
     use super::*;
 
+    fn plan(limits: &Limits, demand: &[Demand], pilots: &[(Size, Phase)]) -> Plan {
+        super::plan(limits, demand, pilots, |size, _| size)
+    }
+
     fn limits() -> Limits {
         let node = Resources { cpus: 8, memory: 64, gpus: 2 };
-        Limits { count: 3, nodes: 2, node, memory_per_cpu: 0, by_owner: false, tags: ["big".into()].into() }
+        Limits {
+            count: 3,
+            nodes: 2,
+            node,
+            memory_per_cpu: 0,
+            by_owner: false,
+            tags: ["big".into()].into(),
+            pilots: Pilots::default(),
+        }
     }
 
     fn cores(cpus: u64) -> Resources {

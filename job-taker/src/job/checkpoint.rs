@@ -9,6 +9,7 @@ use super::rounds::{Rounds, Stamp, Stamps};
 use super::workshop::Workshop;
 use crate::machine::account::acting_as;
 use crate::machine::disk::{off_thread, private_folder};
+use crate::machine::network;
 use crate::staging::{self, Found, Places, outlast};
 use space_model::job::Content;
 use space_model::spec::Output;
@@ -49,12 +50,6 @@ fn stamps(found: &Found) -> Stamps {
     found.iter().map(|(name, (_, file))| (name.clone(), stamp(file))).collect()
 }
 
-/// How long ago the newest of these files was changed.
-fn age(stamps: &Stamps) -> Duration {
-    let newest = stamps.values().map(|stamp| stamp.changed).max().unwrap_or_default();
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(newest)
-}
-
 pub struct Checkpoints<'a> {
     workshop: &'a Workshop,
     backend: Arc<dyn Backend>,
@@ -66,12 +61,15 @@ pub struct Checkpoints<'a> {
     unsent: Option<(TempDir, Found, u64)>,
     rounds: Rounds,
     began: Instant,
+    /// How many seconds the clock that dates the files is ahead.
+    clock_offset: i64,
     /// When the job is, or was, told to end.
     stopped: Option<Instant>,
 }
 
 impl<'a> Checkpoints<'a> {
     pub async fn new(workshop: &'a Workshop, backend: Arc<dyn Backend>, places: &'a Places<'a>) -> Self {
+        let cwd = places.cwd.clone();
         let mut checkpoints = Self {
             workshop,
             backend,
@@ -81,12 +79,21 @@ impl<'a> Checkpoints<'a> {
             unsent: None,
             rounds: Rounds::new(Stamps::new(), None, Duration::ZERO),
             began: Instant::now(),
+            clock_offset: places.rights.run(move |_| Ok(network::clock_offset(&cwd))).await.unwrap_or(0),
             stopped: None,
         };
         checkpoints.copied = stamps(&checkpoints.list().await.unwrap_or_default());
         let patience = checkpoints.period().clamp(PATIENCE.0, PATIENCE.1);
         checkpoints.rounds = Rounds::new(checkpoints.copied.clone(), checkpoints.named(), patience);
         checkpoints
+    }
+
+    /// How long ago the newest of these files was changed.
+    fn age(&self, found: &Found) -> Duration {
+        let newest = stamps(found).values().map(|stamp| stamp.changed).max().unwrap_or_default();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Duration::new(now.as_secs().saturating_add_signed(self.clock_offset), now.subsec_nanos())
+            .saturating_sub(newest)
     }
 
     fn period(&self) -> Duration {
@@ -121,7 +128,7 @@ impl<'a> Checkpoints<'a> {
     /// Notes what has changed. Returns the files, unless the program is writing one.
     async fn look(&mut self, process: Option<u32>) -> Result<Option<Found>, String> {
         let found = self.list().await?;
-        let (now, age) = (stamps(&found), age(&stamps(&found)));
+        let (now, age) = (stamps(&found), self.age(&found));
         if !self.rounds.is_current(&now) {
             if self.is_open(&now, process).await? {
                 return Ok(None);
@@ -222,7 +229,7 @@ impl<'a> Checkpoints<'a> {
             let Some(found) = self.look(None).await?.filter(|found| !found.is_empty()) else {
                 return Ok(false);
             };
-            let has_answered = |stopped: Instant| age(&stamps(&found)) < stopped.elapsed() + SIGNAL_LAG;
+            let has_answered = |stopped: Instant| self.age(&found) < stopped.elapsed() + SIGNAL_LAG;
             let is_whole = !was_asked
                 || self.stopped.is_some_and(has_answered)
                 || self.rounds.knows_members() && self.rounds.is_in_order(self.began.elapsed());

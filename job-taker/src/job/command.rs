@@ -5,6 +5,7 @@ use super::workshop::Workshop;
 use crate::Site;
 use crate::ledger::Start;
 use crate::machine::account::Account;
+use crate::machine::gpus::Gpus;
 use crate::spawner::{Launch, WRAPPER};
 use crate::staging::{Places, temporary_name};
 use space_client::Access;
@@ -26,6 +27,7 @@ pub fn inherited_env(site: &Site) -> BTreeMap<OsString, OsString> {
     };
     let mut env: BTreeMap<_, _> =
         std::env::vars_os().filter(|(name, _)| passes(&name.to_string_lossy())).collect();
+    env.extend(site.devices.iter().flat_map(Gpus::env).map(|(name, value)| (name.into(), value.into())));
     env.extend(site.env.iter().map(|(name, value)| (name.into(), value.into())));
     env.entry("PATH".into()).or_insert_with(|| "/usr/local/bin:/usr/bin:/bin".into());
     env
@@ -69,7 +71,12 @@ fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsStr
 }
 
 /// Puts the site's launcher before a parallel job's command.
-fn with_launcher(site: &Site, layout: Layout, command: Vec<OsString>) -> Result<Vec<OsString>, String> {
+fn with_launcher(
+    site: &Site,
+    layout: Layout,
+    places: &Places<'_>,
+    command: Vec<OsString>,
+) -> Result<Vec<OsString>, String> {
     // To mpirun, a colon starts another program.
     if command[0].as_encoded_bytes().starts_with(b"-")
         || site.applications_only && command.iter().any(|word| word == ":")
@@ -84,7 +91,10 @@ fn with_launcher(site: &Site, layout: Layout, command: Vec<OsString>) -> Result<
         ("per_node", per_node),
         ("threads", threads),
     ];
-    let values = Bindings::new(0, values.map(|(name, count)| (name.into(), count.to_string())).into());
+    let hostfile =
+        ("hostfile".into(), crate::cluster::hostfile::path(places.folder).to_string_lossy().into());
+    let values = values.map(|(name, count)| (name.into(), count.to_string()));
+    let values = Bindings::new(0, values.into_iter().chain([hostfile]).collect());
     Ok(site.launcher().iter().map(|word| values.fill(word).into()).chain(command).collect())
 }
 
@@ -157,16 +167,21 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
     .into();
     own.push(("PWD".into(), places.cwd.clone().into()));
     let (site, offer, account) = (&workshop.site, &workshop.policy.offer, places.rights.account.clone());
-    // A batch system hands out the devices itself.
-    if offer.resources.gpus > 0 && offer.queue.is_none() {
-        own.push(("CUDA_VISIBLE_DEVICES".into(), start.gpus.join(",").into()));
+    // A head node has none, since its batch jobs learn theirs on their nodes.
+    if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
+        let (name, value) = devices.showing(&start.gpus);
+        own.push((name.into(), value.into()));
     }
     let layout = spec.needs().layout(offer);
     if let Some(layout) = layout {
         let counts = [("SPACE_NODES", layout.nodes), ("SPACE_PROCESSES", layout.processes)];
         own.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
         env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| layout.threads.to_string().into());
-        command = with_launcher(site, layout, command)?;
+        if layout.threads > 1 {
+            // Open MPI would bind each of two processes, with all its threads, to one core.
+            env.entry("OMPI_MCA_hwloc_base_binding_policy".into()).or_insert_with(|| "none".into());
+        }
+        command = with_launcher(site, layout, places, command)?;
     }
     workshop.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
     let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {

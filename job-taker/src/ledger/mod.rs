@@ -12,7 +12,7 @@ use room::CrowdedOut;
 use space_model::job::JobResult;
 use space_model::limits;
 use space_model::spec::{Offer, Resources};
-use space_model::wire::{Assignment, Finished, Started, TakerState};
+use space_model::wire::{Assignment, Finished, Pending, Started, TakerState};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -52,7 +52,8 @@ pub struct Ledger {
     closed: Option<String>,
     /// What keeps it from starting those that it would take.
     notice: Option<String>,
-    /// The server has yet to hear of a change in these two, or in the offer.
+    pending: Vec<Pending>,
+    /// The server has yet to hear of a change in these three, or in the offer.
     has_changed: bool,
     /// No exchange without news is sent before this.
     quiet_until: Duration,
@@ -91,6 +92,7 @@ impl Ledger {
             fault: None,
             closed: None,
             notice: None,
+            pending: Vec::new(),
             has_changed: false,
             quiet_until: Duration::ZERO,
             predecessors: Vec::new(),
@@ -136,6 +138,10 @@ impl Ledger {
         if self.answers.len() > ANSWERS {
             self.answers.pop_front().map(|oldest| self.offer.folders.remove(&oldest));
         }
+    }
+
+    pub fn note_pending(&mut self, pending: Vec<Pending>) {
+        (self.pending, self.has_changed) = (pending, true);
     }
 
     pub fn note_offer_changed(&mut self) {

@@ -110,6 +110,7 @@ impl Ledger {
             number: self.number,
             state: self.shown_state(),
             reason: self.fault.clone().or(self.closure().map(String::from)).or(self.notice.clone()),
+            pending: self.pending.clone(),
             predecessors: if self.resync { self.predecessors.clone() } else { Vec::new() },
             offer: None,
             holding: self.resync.then(|| holding.cloned().collect()),

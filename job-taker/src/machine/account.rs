@@ -50,6 +50,17 @@ impl Account {
         }
         Ok(Self { name: name.into(), uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: user.dir })
     }
+
+    /// What a process with one thread calls to become this account for good. That call allocates nothing.
+    pub fn taking_on(&self) -> impl Fn() -> rustix::io::Result<()> + Send + Sync + use<> {
+        let groups: Vec<_> = self.groups.iter().map(|group| Gid::from_raw(*group)).collect();
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        move || {
+            set_thread_groups(&groups)?;
+            set_thread_res_gid(gid, gid, gid)?;
+            set_thread_res_uid(uid, uid, uid)
+        }
+    }
 }
 
 /// Runs `work` with an account's rights, or without one as the taker. Only this thread changes, and

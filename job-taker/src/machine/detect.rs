@@ -9,7 +9,7 @@ pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-fn memory() -> u64 {
+pub fn memory() -> u64 {
     let info = rustix::system::sysinfo();
     let installed = (info.totalram as u64).saturating_mul(info.mem_unit.into());
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -32,23 +32,6 @@ fn cgroup_memory(groups: &str, mount: &Path) -> Option<u64> {
         })
     });
     limits.min()
-}
-
-/// The devices that the taker was given, or else all that `nvidia-smi` lists.
-pub fn gpus() -> Vec<String> {
-    let listed = std::env::var("CUDA_VISIBLE_DEVICES").ok().or_else(|| {
-        let mut query = std::process::Command::new("nvidia-smi");
-        let output = Path::new("/dev/nvidiactl")
-            .exists()
-            .then(|| query.args(["--query-gpu=uuid", "--format=csv,noheader"]).output())?
-            .ok()?;
-        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
-    });
-    let listed = listed.unwrap_or_default();
-    // As for CUDA itself, the list ends at the first entry that names no device.
-    let names_device =
-        |id: &&str| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-");
-    listed.split([',', '\n']).map(str::trim).take_while(names_device).map(String::from).collect()
 }
 
 fn cpu_type() -> String {

@@ -5,6 +5,7 @@
 //! it gets the same, so nobody learns from it what files the taker has.
 
 use super::detect;
+use super::network::is_on_network;
 use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 use std::fs::File;
@@ -14,22 +15,6 @@ use std::path::Path;
 
 /// A file with a random word. It stays, so that a folder keeps its fingerprint.
 const MARKER: &str = ".jobspace-folder";
-/// The types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, AFS, CIFS and SMB2.
-const NETWORK: [u32; 9] = [
-    0x6969,
-    0x0BD0_0BD0,
-    0x4750_4653,
-    0x1983_0326,
-    0x00C3_6400,
-    0xAAD7_AAEA,
-    0x5346_414F,
-    0xFF53_4D42,
-    0xFE53_4D42,
-];
-
-fn is_on_network(folder: &Path) -> bool {
-    rustix::fs::statfs(folder).is_ok_and(|system| NETWORK.contains(&(system.f_type as u32)))
-}
 
 /// Whether a head node has reason to think that its compute nodes see a folder, as they do `work`. This blocks.
 pub fn is_shared_like(folder: &Path, work: &Path) -> bool {

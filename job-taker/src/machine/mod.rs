@@ -4,4 +4,6 @@ pub mod account;
 pub mod detect;
 pub mod disk;
 pub mod fingerprint;
+pub mod gpus;
+pub mod network;
 pub mod tool;

@@ -130,6 +130,12 @@ impl Pilots {
         self.time - (self.time / 10).clamp(Self::SHORTEST / 2, Duration::from_secs(180))
     }
 
+    /// The shortest time, within this one, for a pilot that is to take a job with this limit.
+    pub fn time_for(&self, limit: Duration) -> Duration {
+        let margins = (limit / 5 + Duration::from_secs(15)).min(Duration::from_secs(240));
+        limit.saturating_add(margins).max(3 * Self::SHORTEST).min(self.time)
+    }
+
     /// The longest time limit that still fits once a pilot has connected.
     pub fn longest_job(&self) -> Duration {
         self.life() - (self.life() / 20).clamp(Duration::from_secs(2), Duration::from_secs(60))
@@ -143,7 +149,7 @@ pub struct Commands {
     pub submit: Vec<String>,
     /// Finds the id in what `submit` prints.
     pub id_pattern: Option<String>,
-    /// Prints `ID NAME STATE` for each job.
+    /// Prints `ID NAME STATE` for each job, and perhaps why it waits.
     pub list: Vec<String>,
     /// The states of jobs that wait, and of those that are over. Any other means that a job runs.
     #[serde(default)]

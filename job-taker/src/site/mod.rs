@@ -26,7 +26,7 @@ pub struct Site {
     pub cpus: Option<u32>,
     #[serde(deserialize_with = "size")]
     pub memory: Option<u64>,
-    /// The ids that jobs find in `CUDA_VISIBLE_DEVICES`.
+    /// The ids that jobs find in `CUDA_VISIBLE_DEVICES`, or in its like for another maker's cards.
     pub(crate) gpus: Option<Vec<String>>,
     pub tags: BTreeSet<String>,
     /// Run times are learned for each type. By default it is the processor's model.
@@ -105,6 +105,9 @@ pub struct Site {
     #[serde(skip)]
     #[doc(hidden)]
     pub has_no_successor: bool,
+    /// The GPUs, once they have been looked for on the machine that runs the jobs.
+    #[serde(skip)]
+    pub(crate) devices: Option<crate::machine::gpus::Gpus>,
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,
@@ -232,7 +235,8 @@ impl Site {
             BackendKind::Local | BackendKind::Commands => "",
             // Under a submission's --export=NONE, the processes would lack the job's variables.
             BackendKind::Slurm => "srun --export=ALL --ntasks={processes} --cpus-per-task={threads}",
-            BackendKind::Sge | BackendKind::Pbs | BackendKind::Torque => "mpirun -np {processes}",
+            BackendKind::Pbs => "mpirun -np {processes}",
+            BackendKind::Sge | BackendKind::Torque => "mpirun -np {processes} -machinefile {hostfile}",
         };
         self.launcher.clone().unwrap_or_else(|| default.split_whitespace().map(String::from).collect())
     }

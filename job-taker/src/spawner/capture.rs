@@ -1,6 +1,7 @@
 //! Collects one output stream: in memory while it is small, then in a file, up to a limit.
 
 use super::messages::Captured;
+use crate::machine::network::is_on_network;
 use space_model::limits::INLINE_BYTES;
 use space_model::units::format_size;
 use std::fs::File;
@@ -88,7 +89,12 @@ impl Capture {
                 .as_bytes(),
             );
         }
-        let Some(small) = self.small else { return (Captured { bytes: None, dropped }, self.failure) };
+        let Some(small) = self.small else {
+            // A file server tells of a full disk or quota only now.
+            let unsent =
+                self.file.filter(|_| is_on_network(&self.path)).and_then(|file| file.sync_data().err());
+            return (Captured { bytes: None, dropped }, self.failure.or(unsent));
+        };
         self.file.map(|_| std::fs::remove_file(&self.path));
         (Captured { bytes: Some(small.into()), dropped }, None)
     }

@@ -23,6 +23,13 @@ pub struct Stat {
     pub cpu: Duration,
 }
 
+impl Stat {
+    /// Whether it is in the session or the process group that a job's first process has begun.
+    pub fn is_led_by(&self, first: i32) -> bool {
+        self.session == first || self.group == first
+    }
+}
+
 pub fn stat(pid: i32) -> Option<Stat> {
     let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let text = String::from_utf8_lossy(&bytes);
@@ -125,7 +132,7 @@ pub fn files_being_written(first: u32) -> Vec<u64> {
     let first = first as i32;
     // Those whose parents have ended are the spawner's children by now.
     let siblings = stat(first).map(|first| with_descendants(vec![first.parent])).unwrap_or_default();
-    let in_session = siblings.into_iter().filter(|pid| stat(*pid).is_some_and(|stat| stat.session == first));
+    let in_session = siblings.into_iter().filter(|pid| stat(*pid).is_some_and(|stat| stat.is_led_by(first)));
     let processes =
         in_session.chain(with_descendants(vec![first])).collect::<std::collections::BTreeSet<_>>();
     processes

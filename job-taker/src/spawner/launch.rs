@@ -22,6 +22,8 @@ pub struct Launcher {
     null: File,
     /// What jobs get. The spawner itself needs four files for each job.
     open_files: Rlimit,
+    /// PBS counts, limits, suspends and ends only the processes of its batch job's session.
+    is_under_pbs: bool,
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> Result<CString, String> {
@@ -46,6 +48,7 @@ impl Launcher {
             path: settings.env.get(OsStr::new("PATH")).cloned().unwrap_or_default(),
             null: File::open("/dev/null")?,
             open_files,
+            is_under_pbs: std::env::var_os("PBS_JOBID").is_some(),
         })
     }
 
@@ -96,6 +99,7 @@ impl Launcher {
             env: &inherited.chain(&own_env).collect::<Vec<_>>(),
             cwd: &c_string(cwd)?,
             ids: launch.account.as_ref().map(|account| (account.uid, account.gid)),
+            has_own_session: !self.is_under_pbs,
             streams: [stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd), out.as_fd(), error.as_fd()],
             limits: &[(Resource::Nofile, self.open_files)]
                 .into_iter()

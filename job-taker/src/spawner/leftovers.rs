@@ -4,11 +4,12 @@
 
 use super::family::{self, Stat};
 use super::messages::Cut;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// Processes that have neither computed nor written for this long are ended.
 const IDLE: Duration = Duration::from_secs(3);
@@ -32,9 +33,10 @@ pub struct Traces<'a> {
 
 pub struct Leftovers {
     /// When the present period of watching began, with the CPU time and the bytes printed by then.
-    began: (Instant, SystemTime),
+    began: Instant,
     cpu: Duration,
     printed: u64,
+    files: u64,
     /// What each process had written by then.
     written: HashMap<i32, u64>,
     /// The looks in this period, and those that found a process running or waiting for a core or the disk.
@@ -70,11 +72,22 @@ fn open_results(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Vec<(std::path::P
     open.collect()
 }
 
+/// A number that changes with the job's files. Their times are not compared with ours, since a file server has its own clock.
+fn files(open: &[(std::path::PathBuf, Metadata)], traces: &Traces<'_>) -> u64 {
+    let own =
+        walkdir::WalkDir::new(traces.folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
+    let all = own.chain(open.iter().map(|(_, file)| file.clone()));
+    let stamps: BTreeSet<_> =
+        all.map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec())).collect();
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(stamps)
+}
+
 impl Leftovers {
     pub fn new(stats: &[(i32, Stat)], traces: &Traces<'_>, now: Instant) -> Self {
-        let (began, cpu) = ((now, SystemTime::now()), cpu(stats, traces));
+        let (began, cpu) = (now, cpu(stats, traces));
         let (printed, written) = (traces.printed, written(stats));
-        Self { began, cpu, printed, written, looks: (0, 0), last_output: now, last_computing: now }
+        let files = files(&open_results(stats, traces), traces);
+        Self { began, cpu, printed, files, written, looks: (0, 0), last_output: now, last_computing: now }
     }
 
     /// Whether a script has been in one short `sleep` for the whole period. In a loop that only polls, a new one starts.
@@ -100,7 +113,7 @@ impl Leftovers {
     ) -> Option<Cut> {
         let is_running = stats.iter().any(|(_, stat)| stat.is_running);
         self.looks = (self.looks.0 + 1, self.looks.1 + u32::from(is_running));
-        let period = now - self.began.0;
+        let period = now - self.began;
         if period < IDLE && !is_urgent {
             return None;
         }
@@ -108,17 +121,11 @@ impl Leftovers {
         let computes =
             2 * self.looks.1 > self.looks.0 || cpu(stats, traces).saturating_sub(self.cpu) > period / 3;
         let open = open_results(stats, traces);
-        let is_new = |file: &Metadata| {
-            file.modified().is_ok_and(|time| time > self.began.1 && time <= SystemTime::now())
-        };
         let works = computes
             || traces.printed > self.printed
             || written(stats).iter().any(|(pid, bytes)| bytes > self.written.get(pid).unwrap_or(&0))
             || self.is_paused(stats)
-            || open.iter().any(|(_, file)| is_new(file))
-            || walkdir::WalkDir::new(traces.folder)
-                .into_iter()
-                .any(|entry| entry.and_then(|entry| entry.metadata()).is_ok_and(|file| is_new(&file)));
+            || files(&open, traces) != self.files;
         let last_computing = if computes { now } else { self.last_computing };
         let last_output = if computes && !open.is_empty() { now } else { self.last_output };
         if works && !is_last && !is_urgent && now - last_computing < WRITING && now - last_output < COMPUTING

@@ -27,7 +27,7 @@ const SPAWNER_MEMORY: u64 = 32 << 20;
 
 pub struct Process {
     pub launch: Launch,
-    /// Of the first process, and of the job's process group and session.
+    /// Of the first process, and of the job's process group.
     pub pid: i32,
     pub outputs: [Capture; 2],
     folders: JobFolders,

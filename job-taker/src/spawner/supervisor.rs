@@ -256,7 +256,7 @@ impl Supervisor {
         }
     }
 
-    /// An orphan belongs to the job whose session it is in, or whose id its environment holds.
+    /// An orphan belongs to the job whose session or group it is in, or whose id its environment holds.
     /// If it hides both, it may belong to any job that runs now, and ends with the last of them.
     fn adopt_orphans(&mut self) {
         for pid in self.children.list() {
@@ -264,8 +264,7 @@ impl Supervisor {
             {
                 continue;
             }
-            let (session, id) =
-                (family::stat(pid).map(|stat| stat.session), family::variable(pid, "SPACE_JOB_ID"));
+            let (stat, id) = (family::stat(pid), family::variable(pid, "SPACE_JOB_ID"));
             let has_id = |job: &Process| {
                 job.launch.env.get(OsStr::new("SPACE_JOB_ID")).map(|id| id.as_bytes()) == id.as_deref()
             };
@@ -273,8 +272,12 @@ impl Supervisor {
             let user = family::user(pid);
             let is_kin =
                 |job: &Process| job.launch.account.as_ref().is_none_or(|account| Some(account.uid) == user);
-            let tests: [&dyn Fn(&Process) -> bool; 4] =
-                [&|job| Some(job.pid) == session, &|job| is_kin(job) && has_id(job), &is_kin, &|_| true];
+            let tests: [&dyn Fn(&Process) -> bool; 4] = [
+                &|job| stat.as_ref().is_some_and(|stat| stat.is_led_by(job.pid)),
+                &|job| is_kin(job) && has_id(job),
+                &is_kin,
+                &|_| true,
+            ];
             let passing = tests
                 .into_iter()
                 .map(|test| self.jobs.iter().filter(|(_, job)| test(job)).map(|(run, _)| *run).collect());

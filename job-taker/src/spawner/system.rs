@@ -46,6 +46,8 @@ pub struct Plan<'a> {
     pub cwd: &'a CString,
     /// The user and group that it takes for good. They are already the spawner's effective ones.
     pub ids: Option<(u32, u32)>,
+    /// It gets a process group of its own either way.
+    pub has_own_session: bool,
     pub streams: [BorrowedFd<'a>; 3],
     pub limits: &'a [(rustix::process::Resource, rustix::process::Rlimit)],
 }
@@ -67,7 +69,7 @@ struct Shared<'a> {
     failure: Option<(Step, c_int)>,
 }
 
-/// Starts a process in a session of its own, as `vfork` does: the child borrows our memory while
+/// Starts a process in a group of its own, as `vfork` does: the child borrows our memory while
 /// we wait, so the cost does not depend on our size. A child that failed is still to be reaped.
 pub fn spawn(plan: &Plan<'_>) -> Result<i32, (Step, io::Error)> {
     let arguments = plan.arguments.iter().map(|text| text.as_ptr()).chain([null()]).collect();
@@ -119,7 +121,7 @@ fn become_job(Shared { plan, arguments, env, .. }: &Shared<'_>) -> (Step, c_int)
     // SAFETY: these are plain system calls, which neither allocate nor lock. All strings end in
     // NUL, both lists end in a null pointer, and the plan's files are above 2.
     unsafe {
-        libc::setsid();
+        _ = if plan.has_own_session { libc::setsid() } else { libc::setpgid(0, 0) };
         // If the spawner itself is killed, at least the job's first process goes with it.
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
         if (0..).zip(plan.streams).any(|(number, file)| libc::dup2(file.as_raw_fd(), number) == -1) {

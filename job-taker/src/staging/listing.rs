@@ -1,6 +1,7 @@
 //! Lists the files that a job has left.
 
 use super::{Places, Rights, Staged};
+use crate::machine::network;
 use globset::{GlobBuilder, GlobMatcher};
 use space_model::job::file_name;
 use space_model::limits;
@@ -34,6 +35,8 @@ struct Walk<'a> {
     is_wanted: &'a dyn Fn(&Path, bool) -> bool,
     /// The mode that a new folder gets.
     usual_mode: u32,
+    /// Another machine may have written the files.
+    is_on_network: bool,
     /// The folders on the way to where the walk is.
     above: Vec<(u64, u64)>,
     found: Found,
@@ -65,8 +68,15 @@ impl Walk<'_> {
             Ok(file) if file.is_file() => return self.add(name, "", path, file),
             Ok(folder) if folder.is_dir() && !self.above.contains(&identity(&folder)) => {
                 let entries = fs::read_dir(&path).and_then(|entries| {
-                    let described = entries
-                        .map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?))));
+                    let is_real = |entry: &io::Result<fs::DirEntry>| {
+                        !self.is_on_network
+                            || !entry.as_ref().is_ok_and(|entry| network::is_removed_file(&entry.file_name()))
+                    };
+                    let described = entries.filter(is_real).map(|entry| {
+                        let entry = entry?;
+                        self.is_on_network.then(|| network::refresh(&entry.path()));
+                        Ok((entry.file_name(), entry.metadata()?))
+                    });
                     // A job that still runs may remove a file at any moment.
                     let is_gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
                     described
@@ -115,10 +125,20 @@ fn walk(
 ) -> io::Result<Found> {
     let name = file_name::decode(name);
     let name: PathBuf = Path::new(&name).components().filter(|part| *part != Component::CurDir).collect();
-    let mut walk =
-        Walk { rights, is_wanted, usual_mode: usual_mode(), above: Vec::new(), found: Found::new() };
     // Whether something exists where staging may not look is none of the job's business.
     rights.allow(root.parent().unwrap_or(&root)).or_else(|_| rights.allow(&root))?;
+    let is_on_network = root.ancestors().find(|path| path.exists()).is_some_and(network::is_on_network);
+    if is_on_network {
+        root.ancestors().collect::<Vec<_>>().into_iter().rev().for_each(network::refresh);
+    }
+    let mut walk = Walk {
+        rights,
+        is_wanted,
+        usual_mode: usual_mode(),
+        is_on_network,
+        above: Vec::new(),
+        found: Found::new(),
+    };
     match root.symlink_metadata() {
         Ok(own) => walk.visit(root, &name, own)?,
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {}

@@ -156,5 +156,5 @@ pub async fn unpack(
         places.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
     };
     let client = workshop.client.for_lease(&places.job.lease);
-    workshop.cache.with(&client, (&places.job.owner, hash), |cached| unpack(cached)).await
+    workshop.cache.with(&client, (&places.job.owner, hash), unpack).await
 }

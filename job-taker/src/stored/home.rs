@@ -1,5 +1,6 @@
 //! The folder in which a taker keeps what must outlast it: its batch jobs, and its relay's key.
 
+use super::heartbeat::Heartbeat;
 use super::{Stamp, fingerprint};
 use crate::Site;
 use crate::machine::disk::{store, sync_ancestors};
@@ -15,6 +16,7 @@ const FORMAT: u32 = 1;
 pub struct Home {
     pub folder: PathBuf,
     _lock: File,
+    _heartbeat: Heartbeat,
 }
 
 fn stamp(folder: &Path) -> io::Result<()> {
@@ -52,13 +54,18 @@ impl Home {
         let (lock, folder) = open().map_err(|error: io::Error| {
             format!("cannot use the work folder {}: {error}; choose another with --work", work.display())
         })?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(format!(
-                "another taker named {name} uses {}; stop it, or choose another --name",
+        let taken = |place: &str| {
+            format!(
+                "another taker named {name} uses {}{place}; stop it, or choose another --name",
                 work.display()
-            )),
-            // Some shared file systems have no locks.
-            _ => Ok(Self { folder, _lock: lock }),
-        }
+            )
+        };
+        let is_locked = match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Err(taken("")),
+            locked => locked.is_ok(),
+        };
+        let _heartbeat =
+            Heartbeat::start(&folder, is_locked).map_err(|host| taken(&format!(" on {host}")))?;
+        Ok(Self { folder, _lock: lock, _heartbeat })
     }
 }

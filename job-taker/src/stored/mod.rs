@@ -2,6 +2,7 @@
 //!
 //! All of it names its format. A version reads every earlier format, and leaves a later one as it is.
 
+mod heartbeat;
 pub mod home;
 pub mod spool;
 

@@ -26,7 +26,7 @@ use futures_util::{Stream, StreamExt};
 use jobs::Done;
 use sharing::Share;
 use space_client::Backoff;
-use space_model::wire::{Demand, Stop, TakerState};
+use space_model::wire::{Demand, Pending, Stop, TakerState};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,6 +54,7 @@ struct Taker {
     vitals: watch::Sender<Vitals>,
     terms: watch::Receiver<Terms>,
     notice: watch::Receiver<Option<String>>,
+    pending: watch::Receiver<Vec<Pending>>,
     starts_expected: watch::Receiver<cluster::Starts>,
     /// None while it is not known.
     demand: watch::Sender<Option<Vec<Demand>>>,
@@ -141,6 +142,7 @@ impl Taker {
                 Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
                 Ok(()) = self.terms.changed() => self.note_terms(),
                 Ok(()) = self.notice.changed() => self.note_terms(),
+                Ok(()) = self.pending.changed() => self.ledger.note_pending(self.pending.borrow().clone()),
                 Ok(()) = self.starts_expected.changed() => self.ledger.note_offer_changed(),
                 Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
                 () = self.workshop.spawner.gone(), if self.ledger.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),

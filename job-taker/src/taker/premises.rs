@@ -5,6 +5,7 @@ use crate::cluster::Cluster;
 use crate::job::workshop::Workshop;
 use crate::machine::detect;
 use crate::machine::disk::off_thread;
+use crate::machine::gpus::Gpus;
 use crate::relay::Relay;
 use crate::site::policy::Policy;
 use crate::stored::home::Home;
@@ -23,7 +24,7 @@ pub struct Premises {
 }
 
 impl Premises {
-    pub async fn open(client: Client, site: Site) -> Result<Self, String> {
+    pub async fn open(client: Client, mut site: Site) -> Result<Self, String> {
         let name = site.name.clone().unwrap_or_else(detect::host);
         space_model::id::check_name("taker's name", &name).map_err(|error| error.0)?;
         if site.cpus == Some(0) && (site.relay_listen.is_none() || site.uses_batch_system()) {
@@ -40,11 +41,10 @@ impl Premises {
         let home =
             off_thread(move || needs_home.then(|| Home::open(&opened.0, &opened.1, &opened.2)).transpose())
                 .await?;
-        let gpus = if site.uses_batch_system() {
-            Vec::new()
-        } else {
-            site.gpus.clone().unwrap_or_else(detect::gpus)
-        };
+        if site.devices.is_none() && !site.uses_batch_system() {
+            site.devices = Some(Gpus::of_machine(site.gpus.as_deref()));
+        }
+        let gpus = site.devices.clone().unwrap_or_default().ids;
         let mut offer = detect::offer(&site, gpus.len());
         let cluster = match home.as_ref().filter(|_| site.uses_batch_system()) {
             Some(home) => Some(Cluster::open(&site, &name, home, &mut offer).await?),

@@ -66,6 +66,9 @@ pub async fn run_among(
         notice: cluster
             .as_ref()
             .map_or_else(|| watch::channel(None).1, |cluster| cluster.desk.notice.subscribe()),
+        pending: cluster
+            .as_ref()
+            .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.desk.pending.subscribe()),
         starts_expected: cluster
             .as_ref()
             .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.starts.clone()),

@@ -61,6 +61,9 @@ message! {
         /// Why it has set itself aside, or what keeps it from starting the jobs that it would take.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub reason: Option<String>,
+        /// What its batch system says of the batch jobs that wait. Each report has all of it.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub pending: Vec<Pending>,
         /// Incarnations that it knows to be dead, and whose results it has taken over. Sent with `holding`.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub predecessors: Vec<String>,
@@ -77,6 +80,12 @@ message! {
         /// Leases of jobs that it will not finish.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub returned: Vec<String>,
+    }
+
+    pub struct Pending {
+        pub reason: String,
+        /// The jobs that wait for this reason. Without any, it is a sentence about pilots.
+        pub leases: Vec<String>,
     }
 
     pub struct Started {
@@ -186,6 +195,9 @@ message! {
         pub state: TakerState,
         /// Why it is set aside, or starts no jobs.
         pub reason: Option<String>,
+        /// Why its pilots and jobs wait in its batch system.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub pending: Option<String>,
         /// How much longer the server keeps it aside.
         pub aside_seconds: Option<f64>,
         pub host: String,

@@ -11,6 +11,7 @@ mod tokens;
 pub use admin::AdminToken;
 pub use certificates::ClientCertificates;
 pub use oidc::{Issuer, Oidc};
+pub use pilots::FOR;
 pub use roles::{Roles, check_user};
 pub use sessions::{Secret, Sessions, cookie_name};
 pub use tokens::{Tokens, new_token, token_from};

@@ -28,7 +28,7 @@ export async function batch(view) {
     status.failed > 0 ? view.get(`${path}/failures`) : { groups: [] },
     view.get(`${path}/timeline`),
     status.steps ? view.get(`${path}/steps`) : null,
-    status.new + status.waiting > 0 ? view.get(`${path}/why`) : { groups: [] },
+    status.new + status.waiting + status.submitted > status.running ? view.get(`${path}/why`) : { groups: [] },
   ]);
   // A retry can end with the same counts between two looks, and only the timeline shows that.
   const key = version({ ...status, seconds: timeline.seconds }, status.done === status.jobs);

@@ -116,7 +116,7 @@ export async function jobPage(view) {
   const [output, jsdl, why] = await Promise.all([
     kept(view, "output", stream + key, () => tail(`${path}/${stream}`)),
     kept(view, "jsdl", String(job.attempts), () => description(path)),
-    isQueued ? view.get(`batches/${id}/why`) : { groups: [] },
+    job.status !== "DONE" ? view.get(`batches/${id}/why`) : { groups: [] },
   ]);
   const isHeld = held(why.groups) > 0;
   const state = {

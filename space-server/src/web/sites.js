@@ -58,6 +58,7 @@ function nameOf({ taker, depth, role }) {
     h("strong", {}, theirs(taker.name, 60)),
     h("small.reason", {}, theirs(facts.filter(Boolean).join(" · "), 120)),
     taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
+    taker.pending && h("small.reason", {}, theirs(taker.pending, 600)),
   );
 }
 

@@ -172,6 +172,7 @@ interface Taker {
   mode: string | null;
   state: string;
   reason: string | null;
+  pending?: string;
   host: string;
   resources: { cpus?: number; memory?: number; gpus?: number };
   jobs: number;

@@ -73,7 +73,8 @@ impl Scheduler for Defined {
 
     fn read_list(&self, printed: &str) -> Option<Vec<Entry>> {
         let entry = |line: &str| {
-            let [id, name, state, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+            let words: Vec<_> = line.split_whitespace().collect();
+            let [id, name, state, ..] = words[..] else { return None };
             let state = match [&self.commands.waiting, &self.commands.ended]
                 .map(|states| states.iter().any(|known| known == state))
             {
@@ -81,7 +82,7 @@ impl Scheduler for Defined {
                 [_, true] => State::Ended(End::Exited),
                 _ => State::Running,
             };
-            Some(Entry { id: id.into(), name: name.into(), state })
+            Some(Entry { id: id.into(), name: name.into(), state, reason: Some(words[2..].join(" ")) })
         };
         Some(printed.lines().filter_map(entry).collect())
     }
@@ -90,16 +91,16 @@ impl Scheduler for Defined {
         self.commands.cancel.clone()
     }
 
-    fn inquest(&self, _: &str, _: bool) -> Option<Vec<String>> {
-        None
+    fn inquest(&self, _: &str, _: bool) -> Vec<Vec<String>> {
+        Vec::new()
     }
 
     fn read_inquest(&self, _: &str) -> Option<End> {
         None
     }
 
-    fn survey(&self) -> Option<Vec<String>> {
-        None
+    fn survey(&self) -> Vec<Vec<String>> {
+        Vec::new()
     }
 
     fn read_survey(&self, _: &str) -> Vec<Resources> {

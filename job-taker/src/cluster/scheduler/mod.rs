@@ -3,21 +3,27 @@
 
 mod commands;
 mod pbs;
+mod refusal;
 mod sge;
 mod slurm;
 
+pub use refusal::{Refusal, is_about_time, is_shared_limit, is_vague, judge};
+
 use crate::site::{BackendKind, Site};
 use space_model::spec::{Resources, shell_quote};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// A submission runs in a folder that has the script, and gets the batch job's output.
 pub const SCRIPT: &str = "script";
 pub const LOG: &str = "log";
+/// Where a script may leave the batch system's word on why it was killed, which [`Scheduler::read_inquest`] reads.
+pub const KILLED: &str = "killed";
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Request {
     pub name: String,
+    pub folder: PathBuf,
     pub nodes: u64,
     /// For each node.
     pub share: Resources,
@@ -33,8 +39,8 @@ pub struct Request {
 pub enum State {
     Waiting,
     Running,
-    /// It is still in the queue, and will never start.
-    Stuck(String),
+    /// It is still in the queue, and will never start unless [`Scheduler::may_start`] says otherwise.
+    Stuck,
     Ended(End),
 }
 
@@ -44,6 +50,10 @@ pub enum End {
     Exited,
     Time,
     Memory,
+    /// It has passed the limit with this name.
+    Limit(String),
+    /// It is no longer listed, and nobody knows more.
+    Unknown,
     /// It was cancelled or pre-empted, or lost its node.
     Lost(String),
     Unstarted(String),
@@ -54,15 +64,18 @@ pub struct Entry {
     pub id: String,
     pub name: String,
     pub state: State,
+    /// Why it waits, in the batch system's words.
+    pub reason: Option<String>,
 }
 
 pub trait Scheduler: Send + Sync {
     fn submit(&self, request: &Request) -> Vec<String>;
     fn read_id(&self, printed: &str) -> Option<String>;
 
-    /// Whether a batch job's output shows in [`LOG`] while it runs. If not, its script sees to that.
-    fn writes_log(&self) -> bool {
-        true
+    /// The script that runs `command` once, or on each node of a request that is `spread`. The `mailbox` is quoted.
+    fn script(&self, command: &str, _mailbox: &str, spread: Option<&Request>) -> String {
+        let spread = spread.and_then(|request| self.each_node(command, request));
+        format!("#!/bin/sh\n{}\n", spread.unwrap_or_else(|| format!("exec {command}")))
     }
 
     /// One query for all the jobs of these accounts.
@@ -70,23 +83,40 @@ pub trait Scheduler: Send + Sync {
     /// None if the answer is cut short or garbled.
     fn read_list(&self, printed: &str) -> Option<Vec<Entry>>;
 
+    /// Asks why these jobs wait, if the list does not say.
+    fn reasons(&self, _ids: &[&str]) -> Option<Vec<String>> {
+        None
+    }
+    fn read_reason(&self, _printed: &str, _id: &str) -> Option<String> {
+        None
+    }
+
+    /// Asks whether a job that looks stuck is. Here and below, what several commands print is read as one text.
+    fn second_opinion(&self, _id: &str) -> Vec<Vec<String>> {
+        Vec::new()
+    }
+    /// None if the answer does not tell.
+    fn may_start(&self, _printed: &str, _reason: &str, _: &Request) -> Option<bool> {
+        Some(false)
+    }
+
     /// The ids follow.
     fn cancel(&self) -> Vec<String>;
 
     /// Asks what became of a job that has left no result: one that `is_stuck`, or is no longer listed.
-    fn inquest(&self, id: &str, is_stuck: bool) -> Option<Vec<String>>;
+    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>>;
     fn read_inquest(&self, printed: &str) -> Option<End>;
 
-    /// Asks when such a job would start, without submitting it.
-    fn forecast(&self, _: &Request) -> Option<Vec<String>> {
+    /// Asks whether and when such a job would start, without submitting it.
+    fn dry_run(&self, _: &Request) -> Option<Vec<String>> {
         None
     }
     fn read_forecast(&self, _printed: &str) -> Option<jiff::Timestamp> {
         None
     }
 
-    /// Asks what the nodes have.
-    fn survey(&self) -> Option<Vec<String>>;
+    /// Asks what the nodes have. Later submissions go by the answer too.
+    fn survey(&self) -> Vec<Vec<String>>;
     fn read_survey(&self, printed: &str) -> Vec<Resources>;
 
     /// The variable with a batch job's id, and the others that its program needs to use the allocation.
@@ -102,9 +132,9 @@ pub fn of(site: &Site) -> Result<Box<dyn Scheduler>, String> {
         (_, Some(commands)) => Box::new(commands::Defined::new(commands.clone(), batch)?),
         (BackendKind::Sge, _) => Box::new(sge::GridEngine(batch)),
         (BackendKind::Pbs | BackendKind::Torque, _) => {
-            Box::new(pbs::Pbs { batch, is_torque: site.backend == BackendKind::Torque })
+            Box::new(pbs::Pbs::new(batch, site.backend == BackendKind::Torque))
         }
-        _ => Box::new(slurm::Slurm(batch)),
+        _ => Box::new(slurm::Slurm::new(&batch, |name| std::env::var(name).ok())?),
     })
 }
 
@@ -112,62 +142,24 @@ pub fn of(site: &Site) -> Result<Box<dyn Scheduler>, String> {
 pub fn script(scheduler: &dyn Scheduler, program: &Path, mailbox: &Path, spread: Option<&Request>) -> String {
     let [program, mailbox] = [program, mailbox].map(|path| shell_quote(&path.to_string_lossy()).into_owned());
     let command = format!("{program} inside {mailbox} \"${{{}:-unknown}}\"", scheduler.variables().0);
-    let spread = spread.and_then(|request| scheduler.each_node(&command, request));
-    let logging =
-        if scheduler.writes_log() { String::new() } else { format!("exec >>{mailbox}/{LOG} 2>&1\n") };
-    format!("#!/bin/sh\n{logging}{}\n", spread.unwrap_or_else(|| format!("exec {command}")))
+    scheduler.script(&command, &mailbox, spread)
 }
 
-/// Why a submission has failed.
-#[derive(Debug, PartialEq)]
-pub enum Refusal {
-    /// The account has as many jobs as it may, or the queue is closed for now.
-    Full,
-    /// The batch system did not answer, and may have taken the job all the same.
-    Away,
-    Final,
-}
-
-pub fn judge(message: &str) -> Refusal {
-    const FULL: [&str; 11] = [
-        "submissions disabled",
-        "queue is not enabled",
-        "partition not available",
-        "maxsubmit",
-        "grpsubmit",
-        "submit limit",
-        "jobs are allowed",
-        "jobs limit",
-        "would exceed",
-        "maximum number of jobs",
-        "maxjobcount",
-    ];
-    const AWAY: [&str; 13] = [
-        "missing socket",
-        "standby mode",
-        crate::machine::tool::TIMED_OUT,
-        "timeout",
-        "temporarily",
-        "try again",
-        "unable to contact",
-        "cannot connect",
-        "connection refused",
-        "unable to send message",
-        "commlib error",
-        "communication",
-        "zero bytes were transmitted",
-    ];
-    let is_reason = |word: &&str| word.len() > 5 && (word.starts_with("QOS") || word.starts_with("Assoc"));
-    let reason = message.split(|c: char| !c.is_alphanumeric()).find(is_reason);
-    let (is_other_policy, message) =
-        (reason.is_some_and(|reason| !reason.contains("Submit")), message.to_lowercase());
-    match [&FULL[..], &AWAY].map(|phrases| phrases.iter().any(|phrase| message.contains(phrase))) {
-        // Slurm's general line on policies mentions the submit limit, whichever was passed.
-        _ if is_other_policy => Refusal::Final,
-        [true, _] => Refusal::Full,
-        [_, true] => Refusal::Away,
-        _ => Refusal::Final,
+/// Removes all options with these names, in any of their spellings, and gives the name and the value of the last.
+fn take_option(options: &mut Vec<String>, names: &[&'static str]) -> Option<(&'static str, String)> {
+    let (mut last, mut given) = (None, std::mem::take(options).into_iter());
+    while let Some(word) = given.next() {
+        let joined = |name: &str| {
+            let rest = word.strip_prefix(name)?;
+            if name.starts_with("--") && !rest.is_empty() { rest.strip_prefix('=') } else { Some(rest) }
+        };
+        match names.iter().find_map(|name| Some((*name, joined(name)?))) {
+            Some((name, "")) => last = Some((name, given.next().unwrap_or_default())),
+            Some((name, value)) => last = Some((name, value.into())),
+            None => options.push(word),
+        }
     }
+    last
 }
 
 fn words(line: &str) -> Vec<String> {
@@ -177,6 +169,11 @@ fn words(line: &str) -> Vec<String> {
 fn clock(time: Duration) -> String {
     let seconds = time.as_secs_f64().ceil() as u64;
     format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
+
+/// The seconds in `HH:MM:SS`, or in fewer of those parts.
+fn read_clock(text: &str) -> Option<u64> {
+    text.split(':').try_fold(0, |sum: u64, part| sum.checked_mul(60)?.checked_add(part.parse().ok()?))
 }
 
 fn megabytes(bytes: u64) -> u64 {
@@ -205,35 +202,5 @@ fn value<'a>(printed: &'a str, key: &str) -> Option<&'a str> {
 fn sample() -> Request {
     let share = Resources { cpus: 4, memory: 3 << 30, gpus: 1 };
     let (time, options) = (Some(Duration::from_secs(90_061)), vec!["-A".into(), "chem".into()]);
-    Request { name: "j1".into(), nodes: 2, share, per_node: Some(2), is_exclusive: false, time, options }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn refusals_that_pass_are_told_from_those_that_stay() {
-        let policy = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
-        for (message, refusal) in [
-            (&*format!("sbatch: error: QOSMaxSubmitJobPerUserLimit; {policy}"), Refusal::Full),
-            (&format!("sbatch: error: QOSMaxWallDurationPerJobLimit; {policy}"), Refusal::Final),
-            (&format!("sbatch: error: QOSMinGRES; {policy}"), Refusal::Final),
-            (&format!("sbatch: error: AssocGrpSubmitJobsLimit; {policy}"), Refusal::Full),
-            (policy, Refusal::Full),
-            (
-                "Batch job submission failed: Required partition not available (inactive or drain)",
-                Refusal::Full,
-            ),
-            ("Unable to run job: job rejected: only 5 jobs are allowed per user", Refusal::Full),
-            ("qsub: would exceed queue generic's per-user limit", Refusal::Full),
-            ("qsub: Queue is not enabled", Refusal::Full),
-            ("Batch job submission failed: System submissions disabled", Refusal::Full),
-            ("Batch job submission failed: Unexpected missing socket error", Refusal::Away),
-            ("Socket timed out on send/recv operation", Refusal::Away),
-            ("sbatch: error: invalid partition specified: x", Refusal::Final),
-        ] {
-            assert_eq!(judge(message), refusal, "{message}");
-        }
-    }
+    Request { name: "j1".into(), nodes: 2, share, per_node: Some(2), time, options, ..Request::default() }
 }

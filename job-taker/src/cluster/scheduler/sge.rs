@@ -1,6 +1,8 @@
 //! Grid Engine.
 
-use super::{End, Entry, LOG, Request, SCRIPT, Scheduler, State, clock, last_id, megabytes, value, words};
+use super::{
+    End, Entry, LOG, Request, SCRIPT, Scheduler, State, clock, last_id, megabytes, read_clock, value, words,
+};
 use crate::site::Batch;
 use space_model::spec::Resources;
 
@@ -9,6 +11,34 @@ pub struct GridEngine(pub Batch);
 /// An account's list can be far larger than our XML reader allows, and these texts hold no markup.
 fn element<'a>(job: &'a str, name: &str) -> Option<&'a str> {
     Some(job.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
+}
+
+/// Grid Engine has one code for three limits. The job's use is compared with what it and its queue allow.
+fn passed_limit(printed: &str) -> End {
+    let queue = printed.split("\nqname").skip(2).find(|queue| {
+        queue.split_whitespace().next()
+            == value(printed.split("\nhostname").next().unwrap_or_default(), "qname")
+    });
+    let limits = |name: &'static str| {
+        let asked = value(printed, "category").into_iter().flat_map(|category| category.split([' ', ',']));
+        let asked = asked.filter_map(move |wish| wish.strip_prefix(name)?.strip_prefix('='));
+        asked.chain(
+            queue
+                .and_then(|queue| value(queue, name))
+                .into_iter()
+                .flat_map(|hosts| hosts.split([',', '=', ']'])),
+        )
+    };
+    let has_used = |key, name| {
+        let used = value(printed, key).and_then(|used| used.trim_end_matches('s').parse::<f64>().ok());
+        limits(name).filter_map(read_clock).any(|limit| used.is_some_and(|used| used + 1.0 >= limit as f64))
+    };
+    match () {
+        () if has_used("ru_wallclock", "h_rt") => End::Time,
+        () if has_used("cpu", "h_cpu") => End::Limit("h_cpu".into()),
+        () if limits("h_vmem").any(|limit| limit != "INFINITY") => End::Limit("h_vmem".into()),
+        () => End::Limit("h_rt, h_cpu or h_vmem".into()),
+    }
 }
 
 impl Scheduler for GridEngine {
@@ -52,8 +82,9 @@ impl Scheduler for GridEngine {
 
     fn read_list(&self, printed: &str) -> Option<Vec<Entry>> {
         let entry = |job| {
-            let state = match element(job, "state")? {
-                state if state.contains('E') => State::Stuck(format!("its state is {state}")),
+            let letters = element(job, "state")?;
+            let state = match letters {
+                state if state.contains('E') => State::Stuck,
                 state if state.ends_with("qw") || state.ends_with('q') => State::Waiting,
                 _ => State::Running,
             };
@@ -61,17 +92,31 @@ impl Scheduler for GridEngine {
                 id: element(job, "JB_job_number")?.into(),
                 name: element(job, "JB_name")?.into(),
                 state,
+                reason: (letters != "qw").then(|| format!("its state is {letters}")),
             })
         };
         printed.trim_end().strip_suffix("</job_info>")?.split("<job_list").skip(1).map(entry).collect()
+    }
+
+    fn reasons(&self, ids: &[&str]) -> Option<Vec<String>> {
+        Some(words(&format!("qstat -j {}", ids.join(","))))
+    }
+
+    fn read_reason(&self, printed: &str, id: &str) -> Option<String> {
+        let job = printed.split("job_number:").find(|job| job.split_whitespace().next() == Some(id))?;
+        let lines = job.split_once("scheduling info:")?.1.lines().take_while(|line| !line.starts_with('='));
+        Some(lines.map(str::trim).take(3).collect::<Vec<_>>().join("; "))
     }
 
     fn cancel(&self) -> Vec<String> {
         words("qdel")
     }
 
-    fn inquest(&self, id: &str, is_stuck: bool) -> Option<Vec<String>> {
-        Some(words(&format!("{} -j {id}", if is_stuck { "qstat" } else { "qacct" })))
+    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
+        match is_stuck {
+            true => vec![words(&format!("qstat -j {id}"))],
+            false => vec![words(&format!("qacct -j {id}")), words("qconf -sq *")],
+        }
     }
 
     fn read_inquest(&self, printed: &str) -> Option<End> {
@@ -85,19 +130,15 @@ impl Scheduler for GridEngine {
             "1" | "3" | "4" | "7" | "8" | "9" | "10" | "11" | "26" | "27" | "28" | "29" | "38" => {
                 End::Unstarted(format!("it failed with {failure}"))
             }
-            "37" => End::Time,
+            "37" => passed_limit(printed),
             "100" => End::Lost("was deleted or killed".into()),
             _ => End::Lost(format!("failed with {failure}")),
         })
     }
 
-    fn survey(&self) -> Option<Vec<String>> {
-        Some(
-            words("qstat -f")
-                .into_iter()
-                .chain(self.0.queue.iter().flat_map(|queue| ["-q".into(), queue.clone()]))
-                .collect(),
-        )
+    fn survey(&self) -> Vec<Vec<String>> {
+        let queue = self.0.queue.iter().flat_map(|queue| ["-q".into(), queue.clone()]);
+        vec![words("qstat -f").into_iter().chain(queue).collect()]
     }
 
     fn read_survey(&self, printed: &str) -> Vec<Resources> {
@@ -125,6 +166,19 @@ impl Scheduler for GridEngine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_limit_behind_a_kill_is_found() {
+        let end = |category, wall, cpu| {
+            passed_limit(&format!(
+                "=====\nqname all.q\nhostname a\nru_wallclock {wall}s\ncpu {cpu}s\ncategory {category}\n\n\
+                 qname other.q\nh_rt 00:00:01\nqname all.q\nh_rt 01:00:00\nh_cpu INFINITY,[a=00:10:00]\nh_vmem 1G\n"
+            ))
+        };
+        assert_eq!([end("-l h_rt=60", 61, 0), end("NONE", 3601, 0)], [End::Time, End::Time]);
+        assert_eq!(end("-l h_rt=6000", 700, 601), End::Limit("h_cpu".into()));
+        assert_eq!(end("-l h_rt=60", 5, 5), End::Limit("h_vmem".into()));
+    }
 
     #[test]
     fn a_failure_before_the_job_is_told_from_one_after_it() {

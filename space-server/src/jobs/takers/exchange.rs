@@ -51,6 +51,9 @@ impl Jobs {
             tx.now,
             &mut space.leases,
         );
+        if matches!(report.state, TakerState::Draining | TakerState::Leaving) {
+            self.note_pilot_leaving(holder, tx.now);
+        }
         let Some(taker) = self.takers.all.get_mut(&holder).filter(|taker| report.number > taker.number)
         else {
             return Ok((Heard::Ignored, None));
@@ -70,6 +73,7 @@ impl Jobs {
         self.ready.changed |= report.state != taker.state;
         taker.state = report.state;
         taker.reason = report.reason.map(|reason| reason[..reason.floor_char_boundary(1000)].into());
+        taker.site_queue.note(report.pending);
         if let Some(offer) = report.offer {
             let is_new = taker.offer.is_none();
             if is_new {
@@ -98,6 +102,7 @@ impl Jobs {
                 taker.offer.as_ref().is_some_and(|earlier| earlier.folders != offer.folders);
             taker.offer = Some(offer);
             is_new.then(|| Remark::on_taker("taker-joined", taker).log(space)).transpose()?;
+            is_new.then(|| self.note_pilot_joining(holder, tx.now));
         }
         let superseded = self.takers.set_parked(holder, None);
         if let Some(holding) = &report.holding {

@@ -5,6 +5,7 @@ mod detector;
 mod exchange;
 mod folders;
 mod record;
+mod site_queue;
 
 pub use exchange::Heard;
 pub use record::Record;
@@ -67,6 +68,7 @@ pub struct Taker {
     /// What it says of itself, and why.
     pub state: TakerState,
     pub reason: Option<String>,
+    pub site_queue: site_queue::SiteQueue,
     /// By owner, since one could make a taker fail on purpose.
     pub aside: BTreeMap<String, Aside>,
     /// How its latest attempts have ended, also by owner.

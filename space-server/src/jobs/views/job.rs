@@ -33,7 +33,7 @@ const HIDDEN: &str = "(hidden)";
 
 /// A sweep's values, which everybody sees, reach shell code in variables too.
 fn is_secret(variable: &str) -> bool {
-    !variable.strip_prefix("SPACE_VALUE_").is_some_and(|number| number.parse::<u32>().is_ok())
+    variable.strip_prefix("SPACE_VALUE_").is_none_or(|number| number.parse::<u32>().is_err())
 }
 
 fn has_secrets(spec: &JobSpec) -> bool {

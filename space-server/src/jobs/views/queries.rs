@@ -250,7 +250,8 @@ impl Jobs {
                     .as_ref()
                     .map(|_| if offer.has_pilots() { "pilot" } else { "direct" }.into()),
                 state: taker.state_for(only, now),
-                reason: taker.why_aside(only, now).map(String::from),
+                reason: taker.why_aside(only, now).or(self.pilot_failure(taker, only)).map(String::from),
+                pending: self.describe_pending(taker, only),
                 aside_seconds: taker
                     .aside(only, now)
                     .map(|aside| (aside.until - now.monotonic).as_secs_f64()),

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 pub const FORECASTS: usize = 32;
 
 impl Jobs {
-    /// The NEW ones by their needs, then the WAITING ones.
+    /// The NEW ones by their needs, the WAITING ones, and those in a site's queue.
     pub fn why(&self, selection: &Selection, now: Now) -> Vec<WaitingGroup> {
         let group = |ranks: &Ranks, (fits, reason): (bool, String), start_seconds: Option<f64>| {
             let (rank, batch) = (ranks.min()?, self.batches.get(&selection.batch)?);
@@ -69,7 +69,15 @@ impl Jobs {
                 None,
             ),
         ];
+        let selected = run(selection.ranks.clone());
+        let at_sites = self.takers.each_site().flat_map(|site| {
+            let groups = self.pending_at(site).into_iter();
+            groups.map(|(reason, ranks)| {
+                (ranks & &selected, format!("waiting for the batch system of {}: {reason}", site.name))
+            })
+        });
         queued
+            .chain(at_sites.filter_map(|(ranks, reason)| group(&ranks, (true, reason), None)))
             .chain(blocked)
             .chain(others.into_iter().flatten())
             .collect::<BTreeMap<_, _>>()
@@ -149,7 +157,8 @@ impl Jobs {
                 .then(|| "its template or plug-in does not accept them".into());
             let barred =
                 || self.afford(taker, batch, rank, &queue.needs, now).err().map(|bar| bar.to_string());
-            let reason = unwanted.or_else(|| taker.reason.clone()).or_else(barred)?;
+            let own = || taker.reason.as_deref().or(taker.site_queue.pilot_failure(queue)).map(String::from);
+            let reason = unwanted.or_else(own).or_else(barred)?;
             Some((
                 !self.is_planned(taker, batch, &queue.needs, now),
                 format!("{} does not start them: {reason}", taker.name),
@@ -171,18 +180,21 @@ impl Jobs {
         }
         let has_pilots =
             |taker: &&Taker| taker.fits(owner, &queue.needs, now) && !taker.takes(owner, &queue.needs, now);
-        let pilots = self
-            .takers
-            .all
-            .values()
-            .find(has_pilots)
-            .map(|taker| format!(" or yet to start as pilots of {}", taker.name));
+        let sites = || self.takers.each_site().filter(has_pilots);
+        let pilots = sites().next().map(|taker| format!(" or yet to start as pilots of {}", taker.name));
+        let pending: String = sites()
+            .flat_map(|site| {
+                site.site_queue.of_pilots().map(|reason| format!("; at {}, {reason}", site.name))
+            })
+            .collect();
         let ahead = match (self.sets.of(owner)? & self.sets.with(Status::New)).rank(rank) - 1 {
             0 => String::new(),
             ahead => format!("; jobs of {owner} ahead: {ahead}"),
         };
         let pilots = pilots.unwrap_or_default();
-        Some(format!("the takers that fit are busy{pilots}, or keep room for a job that is due first{ahead}"))
+        Some(format!(
+            "the takers that fit are busy{pilots}, or keep room for a job that is due first{ahead}{pending}"
+        ))
     }
 
     /// What the takers that come closest lack.

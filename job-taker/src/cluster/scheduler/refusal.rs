@@ -1,0 +1,108 @@
+//! Tells from a batch system's words what stands in a batch job's way.
+
+/// Slurm says this of every limit on an account or a QOS, behind a line with the limit's name.
+const POLICY: &str = "(job submit limit, user's size and/or time limits)";
+
+/// Why a submission has failed.
+#[derive(Debug, PartialEq)]
+pub enum Refusal {
+    /// The account has as many jobs as it may, or the queue is closed for now.
+    Full,
+    /// The batch system did not answer, and may have taken the job all the same.
+    Away,
+    Final,
+}
+
+pub fn judge(message: &str) -> Refusal {
+    const FULL: [&str; 11] = [
+        "submissions disabled",
+        "queue is not enabled",
+        "partition not available",
+        "maxsubmit",
+        "grpsubmit",
+        "submit limit",
+        "jobs are allowed",
+        "jobs limit",
+        "would exceed",
+        "maximum number of jobs",
+        "maxjobcount",
+    ];
+    const AWAY: [&str; 13] = [
+        "missing socket",
+        "standby mode",
+        crate::machine::tool::TIMED_OUT,
+        "timeout",
+        "temporarily",
+        "try again",
+        "unable to contact",
+        "cannot connect",
+        "connection refused",
+        "unable to send message",
+        "commlib error",
+        "communication",
+        "zero bytes were transmitted",
+    ];
+    let is_limit = |word: &&str| {
+        word.len() > 5 && (word.starts_with("QOS") || word.starts_with("Assoc"))
+            || word.starts_with("Max") && word.contains("Per")
+    };
+    let limit = message.split(|c: char| !c.is_alphanumeric()).find(is_limit);
+    let (is_other_limit, message) =
+        (limit.is_some_and(|limit| !limit.contains("Submit")), message.to_lowercase());
+    match [&FULL[..], &AWAY].map(|phrases| phrases.iter().any(|phrase| message.contains(phrase))) {
+        _ if is_other_limit => Refusal::Final,
+        [true, _] => Refusal::Full,
+        [_, true] => Refusal::Away,
+        _ => Refusal::Final,
+    }
+}
+
+/// Whether it speaks of a limit without saying which.
+pub fn is_vague(message: &str) -> bool {
+    message.contains(POLICY) && !message.contains("Submit")
+}
+
+/// Whether asking for less time would help.
+pub fn is_about_time(message: &str) -> bool {
+    let message = message.replace(POLICY, "").to_lowercase();
+    ["maxwall", "walltime", "timelimit", "time limit", "h_rt"].iter().any(|words| message.contains(words))
+}
+
+/// Whether a job waits for a limit on what several jobs use together, which one alone may also pass.
+pub fn is_shared_limit(reason: &str) -> bool {
+    ["PerUser", "PerAccount", "Grp"].iter().any(|part| reason.contains(part)) && !reason.contains("Jobs")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refusals_that_pass_are_told_from_those_that_stay() {
+        let policy = &*format!("Job violates accounting/QOS policy {POLICY}");
+        for (message, refusal) in [
+            (&*format!("sbatch: error: QOSMaxSubmitJobPerUserLimit; {policy}"), Refusal::Full),
+            (&format!("sbatch: error: QOSMaxWallDurationPerJobLimit; {policy}"), Refusal::Final),
+            (&format!("sbatch: error: QOSMinGRES; {policy}"), Refusal::Final),
+            (&format!("sbatch: error: MaxGRESPerAccount; {policy}"), Refusal::Final),
+            (&format!("sbatch: error: MaxSubmitJobsPerAccount; {policy}"), Refusal::Full),
+            (&format!("sbatch: error: AssocGrpSubmitJobsLimit; {policy}"), Refusal::Full),
+            (policy, Refusal::Full),
+            (
+                "Batch job submission failed: Required partition not available (inactive or drain)",
+                Refusal::Full,
+            ),
+            ("Unable to run job: job rejected: only 5 jobs are allowed per user", Refusal::Full),
+            ("qsub: would exceed queue generic's per-user limit", Refusal::Full),
+            ("qsub: Queue is not enabled", Refusal::Full),
+            ("qsub: Job violates queue and/or server resource limits", Refusal::Final),
+            ("Batch job submission failed: System submissions disabled", Refusal::Full),
+            ("Batch job submission failed: Unexpected missing socket error", Refusal::Away),
+            ("Socket timed out on send/recv operation", Refusal::Away),
+            ("sbatch: error: invalid partition specified: x", Refusal::Final),
+        ] {
+            assert_eq!(judge(message), refusal, "{message}");
+            assert_eq!(is_about_time(message), message.contains("Wall"), "{message}");
+        }
+    }
+}

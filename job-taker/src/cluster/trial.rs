@@ -1,0 +1,109 @@
+//! Tries the largest batch jobs that a site file implies, and finds the setting behind a refusal.
+
+use super::Cluster;
+use super::allocation::Allocation;
+use super::mailbox::Task;
+use super::scheduler::{End, Refusal, Request, judge};
+use crate::machine::account::Account;
+use crate::site::Mode;
+use space_model::spec::Resources;
+use space_model::units::{format_duration, format_size};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Ok if it starts, or waits for no more than its turn. Slurm's dry run knows neither a partition's time limit
+/// nor the limits that only hold a job back, so a real one follows, which does nothing.
+async fn try_one(cluster: &Arc<Cluster>, account: Option<&Account>, request: &Request) -> Result<(), String> {
+    let dry = cluster.desk.dry_run(request, account).await.and_then(Result::err);
+    let allocation = Allocation::new(cluster, None, account);
+    let trying = async {
+        allocation.create(&[]).await?;
+        allocation.submit(request.clone(), (String::new(), Task::Nothing)).await?;
+        // The dry run also refuses for nodes that are only drained, so it just explains a real refusal.
+        let explained = |why: String| match dry.filter(|dry| judge(dry) == Refusal::Final) {
+            Some(dry) => format!("{why} ({dry})"),
+            None => why,
+        };
+        tokio::select! {
+            end = allocation.end(request) => match end {
+                End::Unstarted(why) => Err(explained(why)),
+                _ => Ok(()),
+            },
+            why = allocation.held_by_limit() => Err(why),
+            () = allocation.is_scheduled() => Ok(()),
+        }
+    };
+    let outcome = trying.await;
+    allocation.cancel();
+    allocation.discard().await;
+    outcome
+}
+
+/// Tells what was tried, or else each setting that asks for too much. `node` is what the taker offers.
+pub async fn try_shapes(
+    cluster: &Arc<Cluster>,
+    account: Option<&Account>,
+    node: Resources,
+) -> Result<String, String> {
+    let site = &cluster.site;
+    let (time, time_key, nodes, nodes_key) = match site.mode {
+        Some(Mode::Pilot) => {
+            (Some(site.pilots.time), "time in [pilots]", cluster.pilot_nodes, "max_nodes in [pilots]")
+        }
+        _ => (
+            site.batch.time,
+            "time in [batch]",
+            site.batch.max_nodes.map_or(1, |nodes| nodes.get().into()),
+            "max_nodes in [batch]",
+        ),
+    };
+    let least = Request {
+        nodes: 1,
+        share: Resources { cpus: 1, ..Resources::default() },
+        time: Some(Duration::from_secs(60)),
+        options: cluster.options([]),
+        ..Request::default()
+    };
+    let largest = Request { nodes, share: node, time: time.or(least.time), ..least.clone() };
+    let with = |share| Request { share, ..least.clone() };
+    let parts = [
+        (
+            largest.time.map(format_duration).unwrap_or_default(),
+            time_key,
+            Request { time: largest.time, ..least.clone() },
+        ),
+        (format!("{} cores", node.cpus), "cpus", with(Resources { cpus: node.cpus, ..least.share })),
+        (format_size(node.memory), "memory", with(Resources { memory: node.memory, ..least.share })),
+        (format!("{} GPUs", node.gpus), "gpus", with(Resources { gpus: node.gpus, ..least.share })),
+        (format!("{nodes} nodes"), nodes_key, Request { nodes, ..least.clone() }),
+    ];
+    let parts: Vec<_> = parts.into_iter().filter(|(.., request)| *request != least).collect();
+    let all = parts.iter().map(|(amount, ..)| amount.as_str()).collect::<Vec<_>>().join(", ");
+    let mut faults = Vec::new();
+    if let Err(together) = try_one(cluster, account, &largest).await {
+        for (amount, key, request) in &parts {
+            let refusal = try_one(cluster, account, request).await.err();
+            faults.extend(
+                refusal.map(|why| format!("a batch job with {amount} is refused: {why}; lower {key}")),
+            );
+        }
+        if faults.is_empty() {
+            let keys = parts.iter().map(|(_, key, _)| *key).collect::<Vec<_>>().join(" or ");
+            faults.push(format!("a batch job with {all} together is refused: {together}; lower {keys}"));
+        }
+    }
+    for tag in site.batch.tags.keys() {
+        let refusal =
+            try_one(cluster, account, &Request { options: cluster.options([tag]), ..least.clone() })
+                .await
+                .err();
+        faults.extend(refusal.map(|why| {
+            format!("a batch job for the tag {tag} is refused: {why}; mend tags.{tag} in [batch]")
+        }));
+    }
+    if faults.is_empty() {
+        Ok(format!("a batch job with {all} can run"))
+    } else {
+        Err(faults.join(". Also, "))
+    }
+}
