@@ -69,6 +69,7 @@ impl Listener {
     /// Accepts until `stop` completes, and returns once the requests under way have ended.
     pub async fn serve(self, socket: TcpListener, stop: impl Future<Output = ()>) {
         let (listener, connections) = (Arc::new(self), GracefulShutdown::new());
+        let (has_stopped, stopped) = tokio::sync::watch::channel(());
         let accepting = async {
             let mut is_failing = false;
             loop {
@@ -78,7 +79,7 @@ impl Listener {
                         tokio::spawn(listener.clone().connection(
                             stream,
                             address.ip(),
-                            connections.watcher(),
+                            (connections.watcher(), stopped.clone()),
                         ));
                     }
                     Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
@@ -95,7 +96,7 @@ impl Listener {
             () = accepting => {}
             () = stop => {}
         }
-        drop(socket);
+        drop((socket, has_stopped));
         connections.shutdown().await;
     }
 
@@ -108,14 +109,23 @@ impl Listener {
         Ok(Accepted { io: Box::new(stream), certificate: None, is_http2: start == *b"PRI" })
     }
 
-    async fn connection(self: Arc<Self>, stream: TcpStream, address: IpAddr, watcher: Watcher) {
+    async fn connection(
+        self: Arc<Self>,
+        stream: TcpStream,
+        address: IpAddr,
+        (watcher, mut stopped): (Watcher, tokio::sync::watch::Receiver<()>),
+    ) {
         stream.set_nodelay(true).ok();
-        let Accepted { io, certificate, is_http2 } =
-            match Box::pin(tokio::time::timeout(self.stall, self.accept(stream))).await {
-                Ok(Ok(accepted)) => accepted,
-                Ok(Err(error)) => return tracing::debug!(%address, "no connection was made: {error}"),
-                Err(_) => return,
-            };
+        let accepted = tokio::select! {
+            accepted = Box::pin(tokio::time::timeout(self.stall, self.accept(stream))) => accepted,
+            // Clients keep spare connections on which they have said nothing.
+            _ = stopped.changed() => return,
+        };
+        let Accepted { io, certificate, is_http2 } = match accepted {
+            Ok(Ok(accepted)) => accepted,
+            Ok(Err(error)) => return tracing::debug!(%address, "no connection was made: {error}"),
+            Err(_) => return,
+        };
         let (peer, router) = (Peer { address: address.to_canonical(), certificate }, self.router.clone());
         let handle = move |mut request: Request| {
             request.extensions_mut().insert(peer.clone());

@@ -102,7 +102,7 @@ impl Checked {
     }
 }
 
-/// Checks points on all cores, each core with a worker of its own, until one fails.
+/// Checks points until one fails. Workers often wait for a process, so each core has two.
 pub fn check_each<W>(
     run: &Run,
     points: &[Point],
@@ -121,7 +121,7 @@ pub fn check_each<W>(
     };
     std::thread::scope(|scope| {
         let cores = std::thread::available_parallelism().unwrap().get();
-        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        let threads: Vec<_> = (0..2 * cores).map(|_| scope.spawn(work)).collect();
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })
 }
