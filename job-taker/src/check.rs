@@ -168,8 +168,17 @@ pub async fn check(
         Ok(premises) => premises,
         Err(error) => return tell(Finding { subject: "site", outcome: Err(error) }),
     };
+    let mut subject = "test job";
+    let mut noting = |finding: Finding| {
+        subject = match finding.subject {
+            "test job" => "sizes",
+            "sizes" => "pilots",
+            _ => subject,
+        };
+        tell(finding)
+    };
     let unfinished = tokio::select! {
-        () = Box::pin(on_premises(&premises, known.ok().map(|(_, user)| user), &mut tell)) => None,
+        () = Box::pin(on_premises(&premises, known.ok().map(|(_, user)| user), &mut noting)) => None,
         () = stop => Some("the check was interrupted".into()),
         () = tokio::time::sleep(patience) => {
             let notice = premises.cluster.as_ref().and_then(|cluster| cluster.desk.notice.borrow().clone());
@@ -178,7 +187,7 @@ pub async fn check(
             Some(notice.unwrap_or_else(|| format!("it has not ended within {}{reasons}; if the queue is busy, give it a longer --timeout", format_duration(patience))))
         }
     };
-    unfinished.into_iter().for_each(|why| tell(Finding { subject: "test job", outcome: Err(why) }));
+    unfinished.into_iter().for_each(|why| tell(Finding { subject, outcome: Err(why) }));
     if let Some(cluster) = &premises.cluster {
         cluster.close().await;
     }

@@ -37,7 +37,8 @@ pub fn read_as_every_batch_system(text: &str) -> Option<()> {
             | scheduler.read_list(text).is_some_and(|entries| !entries.is_empty())
             | scheduler.read_inquest(text).is_some()
             | scheduler.read_reason(text, "7").is_some()
-            | (scheduler.may_start(text, "PartitionConfig", &Default::default()) == Some(true))
+            | (scheduler.read_second_opinion(text, "PartitionConfig", &Default::default()) == Some(Ok(())))
+            | scheduler.read_longest(text).is_some()
             | scheduler.read_forecast(text).is_some()
             | !scheduler.read_survey(text).is_empty();
     }

@@ -55,7 +55,13 @@ fn slurm() {
     world.sh("scontrol update partitionname=main state=up maxtime=30; space wait - <closed").ok();
     world.sh("space run --time 30m --site-retries 0 -- true").ends(1, "it asked for 31m5s");
     world.write("pilots.site", format!("backend = 'slurm'\nmode = 'pilot'\n{HASTY}"));
-    assert!(world.sh("job-taker check --config pilots.site").ends(1, "").stdout.contains("FAILED pilots"));
+    assert!(
+        world
+            .sh("job-taker check --config pilots.site")
+            .ends(1, "")
+            .stdout
+            .contains("lower time in [pilots]")
+    );
     world.sh("space run --tag huge --site-retries 0 -- true").ends(1, "cannot start: Partition");
 
     let script = format!("{}; [ $SPACE_ATTEMPT = 2 ] || sleep 600", world.note("runs", "$SLURM_JOB_ID"));
@@ -74,7 +80,10 @@ fn slurm() {
 fn grid_engine() {
     let sge = Instance::start("sge-up");
     let world = sge.world(&[]);
-    let _head = world.site("south", &direct("sge", "batch.tags.broken = ['-o', '/nowhere/log']"));
+    let _head = world.site(
+        "south",
+        &direct("sge", "batch.tags.broken = ['-o', '/nowhere/log']\nlauncher = ['cat', '{hostfile}']"),
+    );
     jobs_run_fail_and_end(&world, "JOB_ID", "qstat");
     let shown = world
         .sh("space run --cpus 3 --memory 30M --time 10m --shell -- 'echo slots $NSLOTS; qstat -j $JOB_ID'")
@@ -83,6 +92,7 @@ fn grid_engine() {
     world.sh("space run --tag broken --site-retries 0 -- true").ends(1, "/nowhere/log");
     until("the parked job is deleted", || world.sh("qstat").ok().is_empty().then_some(()));
 
+    assert_eq!(world.sh("space run --processes 2 --threads 3 -- /dev/null").ok(), "localhost\nlocalhost\n");
     world.sh("qmod -d all.q; space submit --memory 1M -- true").ok();
     world.shows("space why last", "disabled");
     world.sh("qmod -e all.q; qconf -mattr queue h_vmem 3G all.q; space wait last").ok();

@@ -130,6 +130,20 @@ fn a_pilot_that_is_refused_shrinks_and_the_check_names_the_setting() {
 
 #[test]
 #[ignore = "needs root and Slurm"]
+fn pilots_fit_themselves_to_a_partitions_time_and_to_a_minimum() {
+    let slurm = Instance::production();
+    for (queue, lines, reason) in
+        [("short", "", "PartitionTimeLimit"), ("spare", "batch.options = ['--qos=wide']", "QOSMinCpu")]
+    {
+        let world = slurm.world(&[]);
+        let _head = head(&world, "pilot", queue, lines);
+        world.sh("space run -- true").ok();
+        world.shows("space takers", reason);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
 fn jobs_get_the_gpus_of_any_maker_and_a_pilot_without_its_own_fails() {
     let slurm = Instance::production();
     let world = slurm.world(&[]);
@@ -187,7 +201,7 @@ fn a_job_gets_its_memory_whatever_the_sites_options_say() {
     let mut spec = space_client::JobSpec::shell("scontrol show job $SLURM_JOB_ID").memory(6 << 30);
     spec.exclusive = true;
     world.write("exclusive.jsdl", space_model::jsdl::write(&spec).to_string());
-    assert!(world.sh("space run exclusive.jsdl").ok().contains("mem=8000M"));
+    assert!(world.sh("space run exclusive.jsdl").ok().contains("mem=7000M"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::Cluster;
 use super::mailbox::{BRIEF, Brief, Mailbox, ORDER, Task, Traces, WITHDRAWN};
 use super::plan::Size;
-use super::scheduler::{self, End, KILLED, LOG, Refusal, Request, SCRIPT, State, is_shared_limit};
+use super::scheduler::{self, End, KILLED, LOG, Refusal, Request, SCRIPT, SharedLimit, State, shared_limit};
 use crate::machine::account::{Account, acting_as, make_folder};
 use crate::machine::disk::{off_thread, remove_tree};
 use crate::staging::Staged;
@@ -20,6 +20,8 @@ use tokio::time::Instant;
 /// Only the taker can write these: its [`Purpose`], and the id once the batch system has given one.
 pub const RECORD: &str = "record";
 const ID: &str = "id";
+/// How many times the usual patience a limit gets that colleagues may be using up.
+const GROUP_PATIENCE: u32 = 60;
 pub const MAILBOX: &str = "mailbox";
 
 /// What a restarted taker needs to adopt it.
@@ -205,11 +207,10 @@ impl Allocation {
             }
             match entry.map(|entry| (entry, &entry.state)) {
                 Some((entry, State::Stuck)) if !harmless.contains(&entry.reason) => {
-                    match desk.may_start(entry, request).await {
-                        Some(true) => _ = harmless.insert(entry.reason.clone()),
-                        Some(false) => {
-                            let listed = || End::Unstarted(entry.reason.clone().unwrap_or_default());
-                            return desk.inquest(&entry.id, true).await.unwrap_or_else(listed);
+                    match desk.second_opinion(entry, request).await {
+                        Some(Ok(())) => _ = harmless.insert(entry.reason.clone()),
+                        Some(Err(why)) => {
+                            return desk.inquest(&entry.id, true).await.unwrap_or(End::Unstarted(why));
                         }
                         None => {}
                     }
@@ -235,33 +236,41 @@ impl Allocation {
         }
     }
 
-    /// Completes once it has started, or the scheduler has twice had some ordinary reason to let it wait.
+    /// Completes once it has started, or waits for no more than its turn. Some batch systems never give a reason.
     pub async fn is_scheduled(self: &Arc<Self>) {
         let mut looks = 0;
-        while looks < 2 && self.look().await.claim.is_none() {
+        while looks < 4 && self.look().await.claim.is_none() {
             let listing = self.cluster.desk.listing_after(Instant::now()).await;
-            let reason = listing.named(&self.name).find_map(|entry| entry.reason.as_ref());
-            looks += u32::from(reason.is_some_and(|reason| listing.any_runs() || !is_shared_limit(reason)));
+            looks += match listing.named(&self.name).find_map(|entry| entry.reason.as_ref()) {
+                Some(reason) if shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs() => 0,
+                Some(_) => 2,
+                None => 1,
+            };
         }
         // One that is stuck is found out meanwhile.
         tokio::time::sleep(self.cluster.site.batch.poll).await;
     }
 
-    /// Completes when it has waited for the site's patience at a limit that no other job of the accounts counts against.
+    /// Completes when it has long waited at a limit that no other job of the accounts counts against.
     pub async fn held_by_limit(&self) -> String {
-        let mut since = None;
+        let (mut since, patience) = (None, self.cluster.site.batch.patience);
         loop {
             let listing = self.cluster.desk.listing_after(Instant::now()).await;
             let reason = listing
                 .named(&self.name)
                 .filter(|entry| entry.waits())
                 .find_map(|entry| entry.reason.as_ref());
-            match reason.filter(|reason| is_shared_limit(reason) && !listing.any_runs()) {
-                None => since = None,
-                Some(_)
-                    if since.get_or_insert_with(Instant::now).elapsed()
-                        < self.cluster.site.batch.patience => {}
-                Some(reason) => return reason.clone(),
+            let Some((limit, reason)) = reason
+                .filter(|_| !listing.any_runs())
+                .and_then(|reason| Some((shared_limit(reason)?, reason)))
+            else {
+                since = None;
+                continue;
+            };
+            let patience =
+                patience.saturating_mul(if limit == SharedLimit::OfUser { 1 } else { GROUP_PATIENCE });
+            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return reason.clone();
             }
         }
     }

@@ -59,8 +59,8 @@ struct Books {
     strays: HashSet<String>,
     /// The names of those to cancel.
     doomed: HashSet<String>,
-    /// Why pilots are smaller than the demand calls for.
-    shrinking: Vec<String>,
+    /// Why pilots have other sizes than the demand calls for.
+    resizing: Vec<String>,
     /// The queries go on until one that began after this has found no stray.
     sweep_until: Option<Instant>,
 }
@@ -164,20 +164,20 @@ impl Desk {
             _ => format!("{count} pilots wait in the batch system: {reason}"),
         });
         let of_pilots =
-            pilots.chain(books.shrinking.clone()).map(|reason| Pending { reason, leases: Vec::new() });
+            pilots.chain(books.resizing.clone()).map(|reason| Pending { reason, leases: Vec::new() });
         let of_jobs = jobs.into_iter().map(|(reason, leases)| Pending { reason: reason.into(), leases });
         let now: Vec<_> = of_pilots.chain(of_jobs).collect();
         self.pending.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
     }
 
-    /// Tells why some jobs get no pilot, and why pilots are smaller than they could be.
-    pub fn note_pilots(&self, failure: Option<&str>, shrinking: Vec<String>) {
+    /// Tells why some jobs get no pilot, and why pilots have other sizes than the demand calls for.
+    pub fn note_pilots(&self, failure: Option<&str>, resizing: Vec<String>) {
         match failure {
             Some(_) if self.notice.borrow().as_ref().is_some_and(|notice| notice.starts_with(WAITING)) => {}
             Some(why) => self.complain(format!("{PILOTS}: {why}")),
             None => self.withdraw_complaint(PILOTS),
         }
-        self.books().shrinking = shrinking;
+        self.books().resizing = resizing;
         self.show_pending();
     }
 
@@ -282,10 +282,10 @@ impl Desk {
         self.scheduler.read_inquest(&self.call_all(&self.scheduler.inquest(id, is_stuck)).await.ok()?)
     }
 
-    /// Whether a job that looks stuck could start after all. None if that is not known.
-    pub async fn may_start(&self, entry: &Entry, request: &Request) -> Option<bool> {
+    /// Ok if a job that looks stuck could start after all, and else why not. None if that is not known.
+    pub async fn second_opinion(&self, entry: &Entry, request: &Request) -> Option<Result<(), String>> {
         let printed = self.call_all(&self.scheduler.second_opinion(&entry.id)).await.ok()?;
-        self.scheduler.may_start(&printed, entry.reason.as_deref().unwrap_or_default(), request)
+        self.scheduler.read_second_opinion(&printed, entry.reason.as_deref().unwrap_or_default(), request)
     }
 
     async fn call_in(
@@ -356,7 +356,7 @@ impl Desk {
                 turn.1 = Backoff::up_to(MINUTE);
                 self.withdraw_complaint(WAITING);
             }
-            Err((Refusal::Final, _)) => {}
+            Err((Refusal::Final, _)) => self.withdraw_complaint(WAITING),
             Err((_, message)) => {
                 turn.0 = Instant::now() + self.settings.poll / 5 + turn.1.pause();
                 self.complain(format!("{WAITING}, since the batch system says: {message}"));

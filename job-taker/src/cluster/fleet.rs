@@ -3,7 +3,7 @@
 use super::Cluster;
 use super::pilot::{Course, Pilot, Supplies};
 use super::plan::{Kind, Limits, Phase, Size, plan};
-use super::refusals::{FIRST_PAUSE, LONGEST_PAUSE, Refusals};
+use super::refusals::{FIRST_PAUSE, LONGEST_PAUSE, Refusal, Refusals};
 use crate::job::workshop::Workshop;
 use crate::site::policy::Policy;
 use crate::taker::Vitals;
@@ -121,20 +121,26 @@ impl Fleet {
         }
     }
 
+    fn coming(&self) -> Vec<Size> {
+        self.pilots
+            .iter()
+            .filter(|pilot| pilot.phase() == Phase::Coming)
+            .map(|pilot| pilot.size.clone())
+            .collect()
+    }
+
     /// Says what keeps pilots from the jobs that wait now.
     fn explain(&self, demand: &[Demand], limits: &Limits, now: Instant) {
-        let failure =
-            demand.iter().filter(|group| group.nodes == 0).map(|group| limits.smallest(group)).find_map(
-                |size| {
-                    self.refusals
-                        .against(&size, now)
-                        .map(|(refusal, _)| &refusal.story)
-                        .or(self.failures.get(&size.kind()))
-                },
-            );
-        let others = self.refusals.current(now).filter(|refusal| Some(&refusal.story) != failure);
-        let shrinking = others.map(|refusal| format!("its pilots are smaller, since {}", refusal.story));
-        self.cluster.desk.note_pilots(failure.map(String::as_str), shrinking.collect());
+        let mut smallest = demand.iter().filter(|group| group.nodes == 0).map(|group| limits.smallest(group));
+        let failure = smallest.find_map(|size| {
+            let is_served = self.pilots.iter().any(|pilot| pilot.size.room_for(&size) > 0);
+            let refusal =
+                self.refusals.against(&size, now).find(|refusal| !refusal.is_too_small() || !is_served);
+            refusal.map(|refusal| &refusal.story).or(self.failures.get(&size.kind())).cloned()
+        });
+        let others = self.refusals.current(now).filter(|refusal| Some(&refusal.story) != failure.as_ref());
+        let resizing = others.map(|refusal| format!("its pilots are sized to fit, since {}", refusal.story));
+        self.cluster.desk.note_pilots(failure.as_deref(), resizing.collect());
     }
 
     fn adjust(&mut self, mut demand: Vec<Demand>) {
@@ -142,16 +148,18 @@ impl Fleet {
         self.note_stalls(&mut demand, pilots.iter().any(|(_, phase)| *phase == Phase::Working));
         let (limits, now) = (self.limits(), Instant::now());
         self.explain(&demand, &limits, now);
-        // Jobs whose smallest pilot was refused get one further try at a time, now and then.
-        let mut is_trying = false;
+        // Jobs whose smallest pilot was refused leave their places to others, except for a try now and then.
+        let coming = self.coming();
         demand.retain_mut(|group| {
             let smallest = limits.smallest(group);
-            let Some((_, may_try)) = self.refusals.against(&smallest, now).filter(|_| group.nodes == 0)
-            else {
+            if group.nodes > 0 || self.refusals.against(&smallest, now).all(Refusal::is_too_small) {
                 return true;
-            };
-            group.jobs = 1;
-            may_try && !std::mem::replace(&mut is_trying, true)
+            }
+            // Those that already wait in the queue keep their places.
+            let room =
+                coming.iter().map(|size| size.room_for(&limits.job(group))).fold(0, u64::saturating_add);
+            group.jobs = if room > 0 { room.min(group.jobs) } else { group.jobs };
+            room > 0 || self.refusals.may_try(&smallest, &coming, now)
         });
         // A kind that pauses leaves its places to the others.
         demand.retain(|group| {
@@ -159,17 +167,18 @@ impl Fleet {
             self.pauses.get(&kind).is_none_or(|(_, end)| *end <= now)
                 || pilots.iter().any(|(size, _)| size.kind() == kind)
         });
-        let plan = plan(&limits, &demand, &pilots, |size, least| self.refusals.shrink(size, least, now));
+        let plan = plan(&limits, &demand, &pilots, |size, least| {
+            self.refusals.resize(size, least, limits.node.cpus, now)
+        });
         plan.dismiss
             .into_iter()
             .for_each(|number| self.pilots[number].dismiss(pilots[number].1 == Phase::Working));
         for size in plan.submit {
-            let is_coming = || {
-                self.pilots
-                    .iter()
-                    .any(|pilot| pilot.size.kind() == size.kind() && pilot.phase() == Phase::Coming)
-            };
-            if self.pauses.get(&size.kind()).is_none_or(|(_, end)| *end <= now && !is_coming()) {
+            let coming = self.coming();
+            let is_coming = coming.iter().any(|other| other.kind() == size.kind());
+            if self.pauses.get(&size.kind()).is_none_or(|(_, end)| *end <= now && !is_coming)
+                && self.refusals.may_try(&size, &coming, now)
+            {
                 let may_shrink = demand
                     .iter()
                     .any(|group| limits.smallest(group).share.cpus < size.nodes * size.share.cpus);

@@ -11,28 +11,33 @@ pub fn path(folder: &Path) -> PathBuf {
     folder.with_file_name(super::allocation::MAILBOX).join(NAME)
 }
 
-/// `granted` has a line for each core, or for each host with its number of cores. Each `per_node` processes need `cpus`.
+/// Grid Engine has a line for each host with its cores, which its environment has chosen. Each `per_node` processes
+/// need `cpus` of those. PBS repeats a host's name, and gives each what was asked for.
 fn lines(granted: &str, per_node: u64, cpus: u64) -> String {
-    let mut hosts: Vec<(&str, u64)> = Vec::new();
+    let mut hosts: Vec<(&str, Option<u64>)> = Vec::new();
     for mut words in granted.lines().map(str::split_whitespace) {
         let Some(host) = words.next() else { continue };
-        let cores = words.next().and_then(|cores| cores.parse().ok()).unwrap_or(1);
+        let cores = words.next().and_then(|cores| cores.parse().ok());
         match hosts.iter_mut().find(|(known, _)| *known == host) {
-            Some((_, sum)) => *sum += cores,
+            Some((_, sum)) => *sum = sum.zip(cores).map(|(sum, cores)| sum + cores),
             None => hosts.push((host, cores)),
         }
     }
-    let repeat = |(host, cores): (&str, u64)| {
-        format!("{host}\n").repeat((cores * per_node).div_ceil(cpus.max(1)) as usize)
-    };
-    hosts.into_iter().map(repeat).collect()
+    let processes =
+        |cores: Option<u64>| cores.map_or(per_node, |cores| (cores * per_node).div_ceil(cpus.max(1)));
+    hosts.into_iter().map(|(host, cores)| format!("{host}\n").repeat(processes(cores) as usize)).collect()
 }
 
-/// For the batch job that this process runs in. This blocks.
-pub fn of_this_batch_job(per_node: u64, cpus: u64) -> std::io::Result<String> {
+/// For the batch job that this process runs in, if its batch system lists its hosts. This blocks.
+pub fn of_this_batch_job(per_node: u64, cpus: u64) -> std::io::Result<Option<String>> {
     let granted = ["PE_HOSTFILE", "PBS_NODEFILE"].into_iter().find_map(std::env::var_os);
-    let alone = || Ok(format!("localhost {cpus}"));
-    Ok(lines(&granted.map_or_else(alone, std::fs::read_to_string)?, per_node, cpus))
+    // A job with one slot has no parallel environment.
+    let alone = std::env::var_os("SGE_ROOT").map(|_| "localhost".into());
+    Ok(granted
+        .map(std::fs::read_to_string)
+        .transpose()?
+        .or(alone)
+        .map(|granted| lines(&granted, per_node, cpus)))
 }
 
 #[cfg(test)]
@@ -42,6 +47,7 @@ mod tests {
     #[test]
     fn each_host_gets_the_processes_that_its_cores_are_for() {
         assert_eq!(lines("a\na\na\na\nb\nb\nb\nb\n", 2, 4), "a\na\nb\nb\n");
+        assert_eq!(lines("a\na\nb\nb\n", 2, 8), "a\na\nb\nb\n");
         assert_eq!(lines("a 6 all.q@a UNDEFINED\nb 2 all.q@b UNDEFINED\n", 2, 4), "a\na\na\nb\n");
     }
 }

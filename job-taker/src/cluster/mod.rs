@@ -24,7 +24,7 @@ pub use trial::try_shapes;
 
 use crate::machine::disk::remove_tree;
 use crate::machine::tool;
-use crate::site::{Mode, Site};
+use crate::site::{Mode, Pilots, Site};
 use crate::staging::Staged;
 use crate::stored::fingerprint;
 use crate::stored::home::Home;
@@ -125,13 +125,17 @@ impl Cluster {
         let spreads = scheduler.each_node("", &probe).is_some();
         let prefix = format!("j{:06x}", fingerprint(&home.folder.to_string_lossy()) >> 8 & 0xff_ffff);
         let desk = Arc::new(Desk::new(scheduler, batch.clone(), prefix, accounts));
+        let (site, mut longest) = (&mut site.clone(), None);
         let surveyed = match &desk.scheduler.survey()[..] {
             commands @ [first, ..] => desk.call_all(commands).await.and_then(|printed| {
+                longest = desk.scheduler.read_longest(&printed);
                 usual(&desk.scheduler.read_survey(&printed))
                     .ok_or_else(|| format!("{} lists no node in the queue", first[0]))
             }),
             [] => Err("[commands] cannot say".into()),
         };
+        site.pilots.time =
+            longest.map_or(site.pilots.time, |longest| site.pilots.time.min(longest.max(Pilots::SHORTEST)));
         let doubt = surveyed.as_ref().err().filter(|_| site.cpus.is_none());
         let doubt = doubt.map(|why| format!("the nodes are taken to be like this machine, since {why}; set cpus and memory in the site file"));
         doubt.iter().for_each(|doubt| tracing::warn!("{doubt}"));

@@ -83,8 +83,10 @@ pub async fn inside(
         (Ok(site), Task::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
             let cpus = launch.cpus;
             let preparing = visit(&mailbox, move |mailbox| {
-                if let Some(per_node) = per_node {
-                    mailbox.write(hostfile::NAME, hostfile::of_this_batch_job(per_node, cpus)?)?;
+                if let Some(per_node) = per_node
+                    && let Some(hosts) = hostfile::of_this_batch_job(per_node, cpus)?
+                {
+                    mailbox.write(hostfile::NAME, hosts)?;
                 }
                 let seen = fingerprint::check_all(&shared_folders).map_err(|error| error.to_string());
                 Ok(seen.and_then(|()| granted(Resources { gpus, ..Resources::default() })))

@@ -112,6 +112,12 @@ impl Size {
             && self.time.is_none_or(|time| job.time <= Some(time))
     }
 
+    /// How many such jobs it can run at once.
+    pub fn room_for(&self, job: &Self) -> u64 {
+        let each = job.share.count_in(self.share).unwrap_or(u64::MAX);
+        if self.suits(job) { each.saturating_mul(self.nodes) } else { 0 }
+    }
+
     /// `usual` is the site's time.
     pub fn describe(&self, usual: Duration) -> String {
         let Resources { cpus, memory, gpus } = self.share;
@@ -153,12 +159,12 @@ impl Draft {
     }
 }
 
-/// `shrink` makes of a pilot one that the batch system may take, but none smaller than its second argument.
+/// `resize` makes of a pilot one that the batch system may take, but none smaller than its second argument.
 pub fn plan(
     limits: &Limits,
     demand: &[Demand],
     pilots: &[(Size, Phase)],
-    shrink: impl Fn(Size, &Size) -> Size,
+    resize: impl Fn(Size, &Size) -> Size,
 ) -> Plan {
     let mut rooms: Vec<_> = pilots.iter().map(|(size, _)| times(size.share, size.nodes)).collect();
     let (mut drafts, free) = (Vec::<Draft>::new(), limits.count.saturating_sub(pilots.len()));
@@ -193,7 +199,7 @@ pub fn plan(
             }
         }
     }
-    let mut submit: Vec<_> = drafts.iter().map(|draft| shrink(draft.size(limits), &draft.least)).collect();
+    let mut submit: Vec<_> = drafts.iter().map(|draft| resize(draft.size(limits), &draft.least)).collect();
     let is_unneeded = |number: &usize| {
         pilots[*number].1 == Phase::Coming
             && rooms[*number] == times(pilots[*number].0.share, pilots[*number].0.nodes)

@@ -1,7 +1,7 @@
-//! Remembers the pilots that the batch system has refused, so that smaller ones are tried. It does no I/O.
+//! Remembers the pilots that the batch system has refused, so that other sizes are tried. It does no I/O.
 
 use super::plan::Size;
-use super::scheduler::is_about_time;
+use super::scheduler::{is_about_time, is_minimum};
 use space_model::spec::Resources;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -10,9 +10,18 @@ use tokio::time::Instant;
 pub const FIRST_PAUSE: Duration = Duration::from_secs(2);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
+/// What a pilot seems to have been refused for.
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Size,
+    Time,
+    /// It has asked for too little.
+    Minimum,
+}
+
 pub struct Refusal {
-    /// It has a time only if that was the cause.
     size: Size,
+    fault: Fault,
     /// What was asked for, and the answer.
     pub story: String,
     since: Instant,
@@ -20,13 +29,19 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// Whether a pilot that is so large would be refused as well. `usual` is the time of one that has none.
+    /// Whether this pilot would be refused as well. `usual` is the time of one that has none.
     fn covers(&self, size: &Size, usual: Duration) -> bool {
+        let is_within = |a: &Size, b: &Size| a.nodes <= b.nodes && a.share.within(b.share);
         self.size.kind() == size.kind()
-            && match self.size.time {
-                Some(time) => size.time.unwrap_or(usual) >= time,
-                None => size.nodes >= self.size.nodes && self.size.share.within(size.share),
+            && match self.fault {
+                Fault::Size => is_within(&self.size, size),
+                Fault::Time => self.size.time.unwrap_or(usual) <= size.time.unwrap_or(usual),
+                Fault::Minimum => is_within(size, &self.size),
             }
+    }
+
+    pub fn is_too_small(&self) -> bool {
+        self.fault == Fault::Minimum
     }
 
     /// Until then not even a job that needs so large a pilot gets one.
@@ -52,20 +67,21 @@ impl Refusals {
     }
 
     pub fn note(&mut self, size: &Size, why: &str, now: Instant) {
-        let (usual, time) = (self.usual, size.time.unwrap_or(self.usual));
-        let story = format!("a pilot with {} is refused: {why}", size.describe(usual));
-        match self.all.iter_mut().find(|known| known.covers(size, usual)) {
-            // Pilots that were asked for together are refused together.
-            Some(known) if known.is_fresh(now) => {}
-            Some(known) => (known.story, known.since, known.repeats) = (story, now, known.repeats + 1),
-            None => {
-                let size = Size { time: is_about_time(why).then_some(time), ..size.clone() };
-                let new = Refusal { size, story, since: now, repeats: 0 };
-                self.all.retain(|known| {
-                    known.size.time.is_some() != new.size.time.is_some() || !new.covers(&known.size, usual)
-                });
-                self.all.push(new);
-            }
+        let fault = match () {
+            () if is_minimum(why) => Fault::Minimum,
+            () if is_about_time(why) => Fault::Time,
+            () => Fault::Size,
+        };
+        let (usual, story) =
+            (self.usual, format!("a pilot with {} is refused: {why}", size.describe(self.usual)));
+        // Pilots that were asked for together are refused together, and count once.
+        for known in self.all.iter_mut().filter(|known| known.covers(size, usual) && !known.is_fresh(now)) {
+            (known.story, known.since, known.repeats) = (story.clone(), now, known.repeats + 1);
+        }
+        if !self.all.iter().any(|known| known.fault == fault && known.covers(size, usual)) {
+            let new = Refusal { size: size.clone(), fault, story, since: now, repeats: 0 };
+            self.all.retain(|known| known.fault != fault || !new.covers(&known.size, usual));
+            self.all.push(new);
         }
     }
 
@@ -78,30 +94,47 @@ impl Refusals {
         self.all.iter().filter(move |known| known.holds(now))
     }
 
-    /// What stands against a job's smallest pilot, and whether that may be tried again by now.
-    pub fn against(&self, job: &Size, now: Instant) -> Option<(&Refusal, bool)> {
-        let known = self.current(now).find(|known| known.covers(job, self.usual))?;
-        Some((known, !known.is_fresh(now)))
+    /// What is known against a pilot.
+    pub fn against<'a>(&'a self, size: &'a Size, now: Instant) -> impl Iterator<Item = &'a Refusal> {
+        self.current(now).filter(|known| known.covers(size, self.usual))
     }
 
-    /// Halves a pilot until nothing is known against it, but keeps it large enough for one job.
-    pub fn shrink(&self, mut size: Size, job: &Size, now: Instant) -> Size {
-        while let Some((known, _)) = self.against(&size, now) {
-            let (Resources { cpus, memory, gpus }, least) = (size.share, job.share);
-            let smaller = match known.size.time {
-                Some(time) => Size { time: Some(time / 2).max(job.time), ..size.clone() },
-                None if size.nodes > 1 => Size { nodes: size.nodes / 2, ..size.clone() },
-                None => {
-                    let share = Resources {
-                        cpus: least.cpus.max(cpus / 2),
-                        memory: if least.memory > 0 { least.memory.max(memory / 2) } else { 0 },
-                        gpus: least.gpus.max(gpus / 2),
-                    };
-                    Size { share, ..size.clone() }
+    /// A pilot that would be refused as well is tried again after a pause, and while no other such one is `coming`.
+    pub fn may_try(&self, size: &Size, coming: &[Size], now: Instant) -> bool {
+        let is_tried = |known: &Refusal| coming.iter().any(|other| known.covers(other, self.usual));
+        self.against(size, now).all(|known| !known.is_fresh(now) && !is_tried(known))
+    }
+
+    /// Halves a pilot until nothing is known against it, but keeps it large enough for one job. One with too few
+    /// cores gets more, up to those of a node.
+    pub fn resize(&self, mut size: Size, job: &Size, node_cpus: u64, now: Instant) -> Size {
+        // Some batch systems use the same words for too little and too much, so every other try has the full size.
+        let is_in_doubt = |known: &Refusal| known.fault == Fault::Size && known.repeats % 2 == 1;
+        let keeps_share = self.against(job, now).any(is_in_doubt);
+        for fault in [Fault::Time, Fault::Size, Fault::Minimum] {
+            while let Some(known) =
+                self.current(now).find(|known| known.fault == fault && known.covers(&size, self.usual))
+            {
+                let (share, least, mut next) = (size.share, job.share, size.clone());
+                match fault {
+                    Fault::Time => next.time = Some(known.size.time.unwrap_or(self.usual) / 2).max(job.time),
+                    Fault::Size if keeps_share => {}
+                    Fault::Size if size.nodes > 1 => next.nodes /= 2,
+                    Fault::Size => {
+                        next.share = Resources {
+                            cpus: least.cpus.max(share.cpus / 2),
+                            memory: if least.memory > 0 { least.memory.max(share.memory / 2) } else { 0 },
+                            gpus: least.gpus.max(share.gpus / 2),
+                        }
+                    }
+                    Fault::Minimum if known.story.contains("MinCpu") => {
+                        next.share.cpus = node_cpus.min(2 * share.cpus)
+                    }
+                    Fault::Minimum => {}
                 }
-            };
-            if std::mem::replace(&mut size, smaller) == size {
-                break;
+                if std::mem::replace(&mut size, next) == size {
+                    break;
+                }
             }
         }
         size
@@ -122,24 +155,36 @@ mod tests {
     fn a_refused_pilot_shrinks_to_its_job_and_is_tried_again_later() {
         let (mut refusals, now, job) = (Refusals::new(HOUR), Instant::now(), size(1, 3));
         let mut tried = Vec::new();
-        while refusals.against(&job, now).is_none() {
-            let next = refusals.shrink(size(2, 16), &job, now);
+        while refusals.may_try(&job, &[], now) {
+            let next = refusals.resize(size(2, 16), &job, 16, now);
             refusals.note(&next, "QOSMaxCpuPerJobLimit", now);
             tried.push((next.nodes, next.share.cpus));
         }
         assert_eq!(tried, [(2, 16), (1, 16), (1, 8), (1, 4), (1, 3)]);
-        assert_eq!(refusals.shrink(size(2, 16), &size(1, 1), now), size(1, 2));
-        let may_try = |time| refusals.against(&job, time).map(|(_, may_try)| may_try);
-        assert_eq!([now, now + FIRST_PAUSE, now + HOUR].map(may_try), [Some(false), Some(true), None]);
+        assert_eq!(refusals.resize(size(2, 16), &size(1, 1), 16, now), size(1, 2));
+        let later = now + FIRST_PAUSE;
+        assert!(refusals.may_try(&job, &[], later) && !refusals.may_try(&job, &[size(1, 4)], later));
+        refusals.note(&job, "QOSMaxCpuPerJobLimit", later);
+        assert_eq!(refusals.resize(size(2, 16), &job, 16, later), size(2, 16));
         refusals.note_start(&job);
-        assert_eq!(refusals.shrink(size(2, 16), &job, now), size(2, 16));
+        assert_eq!(refusals.resize(size(2, 16), &job, 16, now), size(2, 16));
+    }
+
+    #[test]
+    fn a_pilot_that_is_too_small_holds_up_no_larger_one() {
+        let (mut refusals, now, job) = (Refusals::new(HOUR), Instant::now(), size(1, 1));
+        refusals.note(&job, "QOSMinGRES", now);
+        let with_gpu = Size { share: Resources { gpus: 1, ..job.share }, ..job.clone() };
+        assert!(refusals.may_try(&with_gpu, &[], now) && !refusals.may_try(&job, &[], now));
+        refusals.note(&size(1, 2), "QOSMinCpuNotSatisfied", now);
+        assert_eq!(refusals.resize(job.clone(), &job, 8, now), size(1, 4));
     }
 
     #[test]
     fn a_limit_on_time_costs_no_cores() {
         let (mut refusals, now) = (Refusals::new(HOUR), Instant::now());
         refusals.note(&size(1, 8), "PartitionTimeLimit", now);
-        let next = |needed| refusals.shrink(size(1, 8), &Size { time: Some(needed), ..size(1, 1) }, now);
+        let next = |needed| refusals.resize(size(1, 8), &Size { time: Some(needed), ..size(1, 1) }, 8, now);
         assert_eq!(next(HOUR / 60), Size { time: Some(HOUR / 2), ..size(1, 8) });
         assert_eq!(next(HOUR * 2 / 3).time, Some(HOUR * 2 / 3));
     }

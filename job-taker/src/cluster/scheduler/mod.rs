@@ -7,7 +7,7 @@ mod refusal;
 mod sge;
 mod slurm;
 
-pub use refusal::{Refusal, is_about_time, is_shared_limit, is_vague, judge};
+pub use refusal::{Refusal, SharedLimit, is_about_time, is_minimum, is_vague, judge, shared_limit};
 
 use crate::site::{BackendKind, Site};
 use space_model::spec::{Resources, shell_quote};
@@ -39,7 +39,7 @@ pub struct Request {
 pub enum State {
     Waiting,
     Running,
-    /// It is still in the queue, and will never start unless [`Scheduler::may_start`] says otherwise.
+    /// It is still in the queue, and will never start unless a second opinion says otherwise.
     Stuck,
     Ended(End),
 }
@@ -95,9 +95,9 @@ pub trait Scheduler: Send + Sync {
     fn second_opinion(&self, _id: &str) -> Vec<Vec<String>> {
         Vec::new()
     }
-    /// None if the answer does not tell.
-    fn may_start(&self, _printed: &str, _reason: &str, _: &Request) -> Option<bool> {
-        Some(false)
+    /// Ok if it could start, and else why not. None if the answer does not tell.
+    fn read_second_opinion(&self, _printed: &str, reason: &str, _: &Request) -> Option<Result<(), String>> {
+        Some(Err(reason.into()))
     }
 
     /// The ids follow.
@@ -118,6 +118,11 @@ pub trait Scheduler: Send + Sync {
     /// Asks what the nodes have. Later submissions go by the answer too.
     fn survey(&self) -> Vec<Vec<String>>;
     fn read_survey(&self, printed: &str) -> Vec<Resources>;
+
+    /// The queue's time limit, if a refusal would not name it.
+    fn read_longest(&self, _survey: &str) -> Option<Duration> {
+        None
+    }
 
     /// The variable with a batch job's id, and the others that its program needs to use the allocation.
     fn variables(&self) -> (&str, &[&str]);

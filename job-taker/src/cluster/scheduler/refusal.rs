@@ -68,9 +68,25 @@ pub fn is_about_time(message: &str) -> bool {
     ["maxwall", "walltime", "timelimit", "time limit", "h_rt"].iter().any(|words| message.contains(words))
 }
 
-/// Whether a job waits for a limit on what several jobs use together, which one alone may also pass.
-pub fn is_shared_limit(reason: &str) -> bool {
-    ["PerUser", "PerAccount", "Grp"].iter().any(|part| reason.contains(part)) && !reason.contains("Jobs")
+/// Whether asking for more would help.
+pub fn is_minimum(message: &str) -> bool {
+    message.contains("QOSMin")
+}
+
+/// A limit on what several jobs use together, which one alone may also pass.
+#[derive(PartialEq)]
+pub enum SharedLimit {
+    OfUser,
+    /// Other users' jobs count too, and cannot be seen.
+    OfGroup,
+}
+
+pub fn shared_limit(reason: &str) -> Option<SharedLimit> {
+    match () {
+        () if reason.contains("Jobs") => None,
+        () if reason.contains("PerUser") => Some(SharedLimit::OfUser),
+        () => (reason.contains("PerAccount") || reason.contains("Grp")).then_some(SharedLimit::OfGroup),
+    }
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use crate::site::Batch;
 use space_model::spec::Resources;
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 /// How the comments start of jobs that PBS has given up.
 const HOPELESS: [&str; 2] = ["Can Never Run", "job held, too many failed attempts"];
@@ -27,6 +28,12 @@ pub struct Pbs {
 impl Pbs {
     pub fn new(batch: Batch, is_torque: bool) -> Self {
         Self { batch, is_torque, node_resources: OnceLock::new() }
+    }
+
+    fn queue(&self) -> Option<String> {
+        take_option(&mut self.batch.options.clone(), &["-q"])
+            .map(|(_, queue)| queue)
+            .or(self.batch.queue.clone())
     }
 
     /// OpenPBS refuses a node's resources beside `select`. Gives those among the options as a part of that, and the other options.
@@ -205,8 +212,11 @@ wait || wait
 
     fn read_survey(&self, printed: &str) -> Vec<Resources> {
         self.node_resources.set(nodes::resource_names(printed)).ok();
-        let queue = take_option(&mut self.batch.options.clone(), &["-q"]).map(|(_, queue)| queue);
-        nodes::of_queue(printed, queue.as_deref().or(self.batch.queue.as_deref()))
+        nodes::of_queue(printed, self.queue().as_deref())
+    }
+
+    fn read_longest(&self, survey: &str) -> Option<Duration> {
+        nodes::longest(survey, self.queue().as_deref()).map(Duration::from_secs)
     }
 
     fn variables(&self) -> (&str, &[&str]) {

@@ -1,6 +1,6 @@
 //! Reads which nodes serve a queue, from `pbsnodes -a`, `qstat -Qf` and `qstat -Bf`.
 
-use super::super::value;
+use super::super::{read_clock, value};
 use space_model::spec::Resources;
 use std::collections::BTreeSet;
 
@@ -28,14 +28,30 @@ fn resources(node: &str) -> Option<Resources> {
     Some(Resources { cpus, memory: memory >> 20 << 20, gpus: gpus.unwrap_or(0) })
 }
 
-/// A queue has the nodes that name it, or else those that name none. Of these it uses the ones that have the
-/// words which it asks for on behalf of its jobs. Without a name it is the server's default.
-pub fn of_queue(printed: &str, name: Option<&str>) -> Vec<Resources> {
+/// A queue's name and its settings. Without a name it is the server's default.
+fn queue<'a>(printed: &'a str, name: Option<&'a str>) -> (Option<&'a str>, &'a str) {
     let name = name.and_then(|name| name.split('@').next()).or_else(|| value(printed, "default_queue"));
-    let queue = printed
-        .split("\n\n")
-        .find(|block| name.is_some() && value(block, "Queue:") == name)
-        .unwrap_or_default();
+    (
+        name,
+        printed
+            .split("\n\n")
+            .find(|block| name.is_some() && value(block, "Queue:") == name)
+            .unwrap_or_default(),
+    )
+}
+
+/// The queue's time limit, or else the server's.
+pub fn longest(printed: &str, name: Option<&str>) -> Option<u64> {
+    let server = printed.split_once("Server: ").map_or("", |(_, server)| server);
+    [queue(printed, name).1, server]
+        .into_iter()
+        .find_map(|block| read_clock(value(block, "resources_max.walltime")?))
+}
+
+/// A queue has the nodes that name it, or else those that name none. Of these it uses the ones that have the
+/// words which it asks for on behalf of its jobs. A routing queue may lead to any.
+pub fn of_queue(printed: &str, name: Option<&str>) -> Vec<Resources> {
+    let (name, queue) = queue(printed, name);
     let has_own = nodes(printed).any(|node| name.is_some() && value(node, "queue") == name);
     let has = |node: &str, key: &str, word: &str| {
         value(node, key).is_some_and(|list| list.split(',').any(|entry| entry == word))
@@ -50,7 +66,8 @@ pub fn of_queue(printed: &str, name: Option<&str>) -> Vec<Resources> {
                 .filter(is_word)
                 .is_none_or(|wanted| has(node, "properties", wanted))
     };
-    nodes(printed).filter(serves).filter_map(resources).collect()
+    let routes = value(queue, "route_destinations").is_some();
+    nodes(printed).filter(|node| routes || serves(node)).filter_map(resources).collect()
 }
 
 /// The names of the resources that belong to a node, and not to a whole job.

@@ -116,6 +116,9 @@ fn only_the_nodes_of_the_queue_are_surveyed() {
         [cores(&open, Some("gpu")), cores(&open, Some("fat@head"))],
         [[(8, 8192, 2)], [(16, 16_384, 0)]]
     );
+    let routed = open.replace("Queue: workq", "Queue: workq\n    route_destinations = gpu");
+    assert_eq!(cores(&routed, None).len(), 3);
+    assert_eq!([Some("brief"), None].map(|queue| nodes::longest(&open, queue)), [Some(5), None]);
     let torque = "n1\n     np = 8\n\nn2\n     np = 4\n     properties = a,gpu\n     status = ncpus=4,physmem=1048999kb\n     gpus = 2\n\n\
                   Queue: cards\n    resources_default.neednodes = gpu\n";
     assert_eq!(cores(torque, Some("cards")), [(4, 1024, 2)]);

@@ -52,6 +52,10 @@ fn is_limit_per_job(reason: &str) -> bool {
         || reason.starts_with("QOSMin")
 }
 
+fn is_too_long(job: Record<'_>, partition: Record<'_>) -> bool {
+    job.seconds("TimeLimit").zip(partition.seconds("MaxTime")).is_some_and(|(time, most)| time > most)
+}
+
 impl Slurm {
     pub fn new(batch: &Batch, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let option =
@@ -91,8 +95,10 @@ impl Slurm {
             return None;
         }
         Some(match take_option(options, &MEMORY) {
-            // This means all of a node's. Without it, an exclusive job gets only the default for one.
-            _ if request.is_exclusive => "--mem=0".into(),
+            // Without this it would get only the default. 0 means all of a node's, which a partition may not allow.
+            _ if request.is_exclusive => {
+                format!("--mem={}M", self.survey.get().map_or(0, |_| share.memory >> 20))
+            }
             Some((name @ "--mem-per-cpu", _)) => {
                 format!("{name}={}M", megabytes(share.memory.div_ceil(share.cpus.max(1))))
             }
@@ -116,10 +122,7 @@ impl Slurm {
             .flatten()
             .all(|most| count <= most)
             && partition.number("MinNodes") <= Some(count)
-            && job
-                .seconds("TimeLimit")
-                .zip(partition.seconds("MaxTime"))
-                .is_none_or(|(time, most)| time <= most)
+            && !is_too_long(job, partition)
     }
 }
 
@@ -179,7 +182,12 @@ impl Scheduler for Slurm {
     }
 
     /// Slurm shows the reason from the partition that it has tried last.
-    fn may_start(&self, printed: &str, reason: &str, request: &Request) -> Option<bool> {
+    fn read_second_opinion(
+        &self,
+        printed: &str,
+        reason: &str,
+        request: &Request,
+    ) -> Option<Result<(), String>> {
         let job = records(printed, "JobId").next()?;
         let is_named = |partition: &Record<'_>| {
             partition.text("PartitionName").is_some_and(|name| job.lists("Partition", name))
@@ -194,7 +202,13 @@ impl Scheduler for Slurm {
             }
             _ => UNFIT.contains(&reason) && partitions.len() > 1,
         };
-        Some(may_differ && partitions.iter().any(|partition| self.admits(*partition, job, request.share)))
+        if may_differ && partitions.iter().any(|partition| self.admits(*partition, job, request.share)) {
+            return Some(Ok(()));
+        }
+        // Until it has been scheduled once, Slurm has one word for all that a partition does not allow.
+        let is_too_long =
+            reason == "PartitionConfig" && partitions.iter().all(|partition| is_too_long(job, *partition));
+        Some(Err(if is_too_long { "PartitionTimeLimit" } else { reason }.into()))
     }
 
     fn cancel(&self) -> Vec<String> {
@@ -315,8 +329,8 @@ mod tests {
             let printed = format!(
                 "JobId=7 Partition=a NumNodes={nodes}-{nodes}\nPartitionName=a MinNodes=0 TotalNodes=2"
             );
-            slurm().may_start(&printed, "PartitionNodeLimit", &sample())
+            slurm().read_second_opinion(&printed, "PartitionNodeLimit", &sample())
         };
-        assert_eq!([may_start(2), may_start(3)], [Some(true), Some(false)]);
+        assert_eq!([may_start(2), may_start(3)], [Some(Ok(())), Some(Err("PartitionNodeLimit".into()))]);
     }
 }
