@@ -131,3 +131,16 @@ fn a_job_sees_only_the_gpus_that_it_was_given() {
         );
     }
 }
+
+#[test]
+fn the_site_that_a_job_names_is_the_first_whose_lack_is_told() {
+    let world = World::new();
+    let _takers = [("a", "4"), ("b", "4"), ("c", "4"), ("z", "1")]
+        .map(|(name, cpus)| world.taker(name, &["--cpus", cpus]));
+    assert!(
+        world
+            .sh("space why $(space submit --site z --cpus 2 -- true)")
+            .ok()
+            .contains("no taker fits: z lacks 2 cores")
+    );
+}

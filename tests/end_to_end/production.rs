@@ -1,7 +1,7 @@
 //! A Slurm as real sites have it: with accounting, limits, reserved cores, GPUs and many partitions.
 
 use crate::batch_system::{HASTY, Instance};
-use crate::world::{Process, World};
+use crate::world::{Process, World, until};
 
 fn site(mode: &str, queue: &str, lines: &str) -> String {
     format!("backend = 'slurm'\nmode = '{mode}'\nbatch.queue = '{queue}'\npilots.idle = '2s'\n{HASTY}{lines}")
@@ -37,11 +37,12 @@ fn a_job_waits_for_a_drained_node_and_says_so() {
     let _heads = ["direct", "pilot"].map(|mode| head(&world, mode, "drained", ""));
     for (batch, mode) in [(1, "direct"), (2, "pilot")] {
         world.sh(&format!("space submit --site {mode}-drained --site-retries 0 -- true")).ok();
-        // The second is behind the first.
-        world.shows(
-            &format!("space why {batch}"),
-            if batch == 1 { "DRAINED" } else { "batch system: Priority" },
-        );
+        // Slurm has several ways to say so.
+        until("the reason is shown", || {
+            let [reasons, why] = ["squeue -h -p drained -S i -o %r".into(), format!("space why {batch}")]
+                .map(|line| world.sh(&line).ok());
+            reasons.lines().nth(batch - 1).filter(|reason| why.contains(&format!(": {reason}"))).map(drop)
+        });
     }
     assert_eq!(world.sh("space takers").ok().matches("waits in the batch system").count(), 2);
     world.sh("scontrol update nodename=drained state=resume; space wait 1 2").ok();
@@ -140,6 +141,36 @@ fn pilots_fit_themselves_to_a_partitions_time_and_to_a_minimum() {
         world.sh("space run -- true").ok();
         world.shows("space takers", reason);
     }
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn a_parallel_job_that_ends_in_order_when_it_is_preempted_runs_again() {
+    let slurm = Instance::production();
+    let world = slurm.world(&[]);
+    let _head = head(&world, "direct", "borrowed", "");
+    let started = world.note("runs", "x");
+    let script = format!(
+        "trap 'echo partial; exit 0' TERM; {started}; [ $SPACE_ATTEMPT = 2 ] || sleep 600; echo whole"
+    );
+    world.space(&["submit", "--processes", "2", "--shell", "--", &script]).ok();
+    world.words("runs", 2);
+    assert_eq!(
+        world.sh("sbatch -Q -p owned -c 2 --wrap true; space wait 1 >&2 && space cat 1").ok(),
+        "whole\nwhole\n"
+    );
+    assert!(world.sh("space why 1").ok().contains("lost: its batch job"));
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn a_pilot_that_alone_passes_a_users_limit_shrinks() {
+    let slurm = Instance::production();
+    let world = slurm.world(&[]);
+    let _head =
+        head(&world, "pilot", "spare", "batch.options = ['--qos=personal']\nbatch.patience = '100ms'");
+    world.sh("space run --range 1-4 -- true").ok();
+    world.shows("space takers", "QOSMaxCpuPerUserLimit");
 }
 
 #[test]

@@ -293,3 +293,15 @@ fn a_files_folder_that_is_absent_for_a_while_loses_nothing() {
     world.sh_as("ann", "space data get kept back && cmp folder/input back/input").ok();
     world.check();
 }
+
+#[test]
+fn a_start_outwaits_a_killed_servers_child_that_still_has_the_lock() {
+    let mut world = World::new();
+    world.server = None;
+    let mut holding = world.command("flock");
+    let _child = world
+        .spawn(holding.arg(world.data().join("lock")).args(["-c", "echo x >>held; sleep 0.3"]), "flock.log");
+    world.words("held", 1);
+    world.start_server(&[]);
+    world.sh("space status").ok();
+}

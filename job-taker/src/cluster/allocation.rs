@@ -20,8 +20,8 @@ use tokio::time::Instant;
 /// Only the taker can write these: its [`Purpose`], and the id once the batch system has given one.
 pub const RECORD: &str = "record";
 const ID: &str = "id";
-/// How many times the usual patience a limit gets that colleagues may be using up.
-const GROUP_PATIENCE: u32 = 60;
+/// How many times the usual patience a limit gets that other jobs may be using up.
+const SHARED_PATIENCE: u32 = 30;
 pub const MAILBOX: &str = "mailbox";
 
 /// What a restarted taker needs to adopt it.
@@ -236,40 +236,54 @@ impl Allocation {
         }
     }
 
-    /// Completes once it has started, or waits for no more than its turn. Some batch systems never give a reason.
-    pub async fn is_scheduled(self: &Arc<Self>) {
-        let mut looks = 0;
-        while looks < 4 && self.look().await.claim.is_none() {
+    /// Completes with its reason once it waits for no more than its turn.
+    pub async fn ordinary_wait(&self) -> String {
+        let (mut looks, mut last) = (0, None);
+        // One that is stuck is found out meanwhile.
+        while looks < 6 {
             let listing = self.cluster.desk.listing_after(Instant::now()).await;
-            looks += match listing.named(&self.name).find_map(|entry| entry.reason.as_ref()) {
-                Some(reason) if shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs() => 0,
+            let Some(entry) = listing.named(&self.name).find(|entry| entry.waits()) else { continue };
+            last.clone_from(&entry.reason);
+            looks += match &last {
+                Some(reason)
+                    if shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs("") =>
+                {
+                    0
+                }
                 Some(_) => 2,
+                // Some batch systems never give one.
                 None => 1,
             };
         }
-        // One that is stuck is found out meanwhile.
-        tokio::time::sleep(self.cluster.site.batch.poll).await;
+        last.unwrap_or_else(|| "no reason is given".into())
     }
 
-    /// Completes when it has long waited at a limit that no other job of the accounts counts against.
+    /// What one of its nodes has left as its error.
+    pub async fn complaint(self: &Arc<Self>) -> Option<String> {
+        let read =
+            |mailbox: &Mailbox| Ok(mailbox.look()?.farewells().iter().find_map(|name| mailbox.end_of(name)));
+        self.visit(read).await.ok().flatten()
+    }
+
+    /// Completes when it has long waited at a limit on several jobs, while none of this taker's runs.
     pub async fn held_by_limit(&self) -> String {
-        let (mut since, patience) = (None, self.cluster.site.batch.patience);
+        let (desk, patience, mut since) = (&self.cluster.desk, self.cluster.site.batch.patience, None);
         loop {
-            let listing = self.cluster.desk.listing_after(Instant::now()).await;
+            let listing = desk.listing_after(Instant::now()).await;
             let reason = listing
                 .named(&self.name)
                 .filter(|entry| entry.waits())
                 .find_map(|entry| entry.reason.as_ref());
-            let Some((limit, reason)) = reason
-                .filter(|_| !listing.any_runs())
-                .and_then(|reason| Some((shared_limit(reason)?, reason)))
+            let reason = reason.filter(|_| !listing.any_runs(&desk.prefix));
+            let Some((limit, reason)) = reason.and_then(|reason| Some((shared_limit(reason)?, reason)))
             else {
                 since = None;
                 continue;
             };
-            let patience =
-                patience.saturating_mul(if limit == SharedLimit::OfUser { 1 } else { GROUP_PATIENCE });
-            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+            let is_alone = limit == SharedLimit::OfUser && !listing.any_runs("");
+            if since.get_or_insert_with(Instant::now).elapsed()
+                >= patience.saturating_mul(if is_alone { 1 } else { SHARED_PATIENCE })
+            {
                 return reason.clone();
             }
         }

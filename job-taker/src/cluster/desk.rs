@@ -35,9 +35,9 @@ impl Listing {
         self.entries.iter().filter(move |entry| entry.name == name)
     }
 
-    /// Whether any job of the accounts runs, whoever has submitted it.
-    pub fn any_runs(&self) -> bool {
-        self.entries.iter().any(|entry| entry.state == State::Running)
+    /// Whether any job of the accounts runs whose name starts so.
+    pub fn any_runs(&self, prefix: &str) -> bool {
+        self.entries.iter().any(|entry| entry.state == State::Running && entry.name.starts_with(prefix))
     }
 }
 

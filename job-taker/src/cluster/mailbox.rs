@@ -77,8 +77,8 @@ pub enum Task {
     },
     /// Only tries whether a pilot would reach the server.
     Reach,
-    /// Only tries whether such a batch job starts.
-    Nothing,
+    /// Only tries whether a batch job starts, and gets this on its nodes.
+    Trial(Resources),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,11 +6,12 @@ use super::mailbox::{
     ACCESS, BRIEF, BUSY, Brief, JOINED, LEFT, Mailbox, ORDER, OUTCOME, Outcome, STREAMS, Task, WORKED,
     WRITING,
 };
+use super::scheduler::slurm;
 use crate::job::backend::Backend;
 use crate::job::scripts;
 use crate::machine::disk::off_thread;
 use crate::machine::gpus::{Gpus, Reservation};
-use crate::machine::{detect, fingerprint};
+use crate::machine::{detect, fingerprint, tool};
 use crate::spawner::{Ended, Launch, Settings, Spawner, Update};
 use crate::taker::{Vitals, run_among};
 use crate::{Error, Site};
@@ -29,6 +30,7 @@ use tokio::time::{Instant, sleep, timeout};
 const LOOK: Duration = Duration::from_millis(500);
 /// How long a pilot tries to reach the server before it gives its nodes up.
 const JOINING: Duration = Duration::from_secs(60);
+const ASKING: Duration = Duration::from_secs(20);
 const HANDING_IN: Duration = Duration::from_secs(1800);
 /// How the farewell of a pilot starts that has got less than it asked for.
 pub const LACKING: &str = "its node has only";
@@ -125,7 +127,7 @@ pub async fn inside(
             }
         }
         (Ok(_), Task::Reach) => reach(&mailbox).await,
-        (Ok(_), Task::Nothing) => Ok(()),
+        (Ok(_), Task::Trial(share)) => off_thread(move || granted(share).map(drop)).await,
     };
     let farewell = done.clone().err().unwrap_or_default();
     visit(&mailbox, move |mailbox| mailbox.write(&format!("{LEFT}.{node}.{}", std::process::id()), farewell))
@@ -166,7 +168,7 @@ async fn run_job(
         .map_err(|error| format!("cannot start the process that starts jobs: {error}"))?;
     let (epilogue, mut updates) = (launch.epilogue.clone(), spawner.launch(launch));
     let (mut was_interrupted, mut process, mut written) = (false, None, Vec::new());
-    let ended = loop {
+    let mut ended = loop {
         tokio::select! {
             biased;
             Some(()) = signals.next() => was_interrupted = true,
@@ -198,11 +200,21 @@ async fn run_job(
         was_interrupted |= timeout(wait, signals.next()).await.is_ok();
     }
     was_interrupted |= signals.next().now_or_never().is_some();
+    if !was_interrupted && is_preempted().await {
+        (ended.result.cause, ended.result.reason) =
+            (Some(Cause::Lost), Some("its batch job was pre-empted".into()));
+    }
     if let Some(epilogue) = epilogue {
         scripts::run_epilogue(&spawner, *epilogue, &ended.result).await;
     }
     spawner.close().await;
     hand_in(mailbox, Outcome { ended, was_interrupted }).await
+}
+
+async fn is_preempted() -> bool {
+    let Ok(id) = std::env::var("SLURM_JOB_ID") else { return false };
+    let printed = tool::run(tool::command(&slurm::ask_preemption(&id)), b"", ASKING).await;
+    printed.is_ok_and(|printed| slurm::read_preemption(&printed))
 }
 
 /// Without its outcome a job counts as lost, so a shared disk that is briefly full or failing is waited for.

@@ -173,14 +173,8 @@ impl Pilot {
                 tracing::info!(id = self.allocation.id(), "a pilot has started");
             }
             self.has_worked.store(traces.has(WORKED), Relaxed);
-            let farewells = traces.farewells();
-            if farewells.len() as u64 >= self.size.nodes {
-                return self
-                    .allocation
-                    .visit(move |mailbox| Ok(farewells.iter().find_map(|name| mailbox.end_of(name))))
-                    .await
-                    .ok()
-                    .flatten();
+            if traces.farewells().len() as u64 >= self.size.nodes {
+                return self.allocation.complaint().await;
             }
             sleep((began.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(1))).await;
         }

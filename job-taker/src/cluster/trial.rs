@@ -11,27 +11,38 @@ use space_model::units::{format_duration, format_size};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Ok if it starts, or waits for no more than its turn. Slurm's dry run knows neither a partition's time limit
-/// nor the limits that only hold a job back, so a real one follows, which does nothing.
-async fn try_one(cluster: &Arc<Cluster>, account: Option<&Account>, request: &Request) -> Result<(), String> {
+/// Ok if it starts, or with its reason if it waits for no more than its turn. Slurm's dry run knows neither a
+/// partition's time limit nor the limits that only hold a job back, so a real one follows, which does nothing.
+async fn try_one(
+    cluster: &Arc<Cluster>,
+    account: Option<&Account>,
+    request: &Request,
+) -> Result<Option<String>, String> {
     let dry = cluster.desk.dry_run(request, account).await.and_then(Result::err);
     let allocation = Allocation::new(cluster, None, account);
     let trying = async {
         allocation.create(&[]).await?;
-        allocation.submit(request.clone(), (String::new(), Task::Nothing)).await?;
+        allocation.submit(request.clone(), (String::new(), Task::Trial(request.share))).await?;
         // The dry run also refuses for nodes that are only drained, so it just explains a real refusal.
         let explained = |why: String| match dry.filter(|dry| judge(dry) == Refusal::Final) {
             Some(dry) => format!("{why} ({dry})"),
             None => why,
         };
-        tokio::select! {
+        let ran = async {
+            while allocation.look().await.farewells().is_empty() {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let waiting = tokio::select! {
             end = allocation.end(request) => match end {
-                End::Unstarted(why) => Err(explained(why)),
-                _ => Ok(()),
+                End::Unstarted(why) => return Err(explained(why)),
+                _ => None,
             },
-            why = allocation.held_by_limit() => Err(why),
-            () = allocation.is_scheduled() => Ok(()),
-        }
+            why = allocation.held_by_limit() => return Err(why),
+            reason = allocation.ordinary_wait() => Some(reason),
+            () = ran => None,
+        };
+        allocation.complaint().await.map_or(Ok(waiting), Err)
     };
     let outcome = trying.await;
     allocation.cancel();
@@ -80,7 +91,13 @@ pub async fn try_shapes(
     let parts: Vec<_> = parts.into_iter().filter(|(.., request)| *request != least).collect();
     let all = parts.iter().map(|(amount, ..)| amount.as_str()).collect::<Vec<_>>().join(", ");
     let mut faults = Vec::new();
-    if let Err(together) = try_one(cluster, account, &largest).await {
+    let mut tried = try_one(cluster, account, &largest).await;
+    // Jobs that state no memory get the site's default for each core, which may be more.
+    if tried == Ok(None) && node.memory > 0 {
+        tried =
+            try_one(cluster, account, &Request { share: Resources { memory: 0, ..node }, ..largest }).await;
+    }
+    if let Err(together) = &tried {
         for (amount, key, request) in &parts {
             let refusal = try_one(cluster, account, request).await.err();
             faults.extend(
@@ -101,9 +118,9 @@ pub async fn try_shapes(
             format!("a batch job for the tag {tag} is refused: {why}; mend tags.{tag} in [batch]")
         }));
     }
-    if faults.is_empty() {
-        Ok(format!("a batch job with {all} can run"))
-    } else {
-        Err(faults.join(". Also, "))
+    match tried {
+        _ if !faults.is_empty() => Err(faults.join(". Also, ")),
+        Ok(Some(reason)) => Ok(format!("a batch job with {all} is accepted, but has not started: {reason}")),
+        _ => Ok(format!("a batch job with {all} has run")),
     }
 }

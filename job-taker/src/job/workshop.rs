@@ -55,7 +55,11 @@ impl Workshop {
                 probe(root.path()).map(|()| root)
             };
             let root = create().map_err(|error| {
-                format!("cannot use the work folder {}: {error}; choose another with --work", work.display())
+                let setting = if fenced.pilot_of.is_some() { "work in [pilots]" } else { "--work" };
+                format!(
+                    "cannot use the work folder {}: {error}; choose another with {setting}",
+                    work.display()
+                )
             })?;
             accounts.check_reach(root.path())?;
             mending.prepare()?;

@@ -5,7 +5,7 @@ mod commands;
 mod pbs;
 mod refusal;
 mod sge;
-mod slurm;
+pub mod slurm;
 
 pub use refusal::{Refusal, SharedLimit, is_about_time, is_minimum, is_vague, judge, shared_limit};
 
@@ -31,7 +31,7 @@ pub struct Request {
     pub per_node: Option<u64>,
     pub is_exclusive: bool,
     pub time: Option<Duration>,
-    /// The site's own. They come last, and so win.
+    /// The site's own. They win, except over the time, the memory and the GPUs that are asked for.
     pub options: Vec<String>,
 }
 

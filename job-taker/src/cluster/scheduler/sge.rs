@@ -52,7 +52,6 @@ impl Scheduler for GridEngine {
         let wishes = [
             // This refuses a job that no queue could run. It ignores load values, and so would refuse all that want memory.
             (share.memory == 0 || request.is_exclusive).then(|| "-w e".into()),
-            request.time.map(|time| format!("-l h_rt={}", clock(time))),
             (slots > 1).then(|| format!("-pe {environment} {slots}")),
             // It counts for each slot. h_vmem would kill a job for address space that it never uses.
             (share.memory > 0 && !request.is_exclusive)
@@ -66,6 +65,7 @@ impl Scheduler for GridEngine {
                 .flatten()
                 .flat_map(|wish| words(wish))
                 .chain(request.options.clone())
+                .chain(request.time.iter().flat_map(|time| words(&format!("-l h_rt={}", clock(*time)))))
                 .chain([SCRIPT.into()]),
         );
         command

@@ -7,7 +7,7 @@ use crate::space::{Rank, Ranks};
 use crate::store::Now;
 use space_model::job::Status;
 use space_model::limits;
-use space_model::spec::Needs;
+use space_model::spec::{Lack, Needs};
 use space_model::units::format_duration;
 use space_model::wire::WaitingGroup;
 use std::collections::BTreeMap;
@@ -206,7 +206,17 @@ impl Jobs {
             Some((lacks, &taker.name))
         });
         let mut lacks: Vec<_> = lacks.collect();
-        lacks.sort_by_key(|(lacks, name)| (lacks.len(), *name));
+        let is_unnamed = |lack: &Lack<'_>| matches!(lack, Lack::OneOf("site name" | "host name", _));
+        lacks.sort_by_key(|(lacks, name)| (lacks.iter().any(is_unnamed), lacks.len(), *name));
+        let fits_otherwise = |taker: &&Taker| {
+            taker
+                .offer
+                .as_ref()
+                .is_some_and(|offer| needs.lacks(&taker.name, offer, taker.time_left(now)).next().is_none())
+        };
+        let aside = serving().filter(fits_otherwise).find_map(|taker| {
+            Some(format!("{} is set aside: {}", taker.name, taker.why_aside(Some(owner), now)?))
+        });
         let told = lacks.iter().take(3).map(|(lacks, name)| {
             format!(
                 "{name} lacks {}",
@@ -226,7 +236,7 @@ impl Jobs {
                     None => "no taker takes new jobs, as all are draining, suspected or reconnecting".into(),
                 }
             }
-            _ => format!("no taker fits: {}", told.collect::<Vec<_>>().join("; ")),
+            _ => format!("no taker fits: {}", aside.into_iter().chain(told).collect::<Vec<_>>().join("; ")),
         }
     }
 }

@@ -102,14 +102,14 @@ impl Scheduler for Pbs {
                 ),
             ],
         };
-        let time = request.time.map(|time| format!(" -l walltime={}", clock(time))).unwrap_or_default();
+        let time = request.time.into_iter().flat_map(|time| words(&format!("-l walltime={}", clock(time))));
         // Output that PBS copies back would come when its folder is gone, and each such failure is mailed.
         // In a private folder it can be read while the job runs, and is removed with that.
         let output = if self.is_torque { "-o /dev/null" } else { "-k oe -W sandbox=PRIVATE" };
         let mut command = words(&format!("qsub -S {} -r n -j oe {output} -N {name} -l", self.shell(request)));
-        command.extend(words(&(resources.concat() + &time)));
+        command.extend(words(&resources.concat()));
         command.extend(self.batch.queue.iter().flat_map(|queue| ["-q".into(), queue.clone()]));
-        command.extend(options.into_iter().chain([SCRIPT.into()]));
+        command.extend(options.into_iter().chain(time).chain([SCRIPT.into()]));
         command
     }
 

@@ -16,7 +16,7 @@ fn both() -> [Pbs; 2] {
 #[test]
 fn each_dialect_gets_its_own_resources() {
     let [open, torque] = both().map(|pbs| pbs.submit(&Request { folder: "/w".into(), ..sample() }).join(" "));
-    let end = "-l walltime=25:01:01 -A chem script";
+    let end = "-A chem -l walltime=25:01:01 script";
     assert_eq!(
         open,
         format!(
@@ -45,7 +45,8 @@ fn what_the_options_want_of_a_node_goes_into_the_chunk() {
         .submit(&Request { options: words("-l ssd=true,licence=1 -lhost=a -l mem=1gb"), ..sample() })
         .join(" ");
     assert!(
-        command.contains("mem=3072mb:ssd=true:host=a -l") && command.ends_with("01 -l licence=1 script"),
+        command.contains("mem=3072mb:ssd=true:host=a -l")
+            && command.contains("scatter -l licence=1 -l walltime"),
         "{command}"
     );
 }

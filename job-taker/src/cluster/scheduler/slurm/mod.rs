@@ -56,6 +56,29 @@ fn is_too_long(job: Record<'_>, partition: Record<'_>) -> bool {
     job.seconds("TimeLimit").zip(partition.seconds("MaxTime")).is_some_and(|(time, most)| time > most)
 }
 
+/// A request's GPUs replace the number in the site's options, and keep their type and other resources.
+fn gres(gpus: u64, options: &mut Vec<String>) -> String {
+    let given = take_option(options, &["--gres"]).map(|(_, list)| list).unwrap_or_default();
+    let (cards, others): (Vec<_>, Vec<_>) = given
+        .split(',')
+        .filter(|wish| !wish.is_empty())
+        .partition(|wish| wish.split(':').next() == Some("gpu"));
+    let kind = cards.first().map_or("gpu", |wish| {
+        wish.rsplit_once(':').filter(|(_, count)| count.parse::<u64>().is_ok()).map_or(wish, |(kind, _)| kind)
+    });
+    [&*format!("--gres={kind}:{gpus}")].into_iter().chain(others).collect::<Vec<_>>().join(",")
+}
+
+/// Asks from inside a batch job whether it is being pre-empted. During a partition's grace time only its
+/// steps are signalled, and a program that then ends in order would pass for finished.
+pub fn ask_preemption(id: &str) -> Vec<String> {
+    words(&format!("scontrol --oneliner show job {id}"))
+}
+
+pub fn read_preemption(printed: &str) -> bool {
+    records(printed, "JobId").any(|job| job.text("PreemptTime").is_some_and(|time| time != "None"))
+}
+
 impl Slurm {
     pub fn new(batch: &Batch, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let option =
@@ -109,8 +132,8 @@ impl Slurm {
         })
     }
 
-    /// Whether a partition's limits and nodes allow a job, however many of those are drained for now.
-    fn admits(&self, partition: Record<'_>, job: Record<'_>, share: Resources) -> bool {
+    /// Whether a partition has the nodes for a job, however many of those are drained for now.
+    fn has_nodes(&self, partition: Record<'_>, job: Record<'_>, share: Resources) -> bool {
         let count = job.number("NumNodes").unwrap_or(1);
         let fits = |node: &&Resources| {
             Resources { memory: if node.memory == 0 { 0 } else { share.memory }, ..share }.within(**node)
@@ -122,7 +145,6 @@ impl Slurm {
             .flatten()
             .all(|most| count <= most)
             && partition.number("MinNodes") <= Some(count)
-            && !is_too_long(job, partition)
     }
 }
 
@@ -136,9 +158,12 @@ impl Scheduler for Slurm {
         ));
         let wishes = [
             (share.cpus % tasks > 0).then(|| format!("--mincpus={}", share.cpus)),
-            request.time.map(|time| format!("--time={}", clock(time))),
+            request.time.map(|time| {
+                take_option(&mut options, &["--time", "-t"]);
+                format!("--time={}", clock(time))
+            }),
             self.memory(request, &mut options),
-            (share.gpus > 0).then(|| format!("--gres=gpu:{}", share.gpus)),
+            (share.gpus > 0).then(|| gres(share.gpus, &mut options)),
             request.is_exclusive.then(|| "--exclusive".into()),
             self.partitions.as_ref().map(|partitions| format!("--partition={partitions}")),
         ];
@@ -202,13 +227,17 @@ impl Scheduler for Slurm {
             }
             _ => UNFIT.contains(&reason) && partitions.len() > 1,
         };
-        if may_differ && partitions.iter().any(|partition| self.admits(*partition, job, request.share)) {
-            return Some(Ok(()));
-        }
-        // Until it has been scheduled once, Slurm has one word for all that a partition does not allow.
-        let is_too_long =
-            reason == "PartitionConfig" && partitions.iter().all(|partition| is_too_long(job, *partition));
-        Some(Err(if is_too_long { "PartitionTimeLimit" } else { reason }.into()))
+        let fitting: Vec<_> =
+            partitions.iter().filter(|partition| self.has_nodes(**partition, job, request.share)).collect();
+        let is_time_enough = fitting.iter().any(|partition| !is_too_long(job, **partition));
+        Some(match () {
+            () if may_differ && is_time_enough => Ok(()),
+            // Slurm does not always say so.
+            () if UNFIT.contains(&reason) && !fitting.is_empty() && !is_time_enough => {
+                Err("PartitionTimeLimit".into())
+            }
+            () => Err(reason.into()),
+        })
     }
 
     fn cancel(&self) -> Vec<String> {
@@ -305,6 +334,16 @@ mod tests {
              PartitionName=big Default=NO\nPartitionName=gpu Default=YES MaxMemPerNode=2048",
         );
         assert_eq!(nodes, [Resources { cpus: 30, memory: 2 << 30, gpus: 4 }]);
+    }
+
+    #[test]
+    fn a_jobs_own_time_and_gpus_win_over_the_sites_options() {
+        let request = Request { options: words("-t 1 --gres=tmp:9,gpu:a100:4 --time-min=5"), ..sample() };
+        let command = slurm().submit(&request).join(" ");
+        assert!(
+            command.ends_with("--time=25:01:01 --mem=3072M --gres=gpu:a100:1,tmp:9 --time-min=5 script"),
+            "{command}"
+        );
     }
 
     #[test]
