@@ -202,6 +202,8 @@ fn jobs_get_the_gpus_of_any_maker_and_a_pilot_without_its_own_fails() {
         }
     }
     let _heads = ["pilot", "direct"].map(|mode| head(&world, mode, "hidden", ""));
+    let checked = world.sh("job-taker check --config direct-hidden.site").ends(1, "").stdout;
+    assert!(checked.contains("only 0 of the 2 GPUs"), "{checked}");
     world
         .sh("space run --site direct-hidden --gpus 1 --site-retries 0 -- true")
         .ends(1, "only 0 of the 1 GPUs");
