@@ -2,12 +2,12 @@
 
 use crate::Site;
 use crate::cluster::{BatchJob, try_reach, try_shapes};
+use crate::host::detect;
+use crate::host::disk::remove_tree;
 use crate::job::{Control, Job, Progress};
-use crate::ledger::Start;
-use crate::machine::detect;
-use crate::machine::disk::remove_tree;
+use crate::state::Start;
 use crate::taker::admission;
-use crate::taker::premises::Premises;
+use crate::taker::setup::TakerSetup;
 use space_client::{Client, JobSpec, Role};
 use space_model::units::{format_duration, format_size};
 use space_model::wire::Assignment;
@@ -34,11 +34,7 @@ async fn server(client: &Client, site: &Site) -> Result<(String, String), String
     }
 }
 
-async fn test_job(
-    premises: &Premises,
-    owner: &str,
-    tell: &mut impl FnMut(Finding),
-) -> Result<String, String> {
+async fn test_job(setup: &TakerSetup, owner: &str, tell: &mut impl FnMut(Finding)) -> Result<String, String> {
     let spec = JobSpec::shell("cat in >out && uname -n")
         .input("in", format!("data:,{GREETING}"))
         .time(Duration::from_secs(60));
@@ -50,10 +46,8 @@ async fn test_job(
         owner: owner.into(),
         spec,
     };
-    let batch = premises
-        .cluster
-        .as_ref()
-        .map(|cluster| BatchJob::new(cluster, &assignment, &premises.workshop.policy));
+    let batch =
+        setup.cluster.as_ref().map(|cluster| BatchJob::new(cluster, &assignment, &setup.context.policy));
     let ((_control, controlled), (starts, mut progress)) =
         (watch::channel(Control::default()), mpsc::unbounded_channel());
     let start = Start { assignment, cpus: 1, gpus: Vec::new(), patience: None };
@@ -69,11 +63,9 @@ async fn test_job(
             }
         }
     };
-    let (fate, ()) = tokio::join!(
-        Job::new(premises.workshop.clone(), start, (1, batch), controlled, starts).run(),
-        telling
-    );
-    let result = fate.result.ok_or_else(|| fate.fault.unwrap_or_else(|| "it was given back".into()))?;
+    let (outcome, ()) =
+        tokio::join!(Job::new(setup.context.clone(), start, (1, batch), controlled, starts).run(), telling);
+    let result = outcome.result.ok_or_else(|| outcome.fault.unwrap_or_else(|| "it was given back".into()))?;
     let text = |content: Option<&space_client::Content>| space_model::job::end_of(content?.data.as_ref()?);
     match (result.reason, text(result.files.get("out"))) {
         (Some(reason), _) => {
@@ -87,14 +79,14 @@ async fn test_job(
     }
 }
 
-async fn on_premises(premises: &Premises, user: Option<String>, tell: &mut impl FnMut(Finding)) {
-    let (site, offer) = (&premises.workshop.site, &premises.workshop.policy.offer);
+async fn check_setup(setup: &TakerSetup, user: Option<String>, tell: &mut impl FnMut(Finding)) {
+    let (site, offer) = (&setup.context.site, &setup.context.policy.offer);
     let mut found = |subject, outcome| tell(Finding { subject, outcome });
-    let free = detect::free_disk(&premises.workshop.root)
+    let free = detect::free_disk(&setup.context.root)
         .map(|free| format!(", with {} free", format_size(free)))
         .unwrap_or_default();
     found("folders", Ok(format!("{} can be written{free}", site.work().display())));
-    if let Some(relay) = &premises.relay {
+    if let Some(relay) = &setup.relay {
         found("relay", Ok(format!("it can listen at {}", relay.url.split('#').next().unwrap_or_default())));
     }
     if !site.plugin.is_empty() {
@@ -103,11 +95,11 @@ async fn on_premises(premises: &Premises, user: Option<String>, tell: &mut impl 
             admission::ask_plugin(site, None, Default::default(), &[]).await.map(|_| "it answers".into()),
         );
     }
-    if let Some(cluster) = &premises.cluster {
+    if let Some(cluster) = &setup.cluster {
         let has = offer.resources;
         let nodes =
             format!("a node has {} cores, {} and {} GPUs", has.cpus, format_size(has.memory), has.gpus);
-        let queried = cluster.desk.query().await;
+        let queried = cluster.batch_client.query().await;
         found(
             "batch system",
             queried
@@ -121,17 +113,17 @@ async fn on_premises(premises: &Premises, user: Option<String>, tell: &mut impl 
     }
     let owner =
         offer.owners.iter().flatten().next().cloned().or(user.clone()).unwrap_or_else(|| "check".into());
-    let outcome = test_job(premises, &owner, tell).await;
+    let outcome = test_job(setup, &owner, tell).await;
     let has_run = outcome.is_ok();
     let may_try_pilot = has_run && user.is_some() && offer.has_pilots();
     tell(Finding { subject: "test job", outcome });
-    if let Some(cluster) = premises.cluster.as_ref().filter(|_| has_run) {
-        let outcome = try_shapes(cluster, premises.workshop.policy.account(&owner), offer.resources).await;
+    if let Some(cluster) = setup.cluster.as_ref().filter(|_| has_run) {
+        let outcome = try_shapes(cluster, setup.context.policy.account(&owner), offer.resources).await;
         tell(Finding { subject: "sizes", outcome });
     }
-    if let Some(cluster) = premises.cluster.as_ref().filter(|_| may_try_pilot) {
+    if let Some(cluster) = setup.cluster.as_ref().filter(|_| may_try_pilot) {
         let outcome =
-            try_reach(premises, cluster, &owner).await.map(|()| "a compute node reaches the server".into());
+            try_reach(setup, cluster, &owner).await.map(|()| "a compute node reaches the server".into());
         tell(Finding { subject: "pilots", outcome });
     }
 }
@@ -162,10 +154,10 @@ pub async fn check(
     let opening = async {
         // All but the pilots can be tried without a server.
         let client = client.or_else(|_| Client::new(space_client::Access::new("http://localhost", "none")));
-        Premises::open(client.map_err(|error| error.to_string())?, site).await
+        TakerSetup::open(client.map_err(|error| error.to_string())?, site).await
     };
-    let premises = match Box::pin(opening).await {
-        Ok(premises) => premises,
+    let setup = match Box::pin(opening).await {
+        Ok(setup) => setup,
         Err(error) => return tell(Finding { subject: "site", outcome: Err(error) }),
     };
     let mut subject = "test job";
@@ -178,20 +170,20 @@ pub async fn check(
         tell(finding)
     };
     let unfinished = tokio::select! {
-        () = Box::pin(on_premises(&premises, known.ok().map(|(_, user)| user), &mut noting)) => None,
+        () = Box::pin(check_setup(&setup, known.ok().map(|(_, user)| user), &mut noting)) => None,
         () = stop => Some("the check was interrupted".into()),
         () = tokio::time::sleep(patience) => {
-            let notice = premises.cluster.as_ref().and_then(|cluster| cluster.desk.notice.borrow().clone());
-            let pending = premises.cluster.iter().flat_map(|cluster| cluster.desk.pending.borrow().clone());
+            let notice = setup.cluster.as_ref().and_then(|cluster| cluster.batch_client.notice.borrow().clone());
+            let pending = setup.cluster.iter().flat_map(|cluster| cluster.batch_client.pending.borrow().clone());
             let reasons: String = pending.map(|pending| format!(" ({})", pending.reason)).collect();
             Some(notice.unwrap_or_else(|| format!("it has not ended within {}{reasons}; if the queue is busy, give it a longer --timeout", format_duration(patience))))
         }
     };
     unfinished.into_iter().for_each(|why| tell(Finding { subject, outcome: Err(why) }));
-    if let Some(cluster) = &premises.cluster {
+    if let Some(cluster) = &setup.cluster {
         cluster.close().await;
     }
-    premises.workshop.spawner.close().await;
-    premises.workshop.spool.close(true).await;
-    premises.home.map(|home| remove_tree(&home.folder));
+    setup.context.spawner.close().await;
+    setup.context.spool.close(true).await;
+    setup.home.map(|home| remove_tree(&home.folder));
 }

@@ -5,13 +5,13 @@
 mod check;
 mod cluster;
 mod fuzzing;
+mod host;
 mod job;
-mod ledger;
-mod machine;
 mod relay;
 mod site;
 mod spawner;
 mod staging;
+mod state;
 mod stored;
 mod taker;
 
@@ -20,13 +20,13 @@ pub use check::{Finding, check};
 pub use cluster::inside;
 #[doc(hidden)]
 pub use fuzzing::{read_as_every_batch_system, read_as_site_file};
-#[cfg(feature = "simulation")]
-#[doc(hidden)]
-pub use ledger::Ledger;
-pub use machine::fingerprint::folder_fingerprint;
+pub use host::fingerprint::folder_fingerprint;
 pub use site::{Site, site_file};
 pub use space_client::Stop;
 pub use spawner::serve_if_spawner;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub use state::TakerCore;
 pub use taker::{run, run_in_spaces};
 
 /// Why a taker cannot start or go on. The text names the cause and, where there is one, the fix.

@@ -13,7 +13,7 @@ use http_body_util::BodyExt;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use stall::Impatient;
+use stall::StallTimeout;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -131,7 +131,7 @@ impl Listener {
             request.extensions_mut().insert(peer.clone());
             router.clone().oneshot(request)
         };
-        let io = TokioIo::new(Impatient::new(io, self.stall));
+        let io = TokioIo::new(StallTimeout::new(io, self.stall));
         if is_http2 {
             return Box::pin(self.serve_http2(io, handle, watcher)).await;
         }
@@ -143,7 +143,7 @@ impl Listener {
         watcher.watch(connection).await.ok();
     }
 
-    async fn serve_http2<F>(&self, io: TokioIo<Impatient>, handle: impl Fn(Request) -> F, watcher: Watcher)
+    async fn serve_http2<F>(&self, io: TokioIo<StallTimeout>, handle: impl Fn(Request) -> F, watcher: Watcher)
     where
         F: Future<Output = Result<axum::response::Response, std::convert::Infallible>> + Send + 'static,
     {

@@ -3,10 +3,10 @@
 
 use crate::caller::Caller;
 use crate::error::{Error, Kind, Result};
-use crate::line::{Lane, Line};
-use crate::machine::{Call, Duty, Input, Machine, Reply, Request, Round, Settings};
+use crate::fair_queue::{FairQueue, Lane};
 use crate::meters::Meters;
 use crate::space::{Keyed, Ticket};
+use crate::state_machine::{BackgroundTask, Call, Input, Reply, Request, Round, Settings, StateMachine};
 use crate::store::{Now, Store, Tx};
 use space_model::wire::Quotas;
 use std::collections::HashMap;
@@ -42,19 +42,19 @@ pub struct Signals {
     /// The server cannot go on.
     pub alarm: watch::Sender<Option<Error>>,
     /// For each duty, that some space calls for it.
-    pub duties: Arc<[Notify; Duty::ALL.len()]>,
+    pub background_tasks: Arc<[Notify; BackgroundTask::ALL.len()]>,
     pub quotas: watch::Sender<Arc<Quotas>>,
 }
 
 impl Signals {
     /// Completes once some space has called for this.
-    pub async fn call_for(&self, duty: Duty) {
-        self.duties[duty as usize].notified().await
+    pub async fn call_for(&self, background_task: BackgroundTask) {
+        self.background_tasks[background_task as usize].notified().await
     }
 
     /// Raises the alarm, unless the error may pass by itself.
     pub fn report(&self, error: &Error) {
-        if !error.may_pass() && error.ends_owner() {
+        if !error.is_retryable() && error.ends_owner() {
             self.alarm.send_replace(Some(error.clone()));
         }
     }
@@ -64,29 +64,29 @@ impl Signals {
 pub struct Engine {
     messages: mpsc::Sender<(Lane, Message)>,
     tickets: AtomicU64,
-    seat: Arc<Seat>,
+    seat: Arc<SharedEngine>,
 }
 
-enum Occupant {
-    Owner(Box<Owner>),
+enum EngineState {
+    Owner(Box<Instance>),
     /// Why there is no owner, and the store if another may follow.
     Nobody(Error, Option<Box<dyn Store>>),
 }
 
 /// Whoever holds the lock runs a whole round, commit included.
-struct Seat {
-    occupant: Mutex<Occupant>,
+struct SharedEngine {
+    engine_state: Mutex<EngineState>,
     settings: Settings,
     signals: Signals,
-    duties: [AtomicBool; Duty::ALL.len()],
+    background_tasks: [AtomicBool; BackgroundTask::ALL.len()],
     has_failed: AtomicBool,
     /// When the round under way began.
     busy_since: Mutex<Option<Instant>>,
 }
 
-impl Seat {
-    fn lock(&self) -> MutexGuard<'_, Occupant> {
-        self.occupant.lock().unwrap_or_else(PoisonError::into_inner)
+impl SharedEngine {
+    fn lock(&self) -> MutexGuard<'_, EngineState> {
+        self.engine_state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn busy_since(&self) -> MutexGuard<'_, Option<Instant>> {
@@ -94,8 +94,8 @@ impl Seat {
     }
 
     /// Runs a round. A failure or a panic ends the owner, and all its requests get that error.
-    fn round(&self, occupant: &mut Occupant, messages: impl Iterator<Item = Message>) {
-        let Occupant::Owner(owner) = occupant else { return };
+    fn round(&self, engine_state: &mut EngineState, messages: impl Iterator<Item = Message>) {
+        let EngineState::Owner(owner) = engine_state else { return };
         owner.machine.set_quotas(self.signals.quotas.borrow().clone());
         let fault = |_| Err(Kind::Damaged.because("an internal error stopped this space"));
         *self.busy_since() = Some(Instant::now());
@@ -103,33 +103,38 @@ impl Seat {
             .unwrap_or_else(fault);
         let outcome = outcome.map_err(|error| true_cause(&*owner.store, owner.epoch, error));
         *self.busy_since() = None;
-        for duty in Duty::ALL.into_iter().filter(|duty| owner.machine.calls_for(*duty)) {
-            self.duties[duty as usize].store(true, Ordering::Relaxed);
-            self.signals.duties[duty as usize].notify_one();
+        for background_task in BackgroundTask::ALL
+            .into_iter()
+            .filter(|background_task| owner.machine.calls_for(*background_task))
+        {
+            self.background_tasks[background_task as usize].store(true, Ordering::Relaxed);
+            self.signals.background_tasks[background_task as usize].notify_one();
         }
         if outcome.is_ok() && owner.stopper.is_none() {
             return;
         }
-        let Occupant::Owner(owner) = std::mem::replace(occupant, Occupant::Nobody(stopping(), None)) else {
+        let EngineState::Owner(owner) =
+            std::mem::replace(engine_state, EngineState::Nobody(stopping(), None))
+        else {
             return;
         };
-        let Owner { store, repliers, stopper, .. } = *owner;
+        let Instance { store, repliers, stopper, .. } = *owner;
         let store = Some(store).filter(|_| stopper.is_none());
         if let Err(error) = outcome {
             tracing::error!("{error}");
             self.signals.report(&error);
             repliers.into_values().for_each(|replier| drop(replier.send(Err(error.clone()))));
             self.has_failed.store(matches!(error.kind, Kind::Storage | Kind::Lost), Ordering::Relaxed);
-            let may_pass = error.may_pass();
-            *occupant = Occupant::Nobody(error, store.filter(|_| may_pass));
+            let is_retryable = error.is_retryable();
+            *engine_state = EngineState::Nobody(error, store.filter(|_| is_retryable));
         }
     }
 
     /// Refuses all requests, and tries now and then to seat a new owner. Tells whether that worked.
-    fn recover(&self, inbox: &mut Line<Message>) -> bool {
+    fn recover(&self, inbox: &mut FairQueue<Message>) -> bool {
         let (mut refusal, store) = match &mut *self.lock() {
-            Occupant::Nobody(refusal, store) => (refusal.clone(), store.take()),
-            Occupant::Owner(_) => return true,
+            EngineState::Nobody(refusal, store) => (refusal.clone(), store.take()),
+            EngineState::Owner(_) => return true,
         };
         let (Some(store), mut next_try) = (store, Instant::now() + RECOVERY) else { return false };
         loop {
@@ -143,11 +148,11 @@ impl Seat {
             if Instant::now() < next_try {
                 continue;
             }
-            match Owner::load(&*store, &self.settings) {
+            match Instance::load(&*store, &self.settings) {
                 Ok((epoch, machine)) => {
                     self.has_failed.store(false, Ordering::Relaxed);
                     tracing::info!("the store can be written to again");
-                    *self.lock() = Owner::seated(store, epoch, machine);
+                    *self.lock() = Instance::seated(store, epoch, machine);
                     return true;
                 }
                 Err(error) => {
@@ -159,7 +164,7 @@ impl Seat {
     }
 
     /// The space's own thread.
-    fn serve(&self, inbox: &mut Line<Message>) {
+    fn serve(&self, inbox: &mut FairQueue<Message>) {
         let mut last_round = Instant::now();
         loop {
             let Some(idle) = self.lock().owner().map(|owner| owner.idle()) else {
@@ -178,21 +183,21 @@ impl Seat {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
-            let (mut occupant, began) = (self.lock(), Instant::now());
+            let (mut engine_state, began) = (self.lock(), Instant::now());
             let absent = (began - std::mem::replace(&mut last_round, began)).saturating_sub(idle);
-            occupant
+            engine_state
                 .owner()
                 .into_iter()
                 .filter(|_| absent > PULSE)
-                .for_each(|owner| owner.machine.excuse(absent));
+                .for_each(|owner| owner.machine.extend_leases(absent));
             let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_next())?);
-            self.round(&mut occupant, first.into_iter().chain(more));
+            self.round(&mut engine_state, first.into_iter().chain(more));
         }
     }
 }
 
-impl Occupant {
-    fn owner(&mut self) -> Option<&mut Owner> {
+impl EngineState {
+    fn owner(&mut self) -> Option<&mut Instance> {
         if let Self::Owner(owner) = self { Some(owner) } else { None }
     }
 }
@@ -201,13 +206,13 @@ impl Engine {
     /// Loads the space, which blocks, and starts its thread.
     pub fn start(store: Box<dyn Store>, settings: Settings, signals: Signals) -> Result<Self> {
         let (messages, inbox) = mpsc::channel();
-        let (epoch, machine) = Owner::load(&*store, &settings)?;
-        let occupant = Mutex::new(Owner::seated(store, epoch, machine));
-        let seat = Arc::new(Seat {
-            occupant,
+        let (epoch, machine) = Instance::load(&*store, &settings)?;
+        let engine_state = Mutex::new(Instance::seated(store, epoch, machine));
+        let seat = Arc::new(SharedEngine {
+            engine_state,
             settings,
             signals,
-            duties: Duty::ALL.map(|_| true.into()),
+            background_tasks: BackgroundTask::ALL.map(|_| true.into()),
             has_failed: false.into(),
             busy_since: Mutex::default(),
         });
@@ -216,7 +221,7 @@ impl Engine {
         let served = seat.clone();
         let thread = std::thread::Builder::new()
             .name("space".into())
-            .spawn(move || served.serve(&mut Line::new(inbox)));
+            .spawn(move || served.serve(&mut FairQueue::new(inbox)));
         thread.map_err(|error| Kind::Busy.because(format!("the space cannot be started: {error}")))?;
         Ok(Self { messages, tickets: AtomicU64::new(1), seat })
     }
@@ -237,8 +242,8 @@ impl Engine {
     }
 
     /// Whether the space has called for this since it was last asked.
-    pub fn take(&self, duty: Duty) -> bool {
-        self.seat.duties[duty as usize].swap(false, Ordering::Relaxed)
+    pub fn take(&self, background_task: BackgroundTask) -> bool {
+        self.seat.background_tasks[background_task as usize].swap(false, Ordering::Relaxed)
     }
 
     pub fn meters(&self) -> &Meters {
@@ -251,14 +256,18 @@ impl Engine {
         let (ticket, only_reads) =
             (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
         let message = Message::Call(call, replier);
-        let is_idle = |owner: &mut Owner| !owner.idle().is_zero() && !owner.store.is_busy();
-        let mut occupant = only_reads.then(|| self.seat.occupant.try_lock().ok()).flatten();
-        let Some(mut occupant) = occupant.take_if(|occupant| occupant.owner().is_some_and(is_idle)) else {
-            drop(occupant);
+        let is_idle = |owner: &mut Instance| !owner.idle().is_zero() && !owner.store.is_busy();
+        let mut engine_state = only_reads.then(|| self.seat.engine_state.try_lock().ok()).flatten();
+        let Some(mut engine_state) =
+            engine_state.take_if(|engine_state| engine_state.owner().is_some_and(is_idle))
+        else {
+            drop(engine_state);
             return drop(self.messages.send((lane, message)));
         };
-        self.seat.round(&mut occupant, std::iter::once(message));
-        if occupant.owner().is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
+        self.seat.round(&mut engine_state, std::iter::once(message));
+        if engine_state
+            .owner()
+            .is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
         {
             self.messages.send((lane, Message::Look)).ok();
         }
@@ -325,14 +334,14 @@ pub fn stopping() -> Error {
 
 /// A former owner reads what its successor has written, which looks like damage.
 fn true_cause(store: &dyn Store, epoch: u64, error: Error) -> Error {
-    if error.may_pass() { error } else { store.confirm(epoch).err().unwrap_or(error) }
+    if error.is_retryable() { error } else { store.confirm(epoch).err().unwrap_or(error) }
 }
 
-struct Owner {
+struct Instance {
     store: Box<dyn Store>,
     epoch: u64,
     started: Instant,
-    machine: Machine,
+    machine: StateMachine,
     repliers: HashMap<Ticket, Replier>,
     /// Dropped last, which tells whoever asked for the stop.
     stopper: Option<oneshot::Sender<()>>,
@@ -342,17 +351,20 @@ fn now(started: Instant) -> Now {
     Now { monotonic: started.elapsed(), wall: jiff::Timestamp::now() }
 }
 
-impl Owner {
-    fn load(store: &dyn Store, settings: &Settings) -> Result<(u64, Machine)> {
+impl Instance {
+    fn load(store: &dyn Store, settings: &Settings) -> Result<(u64, StateMachine)> {
         let epoch = store.claim()?;
-        let machine =
-            Machine::load(&Tx::new(store, now(Instant::now())), settings, crate::registry::random_seed());
+        let machine = StateMachine::load(
+            &Tx::new(store, now(Instant::now())),
+            settings,
+            crate::registry::random_seed(),
+        );
         Ok((epoch, machine.map_err(|error| true_cause(store, epoch, error))?))
     }
 
     /// The clock starts after loading, so that loading uses up nobody's lease.
-    fn seated(store: Box<dyn Store>, epoch: u64, machine: Machine) -> Occupant {
-        Occupant::Owner(Box::new(Self {
+    fn seated(store: Box<dyn Store>, epoch: u64, machine: StateMachine) -> EngineState {
+        EngineState::Owner(Box::new(Self {
             store,
             epoch,
             started: Instant::now(),

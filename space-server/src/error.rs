@@ -63,17 +63,17 @@ impl Kind {
 impl Error {
     /// Whether the space's state can no longer be trusted.
     pub(crate) fn ends_owner(&self) -> bool {
-        self.may_pass() || matches!(self.kind, Kind::Stuck | Kind::Damaged)
+        self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Damaged)
     }
 
     /// Whether the store has failed in a way that this process can get over.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_retryable(&self) -> bool {
         matches!(self.kind, Kind::Storage | Kind::Lost | Kind::Fenced)
     }
 
     /// Whether the disk, the database or S3 failed, so that the program may do better when it is executed again.
     pub fn is_passing(&self) -> bool {
-        self.may_pass() || matches!(self.kind, Kind::Stuck | Kind::Unavailable)
+        self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Unavailable)
     }
 
     /// Whether another server has the data folder.

@@ -7,15 +7,13 @@ mod background;
 mod caller;
 mod cluster;
 mod disk;
-mod duties;
 mod engine;
 mod error;
+mod fair_queue;
 mod files;
 mod http;
 mod installation;
 mod jobs;
-mod line;
-mod machine;
 pub mod maintenance;
 mod meters;
 mod quota;
@@ -25,7 +23,9 @@ pub mod replay;
 mod schedule;
 mod server;
 mod space;
+mod state_machine;
 mod store;
+mod tasks;
 mod web;
 
 #[cfg(test)]

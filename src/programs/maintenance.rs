@@ -11,7 +11,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 #[derive(Subcommand)]
-pub enum Task {
+pub enum MaintenanceVerb {
     /// Write all spaces and their files into one file, also while the server runs
     Backup {
         /// The file to write
@@ -110,7 +110,7 @@ fn salvage(config: &Config, folder: &Path) -> Result {
     })
 }
 
-impl Task {
+impl MaintenanceVerb {
     pub async fn run(self, config: &Config) -> Result {
         let data = config.store.as_ref().map_or(config.data.display().to_string(), |_| "the database".into());
         match self {

@@ -2,7 +2,7 @@
 
 use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
-use super::maintenance::Task;
+use super::maintenance::MaintenanceVerb;
 use super::reset_secrets::ResetSecrets;
 use crate::failure::{Exit, Result, Within, usage};
 use crate::signals;
@@ -23,7 +23,7 @@ const PAUSE: Duration = Duration::from_secs(2);
 #[derive(Subcommand)]
 enum Verb {
     #[command(flatten)]
-    Maintenance(Task),
+    Maintenance(MaintenanceVerb),
     /// With all servers stopped, encrypt a database's token and TLS key with a new secret file, or replace them
     ResetSecrets(ResetSecrets),
 }

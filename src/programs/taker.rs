@@ -25,7 +25,7 @@ use std::time::Duration;
 )]
 pub(super) struct Options {
     #[command(subcommand)]
-    task: Option<Task>,
+    task: Option<TakerVerb>,
     /// The name that jobs show as their ServerID [default: the host's]
     #[arg(long, global = true)]
     name: Option<String>,
@@ -73,7 +73,7 @@ pub(super) struct Options {
 }
 
 #[derive(Subcommand)]
-enum Task {
+enum TakerVerb {
     /// Find this machine's batch system, and write a commented site file
     Init {
         /// The file to write, or - for standard output [default: --config, else site.toml]
@@ -165,14 +165,17 @@ pub fn main() -> ! {
     let (task, connect, via) = (options.task.take(), options.connect.clone(), options.via.take());
     let (config, format) = (options.config.clone(), options.log_format);
     // For `init`, --config names a file that is yet to be written.
-    let site = if matches!(task, Some(Task::Init { .. })) { Ok(Site::default()) } else { options.site() };
+    let site =
+        if matches!(task, Some(TakerVerb::Init { .. })) { Ok(Site::default()) } else { options.site() };
     let format = format.or(site.as_ref().is_ok_and(Site::logs_json).then_some(LogFormat::Json));
-    logging::start(matches!(task, None | Some(Task::Inside { .. })), format.filter(|_| task.is_none()));
+    logging::start(matches!(task, None | Some(TakerVerb::Inside { .. })), format.filter(|_| task.is_none()));
     let client = |access: Access| Client::new(via.iter().fold(access, |access, relay| access.via(relay)));
     super::finish("job-taker", false, async {
         match task {
-            Some(Task::Init { file }) => init(file.or(config).unwrap_or_else(|| "site.toml".into())).await,
-            Some(Task::Check { timeout }) => {
+            Some(TakerVerb::Init { file }) => {
+                init(file.or(config).unwrap_or_else(|| "site.toml".into())).await
+            }
+            Some(TakerVerb::Check { timeout }) => {
                 if config.is_none() && std::path::Path::new("site.toml").exists() {
                     crate::terminal::warn("site.toml is not read; to check it, add --config site.toml");
                 }
@@ -184,7 +187,7 @@ pub fn main() -> ! {
                 }
                 Ok(())
             }
-            Some(Task::Inside { mailbox, id, slots }) => {
+            Some(TakerVerb::Inside { mailbox, id, slots }) => {
                 Ok(job_taker::inside(&mailbox, &id, slots, signals::interruptions()?).await?)
             }
             None => {

@@ -10,7 +10,7 @@ use space_model::workflow::{Node, Outline, Stage};
 use std::collections::BTreeSet;
 
 /// A job's place in a workflow.
-struct Place<'a> {
+struct StepPosition<'a> {
     step: &'a Node,
     /// The indexes of the jobs that it waits for.
     after: &'a dyn Fn() -> BTreeSet<u64>,
@@ -21,7 +21,7 @@ fn show(
     json: bool,
     index: u64,
     (bindings, job): (Bindings, JobSpec),
-    place: Option<Place<'_>>,
+    place: Option<StepPosition<'_>>,
 ) -> Result {
     let arguments: Vec<&str> = job.arguments.iter().map(|argument| plain(argument)).collect();
     let (executable, step) = (job.executable.as_deref().map(plain), place.as_ref().map(|place| place.step));
@@ -94,7 +94,7 @@ pub fn show_steps(out: &mut Out, json: bool, stages: &[Stage]) -> Result {
                 json,
                 firsts[number] + position,
                 job,
-                Some(Place { step: node, after: &|| waits_for(position) }),
+                Some(StepPosition { step: node, after: &|| waits_for(position) }),
             )?;
         }
     }

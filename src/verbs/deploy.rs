@@ -78,7 +78,7 @@ fn hosts(file: &Path) -> Result<Vec<Host>> {
 }
 
 /// The files that a host gets. They travel on standard input, so no token shows among a process's arguments.
-struct Luggage {
+struct DeployBundle {
     access: String,
     site: Option<Vec<u8>>,
     program: PathBuf,
@@ -134,7 +134,7 @@ impl Remote<'_> {
         if output.status.success() { Ok(last(&output.stdout)) } else { Err(last(&output.stderr)) }
     }
 
-    async fn start(&self, luggage: &Luggage) -> Result<String, String> {
+    async fn start(&self, bundle: &DeployBundle) -> Result<String, String> {
         match self.run(&["look"], b"").await?.as_str() {
             "running" => return self.run(&["check"], b"").await,
             "installed" => {}
@@ -142,12 +142,12 @@ impl Remote<'_> {
                 if machine.eq_ignore_ascii_case(&format!(
                     "linux {}",
                     rustix::system::uname().machine().to_string_lossy()
-                )) || luggage.is_chosen =>
+                )) || bundle.is_chosen =>
             {
-                let program = tokio::fs::read(&luggage.program).await;
+                let program = tokio::fs::read(&bundle.program).await;
                 self.run(
                     &["put", "job-taker"],
-                    &program.map_err(|error| format!("{}: {error}", luggage.program.display()))?,
+                    &program.map_err(|error| format!("{}: {error}", bundle.program.display()))?,
                 )
                 .await?;
             }
@@ -157,8 +157,8 @@ impl Remote<'_> {
                 ));
             }
         }
-        self.run(&["put", "site.toml"], luggage.site.as_deref().unwrap_or_default()).await?;
-        self.run(&["put", "access.toml"], luggage.access.as_bytes()).await?;
+        self.run(&["put", "site.toml"], bundle.site.as_deref().unwrap_or_default()).await?;
+        self.run(&["put", "access.toml"], bundle.access.as_bytes()).await?;
         self.run(
             &["start"].into_iter().chain(self.host.options.iter().map(String::as_str)).collect::<Vec<_>>(),
             b"",
@@ -168,7 +168,7 @@ impl Remote<'_> {
 }
 
 impl Deploy {
-    fn luggage(&self, context: &Context) -> Result<Luggage> {
+    fn bundle(&self, context: &Context) -> Result<DeployBundle> {
         self.config.as_deref().map(job_taker::Site::read).transpose()?;
         let read = |path: &PathBuf| {
             std::fs::File::open(path).and_then(space_model::text::read_settings).within(path.display())
@@ -178,19 +178,19 @@ impl Deploy {
             || std::env::current_exe().map(|own| own.with_file_name("job-taker")).within("job-taker");
         let (access, program) =
             (context.connect.access()?.portable()?.to_toml()?, self.program.clone().map_or_else(beside, Ok)?);
-        Ok(Luggage { access, site, program, is_chosen: self.program.is_some() })
+        Ok(DeployBundle { access, site, program, is_chosen: self.program.is_some() })
     }
 
     pub async fn run(self, context: &mut Context) -> Result {
         let Some(ssh) = shlex::split(&self.ssh).filter(|words| !words.is_empty()) else {
             usage!("--ssh needs a command")
         };
-        let (hosts, luggage) =
-            (hosts(&self.file)?, (self.action == Action::Start).then(|| self.luggage(context)).transpose()?);
+        let (hosts, bundle) =
+            (hosts(&self.file)?, (self.action == Action::Start).then(|| self.bundle(context)).transpose()?);
         let act = async |host| {
             let remote = Remote { ssh: &ssh, host };
-            let outcome = match (&luggage, self.action) {
-                (Some(luggage), _) => remote.start(luggage).await,
+            let outcome = match (&bundle, self.action) {
+                (Some(bundle), _) => remote.start(bundle).await,
                 (_, Action::Drain) => remote.run(&["drain"], b"").await,
                 (_, Action::Stop) => remote.run(&["stop"], b"").await,
                 _ => remote.run(&["check"], b"").await,

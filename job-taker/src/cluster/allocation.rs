@@ -1,11 +1,11 @@
 //! One batch job, from its folder to its end, whether it runs a job or a pilot.
 
 use super::Cluster;
-use super::mailbox::{BRIEF, Brief, Mailbox, ORDER, Task, Traces, WITHDRAWN};
+use super::mailbox::{BRIEF, Instructions, Mailbox, MailboxListing, NodeTask, ORDER, WITHDRAWN};
 use super::plan::Size;
 use super::scheduler::{self, End, KILLED, LOG, Refusal, Request, SCRIPT, SharedLimit, State, shared_limit};
-use crate::machine::account::{Account, acting_as, make_folder};
-use crate::machine::disk::{off_thread, remove_tree};
+use crate::host::account::{Account, acting_as, make_folder};
+use crate::host::disk::{off_thread, remove_tree};
 use crate::staging::Staged;
 use serde::{Deserialize, Serialize};
 use space_client::Stop;
@@ -43,7 +43,7 @@ pub struct Allocation {
 impl Allocation {
     /// A name has 15 characters and starts with a letter, as some batch systems demand.
     pub fn new(cluster: &Arc<Cluster>, adopted: Option<String>, account: Option<&Account>) -> Arc<Self> {
-        let fresh = || format!("{}{:08x}", cluster.desk.prefix, uuid::Uuid::new_v4().as_fields().0);
+        let fresh = || format!("{}{:08x}", cluster.batch_client.prefix, uuid::Uuid::new_v4().as_fields().0);
         let (is_adopted, name) = (adopted.is_some(), adopted.unwrap_or_else(fresh));
         let allocation = Arc::new(Self {
             cluster: cluster.clone(),
@@ -108,7 +108,7 @@ impl Allocation {
         self.on_disk(move |this| Mailbox(this.folder()).put(RECORD, &purpose)).await
     }
 
-    pub async fn look(self: &Arc<Self>) -> Traces {
+    pub async fn look(self: &Arc<Self>) -> MailboxListing {
         self.visit(Mailbox::look).await.unwrap_or_default()
     }
 
@@ -127,7 +127,7 @@ impl Allocation {
     }
 
     pub fn cancel(&self) {
-        self.cluster.desk.cancel(&self.name);
+        self.cluster.batch_client.cancel(&self.name);
     }
 
     /// The end of what the batch job has printed, to go behind a reason.
@@ -135,14 +135,19 @@ impl Allocation {
         self.visit(|mailbox| Ok(mailbox.end_of(LOG))).await.ok().flatten()
     }
 
-    fn script(&self, request: &Request, task: &Task) -> String {
-        let spread = Some(request).filter(|_| request.nodes > 1 && !matches!(task, Task::Job { .. }));
-        scheduler::script(&*self.cluster.desk.scheduler, &self.cluster.program, &self.mailbox().0, spread)
+    fn script(&self, request: &Request, task: &NodeTask) -> String {
+        let spread = Some(request).filter(|_| request.nodes > 1 && !matches!(task, NodeTask::Job { .. }));
+        scheduler::script(
+            &*self.cluster.batch_client.scheduler,
+            &self.cluster.program,
+            &self.mailbox().0,
+            spread,
+        )
     }
 
     /// The id of a batch job that an uncertain submission has made. One that was refused can leave a record too.
     async fn find(self: &Arc<Self>) -> Option<String> {
-        let listing = self.cluster.desk.listing_after(Instant::now()).await;
+        let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
         let listed = listing.named(&self.name).find(|entry| entry.is_active()).map(|entry| entry.id.clone());
         match listed {
             None => self.look().await.claim.map(|_| String::new()),
@@ -155,16 +160,16 @@ impl Allocation {
     pub async fn submit(
         self: &Arc<Self>,
         mut request: Request,
-        (site, task): (String, Task),
+        (site, task): (String, NodeTask),
     ) -> Result<String, String> {
         let mut id = self.on_disk(|this| Ok(Mailbox(this.folder()).end_of(ID))).await?;
         if id.is_none() && self.is_adopted {
             id = self.find().await;
         }
         if id.is_none() {
-            let (script, brief) = (self.script(&request, &task), Brief { site, task });
+            let (script, instructions) = (self.script(&request, &task), Instructions { site, task });
             self.visit(move |mailbox| {
-                mailbox.put(BRIEF, &brief)?;
+                mailbox.put(BRIEF, &instructions)?;
                 mailbox.write(SCRIPT, script)?;
                 std::fs::set_permissions(mailbox.0.join(SCRIPT), PermissionsExt::from_mode(0o700))
             })
@@ -175,7 +180,7 @@ impl Allocation {
             if let Some(id) = id {
                 break id;
             }
-            id = match self.cluster.desk.submit(&request, self.account.as_ref()).await {
+            id = match self.cluster.batch_client.submit(&request, self.account.as_ref()).await {
                 Ok(id) => Some(id),
                 Err((Refusal::Full, _)) => None,
                 Err((Refusal::Away, _)) => self.find().await,
@@ -192,9 +197,10 @@ impl Allocation {
     /// Completes once the batch system is done with it. A script that ended by itself should have left word,
     /// which a shared file system can be slow to show; so that end counts only after a while.
     pub async fn end(self: &Arc<Self>, request: &Request) -> End {
-        let (desk, mut gone, mut harmless) = (&self.cluster.desk, None::<Instant>, HashSet::new());
+        let (batch_client, mut gone, mut harmless) =
+            (&self.cluster.batch_client, None::<Instant>, HashSet::new());
         loop {
-            let listing = desk.listing_after(Instant::now()).await;
+            let listing = batch_client.listing_after(Instant::now()).await;
             let entry = listing
                 .named(&self.name)
                 .max_by_key(|entry| (entry.is_active(), Some(&entry.id) == self.id().as_ref()));
@@ -207,10 +213,13 @@ impl Allocation {
             }
             match entry.map(|entry| (entry, &entry.state)) {
                 Some((entry, State::Stuck)) if !harmless.contains(&entry.reason) => {
-                    match desk.second_opinion(entry, request).await {
+                    match batch_client.second_opinion(entry, request).await {
                         Some(Ok(())) => _ = harmless.insert(entry.reason.clone()),
                         Some(Err(why)) => {
-                            return desk.inquest(&entry.id, true).await.unwrap_or(End::Unstarted(why));
+                            return batch_client
+                                .inquest(&entry.id, true)
+                                .await
+                                .unwrap_or(End::Unstarted(why));
                         }
                         None => {}
                     }
@@ -226,12 +235,12 @@ impl Allocation {
     }
 
     async fn inquest(self: &Arc<Self>) -> Option<End> {
-        let (desk, noted) = (
-            &self.cluster.desk,
+        let (batch_client, noted) = (
+            &self.cluster.batch_client,
             self.visit(|mailbox| Ok(mailbox.look().ok().and_then(|_| mailbox.end_of(KILLED)))),
         );
-        match noted.await.ok().flatten().and_then(|noted| desk.scheduler.read_inquest(&noted)) {
-            None => desk.inquest(&self.id()?, false).await,
+        match noted.await.ok().flatten().and_then(|noted| batch_client.scheduler.read_inquest(&noted)) {
+            None => batch_client.inquest(&self.id()?, false).await,
             end => end,
         }
     }
@@ -241,7 +250,7 @@ impl Allocation {
         let (mut looks, mut last) = (0, None);
         // One that is stuck is found out meanwhile.
         while looks < 6 {
-            let listing = self.cluster.desk.listing_after(Instant::now()).await;
+            let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
             let Some(entry) = listing.named(&self.name).find(|entry| entry.waits()) else { continue };
             last.clone_from(&entry.reason);
             looks += match &last {
@@ -267,14 +276,15 @@ impl Allocation {
 
     /// Completes when it has long waited at a limit on several jobs, while none of this taker's runs.
     pub async fn held_by_limit(&self) -> String {
-        let (desk, patience, mut since) = (&self.cluster.desk, self.cluster.site.batch.patience, None);
+        let (batch_client, patience, mut since) =
+            (&self.cluster.batch_client, self.cluster.site.batch.patience, None);
         loop {
-            let listing = desk.listing_after(Instant::now()).await;
+            let listing = batch_client.listing_after(Instant::now()).await;
             let reason = listing
                 .named(&self.name)
                 .filter(|entry| entry.waits())
                 .find_map(|entry| entry.reason.as_ref());
-            let reason = reason.filter(|_| !listing.any_runs(&desk.prefix));
+            let reason = reason.filter(|_| !listing.any_runs(&batch_client.prefix));
             let Some((limit, reason)) = reason.and_then(|reason| Some((shared_limit(reason)?, reason)))
             else {
                 since = None;

@@ -1,7 +1,7 @@
 //! A job that becomes a batch job. The head node stages its files, in a folder that the compute nodes see.
 
 use super::allocation::{Allocation, Purpose};
-use super::mailbox::{Mailbox, OUTCOME, Outcome, STREAMS, Task, WITHDRAWN, WRITING};
+use super::mailbox::{Mailbox, NodeTask, OUTCOME, Outcome, STREAMS, WITHDRAWN, WRITING};
 use super::scheduler::{End, Request, is_about_time};
 use super::{Cluster, LeftJob};
 use crate::job::backend::Backend;
@@ -27,7 +27,7 @@ const MARGIN: Duration = Duration::from_secs(60);
 const OBEYING: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Wish {
+enum Intent {
     Run,
     Withdraw,
     Stop,
@@ -40,7 +40,7 @@ pub struct BatchJob {
     request: Request,
     /// Set if an earlier taker has staged it.
     staged: Option<Arc<Staged>>,
-    wish: watch::Sender<Wish>,
+    wish: watch::Sender<Intent>,
 }
 
 fn stream_file(stream: Stream) -> String {
@@ -71,13 +71,13 @@ impl BatchJob {
             ..Request::default()
         };
         let allocation = Allocation::new(cluster, name, policy.account(&job.owner));
-        cluster.desk.follow(&allocation.name, Some(&job.lease));
+        cluster.batch_client.follow(&allocation.name, Some(&job.lease));
         Self {
             allocation,
             assignment: job.clone().into(),
             request,
             staged: staged.map(Arc::new),
-            wish: watch::Sender::new(Wish::Run),
+            wish: watch::Sender::new(Intent::Run),
         }
     }
 
@@ -116,7 +116,7 @@ impl BatchJob {
 
     /// Completes if the job is wished back before it has started.
     async fn withdrawal(&self) -> Ended {
-        if self.wish.subscribe().wait_for(|wish| *wish > Wish::Run).await.is_err()
+        if self.wish.subscribe().wait_for(|wish| *wish > Intent::Run).await.is_err()
             || !self.allocation.withdraw().await
         {
             std::future::pending().await
@@ -127,7 +127,7 @@ impl BatchJob {
 
     /// Ends the job once that is wished, and for as long as it takes.
     async fn stopping(&self) -> Ended {
-        self.wish.subscribe().wait_for(|wish| *wish == Wish::Stop).await.ok();
+        self.wish.subscribe().wait_for(|wish| *wish == Intent::Stop).await.ok();
         self.allocation.order(Stop::Now).await;
         loop {
             tokio::time::sleep(self.allocation.cluster.site.grace() + OBEYING).await;
@@ -160,7 +160,7 @@ impl BatchJob {
                 && let Ok(Outcome { ended, was_interrupted }) = self.outcome().await
                 && (!was_interrupted
                     && (ended.result.signal != Some(libc::SIGKILL) || ended.result.cause.is_some())
-                    || *self.wish.borrow() == Wish::Stop)
+                    || *self.wish.borrow() == Intent::Stop)
             {
                 return ended;
             }
@@ -187,7 +187,7 @@ impl BatchJob {
         let (said, has_started) = (self.allocation.last_words().await, !self.allocation.withdraw().await);
         let ended_by_itself = matches!(end, End::Exited | End::Unknown);
         let (cause, what) = match end {
-            _ if *self.wish.borrow() == Wish::Stop => (Cause::Cancelled, "was cancelled".into()),
+            _ if *self.wish.borrow() == Intent::Stop => (Cause::Cancelled, "was cancelled".into()),
             End::Unstarted(why) => (Cause::Start, format!("cannot start: {}", self.explained(why))),
             End::Exited if !has_started => {
                 let folder = self.allocation.cluster.site.work();
@@ -246,7 +246,8 @@ impl BatchJob {
         // The batch job already runs as the account.
         (launch.run, launch.account, launch.keep_folder) = (RUN, None, true);
         launch.epilogue.iter_mut().for_each(|epilogue| epilogue.account = None);
-        let (mut site, (id_variable, others)) = (cluster.nodes_site(), cluster.desk.scheduler.variables());
+        let (mut site, (id_variable, others)) =
+            (cluster.nodes_site(), cluster.batch_client.scheduler.variables());
         let passed = cluster
             .site
             .pass_env
@@ -261,7 +262,7 @@ impl BatchJob {
                 self.request.clone(),
                 (
                     site.to_string(),
-                    Task::Job {
+                    NodeTask::Job {
                         launch: launch.into(),
                         has_checkpoints: !self.assignment.spec.checkpoint.is_empty(),
                         shared_folders: self.assignment.spec.shared_folders.clone(),
@@ -306,11 +307,11 @@ impl Backend for BatchJob {
     }
 
     fn withdraw(&self, _: u64) {
-        self.wish.send_replace(Wish::Withdraw);
+        self.wish.send_replace(Intent::Withdraw);
     }
 
     fn stop(&self, _: u64) {
-        self.wish.send_replace(Wish::Stop);
+        self.wish.send_replace(Intent::Stop);
     }
 
     /// Its output always goes to files, which are all that is left if the batch system kills it.

@@ -1,13 +1,13 @@
 //! Keeps as many pilots as the demand calls for.
 
 use super::Cluster;
-use super::pilot::{Course, Pilot, Supplies};
+use super::pilot::{Pilot, PilotAccess, PilotOutcome};
 use super::plan::{Kind, Limits, Phase, Size, plan};
 use super::refusals::{FIRST_PAUSE, LONGEST_PAUSE, Refusal, Refusals};
-use crate::job::workshop::Workshop;
+use crate::job::context::JobContext;
 use crate::site::policy::Policy;
-use crate::taker::Vitals;
-use crate::taker::admission::Terms;
+use crate::taker::TakerStatus;
+use crate::taker::admission::Admission;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -23,10 +23,10 @@ use tokio::time::Instant;
 const GAP: Duration = Duration::from_secs(2);
 
 /// What the taker knows.
-pub struct News {
+pub struct FleetInputs {
     pub demand: watch::Receiver<Option<Vec<Demand>>>,
-    pub terms: watch::Receiver<Terms>,
-    pub vitals: watch::Receiver<Vitals>,
+    pub terms: watch::Receiver<Admission>,
+    pub taker_status: watch::Receiver<TakerStatus>,
 }
 
 /// How long a group of jobs has not shrunk although pilots worked. Its mean run time knows only the
@@ -40,9 +40,9 @@ struct Stall {
 pub struct Fleet {
     cluster: Arc<Cluster>,
     policy: Arc<Policy>,
-    supplies: Arc<Supplies>,
+    pilot_access: Arc<PilotAccess>,
     pilots: Vec<Arc<Pilot>>,
-    lives: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, Course)>>,
+    lives: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, PilotOutcome)>>,
     /// After a failure, pilots of that kind are tried one at a time: the last pause, and its end.
     pauses: HashMap<Kind, (Duration, Instant)>,
     /// Why the last of each kind has failed, until one works.
@@ -54,17 +54,17 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(
         cluster: Arc<Cluster>,
-        workshop: &Workshop,
+        context: &JobContext,
         route: Access,
         adopted: Vec<(String, Size)>,
     ) -> Self {
-        let (policy, supplies) = (workshop.policy.clone(), Arc::new(Supplies::new(workshop, route)));
+        let (policy, pilot_access) = (context.policy.clone(), Arc::new(PilotAccess::new(context, route)));
         let mut fleet = Self {
             failures: HashMap::new(),
             refusals: Refusals::new(cluster.site.pilots.time),
             cluster,
             policy,
-            supplies,
+            pilot_access,
             pilots: Vec::new(),
             lives: FuturesUnordered::new(),
             pauses: HashMap::new(),
@@ -76,12 +76,13 @@ impl Fleet {
 
     fn add(&mut self, adopted: Option<String>, size: Size, may_shrink: bool) {
         let account = size.owner.as_ref().and_then(|owner| self.policy.account(owner));
-        let (is_unmapped, supplies) = (size.owner.is_some() != account.is_some(), self.supplies.clone());
+        let (is_unmapped, pilot_access) =
+            (size.owner.is_some() != account.is_some(), self.pilot_access.clone());
         let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, (size, may_shrink)));
         self.pilots.push(pilot.clone());
         self.lives.push(Box::pin(async move {
             // The site file no longer maps the owner of a pilot from before.
-            let course = if is_unmapped { Course::Dismissed } else { pilot.live(&supplies).await };
+            let course = if is_unmapped { PilotOutcome::Dismissed } else { pilot.live(&pilot_access).await };
             pilot.discard().await;
             (pilot, course)
         }));
@@ -140,7 +141,7 @@ impl Fleet {
         });
         let others = self.refusals.current(now).filter(|refusal| Some(&refusal.story) != failure.as_ref());
         let resizing = others.map(|refusal| format!("its pilots are sized to fit, since {}", refusal.story));
-        self.cluster.desk.note_pilots(failure.as_deref(), resizing.collect());
+        self.cluster.batch_client.note_pilots(failure.as_deref(), resizing.collect());
     }
 
     fn adjust(&mut self, mut demand: Vec<Demand>) {
@@ -192,24 +193,24 @@ impl Fleet {
         self.failures.remove(kind);
     }
 
-    fn conclude(&mut self, pilot: &Arc<Pilot>, course: Course) {
+    fn conclude(&mut self, pilot: &Arc<Pilot>, course: PilotOutcome) {
         self.pilots.retain(|other| !Arc::ptr_eq(other, pilot));
         let (kind, now) = (pilot.size.kind(), Instant::now());
         if pilot.has_joined() {
             self.refusals.note_start(&pilot.size);
         }
         match course {
-            Course::Dismissed => return,
-            Course::Worked => return self.note_work(&kind),
-            Course::Refused(why) => {
+            PilotOutcome::Dismissed => return,
+            PilotOutcome::Worked => return self.note_work(&kind),
+            PilotOutcome::Refused(why) => {
                 tracing::warn!(
                     "a pilot with {} is refused: {why}",
                     pilot.size.describe(self.cluster.site.pilots.time)
                 );
                 return self.refusals.note(&pilot.size, &why, now);
             }
-            Course::Unused => _ = self.failures.remove(&kind),
-            Course::Failed(why) => _ = self.failures.insert(kind.clone(), why),
+            PilotOutcome::Unused => _ = self.failures.remove(&kind),
+            PilotOutcome::Failed(why) => _ = self.failures.insert(kind.clone(), why),
         }
         // Pilots that were asked for together fail together.
         let last = self.pauses.get(&kind).copied();
@@ -220,17 +221,17 @@ impl Fleet {
     }
 
     /// Ends once the taker drains and its last pilot has left.
-    pub async fn manage(mut self, mut news: News) {
+    pub async fn manage(mut self, mut news: FleetInputs) {
         loop {
-            let (vitals, demand) =
-                (*news.vitals.borrow_and_update(), news.demand.borrow_and_update().clone());
+            let (taker_status, demand) =
+                (*news.taker_status.borrow_and_update(), news.demand.borrow_and_update().clone());
             for pilot in self.pilots.clone().iter().filter(|pilot| pilot.has_begun_to_work()) {
                 self.note_work(&pilot.size.kind());
                 self.refusals.note_start(&pilot.size);
             }
             match demand {
-                _ if vitals.is_draining && self.pilots.is_empty() => return,
-                _ if vitals.is_draining => self.pilots.iter().for_each(|pilot| pilot.dismiss(true)),
+                _ if taker_status.is_draining && self.pilots.is_empty() => return,
+                _ if taker_status.is_draining => self.pilots.iter().for_each(|pilot| pilot.dismiss(true)),
                 Some(demand) if self.policy.offer.has_pilots() => {
                     let accepted = news.terms.borrow_and_update().select(&demand);
                     self.adjust(accepted)
@@ -244,7 +245,7 @@ impl Fleet {
                 Some((pilot, course)) = self.lives.next() => self.conclude(&pilot, course),
                 Ok(()) = news.demand.changed() => {}
                 Ok(()) = news.terms.changed() => {}
-                Ok(()) = news.vitals.changed() => {}
+                Ok(()) = news.taker_status.changed() => {}
                 () = tokio::time::sleep(Duration::from_secs(1)), if !is_quiet => {}
                 else => return,
             }

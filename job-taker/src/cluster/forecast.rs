@@ -1,6 +1,6 @@
 //! Asks when a further job would start, so that the space can give it to the earliest site.
 
-use super::desk::Desk;
+use super::batch_client::BatchClient;
 use super::scheduler::Request;
 use crate::site::{Forecast, Mode, Site};
 use space_model::spec::Resources;
@@ -16,7 +16,7 @@ const POLLS: u32 = 6;
 /// When a job of at most so many cores would start. Empty while that is not known.
 pub type Starts = Vec<(u64, Instant)>;
 
-async fn wait(desk: &Desk, site: &Site, cpus: u64) -> Result<Option<Duration>, String> {
+async fn wait(batch_client: &BatchClient, site: &Site, cpus: u64) -> Result<Option<Duration>, String> {
     let request = Request {
         name: "forecast".into(),
         nodes: 1,
@@ -25,17 +25,17 @@ async fn wait(desk: &Desk, site: &Site, cpus: u64) -> Result<Option<Duration>, S
         options: site.batch.options.clone(),
         ..Request::default()
     };
-    match (&site.batch.forecast, desk.scheduler.dry_run(&request)) {
+    match (&site.batch.forecast, batch_client.scheduler.dry_run(&request)) {
         (Forecast::Command(command), _) => {
             let words: Vec<_> =
                 command.iter().map(|word| word.replace("{cpus}", &cpus.to_string())).collect();
-            parse_duration(&desk.call(&words).await?).map(Some).map_err(|error| error.0)
+            parse_duration(&batch_client.call(&words).await?).map(Some).map_err(|error| error.0)
         }
         (Forecast::Own(true), Some(command)) => {
-            let printed = desk.call(&command).await?;
+            let printed = batch_client.call(&command).await?;
             let unreadable =
                 || format!("the batch system printed {:?}", space_model::text::excerpt(&printed));
-            let start = desk.scheduler.read_forecast(&printed).ok_or_else(unreadable)?;
+            let start = batch_client.scheduler.read_forecast(&printed).ok_or_else(unreadable)?;
             Ok(Some(start.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default()))
         }
         _ => Ok(None),
@@ -43,22 +43,22 @@ async fn wait(desk: &Desk, site: &Site, cpus: u64) -> Result<Option<Duration>, S
 }
 
 /// For one core, and for a whole node.
-async fn ask(desk: &Desk, site: &Site, node: u64) -> Result<Starts, String> {
+async fn ask(batch_client: &BatchClient, site: &Site, node: u64) -> Result<Starts, String> {
     let mut starts = Starts::new();
     for cpus in [1].into_iter().chain((node > 1).then_some(node)) {
-        starts.extend(wait(desk, site, cpus).await?.map(|wait| (cpus, Instant::now() + wait)));
+        starts.extend(wait(batch_client, site, cpus).await?.map(|wait| (cpus, Instant::now() + wait)));
     }
     Ok(starts)
 }
 
 /// Keeps the forecast current, if the site wants one.
-pub async fn keep(desk: Arc<Desk>, site: Site, node: u64, starts: watch::Sender<Starts>) {
+pub async fn keep(batch_client: Arc<BatchClient>, site: Site, node: u64, starts: watch::Sender<Starts>) {
     if matches!(site.batch.forecast, Forecast::Own(false)) {
         return;
     }
     let mut failure = None;
     loop {
-        let answer = ask(&desk, &site, node).await;
+        let answer = ask(&batch_client, &site, node).await;
         starts.send_replace(answer.clone().unwrap_or_default());
         if let Some(error) = answer.as_ref().err().filter(|error| Some(*error) != failure.as_ref()) {
             tracing::warn!("the site tells no expected start, since its forecast failed: {error}");

@@ -6,9 +6,9 @@
 //! A batch job may run another version than its taker, since either can be upgraded while it waits or runs.
 //! So a later format must go on writing to each mailbox in the format of its brief.
 
-use crate::machine::disk::store;
+use crate::host::disk::store;
 use crate::spawner::{Ended, Launch};
-use crate::staging::Guarded;
+use crate::staging::ProtectedPaths;
 use crate::stored::Stamp;
 use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
@@ -25,7 +25,7 @@ const FORMAT: u32 = 1;
 /// Of a file that a job's account can write.
 const MOST_BYTES: u64 = 64 << 20;
 
-/// From the taker: a [`Brief`], a pilot's access file, and a [`space_client::Stop`].
+/// From the taker: a [`Instructions`], a pilot's access file, and a [`space_client::Stop`].
 pub const BRIEF: &str = "brief";
 pub const ACCESS: &str = "access.toml";
 pub const ORDER: &str = "order";
@@ -45,20 +45,20 @@ const CLAIM: &str = "claim";
 pub const WITHDRAWN: &str = "withdrawn";
 
 #[derive(Serialize, Deserialize)]
-struct Letter<T> {
+struct Envelope<T> {
     format: u32,
     content: T,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct Instructions {
     /// The site file, as it holds on a compute node.
     pub site: String,
-    pub task: Task,
+    pub task: NodeTask,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Task {
+pub enum NodeTask {
     Job {
         launch: Box<Launch>,
         has_checkpoints: bool,
@@ -73,7 +73,7 @@ pub enum Task {
     Pilot {
         of: String,
         share: Resources,
-        guarded: Guarded,
+        guarded: ProtectedPaths,
     },
     /// Only tries whether a pilot would reach the server.
     Reach,
@@ -90,12 +90,12 @@ pub struct Outcome {
 
 /// What a mailbox held at one look.
 #[derive(Default)]
-pub struct Traces {
+pub struct MailboxListing {
     pub claim: Option<String>,
     names: HashSet<String>,
 }
 
-impl Traces {
+impl MailboxListing {
     pub fn has(&self, name: &str) -> bool {
         self.names.contains(name)
     }
@@ -110,7 +110,7 @@ pub struct Mailbox(pub PathBuf);
 
 impl Mailbox {
     /// Reading the folder makes NFS look anew, which asking for one file would not.
-    pub fn look(&self) -> io::Result<Traces> {
+    pub fn look(&self) -> io::Result<MailboxListing> {
         let mut names = HashSet::new();
         for entry in fs::read_dir(&self.0)?.take(100_000) {
             names.extend(entry?.file_name().into_string());
@@ -119,7 +119,7 @@ impl Mailbox {
         if !names.contains(BRIEF) && !self.0.join(BRIEF).try_exists().is_ok_and(|exists| !exists) {
             names.insert(BRIEF.into());
         }
-        Ok(Traces { names, claim: self.claimant() })
+        Ok(MailboxListing { names, claim: self.claimant() })
     }
 
     /// The id goes into commands, so it must be no option and one word.
@@ -164,7 +164,7 @@ impl Mailbox {
     pub fn put(&self, name: &str, content: &impl Serialize) -> io::Result<()> {
         self.write(
             name,
-            rmp_serde::to_vec_named(&Letter { format: FORMAT, content }).map_err(io::Error::other)?,
+            rmp_serde::to_vec_named(&Envelope { format: FORMAT, content }).map_err(io::Error::other)?,
         )
     }
 
@@ -177,7 +177,7 @@ impl Mailbox {
         self.open(name)?.take(most_bytes).read_to_end(&mut bytes)?;
         let stamp: Stamp = rmp_serde::from_slice(&bytes).map_err(io::Error::other)?;
         stamp.check(format_args!("its {name}"), FORMAT)?;
-        rmp_serde::from_slice(&bytes).map(|Letter { content, .. }| content).map_err(io::Error::other)
+        rmp_serde::from_slice(&bytes).map(|Envelope { content, .. }| content).map_err(io::Error::other)
     }
 
     fn tail(&self, name: &str, length: u16) -> Option<Vec<u8>> {
@@ -219,18 +219,21 @@ mod tests {
     /// These are spelt out, so that a change to any type that they hold shows as a break.
     #[test]
     fn the_first_format_is_read() {
-        let brief = |task| received::<Brief>(1, json!({ "site": "", "task": task })).unwrap().task;
+        let instructions =
+            |task| received::<Instructions>(1, json!({ "site": "", "task": task })).unwrap().task;
         let (text, time) = (json!({ "Unix": [120] }), json!({ "secs": 60, "nanos": 0 }));
         let launch = json!({
             "run": 1, "cpus": 2, "patience": null, "command": [text], "account": null, "env": {},
             "epilogue": null, "folder": text, "cwd": text, "keep_folder": true,
             "streams": [null, text, null], "limits": {}, "time": time,
         });
-        let job = brief(json!({ "Job": { "launch": launch, "has_checkpoints": false } }));
-        assert!(matches!(job, Task::Job { launch, .. } if launch.command == ["x"] && launch.time.is_some()));
+        let job = instructions(json!({ "Job": { "launch": launch, "has_checkpoints": false } }));
+        assert!(
+            matches!(job, NodeTask::Job { launch, .. } if launch.command == ["x"] && launch.time.is_some())
+        );
         let (share, guarded) = (json!({ "cpus": 2 }), json!({ "protected": ["/a"], "workplaces": [] }));
-        let pilot = brief(json!({ "Pilot": { "of": "north", "share": share, "guarded": guarded } }));
-        assert!(matches!(pilot, Task::Pilot { share, .. } if share.cpus == 2));
+        let pilot = instructions(json!({ "Pilot": { "of": "north", "share": share, "guarded": guarded } }));
+        assert!(matches!(pilot, NodeTask::Pilot { share, .. } if share.cpus == 2));
 
         assert_eq!(received::<Stop>(1, json!("drain")).unwrap(), Stop::Drain);
         let stream = json!({ "bytes": null, "dropped": 0 });

@@ -1,7 +1,7 @@
 //! Turns a taker's work into batch jobs: one for each job, or pilots that are takers themselves.
 
 mod allocation;
-mod desk;
+mod batch_client;
 mod direct;
 mod fleet;
 mod forecast;
@@ -16,20 +16,20 @@ mod submitter;
 mod trial;
 
 pub use direct::BatchJob;
-pub use fleet::{Fleet, News};
+pub use fleet::{Fleet, FleetInputs};
 pub use forecast::Starts;
 pub use node::inside;
 pub use pilot::try_reach;
 pub use trial::try_shapes;
 
-use crate::machine::disk::remove_tree;
-use crate::machine::tool;
+use crate::host::disk::remove_tree;
+use crate::host::tool;
 use crate::site::{Mode, Pilots, Site};
 use crate::staging::Staged;
 use crate::stored::fingerprint;
 use crate::stored::home::Home;
 use allocation::{Allocation, Purpose, RECORD};
-use desk::Desk;
+use batch_client::BatchClient;
 use mailbox::Mailbox;
 use plan::Size;
 use scheduler::Request;
@@ -70,10 +70,10 @@ const HEADS_OWN: [&str; 17] = [
 
 /// A job whose batch job an earlier taker has left, by that one's name.
 pub struct LeftJob(Arc<Cluster>, String, Box<Assignment>, Staged);
-type Legacy = (Vec<LeftJob>, Vec<(String, Size)>);
+type Recovered = (Vec<LeftJob>, Vec<(String, Size)>);
 
 pub struct Cluster {
-    pub desk: Arc<Desk>,
+    pub batch_client: Arc<BatchClient>,
     /// What its nodes have could not be found out, for this reason.
     pub doubt: Option<String>,
     pub starts: watch::Receiver<Starts>,
@@ -124,12 +124,12 @@ impl Cluster {
         };
         let spreads = scheduler.each_node("", &probe).is_some();
         let prefix = format!("j{:06x}", fingerprint(&home.folder.to_string_lossy()) >> 8 & 0xff_ffff);
-        let desk = Arc::new(Desk::new(scheduler, batch.clone(), prefix, accounts));
+        let batch_client = Arc::new(BatchClient::new(scheduler, batch.clone(), prefix, accounts));
         let (site, mut longest) = (&mut site.clone(), None);
-        let surveyed = match &desk.scheduler.survey()[..] {
-            commands @ [first, ..] => desk.call_all(commands).await.and_then(|printed| {
-                longest = desk.scheduler.read_longest(&printed);
-                usual(&desk.scheduler.read_survey(&printed))
+        let surveyed = match &batch_client.scheduler.survey()[..] {
+            commands @ [first, ..] => batch_client.call_all(commands).await.and_then(|printed| {
+                longest = batch_client.scheduler.read_longest(&printed);
+                usual(&batch_client.scheduler.read_survey(&printed))
                     .ok_or_else(|| format!("{} lists no node in the queue", first[0]))
             }),
             [] => Err("[commands] cannot say".into()),
@@ -163,12 +163,12 @@ impl Cluster {
             return Err("pilots on several nodes need multi_node_environment in [batch] for Grid Engine, or each_node in [commands]".into());
         }
         let (forecasts, starts) = watch::channel(Starts::new());
-        let forecasting = forecast::keep(desk.clone(), site.clone(), offer.resources.cpus, forecasts);
+        let forecasting = forecast::keep(batch_client.clone(), site.clone(), offer.resources.cpus, forecasts);
         Ok(Arc::new(Self {
             _forecasting: AbortOnDropHandle::new(tokio::spawn(forecasting)),
             starts,
-            _serving: AbortOnDropHandle::new(tokio::spawn(desk.clone().serve())),
-            desk,
+            _serving: AbortOnDropHandle::new(tokio::spawn(batch_client.clone().serve())),
+            batch_client,
             doubt,
             site: site.clone(),
             name: name.into(),
@@ -184,13 +184,13 @@ impl Cluster {
     }
 
     fn register(&self, allocation: &Arc<Allocation>) {
-        self.desk.follow(&allocation.name, None);
+        self.batch_client.follow(&allocation.name, None);
         self.allocations().insert(allocation.name.clone(), allocation.clone());
     }
 
     fn unregister(&self, name: &str) {
         self.allocations().remove(name);
-        self.desk.forget(name);
+        self.batch_client.forget(name);
     }
 
     /// The site's options for a batch job whose jobs have these tags.
@@ -214,17 +214,17 @@ impl Cluster {
     }
 
     /// The batch jobs that an earlier taker has left. This blocks.
-    pub fn inherit(self: Arc<Self>) -> Result<Legacy, String> {
-        let (mut legacy, mut over) = (Legacy::default(), Vec::new());
+    pub fn inherit(self: Arc<Self>) -> Result<Recovered, String> {
+        let (mut recovered, mut over) = (Recovered::default(), Vec::new());
         let entries = std::fs::read_dir(&self.folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
         let entries =
             entries.map_err(|error| format!("{} cannot be read: {error}", self.folder.display()))?;
         let names = entries.iter().filter_map(|entry| entry.file_name().into_string().ok());
-        for name in names.filter(|name| name.starts_with(&self.desk.prefix)) {
+        for name in names.filter(|name| name.starts_with(&self.batch_client.prefix)) {
             let folder = self.folder.join(&name);
             match Mailbox(folder.clone()).get_up_to(RECORD, u64::MAX) {
-                Ok(Purpose::Job(job, staged)) => legacy.0.push(LeftJob(self.clone(), name, job, staged)),
-                Ok(Purpose::Pilot(size)) => legacy.1.push((name, size)),
+                Ok(Purpose::Job(job, staged)) => recovered.0.push(LeftJob(self.clone(), name, job, staged)),
+                Ok(Purpose::Pilot(size)) => recovered.1.push((name, size)),
                 // It was never submitted, or is over.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => over.push(folder),
                 Err(error) => {
@@ -236,8 +236,9 @@ impl Cluster {
             }
         }
         over.iter().for_each(|folder| _ = remove_tree(folder));
-        self.desk.take_over(legacy.0.iter().map(|job| &job.1).chain(legacy.1.iter().map(|(name, _)| name)));
-        Ok(legacy)
+        self.batch_client
+            .take_over(recovered.0.iter().map(|job| &job.1).chain(recovered.1.iter().map(|(name, _)| name)));
+        Ok(recovered)
     }
 
     /// Ends all of its batch jobs, and waits for that so that no job runs twice at once.
@@ -249,14 +250,16 @@ impl Cluster {
             allocation.order(Stop::Now).await;
         }
         let ending = async {
-            while self.desk.has_submitted() {
-                let listing = self.desk.query().await;
-                let ids = listing
-                    .as_ref()
-                    .map(|listing| self.desk.ours(listing).map(|entry| entry.id.clone()).collect::<Vec<_>>());
+            while self.batch_client.has_submitted() {
+                let listing = self.batch_client.query().await;
+                let ids = listing.as_ref().map(|listing| {
+                    self.batch_client.ours(listing).map(|entry| entry.id.clone()).collect::<Vec<_>>()
+                });
                 match ids {
                     Ok(ids) if ids.is_empty() => break,
-                    Ok(ids) if !any_runs || began.elapsed() > OBEYING => self.desk.cancel_now(ids).await,
+                    Ok(ids) if !any_runs || began.elapsed() > OBEYING => {
+                        self.batch_client.cancel_now(ids).await
+                    }
                     _ => {}
                 }
                 tokio::time::sleep((began.elapsed() / 2).max(Duration::from_millis(500))).await;
@@ -265,7 +268,7 @@ impl Cluster {
         if tokio::time::timeout(CLOSING + self.site.grace(), ending).await.is_err() {
             tracing::warn!(
                 "batch jobs whose names start with {} may be left; they start nothing more",
-                self.desk.prefix
+                self.batch_client.prefix
             );
         }
         for allocation in all {

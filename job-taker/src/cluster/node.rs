@@ -3,17 +3,17 @@
 use super::direct::RUN;
 use super::hostfile;
 use super::mailbox::{
-    ACCESS, BRIEF, BUSY, Brief, JOINED, LEFT, Mailbox, ORDER, OUTCOME, Outcome, STREAMS, Task, WORKED,
-    WRITING,
+    ACCESS, BRIEF, BUSY, Instructions, JOINED, LEFT, Mailbox, NodeTask, ORDER, OUTCOME, Outcome, STREAMS,
+    WORKED, WRITING,
 };
 use super::scheduler::slurm;
+use crate::host::disk::off_thread;
+use crate::host::gpus::{Gpus, Reservation};
+use crate::host::{detect, fingerprint, tool};
 use crate::job::backend::Backend;
 use crate::job::scripts;
-use crate::machine::disk::off_thread;
-use crate::machine::gpus::{Gpus, Reservation};
-use crate::machine::{detect, fingerprint, tool};
 use crate::spawner::{Ended, Launch, Settings, Spawner, Update};
-use crate::taker::{Vitals, run_among};
+use crate::taker::{TakerStatus, run_among};
 use crate::{Error, Site};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use space_client::{Access, Backoff, Client, Stop};
@@ -70,19 +70,19 @@ pub async fn inside(
     signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Error> {
     let (mailbox, claimed) = (Mailbox(mailbox.into()), id.to_owned());
-    let (brief, first): (Brief, _) =
+    let (instructions, first): (Instructions, _) =
         visit(&mailbox, move |mailbox| Ok((mailbox.get(BRIEF)?, mailbox.claim(&claimed)?)))
             .await
             .map_err(Error::Site)?;
     // All nodes of a pilot have one id. A job runs once, even if the batch system starts it again.
-    if first.is_some_and(|first| first != id || matches!(brief.task, Task::Job { .. })) {
+    if first.is_some_and(|first| first != id || matches!(instructions.task, NodeTask::Job { .. })) {
         tracing::info!("this batch job was withdrawn, or has run before");
         return Ok(());
     }
     let node = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| detect::host());
-    let done = match (Site::parse(&brief.site), brief.task) {
+    let done = match (Site::parse(&instructions.site), instructions.task) {
         (Err(error), _) => Err(error),
-        (Ok(site), Task::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
+        (Ok(site), NodeTask::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
             let cpus = launch.cpus;
             let preparing = visit(&mailbox, move |mailbox| {
                 if let Some(per_node) = per_node
@@ -110,7 +110,7 @@ pub async fn inside(
             }
             .map_err(Error::Site);
         }
-        (Ok(site), Task::Pilot { of, share, guarded }) => {
+        (Ok(site), NodeTask::Pilot { of, share, guarded }) => {
             let share = Resources { cpus: cpus.map_or(share.cpus, u64::from), ..share };
             let name = format!(
                 "{}.{}.{}",
@@ -126,8 +126,8 @@ pub async fn inside(
                 Err(lack) => Err(lack),
             }
         }
-        (Ok(_), Task::Reach) => reach(&mailbox).await,
-        (Ok(_), Task::Trial(share)) => off_thread(move || granted(share).map(drop)).await,
+        (Ok(_), NodeTask::Reach) => reach(&mailbox).await,
+        (Ok(_), NodeTask::Trial(share)) => off_thread(move || granted(share).map(drop)).await,
     };
     let farewell = done.clone().err().unwrap_or_default();
     visit(&mailbox, move |mailbox| mailbox.write(&format!("{LEFT}.{node}.{}", std::process::id()), farewell))
@@ -251,22 +251,22 @@ async fn reach(mailbox: &Mailbox) -> Result<(), String> {
 }
 
 /// Tells the head node and the pilot's other nodes how this one is doing.
-struct Lookout {
+struct NodeMonitor {
     mailbox: Mailbox,
-    vitals: watch::Receiver<Vitals>,
+    taker_status: watch::Receiver<TakerStatus>,
     idle: Duration,
-    shown: Vitals,
+    shown: TakerStatus,
     /// When any node last had a job, and the sign by which that was seen.
     busy: (Instant, Option<String>),
     is_draining: bool,
 }
 
-impl Lookout {
+impl NodeMonitor {
     /// The nodes leave together, since the allocation holds them all until the last has.
     async fn next_stop(&mut self) -> Stop {
         loop {
             sleep(LOOK.max(self.idle / 30).min(4 * LOOK)).await;
-            let (now, before) = (*self.vitals.borrow(), self.shown);
+            let (now, before) = (*self.taker_status.borrow(), self.shown);
             let is_busy = now.jobs > 0 || now.taken != before.taken;
             let signs = [
                 (JOINED, now.has_joined && !before.has_joined),
@@ -309,20 +309,25 @@ async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()
         sleep(LOOK).await;
     }
     let site = Site { time: site.time.map(|time| time.saturating_sub(began.elapsed())), ..site };
-    let (vitals, watched) = watch::channel(Vitals::default());
+    let (taker_status, watched) = watch::channel(TakerStatus::default());
     let (idle, busy) = (site.pilots.idle, (Instant::now(), None));
-    let lookout = Lookout {
+    let monitor = NodeMonitor {
         mailbox: mailbox.clone(),
-        vitals: watched.clone(),
+        taker_status: watched.clone(),
         idle,
-        shown: Vitals::default(),
+        shown: TakerStatus::default(),
         busy,
         is_draining: false,
     };
-    let stops = stream::unfold(lookout, async |mut lookout| Some((lookout.next_stop().await, lookout)));
-    let ran =
-        run_among(client(mailbox)?, site, stream::select(signals.map(|()| Stop::Now), stops), vitals, None)
-            .await;
+    let stops = stream::unfold(monitor, async |mut monitor| Some((monitor.next_stop().await, monitor)));
+    let ran = run_among(
+        client(mailbox)?,
+        site,
+        stream::select(signals.map(|()| Stop::Now), stops),
+        taker_status,
+        None,
+    )
+    .await;
     if watched.borrow().taken > 0 {
         visit(mailbox, |mailbox| mailbox.write(WORKED, "")).await.ok();
     }

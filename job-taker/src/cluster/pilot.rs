@@ -2,14 +2,14 @@
 
 use super::Cluster;
 use super::allocation::{Allocation, Purpose};
-use super::mailbox::{ACCESS, JOINED, Task, WORKED};
+use super::mailbox::{ACCESS, JOINED, NodeTask, WORKED};
 use super::node::LACKING;
 use super::plan::{Phase, Size};
 use super::scheduler::{End, Request};
-use crate::job::workshop::Workshop;
-use crate::machine::account::Account;
-use crate::staging::{Guarded, outlast};
-use crate::taker::premises::Premises;
+use crate::host::account::Account;
+use crate::job::context::JobContext;
+use crate::staging::{ProtectedPaths, outlast};
+use crate::taker::setup::TakerSetup;
 use space_client::{Access, Client, Stop};
 use space_model::limits;
 use space_model::spec::Resources;
@@ -26,19 +26,19 @@ const RENEWAL: Duration = Duration::from_secs(300);
 const SETTLING: Duration = Duration::from_secs(2);
 
 /// What a pilot needs to reach the server, and what it must keep out of.
-pub struct Supplies {
+pub struct PilotAccess {
     client: Client,
     route: Access,
-    guarded: Guarded,
+    guarded: ProtectedPaths,
 }
 
-impl Supplies {
-    pub fn new(workshop: &Workshop, route: Access) -> Self {
-        Self { client: workshop.client.clone(), route, guarded: workshop.fence.guarded.clone() }
+impl PilotAccess {
+    pub fn new(context: &JobContext, route: Access) -> Self {
+        Self { client: context.client.clone(), route, guarded: context.path_policy.guarded.clone() }
     }
 }
 
-pub enum Course {
+pub enum PilotOutcome {
     Worked,
     Unused,
     Dismissed,
@@ -112,14 +112,14 @@ impl Pilot {
         self.allocation.discard().await;
     }
 
-    async fn obeying(&self) -> Course {
+    async fn obeying(&self) -> PilotOutcome {
         let mut dismissals = self.dismissal.subscribe();
         loop {
             let dismissal = *dismissals.borrow_and_update();
             match dismissal {
                 Some(_) if self.allocation.withdraw().await => {
                     self.allocation.cancel();
-                    return Course::Dismissed;
+                    return PilotOutcome::Dismissed;
                 }
                 Some(true) => self.allocation.order(Stop::Drain).await,
                 Some(false) => {
@@ -134,29 +134,29 @@ impl Pilot {
     }
 
     /// Writes a token for the rest of its time, and tells whether that is cut short by the taker's own.
-    async fn supply(&self, supplies: &Supplies) -> Result<Option<Duration>, String> {
+    async fn supply(&self, pilot_access: &PilotAccess) -> Result<Option<Duration>, String> {
         let left = self.time().saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
         let life = left + 3 * RENEWAL;
         let wanted = NewPilotToken {
             owner: self.size.owner.clone(),
             expires_seconds: life.min(limits::PILOT_TOKEN_LIFE).as_secs_f64(),
         };
-        let info = outlast(|| supplies.client.pilot_token(&wanted)).await?;
-        let access = supplies.route.for_token(&info.token.unwrap_or_default());
+        let info = outlast(|| pilot_access.client.pilot_token(&wanted)).await?;
+        let access = pilot_access.route.for_token(&info.token.unwrap_or_default());
         let text = access
-            .and_then(|access| access.space(supplies.route.space_name()).to_toml())
+            .and_then(|access| access.space(pilot_access.route.space_name()).to_toml())
             .map_err(|error| error.to_string())?;
         self.allocation.visit(|mailbox| mailbox.write(ACCESS, text)).await?;
         let given = info.expires.and_then(|expires| expires.duration_since(info.created).try_into().ok());
         Ok(given.filter(|given| *given + RENEWAL < life))
     }
 
-    async fn renewing(&self, supplies: &Supplies, mut shortened: Option<Duration>) -> Course {
+    async fn renewing(&self, pilot_access: &PilotAccess, mut shortened: Option<Duration>) -> PilotOutcome {
         loop {
             sleep(shortened.map_or(RENEWAL, |life| (life / 2).clamp(Duration::from_secs(1), RENEWAL))).await;
             if shortened.is_some() || self.joined.get().is_none() {
                 shortened = self
-                    .supply(supplies)
+                    .supply(pilot_access)
                     .await
                     .inspect_err(|error| tracing::warn!("a pilot gets no new token: {error}"))
                     .unwrap_or(Some(RENEWAL));
@@ -209,9 +209,9 @@ impl Pilot {
         site.to_string()
     }
 
-    async fn fly(&self, supplies: &Supplies, task: Task) -> Result<Course, String> {
+    async fn fly(&self, pilot_access: &PilotAccess, task: NodeTask) -> Result<PilotOutcome, String> {
         let (cluster, Size { nodes, share, tags, .. }) = (&self.allocation.cluster, &self.size);
-        let shortened = self.supply(supplies).await?;
+        let shortened = self.supply(pilot_access).await?;
         let request = Request {
             nodes: *nodes,
             share: *share,
@@ -222,16 +222,16 @@ impl Pilot {
         let flying = async {
             let id = match self.allocation.submit(request.clone(), (self.site(), task)).await {
                 Ok(id) => id,
-                Err(why) => return Ok(Course::Refused(why)),
+                Err(why) => return Ok(PilotOutcome::Refused(why)),
             };
             tracing::info!(id, nodes, cpus = share.cpus, owner = self.size.owner, "a pilot is submitted");
             let failure = tokio::select! {
                 failure = self.farewell() => failure,
-                why = self.allocation.held_by_limit(), if self.may_shrink => return Ok(Course::Refused(why)),
+                why = self.allocation.held_by_limit(), if self.may_shrink => return Ok(PilotOutcome::Refused(why)),
                 end = self.allocation.end(&request) => {
                     let said = self.allocation.last_words().await.map(|said| format!("; it printed: {said}")).unwrap_or_default();
                     Some(match end {
-                        End::Unstarted(why) => return Ok(Course::Refused(why)),
+                        End::Unstarted(why) => return Ok(PilotOutcome::Refused(why)),
                         End::Time => format!("batch job {id} passed the batch system's time limit{said}"),
                         End::Memory => format!("batch job {id} passed the batch system's memory limit{said}"),
                         End::Limit(name) => format!("batch job {id} passed the batch system's limit {name}{said}"),
@@ -243,60 +243,57 @@ impl Pilot {
             };
             tracing::info!(id, failure, "a pilot has ended");
             match failure {
-                _ if self.has_worked.load(Relaxed) => Ok(Course::Worked),
-                Some(failure) if failure.starts_with(LACKING) => Ok(Course::Refused(failure)),
+                _ if self.has_worked.load(Relaxed) => Ok(PilotOutcome::Worked),
+                Some(failure) if failure.starts_with(LACKING) => Ok(PilotOutcome::Refused(failure)),
                 Some(failure) => Err(failure),
-                None => Ok(Course::Unused),
+                None => Ok(PilotOutcome::Unused),
             }
         };
         tokio::select! {
             course = flying => course,
-            course = self.renewing(supplies, shortened) => Ok(course),
+            course = self.renewing(pilot_access, shortened) => Ok(course),
         }
     }
 
-    pub async fn live(&self, supplies: &Supplies) -> Course {
+    pub async fn live(&self, pilot_access: &PilotAccess) -> PilotOutcome {
         let cluster = &self.allocation.cluster;
         let flying = async {
             self.allocation.remember(Purpose::Pilot(self.size.clone())).await?;
             self.fly(
-                supplies,
-                Task::Pilot {
+                pilot_access,
+                NodeTask::Pilot {
                     of: cluster.name.clone(),
                     share: self.size.share,
-                    guarded: supplies.guarded.clone(),
+                    guarded: pilot_access.guarded.clone(),
                 },
             )
             .await
         };
         if let Err(error) = self.allocation.create(&[]).await {
-            return Course::Failed(error);
+            return PilotOutcome::Failed(error);
         }
         tokio::select! {
             biased;
             course = self.obeying() => course,
-            course = flying => course.unwrap_or_else(Course::Failed),
+            course = flying => course.unwrap_or_else(PilotOutcome::Failed),
         }
     }
 }
 
 /// Submits a batch job with a pilot's time and nodes, which tries whether it reaches the server.
-pub async fn try_reach(premises: &Premises, cluster: &Arc<Cluster>, owner: &str) -> Result<(), String> {
-    let (account, supplies) =
-        (premises.workshop.policy.account(owner), Supplies::new(&premises.workshop, premises.route()?));
+pub async fn try_reach(setup: &TakerSetup, cluster: &Arc<Cluster>, owner: &str) -> Result<(), String> {
+    let (account, pilot_access) =
+        (setup.context.policy.account(owner), PilotAccess::new(&setup.context, setup.route()?));
     let size = Size {
         owner: account.map(|_| owner.into()),
         nodes: cluster.pilot_nodes,
-        share: Resources {
-            cpus: premises.workshop.policy.offer.resources.cpus.min(2),
-            ..Resources::default()
-        },
+        share: Resources { cpus: setup.context.policy.offer.resources.cpus.min(2), ..Resources::default() },
         ..Size::default()
     };
     let pilot = Pilot::new(cluster, None, account, (size, false));
     pilot.allocation.create(&[]).await?;
-    match pilot.fly(&supplies, Task::Reach).await? {
-        Course::Refused(why) => Err(format!("a pilot is refused: {why}")),
+    match pilot.fly(&pilot_access, NodeTask::Reach).await? {
+        PilotOutcome::Refused(why) => Err(format!("a pilot is refused: {why}")),
         _ => Ok(()),
     }
 }

@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use crate::machine::account::Account;
-use crate::machine::gpus;
+use crate::host::account::Account;
+use crate::host::gpus;
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

@@ -2,9 +2,9 @@
 
 use super::Cluster;
 use super::allocation::Allocation;
-use super::mailbox::Task;
+use super::mailbox::NodeTask;
 use super::scheduler::{End, Refusal, Request, judge};
-use crate::machine::account::Account;
+use crate::host::account::Account;
 use crate::site::Mode;
 use space_model::spec::Resources;
 use space_model::units::{format_duration, format_size};
@@ -18,11 +18,11 @@ async fn try_one(
     account: Option<&Account>,
     request: &Request,
 ) -> Result<Option<String>, String> {
-    let dry = cluster.desk.dry_run(request, account).await.and_then(Result::err);
+    let dry = cluster.batch_client.dry_run(request, account).await.and_then(Result::err);
     let allocation = Allocation::new(cluster, None, account);
     let trying = async {
         allocation.create(&[]).await?;
-        allocation.submit(request.clone(), (String::new(), Task::Trial(request.share))).await?;
+        allocation.submit(request.clone(), (String::new(), NodeTask::Trial(request.share))).await?;
         // The dry run also refuses for nodes that are only drained, so it just explains a real refusal.
         let explained = |why: String| match dry.filter(|dry| judge(dry) == Refusal::Final) {
             Some(dry) => format!("{why} ({dry})"),

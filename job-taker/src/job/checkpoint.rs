@@ -5,11 +5,11 @@
 //! counts only if nothing changed meanwhile.
 
 use super::backend::Backend;
+use super::context::JobContext;
 use super::rounds::{Rounds, Stamp, Stamps};
-use super::workshop::Workshop;
-use crate::machine::account::acting_as;
-use crate::machine::disk::{off_thread, private_folder};
-use crate::machine::network;
+use crate::host::account::acting_as;
+use crate::host::disk::{off_thread, private_folder};
+use crate::host::network;
 use crate::staging::{self, Found, Places, outlast};
 use space_model::job::Content;
 use space_model::spec::Output;
@@ -51,7 +51,7 @@ fn stamps(found: &Found) -> Stamps {
 }
 
 pub struct Checkpoints<'a> {
-    workshop: &'a Workshop,
+    context: &'a JobContext,
     backend: Arc<dyn Backend>,
     places: &'a Places<'a>,
     job: &'a Assignment,
@@ -68,10 +68,10 @@ pub struct Checkpoints<'a> {
 }
 
 impl<'a> Checkpoints<'a> {
-    pub async fn new(workshop: &'a Workshop, backend: Arc<dyn Backend>, places: &'a Places<'a>) -> Self {
+    pub async fn new(context: &'a JobContext, backend: Arc<dyn Backend>, places: &'a Places<'a>) -> Self {
         let cwd = places.cwd.clone();
         let mut checkpoints = Self {
-            workshop,
+            context,
             backend,
             places,
             job: places.job,
@@ -147,7 +147,7 @@ impl<'a> Checkpoints<'a> {
 
     /// Tells whether the copy is of one moment.
     async fn copy(&mut self, found: Found, process: Option<u32>) -> Result<bool, String> {
-        let (root, rights, before) = (self.workshop.root.clone(), self.places.rights.clone(), stamps(&found));
+        let (root, rights, before) = (self.context.root.clone(), self.places.rights.clone(), stamps(&found));
         let writes = self.rounds.writes;
         let copy = move || {
             let folder = private_folder(&root)?;
@@ -243,7 +243,7 @@ impl<'a> Checkpoints<'a> {
     pub async fn send(&mut self) {
         let Some((folder, found, writes)) = &self.unsent else { return };
         let (client, mut files, mut room) =
-            (&self.workshop.client.for_lease(&self.job.lease), BTreeMap::new(), INLINE_TOTAL);
+            (&self.context.client.for_lease(&self.job.lease), BTreeMap::new(), INLINE_TOTAL);
         let sending = async {
             for (number, (name, (_, metadata))) in found.iter().enumerate() {
                 let path = folder.path().join(number.to_string());

@@ -1,13 +1,13 @@
 //! Turns a job's description into the command and environment that the spawner starts.
 
+use super::context::JobContext;
 use super::scripts;
-use super::workshop::Workshop;
 use crate::Site;
-use crate::ledger::Start;
-use crate::machine::account::Account;
-use crate::machine::gpus::Gpus;
+use crate::host::account::Account;
+use crate::host::gpus::Gpus;
 use crate::spawner::{Launch, WRAPPER};
 use crate::staging::{Places, temporary_name};
+use crate::state::Start;
 use space_client::Access;
 use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, SHELL, canonical_arch};
 use space_model::units;
@@ -151,9 +151,9 @@ fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
     limits
 }
 
-pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>) -> Result<Launch, String> {
+pub fn launch(context: &JobContext, start: &Start, run: u64, places: &Places<'_>) -> Result<Launch, String> {
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
-    let mut command = program(&workshop.site, spec, places)?;
+    let mut command = program(&context.site, spec, places)?;
     command.extend(spec.arguments.iter().map(|argument| places.text(argument)));
     let mut env: BTreeMap<OsString, OsString> =
         spec.env.iter().map(|(name, value)| (name.into(), places.text(value))).collect();
@@ -166,7 +166,7 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
     .map(|(name, value)| (name.into(), value.into()))
     .into();
     own.push(("PWD".into(), places.cwd.clone().into()));
-    let (site, offer, account) = (&workshop.site, &workshop.policy.offer, places.rights.account.clone());
+    let (site, offer, account) = (&context.site, &context.policy.offer, places.rights.account.clone());
     // A head node has none, since its batch jobs learn theirs on their nodes.
     if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
         let (name, value) = devices.showing(&start.gpus);
@@ -183,7 +183,7 @@ pub fn launch(workshop: &Workshop, start: &Start, run: u64, places: &Places<'_>)
         }
         command = with_launcher(site, layout, places, command)?;
     }
-    workshop.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
+    context.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
     let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {
         // All of its nodes must find it.
         Some(layout) if layout.nodes > 1 => {

@@ -3,7 +3,7 @@
 use super::checkpoint::Checkpoints;
 use super::rules::{self, Written};
 use super::{Job, Progress, command, live, scripts};
-use crate::machine::disk::off_thread;
+use crate::host::disk::off_thread;
 use crate::spawner::{Captured, Ended, Remains, Update, spill_path};
 use crate::staging::Places;
 use space_client::Stream;
@@ -33,7 +33,7 @@ impl Left {
 impl Job {
     pub(super) async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, Left) {
         let spec = places.spec;
-        let mut checkpoints = Checkpoints::new(&self.workshop, self.backend.clone(), places).await;
+        let mut checkpoints = Checkpoints::new(&self.context, self.backend.clone(), places).await;
         let (mut result, left) = self.execute(places, Some(&mut checkpoints)).await;
         if result.cause == Some(Cause::Cancelled) && !self.control.borrow().end {
             result.cause = Some(Cause::Released);
@@ -76,7 +76,7 @@ impl Job {
                 Left::folder(false),
             );
         };
-        let (spec, site) = (places.spec, &self.workshop.site);
+        let (spec, site) = (places.spec, &self.context.site);
         // A batch system that ends a pilot signals its jobs too. The pilot's own signal then gives this one back.
         if site.pilot_of.is_some() && result.cause.is_none() && result.status() == Some(128 + libc::SIGTERM) {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -117,8 +117,8 @@ impl Job {
         places: &Places<'_>,
         checkpoints: Option<&mut Checkpoints<'_>>,
     ) -> Option<Ended> {
-        let (workshop, lease) = (&*self.workshop, &self.start.assignment.lease);
-        let launch = match command::launch(workshop, &self.start, self.run, places) {
+        let (context, lease) = (&*self.context, &self.start.assignment.lease);
+        let launch = match command::launch(context, &self.start, self.run, places) {
             Ok(launch) => launch,
             Err(reason) => return Some(Ended::unstarted(JobResult::failure(Cause::Start, reason), true)),
         };
@@ -130,7 +130,7 @@ impl Job {
             Err(ended) => return Some(*ended),
         };
         let time_up = Instant::now() + time.unwrap_or(units::LONGEST);
-        if workshop.site.serves_many() {
+        if context.site.serves_many() {
             let (job, account) = (places.job, places.rights.account.as_ref().map(|account| &account.name));
             tracing::info!(job = job.id, owner = job.owner, account, process, "a job has started");
         }
@@ -162,10 +162,10 @@ impl Job {
             biased;
             update = updates.recv() => if let Some(Update::Ended(ended)) = update { *ended } else { return None },
             never = ending => never,
-            never = live::send_while_followed(&workshop.client, (&self.backend, self.run), lease, self.control.clone()) => match never {},
+            never = live::send_while_followed(&context.client, (&self.backend, self.run), lease, self.control.clone()) => match never {},
         };
         if let Some(epilogue) = epilogue {
-            Box::pin(scripts::run_epilogue(&workshop.spawner, *epilogue, &ended.result)).await;
+            Box::pin(scripts::run_epilogue(&context.spawner, *epilogue, &ended.result)).await;
         }
         Some(ended)
     }
@@ -212,9 +212,9 @@ impl Job {
             Some(bytes) if bytes.is_empty() => return None,
             Some(bytes) => Content::inline(bytes),
             None => {
-                let path = spill_path(&self.workshop.root, self.run, stream.name());
+                let path = spill_path(&self.context.root, self.run, stream.name());
                 let stashed = async {
-                    self.workshop
+                    self.context
                         .spool
                         .stash(&self.start.assignment.lease, self.spilled(stream).await?, false)
                         .await

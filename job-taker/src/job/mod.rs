@@ -3,21 +3,22 @@
 pub mod backend;
 pub mod checkpoint;
 pub mod command;
+pub mod context;
 mod execution;
 mod live;
 mod rounds;
 mod rules;
 pub mod scripts;
 pub mod threads;
-pub mod workshop;
 
 use crate::cluster::BatchJob;
-use crate::ledger::Start;
-use crate::machine::disk::{off_thread, remove_tree};
-use crate::machine::fingerprint;
+use crate::host::disk::{off_thread, remove_tree};
+use crate::host::fingerprint;
 use crate::spawner::Cut;
 use crate::staging::{self, Places, Staged};
+use crate::state::Start;
 use backend::Backend;
+use context::JobContext;
 use execution::Left;
 use space_model::job::{Cause, JobResult};
 use space_model::wire::{Finished, Started};
@@ -25,7 +26,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
-use workshop::Workshop;
 
 /// What is asked of a running job.
 #[derive(Debug, Clone, Copy, Default)]
@@ -44,7 +44,7 @@ pub enum Progress {
     Batch(Started),
 }
 
-pub struct Fate {
+pub struct AttemptOutcome {
     /// Its large outputs are still in the spool. Without one, the job goes back to the space.
     pub result: Option<Box<JobResult>>,
     /// The result itself is in the spool too.
@@ -54,7 +54,7 @@ pub struct Fate {
 }
 
 pub struct Job {
-    workshop: Arc<Workshop>,
+    context: Arc<JobContext>,
     start: Start,
     /// Names the job to the spawner, and its folder.
     run: u64,
@@ -68,7 +68,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(
-        workshop: Arc<Workshop>,
+        context: Arc<JobContext>,
         start: Start,
         (run, batch): (u64, Option<BatchJob>),
         control: watch::Receiver<Control>,
@@ -77,12 +77,12 @@ impl Job {
         let batch = batch.map(Arc::new);
         let (folder, backend): (_, Arc<dyn Backend>) = match &batch {
             Some(batch) => (batch.folder(), batch.clone()),
-            None => (workshop.root.join(run.to_string()), workshop.spawner.clone()),
+            None => (context.root.join(run.to_string()), context.spawner.clone()),
         };
-        Self { folder, backend, batch, workshop, start, run, control, starts }
+        Self { folder, backend, batch, context, start, run, control, starts }
     }
 
-    pub async fn run(self) -> Fate {
+    pub async fn run(self) -> AttemptOutcome {
         let (mut result, folder_left) = self.attempt().await;
         // A restarted taker must not adopt the job and take what is left of its folder for its outputs.
         let mut spooled = None;
@@ -94,7 +94,7 @@ impl Job {
         }
         // Only now, since a disk that the job's own files filled is no fault of the taker.
         let fault =
-            if result.cause.is_some_and(Cause::is_sites) { self.workshop.check().await.err() } else { None };
+            if result.cause.is_some_and(Cause::is_sites) { self.context.check().await.err() } else { None };
         // A program that has run may be what broke the taker, so its attempt counts.
         let goes_back = result.cause == Some(Cause::Released) || fault.is_some() && result.status().is_none();
         if let Some(batch) = &self.batch {
@@ -104,7 +104,7 @@ impl Job {
             }
             Box::pin(batch.discard()).await;
         }
-        Fate {
+        AttemptOutcome {
             result: (!goes_back).then(|| Box::new(result)),
             is_spooled: !goes_back && self.batch.is_some(),
             fault,
@@ -115,7 +115,7 @@ impl Job {
     async fn spool(&self, result: &JobResult) {
         let has_files = result.contents().any(|content| content.hash.is_some());
         let finished = Finished { lease: self.start.assignment.lease.clone(), result: result.clone() };
-        self.workshop.spool.keep_synced(finished, has_files).await;
+        self.context.spool.keep_synced(finished, has_files).await;
     }
 
     async fn until(&self, asked: fn(&Control) -> bool) {
@@ -133,10 +133,10 @@ impl Job {
 
     /// Also tells whether the job's folder still exists.
     async fn attempt(&self) -> (JobResult, bool) {
-        let (workshop, spec) = (&*self.workshop, &self.start.assignment.spec);
+        let (context, spec) = (&*self.context, &self.start.assignment.spec);
         let job = &self.start.assignment;
-        let admitted = spec.check().map_err(|error| error.0).and_then(|()| workshop.policy.admit(job));
-        let places = match admitted.and_then(|account| Places::new(workshop, job, account, &self.folder)) {
+        let admitted = spec.check().map_err(|error| error.0).and_then(|()| context.policy.admit(job));
+        let places = match admitted.and_then(|account| Places::new(context, job, account, &self.folder)) {
             Ok(places) => places,
             Err(reason) => return (JobResult::failure(Cause::Start, reason), false),
         };
@@ -165,13 +165,13 @@ impl Job {
         if (folder_left || !spec.outputs.is_empty())
             && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
         {
-            let staging = staging::stage_out(workshop, &places, (staged, &remains.cut), &mut result);
+            let staging = staging::stage_out(context, &places, (staged, &remains.cut), &mut result);
             if let Err(reason) = Box::pin(self.unless_ended(staging)).await {
                 result.fail(Cause::Staging, reason);
             }
         }
         if remains.temporary && self.batch.is_none() {
-            let temporary = workshop.scratch.join(staging::temporary_name(&self.folder));
+            let temporary = context.scratch.join(staging::temporary_name(&self.folder));
             let removing = off_thread(move || {
                 remove_tree(&temporary)
                     .map_err(|error| format!("cannot remove {}: {error}", temporary.display()))
@@ -182,7 +182,7 @@ impl Job {
     }
 
     async fn stage_in(&self, places: &Places<'_>) -> Result<Staged, String> {
-        let staging = self.unless_ended(staging::stage_in(&self.workshop, places));
+        let staging = self.unless_ended(staging::stage_in(&self.context, places));
         match &self.batch {
             Some(batch) => Box::pin(batch.stage(staging)).await,
             None => staging.await,
@@ -193,8 +193,8 @@ impl Job {
         let (folder, assignment) = (self.folder.clone(), &self.start.assignment);
         let name =
             format!("{}-{}", assignment.id.replace('/', "_"), assignment.lease.get(..8).unwrap_or_default());
-        let kept = self.workshop.root.with_file_name("failed").join(name);
-        let keeps = self.workshop.site.keep_failed
+        let kept = self.context.root.with_file_name("failed").join(name);
+        let keeps = self.context.site.keep_failed
             && result.cause.is_some_and(|cause| cause != Cause::Released)
             && !self.control.borrow().end;
         let cleaned = off_thread(move || {

@@ -1,7 +1,7 @@
 //! The shell code around a job: its own setup lines, and the site's prologue and epilogue.
 
 use super::backend::Backend;
-use crate::machine::tool;
+use crate::host::tool;
 use crate::spawner::{Captured, Launch, Spawner, Update};
 use space_model::job::{Cause, JobResult, end_of};
 use space_model::spec::SHELL;

@@ -6,8 +6,8 @@
 mod files;
 
 use crate::Site;
-use crate::machine::detect;
-use crate::machine::disk::{off_thread, store};
+use crate::host::detect;
+use crate::host::disk::{off_thread, store};
 use crate::staging::Cache;
 use crate::stored::home::Home;
 use axum::Router;
@@ -73,7 +73,7 @@ impl Relay {
         let folder = home.folder.clone();
         let secure = off_thread(move || {
             store(&noted, bound.port().to_string().as_bytes()).ok();
-            crate::machine::disk::remove_tree(&folder.join("cache")).ok();
+            crate::host::disk::remove_tree(&folder.join("cache")).ok();
             let make = || {
                 Tls::generate(&folder, vec!["relay".into()])
                     .and_then(|(files, pin)| Ok((Tls::new(files, None)?, pin)))

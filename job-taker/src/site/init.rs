@@ -1,6 +1,6 @@
 //! Writes a first site file for this machine.
 
-use crate::machine::tool;
+use crate::host::tool;
 use std::time::Duration;
 
 const LOCAL: &str = r#"# No batch system was found on PATH, so jobs run on this machine.

@@ -107,13 +107,13 @@ pub struct Site {
     pub has_no_successor: bool,
     /// The GPUs, once they have been looked for on the machine that runs the jobs.
     #[serde(skip)]
-    pub(crate) devices: Option<crate::machine::gpus::Gpus>,
+    pub(crate) devices: Option<crate::host::gpus::Gpus>,
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,
     /// And what is that one's own.
     #[serde(skip)]
-    pub(crate) heads: crate::staging::Guarded,
+    pub(crate) heads: crate::staging::ProtectedPaths,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]

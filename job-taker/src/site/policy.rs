@@ -2,7 +2,7 @@
 //! taker does not rely on that.
 
 use crate::Site;
-use crate::machine::account::{Account, acting_as};
+use crate::host::account::{Account, acting_as};
 use space_model::spec::{Lack, Offer};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
@@ -28,7 +28,7 @@ impl Policy {
         if let Some(wrapper) = site
             .wrapper
             .first()
-            .filter(|wrapper| !site.uses_batch_system() && crate::machine::tool::find(wrapper).is_none())
+            .filter(|wrapper| !site.uses_batch_system() && crate::host::tool::find(wrapper).is_none())
         {
             return Err(format!("the wrapper {wrapper} is not found; install it, or give its full path"));
         }
@@ -102,7 +102,7 @@ mod tests {
     fn a_job_that_the_server_should_not_have_sent_is_refused() {
         let site: Site =
             toml::from_str("owners = ['ann']\napplications_only = true\napplications.Echo = 'echo'").unwrap();
-        let policy = Policy::new(&site, crate::machine::detect::offer(&site, 0), &[]).unwrap();
+        let policy = Policy::new(&site, crate::host::detect::offer(&site, 0), &[]).unwrap();
         let admit = |owner: &str, spec| {
             policy.admit(&Assignment { owner: owner.into(), spec, ..Assignment::default() }).map(drop)
         };

@@ -1,7 +1,7 @@
 //! Collects one output stream: in memory while it is small, then in a file, up to a limit.
 
 use super::messages::Captured;
-use crate::machine::network::is_on_network;
+use crate::host::network::is_on_network;
 use space_model::limits::INLINE_BYTES;
 use space_model::units::format_size;
 use std::fs::File;

@@ -3,7 +3,7 @@
 //! Making and removing a folder costs ext4 a third of what starting a small program does. So one
 //! that a job has left exactly as it got it is renamed for the next, which costs a tenth of that.
 
-use crate::machine::account::{Account, make_folder};
+use crate::host::account::{Account, make_folder};
 use rustix::fs::{Mode, OFlags, RawDir, SeekFrom, Stat};
 use std::io;
 use std::mem::MaybeUninit;

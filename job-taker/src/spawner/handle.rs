@@ -1,7 +1,7 @@
 //! The taker's end of the spawner.
 
-use super::messages::{Launch, Order, Settings, Update, decode, encode};
-use super::{NAME, family};
+use super::messages::{Launch, Settings, SpawnerCommand, Update, decode, encode};
+use super::{NAME, process_tree};
 use crate::job::backend::Backend;
 use space_client::{Access, Stream};
 use std::collections::HashMap;
@@ -13,7 +13,7 @@ use tokio::net::unix::OwnedReadHalf;
 use tokio::sync::mpsc;
 
 enum Request {
-    Order(Order, Option<(u64, mpsc::UnboundedSender<Update>)>),
+    Order(SpawnerCommand, Option<(u64, mpsc::UnboundedSender<Update>)>),
     Close,
 }
 
@@ -69,9 +69,10 @@ impl Spawner {
             if !child.wait().await.is_ok_and(|status| status.success()) {
                 let orphaned =
                     listeners.into_inner().unwrap_or_default().into_values().filter_map(|(_, pid)| pid);
-                orphaned.for_each(|pid| family::signal_group(pid as i32, rustix::process::Signal::KILL));
+                orphaned
+                    .for_each(|pid| process_tree::signal_group(pid as i32, rustix::process::Signal::KILL));
                 // It may not have told of its latest jobs.
-                family::kill_all_in(&root);
+                process_tree::kill_all_in(&root);
             }
             drop(inbox);
         });
@@ -97,20 +98,22 @@ impl Backend for Spawner {
     fn launch(&self, launch: Launch) -> mpsc::UnboundedReceiver<Update> {
         let (listener, updates) = mpsc::unbounded_channel();
         let run = launch.run;
-        self.requests.send(Request::Order(Order::Launch(Box::new(launch)), Some((run, listener)))).ok();
+        self.requests
+            .send(Request::Order(SpawnerCommand::Launch(Box::new(launch)), Some((run, listener))))
+            .ok();
         updates
     }
 
     fn stop(&self, run: u64) {
-        self.requests.send(Request::Order(Order::Stop(run), None)).ok();
+        self.requests.send(Request::Order(SpawnerCommand::Stop(run), None)).ok();
     }
 
     fn withdraw(&self, run: u64) {
-        self.requests.send(Request::Order(Order::Withdraw(run), None)).ok();
+        self.requests.send(Request::Order(SpawnerCommand::Withdraw(run), None)).ok();
     }
 
     fn spill(&self, run: u64) {
-        self.requests.send(Request::Order(Order::Spill(run), None)).ok();
+        self.requests.send(Request::Order(SpawnerCommand::Spill(run), None)).ok();
     }
 
     fn open_stream(&self, run: u64, stream: Stream) -> io::Result<std::fs::File> {
@@ -118,7 +121,7 @@ impl Backend for Spawner {
     }
 
     fn being_written(&self, process: u32) -> Vec<u64> {
-        family::files_being_written(process)
+        process_tree::files_being_written(process)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::messages::{Launch, Settings};
 use super::system::{self, Plan, Step};
-use crate::machine::account::acting_as;
+use crate::host::account::acting_as;
 use rustix::fs::OFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -2,8 +2,8 @@
 //!
 //! They may still be writing its result, as in `sort > >(gzip >out.gz)`, or be servers that never end.
 
-use super::family::{self, Stat};
 use super::messages::Cut;
+use super::process_tree::{self, Stat};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -21,7 +21,7 @@ const COMPUTING: Duration = Duration::from_secs(600);
 const PAUSE: f64 = 30.0;
 
 /// What is known of a job apart from its processes.
-pub struct Traces<'a> {
+pub struct JobActivity<'a> {
     pub folder: &'a Path,
     pub cwd: &'a Path,
     pub temporary: Option<&'a Path>,
@@ -46,23 +46,23 @@ pub struct Leftovers {
     last_computing: Instant,
 }
 
-fn cpu(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Duration {
+fn cpu(stats: &[(i32, Stat)], traces: &JobActivity<'_>) -> Duration {
     stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>() + traces.cpu
 }
 
 /// Threads wake each other by writing, even in an idle server, so only processes with one count.
 fn written(stats: &[(i32, Stat)]) -> HashMap<i32, u64> {
     let bytes = |(pid, stat): &(i32, Stat)| {
-        (*pid, (stat.threads == 1).then(|| family::bytes_written(*pid)).flatten().unwrap_or(0))
+        (*pid, (stat.threads == 1).then(|| process_tree::bytes_written(*pid)).flatten().unwrap_or(0))
     };
     stats.iter().map(bytes).collect()
 }
 
 /// The files that may be results, and that these processes have open for writing.
-fn open_results(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Vec<(std::path::PathBuf, Metadata)> {
+fn open_results(stats: &[(i32, Stat)], traces: &JobActivity<'_>) -> Vec<(std::path::PathBuf, Metadata)> {
     // It only inherits its descriptors, and never writes to them.
     let writers = stats.iter().filter(|(_, stat)| stat.name != "sleep");
-    let open = writers.flat_map(|(pid, _)| family::open_for_writing(*pid)).filter_map(|descriptor| {
+    let open = writers.flat_map(|(pid, _)| process_tree::open_for_writing(*pid)).filter_map(|descriptor| {
         let (path, file) = (descriptor.read_link().ok()?, descriptor.metadata().ok()?);
         let is_result = path.starts_with(traces.folder)
             || !traces.temporary.is_some_and(|temporary| path.starts_with(temporary))
@@ -73,7 +73,7 @@ fn open_results(stats: &[(i32, Stat)], traces: &Traces<'_>) -> Vec<(std::path::P
 }
 
 /// A number that changes with the job's files. Their times are not compared with ours, since a file server has its own clock.
-fn files(open: &[(std::path::PathBuf, Metadata)], traces: &Traces<'_>) -> u64 {
+fn files(open: &[(std::path::PathBuf, Metadata)], traces: &JobActivity<'_>) -> u64 {
     let own =
         walkdir::WalkDir::new(traces.folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
     let all = own.chain(open.iter().map(|(_, file)| file.clone()));
@@ -83,7 +83,7 @@ fn files(open: &[(std::path::PathBuf, Metadata)], traces: &Traces<'_>) -> u64 {
 }
 
 impl Leftovers {
-    pub fn new(stats: &[(i32, Stat)], traces: &Traces<'_>, now: Instant) -> Self {
+    pub fn new(stats: &[(i32, Stat)], traces: &JobActivity<'_>, now: Instant) -> Self {
         let (began, cpu) = (now, cpu(stats, traces));
         let (printed, written) = (traces.printed, written(stats));
         let files = files(&open_results(stats, traces), traces);
@@ -94,8 +94,8 @@ impl Leftovers {
     fn is_paused(&self, stats: &[(i32, Stat)]) -> bool {
         stats.iter().filter(|(pid, stat)| stat.name == "sleep" && self.written.contains_key(pid)).any(
             |(pid, stat)| {
-                let seconds =
-                    family::first_argument(*pid).and_then(|time| time.trim_end_matches('s').parse().ok());
+                let seconds = process_tree::first_argument(*pid)
+                    .and_then(|time| time.trim_end_matches('s').parse().ok());
                 stats.iter().any(|(other, _)| *other == stat.parent)
                     && seconds.is_some_and(|seconds: f64| seconds <= PAUSE)
             },
@@ -107,7 +107,7 @@ impl Leftovers {
     pub fn look(
         &mut self,
         stats: &[(i32, Stat)],
-        traces: &Traces<'_>,
+        traces: &JobActivity<'_>,
         (is_last, is_urgent): (bool, bool),
         now: Instant,
     ) -> Option<Cut> {

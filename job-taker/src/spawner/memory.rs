@@ -1,6 +1,6 @@
 //! Measures the memory that a job's processes use together, and never more than that.
 
-use super::family::Stat;
+use super::process_tree::Stat;
 use std::collections::HashMap;
 use std::{fs, io};
 

@@ -2,9 +2,9 @@
 //!
 //! [`Launch`] and [`Ended`] also lie in the mailboxes of batch jobs, and so are part of a stored format.
 
+use crate::host::account::Account;
+use crate::host::detect::free_disk;
 use crate::job::threads::Threads;
-use crate::machine::account::Account;
-use crate::machine::detect::free_disk;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -83,7 +83,7 @@ pub struct Launch {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum SpawnerCommand {
     Launch(Box<Launch>),
     /// Hand this job back, unless it has started.
     Withdraw(u64),

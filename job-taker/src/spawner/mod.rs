@@ -4,7 +4,6 @@
 //! subreaper, so no descendant escapes it; and it kills them all when the taker's socket closes.
 
 mod capture;
-mod family;
 mod folders;
 mod handle;
 mod job_folders;
@@ -13,6 +12,7 @@ mod leftovers;
 mod memory;
 mod messages;
 mod process;
+mod process_tree;
 mod supervisor;
 mod system;
 

@@ -1,12 +1,12 @@
 //! One running job inside the spawner: its limits, its end, and what it used.
 
 use super::capture::Capture;
-use super::family::{self, Stat};
 use super::folders::Left;
 use super::job_folders::{JobFolders, Pools};
-use super::leftovers::{Leftovers, Traces};
+use super::leftovers::{JobActivity, Leftovers};
 use super::memory;
 use super::messages::{Cut, Ended, Launch, Remains};
+use super::process_tree::{self, Stat};
 use super::system::Reaped;
 use rustix::process::Signal;
 use space_model::job::{Cause, JobResult};
@@ -127,7 +127,7 @@ impl Process {
         }
         if !self.is_ending() {
             let (stats, time_up) =
-                (family::stats(members), self.launch.time.filter(|time| now >= self.began + *time));
+                (process_tree::stats(members), self.launch.time.filter(|time| now >= self.began + *time));
             if self.exited {
                 self.watch_leftovers(&stats, time_up.is_some(), now);
             }
@@ -151,7 +151,7 @@ impl Process {
     }
 
     fn watch_leftovers(&mut self, stats: &[(i32, Stat)], is_time_up: bool, now: Instant) {
-        let traces = Traces {
+        let traces = JobActivity {
             folder: Path::new(&self.launch.folder),
             cwd: Path::new(&self.launch.cwd),
             temporary: self.folders.temporary.as_ref().map(|folder| &*folder.path),
@@ -169,28 +169,28 @@ impl Process {
         let is_wrapped = self.launch.env.contains_key(std::ffi::OsStr::new(super::WRAPPER));
         let inside: Vec<_> = members
             .iter()
-            .filter(|pid| is_wrapped && family::variable(**pid, super::WRAPPER).is_none())
+            .filter(|pid| is_wrapped && process_tree::variable(**pid, super::WRAPPER).is_none())
             .collect();
         // A stopped process handles SIGTERM only once it runs again.
         for signal in [Signal::TERM, Signal::CONT] {
             match &inside[..] {
                 [] => self.signal(members, signal),
-                inside => inside.iter().for_each(|pid| family::signal(**pid, signal)),
+                inside => inside.iter().for_each(|pid| process_tree::signal(**pid, signal)),
             }
         }
     }
 
     fn signal(&self, members: &[i32], signal: Signal) {
         let groups: Vec<_> =
-            members.iter().filter_map(|pid| Some((*pid, family::stat(*pid)?.group))).collect();
+            members.iter().filter_map(|pid| Some((*pid, process_tree::stat(*pid)?.group))).collect();
         // The group's number is only ours while it has a member.
         if groups.iter().any(|(_, group)| *group == self.pid) {
-            family::signal_group(self.pid, signal);
+            process_tree::signal_group(self.pid, signal);
         }
         groups
             .iter()
             .filter(|(_, group)| *group != self.pid)
-            .for_each(|(pid, _)| family::signal(*pid, signal));
+            .for_each(|(pid, _)| process_tree::signal(*pid, signal));
     }
 
     fn check_limits(&mut self, stats: &[(i32, Stat)], now: Instant) {

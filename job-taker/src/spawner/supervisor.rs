@@ -4,9 +4,9 @@ use super::capture::Capture;
 use super::folders::Left;
 use super::job_folders::Pools;
 use super::launch::Launcher;
-use super::messages::{Ended, Launch, Order, Settings, Update, decode, encode};
+use super::messages::{Ended, Launch, Settings, SpawnerCommand, Update, decode, encode};
 use super::process::Process;
-use super::{family, spill_path, system};
+use super::{process_tree, spill_path, system};
 use bytes::BytesMut;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::Signal;
@@ -42,7 +42,7 @@ struct Supervisor {
     queue: VecDeque<(Launch, Option<Instant>)>,
     used_cpus: u64,
     ended: Vec<Process>,
-    children: family::Children,
+    children: process_tree::Children,
     /// Updates that the taker has yet to be sent, when they must be, and whether one is a job's end.
     news: Vec<u8>,
     news_due: Option<Instant>,
@@ -86,7 +86,7 @@ pub fn serve() -> io::Result<()> {
         queue: VecDeque::new(),
         used_cpus: 0,
         ended: Vec::new(),
-        children: family::Children::new(),
+        children: process_tree::Children::new(),
         news: Vec::new(),
         news_due: None,
         has_end: false,
@@ -95,7 +95,7 @@ pub fn serve() -> io::Result<()> {
     kill_all();
     let Settings { root, keeps_root, scratch, .. } = supervisor.settings;
     let doomed = [(scratch != root).then_some(&scratch), (!keeps_root).then_some(&root)];
-    doomed.into_iter().flatten().try_for_each(|folder| crate::machine::disk::remove_tree(folder))?;
+    doomed.into_iter().flatten().try_for_each(|folder| crate::host::disk::remove_tree(folder))?;
     served.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
@@ -103,11 +103,11 @@ fn kill_all() {
     let deadline = Instant::now() + Duration::from_secs(10);
     loop {
         std::iter::from_fn(system::reap).for_each(drop);
-        let all = family::with_descendants(family::Children::new().list());
+        let all = process_tree::with_descendants(process_tree::Children::new().list());
         if all.is_empty() || Instant::now() > deadline {
             return;
         }
-        all.into_iter().for_each(|pid| family::signal(pid, Signal::KILL));
+        all.into_iter().for_each(|pid| process_tree::signal(pid, Signal::KILL));
         std::thread::sleep(Duration::from_millis(2));
     }
 }
@@ -199,19 +199,19 @@ impl Supervisor {
         self.hand_back(|_, until| until.is_some_and(|until| until <= now))
     }
 
-    fn obey(&mut self, order: Order) -> io::Result<()> {
+    fn obey(&mut self, order: SpawnerCommand) -> io::Result<()> {
         match order {
-            Order::Launch(launch) => {
+            SpawnerCommand::Launch(launch) => {
                 let until = launch.patience.map(|patience| Instant::now() + patience);
                 self.queue.push_back((*launch, until));
             }
-            Order::Withdraw(run) => self.hand_back(|launch, _| launch.run == run)?,
-            Order::Stop(run) => {
+            SpawnerCommand::Withdraw(run) => self.hand_back(|launch, _| launch.run == run)?,
+            SpawnerCommand::Stop(run) => {
                 _ = self.jobs.get_mut(&run).map(|job| {
                     job.end(Cause::Cancelled, "ended on the server's order".into(), Instant::now())
                 })
             }
-            Order::Spill(run) => {
+            SpawnerCommand::Spill(run) => {
                 self.jobs.get_mut(&run).into_iter().flat_map(|job| &mut job.outputs).for_each(Capture::spill)
             }
         }
@@ -264,12 +264,12 @@ impl Supervisor {
             {
                 continue;
             }
-            let (stat, id) = (family::stat(pid), family::variable(pid, "SPACE_JOB_ID"));
+            let (stat, id) = (process_tree::stat(pid), process_tree::variable(pid, "SPACE_JOB_ID"));
             let has_id = |job: &Process| {
                 job.launch.env.get(OsStr::new("SPACE_JOB_ID")).map(|id| id.as_bytes()) == id.as_deref()
             };
             // No process can pass itself off as one of another account's job.
-            let user = family::user(pid);
+            let user = process_tree::user(pid);
             let is_kin =
                 |job: &Process| job.launch.account.as_ref().is_none_or(|account| Some(account.uid) == user);
             let tests: [&dyn Fn(&Process) -> bool; 4] = [
@@ -310,7 +310,8 @@ impl Supervisor {
         for run in due {
             let orphans = self.orphans.iter().filter(|(_, owners)| **owners == [run]).map(|(pid, _)| *pid);
             let Some(job) = self.jobs.get_mut(&run) else { continue };
-            let members = family::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
+            let members =
+                process_tree::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
             if job.look(&members, self.settings.grace, now)
                 && let Some(mut job) = self.jobs.remove(&run)
             {

@@ -1,7 +1,7 @@
 //! Sources and targets in S3, with the taker's own credentials.
 
 use crate::Site;
-use crate::machine::disk::off_thread;
+use crate::host::disk::off_thread;
 use futures_util::TryStreamExt;
 use reqwest::Url;
 use space_bucket::Bucket;

@@ -34,9 +34,8 @@ impl Cache {
     pub const REFETCHES: u32 = 2;
 
     pub fn within(root: &Path, site: &crate::Site) -> Self {
-        let fair = || {
-            crate::machine::detect::free_disk(root).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min(free / 4))
-        };
+        let fair =
+            || crate::host::detect::free_disk(root).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min(free / 4));
         Self { folder: root.join("cache"), limit: site.cache.unwrap_or_else(fair), state: Mutex::default() }
     }
 

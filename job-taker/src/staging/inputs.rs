@@ -2,9 +2,9 @@
 
 use super::uris::Fetched;
 use super::{AT_ONCE, Cached, Places, Rights, Staged, packing};
-use crate::job::workshop::Workshop;
-use crate::machine::account::make_folder;
-use crate::machine::disk::off_thread;
+use crate::host::account::make_folder;
+use crate::host::disk::off_thread;
+use crate::job::context::JobContext;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_model::id::check_inside;
 use space_model::job::file_name;
@@ -19,9 +19,9 @@ use std::sync::Arc;
 
 const TEMPLATE_BYTES: u64 = 32 << 20;
 
-pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
-    allow_destinations(workshop, places).await?;
-    let mut staged = stage_inputs(workshop, places).await?;
+pub async fn stage_in(context: &JobContext, places: &Places<'_>) -> Result<Staged, String> {
+    allow_destinations(context, places).await?;
+    let mut staged = stage_inputs(context, places).await?;
     // In a folder that outlasts jobs, an earlier file must not pass for this one's output.
     for output in places.spec.outputs.iter().filter(|output| places.is_due_anew(output)) {
         staged.add(Box::pin(super::resolve(places, output)).await.unwrap_or_default());
@@ -29,7 +29,7 @@ pub async fn stage_in(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
     Ok(staged)
 }
 
-async fn stage_inputs(workshop: &Workshop, places: &Places<'_>) -> Result<Staged, String> {
+async fn stage_inputs(context: &JobContext, places: &Places<'_>) -> Result<Staged, String> {
     if places.spec.inputs.is_empty() {
         return Ok(Staged::default());
     }
@@ -43,7 +43,7 @@ async fn stage_inputs(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
         let mut doomed = Vec::new();
         // One after another, since a later input may add to an earlier one.
         for input in &places.spec.inputs {
-            let placed = stage(workshop, places, input)
+            let placed = stage(context, places, input)
                 .await
                 .map_err(|error| format!("the input {} cannot be staged: {error}", input.name))?;
             doomed.extend(placed.filter(|_| input.delete));
@@ -51,7 +51,7 @@ async fn stage_inputs(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
         Ok::<_, String>(doomed)
     };
     let doomed = staging.await;
-    workshop.cache.trim().await;
+    context.cache.trim().await;
     let doomed = doomed?;
     let program = crate::job::command::executable(places.spec)
         .map(|program| places.path(program))
@@ -70,7 +70,7 @@ async fn stage_inputs(workshop: &Workshop, places: &Places<'_>) -> Result<Staged
 }
 
 /// Refuses a job before it runs if its results could not go where it says.
-async fn allow_destinations(workshop: &Workshop, places: &Places<'_>) -> Result<(), String> {
+async fn allow_destinations(context: &JobContext, places: &Places<'_>) -> Result<(), String> {
     let spec = places.spec;
     for name in spec.stdin.iter().chain(&spec.stdout).chain(&spec.stderr).filter(|name| *name != "/dev/null")
     {
@@ -88,13 +88,13 @@ async fn allow_destinations(workshop: &Workshop, places: &Places<'_>) -> Result<
         .filter_map(|output| output.target.as_deref())
         .filter(|target| space_model::spec::scheme(target).is_some())
     {
-        workshop.uris.allow(places, target).await?;
+        context.uris.allow(places, target).await?;
     }
     Ok(())
 }
 
 /// Returns the input's path, unless that holds something which was there before.
-async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Result<Option<PathBuf>, String> {
+async fn stage(context: &JobContext, places: &Places<'_>, input: &Input) -> Result<Option<PathBuf>, String> {
     let path = places.staged(&input.name)?;
     let (looked_at, is_own) = (path.clone(), places.is_own(&path));
     let before = match is_own && input.creation != Creation::Keep {
@@ -111,24 +111,29 @@ async fn stage(workshop: &Workshop, places: &Places<'_>, input: &Input) -> Resul
     }
     let existed = before.is_some_and(|metadata| metadata.is_dir() || input.creation == Creation::Append);
     match input.source.parse().map_err(|error: space_model::Invalid| error.0)? {
-        Source::Tree { hash } => stage_tree(workshop, places, &hash, &path).await?,
+        Source::Tree { hash } => stage_tree(context, places, &hash, &path).await?,
         Source::Packed { hash, selection } => {
-            Box::pin(packing::unpack(workshop, places, &hash, &selection)).await?
+            Box::pin(packing::unpack(context, places, &hash, &selection)).await?
         }
-        source => stage_file(workshop, places, source, path.clone(), input).await?,
+        source => stage_file(context, places, source, path.clone(), input).await?,
     }
     Ok(Some(path).filter(|_| !existed))
 }
 
-async fn stage_tree(workshop: &Workshop, places: &Places<'_>, hash: &str, root: &Path) -> Result<(), String> {
+async fn stage_tree(
+    context: &JobContext,
+    places: &Places<'_>,
+    hash: &str,
+    root: &Path,
+) -> Result<(), String> {
     let read = |list: Arc<Cached>| {
         off_thread(move || {
             let tree = list.read(limits::TREE_BYTES).and_then(|json| Ok(serde_json::from_slice(&json)?));
             tree.map_err(|error| format!("its list of files cannot be read: {error}"))
         })
     };
-    let client = workshop.client.for_lease(&places.job.lease);
-    let tree: Tree = workshop.cache.with(&client, (&places.job.owner, hash), read).await?;
+    let client = context.client.for_lease(&places.job.lease);
+    let tree: Tree = context.cache.with(&client, (&places.job.owner, hash), read).await?;
     let (mut files, mut folders) = (Vec::new(), vec![(root.to_owned(), None)]);
     for (name, entry) in tree {
         check_inside(&name).map_err(|error| error.0)?;
@@ -144,7 +149,7 @@ async fn stage_tree(workshop: &Workshop, places: &Places<'_>, hash: &str, root: 
     }
     let plain = Input::default();
     stream::iter(files)
-        .map(|(source, path)| stage_file(workshop, places, source, path, &plain))
+        .map(|(source, path)| stage_file(context, places, source, path, &plain))
         .buffer_unordered(AT_ONCE)
         .try_collect::<()>()
         .await?;
@@ -161,7 +166,7 @@ async fn stage_tree(workshop: &Workshop, places: &Places<'_>, hash: &str, root: 
 }
 
 async fn stage_file(
-    workshop: &Workshop,
+    context: &JobContext,
     places: &Places<'_>,
     source: Source,
     path: PathBuf,
@@ -185,10 +190,10 @@ async fn stage_file(
                         .await
                 }
             };
-            let client = workshop.client.for_lease(&places.job.lease);
-            return workshop.cache.with(&client, (&places.job.owner, &hash), put).await;
+            let client = context.client.for_lease(&places.job.lease);
+            return context.cache.with(&client, (&places.job.owner, &hash), put).await;
         }
-        Source::Uri(uri) => match workshop.uris.get(places, &uri, &workshop.root).await? {
+        Source::Uri(uri) => match context.uris.get(places, &uri, &context.root).await? {
             Fetched::File(file) => (Content::File(file), None),
             Fetched::Path(from, scratch) => {
                 let rights = scratch

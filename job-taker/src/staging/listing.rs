@@ -1,7 +1,7 @@
 //! Lists the files that a job has left.
 
 use super::{Places, Rights, Staged};
-use crate::machine::network;
+use crate::host::network;
 use globset::{GlobBuilder, GlobMatcher};
 use space_model::job::file_name;
 use space_model::limits;

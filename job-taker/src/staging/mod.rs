@@ -3,12 +3,12 @@
 mod buckets;
 mod cache;
 mod cached;
-mod fence;
 mod hosts;
 mod inputs;
 mod listing;
 mod outputs;
 mod packing;
+mod path_policy;
 mod places;
 mod staged;
 mod uris;
@@ -16,10 +16,10 @@ mod web;
 
 pub use cache::Cache;
 pub use cached::Cached;
-pub use fence::{Fence, Guarded, Rights};
 pub use inputs::stage_in;
 pub use listing::{Found, resolve};
 pub use outputs::{FOLDER_GONE, stage_out};
+pub use path_policy::{PathPolicy, ProtectedPaths, Rights};
 pub use places::{Places, temporary_name};
 pub use staged::Staged;
 pub use uris::Uris;

@@ -2,7 +2,7 @@
 
 use super::listing::{created, obstacle};
 use super::{AT_ONCE, Found, Places, Staged, packing, resolve};
-use crate::job::workshop::Workshop;
+use crate::job::context::JobContext;
 use crate::spawner::Cut;
 use futures_util::{StreamExt, stream};
 use space_model::job::{Cause, Content, JobResult};
@@ -45,7 +45,7 @@ async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut Jo
 /// Only a success goes to its targets. Whatever does not arrive at one comes back instead, as do
 /// a failed job's files, which may show why it failed.
 pub async fn stage_out(
-    workshop: &Workshop,
+    context: &JobContext,
     places: &Places<'_>,
     (staged, cut): (Staged, &Cut),
     result: &mut JobResult,
@@ -94,7 +94,7 @@ pub async fn stage_out(
         result.fail(Cause::Output, Cut::reason(Some(name)));
     }
     // Targets come last, since what is written there cannot be taken back.
-    bring_back(workshop, places, returning, result).await;
+    bring_back(context, places, returning, result).await;
     // What was listed of a folder that somebody was removing proves nothing.
     let folder = places.folder.to_owned();
     if places.is_own(&places.cwd) && places.rights.run(move |_| folder.metadata()).await.is_err() {
@@ -102,12 +102,12 @@ pub async fn stage_out(
     }
     for (output, uri, found) in sending {
         if result.cause.is_none()
-            && let Err(error) = send(workshop, places, output, uri.unwrap_or_default(), &found).await
+            && let Err(error) = send(context, places, output, uri.unwrap_or_default(), &found).await
         {
             result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
         }
         if result.cause.is_some() {
-            bring_back(workshop, places, found, result).await;
+            bring_back(context, places, found, result).await;
         }
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
@@ -126,7 +126,7 @@ pub async fn stage_out(
 
 /// One named file goes to the target itself, and anything else below it.
 async fn send(
-    workshop: &Workshop,
+    context: &JobContext,
     places: &Places<'_>,
     output: &Output,
     uri: &str,
@@ -135,13 +135,13 @@ async fn send(
     let root = if output.literal { places.staged(&output.name)? } else { places.cwd.clone() };
     for (_, (path, _)) in found.iter().filter(|(name, _)| !name.ends_with('/')) {
         let below = path.strip_prefix(&root).unwrap_or(path);
-        workshop.uris.put(places, path, uri, below, output.creation).await?;
+        context.uris.put(places, path, uri, below, output.creation).await?;
     }
     Ok(())
 }
 
 /// A file that cannot be stored fails the job, and the others still come back.
-async fn bring_back(workshop: &Workshop, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
+async fn bring_back(context: &JobContext, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
     let to_pack = packing::split_off(&mut found, &result.files);
     if !to_pack.is_empty() {
         let names = (1..).map(|number| format!("files-{number}.tar.zst"));
@@ -150,7 +150,7 @@ async fn bring_back(workshop: &Workshop, places: &Places<'_>, mut found: Found, 
                 && !result.files.contains_key(name)
         };
         let name = names.into_iter().find(is_free).unwrap_or_default();
-        match Box::pin(packing::pack(workshop, places, to_pack)).await {
+        match Box::pin(packing::pack(context, places, to_pack)).await {
             Ok((archive, problem)) => {
                 result.files.insert(name, archive);
                 problem.into_iter().for_each(|reason| result.fail(Cause::Staging, reason));
@@ -177,8 +177,8 @@ async fn bring_back(workshop: &Workshop, places: &Places<'_>, mut found: Found, 
                 }
                 false => {
                     // A stranger could put a link in its place before it is uploaded.
-                    let stays = !deletes && !places.is_own(&path) && !workshop.site.serves_many();
-                    async { workshop.spool.stash(&places.job.lease, places.open(&path).await?, stays).await }
+                    let stays = !deletes && !places.is_own(&path) && !context.site.serves_many();
+                    async { context.spool.stash(&places.job.lease, places.open(&path).await?, stays).await }
                         .await
                 }
             };

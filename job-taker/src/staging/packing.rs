@@ -2,9 +2,9 @@
 
 use super::inputs::{Content, place};
 use super::{Cached, Found, Places, Rights};
-use crate::job::workshop::Workshop;
-use crate::machine::account::acting_as;
-use crate::machine::disk::off_thread;
+use crate::host::account::acting_as;
+use crate::host::disk::off_thread;
+use crate::job::context::JobContext;
 use sha2::{Digest, Sha256};
 use space_model::job::archive::{self, Member};
 use space_model::job::{self, file_name};
@@ -72,11 +72,11 @@ impl Read for Counted<'_> {
 
 /// Also tells of the first file that had to be left out.
 pub async fn pack(
-    workshop: &Workshop,
+    context: &JobContext,
     places: &Places<'_>,
     found: Found,
 ) -> Result<(job::Content, Option<String>), String> {
-    let (root, rights) = (workshop.root.clone(), places.rights.clone());
+    let (root, rights) = (context.root.clone(), places.rights.clone());
     let write = move || {
         let file = tempfile::NamedTempFile::new_in(root)?;
         let (mut writer, mut count, mut problem) = (archive::Writer::new(file)?, 0, None);
@@ -103,7 +103,7 @@ pub async fn pack(
     };
     let (file, count, problem) = off_thread(|| write().map_err(|error| error.to_string())).await?;
     let (file, _name) = file.into_parts();
-    let mut content = workshop.spool.stash(&places.job.lease, file, false).await?;
+    let mut content = context.spool.stash(&places.job.lease, file, false).await?;
     content.packed = count;
     Ok((content, problem))
 }
@@ -140,14 +140,14 @@ fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path
 }
 
 pub async fn unpack(
-    workshop: &Workshop,
+    context: &JobContext,
     places: &Places<'_>,
     hash: &str,
     selection: &str,
 ) -> Result<(), String> {
     let unpack = async |cached: Arc<Cached>| {
         let selection: Selection = serde_json::from_str(selection).map_err(|error| error.to_string())?;
-        let (root, cwd) = (workshop.root.clone(), places.cwd.clone());
+        let (root, cwd) = (context.root.clone(), places.cwd.clone());
         let checked = move || {
             let mut copy = tempfile::tempfile_in(root)?;
             cached.copy(&cached.open()?, &mut copy).map(|()| copy)
@@ -155,6 +155,6 @@ pub async fn unpack(
         let archive = off_thread(move || checked().map_err(|error| error.to_string())).await?;
         places.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
     };
-    let client = workshop.client.for_lease(&places.job.lease);
-    workshop.cache.with(&client, (&places.job.owner, hash), unpack).await
+    let client = context.client.for_lease(&places.job.lease);
+    context.cache.with(&client, (&places.job.owner, hash), unpack).await
 }

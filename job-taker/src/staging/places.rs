@@ -1,8 +1,8 @@
 //! Where a job's names lie on this machine, and with which rights they are reached.
 
 use super::Rights;
-use crate::job::workshop::Workshop;
-use crate::machine::account::Account;
+use crate::host::account::Account;
+use crate::job::context::JobContext;
 use space_model::id::check_inside;
 use space_model::job::file_name;
 use space_model::spec::{JobSpec, Output, split_file_system};
@@ -49,15 +49,15 @@ fn plain(path: &Path) -> PathBuf {
 
 impl<'a> Places<'a> {
     pub fn new(
-        workshop: &Workshop,
+        context: &JobContext,
         job: &'a Assignment,
         account: Option<&Account>,
         folder: &'a Path,
     ) -> Result<Self, String> {
         let (site, spec, rights) =
-            (&workshop.site, &job.spec, Rights::new(workshop.fence.clone(), account.cloned(), folder));
+            (&context.site, &job.spec, Rights::new(context.path_policy.clone(), account.cloned(), folder));
         // A link among the job's files may lead there.
-        let rights = rights.with_folder(&workshop.scratch.join(temporary_name(folder)));
+        let rights = rights.with_folder(&context.scratch.join(temporary_name(folder)));
         let mut places =
             Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
         for (name, file_system) in &spec.file_systems {

@@ -1,7 +1,7 @@
 //! Shows takers on other machines that a folder is in use. On many shared file systems a lock holds only on
 //! its own machine, or not at all. No clocks are compared.
 
-use crate::machine::detect;
+use crate::host::detect;
 use std::fs;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};

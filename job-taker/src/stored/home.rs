@@ -3,7 +3,7 @@
 use super::heartbeat::Heartbeat;
 use super::{Stamp, fingerprint};
 use crate::Site;
-use crate::machine::disk::{store, sync_ancestors};
+use crate::host::disk::{store, sync_ancestors};
 use space_client::Client;
 use std::fs::{self, File, TryLockError};
 use std::io;

@@ -1,9 +1,9 @@
 //! What the site lets a taker start just now: by its hours, its load, and its plug-in.
 
-use super::Vitals;
+use super::TakerStatus;
 use crate::Site;
 use crate::cluster::Cluster;
-use crate::machine::{detect, tool};
+use crate::host::{detect, tool};
 use space_model::wire::Demand;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 const PLUGIN_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Terms {
+pub struct Admission {
     /// Why no job may start.
     pub closed: Option<String>,
     pub closes: Option<Instant>,
@@ -24,7 +24,7 @@ pub struct Terms {
     pub failure: Option<String>,
 }
 
-impl Terms {
+impl Admission {
     /// Before the plug-in has been asked. `own` are the cores of the taker's own jobs.
     pub fn measure(site: &Site, own: u64) -> Self {
         let left = site.hours.as_ref().and_then(|hours| hours.left(jiff::Zoned::now().datetime()));
@@ -57,17 +57,17 @@ impl Terms {
 pub async fn ask_plugin(
     site: &Site,
     cluster: Option<&Cluster>,
-    vitals: Vitals,
+    taker_status: TakerStatus,
     demand: &[Demand],
 ) -> Result<Vec<u64>, String> {
     let (waiting, running) = match cluster {
-        Some(cluster) => cluster.desk.counts().await,
-        None => (0, vitals.jobs),
+        Some(cluster) => cluster.batch_client.counts().await,
+        None => (0, taker_status.jobs),
     };
     let work = site.work();
     let disk = tokio::task::spawn_blocking(move || detect::free_disk(&work)).await.ok().flatten();
     let question = serde_json::json!({
-        "load": detect::load(), "free_memory": detect::free_memory(), "free_disk": disk, "used_cpus": vitals.cpus,
+        "load": detect::load(), "free_memory": detect::free_memory(), "free_disk": disk, "used_cpus": taker_status.cpus,
         "queue": { "waiting": waiting, "running": running }, "work": demand,
     });
     let answer =
@@ -94,18 +94,19 @@ pub async fn ask_plugin(
 /// Keeps the terms current.
 pub async fn keep(
     (site, cluster): (Site, Option<Arc<Cluster>>),
-    (vitals, mut demand): (watch::Receiver<Vitals>, watch::Receiver<Option<Vec<Demand>>>),
-    terms: watch::Sender<Terms>,
+    (taker_status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),
+    terms: watch::Sender<Admission>,
 ) {
     // The load average trails the taker's own jobs, so what is taken off it must trail them too.
     let (mut own, mut measured) = (0.0f64, Instant::now());
     while site.hours.is_some() || site.max_load.is_some() || !site.plugin.is_empty() {
-        let (vitals, asked) = (*vitals.borrow(), demand.borrow_and_update().clone().unwrap_or_default());
+        let (taker_status, asked) =
+            (*taker_status.borrow(), demand.borrow_and_update().clone().unwrap_or_default());
         let kept = (-std::mem::replace(&mut measured, Instant::now()).elapsed().as_secs_f64() / 60.0).exp();
-        own = own * kept + vitals.cpus as f64 * (1.0 - kept);
-        let mut now = Terms::measure(&site, own.round() as u64);
+        own = own * kept + taker_status.cpus as f64 * (1.0 - kept);
+        let mut now = Admission::measure(&site, own.round() as u64);
         if now.batches.is_some() && !asked.is_empty() {
-            match ask_plugin(&site, cluster.as_deref(), vitals, &asked).await {
+            match ask_plugin(&site, cluster.as_deref(), taker_status, &asked).await {
                 Ok(batches) => now.batches = Some(batches),
                 Err(error) => now.failure = Some(format!("its plug-in failed: {error}")),
             }

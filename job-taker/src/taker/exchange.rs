@@ -2,8 +2,8 @@
 
 use super::{FAREWELL, POLL, Taker};
 use crate::Error;
+use crate::host::detect;
 use crate::job::Control;
-use crate::machine::detect;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use space_client::Backoff;
@@ -18,15 +18,15 @@ pub type Exchanged = (bool, space_client::Result<ExchangeReply>);
 
 impl Taker {
     pub(super) fn next_exchange(&self) -> Option<Duration> {
-        let due = self.ledger.next_exchange(!self.exchanges.is_empty())?;
+        let due = self.core.next_exchange(!self.exchanges.is_empty())?;
         Some(self.outage.as_ref().map_or(due, |(until, _)| due.max(*until)))
     }
 
     pub(super) fn send(&mut self) {
-        let (mut report, has_news) = self.ledger.report(self.now());
+        let (mut report, has_news) = self.core.report(self.now());
         if let Some(offer) = &mut report.offer {
             // A head node cannot tell what room the compute nodes have.
-            offer.disk = detect::free_disk(&self.workshop.root).filter(|_| !offer.has_pilots());
+            offer.disk = detect::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
             let ends = self
                 .leaves
                 .map(|leaves| self.began + leaves)
@@ -51,7 +51,7 @@ impl Taker {
             + (self.lease / 3).clamp(Duration::from_secs(2), POLL)
             + Duration::from_secs(bytes as u64 >> 15);
         let (client, exchange) = (
-            self.workshop.client.clone(),
+            self.context.client.clone(),
             Exchange { takers: vec![report], wait_seconds: wait.as_secs_f64() },
         );
         self.exchanges
@@ -59,16 +59,16 @@ impl Taker {
     }
 
     /// Tells whether the server has acknowledged that this taker leaves.
-    pub(super) fn hear(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
+    pub(super) fn apply_reply(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
         let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
-        let may_pass =
-            failure.is_some_and(|error| self.workshop.client.may_pass(error, &mut self.closed_ways, true));
+        let is_retryable =
+            failure.is_some_and(|error| self.context.client.is_retryable(error, &mut self.closed_ways, true));
         self.shut_out = matches!(status, Some(401 | 403)).then(|| self.shut_out.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,
             // A wrong token or space will not mend itself, but only a start shows that it is wrong.
-            Err(error) if !self.joined && !may_pass => {
+            Err(error) if !self.joined && !is_retryable => {
                 return Err(error.into());
             }
             // Its file may yet get a new token. After a lease's term, its jobs have gone to others.
@@ -80,10 +80,10 @@ impl Taker {
                     tracing::warn!("{error}; jobs keep running, and the taker keeps trying");
                 }
                 if had_news && error.status() == Some(413) {
-                    self.ledger.refused(&self.last_error);
+                    self.core.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));
-                let asked = self.workshop.client.pause_asked(&error).min(self.lease / 4);
+                let asked = self.context.client.pause_asked(&error).min(self.lease / 4);
                 let mut backoff = self.outage.take().map_or(Backoff::up_to(longest), |(_, backoff)| backoff);
                 self.outage = Some((now + asked + backoff.pause(), backoff));
                 self.start_over();
@@ -97,7 +97,7 @@ impl Taker {
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
         let orders = reply.takers.pop().unwrap_or(Orders { resync: true, ..Orders::default() });
-        let Some(duties) = self.ledger.hear(orders, had_news, self.now()) else {
+        let Some(actions) = self.core.apply_reply(orders, had_news, self.now()) else {
             self.start_over();
             return Ok(false);
         };
@@ -107,42 +107,42 @@ impl Taker {
                 .filter_map(|lease| self.controls.get(lease))
                 .for_each(|control| control.send_modify(order))
         };
-        ask(&duties.end, |control| control.end = true);
-        ask(&duties.follow, |control| control.follow = true);
-        ask(&duties.recall, |control| control.recall = true);
-        duties.folders.into_iter().for_each(|question| self.look_for_folder(question));
-        self.order = self.order.max(duties.stop);
-        duties.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
-        duties.delivered.into_iter().for_each(|lease| self.workshop.spool.forget(lease));
-        Ok(duties.left)
+        ask(&actions.end, |control| control.end = true);
+        ask(&actions.follow, |control| control.follow = true);
+        ask(&actions.recall, |control| control.recall = true);
+        actions.folders.into_iter().for_each(|question| self.look_for_folder(question));
+        self.order = self.order.max(actions.stop);
+        actions.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
+        actions.delivered.into_iter().for_each(|lease| self.context.spool.forget(lease));
+        Ok(actions.left)
     }
 
     fn start_over(&mut self) {
         self.exchanges = FuturesOrdered::new();
-        self.ledger.lost_touch();
+        self.core.lost_touch();
         self.demand.send_replace(None);
     }
 
     /// Kills what still runs, and only then gives it back, so that no job runs twice at once.
     pub(super) async fn leave(&mut self) {
-        let has_news = !self.ledger.is_idle();
+        let has_news = !self.core.is_idle();
         self.tasks.clear();
         self.pilots = None;
         // A taker that has never joined leaves what it has adopted to the next.
         if let Some(cluster) = self.cluster.as_ref().filter(|_| self.joined) {
             cluster.close().await;
         }
-        for workshop in self.retired.iter().chain([&self.workshop]) {
-            workshop.spawner.close().await;
+        for context in self.retired.iter().chain([&self.context]) {
+            context.spawner.close().await;
         }
         for lease in
             std::mem::take(&mut self.controls).into_keys().filter(|lease| !self.uploading.contains(lease))
         {
-            self.ledger.note_kill(lease, self.now());
+            self.core.note_kill(lease, self.now());
         }
         // Leaving would give back the jobs whose results only wait for their outputs.
         let has_uploads = !self.uploading.is_empty();
-        self.ledger.state = if has_uploads { TakerState::Draining } else { TakerState::Leaving };
+        self.core.state = if has_uploads { TakerState::Draining } else { TakerState::Leaving };
         self.start_over();
         let farewell = async {
             while self.joined {
@@ -150,10 +150,10 @@ impl Taker {
                 self.send();
                 let Some(exchanged) = self.exchanges.next().await else { break };
                 let failed = exchanged.1.is_err();
-                let Ok(has_left) = self.hear(exchanged) else { break };
+                let Ok(has_left) = self.apply_reply(exchanged) else { break };
                 if has_left || failed && !has_news {
                     return true;
-                } else if has_uploads && !failed && self.ledger.undelivered() == 0 {
+                } else if has_uploads && !failed && self.core.undelivered() == 0 {
                     break;
                 } else if failed {
                     tokio::time::sleep(FAREWELL / 20).await;
@@ -163,14 +163,14 @@ impl Taker {
         };
         let all_heard = tokio::time::timeout(FAREWELL, farewell).await.unwrap_or(!has_news);
         if !all_heard {
-            let undelivered = self.ledger.undelivered() + self.uploading.len();
+            let undelivered = self.core.undelivered() + self.uploading.len();
             tracing::warn!(
                 undelivered,
                 "leaving before the server has heard all; the next taker that starts here delivers the spool, or else its jobs run again"
             );
             self.spool_results();
-            self.workshop.spool.sync();
+            self.context.spool.sync();
         }
-        self.workshop.spool.close(all_heard).await;
+        self.context.spool.close(all_heard).await;
     }
 }

@@ -2,12 +2,12 @@
 
 use super::{FAREWELL, MENDING, Taker};
 use crate::cluster::BatchJob;
-use crate::job::workshop::Workshop;
-use crate::job::{Control, Fate, Job};
-use crate::ledger::Start;
-use crate::machine::account::acting_as;
-use crate::machine::disk::off_thread;
-use crate::machine::fingerprint;
+use crate::host::account::acting_as;
+use crate::host::disk::off_thread;
+use crate::host::fingerprint;
+use crate::job::context::JobContext;
+use crate::job::{AttemptOutcome, Control, Job};
+use crate::state::Start;
 use space_client::Backoff;
 use space_model::job::JobResult;
 use space_model::wire::{Finished, FolderQuestion};
@@ -16,28 +16,28 @@ use tokio::sync::watch;
 
 /// Work in the background that has ended.
 pub enum Done {
-    Job(String, Fate),
+    Job(String, AttemptOutcome),
     Upload(String, Box<JobResult>),
     /// A fingerprint, and whether its folder is seen here.
     Folder(String, bool),
-    Mending(Result<Box<Workshop>, String>),
+    Mending(Result<Box<JobContext>, String>),
 }
 
 impl Taker {
     pub(super) fn start_jobs(&mut self) {
         let earlier = self.runs;
         if let Some(share) = &self.share {
-            self.ledger.note_elsewhere(share.elsewhere(), self.now());
+            self.core.note_elsewhere(share.elsewhere(), self.now());
         }
-        while let Some(start) = self.ledger.next_start(self.now()) {
+        while let Some(start) = self.core.next_start(self.now()) {
             let batch = self
                 .cluster
                 .as_ref()
-                .map(|cluster| BatchJob::new(cluster, &start.assignment, &self.workshop.policy));
+                .map(|cluster| BatchJob::new(cluster, &start.assignment, &self.context.policy));
             self.start(start, batch);
         }
         if let Some(share) = &mut self.share {
-            share.note(self.ledger.portion(), self.ledger.wanted(), self.runs > earlier);
+            share.note(self.core.portion(), self.core.wanted(), self.runs > earlier);
         }
     }
 
@@ -47,19 +47,19 @@ impl Taker {
         self.controls.insert(lease.clone(), control);
         self.movable.extend((!start.assignment.spec.checkpoint.is_empty()).then(|| lease.clone()));
         self.runs += 1;
-        let job = Job::new(self.workshop.clone(), start, (self.runs, batch), controlled, self.starts.clone());
+        let job = Job::new(self.context.clone(), start, (self.runs, batch), controlled, self.starts.clone());
         self.tasks.push(Box::pin(async move { Done::Job(lease, job.run().await) }));
     }
 
     pub(super) fn conclude(&mut self, done: Done) {
         let (lease, result, spooled) = match done {
-            Done::Job(lease, Fate { result, is_spooled, fault }) => {
+            Done::Job(lease, AttemptOutcome { result, is_spooled, fault }) => {
                 fault.into_iter().for_each(|reason| self.set_aside(reason));
                 match result.map(|result| *result) {
                     Some(result) if result.contents().any(|content| content.hash.is_some()) => {
                         if !is_spooled {
                             let finished = Finished { lease: lease.clone(), result: result.clone() };
-                            self.workshop.spool.keep(finished, true);
+                            self.context.spool.keep(finished, true);
                             self.sync_during_outage();
                         }
                         return self.upload(lease, result);
@@ -68,38 +68,38 @@ impl Taker {
                 }
             }
             Done::Upload(lease, result) => (lease, Some(*result), true),
-            Done::Mending(Ok(workshop)) => {
+            Done::Mending(Ok(context)) => {
                 tracing::info!("ready for jobs again");
-                self.retired.push(std::mem::replace(&mut self.workshop, workshop.into()));
-                self.ledger.fault = None;
-                return self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
+                self.retired.push(std::mem::replace(&mut self.context, context.into()));
+                self.core.fault = None;
+                return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
-            Done::Folder(fingerprint, is_seen) => return self.ledger.note_folder(fingerprint, is_seen),
+            Done::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
             Done::Mending(Err(_)) => return self.mend(),
         };
         match &result {
             Some(result) if result.cause.is_none() => self.mending = Backoff::up_to(MENDING),
             // It may have stashed outputs before it failed.
-            _ if !spooled => self.workshop.spool.forget(lease.clone()),
+            _ if !spooled => self.context.spool.forget(lease.clone()),
             _ => {}
         }
         if let Some(result) = &result {
-            self.vitals.send_if_modified(|vitals| {
+            self.taker_status.send_if_modified(|taker_status| {
                 let is_success =
                     result.cause.is_none() && (result.status() == Some(0) || result.exception.is_some());
-                *if is_success { &mut vitals.succeeded } else { &mut vitals.failed } += 1;
+                *if is_success { &mut taker_status.succeeded } else { &mut taker_status.failed } += 1;
                 false
             });
         }
         self.controls.remove(&lease);
         self.movable.remove(&lease);
         self.uploading.remove(&lease);
-        self.retired.retain(|workshop| Arc::strong_count(workshop) > 1);
-        self.ledger.note_end(lease, result, spooled, self.now());
+        self.retired.retain(|context| Arc::strong_count(context) > 1);
+        self.core.note_end(lease, result, spooled, self.now());
     }
 
     pub(super) fn upload(&mut self, lease: String, result: JobResult) {
-        let (client, spool) = (self.workshop.client.for_lease(&lease), self.workshop.spool.clone());
+        let (client, spool) = (self.context.client.for_lease(&lease), self.context.spool.clone());
         let mut control = self.controls.entry(lease.clone()).or_default().subscribe();
         self.uploading.insert(lease.clone());
         self.tasks.push(Box::pin(async move {
@@ -114,7 +114,7 @@ impl Taker {
     }
 
     pub(super) fn look_for_folder(&mut self, FolderQuestion { owner, path, fingerprint }: FolderQuestion) {
-        let (site, policy) = (&self.workshop.site, &self.workshop.policy);
+        let (site, policy) = (&self.context.site, &self.context.policy);
         // What a job sees inside a wrapper cannot be told from outside.
         let may_look = policy.offer.accepts(&owner) && !site.applications_only && site.wrapper.is_empty();
         let (account, wanted) = (policy.account(&owner).cloned(), fingerprint.clone());
@@ -129,28 +129,28 @@ impl Taker {
     }
 
     pub(super) fn spool_results(&mut self) {
-        self.ledger.unspooled().for_each(|finished| self.workshop.spool.keep(finished.clone(), false));
+        self.core.unspooled().for_each(|finished| self.context.spool.keep(finished.clone(), false));
         self.sync_during_outage();
     }
 
     fn sync_during_outage(&self) {
         if self.outage.is_some() {
-            self.workshop.spool.sync();
+            self.context.spool.sync();
         }
     }
 
     pub(super) fn set_aside(&mut self, reason: String) {
-        if self.ledger.fault.is_none() {
+        if self.core.fault.is_none() {
             tracing::error!("{reason}; this taker takes no jobs until that is mended");
-            self.ledger.fault = Some(reason);
+            self.core.fault = Some(reason);
             self.mend();
         }
     }
 
     fn mend(&mut self) {
-        let (pause, old) = (self.mending.pause(), &self.workshop);
+        let (pause, old) = (self.mending.pause(), &self.context);
         let opening =
-            Workshop::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.policy.clone());
+            JobContext::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.policy.clone());
         self.tasks.push(Box::pin(async move {
             tokio::time::sleep(pause).await;
             Done::Mending(opening.await.map(Box::new))

@@ -1,6 +1,6 @@
 //! Metrics for Prometheus. They go to a file, since a taker opens no port.
 
-use super::Vitals;
+use super::TakerStatus;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -10,20 +10,26 @@ use tokio::sync::watch;
 
 const PERIOD: Duration = Duration::from_secs(5);
 
-type Gauge = (&'static str, &'static str, fn(&Vitals) -> u64);
+type Gauge = (&'static str, &'static str, fn(&TakerStatus) -> u64);
 
 const GAUGES: [Gauge; 8] = [
-    ("connected", "Whether its last exchange with the server worked.", |vitals| vitals.is_connected.into()),
-    ("set_aside", "Whether a fault of its own keeps it from taking jobs.", |vitals| vitals.has_fault.into()),
-    ("draining", "Whether it takes no more jobs, and will leave.", |vitals| vitals.is_draining.into()),
-    ("jobs", "Jobs that it runs, or has in its batch system.", |vitals| {
-        (vitals.jobs - vitals.undelivered) as u64
+    ("connected", "Whether its last exchange with the server worked.", |taker_status| {
+        taker_status.is_connected.into()
     }),
-    ("undelivered_results", "Results that the server has yet to acknowledge.", |vitals| {
-        vitals.undelivered as u64
+    ("set_aside", "Whether a fault of its own keeps it from taking jobs.", |taker_status| {
+        taker_status.has_fault.into()
     }),
-    ("cpus", "Cores that it offers.", |vitals| vitals.offered_cpus),
-    ("busy_cpus", "Cores that its jobs have.", |vitals| vitals.cpus),
+    ("draining", "Whether it takes no more jobs, and will leave.", |taker_status| {
+        taker_status.is_draining.into()
+    }),
+    ("jobs", "Jobs that it runs, or has in its batch system.", |taker_status| {
+        (taker_status.jobs - taker_status.undelivered) as u64
+    }),
+    ("undelivered_results", "Results that the server has yet to acknowledge.", |taker_status| {
+        taker_status.undelivered as u64
+    }),
+    ("cpus", "Cores that it offers.", |taker_status| taker_status.offered_cpus),
+    ("busy_cpus", "Cores that its jobs have.", |taker_status| taker_status.cpus),
     ("written_timestamp_seconds", "When this was written.", |_| {
         jiff::Timestamp::now().as_second().max(0) as u64
     }),
@@ -33,7 +39,7 @@ const GAUGES: [Gauge; 8] = [
 pub struct Metrics {
     pub file: PathBuf,
     pub taker: String,
-    pub spaces: Vec<(String, watch::Receiver<Vitals>)>,
+    pub spaces: Vec<(String, watch::Receiver<TakerStatus>)>,
 }
 
 fn replace(file: &Path, text: &str) -> std::io::Result<()> {
@@ -53,8 +59,8 @@ impl Metrics {
         };
         for (name, help, value) in GAUGES {
             let gauges = IntGaugeVec::new(options(name, help), &["space"])?;
-            for (space, vitals) in &self.spaces {
-                gauges.get_metric_with_label_values(&[space])?.set(value(&vitals.borrow()) as i64);
+            for (space, taker_status) in &self.spaces {
+                gauges.get_metric_with_label_values(&[space])?.set(value(&taker_status.borrow()) as i64);
             }
             registry.register(Box::new(gauges))?;
         }
@@ -62,8 +68,8 @@ impl Metrics {
             options("attempts_total", "Attempts that have ended here."),
             &["space", "end"],
         )?;
-        for (space, vitals) in &self.spaces {
-            let Vitals { succeeded, failed, .. } = *vitals.borrow();
+        for (space, taker_status) in &self.spaces {
+            let TakerStatus { succeeded, failed, .. } = *taker_status.borrow();
             for (end, count) in [("succeeded", succeeded), ("failed", failed)] {
                 attempts.get_metric_with_label_values(&[space, end])?.inc_by(count);
             }
@@ -75,11 +81,9 @@ impl Metrics {
     pub async fn write(&self) -> Result<(), String> {
         let (file, text) = (self.file.clone(), self.text().map_err(|error| error.to_string())?);
         let failure = |error| format!("the metrics cannot be written to {}: {error}", self.file.display());
-        crate::machine::disk::off_thread(move || {
-            replace(&file, &text).map_err(|error| error.kind().to_string())
-        })
-        .await
-        .map_err(failure)
+        crate::host::disk::off_thread(move || replace(&file, &text).map_err(|error| error.kind().to_string()))
+            .await
+            .map_err(failure)
     }
 
     /// Never ends. A taker that has gone leaves the file, whose time then shows that.

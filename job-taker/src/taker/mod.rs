@@ -4,21 +4,21 @@ pub mod admission;
 mod exchange;
 mod jobs;
 mod metrics;
-pub mod premises;
+pub mod setup;
 mod sharing;
 mod start;
-mod vitals;
+mod status;
 
 pub use sharing::{run, run_in_spaces};
 pub use start::run_among;
-pub use vitals::Vitals;
+pub use status::TakerStatus;
 
 use crate::Error;
 use crate::cluster::{self, Cluster};
-use crate::job::workshop::Workshop;
+use crate::job::context::JobContext;
 use crate::job::{Control, Progress, checkpoint};
-use crate::ledger::Ledger;
-use admission::Terms;
+use crate::state::TakerCore;
+use admission::Admission;
 use exchange::Exchanged;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
@@ -41,18 +41,18 @@ const FAREWELL: Duration = Duration::from_secs(5);
 const MENDING: Duration = Duration::from_secs(60);
 
 struct Taker {
-    workshop: Arc<Workshop>,
+    context: Arc<JobContext>,
     /// Earlier ones in which jobs still run.
-    retired: Vec<Arc<Workshop>>,
+    retired: Vec<Arc<JobContext>>,
     mending: Backoff,
-    ledger: Ledger,
+    core: TakerCore,
     /// Set if the machine serves other spaces too.
     share: Option<Share>,
     cluster: Option<Arc<Cluster>>,
     /// Ends once the taker drains and has no pilot left.
     pilots: Option<AbortOnDropHandle<()>>,
-    vitals: watch::Sender<Vitals>,
-    terms: watch::Receiver<Terms>,
+    taker_status: watch::Sender<TakerStatus>,
+    terms: watch::Receiver<Admission>,
     notice: watch::Receiver<Option<String>>,
     pending: watch::Receiver<Vec<Pending>>,
     starts_expected: watch::Receiver<cluster::Starts>,
@@ -102,8 +102,8 @@ impl Taker {
                 self.drain();
             }
             match self.order.take() {
-                Some(Stop::Now) if self.workshop.site.has_no_successor && !self.uploading.is_empty() => {
-                    self.ledger.state = TakerState::Draining;
+                Some(Stop::Now) if self.context.site.has_no_successor && !self.uploading.is_empty() => {
+                    self.core.state = TakerState::Draining;
                     self.order = Some(Stop::Now);
                 }
                 Some(Stop::Now) => return Ok(()),
@@ -111,8 +111,8 @@ impl Taker {
                 None => {}
             }
             self.start_jobs();
-            self.show_vitals();
-            if self.ledger.state == TakerState::Draining && self.ledger.is_idle() && self.pilots.is_none() {
+            self.publish_status();
+            if self.core.state == TakerState::Draining && self.core.is_idle() && self.pilots.is_none() {
                 return Ok(());
             } else if is_due(self.leaves) {
                 tracing::info!("the site's time is up");
@@ -121,15 +121,15 @@ impl Taker {
             if is_due(self.next_exchange()) {
                 self.send();
             }
-            if self.outage.is_some() && self.ledger.next_spooling().is_some()
-                || is_due(self.ledger.next_spooling())
+            if self.outage.is_some() && self.core.next_spooling().is_some()
+                || is_due(self.core.next_spooling())
             {
                 self.spool_results();
             }
             let times = [
                 self.next_exchange(),
-                self.ledger.next_give_back(),
-                self.ledger.next_spooling(),
+                self.core.next_give_back(),
+                self.core.next_spooling(),
                 self.next_hand_back(),
                 self.leaves,
             ];
@@ -137,15 +137,15 @@ impl Taker {
             tokio::select! {
                 biased;
                 Some(stop) = stops.next() => self.order = Some(stop),
-                Some(exchanged) = self.exchanges.next() => drop(self.hear(exchanged)?),
+                Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
                 Some(progress) = started.recv() => self.note(progress),
                 Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
                 Ok(()) = self.terms.changed() => self.note_terms(),
                 Ok(()) = self.notice.changed() => self.note_terms(),
-                Ok(()) = self.pending.changed() => self.ledger.note_pending(self.pending.borrow().clone()),
-                Ok(()) = self.starts_expected.changed() => self.ledger.note_offer_changed(),
+                Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
+                Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
                 Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
-                () = self.workshop.spawner.gone(), if self.ledger.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
+                () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
                 Some(done) = self.tasks.next() => {
                     // A job may have started and ended since the last look.
                     std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
@@ -158,44 +158,45 @@ impl Taker {
 
     fn note(&mut self, progress: Progress) {
         match progress {
-            Progress::Process(lease, process) => self.ledger.note_start(&lease, process, self.now()),
-            Progress::Batch(started) => self.ledger.note_batch_job(started),
+            Progress::Process(lease, process) => self.core.note_start(&lease, process, self.now()),
+            Progress::Batch(started) => self.core.note_batch_job(started),
         }
     }
 
     fn note_terms(&mut self) {
-        let Terms { closed, batches, failure, .. } = self.terms.borrow().clone();
-        self.ledger.note_terms(closed, failure.or(self.notice.borrow().clone()), batches);
+        let Admission { closed, batches, failure, .. } = self.terms.borrow().clone();
+        self.core.note_terms(closed, failure.or(self.notice.borrow().clone()), batches);
     }
 
-    fn show_vitals(&self) {
-        let vitals = Vitals {
+    fn publish_status(&self) {
+        let taker_status = TakerStatus {
             has_joined: self.joined,
-            jobs: self.ledger.running() + self.ledger.undelivered(),
-            cpus: self.ledger.used_cpus(),
+            jobs: self.core.running() + self.core.undelivered(),
+            cpus: self.core.used_cpus(),
             taken: self.runs,
-            is_draining: self.ledger.state == TakerState::Draining,
+            is_draining: self.core.state == TakerState::Draining,
             is_connected: self.joined && self.outage.is_none(),
-            has_fault: self.ledger.fault.is_some(),
-            undelivered: self.ledger.undelivered(),
-            ..*self.vitals.borrow()
+            has_fault: self.core.fault.is_some(),
+            undelivered: self.core.undelivered(),
+            ..*self.taker_status.borrow()
         };
         // Only the start of a drain wakes those who watch. They look at the rest in their own time.
-        self.vitals
-            .send_if_modified(|shown| std::mem::replace(shown, vitals).is_draining != vitals.is_draining);
+        self.taker_status.send_if_modified(|shown| {
+            std::mem::replace(shown, taker_status).is_draining != taker_status.is_draining
+        });
     }
 
     /// When the jobs with checkpoints must be handed back, since the site's time runs out.
     fn next_hand_back(&self) -> Option<Duration> {
         let leaves =
-            self.leaves.filter(|_| !self.movable.is_empty() && self.ledger.state == TakerState::Working)?;
+            self.leaves.filter(|_| !self.movable.is_empty() && self.core.state == TakerState::Working)?;
         Some(leaves - checkpoint::lead(leaves))
     }
 
     fn drain(&mut self) {
-        let (running, undelivered) = (self.ledger.running(), self.ledger.undelivered());
+        let (running, undelivered) = (self.core.running(), self.core.undelivered());
         tracing::info!(running, undelivered, "draining; a second signal gives the jobs back");
-        self.ledger.state = TakerState::Draining;
+        self.core.state = TakerState::Draining;
         self.controls.values().for_each(|control| control.send_modify(|control| control.hand_back = true));
     }
 }

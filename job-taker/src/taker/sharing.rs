@@ -3,7 +3,7 @@
 
 use super::metrics::Metrics;
 use super::run_among;
-use crate::ledger::Portion;
+use crate::state::Portion;
 use crate::{Error, Site};
 use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use tokio::sync::watch;
 
 #[derive(Default, Clone, PartialEq)]
-struct Board {
+struct SharedResources {
     used: BTreeMap<usize, Portion>,
     /// The loops that wait for room, in order, and what each waits for.
     line: Vec<(usize, Resources)>,
@@ -22,8 +22,8 @@ struct Board {
 /// One loop's place at the board. All loops run on one task, so nothing changes between a look and a note.
 pub struct Share {
     number: usize,
-    board: watch::Sender<Board>,
-    news: watch::Receiver<Board>,
+    board: watch::Sender<SharedResources>,
+    news: watch::Receiver<SharedResources>,
 }
 
 impl Share {
@@ -81,27 +81,27 @@ pub async fn run_in_spaces(
         ));
     }
     let (board, order, is_shared) =
-        (watch::Sender::<Board>::default(), watch::Sender::new(None), clients.len() > 1);
+        (watch::Sender::<SharedResources>::default(), watch::Sender::new(None), clients.len() > 1);
     let stop = |stop: Stop| order.send_modify(|order| *order = Some(stop).max(*order));
-    let vitals: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
+    let taker_status: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
     let spaces = clients
         .iter()
-        .zip(&vitals)
-        .map(|(client, vitals)| (client.access().space_name().into(), vitals.subscribe()));
+        .zip(&taker_status)
+        .map(|(client, taker_status)| (client.access().space_name().into(), taker_status.subscribe()));
     let metrics = site.metrics_file.clone().map(|file| Metrics {
         file,
-        taker: site.name.clone().unwrap_or_else(crate::machine::detect::host),
+        taker: site.name.clone().unwrap_or_else(crate::host::detect::host),
         spaces: spaces.collect(),
     });
     OptionFuture::from(metrics.as_ref().map(Metrics::write)).await.transpose().map_err(Error::Site)?;
-    let loops = clients.into_iter().zip(vitals).enumerate().map(|(number, (client, vitals))| {
+    let loops = clients.into_iter().zip(taker_status).enumerate().map(|(number, (client, taker_status))| {
         let share = is_shared.then(|| Share { number, board: board.clone(), news: board.subscribe() });
         let stops = futures_util::stream::unfold(order.subscribe(), async |mut order| {
             order.changed().await.ok()?;
             let stop = (*order.borrow())?;
             Some((stop, order))
         });
-        let running = run_among(client, site.clone(), stops, vitals, share);
+        let running = run_among(client, site.clone(), stops, taker_status, share);
         async { running.await.inspect_err(|_| stop(Stop::Drain)) }
     });
     let running = futures_util::future::join_all(loops);

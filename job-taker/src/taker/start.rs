@@ -1,12 +1,12 @@
 //! Sets a taker's loop up for one space, with what dead takers have left to it.
 
-use super::admission::{self, Terms};
-use super::premises::Premises;
+use super::admission::{self, Admission};
+use super::setup::TakerSetup;
 use super::sharing::Share;
-use super::{MENDING, POLL, Taker, Vitals};
+use super::{MENDING, POLL, Taker, TakerStatus};
 use crate::cluster::{self, BatchJob};
-use crate::ledger::Ledger;
-use crate::machine::disk::off_thread;
+use crate::host::disk::off_thread;
+use crate::state::TakerCore;
 use crate::{Error, Site};
 use futures_util::Stream;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
@@ -23,64 +23,68 @@ pub async fn run_among(
     client: Client,
     site: Site,
     stops: impl Stream<Item = Stop>,
-    vitals: watch::Sender<Vitals>,
+    taker_status: watch::Sender<TakerStatus>,
     share: Option<Share>,
 ) -> Result<(), Error> {
-    let premises = Box::pin(Premises::open(client, site)).await.map_err(Error::Site)?;
-    let route = premises.route().map_err(Error::Site)?;
-    let Premises { name, incarnation, gpus, workshop, cluster, relay: _relay, home: _home } = premises;
-    let (spool, left_by, offer) = (workshop.spool.clone(), cluster.clone(), workshop.policy.offer.clone());
+    let setup = Box::pin(TakerSetup::open(client, site)).await.map_err(Error::Site)?;
+    let route = setup.route().map_err(Error::Site)?;
+    let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, home: _home } = setup;
+    let (spool, left_by, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
     let inherit = move || {
         // This comes first, so that a refusal leaves the spools where they are.
         let allocations = left_by.map(|cluster| cluster.inherit()).transpose()?.unwrap_or_default();
         Ok((spool.inherit(), allocations))
     };
-    let (legacy, (batch_jobs, pilots)) = off_thread(inherit).await.map_err(Error::Site)?;
+    let (recovered, (batch_jobs, pilots)) = off_thread(inherit).await.map_err(Error::Site)?;
     let (cpus, memory) = (offer.resources.cpus, units::format_size(offer.resources.memory));
     tracing::info!(
         name,
         cpus,
         memory,
         gpus = offer.resources.gpus,
-        spooled = legacy.results.len(),
+        spooled = recovered.results.len(),
         "started"
     );
-    vitals.send_modify(|vitals| vitals.offered_cpus = cpus);
+    taker_status.send_modify(|taker_status| taker_status.offered_cpus = cpus);
     let (starts, started) = mpsc::unbounded_channel();
-    let (demand, terms) = (watch::Sender::default(), watch::Sender::new(Terms::measure(&workshop.site, 0)));
-    let news =
-        cluster::News { demand: demand.subscribe(), terms: terms.subscribe(), vitals: vitals.subscribe() };
+    let (demand, terms) =
+        (watch::Sender::default(), watch::Sender::new(Admission::measure(&context.site, 0)));
+    let news = cluster::FleetInputs {
+        demand: demand.subscribe(),
+        terms: terms.subscribe(),
+        taker_status: taker_status.subscribe(),
+    };
     let admitting = admission::keep(
-        (workshop.site.clone(), cluster.clone()),
-        (vitals.subscribe(), demand.subscribe()),
+        (context.site.clone(), cluster.clone()),
+        (taker_status.subscribe(), demand.subscribe()),
         terms.clone(),
     );
     let _admitting = AbortOnDropHandle::new(tokio::spawn(admitting));
     let pilots = cluster.as_ref().filter(|_| offer.has_pilots() || !pilots.is_empty()).map(|cluster| {
-        let fleet = cluster::Fleet::new(cluster.clone(), &workshop, route, pilots);
+        let fleet = cluster::Fleet::new(cluster.clone(), &context, route, pilots);
         AbortOnDropHandle::new(tokio::spawn(fleet.manage(news)))
     });
     let mut taker = Taker {
-        ledger: Ledger::new(name, incarnation, offer, gpus),
+        core: TakerCore::new(name, incarnation, offer, gpus),
         share,
         notice: cluster
             .as_ref()
-            .map_or_else(|| watch::channel(None).1, |cluster| cluster.desk.notice.subscribe()),
+            .map_or_else(|| watch::channel(None).1, |cluster| cluster.batch_client.notice.subscribe()),
         pending: cluster
             .as_ref()
-            .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.desk.pending.subscribe()),
+            .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.batch_client.pending.subscribe()),
         starts_expected: cluster
             .as_ref()
             .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.starts.clone()),
         cluster,
         pilots,
-        vitals,
+        taker_status,
         terms: terms.subscribe(),
         demand,
         order: None,
         began: Instant::now(),
-        leaves: workshop.site.time,
-        workshop,
+        leaves: context.site.time,
+        context,
         retired: Vec::new(),
         mending: Backoff::up_to(MENDING),
         runs: 0,
@@ -98,23 +102,23 @@ pub async fn run_among(
         shut_out: None,
     };
     taker.note_terms();
-    taker.ledger.predecessors = legacy.incarnations;
+    taker.core.predecessors = recovered.incarnations;
     for left in batch_jobs {
-        let (assignment, batch) = BatchJob::adopt(left, &taker.workshop.policy);
-        if legacy.results.iter().any(|(finished, _)| finished.lease == assignment.lease) {
+        let (assignment, batch) = BatchJob::adopt(left, &taker.context.policy);
+        if recovered.results.iter().any(|(finished, _)| finished.lease == assignment.lease) {
             batch.discard().await;
         } else {
             tracing::info!(job = assignment.id, "adopting its batch job");
-            let start = taker.ledger.adopt(assignment);
+            let start = taker.core.adopt(assignment);
             taker.start(start, Some(batch));
         }
     }
-    for (Finished { lease, result }, has_files) in legacy.results {
-        taker.ledger.inherit(lease.clone());
+    for (Finished { lease, result }, has_files) in recovered.results {
+        taker.core.inherit(lease.clone());
         if has_files {
             taker.upload(lease, result)
         } else {
-            taker.ledger.note_end(lease, Some(result), true, Duration::ZERO)
+            taker.core.note_end(lease, Some(result), true, Duration::ZERO)
         }
     }
     let ended = taker.work(stops, started).await;

@@ -46,17 +46,17 @@ impl Tries<'_> {
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
-        let may_pass = self.client.may_pass(&error, &mut self.closed_ways, patience.is_none());
+        let is_retryable = self.client.is_retryable(&error, &mut self.closed_ways, patience.is_none());
         let asked = self.client.pause_asked(&error);
         if self.closed_ways > 0 {
             self.obstacle = Some(error.clone());
         }
         self.failures += 1;
         let has_tried_all = self.failures >= self.client.server.urls.len();
-        if !may_pass
+        if !is_retryable
             || has_tried_all && patience.is_some_and(|patience| self.since.elapsed() + asked >= patience)
         {
-            return Err(self.obstacle.take().filter(|_| may_pass && !reached).unwrap_or(error));
+            return Err(self.obstacle.take().filter(|_| is_retryable && !reached).unwrap_or(error));
         }
         if reached
             && self.since.elapsed() + asked > Duration::from_secs(2)
@@ -78,7 +78,7 @@ impl Tries<'_> {
 impl Client {
     /// Whether another try may succeed. `closed_ways` counts the lasting failures on the way in a row.
     #[doc(hidden)]
-    pub fn may_pass(&self, error: &Error, closed_ways: &mut usize, for_ever: bool) -> bool {
+    pub fn is_retryable(&self, error: &Error, closed_ways: &mut usize, for_ever: bool) -> bool {
         *closed_ways = if error.is_from_the_way() && !error.is_transient() { *closed_ways + 1 } else { 0 };
         let has_another_way = (1..self.server.urls.len()).contains(closed_ways);
         // Whoever waits for ever also waits until the server's disk has room.

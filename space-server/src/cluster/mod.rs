@@ -4,21 +4,21 @@
 //! of whoever watches, is struck off, and its spaces go to the others. That only decides when a space
 //! moves: what keeps a former owner from doing harm is the epoch.
 
-mod keeper;
-mod spread;
+mod assignment;
+mod membership;
 
-pub use keeper::Keeper;
+pub use membership::MembershipTask;
 
 use crate::error::{Kind, Result};
 use crate::registry::{Registry, moving};
-use crate::store::{Member, Roll};
+use crate::store::{Member, Membership};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 /// What a server knew at its last beat.
-pub struct Standing {
-    pub roll: Roll,
+pub struct ClusterView {
+    pub membership: Membership,
     /// After this, the others may have struck it off and changed the tokens without it.
     good_until: Instant,
 }
@@ -27,7 +27,7 @@ pub struct Cluster {
     pub id: Arc<str>,
     pub term: Duration,
     /// Sent after every beat, and one follows each load of a space.
-    standing: watch::Sender<Standing>,
+    standing: watch::Sender<ClusterView>,
 }
 
 impl Cluster {
@@ -56,7 +56,7 @@ impl Cluster {
             };
             let other = standing
                 .borrow_and_update()
-                .roll
+                .membership
                 .owner(number)
                 .filter(|owner| *owner.id != *self.id)
                 .cloned();
@@ -72,10 +72,10 @@ impl Cluster {
 
     /// Completes once a server is no longer known to live.
     pub async fn loss_of(&self, id: &str) {
-        self.standing.subscribe().wait_for(|standing| standing.roll.member(id).is_none()).await.ok();
+        self.standing.subscribe().wait_for(|standing| standing.membership.member(id).is_none()).await.ok();
     }
 
     pub fn is_member(&self, id: &str) -> bool {
-        self.standing.borrow().roll.member(id).is_some()
+        self.standing.borrow().membership.member(id).is_some()
     }
 }

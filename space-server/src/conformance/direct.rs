@@ -3,9 +3,11 @@
 use super::{Answer, Ask, Handle, Subject};
 use crate::caller::Caller;
 use crate::error::Result;
-use crate::jobs::Terms;
-use crate::machine::{Call, Find, Input, Machine, Query, Reply, Request, Round, Settings, Verb, Write};
+use crate::jobs::Timeouts;
 use crate::space::{Keyed, Token, TupleId};
+use crate::state_machine::{
+    Call, Find, Input, Query, Reply, Request, Round, Settings, StateMachine, Verb, Write,
+};
 use crate::store::memory::MemoryStore;
 use crate::store::{Database, Local, Now, Postgres, Store, Thresholds, Tx};
 use space_model::template::Template;
@@ -25,21 +27,21 @@ pub struct Direct {
     folder: Option<(tempfile::TempDir, Arc<Thresholds>)>,
     database_server: Option<Arc<super::postgres::Postgres>>,
     epoch: u64,
-    machine: Machine,
+    machine: StateMachine,
     now: Now,
     tickets: usize,
     replies: HashMap<Handle, Result<Reply>>,
     watchers: Vec<(Arc<Template>, u64, VecDeque<Event>)>,
 }
 
-fn load(store: &dyn Store, now: Now) -> (u64, Machine) {
+fn load(store: &dyn Store, now: Now) -> (u64, StateMachine) {
     let epoch = store.claim().unwrap();
     let settings = Settings {
         url: URL.into(),
-        terms: Terms { retain: Some(RETAIN), ..Terms::default() },
+        terms: Timeouts { retain: Some(RETAIN), ..Timeouts::default() },
         ..Settings::default()
     };
-    (epoch, Machine::load(&Tx::new(store, now), &settings, [epoch as u8; 32]).unwrap())
+    (epoch, StateMachine::load(&Tx::new(store, now), &settings, [epoch as u8; 32]).unwrap())
 }
 
 impl Direct {

@@ -4,7 +4,7 @@ use super::direct::{Direct, RETAIN};
 use super::model::brute_force;
 use super::{Subject, against_all, ask, on_lease};
 use crate::jobs::{Order, PreparedPage, ResultPage, Upload};
-use crate::machine::{Control, Query, Reply, Request};
+use crate::state_machine::{Control, Query, Reply, Request};
 use crate::store::{Key, Table};
 use space_model::id::Id;
 use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};

@@ -213,7 +213,7 @@ impl Files {
 
     /// The first step of a collection. Tells whether there is any file that could go.
     pub fn doom(&self) -> Result<bool> {
-        self.shelf.check_mark()?;
+        self.blob_store.check_mark()?;
         self.uses().doomed.clear();
         self.uses().pins.retain(|_, (_, since)| since.elapsed() < limits::DRAFT_LIFE);
         self.each_entry(|hash, entry| {
@@ -274,18 +274,18 @@ impl Files {
         copies.iter().for_each(|(hash, _)| _ = self.uses().leaving.remove(&brief(hash)));
         copies
             .iter()
-            .try_for_each(|(hash, copy)| self.shelf.remove(&catalogue::name(self.space, hash, *copy)))
+            .try_for_each(|(hash, copy)| self.blob_store.remove(&catalogue::name(self.space, hash, *copy)))
     }
 
     /// Removes abandoned uploads, and copies that are too old to still enter the catalogue.
     pub fn sweep(&self) -> Result<()> {
         self.sweep_uploads()?;
-        self.shelf.each(self.space, |name, written| match catalogue::read_name(name) {
+        self.blob_store.each(self.space, |name, written| match catalogue::read_name(name) {
             Some((hash, copy))
                 if written.elapsed().is_ok_and(|age| age > limits::DRAFT_LIFE)
                     && self.entry(hash)?.is_none_or(|entry| entry.copy != copy) =>
             {
-                self.shelf.remove(name)
+                self.blob_store.remove(name)
             }
             _ => Ok(()),
         })

@@ -3,24 +3,24 @@
 //! An upload grows in its sender's folder under a name of their choice, so that it can resume. Once it is
 //! whole it moves to the shelf, and then enters the catalogue.
 
+mod blob_store;
 mod catalogue;
 mod collect;
 mod grants;
 mod mentions;
 pub mod outputs;
-mod shelf;
 
+pub use blob_store::{BlobStore, MARK, read_range};
 pub use catalogue::{Edit, Entry, apply as edit_catalogue, read_name};
 pub use collect::Hold;
 pub use grants::{Grants, is_granted};
 pub use mentions::{Mention, mentions, stored_inputs};
-pub use shelf::{MARK, Shelf, read_range};
 
 use crate::caller::Caller;
 use crate::disk::{create_folder, free_space, kept_from_uploads};
 use crate::engine::Engine;
 use crate::error::{Error, Kind, Result, refuse};
-use crate::machine::{Reply, Request};
+use crate::state_machine::{Reply, Request};
 use crate::store::{Database, Key, Now, Table, Tx};
 use sha2::{Digest, Sha256};
 use space_model::id::{check_plain_name, is_hash};
@@ -33,7 +33,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub struct Files {
-    shelf: Arc<Shelf>,
+    blob_store: Arc<BlobStore>,
     database: Database,
     space: u32,
     /// None while no server runs.
@@ -71,7 +71,7 @@ pub fn check_hash(hash: &str) -> Result<()> {
 
 /// A file in the catalogue.
 pub struct Stored {
-    shelf: Arc<Shelf>,
+    blob_store: Arc<BlobStore>,
     name: String,
     pub size: u64,
 }
@@ -79,12 +79,12 @@ pub struct Stored {
 impl Stored {
     /// Where it lies, for the operator.
     pub fn place(&self) -> String {
-        self.shelf.show(&self.name)
+        self.blob_store.show(&self.name)
     }
 
     pub fn read(&self, range: std::ops::Range<u64>) -> Result<Box<dyn Read + Send>> {
         let hash = catalogue::read_name(&self.name).map_or("", |(hash, _)| hash);
-        self.shelf.read(&self.name, range)?.ok_or_else(|| no_file(hash))
+        self.blob_store.read(&self.name, range)?.ok_or_else(|| no_file(hash))
     }
 
     pub fn read_all(&self) -> Result<Box<dyn Read + Send>> {
@@ -93,9 +93,14 @@ impl Stored {
 }
 
 impl Files {
-    pub fn new(shelf: Arc<Shelf>, database: Database, space: u32, engine: Option<Arc<Engine>>) -> Self {
+    pub fn new(
+        blob_store: Arc<BlobStore>,
+        database: Database,
+        space: u32,
+        engine: Option<Arc<Engine>>,
+    ) -> Self {
         Self {
-            shelf,
+            blob_store,
             database,
             space,
             engine,
@@ -107,7 +112,7 @@ impl Files {
 
     fn stored(&self, hash: &str, entry: Entry) -> Stored {
         Stored {
-            shelf: self.shelf.clone(),
+            blob_store: self.blob_store.clone(),
             name: catalogue::name(self.space, hash, entry.copy),
             size: entry.size,
         }
@@ -138,16 +143,16 @@ impl Files {
         let Some(entry) = self.entry(hash)?.filter(|entry| Some(entry.copy) != leaving) else {
             return Ok(None);
         };
-        Ok((self.shelf.is_bucket() || self.is_whole(hash, entry)?).then_some(entry))
+        Ok((self.blob_store.is_bucket() || self.is_whole(hash, entry)?).then_some(entry))
     }
 
     fn is_whole(&self, hash: &str, entry: Entry) -> Result<bool> {
-        Ok(self.shelf.size(&self.stored(hash, entry).name)? == Some(entry.size))
+        Ok(self.blob_store.size(&self.stored(hash, entry).name)? == Some(entry.size))
     }
 
     /// Whether a stored copy can stand in for an upload of the same hash. One in a folder is read for that.
     fn is_undamaged(&self, hash: &str, entry: Entry) -> Result<bool> {
-        if self.shelf.is_bucket() {
+        if self.blob_store.is_bucket() {
             return self.is_whole(hash, entry);
         }
         let (bytes, mut found) = (self.stored(hash, entry).read_all(), Sha256::new());
@@ -180,8 +185,8 @@ impl Files {
 
     fn upload_path(&self, user: &str, name: &str) -> Result<PathBuf> {
         check_plain_name("upload's name", name)?;
-        let [high, low] = crate::space::digest(&[self.shelf.server.as_bytes(), user.as_bytes()]);
-        Ok(self.shelf.uploads(self.space).join(format!("{high:016x}{low:016x}")).join(name))
+        let [high, low] = crate::space::digest(&[self.blob_store.server.as_bytes(), user.as_bytes()]);
+        Ok(self.blob_store.uploads(self.space).join(format!("{high:016x}{low:016x}")).join(name))
     }
 
     /// The size of a stored file, if there is one with this hash.
@@ -246,7 +251,8 @@ impl Files {
 
     /// Removes the uploads that nobody has added to for a long time.
     fn sweep_uploads(&self) -> Result<()> {
-        for entry in walkdir::WalkDir::new(self.shelf.uploads(self.space)).min_depth(2).into_iter().flatten()
+        for entry in
+            walkdir::WalkDir::new(self.blob_store.uploads(self.space)).min_depth(2).into_iter().flatten()
         {
             let age = entry.metadata().ok().and_then(|metadata| metadata.modified().ok()?.elapsed().ok());
             if age.is_some_and(|age| age > limits::DRAFT_LIFE) {
@@ -340,11 +346,11 @@ impl Upload {
             }
             _ => {
                 let (copy, over) = (uuid::Uuid::new_v4().as_u64_pair().1, earlier.map(|entry| entry.copy));
-                files.shelf.put(&name(copy), &self.claim.path)?;
+                files.blob_store.put(&name(copy), &self.claim.path)?;
                 let entered = files.edit(vec![(hash.clone(), Edit::Add { copy, size: self.size, over })])?;
                 // Another upload of the same bytes has come first.
                 if entered.into_iter().flatten().any(|entry| entry.copy != copy) {
-                    files.shelf.remove(&name(copy)).ok();
+                    files.blob_store.remove(&name(copy)).ok();
                 }
             }
         }

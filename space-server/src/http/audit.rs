@@ -20,12 +20,12 @@ const MINUTE: Duration = Duration::from_secs(60);
 const BACKLOG: usize = 10_000;
 
 /// What makes requests alike: the user, the method, the route and the status.
-pub type Likeness = (Option<Arc<str>>, &'static str, &'static str, u16);
+pub type RequestClass = (Option<Arc<str>>, &'static str, &'static str, u16);
 
 /// For each kind of request in this minute: how many have lines of their own, and the line for the others.
-type Tallies = Mutex<HashMap<Likeness, (u64, Option<AuditEntry>)>>;
+type Tallies = Mutex<HashMap<RequestClass, (u64, Option<AuditEntry>)>>;
 
-enum Order {
+enum AuditCommand {
     Write(AuditEntry),
     Sync(oneshot::Sender<()>),
 }
@@ -33,7 +33,7 @@ enum Order {
 pub struct Audit {
     folder: PathBuf,
     tallies: Arc<Tallies>,
-    orders: mpsc::SyncSender<Order>,
+    orders: mpsc::SyncSender<AuditCommand>,
 }
 
 fn day(time: Timestamp) -> Date {
@@ -66,7 +66,7 @@ fn append(folder: &Path, entries: &[AuditEntry], syncs: bool) -> io::Result<()> 
 }
 
 /// The log's own thread.
-fn serve(folder: &Path, retain: Duration, tallies: &Tallies, orders: &mpsc::Receiver<Order>) {
+fn serve(folder: &Path, retain: Duration, tallies: &Tallies, orders: &mpsc::Receiver<AuditCommand>) {
     let (mut minute_ends, mut is_unsynced) = (Instant::now(), false);
     loop {
         let first = match orders.recv_timeout(minute_ends.saturating_duration_since(Instant::now())) {
@@ -76,8 +76,8 @@ fn serve(folder: &Path, retain: Duration, tallies: &Tallies, orders: &mpsc::Rece
         let (mut entries, mut waiting, is_over) = (Vec::new(), Vec::new(), minute_ends <= Instant::now());
         for order in first.into_iter().chain(orders.try_iter().take(BACKLOG)) {
             match order {
-                Order::Write(entry) => entries.push(entry),
-                Order::Sync(waiter) => waiting.push(waiter),
+                AuditCommand::Write(entry) => entries.push(entry),
+                AuditCommand::Sync(waiter) => waiting.push(waiter),
             }
         }
         let syncs = is_over || !waiting.is_empty();
@@ -118,10 +118,11 @@ impl Audit {
     }
 
     /// The first `lines` like requests of a minute get a line each, and the others share one. Tells whether this one does.
-    pub fn record(&self, likeness: Likeness, lines: u64, entry: impl Fn() -> AuditEntry) -> bool {
+    pub fn record(&self, likeness: RequestClass, lines: u64, entry: impl Fn() -> AuditEntry) -> bool {
         let mut tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner);
         let (written, rest) = tallies.entry(likeness).or_default();
-        if *written < lines && self.orders.try_send(Order::Write(AuditEntry { count: 1, ..entry() })).is_ok()
+        if *written < lines
+            && self.orders.try_send(AuditCommand::Write(AuditEntry { count: 1, ..entry() })).is_ok()
         {
             *written += 1;
             true
@@ -134,7 +135,7 @@ impl Audit {
     /// Returns once all that was recorded is on disk.
     pub async fn sync(&self) {
         let (waiter, synced) = oneshot::channel();
-        self.orders.try_send(Order::Sync(waiter)).ok();
+        self.orders.try_send(AuditCommand::Sync(waiter)).ok();
         synced.await.ok();
     }
 

@@ -1,6 +1,6 @@
 //! Streams a backup of all spaces while they go on.
 
-use super::{Asked, blocking};
+use super::{RequestContext, blocking};
 use crate::error::Result;
 use crate::maintenance::write_backup;
 use axum::body::{Body, Bytes};
@@ -27,14 +27,14 @@ impl io::Write for Sink {
     }
 }
 
-pub async fn backup(asked: Asked) -> Result<Response> {
+pub async fn backup(context: RequestContext) -> Result<Response> {
     let (sender, mut pieces) = mpsc::channel(4);
     let sink = Sink(sender.clone(), Handle::current());
     tokio::spawn(async move {
         let written = blocking(move || {
-            let registry = &asked.app.registry;
+            let registry = &context.app.registry;
             let (_steady, guard) = registry.steady(crate::store::Purpose::Backup)?;
-            write_backup(&registry.database, &registry.shelf, &guard, sink)
+            write_backup(&registry.database, &registry.blob_store, &guard, sink)
                 .inspect_err(|error| tracing::error!("{error}"))
         });
         if let Err(error) = written.await {

@@ -1,12 +1,12 @@
 //! Submits batches, and reports on them.
 
+use super::access_log::noted;
 use super::json;
-use super::visit::noted;
-use super::{Asked, expect_reply, files, render, sized};
+use super::{RequestContext, expect_reply, files, render, sized};
 use crate::error::{Result, refuse};
 use crate::jobs::{BatchFilter, PreparedPage, Upload};
-use crate::machine::{Query, Reply, Request};
 use crate::space::check_priority;
+use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
@@ -110,10 +110,13 @@ fn from_xml(bytes: &[u8]) -> Result<Submission> {
     Ok(submission)
 }
 
-pub async fn submit(mut asked: Asked) -> Result<Response> {
-    let is_json = asked.sends_json();
-    let bytes =
-        if is_json { asked.body(limits::BODY_BYTES).await? } else { asked.xml(limits::BODY_BYTES).await? };
+pub async fn submit(mut context: RequestContext) -> Result<Response> {
+    let is_json = context.sends_json();
+    let bytes = if is_json {
+        context.body(limits::BODY_BYTES).await?
+    } else {
+        context.xml(limits::BODY_BYTES).await?
+    };
     // A few bytes can describe a sweep that takes long to read.
     let (mut part, warnings) = super::blocking(move || {
         let Submission { part, specs, steps, warnings } =
@@ -124,36 +127,36 @@ pub async fn submit(mut asked: Asked) -> Result<Response> {
         Ok((Part { pages: packer.finish(), last: true, ..part }, warnings))
     })
     .await?;
-    part.key = asked.get("key")?.or(part.key);
-    part.name = asked.get("name")?.or(part.name);
-    part.priority = asked.get("priority")?.unwrap_or(part.priority);
-    part.max_fails = asked.get("max_fails")?.or(part.max_fails);
-    part.after.extend(edges(asked.text("after"))?);
-    part.after_each.extend(edges(asked.text("after_each"))?);
-    let status = BatchStatus { warnings, ..upload(&asked, part).await? };
-    let mut response = render::message(&asked, StatusCode::CREATED, "BatchStatus", &status)?;
+    part.key = context.get("key")?.or(part.key);
+    part.name = context.get("name")?.or(part.name);
+    part.priority = context.get("priority")?.unwrap_or(part.priority);
+    part.max_fails = context.get("max_fails")?.or(part.max_fails);
+    part.after.extend(edges(context.text("after"))?);
+    part.after_each.extend(edges(context.text("after_each"))?);
+    let status = BatchStatus { warnings, ..upload(&context, part).await? };
+    let mut response = render::message(&context, StatusCode::CREATED, "BatchStatus", &status)?;
     render::add_header(
         &mut response,
         "location",
-        &format!("{}/batches/{}", asked.space()?.url, status.batch),
+        &format!("{}/batches/{}", context.space()?.url, status.batch),
     );
     Ok(noted(response, format!("batch {}, jobs: {}", status.batch, status.jobs)))
 }
 
-pub async fn part(mut asked: Asked) -> Result<Response> {
-    let part: Part = asked.json().await?;
+pub async fn part(mut context: RequestContext) -> Result<Response> {
+    let part: Part = context.json().await?;
     let status = if part.last { StatusCode::CREATED } else { StatusCode::ACCEPTED };
-    let batch = upload(&asked, part).await?;
+    let batch = upload(&context, part).await?;
     let jobs = if status == StatusCode::CREATED { format!(", jobs: {}", batch.jobs) } else { String::new() };
     Ok(noted(render::json(status, &batch)?, format!("batch {}{jobs}", batch.batch)))
 }
 
-async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
+async fn upload(context: &RequestContext, part: Part) -> Result<BatchStatus> {
     let Part { batch, key, name, priority, max_fails, webhook, after, after_each, first_page, pages, last } =
         part;
     key.as_deref().map(|key| check_name("key", key)).transpose()?;
     name.as_deref().map(|name| check_name("batch's name", name)).transpose()?;
-    webhook.as_deref().map(|url| asked.app.webhooks.allow(url)).transpose()?;
+    webhook.as_deref().map(|url| context.app.webhooks.allow(url)).transpose()?;
     let weight = pages.iter().map(|page| page.weight()).sum();
     if weight > 2 * limits::BODY_BYTES {
         refuse!(
@@ -162,8 +165,9 @@ async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
         );
     }
     let values = pages.iter().flat_map(Page::all_values);
-    files::check_inputs(asked, &asked.caller.user, pages.iter().flat_map(Page::all_specs), values).await?;
-    let large_inputs = if batch.is_none() { files::large_inputs(asked, &pages).await? } else { Vec::new() };
+    files::check_inputs(context, &context.caller.user, pages.iter().flat_map(Page::all_specs), values)
+        .await?;
+    let large_inputs = if batch.is_none() { files::large_inputs(context, &pages).await? } else { Vec::new() };
     let pages =
         sized(weight, || pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()).await?;
     let upload = Upload {
@@ -183,49 +187,51 @@ async fn upload(asked: &Asked, part: Part) -> Result<BatchStatus> {
         last,
         large_inputs,
     };
-    expect_reply!(asked.change(Request::Upload(upload)).await?, Reply::Status(status));
+    expect_reply!(context.change(Request::Upload(upload)).await?, Reply::Status(status));
     Ok(status)
 }
 
-pub async fn abandon(asked: Asked) -> Result<Response> {
-    let Id::Batch(batch) = asked.id()? else { refuse!(Invalid, "an upload is named by its batch's number") };
-    asked.change(Request::Abandon(batch)).await?;
+pub async fn abandon(context: RequestContext) -> Result<Response> {
+    let Id::Batch(batch) = context.id()? else {
+        refuse!(Invalid, "an upload is named by its batch's number")
+    };
+    context.change(Request::Abandon(batch)).await?;
     render::no_content()
 }
 
-pub async fn list(asked: Asked) -> Result<Response> {
-    let newest_first = match asked.text("order") {
+pub async fn list(context: RequestContext) -> Result<Response> {
+    let newest_first = match context.text("order") {
         None | Some("oldest") => false,
         Some("newest") => true,
         Some(_) => refuse!(Invalid, "order is either oldest or newest"),
     };
     let query = Query::Batches(BatchFilter {
-        after: asked.get("after")?,
+        after: context.get("after")?,
         newest_first,
-        only_unfinished: asked.flag("unfinished"),
-        max: asked.max()?.unwrap_or(limits::PAGE_ITEMS),
+        only_unfinished: context.flag("unfinished"),
+        max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     });
-    expect_reply!(asked.query(query).await?, Reply::Batches(list));
-    render::message(&asked, StatusCode::OK, "Batches", &list)
+    expect_reply!(context.query(query).await?, Reply::Batches(list));
+    render::message(&context, StatusCode::OK, "Batches", &list)
 }
 
 /// 202 tells a caller who waited that the wait ended first.
-pub fn waited(asked: &Asked, done: bool) -> StatusCode {
-    if done || asked.text("wait").is_none() { StatusCode::OK } else { StatusCode::ACCEPTED }
+pub fn waited(context: &RequestContext, done: bool) -> StatusCode {
+    if done || context.text("wait").is_none() { StatusCode::OK } else { StatusCode::ACCEPTED }
 }
 
-pub async fn status(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Status(asked.id()?)).await?, Reply::Status(status));
-    render::message(&asked, waited(&asked, status.is_done()), "BatchStatus", &status)
+pub async fn status(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Status(context.id()?)).await?, Reply::Status(status));
+    render::message(&context, waited(&context, status.is_done()), "BatchStatus", &status)
 }
 
-pub async fn why(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Why(asked.id()?)).await?, Reply::Why(groups));
-    render::message(&asked, StatusCode::OK, "Why", &Why { groups })
+pub async fn why(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Why(context.id()?)).await?, Reply::Why(groups));
+    render::message(&context, StatusCode::OK, "Why", &Why { groups })
 }
 
-pub async fn steps(asked: Asked) -> Result<Response> {
-    let (after, max) = (asked.get("after")?.unwrap_or(0), asked.max()?.unwrap_or(limits::PAGE_ITEMS));
-    expect_reply!(asked.query(Query::Steps { of: asked.id()?, after, max }).await?, Reply::Steps(list));
-    render::message(&asked, StatusCode::OK, "Steps", &list)
+pub async fn steps(context: RequestContext) -> Result<Response> {
+    let (after, max) = (context.get("after")?.unwrap_or(0), context.max()?.unwrap_or(limits::PAGE_ITEMS));
+    expect_reply!(context.query(Query::Steps { of: context.id()?, after, max }).await?, Reply::Steps(list));
+    render::message(&context, StatusCode::OK, "Steps", &list)
 }

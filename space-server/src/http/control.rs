@@ -1,9 +1,9 @@
 //! Cancels, holds, releases, retries and purges a batch, a range or one job, and changes a batch's goal.
 
 use super::json;
-use super::{Asked, expect_reply, files, render};
+use super::{RequestContext, expect_reply, files, render};
 use crate::error::{Result, refuse};
-use crate::machine::{Control, Query, Reply, Request};
+use crate::state_machine::{Control, Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
@@ -11,34 +11,34 @@ use space_model::limits;
 use space_model::spec::Goal;
 use space_model::wire::{Changed, Rerun};
 
-async fn control(asked: Asked, control: Control) -> Result<Response> {
-    expect_reply!(asked.change(Request::Control(asked.id()?, control)).await?, Reply::Changed(changed));
-    Ok(super::visit::noted(
-        render::message(&asked, StatusCode::OK, "Changed", &Changed { changed })?,
+async fn control(context: RequestContext, control: Control) -> Result<Response> {
+    expect_reply!(context.change(Request::Control(context.id()?, control)).await?, Reply::Changed(changed));
+    Ok(super::access_log::noted(
+        render::message(&context, StatusCode::OK, "Changed", &Changed { changed })?,
         format!("jobs: {changed}"),
     ))
 }
 
-pub async fn cancel(asked: Asked) -> Result<Response> {
-    control(asked, Control::Cancel).await
+pub async fn cancel(context: RequestContext) -> Result<Response> {
+    control(context, Control::Cancel).await
 }
 
-pub async fn hold(asked: Asked) -> Result<Response> {
-    control(asked, Control::Hold).await
+pub async fn hold(context: RequestContext) -> Result<Response> {
+    control(context, Control::Hold).await
 }
 
-pub async fn release(asked: Asked) -> Result<Response> {
-    control(asked, Control::Release).await
+pub async fn release(context: RequestContext) -> Result<Response> {
+    control(context, Control::Release).await
 }
 
-pub async fn purge(asked: Asked) -> Result<Response> {
-    control(asked, Control::Purge).await
+pub async fn purge(context: RequestContext) -> Result<Response> {
+    control(context, Control::Purge).await
 }
 
-pub async fn goal(mut asked: Asked) -> Result<Response> {
-    let goal: Goal = asked.json().await?;
+pub async fn goal(mut context: RequestContext) -> Result<Response> {
+    let goal: Goal = context.json().await?;
     goal.check()?;
-    control(asked, Control::SetGoal(goal)).await
+    control(context, Control::SetGoal(goal)).await
 }
 
 fn from_json(bytes: &[u8]) -> Result<Rerun> {
@@ -48,10 +48,10 @@ fn from_json(bytes: &[u8]) -> Result<Rerun> {
     Ok(Rerun { changes, ..json::from_value("", fields)? })
 }
 
-pub async fn retry(mut asked: Asked) -> Result<Response> {
-    let rerun = match asked.body(2 * limits::SPEC_BYTES).await?.trim_ascii() {
+pub async fn retry(mut context: RequestContext) -> Result<Response> {
+    let rerun = match context.body(2 * limits::SPEC_BYTES).await?.trim_ascii() {
         [] => Rerun::default(),
-        bytes if asked.sends_json() => from_json(bytes)?,
+        bytes if context.sends_json() => from_json(bytes)?,
         _ => refuse!(
             Invalid,
             "a retry takes no body, or JSON that is declared with \"Content-Type: application/json\""
@@ -59,12 +59,12 @@ pub async fn retry(mut asked: Asked) -> Result<Response> {
     };
     rerun.changes.iter().try_for_each(|changes| changes.check_changes())?;
     if let Some(changes) = &rerun.changes {
-        if asked.admission.as_ref().is_some_and(|admission| admission.identity.is_browser) {
+        if context.admission.as_ref().is_some_and(|admission| admission.identity.is_browser) {
             refuse!(Forbidden, "a session retries jobs only as they are; use a token to change them");
         }
         // New inputs become those of the jobs' owner, who may not be the caller.
-        expect_reply!(asked.query(Query::Status(asked.id()?)).await?, Reply::Status(status));
-        files::check_inputs(&asked, &status.owner, std::iter::once(changes), []).await?;
+        expect_reply!(context.query(Query::Status(context.id()?)).await?, Reply::Status(status));
+        files::check_inputs(&context, &status.owner, std::iter::once(changes), []).await?;
     }
-    control(asked, Control::Rerun(Box::new(rerun))).await
+    control(context, Control::Rerun(Box::new(rerun))).await
 }

@@ -1,7 +1,7 @@
 //! Sends bytes, or one range of them.
 
 use super::render::add_header;
-use super::{Asked, blocking};
+use super::{RequestContext, blocking};
 use crate::error::{Kind, Result, refuse};
 use crate::files::{Stored, read_range};
 use axum::body::Body;
@@ -21,13 +21,13 @@ pub enum Bytes {
     Stored(Stored),
 }
 
-pub async fn content(asked: &Asked, content: Content) -> Result<Response> {
-    let files = asked.space()?.files.clone();
+pub async fn content(context: &RequestContext, content: Content) -> Result<Response> {
+    let files = context.space()?.files.clone();
     let bytes = match content.hash {
         Some(hash) => Bytes::Stored(blocking(move || files.open(&hash)).await?),
         None => Bytes::Inline(content.data.unwrap_or_default()),
     };
-    let mut response = respond(asked, bytes).await?;
+    let mut response = respond(context, bytes).await?;
     if content.dropped > 0 {
         add_header(&mut response, "dropped-bytes", &content.dropped.to_string());
     }
@@ -43,19 +43,19 @@ fn wanted(header: &str, size: u64) -> Option<Range<u64>> {
     }
 }
 
-pub async fn respond(asked: &Asked, bytes: Bytes) -> Result<Response> {
+pub async fn respond(context: &RequestContext, bytes: Bytes) -> Result<Response> {
     let size = match &bytes {
         Bytes::Inline(data) => data.len() as u64,
         Bytes::Stored(file) => file.size,
         Bytes::Upload(file) => file.metadata().map_err(|error| Kind::Files.because(error.to_string()))?.len(),
     };
-    let part = asked.header(RANGE).and_then(|header| wanted(header, size));
+    let part = context.header(RANGE).and_then(|header| wanted(header, size));
     if part.as_ref().is_some_and(Range::is_empty) {
         refuse!(BadRange, "the range lies outside the {size} bytes that there are");
     }
-    let from = asked.get::<u64>("offset")?.unwrap_or(0).min(size);
+    let from = context.get::<u64>("offset")?.unwrap_or(0).min(size);
     let range =
-        part.clone().unwrap_or(from..from.saturating_add(asked.get("length")?.unwrap_or(size)).min(size));
+        part.clone().unwrap_or(from..from.saturating_add(context.get("length")?.unwrap_or(size)).min(size));
     let body = match bytes {
         Bytes::Inline(data) => Body::from(data.slice(range.start as usize..range.end as usize)),
         Bytes::Upload(file) => stream(read_range(file, range.clone())?),
@@ -69,7 +69,7 @@ pub async fn respond(asked: &Asked, bytes: Bytes) -> Result<Response> {
         (if part.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK }, headers, body)
             .into_response();
     add_header(&mut response, "content-length", &(range.end - range.start).to_string());
-    let name = asked.text("path").and_then(|path| path.rsplit('/').next()).or(asked.text("hash"));
+    let name = context.text("path").and_then(|path| path.rsplit('/').next()).or(context.text("hash"));
     super::render::attach(&mut response, name.unwrap_or("output.txt"));
     if part.is_some() {
         add_header(

@@ -1,8 +1,8 @@
 //! The takers' route, and the list of takers.
 
-use super::{Asked, expect_reply, files, render};
+use super::{RequestContext, expect_reply, files, render};
 use crate::error::{Kind, Result, refuse};
-use crate::machine::{Query, Reply, Request};
+use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::id::check_name;
@@ -12,8 +12,8 @@ use space_model::template::Template;
 use space_model::wire::{Changed, Exchange, FolderCheck, RELAY, Stop, TakerList};
 use space_model::{limits, units};
 
-fn check_offer(asked: &Asked, offer: &Offer) -> Result<()> {
-    if asked.caller.is_taker() && !offer.many_owners {
+fn check_offer(context: &RequestContext, offer: &Offer) -> Result<()> {
+    if context.caller.is_taker() && !offer.many_owners {
         refuse!(
             Forbidden,
             "a taker with the taker role runs the jobs of many owners, so its site file needs either [accounts], which maps them to local accounts, or shared_account = true"
@@ -31,14 +31,14 @@ fn check_offer(asked: &Asked, offer: &Offer) -> Result<()> {
     Ok(())
 }
 
-pub async fn exchange(mut asked: Asked) -> Result<Response> {
-    let Exchange { mut takers, wait_seconds } = asked.json().await?;
-    let relay = asked
+pub async fn exchange(mut context: RequestContext) -> Result<Response> {
+    let Exchange { mut takers, wait_seconds } = context.json().await?;
+    let relay = context
         .header(RELAY)
         .map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned());
     relay.iter().try_for_each(|name| check_name("relay's name", name))?;
     if takers.iter().all(|report| report.finished.is_empty()) {
-        asked.let_go_of_message();
+        context.let_go_of_message();
     }
     if takers.len() > limits::TAKERS_PER_EXCHANGE {
         refuse!(TooLarge, "an exchange speaks for at most {} takers", limits::TAKERS_PER_EXCHANGE);
@@ -46,9 +46,9 @@ pub async fn exchange(mut asked: Asked) -> Result<Response> {
     for report in &mut takers {
         check_name("taker's name", &report.name)?;
         check_name("incarnation", &report.incarnation)?;
-        report.offer.iter().try_for_each(|offer| check_offer(&asked, offer))?;
+        report.offer.iter().try_for_each(|offer| check_offer(&context, offer))?;
         for finished in &mut report.finished {
-            match files::check_result(&asked, &mut finished.result).await {
+            match files::check_result(&context, &mut finished.result).await {
                 // Refusing the exchange would only make the taker send it again, for ever.
                 Err(error) if error.kind == Kind::Invalid => {
                     let (exit_code, signal) = (finished.result.exit_code, finished.result.signal);
@@ -66,38 +66,38 @@ pub async fn exchange(mut asked: Asked) -> Result<Response> {
         takers.iter().find(|report| report.holding.is_some()).map(|report| format!("taker {}", report.name));
     let (wait, request) = (units::seconds(wait_seconds), Request::Exchange(takers, relay));
     expect_reply!(
-        asked.space()?.engine.call(asked.caller.clone(), None, wait, request).await?,
+        context.space()?.engine.call(context.caller.clone(), None, wait, request).await?,
         Reply::Orders(reply)
     );
     // A taker that is told to resync sends its results again.
     if !reply.takers.iter().any(|orders| orders.resync) {
-        asked.unpin_files(true).await;
+        context.unpin_files(true).await;
     }
-    Ok(joining.into_iter().fold(render::json(StatusCode::OK, &reply)?, super::visit::noted))
+    Ok(joining.into_iter().fold(render::json(StatusCode::OK, &reply)?, super::access_log::noted))
 }
 
-pub async fn takers(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Takers).await?, Reply::Takers(takers));
-    render::message(&asked, StatusCode::OK, "Takers", &TakerList { takers })
+pub async fn takers(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Takers).await?, Reply::Takers(takers));
+    render::message(&context, StatusCode::OK, "Takers", &TakerList { takers })
 }
 
-pub async fn check_folders(mut asked: Asked) -> Result<Response> {
-    let FolderCheck { folders } = asked.json().await?;
+pub async fn check_folders(mut context: RequestContext) -> Result<Response> {
+    let FolderCheck { folders } = context.json().await?;
     check_shared_folders(&folders)?;
-    expect_reply!(asked.change(Request::CheckFolders(folders)).await?, Reply::Sightings(sightings));
+    expect_reply!(context.change(Request::CheckFolders(folders)).await?, Reply::Sightings(sightings));
     render::json(StatusCode::OK, &sightings)
 }
 
-async fn order(asked: Asked, stop: Stop) -> Result<Response> {
-    let request = Request::StopTaker(asked.text("name").unwrap_or_default().into(), stop);
-    expect_reply!(asked.change(request).await?, Reply::Changed(changed));
-    render::message(&asked, StatusCode::OK, "Changed", &Changed { changed })
+async fn order(context: RequestContext, stop: Stop) -> Result<Response> {
+    let request = Request::StopTaker(context.text("name").unwrap_or_default().into(), stop);
+    expect_reply!(context.change(request).await?, Reply::Changed(changed));
+    render::message(&context, StatusCode::OK, "Changed", &Changed { changed })
 }
 
-pub async fn drain(asked: Asked) -> Result<Response> {
-    order(asked, Stop::Drain).await
+pub async fn drain(context: RequestContext) -> Result<Response> {
+    order(context, Stop::Drain).await
 }
 
-pub async fn stop(asked: Asked) -> Result<Response> {
-    order(asked, Stop::Now).await
+pub async fn stop(context: RequestContext) -> Result<Response> {
+    order(context, Stop::Now).await
 }

@@ -37,14 +37,14 @@ struct Origin {
 }
 
 /// A server, its pin, and the number of a connection to it.
-type Way = (String, Option<String>, usize);
+type PeerKey = (String, Option<String>, usize);
 
 pub struct Forwarder {
     pub cluster: Arc<Cluster>,
     tokens: Arc<Tokens>,
     stall: Duration,
     stopping: CancellationToken,
-    clients: Mutex<HashMap<Way, reqwest::Client>>,
+    clients: Mutex<HashMap<PeerKey, reqwest::Client>>,
 }
 
 fn strip(headers: &mut HeaderMap) {

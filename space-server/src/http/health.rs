@@ -1,6 +1,6 @@
 //! Whether a server should be restarted, and whether it should be sent requests.
 
-use super::Asked;
+use super::RequestContext;
 use crate::engine::stopping;
 use crate::error::{Kind, Result, refuse};
 use axum::response::{IntoResponse, Response};
@@ -14,16 +14,16 @@ fn ok() -> Result<Response> {
 }
 
 /// A lost database is no reason: a restart would not bring it back.
-pub async fn live(asked: Asked) -> Result<Response> {
-    if asked.app.registry.all().iter().any(|space| space.engine.round_time() > STUCK) {
+pub async fn live(context: RequestContext) -> Result<Response> {
+    if context.app.registry.all().iter().any(|space| space.engine.round_time() > STUCK) {
         refuse!(Unavailable, "a space has hung for minutes, perhaps on its disk; restart this server");
     }
     ok()
 }
 
 /// Anybody may ask, so the reasons name no space and no path.
-pub async fn ready(asked: Asked) -> Result<Response> {
-    let app = &asked.app;
+pub async fn ready(context: RequestContext) -> Result<Response> {
+    let app = &context.app;
     if app.stopping.is_cancelled() {
         return Err(stopping());
     }
@@ -33,5 +33,5 @@ pub async fn ready(asked: Asked) -> Result<Response> {
             Kind::Unavailable.because("the store cannot be written to; the server's log has the cause")
         );
     }
-    live(asked).await
+    live(context).await
 }

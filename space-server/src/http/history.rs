@@ -1,9 +1,9 @@
 //! What has happened in a space, and how a batch has run.
 
-use super::{Asked, blocking, expect_reply, render};
+use super::{RequestContext, blocking, expect_reply, render};
 use crate::error::{Result, refuse};
 use crate::jobs::{Filter, Wanted};
-use crate::machine::{Query, Reply};
+use crate::state_machine::{Query, Reply};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
@@ -16,63 +16,66 @@ use std::time::Duration;
 /// The first jobs that a report lists, and the failed ones beside them.
 const REPORTED: usize = 1_000;
 
-pub async fn events(asked: Asked) -> Result<Response> {
+pub async fn events(context: RequestContext) -> Result<Response> {
     let wanted = Wanted {
-        after: asked.get("after")?.unwrap_or(0),
-        since: asked.since()?,
+        after: context.get("after")?.unwrap_or(0),
+        since: context.since()?,
         batch: None,
-        notable: asked.flag("notable"),
-        latest: asked.flag("latest"),
-        max: asked.max()?.unwrap_or(limits::PAGE_ITEMS),
+        notable: context.flag("notable"),
+        latest: context.flag("latest"),
+        max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     };
-    expect_reply!(asked.query(Query::History(wanted, asked.get("batch")?)).await?, Reply::History(history));
+    expect_reply!(
+        context.query(Query::History(wanted, context.get("batch")?)).await?,
+        Reply::History(history)
+    );
     render::json(StatusCode::OK, &history)
 }
 
-pub async fn trend(asked: Asked) -> Result<Response> {
-    let span = asked.duration("since")?.unwrap_or(Duration::from_secs(600));
-    expect_reply!(asked.query(Query::Trend(span)).await?, Reply::Trend(trend));
+pub async fn trend(context: RequestContext) -> Result<Response> {
+    let span = context.duration("since")?.unwrap_or(Duration::from_secs(600));
+    expect_reply!(context.query(Query::Trend(span)).await?, Reply::Trend(trend));
     render::json(StatusCode::OK, &trend)
 }
 
-pub async fn failures(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Failures(asked.id()?)).await?, Reply::Failures(groups));
+pub async fn failures(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Failures(context.id()?)).await?, Reply::Failures(groups));
     render::json(StatusCode::OK, &Failures { groups })
 }
 
-fn whole_batch(asked: &Asked) -> Result<Id> {
-    match asked.id()? {
+fn whole_batch(context: &RequestContext) -> Result<Id> {
+    match context.id()? {
         id @ (Id::Batch(_) | Id::Last) => Ok(id),
         id => refuse!(Invalid, "this is kept for whole batches, and {id} is none; name one, such as 12"),
     }
 }
 
-pub async fn timeline(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Timeline(whole_batch(&asked)?)).await?, Reply::Timeline(timeline));
+pub async fn timeline(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Timeline(whole_batch(&context)?)).await?, Reply::Timeline(timeline));
     render::json(StatusCode::OK, &timeline)
 }
 
-async fn reported_jobs(asked: &Asked, id: &Id, outcome: Option<Outcome>) -> Result<Vec<JobInfo>> {
+async fn reported_jobs(context: &RequestContext, id: &Id, outcome: Option<Outcome>) -> Result<Vec<JobInfo>> {
     let filter = Filter { outcome, ..Filter::default() };
     let query = Query::Jobs { within: Some(id.clone()), filter, after: None, max: REPORTED };
-    expect_reply!(asked.query(query).await?, Reply::Jobs(views, _));
+    expect_reply!(context.query(query).await?, Reply::Jobs(views, _));
     Ok(views.into_iter().map(|view| super::jobs::info(view, false)).collect())
 }
 
-pub async fn report(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::Status(whole_batch(&asked)?)).await?, Reply::Status(status));
+pub async fn report(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::Status(whole_batch(&context)?)).await?, Reply::Status(status));
     let (id, name) = (Id::Batch(status.batch), format!("batch-{}.html", status.batch));
-    expect_reply!(asked.query(Query::Failures(id.clone())).await?, Reply::Failures(failures));
-    expect_reply!(asked.query(Query::Timeline(id.clone())).await?, Reply::Timeline(timeline));
+    expect_reply!(context.query(Query::Failures(id.clone())).await?, Reply::Failures(failures));
+    expect_reply!(context.query(Query::Timeline(id.clone())).await?, Reply::Timeline(timeline));
     let steps = Query::Steps { of: id.clone(), after: 0, max: limits::PAGE_ITEMS };
-    expect_reply!(asked.query(steps).await?, Reply::Steps(steps));
-    let mut jobs = reported_jobs(&asked, &id, None).await?;
+    expect_reply!(context.query(steps).await?, Reply::Steps(steps));
+    let mut jobs = reported_jobs(&context, &id, None).await?;
     let last = jobs.last().map_or(0, |job| job.index);
     jobs.extend(
-        reported_jobs(&asked, &id, Some(Outcome::Failed)).await?.into_iter().filter(|job| job.index > last),
+        reported_jobs(&context, &id, Some(Outcome::Failed)).await?.into_iter().filter(|job| job.index > last),
     );
     jobs.iter_mut().for_each(|job| (job.history, job.files) = Default::default());
-    let space = asked.space()?.name.clone();
+    let space = context.space()?.name.clone();
     let page = blocking(move || {
         let summary = format!("Batch {}: {}", status.batch, status.summary());
         let data = serde_json::json!({

@@ -1,11 +1,11 @@
 //! Jobs, their results and their outputs.
 
 use super::download::{self, Bytes};
-use super::{Asked, batches, blocking, expect_reply, render, sized};
+use super::{RequestContext, batches, blocking, expect_reply, render, sized};
 use crate::error::{Result, refuse};
 use crate::jobs::{Filter, JobView, Order, ResultPage};
-use crate::machine::{Query, Reply, Request};
 use crate::space::Token;
+use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::job::{Content, JobInfo, Status};
@@ -13,8 +13,8 @@ use space_model::wire::{JobList, Results, live_upload};
 use space_model::xml::Element;
 use space_model::{NAMESPACE, limits};
 
-async fn view(asked: &Asked) -> Result<JobView> {
-    expect_reply!(asked.query(Query::Job(asked.id()?)).await?, Reply::Jobs(mut jobs, _));
+async fn view(context: &RequestContext) -> Result<JobView> {
+    expect_reply!(context.query(Query::Job(context.id()?)).await?, Reply::Jobs(mut jobs, _));
     jobs.pop().ok_or_else(super::mismatch)
 }
 
@@ -24,27 +24,28 @@ pub fn info(view: JobView, with_data: bool) -> JobInfo {
     info
 }
 
-pub async fn get(asked: Asked) -> Result<Response> {
-    let view = view(&asked).await?;
-    let status = batches::waited(&asked, view.info.status == Status::Done);
-    match asked.wants_json() {
-        true => render::json(status, &info(view, asked.flag("data"))),
-        false => Ok(render::xml(status, format!("{}\n", view.tuple(&asked.space()?.url)?))),
+pub async fn get(context: RequestContext) -> Result<Response> {
+    let view = view(&context).await?;
+    let status = batches::waited(&context, view.info.status == Status::Done);
+    match context.wants_json() {
+        true => render::json(status, &info(view, context.flag("data"))),
+        false => Ok(render::xml(status, format!("{}\n", view.tuple(&context.space()?.url)?))),
     }
 }
 
-pub async fn spec(asked: Asked) -> Result<Response> {
-    render::json(StatusCode::OK, &view(&asked).await?.spec)
+pub async fn spec(context: RequestContext) -> Result<Response> {
+    render::json(StatusCode::OK, &view(&context).await?.spec)
 }
 
 /// Job tuples inside `envelope`, or as JSON whatever `message` makes of their infos.
 async fn page<M: serde::Serialize>(
-    asked: &Asked,
+    context: &RequestContext,
     views: Vec<JobView>,
     envelope: Element,
     message: impl FnOnce(Vec<JobInfo>) -> M + Send + 'static,
 ) -> Result<Response> {
-    let (url, as_json, with_data) = (asked.space()?.url.clone(), asked.wants_json(), asked.flag("data"));
+    let (url, as_json, with_data) =
+        (context.space()?.url.clone(), context.wants_json(), context.flag("data"));
     sized(views.iter().map(JobView::weight).sum(), move || {
         if as_json {
             return render::json(
@@ -58,43 +59,43 @@ async fn page<M: serde::Serialize>(
     .await
 }
 
-pub async fn list(asked: Asked) -> Result<Response> {
+pub async fn list(context: RequestContext) -> Result<Response> {
     let filter = Filter {
-        status: asked.get("status")?,
-        outcome: asked.get("outcome")?,
-        taker: asked.get("taker")?,
-        search: asked.text("search").map(str::to_lowercase),
+        status: context.get("status")?,
+        outcome: context.get("outcome")?,
+        taker: context.get("taker")?,
+        search: context.text("search").map(str::to_lowercase),
     };
     let query = Query::Jobs {
-        within: asked.get("batch")?,
+        within: context.get("batch")?,
         filter,
-        after: asked.get("after")?,
-        max: asked.max()?.unwrap_or(limits::PAGE_ITEMS),
+        after: context.get("after")?,
+        max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     };
-    expect_reply!(asked.query(query).await?, Reply::Jobs(views, next));
+    expect_reply!(context.query(query).await?, Reply::Jobs(views, next));
     let envelope = next
         .iter()
         .fold(Element::new(NAMESPACE, "Jobs"), |envelope, next| envelope.with_attribute("next", next));
-    page(&asked, views, envelope, |jobs| JobList { jobs, next }).await
+    page(&context, views, envelope, |jobs| JobList { jobs, next }).await
 }
 
-pub async fn results(asked: Asked) -> Result<Response> {
-    let order = match asked.text("order") {
+pub async fn results(context: RequestContext) -> Result<Response> {
+    let order = match context.text("order") {
         None | Some("finishing") => Order::Finishing,
         Some("index") => Order::Index,
         Some(_) => refuse!(Invalid, "order is either finishing or index"),
     };
-    let after = asked.get("after")?.unwrap_or(0);
+    let after = context.get("after")?.unwrap_or(0);
     let query =
-        Query::Results { of: asked.id()?, order, after, max: asked.max()?.unwrap_or(limits::PAGE_ITEMS) };
+        Query::Results { of: context.id()?, order, after, max: context.max()?.unwrap_or(limits::PAGE_ITEMS) };
     expect_reply!(
-        asked.query(query).await?,
+        context.query(query).await?,
         Reply::Results(ResultPage { jobs: views, cursors, cursor, complete, created, .. })
     );
     let envelope = Element::new(NAMESPACE, "Results")
         .with_attribute("cursor", cursor.to_string())
         .with_attribute("complete", complete.to_string());
-    page(&asked, views, envelope, move |jobs| Results {
+    page(&context, views, envelope, move |jobs| Results {
         jobs,
         cursors,
         cursor,
@@ -106,8 +107,12 @@ pub async fn results(asked: Asked) -> Result<Response> {
 
 /// Until the job is DONE, this is what its taker has sent of the stream, and asking for it makes
 /// the taker send more.
-async fn stream(asked: &Asked, name: &str, content: fn(JobInfo) -> Option<Content>) -> Result<Response> {
-    let view = view(asked).await?;
+async fn stream(
+    context: &RequestContext,
+    name: &str,
+    content: fn(JobInfo) -> Option<Content>,
+) -> Result<Response> {
+    let view = view(context).await?;
     let decided = view.info.history.iter().rfind(|attempt| Some(&attempt.taker) == view.info.taker.as_ref());
     let attempt = view
         .current
@@ -115,38 +120,39 @@ async fn stream(asked: &Asked, name: &str, content: fn(JobInfo) -> Option<Conten
         .map(|(_, number, _)| *number)
         .or(decided.map(|attempt| attempt.number))
         .unwrap_or(view.info.attempts);
-    let (status, files) = (view.info.status, asked.space()?.files.clone());
+    let (status, files) = (view.info.status, context.space()?.files.clone());
     let mut response = match view.current.map(|(secret, _, by)| (Token { rank: view.rank, secret }, by)) {
         Some((token, by)) => {
-            asked.ask(None, Request::Follow(token)).await?;
+            context.ask(None, Request::Follow(token)).await?;
             let upload = live_upload(&token.to_string(), name);
             let file = blocking(move || files.open_upload(by.as_str(), &upload)).await?;
-            download::respond(asked, file.map_or(Bytes::Inline(Default::default()), Bytes::Upload)).await?
+            download::respond(context, file.map_or(Bytes::Inline(Default::default()), Bytes::Upload)).await?
         }
-        None => download::content(asked, content(view.info).unwrap_or_default()).await?,
+        None => download::content(context, content(view.info).unwrap_or_default()).await?,
     };
-    render::attach(&mut response, &format!("{}-{name}.txt", asked.id()?));
+    render::attach(&mut response, &format!("{}-{name}.txt", context.id()?));
     render::add_header(&mut response, "job-status", status.as_str());
     render::add_header(&mut response, "job-attempt", &attempt.to_string());
     Ok(response)
 }
 
-pub async fn stdout(asked: Asked) -> Result<Response> {
-    stream(&asked, "stdout", |info| info.stdout).await
+pub async fn stdout(context: RequestContext) -> Result<Response> {
+    stream(&context, "stdout", |info| info.stdout).await
 }
 
-pub async fn stderr(asked: Asked) -> Result<Response> {
-    stream(&asked, "stderr", |info| info.stderr).await
+pub async fn stderr(context: RequestContext) -> Result<Response> {
+    stream(&context, "stderr", |info| info.stderr).await
 }
 
-pub async fn file(asked: Asked) -> Result<Response> {
-    let (mut info, path) = (view(&asked).await?.info, asked.text("path").unwrap_or_default());
+pub async fn file(context: RequestContext) -> Result<Response> {
+    let (mut info, path) = (view(&context).await?.info, context.text("path").unwrap_or_default());
     if !info.files.contains_key(path) {
         let wanted = path.to_owned();
-        info = crate::files::outputs::unpack(&asked.space()?.files, info, move |file| file == wanted).await?;
+        info =
+            crate::files::outputs::unpack(&context.space()?.files, info, move |file| file == wanted).await?;
     }
     match info.files.remove(path) {
-        Some(content) => download::content(&asked, content).await,
+        Some(content) => download::content(&context, content).await,
         None => refuse!(NotFound, "job {} is {} and has no file \"{path}\"", info.id, info.status),
     }
 }

@@ -1,37 +1,37 @@
 //! Renew, release and complete, and the outputs of a leased job.
 
-use super::{Asked, expect_reply, files, render, tuples};
+use super::{RequestContext, expect_reply, files, render, tuples};
 use crate::error::{Kind, Result};
-use crate::machine::{Reply, Request, Write};
 use crate::space::Token;
+use crate::state_machine::{Reply, Request, Write};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::id::check_inside;
 use space_model::job::{Completion, Content, JobResult};
 use space_model::wire::Checkpoint;
 
-pub fn token(asked: &Asked) -> Result<Token> {
-    asked
+pub fn token(context: &RequestContext) -> Result<Token> {
+    context
         .text("lease")
         .and_then(Token::parse)
         .ok_or_else(|| Kind::StaleLease.because("this is not the token of a current lease"))
 }
 
-pub async fn renew(asked: Asked) -> Result<Response> {
-    asked.ask(None, Request::Renew(token(&asked)?, asked.duration("for")?)).await?;
+pub async fn renew(context: RequestContext) -> Result<Response> {
+    context.ask(None, Request::Renew(token(&context)?, context.duration("for")?)).await?;
     render::no_content()
 }
 
-pub async fn release(asked: Asked) -> Result<Response> {
-    asked.change(Request::Release(token(&asked)?)).await?;
+pub async fn release(context: RequestContext) -> Result<Response> {
+    context.change(Request::Release(token(&context)?)).await?;
     render::no_content()
 }
 
-pub async fn complete(mut asked: Asked) -> Result<Response> {
-    let token = token(&asked)?;
-    let (write, warnings) = if asked.sends_json() {
-        let mut result: JobResult = asked.json().await?;
-        files::check_result(&asked, &mut result).await?;
+pub async fn complete(mut context: RequestContext) -> Result<Response> {
+    let token = token(&context)?;
+    let (write, warnings) = if context.sends_json() {
+        let mut result: JobResult = context.json().await?;
+        files::check_result(&context, &mut result).await?;
         (
             Write {
                 completion: Some(Box::new(Completion { result, ..Completion::default() })),
@@ -40,48 +40,48 @@ pub async fn complete(mut asked: Asked) -> Result<Response> {
             Vec::new(),
         )
     } else {
-        tuples::prepare(&mut asked, true).await?
+        tuples::prepare(&mut context, true).await?
     };
     // A lease is completed once, so it is its own idempotency key. No header can hold this one.
     let key = format!("\0{token}");
     expect_reply!(
-        asked.change_under(Some(key.as_bytes()), Request::Complete(token, write)).await?,
+        context.change_under(Some(key.as_bytes()), Request::Complete(token, write)).await?,
         Reply::Written(ranks)
     );
-    tuples::written(&asked, StatusCode::OK, &ranks, warnings)
+    tuples::written(&context, StatusCode::OK, &ranks, warnings)
 }
 
-pub async fn checkpoint(mut asked: Asked) -> Result<Response> {
-    let (token, Checkpoint { files, writes }) = (token(&asked)?, asked.json().await?);
+pub async fn checkpoint(mut context: RequestContext) -> Result<Response> {
+    let (token, Checkpoint { files, writes }) = (token(&context)?, context.json().await?);
     let mut as_result = JobResult::exited(0);
     as_result.files = files;
-    files::check_result(&asked, &mut as_result).await?;
-    asked
+    files::check_result(&context, &mut as_result).await?;
+    context
         .change_under(None, Request::Checkpoint(token, Checkpoint { files: as_result.files, writes }))
         .await?;
     render::no_content()
 }
 
-async fn attach(asked: &Asked, place: impl FnOnce(&mut JobResult, Content)) -> Result<Response> {
-    let token = token(asked)?;
+async fn attach(context: &RequestContext, place: impl FnOnce(&mut JobResult, Content)) -> Result<Response> {
+    let token = token(context)?;
     // A stale lease is told so before it sends a large file.
-    asked.ask(None, Request::Renew(token, None)).await?;
+    context.ask(None, Request::Renew(token, None)).await?;
     let mut outputs = JobResult::default();
-    place(&mut outputs, files::receive_content(asked).await?);
-    asked.change_under(None, Request::Attach(token, Box::new(outputs))).await?;
+    place(&mut outputs, files::receive_content(context).await?);
+    context.change_under(None, Request::Attach(token, Box::new(outputs))).await?;
     render::no_content()
 }
 
-pub async fn stdout(asked: Asked) -> Result<Response> {
-    attach(&asked, |outputs, content| outputs.stdout = Some(content)).await
+pub async fn stdout(context: RequestContext) -> Result<Response> {
+    attach(&context, |outputs, content| outputs.stdout = Some(content)).await
 }
 
-pub async fn stderr(asked: Asked) -> Result<Response> {
-    attach(&asked, |outputs, content| outputs.stderr = Some(content)).await
+pub async fn stderr(context: RequestContext) -> Result<Response> {
+    attach(&context, |outputs, content| outputs.stderr = Some(content)).await
 }
 
-pub async fn file(asked: Asked) -> Result<Response> {
-    let path = asked.text("path").unwrap_or_default();
+pub async fn file(context: RequestContext) -> Result<Response> {
+    let path = context.text("path").unwrap_or_default();
     check_inside(path)?;
-    attach(&asked, |outputs, content| drop(outputs.files.insert(path.into(), content))).await
+    attach(&context, |outputs, content| drop(outputs.files.insert(path.into(), content))).await
 }

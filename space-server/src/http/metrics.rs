@@ -1,11 +1,11 @@
 //! The metrics of this server and of the spaces that it runs, as far as the caller may see them.
 
-use super::{Asked, expect_reply};
+use super::{RequestContext, expect_reply};
 use crate::caller::Caller;
 use crate::error::{Kind, Result, refuse};
-use crate::machine::{Query, Reply, Request};
 use crate::meters::gauges;
 use crate::registry::NamedSpace;
+use crate::state_machine::{Query, Reply, Request};
 use axum::response::{IntoResponse, Response};
 use prometheus::core::Collector;
 use prometheus::proto::{LabelPair, MetricFamily};
@@ -66,18 +66,18 @@ async fn of_space(space: &NamedSpace, caller: Caller) -> Vec<MetricFamily> {
     families
 }
 
-pub async fn metrics(asked: Asked) -> Result<Response> {
-    let Some(roles) = asked.admission.as_ref().map(|admission| &admission.identity.roles) else {
+pub async fn metrics(context: RequestContext) -> Result<Response> {
+    let Some(roles) = context.admission.as_ref().map(|admission| &admission.identity.roles) else {
         refuse!(Unauthorized, "this needs a token")
     };
-    let spaces = asked.app.registry.all();
+    let spaces = context.app.registry.all();
     let each = spaces.iter().filter_map(|space| {
         let role = roles.in_space(&space.name).filter(|role| *role != Role::Taker)?;
-        Some(of_space(space, Caller::new(asked.caller.user.clone(), role, space.sharing().is_some())))
+        Some(of_space(space, Caller::new(context.caller.user.clone(), role, space.sharing().is_some())))
     });
     let mut all = futures_util::future::join_all(each).await.concat();
     if let Some(Role::Admin | Role::Viewer) = roles.in_space(EVERY) {
-        all.extend(asked.app.requests.collect());
+        all.extend(context.app.requests.collect());
     }
     let mut families = BTreeMap::<String, MetricFamily>::new();
     for mut family in all.into_iter().filter(|family| !family.get_metric().is_empty()) {

@@ -1,7 +1,7 @@
 //! The REST interface. Handlers parse, ask a space's engine, and render.
 
 mod access;
-mod asked;
+mod access_log;
 mod audit;
 mod backup;
 mod batches;
@@ -11,38 +11,38 @@ mod download;
 mod exchange;
 mod files;
 mod forward;
-mod gate;
 mod health;
 mod history;
 mod jobs;
 mod json;
 mod leases;
 mod metrics;
+mod middleware;
 mod openapi;
 mod parameters;
+mod rate_limiter;
 mod render;
+mod request_context;
 mod routes;
 mod sources;
 mod spaces;
-mod traffic;
 mod tuples;
-mod visit;
 mod watch;
 
+pub use access_log::LOG_TARGET;
 pub use audit::Audit;
 pub use forward::Forwarder;
 pub use openapi::openapi;
-pub use traffic::Traffic;
-pub use visit::LOG_TARGET;
+pub use rate_limiter::RateLimiter;
 
 use crate::auth::Auth;
 use crate::error::{Error, Kind, Result};
 use crate::registry::Registry;
-use asked::Asked;
 use axum::Router;
 use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, on};
 use parameters::Parameters;
+use request_context::RequestContext;
 use std::sync::Arc;
 
 pub struct App {
@@ -51,9 +51,9 @@ pub struct App {
     pub forwarder: Option<Forwarder>,
     pub stopping: tokio_util::sync::CancellationToken,
     pub auth: Auth,
-    pub traffic: Arc<Traffic>,
+    pub rate_limiter: Arc<RateLimiter>,
     pub audit: Audit,
-    pub webhooks: crate::duties::Webhooks,
+    pub webhooks: crate::tasks::Webhooks,
     /// By the first digit of their status.
     pub requests: prometheus::IntCounterVec,
     /// A body that makes no progress for this long is given up.
@@ -66,7 +66,7 @@ pub fn router(app: Arc<App>) -> Router {
     for route in routes::ROUTES {
         let Ok(method) = MethodFilter::try_from(route.method.clone()) else { continue };
         let app = app.clone();
-        let handle = move |request| gate::serve(app, route, request);
+        let handle = move |request| middleware::serve(app, route, request);
         router = router.route(&route.full_path(), on(method, handle));
     }
     router

@@ -1,6 +1,6 @@
 //! Replies as JSON, as XML and as problem documents.
 
-use super::Asked;
+use super::RequestContext;
 use crate::error::{Error, Kind, Result};
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
@@ -29,8 +29,13 @@ pub fn xml(status: StatusCode, text: String) -> Response {
 }
 
 /// A message as JSON if that was asked for, and otherwise as an element named `root`.
-pub fn message(asked: &Asked, status: StatusCode, root: &str, message: &impl Serialize) -> Result<Response> {
-    if asked.wants_json() {
+pub fn message(
+    context: &RequestContext,
+    status: StatusCode,
+    root: &str,
+    message: &impl Serialize,
+) -> Result<Response> {
+    if context.wants_json() {
         return json(status, message);
     }
     Ok(xml(status, format!("{}\n", element(root, serde_json::to_value(message).map_err(unwritable)?))))

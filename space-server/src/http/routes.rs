@@ -2,8 +2,8 @@
 //! are all made from this table.
 
 use super::{
-    Asked, access, backup, batches, control, dashboard, exchange, files, health, history, jobs, leases,
-    metrics, render, sources, spaces, tuples, watch,
+    RequestContext, access, backup, batches, control, dashboard, exchange, files, health, history, jobs,
+    leases, metrics, render, sources, spaces, tuples, watch,
 };
 use crate::error::Result;
 use Payload::{Bytes, Either, Empty, Events, Json, Media, Text, Xml};
@@ -55,7 +55,7 @@ pub struct Route {
     pub statuses: &'static [u16],
     pub reply: Payload,
     pub summary: &'static str,
-    pub handler: fn(Asked) -> BoxFuture<'static, Result<Response>>,
+    pub handler: fn(RequestContext) -> BoxFuture<'static, Result<Response>>,
 }
 
 impl Route {
@@ -101,7 +101,7 @@ macro_rules! routes {
             statuses: &[$($status),*],
             reply: $reply,
             summary: $summary,
-            handler: |asked| Box::pin($handler(asked)),
+            handler: |context| Box::pin($handler(context)),
         }),*];
     };
 }
@@ -200,6 +200,6 @@ routes! {
     Work POST "~/pilot-tokens" [] Json("NewPilotToken") => [201] Json("TokenInfo"), access::pilot_token, "A short-lived token that can only run jobs";
 }
 
-async fn document(_: Asked) -> Result<Response> {
+async fn document(_: RequestContext) -> Result<Response> {
     render::json(StatusCode::OK, &super::openapi())
 }

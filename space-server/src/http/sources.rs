@@ -1,9 +1,9 @@
 //! Makes inputs of results, and keeps data under names. No bytes pass through the client.
 
-use super::{Asked, blocking, expect_reply, files, render};
+use super::{RequestContext, blocking, expect_reply, files, render};
 use crate::error::{Result, refuse};
 use crate::files::outputs::{collect, store_tree};
-use crate::machine::{Query, Reply, Request};
+use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::id::{Id, check_plain_name};
@@ -13,8 +13,8 @@ use space_model::wire::{Data, DataList};
 use space_model::workflow::{Pick, join};
 
 /// One job gives a file or a folder. Several give a folder that has a folder for each index.
-pub async fn of_results(asked: Asked) -> Result<Response> {
-    let (id, path) = (asked.id()?, asked.text("path").unwrap_or_default().trim_end_matches('/'));
+pub async fn of_results(context: RequestContext) -> Result<Response> {
+    let (id, path) = (context.id()?, context.text("path").unwrap_or_default().trim_end_matches('/'));
     let (one_job, pick) = (matches!(id, Id::Job(..) | Id::Named(_)), Pick::Path(path.into()));
     let name = |job: JobInfo| {
         let (id, folder) =
@@ -28,8 +28,8 @@ pub async fn of_results(asked: Asked) -> Result<Response> {
         }
         Ok(picked.into_iter().map(|(name, content)| (join(&[&folder, &name]), content)).collect())
     };
-    let mut all = collect(&*asked.space()?, &asked.caller, (id.clone(), &pick), name).await?;
-    let (files, size) = (asked.space()?.files.clone(), all.values().map(|content| content.size).sum());
+    let mut all = collect(&*context.space()?, &context.caller, (id.clone(), &pick), name).await?;
+    let (files, size) = (context.space()?.files.clone(), all.values().map(|content| content.size).sum());
     let (pinning, hashes) =
         (files.clone(), all.values().filter_map(|content| content.hash.clone()).collect::<Vec<_>>());
     // The results may be purged before the source is used.
@@ -41,47 +41,51 @@ pub async fn of_results(asked: Asked) -> Result<Response> {
     });
     let source = made.await?;
     files::keep(
-        &asked,
+        &context,
         source.hash().unwrap_or_default().into(),
-        asked.app.registry.quotas().of(&asked.caller.user).bytes,
+        context.app.registry.quotas().of(&context.caller.user).bytes,
     )
     .await?;
-    let data =
-        Data { name: id.to_string(), source: source.to_string(), size, owner: asked.caller.user.to_string() };
-    render::message(&asked, StatusCode::OK, "Data", &data)
+    let data = Data {
+        name: id.to_string(),
+        source: source.to_string(),
+        size,
+        owner: context.caller.user.to_string(),
+    };
+    render::message(&context, StatusCode::OK, "Data", &data)
 }
 
-async fn all(asked: &Asked, name: Option<String>) -> Result<Vec<Data>> {
-    expect_reply!(asked.query(Query::Data(name)).await?, Reply::Data(data));
+async fn all(context: &RequestContext, name: Option<String>) -> Result<Vec<Data>> {
+    expect_reply!(context.query(Query::Data(name)).await?, Reply::Data(data));
     Ok(data)
 }
 
-fn name(asked: &Asked) -> Result<String> {
-    let name = asked.text("name").unwrap_or_default();
+fn name(context: &RequestContext) -> Result<String> {
+    let name = context.text("name").unwrap_or_default();
     check_plain_name("data's name", name)?;
     Ok(name.into())
 }
 
-pub async fn list(asked: Asked) -> Result<Response> {
-    render::message(&asked, StatusCode::OK, "DataList", &DataList { data: all(&asked, None).await? })
+pub async fn list(context: RequestContext) -> Result<Response> {
+    render::message(&context, StatusCode::OK, "DataList", &DataList { data: all(&context, None).await? })
 }
 
-pub async fn get(asked: Asked) -> Result<Response> {
-    let data = all(&asked, Some(name(&asked)?)).await?.pop().ok_or_else(super::mismatch)?;
-    render::message(&asked, StatusCode::OK, "Data", &data)
+pub async fn get(context: RequestContext) -> Result<Response> {
+    let data = all(&context, Some(name(&context)?)).await?.pop().ok_or_else(super::mismatch)?;
+    render::message(&context, StatusCode::OK, "Data", &data)
 }
 
-pub async fn put(mut asked: Asked) -> Result<Response> {
-    let data = Data { name: name(&asked)?, ..asked.json().await? };
+pub async fn put(mut context: RequestContext) -> Result<Response> {
+    let data = Data { name: name(&context)?, ..context.json().await? };
     let Some(hash) = data.source.parse::<Source>()?.hash().map(String::from) else {
         refuse!(Invalid, "only what is in the file store can be kept under a name; upload it first");
     };
-    files::check_stored(&asked, &asked.caller.user, vec![hash]).await?;
-    asked.change(Request::PutData(data)).await?;
+    files::check_stored(&context, &context.caller.user, vec![hash]).await?;
+    context.change(Request::PutData(data)).await?;
     render::no_content()
 }
 
-pub async fn delete(asked: Asked) -> Result<Response> {
-    asked.change(Request::RemoveData(name(&asked)?)).await?;
+pub async fn delete(context: RequestContext) -> Result<Response> {
+    context.change(Request::RemoveData(name(&context)?)).await?;
     render::no_content()
 }

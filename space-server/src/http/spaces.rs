@@ -1,11 +1,11 @@
 //! Creates, lists, inspects and deletes spaces.
 
-use super::{Asked, blocking, expect_reply, render};
+use super::{RequestContext, blocking, expect_reply, render};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::machine::{Query, Reply, Request};
 use crate::registry::NamedSpace;
 use crate::space::Documents;
+use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_model::limits;
@@ -18,48 +18,48 @@ fn named(space: &NamedSpace, reply: Reply) -> Result<SpaceInfo> {
     Ok(SpaceInfo { name: space.name.clone(), shared: space.sharing().is_some(), ..info })
 }
 
-async fn info(asked: &Asked, name: &str, role: Role) -> Result<SpaceInfo> {
-    if let Some(response) = asked.at_owner(name, true).await? {
+async fn info(context: &RequestContext, name: &str, role: Role) -> Result<SpaceInfo> {
+    if let Some(response) = context.at_owner(name, true).await? {
         let (status, body) =
             (response.status(), axum::body::to_bytes(response.into_body(), limits::BODY_BYTES).await);
         let info =
             body.ok().filter(|_| status.is_success()).and_then(|body| serde_json::from_slice(&body).ok());
         return info.ok_or_else(|| crate::registry::moving(name));
     }
-    let space = asked.app.registry.get(name)?;
-    let caller = Caller::new(asked.caller.user.clone(), role, space.sharing().is_some());
+    let space = context.app.registry.get(name)?;
+    let caller = Caller::new(context.caller.user.clone(), role, space.sharing().is_some());
     named(&space, space.engine.call(caller, None, Duration::ZERO, Request::Query(Query::Info)).await?)
 }
 
 /// Those that the caller may look into.
-pub async fn list(asked: Asked) -> Result<Response> {
+pub async fn list(context: RequestContext) -> Result<Response> {
     let (mut spaces, names) =
-        (Vec::new(), Vec::from_iter(asked.app.registry.system.spaces().numbers.keys().cloned()));
+        (Vec::new(), Vec::from_iter(context.app.registry.system.spaces().numbers.keys().cloned()));
     for name in names {
-        let role = asked.admission.as_ref().and_then(|admission| admission.identity.roles.in_space(&name));
+        let role = context.admission.as_ref().and_then(|admission| admission.identity.roles.in_space(&name));
         if let Some(role) = role.filter(|role| *role != Role::Taker) {
-            spaces.push(info(&asked, &name, role).await?);
+            spaces.push(info(&context, &name, role).await?);
         }
     }
-    render::message(&asked, StatusCode::OK, "Spaces", &SpaceList { spaces })
+    render::message(&context, StatusCode::OK, "Spaces", &SpaceList { spaces })
 }
 
-pub async fn get(asked: Asked) -> Result<Response> {
-    let info = named(&*asked.space()?, asked.query(Query::Info).await?)?;
-    render::message(&asked, StatusCode::OK, "SpaceInfo", &info)
+pub async fn get(context: RequestContext) -> Result<Response> {
+    let info = named(&*context.space()?, context.query(Query::Info).await?)?;
+    render::message(&context, StatusCode::OK, "SpaceInfo", &info)
 }
 
-pub async fn usage(asked: Asked) -> Result<Response> {
-    expect_reply!(asked.query(Query::UsageReport).await?, Reply::UsageReport(usage));
+pub async fn usage(context: RequestContext) -> Result<Response> {
+    expect_reply!(context.query(Query::UsageReport).await?, Reply::UsageReport(usage));
     render::json(StatusCode::OK, &UsageReport { usage })
 }
 
 /// An empty body leaves the hints as they are.
-async fn hints(asked: &mut Asked) -> Result<Option<Hints>> {
-    if asked.sends_json() {
-        return asked.json().await;
+async fn hints(context: &mut RequestContext) -> Result<Option<Hints>> {
+    if context.sends_json() {
+        return context.json().await;
     }
-    let bytes = asked.xml(limits::TEMPLATE_BYTES).await?;
+    let bytes = context.xml(limits::TEMPLATE_BYTES).await?;
     if bytes.trim_ascii().is_empty() {
         return Ok(None);
     }
@@ -79,39 +79,39 @@ async fn hints(asked: &mut Asked) -> Result<Option<Hints>> {
     Ok(Some(hints))
 }
 
-pub async fn put(mut asked: Asked) -> Result<Response> {
-    let hints = hints(&mut asked).await?;
+pub async fn put(mut context: RequestContext) -> Result<Response> {
+    let hints = hints(&mut context).await?;
     hints.as_ref().map(Documents::check_hints).transpose()?;
-    let (app, name) = (asked.app.clone(), asked.text("space").unwrap_or_default().to_owned());
-    let shared: Option<bool> = asked.get("shared")?;
-    let policy = asked.text("policy").map(crate::schedule::policy).transpose()?;
+    let (app, name) = (context.app.clone(), context.text("space").unwrap_or_default().to_owned());
+    let shared: Option<bool> = context.get("shared")?;
+    let policy = context.text("policy").map(crate::schedule::policy).transpose()?;
     let named_so = name.clone();
     let created = blocking(move || app.registry.create(&named_so)).await?;
-    if let Some(mut response) = asked.at_owner(&name, false).await? {
+    if let Some(mut response) = context.at_owner(&name, false).await? {
         if created && response.status() == StatusCode::OK {
             *response.status_mut() = StatusCode::CREATED;
         }
         return Ok(response);
     }
-    let (app, space) = (asked.app.clone(), asked.space()?);
+    let (app, space) = (context.app.clone(), context.space()?);
     blocking(move || shared.map_or(Ok(()), |shared| app.registry.share(&name, shared))).await?;
     if let Some(policy) = policy {
-        asked.ask(None, Request::SetPolicy(policy)).await?;
+        context.ask(None, Request::SetPolicy(policy)).await?;
     }
     let reply = match hints {
-        Some(hints) => asked.change(Request::SetHints(hints)).await?,
-        None => asked.query(Query::Info).await?,
+        Some(hints) => context.change(Request::SetHints(hints)).await?,
+        None => context.query(Query::Info).await?,
     };
     let (info, status) = (named(&space, reply)?, if created { StatusCode::CREATED } else { StatusCode::OK });
-    Ok(super::visit::noted(
-        render::message(&asked, status, "SpaceInfo", &info)?,
+    Ok(super::access_log::noted(
+        render::message(&context, status, "SpaceInfo", &info)?,
         if info.shared { "shared" } else { "private" }.into(),
     ))
 }
 
-pub async fn delete(asked: Asked) -> Result<Response> {
-    let (app, name) = (asked.app.clone(), asked.text("space").unwrap_or_default().to_owned());
-    let keyed = asked.key()?.map(|key| asked.keyed(key));
+pub async fn delete(context: RequestContext) -> Result<Response> {
+    let (app, name) = (context.app.clone(), context.text("space").unwrap_or_default().to_owned());
+    let keyed = context.key()?.map(|key| context.keyed(key));
     // On a thread of its own, this ends even if the caller hangs up.
     blocking(move || app.registry.delete(&name, keyed)).await?;
     render::no_content()

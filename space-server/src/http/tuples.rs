@@ -1,10 +1,10 @@
 //! Write, read, take and count.
 
 use super::render::{self, add_header};
-use super::{Asked, expect_reply, sized};
+use super::{RequestContext, expect_reply, sized};
 use crate::error::Result;
-use crate::machine::{Body, Find, Found, Reply, Request, Verb, Write};
 use crate::space::{Rank, TupleId, check_priority};
+use crate::state_machine::{Body, Find, Found, Reply, Request, Verb, Write};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use space_model::id::check_name;
@@ -16,9 +16,9 @@ use space_model::xml::{read_tuples, write_tuples};
 use std::sync::Arc;
 
 /// Reads the tuples of a write or of a `complete`, and the warnings about the jobs among them.
-pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<String>)> {
-    let (priority, ttl) = (check_priority(asked.get("priority")?.unwrap_or(0))?, asked.duration("ttl")?);
-    let (bytes, caller) = (asked.xml(limits::BODY_BYTES).await?, asked.caller.user.clone());
+pub async fn prepare(context: &mut RequestContext, completes: bool) -> Result<(Write, Vec<String>)> {
+    let (priority, ttl) = (check_priority(context.get("priority")?.unwrap_or(0))?, context.duration("ttl")?);
+    let (bytes, caller) = (context.xml(limits::BODY_BYTES).await?, context.caller.user.clone());
     let (write, jobs, has_lookalike) = sized(bytes.len(), move || {
         let documents =
             if completes && bytes.trim_ascii().is_empty() { Vec::new() } else { read_tuples(&bytes)? };
@@ -33,7 +33,7 @@ pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<S
         ))
     })
     .await?;
-    super::files::check_inputs(asked, &asked.caller.user, jobs.iter().map(|(spec, _)| spec), []).await?;
+    super::files::check_inputs(context, &context.caller.user, jobs.iter().map(|(spec, _)| spec), []).await?;
     let mut warnings: std::collections::BTreeSet<String> =
         jobs.into_iter().flat_map(|(_, warnings)| warnings).collect();
     warnings.extend(
@@ -43,56 +43,68 @@ pub async fn prepare(asked: &mut Asked, completes: bool) -> Result<(Write, Vec<S
     Ok((Write { priority, ttl, ..write }, warnings.into_iter().collect()))
 }
 
-pub fn written(asked: &Asked, status: StatusCode, ranks: &[Rank], warnings: Vec<String>) -> Result<Response> {
+pub fn written(
+    context: &RequestContext,
+    status: StatusCode,
+    ranks: &[Rank],
+    warnings: Vec<String>,
+) -> Result<Response> {
     let ids = Ids { ids: ranks.iter().map(|rank| TupleId(*rank).to_string()).collect(), warnings };
-    let mut response = render::message(asked, status, "Ids", &ids)?;
+    let mut response = render::message(context, status, "Ids", &ids)?;
     if let [id] = &ids.ids[..] {
         add_header(&mut response, "tuple-id", id);
     }
     Ok(response)
 }
 
-pub async fn write(mut asked: Asked) -> Result<Response> {
-    let (write, warnings) = prepare(&mut asked, false).await?;
-    expect_reply!(asked.change(Request::Write(write)).await?, Reply::Written(ranks));
-    written(&asked, StatusCode::CREATED, &ranks, warnings)
+pub async fn write(mut context: RequestContext) -> Result<Response> {
+    let (write, warnings) = prepare(&mut context, false).await?;
+    expect_reply!(context.change(Request::Write(write)).await?, Reply::Written(ranks));
+    written(&context, StatusCode::CREATED, &ranks, warnings)
 }
 
-pub async fn template(asked: &mut Asked) -> Result<Arc<Template>> {
-    Ok(Arc::new(Template::read(&asked.xml(limits::TEMPLATE_BYTES).await?)?))
+pub async fn template(context: &mut RequestContext) -> Result<Arc<Template>> {
+    Ok(Arc::new(Template::read(&context.xml(limits::TEMPLATE_BYTES).await?)?))
 }
 
-async fn search(asked: &mut Asked, verb: Verb) -> Result<Request> {
-    let after = asked.get::<TupleId>("after")?.map(|id| id.0);
-    Ok(Request::Find(Find { verb, after, max: asked.max()?.unwrap_or(1), template: template(asked).await? }))
+async fn search(context: &mut RequestContext, verb: Verb) -> Result<Request> {
+    let after = context.get::<TupleId>("after")?.map(|id| id.0);
+    Ok(Request::Find(Find {
+        verb,
+        after,
+        max: context.max()?.unwrap_or(1),
+        template: template(context).await?,
+    }))
 }
 
-pub async fn read(mut asked: Asked) -> Result<Response> {
-    let request = search(&mut asked, Verb::Read).await?;
-    found(&asked, asked.ask(None, request).await?).await
+pub async fn read(mut context: RequestContext) -> Result<Response> {
+    let request = search(&mut context, Verb::Read).await?;
+    found(&context, context.ask(None, request).await?).await
 }
 
-pub async fn take(mut asked: Asked) -> Result<Response> {
-    let taker =
-        asked.text("taker").map(|name| check_name("taker's name", name).map(|()| name.into())).transpose()?;
-    let verb = Verb::Take { lease: asked.duration("lease")?, taker };
-    let request = search(&mut asked, verb).await?;
-    found(&asked, asked.ask(asked.key()?, request).await?).await
+pub async fn take(mut context: RequestContext) -> Result<Response> {
+    let taker = context
+        .text("taker")
+        .map(|name| check_name("taker's name", name).map(|()| name.into()))
+        .transpose()?;
+    let verb = Verb::Take { lease: context.duration("lease")?, taker };
+    let request = search(&mut context, verb).await?;
+    found(&context, context.ask(context.key()?, request).await?).await
 }
 
-pub async fn count(mut asked: Asked) -> Result<Response> {
-    let request = search(&mut asked, Verb::Count).await?;
-    expect_reply!(asked.ask(None, request).await?, Reply::Count(count, explanation));
-    let response = if asked.wants_json() {
+pub async fn count(mut context: RequestContext) -> Result<Response> {
+    let request = search(&mut context, Verb::Count).await?;
+    expect_reply!(context.ask(None, request).await?, Reply::Count(count, explanation));
+    let response = if context.wants_json() {
         render::json(StatusCode::OK, &count)?
     } else {
         format!("{count}\n").into_response()
     };
-    Ok(explained(&asked, response, &explanation))
+    Ok(explained(&context, response, &explanation))
 }
 
-fn explained(asked: &Asked, mut response: Response, explanation: &Explanation) -> Response {
-    if asked.flag("explain") {
+fn explained(context: &RequestContext, mut response: Response, explanation: &Explanation) -> Response {
+    if context.flag("explain") {
         let indexes =
             if explanation.indexes.is_empty() { "none".into() } else { explanation.indexes.join(", ") };
         add_header(&mut response, "explain-index", &indexes);
@@ -101,10 +113,10 @@ fn explained(asked: &Asked, mut response: Response, explanation: &Explanation) -
     response
 }
 
-async fn found(asked: &Asked, reply: Reply) -> Result<Response> {
+async fn found(context: &RequestContext, reply: Reply) -> Result<Response> {
     expect_reply!(reply, Reply::Found(found, explanation));
     let (url, as_json, enveloped) =
-        (asked.space()?.url.clone(), asked.wants_json(), asked.text("max").is_some());
+        (context.space()?.url.clone(), context.wants_json(), context.text("max").is_some());
     let response = sized(found.iter().map(|found| found.body.weight()).sum(), move || {
         let mut tuples: Vec<Tuple> =
             found.into_iter().map(|found| tuple(found, &url)).collect::<Result<_>>()?;
@@ -126,7 +138,7 @@ async fn found(asked: &Asked, reply: Reply) -> Result<Response> {
         tuple.lease.iter().for_each(|lease| add_header(&mut response, "lease", lease));
         Ok(response)
     });
-    Ok(explained(asked, response.await?, &explanation))
+    Ok(explained(context, response.await?, &explanation))
 }
 
 fn tuple(found: Found, url: &str) -> Result<Tuple> {

@@ -1,11 +1,11 @@
 //! Changes as server-sent events. The stream pulls them from the log as fast as its reader takes
 //! them, so a slow reader costs the space nothing.
 
-use super::{Asked, expect_reply, tuples};
+use super::{RequestContext, expect_reply, tuples};
 use crate::caller::Caller;
 use crate::error::{Error, Kind, Result};
-use crate::machine::{Query, Reply, Request, Seen};
 use crate::registry::NamedSpace;
+use crate::state_machine::{Query, Reply, Request, Seen};
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
@@ -34,20 +34,20 @@ pub fn last_event(error: &Error) -> String {
     format!("event: error\ndata: {}\n\n", serde_json::json!(error.problem()))
 }
 
-pub async fn watch(mut asked: Asked) -> Result<Response> {
-    let resumed = asked.header("last-event-id").map(str::parse).transpose();
+pub async fn watch(mut context: RequestContext) -> Result<Response> {
+    let resumed = context.header("last-event-id").map(str::parse).transpose();
     let resumed = resumed.map_err(|_| Kind::Invalid.because("Last-Event-ID must be the id of an event"))?;
-    let (space, after) = (asked.space()?, resumed.or(asked.get("after")?));
+    let (space, after) = (context.space()?, resumed.or(context.get("after")?));
     let full =
         |_| Kind::Busy.because(format!("this space has {} watchers, which is its limit", limits::WATCHERS));
     let _permit = space.watchers.clone().try_acquire_owned().map_err(full)?;
-    let template = tuples::template(&mut asked).await?;
+    let template = tuples::template(&mut context).await?;
     let mut watcher = Watcher {
         space,
-        caller: asked.caller.clone(),
+        caller: context.caller.clone(),
         template,
         after,
-        as_json: asked.wants_json(),
+        as_json: context.wants_json(),
         _permit,
     };
     // The reply starts only once the watcher has its place, so nothing written later is missed.

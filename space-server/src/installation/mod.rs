@@ -11,7 +11,7 @@ pub use secrets::{Secrets, TLS_KEY, TOKEN, stored_hash};
 
 use crate::Config;
 use crate::error::{Kind, Result, refuse};
-use crate::files::{MARK, Shelf};
+use crate::files::{BlobStore, MARK};
 use crate::registry::names;
 use crate::store::{Database, Key, Local, Postgres, Table};
 use secret_file::SecretFile;
@@ -57,27 +57,30 @@ fn has_files(database: &Database) -> Result<bool> {
 
 /// Where several installations may meet, each keeps to a folder of its own. A mark in it shows a server
 /// that it has been given the right place.
-pub fn shelf(config: &Config, database: &Database) -> Result<Shelf> {
+pub fn blob_store(config: &Config, database: &Database) -> Result<BlobStore> {
     open_shelf(config, database, true)
 }
 
 /// The same for reading a data folder's files, which changes nothing in it.
-pub fn shelf_to_read(config: &Config, database: &Database) -> Result<Shelf> {
+pub fn shelf_to_read(config: &Config, database: &Database) -> Result<BlobStore> {
     open_shelf(config, database, false)
 }
 
-fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Result<Shelf> {
+fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Result<BlobStore> {
     let (files, own) = (config.files(), config.data.join("store").join(FILES));
-    let (shelf, mark) =
-        (Shelf::new(&files, config.data.join("uploads"))?, |name: &str| format!("{name}/{MARK}"));
+    let (blob_store, mark) =
+        (BlobStore::new(&files, config.data.join("uploads"))?, |name: &str| format!("{name}/{MARK}"));
     let known = match database {
         Database::Postgres(postgres) => postgres.setting(FILES)?,
         Database::Local(_) => crate::disk::read(&own)?,
     };
-    let is_plain_folder = matches!(database, Database::Local(_)) && !shelf.is_bucket();
+    let is_plain_folder = matches!(database, Database::Local(_)) && !blob_store.is_bucket();
     // A store removes the files that it does not know, and these may be all that is left of another's results.
-    let has_foreign_files =
-        known.is_none() && is_plain_folder && is_for_writing && !has_files(database)? && shelf.holds_files();
+    let has_foreign_files = known.is_none()
+        && is_plain_folder
+        && is_for_writing
+        && !has_files(database)?
+        && blob_store.holds_files();
     if has_foreign_files {
         tracing::warn!(
             "the numbered folders in {} hold files of another store, so this one keeps its own beside them; remove them once that store is of no more use",
@@ -86,11 +89,11 @@ fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Res
     }
     let name = match known {
         Some(name) => name,
-        None if is_plain_folder && !has_foreign_files => return Ok(shelf),
+        None if is_plain_folder && !has_foreign_files => return Ok(blob_store),
         None if has_files(database)? => String::new(),
         None => {
             let proposal = uuid::Uuid::new_v4().simple().to_string();
-            shelf.put_empty(&mark(&proposal))?;
+            blob_store.put_empty(&mark(&proposal))?;
             match database {
                 Database::Postgres(postgres) => postgres.agree(FILES, &proposal)?,
                 Database::Local(_) => crate::disk::write(&own, &proposal).map(|()| proposal)?,
@@ -98,13 +101,13 @@ fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Res
         }
     };
     // A server starts during an outage of S3 too, and looks for the mark later.
-    let shelf = shelf.within(&name);
-    if name.is_empty() || shelf.check_mark().is_err_and(|error| error.kind != Kind::Unavailable) {
+    let blob_store = blob_store.within(&name);
+    if name.is_empty() || blob_store.check_mark().is_err_and(|error| error.kind != Kind::Unavailable) {
         refuse!(
             Conflict,
             "the files of this store are not in {}; give all its servers the same shared folder or bucket with --files, and move files only by backup and restore",
             files.display()
         );
     }
-    Ok(shelf)
+    Ok(blob_store)
 }

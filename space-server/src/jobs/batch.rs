@@ -1,10 +1,10 @@
 //! A batch as memory holds it, and the way to it from an id or a rank.
 
 use super::attempts::Blame;
-use super::choice::{LargeInput, Steering, Target};
 use super::graph::{Graph, Wait};
 use super::history::Digest;
 use super::records::{Bulk, Purged, Reopening, is_default};
+use super::scheduler::{GoalState, LargeInput, Target};
 use crate::schedule::{Processor, RunTimes};
 use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table};
@@ -70,11 +70,11 @@ pub struct Batch {
     pub results: u64,
     /// By the position of their first job.
     pub bulks: BTreeMap<u64, Bulk>,
-    pub experience: Experience,
+    pub runtime_stats: RuntimeStats,
     pub graph: Option<Box<Graph>>,
     /// The millionths of its budget that are set aside for the attempts under way.
     pub pledged: i128,
-    pub steering: Option<Box<Steering>>,
+    pub goal_state: Option<Box<GoalState>>,
     /// Its jobs by what they need.
     pub needs: Vec<(Arc<Needs>, Ranks)>,
     pub longest_value: usize,
@@ -93,7 +93,7 @@ pub struct Batch {
 
 /// What is known of jobs that are taken to be alike: those of a batch, or of a workflow's step.
 #[derive(Default)]
-pub struct Experience {
+pub struct RuntimeStats {
     /// Their owner and task type.
     pub task: Arc<str>,
     pub declared_seconds: Option<f64>,
@@ -103,7 +103,7 @@ pub struct Experience {
     pub blame: Blame,
 }
 
-impl Experience {
+impl RuntimeStats {
     pub fn new(task: impl Into<Arc<str>>, declared_seconds: Option<f64>) -> Self {
         Self { task: task.into(), declared_seconds, ..Self::default() }
     }
@@ -117,10 +117,10 @@ impl Batch {
             extents: Vec::new(),
             results: 0,
             bulks: BTreeMap::new(),
-            experience: Experience::default(),
+            runtime_stats: RuntimeStats::default(),
             graph: None,
             pledged: 0,
-            steering: None,
+            goal_state: None,
             needs: Vec::new(),
             longest_value: 0,
             unfinished: 0,

@@ -2,14 +2,14 @@
 
 use super::control::PURGED_LAST;
 use super::history::Trends;
-use super::notices::Notices;
 use super::records::{Bulk, Done, Hidden, Holding, Live, Purged, Reopening, partition};
 use super::takers::Held;
-use super::{Jobs, POLICY, Terms, run, within};
+use super::webhook_outbox::WebhookOutbox;
+use super::{Jobs, POLICY, Timeouts, run, within};
 use crate::error::Result;
 use crate::files::Grants;
 use crate::meters::Meters;
-use crate::schedule::{Estimates, Ledger, Shares, policy};
+use crate::schedule::{Estimates, Shares, UsageTable, policy};
 use crate::space::{Ranks, Space, Token};
 use crate::store::{Key, Table, Tx};
 use serde::de::DeserializeOwned;
@@ -19,15 +19,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 impl Jobs {
-    pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Terms, meters: Arc<Meters>) -> Result<Self> {
+    pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Timeouts, meters: Arc<Meters>) -> Result<Self> {
         let mut jobs = Self {
             terms,
             grants: Grants::load(tx)?,
             policy: policy(&tx.setting::<String>(POLICY)?).unwrap_or_default(),
-            ledger: Ledger::load(tx)?,
+            usage_table: UsageTable::load(tx)?,
             estimates: Estimates::load(tx)?,
             shares: Shares::load(tx)?,
-            notices: Notices::load(tx)?,
+            webhook_outbox: WebhookOutbox::load(tx)?,
             trends: Trends::load(tx)?,
             meters,
             ..Self::default()

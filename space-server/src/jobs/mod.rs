@@ -9,36 +9,36 @@
 mod attempts;
 mod audit;
 mod batch;
-mod choice;
 mod control;
 mod graph;
 mod history;
 mod ids;
 mod intake;
 mod load;
-mod notices;
 mod pages;
 mod quotas;
 mod ready;
 mod records;
 mod salvage;
+mod scheduler;
 mod sets;
 mod takers;
 mod views;
+mod webhook_outbox;
 
-pub use choice::{LargeInput, Walk};
-pub use graph::{Chore, Errand, Fed};
+pub use graph::{IoKind, IoResult, IoTask};
 pub use history::Wanted;
 pub use intake::{PreparedPage, Upload};
-pub use notices::{Failure, Notice};
 pub use salvage::{fail_jobs_without_outputs, repair_batches};
-pub use takers::Heard;
+pub use scheduler::{LargeInput, Walk};
+pub use takers::ReportOutcome;
 pub use views::{BatchFilter, Filter, JobView, Order, ResultPage};
+pub use webhook_outbox::{Failure, PendingWebhook};
 
 use crate::error::{Error, Kind, Result, damaged};
 use crate::files::Grants;
 use crate::meters::Meters;
-use crate::schedule::{Estimates, Ledger, Policy, Shares};
+use crate::schedule::{Estimates, Policy, Shares, UsageTable};
 use crate::space::{Rank, Ranks, Space};
 use crate::store::Tx;
 use batch::{Batch, Batches};
@@ -59,7 +59,7 @@ const UNFINISHED: [Status; 3] = [Status::Waiting, Status::New, Status::Submitted
 
 /// The operator's choice of times.
 #[derive(Debug, Clone, Copy)]
-pub struct Terms {
+pub struct Timeouts {
     /// How long a taker's leases outlive its last exchange.
     pub lease: Duration,
     /// How soon a dead taker is to be suspected, and how seldom a live one.
@@ -69,7 +69,7 @@ pub struct Terms {
     pub retain: Option<Duration>,
 }
 
-impl Default for Terms {
+impl Default for Timeouts {
     fn default() -> Self {
         let [lease, detection, between_mistakes] = [120, 30, 3600].map(Duration::from_secs);
         Self { lease, detection, between_mistakes, retain: None }
@@ -96,13 +96,13 @@ pub struct Selection {
 
 #[derive(Default)]
 pub struct Jobs {
-    pub terms: Terms,
+    pub terms: Timeouts,
     pub quotas: Arc<Quotas>,
     pub grants: Grants,
     pub policy: &'static dyn Policy,
-    pub ledger: Ledger,
+    pub usage_table: UsageTable,
     pub meters: Arc<Meters>,
-    pub notices: notices::Notices,
+    pub webhook_outbox: webhook_outbox::WebhookOutbox,
     trends: history::Trends,
     estimates: Estimates,
     shares: Shares,

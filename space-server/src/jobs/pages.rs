@@ -1,7 +1,7 @@
 //! The way from a job's index to its description.
 
 use super::batch::{Batch, Extent};
-use super::records::Course;
+use super::records::RetryState;
 use crate::error::{Result, damaged};
 use crate::space::Rank;
 use crate::store::{Key, Table, Tx, decode};
@@ -83,7 +83,7 @@ impl Pages {
         tx: &Tx<'_>,
         batch: &Batch,
         rank: Rank,
-        course: Option<&Course>,
+        course: Option<&RetryState>,
     ) -> Result<Description> {
         let index = batch.index(rank);
         let (page, mut position) = batch.locate(index - 1, |extent| extent.jobs);

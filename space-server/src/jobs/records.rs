@@ -92,7 +92,7 @@ pub struct Run {
 /// What a job's failures so far have used up and changed. A rerun starts it afresh.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Course {
+pub struct RetryState {
     /// Tries that failed by the job's own fault. A try ends with the last of its replicas.
     pub failures: u32,
     /// Replicas of the current try that have failed.
@@ -134,7 +134,7 @@ pub struct Live {
     #[serde(skip_serializing_if = "is_default")]
     pub has_checkpoint: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub course: Course,
+    pub course: RetryState,
     /// A failure that is not yet its result. With a pause it waits for evidence, and without for another taker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubted: Option<Box<Doubted>>,

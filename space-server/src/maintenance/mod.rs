@@ -10,10 +10,10 @@ pub use salvage::salvage;
 use crate::Config;
 use crate::disk::failure;
 use crate::error::{Error, Kind, Result, refuse};
-use crate::files::{Files, Shelf};
+use crate::files::{BlobStore, Files};
 use crate::installation::{self, Folder, RESTORING, check_format};
-use crate::machine::{Machine, RESTORED, Settings};
 use crate::registry::names;
+use crate::state_machine::{RESTORED, Settings, StateMachine};
 use crate::store::{Changes, Database, Guard, Key, Local, Now, Postgres, Purpose, Table, Tx, encode};
 use archive::{Entry, Hashing, Reader, Writer};
 use sha2::{Digest, Sha256};
@@ -62,7 +62,7 @@ fn spaces(database: &Database) -> Result<impl Iterator<Item = (u32, String)>> {
 /// Commits may go on meanwhile, but no file may be removed.
 pub(crate) fn write_backup(
     database: &Database,
-    shelf: &Arc<Shelf>,
+    blob_store: &Arc<BlobStore>,
     guard: &Guard,
     sink: impl Write,
 ) -> Result<()> {
@@ -75,7 +75,7 @@ pub(crate) fn write_backup(
     })?;
     // The files come last, so that none is missing which a record names.
     for (number, _) in spaces(database)? {
-        Files::new(shelf.clone(), database.clone(), number, None).each(|hash, file| {
+        Files::new(blob_store.clone(), database.clone(), number, None).each(|hash, file| {
             match file.read_all() {
                 // Without its bytes it shows as damaged.
                 Err(error) if error.kind == Kind::NotFound => writer.file(number, hash, 0, io::empty()),
@@ -89,7 +89,7 @@ pub(crate) fn write_backup(
 }
 
 /// Opens an installation that exists, for as long as the folder and the guard are kept.
-fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<Shelf>, Guard, Option<Folder>)> {
+fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<BlobStore>, Guard, Option<Folder>)> {
     check_format(&config.data)?;
     let (database, folder) = match &config.store {
         Some(url) if !Postgres::is_used(url)? => {
@@ -118,8 +118,8 @@ fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<Shelf>, Guar
 
 /// Fails with an error that [is busy](Error::is_busy) if a server has the data folder, and then has to be asked.
 pub fn backup(config: &Config, sink: impl Write) -> Result<(), Error> {
-    let (database, shelf, guard, _folder) = open(config, Purpose::Backup)?;
-    write_backup(&database, &shelf, &guard, sink)
+    let (database, blob_store, guard, _folder) = open(config, Purpose::Backup)?;
+    write_backup(&database, &blob_store, &guard, sink)
 }
 
 /// Reads a whole backup, and checks its hashes.
@@ -185,12 +185,12 @@ impl Pending {
 
 /// Adds a file to a space, if its bytes have its hash. An error in reading them has the kind `Invalid`.
 fn copy_into(
-    (shelf, database, space): (&Arc<Shelf>, &Database, u32),
+    (blob_store, database, space): (&Arc<BlobStore>, &Database, u32),
     (hash, place): (&str, String),
     bytes: &mut dyn Read,
     contents: &mut Contents,
 ) -> Result<()> {
-    let files = Arc::new(Files::new(shelf.clone(), database.clone(), space, None));
+    let files = Arc::new(Files::new(blob_store.clone(), database.clone(), space, None));
     let mut upload = files.upload(space_model::wire::ADMIN, None, 0, true)?;
     let unreadable = |error| Kind::Invalid.because(format!("{place} cannot be read: {error}"));
     let failure = |error: io::Error| error.downcast::<Error>().unwrap_or_else(unreadable);
@@ -201,15 +201,19 @@ fn copy_into(
 }
 
 fn fill(config: &Config, database: &Database, backup: Reader<impl Read>) -> Result<Contents> {
-    let (shelf, mut contents) = (Arc::new(installation::shelf(config, database)?), Contents::default());
+    let (blob_store, mut contents) =
+        (Arc::new(installation::blob_store(config, database)?), Contents::default());
     let mut pending = Pending::default();
     backup.each(|entry| match entry {
         Entry::Records(space, changes) => pending
             .add(space, changes)
             .map_or(Ok(()), |earlier| database.apply(earlier.space, earlier.changes)),
-        Entry::File(space, hash, bytes) => {
-            copy_into((&shelf, database, space), (hash, format!("the file {hash}")), bytes, &mut contents)
-        }
+        Entry::File(space, hash, bytes) => copy_into(
+            (&blob_store, database, space),
+            (hash, format!("the file {hash}")),
+            bytes,
+            &mut contents,
+        ),
     })?;
     database.apply(pending.space, pending.changes)?;
     for (number, _) in spaces(database)? {
@@ -221,21 +225,21 @@ fn fill(config: &Config, database: &Database, backup: Reader<impl Read>) -> Resu
 
 /// Reads every record and file. Damage to the store is an error.
 pub fn check(config: &Config) -> Result<Contents, Error> {
-    let (database, shelf, _guard, _folder) = open(config, Purpose::Maintenance)?;
-    check_spaces(&database, &shelf)
+    let (database, blob_store, _guard, _folder) = open(config, Purpose::Maintenance)?;
+    check_spaces(&database, &blob_store)
 }
 
-fn check_spaces(database: &Database, shelf: &Arc<Shelf>) -> Result<Contents> {
+fn check_spaces(database: &Database, blob_store: &Arc<BlobStore>) -> Result<Contents> {
     let mut contents = Contents::default();
     database.space(0).each_raw(&Key::EMPTY, |_, _| Ok(()))?;
     for (number, name) in spaces(database)? {
         let (store, files) =
-            (&*database.space(number), Files::new(shelf.clone(), database.clone(), number, None));
+            (&*database.space(number), Files::new(blob_store.clone(), database.clone(), number, None));
         store.each_raw(&Key::EMPTY, |_, _| Ok(()))?;
         let (tx, settings) =
             (Tx::new(store, Now::default()), Settings { url: name.as_str().into(), ..Settings::default() });
         let (mut missing, mut outcome, mut opened) = (BTreeSet::new(), Ok(()), HashSet::new());
-        Machine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| {
+        StateMachine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| {
             // Forgetting the folders that were looked into costs only time.
             if opened.len() >= REMEMBERED_FOLDERS {
                 opened.clear();

@@ -4,10 +4,10 @@ use super::{Contents, Repair, copy_into};
 use crate::Config;
 use crate::disk::{self, failure};
 use crate::error::{Error, Kind, Result, refuse};
-use crate::files::{Files, Shelf, read_name};
+use crate::files::{BlobStore, Files, read_name};
 use crate::installation::{self, Folder};
-use crate::machine::RESTORED;
 use crate::registry::{SpaceRecord, names, space_key};
+use crate::state_machine::RESTORED;
 use crate::store::{Changes, Database, Local, Loss, Table, encode};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufWriter, Write};
@@ -84,7 +84,7 @@ fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
 
 /// Files are found by their names, since the records that list them may be lost.
 fn copy_files(
-    shelves: [&Arc<Shelf>; 2],
+    shelves: [&Arc<BlobStore>; 2],
     database: &Database,
     space: u32,
     contents: &mut Contents,
@@ -134,7 +134,7 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     contents.problems.extend(losses.into_iter().map(|loss| describe(loss, &spaces)));
 
     let old_shelf = Arc::new(installation::shelf_to_read(config, &database)?);
-    let (new_shelf, path) = (Arc::new(installation::shelf(&new, &database)?), folder.path(SET_ASIDE));
+    let (new_shelf, path) = (Arc::new(installation::blob_store(&new, &database)?), folder.path(SET_ASIDE));
     let mut aside = BufWriter::new(std::fs::File::create(&path).map_err(failure(&path))?);
     for (number, name) in spaces.iter().filter_map(|(number, name)| Some((*number, name.as_deref()?))) {
         copy_files([&old_shelf, &new_shelf], &database, number, &mut contents)?;

@@ -6,10 +6,10 @@ pub use system::{SpaceRecord, System, names, space_key, version_key};
 
 use crate::engine::{Engine, Signals, stopping};
 use crate::error::{Error, Kind, Result, refuse};
-use crate::files::{Files, Shelf};
-use crate::jobs::Terms;
-use crate::machine::Settings;
+use crate::files::{BlobStore, Files};
+use crate::jobs::Timeouts;
 use crate::space::Keyed;
+use crate::state_machine::Settings;
 use crate::store::{Database, Guard, Key, Purpose, Table};
 use sha2::{Digest, Sha256};
 use space_model::id::check_plain_name;
@@ -42,10 +42,10 @@ impl NamedSpace {
 
 pub struct Registry {
     pub database: Database,
-    pub shelf: Arc<Shelf>,
+    pub blob_store: Arc<BlobStore>,
     pub system: Arc<System>,
     url: String,
-    terms: Terms,
+    terms: Timeouts,
     pub signals: Signals,
     /// Held while stored files are deleted, or while a backup needs them all to stay.
     steady: Mutex<()>,
@@ -78,9 +78,9 @@ impl Registry {
     /// No space runs yet.
     pub fn new(
         database: Database,
-        shelf: Shelf,
+        blob_store: BlobStore,
         (url, root_token): (String, String),
-        terms: Terms,
+        terms: Timeouts,
         signals: Signals,
     ) -> Result<Self> {
         let system = System::load(database.clone(), root_token, signals.clone())?;
@@ -90,10 +90,10 @@ impl Registry {
                 if system.spaces().records.is_empty() { tx.put(space_key(1), &record) } else { Ok(()) }
             })?;
         }
-        let (shelf, system) = (shelf.into(), system.into());
+        let (blob_store, system) = (blob_store.into(), system.into());
         Ok(Self {
             database,
-            shelf,
+            blob_store,
             system,
             url,
             terms,
@@ -197,7 +197,8 @@ impl Registry {
         let space = NamedSpace {
             name,
             url,
-            files: Files::new(self.shelf.clone(), self.database.clone(), number, Some(engine.clone())).into(),
+            files: Files::new(self.blob_store.clone(), self.database.clone(), number, Some(engine.clone()))
+                .into(),
             engine,
             watchers: Arc::new(Semaphore::new(limits::WATCHERS)),
             number,
@@ -207,7 +208,7 @@ impl Registry {
         self.running.write().unwrap_or_else(PoisonError::into_inner).insert(number, space.into());
         self.note_damage(number, None);
         // Its last owner may have left some.
-        self.signals.duties.iter().for_each(|duty| duty.notify_one());
+        self.signals.background_tasks.iter().for_each(|background_task| background_task.notify_one());
         Ok(())
     }
 
@@ -303,7 +304,7 @@ impl Registry {
                 store.commit(epoch, changes).inspect_err(|error| self.signals.report(error))?;
             }
         }
-        self.shelf.remove_space(number)?;
+        self.blob_store.remove_space(number)?;
         match &self.database {
             Database::Postgres(postgres) => postgres.forget(number),
             Database::Local(_) => Ok(()),

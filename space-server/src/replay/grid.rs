@@ -4,9 +4,9 @@ use super::Run;
 use super::site::VirtualSite;
 use crate::caller::Caller;
 use crate::error::{Result, damaged};
-use crate::jobs::{PreparedPage, Terms, Upload};
-use crate::machine::{Call, Input, Machine, Reply, Request, Round, Settings};
+use crate::jobs::{PreparedPage, Timeouts, Upload};
 use crate::space::Ticket;
+use crate::state_machine::{Call, Input, Reply, Request, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Now, Store, Tx};
 use space_model::spec::{JobSpec, Packer};
@@ -25,7 +25,7 @@ enum Event {
 
 pub struct Grid {
     store: MemoryStore,
-    pub machine: Machine,
+    pub machine: StateMachine,
     pub now: u64,
     pub sites: Vec<VirtualSite>,
     pub runs: Vec<Run>,
@@ -48,10 +48,10 @@ fn clock(now: u64) -> Now {
 }
 
 /// No virtual site dies, so none needs a heartbeat.
-fn load(store: &MemoryStore, now: u64) -> Result<Machine> {
-    let terms = Terms { lease: LONGEST, detection: LONGEST, ..Terms::default() };
-    Machine::load(&Tx::new(store, clock(now)), &Settings { terms, ..Settings::default() }, [0; 32])
-        .map(Machine::without_history)
+fn load(store: &MemoryStore, now: u64) -> Result<StateMachine> {
+    let terms = Timeouts { lease: LONGEST, detection: LONGEST, ..Timeouts::default() };
+    StateMachine::load(&Tx::new(store, clock(now)), &Settings { terms, ..Settings::default() }, [0; 32])
+        .map(StateMachine::without_history)
 }
 
 impl Grid {

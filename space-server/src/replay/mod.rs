@@ -7,8 +7,8 @@ mod site;
 mod tests;
 
 use crate::error::{Result, refuse};
-use crate::machine::Request;
 use crate::schedule::{POLICIES, policy};
+use crate::state_machine::Request;
 use grid::Grid;
 use space_model::spec::{JobSpec, Offer};
 use space_model::workflow::Node;

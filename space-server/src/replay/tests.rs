@@ -2,7 +2,7 @@
 
 use super::grid::Grid;
 use super::site::VirtualSite;
-use crate::machine::{Control, Query, Reply, Request};
+use crate::state_machine::{Control, Query, Reply, Request};
 use space_model::id::Id;
 use space_model::spec::{Axis, Goal, JobSpec, Offer, Queue, Range};
 use space_model::wire::{BatchStatus, Quota, Quotas, Rerun, SiteUsage, WaitingGroup};

@@ -5,14 +5,14 @@
 
 mod capacity;
 mod estimates;
-mod ledger;
 mod plan;
 mod policy;
 mod shares;
+mod usage_table;
 
 pub use capacity::{Capacity, Slots};
 pub use estimates::{Basis, Estimate, Estimates, Processor, RunTimes};
-pub use ledger::{End, Ledger, Use};
-pub use plan::{Aim, Cover, Plan};
-pub use policy::{Bid, Cost, POLICIES, Policy, Stakes, policy};
+pub use plan::{Plan, PlanTarget, Redundancy};
+pub use policy::{Bid, Cost, JobTraits, POLICIES, Policy, policy};
 pub use shares::{Shares, Turn};
+pub use usage_table::{End, UsageTable, Use};

@@ -9,7 +9,7 @@ const ALIKE: f64 = 1.1;
 const RETRIES: u32 = 5;
 
 /// What is wanted of some like jobs.
-pub struct Aim {
+pub struct PlanTarget {
     /// The jobs to get through, with the work of others that comes between.
     pub load: f64,
     /// Those of them that are paid for.
@@ -38,7 +38,7 @@ pub struct Plan {
 
 /// The attempts that one job is allowed.
 #[derive(Debug, PartialEq)]
-pub struct Cover {
+pub struct Redundancy {
     pub retries: u32,
     pub replicas: u32,
 }
@@ -63,7 +63,7 @@ fn deviations(probability: f64) -> f64 {
     (4.91 * (probability.powf(0.14) - (1.0 - probability).powf(0.14))).max(0.0)
 }
 
-impl Cover {
+impl Redundancy {
     /// Retries cost only when they are needed, so replicas are for when the tries left would be too few.
     pub fn new(jobs: f64, probability: f64, failure_rate: f64, tries_left: f64, headroom: f64) -> Self {
         let attempts = attempts(jobs, probability, failure_rate);
@@ -89,7 +89,7 @@ impl Plan {
     }
 
     /// None if no site could ever run the jobs.
-    pub fn new(aim: &Aim, slots: &mut [Slots]) -> Option<Self> {
+    pub fn new(aim: &PlanTarget, slots: &mut [Slots]) -> Option<Self> {
         slots.sort_by(|a, b| a.tariff.total_cmp(&b.tariff));
         let (all, mut end, mut affordable) = (Capacity(slots), 0, None);
         loop {
@@ -131,7 +131,8 @@ mod tests {
     #[test]
     fn replicas_are_for_when_retries_would_come_too_late() {
         let cover = |failure_rate, tries_left, headroom| {
-            let Cover { retries, replicas } = Cover::new(10.0, 0.9, failure_rate, tries_left, headroom);
+            let Redundancy { retries, replicas } =
+                Redundancy::new(10.0, 0.9, failure_rate, tries_left, headroom);
             (retries, replicas)
         };
         assert_eq!(cover(0.0, 1.0, 9.0), (0, 1));

@@ -9,7 +9,7 @@ const FASTER: f64 = 1.2;
 const LONGER: f64 = 2.0;
 
 /// What a job stands to gain from its choice of taker.
-pub struct Stakes {
+pub struct JobTraits {
     /// The taker that asks would put it in a queue.
     pub would_queue: bool,
     pub run: f64,
@@ -42,7 +42,7 @@ pub trait Policy: Sync {
     fn cost(&self, bid: &Bid) -> Cost;
 
     /// Whether other takers are asked for their bids.
-    fn compares(&self, _: &Stakes) -> bool {
+    fn compares(&self, _: &JobTraits) -> bool {
         true
     }
 
@@ -72,7 +72,7 @@ impl Policy for Fair {
         }
     }
 
-    fn compares(&self, stakes: &Stakes) -> bool {
+    fn compares(&self, stakes: &JobTraits) -> bool {
         stakes.would_queue || stakes.run.max(stakes.transfer) >= NOTICEABLE
     }
 

@@ -1,7 +1,7 @@
 //! What a server is told.
 
 use crate::auth::{ClientCertificates, Oidc};
-use crate::jobs::Terms;
+use crate::jobs::Timeouts;
 use crate::store::Thresholds;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -55,7 +55,7 @@ pub struct Config {
 
 impl Config {
     pub fn new(data: impl Into<PathBuf>) -> Self {
-        let Terms { lease, detection, between_mistakes, retain } = Terms::default();
+        let Timeouts { lease, detection, between_mistakes, retain } = Timeouts::default();
         Self {
             data: data.into(),
             listen: ([127, 0, 0, 1], 7878).into(),

@@ -1,21 +1,21 @@
 //! Starts a server, and stops it in order.
 
+mod addresses;
 mod config;
-mod entrance;
 
 pub use config::Config;
 
 use crate::auth::{AdminToken, Auth, Identity, Issuer};
-use crate::cluster::Keeper;
-use crate::duties::Webhooks;
+use crate::cluster::MembershipTask;
 use crate::engine::{Signals, stopping};
 use crate::error::{Error, Kind, Result, refuse};
-use crate::http::{App, Audit, Forwarder, Traffic, blocking, router};
+use crate::http::{App, Audit, Forwarder, RateLimiter, blocking, router};
 use crate::installation::{self, Folder, Secrets};
-use crate::jobs::Terms;
+use crate::jobs::Timeouts;
 use crate::meters::counters;
 use crate::registry::Registry;
 use crate::store::Database;
+use crate::tasks::Webhooks;
 use space_listener::{Listener, Tls, bind};
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
@@ -37,7 +37,7 @@ pub struct Server {
     access: AccessFile,
     alarm: watch::Receiver<Option<Error>>,
     folder: Arc<Folder>,
-    keeper: Option<Keeper>,
+    membership_task: Option<MembershipTask>,
 }
 
 impl Server {
@@ -78,7 +78,7 @@ impl Server {
         let listener = bind(config.listen).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         let database = installation::database(&config, &folder)?;
-        let mut shelf = installation::shelf(&config, &database)?;
+        let mut blob_store = installation::blob_store(&config, &database)?;
         let shared = if let Database::Postgres(postgres) = &database { Some(postgres.clone()) } else { None };
         let secrets =
             shared.clone().map(|postgres| Secrets::open(postgres, &config.secret_file())).transpose()?;
@@ -86,28 +86,29 @@ impl Server {
         let wants_new_token = folder.access_was_removed()?;
         let advertised = config.advertised(address, tls.is_some())?;
         if shared.is_some() {
-            shelf.server.clone_from(&advertised);
+            blob_store.server.clone_from(&advertised);
         }
         let url = access.url.split(',').next().unwrap_or_default().trim_end_matches('/').into();
         let issuer = config.oidc.clone().map(|oidc| Issuer::new(oidc, access.ca.as_deref())).transpose()?;
         let webhooks = Webhooks::new(&config.webhook_hosts, access.ca.clone())?;
         let (raise, alarm) = watch::channel(None);
-        let terms = Terms {
+        let terms = Timeouts {
             lease: config.lease,
             detection: config.detect,
             between_mistakes: config.mistake_every,
             retain: config.retain,
         };
-        let signals = Signals { alarm: raise, duties: Arc::default(), quotas: Default::default() };
-        let registry = Arc::new(Registry::new(database, shelf, (url, access.token.clone()), terms, signals)?);
+        let signals = Signals { alarm: raise, background_tasks: Arc::default(), quotas: Default::default() };
+        let registry =
+            Arc::new(Registry::new(database, blob_store, (url, access.token.clone()), terms, signals)?);
         let audit = Audit::open(folder.path("audit"), config.audit_retain)?;
         let (tokens, stopping) = (registry.system.tokens.clone(), tokio_util::sync::CancellationToken::new());
         let admin = Arc::new(AdminToken::new(tokens.clone(), &folder, access, secrets));
-        let keeper = match &shared {
+        let membership_task = match &shared {
             None => registry.start_all().map(|()| None)?,
             Some(postgres) => {
                 let pin = tls.as_ref().map(Tls::pin);
-                Some(Keeper::start(
+                Some(MembershipTask::start(
                     registry.clone(),
                     admin.clone(),
                     postgres.clone(),
@@ -122,24 +123,24 @@ impl Server {
         let access = admin.publish()?;
         // In this order, a first start that is cut short does not look as if the access file had been removed.
         shared.iter().try_for_each(|postgres| folder.note_database(postgres.name()))?;
-        let forwarder = |keeper: &Keeper| {
-            Forwarder::new(keeper.cluster.clone(), tokens.clone(), config.stall, stopping.clone())
+        let forwarder = |membership_task: &MembershipTask| {
+            Forwarder::new(membership_task.cluster.clone(), tokens.clone(), config.stall, stopping.clone())
         };
         let sessions = registry.system.sessions.clone();
         let app = App {
             registry,
             webhooks,
             requests: counters("jobspace_requests_total", "Requests that were answered.", &["class"]),
-            forwarder: keeper.as_ref().map(forwarder),
+            forwarder: membership_task.as_ref().map(forwarder),
             stopping,
             auth: Auth { tokens, admin, sessions, issuer, certificates: config.client_certificates },
-            traffic: Traffic::new(),
+            rate_limiter: RateLimiter::new(),
             audit,
             stall: config.stall,
             behind_proxy: config.behind_proxy,
         };
         tracing::info!(url = access.url, data = %config.data.display(), "listening");
-        Ok(Self { app: app.into(), listener, tls, address, access, alarm, folder, keeper })
+        Ok(Self { app: app.into(), listener, tls, address, access, alarm, folder, membership_task })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -158,19 +159,19 @@ impl Server {
     /// Serves until `stop` completes or the store fails for good. Waiting requests are answered first, then
     /// transfers get a few seconds, and the spaces stop last.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { app, listener, tls, mut alarm, folder, keeper, .. } = self;
+        let Self { app, listener, tls, mut alarm, folder, membership_task, .. } = self;
         let (drain, draining) = tokio::sync::oneshot::channel::<()>();
         let serving = Listener { tls, router: router(app.clone()), stall: app.stall };
         let mut serving = tokio::spawn(serving.serve(listener, async { drop(draining.await) }));
         tokio::select! {
             () = stop => tracing::info!("stopping"),
             _ = alarm.changed() => {}
-            () = crate::duties::run(&app) => {}
+            () = crate::tasks::run(&app) => {}
         }
         drop(drain);
         app.stopping.cancel();
         app.registry.close(&stopping());
-        keeper.iter().for_each(Keeper::leave);
+        membership_task.iter().for_each(MembershipTask::leave);
         if tokio::time::timeout(DRAIN, &mut serving).await.is_err() {
             serving.abort();
         }
@@ -179,7 +180,7 @@ impl Server {
             return Err(error);
         }
         let close = move || {
-            keeper.into_iter().for_each(Keeper::end);
+            membership_task.into_iter().for_each(MembershipTask::end);
             app.registry.stop_all();
             app.registry.database.close();
         };

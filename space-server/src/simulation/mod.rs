@@ -4,24 +4,24 @@
 //!
 //! `SEEDS=1000..2000 cargo test --release -p space-server simulation` runs other seeds.
 
-mod feeder;
 mod graphs;
 mod owner;
 mod promise;
 mod server;
 mod taker;
+mod workflow_io;
 
 use crate::error::Result;
-use crate::jobs::Terms;
-use crate::machine::{Reply, Request};
+use crate::jobs::Timeouts;
 use crate::space::Keyed;
+use crate::state_machine::{Reply, Request};
 use fastrand::Rng;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 const LEASE: Duration = Duration::from_secs(10);
-const TERMS: Terms = Terms {
+const TERMS: Timeouts = Timeouts {
     lease: LEASE,
     detection: Duration::from_secs(3),
     between_mistakes: Duration::from_secs(600),
@@ -140,7 +140,7 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Promise {
     let mut promise = promise::Promise::new(message_faults + commit_faults + other_faults == 0.0);
     let (mut server, mut owner) =
         (server::Server::new(), owner::Owner::new(world, with_edges.then(|| Rng::with_seed(!seed))));
-    let mut feeder = feeder::Feeder::default();
+    let mut feeder = workflow_io::Feeder::default();
     let mut takers: Vec<_> = (0..world.cut.len()).map(|number| taker::Taker::new(number, world)).collect();
     for _ in 0..other_faults as usize {
         let delay = STORM.mul_f64(world.random.f64());
@@ -151,9 +151,9 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Promise {
         while let Some(entry) = world.events.first_entry().filter(|entry| entry.key().0 <= world.now) {
             match entry.remove() {
                 Event::Request(message) => arrived.push(message),
-                Event::Reply(Sender::Owner(number), reply) => owner.hear(number, *reply, &mut promise),
+                Event::Reply(Sender::Owner(number), reply) => owner.apply_reply(number, *reply, &mut promise),
                 Event::Reply(Sender::Taker(taker, number), reply) => takers[taker].receive(number, *reply),
-                Event::Reply(Sender::Feeder, reply) => feeder::Feeder::hear(*reply, world),
+                Event::Reply(Sender::Feeder, reply) => workflow_io::Feeder::apply_reply(*reply, world),
                 Event::ServerStarts => server.start(world),
                 Event::TakerStarts(taker) => takers[taker].start(world),
                 Event::Fault => match (world.random.u8(..6), world.random.usize(..takers.len())) {

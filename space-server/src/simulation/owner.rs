@@ -5,8 +5,8 @@ use super::promise::Promise;
 use super::{LEASE, Message, STORM, Sender, World};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
-use crate::machine::{Control, Reply, Request};
 use crate::space::Keyed;
+use crate::state_machine::{Control, Reply, Request};
 use fastrand::Rng;
 use space_model::id::Id;
 use space_model::spec::{Action, Axis, JobSpec, Packer, Range, Rule};
@@ -171,7 +171,7 @@ impl Owner {
         self.wishes.is_empty()
     }
 
-    pub fn hear(&mut self, number: u64, reply: Result<Reply>, promise: &mut Promise) {
+    pub fn apply_reply(&mut self, number: u64, reply: Result<Reply>, promise: &mut Promise) {
         if number == self.number {
             (self.number, self.sent) = (number + 1, None);
             if let Some((_, Wish::Submit(..))) = self.wishes.pop_front() {

@@ -3,8 +3,8 @@
 use super::promise::Promise;
 use super::{Event, LEASE, Message, Sender, TERMS, World};
 use crate::caller::Caller;
-use crate::jobs::Terms;
-use crate::machine::{Call, Input, Machine, Round, Settings};
+use crate::jobs::Timeouts;
+use crate::state_machine::{Call, Input, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Key, Now, Store, Table, Tx};
 use jiff::{SignedDuration, Timestamp};
@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 struct Running {
-    machine: Machine,
+    machine: StateMachine,
     epoch: u64,
     started: Duration,
     senders: BTreeMap<u64, Sender>,
@@ -38,9 +38,9 @@ impl Server {
         Now { monotonic: now - started, wall: Timestamp::UNIX_EPOCH + now + self.skew }
     }
 
-    fn machine(&self, now: Duration, terms: Terms, seed: u64) -> Machine {
+    fn machine(&self, now: Duration, terms: Timeouts, seed: u64) -> StateMachine {
         let seed = *seed.to_le_bytes().repeat(4).as_array().unwrap();
-        Machine::load(
+        StateMachine::load(
             &Tx::new(&self.store, self.now(now, now)),
             &Settings { url: "url".into(), terms, ..Settings::default() },
             seed,
@@ -122,8 +122,10 @@ impl Server {
 
     /// Under retention, a finished run leaves no record of any job.
     pub fn check_that_nothing_is_left(self, world: &World) {
-        let (mut machine, epoch) =
-            (self.machine(world.now, Terms { retain: Some(LEASE), ..TERMS }, 0), self.store.claim().unwrap());
+        let (mut machine, epoch) = (
+            self.machine(world.now, Timeouts { retain: Some(LEASE), ..TERMS }, 0),
+            self.store.claim().unwrap(),
+        );
         let mut now = Some(Duration::ZERO);
         while let Some(monotonic) = now {
             let tx = Tx::new(&self.store, Now { monotonic, ..Now::default() });

@@ -3,8 +3,8 @@
 use super::promise::Promise;
 use super::{Event, LEASE, Message, Sender, World};
 use crate::error::Result;
-use crate::machine::{Reply, Request};
-use job_taker::Ledger;
+use crate::state_machine::{Reply, Request};
+use job_taker::TakerCore;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::spec::Offer;
 use space_model::wire::{Assignment, Checkpoint, Orders, TakerState};
@@ -20,7 +20,7 @@ struct Exchange {
 }
 
 struct Process {
-    ledger: Ledger,
+    core: TakerCore,
     incarnation: String,
     /// When each job ends, and how.
     jobs: BTreeMap<String, (Duration, JobResult)>,
@@ -73,19 +73,19 @@ impl Taker {
     pub fn start(&mut self, world: &mut World) {
         let (mut offer, incarnation) = (Offer::default(), world.random.u64(..).to_string());
         (offer.resources.cpus, offer.prefetch) = (self.cpus, true);
-        let mut ledger = Ledger::new(format!("t{}", self.number), incarnation.clone(), offer, Vec::new());
+        let mut core = TakerCore::new(format!("t{}", self.number), incarnation.clone(), offer, Vec::new());
         // Now and then the machine has lost its spool.
         if world.happens(0.2) {
             (self.spool, self.dead) = Default::default();
         }
-        ledger.predecessors = std::mem::take(&mut self.dead);
+        core.predecessors = std::mem::take(&mut self.dead);
         for (lease, result) in self.spool.clone() {
-            ledger.inherit(lease.clone());
-            ledger.note_end(lease, Some(result), true, world.now);
+            core.inherit(lease.clone());
+            core.note_end(lease, Some(result), true, world.now);
         }
         let (jobs, waiting, exchanges) = Default::default();
         self.process = Some(Process {
-            ledger,
+            core,
             incarnation,
             jobs,
             waiting,
@@ -106,7 +106,7 @@ impl Taker {
 
     pub fn set_aside(&mut self, world: &mut World) {
         if let Some(process) = &mut self.process {
-            (process.ledger.fault, process.mended) =
+            (process.core.fault, process.mended) =
                 (Some("broken".into()), Some(world.now + world.some_time(LEASE)));
         }
     }
@@ -115,11 +115,11 @@ impl Taker {
         if let Some(process) = &mut self.process {
             std::mem::take(&mut process.jobs)
                 .into_keys()
-                .for_each(|lease| process.ledger.note_kill(lease, world.now));
-            process.waiting.drain(..).for_each(|(_, job)| process.ledger.note_kill(job.lease, world.now));
-            (process.ledger.state, process.gone) = (TakerState::Leaving, Some(world.now + LEASE / 2));
+                .for_each(|lease| process.core.note_kill(lease, world.now));
+            process.waiting.drain(..).for_each(|(_, job)| process.core.note_kill(job.lease, world.now));
+            (process.core.state, process.gone) = (TakerState::Leaving, Some(world.now + LEASE / 2));
             process.exchanges.clear();
-            process.ledger.lost_touch();
+            process.core.lost_touch();
         }
     }
 
@@ -136,32 +136,32 @@ impl Taker {
 
     /// Returns when it next has something to do.
     pub fn step(&mut self, world: &mut World, promise: &mut Promise) -> Option<Duration> {
-        let (now, Process { ledger, jobs, waiting, exchanges, silent_until, mended, gone, .. }) =
+        let (now, Process { core, jobs, waiting, exchanges, silent_until, mended, gone, .. }) =
             (world.now, self.process.as_mut()?);
         if mended.take_if(|time| *time <= now).is_some() {
-            ledger.fault = None;
+            core.fault = None;
         }
         while let Some(exchange) =
             exchanges.pop_front_if(|exchange| exchange.reply.is_some() || exchange.deadline <= now)
         {
-            let Some(duties) =
-                exchange.reply.flatten().and_then(|orders| ledger.hear(orders, exchange.has_news, now))
+            let Some(background_tasks) =
+                exchange.reply.flatten().and_then(|orders| core.apply_reply(orders, exchange.has_news, now))
             else {
                 exchanges.clear();
-                ledger.lost_touch();
+                core.lost_touch();
                 *silent_until = now + world.some_time(LEASE / 8);
                 break;
             };
-            for lease in duties.end {
+            for lease in background_tasks.end {
                 if let Some(position) = waiting.iter().position(|(_, job)| job.lease == lease) {
                     waiting.remove(position);
-                    ledger.note_end(lease.clone(), None, false, now);
+                    core.note_end(lease.clone(), None, false, now);
                 }
                 jobs.entry(lease)
                     .and_modify(|job| *job = (now, JobResult::failure(Cause::Cancelled, "ended")));
             }
-            duties.delivered.iter().for_each(|lease| drop(self.spool.remove(lease)));
-            *gone = if duties.left { Some(now) } else { *gone };
+            background_tasks.delivered.iter().for_each(|lease| drop(self.spool.remove(lease)));
+            *gone = if background_tasks.left { Some(now) } else { *gone };
         }
         if gone.is_some_and(|gone| gone <= now) {
             self.crash(world);
@@ -169,24 +169,24 @@ impl Taker {
         }
         for (lease, (_, result)) in jobs.extract_if(.., |_, (end, _)| *end <= now) {
             promise.note_end(&lease, &result);
-            ledger.note_end(lease, Some(result), false, now);
+            core.note_end(lease, Some(result), false, now);
         }
         waiting.extend(
-            std::iter::from_fn(|| ledger.next_start(now))
+            std::iter::from_fn(|| core.next_start(now))
                 .map(|start| (start.patience.map(|patience| now + patience), start.assignment)),
         );
         while let Some((_, job)) = waiting.pop_front_if(|(until, _)| {
             (jobs.len() as u64) < self.cpus || until.is_some_and(|until| until <= now)
         }) {
             if jobs.len() as u64 == self.cpus {
-                ledger.note_end(job.lease, None, false, now);
+                core.note_end(job.lease, None, false, now);
                 continue;
             }
             let (job, lease) = (&job, job.lease.clone());
             let (time, result) = pretend(job, world);
             if result.cause.is_none() {
                 promise.note_start(job, self.number);
-                ledger.note_start(&lease, 1, now);
+                core.note_start(&lease, 1, now);
             }
             if let Some(token) =
                 crate::space::Token::parse(&lease).filter(|_| !job.spec.checkpoint.is_empty())
@@ -205,9 +205,9 @@ impl Taker {
             jobs.insert(lease, (now + time, result));
         }
         let next_exchange =
-            |ledger: &Ledger, polling: bool| Some(ledger.next_exchange(polling)?.max(*silent_until));
-        if next_exchange(ledger, !exchanges.is_empty()).is_some_and(|due| due <= now) {
-            let (report, has_news) = ledger.report(now);
+            |core: &TakerCore, polling: bool| Some(core.next_exchange(polling)?.max(*silent_until));
+        if next_exchange(core, !exchanges.is_empty()).is_some_and(|due| due <= now) {
+            let (report, has_news) = core.report(now);
             let wait = if has_news { Duration::ZERO } else { LEASE / 3 };
             self.sent += 1;
             exchanges.push_back(Exchange {
@@ -219,14 +219,14 @@ impl Taker {
             let request = Rc::new(move || Request::Exchange(vec![report.clone()], None));
             world.send(Message { from: Sender::Taker(self.number, self.sent), keyed: None, wait, request });
         }
-        if ledger.next_spooling().is_some_and(|due| due <= now) {
+        if core.next_spooling().is_some_and(|due| due <= now) {
             self.spool
-                .extend(ledger.unspooled().map(|finished| (finished.lease.clone(), finished.result.clone())));
+                .extend(core.unspooled().map(|finished| (finished.lease.clone(), finished.result.clone())));
         }
         let own = [
-            next_exchange(ledger, !exchanges.is_empty()),
-            ledger.next_give_back(),
-            ledger.next_spooling(),
+            next_exchange(core, !exchanges.is_empty()),
+            core.next_give_back(),
+            core.next_spooling(),
             waiting.front().and_then(|(until, _)| *until),
             *mended,
             *gone,

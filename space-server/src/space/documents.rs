@@ -1,8 +1,8 @@
 //! The plain tuples. Their texts stay in the store; memory holds a sketch of each, and the indexes.
 
+use super::bloom_filter::BloomFilters;
 use super::index::Index;
-use super::sketch::Sketches;
-use super::{Budget, Change, Event, Leases, Rank, Ranks, Sketch, Token};
+use super::{BloomFilter, Budget, Change, Event, Leases, Rank, Ranks, Token};
 use crate::caller::Name;
 use crate::error::{Result, damaged};
 use crate::store::{Key, Table, Tx};
@@ -21,13 +21,13 @@ use std::time::Duration;
 pub struct Prepared {
     text: Bytes,
     root: Element,
-    sketch: Sketch,
+    sketch: BloomFilter,
 }
 
 impl Prepared {
     pub fn new(document: Document) -> Self {
         let text = Bytes::copy_from_slice(document.text().as_bytes());
-        Self { text, sketch: Sketch::of(document.root()), root: document.into_root() }
+        Self { text, sketch: BloomFilter::of(document.root()), root: document.into_root() }
     }
 
     pub fn size(&self) -> u64 {
@@ -44,7 +44,7 @@ struct Record {
     root: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     namespace: String,
-    sketch: Sketch,
+    sketch: BloomFilter,
     size: usize,
     #[serde(default, skip_serializing_if = "Name::is_admin")]
     owner: Name,
@@ -79,7 +79,7 @@ pub struct Owned {
 #[derive(Default)]
 pub struct Documents {
     /// The documents that templates can see.
-    visible: Sketches,
+    visible: BloomFilters,
     /// The same, by the local name and then the namespace of their root.
     roots: HashMap<SmolStr, BTreeMap<SmolStr, Ranks>>,
     leased: Ranks,
@@ -132,7 +132,7 @@ impl Documents {
     }
 
     /// The sketch of a document that templates can see.
-    pub fn sketch(&self, rank: Rank) -> Option<&Sketch> {
+    pub fn sketch(&self, rank: Rank) -> Option<&BloomFilter> {
         self.visible.get(rank)
     }
 

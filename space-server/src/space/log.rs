@@ -4,7 +4,7 @@
 //! only when watchers no longer reach its removal. Records with other events then stay for the history.
 
 use super::documents::body_key;
-use super::{Budget, Rank, Sketch};
+use super::{BloomFilter, Budget, Rank};
 use crate::caller::Name;
 use crate::error::{Result, refuse};
 use crate::store::{Key, Store, Table, Tx, decode, encode};
@@ -45,7 +45,7 @@ impl Change {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Event {
     /// A document with its sketch, size and owner.
-    Document(Change, Rank, Sketch, usize, Name),
+    Document(Change, Rank, BloomFilter, usize, Name),
     /// A number of other tuples, with a note from which their keeper can show each as it was.
     Others(Change, u64, Bytes),
     /// Something that changes no tuple, in the words of whoever noted it.
@@ -109,7 +109,7 @@ fn key(last: u64) -> Key {
 }
 
 /// Records in order, and the bounds beyond which the oldest go.
-struct Stretch {
+struct LogSegment {
     /// The id of the last event that has gone.
     floor: u64,
     records: VecDeque<Extent>,
@@ -118,7 +118,7 @@ struct Stretch {
     most: (usize, u64),
 }
 
-impl Stretch {
+impl LogSegment {
     fn new(floor: u64, weigh: fn(&Extent) -> u64, most: (usize, u64)) -> Self {
         Self { floor, records: VecDeque::new(), weight: 0, weigh, most }
     }
@@ -160,8 +160,8 @@ pub fn last_stored(store: &dyn Store) -> Result<u64> {
 
 pub struct Log {
     /// What watchers reach, and what only the history still shows.
-    recent: Stretch,
-    old: Stretch,
+    recent: LogSegment,
+    old: LogSegment,
     unsealed: Vec<Event>,
     /// Nobody will look at a replay's past.
     pub is_off: bool,
@@ -171,8 +171,12 @@ impl Log {
     pub fn load(tx: &Tx<'_>) -> Result<Self> {
         let (recent, old) = tx.setting(TRIMMED)?;
         let mut log = Self {
-            recent: Stretch::new(recent, Extent::bytes, (limits::LOG_COMMITS, limits::LOG_BYTES)),
-            old: Stretch::new(old, |extent| extent.events, (limits::HISTORY_COMMITS, limits::HISTORY_EVENTS)),
+            recent: LogSegment::new(recent, Extent::bytes, (limits::LOG_COMMITS, limits::LOG_BYTES)),
+            old: LogSegment::new(
+                old,
+                |extent| extent.events,
+                (limits::HISTORY_COMMITS, limits::HISTORY_EVENTS),
+            ),
             unsealed: Vec::new(),
             is_off: false,
         };

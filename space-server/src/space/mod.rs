@@ -2,27 +2,27 @@
 //!
 //! Nothing here knows jobs. They take part as ranks that are kept elsewhere.
 
+mod bloom_filter;
 mod documents;
+mod idempotency_cache;
 mod index;
 mod leases;
 mod log;
 mod parking;
 mod rank;
-mod receipts;
 mod salvage;
 mod search;
-mod sketch;
 mod waiters;
 
+pub use bloom_filter::BloomFilter;
 pub use documents::{Documents, Prepared};
+pub use idempotency_cache::{IdempotencyCache, Keyed, digest};
 pub use leases::{Holder, Leases, Token};
 pub use log::{Change, Event, Interest, Log};
 pub use parking::{Parking, Ticket};
 pub use rank::{Rank, Ranks, TupleId, age_of, check_priority, priority_of};
-pub use receipts::{Keyed, Receipts, digest};
 pub use salvage::{repair_sequence, repair_tuples};
 pub use search::{Budget, Candidates, Search};
-pub use sketch::Sketch;
 pub use waiters::Waiters;
 
 use crate::caller::Name;

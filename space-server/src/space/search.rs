@@ -4,7 +4,7 @@
 //! while it runs. So its answer is true at the moment that it ends.
 
 use super::index::Walk;
-use super::{Documents, Rank, Ranks, Sketch};
+use super::{BloomFilter, Documents, Rank, Ranks};
 use crate::error::Result;
 use crate::store::Tx;
 use space_model::template::{Path, Template, Test};
@@ -48,7 +48,7 @@ pub struct Candidates {
 }
 
 /// The documents in a range of an index's values, which can be too many to collect at once.
-struct Gathering {
+struct RangeScan {
     path: Path,
     walk: Walk,
     ranks: Ranks,
@@ -56,14 +56,14 @@ struct Gathering {
 
 pub struct Search {
     template: Arc<Template>,
-    wanted: Sketch,
+    wanted: BloomFilter,
     after: Option<Rank>,
     max: u64,
     unexamined: Ranks,
     /// The candidates that no index of documents speaks for.
     others: Ranks,
     /// These race the scan, and the first to end, which is the most selective, narrows it.
-    gatherings: Vec<Gathering>,
+    gatherings: Vec<RangeScan>,
     found: Ranks,
     explanation: Explanation,
 }
@@ -79,7 +79,7 @@ impl Search {
         tx: &Tx<'_>,
     ) -> Self {
         let mut search = Self {
-            wanted: Sketch::wanted_by(&template),
+            wanted: BloomFilter::wanted_by(&template),
             template,
             after,
             max,
@@ -124,7 +124,7 @@ impl Search {
                 (Some(index), Some(Test::OneOf(choices))) => {
                     lookups.push((index.count(choices), index, choices))
                 }
-                (Some(index), Some(test)) => self.gatherings.extend(Walk::over(test).map(|walk| Gathering {
+                (Some(index), Some(test)) => self.gatherings.extend(Walk::over(test).map(|walk| RangeScan {
                     path: index.path,
                     walk,
                     ranks: Ranks::new(),
@@ -237,7 +237,7 @@ impl Search {
             |path| documents.indexes.iter().find(|index| index.path == path && index.unbuilt.is_none());
         self.gatherings.retain(|gathering| index(gathering.path).is_some());
         let mut narrowest: Option<(&str, &Ranks)> = None;
-        for Gathering { path, walk, ranks } in &mut self.gatherings {
+        for RangeScan { path, walk, ranks } in &mut self.gatherings {
             if let Some(index) = index(*path)
                 && index.walk(walk, ranks, &mut Budget::slice())
                 && narrowest.is_none_or(|(_, other)| ranks.len() < other.len())

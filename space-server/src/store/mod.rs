@@ -13,7 +13,7 @@ pub use database::{Database, Guard};
 pub use keys::{Key, Table};
 pub use local::{Local, Loss, Thresholds};
 pub use packing::{pack, unpack};
-pub use postgres::{Member, Postgres, Pulse, Purpose, Roll, StoredSecret};
+pub use postgres::{HeartbeatConnection, Member, Membership, Postgres, Purpose, StoredSecret};
 pub use tx::{Now, Tx};
 
 use crate::error::{Error, Kind, Result, damaged};

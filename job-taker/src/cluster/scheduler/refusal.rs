@@ -30,7 +30,7 @@ pub fn judge(message: &str) -> Refusal {
     const AWAY: [&str; 13] = [
         "missing socket",
         "standby mode",
-        crate::machine::tool::TIMED_OUT,
+        crate::host::tool::TIMED_OUT,
         "timeout",
         "temporarily",
         "try again",

@@ -1,6 +1,6 @@
 //! One lease's folder in the spool: `result.json`, and the outputs that have yet to be uploaded.
 
-use crate::machine::disk::{sync_ancestors, sync_folder};
+use crate::host::disk::{sync_ancestors, sync_folder};
 use crate::stored::Stamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -199,7 +199,7 @@ impl Entry {
                     let source = File::open(&from)?;
                     // The disk may hold the user's home, which a server's outage must not fill.
                     let size = source.metadata()?.len();
-                    if crate::machine::detect::free_disk(to).is_some_and(|free| size > free / 2) {
+                    if crate::host::detect::free_disk(to).is_some_and(|free| size > free / 2) {
                         return Err(io::Error::other("an output would take over half of the free disk"));
                     }
                     let mut unfinished = tempfile::NamedTempFile::new_in(to)?;

@@ -1,6 +1,6 @@
 //! An incarnation's folder in one of the spool's places. Its lock tells that the taker is alive.
 
-use crate::machine::disk::{probe, remove_tree, sync_ancestors};
+use crate::host::disk::{probe, remove_tree, sync_ancestors};
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};

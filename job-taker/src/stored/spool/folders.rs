@@ -3,7 +3,7 @@
 use super::entry::{Entry, Hashes, RESULT};
 use super::folder::Folder;
 use super::location::Location;
-use crate::machine::disk::{is_same_file, remove_tree};
+use crate::host::disk::{is_same_file, remove_tree};
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;

@@ -21,7 +21,7 @@ mod writer;
 pub use location::Location;
 
 use super::fingerprint;
-use crate::machine::disk::off_thread;
+use crate::host::disk::off_thread;
 use crate::staging::{AT_ONCE, outlast};
 use entry::{Entry, Hashes};
 use folders::Folders;
@@ -36,7 +36,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use tokio::sync::oneshot;
-use writer::Order;
+use writer::WriterCommand;
 
 /// Takers deliver each other's results if they agree in these.
 pub struct Owner<'a> {
@@ -53,7 +53,7 @@ pub struct Spool {
     prefix: String,
     /// The same for the folders that this site's pilots have handed over to any machine.
     shared_prefix: Option<String>,
-    orders: mpsc::Sender<Order>,
+    orders: mpsc::Sender<WriterCommand>,
 }
 
 /// Whether what was uploaded is the output that was stashed.
@@ -84,7 +84,7 @@ impl Spool {
         })
     }
 
-    fn order(&self, order: Order) {
+    fn order(&self, order: WriterCommand) {
         self.orders.send(order).ok();
     }
 
@@ -128,7 +128,7 @@ impl Spool {
         let uploads = stream::iter(names).map(|name| async move {
             let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
             // A server can answer exchanges while it cannot store files.
-            outlast(|| upload().inspect_err(|_| self.order(Order::Sync(lease.into())))).await
+            outlast(|| upload().inspect_err(|_| self.order(WriterCommand::Sync(lease.into())))).await
         });
         let (uploads, mut failure): (Vec<_>, _) =
             (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
@@ -154,28 +154,28 @@ impl Spool {
 
     /// The result is safe from the taker's death soon after this, and from a power cut soon after [`Self::sync`].
     pub fn keep(&self, finished: Finished, has_files: bool) {
-        self.order(Order::Write(Entry::new(finished, has_files).into()));
+        self.order(WriterCommand::Write(Entry::new(finished, has_files).into()));
     }
 
     /// Completes once the result is safe from a power cut.
     pub async fn keep_synced(&self, finished: Finished, has_files: bool) {
         let (safe, waiting) = oneshot::channel();
-        self.order(Order::WriteSynced(Entry::new(finished, has_files).into(), safe));
+        self.order(WriterCommand::WriteSynced(Entry::new(finished, has_files).into(), safe));
         waiting.await.ok();
     }
 
     pub fn sync(&self) {
-        self.order(Order::SyncAll);
+        self.order(WriterCommand::SyncAll);
     }
 
     pub fn forget(&self, lease: String) {
-        self.order(Order::Forget(lease));
+        self.order(WriterCommand::Forget(lease));
     }
 
     /// Leaves its folders for a later taker, unless the server has heard all.
     pub async fn close(&self, all_heard: bool) {
         let (_closed, closing) = oneshot::channel();
-        self.order(Order::Close { all_heard, _closed });
+        self.order(WriterCommand::Close { all_heard, _closed });
         closing.await.ok();
         if all_heard {
             self.folders.all().for_each(folder::Folder::remove);

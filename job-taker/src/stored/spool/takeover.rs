@@ -7,8 +7,8 @@ use super::Spool;
 use super::entry::{Entry, RESULT};
 use super::folder::{Folder, LOCK, UNSYNCED_LINK, is_private};
 use super::folders::log_safe;
-use super::writer::Order;
-use crate::machine::disk::{is_same_file, remove_tree, sync_folder};
+use super::writer::WriterCommand;
+use crate::host::disk::{is_same_file, remove_tree, sync_folder};
 use space_model::wire::Finished;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicBool;
 
 /// What dead takers have left.
 #[derive(Default)]
-pub struct Legacy {
+pub struct Recovered {
     pub incarnations: Vec<String>,
     /// Each with whether it has outputs to upload.
     pub results: Vec<(Finished, bool)>,
@@ -98,7 +98,7 @@ impl Dead {
 
 impl Spool {
     /// Takes over what dead takers of this space have left. This blocks.
-    pub fn inherit(&self) -> Legacy {
+    pub fn inherit(&self) -> Recovered {
         self.claim_handed_over();
         let (mut dead, mut torn) = (Vec::new(), Vec::new());
         let mut found = BTreeMap::<String, (PathBuf, Entry)>::new();
@@ -135,15 +135,15 @@ impl Spool {
             }
         }
         found.retain(|_, (folder, entry)| self.take(folder, entry));
-        let mut legacy = Legacy::default();
+        let mut recovered = Recovered::default();
         for (taker, leases) in dead {
             if leases.iter().all(|lease| found.contains_key(lease)) {
-                legacy.incarnations.push(taker.incarnation.clone());
+                recovered.incarnations.push(taker.incarnation.clone());
                 taker.remove();
             }
         }
-        legacy.results = found.into_values().map(|(_, entry)| (entry.finished, entry.has_files)).collect();
-        legacy
+        recovered.results = found.into_values().map(|(_, entry)| (entry.finished, entry.has_files)).collect();
+        recovered
     }
 
     fn find_dead(&self) -> Vec<Dead> {
@@ -173,7 +173,7 @@ impl Spool {
             folders.persistent.iter().chain([&folders.unsynced]).partition(|own| is_beside(own, from));
         match folders.copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
             Ok(own) if own.path == folders.unsynced.path && !folders.persistent.is_empty() => {
-                self.order(Order::Track(entry.clone().into()))
+                self.order(WriterCommand::Track(entry.clone().into()))
             }
             Ok(own) => log_safe(entry, own),
             Err(failures) => {

@@ -1,6 +1,6 @@
 use super::entry::RESULT;
 use super::folder::LOCK;
-use super::takeover::Legacy;
+use super::takeover::Recovered;
 use super::*;
 
 const FIRST_FORMAT: &str =
@@ -13,7 +13,7 @@ fn open(location: Location, host: &str, pilot_of: Option<&str>, incarnation: &st
 }
 
 /// What a taker gets of a dead one's two results, and those that are still in their places then.
-fn inherit(results: [&str; 2]) -> (Legacy, Vec<String>) {
+fn inherit(results: [&str; 2]) -> (Recovered, Vec<String>) {
     let place = tempfile::tempdir().unwrap();
     let spool =
         open(Location { unsynced: place.path().into(), persistent: Vec::new() }, "host", None, "heir");
@@ -24,23 +24,23 @@ fn inherit(results: [&str; 2]) -> (Legacy, Vec<String>) {
         fs::write(folder.join(RESULT), result).unwrap();
     }
     fs::write(dead.join(LOCK), "").unwrap();
-    let legacy = spool.inherit();
-    (legacy, leases.iter().filter_map(|folder| fs::read_to_string(folder.join(RESULT)).ok()).collect())
+    let recovered = spool.inherit();
+    (recovered, leases.iter().filter_map(|folder| fs::read_to_string(folder.join(RESULT)).ok()).collect())
 }
 
 #[test]
 fn the_first_format_is_taken_over_and_a_torn_result_is_dropped() {
-    let (legacy, left) = inherit([FIRST_FORMAT, &FIRST_FORMAT[..30]]);
-    let codes: Vec<_> = legacy.results.iter().map(|(finished, _)| finished.result.exit_code).collect();
-    assert_eq!((codes, legacy.incarnations, left.len()), (vec![Some(3)], vec!["dead".to_owned()], 0));
+    let (recovered, left) = inherit([FIRST_FORMAT, &FIRST_FORMAT[..30]]);
+    let codes: Vec<_> = recovered.results.iter().map(|(finished, _)| finished.result.exit_code).collect();
+    assert_eq!((codes, recovered.incarnations, left.len()), (vec![Some(3)], vec!["dead".to_owned()], 0));
 }
 
 #[test]
 fn a_spool_with_a_result_that_is_whole_but_not_understood_stays_as_it_is() {
     let newer = FIRST_FORMAT.replace(": 1,", ": 99,");
     for other in [&newer, r#"{"format": 99, "result": []}"#, r#"{"format": 1, "result": []}"#] {
-        let (legacy, left) = inherit([FIRST_FORMAT, other]);
-        assert!(legacy.results.is_empty() && legacy.incarnations.is_empty());
+        let (recovered, left) = inherit([FIRST_FORMAT, other]);
+        assert!(recovered.results.is_empty() && recovered.incarnations.is_empty());
         assert_eq!(left, [FIRST_FORMAT, other]);
     }
 }
@@ -82,8 +82,8 @@ async fn a_taker_with_another_work_folder_gets_the_unsynced_results_too() {
     dead.keep(finished("unsynced"), true);
     dead.close(false).await;
     assert!(dead.folders.persistent[1].of_lease("synced").join(RESULT).exists());
-    let legacy = start("two").inherit();
-    assert_eq!((legacy.results.len(), legacy.incarnations), (2, vec!["one".to_owned()]));
+    let recovered = start("two").inherit();
+    assert_eq!((recovered.results.len(), recovered.incarnations), (2, vec!["one".to_owned()]));
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 /// A result without outputs is synced after this long, since a server that hangs causes no error for a while.
 const UNSYNCED: Duration = Duration::from_secs(1);
 
-pub enum Order {
+pub enum WriterCommand {
     Write(Box<Entry>),
     /// The sender is dropped once the entry is safe.
     WriteSynced(Box<Entry>, oneshot::Sender<()>),
@@ -31,7 +31,7 @@ pub enum Order {
     },
 }
 
-enum Task {
+enum SyncTask {
     MakeSafe(Box<Entry>, Arc<AtomicBool>),
     Remove(String),
 }
@@ -45,21 +45,21 @@ struct Writer {
     due: VecDeque<(Instant, String)>,
     /// The leases that the second thread was given, each with the flag that stops its copy.
     copies: HashMap<String, Arc<AtomicBool>>,
-    tasks: mpsc::Sender<Task>,
+    tasks: mpsc::Sender<SyncTask>,
     copier: JoinHandle<()>,
 }
 
-pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<Order>> {
+pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<WriterCommand>> {
     let ((orders, inbox), (tasks, queue), copied) = (mpsc::channel(), mpsc::channel(), folders.clone());
     let copier = Builder::new().name("spool-copies".into()).spawn(move || {
         for task in queue {
             match task {
-                Task::MakeSafe(mut entry, is_unwanted) => {
+                SyncTask::MakeSafe(mut entry, is_unwanted) => {
                     let folder = copied.unsynced.of_lease(&entry.finished.lease);
                     copied.hash_outputs(&mut entry, &folder, &is_unwanted);
                     copied.make_safe(&entry, &is_unwanted)
                 }
-                Task::Remove(lease) => copied.remove_entry(&lease),
+                SyncTask::Remove(lease) => copied.remove_entry(&lease),
             }
         }
     })?;
@@ -70,26 +70,26 @@ pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<Order>> {
 }
 
 impl Writer {
-    fn serve(mut self, orders: mpsc::Receiver<Order>) {
+    fn serve(mut self, orders: mpsc::Receiver<WriterCommand>) {
         loop {
             let wait = self.due.front().map(|(time, _)| time.saturating_duration_since(Instant::now()));
             match orders.recv_timeout(wait.unwrap_or(Duration::MAX)) {
-                Ok(Order::Write(entry)) => self.write(entry),
-                Ok(Order::WriteSynced(entry, _safe)) => {
+                Ok(WriterCommand::Write(entry)) => self.write(entry),
+                Ok(WriterCommand::WriteSynced(entry, _safe)) => {
                     self.folders.make_safe(&entry, &AtomicBool::default());
                     self.unhashed.remove(&entry.finished.lease);
                     if entry.has_files {
                         self.unhashed.insert(entry.finished.lease.clone(), entry);
                     }
                 }
-                Ok(Order::Track(entry)) => self.track(entry),
-                Ok(Order::Sync(lease)) => self.sync(lease),
-                Ok(Order::SyncAll) => {
+                Ok(WriterCommand::Track(entry)) => self.track(entry),
+                Ok(WriterCommand::Sync(lease)) => self.sync(lease),
+                Ok(WriterCommand::SyncAll) => {
                     let leases: Vec<String> = self.unsynced.keys().cloned().collect();
                     leases.into_iter().for_each(|lease| self.sync(lease));
                 }
-                Ok(Order::Forget(lease)) => self.forget(lease),
-                Ok(Order::Close { all_heard, _closed }) => return self.close(all_heard),
+                Ok(WriterCommand::Forget(lease)) => self.forget(lease),
+                Ok(WriterCommand::Close { all_heard, _closed }) => return self.close(all_heard),
                 Err(RecvTimeoutError::Timeout) => {
                     self.due.pop_front().into_iter().for_each(|(_, lease)| self.sync(lease))
                 }
@@ -116,7 +116,7 @@ impl Writer {
         match self.unsynced.remove(&lease).or_else(|| self.unhashed.remove(&lease)) {
             Some(entry) if entry.has_files => {
                 let is_unwanted = self.copies.entry(lease).or_default().clone();
-                self.tasks.send(Task::MakeSafe(entry, is_unwanted)).ok();
+                self.tasks.send(SyncTask::MakeSafe(entry, is_unwanted)).ok();
             }
             Some(entry) => self.folders.make_safe(&entry, &AtomicBool::default()),
             None => {}
@@ -130,7 +130,7 @@ impl Writer {
             // The removal must follow the copy.
             Some(is_unwanted) => {
                 is_unwanted.store(true, Ordering::Relaxed);
-                self.tasks.send(Task::Remove(lease)).ok();
+                self.tasks.send(SyncTask::Remove(lease)).ok();
             }
             None => self.folders.remove_entry(&lease),
         }

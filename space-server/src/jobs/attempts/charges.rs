@@ -121,7 +121,7 @@ impl Jobs {
                 .as_deref()
                 .map(|site| site[..site.floor_char_boundary(space_model::limits::NAME_BYTES)].into()),
             expected: self
-                .estimate(taker, batch.experience(rank), needs.time)
+                .estimate(taker, batch.runtime_stats(rank), needs.time)
                 .map_or(UNKNOWN, |estimate| estimate.mean),
             is_queued: taker.has_queue(),
             ..Charge::default()
@@ -150,7 +150,7 @@ impl Jobs {
                 return;
             }
             Some(Cause::Released | Cause::Cancelled | Cause::Superseded) => End::Stopped,
-            Some(cause) if cause.is_own() && batch.experience(rank).run_times.mean().is_none() => {
+            Some(cause) if cause.is_own() && batch.runtime_stats(rank).run_times.mean().is_none() => {
                 End::FailedAnywhere
             }
             Some(_) => End::Failed,
@@ -170,7 +170,7 @@ impl Jobs {
         if used.is_new {
             self.meters.note_attempt(result.cause, all);
         }
-        self.ledger.add(&batch.header.owner, charge.site(&run.attempt.taker), &used, now.wall);
+        self.usage_table.add(&batch.header.owner, charge.site(&run.attempt.taker), &used, now.wall);
         if run.by.as_str() != batch.header.owner {
             self.shares.charge(&batch.header.owner, used.core_seconds.max(0.0), now.wall);
         }
@@ -188,13 +188,13 @@ impl Jobs {
             taker.map(|taker| taker.processor.clone()).unwrap_or_default(),
             units::seconds(seconds).as_secs_f64(),
         );
-        let (id, experience) = (batch.id, batch.experience_mut(rank));
-        if let Some((other, its)) = &experience.latest_run {
+        let (id, runtime_stats) = (batch.id, batch.experience_mut(rank));
+        if let Some((other, its)) = &runtime_stats.latest_run {
             self.estimates.compare([(&processor, seconds), (other, *its)]);
         }
-        self.estimates.learn(&experience.task, &processor, seconds);
-        experience.run_times.note(seconds, self.estimates.speed(&processor));
-        experience.latest_run = Some((processor, seconds));
+        self.estimates.learn(&runtime_stats.task, &processor, seconds);
+        runtime_stats.run_times.note(seconds, self.estimates.speed(&processor));
+        runtime_stats.latest_run = Some((processor, seconds));
         self.note_run_time(id, rank);
     }
 
@@ -205,6 +205,6 @@ impl Jobs {
         }
         self.estimates.save(tx)?;
         self.shares.save(tx)?;
-        self.ledger.save(tx)
+        self.usage_table.save(tx)
     }
 }

@@ -9,7 +9,7 @@ use super::verdict::SITE_RETRIES;
 use crate::error::{Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::history::Remark;
-use crate::jobs::records::{Course, Doubted, Live};
+use crate::jobs::records::{Doubted, Live, RetryState};
 use crate::jobs::takers::{Record, Taker};
 use crate::space::{Holder, Rank, Space};
 use crate::store::{Now, Tx};
@@ -54,7 +54,7 @@ fn lacks_program(result: &JobResult) -> bool {
 }
 
 /// Whether a job's last failure is of a kind that a broken taker causes, and the job may run again.
-pub fn may_be_doubted(spec: &JobSpec, course: &Course, result: &JobResult) -> bool {
+pub fn may_be_doubted(spec: &JobSpec, course: &RetryState, result: &JobResult) -> bool {
     matches!(result.cause, Some(Cause::Exit | Cause::Signal | Cause::Output))
         && result.exception.is_none()
         && !spec.at_most_once
@@ -67,7 +67,7 @@ impl Jobs {
         &mut self,
         space: &mut Space,
         (holder, rank): (Holder, Rank),
-        (course, result): (&Course, &JobResult),
+        (course, result): (&RetryState, &JobResult),
         now: Now,
     ) -> Result<()> {
         let (Some(batch), Some(taker)) = (self.batches.at(rank), self.takers.all.get_mut(&holder)) else {
@@ -76,7 +76,7 @@ impl Jobs {
         let owner = &batch.header.owner;
         let record = taker.records.entry(owner.clone()).or_default();
         match result.cause {
-            None => record.note_success(&batch.experience(rank).task, now.monotonic),
+            None => record.note_success(&batch.runtime_stats(rank).task, now.monotonic),
             Some(Cause::Exit | Cause::Signal | Cause::Output | Cause::Start | Cause::Staging) => {
                 record.note_failure(now.monotonic)
             }
@@ -114,7 +114,7 @@ impl Jobs {
     fn weigh(&self, rank: Rank, live: &Live, doubted: &Doubted, now: Now) -> Result<Finding> {
         let Some((holder, failed)) = doubted.origin else { return Ok(Finding::Stands) };
         let (batch, queue) = (self.batch_of(rank)?, self.queue_of(rank, live)?);
-        let (owner, task, kin) = (&*queue.owner, &batch.experience(rank).task, batch.kin(rank));
+        let (owner, task, kin) = (&*queue.owner, &batch.runtime_stats(rank).task, batch.kin(rank));
         let is_untried = |other: &&Taker| {
             live.course.failed_at(&other.name).is_none()
                 && other.takes(owner, &queue.needs, now)
@@ -147,7 +147,7 @@ impl Jobs {
         for other in others {
             let theirs = other.records.get(owner).unwrap_or(&unknown);
             let alike = self.jobs_on(other).filter(|(rank, _)| {
-                !theirs.has_failed && self.experience(*rank).is_some_and(|kind| kind.task == *task)
+                !theirs.has_failed && self.runtime_stats(*rank).is_some_and(|kind| kind.task == *task)
             });
             let longest = alike.map(|(_, live)| now.monotonic.saturating_sub(live.timing.began)).max();
             let does_well = theirs.does_well(task, record.failing_since)
@@ -234,12 +234,12 @@ impl Jobs {
     }
 
     /// A job that has failed on the `last` taker too clears the earlier ones that were blamed for it.
-    fn excuse_takers(&mut self, rank: Rank, course: &Course, last: &str) {
+    fn excuse_takers(&mut self, rank: Rank, course: &RetryState, last: &str) {
         let Some(batch) = self.batches.at(rank).filter(|_| course.rechecks > 0) else { return };
         let blamed =
             self.takers.all.values_mut().filter(|taker| taker.name != last && course.blames(&taker.name));
         let records = blamed.filter_map(|taker| taker.records.get_mut(&batch.header.owner));
-        records.filter(|record| record.refuted == 0).for_each(Record::excuse);
+        records.filter(|record| record.refuted == 0).for_each(Record::extend_leases);
     }
 }
 

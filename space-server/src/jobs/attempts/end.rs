@@ -2,7 +2,7 @@
 
 use super::doubts::may_be_doubted;
 use super::lifecycle::Ending;
-use super::verdict::{Next, Scene};
+use super::verdict::{AttemptContext, Next};
 use crate::error::{Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::history::Remark;
@@ -157,7 +157,7 @@ impl Jobs {
         spec: &JobSpec,
         cause: Option<Cause>,
         now: Now,
-    ) -> Scene<'a> {
+    ) -> AttemptContext<'a> {
         let needs = spec.needs();
         let fitting = || self.takers.all.values().filter(|taker| taker.fits(owner, &needs, now));
         let most =
@@ -166,7 +166,7 @@ impl Jobs {
                 true => f64::INFINITY,
                 false => fitting().map(has).fold(0.0, f64::max),
             };
-        Scene {
+        AttemptContext {
             taker: &run.attempt.taker,
             started: run.started,
             others_run: !live.runs.is_empty(),
@@ -226,7 +226,7 @@ impl Jobs {
             }
         }
         self.ready.changed |= doubted;
-        let (blame, kin) = (&batch.experience(rank).blame, batch.kin(rank));
+        let (blame, kin) = (&batch.runtime_stats(rank).blame, batch.kin(rank));
         if !blame.is_odd(holder) {
             return Ok(());
         }

@@ -26,7 +26,7 @@ impl Jobs {
         // Without a mean yet, looking again after a quarter of its time so far keeps the looks few.
         let late = self
             .batch_of(rank)?
-            .experience(rank)
+            .runtime_stats(rank)
             .run_times
             .mean()
             .map(|mean| began + units::seconds(2.0 * mean));

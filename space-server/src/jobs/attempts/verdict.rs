@@ -1,6 +1,6 @@
 //! What follows an attempt that did not succeed. Nothing here touches the space.
 
-use crate::jobs::records::Course;
+use crate::jobs::records::RetryState;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::{Action, JobSpec};
 use space_model::units;
@@ -16,7 +16,7 @@ const TAKERS_REMEMBERED: usize = 32;
 
 /// What the space knows when an attempt ends.
 #[derive(Default)]
-pub struct Scene<'a> {
+pub struct AttemptContext<'a> {
     pub taker: &'a str,
     /// Its taker had said that it runs.
     pub started: bool,
@@ -38,7 +38,7 @@ pub enum Next {
     Switch,
 }
 
-impl Course {
+impl RetryState {
     pub fn changes_description(&self) -> bool {
         self.alternative.is_some()
             || self.time_seconds.is_some()
@@ -62,7 +62,7 @@ impl Course {
     }
 
     /// Counts a failure, and may add to its reason why it is the last.
-    pub fn decide(&mut self, spec: &JobSpec, result: &mut JobResult, scene: &Scene<'_>) -> Next {
+    pub fn decide(&mut self, spec: &JobSpec, result: &mut JobResult, scene: &AttemptContext<'_>) -> Next {
         let replicas = spec.replicas.unwrap_or(1);
         match result.cause {
             None => Next::Done,
@@ -114,7 +114,7 @@ impl Course {
         }
     }
 
-    fn after_own_failure(&mut self, spec: &JobSpec, result: &JobResult, scene: &Scene<'_>) -> Next {
+    fn after_own_failure(&mut self, spec: &JobSpec, result: &JobResult, scene: &AttemptContext<'_>) -> Next {
         let rule = result.exception.as_deref().and_then(|name| spec.rule(name));
         let allowed = match rule.map(|rule| rule.action) {
             Some(Action::Fail) => return Next::Done,
@@ -190,9 +190,9 @@ mod tests {
     use super::*;
 
     /// The pauses in seconds, until the job is DONE.
-    fn pauses(spec: &JobSpec, course: &mut Course, mut result: JobResult) -> Vec<f64> {
+    fn pauses(spec: &JobSpec, course: &mut RetryState, mut result: JobResult) -> Vec<f64> {
         result.judge();
-        let next = || match course.decide(spec, &mut result, &Scene::default()) {
+        let next = || match course.decide(spec, &mut result, &AttemptContext::default()) {
             Next::Again(pause) => Some(pause.as_secs_f64()),
             _ => None,
         };
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_failure_has_its_own_allowance() {
-        let (spec, course) = (JobSpec::program("x").retries(8), &mut Course::default());
+        let (spec, course) = (JobSpec::program("x").retries(8), &mut RetryState::default());
         assert_eq!(pauses(&spec, course, JobResult::failure(Cause::Staging, "")), [1.0, 2.0, 4.0]);
         assert_eq!(pauses(&spec, course, JobResult::failure(Cause::Lost, "")), [0.0; 5]);
         assert_eq!(pauses(&spec, course, JobResult::failure(Cause::Released, "")).len(), 100);
@@ -213,22 +213,24 @@ mod tests {
         let mut spec = JobSpec::program("x");
         spec.retry_on = vec![75];
         assert_eq!(
-            [75, 1].map(|code| pauses(&spec, &mut Course::default(), JobResult::exited(code)).len()),
+            [75, 1].map(|code| pauses(&spec, &mut RetryState::default(), JobResult::exited(code)).len()),
             [3, 0]
         );
         for cause in [Cause::Time, Cause::Memory] {
-            assert_eq!(pauses(&spec, &mut Course::default(), JobResult::failure(cause, "")).len(), 3);
+            assert_eq!(pauses(&spec, &mut RetryState::default(), JobResult::failure(cause, "")).len(), 3);
         }
     }
 
     #[test]
     fn a_limit_grows_as_far_as_a_taker_can_follow() {
         let (mut spec, mut course) =
-            (JobSpec::program("x").memory(100).time(units::seconds(10.0)).retries(9), Course::default());
+            (JobSpec::program("x").memory(100).time(units::seconds(10.0)).retries(9), RetryState::default());
         let limits = [Cause::Memory, Cause::Time, Cause::Exit, Cause::Memory, Cause::Time, Cause::Memory]
             .map(|cause| {
-                let scene =
-                    Scene { most: if cause == Cause::Time { 30.0 } else { 300.0 }, ..Scene::default() };
+                let scene = AttemptContext {
+                    most: if cause == Cause::Time { 30.0 } else { 300.0 },
+                    ..AttemptContext::default()
+                };
                 course.decide(&spec, &mut JobResult::failure(cause, ""), &scene);
                 course.apply(&mut spec);
                 (spec.memory.unwrap(), spec.time_seconds.unwrap() as u64)

@@ -19,7 +19,7 @@ impl Jobs {
             (batch.header.finished, batch.digest) = (Some(tx.now.wall), None);
             tx.put(Batch::key(id), &batch.header)?;
             self.retain(id, tx)?;
-            self.notices.finished.push(id);
+            self.webhook_outbox.finished.push(id);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The graph in words and figures: what a job waits for, why it was skipped, and how far each step is.
 
-use super::{Condition, Place, State, Step, VertexId};
+use super::{Condition, GraphPosition, State, Step, VertexId};
 use crate::error::Result;
 use crate::jobs::batch::Batch;
 use crate::jobs::{Jobs, Selection, count, within};
@@ -18,7 +18,7 @@ const DEPENDS: &str = "it depends on";
 const HOPS: usize = 1_000;
 
 /// A tie that holds a job back, and the jobs at its other end.
-struct Culprit<'a> {
+struct Blocker<'a> {
     vertex: VertexId,
     condition: Condition,
     jobs: RangeInclusive<Rank>,
@@ -27,7 +27,7 @@ struct Culprit<'a> {
 
 impl Jobs {
     /// The first tie of a job in this state, followed through the vertices that have no jobs of their own.
-    fn culprit(&self, mut id: VertexId, rank: Rank, state: State) -> Option<Culprit<'_>> {
+    fn blocker(&self, mut id: VertexId, rank: Rank, state: State) -> Option<Blocker<'_>> {
         let (step, job) = (self.vertex(id)?, Ranks::from([rank]));
         let by_job = self.followed(id).find(|parent| {
             let gate = self.gate_by_job(*parent, step, &job);
@@ -42,20 +42,26 @@ impl Jobs {
             .as_ref()
             .is_none_or(|(_, condition, jobs)| jobs.is_empty() && !matches!(condition, Condition::Unbeaten))
             && let Some(vertex) = self.vertex(id)
-            && let Some(tie) = vertex.options().rfind(|tie| tie.state == state).or_else(|| {
-                let is_backward =
-                    |tie: &&super::Tie| found.is_some() && matches!(tie.condition, Condition::Unbeaten);
-                vertex.ties.iter().filter(|tie| !is_backward(tie)).find(|tie| tie.state == state)
-            })
+            && let Some(dependency) =
+                vertex.options().rfind(|dependency| dependency.state == state).or_else(|| {
+                    let is_backward = |dependency: &&super::Dependency| {
+                        found.is_some() && matches!(dependency.condition, Condition::Unbeaten)
+                    };
+                    vertex
+                        .dependencies
+                        .iter()
+                        .filter(|dependency| !is_backward(dependency))
+                        .find(|dependency| dependency.state == state)
+                })
         {
-            id = tie.from;
-            found = Some((id, tie.condition.clone(), self.jobs_of(id)));
+            id = dependency.from;
+            found = Some((id, dependency.condition.clone(), self.jobs_of(id)));
         }
         let (vertex, condition, jobs) = found?;
-        Some(Culprit { vertex, condition, jobs, batch: self.batches.get(&vertex.0)? })
+        Some(Blocker { vertex, condition, jobs, batch: self.batches.get(&vertex.0)? })
     }
 
-    fn name_of(&self, Culprit { vertex, batch, .. }: &Culprit<'_>) -> String {
+    fn name_of(&self, Blocker { vertex, batch, .. }: &Blocker<'_>) -> String {
         match (self.step(*vertex).filter(|_| batch.workflow().is_some()), self.vertex(*vertex)) {
             (Some(step), _) => format!("step {}", step.node.name),
             (_, Some(span)) if span.jobs != batch.ranks() && !span.jobs.is_empty() => {
@@ -72,17 +78,17 @@ impl Jobs {
 
     /// Why these jobs of one step can no longer run.
     pub(super) fn why_never(&mut self, tx: &Tx<'_>, id: VertexId, ranks: &Ranks) -> Result<String> {
-        let Some(culprit) = ranks.min().and_then(|rank| self.culprit(id, rank, State::Never)) else {
+        let Some(blocker) = ranks.min().and_then(|rank| self.blocker(id, rank, State::Never)) else {
             return Ok(format!("{DEPENDS} jobs that were purged before they had let it start"));
         };
-        let (what, Culprit { batch, jobs, condition, .. }) = (self.name_of(&culprit), &culprit);
+        let (what, Blocker { batch, jobs, condition, .. }) = (self.name_of(&blocker), &blocker);
         let is_each = matches!(condition, Condition::Each(_));
         let whose = if is_each { format!("its job in {what}") } else { what };
         let when = match condition {
             Condition::Whole(when) | Condition::Each(when) | Condition::FirstOf(when) => when,
             Condition::Listed => &When::Success,
             Condition::Unbeaten => {
-                if self.vertex(culprit.vertex).is_some_and(|vertex| !vertex.is_choice()) {
+                if self.vertex(blocker.vertex).is_some_and(|vertex| !vertex.is_choice()) {
                     return Ok(format!("only {whose} needs it, and another step came first"));
                 }
                 let winner = batch.step_name(*jobs.start()).filter(|_| !jobs.is_empty());
@@ -119,16 +125,20 @@ impl Jobs {
         Ok(theirs.filter(|reason| reason.starts_with(DEPENDS)).unwrap_or(own))
     }
 
-    fn awaited(&self, rank: Rank) -> Option<Culprit<'_>> {
+    fn awaited(&self, rank: Rank) -> Option<Blocker<'_>> {
         let batch = self.find_batch(rank)?;
-        self.culprit((batch.id, Place::Step(batch.graph.as_ref()?.step_number(rank)?)), rank, State::Pending)
+        self.blocker(
+            (batch.id, GraphPosition::Step(batch.graph.as_ref()?.step_number(rank)?)),
+            rank,
+            State::Pending,
+        )
     }
 
     /// What a blocked job waits for, and the job that is not blocked at the end of that chain.
     pub(in crate::jobs) fn why_blocked(&self, rank: Rank) -> (String, Option<Rank>) {
-        let Some(culprit) = self.awaited(rank) else { return ("they are about to be skipped".into(), None) };
-        let whose = if matches!(culprit.condition, Condition::Each(_)) { "their jobs in " } else { "" };
-        let reason = format!("they wait for {whose}{}", self.name_of(&culprit));
+        let Some(blocker) = self.awaited(rank) else { return ("they are about to be skipped".into(), None) };
+        let whose = if matches!(blocker.condition, Condition::Each(_)) { "their jobs in " } else { "" };
+        let reason = format!("they wait for {whose}{}", self.name_of(&blocker));
         let next = |rank: &Rank| {
             let jobs = self.awaited(*rank)?.jobs;
             [Status::Submitted, Status::New, Status::Waiting]

@@ -3,7 +3,7 @@
 //! What one job has made is added to a description as it is handed out. Reading a whole sweep's results,
 //! or a file, is a chore that is done outside the loop; the jobs that need it are NEW and in no queue.
 
-use super::{Graph, Place, Step, VertexId, WHOLE};
+use super::{Graph, GraphPosition, Step, VertexId, WHOLE};
 use crate::error::{Result, damaged};
 use crate::files::outputs::archives;
 use crate::jobs::attempts::Ending;
@@ -23,13 +23,13 @@ use std::ops::RangeInclusive;
 
 /// Work on the results of some jobs.
 #[derive(Debug, Clone)]
-pub struct Chore {
+pub struct IoTask {
     pub batch: u64,
     pub indexes: RangeInclusive<u64>,
     /// Each job's outputs get a folder.
     pub is_sweep: bool,
     pub path: String,
-    pub errand: Errand,
+    pub io_kind: IoKind,
     /// The step that the outcome is kept under.
     step: u32,
     /// The outcome counts only if no job was reopened meanwhile.
@@ -37,14 +37,14 @@ pub struct Chore {
 }
 
 #[derive(Debug, Clone)]
-pub enum Errand {
+pub enum IoKind {
     /// Store a folder's list of the outputs.
     Gather,
     /// Make pages of this sweep, whose values come behind so many.
     List(Box<Fan>, u64),
 }
 
-pub enum Fed {
+pub enum IoResult {
     Gathered(StoredFile),
     Listed(Vec<PreparedPage>),
     Failed(String),
@@ -109,35 +109,39 @@ impl Graph {
 
 impl Jobs {
     /// What must be done before a step's jobs can be handed out.
-    pub(super) fn lack(&self, id: VertexId) -> Option<Chore> {
-        let (batch, step, Place::Step(number)) = (self.batches.get(&id.0)?, self.step(id)?, id.1) else {
+    pub(super) fn lack(&self, id: VertexId) -> Option<IoTask> {
+        let (batch, step, GraphPosition::Step(number)) = (self.batches.get(&id.0)?, self.step(id)?, id.1)
+        else {
             return None;
         };
         let graph = batch.workflow()?;
-        let chore = |source: &Step, path: &str, errand, step| Chore {
+        let io_task = |source: &Step, path: &str, io_kind, step| IoTask {
             batch: batch.id,
             indexes: batch.index(*source.vertex.jobs.start())..=batch.index(source.vertex.jobs.end() + 1) - 1,
             is_sweep: source.node.sweeps,
             path: path.into(),
-            errand,
+            io_kind,
             step,
             reopenings: batch.reopenings.len(),
         };
         if let Some(fan) = step.node.fan.as_ref().filter(|_| !step.is_listed) {
-            let is_source =
-                |tie: &&super::Tie| self.step(tie.from).is_some_and(|parent| parent.node.name == fan.step);
-            let Place::Step(source) = step.vertex.ties.iter().find(is_source)?.from.1 else { return None };
-            return Some(chore(
+            let is_source = |dependency: &&super::Dependency| {
+                self.step(dependency.from).is_some_and(|parent| parent.node.name == fan.step)
+            };
+            let GraphPosition::Step(source) = step.vertex.dependencies.iter().find(is_source)?.from.1 else {
+                return None;
+            };
+            return Some(io_task(
                 graph.leaf(source)?.1,
                 &fan.path,
-                Errand::List(fan.clone(), batch.values()),
+                IoKind::List(fan.clone(), batch.values()),
                 number,
             ));
         }
         step.node.inputs.iter().zip(&step.sources).find_map(|(flow, (source, is_each))| {
             let (leaf, source) = graph.leaf(*source).filter(|(_, source)| source.node.sweeps && !is_each)?;
             let is_lacking = !graph.gathered.contains_key(&(leaf, flow.path.clone()));
-            is_lacking.then(|| chore(source, &flow.path, Errand::Gather, leaf))
+            is_lacking.then(|| io_task(source, &flow.path, IoKind::Gather, leaf))
         })
     }
 
@@ -145,14 +149,14 @@ impl Jobs {
         !self.sets.unfed.is_empty() && !self.sets.unfed.is_disjoint(self.sets.with(Status::New))
     }
 
-    pub fn next_chore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<Option<Chore>> {
+    pub fn next_chore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<Option<IoTask>> {
         self.follow_up(tx, space)?;
         while let Some(rank) = (&self.sets.unfed & self.sets.with(Status::New)).min() {
             let batch = self.batch_of(rank)?;
             let number = batch.workflow().and_then(|graph| graph.step_number(rank));
-            let id = (batch.id, Place::Step(number.ok_or_else(|| damaged("a job has no step"))?));
-            if let Some(chore) = self.lack(id) {
-                return Ok(Some(chore));
+            let id = (batch.id, GraphPosition::Step(number.ok_or_else(|| damaged("a job has no step"))?));
+            if let Some(io_task) = self.lack(id) {
+                return Ok(Some(io_task));
             }
             self.review_whole(id);
             self.follow_up(tx, space)?;
@@ -161,20 +165,26 @@ impl Jobs {
     }
 
     /// Takes what a chore has come to, unless things have moved on.
-    pub fn feed(&mut self, tx: &mut Tx<'_>, space: &mut Space, chore: Chore, fed: Fed) -> Result<()> {
-        let Chore { batch: id, step, path, .. } = chore;
-        let Some(batch) = self.batches.get(&id).filter(|batch| batch.reopenings.len() == chore.reopenings)
+    pub fn feed(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        io_task: IoTask,
+        io_result: IoResult,
+    ) -> Result<()> {
+        let IoTask { batch: id, step, path, .. } = io_task;
+        let Some(batch) = self.batches.get(&id).filter(|batch| batch.reopenings.len() == io_task.reopenings)
         else {
             return Ok(());
         };
-        let source = match (chore.errand, fed) {
-            (Errand::List(_, values), _) if values != batch.values() => return Ok(()),
-            (Errand::List(..), Fed::Failed(reason)) => {
+        let source = match (io_task.io_kind, io_result) {
+            (IoKind::List(_, values), _) if values != batch.values() => return Ok(()),
+            (IoKind::List(..), IoResult::Failed(reason)) => {
                 return self.end_listing(tx, space, id, step, Err(reason));
             }
-            (_, Fed::Listed(pages)) => return self.end_listing(tx, space, id, step, Ok(pages)),
-            (_, Fed::Failed(reason)) => Err(reason),
-            (_, Fed::Gathered(StoredFile { hash, size })) => {
+            (_, IoResult::Listed(pages)) => return self.end_listing(tx, space, id, step, Ok(pages)),
+            (_, IoResult::Failed(reason)) => Err(reason),
+            (_, IoResult::Gathered(StoredFile { hash, size })) => {
                 self.grants.add(tx, &hash, size, &batch.header.owner)?;
                 Ok(format!("tree:{hash}"))
             }
@@ -193,7 +203,7 @@ impl Jobs {
         number: u32,
         pages: Result<Vec<PreparedPage>, String>,
     ) -> Result<()> {
-        let id = (batch, Place::Step(number));
+        let id = (batch, GraphPosition::Step(number));
         let listing = self.step(id).filter(|step| !step.is_listed).map(|step| *step.vertex.jobs.start());
         let Some(listing) = listing.filter(|rank| self.status(*rank) == Some(Status::New)) else {
             return Ok(());
@@ -227,19 +237,17 @@ impl Jobs {
 
     /// The jobs of the steps that one follows job by job.
     fn followed_length(&self, id: VertexId) -> Vec<u64> {
-        let ties = self
-            .vertex(id)
-            .into_iter()
-            .flat_map(|vertex| vertex.each.iter().map(|tie| &vertex.ties[*tie as usize]));
-        ties.filter_map(|tie| Some(self.vertex(tie.from)?.len())).collect()
+        let dependencies = self.vertex(id).into_iter().flat_map(|vertex| {
+            vertex.each.iter().map(|dependency| &vertex.dependencies[*dependency as usize])
+        });
+        dependencies.filter_map(|dependency| Some(self.vertex(dependency.from)?.len())).collect()
     }
 
     /// The results of a step are about to change.
     pub(super) fn forget_gathered(&mut self, tx: &mut Tx<'_>, (batch, place): VertexId) {
-        let gathered = self
-            .graph_mut(batch)
-            .into_iter()
-            .flat_map(|graph| graph.gathered.extract_if(move |(step, _), _| Place::Step(*step) == place));
+        let gathered = self.graph_mut(batch).into_iter().flat_map(|graph| {
+            graph.gathered.extract_if(move |(step, _), _| GraphPosition::Step(*step) == place)
+        });
         gathered.for_each(|((step, path), _)| tx.delete(feed_key(batch, step, Some(&path))));
     }
 

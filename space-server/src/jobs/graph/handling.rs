@@ -1,7 +1,7 @@
 //! Which failures a workflow has handled, and so what a retry is for.
 
-use super::gate::shifted;
-use super::{Condition, Graph, Place, Vertex};
+use super::readiness::shifted;
+use super::{Condition, Graph, GraphPosition, Vertex};
 use crate::jobs::batch::Batch;
 use crate::jobs::{Jobs, Selection, count, run};
 use crate::space::Ranks;
@@ -18,7 +18,7 @@ impl Jobs {
     fn handled(&self, batch: u64, graph: &Graph) -> Ranks {
         let (mut handled, mut made_up) = (Ranks::new(), HashSet::new());
         for number in &graph.guarded {
-            let (id, step) = ((batch, Place::Step(*number)), &graph.steps[*number as usize].vertex);
+            let (id, step) = ((batch, GraphPosition::Step(*number)), &graph.steps[*number as usize].vertex);
             let jobs = run(self.jobs_of(id));
             let mut open = self.ended_among(&jobs, &[Outcome::Failed, Outcome::Cancelled]);
             if open.is_empty() {
@@ -35,10 +35,10 @@ impl Jobs {
             if step.beaten > 0 {
                 open.clear();
             }
-            for (child, tie) in &step.children {
+            for (child, dependency) in &step.children {
                 let Some(vertex) = graph.vertex(child.1) else { continue };
                 if vertex.tally.is_over && !vertex.tally.is_spoilt || made_up.contains(&child.1) {
-                    match &vertex.ties[*tie as usize].condition {
+                    match &vertex.dependencies[*dependency as usize].condition {
                         Condition::Whole(when) => open -= is_for(when),
                         Condition::FirstOf(_) => open.clear(),
                         _ => {}
@@ -66,7 +66,7 @@ impl Jobs {
     fn is_stranded(&self, batch: u64, graph: &Graph) -> bool {
         let has_stranded = |(number, step): (u32, &super::Step)| {
             let mut skipped = run(step.vertex.jobs.clone()) & self.sets.ended(Outcome::Skipped);
-            for parent in self.followed((batch, Place::Step(number))) {
+            for parent in self.followed((batch, GraphPosition::Step(number))) {
                 skipped -= self.gate_by_job(parent, &step.vertex, &skipped).never;
             }
             step.vertex.never <= 1 && step.vertex.beaten == 0 && !skipped.is_empty()
@@ -134,7 +134,7 @@ impl Jobs {
                 ranks.remove_range(jobs.clone());
             } else if count(self.sets.ended(Outcome::Skipped), jobs) > 0 {
                 let skipped = run(jobs.clone()) & self.sets.ended(Outcome::Skipped);
-                ranks -= self.gate((batch.id, Place::Step(number)), &skipped).never;
+                ranks -= self.gate((batch.id, GraphPosition::Step(number)), &skipped).never;
             }
         }
         ranks

@@ -6,18 +6,18 @@
 mod build;
 mod explain;
 mod feed;
-mod gate;
 mod handling;
+mod readiness;
 mod review;
 mod urgency;
 mod waits;
 
-pub use feed::{Chore, Errand, Fed, listed_jobs};
+pub use feed::{IoKind, IoResult, IoTask, listed_jobs};
 pub use review::Reviews;
 pub use waits::Wait;
 
 use super::Jobs;
-use super::batch::{Batch, Experience};
+use super::batch::{Batch, RuntimeStats};
 use super::ready::QueueKey;
 use crate::space::Rank;
 use space_model::workflow::{Node, When};
@@ -27,7 +27,7 @@ use std::ops::RangeInclusive;
 
 /// A span comes last, so it is looked at once its batch's steps are up to date.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Place {
+enum GraphPosition {
     /// Stands for the other batches that this one waits for. All its steps wait for it.
     Start,
     Step(u32),
@@ -40,7 +40,7 @@ const WHOLE: (Rank, Rank) = (0, Rank::MAX);
 const NO_JOBS: RangeInclusive<Rank> = 1..=0;
 
 /// A batch, and a place in its graph.
-type VertexId = (u64, Place);
+type VertexId = (u64, GraphPosition);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -63,7 +63,7 @@ enum Condition {
     Unbeaten,
 }
 
-struct Tie {
+struct Dependency {
     from: VertexId,
     condition: Condition,
     state: State,
@@ -87,7 +87,7 @@ struct Tally {
 struct Vertex {
     jobs: RangeInclusive<Rank>,
     tally: Tally,
-    ties: Vec<Tie>,
+    dependencies: Vec<Dependency>,
     /// Of its ties that hold for all its jobs. Counting them spares a join a look at every parent.
     pending: u32,
     never: u32,
@@ -102,8 +102,8 @@ struct Vertex {
 
 impl Vertex {
     fn new(jobs: RangeInclusive<Rank>) -> Self {
-        let (tally, ties, each, children, followers) = Default::default();
-        Self { jobs, tally, ties, pending: 0, never: 0, beaten: 0, each, children, followers }
+        let (tally, dependencies, each, children, followers) = Default::default();
+        Self { jobs, tally, dependencies, pending: 0, never: 0, beaten: 0, each, children, followers }
     }
 
     fn len(&self) -> u64 {
@@ -123,7 +123,7 @@ struct Step {
     is_listed: bool,
     /// For each of its inputs, the step that it comes from, and whether it comes job by job.
     sources: Vec<(u32, bool)>,
-    experience: Experience,
+    runtime_stats: RuntimeStats,
     /// The microseconds from its start to the workflow's end, along the longest path.
     urgency: u64,
 }
@@ -189,11 +189,11 @@ impl Graph {
             .filter(move |number| first <= last && *self.steps[*number as usize].vertex.jobs.end() >= first)
     }
 
-    fn vertex(&self, place: Place) -> Option<&Vertex> {
+    fn vertex(&self, place: GraphPosition) -> Option<&Vertex> {
         match place {
-            Place::Start => Some(&self.start),
-            Place::Step(number) => self.steps.get(number as usize).map(|step| &step.vertex),
-            Place::Span(first, last) => self.spans.get(&(first, last)),
+            GraphPosition::Start => Some(&self.start),
+            GraphPosition::Step(number) => self.steps.get(number as usize).map(|step| &step.vertex),
+            GraphPosition::Span(first, last) => self.spans.get(&(first, last)),
         }
     }
 }
@@ -230,15 +230,15 @@ impl Batch {
     }
 
     /// What was learned from its kin.
-    pub fn experience(&self, rank: Rank) -> &Experience {
-        self.step_at(rank).map_or(&self.experience, |step| &step.experience)
+    pub fn runtime_stats(&self, rank: Rank) -> &RuntimeStats {
+        self.step_at(rank).map_or(&self.runtime_stats, |step| &step.runtime_stats)
     }
 
-    pub fn experience_mut(&mut self, rank: Rank) -> &mut Experience {
+    pub fn experience_mut(&mut self, rank: Rank) -> &mut RuntimeStats {
         let graph = self.graph.as_deref_mut().filter(|graph| graph.is_workflow);
         let step =
             graph.and_then(|graph| graph.step_number(rank).map(|number| &mut graph.steps[number as usize]));
-        step.map_or(&mut self.experience, |step| &mut step.experience)
+        step.map_or(&mut self.runtime_stats, |step| &mut step.runtime_stats)
     }
 
     /// The exception that a job must end with to succeed.
@@ -263,14 +263,14 @@ impl Jobs {
     fn vertex_mut(&mut self, (batch, place): VertexId) -> Option<&mut Vertex> {
         let graph = self.graph_mut(batch)?;
         match place {
-            Place::Start => Some(&mut graph.start),
-            Place::Step(number) => graph.steps.get_mut(number as usize).map(|step| &mut step.vertex),
-            Place::Span(first, last) => graph.spans.get_mut(&(first, last)),
+            GraphPosition::Start => Some(&mut graph.start),
+            GraphPosition::Step(number) => graph.steps.get_mut(number as usize).map(|step| &mut step.vertex),
+            GraphPosition::Span(first, last) => graph.spans.get_mut(&(first, last)),
         }
     }
 
     fn step(&self, (batch, place): VertexId) -> Option<&Step> {
-        let Place::Step(number) = place else { return None };
+        let GraphPosition::Step(number) = place else { return None };
         self.graph(batch)?.steps.get(number as usize)
     }
 }

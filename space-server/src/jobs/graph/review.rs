@@ -1,7 +1,7 @@
 //! Passes changes of jobs on through the graphs, with a list of work and no recursion.
 
-use super::gate::{Gate, shifted};
-use super::{Place, VertexId};
+use super::readiness::{Readiness, shifted};
+use super::{GraphPosition, VertexId};
 use crate::error::Result;
 use crate::jobs::control::FEW;
 use crate::jobs::{Jobs, run};
@@ -38,10 +38,11 @@ impl Jobs {
     pub(in crate::jobs) fn note_change(&mut self, batch: u64, ranks: RangeInclusive<Rank>) {
         let Some(graph) = self.batches.get(&batch).and_then(|batch| batch.graph.as_deref()) else { return };
         let spans = graph.spans.range(..=(*ranks.end(), Rank::MAX)).map(|(span, _)| span);
-        let spans =
-            spans.filter(|(_, last)| last >= ranks.start()).map(|(first, last)| Place::Span(*first, *last));
+        let spans = spans
+            .filter(|(_, last)| last >= ranks.start())
+            .map(|(first, last)| GraphPosition::Span(*first, *last));
         let (changed, mut due) = (run(ranks.clone()), Vec::new());
-        for place in graph.steps_within(&ranks).map(Place::Step).chain(spans) {
+        for place in graph.steps_within(&ranks).map(GraphPosition::Step).chain(spans) {
             let Some(parent) = graph.vertex(place) else { continue };
             due.push(((batch, place), Ranks::new()));
             for id in &parent.followers {
@@ -65,8 +66,9 @@ impl Jobs {
         let Some(vertex) = self.vertex_mut(id).filter(|vertex| vertex.tally != tally) else { return false };
         let earlier = std::mem::replace(&mut vertex.tally, tally);
         for (child, number) in vertex.children.clone() {
-            let state =
-                self.vertex(child).map(|child| self.state(&child.ties[number as usize].condition, id));
+            let state = self
+                .vertex(child)
+                .map(|child| self.state(&child.dependencies[number as usize].condition, id));
             if state.zip(self.vertex_mut(child)).is_some_and(|(state, child)| child.set(number, state)) {
                 self.review_whole(child);
             }
@@ -80,7 +82,7 @@ impl Jobs {
         if jobs.is_empty() {
             return jobs;
         }
-        let Gate { open, never } = self.gate(id, &jobs);
+        let Readiness { open, never } = self.gate(id, &jobs);
         self.reviews.doomed.extend((!never.is_empty()).then_some(id));
         let blocked = (&jobs - &open) ^ (&jobs & &self.sets.blocked);
         let unfed = if !open.is_empty() && self.lack(id).is_some() { open } else { Ranks::new() };
@@ -168,7 +170,7 @@ impl Jobs {
             .steps_within(&range)
             .map(|number| (number, graph.steps[number as usize].vertex.jobs.clone()));
         let steps: Vec<_> =
-            steps.map(|(number, jobs)| ((batch, Place::Step(number)), run(jobs) & ranks)).collect();
+            steps.map(|(number, jobs)| ((batch, GraphPosition::Step(number)), run(jobs) & ranks)).collect();
         self.sets.blocked |= steps.iter().fold(Ranks::new(), |all, (_, jobs)| all | jobs);
         steps.into_iter().for_each(|(id, jobs)| *self.reviews.due.entry(id).or_default() |= jobs);
         self.note_change(batch, range);

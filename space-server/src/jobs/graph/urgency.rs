@@ -1,6 +1,6 @@
 //! A workflow's ready jobs go by the longest path from their start to its end, which is HEFT's upward rank.
 
-use super::{Condition, Graph, Place, Step, VertexId};
+use super::{Condition, Graph, GraphPosition, Step, VertexId};
 use crate::jobs::batch::Batch;
 use crate::jobs::ready::QueueKey;
 use crate::jobs::{Jobs, count, within};
@@ -21,13 +21,14 @@ impl Graph {
     }
 
     fn path_behind(&self, step: &Step) -> u64 {
-        let is_forward = |((_, place), tie): &&(VertexId, u32)| {
-            self.vertex(*place)
-                .is_some_and(|child| !matches!(child.ties[*tie as usize].condition, Condition::Unbeaten))
+        let is_forward = |((_, place), dependency): &&(VertexId, u32)| {
+            self.vertex(*place).is_some_and(|child| {
+                !matches!(child.dependencies[*dependency as usize].condition, Condition::Unbeaten)
+            })
         };
         let children = step.vertex.children.iter().filter(is_forward).map(|(child, _)| child);
         let urgency = |child: &VertexId| match child.1 {
-            Place::Step(number) => self.steps[number as usize].urgency,
+            GraphPosition::Step(number) => self.steps[number as usize].urgency,
             _ => 0,
         };
         children.chain(&step.vertex.followers).map(urgency).max().unwrap_or(0)
@@ -76,8 +77,8 @@ impl Jobs {
     }
 
     fn seconds_of(&self, step: &Step) -> f64 {
-        let known = step.experience.run_times.mean().or(step.node.estimate_seconds);
-        let learned = || self.estimates.mean_of(&step.experience.task);
+        let known = step.runtime_stats.run_times.mean().or(step.node.estimate_seconds);
+        let learned = || self.estimates.mean_of(&step.runtime_stats.task);
         if step.vertex.jobs.is_empty() {
             0.0
         } else {
@@ -107,7 +108,7 @@ impl Jobs {
         let Some(graph) = self.graph_mut(batch) else { return };
         // A step's first runs say most.
         graph.news +=
-            usize::from(graph.step_at(rank).is_some_and(|step| step.experience.run_times.is_young()));
+            usize::from(graph.step_at(rank).is_some_and(|step| step.runtime_stats.run_times.is_young()));
         if graph.news > 0 && graph.news * STEPS_FOR_NEWS >= graph.steps.len() {
             self.rank_steps(batch);
         }

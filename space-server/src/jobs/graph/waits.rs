@@ -1,6 +1,6 @@
 //! Edges between batches, and what becomes of them when jobs are purged.
 
-use super::{Condition, Place, State, Vertex, VertexId, WHOLE};
+use super::{Condition, GraphPosition, State, Vertex, VertexId, WHOLE};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::jobs::batch::Batch;
@@ -34,7 +34,7 @@ impl Wait {
     }
 
     fn parent(&self) -> VertexId {
-        (self.batch, Place::Span(self.span.0, self.span.1))
+        (self.batch, GraphPosition::Span(self.span.0, self.span.1))
     }
 
     fn ranks(&self, parent: &Batch) -> std::ops::RangeInclusive<Rank> {
@@ -109,17 +109,19 @@ impl Jobs {
             parent.graph.get_or_insert_default().spans.entry(wait.span).or_insert_with(|| Vertex::new(jobs));
             self.recount(wait.parent());
             let condition = if wait.is_each { Condition::Each } else { Condition::Whole };
-            self.tie((id, Place::Start), wait.parent(), condition(wait.edge.when));
+            self.dependency((id, GraphPosition::Start), wait.parent(), condition(wait.edge.when));
         }
-        self.recount((id, Place::Start));
+        self.recount((id, GraphPosition::Start));
         Ok(())
     }
 
     pub(in crate::jobs) fn unlink(&mut self, id: u64) {
-        let Some(start) = self.vertex_mut((id, Place::Start)) else { return };
+        let Some(start) = self.vertex_mut((id, GraphPosition::Start)) else { return };
         (start.pending, start.never, start.each) = Default::default();
-        for tie in std::mem::take(&mut start.ties) {
-            let (Some(graph), Place::Span(first, last)) = (self.graph_mut(tie.from.0), tie.from.1) else {
+        for dependency in std::mem::take(&mut start.dependencies) {
+            let (Some(graph), GraphPosition::Span(first, last)) =
+                (self.graph_mut(dependency.from.0), dependency.from.1)
+            else {
                 continue;
             };
             let Some(span) = graph.spans.get_mut(&(first, last)) else { continue };
@@ -152,7 +154,7 @@ impl Jobs {
     /// The jobs of a batch that one of its waits does not let start.
     fn held_back(&self, batch: &Batch, wait: &Wait) -> Ranks {
         let (all, when) = (run(batch.ranks()), &wait.edge.when);
-        match self.vertex((batch.id, Place::Step(0))) {
+        match self.vertex((batch.id, GraphPosition::Step(0))) {
             Some(step) if wait.is_each => &all - self.gate_by_job((wait.parent(), when), step, &all).open,
             _ if self.state(&Condition::Whole(when.clone()), wait.parent()) == State::Open => Ranks::new(),
             _ => all,

@@ -78,7 +78,7 @@ impl Jobs {
             [Status::Waiting, Status::New, Status::Submitted].map(|status| of(self.sets.with(status)));
         let [succeeded, failed, cancelled, skipped] =
             Outcome::ALL.map(|outcome| of(self.sets.ended(outcome)));
-        let attempts = self.ledger.report(Some(owner)).iter().map(|usage| usage.attempts).sum();
+        let attempts = self.usage_table.report(Some(owner)).iter().map(|usage| usage.attempts).sum();
         [waiting, new, submitted, succeeded, failed, cancelled + skipped, attempts].map(|count| count as i64)
     }
 

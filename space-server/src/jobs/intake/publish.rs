@@ -2,10 +2,10 @@
 
 use super::draft::Draft;
 use crate::error::{Result, damaged};
-use crate::jobs::batch::{Batch, Experience, Header};
-use crate::jobs::choice::Target;
+use crate::jobs::batch::{Batch, Header, RuntimeStats};
 use crate::jobs::history::Remark;
 use crate::jobs::records::{Note, name_key};
+use crate::jobs::scheduler::Target;
 use crate::jobs::{Jobs, run};
 use crate::space::{Change, Rank, Ranks, Space};
 use crate::store::Tx;
@@ -52,7 +52,7 @@ impl Jobs {
 
     /// Returns its steps.
     pub(super) fn show(&mut self, Draft { mut batch, runs, steps, .. }: Draft) -> Vec<Node> {
-        batch.experience = Experience::new(batch.header.task.clone(), None);
+        batch.runtime_stats = RuntimeStats::new(batch.header.task.clone(), None);
         let (mut first, mut groups) = (batch.rank(1), BTreeMap::<_, Ranks>::new());
         for (needs, count) in runs.into_iter().filter(|(_, count)| *count > 0) {
             groups.entry(needs).or_default().insert_range(first..first + count);

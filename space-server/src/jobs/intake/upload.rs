@@ -6,7 +6,7 @@ use crate::caller::Caller;
 use crate::error::{Result, damaged, refuse};
 use crate::jobs::Jobs;
 use crate::jobs::batch::{Batch, Header};
-use crate::jobs::choice::LargeInput;
+use crate::jobs::scheduler::LargeInput;
 use crate::space::{Rank, Ranks, Space};
 use crate::store::Tx;
 use space_model::limits;

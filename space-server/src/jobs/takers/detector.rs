@@ -6,7 +6,7 @@
 //! their variance V: by Cantelli's inequality one passes the margin α with a probability of at
 //! most V / (V + α²).
 
-use crate::jobs::Terms;
+use crate::jobs::Timeouts;
 use std::time::Duration;
 
 /// The weight of the latest delay in the moving mean and variance.
@@ -28,7 +28,7 @@ pub struct Detector {
 impl Detector {
     /// The longest period that meets both wishes, and the time that a report may take after its
     /// reply. Where no period does, detection takes longer, but never most of a lease.
-    fn plan(&self, terms: &Terms) -> (f64, f64) {
+    fn plan(&self, terms: &Timeouts) -> (f64, f64) {
         let (lease, between_mistakes) = (terms.lease.as_secs_f64(), terms.between_mistakes.as_secs_f64());
         let detection = terms.detection.as_secs_f64().min(lease / 2.0);
         let needed =
@@ -41,16 +41,16 @@ impl Detector {
     }
 
     /// How long the server holds an exchange that has no news.
-    pub fn period(&self, terms: &Terms) -> Duration {
+    pub fn period(&self, terms: &Timeouts) -> Duration {
         space_model::units::seconds(self.plan(terms).0)
     }
 
-    pub fn note_reply(&mut self, leaves: Duration, terms: &Terms) {
+    pub fn note_reply(&mut self, leaves: Duration, terms: &Timeouts) {
         self.replied = Some(leaves);
         self.fresh_until = leaves + space_model::units::seconds(self.plan(terms).1);
     }
 
-    pub fn note_report(&mut self, now: Duration, terms: &Terms) {
+    pub fn note_report(&mut self, now: Duration, terms: &Timeouts) {
         if let Some(delay) = self.replied.and_then(|replied| now.checked_sub(replied)) {
             // An outage says little about the delays of a link that works.
             let deviation = delay.min(terms.detection).as_secs_f64() - self.mean;
@@ -77,7 +77,7 @@ mod tests {
     /// Runs for a day with exponential delays. Returns the mistakes, the last period, and how long a death then goes unnoticed.
     fn day(mean_delay: f64) -> (usize, u64, u64) {
         let (terms, mut detector, mut random) =
-            (Terms::default(), Detector::default(), fastrand::Rng::with_seed(1));
+            (Timeouts::default(), Detector::default(), fastrand::Rng::with_seed(1));
         let (mut now, mut mistakes) = (Duration::ZERO, 0);
         while now.as_secs() < 86_400 {
             now += detector.period(&terms);

@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// What became of one taker's report.
-pub enum Heard {
+pub enum ReportOutcome {
     /// It is out of date, or the taker must first list what it holds.
     Ignored,
     Left,
@@ -36,14 +36,14 @@ impl Jobs {
     }
 
     /// Applies a taker's news. Also returns its earlier exchange, if that is still parked.
-    pub fn hear(
+    pub fn apply_report(
         &mut self,
         tx: &mut Tx<'_>,
         space: &mut Space,
         caller: &Caller,
         report: Report,
         relay: Option<&str>,
-    ) -> Result<(Heard, Option<Ticket>)> {
+    ) -> Result<(ReportOutcome, Option<Ticket>)> {
         let holder = self.takers.join(
             &report.name,
             (&caller.user, &report.incarnation),
@@ -56,14 +56,14 @@ impl Jobs {
         }
         let Some(taker) = self.takers.all.get_mut(&holder).filter(|taker| report.number > taker.number)
         else {
-            return Ok((Heard::Ignored, None));
+            return Ok((ReportOutcome::Ignored, None));
         };
         space.leases.renew(holder, None, tx.now);
         (taker.number, taker.last_seen) = (report.number, tx.now.monotonic);
         (taker.only_for, taker.relay) = (caller.serves.clone(), relay.map(String::from));
         taker.detector.note_report(tx.now.monotonic, &self.terms);
         if taker.offer.is_none() && (report.offer.is_none() || report.holding.is_none()) {
-            return Ok((Heard::Ignored, None));
+            return Ok((ReportOutcome::Ignored, None));
         }
         if let Some(reason) = report.reason.as_deref().filter(|_| report.state != taker.state) {
             tracing::warn!(taker = report.name, reason = %excerpt(reason), "a taker has set itself aside");
@@ -143,9 +143,9 @@ impl Jobs {
         }
         if report.state == TakerState::Leaving {
             self.drop_holder(tx, space, holder, Cause::Released)?;
-            return Ok((Heard::Left, superseded));
+            return Ok((ReportOutcome::Left, superseded));
         }
-        Ok((Heard::Present(holder), superseded))
+        Ok((ReportOutcome::Present(holder), superseded))
     }
 
     fn note_start(
@@ -306,7 +306,7 @@ impl Jobs {
     }
 
     /// The owner could hear nobody for this long.
-    pub fn excuse(&mut self, absence: Duration) {
+    pub fn extend_leases(&mut self, absence: Duration) {
         self.takers.all.values_mut().for_each(|taker| taker.detector.postpone(absence));
     }
 

@@ -18,7 +18,7 @@ const AGAIN: Duration = Duration::from_secs(10);
 const QUESTIONS: usize = 32;
 
 #[derive(Default)]
-pub struct Inquiry {
+pub struct FolderQueries {
     /// By owner and fingerprint, when it was asked.
     asked: BTreeMap<String, BTreeMap<String, Duration>>,
     unsent: Vec<FolderQuestion>,

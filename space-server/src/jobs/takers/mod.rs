@@ -7,13 +7,13 @@ mod folders;
 mod record;
 mod site_queue;
 
-pub use exchange::Heard;
+pub use exchange::ReportOutcome;
 pub use record::Record;
 
 use crate::caller::{Caller, Name};
-use crate::jobs::Terms;
-use crate::jobs::choice::{Cached, Reservation, Selector};
+use crate::jobs::Timeouts;
 use crate::jobs::records::Holding;
+use crate::jobs::scheduler::{Cached, Reservation, Selector};
 use crate::schedule::Processor;
 use crate::space::{Holder, Leases, Ticket, Token, digest};
 use crate::store::Now;
@@ -42,7 +42,7 @@ impl Held {
 
 /// Why the server keeps a taker from an owner's jobs, and until when.
 #[derive(Default)]
-pub struct Aside {
+pub struct Quarantine {
     pub reason: String,
     pub until: Duration,
     /// How often that happened since its last success.
@@ -70,7 +70,7 @@ pub struct Taker {
     pub reason: Option<String>,
     pub site_queue: site_queue::SiteQueue,
     /// By owner, since one could make a taker fail on purpose.
-    pub aside: BTreeMap<String, Aside>,
+    pub aside: BTreeMap<String, Quarantine>,
     /// How its latest attempts have ended, also by owner.
     pub records: BTreeMap<String, Record>,
     pub detector: Detector,
@@ -84,7 +84,7 @@ pub struct Taker {
     pub ends: Vec<Token>,
     /// Leases whose output it has yet to be told to send.
     pub follows: BTreeSet<Token>,
-    pub inquiry: folders::Inquiry,
+    pub inquiry: folders::FolderQueries,
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
     pub used: Resources,
@@ -123,7 +123,7 @@ impl Taker {
     }
 
     /// What keeps it from the jobs of one owner, or of any.
-    pub fn aside(&self, only: Option<&str>, now: Now) -> Option<&Aside> {
+    pub fn aside(&self, only: Option<&str>, now: Now) -> Option<&Quarantine> {
         let concerned = self.aside.iter().filter(|(owner, _)| only.is_none_or(|only| only == *owner));
         concerned.map(|(_, aside)| aside).find(|aside| aside.until > now.monotonic)
     }
@@ -164,7 +164,7 @@ impl Taker {
     }
 
     /// For half a lease at first, and twice as long each time, up to thirty-two leases. Tells whether this is news.
-    pub fn set_aside(&mut self, owner: &str, reason: &str, terms: &Terms, now: Now) -> bool {
+    pub fn set_aside(&mut self, owner: &str, reason: &str, terms: &Timeouts, now: Now) -> bool {
         let aside = self.aside.entry(owner.into()).or_default();
         let is_news = aside.until <= now.monotonic;
         if is_news {
@@ -174,7 +174,8 @@ impl Taker {
                 "set aside for {}: {reason}",
                 space_model::units::format_duration(time)
             );
-            *aside = Aside { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
+            *aside =
+                Quarantine { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
         }
         is_news
     }
@@ -212,7 +213,7 @@ impl Takers {
         &mut self,
         name: &str,
         (user, incarnation): (&str, &str),
-        terms: &Terms,
+        terms: &Timeouts,
         now: Now,
         leases: &mut Leases,
     ) -> Holder {

@@ -40,7 +40,7 @@ impl Record {
         (self.has_failed, self.succeeded_at) = (false, now);
         self.failed = self.failed * FADING + f64::from(self.failures.min(LEAST_FAILURES * 10));
         self.succeeded = self.succeeded * FADING + 1.0;
-        self.excuse();
+        self.extend_leases();
         if !self.tasks.contains(task) {
             self.tasks.truncate(TASKS_REMEMBERED - 1);
             self.tasks.push_front(task.clone());
@@ -48,7 +48,7 @@ impl Record {
     }
 
     /// Ends its run of failures.
-    pub fn excuse(&mut self) {
+    pub fn extend_leases(&mut self) {
         (self.failures, self.refuted) = (0, 0);
     }
 

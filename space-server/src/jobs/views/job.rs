@@ -5,7 +5,7 @@ use crate::error::{Kind, Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::attempts::tell;
 use crate::jobs::pages::Description;
-use crate::jobs::records::{Course, Done, Finished, Note, attempt_key, job_key, result_key};
+use crate::jobs::records::{Done, Finished, Note, RetryState, attempt_key, job_key, result_key};
 use crate::space::Rank;
 use crate::store::{Tx, decode};
 use serde::{Deserialize, Serialize};
@@ -95,7 +95,7 @@ impl Jobs {
         &mut self,
         tx: &Tx<'_>,
         rank: Rank,
-        course: Option<&Course>,
+        course: Option<&RetryState>,
     ) -> Result<Description> {
         let batch = self.batches.at(rank).ok_or_else(|| damaged("a job has no batch"))?;
         self.pages.describe(tx, batch, rank, course)

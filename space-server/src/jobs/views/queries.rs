@@ -4,8 +4,8 @@ use super::job::JobView;
 use super::why::FORECASTS;
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::jobs::choice::Target;
 use crate::jobs::graph::Graph;
+use crate::jobs::scheduler::Target;
 use crate::jobs::{Jobs, Selection, Topic, UNFINISHED, count, within};
 use crate::space::{Rank, Ranks};
 use crate::store::{Now, Tx};
@@ -101,10 +101,10 @@ impl Jobs {
             probability: batch.deadline().and(target).map(Target::probability),
             budget: target.and_then(|target| target.budget),
             out_of_reach: batch
-                .steering
+                .goal_state
                 .as_ref()
                 .filter(|_| batch.unfinished > 0)
-                .and_then(|steering| steering.out_of_reach.clone()),
+                .and_then(|goal_state| goal_state.out_of_reach.clone()),
             ..BatchStatus::default()
         })
     }

@@ -72,7 +72,7 @@ struct Shared {
     unmerged: AtomicU64,
     /// Whether records may have been deleted whose room is still taken.
     has_deletions: AtomicBool,
-    looks: Mutex<room::Looks>,
+    looks: Mutex<room::DiskChecks>,
 }
 
 #[derive(Clone)]

@@ -15,7 +15,7 @@ const WORTH_MERGING: u64 = 1 << 20;
 
 /// When the disk was last seen with plenty of room, and when the last compaction ran.
 #[derive(Default)]
-pub struct Looks {
+pub struct DiskChecks {
     plenty: Option<Instant>,
     compaction: Option<(Instant, Duration)>,
 }

@@ -3,19 +3,19 @@
 
 mod bundled;
 mod cache;
-mod link;
-mod roster;
+mod membership;
+mod pool;
 mod schema;
 mod secrets;
 
-pub use roster::{Member, Pulse, Roll};
+pub use membership::{HeartbeatConnection, Member, Membership};
 pub use secrets::StoredSecret;
 
 use super::{Changes, Key, Store};
 use crate::error::{Kind, Result};
 use bundled::Bundled;
 use bytes::Bytes;
-use link::{Connection, Link, PATIENCE, column, failure, within};
+use pool::{Connection, ConnectionPool, PATIENCE, column, failure, within};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ const CLAIM: &str = "UPDATE jobspace_spaces SET epoch = epoch + 1 WHERE space = 
 
 #[derive(Clone)]
 pub struct Postgres {
-    link: Arc<Link>,
+    link: Arc<ConnectionPool>,
     /// This process among the servers.
     pub id: Arc<str>,
 }
@@ -73,7 +73,7 @@ async fn try_lock(connection: &mut Connection, purpose: Purpose) -> Result<bool>
 
 impl Postgres {
     pub fn open(url: &str) -> Result<Self> {
-        let link = Link::new(url)?;
+        let link = ConnectionPool::new(url)?;
         within(PATIENCE, async { schema::migrate(&mut link.connect().await?).await })
             .map_err(|error| error.kind.because(format!("{}: {error}", link.name)))?;
         Ok(Self { link: link.into(), id: uuid::Uuid::new_v4().to_string().into() })
@@ -81,7 +81,8 @@ impl Postgres {
 
     /// Whether the database has our tables. Asking makes none.
     pub fn is_used(url: &str) -> Result<bool> {
-        let (link, sql) = (Link::new(url)?, "SELECT WHERE to_regclass('jobspace_migrations') IS NOT NULL");
+        let (link, sql) =
+            (ConnectionPool::new(url)?, "SELECT WHERE to_regclass('jobspace_migrations') IS NOT NULL");
         within(PATIENCE, async { Ok(!link.connect().await?.query(sql, &[]).await?.is_empty()) })
     }
 

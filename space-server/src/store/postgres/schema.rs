@@ -1,6 +1,6 @@
 //! The tables, and the steps that lead to them from every earlier version.
 
-use super::link::{Connection, column, failure};
+use super::pool::{Connection, column, failure};
 use crate::error::{Result, refuse};
 use crate::store::{FORMAT, other_format};
 

@@ -1,7 +1,7 @@
 //! The rows of the secrets that all servers share. None is in clear.
 
 use super::Postgres;
-use super::link::column;
+use super::pool::column;
 use crate::error::Result;
 
 #[derive(Clone, PartialEq)]

@@ -1,0 +1,421 @@
+//! Every call to the batch system: within a budget, with a time limit, and one query for all jobs.
+//!
+//! A batch job is known by its name, since a submission that failed may have made one all the same.
+//! One that has this taker's prefix and that nobody follows is cancelled.
+
+use super::scheduler::{End, Entry, Refusal, Request, Scheduler, State, is_vague, judge};
+use super::submitter;
+use crate::host::account::Account;
+use crate::host::tool;
+use crate::site::Batch;
+use space_client::Backoff;
+use space_model::spec::Resources;
+use space_model::wire::Pending;
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use tokio::process::Command;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+
+const WAITING: &str = "its submissions wait";
+const PILOTS: &str = "its pilots fail";
+const MINUTE: Duration = Duration::from_secs(60);
+/// How late the job of a submission without an answer is looked for.
+const LATECOMERS: Duration = Duration::from_secs(180);
+
+pub struct Listing {
+    began: Instant,
+    entries: Vec<Entry>,
+}
+
+impl Listing {
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Entry> {
+        self.entries.iter().filter(move |entry| entry.name == name)
+    }
+
+    /// Whether any job of the accounts runs whose name starts so.
+    pub fn any_runs(&self, prefix: &str) -> bool {
+        self.entries.iter().any(|entry| entry.state == State::Running && entry.name.starts_with(prefix))
+    }
+}
+
+impl Entry {
+    pub fn is_active(&self) -> bool {
+        !matches!(self.state, State::Ended(_))
+    }
+
+    pub fn waits(&self) -> bool {
+        matches!(self.state, State::Waiting | State::Stuck)
+    }
+}
+
+#[derive(Default)]
+struct TrackedJobs {
+    /// By name, with the lease of a batch job that runs one job.
+    followed: HashMap<String, Option<String>>,
+    /// The ids that nobody followed at the last query.
+    strays: HashSet<String>,
+    /// The names of those to cancel.
+    doomed: HashSet<String>,
+    /// Why pilots have other sizes than the demand calls for.
+    resizing: Vec<String>,
+    /// The queries go on until one that began after this has found no stray.
+    sweep_until: Option<Instant>,
+}
+
+pub struct BatchClient {
+    pub scheduler: Box<dyn Scheduler>,
+    pub prefix: String,
+    /// Why submissions fail, for as long as they do.
+    pub notice: watch::Sender<Option<String>>,
+    /// Why its batch jobs wait.
+    pub pending: watch::Sender<Vec<Pending>>,
+    settings: Batch,
+    accounts: String,
+    /// The times of the calls of the last minute.
+    calls: tokio::sync::Mutex<VecDeque<Instant>>,
+    /// Held during a submission. None is tried before this time.
+    submissions: tokio::sync::Mutex<(Instant, Backoff)>,
+    listing: watch::Sender<Option<Arc<Listing>>>,
+    tracked: Mutex<TrackedJobs>,
+    has_work: Notify,
+    has_doomed: Notify,
+}
+
+impl BatchClient {
+    pub fn new(scheduler: Box<dyn Scheduler>, settings: Batch, prefix: String, accounts: String) -> Self {
+        Self {
+            scheduler,
+            prefix,
+            notice: watch::Sender::default(),
+            pending: watch::Sender::default(),
+            settings,
+            accounts,
+            calls: Default::default(),
+            submissions: (Instant::now(), Backoff::up_to(MINUTE)).into(),
+            listing: watch::Sender::default(),
+            tracked: Mutex::default(),
+            has_work: Notify::new(),
+            has_doomed: Notify::new(),
+        }
+    }
+
+    fn tracked(&self) -> MutexGuard<'_, TrackedJobs> {
+        self.tracked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn run(&self, mut command: Command) -> Result<String, String> {
+        submitter::clean(&mut command);
+        let mut calls = self.calls.lock().await;
+        if calls.len() >= self.settings.calls_per_minute.get() as usize {
+            sleep_until(calls[0] + MINUTE).await;
+            calls.pop_front();
+        }
+        calls.push_back(Instant::now());
+        drop(calls);
+        tracing::debug!(command = ?command.as_std().get_args().collect::<Vec<_>>(), "calling {:?}", command.as_std().get_program());
+        tool::run(command, b"", self.settings.timeout).await
+    }
+
+    pub async fn call(&self, words: &[String]) -> Result<String, String> {
+        self.run(tool::command(words)).await
+    }
+
+    /// What the commands print, with empty lines between. Only the first must succeed.
+    pub async fn call_all(&self, commands: &[Vec<String>]) -> Result<String, String> {
+        let mut printed = Vec::new();
+        for command in commands {
+            match self.call(command).await {
+                Err(error) if printed.is_empty() => return Err(error),
+                answer => printed.push(answer.unwrap_or_default().trim_end().to_owned()),
+            }
+        }
+        Ok(printed.join("\n\n"))
+    }
+
+    /// Adds the reasons that take a call of their own.
+    async fn explain(&self, entries: &mut [Entry]) {
+        let is_unexplained =
+            |entry: &Entry| entry.waits() && entry.reason.is_none() && entry.name.starts_with(&self.prefix);
+        let ids: Vec<_> =
+            entries.iter().filter(|entry| is_unexplained(entry)).map(|entry| &*entry.id).collect();
+        let Some(command) = self.scheduler.reasons(&ids).filter(|_| !ids.is_empty()) else { return };
+        let printed = self.call(&command).await.unwrap_or_default();
+        for entry in entries.iter_mut().filter(|entry| is_unexplained(entry)) {
+            entry.reason = self.scheduler.read_reason(&printed, &entry.id);
+        }
+    }
+
+    fn show_pending(&self) {
+        let (listing, tracked) = (self.listing.borrow().clone(), self.tracked());
+        let (mut jobs, mut pilots) = (BTreeMap::<&str, Vec<String>>::new(), BTreeMap::<&str, u64>::new());
+        for entry in listing.iter().flat_map(|listing| &listing.entries).filter(|entry| entry.waits()) {
+            let reason = entry.reason.as_deref().unwrap_or("no reason is given yet");
+            match tracked.followed.get(&entry.name) {
+                Some(Some(lease)) => jobs.entry(reason).or_default().push(lease.clone()),
+                Some(None) => *pilots.entry(reason).or_default() += 1,
+                None => {}
+            }
+        }
+        let pilots = pilots.into_iter().map(|(reason, count)| match count {
+            1 => format!("a pilot waits in the batch system: {reason}"),
+            _ => format!("{count} pilots wait in the batch system: {reason}"),
+        });
+        let of_pilots =
+            pilots.chain(tracked.resizing.clone()).map(|reason| Pending { reason, leases: Vec::new() });
+        let of_jobs = jobs.into_iter().map(|(reason, leases)| Pending { reason: reason.into(), leases });
+        let now: Vec<_> = of_pilots.chain(of_jobs).collect();
+        self.pending.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
+    }
+
+    /// Tells why some jobs get no pilot, and why pilots have other sizes than the demand calls for.
+    pub fn note_pilots(&self, failure: Option<&str>, resizing: Vec<String>) {
+        match failure {
+            Some(_) if self.notice.borrow().as_ref().is_some_and(|notice| notice.starts_with(WAITING)) => {}
+            Some(why) => self.complain(format!("{PILOTS}: {why}")),
+            None => self.withdraw_complaint(PILOTS),
+        }
+        self.tracked().resizing = resizing;
+        self.show_pending();
+    }
+
+    pub async fn query(&self) -> Result<Arc<Listing>, String> {
+        let (began, command) = (Instant::now(), self.scheduler.list(&self.accounts));
+        let printed = self.call(&command).await?;
+        let unreadable = || {
+            format!(
+                "{} printed {:?}, which is no list of jobs",
+                command[0],
+                space_model::text::excerpt(&printed)
+            )
+        };
+        let mut entries = self.scheduler.read_list(&printed).ok_or_else(unreadable)?;
+        self.explain(&mut entries).await;
+        let listing = Arc::new(Listing { began, entries });
+        self.listing.send_replace(Some(listing.clone()));
+        self.show_pending();
+        Ok(listing)
+    }
+
+    /// The first answer to a query that began after `time`. While queries fail, nothing is known.
+    pub async fn listing_after(&self, time: Instant) -> Arc<Listing> {
+        let mut listings = self.listing.subscribe();
+        loop {
+            if let Some(listing) = listings.borrow_and_update().clone().filter(|listing| listing.began > time)
+            {
+                return listing;
+            }
+            listings.changed().await.ok();
+        }
+    }
+
+    /// The accounts' jobs that waited and ran at a recent query, whoever submitted them.
+    pub async fn counts(&self) -> (usize, usize) {
+        if self
+            .listing
+            .borrow()
+            .as_ref()
+            .is_none_or(|listing| listing.began.elapsed() > 2 * self.settings.poll)
+        {
+            self.query().await.ok();
+        }
+        let listing = self.listing.borrow();
+        let entries = || listing.iter().flat_map(|listing| &listing.entries);
+        (
+            entries().filter(|entry| entry.waits()).count(),
+            entries().filter(|entry| entry.state == State::Running).count(),
+        )
+    }
+
+    pub fn ours<'a>(&'a self, listing: &'a Listing) -> impl Iterator<Item = &'a Entry> {
+        listing.entries.iter().filter(|entry| entry.is_active() && entry.name.starts_with(&self.prefix))
+    }
+
+    /// Whether any of its batch jobs may still be there.
+    pub fn has_submitted(&self) -> bool {
+        let tracked = self.tracked();
+        !tracked.followed.is_empty() || !tracked.strays.is_empty() || tracked.sweep_until.is_some()
+    }
+
+    pub fn follow(&self, name: &str, lease: Option<&str>) {
+        self.tracked().followed.insert(name.into(), lease.map(String::from));
+        self.has_work.notify_one();
+    }
+
+    pub fn forget(&self, name: &str) {
+        self.tracked().followed.remove(name);
+        self.show_pending();
+        self.start_sweeping();
+    }
+
+    /// Follows all that was inherited at once, so that no sweep takes some of it for strays.
+    pub fn take_over<'a>(&self, names: impl Iterator<Item = &'a String>) {
+        self.tracked().followed.extend(names.map(|name| (name.clone(), None)));
+        self.start_sweeping();
+    }
+
+    fn start_sweeping(&self) {
+        let mut tracked = self.tracked();
+        tracked.sweep_until = tracked.sweep_until.max(Some(Instant::now()));
+        self.has_work.notify_one();
+    }
+
+    /// Only what the queue lists under this name is cancelled, since a site's wrapper may print any number for an id.
+    pub fn cancel(&self, name: &str) {
+        self.tracked().doomed.insert(name.into());
+        self.has_doomed.notify_one();
+    }
+
+    /// A failure is left to the next sweep. Some systems also fail for a job that has just ended.
+    pub async fn cancel_now(&self, ids: Vec<String>) {
+        for ids in ids.chunks(500) {
+            self.call(&[&self.scheduler.cancel(), ids].concat())
+                .await
+                .inspect_err(|error| tracing::debug!("{error}"))
+                .ok();
+        }
+    }
+
+    pub async fn inquest(&self, id: &str, is_stuck: bool) -> Option<End> {
+        self.scheduler.read_inquest(&self.call_all(&self.scheduler.inquest(id, is_stuck)).await.ok()?)
+    }
+
+    /// Ok if a job that looks stuck could start after all, and else why not. None if that is not known.
+    pub async fn second_opinion(&self, entry: &Entry, request: &Request) -> Option<Result<(), String>> {
+        let printed = self.call_all(&self.scheduler.second_opinion(&entry.id)).await.ok()?;
+        self.scheduler.read_second_opinion(&printed, entry.reason.as_deref().unwrap_or_default(), request)
+    }
+
+    async fn call_in(
+        &self,
+        words: &[String],
+        folder: &Path,
+        account: Option<&Account>,
+    ) -> Result<String, String> {
+        let mut command = tool::command(words);
+        submitter::place(&mut command, folder, account).map_err(|error| error.to_string())?;
+        self.run(command).await
+    }
+
+    /// Whether such a job would be taken. None if the batch system cannot be asked.
+    pub async fn dry_run(&self, request: &Request, account: Option<&Account>) -> Option<Result<(), String>> {
+        let request = Request { name: "trial".into(), ..request.clone() };
+        Some(self.call_in(&self.scheduler.dry_run(&request)?, "/".as_ref(), account).await.map(drop))
+    }
+
+    /// Whether a job is refused for its size, as a small one would be taken in its place.
+    async fn is_too_large(&self, request: &Request, account: Option<&Account>) -> bool {
+        let share = Resources { cpus: 1, ..Resources::default() };
+        let small = Request {
+            nodes: 1,
+            share,
+            time: Some(MINUTE),
+            options: request.options.clone(),
+            ..Request::default()
+        };
+        self.dry_run(&small, account).await == Some(Ok(()))
+            && self
+                .dry_run(request, account)
+                .await
+                .is_some_and(|asked| asked.is_err_and(|why| is_vague(&why)))
+    }
+
+    /// One try, from the folder with the script. After a refusal that will pass, all submissions pause.
+    pub async fn submit(
+        &self,
+        request: &Request,
+        account: Option<&Account>,
+    ) -> Result<String, (Refusal, String)> {
+        let mut turn = self.submissions.lock().await;
+        sleep_until(turn.0).await;
+        let earlier = self.tracked().sweep_until.replace(Instant::now() + self.settings.timeout + LATECOMERS);
+        let no_id = |printed: &str| {
+            format!(
+                "the submission printed no job's id, but {:?}",
+                space_model::text::excerpt(printed.trim())
+            )
+        };
+        let submitted = self
+            .call_in(&self.scheduler.submit(request), &request.folder, account)
+            .await
+            .and_then(|printed| self.scheduler.read_id(&printed).ok_or_else(|| no_id(&printed)));
+        let mut submitted = submitted.map_err(|message| (judge(&message), message));
+        if let Err((refusal @ Refusal::Full, message)) = &mut submitted
+            && is_vague(message)
+            && self.is_too_large(request, account).await
+        {
+            *refusal = Refusal::Final;
+        }
+        if !matches!(submitted, Err((Refusal::Away, _))) {
+            self.tracked().sweep_until = earlier.max(Some(Instant::now()));
+        }
+        match &submitted {
+            Ok(_) => {
+                turn.1 = Backoff::up_to(MINUTE);
+                self.withdraw_complaint(WAITING);
+            }
+            Err((Refusal::Final, _)) => self.withdraw_complaint(WAITING),
+            Err((_, message)) => {
+                turn.0 = Instant::now() + self.settings.poll / 5 + turn.1.pause();
+                self.complain(format!("{WAITING}, since the batch system says: {message}"));
+            }
+        }
+        submitted
+    }
+
+    fn complain(&self, complaint: String) {
+        if self.notice.send_if_modified(|notice| notice.replace(complaint.clone()) != *notice) {
+            tracing::warn!("{complaint}");
+        }
+    }
+
+    fn withdraw_complaint(&self, start: &str) {
+        self.notice.send_if_modified(|notice| notice.take_if(|notice| notice.starts_with(start)).is_some());
+    }
+
+    /// One that runs may only be about to end, and gets until the next query.
+    fn sweep(&self, listing: &Listing) {
+        let mut tracked = self.tracked();
+        let strays: Vec<_> =
+            self.ours(listing).filter(|entry| !tracked.followed.contains_key(&entry.name)).collect();
+        let earlier =
+            std::mem::replace(&mut tracked.strays, strays.iter().map(|entry| entry.id.clone()).collect());
+        tracked.sweep_until.take_if(|until| strays.is_empty() && *until < listing.began);
+        drop(tracked);
+        strays
+            .iter()
+            .filter(|entry| entry.state != State::Running || earlier.contains(&entry.id))
+            .for_each(|entry| self.cancel(&entry.name));
+    }
+
+    /// Queries and cancels, for as long as the taker runs.
+    pub async fn serve(self: Arc<Self>) {
+        let querying = async {
+            let mut failure = None;
+            loop {
+                sleep(self.settings.poll).await;
+                while !self.has_submitted() {
+                    self.has_work.notified().await;
+                }
+                let outcome = self.query().await.map(|listing| self.sweep(&listing)).err();
+                if let Some(error) = outcome.as_ref().filter(|_| outcome != failure) {
+                    tracing::warn!("the state of the batch jobs is unknown: {error}");
+                }
+                failure = outcome;
+            }
+        };
+        let cancelling = async {
+            loop {
+                self.has_doomed.notified().await;
+                sleep(Duration::from_millis(100)).await;
+                let names = std::mem::take(&mut self.tracked().doomed);
+                let Ok(listing) = self.query().await else { continue };
+                let doomed = self.ours(&listing).filter(|entry| names.contains(&entry.name));
+                self.cancel_now(doomed.map(|entry| entry.id.clone()).collect()).await;
+            }
+        };
+        tokio::join!(querying, cancelling);
+    }
+}

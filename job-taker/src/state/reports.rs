@@ -1,0 +1,166 @@
+//! When the taker speaks to the server, what it says, and what it makes of the reply.
+
+use super::{TakerCore, Undelivered};
+use space_model::job::{Cause, JobResult};
+use space_model::limits;
+use space_model::wire::{Demand, FolderQuestion, Orders, Report, Started, Stop, TakerState};
+use std::time::Duration;
+
+/// A job that ends sooner than this is reported only once.
+const ANNOUNCE: Duration = Duration::from_millis(150);
+/// While prefetched jobs keep the cores busy, results wait this long for company.
+const GATHER: Duration = Duration::from_millis(30);
+/// A demand that keeps changing is asked for at most this often.
+const DEMAND: Duration = Duration::from_millis(400);
+
+/// What a reply asks of the taker besides running jobs.
+#[derive(Default)]
+pub struct ReplyActions {
+    pub end: Vec<String>,
+    pub follow: Vec<String>,
+    pub recall: Vec<String>,
+    pub folders: Vec<FolderQuestion>,
+    pub demand: Option<Vec<Demand>>,
+    pub stop: Option<Stop>,
+    /// Leases whose results can leave the spool.
+    pub delivered: Vec<String>,
+    /// The server has heard that the taker leaves.
+    pub left: bool,
+}
+
+impl TakerCore {
+    /// Takes in the reply to an exchange. None means that all exchanges under way are to be given up.
+    pub fn apply_reply(&mut self, orders: Orders, had_news: bool, now: Duration) -> Option<ReplyActions> {
+        if orders.resync {
+            self.lost_touch();
+            return None;
+        }
+        self.queue.extend(orders.jobs.into_iter().map(|assignment| (assignment, now)));
+        orders.end.iter().for_each(|lease| self.withdraw(lease));
+        let delivered = if had_news { self.acknowledged() } else { Vec::new() };
+        let left = had_news && self.reported_state == TakerState::Leaving;
+        let Orders { end, follow, recall, folders, demand, stop, .. } = orders;
+        if demand.is_some() {
+            self.quiet_until = now + DEMAND;
+        }
+        Some(ReplyActions { end, follow, recall, folders, demand, stop, delivered, left })
+    }
+
+    /// Drops a job that has not started.
+    fn withdraw(&mut self, lease: &str) {
+        let position = self.queue.iter().position(|(assignment, _)| assignment.lease == lease);
+        self.returned.extend(
+            position.and_then(|position| self.queue.remove(position)).map(|(assignment, _)| assignment.lease),
+        );
+    }
+
+    /// When the next exchange is due. `polling` says that one without news is waiting at the server.
+    pub fn next_exchange(&self, polling: bool) -> Option<Duration> {
+        if self.sent.is_some() {
+            return None;
+        }
+        let well_stocked = self.queue.len() as u64 > self.offer.resources.cpus;
+        let urgent = self.resync
+            || self.shown_state() != self.reported_state
+            || self.has_changed
+            || !self.returned.is_empty()
+            || !self.started.is_empty();
+        let due = [
+            urgent.then_some(Duration::ZERO),
+            self.finished
+                .front()
+                .map(|result| if well_stocked { result.since + GATHER } else { Duration::ZERO }),
+            self.running
+                .values()
+                .filter_map(|running| running.unannounced)
+                .map(|(_, since)| since + ANNOUNCE)
+                .min(),
+            // While short jobs come and go, their results keep the conversation going.
+            (!polling)
+                .then(|| if self.queue.is_empty() { self.quiet_until } else { self.last_sent + ANNOUNCE }),
+        ];
+        due.into_iter().flatten().min()
+    }
+
+    /// The next report, and whether it has news. One without may wait at the server, and be
+    /// overtaken by the next.
+    pub fn report(&mut self, now: Duration) -> (Report, bool) {
+        for (lease, running) in &mut self.running {
+            let announced = running.unannounced.take_if(|(_, since)| *since + ANNOUNCE <= now);
+            self.started.extend(announced.map(|(pid, _)| Started {
+                lease: lease.clone(),
+                site_job_id: pid.to_string(),
+                queued: false,
+            }));
+        }
+        let mut weight = 0;
+        let finished = self.finished.iter().map(|result| &result.finished).take_while(|finished| {
+            let fits = weight < self.report_weight;
+            weight += finished.result.weight();
+            fits
+        });
+        let queued = self.queue.iter().map(|(assignment, _)| &assignment.lease);
+        let holding = queued
+            .chain(self.running.keys())
+            .chain(self.finished.iter().map(|result| &result.finished.lease));
+        (self.number, self.last_sent) = (self.number + 1, now);
+        let mut report = Report {
+            name: self.name.clone(),
+            incarnation: self.incarnation.clone(),
+            number: self.number,
+            state: self.shown_state(),
+            reason: self.fault.clone().or(self.closure().map(String::from)).or(self.notice.clone()),
+            pending: self.pending.clone(),
+            predecessors: if self.resync { self.predecessors.clone() } else { Vec::new() },
+            offer: None,
+            holding: self.resync.then(|| holding.cloned().collect()),
+            started: self.started.clone(),
+            finished: finished.cloned().collect(),
+            returned: self.returned.clone(),
+        };
+        // Leaving would give back the jobs whose results did not fit.
+        if report.state == TakerState::Leaving && report.finished.len() < self.finished.len() {
+            report.state = TakerState::Draining;
+        }
+        let counts = (report.started.len(), report.finished.len(), report.returned.len());
+        let has_changed = std::mem::take(&mut self.has_changed);
+        let has_news =
+            self.resync || has_changed || self.shown_state() != self.reported_state || counts != (0, 0, 0);
+        // The free disk changes, so the offer goes with each poll too.
+        report.offer = (self.resync || has_changed || !has_news).then(|| self.offer.clone());
+        (self.sent, self.resync, self.reported_state) = (has_news.then_some(counts), false, report.state);
+        (report, has_news)
+    }
+
+    /// The exchange with news was answered. Returns the leases whose results can leave the spool.
+    pub(super) fn acknowledged(&mut self) -> Vec<String> {
+        let (started, finished, returned) = self.sent.take().unwrap_or_default();
+        self.report_weight = limits::PAGE_BYTES.min(self.report_weight + self.report_weight.div_ceil(16));
+        self.started.drain(..started);
+        self.returned.drain(..returned);
+        self.predecessors.clear();
+        self.finished
+            .drain(..finished)
+            .filter(|result| result.spooled)
+            .map(|result| result.finished.lease)
+            .collect()
+    }
+
+    /// The exchange under way was refused for its size, perhaps by a proxy. Reports get
+    /// smaller, and a result that is refused on its own becomes a failure that says so.
+    pub fn refused(&mut self, refusal: &str) {
+        match (self.sent, self.finished.front_mut()) {
+            (Some((_, 1, _)), Some(Undelivered { finished, .. })) => {
+                finished.result =
+                    JobResult::failure(Cause::Output, format!("its result cannot be delivered: {refusal}"));
+            }
+            (Some((_, 2.., _)), _) => self.report_weight = self.report_weight.div_ceil(4),
+            _ => {}
+        }
+    }
+
+    /// An exchange failed, and all that were under way are given up.
+    pub fn lost_touch(&mut self) {
+        (self.sent, self.resync) = (None, true);
+    }
+}

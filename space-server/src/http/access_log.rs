@@ -1,0 +1,181 @@
+//! What is noted of every request: its id, the audit log, the log and the count.
+
+use super::routes::{Right, Route};
+use super::{App, Parameters};
+use crate::auth::Identity;
+use crate::error::Result;
+use axum::http::HeaderValue;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use space_model::text::excerpt;
+use space_model::wire::{AuditEntry, REQUEST_ID};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// The target of the log's lines about requests.
+pub const LOG_TARGET: &str = "request";
+
+/// The status in the audit log of a request whose caller hung up. It may have been carried out.
+const HUNG_UP: u16 = 499;
+
+/// What a handler has made, for the audit log.
+#[derive(Clone)]
+struct Detail(String);
+
+pub fn noted(mut response: Response, detail: String) -> Response {
+    response.extensions_mut().insert(Detail(detail));
+    response
+}
+
+/// One request on its way into the logs, which it enters when this is dropped.
+pub struct AccessLog {
+    pub app: Arc<App>,
+    pub route: &'static Route,
+    pub parameters: Arc<Parameters>,
+    pub address: Option<IpAddr>,
+    /// Once the request is received, it is none only on a public route.
+    pub identity: Option<Arc<Identity>>,
+    /// It enters the logs of the server that carries it out.
+    pub is_passed_on: bool,
+    id: HeaderValue,
+    began: Instant,
+    status: u16,
+    detail: Option<String>,
+    refusal: Option<String>,
+}
+
+/// The caller's own if that is harmless. It is copied, so that it holds on to no buffer of the connection.
+fn request_id(head: &Parts) -> HeaderValue {
+    let is_plain = |id: &&[u8]| {
+        (1..=64).contains(&id.len())
+            && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte))
+    };
+    match head.headers.get(REQUEST_ID).map(HeaderValue::as_bytes).filter(is_plain) {
+        Some(id) => HeaderValue::from_bytes(id),
+        None => format!("{:016x}", fastrand::u64(..)).try_into(),
+    }
+    .unwrap_or(0.into())
+}
+
+impl AccessLog {
+    pub fn new(app: Arc<App>, route: &'static Route, head: &mut Parts) -> Self {
+        let id = request_id(head);
+        if app.forwarder.is_some() {
+            head.headers.insert(REQUEST_ID, id.clone());
+        }
+        Self {
+            app,
+            route,
+            parameters: Arc::default(),
+            address: None,
+            identity: None,
+            is_passed_on: false,
+            id,
+            began: Instant::now(),
+            status: HUNG_UP,
+            detail: None,
+            refusal: None,
+        }
+    }
+
+    fn id(&self) -> &str {
+        self.id.to_str().unwrap_or_default()
+    }
+
+    /// Gives the id to all that is logged meanwhile.
+    pub fn span(&self) -> tracing::Span {
+        tracing::info_span!(target: LOG_TARGET, "request", request = self.id())
+    }
+
+    pub fn end(mut self, answer: Result<Response>) -> Response {
+        self.refusal = answer.as_ref().err().map(|error| error.detail.clone());
+        let mut response = answer.into_response();
+        (self.status, self.detail) =
+            (response.status().as_u16(), response.extensions_mut().remove().map(|Detail(detail)| detail));
+        let headers = response.headers_mut();
+        headers.insert(REQUEST_ID, self.id.clone());
+        // The takers' many replies go to no browser and no cache.
+        if self.route.method == "GET" || self.route.right != Right::Work || self.detail.is_some() {
+            headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+            headers
+                .entry("content-security-policy")
+                .or_insert(HeaderValue::from_static("default-src 'none'; frame-ancestors 'none'"));
+            headers.entry("cache-control").or_insert(HeaderValue::from_static("no-store"));
+        }
+        response
+    }
+
+    fn action(&self) -> String {
+        // A lease's token is a secret, and names an upload of live output too.
+        let shown = |part: &str| match part.strip_prefix('{').map(|name| name.trim_matches(['*', '}'])) {
+            None | Some("lease" | "upload") => part.to_owned(),
+            Some(name) => excerpt(self.parameters.text(name).unwrap_or_default()).into(),
+        };
+        let path: Vec<_> = self.route.full_path().split('/').map(shown).collect();
+        format!("{} {}", self.route.method, path.join("/"))
+    }
+
+    /// How many like it get a line each in a minute.
+    fn audited_lines(&self) -> Option<u64> {
+        let (route, has_detail) = (self.route, self.detail.is_some());
+        match (self.status, route.right) {
+            (401 | 403 | 429, _) => Some(10),
+            (_, Right::Admin) => Some(u64::MAX),
+            _ if route.method == "GET" => None,
+            (_, Right::Work | Right::Change | Right::Known) => {
+                (!route.is_heartbeat() || has_detail).then_some(100)
+            }
+            _ => has_detail.then_some(100),
+        }
+    }
+}
+
+impl Drop for AccessLog {
+    fn drop(&mut self) {
+        if self.is_passed_on {
+            return;
+        }
+        let (identity, class) = (self.identity.as_ref(), (self.status / 100).clamp(1, 5) as usize);
+        self.app.requests.with_label_values(&[["1xx", "2xx", "3xx", "4xx", "5xx"][class - 1]]).inc();
+        let user = identity.map(|identity| &*identity.user);
+        let is_audited = self.audited_lines().is_some_and(|lines| {
+            let likeness = (
+                identity.map(|identity| identity.user.clone()),
+                self.route.method.as_str(),
+                self.route.path,
+                self.status,
+            );
+            self.app.audit.record(likeness, lines, || AuditEntry {
+                time: jiff::Timestamp::now(),
+                user: user.map(String::from),
+                via: identity.map(|identity| identity.via.clone()),
+                address: self.address.map(|address| address.to_string()).unwrap_or_default(),
+                action: self.action(),
+                status: self.status,
+                detail: self.detail.clone(),
+                request: Some(self.id().into()),
+                count: 0,
+            })
+        });
+        macro_rules! log {
+            ($level:ident) => {
+                tracing::$level!(
+                    target: LOG_TARGET,
+                    request = self.id(),
+                    user,
+                    action = self.action(),
+                    status = self.status,
+                    seconds = self.began.elapsed().as_secs_f64(),
+                    detail = self.detail.as_deref().or(self.refusal.as_deref()),
+                    "answered"
+                )
+            };
+        }
+        if is_audited || self.refusal.is_some() && self.identity.is_some() && self.status != 429 {
+            log!(info)
+        } else {
+            log!(debug)
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! When jobs are expected to start and end.
+
+use crate::jobs::batch::{Batch, RuntimeStats};
+use crate::jobs::ready::QueueKey;
+use crate::jobs::takers::Taker;
+use crate::jobs::{Jobs, Selection, run, within};
+use crate::schedule::{Basis, Capacity, Estimate, Slots};
+use crate::space::{Rank, Ranks, Token};
+use crate::store::Now;
+use space_model::job::Status;
+use space_model::spec::{Needs, Resources};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// So many takers, queues and batches of a queue stand for all.
+const TAKERS: usize = 64;
+const QUEUES: usize = 256;
+const BATCHES: usize = 16;
+/// The sets of needs that are looked at in one batch.
+const GROUPS: usize = 8;
+/// However short a job is said to be, starting it takes time.
+pub const SHORTEST: f64 = 0.0005;
+
+type Estimator = fn(&Jobs, &Taker, &RuntimeStats, Option<Duration>) -> Option<Estimate>;
+
+/// What lies before the ready jobs of one batch that need the same.
+pub struct Forecast<'a> {
+    pub slots: Vec<Slots>,
+    pub estimate: Estimate,
+    takers: Vec<&'a Taker>,
+}
+
+impl Jobs {
+    pub(in crate::jobs) fn runtime_stats(&self, rank: Rank) -> Option<&RuntimeStats> {
+        self.find_batch(rank).map(|batch| batch.runtime_stats(rank))
+    }
+
+    /// How long a job of this kind and with this time limit would take on a taker.
+    pub(in crate::jobs) fn estimate(
+        &self,
+        taker: &Taker,
+        kind: &RuntimeStats,
+        limit: Option<Duration>,
+    ) -> Option<Estimate> {
+        let declared =
+            kind.declared_seconds.filter(|_| kind.run_times.mean().is_none()).map(Estimate::declared);
+        let learned =
+            declared.or_else(|| self.estimates.expect(&kind.run_times, &kind.task, &taker.processor));
+        let Some(limit) = limit.map(|limit| limit.as_secs_f64()) else { return learned };
+        let of_its_kind = learned.filter(|estimate| estimate.basis < Basis::Limit);
+        Some(of_its_kind.map_or(Estimate::of_limit(limit), |estimate| estimate.within(limit)))
+    }
+
+    /// The same for where too low a guess does harm: a time limit counts for more than other batches' runs.
+    pub(super) fn cautious_estimate(
+        &self,
+        taker: &Taker,
+        kind: &RuntimeStats,
+        limit: Option<Duration>,
+    ) -> Option<Estimate> {
+        let estimate = self.estimate(taker, kind, limit)?;
+        Some(
+            limit
+                .filter(|_| estimate.basis != Basis::Batch)
+                .map_or(estimate, |limit| Estimate::of_limit(limit.as_secs_f64())),
+        )
+    }
+
+    /// An attempt that is overdue is given as long again.
+    fn time_left(&self, taker: &Taker, token: Token, estimator: Estimator, now: Now) -> Option<f64> {
+        let (run, limit) = (self.run_of(token)?, taker.held.get(&token)?.limit);
+        let mean = estimator(self, taker, self.runtime_stats(token.rank)?, limit)
+            .map_or(0.0, |estimate| estimate.mean);
+        Some(match taker.backlog.waiting.get(&token) {
+            Some(waiting) => {
+                let waited = now.monotonic.saturating_sub(waiting.since).as_secs_f64();
+                taker.told_wait(1, now).unwrap_or(waited) + mean
+            }
+            None => {
+                let elapsed = run.elapsed(now);
+                (mean - elapsed)
+                    .abs()
+                    .min(limit.map_or(f64::MAX, |limit| limit.as_secs_f64() - elapsed))
+                    .max(0.0)
+            }
+        })
+    }
+
+    /// When the jobs that a taker holds are expected to end, the soonest first, and what they then free.
+    pub(super) fn ends(&self, taker: &Taker, estimator: Estimator, now: Now) -> Vec<(f64, Token, Resources)> {
+        let end = |token| self.time_left(taker, token, estimator, now).unwrap_or(0.0);
+        let mut ends: Vec<_> =
+            taker.held.iter().map(|(token, held)| (end(*token), *token, held.claim)).collect();
+        ends.sort_by(|a, b| a.0.total_cmp(&b.0));
+        ends
+    }
+
+    /// When a taker has room for how many more such jobs.
+    fn openings(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> Vec<(f64, u64)> {
+        let Some(offer) = &taker.offer else { return Vec::new() };
+        let ends = self.ends(taker, Self::estimate, now);
+        let Some(queue) = &offer.queue else {
+            let (claim, mut used, mut open) = (needs.claim(offer), taker.used, 0);
+            let freed = std::iter::once((0.0, Resources::default()))
+                .chain(ends.iter().map(|(end, _, held)| (*end, *held)));
+            let more = freed.map(|(end, held)| {
+                used = used.minus(held);
+                let before =
+                    std::mem::replace(&mut open, claim.count_in(offer.resources.minus(used)).unwrap_or(0));
+                (end, open - before)
+            });
+            return more.collect();
+        };
+        let cores = needs.cores(offer).max(1);
+        // A queue that tells nothing is doubted more, the longer the batch has been waiting.
+        let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
+        let (wait, all) = (taker.told_wait(cores, now).unwrap_or(age), queue.cpus.max(offer.resources.cpus));
+        if needs.is_for_pilots(offer) {
+            let pilots = self.takers.all.values().filter_map(|pilot| pilot.offer.as_ref());
+            let pilots = pilots.filter(|pilot| pilot.site.as_ref() == Some(&taker.name));
+            return vec![(
+                wait,
+                pilots.fold(all, |left, pilot| left.saturating_sub(pilot.resources.cpus)) / cores,
+            )];
+        }
+        let slots = (all / cores).clamp(1, queue.jobs.max(1));
+        let busy = ends.iter().rev().take(slots as usize).map(|(end, ..)| (*end, 1));
+        busy.chain([(wait, slots.saturating_sub(ends.len() as u64))]).collect()
+    }
+
+    pub(super) fn slots(
+        &self,
+        taker: &Taker,
+        batch: &Batch,
+        needs: &Needs,
+        seconds: f64,
+        now: Now,
+    ) -> Vec<Slots> {
+        // Without a deadline a job that fails is seldom tried again.
+        let failure_rate = batch
+            .deadline()
+            .map_or(0.0, |_| self.usage_table.failure_rate(&batch.header.owner, taker.site(), now.wall));
+        let seconds = seconds.max(SHORTEST) / (1.0 - failure_rate.min(0.99));
+        let (cost, tariff) = (taker.rate(needs) * seconds, self.tariff(taker, batch, now));
+        let openings = self.openings(taker, batch, needs, now).into_iter().filter(|(_, count)| *count > 0);
+        openings
+            .map(|(start, count)| Slots { count: count as f64, start, seconds, cost, tariff, failure_rate })
+            .collect()
+    }
+
+    /// The core-seconds of a queue's jobs before a rank. Those of unknown length count as `usual`.
+    fn work(&self, taker: &Taker, (queue, ranks): (&QueueKey, &Ranks), end: Rank, usual: f64) -> f64 {
+        let (mut work, mut seconds, mut next) = (0.0, usual, ranks.min());
+        for _ in 0..BATCHES {
+            let Some((first, batch)) =
+                next.filter(|first| *first < end).and_then(|first| Some((first, self.find_batch(first)?)))
+            else {
+                break;
+            };
+            let known = self
+                .estimate(taker, batch.runtime_stats(first), queue.needs.time)
+                .filter(|estimate| estimate.basis < Basis::Limit);
+            seconds = known.map_or(usual, |estimate| estimate.mean.max(SHORTEST));
+            let behind = batch.kin(first).end() + 1;
+            work += seconds * ranks.range_cardinality(first..end.min(behind)) as f64;
+            next = within(ranks, behind..=Rank::MAX).next();
+        }
+        work += next
+            .filter(|first| *first < end)
+            .map_or(0.0, |first| seconds * ranks.range_cardinality(first..end) as f64);
+        work * queue.needs.resources.cpus as f64
+    }
+
+    /// The work up to the last of some jobs, counted in such jobs.
+    pub(super) fn load_through(
+        &self,
+        forecast: &Forecast<'_>,
+        (queue, ranks): (&QueueKey, &Ranks),
+        now: Now,
+    ) -> f64 {
+        ranks
+            .max()
+            .map_or(0.0, |last| self.load_before(forecast, queue, last + 1, now))
+            .max(ranks.len() as f64)
+    }
+
+    /// The work that its takers do before they come to a rank, counted in jobs of its queue.
+    fn load_before(&self, forecast: &Forecast<'_>, own: &QueueKey, end: Rank, now: Now) -> f64 {
+        let (takers, seconds) = (&forecast.takers, forecast.estimate.mean.max(SHORTEST));
+        let mut owners = BTreeMap::<&str, f64>::new();
+        for (queue, ranks) in self
+            .ready
+            .queues()
+            .take(QUEUES)
+            .filter(|(queue, _)| *queue != own)
+            .chain(self.ready.get(own).map(|ranks| (own, ranks)))
+        {
+            let rival = takers
+                .iter()
+                .take(GROUPS)
+                .find(|taker| !queue.spare && taker.fits(&queue.owner, &queue.needs, now));
+            let end = if self.policy.shares() && queue.owner != own.owner { Rank::MAX } else { end };
+            *owners.entry(&queue.owner).or_default() +=
+                rival.map_or(0.0, |taker| self.work(taker, (queue, ranks), end, seconds));
+        }
+        let for_each_weight = owners.get(&*own.owner).map_or(0.0, |work| work / self.weight(&own.owner));
+        let share = |(owner, work): (&&str, &f64)| {
+            if self.policy.shares() { work.min(for_each_weight * self.weight(owner)) } else { *work }
+        };
+        (owners.iter().map(share).sum::<f64>() / (seconds * own.needs.resources.cpus as f64)).round()
+    }
+
+    /// `guess` amends the estimate for each taker. None if no taker would run the jobs, or nothing is known of them.
+    pub(super) fn forecast(
+        &self,
+        (queue, ranks): (&QueueKey, &Ranks),
+        guess: impl Fn(&Taker, Option<Estimate>) -> Option<Estimate>,
+        now: Now,
+    ) -> Option<Forecast<'_>> {
+        let first = ranks.min()?;
+        let (batch, needs) = (self.find_batch(first)?, &queue.needs);
+        let would =
+            |taker: &&Taker| taker.fits(&queue.owner, needs, now) && self.preference(taker, first).is_some();
+        // Of many, the sites are all looked at, and the others by a sample.
+        let step = self.takers.all.len().div_ceil(TAKERS).max(1);
+        let sites = self.takers.each_site().take(TAKERS);
+        let others = || self.takers.all.values().filter(|taker| !self.takers.sites.contains(&taker.holder));
+        let mut sample: Vec<_> = others().step_by(step).filter(would).map(|taker| (taker, step)).collect();
+        if sample.is_empty() && step > 1 {
+            sample.extend(others().filter(would).take(TAKERS).map(|taker| (taker, 1)));
+        }
+        sample.extend(sites.filter(would).map(|taker| (taker, 1)));
+        let (mut slots, mut takers, mut usual) = (Vec::new(), Vec::new(), None);
+        for (taker, stands_for) in sample {
+            let Some(estimate) = guess(taker, self.estimate(taker, batch.runtime_stats(first), needs.time))
+            else {
+                continue;
+            };
+            let own = self.slots(taker, batch, needs, estimate.mean, now).into_iter();
+            slots.extend(own.map(|slots| Slots { count: slots.count * stands_for as f64, ..slots }));
+            takers.push(taker);
+            usual = usual.or(Some(estimate));
+        }
+        Some(Forecast { slots, estimate: usual?, takers })
+    }
+
+    /// The jobs of a selection that are ready or stuck in a site's queue, by their needs, those that come last first.
+    fn waiting_groups(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
+        let (owner, selected) =
+            (self.owner(*selection.ranks.start()).map(Into::into), run(selection.ranks.clone()));
+        let mut groups = self.stuck(now);
+        groups.values_mut().for_each(|ranks| *ranks &= &selected);
+        for (queue, ranks) in owner.iter().flat_map(|owner| self.ready.queues_of(Some(owner))) {
+            *groups.entry(queue).or_default() |= &selected & ranks;
+        }
+        let mut groups: Vec<_> =
+            groups.into_iter().filter(|(queue, ranks)| !queue.spare && !ranks.is_empty()).collect();
+        groups.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.max()));
+        groups
+    }
+
+    /// The few of those groups that get a plan. Groups that fit nobody must not crowd out the others.
+    pub(super) fn groups_to_plan(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
+        let mut groups = self.waiting_groups(selection, now);
+        if groups.len() > GROUPS {
+            let step = self.takers.all.len().div_ceil(TAKERS).max(1);
+            let sample: Vec<_> =
+                self.takers.each_site().take(TAKERS).chain(self.takers.all.values().step_by(step)).collect();
+            groups.sort_by_cached_key(|(queue, _)| {
+                !sample.iter().any(|taker| taker.fits(&queue.owner, &queue.needs, now))
+            });
+            groups.truncate(GROUPS);
+        }
+        groups
+    }
+
+    /// With the takers that the batch's plan allows.
+    fn planned_outlook(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<Forecast<'_>> {
+        let batch = self.find_batch(ranks.min()?)?;
+        self.forecast(
+            (queue, ranks),
+            |taker, estimate| estimate.filter(|_| self.is_planned(taker, batch, &queue.needs, now)),
+            now,
+        )
+    }
+
+    pub(in crate::jobs) fn expected_start(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<f64> {
+        let forecast = self.planned_outlook(queue, ranks, now)?;
+        Capacity(&forecast.slots).start(self.load_before(&forecast, queue, ranks.min()?, now))
+    }
+
+    /// When the last of the selected attempts under way is expected to end, and the spread of that.
+    pub(super) fn last_end(&self, selection: &Selection, now: Now) -> Option<(f64, Estimate)> {
+        let held = self.takers.all.values().flat_map(|taker| {
+            let (first, last) = selection.ranks.clone().into_inner();
+            let tokens = Token { rank: first, secret: 0 }..=Token { rank: last.max(first), secret: u64::MAX };
+            taker.held.range(tokens).map(move |(token, held)| (taker, *token, held.limit))
+        });
+        let ends = held.take(16 * TAKERS).filter_map(|(taker, token, limit)| {
+            self.time_left(taker, token, Self::estimate, now).zip(self.estimate(
+                taker,
+                self.runtime_stats(token.rank)?,
+                limit,
+            ))
+        });
+        ends.max_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// In how long the selected jobs are expected to be DONE, and the standard deviation of that.
+    pub fn expected_finish(&self, selection: &Selection, now: Now) -> Option<(f64, f64)> {
+        let count = |set: &Ranks| set.range_cardinality(selection.ranks.clone());
+        if self.last_unfinished(selection).is_none()
+            || count(&self.sets.held) + count(&self.sets.blocked) + count(&self.sets.unfed) > 0
+        {
+            return None;
+        }
+        let running =
+            (count(self.sets.with(Status::Submitted)) > 0).then(|| self.last_end(selection, now)).flatten();
+        let mut finish = running.map(|(end, estimate)| (end, estimate.spread));
+        for (queue, ranks) in self.waiting_groups(selection, now).into_iter().take(GROUPS) {
+            let forecast = self.planned_outlook(queue, &ranks, now)?;
+            let (capacity, load) =
+                (Capacity(&forecast.slots), self.load_through(&forecast, (queue, &ranks), now));
+            let seconds = capacity.finish(load)?;
+            if finish.is_none_or(|(other, _)| other < seconds) {
+                finish = Some((seconds, forecast.estimate.spread_of(seconds, load, capacity.count())));
+            }
+        }
+        finish
+    }
+}

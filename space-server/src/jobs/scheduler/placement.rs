@@ -1,0 +1,106 @@
+//! Whether a job that a taker asks for is better off with another.
+
+use crate::jobs::Jobs;
+use crate::jobs::batch::Batch;
+use crate::jobs::ready::QueueKey;
+use crate::jobs::takers::Taker;
+use crate::schedule::{Bid, Cost, JobTraits};
+use crate::space::Rank;
+use crate::store::Now;
+
+/// The takers that one is compared with, and the waiting ones that these are looked for among.
+const RIVALS: usize = 256;
+const LOOKED_AT: usize = 4 * RIVALS;
+
+impl Jobs {
+    /// Some of the other takers that could be handed a job at once, and serve an owner whom this one serves.
+    pub(in crate::jobs) fn rivals<'a>(&'a self, taker: &'a Taker) -> impl Iterator<Item = &'a Taker> {
+        let parked =
+            self.takers.parked.iter().take(LOOKED_AT).filter_map(|(_, holder)| self.takers.all.get(holder));
+        // One that forecasts is about to ask again, which is sooner than any queue starts a job.
+        let sites = self.takers.each_site().take(if taker.has_queue() { RIVALS } else { 0 });
+        let returning = sites
+            .filter(|site| site.forecasts() && site.parked.is_none())
+            // One user must not be able to hold up a site that serves many.
+            .filter(|site| site.only_for.is_none() || site.user == taker.user);
+        let has_room =
+            |other: &&Taker| other.holder != taker.holder && other.free().cpus > 0 && !other.is_queue_full();
+        let overlaps = |other: &&Taker| {
+            taker.only_for.is_none() || other.only_for.is_none() || other.only_for == taker.only_for
+        };
+        returning.chain(parked).filter(has_room).filter(overlaps).take(RIVALS)
+    }
+
+    fn bid(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Bid {
+        let offer = taker.offer.as_ref();
+        Bid {
+            wait: taker.wait(offer.map_or(1, |offer| queue.needs.cores(offer)), now),
+            transfer: taker.transfer_seconds(batch),
+            run: self
+                .estimate(taker, batch.runtime_stats(rank), queue.needs.time)
+                .map_or(0.0, |estimate| estimate.mean),
+            usual_run: self.estimates.overall(&taker.processor).map_or(0.0, |estimate| estimate.mean),
+            speed: self.estimates.speed(&taker.processor),
+            price: offer.map_or(0.0, |offer| offer.price),
+            seniority: taker.holder.number() as f64,
+            lot: fastrand::Rng::with_seed(taker.luck ^ rank).u32(..),
+        }
+    }
+
+    fn cost(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
+        self.policy.cost(&self.bid(taker, batch, queue, rank, now))
+    }
+
+    /// Whether a better taker has room for the job. Since all go through their jobs in one order,
+    /// the best for the first job always takes it.
+    pub(super) fn has_better_taker(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
+        let Some(batch) = self.find_batch(rank).filter(|_| self.takers.all.len() > 1) else { return false };
+        let bid = self.bid(taker, batch, queue, rank, now);
+        let stakes = JobTraits {
+            would_queue: taker.has_queue(),
+            run: bid.run,
+            transfer: batch.slow_transfer_seconds(),
+        };
+        let own = self.policy.cost(&bid);
+        self.policy.compares(&stakes)
+            && self.rivals(taker).any(|rival| {
+                // A plug-in has an order of its own.
+                let offer = rival.offer.as_ref().filter(|offer| offer.batches.is_none());
+                offer.is_some_and(|offer| queue.needs.claim(offer).within(rival.free()))
+                    && self.cost(rival, batch, queue, rank, now) < own
+                    && self.may_have(rival, queue, rank, now)
+                    && self.gap(rival, now).is_none_or(|gap| self.fits_into(&gap, rival, queue, rank))
+                    && !self.starts_sooner_elsewhere(rival, queue, rank, now)
+            })
+    }
+
+    /// Whether busy takers will have started all of a queue's jobs before this one says that it would.
+    pub(super) fn starts_sooner_elsewhere(
+        &self,
+        taker: &Taker,
+        queue: &QueueKey,
+        rank: Rank,
+        now: Now,
+    ) -> bool {
+        let told = taker.offer.as_ref().and_then(|offer| taker.told_wait(queue.needs.cores(offer), now));
+        let Some(wait) = told.filter(|wait| *wait > 0.0) else { return false };
+        let (Some(batch), Some(ranks)) = (self.find_batch(rank), self.ready.get(queue)) else { return false };
+        let own = std::cell::LazyCell::new(|| self.cost(taker, batch, queue, rank, now));
+        let others = self.takers.all.values().filter(|other| !other.has_queue()).take(RIVALS);
+        let sooner = others.filter(|other| self.may_have(other, queue, rank, now)).map(|other| {
+            let (bid, estimate) = (
+                self.bid(other, batch, queue, rank, now),
+                self.estimate(other, batch.runtime_stats(rank), queue.needs.time),
+            );
+            let slots = estimate.map(|estimate| self.slots(other, batch, &queue.needs, estimate.mean, now));
+            let is_better = |start: f64| start > 0.0 && self.policy.cost(&Bid { wait: start, ..bid }) < *own;
+            slots
+                .iter()
+                .flatten()
+                .filter(|slots| is_better(slots.start))
+                .map(|slots| slots.started_by(wait))
+                .sum::<f64>()
+        });
+        sooner.sum::<f64>() >= ranks.len() as f64
+    }
+}

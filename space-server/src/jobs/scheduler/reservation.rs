@@ -1,0 +1,107 @@
+//! A job that narrower ones would pass for ever gets a reservation on a taker. They then start
+//! there only in room that it does not need, or if they end before the jobs that it waits for.
+
+use crate::jobs::ready::QueueKey;
+use crate::jobs::takers::Taker;
+use crate::jobs::{Jobs, within};
+use crate::space::{Holder, Rank, Token};
+use crate::store::Now;
+use space_model::spec::Resources;
+
+/// The jobs of one queue that can have reservations at once.
+const RESERVED: usize = 256;
+
+pub struct Reservation {
+    pub queue: QueueKey,
+    pub rank: Rank,
+    /// What the taker held when it was made, in order. Only these can put the start off, so wrong
+    /// estimates delay the job and never starve it.
+    earlier: Vec<Token>,
+}
+
+/// What a reservation leaves to others.
+pub struct Gap {
+    /// Until the reserved job is expected to start.
+    seconds: f64,
+    /// What is not needed even then.
+    spare: Resources,
+}
+
+impl Jobs {
+    /// A taker's reservation, for as long as it could still start that job.
+    pub(super) fn reservation<'a>(&self, taker: &'a Taker, now: Now) -> Option<&'a Reservation> {
+        taker.reservation.as_deref().filter(|Reservation { queue, rank, .. }| {
+            self.ready.reservations(*rank).contains(&taker.holder) && self.may_have(taker, queue, *rank, now)
+        })
+    }
+
+    pub(in crate::jobs) fn reservers(&self, rank: Rank, now: Now) -> impl Iterator<Item = &Taker> {
+        let takers = self.ready.reservations(rank).iter().filter_map(|holder| self.takers.all.get(holder));
+        takers.filter(move |taker| {
+            self.reservation(taker, now).is_some_and(|reservation| reservation.rank == rank)
+        })
+    }
+
+    pub(super) fn reserve(&mut self, holder: Holder, queue: &QueueKey, rank: Rank, now: Now) {
+        let holders = self.reservers(rank, now).map(|taker| taker.holder).chain([holder]).collect();
+        self.ready.set_reservations(rank, holders);
+        self.takers.all.entry(holder).and_modify(|taker| {
+            let earlier = taker.held.keys().copied().collect();
+            taker.reservation = Some(Box::new(Reservation { queue: queue.clone(), rank, earlier }));
+        });
+    }
+
+    fn gap_before(
+        &self,
+        taker: &Taker,
+        queue: &QueueKey,
+        is_earlier: impl Fn(&Token) -> bool,
+        now: Now,
+    ) -> Option<Gap> {
+        let offer = taker.offer.as_ref()?;
+        let (claim, ends) = (queue.needs.claim(offer), self.ends(taker, Self::cautious_estimate, now));
+        let (mut seconds, mut staying) = (0.0, Resources::default());
+        for (end, _, held) in ends.iter().rev().filter(|(_, token, _)| is_earlier(token)) {
+            staying = staying.plus(*held);
+            if !claim.within(offer.resources.minus(staying)) {
+                seconds = *end;
+                break;
+            }
+        }
+        let staying = ends.iter().filter(|(end, ..)| *end > seconds || seconds == 0.0);
+        let room = staying.fold(offer.resources, |room, (.., held)| room.minus(*held));
+        Some(Gap { seconds, spare: room.minus(claim) })
+    }
+
+    pub(super) fn gap(&self, taker: &Taker, now: Now) -> Option<Gap> {
+        let Reservation { queue, earlier, .. } = self.reservation(taker, now)?;
+        self.gap_before(taker, queue, |token| earlier.binary_search(token).is_ok(), now)
+    }
+
+    pub(super) fn fits_into(&self, gap: &Gap, taker: &Taker, queue: &QueueKey, rank: Rank) -> bool {
+        let estimate = || self.cautious_estimate(taker, self.runtime_stats(rank)?, queue.needs.time);
+        taker.offer.as_ref().is_some_and(|offer| queue.needs.claim(offer).within(gap.spare))
+            || estimate().is_some_and(|estimate| estimate.upper() < gap.seconds)
+    }
+
+    /// The job of a queue that a taker must keep room for before it starts a later one: the first
+    /// without a reservation, or one that it would start in less than half the time.
+    pub(super) fn unreserved(
+        &self,
+        taker: &Taker,
+        queue: &QueueKey,
+        (first, before): (Rank, Rank),
+        now: Now,
+    ) -> Option<Rank> {
+        let soonest = self
+            .reservers(first, now)
+            .filter_map(|other| Some(self.gap(other, now)?.seconds))
+            .reduce(f64::min);
+        let is_sooner = soonest.is_some_and(|soonest| {
+            self.gap_before(taker, queue, |_| true, now).is_some_and(|gap| 2.0 * gap.seconds < soonest)
+        });
+        let mut ranks = within(self.ready.get(queue)?, first..=before).take(RESERVED);
+        let rank = ranks.find(|rank| is_sooner || self.reservers(*rank, now).next().is_none());
+        rank.filter(|rank| self.may_have(taker, queue, *rank, now))
+    }
+}

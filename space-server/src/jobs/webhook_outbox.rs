@@ -1,0 +1,136 @@
+//! Tells of batches that have finished. A webhook is a record from the commit that finishes its
+//! batch until it has been called.
+
+use super::history::Remark;
+use super::{Jobs, Selection};
+use crate::error::Result;
+use crate::space::Space;
+use crate::store::{Key, Table, Tx};
+use serde::{Deserialize, Serialize};
+use space_model::job::Outcome;
+use space_model::wire::BatchStatus;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// The pauses between tries double from a second on, so these take a little over two hours.
+const TRIES: u32 = 14;
+/// The calls of one space that are under way.
+const AT_ONCE: usize = 16;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PendingWebhook {
+    pub number: u64,
+    pub url: String,
+    pub status: BatchStatus,
+    pub finished: jiff::Timestamp,
+    failures: u32,
+}
+
+#[derive(Default)]
+pub struct WebhookOutbox {
+    /// The batches that have finished in this round.
+    pub finished: Vec<u64>,
+    due: BTreeSet<(Duration, u64)>,
+    under_way: BTreeSet<u64>,
+    pub has_news: bool,
+}
+
+fn key(number: u64) -> Key {
+    Key::new(Table::Webhook).number(number)
+}
+
+impl WebhookOutbox {
+    pub fn load(tx: &Tx<'_>) -> Result<Self> {
+        let mut webhook_outbox = Self { has_news: true, ..Self::default() };
+        tx.committed().each(&Key::new(Table::Webhook), |_, notice: PendingWebhook| {
+            webhook_outbox.due.insert((Duration::ZERO, notice.number));
+            Ok(())
+        })?;
+        Ok(webhook_outbox)
+    }
+
+    /// When the next can be handed out.
+    pub fn next(&self) -> Option<Duration> {
+        self.due.first().filter(|_| self.under_way.len() < AT_ONCE).map(|(due, _)| *due)
+    }
+
+    pub fn hand_out(&mut self, tx: &Tx<'_>) -> Result<Vec<PendingWebhook>> {
+        let mut webhook_outbox = Vec::new();
+        while self.next().is_some_and(|due| due <= tx.now.monotonic)
+            && let Some((_, number)) = self.due.pop_first()
+        {
+            self.under_way.insert(number);
+            webhook_outbox.push(tx.require(&key(number))?);
+        }
+        Ok(webhook_outbox)
+    }
+
+    /// Takes in how a call went. Tells whether it has failed for good.
+    pub fn settle(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        number: u64,
+        failure: Option<Failure>,
+    ) -> Result<bool> {
+        if !self.under_way.remove(&number) {
+            return Ok(false);
+        }
+        let mut notice: PendingWebhook = tx.require(&key(number))?;
+        notice.failures += 1;
+        let (kind, is_over) = match &failure {
+            None => ("webhook-called", true),
+            Some(failure) if failure.is_retryable && notice.failures < TRIES => ("webhook-delayed", false),
+            Some(_) => ("webhook-failed", true),
+        };
+        if is_over {
+            tx.delete(key(number));
+        } else {
+            self.due.insert((tx.now.monotonic + Duration::from_secs(1 << (notice.failures - 1)), number));
+            tx.put(key(number), &notice)?;
+        }
+        if is_over || notice.failures == 1 {
+            let reason = failure.as_ref().map(|failure| &*failure.reason);
+            Remark::on_batch(kind, notice.status.batch, &notice.status.owner).because(reason).log(space)?;
+        }
+        Ok(is_over && failure.is_some())
+    }
+}
+
+pub struct Failure {
+    pub reason: String,
+    pub is_retryable: bool,
+}
+
+impl Jobs {
+    /// Comes last in a round, when a workflow has settled which failures count.
+    pub fn announce_finished(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
+        for id in std::mem::take(&mut self.webhook_outbox.finished)
+            .into_iter()
+            .filter(|_| !space.log.is_off)
+            .collect::<BTreeSet<_>>()
+        {
+            let Some(batch) = self.batches.get(&id).filter(|batch| batch.unfinished == 0) else { continue };
+            let status = self.batch_status(&Selection { batch: id, ranks: batch.ranks() }, tx.now)?;
+            let mut remark = Remark::on_batch("batch-finished", id, &status.owner).of_jobs(status.jobs);
+            remark.event.outcome = Some(match status {
+                _ if status.is_success() => Outcome::Succeeded,
+                BatchStatus { failed: 1.., .. } => Outcome::Failed,
+                BatchStatus { cancelled: 1.., .. } => Outcome::Cancelled,
+                _ => Outcome::Skipped,
+            });
+            remark.because(Some(&status.summary())).log(space)?;
+            if let Some(url) = batch.header.webhook.clone() {
+                let number = tx.setting::<u64>("webhooks")? + 1;
+                tx.set("webhooks", &number)?;
+                tx.put(
+                    key(number),
+                    &PendingWebhook { number, url, status, finished: tx.now.wall, failures: 0 },
+                )?;
+                self.webhook_outbox.due.insert((Duration::ZERO, number));
+                self.webhook_outbox.has_news = true;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! Requests that wait for their replies.
+
+use super::{Context, Pending, Reply, StateMachine};
+use crate::error::{Error, Result, refuse};
+use crate::jobs::Topic;
+use crate::space::Ticket;
+use crate::store::Tx;
+use space_model::limits;
+
+impl StateMachine {
+    /// Parks a request until its topic comes up or, if it is `timed`, its deadline.
+    pub(super) fn park(
+        &mut self,
+        context: Context,
+        pending: Pending,
+        timed: bool,
+        topic: Option<Topic>,
+    ) -> Result<()> {
+        if let Some(refusal) = &self.closing {
+            return Err(refusal.clone());
+        } else if self.parking.len() >= limits::WAITERS {
+            refuse!(
+                Busy,
+                "{} requests are waiting in this space, which is its limit; try again later",
+                limits::WAITERS
+            );
+        }
+        self.parked_keys.extend(context.keyed.map(|keyed| (keyed.key, context.ticket)));
+        let (ticket, deadline) = (context.ticket, timed.then_some(context.deadline));
+        self.parking.park(ticket, (context, pending), deadline, topic);
+        Ok(())
+    }
+
+    pub(super) fn unpark(&mut self, ticket: Ticket) -> Option<(Context, Pending)> {
+        let (context, pending) = self.parking.unpark(ticket)?;
+        context.keyed.map(|keyed| self.parked_keys.remove(&keyed.key));
+        match &pending {
+            Pending::Find(_) => self.space.waiters.remove(ticket),
+            Pending::Exchange(holders) => {
+                holders.iter().for_each(|holder| self.jobs.set_waiting(*holder, ticket, false))
+            }
+            Pending::Query(_) => {}
+        }
+        Some((context, pending))
+    }
+
+    /// Goes on with a parked request whose topic or deadline has come.
+    pub(super) fn resume(&mut self, tx: &mut Tx<'_>, ticket: Ticket) -> Result<()> {
+        let Some((context, pending)) = self.unpark(ticket) else { return Ok(()) };
+        let outcome = match pending {
+            Pending::Find(_) => {
+                self.answer(tx, context.clone(), Ok(Reply::Found(Vec::new(), Default::default())))
+            }
+            Pending::Query(query) => self.query(tx, context.clone(), query),
+            Pending::Exchange(holders) => self.answer_exchange(tx, context.clone(), &holders),
+        };
+        outcome.or_else(|error| self.answer(tx, context, Err(error)))
+    }
+
+    /// Forgets a request whose caller has gone.
+    pub(super) fn hang_up(&mut self, ticket: Ticket) {
+        if self.unpark(ticket).is_some() {
+            self.space.scans.retain(|(scanning, _)| *scanning != ticket);
+        }
+    }
+
+    /// Answers all that waits with this refusal, and lets nothing wait again.
+    pub(super) fn close(&mut self, refusal: Error) {
+        for ticket in self.parking.tickets() {
+            self.hang_up(ticket);
+            self.replies.push((ticket, Err(refusal.clone())));
+        }
+        self.closing = Some(refusal);
+    }
+}

@@ -1,0 +1,138 @@
+//! Refuses what would grow the store while its disk is full, so that all else goes on.
+
+use super::{Request, StateMachine, Write};
+use crate::error::{Result, refuse};
+use crate::jobs::{IoResult, PreparedPage};
+use crate::space::{Prepared, Token};
+use crate::store::{Room, Tx};
+use space_model::wire::Report;
+use std::time::Duration;
+
+/// Growth leaves this much, so that tuples can still be taken.
+const FOR_TAKES: u64 = 4 << 20;
+/// New bytes lie in the journal, in a padded leaf and in the reserve for their merge, for a while all at once.
+const COPIES: u64 = 3;
+/// A look also has the store free what was deleted.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A refusal counts for this long, or for a lease if that is longer. Takers try again much sooner.
+const REFUSAL_LASTS: Duration = Duration::from_secs(60);
+/// The most results that an exchange may bring when it is let in only to hear of a cancellation.
+const WITH_CANCELLATION: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct DiskRoom {
+    next_look: Duration,
+    is_low: bool,
+    refusal: Option<Refusal>,
+}
+
+/// Requests are being refused.
+struct Refusal {
+    /// The room that the latest one lacked, and when. One that brings results counts before any other.
+    awaited: u64,
+    at: Duration,
+    /// Set once results were refused: up to when the leases have been extended.
+    extended_until: Option<Duration>,
+}
+
+impl DiskRoom {
+    pub fn next_look(&self) -> Option<Duration> {
+        (self.is_low || self.refusal.is_some()).then_some(self.next_look)
+    }
+}
+
+impl Write {
+    fn size(&self) -> u64 {
+        let result = self.completion.as_ref().map_or(0, |completion| completion.result.weight() as u64);
+        let documents = self.documents.iter().flatten().map(Prepared::size).map(|size| size + 200);
+        result + documents.chain(self.jobs.iter().map(PreparedPage::size)).sum::<u64>()
+    }
+}
+
+impl Request {
+    /// About how many bytes it adds, if it is to be refused on a full disk.
+    fn growth(&self) -> Option<u64> {
+        let size = |pages: &[PreparedPage]| pages.iter().map(PreparedPage::size).sum();
+        match self {
+            Self::Write(write) | Self::Complete(_, write) => Some(write.size()),
+            Self::Upload(upload) => Some(size(&upload.pages)),
+            Self::Attach(_, outputs) => Some(outputs.weight() as u64),
+            Self::Exchange(reports, _) => {
+                let results = reports.iter().flat_map(|report| &report.finished);
+                results.map(|finished| finished.result.weight() as u64).reduce(|all, one| all + one)
+            }
+            Self::Feed(Some(done)) => {
+                if let IoResult::Listed(pages) = &done.1 {
+                    Some(size(pages))
+                } else {
+                    None
+                }
+            }
+            Self::Checkpoint(..) | Self::PutData(_) => Some(0),
+            _ => None,
+        }
+    }
+}
+
+impl StateMachine {
+    /// A taker whose results are refused cannot renew its leases, so none lapses meanwhile.
+    pub(super) fn look_at_disk(&mut self, tx: &Tx<'_>) {
+        let now = tx.now.monotonic;
+        if let Some(until) = self.room.refusal.as_mut().and_then(|refusal| refusal.extended_until.as_mut()) {
+            let absence = now.saturating_sub(std::mem::replace(until, now));
+            self.extend_leases(absence);
+        }
+        if now < self.room.next_look {
+            return;
+        }
+        self.room.refusal.take_if(|refusal| now > refusal.at + REFUSAL_LASTS.max(self.jobs.terms.lease));
+        let room = tx.committed().room(self.room.refusal.as_ref().map_or(0, |refusal| refusal.awaited));
+        (self.room.next_look, self.room.is_low) = (now + LOOK_EVERY, room != Room::Plenty);
+        if self.room.refusal.take_if(|_| room != Room::Lacking).is_some() {
+            tracing::info!("the store's disk has room again");
+        }
+    }
+
+    /// Whether a taker runs a job that it must be told to end.
+    fn holds_ended_job(&self, report: &Report) -> bool {
+        let is_running = |lease: &&String| report.finished.iter().all(|finished| finished.lease != **lease);
+        let has_ended = |lease: &&String| {
+            Token::parse(lease).is_some_and(|token| self.space.leases.holder(token).is_none())
+        };
+        report.holding.iter().flatten().any(|lease| has_ended(&lease) && is_running(&lease))
+    }
+
+    pub(super) fn admit_growth(&mut self, tx: &Tx<'_>, request: &Request) -> Result<()> {
+        let growth = request.growth();
+        let own = match (growth, request) {
+            (Some(bytes), _) => FOR_TAKES + COPIES * bytes,
+            (None, Request::Find(find)) if find.takes() => 0,
+            (None, _) => return Ok(()),
+        };
+        let room = tx.committed().room(own + COPIES * tx.size());
+        self.room.is_low |= room != Room::Plenty;
+        let is_cancelled = |reports: &[Report]| {
+            growth <= Some(WITH_CANCELLATION) && reports.iter().any(|report| self.holds_ended_job(report))
+        };
+        if room != Room::Lacking || matches!(request, Request::Exchange(reports, _) if is_cancelled(reports))
+        {
+            return Ok(());
+        }
+        let now = tx.now.monotonic;
+        let refusal = self.room.refusal.get_or_insert_with(|| {
+            tracing::error!(
+                "storage error: the store's disk is full, so new jobs, tuples and results are refused"
+            );
+            Refusal { awaited: own, at: now, extended_until: None }
+        });
+        let brings_results =
+            matches!(request, Request::Exchange(..) | Request::Complete(..) | Request::Attach(..));
+        if brings_results || refusal.extended_until.is_none() {
+            (refusal.awaited, refusal.at, refusal.extended_until) = (own, now, brings_results.then_some(now));
+        }
+        refuse!(
+            Full,
+            "storage error: the server's disk is too full for this; make room with `space purge`, or on that disk, and try again"
+        )
+    }
+}

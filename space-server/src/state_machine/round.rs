@@ -1,0 +1,138 @@
+//! One round: what time has done, then the requests, then those that wait.
+
+use super::{Call, PER_ROUND, RESTORED, Reply, StateMachine};
+use crate::error::{Error, Result};
+use crate::jobs::{Topic, Walk};
+use crate::space::{Budget, Change, Holder, Ticket};
+use crate::store::{Changes, Tx};
+use space_model::job::Cause;
+use std::time::Duration;
+
+pub enum Input {
+    Call(Box<Call>),
+    /// The caller of this request has gone.
+    HangUp(Ticket),
+    /// The refusal for all that waits, or would.
+    Close(Error),
+}
+
+pub struct Round {
+    pub changes: Changes,
+    /// They may be sent once the changes are committed.
+    pub replies: Vec<(Ticket, Result<Reply>)>,
+}
+
+impl StateMachine {
+    /// Each input is asked for when the one before it has been applied, so a driver can end the
+    /// round by the clock. After an error the state must be loaded anew.
+    pub fn round(&mut self, mut tx: Tx<'_>, inputs: impl IntoIterator<Item = Input>) -> Result<Round> {
+        self.begin(&mut tx)?;
+        for input in inputs {
+            match input {
+                Input::Call(call) => self.apply(&mut tx, *call)?,
+                Input::HangUp(ticket) => self.hang_up(ticket),
+                Input::Close(refusal) => self.close(refusal),
+            }
+        }
+        self.end(&mut tx)?;
+        Ok(Round { changes: tx.into_changes(), replies: std::mem::take(&mut self.replies) })
+    }
+
+    /// When the machine next needs a round without any request. Zero means at once.
+    pub fn next_round(&self) -> Option<Duration> {
+        if self.restored
+            || !self.woken.is_empty()
+            || !self.rechecks.is_empty()
+            || !self.space.scans.is_empty()
+            || self.space.documents.is_building()
+        {
+            return Some(Duration::ZERO);
+        }
+        let deadlines = [
+            self.parking.next_deadline().map(|(deadline, _)| deadline),
+            self.space.leases.next_to_lapse().map(|(deadline, _)| deadline),
+            self.space.documents.next_to_expire().map(|(deadline, _)| deadline),
+            self.space.log.next_trim(),
+            self.idempotency_cache.next_trim(),
+            self.jobs.next_tick(),
+            self.room.next_look(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Sees to what time has done.
+    fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let now = tx.now.monotonic;
+        self.look_at_disk(tx);
+        self.jobs.tick(tx, &mut self.space)?;
+        if std::mem::take(&mut self.restored) {
+            while let Some((_, holder)) = self.space.leases.next_to_lapse() {
+                self.end_leases(tx, holder, Cause::Released)?;
+            }
+            self.jobs.distrust_the_past(tx, &mut self.space)?;
+            tx.set(RESTORED, &false)?;
+        }
+        for _ in 0..16 * PER_ROUND {
+            let Some((_, rank)) =
+                self.space.documents.next_to_expire().filter(|(deadline, _)| *deadline <= now)
+            else {
+                break;
+            };
+            self.space.remove(tx, rank, Change::Expire)?;
+        }
+        for _ in 0..PER_ROUND {
+            let Some((_, holder)) =
+                self.space.leases.next_to_lapse().filter(|(deadline, _)| *deadline <= now)
+            else {
+                break;
+            };
+            self.end_leases(tx, holder, Cause::Lost)?;
+        }
+        if self.space.log.next_trim().is_some_and(|due| due <= now) {
+            self.space.log.trim(tx)?;
+        }
+        if self.idempotency_cache.next_trim().is_some_and(|due| due <= now) {
+            self.idempotency_cache.trim(tx);
+        }
+        self.settle(tx)
+    }
+
+    fn end_leases(&mut self, tx: &mut Tx<'_>, holder: Holder, cause: Cause) -> Result<()> {
+        let others = self.jobs.drop_holder(tx, &mut self.space, holder, cause)?;
+        others.into_iter().try_for_each(|token| self.space.release(tx, token))
+    }
+
+    /// Serves takers and parked requests, and does a slice of background work.
+    fn end(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        self.review_quotas();
+        self.recheck(tx)?;
+        self.scan(tx)?;
+        self.space.documents.build(tx, &mut Budget::slice())?;
+        let mut walk = Walk::default();
+        self.jobs.review_demand(&mut walk, tx.now);
+        while let Some(ticket) = self.jobs.next_to_answer(&mut walk, tx.now) {
+            self.resume(tx, ticket)?;
+        }
+        for topics in self.jobs.signals.drain(..) {
+            self.woken.extend(self.parking.wake(topics));
+        }
+        for _ in 0..PER_ROUND {
+            let due = || {
+                self.parking
+                    .next_deadline()
+                    .filter(|(deadline, _)| *deadline <= tx.now.monotonic)
+                    .map(|(_, ticket)| ticket)
+            };
+            let Some(ticket) = due().or_else(|| self.woken.pop_front()) else { break };
+            self.resume(tx, ticket)?;
+        }
+        self.show_arrivals(tx)?;
+        self.review_quotas();
+        self.jobs.announce_finished(tx, &mut self.space)?;
+        self.jobs.save_books(tx)?;
+        if self.space.log.seal(tx)? {
+            self.woken.extend(self.parking.wake(Topic::Log..=Topic::Log));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! The rows that say which servers there are, and which of them owns each space.
+
+use super::pool::{Connection, column, within};
+use super::{Postgres, Purpose, schema, try_lock};
+use crate::error::{Result, refuse};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Member {
+    pub id: String,
+    /// Where the others reach it, and the key that it shows if it speaks TLS.
+    pub url: String,
+    pub pin: Option<String>,
+    /// It serves for no longer than this after a beat.
+    pub term: Duration,
+    pub beat: i64,
+    /// The version of the system space that it goes by.
+    pub knows: u64,
+    /// It takes no more spaces.
+    pub leaving: bool,
+    /// The hash of the admin's token that it accepts. A server of 0.1.0 gives none.
+    pub token_hash: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Membership {
+    /// In the order of their ids.
+    pub members: Vec<Member>,
+    /// An owner may be a member no longer.
+    pub owners: BTreeMap<u32, Option<String>>,
+    /// The hash of the admin's current token.
+    pub token_hash: Option<String>,
+}
+
+impl Membership {
+    pub fn member(&self, id: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == id)
+    }
+
+    pub fn owner(&self, space: u32) -> Option<&Member> {
+        self.member(self.owners.get(&space)?.as_ref()?)
+    }
+}
+
+/// A connection for beats alone, which so never wait behind commits.
+pub struct HeartbeatConnection {
+    database: Postgres,
+    connection: Option<Connection>,
+}
+
+const BEAT: &str = "INSERT INTO jobspace_servers VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (id) DO UPDATE SET pin = $3, beat = $5, knows = $6, leaving = $7, token_hash = $8";
+
+async fn membership(connection: &mut Connection) -> Result<Membership> {
+    let mut membership = Membership::default();
+    // The owners come first, so that none is taken for gone that has only just joined.
+    for row in connection.query("SELECT space, owner FROM jobspace_spaces WHERE space > 0", &[]).await? {
+        membership.owners.insert(column::<i32>(&row, 0)? as u32, column(&row, 1)?);
+    }
+    let sql =
+        "SELECT id, url, pin, term_ms, beat, knows, leaving, token_hash FROM jobspace_servers ORDER BY id";
+    for row in connection.query(sql, &[]).await? {
+        membership.members.push(Member {
+            id: column(&row, 0)?,
+            url: column(&row, 1)?,
+            pin: column(&row, 2)?,
+            term: Duration::from_millis(column::<i64>(&row, 3)? as u64),
+            beat: column(&row, 4)?,
+            knows: column::<i64>(&row, 5)? as u64,
+            leaving: column(&row, 6)?,
+            token_hash: column(&row, 7)?,
+        });
+    }
+    let rows = connection.query("SELECT hash FROM jobspace_secrets WHERE name = 'token'", &[]).await?;
+    membership.token_hash = rows.first().map(|row| column(row, 0)).transpose()?;
+    Ok(membership)
+}
+
+impl HeartbeatConnection {
+    pub fn new(database: Postgres) -> Self {
+        Self { database, connection: None }
+    }
+
+    /// Gives up after the member's term, by when the work is of no more use.
+    fn run<T>(&mut self, me: &Member, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        within(me.term, async {
+            let mut connection = match self.connection.take() {
+                Some(connection) => connection,
+                None => {
+                    let mut connection = self.database.link.own_connection().await?;
+                    if !try_lock(&mut connection, Purpose::Serving).await? {
+                        refuse!(Lost, "the database is being restored or checked");
+                    }
+                    // Without the lock, nothing kept a later version from changing the tables.
+                    schema::version(&mut connection).await?;
+                    connection
+                }
+            };
+            let outcome = work(&mut connection).await?;
+            self.connection = Some(connection);
+            Ok(outcome)
+        })
+    }
+
+    /// Also gives a record of the system space, as it is after the beat.
+    pub fn beat(&mut self, me: &Member, key: &crate::store::Key) -> Result<(Membership, Option<Vec<u8>>)> {
+        self.run(me, async |connection| {
+            let (term, knows) = (me.term.as_millis() as i64, me.knows as i64);
+            connection
+                .query(
+                    BEAT,
+                    &[&me.id, &me.url, &me.pin, &term, &me.beat, &knows, &me.leaving, &me.token_hash],
+                )
+                .await?;
+            let membership = membership(connection).await?;
+            let sql = "SELECT value FROM jobspace_records WHERE space = 0 AND key = $1";
+            let record = connection.query(sql, &[&key.as_bytes()]).await?;
+            Ok((membership, record.first().map(|row| column(row, 0)).transpose()?))
+        })
+    }
+
+    /// Unless it has had a further beat.
+    pub fn strike_off(&mut self, me: &Member, other: &Member) -> Result<()> {
+        let sql = "DELETE FROM jobspace_servers WHERE id = $1 AND beat = $2";
+        self.run(me, async |connection| connection.query(sql, &[&other.id, &other.beat]).await.map(drop))
+    }
+}
+
+impl Postgres {
+    /// Becomes a space's owner, if it still has the one that was seen. That one's epoch ends with this.
+    pub fn take(&self, space: u32, seen: Option<&str>) -> Result<bool> {
+        let sql = "INSERT INTO jobspace_spaces AS own (space, owner) VALUES ($1, $2)
+            ON CONFLICT (space) DO UPDATE SET owner = $2, epoch = own.epoch + 1 WHERE own.owner IS NOT DISTINCT FROM $3
+            RETURNING space";
+        Ok(!self.link.query(sql, &[&(space as i32), &&*self.id, &seen])?.is_empty())
+    }
+
+    pub fn give_up(&self, space: u32) -> Result<()> {
+        let sql =
+            "UPDATE jobspace_spaces SET owner = NULL, epoch = epoch + 1 WHERE space = $1 AND owner = $2";
+        self.link.query(sql, &[&(space as i32), &&*self.id]).map(drop)
+    }
+
+    /// For a deleted space, once nothing is left of it.
+    pub fn forget(&self, space: u32) -> Result<()> {
+        self.link.query("DELETE FROM jobspace_spaces WHERE space = $1", &[&(space as i32)]).map(drop)
+    }
+
+    /// The URL of another server that may still accept an earlier token of the admin's.
+    pub fn server_with_old_token(&self) -> Result<Option<String>> {
+        let sql = "SELECT url FROM jobspace_servers WHERE id <> $1
+            AND token_hash IS DISTINCT FROM (SELECT hash FROM jobspace_secrets WHERE name = 'token')";
+        self.link.query(sql, &[&&*self.id])?.first().map(|row| column(row, 0)).transpose()
+    }
+
+    /// The URL and the term of a server that does not look for a new token.
+    pub fn server_without_token_hash(&self) -> Result<Option<(String, Duration)>> {
+        let sql = "SELECT url, term_ms FROM jobspace_servers WHERE token_hash IS NULL ORDER BY 2 DESC";
+        let read = |row| Ok((column(row, 0)?, Duration::from_millis(column::<i64>(row, 1)? as u64)));
+        self.link.query(sql, &[])?.first().map(read).transpose()
+    }
+
+    /// Whether a server may still go by an earlier version of the system space.
+    pub fn is_unknown(&self, version: u64) -> Result<bool> {
+        let sql = "SELECT FROM jobspace_servers WHERE knows < $1 AND id <> $2";
+        Ok(!self.link.query(sql, &[&(version as i64), &&*self.id])?.is_empty())
+    }
+}

@@ -1,0 +1,89 @@
+//! Decides when each space's unused files are removed.
+
+use crate::error::Result;
+use crate::http::{App, blocking};
+use crate::registry::NamedSpace;
+use crate::state_machine::{BackgroundTask, Query, Request};
+use crate::store::{Key, Purpose, Table};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Pins run out, and failed attempts leave files, without anybody saying so.
+const ROUND: Duration = Duration::from_secs(3600);
+/// A collection reads all records, so it rests this many times as long as it took.
+const REST: u32 = 50;
+
+/// Grants that one commit forgets.
+const SLICE: usize = 1024;
+
+/// Forgets whose the files were that are gone, also if a crash came between.
+async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
+    let mut keys = Key::new(Table::Grant).all();
+    loop {
+        let _granting = space.granting.write().await;
+        let (store, files, span) =
+            (app.registry.database.space(space.number), space.files.clone(), keys.clone());
+        let (last, gone) = blocking(move || {
+            let (records, mut gone) = (store.scan(&span, SLICE)?, Vec::new());
+            for (key, _) in &records {
+                gone.extend((!files.is_listed(key.name_and_owner()?.0)?).then(|| key.clone()));
+            }
+            Ok((records.last().map(|(key, _)| key.clone()), gone))
+        })
+        .await?;
+        let Some(last) = last else { return Ok(()) };
+        keys.start = last.successor();
+        if !gone.is_empty() {
+            space.engine.call_last(Request::Ungrant(gone)).await?;
+        }
+    }
+}
+
+/// A `thorough` one also looks through the shelf for what a crash has left there.
+async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
+    let files = space.files.clone();
+    let is_due = blocking(move || files.doom()).await?;
+    if !is_due && !thorough {
+        return Ok(());
+    }
+    space.engine.call_last(Request::Query(Query::Info)).await?;
+    let files = space.files.clone();
+    blocking(move || if is_due { files.spare_named() } else { Ok(()) }).await?;
+    loop {
+        let (app, space) = (app.clone(), space.clone());
+        let remove = move || {
+            let steady = if is_due { Some(app.registry.steady(Purpose::RemovingFiles)?) } else { None };
+            let files = space.files.remove_doomed()?;
+            tracing::debug!(space = space.name, files, "removed unused files");
+            drop(steady);
+            if thorough { space.files.sweep() } else { Ok(()) }
+        };
+        match blocking(remove).await {
+            Err(error) if error.is_busy() => tokio::time::sleep(Duration::from_secs(1)).await,
+            removed => return removed,
+        }
+    }
+}
+
+/// Never ends.
+pub async fn run(app: &Arc<App>) {
+    let mut next_round = Instant::now();
+    loop {
+        let (began, all) = (Instant::now(), next_round <= Instant::now());
+        if all {
+            next_round = began + ROUND;
+        }
+        for space in
+            app.registry.all().into_iter().filter(|space| space.engine.take(BackgroundTask::Garbage) || all)
+        {
+            let collected = collect(app, &space, all).await;
+            if let Err(error) = collected.and(forget_grants(app, &space).await) {
+                tracing::warn!("unused files were not removed: {error}");
+            }
+        }
+        tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
+        tokio::time::timeout_at(next_round.into(), app.registry.signals.call_for(BackgroundTask::Garbage))
+            .await
+            .ok();
+    }
+}

@@ -1,0 +1,168 @@
+//! Does the spaces' chores: what a workflow needs read or written between two steps.
+
+use crate::caller::Caller;
+use crate::error::{Kind, Result, refuse};
+use crate::files::outputs::{Outputs, collect, store_tree};
+use crate::http::{App, blocking};
+use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
+use crate::registry::NamedSpace;
+use crate::state_machine::{BackgroundTask, Reply, Request};
+use space_model::id::Id;
+use space_model::job::Content;
+use space_model::spec::{Bindings, Packer};
+use space_model::workflow::{Fan, Over, Pick, join};
+use space_model::{limits, text, units};
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long a chore that the disk has refused waits for its next try.
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// In a sweep's outputs each job has a folder, whose names sort as the jobs do.
+async fn outputs(space: &NamedSpace, io_task: &IoTask) -> Result<Outputs> {
+    let (pick, (first, last)) =
+        (Pick::new(&io_task.path, &Bindings::default())?, io_task.indexes.clone().into_inner());
+    if io_task.indexes.is_empty() {
+        return Ok(Outputs::new());
+    }
+    let width = (last - first + 1).to_string().len();
+    let name = |job: space_model::job::JobInfo| {
+        let folder =
+            if io_task.is_sweep { format!("{:0width$}", job.index - first + 1) } else { String::new() };
+        let (id, step, is_due) = (job.id.clone(), job.step.clone().unwrap_or_default(), job.succeeded());
+        let picked = pick.from(job);
+        if picked.is_empty() && is_due && matches!(pick, Pick::Path(_)) {
+            refuse!(NotFound, "job {id} of step {step} has no output {}", io_task.path);
+        }
+        Ok(picked
+            .into_iter()
+            .map(|(name, content)| (join(&[&folder, pick.base(), &name]), content))
+            .collect())
+    };
+    collect(space, &Caller::admin(), (Id::Range(io_task.batch, io_task.indexes.clone()), &pick), name).await
+}
+
+fn too_much<T>(fan: &Fan) -> Result<T> {
+    refuse!(
+        TooLarge,
+        "a step fans out into at most {} jobs, whose values take at most {}; let {} make fewer and larger pieces",
+        limits::FAN_JOBS,
+        units::format_size(limits::FAN_BYTES as u64),
+        fan.step
+    );
+}
+
+fn values(space: &NamedSpace, fan: &Fan, outputs: Outputs) -> Result<Vec<String>> {
+    // A program would take a leading dash for an option.
+    let as_value = |name: String| if name.starts_with('-') { format!("./{name}") } else { name };
+    let mut cells = Vec::new();
+    if fan.over == Over::Lines
+        && outputs.values().map(|content| content.size).sum::<u64>() > limits::FAN_BYTES as u64
+    {
+        return too_much(fan);
+    }
+    for (name, content) in outputs {
+        match fan.over {
+            Over::Files => cells.extend([as_value(name), content.source().to_string()]),
+            Over::Lines => {
+                let Content { hash, data, dropped, .. } = content;
+                if dropped > 0 {
+                    refuse!(
+                        Invalid,
+                        "{name} of step {} was cut at its taker's limit, so it lacks lines",
+                        fan.step
+                    );
+                }
+                let mut bytes = data.map(Vec::from).unwrap_or_default();
+                if let Some(hash) = hash {
+                    let read = space
+                        .files
+                        .open(&hash)?
+                        .read_all()?
+                        .take(limits::FAN_BYTES as u64)
+                        .read_to_end(&mut bytes);
+                    read.map_err(|error| Kind::Files.because(error.to_string()))?;
+                }
+                let decoded = text::decode_list(&bytes, fan.encoding.as_deref())
+                    .map_err(|error| error.within(&name))?;
+                cells.extend(
+                    text::lines(&decoded)
+                        .take(limits::FAN_JOBS as usize + 1)
+                        .map(|(_, line)| line.to_owned()),
+                );
+            }
+            _ => cells.push(as_value(name)),
+        }
+        if cells.len() as u64 > 2 * limits::FAN_JOBS {
+            return too_much(fan);
+        }
+    }
+    Ok(cells)
+}
+
+fn list(space: &NamedSpace, fan: &Fan, outputs: Outputs, values_before: u64) -> Result<Vec<PreparedPage>> {
+    let spec = fan.sweep(values(space, fan, outputs)?);
+    if spec.count() > limits::FAN_JOBS || spec.weight_with_values() > 2 * limits::FAN_BYTES {
+        return too_much(fan);
+    }
+    PreparedPage::pack(Packer::behind(values_before), [spec], Vec::new())
+}
+
+async fn carry_out(space: &Arc<NamedSpace>, io_task: &IoTask) -> Result<IoResult> {
+    let (outputs, space, io_kind) = (outputs(space, io_task).await?, space.clone(), io_task.io_kind.clone());
+    blocking(move || match io_kind {
+        IoKind::Gather => store_tree(&space.files, outputs).map(IoResult::Gathered),
+        IoKind::List(fan, values) => list(&space, &fan, outputs, values).map(IoResult::Listed),
+    })
+    .await
+}
+
+async fn next_chore(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -> Result<Option<IoTask>> {
+    match space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Feed(done)).await? {
+        Reply::Chore(io_task) => Ok(io_task),
+        _ => Ok(None),
+    }
+}
+
+/// Does one, so that the spaces take turns.
+async fn do_chore(space: &Arc<NamedSpace>) -> Result<()> {
+    let Some(io_task) = next_chore(space, None).await? else { return Ok(()) };
+    let io_result = match carry_out(space, &io_task).await {
+        Err(error)
+            if matches!(error.kind, Kind::Invalid | Kind::NotFound | Kind::Conflict | Kind::TooLarge) =>
+        {
+            IoResult::Failed(error.detail)
+        }
+        io_result => io_result?,
+    };
+    let stored = if let IoResult::Gathered(file) = &io_result { Some(file.hash.clone()) } else { None };
+    let granting = space.granting.read().await;
+    next_chore(space, Some(Box::new((io_task, io_result)))).await?;
+    drop(granting);
+    let files = space.files.clone();
+    blocking(move || files.unpin(stored)).await
+}
+
+/// Never ends.
+pub async fn run(app: &Arc<App>) {
+    let mut pauses = std::collections::HashMap::<u32, tokio_util::sync::CancellationToken>::new();
+    loop {
+        pauses.retain(|_, pause| !pause.is_cancelled());
+        let mut spaces = app.registry.all();
+        spaces
+            .retain(|space| !pauses.contains_key(&space.number) && space.engine.take(BackgroundTask::Chore));
+        for space in spaces {
+            if let Err(error) = do_chore(&space).await {
+                let paused = pauses.entry(space.number).or_default().clone();
+                tracing::warn!(space = space.name, "a workflow's next step cannot be prepared yet: {error}");
+                tokio::spawn(async move {
+                    tokio::time::sleep(PAUSE).await;
+                    paused.cancel();
+                    space.engine.wake();
+                });
+            }
+        }
+        app.registry.signals.call_for(BackgroundTask::Chore).await;
+    }
+}
