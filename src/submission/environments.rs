@@ -139,11 +139,7 @@ async fn takers_seeing(
 ) -> Result<bool> {
     let began = Instant::now();
     loop {
-        let sightings = match client.check_folders(folders.clone()).await {
-            // A server of version 0.1.0 cannot ask.
-            Err(error) if error.status() == Some(404) => return Ok(false),
-            sightings => sightings?,
-        };
+        let sightings = client.check_folders(folders.clone()).await?;
         let is_enough = !sightings.takers.is_empty() && suffice(&sightings.takers);
         if is_enough || sightings.pending == 0 || began.elapsed() > ANSWERING {
             return Ok(is_enough);

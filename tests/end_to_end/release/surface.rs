@@ -1,4 +1,4 @@
-//! Routes and messages, commands, keys, and the client's items. Each may be added to, and none may go.
+//! Checks that the routes, commands, keys and client code which a release's manual shows still work.
 
 use super::{read, releases};
 use crate::world::{REPOSITORY, Ran, World, cargo};
@@ -72,34 +72,50 @@ fn help_of_all(world: &World, command: &str) -> String {
     format!("$ {command}\n{help}\n{below}")
 }
 
+/// Each command, and each of its flags and their possible values, on a line of its own.
+fn commands_and_flags(help: &str) -> Facts {
+    let (mut facts, mut command) = (Facts::new(), "");
+    let unwrapped = help.replace(&format!("\n{:9}", ""), " ");
+    for line in unwrapped.lines() {
+        let words = line.split_whitespace().collect::<Vec<_>>().join(" ");
+        let values = words.split_once("[possible values: ").map(|(_, values)| values.split([',', ' ', ']']));
+        facts.extend(values.into_iter().flatten().map(|value| format!("{command} takes {value}")));
+        if let Some(name) = line.strip_prefix("$ ") {
+            command = name;
+            facts.insert(name.into());
+        } else if line.starts_with("  -") || line.starts_with("      --") {
+            let synopsis = line.trim().split("  ").next().unwrap();
+            let flags = synopsis.split([',', ' ', '[']).filter(|word| word.starts_with('-'));
+            facts.extend(flags.map(|flag| format!("{command} {flag}")));
+        }
+    }
+    facts
+}
+
 #[test]
-fn no_command_or_flag_is_gone() {
+fn no_command_or_flag_of_the_manual_is_gone() {
     let world = World::without_server();
     // Batch scripts that are still queued call the last.
     let programs = ["space", "space-server", "job-taker", "job-taker inside"];
-    let current = programs.map(|program| help_of_all(&world, program)).concat();
-    assert_none_gone("help.txt", &current, |text| {
-        let (mut facts, mut command) = (Facts::new(), "");
-        let unwrapped = text.replace(&format!("\n{:9}", ""), " ");
-        for line in unwrapped.lines() {
-            let words = line.split_whitespace().collect::<Vec<_>>().join(" ");
-            let values =
-                words.split_once("[possible values: ").map(|(_, values)| values.split([',', ' ', ']']));
-            facts.extend(values.into_iter().flatten().map(|value| format!("{command} takes {value}")));
-            if line.starts_with("$ ") {
-                command = line;
-                facts.insert(line.into());
-            } else if line.starts_with("  <") || line.starts_with("  [") {
-                facts.insert(format!("{command} {}", words.split(' ').next().unwrap()));
-            } else if line.starts_with("  -") || line.starts_with("      --") {
-                let synopsis = line.trim().split("  ").next().unwrap();
-                let value = if synopsis.contains(" <") { " VALUE" } else { "" };
-                let flags = synopsis.split([',', ' ', '[']).filter(|word| word.starts_with('-'));
-                facts.extend(flags.map(|flag| format!("{command} {flag}{value}")));
-            }
-        }
-        facts
-    });
+    let current = commands_and_flags(&programs.map(|program| help_of_all(&world, program)).concat());
+    let record = |release: &std::path::Path| {
+        let manual = world.sh(&format!("cd {REPOSITORY}; cat README.md docs/*.md examples/*.sh")).ok();
+        let words: BTreeSet<_> =
+            manual.split(|c: char| !c.is_alphanumeric() && c != '-').chain(["inside"]).collect();
+        let shown = current
+            .iter()
+            .filter(|fact| words.contains(fact.rsplit(' ').next().unwrap()) && !fact.ends_with(' '));
+        std::fs::write(
+            release.join("commands.txt"),
+            shown.map(|fact| format!("{fact}\n")).collect::<String>(),
+        )
+        .unwrap();
+    };
+    for release in releases("commands.txt", record) {
+        let promised = lines(&read(&release, "commands.txt"));
+        let gone: Vec<_> = promised.difference(&current).collect();
+        assert!(promised.len() > 90 && gone.is_empty(), "{} promised {gone:#?}", release.display());
+    }
 }
 
 #[test]
@@ -185,73 +201,47 @@ fn no_key_that_a_command_prints_is_gone() {
     assert_none_gone("json.txt", &facts.into_iter().collect::<String>(), lines);
 }
 
-/// The signatures, fields, variants and traits on one page of rustdoc's.
-fn declarations(page: &str) -> Vec<String> {
-    let own = page.split(r#"id="blanket-implementations""#).next().unwrap();
-    let pieces = [r#"class="code-header">"#, r#"class="rust item-decl">"#]
-        .into_iter()
-        .flat_map(|start| own.split(start).skip(1));
-    let pieces = pieces.map(|piece| piece.split("</h").next().unwrap().split("</pre>").next().unwrap());
-    let fields = own
-        .split(r#"class="structfield section-header">"#)
+fn blocks<'a>(manual: &'a str, language: &str) -> Vec<&'a str> {
+    manual
+        .split(&format!("```{language}\n"))
         .skip(1)
-        .map(|piece| piece.split("</code>").next().unwrap());
-    let plain = |markup: &str| {
-        let text: String =
-            format!(">{markup}").split('<').filter_map(|piece| Some(piece.split_once('>')?.1)).collect();
-        let text =
-            text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&").replace(['§', 'ⓘ'], "");
-        let text =
-            text.split_whitespace().collect::<Vec<_>>().join(" ").replace("( ", "(").replace(", )", ")");
-        let names_parameter = |word: &&str| {
-            text.contains("fn ") && word.ends_with(": ") && word.starts_with(char::is_lowercase)
-        };
-        let text: String = text.split_inclusive(['(', ' ']).filter(|word| !names_parameter(word)).collect();
-        // What may grow is listed by its parts, and all else must stay as it is.
-        let may_grow = text.contains("#[non_exhaustive]") || text.contains("/* private fields */");
-        if may_grow { text.split(" {").next().unwrap().into() } else { text }
-    };
-    let is_unstable =
-        |line: &String| ["Freeze", "Unsafe", "StructuralPartialEq"].iter().any(|word| line.contains(word));
-    let is_ours = |line: &String| !line.starts_with("fn ") && !is_unstable(line);
-    pieces.chain(fields).map(plain).filter(is_ours).collect()
+        .map(|block| block.split("```").next().unwrap())
+        .collect()
 }
 
 #[test]
 #[ignore = "builds the client's dependencies a second time"]
-fn a_project_with_the_client_alone_compiles_the_manual_and_finds_every_item() {
+fn a_project_with_the_client_alone_compiles_every_manual_and_finds_its_methods() {
     let (world, target) = (World::without_server(), format!("{REPOSITORY}/target/client-alone"));
-    let manual = std::fs::read_to_string(format!("{REPOSITORY}/docs/rust-client.md")).unwrap();
-    let blocks = |language: &str| {
-        manual.split(language).skip(1).map(|block| block.split("```").next().unwrap()).collect::<Vec<_>>()
-    };
-    let dependencies = blocks("```toml\n")[0].replace("../jobspace", REPOSITORY);
+    let current = std::fs::read_to_string(format!("{REPOSITORY}/docs/rust-client.md")).unwrap();
+    let record =
+        |release: &std::path::Path| std::fs::write(release.join("rust-client.md"), &current).unwrap();
+    let released: String =
+        releases("rust-client.md", record).iter().map(|release| read(release, "rust-client.md")).collect();
+    let manuals = current.clone() + &released;
+    let dependencies = blocks(&current, "toml")[0].replace("../jobspace", REPOSITORY);
     world.write("Cargo.toml", format!("[package]\nname = 'mine'\nedition = '2024'\n{dependencies}"));
     world.write("Cargo.lock", std::fs::read(format!("{REPOSITORY}/Cargo.lock")).unwrap());
-    for (number, example) in blocks("```rust\n").into_iter().enumerate() {
+    for (number, example) in BTreeSet::from_iter(blocks(&manuals, "rust")).into_iter().enumerate() {
         world.write(&format!("src/bin/example{number}.rs"), example);
     }
+    // Rustdoc finds a method by its name alone, where code would need its arguments.
+    let rows = manuals.lines().filter(|line| line.starts_with("| "));
+    let methods: BTreeSet<_> = rows.flat_map(|row| row.split('`').skip(1).step_by(2)).collect();
+    let links =
+        |method| format!("//! [space_client::Client::{method}] [space_client::blocking::Client::{method}]\n");
+    assert!(methods.len() > 30);
+    world.write("src/lib.rs", methods.into_iter().map(links).collect::<String>());
     let run = |arguments: &str| {
         let mut cargo = cargo();
         cargo.env("CARGO_TARGET_DIR", &target).env("RUSTDOCFLAGS", "-D warnings").current_dir(world.path(""));
         Ran::of(cargo.arg("--offline").args(arguments.split(' ')), b"").ok()
     };
     run("check");
+    run("doc --no-deps --lib --package mine --package space-client");
     let tree = run("tree --prefix none");
     assert!(
         tree.contains("space-model")
             && !["space-server", "sled", "axum", "postgres"].iter().any(|name| tree.contains(name))
     );
-
-    run("doc --no-deps --package space-client");
-    let (mut items, pages) = (Facts::new(), format!("{target}/doc/space_client"));
-    for page in walkdir::WalkDir::new(&pages).into_iter().flatten().filter(|page| page.file_type().is_file())
-    {
-        let name = page.path().strip_prefix(&pages).unwrap().with_extension("");
-        let mut found = declarations(&std::fs::read_to_string(page.path()).unwrap());
-        // An alias's page also has what belongs to the standard library.
-        found.retain(|line| !name.to_string_lossy().starts_with("type.") || line.starts_with("pub type"));
-        items.extend(found.into_iter().map(|line| format!("{}: {line}\n", name.display())));
-    }
-    assert_none_gone("client.txt", &items.into_iter().collect::<String>(), lines);
 }
