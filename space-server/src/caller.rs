@@ -1,4 +1,4 @@
-//! Who asks, as far as one space needs to know.
+//! Describes the user behind a request, and what they may see and run in one space.
 
 use space_model::wire::{ADMIN, Quota, Quotas, Role};
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use std::sync::Arc;
 pub struct Caller {
     pub user: Arc<str>,
     pub role: Role,
-    /// By their role, or because the space is shared.
+    /// True if the caller sees every owner's jobs and tuples, because of their role or because the space is shared.
     pub sees_all: bool,
-    /// The one owner whose jobs they may run, unless they may run all.
+    /// If set, the caller may run only this owner's jobs.
     pub serves: Option<Arc<str>>,
 }
 
@@ -31,7 +31,8 @@ impl Caller {
         self.role == Role::Taker
     }
 
-    /// A site works for many, so it has no limit that was not set for it by name.
+    /// The caller's quota. A site's taker works for many users, so the default quota does not apply to it,
+    /// only one set for its name.
     pub fn quota(&self, quotas: &Quotas) -> Quota {
         if self.is_taker() {
             quotas.users.get(&*self.user).copied().unwrap_or_default()
@@ -40,12 +41,13 @@ impl Caller {
         }
     }
 
-    /// The one owner whose things they see, unless they see all. A taker owns nothing.
+    /// The only owner whose jobs and tuples the caller sees, or `None` if they see all. A taker owns nothing, so it gets "".
     pub fn only(&self) -> Option<&str> {
         (!self.sees_all).then(|| if self.is_taker() { "" } else { &*self.user })
     }
 
-    /// Whether they may read the values of an owner's variables. All that the taker role finds is a job to run.
+    /// Whether the caller may read the values of this owner's environment variables. The taker role may,
+    /// because it only finds jobs that it is to run.
     pub fn sees_env(&self, owner: &str) -> bool {
         matches!(self.role, Role::Admin | Role::Taker) || *self.user == *owner
     }
@@ -55,7 +57,7 @@ impl Caller {
     }
 }
 
-/// An owner's name in a record. Most spaces have one user, whose name then takes no room.
+/// An owner's name in a stored record. `None` stands for `admin`, which saves room because most spaces have no other user.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Name(Option<Arc<str>>);
 

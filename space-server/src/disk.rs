@@ -1,4 +1,4 @@
-//! Files and folders that outlast a crash.
+//! Writes files and creates folders so that they survive a crash.
 
 use crate::error::{Error, Kind, Result};
 use std::collections::BTreeSet;
@@ -19,35 +19,35 @@ pub fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
-/// What uploads leave free of a disk of this size, so that large outputs cannot keep results out of the store.
+/// How many bytes uploads must leave free on a disk of this size, so that large outputs leave the store room for results.
 pub fn kept_from_uploads(size: u64) -> u64 {
     (size / 16).clamp(8 << 20, 256 << 20)
 }
 
-/// Makes the names in a folder durable.
+/// Syncs a folder, which makes its directory entries durable.
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// Makes all below a folder durable, which a process that was killed may have left in memory.
+/// Syncs everything below a folder. A process that was killed may have left its writes only in the page cache.
 pub fn sync_tree(path: &Path) -> io::Result<()> {
     walkdir::WalkDir::new(path).into_iter().try_for_each(|entry| File::open(entry?.path())?.sync_all())
 }
 
-/// The bytes that can still be written beside this path, and those that its file system has in all.
+/// The free and the total bytes of the file system that holds this path.
 pub fn free_space(path: &Path) -> io::Result<(u64, u64)> {
     let space = rustix::fs::statvfs(path)?;
     let free = if rustix::process::geteuid().is_root() { space.f_bfree } else { space.f_bavail };
     Ok(match space.f_blocks {
-        // Some file systems do not count.
+        // Some file systems report no size.
         0 => (u64::MAX, u64::MAX),
         all => (free.saturating_mul(space.f_frsize), all.saturating_mul(space.f_frsize)),
     })
 }
 
-/// Creates a folder that only its owner can enter, and makes its name durable.
+/// Creates a folder that only its owner can enter, and makes its directory entry durable.
 ///
-/// One that exists may come from a killed process or another thread, which has not synced it yet.
+/// An existing folder is made durable too: a killed process or another thread may have created it without syncing it yet.
 pub fn create_folder(path: &Path) -> io::Result<()> {
     static DURABLE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     let durable = || DURABLE.lock().unwrap_or_else(PoisonError::into_inner);
@@ -59,7 +59,7 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
             return Ok(());
         }
         Some(_) => {
-            // A parent that cannot be opened or synced, as on a read-only mount, has got no folder from us.
+            // If the parent cannot be opened or synced, as on a read-only mount, we did not create this folder in it.
             let is_foreign = |error: &io::Error| {
                 matches!(
                     error.kind(),
@@ -90,7 +90,7 @@ pub fn read(path: &Path) -> Result<Option<String>> {
     }
 }
 
-/// Replaces a file in one step. Only its owner can read it.
+/// Replaces a file atomically. Only its owner can read it.
 pub fn write(path: &Path, text: &str) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let write = || {

@@ -16,10 +16,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{Notify, oneshot, watch};
 
-/// A round stops taking requests after this long, so that the first of them is not kept waiting.
+/// A round stops taking requests after this long, so that its first request is not kept waiting.
 const GATHERING: Duration = Duration::from_millis(5);
 
-/// While there are leases, the loop looks up this often, and so notices when it has been stalled.
+/// While there are leases, the loop wakes at least this often, so that it notices when it has been stalled.
 const PULSE: Duration = Duration::from_millis(250);
 
 /// How long a space whose store cannot be written to waits before it tries again.
@@ -31,28 +31,28 @@ enum Message {
     Call(Box<Call>, Replier),
     HangUp(Ticket),
     Close(Error),
-    /// The machine's deadlines may have changed.
+    /// Runs a round, because the state machine's deadlines may have changed.
     Look,
     Stop(oneshot::Sender<()>),
 }
 
-/// What the spaces and the server tell each other.
+/// The channels between the spaces and the rest of the server.
 #[derive(Clone)]
 pub struct Signals {
-    /// The server cannot go on.
+    /// Set to an error when the server cannot go on.
     pub alarm: watch::Sender<Option<Error>>,
-    /// For each duty, that some space calls for it.
+    /// One for each kind of background task. It is notified when some space has work for that task.
     pub background_tasks: Arc<[Notify; BackgroundTask::ALL.len()]>,
     pub quotas: watch::Sender<Arc<Quotas>>,
 }
 
 impl Signals {
-    /// Completes once some space has called for this.
+    /// Completes once some space has work for this background task.
     pub async fn call_for(&self, background_task: BackgroundTask) {
         self.background_tasks[background_task as usize].notified().await
     }
 
-    /// Raises the alarm, unless the error may pass by itself.
+    /// Raises the alarm if the error invalidates a space's state and reloading the space cannot fix it.
     pub fn report(&self, error: &Error) {
         if !error.is_retryable() && error.ends_owner() {
             self.alarm.send_replace(Some(error.clone()));
@@ -60,7 +60,7 @@ impl Signals {
     }
 }
 
-/// Each caller has one request under way, so the connections bound this queue.
+/// The handle to one space's loop. Its queue needs no bound: each caller has one request under way, and connections are limited.
 pub struct Engine {
     messages: mpsc::Sender<(Lane, Message)>,
     tickets: AtomicU64,
@@ -69,18 +69,18 @@ pub struct Engine {
 
 enum EngineState {
     Owner(Box<Instance>),
-    /// Why there is no owner, and the store if another may follow.
+    /// No instance is running. Holds the reason, and the store if a new instance may be loaded from it.
     Nobody(Error, Option<Box<dyn Store>>),
 }
 
-/// Whoever holds the lock runs a whole round, commit included.
+/// The state shared by the space's thread and its callers. Whoever locks `engine_state` runs a whole round, commit included.
 struct SharedEngine {
     engine_state: Mutex<EngineState>,
     settings: Settings,
     signals: Signals,
     background_tasks: [AtomicBool; BackgroundTask::ALL.len()],
     has_failed: AtomicBool,
-    /// When the round under way began.
+    /// When the current round began, if one is running.
     busy_since: Mutex<Option<Instant>>,
 }
 
@@ -93,7 +93,7 @@ impl SharedEngine {
         self.busy_since.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs a round. A failure or a panic ends the owner, and all its requests get that error.
+    /// Runs a round. A failure or a panic drops the instance, and all its pending requests get that error.
     fn round(&self, engine_state: &mut EngineState, messages: impl Iterator<Item = Message>) {
         let EngineState::Owner(owner) = engine_state else { return };
         owner.machine.set_quotas(self.signals.quotas.borrow().clone());
@@ -130,7 +130,7 @@ impl SharedEngine {
         }
     }
 
-    /// Refuses all requests, and tries now and then to seat a new owner. Tells whether that worked.
+    /// Refuses all requests while it periodically tries to load a new instance. Returns whether that worked.
     fn recover(&self, inbox: &mut FairQueue<Message>) -> bool {
         let (mut refusal, store) = match &mut *self.lock() {
             EngineState::Nobody(refusal, store) => (refusal.clone(), store.take()),
@@ -163,7 +163,7 @@ impl SharedEngine {
         }
     }
 
-    /// The space's own thread.
+    /// The main loop of the space's thread.
     fn serve(&self, inbox: &mut FairQueue<Message>) {
         let mut last_round = Instant::now();
         loop {
@@ -176,7 +176,7 @@ impl SharedEngine {
                 continue;
             };
             if idle.is_zero() {
-                // Background work never keeps a core from the threads that bring requests.
+                // Background work must not keep a core from the threads that deliver requests.
                 std::thread::yield_now();
             }
             let first = match inbox.next_within(idle) {
@@ -216,7 +216,7 @@ impl Engine {
             has_failed: false.into(),
             busy_since: Mutex::default(),
         });
-        // The first round tells of the chores that were left.
+        // The first round signals the background work that was left from before the start.
         messages.send((Lane::Barrier, Message::Look)).ok();
         let served = seat.clone();
         let thread = std::thread::Builder::new()
@@ -226,22 +226,22 @@ impl Engine {
         Ok(Self { messages, tickets: AtomicU64::new(1), seat })
     }
 
-    /// Whether it waits for its store to work again.
+    /// Whether the space is waiting for its store to work again.
     pub fn has_failed(&self) -> bool {
         self.seat.has_failed.load(Ordering::Relaxed)
     }
 
-    /// What has stopped it for good.
+    /// The fatal error that was reported, if any.
     pub fn alarm(&self) -> Option<Error> {
         self.seat.signals.alarm.borrow().clone()
     }
 
-    /// How long the round under way has taken so far.
+    /// How long the current round has taken so far.
     pub fn round_time(&self) -> Duration {
         self.seat.busy_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    /// Whether the space has called for this since it was last asked.
+    /// Whether the space has signalled work for this background task since the last call. Clears the flag.
     pub fn take(&self, background_task: BackgroundTask) -> bool {
         self.seat.background_tasks[background_task as usize].swap(false, Ordering::Relaxed)
     }
@@ -273,12 +273,12 @@ impl Engine {
         }
     }
 
-    /// Has the space look at the quotas, and tell of its chores.
+    /// Triggers a round, in which the space picks up new quotas and signals its pending background work.
     pub fn wake(&self) {
         self.messages.send((Lane::Barrier, Message::Look)).ok();
     }
 
-    /// Dropping the future tells the space that the caller has gone.
+    /// Sends a request and awaits its reply. Dropping the future tells the space that the caller has gone.
     pub fn call(
         &self,
         caller: Caller,
@@ -291,7 +291,7 @@ impl Engine {
         self.submit(lane, Box::new(Call { ticket: 0, caller, keyed, wait, request }))
     }
 
-    /// For the server's own requests. The reply follows the commits of all earlier ones.
+    /// Sends one of the server's own requests. The reply comes only after all earlier requests have been committed.
     pub async fn call_last(&self, request: Request) -> Result<Reply> {
         let call = Call { ticket: 0, caller: Caller::admin(), keyed: None, wait: Duration::ZERO, request };
         self.submit(Lane::Barrier, Box::new(call)).await
@@ -320,7 +320,7 @@ impl Engine {
         self.messages.send((Lane::Barrier, Message::Close(refusal))).ok();
     }
 
-    /// Returns once everything before is committed and the store is let go.
+    /// Stops the space. Returns once all earlier requests are committed and the store is released.
     pub async fn stop(&self) {
         let (stopped, waiting) = oneshot::channel();
         self.messages.send((Lane::Barrier, Message::Stop(stopped))).ok();
@@ -332,7 +332,8 @@ pub fn stopping() -> Error {
     Kind::Stopping.because("the server is stopping; try again")
 }
 
-/// A former owner reads what its successor has written, which looks like damage.
+/// Replaces an error with the loss of the epoch, if that is its cause. An instance that has lost its space reads what the new
+/// owner has written, which looks like damage.
 fn true_cause(store: &dyn Store, epoch: u64, error: Error) -> Error {
     if error.is_retryable() { error } else { store.confirm(epoch).err().unwrap_or(error) }
 }
@@ -343,7 +344,7 @@ struct Instance {
     started: Instant,
     machine: StateMachine,
     repliers: HashMap<Ticket, Replier>,
-    /// Dropped last, which tells whoever asked for the stop.
+    /// Dropping this tells whoever asked for the stop that it is done, so it is the last field.
     stopper: Option<oneshot::Sender<()>>,
 }
 
@@ -362,7 +363,7 @@ impl Instance {
         Ok((epoch, machine.map_err(|error| true_cause(store, epoch, error))?))
     }
 
-    /// The clock starts after loading, so that loading uses up nobody's lease.
+    /// Wraps a loaded state machine. Its clock starts only now, so that the time spent loading counts against no lease.
     fn seated(store: Box<dyn Store>, epoch: u64, machine: StateMachine) -> EngineState {
         EngineState::Owner(Box::new(Self {
             store,

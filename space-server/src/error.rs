@@ -1,4 +1,4 @@
-//! Why a request was not carried out.
+//! Defines the server's error type, which says why a request was not carried out.
 
 use space_model::Invalid;
 
@@ -15,34 +15,34 @@ pub enum Kind {
     Conflict,
     /// The lease is not current.
     StaleLease,
-    /// The event log no longer reaches back that far.
+    /// The event log no longer holds the requested events.
     TooFarBehind,
     TooLarge,
     BadRange,
     /// A limit on concurrent work is reached; the same request may succeed later.
     Busy,
-    /// A quota is used up, and comes free as the user's jobs or tuples go.
+    /// A quota is used up, but frees up as the user's jobs end or their tuples are taken.
     OverQuota,
-    /// The request cannot fit its user's quota until somebody acts.
+    /// The request will not fit the user's quota by waiting. Somebody has to delete data, send less or raise the quota.
     BeyondQuota,
     /// The request's body came too slowly.
     Stalled,
     Stopping,
-    /// Something that the request needs is out of reach for now.
+    /// Something that the request needs is temporarily unreachable.
     Unavailable,
     /// The database cannot be reached, and a commit may or may not have happened.
     Lost,
-    /// A later epoch has begun, and nothing was committed.
+    /// A later epoch has begun, so this instance no longer owns the space. Nothing was committed.
     Fenced,
     /// The store's disk has no room for this request, and nothing was changed.
     Full,
     /// The file store failed.
     Files,
-    /// The store cannot be written to. The space is loaded anew once it can.
+    /// The store cannot be written to. The space is reloaded once it can.
     Storage,
-    /// The store failed in a way that only a new process gets over.
+    /// The store failed in a way that only restarting the process can fix.
     Stuck,
-    /// The store is damaged, or the server has a bug. It stops.
+    /// The store is damaged, or the server has a bug. The server stops.
     Damaged,
 }
 
@@ -66,22 +66,22 @@ impl Error {
         self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Damaged)
     }
 
-    /// Whether the store has failed in a way that this process can get over.
+    /// Whether this is a store failure that the process can recover from without a restart.
     pub(crate) fn is_retryable(&self) -> bool {
         matches!(self.kind, Kind::Storage | Kind::Lost | Kind::Fenced)
     }
 
-    /// Whether the disk, the database or S3 failed, so that the program may do better when it is executed again.
+    /// Whether the disk, the database or S3 failed, so that restarting the program may help.
     pub fn is_passing(&self) -> bool {
         self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Unavailable)
     }
 
-    /// Whether another server has the data folder.
+    /// Whether another server is using the data folder.
     pub fn is_busy(&self) -> bool {
         self.kind == Kind::Busy
     }
 
-    /// Whether stored data is not as it was written.
+    /// Whether stored data is corrupt.
     pub fn is_damage(&self) -> bool {
         self.kind == Kind::Damaged
     }
@@ -101,7 +101,7 @@ macro_rules! refuse {
 }
 pub(crate) use refuse;
 
-/// The store holds something that this program would not have written.
+/// The error for a store that holds something this program would not have written.
 pub fn damaged(what: impl std::fmt::Display) -> Error {
     Kind::Damaged.because(format!(
         "the store is damaged: {what}; restore a backup with `space-server restore`, or save what can be read of a data folder with `space-server check --salvage DIR`"

@@ -1,5 +1,5 @@
-//! The queue before a space's loop. Its lanes take turns, so that nobody's flood delays another
-//! user, or a taker's heartbeat, by more than one request.
+//! Queues the requests for a space's loop. Lanes are served round-robin, so a flood from one user delays another user, or a
+//! taker's heartbeat, by at most one request.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 pub enum Lane {
     Requests(Arc<str>),
     Heartbeats(Arc<str>),
-    /// Comes behind all that was sent before it, and before all that is sent later.
+    /// Delivered after everything that was sent before it, and before everything that is sent later.
     Barrier,
 }
 

@@ -1,4 +1,4 @@
-//! What is counted for Prometheus. No label takes its value from a user, but for a space's name.
+//! Defines the Prometheus metrics. Apart from a space's name, no label value comes from a user.
 
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
@@ -28,7 +28,7 @@ fn histogram(name: &str, help: &str, bounds: &[f64]) -> Histogram {
     Histogram::with_opts(HistogramOpts::new(name, help).buckets(bounds.into())).expect(WELL_FORMED)
 }
 
-/// Those of one space.
+/// The metrics of one space.
 pub struct Meters {
     wait_seconds: Histogram,
     run_seconds: Histogram,

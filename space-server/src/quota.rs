@@ -1,9 +1,9 @@
-//! The refusals of a user who would pass a quota.
+//! Checks requests against a user's quota, and words the refusals.
 
 use crate::error::{Result, refuse};
 use space_model::units::format_size;
 
-/// For what comes free by itself. `what` is plural, and `relief` says what frees it.
+/// Checks a quota that frees up over time, such as queued jobs. `what` is a plural noun, and `relief` tells how to free some.
 pub fn admit(
     user: &str,
     what: &str,

@@ -13,23 +13,25 @@ use space_model::wire::AccessFile;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-/// The latest request that replaced the token and its time, so that a repeat does not replace it again.
+/// The setting that holds the idempotency key and time of the last replacement, so that a repeat does not
+/// replace the token again.
 const REPLACEMENT: &str = "replacement";
-/// How long a replacement waits for the other servers to hear of it.
+/// How long a replacement waits for the other servers to pick up the new token.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct AdminToken {
     tokens: Arc<Tokens>,
-    /// Nothing is written once the server has given up its folder.
+    /// Weak, so that nothing is written after the server has released its data folder.
     folder: Weak<Folder>,
-    /// Held while the token changes.
+    /// The lock is held while the token changes.
     access: Mutex<AccessFile>,
-    /// None for a server that has its store to itself. Then `access.toml` has the only copy.
+    /// The secrets in the shared database. `None` with a local store, where `access.toml` has the only copy of the token.
     shared: Option<Secrets>,
 }
 
-/// A server of 0.1.0 would go on accepting the old token. One that was killed is off the list after its term.
+/// Refuses while a 0.1.0 server is running, since it would keep accepting the old token. It first waits a while, because a killed
+/// server stays in the membership table until its term ends.
 fn refuse_beside_earlier_version(postgres: &Postgres) -> Result<()> {
     let began = Instant::now();
     while let Some((url, term)) = postgres.server_without_token_hash()? {
@@ -44,7 +46,7 @@ fn refuse_beside_earlier_version(postgres: &Postgres) -> Result<()> {
     Ok(())
 }
 
-/// All methods but `hash` block.
+/// All methods except `hash` block.
 impl AdminToken {
     pub fn new(
         tokens: Arc<Tokens>,
@@ -55,7 +57,7 @@ impl AdminToken {
         Self { tokens, folder: Arc::downgrade(folder), access: access.into(), shared }
     }
 
-    /// That of the token which this server goes by, in the form that the database has.
+    /// The hash of the token that this server currently accepts, in the form that the database stores.
     pub fn hash(&self) -> String {
         stored_hash(&self.tokens.root())
     }
@@ -74,7 +76,7 @@ impl AdminToken {
         self.write(&access).map(|()| access.clone())
     }
 
-    /// Goes by the database's token. The old one must end even if the file cannot be written.
+    /// Switches to the token from the database. The old token must stop working even if the file cannot be written.
     fn adopt(&self, access: &mut AccessFile, token: String) {
         if access.token != token {
             access.token = token;
@@ -92,13 +94,13 @@ impl AdminToken {
         Ok(stored)
     }
 
-    /// Takes in a replacement that another server has made.
+    /// Picks up a replacement that another server has made.
     pub fn refresh(&self) -> Result<()> {
         self.shared.iter().try_for_each(|shared| self.read(shared, &mut self.access()).map(drop))
     }
 
     fn replace_here(&self, caller: &Identity) -> Result<String> {
-        // Otherwise a request with the old token that has waited for its turn would get the new one.
+        // Without this check, a request that was waiting for the lock with the old token would be given the new one.
         let check_caller = || match caller.is_revoked() {
             true => refuse!(Unauthorized, "the {} was revoked; get a new one", caller.via),
             false => Ok(()),
@@ -123,7 +125,7 @@ impl AdminToken {
         Ok(token)
     }
 
-    /// Returns the new token once no server accepts the old one.
+    /// Replaces the token, and returns the new one once no server accepts the old one.
     pub fn replace(&self, system: &System, caller: &Identity, keyed: Option<Keyed>) -> Result<String> {
         let (postgres, now) = (self.shared.as_ref().map(|shared| &shared.postgres), Timestamp::now());
         let latest: Option<(Keyed, Timestamp)> = system.setting(REPLACEMENT)?;

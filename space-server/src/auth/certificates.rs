@@ -1,4 +1,4 @@
-//! Users who show a certificate. Its common name is theirs.
+//! Identifies users by their TLS client certificates. The common name is the user's name.
 
 use super::{Identity, Roles};
 use crate::error::{Kind, Result};
@@ -11,13 +11,13 @@ use std::sync::Arc;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientCertificates {
-    /// The authorities that vouch for users.
+    /// The file of the certificate authorities that sign users' certificates.
     pub(crate) ca: PathBuf,
     pub(crate) roles: BTreeMap<String, Roles>,
 }
 
 impl ClientCertificates {
-    /// For a certificate that TLS has verified.
+    /// Identifies the user of a certificate that TLS has already verified.
     pub(crate) fn identify(&self, certificate: &[u8]) -> Result<Arc<Identity>> {
         let nameless = || {
             Kind::Unauthorized.because("the client certificate needs one common name, which is the user's")

@@ -1,4 +1,4 @@
-//! Finds out who is calling: by a token of ours, one of an OpenID Connect issuer, a certificate, or a session.
+//! Identifies the caller by one of our tokens, an OpenID Connect token, a client certificate or a browser session.
 
 mod admin;
 mod certificates;
@@ -25,18 +25,18 @@ use tokio_util::sync::CancellationToken;
 #[derive(Default)]
 pub struct Identity {
     pub user: Arc<str>,
-    /// How it was shown, for the audit log.
+    /// How the caller authenticated, for the audit log.
     pub via: String,
     pub roles: Roles,
     expires: Option<Timestamp>,
     revoked: Option<CancellationToken>,
     /// For a pilot's token: cancelled when the key that signed it is replaced.
     key_replaced: Option<CancellationToken>,
-    /// What finds the token of ours that it comes from.
+    /// The lookup key (the first 8 bytes of the hash) of the caller's token, if it is one of ours.
     token: Option<u64>,
     pub is_pilot: bool,
     pub is_browser: bool,
-    /// The one owner whose jobs a site's pilot takes.
+    /// For a site's pilot: the only owner whose jobs it takes.
     pub serves: Option<Arc<str>>,
 }
 
@@ -49,7 +49,7 @@ impl Identity {
         self.revoked.as_ref().is_some_and(CancellationToken::is_cancelled)
     }
 
-    /// Completes once it is revoked or has expired.
+    /// Completes once the credential is revoked or has expired.
     pub async fn end(&self) {
         let expiry = async {
             let Some(expires) = self.expires else { return std::future::pending().await };
@@ -58,7 +58,7 @@ impl Identity {
             }
         };
         match (self.revoked.as_ref(), self.key_replaced.as_ref()) {
-            // The box keeps the waits of all other callers small.
+            // Boxing this rare case keeps the future small for all other callers.
             (Some(one), Some(other)) => {
                 _ = Box::pin(one.run_until_cancelled(other.run_until_cancelled(expiry))).await
             }
@@ -77,7 +77,7 @@ pub struct Auth {
 }
 
 impl Auth {
-    /// A token counts before a session, and that before the connection's certificate.
+    /// A token takes precedence over a session, and a session over the connection's certificate.
     pub async fn identify(
         &self,
         authorization: Option<&str>,

@@ -1,4 +1,4 @@
-//! Users who show a JWT of an OpenID Connect issuer.
+//! Identifies users by a JWT from an OpenID Connect issuer.
 
 use super::{Identity, Roles};
 use crate::error::{Kind, Result, refuse};
@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-/// The issuer's keys are fetched again after this long, so that one which it has withdrawn stops counting.
+/// The issuer's keys are fetched again after this long, so that a withdrawn key stops being accepted.
 const FRESH: Duration = Duration::from_secs(600);
-/// Tokens with unknown keys make us ask at most this often.
+/// Tokens with unknown keys trigger a fetch at most this often.
 const PAUSE: Duration = Duration::from_secs(2);
 const DOCUMENT_BYTES: usize = 1 << 20;
 
@@ -32,9 +32,9 @@ pub struct Oidc {
 pub struct Issuer {
     settings: Oidc,
     http: reqwest::Client,
-    /// With the time of the last try to fetch them.
+    /// The issuer's keys, and when we last tried to fetch them.
     keys: RwLock<(Arc<[Jwk]>, Option<Instant>)>,
-    /// Held while they are fetched. It keeps why that last failed.
+    /// Locked during a fetch. Holds the error of the last fetch, if it failed.
     fetching: tokio::sync::Mutex<Option<String>>,
 }
 
@@ -111,7 +111,7 @@ impl Issuer {
         Ok(keys.filter(signs).collect())
     }
 
-    /// The keys that may have signed a token. While the issuer is away, those from before count.
+    /// The keys that may have signed a token with this key id. While the issuer is unreachable, the cached keys stay valid.
     async fn keys(&self, id: Option<&str>) -> Result<Vec<Jwk>> {
         let known = || {
             let (keys, tried) = self.keys.read().unwrap_or_else(PoisonError::into_inner).clone();
@@ -179,7 +179,7 @@ impl Issuer {
         })?;
         let claim = user_claim.as_deref().unwrap_or("sub");
         let user = claims[claim].as_str().ok_or_else(|| refused(&format!("it lacks the claim {claim}")))?;
-        // Entra vouches for an address by the second, and some issuers write truth as text.
+        // Entra marks a verified address with `xms_edov`, and some issuers write `true` as a string.
         let is_true = |claim: &str| claims[claim] == true || claims[claim] == "true";
         if claim == "email" && !is_true("email_verified") && !is_true("xms_edov") {
             return Err(refused(
@@ -188,7 +188,7 @@ impl Issuer {
         }
         let claim = groups_claim.as_deref().unwrap_or("groups");
         let listed = claims[claim].as_array().map_or(std::slice::from_ref(&claims[claim]), Vec::as_slice);
-        // Keycloak writes a group as its path.
+        // Keycloak writes a group as a path, such as `/chem`.
         let names = listed
             .iter()
             .filter_map(Value::as_str)

@@ -1,4 +1,5 @@
-//! Pilots' tokens. They are signed and not stored, and end with the token that asked for them or with the admin's.
+//! Issues and checks pilots' tokens. They are signed, not stored. One stops working when the token that requested it is revoked,
+//! or when the admin's token is replaced.
 
 use super::{Identity, Roles, Tokens, check_user};
 use crate::caller::Caller;
@@ -12,8 +13,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub const PREFIX: &str = "jsq_";
-/// An owner can read the token of the pilot that runs under their account. So that pilot is a user of
-/// its own, named after the site and the owner, and reaches nothing of the site's other pilots.
+/// Joins a site and an owner into a pilot's user name, as in `north for ann`. An owner can read the token of the pilot that runs
+/// under their account, so that pilot is a separate user, with no access to the site's other pilots.
 pub const FOR: &str = " for ";
 
 #[derive(Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Somebody's role in each space.
+//! Maps a user to a role in each space.
 
 use crate::error::{Result, refuse};
 use serde::Deserialize;
@@ -6,7 +6,7 @@ use space_model::id::{check_name, check_plain_name};
 use space_model::wire::{ADMIN, EVERY, Role};
 use std::collections::BTreeMap;
 
-/// By the space's name, or `*` for all others.
+/// Roles by space name. The key `*` covers all other spaces.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Written")]
 pub struct Roles(pub BTreeMap<String, Role>);
@@ -56,8 +56,8 @@ impl Roles {
             .try_for_each(|space| check_plain_name("space's name", space))?)
     }
 
-    /// The roles that a table of the configuration gives a user whom somebody else vouches for. An
-    /// entry with the user's name decides. Otherwise the highest of their groups and of `*` counts.
+    /// Looks up the roles of a certificate or JWT user in a table of the configuration. An entry with the user's name decides.
+    /// Otherwise they get, in each space, the highest role of their groups and of `*`.
     pub fn from_table(table: &BTreeMap<String, Self>, user: &str, groups: &[&str]) -> Result<Self> {
         if check_user(user).is_err() || user == ADMIN || user.starts_with("group:") {
             refuse!(Unauthorized, "{:?} cannot be the name of a user here", space_model::text::excerpt(user));

@@ -1,8 +1,7 @@
-//! Browsers' sessions, and the codes that start one. Only hashes are stored.
+//! Manages browser sessions and the one-time codes that start them. Only hashes are stored.
 //!
-//! A browser sends its cookies to every port of a host, and with requests that other pages make.
-//! So a session's secret has two halves: the cookie, which no script can read, and a proof, which
-//! only the dashboard's own origin has.
+//! A browser sends its cookies to every port of a host, and with requests that other pages make. So a session's secret has two
+//! halves: the cookie, which no script can read, and a proof, which only the dashboard's own origin has.
 
 use super::{Identity, Roles, Tokens, token_from};
 use crate::error::{Kind, Result, refuse};
@@ -21,7 +20,7 @@ use std::time::Duration;
 struct Record {
     user: String,
     roles: BTreeMap<String, Role>,
-    /// The token that asked for it, and when that expires.
+    /// The lookup key of the token that requested the sign-in, and when that token expires.
     parent: Option<u64>,
     parent_expires: Option<Timestamp>,
     until: Timestamp,
@@ -47,13 +46,13 @@ fn random() -> String {
     token_from(random_seed()).split_off("jsp_".len())
 }
 
-/// It differs for each session, so that two servers on one host do not replace each other's.
+/// The name differs for each session, so that two servers on one host do not overwrite each other's cookies.
 pub fn cookie_name(proof: &str) -> String {
     format!("jobspace-{:.12}", hash("name", proof))
 }
 
 impl Secret {
-    /// From a request's proof and its headers named Cookie.
+    /// Builds the secret from a request's proof and its `Cookie` headers.
     pub fn find<'a>(proof: &str, headers: impl Iterator<Item = &'a str>) -> Self {
         let name = cookie_name(proof);
         let mut cookies =
@@ -76,7 +75,7 @@ impl Record {
     }
 }
 
-/// Those methods block that take the system space.
+/// The methods that take a `System` block.
 impl Sessions {
     fn all(&self) -> RwLockReadGuard<'_, HashMap<String, Record>> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
@@ -86,7 +85,7 @@ impl Sessions {
         self.all().get(hash).filter(|record| record.until > Timestamp::now()).cloned()
     }
 
-    /// Takes in a record of the system space, or that it has gone.
+    /// Applies a changed record of the system space. `None` means that it was deleted.
     pub fn set(&self, hash: &str, record: Option<&[u8]>) -> Result<()> {
         let (record, mut all) =
             (record.map(decode).transpose()?, self.0.write().unwrap_or_else(PoisonError::into_inner));
@@ -124,7 +123,7 @@ impl Sessions {
         })
     }
 
-    /// Uses up a code. Returns the session's user too.
+    /// Exchanges a one-time code for a new session. Returns its secret and its user.
     pub fn start(&self, system: &System, code: &str) -> Result<(Secret, String)> {
         let (code, secret) = (hash("code", code), Secret { cookie: random(), proof: random() });
         let invited = || {
@@ -136,7 +135,7 @@ impl Sessions {
                     .because("this link was used before, or has expired; `space dashboard` makes a new one")
             })
         };
-        // A stranger must not cause a commit.
+        // The code is checked first, so that an unauthenticated caller cannot cause a commit.
         let user = invited()?.user;
         system.change(|tx| {
             tx.delete(key(&code));

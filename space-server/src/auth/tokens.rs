@@ -1,4 +1,4 @@
-//! Our own tokens. Only their hashes are stored.
+//! Creates, finds and revokes the server's own tokens. Only their hashes are stored.
 
 use super::{Identity, Roles, check_user};
 use crate::error::{Result, refuse};
@@ -22,12 +22,12 @@ type Hash = [u8; 32];
 struct Record {
     info: TokenInfo,
     hash: Hash,
-    /// The request that made it, so that a repeat gets the same token.
+    /// The idempotency key of the request that created it, so that a repeat gets the same token.
     keyed: Option<Keyed>,
     salt: Hash,
 }
 
-/// The latest requests that revoked a token, so that a repeat revokes no later one of that name.
+/// The setting that holds the keys of recent revocations, so that a repeat does not revoke a newer token of the same name.
 const REVOCATIONS: &str = "revocations";
 
 /// The admin's token, which is in the server's access file and has no record.
@@ -39,12 +39,12 @@ struct Root {
 
 pub struct Tokens {
     root: RwLock<Root>,
-    /// By the start of their hashes, whose timing says nothing about a token.
+    /// Keyed by the first 8 bytes of the hash, so the timing of a lookup reveals nothing about a token.
     by_hash: RwLock<HashMap<u64, (Hash, Arc<Identity>)>>,
     records: Mutex<BTreeMap<String, Record>>,
 }
 
-/// The prefix lets scanners for secrets know one.
+/// Formats a token. The prefix `jsp_` lets secret scanners recognize it.
 pub fn token_from(secret: Hash) -> String {
     secret.iter().fold("jsp_".into(), |token, byte| format!("{token}{byte:02x}"))
 }
@@ -65,7 +65,7 @@ fn key(name: &str) -> Key {
     Key::new(Table::Token).name(name)
 }
 
-/// Those methods block that create or revoke.
+/// `create` and `revoke` block.
 impl Tokens {
     pub fn new(root: String) -> Self {
         let tokens = Self { root: RwLock::default(), by_hash: RwLock::default(), records: Mutex::default() };
@@ -73,7 +73,7 @@ impl Tokens {
         tokens
     }
 
-    /// Ends the admin's earlier token, with its requests and sessions and all pilots' tokens.
+    /// Sets the admin's token. This ends the previous one, with its requests and sessions, and all pilots' tokens.
     pub(super) fn set_root(&self, token: String) {
         let (new, replaced) = (hash(&token), CancellationToken::new());
         let roles = Roles([(EVERY.into(), Role::Admin)].into());
@@ -105,7 +105,8 @@ impl Tokens {
         self.records.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes in a record of the system space, or that it has gone. That ends the earlier token's requests.
+    /// Applies a changed or deleted (`None`) record of the system space. This ends the requests of the
+    /// previous token of that name.
     pub fn set(&self, name: &str, record: Option<&[u8]>) -> Result<()> {
         let (record, records) = (record.map(decode).transpose()?, &mut self.records());
         self.forget(records, name);
@@ -151,7 +152,7 @@ impl Tokens {
         Some(self.by_hash.read().unwrap_or_else(PoisonError::into_inner).get(&start)?.1.clone())
     }
 
-    /// What pilots' tokens are signed with, and something that is cancelled when that is replaced.
+    /// The key that signs pilots' tokens, and a `CancellationToken` that fires when the key is replaced.
     pub(super) fn signing_key(&self) -> (Hash, CancellationToken) {
         let root = self.read_root();
         (
@@ -160,7 +161,7 @@ impl Tokens {
         )
     }
 
-    /// What the servers of one database know each other by.
+    /// The secret with which the servers of one database authenticate to each other.
     pub fn servers_secret(&self) -> String {
         format!(
             "{:x}",
@@ -172,8 +173,8 @@ impl Tokens {
         self.records().values().map(|record| record.info.clone()).collect()
     }
 
-    /// With an idempotency key, the token follows from that key, a salt and the server's own token.
-    /// So a repeat gets it again, though the store has none but the salt.
+    /// With an idempotency key, the token is derived from that key, a salt and the admin's token. So a repeat gets the same
+    /// token, although the store holds only the salt of these three.
     pub fn create(
         &self,
         system: &System,
@@ -205,7 +206,8 @@ impl Tokens {
         system.change(|tx| {
         let records = self.records();
         match records.get(&name) {
-            // Once the admin's token is replaced, a repeat would get a token that does not work.
+            // The hash is compared because, after the admin's token is replaced, a repeat would derive a
+            // token that does not work.
             Some(Record { info, keyed: earlier, salt, hash: its })
                 if keyed.is_some() && *earlier == keyed && created < info.created + limits::REPEAT_WINDOW
                     && hash(&token(salt)) == *its =>
@@ -233,7 +235,7 @@ impl Tokens {
         })
     }
 
-    /// Also ends the token's requests that are under way.
+    /// Revokes a token, and ends its requests that are under way.
     pub fn revoke(&self, system: &System, name: &str, keyed: Option<Keyed>) -> Result<()> {
         system.change(|tx| {
             let mut revocations: Vec<Keyed> = tx.setting(REVOCATIONS)?;

@@ -23,7 +23,7 @@ pub const RETAIN: Duration = Duration::from_secs(30 * 86_400);
 
 pub struct Direct {
     store: Box<dyn Store>,
-    /// That of a store on sled, and its thresholds.
+    /// The folder and the thresholds of a store on sled.
     folder: Option<(tempfile::TempDir, Arc<Thresholds>)>,
     database_server: Option<Arc<super::postgres::Postgres>>,
     epoch: u64,
@@ -79,7 +79,7 @@ impl Direct {
         direct
     }
 
-    /// Lets the merge under way end first.
+    /// Drops the store first, which waits for a merge that is under way.
     pub fn assert_that_sled_was_used(mut self) {
         self.store = Box::new(MemoryStore::default());
         self.folder.unwrap().1.assert_reached();

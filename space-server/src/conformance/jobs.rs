@@ -1,4 +1,4 @@
-//! The job rules: through the plain verbs on every subject, and the exchange on a virtual clock.
+//! Tests the job rules: the plain verbs on every subject, and the exchange on a virtual clock.
 
 use super::direct::{Direct, RETAIN};
 use super::model::brute_force;
@@ -405,7 +405,7 @@ impl Direct {
         }
     }
 
-    /// Those that are not in the event log, which has a limit of its own.
+    /// Counts the records outside the event log and the trend, which have their own limits.
     fn records(&self) -> usize {
         self.store()
             .scan(&Key::EMPTY.all(), 99_999)

@@ -1,5 +1,5 @@
-//! The space's behaviour, written once and run against the bare machine, the machine on sled and on
-//! PostgreSQL, a server over HTTP, and one that forwards to another.
+//! Tests the space's behaviour with one suite, which runs against the state machine in memory, on sled and on PostgreSQL, against
+//! a server over HTTP, and against a server that forwards to another.
 
 mod direct;
 mod jobs;
@@ -66,7 +66,7 @@ impl Answer {
 pub type Handle = usize;
 
 pub trait Subject {
-    /// How many waiting requests it is cheap to hold.
+    /// How many waiting requests this subject can hold cheaply.
     fn crowd(&self) -> usize;
     fn start(&mut self, ask: Ask) -> Handle;
     fn finish(&mut self, request: Handle) -> Answer;
@@ -78,7 +78,7 @@ pub trait Subject {
     fn event(&mut self, watcher: Handle) -> Result<Event, u16>;
     /// Lets at least this much time pass.
     fn pass(&mut self, time: Duration);
-    /// Loses all that is not stored.
+    /// Restarts the space, which loses all that is not stored.
     fn restart(&mut self);
 }
 

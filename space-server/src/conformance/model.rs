@@ -159,7 +159,7 @@ impl Run {
         self.model.sort_by_key(|entry| entry.order);
     }
 
-    /// The reads first, and then the takes, each by age.
+    /// Checks the waiters in the order that they are served: reads first, then takes, each oldest first.
     fn serve_waiters(&mut self) {
         self.waiting.sort_by_key(|(request, _, takes)| (*takes, *request));
         for (request, template, takes) in std::mem::take(&mut self.waiting) {

@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
 pub struct OverHttp {
-    /// Dropping it ends the server without any orderly step.
+    /// Dropping the runtime ends the server without a graceful shutdown.
     server: Option<(Runtime, String, String)>,
     runtime: Runtime,
     http: reqwest::Client,
@@ -42,7 +42,7 @@ impl OverHttp {
         Self::on(Some((server.new_database(), server)))
     }
 
-    /// The last server's own thread lets go of the store a moment after its runtime has gone.
+    /// Retries the start, because the previous server's thread releases the store a moment after its runtime is dropped.
     fn start_server(&self, name: &str) -> (Runtime, String, String) {
         let (mut config, runtime) = (Config::new(self.folder.path().join(name)), runtime());
         config.listen.set_port(0);
@@ -113,7 +113,7 @@ async fn answer(verb: &str, response: Response) -> Answer {
 }
 
 impl Subject for OverHttp {
-    /// Each takes two of the thousand files that a process may have open.
+    /// Each request takes two of the roughly thousand file descriptors that a process may have.
     fn crowd(&self) -> usize {
         100
     }
@@ -197,7 +197,7 @@ impl Subject for OverHttp {
         (self.server, self.owner) = (None, None);
         self.server = Some(self.start_server("first"));
         if self.database.is_some() {
-            // The first keeps the space once it has answered for it.
+            // Once the first server has answered for the space it owns it, so the second has to forward.
             while !self.send(self.request(Method::GET, "")).status().is_success() {}
             self.owner = self.server.replace(self.start_server("second")).map(|(runtime, ..)| runtime);
         }

@@ -1,4 +1,4 @@
-//! One test for each promise of `docs/tuple-space.md`.
+//! Has one test for each promise in `docs/tuple-space.md`.
 
 use super::direct::Direct;
 use super::{Subject, against_all, ask, envelope, on_lease};
@@ -252,7 +252,7 @@ fn p16_no_tuple_is_swallowed(space: &mut dyn Subject) {
     }
     assert_eq!(space.call(ask("take", "<other/>").keyed("k")).refused, Some(409));
 
-    // A repeat takes the place of a first try that still seems to wait.
+    // A repeat replaces a first try that still seems to be waiting.
     let first = space.park(ask("take", "<b/>").keyed("l"));
     let repeat = space.start(ask("take", "<b/>").keyed("l").with("wait", "4m"));
     assert_eq!(space.finish(first).refused, Some(409));
@@ -397,7 +397,7 @@ fn p24_watchers_see_each_change_once(space: &mut dyn Subject) {
 fn p25_a_watcher_that_falls_behind_is_told(space: &mut dyn Subject) {
     let stalled = space.watch("", None);
     let large = format!("<a>{}</a>", "x".repeat(limits::DOCUMENT_BYTES - 7));
-    // The spare ones are for what the sockets hold on the way to the watcher.
+    // The 16 extra documents fill the socket buffers on the way to the watcher.
     for _ in 0..(limits::LOG_BYTES >> 20) + 16 {
         space.write(&large);
         space.ok(ask("take", ""));

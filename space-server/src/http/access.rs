@@ -1,4 +1,4 @@
-//! Tokens, quotas, accounts and the audit log.
+//! Handles the routes for tokens, quotas, accounts and the audit log.
 
 use super::access_log::noted;
 use super::{RequestContext, blocking, expect_reply, render};
@@ -65,7 +65,7 @@ pub async fn quotas(context: RequestContext) -> Result<Response> {
 
 pub async fn set_quota(mut context: RequestContext) -> Result<Response> {
     let (given, app): (serde_json::Map<_, _>, _) = (context.json().await?, context.app.clone());
-    // The type lets unknown keys pass, for clients that read a later server's quotas.
+    // `Quota` ignores unknown keys, so that clients can read a newer server's quotas. So they are checked here.
     let known = serde_json::json!(Quota::default());
     if let Some(key) = given.keys().find(|key| known.get(key).is_none()) {
         refuse!(

@@ -1,4 +1,4 @@
-//! What is noted of every request: its id, the audit log, the log and the count.
+//! Gives each request an id, and records it in the audit log, the server's log and the request counter.
 
 use super::routes::{Right, Route};
 use super::{App, Parameters};
@@ -13,13 +13,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-/// The target of the log's lines about requests.
+/// The `tracing` target of log lines about requests.
 pub const LOG_TARGET: &str = "request";
 
 /// The status in the audit log of a request whose caller hung up. It may have been carried out.
 const HUNG_UP: u16 = 499;
 
-/// What a handler has made, for the audit log.
+/// A handler's description of what it did, for the audit log.
 #[derive(Clone)]
 struct Detail(String);
 
@@ -28,15 +28,15 @@ pub fn noted(mut response: Response, detail: String) -> Response {
     response
 }
 
-/// One request on its way into the logs, which it enters when this is dropped.
+/// Collects the facts about one request, and logs them when it is dropped.
 pub struct AccessLog {
     pub app: Arc<App>,
     pub route: &'static Route,
     pub parameters: Arc<Parameters>,
     pub address: Option<IpAddr>,
-    /// Once the request is received, it is none only on a public route.
+    /// Once `receive` has succeeded, this is `None` only on a public route.
     pub identity: Option<Arc<Identity>>,
-    /// It enters the logs of the server that carries it out.
+    /// The request was forwarded, so the server that carries it out logs it instead.
     pub is_passed_on: bool,
     id: HeaderValue,
     began: Instant,
@@ -45,7 +45,8 @@ pub struct AccessLog {
     refusal: Option<String>,
 }
 
-/// The caller's own if that is harmless. It is copied, so that it holds on to no buffer of the connection.
+/// Uses the caller's request id if it is short and plain, or else a random one. It is copied, so that it does not keep the
+/// connection's buffer alive.
 fn request_id(head: &Parts) -> HeaderValue {
     let is_plain = |id: &&[u8]| {
         (1..=64).contains(&id.len())
@@ -83,7 +84,7 @@ impl AccessLog {
         self.id.to_str().unwrap_or_default()
     }
 
-    /// Gives the id to all that is logged meanwhile.
+    /// A span that adds the request id to everything logged inside it.
     pub fn span(&self) -> tracing::Span {
         tracing::info_span!(target: LOG_TARGET, "request", request = self.id())
     }
@@ -95,7 +96,7 @@ impl AccessLog {
             (response.status().as_u16(), response.extensions_mut().remove().map(|Detail(detail)| detail));
         let headers = response.headers_mut();
         headers.insert(REQUEST_ID, self.id.clone());
-        // The takers' many replies go to no browser and no cache.
+        // The takers' many replies skip these headers, since they reach no browser and no cache.
         if self.route.method == "GET" || self.route.right != Right::Work || self.detail.is_some() {
             headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
             headers
@@ -107,7 +108,7 @@ impl AccessLog {
     }
 
     fn action(&self) -> String {
-        // A lease's token is a secret, and names an upload of live output too.
+        // A lease's token is a secret, so it is left out. So is an upload's name, which for live output contains that token.
         let shown = |part: &str| match part.strip_prefix('{').map(|name| name.trim_matches(['*', '}'])) {
             None | Some("lease" | "upload") => part.to_owned(),
             Some(name) => excerpt(self.parameters.text(name).unwrap_or_default()).into(),
@@ -116,7 +117,7 @@ impl AccessLog {
         format!("{} {}", self.route.method, path.join("/"))
     }
 
-    /// How many like it get a line each in a minute.
+    /// How many requests of this class get their own audit line each minute, or `None` if they are not audited.
     fn audited_lines(&self) -> Option<u64> {
         let (route, has_detail) = (self.route, self.detail.is_some());
         match (self.status, route.right) {

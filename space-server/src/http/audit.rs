@@ -1,4 +1,4 @@
-//! The audit log: a file of JSON lines for each day. A flood of like requests takes few lines.
+//! Writes and reads the audit log, which is one file of JSON lines for each day. A flood of similar requests is summarized.
 
 use crate::disk::{create_folder, failure};
 use crate::error::{Kind, Result};
@@ -16,13 +16,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 const MINUTE: Duration = Duration::from_secs(60);
-/// Lines that wait for the disk. Further requests are counted instead.
+/// The most lines that may wait to be written. Further requests are only counted.
 const BACKLOG: usize = 10_000;
 
-/// What makes requests alike: the user, the method, the route and the status.
+/// Requests are similar if they have the same user, method, route and status.
 pub type RequestClass = (Option<Arc<str>>, &'static str, &'static str, u16);
 
-/// For each kind of request in this minute: how many have lines of their own, and the line for the others.
+/// For each class of request in this minute: how many got their own line, and the summary line for the rest.
 type Tallies = Mutex<HashMap<RequestClass, (u64, Option<AuditEntry>)>>;
 
 enum AuditCommand {
@@ -49,7 +49,7 @@ fn days(folder: &Path) -> Vec<(Date, PathBuf)> {
     days
 }
 
-/// The file is opened anew each time, so that it may be moved away.
+/// The file is reopened each time, so that it can be moved away.
 fn append(folder: &Path, entries: &[AuditEntry], syncs: bool) -> io::Result<()> {
     let path = folder.join(format!("{}.jsonl", day(Timestamp::now())));
     let mut file = File::options().create(true).read(true).append(true).mode(0o600).open(path)?;
@@ -65,7 +65,7 @@ fn append(folder: &Path, entries: &[AuditEntry], syncs: bool) -> io::Result<()> 
     if syncs { file.sync_data() } else { Ok(()) }
 }
 
-/// The log's own thread.
+/// The main loop of the audit log's thread.
 fn serve(folder: &Path, retain: Duration, tallies: &Tallies, orders: &mpsc::Receiver<AuditCommand>) {
     let (mut minute_ends, mut is_unsynced) = (Instant::now(), false);
     loop {
@@ -117,7 +117,8 @@ impl Audit {
         Ok(Self { folder, tallies, orders })
     }
 
-    /// The first `lines` like requests of a minute get a line each, and the others share one. Tells whether this one does.
+    /// In each minute, the first `lines` requests of a class get a line each, and the rest share one. Returns whether this
+    /// request got its own line.
     pub fn record(&self, likeness: RequestClass, lines: u64, entry: impl Fn() -> AuditEntry) -> bool {
         let mut tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner);
         let (written, rest) = tallies.entry(likeness).or_default();
@@ -139,7 +140,7 @@ impl Audit {
         synced.await.ok();
     }
 
-    /// A page may be empty though more follow. This blocks.
+    /// Reads a page of the log, which may be empty although more pages follow. This blocks.
     pub fn read(
         &self,
         since: Timestamp,

@@ -1,4 +1,4 @@
-//! Streams a backup of all spaces while they go on.
+//! Streams a backup of all spaces while they keep running.
 
 use super::{RequestContext, blocking};
 use crate::error::Result;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-/// No file is removed during a backup, so one that nobody reads must end.
+/// A backup is aborted if its reader stalls for this long, because no file can be removed while it runs.
 const STALL: Duration = Duration::from_secs(60);
 
 struct Sink(mpsc::Sender<Result<Bytes>>, Handle);
@@ -41,7 +41,7 @@ pub async fn backup(context: RequestContext) -> Result<Response> {
             sender.send(Err(error)).await.ok();
         }
     });
-    // An error before the first piece still gets its status. A later one cuts the reply short.
+    // An error before the first chunk is returned with its HTTP status. A later one can only cut the reply short.
     let first = pieces.recv().await.transpose()?.map(Ok);
     let rest = futures_util::stream::poll_fn(move |context| pieces.poll_recv(context));
     Ok((

@@ -17,7 +17,7 @@ use space_model::workflow::{Edge, Node, Workflow};
 use space_model::xml::{Document, Element};
 use space_model::{Invalid, jsdl, limits};
 
-/// The keys of a JSON body that hold for the whole batch.
+/// The keys of a JSON body that apply to the whole batch.
 pub const OWN_KEYS: [&str; 7] = ["key", "name", "priority", "max_fails", "webhook", "after", "after_each"];
 
 /// A whole batch in one body.
@@ -29,7 +29,7 @@ struct Submission {
     warnings: Vec<String>,
 }
 
-/// `key` is where the description stands in its body.
+/// `key` is the description's path in the body, such as `jobs[2]`, for error messages.
 pub fn spec_from_json(key: &str, mut fields: Map<String, Value>) -> Result<JobSpec> {
     let command_key = format!("{key}.command");
     let command: Option<Vec<String>> =
@@ -44,7 +44,7 @@ pub fn spec_from_json(key: &str, mut fields: Map<String, Value>) -> Result<JobSp
     Ok(spec)
 }
 
-/// One job's description, or a list of them under `jobs`, beside the batch's own keys.
+/// Reads one job's description, or a list of them under `jobs`, together with the batch's own keys.
 fn from_json(bytes: &[u8]) -> Result<Submission> {
     let mut fields: Map<String, Value> = json::from_bytes(bytes)?;
     let own = OWN_KEYS.into_iter().filter_map(|key| fields.remove_entry(key));
@@ -70,12 +70,12 @@ fn number<T: std::str::FromStr>(element: &Element, name: &str) -> Result<Option<
     element.attribute(name).map(read).transpose()
 }
 
-/// IDs that commas or spaces separate.
+/// Parses IDs that are separated by commas or spaces.
 fn edges(text: Option<&str>) -> Result<Vec<Edge>, Invalid> {
     text.unwrap_or_default().split([',', ' ']).filter(|edge| !edge.is_empty()).map(str::parse).collect()
 }
 
-/// A JSDL document, several inside `<Batch>`, or a workflow.
+/// Reads a JSDL document, several inside `<Batch>`, or a workflow.
 fn from_xml(bytes: &[u8]) -> Result<Submission> {
     let document = Document::read_large(bytes)?;
     let (root, mut submission) = (document.root(), Submission::default());
@@ -117,7 +117,7 @@ pub async fn submit(mut context: RequestContext) -> Result<Response> {
     } else {
         context.xml(limits::BODY_BYTES).await?
     };
-    // A few bytes can describe a sweep that takes long to read.
+    // Even a small body goes to a blocking thread, since a few bytes can describe a sweep that is slow to read.
     let (mut part, warnings) = super::blocking(move || {
         let Submission { part, specs, steps, warnings } =
             if is_json { from_json(&bytes) } else { from_xml(&bytes) }?;
@@ -215,7 +215,7 @@ pub async fn list(context: RequestContext) -> Result<Response> {
     render::message(&context, StatusCode::OK, "Batches", &list)
 }
 
-/// 202 tells a caller who waited that the wait ended first.
+/// The reply's status: 202 if the caller asked to wait and the wait ran out first, otherwise 200.
 pub fn waited(context: &RequestContext, done: bool) -> StatusCode {
     if done || context.text("wait").is_none() { StatusCode::OK } else { StatusCode::ACCEPTED }
 }

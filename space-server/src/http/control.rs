@@ -62,7 +62,7 @@ pub async fn retry(mut context: RequestContext) -> Result<Response> {
         if context.admission.as_ref().is_some_and(|admission| admission.identity.is_browser) {
             refuse!(Forbidden, "a session retries jobs only as they are; use a token to change them");
         }
-        // New inputs become those of the jobs' owner, who may not be the caller.
+        // New inputs are granted to the jobs' owner, who may not be the caller.
         expect_reply!(context.query(Query::Status(context.id()?)).await?, Reply::Status(status));
         files::check_inputs(&context, &status.owner, std::iter::once(changes), []).await?;
     }

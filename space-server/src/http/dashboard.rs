@@ -1,4 +1,4 @@
-//! The dashboard's files, and signing in to it.
+//! Serves the dashboard's files, and signs browsers in and out.
 
 use super::access_log::noted;
 use super::json;
@@ -33,7 +33,7 @@ pub async fn invite(context: RequestContext) -> Result<Response> {
     render::json(StatusCode::CREATED, &sign_in)
 }
 
-/// Without a path the cookie goes to all that lies beside this route, under whatever prefix a proxy adds.
+/// The cookie has no `Path`, so the browser sends it to all routes beside this one, under whatever prefix a proxy adds.
 fn set_cookie(context: &RequestContext, response: &mut Response, (proof, value): (&str, &str), seconds: u64) {
     let is_secure = context.header("origin").is_some_and(|origin| origin.starts_with("https:"));
     let (name, secure) = (cookie_name(proof), if is_secure { "; Secure" } else { "" });

@@ -1,4 +1,4 @@
-//! Sends bytes, or one range of them.
+//! Sends a file or an output, whole or as one byte range.
 
 use super::render::add_header;
 use super::{RequestContext, blocking};
@@ -34,7 +34,7 @@ pub async fn content(context: &RequestContext, content: Content) -> Result<Respo
     Ok(response)
 }
 
-/// A header that is not one range of bytes is ignored, as RFC 9110 allows.
+/// Parses a `Range` header. Anything but a single byte range is ignored, as RFC 9110 allows.
 fn wanted(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.trim().split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
@@ -81,8 +81,8 @@ pub async fn respond(context: &RequestContext, bytes: Bytes) -> Result<Response>
     Ok(response)
 }
 
-/// Reads the first piece before the reply begins. A body that ends early looks like a broken connection, so
-/// the client would resume it again and again. This way, it is told when it gets to the cut in a file.
+/// Reads the first chunk before the reply begins. A body that ends early looks like a broken connection, so the client would
+/// resume a truncated file for ever. This way, it gets an error when it resumes at the point of truncation.
 fn read_stored(file: &Stored, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
     let expected = PIECE.min(range.end - range.start);
     let (mut source, mut piece) = (file.read(range)?, Vec::with_capacity(expected as usize));

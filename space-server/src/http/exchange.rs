@@ -1,4 +1,4 @@
-//! The takers' route, and the list of takers.
+//! Handles the takers' exchange, and the routes that list and stop takers.
 
 use super::{RequestContext, expect_reply, files, render};
 use crate::error::{Kind, Result, refuse};
@@ -49,7 +49,7 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
         report.offer.iter().try_for_each(|offer| check_offer(&context, offer))?;
         for finished in &mut report.finished {
             match files::check_result(&context, &mut finished.result).await {
-                // Refusing the exchange would only make the taker send it again, for ever.
+                // An invalid result becomes a failure. Refusing the exchange would only make the taker resend it for ever.
                 Err(error) if error.kind == Kind::Invalid => {
                     let (exit_code, signal) = (finished.result.exit_code, finished.result.signal);
                     finished.result = JobResult::failure(
@@ -69,7 +69,7 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
         context.space()?.engine.call(context.caller.clone(), None, wait, request).await?,
         Reply::Orders(reply)
     );
-    // A taker that is told to resync sends its results again.
+    // A taker that is told to resync sends its results again, so their files must stay pinned.
     if !reply.takers.iter().any(|orders| orders.resync) {
         context.unpin_files(true).await;
     }

@@ -1,4 +1,4 @@
-//! Uploads and downloads of the file store.
+//! Handles uploads to and downloads from the file store.
 
 use super::download::{self, Bytes};
 use super::{RequestContext, blocking, expect_reply, leases, render};
@@ -18,11 +18,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The inputs of a batch that count when takers are compared.
+/// The most large inputs of a batch that are considered when takers are compared.
 const LARGE_INPUTS: usize = 16;
 
-/// How much the caller may store. The outputs of a job that has run may pass its owner's quota: on
-/// their own taker by as much again, and on a site's unless the site has a quota too.
+/// How many bytes the caller may store. Job outputs may exceed the owner's quota: the owner's own taker may store up to twice the
+/// quota, and a site's taker is limited only if the site has a quota itself.
 async fn allowance(context: &RequestContext) -> Result<Option<Allowance>> {
     let user = context.caller.user.clone();
     let Some(most) = context.caller.quota(&context.app.registry.quotas()).bytes else {
@@ -43,7 +43,7 @@ async fn grant(
     most: Option<u64>,
 ) -> Result<()> {
     let space = context.space()?;
-    // Also `admin` waits here, since a job's owner gets what that user's taker has uploaded.
+    // `admin` needs no grants but also waits for this lock, since a job's owner is granted the files that admin's taker uploads.
     let _granting = space.granting.read().await;
     for files in files.chunks(limits::PAGE_ITEMS).filter(|_| user != ADMIN) {
         let request = Request::Grant { user: user.into(), files: files.into(), most };
@@ -52,7 +52,7 @@ async fn grant(
     Ok(())
 }
 
-/// Makes a file that was just stored the caller's.
+/// Grants the caller a file that was just stored.
 pub async fn keep(context: &RequestContext, hash: String, most: Option<u64>) -> Result<StoredFile> {
     let (files, stored) = (context.space()?.files.clone(), hash.clone());
     let size = blocking(move || files.size(&stored)).await?.unwrap_or(0);
@@ -72,7 +72,7 @@ async fn finish(context: &RequestContext, upload: Upload) -> Result<StoredFile> 
     keep_sized(context, blocking(|| upload.finish()).await?, most).await
 }
 
-/// Writes pieces to an upload while the next ones arrive. No thread waits for a slow sender.
+/// Writes chunks to an upload while the next ones arrive. No thread is blocked by a slow sender.
 async fn receive(
     context: &RequestContext,
     pieces: impl Stream<Item = Result<bytes::Bytes>> + Unpin,
@@ -109,7 +109,7 @@ async fn receive(
     upload.and_then(|upload| read.map(|()| upload))
 }
 
-/// Keeps a small body to be packed with a result, and stores a large one as a file.
+/// Returns a small body inline, to be stored with a result, and stores a large one as a file.
 pub async fn receive_content(context: &RequestContext) -> Result<Content> {
     let (mut pieces, mut start) = (context.stream().fuse(), Vec::new());
     while start.len() <= limits::INLINE_BYTES {
@@ -146,7 +146,7 @@ pub async fn received(context: RequestContext) -> Result<Response> {
     render::message(&context, StatusCode::OK, "Received", &Received { size })
 }
 
-/// A taker reaches the inputs of a job that it holds, and only those that the job's owner may read.
+/// Whether a taker may read this file: it must be an input of a job that the taker holds, and readable by the job's owner.
 async fn is_input(context: &RequestContext, hash: String) -> Result<bool> {
     if context.text("lease").is_none() {
         refuse!(
@@ -179,7 +179,7 @@ pub async fn get(context: RequestContext) -> Result<Response> {
     download::respond(&context, Bytes::Stored(blocking(open).await?)).await
 }
 
-/// The sizes that `find` gives. A file that the caller may not use is not there.
+/// Looks up file sizes with `find`. A file that the caller may not use is reported as missing.
 async fn sizes(
     context: &RequestContext,
     hashes: Vec<String>,
@@ -224,7 +224,7 @@ async fn stored(context: &RequestContext, hashes: Vec<String>) -> Result<Vec<Sto
         .collect()
 }
 
-/// Refuses files that the caller may not use. Whoever sees all can make any the `owner`'s.
+/// Refuses files that the caller may not use. If the caller sees all files, these are granted to `owner`.
 pub async fn check_stored(context: &RequestContext, owner: &str, hashes: Vec<String>) -> Result<()> {
     let files = stored(context, hashes).await?;
     if context.caller.sees_all && !files.is_empty() {
@@ -234,7 +234,7 @@ pub async fn check_stored(context: &RequestContext, owner: &str, hashes: Vec<Str
     }
 }
 
-/// Refuses jobs whose stored inputs are not all there, those in folders included.
+/// Refuses jobs if any stored input is missing, including the files inside folder inputs.
 pub fn check_inputs<'a>(
     context: &'a RequestContext,
     owner: &'a str,
@@ -253,7 +253,7 @@ pub fn check_inputs<'a>(
     }
 }
 
-/// The large ones among the inputs of a batch's first job, whose value stands in the first page.
+/// The large inputs of a batch's first job. If the job is a sweep, its first value is in the first page.
 pub async fn large_inputs(context: &RequestContext, pages: &[Page]) -> Result<Vec<LargeInput>> {
     let job = pages.iter().find_map(|page| page.jobs.first());
     let inputs = stored_inputs(job.into_iter(), job.and_then(|_| pages.first()?.values.first()));
@@ -279,8 +279,8 @@ pub async fn large_inputs(context: &RequestContext, pages: &[Page]) -> Result<Ve
     .await
 }
 
-/// A job turns DONE only once its outputs are safely stored. Their sizes count against a quota, so
-/// they are put right.
+/// Checks that a result's outputs are stored, which they must be before the job turns DONE. Their sizes count against a quota, so
+/// the reported sizes are replaced with the stored ones.
 pub async fn check_result(context: &RequestContext, result: &mut JobResult) -> Result<()> {
     result.check()?;
     let files =

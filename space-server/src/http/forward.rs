@@ -1,4 +1,4 @@
-//! Passes a request on to the server that owns its space, which checks the caller itself.
+//! Forwards a request to the server that owns its space. That server authenticates the caller again.
 
 use crate::auth::Tokens;
 use crate::cluster::Cluster;
@@ -20,23 +20,23 @@ use subtle::ConstantTimeEq;
 use tokio_util::sync::CancellationToken;
 
 const FORWARDED: &str = "jobspace-forwarded";
-/// These concern one connection.
+/// Hop-by-hop headers, which are not forwarded.
 const OF_ONE_HOP: [&str; 8] =
     ["connection", "host", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade", "expect"];
-/// To each other server. One carries 20,000 requests at a time.
+/// The number of connections to each other server. One connection carries 20,000 requests at a time.
 const CONNECTIONS: usize = 8;
 
-/// What only the server that a caller has connected to can know.
+/// The content of the forwarding header: facts that only the server the caller connected to can know.
 #[derive(Serialize, Deserialize)]
 struct Origin {
     secret: String,
-    /// The server that it is meant for.
+    /// The id of the server that the request is meant for.
     to: String,
     address: IpAddr,
     certificate: Option<Vec<u8>>,
 }
 
-/// A server, its pin, and the number of a connection to it.
+/// A server's id, its TLS pin, and the number of a connection to it.
 type PeerKey = (String, Option<String>, usize);
 
 pub struct Forwarder {
@@ -69,14 +69,14 @@ impl Forwarder {
         Self { cluster, tokens, stall, stopping, clients: Mutex::default() }
     }
 
-    /// The caller of a request that another server has sent on.
+    /// The original caller, if another server has forwarded this request.
     pub fn origin(&self, headers: &HeaderMap) -> Result<Option<Peer>> {
         let Some(header) = headers.get(FORWARDED) else { return Ok(None) };
         let origin = serde_json::from_slice::<Origin>(header.as_bytes()).ok();
         let is_for_us = origin.as_ref().is_some_and(|origin| *origin.to == *self.cluster.id);
         let secret = self.tokens.servers_secret();
         match origin.filter(|origin| origin.secret.as_bytes().ct_eq(secret.as_bytes()).into()) {
-            // The secret changes with the admin's token, and the servers hear of that up to a beat apart.
+            // The secret changes with the admin's token, and the servers pick that up as much as one heartbeat apart.
             None if is_for_us => {
                 refuse!(Unavailable, "the servers are changing over to a new secret; try again")
             }
@@ -91,7 +91,7 @@ impl Forwarder {
         }
     }
 
-    /// The other server that a space's requests go to, if any.
+    /// The server that owns this space, if it is not this one.
     pub async fn locate(
         &self,
         registry: &crate::registry::Registry,
@@ -131,7 +131,7 @@ impl Forwarder {
         Ok(clients.entry(key).or_insert(client).clone())
     }
 
-    /// The reply ends early if either server goes.
+    /// Forwards a request and streams the reply back. The reply is cut short if either server goes away.
     pub async fn send(&self, owner: Member, peer: &Peer, mut head: Parts, body: Body) -> Result<Response> {
         let certificate = peer.certificate.as_deref().map(Vec::from);
         let origin = Origin {
@@ -161,7 +161,8 @@ impl Forwarder {
             response.map_err(|error| unreached(&owner, space_model::text::root_cause(&error)))?;
         let (status, mut headers) = (response.status(), std::mem::take(response.headers_mut()));
         strip(&mut headers);
-        // A download gets its few seconds when this server stops, and a stream of events would only use them up.
+        // When this server stops, a download gets a few seconds to finish. An event stream would only delay
+        // the stop, so it ends at once.
         let stopping = if headers.contains_key("content-length") {
             CancellationToken::new()
         } else {

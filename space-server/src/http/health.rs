@@ -1,4 +1,4 @@
-//! Whether a server should be restarted, and whether it should be sent requests.
+//! Answers the liveness and readiness probes: whether to restart this server, and whether to send it requests.
 
 use super::RequestContext;
 use crate::engine::stopping;
@@ -6,14 +6,14 @@ use crate::error::{Kind, Result, refuse};
 use axum::response::{IntoResponse, Response};
 use std::time::Duration;
 
-/// No round takes this long, and a statement to the database is given up sooner.
+/// A round that takes this long has hung. A database statement times out sooner.
 const STUCK: Duration = Duration::from_secs(120);
 
 fn ok() -> Result<Response> {
     Ok(([("content-type", "text/plain")], "ok\n").into_response())
 }
 
-/// A lost database is no reason: a restart would not bring it back.
+/// The liveness probe. An unreachable database does not fail it, since a restart would not help.
 pub async fn live(context: RequestContext) -> Result<Response> {
     if context.app.registry.all().iter().any(|space| space.engine.round_time() > STUCK) {
         refuse!(Unavailable, "a space has hung for minutes, perhaps on its disk; restart this server");
@@ -21,7 +21,7 @@ pub async fn live(context: RequestContext) -> Result<Response> {
     ok()
 }
 
-/// Anybody may ask, so the reasons name no space and no path.
+/// The readiness probe. It needs no token, so its errors name no space and no path.
 pub async fn ready(context: RequestContext) -> Result<Response> {
     let app = &context.app;
     if app.stopping.is_cancelled() {

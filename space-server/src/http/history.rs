@@ -1,4 +1,4 @@
-//! What has happened in a space, and how a batch has run.
+//! Handles the routes for a space's history, and for a batch's failures, timeline and report.
 
 use super::{RequestContext, blocking, expect_reply, render};
 use crate::error::{Result, refuse};
@@ -13,7 +13,7 @@ use space_model::limits;
 use space_model::wire::Failures;
 use std::time::Duration;
 
-/// The first jobs that a report lists, and the failed ones beside them.
+/// A report lists the first this many jobs, plus up to this many failed ones.
 const REPORTED: usize = 1_000;
 
 pub async fn events(context: RequestContext) -> Result<Response> {

@@ -1,4 +1,4 @@
-//! Jobs, their results and their outputs.
+//! Handles the routes that read jobs, their results and their outputs.
 
 use super::download::{self, Bytes};
 use super::{RequestContext, batches, blocking, expect_reply, render, sized};
@@ -37,7 +37,7 @@ pub async fn spec(context: RequestContext) -> Result<Response> {
     render::json(StatusCode::OK, &view(&context).await?.spec)
 }
 
-/// Job tuples inside `envelope`, or as JSON whatever `message` makes of their infos.
+/// Renders a page of jobs: in XML as Job tuples inside `envelope`, or in JSON as the value that `message` builds.
 async fn page<M: serde::Serialize>(
     context: &RequestContext,
     views: Vec<JobView>,
@@ -105,8 +105,8 @@ pub async fn results(context: RequestContext) -> Result<Response> {
     .await
 }
 
-/// Until the job is DONE, this is what its taker has sent of the stream, and asking for it makes
-/// the taker send more.
+/// Sends a job's stdout or stderr. Until the job is DONE, this is what its taker has uploaded so far, and the
+/// request makes the taker send more.
 async fn stream(
     context: &RequestContext,
     name: &str,

@@ -26,7 +26,7 @@ pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     })
 }
 
-/// `key` is where the value stands in its body, and empty for the whole.
+/// `key` is the value's path in the body, for error messages. It is empty for the whole body.
 pub fn from_value<T: DeserializeOwned>(key: &str, value: impl Into<Value>) -> Result<T> {
     serde_path_to_error::deserialize(value.into()).map_err(|error| refusal_below(key, error))
 }

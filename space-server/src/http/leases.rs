@@ -1,4 +1,4 @@
-//! Renew, release and complete, and the outputs of a leased job.
+//! Handles the routes that renew, release and complete a lease, and that attach outputs to a leased job.
 
 use super::{RequestContext, expect_reply, files, render, tuples};
 use crate::error::{Kind, Result};
@@ -42,7 +42,7 @@ pub async fn complete(mut context: RequestContext) -> Result<Response> {
     } else {
         tuples::prepare(&mut context, true).await?
     };
-    // A lease is completed once, so it is its own idempotency key. No header can hold this one.
+    // A lease is completed once, so its token is the idempotency key. No header can contain the NUL, so no user's key collides.
     let key = format!("\0{token}");
     expect_reply!(
         context.change_under(Some(key.as_bytes()), Request::Complete(token, write)).await?,
@@ -64,7 +64,7 @@ pub async fn checkpoint(mut context: RequestContext) -> Result<Response> {
 
 async fn attach(context: &RequestContext, place: impl FnOnce(&mut JobResult, Content)) -> Result<Response> {
     let token = token(context)?;
-    // A stale lease is told so before it sends a large file.
+    // Renewing first refuses a stale lease before its holder sends a large file.
     context.ask(None, Request::Renew(token, None)).await?;
     let mut outputs = JobResult::default();
     place(&mut outputs, files::receive_content(context).await?);

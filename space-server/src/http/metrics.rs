@@ -1,4 +1,4 @@
-//! The metrics of this server and of the spaces that it runs, as far as the caller may see them.
+//! Serves the metrics of this server and its spaces, as far as the caller may see them.
 
 use super::{RequestContext, expect_reply};
 use crate::caller::Caller;
@@ -14,7 +14,7 @@ use space_model::wire::{EVERY, Role, TakerState};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A space that hangs must not take the others' metrics along.
+/// The timeout for each space, so that one that hangs does not block the others' metrics.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 const STATES: [(TakerState, &str); 4] = [
@@ -54,7 +54,7 @@ async fn of_space(space: &NamedSpace, caller: Caller) -> Vec<MetricFamily> {
     let state = tokio::time::timeout(PATIENCE, state(space, &caller)).await.ok().and_then(Result::ok);
     let mut families = gauge("jobspace_space_up", "Whether the space answers.", state.is_some().into());
     families.extend(state.into_iter().flatten());
-    // These are not kept by owner.
+    // These metrics cover all owners, so only a caller who sees all gets them.
     families.extend(caller.sees_all.then(|| space.engine.meters().collect()).into_iter().flatten());
     let mut label = LabelPair::default();
     label.set_name("space".into());

@@ -1,4 +1,4 @@
-//! What every request passes: who is calling, and whether their role and quota allow it.
+//! Authenticates every request, and checks the caller's role and rate limits.
 
 use super::access_log::AccessLog;
 use super::rate_limiter::{Class, RequestPermit};
@@ -23,7 +23,7 @@ use tracing::Instrument;
 
 const PROOF: &str = "jobspace-proof";
 
-/// Leave to go on with a request, for as long as it lasts.
+/// Proof that a request has passed the checks. It is held until the request ends.
 pub struct Admission {
     pub identity: Arc<Identity>,
     pub pass: RequestPermit,
@@ -54,7 +54,7 @@ fn role(route: &Route, identity: &Identity, space: Option<&str>) -> Result<Role>
         _ if identity.is_browser && !route.is_for_browsers() => {
             refuse!(Forbidden, "a session serves only the dashboard; use a token")
         }
-        // The handler looks at each space's role.
+        // The handler checks the role in each space itself.
         Right::Public | Right::Known => return Ok(role.unwrap_or(Role::Taker)),
         Right::Member => (&[Role::Admin, Role::User, Role::Viewer, Role::Taker], "a role"),
         Right::See => (&[Role::Admin, Role::User, Role::Viewer], "the role viewer, user or admin"),
@@ -76,7 +76,7 @@ fn role(route: &Route, identity: &Identity, space: Option<&str>) -> Result<Role>
     }
 }
 
-/// The halves of a browser's secret. A link cannot set a header, so for one the proof is a parameter.
+/// Reads both halves of a browser's session secret. A link cannot set a header, so the proof may also be a query parameter.
 pub fn session(head: &Parts, parameters: &Parameters) -> Option<Secret> {
     let proof = head.headers.get(PROOF).and_then(|value| value.to_str().ok()).or(parameters.text("proof"))?;
     Some(Secret::find(proof, head.headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok())))
@@ -85,7 +85,7 @@ pub fn session(head: &Parts, parameters: &Parameters) -> Option<Secret> {
 impl AccessLog {
     async fn identify(&self, head: &Parts, peer: &Peer) -> Result<Arc<Identity>> {
         let authorization = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        // A browser shows its certificate also for the requests that other sites' pages make.
+        // A browser's certificate is ignored, because it is also sent with requests that other sites' pages make.
         let is_browser = head.headers.contains_key(ORIGIN) || head.headers.contains_key("sec-fetch-site");
         let certificate = peer.certificate.as_deref().filter(|_| !is_browser);
         self.app.auth.identify(authorization, session(head, &self.parameters), certificate).await
@@ -96,13 +96,13 @@ impl AccessLog {
         self.route.path.starts_with('~').then(|| self.parameters.text("space").unwrap_or_default())
     }
 
-    /// Notes where the request comes from, and from whom. Tells the place, and the other server that it is for, if any.
+    /// Notes the request's address and authenticates its caller. Returns the peer, and the server to forward to, if any.
     async fn receive(&mut self, head: &mut Parts) -> Result<(Peer, Option<Member>)> {
         let (app, route) = (self.app.clone(), self.route);
         let Some(mut peer) = head.extensions.remove::<Peer>() else {
             refuse!(Invalid, "the request came over no connection")
         };
-        // Only the last entry is the proxy's own word.
+        // Only the last entry was written by the proxy. The client can forge the others.
         let forwarded =
             head.headers.get_all("x-forwarded-for").iter().next_back().filter(|_| app.behind_proxy);
         let forwarded =
@@ -122,14 +122,14 @@ impl AccessLog {
             }
             head.extensions.insert(peer.clone());
         }
-        // A stranger is refused here, and learns nothing of the other servers.
+        // An unauthenticated caller is refused here, and so learns nothing about the other servers.
         let identity = self.identify(head, &peer).await?;
         self.identity = Some(identity.clone());
         let elsewhere = app.forwarder.as_ref().zip(self.space());
         let Some((forwarder, name)) = elsewhere.filter(|(_, name)| app.registry.get(name).is_err()) else {
             return Ok((peer, None));
         };
-        // A space can be without an owner for seconds.
+        // A space can be without an owner for seconds, and the token may be revoked during that wait.
         tokio::select! {
             biased;
             () = identity.end() => Err(revoked(&identity)),
@@ -160,7 +160,7 @@ impl AccessLog {
     }
 }
 
-/// A reply that streams ends with its admission too.
+/// Makes a streamed reply end when its admission does, for example when the token is revoked.
 fn guarded(response: Response, admission: Arc<Admission>, is_events: bool) -> Response {
     if response.body().size_hint().exact().is_some() {
         return response;

@@ -1,4 +1,4 @@
-//! The REST interface. Handlers parse, ask a space's engine, and render.
+//! Implements the REST interface. Handlers parse a request, ask a space's engine, and render the reply.
 
 mod access;
 mod access_log;
@@ -47,14 +47,14 @@ use std::sync::Arc;
 
 pub struct App {
     pub registry: Arc<Registry>,
-    /// None for a server that has its store to itself.
+    /// `None` unless the server shares a database with others.
     pub forwarder: Option<Forwarder>,
     pub stopping: tokio_util::sync::CancellationToken,
     pub auth: Auth,
     pub rate_limiter: Arc<RateLimiter>,
     pub audit: Audit,
     pub webhooks: crate::tasks::Webhooks,
-    /// By the first digit of their status.
+    /// Counts requests by status class, such as `2xx`.
     pub requests: prometheus::IntCounterVec,
     /// A body that makes no progress for this long is given up.
     pub stall: std::time::Duration,
@@ -80,7 +80,7 @@ pub fn router(app: Arc<App>) -> Router {
         })
 }
 
-/// Runs work that blocks, or takes long, away from the threads that serve requests.
+/// Runs blocking or slow work on tokio's blocking pool, away from the threads that serve requests.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| match error.is_panic() {
         true => Kind::Files.because("an internal error; the log has its cause"),
@@ -88,7 +88,8 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     })?
 }
 
-/// Handing work to another thread costs more than parsing or rendering a few kilobytes.
+/// Runs small work inline and large work with [`blocking`]. Switching threads costs more than parsing or
+/// rendering a few kilobytes.
 async fn sized<T: Send + 'static>(
     bytes: usize,
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -96,12 +97,12 @@ async fn sized<T: Send + 'static>(
     if bytes < 32 << 10 { work() } else { blocking(work).await }
 }
 
-/// The engine gave a reply that does not belong to the request.
+/// The error for an engine reply of the wrong kind, which happens when an idempotency key is reused.
 fn mismatch() -> Error {
     Kind::Conflict.because("this idempotency key was used for another kind of request")
 }
 
-/// Takes the one kind of reply that a request has out of the enum of all replies.
+/// Destructures the `Reply` variant that a request expects, and returns an error for any other.
 macro_rules! expect_reply {
     ($reply:expr, $pattern:pat) => {
         let $pattern = $reply else { return Err($crate::http::mismatch()) };

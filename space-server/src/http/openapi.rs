@@ -1,4 +1,4 @@
-//! The OpenAPI document, made from the table of routes and the wire types.
+//! Builds the OpenAPI document from the table of routes and the wire types.
 
 use super::routes::{Payload, ROUTES, Right, Route};
 use serde_json::{Map, Value, json};

@@ -1,4 +1,4 @@
-//! A request's parameters, from its path and its query.
+//! Reads a request's parameters from its path and its query.
 
 use crate::error::{Kind, Result, refuse};
 use axum::extract::{FromRequestParts, Query, RawPathParams};

@@ -1,5 +1,5 @@
-//! Each user's share of the server: requests a second, requests under way, and memory for bodies.
-//! Heartbeats have a share of their own, which no other request can use up.
+//! Limits each user's requests per second, concurrent requests, and memory for bodies. Heartbeats are counted separately, so
+//! other requests cannot crowd them out.
 
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
@@ -13,32 +13,33 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
     Plain,
-    /// It asks to wait.
+    /// The request has a `wait` parameter other than 0.
     Waiting,
     Watching,
     Heartbeat,
 }
 
 struct Share {
-    /// The requests that the rate has yet to make up for, and since when.
+    /// A leaky bucket: the number of requests that have not drained yet, and when that was computed.
     debt: (f64, Instant),
     plain: u64,
     waiting: u64,
     watching: u64,
-    /// A permit for each byte of large bodies.
+    /// Holds one permit for each byte of large bodies that the user may have in memory.
     bodies: Arc<Semaphore>,
 }
 
-/// A user, and whether the share is that of their heartbeats.
+/// A user, and whether the entry is the one for their heartbeats.
 type LimitKey = (Arc<str>, bool);
 
 pub struct RateLimiter {
     shares: Mutex<HashMap<LimitKey, Share>>,
-    /// For all users' large bodies, for their takers' reports, and for those of sites.
+    /// Server-wide memory for large bodies, in three pools: ordinary requests, heartbeats of users' takers,
+    /// and those of sites and `admin`.
     bodies: [Arc<Semaphore>; 3],
 }
 
-/// A request that is under way.
+/// Counts a request as under way until it is dropped.
 pub struct RequestPermit {
     rate_limiter: Arc<RateLimiter>,
     whose: LimitKey,
@@ -46,7 +47,7 @@ pub struct RequestPermit {
     pool: usize,
 }
 
-/// Memory for a large body.
+/// Memory reserved for a large body, from the user's pool and from the server's.
 pub struct BodyPermit([Option<OwnedSemaphorePermit>; 2]);
 
 impl Share {
@@ -123,7 +124,7 @@ impl RateLimiter {
 }
 
 impl RequestPermit {
-    /// Waits until the user's share, and then the server, has room for a body.
+    /// Waits until the user's pool, and then the server's, has memory for a body of this size.
     pub async fn room(&self, bytes: usize) -> BodyPermit {
         let own = self.rate_limiter.shares().get(&self.whose).map(|share| share.bodies.clone());
         let (pools, mut room) =

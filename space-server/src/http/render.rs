@@ -1,4 +1,4 @@
-//! Replies as JSON, as XML and as problem documents.
+//! Renders replies as JSON or XML, and errors as problem documents.
 
 use super::RequestContext;
 use crate::error::{Error, Kind, Result};
@@ -28,7 +28,7 @@ pub fn xml(status: StatusCode, text: String) -> Response {
     (status, [(CONTENT_TYPE, "application/xml; charset=utf-8")], text).into_response()
 }
 
-/// A message as JSON if that was asked for, and otherwise as an element named `root`.
+/// Renders a message as JSON if that was asked for, and otherwise as an XML element named `root`.
 pub fn message(
     context: &RequestContext,
     status: StatusCode,
@@ -129,7 +129,7 @@ pub fn no_content() -> Result<Response> {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-/// Adds a header whose value may hold any text.
+/// Adds a header, percent-encoding the characters that a header cannot hold.
 pub fn add_header(response: &mut Response, name: &'static str, value: &str) {
     let encoded = percent_encoding::utf8_percent_encode(value, percent_encoding::CONTROLS).to_string();
     if let Ok(value) = HeaderValue::try_from(encoded) {
@@ -137,7 +137,7 @@ pub fn add_header(response: &mut Response, name: &'static str, value: &str) {
     }
 }
 
-/// Has a browser save the reply under this name, and never show it.
+/// Makes a browser download the reply under this name instead of displaying it.
 pub fn attach(response: &mut Response, name: &str) {
     let name = percent_encoding::utf8_percent_encode(name, NOT_IN_A_NAME);
     add_header(response, "content-disposition", &format!("attachment; filename*=UTF-8''{name}"));

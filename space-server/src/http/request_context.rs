@@ -1,4 +1,4 @@
-//! One request, with its caller known and its parameters checked.
+//! Gives a handler its request: the authenticated caller, the checked parameters, the body and the space's engine.
 
 use super::middleware::Admission;
 use super::rate_limiter::BodyPermit;
@@ -24,10 +24,10 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// A body that is kept in memory must bring this many bytes a second.
+/// A body that is read into memory must arrive at this many bytes a second or more.
 const SLOWEST: u64 = 1024;
-/// A body up to this size is read at once, and the connections bound what those take. Requests that
-/// wait for long have no larger one.
+/// A body up to this size needs no memory permit, since the connection limit bounds their total. Requests that wait for long
+/// never have a larger body.
 const SMALL_BODY: usize = limits::TEMPLATE_BYTES;
 
 pub struct RequestContext {
@@ -41,9 +41,9 @@ pub struct RequestContext {
     body: Mutex<Body>,
     /// What [`Self::body`] has read.
     bytes: Bytes,
-    /// The files that the request names.
+    /// Keep the files that the request names from being removed.
     holds: Mutex<Vec<Hold>>,
-    /// Its share of the memory for large bodies.
+    /// The memory reserved for a large body.
     room: Option<BodyPermit>,
 }
 
@@ -117,7 +117,7 @@ impl RequestContext {
         }
     }
 
-    /// The start of the span that `since` gives, or else 1970.
+    /// The time that the `since` parameter points back to, or 1970 if it is absent.
     pub fn since(&self) -> Result<jiff::Timestamp> {
         Ok(self
             .duration("since")?
@@ -134,7 +134,7 @@ impl RequestContext {
         }
     }
 
-    /// A reply holds at most a page, however many are asked for.
+    /// The `max` parameter, capped at one page.
     pub fn max(&self) -> Result<Option<usize>> {
         match self.get::<usize>("max")? {
             Some(0) => refuse!(Invalid, "max must be at least 1"),
@@ -150,7 +150,8 @@ impl RequestContext {
         self.app.registry.get(self.text("space").unwrap_or_default())
     }
 
-    /// If another server owns that space, its reply to this request, or to a GET of the space as JSON.
+    /// If another server owns this space, forwards this request and returns the reply. With `only_looks`, it
+    /// asks for the space's info as JSON instead.
     pub async fn at_owner(&self, name: &str, only_looks: bool) -> Result<Option<axum::response::Response>> {
         let Some((forwarder, peer)) = self.app.forwarder.as_ref().zip(self.head.extensions.get()) else {
             return Ok(None);
@@ -193,7 +194,7 @@ impl RequestContext {
         if length.is_some_and(|length| length > limit) {
             return Err(too_large());
         }
-        // A body that waits here stays in its socket, which holds its sender back.
+        // While this waits for memory, the body stays in the socket, which slows its sender down.
         let most = length.unwrap_or(limit);
         if let Some(admission) = self.admission.as_ref().filter(|_| most > SMALL_BODY) {
             self.room = Some(Box::pin(admission.pass.room(most)).await);
@@ -215,12 +216,12 @@ impl RequestContext {
         Ok(self.bytes.clone())
     }
 
-    /// For a request that may wait for long. Its head holds on to a buffer of the connection.
+    /// Frees the body and the headers before a long wait. The headers would keep a buffer of the connection alive.
     pub fn let_go_of_message(&mut self) {
         (self.bytes, self.room, self.head.headers, self.head.uri, self.head.extensions) = Default::default();
     }
 
-    /// Tells whether a stored file is the caller's to use, and blocks for that.
+    /// Returns a blocking function that tells whether the caller may use a stored file.
     pub fn reach(&self) -> Result<impl Fn(&str) -> Result<bool> + Send + use<>> {
         let (store, caller) = (self.app.registry.database.space(self.space()?.number), self.caller.clone());
         Ok(move |hash: &str| Ok(caller.sees_all || is_granted(&*store, hash, &caller.user)?))
@@ -236,13 +237,14 @@ impl RequestContext {
         }
     }
 
-    /// Once a change is committed, its records keep the files that it names. In results, each mention is an upload of its own.
+    /// Unpins the files that the request names. Call it after the commit, when records keep those files alive. With
+    /// `are_results`, each mention of a file stands for a separate upload, and removes one pin.
     pub async fn unpin_files(&self, are_results: bool) {
         let holds = std::mem::take(&mut *self.holds.lock().unwrap_or_else(PoisonError::into_inner));
         if !holds.is_empty()
             && let Ok(reach) = self.reach()
         {
-            // A pin that stays only delays the file's removal.
+            // Errors are ignored, since a leftover pin only delays the file's removal.
             super::blocking(move || Hold::unpin(holds, are_results, reach)).await.ok();
         }
     }
@@ -264,13 +266,13 @@ impl RequestContext {
         super::sized(bytes.len(), move || super::json::from_bytes(&bytes)).await
     }
 
-    /// For a request that stores none of the files that it names. With a key, a repeat gets the first reply.
+    /// Sends a request that stores none of the files it names. With an idempotency key, a repeat gets the first reply.
     pub async fn ask(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
         let (keyed, wait) = (key.map(|key| self.keyed(key)), self.wait()?);
         self.space()?.engine.call(self.caller.clone(), keyed, wait, request).await
     }
 
-    /// The same for one that stores them.
+    /// Like [`Self::ask`], for a request that stores the files it names. They are unpinned afterwards.
     pub async fn change_under(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
         let reply = self.ask(key, request).await?;
         self.unpin_files(false).await;
@@ -278,7 +280,7 @@ impl RequestContext {
     }
 
     pub fn keyed(&self, key: &[u8]) -> Keyed {
-        // A repeat may have less time left to wait.
+        // `wait` is left out of the comparison, because a repeat may have less time left to wait.
         let same = self
             .parameters
             .all()

@@ -1,5 +1,4 @@
-//! Every route, once. The router, the check of roles and parameters, and the OpenAPI document
-//! are all made from this table.
+//! Lists every route. The router, the checks of roles and parameters, and the OpenAPI document are all built from this table.
 
 use super::{
     RequestContext, access, backup, batches, control, dashboard, exchange, files, health, history, jobs,
@@ -11,7 +10,7 @@ use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use futures_util::future::BoxFuture;
 
-/// What a body holds. Names are those of schemas in the OpenAPI document.
+/// The format of a body. The strings name schemas in the OpenAPI document.
 #[derive(Clone, Copy)]
 pub enum Payload {
     Empty,
@@ -27,11 +26,11 @@ pub enum Payload {
     Media(&'static [&'static str]),
 }
 
-/// Who may use a route. Within it, each sees only what is theirs to see.
+/// Who may use a route. The handler still shows each caller only what they may see.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Right {
     Public,
-    /// Anybody with an identity.
+    /// Any authenticated caller.
     Known,
     /// Any role in the space.
     Member,
@@ -41,7 +40,7 @@ pub enum Right {
     Work,
     /// Users and admins.
     Change,
-    /// The space's admins, or outside the spaces, those of all spaces.
+    /// The space's admins. A route outside any space needs the admin role in all spaces.
     Admin,
 }
 
@@ -63,14 +62,14 @@ impl Route {
         self.path.replacen('~', "/v1/spaces/{space}", 1)
     }
 
-    /// Whether `job-taker` needs it to run jobs.
+    /// Whether a pilot's token may use this route, which is so if `job-taker` needs it to run jobs.
     pub fn is_for_pilots(&self) -> bool {
         ["~/exchange", "~/leases/{lease}/checkpoint", "~/files", "~/missing-files", "~/uploads"]
             .iter()
             .any(|start| self.path.starts_with(start))
     }
 
-    /// Whether the dashboard needs it.
+    /// Whether a browser session may use this route, which is so if the dashboard needs it.
     pub fn is_for_browsers(&self) -> bool {
         let changes =
             ["/cancel", "/hold", "/release", "/retry", "/drain"].iter().any(|end| self.path.ends_with(end));
@@ -79,7 +78,7 @@ impl Route {
             || matches!(self.path, "/v1/spaces" | "/v1/session" | "~/account")
     }
 
-    /// Whether it may end the token that it is sent with, and must still be answered.
+    /// Whether the request may revoke its own token, and must still be answered.
     pub fn ends_own_token(&self) -> bool {
         self.path == "/v1/admin-token"
     }

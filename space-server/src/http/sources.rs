@@ -1,4 +1,4 @@
-//! Makes inputs of results, and keeps data under names. No bytes pass through the client.
+//! Turns results into inputs, and keeps data under names. The bytes never pass through the client.
 
 use super::{RequestContext, blocking, expect_reply, files, render};
 use crate::error::{Result, refuse};
@@ -12,7 +12,7 @@ use space_model::spec::Source;
 use space_model::wire::{Data, DataList};
 use space_model::workflow::{Pick, join};
 
-/// One job gives a file or a folder. Several give a folder that has a folder for each index.
+/// Makes an input source from results. One job gives a file or a folder. Several give a folder with a subfolder for each index.
 pub async fn of_results(context: RequestContext) -> Result<Response> {
     let (id, path) = (context.id()?, context.text("path").unwrap_or_default().trim_end_matches('/'));
     let (one_job, pick) = (matches!(id, Id::Job(..) | Id::Named(_)), Pick::Path(path.into()));
@@ -32,7 +32,7 @@ pub async fn of_results(context: RequestContext) -> Result<Response> {
     let (files, size) = (context.space()?.files.clone(), all.values().map(|content| content.size).sum());
     let (pinning, hashes) =
         (files.clone(), all.values().filter_map(|content| content.hash.clone()).collect::<Vec<_>>());
-    // The results may be purged before the source is used.
+    // Pin the files, since the results may be purged before the source is used.
     blocking(move || pinning.pin(hashes)).await?;
     let made = blocking(move || match all.remove("").map(Content::source) {
         Some(Source::Inline { bytes, mode }) => Ok(Source::File { hash: files.put(&bytes)?.hash, mode }),

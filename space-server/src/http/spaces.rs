@@ -31,7 +31,7 @@ async fn info(context: &RequestContext, name: &str, role: Role) -> Result<SpaceI
     named(&space, space.engine.call(caller, None, Duration::ZERO, Request::Query(Query::Info)).await?)
 }
 
-/// Those that the caller may look into.
+/// Lists the spaces that the caller may read.
 pub async fn list(context: RequestContext) -> Result<Response> {
     let (mut spaces, names) =
         (Vec::new(), Vec::from_iter(context.app.registry.system.spaces().numbers.keys().cloned()));
@@ -112,7 +112,7 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
 pub async fn delete(context: RequestContext) -> Result<Response> {
     let (app, name) = (context.app.clone(), context.text("space").unwrap_or_default().to_owned());
     let keyed = context.key()?.map(|key| context.keyed(key));
-    // On a thread of its own, this ends even if the caller hangs up.
+    // On a blocking thread, the deletion finishes even if the caller hangs up.
     blocking(move || app.registry.delete(&name, keyed)).await?;
     render::no_content()
 }

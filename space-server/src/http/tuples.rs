@@ -1,4 +1,4 @@
-//! Write, read, take and count.
+//! Handles the routes that write, read, take and count tuples.
 
 use super::render::{self, add_header};
 use super::{RequestContext, expect_reply, sized};

@@ -1,5 +1,5 @@
-//! Changes as server-sent events. The stream pulls them from the log as fast as its reader takes
-//! them, so a slow reader costs the space nothing.
+//! Streams changes as server-sent events. The stream pulls them from the log only as fast as its reader takes them, so a slow
+//! reader costs the space nothing.
 
 use super::{RequestContext, expect_reply, tuples};
 use crate::caller::Caller;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
-/// A quiet stream says this often how far it has read, which also shows that it is alive.
+/// An idle stream sends its position in the log this often, which also shows that it is alive.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
 struct Watcher {
@@ -29,7 +29,7 @@ struct Watcher {
     _permit: OwnedSemaphorePermit,
 }
 
-/// Says why a stream ends.
+/// The final event, which says why the stream ends.
 pub fn last_event(error: &Error) -> String {
     format!("event: error\ndata: {}\n\n", serde_json::json!(error.problem()))
 }
@@ -50,7 +50,7 @@ pub async fn watch(mut context: RequestContext) -> Result<Response> {
         as_json: context.wants_json(),
         _permit,
     };
-    // The reply starts only once the watcher has its place, so nothing written later is missed.
+    // The reply starts only once the watcher has its position in the log, so it misses nothing that is written later.
     let first = watcher.next(Duration::ZERO).await?;
     let stream = futures_util::stream::unfold((Some(first), Some(watcher)), async |(first, watcher)| {
         let mut watcher = watcher?;
@@ -72,7 +72,7 @@ pub async fn watch(mut context: RequestContext) -> Result<Response> {
 }
 
 impl Watcher {
-    /// The next events, or after `patience` a heartbeat.
+    /// Returns the next events, or a heartbeat comment if none come within `patience`.
     async fn next(&mut self, patience: Duration) -> Result<String> {
         let (start, mut text) = (Instant::now(), String::new());
         loop {

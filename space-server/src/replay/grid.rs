@@ -1,4 +1,4 @@
-//! A state machine with virtual sites, and the clock that they share.
+//! Runs a state machine and its virtual sites on a shared virtual clock.
 
 use super::Run;
 use super::site::VirtualSite;
@@ -34,7 +34,7 @@ pub struct Grid {
     tickets: Ticket,
     /// The exchanges under way, with their sites.
     exchanges: Vec<(Ticket, usize)>,
-    /// The sites that have news, or no exchange under way.
+    /// The sites that must send an exchange, because they have something to report or no exchange under way.
     speakers: VecDeque<usize>,
     events: BinaryHeap<Reverse<(u64, Event, usize)>>,
 }
@@ -47,7 +47,7 @@ fn clock(now: u64) -> Now {
     }
 }
 
-/// No virtual site dies, so none needs a heartbeat.
+/// The timeouts are as long as possible: no virtual site dies, so none needs to send heartbeats.
 fn load(store: &MemoryStore, now: u64) -> Result<StateMachine> {
     let terms = Timeouts { lease: LONGEST, detection: LONGEST, ..Timeouts::default() };
     StateMachine::load(&Tx::new(store, clock(now)), &Settings { terms, ..Settings::default() }, [0; 32])
@@ -72,7 +72,7 @@ impl Grid {
         })
     }
 
-    /// Loses all that is not stored.
+    /// Reloads the state machine from the store, as after a crash.
     #[cfg(test)]
     pub fn restart(&mut self) -> Result<()> {
         (self.machine, self.exchanges) = (load(&self.store, self.now)?, Vec::new());
@@ -81,7 +81,7 @@ impl Grid {
         self.settle()
     }
 
-    /// Returns the reply that is for no site.
+    /// Runs a round and passes the exchange replies to their sites. Returns the other reply, if there is one.
     fn round(&mut self, call: Option<(Caller, Duration, Request)>) -> Result<Option<Result<Reply>>> {
         let input = call.map(|(caller, wait, request)| {
             Input::Call(Box::new(Call { ticket: self.tickets, caller, keyed: None, wait, request }))
@@ -106,7 +106,7 @@ impl Grid {
         Ok(other)
     }
 
-    /// Has a site start what it can, and then report.
+    /// Makes a site start the jobs that it can, and queues its next exchange.
     fn wake(&mut self, number: usize) {
         while let Some(end) = self.sites[number].start_next(self.now) {
             self.events.push(Reverse((end, Event::End, number)));
@@ -116,7 +116,7 @@ impl Grid {
         }
     }
 
-    /// Lets the sites speak until all wait.
+    /// Sends the sites' exchanges until all of them are parked.
     fn settle(&mut self) -> Result<()> {
         while let Some(number) = self.speakers.pop_front() {
             self.tickets += 1;
@@ -165,7 +165,7 @@ impl Grid {
         self.events.push(Reverse((time, Event::Resize(cpus), site)));
     }
 
-    /// Moves the clock to this time, through all that happens until then.
+    /// Advances the clock to this time, processing all events on the way.
     pub fn advance(&mut self, until: u64) -> Result<()> {
         loop {
             let event = self.events.peek().map_or(u64::MAX, |Reverse((time, ..))| *time);

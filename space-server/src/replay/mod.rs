@@ -1,5 +1,5 @@
-//! Replays a workload through a space's real state machine, on a virtual clock. This is the inside of
-//! `space simulate`, and no interface for other programs. Times are in milliseconds.
+//! Replays a workload through a space's real state machine, on a virtual clock. It implements `space simulate`, and is not an
+//! interface for other programs. Times are in milliseconds.
 
 mod grid;
 mod site;
@@ -17,7 +17,7 @@ use std::time::Duration;
 #[derive(Clone, Copy)]
 pub struct Job {
     pub submit: u64,
-    /// At the speed 1.
+    /// The run time at speed 1.
     pub run: u64,
     pub limit: Option<u64>,
     pub cpus: u32,
@@ -29,7 +29,7 @@ pub struct Site {
     pub name: String,
     pub cpus: u64,
     pub speed: f64,
-    /// From when on it has how many cores, in order. The last gives it all back.
+    /// Pairs of a time and the site's cores from then on, in order. The last one restores all cores.
     pub changes: Vec<(u64, u64)>,
 }
 
@@ -46,7 +46,7 @@ pub struct Run {
 pub struct Scenario<'a> {
     /// In the order of their submission. Each fits some site.
     pub jobs: &'a [Job],
-    /// If there are any, the jobs are those of these steps, in one workflow.
+    /// If not empty, the jobs form one workflow with these steps.
     pub steps: &'a [Node],
     pub sites: &'a [Site],
     pub policy: &'a str,
@@ -60,7 +60,7 @@ pub fn policies() -> [&'static str; POLICIES.len()] {
     POLICIES.map(|policy| policy.name())
 }
 
-/// A run for each job, and how many were cut off by outages.
+/// Returns a run for each job, and the number of runs that outages killed.
 pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
     let mut grid = Grid::new(scenario.seed)?;
     grid.ask("admin", Request::SetPolicy(policy(scenario.policy)?))?;

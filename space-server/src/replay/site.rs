@@ -1,4 +1,4 @@
-//! A cluster that runs its jobs first come, first served. A job's first argument is its run time.
+//! Simulates a cluster that runs its jobs first come, first served. A job's first argument is its run time.
 
 use super::Run;
 use space_model::job::JobResult;
@@ -14,11 +14,11 @@ struct Job {
     run: u64,
 }
 
-/// When cores come free once all jobs so far have had theirs.
+/// When cores become free, after all jobs accepted so far have been placed.
 #[derive(Default)]
 struct Timetable {
     cores: BTreeMap<u64, u64>,
-    /// No later job starts before the latest.
+    /// The start of the job placed last. No later job starts before it.
     latest_start: u64,
 }
 
@@ -50,11 +50,11 @@ impl Timetable {
 #[derive(Default)]
 pub struct VirtualSite {
     pub incarnation: String,
-    /// The space has heard what it holds.
+    /// The site has told the space which leases it holds.
     pub is_known: bool,
-    /// The runs that outages have cut off.
+    /// The number of runs that outages have killed.
     pub killed: u64,
-    /// Each run with this number fails.
+    /// With the value n, every nth run fails.
     #[cfg(test)]
     pub fails_each: u64,
     offer: Offer,
@@ -62,7 +62,7 @@ pub struct VirtualSite {
     speed: f64,
     used: u64,
     queue: VecDeque<Job>,
-    /// By their ends and their numbers, with their starts.
+    /// Keyed by end time and run number. The value has the start time.
     running: BTreeMap<(u64, u64), (u64, Job)>,
     runs: u64,
     /// Kept only by a site that queues.
@@ -101,7 +101,7 @@ impl VirtualSite {
         self.queue.push_back(job);
     }
 
-    /// Returns when the job will end.
+    /// Starts the next job if it fits, and returns when it will end.
     pub fn start_next(&mut self, now: u64) -> Option<u64> {
         let job = self.queue.pop_front_if(|job| self.used + job.cpus <= self.offer.resources.cpus)?;
         let end = now + job.run;
@@ -126,7 +126,8 @@ impl VirtualSite {
         }
     }
 
-    /// The jobs that started last make way, and go back to the space with those that no longer fit.
+    /// Changes the number of cores. The jobs that started last are killed until the rest fit. They go back to the space, as do
+    /// queued jobs that are now too large.
     pub fn resize(&mut self, cpus: u64, now: u64) {
         (self.offer.resources.cpus, self.has_changed) = (cpus, true);
         while self.used > cpus

@@ -1,4 +1,4 @@
-//! The scheduling rules, on virtual sites. Times are in seconds here.
+//! Tests the scheduling rules on virtual sites. Times are in seconds here.
 
 use super::grid::Grid;
 use super::site::VirtualSite;
@@ -89,7 +89,7 @@ impl Grid {
         (0..self.sites.len()).map(|site| self.of(batch).filter(|run| run.site == site).count()).collect()
     }
 
-    /// Has the space learn how long such a job takes.
+    /// Runs enough of these jobs for the space to learn their run time.
     fn teach(&mut self, user: &str, job: JobSpec) {
         self.add(user, 64, job);
         self.finish().unwrap();
@@ -205,7 +205,8 @@ fn a_wide_job_starts_however_wrong_the_estimates_are() {
         let wide = grid.add("bob", 1, job(5).cpus(8));
         ["ann", "bob", "cat"].into_iter().for_each(|user| stream(&mut grid, user));
         grid.finish().unwrap();
-        // Its turn comes at the next start. Then one job can outlast its estimate, and one that filled in.
+        // The wide job's turn comes at the next start. After that, one running job and one backfilled job can
+        // outlast their estimates.
         assert!(grid.span(wide).0 <= 60 + 3 * 128, "{:?} with seed {seed}", grid.span(wide));
         assert_eq!(grid.runs.len(), 801);
     }
@@ -263,7 +264,7 @@ fn long_jobs_lean_to_fast_sites_and_short_ones_to_slow_sites() {
         }
         let [long, short] = [(6, 900), (60, 30)].map(|(count, seconds)| grid.add("ann", count, job(seconds)));
         grid.finish().unwrap();
-        // The slow site takes one long job while there is no other, and then passes over those that wait.
+        // The slow site takes one long job before the short ones arrive, and then skips the waiting long ones.
         assert_eq!(grid.shares(long), [1, 5]);
         assert!(grid.span(short).0 * 1000 < grid.of(long).map(|run| run.start).max().unwrap());
     }
@@ -349,7 +350,7 @@ fn failure_rates_choose_retries_with_time_to_spare_and_replicas_without() {
     let mut grid = grid(["a", "b", "c"].map(flaky));
     let plain = grid.add("ann", 120, job(100));
     grid.finish().unwrap();
-    // The last failures wait a moment for their takers' next results.
+    // The last failures are held back briefly, until their takers' next results.
     grid.pass(2);
     assert_eq!(grid.status(plain).failed, 24);
     let relaxed = grid.add("ann", 24, by(3000, job(100)));
@@ -433,7 +434,7 @@ fn ready_steps_go_by_their_longest_path_as_declared_or_learned() {
                 .fold(Step::new(name, job), Step::estimate)
         };
         let behind = step("tail", 5, job(5)).after("head", When::Success);
-        // The last stands in another queue.
+        // The last step has a time limit, which puts it in another ready queue.
         vec![
             step("small", 3, job(3)),
             step("head", 1, job(1)),

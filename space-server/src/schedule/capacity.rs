@@ -1,16 +1,16 @@
-//! How many like jobs some takers get through, and by when.
+//! Computes how many similar jobs a set of takers can finish, and by when.
 
 use space_model::units::LONGEST;
 
-/// Places for one job each, which come free together and then run one job after another.
+/// A group of slots that become free at the same time. Each slot then runs one job after another.
 #[derive(Debug, Clone, Copy)]
 pub struct Slots {
     pub count: f64,
     pub start: f64,
-    /// For each job, with the attempts that fail.
+    /// The time for each job, including its failed attempts.
     pub seconds: f64,
     pub cost: f64,
-    /// What a unit of work costs there, by which sites are ranked.
+    /// The price of a unit of work on these slots. Sites are ranked by it.
     pub tariff: f64,
     pub failure_rate: f64,
 }
@@ -37,24 +37,24 @@ impl Capacity<'_> {
         self.0.iter().map(|slots| slots.finished_by(time)).sum()
     }
 
-    /// When the last of so many jobs ends.
+    /// When the last of this many jobs ends.
     pub fn finish(self, jobs: f64) -> Option<f64> {
         earliest(|time| self.finished_by(time) >= jobs)
     }
 
-    /// When a job starts that has so many ahead of it.
+    /// When a job starts that has this many jobs ahead of it.
     pub fn start(self, ahead: f64) -> Option<f64> {
         earliest(|time| self.0.iter().map(|slots| slots.started_by(time)).sum::<f64>() > ahead)
     }
 
-    /// The mean of something over the jobs that end by then.
+    /// The mean of `of` over the jobs that end by `time`.
     pub fn mean_by(self, time: f64, of: impl Fn(&Slots) -> f64) -> f64 {
         self.0.iter().map(|slots| slots.finished_by(time) * of(slots)).sum::<f64>()
             / self.finished_by(time).max(1.0)
     }
 }
 
-/// The first time at which something holds, to a thousandth.
+/// Bisects for the first time at which `holds` is true, to within 0.1%.
 fn earliest(holds: impl Fn(f64) -> bool) -> Option<f64> {
     if holds(0.0) {
         return Some(0.0);

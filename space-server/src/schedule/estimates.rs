@@ -1,4 +1,4 @@
-//! Run times, learned from the jobs that succeed.
+//! Estimates run times from the jobs that have succeeded.
 
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 const GENERAL: &str = "run times";
-/// About this many of the latest runs count, of one batch or type and of all.
+/// The windows of the moving averages, in runs: for one batch or task type, and for all jobs.
 const RECENT: u32 = 32;
 const OVERALL: u32 = 1024;
-/// The CPU types whose speeds are learned.
+/// The most CPU types whose speeds are learned.
 const SPEEDS: usize = 256;
-/// Shorter runs say more about starting a process than about the processor.
+/// Runs shorter than this many seconds measure process start-up more than processor speed.
 const TELLING: f64 = 0.05;
 
 /// What a job runs on.
@@ -23,12 +23,12 @@ pub struct Processor {
     pub stated_speed: Option<f64>,
 }
 
-/// The runs that an estimate rests on, the most telling first.
+/// The runs that an estimate is based on, the most reliable first.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub enum Basis {
     Batch,
     Task,
-    /// The job's time limit stands in for them.
+    /// The job's time limit is used in place of measured runs.
     Limit,
     Overall,
 }
@@ -47,24 +47,24 @@ impl Estimate {
         Self { mean: seconds, spread: 0.0, runs: 1, basis: Basis::Limit }
     }
 
-    /// What its owner says that it takes.
+    /// An estimate from the run time that the job's owner has declared.
     pub fn declared(seconds: f64) -> Self {
         Self { mean: seconds, spread: seconds / 2.0, runs: 1, basis: Basis::Task }
     }
 
-    /// Few runs take longer.
+    /// A bound that few runs exceed: the mean plus two standard deviations.
     pub fn upper(&self) -> f64 {
         self.mean + 2.0 * self.spread
     }
 
-    /// No job outlasts its time limit.
+    /// Caps the estimate at the job's time limit.
     pub fn within(self, limit: f64) -> Self {
         let mean = self.mean.min(limit);
         Self { mean, spread: self.spread.min((limit - mean) / 2.0), ..self }
     }
 }
 
-/// A moving mean and variance, with the mean speed of the processors that they were seen on.
+/// A moving mean and variance of run times, with the mean speed of the processors that they were measured on.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct RunTimes {
     runs: u32,
@@ -90,15 +90,15 @@ impl RunTimes {
         (self.runs > 0).then_some(self.mean)
     }
 
-    /// Whether each further run may still change the mean much.
+    /// Whether there are so few runs that one more may still change the mean much.
     pub fn is_young(&self) -> bool {
         self.runs < RECENT
     }
 
-    /// On a processor of this speed, or on those that it was seen on.
+    /// The estimate for a processor of this speed. With `None`, it is not scaled.
     fn at(&self, speed: Option<f64>, basis: Basis) -> Option<Estimate> {
         let (mean, scale) = (self.mean()?, speed.map_or(1.0, |speed| self.speed / speed));
-        // A few runs that agree do not show yet that all will.
+        // The spread has a floor, since a few runs that agree do not prove that all will.
         let spread = self.variance.sqrt().max(mean / f64::from(2 * self.runs));
         Some(Estimate { mean: mean * scale, spread: spread * scale, runs: self.runs, basis })
     }
@@ -107,9 +107,9 @@ impl RunTimes {
 #[derive(Default, Serialize, Deserialize)]
 struct Task {
     all: RunTimes,
-    /// The latest first.
+    /// The most recently used CPU type comes first.
     by_cpu: Vec<(Arc<str>, RunTimes)>,
-    /// The number of its latest run among all.
+    /// The sequence number of its latest run, for evicting the least recently used type.
     latest: u64,
 }
 
@@ -117,7 +117,7 @@ struct Task {
 struct General {
     all: RunTimes,
     runs: u64,
-    /// For each CPU type, its speed and the comparisons that this rests on.
+    /// For each CPU type, its speed and the number of comparisons behind it.
     speeds: BTreeMap<Arc<str>, (f64, u32)>,
 }
 
@@ -157,7 +157,7 @@ impl Estimates {
         processor.stated_speed.or_else(|| Some(self.general.speeds.get(&processor.kind)?.0)).unwrap_or(1.0)
     }
 
-    /// That of the processors which have run the latest jobs.
+    /// The mean speed of the processors that ran the latest jobs.
     pub fn usual_speed(&self) -> f64 {
         self.general.all.mean().map_or(1.0, |_| self.general.all.speed)
     }
@@ -166,7 +166,8 @@ impl Estimates {
         self.general.all.at(Some(self.speed(processor)), Basis::Overall)
     }
 
-    /// From the batch's own runs, else from its task type on this CPU type, on any, or from all runs.
+    /// Estimates from the first of these that has runs: the batch, its task type on this CPU type, its task
+    /// type on any, all jobs.
     pub fn expect(&self, batch: &RunTimes, task: &str, processor: &Processor) -> Option<Estimate> {
         let speed = Some(self.speed(processor));
         let of_task = || {

@@ -1,7 +1,6 @@
-//! What the choice of jobs is made from: estimates, shares, usage, capacity and the policies.
+//! Provides the scheduler's models: estimates, fair shares, usage, capacity and the policies.
 //!
-//! Nothing here knows a queue or a taker. `jobs/` brings the facts and acts on the answers.
-//! Times are in seconds.
+//! Nothing here knows about queues or takers. `jobs/` supplies the facts and acts on the answers. Times are in seconds.
 
 mod capacity;
 mod estimates;

@@ -1,24 +1,24 @@
-//! The cheapest sites that meet a deadline, and the attempts that make it likely enough.
+//! Finds the cheapest sites that meet a deadline, and the retries and replicas that make success likely enough.
 
 use super::{Capacity, Estimate, Slots};
 use space_model::limits;
 
-/// Sites whose tariffs are this close count as equally cheap, since learned speeds waver.
+/// Sites whose tariffs are within this factor count as equally cheap, since learned speeds are noisy.
 const ALIKE: f64 = 1.1;
-/// A job that always fails is not tried more often than this beyond the first time.
+/// The most retries that a plan allows, which bounds the cost of a job that always fails.
 const RETRIES: u32 = 5;
 
-/// What is wanted of some like jobs.
+/// The work, deadline and budget of a group of similar jobs.
 pub struct PlanTarget {
-    /// The jobs to get through, with the work of others that comes between.
+    /// The number of jobs to run, including other work that is scheduled in between.
     pub load: f64,
-    /// Those of them that are paid for.
+    /// How many of those are the group's own, which its budget pays for.
     pub jobs: f64,
     pub estimate: Estimate,
-    /// Infinite without a deadline, or without a budget.
+    /// Each is infinite if there is no deadline, or no budget.
     pub seconds_left: f64,
     pub money_left: f64,
-    /// Time that is kept in hand for what the estimates miss.
+    /// A safety margin in seconds, for errors in the estimates.
     pub reserve: f64,
     pub probability: f64,
 }
@@ -27,12 +27,12 @@ pub struct PlanTarget {
 pub struct Plan {
     /// The highest tariff of a site that may start the jobs.
     pub dearest: f64,
-    /// With the sites that meet the deadline, or else with all.
+    /// The likely duration on the cheapest sites that meet the deadline, or on all sites if none do.
     pub seconds: f64,
     pub cost: f64,
-    /// How many times over all sites could run the jobs in time.
+    /// The capacity of all sites until the deadline, divided by the load.
     pub headroom: f64,
-    /// Failures leave too small a chance, whatever is retried and replicated.
+    /// Even with all allowed retries and replicas, failures make success less likely than was asked for.
     pub is_unlikely: bool,
 }
 
@@ -43,7 +43,7 @@ pub struct Redundancy {
     pub replicas: u32,
 }
 
-/// The attempts at each job after which all have succeeded with this probability.
+/// How many attempts each job needs so that all jobs succeed with this probability.
 fn attempts(jobs: f64, probability: f64, failure_rate: f64) -> f64 {
     let allowed = -(probability.ln() / jobs.max(1.0)).exp_m1();
     if failure_rate <= allowed { 1.0 } else { (allowed.ln() / failure_rate.min(0.99).ln()).ceil() }
@@ -57,14 +57,13 @@ fn most_attempts(tries_left: f64, headroom: f64) -> (f64, f64) {
     )
 }
 
-/// The standard deviations above its mean that a normal variable stays below with this probability,
-/// by Tukey's approximation.
+/// The standard normal quantile of this probability, by Tukey's approximation, and at least zero.
 fn deviations(probability: f64) -> f64 {
     (4.91 * (probability.powf(0.14) - (1.0 - probability).powf(0.14))).max(0.0)
 }
 
 impl Redundancy {
-    /// Retries cost only when they are needed, so replicas are for when the tries left would be too few.
+    /// Prefers retries, which cost only when they are needed. Replicas are added when there is time for too few tries.
     pub fn new(jobs: f64, probability: f64, failure_rate: f64, tries_left: f64, headroom: f64) -> Self {
         let attempts = attempts(jobs, probability, failure_rate);
         let (tries, at_once) = most_attempts(tries_left, headroom);
@@ -74,8 +73,8 @@ impl Redundancy {
 }
 
 impl Estimate {
-    /// The standard deviation of the time that so many jobs take on so many slots: the jobs differ,
-    /// and their mean is known only from a few.
+    /// The standard deviation of the time that this many jobs take on this many slots. It has two sources: run times vary, and
+    /// their mean is estimated from few runs.
     pub fn spread_of(&self, seconds: f64, jobs: f64, slots: f64) -> f64 {
         let of_mean = seconds * self.spread / self.mean.max(f64::EPSILON) / f64::from(self.runs).sqrt();
         of_mean.hypot(self.spread * (1.0 + jobs / (slots * slots)).sqrt())
@@ -83,7 +82,7 @@ impl Estimate {
 }
 
 impl Plan {
-    /// For jobs of which only the time is known.
+    /// A plan with only a duration.
     pub fn taking(seconds: f64) -> Self {
         Self { seconds, ..Self::default() }
     }
@@ -100,7 +99,8 @@ impl Plan {
             let [cost, failure_rate] = [|slots: &Slots| slots.cost, |slots: &Slots| slots.failure_rate]
                 .map(|of| some.mean_by(seconds, of));
             let cost = cost * aim.jobs;
-            // All jobs late are worth more than some in time and no money for the rest.
+            // Stay within the budget even if that misses the deadline: finishing all jobs late beats running
+            // out of money halfway.
             if cost <= aim.money_left || affordable.is_none() {
                 affordable = Some(dearest);
             }

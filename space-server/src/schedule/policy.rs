@@ -1,39 +1,39 @@
-//! The policies that a space can be given by name.
+//! Defines the scheduling policies, of which each space chooses one by name.
 
 use space_model::{Invalid, invalid, text::excerpt};
 
-/// A shorter job or transfer is not worth comparing takers for.
+/// Takers are not compared for a job whose run and transfer each take less than this many seconds.
 const NOTICEABLE: f64 = 1.0;
-/// How far a taker's speed, and a job's length, must be from the others' to make a difference.
+/// The factors by which a taker's speed, and a job's length, must differ from the others' to affect the choice.
 const FASTER: f64 = 1.2;
 const LONGER: f64 = 2.0;
 
-/// What a job stands to gain from its choice of taker.
+/// The facts about a job that decide whether comparing takers is worthwhile.
 pub struct JobTraits {
-    /// The taker that asks would put it in a queue.
+    /// The requesting taker would queue the job instead of starting it.
     pub would_queue: bool,
     pub run: f64,
     pub transfer: f64,
 }
 
-/// What would become of a job on one taker.
+/// The predicted times and price of a job on one taker.
 #[derive(Clone, Copy)]
 pub struct Bid {
     pub wait: f64,
-    /// For the inputs that the taker lacks.
+    /// The time to transfer the inputs that the taker lacks.
     pub transfer: f64,
-    /// For this job and for the mean of all, on that taker. Zero if unknown.
+    /// The run times on that taker of this job and of an average job. Zero if unknown.
     pub run: f64,
     pub usual_run: f64,
     pub speed: f64,
     pub price: f64,
     /// Lower for a taker that joined earlier.
     pub seniority: f64,
-    /// Drawn for this job and this taker.
+    /// A random number for this pair of job and taker.
     pub lot: u32,
 }
 
-/// The lowest wins, and of equal ones the first to ask.
+/// Compared lexicographically. The lowest wins, and in a tie the taker that asked first.
 pub type Cost = [f64; 3];
 
 pub trait Policy: Sync {
@@ -51,7 +51,8 @@ pub trait Policy: Sync {
         false
     }
 
-    /// How much a taker of this relative speed would rather have a job so many times as long as the next.
+    /// How strongly a taker prefers a job over the oldest one in the queue. `speed` is relative to the usual speed, and `length`
+    /// is the ratio of the two jobs' run times.
     fn leaning(&self, _speed: f64, _length: f64) -> f64 {
         0.0
     }

@@ -1,4 +1,4 @@
-//! Whose turn it is: that of the user who has had least lately, for their weight.
+//! Implements fair share: the user with the least recent usage, divided by their weight, goes next.
 
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
@@ -8,25 +8,25 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 const HALF_LIFE: f64 = 86_400.0;
-/// Each start with this number forgets the past, so that much use long ago shuts nobody out.
+/// Every 16th start ignores past usage and counts only the cores in use, so that heavy past use shuts nobody out.
 const AMNESTY: u64 = 16;
 
-/// What is left by now of something that was whole then.
+/// The factor of exponential decay from `then` to `now`.
 pub fn fading(then: Timestamp, now: Timestamp) -> f64 {
     (-now.duration_since(then).as_secs_f64().max(0.0) / HALF_LIFE).exp2()
 }
 
-/// The lowest goes first.
+/// A user's place in the fair-share order. The lowest goes first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Turn(u64, u64);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Account {
-    /// Core-seconds of attempts that are over, as they had decayed by then.
+    /// The core-seconds of finished attempts, decayed up to `as_of`.
     used: f64,
     as_of: Timestamp,
-    /// Sums over the attempts under way: of cores, and of cores times their expected and their
-    /// starting millisecond. Whole numbers come back to zero.
+    /// Three sums over the running attempts: cores, cores × expected milliseconds, and cores × start time in milliseconds. They
+    /// are integers, so that they return to exactly zero.
     #[serde(skip)]
     held: [i128; 3],
     #[serde(skip)]
@@ -75,7 +75,7 @@ impl Shares {
         self.change(user, |account| account.latest_start = starts);
     }
 
-    /// Counts the cores of an attempt under way, or with negative ones no longer.
+    /// Adds the cores of a running attempt. Call it with negative `cores` to remove the attempt again.
     pub fn hold(&mut self, user: &str, cores: i64, since: Timestamp, expected: f64) {
         let factors = [1, (expected * 1000.0) as i64, since.as_millisecond()];
         self.change(user, |account| {
@@ -92,7 +92,7 @@ impl Shares {
         }
     }
 
-    /// Attempts under way count for as long as they are expected to take, or have taken.
+    /// Running attempts count with their expected time or their elapsed time, whichever sum is larger.
     pub fn turn(&self, user: &str, weight: f64, now: Timestamp) -> Turn {
         let Some(account) = self.accounts.get(user) else { return Turn::default() };
         let [cores, expected, since] = account.held;
@@ -103,7 +103,7 @@ impl Shares {
                     + expected.max(cores * i128::from(now.as_millisecond()) - since) as f64 / 1000.0
             }
         };
-        // The bits of numbers that are not negative have their order.
+        // Non-negative floats sort in the same order as their bits.
         Turn((usage / weight).abs().to_bits(), account.latest_start)
     }
 }

@@ -1,4 +1,4 @@
-//! What each user's attempts have used and cost at each site, and how often they fail there.
+//! Records what each user's attempts have used and cost at each site, and how often they fail there.
 
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
@@ -9,10 +9,10 @@ use space_model::wire::SiteUsage;
 use std::collections::BTreeMap;
 
 const OTHER_SITES: &str = "(others)";
-/// About this many of the latest attempts make a failure rate.
+/// The window of the failure rate's moving average, in attempts.
 const RECENT: u64 = 64;
 
-/// One attempt, or what it has added since it was last counted.
+/// The usage of one attempt, or what it has added since it was last counted.
 pub struct Use {
     pub core_seconds: f64,
     pub cost: f64,
@@ -24,7 +24,7 @@ pub struct Use {
 pub enum End {
     Succeeded,
     Failed,
-    /// By its own fault, in a batch that has yet to succeed on any site. That says nothing of this one.
+    /// The job failed by its own fault, in a batch that has not yet succeeded on any site. That says nothing about this site.
     FailedAnywhere,
     Stopped,
 }
@@ -35,7 +35,7 @@ struct Row {
     failures: u64,
     core_seconds: f64,
     cost: f64,
-    /// As it was then, and the attempts that it rests on.
+    /// The failure rate at `as_of`. `judged` is the number of attempts behind it.
     failure_rate: f64,
     as_of: Timestamp,
     judged: u64,
@@ -44,7 +44,7 @@ struct Row {
 }
 
 impl Row {
-    /// It fades, since a site that is shunned for it cannot show that it has mended.
+    /// The rate decays over time, since a site that is avoided because of it cannot show that it has recovered.
     fn failure_rate(&self, now: Timestamp) -> f64 {
         self.failure_rate * super::shares::fading(self.as_of, now)
     }
@@ -52,7 +52,7 @@ impl Row {
 
 #[derive(Default)]
 pub struct UsageTable {
-    /// By user, then by site. One user's failures must not cost another replicas.
+    /// By user, then by site, so that one user's failures do not make another pay for replicas.
     rows: BTreeMap<String, BTreeMap<String, Row>>,
     unsaved: Vec<(String, String)>,
 }
@@ -102,7 +102,7 @@ impl UsageTable {
         self.rows.get(user).and_then(|sites| sites.get(site)).map_or(0.0, |row| row.failure_rate(now))
     }
 
-    /// Of one user, or of all.
+    /// The usage of one user, or with `None` of all.
     pub fn report(&self, only: Option<&str>) -> Vec<SiteUsage> {
         let users = self.rows.iter().filter(|(user, _)| only.is_none_or(|only| only == *user));
         let rows = users.flat_map(|(user, sites)| sites.iter().map(move |(site, row)| (user, site, row)));

@@ -1,4 +1,4 @@
-//! The addresses and keys by which clients and other servers reach a server.
+//! Works out the URLs, token and TLS keys with which clients and other servers reach this server.
 
 use super::Config;
 use crate::error::{Kind, Result, refuse};
@@ -32,8 +32,8 @@ impl Config {
         }
     }
 
-    /// What clients need to reach the server at this address, and its side of TLS if it speaks that.
-    /// The servers of one database have the token and the generated key of the first.
+    /// Builds the access file for this address, and the server's TLS settings if it uses TLS. Servers that share a database all
+    /// use the token and the generated key of the first one.
     pub(super) fn entrance(
         &self,
         folder: &Folder,
@@ -81,7 +81,7 @@ impl Config {
                 let names = named.chain([host(), "localhost".into(), "127.0.0.1".into()]).collect();
                 let agree = |own| agree(TLS_KEY, own).map_err(|error| error.detail);
                 let (files, pin) = Tls::generate_agreed(&folder.path(""), names, agree).map_err(unusable)?;
-                // Clients then see the proxy's certificate.
+                // Behind a proxy, clients see the proxy's certificate, so ours is not pinned.
                 access.pin = Some(pin).filter(|_| !self.behind_proxy);
                 files
             }

@@ -1,4 +1,4 @@
-//! What a server is told.
+//! Defines a server's settings.
 
 use crate::auth::{ClientCertificates, Oidc};
 use crate::jobs::Timeouts;
@@ -15,9 +15,9 @@ pub struct Config {
     pub listen: SocketAddr,
     /// How long a silent taker keeps its jobs.
     pub lease: Duration,
-    /// How soon a dead taker is to be suspected. It is at most half the lease.
+    /// The target time for suspecting a dead taker. It is at most half the lease.
     pub detect: Duration,
-    /// How seldom a live taker is to be suspected.
+    /// The target time between false suspicions of a live taker.
     pub mistake_every: Duration,
     /// How long a batch is kept after its last job. None keeps it until it is purged.
     pub retain: Option<Duration>,
@@ -27,29 +27,29 @@ pub struct Config {
     pub files: Option<PathBuf>,
     /// The URL of a PostgreSQL database, if the store is not under `data`.
     pub store: Option<String>,
-    /// The file with which the secrets in that database are encrypted, if it is not under `data`.
+    /// The key file that encrypts the secrets in that database, if it is not under `data`.
     pub secret_file: Option<PathBuf>,
     /// Where that database's other servers reach this one, if not at the address listened on.
     pub advertise: Option<String>,
-    /// How long the others wait for a silent server before they take its spaces.
+    /// How long the other servers wait for a silent server before they take over its spaces.
     pub term: Duration,
     /// Speak TLS also on loopback, or behind a proxy.
     pub tls: bool,
     /// The files of the certificate and its key. Without them, the server makes its own.
     pub tls_files: Option<[PathBuf; 2]>,
-    /// A proxy in front speaks TLS, so the server need not.
+    /// A proxy in front terminates TLS, so the server need not use it.
     pub behind_proxy: bool,
-    /// The site's authorities. Access files get them, and the issuer's certificate may come from them.
+    /// The site's certificate authorities. They are copied into access files, and trusted for the OpenID Connect issuer.
     pub ca: Option<PathBuf>,
     pub oidc: Option<Oidc>,
     pub client_certificates: Option<ClientCertificates>,
     /// How long a connection may make no progress.
     pub stall: Duration,
-    /// How long the audit log keeps a day.
+    /// How long each day's audit log is kept.
     pub audit_retain: Duration,
-    /// Where webhooks may lead: `HOST`, `HOST:PORT` or `*.DOMAIN`.
+    /// The hosts that webhooks may call: `HOST`, `HOST:PORT` or `*.DOMAIN`.
     pub webhook_hosts: Vec<String>,
-    /// Those of the store in the data folder, unless the environment is to give them.
+    /// The thresholds of the store in the data folder. `None` reads them from the environment.
     pub(crate) thresholds: Option<Arc<Thresholds>>,
 }
 

@@ -1,4 +1,4 @@
-//! Starts a server, and stops it in order.
+//! Starts a server, and shuts it down gracefully.
 
 mod addresses;
 mod config;
@@ -121,7 +121,8 @@ impl Server {
             admin.replace(&registry.system, &Identity::default(), None)?;
         }
         let access = admin.publish()?;
-        // In this order, a first start that is cut short does not look as if the access file had been removed.
+        // This must follow writing the access file. Otherwise an interrupted first start would look as if
+        // that file had been removed.
         shared.iter().try_for_each(|postgres| folder.note_database(postgres.name()))?;
         let forwarder = |membership_task: &MembershipTask| {
             Forwarder::new(membership_task.cluster.clone(), tokens.clone(), config.stall, stopping.clone())

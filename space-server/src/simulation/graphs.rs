@@ -1,4 +1,4 @@
-//! Random workflows, and what their edges allow, worked out by brute force from the jobs as they are stored.
+//! Generates random workflows, and works out by brute force which stored jobs their edges allow to start.
 
 use fastrand::Rng;
 use space_model::job::{JobInfo, Outcome};
@@ -6,7 +6,7 @@ use space_model::spec::{Action, JobSpec, Rule};
 use space_model::workflow::{Edge, Node, Repeat, Stage, Step, When, Workflow};
 use std::collections::BTreeMap;
 
-/// Every job has a rule for it.
+/// The name of the exception that the jobs' rules raise.
 const EXCEPTION: &str = "odd";
 
 pub fn when(random: &mut Rng) -> When {
@@ -54,7 +54,7 @@ pub fn workflow(random: &mut Rng, job: fn(&mut Rng) -> JobSpec) -> Vec<Stage> {
     }
 }
 
-/// The least of these is what several edges come to.
+/// What an edge allows. The verdict of several edges is their minimum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Never,
@@ -79,7 +79,7 @@ fn verdict(when: &When, jobs: &[&JobInfo]) -> Verdict {
 #[derive(Clone, Default)]
 pub struct Edges {
     pub steps: Vec<Node>,
-    /// Each with whether it goes job by job. They name plain batches.
+    /// Edges to batches that are not workflows. The flag is true for `after_each`.
     pub after: Vec<(Edge, bool)>,
 }
 
@@ -134,7 +134,7 @@ impl<'a> Oracle<'a> {
         }
     }
 
-    /// The one option of a first-of that all ways on from a step lead to.
+    /// The option of a first-of that all paths from this step lead to, if there is exactly one.
     fn branch<'s>(&'s self, step: &'s str) -> Option<&'s str> {
         let children = self.edges.steps.iter().filter(|node| node.edges().any(|edge| edge.from == step));
         if children.clone().any(|child| !child.first_of.is_empty()) {

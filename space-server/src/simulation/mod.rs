@@ -1,6 +1,5 @@
-//! A seeded simulation of the real state machine and the takers' real ledgers. Messages are lost,
-//! repeated and late, both sides crash, and the wall clock jumps. Then all is healed, and every
-//! job must end.
+//! Runs a seeded simulation of the real state machine and the takers' real `TakerCore`. Messages are lost, repeated and late,
+//! both sides crash, and the wall clock jumps. Then the faults stop, and every job must end.
 //!
 //! `SEEDS=1000..2000 cargo test --release -p space-server simulation` runs other seeds.
 
@@ -27,11 +26,11 @@ const TERMS: Timeouts = Timeouts {
     between_mistakes: Duration::from_secs(600),
     retain: None,
 };
-/// Faults happen until then.
+/// Faults are injected until this time.
 const STORM: Duration = Duration::from_secs(60);
 const LONGEST_RUN: Duration = Duration::from_secs(4000);
 
-/// What the usual seeds must come to at least, or they no longer test it.
+/// How often the default seeds must at least reach each case, so that they keep testing it.
 const COVERAGE: [(&str, u64); 12] = [
     ("crashes after a commit", 30),
     ("crashes before a commit", 30),
@@ -47,7 +46,7 @@ const COVERAGE: [(&str, u64); 12] = [
     ("runs from the start", 2000),
 ];
 
-/// Who sent a request, and its number there.
+/// Who sent a request, and the sender's own number for it.
 #[derive(Clone, Copy, Debug)]
 enum Sender {
     Owner(u64),
@@ -72,13 +71,13 @@ enum Event {
     TakerStarts(usize),
 }
 
-/// Time, chance and the network.
+/// The simulated clock, randomness and network.
 struct World {
     now: Duration,
     random: Rng,
     events: BTreeMap<(Duration, u64), Event>,
     scheduled: u64,
-    /// The chance of each thing that can go wrong with a message, and with a commit.
+    /// The probability of each kind of message fault, and of a crash at a commit.
     message_faults: f64,
     commit_faults: f64,
     /// Until when each taker is cut off.
@@ -94,7 +93,7 @@ impl World {
         self.storms() && self.random.f64() < chance
     }
 
-    /// Short times are as likely as long ones.
+    /// A random duration up to `most`, log-uniformly distributed.
     fn some_time(&mut self, most: Duration) -> Duration {
         most.mul_f64(0.001f64.powf(self.random.f64()))
     }

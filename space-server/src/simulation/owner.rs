@@ -1,4 +1,5 @@
-//! The jobs' owner, who submits batches and meddles with them. Each request is repeated under its key until it is answered.
+//! Simulates the jobs' owner, who submits batches and cancels, holds, releases, retries and purges them. Each request is repeated
+//! with the same idempotency key until it is answered.
 
 use super::graphs::{self, Edges};
 use super::promise::Promise;
@@ -83,9 +84,9 @@ fn sweep(random: &mut Rng) -> JobSpec {
     spec
 }
 
-/// Makes it a workflow now and then, and has it wait for some of these batches, which have so many jobs.
+/// Sometimes turns the submission into a workflow, and adds edges to some of the `plain` batches, given as (number, job count).
 fn add_edges(specs: &mut Vec<JobSpec>, edges: &mut Edges, random: &mut Rng, plain: &[(u64, u64)]) {
-    // More than a few jobs that end together share a record.
+    // Some sweeps are larger, because many jobs that end together share one record.
     let sweep = |random: &mut Rng| {
         let mut spec = sweep(random);
         if random.u8(..8) == 0 {
@@ -114,13 +115,13 @@ fn submission(random: &mut Rng) -> Wish {
 
 pub struct Owner {
     wishes: VecDeque<(Duration, Wish)>,
-    /// Of the first wish.
+    /// The request number of the first entry in `wishes`.
     number: u64,
     sent: Option<Duration>,
 }
 
 impl Owner {
-    /// Edges are drawn from a source of their own, so a seed without them keeps its story.
+    /// Edges use a separate random generator, so that they do not change what a seed does without them.
     pub fn new(world: &mut World, mut graphs: Option<Rng>) -> Self {
         let (mut wishes, mut batches, mut time) = (VecDeque::new(), 0, Duration::ZERO);
         let mut plain = Vec::new();

@@ -1,4 +1,4 @@
-//! What really happened, against which each commit is checked.
+//! Records what really happened in the simulation, and checks each commit against it.
 
 use super::graphs::{Edges, Oracle, Verdict, is_listing};
 use super::owner::{Meddling, Wish};
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 struct Job {
     spec: JobSpec,
     may_be_skipped: bool,
-    /// It has edges, or is one of a workflow.
+    /// The job has edges, or belongs to a workflow.
     depends: bool,
     /// A commit has shown that its parents let it start.
     was_free: bool,
@@ -21,12 +21,12 @@ struct Job {
     meddlings: Vec<Meddling>,
     /// How often it was seen to run again after a result.
     reruns: usize,
-    /// By lease, each time that its program started: the taker, and the exit code once there is one.
+    /// Each start of its program, by lease: the taker, and the exit code once there is one.
     runs: BTreeMap<String, (usize, Option<i32>)>,
 }
 
 pub struct Promise {
-    /// Nothing goes wrong but the wall clock.
+    /// No faults are injected, except jumps of the wall clock.
     calm: bool,
     /// For each batch, its edges.
     batches: Vec<Edges>,
@@ -69,7 +69,7 @@ impl Job {
         assert!(is_right || job.attempts as usize > job.history.len(), "this result is wrong: {job:#?}");
     }
 
-    /// Tells whether the job has just got a result.
+    /// Checks the job's new state, and returns whether it has just got a result.
     fn check(&mut self, job: JobInfo) -> bool {
         let verdict =
             |job: &JobInfo| (job.outcome, job.exit_code, job.taker.clone(), job.attempts, job.reason.clone());
@@ -164,7 +164,7 @@ impl Promise {
         let (states, flows): (Vec<_>, Vec<_>) =
             assignment.spec.inputs.iter().partition(|input| input.name == "state");
         assert!(states.iter().all(|input| input.source == own), "another job's checkpoint");
-        // It may have been let go and blocked again within one commit.
+        // After a retry, the job may have been unblocked and blocked again within one commit.
         assert!(
             job.was_free || job.asked(Meddling::Retry) > 0,
             "job {} started before its parents' results were durable",
@@ -180,7 +180,7 @@ impl Promise {
         run.into_iter().for_each(|(_, code)| *code = result.exit_code);
     }
 
-    /// The jobs that a step has fanned out into have had all that was asked of their batch.
+    /// Registers a job that a fan-out has created. It inherits all control requests made for its batch so far.
     fn note_fanned(&mut self, info: &JobInfo) {
         let step = self.batches[info.batch as usize - 1]
             .steps
@@ -203,7 +203,7 @@ impl Promise {
         self.count("jobs that were fanned out");
     }
 
-    /// Compares each job's Status with what its edges say. A purge takes away what they would be read from.
+    /// Compares each job's Status with what its edges allow. Jobs affected by a purge are skipped, since the outcomes are gone.
     fn check_edges(&mut self, all: &[JobInfo], is_following_up: bool) {
         let mut stored = BTreeMap::<u64, Vec<&JobInfo>>::new();
         all.iter().for_each(|job| stored.entry(job.batch).or_default().push(job));

@@ -1,4 +1,4 @@
-//! The engine's loop, with a crash at each of its points.
+//! Simulates the engine's loop, with crashes before and after commits.
 
 use super::promise::Promise;
 use super::{Event, LEASE, Message, Sender, TERMS, World};
@@ -120,7 +120,7 @@ impl Server {
         }
     }
 
-    /// Under retention, a finished run leaves no record of any job.
+    /// Checks that no record of any job is left once the retention time has passed.
     pub fn check_that_nothing_is_left(self, world: &World) {
         let (mut machine, epoch) = (
             self.machine(world.now, Timeouts { retain: Some(LEASE), ..TERMS }, 0),

@@ -1,4 +1,4 @@
-//! The loop of a taker around its real ledger, with pretended jobs and a pretended spool.
+//! Simulates a taker's loop around the real `TakerCore`, with fake jobs and a fake spool.
 
 use super::promise::Promise;
 use super::{Event, LEASE, Message, Sender, World};
@@ -28,7 +28,7 @@ struct Process {
     waiting: VecDeque<(Option<Duration>, Assignment)>,
     exchanges: VecDeque<Exchange>,
     silent_until: Duration,
-    /// When it has a usable work folder again, or gives up saying that it leaves.
+    /// `mended` is when its work folder is usable again. `gone` is when a leaving taker stops trying to tell the server.
     mended: Option<Duration>,
     gone: Option<Duration>,
 }
@@ -42,7 +42,7 @@ pub struct Taker {
     dead: Vec<String>,
 }
 
-/// The job's program says how long it takes and how likely it is to fail. Its output names the attempt.
+/// Fakes a run. The job's arguments give its run time and its probability of failure, and its output is the attempt's lease.
 fn pretend(job: &Assignment, world: &mut World) -> (Duration, JobResult) {
     let [seconds, failing] = [0, 1].map(|position| job.spec.arguments[position].parse::<f64>().unwrap());
     if world.happens(world.commit_faults) {

@@ -1,4 +1,4 @@
-//! Does the chores of workflows, with made-up files. Its messages fail like all others.
+//! Simulates the workflows' I/O tasks with made-up files. Its messages suffer the same faults as all others.
 
 use super::{LEASE, Message, Sender, World};
 use crate::error::Result;

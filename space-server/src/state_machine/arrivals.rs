@@ -1,4 +1,4 @@
-//! Shows new and changed tuples to the searches under way, and serves the waiters that they answer.
+//! Offers new and changed tuples ("arrivals") to the running searches, and answers the waiting requests that they match.
 
 use super::find::sees;
 use super::{Pending, StateMachine};
@@ -13,13 +13,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
 impl StateMachine {
-    /// Sees to all that follows from the changes so far.
+    /// Processes all consequences of the changes so far.
     pub(super) fn settle(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         self.jobs.follow_up(tx, &mut self.space)?;
         self.show_arrivals(tx)
     }
 
-    /// Shows all arrivals to the searches and waiters. Taking a job is itself an arrival.
+    /// Offers all arrivals to the searches and waiters. It loops, because taking a job changes it and so is a new arrival.
     pub(super) fn show_arrivals(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         while !self.space.arrivals.is_empty() {
             let mut restart = false;
@@ -28,7 +28,7 @@ impl StateMachine {
                     Arrival::One(rank, tree) => self.show(tx, rank, tree)?,
                     Arrival::Many(ranks) => {
                         for (ticket, search) in &mut self.space.scans {
-                            // They are of one batch, so one tells whose they are.
+                            // These jobs are all of one batch, so the first one decides whether the caller sees them.
                             let is_seen = self.parking.get(*ticket).zip(ranks.min()).is_some_and(
                                 |((context, _), rank)| {
                                     context.caller.is_taker()
@@ -56,7 +56,7 @@ impl StateMachine {
             self.space.waiters.may_want_root(JOB)
                 || self.space.scans.iter().any(|(_, search)| search.template().may_have_root(JOB))
         };
-        // For a job with secrets, the tree that others see, and its owner.
+        // For a job with secrets: the redacted tree that other users see, and the job's owner.
         let mut public = None;
         let tree = match tree {
             _ if !self.is_open(tx, rank, false) => return Ok(()),
@@ -88,7 +88,7 @@ impl StateMachine {
         Ok(())
     }
 
-    /// Answers every read that has a hit, then the takes in the order that they came.
+    /// Answers every waiting read that has a match, then the waiting takes in the order that they came.
     fn serve_waiters(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let mut hits = self.space.waiters.take_hits();
         for hits in &hits {
@@ -101,7 +101,7 @@ impl StateMachine {
             .enumerate()
             .filter_map(|(group, hits)| Some(Reverse((self.space.waiters.next_take(hits, None)?, group))));
         let mut takes: BinaryHeap<_> = oldest.collect();
-        // A job that one take has turned SUBMITTED or hidden is not open to the next.
+        // A job that one take has turned SUBMITTED or hidden is not available to the next.
         while let Some(Reverse((ticket, group))) = takes.pop() {
             let hits = &mut hits[group];
             while hits.ranks.first().is_some_and(|rank| !self.is_open(tx, *rank, true)) {
@@ -126,7 +126,8 @@ impl StateMachine {
             } else if !self.sees(&context.caller, rank) || !self.is_open(tx, rank, find.takes()) {
                 continue;
             }
-            // Waiters with one template share its hits, though they may not see the same of a job.
+            // Waiters with the same template share their matches, but a job's secrets are hidden from some.
+            // So match it again as this caller sees it.
             let job = self.space.documents.sketch(rank).is_none().then(|| self.jobs.view(tx, rank));
             let own = job
                 .transpose()?

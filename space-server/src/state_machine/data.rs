@@ -1,4 +1,4 @@
-//! Files and folders that are kept under names. Each user has names of their own.
+//! Keeps stored files and folders under names. Each user has their own namespace.
 
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
@@ -29,7 +29,7 @@ impl NamedData {
         self.0.entry(data.owner.clone()).or_default().insert(data.name.clone(), data);
     }
 
-    /// The caller's own come first.
+    /// The namespaces that the caller sees, their own first.
     fn seen_by(&self, caller: &Caller) -> impl Iterator<Item = &BTreeMap<String, Data>> {
         let others = self.0.iter().filter(|(owner, _)| caller.sees_all && **owner != *caller.user);
         self.0.get(&*caller.user).into_iter().chain(others.map(|(_, names)| names))

@@ -27,7 +27,7 @@ impl StateMachine {
             {
                 self.reply_with(tx, earlier, vec![Orders::default(); holders.len()])?;
             }
-            // Plain waiters see a returned job before this taker can be given it again.
+            // Let waiting reads and takes see a returned job before this taker can be given it again.
             self.settle(tx)?;
             let orders = match heard {
                 ReportOutcome::Ignored => Orders { resync: true, ..Orders::default() },

@@ -1,4 +1,4 @@
-//! Read, take and count: first a search, then perhaps a wait.
+//! Implements read, take and count: first a search, then a wait if nothing matched.
 
 use super::{Body, Context, Find, Found, Pending, Reply, StateMachine, Verb};
 use crate::caller::Caller;
@@ -16,12 +16,12 @@ impl Find {
     }
 }
 
-/// A job that is with a taker, waiting or held back by a quota can be read, but not taken.
+/// Whether a job can be read or, with `takes`, taken. One that is with a taker, WAITING or held back by a quota can only be read.
 fn job_is_open(jobs: &Jobs, rank: Rank, takes: bool) -> bool {
     jobs.is_visible(rank) && (!takes || jobs.status(rank) == Some(Status::Done) || jobs.may_start(rank))
 }
 
-/// The taker role finds the NEW jobs of all owners, and nothing else.
+/// Whether the caller sees this tuple. The taker role sees the NEW jobs of all owners, and nothing else.
 pub(super) fn sees(documents: &Documents, jobs: &Jobs, caller: &Caller, rank: Rank) -> bool {
     match caller.only() {
         None => true,
@@ -49,8 +49,8 @@ impl StateMachine {
         self.advance(tx, context, find, search)
     }
 
-    /// Has the next waiters search again, after more jobs arrived than can be shown to them. They
-    /// go on waiting until there is room for their scans, so none is refused.
+    /// Makes the next few waiters search again, after too many jobs arrived to offer them one by one. A waiter keeps waiting
+    /// until a scan slot is free, so none is refused.
     pub(super) fn recheck(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         for _ in 0..super::PER_ROUND.min(limits::SCANS.saturating_sub(self.space.scans.len())) {
             let Some(ticket) = self.rechecks.pop_front() else { break };
@@ -63,7 +63,7 @@ impl StateMachine {
         self.settle(tx)
     }
 
-    /// Gives the next search its turn. Nobody has two in a row while another user's search waits.
+    /// Runs one slice of the next search. No user gets two slices in a row while another user's search waits.
     pub(super) fn scan(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let is_anothers = |ticket| {
             self.parking.get(ticket).is_none_or(|(context, _)| context.caller.user != self.scanned_for)
@@ -123,7 +123,7 @@ impl StateMachine {
         let (mut found, mut weight) = (Vec::new(), 0);
         for rank in ranks {
             let is_document = self.space.documents.sketch(rank).is_some();
-            // The jobs before this one may have used up its owner's quota.
+            // Taking the previous jobs may have used up the quota of this job's owner.
             if !is_document && !job_is_open(&self.jobs, rank, find.takes()) {
                 continue;
             }

@@ -1,7 +1,7 @@
-//! One space as a state machine: `(state, request, now) → (changes, replies)`.
+//! Implements one space as a state machine: `(state, request, now) → (changes, replies)`.
 //!
-//! It has no socket, clock or randomness, and reads the store only through a [`Tx`]. Its driver
-//! calls [`StateMachine::round`], commits the changes, and only then sends the replies.
+//! It has no socket, clock or randomness, and reads the store only through a [`Tx`]. Its driver calls [`StateMachine::round`],
+//! commits the changes, and only then sends the replies.
 
 mod arrivals;
 mod data;
@@ -30,7 +30,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Woken requests, lapsed holders or expired tuples that one round sees to.
+/// The most woken requests, or lapsed lease holders, that one round handles. It expires 16 times as many tuples.
 const PER_ROUND: usize = 64;
 /// The setting that marks a space as just restored.
 pub const RESTORED: &str = "restored";
@@ -46,11 +46,11 @@ pub struct Settings {
 /// Work that the state machine cannot do itself.
 #[derive(Clone, Copy)]
 pub enum BackgroundTask {
-    /// Files may have lost their last use.
+    /// Some files may no longer be in use.
     Garbage,
-    /// A workflow waits for [`Request::Feed`].
+    /// A workflow has an I/O task, to be fetched with [`Request::Feed`].
     Chore,
-    /// [`Request::WebhookOutbox`] has something new.
+    /// There are new webhook calls, to be fetched with [`Request::Notices`].
     Webhook,
 }
 
@@ -58,7 +58,7 @@ impl BackgroundTask {
     pub const ALL: [Self; 3] = [Self::Garbage, Self::Chore, Self::Webhook];
 }
 
-/// What a reply needs besides its content.
+/// What is needed to answer a request, apart from the reply itself.
 #[derive(Clone)]
 struct Context {
     ticket: Ticket,
@@ -83,9 +83,9 @@ pub struct StateMachine {
     /// The parked requests that have an idempotency key.
     parked_keys: HashMap<[u64; 2], Ticket>,
     woken: VecDeque<Ticket>,
-    /// Waiters that have yet to look at a large arrival of jobs.
+    /// Waiters that must search again, because many jobs became available at once.
     rechecks: VecDeque<Ticket>,
-    /// Whose search had the last turn.
+    /// The user whose search got the last slice.
     scanned_for: Arc<str>,
     replies: Vec<(Ticket, Result<Reply>)>,
     /// The refusal for requests that would wait, once the space is closing.
@@ -96,7 +96,7 @@ pub struct StateMachine {
 }
 
 impl StateMachine {
-    /// `seed` makes lease tokens unguessable, and is new for each owner.
+    /// `seed` makes lease tokens unguessable, and must be new for each load.
     pub fn load(tx: &Tx<'_>, settings: &Settings, seed: [u8; 32]) -> Result<Self> {
         let mut space = Space::load(tx, seed)?;
         Ok(Self {
@@ -121,13 +121,14 @@ impl StateMachine {
         self.space.leases.next_to_lapse().is_some()
     }
 
-    /// The owner could hear nobody for this long, which must not count against their leases.
+    /// Extends all leases by a time in which the server could not receive renewals, so that it does not count
+    /// against their holders.
     pub fn extend_leases(&mut self, absence: Duration) {
         self.space.leases.postpone(absence);
         self.jobs.extend_leases(absence);
     }
 
-    /// Whether somebody outside the loop should come for this.
+    /// Whether there is work for this background task.
     pub fn calls_for(&mut self, background_task: BackgroundTask) -> bool {
         match background_task {
             BackgroundTask::Garbage => std::mem::take(&mut self.jobs.has_garbage),
@@ -141,13 +142,13 @@ impl StateMachine {
         self.jobs.has_chore()
     }
 
-    /// For a replay, whose past nobody looks at.
+    /// Turns the event log off, for replays, where nobody reads it.
     pub fn without_history(mut self) -> Self {
         self.space.log.is_off = true;
         self
     }
 
-    /// Reads all records. Tells `needs` each file that is in use.
+    /// Reads all records, and calls `needs` for each file that is in use.
     pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Mention)) -> Result<()> {
         tx.committed().each(&Key::new(Table::Document), |key, _: IgnoredAny| {
             Documents::read(tx, key.part(0)?).map(drop)
@@ -159,13 +160,13 @@ impl StateMachine {
         self.jobs.audit(tx, needs)
     }
 
-    /// Every job as it is, and whether it stands in a ready queue.
+    /// Every job's current state, and whether it is in a ready queue.
     #[cfg(test)]
     pub fn snapshot(&mut self, tx: &Tx<'_>) -> Result<Vec<(space_model::job::JobInfo, bool)>> {
         self.jobs.snapshot(tx)
     }
 
-    /// Whether a job has ended too late in its round for its dependants to hear of it.
+    /// Whether a job has ended so late in its round that its dependants have not been updated yet.
     #[cfg(test)]
     pub fn is_following_up(&self) -> bool {
         !self.jobs.reviews.is_idle()
@@ -195,7 +196,7 @@ impl StateMachine {
         self.idempotency_cache.find(tx, keyed)
     }
 
-    /// Returns the reply, unless the request sees to its own. A refusal comes before any change.
+    /// Returns the reply, or `None` if the request has been answered or parked already. A refusal comes before any change.
     fn carry_out(&mut self, tx: &mut Tx<'_>, context: &Context, request: Request) -> Result<Option<Reply>> {
         self.admit_growth(tx, &request)?;
         let caller = &context.caller;
@@ -271,7 +272,7 @@ impl StateMachine {
         }))
     }
 
-    /// Queues a reply, and commits it with its change if the request has a key.
+    /// Queues a reply. If the request has an idempotency key, the reply is also stored in the same commit as its change.
     fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<Reply>) -> Result<()> {
         match (&outcome, context.keyed) {
             (Err(error), _) if error.ends_owner() => return Err(error.clone()),

@@ -1,4 +1,4 @@
-//! Requests that wait for their replies.
+//! Parks requests that have to wait, and resumes them.
 
 use super::{Context, Pending, Reply, StateMachine};
 use crate::error::{Error, Result, refuse};
@@ -8,7 +8,7 @@ use crate::store::Tx;
 use space_model::limits;
 
 impl StateMachine {
-    /// Parks a request until its topic comes up or, if it is `timed`, its deadline.
+    /// Parks a request until its topic is signalled or, if it is `timed`, until its deadline.
     pub(super) fn park(
         &mut self,
         context: Context,
@@ -44,7 +44,7 @@ impl StateMachine {
         Some((context, pending))
     }
 
-    /// Goes on with a parked request whose topic or deadline has come.
+    /// Resumes a parked request whose topic was signalled or whose deadline has passed.
     pub(super) fn resume(&mut self, tx: &mut Tx<'_>, ticket: Ticket) -> Result<()> {
         let Some((context, pending)) = self.unpark(ticket) else { return Ok(()) };
         let outcome = match pending {
@@ -64,7 +64,7 @@ impl StateMachine {
         }
     }
 
-    /// Answers all that waits with this refusal, and lets nothing wait again.
+    /// Answers every parked request with this refusal, and refuses to park any more.
     pub(super) fn close(&mut self, refusal: Error) {
         for ticket in self.parking.tickets() {
             self.hang_up(ticket);

@@ -1,4 +1,4 @@
-//! The requests that change nothing. One that has nothing to say yet waits for a topic.
+//! Answers the read-only requests. One that has no answer yet is parked until its topic is signalled.
 
 use super::{Body, Context, Pending, Query, Reply, Seen, StateMachine};
 use crate::caller::Caller;
@@ -57,7 +57,7 @@ impl StateMachine {
             }
             Query::Batches(filter) => Reply::Batches(self.jobs.list_batches(caller, *filter, tx.now)?),
             Query::History(wanted, of) => {
-                // The remarks on a batch outlast it.
+                // A batch's events outlive it, so its number is accepted even after a purge.
                 wanted.batch = match of.take() {
                     Some(Id::Batch(batch)) => Some(batch),
                     Some(id) => Some(select(&id)?.batch),
@@ -145,7 +145,7 @@ impl StateMachine {
             info.tuples = own.map_or(0, |ranks| ranks.len()) - info.leased;
             info.waiters =
                 self.parking.requests().filter(|(context, _)| *context.caller.user == *owner).count() as u64;
-            // An index holds the values of all owners.
+            // An index holds the values of all owners, so a caller who sees only their own gets no statistics.
             for hint in info.partitions.iter_mut().chain(&mut info.indexes) {
                 (hint.values, hint.counts) = Default::default();
             }
@@ -153,7 +153,7 @@ impl StateMachine {
         SpaceInfo { tuples: info.tuples + visible_jobs, ..info }
     }
 
-    /// The matching events in a slice of the log. `after` moves on to the last one looked at.
+    /// The matching events in a slice of the log. `after` is advanced to the last event examined.
     fn events(
         &mut self,
         tx: &Tx<'_>,
@@ -180,7 +180,7 @@ impl StateMachine {
                         }
                         Event::Others(change, _, note) if wants_jobs => {
                             match self.jobs.view_noted(tx, note, *after - before)? {
-                                // The jobs of one event are of one batch.
+                                // All jobs of one event belong to one batch, so the rest are hidden from this caller too.
                                 Some(job) if !caller.sees(&job.info.owner) => {
                                     budget.spend_on_text(job.weight() + note.len());
                                     *after = last - 1;

@@ -1,4 +1,4 @@
-//! What can be asked of a space, and what it answers. Parsing and rendering happen outside.
+//! Defines a space's requests and replies. Parsing and rendering happen outside the state machine.
 
 use crate::caller::Caller;
 use crate::error::Result;
@@ -39,10 +39,10 @@ pub enum Request {
     Renew(Token, Option<Duration>),
     Release(Token),
     Complete(Token, Write),
-    /// Outputs of the running job with this lease.
+    /// Adds outputs to the running job with this lease.
     Attach(Token, Box<JobResult>),
     Checkpoint(Token, Checkpoint),
-    /// Somebody wants to see the output of the running job with this lease.
+    /// Asks the taker to upload the live output of the running job with this lease.
     Follow(Token),
     SetHints(Hints),
     SetPolicy(&'static dyn Policy),
@@ -51,23 +51,23 @@ pub enum Request {
     Control(Id, Control),
     PutData(Data),
     RemoveData(String),
-    /// Makes files a user's, unless they would then store more than `most`.
+    /// Grants files to a user, unless the user would then store more than `most` bytes.
     Grant {
         user: String,
         files: Vec<StoredFile>,
         most: Option<u64>,
     },
-    /// Forgets whose these files were, which are gone.
+    /// Removes the grants of files that no longer exist.
     Ungrant(Vec<Key>),
     /// Changes the entries of stored files, by their hashes.
     Catalogue(Vec<(String, crate::files::Edit)>),
-    /// With the name of the relay that brought it.
+    /// The takers' reports, and the name of the relay that they came through, if any.
     Exchange(Vec<Report>, Option<String>),
     StopTaker(String, Stop),
     CheckFolders(space_model::spec::SharedFolders),
-    /// Brings what a chore has come to, if anything, and asks for the next.
+    /// Reports the last I/O task's result, if any, and fetches the next task.
     Feed(Option<Box<(IoTask, IoResult)>>),
-    /// Brings how the call of a webhook went, if any did, and asks for those that are due.
+    /// Reports the outcome of a webhook call, if any, and fetches the calls that are due.
     Notices(Option<(u64, Option<Failure>)>),
     Query(Query),
 }
@@ -82,7 +82,7 @@ pub enum Control {
     SetGoal(Goal),
 }
 
-/// A request that changes nothing, and so can be asked again when it has waited.
+/// A read-only request, which can therefore be evaluated again after a wait.
 pub enum Query {
     Info,
     /// Without `after`, only the id of the latest event is wanted.
@@ -92,9 +92,9 @@ pub enum Query {
     },
     Status(Id),
     Batches(BatchFilter),
-    /// With the jobs that it is to be about.
+    /// The ID, if any, restricts the events to its batch.
     History(Wanted, Option<Id>),
-    /// Over this much of the past.
+    /// The duration says how far back the trend goes.
     Trend(Duration),
     Failures(Id),
     Timeline(Id),
@@ -131,7 +131,7 @@ pub enum Query {
 pub enum Verb {
     Read,
     Count,
-    /// `taker` names the caller on the jobs that it takes.
+    /// `taker` is the name recorded on the jobs that the caller takes.
     Take {
         lease: Option<Duration>,
         taker: Option<String>,
@@ -149,7 +149,7 @@ pub struct Find {
 /// Tuples to write in one step.
 #[derive(Default)]
 pub struct Write {
-    /// In the order given, with a gap for each job.
+    /// In the order given, with `None` in the place of each job.
     pub documents: Vec<Option<Prepared>>,
     /// The jobs, which become one batch.
     pub jobs: Vec<PreparedPage>,
@@ -160,7 +160,7 @@ pub struct Write {
 }
 
 impl Write {
-    /// Sorts documents into plain tuples and jobs. `inspect` sees each job.
+    /// Splits documents into plain tuples and jobs, and calls `inspect` for each job.
     pub fn prepare(
         documents: Vec<Document>,
         caller: &str,
@@ -242,7 +242,7 @@ impl Seen {
     }
 }
 
-/// The replies to changing requests are stored as receipts; the others are never encoded.
+/// Replies to requests that change state are stored in the idempotency cache. The others are never serialized.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -256,12 +256,12 @@ pub enum Reply {
     Catalogue(Vec<Option<crate::files::Entry>>),
     #[serde(skip)]
     Count(u64, Explanation),
-    /// Events, and the id that the next request continues behind.
+    /// Events, and the id after which the next request continues.
     #[serde(skip)]
     Events(Vec<Seen>, u64),
     #[serde(skip)]
     Batches(BatchList),
-    /// Jobs, and the one that the next page continues behind.
+    /// Jobs, and the id after which the next page starts.
     #[serde(skip)]
     Jobs(Vec<JobView>, Option<String>),
     #[serde(skip)]
@@ -272,10 +272,10 @@ pub enum Reply {
     Failures(Vec<FailureGroup>),
     #[serde(skip)]
     Timeline(Timeline),
-    /// The jobs by Status.
+    /// The number of jobs in each Status.
     #[serde(skip)]
     Depths([u64; 4]),
-    /// With the time until the next is due.
+    /// The webhook calls that are due, and the time until the next one is.
     #[serde(skip)]
     Notices(Vec<PendingWebhook>, Option<Duration>),
     #[serde(skip)]
@@ -294,7 +294,7 @@ pub enum Reply {
     Usage(Usage),
     #[serde(skip)]
     UsageReport(Vec<SiteUsage>),
-    /// A job's owner, and what its attempt was given.
+    /// A job's owner, and the description that its attempt was given.
     #[serde(skip)]
     Leased(String, Box<JobSpec>),
     #[serde(skip)]

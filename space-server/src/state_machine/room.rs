@@ -1,4 +1,4 @@
-//! Refuses what would grow the store while its disk is full, so that all else goes on.
+//! Refuses requests that would grow the store while its disk is full, so that all other requests keep working.
 
 use super::{Request, StateMachine, Write};
 use crate::error::{Result, refuse};
@@ -8,15 +8,16 @@ use crate::store::{Room, Tx};
 use space_model::wire::Report;
 use std::time::Duration;
 
-/// Growth leaves this much, so that tuples can still be taken.
+/// Requests that grow the store must leave this many bytes free, so that tuples can still be taken.
 const FOR_TAKES: u64 = 4 << 20;
-/// New bytes lie in the journal, in a padded leaf and in the reserve for their merge, for a while all at once.
+/// For a while, new bytes take room three times: in the journal, in a padded sled leaf and in the reserve for their merge.
 const COPIES: u64 = 3;
-/// A look also has the store free what was deleted.
+/// How often the disk is checked. A check also makes the store free the room of deleted records.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// A refusal counts for this long, or for a lease if that is longer. Takers try again much sooner.
+/// A refusal is remembered for this long, or for one lease term if that is longer. Takers retry much sooner.
 const REFUSAL_LASTS: Duration = Duration::from_secs(60);
-/// The most results that an exchange may bring when it is let in only to hear of a cancellation.
+/// On a full disk, an exchange is still accepted if its taker must be told of a cancellation and its results
+/// are at most this many bytes.
 const WITH_CANCELLATION: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -26,12 +27,12 @@ pub struct DiskRoom {
     refusal: Option<Refusal>,
 }
 
-/// Requests are being refused.
+/// Exists while requests are being refused.
 struct Refusal {
-    /// The room that the latest one lacked, and when. One that brings results counts before any other.
+    /// The bytes that the latest refused request needed, and when it came. A request with results takes precedence over others.
     awaited: u64,
     at: Duration,
-    /// Set once results were refused: up to when the leases have been extended.
+    /// Set once results were refused: the time up to which the leases have been extended.
     extended_until: Option<Duration>,
 }
 
@@ -50,7 +51,7 @@ impl Write {
 }
 
 impl Request {
-    /// About how many bytes it adds, if it is to be refused on a full disk.
+    /// About how many bytes the request adds, or `None` if it is not one that grows the store.
     fn growth(&self) -> Option<u64> {
         let size = |pages: &[PreparedPage]| pages.iter().map(PreparedPage::size).sum();
         match self {
@@ -75,7 +76,7 @@ impl Request {
 }
 
 impl StateMachine {
-    /// A taker whose results are refused cannot renew its leases, so none lapses meanwhile.
+    /// Checks whether the disk has room again. While results are refused, takers cannot renew their leases, so this extends them.
     pub(super) fn look_at_disk(&mut self, tx: &Tx<'_>) {
         let now = tx.now.monotonic;
         if let Some(until) = self.room.refusal.as_mut().and_then(|refusal| refusal.extended_until.as_mut()) {

@@ -1,4 +1,4 @@
-//! One round: what time has done, then the requests, then those that wait.
+//! Runs one round: first timers, then the new requests, then the parked ones.
 
 use super::{Call, PER_ROUND, RESTORED, Reply, StateMachine};
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ pub enum Input {
     Call(Box<Call>),
     /// The caller of this request has gone.
     HangUp(Ticket),
-    /// The refusal for all that waits, or would.
+    /// Refuses all parked requests with this error, and any later ones that would wait.
     Close(Error),
 }
 
@@ -23,8 +23,8 @@ pub struct Round {
 }
 
 impl StateMachine {
-    /// Each input is asked for when the one before it has been applied, so a driver can end the
-    /// round by the clock. After an error the state must be loaded anew.
+    /// Inputs are pulled one at a time, each after the previous one was applied, so a driver can end the round after a time
+    /// limit. After an error the state must be reloaded.
     pub fn round(&mut self, mut tx: Tx<'_>, inputs: impl IntoIterator<Item = Input>) -> Result<Round> {
         self.begin(&mut tx)?;
         for input in inputs {
@@ -60,7 +60,7 @@ impl StateMachine {
         deadlines.into_iter().flatten().min()
     }
 
-    /// Sees to what time has done.
+    /// Handles what is due by now: timers, expired tuples, lapsed leases and trimming.
     fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let now = tx.now.monotonic;
         self.look_at_disk(tx);

@@ -1,4 +1,4 @@
-//! What each user has in the space, held against their quota.
+//! Counts what each user has in the space, and checks it against their quota.
 
 use super::StateMachine;
 use crate::error::Result;
@@ -42,7 +42,7 @@ impl StateMachine {
         quota::admit_bytes(user, self.jobs.quotas.of(user).bytes, self.bytes(user), more)
     }
 
-    /// Makes files a user's, unless they would then store more than `most`.
+    /// Grants files to a user, unless the user would then store more than `most` bytes.
     pub(super) fn grant(
         &mut self,
         tx: &mut Tx<'_>,
@@ -58,7 +58,7 @@ impl StateMachine {
         files.iter().try_for_each(|file| self.jobs.grants.add(tx, &file.hash, file.size, user))
     }
 
-    /// Has takers and waiting takes look again once a quota lets an owner's jobs start.
+    /// Makes takers and waiting takes search again once a quota lets an owner's jobs start.
     pub(super) fn review_quotas(&mut self) {
         if self.jobs.review_quotas() {
             self.rechecks = self.space.waiters.for_root(JOB).into();

@@ -1,4 +1,4 @@
-//! The requests that change something and answer at once.
+//! Carries out the requests that change state and are answered at once.
 
 use super::{Control, Reply, StateMachine, Write};
 use crate::caller::{Caller, Name};
@@ -12,7 +12,7 @@ use space_model::wire::{BatchStatus, Role};
 use std::time::Duration;
 
 impl StateMachine {
-    /// `freed` counts the caller's tuples that go in the same step.
+    /// `freed` is the number of the caller's tuples that the same step removes, which offsets the quota.
     pub(super) fn write(
         &mut self,
         tx: &mut Tx<'_>,
@@ -52,7 +52,8 @@ impl StateMachine {
         ranks.collect()
     }
 
-    /// The lease on a running job is its taker's alone. Any other serves whoever sees its tuple.
+    /// Checks that the caller may use this lease. A running job's lease is only for its taker or an admin.
+    /// Any other lease is for whoever sees its tuple.
     pub(super) fn holder(&self, caller: &Caller, token: Token) -> Result<Holder> {
         let is_theirs = match self.jobs.held_by(token) {
             Some(user) => *user == *caller.user || caller.role == Role::Admin,

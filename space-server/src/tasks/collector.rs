@@ -8,15 +8,15 @@ use crate::store::{Key, Purpose, Table};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Pins run out, and failed attempts leave files, without anybody saying so.
+/// All spaces are collected this often, because pins expire and failed attempts leave files without any signal.
 const ROUND: Duration = Duration::from_secs(3600);
-/// A collection reads all records, so it rests this many times as long as it took.
+/// A collection reads all records, so the collector then sleeps this many times as long as it took.
 const REST: u32 = 50;
 
-/// Grants that one commit forgets.
+/// The most grants that one commit removes.
 const SLICE: usize = 1024;
 
-/// Forgets whose the files were that are gone, also if a crash came between.
+/// Removes the grants of files that no longer exist, including those left by a crash after a file's removal.
 async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
     let mut keys = Key::new(Table::Grant).all();
     loop {
@@ -39,7 +39,7 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
     }
 }
 
-/// A `thorough` one also looks through the shelf for what a crash has left there.
+/// Removes a space's unused files. With `thorough`, it also scans the blob store for what a crash has left there.
 async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
     let files = space.files.clone();
     let is_due = blocking(move || files.doom()).await?;
@@ -65,7 +65,7 @@ async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Res
     }
 }
 
-/// Never ends.
+/// Runs for ever.
 pub async fn run(app: &Arc<App>) {
     let mut next_round = Instant::now();
     loop {

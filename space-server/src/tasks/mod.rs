@@ -1,4 +1,4 @@
-//! The work that spaces call for, and that their state machines cannot do themselves.
+//! Runs the background tasks, which do the I/O that the spaces' state machines cannot do themselves.
 
 mod collector;
 mod webhooks;
@@ -9,7 +9,7 @@ pub use webhooks::Webhooks;
 use crate::http::App;
 use std::sync::Arc;
 
-/// Never ends.
+/// Runs for ever.
 pub async fn run(app: &Arc<App>) {
     tokio::join!(collector::run(app), workflow_io::run(app), webhooks::run(app));
 }

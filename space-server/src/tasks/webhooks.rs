@@ -20,10 +20,10 @@ use tokio::sync::Notify;
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Webhooks {
-    /// Hosts in lower case, perhaps `*.` and a domain, each with its one port if it has only one.
+    /// Each entry is a lower-case host or `*.DOMAIN`, and the only allowed port, if one was given.
     allowed: Vec<(String, Option<u16>)>,
     ca: Option<String>,
-    /// Reading the system's roots takes time that most servers need not spend.
+    /// Built on first use, because loading the system's root certificates is slow and most servers never need them.
     client: OnceLock<reqwest::Result<reqwest::Client>>,
 }
 
@@ -31,7 +31,7 @@ impl Webhooks {
     pub fn new(hosts: &[String], ca: Option<String>) -> Result<Self> {
         let read = |text: &String| {
             let (wild, rest) = text.strip_prefix("*.").map_or(("", &**text), |domain| ("*.", domain));
-            // Under this scheme, the ports of HTTP are kept as written.
+            // `Url` drops a scheme's default port. Parsing as `ftp` keeps 80 and 443, and 21 is restored below.
             match Url::parse(&format!("ftp://{rest}"))
                 .ok()
                 .filter(|_| !rest.contains(['/', '@', '?', '#', '*']))
@@ -48,7 +48,7 @@ impl Webhooks {
         Ok(Self { allowed: hosts.iter().map(read).collect::<Result<_>>()?, ca, client: OnceLock::new() })
     }
 
-    /// A URL may hold a secret, so no message has more than its host.
+    /// Checks that a webhook's URL is allowed. A URL may hold a secret, so errors show only its host and port.
     pub fn allow(&self, text: &str) -> Result<Url> {
         let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let Some(url) = url.filter(|_| text.len() <= limits::WEBHOOK_BYTES) else {
@@ -90,7 +90,7 @@ impl Webhooks {
         PendingWebhook { number, url, status, finished, .. }: PendingWebhook,
     ) -> Result<(), Failure> {
         let lasting = |error: crate::Error| Failure { reason: error.detail, is_retryable: false };
-        // Chat services show `text`, and would read markup in a batch's name.
+        // `text` leaves out the batch's name, because chat services show it and would interpret markup.
         let text =
             format!("Batch {} in the space {} has finished: {}", status.batch, space.name, status.summary());
         let body = serde_json::json!({
@@ -118,7 +118,8 @@ impl Webhooks {
     }
 }
 
-/// Ends when the space has nothing left to call, or does not answer. Its next owner then calls again.
+/// Makes one space's webhook calls. It ends when none are left, or when the space does not answer. In that
+/// case, the space's next owner repeats the calls.
 async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
     let (mut calls, mut done) = (FuturesUnordered::new(), None);
     while let Ok(Reply::Notices(webhook_outbox, next)) =
@@ -142,9 +143,9 @@ async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<Name
     space
 }
 
-/// Never ends.
+/// Runs for ever.
 pub async fn run(app: &Arc<App>) {
-    // A space that is loaded again keeps its number, and a call for its earlier self may still be under way.
+    // Spaces are keyed by address: a reloaded space keeps its number, while a call for its old instance may still be under way.
     let identity = |space: &Arc<NamedSpace>| Arc::as_ptr(space).addr();
     let (mut serving, mut served) = (FuturesUnordered::new(), HashMap::<usize, Arc<Notify>>::new());
     loop {
@@ -162,7 +163,7 @@ pub async fn run(app: &Arc<App>) {
         tokio::select! {
             () = app.registry.signals.call_for(BackgroundTask::Webhook) => {}
             Some(space) = serving.next() => {
-                // News may have come just as it ended.
+                // A notification may have come just as `serve` ended.
                 let news = served.remove(&identity(&space)).filter(|news| futures_util::FutureExt::now_or_never(news.notified()).is_some());
                 if let Some(news) = news {
                     served.insert(identity(&space), news.clone());

@@ -1,4 +1,4 @@
-//! Does the spaces' chores: what a workflow needs read or written between two steps.
+//! Runs the workflows' I/O tasks, which read or write files between two steps.
 
 use crate::caller::Caller;
 use crate::error::{Kind, Result, refuse};
@@ -16,10 +16,10 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How long a chore that the disk has refused waits for its next try.
+/// How long to wait before retrying an I/O task that failed on storage.
 const PAUSE: Duration = Duration::from_secs(2);
 
-/// In a sweep's outputs each job has a folder, whose names sort as the jobs do.
+/// Collects a step's outputs. In a sweep each job gets a folder, whose number is zero-padded so that names sort in job order.
 async fn outputs(space: &NamedSpace, io_task: &IoTask) -> Result<Outputs> {
     let (pick, (first, last)) =
         (Pick::new(&io_task.path, &Bindings::default())?, io_task.indexes.clone().into_inner());
@@ -125,7 +125,7 @@ async fn next_chore(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -
     }
 }
 
-/// Does one, so that the spaces take turns.
+/// Runs only one I/O task, so that the spaces take turns.
 async fn do_chore(space: &Arc<NamedSpace>) -> Result<()> {
     let Some(io_task) = next_chore(space, None).await? else { return Ok(()) };
     let io_result = match carry_out(space, &io_task).await {
@@ -144,7 +144,7 @@ async fn do_chore(space: &Arc<NamedSpace>) -> Result<()> {
     blocking(move || files.unpin(stored)).await
 }
 
-/// Never ends.
+/// Runs for ever.
 pub async fn run(app: &Arc<App>) {
     let mut pauses = std::collections::HashMap::<u32, tokio_util::sync::CancellationToken>::new();
     loop {

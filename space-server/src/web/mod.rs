@@ -1,11 +1,11 @@
-//! The dashboard's files, and the report that is made of some of them.
+//! Embeds the dashboard's files, and builds the standalone HTML report from some of them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 pub const PAGE: &str = "index.html";
 
-/// With trusted types required and none allowed, no text can become markup even by a mistake of ours.
+/// The content security policy. It requires Trusted Types and allows no policy, so even a bug cannot turn text into markup.
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -13,7 +13,7 @@ macro_rules! files {
     ($($name:literal)*) => { &[$(($name, include_str!($name))),*] };
 }
 
-/// The report's modules, each behind those that it imports.
+/// The report's modules, each listed after those that it imports.
 const REPORT: &[(&str, &str)] =
     files!("dom.js" "format.js" "parts.js" "charts.js" "graph.js" "timeline.js" "run.js" "report.js");
 const OTHERS: &[(&str, &str)] = files!(
@@ -21,7 +21,7 @@ const OTHERS: &[(&str, &str)] = files!(
     "job.js" "sites.js" "spaces.js"
 );
 
-/// Its content type and its text.
+/// The content type and the text of a dashboard file.
 pub fn file(name: &str) -> Option<(&'static str, &'static str)> {
     let (_, text) = REPORT.iter().chain(OTHERS).find(|(its, _)| *its == name)?;
     let kind = match name.rsplit('.').next()? {
@@ -33,7 +33,7 @@ pub fn file(name: &str) -> Option<(&'static str, &'static str)> {
     Some((kind, text))
 }
 
-/// One script from the report's modules, whose names therefore must differ.
+/// Concatenates the report's modules into one script, so their top-level names must be unique.
 fn joined() -> String {
     let lines = REPORT.iter().flat_map(|(_, text)| text.split_inclusive('\n'));
     let kept = lines.scan(false, |in_import, line| {
@@ -44,7 +44,7 @@ fn joined() -> String {
     kept.collect()
 }
 
-/// A page that needs nothing else. `summary` must hold no user's text.
+/// Builds a self-contained HTML page. `summary` is not escaped, so it must contain no text from a user.
 pub fn report(summary: &str, data: &serde_json::Value) -> String {
     let (script, style) = (joined(), file("style.css").unwrap_or_default().1);
     let [script_hash, style_hash] =
