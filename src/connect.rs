@@ -1,4 +1,4 @@
-//! The options that find a server.
+//! Defines the options that say which server to connect to, and builds a client from them.
 
 use clap::Args;
 use space_client::{Access, Error, Profiles};
@@ -49,7 +49,8 @@ impl Connect {
         self.space.iter().fold(self.ca.iter().fold(access, Access::ca), Access::space)
     }
 
-    /// A server that was started a moment ago has yet to write its access file.
+    /// Like `access`, but retries for `head_start`, because a server that has just started may not have written its access file
+    /// yet.
     pub fn access_within(&self, head_start: Duration) -> space_client::Result<Access> {
         let start = Instant::now();
         loop {
@@ -62,7 +63,7 @@ impl Connect {
         }
     }
 
-    /// For `space`, whose user would rather hear of a failure than wait long for its end.
+    /// The client for `space`. It gives up after a minute, since an interactive user prefers an error to a long wait.
     pub fn client(&self) -> space_client::Result<space_client::Client> {
         let access = self.access_within(Duration::from_secs(1))?;
         Ok(space_client::Client::new(access)?.with_patience(Duration::from_secs(60)))

@@ -1,4 +1,4 @@
-//! How a program ends.
+//! Defines the programs' exit statuses and their error type.
 
 use space_client::Error;
 use std::fmt::Display;
@@ -13,14 +13,14 @@ pub enum Exit {
     Server = 3,
     Timeout = 4,
     Interrupted = 130,
-    /// Whoever read our output has had enough.
+    /// The reader of our output has closed the pipe, as `head` does.
     PipeClosed = 141,
 }
 
 #[derive(Debug)]
 pub struct Failure {
     pub exit: Exit,
-    /// Empty if all has been said.
+    /// Empty if the error has already been printed.
     pub message: String,
 }
 
@@ -36,12 +36,12 @@ impl Failure {
     }
 }
 
-/// For a command that has already told what did not succeed.
+/// Sets the exit status without a message, for a command that has already printed its failures.
 pub fn verdict(all_succeeded: bool) -> Result {
     if all_succeeded { Ok(()) } else { Err(Exit::Failed.because("")) }
 }
 
-/// The `last` failure, once an earlier one has been told too.
+/// Combines two results. If both failed, prints the message of `first` and returns `last`.
 pub fn after(first: Result, last: Result) -> Result {
     match (first, last) {
         (Err(first), Err(last)) if !first.message.is_empty() => {

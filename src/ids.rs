@@ -1,4 +1,4 @@
-//! The jobs that a command is about.
+//! Parses and resolves the job IDs and filters that a command is given.
 
 use crate::failure::{Result, Within, usage};
 use crate::input::read_list;
@@ -33,8 +33,8 @@ pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> 
     }))
 }
 
-/// For each ID, a client that follows the batch which it names now. So a command that waits for them in
-/// turn does not take another batch that has got the same number after a restore.
+/// Returns for each ID a client that is pinned to the batch which the ID names now. A restore from backup can reuse batch
+/// numbers, and a command that waits for the IDs one by one must not switch to the new batch.
 pub async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
     let (mut followers, mut by_batch) = (Vec::new(), HashMap::<u64, Client>::new());
     for id in ids {
@@ -87,7 +87,8 @@ impl Ids {
         }
     }
 
-    /// A step that stands for another gives that one's jobs. A name without its brackets gives all that have it.
+    /// Resolves `--step` to job IDs. A `first-of` step gives the jobs of the step that it chose. A name without brackets, such
+    /// as `fit`, selects `fit[1]`, `fit[2]` and so on.
     async fn of_steps(&self, client: &Client, workflows: Vec<Id>) -> Result<Vec<Id>> {
         let mut ids = Vec::new();
         if workflows.is_empty() || workflows.iter().any(|id| !matches!(id, Id::Batch(_))) {

@@ -1,5 +1,5 @@
-//! Reads the files that users name, and standard input. No reader takes in more than its limit, so an
-//! input that never ends is refused and does not use up the memory.
+//! Reads the files that users name, and standard input. Every reader has a size limit, so endless input is refused before it
+//! uses up the memory.
 
 use crate::failure::{Exit, Result, Within, usage};
 use crate::terminal::{input_name, open_input};
@@ -12,11 +12,11 @@ use std::path::Path;
 use tempfile::SpooledTempFile;
 
 const CHUNK: u64 = 256 << 10;
-/// Beyond this, what comes through a pipe waits in a temporary file until its end is seen.
+/// Piped input beyond this size is buffered in a temporary file until it ends.
 const IN_MEMORY: usize = 32 << 20;
 const UNKEPT: &str = "the temporary folder cannot hold the input; save it to a file, and name that";
 
-/// The bytes of a file, or of standard input for `-`. `what` and `fix` are for the refusal.
+/// Reads a file, or standard input for `-`, of at most `limit` bytes. `what` and `fix` go into the error message.
 pub fn read_up_to(path: &Path, limit: usize, what: &str, fix: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open_input(path)?.take(limit as u64 + 1).read_to_end(&mut bytes).within(input_name(path))?;
@@ -26,7 +26,7 @@ pub fn read_up_to(path: &Path, limit: usize, what: &str, fix: &str) -> Result<Ve
     Ok(bytes)
 }
 
-/// The same for a kind of file that may have any size. `check` sees each chunk before all is held in memory.
+/// Reads a file of any size. `check` sees each chunk first, and can refuse the file before it is loaded into memory.
 pub fn read_checked(path: &Path, mut check: impl FnMut(&[u8]) -> Result) -> Result<Vec<u8>> {
     let (name, input) = (input_name(path), open_input(path)?);
     let mut check = |chunk: &[u8]| check(chunk).map_err(|failure| failure.within(&name));
@@ -39,7 +39,7 @@ pub fn read_checked(path: &Path, mut check: impl FnMut(&[u8]) -> Result) -> Resu
     Ok(bytes)
 }
 
-/// None for a pipe or a device, which may never end and cannot be read twice.
+/// Opens a regular file. Returns None for a pipe or a device, which may never end and cannot be read twice.
 fn regular_file(path: &Path) -> Option<File> {
     if path != "-" {
         return path.is_file().then(|| File::open(path).ok()).flatten();
@@ -52,14 +52,14 @@ pub fn is_stream(path: &Path) -> bool {
     regular_file(path).is_none()
 }
 
-/// Returns the number of bytes.
+/// Passes the input to `each` chunk by chunk, and returns the number of bytes.
 fn each_chunk(mut input: impl Read, name: &str, mut each: impl FnMut(&[u8]) -> Result) -> Result<u64> {
     let (mut chunk, mut length) = (Vec::new(), 0);
     loop {
         input.by_ref().take(CHUNK).read_to_end(&mut chunk).within(name)?;
         each(&chunk)?;
         length += chunk.len() as u64;
-        // A terminal reports its end only once.
+        // A short chunk means end of file. Do not read again, because a terminal reports that only once.
         if (chunk.len() as u64) < CHUNK {
             return Ok(length);
         }
@@ -67,7 +67,7 @@ fn each_chunk(mut input: impl Read, name: &str, mut each: impl FnMut(&[u8]) -> R
     }
 }
 
-/// Keeps a stream's first `length` bytes, or all if it has fewer, to be read again.
+/// Buffers up to `length` bytes of a stream, so that they can be read again.
 pub fn read_ahead(
     input: impl Read,
     (name, length): (&str, u64),
@@ -82,7 +82,7 @@ pub fn read_ahead(
     Ok((kept, length))
 }
 
-/// All of a stream, whose length is not known before.
+/// Reads a whole stream of unknown length, up to `limits::STREAM_BYTES`.
 pub fn read_stream(input: impl Read, name: &str, check: impl FnMut(&[u8]) -> Result) -> Result<Vec<u8>> {
     let (mut kept, length) = read_ahead(input, (name, limits::STREAM_BYTES + 1), check)?;
     if length > limits::STREAM_BYTES {
@@ -97,18 +97,18 @@ pub fn read_stream(input: impl Read, name: &str, check: impl FnMut(&[u8]) -> Res
     Ok(bytes)
 }
 
-/// A text with a line for each job, in the encoding that `--encoding` names.
+/// Reads a text file with one line per job. `encoding` is the value of `--encoding`.
 pub fn read_list(path: &Path, encoding: Option<&str>) -> Result<Vec<u8>> {
     let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH, encoding);
     read_checked(path, |chunk| lines.add(chunk).and_then(|()| lines.check_text(chunk)))
 }
 
-/// Whether a file that starts so is a ZIP archive, as .xlsx and .ods are, or a compound file such as .xls.
+/// Whether these first bytes are those of a ZIP archive (.xlsx, .ods) or of a compound file (.xls).
 pub fn is_workbook(start: &[u8]) -> bool {
     start.starts_with(b"PK\x03\x04") || start.starts_with(b"\xd0\xcf\x11\xe0")
 }
 
-/// A workbook, or a text with a row for each job below at most `header_rows` others.
+/// Reads a workbook, or a text table with one row per job after at most `header_rows` header rows.
 pub fn read_table(path: &Path, header_rows: usize, encoding: Option<&str>) -> Result<Vec<u8>> {
     let mut lines = LineCount::up_to(limits::JOBS_PER_BATCH + header_rows as u64, encoding);
     let (mut has_quotes, mut is_binary) = (false, None);
@@ -116,7 +116,7 @@ pub fn read_table(path: &Path, header_rows: usize, encoding: Option<&str>) -> Re
         if *is_binary.get_or_insert_with(|| is_workbook(chunk)) {
             return Ok(());
         }
-        // A quoted cell can have several lines.
+        // A quoted cell can span several lines, so lines no longer count as jobs once a quote is seen.
         has_quotes = has_quotes || chunk.contains(&b'"');
         if has_quotes {
             lines.count = 0;
@@ -125,8 +125,8 @@ pub fn read_table(path: &Path, header_rows: usize, encoding: Option<&str>) -> Re
     })
 }
 
-/// Counts the lines that surely make a job, so that it refuses nothing that would be accepted. The exact
-/// count follows once the text is decoded.
+/// Counts only the lines that are certain to become jobs, so it never refuses valid input. The exact count is checked after the
+/// text is decoded.
 struct LineCount<'a> {
     encoding: Option<&'a str>,
     most: u64,
@@ -160,7 +160,7 @@ impl<'a> LineCount<'a> {
         Ok(())
     }
 
-    /// A binary file that was named by mistake may be larger than the memory.
+    /// Refuses a binary file early, because one that was named by mistake may not fit into memory.
     fn check_text(&self, chunk: &[u8]) -> Result {
         match self.is_utf16 == Some(false) && chunk.contains(&0) {
             true => Err(Exit::Usage.because("it holds a NUL character, which no value can; give a text, and for UTF-16 without a byte order mark add --encoding utf-16le")),

@@ -1,4 +1,4 @@
-//! `--local`: a real server and a real taker inside the command, for as long as it runs.
+//! Implements `--local`, which runs a real server and a real taker inside the command's own process.
 
 use crate::failure::{Exit, Result, Within};
 use job_taker::{Site, Stop};
@@ -15,7 +15,7 @@ pub struct LocalTaker {
 }
 
 impl LocalTaker {
-    /// Has it end the running jobs, and deliver the finished ones.
+    /// Tells the taker to stop the running jobs and deliver the results of the finished ones.
     pub fn stop(&self) {
         self.stop.send_replace(true);
     }
@@ -25,8 +25,8 @@ impl LocalTaker {
     }
 }
 
-/// Runs `work` against them, then stops the taker, the server, and removes their folder. The taker starts
-/// after `prepare`, which may leave the current folder for a while.
+/// Starts a server and a taker, runs `work`, then stops both and removes their folder. The taker starts only after `prepare`,
+/// which may change the current folder temporarily.
 pub async fn with_local<P, T>(
     mut site: Site,
     prepare: impl AsyncFnOnce(&Client) -> Result<P>,
@@ -38,12 +38,12 @@ pub async fn with_local<P, T>(
         .within("no temporary folder can be made")?;
     let mut config = Config::new(folder.path().join("data"));
     config.listen.set_port(0);
-    // A laptop's lid may close, or the command be suspended, and no other taker waits for the jobs.
+    // The lease must survive a sleeping laptop or a suspended command. No other taker could take over the jobs anyway.
     config.lease = std::time::Duration::from_secs(365 * 86_400);
     let server = Server::start(config).await.map_err(|error| Exit::Server.because(error))?;
     let client = Client::new(Access::new(server.url(), server.token()))?;
     site.name.get_or_insert_with(|| "local".into());
-    // No later taker could deliver a result to this server.
+    // The spool can be temporary, because this server will be gone before a later taker could deliver from it.
     site.spool.get_or_insert_with(|| folder.path().into());
     site.has_no_successor = true;
     site.protect(folder.path());

@@ -7,7 +7,7 @@ use space_client::{BatchStatus, Client, Id};
 use space_model::units;
 use std::time::{Duration, Instant};
 
-/// A taker that is just starting is not worth a message.
+/// Jobs must be blocked for this long before the user is told, since a taker may be just starting.
 const QUIET: Duration = Duration::from_millis(900);
 
 /// A bar on standard error, if that is a terminal. It is cleared when this is dropped.
@@ -28,8 +28,8 @@ impl Progress {
         Self { bar, blocked: None, said: None, has_warned: false }
     }
 
-    /// Follows the jobs until all are DONE. With `hopeless`, no further taker can come, so jobs
-    /// that fit none are cancelled.
+    /// Shows progress until all jobs are DONE. `hopeless` means that no further taker can connect, as with `--local`; jobs that
+    /// fit no connected taker are then cancelled.
     pub async fn follow(&mut self, client: &Client, id: &Id, hopeless: bool) -> Result<BatchStatus> {
         let every = Duration::from_millis(if self.bar.is_hidden() { 500 } else { 100 });
         loop {
@@ -73,12 +73,12 @@ impl Drop for Progress {
     }
 }
 
-/// An expected time, in whole seconds.
+/// Formats an estimated duration, rounded up to whole seconds.
 pub fn roughly(seconds: f64) -> String {
     units::format_duration(units::seconds(seconds.ceil().max(1.0)))
 }
 
-/// Tells whether there was anything to warn of.
+/// Warns if the batch cannot meet its deadline or budget. Returns true if it warned.
 pub fn warn_of_goal(status: &BatchStatus) -> bool {
     status
         .out_of_reach

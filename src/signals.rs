@@ -1,4 +1,4 @@
-//! The signals that ask a program to end.
+//! Listens for the signals that ask a program to stop.
 
 use crate::failure::{Result, Within};
 use futures_util::Stream;

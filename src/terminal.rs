@@ -1,4 +1,4 @@
-//! Standard output and error. Results go to the one; progress and warnings to the other.
+//! Writes results to standard output, and progress and warnings to standard error.
 
 use crate::failure::{Exit, Failure, Result, Within};
 use indicatif::ProgressBar;
@@ -11,7 +11,7 @@ use std::pin::Pin;
 use std::sync::{LazyLock, OnceLock};
 use std::task::{Context, Poll};
 
-/// Whatever is written makes way for this.
+/// The progress bar. It is hidden while anything else is written.
 pub static BAR: OnceLock<ProgressBar> = OnceLock::new();
 
 fn beside_bar<T>(write: impl FnOnce() -> T) -> T {
@@ -21,7 +21,7 @@ fn beside_bar<T>(write: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Text from jobs and other users must not steer the terminal.
+/// Escapes control characters, so that text from jobs and other users cannot send commands to the terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     escaped(text, char::is_control)
 }
@@ -108,7 +108,7 @@ impl Out {
         written
     }
 
-    /// Explains a failure while writing to this stream.
+    /// Converts an error that arose while writing to this stream. A closed pipe ends the program without a message.
     pub fn failure(&self, error: impl Into<Failure>) -> Failure {
         if self.closed { Exit::PipeClosed.because("") } else { error.into() }
     }
@@ -141,7 +141,7 @@ impl Out {
         self.text(&format!("{line}\n"))
     }
 
-    /// A program that reads the stream gets the text exactly, and a terminal gets nothing that steers it.
+    /// Writes text unchanged to a pipe or file. For a terminal, control characters other than newline and tab are escaped.
     pub fn text(&mut self, text: &str) -> Result {
         static TERMINALS: LazyLock<[bool; 2]> =
             LazyLock::new(|| [io::stdout().is_terminal(), io::stderr().is_terminal()]);

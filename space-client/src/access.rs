@@ -1,14 +1,16 @@
+//! Finds and loads the settings for connecting to a server: its URLs, the credentials and the trusted certificates.
+
 use crate::{Error, Profiles, Result};
 use space_model::wire::{AccessFile, DEFAULT_SPACE, default_data_folder};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-/// Where a server is, how to know it, who is calling, and the space to use.
+/// The settings for a connection: the server's URLs, how to verify it, the caller's credentials, and the space to use.
 #[derive(Clone)]
 pub struct Access {
     pub(crate) file: AccessFile,
     origin: Option<Origin>,
-    /// How many of the URLs, at their start, [`Self::via`] has added.
+    /// How many of the leading URLs are relays that [`Self::via`] added.
     relays: usize,
 }
 
@@ -39,7 +41,7 @@ fn is_pem(text: &str) -> bool {
     text.contains("-----BEGIN ")
 }
 
-/// The text itself if it is PEM, and otherwise that of the file which it names.
+/// Returns `text` if it is PEM, and otherwise reads the file that it names.
 pub(crate) fn pem(text: &str) -> Result<String> {
     if is_pem(text) {
         Ok(text.into())
@@ -69,7 +71,7 @@ impl Access {
         Self { file, origin: None, relays: 0 }
     }
 
-    /// Reads an access file. It is read again when the server no longer takes its token.
+    /// Reads an access file. If the server later rejects the token, the file is read again.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let wrong = |why: &str| {
@@ -94,7 +96,7 @@ impl Access {
         Ok(Self { file, origin: Some(Origin::AccessFile(absolute(path))), relays: 0 })
     }
 
-    /// Uses a URL, and a file that holds only a token. It is read again when the server no longer takes that.
+    /// Uses a URL, and a file that holds only a token. If the server later rejects the token, the file is read again.
     pub fn with_token_file(url: impl Into<String>, path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self {
             origin: Some(Origin::TokenFile(absolute(path.as_ref()))),
@@ -118,7 +120,7 @@ impl Access {
         access.map(Self::with_trust_from_environment)
     }
 
-    /// Takes `SPACE_CA` and `SPACE_PIN`, unless it already says how to know the server.
+    /// Applies `SPACE_CA` and `SPACE_PIN`, unless a CA or a pin is already set.
     #[doc(hidden)]
     pub fn with_trust_from_environment(mut self) -> Self {
         if self.file.ca.is_none() && self.file.pin.is_none() {
@@ -145,7 +147,7 @@ impl Access {
         self
     }
 
-    /// Tries a relay first. Its URL is the one that its taker logs.
+    /// Puts a relay before the other URLs. `relay` is the URL that the relaying taker logs.
     #[doc(hidden)]
     pub fn via(mut self, relay: &str) -> Self {
         self.file.url = format!("{relay},{}", self.file.url);
@@ -153,8 +155,8 @@ impl Access {
         self
     }
 
-    /// Names the space by the first server, so that further servers and relays change nothing.
-    /// What takers store is named by this, so it must stay the same in every version.
+    /// Identifies the space by the first server's URL, so adding servers or relays does not change it. Takers name their stored
+    /// data after this, so it must stay the same in every version.
     #[doc(hidden)]
     pub fn identity(&self) -> String {
         let server = self.file.url.split(',').nth(self.relays).unwrap_or_default();
@@ -171,7 +173,7 @@ impl Access {
         self.file.space.as_deref().unwrap_or(DEFAULT_SPACE)
     }
 
-    /// The same server for somebody with another token.
+    /// The settings for the same server with another token, for handing to another user.
     #[doc(hidden)]
     pub fn for_token(&self, token: &str) -> Result<Self> {
         let mut access = Self::new(&self.file.url, token);
@@ -185,7 +187,7 @@ impl Access {
         self.file.ca.as_deref().map(pem).transpose()
     }
 
-    /// The same, with the texts of its certificates and key in place of their paths.
+    /// A copy that contains its certificates and key instead of their paths, so that it works on another machine.
     #[doc(hidden)]
     pub fn portable(&self) -> Result<Self> {
         let mut file = self.file.clone();
@@ -209,7 +211,7 @@ impl Access {
         origin.chain(self.file.key.iter().filter(|key| !is_pem(key)).map(PathBuf::from)).collect()
     }
 
-    /// The token that its file has now, for the same server.
+    /// Reads the token from its file again. Returns None if that fails, or if the file now names another server.
     pub(crate) fn current_token(&self) -> Option<String> {
         let access = match self
             .origin

@@ -14,10 +14,10 @@ use space_model::wire::{
 use space_model::workflow::{Edge, Node, When, Workflow};
 use std::time::Duration;
 
-/// What one request of a submission carries, which bounds the memory that it takes.
+/// The approximate size of one request of a submission. It bounds the memory that submitting needs.
 const PART_WEIGHT: usize = 1 << 20;
 
-/// What holds for a whole batch.
+/// The options that apply to a whole batch.
 #[derive(Debug, Clone, Default)]
 pub struct BatchOptions {
     key: Option<String>,
@@ -61,13 +61,14 @@ impl BatchOptions {
         Self { webhook: Some(url.into()), ..self }
     }
 
-    /// Its jobs are WAITING until all of those have ended so, and SKIPPED once that cannot be.
+    /// Keeps the batch's jobs WAITING until all jobs of `id` have ended as `when` requires. They become SKIPPED once that is
+    /// impossible.
     pub fn after(mut self, id: impl Into<Id>, when: When) -> Self {
         self.after.push(Edge::new(id.into(), when));
         self
     }
 
-    /// The same for each job and the one in its own place there. Both need as many jobs.
+    /// Like [`Self::after`], but job by job: the first job waits for the first of `id`, and so on. The job counts must match.
     pub fn after_each(mut self, id: impl Into<Id>, when: When) -> Self {
         self.after_each.push(Edge::new(id.into(), when));
         self
@@ -82,7 +83,7 @@ pub struct JobFilter {
     pub within: Option<Id>,
     /// Only jobs with this Status.
     pub status: Option<Status>,
-    /// Only jobs that ended so.
+    /// Only jobs with this outcome.
     pub outcome: Option<Outcome>,
 }
 
@@ -90,7 +91,7 @@ pub struct JobFilter {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Finished {
-    /// Resumes the stream behind this job.
+    /// Pass this as `after` to resume the stream after this job.
     pub cursor: u64,
     /// The job and its result.
     pub job: JobInfo,
@@ -147,8 +148,8 @@ impl Client {
         let BatchOptions { key, name, priority, max_fails, webhook, after, after_each } = options.clone();
         let mut part = message!(Part { key, name, priority, max_fails, webhook, after, after_each });
         let submitted = self.send_parts(&mut part, jobs, steps).await;
-        // Unless a job was at fault, an upload under a key is kept for the next try.
-        // One without a key has no next try, and would count against the quota that refused it.
+        // Delete a partial upload if a job was invalid. Otherwise it is kept, so that a retry with the same key can finish it.
+        // One that hit the quota and has no key is deleted too: it cannot be resumed, and would go on using quota.
         let hopeless = |error: &Error| match error.status() {
             Some(429) => options.key.is_none(),
             status => matches!(error, Error::Invalid(_)) || matches!(status, Some(400 | 413)),
@@ -198,12 +199,12 @@ impl Client {
         Ok(status)
     }
 
-    /// How far a batch, a range or one job has come.
+    /// The progress of a batch, a range or one job.
     pub async fn status(&self, id: impl Into<Id>) -> Result<BatchStatus> {
         self.status_within(id, Duration::ZERO).await
     }
 
-    /// The status as soon as all the jobs are DONE, or after `timeout` or 30 seconds at the latest.
+    /// Waits until all the jobs are DONE, but no longer than `timeout` or 30 seconds, and returns the status.
     pub async fn status_within(&self, id: impl Into<Id>, timeout: Duration) -> Result<BatchStatus> {
         let id = id.into();
         let reply = self.ask(Call::get(&["batches", &id.to_string()]).wait(timeout)).await;
@@ -250,8 +251,8 @@ impl Client {
         })
     }
 
-    /// A batch's jobs as they finish, behind the cursor `after`; 0 starts at the first. The stream
-    /// ends when all are DONE, or like [`Self::wait`] with an error if the batch is gone.
+    /// Streams a batch's jobs as they finish, starting after the cursor `after`; 0 starts at the first. The stream ends when
+    /// all are DONE. Like [`Self::wait`], it fails if the batch is gone.
     pub fn results(&self, batch: u64, after: u64) -> Items<Finished> {
         self.finished(Id::Batch(batch), "finishing", after)
     }
@@ -272,7 +273,7 @@ impl Client {
             if client.batch_created.is_some()
                 && reply.as_ref().is_err_and(|error| error.status() == Some(400))
             {
-                // The cursor may have been refused because this is another, smaller batch.
+                // After a restore, the cursor may be invalid because this is another, smaller batch. `status` detects that.
                 client.status(id.clone()).await?;
             }
             let page = client.unless_gone(&id, reply, |page: &Results| page.created)?;
@@ -335,8 +336,8 @@ impl Client {
         self.change(Call::post(&["batches", &id.into().to_string(), "retry"]).json(how)?).await
     }
 
-    /// Changes what the goal states of a batch's deadline and budget. An empty one removes both.
-    /// Returns how many of its jobs are not DONE.
+    /// Changes a batch's deadline and budget, as far as `goal` sets them. An empty goal removes both. Returns how many of the
+    /// batch's jobs are not DONE.
     pub async fn set_goal(&self, id: impl Into<Id>, goal: &Goal) -> Result<u64> {
         self.change(Call::post(&["batches", &id.into().to_string(), "goal"]).json(goal)?).await
     }

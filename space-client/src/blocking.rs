@@ -215,7 +215,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // If the server is away, the lease lapses by itself.
+        // If the server is unreachable, the lease expires by itself.
         self.settle(async |lease| {
             Ok(tokio::time::timeout(Duration::from_secs(5), lease.release()).await.is_ok())
         })

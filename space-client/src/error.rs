@@ -1,3 +1,5 @@
+//! Defines the client's error type, and classifies errors for retries.
+
 use space_model::wire::Problem;
 
 /// The result of a call to a server.
@@ -7,16 +9,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Nothing says where a server is.
+    /// No server is configured, or its access file cannot be read.
     #[error("{0}")]
     NoServer(String),
     /// The server did not answer, also after repeated tries. A change may or may not have been made.
     #[error("{0}")]
     Unreachable(String),
-    /// No TLS connection was made, because of a certificate or because the other side speaks none.
+    /// The TLS handshake failed, because of a certificate or because the other side does not speak TLS.
     #[error("{0}")]
     Untrusted(String),
-    /// The server, or a proxy before it, said no.
+    /// The server, or a proxy in front of it, refused the request.
     #[error("{}", .0.detail)]
     Refused(Problem),
     /// The input cannot be used, and was not sent.
@@ -53,17 +55,17 @@ impl Error {
         }
     }
 
-    /// Whether it arose on the way by one URL, and so is no server's verdict on the call.
+    /// True for proxy and TLS errors. They are specific to one URL and are not the server's answer, so another URL may work.
     #[doc(hidden)]
     pub fn is_from_the_way(&self) -> bool {
         match self {
-            // What is too large for a proxy stays so.
+            // A 413 is final, since the request would be just as large on a retry.
             Self::Refused(problem) => !problem.is_ours() && problem.status != 413,
             error => matches!(error, Self::Untrusted(_)),
         }
     }
 
-    /// How long the server has asked to be left alone.
+    /// How long the server asked the client to wait before retrying, capped at an hour.
     pub fn retry_after(&self) -> Option<std::time::Duration> {
         let Self::Refused(problem) = self else { return None };
         problem.retry_after_seconds.map(|seconds| std::time::Duration::from_secs(seconds.min(3600)))

@@ -1,4 +1,4 @@
-//! Transfers. They stream in constant memory, are checked by hash, notice a stall, and resume.
+//! Uploads and downloads files. Transfers stream in constant memory, are verified by hash, detect stalls, and resume.
 
 use crate::transport::{Call, GRACE, POLL};
 use crate::{Client, Error, Result};
@@ -103,7 +103,7 @@ impl Client {
         )
     }
 
-    /// Those of the hashes that the server lacks.
+    /// Returns the hashes of the files that the server does not have.
     #[doc(hidden)]
     pub async fn missing_files(&self, hashes: Vec<String>) -> Result<Vec<String>> {
         let mut missing = Vec::new();
@@ -196,7 +196,7 @@ impl Client {
             let before = received;
             match self.receive_from(hash, &mut received, &mut digest, sink).await {
                 Ok(()) => break,
-                // The connection broke just behind the last byte.
+                // The connection broke just after the last byte, so nothing is left to fetch.
                 Err(error) if error.status() == Some(416) => break,
                 Err(error) => {
                     if received > before {
@@ -297,7 +297,7 @@ impl Client {
         }
     }
 
-    /// For takers: adds to what a running job has written, and returns how much the server has.
+    /// For takers: appends to a running job's live output, and returns how many bytes the server has.
     #[doc(hidden)]
     pub async fn send_live_output(
         &self,
@@ -322,26 +322,26 @@ impl Client {
         Ok(received.size)
     }
 
-    /// Makes an input's source of finished jobs' results, on the server. One job gives its file
-    /// or folder at `path`, or else all its files with `stdout` and `stderr`. Several give a
-    /// folder with that for each index.
+    /// Turns finished jobs' results into an input source, without downloading them. For one job, this is its file or folder at
+    /// `path`, or without `path` all its files plus `stdout` and `stderr`. For several jobs, it is a folder with one such entry
+    /// per job index.
     pub async fn source_of(&self, id: impl Into<Id>, path: Option<&str>) -> Result<Data> {
         self.ask(Call::post(&["batches", &id.into().to_string(), "source"]).with("path", path)).await
     }
 
-    /// Keeps a stored file or folder under a name, in place of whatever had that name.
+    /// Gives a stored file or folder a name, replacing any data with that name.
     pub async fn keep_data(&self, data: &Data) -> Result<()> {
         space_model::id::check_plain_name("data's name", &data.name)?;
         self.send(Call::new(Method::PUT, &["data", &data.name]).keyed().json(data)?).await.map(drop)
     }
 
-    /// What is kept under a name.
+    /// Looks up named data.
     pub async fn data(&self, name: &str) -> Result<Data> {
         space_model::id::check_plain_name("data's name", name)?;
         self.ask(Call::get(&["data", name])).await
     }
 
-    /// All that is kept under names.
+    /// Lists all named data.
     pub async fn data_list(&self) -> Result<Vec<Data>> {
         self.ask(Call::get(&["data"])).await.map(|list: DataList| list.data)
     }

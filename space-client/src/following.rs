@@ -1,11 +1,11 @@
-//! Keeps a wait to the batch that it began with. After an older backup is restored, a batch's number is
-//! given out again, so only its creation time identifies it.
+//! Makes sure that a wait stays with the batch that it started on. Restoring an older backup reuses batch numbers, so a batch
+//! is identified by its creation time as well.
 
 use crate::{BatchStatus, Client, Error, Id, Result, Timestamp};
 use space_model::wire::Problem;
 use std::time::Duration;
 
-/// A request with this wait is answered at once, and yet outlasts an outage like any wait.
+/// A request with this wait is answered at once, but is still retried through an outage, like every waiting request.
 pub(crate) const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 fn gone(id: &Id, why: &str) -> Error {
@@ -15,19 +15,19 @@ fn gone(id: &Id, why: &str) -> Error {
 }
 
 impl Client {
-    /// A client whose statuses and results are those of this batch, or else an error.
+    /// A client that is pinned to this batch. Its status and result calls fail if the number now belongs to another batch.
     #[doc(hidden)]
     pub fn following(&self, batch: &BatchStatus) -> Self {
         Self { batch_created: Some(batch.created), ..self.clone() }
     }
 
-    /// The status without waiting for the jobs, but through any outage of the server.
+    /// Returns the status without waiting for the jobs, but keeps retrying through a server outage.
     #[doc(hidden)]
     pub async fn status_through_outage(&self, id: Id) -> Result<BatchStatus> {
         self.status_within(id, SHORTEST_WAIT).await
     }
 
-    /// Passes a reply about `id` on, unless the batch that this client follows is gone.
+    /// Returns `reply`, or a 404 error if the batch that this client follows was deleted or replaced.
     pub(crate) fn unless_gone<T>(
         &self,
         id: &Id,

@@ -1,4 +1,4 @@
-//! What has happened in a space, and the dashboard.
+//! Fetches a space's event history, failure summaries, reports and dashboard links.
 
 use crate::batches::paged;
 use crate::transport::{Call, POLL};
@@ -7,13 +7,13 @@ use space_model::id::Id;
 use space_model::wire::{FailureGroup, Failures, History, HistoryEvent, SignIn};
 use std::time::Duration;
 
-/// Which events to give.
+/// Which events to list.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct EventFilter {
-    /// Only those behind the event with this id.
+    /// Only events after the one with this id.
     pub after: Option<u64>,
-    /// Only those of this much of the past.
+    /// Only events that are at most this old.
     pub since: Option<Duration>,
     /// Only those about this batch.
     pub batch: Option<u64>,
@@ -24,15 +24,15 @@ pub struct EventFilter {
 }
 
 impl Client {
-    /// The history of jobs, batches and takers, the oldest first. Where events were no longer kept
-    /// when the stream reached them, one of the kind `missed` stands for them.
+    /// Streams the history of jobs, batches and takers, oldest first. If events expired before the stream reached them, one
+    /// event of the kind `missed` takes their place.
     pub fn events(&self, filter: &EventFilter) -> Items<HistoryEvent> {
         let (client, filter) = (self.clone(), filter.clone());
         paged((filter.after, filter.since), move |(after, since)| {
             let call =
                 Call::get(&["events"]).with("batch", filter.batch).with("notable", Some(filter.notable));
             let call = call.with("after", after).duration("since", since);
-            // A request that waits could not tell how far back `since` reached at first.
+            // A request with `since` does not wait, because the start of that period would move while it waited.
             let (client, call) =
                 (client.clone(), if filter.follow && since.is_none() { call.wait(POLL) } else { call });
             async move {
@@ -57,7 +57,7 @@ impl Client {
         self.ask(call).await.map(|failures: Failures| failures.groups)
     }
 
-    /// A batch's report, as an HTML page that needs nothing else.
+    /// A batch's report, as a self-contained HTML page.
     pub async fn report(&self, id: impl Into<Id>) -> Result<String> {
         let answer = self.send(Call::get(&["batches", &id.into().to_string(), "report"])).await?;
         Ok(String::from_utf8_lossy(&answer.body).into())

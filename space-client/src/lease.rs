@@ -1,4 +1,4 @@
-//! Leases: by token, and as a guard that looks after itself.
+//! Renews, releases and completes leases, either by token or through a guard that renews itself.
 
 use crate::transport::Call;
 use crate::tuples::envelope;
@@ -18,20 +18,20 @@ const DEFAULT_TERM: Duration = Duration::from_secs(60);
 pub struct Lease {
     client: Client,
     tuple: Tuple,
-    /// None once the lease is settled.
+    /// None once the lease has been completed or released.
     token: Option<String>,
     renewing: JoinHandle<()>,
     runtime: Handle,
 }
 
 impl Client {
-    /// Takes the best matches under leases, of a minute unless the query gives a term.
+    /// Takes the best matches under leases. The term is one minute unless the query sets another.
     pub async fn lease(&self, query: &Query) -> Result<Vec<Lease>> {
         let tuples = self.take(&query.clone().lease(query.lease.unwrap_or(DEFAULT_TERM))).await?;
         tuples.into_iter().map(|tuple| Lease::guard(self.clone(), tuple)).collect()
     }
 
-    /// Starts a fresh term. This and the calls below fail with status 409 if the lease is not current.
+    /// Renews a lease for a full term. This and the calls below fail with status 409 if the lease is no longer valid.
     pub async fn renew(&self, token: &str) -> Result<()> {
         self.send(Call::post(&["leases", token, "renew"])).await.map(drop)
     }

@@ -25,7 +25,7 @@
 
 #![warn(missing_docs)]
 
-/// Stands in for the literal of a message, which is `non_exhaustive` here.
+/// Builds a wire message from the given fields. A struct literal is not allowed, as the types are `non_exhaustive`.
 macro_rules! message {
     ($kind:ident { $($field:ident),* }) => {{
         let mut message = $kind::default();

@@ -1,4 +1,4 @@
-//! A user's access files, kept under names.
+//! Stores a user's access files as named profiles.
 
 use crate::{Access, Error, Result};
 use space_model::id::check_plain_name;
@@ -15,7 +15,7 @@ const IN_USE: &str = "in-use";
 pub struct Profiles(PathBuf);
 
 impl Profiles {
-    /// Those of the user who runs this program.
+    /// The profiles of the user who runs this program.
     pub fn of_user() -> Result<Self> {
         let folder = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         match folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config"))) {
@@ -24,12 +24,12 @@ impl Profiles {
         }
     }
 
-    /// Where they are kept.
+    /// The folder that holds the profiles.
     pub fn folder(&self) -> &Path {
         &self.0
     }
 
-    /// In alphabetical order.
+    /// The profiles' names, in alphabetical order.
     pub fn names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
         let mut names: Vec<String> = entries
@@ -52,7 +52,7 @@ impl Profiles {
         }
     }
 
-    /// Reads one.
+    /// Reads a profile.
     pub fn get(&self, name: &str) -> Result<Access> {
         Access::from_file(self.existing(name)?)
     }
@@ -61,7 +61,7 @@ impl Profiles {
         Error::Local(format!("cannot change the profiles in {}: {error}", self.0.display()))
     }
 
-    /// Replaces a file in one step. Only its owner can read it.
+    /// Replaces a file atomically. Only its owner can read it.
     fn write(&self, name: &str, text: &str) -> Result<()> {
         let write = || {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
@@ -73,13 +73,13 @@ impl Profiles {
         write().map_err(|error| self.failure(error))
     }
 
-    /// Keeps an access under a name, in place of whatever had that name.
+    /// Saves a profile, replacing any with that name.
     pub fn put(&self, name: &str, access: &Access) -> Result<()> {
         check_plain_name("profile's name", name)?;
         self.write(&format!("{name}.toml"), &access.to_toml()?)
     }
 
-    /// Forgets one. Its token stays valid.
+    /// Removes a profile. Its token stays valid.
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.existing(name)?;
         if self.in_use().as_deref() == Some(name) {
@@ -88,7 +88,7 @@ impl Profiles {
         fs::remove_file(path).map_err(|error| self.failure(error))
     }
 
-    /// The one that [`Access::discover`] takes if nothing names another.
+    /// The default profile, which [`Access::discover`] uses if no environment variable names a server.
     pub fn in_use(&self) -> Option<String> {
         fs::read_to_string(self.0.join(IN_USE))
             .ok()
@@ -96,7 +96,7 @@ impl Profiles {
             .filter(|name: &String| !name.is_empty())
     }
 
-    /// Chooses that one, or none.
+    /// Sets or clears the default profile.
     pub fn set_in_use(&self, name: Option<&str>) -> Result<()> {
         name.map(|name| self.existing(name)).transpose()?;
         self.write(IN_USE, name.unwrap_or_default())

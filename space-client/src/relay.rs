@@ -1,4 +1,4 @@
-//! What a taker's relay needs of a client. None of it is part of the public interface.
+//! Forwards requests for a taker's relay. None of this is part of the public interface.
 
 use crate::{Client, Error, Result};
 use reqwest::header::{AUTHORIZATION, HeaderMap};
@@ -13,7 +13,7 @@ pub(crate) struct Multiplexer {
 }
 
 impl Multiplexer {
-    /// Which of the two clients to use for a URL.
+    /// Picks the HTTP/2 client if the URL supports it, and otherwise `plain`. The result of the probe is cached.
     pub async fn choose<'a>(
         &'a self,
         plain: &'a reqwest::Client,
@@ -25,7 +25,7 @@ impl Multiplexer {
         };
         let find_out = async || match probe(&self.http).await {
             Ok(()) => Ok(true),
-            // The server may only have come up in between.
+            // If HTTP/1 works, try HTTP/2 once more, since the server may have come up between the two probes.
             Err(_) => Ok::<_, reqwest::Error>(probe(plain).await.map(|()| probe(&self.http))?.await.is_ok()),
         };
         if self.works[number].get_or_try_init(find_out).await.is_ok_and(|works| !works) {
@@ -38,7 +38,7 @@ impl Multiplexer {
 
 #[doc(hidden)]
 impl Client {
-    /// Sends on a request for this client's space, under its sender's token alone, and returns whatever comes back.
+    /// Forwards a request for this client's space with only the sender's own token, and returns the response unchanged.
     pub async fn forward(
         &self,
         method: Method,
@@ -52,7 +52,7 @@ impl Client {
         let Some(url) = url else {
             return Err(Error::Invalid(format!("this relay serves only the space {}", self.space)));
         };
-        // Without a token, the server would go by this client's certificate.
+        // Without a token, the server would authenticate the request by the relay's own certificate.
         if !headers
             .get(AUTHORIZATION)
             .is_some_and(|value| value.as_bytes().starts_with(b"Bearer ") && value.to_str().is_ok())
@@ -64,7 +64,7 @@ impl Client {
         self.http().await.execute(request).await.map_err(|error| self.unreachable(&error))
     }
 
-    /// A client on the same connection that shows another's token.
+    /// A client that shares this connection, but sends the token from `headers`.
     pub fn on_behalf_of(&self, headers: &HeaderMap) -> Self {
         Self { guest: headers.get(AUTHORIZATION).cloned(), ..self.clone() }
     }

@@ -21,17 +21,17 @@ impl Client {
         self.ask(Call::new(Method::PUT, &[]).keyed().json(&hints)?).await
     }
 
-    /// Lets this space's users see and change each other's things, or no longer. It is created if need be.
+    /// Sets whether users can see and change each other's jobs, tuples and files. Creates the space if it is missing.
     pub async fn share_space(&self, shared: bool) -> Result<SpaceInfo> {
         self.ask(Call::new(Method::PUT, &[]).with("shared", Some(shared))).await
     }
 
-    /// Has this space hand out its jobs by the policy of this name. It is created if need be.
+    /// Sets this space's scheduling policy. Creates the space if it is missing.
     pub async fn set_policy(&self, name: &str) -> Result<SpaceInfo> {
         self.ask(Call::new(Method::PUT, &[]).with("policy", Some(name))).await
     }
 
-    /// What the attempts that are over have used, for each user and site that the caller may see.
+    /// The resources used by finished attempts, for each user and site that the caller may see.
     pub async fn usage(&self) -> Result<Vec<SiteUsage>> {
         self.ask(Call::get(&["usage"])).await.map(|report: UsageReport| report.usage)
     }

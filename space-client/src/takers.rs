@@ -1,4 +1,4 @@
-//! Listing and stopping takers, and tokens for their pilots.
+//! Lists and stops takers, asks which folders they see, and creates tokens for their pilots.
 
 use crate::transport::Call;
 use crate::{Client, Result};

@@ -1,4 +1,4 @@
-//! How a client knows its server: by the system's authorities and the site's, or by a pinned key.
+//! Verifies a server's TLS certificate, against the system's and the site's authorities or against a pinned key.
 
 use crate::access::pem;
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ struct Verifier {
     relays: Vec<String>,
     /// None if there is no authority at all.
     authorities: Option<Arc<WebPkiServerVerifier>>,
-    /// The site's. A server may show one of them as its own, which `openssl req -x509` leads to.
+    /// The site's CA certificates. A server may present one as its own, as happens with `openssl req -x509`.
     site: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -45,7 +45,7 @@ impl ServerCertVerifier for Verifier {
             (None, None) => Err(CertificateError::UnknownIssuer.into()),
         };
         match verified {
-            // Its dates were found good before its being an authority was objected to.
+            // The verifier rejects a CA certificate only after checking its dates, so only the name is left to check.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                 if self.site.contains(certificate) =>
             {
@@ -85,7 +85,7 @@ fn certificates(what: &str, text: &str) -> Result<Vec<CertificateDer<'static>>> 
         .ok_or_else(|| Error::Invalid(format!("the {what} holds no certificates in PEM form")))
 }
 
-/// For a server's own connections, to its database and to other servers.
+/// The TLS settings for a server's outgoing connections, to its database and to other servers.
 pub fn tls_config(access: &AccessFile) -> Result<rustls::ClientConfig> {
     config(access, Vec::new())
 }
@@ -133,7 +133,7 @@ pub fn config(access: &AccessFile, relays: Vec<String>) -> Result<rustls::Client
         .map_err(|error| unusable(&error))
 }
 
-/// An I/O error hides what it wraps from `source`.
+/// The chain of an error's causes. I/O errors are unwrapped by hand, because their `source` skips the wrapped error.
 fn causes<'a>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
@@ -143,14 +143,14 @@ fn causes<'a>(
     })
 }
 
-/// Whether somebody took the connection and closed it, as a balancer does while it has no server.
+/// Whether the peer accepted the connection and then closed it, as a load balancer does when it has no backend.
 pub fn was_hung_up(error: &(dyn std::error::Error + 'static)) -> bool {
     use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
     let mut failures = causes(error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     failures.any(|failure| matches!(failure.kind(), ConnectionReset | UnexpectedEof))
 }
 
-/// What is wrong and how to mend it, if TLS is why a connection failed.
+/// If a connection failed because of TLS, a message with the cause and the fix.
 pub fn complaint(error: &(dyn std::error::Error + 'static)) -> Option<String> {
     Some(match causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>())? {
         rustls::Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure) => {

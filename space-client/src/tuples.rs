@@ -1,4 +1,4 @@
-//! The verbs of the tuple space.
+//! Writes, reads, takes and counts tuples.
 
 use crate::transport::{Answer, Call};
 use crate::{Client, Error, Result};
@@ -24,7 +24,7 @@ pub fn to_xml(value: &impl Serialize) -> Result<String> {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Tuple {
-    /// Continues a read behind this tuple, with [`Query::after`].
+    /// The tuple's id. Pass it to [`Query::after`] to continue reading after this tuple.
     pub id: String,
     /// The document as it was written.
     pub xml: String,
@@ -54,7 +54,7 @@ impl From<wire::Tuple> for Tuple {
     }
 }
 
-/// What holds for the tuples of one write.
+/// The options that apply to all tuples of one write.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct WriteOptions {
     ttl: Option<Duration>,
@@ -104,7 +104,7 @@ impl Query {
         Self { max: Some(max), ..self }
     }
 
-    /// Reads only behind the tuple with this id.
+    /// Reads only the tuples that come after the one with this id.
     pub fn after(self, id: impl Into<String>) -> Self {
         Self { after: Some(id.into()), ..self }
     }
@@ -115,8 +115,8 @@ impl Query {
     }
 }
 
-/// Each document is checked first, so that none can break out of its place. The envelope has a
-/// prefix, so that no document inherits a namespace from it.
+/// Wraps documents in a `Tuples` envelope. Each is parsed first, so that none can inject markup outside its element. The
+/// envelope uses a prefix, so that no document inherits a namespace from it.
 pub(crate) fn envelope(documents: impl IntoIterator<Item: AsRef<str>>) -> Result<String> {
     let mut envelope = format!("<jobspace:Tuples xmlns:jobspace=\"{NAMESPACE}\">");
     for (number, text) in (1..).zip(documents) {
@@ -156,12 +156,12 @@ impl Client {
         Ok(ids)
     }
 
-    /// The best matches, which stay in the space. None if the wait ends first.
+    /// Returns the best matches and leaves them in the space. The list is empty if the wait times out.
     pub async fn read(&self, query: &Query) -> Result<Vec<Tuple>> {
         self.search(query, || Call::post(&["read"]).with("after", query.after.as_ref())).await
     }
 
-    /// The best matches, which nobody else gets. None if the wait ends first.
+    /// Takes the best matches, so that nobody else gets them. The list is empty if the wait times out.
     pub async fn take(&self, query: &Query) -> Result<Vec<Tuple>> {
         self.search(query, || Call::post(&["take"]).keyed().duration("lease", query.lease)).await
     }
@@ -186,7 +186,7 @@ impl Client {
         self.explain(query).await.map(|(count, _)| count)
     }
 
-    /// The number of matches, and what it took to find them.
+    /// The number of matches, with the indexes used and the number of tuples examined.
     pub async fn explain(&self, query: &Query) -> Result<(u64, Explanation)> {
         let answer: Answer =
             self.send(Call::post(&["count"]).with("explain", Some(true)).xml(query.template.clone())).await?;

@@ -1,4 +1,4 @@
-//! Tokens, quotas and the audit log.
+//! Manages tokens and quotas, and reads the audit log.
 
 use crate::transport::Call;
 use crate::{Client, Items, Result};
@@ -14,7 +14,7 @@ impl Client {
         self.ask(Call::get(&["account"]).with("user", user)).await
     }
 
-    /// Only this reply has the token itself. This and the calls below are for admins of all spaces.
+    /// Creates a token, whose secret appears only in this reply. This and the calls below are for admins of all spaces.
     pub async fn create_token(&self, token: &NewToken) -> Result<TokenInfo> {
         self.ask(Call::post(&["", "tokens"]).keyed().json(token)?).await
     }
@@ -24,13 +24,13 @@ impl Client {
         self.ask(Call::get(&["", "tokens"])).await.map(|list: TokenList| list.tokens)
     }
 
-    /// Ends a token, and its requests that are under way.
+    /// Revokes a token, and aborts its requests in progress.
     pub async fn revoke_token(&self, name: &str) -> Result<()> {
         check_plain_name("token's name", name)?;
         self.send(Call::new(Method::DELETE, &["", "tokens", name]).keyed()).await.map(drop)
     }
 
-    /// Ends the token in the servers' `access.toml` and all pilots' tokens. The reply and those files have the new one.
+    /// Replaces the token in the servers' `access.toml`, and revokes all pilots' tokens. The reply has the new token.
     pub async fn replace_admin_token(&self) -> Result<TokenInfo> {
         self.ask(Call::post(&["", "admin-token"]).keyed()).await
     }
@@ -45,7 +45,7 @@ impl Client {
         self.send(Call::new(Method::PUT, &["", "quotas", user]).json(quota)?).await.map(drop)
     }
 
-    /// The audit log of this much of the past, the oldest first.
+    /// Streams the audit log, oldest first. `since` limits how far back it starts.
     pub fn audit(&self, since: Option<Duration>, user: Option<&str>) -> Items<AuditEntry> {
         let (client, call) =
             (self.clone(), Call::get(&["", "audit"]).duration("since", since).with("user", user));

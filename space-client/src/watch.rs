@@ -1,4 +1,4 @@
-//! Follows a space's changes, and resumes by itself where a connection broke.
+//! Streams a space's changes, and resumes automatically after a broken connection.
 
 use crate::transport::{Call, POLL};
 use crate::{Client, Error, Items, Query, Result};
@@ -15,14 +15,13 @@ struct Watch {
 
 enum Message {
     Event(Event),
-    /// The server has looked at everything up to here.
+    /// The server has checked all events up to this id, so a reconnect can resume from it.
     Position(u64),
 }
 
 impl Client {
-    /// The changes that match a template, behind the event `after` or else from now on: whatever
-    /// happens once this has returned is seen. The stream fails with status 410 if its reader
-    /// falls too far behind.
+    /// Streams the changes that match a template, starting after the event `after`, or else from now. No change made after this
+    /// call returns is missed. The stream fails with status 410 if its reader falls too far behind.
     pub async fn watch(&self, query: &Query, after: Option<u64>) -> Result<Items<Event>> {
         let mut watch = Watch {
             client: self.clone(),
@@ -60,7 +59,7 @@ impl Watch {
                 Err(error) => {
                     let was_open = self.response.take().is_some();
                     self.unread.clear();
-                    // Its token has run out, and the next request finds out whether there is a new one.
+                    // A 401 on an open stream means that the token has expired. Reconnect at once, which looks for a new one.
                     if error.status() != Some(401) || !was_open {
                         tries.after(error).await?;
                     }

@@ -1,3 +1,5 @@
+//! The entry point of `job-taker`.
+
 fn main() {
     jobspace::job_taker()
 }

@@ -1,3 +1,5 @@
+//! The entry point of `space`.
+
 fn main() {
     jobspace::space()
 }

@@ -1,4 +1,4 @@
-//! The log, which goes to standard error.
+//! Sets up logging to standard error.
 
 use std::io::IsTerminal;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,7 +30,7 @@ pub fn start(is_service: bool, format: Option<LogFormat>) {
         .with_target(false)
         .with_max_level(level)
         .log_internal_errors(false);
-    // That library tells of every retry, and a line for each request is more than people read.
+    // `object_store` logs every retry, so its level is capped. The line per request is too much for the default text log.
     let wanted =
         Targets::new().with_default(level).with_target("object_store", level.min(Level::WARN)).with_target(
             space_server::REQUEST_LOG,

@@ -1,4 +1,4 @@
-//! `space-server backup`, `restore` and `check`
+//! Implements `space-server backup`, `restore` and `check`.
 
 use crate::failure::{Exit, Failure, Result, Within, usage};
 use crate::terminal::{counted, input_name, note, open_input, warn};
@@ -56,7 +56,7 @@ fn report(what: impl std::fmt::Display, contents: &Contents) -> Result {
     }
 }
 
-/// The file gets its name only once it has been read back and is on disk.
+/// Writes the backup to a temporary file, and renames it only after it has been verified and synced.
 async fn backup(config: &Config, path: &Path, force: bool) -> Result {
     if path == "-" || path.exists() && !path.is_file() {
         usage!("a backup goes into a plain file, which is then read back; name one");
@@ -81,7 +81,7 @@ async fn backup(config: &Config, path: &Path, force: bool) -> Result {
         written => written.map_err(failure)?,
     }
     let contents = maintenance::verify(reopen()?).map_err(failure)?;
-    // The earlier backup may have the files that this one lacks.
+    // An incomplete backup must not replace an earlier one, which may have the missing files.
     let path = if contents.problems.is_empty() || !path.exists() {
         path.clone()
     } else {
@@ -116,7 +116,7 @@ impl MaintenanceVerb {
         match self {
             Self::Backup { file, force } => backup(config, &file, force).await,
             Self::Restore { file } => {
-                // A wrong file is noticed before the folder is touched, unless it can be read only once.
+                // Verify the backup before touching the data folder. A pipe cannot be read twice, so it skips this check.
                 file.is_file()
                     .then(|| maintenance::verify(open_input(&file)?).map_err(failure))
                     .transpose()?;

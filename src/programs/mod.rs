@@ -1,4 +1,4 @@
-//! The three programs' command lines, and what they share.
+//! Defines the three programs' command lines and their shared start-up code.
 
 mod logging;
 mod maintenance;

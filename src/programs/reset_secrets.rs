@@ -1,4 +1,4 @@
-//! `space-server reset-secrets`
+//! Implements `space-server reset-secrets`.
 
 use crate::failure::{Exit, Result};
 use crate::terminal::note;

@@ -1,4 +1,4 @@
-//! `space-server`
+//! Parses the command line and settings file of `space-server`, and runs the server.
 
 use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
@@ -17,7 +17,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// The pause before the program starts anew after its disk has failed.
+/// The pause before the server restarts itself after a disk failure.
 const PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
@@ -113,7 +113,7 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// Those in the file that `--config` names.
+    /// Reads the options from the file that `--config` names.
     fn file(&self) -> Result<Self> {
         let read = |path: &PathBuf| {
             let bytes = std::fs::File::open(path)
@@ -169,11 +169,11 @@ impl Options {
     }
 }
 
-/// Whenever sled is opened it runs `sync`, which waits for every file system of the machine. The store syncs
-/// its own files and the server runs no other program, so it has this for a `PATH`.
+/// The server's `PATH`. It keeps sled from running `sync` at each opening, which would wait for every file system of the
+/// machine. The store syncs its own files, and the server runs no other program.
 const NO_PROGRAMS: &str = "/nonexistent";
 
-/// Only a new process can use sled again after it has failed. This returns only if none can be started.
+/// Re-executes this program, since a failed sled can be reopened only by a new process. Returns only if `exec` fails.
 fn start_anew(address: Option<SocketAddr>) -> std::io::Error {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let listen = address.map(|address| format!("--listen={address}").into());
@@ -209,13 +209,13 @@ async fn serve(config: Config) -> Result {
 pub fn main() -> ! {
     let mut options = Options::parse();
     if std::env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS) {
-        // If that fails, the server is only slower.
+        // Re-execute with the empty `PATH`. If that fails, the server still works, only slower.
         drop(start_anew(None));
     }
     let file = options.file();
     let format = options.log_format.or(file.as_ref().ok().and_then(|file| file.log_format));
     logging::start(options.task.is_none(), format.filter(|_| options.task.is_none()));
-    // Each taker and each waiting client holds a connection.
+    // Raise the limit on open files, since each taker and each waiting client holds a connection.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     super::finish("space-server", true, async {

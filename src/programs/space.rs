@@ -1,4 +1,4 @@
-//! `space`
+//! Parses the command line of `space`, and dispatches to its verbs.
 
 use crate::connect::Connect;
 use crate::ids::Ids;
@@ -104,7 +104,7 @@ pub fn main() -> ! {
     job_taker::serve_if_spawner();
     let Options { verb, json, connect } = Options::parse();
     super::logging::start(false, None);
-    // `run` may embed a server, and must hear of signals while its output is blocked.
+    // `run` needs several threads: it may embed a server, and must handle signals while its output is blocked.
     let threaded = matches!(&verb, Verb::Run(_));
     super::finish("space", threaded, async {
         let context = &mut Context { connect, json, out: Out::default() };

@@ -1,4 +1,4 @@
-//! `job-taker`
+//! Parses the command line of `job-taker`, and runs the taker or one of its verbs.
 
 use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
@@ -117,7 +117,7 @@ fn find_server(connect: &Connect) -> Result<Access> {
     })
 }
 
-/// One for each space that it names.
+/// Splits an `Access` that names several spaces, as in `a,b`, into one per space.
 fn spaces(access: &Access) -> Vec<Access> {
     let names: std::collections::BTreeSet<_> = access.space_name().split(',').map(str::trim).collect();
     names.into_iter().map(|name| access.clone().space(name)).collect()

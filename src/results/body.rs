@@ -1,4 +1,4 @@
-//! The bytes of a file that is to be saved. All of this blocks, so it runs under [`off_thread`].
+//! Reads, compares and writes the contents of a file that is being saved. This code blocks, so it runs under [`off_thread`].
 
 use crate::failure::{Exit, Result};
 use space_client::{Client, Content, Error, hash_file};
@@ -17,11 +17,11 @@ pub fn wait<T>(future: impl Future<Output = T>) -> T {
 
 /// Why a file was not saved.
 pub enum Unsaved {
-    /// Its place is taken by something that differs.
+    /// A file with different contents is already at the target path.
     Differs(String),
-    /// Its place cannot be written, and another may work.
+    /// The target path cannot be written, though another path may work.
     Unwritable(String),
-    /// The server has lost or damaged it, and other files may be intact.
+    /// The server has lost or damaged this file. Other files may be intact.
     Lost(String),
     Server(Error),
 }
@@ -35,7 +35,7 @@ impl Unsaved {
 #[derive(Clone, Copy)]
 pub enum Body<'a> {
     Bytes(&'a [u8]),
-    /// By its hash, with its size if that is known.
+    /// A file on the server: its hash, and its size if known.
     Stored(&'a Client, &'a str, Option<u64>),
     File(&'a Path),
 }
@@ -63,7 +63,7 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// `path` only names the place in an error.
+    /// Writes the contents to `file`. `path` is used only in error messages.
     pub fn write(self, mut file: &File, path: &Path) -> Result<(), Unsaved> {
         let (client, hash) = match self {
             Self::Bytes(bytes) => return file.write_all(bytes).map_err(Unsaved::at(path)),
@@ -75,7 +75,7 @@ impl<'a> Body<'a> {
         };
         let mut sink = tokio::fs::File::from_std(file.try_clone().map_err(Unsaved::at(path))?);
         wait(client.download(hash, &mut sink)).map_err(|error| match &error {
-            // The server's words for a missing file are meant for somebody who submits it as an input.
+            // The server's own message for a missing file is about job inputs, and would mislead here.
             Error::Refused(problem) if problem.is_ours() && problem.status == 404 => {
                 Unsaved::Lost("the server has lost it".into())
             }

@@ -1,5 +1,5 @@
-//! Saves the results of `run` as they come, and all that have come when it ends early. It has a thread
-//! of its own, so that it goes on while the printing is stuck on a pipe.
+//! Saves the results of `space run` as they arrive, and all finished ones if the command ends early. It runs on its own thread,
+//! so saving continues while printing is blocked on a pipe.
 
 use super::body::wait;
 use super::saver::{Options, Parts, Saver};
@@ -13,13 +13,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::{mpsc, watch};
 
-/// The jobs that are saved, and then printed, together.
+/// How many jobs are saved, and then printed, at a time.
 const CHUNK: usize = 1000;
 
 /// Why `run` ends before its jobs have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum EarlyEnd {
-    /// Nobody wants the rest of the output.
+    /// The reader of standard output has closed the pipe.
     PipeClosed,
     Interrupted,
 }
@@ -27,7 +27,7 @@ pub enum EarlyEnd {
 pub struct Collector {
     pub client: Client,
     pub batch: u64,
-    /// Without it only files are saved, in a new folder.
+    /// The `--into` folder. Without it, only output files are saved (not stdout and stderr), in a new folder.
     pub into: Option<PathBuf>,
     pub options: Options,
     pub taker: Option<LocalTaker>,
@@ -40,7 +40,7 @@ pub struct Collector {
 pub struct Collected {
     /// None if there was nothing to save.
     pub saver: Option<Saver>,
-    /// The jobs up to this index are saved, and beyond it those in `later`.
+    /// All jobs up to this index are saved. `later` holds the indexes that were saved after an early end.
     through: u64,
     later: HashSet<u64>,
 }
@@ -51,7 +51,7 @@ impl Collector {
         let mut collected = Collected::default();
         let followed = self.follow(&mut collected, printer);
         let is_whole = followed.as_ref().is_ok_and(|is_whole| *is_whole);
-        // With a server that has just failed, the results are better fetched later.
+        // If a remote server has just failed, do not try it again now. The user can fetch the results later.
         let rescues = !is_whole && (followed.is_ok() || self.taker.is_some());
         let rescued = if rescues { self.rescue(&mut collected) } else { Ok(()) };
         if let Some(saver) = collected.saver.as_mut().filter(|_| is_whole || self.options.overwrite) {
@@ -60,7 +60,7 @@ impl Collector {
         (collected, followed.and(rescued))
     }
 
-    /// Tells whether all results were saved and printed.
+    /// Saves the results in job order and passes them to the printer. Returns true if all were saved and printed.
     fn follow(&self, collected: &mut Collected, printer: mpsc::Sender<Vec<JobInfo>>) -> Result<bool> {
         let mut chunks = self.client.results_in_order(self.batch, 0).ready_chunks(CHUNK);
         loop {
@@ -75,7 +75,7 @@ impl Collector {
             }
             self.unless_ended(printer.send(jobs));
         }
-        // An empty list tells the printer that no more will come, and it hangs up once it has printed all.
+        // An empty list marks the end. The printer closes the channel once it has printed everything.
         self.unless_ended(printer.send(Vec::new()));
         self.unless_ended(printer.closed());
         Ok(self.printed.load(Ordering::Relaxed) == collected.through)
@@ -92,8 +92,8 @@ impl Collector {
         })
     }
 
-    /// Stopping the jobs can take a while, in which the command may be killed. So what has finished is
-    /// saved at once, and then what the taker has delivered as it stopped.
+    /// Saves what it can after an early end. The command may be killed while the jobs are stopping, so finished results are
+    /// saved first, and then those that the local taker delivered as it stopped.
     fn rescue(&self, collected: &mut Collected) -> Result {
         self.taker.iter().for_each(LocalTaker::stop);
         self.save_finished(collected)?;
@@ -103,7 +103,7 @@ impl Collector {
     }
 
     fn save_finished(&self, collected: &mut Collected) -> Result {
-        // Output that was to be printed, and never will be, must not end with the local server.
+        // Output that will no longer be printed is saved instead, or it would be lost with the local server.
         let keeps_output = self.into.is_none()
             && self.taker.is_some()
             && *self.early_end.borrow() != Some(EarlyEnd::PipeClosed);
@@ -141,7 +141,7 @@ impl Collector {
     }
 }
 
-/// A folder that did not exist before: here, or among the temporary files if none can be made here.
+/// Creates a new results folder in the current folder, or in the temporary folder if that fails.
 fn new_folder(batch: u64) -> Result<PathBuf> {
     let mut number = 1;
     loop {

@@ -1,5 +1,5 @@
-//! Writes files below a folder. No name and no link leads out of it, a file that cannot be finished
-//! is removed, and one that is already right is left alone.
+//! Writes files below a root folder, which no name or symbolic link can escape. A partly written file is removed, and a file
+//! that already has the right contents is left alone.
 
 use super::body::{Body, Unsaved};
 use space_model::id::check_inside;
@@ -12,20 +12,20 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
-/// The system call can only tell the umask by changing it, which other threads would notice.
+/// Read from `/proc`, because the `umask` system call reads the mask only by changing it, which affects other threads.
 static UMASK: LazyLock<u32> = LazyLock::new(|| {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = |line: &str| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok();
     status.lines().find_map(mask).unwrap_or(0o022)
 });
 
-/// What may make way for a file.
+/// What a saved file may replace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Replace {
     Nothing,
-    /// A file or link of its name.
+    /// A file or link with the same name.
     Files,
-    /// Also a folder of its name, and a file or link where one of its folders must go. These are moved aside.
+    /// Also a folder with the same name, and a file or link where a parent folder is needed. These are moved aside.
     Anything,
 }
 
@@ -41,7 +41,7 @@ impl Attributes {
         self.mode.unwrap_or(0o666) & 0o777
     }
 
-    /// Some file systems keep no times or modes, and the bytes are worth having without.
+    /// Errors are ignored: some file systems store no times or modes, and the file is still worth saving.
     fn set_time(self, file: &File) {
         let time = self.modified.and_then(|nanos| match Duration::from_nanos(nanos.unsigned_abs()) {
             distance if nanos < 0 => SystemTime::UNIX_EPOCH.checked_sub(distance),
@@ -50,7 +50,7 @@ impl Attributes {
         time.map(|time| file.set_modified(time));
     }
 
-    /// For what is already there. A folder keeps the setgid bit that it has inherited.
+    /// Sets the time and mode of an existing file or folder. A folder keeps its inherited setgid bit.
     fn apply(self, path: &Path) {
         let flags = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
         let Ok(file) = File::options().read(true).custom_flags(flags).open(path) else { return };
@@ -66,9 +66,9 @@ pub struct Folder {
     pub root: PathBuf,
     pub written: u64,
     pub unchanged: u64,
-    /// Where things were moved that had to make way.
+    /// The hidden folder that [`Self::move_aside`] moves things into, once it exists.
     pub aside: Option<PathBuf>,
-    /// The folder that the last file went into, on whose path there is no link.
+    /// The folder of the last saved file. Its path is known to contain no symbolic link.
     checked: Option<PathBuf>,
     /// The folders that were made since [`Self::finish_folders`].
     made: HashSet<PathBuf>,
@@ -82,7 +82,7 @@ impl Folder {
         Self { root, written: 0, unchanged: 0, aside: None, checked: None, made, unfinished }
     }
 
-    /// Where a name leads.
+    /// The path below the root for a file name.
     pub fn path(&self, name: &str) -> PathBuf {
         let (name, mut path) = (decode(name), self.root.clone());
         path.extend(Path::new(&name).components().filter(|part| matches!(part, Component::Normal(_))));
@@ -125,7 +125,7 @@ impl Folder {
                 Err(_) => {}
             }
             match fs::create_dir(&path) {
-                // Another command saves into the same folder.
+                // Another command that saves here has just created it.
                 Err(_) if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) => {}
                 created => {
                     created.map_err(Unsaved::at(&path))?;
@@ -137,7 +137,7 @@ impl Folder {
         Ok(())
     }
 
-    /// A name that ends in `/` is a folder's.
+    /// Saves a file, or creates a folder if `name` ends in `/`.
     pub fn save(
         &mut self,
         name: &str,
@@ -152,7 +152,7 @@ impl Folder {
         }
         let parent = path.parent().unwrap_or(&path);
         self.enter(parent, replace)?;
-        // One write leaves no time to see a part, and a temporary name would double the cost of a small file.
+        // A small file is written directly: one write is hardly ever seen half done, and a temporary file doubles the cost.
         if let Body::Bytes(_) = body {
             match File::options().write(true).create_new(true).mode(attributes.permissions()).open(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -194,7 +194,7 @@ impl Folder {
             .map_err(Unsaved::at(&path))?;
         body.write(part.as_file(), &path)?;
         attributes.set_time(part.as_file());
-        // Some file systems can only rename in the way that replaces.
+        // Some file systems do not support a rename that refuses to overwrite, so fall back to a plain one.
         match part.persist_noclobber(&path) {
             Err(failed) if replace != Replace::Nothing || failed.error.kind() != ErrorKind::AlreadyExists => {
                 failed.file.persist(&path)

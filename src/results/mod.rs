@@ -1,4 +1,4 @@
-//! How jobs are named to the user, and how their results are printed and saved.
+//! Labels jobs in messages, and prints and saves their results.
 
 mod body;
 mod collector;
@@ -34,7 +34,7 @@ fn values(job: &JobInfo) -> String {
     values.collect::<Vec<_>>().join(" ")
 }
 
-/// Its step and its values.
+/// A job's step and sweep values, as in `fit dose=2`.
 pub fn label(job: &JobInfo) -> String {
     job.step
         .iter()
@@ -52,7 +52,7 @@ pub fn title(job: &JobInfo) -> String {
     }
 }
 
-/// Counts the jobs whose results are missing or doubtful, to fail for them at the end.
+/// Counts the jobs that are unfinished or unsuccessful, so that the command can fail at the end.
 #[derive(Default)]
 pub struct Gaps {
     unfinished: u64,
@@ -60,7 +60,7 @@ pub struct Gaps {
 }
 
 impl Gaps {
-    /// Tells whether the job has a result.
+    /// Counts the job, and returns true if it has a result.
     pub fn note(&mut self, job: &JobInfo) -> bool {
         let done = job.status == Status::Done;
         self.unfinished += u64::from(!done);
@@ -68,7 +68,7 @@ impl Gaps {
         done
     }
 
-    /// A script must not take a part of the results for all of them.
+    /// Fails if results are missing or come from failed jobs, so that a script does not mistake them for complete ones.
     pub async fn verdict(&self, client: &Client, ids: &[Id]) -> Result {
         let unsuccessful =
             format!("{} that did not succeed; see `space why`", counted(self.unsuccessful, "job"));

@@ -1,4 +1,4 @@
-//! The names that `--as` gives to jobs' files.
+//! Expands the `--as` pattern into the paths where jobs' files are saved.
 
 use space_model::id::check_inside;
 use space_model::spec::{Bindings, mentions};
@@ -10,7 +10,7 @@ pub fn parse_pattern(text: &str) -> Result<String, space_model::Invalid> {
 
 #[derive(Clone)]
 pub struct Pattern {
-    /// It has `{file}` in it.
+    /// The pattern, which always contains `{file}`.
     text: String,
     /// The part before a final `/{file}`, if that is the only one.
     folder: Option<String>,
@@ -40,7 +40,8 @@ impl Pattern {
             names.chain(["", "#"]).any(|name| mentions(text, name))
         };
         let (tells_apart, has_own_folder) = (varies(&self.text), self.folder.as_deref().is_some_and(varies));
-        // With `file` among them, a lone value would no longer answer to `{}`. The sweep's own come first.
+        // Bind `{}` explicitly, since it stands for a sweep's only value and `file` and `batch` add more. The sweep's own
+        // values come first, so they win over `batch`.
         values.extend(job.get("").map(|value| (String::new(), value.into())));
         values.push(("batch".into(), batch.to_string()));
         let index = job.index();
@@ -66,7 +67,8 @@ impl Names {
         self.folder.as_deref().filter(|folder| self.has_own_folder && check_inside(folder).is_ok())
     }
 
-    /// The same for all jobs whose files get the same names, in any version.
+    /// A hash that is equal for jobs whose files get the same names. It is stored on files, so it must be stable across
+    /// versions.
     pub fn identity(&self) -> u64 {
         xxhash_rust::xxh3::xxh3_64(self.of("\0").as_bytes())
     }

@@ -1,5 +1,5 @@
-//! Saves jobs' streams and files in a folder, and finds another place for each one whose own is taken.
-//! It blocks, and prints nothing before its verdict, so a stuck terminal cannot hold it up.
+//! Saves jobs' streams and files in a folder. A file whose path is taken is saved as `job-ID/FILE` instead. This code blocks,
+//! and prints nothing until the end, so a stuck terminal cannot delay it.
 
 use super::body::{Body, Unsaved};
 use super::folder::{Attributes, Folder, Replace};
@@ -18,11 +18,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use tempfile::NamedTempFile;
 
-/// A member of an archive up to this size passes through memory, and a larger one through a file.
+/// Archive members up to this size are buffered in memory, and larger ones in a temporary file.
 const SMALL: u64 = 1 << 20;
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
 
-/// Stands for a name in a set, at a fraction of its size.
+/// Hashes a name, so that sets of names take little memory.
 fn digest(of: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     of.hash(&mut hasher);
@@ -36,9 +36,9 @@ pub struct Options {
     /// Whether there are several jobs, and several batches, whose streams must be told apart.
     pub many_jobs: bool,
     pub many_batches: bool,
-    /// Whether the server's copy ends with this command.
+    /// Whether the server's copy disappears when this command ends, as with `--local`.
     pub is_only_copy: bool,
-    /// Whether the batch has other jobs, whose files may lie among those of these.
+    /// Whether only a part of a batch is saved, so that files of its other jobs may be in the same folders.
     pub is_part: bool,
 }
 
@@ -53,9 +53,9 @@ pub enum Parts {
 struct Job<'a> {
     info: &'a JobInfo,
     names: Names,
-    /// Whether its names must be remembered: other jobs may want them, or its folder is not fresh.
+    /// Whether to record its paths in `claimed`: other jobs may use the same paths, or its folder has earlier contents.
     claims: bool,
-    /// The names at the top of its folder that a stream might want.
+    /// Its top-level file names that start with `stdout` or `stderr`, and so may collide with a saved stream.
     like_streams: BTreeSet<String>,
 }
 
@@ -71,18 +71,18 @@ pub struct Saver {
     pub folder: Folder,
     client: Client,
     options: Options,
-    /// Which job and file each path went to, as digests.
+    /// Maps each used path to the job and file that were saved there. Both are hashed.
     claimed: HashMap<u64, u64>,
     /// The paths of streams, also of the empty ones that are left out.
     streams: HashSet<u64>,
-    /// The jobs' folders that were looked at, if jobs can share one.
+    /// The job folders that were already examined, for patterns under which jobs can share a folder.
     visited: HashSet<u64>,
-    /// Those that held something before. For one that had all of its job's files, also when that job ended:
-    /// whatever is newer has been added by the user, and is no earlier result.
+    /// The job folders that already had contents. If all of a job's files were already there, the job's end time is noted too:
+    /// anything newer was added by the user, and is not a stale result.
     used: Vec<(PathBuf, Option<SystemTime>)>,
-    /// Under a pattern: the folders that the jobs' files go into, and the identities of their names.
+    /// With `--as`: the folders that jobs save into without owning them, and the `Names::identity` of those jobs.
     shared: (HashSet<PathBuf>, HashSet<u64>),
-    /// The last resort for the only copy of a file.
+    /// A temporary folder for files that cannot be written below the root and have no other copy.
     spare: Option<Folder>,
     troubles: Troubles,
 }
@@ -142,7 +142,7 @@ impl Saver {
     /// Saves the members of an archive, once the whole of it has been checked against its hash.
     fn unpack(&mut self, job: &mut Job<'_>, file: &str, body: Body<'_>) -> Result {
         let root = self.folder.root.clone();
-        // Without a name, it cannot be left behind.
+        // The temporary file is unlinked at once, so it cannot be left behind.
         let copy = self.scratch().map(NamedTempFile::into_file).map_err(Unsaved::at(&root));
         let mut copy = match copy.and_then(|copy| body.write(&copy, &root).map(|()| copy)) {
             Ok(copy) => copy,
@@ -190,7 +190,7 @@ impl Saver {
         while job.like_streams.contains(&file) {
             file.push_str(".stream");
         }
-        // An empty stream is left out, unless that would let an earlier one pass for it.
+        // With `--as`, an empty stream is not saved, unless an earlier run's file at that path would be mistaken for it.
         let path = place(&file);
         let is_wanted = content.is_some()
             || self.options.pattern.is_default && !is_displaced
@@ -227,7 +227,7 @@ impl Saver {
             let written = self.folder.written;
             match self.folder.save(&name, body, attributes, replace) {
                 Ok(()) => {
-                    // Where jobs share their names, earlier runs' files are meant to stay, and only streams can mislead.
+                    // If all jobs use the same names, earlier runs' files are meant to stay, so only streams can be stale.
                     let can_mislead =
                         job.names.tells_apart || STREAMS.iter().any(|stream| file.starts_with(stream));
                     if !self.options.pattern.is_default && can_mislead && self.folder.written > written {
@@ -262,8 +262,8 @@ impl Saver {
         Ok(())
     }
 
-    /// Sees to all in the jobs' folders that is not theirs, and to the numbered folders of jobs
-    /// for which `is_current` does not hold.
+    /// Reports stale files, or moves them aside with `--overwrite`. Stale are files in the jobs' folders that these jobs did
+    /// not produce, and numbered folders whose index fails `is_current`.
     pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
         for (folder, ended) in std::mem::take(&mut self.used) {
             let is_added = |path: &Path| ended.is_some_and(|ended| stale::is_added(path, ended));
@@ -316,8 +316,8 @@ impl Saver {
     }
 }
 
-/// Saves a file as `job-12.7/FILE`. Every run under `--local` is batch 1, so that too may be taken,
-/// and then `job-12.7-2/FILE` is next.
+/// Saves a file as `job-12.7/FILE`, or as `job-12.7-2/FILE` and so on if that is taken. It often is with `--local`, where every
+/// run is batch 1.
 fn save_by_id(
     folder: &mut Folder,
     job: &JobInfo,

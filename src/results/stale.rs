@@ -1,4 +1,4 @@
-//! Finds what earlier commands have left where it would pass for the output of this one's jobs.
+//! Finds files from earlier commands that could be mistaken for the results of the current jobs.
 
 use super::folder::Folder;
 use super::names::Pattern;
@@ -10,22 +10,22 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-/// The extended attribute of a folder that was made for a job. Without it, a folder that is named by a
-/// value may be the user's own, with the job's inputs in it.
+/// The extended attribute that marks a folder as created for a job. An unmarked folder that is named after a sweep value may be
+/// the user's own, holding the job's inputs.
 const MARK: &str = "user.jobspace.results";
 
 pub fn mark(folder: &Path) {
     rustix::fs::lsetxattr(folder, MARK, b"", rustix::fs::XattrFlags::empty()).ok();
 }
 
-/// That of a file which was saved outside such a folder. Its value tells for which names.
+/// The extended attribute of a file saved outside such a folder. Its value is the job's `Names::identity`.
 const FILE_MARK: &str = "user.jobspace.names";
 
 pub fn mark_file(file: &Path, names: u64) {
     rustix::fs::lsetxattr(file, FILE_MARK, &names.to_le_bytes(), rustix::fs::XattrFlags::empty()).ok();
 }
 
-/// The files directly in a folder that were saved for one of these names.
+/// The files directly in `folder` whose mark is one of `names`.
 pub fn marked_files<'a>(folder: &Path, names: &'a HashSet<u64>) -> impl Iterator<Item = PathBuf> + use<'a> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|file| {
         let mut mark = [0; 8];
@@ -33,14 +33,15 @@ pub fn marked_files<'a>(folder: &Path, names: &'a HashSet<u64>) -> impl Iterator
     })
 }
 
-/// Whether the user has written this after a job had ended. A file that we have saved got an earlier time than that of its making.
+/// Whether the user wrote this file after the job ended. Files that we saved are excluded: their modification time is earlier
+/// than their creation time.
 pub fn is_added(path: &Path, ended: SystemTime) -> bool {
     path.symlink_metadata().is_ok_and(|file| {
         file.modified().is_ok_and(|time| time > ended && !file.created().is_ok_and(|created| created > time))
     })
 }
 
-/// Whether all in a job's folder passes for its output, and there is something in it.
+/// Whether this is a non-empty job folder, so that everything in it would be taken for the job's output.
 pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
     fs::symlink_metadata(folder).is_ok_and(|metadata| metadata.is_dir())
         && (pattern.has_numbered_folders() || rustix::fs::lgetxattr(folder, MARK, &mut [0u8; 1]).is_ok())
@@ -56,7 +57,7 @@ pub fn numbered_folders(root: &Path) -> impl Iterator<Item = (u64, PathBuf)> + u
     })
 }
 
-/// Refuses jobs whose results are known to meet earlier ones, or files of the user's.
+/// Refuses a submission whose results are certain to collide with earlier results or with the user's files.
 pub fn check_room(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
     const FIX: &str = "nothing was submitted. Choose another --into, or add --overwrite";
     if !fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
@@ -69,7 +70,7 @@ pub fn check_room(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
     let (folder, mut first) = (Folder::new(root.into()), 1);
     for spec in specs {
         for (values, job) in spec.jobs(first) {
-            // No batch has the number 0, so a name with {batch} in it is free.
+            // The batch number is not known yet. No batch has the number 0, so a name with {batch} never collides.
             let names = pattern.for_job(0, &values);
             if let Some(own) = names.own_folder().map(|name| folder.path(name))
                 && holds_results(&own, pattern)

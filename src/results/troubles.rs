@@ -1,11 +1,11 @@
-//! What went wrong while results were saved. Trouble with one file is no reason to do without the
-//! others, so it is told at the end.
+//! Collects the errors that occur while results are saved. They are reported at the end, so that one bad file does not stop the
+//! others from being saved.
 
 use crate::failure::{Exit, Result};
 use crate::terminal::{counted, note};
 use std::path::Path;
 
-/// The files that are named one by one.
+/// The maximum number of unsaved files that are listed by name.
 const NAMED: usize = 20;
 
 /// How often something has happened, and the first case.

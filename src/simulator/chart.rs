@@ -1,17 +1,17 @@
-//! Load over time as SVG, a panel for each policy. It holds no text of the user's.
+//! Draws the load over time as SVG, with one panel per policy. It contains no user-supplied text, so nothing is escaped.
 
 use space_model::units::format_duration;
 use space_server::replay::{Job, Run};
 use std::time::Duration;
 
-/// A panel's plot, with one sample for each unit of its width.
+/// The size of a panel's plot. There is one sample per unit of width.
 const WIDTH: usize = 800;
 const HEIGHT: f64 = 160.0;
 const MARGIN: f64 = 70.0;
 const BUSY: &str = "#2b6cb0";
 const WAITING: &str = "#c05621";
 
-/// The mean of a sum over each sample's time. Each span adds its amount from its start to its end.
+/// Averages the total load over each sample's interval. A span `(start, end, amount)` adds `amount` while it lasts.
 fn samples(spans: impl Iterator<Item = (u64, u64, f64)>, length: u64) -> Vec<f64> {
     let (mut samples, scale) = (vec![0.0; WIDTH], WIDTH as f64 / length as f64);
     for (start, end, amount) in spans {

@@ -1,10 +1,10 @@
-//! What a replay comes to.
+//! Computes the summary statistics of a replay: makespan, waits, slowdown and utilisation.
 
 use super::workflow::Workflow;
 use serde::Serialize;
 use space_server::replay::{Job, Run, Scenario};
 
-/// A shorter job counts as this long in its slowdown, or the shortest would decide the mean.
+/// For the slowdown, a job counts as running at least this many seconds. Otherwise very short jobs would dominate the mean.
 const SHORT: f64 = 10.0;
 
 #[derive(Serialize)]
@@ -33,7 +33,8 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().fold(0.0, |sum, value| sum + value) / values.len().max(1) as f64
 }
 
-/// No job ends before it and its parents have run on the fastest sites that they fit, and all the work must be done.
+/// A lower bound on the makespan. It is the larger of the critical path, with each job on the fastest site that it fits, and
+/// the total work divided by the total capacity.
 fn lower_bound(Scenario { jobs, sites, .. }: &Scenario<'_>, workflow: Option<&Workflow>) -> f64 {
     let fastest = |job: &Job| {
         sites.iter().filter(|site| site.cpus >= job.cpus.into()).map(|site| site.speed).fold(0.0, f64::max)
@@ -50,7 +51,7 @@ fn lower_bound(Scenario { jobs, sites, .. }: &Scenario<'_>, workflow: Option<&Wo
 }
 
 impl Figures {
-    /// Jobs of `wide` or more CPUs get figures of their own. A workflow's jobs wait from their parents' end.
+    /// Jobs with at least `wide` CPUs also get separate statistics. In a workflow, a job's wait starts when its parents end.
     pub fn new(
         scenario: &Scenario<'_>,
         workflow: Option<&Workflow>,

@@ -1,4 +1,4 @@
-//! The files that `space simulate` reads, and what it makes of a replay. Times are in milliseconds.
+//! Reads the input files of `space simulate`, and summarizes its replays. Times are in milliseconds.
 
 pub mod chart;
 pub mod export;
@@ -12,7 +12,7 @@ use crate::input::{read_checked, read_stream};
 use crate::terminal::input_name;
 use std::path::Path;
 
-/// No time in a file may pass this many seconds, so that a replay ends within the space's longest lease.
+/// The largest time in a file, in seconds. It makes sure that a replay ends within the longest possible lease.
 const LONGEST: f64 = 20.0 * 365.0 * 86_400.0;
 
 /// The text of a file, which may be gzipped.
@@ -21,12 +21,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     if bytes.starts_with(&[0x1f, 0x8b]) {
         bytes = read_stream(flate2::read::MultiGzDecoder::new(&bytes[..]), &input_name(path), |_| Ok(()))?;
     }
-    // Only comments and names could have other bytes.
+    // Invalid bytes can occur only in comments and names, so it is safe to replace them.
     let lossy = |_| String::from_utf8_lossy(&bytes).into_owned();
     Ok(space_model::text::decode(&bytes, None).map_or_else(lossy, Into::into))
 }
 
-/// Reads each line that is neither empty nor a comment, and names the one that is at fault.
+/// Calls `read` for each line that is neither empty nor a comment, and adds the line number to its error.
 fn each_line(path: &Path, text: &str, mut read: impl FnMut(&str) -> Result<(), String>) -> Result {
     let lines = text.lines().flat_map(|line| line.trim_end().split('\r')).map(str::trim);
     for (number, line) in

@@ -1,4 +1,4 @@
-//! Sites and their outages, in our short form or in the files of the Alea simulator.
+//! Parses sites and their outages, in our own short format or in that of the Alea simulator.
 
 use super::{each_line, milliseconds, number, read_text};
 use crate::failure::{Result, usage};
@@ -70,7 +70,7 @@ pub fn from_file(path: &Path, text: &str) -> Result<Vec<Cluster>> {
     Ok(clusters)
 }
 
-/// `given` is a list of CPU counts or a file. With `clocked`, speeds follow the clock rates.
+/// `given` is a list of CPU counts or a file. With `clocked`, speeds are proportional to the machines' clock rates.
 pub fn read(given: &str, clocked: bool) -> Result<Vec<Cluster>> {
     let path = Path::new(given);
     let is_list = given != "-"
@@ -95,7 +95,7 @@ pub fn read(given: &str, clocked: bool) -> Result<Vec<Cluster>> {
 
 /// Each line is `START SITE SECONDS [MACHINE...]`. `zero` is the START at which the replay begins.
 pub fn add_outages(clusters: &mut [Cluster], (path, text): (&Path, &str), zero: f64, density: f64) -> Result {
-    // For each site and time, the outages that begin (1) and end (-1), of one machine or of all.
+    // For each site and time, the outages that begin (1) or end (-1). Each is of one machine, or with None of all.
     let mut edges = vec![BTreeMap::<u64, Vec<(Option<u64>, i64)>>::new(); clusters.len()];
     each_line(path, text, |line| {
         let [start, name, seconds, machines @ ..] = &line.split_whitespace().collect::<Vec<_>>()[..] else {

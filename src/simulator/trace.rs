@@ -1,4 +1,4 @@
-//! The Standard Workload Format of the Parallel Workloads Archive.
+//! Parses traces in the Standard Workload Format of the Parallel Workloads Archive.
 
 use super::{each_line, milliseconds, number};
 use crate::failure::Result;
@@ -30,9 +30,9 @@ const COLUMNS: [&str; 18] = [
 pub struct Trace {
     /// In the order of their submission, the first at 0.
     pub jobs: Vec<Job>,
-    /// The jobs that have no run time or no CPUs, as those that were cancelled in the queue.
+    /// How many jobs were left out for having no run time or no CPUs, such as those cancelled in the queue.
     pub unknown: u64,
-    /// The first submit time as the file has it, and the Unix time of its 0 if the header says that.
+    /// The first submit time as written in the file. `epoch` is the Unix time of the file's time 0, if the header gives it.
     pub first_submit: f64,
     pub epoch: Option<f64>,
 }
@@ -64,7 +64,7 @@ pub fn read(path: &Path, text: &str, density: f64) -> Result<Trace> {
             unknown += 1;
             return Ok(());
         }
-        // A limit that the job has passed was none.
+        // A time limit that the job exceeded was evidently not enforced, so it is dropped.
         let limit = milliseconds(limit, "").ok().filter(|milliseconds| *milliseconds > 0 && limit >= run);
         let (user, task) = (user as i64, if program < 0.0 { queue } else { program } as i64);
         let job = Job {

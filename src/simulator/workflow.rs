@@ -1,4 +1,4 @@
-//! A workflow as the simulator runs it: every job succeeds, and takes its declared time.
+//! Converts a workflow for the simulator, in which every job succeeds and takes its declared time.
 
 use super::milliseconds;
 use crate::failure::{Result, Within, usage};
@@ -8,7 +8,7 @@ use space_model::workflow::{Node, Outline, Stage, stem};
 use space_server::replay::{Job, Run};
 use std::collections::HashMap;
 
-/// The seconds of a step that states no time.
+/// The run time in seconds of a step that declares none.
 const UNKNOWN: f64 = 1.0;
 const MOST_JOBS: u64 = 10_000_000;
 
@@ -17,7 +17,7 @@ pub struct Workflow {
     outline: Outline,
 }
 
-/// Leaves out what is for failures. Of redundant steps it keeps the first, and of a repeat every round.
+/// Removes the steps that run only after a failure. Keeps the first option of a `first-of`, and all rounds of a repeat.
 fn without_branches(mut stages: Vec<Stage>) -> Result<Vec<Stage>> {
     let outline = Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let mut runs = vec![true; stages.len()];
@@ -52,7 +52,7 @@ fn without_branches(mut stages: Vec<Stage>) -> Result<Vec<Stage>> {
 }
 
 impl Workflow {
-    /// Returns its jobs too.
+    /// Builds the workflow, and returns it with its jobs.
     pub fn new(stages: Vec<Stage>) -> Result<(Self, Vec<Job>)> {
         let (mut steps, mut jobs, mut tasks) = (Vec::new(), Vec::new(), HashMap::new());
         let (mut untimed, mut fanned) = (0, 0);
@@ -90,7 +90,7 @@ impl Workflow {
         Ok((Self { steps, outline }, jobs))
     }
 
-    /// When each job's parents have all ended, given when a job ends that is ready at a time.
+    /// The time at which each job's parents have all ended. `end(job, ready)` gives a job's end from its ready time.
     pub fn ready_times(&self, end: impl Fn(usize, u64) -> u64) -> Vec<u64> {
         let firsts: Vec<usize> = self
             .steps

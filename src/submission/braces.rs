@@ -7,20 +7,20 @@ use space_client::Axis;
 use space_model::spec::{Bindings, braced, mentions};
 use space_model::text::excerpt;
 
-/// Each is a whole action, as in `awk '{print}'`.
+/// Words that are a complete awk action, as in `awk '{print}'`, and so are no placeholders.
 const AWK_ACTIONS: [&str; 8] =
     ["print", "next", "nextfile", "exit", "getline", "break", "continue", "return"];
 
-/// Their arguments are code with braces of its own.
+/// Programs whose arguments are code with its own use of braces.
 const LANGUAGES: [&str; 7] = ["awk", "gawk", "grep", "jq", "perl", "sed", "yq"];
 
-/// Names as placeholders, for a message.
+/// Formats names for a message, as in `{dose}, {seed}`.
 pub fn listed(names: &[String]) -> String {
     let visible = names.iter().filter(|name| !name.starts_with('#')).take(30);
     visible.map(|name| format!("{{{}}}", excerpt(name))).collect::<Vec<_>>().join(", ")
 }
 
-/// Without the ending that cuts a path.
+/// Strips a placeholder's path modifier, so `file/.` becomes `file`.
 fn uncut(placeholder: &str) -> &str {
     placeholder.trim_end_matches(['/', '.'])
 }
@@ -31,18 +31,18 @@ fn is_word(name: &str) -> bool {
         && !AWK_ACTIONS.contains(&name)
 }
 
-/// The braces in a text, less those of `${HOME}`, curl's `%{url}`, Git's `@{u}` and TeX's `\end{table}`.
+/// The possible placeholders in a text. It skips `${HOME}`, curl's `%{url}`, Git's `@{u}` and TeX's `\end{table}`.
 fn candidates(text: &str) -> impl Iterator<Item = (usize, &str)> {
     braced(text).filter(|(at, _)| {
         let before = &text[..*at];
         let command = before.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-        // The one letter of `\t{name}` is no command of TeX.
+        // In `\t{name}`, the `\t` is an escape and not a TeX command.
         let is_tex = command.ends_with('\\') && before.len() > command.len() + 2;
         !is_tex && !before.ends_with(['$', '%', '@'])
     })
 }
 
-/// Whether this could be a slip for the name.
+/// Whether `text` could be a typo for `name`.
 fn resembles(text: &str, name: &str) -> bool {
     let distance = strsim::damerau_levenshtein(&text.to_lowercase(), &name.to_lowercase());
     let length = name.chars().count().min(text.chars().count());
@@ -75,17 +75,18 @@ fn is_doubled(text: &str, at: usize, name: &str) -> bool {
     text[..at].ends_with('{') && text[at + name.len() + 2..].starts_with('}')
 }
 
-/// What stands in the first braces that could be a placeholder for some table.
+/// The name in the first pair of braces that could refer to a table's column.
 pub fn first_placeholder(draft: &Draft) -> Option<&str> {
     let single =
         draft.texts().flat_map(|text| candidates(text).filter(|(at, name)| !is_doubled(text, *at, name)));
     let could_be =
         |name: &&str| is_word(uncut(name)) || uncut(name).bytes().all(|byte| byte.is_ascii_digit());
-    // A step that repeats gets this value later.
+    // `{round}` is filled in later, for steps that repeat.
     single.map(|(_, name)| name).filter(|name| *name != "round").find(could_be)
 }
 
-/// Where `{word}` is taken for a slip, `{{word}}` becomes that text, as it does for the name of a value.
+/// Refuses mistyped placeholders. Where `{word}` would be refused, `{{word}}` is unescaped to the literal text `{word}`, as it
+/// is for real placeholders.
 pub fn check(draft: &mut Draft) -> Result {
     let fans_out = draft.later_values == LaterValues::Certain;
     let names = draft.spec.sweep.iter().flat_map(|axis| axis.names.iter().cloned());
@@ -104,7 +105,7 @@ pub fn check(draft: &mut Draft) -> Result {
     let lacks_placeholder = !goes_by_index && !draft.spec.sweep.iter().all(is_used);
     let has_words = names.iter().any(|name| name.starts_with(char::is_alphabetic));
     let repeats = draft.later_values != LaterValues::None;
-    // `{}` and `{2}` are common in other languages, so they are mistakes only if a source is not used.
+    // `{}` and `{2}` are common in other languages, so they count as mistakes only if a sweep source is otherwise unused.
     let is_unknown = |placeholder: &str| {
         bindings.lookup(placeholder).is_none()
             && !(repeats && uncut(placeholder).eq_ignore_ascii_case("round"))
@@ -113,7 +114,7 @@ pub fn check(draft: &mut Draft) -> Result {
     let is_mistake = |placeholder: &str| match uncut(placeholder) {
         _ if !is_unknown(placeholder) => false,
         name if names.iter().any(|known| !known.starts_with('#') && resembles(name, known)) => true,
-        // No regular expression has `{1.}`.
+        // `{1}` may be part of a regular expression, but `{1.}` cannot be.
         name if is_position(name) => lacks_placeholder || name != placeholder,
         name => lacks_placeholder && (name.is_empty() || is_word(name)),
     };

@@ -1,5 +1,5 @@
-//! Virtualenvs and conda environments. They work only where they are, so they are never staged in, and their
-//! jobs go to takers that prove that they see those very folders.
+//! Detects virtualenvs and conda environments. They cannot be moved, so they are never staged in. Their jobs go only to takers
+//! that prove that they see the same folders.
 
 use super::templates::Draft;
 use crate::failure::{Result, Within, usage};
@@ -26,14 +26,15 @@ fn text(path: PathBuf) -> Result<String> {
     }
 }
 
-/// The environment whose `bin` has this program. The program itself is often a link that leads out of it.
+/// The environment whose `bin` holds this program. The program itself is not resolved, as it often links to the outside.
 pub fn environment_of(program: &str) -> Option<PathBuf> {
     let program = Path::new(program);
     let bin = program.parent().filter(|_| program.is_relative() && program.is_file())?.canonicalize().ok()?;
     bin.parent().filter(|prefix| bin.ends_with("bin") && is_environment(prefix)).map(Path::to_path_buf)
 }
 
-/// Parts shell code into what goes before its first program, that program, and the rest. The file after `source` counts as one.
+/// Splits shell code into the text before its first program, that program, and the rest. The file after `source` counts as a
+/// program.
 fn split_at_program(code: &str) -> (&str, &str, &str) {
     let trimmed = code.trim_start();
     let from = ["source ", ". ", "exec "]
@@ -52,7 +53,7 @@ pub fn leading_program(code: &str) -> Option<&str> {
     (program.contains("bin/") && environment_of(program).is_some()).then_some(program)
 }
 
-/// Has a job call `program` where it lies, in the environment `prefix`.
+/// Makes the job call `program` by its absolute path in the environment `prefix`, instead of staging it in.
 pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Result {
     let path = text(prefix.join("bin").join(Path::new(program).file_name().unwrap_or_default()))?;
     spec.shared_folders.insert(text(prefix)?, String::new());
@@ -60,7 +61,7 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
         spec.executable = Some(path);
         return Ok(());
     }
-    // Shell code is an argument, or with --commands each value of the only source so far.
+    // The shell code is in an argument or, with --commands, in the values of the sweep's only axis so far.
     let lines = spec.sweep.iter_mut().flat_map(|axis| match &mut axis.values {
         Values::List(lines) => &mut lines[..],
         _ => &mut [],
@@ -74,8 +75,8 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
     Ok(())
 }
 
-/// Has a job use in place the environments whose `bin` its command or setup names later on, as in
-/// `time .venv/bin/python` and `PATH=.venv/bin:$PATH`.
+/// Like [`use_in_place`], for environments that are named anywhere else in the command or setup, as in `time .venv/bin/python`
+/// or `PATH=.venv/bin:$PATH`.
 pub fn use_where_named(draft: &mut Draft) -> Result {
     let is_break = |c: char| c.is_whitespace() || ";|&<>()\"'=:`".contains(c);
     let texts = draft.spec.setup.iter().chain(&draft.spec.arguments).map(String::as_str);
@@ -89,7 +90,7 @@ pub fn use_where_named(draft: &mut Draft) -> Result {
         let Some(bin) = Path::new(word).ancestors().take(2).find(|bin| bin.ends_with("bin")) else {
             continue;
         };
-        // A job that names the environment itself makes or stages one of its own.
+        // A job that names the environment's own folder, as in `venv .venv`, creates or stages its own copy.
         let is_foreign = |prefix: &&Path| !words.iter().any(|word| Path::new(word) == *prefix);
         let prefix = bin
             .parent()
@@ -122,7 +123,7 @@ fn with_alternatives(spec: &mut JobSpec, mut visit: impl FnMut(&mut JobSpec)) {
     spec.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(visit);
 }
 
-/// The taker of `--local` sees every folder, and its jobs inherit the active environment.
+/// Drops the shared-folder requirements for `--local`, whose taker sees every folder and inherits the active environment.
 pub fn assume_seen<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>) {
     specs.into_iter().for_each(|spec| with_alternatives(spec, |spec| spec.shared_folders.clear()));
 }
@@ -148,7 +149,7 @@ async fn takers_seeing(
     }
 }
 
-/// Gives the shared folders that were named by their paths alone their fingerprints.
+/// Fills in the missing fingerprints of shared folders, and tells the user of each folder that no connected taker sees.
 pub async fn identify<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>, client: &Client) -> Result {
     let (mut specs, mut folders) = (Vec::from_iter(specs), SharedFolders::new());
     for spec in specs.iter().flat_map(|spec| spec.alternatives().chain([&**spec])) {
@@ -182,7 +183,8 @@ pub struct Active {
     folders: SharedFolders,
 }
 
-/// A site chooses the programs of its applications, and a job can name its own environment.
+/// Whether the user's active environment applies to this job. It does not for a site's application, nor for a job that names
+/// its own environment.
 fn may_activate(spec: &JobSpec) -> bool {
     (spec.executable.is_some() || !spec.executables.is_empty()) && spec.activate.is_empty()
 }
@@ -204,7 +206,7 @@ fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
 }
 
 impl Active {
-    /// None if there is none, or none of these jobs would use it.
+    /// Returns None if no environment is active, or if none of these jobs would use it.
     pub fn find<'a>(mut specs: impl Iterator<Item = &'a JobSpec>) -> Result<Option<Self>> {
         let named =
             ["CONDA_PREFIX", "VIRTUAL_ENV"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
@@ -224,7 +226,7 @@ impl Active {
         Ok(Some(Self { prefixes, folders }))
     }
 
-    /// Whether each job has a taker, among the sites, hosts and tags that it names, that sees them.
+    /// Whether every job has a taker that sees these environments and matches the job's sites, hosts and tags.
     pub async fn is_seen(&self, specs: &[&JobSpec], client: &Client) -> Result<bool> {
         let choosy: Vec<_> = specs.iter().filter(|spec| may_activate(spec) && chooses_takers(spec)).collect();
         let takers = if choosy.is_empty() { Vec::new() } else { client.takers().await? };

@@ -1,4 +1,4 @@
-//! Shortens a description that is too large, by turning the inputs that go into one folder into one input.
+//! Shrinks a job description that is too large, by merging the inputs that go into one folder into a single input.
 
 use super::Uploads;
 use crate::failure::Result;
@@ -6,7 +6,7 @@ use space_client::{JobSpec, Source};
 use space_model::limits;
 use space_model::spec::{Creation, Input, Tree, TreeEntry};
 
-/// The first folder in a plain input's name, and the path below it.
+/// Splits a plain input's name into its top folder and the rest, as in `db` and `x/a.fa`. None if it cannot be merged.
 fn place(input: &Input) -> Option<(&str, &str)> {
     let is_plain = input.creation == Creation::Overwrite
         && !input.delete
@@ -21,7 +21,7 @@ fn place(input: &Input) -> Option<(&str, &str)> {
     (is_name(folder) && below.split('/').all(is_name)).then_some((folder, below))
 }
 
-/// None if one of them is a folder that only the server knows, or an empty one.
+/// Merges inputs into one tree. Returns None if one of them is an empty folder, or a folder that only the server has.
 fn as_tree(inputs: &[Input], uploads: &Uploads) -> Option<Tree> {
     let mut tree = Tree::new();
     for input in inputs {
@@ -37,12 +37,13 @@ fn as_tree(inputs: &[Input], uploads: &Uploads) -> Option<Tree> {
     Some(tree)
 }
 
-/// The job gets the same files. A description that fits stays as it is, so that its key still matches.
+/// Merges inputs without changing the files that the job gets. A description within the size limit is left as it is, so that
+/// resubmitting it under the same key still matches.
 pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result {
     if spec.weight() <= limits::SPEC_BYTES {
         return Ok(());
     }
-    // Afterwards, two inputs with one name would no longer show.
+    // Check for duplicate input names now, because merging would hide them.
     spec.check_files()?;
     let folder_of = |input: &Input| place(input).map(|(folder, _)| folder.to_owned());
     let mut folded = Vec::new();
@@ -54,7 +55,7 @@ pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result {
         {
             Some((name, tree)) => {
                 let mut input = Input::new(&name, uploads.add_tree(&tree, name.as_ref()).await?.to_string());
-                // Like the single files, it adds to other inputs in that folder and replaces none.
+                // As with the single files, other inputs in that folder are kept and not replaced.
                 input.creation = Creation::Append;
                 folded.push(input);
             }

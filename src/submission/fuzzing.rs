@@ -1,4 +1,4 @@
-//! The readers of users' files, without the files.
+//! Exposes the parsers of users' files to the fuzzer, without touching the file system.
 
 use super::split::{self, Records};
 use super::steps::{self, Written};
@@ -8,7 +8,7 @@ use space_client::{Axis, JobSpec, Workflow};
 use space_model::text;
 
 const ORIGIN: &str = "the input";
-/// Of a sweep's jobs, those that are filled in.
+/// How many of a sweep's jobs are expanded.
 const FILLED: usize = 4;
 
 fn as_sweep(axis: Axis) -> Option<()> {
@@ -56,7 +56,7 @@ mod tests {
     fn bytes_count_as_read_if_any_reader_accepts_them() {
         assert_eq!(read_as_sweep_source(b"id,dose\n1,2\n"), Some(()));
         assert_eq!(as_workflow(b"[[step]]\nname = 'a'\ncommand = 'date'\n"), Some(()));
-        // The mark of gzip, and then damaged UTF-8.
+        // The magic number of gzip, followed by bytes that make the whole invalid UTF-8.
         assert_eq!(read_as_sweep_source(b"\x1f\x8b\xc3\xa4\xc3\xa4"), None);
     }
 }

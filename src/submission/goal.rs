@@ -17,7 +17,7 @@ pub struct GoalOptions {
     budget: Option<f64>,
 }
 
-/// A time without a zone is this machine's, which the server cannot know.
+/// A time without a zone is converted here, because the server does not know this machine's time zone.
 fn deadline(text: &str) -> Result<String, String> {
     if parse_duration(text).is_ok() || text.parse::<jiff::Timestamp>().is_ok() {
         return Ok(text.into());

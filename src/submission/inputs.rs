@@ -1,4 +1,4 @@
-//! Gives each input a source that takers can reach.
+//! Resolves each input of a job to a source that takers can fetch.
 
 use super::patterns::{self, is_pattern, is_whole_folder};
 use super::templates::{Draft, LaterValues};
@@ -14,7 +14,7 @@ pub struct Wanted {
     pub text: String,
     /// For a path in a JSDL file, that file's folder.
     pub beside: Option<PathBuf>,
-    /// If a glob has found this path, the end of the input's name that comes from it. Neither has placeholders.
+    /// For a path found by a glob, the end of the input's name that comes from this path. Braces in both are literal.
     found_as: Option<String>,
 }
 
@@ -27,14 +27,14 @@ impl Wanted {
         &self.text
     }
 
-    /// Its text, if placeholders count in that.
+    /// The text, unless a glob found it, in which case its braces are not placeholders.
     pub fn template(&self) -> Option<&str> {
         self.found_as.is_none().then_some(&self.text)
     }
 }
 
-/// A path below the current folder keeps its name, so a command reads as it would here. Any
-/// other is named from `base` on.
+/// An input's name in the job's folder. `db/a.fa` keeps its path, so that a command works there as it does here. A path outside
+/// the current folder is taken relative to `base`, or else `/data/a.fa` becomes `a.fa`.
 pub fn staged_name(path: &Path, base: &Path) -> Result<String> {
     let inside =
         |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -58,7 +58,7 @@ pub fn staged_name(path: &Path, base: &Path) -> Result<String> {
     }
 }
 
-/// The folder that a pattern starts from.
+/// The folder before a pattern's first wildcard, such as `data` for `data/*/a.fa`.
 fn base_of(pattern: &str) -> &Path {
     let mut folders = Path::new(pattern).ancestors().skip(1);
     folders.find(|folder| !is_pattern(&folder.to_string_lossy())).unwrap_or(Path::new(""))
@@ -161,13 +161,13 @@ pub fn warn_of_unstaged(command: &[String], spec: &JobSpec) {
     }
 }
 
-/// The jobs and the path in what follows `job:`.
+/// Parses the `12.7/out.txt` of `job:12.7/out.txt` into the job ID and the optional path.
 pub fn result_reference(text: &str) -> Result<(Id, Option<&str>)> {
     let (id, path) = text.split_once('/').map_or((text, None), |(id, path)| (id, Some(path)));
     Ok((id.parse()?, path))
 }
 
-/// The source of a text without placeholders, and the name that it gets unless it was given one.
+/// Resolves an input without placeholders. Returns its source, and its default name in the job's folder.
 pub async fn source(
     text: &str,
     beside: Option<&Path>,
@@ -206,8 +206,8 @@ pub async fn source(
     Ok((source, last_part(text)))
 }
 
-/// Keeps the braces in the names of files that a glob has found, and in variables that are passed on, from being
-/// taken for placeholders. Each such text becomes a hidden value, since values are not searched.
+/// Keeps braces in globbed file names and in passed-on variables from being expanded as placeholders. Each such text becomes a
+/// hidden sweep value, because values are not expanded again.
 pub fn protect_braces(draft: &mut Draft) -> Result {
     let has_values = !draft.spec.sweep.is_empty() || draft.later_values == LaterValues::Certain;
     let (mut names, mut values) = (Vec::new(), Vec::new());
@@ -239,7 +239,7 @@ pub fn protect_braces(draft: &mut Draft) -> Result {
     Ok(())
 }
 
-/// `first_index` is that of the description's first job.
+/// Resolves all inputs of a draft. `first_index` is the index of its first job in the batch.
 pub async fn resolve(draft: &mut Draft, first_index: u64, uploads: &mut Uploads) -> Result {
     protect_braces(draft)?;
     let (spec, mut named_by_us) = (&mut draft.spec, Vec::new());

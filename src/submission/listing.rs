@@ -62,7 +62,7 @@ pub fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
     finish(out, first - 1, "")
 }
 
-/// A step that fans out shows once, with its placeholders.
+/// Prints a workflow's jobs. A step that fans out is printed once, with its placeholders unfilled.
 pub fn show_steps(out: &mut Out, json: bool, stages: &[Stage]) -> Result {
     let outline = Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let firsts: Vec<u64> =

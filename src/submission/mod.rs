@@ -60,7 +60,7 @@ impl Work {
         }
     }
 
-    /// Submits the jobs to run in the user's active environment, if a taker sees that.
+    /// Submits the jobs. They run in the user's active virtualenv or conda environment if a taker sees it.
     async fn submit_from_shell(mut self, batch: &BatchOptions, client: &Client) -> Result<BatchStatus> {
         environments::identify(self.specs(), client).await?;
         let specs: Vec<&JobSpec> = self.specs().into_iter().map(|spec| &*spec).collect();
@@ -74,7 +74,7 @@ impl Work {
         };
         let spare = batch.has_key().then(|| self.clone());
         Ok(match (submit(self, is_seen).await, spare) {
-            // Other takers may have been connected when this key was first used, and that decision stands.
+            // The key's first use may have decided the other way, with other takers connected. Try that variant.
             (Err(error), Some(spare)) if error.status() == Some(409) => submit(spare, !is_seen).await?,
             (submitted, _) => submitted?,
         })
@@ -101,7 +101,7 @@ async fn read_changes(settings: &Settings, mut draft: Draft, uploads: &mut Uploa
     Ok(draft.spec)
 }
 
-/// What `retry` is to replace in jobs. The files that it names are sent.
+/// Builds the changes that `retry` applies to jobs, and uploads the files that they name.
 pub async fn changes(
     settings: &Settings,
     command: &[String],
@@ -117,7 +117,7 @@ pub async fn changes(
     Ok(changes)
 }
 
-/// Gives descriptions the options' settings and sweeps.
+/// Applies the command line's settings and sweeps to the drafts.
 async fn with_sources(
     mut drafts: Vec<Draft>,
     options: &JobOptions,
@@ -138,7 +138,7 @@ async fn with_sources(
     Ok(drafts)
 }
 
-/// Gives the inputs of descriptions their sources.
+/// Resolves the drafts' inputs, checks the drafts, and returns the finished descriptions.
 async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads) -> Result<Vec<JobSpec>> {
     let (mut specs, mut jobs) = (Vec::new(), 0);
     for mut draft in drafts {
@@ -155,7 +155,7 @@ async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads)
     Ok(specs)
 }
 
-/// These would be refused with the batch too, but only after all of its files were uploaded.
+/// Checks the size limits early. Submitting checks them too, but only after all files have been uploaded.
 fn check_sizes<'a>(specs: impl IntoIterator<Item = &'a JobSpec>) -> Result {
     let mut longest = 0;
     for spec in specs {
@@ -175,7 +175,7 @@ fn check_sizes<'a>(specs: impl IntoIterator<Item = &'a JobSpec>) -> Result {
     Ok(())
 }
 
-/// None if these bytes are no workflow. Its files are only checked to exist.
+/// Parses a workflow, or returns None if the bytes are not one. Its input files are only checked for existence.
 pub async fn workflow_in(file: &Path, bytes: Vec<u8>) -> Result<Option<Workflow>> {
     workflow_of(file, Contents::new(file, bytes)?).await
 }
@@ -225,7 +225,7 @@ impl Submission {
         })
     }
 
-    /// The command's options win over the file's, in every step.
+    /// Reads a workflow. Options on the command line override those in the file, in every step.
     async fn of_workflow(
         options: &JobOptions,
         file: &Path,
@@ -249,7 +249,7 @@ impl Submission {
         Ok(Self { work: Work::Workflow(workflow), uploads, batch, is_local: false })
     }
 
-    /// For `--local`, whose taker shares the user's folders and variables.
+    /// Adapts the submission to `--local`, whose taker shares the user's folders and variables.
     pub fn local(mut self) -> Self {
         environments::assume_seen(self.work.specs());
         Self { is_local: true, ..self }

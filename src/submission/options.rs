@@ -74,7 +74,7 @@ pub fn priority() -> RangedI64ValueParser<i16> {
 }
 
 impl JobOptions {
-    /// What the root of a `<Workflow>` says of its batch.
+    /// Parses the batch options from the attributes of a `<Workflow>` root element.
     pub fn of_attributes(root: &Element) -> Result<Self, clap::Error> {
         let names = ["key", "name", "priority", "max_fails", "webhook", "after"]
             .into_iter()
@@ -93,14 +93,14 @@ impl JobOptions {
         Self::from_arg_matches(&parser.try_get_matches_from(arguments)?)
     }
 
-    /// The file that is all there is to submit, and so may be a workflow.
+    /// The only file to submit, if nothing else was given. Only such a file can be a workflow.
     pub fn lone_file(&self) -> Option<&Path> {
         let [file] = &self.files[..] else { return None };
         let is_alone = self.command.is_empty() && self.commands.is_none() && !self.shell;
         (is_alone && (file == Path::new("-") || file.exists() && !file.is_dir())).then_some(file)
     }
 
-    /// Adds these options to others, over which they win.
+    /// Adds these options to `batch`, overriding what it already has.
     pub fn batch(&self, mut batch: BatchOptions) -> Result<BatchOptions> {
         self.key.iter().try_for_each(|key| check_name("key", key))?;
         self.name.iter().try_for_each(|name| check_name("batch's name", name))?;

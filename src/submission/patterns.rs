@@ -1,5 +1,5 @@
-//! Finds the files that a glob matches. The `glob` crate's own search panics on a name that is not UTF-8,
-//! and takes a final `**` for folders only.
+//! Finds the files that a glob matches. The `glob` crate's own search is not used, because it panics on a name that is not
+//! UTF-8, and matches only folders with a final `**`.
 
 use super::sorted_entries;
 use crate::failure::{Result, Within, usage};
@@ -26,7 +26,7 @@ pub fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
         for folder in paths.iter().filter(|path| path.is_dir()) {
             found.extend(match part {
                 "**" if parts.peek().is_none() && is_whole_folder(pattern) => files_below(folder)?,
-                // With `**/`, the folder itself would bring in all the others a second time.
+                // A final `**/` leaves out the folder itself, which would include all its subfolders a second time.
                 "**" => folders_from(folder, usize::from(parts.peek().is_none()))?,
                 _ if is_pattern(part) => entries_like(folder, &Pattern::new(part).within(pattern)?)?,
                 _ => Vec::from_iter(Some(folder.join(part)).filter(|path| path.symlink_metadata().is_ok())),
@@ -55,7 +55,7 @@ fn entries_like(folder: &Path, pattern: &Pattern) -> Result<Vec<PathBuf>> {
     Ok(entries)
 }
 
-/// Hidden ones too, as when the folder itself is an input.
+/// All files below a folder, including hidden ones, just as when the folder itself is an input.
 fn files_below(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = WalkDir::new(folder).follow_links(true).into_iter();
     let files = entries.filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file_type().is_dir()));

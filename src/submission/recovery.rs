@@ -12,7 +12,7 @@ use space_model::{Invalid, invalid};
 use std::path::Path;
 use std::time::Duration;
 
-/// One value to clap, which would take a list of lists apart.
+/// The alias makes clap treat a list of codes as one value. It would split up a plain `Vec<Vec<i32>>`.
 type Codes = Vec<i32>;
 
 #[derive(Args, Clone)]
@@ -93,7 +93,7 @@ impl Recovery {
     }
 }
 
-/// Gives the rules their alternatives, and has the files sent that those need.
+/// Attaches each `--alternative` to its rule, and adds the files that it needs to the uploads.
 pub async fn add_alternatives(settings: &Settings, draft: &mut Draft, uploads: &mut Uploads) -> Result {
     for pattern in &draft.spec.checkpoint {
         check_glob("--checkpoint", pattern)?;

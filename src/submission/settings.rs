@@ -1,4 +1,4 @@
-//! The options that hold for each job, and that `retry` can replace.
+//! Defines the options that apply to each job, and that `retry` can replace.
 
 use super::environments;
 use super::recovery::Recovery;
@@ -80,7 +80,7 @@ fn processes(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> 
     Ok((least.parse()?, most.map(str::parse).transpose()?))
 }
 
-/// Placeholders are filled in later, and are no alternatives of the glob.
+/// Checks a glob's syntax. Braces are masked, since they are placeholders and not the glob's `{a,b}` alternatives.
 pub fn check_glob(option: &str, pattern: &str) -> Result {
     globset::Glob::new(&pattern.replace(['{', '}'], "x")).map(drop).within(format_args!("{option} {pattern}"))
 }
@@ -127,7 +127,7 @@ impl Settings {
             spec.env.insert(name.into(), value);
         }
         if let Some(cwd) = &self.cwd {
-            // The slashes in `{//}` must not be tidied as those of a path.
+            // Leave a path with placeholders as typed, since normalizing it would break `{//}`.
             draft.has_typed_cwd = cwd.contains('{');
             let path =
                 if draft.has_typed_cwd { cwd.into() } else { std::path::absolute(cwd).within("--cwd")? };

@@ -24,7 +24,7 @@ const OPTIONS: [(&str, &str, &str); 7] = [
     ("table", "FILE", "One job for each row of a CSV file or workbook, with each column as {NAME}"),
 ];
 
-/// The options with their values, in the order typed, which derived parsers would lose.
+/// The sweep options and their values in command-line order, which clap's derived parser would lose.
 #[derive(Clone, Default)]
 pub struct Sources(Vec<(&'static str, String)>);
 
@@ -105,7 +105,7 @@ impl Swept {
         Ok(())
     }
 
-    /// Each file is staged in under the name that is its value.
+    /// Adds an axis with one value per file. Each job gets its file staged in, with the value as its name.
     async fn stage(&mut self, name: &str, files: Vec<(String, PathBuf)>, uploads: &mut Uploads) -> Result {
         let source = format!("#file{name}");
         let mut cells = Vec::with_capacity(2 * files.len());
@@ -120,7 +120,8 @@ impl Swept {
     }
 }
 
-/// Whether a placeholder gives the job this file's name, and not only a part such as `{/.}` or another name such as `{}.out`.
+/// Whether the job uses the file's full name through a placeholder. A part such as `{/.}`, or a derived name such as `{}.out`,
+/// does not count.
 fn names_file(spec: &space_client::JobSpec, name: &str) -> bool {
     let file = "\0.\0";
     let bindings = Bindings::new(0, vec![(name.into(), file.into()), ("\0".into(), String::new())]);
@@ -178,7 +179,7 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 let is_column =
                     |name: &str| used(name) && !params.iter().any(|param| param.eq_ignore_ascii_case(name));
                 let table = table_in(value, encoding, &is_column)?;
-                // Only a name in the command shows that the first row is a header, and not the first job.
+                // The command must use a column by name. Otherwise the first row might be data, and its job would be lost.
                 let is_position =
                     |name: &str| name.parse().is_ok_and(|number: usize| number <= table.names.len());
                 if !table.names.iter().any(|name| is_column(name) && !is_position(name))
@@ -193,7 +194,7 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 swept.axes.push(table);
             }
             "each-file" if let Some(cwd) = &options.each.cwd => {
-                // A relative path would name another file in another folder.
+                // If the jobs run in another folder, the paths must be absolute.
                 let here = std::env::current_dir().within("the current folder")?;
                 let start = if std::fs::canonicalize(cwd).is_ok_and(|cwd| cwd == here) {
                     PathBuf::new()

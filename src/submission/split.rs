@@ -18,12 +18,12 @@ pub enum Records {
     Fasta,
 }
 
-/// A reader of the file, unless its start shows that its lines do not end in the byte LF.
+/// Returns a buffered reader. Refuses a file that is compressed, is UTF-16, or has lines that end in a bare CR.
 fn lines_of<'a>(mut file: impl Read + 'a, name: &str) -> Result<impl BufRead + 'a> {
     let mut start = Vec::new();
     file.by_ref().take(LINE_PART).read_to_end(&mut start).within(name)?;
     let zeros = start.iter().filter(|byte| **byte == 0).count();
-    // An editor may have put one line end of its own behind the last line.
+    // Ignore the end, where an editor may have added one LF to a file with CR line ends.
     let lines = start.trim_ascii_end();
     if start.starts_with(&[0x1f, 0x8b]) {
         usage!(
@@ -39,11 +39,12 @@ fn lines_of<'a>(mut file: impl Read + 'a, name: &str) -> Result<impl BufRead + '
     Ok(BufReader::new(Cursor::new(start).chain(file)))
 }
 
-/// Lines from a pipe are counted ahead, since making a file for each piece takes far longer than that.
+/// Opens the input. A pipe's lines are counted first, so that too many are refused before the slow work of creating a file for
+/// each piece.
 fn open(path: &Path, records: Records, size: u64) -> Result<Box<dyn Read>> {
     let (mut input, name) = (open_input(path)?, input_name(path));
     let most = size.saturating_mul(limits::JOBS_PER_BATCH);
-    // Larger pieces cannot pass the limit within what is read ahead.
+    // With larger pieces, the data that can be read ahead is too short to exceed the job limit.
     if records != Records::Lines || most >= limits::STREAM_BYTES / 2 || !is_stream(path) {
         return Ok(input);
     }
@@ -59,8 +60,7 @@ fn open(path: &Path, records: Records, size: u64) -> Result<Box<dyn Read>> {
     Ok(if length < limits::STREAM_BYTES { Box::new(start) } else { Box::new(start.chain(input)) })
 }
 
-/// Writes each `size` records to a piece of their own, and returns how many records there are. `name` is
-/// what messages call the file.
+/// Writes pieces of `size` records each, and returns the total number of records. `name` is the file's name in messages.
 pub fn cut<Piece: Write>(
     (file, name): (impl Read, &str),
     (records, size): (Records, u64),
@@ -76,7 +76,7 @@ pub fn cut<Piece: Write>(
             return piece.flush().within(unwritable).map(|()| count);
         }
         number += u64::from(starts_line);
-        // Files that were joined can have a byte order mark at the start of each.
+        // Concatenated files can have a byte order mark at the start of each part.
         let line = part.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&part);
         if starts_line && (records == Records::Lines || line.starts_with(b">")) {
             if count / size >= limits::JOBS_PER_BATCH {

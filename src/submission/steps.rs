@@ -10,10 +10,10 @@ use space_model::{Invalid, invalid, text};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// The options that hold for a whole batch. Of these a step has only a name and edges, which are its own.
+/// The options that apply to a whole batch. Inside a step only `name` and `after` are allowed, and refer to that step.
 const OF_BATCH: [&str; 9] =
     ["name", "key", "priority", "deadline", "probability", "budget", "max-fails", "webhook", "after"];
-/// The options that say what a step runs. They are no defaults for others.
+/// The options that say what a step runs. They cannot be given at the top of the file as defaults.
 const OF_ONE_STEP: [&str; 11] = [
     "app",
     "commands",
@@ -27,10 +27,10 @@ const OF_ONE_STEP: [&str; 11] = [
     "param",
     "table",
 ];
-/// What steps have beside the options.
+/// The keys of a step that are not options of `space submit`.
 const OWN_KEYS: [&str; 7] = ["command", "jsdl", "first-of", "estimate", "repeat", "until", "repeat-from"];
 
-/// A step whose jobs are still options. One that only stands for others has none.
+/// A parsed step whose options have not been turned into jobs yet. A `first-of` step has no options.
 pub struct Written {
     pub step: Step,
     pub options: Option<JobOptions>,
@@ -60,7 +60,7 @@ fn in_order<'t, 'i>(table: &'t DeTable<'i>) -> Vec<(&'t str, &'t Spanned<DeValue
     entries
 }
 
-/// A list stands for an option that is given several times, and a table for NAME=VALUE.
+/// Converts a TOML value to option values. An array repeats the option, and a table gives NAME=VALUE pairs.
 fn words(value: &DeValue<'_>) -> Result<Vec<String>, Invalid> {
     match value {
         DeValue::Array(items) => items.iter().map(|item| word(item.get_ref())).collect(),
@@ -88,7 +88,7 @@ fn output<'a>(text: &'a str, scheme: &str) -> Option<(&'a str, &'a str)> {
     Some(rest.split_once('/').unwrap_or((rest, "")))
 }
 
-/// Takes a value that names another step's outputs. Tells whether it was one.
+/// If the value refers to another step's outputs, as in `step:NAME/PATH`, adds it to `step` and returns true.
 fn take_output(step: &mut Step, key: &str, value: &str) -> Result<bool, Invalid> {
     let (source, name) = value.rsplit_once('=').filter(|_| key == "input").unwrap_or((value, ""));
     match (key, output(source, "step:"), output(source, "previous:")) {

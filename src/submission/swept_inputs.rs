@@ -1,4 +1,4 @@
-//! Inputs that differ from job to job, as those of a sample sheet do.
+//! Resolves inputs whose paths contain placeholders and so differ from job to job, as with a sample sheet.
 
 use super::Uploads;
 use super::inputs::{Wanted, source, staged_name};
@@ -11,14 +11,14 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::path::Path;
 
-/// The rows of the sources that one input's placeholders tie together.
+/// The maximum number of value combinations of the axes that one input's placeholders span.
 const TIED_ROWS: u64 = 5_000_000;
 
-/// The axes from the first to the last whose values `text` mentions, if only in an escape.
+/// The range of axes from the first to the last that `text` refers to. An escaped placeholder counts too.
 pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
     let lone = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
     let mentioned = |axis: &Axis| {
-        // Another value keeps `{}` from standing for this axis's only one.
+        // With several values in the sweep, add a dummy one, so that `{}` does not resolve to this axis's only value.
         let names = axis.names.iter().cloned().chain((!lone).then(|| "\0".into()));
         Bindings::new(0, names.map(|name| (name, "\0".into())).collect()).fill(text) != text
     };
@@ -37,8 +37,8 @@ fn names_no_file(text: &str, row: &[(String, String)], path: &str) -> bool {
     last == "\0" || last.starts_with('\0') && !path.contains("://") && !Path::new(path).exists()
 }
 
-/// For a path that starts with a file of `--each-file`, as `{}.bai` does: that path beside the file itself. The
-/// value is only the name that the file gets in the job's folder.
+/// Resolves a path such as `{}.bai`, which starts with a file of `--each-file`, against that file's real location. The sweep
+/// value itself is only the file's name in the job's folder.
 fn beside_origin(text: &str, index: u64, row: &[(String, String)], origins: &Origins) -> Option<String> {
     let (_, first) = braced(text).next().filter(|(at, _)| *at == 0 && !origins.is_empty())?;
     let origin = |(name, value): &(String, String)| {
@@ -49,7 +49,8 @@ fn beside_origin(text: &str, index: u64, row: &[(String, String)], origins: &Ori
     Some(start + &Bindings::new(index, row.to_vec()).fill(&text[first.len() + 2..]))
 }
 
-/// Makes the source of an input, and its name unless it has one, more columns of the axes that it depends on.
+/// Resolves an input for each row of the axes that it depends on, and merges those axes into one table. The source becomes a
+/// hidden column of it, and so does the name unless the user gave one.
 pub async fn resolve(
     spec: &mut JobSpec,
     (number, wanted): (usize, &Wanted),
@@ -95,7 +96,7 @@ pub async fn resolve(
     Ok(())
 }
 
-/// An input whose path starts with a cell, by the columns of its axis.
+/// An input whose path starts with a table cell. `cell` and `name` are column numbers in its axis.
 struct FromCell {
     cell: usize,
     /// The column with the file's name in the job's folder.
@@ -113,27 +114,27 @@ impl FromCell {
         Some(Self { cell, name, is_whole: text.len() == placeholder.len() + 2 })
     }
 
-    /// Whether the file has lost its path, as one outside the current folder does.
+    /// Whether the staged name differs from the path in the cell, as it does for a file outside the current folder.
     fn has_moved(&self, row: &[String]) -> bool {
         let (cell, name) = (row[self.cell].trim_start_matches("./"), &row[self.name]);
         !name.is_empty() && Path::new(cell) != Path::new(name) && (self.is_whole || !name.starts_with(cell))
     }
 }
 
-/// The file or folder that a name takes in the job's folder itself.
+/// The first component of a name, which is its top-level entry in the job's folder.
 fn top(name: &str) -> String {
     name.trim_start_matches("./").split('/').next().unwrap_or_default().into()
 }
 
 fn name_columns(axis: &Axis) -> impl Iterator<Item = usize> {
     (0..axis.names.len()).filter(|column| {
-        // The value of --each-file is a name too, and stands before its hidden source.
+        // The value of --each-file is a staged name too. Its column comes just before its hidden `#file` column.
         axis.names[*column].starts_with("#name")
             || axis.names.get(column + 1).is_some_and(|next| next.starts_with("#file"))
     })
 }
 
-/// The names that inputs take, except those that the axis at `position` gives.
+/// The top-level names that inputs use, except those from the axis at `position`.
 fn taken_by_others(spec: &JobSpec, position: usize) -> HashSet<String> {
     let mut taken: HashSet<String> = spec.inputs.iter().map(|input| top(&input.name)).collect();
     for (_, axis) in spec.sweep.iter().enumerate().filter(|(other, _)| *other != position) {

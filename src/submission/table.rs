@@ -1,4 +1,4 @@
-//! Reads a table as people and spreadsheets save it. Cells stay text.
+//! Parses CSV and similar text tables, as people and spreadsheets write them. Cells stay text.
 //!
 //! The `csv` crate cannot tell the padding around a cell from the spaces inside its quotes, nor
 //! report a quote that is never closed, so the cells are cut here.
@@ -13,7 +13,7 @@ pub const HEADER_ROWS: usize = 30;
 /// A row's first line and its cells.
 pub type Row = (usize, Vec<String>);
 
-/// The rows that can be read from the start, for finding the header.
+/// The first rows, up to any parse error, for finding the header.
 fn first_rows(text: &str, separator: char) -> Vec<Row> {
     let mut rows = Vec::new();
     read_rows(text, separator, HEADER_ROWS, &mut rows).ok();
@@ -33,7 +33,8 @@ fn unquote(text: &str) -> Result<Option<(String, &str)>, Invalid> {
     Ok(cell.map(|cell| (cell, rest)))
 }
 
-/// Programs write tabs and bars without quoting, so `"5 in` and a later `6 in"` need not enclose one cell.
+/// Refuses a quoted cell that may have swallowed rows. Tab- and bar-separated files are often written without quoting, so `"5
+/// in` and a later `6 in"` may be two cells.
 fn check_quotes(rows: &[Row], separator: char) -> Result<(), Invalid> {
     let could_be_rows =
         |cell: &String| cell.contains('\n') && (separator == '\0' || cell.contains(separator));
@@ -89,8 +90,8 @@ fn column_name(cell: &str) -> String {
     cell.trim_start_matches('#').split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// The header is the row that names most of the placeholders in use, and of those the first and
-/// widest that is no wider than the row below it. Returns its position and how good it is.
+/// Finds the header: the row that names the most placeholders in use. Ties go to the widest row, counting no more cells than
+/// the row below has, and then to the first. Returns its position and score.
 fn header(rows: &[Row], used: &dyn Fn(&str) -> bool) -> Option<(usize, (usize, usize))> {
     let score = |position: usize| {
         let cells = &rows[position].1;
@@ -103,7 +104,7 @@ fn header(rows: &[Row], used: &dyn Fn(&str) -> bool) -> Option<(usize, (usize, u
     (0..rows.len()).rev().map(|position| (position, score(position))).max_by_key(|(_, score)| *score)
 }
 
-/// `used` tells whether the job has a placeholder with a name.
+/// Parses a text table. `used` tells whether the job has a placeholder with a given name.
 pub fn read(text: &str, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> Result<Axis, Invalid> {
     let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
     let stated = text
@@ -146,7 +147,7 @@ pub fn named_columns(rows: &[Row], used: &dyn Fn(&str) -> bool) -> usize {
     header(&rows[..rows.len().min(HEADER_ROWS)], used).map_or(0, |(_, (named, _))| named)
 }
 
-/// The table in rows that are already cut into cells.
+/// Builds the table from rows that are already split into cells.
 pub fn of_rows(rows: Vec<Row>, used: &dyn Fn(&str) -> bool, warn: &dyn Fn(String)) -> Result<Axis, Invalid> {
     let position = header(&rows[..rows.len().min(HEADER_ROWS)], used).map_or(0, |(position, _)| position);
     below_header(rows, position, used, warn)

@@ -1,4 +1,4 @@
-//! The descriptions that the user's options start from: JSDL files, a command, or a file of commands.
+//! Reads the initial job descriptions from JSDL files, a command, or a file of commands.
 
 use super::JobOptions;
 use super::inputs::Wanted;
@@ -13,30 +13,31 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// Where the files of `--each-file` lie here, if that is not their value. The key is the value's name, and the value.
+/// The local paths of `--each-file` files whose staged name differs. The key is the placeholder's name and its value.
 pub type Origins = HashMap<(String, String), String>;
 
 /// A description whose inputs may still lie on this machine.
 #[derive(Default)]
 pub struct Draft {
     pub spec: JobSpec,
-    /// What messages about it name.
+    /// Where it came from, such as a file name, for error messages.
     pub origin: String,
-    /// The inputs, by their place in the description, that have no source yet.
+    /// The inputs that have no source yet, with their positions in `spec.inputs`.
     pub wanted: Vec<(usize, Wanted)>,
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,
-    /// The variables that `--env K` passes on. The user has written no placeholders into them.
+    /// The variables that `--env NAME` passes on. Braces in their values are not placeholders.
     pub passed_on: Vec<String>,
     pub later_values: LaterValues,
-    /// Its sweep is none that the user wrote placeholders for, so no other braces are mistakes.
+    /// True if the sweep comes from a JSDL file or `--commands`, and not from sweep options. Braces are then not checked for
+    /// typos.
     pub has_own_values: bool,
-    /// Its `--cwd` has placeholders, and is still as it was typed.
+    /// True if `--cwd` has placeholders, and so has not been made absolute yet.
     pub has_typed_cwd: bool,
     pub origins: Arc<Origins>,
 }
 
-/// Whether a description gets values, beside those of its own sweep, after it has been read.
+/// Whether a description gets more placeholder values later, in addition to those of its own sweep.
 #[derive(Default, Clone, Copy, PartialEq)]
 pub enum LaterValues {
     #[default]
@@ -48,7 +49,7 @@ pub enum LaterValues {
 }
 
 impl Draft {
-    /// Its relative paths name files in the folder `beside`.
+    /// Makes a draft from a JSDL description, whose relative paths are resolved against the folder `beside`.
     pub fn of_jsdl(mut spec: JobSpec, beside: &Path, origin: &str) -> Self {
         let program = spec
             .executable
@@ -74,12 +75,12 @@ impl Draft {
         }
     }
 
-    /// The texts in which placeholders count, with the paths of its inputs.
+    /// All texts in which placeholders are expanded, including the paths of inputs.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         self.spec.texts().chain(self.wanted.iter().filter_map(|(_, wanted)| wanted.template()))
     }
 
-    /// Makes the values in `bash -c 'CODE'` data. In `bash -c {}`, they are the code.
+    /// Turns on shell quoting for values inside `bash -c 'CODE'`. In `bash -c {}` the value is the code, and stays unquoted.
     pub fn quote_code(&mut self) {
         let code = self.spec.code_argument().map(|position| &self.spec.arguments[position]);
         let holds_values =
@@ -87,7 +88,7 @@ impl Draft {
         self.spec.quote |= !self.has_own_values && code.is_some_and(holds_values);
     }
 
-    /// Checks all but the inputs, so that a sweep is counted before its files are read.
+    /// Checks the sweep's names and size, so that an oversized sweep is refused before its input files are read.
     pub fn check(&self) -> Result {
         let mut shape = JobSpec::program("x");
         shape.sweep = self
@@ -105,7 +106,7 @@ impl Draft {
     }
 }
 
-/// A path without the mark of its file system, as the user wrote it.
+/// Strips the JSDL file system marker from a path, which leaves the path as the user wrote it.
 pub fn plain(text: &str) -> &str {
     split_file_system(text).map_or(text, |(_, path)| path)
 }
@@ -145,7 +146,7 @@ pub fn read(options: &JobOptions) -> Result<Vec<Draft>> {
     }
 }
 
-/// The first word of shell code, if it names a program beside the user.
+/// The first word of shell code, if it is the relative path of a local program.
 fn leading_program(code: &str) -> Option<&str> {
     if let Some(program) = super::environments::leading_program(code) {
         return Some(program);
@@ -188,7 +189,8 @@ pub fn command_lines<'a>(text: &'a str, origin: &str) -> Result<Vec<&'a str>> {
     Ok(lines)
 }
 
-/// Alone, the lines are the values of one description. Under a sweep, each has placeholders of its own.
+/// Reads `--commands`. Without a sweep, the lines become the values of one description. With a sweep, each line becomes its own
+/// description, so that it can have placeholders.
 fn commands(file: &Path, options: &JobOptions) -> Result<Vec<Draft>> {
     let encoding = options.encoding.as_deref();
     let (bytes, origin) = (read_list(file, encoding)?, input_name(file).into_owned());

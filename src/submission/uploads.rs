@@ -1,5 +1,4 @@
-//! The files that a submission needs on the server. Each is read for its hash once, and sent only
-//! if the server lacks it.
+//! Collects and uploads the files that a submission needs. Each is hashed once, and sent only if the server lacks it.
 
 use crate::failure::{Result, Within, usage};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -11,8 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
-/// Of very many files, those up to this size travel inside the batch, which spares each a request
-/// and a write to disk of its own.
+/// Per-job files up to this size are inlined in the batch, which saves a request and a disk write for each.
 const SMALL: u64 = 4 << 10;
 const SMALL_TOTAL: u64 = 64 << 20;
 const AT_ONCE: usize = 8;
@@ -24,7 +22,7 @@ pub struct Uploads {
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
     small_bytes: u64,
-    /// Of all files added.
+    /// The total size of the files that were added for upload.
     pub bytes: u64,
 }
 
@@ -54,7 +52,7 @@ impl Uploads {
 
     async fn add_file(&mut self, path: &Path, mode: Option<u32>) -> Result<Source> {
         let file = hash_file(path).await?;
-        // A workflow's files are read from its own folder.
+        // Store the absolute path, because the current folder is the workflow file's only while that is read.
         self.by_hash.insert(file.hash.clone(), std::path::absolute(path).within(path.display())?);
         Ok(Source::File { hash: file.hash, mode })
     }
@@ -116,12 +114,12 @@ impl Uploads {
         self.add_tree(&tree, root).await
     }
 
-    /// The list of a folder that was added here.
+    /// The listing of a folder that was added earlier.
     pub fn tree(&self, hash: &str) -> Option<Tree> {
         serde_json::from_slice(&std::fs::read(self.by_hash.get(hash)?).ok()?).ok()
     }
 
-    /// The source for files that were added, as one folder. `root` is what messages call that.
+    /// The source for a folder made of files that were already added. `root` is its name in messages.
     pub async fn add_tree(&mut self, tree: &Tree, root: &Path) -> Result<Source> {
         let json = serde_json::to_vec(tree).within(root.display())?;
         if json.len() > limits::TREE_BYTES {

@@ -8,7 +8,7 @@ use ssfmt::{DateSystem, FormatOptions};
 use std::collections::BTreeMap;
 use std::io::Cursor;
 
-/// Of the rectangle that holds a sheet's values. A small file can describe billions.
+/// The maximum size of the rectangle that holds a sheet's values. A small file can describe billions of cells.
 const MOST_CELLS: usize = 50_000_000;
 /// The serial number of 1 January 10000.
 const END_OF_DATES: f64 = 2_958_466.0;
@@ -20,14 +20,14 @@ fn damaged(error: impl std::fmt::Display) -> Invalid {
     Invalid(format!("it cannot be read as a workbook ({error}); save it as .xlsx or CSV, without a password"))
 }
 
-/// As in `B7`.
+/// A cell's name, such as `B7`.
 fn cell_name((row, column): (u32, u32)) -> String {
     let numbers = std::iter::successors(Some(column), |rest| (rest / 26).checked_sub(1));
     let letters: String = numbers.map(|number| char::from(b'A' + (number % 26) as u8)).collect();
     format!("{}{}", String::from_iter(letters.chars().rev()), u64::from(row) + 1)
 }
 
-/// None for a format that depends on the reader's country, except that dates then get ISO's order.
+/// A cell's format code. None if the format depends on the locale, except for dates, which get the ISO format.
 fn format_code(format: Option<&calamine::NumberFormat>) -> Option<&str> {
     let Some(format) = format else { return Some("General") };
     match (format.format_id, &*format.format_code) {
@@ -57,7 +57,7 @@ fn number(value: f64, code: Option<&str>, options: &FormatOptions) -> Result<Str
     } else if format.is_date_format() {
         return format.try_format(value, options).map(|shown| shown.trim().into()).map_err(|_| unknown);
     }
-    // The library cuts off what a format such as `#,##0,` must round, and is exact only up to 15 digits.
+    // `ssfmt` truncates instead of rounding for formats such as `#,##0,`, and is exact only up to 15 digits.
     let counts_thousands = code.match_indices("0,").any(|(at, _)| !code[at + 2..].starts_with(['0', '#']));
     if counts_thousands || value.abs() >= 1e15 && !code.contains("e+") {
         return Err(unknown);
@@ -103,7 +103,7 @@ fn xlsx_cells(book: &mut Xlsx<Cursor<&[u8]>>, sheet: &str) -> Result<Cells, cala
         );
     }
     drop(reader);
-    // Libraries write formulas without their results.
+    // Some libraries write formulas without their results.
     without_value.sort_unstable();
     zeros.sort_unstable();
     let mut reader = book.worksheet_cells_reader(sheet)?;
@@ -112,7 +112,7 @@ fn xlsx_cells(book: &mut Xlsx<Cursor<&[u8]>>, sheet: &str) -> Result<Cells, cala
         formulas.extend((!formula.get_value().is_empty()).then_some(formula.get_position()));
     }
     drop(reader);
-    // Others give every formula the result 0.
+    // Other libraries store 0 as the result of every formula.
     let are_zero = formulas.iter().all(|position| zeros.binary_search(position).is_ok());
     formulas.retain(|position| are_zero || without_value.binary_search(position).is_ok());
     cells.extend(formulas.into_iter().map(|position| (position, Err("its formula has not been calculated"))));

@@ -1,4 +1,4 @@
-//! Turns a workflow's file into steps whose inputs takers can reach.
+//! Reads a workflow file in TOML or XML, and resolves its steps' inputs.
 
 use super::steps::{self, Written};
 use super::templates::{self, Draft, LaterValues};
@@ -13,7 +13,7 @@ use space_model::workflow::Over;
 use space_model::xml::Document;
 use std::path::{Path, PathBuf};
 
-/// A file that was named alone.
+/// The contents of the only file on the command line, which may be a workflow.
 pub enum Contents {
     Toml(Vec<u8>),
     Xml(Document),
@@ -28,12 +28,12 @@ fn has_steps(text: &str) -> bool {
 }
 
 impl Contents {
-    /// Only TOML may be larger than a request, so the rest of anything else is not read.
+    /// Only TOML may exceed the request size limit, so any other file is refused as soon as it does.
     pub fn read(file: &Path) -> Result<Self> {
         let mut start = (!is_named_toml(file)).then(Vec::new);
         let bytes = read_checked(file, |chunk| {
             start.iter_mut().for_each(|start| start.extend_from_slice(chunk));
-            // Without its zeros, UTF-16 shows these words too.
+            // Dropping NUL bytes makes this test work for UTF-16 too.
             let is_toml = |start: &[u8]| {
                 has_steps(&String::from_utf8_lossy(start).replace(['\0', '\u{feff}', '\u{fffd}'], ""))
             };
@@ -60,7 +60,7 @@ impl Contents {
     }
 }
 
-/// Makes a file's folder the current one for as long as it lives, so that its paths read as they would there.
+/// A guard that changes the current folder to a file's folder, so that relative paths in the file resolve from there.
 struct Beside(PathBuf);
 
 impl Beside {
@@ -68,7 +68,7 @@ impl Beside {
         let Some(folder) = file.parent().filter(|folder| !folder.as_os_str().is_empty()) else {
             return Ok(None);
         };
-        // A pipe, as in <(make-workflow), lies beside nothing.
+        // A pipe, as in <(make-workflow), has no folder.
         if file.starts_with("/dev") || !file.is_file() {
             return Ok(None);
         }
@@ -99,7 +99,7 @@ async fn from_toml(written: Vec<Written>, origin: &str, uploads: &mut Uploads) -
         workflow.steps.push(step);
         rest.push((drafts, options.map(|options| Box::new(options.each))));
     }
-    // An input's name may hold the values of the step that it follows.
+    // Inherit the sweeps first, since an input's name may use the values of the parent step.
     workflow.inherit_sweeps().within(origin)?;
     let repeats = workflow.steps.iter().any(|step| step.repeat.is_some());
     for (step, (mut drafts, settings)) in workflow.steps.iter_mut().zip(rest) {
@@ -131,7 +131,7 @@ async fn from_xml(document: &Document, origin: &str, uploads: &mut Uploads) -> R
     Ok(workflow)
 }
 
-/// Also returns what the file says of the whole batch.
+/// Reads a workflow, and also returns the file's batch-wide options.
 pub async fn read(
     file: &Path,
     contents: Contents,

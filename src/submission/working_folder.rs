@@ -1,4 +1,4 @@
-//! Makes a `--cwd` with placeholders absolute. A value at its start may be a whole path already.
+//! Makes a `--cwd` with placeholders absolute, unless it starts with a placeholder whose values are absolute already.
 
 use super::templates::Draft;
 use crate::failure::{Result, Within, usage};
@@ -6,7 +6,7 @@ use space_client::Axis;
 use space_model::spec::{Bindings, Values, braced};
 use std::collections::BTreeSet;
 
-/// For each value of the placeholder, whether it is an absolute path.
+/// Contains true if some value of the placeholder is an absolute path, and false if some value is relative.
 fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
     let is_lone =
         sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
@@ -14,7 +14,7 @@ fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
     for axis in sweep {
         let Values::List(cells) = &axis.values else { continue };
         for row in cells.chunks(axis.names.len()) {
-            // Another value keeps `{}` from standing for this axis's only one.
+            // With several values in the sweep, add a dummy one, so that `{}` does not resolve to this axis's only value.
             let other = (!is_lone).then(|| ("\0".into(), String::new()));
             let values = axis.names.iter().cloned().zip(row.iter().cloned()).chain(other);
             let Some(is_absolute) =

@@ -1,3 +1,5 @@
+//! Implements `space audit`, which prints the audit log.
+
 use super::{CHUNK, Context};
 use crate::failure::Result;
 use crate::terminal::Table;

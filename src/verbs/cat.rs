@@ -1,3 +1,5 @@
+//! Implements `space cat`, which prints jobs' output in job order.
+
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, followers, jobs};
@@ -74,7 +76,7 @@ impl Cat {
             if index >= first.index + total {
                 break;
             }
-            // The attempt whose output is being shown, and how much of it has been.
+            // `shown` is the number of the attempt being printed, and the count of its bytes printed so far.
             let (id, mut shown) = (Id::Job(first.batch, index), (0, 0));
             let job = loop {
                 if let Some(ready) = results.try_next().now_or_never() {
@@ -108,7 +110,7 @@ impl Cat {
     ) -> Result {
         loop {
             let live = match client.live_output(id.clone(), stream, shown.1).await {
-                // Like any wait, this one outlasts an outage.
+                // Keep retrying through a server outage, as all waiting commands do.
                 Err(error) if error.is_transient() => {
                     tokio::time::sleep(client.pause_asked(&error).max(FOLLOW)).await;
                     continue;
@@ -121,7 +123,7 @@ impl Cat {
             } else if live.bytes.is_empty() {
                 return Ok(());
             } else {
-                // This fails if the bytes are those of another batch with the same number.
+                // This fails if a restore has given the batch's number to another batch, whose output these bytes would be.
                 client.status_through_outage(id.clone()).await?;
                 if self.label && shown.1 == 0 {
                     out.set_label(&id.to_string())?;

@@ -1,4 +1,4 @@
-//! `cancel`, `hold`, `release` and `purge`, which differ only in their request.
+//! Implements `space cancel`, `hold`, `release` and `purge`, which differ only in their request.
 
 use super::Context;
 use crate::failure::Result;
@@ -7,7 +7,7 @@ use crate::terminal::{counted, note};
 use space_client::{Client, Id};
 use space_model::wire::Changed;
 
-/// `done` says what has become of the jobs.
+/// Sends `request` for each ID, and reports how many jobs changed. `done` is the word for that, such as "cancelled".
 pub async fn change(
     context: &mut Context,
     ids: &Ids,

@@ -1,3 +1,5 @@
+//! Implements `space dashboard`, which prints a sign-in link for the dashboard.
+
 use super::Context;
 use crate::failure::Result;
 use crate::terminal::note;

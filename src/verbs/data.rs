@@ -1,3 +1,5 @@
+//! Implements `space data`, which stores files and folders on the server under names.
+
 use super::Context;
 use crate::failure::{Exit, Failure, Result, Within, after, usage};
 use crate::results::{Attributes, Body, Folder, Replace, Unsaved, off_thread};
@@ -98,7 +100,7 @@ async fn put(client: &Client, name: &str, path: &Path, overwrite: bool) -> Resul
             old => old?,
         };
         let hash = |source: &str| Some(source.parse::<Source>().ok()?.hash()?.to_owned());
-        // Another user's data of this name is not replaced.
+        // Another user's data with this name is no conflict, because it will not be replaced.
         if !overwrite
             && hash(&old.source) != hash(&data.source)
             && old.owner == client.account(None).await?.user
@@ -107,7 +109,7 @@ async fn put(client: &Client, name: &str, path: &Path, overwrite: bool) -> Resul
         }
         Ok(())
     };
-    // Before the upload to save its time, and after it since the name may have been taken meanwhile.
+    // Check before the upload to fail early, and again after it, since the name may have been taken meanwhile.
     check().await?;
     uploads.send(client).await?;
     check().await?;
@@ -157,7 +159,7 @@ async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context
     off_thread(move || save(&client, Folder::new(root), &files, replace)).await
 }
 
-/// Saves all files that can be saved, and names the others.
+/// Saves as many files as possible, and reports each one that fails.
 fn save(client: &Client, mut folder: Folder, files: &[(String, Content)], replace: Replace) -> Result {
     let mut outcome = Ok(());
     for (name, content) in files {

@@ -1,3 +1,5 @@
+//! Implements `space deploy`, which starts, checks and stops takers on a list of hosts over ssh.
+
 use super::Context;
 use crate::failure::{Result, Within, usage, verdict};
 use crate::input::read_up_to;
@@ -13,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 
 /// What runs on each host.
 const SCRIPT: &str = include_str!("deploy.sh");
-/// For one step on one host, such as copying the program.
+/// The timeout for one step on one host, such as copying the program.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
 const AT_ONCE: usize = 8;
 
@@ -82,7 +84,7 @@ struct DeployBundle {
     access: String,
     site: Option<Vec<u8>>,
     program: PathBuf,
-    /// The user has named the program, and so vouches that it runs on the hosts.
+    /// True if the user gave `--program`. It is then copied whatever the host's architecture is.
     is_chosen: bool,
 }
 

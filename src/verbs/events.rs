@@ -1,3 +1,5 @@
+//! Implements `space events`, which prints the history of jobs, batches and takers.
+
 use super::{CHUNK, Context};
 use crate::failure::{Result, usage};
 use crate::terminal::{counted, printable, warn};

@@ -1,3 +1,5 @@
+//! Implements `space fetch`, which saves jobs' output and files in a folder.
+
 use super::Context;
 use crate::failure::{Result, after};
 use crate::ids::{Ids, jobs};
@@ -36,7 +38,7 @@ impl Fetch {
             count += status.jobs;
         }
         let many_batches = batches.len() > 1;
-        // Indexes repeat from batch to batch.
+        // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
         let pattern = Pattern::new(self.pattern.or_else(|| many_batches.then(|| "{batch}.{#}".into())));
         let last = match batches.first() {
             Some(batch) => client.status(*batch).await?.jobs,

@@ -1,3 +1,5 @@
+//! Implements `space goal`, which changes a batch's deadline or budget.
+
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::progress::warn_of_goal;

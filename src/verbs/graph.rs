@@ -1,3 +1,5 @@
+//! Implements `space graph`, which prints a workflow in Graphviz's DOT language.
+
 use super::Context;
 use crate::failure::{Result, Within, usage};
 use crate::submission::read_workflow;
@@ -13,7 +15,7 @@ pub struct Graph {
     what: String,
 }
 
-/// A string of the DOT language that shows as this text.
+/// Quotes and escapes a text as a DOT string.
 fn quoted(text: &str) -> String {
     format!("\"{}\"", printable(text).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;"))
 }

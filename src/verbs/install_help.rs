@@ -1,3 +1,5 @@
+//! Implements `space install-help`, which writes man pages and shell completions.
+
 use crate::failure::{Result, Within};
 use crate::terminal::note;
 use clap::{Arg, Args, Command};
@@ -25,7 +27,7 @@ fn completions(program: &Command, shell: Shell) -> String {
     clap_complete::generate(shell, &mut without_colons(program.clone()), name, &mut script);
     let script = String::from_utf8_lossy(&script);
     match shell {
-        // The generator spells the dash in a program's name in two ways, and so loses its verbs.
+        // `clap_complete` encodes the dash in a program's name in two different ways, which breaks completion of verbs.
         Shell::Bash => script.replace(&name.replace('-', "__subcmd__"), &name.replace('-', "__")),
         _ => script.into(),
     }

@@ -1,3 +1,5 @@
+//! Implements `space jobs`, which lists jobs as a table, JSON or CSV.
+
 use super::{CHUNK, Context};
 use crate::failure::{Result, Within, usage};
 use crate::ids::{Ids, jobs};
@@ -63,7 +65,7 @@ impl Jobs {
     }
 }
 
-/// A spreadsheet must not take a user's text for a formula.
+/// Puts `'` before a cell that a spreadsheet would otherwise run as a formula.
 fn as_text(cell: String) -> String {
     let formula = cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r'])
         && space_model::template::number(&cell).is_none();

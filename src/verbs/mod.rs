@@ -38,10 +38,10 @@ pub struct Context {
     pub out: Out,
 }
 
-/// Items of a stream that are handled, and flushed, together.
+/// How many items of a stream are handled, and flushed, at a time.
 const CHUNK: usize = 1000;
 
-/// The route needs no token, so a URL will do.
+/// Implements `space ready`. The health check needs no token, so a URL alone is enough.
 pub async fn ready(context: &Context, url: Option<String>) -> crate::failure::Result {
     let client = match (&url, context.connect.access()) {
         (Some(url), Err(space_client::Error::NoServer(_))) => {

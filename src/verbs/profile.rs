@@ -1,3 +1,5 @@
+//! Implements `space profile`, which stores access files under names.
+
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::terminal::{Table, note};

@@ -1,3 +1,5 @@
+//! Implements `space quota` and `space whoami`, which set and show users' limits and usage.
+
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::terminal::{Table, note, printable};
@@ -78,7 +80,7 @@ fn cells(Quota { queued, running, tuples, bytes, waiters, rate, weight }: Quota)
     ]
 }
 
-/// `space whoami` is this for the caller.
+/// Prints a user's role, usage and quota. Without `user` it shows the caller's, which is `space whoami`.
 pub async fn show(context: &mut Context, user: Option<&str>) -> Result {
     let client = context.connect.client()?;
     let account = client.account(user).await?;

@@ -1,3 +1,5 @@
+//! Implements `space report`, which prints a batch's HTML report or a workload trace of its jobs.
+
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, jobs};

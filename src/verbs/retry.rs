@@ -1,3 +1,5 @@
+//! Implements `space retry`, which runs failed and skipped jobs again, optionally with changes.
+
 use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
@@ -9,7 +11,7 @@ use space_client::{Client, Id, JobSpec, Outcome, Rerun, Source};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// The failed jobs whose inputs are compared with the files here.
+/// The maximum number of failed jobs whose inputs are compared with the local files.
 const COMPARED: usize = 100;
 
 #[derive(Args)]
@@ -45,10 +47,11 @@ async fn differs(path: &Path, source: &str, client: &Client) -> Option<bool> {
     }
 }
 
-/// A sweep's file belongs to one job, and a change is for all that are named.
+/// Warns of local files that changed since they were staged, and of `--input` changes that may be mistakes. For example, a
+/// sweep's file belongs to one job, but a change applies to all retried jobs.
 async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Result {
     let normal = |name: &str| Path::new(".").join(name).components().collect::<PathBuf>();
-    // Each input of the failed jobs, with the first that has it and how many do.
+    // Maps each input name of the failed jobs to the input, the first job that has it, and the number of jobs that do.
     let (mut inputs, mut compared) = (BTreeMap::new(), 0);
     let mut failed = jobs(client, Some(ids), Some(Outcome::Failed)).take(COMPARED);
     while let Some(job) = failed.try_next().await? {

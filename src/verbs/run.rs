@@ -1,3 +1,5 @@
+//! Implements `space run`, which submits jobs, shows their progress, and prints and saves their results.
+
 use super::Context;
 use crate::failure::{Exit, Result, Within, after, verdict};
 use crate::local::{LocalTaker, with_local};
@@ -53,7 +55,7 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
-        // Reading may block on a terminal, where Ctrl-C must keep its usual effect.
+        // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
         let read = async |client: &Client| {
             Submission::read(&self.jobs, Some(client))
                 .await
@@ -73,11 +75,11 @@ impl Run {
         with_local(site, read, work).await
     }
 
-    /// Refuses an `--into` that is known not to take the results.
+    /// Refuses an `--into` folder that is not writable, or in which the results are certain to collide with other files.
     fn check_into(&self, pattern: &Pattern, submission: &Submission) -> Result {
         let Some(root) = &self.into else { return Ok(()) };
         std::fs::create_dir_all(root).and_then(|()| tempfile::tempfile_in(root)).within(root.display())?;
-        // Under a key the batch may exist already, and what is in the folder be its own.
+        // With `--key` the batch may exist already, and the folder may hold its own results.
         if self.overwrite || self.jobs.key.is_some() && !self.local {
             return Ok(());
         }
@@ -165,7 +167,7 @@ impl Run {
         }
     }
 
-    /// Prints the results in job order, as they are saved. An empty list is the last.
+    /// Prints the results in job order, as they are saved. An empty list marks the end.
     async fn print_all(
         &self,
         client: &Client,
@@ -175,7 +177,7 @@ impl Run {
     ) -> Result {
         let mut errors = Out::stderr();
         loop {
-            // The collector has failed, and its own error is the one that is told.
+            // A closed channel means that the collector has failed. Its error is reported, so this one has no message.
             let jobs = saved.recv().await.ok_or_else(|| Exit::Server.because(""))?;
             let Some(last) = jobs.last() else { return Ok(()) };
             for job in &jobs {
@@ -210,9 +212,9 @@ impl Run {
     }
 }
 
-/// Ends the command at a signal. It stops in order, unless it is stuck writing to a pipe that nobody reads.
-/// Under `--local` the results have no other copy, so nothing cuts their `saving` short. With a
-/// `server`, a second signal or an outage does.
+/// Starts an orderly shutdown at the first signal, and forces an exit if that hangs, as on a pipe that nobody reads. With
+/// `--local` the results have no other copy, so `saving` always finishes first. With a remote `server`, a second signal or an
+/// outage forces the exit at once.
 async fn watch_signals(
     mut signals: impl Items<Item = ()> + Unpin,
     end: watch::Sender<Option<EarlyEnd>>,
@@ -240,7 +242,7 @@ async fn watch_signals(
     std::process::exit(Exit::Interrupted as i32);
 }
 
-/// What becomes of the jobs when the command is interrupted.
+/// The message that tells the user what happens to the jobs after an interruption.
 fn fate(local: bool, batch: Option<&u64>) -> String {
     match batch {
         _ if local => "interrupted; what had finished is saved, and with --local the running jobs are stopped and the others dropped".into(),

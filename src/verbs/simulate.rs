@@ -1,3 +1,5 @@
+//! Implements `space simulate`, which replays a trace or a workflow through the scheduler and compares policies.
+
 use super::Context;
 use crate::failure::{Result, Within, usage};
 use crate::simulator::{chart, figures::Figures, read_text, sites, trace, workflow::Workflow};

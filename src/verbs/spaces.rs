@@ -1,3 +1,5 @@
+//! Implements `space spaces`, which lists, creates, shows and removes spaces.
+
 use super::Context;
 use crate::failure::Result;
 use crate::terminal::Table;

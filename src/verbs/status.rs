@@ -1,3 +1,5 @@
+//! Implements `space status`, which shows the progress of batches and of workflow steps.
+
 use super::{CHUNK, Context};
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
@@ -11,9 +13,9 @@ use space_model::units::{format_amount, seconds};
 use space_model::workflow::stem;
 use std::collections::HashMap;
 
-/// Failed jobs that are named below the table.
+/// The maximum number of failed jobs listed below the table.
 const FAILURES: usize = 5;
-/// Of more steps than this, only those are shown that are under way or have failed.
+/// The maximum number of steps shown. If a workflow has more, only active and failed steps are listed.
 const STEPS: usize = 50;
 
 #[derive(Args)]
@@ -75,7 +77,7 @@ fn remarks(status: &BatchStatus) -> impl Iterator<Item = String> {
     [finish, deadline, cost, out_of_reach, blocked].into_iter().flatten()
 }
 
-/// A whole workflow's steps. The rounds of a repeat count as one, as do the jobs of a DAX that have one name.
+/// One row per step, if `id` is a whole workflow. The rounds of a repeat share a row, as do DAX jobs with the same name.
 async fn by_step(client: &Client, id: &Id, status: &BatchStatus) -> Result<Vec<StepStatus>> {
     let (mut rows, mut places) = (Vec::<StepStatus>::new(), HashMap::new());
     if status.steps == 0 || !matches!(id, Id::Batch(_)) {

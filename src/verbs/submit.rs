@@ -1,3 +1,5 @@
+//! Implements `space submit`, which submits jobs once or watches a folder for JSDL files.
+
 use super::Context;
 use crate::failure::{Exit, Result, Within, usage};
 use crate::submission::{JobOptions, Submission, is_job_file, sorted_entries};
@@ -8,7 +10,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// A folder is polled, because notifications do not work on network file systems.
+/// How often a watched folder is polled. File notifications are not used, since they fail on network file systems.
 const LOOK: Duration = Duration::from_millis(300);
 
 const RETRY_LOOKS: u64 = 10;
@@ -29,7 +31,7 @@ impl Submit {
         }
         let client = match context.connect.client() {
             Ok(client) => client,
-            // Bad input is the more useful thing to hear of.
+            // If the input is bad too, report that, since it is more useful than the connection error.
             Err(error) if self.watch.is_none() => {
                 return Submission::read(&self.jobs, None).await.and(Err(error.into()));
             }
@@ -49,8 +51,8 @@ async fn submit(options: &JobOptions, client: &Client, context: &mut Context) ->
     context.out.flush()
 }
 
-/// A file is taken once it has stopped changing. Its key is made of its name and content, so a
-/// watch that is started again submits nothing twice.
+/// Submits each job file in the folder once it has stopped changing. The batch's key comes from the file's name and contents,
+/// so restarting the watch submits nothing twice.
 async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &mut Context) -> Result {
     if !folder.is_dir() {
         usage!("{} is not a folder to watch", folder.display());
@@ -73,7 +75,7 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
                 submitted: false,
                 problem: String::new(),
             });
-            // What failed is tried again now and then, since its inputs may still be on their way.
+            // A failed submission is retried periodically, since its input files may not have arrived yet.
             if !file.submitted && file.looks % RETRY_LOOKS == 1 && state.0 > 0 {
                 match submit_found(&path, options, client, context).await {
                     Ok(()) => file.submitted = true,
@@ -94,7 +96,7 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
 
 /// A file in a watched folder.
 struct Seen {
-    /// Its size and time, and for how many looks they have been so.
+    /// The file's size and modification time. `looks` counts the polls for which they have not changed.
     state: (u64, Option<SystemTime>),
     looks: u64,
     submitted: bool,

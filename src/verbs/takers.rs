@@ -1,3 +1,5 @@
+//! Implements `space takers`, which lists, drains and stops takers.
+
 use super::Context;
 use crate::failure::Result;
 use crate::terminal::{Table, counted, note, printable};
@@ -49,7 +51,7 @@ impl Takers {
     }
 }
 
-/// Each taker behind its parent, with its depth.
+/// Sorts the takers into tree order, each after its parent, and returns each with its depth.
 fn tree(takers: Vec<TakerInfo>) -> Vec<(usize, TakerInfo)> {
     let names: std::collections::HashSet<_> = takers.iter().map(|taker| taker.name.clone()).collect();
     let mut children = std::collections::BTreeMap::<_, Vec<_>>::new();
@@ -57,7 +59,7 @@ fn tree(takers: Vec<TakerInfo>) -> Vec<(usize, TakerInfo)> {
         children.entry(taker.parent.clone().filter(|parent| names.contains(parent))).or_default().push(taker);
     }
     let mut rows = Vec::new();
-    // The roots come first. Takers name their parents themselves, so a ring may be left after them.
+    // The roots come first. Takers report their own parents, so there may be cycles, which are listed afterwards.
     while let Some((_, roots)) = children.pop_first() {
         let mut pending: Vec<_> = roots.into_iter().map(|taker| (0, taker)).collect();
         while let Some((depth, taker)) = pending.pop() {

@@ -1,3 +1,5 @@
+//! Implements `space token`, which creates, lists, revokes and replaces tokens.
+
 use super::Context;
 use crate::failure::{Result, Within, usage};
 use crate::terminal::{Table, note, warn};
@@ -30,7 +32,7 @@ pub enum Token {
     },
 }
 
-/// An access file that is begun first, so that no token is made which cannot be written.
+/// A temporary file and its final path. It is created before the token, so that no token is issued that cannot be saved.
 struct NewFile(tempfile::NamedTempFile, PathBuf);
 
 impl NewFile {

@@ -1,3 +1,5 @@
+//! Implements `space tuple`, which writes, reads, takes, counts and watches tuples.
+
 use super::Context;
 use crate::failure::{Exit, Result, Within};
 use crate::input::read_up_to;
@@ -108,7 +110,7 @@ fn parse_wait(text: &str) -> Result<Duration, Invalid> {
     Ok(wait)
 }
 
-/// The bytes of an argument that is XML or names a file, and what messages call it.
+/// Reads an argument that is either XML or a file name. Returns the bytes, and a name for error messages.
 fn xml(argument: &str, limit: usize, what: &str, fix: &str) -> Result<(Vec<u8>, String)> {
     if argument.trim_start().starts_with('<') || argument.is_empty() {
         return Ok((argument.into(), "the argument".into()));

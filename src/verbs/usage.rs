@@ -1,3 +1,5 @@
+//! Implements `space usage`, which shows core-hours and cost by user and site.
+
 use super::Context;
 use crate::failure::Result;
 use crate::terminal::{Table, note};

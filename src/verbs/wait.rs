@@ -1,3 +1,5 @@
+//! Implements `space wait`, which waits until jobs are DONE.
+
 use super::Context;
 use crate::failure::{Exit, Result, verdict};
 use crate::ids::{Ids, followers};

@@ -1,3 +1,5 @@
+//! Implements `space why`, which explains why jobs are waiting or have failed.
+
 use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
@@ -10,7 +12,7 @@ use serde_json::json;
 use space_client::{Attempt, Cause, FailureGroup, JobInfo, Outcome, WaitingGroup};
 use space_model::units::format_duration;
 
-/// The takers, and the lines of standard error, that are shown for each.
+/// How many takers, and how many lines of standard error, are shown for each group of failures.
 const TAKERS: usize = 5;
 const LINES: usize = 3;
 
@@ -37,7 +39,7 @@ fn quote(out: &mut Out, stderr_end: Option<&str>, most: usize) -> Result {
         .try_for_each(|line| out.line(format_args!("    | {}", printable(line))))
 }
 
-/// Of the attempt that gave the result.
+/// The end of the standard error of the attempt that gave the job's result.
 fn stderr_end(job: &JobInfo) -> Option<&str> {
     job.history.iter().rfind(|attempt| Some(&attempt.taker) == job.taker.as_ref())?.stderr_end.as_deref()
 }

@@ -1,4 +1,4 @@
-//! A request and its answer.
+//! Defines a request that can be retried, and its response.
 
 use super::POLL;
 use crate::{Error, Result};
@@ -13,7 +13,7 @@ use std::time::Duration;
 #[derive(Clone)]
 pub(crate) struct Call {
     pub(super) method: Method,
-    /// Below the space, unless the first part is empty.
+    /// The path segments, relative to the space's URL. If the first is empty, the rest are relative to `/v1`.
     pub(super) path: Vec<String>,
     pub(super) query: Vec<(&'static str, String)>,
     pub(super) body: Option<(&'static str, Bytes)>,
@@ -47,7 +47,7 @@ impl Call {
         Self::new(Method::POST, path)
     }
 
-    /// Marks a request that changes something.
+    /// Adds an idempotency key, so that a request that changes something can be retried safely.
     pub fn keyed(mut self) -> Self {
         self.key = Some(uuid::Uuid::new_v4().to_string());
         self

@@ -18,13 +18,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-/// Half the server's window for repeats, so that a slow last try still arrives within it.
+/// How long a request is retried. It is half the time that the server remembers idempotency keys, so that a slow last try is
+/// still recognized as a repeat.
 const PATIENCE: Duration = Duration::from_secs(limits::REPEAT_WINDOW.as_secs() / 2);
-/// The longest that one request waits, so that a dead connection is noticed.
+/// The longest wait of one long poll, so that a dead connection is noticed.
 pub(crate) const POLL: Duration = Duration::from_secs(30);
 /// How long a reply may take beyond its wait.
 pub(crate) const GRACE: Duration = Duration::from_secs(120);
-/// With several servers, one that is slow to reply is asked this often whether it still runs.
+/// With several servers, one that is slow to reply gets a health check at this interval.
 const PROBE: Duration = Duration::from_secs(4);
 /// An unused connection is closed before the server would close it.
 const IDLE: Duration = Duration::from_secs(20);
@@ -33,10 +34,10 @@ pub(crate) struct Server {
     http: reqwest::Client,
     multiplexer: Option<Multiplexer>,
     access: Access,
-    /// None if a certificate says who is calling.
+    /// None if a client certificate authenticates the caller.
     authorization: RwLock<Option<HeaderValue>>,
     urls: Vec<Url>,
-    /// Several of the URLs are those of servers, and not of relays on the way.
+    /// True if there is another server to fail over to. Relays do not count.
     has_others: bool,
     current: AtomicUsize,
     reached: AtomicBool,
@@ -48,11 +49,11 @@ pub struct Client {
     pub(crate) server: Arc<Server>,
     pub(crate) space: Arc<str>,
     pub(crate) patience: Duration,
-    /// The token of somebody whose request it relays.
+    /// When relaying, the sender's token, which is sent instead of this client's.
     pub(crate) guest: Option<HeaderValue>,
-    /// That of the job which transfers are for.
+    /// The lease token of the job that file transfers are made for.
     pub(crate) lease: Option<Arc<str>>,
-    /// When the batch was created that it follows, if it follows one.
+    /// The creation time of the batch that this client follows, if any.
     pub(crate) batch_created: Option<crate::Timestamp>,
 }
 
@@ -78,7 +79,7 @@ impl Client {
         Self::build(access, false)
     }
 
-    /// For a taker that relays: a client that keeps to one connection, where the server allows that.
+    /// For a relaying taker: a client that sends all requests over one HTTP/2 connection, if the server supports that.
     #[doc(hidden)]
     pub fn multiplexed(&self) -> Result<Self> {
         Ok(Self { space: self.space.clone(), ..Self::build(self.server.access.clone(), true)? })
@@ -101,7 +102,7 @@ impl Client {
         let has_others = urls.len() > relays.len() + 1;
         let token = Some(&access.file.token).filter(|token| !token.is_empty());
         let authorization = RwLock::new(token.map(|token| bearer(token)).transpose()?);
-        // Reading the system's roots takes longer than a whole small batch.
+        // Set up TLS only if it is needed, since loading the system's root certificates takes longer than a small batch.
         let tls = urls
             .iter()
             .any(|url| url.scheme() == "https")
@@ -158,7 +159,7 @@ impl Client {
         })
     }
 
-    /// What it was made from.
+    /// The settings that this client was built from.
     #[doc(hidden)]
     pub fn access(&self) -> &Access {
         &self.server.access
@@ -175,7 +176,7 @@ impl Client {
         Self::new(Access::discover()?)
     }
 
-    /// The same server's space with this name.
+    /// A client for another space on the same server.
     pub fn in_space(&self, name: &str) -> Result<Self> {
         check_plain_name("space's name", name)?;
         Ok(Self { space: name.into(), ..self.clone() })
@@ -187,8 +188,8 @@ impl Client {
         format!("{}/v1/spaces/{}", self.server.urls[0].as_str().trim_end_matches('/'), self.space)
     }
 
-    /// Gives up on a failing request after this long instead of five minutes, which stay the most
-    /// for one that changes something. Calls that wait for jobs never give up once the server has been reached.
+    /// Sets how long a failing request is retried. The default is five minutes, which is also the maximum for requests that
+    /// change something. Calls that wait for jobs retry for ever once the server has been reached.
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
@@ -233,7 +234,7 @@ impl Client {
         call.key.iter().fold(request, |request, key| request.header(IDEMPOTENCY_KEY, key))
     }
 
-    /// Turns to the next URL, unless another request that has failed at this one has done so.
+    /// Fails over to the next URL, unless a concurrent request already has. Returns the URL that failed.
     fn turn_from(&self, failed: Option<&Url>) -> &str {
         let Server { urls, current, .. } = &*self.server;
         let is_failed = |url: &Url| {
@@ -248,7 +249,7 @@ impl Client {
         urls[number].as_str().trim_end_matches('/')
     }
 
-    /// Completes once the server in use has frozen or been cut off, if there is another to turn to.
+    /// Completes when a health check of the current server times out. It never does if there is no other server to try.
     async fn silence(&self) -> reqwest::Error {
         if !self.server.has_others {
             return std::future::pending().await;
@@ -257,14 +258,14 @@ impl Client {
         loop {
             tokio::time::sleep(PROBE).await;
             match self.server.http.get(&health).timeout(PROBE).send().await {
-                // One that refuses connections may be finishing its last requests.
+                // Only a timeout counts. A server that refuses connections may still be finishing its last requests.
                 Err(error) if error.is_timeout() => return error,
                 _ => {}
             }
         }
     }
 
-    /// Gives a transfer up if its server falls silent.
+    /// Runs a transfer, and aborts it if the server stops answering health checks.
     pub(crate) async fn heeding<T>(
         &self,
         transfer: impl Future<Output = reqwest::Result<T>>,
@@ -276,7 +277,7 @@ impl Client {
         }
     }
 
-    /// Notes a failed connection, and turns to the next URL.
+    /// Converts a connection failure into an `Error`, and fails over to the next URL.
     pub(crate) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Error {
         let cause = space_model::text::root_cause(error);
         let url = self.turn_from(error.downcast_ref().and_then(reqwest::Error::url));
@@ -288,7 +289,7 @@ impl Client {
         }
     }
 
-    /// Takes the token that its file has now, and tells whether that is another than was `sent`.
+    /// Reloads the token from its file. Returns true if it differs from the one that was `sent`.
     fn renew_token(&self, sent: Option<HeaderValue>) -> bool {
         let current = self.server.access.current_token().and_then(|token| bearer(&token).ok());
         let renewed = current.filter(|current| Some(current) != sent.as_ref());
@@ -299,13 +300,13 @@ impl Client {
             .is_some()
     }
 
-    /// Sends a request once, and returns the head of a reply that is no refusal.
+    /// Sends a request once, and returns the response with its body unread. Any status but 2xx becomes an error.
     pub(crate) async fn open(&self, request: RequestBuilder) -> Result<Response> {
         let request = request.build().map_err(|error| Error::Invalid(error.without_url().to_string()))?;
         let sent = request.headers().get(AUTHORIZATION).cloned();
         let response = self.heeding(async { self.http().await.execute(request).await }).await;
         let response = response.map_err(|error| {
-            // Somebody took the connection, so the address is right, and the request may have been carried out.
+            // If the connection was accepted, the address is right, and the request may have been carried out.
             let was_taken = !error.is_connect() || crate::trust::was_hung_up(&error);
             self.server.reached.fetch_or(was_taken, Ordering::Relaxed);
             self.unreachable(&error)
@@ -320,7 +321,7 @@ impl Client {
             return Err(Error::Unreachable("the token was refused, and its file has a new one".into()));
         }
         let url = response.url().clone();
-        // Other requests should not go there while this one waits for the body.
+        // Fail over now, so that other requests avoid this URL while the error's body is read.
         if status.is_server_error() {
             self.turn_from(Some(&url));
         }
@@ -394,7 +395,8 @@ impl Client {
         outcome
     }
 
-    /// One exchange of a taker. It is never repeated: after a failure, a taker lists what it holds.
+    /// Sends one exchange of a taker. It is never retried, because after a failure the taker resynchronizes by listing the jobs
+    /// that it holds.
     #[doc(hidden)]
     pub async fn exchange(&self, exchange: &Exchange, timeout: Duration) -> Result<ExchangeReply> {
         self.send_once(&Call::post(&["exchange"]).json(exchange)?, timeout).await?.parse()

@@ -1,13 +1,13 @@
-//! When a failed request is sent again.
+//! Decides whether and when a failed request is retried.
 
 use crate::{Client, Error, Result};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-/// For a server that has never answered: its address is more likely wrong than it is restarting.
+/// How long to retry a server that has never answered. This is short, since a wrong address is likelier than a restart.
 const FIRST_CONTACT: Duration = Duration::from_secs(1);
 
-/// Pauses that double up to a limit. They are jittered, so that a crowd does not return at once.
+/// Exponential backoff up to a limit. The pauses are jittered, so that many clients do not retry at the same moment.
 #[derive(Debug, Clone)]
 pub struct Backoff {
     next: Duration,
@@ -31,13 +31,13 @@ impl Backoff {
 /// Decides whether to try again after a failure, and pauses if so.
 pub(crate) struct Tries<'a> {
     client: &'a Client,
-    /// None for ever.
+    /// How long to keep retrying. None means for ever.
     pub(super) patience: Option<Duration>,
     since: Instant,
     backoff: Backoff,
     failures: usize,
     closed_ways: usize,
-    /// Why a URL was found closed, which says more than that another is out of reach.
+    /// The last permanent proxy or TLS error. It is more useful to report than that another URL was unreachable.
     obstacle: Option<Error>,
     warned: bool,
 }
@@ -68,7 +68,7 @@ impl Tries<'_> {
         Ok(())
     }
 
-    /// A transfer that gets on has all its patience again.
+    /// Resets the time limit and the backoff, because the transfer has made progress.
     pub fn progressed(&mut self) {
         self.closed_ways = 0;
         (self.since, self.backoff) = (Instant::now(), Backoff::up_to(self.backoff.longest));
@@ -76,16 +76,17 @@ impl Tries<'_> {
 }
 
 impl Client {
-    /// Whether another try may succeed. `closed_ways` counts the lasting failures on the way in a row.
+    /// Whether another try may succeed. `closed_ways` counts consecutive permanent proxy or TLS errors, so that each URL is
+    /// tried once.
     #[doc(hidden)]
     pub fn is_retryable(&self, error: &Error, closed_ways: &mut usize, for_ever: bool) -> bool {
         *closed_ways = if error.is_from_the_way() && !error.is_transient() { *closed_ways + 1 } else { 0 };
         let has_another_way = (1..self.server.urls.len()).contains(closed_ways);
-        // Whoever waits for ever also waits until the server's disk has room.
+        // A caller that retries for ever also retries while the server's disk is full (507).
         has_another_way || error.is_transient() || for_ever && error.status() == Some(507)
     }
 
-    /// How long to stay away after a failure. A proxy does not speak for the other URLs.
+    /// The pause that `Retry-After` asks for. A proxy's is ignored if there are other URLs to try.
     #[doc(hidden)]
     pub fn pause_asked(&self, error: &Error) -> Duration {
         error
