@@ -1,4 +1,4 @@
-//! Reads all that is stored of the jobs, to find damage before somebody needs the data.
+//! Reads every stored record of the jobs, to find damage before somebody needs the data.
 
 use super::Jobs;
 use super::graph::Graph;
@@ -22,7 +22,7 @@ impl Jobs {
         Ok(views.into_iter().map(|view| (view.info, is_ready(view.rank))).collect())
     }
 
-    /// Tells `needs` each stored file that a job depends on.
+    /// Calls `needs` with each stored file that a job depends on.
     pub fn audit(&mut self, tx: &Tx<'_>, needs: &mut dyn FnMut(Mention)) -> Result<()> {
         self.each(tx, Table::Page, |_, _, _, StoredPage { page, .. }| {
             stored_inputs(page.all_specs(), page.all_values()).into_iter().for_each(&mut *needs);

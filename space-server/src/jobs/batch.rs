@@ -1,4 +1,4 @@
-//! A batch as memory holds it, and the way to it from an id or a rank.
+//! The in-memory state of a batch, and the lookup of batches by id or by rank.
 
 use super::attempts::Blame;
 use super::graph::{Graph, Wait};
@@ -28,26 +28,26 @@ pub struct Header {
     pub max_fails: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub webhook: Option<String>,
-    /// Since when all its jobs are DONE.
+    /// When its last job became DONE. None while a job is unfinished.
     pub finished: Option<Timestamp>,
-    /// Set to the number of its jobs once it is gone, and only its records are left to delete.
+    /// Set to the number of its jobs once the batch is removed and only its records are left to delete.
     pub erasing: Option<u64>,
-    /// Its owner and the task type of its first job, which stands for all.
+    /// The key for run time estimates: its owner and the task type of its first job.
     #[serde(default)]
     pub task: Arc<str>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub large_inputs: Vec<LargeInput>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<Box<Target>>,
-    /// Of the attempts that are over.
+    /// The cost of the attempts that have ended.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cost: f64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waits: Vec<Wait>,
-    /// Its jobs that can never run, since what they waited for in vain was purged.
+    /// Its jobs that can never run, because a dependency was not met and the jobs it referred to were purged.
     #[serde(default, skip_serializing_if = "Ranks::is_empty")]
     pub barred: Ranks,
-    /// The pages that were uploaded, if its steps may add more.
+    /// The number of uploaded pages. Set only if steps may add more pages by fanning out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub uploaded_pages: Option<usize>,
     /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
@@ -55,7 +55,7 @@ pub struct Header {
     pub has_escapes: bool,
 }
 
-/// The jobs and values of a page and all pages before it, and a hash of the page.
+/// The running totals of jobs and values up to and including a page, and a hash of that page.
 pub struct Extent {
     pub jobs: u64,
     pub values: u64,
@@ -68,37 +68,37 @@ pub struct Batch {
     pub extents: Vec<Extent>,
     /// The position of the latest result.
     pub results: u64,
-    /// By the position of their first job.
+    /// Groups of jobs that ended together, keyed by the position of the group's first result.
     pub bulks: BTreeMap<u64, Bulk>,
     pub runtime_stats: RuntimeStats,
     pub graph: Option<Box<Graph>>,
-    /// The millionths of its budget that are set aside for the attempts under way.
+    /// The budget that is set aside for running attempts, in millionths of the unit of cost.
     pub pledged: i128,
     pub goal_state: Option<Box<GoalState>>,
-    /// Its jobs by what they need.
+    /// Its jobs, grouped by their requirements.
     pub needs: Vec<(Arc<Needs>, Ranks)>,
     pub longest_value: usize,
     pub unfinished: u64,
-    /// Of its descriptions and results.
+    /// The size of its descriptions and results.
     pub bytes: u64,
     /// When retention purges it.
     pub expires: Option<Duration>,
     pub reopenings: Vec<Reopening>,
-    /// The jobs of all its reopenings.
+    /// The union of the jobs in `reopenings`.
     pub reopened: Ranks,
     pub purged: Purged,
-    /// While a large batch runs.
+    /// The summary of its results, kept in memory only while a large batch runs.
     pub digest: Option<Box<Digest>>,
 }
 
-/// What is known of jobs that are taken to be alike: those of a batch, or of a workflow's step.
+/// Statistics on jobs that are assumed to be alike: those of a batch, or of a workflow's step.
 #[derive(Default)]
 pub struct RuntimeStats {
     /// Their owner and task type.
     pub task: Arc<str>,
     pub declared_seconds: Option<f64>,
     pub run_times: RunTimes,
-    /// The latest success, to compare the next with.
+    /// The processor and run time of the latest success. Comparing it with the next gives the processors' relative speed.
     pub latest_run: Option<(Processor, f64)>,
     pub blame: Blame,
 }
@@ -172,7 +172,7 @@ impl Batch {
         }
     }
 
-    /// The reopenings of one job, from number `first` of the batch's on.
+    /// The reopenings that include this job, skipping the batch's first `first` reopenings.
     pub fn reopenings_of(&self, rank: Rank, first: usize) -> impl Iterator<Item = &Reopening> {
         let all = self.reopenings.get(first..).filter(|_| self.reopened.contains(rank)).unwrap_or_default();
         all.iter().filter(move |reopening| reopening.ranks.contains(rank))
@@ -185,7 +185,7 @@ impl Batch {
     }
 }
 
-/// The published batches. They are read as a map by id.
+/// The published batches. Dereferences to a map by id.
 #[derive(Default)]
 pub struct Batches {
     by_id: BTreeMap<u64, Batch>,

@@ -1,4 +1,4 @@
-//! From the IDs that users type to jobs.
+//! Resolves the IDs that users type to batches and jobs.
 
 use super::records::name_key;
 use super::{Jobs, Selection, no_batch};
@@ -9,7 +9,8 @@ use crate::store::Tx;
 use space_model::id::Id;
 
 impl Jobs {
-    /// The jobs with a writer's own JobID that a caller sees, their own first. A purged job has none.
+    /// Finds the jobs whose submitter gave them this JobID, among those the caller may see. The caller's own job
+    /// comes first, and purged jobs are left out.
     pub(super) fn named(&self, tx: &Tx<'_>, caller: &Caller, name: &str) -> Result<Vec<Rank>> {
         let others = self.sets.owners().filter(|owner| caller.sees_all && *owner != &*caller.user);
         let ranks = std::iter::once(&*caller.user).chain(others).map(|owner| tx.get(&name_key(name, owner)));
@@ -17,7 +18,7 @@ impl Jobs {
         Ok(ranks.into_iter().filter(|rank| self.status(*rank).is_some()).collect())
     }
 
-    /// To a caller who may not see a batch, it does not exist.
+    /// Resolves an ID to jobs. A batch that the caller may not see is reported as not found.
     pub fn select(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<Selection> {
         let seen = |id| {
             self.batches.get(&id).filter(|batch| caller.sees(&batch.header.owner)).ok_or_else(|| no_batch(id))

@@ -1,4 +1,4 @@
-//! Rebuilds what memory holds of the jobs from their records.
+//! Rebuilds the in-memory state of the jobs from their stored records.
 
 use super::control::PURGED_LAST;
 use super::history::Trends;
@@ -67,7 +67,7 @@ impl Jobs {
         Ok(jobs)
     }
 
-    /// Visits a table whose keys start with a batch's id, passing over the batches that are being erased.
+    /// Visits a table whose keys start with a batch's id, skipping the batches that are being erased.
     pub(super) fn each<T: DeserializeOwned>(
         &mut self,
         tx: &Tx<'_>,
@@ -128,7 +128,8 @@ impl Jobs {
         })
     }
 
-    /// One success stands in for the mean, since the last stragglers of a batch or step bring no other.
+    /// Seeds the mean run time of each unfinished batch or step from one job that succeeded. If only stragglers
+    /// are left, no new success would provide a mean.
     fn recall_run_times(&mut self, tx: &Tx<'_>, id: u64, unfinished: &Ranks) -> Result<()> {
         let mut next = unfinished.min();
         while let Some(first) = next {
@@ -144,7 +145,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Each lease starts a fresh term.
+    /// Restores a job that has been attempted and is not DONE. Each of its leases starts a fresh term.
     fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space, rank: u64, mut live: Box<Live>) -> Result<()> {
         for run in &mut live.runs {
             run.charge.is_unheard = matches!(run.holding, Holding::Incarnation(..));
@@ -174,7 +175,7 @@ impl Jobs {
         });
         live.timing.due = left.map(|left| tx.now.monotonic + left);
         live.timing.shuns_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
-        // Without the evidence against its taker, a job that was waiting for another simply runs again.
+        // The evidence against the taker is not stored, so a job that was waiting for another taker simply runs again.
         live.doubted = live.doubted.take().filter(|_| live.pause.is_some());
         live.watch(tx.now);
         self.index(rank, live).map(drop)

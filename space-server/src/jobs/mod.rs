@@ -1,10 +1,10 @@
-//! The job rules, on top of the space's ranks, leases, waiters and log.
+//! The state and rules of jobs, built on the space's ranks, leases, waiters and log.
 //!
-//! A batch is a run of consecutive ranks, so a job that nobody has touched costs a few bits.
+//! A batch is a range of consecutive ranks, so an untouched job (one with no attempt yet) costs a few bits.
 //!
-//! The files here are what is held of the jobs. The folders follow a job: `intake` publishes it, `graph`
-//! lets it start, `choice` gives it to one of the `takers`, and `attempts` sees it to its result.
-//! `control` is what its owner does to it, and `views` and `history` tell of it.
+//! The files here hold the jobs' state. The folders follow a job's life: `intake` publishes it, `graph` tracks its
+//! dependencies, `scheduler` gives it to one of the `takers`, and `attempts` follows it to its result. `control`
+//! has what its owner can do to it, and `views` and `history` report on it.
 
 mod attempts;
 mod audit;
@@ -51,21 +51,21 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Timers, or batches past their retention, that one round sees to.
+/// The most timers and expired batches that one round handles.
 const PER_ROUND: usize = 256;
 /// The setting with the name of the space's policy.
 const POLICY: &str = "policy";
 const UNFINISHED: [Status; 3] = [Status::Waiting, Status::New, Status::Submitted];
 
-/// The operator's choice of times.
+/// The timeouts that the operator can set.
 #[derive(Debug, Clone, Copy)]
 pub struct Timeouts {
     /// How long a taker's leases outlive its last exchange.
     pub lease: Duration,
-    /// How soon a dead taker is to be suspected, and how seldom a live one.
+    /// The failure detector's targets: the time to suspect a dead taker, and the mean time between false suspicions.
     pub detection: Duration,
     pub between_mistakes: Duration,
-    /// How long a batch is kept after its last job.
+    /// How long a batch is kept after its last job has finished.
     pub retain: Option<Duration>,
 }
 
@@ -112,7 +112,7 @@ pub struct Jobs {
     unsaved_costs: BTreeSet<u64>,
     /// The bytes of each owner's descriptions and results.
     stored: HashMap<String, u64>,
-    /// The owners whose quotas kept their jobs from starting at the end of the last round.
+    /// The owners whose jobs were held back by a quota at the end of the last round.
     held_back: BTreeSet<Arc<str>>,
     batches: Batches,
     drafts: intake::Drafts,
@@ -122,20 +122,20 @@ pub struct Jobs {
     sets: sets::Sets,
     ready: ready::Ready,
     pub reviews: graph::Reviews,
-    /// Jobs that have been touched and are not DONE.
+    /// Jobs that have had an attempt and are not DONE.
     live: BTreeMap<Rank, Box<Live>>,
     timers: BTreeSet<(Duration, Rank)>,
-    /// DONE jobs under a lease, with its secret.
+    /// DONE jobs that were taken under a lease, each with the lease's secret.
     hiding: BTreeMap<Rank, u64>,
     takers: takers::Takers,
-    /// Finished batches by the end of their retention.
+    /// Finished batches, ordered by the end of their retention.
     expiring: BTreeSet<(Duration, u64)>,
     erasures: BTreeMap<u64, control::Erasure>,
-    /// Batches that still store jobs which were purged.
+    /// Batches with purged jobs whose records are not deleted yet.
     untidy: BTreeSet<u64>,
-    /// Records were deleted that may have been the last to name a file.
+    /// Set when deleted records may have held the last reference to a file.
     pub has_garbage: bool,
-    /// Topics to wake.
+    /// The topics whose parked requests are to be woken.
     pub signals: Vec<RangeInclusive<Topic>>,
 }
 
@@ -150,7 +150,8 @@ impl Jobs {
         timers.chain(self.next_draft_deadline()).chain((!is_idle).then_some(Duration::ZERO)).min()
     }
 
-    /// Sees to what time has done. It must be the first in its round to change a job.
+    /// Does the work that is due, such as timers, retention and cleanup. It must run before anything else in its
+    /// round changes a job.
     pub fn tick(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         self.note_trends(tx, &space.log)?;
         self.tidy(tx)?;
@@ -176,7 +177,7 @@ impl Jobs {
         tx.set(POLICY, &policy.name())
     }
 
-    /// The batch that a rank lies in, if it is a job's.
+    /// The batch that contains this rank, or None if the rank is not a job's.
     fn find_batch(&self, rank: Rank) -> Option<&Batch> {
         self.batches.at(rank)
     }
@@ -205,12 +206,12 @@ impl Jobs {
         self.sets.status(rank)
     }
 
-    /// Whether templates see this job.
+    /// Whether templates can match this job.
     pub fn is_visible(&self, rank: Rank) -> bool {
         self.status(rank).is_some() && !self.sets.hidden.contains(rank)
     }
 
-    /// The jobs of all owners or only of one, and those of them that templates see.
+    /// Counts the jobs of one owner or of all: the total, and those that templates can match.
     pub fn counts(&self, only: Option<&str>) -> (u64, u64) {
         let sets = self.sets.owners().filter(|owner| only.is_none_or(|only| only == *owner));
         let sets = sets.filter_map(|owner| self.sets.of(owner));
@@ -219,7 +220,7 @@ impl Jobs {
         })
     }
 
-    /// The jobs of all owners or only of one, by Status.
+    /// Counts the jobs of one owner or of all, by Status.
     pub fn depths(&self, only: Option<&str>) -> [u64; 4] {
         Status::ALL.map(|status| self.sets.with(status)).map(|all| match only {
             Some(owner) => self.sets.of(owner).map_or(0, |own| own.intersection_len(all)),

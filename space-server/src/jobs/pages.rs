@@ -1,4 +1,4 @@
-//! The way from a job's index to its description.
+//! Reads a job's description from its batch's stored pages, through a cache.
 
 use super::batch::{Batch, Extent};
 use super::records::RetryState;
@@ -35,10 +35,10 @@ pub struct Description {
     pub written: Option<Written>,
 }
 
-/// The pages that were read last.
+/// A cache of recently read pages.
 pub struct Pages {
     decoded: LruCache<(u64, usize), Arc<StoredPage>>,
-    /// Those behind the last that was read. The store unpacks many neighbours to get at any one.
+    /// Pages that were read ahead. To get one page, the store has to unpack many of its neighbours anyway.
     ahead: Vec<(Key, Bytes)>,
 }
 
@@ -49,7 +49,7 @@ impl Default for Pages {
 }
 
 impl Batch {
-    /// The page that holds item `position` of those that `end` counts, and the item's place in it.
+    /// Finds item `position` of the batch, where `end` selects jobs or values. Returns its page and its offset in that page.
     fn locate(&self, position: u64, end: fn(&Extent) -> u64) -> (usize, u64) {
         let page = self.extents.partition_point(|extent| end(extent) <= position);
         (page, position - page.checked_sub(1).map_or(0, |previous| end(&self.extents[previous])))
@@ -77,7 +77,8 @@ impl Pages {
         Ok(stored)
     }
 
-    /// With a `course`, this is what the job's next attempt runs.
+    /// Builds a job's description. With `course`, it includes the changes from earlier failures, so it is what the
+    /// next attempt runs.
     pub fn describe(
         &mut self,
         tx: &Tx<'_>,

@@ -1,4 +1,4 @@
-//! What each owner has of jobs and their files, and whether their quota lets another start.
+//! Counts each owner's jobs and bytes, and checks them against the owner's quota.
 
 use super::Jobs;
 use crate::error::Result;
@@ -13,7 +13,7 @@ impl Jobs {
         self.sets.of(owner).map_or(0, |ranks| ranks.intersection_len(self.sets.with(status)))
     }
 
-    /// Those that are not DONE, with those whose upload is under way.
+    /// The owner's jobs that are not DONE, including those still being uploaded.
     pub fn queued(&self, owner: &str) -> u64 {
         let drafted: u64 = self.drafts.of(owner).map(|batch| batch.count()).sum();
         drafted + self.sets.of(owner).map_or(0, Ranks::len) - self.count_of(owner, Status::Done)
@@ -23,7 +23,7 @@ impl Jobs {
         self.count_of(owner, Status::Submitted)
     }
 
-    /// Of descriptions, results and files.
+    /// The size of the owner's descriptions, results and files.
     pub fn bytes(&self, owner: &str) -> u64 {
         self.stored.get(owner).copied().unwrap_or(0) + self.grants.bytes(owner)
     }
@@ -33,7 +33,7 @@ impl Jobs {
         quota::admit(owner, "queued jobs", self.quotas.of(owner).queued, || self.queued(owner), more, relief)
     }
 
-    /// Counts bytes of a batch's records, until the whole batch goes.
+    /// Adds to the bytes that a batch stores. They count against its owner until the whole batch is erased.
     pub(super) fn note_bytes(&mut self, id: u64, bytes: u64) {
         let Some(batch) = self.batches.get_mut(&id).or_else(|| self.drafts.batch_mut(id)) else { return };
         batch.bytes += bytes;
@@ -43,7 +43,7 @@ impl Jobs {
         }
     }
 
-    /// Gives the files that a job has made to its owner.
+    /// Grants a job's owner access to the files that the job produced.
     pub(super) fn grant<'a>(
         &mut self,
         tx: &mut Tx<'_>,
@@ -57,8 +57,8 @@ impl Jobs {
         Ok(())
     }
 
-    /// The quota that keeps an owner's jobs from starting. Results are not refused, so an owner who
-    /// stores too much starts nothing more.
+    /// The name and limit of the quota that keeps an owner's jobs from starting. Results are never refused, so the
+    /// quota on bytes is enforced by starting no more jobs.
     pub(super) fn exhausted_quota(&self, owner: &str) -> Option<(&'static str, u64)> {
         let quota = (!self.quotas.users.is_empty()).then(|| self.quotas.of(owner))?;
         let running = quota.running.filter(|most| self.running(owner) >= *most);
@@ -73,7 +73,7 @@ impl Jobs {
             && self.owner(rank).is_some_and(|owner| self.exhausted_quota(owner).is_none())
     }
 
-    /// Tells whether an owner who was held back no longer is.
+    /// Updates which owners a quota holds back. Returns true if one of them is no longer held back.
     pub fn review_quotas(&mut self) -> bool {
         let queues = self.ready.queues().take_while(|_| !self.quotas.users.is_empty());
         let mut held_back: BTreeSet<_> = queues.map(|(queue, _)| queue.owner.clone()).collect();

@@ -1,5 +1,5 @@
-//! The jobs that want a taker, in one queue for each owner and set of needs. So a job that fits
-//! nobody never stands in the way of one that fits.
+//! The jobs that wait for a taker, in one queue for each owner and set of requirements. So a job that fits no
+//! taker never blocks one that fits.
 
 use crate::space::{Holder, Rank, Ranks};
 use space_model::spec::Needs;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
-    /// Its jobs straggle, and are copied only by takers that have nothing else to do.
+    /// The queue holds stragglers. Only a taker with nothing else to do runs a second copy of one.
     pub spare: bool,
     pub owner: Arc<str>,
     pub needs: Arc<Needs>,
@@ -16,18 +16,17 @@ pub struct QueueKey {
 
 #[derive(Default)]
 pub struct Ready {
-    /// None is empty.
+    /// Empty queues are removed.
     queues: BTreeMap<QueueKey, Ranks>,
-    /// Needs that come before all others.
+    /// The `Needs` that sort first, as the lower bound for a range of keys.
     least: Arc<Needs>,
-    /// The takers that have kept room for a job since it became ready.
+    /// For each job, the takers that have reserved room for it since it became ready.
     reserved: BTreeMap<Rank, Vec<Holder>>,
-    /// Since the waiting takers were last looked at, jobs were added, or some that takers may have
-    /// kept their cores free for have gone.
+    /// Whether the waiting takers must be checked again: jobs were added, or a job with a reservation has left.
     pub changed: bool,
-    /// The queues whose jobs need shared folders, and perhaps some that are gone.
+    /// The queues whose jobs need shared folders. It may still list queues that were removed.
     with_folders: BTreeSet<QueueKey>,
-    /// Those of them that the waiting takers have yet to be asked about.
+    /// The new queues in `with_folders`, whose folders the waiting takers have not been asked about yet.
     pub new_with_folders: Vec<QueueKey>,
 }
 
@@ -83,7 +82,7 @@ impl Ready {
         self.queues.iter()
     }
 
-    /// Those of one owner, or of all.
+    /// The queues of one owner, or of all.
     pub fn queues_of(&self, only: Option<&Arc<str>>) -> impl Iterator<Item = (&QueueKey, &Ranks)> {
         let owners = only.into_iter().flat_map(move |owner| {
             [false, true].into_iter().flat_map(move |spare| {

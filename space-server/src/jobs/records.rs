@@ -1,4 +1,4 @@
-//! What is stored of a job. A change of Status moves a small record between partitions.
+//! The stored records of jobs, and their keys. A change of Status moves a small record between partitions.
 
 use super::attempts::Charge;
 use super::ready::QueueKey;
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The tables whose keys start with a batch's id, besides that of the batches themselves.
+/// The tables whose keys start with a batch's id, except `Table::Batch` itself.
 pub const BY_BATCH: [Table; 9] = [
     Table::Page,
     Table::PageInfo,
@@ -61,17 +61,17 @@ pub fn name_key(name: &str, owner: &str) -> Key {
 /// Who keeps an attempt's lease alive.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Holding {
-    /// The exchanges of this incarnation of a taker, from the one with this number on. After a
-    /// restart the number still tells a report that is older than the lease.
+    /// The exchanges of this incarnation of a taker, starting at the exchange with this number. The number lets a
+    /// restarted server recognize a report that is older than the lease.
     Incarnation(String, u64),
-    /// Renewals of this one lease, each for this term.
+    /// The client renews this lease by itself, each time for this term.
     Alone(Duration),
 }
 
 /// An attempt that is under way.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Run {
-    /// Of its token.
+    /// The secret of its lease token.
     pub secret: u64,
     pub attempt: Attempt,
     pub holding: Holding,
@@ -89,7 +89,7 @@ pub struct Run {
     pub earlier_writes: u64,
 }
 
-/// What a job's failures so far have used up and changed. A rerun starts it afresh.
+/// The retry counters of a job, and the changes that its failures have made to it. A rerun resets them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RetryState {
@@ -98,47 +98,47 @@ pub struct RetryState {
     /// Replicas of the current try that have failed.
     pub fallen: u32,
     pub site_failures: u32,
-    /// Tries that were repeated elsewhere, since their takers may have been at fault.
+    /// Tries that were repeated on another taker, because the first taker may have been at fault.
     pub rechecks: u32,
     pub losses: u32,
-    /// One more lost taker ends it.
+    /// The job fails if its taker is lost once more.
     pub last_chance: bool,
-    /// The takers where it failed, the latest last, and whether the site was at fault.
+    /// The takers where it failed, oldest first, each with whether the site was at fault.
     pub failed_on: Vec<(String, bool)>,
     /// The rule whose alternative it now runs.
     pub alternative: Option<String>,
-    /// Limits that have grown.
+    /// Limits that were raised after the job exceeded them.
     pub time_seconds: Option<f64>,
     pub memory: Option<u64>,
-    /// Set once it has outlasted a taker. See [`Needs::least_time`].
+    /// Set once a taker has run out of time while running it. See [`Needs::least_time`].
     pub least_time: Option<Duration>,
-    /// Set if these changes give it other needs than its batch has for it.
+    /// Its requirements with these changes applied. They replace those that its batch lists for it.
     pub needs: Option<Arc<Needs>>,
 }
 
-/// A job that has been touched and is not DONE.
+/// A job that has had an attempt and is not DONE.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Live {
     pub attempts: u32,
     pub runs: Vec<Run>,
-    /// Attempts whose leases lapsed, and whose places no other has taken.
+    /// Attempts whose leases expired. They can be revived until a new attempt replaces them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub lapsed: Vec<Run>,
-    /// The attempts that it wants beside the first.
+    /// How many replicas it wants besides the first attempt.
     #[serde(skip_serializing_if = "is_default")]
     pub copies: u32,
-    /// It gets a copy once it takes too long.
+    /// Whether it gets a second copy when it runs too long.
     #[serde(skip_serializing_if = "is_default")]
     pub may_straggle: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub has_checkpoint: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub course: RetryState,
-    /// A failure that is not yet its result. With a pause it waits for evidence, and without for another taker.
+    /// A failure that is not final yet. With `pause` set the job waits for evidence, and otherwise for another taker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubted: Option<Box<Doubted>>,
-    /// Until when it waits between tries, and how long that is in all.
+    /// The end and the full length of its pause between tries.
     #[serde(skip_serializing_if = "is_default")]
     pub pause: Option<(Timestamp, Duration)>,
     /// The position of the result that it had before a rerun.
@@ -146,7 +146,7 @@ pub struct Live {
     pub earlier: Option<u64>,
     #[serde(skip)]
     pub timing: Timing,
-    /// The ready queue that it stands in.
+    /// The ready queue that it is in.
     #[serde(skip)]
     pub queue: Option<QueueKey>,
 }
@@ -156,22 +156,22 @@ pub struct Live {
 pub struct Doubted {
     pub run: Run,
     pub result: JobResult,
-    /// Its taker, and when it failed. The next owner knows neither.
+    /// Its taker, and when it failed. Both are lost when the space is reloaded.
     #[serde(skip)]
     pub origin: Option<(Holder, Duration)>,
 }
 
-/// Moments on the owner's clock, which mean nothing to the next owner.
+/// Times on this server's monotonic clock. They are not stored, since they mean nothing after a reload.
 #[derive(Debug, Clone, Default)]
 pub struct Timing {
-    /// The end of its pause, or else the next look at whether it straggles.
+    /// The end of its pause, or else the next check of whether it straggles.
     pub due: Option<Duration>,
     /// The start of its latest attempt.
     pub began: Duration,
     pub straggles: bool,
-    /// Until then it waits for a taker where it has not just failed.
+    /// Until this time it prefers takers on which it has not just failed.
     pub shuns_until: Duration,
-    /// When it last outlasted a taker, and how many have come and gone since that had too little time.
+    /// When a taker last ran out of time for it, and how many takers with too little time have joined and left since.
     pub outlasted: (Duration, u32),
 }
 
@@ -180,7 +180,7 @@ impl Live {
         job_key(if self.runs.is_empty() { Status::New } else { Status::Submitted }, rank)
     }
 
-    /// The taker that its tuple names.
+    /// The taker that its tuple shows, which is that of the oldest running attempt.
     pub fn taker(&self) -> Option<&str> {
         self.runs.first().map(|run| run.attempt.taker.as_str())
     }
@@ -195,15 +195,15 @@ impl Live {
 #[derive(Serialize, Deserialize)]
 pub struct Done(pub u64, pub Outcome, pub Option<String>, pub u64, pub Option<String>);
 
-/// An entry in a batch's list of results, which only grows.
+/// An entry in a batch's append-only list of results.
 #[derive(Serialize, Deserialize)]
 pub struct Finished {
     pub index: u64,
     pub outcome: Outcome,
     pub attempts: u32,
-    /// The attempt that was current, if one was, and the secret of its token.
+    /// The attempt that was running when the job ended, if any, and the secret of its token.
     pub last: Option<(Attempt, u64)>,
-    /// When it ended, if no attempt tells that.
+    /// When the job ended. Set only if `last` is None.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended: Option<Timestamp>,
     pub result: JobResult,
@@ -223,9 +223,9 @@ pub struct Checkpoint {
     pub attempt: u32,
     /// The alternative that wrote it, if one did.
     pub alternative: Option<String>,
-    /// How many reopenings its batch had.
+    /// How many reopenings its batch had when it was written.
     pub reopenings: usize,
-    /// How often its attempt, and those that this went on from, had written the files.
+    /// How often the files were written, by its attempt and by the earlier attempts that this one resumed from.
     #[serde(default)]
     pub writes: u64,
     pub files: BTreeMap<String, Content>,
@@ -241,11 +241,11 @@ pub struct Reopening {
     pub fresh: bool,
 }
 
-/// The purged jobs of a batch that still has others.
+/// The purged jobs of a batch that was purged only in part.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Purged {
     pub ranks: Ranks,
-    /// Those whose records are still there.
+    /// The purged jobs whose records are not deleted yet.
     pub untidy: Ranks,
     /// The position of the batch's latest result, which may be among those deleted.
     pub results: u64,
@@ -263,11 +263,11 @@ pub struct Bulk {
     pub ended: Timestamp,
 }
 
-/// A DONE job that was taken: the position of that result, and the secret and term of its lease
-/// unless it is hidden for good.
+/// A DONE job that was taken from the space: the position of its result, and the secret and term of its lease.
+/// Without a lease it is hidden permanently.
 pub type Hidden = (u64, Option<(u64, Duration)>);
 
-/// What the log keeps to show jobs as they were.
+/// The payload of a log event, from which jobs can be shown as they were at that time.
 #[derive(Serialize, Deserialize)]
 pub enum Note {
     /// Untouched jobs from this rank on.

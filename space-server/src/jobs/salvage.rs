@@ -1,7 +1,7 @@
-//! Makes a space's batches and jobs fit together again after some of their records were lost.
+//! Makes a space's batches and jobs consistent again after some of their records were lost.
 //!
-//! A job whose result is lost shows as FAILED. A batch that lacks a part of its description is removed, and
-//! what is left of it is set aside. No job starts by itself afterwards, since its cancellation may be lost too.
+//! A job whose result is lost shows as FAILED. A batch that lacks a part of its description is removed, and what is left of it is
+//! set aside. Unfinished jobs are put on hold, since a record of their cancellation may be lost too.
 
 use super::batch::{Batch, Header};
 use super::graph::listed_jobs;
@@ -31,7 +31,7 @@ fn batch_ids(repair: &Repair<'_>) -> Result<BTreeSet<u64>> {
     Ok(ids)
 }
 
-/// A batch's records in one table, by the number behind its id.
+/// A batch's records in one table, keyed by the number that follows the batch's id in the key.
 fn numbered<T: DeserializeOwned>(repair: &Repair<'_>, table: Table, id: u64) -> Result<BTreeMap<u64, T>> {
     let mut records = BTreeMap::new();
     repair.store.each(&Key::new(table).number(id), |key, record| {
@@ -40,7 +40,7 @@ fn numbered<T: DeserializeOwned>(repair: &Repair<'_>, table: Table, id: u64) -> 
     Ok(records)
 }
 
-/// The number of its jobs, if it was published and all of its description is there.
+/// The number of a batch's jobs. None if it was not published or its description is incomplete.
 fn count_jobs(repair: &Repair<'_>, id: u64, header: &Header) -> Result<Option<u64>> {
     let infos = numbered::<PageInfo>(repair, Table::PageInfo, id)?;
     let pages = numbered::<serde::de::IgnoredAny>(repair, Table::Page, id)?;
@@ -77,11 +77,11 @@ fn remove_batch(repair: &mut Repair<'_>, id: u64) -> Result<()> {
     BY_BATCH.into_iter().try_for_each(|table| repair.delete_all(&Key::new(table).number(id)))
 }
 
-/// Also numbers them anew, without gaps.
+/// Loads a batch's reopenings, and renumbers them without gaps.
 fn load_reopenings(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<()> {
     let table = Key::new(Table::Reopening).number(batch.id);
     let reopenings = numbered::<Reopening>(repair, Table::Reopening, batch.id)?;
-    // The next one gets their count as its number.
+    // The next reopening uses their count as its number, so a gap would make it overwrite one.
     repair.delete_all(&table)?;
     for (number, mut reopening) in (0..).zip(reopenings.into_values()) {
         reopening.ranks &= run(batch.ranks());
@@ -93,7 +93,8 @@ fn load_reopenings(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<()> {
     Ok(())
 }
 
-/// Gives each result its DONE record, and each such record a result. Returns the positions that have one.
+/// Adds the missing DONE record for each result, and a failed result for each DONE record that has none. Returns
+/// the positions that have a result.
 fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
     let (store, id, mut positions, mut lost) = (repair.store, batch.id, Ranks::new(), Ranks::new());
     store.each(&Key::new(Table::Result).number(id), |key, mut finished: Finished| {
@@ -136,7 +137,7 @@ fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
     repair.commit().map(|()| positions)
 }
 
-/// Returns its jobs that have not finished.
+/// Repairs the records of a batch's jobs. Returns the jobs that have not finished.
 fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
     let (store, id) = (repair.store, batch.id);
     batch.purged = repair.get::<Purged>(&Key::new(Table::Purged).number(id))?.unwrap_or_default();
@@ -167,7 +168,7 @@ fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
                 return repair.delete(key.clone());
             }
             live.earlier = repair.get::<Done>(&job_key(Status::Done, rank))?.map(|done| done.0);
-            // Its attempt may have ended since.
+            // The attempt may have ended, and the record of that may be lost.
             live.runs.clear();
             repair.delete(key.clone())?;
             repair.put(live.key(rank), &live)
@@ -196,11 +197,11 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
     }
     repair.put(Batch::key(id), header)?;
     repair.put(Key::new(Table::Held).number(id), &unfinished)?;
-    // It is made anew from the results.
+    // The digest is rebuilt from the results when it is needed.
     repair.delete(Key::new(Table::Digest).number(id))
 }
 
-/// Returns the age of the youngest job.
+/// Repairs all batches. Returns the highest age (the sequence part of a rank) that any job has.
 pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     let (ids, mut kept, mut erased) = (batch_ids(repair)?, BTreeMap::new(), Ranks::new());
     let batch = |id, header, jobs| {

@@ -1,4 +1,4 @@
-//! The jobs by Status, Outcome, Owner and ServerID: the indexes that jobs have without being asked.
+//! The built-in indexes of jobs by Status, Outcome, Owner and ServerID.
 
 use super::{Jobs, run};
 use crate::caller::Caller;
@@ -12,7 +12,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
-/// Fields whose sets hold exactly the jobs with each value.
+/// The fields whose indexes are exact, so that a hit needs no check against the tuple.
 const EXACT: [&str; 5] = ["Status", "Outcome", "Batch", "Owner", "ServerID"];
 
 #[derive(Default)]
@@ -23,13 +23,13 @@ pub struct Sets {
     takers: HashMap<String, Ranks>,
     exceptions: HashMap<String, Ranks>,
     pub running: Ranks,
-    /// DONE jobs that were taken.
+    /// DONE jobs that were taken from the space, and that templates no longer match.
     pub hidden: Ranks,
-    /// Jobs that start no attempt until they are released. Some may still run one.
+    /// Jobs on hold. They start no new attempt until they are released, but one may still be running.
     pub held: Ranks,
-    /// The same for those that wait for other jobs.
+    /// Jobs that start no attempt because they wait for other jobs.
     pub blocked: Ranks,
-    /// Jobs that stand in no queue until a chore is done.
+    /// Jobs that stay out of the ready queues until an I/O task has prepared their inputs.
     pub unfed: Ranks,
 }
 
@@ -87,7 +87,7 @@ impl Sets {
         }
     }
 
-    /// For a job that is not DONE.
+    /// Sets a job's Status and taker. For a job that ends, use `finish`.
     pub fn place(&mut self, rank: Rank, status: Status, taker: Option<&str>, running: bool) {
         self.set_status(rank, status);
         taker.into_iter().for_each(|taker| self.set_taker(rank, taker, true));
@@ -103,7 +103,7 @@ impl Sets {
         exception.map(|name| self.exceptions.entry(name).or_default().insert(rank));
     }
 
-    /// For jobs that no taker has.
+    /// Sets the Status of many jobs, none of which a taker holds.
     pub fn place_all(&mut self, ranks: &Ranks, status: Status) {
         self.statuses.iter_mut().for_each(|set| *set -= ranks);
         self.statuses[status as usize] |= ranks;
@@ -115,7 +115,7 @@ impl Sets {
         [&mut self.held, &mut self.blocked, &mut self.unfed].into_iter().for_each(|set| *set -= ranks);
     }
 
-    /// Forgets how DONE jobs ended.
+    /// Removes DONE jobs from the indexes that say how they ended.
     pub fn clear(&mut self, ranks: &Ranks) {
         self.statuses
             .iter_mut()
@@ -137,7 +137,7 @@ impl Sets {
 }
 
 impl Jobs {
-    /// The caller's jobs that may match a template. A take sees only those that it could take.
+    /// The caller's jobs that may match a template. With `takes`, only jobs that can be taken now.
     pub fn candidates(
         &self,
         tx: &Tx<'_>,
@@ -197,7 +197,7 @@ impl Jobs {
         Ok(candidates)
     }
 
-    /// The values that jobs have in one of the exact fields.
+    /// All values that jobs can have in one of the `EXACT` fields.
     fn values(&self, field: &str) -> Box<dyn Iterator<Item = String> + '_> {
         match field {
             "Status" => Box::new(Status::ALL.iter().map(Status::to_string)),

@@ -1,5 +1,5 @@
-//! Tells of batches that have finished. A webhook is a record from the commit that finishes its
-//! batch until it has been called.
+//! The outbox of webhooks for finished batches. The commit that finishes a batch stores its webhook, and the
+//! record stays until the call has succeeded or failed for good.
 
 use super::history::Remark;
 use super::{Jobs, Selection};
@@ -12,9 +12,9 @@ use space_model::wire::BatchStatus;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-/// The pauses between tries double from a second on, so these take a little over two hours.
+/// The pause between tries starts at a second and doubles, so this many tries take a little over two hours.
 const TRIES: u32 = 14;
-/// The calls of one space that are under way.
+/// The most concurrent calls for one space.
 const AT_ONCE: usize = 16;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl WebhookOutbox {
         Ok(webhook_outbox)
     }
 
-    /// When the next can be handed out.
+    /// When the next call is due. None if there is none, or too many are in progress.
     pub fn next(&self) -> Option<Duration> {
         self.due.first().filter(|_| self.under_way.len() < AT_ONCE).map(|(due, _)| *due)
     }
@@ -65,7 +65,7 @@ impl WebhookOutbox {
         Ok(webhook_outbox)
     }
 
-    /// Takes in how a call went. Tells whether it has failed for good.
+    /// Records the result of a call. Returns true if the webhook has failed for good.
     pub fn settle(
         &mut self,
         tx: &mut Tx<'_>,
@@ -103,7 +103,8 @@ pub struct Failure {
 }
 
 impl Jobs {
-    /// Comes last in a round, when a workflow has settled which failures count.
+    /// Logs the batches that have finished and queues their webhooks. It runs last in a round, when it is known
+    /// which failures a workflow has handled.
     pub fn announce_finished(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         for id in std::mem::take(&mut self.webhook_outbox.finished)
             .into_iter()

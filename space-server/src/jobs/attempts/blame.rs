@@ -1,22 +1,22 @@
-//! Finds a taker that fails what others run well.
+//! Detects a taker that fails jobs which other takers run successfully.
 //!
-//! The evidence is a run of failures in one batch, while other takers succeed with those very
-//! jobs or with jobs that lie among them. A batch that fails everywhere gives no such evidence,
-//! and one that fails here and there makes a long run likely enough to count for nothing.
+//! The evidence is a streak of failures in one batch, while other takers succeed with the same jobs or with jobs
+//! in the same range of ranks. A batch that fails everywhere gives no such evidence. In a batch that fails often,
+//! a long streak is likely by chance and so does not count.
 
 use crate::space::{Holder, Rank};
 use std::time::Duration;
 
-/// A run of failures counts once chance would give it less often than this.
+/// A taker is blamed once its streak of failures has less than this probability of being chance.
 const CHANCE: f64 = 1e-6;
-/// The same for a doubt, which only slows the taker in this batch.
+/// The same threshold for a suspicion, which only slows the taker down in this batch.
 const ODD: f64 = 1e-3;
 const LEAST_FAILURES: u64 = 5;
 const LEAST_WITNESSES: u64 = 2;
-/// Takers whose runs are followed in one batch.
+/// The most takers whose streaks are tracked in one batch.
 const FOLLOWED: usize = 64;
 
-/// Only failures of takers that then succeeded count, so that two broken ones do not shield each other.
+/// A taker's failures count only after it has succeeded again, so that two broken takers do not shield each other.
 #[derive(Default)]
 struct Tally {
     succeeded: u64,
@@ -38,7 +38,7 @@ struct Streak {
     failures: u64,
     first: Rank,
     last: Rank,
-    /// What other takers made of the jobs from `first` to `last`.
+    /// The results of other takers for the jobs from `first` to `last`.
     others: Tally,
     /// Until then the taker gets no job of the batch.
     doubted_until: Duration,
@@ -59,14 +59,14 @@ impl Blame {
         self.streak(taker).is_some()
     }
 
-    /// Whether its run of failures is longer than the batch explains.
+    /// Whether the taker's streak of failures is too long for the batch's failure rate to explain.
     pub fn is_odd(&self, taker: Holder) -> bool {
         self.streak(taker).is_some_and(|streak| {
             streak.failures >= LEAST_FAILURES && self.all.failure_rate().powf(streak.failures as f64) < ODD
         })
     }
 
-    /// Keeps a taker that fails at once from using up the batch before any other has a result.
+    /// Suspends a taker for this batch. Otherwise one that fails instantly could use up all jobs before another has a result.
     pub fn doubt(&mut self, taker: Holder, until: Duration) {
         self.streaks
             .iter_mut()
@@ -82,7 +82,7 @@ impl Blame {
         self.streak(taker).is_some_and(|streak| now < streak.doubted_until)
     }
 
-    /// Notes how an attempt ended. Returns the takers that this shows to be at fault, each with its failures.
+    /// Records how an attempt ended. Returns the takers now shown to be at fault, each with the length of its streak.
     pub fn note(&mut self, taker: Holder, rank: Rank, succeeded: bool) -> Vec<(Holder, u64)> {
         let own = self
             .streaks
@@ -107,7 +107,7 @@ impl Blame {
                 doubted_until: Duration::ZERO,
             });
             if streak.failures == 0 {
-                // The batch fails on yet another taker.
+                // The batch fails on one more taker, so the suspended ones are probably not at fault.
                 self.streaks.iter_mut().for_each(|other| other.doubted_until = Duration::ZERO);
             }
             self.streaks.drain(..self.streaks.len().saturating_sub(FOLLOWED - 1));

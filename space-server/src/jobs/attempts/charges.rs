@@ -1,4 +1,4 @@
-//! What an attempt counts for in its owner's share and its batch's budget, and what is learned from its end.
+//! Charges attempts to their owner's fair share and their batch's budget, and learns run times from them.
 
 use crate::error::Result;
 use crate::jobs::Jobs;
@@ -15,21 +15,21 @@ use space_model::job::{Attempt, Cause, JobResult};
 use space_model::spec::{JobSpec, Needs};
 use space_model::units;
 
-/// What an attempt of unknown length counts for at first. Without it, one user would get all of an idle taker.
+/// The seconds first charged for an attempt of unknown length. Without this, one user would get all of an idle taker.
 const UNKNOWN: f64 = 60.0;
 const MOST_CORES: u64 = 1 << 30;
 
-/// The terms that an attempt was started on.
+/// The accounting data of an attempt, such as its cores and price.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Charge {
-    /// Beside the first.
+    /// The number of cores minus one.
     more_cores: u64,
-    /// For a second of all its cores.
+    /// The price of one second on all its cores.
     rate: f64,
-    /// What is set aside for it of its batch's budget.
+    /// The part of its batch's budget that is set aside for it.
     pub pledge: f64,
-    /// Set unless that is its taker.
+    /// The name of its site. None if the taker is its own site.
     site: Option<Box<str>>,
     /// When it left its site's queue.
     pub since: Option<Timestamp>,
@@ -37,10 +37,10 @@ pub struct Charge {
     paid: Option<f64>,
     #[serde(skip)]
     expected: f64,
-    /// It waits in a queue until it has started.
+    /// It waits in a batch system's queue until it is reported as started.
     #[serde(skip_serializing_if = "is_default")]
     pub is_queued: bool,
-    /// Its taker has not been heard since the server started, and may have died with it.
+    /// Its taker has not reported since the server started, and may have died at the same time as the server.
     #[serde(skip)]
     pub is_unheard: bool,
 }
@@ -55,7 +55,7 @@ impl Charge {
         Self { more_cores, expected: UNKNOWN, ..Self::default() }
     }
 
-    /// Copies into an attempt's story where it runs, and on how many cores.
+    /// Copies the site and the number of cores into an attempt's record.
     pub fn tell(&self, attempt: &mut Attempt) {
         attempt.site = self.site.as_deref().map(String::from);
         attempt.cpus = (self.more_cores > 0).then_some(self.more_cores + 1);
@@ -67,7 +67,7 @@ impl Charge {
 }
 
 impl Run {
-    /// The seconds that it has had its cores.
+    /// The seconds for which it has occupied its cores.
     pub fn elapsed(&self, now: Now) -> f64 {
         let seconds =
             now.wall.duration_since(self.charge.since.unwrap_or(self.attempt.taken)).as_secs_f64().max(0.0);
@@ -78,14 +78,14 @@ impl Run {
         }
     }
 
-    /// What it has cost beyond its pledge.
+    /// What it has cost beyond the amount that was set aside for it.
     pub fn overrun(&self, now: Now) -> f64 {
         (self.charge.rate * self.elapsed(now) - self.charge.pledge).max(0.0)
     }
 }
 
 impl Taker {
-    /// What a second of such a job costs.
+    /// The price of one second of a job with these requirements.
     pub fn rate(&self, needs: &Needs) -> f64 {
         self.offer.as_ref().map_or(0.0, |offer| offer.price * needs.cores(offer) as f64 / 3600.0)
     }
@@ -128,12 +128,12 @@ impl Jobs {
         })
     }
 
-    /// Counts a job's attempts as under way, or with the sign -1 no longer.
+    /// Adds a job's running attempts to the budget and fair share in use, or removes them if `sign` is -1.
     pub(super) fn count_runs(&mut self, rank: Rank, live: &Live, sign: i64) {
         for Run { charge, attempt, by, .. } in &live.runs {
             let Some(batch) = self.batches.at_mut(rank) else { return };
             batch.pledged += i128::from(sign) * (charge.pledge * 1e6).ceil() as i128;
-            // A user's own takers take nothing from the others.
+            // A job on its owner's own taker takes nothing from other users, so it does not count for fair share.
             if by.as_str() != batch.header.owner {
                 let cores = sign * (charge.more_cores + 1) as i64;
                 self.shares.hold(&batch.header.owner, cores, attempt.taken, charge.expected);
@@ -141,11 +141,11 @@ impl Jobs {
         }
     }
 
-    /// Books an attempt that has ended. One that is revived is booked again, for the rest.
+    /// Charges an attempt that has ended. If it is revived and ends again, only the additional time is charged.
     pub(in crate::jobs) fn charge(&mut self, rank: Rank, run: &mut Run, result: &JobResult, now: Now) {
         let Some(batch) = self.batches.at_mut(rank) else { return };
         let end = match result.cause {
-            // It was only prefetched or queued, since a taker soon tells of each job that it starts.
+            // The job was only prefetched or queued. Had it started, its taker would soon have reported that.
             Some(Cause::Released | Cause::Cancelled | Cause::Superseded | Cause::Lost) if !run.started => {
                 return;
             }
@@ -198,7 +198,7 @@ impl Jobs {
         self.note_run_time(id, rank);
     }
 
-    /// Stores what the round has booked and learned, once for all its attempts.
+    /// Stores this round's costs, estimates, shares and usage, in one write for all its attempts.
     pub fn save_books(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         for batch in std::mem::take(&mut self.unsaved_costs).iter().filter_map(|id| self.batches.get(id)) {
             tx.put(Batch::key(batch.id), &batch.header)?;

@@ -1,4 +1,4 @@
-//! The restart files that one attempt leaves to the next.
+//! Stores checkpoints: the restart files that one attempt saves for the next.
 
 use crate::error::{Result, refuse};
 use crate::jobs::Jobs;
@@ -28,7 +28,7 @@ impl Jobs {
         Ok(tx.get(&checkpoint_key(rank))?.filter(counts))
     }
 
-    /// Replaces a running job's restart files, unless a replica has saved a set that has come further.
+    /// Replaces a running job's restart files, unless another replica has saved a more advanced checkpoint.
     pub fn keep_checkpoint(
         &mut self,
         tx: &mut Tx<'_>,

@@ -1,8 +1,8 @@
-//! Keeps a job from ending FAILED where its taker may be to blame.
+//! Delays a job's failure while its taker may be to blame.
 //!
-//! A result is final once it is shown, so the doubt comes first. The failure is kept with the job for a
-//! moment, while the taker's next results come in. If they speak against the taker, another one runs the
-//! job too. If they do not, or no other taker gets to it, the failure that was kept becomes the result.
+//! A result is final once it is visible, so the check must come first. The failure is held with the job for a
+//! moment, while the taker's next results come in. If they suggest that the taker is broken, the job runs again on
+//! another. If they do not, or no other taker gets to the job, the held failure becomes the result.
 
 use super::lifecycle::Ending;
 use super::verdict::SITE_RETRIES;
@@ -18,30 +18,30 @@ use space_model::spec::JobSpec;
 use space_model::units;
 use std::time::Duration;
 
-/// How long a failure waits for its taker's next results, besides a few times its own run time.
+/// How long a failure is held for its taker's next results. On a busy taker, a few times the job's run time is added.
 const GRACE: Duration = Duration::from_secs(1);
-/// A batch that fails everywhere has shown that on the other takers by then.
+/// By this time, a batch that fails everywhere will also have failed on the other takers.
 const SETTLING: Duration = Duration::from_millis(500);
-/// The bounds of the time between two looks at a doubt.
+/// The shortest and longest interval between two checks of a held failure.
 const LOOKS: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(2));
 /// A job waits for another taker for a quarter of a lease, and at least this long.
 const LEAST_WAIT: Duration = Duration::from_secs(5);
-/// So many refuted failures in a row set a taker aside.
+/// A taker is quarantined when this many jobs from one streak of its failures have succeeded elsewhere.
 const REFUTED: u32 = 3;
-/// So many failures in a row are worth a try on an idle taker of which nothing is known.
+/// After this many failures in a row, the job is worth trying on an idle taker that has no track record.
 const LONG_RUN: u32 = 6;
-/// The other takers that are looked at, and the jobs of each.
+/// The most other takers to examine, and the most jobs on each.
 const LOOKED_AT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Finding {
-    /// The failure is the job's.
+    /// The job itself is at fault, so the failure is final.
     Stands,
     /// It is too early to tell.
     Open,
     /// Another taker should try the job, if one gets to it soon.
     Suspect,
-    /// The taker has been shown to fail what others run well.
+    /// The taker is known to fail jobs that others run successfully.
     Broken,
 }
 
@@ -62,7 +62,7 @@ pub fn may_be_doubted(spec: &JobSpec, course: &RetryState, result: &JobResult) -
 }
 
 impl Jobs {
-    /// Adds a result to its taker's record. A success also counts against the takers that were blamed for this job.
+    /// Adds a result to its taker's track record. A success also counts against the takers blamed for this job's failures.
     pub(super) fn keep_record(
         &mut self,
         space: &mut Space,
@@ -165,7 +165,7 @@ impl Jobs {
         Ok(if has_witness && waited < grace { Finding::Open } else { Finding::Stands })
     }
 
-    /// Ends a lifted job with this failure, unless there is a doubt about its taker.
+    /// Ends a job with this failure, unless its taker may be to blame. The job's record must have been taken out by `lift`.
     pub(super) fn fail_unless_doubted(
         &mut self,
         tx: &mut Tx<'_>,
@@ -183,7 +183,7 @@ impl Jobs {
         self.act_on(tx, space, (rank, live), doubted, finding)
     }
 
-    /// Looks again at the failure that is kept with a job.
+    /// Checks a job's held failure again.
     pub(super) fn review_doubt(&mut self, tx: &mut Tx<'_>, space: &mut Space, rank: Rank) -> Result<()> {
         let missing = || damaged("a timer has no failure to look at");
         let live = self.live.get_mut(&rank).ok_or_else(missing)?;
@@ -233,7 +233,7 @@ impl Jobs {
         self.place(tx, space, rank, live)
     }
 
-    /// A job that has failed on the `last` taker too clears the earlier ones that were blamed for it.
+    /// Clears the failure streaks of the takers that were blamed for a job, because it has failed on the `last` taker too.
     fn excuse_takers(&mut self, rank: Rank, course: &RetryState, last: &str) {
         let Some(batch) = self.batches.at(rank).filter(|_| course.rechecks > 0) else { return };
         let blamed =

@@ -1,4 +1,4 @@
-//! Ends an attempt, and acts on what that says of its job and its taker.
+//! Ends an attempt, decides what happens to its job, and updates the evidence on its taker.
 
 use super::doubts::may_be_doubted;
 use super::lifecycle::Ending;
@@ -16,9 +16,9 @@ use space_model::units;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A job that has run this long, and ten times as long as another taker's failures, speaks against that taker.
+/// A job is evidence against another taker once it has run for this long, and ten times as long as that taker's failure took.
 const OUTLASTING: Duration = Duration::from_millis(30);
-/// The unfinished jobs that are looked at for one such.
+/// The most unfinished jobs that are searched for such evidence.
 const WITNESSES: usize = 1024;
 
 impl Jobs {
@@ -36,7 +36,7 @@ impl Jobs {
         self.end_attempt(tx, space, token, result, cause == Cause::Lost)
     }
 
-    /// Ends an attempt that is under way, and with it perhaps the job. One that `lapsed` may yet be revived.
+    /// Ends a running attempt, and perhaps its job. With `lapsed`, its lease has expired and it may still be revived.
     pub(in crate::jobs) fn end_attempt(
         &mut self,
         tx: &mut Tx<'_>,
@@ -77,7 +77,7 @@ impl Jobs {
         } else {
             self.charge(rank, &mut run, &result, tx.now);
         }
-        // A run that went on from a checkpoint shows only a part of the job.
+        // An attempt that resumed from a checkpoint ran only part of the job, so its run time is not learned.
         if result.cause.is_none() && run.attempt.resumed_from.is_none() {
             self.learn(rank, holder, result.run_seconds.unwrap_or_else(|| run.elapsed(tx.now)));
         }
@@ -162,7 +162,7 @@ impl Jobs {
         let fitting = || self.takers.all.values().filter(|taker| taker.fits(owner, &needs, now));
         let most =
             |has: &dyn Fn(&Taker) -> f64| match !self.takers.all.values().any(|taker| taker.serves(owner)) {
-                // Takers that use the plain verbs tell nothing of themselves.
+                // Takers that use the plain verbs do not report their resources, so no limit is assumed.
                 true => f64::INFINITY,
                 false => fitting().map(has).fold(0.0, f64::max),
             };
@@ -194,7 +194,7 @@ impl Jobs {
         }
     }
 
-    /// Sets aside the takers that this result shows to be at fault, and slows one that may be.
+    /// Quarantines the takers that this result shows to be at fault, and slows down one that may be.
     fn blame(
         &mut self,
         space: &mut Space,
@@ -245,7 +245,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Adds what a job wrote and used to a result that was given without it: it was cancelled, or its taker lost.
+    /// Adds a late report's outputs and resource usage to a job that already ended as cancelled or lost.
     pub(in crate::jobs) fn add_remains(
         &mut self,
         tx: &mut Tx<'_>,
@@ -275,7 +275,7 @@ impl Jobs {
             }
             _ => return Ok(()),
         }
-        // The tuple must read as it did, since watchers have seen it.
+        // The fields shown in the tuple must not change, since watchers have already seen them.
         (remains.exit_code, remains.signal, remains.site_job_id, remains.exception) =
             (None, None, None, None);
         (remains.cause, remains.reason) = (result.cause, result.reason.take());

@@ -1,5 +1,5 @@
-//! A job's record, and all that is derived from it. Every change lifts the record out, alters it,
-//! and places it again or finishes the job.
+//! Stores a job's record, and derives its Status, queue and timer from it. Every change takes the record out with
+//! `lift`, alters it, and then calls `place` or `finish`.
 
 use crate::error::{Result, damaged};
 use crate::jobs::batch::Batch;
@@ -15,7 +15,7 @@ use space_model::limits;
 use space_model::spec::Needs;
 use std::sync::Arc;
 
-/// Copies how an attempt ended into its story.
+/// Copies the cause and reason of a result into an attempt's record.
 pub fn tell(attempt: &mut Attempt, result: &JobResult) {
     attempt.cause = result.cause;
     attempt.reason = attempt.reason.take().or_else(|| result.reason.clone());
@@ -60,7 +60,7 @@ impl Jobs {
         Ok(queue(batch, needs, live.timing.straggles))
     }
 
-    /// The record of a job that has none. After a rerun, its attempts count on.
+    /// Builds the record for a job that has none. After a rerun, attempt numbers continue from the earlier result.
     pub(in crate::jobs) fn untouched(&self, tx: &Tx<'_>, rank: Rank) -> Result<Box<Live>> {
         let (batch, mut live) = (self.batch_of(rank)?, Box::<Live>::default());
         if batch.reopened.contains(rank)
@@ -72,7 +72,7 @@ impl Jobs {
         Ok(live)
     }
 
-    /// Takes a touched job out of memory, but not out of the store.
+    /// Removes a job's record from memory and from its queue and timer, but not from the store.
     pub(super) fn unindex(&mut self, rank: Rank) -> Option<Box<Live>> {
         let mut live = self.live.remove(&rank)?;
         self.count_runs(rank, &live, -1);
@@ -105,7 +105,7 @@ impl Jobs {
         Ok(status)
     }
 
-    /// Takes a job's record out of its partition. Knowing its queue saves looking for it.
+    /// Takes a job's record out of memory and the store, so that it can be changed. Passing `queue` saves a lookup.
     pub(in crate::jobs) fn lift(
         &mut self,
         tx: &mut Tx<'_>,
@@ -124,7 +124,7 @@ impl Jobs {
         Ok(live)
     }
 
-    /// Puts a job's record into its partition, and announces the change.
+    /// Stores and indexes a job's record, and announces the change to waiters and the log.
     pub(in crate::jobs) fn place(
         &mut self,
         tx: &mut Tx<'_>,
@@ -145,7 +145,7 @@ impl Jobs {
         self.live.get(&token.rank)?.runs.iter().find(|run| run.secret == token.secret)
     }
 
-    /// Changes an attempt that is under way, in a way that nothing is derived from.
+    /// Changes a running attempt in place. The change must not affect anything that `index` derives.
     pub(in crate::jobs) fn amend(
         &mut self,
         tx: &mut Tx<'_>,
@@ -158,7 +158,7 @@ impl Jobs {
         tx.put(live.key(token.rank), live)
     }
 
-    /// Keeps the story of an attempt that did not succeed.
+    /// Stores an attempt that did not succeed, for the job's history.
     pub(super) fn record_attempt(
         tx: &mut Tx<'_>,
         rank: Rank,
@@ -171,18 +171,18 @@ impl Jobs {
         tx.put(attempt_key(rank, attempt.number), &attempt)
     }
 
-    /// The numbers of the attempts whose stories are kept.
+    /// The numbers of the attempts that a job's history keeps.
     pub(in crate::jobs) fn kept_attempts(attempts: u32) -> std::ops::RangeInclusive<u32> {
         attempts.saturating_sub(limits::ATTEMPTS_KEPT as u32) + 1..=attempts
     }
 
-    /// Ends a lease, and tells the taker that holds it, if one does, to end its job.
+    /// Ends a lease. If a taker holds it, that taker is told to stop the job.
     pub(in crate::jobs) fn revoke(&mut self, space: &mut Space, token: Token) {
         space.leases.holder(token).into_iter().for_each(|holder| self.takers.order_end(holder, token));
         space.leases.end(token);
     }
 
-    /// Ends all attempts that are under way, or could be revived.
+    /// Ends all running attempts of a job, and drops the expired ones that could be revived.
     pub(super) fn supersede(
         &mut self,
         tx: &mut Tx<'_>,
@@ -200,7 +200,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Turns a lifted job DONE. This one commit picks its result and ends its other attempts.
+    /// Makes a job DONE after `lift`. One commit both picks its result and ends its other attempts.
     pub(in crate::jobs) fn finish(
         &mut self,
         tx: &mut Tx<'_>,

@@ -1,4 +1,4 @@
-//! A job's attempts, from the first start to its result.
+//! Manages a job's attempts, from the first start to the result.
 
 mod blame;
 mod charges;

@@ -1,4 +1,4 @@
-//! Jobs that were still running when their taker's time was up. Without a checkpoint such a job starts
+//! Handles jobs that were still running when their taker's time ran out. Without a checkpoint such a job starts
 //! from the beginning, so only a taker with more time may get it next.
 
 use super::lifecycle::Ending;
@@ -14,24 +14,25 @@ use space_model::spec::Needs;
 use space_model::units::{self, format_duration};
 use std::time::Duration;
 
-/// A waiting job fails once so many takers have come and gone that had too little time for it.
+/// A waiting job fails once this many takers with too little time for it have joined and left.
 const TOO_SHORT: u32 = 2;
 const ADVICE: &str = "give it --checkpoint, or start a taker or pilots with more time, and use `space retry`";
 
-/// The part of a taker's time that may pass before even its first job starts.
+/// The part of a taker's lifetime that may pass before its first job starts.
 fn margin(span: Duration) -> Duration {
     (span / 20).max(Duration::from_secs(2).min(span / 4))
 }
 
 impl Taker {
-    /// All the time that it has, or that each of its pilots has. None if it lets every job finish.
+    /// The whole lifetime of this taker, or of each of its pilots. None if it lets every job finish.
     fn span(&self) -> Option<Duration> {
         let offer = self.offer.as_ref()?;
         let own = self.leaves.filter(|_| !offer.overtime).map(|leaves| leaves.saturating_sub(self.joined));
         offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).map(units::seconds).or(own)
     }
 
-    /// Jobs with checkpoints are handed back a tenth of its time early, and at most a minute.
+    /// Whether the taker is near its end. This allows for jobs with checkpoints, which are handed back early by a
+    /// tenth of its lifetime, and by at most a minute.
     fn is_out_of_time(&self, now: Now) -> bool {
         let early = |span: Duration| (span / 10).clamp(Duration::from_secs(2), Duration::from_secs(60));
         self.span()
@@ -39,7 +40,7 @@ impl Taker {
             .is_some_and(|(span, left)| left <= early(span).min(span / 2) + margin(span) / 2)
     }
 
-    /// Whether it could run such a job, if not now then once it is no longer set aside or suspected.
+    /// Whether it could run such a job, even if it is quarantined or suspected at the moment.
     fn could_run(&self, owner: &str, needs: &Needs, time_left: Option<Duration>) -> bool {
         let has_all = |offer| needs.lacks(&self.name, offer, time_left).next().is_none();
         self.serves(owner) && self.offer.as_ref().is_some_and(has_all)
@@ -51,7 +52,7 @@ impl Jobs {
         self.takers.all.values().any(|taker| taker.could_run(owner, needs, taker.time_left(now)))
     }
 
-    /// Decides on a job that a taker has handed back. If that was for lack of time, the job needs more from now on.
+    /// Decides what happens to a job that a taker handed back. If the taker ran out of time, the job now requires more time.
     pub(super) fn after_hand_back(
         &self,
         (owner, needs): (&str, Needs),
@@ -73,7 +74,7 @@ impl Jobs {
         let had = ran + taker.time_left(now).unwrap_or_default();
         let fitting = || self.takers.all.values().filter(|other| other.could_run(owner, &needs, None));
         let longest = fitting().filter_map(Taker::span).max().unwrap_or(had);
-        // Doubling keeps the tries few, and round figures keep such jobs in few queues.
+        // Doubling keeps the number of tries low, and rounding to a power of two keeps such jobs in few queues.
         let doubled = Duration::from_secs(((2.0 * had.as_secs_f64()).ceil() as u64).next_power_of_two());
         let reachable = longest - margin(longest);
         let least = match had + margin(had) / 10 < reachable {
@@ -87,7 +88,7 @@ impl Jobs {
             taker.name,
             format_duration(ran)
         ));
-        // A site tells how long its pilots last, while nobody knows what other takers may come.
+        // A site reports its pilots' lifetime, so a job can fail at once. For other takers, one with more time may still join.
         let is_pilot = fitting().any(|site| site.name == taker.site() && site.holder != holder);
         let is_pilot = is_pilot && taker.site() != taker.name;
         let mut longer = needs.clone();
@@ -100,7 +101,7 @@ impl Jobs {
         Next::Done
     }
 
-    /// Fails the jobs for which one taker after another has had too little time. `gone` has just left.
+    /// Fails the jobs for which several takers in a row had too little time. `gone` is the taker that has just left.
     pub(in crate::jobs) fn fail_outlasting(
         &mut self,
         tx: &mut Tx<'_>,

@@ -1,4 +1,4 @@
-//! Jobs under the plain verbs: take, release and complete.
+//! Implements the plain tuple space verbs for jobs: take, release and complete.
 
 use crate::caller::{Caller, Name};
 use crate::error::{Result, refuse};
@@ -10,11 +10,11 @@ use space_model::job::{Cause, Completion, JobResult, Status};
 use space_model::spec::JobSpec;
 use std::time::Duration;
 
-/// What a plain take gives: its lease, and for a job that was NEW, what to run.
+/// The result of a plain take: its lease, and the description to run if the job was NEW.
 pub type Taken = (Option<(Token, Duration)>, Option<JobSpec>);
 
 impl Jobs {
-    /// A NEW job is always leased; a DONE one is only hidden from templates. None if the job could not start.
+    /// Takes a job. A NEW job is always leased, and a DONE job is only hidden from templates. None if the job could not start.
     pub fn take(
         &mut self,
         tx: &mut Tx<'_>,
@@ -127,7 +127,7 @@ impl Jobs {
         self.run_of(token).map(|run| run.by.as_str())
     }
 
-    /// Nobody may pass a result off as that of a connected taker.
+    /// Refuses the name of a connected taker, so that nobody can pass a result off as that taker's.
     pub fn admit_taker_name(&self, caller: &Caller, name: &str) -> Result<()> {
         if self
             .takers

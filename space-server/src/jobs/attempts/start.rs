@@ -1,4 +1,4 @@
-//! Starts an attempt, or makes a lapsed one current again.
+//! Starts an attempt, or revives one whose lease has expired.
 
 use super::charges::Charge;
 use super::lifecycle::Ending;
@@ -15,8 +15,8 @@ use space_model::limits;
 use space_model::spec::JobSpec;
 
 impl Jobs {
-    /// Starts an attempt at a job that wants one. Returns its number and what it runs, unless it has
-    /// failed for want of an input. The caller grants the lease.
+    /// Starts an attempt at a ready job. Returns its number and description, or None if the job has failed because
+    /// an input is missing. The caller grants the lease.
     pub(in crate::jobs) fn start(
         &mut self,
         tx: &mut Tx<'_>,
@@ -80,25 +80,25 @@ impl Jobs {
         Ok(Some((number, description)))
     }
 
-    /// What a running attempt was given: its description, with the latest restart files among its inputs.
+    /// The description of a running attempt, with the latest restart files added to its inputs.
     pub fn assigned(&mut self, tx: &Tx<'_>, token: Token) -> Result<Option<JobSpec>> {
         let Some(live) = self.run_of(token).and_then(|_| self.live.get(&token.rank).cloned()) else {
             return Ok(None);
         };
         let mut description = self.describe(tx, token.rank, Some(&live.course))?;
-        // It had them when it started, and without them now it only reaches fewer files.
+        // These inputs existed when it started. If they are missing now, the attempt merely has access to fewer files.
         self.add_inflow(tx, token.rank, &mut description)?.ok();
         let mut spec = description.spec;
         let inputs = spec.inputs.clone();
         if let Some(checkpoint) = self.checkpoint_for(tx, token.rank, &spec, &live)? {
             spec.resume_from(checkpoint.files);
-            // It may have started before they replaced these.
+            // Keep the original inputs too, since the attempt may have started before the restart files replaced them.
             spec.inputs.extend(inputs);
         }
         Ok(Some(spec))
     }
 
-    /// Makes a lapsed attempt current again, unless another has taken its place. The caller grants the lease.
+    /// Revives an attempt whose lease has expired, unless another has replaced it. The caller grants the lease.
     pub(in crate::jobs) fn revive(
         &mut self,
         tx: &mut Tx<'_>,
@@ -106,7 +106,7 @@ impl Jobs {
         token: Token,
         (holding, by): (Holding, Name),
     ) -> Result<bool> {
-        // A late report of a dead incarnation must not put two replicas on the restarted taker.
+        // A late report from a dead incarnation must not put two replicas on the restarted taker.
         let lapsed = |live: &Live| {
             let is_alone = |run: &Run| live.runs.iter().all(|other| other.attempt.taker != run.attempt.taker);
             live.lapsed.iter().position(|run| run.secret == token.secret && run.by == by && is_alone(run))

@@ -1,4 +1,4 @@
-//! A job's timer, which ends its pause or looks whether it straggles.
+//! Handles a job's timer, which ends its pause between tries or checks whether it straggles.
 
 use crate::error::{Result, damaged};
 use crate::jobs::Jobs;
@@ -12,7 +12,7 @@ use std::time::Duration;
 const STRAGGLING: Duration = Duration::from_secs(1);
 
 impl Jobs {
-    /// Ends a job's pause, or looks whether it straggles.
+    /// Handles a timer that is due: rechecks a held failure, ends a pause, or checks whether the job straggles.
     pub(in crate::jobs) fn wake(&mut self, tx: &mut Tx<'_>, space: &mut Space, rank: Rank) -> Result<()> {
         if self.live.get(&rank).is_some_and(|live| live.doubted.is_some()) {
             return self.review_doubt(tx, space, rank);
@@ -23,7 +23,7 @@ impl Jobs {
         }
         let mut live = self.unindex(rank).ok_or_else(|| damaged("a timer has no job"))?;
         let (now, began) = (tx.now.monotonic, live.timing.began);
-        // Without a mean yet, looking again after a quarter of its time so far keeps the looks few.
+        // While there is no mean, check again after a quarter of the run time so far. That keeps the checks few.
         let late = self
             .batch_of(rank)?
             .runtime_stats(rank)
@@ -39,7 +39,7 @@ impl Jobs {
 }
 
 impl Live {
-    /// Starts to watch whether its only attempt straggles.
+    /// Records the start time, and sets the straggler timer if the job asks for it and has a single attempt.
     pub fn watch(&mut self, now: Now) {
         self.timing.began = now.monotonic;
         if self.pause.is_none() {

@@ -1,4 +1,4 @@
-//! What follows an attempt that did not succeed. Nothing here touches the space.
+//! Decides whether and when to retry after an attempt that did not succeed. This module does not touch the space.
 
 use crate::jobs::records::RetryState;
 use space_model::job::{Cause, JobResult};
@@ -6,7 +6,7 @@ use space_model::spec::{Action, JobSpec};
 use space_model::units;
 use std::time::Duration;
 
-/// For a job that asks for retries, by exit code or by a rule, and does not say how many.
+/// The default number of retries for a job that asks for them, by exit code or by a rule, without giving a number.
 const RETRIES: u32 = 3;
 pub const SITE_RETRIES: u32 = 3;
 const LOST_RETRIES: u32 = 5;
@@ -18,23 +18,23 @@ const TAKERS_REMEMBERED: usize = 32;
 #[derive(Default)]
 pub struct AttemptContext<'a> {
     pub taker: &'a str,
-    /// Its taker had said that it runs.
+    /// The taker had reported the job as started.
     pub started: bool,
     /// Other attempts at the job are under way.
     pub others_run: bool,
-    /// Some other taker fits on which the job has not failed.
+    /// Another taker fits the job, and the job has not failed there.
     pub untried: bool,
-    /// If a limit ended it, the most bytes or seconds that any fitting taker has.
+    /// If the attempt hit a memory or time limit, the most bytes or seconds that any fitting taker offers.
     pub most: f64,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Next {
-    /// This result is the job's.
+    /// This result is final.
     Done,
     /// Another attempt may start after this pause.
     Again(Duration),
-    /// The job goes on as its alternative.
+    /// The job continues with a rule's alternative description.
     Switch,
 }
 
@@ -56,12 +56,12 @@ impl RetryState {
         spec.amend(&grown);
     }
 
-    /// The attempts that the job wants beside the first.
+    /// How many replicas the job wants besides the first attempt.
     pub fn copies(&self, spec: &JobSpec) -> u32 {
         spec.replicas.unwrap_or(1).saturating_sub(self.fallen + 1)
     }
 
-    /// Counts a failure, and may add to its reason why it is the last.
+    /// Counts a failure and decides what follows. If there is no retry, it may append the explanation to the result's reason.
     pub fn decide(&mut self, spec: &JobSpec, result: &mut JobResult, scene: &AttemptContext<'_>) -> Next {
         let replicas = spec.replicas.unwrap_or(1);
         match result.cause {
@@ -76,7 +76,7 @@ impl RetryState {
                 {
                     return Next::Done;
                 }
-                // A program that is missing stays so, while a file server may come back.
+                // A missing program stays missing, so a long pause is useless. A file server may come back.
                 let first =
                     if cause == Cause::Start { 0.05 } else { spec.retry_delay_seconds.unwrap_or(1.0) };
                 Next::Again(if scene.untried {
@@ -140,7 +140,7 @@ impl RetryState {
         if self.failures > allowed {
             return Next::Done;
         }
-        // A limit grows only as far as some taker can follow, since the job would otherwise wait for ever.
+        // A limit grows only as far as some taker can satisfy it, since the job would otherwise wait for ever.
         let growth = spec.retry_growth.unwrap_or(2.0);
         match (result.cause, spec.time_seconds, spec.limits.get(&space_model::spec::Limit::Memory)) {
             (Some(Cause::Time), Some(seconds), _) => {
@@ -164,12 +164,12 @@ impl RetryState {
         self.failed_on.push((taker.into(), sites_fault));
     }
 
-    /// Whether its latest failure on this taker was put down to the taker.
+    /// Whether this taker was blamed for the job's latest failure on it.
     pub fn blames(&self, taker: &str) -> bool {
         self.failed_on.iter().any(|(name, sites_fault)| *sites_fault && name == taker)
     }
 
-    /// Higher for a taker where it failed more recently.
+    /// The taker's position in `failed_on`, which is higher for a more recent failure.
     pub fn failed_at(&self, taker: &str) -> Option<usize> {
         self.failed_on.iter().position(|(name, _)| name == taker)
     }

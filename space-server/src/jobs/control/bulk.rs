@@ -1,4 +1,4 @@
-//! What owners do to many jobs at once. The untouched ones, however many, take one record.
+//! Cancels, holds and releases many jobs at once. One record covers all the jobs that have had no attempt.
 
 use crate::error::Result;
 use crate::jobs::attempts::Ending;
@@ -9,7 +9,7 @@ use crate::space::{Change, Rank, Ranks, Space, Token};
 use crate::store::{Key, Table, Tx};
 use space_model::job::{Cause, JobResult, Outcome, Status};
 
-/// Up to this many jobs that end together get a record each, which is found faster than a shared one.
+/// Up to this many jobs that end together get a record each, which is faster to look up than a shared one.
 pub const FEW: u64 = 16;
 
 impl Jobs {
@@ -17,7 +17,7 @@ impl Jobs {
         UNFINISHED.into_iter().fold(Ranks::new(), |all, status| all | (ranks & self.sets.with(status)))
     }
 
-    /// Takes the touched jobs out of a set, and returns them.
+    /// Removes the jobs that have had an attempt from a set, and returns them.
     fn split_off_touched(&self, ranks: &mut Ranks) -> Vec<Rank> {
         let Some((first, last)) = ranks.min().zip(ranks.max()) else { return Vec::new() };
         let touched =
@@ -37,7 +37,7 @@ impl Jobs {
         self.end_all(tx, space, selection.batch, ranks, Outcome::Cancelled, reason)
     }
 
-    /// Ends those of a batch's jobs that are not DONE, and returns how many those were.
+    /// Ends the given jobs of a batch, except those already DONE. Returns how many it ended.
     pub(in crate::jobs) fn end_all(
         &mut self,
         tx: &mut Tx<'_>,
@@ -98,7 +98,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Gives unfinished jobs the Status that follows from what holds them back.
+    /// Recomputes the Status of unfinished jobs from whether they are held or blocked.
     pub(in crate::jobs) fn restate(
         &mut self,
         tx: &mut Tx<'_>,
@@ -115,7 +115,7 @@ impl Jobs {
         self.announce(space, batch, waiting, Status::Waiting)
     }
 
-    /// Takes the results of DONE jobs away in memory. A reopening must follow.
+    /// Makes DONE jobs unfinished again, in memory only. The caller must then store a reopening.
     pub(in crate::jobs) fn unfinish(
         &mut self,
         space: &mut Space,
@@ -134,7 +134,7 @@ impl Jobs {
         tx.put(Key::new(Table::Held).number(batch.id), &held)
     }
 
-    /// Keeps the selected jobs from starting, or lets them again. Returns how many that changes.
+    /// Puts the selected jobs on hold, or releases them. Returns how many were changed.
     pub fn hold(
         &mut self,
         tx: &mut Tx<'_>,
@@ -163,7 +163,8 @@ impl Jobs {
         Ok(count)
     }
 
-    /// After a restore no old token may revive, and a job that runs at most once may have run since the backup.
+    /// Runs after a restore. Drops expired attempts so that no old token can be revived, and holds at-most-once
+    /// jobs, since they may have run after the backup.
     pub fn distrust_the_past(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         for (rank, live) in self.live.iter_mut().filter(|(_, live)| !live.lapsed.is_empty()) {
             live.lapsed.clear();

@@ -1,4 +1,4 @@
-//! Deletes in slices what purged jobs have stored, and resumes after a restart.
+//! Deletes the records of purged jobs, a few in each round, and resumes after a restart.
 
 use crate::error::Result;
 use crate::jobs::batch::{Batch, Header};
@@ -17,7 +17,7 @@ use std::ops::Range;
 const SLICE: usize = 512;
 const PAGES: usize = 16;
 
-/// A batch that is gone, and the keys where its records may still lie.
+/// A removed batch, and the key ranges that may still hold its records.
 pub struct Erasure {
     pub ranks: Ranks,
     owner: String,
@@ -49,7 +49,7 @@ struct Names {
 }
 
 impl Jobs {
-    /// Frees a batch's key at once, and has its records deleted.
+    /// Frees a batch's idempotency key at once, and schedules its records for deletion.
     pub(in crate::jobs) fn erase(&mut self, tx: &mut Tx<'_>, mut batch: Batch) -> Result<()> {
         batch.header.key.take().map(|key| self.by_key.remove(&(batch.header.owner.clone(), key)));
         self.stored.entry(batch.header.owner.clone()).and_modify(|stored| *stored -= batch.bytes);
@@ -62,7 +62,7 @@ impl Jobs {
         self.erasures.is_empty() && self.untidy.is_empty()
     }
 
-    /// Deletes a slice of records. It sees only what is committed, so it comes first in its round.
+    /// Deletes a limited number of records. It sees only committed data, so it must run first in its round.
     pub(in crate::jobs) fn tidy(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let mut room = SLICE;
         while room > 0
@@ -85,7 +85,7 @@ impl Jobs {
         self.untidy.pop_first().map_or(Ok(()), |id| self.tidy_jobs(tx, id))
     }
 
-    /// Returns the work done, and what is left of the span.
+    /// Deletes records from a key range. Returns the amount of work done, and what is left of the range.
     fn delete_some(
         &self,
         tx: &mut Tx<'_>,
@@ -111,7 +111,7 @@ impl Jobs {
         Ok((1 + records.len() * if is_page { 8 } else { 1 }, rest))
     }
 
-    /// The same for purged jobs of a batch that stays.
+    /// Deletes some records of purged jobs in a batch that was purged only in part.
     fn tidy_jobs(&mut self, tx: &mut Tx<'_>, id: u64) -> Result<()> {
         let purged = &mut self.batch_mut(id)?.purged;
         let (first, last) = purged.untidy.min().zip(purged.untidy.max()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! What owners do to their jobs: cancel, hold, retry and purge.
+//! The actions that owners take on their jobs: cancel, hold, retry and purge.
 
 mod bulk;
 mod erasure;

@@ -1,4 +1,4 @@
-//! Purging and retention. One record makes jobs vanish.
+//! Purges jobs, on request or when their retention ends. One record makes them invisible, and `erasure` deletes the rest.
 
 use crate::error::{Result, refuse};
 use crate::jobs::batch::Batch;
@@ -7,11 +7,11 @@ use crate::space::Space;
 use crate::store::{Key, Table, Tx};
 use std::time::Duration;
 
-/// The setting that keeps `last` from meaning an earlier batch after its own was purged.
+/// The setting that stores each owner's latest batch, so that the ID `last` does not fall back to an earlier one after a purge.
 pub const PURGED_LAST: &str = "last";
 
 impl Jobs {
-    /// Notes that some of a batch's jobs have finished. With the last, its retention starts.
+    /// Counts jobs of a batch as finished. After the last one, the batch's retention starts.
     pub(in crate::jobs) fn count_finished(&mut self, tx: &mut Tx<'_>, id: u64, count: u64) -> Result<()> {
         let batch = self.batch_mut(id)?;
         batch.unfinished -= count;
@@ -32,7 +32,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Sets when a finished batch is purged. Only the time before this owner's start is read off the wall clock.
+    /// Schedules the purge of a finished batch. The wall clock is used only for the time before the space was loaded.
     pub(in crate::jobs) fn retain(&mut self, id: u64, tx: &Tx<'_>) -> Result<()> {
         let (retain, batch) = (self.terms.retain, self.batch_mut(id)?);
         batch.expires = batch.header.finished.zip(retain).map(|(finished, retain)| {
@@ -57,7 +57,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Removes jobs that are all DONE, and returns how many. With its last job a batch goes too.
+    /// Removes jobs, which must all be DONE, and returns how many. A batch is removed with its last job.
     pub fn purge(&mut self, tx: &mut Tx<'_>, space: &mut Space, selection: &Selection) -> Result<u64> {
         let (id, batch) = (selection.batch, self.batch(selection.batch)?);
         if let Some(rank) = self.last_unfinished(selection) {

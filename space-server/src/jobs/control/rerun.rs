@@ -1,4 +1,4 @@
-//! Runs finished jobs again. However many they are, that takes one record.
+//! Runs finished jobs again. One record covers any number of them.
 
 use crate::error::{Result, refuse};
 use crate::jobs::batch::Batch;
@@ -13,7 +13,8 @@ use space_model::wire::Rerun;
 use std::sync::Arc;
 
 impl Jobs {
-    /// In a workflow, changes are for the steps that did not succeed by themselves, if there are any.
+    /// Picks the jobs that a retry's changes apply to. In a workflow, steps that were only skipped are left out,
+    /// unless there are no others.
     fn to_change(&self, batch: &Batch, ranks: &Ranks, changes: &JobSpec) -> Result<Ranks> {
         let own = ranks - self.sets.ended(Outcome::Skipped);
         let own = if own.is_empty() { ranks } else { &own };
@@ -48,7 +49,7 @@ impl Jobs {
         Ok(spec.check()?)
     }
 
-    /// Has finished jobs run again, with those that were skipped for their sake. Returns how many.
+    /// Runs finished jobs again, along with the jobs that were skipped because of them. Returns how many.
     pub fn rerun(
         &mut self,
         tx: &mut Tx<'_>,
@@ -121,7 +122,8 @@ impl Jobs {
         self.count_reopened(tx, id, count)
     }
 
-    /// Notes a reopening. Jobs that had equal needs still do after the same changes, so one of each group tells.
+    /// Applies a reopening in memory. Jobs with equal requirements are still equal after the same changes, so only
+    /// one job of each group is read.
     pub(in crate::jobs) fn reopen(&mut self, tx: &Tx<'_>, id: u64, reopening: Reopening) -> Result<()> {
         self.note_bytes(id, reopening.changes.as_ref().map_or(0, |changes| changes.weight() as u64));
         let batch = self.batch_mut(id)?;

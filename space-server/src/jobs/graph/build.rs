@@ -1,4 +1,4 @@
-//! Makes a batch's graph, when it is published and after a restart.
+//! Builds a batch's dependency graph, when the batch is published and after a restart.
 
 use super::{Condition, Dependency, Graph, GraphPosition, State, Step, Vertex, VertexId};
 use crate::error::{Result, damaged};
@@ -32,7 +32,7 @@ impl Graph {
         graph
     }
 
-    /// Each tie among its steps, as the child, the parent and the condition.
+    /// Lists the dependencies between its steps as (child, parent, condition).
     fn dependencies(&self, outline: &Outline) -> Vec<(u32, u32, Condition)> {
         let mut dependencies = Vec::new();
         for ((child, Step { node, .. }), parents) in (0..).zip(&self.steps).zip(&outline.parents) {
@@ -65,7 +65,7 @@ impl Jobs {
         vertex.each.extend(is_each.then_some(number));
         vertex.set(number, state);
         match self.vertex_mut(from) {
-            // A batch that follows another job by job has one step, whose jobs those are.
+            // A batch that follows another job by job has a single step, and that step holds its jobs.
             Some(parent) if is_each && child.1 == GraphPosition::Start => {
                 parent.followers.push((child.0, GraphPosition::Step(0)))
             }
@@ -75,7 +75,7 @@ impl Jobs {
         }
     }
 
-    /// Gives a batch its graph, if it needs one, and blocks the jobs that must wait. None is in a queue yet.
+    /// Builds a batch's graph, if it needs one, and blocks the jobs that must wait. No job may be in a queue yet.
     pub(in crate::jobs) fn build_graph(&mut self, tx: &Tx<'_>, id: u64, mut nodes: Vec<Node>) -> Result<()> {
         let (batch, is_workflow) = (self.batch(id)?, !nodes.is_empty());
         let waits = !batch.header.waits.is_empty();
@@ -115,7 +115,7 @@ impl Jobs {
         dependencies
             .into_iter()
             .for_each(|(child, parent, condition)| self.dependency(step(child), step(parent), condition));
-        // Being beaten passes from children to parents.
+        // The second pass runs in reverse, because losing a first-of race propagates from children to parents.
         order.iter().chain(order.iter().rev()).for_each(|number| _ = self.recount(step(*number)));
         for vertex in order.into_iter().map(step) {
             let jobs = self.vertex(vertex).map(|vertex| run(vertex.jobs.clone())).unwrap_or_default();

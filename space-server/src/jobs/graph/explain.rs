@@ -1,4 +1,4 @@
-//! The graph in words and figures: what a job waits for, why it was skipped, and how far each step is.
+//! Explains a graph to users: what a job waits for, why it was skipped, and how far each step has got.
 
 use super::{Condition, GraphPosition, State, Step, VertexId};
 use crate::error::Result;
@@ -12,12 +12,12 @@ use space_model::wire::{StepList, StepStatus};
 use space_model::workflow::{Edge, When};
 use std::ops::RangeInclusive;
 
-/// How a reason starts that also holds for all that depends on its job.
+/// The prefix of a skip reason that is passed on unchanged to the jobs that depend on the skipped one.
 const DEPENDS: &str = "it depends on";
-/// How far up the graph is followed to find what it all waits for.
+/// The most dependencies that are followed to find the job at the head of a chain.
 const HOPS: usize = 1_000;
 
-/// A tie that holds a job back, and the jobs at its other end.
+/// A dependency that holds a job back, and the parent's jobs.
 struct Blocker<'a> {
     vertex: VertexId,
     condition: Condition,
@@ -26,7 +26,7 @@ struct Blocker<'a> {
 }
 
 impl Jobs {
-    /// The first tie of a job in this state, followed through the vertices that have no jobs of their own.
+    /// Finds a job's first dependency in this state. Vertices without jobs of their own are followed to their parents.
     fn blocker(&self, mut id: VertexId, rank: Rank, state: State) -> Option<Blocker<'_>> {
         let (step, job) = (self.vertex(id)?, Ranks::from([rank]));
         let by_job = self.followed(id).find(|parent| {
@@ -76,7 +76,7 @@ impl Jobs {
         }
     }
 
-    /// Why these jobs of one step can no longer run.
+    /// The reason why these jobs of one step can no longer run.
     pub(super) fn why_never(&mut self, tx: &Tx<'_>, id: VertexId, ranks: &Ranks) -> Result<String> {
         let Some(blocker) = ranks.min().and_then(|rank| self.blocker(id, rank, State::Never)) else {
             return Ok(format!("{DEPENDS} jobs that were purged before they had let it start"));
@@ -134,7 +134,7 @@ impl Jobs {
         )
     }
 
-    /// What a blocked job waits for, and the job that is not blocked at the end of that chain.
+    /// Describes what a blocked job waits for. Also returns the first job up the chain of dependencies that is not blocked.
     pub(in crate::jobs) fn why_blocked(&self, rank: Rank) -> (String, Option<Rank>) {
         let Some(blocker) = self.awaited(rank) else { return ("they are about to be skipped".into(), None) };
         let whose = if matches!(blocker.condition, Condition::Each(_)) { "their jobs in " } else { "" };
@@ -175,7 +175,7 @@ impl Jobs {
         }
     }
 
-    /// The steps behind the first `after`. A plain batch has one.
+    /// Lists the steps, skipping the first `after`. A plain batch has one step.
     pub fn list_steps(&self, selection: &Selection, after: usize, max: usize) -> Result<StepList> {
         let (batch, mut list, mut weight) = (self.batch(selection.batch)?, StepList::default(), 0);
         for wait in &batch.header.waits {

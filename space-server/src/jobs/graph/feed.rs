@@ -1,7 +1,7 @@
-//! Gives jobs the outputs of earlier steps.
+//! Passes the outputs of earlier steps to the jobs of later ones.
 //!
-//! What one job has made is added to a description as it is handed out. Reading a whole sweep's results,
-//! or a file, is a chore that is done outside the loop; the jobs that need it are NEW and in no queue.
+//! A single job's outputs are added to a description when it is handed out. Reading a whole sweep's results, or a file, is an I/O
+//! task that runs outside the state machine. Meanwhile the jobs that need it are NEW but in no queue.
 
 use super::{Graph, GraphPosition, Step, VertexId, WHOLE};
 use crate::error::{Result, damaged};
@@ -21,26 +21,26 @@ use space_model::workflow::{Fan, Pick, Selection, join};
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-/// Work on the results of some jobs.
+/// I/O on the results of some jobs, to be done outside the state machine.
 #[derive(Debug, Clone)]
 pub struct IoTask {
     pub batch: u64,
     pub indexes: RangeInclusive<u64>,
-    /// Each job's outputs get a folder.
+    /// Whether the source step is a sweep. Each job's outputs then get their own folder.
     pub is_sweep: bool,
     pub path: String,
     pub io_kind: IoKind,
-    /// The step that the outcome is kept under.
+    /// The step under which the task's result is stored.
     step: u32,
-    /// The outcome counts only if no job was reopened meanwhile.
+    /// The batch's number of reopenings. The result is discarded if that has changed meanwhile.
     reopenings: usize,
 }
 
 #[derive(Debug, Clone)]
 pub enum IoKind {
-    /// Store a folder's list of the outputs.
+    /// Store a listing of the outputs as a folder.
     Gather,
-    /// Make pages of this sweep, whose values come behind so many.
+    /// Build the pages of this fan-out. Its values are numbered after the given number of values that the batch already has.
     List(Box<Fan>, u64),
 }
 
@@ -52,7 +52,7 @@ pub enum IoResult {
 
 #[derive(Serialize, Deserialize)]
 enum Feed {
-    /// The indexes that the step's jobs have got.
+    /// The indexes of the jobs that the step has fanned out into.
     Listed(RangeInclusive<u64>),
     Gathered(String, Result<String, String>),
 }
@@ -94,21 +94,22 @@ impl Graph {
         })
     }
 
-    /// The step whose outputs are those of this one, unless that has run none of its options.
+    /// The step that provides this step's outputs: itself, or the option that a first-of step stands for. None if
+    /// a first-of step stands for no option.
     fn leaf(&self, number: u32) -> Option<(u32, &Step)> {
         let vertex = &self.steps.get(number as usize)?.vertex;
         let leaf = if vertex.is_choice() { vertex.tally.stands_for? } else { number };
         Some((leaf, self.steps.get(leaf as usize)?))
     }
 
-    /// The folders that stored records name.
+    /// The sources of the gathered folders, which stored records refer to.
     pub fn gathered(&self) -> impl Iterator<Item = &str> {
         self.gathered.values().filter_map(|source| source.as_deref().ok())
     }
 }
 
 impl Jobs {
-    /// What must be done before a step's jobs can be handed out.
+    /// The next I/O task that must be done before a step's jobs can be handed out.
     pub(super) fn lack(&self, id: VertexId) -> Option<IoTask> {
         let (batch, step, GraphPosition::Step(number)) = (self.batches.get(&id.0)?, self.step(id)?, id.1)
         else {
@@ -164,7 +165,7 @@ impl Jobs {
         Ok(None)
     }
 
-    /// Takes what a chore has come to, unless things have moved on.
+    /// Applies the result of an I/O task, unless the batch has changed so that the result is out of date.
     pub fn feed(
         &mut self,
         tx: &mut Tx<'_>,
@@ -194,7 +195,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Gives a step the jobs that it has fanned out into, and ends the one that stood for them.
+    /// Adds the jobs that a step has fanned out into, and ends the step's placeholder job.
     fn end_listing(
         &mut self,
         tx: &mut Tx<'_>,
@@ -235,7 +236,7 @@ impl Jobs {
         self.finish(tx, space, listing, live, Ending { outcome, run: None, result })
     }
 
-    /// The jobs of the steps that one follows job by job.
+    /// The number of jobs in each step that this one follows job by job.
     fn followed_length(&self, id: VertexId) -> Vec<u64> {
         let dependencies = self.vertex(id).into_iter().flat_map(|vertex| {
             vertex.each.iter().map(|dependency| &vertex.dependencies[*dependency as usize])
@@ -243,7 +244,7 @@ impl Jobs {
         dependencies.filter_map(|dependency| Some(self.vertex(dependency.from)?.len())).collect()
     }
 
-    /// The results of a step are about to change.
+    /// Drops the gathered outputs of a step, because its results are about to change.
     pub(super) fn forget_gathered(&mut self, tx: &mut Tx<'_>, (batch, place): VertexId) {
         let gathered = self.graph_mut(batch).into_iter().flat_map(|graph| {
             graph.gathered.extract_if(move |(step, _), _| GraphPosition::Step(*step) == place)
@@ -264,7 +265,7 @@ impl Jobs {
         else {
             return Ok(Ok(()));
         };
-        // A retry may have given it an input in the place of one.
+        // A retry may have replaced one of these inputs with an input of the job's own.
         let own: HashSet<String> = spec.inputs.iter().map(|input| join(&[&input.name])).collect();
         let (mut inputs, mut of_one_job) = (Vec::new(), Vec::new());
         for (flow, (source, is_each)) in step.node.inputs.iter().zip(&step.sources) {
@@ -273,7 +274,7 @@ impl Jobs {
             if own.contains(&join(&[&name])) {
                 continue;
             }
-            // What stands for a sweep or for one job lays out both alike.
+            // A step that can stand for either a sweep or a single job uses the sweep's folder layout for both.
             let is_as_sweep = graph.steps.get(*source as usize).is_some_and(|source| source.node.sweeps);
             let name = match Pick::new(&flow.path, bindings) {
                 Ok(pick) if is_as_sweep && !node.sweeps => join(&[&name, "1", pick.base()]),
@@ -312,7 +313,7 @@ impl Jobs {
             if let Some(reason) = missing.clone().filter(|_| archives.is_empty()) {
                 return Ok(Err(reason));
             }
-            // Only the taker looks into an archive, which it need not do for a single file that is listed.
+            // Only the taker can look into an archive. That is not needed if the path names one file that the result lists.
             for hash in archives.into_iter().filter(|_| !picked.contains_key("")) {
                 let selection = Selection::new(&pick, name.clone(), missing.clone());
                 let selection = serde_json::to_string(&selection).map_err(damaged)?;

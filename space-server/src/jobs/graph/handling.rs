@@ -1,4 +1,4 @@
-//! Which failures a workflow has handled, and so what a retry is for.
+//! Works out which failures a workflow has handled, and so which jobs a retry should run.
 
 use super::readiness::shifted;
 use super::{Condition, Graph, GraphPosition, Vertex};
@@ -14,7 +14,7 @@ impl Jobs {
         outcomes.iter().fold(Ranks::new(), |all, outcome| all | (jobs & self.sets.ended(*outcome)))
     }
 
-    /// The jobs whose failure another step has made up for, by succeeding or by being made up for in turn.
+    /// The failed or cancelled jobs that another step has handled. That step must have succeeded, or be handled itself.
     fn handled(&self, batch: u64, graph: &Graph) -> Ranks {
         let (mut handled, mut made_up) = (Ranks::new(), HashSet::new());
         for number in &graph.guarded {
@@ -62,7 +62,7 @@ impl Jobs {
         handled
     }
 
-    /// Whether jobs were skipped only because of what the whole workflow waits for.
+    /// Whether some jobs were skipped only because a dependency of the whole workflow was not met.
     fn is_stranded(&self, batch: u64, graph: &Graph) -> bool {
         let has_stranded = |(number, step): (u32, &super::Step)| {
             let mut skipped = run(step.vertex.jobs.clone()) & self.sets.ended(Outcome::Skipped);
@@ -74,9 +74,10 @@ impl Jobs {
         graph.start.tally.is_spoilt && (0..).zip(&graph.steps).any(has_stranded)
     }
 
-    /// The jobs that keep a workflow from being a success. Skipped ones do not, if nothing else does.
+    /// The jobs that keep a workflow from succeeding. Skipped jobs count only if there is an unhandled failure, or
+    /// a dependency on another batch was not met.
     pub(super) fn faults(&self, batch: &Batch) -> Ranks {
-        // Only a workflow that has succeeded is purged in parts.
+        // A workflow can be purged in part only after it has succeeded.
         let Some(graph) = batch.workflow().filter(|_| batch.purged.ranks.is_empty()) else {
             return Ranks::new();
         };
@@ -107,7 +108,7 @@ impl Jobs {
         }
     }
 
-    /// The failed jobs that count towards a batch's limit: all but those of steps that have a way on.
+    /// Counts the failed jobs for a batch's `max_fails`, leaving out steps whose failure another step may handle.
     pub(in crate::jobs) fn count_failed(&self, batch: &Batch) -> u64 {
         let failed = |jobs: &_| count(self.sets.ended(Outcome::Failed), jobs);
         let guarded = batch.workflow().into_iter().flat_map(|graph| {
@@ -116,8 +117,8 @@ impl Jobs {
         failed(&batch.ranks()) - guarded.sum::<u64>()
     }
 
-    /// Leaves out of the jobs to retry those that would only be skipped again, and from a whole workflow
-    /// the handled ones. Those that were skipped for the sake of the others come back with them.
+    /// Filters the jobs to retry. It drops those that would be skipped again and, for a whole workflow, the handled failures.
+    /// Jobs that were skipped because of the retried ones are reopened later, by `revive_dependants`.
     pub(in crate::jobs) fn worth_retrying(
         &self,
         batch: &Batch,

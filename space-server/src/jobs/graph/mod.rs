@@ -1,7 +1,7 @@
-//! Jobs that wait for others: the steps of a workflow, and batches that come after other batches.
+//! Tracks dependencies between jobs: the steps of a workflow, and batches that wait for other batches.
 //!
-//! Nothing is stored of who is blocked. That follows from the graph and the jobs' outcomes, by the same
-//! code as after a restart. Edges join runs of jobs, so a barrier costs the same however many those are.
+//! Which jobs are blocked is not stored. It is derived from the graph and the jobs' outcomes, by the same code as
+//! after a restart. Edges join ranges of jobs, so a barrier costs the same for any number of jobs.
 
 mod build;
 mod explain;
@@ -25,13 +25,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
-/// A span comes last, so it is looked at once its batch's steps are up to date.
+/// Identifies a vertex within a batch's graph. Spans sort last, so they are reviewed after the batch's steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum GraphPosition {
     /// Stands for the other batches that this one waits for. All its steps wait for it.
     Start,
     Step(u32),
-    /// Jobs that other batches wait for. [`WHOLE`] is all of them.
+    /// A range of jobs that other batches wait for. [`WHOLE`] is the whole batch.
     Span(Rank, Rank),
 }
 
@@ -39,7 +39,7 @@ const WHOLE: (Rank, Rank) = (0, Rank::MAX);
 #[expect(clippy::reversed_empty_ranges)]
 const NO_JOBS: RangeInclusive<Rank> = 1..=0;
 
-/// A batch, and a place in its graph.
+/// A batch's id, and a position in its graph.
 type VertexId = (u64, GraphPosition);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,15 +51,15 @@ enum State {
 
 #[derive(Debug, Clone)]
 enum Condition {
-    /// On all of the parent's jobs together.
+    /// The child depends on all of the parent's jobs together.
     Whole(When),
-    /// On the parent's job in the same place. It has no state of its own.
+    /// Each job depends on the parent's job at the same position. The dependency's own `state` is not used.
     Each(When),
-    /// The child stands for the first parent of which this holds.
+    /// The child is a first-of step, and stands for the first parent that meets this condition.
     FirstOf(When),
     /// The parent has fanned out.
     Listed,
-    /// The parent stands for the first of several steps, the child among them, and none has come first yet.
+    /// A backward edge from a first-of step to one of its options. It holds until an option has won.
     Unbeaten,
 }
 
@@ -69,16 +69,16 @@ struct Dependency {
     state: State,
 }
 
-/// All that ties need to know of a vertex.
+/// The summary of a vertex from which the dependencies on it are evaluated.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 struct Tally {
     is_over: bool,
     /// A job has ended without success.
     is_spoilt: bool,
-    /// It is over, and a job has failed.
+    /// All its jobs have ended, and one has failed.
     has_failed: bool,
     is_listed: bool,
-    /// It stands for the first of several steps, and the others are to end.
+    /// Its first-of race is decided, so the remaining options are to end.
     is_decided: bool,
     /// The step that it stands for, if that is another.
     stands_for: Option<u32>,
@@ -88,13 +88,14 @@ struct Vertex {
     jobs: RangeInclusive<Rank>,
     tally: Tally,
     dependencies: Vec<Dependency>,
-    /// Of its ties that hold for all its jobs. Counting them spares a join a look at every parent.
+    /// The numbers of its dependencies that are pending, can never be met, or have lost a first-of race.
+    /// Job-by-job ones are not counted. With these counts a join need not check every parent.
     pending: u32,
     never: u32,
     beaten: u32,
-    /// The numbers of its ties that go job by job.
+    /// The indexes in `dependencies` of those that go job by job.
     each: Vec<u32>,
-    /// The ties from it, by their vertex and their number there.
+    /// The dependencies on this vertex, each as the child and the index in the child's `dependencies`.
     children: Vec<(VertexId, u32)>,
     /// The vertices that follow it job by job.
     followers: Vec<VertexId>,
@@ -110,7 +111,7 @@ impl Vertex {
         self.jobs.end() + 1 - self.jobs.start()
     }
 
-    /// The job in the same place as that of another vertex.
+    /// This vertex's job at the position that `rank` has in `other`.
     fn counterpart(&self, other: &Self, rank: Rank) -> Rank {
         self.jobs.start() + (rank - other.jobs.start())
     }
@@ -119,7 +120,7 @@ impl Vertex {
 struct Step {
     node: Node,
     vertex: Vertex,
-    /// Until then its only job is the one in which the server lists its values.
+    /// False until the step has fanned out. Until then its only job is a placeholder, in which the server lists its values.
     is_listed: bool,
     /// For each of its inputs, the step that it comes from, and whether it comes job by job.
     sources: Vec<(u32, bool)>,
@@ -129,21 +130,21 @@ struct Step {
 }
 
 pub struct Graph {
-    /// A plain batch has no steps, or if it waits for others, one.
+    /// False for a plain batch, which has no steps, or one step if it waits for other batches.
     is_workflow: bool,
     start: Vertex,
     steps: Vec<Step>,
     spans: BTreeMap<(Rank, Rank), Vertex>,
     by_first_rank: BTreeMap<Rank, u32>,
-    /// Each step comes after its parents.
+    /// The steps in topological order, parents first.
     order: Vec<u32>,
-    /// The steps whose failure something may handle, the last first.
+    /// The steps whose failure another step may handle, in reverse topological order.
     guarded: Vec<u32>,
     /// For each queue, the steps that may have jobs in it, the most urgent first.
     ready: BTreeMap<QueueKey, BTreeSet<(Reverse<u64>, u32)>>,
-    /// The run times that were learned since the urgencies were worked out.
+    /// How many run times were learned since the urgencies were last computed.
     news: usize,
-    /// The source of all that a sweep has made at a path, or why there is none.
+    /// By sweep step and path, the source of the folder of gathered outputs, or why gathering failed.
     gathered: HashMap<(u32, String), Result<String, String>>,
 }
 
@@ -212,7 +213,7 @@ impl Batch {
         self.workflow()?.step_at(rank)
     }
 
-    /// Whether this job stands for those that its step has yet to fan out into.
+    /// Whether this job is the placeholder of a step that has not fanned out yet.
     pub fn awaits_listing(&self, rank: Rank) -> bool {
         self.step_at(rank).is_some_and(|step| !step.is_listed)
     }
@@ -221,7 +222,7 @@ impl Batch {
         self.step_at(rank).map(|step| &*step.node.name)
     }
 
-    /// The jobs that are taken to be like this one: its step, or else its batch.
+    /// The jobs that are assumed to be like this one: those of its step, or else of its batch.
     pub fn kin(&self, rank: Rank) -> RangeInclusive<Rank> {
         match self.workflow() {
             Some(graph) => graph.step_at(rank).map_or(rank..=rank, |step| step.vertex.jobs.clone()),
@@ -229,7 +230,7 @@ impl Batch {
         }
     }
 
-    /// What was learned from its kin.
+    /// The statistics of this job's step, or else of its batch.
     pub fn runtime_stats(&self, rank: Rank) -> &RuntimeStats {
         self.step_at(rank).map_or(&self.runtime_stats, |step| &step.runtime_stats)
     }

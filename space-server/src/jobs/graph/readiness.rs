@@ -1,4 +1,4 @@
-//! Which jobs may start, and which never will. Nothing here changes a job.
+//! Computes which jobs may start and which never will. This module changes no job.
 
 use super::{Condition, GraphPosition, State, Tally, Vertex, VertexId, WHOLE};
 use crate::jobs::{Jobs, UNFINISHED, count, run};
@@ -7,14 +7,14 @@ use space_model::job::{Outcome, Status};
 use space_model::workflow::When;
 use std::ops::RangeInclusive;
 
-/// Those of some jobs that are in neither set must wait.
+/// The jobs that may start (`open`) and those that never will. Jobs in neither set must wait.
 #[derive(Default)]
 pub struct Readiness {
     pub open: Ranks,
     pub never: Ranks,
 }
 
-/// Moves jobs from their places in one vertex to the same places in another.
+/// Maps jobs of one vertex to the jobs at the same positions in another.
 pub fn shifted(ranks: &Ranks, from: &Vertex, to: &Vertex) -> Ranks {
     let shift = |rank| to.counterpart(from, rank);
     match ranks.min().zip(ranks.max()) {
@@ -24,7 +24,7 @@ pub fn shifted(ranks: &Ranks, from: &Vertex, to: &Vertex) -> Ranks {
 }
 
 impl Vertex {
-    /// Gives a tie its state, and tells whether that may change the gate or the tally.
+    /// Sets a dependency's state. Returns true if that may change the vertex's readiness or tally.
     pub fn set(&mut self, number: u32, state: State) -> bool {
         let verdict = |vertex: &Self| {
             [vertex.pending, vertex.never, vertex.beaten].map(|dependencies| dependencies > 0)
@@ -46,7 +46,7 @@ impl Vertex {
         self.options().next().is_some()
     }
 
-    /// The ties to the steps that it may stand for.
+    /// For a first-of step, the dependencies on its options.
     pub fn options(&self) -> impl DoubleEndedIterator<Item = &super::Dependency> {
         let dependencies = if self.jobs.is_empty() { &self.dependencies[..] } else { &[] };
         dependencies.iter().filter(|dependency| matches!(dependency.condition, Condition::FirstOf(_)))
@@ -113,7 +113,7 @@ impl Jobs {
         let is_over = UNFINISHED.into_iter().all(|status| count(self.sets.with(status), jobs) == 0);
         let workflow = self.batches.get(&id.0).filter(|batch| batch.workflow().is_some());
         let (is_over, is_spoilt, has_failed) = match workflow {
-            // With no job to hold back, it passes on how its own ties stand.
+            // A vertex without jobs passes on the state of its own dependencies.
             _ if jobs.is_empty() => (vertex.never > 0 || vertex.pending == 0, vertex.never > 0, false),
             Some(batch) if id.1 == GraphPosition::Span(WHOLE.0, WHOLE.1) => {
                 let faults = if is_over { self.faults(batch) } else { Ranks::new() };
@@ -133,7 +133,7 @@ impl Jobs {
         Tally { is_over, is_spoilt, has_failed, is_listed, is_decided, stands_for: None }
     }
 
-    /// The ties by which a step follows others job by job, once it has its jobs.
+    /// The parents that a step follows job by job. Empty until the step has fanned out.
     pub(super) fn followed(&self, id: VertexId) -> impl Iterator<Item = (VertexId, &When)> {
         let step = self.step(id).filter(|step| step.is_listed);
         let vertices = step.into_iter().flat_map(move |step| {
@@ -150,7 +150,7 @@ impl Jobs {
         })
     }
 
-    /// What the jobs in the same places of one parent say of these.
+    /// The readiness of some jobs, judged only by the jobs at the same positions in one parent.
     pub(super) fn gate_by_job(
         &self,
         (parent, when): (VertexId, &When),
@@ -172,7 +172,7 @@ impl Jobs {
         Readiness { never: shifted(&(done - &open), parent, child), open: shifted(&open, parent, child) }
     }
 
-    /// For some jobs of a step.
+    /// The readiness of some jobs of a step, judged by all its dependencies.
     pub(super) fn gate(&self, id: VertexId, jobs: &Ranks) -> Readiness {
         let (Some(vertex), Some(batch)) = (self.vertex(id), self.batches.get(&id.0)) else {
             return Readiness::default();

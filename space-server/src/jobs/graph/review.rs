@@ -1,4 +1,4 @@
-//! Passes changes of jobs on through the graphs, with a list of work and no recursion.
+//! Propagates changes of jobs through the dependency graphs, with a work list instead of recursion.
 
 use super::readiness::{Readiness, shifted};
 use super::{GraphPosition, VertexId};
@@ -11,12 +11,12 @@ use space_model::job::{Outcome, Status};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-/// The steps that one round skips. The jobs of the others stay blocked until their turn.
+/// The most steps that one round marks as skipped. The jobs of further steps stay blocked until a later round.
 const SKIPS: usize = 1024;
 
 #[derive(Default)]
 pub struct Reviews {
-    /// Vertices whose tally may have changed, with the jobs whose gate may have.
+    /// Vertices whose tally may have changed, each with the jobs whose readiness may have changed.
     due: BTreeMap<VertexId, Ranks>,
     /// Steps with jobs that are to be skipped.
     doomed: BTreeSet<VertexId>,
@@ -34,7 +34,7 @@ impl Reviews {
 }
 
 impl Jobs {
-    /// Notes that jobs in this range have turned DONE, or are no longer.
+    /// Queues a review because jobs in this range have become DONE, or have been reopened.
     pub(in crate::jobs) fn note_change(&mut self, batch: u64, ranks: RangeInclusive<Rank>) {
         let Some(graph) = self.batches.get(&batch).and_then(|batch| batch.graph.as_deref()) else { return };
         let spans = graph.spans.range(..=(*ranks.end(), Rank::MAX)).map(|(span, _)| span);
@@ -60,7 +60,7 @@ impl Jobs {
         self.reviews.due.extend(jobs.map(|jobs| (id, jobs)));
     }
 
-    /// Brings a vertex's tally up to date, and with it the ties from it. Tells whether it is over no longer.
+    /// Updates a vertex's tally and the dependencies on it. Returns true if the vertex had finished and now has not.
     pub(super) fn recount(&mut self, id: VertexId) -> bool {
         let Some(tally) = self.vertex(id).map(|vertex| self.tally(id, vertex)) else { return false };
         let Some(vertex) = self.vertex_mut(id).filter(|vertex| vertex.tally != tally) else { return false };
@@ -76,7 +76,7 @@ impl Jobs {
         earlier.is_over && !tally.is_over
     }
 
-    /// Notes which of some jobs are blocked or lack their inputs, and returns those for which that has changed.
+    /// Updates which of these jobs are blocked or lack their inputs. Returns the jobs for which that has changed.
     pub(super) fn restrain(&mut self, id: VertexId, jobs: &Ranks) -> Ranks {
         let jobs = self.unfinished(jobs);
         if jobs.is_empty() {
@@ -109,7 +109,7 @@ impl Jobs {
         }
         let was_doomed = self.reviews.doomed.contains(&id);
         let changed = self.restrain(id, jobs);
-        // Skipping at once spares a look at the whole step for each job that follows another.
+        // Skipping now avoids a review of the whole step for each job that follows another.
         if !was_doomed && self.reviews.skips_left > 0 && self.reviews.doomed.remove(&id) {
             self.reviews.skips_left -= 1;
             self.skip(tx, space, id, jobs)?;
@@ -132,7 +132,7 @@ impl Jobs {
         }
     }
 
-    /// After jobs were reopened, has all that was skipped for their sake wait again, in whichever batch.
+    /// After jobs were reopened, makes the jobs that were skipped because of them wait again, in any batch.
     pub(in crate::jobs) fn revive_dependants(
         &mut self,
         tx: &mut Tx<'_>,
@@ -143,7 +143,7 @@ impl Jobs {
         while let Some((id, jobs)) = self.reviews.due.pop_first() {
             let skipped = &jobs & self.sets.ended(Outcome::Skipped);
             let ranks = &skipped - self.gate(id, &skipped).never;
-            // How its purged jobs ended is no longer known.
+            // A workflow that was purged in part is not revived, since the outcomes of its purged jobs are unknown.
             let is_whole = self
                 .batch(id.0)
                 .is_ok_and(|batch| batch.workflow().is_none() || batch.purged.ranks.is_empty());
@@ -159,7 +159,7 @@ impl Jobs {
         Ok(revived)
     }
 
-    /// Blocks those of some reopened jobs that must wait again.
+    /// Blocks reopened jobs, and queues the review that unblocks those that need not wait.
     pub(in crate::jobs) fn restrain_reopened(&mut self, batch: u64, ranks: &Ranks) {
         let Some((range, graph)) =
             ranks.min().zip(ranks.max()).map(|(first, last)| first..=last).zip(self.graph(batch))

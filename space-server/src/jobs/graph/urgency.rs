@@ -1,4 +1,4 @@
-//! A workflow's ready jobs go by the longest path from their start to its end, which is HEFT's upward rank.
+//! Orders a workflow's ready jobs by the longest path from their start to the workflow's end (HEFT's upward rank).
 
 use super::{Condition, Graph, GraphPosition, Step, VertexId};
 use crate::jobs::batch::Batch;
@@ -8,13 +8,13 @@ use crate::space::{Rank, Ranks};
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
-/// The seconds that a step counts for of which nothing is known.
+/// The seconds assumed for a step whose run time is unknown.
 const UNKNOWN: f64 = 1.0;
-/// Working the ranks out anew takes at most this many steps for each run time that was learned.
+/// Urgencies are recomputed once one run time has been learned for every this many steps, which bounds the cost.
 const STEPS_FOR_NEWS: usize = 16;
 
 impl Graph {
-    /// The jobs of the steps that may stand in a queue, the most urgent first.
+    /// The job ranges of the steps that may have jobs in a queue, the most urgent first.
     pub fn in_turn(&self, queue: &QueueKey) -> impl Iterator<Item = RangeInclusive<Rank>> + use<'_> {
         let numbers = self.ready.get(queue).into_iter().flatten();
         numbers.map(|(_, number)| self.steps[*number as usize].vertex.jobs.clone())
@@ -47,13 +47,13 @@ impl Batch {
         }
     }
 
-    /// What orders a job among those of its owner, the least first.
+    /// The key that sorts a job among those of its owner. The lowest runs first.
     pub fn turn_of(&self, rank: Rank) -> (Rank, Reverse<u64>, Rank) {
         self.step_at(rank)
             .map_or((rank, Reverse(0), rank), |step| (self.rank(1), Reverse(step.urgency), rank))
     }
 
-    /// The seconds that the longest path behind a job takes.
+    /// The seconds on the longest path from a job's end to the workflow's end.
     pub fn seconds_behind(&self, rank: Rank) -> f64 {
         self.workflow()
             .zip(self.step_at(rank))
@@ -62,7 +62,7 @@ impl Batch {
 }
 
 impl Jobs {
-    /// Forgets the first steps of a queue that have no job in it any more.
+    /// Drops steps from the front of a queue's list while they have no job left in that queue.
     pub(in crate::jobs) fn prune_steps(&mut self, batch: u64, queue: &QueueKey) {
         let Some(graph) = self.batches.get_mut(&batch).and_then(|batch| batch.graph.as_deref_mut()) else {
             return;
@@ -106,7 +106,7 @@ impl Jobs {
     /// Notes that a job's run time was learned.
     pub(in crate::jobs) fn note_run_time(&mut self, batch: u64, rank: Rank) {
         let Some(graph) = self.graph_mut(batch) else { return };
-        // A step's first runs say most.
+        // Only a step's first runs count, since they change its estimate most.
         graph.news +=
             usize::from(graph.step_at(rank).is_some_and(|step| step.runtime_stats.run_times.is_young()));
         if graph.news > 0 && graph.news * STEPS_FOR_NEWS >= graph.steps.len() {

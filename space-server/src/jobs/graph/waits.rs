@@ -1,4 +1,4 @@
-//! Edges between batches, and what becomes of them when jobs are purged.
+//! Manages dependencies between batches, and preserves their effect when jobs are purged.
 
 use super::{Condition, GraphPosition, State, Vertex, VertexId, WHOLE};
 use crate::caller::Caller;
@@ -15,20 +15,20 @@ use std::collections::BTreeSet;
 /// Jobs of another batch that a batch waits for.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Wait {
-    /// As it was submitted.
+    /// The dependency as it was submitted.
     pub edge: Edge,
     pub is_each: bool,
-    /// The same jobs by their numbers.
+    /// The same jobs as a numeric ID, such as `7` or `7.1-10`.
     pub id: String,
     batch: u64,
     span: (Rank, Rank),
-    /// Some of them were purged, so the header says which of the batch's jobs they bar.
+    /// Some of these jobs were purged. `Header::barred` then says which waiting jobs can never start.
     #[serde(default)]
     is_cut: bool,
 }
 
 impl Wait {
-    /// Tells whether it waited for a batch that no longer exists.
+    /// Cuts the dependency if its batch no longer exists. Returns true if this call has cut it.
     pub fn cut_unless(&mut self, exists: impl Fn(u64) -> bool) -> bool {
         !exists(self.batch) && !std::mem::replace(&mut self.is_cut, true)
     }
@@ -71,7 +71,7 @@ impl Jobs {
         edges.iter().map(wait).collect()
     }
 
-    /// Refuses what a batch of so many jobs could not wait for, before anything changes.
+    /// Refuses dependencies that a batch with this many jobs cannot have, before anything changes.
     pub(in crate::jobs) fn admit_waits(&self, waits: &[Wait], jobs: u64, is_workflow: bool) -> Result<()> {
         for wait @ Wait { id, .. } in waits {
             let parent = self.batch(wait.batch)?;
@@ -101,7 +101,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Ties a batch's start to what it waits for.
+    /// Connects a batch's start vertex to the jobs that it waits for.
     pub(super) fn link(&mut self, id: u64) -> Result<()> {
         for wait in self.batch(id)?.header.waits.clone().into_iter().filter(|wait| !wait.is_cut) {
             let parent = self.batch_mut(wait.batch)?;
@@ -161,7 +161,7 @@ impl Jobs {
         }
     }
 
-    /// Before jobs are purged, has each batch that waited for them keep what it learned from them.
+    /// Before jobs are purged, cuts the dependencies on them. Each waiting batch stores which of its jobs can then never start.
     pub(in crate::jobs) fn cut_waits(&mut self, tx: &mut Tx<'_>, selection: &Selection) -> Result<()> {
         let parent = self.batch(selection.batch)?;
         let is_affected =

@@ -1,7 +1,7 @@
-//! What a batch's results come to, so that showing a batch costs the same for any number of jobs.
+//! Keeps a running summary of a batch's results, so that showing a batch costs the same for any number of jobs.
 //!
-//! It follows from the list of results. So it is stored only now and then, and not at all for a
-//! small batch: whoever needs it adds the results that have come since.
+//! The summary is derived from the list of results. So it is stored only now and then, and never for a small
+//! batch. A reader adds the results that have come in since.
 
 use super::failures::Groups;
 use super::timeline::Chart;
@@ -15,19 +15,19 @@ use space_model::job::{Attempt, Cause, KEPT_AT, Outcome};
 use space_model::wire::{FailureGroup, TakerCount, Timeline};
 use std::cmp::Reverse;
 
-/// It is stored after this many results, or after more if it is large.
+/// The digest is stored after this many new results, or after more if it is large.
 const RESULTS: u64 = 256;
 const BYTES_PER_RESULT: u64 = 32;
 const EXAMPLES: usize = 5;
-/// The unfinished jobs whose attempts a timeline shows.
+/// The most unfinished jobs whose attempts a timeline shows.
 const UNDER_WAY: usize = 20_000;
-/// Roughly how many of their earlier attempts it reads.
+/// Roughly the most earlier attempts of those jobs that a timeline reads.
 const EARLIER: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Digest {
-    /// Of the last result that it holds.
+    /// The position of the last result that it includes.
     position: u64,
     failures: Groups,
     /// The jobs that were cancelled or skipped.
@@ -41,7 +41,7 @@ fn key(batch: u64) -> Key {
     Key::new(Table::Digest).number(batch)
 }
 
-/// The kept attempts of a job, behind those of its result before a rerun.
+/// The attempts in a job's history that came after the result at `earlier`, which it had before a rerun.
 fn attempts_since(
     tx: &Tx<'_>,
     (batch, rank): (u64, Rank),
@@ -56,7 +56,7 @@ fn attempts_since(
 }
 
 impl Digest {
-    /// Jobs that have run again no longer count as they did.
+    /// Counts jobs that have ended. With `may_repeat`, the outcomes that they had before a rerun are subtracted first.
     fn count(&mut self, ranks: &Ranks, outcome: Outcome, time: jiff::Timestamp, may_repeat: bool) {
         if may_repeat {
             self.chart.count(time, Outcome::Failed, -(self.failures.remove(ranks) as i64));
@@ -90,7 +90,7 @@ impl Jobs {
             digest.chart.add_run_time(attempt, finished.outcome, result.run_seconds);
         }
         if finished.outcome == Outcome::Failed {
-            // Reasons that differ only in a job's own values, its taker or its kept folder are one.
+            // Reasons that differ only in the job's sweep values, its taker or its kept folder form one group.
             let reason = result.reason.as_deref().unwrap_or_default();
             let reason = reason.split_once(KEPT_AT).map_or(reason, |(reason, _)| reason);
             let mut likeness = reason.to_owned();
@@ -156,7 +156,7 @@ impl Jobs {
         self.catch_up(tx, id, &mut digest, results).map(|()| digest)
     }
 
-    /// The selected jobs that are FAILED now.
+    /// Groups the selected jobs that are now FAILED by their reasons.
     pub fn failures(&mut self, tx: &Tx<'_>, selection: &Selection) -> Result<Vec<FailureGroup>> {
         let failed = crate::jobs::run(selection.ranks.clone()) & self.sets.ended(Outcome::Failed);
         let mut groups = Vec::new();
@@ -188,7 +188,7 @@ impl Jobs {
         Ok(groups)
     }
 
-    /// The attempts that are under way count up to now.
+    /// Builds a batch's timeline. Running attempts count up to the present.
     pub fn timeline(&mut self, tx: &Tx<'_>, id: u64) -> Result<Timeline> {
         let (mut chart, batch) = (self.digest(tx, id)?.chart, self.batch(id)?);
         let mut read = 0;

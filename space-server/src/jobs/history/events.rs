@@ -1,4 +1,4 @@
-//! The log as a history: jobs' changes of Status, and remarks on batches and takers.
+//! Presents the log as a history of events: jobs' changes of Status, and remarks on batches and takers.
 
 use crate::caller::Caller;
 use crate::error::Result;
@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use space_model::job::{Outcome, Status};
 use space_model::wire::{History, HistoryEvent};
 
-/// Of a reason or a name.
+/// The most bytes that an event keeps of a reason or a name.
 const DETAIL_BYTES: usize = 300;
 
 #[derive(Serialize, Deserialize)]
 pub struct Remark {
     pub event: HistoryEvent,
-    /// The owners who see it, unless all do.
+    /// The owners who may see it. None means everybody.
     audience: Option<Vec<String>>,
 }
 
@@ -30,7 +30,7 @@ pub struct Wanted {
     pub batch: Option<u64>,
     /// Leaves out the jobs' changes of Status.
     pub notable: bool,
-    /// The latest, and not the first.
+    /// Returns the latest events instead of the earliest.
     pub latest: bool,
     pub max: usize,
 }
@@ -82,7 +82,7 @@ impl Remark {
 }
 
 impl Jobs {
-    /// On a batch, or on some of its jobs, of which it then names the first.
+    /// Makes a remark on a batch. If only some of its jobs are selected, the remark names the first.
     pub fn remark(&self, kind: &str, selection: &Selection) -> Result<Remark> {
         let batch = self.batch(selection.batch)?;
         let mut remark = Remark::on_batch(kind, batch.id, &batch.header.owner);
@@ -90,7 +90,7 @@ impl Jobs {
         Ok(remark)
     }
 
-    /// None if it is purged, or not wanted.
+    /// Makes an event about a job. None if the job is purged, hidden from the caller, or filtered out.
     fn about(&self, rank: Rank, caller: &Caller, wanted: &Wanted, kind: &str) -> Option<HistoryEvent> {
         let batch = self.find_batch(rank).filter(|_| self.status(rank).is_some())?;
         (caller.sees(&batch.header.owner) && wanted.batch.is_none_or(|id| id == batch.id)).then(|| {

@@ -1,17 +1,17 @@
-//! A batch's failed jobs, by their reasons and takers.
+//! Groups a batch's failed jobs by reason and by taker.
 
 use crate::space::{Rank, Ranks};
 use serde::{Deserialize, Serialize};
 use space_model::job::Cause;
 
-/// Reasons can name a file each, so there can be as many as jobs. Further ones go by their cause.
+/// The most groups by reason, since each job's reason may name a different file. Further failures are grouped by cause.
 const REASONS: usize = 20;
 const TAKERS: usize = 8;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Group {
     likeness: String,
-    /// The jobs' own while that is the same for all.
+    /// The jobs' exact reason if all have the same, and otherwise `likeness`.
     pub reason: String,
     pub cause: Option<Cause>,
     pub takers: Vec<(Option<String>, Ranks)>,
@@ -20,7 +20,7 @@ pub struct Group {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Groups(pub Vec<Group>);
 
-/// The item that fits, which is added if there is none.
+/// Finds the item that fits, or adds one. Returns it with its index.
 pub fn entry<T>(items: &mut Vec<T>, fits: impl Fn(&T) -> bool, new: impl FnOnce() -> T) -> (usize, &mut T) {
     let place = items.iter().position(fits).unwrap_or(items.len());
     if place == items.len() {
@@ -37,7 +37,8 @@ impl Groups {
         cause: Option<Cause>,
         taker: Option<&str>,
     ) {
-        // A value may stand in a reason by chance, as 1 does in result_1.csv.
+        // An identical reason joins its group first, since a sweep value can occur in a reason by chance, as 1
+        // does in result_1.csv.
         if let Some(same) = self.0.iter().find(|group| group.reason == reason) {
             likeness = same.likeness.clone();
         }
@@ -55,7 +56,7 @@ impl Groups {
         entry(&mut group.takers, |(known, _)| known.as_deref() == taker, new).1.1.insert(rank);
     }
 
-    /// Returns how many of these jobs it had.
+    /// Removes these jobs, and returns how many of them were in a group.
     pub fn remove(&mut self, ranks: &Ranks) -> u64 {
         let mut removed = 0;
         self.0.retain_mut(|group| {

@@ -1,4 +1,4 @@
-//! What is kept of the past for people to look at. No decision depends on it.
+//! Keeps history for people to look at. No decision of the server depends on it.
 
 mod digest;
 mod events;

@@ -1,5 +1,5 @@
-//! A batch's attempts and results over time, in steps that double as it goes on. Times are in
-//! milliseconds since 1970.
+//! Charts a batch's attempts and results over time. The length of a time step doubles as the batch goes on. Times
+//! are in milliseconds since 1970.
 
 use super::failures::entry;
 use jiff::Timestamp;
@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 
 const STEPS: i64 = 160;
 const SITES: usize = 32;
-/// The attempts that are shown one by one.
+/// Attempts are shown individually only if there are at most this many.
 const SPANS: usize = 400;
-/// Run times are counted in classes, of which this many span a doubling.
+/// The histogram of run times has this many classes for each doubling of the time.
 const CLASSES: f64 = 8.0;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ struct Site {
     failures: u64,
     successes: u64,
     success_seconds: f64,
-    /// By step, the time that attempts ran and how many failed.
+    /// For each time step, the total time that attempts ran and how many failed.
     steps: BTreeMap<i64, (u64, u32)>,
 }
 
@@ -38,11 +38,11 @@ pub struct Chart {
     /// A time is in the step `time >> shift`.
     shift: u32,
     sites: Vec<Site>,
-    /// By step, how the succeeded, failed and dropped jobs changed.
+    /// For each time step, the change in the numbers of succeeded, failed and dropped jobs.
     results: BTreeMap<i64, [i64; 3]>,
     spans: Vec<Span>,
     has_too_many_spans: bool,
-    /// By class, the succeeded and the failed.
+    /// For each class of run time, the numbers of succeeded and failed jobs.
     run_times: BTreeMap<u16, [u64; 2]>,
 }
 
@@ -52,7 +52,7 @@ fn halve<T: Default>(steps: &mut BTreeMap<i64, T>, add: impl Fn(&mut T, T)) {
     }
 }
 
-/// A job may have waited at its taker, so it started its run time before its end.
+/// An attempt's start and end. A job may have waited at its taker, so the start is the end minus the run time.
 fn times(attempt: &Attempt, run_seconds: Option<f64>) -> (i64, i64) {
     let taken = attempt.taken.as_millisecond();
     let end = attempt.ended.map_or(taken, Timestamp::as_millisecond).max(taken);
@@ -111,7 +111,7 @@ impl Chart {
         site
     }
 
-    /// An attempt that has ended.
+    /// Adds an attempt that has ended.
     pub fn add(&mut self, index: u64, attempt: &Attempt, cause: Option<Cause>, run_seconds: Option<f64>) {
         let (from, to) = times(attempt, run_seconds);
         self.cover((from, to));
@@ -133,7 +133,7 @@ impl Chart {
         }
     }
 
-    /// `since` is when it left a batch system's queue.
+    /// Adds a running attempt. `since` is when it left a batch system's queue.
     pub fn add_under_way(&mut self, index: u64, attempt: &Attempt, since: Option<Timestamp>, now: Timestamp) {
         let from = since.unwrap_or(attempt.taken).min(now);
         self.occupy(index, attempt, (from.as_millisecond(), now.as_millisecond()), None);

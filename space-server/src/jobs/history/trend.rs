@@ -1,6 +1,6 @@
-//! Each owner's jobs by Status over time, in fine steps for the recent past and coarse ones for a month.
+//! Records each owner's job counts by Status over time, in fine steps for the recent past and coarse ones for a month.
 //!
-//! A step is noted by the first round after it, before that changes anything. So an idle space has
+//! A time step is recorded by the first round after it, before that round changes anything. So an idle space needs
 //! no timer, and a crash loses nothing.
 
 use crate::error::{Result, damaged};
@@ -21,9 +21,9 @@ type Counts = [i64; 7];
 
 #[derive(Default)]
 pub struct Trends {
-    /// For each length of step, those that brought a change.
+    /// For each owner and step length, the time steps in which the counts changed.
     owners: BTreeMap<String, [VecDeque<(i64, Counts)>; STEP_SECONDS.len()]>,
-    /// The last event that they hold.
+    /// The id of the last log event that the trends include.
     noted: u64,
 }
 
@@ -60,7 +60,7 @@ impl Trends {
             steps.pop_back_if(|(last, _)| *last == step);
             steps.push_back((step, counts));
             tx.put(key(tier, step, owner), &(owner, counts))?;
-            // One more than are shown tells how it stood before them.
+            // One extra step is kept, to give the counts before the first step that is shown.
             let is_full = steps.len() > STEPS + 1;
             steps
                 .pop_front_if(|_| is_full)
@@ -82,7 +82,7 @@ impl Jobs {
         [waiting, new, submitted, succeeded, failed, cancelled + skipped, attempts].map(|count| count as i64)
     }
 
-    /// Those who have jobs, or had some.
+    /// The owners who have jobs, or have had some.
     fn trend_owners(&self) -> impl Iterator<Item = &str> {
         let former = self.trends.owners.keys().filter(|owner| self.sets.of(owner).is_none());
         self.sets.owners().chain(former.map(String::as_str))
@@ -99,7 +99,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Of one owner or of all, over this much of the past.
+    /// The trend of one owner or of all, over the last `span`.
     pub fn trend(&self, only: Option<&str>, span: Duration, now: Timestamp) -> Trend {
         let span = span.as_secs() as i64;
         let tier = STEP_SECONDS

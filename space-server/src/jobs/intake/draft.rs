@@ -1,4 +1,4 @@
-//! The batches that are not published yet. After a restart every batch is first loaded as one.
+//! Holds drafts: batches that are not published yet. After a restart, every batch is first loaded as a draft.
 
 use super::page::{PageInfo, PreparedPage, admit_needs};
 use crate::error::{Result, damaged, refuse};
@@ -85,7 +85,7 @@ impl Draft {
 }
 
 impl Jobs {
-    /// Returns the steps of the workflows.
+    /// Loads all batches and drafts. Returns the steps of each published workflow.
     pub(in crate::jobs) fn load_batches(&mut self, tx: &Tx<'_>) -> Result<HashMap<u64, Vec<Node>>> {
         tx.committed().each(&Key::new(Table::Batch), |key, header: Header| {
             match key.part(0)? {

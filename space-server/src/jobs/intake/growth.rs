@@ -1,4 +1,4 @@
-//! A published batch grows by the jobs that a step fans out into.
+//! Adds the jobs that a step fans out into to a published batch.
 
 use super::page::{PreparedPage, admit_needs, store_page};
 use crate::error::{Result, damaged, refuse};
@@ -8,7 +8,8 @@ use crate::store::Tx;
 use std::ops::RangeInclusive;
 
 impl Jobs {
-    /// Refuses the jobs that a step has fanned out into, before anything changes. It follows steps of these lengths.
+    /// Checks the jobs that a step has fanned out into, before anything changes. `followed` has the job counts of
+    /// the steps that it follows job by job.
     pub(in crate::jobs) fn admit_growth(
         &self,
         id: u64,

@@ -1,4 +1,4 @@
-//! A batch is appended page by page, unseen, and published by one record.
+//! Receives a batch page by page, keeps it invisible meanwhile, and publishes it with one record.
 
 mod draft;
 mod growth;

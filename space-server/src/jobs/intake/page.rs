@@ -1,4 +1,4 @@
-//! A page of a batch, and the limits that pages must keep together.
+//! Prepares the pages of a batch, and checks the limits that apply to all its pages together.
 
 use crate::error::{Result, refuse};
 use crate::jobs::batch::{Batch, Extent};
@@ -20,7 +20,7 @@ pub(in crate::jobs) struct PageInfo {
     pub bytes: u64,
     pub digest: [u64; 2],
     pub longest_value: usize,
-    /// Runs of jobs with the same needs.
+    /// The requirements of its jobs, run-length encoded.
     pub runs: Vec<(Arc<Needs>, u64)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub goal: Option<Goal>,
@@ -34,14 +34,14 @@ impl PageInfo {
     }
 }
 
-/// A page that is ready to be stored, prepared outside the loop.
+/// A page that is ready to be stored. It is prepared outside the state machine.
 pub struct PreparedPage {
     pub(super) bytes: Bytes,
     pub(super) info: PageInfo,
     pub(super) values_needed: u64,
     pub(super) placeholders: usize,
     pub(super) task_type: Option<String>,
-    /// The writers' own JobIDs, for each job that was written as a tuple.
+    /// For each job that was written as a tuple, the JobID that its writer gave it, if any.
     pub(super) names: Vec<Option<String>>,
     pub(super) steps: Vec<Node>,
 }
@@ -109,7 +109,7 @@ impl Batch {
         self.longest_value = self.longest_value.max(info.longest_value);
     }
 
-    /// Refuses pages whose jobs or values would break a limit. Returns how many jobs it would then have.
+    /// Refuses pages whose jobs or values would break a limit. Returns how many jobs the batch would have with them.
     pub(super) fn admit(&self, pages: &[PreparedPage]) -> Result<u64> {
         let (mut jobs, mut values, mut longest) = (self.count(), self.values(), self.longest_value);
         for page in pages {

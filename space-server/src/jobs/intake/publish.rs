@@ -1,4 +1,4 @@
-//! Makes a draft's jobs come into being, all at once.
+//! Publishes a draft, which makes all its jobs visible at once.
 
 use super::draft::Draft;
 use crate::error::{Result, damaged};
@@ -15,7 +15,7 @@ use space_model::workflow::Node;
 use std::collections::BTreeMap;
 
 impl Jobs {
-    /// `names` has an entry for each job if the jobs were written as tuples.
+    /// Publishes a draft and returns its first rank. `names` has an entry for each job if the jobs were written as tuples.
     pub(super) fn publish(
         &mut self,
         tx: &mut Tx<'_>,
@@ -24,7 +24,7 @@ impl Jobs {
         names: &[Option<String>],
     ) -> Result<Rank> {
         let mut draft = self.drafts.0.remove(&id).ok_or_else(|| damaged("an upload is missing"))?;
-        // The jobs that its steps fan out into get the ranks behind its own.
+        // Reserve ranks after the batch's own for the jobs that its steps will fan out into.
         let fanned = draft.steps.iter().filter(|step| step.fan.is_some()).count() as u64 * limits::FAN_JOBS;
         let room = (draft.batch.count() + fanned).min(limits::JOBS_PER_BATCH);
         let first = space.sequence.allocate(tx, draft.batch.header.priority, room)?;
@@ -50,7 +50,7 @@ impl Jobs {
         Ok(first)
     }
 
-    /// Returns its steps.
+    /// Adds a draft to the published batches in memory. Returns its steps.
     pub(super) fn show(&mut self, Draft { mut batch, runs, steps, .. }: Draft) -> Vec<Node> {
         batch.runtime_stats = RuntimeStats::new(batch.header.task.clone(), None);
         let (mut first, mut groups) = (batch.rank(1), BTreeMap::<_, Ranks>::new());
@@ -66,7 +66,7 @@ impl Jobs {
         steps
     }
 
-    /// Queues and announces jobs that have just come into being.
+    /// Queues newly created jobs, and announces them to waiters and the log.
     pub(in crate::jobs) fn introduce(&mut self, space: &mut Space, id: u64, ranks: Ranks) -> Result<()> {
         let blocked = &ranks & &self.sets.blocked;
         let new = &ranks - &blocked;

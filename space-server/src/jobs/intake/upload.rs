@@ -1,4 +1,4 @@
-//! Takes the parts of a batch, any of which may come twice.
+//! Accepts the parts of a batch's upload. Any part may be sent twice.
 
 use super::draft::Draft;
 use super::page::{PreparedPage, store_page};
@@ -23,16 +23,16 @@ pub struct Upload {
     pub priority: i16,
     pub max_fails: Option<u64>,
     pub webhook: Option<String>,
-    /// Each with whether it goes job by job.
+    /// The dependencies on other batches, each with whether it goes job by job.
     pub after: Vec<(Edge, bool)>,
     pub first_page: usize,
     pub pages: Vec<PreparedPage>,
     pub last: bool,
-    /// Those of its first job.
+    /// The large inputs of its first job.
     pub large_inputs: Vec<LargeInput>,
 }
 
-/// Checks an upload against what its batch already has, and returns how many of its pages are old.
+/// Checks an upload against the pages that its batch already has. Returns how many of its pages are repeats.
 fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
     let uploaded = batch.header.uploaded_pages.unwrap_or(batch.extents.len());
     let Some(known) = batch.extents.get(upload.first_page..uploaded) else {
@@ -70,7 +70,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Refuses a new batch of a user who already burdens the space, before anything changes.
+    /// Refuses a new batch if its owner has too many drafts, queues or queued jobs, before anything changes.
     fn admit_batch(&self, owner: &str, upload: &Upload) -> Result<()> {
         if !upload.last && self.drafts.of(owner).count() >= limits::USER_DRAFTS {
             refuse!(
@@ -79,7 +79,7 @@ impl Jobs {
                 limits::USER_DRAFTS
             );
         }
-        // Each exchange of a taker looks at every queue.
+        // Queues are limited because each exchange of a taker looks at every queue.
         let queues = || self.ready.queues().filter(|(queue, _)| *queue.owner == *owner).count();
         if owner != ADMIN && queues() >= limits::NEEDS_PER_BATCH {
             refuse!(
@@ -91,8 +91,8 @@ impl Jobs {
         self.admit_jobs(owner, upload.pages.iter().map(PreparedPage::jobs).sum())
     }
 
-    /// Takes the next part of a batch. Returns the batch's id, and its first rank once it shows.
-    /// `room` is the refusal of its bytes, which counts only if it brings new pages.
+    /// Accepts the next part of a batch. Returns the batch's id, and its first rank once it is published. `room`
+    /// is the result of the check for storage space. Its error applies only if the part has new pages.
     pub fn upload(
         &mut self,
         tx: &mut Tx<'_>,
@@ -122,7 +122,7 @@ impl Jobs {
         draft.admit(self, &pages, upload.last)?;
         if !pages.is_empty() {
             let (most, jobs) = (self.quotas.of(owner).queued, pages.iter().map(PreparedPage::jobs).sum());
-            // No wait helps a batch that passes the quota by itself.
+            // This batch alone exceeds the quota, so the error must not advise waiting.
             crate::quota::admit(owner, "queued jobs", most, || 0, draft.batch.count() + jobs, "")?;
             room.and_then(|()| self.admit_jobs(owner, jobs))?;
         }

@@ -1,4 +1,4 @@
-//! When jobs are expected to start and end.
+//! Predicts when jobs will start and end.
 
 use crate::jobs::batch::{Batch, RuntimeStats};
 use crate::jobs::ready::QueueKey;
@@ -12,18 +12,18 @@ use space_model::spec::{Needs, Resources};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// So many takers, queues and batches of a queue stand for all.
+/// A forecast samples at most this many takers, queues, and batches in each queue.
 const TAKERS: usize = 64;
 const QUEUES: usize = 256;
 const BATCHES: usize = 16;
-/// The sets of needs that are looked at in one batch.
+/// The most sets of requirements that are examined in one batch.
 const GROUPS: usize = 8;
-/// However short a job is said to be, starting it takes time.
+/// The lowest run time in seconds that is assumed, since starting even the shortest job takes time.
 pub const SHORTEST: f64 = 0.0005;
 
 type Estimator = fn(&Jobs, &Taker, &RuntimeStats, Option<Duration>) -> Option<Estimate>;
 
-/// What lies before the ready jobs of one batch that need the same.
+/// The capacity and run time expected for the ready jobs of one batch that have the same requirements.
 pub struct Forecast<'a> {
     pub slots: Vec<Slots>,
     pub estimate: Estimate,
@@ -51,7 +51,8 @@ impl Jobs {
         Some(of_its_kind.map_or(Estimate::of_limit(limit), |estimate| estimate.within(limit)))
     }
 
-    /// The same for where too low a guess does harm: a time limit counts for more than other batches' runs.
+    /// Like `estimate`, for cases where too low a guess does harm. It prefers the time limit to anything but the
+    /// batch's own runs.
     pub(super) fn cautious_estimate(
         &self,
         taker: &Taker,
@@ -66,7 +67,7 @@ impl Jobs {
         )
     }
 
-    /// An attempt that is overdue is given as long again.
+    /// The seconds that an attempt still needs. One that is overdue by a minute is expected to take another minute.
     fn time_left(&self, taker: &Taker, token: Token, estimator: Estimator, now: Now) -> Option<f64> {
         let (run, limit) = (self.run_of(token)?, taker.held.get(&token)?.limit);
         let mean = estimator(self, taker, self.runtime_stats(token.rank)?, limit)
@@ -86,7 +87,7 @@ impl Jobs {
         })
     }
 
-    /// When the jobs that a taker holds are expected to end, the soonest first, and what they then free.
+    /// The expected ends of the jobs that a taker holds, soonest first, with the resources that each frees.
     pub(super) fn ends(&self, taker: &Taker, estimator: Estimator, now: Now) -> Vec<(f64, Token, Resources)> {
         let end = |token| self.time_left(taker, token, estimator, now).unwrap_or(0.0);
         let mut ends: Vec<_> =
@@ -95,7 +96,7 @@ impl Jobs {
         ends
     }
 
-    /// When a taker has room for how many more such jobs.
+    /// When a taker will have room for such jobs, as pairs of seconds from now and a number of additional jobs.
     fn openings(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> Vec<(f64, u64)> {
         let Some(offer) = &taker.offer else { return Vec::new() };
         let ends = self.ends(taker, Self::estimate, now);
@@ -112,7 +113,7 @@ impl Jobs {
             return more.collect();
         };
         let cores = needs.cores(offer).max(1);
-        // A queue that tells nothing is doubted more, the longer the batch has been waiting.
+        // If a queue gives no forecast, assume a wait as long as the batch has waited already.
         let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
         let (wait, all) = (taker.told_wait(cores, now).unwrap_or(age), queue.cpus.max(offer.resources.cpus));
         if needs.is_for_pilots(offer) {
@@ -136,7 +137,7 @@ impl Jobs {
         seconds: f64,
         now: Now,
     ) -> Vec<Slots> {
-        // Without a deadline a job that fails is seldom tried again.
+        // Failures are allowed for only with a deadline, since otherwise a failed job is seldom retried.
         let failure_rate = batch
             .deadline()
             .map_or(0.0, |_| self.usage_table.failure_rate(&batch.header.owner, taker.site(), now.wall));
@@ -148,7 +149,7 @@ impl Jobs {
             .collect()
     }
 
-    /// The core-seconds of a queue's jobs before a rank. Those of unknown length count as `usual`.
+    /// The core-seconds of a queue's jobs before the rank `end`. A job of unknown length counts as `usual` seconds.
     fn work(&self, taker: &Taker, (queue, ranks): (&QueueKey, &Ranks), end: Rank, usual: f64) -> f64 {
         let (mut work, mut seconds, mut next) = (0.0, usual, ranks.min());
         for _ in 0..BATCHES {
@@ -171,7 +172,7 @@ impl Jobs {
         work * queue.needs.resources.cpus as f64
     }
 
-    /// The work up to the last of some jobs, counted in such jobs.
+    /// The work up to and including the last of these jobs, measured in jobs of that kind.
     pub(super) fn load_through(
         &self,
         forecast: &Forecast<'_>,
@@ -184,7 +185,7 @@ impl Jobs {
             .max(ranks.len() as f64)
     }
 
-    /// The work that its takers do before they come to a rank, counted in jobs of its queue.
+    /// The work that the forecast's takers do before they reach the rank `end`, measured in jobs of the queue `own`.
     fn load_before(&self, forecast: &Forecast<'_>, own: &QueueKey, end: Rank, now: Now) -> f64 {
         let (takers, seconds) = (&forecast.takers, forecast.estimate.mean.max(SHORTEST));
         let mut owners = BTreeMap::<&str, f64>::new();
@@ -210,7 +211,8 @@ impl Jobs {
         (owners.iter().map(share).sum::<f64>() / (seconds * own.needs.resources.cpus as f64)).round()
     }
 
-    /// `guess` amends the estimate for each taker. None if no taker would run the jobs, or nothing is known of them.
+    /// Makes a forecast for some jobs of a queue. `guess` adjusts the estimate for each taker. None if no taker
+    /// would run the jobs, or their run time is unknown.
     pub(super) fn forecast(
         &self,
         (queue, ranks): (&QueueKey, &Ranks),
@@ -221,7 +223,7 @@ impl Jobs {
         let (batch, needs) = (self.find_batch(first)?, &queue.needs);
         let would =
             |taker: &&Taker| taker.fits(&queue.owner, needs, now) && self.preference(taker, first).is_some();
-        // Of many, the sites are all looked at, and the others by a sample.
+        // With many takers, sites are examined individually and the other takers are sampled.
         let step = self.takers.all.len().div_ceil(TAKERS).max(1);
         let sites = self.takers.each_site().take(TAKERS);
         let others = || self.takers.all.values().filter(|taker| !self.takers.sites.contains(&taker.holder));
@@ -244,7 +246,8 @@ impl Jobs {
         Some(Forecast { slots, estimate: usual?, takers })
     }
 
-    /// The jobs of a selection that are ready or stuck in a site's queue, by their needs, those that come last first.
+    /// The selected jobs that are ready or stuck in a site's queue, grouped by requirements. The group that runs
+    /// last comes first.
     fn waiting_groups(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
         let (owner, selected) =
             (self.owner(*selection.ranks.start()).map(Into::into), run(selection.ranks.clone()));
@@ -259,7 +262,7 @@ impl Jobs {
         groups
     }
 
-    /// The few of those groups that get a plan. Groups that fit nobody must not crowd out the others.
+    /// Picks the few waiting groups that get a plan. Groups that fit no taker must not crowd out the others.
     pub(super) fn groups_to_plan(&self, selection: &Selection, now: Now) -> Vec<(&QueueKey, Ranks)> {
         let mut groups = self.waiting_groups(selection, now);
         if groups.len() > GROUPS {
@@ -274,7 +277,7 @@ impl Jobs {
         groups
     }
 
-    /// With the takers that the batch's plan allows.
+    /// A forecast that uses only the takers that the batch's plan allows.
     fn planned_outlook(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<Forecast<'_>> {
         let batch = self.find_batch(ranks.min()?)?;
         self.forecast(
@@ -306,7 +309,7 @@ impl Jobs {
         ends.max_by(|a, b| a.0.total_cmp(&b.0))
     }
 
-    /// In how long the selected jobs are expected to be DONE, and the standard deviation of that.
+    /// The seconds until the selected jobs are expected to be DONE, and the standard deviation of that.
     pub fn expected_finish(&self, selection: &Selection, now: Now) -> Option<(f64, f64)> {
         let count = |set: &Ranks| set.range_cardinality(selection.ranks.clone());
         if self.last_unfinished(selection).is_none()

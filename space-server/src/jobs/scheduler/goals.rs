@@ -1,4 +1,4 @@
-//! Steers the batches that have a deadline or a budget. The others never come here.
+//! Plans the batches that have a deadline or a budget. Other batches are not affected.
 
 use super::forecast::Forecast;
 use crate::error::{Result, refuse};
@@ -17,9 +17,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const PROBABILITY: f64 = 0.9;
-/// The share of a batch's whole time that its plan keeps in hand.
+/// The share of the time from a batch's creation to its deadline that a plan keeps in reserve.
 const RESERVE: f64 = 0.05;
-/// A plan is made anew this often, within a hundredth of the time left, unless very many are kept.
+/// A plan is renewed after a hundredth of the time left, within these bounds. With very many plans the period is longer.
 const PERIODS: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(1));
 const FOR_EACH_PLAN: Duration = Duration::from_millis(10);
 const PLANS_PER_ROUND: usize = 8;
@@ -33,7 +33,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Takes over what a goal states.
+    /// Returns a copy in which the fields that a goal sets are replaced.
     pub fn amended(&self, goal: &Goal, now: Timestamp) -> Result<Box<Self>> {
         Ok(Box::new(Self {
             deadline: goal.deadline_from(now)?.or(self.deadline),
@@ -79,14 +79,14 @@ impl Target {
     }
 }
 
-/// What the latest look at a batch has found.
+/// The result of the latest planning of a batch.
 #[derive(Default)]
 pub struct GoalState {
     due: Duration,
-    /// The highest tariff for each set of needs that was planned for. Others get the lowest of these.
+    /// For each set of requirements in the plan, the highest tariff allowed. Other sets get the lowest of these tariffs.
     dearest: Vec<(Arc<Needs>, f64)>,
     headroom: f64,
-    /// What its attempts under way have cost beyond their pledges.
+    /// What its running attempts have cost beyond the amounts set aside for them.
     overrun: f64,
     pub out_of_reach: Option<String>,
 }
@@ -94,9 +94,9 @@ pub struct GoalState {
 /// Why a batch's goal keeps a job from a taker.
 pub enum GoalObstacle {
     Dear,
-    /// One job has all of the budget, since nobody knows what it costs.
+    /// The cost of a job is unknown, so one job runs first with the whole budget set aside for it.
     Trial,
-    /// It may cost this much, if that is known, and this much is left.
+    /// The budget is too low. Holds what the job may cost, if that is known, and what is left.
     Budget(Option<f64>, f64),
 }
 
@@ -123,7 +123,7 @@ impl Batch {
         self.header.target.as_ref()?.deadline
     }
 
-    /// What is neither spent nor set aside.
+    /// The budget that is neither spent nor set aside.
     fn money_left(&self) -> Option<f64> {
         let overrun = self.goal_state.as_ref().map_or(0.0, |goal_state| goal_state.overrun);
         Some(self.header.target.as_ref()?.budget? - self.header.cost - self.pledged as f64 / 1e6 - overrun)
@@ -131,16 +131,16 @@ impl Batch {
 }
 
 impl Jobs {
-    /// What the same work costs on a taker, with the attempts that fail there.
+    /// A taker's price for a unit of work, adjusted for its speed and its failed attempts.
     pub(super) fn tariff(&self, taker: &Taker, batch: &Batch, now: Now) -> f64 {
         let Some(offer) = taker.offer.as_ref().filter(|offer| offer.price > 0.0) else { return 0.0 };
-        // A plan that has called for a pilot must allow it, whatever its processor turns out to be.
+        // A pilot is rated with its site's processor, so that a plan that asked for the pilot also allows it.
         let mut sites = self.takers.each_site();
         let head = offer
             .site
             .as_ref()
             .and_then(|name| sites.find(|site| site.name == *name && site.user == taker.user));
-        // Many failures are more likely the jobs' own.
+        // The rate is capped, because a higher one is more likely the fault of the jobs.
         let failure_rate =
             self.usage_table.failure_rate(&batch.header.owner, taker.site(), now.wall).min(0.5);
         offer.price / self.estimates.speed(&head.unwrap_or(taker).processor) / (1.0 - failure_rate)
@@ -153,7 +153,7 @@ impl Jobs {
         self.tariff(taker, batch, now) <= own.or_else(lowest).unwrap_or(0.0)
     }
 
-    /// What a job may cost on a taker, by its time limit or else its batch's runs.
+    /// The most that a job may cost on a taker, judged by its time limit or else by its batch's run times.
     fn most_cost(&self, taker: &Taker, kind: &RuntimeStats, needs: &Needs) -> Option<f64> {
         let learned = || {
             Some(self.estimate(taker, kind, None).filter(|estimate| estimate.basis == Basis::Batch)?.upper())
@@ -165,7 +165,7 @@ impl Jobs {
             .map(|seconds| seconds * taker.rate(needs))
     }
 
-    /// What is to be set aside of the budget if a job starts on a taker.
+    /// How much of the budget to set aside if a job starts on a taker, or why the goal forbids that.
     pub(in crate::jobs) fn afford(
         &self,
         taker: &Taker,
@@ -177,7 +177,7 @@ impl Jobs {
         if batch.header.target.is_none() {
             return Ok(0.0);
         }
-        // A replica needs another taker than the first attempt has, and that may be the only cheap one.
+        // A replica may exceed the plan's tariff: it needs a second taker, and the first may be the only cheap one.
         let is_replica = || self.live.get(&rank).is_some_and(|live| !live.runs.is_empty() && live.copies > 0);
         if !self.is_planned(taker, batch, needs, now) && !is_replica() {
             return Err(GoalObstacle::Dear);
@@ -226,7 +226,7 @@ impl Jobs {
         spec.replicas = spec.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
     }
 
-    /// Returns how many jobs the goal holds for.
+    /// Sets or clears a batch's goal. Returns the number of its unfinished jobs.
     pub fn set_goal(&mut self, tx: &mut Tx<'_>, selection: &Selection, goal: &Goal) -> Result<u64> {
         let batch = self.batch_mut(selection.batch)?;
         if selection.ranks != batch.ranks() {
@@ -274,7 +274,7 @@ impl Jobs {
         }
     }
 
-    /// For waiting jobs that need the same. `longest` is how long the oldest attempt has run.
+    /// Plans waiting jobs with the same requirements. `longest` is how long the oldest running attempt has run.
     fn plan_group(
         &self,
         (batch, target): (&Batch, &Target),
@@ -282,7 +282,7 @@ impl Jobs {
         longest: f64,
         now: Now,
     ) -> Option<(Plan, Basis)> {
-        // Until a job of its own has ended, those that run show how long the others take at least.
+        // Until one of the batch's jobs has ended, the running ones give a lower bound for the run time.
         let guess =
             |estimate: Option<Estimate>| match estimate.filter(|estimate| estimate.basis < Basis::Overall) {
                 Some(estimate) if estimate.basis == Basis::Batch || estimate.mean >= longest => estimate,
@@ -330,7 +330,7 @@ impl Jobs {
         let runs = || self.live.range(batch.ranks()).flat_map(|(_, live)| &live.runs);
         let longest = runs().filter(|run| run.started).map(|run| run.elapsed(now)).fold(0.0, f64::max);
         let (earlier, mut dearest) = (batch.goal_state.as_deref(), Vec::new());
-        // The plans that rest on more than a guess, with one for the attempts under way.
+        // Collect one plan for the running attempts and one for each group, and keep those based on more than a guess.
         let running = self.last_end(&selection, now);
         let mut plans =
             Vec::from_iter(running.map(|(seconds, estimate)| (Plan::taking(seconds), estimate.basis)));

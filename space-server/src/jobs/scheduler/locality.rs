@@ -1,5 +1,5 @@
-//! Among equal jobs, a taker gets those whose input files it has, and whose length suits its speed.
-//! The server knows its files from what it has handed out, so takers need not list their caches.
+//! Among jobs of equal priority, prefers those whose input files a taker has cached and whose length suits its speed. The server
+//! infers a taker's files from the jobs that it has handed out, so takers need not list their caches.
 
 use super::forecast::SHORTEST;
 use crate::error::Result;
@@ -19,11 +19,11 @@ const REMEMBERED: usize = 256;
 const LOOKAHEAD: usize = 16;
 /// After a taker has passed over the oldest job this often, it gets that one.
 const PASSES: u32 = 100;
-/// The bytes a second of a taker that does not say, and of one that is hard to reach.
+/// In bytes per second: the default bandwidth of a taker, and the bandwidth assumed for a slow link.
 const BANDWIDTH: u64 = 100 << 20;
 const NARROW: f64 = (1 << 20) as f64;
 
-/// The start of a file's or folder's hash, and its bytes.
+/// The first 64 bits of a file's or folder's hash, and its size in bytes.
 #[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct LargeInput(u64, u64);
 
@@ -49,7 +49,7 @@ impl Taker {
 
 #[derive(Default)]
 pub struct Cached {
-    /// The starts of their hashes, the latest first.
+    /// The first 64 bits of each file's hash, most recent first.
     files: VecDeque<u64>,
     passes: u32,
 }
@@ -73,7 +73,7 @@ impl Cached {
 }
 
 impl Jobs {
-    /// The inputs of a job that a taker has, and all that come from the file store.
+    /// Counts a job's inputs from the file store: those that the taker has cached, and all of them.
     fn cached_inputs(&mut self, tx: &Tx<'_>, holder: Holder, rank: Rank) -> Result<(usize, usize)> {
         let spec = self.describe(tx, rank, None)?.spec;
         let has =
@@ -81,7 +81,7 @@ impl Jobs {
         Ok((stored_inputs(&spec).filter(has).count(), stored_inputs(&spec).count()))
     }
 
-    /// How much a taker's speed makes it rather have this job than the oldest.
+    /// How strongly the policy prefers this job to the oldest one, given the taker's speed.
     fn leaning(&self, taker: &Taker, queue: &QueueKey, oldest: Rank, rank: Rank) -> f64 {
         let length = |rank| {
             let estimate = self.estimate(taker, self.runtime_stats(rank)?, queue.needs.time)?;
@@ -126,7 +126,7 @@ impl Jobs {
             let batches = batches.filter_map(|first| {
                 Some(*Self::in_turn(self.find_batch(first)?, queue, ranks).next()?.start())
             });
-            // In a workflow, another step would be less urgent.
+            // In a workflow, stay within the step, since any other step is less urgent.
             let last = self
                 .batch_of(oldest)
                 .map(|batch| batch.workflow().map_or(Rank::MAX, |_| *batch.kin(oldest).end()))?;

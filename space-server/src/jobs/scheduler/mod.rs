@@ -1,4 +1,4 @@
-//! Which taker gets which job, and when that is expected.
+//! Decides which taker gets which job, and predicts when.
 
 mod forecast;
 mod goals;

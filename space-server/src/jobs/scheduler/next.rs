@@ -1,4 +1,4 @@
-//! The job that a taker gets next. Nothing here changes anything.
+//! Chooses the job that a taker gets next. This module changes no state.
 
 use super::forecast::SHORTEST;
 use crate::jobs::batch::Batch;
@@ -15,17 +15,17 @@ use std::cell::LazyCell;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// The work that each core is given ahead, which covers many round trips to the server.
+/// The amount of work that is prefetched for each core. It covers many round trips to the server.
 const PREFETCH: Duration = Duration::from_millis(80);
-/// Longer jobs are not given ahead, since they could wait until they are given back.
+/// Longer jobs are not prefetched, since they could wait at the taker until it gives them back.
 const SHORT: Duration = Duration::from_millis(150);
-/// How many jobs of a queue are passed over for one taker, besides those that it holds.
+/// The most jobs of a queue that are skipped for one taker, in addition to the number of jobs that it holds.
 const PASSED_OVER: usize = 1024;
 
-/// Why a job is not for a taker that it fits.
+/// How strongly a job is kept from a taker that it fits.
 #[derive(PartialEq)]
 enum Rejection {
-    /// It would rather go to another.
+    /// Another taker is preferred, but this one gets the job if the queue has no other for it.
     Mild,
     Firm,
 }
@@ -42,7 +42,7 @@ struct Head<'q> {
 pub(super) enum Choice<'q> {
     Start(&'q QueueKey, Rank),
     Reserve(&'q QueueKey, Rank),
-    /// Its next job is for a better taker, which is about to be handed that.
+    /// The taker's next job is left to a better taker, which is about to get it.
     Defer,
 }
 
@@ -50,7 +50,7 @@ impl Jobs {
     fn rejection(&self, taker: &Taker, rank: Rank, queue: &QueueKey, now: Now) -> Option<Rejection> {
         let live = self.live.get(&rank)?;
         let runs_on = |taker: &Taker| live.runs.iter().any(|run| run.attempt.taker == taker.name);
-        // Jobs that were lost together are parted before the last time, so that only the one at fault fails.
+        // Jobs that were lost together never share a taker on their last try. So only the job that kills its taker fails.
         let is_suspect = |rank| self.live.get(&rank).is_some_and(|live| live.course.last_chance);
         if runs_on(taker) || live.course.last_chance && taker.held.keys().any(|token| is_suspect(token.rank))
         {
@@ -78,13 +78,13 @@ impl Jobs {
             .then_some(Rejection::Mild)
     }
 
-    /// Whether something keeps a job from a taker that also holds for the later ones of its batch or step.
+    /// Whether a suspension or the batch's goal keeps a job from a taker. That also applies to the rest of its batch or step.
     fn bars(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
             || self.afford(taker, batch, rank, &queue.needs, now).is_err()
     }
 
-    /// Whether nothing but a lack of room would keep a job from a taker.
+    /// Whether a taker may run a job, leaving aside whether it has room now.
     pub(in crate::jobs) fn may_have(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         taker.takes(&queue.owner, &queue.needs, now)
             && self.exhausted_quota(&queue.owner).is_none()
@@ -93,7 +93,7 @@ impl Jobs {
             && self.rejection(taker, rank, queue, now).is_none()
     }
 
-    /// The runs of a batch's jobs in the order in which they leave a queue. Each starts with one of `ranks`.
+    /// A batch's ranges of jobs, in the order in which they leave a queue. Each range starts with a member of `ranks`.
     pub(super) fn in_turn<'a>(
         batch: &'a Batch,
         queue: &QueueKey,
@@ -128,7 +128,7 @@ impl Jobs {
         second_best
     }
 
-    /// In the order in which they are due: by the site's wishes, the owner's turn, priority, age and urgency.
+    /// The first job of each queue, sorted by the site's preference, the owner's fair share, priority, age and urgency.
     fn heads<'q>(
         &self,
         taker: &Taker,
@@ -161,7 +161,7 @@ impl Jobs {
         heads
     }
 
-    /// The first job for which the taker has room beside its reservation, or else one that it may prefetch.
+    /// Picks the first job that fits beside the taker's reservation, or else one that the taker may prefetch.
     pub(super) fn choose<'q>(
         &self,
         taker: &Taker,
@@ -171,7 +171,7 @@ impl Jobs {
     ) -> Option<Choice<'q>> {
         let offer = taker.offer.as_ref().filter(|_| !taker.is_queue_full())?;
         let (heads, reservation) = (self.heads(taker, offer, fitting, now), self.reservation(taker, now));
-        // Only an owner's own more urgent job, or one that the site prefers, goes before a reservation.
+        // A job overrides a reservation only if the site prefers it, or it has the same owner and a higher priority.
         let is_free = |head: &Head<'_>| {
             reservation.is_none_or(|reserved| {
                 let preference = self.preference(taker, reserved.rank);
@@ -230,7 +230,7 @@ impl Jobs {
             return None;
         }
         let held = self.held(queue, rank, queue.needs.claim(offer));
-        // Those that run now are not ahead.
+        // Add one job's length, since the jobs that are running do not count as prefetched.
         let most = (PREFETCH + held.expected?).as_secs_f64() * offer.resources.cpus as f64;
         let is_stocked = taker.long_jobs > 0 || (taker.short_work + held.work()?).as_secs_f64() > most;
         // Towards the end of a queue each taker holds less, so that all finish together.

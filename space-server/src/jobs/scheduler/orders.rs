@@ -11,11 +11,11 @@ use crate::store::{Now, Tx};
 use space_model::limits;
 use space_model::wire::{Assignment, Orders};
 
-/// How often one round compares a queue with the waiting takers of one user. The rest get their jobs at
-/// their next heartbeat, so nobody can hold up a space with many queues and many takers.
+/// The most comparisons of queues with one user's waiting takers in a round. The remaining takers get their jobs
+/// at their next heartbeat, so nobody can stall a space with many queues and many takers.
 const COMPARISONS: usize = 200_000;
 
-/// One round's walk through the waiting takers.
+/// The state of one round's pass over the waiting takers.
 #[derive(Default)]
 pub struct Walk {
     from: Ticket,
@@ -25,8 +25,8 @@ pub struct Walk {
 }
 
 impl Jobs {
-    /// What a taker is to do next. Only one that has just finished jobs is given more ahead of
-    /// time, so prefetching stops by itself when jobs turn out to be long.
+    /// Builds the orders for a taker's reply. Only a taker that has just finished jobs may prefetch, so
+    /// prefetching stops by itself when jobs turn out to be long.
     pub fn orders(
         &mut self,
         tx: &mut Tx<'_>,
@@ -55,7 +55,7 @@ impl Jobs {
         let Some(taker) = self.takers.all.get(&holder).filter(|_| has_room) else { return Ok(orders) };
         let (name, holding, fitting) = (taker.name.clone(), taker.holding(), self.fitting(taker, tx.now));
         let (is_selective, mut declines) = (taker.is_selective(), 0..DECLINES);
-        // Each job outdates a forecast.
+        // A taker that forecasts start times gets one job at a time, since each job makes its forecast out of date.
         let (most, mut weight) = (if taker.forecasts() { 1 } else { limits::PAGE_ITEMS }, 0);
         while orders.jobs.len() < most && weight < limits::PAGE_BYTES {
             let Some(taker) = self.takers.all.get(&holder) else { break };
@@ -71,7 +71,7 @@ impl Jobs {
                 }
             };
             let claim = taker.offer.as_ref().map(|offer| queue.needs.claim(offer)).unwrap_or_default();
-            // A prefetched job was chosen because its batch is known to be short.
+            // A prefetched job is not swapped for another, since it was chosen because its batch is known to be short.
             let rank = match is_selective {
                 false if claim.within(taker.free()) => self.nearest(tx, holder, queue, rank)?,
                 true if !self.vet(tx, holder, rank)? => match declines.next() {
@@ -121,7 +121,7 @@ impl Jobs {
         may
     }
 
-    /// A parked exchange that now has something to say.
+    /// Finds the next parked exchange that can now be answered.
     pub fn next_to_answer(&mut self, walk: &mut Walk, now: Now) -> Option<Ticket> {
         if let Some(ticket) = self.takers.urgent.pop_first() {
             return Some(ticket);
@@ -144,7 +144,7 @@ impl Jobs {
             .map(|(ticket, _)| *ticket);
         match found {
             Some(ticket) => walk.from = ticket + 1,
-            // Those that have deferred to later ones now have their turn.
+            // Start over, so that the takers that deferred to later ones get their turn.
             None if from > 0 && (walk.has_deferred || !self.takers.sites.is_empty()) => {
                 (walk.from, walk.has_deferred) = (0, false);
                 return self.next_to_answer(walk, now);

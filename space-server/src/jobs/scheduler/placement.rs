@@ -1,4 +1,4 @@
-//! Whether a job that a taker asks for is better off with another.
+//! Decides whether a job should go to a better taker than the one that asks for it.
 
 use crate::jobs::Jobs;
 use crate::jobs::batch::Batch;
@@ -8,16 +8,16 @@ use crate::schedule::{Bid, Cost, JobTraits};
 use crate::space::Rank;
 use crate::store::Now;
 
-/// The takers that one is compared with, and the waiting ones that these are looked for among.
+/// The most takers that one taker is compared with, and the most waiting takers that are searched for them.
 const RIVALS: usize = 256;
 const LOOKED_AT: usize = 4 * RIVALS;
 
 impl Jobs {
-    /// Some of the other takers that could be handed a job at once, and serve an owner whom this one serves.
+    /// Some of the other takers that could get a job at once and that may serve the same owner as this one.
     pub(in crate::jobs) fn rivals<'a>(&'a self, taker: &'a Taker) -> impl Iterator<Item = &'a Taker> {
         let parked =
             self.takers.parked.iter().take(LOOKED_AT).filter_map(|(_, holder)| self.takers.all.get(holder));
-        // One that forecasts is about to ask again, which is sooner than any queue starts a job.
+        // A site that forecasts will ask again in a moment, which is sooner than any batch system starts a job.
         let sites = self.takers.each_site().take(if taker.has_queue() { RIVALS } else { 0 });
         let returning = sites
             .filter(|site| site.forecasts() && site.parked.is_none())
@@ -51,8 +51,8 @@ impl Jobs {
         self.policy.cost(&self.bid(taker, batch, queue, rank, now))
     }
 
-    /// Whether a better taker has room for the job. Since all go through their jobs in one order,
-    /// the best for the first job always takes it.
+    /// Whether a better taker has room for the job. All takers consider jobs in the same order, so the best taker
+    /// for the first job always takes it.
     pub(super) fn has_better_taker(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         let Some(batch) = self.find_batch(rank).filter(|_| self.takers.all.len() > 1) else { return false };
         let bid = self.bid(taker, batch, queue, rank, now);
@@ -64,7 +64,7 @@ impl Jobs {
         let own = self.policy.cost(&bid);
         self.policy.compares(&stakes)
             && self.rivals(taker).any(|rival| {
-                // A plug-in has an order of its own.
+                // A taker with a plug-in considers jobs in its own order, so no job is left to it.
                 let offer = rival.offer.as_ref().filter(|offer| offer.batches.is_none());
                 offer.is_some_and(|offer| queue.needs.claim(offer).within(rival.free()))
                     && self.cost(rival, batch, queue, rank, now) < own
@@ -74,7 +74,7 @@ impl Jobs {
             })
     }
 
-    /// Whether busy takers will have started all of a queue's jobs before this one says that it would.
+    /// Whether busy takers will have started all jobs of a queue before the start time that this taker forecasts.
     pub(super) fn starts_sooner_elsewhere(
         &self,
         taker: &Taker,

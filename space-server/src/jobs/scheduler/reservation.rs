@@ -1,5 +1,5 @@
-//! A job that narrower ones would pass for ever gets a reservation on a taker. They then start
-//! there only in room that it does not need, or if they end before the jobs that it waits for.
+//! Reserves room on a taker for a large job that smaller ones would otherwise overtake for ever. Smaller jobs are then
+//! backfilled: they start only in room that it does not need, or if they end before the jobs that it waits for.
 
 use crate::jobs::ready::QueueKey;
 use crate::jobs::takers::Taker;
@@ -8,22 +8,22 @@ use crate::space::{Holder, Rank, Token};
 use crate::store::Now;
 use space_model::spec::Resources;
 
-/// The jobs of one queue that can have reservations at once.
+/// The most jobs of one queue that can have reservations at once.
 const RESERVED: usize = 256;
 
 pub struct Reservation {
     pub queue: QueueKey,
     pub rank: Rank,
-    /// What the taker held when it was made, in order. Only these can put the start off, so wrong
-    /// estimates delay the job and never starve it.
+    /// The leases that the taker held when the reservation was made, sorted. Only these can postpone the planned
+    /// start, so wrong estimates delay the job but never starve it.
     earlier: Vec<Token>,
 }
 
-/// What a reservation leaves to others.
+/// The time and resources that a reservation leaves for backfilling.
 pub struct Gap {
-    /// Until the reserved job is expected to start.
+    /// The time until the reserved job is expected to start.
     seconds: f64,
-    /// What is not needed even then.
+    /// The resources that stay free even after it has started.
     spare: Resources,
 }
 
@@ -84,8 +84,8 @@ impl Jobs {
             || estimate().is_some_and(|estimate| estimate.upper() < gap.seconds)
     }
 
-    /// The job of a queue that a taker must keep room for before it starts a later one: the first
-    /// without a reservation, or one that it would start in less than half the time.
+    /// The job of a queue that a taker must reserve room for before it starts a later job. That is the first job
+    /// without a reservation, or a reserved one that this taker could start in less than half the time.
     pub(super) fn unreserved(
         &self,
         taker: &Taker,

@@ -1,4 +1,4 @@
-//! Takers that choose among the jobs that fit them, and the demand that they are told.
+//! Supports takers that filter jobs with a template or a plug-in, and computes the demand that is reported to sites.
 
 use super::orders::Walk;
 use crate::error::Result;
@@ -14,20 +14,20 @@ use space_model::wire::Demand;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-/// The jobs that one exchange may find not to match its taker's template.
+/// The most jobs that a taker's template may reject in one exchange.
 pub const DECLINES: usize = 256;
 
 #[derive(Default)]
 pub struct Selector {
     template: Option<Arc<Template>>,
-    /// The jobs that were found not to match it.
+    /// The jobs that are known not to match the template.
     declined: Ranks,
-    /// The demand that the taker knows.
+    /// The demand that was last sent to the taker.
     pub told: Option<Vec<Demand>>,
 }
 
 impl Selector {
-    /// The text has been checked.
+    /// Replaces the template. The text has already been validated.
     pub fn set_template(&mut self, text: Option<&str>) {
         let template = text.and_then(|text| Template::read(text.as_bytes()).ok());
         if template.as_ref().map(Template::text) != self.template.as_deref().map(Template::text) {
@@ -47,7 +47,7 @@ impl Taker {
 }
 
 impl Jobs {
-    /// Where a job stands in a taker's favour, the best at 0. None if the taker is known not to want it.
+    /// A job's position in a taker's order of preference, where 0 is best. None if the taker is known not to want it.
     pub(in crate::jobs) fn preference(&self, taker: &Taker, rank: Rank) -> Option<usize> {
         match taker.batches() {
             _ if taker.selection.declined.contains(rank) => None,
@@ -63,7 +63,7 @@ impl Jobs {
         Some(if declined.is_empty() { Cow::Borrowed(ranks) } else { Cow::Owned(ranks - declined) })
     }
 
-    /// The jobs of a queue that a taker would have next.
+    /// The jobs of a queue that a taker has not declined. With a plug-in, only those of its most preferred batch that has any.
     pub(super) fn selected(&self, taker: &Taker, queue: &QueueKey) -> Option<Cow<'_, Ranks>> {
         let ranks = self.undeclined(taker, queue)?;
         let Some(batches) = taker.batches() else { return Some(ranks) };
@@ -71,33 +71,33 @@ impl Jobs {
         Some(Cow::Owned(run(spans.find(|span| within(&ranks, span.clone()).next().is_some())?) & &*ranks))
     }
 
-    /// Tells whether a job matches a taker's template, and remembers one that does not.
+    /// Returns whether a job matches a taker's template, and remembers it if it does not.
     pub(super) fn vet(&mut self, tx: &Tx<'_>, holder: Holder, rank: Rank) -> Result<bool> {
         let template = self.takers.all.get(&holder).and_then(|taker| taker.selection.template.clone());
         let Some(template) = template else { return Ok(true) };
         if template.matches(&self.view(tx, rank)?.tuple("")?) {
             return Ok(true);
         }
-        // A job that waits for a second copy is not NEW, as the others are.
+        // A job that waits for a second copy is not NEW, so a mismatch on Status says nothing about the rest of its batch.
         let is_alike = template.asks_only_for(NAMESPACE, &["Batch", "Owner"])
             || self.sets.with(Status::New).contains(rank)
                 && template.asks_only_for(NAMESPACE, &["Batch", "Owner", "Status"]);
         let ranks = if is_alike { self.batch_of(rank)?.ranks() } else { rank..=rank };
         self.takers.all.entry(holder).and_modify(|taker| _ = taker.selection.declined.insert_range(ranks));
         self.takers.decliners.insert(holder);
-        // Other takers may have left the job to this one, which itself has more to look at.
+        // Other takers may have left the job to this one, and this one has more jobs to examine.
         self.ready.changed = true;
         Ok(false)
     }
 
-    /// Has templates look again at jobs whose tuples have changed.
+    /// Forgets that templates declined these jobs, because their tuples have changed.
     pub(in crate::jobs) fn reconsider(&mut self, ranks: &Ranks) {
         for holder in &self.takers.decliners {
             self.takers.all.entry(*holder).and_modify(|taker| taker.selection.declined -= ranks);
         }
     }
 
-    /// Each group with its first job and its queue.
+    /// The ready jobs that a site could run, grouped by queue and batch. Each group comes with its first job and its queue.
     fn demand(&self, taker: &Taker, now: Now) -> Vec<(Rank, QueueKey, Demand)> {
         let Some(offer) = taker.offer.as_ref().filter(|offer| offer.wants_demand()) else {
             return Vec::new();
@@ -146,7 +146,7 @@ impl Jobs {
         groups
     }
 
-    /// The demand, if a taker wants it and it has changed. A group counts once its first job matches.
+    /// The demand to send, if the taker wants it and it has changed. A group is included once a job of it matches the template.
     pub(super) fn new_demand(&mut self, tx: &Tx<'_>, holder: Holder) -> Result<Option<Vec<Demand>>> {
         let taker = self
             .takers
@@ -171,7 +171,7 @@ impl Jobs {
         Ok((taker.selection.told.replace(demand.clone()).as_ref() != Some(&demand)).then_some(demand))
     }
 
-    /// Has the waiting takers answered whose demand has changed.
+    /// Marks the waiting sites whose demand has changed, so that they are answered at once.
     pub fn review_demand(&mut self, walk: &mut Walk, now: Now) {
         self.ask_about_new_folders(now);
         let sites = self.takers.each_site().take_while(|_| self.ready.changed);

@@ -1,5 +1,5 @@
-//! Takers whose jobs wait in a batch system's queue. They may say when a job would start,
-//! and give back what has waited too long.
+//! Tracks the jobs that wait in a taker's batch system. Such a taker may forecast when a job would start, and give
+//! back jobs that have waited too long.
 
 use super::Taker;
 use crate::jobs::Jobs;
@@ -11,7 +11,7 @@ use space_model::units;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// The wait that is assumed of a queue that tells nothing, and of one that has proved slow.
+/// The wait in seconds that is assumed for a queue that gives no forecast, and for one that has proved slow.
 const UNTOLD: f64 = 1.0;
 const SLOW: f64 = 1e9;
 
@@ -25,11 +25,11 @@ pub struct Waiting {
 pub struct Backlog {
     /// The jobs that it holds and has not started.
     pub waiting: BTreeMap<Token, Waiting>,
-    /// Its patience ran out over a job, and none has started in time since.
+    /// A job has waited longer than the queue's `patience_seconds`, and none has started in time since.
     is_slow: bool,
-    /// None of the waiting jobs has waited since before this.
+    /// A lower bound for the `since` of all waiting jobs.
     oldest: Duration,
-    /// When a job of at most so many cores would start.
+    /// Pairs of a number of cores, and when a job with at most that many would start.
     forecast: Vec<(u64, Duration)>,
 }
 
@@ -46,7 +46,7 @@ impl Taker {
         !self.backlog.forecast.is_empty()
     }
 
-    /// Tells whether it forecasts, or did.
+    /// Stores the forecast in an offer. Returns true if the taker has a forecast now or had one before.
     pub fn note_forecast(&mut self, offer: &Offer, now: Now) -> bool {
         let starts = offer.queue.iter().flat_map(|queue| &queue.starts);
         let forecast =
@@ -54,7 +54,7 @@ impl Taker {
         !std::mem::replace(&mut self.backlog.forecast, forecast).is_empty() || self.forecasts()
     }
 
-    /// How long it says that a job of so many cores would wait.
+    /// The wait that the taker has forecast for a job with this many cores.
     pub fn told_wait(&self, cores: u64, now: Now) -> Option<f64> {
         let forecast = &self.backlog.forecast;
         let (_, start) =
@@ -62,8 +62,8 @@ impl Taker {
         Some(start.saturating_sub(now.monotonic).as_secs_f64())
     }
 
-    /// How long a job that it is handed is taken to wait. A queue that has not kept its word gets
-    /// only what no other takes.
+    /// The wait that is assumed for a job given to this taker. A queue that has proved slow and forecasts no wait
+    /// gets only the jobs that no other taker takes.
     pub fn wait(&self, cores: u64, now: Now) -> f64 {
         match self.told_wait(cores, now) {
             _ if !self.has_queue() => 0.0,
@@ -99,8 +99,8 @@ impl Taker {
 }
 
 impl Jobs {
-    /// The jobs that have waited too long in some site's queue. They keep their places there, and
-    /// count as demand for pilots, since only a pilot that has started shows that it is any sooner.
+    /// The jobs that have waited too long in a site's queue. They stay in that queue and also count as demand for
+    /// pilots, since a pilot is only known to be faster once it has started.
     pub(in crate::jobs) fn stuck(&self, now: Now) -> BTreeMap<&QueueKey, Ranks> {
         let mut stuck = BTreeMap::<_, Ranks>::new();
         for site in self.takers.each_site() {
@@ -113,15 +113,15 @@ impl Jobs {
         stuck
     }
 
-    /// Has the slow sites look for jobs to give back.
+    /// Wakes the slow sites, so that they are checked for jobs to give back.
     pub(in crate::jobs) fn tell_slow_sites(&mut self) {
         let slow =
             self.takers.each_site().filter(|site| site.backlog.is_slow && !site.backlog.waiting.is_empty());
         self.takers.urgent.extend(slow.filter_map(|site| site.parked).collect::<Vec<_>>());
     }
 
-    /// The overdue jobs of a taker for which idle ones have room. A slow one has none, or two stuck
-    /// queues would pass a job to and fro.
+    /// Picks the overdue jobs of a taker that idle takers have room for. Slow takers do not count as idle, or two
+    /// stuck queues would pass a job back and forth.
     pub(in crate::jobs) fn recall(&mut self, holder: Holder, now: Now) -> Vec<Token> {
         let taker = self.takers.all.get(&holder).filter(|taker| taker.is_overdue(taker.backlog.oldest, now));
         let Some(taker) = taker else { return Vec::new() };

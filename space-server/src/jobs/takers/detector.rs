@@ -1,10 +1,9 @@
 //! The failure detector of Chen, Toueg and Aguilera, for one taker.
 //!
-//! The heartbeat is the exchange: the server holds a reply for one period, and the taker answers
-//! each reply with its next report. So that report is expected a mean delay after the reply, and
-//! the taker is suspected once a margin has passed too. Nothing is assumed about the delays but
-//! their variance V: by Cantelli's inequality one passes the margin α with a probability of at
-//! most V / (V + α²).
+//! The exchange serves as the heartbeat: the server holds a reply for one period, and the taker answers each reply
+//! with its next report. That report is expected a mean delay after the reply, and the taker is suspected once a
+//! safety margin has passed too. Only the variance V of the delays is used: by Cantelli's inequality, a delay
+//! exceeds the margin α with a probability of at most V / (V + α²).
 
 use crate::jobs::Timeouts;
 use std::time::Duration;
@@ -16,18 +15,18 @@ const PERIODS: [f64; 4] = [2.0 / 3.0, 1.0 / 2.0, 1.0 / 3.0, 1.0 / 6.0];
 
 #[derive(Default)]
 pub struct Detector {
-    /// In seconds.
+    /// The mean delay in seconds.
     mean: f64,
     variance: f64,
     /// When the latest reply left, or will leave.
     replied: Option<Duration>,
-    /// The freshness point.
+    /// The paper's freshness point: the taker is suspected after this time.
     fresh_until: Duration,
 }
 
 impl Detector {
-    /// The longest period that meets both wishes, and the time that a report may take after its
-    /// reply. Where no period does, detection takes longer, but never most of a lease.
+    /// Returns the longest period that meets both `detection` and `between_mistakes`, and the time allowed for a report after a
+    /// reply. If no period meets both, detection takes longer, but at most three quarters of a lease.
     fn plan(&self, terms: &Timeouts) -> (f64, f64) {
         let (lease, between_mistakes) = (terms.lease.as_secs_f64(), terms.between_mistakes.as_secs_f64());
         let detection = terms.detection.as_secs_f64().min(lease / 2.0);
@@ -60,7 +59,7 @@ impl Detector {
         self.note_reply(now, terms);
     }
 
-    /// The server itself was away for this long.
+    /// Postpones suspicion, because the server itself was unresponsive for this long.
     pub fn postpone(&mut self, by: Duration) {
         (self.replied, self.fresh_until) = (None, self.fresh_until + by);
     }

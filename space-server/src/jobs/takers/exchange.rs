@@ -1,4 +1,4 @@
-//! The takers' reports: results and liveness.
+//! Applies the takers' reports, which carry results and show that a taker is alive.
 
 use super::{Held, Taker};
 use crate::caller::Caller;
@@ -18,7 +18,7 @@ use std::time::Duration;
 
 /// What became of one taker's report.
 pub enum ReportOutcome {
-    /// It is out of date, or the taker must first list what it holds.
+    /// The report is out of date, or the taker must first list the leases that it holds.
     Ignored,
     Left,
     Present(Holder),
@@ -35,7 +35,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// Applies a taker's news. Also returns its earlier exchange, if that is still parked.
+    /// Applies a taker's report. Also returns the ticket of its previous exchange, if that is still parked.
     pub fn apply_report(
         &mut self,
         tx: &mut Tx<'_>,
@@ -91,7 +91,7 @@ impl Jobs {
             if offer.queue.is_some() || offer.wants_demand() {
                 self.takers.sites.insert(holder);
             }
-            // Others may have left jobs to it by what it said before.
+            // Other takers may have left jobs to this one because of its earlier forecast.
             self.ready.changed |= taker.note_forecast(&offer, tx.now);
             if *taker.processor.kind != offer.cpu_type {
                 taker.processor.kind = offer.cpu_type.as_str().into();
@@ -173,7 +173,7 @@ impl Jobs {
         })
     }
 
-    /// Asks the takers of this name to stop, and tells how many there are.
+    /// Asks the takers with this name to stop, and returns how many there are.
     pub fn stop_takers(&mut self, caller: &Caller, name: &str, stop: Stop) -> Result<u64> {
         let named =
             self.takers.all.values_mut().filter(|taker| taker.name == name && taker.is_seen_by(caller));
@@ -222,7 +222,7 @@ impl Jobs {
         for token in holding {
             match space.leases.holder(token) {
                 Some(current) if current == holder => {}
-                // It has found this lease's result in the spool of a taker that died.
+                // The taker has found this lease's result in the spool of a taker that died, so it takes over the lease.
                 Some(earlier) if self.takers.all.get(&earlier).is_some_and(|taker| taker.user == user) => {
                     self.takers.let_go(earlier, token);
                     space.leases.end(token);
@@ -300,12 +300,12 @@ impl Jobs {
         self.takers.all.get(&holder).map(|taker| taker.detector.period(&self.terms))
     }
 
-    /// Notes when the reply to a taker leaves, since its next report follows that.
+    /// Records when the reply to a taker is sent, since its next report is expected right after that.
     pub fn note_reply(&mut self, holder: Holder, leaves: Duration) {
         self.takers.all.entry(holder).and_modify(|taker| taker.detector.note_reply(leaves, &self.terms));
     }
 
-    /// The owner could hear nobody for this long.
+    /// Postpones the suspicion of all takers, because the server could receive no reports for this long.
     pub fn extend_leases(&mut self, absence: Duration) {
         self.takers.all.values_mut().for_each(|taker| taker.detector.postpone(absence));
     }
@@ -318,7 +318,7 @@ impl Jobs {
         }
     }
 
-    /// Notes that a taker's exchange waits, or no longer does if `ticket` is still the one that did.
+    /// Marks a taker's exchange as parked. Without `waiting` it clears the mark, but only if `ticket` is still the parked one.
     pub fn set_waiting(&mut self, holder: Holder, ticket: Ticket, waiting: bool) {
         if waiting || self.takers.parked.contains(&(ticket, holder)) {
             self.takers.set_parked(holder, waiting.then_some(ticket));

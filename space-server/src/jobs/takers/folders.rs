@@ -1,7 +1,7 @@
 //! Asks takers whether they see the folders that jobs share with their submitters.
 //!
-//! Nothing of this is stored. A taker keeps its answers in its offer, which it repeats to a restarted server,
-//! and a taker that has no answer is asked as long as a ready job needs the folder.
+//! None of this is stored. A taker keeps its answers in its offer, which it repeats to a restarted server. A taker
+//! that has not confirmed a folder is asked for as long as a ready job needs it.
 
 use super::Taker;
 use crate::jobs::Jobs;
@@ -12,20 +12,20 @@ use space_model::wire::{FolderQuestion, FolderSightings};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A taker that has not proved it is asked again after this long, since a file system may have been mounted.
+/// A taker that has not confirmed a folder is asked again after this long, since a file system may have been mounted.
 const AGAIN: Duration = Duration::from_secs(10);
 /// The most questions that one owner can put to a taker in that time.
 const QUESTIONS: usize = 32;
 
 #[derive(Default)]
 pub struct FolderQueries {
-    /// By owner and fingerprint, when it was asked.
+    /// When the taker was last asked, by owner and folder fingerprint.
     asked: BTreeMap<String, BTreeMap<String, Duration>>,
     unsent: Vec<FolderQuestion>,
 }
 
 impl Taker {
-    /// Notes the questions that are due, and tells whether there are some to send.
+    /// Queues the questions that are due. Returns true if there are any to send.
     fn ask(&mut self, owner: &str, folders: &SharedFolders, now: Now) -> bool {
         let can_answer = self.serves(owner);
         let offer =
@@ -45,7 +45,7 @@ impl Taker {
 }
 
 impl Jobs {
-    /// Asks an owner's takers about these folders, and tells what they have answered so far.
+    /// Asks an owner's takers about these folders, and returns what they have answered so far.
     pub fn check_folders(&mut self, owner: &str, folders: &SharedFolders, now: Now) -> FolderSightings {
         let mut sightings = FolderSightings::default();
         for taker in self.takers.all.values_mut().filter(|taker| taker.serves(owner)) {
@@ -73,7 +73,7 @@ impl Jobs {
         std::mem::take(&mut taker.inquiry.unsent)
     }
 
-    /// Has the waiting takers asked about the folders of queues that are new.
+    /// Asks the takers about the folders that newly created queues need.
     pub(in crate::jobs) fn ask_about_new_folders(&mut self, now: Now) {
         for queue in std::mem::take(&mut self.ready.new_with_folders) {
             self.check_folders(&queue.owner, &queue.needs.shared_folders, now);

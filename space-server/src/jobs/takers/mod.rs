@@ -1,4 +1,4 @@
-//! The takers that hold leases or have been heard from within a lease's term.
+//! Tracks the connected takers: those that hold leases or have reported within a lease's term.
 
 mod backlog;
 mod detector;
@@ -45,7 +45,7 @@ impl Held {
 pub struct Quarantine {
     pub reason: String,
     pub until: Duration,
-    /// How often that happened since its last success.
+    /// How often the taker was quarantined since its last success.
     pub times: u32,
 }
 
@@ -56,20 +56,20 @@ pub struct Taker {
     pub name: String,
     pub incarnation: String,
     pub user: Arc<str>,
-    /// The one owner whose jobs its token may run, unless that may run all.
+    /// The only owner whose jobs its token may run. None if it may run everybody's.
     pub only_for: Option<Arc<str>>,
     pub relay: Option<String>,
-    /// What it was asked to do, and whether it has been told.
+    /// A request to stop, and whether that has been sent to the taker.
     pub stop: Option<(Stop, bool)>,
     pub selection: Selector,
     pub backlog: Backlog,
-    /// None until it has listed what it holds.
+    /// None until it has sent its offer and listed the leases that it holds.
     pub offer: Option<Offer>,
-    /// What it says of itself, and why.
+    /// The state that it reports, and the reason for that.
     pub state: TakerState,
     pub reason: Option<String>,
     pub site_queue: site_queue::SiteQueue,
-    /// By owner, since one could make a taker fail on purpose.
+    /// Its quarantines. They are kept by owner, since an owner could make a taker fail on purpose.
     pub aside: BTreeMap<String, Quarantine>,
     /// How its latest attempts have ended, also by owner.
     pub records: BTreeMap<String, Record>,
@@ -88,12 +88,12 @@ pub struct Taker {
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
     pub used: Resources,
-    /// The core time that its short jobs are expected to take, and how many jobs it holds besides.
+    /// The core time that its short jobs are expected to take, and the number of its other jobs.
     pub short_work: Duration,
     pub long_jobs: usize,
     pub cached: Cached,
     pub processor: Processor,
-    /// What its lots are drawn from. The state machine has no randomness of its own.
+    /// The seed for random choices among takers. The state machine has no randomness of its own.
     pub luck: u64,
     pub reservation: Option<Box<Reservation>>,
 }
@@ -122,7 +122,7 @@ impl Taker {
         caller.only().is_none_or(|owner| *self.user == *owner || self.serves(owner))
     }
 
-    /// What keeps it from the jobs of one owner, or of any.
+    /// Its current quarantine for one owner, or for any.
     pub fn aside(&self, only: Option<&str>, now: Now) -> Option<&Quarantine> {
         let concerned = self.aside.iter().filter(|(owner, _)| only.is_none_or(|only| only == *owner));
         concerned.map(|(_, aside)| aside).find(|aside| aside.until > now.monotonic)
@@ -154,7 +154,7 @@ impl Taker {
             .is_some_and(|offer| needs.lacks(&self.name, offer, self.time_left(now)).next().is_none())
     }
 
-    /// Whether it would be handed such a job itself, and not leave it to its pilots.
+    /// Whether it would run such a job itself, instead of leaving it to its pilots.
     pub fn takes(&self, owner: &str, needs: &Needs, now: Now) -> bool {
         self.fits(owner, needs, now) && self.offer.as_ref().is_some_and(|offer| !needs.is_for_pilots(offer))
     }
@@ -163,7 +163,8 @@ impl Taker {
         self.offer.as_ref().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
     }
 
-    /// For half a lease at first, and twice as long each time, up to thirty-two leases. Tells whether this is news.
+    /// Quarantines the taker for an owner's jobs: for half a lease at first, doubling each time up to 32 leases.
+    /// Returns false if it was already in quarantine.
     pub fn set_aside(&mut self, owner: &str, reason: &str, terms: &Timeouts, now: Now) -> bool {
         let aside = self.aside.entry(owner.into()).or_default();
         let is_news = aside.until <= now.monotonic;
@@ -184,15 +185,15 @@ impl Taker {
 #[derive(Default)]
 pub struct Takers {
     pub all: BTreeMap<Holder, Taker>,
-    /// By user, so that nobody can speak for the taker of another.
+    /// Keyed by user first, so that nobody can report in the name of another user's taker.
     by_incarnation: HashMap<Arc<str>, HashMap<String, Holder>>,
-    /// Those whose exchange waits, the longest first.
+    /// The takers with a parked exchange, the longest waiting first.
     pub parked: BTreeSet<(Ticket, Holder)>,
-    /// Exchanges that have something to say besides new jobs.
+    /// Parked exchanges that must be answered even if there is no new job.
     pub urgent: BTreeSet<Ticket>,
-    /// Those that use a batch system or are told the demand. They are few, and cost more.
+    /// The takers that use a batch system or are sent the demand. They are few, and cost more to schedule.
     pub sites: BTreeSet<Holder>,
-    /// Those whose templates have declined a job.
+    /// The takers whose templates have declined a job.
     pub decliners: BTreeSet<Holder>,
 }
 

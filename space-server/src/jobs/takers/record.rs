@@ -1,27 +1,27 @@
-//! How one taker's attempts at one owner's jobs have ended lately, over all batches.
+//! Keeps a taker's track record: how its recent attempts at one owner's jobs have ended, over all batches.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A run of failures is odd from this length on, if chance would give it less often than `CHANCE`.
+/// A streak of failures is suspicious from this length on, if its probability is also below `CHANCE`.
 const LEAST_FAILURES: u32 = 3;
 const CHANCE: f64 = 0.02;
-/// With each success, earlier results count this much less.
+/// Each success multiplies the weight of earlier results by this factor.
 const FADING: f64 = 0.97;
 const TASKS_REMEMBERED: usize = 16;
 
 #[derive(Default)]
 pub struct Record {
-    /// Since its last success, and when the first of them came.
+    /// The number of failures in the current streak, and when the first of them happened.
     pub failures: u32,
     pub failing_since: Duration,
-    /// Whether its latest attempt failed, even if that was excused, and when one last succeeded.
+    /// Whether its latest attempt failed, even if the streak was cleared since, and when an attempt last succeeded.
     pub has_failed: bool,
     succeeded_at: Duration,
-    /// The failures of its run that were put down to this taker, and whose jobs then succeeded on another.
+    /// How many failures in the streak were blamed on this taker, and their jobs then succeeded on another.
     pub refuted: u32,
-    /// Failures count here only once a success has followed, so that a broken taker does not excuse itself.
+    /// Decaying totals. Failures are added only after a success, so that a broken taker does not make its streak look normal.
     failed: f64,
     succeeded: f64,
     /// The task types of its latest successes.
@@ -47,17 +47,18 @@ impl Record {
         }
     }
 
-    /// Ends its run of failures.
+    /// Ends its streak of failures.
     pub fn extend_leases(&mut self) {
         (self.failures, self.refuted) = (0, 0);
     }
 
-    /// Whether it has run such jobs, and has not only failed since `since`.
+    /// Whether it has succeeded with this task type and still works: its latest attempt succeeded, or one has
+    /// since `since` and the current streak is not suspicious.
     pub fn does_well(&self, task: &Arc<str>, since: Duration) -> bool {
         self.tasks.contains(task) && (!self.has_failed || self.succeeded_at >= since && !self.is_odd(None))
     }
 
-    /// Whether its run of failures is longer than its own past and that of another taker explain.
+    /// Whether its streak of failures is too long to be explained by its own failure rate, pooled with that of `other`.
     pub fn is_odd(&self, other: Option<&Self>) -> bool {
         let (failed, succeeded) = other.map_or((0.0, 0.0), |other| (other.failed, other.succeeded));
         let (failed, succeeded) = (failed + self.failed, succeeded + self.succeeded);

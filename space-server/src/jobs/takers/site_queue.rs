@@ -1,4 +1,4 @@
-//! What is known of a site's batch system: why its batch jobs wait, and why a pilot was of no use.
+//! Tracks what is known of a site's batch system: why its batch jobs wait, and why a pilot ran no job.
 
 use super::Taker;
 use crate::jobs::Jobs;
@@ -13,9 +13,9 @@ const REASON_BYTES: usize = 500;
 
 #[derive(Default)]
 pub struct SiteQueue {
-    /// Reasons, each with the attempts that wait for it. One without any is a sentence about pilots.
+    /// Reasons for waiting, each with the attempts that it applies to. A reason without attempts is about pilots.
     pending: Vec<(String, Vec<Token>)>,
-    /// The jobs that its last pilot could not run, and why.
+    /// The queue whose jobs its last pilot could not run, and why.
     useless_pilot: Option<(QueueKey, String)>,
 }
 
@@ -39,7 +39,7 @@ impl SiteQueue {
 }
 
 impl Jobs {
-    /// The jobs that a site holds and has not started, by their reasons.
+    /// The jobs that a site holds and has not started, grouped by the reason why they wait.
     pub(in crate::jobs) fn pending_at<'a>(&self, site: &'a Taker) -> Vec<(&'a str, Ranks)> {
         let waits = |token: &&Token| site.held.contains_key(token) && !self.sets.running.contains(token.rank);
         let ranks = |tokens: &mut dyn Iterator<Item = &Token>| {
@@ -51,7 +51,7 @@ impl Jobs {
             .iter()
             .map(|(reason, tokens)| (reason.as_str(), ranks(&mut tokens.iter())))
             .collect();
-        // Those that could not be submitted have the taker's own reason.
+        // Jobs that could not be submitted get the reason from the taker's own state.
         let others =
             groups.iter().fold(ranks(&mut site.held.keys()), |others, (_, explained)| others - explained);
         let has_queue = site.offer.as_ref().is_some_and(|offer| offer.queue.is_some());
@@ -60,7 +60,7 @@ impl Jobs {
         groups
     }
 
-    /// All that waits in a site's batch system, of one owner or of all.
+    /// Describes what waits in a site's batch system, for one owner or for all.
     pub(in crate::jobs) fn describe_pending(&self, site: &Taker, only: Option<&str>) -> Option<String> {
         site.offer.as_ref()?.queue.as_ref()?;
         let of_jobs =
@@ -76,13 +76,13 @@ impl Jobs {
         (!all.is_empty()).then(|| all.join("; "))
     }
 
-    /// Why a site's last pilot was of no use to jobs that still wait.
+    /// Why a site's last pilot could not run jobs that are still waiting.
     pub(in crate::jobs) fn pilot_failure<'a>(&self, site: &'a Taker, only: Option<&str>) -> Option<&'a str> {
         let (queue, why) = site.site_queue.useless_pilot.as_ref()?;
         (self.ready.get(queue).is_some() && only.is_none_or(|only| *queue.owner == *only)).then_some(why)
     }
 
-    /// Why a pilot could not have run jobs that its site has asked for pilots for.
+    /// Finds a queue for which the site wants pilots but whose jobs this pilot cannot run, and the reason.
     fn unserved(&self, pilot: &Taker, site: &Taker, now: Now) -> Option<(QueueKey, String)> {
         let (offer, life) =
             (pilot.offer.as_ref()?, pilot.leaves.map(|leaves| leaves.saturating_sub(pilot.joined)));
@@ -94,7 +94,7 @@ impl Jobs {
         });
         wanted.find_map(|queue| {
             let lacks: Vec<_> = queue.needs.lacks(&pilot.name, offer, life).collect();
-            // Then it was sized for other jobs.
+            // A pilot that lacks a size or a tag was requested for other jobs, so that is no fault.
             let is_size = |lack: &Lack<'_>| {
                 matches!(lack, Lack::Count(..) | Lack::Bytes(_, "memory") | Lack::Named("tag", _))
             };
@@ -121,7 +121,7 @@ impl Jobs {
         self.takers.all.entry(holder).and_modify(|site| site.site_queue.useless_pilot = unserved);
     }
 
-    /// A pilot is judged by what it has offered before it began to leave.
+    /// Checks whether a leaving pilot was useless, judged by its offer from before it began to leave.
     pub(super) fn note_pilot_leaving(&mut self, holder: Holder, now: Now) {
         self.judge_pilot(
             holder,
@@ -130,7 +130,7 @@ impl Jobs {
         );
     }
 
-    /// The next pilot may have what the last one lacked.
+    /// Checks a new pilot if the site's last one was useless, since the new one may have what that lacked.
     pub(super) fn note_pilot_joining(&mut self, holder: Holder, now: Now) {
         self.judge_pilot(holder, |_, site| site.site_queue.useless_pilot.is_some(), now);
     }

@@ -1,4 +1,4 @@
-//! Shows a job as it is, or as it was at an event.
+//! Builds the view of a job, as it is now or as it was at an event in the log.
 
 use crate::caller::{Caller, Name};
 use crate::error::{Kind, Result, damaged};
@@ -14,7 +14,7 @@ use space_model::spec::JobSpec;
 use space_model::xml::Element;
 use std::borrow::Cow;
 
-/// All that it takes to render a job outside the loop.
+/// Everything needed to render a job outside the state machine.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobView {
     pub rank: Rank,
@@ -28,10 +28,10 @@ pub struct JobView {
     pub current: Option<(u64, u32, Name)>,
 }
 
-/// What stands for a variable's value where the caller may not read it.
+/// The text shown in place of a variable's value that the caller may not read.
 const HIDDEN: &str = "(hidden)";
 
-/// A sweep's values, which everybody sees, reach shell code in variables too.
+/// All variables are secret except `SPACE_VALUE_<n>`. Those pass a sweep's values to shell code, and everybody sees those values.
 fn is_secret(variable: &str) -> bool {
     variable.strip_prefix("SPACE_VALUE_").is_none_or(|number| number.parse::<u32>().is_err())
 }
@@ -52,7 +52,7 @@ impl JobView {
         has_secrets(&self.spec)
     }
 
-    /// Hides the values of its variables. A written JSDL has them too, and is made anew from the description.
+    /// Hides the values of its variables. A submitted JSDL contains them too, so it is dropped and rebuilt from the description.
     pub fn hide_secrets(&mut self) {
         if self.has_secrets() {
             hide_secrets(&mut self.spec);
@@ -60,7 +60,7 @@ impl JobView {
         }
     }
 
-    /// Leaves what `caller` may read. Their templates must be matched against no more, or they could guess the rest.
+    /// Hides what `caller` may not read. Match the caller's templates only after this, or they could guess the hidden values.
     pub fn restrict_to(&mut self, caller: &Caller) {
         if !caller.sees_env(&self.info.owner) {
             self.hide_secrets();
@@ -101,7 +101,7 @@ impl Jobs {
         self.pages.describe(tx, batch, rank, course)
     }
 
-    /// The stories of a job's latest attempts: those given, and the others from the store.
+    /// The history of a job's latest attempts: those in `history`, plus the others from the store.
     fn history(tx: &Tx<'_>, rank: Rank, attempts: u32, mut history: Vec<Attempt>) -> Result<Vec<Attempt>> {
         for number in Self::kept_attempts(attempts) {
             if !history.iter().any(|attempt| attempt.number == number) {
@@ -138,7 +138,7 @@ impl Jobs {
         Ok(view)
     }
 
-    /// For a job that has no result of its own.
+    /// Adds the attempts to the view of a job that has no result record of its own.
     fn add_attempts(&self, tx: &Tx<'_>, view: &mut JobView) -> Result<()> {
         let live = self
             .live
@@ -151,7 +151,7 @@ impl Jobs {
         Ok(())
     }
 
-    /// A DONE job's batch, and the place of its latest result among that batch's.
+    /// A DONE job's batch, and the position of the job's latest result in that batch's list.
     pub(in crate::jobs) fn position(&self, tx: &Tx<'_>, rank: Rank) -> Result<(u64, u64)> {
         let batch = self.batch_of(rank)?;
         let own = tx.get(&job_key(Status::Done, rank))?.map(|Done(position, ..)| position);
@@ -163,7 +163,7 @@ impl Jobs {
         Ok((batch.id, position.ok_or_else(|| damaged("a job's result is missing"))?))
     }
 
-    /// None if the job was purged.
+    /// The job whose result is at this position. None if the job was purged.
     pub(super) fn view_result(&mut self, tx: &Tx<'_>, batch: u64, position: u64) -> Result<Option<JobView>> {
         let Some(batch) = self.batches.get(&batch) else { return Ok(None) };
         let in_bulk = batch

@@ -1,4 +1,4 @@
-//! What users are told of jobs, batches and takers as they are.
+//! Builds what users see of the current state of jobs, batches and takers.
 
 mod job;
 mod queries;

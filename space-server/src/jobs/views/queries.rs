@@ -1,4 +1,4 @@
-//! Questions about batches, jobs and takers. None changes anything.
+//! Answers read-only queries about batches, jobs and takers.
 
 use super::job::JobView;
 use super::why::FORECASTS;
@@ -16,9 +16,9 @@ use space_model::wire::{BatchList, BatchStatus, TakerInfo};
 use std::borrow::Cow;
 use std::ops::Bound;
 
-/// The results that one page looks at, most of which may have been purged.
+/// The most result positions that one page examines, since most of them may have been purged.
 const PASSED_OVER: u64 = 10_000;
-/// The jobs that one page of a search looks at.
+/// The most jobs that one page of a search examines.
 const SEARCHED: usize = 4_000;
 
 #[derive(Debug, Clone, Default)]
@@ -26,7 +26,7 @@ pub struct Filter {
     pub status: Option<Status>,
     pub outcome: Option<Outcome>,
     pub taker: Option<String>,
-    /// In lower case, a part of a job's id, name, step or one of its values.
+    /// Lower-case text to find in a job's id, name, step or values.
     pub search: Option<String>,
 }
 
@@ -50,7 +50,7 @@ pub enum Order {
 #[derive(Debug, Clone)]
 pub struct ResultPage {
     pub jobs: Vec<JobView>,
-    /// The cursor behind each job, and behind the page. Purged jobs leave gaps.
+    /// The cursor after each job, and after the whole page. Purged jobs leave gaps.
     pub cursors: Vec<u64>,
     pub cursor: u64,
     pub complete: bool,
@@ -109,7 +109,7 @@ impl Jobs {
         })
     }
 
-    /// The same with the expected finish, which takes a look at the takers.
+    /// Like `batch_status`, with the expected finish. That costs more, since it examines the takers.
     pub fn batch_forecast(&self, selection: &Selection, now: Now) -> Result<BatchStatus> {
         let status = self.batch_status(selection, now)?;
         let finish = status.blocked.is_none().then(|| self.expected_finish(selection, now));
@@ -143,7 +143,7 @@ impl Jobs {
         Ok(BatchList { next: batches.next().and(listed.last()).map(|status| status.batch), batches: listed })
     }
 
-    /// A page of jobs in the order of matches, and the job that the next page continues behind.
+    /// A page of jobs in rank order, and the id of the job after which the next page starts.
     pub fn list(
         &mut self,
         tx: &Tx<'_>,
@@ -189,7 +189,7 @@ impl Jobs {
         Ok((views, last.map(|rank| self.batch_of(*rank).map(|batch| batch.job_id(*rank))).transpose()?))
     }
 
-    /// `after` counts the results that the caller already has.
+    /// A page of results. `after` is the cursor: the number of results that the caller has already read.
     pub fn results(
         &mut self,
         tx: &Tx<'_>,

@@ -1,4 +1,4 @@
-//! Why jobs have not started, in words.
+//! Explains in words why jobs have not started.
 
 use crate::jobs::ready::QueueKey;
 use crate::jobs::takers::Taker;
@@ -12,11 +12,12 @@ use space_model::units::format_duration;
 use space_model::wire::WaitingGroup;
 use std::collections::BTreeMap;
 
-/// The groups or batches in one reply that are given an expected time.
+/// The most groups or batches in one reply that get an expected time.
 pub const FORECASTS: usize = 32;
 
 impl Jobs {
-    /// The NEW ones by their needs, the WAITING ones, and those in a site's queue.
+    /// Groups the selected jobs that have not started, each group with its reason: NEW jobs by their requirements,
+    /// WAITING jobs, and jobs in a site's queue.
     pub fn why(&self, selection: &Selection, now: Now) -> Vec<WaitingGroup> {
         let group = |ranks: &Ranks, (fits, reason): (bool, String), start_seconds: Option<f64>| {
             let (rank, batch) = (ranks.min()?, self.batches.get(&selection.batch)?);
@@ -97,7 +98,7 @@ impl Jobs {
         obstacle.filter(|(passes, _)| !passes).map(|(_, reason)| reason)
     }
 
-    /// Blocked jobs by their steps. The last group has those of all further steps.
+    /// Groups blocked jobs by step. If there are too many steps, the last group holds the jobs of all the rest.
     fn dependants_waiting(&self, mut blocked: Ranks, now: Now) -> Vec<(Ranks, (bool, String))> {
         let mut groups: Vec<(Ranks, (bool, String))> = Vec::new();
         while let Some((first, batch)) =
@@ -139,7 +140,7 @@ impl Jobs {
         groups.first().filter(|_| groups.iter().all(|group| !group.fits)).map(|group| group.reason.clone())
     }
 
-    /// What keeps a job from every taker, and whether that passes with nobody's help.
+    /// What keeps a job from every taker. The flag is true if that will resolve without anybody's help.
     fn obstacle(&self, queue: &QueueKey, rank: Rank, now: Now) -> Option<(bool, String)> {
         let (owner, batch) = (&*queue.owner, self.find_batch(rank)?);
         let mut fitting =
@@ -165,14 +166,14 @@ impl Jobs {
             ))
         });
         let first = reasons.next()??;
-        // What keeps them from the sites that are meant for them says most.
+        // Prefer the reason of a site that the batch's plan allows, since it is the most informative.
         let (_, reason) = reasons.try_fold(first, |best, other| {
             other.map(|other| if best.0 && !other.0 { other } else { best })
         })?;
         Some((batch.pledged > 0, reason))
     }
 
-    /// What a job waits behind.
+    /// Describes what a job that could run is waiting behind.
     fn crowd(&self, queue: &QueueKey, rank: Rank, now: Now) -> Option<String> {
         let owner = &*queue.owner;
         if let Some(taker) = self.reservers(rank, now).next() {
@@ -197,7 +198,7 @@ impl Jobs {
         ))
     }
 
-    /// What the takers that come closest lack.
+    /// Explains why no taker fits, by listing what the closest ones lack.
     fn misfit(&self, owner: &str, needs: &Needs, now: Now) -> String {
         let serving = || self.takers.all.values().filter(|taker| taker.serves(owner));
         let lacks = serving().filter_map(|taker| {
