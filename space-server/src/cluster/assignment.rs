@@ -1,4 +1,4 @@
-//! Decides which server owns which space. Servers that see the same roll come to the same answer.
+//! Decides which server owns which space. Servers that see the same membership come to the same answer.
 
 use crate::store::Membership;
 use std::collections::BTreeMap;
@@ -9,8 +9,8 @@ pub struct Moves {
     pub give: Option<u32>,
 }
 
-/// A space without an owner goes to the server with the fewest. Once all have one, the server with the
-/// most gives one up if that evens them out.
+/// The spaces that the server `me` should take or give up. A space without an owner goes to the server with the fewest.
+/// Once all have an owner, the server with the most gives one up if it has at least two more than another.
 pub fn moves(me: &str, membership: &Membership, spaces: impl Iterator<Item = u32>) -> Moves {
     let staying = membership.members.iter().filter(|member| !member.leaving);
     let mut owned: BTreeMap<&str, Vec<u32>> = staying.map(|member| (&*member.id, Vec::new())).collect();

@@ -1,4 +1,4 @@
-//! The thread that beats for a server, and tells its registry which spaces the roll gives it.
+//! Sends this server's heartbeat, and loads or unloads spaces to match the ownership table.
 
 use super::assignment::{Moves, moves};
 use super::{Cluster, ClusterView};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 const BEATS_A_TERM: u32 = 10;
-/// Changes of tokens and spaces wait for a beat, however long the term is.
+/// The longest time between heartbeats, whatever the term. Changes to tokens and spaces wait for the next heartbeat.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// How long a damaged space waits until it is loaded again.
@@ -22,7 +22,7 @@ const REST: Duration = Duration::from_secs(30);
 type Pin = Box<dyn Fn() -> Option<String> + Send>;
 
 enum MembershipCommand {
-    /// A space has been loaded or let go.
+    /// Run a round now, because a space has been loaded or unloaded, or a member was removed.
     Look,
     Leave,
     End,
@@ -42,15 +42,15 @@ struct Rounds {
     heartbeat: HeartbeatConnection,
     me: Member,
     pin: Pin,
-    /// Each other server's latest beat, and when that was first seen.
+    /// Each other server's latest heartbeat number, and when this server first saw it.
     seen: HashMap<String, (i64, Instant)>,
-    /// The spaces that are being loaded or let go, which can take longer than a term.
+    /// The threads that are loading or unloading a space, which can take longer than a term.
     changing: HashMap<u32, JoinHandle<()>>,
     orders: mpsc::Sender<MembershipCommand>,
 }
 
 impl MembershipTask {
-    /// Joins the others, which blocks. `pin` gives that of the key which this server shows by now.
+    /// Joins the cluster, blocking for the first heartbeat. `pin` returns the pin of this server's current TLS key.
     pub fn start(
         registry: Arc<Registry>,
         admin: Arc<AdminToken>,
@@ -87,7 +87,7 @@ impl MembershipTask {
         self.orders.send(MembershipCommand::Leave).ok();
     }
 
-    /// Blocks until the spaces have stopped, and this server is off the roll.
+    /// Blocks until the spaces have stopped and this server is removed from the members.
     pub fn end(self) {
         self.orders.send(MembershipCommand::End).ok();
         self.thread.join().ok();
@@ -97,7 +97,7 @@ impl MembershipTask {
 impl Rounds {
     fn keep(mut self, inbox: &mpsc::Receiver<MembershipCommand>) {
         let (pause, mut last_error) = (LONGEST_PAUSE.min(self.me.term / BEATS_A_TERM), None);
-        // The threads that it starts hold senders too, so the channel alone does not tell that the server has gone.
+        // This task and its threads hold senders too, so the channel never closes. The reference count shows the server's end.
         while Arc::strong_count(&self.cluster) > 1 {
             let is_behind = self.me.knows != self.registry.system.version() && last_error.is_none();
             match inbox.recv_timeout(if is_behind { Duration::ZERO } else { pause }) {
@@ -126,7 +126,7 @@ impl Rounds {
         if error.kind == Kind::Damaged {
             self.registry.signals.report(error);
         }
-        // The others may have been kept from beating too.
+        // The outage may have blocked the other servers' heartbeats too, so their timeouts start again.
         self.seen.clear();
         if self.cluster.check_touch().is_err() {
             self.database.sever();
@@ -136,7 +136,7 @@ impl Rounds {
     }
 
     fn round(&mut self) -> Result<()> {
-        // A roll that was read before a change ended may not show it.
+        // Forget finished threads before reading the membership, since one that was read earlier may not show their change.
         self.changing.retain(|_, thread| !thread.is_finished());
         let (began, system) = (Instant::now(), self.registry.system.clone());
         (self.me.beat, self.me.knows, self.me.pin) = (self.me.beat + 1, system.version(), (self.pin)());
@@ -155,7 +155,7 @@ impl Rounds {
         Ok(())
     }
 
-    /// The roll was read after `began`.
+    /// Removes the servers that have sent no heartbeat for their term. `membership` must have been read after `began`.
     fn strike_off_the_silent(&mut self, membership: &Membership, began: Instant) -> Result<()> {
         self.seen.retain(|id, (beat, _)| membership.member(id).is_some_and(|member| member.beat == *beat));
         for other in membership.members.iter().filter(|member| member.id != self.me.id) {
@@ -170,7 +170,7 @@ impl Rounds {
         Ok(())
     }
 
-    /// Starts the work that brings this server's spaces in line with the roll.
+    /// Starts loading and unloading spaces so that this server matches the ownership table.
     fn follow(&mut self, membership: &Membership) {
         let spaces = self.registry.system.spaces();
         // A deleted space has an owner until it is erased.
@@ -213,7 +213,7 @@ impl Rounds {
         }
     }
 
-    /// The work tells whether it was done.
+    /// Runs `work` on a new thread, unless one is already busy with this space. `work` returns whether it made the change.
     fn change(
         &mut self,
         number: u32,

@@ -1,8 +1,8 @@
-//! Several servers on one database. The database decides everything; they never vote.
+//! Runs several servers on one PostgreSQL database. All coordination goes through the database, and servers never vote.
 //!
-//! Each server counts up a number in its row. One whose number stands still for its term, by the clock
-//! of whoever watches, is struck off, and its spaces go to the others. That only decides when a space
-//! moves: what keeps a former owner from doing harm is the epoch.
+//! Each server's heartbeat increments a counter in its row. If another server sees that counter unchanged for a whole
+//! term, by its own clock, it removes the row, and the spaces go to the remaining servers. This timeout decides only when
+//! a space moves. Safety comes from the epoch, which keeps a former owner from committing.
 
 mod assignment;
 mod membership;
@@ -16,17 +16,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
-/// What a server knew at its last beat.
+/// The membership as this server read it at its last heartbeat.
 pub struct ClusterView {
     pub membership: Membership,
-    /// After this, the others may have struck it off and changed the tokens without it.
+    /// After this time, the other servers may have removed this one, and changed the tokens without its knowledge.
     good_until: Instant,
 }
 
 pub struct Cluster {
     pub id: Arc<str>,
     pub term: Duration,
-    /// Sent after every beat, and one follows each load of a space.
+    /// Updated after every heartbeat. Loading a space triggers an extra heartbeat.
     standing: watch::Sender<ClusterView>,
 }
 
@@ -39,8 +39,8 @@ impl Cluster {
         }
     }
 
-    /// The other server that a space's requests go to, if any. It waits while the space has no owner.
-    /// A request that another server has sent here goes no further.
+    /// The server to forward a space's requests to, or `None` to handle them here. It waits while the space has no owner.
+    /// A request that was already forwarded is not forwarded again.
     pub async fn locate(
         &self,
         registry: &Registry,
@@ -60,7 +60,7 @@ impl Cluster {
                 .owner(number)
                 .filter(|owner| *owner.id != *self.id)
                 .cloned();
-            // Whoever has sent it may have heard of a move sooner.
+            // If the request was forwarded, its sender may have learned of a move before this server, so wait briefly.
             let patience = if other.is_some() { self.term / 4 } else { 3 * self.term };
             if other.is_some() && !was_forwarded || other.is_none() && registry.damage(number).is_some() {
                 return Ok(other);
@@ -70,7 +70,7 @@ impl Cluster {
         }
     }
 
-    /// Completes once a server is no longer known to live.
+    /// Completes once the server `id` is no longer among the known members.
     pub async fn loss_of(&self, id: &str) {
         self.standing.subscribe().wait_for(|standing| standing.membership.member(id).is_none()).await.ok();
     }

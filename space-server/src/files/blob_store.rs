@@ -1,4 +1,4 @@
-//! Where the bytes of stored files lie: in a folder, or in an S3 bucket. Everything here blocks.
+//! Stores the bytes of files in a folder or an S3 bucket. Everything here blocks.
 
 use super::{failure, unless_missing};
 use crate::background::wait;
@@ -15,27 +15,28 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use tokio::sync::Semaphore;
 
-/// Callers repeat what fails, and hold no thread while they wait.
+/// S3 requests are retried only briefly. Callers retry later, and hold no thread while they wait.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Each takes a thread, and an S3 that hangs must leave some for all else.
+/// Limits concurrent S3 requests. Each takes a thread, and a hanging S3 must leave threads for other work.
 static REQUESTS: Semaphore = Semaphore::const_new(192);
-/// The file that shows an installation's own folder to be the right one.
+/// The marker file in an installation's own folder, which proves that the server was given the right location.
 pub const MARK: &str = "jobspace";
 
 enum BlobLocation {
     Folder(PathBuf),
-    /// With its name, and the folder in it.
+    /// The bucket, its name, and the folder in it.
     Bucket(Bucket, String, String),
 }
 
 pub struct BlobStore {
     place: BlobLocation,
-    /// Unfinished uploads lie on a disk, on the same one as a folder's files.
+    /// The local folder for unfinished uploads. If files are stored in a folder, it is on the same disk.
     staging: PathBuf,
     /// Keeps this server's unfinished uploads apart from those of the others.
     pub server: String,
-    /// It should have a mark, which has yet to be seen or may go with a mount.
+    /// Whether the marker file must be checked: in a bucket until it was seen once, and in a folder always, since that
+    /// can be unmounted.
     needs_check: AtomicBool,
 }
 
@@ -112,14 +113,14 @@ impl BlobStore {
         matches!(self.place, BlobLocation::Bucket(..))
     }
 
-    /// Whether a folder has a stored file of any space, outside the folders that have a mark.
+    /// Whether the folder directly holds a stored file of any space. Subfolders with a marker file do not count.
     pub fn holds_files(&self) -> bool {
         let BlobLocation::Folder(folder) = &self.place else { return false };
         let mut entries = walkdir::WalkDir::new(folder).min_depth(3).max_depth(3).into_iter().flatten();
         entries.any(|entry| entry.file_name().to_str().and_then(super::read_name).is_some())
     }
 
-    /// The part of it in a folder that has a mark.
+    /// Narrows the store to the subfolder `name`, which must have a marker file.
     pub fn within(mut self, name: &str) -> Self {
         self.needs_check = true.into();
         self.staging.push(name);
@@ -142,7 +143,7 @@ impl BlobStore {
         self.staging.join(format!("{space}/uploads"))
     }
 
-    /// Where something lies, for messages.
+    /// A blob's path or URL, for messages.
     pub fn show(&self, name: &str) -> String {
         match &self.place {
             BlobLocation::Folder(folder) => folder.join(name).display().to_string(),
@@ -170,7 +171,7 @@ impl BlobStore {
         }
     }
 
-    /// Takes a file from among the uploads. It is durable when this returns.
+    /// Moves a finished upload into the store. It is durable when this returns.
     pub fn put(&self, name: &str, upload: &Path) -> Result<()> {
         self.check_mark()?;
         let file = File::open(upload).map_err(failure)?;
@@ -208,7 +209,7 @@ impl BlobStore {
         }
     }
 
-    /// Visits the name of each of a space's files, with when it was written.
+    /// Visits each of a space's blobs, with its name and modification time.
     pub fn each(&self, space: u32, mut visit: impl FnMut(&str, SystemTime) -> Result<()>) -> Result<()> {
         match &self.place {
             BlobLocation::Folder(folder) => {

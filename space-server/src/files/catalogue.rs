@@ -1,7 +1,7 @@
-//! The records that say which files a space has. They change in its commits, so only its owner can change them.
+//! The records that list a space's stored files. They are part of the space's commits, so only its owner can change them.
 //!
-//! Each copy on the shelf has a name that is never used again. A former owner that removes one late
-//! therefore removes what no record names, even if the same bytes have been stored anew.
+//! Each copy of a file in the blob store has a name that is never reused. So if a former owner deletes a copy late, it
+//! deletes one that no record names, even if the same bytes have been stored again since.
 
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    /// Tells this copy from others.
+    /// A random id that distinguishes this copy from other copies of the same bytes.
     pub copy: u64,
     pub size: u64,
-    /// Since when somebody is about to use it.
+    /// When the file was pinned, which keeps it from garbage collection until a request uses it.
     pub pinned: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub enum Edit {
-    /// Pins the entry that there is, unless there is none or it is of the copy `over`.
+    /// Adds a pinned entry. An existing entry is replaced if its copy is `over`, and otherwise only pinned.
     Add {
         copy: u64,
         size: u64,
@@ -27,7 +27,7 @@ pub enum Edit {
     },
     Pin,
     Unpin,
-    /// Only while the entry is of this copy.
+    /// Removes the entry if it still refers to this copy.
     Remove(u64),
 }
 
@@ -35,18 +35,18 @@ pub fn key(hash: &str) -> Key {
     Key::new(Table::File).name(hash)
 }
 
-/// The name of a copy on the shelf.
+/// The name of a copy in the blob store.
 pub fn name(space: u32, hash: &str, copy: u64) -> String {
     format!("{space}/{}/{hash}.{copy:016x}", hash.get(..2).unwrap_or_default())
 }
 
-/// The hash and the copy in such a name.
+/// Parses a name made by [`name`] into the hash and the copy's id.
 pub fn read_name(name: &str) -> Option<(&str, u64)> {
     let (hash, copy) = name.rsplit('/').next()?.split_once('.')?;
     space_model::id::is_hash(hash).then_some(hash).zip(u64::from_str_radix(copy, 16).ok())
 }
 
-/// Returns each entry as it is afterwards.
+/// Applies the edits, and returns each entry as it is afterwards.
 pub fn apply(tx: &mut Tx<'_>, edits: Vec<(String, Edit)>) -> Result<Vec<Option<Entry>>> {
     let pinned = Some(tx.now.wall);
     let apply = |(hash, edit): (String, Edit)| {

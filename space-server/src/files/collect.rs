@@ -1,8 +1,8 @@
-//! Removes the files that no record names.
+//! Garbage collection: removes the stored files that no record names.
 //!
-//! A file that was just uploaded or asked for is pinned, for a day or until a request uses it. The
-//! pin stands in the catalogue, so it survives a restart. While the records are read,
-//! requests go on, and whatever they name is spared.
+//! A file that was just uploaded or asked for is pinned, for a day or until a request uses it. The pin is stored in the
+//! catalogue, so it survives a restart. Requests continue while the records are scanned, and any file that they name is
+//! kept.
 
 use super::{Edit, Entry, Files, Mention, catalogue, failure, mentions};
 use crate::error::{Kind, Result};
@@ -13,7 +13,7 @@ use std::io::Read;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Instant;
 
-/// The tables that can name files. Outputs move from a job's record to its result, so that is read later.
+/// The tables that can name files. Outputs move from a job's record to its result, so results are scanned after jobs.
 const TABLES: [Table; 8] = [
     Table::Body,
     Table::Data,
@@ -25,31 +25,32 @@ const TABLES: [Table; 8] = [
     Table::Feed,
 ];
 
-/// A folder's list can name millions of files that do not exist. Beyond this many members, one of those stands for all.
+/// A folder listing can name millions of files that do not exist. Beyond this many members, only one more missing file is
+/// returned, which stands for all the others.
 const UNCHECKED: usize = 100_000;
 
-/// The start of a hash, which is short enough to keep for millions of files.
+/// The first 128 bits of a hash, which are small enough to keep in memory for millions of files.
 fn brief(hash: &str) -> u128 {
     hash.get(..32).and_then(|start| u128::from_str_radix(start, 16).ok()).unwrap_or_default()
 }
 
 #[derive(Default)]
 pub struct Uses {
-    /// How many requests under way name each file.
+    /// How many running requests name each file.
     held: HashMap<u128, usize>,
-    /// How many uploaders have yet to use each file, and when the last came. After a restart it is taken to be one.
+    /// How many uploaders have yet to use each file, and when the last one pinned it. After a restart, one is assumed.
     pins: HashMap<u128, (usize, Instant)>,
     /// The copies whose removal may have been committed.
     leaving: HashMap<u128, u64>,
-    /// During a collection, the files that it may still remove.
+    /// During a collection, the files that are still candidates for removal.
     doomed: HashSet<u128>,
 }
 
-/// The files in a few folders, the latest first. A taker asks about each file of a folder in turn.
+/// The contents of a few folders, newest first. They are cached because a taker asks about each file of a folder in turn.
 #[derive(Default)]
 pub struct Members(VecDeque<(String, Arc<HashSet<u128>>)>);
 
-/// Keeps the files that a request names, for as long as it is under way.
+/// Protects the files that a request names from collection while the request runs.
 pub struct Hold {
     files: Arc<Files>,
     mentions: Vec<Mention>,
@@ -68,8 +69,8 @@ impl Uses {
 }
 
 impl Hold {
-    /// A request is committed, so its records now keep the files, and each has one pin less. In
-    /// results, each mention stands for an upload of its own. Nobody unpins a file that is not theirs.
+    /// Removes one pin from each file after a request is committed, since its records now keep the files. In results,
+    /// each mention counts as a separate upload. Files that do not belong to the caller stay pinned.
     pub fn unpin(
         holds: Vec<Self>,
         are_results: bool,
@@ -109,7 +110,7 @@ impl Files {
         self.uses.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Does not touch the disk.
+    /// Protects these files until the `Hold` is dropped. This does not touch the disk.
     pub fn hold(self: &Arc<Self>, mentions: Vec<Mention>) -> Hold {
         let mut uses = self.uses();
         for file in mentions.iter().map(|mention| brief(&mention.hash)) {
@@ -119,7 +120,7 @@ impl Files {
         Hold { files: self.clone(), mentions }
     }
 
-    /// Returns the size of each file that is stored.
+    /// Pins the files, and returns the size of each, or `None` for one that is not stored.
     pub fn pin(self: &Arc<Self>, hashes: Vec<String>) -> Result<Vec<Option<u64>>> {
         let _kept =
             self.hold(hashes.iter().map(|hash| Mention { hash: hash.clone(), is_tree: false }).collect());
@@ -141,7 +142,7 @@ impl Files {
         self.edit(hashes.into_iter().filter(is_last).map(|hash| (hash, Edit::Unpin)).collect()).map(drop)
     }
 
-    /// The hashes of these files and of all in the folders among them that `may_open` allows, each once.
+    /// The distinct hashes of these files and, recursively, of the members of those folders that `may_open` allows.
     pub fn with_members_in(
         &self,
         files: Vec<Mention>,
@@ -158,7 +159,7 @@ impl Files {
         Ok(all.into_iter().collect())
     }
 
-    /// Whether a file is this one, or in this folder.
+    /// Whether `hash` is `file` itself, or is contained in it if `file` is a folder.
     pub fn is_among(&self, hash: &str, file: &Mention) -> Result<bool> {
         if file.hash == hash || !file.is_tree {
             return Ok(file.hash == hash);
@@ -180,7 +181,8 @@ impl Files {
         Ok(is_among)
     }
 
-    /// Visits these files, and those in the folders among them that are not in `seen` and that `visit` wants opened.
+    /// Visits these files and, recursively, the members of folders. A folder is opened if `visit` returns true for it and
+    /// it is not yet in `seen`.
     pub fn visit(
         &self,
         files: impl IntoIterator<Item = Mention>,
@@ -211,7 +213,7 @@ impl Files {
         Ok(())
     }
 
-    /// The first step of a collection. Tells whether there is any file that could go.
+    /// The first step of a collection: makes each file that is neither held nor pinned a candidate. Returns whether there is any.
     pub fn doom(&self) -> Result<bool> {
         self.blob_store.check_mark()?;
         self.uses().doomed.clear();
@@ -226,13 +228,14 @@ impl Files {
         Ok(!self.uses().doomed.is_empty())
     }
 
-    /// The second step. Every request that ended before the first must have been committed by now.
+    /// The second step: keeps the candidates that a record names. Every request that ended before the first step must
+    /// have been committed by now.
     pub fn spare_named(&self) -> Result<()> {
         let (store, mut seen, mut checked) =
             (self.database.space(self.space), HashSet::new(), HashSet::new());
         let mut spare = |file: &Mention| {
             self.uses().doomed.remove(&brief(&file.hash));
-            // Its members would seem unused, and a folder that is not mounted yet looks just so.
+            // Fail if a folder listing is missing, as on a disk that is not mounted yet. Its members would seem unused.
             match (file.is_tree && !checked.contains(&brief(&file.hash)))
                 .then(|| self.entry(&file.hash))
                 .transpose()?
@@ -249,7 +252,7 @@ impl Files {
         })
     }
 
-    /// The last step. Returns how many files it removed.
+    /// The last step: removes the remaining candidates, and returns how many.
     pub fn remove_doomed(&self) -> Result<u64> {
         let (mut removed, mut slice) = (0, Vec::new());
         if !self.uses().doomed.is_empty() {
@@ -268,7 +271,7 @@ impl Files {
         self.remove(slice).map(|()| removed)
     }
 
-    /// The bytes go only once the commit has shown that this server still owns the space.
+    /// Removes the entries first. The blobs are deleted only once that commit has shown that this server still owns the space.
     fn remove(&self, copies: Vec<(String, u64)>) -> Result<()> {
         self.edit(copies.iter().map(|(hash, copy)| (hash.clone(), Edit::Remove(*copy))).collect())?;
         copies.iter().for_each(|(hash, _)| _ = self.uses().leaving.remove(&brief(hash)));
@@ -277,7 +280,7 @@ impl Files {
             .try_for_each(|(hash, copy)| self.blob_store.remove(&catalogue::name(self.space, hash, *copy)))
     }
 
-    /// Removes abandoned uploads, and copies that are too old to still enter the catalogue.
+    /// Removes abandoned uploads, and blobs that are not in the catalogue and are too old to still be added to it.
     pub fn sweep(&self) -> Result<()> {
         self.sweep_uploads()?;
         self.blob_store.each(self.space, |name, written| match catalogue::read_name(name) {

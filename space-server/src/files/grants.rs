@@ -1,5 +1,5 @@
-//! Whose each stored file is. Knowing a hash gives no access: a user reaches a file once they
-//! have sent its bytes, or a job of theirs has made it. It then counts among their bytes.
+//! Records which users may read each stored file. Knowing a hash is not enough: a user gets access by uploading the
+//! bytes, or when one of their jobs makes the file. The file then counts against their quota.
 
 use crate::error::Result;
 use crate::store::{Key, Store, Table, Tx};
@@ -10,12 +10,12 @@ fn key(hash: &str, user: &str) -> Key {
     Key::new(Table::Grant).owned(hash, user)
 }
 
-/// `admin` reaches all files, and needs no record.
+/// `admin` may read all files, and needs no grant.
 pub fn is_granted(store: &dyn Store, hash: &str, user: &str) -> Result<bool> {
     Ok(user == ADMIN || store.get(&key(hash, user))?.is_some())
 }
 
-/// The bytes of each user's files.
+/// The total size of each user's files.
 #[derive(Default)]
 pub struct Grants(HashMap<String, u64>);
 

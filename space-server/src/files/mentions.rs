@@ -1,16 +1,16 @@
-//! Finds the hashes of files in any bytes: a request, a record or a folder's list. Knowing nothing
-//! of their formats, it cannot overlook a place where one is named.
+//! Finds file hashes in arbitrary bytes, such as a request, a record or a folder listing. It ignores their formats, so it
+//! cannot overlook a field that names a file.
 
 use space_model::spec::{JobSpec, Source};
 
 const LENGTH: usize = 64;
-/// The encodings put at most a few bytes around a text, which may look like digits too.
+/// An encoding puts at most this many bytes around a string, and they may look like hex digits too.
 const SLACK: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mention {
     pub hash: String,
-    /// The file is a folder's list, which names further files.
+    /// The file is a folder listing, which names further files.
     pub is_tree: bool,
 }
 
@@ -19,7 +19,7 @@ fn is_digit(byte: &&u8) -> bool {
 }
 
 pub fn mentions(bytes: &[u8]) -> impl Iterator<Item = Mention> {
-    // Every hash covers one of the bytes that are probed.
+    // Only every 64th byte is tested, since every hash must cover one of those.
     let mut probe = LENGTH - 1;
     let runs = std::iter::from_fn(move || {
         let end = probe + bytes.get(probe..)?.iter().take_while(is_digit).count();
@@ -41,13 +41,13 @@ impl Mention {
     }
 }
 
-/// The files that these descriptions certainly need, with these values of their sweeps.
+/// The stored files that these job descriptions and their sweep values certainly need.
 pub fn stored_inputs<'a>(
     specs: impl Iterator<Item = &'a JobSpec>,
     values: impl IntoIterator<Item = &'a String>,
 ) -> Vec<Mention> {
     let inputs = specs.flat_map(|spec| spec.alternatives().chain([spec])).flat_map(|spec| &spec.inputs);
-    // A value that is a bare hash may be a user's text. With a mode, it was made for an input.
+    // A bare hash among the values may be just a user's text. A hash with a file mode was made for an input.
     let swept = values.into_iter().filter(|value| (LENGTH + 2..=LENGTH + 5).contains(&value.len()));
     let sources =
         inputs.map(|input| &input.source).filter(|source| !source.starts_with("data:")).chain(swept);

@@ -1,7 +1,7 @@
 //! The content-addressed file store of one space. Its methods block.
 //!
-//! An upload grows in its sender's folder under a name of their choice, so that it can resume. Once it is
-//! whole it moves to the shelf, and then enters the catalogue.
+//! An upload is written to its sender's folder under a name of their choice, so that it can be resumed. Once complete, it
+//! is moved to the blob store and then added to the catalogue.
 
 mod blob_store;
 mod catalogue;
@@ -36,11 +36,11 @@ pub struct Files {
     blob_store: Arc<BlobStore>,
     database: Database,
     space: u32,
-    /// None while no server runs.
+    /// `None` when no server is running, as in a restore.
     engine: Option<Arc<Engine>>,
     /// The uploads that are being written to.
     active: Mutex<HashSet<PathBuf>>,
-    /// The files in the folders that takers asked about last.
+    /// Caches the contents of the folders that takers asked about most recently.
     members: Mutex<collect::Members>,
     uses: Mutex<collect::Uses>,
 }
@@ -50,7 +50,7 @@ fn failure(error: io::Error) -> Error {
     Kind::Files.because(format!("storage error in the server's file store: {error}"))
 }
 
-/// Also for a file that the caller may not have.
+/// The error for a missing file, and also for one that the caller may not read.
 pub fn no_file(hash: &str) -> Error {
     Kind::NotFound.because(format!("there is no file {hash} that you may read; upload it first"))
 }
@@ -77,7 +77,7 @@ pub struct Stored {
 }
 
 impl Stored {
-    /// Where it lies, for the operator.
+    /// The file's path or URL, for messages to the operator.
     pub fn place(&self) -> String {
         self.blob_store.show(&self.name)
     }
@@ -132,12 +132,13 @@ impl Files {
         Tx::new(&*self.database.space(self.space), Now::default()).get(&catalogue::key(hash))
     }
 
-    /// Whether the catalogue has it. Its bytes may be out of reach, as in a folder that is not mounted.
+    /// Whether the catalogue lists the file. Its bytes may still be unreachable, for example if a folder is not mounted.
     pub fn is_listed(&self, hash: &str) -> Result<bool> {
         Ok(self.entry(hash)?.is_some())
     }
 
-    /// Unless it is being removed, or somebody has taken it from a folder. A bucket is trusted, since asking is slow.
+    /// A file's entry, unless the file is being removed or its blob is missing or has the wrong size. Blobs in a bucket
+    /// are not checked, since that is slow.
     fn find(&self, hash: &str) -> Result<Option<Entry>> {
         let leaving = self.uses().leaving(hash);
         let Some(entry) = self.entry(hash)?.filter(|entry| Some(entry.copy) != leaving) else {
@@ -150,7 +151,7 @@ impl Files {
         Ok(self.blob_store.size(&self.stored(hash, entry).name)? == Some(entry.size))
     }
 
-    /// Whether a stored copy can stand in for an upload of the same hash. One in a folder is read for that.
+    /// Whether a stored copy can replace an upload with the same hash. In a folder its hash is verified, in a bucket its size.
     fn is_undamaged(&self, hash: &str, entry: Entry) -> Result<bool> {
         if self.blob_store.is_bucket() {
             return self.is_whole(hash, entry);
@@ -202,13 +203,13 @@ impl Files {
         unless_missing(File::open(self.upload_path(user, name)?))
     }
 
-    /// The bytes that an upload has so far.
+    /// How many bytes of an upload have been received.
     pub fn received(&self, user: &str, name: &str) -> Result<u64> {
         Ok(unless_missing(fs::metadata(self.upload_path(user, name)?))?.map_or(0, |metadata| metadata.len()))
     }
 
-    /// Continues an upload at `offset`. One without a name cannot resume, and leaves nothing
-    /// behind. Only one that `finishes` keeps a hash.
+    /// Continues an upload at `offset`. An upload without a name cannot be resumed, and is deleted if it does not finish.
+    /// The hash is computed only if `finishes` is set.
     pub fn upload(
         self: &Arc<Self>,
         user: &str,
@@ -249,7 +250,7 @@ impl Files {
         upload.finish()
     }
 
-    /// Removes the uploads that nobody has added to for a long time.
+    /// Removes the uploads that have not been written to for a long time.
     fn sweep_uploads(&self) -> Result<()> {
         for entry in
             walkdir::WalkDir::new(self.blob_store.uploads(self.space)).min_depth(2).into_iter().flatten()
@@ -263,7 +264,7 @@ impl Files {
     }
 }
 
-/// The sole right to write to an upload.
+/// The exclusive right to write to an upload.
 struct Claim {
     files: Arc<Files>,
     path: PathBuf,
@@ -290,12 +291,12 @@ pub struct Upload {
     file: File,
     hash: Option<Sha256>,
     size: u64,
-    /// The size at which the free space is next looked at.
+    /// The upload's size at which free space and quota are next checked.
     room_until: u64,
     pub allowance: Option<Allowance>,
 }
 
-/// A user's quota of bytes, and what they store besides their unfinished uploads.
+/// A user's storage quota, and the bytes that they store apart from unfinished uploads.
 pub struct Allowance {
     pub user: Arc<str>,
     pub most: u64,
@@ -308,7 +309,7 @@ impl Upload {
         self.size += bytes.len() as u64;
         let written =
             self.check_room(bytes.len() as u64).and_then(|()| self.file.write_all(bytes).map_err(failure));
-        // What does not fit must not keep smaller files out.
+        // Delete an upload that does not fit, so that it does not take the space that smaller files need.
         written.inspect_err(|_| self.claim.resumable = false)
     }
 
@@ -323,7 +324,7 @@ impl Upload {
             let uploads = fs::read_dir(self.claim.folder()).map_err(failure)?.flatten();
             let unfinished: u64 = uploads.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum();
             crate::quota::admit_bytes(user, Some(*most), *stored, unfinished + more)?;
-            // The user's other uploads grow meanwhile.
+            // The user's other uploads may grow at the same time, so each gets only a share before its next check.
             unwatched = unwatched.min((most - stored - unfinished - more) / limits::USER_REQUESTS);
         }
         self.room_until = self.size.saturating_add(unwatched);
@@ -334,7 +335,7 @@ impl Upload {
         self.size
     }
 
-    /// The file is durable, in the catalogue and pinned when this returns.
+    /// Completes the upload. When this returns, the file is durable, in the catalogue and pinned.
     pub fn finish(self) -> Result<StoredFile> {
         let (hash, files) = (format!("{:x}", self.hash.unwrap_or_default().finalize()), &self.claim.files);
         let _kept = files.hold(vec![Mention { hash: hash.clone(), is_tree: false }]);
@@ -348,7 +349,7 @@ impl Upload {
                 let (copy, over) = (uuid::Uuid::new_v4().as_u64_pair().1, earlier.map(|entry| entry.copy));
                 files.blob_store.put(&name(copy), &self.claim.path)?;
                 let entered = files.edit(vec![(hash.clone(), Edit::Add { copy, size: self.size, over })])?;
-                // Another upload of the same bytes has come first.
+                // If a concurrent upload of the same bytes was entered first, this copy is not needed.
                 if entered.into_iter().flatten().any(|entry| entry.copy != copy) {
                     files.blob_store.remove(&name(copy)).ok();
                 }

@@ -1,4 +1,4 @@
-//! Makes a folder of the outputs of jobs. No bytes are copied, since a folder is only a list of its files.
+//! Builds a stored folder from the outputs of jobs. No bytes are copied, since a folder is only a list of its files.
 
 use crate::caller::Caller;
 use crate::error::{Kind, Result, damaged, refuse};
@@ -76,7 +76,7 @@ pub async fn unpack(
     .await
 }
 
-/// What `name` makes of each job's picked files. All jobs must be DONE.
+/// Collects the picked files of each job, under the names that `name` gives them. All jobs must be DONE.
 pub async fn collect(
     space: &NamedSpace,
     caller: &Caller,
@@ -116,7 +116,7 @@ pub async fn collect(
     }
 }
 
-/// This blocks on the disk.
+/// Stores the outputs as a folder listing. This blocks on the disk.
 pub fn store_tree(files: &Arc<Files>, outputs: Outputs) -> Result<StoredFile> {
     let entries =
         outputs.into_iter().map(|(name, content)| (name, TreeEntry::File(content.source().to_string())));

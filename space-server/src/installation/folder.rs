@@ -1,4 +1,4 @@
-//! The data folder: its lock, its format version and the access file.
+//! Manages the data folder: its lock, its format version and the access file.
 
 use crate::disk::{create_folder, failure, read, sync_folder, write};
 use crate::error::{Kind, Result, refuse};
@@ -13,13 +13,13 @@ pub struct Folder {
     _lock: File,
 }
 
-/// The version of all in a data folder. Format 1 differs only in that no value is in pieces.
+/// The format version of the whole data folder. Format 1 differs only in that it never splits a value into pieces.
 const FORMAT: u32 = 2;
 /// Every version must keep this file where it is.
 const FORMAT_FILE: &str = "store/format";
 /// While this file exists, the store is only partly restored.
 const RESTORING: &str = "restoring";
-/// While this file exists, the store was last in a database.
+/// This file exists if the folder was last used with PostgreSQL.
 const ELSEWHERE: &str = "uses-postgres";
 
 /// Refuses a folder that this version must not write to. It changes nothing.
@@ -38,17 +38,17 @@ impl Folder {
     fn lock(path: &Path) -> Result<Self> {
         check_format(path)?;
         let folder = Self::lock_any_format(path)?;
-        // A later version may have had the folder until just now.
+        // Check again, since a later version may have upgraded the folder before we got the lock.
         check_format(path).map(|()| folder)
     }
 
     fn lock_any_format(path: &Path) -> Result<Self> {
         create_folder(path).map_err(failure(path))?;
-        // A failing disk is often mounted read-only, and can still be checked and saved.
+        // A failing disk is often mounted read-only, and checking it and backing it up must still work.
         let lock = File::options().create(true).append(true).open(path.join("lock"));
         let lock =
             lock.or_else(|error| File::open(path.join("lock")).map_err(|_| error)).map_err(failure(path))?;
-        // Sled starts a process as it opens. If its server is killed just then, that holds the lock a moment longer.
+        // sled starts a child process when it opens. If the server is killed just then, the child holds the lock a moment longer.
         let (began, mut locked) = (std::time::Instant::now(), lock.try_lock());
         while matches!(locked, Err(TryLockError::WouldBlock)) && began.elapsed() < LINGERING {
             std::thread::sleep(LINGERING / 100);
@@ -71,14 +71,14 @@ impl Folder {
         self.write(FORMAT_FILE, &format!("{FORMAT}\n"))
     }
 
-    /// A start that was killed may have left the format in memory, and nothing that depends on it may reach the disk first.
+    /// Syncs the format file, which a killed start may have left unsynced. It must reach the disk before any data in that format.
     pub fn sync_format(&self) -> Result<()> {
         let path = self.path(FORMAT_FILE);
         let sync = File::open(&path).and_then(|file| file.sync_all());
         sync.and_then(|()| sync_folder(&self.database())).map_err(failure(&path))
     }
 
-    /// Keeps earlier versions from misreading what this one is about to write.
+    /// Writes the current format number, so that earlier versions refuse the data that this one is about to write.
     pub fn upgrade(&self) -> Result<()> {
         let (path, text) = (self.path(FORMAT_FILE), format!("{FORMAT}\n"));
         if self.read(FORMAT_FILE)?.is_some_and(|format| format == text) {
@@ -89,7 +89,7 @@ impl Folder {
         File::options().write(true).open(&path).and_then(write).map_err(failure(&path))
     }
 
-    /// Opens a folder that has a store, whatever else it has lost.
+    /// Opens a folder for salvage. It must have a store, but anything else may be missing.
     pub fn damaged(path: &Path) -> Result<Self> {
         if !path.join("store").is_dir() {
             refuse!(Invalid, "{} has no store; name a server's data folder with --data", path.display());
@@ -102,7 +102,7 @@ impl Folder {
         }
     }
 
-    /// Like [`Self::for_restore`], for a folder that holds nothing yet.
+    /// Like [`Self::for_restore`], but the folder must be empty.
     pub fn for_salvage(path: &Path) -> Result<Self> {
         if fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) {
             refuse!(Conflict, "{} is not empty, and nothing was changed; name a new folder", path.display());
@@ -134,12 +134,12 @@ impl Folder {
             .map_err(failure(&self.path))
     }
 
-    /// For a server whose store is in a database.
+    /// Opens the folder of a server whose store is in PostgreSQL.
     pub fn without_store(path: &Path) -> Result<Self> {
         Self::lock(path)
     }
 
-    /// Keeps a start without `--store` from serving an empty or outdated store.
+    /// Records that PostgreSQL is in use, so that a start without `--store` does not serve an empty or outdated local store.
     pub fn note_database(&self, name: &str) -> Result<()> {
         self.write(ELSEWHERE, name)
     }
@@ -196,7 +196,7 @@ impl Folder {
         write(&self.path.join(name), text)
     }
 
-    /// The token from the last start, or a new one.
+    /// The admin token from the last start, or a new one.
     pub fn token(&self) -> Result<String> {
         let Some(text) = self.read("access.toml")? else {
             return Ok(crate::auth::token_from(crate::registry::random_seed()));

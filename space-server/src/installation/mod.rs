@@ -1,4 +1,4 @@
-//! Opens the store and the place for files that a configuration names, and sees that they belong together.
+//! Opens the configured store and blob store, and checks that they belong together.
 
 mod folder;
 mod reset;
@@ -16,12 +16,12 @@ use crate::registry::names;
 use crate::store::{Database, Key, Local, Postgres, Table};
 use secret_file::SecretFile;
 
-/// The setting with the name of the installation's own folder among the files.
+/// The setting that names this installation's own subfolder in the blob store.
 const FILES: &str = "files";
 /// While this setting exists, the database is only partly restored.
 pub const RESTORING: &str = "restoring";
 
-/// The folder must have been opened for this kind of store.
+/// Opens the configured store. `folder` must have been opened for the same kind, local or PostgreSQL.
 pub fn database(config: &Config, folder: &Folder) -> Result<Database> {
     let Some(url) = &config.store else {
         folder.sync_format()?;
@@ -55,13 +55,13 @@ fn has_files(database: &Database) -> Result<bool> {
     names(database)?.into_keys().try_fold(false, |found, number| Ok(found || has_one(number)?))
 }
 
-/// Where several installations may meet, each keeps to a folder of its own. A mark in it shows a server
-/// that it has been given the right place.
+/// Opens the blob store. Where several installations might share the location, each uses its own subfolder. A marker file
+/// in that proves to a server that it was given the right location.
 pub fn blob_store(config: &Config, database: &Database) -> Result<BlobStore> {
     open_shelf(config, database, true)
 }
 
-/// The same for reading a data folder's files, which changes nothing in it.
+/// Opens the blob store for reading, without changing anything in a data folder.
 pub fn shelf_to_read(config: &Config, database: &Database) -> Result<BlobStore> {
     open_shelf(config, database, false)
 }
@@ -75,7 +75,7 @@ fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Res
         Database::Local(_) => crate::disk::read(&own)?,
     };
     let is_plain_folder = matches!(database, Database::Local(_)) && !blob_store.is_bucket();
-    // A store removes the files that it does not know, and these may be all that is left of another's results.
+    // Garbage collection removes unknown files, and these may be all that is left of another store's results.
     let has_foreign_files = known.is_none()
         && is_plain_folder
         && is_for_writing
@@ -100,7 +100,7 @@ fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Res
             }
         }
     };
-    // A server starts during an outage of S3 too, and looks for the mark later.
+    // If S3 is unavailable, the server still starts, and checks the marker file later.
     let blob_store = blob_store.within(&name);
     if name.is_empty() || blob_store.check_mark().is_err_and(|error| error.kind != Kind::Unavailable) {
         refuse!(

@@ -1,4 +1,4 @@
-//! Encrypts a database's secrets anew: after the secret file was lost, or to replace one that has leaked.
+//! Re-encrypts a database's secrets, after the secret file was lost or to replace a secret that has leaked.
 
 use super::secrets::{TLS_KEY, TOKEN, stored_hash};
 use super::{Folder, SecretFile, check_format};
@@ -15,8 +15,8 @@ pub struct Replace {
     pub tls_key: bool,
 }
 
-/// Makes a database that no server is using go by the configured secret file, which is made if it is missing.
-/// What that file does not decrypt is taken from the data folder. It blocks.
+/// Re-encrypts a database's secrets with the configured secret file, which is created if it is missing. No server may be
+/// using the database. A secret that the file cannot decrypt is taken from the data folder. This blocks.
 pub fn reset_secrets(config: &Config, replace: Replace) -> Result<(), Error> {
     let Some(url) = &config.store else {
         refuse!(
@@ -43,7 +43,7 @@ pub fn reset_secrets(config: &Config, replace: Replace) -> Result<(), Error> {
         if let Some(text) = file.as_ref().and_then(|file| file.decrypt(name, &stored.encrypted)) {
             return Ok(Some(text));
         }
-        // A server that was down may have one that has been replaced since.
+        // Compare the hash, since a server that was down may have a secret that has been replaced since.
         match own()?.filter(|own| stored_hash(own) == stored.hash) {
             Some(own) => Ok(Some(own)),
             None => refuse!(

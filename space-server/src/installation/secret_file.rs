@@ -1,4 +1,4 @@
-//! The file that each server of a database has, and with which the secrets in that database are encrypted.
+//! The secret file, whose key encrypts the secrets in a PostgreSQL database. Each server of that database has a copy.
 
 use crate::disk::{failure, sync_folder};
 use crate::error::{Kind, Result, refuse};
@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-/// A dump lets its holder try guesses at any speed, so a short password will not do.
+/// Anybody with a database dump can try guesses offline, so a short password is not enough.
 const SHORTEST: usize = 32;
 const LONGEST: usize = 4096;
 
@@ -37,7 +37,7 @@ impl SecretFile {
             ),
             Ok(_) => {}
         }
-        // An editor or a tool that hands out secrets may add or drop the line's end.
+        // An editor or a secret manager may add or drop the trailing newline.
         let secret = bytes.trim_ascii();
         if secret.len() < SHORTEST || bytes.len() > LONGEST {
             refuse!(
@@ -52,7 +52,7 @@ impl SecretFile {
         Ok(Some(Self { path: path.into(), key: LessSafeKey::new(key) }))
     }
 
-    /// Servers that share the path may do this at the same moment, and all get the file of the first.
+    /// Servers that share the path may call this at the same time. They all get the file that was created first.
     pub fn read_or_create(path: &Path) -> Result<Self> {
         if let Some(file) = Self::read(path)? {
             return Ok(file);
@@ -82,7 +82,7 @@ impl SecretFile {
         Ok([&nonce[..], &bytes].concat())
     }
 
-    /// None if it was encrypted with another file, or was changed.
+    /// Returns `None` if the secret was encrypted with another file, or was modified.
     pub fn decrypt(&self, name: &str, encrypted: &[u8]) -> Option<String> {
         let (nonce, bytes) = encrypted.split_first_chunk()?;
         let mut bytes = bytes.to_vec();

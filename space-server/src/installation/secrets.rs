@@ -1,4 +1,4 @@
-//! The admin's token and the generated TLS key, which the servers of a database share through it.
+//! Shares the admin token and the generated TLS key among the servers of a PostgreSQL database.
 //!
 //! The database has a hash of each, and a copy that is encrypted with the secret file. From that copy a
 //! server writes its `access.toml` and `tls-key.pem`. All other keys are derived from the token.
@@ -9,7 +9,7 @@ use crate::store::{Postgres, StoredSecret};
 use sha2::{Digest, Sha256};
 use std::path::Path;
 
-/// The names of the rows, and in tables of version 1 those of the settings that had them in clear.
+/// The names of the secrets' rows. Schema version 1 kept them in plain text in settings of the same names.
 pub const TOKEN: &str = "token";
 pub const TLS_KEY: &str = "key";
 
@@ -20,7 +20,7 @@ pub struct Secrets {
     file: SecretFile,
 }
 
-/// The prefix matters: other tokens are derived from the plain SHA-256 of the admin's.
+/// The hash that the database stores. It needs the prefix, since other tokens are derived from the admin token's plain SHA-256.
 pub fn stored_hash(text: &str) -> String {
     format!("{:x}", Sha256::new().chain_update("stored").chain_update(text).finalize())
 }
@@ -32,7 +32,7 @@ impl SecretFile {
 }
 
 impl Secrets {
-    /// The first server of a database makes the secret file, and encrypts what 0.1.0 has left in clear.
+    /// The first server of a database creates the secret file, and encrypts any secrets that version 0.1.0 left in plain text.
     pub fn open(postgres: Postgres, path: &Path) -> Result<Self> {
         let file = match postgres.secret(TOKEN)? {
             None => Some(SecretFile::read_or_create(path)?),
@@ -47,9 +47,9 @@ impl Secrets {
             );
         };
         let secrets = Self { postgres, file };
-        // The token comes first, since its row decides whose file counts when servers start together.
+        // The token comes first: when servers start together, the one that stores it decides which secret file is valid.
         for name in [TOKEN, TLS_KEY] {
-            // In this order, a secret that another server encrypts meanwhile is seen one way or the other.
+            // Read the plain setting first, so that a secret that another server encrypts meanwhile is seen in one of its forms.
             let clear = secrets.postgres.setting(name)?;
             secrets.get(name)?;
             if let Some(clear) = clear {
@@ -81,7 +81,7 @@ impl Secrets {
         Ok(Some((text, stored)))
     }
 
-    /// A secret that exists, and its row.
+    /// The decrypted secret and its row. Fails if it does not exist.
     pub fn current(&self, name: &str) -> Result<(String, StoredSecret)> {
         self.get(name)?.ok_or_else(|| {
             Kind::Invalid.because(
@@ -90,13 +90,13 @@ impl Secrets {
         })
     }
 
-    /// The secret, which becomes the proposal if there is none yet.
+    /// Stores `proposal` unless the secret exists, and returns the secret.
     pub fn agree(&self, name: &str, proposal: &str) -> Result<String> {
         self.postgres.add_secret(name, &self.file.to_store(name, proposal)?)?;
         self.current(name).map(|(text, _)| text)
     }
 
-    /// Tells whether its row was still the one that was seen, and so was replaced.
+    /// Replaces the secret if its row still equals `seen`, and returns whether it did.
     pub fn replace(&self, name: &str, seen: &StoredSecret, text: &str) -> Result<bool> {
         self.postgres.replace_secret(name, seen, &self.file.to_store(name, text)?)
     }

@@ -1,4 +1,4 @@
-//! The format of a backup, which `docs/backup.md` describes.
+//! Reads and writes the backup format, which `docs/backup.md` describes.
 
 use crate::error::{Error, Kind, Result, refuse};
 use crate::store::{Changes, FORMAT, other_format, pack, unpack};
@@ -50,7 +50,7 @@ impl<W: Write> Writer<W> {
     pub fn file(&mut self, space: u32, hash: &str, size: u64, file: impl Read) -> io::Result<()> {
         let start = [&space.to_le_bytes(), hash.as_bytes()].concat();
         self.entry(FILE, start.len() as u64 + size, &start)?;
-        // One that has lost bytes is filled up, and its hash then shows the damage.
+        // A truncated file is padded with zeros, and its hash then reveals the damage.
         io::copy(
             &mut io::BufReader::with_capacity(1 << 18, file.chain(io::repeat(0)).take(size)),
             &mut self.0,
@@ -67,7 +67,7 @@ impl<W: Write> Writer<W> {
 
 pub enum Entry<'a> {
     Records(u32, Changes),
-    /// A space, a hash, and the bytes that are to have it.
+    /// A space's number, a file's expected hash, and the file's bytes.
     File(u32, &'a str, &'a mut dyn Read),
 }
 
@@ -88,7 +88,7 @@ fn array<const N: usize>(source: &mut impl Read) -> Result<[u8; N]> {
 pub struct Reader<R>(Hashing<io::BufReader<R>>);
 
 impl<R: Read> Reader<R> {
-    /// Reads the first line, and refuses all but a backup of this format.
+    /// Reads the first line, and fails unless it starts a backup of this format.
     pub fn new(source: R) -> Result<Self> {
         let (mut source, mut line) = (io::BufReader::with_capacity(1 << 18, source), Vec::new());
         source.by_ref().take(40).read_until(b'\n', &mut line).map_err(unreadable)?;
@@ -103,7 +103,7 @@ impl<R: Read> Reader<R> {
         Ok(Self(Hashing(source, Sha256::new_with_prefix(line))))
     }
 
-    /// Shows each entry. Only the end tells whether they were all as written.
+    /// Visits each entry. The checksum comes last, so the entries are known to be intact only once this returns `Ok`.
     pub fn each(self, mut visit: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
         let mut source = self.0;
         let damage = || unreadable(io::ErrorKind::UnexpectedEof.into());

@@ -21,7 +21,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-/// A restore commits once it has this many records or bytes. PostgreSQL takes no statement of a gigabyte.
+/// A restore commits once it has this many records or bytes, since PostgreSQL rejects statements of a gigabyte.
 const RESTORED_RECORDS: usize = 1024;
 const RESTORED_BYTES: usize = 8 << 20;
 const REMEMBERED_FOLDERS: usize = 10_000;
@@ -37,7 +37,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Copies a file's bytes, and tells whether they have its hash.
+    /// Copies a file's bytes, and returns whether they match its hash.
     fn copy_file(
         &mut self,
         hash: &str,
@@ -59,7 +59,7 @@ fn spaces(database: &Database) -> Result<impl Iterator<Item = (u32, String)>> {
     Ok(names(database)?.into_iter().filter_map(|(number, name)| Some((number, name?))))
 }
 
-/// Commits may go on meanwhile, but no file may be removed.
+/// Writes a backup. Commits may continue meanwhile, but no stored file may be removed.
 pub(crate) fn write_backup(
     database: &Database,
     blob_store: &Arc<BlobStore>,
@@ -73,11 +73,11 @@ pub(crate) fn write_backup(
         changes.retain(|key, _| !key.is_in(Table::File) && !key.is_in(Table::Epoch));
         writer.records(space, &changes).map_err(unwritten)
     })?;
-    // The files come last, so that none is missing which a record names.
+    // The files are written after the records, so that every file that a record names is included.
     for (number, _) in spaces(database)? {
         Files::new(blob_store.clone(), database.clone(), number, None).each(|hash, file| {
             match file.read_all() {
-                // Without its bytes it shows as damaged.
+                // A missing file is written as empty, so that it shows up as damaged.
                 Err(error) if error.kind == Kind::NotFound => writer.file(number, hash, 0, io::empty()),
                 bytes => writer.file(number, hash, file.size, bytes?),
             }
@@ -88,7 +88,7 @@ pub(crate) fn write_backup(
     writer.finish().map_err(unwritten)
 }
 
-/// Opens an installation that exists, for as long as the folder and the guard are kept.
+/// Opens an existing installation. It stays locked for as long as the returned guard and folder are kept.
 fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<BlobStore>, Guard, Option<Folder>)> {
     check_format(&config.data)?;
     let (database, folder) = match &config.store {
@@ -116,7 +116,8 @@ fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<BlobStore>, 
     Ok((database.clone(), installation::shelf_to_read(config, &database)?.into(), guard, folder))
 }
 
-/// Fails with an error that [is busy](Error::is_busy) if a server has the data folder, and then has to be asked.
+/// Backs up directly from the store. If a server is using the data folder, the error [is busy](Error::is_busy), and the
+/// caller must ask that server for the backup instead.
 pub fn backup(config: &Config, sink: impl Write) -> Result<(), Error> {
     let (database, blob_store, guard, _folder) = open(config, Purpose::Backup)?;
     write_backup(&database, &blob_store, &guard, sink)
@@ -135,7 +136,7 @@ pub fn verify(backup: impl Read) -> Result<Contents, Error> {
     Ok(contents)
 }
 
-/// Fills a data folder that has no store, or an empty database. Every lease in the backup is over.
+/// Restores into a data folder that has no store, or into an empty database. All leases in the backup end.
 pub fn restore(config: &Config, backup: impl Read) -> Result<Contents, Error> {
     let backup = Reader::new(backup)?;
     check_format(&config.data)?;
@@ -171,7 +172,7 @@ struct Pending {
 }
 
 impl Pending {
-    /// Returns the earlier ones, if these cannot share their commit.
+    /// Adds changes. If they must start a new commit, returns the earlier ones for committing.
     fn add(&mut self, space: u32, changes: Changes) -> Option<Self> {
         let is_over =
             space != self.space || self.changes.len() >= RESTORED_RECORDS || self.bytes >= RESTORED_BYTES;
@@ -183,7 +184,7 @@ impl Pending {
     }
 }
 
-/// Adds a file to a space, if its bytes have its hash. An error in reading them has the kind `Invalid`.
+/// Adds a file to a space if its bytes match its hash. A read error has the kind `Invalid`.
 fn copy_into(
     (blob_store, database, space): (&Arc<BlobStore>, &Database, u32),
     (hash, place): (&str, String),
@@ -240,7 +241,7 @@ fn check_spaces(database: &Database, blob_store: &Arc<BlobStore>) -> Result<Cont
             (Tx::new(store, Now::default()), Settings { url: name.as_str().into(), ..Settings::default() });
         let (mut missing, mut outcome, mut opened) = (BTreeSet::new(), Ok(()), HashSet::new());
         StateMachine::load(&tx, &settings, [0; 32])?.audit(&tx, &mut |file| {
-            // Forgetting the folders that were looked into costs only time.
+            // Bound the memory. At worst, a folder is checked twice.
             if opened.len() >= REMEMBERED_FOLDERS {
                 opened.clear();
             }

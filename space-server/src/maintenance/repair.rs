@@ -1,4 +1,4 @@
-//! The changes that make a salvaged space usable, and the account of what it lacks.
+//! Collects the changes that make a salvaged space usable, and reports what the space has lost.
 
 use crate::error::{Kind, Result};
 use crate::space::Ranks;
@@ -11,17 +11,17 @@ use std::io::Write;
 const CHANGES_PER_COMMIT: usize = 1024;
 
 pub struct Repair<'a> {
-    /// Shows a change only once it is committed.
+    /// The committed records, without the pending `changes`.
     pub store: &'a dyn Store,
     pub(super) database: &'a Database,
     pub(super) space: (u32, &'a str),
     pub(super) changes: Changes,
     pub(super) problems: &'a mut Vec<String>,
-    /// Gets a line of JSON for each thing that can be read and cannot be used.
+    /// Receives a line of JSON for each item that is readable but cannot be used.
     pub(super) aside: &'a mut dyn Write,
 }
 
-/// Numbers as in `1-5, 9`.
+/// Formats numbers as ranges, such as `1-5, 9`.
 pub fn runs(numbers: &Ranks, show: impl Fn(u64) -> String) -> String {
     let mut runs: Vec<(u64, u64)> = Vec::new();
     for number in numbers {
@@ -63,7 +63,7 @@ impl Repair<'_> {
         self.put(Key::new(Table::Setting).name(setting), value)
     }
 
-    /// Sees that a counter is at least this high.
+    /// Raises a counter to at least `least`.
     pub fn raise(&mut self, setting: &str, least: u64) -> Result<()> {
         let count = self.get::<u64>(&Key::new(Table::Setting).name(setting))?;
         self.set(setting, &count.unwrap_or(0).max(least))

@@ -14,14 +14,14 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-/// What can be read and cannot be used, as lines of JSON.
+/// The file for items that are readable but cannot be used, as lines of JSON.
 const SET_ASIDE: &str = "set-aside.jsonl";
-/// Lists what is missing.
+/// The file that lists what is missing.
 const MISSING: &str = "missing.txt";
-/// Access files keep working with these.
+/// These files are copied, so that existing access files keep working.
 const IDENTITY: [&str; 3] = ["access.toml", "tls-key.pem", "tls-certificate.pem"];
 
-/// What the records of each table are to a user. The others follow from these.
+/// How each table is described to users in a report of losses. The other tables are derived from these.
 const TABLES: [(Table, &str); 17] = [
     (Table::Setting, "settings and quotas"),
     (Table::Body, "tuples"),
@@ -62,7 +62,7 @@ fn describe(Loss { cause, keys }: Loss, spaces: &BTreeMap<u32, Option<String>>) 
     held.fold(cause, |text, held| format!("{text}; it may have held {held}"))
 }
 
-/// Gives a name to each space whose own is lost.
+/// Gives a new name to each space whose name is lost.
 fn name_spaces(database: &Database, found: &BTreeSet<u32>, problems: &mut Vec<String>) -> Result<()> {
     let known = names(database)?;
     for number in found.iter().filter(|number| **number > 0 && !known.contains_key(number)) {
@@ -82,7 +82,7 @@ fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
     repair.commit()
 }
 
-/// Files are found by their names, since the records that list them may be lost.
+/// Copies a space's files. It lists the blob store, since the catalogue's records may be lost.
 fn copy_files(
     shelves: [&Arc<BlobStore>; 2],
     database: &Database,
@@ -111,7 +111,7 @@ fn copy_files(
     })
 }
 
-/// The damaged folder stays as it is. The problems are also listed in the new one.
+/// Salvages into `target`, leaving the damaged folder unchanged. The problems are also listed in a file in `target`.
 pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     if config.store.is_some() {
         refuse!(
@@ -149,7 +149,7 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     }
     aside.flush().and_then(|()| aside.get_ref().sync_all()).map_err(failure(&path))?;
     contents.problems.extend(problems);
-    // This shows that a server can load it, and finds the files that jobs lack.
+    // The check proves that a server can load the result, and finds the files that jobs are missing.
     contents.problems.extend(super::check_spaces(&database, &new_shelf)?.problems);
     database.close();
 

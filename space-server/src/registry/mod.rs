@@ -1,4 +1,4 @@
-//! The named spaces, and those of them that this server runs.
+//! Creates and deletes named spaces, and tracks those that run on this server.
 
 mod system;
 
@@ -28,13 +28,13 @@ pub struct NamedSpace {
     pub files: Arc<Files>,
     pub watchers: Arc<Semaphore>,
     pub number: u32,
-    /// Read while a file is made a user's, and written while those of removed files are forgotten.
+    /// Locked for reading while a file is granted to a user, and for writing while grants of removed files are deleted.
     pub granting: tokio::sync::RwLock<()>,
     system: Arc<System>,
 }
 
 impl NamedSpace {
-    /// While the space is shared, something that is cancelled when it no longer is.
+    /// If the space is shared, a token that is cancelled when sharing ends.
     pub fn sharing(&self) -> Option<CancellationToken> {
         self.system.spaces().sharing.get(&self.number).cloned()
     }
@@ -49,10 +49,10 @@ pub struct Registry {
     pub signals: Signals,
     /// Held while stored files are deleted, or while a backup needs them all to stay.
     steady: Mutex<()>,
-    /// Held while a space is created or deleted, so that no request finds one that has yet to be loaded.
+    /// Serializes creating and deleting spaces, so that neither finds a new space that is not loaded yet.
     naming: Mutex<()>,
     running: RwLock<BTreeMap<u32, Arc<NamedSpace>>>,
-    /// The spaces that were found damaged, and when. Other servers would fare no better, so none stops for that.
+    /// The spaces that were found damaged, and when. The server keeps running, since another would find the same damage.
     damaged: Mutex<BTreeMap<u32, (Error, Instant)>>,
 }
 
@@ -75,7 +75,7 @@ pub fn moving(name: &str) -> Error {
 
 /// All methods but `number`, `name`, `get`, `all`, `quotas` and `close` block on the store.
 impl Registry {
-    /// No space runs yet.
+    /// Loads the system space, and creates the default space in a new store. No space is started yet.
     pub fn new(
         database: Database,
         blob_store: BlobStore,
@@ -105,7 +105,7 @@ impl Registry {
         })
     }
 
-    /// For a server that has its store to itself.
+    /// Starts all spaces, for a server that does not share its store.
     pub fn start_all(&self) -> Result<()> {
         let spaces: Vec<_> = self
             .system
@@ -116,7 +116,7 @@ impl Registry {
             .collect();
         for (number, is_deleted) in spaces {
             match self.settle(number) {
-                // Its files may lie in a bucket that is away, and the other spaces need not wait for that.
+                // Its files may be in a bucket that is unreachable, which must not keep the other spaces from starting.
                 Err(error) if is_deleted => {
                     tracing::warn!("a deleted space is left for the next start to erase: {error}")
                 }
@@ -159,7 +159,7 @@ impl Registry {
         damaged.extend(error.map(|error| (number, (error, Instant::now()))));
     }
 
-    /// Those that run here.
+    /// The spaces that run on this server.
     pub fn all(&self) -> Vec<Arc<NamedSpace>> {
         self.running.read().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
     }
@@ -168,12 +168,12 @@ impl Registry {
         self.system.quotas()
     }
 
-    /// Otherwise the keeper settles each space on the server that comes to own it.
+    /// True for a local store. With PostgreSQL, the membership task loads or erases each space on the server that owns it.
     fn owns_all(&self) -> bool {
         matches!(self.database, Database::Local(_))
     }
 
-    /// Loads a space that has become this server's, or erases what is left of it if it was deleted.
+    /// Loads a space that this server now owns, or erases its remaining data if it was deleted.
     pub fn settle(&self, number: u32) -> Result<()> {
         let name = self.system.spaces().records.get(&number).map(|record| record.name.clone());
         match name {
@@ -207,12 +207,12 @@ impl Registry {
         };
         self.running.write().unwrap_or_else(PoisonError::into_inner).insert(number, space.into());
         self.note_damage(number, None);
-        // Its last owner may have left some.
+        // The previous owner may have left background work unfinished.
         self.signals.background_tasks.iter().for_each(|background_task| background_task.notify_one());
         Ok(())
     }
 
-    /// Answers a space's waiting requests with this refusal, and returns once its last commit is over.
+    /// Stops a space. Its waiting requests fail with `refusal`, and this returns once its last commit has finished.
     pub fn stop(&self, number: u32, refusal: Error) {
         let space = self.running.write().unwrap_or_else(PoisonError::into_inner).remove(&number);
         if let Some(space) = space {
@@ -232,14 +232,15 @@ impl Registry {
         self.all().iter().for_each(|space| self.stop(space.number, stopping()));
     }
 
-    /// Fails as busy while another server, or another request, does what cannot go with this.
+    /// Takes the local and the database lock for a backup or for removing files. Fails as busy while another request or
+    /// server holds a conflicting one.
     pub fn steady(&self, purpose: Purpose) -> Result<(MutexGuard<'_, ()>, Guard)> {
         let busy =
             || Kind::Busy.because("a backup is under way, or unused files are being removed; try again");
         Ok((self.steady.try_lock().map_err(|_| busy())?, self.database.guard(purpose)?.ok_or_else(busy)?))
     }
 
-    /// Tells whether the space is new.
+    /// Creates a space unless it exists, and returns whether it did.
     pub fn create(&self, name: &str) -> Result<bool> {
         check_plain_name("space's name", name)?;
         let _alone = self.naming.lock().unwrap_or_else(PoisonError::into_inner);
@@ -271,7 +272,7 @@ impl Registry {
         })
     }
 
-    /// Takes a space away for good. A repeated request does nothing.
+    /// Deletes a space permanently. A repeat of the request `deleted_by` does nothing.
     pub fn delete(&self, name: &str, deleted_by: Option<Keyed>) -> Result<()> {
         if name == DEFAULT_SPACE {
             refuse!(Conflict, "the space {DEFAULT_SPACE} is the default, and cannot be deleted");
@@ -292,7 +293,7 @@ impl Registry {
         deleted.filter(|_| self.owns_all()).map_or(Ok(()), |number| self.settle(number))
     }
 
-    /// Deletes a space's records in slices. Its next owner finishes what a crash interrupts.
+    /// Deletes a space's records in slices, and then its files. After a crash, the next owner finishes this.
     fn erase(&self, number: u32) -> Result<()> {
         let store = self.database.space(number);
         let mut keys = Key::new(Table::Epoch).successor()..Key::EMPTY.all().end;
@@ -311,7 +312,7 @@ impl Registry {
         }
     }
 
-    /// Answers every waiting request in every space with this refusal.
+    /// Fails every waiting request in every space with `refusal`.
     pub fn close(&self, refusal: &Error) {
         self.all().iter().for_each(|space| space.engine.close(refusal.clone()));
     }

@@ -1,7 +1,7 @@
-//! The system space, number 0: the names of the spaces, the tokens, the sessions and the quotas.
+//! The system space, number 0, which stores the names of the spaces, the tokens, the sessions and the quotas.
 //!
-//! Every server keeps a copy. Any may change it: it claims the space, decides on the latest copy and
-//! commits, which fails if another has claimed it in between.
+//! Every server keeps a copy in memory, and any server may change the space. It claims a new epoch, refreshes its copy,
+//! and commits. The commit fails if another server has claimed the space in between, and is then retried.
 
 use crate::auth::{Sessions, Tokens};
 use crate::engine::Signals;
@@ -19,16 +19,16 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 const QUOTAS: &str = "quotas";
-/// Grows with every commit.
+/// The setting that every commit increments.
 const VERSION: &str = "version";
-/// How long a change tries to get through, and then waits for the other servers to hear of it.
+/// How long a change is retried, and also how long it then waits for the other servers to load it.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize, Default)]
 pub struct SpaceRecord {
     /// None once the space is deleted. Its number is never used again.
     pub name: Option<String>,
-    /// The request that deleted it, so that a repeat deletes no later space of that name.
+    /// The request that deleted it, so that a repeat of that request does not delete a newer space of the same name.
     #[serde(default)]
     pub deleted_by: Option<Keyed>,
     #[serde(default)]
@@ -39,7 +39,7 @@ pub struct SpaceRecord {
 pub struct Spaces {
     pub records: BTreeMap<u32, SpaceRecord>,
     pub numbers: BTreeMap<String, u32>,
-    /// For each shared space, something that is cancelled when it no longer is.
+    /// For each shared space, a token that is cancelled when sharing ends.
     pub sharing: BTreeMap<u32, CancellationToken>,
 }
 
@@ -49,7 +49,7 @@ pub struct System {
     pub tokens: Arc<Tokens>,
     pub sessions: Arc<Sessions>,
     spaces: RwLock<Spaces>,
-    /// All records. Held while the copy is renewed, but never while a commit waits.
+    /// A copy of all records. It is locked while it is updated, but never during a commit.
     copy: Mutex<BTreeMap<Key, Bytes>>,
     version: AtomicU64,
     changing: Mutex<()>,
@@ -63,7 +63,7 @@ pub fn version_key() -> Key {
     Key::new(Table::Setting).name(VERSION)
 }
 
-/// Every number that a space has had, with its name unless it was deleted.
+/// Every space number ever used, with the space's name, or `None` if it was deleted.
 pub fn names(database: &Database) -> Result<BTreeMap<u32, Option<String>>> {
     let mut names = BTreeMap::new();
     database.space(0).each(&Key::new(Table::Space), |key, record: SpaceRecord| {
@@ -114,7 +114,7 @@ impl System {
         self.version.load(SeqCst)
     }
 
-    /// A setting as the store has it now.
+    /// Reads a setting from the store, bypassing the copy in memory.
     pub fn setting<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
         Tx::new(&*self.database.space(0), Now::default()).setting(name)
     }
@@ -146,7 +146,7 @@ impl System {
     pub fn refresh(&self) -> Result<()> {
         let (store, mut copy) =
             (self.database.space(0), self.copy.lock().unwrap_or_else(PoisonError::into_inner));
-        // What is committed during the scan has a later version, and is read again.
+        // Read the version first. A commit during the scan then has a later one, and the next refresh picks it up.
         let version: u64 = Tx::new(&*store, Now::default()).setting(VERSION)?;
         if version == self.version() {
             return Ok(());
@@ -179,7 +179,7 @@ impl System {
         Ok(outcome)
     }
 
-    /// When this returns, no server goes by what was before.
+    /// Commits a change, and waits until every other server has loaded it.
     pub fn change<T>(&self, mut decide: impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
         let outcome = self.change_here(&mut decide)?;
         let (began, version) = (Instant::now(), self.version());
@@ -196,7 +196,7 @@ impl System {
         Ok(outcome)
     }
 
-    /// The same, but the others hear of it in their own time.
+    /// Commits a change without waiting for the other servers, which load it at their next heartbeat.
     pub fn change_here<T>(&self, mut decide: impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
         let began = Instant::now();
         loop {

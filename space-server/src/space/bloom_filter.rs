@@ -1,4 +1,4 @@
-//! A Bloom filter of a document's values. It spares a scan from reading most documents.
+//! A Bloom filter of a document's values, which lets a search skip most documents without reading them.
 
 use super::Rank;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ impl BloomFilter {
         sketch
     }
 
-    /// What the sketch of every document that matches must cover.
+    /// The bits that the filter of every matching document must have set.
     pub fn wanted_by(template: &Template) -> Self {
         let mut sketch = Self::default();
         for requirement in template.requirements() {
@@ -30,7 +30,7 @@ impl BloomFilter {
     }
 
     fn add(&mut self, path: Path, value: &str) {
-        // Every element that only holds others has an empty value, and they would fill the filter.
+        // Skip empty values. Every element with only child elements has one, and they would fill the filter.
         if !value.is_empty() {
             let hash = path.holding(value);
             for (shift, word) in (0..).step_by(6).zip(&mut self.0) {
@@ -44,10 +44,10 @@ impl BloomFilter {
     }
 }
 
-/// A sketch for each of some ranks. Neighbours share an entry, which halves the memory.
+/// A map from ranks to Bloom filters. Neighbouring ranks share an entry, which halves the memory.
 #[derive(Default)]
 pub struct BloomFilters {
-    /// For each run of 64 ranks, a bit for each that is present, and their sketches in order.
+    /// For each block of 64 ranks, a bit mask of those that are present, and their filters in order.
     runs: BTreeMap<u64, (u64, Vec<BloomFilter>)>,
     len: u64,
 }

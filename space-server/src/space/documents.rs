@@ -1,4 +1,5 @@
-//! The plain tuples. Their texts stay in the store; memory holds a sketch of each, and the indexes.
+//! Stores the plain XML tuples, called documents. Their texts stay in the store, and memory holds the indexes and a Bloom
+//! filter of each.
 
 use super::bloom_filter::BloomFilters;
 use super::index::Index;
@@ -17,7 +18,7 @@ use space_model::{invalid, limits};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-/// A document that is ready to be written, prepared outside the loop.
+/// A document that is ready to be written. It is parsed before it reaches the engine's thread.
 pub struct Prepared {
     text: Bytes,
     root: Element,
@@ -69,7 +70,7 @@ pub(super) fn body_key(rank: Rank) -> Key {
     Key::new(Table::Body).number(rank)
 }
 
-/// One owner's documents, the leased ones too.
+/// One owner's documents, including the leased ones.
 #[derive(Default)]
 pub struct Owned {
     pub ranks: Ranks,
@@ -80,7 +81,7 @@ pub struct Owned {
 pub struct Documents {
     /// The documents that templates can see.
     visible: BloomFilters,
-    /// The same, by the local name and then the namespace of their root.
+    /// The visible documents by the local name and then the namespace of their root.
     roots: HashMap<SmolStr, BTreeMap<SmolStr, Ranks>>,
     leased: Ranks,
     owners: HashMap<SmolStr, Owned>,
@@ -131,12 +132,12 @@ impl Documents {
         owned.bytes += record.size as u64;
     }
 
-    /// The sketch of a document that templates can see.
+    /// The Bloom filter of a document, if it is visible.
     pub fn sketch(&self, rank: Rank) -> Option<&BloomFilter> {
         self.visible.get(rank)
     }
 
-    /// A removed document's text stays until the log forgets the removal.
+    /// A document's text. It can still be read after the document's removal, until the log trims that event.
     pub fn text(tx: &Tx<'_>, rank: Rank) -> Result<String> {
         let bytes = tx.bytes(&body_key(rank))?.ok_or_else(|| damaged("a document is missing"))?;
         String::from_utf8(bytes.into()).map_err(damaged)
@@ -209,7 +210,7 @@ impl Documents {
         self.expiring.first().copied()
     }
 
-    /// Many lifetimes can end at once, and their removal then takes several slices.
+    /// Whether a document's lifetime is over. It may still be stored, since removing many at once takes several slices.
     pub fn has_expired(&self, rank: Rank, now: Duration) -> bool {
         self.next_to_expire().is_some_and(|(first, _)| first <= now)
             && self.deadlines.get(&rank).is_some_and(|deadline| *deadline <= now)
@@ -326,7 +327,7 @@ impl Documents {
         self.indexes.iter().any(|index| index.unbuilt.is_some())
     }
 
-    /// Builds a slice of the indexes. Writes and takes keep them right behind and ahead of it.
+    /// Builds a slice of the unfinished indexes. Meanwhile, writes and takes update them on both sides of the build position.
     pub fn build(&mut self, tx: &Tx<'_>, budget: &mut Budget) -> Result<()> {
         while let Some(from) = self.indexes.iter().filter_map(|index| index.unbuilt).min() {
             let next = self.visible.next(from);

@@ -1,4 +1,4 @@
-//! The replies to requests with an idempotency key, committed with their changes.
+//! Stores the reply to each request that has an idempotency key, in the same commit as the request's changes.
 
 use crate::error::{Result, refuse};
 use crate::store::{Key, Table, Tx};
@@ -9,7 +9,7 @@ use space_model::limits;
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-/// A caller's key, and the request that it was sent with, both as hashes.
+/// The hashes of a caller's idempotency key and of the request that it was sent with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keyed {
     pub key: [u64; 2],
@@ -32,7 +32,7 @@ impl Keyed {
     }
 }
 
-/// Receipts are stored in the order of writing, since random keys would touch a leaf each.
+/// Replies are stored under sequence numbers, since random keys would each touch a different leaf of the store.
 fn record(number: u64) -> Key {
     Key::new(Table::Receipt).number(number)
 }
@@ -40,13 +40,13 @@ fn record(number: u64) -> Key {
 #[derive(Default)]
 pub struct IdempotencyCache {
     numbers: HashMap<[u64; 2], u64>,
-    /// Keys with the time that they were kept, oldest first.
+    /// The idempotency keys with the time that each was stored, oldest first.
     kept: VecDeque<(Duration, [u64; 2])>,
     next: u64,
 }
 
 impl IdempotencyCache {
-    /// Each receipt gets a fresh window.
+    /// Loads the stored replies. The retention period of each starts again.
     pub fn load(tx: &Tx<'_>) -> Result<Self> {
         let mut idempotency_cache = Self::default();
         tx.committed().each(&Key::new(Table::Receipt), |key, (keyed, _): (Keyed, IgnoredAny)| {
@@ -62,7 +62,7 @@ impl IdempotencyCache {
         self.next = number + 1;
     }
 
-    /// The earlier reply to this request, or none if it is to be carried out.
+    /// The stored reply to this request, or `None` if the request is new and must be executed.
     pub fn find<R: DeserializeOwned>(&self, tx: &Tx<'_>, keyed: Keyed) -> Result<Option<R>> {
         let Some(number) = self.numbers.get(&keyed.key) else {
             if self.kept.len() >= limits::KEPT_REPLIES {
@@ -87,7 +87,7 @@ impl IdempotencyCache {
         Ok(())
     }
 
-    /// When there is something to trim. The slack lets one commit trim for many.
+    /// When the next trim is due. It is a second late, so that one commit trims many replies.
     pub fn next_trim(&self) -> Option<Duration> {
         self.kept.front().map(|(kept, _)| *kept + limits::REPEAT_WINDOW + Duration::from_secs(1))
     }

@@ -1,4 +1,4 @@
-//! The documents that have each value at one path.
+//! An index from the values at one path to the documents that have them.
 
 use super::{Budget, Rank, Ranks};
 use smol_str::SmolStr;
@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::ops::Bound;
 
-/// Longer values are filed under their start, which bounds the memory that one takes.
+/// Longer values are indexed by a prefix of this length and a hash, which bounds the memory of each key.
 const KEY_BYTES: usize = 128;
-/// A bitmap costs some hundred bytes however few ranks it holds.
+/// Up to this many ranks are kept in a list, since even a small bitmap costs some hundred bytes.
 const FEW: usize = 64;
 
-/// Stands in a map for the ranks of a value that several documents have. No tuple has this rank.
+/// A placeholder in `keys` for a value whose ranks are in `several`. No tuple has this rank.
 const SEVERAL: Rank = Rank::MAX;
 
 enum Several {
@@ -21,7 +21,7 @@ enum Several {
     Many(Ranks),
 }
 
-/// The documents under each key, sized for the common case of a key that only one has.
+/// The documents for each key, optimized for the common case of one document per key.
 #[derive(Default)]
 struct Postings<K> {
     keys: BTreeMap<K, Rank>,
@@ -79,7 +79,7 @@ impl<K: Ord + Hash + Clone> Postings<K> {
         }
     }
 
-    /// Adds these keys' documents until the budget is spent, and then returns the last key added.
+    /// Adds the documents of `entries` to `all`. If the budget runs out, stops and returns the last key added.
     fn gather<'a>(
         &'a self,
         mut entries: impl Iterator<Item = (&'a K, &'a Rank)>,
@@ -105,12 +105,12 @@ fn text_key(value: &str) -> SmolStr {
     }
 }
 
-/// An integer that sorts as the number does.
+/// Maps a number to an integer with the same sort order.
 pub fn number_key(number: f64) -> u64 {
     if number.is_sign_negative() { !number.to_bits() } else { number.to_bits() | 1 << 63 }
 }
 
-/// Where the walk over a range of values stands.
+/// The position of a scan over a range of indexed values.
 #[derive(Clone)]
 pub enum Walk {
     Prefix { prefix: SmolStr, after: Option<SmolStr> },
@@ -121,7 +121,7 @@ pub struct Index {
     pub text: String,
     pub path: Path,
     pub is_partition: bool,
-    /// While it is being built, the first rank that it may lack.
+    /// While the index is being built, the first rank that it may still lack.
     pub unbuilt: Option<Rank>,
     texts: Postings<SmolStr>,
     numbers: Postings<u64>,
@@ -139,7 +139,7 @@ impl Index {
         }
     }
 
-    /// Files a document under a value, or takes it out.
+    /// Adds a document under a value, or removes it.
     pub fn set(&mut self, value: &str, rank: Rank, present: bool) {
         self.texts.set(text_key(value), rank, present);
         if let Some(number) = number(value) {
@@ -161,7 +161,7 @@ impl Index {
         ranks
     }
 
-    /// Adds the next values' documents to `ranks`, and tells whether the walk has ended.
+    /// Adds the documents of the next values to `ranks`, and returns whether the end of the range was reached.
     pub fn walk(&self, walk: &mut Walk, ranks: &mut Ranks, budget: &mut Budget) -> bool {
         match walk {
             Walk::Prefix { prefix, after } => {

@@ -1,4 +1,4 @@
-//! Which leases are current, and until when. Whoever owns a leased tuple stores the lease with it.
+//! Tracks the current leases and their deadlines in memory. The module that stores a leased tuple also stores its lease.
 
 use super::{Rank, digest};
 use crate::store::Now;
@@ -25,14 +25,14 @@ impl fmt::Display for Token {
     }
 }
 
-/// Leases that are renewed together and lapse together.
+/// Identifies a group of leases that are renewed together and expire together.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Holder(u64);
 
 impl Holder {
     pub const FIRST: Self = Self(0);
 
-    /// Higher for one that was opened later.
+    /// A holder that was opened later has a higher number.
     pub fn number(self) -> u64 {
         self.0
     }
@@ -42,7 +42,7 @@ struct Holding {
     term: Duration,
     deadline: Duration,
     tokens: BTreeSet<Token>,
-    /// It was made for one lease, and ends with it.
+    /// Whether the holder was made for a single lease, and ends with it.
     alone: bool,
 }
 
@@ -90,7 +90,7 @@ impl Leases {
         self.tokens.get(&token).copied()
     }
 
-    /// Starts a fresh term, of a new length if one is given and the holder has only one lease.
+    /// Restarts the holder's term. `term` changes its length, but only for a holder that was made for a single lease.
     pub fn renew(&mut self, holder: Holder, term: Option<Duration>, now: Now) {
         if let Some(holding) = self.holders.get_mut(&holder) {
             self.deadlines.remove(&(holding.deadline, holder));

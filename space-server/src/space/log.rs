@@ -1,7 +1,7 @@
-//! The changes in commit order, for watchers and for the history.
+//! The event log, which lists the changes in commit order for watchers and for the history.
 //!
-//! An event names its document instead of copying it, so a removed document's text is deleted
-//! only when watchers no longer reach its removal. Records with other events then stay for the history.
+//! An event refers to its document instead of copying it. So a removed document's text is deleted only when the removal
+//! is too old for watchers. After that, records that also hold other kinds of events are kept for the history.
 
 use super::documents::body_key;
 use super::{BloomFilter, Budget, Rank};
@@ -15,7 +15,7 @@ use space_model::limits;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// A watcher reads a whole record to find one event.
+/// Records are kept small, since a watcher reads a whole record to find one event.
 const EVENTS_PER_RECORD: usize = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub enum Change {
     Lease,
     Release,
     Expire,
-    /// The tuple stays and reads differently.
+    /// The tuple stays, but its content has changed.
     Update,
 }
 
@@ -44,16 +44,16 @@ impl Change {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Event {
-    /// A document with its sketch, size and owner.
+    /// A change to a document, with its Bloom filter, size and owner.
     Document(Change, Rank, BloomFilter, usize, Name),
-    /// A number of other tuples, with a note from which their keeper can show each as it was.
+    /// A change to a number of tuples that are not documents. The module that manages them rebuilds each from the bytes.
     Others(Change, u64, Bytes),
-    /// Something that changes no tuple, in the words of whoever noted it.
+    /// An event that changes no tuple, encoded by the module that logged it.
     Remark(Bytes),
 }
 
 impl Event {
-    /// The ids that this event takes up.
+    /// How many event ids this event uses.
     pub fn count(&self) -> u64 {
         match self {
             Self::Document(..) | Self::Remark(_) => 1,
@@ -69,7 +69,7 @@ impl Event {
     }
 }
 
-/// What a record holds besides documents' events.
+/// Which kinds of events a record holds besides those of documents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Interest {
     None,
@@ -77,7 +77,7 @@ pub enum Interest {
     Remarks,
 }
 
-/// What is known of a record without reading its events.
+/// The header of a log record, which is kept in memory without the events.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Extent {
     /// The id of its last event.
@@ -85,7 +85,7 @@ pub struct Extent {
     pub time: Timestamp,
     pub interest: Interest,
     events: u64,
-    /// Of the documents that it removes.
+    /// The total size of the documents that its events remove.
     text_bytes: u64,
     #[serde(skip)]
     expires: Duration,
@@ -96,7 +96,7 @@ impl Extent {
         64 * self.events + self.text_bytes
     }
 
-    /// Its events, with the id of the event before them.
+    /// Reads the record's events, and returns them with the id of the event before the first.
     pub fn read(&self, tx: &Tx<'_>) -> Result<(u64, Vec<Event>)> {
         let (_, events): (Self, Bytes) = tx.require(&key(self.last))?;
         let events: Vec<Event> = decode(&events)?;
@@ -108,9 +108,9 @@ fn key(last: u64) -> Key {
     Key::new(Table::Log).number(last)
 }
 
-/// Records in order, and the bounds beyond which the oldest go.
+/// A queue of log records, with the limits beyond which the oldest are dropped.
 struct LogSegment {
-    /// The id of the last event that has gone.
+    /// The id of the last event that was dropped.
     floor: u64,
     records: VecDeque<Extent>,
     weight: u64,
@@ -128,7 +128,7 @@ impl LogSegment {
         self.records.push_back(Extent { expires, ..extent });
     }
 
-    /// The slack lets one commit trim for many.
+    /// When the next trim is due. It is a little later than the limits require, so that one commit trims many records.
     fn next_trim(&self) -> Option<Duration> {
         let overgrown =
             self.records.len() > self.most.0 + 64 || self.weight > self.most.1 + (self.most.1 >> 10);
@@ -151,7 +151,7 @@ impl LogSegment {
 
 pub const TRIMMED: &str = "trimmed";
 
-/// The id of the latest event that any record tells of.
+/// The id of the latest event, including events that were trimmed.
 pub fn last_stored(store: &dyn Store) -> Result<u64> {
     let (mut last, _): (u64, u64) = Tx::new(store, Default::default()).setting(TRIMMED)?;
     store.each_raw(&Key::new(Table::Log), |key, _| key.part(0).map(|id| last = last.max(id)))?;
@@ -159,11 +159,11 @@ pub fn last_stored(store: &dyn Store) -> Result<u64> {
 }
 
 pub struct Log {
-    /// What watchers reach, and what only the history still shows.
+    /// The records that watchers can still read, and the older ones that only the history shows.
     recent: LogSegment,
     old: LogSegment,
     unsealed: Vec<Event>,
-    /// Nobody will look at a replay's past.
+    /// Turns the log off for a trace replay, where nobody reads past events.
     pub is_off: bool,
 }
 
@@ -219,7 +219,7 @@ impl Log {
         self.recent.records.back().or(self.old.records.back()).map(|extent| extent.time)
     }
 
-    /// Adds the appended events to the commit, and tells whether there were any.
+    /// Adds the appended events to the commit, and returns whether there were any.
     pub fn seal(&mut self, tx: &mut Tx<'_>) -> Result<bool> {
         let events = std::mem::take(&mut self.unsealed);
         for events in events.chunks(EVENTS_PER_RECORD) {
@@ -249,7 +249,7 @@ impl Log {
         Ok(())
     }
 
-    /// For a watcher: the record that holds the event behind `after`, with the id of the event before its first.
+    /// For a watcher: the events of the record that holds the first event after `after`, and the id of the event before them.
     pub fn read(&self, tx: &Tx<'_>, after: u64) -> Result<Option<(u64, Vec<Event>)>> {
         if after < self.recent.floor {
             refuse!(
@@ -262,13 +262,13 @@ impl Log {
         self.recent.from(|extent| extent.last <= after).next().map(|extent| extent.read(tx)).transpose()
     }
 
-    /// All records that are kept, behind an event and from a time on.
+    /// The retained records that have events after the id `after` and were written at or after `since`.
     pub fn history(&self, after: u64, since: Timestamp) -> impl DoubleEndedIterator<Item = &Extent> {
         let is_before = move |extent: &Extent| extent.last <= after || extent.time < since;
         self.old.from(is_before).chain(self.recent.from(is_before))
     }
 
-    /// The id of the last event that the history has lost.
+    /// The id of the last event that was dropped from the history.
     pub fn history_floor(&self) -> u64 {
         self.old.floor
     }

@@ -1,6 +1,6 @@
 //! The general tuple space: documents, indexes, searches, waiters, leases and the event log.
 //!
-//! Nothing here knows jobs. They take part as ranks that are kept elsewhere.
+//! Nothing here knows about jobs. They appear only as ranks, whose tuples another module stores.
 
 mod bloom_filter;
 mod documents;
@@ -32,11 +32,11 @@ use space_model::xml::Element;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// Tuples that waiters and running searches have not yet been shown.
+/// Tuples that have yet to be matched against the waiters and the running searches.
 pub enum Arrival {
-    /// A new or changed tuple, with its tree if that is at hand.
+    /// A new or changed tuple, with its parsed XML if that is available.
     One(Rank, Option<Element>),
-    /// Tuples that are no documents, too many to show one by one.
+    /// Tuples that are not documents, and are too many to match one by one.
     Many(Ranks),
 }
 
@@ -45,7 +45,7 @@ pub struct Space {
     pub leases: Leases,
     pub log: Log,
     pub waiters: Waiters,
-    /// Searches that need more slices, in the order of their turns.
+    /// Searches that need more slices, in round-robin order.
     pub scans: VecDeque<(Ticket, Search)>,
     pub arrivals: Vec<Arrival>,
     pub sequence: rank::Sequence,
@@ -74,7 +74,7 @@ impl Space {
         }
     }
 
-    /// The same for tuples that are no documents. Up to a write's worth are shown one by one.
+    /// Notes new or changed tuples that are not documents. Up to `TUPLES_PER_WRITE` are matched one by one.
     pub fn all_arrived(&mut self, ranks: Ranks) {
         if ranks.len() <= space_model::limits::TUPLES_PER_WRITE as u64 {
             ranks.iter().for_each(|rank| self.arrived(rank, None));
@@ -83,7 +83,7 @@ impl Space {
         }
     }
 
-    /// Notes that templates no longer see a tuple as it was.
+    /// Notes that a tuple was removed, hidden or changed, so running searches drop it from their matches.
     pub fn departed(&mut self, rank: Rank) {
         for (_, search) in &mut self.scans {
             search.forget(rank);
@@ -127,7 +127,7 @@ impl Space {
         Ok(token)
     }
 
-    /// Puts a leased document back in its place.
+    /// Ends a lease, and makes its document visible again at its old rank.
     pub fn release(&mut self, tx: &mut Tx<'_>, token: Token) -> Result<()> {
         self.leases.end(token);
         self.log.append(self.documents.reveal(tx, token.rank)?);

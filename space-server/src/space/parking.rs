@@ -1,10 +1,10 @@
-//! Requests that have no reply yet, each with a deadline and perhaps a topic that wakes it.
+//! Holds requests that are waiting for a reply, each with an optional deadline and an optional topic that wakes it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// Names a request. Later requests have higher tickets.
+/// Identifies a request. Later requests have higher tickets.
 pub type Ticket = u64;
 
 struct Parked<T, Topic> {
@@ -45,7 +45,7 @@ impl<T, Topic: Ord + Copy> Parking<T, Topic> {
         Some(parked.request)
     }
 
-    /// Those that wait for one of these topics. They stay parked, and are not woken twice.
+    /// Returns the requests that wait for one of these topics. They stay parked, but no later call returns them again.
     pub fn wake(&mut self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = Ticket> {
         let (first, last) = topics.into_inner();
         self.topics.extract_if((first, 0)..=(last, Ticket::MAX), |_| true).map(|(_, ticket)| ticket)

@@ -1,4 +1,4 @@
-//! A tuple's identity, which is also its place in the order of matches.
+//! Ranks, which identify tuples and also determine the order in which they match.
 
 use crate::error::{Result, refuse};
 use crate::store::Tx;
@@ -6,12 +6,12 @@ use space_model::{Invalid, invalid, limits, text::excerpt};
 use std::fmt;
 use std::str::FromStr;
 
-/// Lower ranks match first: the inverted priority, then 48 bits of age.
+/// The inverted priority, followed by a 48-bit sequence number called the age. Lower ranks match first.
 pub type Rank = u64;
 pub type Ranks = roaring::RoaringTreemap;
 
 const AGE_BITS: u32 = 48;
-/// Ages are reserved ahead, so that few commits have to write the counter.
+/// This many ages are reserved at a time, so that few commits have to write the counter.
 const RESERVE: u64 = 1 << 16;
 
 fn rank(priority: i16, age: u64) -> Rank {
@@ -33,8 +33,7 @@ pub fn check_priority(priority: i16) -> Result<i16, Invalid> {
     Ok(priority)
 }
 
-/// A rank as users see it: `17`, or `17p5` with priority 5. It keeps its place for paging even
-/// after its tuple has gone.
+/// A rank as users see it: `17`, or `17p5` with priority 5. It still works as a paging cursor after its tuple is removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TupleId(pub Rank);
 
@@ -60,7 +59,7 @@ impl FromStr for TupleId {
     }
 }
 
-/// Hands out ranks, none of them twice.
+/// Allocates ranks, and never reuses one.
 pub struct Sequence {
     next: u64,
     reserved: u64,

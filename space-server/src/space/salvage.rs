@@ -1,4 +1,4 @@
-//! Makes a space's tuples and event log fit together again after some of their records were lost.
+//! Makes a space's tuples and event log consistent again after some of their records were lost.
 
 use super::documents::body_key;
 use super::log::{self, Log};
@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::maintenance::{Repair, runs};
 use crate::store::{Key, Table};
 
-/// Returns the age of the youngest tuple.
+/// Removes the tuples that have lost their text or metadata. Returns the highest age of any tuple.
 pub fn repair_tuples(repair: &mut Repair<'_>) -> Result<u64> {
     let ranks = |table| {
         let mut ranks = Ranks::new();
@@ -37,16 +37,16 @@ pub fn repair_tuples(repair: &mut Repair<'_>) -> Result<u64> {
             runs(&unlisted, show)
         ));
     }
-    // Events show tuples and results that may be gone.
+    // Delete the log, since its events refer to tuples and results that may be lost.
     let last = log::last_stored(repair.store)?;
     repair.delete_all(&Key::new(Table::Log))?;
-    // A watcher that comes back is told that it has missed events.
+    // Skip far ahead in the event ids, so that a returning watcher is told that it has missed events.
     let floor = last.saturating_add(1 << 32);
     repair.set(log::TRIMMED, &(floor, floor))?;
     Ok((listed | texts).iter().map(age_of).max().unwrap_or(0))
 }
 
-/// Sees that no rank up to this age is handed out again.
+/// Makes sure that no rank up to this age is allocated again.
 pub fn repair_sequence(repair: &mut Repair<'_>, age: u64) -> Result<()> {
     repair.raise(Sequence::SETTING, age + 1)
 }

@@ -1,7 +1,7 @@
 //! Finds the best matches of a template, a slice at a time.
 //!
-//! A search starts from a snapshot of candidates, and is shown every tuple that arrives or leaves
-//! while it runs. So its answer is true at the moment that it ends.
+//! A search starts from a snapshot of candidates, and is notified of every tuple that arrives or leaves while it runs. So
+//! its answer is correct at the moment that it ends.
 
 use super::index::Walk;
 use super::{BloomFilter, Documents, Rank, Ranks};
@@ -12,11 +12,11 @@ use space_model::wire::Explanation;
 use space_model::xml::Element;
 use std::sync::Arc;
 
-/// The work that one slice may do. A unit is one look at a sketch or an index entry.
+/// The work that one slice may do. A unit is one check of a Bloom filter or an index entry.
 pub struct Budget(usize);
 
 impl Budget {
-    /// About a tenth of a millisecond, which is how long other requests may have to wait.
+    /// One slice takes about a tenth of a millisecond, which is how long other requests may have to wait.
     pub fn slice() -> Self {
         Self::slices(1)
     }
@@ -25,29 +25,29 @@ impl Budget {
         Self(1500 * count)
     }
 
-    /// Tells whether anything is left.
+    /// Spends `units`, and returns whether any budget is left.
     pub fn spend(&mut self, units: usize) -> bool {
         self.0 = self.0.saturating_sub(units);
         self.0 > 0
     }
 
-    /// Pays for reading and parsing a document.
+    /// Spends the cost of reading and parsing a document.
     pub fn spend_on_text(&mut self, bytes: usize) -> bool {
         self.spend(50 + bytes / 4)
     }
 }
 
-/// Tuples that are not documents and may match a template.
+/// Tuples other than documents, such as jobs, that may match a template.
 #[derive(Default)]
 pub struct Candidates {
     pub ranks: Ranks,
-    /// All of them match.
+    /// Whether all of them are known to match.
     pub certain: bool,
-    /// The paths that narrowed them down.
+    /// The indexed paths that were used to select them.
     pub indexes: Vec<String>,
 }
 
-/// The documents in a range of an index's values, which can be too many to collect at once.
+/// Collects the documents in a range of an index's values. There can be too many for one slice.
 struct RangeScan {
     path: Path,
     walk: Walk,
@@ -60,16 +60,16 @@ pub struct Search {
     after: Option<Rank>,
     max: u64,
     unexamined: Ranks,
-    /// The candidates that no index of documents speaks for.
+    /// The candidates that are not documents, and so are in no index.
     others: Ranks,
-    /// These race the scan, and the first to end, which is the most selective, narrows it.
+    /// Index scans that run alongside the search. The first to finish is the most selective, and narrows the candidates.
     gatherings: Vec<RangeScan>,
     found: Ranks,
     explanation: Explanation,
 }
 
 impl Search {
-    /// With `only`, no document of another owner is looked at.
+    /// If `only` names an owner, only that owner's documents are searched.
     pub fn new(
         template: Arc<Template>,
         after: Option<Rank>,
@@ -170,7 +170,7 @@ impl Search {
         }
     }
 
-    /// Has tuples that are not documents examined anew.
+    /// Schedules tuples that are not documents to be examined again.
     pub fn reconsider(&mut self, ranks: &Ranks) {
         self.found -= ranks;
         self.others |= ranks;
@@ -180,8 +180,8 @@ impl Search {
         }
     }
 
-    /// Does one slice, and tells whether the search has ended. `other` gives the tree of a tuple
-    /// that is no document, if templates can still see it.
+    /// Runs one slice, and returns whether the search has ended. `other` returns the XML of a tuple that is not a
+    /// document, if that tuple is still visible.
     pub fn advance(
         &mut self,
         documents: &Documents,
@@ -215,7 +215,7 @@ impl Search {
                 }
                 Some(_) => {
                     let document = Documents::read(tx, rank)?;
-                    // A large template costs as much to match as the document does to parse, several times over.
+                    // Matching a large template can cost several times as much as parsing the document.
                     budget.spend_on_text(document.text().len() * (1 + self.template.text().len() / 512));
                     Some(document.into_root())
                 }

@@ -1,5 +1,5 @@
-//! Reads and takes that wait for a match. Each template is filed under one thing that a match
-//! must have, so a write looks only at the waiters that it may well answer.
+//! Holds the reads and takes that wait for a match. Each template is indexed by one condition that every match must meet,
+//! its trigger, so a write checks only the waiters that it is likely to match.
 
 use super::index::number_key;
 use super::{Rank, Ticket};
@@ -17,12 +17,12 @@ enum Trigger {
     Exists(Path),
     Equals(u64),
     Prefix(Path, SmolStr),
-    /// A number whose key starts with these bits, with this many bits after them. Any range of
-    /// numbers is a union of few such blocks.
+    /// Matches a number whose key, shifted right by the given number of bits, equals the last field. Any range of numbers
+    /// is a union of a few such blocks.
     Block(Path, u32, u64),
 }
 
-/// The waiters with one template, oldest first.
+/// The waiters that share one template, oldest first.
 struct Group {
     template: Arc<Template>,
     triggers: Vec<Trigger>,
@@ -30,7 +30,7 @@ struct Group {
     takes: BTreeSet<Ticket>,
 }
 
-/// The tuples that arrived for one template.
+/// The newly arrived tuples that match one template.
 pub struct Hits {
     group: GroupId,
     pub ranks: BTreeSet<Rank>,
@@ -65,7 +65,7 @@ impl Trigger {
         }
     }
 
-    /// A document that meets the requirement sets off at least one of these.
+    /// The triggers for a requirement. A document that meets it fires at least one of them.
     fn for_requirement(requirement: &Requirement) -> Vec<Self> {
         let path = requirement.path;
         match &requirement.test {
@@ -75,7 +75,7 @@ impl Trigger {
             }
             Some(Test::Prefix(prefix)) => vec![Self::Prefix(path, prefix.clone())],
             Some(Test::Between(low, high)) => {
-                // The low bits only tell apart numbers that differ by less than a millionth.
+                // Drop the low 32 bits, which only distinguish numbers that differ by less than a millionth.
                 let (mut low, high) = (number_key(*low) >> 32, number_key(*high) >> 32);
                 let mut blocks = Vec::new();
                 while low <= high {
@@ -114,7 +114,7 @@ impl Waiters {
     }
 
     fn add_group(&mut self, template: &Arc<Template>) -> GroupId {
-        // The least crowded trigger is the one that tells this template from the others.
+        // Choose the trigger that the fewest other templates use, since it is the most selective.
         let crowd = |triggers: &Vec<Trigger>| {
             let others = triggers.iter().map(|trigger| self.by_trigger.get(trigger).map_or(0, BTreeSet::len));
             match triggers.first() {
@@ -179,7 +179,7 @@ impl Waiters {
         }
     }
 
-    /// The groups whose triggers a document sets off.
+    /// The groups whose triggers a document fires.
     fn triggered(&self, tree: &Element) -> BTreeSet<GroupId> {
         let mut groups = BTreeSet::new();
         let mut pull = |trigger: Trigger| groups.extend(self.by_trigger.get(&trigger).into_iter().flatten());
@@ -218,7 +218,7 @@ impl Waiters {
         self.groups.get(&hits.group).map(|group| group.reads.iter().copied().collect()).unwrap_or_default()
     }
 
-    /// The take that has waited longest, of those younger than `after`.
+    /// The take that has waited longest, among those with a ticket above `after`.
     pub fn next_take(&self, hits: &Hits, after: Option<Ticket>) -> Option<Ticket> {
         self.groups.get(&hits.group)?.takes.range(after.map_or(0, |ticket| ticket + 1)..).next().copied()
     }
@@ -234,7 +234,7 @@ impl Waiters {
         self.groups_for_root(local).next().is_some()
     }
 
-    /// The waiters that a tuple with this root might answer: the reads, then the takes, each by age.
+    /// The waiters that a tuple with this root might match: first the reads and then the takes, each oldest first.
     pub fn for_root(&self, local: &str) -> Vec<Ticket> {
         let groups = self.groups_for_root(local);
         let tickets = groups.flat_map(|group| {

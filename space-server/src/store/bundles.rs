@@ -1,13 +1,13 @@
-//! Each job has two small records, and a row of sled or PostgreSQL costs more than all else that is
-//! done for a job. So sixteen neighbours of those share one row, under the first of their keys.
-//! A large one is only noted in its bundle, and lies apart, in a place that each store chooses.
+//! Groups small job records into shared rows, called bundles. Each job has two small records, and a row in sled or
+//! PostgreSQL costs more than all other work for a job. So sixteen consecutive keys share one row, stored under the
+//! first. For a large record the bundle lists only the key, and each store keeps the value in a separate row.
 
 use super::{Changes, Key, Limit, Table, pack, unpack};
 use bytes::Bytes;
 use std::ops::Range;
 
 const BUNDLED: [Table; 2] = [Table::Job, Table::Result];
-/// Of every key in those tables.
+/// The length of every key in the bundled tables.
 const KEY_BYTES: usize = 17;
 const LARGE: usize = 1 << 10;
 
@@ -31,17 +31,17 @@ pub fn first_row(key: &Key) -> Key {
     first_of_bundle(key).unwrap_or_else(|| key.clone())
 }
 
-/// A member without a value lies apart.
+/// The records of one bundle. A value of `None` marks a large record that is stored separately.
 pub struct Bundle(Changes);
 
 impl Bundle {
-    /// Without a row, it is empty.
+    /// Decodes a row. A missing row gives an empty bundle.
     pub fn read(row: Option<Bytes>) -> Result<Self, Unreadable> {
         let members = row.map_or(Some(Changes::new()), |row| Some(unpack(row)?.1));
         members.map(Self).ok_or(Unreadable)
     }
 
-    /// None if it is empty. Nothing reads the space's number in it.
+    /// Encodes the bundle, or returns `None` if it is empty. The space's number is written but never read.
     pub fn row(&self, space: u32) -> Option<Vec<u8>> {
         (!self.0.is_empty()).then(|| {
             let mut bytes = Vec::new();
@@ -50,7 +50,7 @@ impl Bundle {
         })
     }
 
-    /// `apart` reads a large record.
+    /// Reads a record. `apart` fetches the value of a large one.
     pub fn get<E>(
         &self,
         key: &Key,
@@ -62,7 +62,7 @@ impl Bundle {
         }
     }
 
-    /// Returns the change that this takes to the record which lies apart, if it takes one.
+    /// Sets or deletes a record. If the separate row for a large value must change too, returns that change.
     pub fn set(&mut self, key: &Key, value: Option<&Bytes>) -> Option<Option<Bytes>> {
         let large = value.filter(|value| value.len() > LARGE);
         let old = match value {
@@ -72,14 +72,14 @@ impl Bundle {
         (large.is_some() || old == Some(None)).then(|| large.cloned())
     }
 
-    /// The members that do not lie apart.
+    /// The records whose values are in the bundle itself.
     pub fn into_small(mut self) -> Changes {
         self.0.retain(|_, value| value.is_some());
         self.0
     }
 }
 
-/// The first records of a range, gathered from rows in key order.
+/// Collects the first records of a range from rows that arrive in key order.
 pub struct Scan<'a> {
     keys: Range<&'a Key>,
     limit: Limit,
@@ -92,12 +92,12 @@ impl<'a> Scan<'a> {
         Self { keys, limit, bytes: 0, records: Vec::new() }
     }
 
-    /// How many records it still lacks.
+    /// How many more records the limit allows.
     pub fn wanted(&self) -> usize {
         if self.bytes >= self.limit.bytes { 0 } else { self.limit.records - self.records.len() }
     }
 
-    /// `apart` reads a large record.
+    /// Adds the records in a row. `apart` fetches the value of a large one.
     pub fn add_row<E: From<Unreadable>>(
         &mut self,
         (key, row): (Key, Bytes),

@@ -1,4 +1,4 @@
-//! All spaces of an installation: in the data folder, or in PostgreSQL.
+//! The storage of all spaces of an installation, which is either the data folder or PostgreSQL.
 
 use super::postgres::{Lock, Postgres, Purpose};
 use super::{Changes, Local, Store};
@@ -10,11 +10,11 @@ pub enum Database {
     Postgres(Postgres),
 }
 
-/// Holds against the other servers of the database, if there can be any.
+/// A lock against the other servers of a PostgreSQL database. With a local store there are none, and it is empty.
 pub struct Guard(Option<Lock>);
 
 impl Guard {
-    /// Fails unless it has held until now.
+    /// Fails if the lock has been lost since it was taken.
     pub fn confirm(&self) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), Lock::confirm)
     }
@@ -28,7 +28,7 @@ impl Database {
         }
     }
 
-    /// For the space's owner, who alone writes to it.
+    /// The store for the space's owner. As the only writer, it may cache records.
     pub fn owned_space(&self, number: u32) -> Box<dyn Store> {
         match self {
             Self::Local(_) => self.space(number),
@@ -36,7 +36,7 @@ impl Database {
         }
     }
 
-    /// Shows changes that, applied in order, give the spaces as they were at one moment.
+    /// Visits changes that, applied in order, give a consistent snapshot of the spaces.
     pub fn copy(
         &self,
         spaces: impl FnOnce() -> Result<Vec<u32>>,
@@ -48,7 +48,7 @@ impl Database {
         }
     }
 
-    /// Commits whatever the space's epoch is.
+    /// Commits without checking the space's epoch.
     pub fn apply(&self, space: u32, changes: Changes) -> Result<()> {
         match self {
             Self::Local(local) => local.apply(space, changes),
@@ -56,7 +56,7 @@ impl Database {
         }
     }
 
-    /// None while another server does what cannot go with this.
+    /// Takes the lock for `purpose`. Returns `None` while another server holds a conflicting lock.
     pub fn guard(&self, purpose: Purpose) -> Result<Option<Guard>> {
         match self {
             Self::Local(_) => Ok(Some(Guard(None))),

@@ -1,4 +1,4 @@
-//! The layout of the store. A key is a table's letter followed by big-endian numbers or a name.
+//! Defines the store's keys. A key is a table's letter followed by big-endian numbers or a name.
 
 use crate::error::{Result, damaged};
 use smallvec::SmallVec;
@@ -6,69 +6,69 @@ use smallvec::SmallVec;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Table {
-    /// Kept by the store itself.
+    /// The space's epoch, which the store itself maintains.
     Epoch = b'!',
-    /// Name: a counter, or the hints.
+    /// By name: a counter, or the index hints.
     Setting = b'#',
-    /// Rank: a document's text.
+    /// By rank: a document's text.
     Body = b'B',
-    /// Rank: what is known of a document without reading it.
+    /// By rank: a document's metadata, such as its root, size and owner.
     Document = b'D',
-    /// Last event id: a run of events.
+    /// By the id of the last event: a group of consecutive events.
     Log = b'E',
-    /// Batch id, step and path: the jobs that a step has fanned out into, or a folder of its outputs.
+    /// By batch id, step and path: the jobs that a step has fanned out into, or a folder of its outputs.
     Feed = b'F',
-    /// Hash and user: the size of a file that the user has stored, or that a job of theirs made.
+    /// By hash and user: the size of a file that the user has uploaded, or that one of their jobs made.
     Grant = b'G',
-    /// Hash: where a stored file lies. Backups hold the files in the place of these records.
+    /// By hash: which blob holds a stored file. Backups contain the files instead of these records.
     File = b'H',
-    /// Number: the reply to a request with an idempotency key.
+    /// By number: the reply to a request with an idempotency key.
     Receipt = b'I',
-    /// In the system space, by hash: a browser's session, or a code that starts one.
+    /// In the system space, by hash: a browser session, or a code that starts one.
     Session = b'L',
-    /// Batch id: what its results up to some position come to.
+    /// By batch id: a summary of its results up to some position.
     Digest = b'S',
     /// In the system space, by name: a token's hash and roles.
     Token = b'T',
-    /// User and site: what the user's attempts there have used.
+    /// By user and site: the resources that the user's attempts have used there.
     Usage = b'U',
-    /// Number: a webhook that is yet to be called.
+    /// By number: a pending webhook call.
     Webhook = b'W',
-    /// Rank and number: an attempt that ended without success.
+    /// By rank and number: an attempt that ended without success.
     Attempt = b'a',
-    /// Batch id.
+    /// By batch id: a batch.
     Batch = b'b',
-    /// Batch id and first position: jobs that ended together without running.
+    /// By batch id and first position: jobs that ended together without running.
     Bulk = b'c',
-    /// Name and owner: data that users keep.
+    /// By name and owner: a user's named data.
     Data = b'd',
-    /// Owner and task type: its run times.
+    /// By owner and task type: its run times.
     Estimate = b'e',
-    /// User: their decaying usage.
+    /// By user: their decaying usage, for fair share.
     Share = b'f',
-    /// Batch id: its jobs that are on hold.
+    /// By batch id: its jobs that are on hold.
     Held = b'g',
-    /// Rank: a DONE job that was taken or leased.
+    /// By rank: a DONE job that was taken or leased.
     Hidden = b'h',
-    /// Status and rank: a job that somebody has touched.
+    /// By status and rank: a job whose state has changed since its submission.
     Job = b'j',
-    /// Rank: a job's latest restart files.
+    /// By rank: a job's latest restart files.
     Checkpoint = b'k',
-    /// A writer's own JobID and the owner: the job's rank.
+    /// By the JobID that the writer chose, and the owner: the job's rank.
     JobName = b'n',
-    /// Batch id and page number: a page's extent.
+    /// By batch id and page number: a page's extent.
     PageInfo = b'o',
-    /// Batch id and page number: descriptions and values.
+    /// By batch id and page number: job descriptions and sweep values.
     Page = b'p',
-    /// Batch id: those of its jobs that were purged.
+    /// By batch id: those of its jobs that were purged.
     Purged = b'q',
-    /// Batch id and position in finishing order: a result with its small outputs.
+    /// By batch id and position in finishing order: a result with its small outputs.
     Result = b'r',
     /// In the system space, by number: a space.
     Space = b's',
-    /// Step's length, step and owner: their jobs at that step's end.
+    /// By resolution tier, time step and owner: the owner's jobs at the end of that step.
     Trend = b't',
-    /// Batch id and number: finished jobs that were asked to run again.
+    /// By batch id and number: finished jobs that were asked to run again.
     Reopening = b'u',
 }
 
@@ -96,12 +96,12 @@ impl Key {
         self
     }
 
-    /// A name that each owner has for themselves.
+    /// Appends a name and its owner, so that each owner has a separate namespace.
     pub fn owned(self, name: &str, owner: &str) -> Self {
         self.name(name).name("\0").name(owner)
     }
 
-    /// The name of a key that has nothing else.
+    /// The name in a key that consists of only a table and a name.
     pub fn text(&self) -> Result<&str> {
         self.0.get(1..).and_then(|text| str::from_utf8(text).ok()).ok_or_else(|| damaged("a key has no name"))
     }
@@ -115,7 +115,7 @@ impl Key {
         self.name("\0")
     }
 
-    /// The keys that start with this one.
+    /// The range of all keys that have this one as a prefix.
     pub fn all(self) -> std::ops::Range<Self> {
         let mut end = self.0.to_vec();
         while end.pop_if(|last| *last == u8::MAX).is_some() {}
@@ -134,7 +134,7 @@ impl Key {
         self.0.first() == Some(&(table as u8))
     }
 
-    /// The key's first, second or later number, counted from 0.
+    /// The number at `position` in the key, counted from 0.
     pub fn part(&self, position: usize) -> Result<u64> {
         let bytes = self.0.get(1 + 8 * position..).and_then(<[u8]>::first_chunk);
         bytes.map(|bytes| u64::from_be_bytes(*bytes)).ok_or_else(|| damaged("a key is too short"))

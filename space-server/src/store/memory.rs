@@ -1,4 +1,4 @@
-//! A store for running the bare state machine, in tests and in the replay of a trace.
+//! An in-memory store for running the state machine alone, in tests and when replaying a trace.
 
 use super::{Changes, Key, Limit, Store};
 use crate::error::{Result, refuse};

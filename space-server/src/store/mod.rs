@@ -1,4 +1,4 @@
-//! A store is dumb: it reads a key, scans a range, and commits changes atomically.
+//! The key-value store below each space. It only reads a key, scans a range, and commits changes atomically.
 
 mod bundles;
 mod database;
@@ -23,10 +23,10 @@ use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The version of the records, as a backup and PostgreSQL hold them.
+/// The version of the record format in backups and in PostgreSQL.
 pub const FORMAT: u32 = 1;
 
-/// The refusal of data that another version has written.
+/// The error for data in a format that this version cannot read.
 pub fn other_format(what: impl std::fmt::Display, format: &str, latest: u32) -> Error {
     Kind::Conflict.because(format!(
         "{what} has format {}, and this server reads up to format {latest}; nothing was changed, so use the version that wrote it, or a later one",
@@ -34,10 +34,10 @@ pub fn other_format(what: impl std::fmt::Display, format: &str, latest: u32) -> 
     ))
 }
 
-/// Keys with their new values, or none for those to delete.
+/// Keys with their new values. `None` deletes the key.
 pub type Changes = BTreeMap<Key, Option<Bytes>>;
 
-/// How much a scan returns: it ends with the record that reaches either number.
+/// Limits a scan. The record that reaches either limit is the last one returned.
 #[derive(Debug, Clone, Copy)]
 pub struct Limit {
     pub records: usize,
@@ -45,7 +45,7 @@ pub struct Limit {
 }
 
 impl Limit {
-    /// One step through a range of any length.
+    /// The page size for iterating over a range of any length.
     pub const SOME: Self = Self { records: 256, bytes: 1 << 20 };
 
     pub fn is_reached(self, records: usize, bytes: usize) -> bool {
@@ -53,11 +53,11 @@ impl Limit {
     }
 }
 
-/// Whether a store's disk can take some more bytes.
+/// Whether the store's disk has space for a given number of bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Room {
     Plenty,
-    /// They fit, and little more does.
+    /// The bytes fit, but little space is left.
     Low,
     Lacking,
 }
@@ -77,7 +77,7 @@ pub trait Store: Send {
         self.scan_up_to(keys, Limit { records, bytes: usize::MAX })
     }
 
-    /// A store that is short of room takes the chance to free some.
+    /// Whether this many more bytes fit. A store that is short of space tries to free some first.
     fn room(&self, _wanted: u64) -> Room {
         Room::Plenty
     }
@@ -90,7 +90,7 @@ pub trait Store: Send {
     /// Starts a new epoch, so that no earlier owner can commit again.
     fn claim(&self) -> Result<u64>;
 
-    /// Fails if a later epoch has begun. That needs asking only where other processes can claim.
+    /// Fails if a later epoch has begun. Only stores that other processes can claim need to check.
     fn confirm(&self, _epoch: u64) -> Result<()> {
         Ok(())
     }
@@ -128,7 +128,7 @@ impl dyn Store + '_ {
 
 /// Records are MessagePack with named fields, so that a later version can add fields.
 pub fn encode(record: &impl Serialize) -> Result<Bytes> {
-    // Most records fit this. The copy is exact, since it stays in memory until the next merge.
+    // Most records fit in this buffer. The copy has no spare capacity, since it stays in memory until the next merge.
     let mut bytes = Vec::with_capacity(512);
     match rmp_serde::encode::write_named(&mut bytes, record) {
         Ok(()) => Ok(Bytes::copy_from_slice(&bytes)),
@@ -165,7 +165,7 @@ mod tests {
         assert!(store.get(&key(2)).unwrap().is_some());
     }
 
-    /// Runs of small and large records come and go, in a table that is bundled and in one that is not.
+    /// Writes and deletes random ranges of small and large records, in a bundled table and in an unbundled one.
     fn agrees_with_memory(database: &Postgres) {
         assert!(database.take(1, None).unwrap());
         let store = database.owned_space(1);

@@ -1,12 +1,12 @@
-//! Changes as bytes, which the journal, bundles and backups share.
+//! Serializes changes in the format that the journal, bundles and backups share.
 
 use super::{Changes, Key};
 use bytes::{Buf, BufMut, Bytes};
 
-/// In place of a value's length.
+/// Stands in for the value's length to mark a deletion.
 const DELETED: u32 = u32::MAX;
 
-/// A space's number, then each key and value behind their lengths.
+/// Appends the space's number and then, for each change, the key's length, the value's length, the key and the value.
 pub fn pack(space: u32, changes: &Changes, bytes: &mut Vec<u8>) {
     bytes.put_u32_le(space);
     for (key, value) in changes {

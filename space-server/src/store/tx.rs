@@ -1,4 +1,4 @@
-//! What the state machine sees of the world: the time, and the store with the changes so far.
+//! A transaction, which is all that the state machine sees: the time, and the store with the uncommitted changes.
 
 use super::{Changes, Key, Store, Table, decode, encode};
 use crate::error::{Result, damaged};
@@ -10,13 +10,13 @@ use std::time::Duration;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Now {
-    /// Time since the owner started. Every timeout uses this.
+    /// The time since this instance of the space was loaded. Every timeout uses this.
     pub monotonic: Duration,
     /// For records that people read, and lifetimes that span a restart.
     pub wall: Timestamp,
 }
 
-/// The changes of one commit while they are gathered.
+/// Collects the changes of one commit.
 pub struct Tx<'a> {
     pub now: Now,
     store: &'a dyn Store,
@@ -45,7 +45,7 @@ impl<'a> Tx<'a> {
         self.bytes(key)?.map(|bytes| decode(&bytes)).transpose()
     }
 
-    /// A record that the state in memory says exists.
+    /// Reads a record that must exist according to the state in memory. A missing one counts as damage.
     pub fn require<T: DeserializeOwned>(&self, key: &Key) -> Result<T> {
         self.get(key)?
             .ok_or_else(|| damaged(format_args!("the record {} is missing", key.as_bytes().escape_ascii())))
@@ -73,7 +73,7 @@ impl<'a> Tx<'a> {
         self.put(Key::new(Table::Setting).name(name), value)
     }
 
-    /// The bytes of all values that were put.
+    /// The total size in bytes of all values that were put.
     pub fn size(&self) -> u64 {
         self.size
     }

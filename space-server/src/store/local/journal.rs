@@ -1,7 +1,7 @@
-//! Makes a commit durable with one write and one sync.
+//! The write-ahead journal, which makes a commit durable with one write and one sync.
 //!
-//! The journal is one run of frames, cut into files that are named by the position of their first
-//! byte. A frame is a length, a checksum that also covers its position, and a commit's changes.
+//! The journal is one sequence of frames, split into files that are named by the position of their first byte. A frame
+//! holds a length, a checksum that also covers the frame's position, and one commit's changes.
 
 use crate::disk::{create_folder, sync_folder};
 use crate::error::{Error, Kind, Result, damaged};
@@ -14,7 +14,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 const HEAD: usize = 8;
-/// Zeros are written this far ahead, since a sync that changes a file's size takes twice as long.
+/// Files are padded with zeros this far ahead, since a sync that changes a file's size takes twice as long.
 pub const AHEAD: usize = 256 << 10;
 
 fn checksum(position: u64, content: &[u8]) -> u32 {
@@ -24,7 +24,7 @@ fn checksum(position: u64, content: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// The content of the frame at `offset` in a file that starts at `start`, if it is whole.
+/// The content of the frame at `offset` in a file that starts at position `start`, if the frame is intact.
 fn frame(file: &Bytes, start: u64, offset: usize) -> Option<Bytes> {
     let mut head = file.get(offset..offset + HEAD)?;
     let content = offset + HEAD..offset + HEAD + head.get_u32_le() as usize;
@@ -51,7 +51,7 @@ fn files(folder: &Path) -> io::Result<BTreeMap<u64, PathBuf>> {
     Ok(files)
 }
 
-/// Shows each commit between two positions, the first of which starts a file. Returns where the last ends.
+/// Visits each commit in a range of positions, which must begin at the start of a file. Returns the end of the last commit.
 pub fn read(
     folder: &Path,
     positions: std::ops::Range<u64>,
@@ -77,7 +77,8 @@ pub fn read(
             visit(space, changes)?;
             (offset, position) = (offset + length, position + length as u64);
         }
-        // A crash tears only the last frame. Long frames are not looked for, since any bytes can pass for their start.
+        // A crash tears only the last frame, so a valid frame after a bad one means damage. Only short frames are
+        // searched for, since almost any bytes look like the header of a long one.
         let is_short = |at: usize| file.get(at + 2..at + 4) == Some(&[0, 0]) && file[at + 1] < 16;
         if position < positions.end
             && (offset..file.len()).any(|at| is_short(at) && frame(&file, start, at).is_some())
@@ -89,7 +90,7 @@ pub fn read(
     Ok(position)
 }
 
-/// The end that the file `mark` says is durable. Without it, a journal that was cut short would pass for whole.
+/// The durable end of the journal according to the file `mark`. Without it, a truncated journal would look complete.
 fn marked_end(folder: &Path) -> Option<u64> {
     let read = |bytes: Vec<u8>| {
         let mut bytes = &bytes[..];
@@ -106,12 +107,12 @@ fn no_mark(folder: &Path) -> String {
     format!("{} cannot be read, so the latest commits may be missing", folder.join("mark").display())
 }
 
-/// The position that starts the first file.
+/// The position at which the first file starts.
 pub fn first_position(folder: &Path) -> Option<u64> {
     files(folder).ok()?.into_keys().next()
 }
 
-/// Shows each commit that can be read, from a position on if that is known. Returns where others are lost.
+/// Visits each readable commit, starting at `from` if that is known. Returns a description of each gap.
 pub fn salvage(
     folder: &Path,
     from: Option<u64>,
@@ -121,7 +122,7 @@ pub fn salvage(
     let Some(mut position) = files.keys().next().map(|first| from.unwrap_or(*first)) else {
         return Ok(vec![format!("the latest files of {} are missing", folder.display())]);
     };
-    // Each loss is noticed at the next commit or file, and named by the file where it starts.
+    // A gap is detected at the next commit or file, and reported under the file in which it starts.
     let mut losses = Vec::new();
     let mut reach = |position: u64, next: u64| {
         let (start, path) =
@@ -137,7 +138,7 @@ pub fn salvage(
         reach(position, *start);
         position = *start;
         let (file, mut offset) = (Bytes::from(fs::read(path).unwrap_or_default()), 0);
-        // The bytes of a commit could pass for the start of a long frame, which takes long to check.
+        // Skip implausible headers: the data of a commit can look like a long frame, whose checksum is slow to verify.
         let may_start = |at: &usize| {
             file.get(at + HEAD..at + HEAD + 4).is_some_and(|space| space[3] == 0) && file[at + 3] < 16
         };
@@ -159,7 +160,7 @@ pub fn salvage(
     Ok(losses)
 }
 
-/// Removes the files before a position that starts one, and returns how many.
+/// Removes the files before position `before`, which must be the start of a file. Returns how many it removed.
 pub fn trim(folder: &Path, before: u64) -> Result<usize> {
     let remove = || {
         files(folder)?
@@ -169,7 +170,7 @@ pub fn trim(folder: &Path, before: u64) -> Result<usize> {
     remove().map_err(failure(folder))
 }
 
-/// A commit's changes, behind room for the head that depends on its position.
+/// A commit's packed changes, after space for the header. That is filled in later, since it depends on the position.
 pub struct Frame(Vec<u8>);
 
 impl Frame {
@@ -191,10 +192,10 @@ pub struct Journal {
     start: u64,
     end: u64,
     size: u64,
-    /// What a failed write or a crash left behind the end has yet to be cut off.
+    /// A failed write or a crash may have left bytes after `end`, which must be truncated before the next write.
     torn: bool,
-    /// Holds an end that is known to be durable, which tells a damaged last commit from a torn
-    /// one. It is synced only at a start, so after a power cut it may be an earlier end. None for reading alone.
+    /// The file that records an end known to be durable, which distinguishes a damaged last commit from a torn one. It is
+    /// synced only at start-up, so after a power cut it may hold an earlier end. `None` while the journal is read-only.
     mark: Option<File>,
 }
 
@@ -202,7 +203,7 @@ fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
 }
 
-/// It lies within one sector, so a crash leaves the old mark or the new one.
+/// The mark fits in one sector, so a crash leaves either the old value or the new one.
 fn set_mark(mark: &File, end: u64) -> io::Result<()> {
     mark.write_all_at(&[&end.to_le_bytes()[..], &checksum(end, &[]).to_le_bytes()].concat(), 0)
 }
@@ -213,14 +214,14 @@ fn synced_mark(folder: &Path, end: u64) -> io::Result<File> {
 }
 
 impl Journal {
-    /// Opening never makes a journal, since one that is missing must not pass for an empty one.
+    /// Creates an empty journal. Opening never does, so that a missing journal is not mistaken for an empty one.
     pub fn create(folder: &Path) -> io::Result<()> {
         create_folder(folder)?;
         open(&path(folder, 0))?;
         synced_mark(folder, 0).and_then(|_| sync_folder(folder))
     }
 
-    /// Shows each commit from `from` on. It writes nothing before [`Self::make_writable`].
+    /// Opens the journal and visits each commit from `from` on. Nothing is written before [`Self::make_writable`].
     pub fn open(folder: &Path, from: u64, visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Self> {
         if !folder.is_dir() {
             return Err(damaged(format_args!("{} is missing", folder.display())));
@@ -244,13 +245,13 @@ impl Journal {
 
     pub fn make_writable(&mut self) -> io::Result<()> {
         self.file = open(&path(&self.folder, self.start))?;
-        // A commit or a file that a killed process made must be durable before anybody relies on it.
+        // A killed process may have left an unsynced commit or file, which must be durable before anybody relies on it.
         self.file.sync_data().and_then(|()| sync_folder(&self.folder))?;
         self.mark = Some(synced_mark(&self.folder, self.end)?);
         sync_folder(&self.folder)
     }
 
-    /// The position that starts the current file.
+    /// The position at which the current file starts.
     pub fn start(&self) -> u64 {
         self.start
     }
@@ -275,7 +276,7 @@ impl Journal {
         let written = self.write(frame);
         frame.truncate(length);
         written.inspect_err(|_| {
-            // Cutting it off now keeps a crash from bringing back what was refused.
+            // Truncate the failed frame now, so that a crash cannot bring back a commit that was refused.
             self.torn = true;
             self.mend().ok();
         })
@@ -301,7 +302,7 @@ impl Journal {
         Ok(())
     }
 
-    /// Goes on in a new file, so that the earlier ones can be removed.
+    /// Continues in a new file, so that the earlier ones can be removed.
     pub fn turn(&mut self) -> Result<()> {
         if self.start == self.end {
             return Ok(());

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-/// A read that needs sled waits for at most this much of a merge. A smaller merge still has three slices.
+/// The bounds of a slice's size. A read that needs sled waits for at most one slice. Small merges are still cut in three.
 const SLICE_BYTES: Range<usize> = 4 << 10..1 << 20;
 
 impl Shared {
@@ -18,7 +18,7 @@ impl Shared {
         tracing::debug!("merging the journal");
         let most = ((positions.end - positions.start) as usize / 3).clamp(SLICE_BYTES.start, SLICE_BYTES.end);
         let (mut slice, mut bytes) = (Vec::<Change<'_>>::new(), 0);
-        // Where the rest may not fit, the deletions come first and make room for it.
+        // If the disk may be too full for the merge, apply the deletions first to free space.
         let is_tight = self.reserve.with_free() < tree::room_to_merge(positions.end - positions.start);
         let passes: &[_] = if is_tight { &[Some(true), Some(false)] } else { &[None] };
         for deletions in passes {
@@ -50,7 +50,7 @@ impl Shared {
         self.trim()
     }
 
-    /// Removes the journal's files that sled has, unless a copy still needs them.
+    /// Removes the journal files that have been merged, unless a running backup still needs them.
     pub(super) fn trim(&self) -> Result<()> {
         let merged = self.merged.load(SeqCst);
         if self.copies.load(SeqCst) == 0 && journal::trim(&self.journal_folder, merged)? > 0 {
@@ -63,12 +63,12 @@ impl Shared {
 
 impl Local {
     pub(super) fn finish_merge(&self, writer: &mut Writer) -> Result<()> {
-        // A merge that failed is tried again here, where its error reaches somebody.
+        // If the background merge failed, it is retried here, where the error reaches a caller.
         writer.merger.take().map(JoinHandle::join);
         self.shared.merge()
     }
 
-    /// Takes back a merge that has failed, so that the next one leaves out what was deleted since.
+    /// Moves a failed merge's changes back into the newest layer, so that the next merge skips records deleted since.
     pub(super) fn take_back_merge(&self, writer: &mut Writer) {
         writer.merger.take().map(JoinHandle::join);
         let mut layers = self.shared.layers_mut();
@@ -80,7 +80,7 @@ impl Local {
         writer.newest_from = positions.start;
     }
 
-    /// Waits for the merge before, which holds back writers that are faster than sled.
+    /// Starts a background merge. It first waits for the previous one, which slows down writers that are faster than sled.
     pub(super) fn start_merge(&self, writer: &mut Writer) -> Result<()> {
         self.finish_merge(writer)?;
         let positions = writer.newest_from..writer.journal.end();

@@ -1,5 +1,5 @@
-//! The default store. A commit goes to the journal and into memory; a thread of its own merges the
-//! journal into sled, a few megabytes at a time. A record that lives only briefly never gets there.
+//! The default store, in the data folder. A commit goes to the journal and into memory. A background thread merges the
+//! journal into sled, a few megabytes at a time, so a short-lived record never reaches sled.
 
 mod journal;
 mod merge;
@@ -26,21 +26,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, Rw
 use std::thread::JoinHandle;
 use tree::Tree;
 
-/// A commit of this size is refused if it would use up the reserve.
+/// A commit of at least this size is refused if it would use up the reserved disk space.
 const LARGE_COMMIT: u64 = 256 << 10;
 
-/// Changes by space.
+/// Changes that are not yet in sled, by space.
 type Layer = BTreeMap<u32, Changes>;
 
 #[derive(Default)]
 struct Layers {
     newest: Layer,
-    /// What is being merged, and its positions in the journal.
+    /// The layer that is being merged, and its range of positions in the journal.
     merging: Option<(Arc<Layer>, Range<u64>)>,
 }
 
 impl Layers {
-    /// The newest first.
+    /// A space's changes in each layer, newest first.
     fn of(&self, space: u32) -> impl Iterator<Item = &Changes> {
         std::iter::once(&self.newest)
             .chain(self.merging.as_ref().map(|(layer, _)| &**layer))
@@ -50,7 +50,7 @@ impl Layers {
 
 struct Writer {
     journal: Journal,
-    /// The position behind which the newest layer starts.
+    /// The journal position at which the newest layer starts.
     newest_from: u64,
     merger: Option<JoinHandle<()>>,
     epochs: BTreeMap<u32, u64>,
@@ -59,18 +59,18 @@ struct Writer {
 struct Shared {
     journal_folder: PathBuf,
     layers: RwLock<Layers>,
-    /// One handle serves all, since each further one would bring a cache of its own.
+    /// All spaces share one sled handle, since each further handle would have a cache of its own.
     tree: Mutex<Tree>,
-    /// Readers that wait for the tree, and which the merger lets pass.
+    /// The number of readers waiting for the tree. The merge thread yields to them between slices.
     waiting: AtomicUsize,
-    /// Copies under way, for which the journal's old files are kept.
+    /// The number of running copies. Merged journal files are kept while there is any.
     copies: AtomicUsize,
     thresholds: Arc<Thresholds>,
     reserve: Arc<Reserve>,
-    /// The position up to which sled has the journal, and the bytes behind it.
+    /// The position up to which the journal is merged, and the number of bytes after it.
     merged: AtomicU64,
     unmerged: AtomicU64,
-    /// Whether records may have been deleted whose room is still taken.
+    /// Whether deleted records may still take up disk space.
     has_deletions: AtomicBool,
     looks: Mutex<room::DiskChecks>,
 }
@@ -113,7 +113,7 @@ impl Local {
         Journal::create(&folder.join("journal"))
     }
 
-    /// Whether there is more than [`Self::create`] makes.
+    /// Whether the folder has more in it than [`Self::create`] makes.
     pub fn was_opened(folder: &Path) -> bool {
         folder.join("sled").exists()
     }
@@ -123,15 +123,15 @@ impl Local {
         tempfile::tempdir().and_then(|folder| Self::create(folder.path()).map(|()| folder)).unwrap()
     }
 
-    /// For reading alone, which needs no room on the disk and leaves damaged files as they are.
+    /// Opens the store read-only, which needs no free disk space and leaves damaged files as they are.
     pub fn open_read_only(folder: &Path) -> Result<Self> {
         Self::read(folder, Arc::default())
     }
 
     pub fn open(folder: &Path, thresholds: Arc<Thresholds>) -> Result<Self> {
-        // sled rewrites its metadata as it opens, so it waits until that is known to fit the journal.
+        // sled rewrites its metadata when it opens, so first check read-only that the tree and the journal fit together.
         let database = Self::read(folder, thresholds)?;
-        // A start writes a few small files, here and elsewhere in the data folder.
+        // Start-up writes a few small files, here and elsewhere in the data folder, which need some free space.
         if database.shared.reserve.hold(0).is_none_or(|spare| spare < 1 << 20) {
             database.shared.reserve.release_for(1 << 20);
         }
@@ -173,7 +173,7 @@ impl Local {
         Ok(Self { shared: Arc::new(shared), writer: Arc::new(writer.into()) })
     }
 
-    /// Shows all that can be read in a damaged folder, as changes to apply in order. Returns what is lost.
+    /// Visits all readable data in a damaged folder, as changes to apply in order. Returns what is lost.
     pub fn salvage(folder: &Path, mut visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<Vec<Loss>> {
         let (merged, mut losses) = tree::salvage::read(
             &folder.join("sled"),
@@ -189,14 +189,14 @@ impl Local {
         Part { database: self.clone(), space: number }
     }
 
-    /// Lets go of sled's files, whoever still has a handle.
+    /// Closes sled's files, even if clones of this store still exist.
     pub fn close(&self) {
         lock(&self.writer).merger.take().map(JoinHandle::join);
         lock(&self.shared.tree).close();
     }
 
-    /// Shows changes that, applied in order, give all spaces as they were at one moment: first
-    /// the records as a scan finds them, and then the commits that were made meanwhile.
+    /// Visits changes that, applied in order, give a consistent snapshot of all spaces: first the records as a scan finds
+    /// them, and then the commits that were made during the scan.
     pub fn copy(
         &self,
         spaces: impl FnOnce() -> Result<Vec<u32>>,
@@ -226,12 +226,12 @@ impl Local {
         };
         let copied = copy();
         self.shared.copies.fetch_sub(1, SeqCst);
-        // The next compaction removes the files that were kept for it.
+        // Make the next compaction run, which removes the journal files that were kept for this copy.
         self.shared.has_deletions.store(true, SeqCst);
         copied
     }
 
-    /// Commits whatever the space's epoch is.
+    /// Commits without checking the space's epoch.
     pub fn apply(&self, space: u32, changes: Changes) -> Result<()> {
         self.write(&mut lock(&self.writer), space, changes)
     }
@@ -279,7 +279,7 @@ impl Store for Part {
                 let changes = changes.range(&from..&keys.end).take(limit.records);
                 changes.map(|(key, value)| (key.clone(), value.clone())).collect()
             };
-            // The layers come first, so that a merge meanwhile hides nothing.
+            // Read the layers before the tree, so that a concurrent merge cannot hide a record.
             let mut sources: Vec<Vec<_>> = shared.layers().of(self.space).map(first).collect();
             let merged = shared.tree().scan(self.space, &from..&keys.end, limit)?;
             sources.push(merged.into_iter().map(|(key, value)| (key, Some(value))).collect());
@@ -289,7 +289,7 @@ impl Store for Part {
                     source.iter().flat_map(|(_, value)| value).map(Bytes::len).sum(),
                 )
             };
-            // Beyond this key, some source may have more than it gave.
+            // Some source hit the limit at this key, so the combined records are complete only up to it.
             let bound =
                 sources.iter().filter(is_cut).filter_map(|source| Some(&source.last()?.0)).min().cloned();
             let mut all = Changes::new();

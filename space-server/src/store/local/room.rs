@@ -1,4 +1,4 @@
-//! What the store does when its disk runs out: it says so before a commit fails, and frees what was deleted.
+//! Handles a filling disk: reports the shortage before a commit fails, and frees the space of deleted records.
 
 use super::{Local, Writer, lock, tree};
 use crate::disk::kept_from_uploads;
@@ -7,13 +7,13 @@ use crate::store::Room;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// With this much to spare, the disk is looked at only now and then.
+/// With this much free space, the disk is checked only once every `LOOK_EVERY`.
 const PLENTY: u64 = 1 << 30;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// Merging less than this gains no room.
+/// Merging fewer bytes than this frees no space.
 const WORTH_MERGING: u64 = 1 << 20;
 
-/// When the disk was last seen with plenty of room, and when the last compaction ran.
+/// When the disk last had plenty of space, and when the last compaction ended and how long it took.
 #[derive(Default)]
 pub struct DiskChecks {
     plenty: Option<Instant>,
@@ -35,10 +35,10 @@ impl Local {
         }
     }
 
-    /// Whether so many more bytes fit beside the reserve. Frees what it can first, if room is short.
+    /// Whether `wanted` more bytes fit without using the reserve. If space is short, it compacts first.
     pub(super) fn room(&self, wanted: u64) -> Room {
         let (room, shared) = (self.look(wanted), &self.shared);
-        // A compaction stops all commits, so it gets a bounded share of the time.
+        // A compaction blocks all commits, so it may take only a bounded share of the time.
         let is_due = lock(&shared.looks).compaction.is_none_or(|(ended, took)| {
             ended.elapsed()
                 >= if room == Room::Lacking { took } else { (20 * took).max(Duration::from_secs(1)) }
@@ -52,7 +52,7 @@ impl Local {
         self.look(wanted)
     }
 
-    /// Merges all of the journal, and gives the room of deleted records back to the file system.
+    /// Merges the whole journal, and returns the disk space of deleted records to the file system.
     fn compact(&self, writer: &mut Writer) -> Result<()> {
         let (start, shared) = (Instant::now(), &self.shared);
         let mut compact = || {
@@ -69,7 +69,7 @@ impl Local {
         outcome
     }
 
-    /// Fails if a commit of so many bytes would leave too little room ever to merge it.
+    /// Fails if a commit of `bytes` would leave too little disk space to ever merge it.
     pub(super) fn keep_mergeable(&self, writer: &mut Writer, bytes: u64) -> Result<()> {
         let shared = &self.shared;
         let fits = || {
@@ -83,10 +83,10 @@ impl Local {
             .because(format!("storage error in {}: the disk is full", shared.journal_folder.display())))
     }
 
-    /// Makes room for a commit that has found the disk full.
+    /// Releases reserved space for a commit that has failed because the disk is full.
     pub(super) fn draw_on_reserve(&self, writer: &mut Writer, bytes: u64) {
         lock(&self.shared.looks).plenty = None;
-        // Small commits are the way out of a full disk, so they get whatever is left.
+        // Ignore a shortage here: small commits, such as a purge, are how a full disk is emptied.
         self.keep_mergeable(writer, bytes).ok();
         self.shared.reserve.release_for(bytes + 2 * super::journal::AHEAD as u64);
     }

@@ -1,4 +1,4 @@
-//! The journal and sled together, against the store in memory.
+//! Tests the journal and sled together, comparing them with the in-memory store.
 
 use super::*;
 use crate::store::memory::MemoryStore;
@@ -16,7 +16,8 @@ fn key(number: u64) -> Key {
     if number < 1000 { Key::new(Table::Body) } else { Key::new(Table::Result).number(1) }.number(number)
 }
 
-/// Runs of keys come and go, so that whole leaves are emptied. Some values lie apart, and some in pieces.
+/// Writes or deletes a range of keys, so that whole leaves get emptied. Some values are too large for a bundle, and some
+/// are split into pieces.
 fn changes(random: &mut fastrand::Rng) -> Changes {
     let (first, byte) = (random.u64(..2000), random.choice([0xc1, 1, 2, 3]).unwrap());
     let (length, count) = match random.u8(..20) {
@@ -95,7 +96,7 @@ fn a_crash_during_the_first_start_is_got_over() {
     }
 }
 
-/// sled has written its new snapshot and deleted its logs, and has yet to make a new log.
+/// Simulates a kill after sled has written its new snapshot and deleted its logs, but before it has made a new log.
 #[test]
 fn a_kill_while_sled_opens_loses_nothing() {
     for old_snapshot_is_left in [true, false] {
@@ -138,13 +139,13 @@ fn no_damage_to_the_journal_passes_unnoticed() {
     let mark = folder.path().join("journal/mark");
     fs::write(&mark, "").and_then(|()| fs::write(&path, "")).unwrap();
     assert!(Local::open(folder.path(), thresholds()).err().unwrap().detail.contains(mark.to_str().unwrap()));
-    // A power cut can leave format 1 without its mark, and any format with a torn end.
+    // A power cut can leave an empty mark in format 1, and a torn last frame in any format.
     fs::write(folder.path().join("format"), "1\n").unwrap();
     fs::write(&path, [&whole[..], &whole[..20]].concat()).unwrap();
     assert_eq!(all(&open(folder.path()).space(1)).len(), 3);
 }
 
-/// Leaves of one size, which do not compress.
+/// Writes random values, so that the leaves have equal sizes and do not compress.
 fn fill(database: &Local, numbers: Range<u64>, length: usize) {
     for number in numbers {
         let mut value = vec![0; length];
@@ -153,7 +154,7 @@ fn fill(database: &Local, numbers: Range<u64>, length: usize) {
     }
 }
 
-/// Both slots keep their checksums, so sled takes this for a race with another thread.
+/// The moved leaves still have valid checksums, so sled assumes a race with another thread and retries.
 #[test]
 fn a_leaf_in_the_wrong_slot_is_named_and_hangs_nothing() {
     let folder = Local::temporary();

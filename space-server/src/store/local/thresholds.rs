@@ -1,9 +1,9 @@
-//! When the store merges and reopens, and how often it has. Tests lower the thresholds to get there sooner.
+//! The thresholds for merging and for reopening sled, and counters of both. Tests lower the thresholds to reach them sooner.
 
 use crate::error::{Result, refuse};
 use std::sync::atomic::AtomicU64;
 
-/// The two thresholds in bytes, as in `4096,16384`.
+/// The environment variable that sets the two thresholds in bytes, as in `4096,16384`.
 const VARIABLE: &str = "SPACE_TEST_THRESHOLDS";
 
 #[derive(Debug, Default)]
@@ -42,7 +42,7 @@ impl Thresholds {
             .map(|count| count.load(std::sync::atomic::Ordering::Relaxed))
     }
 
-    /// Waits for the merge under way, if it has to.
+    /// Asserts that the store has merged, trimmed and reopened, waiting for a running merge if needed.
     #[track_caller]
     pub fn assert_reached(&self) {
         let start = std::time::Instant::now();
@@ -55,7 +55,7 @@ impl Thresholds {
         }
     }
 
-    /// Raises the thresholds with each use, so that a test of any size gets there a few times.
+    /// Raises each threshold whenever it was reached, so that a test of any size reaches it a few times.
     pub fn adapt(&self) {
         let ([merges, _, reopenings], order) = (self.counts(), std::sync::atomic::Ordering::Relaxed);
         self.merge_bytes.store(1 << merges.min(23), order);

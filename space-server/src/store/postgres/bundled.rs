@@ -1,4 +1,4 @@
-//! How [bundles](crate::store::bundles) lie in the rows of one space.
+//! Stores the records of one space in PostgreSQL rows, grouping small ones into [bundles](crate::store::bundles).
 
 use crate::error::{Error, Result, damaged};
 use crate::store::bundles::{Bundle, Scan, Unreadable, first_of_bundle, first_row, is_bundled};
@@ -6,7 +6,7 @@ use crate::store::{Changes, Key, Limit, Store};
 use bytes::Bytes;
 use std::ops::Range;
 
-/// Before the key of a large record, which its bundle only notes. It sorts behind all tables.
+/// The key prefix of a large record that is stored outside its bundle. It sorts after all tables.
 const APART: &[u8] = b"~";
 
 pub struct Bundled<S>(pub S);
@@ -21,7 +21,7 @@ impl From<Unreadable> for Error {
     }
 }
 
-/// The records whose values a row holds.
+/// The records whose values are stored in this row.
 pub fn records_in(key: Key, value: Bytes) -> Result<Changes> {
     Ok(match key.as_bytes().strip_prefix(APART) {
         Some(own) => [(Key::from_bytes(own), Some(value))].into(),
@@ -31,7 +31,7 @@ pub fn records_in(key: Key, value: Bytes) -> Result<Changes> {
 }
 
 impl<S: Store> Bundled<S> {
-    /// A reader that is not the owner may find it gone since it read the bundle.
+    /// Reads a large record. If the reader is not the owner, the record may have been deleted since its bundle was read.
     fn apart(&self, key: &Key) -> Result<Option<Bytes>> {
         self.0.get(&apart(key))
     }
@@ -47,7 +47,7 @@ impl<S: Store> Store for Bundled<S> {
         let mut rows = first_row(&keys.start)..keys.end.clone().min(Key::from_bytes(APART));
         let mut scan = Scan::new(&keys.start..&keys.end, limit);
         while scan.wanted() > 0 {
-            // Full bundles give that many with fewer rows.
+            // A bundle holds several records, so fewer rows are needed.
             let most = if is_bundled(&rows.start) { scan.wanted().div_ceil(8) + 1 } else { scan.wanted() };
             let most = Limit { records: most, ..limit };
             let found = self.0.scan_up_to(&rows, most)?;
@@ -72,7 +72,7 @@ impl<S: Store> Store for Bundled<S> {
         self.0.confirm(epoch)
     }
 
-    /// Only the holder of the epoch writes, so the bundles are still as they were read.
+    /// Reads, changes and rewrites the bundles. Only the holder of the epoch writes, so they cannot change in between.
     fn commit(&self, epoch: u64, changes: Changes) -> Result<()> {
         let mut firsts: Vec<Key> = changes.keys().filter_map(first_of_bundle).collect();
         firsts.dedup();
@@ -86,7 +86,7 @@ impl<S: Store> Store for Bundled<S> {
                 None => drop(rows.insert(key, value)),
             }
         }
-        // The copy is exact, since the cache keeps it.
+        // Copy the row to drop its spare capacity, since the cache keeps it.
         let row = |bundle: &Bundle| bundle.row(0).as_deref().map(Bytes::copy_from_slice);
         rows.extend(firsts.into_iter().zip(bundles.iter().map(row)));
         self.0.commit(epoch, rows)

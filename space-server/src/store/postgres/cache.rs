@@ -1,4 +1,5 @@
-//! Spares a space's owner most round trips to a database. Nobody else writes while its epoch lasts.
+//! Caches records for a space's owner, which saves most round trips to PostgreSQL. This is safe because nobody else
+//! writes during the owner's epoch.
 
 use crate::error::Result;
 use crate::store::bundles::is_bundled;
@@ -9,7 +10,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 const BYTES: usize = 16 << 20;
-/// Pages of jobs and results read bundles in order.
+/// How many bundles a cache miss fetches, since listing jobs or results reads them in order.
 const AHEAD: usize = 16;
 
 struct Records {

@@ -1,4 +1,4 @@
-//! The rows that say which servers there are, and which of them owns each space.
+//! Reads and writes the tables that list the servers and the owner of each space.
 
 use super::pool::{Connection, column, within};
 use super::{Postgres, Purpose, schema, try_lock};
@@ -9,25 +9,25 @@ use std::time::Duration;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Member {
     pub id: String,
-    /// Where the others reach it, and the key that it shows if it speaks TLS.
+    /// The URL at which other servers reach it, and the pin of its TLS key if it uses TLS.
     pub url: String,
     pub pin: Option<String>,
-    /// It serves for no longer than this after a beat.
+    /// How long after a heartbeat it may still serve requests.
     pub term: Duration,
     pub beat: i64,
-    /// The version of the system space that it goes by.
+    /// The version of the system space that it has loaded.
     pub knows: u64,
-    /// It takes no more spaces.
+    /// It is shutting down, and takes no more spaces.
     pub leaving: bool,
-    /// The hash of the admin's token that it accepts. A server of 0.1.0 gives none.
+    /// The hash of the admin token that it accepts. Servers of version 0.1.0 do not report one.
     pub token_hash: Option<String>,
 }
 
 #[derive(Debug, Default)]
 pub struct Membership {
-    /// In the order of their ids.
+    /// Sorted by id.
     pub members: Vec<Member>,
-    /// An owner may be a member no longer.
+    /// The id of each space's owner, which may no longer be a member.
     pub owners: BTreeMap<u32, Option<String>>,
     /// The hash of the admin's current token.
     pub token_hash: Option<String>,
@@ -43,7 +43,7 @@ impl Membership {
     }
 }
 
-/// A connection for beats alone, which so never wait behind commits.
+/// A dedicated connection for heartbeats, so that they never queue behind commits.
 pub struct HeartbeatConnection {
     database: Postgres,
     connection: Option<Connection>,
@@ -54,7 +54,7 @@ const BEAT: &str = "INSERT INTO jobspace_servers VALUES ($1, $2, $3, $4, $5, $6,
 
 async fn membership(connection: &mut Connection) -> Result<Membership> {
     let mut membership = Membership::default();
-    // The owners come first, so that none is taken for gone that has only just joined.
+    // Read the owners before the members, so that an owner that has only just joined is not taken for dead.
     for row in connection.query("SELECT space, owner FROM jobspace_spaces WHERE space > 0", &[]).await? {
         membership.owners.insert(column::<i32>(&row, 0)? as u32, column(&row, 1)?);
     }
@@ -82,7 +82,7 @@ impl HeartbeatConnection {
         Self { database, connection: None }
     }
 
-    /// Gives up after the member's term, by when the work is of no more use.
+    /// Runs `work` on the connection. It times out after this server's term, when the result would be useless.
     fn run<T>(&mut self, me: &Member, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         within(me.term, async {
             let mut connection = match self.connection.take() {
@@ -92,7 +92,7 @@ impl HeartbeatConnection {
                     if !try_lock(&mut connection, Purpose::Serving).await? {
                         refuse!(Lost, "the database is being restored or checked");
                     }
-                    // Without the lock, nothing kept a later version from changing the tables.
+                    // While we did not hold the lock, a newer server may have migrated the tables.
                     schema::version(&mut connection).await?;
                     connection
                 }
@@ -103,7 +103,7 @@ impl HeartbeatConnection {
         })
     }
 
-    /// Also gives a record of the system space, as it is after the beat.
+    /// Writes a heartbeat, and then reads the membership and the system space's record at `key`.
     pub fn beat(&mut self, me: &Member, key: &crate::store::Key) -> Result<(Membership, Option<Vec<u8>>)> {
         self.run(me, async |connection| {
             let (term, knows) = (me.term.as_millis() as i64, me.knows as i64);
@@ -120,7 +120,7 @@ impl HeartbeatConnection {
         })
     }
 
-    /// Unless it has had a further beat.
+    /// Removes `other` from the members, unless it has sent another heartbeat since it was read.
     pub fn strike_off(&mut self, me: &Member, other: &Member) -> Result<()> {
         let sql = "DELETE FROM jobspace_servers WHERE id = $1 AND beat = $2";
         self.run(me, async |connection| connection.query(sql, &[&other.id, &other.beat]).await.map(drop))
@@ -128,7 +128,7 @@ impl HeartbeatConnection {
 }
 
 impl Postgres {
-    /// Becomes a space's owner, if it still has the one that was seen. That one's epoch ends with this.
+    /// Makes this server the space's owner, if the owner is still `seen`. This ends the previous owner's epoch.
     pub fn take(&self, space: u32, seen: Option<&str>) -> Result<bool> {
         let sql = "INSERT INTO jobspace_spaces AS own (space, owner) VALUES ($1, $2)
             ON CONFLICT (space) DO UPDATE SET owner = $2, epoch = own.epoch + 1 WHERE own.owner IS NOT DISTINCT FROM $3
@@ -142,26 +142,26 @@ impl Postgres {
         self.link.query(sql, &[&(space as i32), &&*self.id]).map(drop)
     }
 
-    /// For a deleted space, once nothing is left of it.
+    /// Removes the ownership row of a deleted space, once all its data is erased.
     pub fn forget(&self, space: u32) -> Result<()> {
         self.link.query("DELETE FROM jobspace_spaces WHERE space = $1", &[&(space as i32)]).map(drop)
     }
 
-    /// The URL of another server that may still accept an earlier token of the admin's.
+    /// The URL of another server that may still accept an old admin token.
     pub fn server_with_old_token(&self) -> Result<Option<String>> {
         let sql = "SELECT url FROM jobspace_servers WHERE id <> $1
             AND token_hash IS DISTINCT FROM (SELECT hash FROM jobspace_secrets WHERE name = 'token')";
         self.link.query(sql, &[&&*self.id])?.first().map(|row| column(row, 0)).transpose()
     }
 
-    /// The URL and the term of a server that does not look for a new token.
+    /// The URL and term of a server that reports no token hash, and so would not notice a new admin token.
     pub fn server_without_token_hash(&self) -> Result<Option<(String, Duration)>> {
         let sql = "SELECT url, term_ms FROM jobspace_servers WHERE token_hash IS NULL ORDER BY 2 DESC";
         let read = |row| Ok((column(row, 0)?, Duration::from_millis(column::<i64>(row, 1)? as u64)));
         self.link.query(sql, &[])?.first().map(read).transpose()
     }
 
-    /// Whether a server may still go by an earlier version of the system space.
+    /// Whether another server has yet to load this version of the system space.
     pub fn is_unknown(&self, version: u64) -> Result<bool> {
         let sql = "SELECT FROM jobspace_servers WHERE knows < $1 AND id <> $2";
         Ok(!self.link.query(sql, &[&(version as i64), &&*self.id])?.is_empty())

@@ -1,5 +1,5 @@
-//! The store that several servers can share. A commit is one statement, so a
-//! server that freezes holds no lock on any row.
+//! The PostgreSQL store, which several servers can share. A commit is a single statement, so a frozen server never holds
+//! a row lock.
 
 mod bundled;
 mod cache;
@@ -19,7 +19,8 @@ use pool::{Connection, ConnectionPool, PATIENCE, column, failure, within};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The lock on the space's row makes a claim wait for this commit, or this commit see the claim.
+/// Commits if the epoch is current. The lock on the space's row orders this against a concurrent claim: either the claim
+/// waits for the commit, or the commit sees the new epoch.
 const COMMIT: &str = "
     WITH fence AS (SELECT FROM jobspace_spaces WHERE space = $1 AND epoch = $2 FOR SHARE),
     put AS (
@@ -29,17 +30,17 @@ const COMMIT: &str = "
     gone AS (DELETE FROM jobspace_records WHERE space = $1 AND key = ANY ($5) AND EXISTS (SELECT FROM fence))
     SELECT FROM fence";
 
-/// The system space has no owner: whoever has claimed it last may commit.
+/// Starts a new epoch for the space's owner. The system space has no owner, so any server may claim it.
 const CLAIM: &str = "UPDATE jobspace_spaces SET epoch = epoch + 1 WHERE space = $1 AND (space = 0 OR owner = $2) RETURNING epoch";
 
 #[derive(Clone)]
 pub struct Postgres {
     link: Arc<ConnectionPool>,
-    /// This process among the servers.
+    /// The id of this process among the servers.
     pub id: Arc<str>,
 }
 
-/// What a lock is taken for. Any number of servers serve, or remove files, at once.
+/// What an advisory lock is taken for. `Serving` and `RemovingFiles` are shared: many servers can hold them at once.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Serving,
@@ -50,7 +51,7 @@ pub enum Purpose {
     Backup,
 }
 
-/// It lasts as long as its connection.
+/// An advisory lock, which is held until its connection closes.
 pub struct Lock(Connection);
 
 impl Lock {
@@ -79,7 +80,7 @@ impl Postgres {
         Ok(Self { link: link.into(), id: uuid::Uuid::new_v4().to_string().into() })
     }
 
-    /// Whether the database has our tables. Asking makes none.
+    /// Whether the database has our tables. Unlike `open`, this does not create them.
     pub fn is_used(url: &str) -> Result<bool> {
         let (link, sql) =
             (ConnectionPool::new(url)?, "SELECT WHERE to_regclass('jobspace_migrations') IS NOT NULL");
@@ -98,7 +99,7 @@ impl Postgres {
         Bundled(cache::Cached::new(Part { database: self.clone(), space: number as i32 }))
     }
 
-    /// After this long a statement is given up, and with it all connections of the pool.
+    /// Sets the statement timeout. When a statement exceeds it, all connections of the pool are closed.
     pub fn set_patience(&self, patience: std::time::Duration) {
         self.link.patience.set(patience).ok();
     }
@@ -114,13 +115,13 @@ impl Postgres {
         })
     }
 
-    /// Something that all servers must have alike. Dumps show it, so it is never a secret.
+    /// Reads a setting that all servers share. Database dumps show settings, so they never hold secrets.
     pub fn setting(&self, name: &str) -> Result<Option<String>> {
         let rows = self.link.query("SELECT value FROM jobspace_settings WHERE name = $1", &[&name])?;
         rows.first().map(|row| column(row, 0)).transpose()
     }
 
-    /// The setting, which becomes the proposal if there is none yet.
+    /// Sets the setting to `proposal` unless it exists, and returns its value.
     pub fn agree(&self, name: &str, proposal: &str) -> Result<String> {
         self.link.query(
             "INSERT INTO jobspace_settings VALUES ($1, $2) ON CONFLICT DO NOTHING",
@@ -133,7 +134,7 @@ impl Postgres {
         self.link.query("DELETE FROM jobspace_settings WHERE name = $1", &[&name]).map(drop)
     }
 
-    /// No session can turn that on for itself.
+    /// Whether PostgreSQL has `fsync` on. A session cannot turn it on for itself.
     pub fn syncs(&self) -> Result<bool> {
         Ok(!self.link.query("SELECT WHERE current_setting('fsync') = 'on'", &[])?.is_empty())
     }
@@ -142,16 +143,16 @@ impl Postgres {
         Ok(self.link.query("SELECT FROM jobspace_records LIMIT 1", &[])?.is_empty())
     }
 
-    /// For a restore that starts over.
+    /// Deletes all records, so that an interrupted restore can start over.
     pub fn clear(&self) -> Result<()> {
         self.link.query("TRUNCATE jobspace_records", &[]).map(drop)
     }
 
-    /// Shows all records of one snapshot.
+    /// Visits all records in one consistent snapshot.
     pub fn copy(&self, mut visit: impl FnMut(u32, Changes) -> Result<()>) -> Result<()> {
         let begin =
             "SET idle_in_transaction_session_timeout = 0; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
-        // A cursor gives a number of rows, however large they are.
+        // A cursor can limit only the number of rows, so this query pages by hand to limit their bytes too.
         let next = "SELECT space, key, value FROM (
                 SELECT space, key, value, sum(length(value)) OVER (ORDER BY space, key ROWS UNBOUNDED PRECEDING) - length(value) AS before
                 FROM jobspace_records WHERE (space, key) > ($1, $2) ORDER BY space, key LIMIT 256
@@ -192,7 +193,7 @@ struct Part {
 }
 
 impl Part {
-    /// A fenced statement gives a row only to the owner.
+    /// The first row of a fenced statement. No row means that another server has taken the space over.
     fn first(&self, rows: Vec<tokio_postgres::Row>) -> Result<tokio_postgres::Row> {
         rows.into_iter()
             .next()

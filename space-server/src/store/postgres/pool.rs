@@ -1,4 +1,4 @@
-//! Connections to PostgreSQL, and what its errors mean here.
+//! Pools connections to PostgreSQL, and converts its errors to ours.
 
 use crate::background::wait;
 use crate::error::{Error, Kind, Result, refuse};
@@ -17,17 +17,17 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-/// Connections that a server's spaces share. Its heartbeat has one more.
+/// The number of connections that a server's spaces share. The heartbeat has one more of its own.
 const POOL: usize = 16;
 const CONNECTING: Duration = Duration::from_secs(2);
-/// No statement of ours takes this long.
+/// The default timeout of a statement. None of ours should take this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// A commit must be durable, whatever the database is told later, and must wait for a standby however
-/// long that takes; only a warning tells that it has not. A lock or a backup keeps its connection for
-/// hours, and older versions lack some of the timeouts. Fencing needs each statement to see the latest
-/// epoch. A server that has gone must lose its locks. Tables grow faster than their statistics, so
-/// every statement is held to the index.
+/// The settings of every session. A commit must be durable however the database is reconfigured later, and must wait for
+/// a synchronous standby without a timeout. Warnings are on, since only a warning reports that it did not wait. Timeouts
+/// are off because a lock or a backup keeps its connection for hours; older PostgreSQL versions lack some of them.
+/// Fencing needs `read committed`, so that each statement sees the latest epoch. Keepalives release the locks of a dead
+/// server. Tables grow faster than their statistics are updated, so every statement is forced to use the index.
 const SESSION: &str = "
     SELECT set_config('synchronous_commit', CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false);
     SET client_min_messages = warning;
@@ -55,7 +55,7 @@ pub struct ConnectionPool {
     pub patience: std::sync::OnceLock<Duration>,
     crowded: std::sync::Once,
     permits: Semaphore,
-    /// The unused connections, and what ends those in use.
+    /// The idle connections, and a token that cancels the statements on those in use.
     idle: Mutex<(Vec<Connection>, CancellationToken)>,
 }
 
@@ -75,7 +75,7 @@ pub fn failure(error: tokio_postgres::Error) -> Error {
         &SqlState::DISK_FULL => Kind::Storage,
         &SqlState::TOO_MANY_CONNECTIONS => Kind::Unavailable,
         &SqlState::DATA_CORRUPTED | &SqlState::INDEX_CORRUPTED => Kind::Damaged,
-        // Wrong credentials, no such database or schema, or no right.
+        // These classes mean wrong credentials, an unknown database or schema, or a missing privilege.
         code if ["28", "3D", "3F", "42"].contains(&code.code().get(..2).unwrap_or_default()) => Kind::Invalid,
         _ => Kind::Lost,
     };
@@ -99,7 +99,7 @@ impl Connection {
 }
 
 impl ConnectionPool {
-    /// Nothing is sent yet. Messages never quote the URL, as it may hold a password.
+    /// Parses the URL without connecting. Error messages never quote it, as it may hold a password.
     pub fn new(url: &str) -> Result<Self> {
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             refuse!(
@@ -108,7 +108,7 @@ impl ConnectionPool {
             );
         }
         let (start, query) = url.split_once('?').unwrap_or((url, ""));
-        // The library reads only some of libpq's settings for TLS.
+        // tokio-postgres understands only some of libpq's TLS settings, so we handle them ourselves.
         let (tls, others): (Vec<_>, Vec<_>) = query
             .split('&')
             .partition(|pair| pair.starts_with("sslmode=") || pair.starts_with("sslrootcert="));
@@ -166,7 +166,7 @@ impl ConnectionPool {
         })
     }
 
-    /// The settings with only one of the hosts. The library would wait for ever on one that accepts and then says nothing.
+    /// The configuration for a single host. Given all, tokio-postgres would hang on one that accepts and never answers.
     fn for_host(&self, number: usize, host: &Host) -> Config {
         let (all, mut one) = (&self.config, Config::new());
         match host {
@@ -194,8 +194,8 @@ impl ConnectionPool {
             while let Some(Ok(message)) =
                 std::future::poll_fn(|context| connection.poll_message(context)).await
             {
-                // A commit whose wait for the standby was cancelled reports success, after this warning.
-                // It has no code of its own, and its text may be translated.
+                // If a commit's wait for the standby is cancelled, PostgreSQL sends this warning and then reports
+                // success, so we drop the connection. The warning has no code of its own, and its text may be translated.
                 if matches!(message, AsyncMessage::Notice(notice) if notice.routine() == Some("SyncRepWaitForLSN") || notice.message().contains("synchronous replication"))
                 {
                     break;
@@ -207,7 +207,7 @@ impl ConnectionPool {
         Ok(Connection { client, statements: HashMap::new(), _driver })
     }
 
-    /// To the first of the hosts that takes writes. Each has a moment's head start on the next.
+    /// Connects to the first host that accepts writes. The hosts are tried in parallel, each a moment after the one before.
     pub async fn connect(&self) -> Result<Connection> {
         let tries = self.config.get_hosts().iter().enumerate().map(|(number, host)| {
             Box::pin(async move {
@@ -224,7 +224,7 @@ impl ConnectionPool {
                 Err(failure) => failures.push(failure),
             }
         }
-        // A standby's refusal, or a host that is down, must not hide what the primary has said.
+        // Put the primary's error first, so that a standby's refusal or an unreachable host does not hide it.
         failures.sort_by_key(|(number, error)| {
             (error.kind == Kind::Lost, error.kind != Kind::Unavailable, *number)
         });
@@ -240,7 +240,7 @@ impl ConnectionPool {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Where the database allows no further connection, it waits for one of its own.
+    /// Takes an idle connection or opens one. If the database allows no more connections, waits for one to become idle.
     async fn connection(&self) -> Result<Connection> {
         let mut next_try = Instant::now();
         loop {
@@ -262,7 +262,7 @@ impl ConnectionPool {
         }
     }
 
-    /// One that never returns to the pool, and comes from it only if the database allows no further one.
+    /// A dedicated connection that never returns to the pool. It is taken from the pool only if the database allows no more.
     pub async fn own_connection(&self) -> Result<Connection> {
         match self.connect().await {
             Err(error) if error.kind == Kind::Unavailable => self.connection().await,
@@ -270,7 +270,7 @@ impl ConnectionPool {
         }
     }
 
-    /// Runs one statement, which is a transaction of its own. Every error ends a space's owner.
+    /// Runs one statement in a transaction of its own. Every error is of a kind that makes the engine reload its space.
     pub fn query(&self, sql: &'static str, values: Values<'_>) -> Result<Vec<Row>> {
         let severed = self.idle().1.clone();
         let work = async {
@@ -288,7 +288,7 @@ impl ConnectionPool {
         rows.map_err(|error| if error.ends_owner() { error } else { Kind::Lost.because(error.detail) })
     }
 
-    /// Ends all connections of the pool, and so the statements that wait on them.
+    /// Closes all connections of the pool, which fails the statements that are waiting on them.
     pub fn sever(&self) {
         std::mem::take(&mut *self.idle()).1.cancel();
     }
@@ -360,7 +360,7 @@ mod tests {
         let rows = link.query(sql, &[]).unwrap();
         assert_eq!(Vec::from_iter(rows.iter().map(|row| row.get::<_, &str>(0))), ["0", "0", "on"]);
 
-        // Just after the database's start, a commit may not wait yet.
+        // Right after PostgreSQL starts, a commit may not wait for the standby yet.
         let commit = || link.query("INSERT INTO commits DEFAULT VALUES", &[]).err();
         let failure = std::thread::scope(|scope| {
             let committing = scope.spawn(|| std::iter::repeat_with(commit).flatten().next());

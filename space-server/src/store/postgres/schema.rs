@@ -1,10 +1,10 @@
-//! The tables, and the steps that lead to them from every earlier version.
+//! Creates the PostgreSQL tables, and migrates them from every earlier version.
 
 use super::pool::{Connection, column, failure};
 use crate::error::{Result, refuse};
 use crate::store::{FORMAT, other_format};
 
-/// Each is run once, in order. One that has been released is never changed.
+/// Each migration runs once, in order. Never change one that has been released.
 const MIGRATIONS: &[&str] = &[
     "
     CREATE TABLE jobspace_records (
@@ -17,19 +17,19 @@ const MIGRATIONS: &[&str] = &[
         beat bigint NOT NULL, knows bigint NOT NULL, leaving boolean NOT NULL
     ) WITH (fillfactor = 10);
     CREATE TABLE jobspace_settings (name text PRIMARY KEY, value text NOT NULL);",
-    // The settings `token` and `key` move here when a server starts, since that needs its secret file.
+    // The settings `token` and `key` are moved here at server start, since encrypting them needs the secret file.
     "
     CREATE TABLE jobspace_secrets (name text PRIMARY KEY, hash text NOT NULL, encrypted bytea NOT NULL);
     ALTER TABLE jobspace_servers ADD COLUMN token_hash text;",
 ];
 
-/// A row for each step that was run, with the format that the records had then. Every version must keep this table.
+/// Creates the table with a row for each applied migration and the record format at that time. Every version must keep it.
 const VERSIONS: &str = "
     BEGIN;
     SELECT pg_advisory_xact_lock(hashtext(current_schema() || ' jobspace'), 0);
     CREATE TABLE IF NOT EXISTS jobspace_migrations (version integer PRIMARY KEY, format integer NOT NULL);";
 
-/// How many steps were run. Tables of a later version or another format are refused.
+/// The number of applied migrations. Fails if the tables are of a later version, or the records of another format.
 pub async fn version(connection: &mut Connection) -> Result<usize> {
     let sql = "SELECT version, format FROM jobspace_migrations ORDER BY 1 DESC LIMIT 1";
     let Some(latest) = connection.query(sql, &[]).await?.pop() else { return Ok(0) };

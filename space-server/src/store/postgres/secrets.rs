@@ -1,4 +1,4 @@
-//! The rows of the secrets that all servers share. None is in clear.
+//! Reads and writes the table of secrets that all servers share. No secret is stored in plain text.
 
 use super::Postgres;
 use super::pool::column;
@@ -6,7 +6,7 @@ use crate::error::Result;
 
 #[derive(Clone, PartialEq)]
 pub struct StoredSecret {
-    /// Tells, without the secret file, whether a server's own copy is the current one.
+    /// Lets a server check whether its own copy is current, without needing the secret file.
     pub hash: String,
     pub encrypted: Vec<u8>,
 }
@@ -20,19 +20,19 @@ impl Postgres {
             .transpose()
     }
 
-    /// Does nothing if there is one of this name.
+    /// Does nothing if a secret with this name exists.
     pub fn add_secret(&self, name: &str, new: &StoredSecret) -> Result<()> {
         let sql = "INSERT INTO jobspace_secrets VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
         self.link.query(sql, &[&name, &new.hash, &new.encrypted]).map(drop)
     }
 
-    /// Tells whether it was still as it had been seen, and so was replaced.
+    /// Replaces the secret if it still equals `seen`, and returns whether it did.
     pub fn replace_secret(&self, name: &str, seen: &StoredSecret, new: &StoredSecret) -> Result<bool> {
         let sql = "UPDATE jobspace_secrets SET hash = $3, encrypted = $4 WHERE name = $1 AND encrypted = $2 RETURNING name";
         Ok(!self.link.query(sql, &[&name, &seen.encrypted, &new.hash, &new.encrypted])?.is_empty())
     }
 
-    /// Writes them all in one step, and removes the settings in which tables of version 1 had them in clear.
+    /// Writes all secrets atomically, and deletes the settings in which schema version 1 kept them in plain text.
     pub fn set_secrets(&self, all: &[(&str, StoredSecret)]) -> Result<()> {
         let sql = "WITH gone AS (DELETE FROM jobspace_settings WHERE name = ANY ($1))
             INSERT INTO jobspace_secrets SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])

@@ -1,4 +1,4 @@
-//! An open sled tree, made to fail where sled would loop for ever, and to keep its cache bounded.
+//! Wraps an open sled tree so that it fails instead of looping for ever, and so that its cache stays bounded.
 
 use super::records::{Rows, Visitor};
 use bytes::Bytes;
@@ -6,18 +6,17 @@ use std::cell::RefCell;
 use std::io;
 use std::path::Path;
 
-/// Part of the stored format. A merge rewrites each leaf that it touches and a cold read
-/// unpacks one, so small leaves are fast; each leaf also costs memory. `docs/performance.md`
-/// compares sizes.
+/// The rows per leaf, which is part of the stored format. A merge rewrites each leaf that it touches and an uncached read
+/// unpacks one, so small leaves are fast, but each leaf also costs memory. `docs/performance.md` compares sizes.
 pub const LEAF_FANOUT: usize = 32;
 const CACHE_BYTES: usize = 16 << 20;
 
-/// When a leaf is not the one that its index expects, sled assumes a race with another thread, logs one of
-/// these and tries again. Only one thread uses the tree at a time, so it is damage, and no try would succeed.
+/// When a leaf is not the one that its index expects, sled assumes a race with another thread, logs one of these messages
+/// and retries. Only one thread uses our tree at a time, so the cause is damage and no retry would succeed.
 const RETRIES: [&str; 6] =
     ["retry due to", "mismatch between", "key undershoot", "key overshoot", "undershot", "overshot"];
 
-/// Unwinds out of such a loop. sled offers no other way to end one.
+/// A logger that unwinds out of sled's retry loop. sled offers no other way to end it.
 struct RetryBreaker;
 
 const _: () = assert!(matches!(log::STATIC_MAX_LEVEL, log::LevelFilter::Trace));
@@ -39,12 +38,12 @@ impl log::Log for RetryBreaker {
 
 pub struct Handle {
     db: sled::Db<LEAF_FANOUT>,
-    /// The latest key in use, which tells where to look for the damage after a failure.
+    /// The key that was accessed last, which tells where to look for damage after a failure.
     latest: RefCell<Vec<u8>>,
 }
 
-/// sled writes this file in place at its first start, without a sync, and refuses for good one that a crash
-/// has torn. It holds only the leaves' size, which the format fixes, and sled makes it anew.
+/// sled writes its settings file at its first start without a sync, and never opens again if a crash has torn it.
+/// Removing it is safe: it holds only the leaf size, which our format fixes, and sled recreates it.
 fn remove_torn_settings(folder: &Path) -> io::Result<()> {
     let path = folder.join("durability_cookie");
     let is_whole = |bytes: &[u8]| {
@@ -70,7 +69,7 @@ impl Handle {
             .flush_every_ms(None)
             .cache_capacity_bytes(CACHE_BYTES)
             .zstd_compression_level(1);
-        // To shrink a file, sled reads all leaves that it moves into memory at once, and does so after reads too.
+        // Turn compaction off if we can. It loads all leaves that it moves into memory at once, even after mere reads.
         if super::slabs::can_punch_holes(folder) {
             config.target_heap_file_fill_ratio = 0.0;
         }
@@ -106,13 +105,13 @@ impl Rows for Handle {
 
     fn each_from(&self, first: &[u8], visit: &mut Visitor<'_>) -> io::Result<()> {
         let leaves_read = || self.db.storage_stats().cache.cache_misses;
-        // Given an end, sled would still read every leaf behind it.
+        // The range is open, because with an upper bound sled would still read every leaf after it.
         let mut rows = self.db.range(first..);
         self.note(first);
         loop {
             let before = leaves_read();
             let Some((key, value)) = rows.next().transpose()? else { return Ok(()) };
-            // An iterator never tells the cache of the last leaves that it has read, so they would stay for ever.
+            // An iterator does not register its last leaves with the cache, so they would never be evicted. A `get` does.
             if leaves_read() > before {
                 self.db.get(first)?;
                 self.db.get(&key)?;

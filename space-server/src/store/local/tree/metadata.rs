@@ -1,6 +1,6 @@
-//! sled's metadata folder, which says where each leaf lies: a snapshot, and the logs with later numbers.
+//! Reads sled's metadata folder, which records the location of each leaf in a snapshot and in the logs numbered after it.
 //!
-//! Each file is a run of frames: six bytes of length, two of their checksum, compressed entries, and a
+//! Each file is a sequence of frames: a six-byte length, a two-byte checksum of the length, the compressed entries, and a
 //! checksum of all that.
 
 use super::slabs::Slot;
@@ -19,7 +19,7 @@ struct Listing {
     folder: PathBuf,
     snapshots: BTreeMap<u64, PathBuf>,
     logs: BTreeMap<u64, PathBuf>,
-    /// Files that sled would take for its own, and stop at.
+    /// Foreign files whose names sled would mistake for its own, and then fail on.
     strangers: Vec<PathBuf>,
 }
 
@@ -53,10 +53,10 @@ impl Listing {
     }
 }
 
-/// Makes the folder safe for sled to open, wherever an earlier opening was killed.
+/// Makes the folder safe for sled to open, even if an earlier process was killed at any point while opening it.
 ///
-/// sled names its new snapshot after the last log, and then deletes the snapshot that it has read. With no log
-/// those are one file, so it gets an empty log. It also fails to remove outdated snapshots.
+/// sled numbers its new snapshot after the last log, and then deletes the snapshot that it has read. Without a log, both
+/// are the same file, so we add an empty log. We also remove outdated snapshots, which sled fails to do.
 pub fn prepare(database: &Path) -> io::Result<()> {
     let mut listing = Listing::read(database)?;
     if let Some(stranger) = listing.strangers.first() {
@@ -71,13 +71,13 @@ pub fn prepare(database: &Path) -> io::Result<()> {
     listing.snapshots.values().try_for_each(fs::remove_file)
 }
 
-/// The size of all its files, which is about what an opening writes.
+/// The total size of the metadata files, which is about what sled writes when it opens.
 pub fn size(database: &Path) -> u64 {
     let entries = fs::read_dir(database.join("metadata")).into_iter().flatten().flatten();
     entries.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum()
 }
 
-/// The compressed entries of the frame at the start of `bytes`, if it is whole.
+/// The compressed entries of the frame at the start of `bytes`, if the frame is intact.
 fn frame(bytes: &[u8]) -> Option<&[u8]> {
     let head = bytes
         .first_chunk::<8>()
@@ -93,8 +93,8 @@ enum Found<'a> {
     Damage(String),
 }
 
-/// A bad end of the last log is what a crash leaves, and any other bad frame is damage. sled takes each bad
-/// frame for the end of its log, and opening would make that final.
+/// Visits the frames and the damage in the snapshot and the logs. A bad tail of the last log is normal after a crash, and
+/// any other bad frame is damage. sled would treat it as the end of the log, and lose the rest for good on opening.
 fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()>) -> io::Result<()> {
     let listing = Listing::read(database)?;
     let snapshot = listing.snapshots.last_key_value();
@@ -107,7 +107,7 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
         }
         previous = Some(*number);
         let (bytes, mut at) = match fs::read(path) {
-            // A file that has just gone was compacted, and the caller tries again.
+            // A file that has just disappeared was compacted. That is not damage, and the caller tries again.
             Err(error) if super::is_files_fault(&error) && error.kind() != io::ErrorKind::NotFound => {
                 visit(Found::Damage(format!("{} cannot be read ({error})", path.display())))?;
                 continue;
@@ -127,7 +127,7 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
     Ok(())
 }
 
-/// The first damage, if there is any.
+/// A description of the first damage in the metadata, if there is any.
 pub fn damage(database: &Path) -> io::Result<Option<String>> {
     let mut first = None;
     each_frame(database, |found| {
@@ -139,17 +139,17 @@ pub fn damage(database: &Path) -> io::Result<Option<String>> {
     Ok(first)
 }
 
-/// Where the leaves lie. After damage it has only those that were written since.
+/// The locations of the leaves. If the metadata is damaged, only leaves written after the damage are listed.
 #[derive(Default)]
 pub struct Metadata {
     /// Each leaf's lowest key and its slot, in key order.
     pub leaves: Vec<(Box<[u8]>, Slot)>,
-    /// What sled keeps besides the default tree.
+    /// The slots that sled uses outside the default tree.
     pub others: Vec<Slot>,
     pub damage: Vec<String>,
 }
 
-/// An object's number, and unless it was freed its tree, lowest key and slot.
+/// An object's number and, unless the object was freed, its tree, lowest key and slot.
 type Entry = (u64, Option<(u64, Box<[u8]>, Slot)>);
 
 fn entry(bytes: &mut &[u8]) -> Option<Entry> {

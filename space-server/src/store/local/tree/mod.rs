@@ -1,4 +1,4 @@
-//! The records that have left the journal, in one sled tree.
+//! The sled tree, which holds the records that have been merged from the journal.
 
 mod handle;
 mod metadata;
@@ -28,30 +28,30 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// Opening takes longer as the store grows. One that takes longer than this is put off in proportion, which
-/// bounds its share of the time.
+/// Opening gets slower as the store grows. If it takes longer than this, the next reopening is delayed in proportion,
+/// which bounds the share of time spent on it.
 const QUICK_OPENING: Duration = Duration::from_millis(160);
-/// How long a passing obstacle to opening is waited out.
+/// How long opening is retried after a transient error.
 const OPENING: Duration = Duration::from_secs(60);
-/// What a leaf is taken to hold besides the records written to it.
+/// The estimated memory of a leaf, besides the records just written to it.
 const LEAF_BYTES: usize = 2 << 10;
-/// sled's cache keeps 512 leaves however large they are. Those of such records would take it far past its size.
+/// sled caches 512 leaves whatever their size. Records of this size or more would take the cache far past its capacity.
 const LARGE_RECORD: u64 = 2 << 10;
-/// The leaves that one flush rewrites, with little room on the disk and with plenty.
+/// Bounds how many bytes one flush rewrites. The lower value applies on a nearly full disk.
 const FLUSH_BYTES: Range<u64> = 2 << 20..64 << 20;
-/// Free slots go back to the file system once the bytes removed are this many times the threshold for reopening.
+/// Free slots are returned to the file system once the removed bytes reach this many times the reopening threshold.
 const FREEING_FACTOR: u64 = 4;
-/// No space has this number.
+/// The key of the row with the journal position merged so far. No space has this number.
 const MERGED: [u8; 4] = [0xff; 4];
 
-/// The free room that merging so many bytes takes. sled does not get over a failed write, so it is given none
-/// with less. It pads a leaf by up to half.
+/// The free disk space needed to merge `bytes`. sled cannot recover from a failed write, so no merge starts with less.
+/// sled pads a leaf by up to half its size.
 pub fn room_to_merge(bytes: u64) -> u64 {
     FLUSH_BYTES.start + (1 << 20) + bytes + bytes / 2
 }
 
 enum Source {
-    /// sled is first opened for the first merge, since opening it waits for the program `sync`.
+    /// sled is not opened until the first merge, since opening it waits for the program `sync`.
     Empty,
     Sled(Box<Handle>),
     ReadOnly(Reader),
@@ -59,15 +59,15 @@ enum Source {
 
 pub struct Tree {
     folder: PathBuf,
-    /// Or why it is gone.
+    /// Where records are read from, or the error that made the tree unusable.
     source: Result<Source>,
     thresholds: Arc<Thresholds>,
     reserve: Arc<Reserve>,
-    /// The runs of sixteen neighbouring keys that were written since it was opened. Each stands for a leaf.
+    /// The groups of sixteen neighbouring keys written since sled was opened. Each is counted as one leaf.
     written_runs: HashSet<Vec<u8>>,
-    /// The memory that those and large leaves may still take. sled does not page them out, so it is then opened again.
+    /// The memory left for written leaves and large scanned ones. sled never pages them out, so it is reopened at zero.
     memory_left: u64,
-    /// The bytes of the records that were removed since free slots were last given back.
+    /// The bytes of the records removed since free slots were last returned to the file system.
     removed: u64,
     recent: Recent,
 }
@@ -76,7 +76,7 @@ fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
 }
 
-/// A failure to read a file is taken for damage, unless its cause lies with this process.
+/// Whether a read error counts as damage to the file. Lacking permission, descriptors or memory does not.
 fn is_files_fault(error: &io::Error) -> bool {
     use rustix::io::Errno;
     let own = [Errno::ACCESS, Errno::PERM, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
@@ -84,7 +84,7 @@ fn is_files_fault(error: &io::Error) -> bool {
 }
 
 fn failure(folder: &Path, error: &io::Error) -> Error {
-    // sled puts the place in its source code before each cause.
+    // sled prefixes each cause with its source location, which is dropped here.
     let text = error.to_string();
     let cause = text.rsplit(" -> ").next().unwrap_or_default();
     match is_damage(error) {
@@ -94,7 +94,7 @@ fn failure(folder: &Path, error: &io::Error) -> Error {
     }
 }
 
-/// sled panics on some kinds of damage.
+/// Turns a panic into an error, since sled panics on some kinds of damage.
 fn catch<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let fault = |_| Err(io::Error::new(io::ErrorKind::InvalidData, "sled cannot use what it finds"));
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(fault)
@@ -105,7 +105,7 @@ fn merged(rows: &dyn Rows) -> io::Result<Option<u64>> {
 }
 
 impl Tree {
-    /// Changes nothing in the folder, and cannot merge before [`Self::make_writable`].
+    /// Opens the tree read-only. It cannot merge before [`Self::make_writable`].
     pub fn read(folder: &Path, thresholds: Arc<Thresholds>, reserve: Arc<Reserve>) -> Result<Self> {
         Ok(Self {
             folder: folder.into(),
@@ -120,7 +120,7 @@ impl Tree {
     }
 
     pub fn make_writable(&mut self) -> Result<()> {
-        // What a killed process wrote must be durable before anything builds on it.
+        // A killed process may have left unsynced writes, which must be durable before anything builds on them.
         let sync = || create_folder(&self.folder).and_then(|()| sync_tree(&self.folder));
         let is_empty = sync().and_then(|()| Ok(std::fs::read_dir(&self.folder)?.next().is_none()));
         self.source = Ok(Source::Empty);
@@ -133,14 +133,14 @@ impl Tree {
         self.close();
         let start = Instant::now();
         self.reserve.release_for(self.room_to_open());
-        // sled's own thread may still hold the lock, or a crowd of connections every descriptor.
+        // Retry if sled's background thread still holds the lock, or if connections have used up the file descriptors.
         let passes = |error: &io::Error| {
             start.elapsed() < OPENING
                 && (error.kind() == io::ErrorKind::WouldBlock || error.to_string().contains("(os error 24)"))
         };
         let open = || match metadata::damage(&self.folder) {
             Ok(Some(damage)) => Err(io::Error::new(io::ErrorKind::InvalidData, damage)),
-            // The compaction of a log, which sled's own thread may still be at, removes files.
+            // sled's background thread may still be compacting a log, which removes files.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(io::ErrorKind::WouldBlock.into()),
             checked => checked.and_then(|_| Handle::open(&self.folder).map(Box::new)),
         };
@@ -148,7 +148,7 @@ impl Tree {
             loop {
                 match open() {
                     Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
-                    // sled does not sync the name of its metadata folder when it makes that.
+                    // sled does not sync the directory entry of its metadata folder after creating it.
                     Ok(handle) if !was_open => {
                         return sync_folder(&self.folder).map(|()| Source::Sled(handle));
                     }
@@ -173,12 +173,12 @@ impl Tree {
         (256 << 10) + 2 * metadata::size(&self.folder)
     }
 
-    /// Gives the room of removed records back to the file system.
+    /// Returns the disk space of removed records to the file system.
     pub fn free_unused(&mut self) -> Result<()> {
         if !matches!(self.source, Ok(Source::Sled(_))) {
             return Ok(());
         }
-        // Only an opening settles which slots are free, and leaves nothing for sled's own thread to do.
+        // Only after reopening is it certain which slots are free, and that sled's background thread is idle.
         self.reopen()?;
         self.removed = 0;
         let free = || match Metadata::read(&self.folder)? {
@@ -203,7 +203,7 @@ impl Tree {
             return Err(Kind::Stuck.because("the store was opened only for reading"));
         };
         let outcome = catch(|| work(handle, &mut self.recent)).map_err(|error| {
-            // sled names no file, so the leaf is looked at without it.
+            // sled's errors name no file, so our own reader checks the leaf to find it.
             let found = || Reader::open(&self.folder)?.check_around(&handle.latest_key());
             let named = is_damage(&error).then(found).and_then(Result::err).filter(is_damage);
             failure(&self.folder, &named.unwrap_or(error))
@@ -228,7 +228,7 @@ impl Tree {
 
     pub fn scan(&mut self, space: u32, keys: Range<&Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
         let records = self.with(|rows, _| Records(rows).scan(space, keys, limit))?;
-        // A scan that is limited in bytes is one step through a whole table.
+        // A scan with a byte limit is one page of an iteration over a whole table, which can fill sled's cache.
         if limit.bytes < usize::MAX && matches!(self.source, Ok(Source::Sled(_))) {
             let large =
                 records.iter().map(|(_, value)| value.len() as u64).filter(|size| *size >= LARGE_RECORD);
@@ -240,12 +240,12 @@ impl Tree {
         Ok(records)
     }
 
-    /// The position up to which the tree holds all of the journal.
+    /// The position up to which the journal has been merged into the tree.
     pub fn merged(&mut self) -> Result<u64> {
         self.with(|rows, _| merged(rows)).map(Option::unwrap_or_default)
     }
 
-    /// Sees that these changes can be written, and returns how much the next flush may write.
+    /// Makes sure that the disk has space for these changes, and returns how many bytes the next flush may write.
     fn make_room(&mut self, changes: &[Change<'_>]) -> Result<u64> {
         let bytes = changes.iter().filter_map(|(.., value)| value.map(|value| value.len() as u64)).sum();
         let needed = room_to_merge(bytes) + self.room_to_open();
@@ -259,8 +259,8 @@ impl Tree {
         Ok((free.checked_sub(needed).ok_or_else(full)? / 2).clamp(FLUSH_BYTES.start, FLUSH_BYTES.end))
     }
 
-    /// Applies changes in key order and syncs them. They need not be atomic, since the journal still has them.
-    /// The last changes of a merge come with the journal's position behind them.
+    /// Applies changes in key order and syncs them. This need not be atomic, since the journal still has them. The last
+    /// call of a merge passes `position`, the journal position that the tree then reaches.
     pub fn merge(&mut self, mut changes: &[Change<'_>], position: Option<u64>) -> Result<()> {
         loop {
             let most = self.make_room(changes)?;

@@ -1,4 +1,4 @@
-//! Reads sled's files without sled, which writes whenever it opens them and trusts their structure.
+//! Reads sled's files directly, because sled writes whenever it opens them and does not validate their structure.
 
 use super::metadata::Metadata;
 use super::records::{Rows, Visitor};
@@ -10,15 +10,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// For the leaves that were read last.
+/// Limits the cache of recently read leaves.
 const CACHE_BYTES: usize = 4 << 20;
 const CACHED_LEAVES: usize = 32;
 
 pub struct Reader {
     folder: PathBuf,
-    /// Where each run of keys starts, and its leaf unless that is lost.
+    /// The first key of each key range, and the slot of its leaf, or `None` if the leaf is lost.
     leaves: Vec<(Box<[u8]>, Option<Slot>)>,
-    /// Whether it shows what is left of a damaged tree. Otherwise damage is an error.
+    /// If true, a damaged tree is read as far as possible. Otherwise damage is an error.
     is_lenient: bool,
     cache: RefCell<VecDeque<(usize, Arc<Leaf>)>>,
 }
@@ -39,7 +39,7 @@ impl Reader {
         Ok(Self { folder: folder.into(), leaves, is_lenient: false, cache: RefCell::default() })
     }
 
-    /// Reads the leaves that were chosen for it.
+    /// A reader for salvage, which reads the given leaves and tolerates gaps.
     pub fn lenient(folder: &Path, leaves: Vec<(Box<[u8]>, Option<Slot>)>) -> Self {
         Self { folder: folder.into(), leaves, is_lenient: true, cache: RefCell::default() }
     }

@@ -1,7 +1,7 @@
-//! How records lie in sled's rows: under their key, with their space's number in front.
+//! Maps records to sled's rows. A row's key is the space's number followed by the record's key.
 //!
-//! Small records of jobs share a row with their [neighbours](crate::store::bundles). A long value is cut into
-//! pieces, since sled reads and writes a whole leaf for any one row.
+//! Small job records share a row with their [neighbours](crate::store::bundles). A long value is split into pieces, since
+//! sled reads and writes a whole leaf to access any one row.
 
 use super::handle::{Handle, LEAF_FANOUT};
 use crate::store::bundles::{Bundle, Scan, Unreadable, first_of_bundle, first_row};
@@ -10,14 +10,14 @@ use bytes::Bytes;
 use std::io;
 use std::ops::Range;
 
-/// In a space's number, these mark the large members of bundles, and the pieces of long values.
+/// Flag bits in a key's space number. They mark large records stored outside their bundle, and pieces of long values.
 pub const APART: u32 = 1 << 31;
 pub const PIECES: u32 = 1 << 30;
 const PIECE_BYTES: usize = 32 << 10;
-/// A row that starts with this byte holds the number of its pieces. No MessagePack or UTF-8 starts with it.
+/// A row that starts with this byte holds only the number of its value's pieces. No MessagePack or UTF-8 starts with it.
 const IN_PIECES: u8 = 0xc1;
 
-/// The bundles that were read last. Their leaves are too large to stay in sled's cache.
+/// A cache of recently read bundles, whose leaves are too large to stay in sled's own cache.
 pub type Recent = lru::LruCache<Vec<u8>, Bundle>;
 pub const RECENT: std::num::NonZero<usize> = std::num::NonZero::new(256).unwrap();
 
@@ -29,7 +29,7 @@ impl From<Unreadable> for io::Error {
     }
 }
 
-/// Sees a row's key and value, and tells whether to go on.
+/// Receives a row's key and value, and returns whether to continue.
 pub type Visitor<'a> = dyn FnMut(&[u8], &[u8]) -> io::Result<bool> + 'a;
 
 /// The rows of a tree.
@@ -77,7 +77,7 @@ impl Records<'_> {
         self.0.is_lenient().then_some(None).ok_or_else(error)
     }
 
-    /// The value of a record that has this row to itself.
+    /// The value of an unbundled record. If it is in pieces, they are read and joined.
     fn value(&self, space: u32, key: &Key, row: Bytes) -> io::Result<Option<Bytes>> {
         let Some(count) = count_pieces(&row) else { return Ok(Some(row)) };
         let mut value = Vec::with_capacity(count as usize * PIECE_BYTES);
@@ -122,19 +122,19 @@ impl Records<'_> {
     }
 }
 
-/// Changes records, and counts what that costs.
+/// Writes records, and estimates what that costs in memory and on disk.
 pub struct Writer<'a> {
     pub handle: &'a Handle,
-    /// Hears of each row that changes, with the size of its old and its new value.
+    /// Called for each changed row, with its key and the sizes of its old and new value.
     pub written: &'a mut dyn FnMut(Vec<u8>, usize, usize),
-    /// The longest value so far, old or new, of the rows that the current run of neighbours changes.
+    /// The size of the largest row, old or new, that the current group of neighbours has changed so far.
     pub longest: usize,
     /// An upper estimate of what the next flush writes.
     pub unflushed: u64,
 }
 
 impl Writer<'_> {
-    /// Returns the number of pieces that the row named before.
+    /// Returns the number of pieces of the row's previous value.
     fn set_row(&mut self, key: Vec<u8>, value: Option<&[u8]>) -> io::Result<u32> {
         let old = self.handle.set(&key, value)?;
         if old.is_some() || value.is_some() {
@@ -172,7 +172,7 @@ impl Writer<'_> {
                 self.set_value(space, key, value.map(|value| &value[..]))?;
             }
         }
-        // The rows that share their leaf are written again with them.
+        // sled rewrites the whole leaf, so count the other rows in it too.
         self.unflushed += (LEAF_FANOUT * std::mem::take(&mut self.longest)) as u64;
         Ok(())
     }

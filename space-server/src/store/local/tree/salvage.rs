@@ -15,13 +15,13 @@ type RowKey = Box<[u8]>;
 
 /// A part of a store that cannot be read.
 pub struct Loss {
-    /// Names the file.
+    /// Describes the damage, and names the file.
     pub cause: String,
-    /// The first and the last place that its records can have had, if that is known: a space, and a table's letter.
+    /// The first and last possible location of the lost records, if known. Each is a space's number and a table's letter.
     pub keys: Option<[(u32, u8); 2]>,
 }
 
-/// Keys that are cut short stand for the lowest place with that start.
+/// The space's number and the table's letter in a row's key. A shorter key is padded with zeros.
 fn place(key: &[u8]) -> (u32, u8) {
     let byte = |at: usize| key.get(at).copied().unwrap_or(0);
     (u32::from_be_bytes([0, 1, 2, 3].map(byte)), byte(4))
@@ -40,19 +40,19 @@ impl Loss {
 struct Found {
     slot: Slot,
     high: Option<RowKey>,
-    /// The metadata names it. Otherwise it may be an outdated copy.
+    /// Whether the metadata lists it. If not, it may be an outdated copy.
     is_listed: bool,
     version: u64,
 }
 
-/// The best leaf for each lowest key, and why the others that the metadata names cannot be read.
+/// Returns the best readable leaf for each lowest key, and the error for each listed leaf that cannot be read.
 fn find_leaves(
     folder: &Path,
     metadata: Metadata,
     losses: &mut Vec<Loss>,
 ) -> io::Result<(BTreeMap<RowKey, Found>, BTreeMap<RowKey, String>)> {
     let (mut found, mut unreadable) = (BTreeMap::<RowKey, Found>::new(), BTreeMap::new());
-    // Without all of the metadata, the most changed copy of each leaf is the best guess.
+    // If the metadata is damaged, search all slots. The copy of a leaf with the highest version is the best guess.
     for slot in Slot::all(folder).take_while(|_| !metadata.damage.is_empty()) {
         let Ok(leaf) = slot.read(folder) else { continue };
         if found.get(&*leaf.low).is_none_or(|other| other.version < leaf.version) {
@@ -82,7 +82,7 @@ fn find_leaves(
     Ok((found, unreadable))
 }
 
-/// Follows the leaves from the lowest key on: each names the key where the next starts.
+/// Links the leaves into a reader, starting at the lowest key. Each leaf holds the key at which the next one starts.
 fn chain(folder: &Path, metadata: Metadata, losses: &mut Vec<Loss>) -> io::Result<Reader> {
     let (found, unreadable) = find_leaves(folder, metadata, losses)?;
     let (mut leaves, mut next) = (Vec::new(), (found.len() + unreadable.len() > 0).then(RowKey::default));
@@ -90,7 +90,7 @@ fn chain(folder: &Path, metadata: Metadata, losses: &mut Vec<Loss>) -> io::Resul
         let mut later =
             found.range::<RowKey, _>((std::ops::Bound::Excluded(&low), std::ops::Bound::Unbounded));
         if let Some(leaf) = found.get(&low) {
-            // A leaf that the metadata names wins over an older one that covers its keys too.
+            // A leaf that the metadata lists wins over an older one whose range overlaps it.
             let within = later.take_while(|(key, _)| leaf.high.as_ref().is_none_or(|high| *key < high));
             let listed = within.filter(|(_, other)| other.is_listed).map(|(key, _)| key.clone()).next();
             if listed.is_some() && leaf.is_listed {
@@ -111,8 +111,9 @@ fn chain(folder: &Path, metadata: Metadata, losses: &mut Vec<Loss>) -> io::Resul
     Ok(Reader::lenient(folder, leaves))
 }
 
-/// A log that was cut short or removed looks whole, and names old leaves. It shows in that the tree ends before the
-/// journal starts, while the slabs have a later end.
+/// Follows the metadata, or searches all slots if the metadata is outdated. A truncated or removed metadata log looks
+/// intact, but lists old leaves. The sign is that the listed tree ends before the journal starts, while the slabs reach
+/// it.
 fn best_reader(folder: &Path, journal_start: u64) -> io::Result<(Reader, Vec<Loss>)> {
     let mut losses = Vec::new();
     let listed = chain(folder, Metadata::read(folder)?, &mut losses)?;
@@ -127,7 +128,7 @@ fn best_reader(folder: &Path, journal_start: u64) -> io::Result<(Reader, Vec<Los
     Ok((listed, losses))
 }
 
-/// The lowest number from `first` on that a space with records has.
+/// The lowest number of a space that has records, from `first` on.
 fn next_space(rows: &dyn Rows, first: u32) -> io::Result<Option<u32>> {
     let mut space = None;
     rows.each_from(&first.to_be_bytes(), &mut |key, _| {
@@ -137,7 +138,7 @@ fn next_space(rows: &dyn Rows, first: u32) -> io::Result<Option<u32>> {
     Ok(space)
 }
 
-/// Shows the records that can be read. Returns the journal's position that they reach, if that is known.
+/// Visits the readable records. Returns the journal position that they reach, if known, and the losses.
 pub fn read(
     folder: &Path,
     journal_start: Option<u64>,
@@ -155,7 +156,7 @@ pub fn read(
         }
         first = space + 1;
     }
-    // An undamaged tree without the position has had no whole merge.
+    // An undamaged tree without a stored position has never completed a merge, so its position is 0.
     let position = merged(&reader).map_err(failure)?.or(losses.is_empty().then_some(0));
     Ok((position, losses))
 }

@@ -1,4 +1,4 @@
-//! sled's slab files, which hold the leaves. Each file is named by the size of its slots.
+//! Reads sled's slab files, which hold the leaves, and frees their unused slots. Each file is named by its slot size.
 //!
 //! A slot has a compressed leaf, padding, the leaf's length and a checksum.
 
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 const SLABS: u8 = 78;
 
-/// From 64 bytes on, the sizes double in four steps. From 64 KiB on they do so in two, with one more size.
+/// Slot sizes start at 64 bytes and double every four slabs. From 64 KiB on they double every two, and 160 KiB is extra.
 fn slot_size(slab: u8) -> u64 {
     let in_halves = |step: u8| (2 + u64::from(step % 2)) << (15 + step / 2);
     match slab {
@@ -33,7 +33,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// sled's metadata has the slab, counted from 1, in the highest byte.
+    /// Decodes a location in sled's metadata. Its highest byte is the slab, counted from 1.
     pub fn at(location: u64) -> Option<Self> {
         let slab = ((location >> 56) as u8).checked_sub(1).filter(|slab| *slab < SLABS)?;
         Some(Self { slab, number: location & (u64::MAX >> 8) })
@@ -51,12 +51,12 @@ impl Slot {
         self.number.saturating_mul(slot_size(self.slab))
     }
 
-    /// Its file and its place there, for messages.
+    /// The slot's file and offset, for messages.
     pub fn show(self, database: &Path) -> String {
         format!("{} at byte {}", path(database, self.slab).display(), self.offset())
     }
 
-    /// Fails with `InvalidData` unless a whole leaf lies there.
+    /// Fails with `InvalidData` unless the slot holds an intact leaf.
     pub fn read(self, database: &Path) -> io::Result<Leaf> {
         let read = || {
             let (file, size) = (File::open(path(database, self.slab))?, slot_size(self.slab));
@@ -89,14 +89,14 @@ pub struct Leaf {
     pub low: Bytes,
     pub high: Option<Bytes>,
     pub rows: Vec<(Bytes, Bytes)>,
-    /// Counts the changes since the leaf came into being.
+    /// The number of changes since the leaf was created.
     pub version: u64,
-    /// The memory that it takes.
+    /// The leaf's size in memory, in bytes.
     pub size: usize,
 }
 
 impl Leaf {
-    /// sled writes its leaves with bincode: numbers have eight bytes, and each string and list follows its length.
+    /// sled writes leaves with bincode: numbers have eight bytes, and each string or list is prefixed with its length.
     fn decode(mut bytes: Bytes) -> Option<Self> {
         fn string(bytes: &mut Bytes) -> Option<Bytes> {
             let length = usize::try_from(bytes.try_get_u64_le().ok()?).ok()?;
@@ -118,13 +118,13 @@ fn punch_hole(file: &File, start: u64, length: u64) -> io::Result<()> {
 
 /// Whether this file system can free a part in the middle of a file.
 pub fn can_punch_holes(database: &Path) -> bool {
-    // A hole behind the end changes nothing.
+    // Punching a hole past the end of the file changes nothing.
     let punch = |file: File| punch_hole(&file, file.metadata()?.len(), 1);
     let punched = File::options().write(true).open(path(database, 0)).and_then(punch);
     !punched.is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
 }
 
-/// Gives the room of all other slots back to the file system. sled must not write meanwhile.
+/// Returns the disk space of all slots except `used` to the file system. sled must not write meanwhile.
 pub fn free_all_but(database: &Path, used: impl Iterator<Item = Slot>) -> io::Result<()> {
     let mut used: Vec<Slot> = used.collect();
     used.sort_unstable();
@@ -132,7 +132,7 @@ pub fn free_all_but(database: &Path, used: impl Iterator<Item = Slot>) -> io::Re
     for slab in 0..SLABS {
         let (file, mut end) = (File::options().write(true).open(path(database, slab))?, 0);
         while let Some(slot) = used.next_if(|slot| slot.slab == slab) {
-            // A smaller hole frees no block. Where there are no holes, sled moves leaves into the free slots.
+            // A smaller hole frees no block. If holes are unsupported, sled compacts the file by moving leaves instead.
             if slot.offset().saturating_sub(end) >= 4096 {
                 punch_hole(&file, end, slot.offset() - end).ok();
             }
