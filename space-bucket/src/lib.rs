@@ -1,4 +1,4 @@
-//! An S3 bucket, reached as the `AWS_` variables say. Errors are texts that name the cause.
+//! A client for one S3 bucket, configured by the `AWS_` environment variables. Errors are strings that name the cause.
 //!
 //! This crate is no part of the public interface.
 
@@ -12,16 +12,17 @@ use std::ops::Range;
 use std::time::{Duration, SystemTime};
 use tokio::io::AsyncReadExt;
 
-/// Larger files go in parts of at least this size.
+/// Files above this size use a multipart upload, with parts of at least this size.
 const PART: u64 = 8 << 20;
-/// S3 allows no more.
+/// The most parts that S3 allows in one upload.
 const PARTS: u64 = 10_000;
-/// How long a request, or the next piece of a download, may take.
+/// The timeout for a request, or for the next chunk of a download.
 const STALL: Duration = Duration::from_secs(120);
-/// S3 may take several minutes to join the parts of a file.
+/// The timeout for completing a multipart upload, which can take S3 several minutes.
 const JOINING: Duration = Duration::from_secs(1200);
 
-/// The variables of each way to get credentials. Without all of one, the library would ask the network for some.
+/// The variables that each source of credentials needs. Unless one set is complete, `object_store` would look
+/// for credentials on the network.
 const CREDENTIALS: [&[&str]; 5] = [
     &["AWS_ACCESS_KEY_ID"],
     &["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
@@ -29,9 +30,9 @@ const CREDENTIALS: [&[&str]; 5] = [
     &["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"],
     &["AWS_METADATA_ENDPOINT"],
 ];
-/// The first that is set counts.
+/// The variables that can name the server. The first one that is set wins.
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
-/// The library puts these into requests as they are, and panics if they do not fit there.
+/// `object_store` copies these variables into requests unchecked, and panics on characters that are invalid there.
 const SENT: [&str; 4] = ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"];
 
 type Result<T, E = String> = std::result::Result<T, E>;
@@ -45,12 +46,12 @@ pub struct Object {
     pub modified: SystemTime,
 }
 
-/// Whether this can be a bucket's name, and so stand in a URL as it is.
+/// Whether this is a valid bucket name, which needs no escaping in a URL.
 pub fn is_name(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
-/// Whether objects can have this key, or lie below it.
+/// Whether this is a valid object key or key prefix.
 pub fn is_key(key: &str) -> bool {
     path(key).is_ok()
 }
@@ -69,7 +70,7 @@ fn are_credentials(variable: impl Fn(&str) -> Option<String>) -> bool {
         .any(|names| names.iter().all(|name| variable(name).is_some_and(|value| !value.is_empty())))
 }
 
-/// Refuses variables that the library cannot work with. Returns the server that they name, unless it is Amazon's.
+/// Rejects variables that `object_store` cannot use. Returns the endpoint that they name, or `None` for Amazon's default.
 fn endpoint(variable: impl Fn(&str) -> Option<String>) -> Result<Option<String>> {
     let is_odd =
         |name: &&str| variable(name).is_some_and(|value| !value.bytes().all(|byte| byte.is_ascii_graphic()));
@@ -88,7 +89,7 @@ fn endpoint(variable: impl Fn(&str) -> Option<String>) -> Result<Option<String>>
     }
 }
 
-/// The outer errors repeat the whole request.
+/// The message of the innermost error. The outer errors repeat the whole request.
 fn cause(error: object_store::Error) -> String {
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     let text = causes.last().map(ToString::to_string).unwrap_or_default();
@@ -124,7 +125,7 @@ async fn next_part(file: &mut tokio::fs::File, size: u64) -> Result<Vec<u8>> {
 }
 
 impl Bucket {
-    /// A request that fails is repeated for as long as `patience`. This blocks to read the system's roots.
+    /// Failed requests are retried for up to `patience`. This call blocks while it reads the system's root certificates.
     pub fn new(name: &str, patience: Duration) -> Result<Self> {
         let endpoint = endpoint(variable)?;
         let retry = RetryConfig { max_retries: 100, retry_timeout: patience, ..RetryConfig::default() };
@@ -135,7 +136,7 @@ impl Bucket {
             .with_bucket_name(name)
             .with_retry(retry)
             .with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://")))
-            // That limit is for a whole download, however large.
+            // This timeout covers a whole download, however large, so it must be long.
             .with_config(client(ClientConfigKey::Timeout), "1day");
         builder.build().map(Self).map_err(cause)
     }
@@ -144,7 +145,7 @@ impl Bucket {
         Ok(in_time(self.0.head(&path(key)?)).await?.map(|object| object.size))
     }
 
-    /// The object or a range of it that is not empty.
+    /// Streams the object, or a non-empty range of it. Returns `None` if the object does not exist.
     pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Pieces>> {
         let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
         let Some(object) = in_time(self.0.get_opts(&path(key)?, options)).await? else { return Ok(None) };
@@ -156,7 +157,7 @@ impl Bucket {
         Ok(Some(pieces.boxed()))
     }
 
-    /// Stores a file that is open at its start.
+    /// Uploads a file, whose read position must be at its start.
     pub async fn put(&self, key: &str, file: std::fs::File) -> Result<()> {
         let (path, size) = (path(key)?, file.metadata().map_err(|error| error.to_string())?.len());
         let mut file = tokio::fs::File::from_std(file);
@@ -182,7 +183,7 @@ impl Bucket {
         in_time(self.0.delete(&path(key)?)).await.map(drop)
     }
 
-    /// All objects whose keys start with this and a slash.
+    /// Lists all objects whose keys start with `folder` and a slash.
     pub fn list(&self, folder: &str) -> Result<BoxStream<'static, Result<Object>>> {
         let objects =
             futures_util::stream::try_unfold(self.0.list(Some(&path(folder)?)), async |mut objects| {
@@ -201,7 +202,7 @@ impl Bucket {
 mod tests {
     use super::*;
 
-    /// For variables written as `NAME=VALUE,…`, without `AWS_`.
+    /// Calls `endpoint` with variables written as `NAME=VALUE,…`, without the `AWS_` prefix.
     fn endpoint_of(variables: &str) -> Result<Option<String>> {
         endpoint(|wanted| {
             let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));

@@ -1,7 +1,7 @@
-//! Accepts the connections of the server and of a taker's relay, and ends those that stall.
+//! Accepts connections for the server and for a taker's relay, and closes those that stall.
 //!
-//! It speaks HTTP/1.1, and HTTP/2, over which a relay carries all of its takers' requests. Errors are
-//! texts that name the cause. This crate is no part of the public interface.
+//! It speaks HTTP/1.1 and HTTP/2. A relay sends all of its takers' requests over HTTP/2. Errors are strings
+//! that name the cause. This crate is not part of the public interface.
 
 mod stall;
 mod tls;
@@ -22,10 +22,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::ServiceExt;
 
-/// A request's line and headers.
+/// The size limit for a request line and its headers.
 const HEAD_BYTES: usize = 64 << 10;
 
-/// The requests under way on one HTTP/2 connection, and what each may send before it is read.
+/// The limit on concurrent streams of one HTTP/2 connection, and the flow-control window of each.
 const STREAMS: u32 = 20_000;
 const STREAM_WINDOW: u32 = 1 << 20;
 
@@ -38,11 +38,11 @@ struct Accepted {
     is_http2: bool,
 }
 
-/// The other end of a request's connection.
+/// The client that sent a request.
 #[derive(Clone)]
 pub struct Peer {
     pub address: IpAddr,
-    /// Its own, which has been verified.
+    /// The client's verified TLS certificate.
     pub certificate: Option<Arc<[u8]>>,
 }
 
@@ -54,19 +54,19 @@ pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    // After a restart all takers come back at once.
+    // The backlog is large because all takers reconnect at once after a restart.
     socket.listen(8192)
 }
 
 pub struct Listener {
     pub tls: Option<Tls>,
     pub router: Router,
-    /// How long a handshake, a request's head, or a reply that nobody reads may take.
+    /// The timeout for a handshake, for reading a request's headers, and for a reply that the client does not read.
     pub stall: Duration,
 }
 
 impl Listener {
-    /// Accepts until `stop` completes, and returns once the requests under way have ended.
+    /// Accepts connections until `stop` completes, and returns once the requests in progress have ended.
     pub async fn serve(self, socket: TcpListener, stop: impl Future<Output = ()>) {
         let (listener, connections) = (Arc::new(self), GracefulShutdown::new());
         let (has_stopped, stopped) = tokio::sync::watch::channel(());
@@ -118,7 +118,7 @@ impl Listener {
         stream.set_nodelay(true).ok();
         let accepted = tokio::select! {
             accepted = Box::pin(tokio::time::timeout(self.stall, self.accept(stream))) => accepted,
-            // Clients keep spare connections on which they have said nothing.
+            // Clients keep spare connections on which they have sent nothing. Those must not delay the shutdown.
             _ = stopped.changed() => return,
         };
         let Accepted { io, certificate, is_http2 } = match accepted {
@@ -147,7 +147,7 @@ impl Listener {
     where
         F: Future<Output = Result<axum::response::Response, std::convert::Infallible>> + Send + 'static,
     {
-        // Each request holds this until its reply has been sent.
+        // Each request holds a clone of this until its reply has been sent, so the reference count shows if any is active.
         let was_used = Arc::new(AtomicBool::new(false));
         let service = hyper::service::service_fn(|request| {
             let (handling, held) = (handle(request), was_used.clone());
@@ -167,7 +167,7 @@ impl Listener {
             .max_header_list_size(HEAD_BYTES as u32)
             .max_concurrent_streams(STREAMS)
             .initial_stream_window_size(STREAM_WINDOW)
-            // A body that waits unread must not hold up the heartbeats behind it.
+            // An unread body must not use up the connection's window and block the heartbeats behind it.
             .initial_connection_window_size(i32::MAX as u32)
             .serve_connection(io, service);
         let disuse = async {

@@ -1,4 +1,4 @@
-//! A connection that fails once its reader has taken nothing for too long.
+//! Wraps a connection so that a write fails if the peer reads nothing for too long.
 
 use super::Io;
 use std::io;
@@ -11,7 +11,7 @@ use tokio::time::Sleep;
 pub struct StallTimeout {
     io: Box<dyn Io>,
     patience: Duration,
-    /// Runs while a write waits.
+    /// Runs while a write is blocked.
     timer: Option<Pin<Box<Sleep>>>,
 }
 

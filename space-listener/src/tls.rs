@@ -1,4 +1,4 @@
-//! The listener's certificate: the operator's, which may change meanwhile, or one of its own making.
+//! TLS for the listener, with a self-signed certificate or the operator's, which is reloaded when its files change.
 
 use super::Accepted;
 use rustls::crypto::CryptoProvider;
@@ -25,7 +25,7 @@ fn unusable(path: &Path, error: impl std::fmt::Display) -> String {
     format!("cannot use {}: {error}", path.display())
 }
 
-/// Replaces a file in one step. Only its owner can read it.
+/// Replaces a file atomically. Only its owner can read it.
 fn store(path: &Path, text: &str) -> Result<()> {
     let store = || {
         let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
@@ -43,7 +43,7 @@ fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     all.filter(|all| !all.is_empty()).ok_or_else(|| unusable(path, "it holds no certificates in PEM form"))
 }
 
-/// The certificates of a file as PEM, without any key that lies beside them.
+/// Returns the certificates in a file as PEM, without any private key that the file also holds.
 pub fn read_authorities(path: &Path) -> Result<String> {
     let blocks = read_certificates(path)?
         .into_iter()
@@ -54,12 +54,12 @@ pub fn read_authorities(path: &Path) -> Result<String> {
     ))
 }
 
-/// What tells that a file was replaced or written to.
+/// A file's inode, size and ctime, which change when the file is replaced or written to.
 type Version = Option<(u64, u64, i64, i64)>;
 
 #[derive(Debug)]
 struct Reloading {
-    /// The certificate's, and the key's.
+    /// The certificate file and the key file.
     paths: [PathBuf; 2],
     provider: Arc<CryptoProvider>,
     loaded: Mutex<([Version; 2], Arc<CertifiedKey>)>,
@@ -114,21 +114,22 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// The name of a generated key in its folder.
+    /// The file name of a generated key.
     pub const KEY_FILE: &str = "tls-key.pem";
 
-    /// A key as PEM.
+    /// Generates a private key, as PEM.
     pub fn new_key() -> Result<String> {
         let key = rcgen::KeyPair::generate().map_err(|error| format!("no TLS key can be made: {error}"))?;
         Ok(key.serialize_pem())
     }
 
-    /// Makes a certificate for these names, unless the folder has one. Returns the two files and the key's pin.
+    /// Generates a self-signed certificate for these names, unless the folder has one. Returns the paths of
+    /// the certificate and the key, and the key's pin.
     pub fn generate(folder: &Path, names: Vec<String>) -> Result<([PathBuf; 2], String)> {
         Self::generate_agreed(folder, names, Ok)
     }
 
-    /// The same, but `agree` is shown the key as PEM and may give another in its place.
+    /// Like [`Self::generate`], but `agree` receives the key as PEM and returns the key to use, which may be another.
     pub fn generate_agreed(
         folder: &Path,
         names: Vec<String>,
@@ -154,7 +155,7 @@ impl Tls {
         Ok((paths, space_model::wire::pin(&Sha256::digest(key.public_key_der()))))
     }
 
-    /// `clients` holds the authorities whose certificates callers may show.
+    /// `clients` is a file with the certificate authorities that client certificates are verified against.
     pub fn new(paths: [PathBuf; 2], clients: Option<&Path>) -> Result<Self> {
         #[allow(deprecated, reason = "the other provider is a large C library, and reqwest uses this one")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -177,7 +178,7 @@ impl Tls {
         Ok(Self { acceptor: Arc::new(config).into(), certificate })
     }
 
-    /// Gives the pin of the key that is shown by then.
+    /// Returns a function that gives the pin of the key in use at the time of the call.
     pub fn pin(&self) -> impl Fn() -> Option<String> + Send + use<> {
         let certificate = self.certificate.clone();
         move || Some(space_model::wire::pin(&Sha256::digest(certificate.current().key.public_key()?)))

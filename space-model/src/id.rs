@@ -1,4 +1,4 @@
-//! How batches, jobs and files are named.
+//! IDs of batches and jobs, and checks for names, hashes and relative paths.
 
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::fmt;
@@ -45,7 +45,7 @@ impl FromStr for Id {
         };
         match numbered() {
             Some(id) => Ok(id),
-            // A date, for one, is made of these characters and cannot be mistaken for an ID.
+            // A name such as the date 2027-01-31 has only these characters too, but cannot be mistaken for a numeric ID.
             None if text.matches(['.', '-']).count() > 1
                 && (text.matches('.').count() != 1 || text.matches('-').count() > 1)
                 && text.starts_with(|c: char| c.is_ascii_digit()) =>
@@ -95,7 +95,7 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Checks a name that stands in URLs as it is, such as a space's.
+/// Checks a name that appears unescaped in URLs, such as a space's.
 pub fn check_plain_name(what: &str, name: &str) -> Result<(), Invalid> {
     check_name(what, name)?;
     if name.starts_with(['.', '-']) || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))

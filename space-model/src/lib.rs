@@ -1,6 +1,6 @@
-//! The vocabulary that Jobspace's programs share. It does no I/O.
+//! The data types and formats that Jobspace's programs share. This crate does no I/O.
 //!
-//! It has no stable interface but what the `space-client` crate re-exports, which is the one to depend on.
+//! Only what `space-client` re-exports is stable, so depend on that crate instead.
 
 pub mod id;
 pub mod job;
@@ -31,7 +31,7 @@ macro_rules! invalid {
 }
 
 impl Invalid {
-    /// Says where the problem is, such as the name of a file.
+    /// Prefixes the message with where the problem is, such as the name of a file.
     #[doc(hidden)]
     pub fn within(self, place: impl std::fmt::Display) -> Self {
         Self(format!("{place}: {}", self.0))

@@ -1,4 +1,4 @@
-//! Turns the bytes of a text file, as people save them, into a string.
+//! Decodes text files in common encodings, and formats positions and excerpts for error messages.
 
 use crate::{Invalid, invalid, limits, units};
 use encoding_rs::{Encoding, UTF_8};
@@ -16,7 +16,7 @@ pub fn decode<'a>(bytes: &'a [u8], name: Option<&[u8]>) -> Result<Cow<'a, str>, 
     Err(Invalid(problem).within(place(&text, at)))
 }
 
-/// The same for a list or table, whose encoding is given by an option.
+/// Like [`decode`], for a list or table. Its error message suggests the option `--encoding`.
 pub fn decode_list<'a>(bytes: &'a [u8], name: Option<&str>) -> Result<Cow<'a, str>, Invalid> {
     decode(bytes, name.map(str::as_bytes))
         .map_err(|error| Invalid(format!("{error}, or name its encoding, as in --encoding windows-1252")))
@@ -33,13 +33,13 @@ pub fn encoding(name: &[u8]) -> Result<&'static Encoding, Invalid> {
     }
 }
 
-/// Whether [`decode`] reads a text that starts so as UTF-16.
+/// Whether [`decode`] would read a text that starts with these bytes as UTF-16.
 pub fn is_utf16(start: &[u8], name: Option<&str>) -> bool {
     let marked = Encoding::for_bom(start).map(|(marked, _)| marked);
     marked.or_else(|| encoding(name?.as_bytes()).ok()).is_some_and(|found| found.name().starts_with("UTF-16"))
 }
 
-/// The bytes of a file of settings, which may be a pipe or a device that never ends.
+/// Reads a settings file up to a size limit, since it may be a pipe or a device that never ends.
 pub fn read_settings(file: impl Read) -> io::Result<Vec<u8>> {
     let (limit, mut bytes) = (limits::SETTINGS_BYTES as u64, Vec::new());
     if file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
@@ -59,7 +59,7 @@ pub fn place(text: &str, offset: usize) -> String {
     format!("line {line}, column {column}")
 }
 
-/// The lines that are not blank, without their endings, and each one's number.
+/// The lines that are not blank, each with its line number and without its line ending.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let ending = if text.contains('\n') { '\n' } else { '\r' };
     (1..)
@@ -68,7 +68,7 @@ pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
         .filter(|(_, line)| !line.trim().is_empty())
 }
 
-/// The start of a text that may be long, for a message.
+/// The first 60 characters of a text, for an error message.
 pub fn excerpt(text: &str) -> Cow<'_, str> {
     match text.char_indices().nth(60) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),

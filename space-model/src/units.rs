@@ -1,11 +1,11 @@
-//! Durations and sizes as users write them.
+//! Parses and formats durations and sizes as users write them.
 
 use crate::{Invalid, invalid};
 use std::time::Duration;
 
 const TIME_UNITS: [(&str, f64); 5] = [("d", 86_400.0), ("h", 3600.0), ("m", 60.0), ("s", 1.0), ("ms", 0.001)];
 const SIZE_UNITS: [&str; 6] = ["B", "K", "M", "G", "T", "P"];
-/// Longer than anyone waits, and short enough that no sum with a clock overflows.
+/// The longest duration accepted. It is short enough that adding it to a clock's time cannot overflow.
 pub const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Reads `90s`, `1h30m`, `2d`, `250ms`, `01:30:00` or `1-00:00:00`.
@@ -65,7 +65,7 @@ pub fn parse_size(text: &str) -> Result<u64, Invalid> {
     }
 }
 
-/// A duration given as a number of seconds, brought within zero and [`LONGEST`].
+/// Converts seconds to a duration, clamped between zero and [`LONGEST`].
 pub fn seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.min(LONGEST.as_secs_f64())).unwrap_or_default()
 }
@@ -86,7 +86,7 @@ pub fn format_duration(duration: Duration) -> String {
     }
 }
 
-/// Money or core-hours for people: two decimals, or three digits of a smaller amount.
+/// Formats money or core-hours for people, with two decimals, or three significant digits for an amount below 1.
 pub fn format_amount(amount: f64) -> String {
     let decimals = if amount.abs() < 1e-9 { 0.0 } else { (2.0 - amount.abs().log10().floor()).max(2.0) };
     let text = format!("{amount:.0$}", decimals as usize);

@@ -1,4 +1,4 @@
-//! The archive in which a job's files come back when they are too many to list: tar, compressed with zstd.
+//! Reads and writes the `.tar.zst` archive that holds a job's output files when they are too many to list in its result.
 
 use super::file_name;
 use jiff::SignedDuration;
@@ -11,7 +11,7 @@ use tar::{EntryType, Header};
 /// A file or folder in an archive.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
-    /// As it would stand among a result's files, so a folder's ends in `/`.
+    /// The name in the form that a result's file list uses, so a folder's name ends in `/`.
     pub name: String,
     pub size: u64,
     pub mode: u32,
@@ -52,10 +52,10 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// The most that a member's name and other headers may take, since those are read into memory.
+/// The size limit for a member's name and other headers, since those are read into memory.
 const HEADER_BYTES: u64 = 64 << 10;
 
-/// Fails once it has been asked for more than its allowance.
+/// A reader that fails once more bytes have been read than its allowance.
 struct Limited<'a, R>(R, &'a Cell<u64>);
 
 impl<R: Read> Read for Limited<'_, R> {
@@ -73,7 +73,7 @@ fn exact_time(entry: &mut tar::Entry<'_, impl Read>) -> Option<i64> {
     format!("{seconds}s").parse::<SignedDuration>().ok()?.as_nanos().try_into().ok()
 }
 
-/// Calls `each` with every member and its bytes. A taker has made the archive, so the names are checked here.
+/// Calls `each` with every member and its bytes. The archive comes from a taker and is not trusted, so names are checked.
 pub fn read<E: From<io::Error>>(
     compressed: impl Read,
     mut each: impl FnMut(Member, &mut dyn Read) -> Result<(), E>,

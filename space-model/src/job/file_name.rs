@@ -1,9 +1,9 @@
-//! Carries file names that are not UTF-8 in text. Each stray byte becomes one character of a private range.
+//! Encodes file names that are not UTF-8 as strings. Each invalid byte becomes one private-use character.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-/// The byte 0xE9 becomes U+10FEE9. Only bytes from 0x80 on can be stray.
+/// The byte 0xE9 becomes U+10FEE9. Only bytes from 0x80 on can be invalid.
 const BASE: u32 = 0x10_FE00;
 
 fn byte_of(character: char) -> Option<u8> {
@@ -16,7 +16,7 @@ pub fn encode(name: &OsStr) -> String {
     for chunk in name.as_bytes().utf8_chunks() {
         for character in chunk.valid().chars() {
             match byte_of(character) {
-                // A name that has such a character itself must get it back.
+                // The name itself has one of these private-use characters. Escape its bytes, so that it decodes unchanged.
                 Some(_) => text.extend(character.to_string().bytes().filter_map(stand_in)),
                 None => text.push(character),
             }

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-/// Stands between a failure's reason and the path at which the taker keeps the job's folder.
+/// Separates a failure's reason from the path at which the taker keeps the job's folder.
 #[doc(hidden)]
 pub const KEPT_AT: &str = "; its folder is kept at ";
 
@@ -59,15 +59,15 @@ macro_rules! words {
 }
 
 words! {
-    /// Where a job stands.
+    /// The stage of its life cycle that a job is in.
     Status {
         /// Held, blocked or between tries.
         Waiting = "WAITING",
         /// Ready for a taker.
         New = "NEW",
-        /// With a taker.
+        /// Handed to a taker.
         Submitted = "SUBMITTED",
-        /// Over, whatever its outcome.
+        /// Finished, whatever its outcome.
         Done = "DONE",
     }
 }
@@ -82,20 +82,20 @@ words! {
     }
 }
 
-/// One time that a taker had the job.
+/// One attempt by a taker to run a job.
 #[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Attempt {
     pub number: u32,
     pub taker: String,
-    /// For a pilot, the taker that submitted it.
+    /// If the taker is a pilot, the taker that submitted that pilot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub site: Option<String>,
-    /// Its cores on all nodes, if they are more than one.
+    /// The total number of cores on all nodes, if it is more than one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpus: Option<u64>,
-    /// The site's id for it: a process id or a batch system's id.
+    /// The job's id at the site: a process id or a batch system's job id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub site_job_id: Option<String>,
     #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
@@ -103,19 +103,19 @@ pub struct Attempt {
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended: Option<Timestamp>,
-    /// Why it did not succeed.
+    /// Why the attempt did not succeed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
-    /// The same in words.
+    /// Why the attempt did not succeed, in words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// The job's rule that matched its end.
+    /// The name of the job's rule that matched how the attempt ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub exception: Option<String>,
-    /// The rule whose alternative it ran.
+    /// The name of the rule whose alternative this attempt ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alternative: Option<String>,
-    /// The attempt whose checkpoint it started from.
+    /// The number of the attempt whose checkpoint this one started from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed_from: Option<u32>,
     /// When it last saved a checkpoint.
@@ -127,7 +127,7 @@ pub struct Attempt {
     pub stderr_end: Option<String>,
 }
 
-/// All that is known of one job.
+/// Everything that is known about one job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -142,16 +142,16 @@ pub struct JobInfo {
     /// Why it did not succeed, in words.
     pub reason: Option<String>,
     pub cause: Option<Cause>,
-    /// The job's rule that matched its end.
+    /// The name of the job's rule that matched how it ended.
     pub exception: Option<String>,
     pub taker: Option<String>,
     pub attempts: u32,
     pub owner: String,
     pub name: Option<String>,
-    /// Its step in a workflow.
+    /// The workflow step that the job belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<String>,
-    /// Its values in a sweep. The name of `{}` is empty.
+    /// The job's sweep values by name. The value of `{}` has the empty name.
     pub values: BTreeMap<String, String>,
     pub run_seconds: Option<f64>,
     pub cpu_seconds: Option<f64>,
@@ -165,7 +165,7 @@ pub struct JobInfo {
 }
 
 impl JobInfo {
-    /// A job that nobody has touched.
+    /// A job that is still NEW and has had no attempt.
     #[doc(hidden)]
     pub fn new(batch: u64, index: u64, owner: String) -> Self {
         Self {
@@ -199,7 +199,7 @@ impl JobInfo {
         self.outcome == Some(Outcome::Succeeded)
     }
 
-    /// Both streams and every file.
+    /// The contents of stdout, stderr and every file.
     #[doc(hidden)]
     pub fn contents_mut(&mut self) -> impl Iterator<Item = &mut Content> {
         self.stdout.iter_mut().chain(&mut self.stderr).chain(self.files.values_mut())

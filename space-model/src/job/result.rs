@@ -20,21 +20,21 @@ pub enum Cause {
     Signal,
     Time,
     Memory,
-    /// Another of the job's limits.
+    /// The job exceeded a limit other than time or memory.
     Limit,
     /// A declared output is missing.
     Output,
-    /// It exited with 0, but its output matches one of its rules.
+    /// The program exited with 0, but its output matches one of the job's rules.
     Exception,
     /// The program could not be started.
     Start,
     Staging,
-    /// The lease lapsed, or the taker died with the job.
+    /// The lease expired, or the taker died while it held the job.
     Lost,
     /// The taker gave the job back.
     Released,
     Cancelled,
-    /// Another attempt decided the job.
+    /// Another attempt's result was accepted for the job.
     Superseded,
     /// A cause that only a later version knows.
     #[serde(other)]
@@ -42,7 +42,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Whether the job itself failed. Only such failures spend its retries.
+    /// Whether the job itself failed. Only such failures count against its `retries`.
     pub fn is_own(self) -> bool {
         use Cause::*;
         matches!(self, Exit | Signal | Time | Memory | Limit | Output | Exception | Other)
@@ -55,7 +55,7 @@ impl Cause {
     }
 }
 
-/// The bytes of an output or a file: small ones themselves, large ones by their hash.
+/// The content of an output stream or a file. Small content is inline, and large content is referred to by its hash.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
@@ -65,7 +65,7 @@ pub struct Content {
     /// The SHA-256 under which the server stores it.
     #[serde(skip_serializing_if = "is_default")]
     pub hash: Option<String>,
-    /// The bytes, in Base64. A reply has them only when asked with `data=true`.
+    /// The bytes, in Base64. A reply includes them only if the request has `data=true`.
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>))]
     #[serde(skip_serializing_if = "is_default", with = "data")]
     pub data: Option<Bytes>,
@@ -78,7 +78,7 @@ pub struct Content {
     /// When a file was last changed, in nanoseconds since 1970.
     #[serde(skip_serializing_if = "is_default")]
     pub modified: Option<i64>,
-    /// Above 0, the file is a `.tar.zst` archive with this many of the job's files and folders, which were too many to list.
+    /// If above 0, the file is a `.tar.zst` archive with this many of the job's files and folders, which were too many to list.
     #[serde(skip_serializing_if = "is_default")]
     pub packed: u64,
 }
@@ -94,7 +94,7 @@ impl Content {
         Self { size, hash: Some(hash), ..Self::default() }
     }
 
-    /// What an input needs to get these bytes.
+    /// The source that gives these bytes to another job as an input.
     pub fn source(self) -> Source {
         match self.hash {
             Some(hash) => Source::File { hash, mode: self.mode },
@@ -130,10 +130,10 @@ pub struct JobResult {
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
-    /// The job's rule that matched. The result is then taken as already judged.
+    /// The name of the job's rule that matched. If this is set, the rules are not applied to the result again.
     #[serde(skip_serializing_if = "is_default")]
     pub exception: Option<String>,
-    /// For a failure, the end of a standard error that does not travel with the result.
+    /// For a failure, the last lines of standard error, if that stream is not inline in the result.
     #[serde(skip_serializing_if = "is_default")]
     pub stderr_end: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -161,7 +161,7 @@ impl JobResult {
         Self { cause: Some(cause), reason: Some(reason.into()), ..Self::default() }
     }
 
-    /// The exit code, or as a shell gives it, 128 plus the signal's number.
+    /// The exit status as a shell reports it: the exit code, or 128 plus the signal's number.
     #[doc(hidden)]
     pub fn status(&self) -> Option<i32> {
         self.signal.map(|signal| signal.saturating_add(128)).or(self.exit_code)
@@ -176,7 +176,7 @@ impl JobResult {
         }
     }
 
-    /// Puts the blame on the site, for something that may well have caused the job's own failure.
+    /// Replaces a success or the job's own failure with a fault of the site, which may well have caused that failure.
     #[doc(hidden)]
     pub fn overrule(&mut self, cause: Cause, reason: impl Into<String>) {
         if self.cause.is_none_or(Cause::is_own) {
@@ -184,7 +184,7 @@ impl JobResult {
         }
     }
 
-    /// Gives a bad exit code or a signal its cause and reason.
+    /// Sets the cause and reason for a non-zero exit code, a signal or a truncated stream, and shortens overlong texts.
     #[doc(hidden)]
     pub fn judge(&mut self) {
         match (self.signal, self.exit_code) {
@@ -221,7 +221,7 @@ impl JobResult {
         self.stdout.iter_mut().chain(&mut self.stderr).chain(self.files.values_mut())
     }
 
-    /// Roughly the bytes that this result takes in a message.
+    /// The approximate size of this result in a message, in bytes.
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
         let contents =
@@ -271,7 +271,7 @@ pub fn signal_name(signal: i32) -> String {
     name.map_or_else(|| format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
 }
 
-/// Bytes as Base64 in JSON, and as they are in binary formats.
+/// Serializes bytes as Base64 in JSON, and raw in binary formats.
 mod data {
     use base64::prelude::{BASE64_STANDARD, Engine};
     use bytes::Bytes;

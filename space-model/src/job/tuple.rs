@@ -1,4 +1,4 @@
-//! The `<Job>` tuple: how a job is shown, written and completed with the plain verbs.
+//! Converts between jobs and `<Job>` tuples, so that the plain tuple operations can read, write and complete jobs.
 
 use super::{Cause, JobInfo, JobResult, Outcome, Status};
 use crate::id::{Id, check_name};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub const NAMESPACE: &str = "http://www.unicore.eu/unicore6/spaces/job";
 pub const JOB: &str = "Job";
 
-/// Its attributes only tell editors where a schema is.
+/// Attributes in this namespace only tell editors where a schema is, so they are allowed on a job.
 const SCHEMA_INSTANCE: &str = "http://www.w3.org/2001/XMLSchema-instance";
 const SERVER_FIELDS: [&str; 8] =
     ["ServerJobID", "ServerID", "Address", "Batch", "Outcome", "ExitCode", "Reason", "Attempts"];
@@ -19,17 +19,17 @@ pub fn is_job(root: &Element) -> bool {
     root.is(NAMESPACE, JOB)
 }
 
-/// Whether a plain tuple would pass for a job with a template that names no namespace.
+/// Whether a tuple is not a job but looks like one, so that a template for jobs without a namespace would match it.
 pub fn resembles_job(root: &Element) -> bool {
     root.local() == JOB && !is_job(root) && ["JSDL", "JobID"].iter().any(|field| root.child(field).is_some())
 }
 
-/// The parts of a written job tuple that come back as they were written.
+/// The parts of a client's job tuple that are stored and returned verbatim.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
     /// The writer's own JobID.
     pub id: Option<String>,
-    /// Empty once the job has been changed.
+    /// The original JobDefinition. It is empty once the job has been changed.
     pub jsdl: String,
     /// The writer's own elements, from other namespaces.
     pub extras: Vec<String>,
@@ -112,7 +112,7 @@ impl WrittenJob {
                 "<Job> has neither attributes nor text; put your own data in an element from another namespace"
             );
         }
-        // A template's names match any namespace, so a look-alike would pass for the real field.
+        // A template name without a namespace matches any namespace, so a foreign <Status> would match like the real one.
         let mut foreign =
             root.children.iter().filter(|child| child.name.namespace != NAMESPACE).map(Element::local);
         if let Some(local) = foreign.find(|local| {
@@ -131,7 +131,7 @@ impl WrittenJob {
     }
 }
 
-/// What a DONE job tuple says when it completes a lease.
+/// The contents of a job tuple with Status DONE, which a client sends to complete a lease.
 #[derive(Debug, Clone, Default)]
 pub struct Completion {
     pub job: Option<String>,
@@ -140,7 +140,7 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// A tuple that gives neither an outcome nor an exit code stands for success.
+    /// A tuple with neither an outcome nor an exit code counts as a success.
     pub fn read(root: &Element) -> Result<Self, Invalid> {
         let text = |local| field(root, local).map(String::from);
         let exit_code = field(root, "ExitCode").map(|code| {
@@ -173,7 +173,7 @@ impl Completion {
 }
 
 impl JobInfo {
-    /// The job as a tuple. `space_url` is the space's address, and `written` what its writer gave.
+    /// Renders the job as a tuple. `space_url` is the space's address, and `written` has the parts to return verbatim.
     #[doc(hidden)]
     pub fn to_tuple(
         &self,

@@ -1,11 +1,11 @@
-//! The program: the POSIX, HPC profile and SPMD applications.
+//! Reads JSDL's `<Application>` element, in its POSIX, HPC profile and SPMD forms.
 
 use super::{Reader, number, standard_name, text};
 use crate::spec::Limit;
 use crate::xml::Element;
 use crate::{Invalid, invalid};
 
-/// In the order that the schema demands.
+/// The limit elements, in the order that the schema demands.
 pub const LIMITS: [(&str, Limit); 11] = [
     ("FileSizeLimit", Limit::FileSize),
     ("CoreDumpLimit", Limit::CoreDump),
@@ -20,7 +20,7 @@ pub const LIMITS: [(&str, Limit); 11] = [
     ("ThreadCountLimit", Limit::Threads),
 ];
 
-/// What JSDL has inside Application.
+/// The standard children of `<Application>`.
 pub const PARTS: [&str; 6] = [
     "ApplicationName",
     "ApplicationVersion",
@@ -43,7 +43,7 @@ impl Reader<'_> {
                     }
                     child.children.iter().try_for_each(|part| self.program_part(part))?;
                 }
-                // Some systems put their totals here.
+                // Some systems put total resources, such as TotalCPUCount, inside Application.
                 _ => self.resource(child)?,
             }
         }
@@ -116,7 +116,7 @@ impl Reader<'_> {
     }
 }
 
-/// Spaces in a value count, but not the indentation of one that stands on a line of its own.
+/// An element's text with its outer spaces. The text is trimmed only if it is on a line of its own, as indented XML has it.
 fn value(element: &Element) -> &str {
     let padded = element.content.trim_start_matches([' ', '\t']).starts_with('\n')
         || element.content.trim_end_matches([' ', '\t']).ends_with('\n');

@@ -1,4 +1,4 @@
-//! What JSDL lacks, as elements in `urn:jobspace:1`.
+//! Reads and writes our extensions to JSDL, which are elements in the namespace `urn:jobspace:1`.
 
 use super::{number, recovery, text};
 use crate::spec::{JobSpec, Output};
@@ -39,7 +39,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
     Ok(())
 }
 
-/// `arch` and `os` are those that JSDL's own lists have no word for.
+/// `arch` and `os` are given only if JSDL's own enumerations do not have them.
 pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<Element> {
     let element = |local, text: &String| Element::new(NAMESPACE, local).with_text(text);
     let lists = [

@@ -1,4 +1,4 @@
-//! The functions that give a sweep's values.
+//! Reads the JSDL sweep functions `Values`, `LoopInteger` and `LoopDouble`.
 
 use super::standard_name;
 use crate::spec::{Axis, Range};
@@ -7,10 +7,10 @@ use crate::xml::Element;
 use crate::{Invalid, invalid, text::excerpt};
 use std::collections::HashSet;
 
-/// A loop that is no plain range of integers is stored value by value.
+/// The most values of a loop with fractions or exceptions. Such a loop is stored as a list, not as a range.
 const LISTED_VALUES: u64 = 1_000_000;
 
-/// The values of a function, under `name`, or nothing for an element that is none.
+/// Returns a function's values as an axis called `name`, or `None` if the element is not a function.
 pub fn read(function: &Element, name: &str) -> Result<Option<Axis>, Invalid> {
     match standard_name(function) {
         "Values" => super::allow_only(function, &["Value"])?,
@@ -32,7 +32,7 @@ pub fn read(function: &Element, name: &str) -> Result<Option<Axis>, Invalid> {
     }))
 }
 
-/// Counts in units of the last decimal place, so that no rounding error builds up.
+/// Reads a loop. It counts in integer units of the last decimal place, so that no rounding error builds up.
 fn counted(function: &Element, name: &str, places: usize) -> Result<Axis, Invalid> {
     let kind = function.local();
     let units = |text: &str| match places {

@@ -1,6 +1,6 @@
-//! Reads JSDL as the systems that use it write it, and writes it as its schema demands.
+//! Reads JSDL, including the variants that other systems write, and writes JSDL that conforms to the schema.
 //!
-//! Whatever would change what a job does is honoured, warned about or refused by name.
+//! Every element that could change what a job does is either applied, or named in a warning or an error.
 
 mod application;
 mod extensions;
@@ -22,7 +22,7 @@ pub const CORE: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl";
 pub const POSIX: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl-posix";
 pub const SPMD: &str = "http://schemas.ogf.org/jsdl/2007/02/jsdl-spmd";
 
-/// A job without one of these is another job, so they are never ignored, whatever their place or namespace.
+/// Ignoring one of these elements would change what runs. So one in the wrong place or namespace is an error, not a warning.
 const ESSENTIAL: [&str; 8] =
     ["Executable", "Argument", "Arguments", "Environment", "Input", "DataStaging", "Source", "Target"];
 
@@ -34,8 +34,8 @@ pub struct Jobs {
     pub warnings: Vec<String>,
 }
 
-/// Whether an element belongs to JSDL or one of its standard extensions. They are met under
-/// both ggf.org and ogf.org, and with more than one ending.
+/// Whether an element belongs to JSDL or one of its standard extensions. Their namespaces occur under both
+/// ggf.org and ogf.org, and with several suffixes.
 fn is_standard(element: &Element) -> bool {
     ["http://schemas.ggf.org/jsdl/", "http://schemas.ogf.org/jsdl/"]
         .iter()
@@ -96,7 +96,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// What a definition says, which need not be enough for a job.
+    /// Reads a definition without checking that it makes a complete job.
     fn parts(definition: &Element, warnings: &mut Vec<String>) -> Result<JobSpec, Invalid> {
         let mut reader = Reader { spec: JobSpec::default(), warnings, totals: resources::Totals::default() };
         if definition.all("JobDescription").count() != 1 {
@@ -164,7 +164,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// An element that is not JSDL's, or not in this place.
+    /// Handles an extension, or an element that is unknown or misplaced.
     fn other(&mut self, element: &Element) -> Result<(), Invalid> {
         if element.name.namespace == crate::NAMESPACE {
             return extensions::read(element, &mut self.spec, self.warnings);
@@ -189,7 +189,7 @@ impl Reader<'_> {
         }
     }
 
-    /// A path, below `file_system` if one is named.
+    /// Returns `path`, placed below `file_system` if one is named, and records that the job uses that file system.
     fn place(&mut self, file_system: Option<&str>, path: &str) -> Result<String, Invalid> {
         let Some(name) = file_system.map(str::trim).filter(|name| !name.is_empty()) else {
             return Ok(path.into());
@@ -204,7 +204,7 @@ impl Reader<'_> {
     }
 }
 
-/// In a sweep, an element that is passed over would change which jobs there are.
+/// Rejects unknown children. In a sweep, ignoring an element would change which jobs are created.
 fn allow_only(parent: &Element, known: &[&str]) -> Result<(), Invalid> {
     match parent.children.iter().find(|child| !known.contains(&child.local())) {
         Some(child) => invalid!(
@@ -217,12 +217,12 @@ fn allow_only(parent: &Element, known: &[&str]) -> Result<(), Invalid> {
     }
 }
 
-/// An empty element counts as absent.
+/// An element's trimmed text, or `None` if that is empty.
 fn text(element: &Element) -> Option<String> {
     Some(element.text()).filter(|text| !text.is_empty()).map(String::from)
 }
 
-/// JSDL's numbers are doubles, so `4.0` is a count.
+/// Reads a non-negative number. JSDL's numbers are doubles, so even a count may be written `4.0`.
 fn number(element: &Element) -> Result<f64, Invalid> {
     match crate::template::number(element.text()) {
         Some(number) if number >= 0.0 => Ok(number),

@@ -1,4 +1,4 @@
-//! The extension elements that say what happens on failure.
+//! Reads and writes the JSDL extensions for retries, replicas, checkpoints and rules.
 
 use super::{Reader, boolean, number, standard_name, text};
 use crate::spec::{JobSpec, Rule, parse_exit_codes};
@@ -8,7 +8,7 @@ use crate::{Invalid, NAMESPACE, invalid};
 
 pub const NAMES: &str = "Retries, RetryOn, RetryDelay, RetryBackoff, RetryGrowth, SiteRetries, LostRetries, AtMostOnce, Replicas, DuplicateStragglers, Checkpoint, CheckpointEvery and Rule";
 
-/// Tells whether the element is one of these.
+/// Applies the element to `spec`. Returns false if it is not one of these extensions.
 pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<bool, Invalid> {
     let within = |error: Invalid| error.within(format_args!("<{}>", element.local()));
     let count = || number(element).map(|count| Some(count as u32));

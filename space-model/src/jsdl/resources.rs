@@ -1,11 +1,11 @@
-//! What a job asks of a site.
+//! Reads the resource requirements of a JSDL document.
 
 use super::{Reader, boolean, number, standard_name, text};
 use crate::spec::Limit;
 use crate::xml::Element;
 use crate::{Invalid, invalid};
 
-/// Amounts for the whole job, which are shared among its nodes once all are known.
+/// Amounts for the whole job. They are divided among its nodes once the whole definition has been read.
 #[derive(Default)]
 pub struct Totals {
     cpus: Option<u64>,
@@ -13,13 +13,13 @@ pub struct Totals {
     disk: Option<u64>,
 }
 
-/// The whole numbers that a RangeValue admits lie within these bounds.
+/// The smallest and largest whole number that a RangeValue allows.
 struct Bounds {
     least: u64,
     most: Option<u64>,
 }
 
-/// The parts of a RangeValue are alternatives. Only those that admit `floor` or more count.
+/// Reads a RangeValue, which is the union of its parts. Values below `floor` are ignored.
 fn bounds(range: &Element, floor: u64) -> Result<Option<Bounds>, Invalid> {
     let exclusive =
         |bound: &Element| boolean("exclusiveBound", bound.attribute("exclusiveBound").unwrap_or_default());
@@ -118,7 +118,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// A job gets as much of these as it uses, so only an upper bound has an effect.
+    /// Turns a range into a limit. CPU time and virtual memory are not reserved, so only the upper bound has an effect.
     fn cap(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
         if let Some(most) = bounds(range, 1)?.and_then(|bounds| bounds.most) {
             let cap = self.spec.limits.entry(limit).or_insert(most);

@@ -1,4 +1,4 @@
-//! DataStaging.
+//! Reads JSDL's `<DataStaging>` elements.
 
 use super::{Reader, boolean, standard_name};
 use crate::id::check_inside;
@@ -6,13 +6,14 @@ use crate::spec::{Creation, Input, Output, Source};
 use crate::xml::Element;
 use crate::{Invalid, invalid, text::excerpt};
 
-/// Makes a URI of a source in the server's store.
+/// The prefix that turns a source in the server's file store into a URI.
 pub const STORED: &str = "jobspace:";
 
 pub const CREATION_FLAGS: [(&str, Creation); 3] =
     [("overwrite", Creation::Overwrite), ("append", Creation::Append), ("dontOverwrite", Creation::Keep)];
 
-/// Some systems write a path beside the document as `file://./path`. It becomes a plain path.
+/// Reads the URI of a Source or Target. Some systems write a path relative to the document as
+/// `file://./path`, which becomes a plain path.
 fn uri(end: &Element) -> Option<String> {
     let uri = end.child_text("URI")?;
     let relative = uri
@@ -86,7 +87,7 @@ impl Reader<'_> {
         } else if source.as_ref().is_some_and(|uri| uri.starts_with("inline:")) {
             invalid!("the inline source of \"{}\" has no InlineData", excerpt(file));
         }
-        // An entry with neither end names a file that is to come back.
+        // An entry with neither Source nor Target names an output to return with the result.
         if target.is_some() || source.is_none() {
             self.spec.outputs.push(Output { name: name.clone(), literal: true, target, creation, delete });
         }

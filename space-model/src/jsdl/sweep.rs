@@ -1,5 +1,5 @@
-//! Parameter sweeps. Where the swept texts can hold placeholders, a sweep stays one description
-//! plus its values. Any other is expanded into a description for each job.
+//! Reads JSDL parameter sweeps. If all swept texts can hold placeholders, a sweep becomes one description
+//! plus its values. Otherwise it is expanded into one description for each job.
 
 use super::xpath::{self, Place};
 use super::{Jobs, Reader, functions, standard_name};
@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 /// The most descriptions that one document may expand into.
 const DESCRIPTIONS: u64 = 100_000;
-/// The most bytes that they may take together.
+/// The most bytes that the expanded descriptions may take together.
 const EXPANDED_BYTES: usize = 256 << 20;
 const PLAIN_TEXTS: [&str; 10] = [
     "JobName",
@@ -38,7 +38,7 @@ struct Sweep {
     nested: Vec<Sweep>,
 }
 
-/// A product of axes, with the parameters that each of their columns feeds.
+/// A Cartesian product of axes, with the parameters that each of their columns is assigned to.
 #[derive(Clone, Default)]
 struct Product {
     axes: Vec<Axis>,
@@ -47,7 +47,7 @@ struct Product {
 
 struct Expansion<'a> {
     definition: &'a Element,
-    /// Tokens in files, with the value that they get where no sweep assigns one.
+    /// FileSweep tokens, each with the value that it gets if no sweep assigns one.
     defaults: Vec<(Parameter, String)>,
     assignments: usize,
     bytes: usize,
@@ -184,7 +184,7 @@ impl Expansion<'_> {
         match &sweep.nested[..] {
             [] => self.describe(&product, template, jobs),
             [nested] => self.walk(nested, &product, template, jobs),
-            // Siblings take turns at each outer step, which no single product can say.
+            // Sibling sweeps run one after the other for each outer value, which a single product cannot express.
             siblings => (0..size(&product)).try_for_each(|position| {
                 let rows = product.axes.iter().zip(locate(&product.axes, position));
                 let axes =
@@ -245,7 +245,7 @@ impl Expansion<'_> {
             if with_placeholders {
                 spec.sweep = product.axes.clone();
             } else if !spec.texts().any(looks_like_placeholder) {
-                // A sweep of one row, so that the job shows its values.
+                // Add a sweep of one row, so that users can see which values the job has.
                 spec.sweep = vec![Axis::table(
                     product.axes.iter().flat_map(|axis| axis.names.clone()).collect(),
                     values,
@@ -302,14 +302,14 @@ fn size(product: &Product) -> u64 {
 fn takes_placeholder(place: &Place, template: &Element) -> bool {
     let before = &place.text(template)[..place.bytes.start];
     let name = standard_name(place.element(template));
-    // A URI's scheme decides where the job can run, so it must be known.
+    // In a URI, only text after the first slash can be a placeholder, since the scheme decides where the job can run.
     !place.is_attribute()
         && PLAIN_TEXTS.contains(&name)
         && !before.ends_with(['$', '{'])
         && (name != "URI" || before.contains('/'))
 }
 
-/// Such braces are plain text in JSDL, and must stay so.
+/// Whether the text has braces that we would take for a placeholder. In JSDL they are literal, and must stay so.
 fn looks_like_placeholder(text: &str) -> bool {
     ["{}", "{.", "{/", "{#", "{sweep"].iter().any(|start| text.to_lowercase().contains(start))
 }

@@ -1,3 +1,5 @@
+//! Tests reading and writing JSDL.
+
 use super::*;
 use crate::spec::{Action, Creation, Limit, Rule};
 use crate::xml::Document;

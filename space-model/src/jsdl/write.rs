@@ -11,9 +11,9 @@ const ARCHITECTURES: [&str; 9] =
     ["sparc", "powerpc", "x86", "x86_32", "x86_64", "parisc", "mips", "ia64", "arm"];
 const SYSTEMS: [&str; 6] = ["LINUX", "MACOS", "FreeBSD", "AIX", "Solaris", "WINNT"];
 
-/// Escapes what people type into a URI although it may not stand there.
+/// Percent-encodes the characters that people type into a URI but that are not allowed there.
 fn valid_uri(uri: &str) -> String {
-    // Brackets are for an IPv6 address.
+    // Brackets are allowed only before the path, for an IPv6 address.
     let path_start = uri
         .find("://")
         .map_or(0, |scheme| uri[scheme + 3..].find('/').map_or(uri.len(), |host| scheme + 3 + host));
@@ -41,7 +41,7 @@ fn core(local: &str, text: impl AsRef<str>) -> Element {
     Element::new(CORE, local).with_text(text)
 }
 
-/// An element with these children, unless there are none.
+/// An element with these children, or `None` if there are no children.
 fn group(
     namespace: &'static str,
     local: &str,
@@ -55,7 +55,7 @@ fn amount(local: &str, kind: &str, amount: Option<impl ToString>) -> Option<Elem
     group(CORE, local, amount.map(|amount| core(kind, amount.to_string())))
 }
 
-/// Describes a job whose sweep, if it had one, is bound.
+/// Writes one job as a JobDefinition. If the job is part of a sweep, its values must already be bound.
 pub fn write(spec: &JobSpec) -> Element {
     let labels = spec
         .name

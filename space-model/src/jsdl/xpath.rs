@@ -1,4 +1,4 @@
-//! The part of XPath that sweeps use to point at a text: `/` and `//`, names and `*`, the
+//! Evaluates the subset of XPath that sweeps use to select a text: `/` and `//`, names and `*`, the
 //! predicates `[2]`, `[@name='x']` and `[child='x']`, a final attribute, and `substring`.
 
 use crate::xml::Element;
@@ -6,10 +6,10 @@ use crate::{Invalid, invalid, text::excerpt};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The child to follow at each level below the root.
+/// The index of the child to follow at each level below the root.
 type Route = Vec<usize>;
 
-/// A piece of an element's text or of an attribute.
+/// A byte range in an element's text or in an attribute's value.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Place {
     route: Route,
@@ -26,7 +26,7 @@ impl Place {
         self.attribute.is_some()
     }
 
-    /// The whole text that this is a piece of.
+    /// The whole text that the range is part of.
     pub fn text<'a>(&self, root: &'a Element) -> &'a str {
         let element = self.element(root);
         self.attribute.map_or(&element.content, |attribute| &element.attributes[attribute].value)
@@ -39,7 +39,7 @@ impl Place {
                 || self.bytes.start < other.bytes.end && other.bytes.start < self.bytes.end)
     }
 
-    /// Offsets refer to the template, so several pieces of one text are replaced from the right.
+    /// Offsets refer to the original text, so the caller must replace several ranges of one text from right to left.
     pub fn replace(&self, root: &mut Element, value: &str) {
         let mut text = self.text(root).to_owned();
         text.replace_range(self.bytes.clone(), value);
@@ -51,7 +51,7 @@ impl Place {
     }
 }
 
-/// Finds what a DocumentNode points at. Of several nodes, the first counts.
+/// Finds the text that a DocumentNode selects. If several nodes match, the first is used.
 pub fn find(node: &Element, root: &Element) -> Result<Place, Invalid> {
     let Some(expression) = node.child_text("Match") else {
         invalid!("<DocumentNode> needs a Match");
@@ -115,7 +115,7 @@ impl<'a> Search<'a> {
     fn select(&self, path: &str) -> Result<Place, Invalid> {
         let mut steps = split(path.trim_end_matches("/text()"), '/');
         let attribute = steps.pop_if(|last| last.starts_with('@')).map(|last| &last[1..]);
-        // The root is the only child of the document, for which the empty route stands.
+        // The empty route is the document node, whose only child is the root element.
         let mut context: BTreeMap<Route, &[Element]> = [(vec![], std::slice::from_ref(self.root))].into();
         let mut selected = BTreeMap::new();
         for (number, step) in steps.iter().enumerate() {
@@ -129,7 +129,7 @@ impl<'a> Search<'a> {
             context =
                 selected.iter().map(|(route, element)| (route.clone(), &element.children[..])).collect();
         }
-        // The sweeps themselves are no part of any job.
+        // Skip matches inside Sweep elements, which are not part of any job.
         let described = selected.iter().filter(|(route, _)| {
             route.get(1).is_some_and(|child| self.root.children[*child].local() != "Sweep")
         });

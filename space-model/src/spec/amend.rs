@@ -1,4 +1,4 @@
-//! Changes to a description: those of a rerun, an alternative, or a checkpoint to start from.
+//! Applies changes to a job's description, for a rerun, a rule's alternative, or a restart from a checkpoint.
 
 use super::{Creation, Input, JobSpec, Limit};
 use crate::job::Content;
@@ -6,8 +6,8 @@ use crate::{Invalid, invalid, limits};
 use std::collections::{BTreeMap, HashSet};
 
 impl JobSpec {
-    /// Takes over whatever `changes` sets. A program comes with its arguments, and a list replaces
-    /// a list. Inputs are added; [`Self::drop_replaced_inputs`] follows once their names are bound.
+    /// Copies every field that `changes` sets. A new program replaces the arguments too, and a list replaces the old list. Inputs
+    /// are appended, so call [`Self::drop_replaced_inputs`] once the placeholders in their names are filled.
     #[doc(hidden)]
     pub fn amend(&mut self, changes: &Self) {
         let with = changes.clone();
@@ -38,7 +38,7 @@ impl JobSpec {
         self.inputs.extend(with.inputs);
     }
 
-    /// Refuses changes that no description could take.
+    /// Checks a description that will be passed to [`Self::amend`] as the changes.
     #[doc(hidden)]
     pub fn check_changes(&self) -> Result<(), Invalid> {
         if !self.sweep.is_empty() {
@@ -53,7 +53,7 @@ impl JobSpec {
         self.check_fields()
     }
 
-    /// Leaves out each input that a later one overwrites.
+    /// Removes each input that a later one overwrites.
     #[doc(hidden)]
     pub fn drop_replaced_inputs(&mut self) {
         let mut overwritten = HashSet::new();
@@ -66,7 +66,7 @@ impl JobSpec {
         self.inputs.retain(|_| stay.pop().unwrap_or(true));
     }
 
-    /// Has a checkpoint's files staged in after the job's own inputs.
+    /// Adds a checkpoint's files as inputs, to be staged in after the job's own.
     #[doc(hidden)]
     pub fn resume_from(&mut self, files: BTreeMap<String, Content>) {
         let inputs = files.into_iter().map(|(name, content)| Input::new(name, content.source().to_string()));

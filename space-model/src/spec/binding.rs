@@ -1,10 +1,10 @@
-//! Makes one job of a sweep from its description and its values.
+//! Fills a sweep's values into its description, to make one job.
 
 use super::{Bindings, JobSpec};
 use std::collections::BTreeMap;
 
 impl JobSpec {
-    /// The texts in which placeholders count.
+    /// The texts in which placeholders are replaced.
     #[doc(hidden)]
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         let single = [&self.name, &self.executable, &self.stdin, &self.stdout, &self.stderr, &self.cwd];
@@ -24,7 +24,7 @@ impl JobSpec {
         single.into_iter().flatten().chain(lists).chain(inputs).chain(outputs).map(String::as_str)
     }
 
-    /// The same texts, to change.
+    /// Like [`Self::texts`], but mutable.
     #[doc(hidden)]
     pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
         let Self { name, executable, stdin, stdout, stderr, cwd, .. } = self;
@@ -41,7 +41,7 @@ impl JobSpec {
         single.chain(lists).chain(maps).chain(inputs).chain(outputs)
     }
 
-    /// It has no more placeholders than this, whichever of its alternatives runs.
+    /// An upper bound on the number of placeholders, including those in the alternatives.
     #[doc(hidden)]
     pub fn most_placeholders(&self) -> usize {
         let own = self.texts().map(|text| text.matches('{').count());
@@ -83,7 +83,7 @@ impl JobSpec {
         for input in &mut job.inputs {
             input.source = bindings.fill_uri(&input.source);
         }
-        // An empty cell of a sample sheet names no file.
+        // Drop inputs with an empty source, such as those from an empty cell of a sample sheet.
         job.inputs.retain(|input| !input.source.is_empty());
         for output in &mut job.outputs {
             output.name = if output.literal {

@@ -1,4 +1,4 @@
-//! Builds a description step by step.
+//! Builder methods for a job's description.
 
 use super::{Axis, Input, JobSpec, Limit, Output, SHELL};
 use std::time::Duration;
@@ -9,7 +9,7 @@ impl JobSpec {
         Self { executable: Some(program.into()), ..Self::default() }
     }
 
-    /// A job that runs whatever each site has under this application name.
+    /// A job that runs the program that each site has configured for this application name.
     pub fn application(name: impl Into<String>) -> Self {
         Self { application: Some(name.into()), ..Self::default() }
     }
@@ -38,13 +38,13 @@ impl JobSpec {
         self
     }
 
-    /// Its whole batch is wanted this long after its submission.
+    /// Sets the deadline of the job's whole batch, counted from its submission.
     pub fn deadline(mut self, time: Duration) -> Self {
         self.deadline = Some(format!("{}ms", time.as_millis()));
         self
     }
 
-    /// The most that its whole batch may cost.
+    /// Sets the most that the job's whole batch may cost.
     pub fn budget(mut self, budget: f64) -> Self {
         self.budget = Some(budget);
         self
@@ -90,13 +90,13 @@ impl JobSpec {
         self
     }
 
-    /// Saves the files that match a pattern now and then, for the next attempt to start from.
+    /// Periodically saves the files that match a pattern, for the next attempt to start from.
     pub fn checkpoint(mut self, pattern: impl Into<String>) -> Self {
         self.checkpoint.push(pattern.into());
         self
     }
 
-    /// Makes one job for each of the axis's values, times those of the axes before it.
+    /// Adds an axis to the sweep. There is one job for each combination of values of all axes.
     pub fn sweep(mut self, axis: Axis) -> Self {
         self.sweep.push(axis);
         self

@@ -1,4 +1,4 @@
-//! What a job can use that not every version of the taker has. A job goes only to takers whose offers name all that it uses.
+//! Features that older takers lack. A job goes only to takers whose offers list every feature that it uses.
 
 use super::JobSpec;
 use serde::{Deserialize, Serialize};
@@ -8,16 +8,16 @@ use std::collections::BTreeSet;
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(not(feature = "programs"), non_exhaustive)]
 pub enum Feature {
-    /// It runs shell code in Bash where it finds one.
+    /// The taker runs shell code in Bash, if Bash is installed.
     Bash,
-    /// It proves that it sees a submitter's folders, and activates environments.
+    /// The taker can prove that it sees a submitter's folders, and can activate environments.
     SharedFolders,
 }
 
 impl Feature {
     const ALL: &[Self] = &[Self::Bash, Self::SharedFolders];
 
-    /// An offer holds names, so that a server can read those of a later taker.
+    /// The name in an offer. Offers hold strings, so that a server can read the offer of a newer taker.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bash => "bash",
@@ -39,7 +39,7 @@ impl Feature {
 }
 
 impl JobSpec {
-    /// Those of its alternatives count too, since its taker reads them.
+    /// The features that the job uses. Those of its alternatives count too, since the taker reads them as well.
     #[doc(hidden)]
     pub fn features(&self) -> BTreeSet<Feature> {
         let is_used =

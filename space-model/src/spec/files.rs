@@ -1,4 +1,4 @@
-//! The files that go into a job and come out of it.
+//! A job's input and output files, and the sources of its inputs.
 
 use super::{JobSpec, is_default};
 use crate::id::{check_inside, is_hash};
@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-/// What happens when the file to be written exists.
+/// What happens if the file to be written already exists.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
@@ -37,7 +37,7 @@ pub struct Input {
     /// Remove the file afterwards, even from a site's file system.
     #[serde(default, skip_serializing_if = "is_default")]
     pub delete: bool,
-    /// Texts to replace inside the file, and what with.
+    /// Replacements to make inside the file: each key is replaced by its value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replace: BTreeMap<String, String>,
 }
@@ -49,10 +49,10 @@ pub struct Input {
 pub struct Output {
     /// A glob for files or folders below the job's folder.
     pub name: String,
-    /// The name is no glob.
+    /// Treat the name as a literal path, not as a glob.
     #[serde(default, skip_serializing_if = "is_default")]
     pub literal: bool,
-    /// A URI to send the file to, or the name that it comes back under.
+    /// A URI to send the file to, or the name that it gets in the result.
     #[serde(default, skip_serializing_if = "is_default")]
     pub target: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -67,7 +67,7 @@ impl Input {
         Self { name: name.into(), source: source.into(), ..Self::default() }
     }
 
-    /// The parts of its name, which are equal however that is spelt.
+    /// The components of the input's name, normalized so that `./a//b` and `a/b` compare equal.
     pub(super) fn place(&self) -> Vec<&str> {
         self.name.split('/').filter(|part| !matches!(*part, "" | ".")).collect()
     }
@@ -85,7 +85,7 @@ impl Output {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FileSystem {
-    /// The folder to use where the site maps none.
+    /// The folder to use if the site has no mapping for this file system.
     #[serde(skip_serializing_if = "is_default")]
     pub mount_point: Option<String>,
 }
@@ -115,13 +115,14 @@ pub enum Source {
     Tree {
         hash: String,
     },
-    /// Bytes that stand in the description, as a `data:` URI.
+    /// Bytes that are embedded in the description as a `data:` URI.
     #[cfg_attr(not(feature = "programs"), non_exhaustive)]
     Inline {
         bytes: Vec<u8>,
         mode: Option<u32>,
     },
-    /// Some files of a job's [archive](crate::job::Content::packed). The server writes the selection for the next step's taker.
+    /// Some files of a job's [archive](crate::job::Content::packed). The server writes `selection` to tell
+    /// the next step's taker which files to unpack.
     #[doc(hidden)]
     Packed {
         hash: String,
@@ -130,7 +131,7 @@ pub enum Source {
     Uri(String),
 }
 
-/// The scheme of a URI that a site must know how to stage, in lower case.
+/// The lower-case scheme of a URI that a site must support. Returns `None` for the built-in sources, such as `tree:`.
 pub fn scheme(uri: &str) -> Option<String> {
     let (scheme, _) = uri.split_once(':')?;
     let valid = scheme.starts_with(|c: char| c.is_ascii_alphabetic())
@@ -207,14 +208,14 @@ pub type Tree = BTreeMap<String, TreeEntry>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TreeEntry {
-    /// A file, by its source.
+    /// A file, with its source.
     File(String),
-    /// A folder, by its permissions.
+    /// A folder, with its permissions.
     Folder(u32),
 }
 
 impl JobSpec {
-    /// What depends on a sweep's values is checked again for each job, by its taker.
+    /// Checks the inputs and outputs. Those that depend on a sweep's values are checked again for each job, by its taker.
     #[doc(hidden)]
     pub fn check_files(&self) -> Result<(), Invalid> {
         let names =

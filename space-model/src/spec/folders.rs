@@ -1,10 +1,10 @@
-//! Folders of the submitter's that a job uses where they are.
+//! Shared folders, which are the submitter's folders that a job uses in place, without staging.
 
 use super::JobSpec;
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::collections::BTreeMap;
 
-/// Absolute paths, each with a fingerprint that no other folder has, not even a copy at the same path.
+/// Maps absolute paths to fingerprints. A fingerprint identifies one folder: even a copy at the same path has another.
 pub type SharedFolders = BTreeMap<String, String>;
 
 const PATH_BYTES: usize = 4096;

@@ -1,4 +1,4 @@
-//! When a batch is wanted, and what it may cost.
+//! A batch's deadline and budget.
 
 use super::JobSpec;
 use crate::{Invalid, invalid, text::excerpt, units};
@@ -16,10 +16,10 @@ pub struct Goal {
     /// A duration from now, such as `2h`, or a time with its zone, such as `2027-01-31T18:00:00Z`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deadline: Option<String>,
-    /// How sure it is to be that all jobs have succeeded by then; 0.9 by default.
+    /// The required probability that all jobs succeed by the deadline; 0.9 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probability: Option<f64>,
-    /// In the unit of the sites' prices.
+    /// The most that the batch may cost, in the unit of the sites' prices.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<f64>,
 }
@@ -49,7 +49,7 @@ impl Goal {
         Ok(())
     }
 
-    /// The goal of a batch that has jobs with these two.
+    /// Merges the goals of two jobs of one batch. It is an error if both are set and they differ.
     #[doc(hidden)]
     pub fn agree(one: Option<Self>, other: Option<&Self>) -> Result<Option<Self>, Invalid> {
         if one.as_ref().zip(other).is_some_and(|(one, other)| one != other) {
@@ -62,7 +62,7 @@ impl Goal {
 }
 
 impl JobSpec {
-    /// What it asks of its whole batch.
+    /// The deadline and budget that the job sets for its whole batch.
     #[doc(hidden)]
     pub fn goal(&self) -> Option<Goal> {
         let goal =
@@ -77,7 +77,7 @@ impl JobSpec {
         self.goal().map_or(Ok(()), |goal| goal.check())
     }
 
-    /// What jobs that take about as long have in common: the application, or the program's name.
+    /// The key that groups jobs with similar run times: the application, or else the program's file name.
     #[doc(hidden)]
     pub fn task_type(&self) -> &str {
         let code = self.arguments.get(1).filter(|_| self.quote);

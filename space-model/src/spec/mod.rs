@@ -1,4 +1,4 @@
-//! What to run: the description of one job, or of a sweep of jobs.
+//! The description of one job, or of a sweep of jobs.
 
 mod amend;
 mod binding;
@@ -58,7 +58,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub projects: Vec<String>,
 
-    /// A name that each site maps to a program. Beside an executable it is only a label.
+    /// A name that each site maps to a program. If an executable is given too, this is only a label.
     #[serde(skip_serializing_if = "is_default")]
     pub application: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -70,13 +70,13 @@ pub struct JobSpec {
     pub executables: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pub arguments: Vec<String>,
-    /// The arguments are shell code, so the values put into them are quoted. Of `sh -c CODE ARG…`, only the code is.
+    /// The arguments are shell code, so sweep values in them are quoted. In `sh -c CODE ARG…`, this applies only to CODE.
     #[serde(skip_serializing_if = "is_default")]
     pub quote: bool,
-    /// Bash runs in place of the executable, on a taker that has one.
+    /// Run Bash instead of the executable, if the taker has Bash.
     #[serde(skip_serializing_if = "is_default")]
     pub bash: bool,
-    /// Shell lines that run first, and whose exports the program inherits.
+    /// Shell lines that run before the program, which inherits the variables that they export.
     #[serde(skip_serializing_if = "is_default")]
     pub setup: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -91,7 +91,7 @@ pub struct JobSpec {
     pub stdout: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub stderr: Option<String>,
-    /// A folder that the taker can see, or one below the job's fresh folder.
+    /// The working directory: a folder that the taker can see, or a path below the job's own new folder.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: Option<String>,
 
@@ -111,7 +111,7 @@ pub struct JobSpec {
     /// The job is ended after this long.
     #[serde(skip_serializing_if = "is_default")]
     pub time_seconds: Option<f64>,
-    /// No other job of the same taker runs beside it.
+    /// The taker runs no other job at the same time.
     #[serde(skip_serializing_if = "is_default")]
     pub exclusive: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -127,10 +127,10 @@ pub struct JobSpec {
     /// The taker must run on one of these hosts.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
-    /// The taker must prove that it sees these very folders. Each path has the folder's fingerprint.
+    /// Paths and fingerprints of folders. The taker must prove that it sees these same folders, and not copies.
     #[serde(skip_serializing_if = "is_default")]
     pub shared_folders: BTreeMap<String, String>,
-    /// URI schemes that the taker must know, where only a sweep's values name them.
+    /// URI schemes that the taker must support. This is needed for schemes that occur only in a sweep's values.
     #[serde(skip_serializing_if = "is_default")]
     pub schemes: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -138,10 +138,10 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub limits: BTreeMap<Limit, u64>,
 
-    /// Also accepted as an object of names and sources.
+    /// A list of inputs. An object that maps names to sources is also accepted.
     #[serde(skip_serializing_if = "is_default", deserialize_with = "files::inputs")]
     pub inputs: Vec<Input>,
-    /// Each is also accepted as a plain pattern. With none that comes back, all that the job created does.
+    /// An entry may also be a plain pattern. If no output is to be returned with the result, all files that the job created are.
     #[serde(skip_serializing_if = "is_default", deserialize_with = "files::outputs")]
     pub outputs: Vec<Output>,
     #[serde(skip_serializing_if = "is_default")]
@@ -150,7 +150,7 @@ pub struct JobSpec {
     /// Further tries after the job's own failures.
     #[serde(skip_serializing_if = "is_default")]
     pub retries: Option<u32>,
-    /// Only these exit codes are retried, besides a time or memory limit. A signal counts as 128 plus its number.
+    /// Retry only these exit codes, and exceeded time or memory limits. A signal counts as 128 plus its number.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_on: Vec<i32>,
     /// The pause before the first retry; a second by default.
@@ -159,7 +159,7 @@ pub struct JobSpec {
     /// Each pause is this many times the one before; 2 by default.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_backoff: Option<f64>,
-    /// A time or memory limit that ended a try is multiplied by this; 2 by default.
+    /// If a try exceeds its time or memory limit, that limit is multiplied by this for the next try; 2 by default.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_growth: Option<f64>,
     /// Further tries after failures to start or stage the job; 3 by default.
@@ -168,41 +168,41 @@ pub struct JobSpec {
     /// Further tries after lost takers; 5 by default.
     #[serde(skip_serializing_if = "is_default")]
     pub lost_retries: Option<u32>,
-    /// Once it may have started, it is never handed out again.
+    /// Never hand the job out again once it may have started.
     #[serde(skip_serializing_if = "is_default")]
     pub at_most_once: bool,
     /// Attempts to run at once, on different takers. The first success wins.
     #[serde(skip_serializing_if = "is_default")]
     pub replicas: Option<u32>,
-    /// An idle taker runs it too once it takes twice as long as the batch's others.
+    /// Start a duplicate on an idle taker once the job has taken twice as long as the batch's other jobs.
     #[serde(skip_serializing_if = "is_default")]
     pub duplicate_stragglers: bool,
     /// Globs for the restart files that the next attempt starts from.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint: Vec<String>,
-    /// How often they are saved; every ten minutes by default.
+    /// How often checkpoints are saved; every ten minutes by default.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint_seconds: Option<f64>,
-    /// The first that matches an attempt's end decides what follows.
+    /// The first rule that matches how an attempt ended decides what happens next.
     #[serde(skip_serializing_if = "is_default")]
     pub rules: Vec<Rule>,
 
-    /// For its whole batch: a duration from the submission, or a time with its zone.
+    /// The deadline of the whole batch: a duration from the submission, or a time with its zone.
     #[serde(skip_serializing_if = "is_default")]
     pub deadline: Option<String>,
-    /// How sure it is to be that the batch has succeeded by then; 0.9 by default.
+    /// The required probability that the batch succeeds by the deadline; 0.9 by default.
     #[serde(skip_serializing_if = "is_default")]
     pub probability: Option<f64>,
     /// The most that its whole batch may cost, in the unit of the sites' prices.
     #[serde(skip_serializing_if = "is_default")]
     pub budget: Option<f64>,
 
-    /// The axes multiply, and the last changes fastest.
+    /// There is one job for each combination of the axes' values. The last axis changes fastest.
     #[serde(skip_serializing_if = "is_default")]
     pub sweep: Vec<Axis>,
 }
 
-/// What a job may not exceed. Sizes are in bytes.
+/// A resource limit of a job. Sizes are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
@@ -227,7 +227,7 @@ impl JobSpec {
         self.executable.is_some() || self.application.is_some() || !self.executables.is_empty()
     }
 
-    /// Refuses a description that no taker could act on.
+    /// Rejects a description that no taker could run.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Invalid> {
         if !self.has_program() && self.inputs.is_empty() && self.outputs.is_empty() {
@@ -264,7 +264,7 @@ impl JobSpec {
         self.check_shell_code()
     }
 
-    /// Roughly the bytes that this description takes in a message.
+    /// The approximate size of this description in a message, in bytes.
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
         let labels =

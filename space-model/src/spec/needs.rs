@@ -1,4 +1,4 @@
-//! What a job needs, and whether an offer meets that.
+//! A job's requirements, and how they are matched against a taker's offer.
 
 use super::parallel::{Layout, Shape};
 use super::{Feature, JobSpec, Offer, Resources, SharedFolders, is_default, scheme};
@@ -19,15 +19,15 @@ pub struct Needs {
     pub exclusive: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub at_most_once: bool,
-    /// A program, setup lines or variables, any of which can run what its owner likes.
+    /// The job has its own program, setup lines, variables or environments, any of which can run arbitrary code.
     #[serde(skip_serializing_if = "is_default")]
     own_code: bool,
-    /// Several nodes, or a launcher.
+    /// Set if the job needs several nodes or a launcher.
     #[serde(skip_serializing_if = "is_default")]
     shape: Option<Shape>,
     #[serde(skip_serializing_if = "is_default")]
     pub time: Option<Duration>,
-    /// How long a taker must stay, for a job that has outlasted an earlier one. It is no limit on the job.
+    /// The least time that a taker must have left, set after the job has outlasted an earlier taker. It does not limit the job.
     #[serde(skip_serializing_if = "is_default")]
     pub least_time: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
@@ -50,7 +50,7 @@ pub struct Needs {
     features: BTreeSet<Feature>,
 }
 
-/// One spelling for each architecture.
+/// Normalizes an architecture's name, so that `amd64` becomes `x86_64`.
 pub fn canonical_arch(name: &str) -> String {
     match name.to_lowercase().as_str() {
         "amd64" | "x64" => "x86_64".into(),
@@ -106,11 +106,11 @@ pub enum Lack<'a> {
     Count(u64, &'static str),
     Bytes(u64, &'static str),
     Time(Duration),
-    /// The same, where no pilot of the site ever has that much.
+    /// Like `Time`, but even a new pilot of the site would not have that much.
     PilotTime(Duration),
     Launcher,
     Feature(Feature),
-    /// The site allows less than this, or does not allow it at all.
+    /// The site's policy forbids this, or allows less of it.
     Permission(String),
     Application(&'a str, Option<&'a str>),
     Named(&'static str, &'a str),
@@ -138,7 +138,7 @@ impl fmt::Display for Lack<'_> {
 }
 
 impl Needs {
-    /// None unless the job is parallel.
+    /// The nodes and processes that a parallel job gets on this taker, or `None` if the job is not parallel.
     pub fn layout(&self, offer: &Offer) -> Option<Layout> {
         let cpus = offer.resources.cpus.min(offer.job_cpus.unwrap_or(u64::MAX));
         self.shape.map(|shape| shape.layout(offer.nodes.max(1), cpus))
@@ -161,7 +161,8 @@ impl Needs {
         self.share(offer).cpus.saturating_mul(self.layout(offer).map_or(1, |layout| layout.nodes))
     }
 
-    /// What the job occupies on a taker with this offer. A batch system finds room by itself.
+    /// The resources that the job occupies on this taker. That is nothing if the taker uses a batch system,
+    /// which finds room itself.
     pub fn claim(&self, offer: &Offer) -> Resources {
         if offer.queue.is_some() { Resources::default() } else { self.share(offer) }
     }
@@ -171,7 +172,7 @@ impl Needs {
         self.shape.is_none() && offer.has_pilots()
     }
 
-    /// Why a taker could not run the job even if it were idle.
+    /// The requirements that keep a taker from running the job even when it is idle.
     pub fn lacks<'a>(
         &'a self,
         taker: &str,
@@ -249,7 +250,7 @@ impl Needs {
     }
 }
 
-/// JSDL names families of processors, which their 64-bit members belong to.
+/// Whether a job for `wanted` can run on `arch`. JSDL names processor families, so `x86` includes `x86_64`.
 pub fn runs_on(wanted: &str, arch: &str) -> bool {
     wanted == arch
         || matches!((wanted, arch), ("x86", "x86_64") | ("arm", "aarch64") | ("powerpc", "powerpc64"))

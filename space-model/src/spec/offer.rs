@@ -1,11 +1,11 @@
-//! What a taker has, and allows.
+//! A taker's offer, which states the resources that it has and the jobs that it accepts.
 
 use super::{MOST_MONEY, is_default};
 use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// What running jobs share out among themselves.
+/// Amounts of the resources that running jobs occupy.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
@@ -36,7 +36,7 @@ impl Resources {
         self.combine(other, u64::saturating_sub)
     }
 
-    /// How many times this fits into a room. None if it is nothing.
+    /// How many times these resources fit into `room`, or `None` if they are all zero.
     #[doc(hidden)]
     pub fn count_in(self, room: Self) -> Option<u64> {
         let parts = [(room.cpus, self.cpus), (room.memory, self.memory), (room.gpus, self.gpus)];
@@ -49,7 +49,7 @@ impl Resources {
     }
 }
 
-/// What a taker tells about itself, so that it is handed only what it can run.
+/// A taker's description of itself, so that it is handed only jobs that it can run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
@@ -61,59 +61,59 @@ pub struct Offer {
     pub arch: String,
     pub os: String,
     pub host: String,
-    /// Names, each with its version if the site states one.
+    /// Application names, each with its version if the site states one.
     pub applications: BTreeMap<String, Option<String>>,
     pub tags: BTreeSet<String>,
     /// The URI schemes that it can stage.
     pub schemes: BTreeSet<String>,
-    /// What its version can do that 0.1.0 cannot, such as `bash`.
+    /// The features that the taker has beyond those of version 0.1.0, such as `bash`.
     #[serde(skip_serializing_if = "is_default")]
     pub features: BTreeSet<String>,
-    /// How long it will stay, counted from this message.
+    /// How long the taker will keep running, counted from this message.
     pub seconds_left: Option<f64>,
-    /// Jobs that run when `seconds_left` are over go on to their end.
+    /// Jobs that are still running when `seconds_left` runs out are allowed to finish.
     #[serde(skip_serializing_if = "is_default")]
     pub overtime: bool,
-    /// By fingerprint, whether it sees the folders that it was asked about.
+    /// Whether the taker sees each shared folder that it was asked about, by fingerprint.
     #[serde(skip_serializing_if = "is_default")]
     pub folders: BTreeMap<String, bool>,
-    /// Whether it takes short jobs ahead of having room for them.
+    /// Whether the taker accepts short jobs before it has room for them.
     pub prefetch: bool,
-    /// Its site has said under which accounts the jobs of many owners run. The taker role needs this.
+    /// The site has configured the accounts under which different owners' jobs run. The taker role requires this.
     pub many_owners: bool,
     /// The only owners whose jobs it accepts.
     pub owners: Option<BTreeSet<String>>,
-    /// It runs its applications, and no program, setup line or variable of a job's own.
+    /// The taker runs only its configured applications, and no job with its own program, setup lines or variables.
     pub applications_only: bool,
     /// The most that one job may ask for.
     pub job_cpus: Option<u64>,
     pub job_memory: Option<u64>,
     pub job_seconds: Option<f64>,
-    /// It starts parallel jobs, on at most this many nodes.
+    /// The most nodes that a parallel job can get. Zero means that the taker starts no parallel jobs.
     #[serde(skip_serializing_if = "is_default")]
     pub nodes: u64,
-    /// It hands jobs to a batch system. Its `resources` are then those of one node.
+    /// Set if the taker submits jobs to a batch system. `resources` then describes one node.
     #[serde(skip_serializing_if = "is_default")]
     pub queue: Option<Queue>,
     /// For a pilot, the name of the taker that submitted it.
     #[serde(skip_serializing_if = "is_default")]
     pub site: Option<String>,
-    /// Only jobs whose tuples match this.
+    /// The taker accepts only jobs whose tuples match this template.
     #[serde(skip_serializing_if = "is_default")]
     pub template: Option<String>,
-    /// Only jobs of these batches, and the first by preference. It is then told the demand.
+    /// The taker accepts only jobs of these batches, and prefers those listed first. The server then sends it the `demand`.
     #[serde(skip_serializing_if = "is_default")]
     pub batches: Option<Vec<u64>>,
-    /// Run times are learned for each type.
+    /// The server learns run times separately for each CPU type.
     #[serde(skip_serializing_if = "is_default")]
     pub cpu_type: String,
-    /// Beside other sites, where 1 is usual. Without it, the speed of its CPU type is learned.
+    /// The speed relative to other sites, where 1 is normal. If it is not set, the server learns the speed of the CPU type.
     #[serde(skip_serializing_if = "is_default")]
     pub speed: Option<f64>,
-    /// For a core-hour.
+    /// The price of a core-hour.
     #[serde(skip_serializing_if = "is_default")]
     pub price: f64,
-    /// The bytes a second that it gets from the server.
+    /// The download rate from the server, in bytes per second.
     #[serde(skip_serializing_if = "is_default")]
     pub bandwidth: Option<u64>,
 }
@@ -124,17 +124,17 @@ pub struct Offer {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Queue {
-    /// The most jobs that it holds, and the most of those that have not started.
+    /// The most jobs that the taker holds (`jobs`), and the most of those that have not started (`waiting`).
     pub jobs: u64,
     pub waiting: u64,
     /// A job that has waited this long is recalled if another taker could start it.
     pub patience_seconds: f64,
-    /// How long its pilots take jobs. With this it is handed only parallel jobs, and told the demand.
+    /// How long each pilot takes jobs. If this is set, the taker itself gets only parallel jobs, and is sent the `demand`.
     pub pilot_seconds: Option<f64>,
-    /// The most cores that it would use at once, if it knows.
+    /// The most cores that the taker would use at once, or zero if that is unknown.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: u64,
-    /// When it expects a further job to start, the narrowest first. The last holds for wider ones too.
+    /// The expected start of one more job, by ascending number of cores. The last entry also applies to larger jobs.
     #[serde(skip_serializing_if = "is_default")]
     pub starts: Vec<ExpectedStart>,
 }
@@ -149,7 +149,7 @@ pub struct ExpectedStart {
 }
 
 impl Offer {
-    /// Refuses figures that no choice could be made by.
+    /// Rejects values that the scheduler could not work with.
     pub fn check(&self) -> Result<(), Invalid> {
         if !(0.0..=MOST_MONEY).contains(&self.price) {
             invalid!("a price lies between 0 and {MOST_MONEY}");

@@ -1,14 +1,14 @@
-//! A batch travels and is stored in pages of bounded size, however many jobs it has.
+//! Splits a batch into pages of bounded size, in which it is uploaded and stored.
 
 use super::{JobSpec, Values, sweep};
 use crate::workflow::Node;
 use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
 
-/// Small enough that looking up one job reads little.
+/// The target size of a page. It is small, so that looking up one job reads little.
 const PAGE_WEIGHT: usize = 16 << 10;
 
-/// The next values, descriptions and steps of a batch.
+/// One page of a batch, with its next sweep values, job descriptions and workflow steps.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
@@ -32,7 +32,7 @@ impl Page {
         Self { jobs, ..Self::default() }
     }
 
-    /// Its descriptions, with those that its steps will fan out.
+    /// The page's descriptions, including those of steps that will fan out.
     pub fn all_specs(&self) -> impl Iterator<Item = &JobSpec> {
         self.jobs.iter().chain(self.steps.iter().filter_map(|step| Some(&step.fan.as_ref()?.job)))
     }
@@ -51,7 +51,7 @@ impl Page {
         Ok(())
     }
 
-    /// The longest value that this page holds or makes.
+    /// The length of the longest value that this page lists or that its ranges generate.
     pub fn longest_value(&self) -> usize {
         let own = self.jobs.iter().flat_map(|job| &job.sweep).map(|axis| match &axis.values {
             Values::List(cells) => cells.iter().map(String::len).max().unwrap_or(0),
@@ -61,13 +61,13 @@ impl Page {
         own.chain(self.values.iter().map(String::len)).max().unwrap_or(0)
     }
 
-    /// No description here has more placeholders than this.
+    /// An upper bound on the number of placeholders in any one description of this page.
     pub fn most_placeholders(&self) -> usize {
         let swept = self.jobs.iter().filter(|job| !job.sweep.is_empty());
         swept.map(JobSpec::most_placeholders).max().unwrap_or(0)
     }
 
-    /// How many values the batch must have for this page's descriptions.
+    /// The number of paged values that the batch must have, since this page's descriptions refer to them.
     pub fn values_needed(&self) -> u64 {
         let ends = self.jobs.iter().flat_map(|job| &job.sweep).map(|axis| match axis.values {
             Values::Paged { first, count } => first.saturating_add(count),
@@ -89,7 +89,7 @@ pub struct Packer {
 }
 
 impl Packer {
-    /// For pages that are added to a batch which has so many values.
+    /// A packer that appends pages to a batch which already has `values` paged values.
     pub fn behind(values: u64) -> Self {
         Self { values, ..Self::default() }
     }

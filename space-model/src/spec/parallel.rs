@@ -1,4 +1,4 @@
-//! Jobs that a launcher starts as several processes, and how they spread over nodes.
+//! Parallel jobs, and how their processes are distributed over nodes.
 
 use super::{JobSpec, is_default};
 use crate::{Invalid, invalid};
@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 pub struct Parallel {
     pub variation: String,
     pub processes: Option<u32>,
-    /// With this, `processes` is the least, and the job gets as many as its site has room for.
+    /// If this is set, `processes` is the minimum, and the job gets as many as its site has room for, up to this number.
     #[serde(skip_serializing_if = "is_default")]
     pub max_processes: Option<u32>,
     pub processes_per_node: Option<u32>,
     pub threads: Option<u32>,
 }
 
-/// All that a parallel job says about its size.
+/// The node, core, process and thread counts that a parallel job asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct Shape {
     nodes: Option<u32>,
@@ -33,7 +33,7 @@ pub(super) struct Shape {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
     pub nodes: u64,
-    /// On each node.
+    /// Cores on each node.
     pub cpus: u64,
     pub processes: u64,
     pub per_node: u64,
@@ -53,7 +53,7 @@ impl Shape {
         })
     }
 
-    /// The largest that fits on this many nodes with this many cores each, or else the smallest.
+    /// The largest layout that fits on `most_nodes` nodes with `most_cpus` cores each. If none fits, the smallest layout.
     pub fn layout(self, most_nodes: u64, most_cpus: u64) -> Layout {
         let [nodes, cpus, per_node] =
             [self.nodes, self.cpus, self.per_node].map(|count| count.map(|count| u64::from(count.max(1))));

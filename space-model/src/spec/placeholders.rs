@@ -1,4 +1,4 @@
-//! Puts a job's values in the place of `{}`, `{NAME}`, `{#}` and the forms that cut a path.
+//! Replaces placeholders with a job's values: `{}`, `{NAME}`, `{#}`, and path forms such as `{/.}`.
 
 use std::borrow::Cow;
 
@@ -7,20 +7,20 @@ use std::borrow::Cow;
 pub struct Bindings {
     index: u64,
     values: Vec<(String, String)>,
-    /// For a batch that 0.1.0 stored, where `{{name}}` is the value in braces.
+    /// Set for a batch that version 0.1.0 stored. There `{{name}}` is no escape, and gives the value inside braces.
     pub(super) predates_escapes: bool,
 }
 
-/// A part of a text that has placeholders.
+/// A piece of a text that was split at its placeholders.
 pub(super) enum Piece<'a> {
     Text(&'a str),
-    /// What stands between the braces, and its value.
+    /// The text between the braces, and its value.
     Value(&'a str, Cow<'a, str>),
 }
 
 type Cut = fn(&str) -> &str;
 
-/// As in GNU parallel. A longer ending stands before a shorter one that it ends with.
+/// The path modifiers of GNU parallel. Order matters: `/.` must come before `.`, and `//` before `/`.
 const CUTS: [(&str, Cut); 5] =
     [("", |path| path), ("/.", |path| stem(base(path))), ("//", folder), ("/", base), (".", stem)];
 
@@ -44,7 +44,7 @@ impl Bindings {
         Self { index, values, predates_escapes: false }
     }
 
-    /// Keeps the commands of a batch that 0.1.0 stored as they were.
+    /// Turns off the `{{name}}` escape, so that the commands of a batch that 0.1.0 stored keep their meaning.
     #[doc(hidden)]
     pub fn predating_escapes(self, predates_escapes: bool) -> Self {
         Self { predates_escapes, ..self }
@@ -66,7 +66,7 @@ impl Bindings {
         self.values.iter().map(|(name, value)| name.len() + value.len()).sum()
     }
 
-    /// Case does not matter in a name, and a lone value also answers to the empty one.
+    /// Looks up a value, ignoring case. If there is only one visible value, the empty name finds it too.
     pub fn get(&self, wanted: &str) -> Option<&str> {
         let same = |name: &str| {
             name.chars().flat_map(char::to_lowercase).eq(wanted.chars().flat_map(char::to_lowercase))
@@ -80,7 +80,7 @@ impl Bindings {
         })
     }
 
-    /// The value of what stands between a placeholder's braces.
+    /// The value of a placeholder, given the text between its braces.
     #[doc(hidden)]
     pub fn lookup(&self, placeholder: &str) -> Option<Cow<'_, str>> {
         if placeholder == "#" {
@@ -91,7 +91,7 @@ impl Bindings {
             .map(Cow::Borrowed)
     }
 
-    /// Cuts `text` at its placeholders. One that stands in a second pair of braces is text, less that pair.
+    /// Splits `text` at its placeholders. Double braces are an escape: `{{name}}` gives the literal text `{name}`.
     pub(super) fn pieces<'a>(&'a self, text: &'a str, mut each: impl FnMut(Piece<'a>)) {
         let mut done = 0;
         for (open, name) in braced(text) {
@@ -111,7 +111,7 @@ impl Bindings {
         each(Piece::Text(&text[done..]));
     }
 
-    /// Copies `text`, and has `put` write each value. A value is never searched for placeholders.
+    /// Copies `text`, and calls `put` to write each value. Placeholders inside a value are not replaced.
     fn replace(&self, text: &str, mut put: impl FnMut(&mut String, &str)) -> String {
         let mut out = String::with_capacity(text.len());
         self.pieces(text, |piece| match piece {
@@ -125,7 +125,7 @@ impl Bindings {
         self.replace(text, String::push_str)
     }
 
-    /// In a `file:` URI a value is part of a path, and must not start a query or a fragment.
+    /// Fills a URI. In a `file:` URI, `?` and `#` in a value are escaped, so that they stay part of the path.
     pub fn fill_uri(&self, text: &str) -> String {
         if !text.starts_with("file:") {
             return self.fill(text);
@@ -143,7 +143,7 @@ impl Bindings {
     }
 }
 
-/// The innermost pairs of braces: the offset of each, and what stands inside.
+/// Finds the innermost pairs of braces, and returns the offset of each and the text inside it.
 #[doc(hidden)]
 pub fn braced(text: &str) -> impl Iterator<Item = (usize, &str)> {
     text.match_indices('{').filter_map(|(open, _)| {
@@ -156,19 +156,19 @@ pub fn braced(text: &str) -> impl Iterator<Item = (usize, &str)> {
 /// Whether `text` has a placeholder for the value called `name`, which may be "" or "#".
 pub fn mentions(text: &str, name: &str) -> bool {
     let fill = |index, value: &str| {
-        // The second value keeps `{}` from standing for the first.
+        // With a single value, `{}` would match it whatever its name. The dummy second value prevents that.
         let values = vec![(name.into(), format!("{value}/{value}")), ("\0".into(), String::new())];
         Bindings::new(if name == "#" { index } else { 0 }, values).fill(text)
     };
     fill(1, "a") != fill(2, "b")
 }
 
-/// Whether no shell gives any of its characters a meaning.
+/// Whether the value is not empty and has no character that is special to a shell.
 pub(super) fn is_plain(value: &str) -> bool {
     !value.is_empty() && value.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-+./:@%".contains(&b))
 }
 
-/// The text as one word of a shell command.
+/// Quotes the text, if needed, so that a shell reads it as one word.
 pub fn shell_quote(text: &str) -> Cow<'_, str> {
     if is_plain(text) { text.into() } else { format!("'{}'", text.replace('\'', "'\\''")).into() }
 }

@@ -1,4 +1,4 @@
-//! What a description says about failure: retries, replicas, checkpoints and its own rules.
+//! A job's settings for handling failure: retries, replicas, checkpoints and rules.
 
 use super::{JobSpec, is_default};
 use crate::id::check_plain_name;
@@ -8,18 +8,18 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 use std::str::FromStr;
 
-/// What follows an exception.
+/// What happens when a rule matches.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
     Retry,
-    /// At once, whatever retries are left.
+    /// The job fails at once, even if it has retries left.
     #[default]
     Fail,
     Succeed,
-    /// The job goes on as the rule's alternative.
+    /// The job runs again with the changes in the rule's alternative.
     Alternative,
 }
 
@@ -46,7 +46,7 @@ impl FromStr for Action {
     }
 }
 
-/// Names one way in which an attempt can end. All the conditions that it has must hold.
+/// Recognizes one way in which an attempt can end, called an exception. All conditions that are set must hold.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
@@ -54,17 +54,17 @@ impl FromStr for Action {
 pub struct Rule {
     /// The exception's name.
     pub name: String,
-    /// A signal counts as 128 plus its number.
+    /// The exit codes that match. A signal counts as 128 plus its number.
     #[serde(default, skip_serializing_if = "is_default")]
     pub exit_codes: Vec<i32>,
-    /// A regular expression that some line of standard output matches.
+    /// A regular expression that some line of standard output must match.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stdout: Option<String>,
-    /// The same for standard error.
+    /// A regular expression that some line of standard error must match.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stderr: Option<String>,
     pub action: Action,
-    /// What differs from the job's own description.
+    /// The changes to the job's description, for the action `alternative`.
     #[cfg_attr(feature = "openapi", schema(no_recursion))]
     #[serde(default, skip_serializing_if = "is_default")]
     pub alternative: Option<Box<JobSpec>>,
@@ -147,8 +147,7 @@ impl JobSpec {
         self.rules.iter().filter_map(|rule| rule.alternative.as_deref())
     }
 
-    /// Judges how a program ended, by the first rule that matches. `in_output` tells whether a
-    /// rule's patterns were found.
+    /// Applies the first matching rule to a result. `in_output` tells whether a rule's patterns were found in the output.
     #[doc(hidden)]
     pub fn judge(&self, result: &mut JobResult, mut in_output: impl FnMut(&Rule) -> bool) {
         result.judge();
@@ -157,7 +156,7 @@ impl JobSpec {
         }
         let by_limit = !matches!(result.cause, None | Some(Cause::Exit | Cause::Signal));
         let matches = |rule: &&Rule| {
-            // A job that we ended has not done its work, whatever it then exits with.
+            // A job that we killed at a limit has not done its work, so no rule may turn that into a success.
             !(by_limit && rule.action == Action::Succeed)
                 && (rule.exit_codes.is_empty()
                     || result.status().is_some_and(|code| rule.exit_codes.contains(&code)))
@@ -240,7 +239,7 @@ mod tests {
         let judged = |code, cause, found| {
             let mut result = JobResult { exit_code: Some(code), cause, ..JobResult::default() };
             spec.judge(&mut result, |_| found);
-            // The server judges again what a taker has judged.
+            // The server applies the rules again after the taker has.
             spec.judge(&mut result, |_| false);
             (result.cause, result.exception.unwrap_or_default())
         };

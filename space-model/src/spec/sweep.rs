@@ -1,4 +1,4 @@
-//! The values that a sweep runs through.
+//! The axes of a sweep, and the values that each of its jobs gets.
 
 use super::{Bindings, JobSpec, is_default};
 use crate::{Invalid, invalid, limits, text::excerpt};
@@ -12,7 +12,7 @@ use std::str::FromStr;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Axis {
-    /// "" is `{}`. A name that starts with `#` is not shown among a job's values.
+    /// The column names. The empty name is `{}`. A name that starts with `#` is hidden from a job's listed values.
     pub names: Vec<String>,
     pub values: Values,
 }
@@ -25,7 +25,7 @@ pub enum Values {
     Range(Range),
     /// The cells, row after row.
     List(Vec<String>),
-    /// Cells among the values of the batch's pages, which are counted from 0.
+    /// The cells are `count` values stored in the batch's pages, starting at index `first`, counted from 0.
     #[doc(hidden)]
     Paged {
         first: u64,
@@ -42,7 +42,7 @@ pub struct Range {
     pub start: i64,
     pub end: i64,
     pub step: i64,
-    /// Zeros pad each number to this many characters.
+    /// Each number is padded with leading zeros to this many characters.
     #[serde(default, skip_serializing_if = "is_default")]
     pub width: u8,
 }
@@ -105,7 +105,7 @@ impl Axis {
         Self { names, values: Values::List(cells) }
     }
 
-    /// Without the columns that are not shown among a job's values.
+    /// A copy without the hidden columns, whose names start with `#`.
     pub(crate) fn visible(&self) -> Self {
         let Values::List(cells) = &self.values else { return self.clone() };
         let is_visible = |name: &&String| !name.starts_with('#');
@@ -131,7 +131,7 @@ impl Axis {
         self.len() == 0
     }
 
-    /// The cells of one row. `paged` fetches a value of the batch's pages.
+    /// The cells of one row. `paged` fetches a value from the batch's pages by its index.
     #[doc(hidden)]
     pub fn row<E>(
         &self,
@@ -186,7 +186,7 @@ pub fn locate(axes: &[Axis], mut position: u64) -> Vec<u64> {
 }
 
 impl JobSpec {
-    /// The values that its sweep lists itself.
+    /// The values that are listed in the description itself, and not stored in pages.
     #[doc(hidden)]
     pub fn listed_values(&self) -> impl Iterator<Item = &String> {
         self.sweep
@@ -199,7 +199,7 @@ impl JobSpec {
         self.weight() + self.listed_values().map(|value| value.len() + 3).sum::<usize>()
     }
 
-    /// The values of the sweep's job at `position`, counted from 0, which is job `index` of its batch.
+    /// The values of the job at `position` in the sweep, counted from 0. `index` is that job's number in its batch.
     #[doc(hidden)]
     pub fn bindings<E>(
         &self,
@@ -214,7 +214,7 @@ impl JobSpec {
         Ok(Bindings::new(index, values))
     }
 
-    /// Each job of a description that carries its own values, numbered from `first_index`.
+    /// Expands a description into its jobs, numbered from `first_index`. Its values must not be paged.
     #[doc(hidden)]
     pub fn jobs(&self, first_index: u64) -> impl Iterator<Item = (Bindings, JobSpec)> {
         let shape =

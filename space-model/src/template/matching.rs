@@ -1,5 +1,5 @@
-//! Decides whether a document matches. Each pair of a template's and a document's elements is
-//! compared at most once, so no template makes the cost exponential.
+//! Decides whether a document matches a template. Each template element is compared with each document
+//! element at most once, so no template makes the cost exponential.
 
 use super::{AttributePattern, Pattern};
 use crate::xml::{Element, Name, trim};
@@ -40,7 +40,7 @@ fn each_has_its_own(patterns: &[Pattern], children: &[Element]) -> bool {
         let mut fitting = (0..children.len()).filter(|child| pattern.matches(&children[*child]));
         let Some(first) = fitting.next() else { return false };
         if rivals > 1 {
-            // With as many choices as rivals, a pattern always has one left.
+            // If `rivals` patterns compete, that many candidates are enough: the others cannot take them all.
             contested.push(std::iter::once(first).chain(fitting.take(rivals - 1)).collect());
         }
     }

@@ -1,4 +1,4 @@
-//! Templates: examples of the documents wanted. `docs/tuple-space.md` gives the rules.
+//! Parses templates, which select documents by example. `docs/tuple-space.md` gives the rules.
 
 mod matching;
 mod path;
@@ -12,7 +12,7 @@ use smol_str::SmolStr;
 /// What one text or attribute must satisfy.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Test {
-    /// Equality is a choice of one.
+    /// One of these values. A test for equality has just one.
     OneOf(Vec<SmolStr>),
     Prefix(SmolStr),
     /// A number within these bounds, which are included.
@@ -29,13 +29,13 @@ impl Test {
     }
 }
 
-/// The number that a text stands for in comparisons. Zero has no sign.
+/// Parses a text as a finite number, for comparisons. Negative zero becomes zero.
 pub fn number(text: &str) -> Option<f64> {
     text.parse::<f64>().ok().filter(|number| number.is_finite()).map(|number| number + 0.0)
 }
 
-/// Something that holds in every document that matches: it has a value at `path`, which passes
-/// `test`. Indexes use these to rule documents out, never to rule them in.
+/// A necessary condition for a match: the document has a value at `path` that passes `test`. Indexes use
+/// these to exclude documents. A document that meets them must still be matched against the template.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Requirement {
     pub path: Path,
@@ -101,7 +101,7 @@ impl Template {
         self.root.as_ref().is_none_or(|root| root.matches(document))
     }
 
-    /// The name asked of the root, unless the template is empty.
+    /// The name that the root element must have, or `None` for the empty template.
     pub fn root_name(&self) -> Option<&Name> {
         self.root.as_ref().map(|root| &root.name)
     }
@@ -120,8 +120,8 @@ impl Template {
         &self.requirements
     }
 
-    /// Whether the template asks only for the listed values of some `fields`, each a child of the
-    /// root in `namespace` and named once. Then its requirements say all there is to it.
+    /// Whether the template only tests some of `fields` against lists of values, where each field is a child of the root in
+    /// `namespace` and occurs once. If so, its requirements alone decide whether a document matches.
     pub fn asks_only_for(&self, namespace: &str, fields: &[&str]) -> bool {
         let bare = |pattern: &Pattern| pattern.attributes.is_empty() && pattern.absent.is_empty();
         self.root.as_ref().is_none_or(|root| {
@@ -157,7 +157,7 @@ impl Pattern {
     }
 }
 
-/// Turns a template's element into a pattern, and tells whether it is asked to be absent.
+/// Compiles a template's element into a pattern. The flag is true if the element must be absent.
 fn compile(element: &Element, parts: &mut usize) -> Result<(Pattern, bool), Invalid> {
     let equals = |value: &str| vec![Test::OneOf(vec![value.into()])];
     let mut pattern = Pattern { name: element.name.clone(), ..Pattern::default() };
@@ -198,7 +198,7 @@ fn compile(element: &Element, parts: &mut usize) -> Result<(Pattern, bool), Inva
 struct Conditions {
     tests: Vec<Test>,
     absent: bool,
-    /// The attribute that the conditions are about, in place of the element.
+    /// If set, the conditions apply to this attribute instead of the element.
     attribute: Option<SmolStr>,
 }
 

@@ -1,4 +1,4 @@
-//! Places in a document, as hints name them.
+//! Hashed paths to a document's elements and attributes, as hints and indexes use them.
 
 use crate::xml::{self, Element};
 use crate::{Invalid, invalid, text::excerpt};
@@ -21,7 +21,7 @@ impl Path {
         self.child("@").child(local)
     }
 
-    /// A hash of this path holding this value.
+    /// A hash of this path together with a value at it.
     pub fn holding(self, value: &str) -> u64 {
         hash(value.as_bytes(), !self.0)
     }

@@ -1,4 +1,4 @@
-//! Who may do what, and how much. `docs/security.md` explains it.
+//! Messages for tokens, roles, quotas and the audit log. `docs/security.md` explains them.
 
 use super::message;
 use crate::{Invalid, invalid, limits};
@@ -10,10 +10,10 @@ use std::fmt;
 
 /// The user of the token that the server writes into its own access file.
 pub const ADMIN: &str = "admin";
-/// Stands for every space among roles, and for every user among quotas.
+/// The wildcard that means every space in a token's roles, and every user in the quotas.
 pub const EVERY: &str = "*";
 
-/// What somebody may do in a space. Where several apply, the later one here counts.
+/// What a caller may do in a space. If several roles apply, the last in the order viewer, taker, user, admin wins.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
@@ -22,7 +22,7 @@ pub enum Role {
     /// Sees everything, and changes nothing.
     #[default]
     Viewer,
-    /// Runs the jobs of many owners, and reaches only those that it holds.
+    /// Runs the jobs of many owners, and can access only the jobs that it holds.
     Taker,
     /// Sees and changes their own jobs, tuples and files.
     User,
@@ -57,18 +57,18 @@ message! {
     #[serde(deny_unknown_fields)]
     pub struct NewToken {
         pub name: String,
-        /// Who owns what is made with it. By default this is the token's name.
+        /// The user who owns whatever is created with the token. By default this is the token's name.
         pub user: Option<String>,
-        /// By the space's name, or `*` for all others.
+        /// The role for each space, by its name. `*` applies to all other spaces.
         pub roles: BTreeMap<String, Role>,
-        /// How long it lasts. By default it lasts until it is revoked.
+        /// How long the token is valid. By default it is valid until it is revoked.
         pub expires_seconds: Option<f64>,
     }
 
-    /// Asks for a token with which a pilot does the caller's work as a taker, and nothing else.
+    /// Requests a token that lets a pilot act as a taker for the caller, and do nothing else.
     #[serde(deny_unknown_fields)]
     pub struct NewPilotToken {
-        /// The only owner whose jobs it takes.
+        /// If set, the pilot takes only this owner's jobs.
         pub owner: Option<String>,
         pub expires_seconds: f64,
     }
@@ -81,19 +81,19 @@ message! {
         pub created: Timestamp,
         #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
         pub expires: Option<Timestamp>,
-        /// Only the reply to its creation has this.
+        /// The secret. It is included only in the reply that creates the token.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub token: Option<String>,
     }
 
-    /// Signs one browser in to the dashboard.
+    /// A one-time code that signs a browser in to the dashboard.
     pub struct SignIn {
         pub code: String,
-        /// How long it can be used.
+        /// How long the code is valid.
         pub expires_seconds: f64,
     }
 
-    /// What a browser is given beside its cookie, which counts only together with this.
+    /// A secret that a browser gets along with its session cookie. The cookie is valid only together with it.
     pub struct Session {
         pub proof: String,
     }
@@ -102,26 +102,26 @@ message! {
         pub tokens: Vec<TokenInfo>,
     }
 
-    /// The most that a user may have. The first four count in each space, the others on the server.
+    /// A user's limits. `queued`, `running`, `tuples` and `bytes` apply to each space, and the others to the whole server.
     #[derive(Copy)]
     pub struct Quota {
         /// Jobs that are not DONE.
         pub queued: Option<u64>,
-        /// Jobs that are with takers.
+        /// Jobs that takers hold.
         pub running: Option<u64>,
         pub tuples: Option<u64>,
-        /// Of tuples, descriptions, results and files.
+        /// The total size of tuples, descriptions, results and files.
         pub bytes: Option<u64>,
         /// Requests that wait, and watchers.
         pub waiters: Option<u64>,
         /// Requests a second.
         pub rate: Option<u64>,
-        /// Their share of the takers beside other users'; 1 by default.
+        /// The user's share of the takers, relative to other users; 1 by default.
         pub weight: Option<u64>,
     }
 
     pub struct Quotas {
-        /// By the user's name. What is not set there is taken from `*`, except for `admin`.
+        /// Quotas by user name. Fields that are not set are taken from the entry `*`, except for the user `admin`.
         pub users: BTreeMap<String, Quota>,
     }
 
@@ -135,32 +135,32 @@ message! {
         pub waiters: u64,
     }
 
-    /// A user in one space.
+    /// A user's quota and usage in one space.
     pub struct Account {
         pub user: String,
-        /// Known only of the caller.
+        /// The role is given only in the caller's own account.
         pub role: Option<Role>,
         pub quota: Quota,
         pub usage: Usage,
     }
 
-    /// A request that changed something or was turned away.
+    /// An audit log entry for a request that changed something or was denied.
     pub struct AuditEntry {
         #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
         pub time: Timestamp,
         /// None if the caller was not known.
         pub user: Option<String>,
-        /// `token NAME`, `JWT` or `certificate`.
+        /// How the caller authenticated: `token NAME`, `JWT` or `certificate`.
         pub via: Option<String>,
         pub address: String,
         /// The method and the path.
         pub action: String,
         pub status: u16,
-        /// What it made, such as `batch 12`.
+        /// What the request created, such as `batch 12`.
         pub detail: Option<String>,
         /// The request's id, as in the log and the header X-Request-Id.
         pub request: Option<String>,
-        /// Above 1 if the entry stands for many like requests of one minute.
+        /// Above 1 if the entry sums up several similar requests within one minute.
         pub count: u64,
     }
 
@@ -172,7 +172,7 @@ message! {
 }
 
 impl Quotas {
-    /// The quota that holds for a user.
+    /// A user's effective quota, with the defaults filled in.
     pub fn of(&self, user: &str) -> Quota {
         let set = |name| self.users.get(name).copied().unwrap_or_default();
         let (own, all) = (set(user), set(EVERY));
@@ -196,20 +196,20 @@ impl Quotas {
 #[non_exhaustive]
 pub struct AccessFile {
     pub url: String,
-    /// It may be empty beside a certificate.
+    /// May be empty if a client certificate is given.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub token: String,
     pub space: Option<String>,
-    /// The server's key, as [`pin`] writes it. With one, no other check of the certificate is made.
+    /// The hash of the server's public key, as [`pin`] writes it. If it is set, the certificate is not checked otherwise.
     pub pin: Option<String>,
-    /// Further authorities to trust. This and the next two are PEM text, or the path of a file with it.
+    /// Additional certificate authorities to trust. This, `certificate` and `key` are each PEM text or the path of a PEM file.
     pub ca: Option<String>,
-    /// The caller's own certificate, and its key.
+    /// The client certificate, whose private key is in `key`.
     pub certificate: Option<String>,
     pub key: Option<String>,
 }
 
-/// Names a public key by its SHA-256, as curl's `--pinnedpubkey` does.
+/// Formats a public key's SHA-256 as a pin, in the form of curl's `--pinnedpubkey`.
 pub fn pin(digest: &[u8]) -> String {
     format!("sha256//{}", BASE64_STANDARD.encode(digest))
 }

@@ -1,3 +1,5 @@
+//! Messages for submitting batches and for reading their progress, results and usage.
+
 use super::message;
 use crate::job::JobInfo;
 use crate::spec::{JobSpec, Page, is_default};
@@ -5,21 +7,21 @@ use crate::workflow::{Edge, Node};
 use jiff::Timestamp;
 
 message! {
-    /// How far a batch has come.
+    /// The progress of a batch.
     pub struct BatchStatus {
         pub batch: u64,
         pub jobs: u64,
         pub waiting: u64,
         pub new: u64,
         pub submitted: u64,
-        /// Those of the submitted that have started.
+        /// The submitted jobs that have started.
         pub running: u64,
         pub done: u64,
         pub succeeded: u64,
         pub failed: u64,
         pub cancelled: u64,
         pub skipped: u64,
-        /// Of the jobs that did not succeed, those that do not count against their workflow.
+        /// The jobs that did not succeed but do not make their workflow fail.
         #[serde(skip_serializing_if = "is_default")]
         pub handled: u64,
         /// How many steps it has, if it is a workflow.
@@ -29,12 +31,12 @@ message! {
         pub owner: String,
         #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
         pub created: Timestamp,
-        /// Why none of its jobs runs or can start, if that is so.
+        /// If none of the batch's jobs is running or can start, the reason.
         pub blocked: Option<String>,
-        /// In how long its last job is expected to end, and the standard deviation of that.
+        /// The expected time until the last job ends. `finish_spread_seconds` is its standard deviation.
         pub finish_seconds: Option<f64>,
         pub finish_spread_seconds: Option<f64>,
-        /// What the whole batch's attempts have cost that are over.
+        /// The total cost of the batch's finished attempts.
         pub cost: f64,
         #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,10 +45,10 @@ message! {
         pub probability: Option<f64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub budget: Option<f64>,
-        /// Why its deadline or its budget is not expected to hold, if that is so.
+        /// If the batch is expected to miss its deadline or exceed its budget, the reason.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub out_of_reach: Option<String>,
-        /// What the server could not honour in a submission.
+        /// The parts of the submission that the server could not honour.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub warnings: Vec<String>,
     }
@@ -57,24 +59,24 @@ message! {
         pub next: Option<u64>,
     }
 
-    /// The next pages of a batch. Nothing of the batch shows until its last part has arrived.
+    /// One part of a batch's upload, with its next pages. The batch is invisible until its last part has arrived.
     pub struct Part {
-        /// What the reply to the first part gave.
+        /// The batch's number, from the reply to the first part.
         pub batch: Option<u64>,
-        /// Under a key that is in use, the pages must be the same as before.
+        /// Identifies the submission. If the key is already in use, the pages must be the same as before.
         pub key: Option<String>,
         pub name: Option<String>,
         pub priority: i16,
         /// Once this many jobs have failed, the others end SKIPPED.
         pub max_fails: Option<u64>,
-        /// The URL that is sent its status once all its jobs are DONE.
+        /// A URL that receives the batch's status once all its jobs are DONE.
         #[serde(skip_serializing_if = "is_default")]
         pub webhook: Option<String>,
-        /// IDs that all its jobs wait for, each perhaps with :failure, :always or an exception.
+        /// IDs that all jobs of the batch wait for. Each may end in `:failure`, `:always`, or a colon and an exception's name.
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub after: Vec<Edge>,
-        /// The same, where each job waits for the one in its own place.
+        /// Like `after`, but each job waits only for the job at the same position.
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub after_each: Vec<Edge>,
@@ -84,10 +86,10 @@ message! {
         pub last: bool,
     }
 
-    /// How far a step of a workflow has come.
+    /// The progress of one step of a workflow.
     pub struct StepStatus {
         pub name: String,
-        /// Its jobs, if it has any.
+        /// The ID of the step's jobs, if it has any.
         pub id: Option<String>,
         pub jobs: u64,
         pub waiting: u64,
@@ -97,7 +99,7 @@ message! {
         pub failed: u64,
         pub cancelled: u64,
         pub skipped: u64,
-        /// Its one job stands for those that it will fan out into.
+        /// The step has not fanned out yet. Until then, a single job represents its future jobs.
         pub fans_out: bool,
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -108,14 +110,14 @@ message! {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub first_of: Vec<Edge>,
-        /// The step that has come first, or failed last.
+        /// For a first-of step, the option that won. If none did, the last of its options that failed.
         pub stands_for: Option<String>,
     }
 
-    /// A batch that is no workflow has one step.
+    /// The steps of a batch. A batch that is not a workflow has one step.
     pub struct StepList {
         pub steps: Vec<StepStatus>,
-        /// The jobs of other batches that it waits for.
+        /// The jobs of other batches that this batch waits for.
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub after: Vec<Edge>,
@@ -135,9 +137,9 @@ message! {
     /// Finished jobs of a batch.
     pub struct Results {
         pub jobs: Vec<JobInfo>,
-        /// For each job, the `after` that continues behind it.
+        /// For each job, the `after` that resumes the list after that job.
         pub cursors: Vec<u64>,
-        /// The `after` that continues behind this page.
+        /// The `after` that resumes the list after this page.
         pub cursor: u64,
         /// The batch is done, and no result follows these.
         pub complete: bool,
@@ -147,15 +149,15 @@ message! {
         pub created: Option<Timestamp>,
     }
 
-    /// Asks for the FAILED and SKIPPED jobs to run again, with all their retries.
+    /// Runs the FAILED and SKIPPED jobs again, with their retry counts reset.
     #[serde(deny_unknown_fields)]
     pub struct Rerun {
         /// What to replace in their descriptions. Inputs replace those of the same name.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub changes: Option<JobSpec>,
-        /// The CANCELLED ones too.
+        /// Also run the CANCELLED jobs again.
         pub cancelled: bool,
-        /// They do not start from their checkpoints.
+        /// Start from the beginning, and not from checkpoints.
         pub fresh: bool,
         /// The batch's new limit on failed jobs.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -175,12 +177,12 @@ message! {
     /// Jobs that wait for the same reason.
     pub struct WaitingGroup {
         pub jobs: u64,
-        /// The first of them.
+        /// The ID of the first of these jobs.
         pub first: String,
-        /// Whether they will start with nobody's help.
+        /// Whether the jobs will start without anyone's intervention.
         pub fits: bool,
         pub reason: String,
-        /// In how long the first is expected to start.
+        /// The expected time until the first job starts.
         pub start_seconds: Option<f64>,
     }
 
@@ -190,7 +192,7 @@ message! {
         /// The taker, or for a pilot the taker that submitted it.
         pub site: String,
         pub attempts: u64,
-        /// Those that failed or were lost.
+        /// The attempts that failed or were lost.
         pub failures: u64,
         pub core_hours: f64,
         pub cost: f64,
@@ -231,7 +233,7 @@ impl BatchStatus {
         )
     }
 
-    /// Whether every job has succeeded, or in a workflow was made up for or not needed.
+    /// Whether every job has succeeded or, in a workflow, had its failure handled or was not needed.
     pub fn is_success(&self) -> bool {
         self.succeeded + self.handled == self.jobs
     }

@@ -1,4 +1,4 @@
-//! The one request that takers make. `docs/rest.md` describes the protocol.
+//! Messages of the exchange, the request in which takers report and receive jobs. `docs/rest.md` describes the protocol.
 
 use super::message;
 use crate::job::{Content, JobResult};
@@ -13,13 +13,13 @@ use std::collections::BTreeMap;
 pub enum TakerState {
     #[default]
     Working,
-    /// It finishes what it has and takes no more.
+    /// The taker finishes the jobs that it has, and takes no more.
     Draining,
-    /// This is its last message, and whatever it still holds goes back.
+    /// This is the taker's last message. Any jobs that it still holds are returned to the queue.
     Leaving,
-    /// It gets no work for now, at its own request or because it fails what others run well.
+    /// The taker gets no jobs for now, at its own request or because jobs fail on it that succeed elsewhere.
     SetAside,
-    /// Its next message is overdue. Only the server says this.
+    /// The taker's next message is overdue. Only the server sets this state.
     Suspected,
 }
 
@@ -38,7 +38,7 @@ pub enum Stop {
 /// The header in which a relay gives its name, percent-encoded.
 pub const RELAY: &str = "jobspace-relay";
 
-/// The upload that holds what a running job has written to `stream` so far.
+/// The name of the upload that holds what a running job has written to `stream` so far.
 pub fn live_upload(lease: &str, stream: &str) -> String {
     format!("{lease}.{stream}")
 }
@@ -46,52 +46,52 @@ pub fn live_upload(lease: &str, stream: &str) -> String {
 message! {
     pub struct Exchange {
         pub takers: Vec<Report>,
-        /// How long to hold the reply while there is nothing to say.
+        /// How long the server may delay its reply while it has nothing to send.
         pub wait_seconds: f64,
     }
 
-    /// One taker's news. Sending it keeps all of that taker's leases alive.
+    /// One taker's status report. Sending it renews all of that taker's leases.
     pub struct Report {
         pub name: String,
-        /// New at each start of the taker.
+        /// An id that changes each time the taker starts.
         pub incarnation: String,
-        /// Rises with each exchange. One that arrives after a higher one is ignored.
+        /// A sequence number that rises with each exchange. A report that arrives after one with a higher number is ignored.
         pub number: u64,
         pub state: TakerState,
-        /// Why it has set itself aside, or what keeps it from starting the jobs that it would take.
+        /// Why the taker has set itself aside, or why it cannot start jobs that it would otherwise take.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub reason: Option<String>,
-        /// What its batch system says of the batch jobs that wait. Each report has all of it.
+        /// The batch system's reasons why the taker's batch jobs are waiting. Every report has the complete list.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub pending: Vec<Pending>,
-        /// Incarnations that it knows to be dead, and whose results it has taken over. Sent with `holding`.
+        /// Incarnations that the taker knows to be dead, and whose results it has taken over. Sent with `holding`.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub predecessors: Vec<String>,
-        /// Sent with `holding`, and when it changes.
+        /// Sent with `holding`, and whenever the offer changes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub offer: Option<Offer>,
-        /// Every lease that the taker has. Sent first, and after any exchange that failed.
+        /// Every lease that the taker holds. Sent in the first exchange, and after any exchange that failed.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub holding: Option<Vec<String>>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub started: Vec<Started>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub finished: Vec<Finished>,
-        /// Leases of jobs that it will not finish.
+        /// Leases of jobs that the taker gives back unfinished.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub returned: Vec<String>,
     }
 
     pub struct Pending {
         pub reason: String,
-        /// The jobs that wait for this reason. Without any, it is a sentence about pilots.
+        /// The jobs that wait for this reason. If there are none, `reason` is a sentence about the taker's pilots.
         pub leases: Vec<String>,
     }
 
     pub struct Started {
         pub lease: String,
         pub site_job_id: String,
-        /// It has only entered a batch system's queue.
+        /// The job has only entered a batch system's queue, and is not running yet.
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         pub queued: bool,
     }
@@ -101,36 +101,36 @@ message! {
         pub result: JobResult,
     }
 
-    /// A running job's restart files, all of one moment.
+    /// A consistent snapshot of a running job's restart files.
     pub struct Checkpoint {
         pub files: BTreeMap<String, Content>,
-        /// About how often this attempt had written them by then. It tells which replica has come further.
+        /// Roughly how many times this attempt has written the files. It shows which replica has made more progress.
         pub writes: u64,
     }
 
     /// Acknowledges an exchange, with one entry for each of its takers.
     pub struct ExchangeReply {
         pub takers: Vec<Orders>,
-        /// How long leases outlive a taker's last exchange.
+        /// How long leases stay valid after a taker's last exchange.
         pub lease_seconds: f64,
     }
 
     pub struct Orders {
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub jobs: Vec<Assignment>,
-        /// Leases that are no longer current. Their jobs are to be ended.
+        /// Leases that are no longer valid. The taker must kill their jobs.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub end: Vec<String>,
-        /// Leases whose output somebody wants to see while their jobs run.
+        /// Leases of running jobs whose live output somebody wants to see.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub follow: Vec<String>,
-        /// Leases of jobs that are to be returned, unless they have started.
+        /// Leases of jobs that the taker must give back, unless they have started.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub recall: Vec<String>,
-        /// Folders to look for. The answers go into its offer.
+        /// Shared folders that the taker must look for. It answers in the `folders` of its offer.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub folders: Vec<FolderQuestion>,
-        /// The NEW jobs that fit its offer, whenever they have changed.
+        /// The NEW jobs that fit the taker's offer. Sent whenever they have changed.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub demand: Option<Vec<Demand>>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -139,7 +139,7 @@ message! {
         pub resync: bool,
     }
 
-    /// Whether jobs of this owner would find the folder with this fingerprint at this path.
+    /// Asks a taker whether this owner's jobs would find the folder with this fingerprint at this path.
     pub struct FolderQuestion {
         pub owner: String,
         pub path: String,
@@ -153,25 +153,25 @@ message! {
     }
 
     pub struct FolderSightings {
-        /// The names of those that have proved it.
+        /// The names of the takers that have proved that they see the folders.
         pub takers: Vec<String>,
-        /// How many have yet to answer.
+        /// How many takers have yet to answer.
         pub pending: u64,
     }
 
-    /// NEW jobs of one batch that need the same.
+    /// NEW jobs of one batch that have the same requirements.
     pub struct Demand {
         pub batch: u64,
         pub name: Option<String>,
         pub owner: String,
         pub jobs: u64,
-        /// For each job, on each of its nodes.
+        /// What each job needs on each of its nodes.
         pub resources: Resources,
-        /// Zero unless they are parallel.
+        /// The nodes for each job, or zero if the jobs are not parallel.
         pub nodes: u64,
         pub tags: Vec<String>,
         pub time_seconds: Option<f64>,
-        /// How long the batch's jobs have taken.
+        /// The mean run time of the batch's jobs so far.
         pub mean_seconds: Option<f64>,
     }
 
@@ -186,9 +186,9 @@ message! {
 
     pub struct TakerInfo {
         pub name: String,
-        /// The user that it has signed in as.
+        /// The user that the taker is authenticated as.
         pub user: String,
-        /// The taker that submitted it as a pilot, or whose relay it uses.
+        /// The taker that submitted this one as a pilot, or whose relay this one uses.
         pub parent: Option<String>,
         /// `direct` or `pilot`, if it uses a batch system.
         pub mode: Option<String>,
@@ -198,14 +198,14 @@ message! {
         /// Why its pilots and jobs wait in its batch system.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub pending: Option<String>,
-        /// How much longer the server keeps it aside.
+        /// How much longer the server keeps the taker set aside.
         pub aside_seconds: Option<f64>,
         pub host: String,
         pub resources: Resources,
         /// Jobs that it holds.
         pub jobs: u64,
         pub running: u64,
-        /// Jobs that it has finished since it, or the server, started.
+        /// Jobs that the taker has finished since it started, or since the server started if that was later.
         pub done: u64,
         pub silent_seconds: f64,
         pub applications: Vec<String>,

@@ -1,4 +1,4 @@
-//! What has happened in a space, and how a batch has run.
+//! Messages for a space's event history and trend, and for a batch's failures and timeline.
 
 use super::message;
 use crate::job::{Cause, JobInfo, Outcome};
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 message! {
     /// An entry of a space's history.
     pub struct HistoryEvent {
-        /// The `after` that continues behind it.
+        /// Pass this as `after` to resume after this event.
         pub id: u64,
         #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
         pub time: Timestamp,
@@ -21,7 +21,7 @@ message! {
         /// The job, or the first of several.
         #[serde(skip_serializing_if = "is_default")]
         pub job: Option<String>,
-        /// How many jobs it is about, unless it is about one.
+        /// The number of jobs that the event is about, if it is not about a single job.
         #[serde(skip_serializing_if = "is_default")]
         pub jobs: Option<u64>,
         #[serde(skip_serializing_if = "is_default")]
@@ -37,17 +37,18 @@ message! {
 
     pub struct History {
         pub events: Vec<HistoryEvent>,
-        /// The `after` that continues behind this page, which may be empty though more follows.
+        /// The `after` that resumes after this page. A page may be empty even though more events follow.
         pub cursor: u64,
-        /// No later event has happened yet. With `latest`, false says that the search has not reached back far enough.
+        /// No later event has happened yet. With `latest`, false means that the search stopped before it had
+        /// gone back far enough.
         pub complete: bool,
-        /// Events behind the given `after` are no longer kept.
+        /// Some events after the given `after` are no longer kept.
         pub missed: bool,
     }
 
-    /// The jobs at the end of a step of time. They stay so until the next point.
+    /// The job counts at the end of one time interval. They stay the same until the next point.
     pub struct TrendPoint {
-        /// The step's start, in seconds since 1970.
+        /// The interval's start, in seconds since 1970.
         pub unix_seconds: i64,
         pub waiting: u64,
         pub new: u64,
@@ -62,71 +63,71 @@ message! {
 
     pub struct Trend {
         pub step_seconds: u64,
-        /// The first is from before the time asked for, and the last is of now.
+        /// The first point is from before the requested time, and the last has the current counts.
         pub points: Vec<TrendPoint>,
     }
 
-    /// Jobs that have failed alike.
+    /// Jobs that have failed in the same way.
     pub struct FailureGroup {
         pub jobs: u64,
-        /// With `…` where the jobs' reasons differ.
+        /// The common reason, with `…` where the jobs' reasons differ.
         pub reason: String,
         pub cause: Option<Cause>,
         pub first: Option<JobInfo>,
-        /// The first few.
+        /// The IDs of the first few jobs.
         pub examples: Vec<String>,
-        /// Those with the most first.
+        /// The takers on which the jobs failed, with the highest count first.
         pub takers: Vec<TakerCount>,
     }
 
     pub struct TakerCount {
-        /// None stands for all others.
+        /// The taker's name. The entry without a name sums up all other takers.
         pub taker: Option<String>,
         pub jobs: u64,
     }
 
     pub struct Failures {
-        /// The largest first.
+        /// The largest group comes first.
         pub groups: Vec<FailureGroup>,
     }
 
-    /// How a batch has run. Each list of numbers has one for each step of time from `start` on.
+    /// A batch's progress over time. Each list of numbers has one entry for each interval of `step_seconds`, from `start` on.
     pub struct Timeline {
         #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
         pub start: Timestamp,
         pub step_seconds: f64,
-        /// From `start` to the latest that has happened.
+        /// The time from `start` to the latest event.
         pub seconds: f64,
-        /// The jobs that stood so at the step's end.
+        /// How many jobs had succeeded by the end of each interval. `failed` and `dropped` count likewise.
         pub succeeded: Vec<u64>,
         pub failed: Vec<u64>,
         /// Cancelled or skipped.
         pub dropped: Vec<u64>,
         pub sites: Vec<SiteTimeline>,
-        /// Every attempt, as long as they are few.
+        /// Every attempt, or none if there are too many.
         pub attempts: Option<Vec<AttemptSpan>>,
         pub run_times: Vec<RunTimes>,
     }
 
-    /// The attempts on one taker, or on all pilots of one.
+    /// The attempts on one taker, or on all pilots of one taker.
     pub struct SiteTimeline {
-        /// None stands for all others.
+        /// The site's name. The entry without a name sums up all other sites.
         pub name: Option<String>,
-        /// Those that have ended.
+        /// The attempts that have ended.
         pub attempts: u64,
         pub failures: u64,
-        /// The run time of those that succeeded.
+        /// The mean run time of the attempts that succeeded.
         pub mean_seconds: Option<f64>,
-        /// How many ran at once, on average.
+        /// For each interval, the average number of running attempts.
         pub running: Vec<f32>,
-        /// How many ended in failure.
+        /// For each interval, the number of attempts that failed in it.
         pub failing: Vec<u32>,
     }
 
     pub struct AttemptSpan {
         pub job: String,
         pub attempt: u32,
-        /// Its place among the sites.
+        /// An index into the timeline's `sites`.
         pub site: u32,
         pub from_seconds: f64,
         pub to_seconds: f64,
@@ -134,7 +135,7 @@ message! {
         pub under_way: bool,
     }
 
-    /// The results whose attempts took this long.
+    /// One bucket of a histogram of run times.
     pub struct RunTimes {
         pub from_seconds: f64,
         pub to_seconds: f64,

@@ -16,7 +16,7 @@ pub const DEFAULT_SPACE: &str = "main";
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 pub const REQUEST_ID: &str = "x-request-id";
 
-/// Declares a message. Its fields all have defaults, so that either side may be newer.
+/// Declares a message. All its fields have defaults, so that client and server may be of different versions.
 macro_rules! message {
     ($($(#[$meta:meta])* pub struct $name:ident { $($body:tt)* })*) => {$(
         #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -32,7 +32,7 @@ pub(crate) use message;
 message! {
     /// An RFC 9457 problem document.
     pub struct Problem {
-        /// `urn:jobspace:problem:` and a word that programs can test.
+        /// `urn:jobspace:problem:` followed by a word that programs can test.
         #[serde(rename = "type")]
         pub kind: String,
         pub title: String,
@@ -60,13 +60,13 @@ message! {
         pub size: u64,
     }
 
-    /// A file or folder that is kept under a name.
+    /// A file or folder that the server stores under a name.
     pub struct Data {
         pub name: String,
-        /// What to give as an input's source.
+        /// The `source` to use for it in a job's input.
         pub source: String,
         pub size: u64,
-        /// The server sets it.
+        /// The server sets this field.
         pub owner: String,
     }
 

@@ -1,3 +1,5 @@
+//! Messages for tuples, watch events, index hints and spaces.
+
 use super::message;
 use crate::spec::JobSpec;
 use std::collections::BTreeMap;
@@ -6,7 +8,7 @@ message! {
     /// The ids of written tuples, in the order of writing.
     pub struct Ids {
         pub ids: Vec<String>,
-        /// What the server could not honour in a job's description.
+        /// The parts of a job's description that the server could not honour.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub warnings: Vec<String>,
     }
@@ -20,13 +22,13 @@ message! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub lease_seconds: Option<f64>,
         pub xml: String,
-        /// A job's JobID. The remaining fields are also for jobs only.
+        /// The JobID, if the tuple is a job. `command`, `inputs` and `spec` are also set only for jobs.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub job: Option<String>,
-        /// The program and its arguments, unless only a site's table knows the program.
+        /// The program and its arguments. Absent if the job names an application that only a site can map to a program.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub command: Option<Vec<String>>,
-        /// Names and sources.
+        /// The source of each input, by its name.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub inputs: Option<BTreeMap<String, String>>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,15 +41,15 @@ message! {
 
     /// What a search cost.
     pub struct Explanation {
-        /// The indexes that served, by path. None means a scan.
+        /// The paths of the indexes that were used. An empty list means a scan.
         pub indexes: Vec<String>,
         /// The tuples that were looked at.
         pub examined: u64,
     }
 
-    /// A change that a watcher is told of.
+    /// A change in the space, as it is sent to a watcher.
     pub struct Event {
-        /// The `after` that resumes behind this event.
+        /// Pass this as `after` to resume after this event.
         pub id: u64,
         /// `write`, `take`, `lease`, `release`, `expire`, or `change` for a job's new Status.
         pub kind: String,
@@ -56,20 +58,20 @@ message! {
         pub xml: String,
     }
 
-    /// Paths that searches will often use.
+    /// Paths that searches will often use, and that the server therefore indexes.
     pub struct Hints {
-        /// For values that many tuples share. Their counts are reported.
+        /// Paths with few distinct values, each shared by many tuples. The server reports the count for each value.
         pub partitions: Vec<String>,
-        /// For any values, also in comparisons of numbers.
+        /// Paths with any number of distinct values. These indexes also serve numeric comparisons.
         pub indexes: Vec<String>,
     }
 
-    /// The counts are of what the caller may see.
+    /// A summary of a space. The counts include only what the caller may see.
     pub struct SpaceInfo {
         pub name: String,
-        /// Its users see and change each other's jobs, tuples and files.
+        /// The space's users can see and change each other's jobs, tuples and files.
         pub shared: bool,
-        /// The name of the policy that hands out its jobs.
+        /// The name of the space's scheduling policy.
         pub policy: String,
         /// Tuples that templates can see, jobs included.
         pub tuples: u64,
@@ -84,11 +86,11 @@ message! {
 
     pub struct HintInfo {
         pub path: String,
-        /// False while it is being built.
+        /// False while the index is being built.
         pub ready: bool,
-        /// Different values at the path.
+        /// The number of distinct values at the path.
         pub values: u64,
-        /// For a partition, the tuples under each of its first hundred values.
+        /// For a partition, the number of tuples with each of its first hundred values.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub counts: Vec<ValueCount>,
     }

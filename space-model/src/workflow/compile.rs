@@ -1,11 +1,11 @@
-//! Turns a workflow as people write it into the steps that a batch has.
+//! Compiles a workflow as users write it into the nodes and jobs that are submitted as a batch.
 
 use super::{Edge, Fan, Node, Outline, Over, Step, When, Workflow, join, repeat, stem};
 use crate::spec::{Axis, JobSpec};
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::collections::HashSet;
 
-/// What the job is called in which the server lists a fan-out's values.
+/// The name of the stand-in job in which the server lists the values that a step fans out over.
 const LISTING: &str = "fan-out";
 
 /// A step with its jobs, ready to be sent.
@@ -16,7 +16,7 @@ pub struct Stage {
 }
 
 impl Step {
-    /// With the edges that its inputs imply.
+    /// The step's node, including the edges that its inputs and its fan-out imply.
     fn node(&self) -> Node {
         let mut node = Node { name: self.name.clone(), ..Node::default() };
         (node.after, node.after_each) = (self.after.clone(), self.after_each.clone());
@@ -50,7 +50,7 @@ impl Step {
             job.check()?;
             job.name.get_or_insert_with(|| self.name.clone());
         }
-        // Steps such as fit1 and fit2 are taken to be alike.
+        // Steps whose names differ only in trailing digits, such as fit1 and fit2, share their run-time statistics.
         let kind = stem(&self.name).trim_end_matches(|c: char| c.is_ascii_digit());
         node.task = jobs.first().map(|job| format!("{}/{kind}", job.task_type())).unwrap_or_default();
         node.time_seconds = jobs.first().and_then(|job| job.time_seconds);
@@ -67,7 +67,7 @@ impl Step {
     }
 }
 
-/// The bytes that copies of sweeps and of repeated steps may still take.
+/// The remaining byte budget for copies of inherited sweeps and of repeated steps.
 pub(super) struct Room(usize);
 
 impl Room {
@@ -87,7 +87,7 @@ impl Stage {
         self.node.weight() + self.jobs.iter().map(JobSpec::weight_with_values).sum::<usize>()
     }
 
-    /// What its jobs run.
+    /// The descriptions that the step runs. For a fan-out, this is the one that runs for each value.
     pub fn specs_mut(&mut self) -> &mut [JobSpec] {
         self.node.fan.as_mut().map_or(&mut self.jobs, |fan| std::slice::from_mut(&mut fan.job))
     }
@@ -96,7 +96,8 @@ impl Stage {
         self.node.fan.as_ref().map_or(&self.jobs, |fan| std::slice::from_ref(&fan.job))
     }
 
-    /// A repeat's first round may have an input of its own where later ones get the last round's.
+    /// Rejects two inputs of the same name. An input from the previous round may share its name with another
+    /// input, which is then used only in the first round.
     fn check_input_names(&self) -> Result<(), Invalid> {
         let own = self.specs().iter().flat_map(|job| &job.inputs).map(|input| (join(&[&input.name]), false));
         let mut taken: HashSet<_> = own.collect();
@@ -119,7 +120,7 @@ fn outline_of(stages: &[Stage]) -> Result<Outline, Invalid> {
     Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())
 }
 
-/// Refuses an edge on an exception that no rule of its step names.
+/// Rejects an edge that waits for an exception which no rule of the parent step defines.
 fn check_exceptions(stages: &[Stage], outline: &Outline) -> Result<(), Invalid> {
     for (stage, parents) in stages.iter().zip(&outline.parents) {
         for (edge, parent) in stage.node.edges().zip(parents.iter().map(|parent| &stages[*parent])) {
@@ -139,7 +140,7 @@ fn check_exceptions(stages: &[Stage], outline: &Outline) -> Result<(), Invalid> 
     Ok(())
 }
 
-/// Names the inputs that have no name yet, by whether they come from one job or from many.
+/// Gives unnamed inputs their default names, which depend on whether they come from one job or from many.
 fn name_inputs(stages: &mut [Stage], outline: &Outline) -> Result<(), Invalid> {
     for number in &outline.order {
         let has_sweep = outline.parents[*number].iter().any(|parent| stages[*parent].node.sweeps);
@@ -170,7 +171,7 @@ fn name_inputs(stages: &mut [Stage], outline: &Outline) -> Result<(), Invalid> {
 }
 
 impl Workflow {
-    /// Gives each step that follows a sweep job by job, and has none of its own, the values of that sweep.
+    /// Copies a parent's sweep to each step that follows it with after-each and has no sweep of its own.
     #[doc(hidden)]
     pub fn inherit_sweeps(&mut self) -> Result<(), Invalid> {
         self.inherit_within(&mut Room(usize::MAX))
@@ -193,13 +194,13 @@ impl Workflow {
         Ok(())
     }
 
-    /// Refuses all that could not run as it is written.
+    /// Compiles the workflow, and rejects anything that could not run as it is written.
     #[doc(hidden)]
     pub fn compile(self) -> Result<Vec<Stage>, Invalid> {
         self.compile_within(usize::MAX)
     }
 
-    /// The same, but it may grow by only so many bytes.
+    /// Like [`Self::compile`], but inherited sweeps and unrolled repeats may add at most `bytes`.
     #[doc(hidden)]
     pub fn compile_within(mut self, bytes: usize) -> Result<Vec<Stage>, Invalid> {
         let room = &mut Room(bytes);

@@ -7,7 +7,7 @@ use crate::xml::{Document, Element};
 use crate::{Invalid, invalid, template::number, text::excerpt, units};
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-/// For each kind of odd value, how often it was met, and where first.
+/// Collects warnings: for each kind of anomaly, how often it occurred and where it occurred first.
 #[derive(Default)]
 struct Oddities(BTreeMap<&'static str, (u64, String)>);
 
@@ -35,7 +35,7 @@ fn used<'a>(job: &'a Element, link: &'a str) -> impl Iterator<Item = &'a str> {
     job.all("uses").filter(has_link).map(file_name)
 }
 
-/// The words of an `<argument>`, in which elements stand for the names of files.
+/// Splits an `<argument>` into words, and replaces each child element with the file name that it gives.
 fn arguments(document: &Document, path: [&Element; 3]) -> Result<Vec<String>, Invalid> {
     let unreadable = |_| Invalid("its <argument> cannot be read".into());
     let (text, mut words) = (document.cut(&path), String::new());
@@ -107,7 +107,7 @@ fn note_odd_files(jobs: &[&Element], odd: &mut Oddities) {
     }
 }
 
-/// The numbers of each job's parents.
+/// The indexes of each job's parents.
 fn parents(
     root: &Element,
     numbers: &HashMap<&str, usize>,
@@ -171,7 +171,7 @@ pub fn read(document: &Document) -> Result<(Workflow, Vec<String>), Invalid> {
             used(jobs[number], "input").filter(is_plain).collect();
         for parent in parents {
             let from = steps[parent].name.clone();
-            // Nothing says that the site's application makes what the generator has imagined.
+            // The inputs are optional, since the site's application may not create every file that the DAX declares.
             let flows = wanted.extract_if(.., |name| made[parent].contains(name));
             steps[number]
                 .inputs

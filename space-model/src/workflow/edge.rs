@@ -1,4 +1,4 @@
-//! What jobs wait for.
+//! Dependencies between steps or batches, and their conditions.
 
 use crate::{Invalid, invalid, text::excerpt};
 use serde::{Deserialize, Serialize};
@@ -12,22 +12,22 @@ pub enum When {
     /// All succeed.
     #[default]
     Success,
-    /// All are DONE, and one has failed.
+    /// All are DONE, and at least one has failed.
     Failure,
     /// All are DONE.
     Always,
-    /// All are DONE, and one has ended with this exception.
+    /// All are DONE, and at least one has ended with this exception.
     Exception(String),
     /// All succeed, and none with this exception.
     Without(String),
 }
 
-/// Written `FROM` or `FROM:WHEN`, as in `fit`, `fit:failure`, `fit:always`, `fit:diverged` or `fit:!diverged`.
+/// A dependency, written `FROM` or `FROM:WHEN`, as in `fit`, `fit:failure`, `fit:always`, `fit:diverged` or `fit:!diverged`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub struct Edge {
-    /// A step's name, or between batches an ID.
+    /// A step's name, or an ID if the dependency is on another batch.
     pub from: String,
     pub when: When,
 }

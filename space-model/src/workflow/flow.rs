@@ -1,4 +1,4 @@
-//! How one step's outputs become another's inputs, or the values of its sweep.
+//! Passes one step's outputs to another step, as its inputs or as the values of its sweep.
 
 use crate::job::{Content, JobInfo};
 use crate::spec::{Axis, Bindings, Input, JobSpec, is_default};
@@ -14,15 +14,15 @@ use std::collections::BTreeMap;
 #[non_exhaustive]
 pub struct Flow {
     pub step: String,
-    /// A file, a folder, a glob, `stdout` or `stderr`. Empty for all.
+    /// A file, a folder, a glob, `stdout` or `stderr`. An empty path selects all outputs.
     #[serde(skip_serializing_if = "is_default")]
     pub path: String,
-    /// Its place in the job's folder. A workflow gives it one if this is empty.
+    /// The input's path in the job's folder. If it is empty, a default is chosen when the workflow is compiled.
     pub name: String,
-    /// The job runs without it if it was not made.
+    /// The job runs even if the earlier step did not create this output.
     #[serde(skip_serializing_if = "is_default")]
     pub optional: bool,
-    /// It comes from the round before, of a repeat.
+    /// The output comes from the previous round of a repeat.
     #[serde(skip)]
     pub previous: bool,
 }
@@ -36,7 +36,7 @@ impl Flow {
         match self.path.trim_end_matches('/').rsplit('/').next() {
             _ if from_many || self.path.is_empty() => self.step.clone(),
             Some(last) if !is_pattern(&self.path) && !self.path.contains('{') => last.into(),
-            // A placeholder such as {/.} has a slash of its own.
+            // A placeholder such as {/.} contains a slash, so the path cannot be split at its last slash.
             _ if !is_pattern(&self.path) => self.path.clone(),
             _ => ".".into(),
         }
@@ -55,7 +55,7 @@ pub enum Over {
     Names,
 }
 
-/// A sweep whose first values come from an earlier step's outputs, as `{}`.
+/// A fan-out: a sweep whose first axis, `{}`, gets its values from an earlier step's outputs.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
@@ -64,7 +64,7 @@ pub struct Fan {
     pub step: String,
     pub path: String,
     pub over: Over,
-    /// Of lines that are neither UTF-8 nor marked by a byte order mark.
+    /// The encoding of the lines, if they are not UTF-8 and have no byte order mark.
     #[serde(skip_serializing_if = "is_default")]
     pub encoding: Option<String>,
     /// What runs for each value.
@@ -72,7 +72,7 @@ pub struct Fan {
 }
 
 impl Fan {
-    /// Without a path, the lines are those of `stdout` and the files are all.
+    /// An empty `path` means `stdout` for lines, and all files otherwise.
     pub fn new(step: impl Into<String>, path: &str, over: Over) -> Self {
         let usual = if over == Over::Lines { "stdout" } else { "**" };
         Self {
@@ -84,7 +84,7 @@ impl Fan {
         }
     }
 
-    /// `cells` are the values, and for files each is followed by its source.
+    /// Builds the sweep. `cells` are the values. In a fan-out over files, each file's name is followed by its source.
     pub fn sweep(&self, cells: Vec<String>) -> JobSpec {
         let (mut spec, mut names) = (self.job.clone(), vec![String::new()]);
         if self.over == Over::Files {
@@ -103,13 +103,13 @@ fn is_pattern(path: &str) -> bool {
 /// Selects among a job's files and streams.
 #[derive(Clone)]
 pub enum Pick {
-    /// Empty for all.
+    /// A file, folder or stream. An empty path selects everything.
     Path(String),
     Pattern(GlobMatcher),
 }
 
 impl Pick {
-    /// Placeholders in `path` get the `values`, each of which matches only itself.
+    /// Placeholders in `path` are filled from `values`. Glob characters inside a value match literally.
     pub fn new(path: &str, values: &Bindings) -> Result<Self, Invalid> {
         let path = path.trim_start_matches("./").trim_end_matches('/');
         if !is_pattern(path) {
@@ -125,12 +125,13 @@ impl Pick {
         }
     }
 
-    /// What the names that [`Self::from`] gives start behind.
+    /// The path that the names from [`Self::from`] are relative to.
     pub fn base(&self) -> &str {
         if let Self::Path(path) = self { path } else { "" }
     }
 
-    /// None unless this is a file that is picked. What lies at the path is named from there on, so a file's own name is empty.
+    /// The name of `file` relative to the selected path, or `None` if it is a folder or is not selected. For
+    /// example, the path `out` gives `a.txt` for `out/a.txt`, and the empty name for a file called `out`.
     pub fn name_of(&self, file: &str) -> Option<String> {
         match self {
             _ if file.ends_with('/') => None,
@@ -141,7 +142,7 @@ impl Pick {
         }
     }
 
-    /// Does not look into the job's archive.
+    /// The job's selected files and streams, by relative name. Files inside the job's archive are not included.
     pub fn from(&self, job: JobInfo) -> BTreeMap<String, Content> {
         let streams = [("stdout", job.stdout), ("stderr", job.stderr)]
             .map(|(name, content)| (name.to_owned(), content.unwrap_or_default()));
@@ -151,21 +152,22 @@ impl Pick {
             .collect()
     }
 
-    /// Where a picked file arrives in an input called `input`. A lone file keeps its name if that is a folder's.
+    /// The path that a selected file gets in the input called `input`. A single file keeps its own name if
+    /// `input` is `.` or ends in `/`.
     pub fn destination(&self, input: &str, picked: &str) -> String {
         let is_into = picked.is_empty() && (input.ends_with('/') || input == ".");
         join(&[input, if is_into { self.base().rsplit('/').next().unwrap_or_default() } else { picked }])
     }
 }
 
-/// What a step's taker unpacks of an earlier job's archive.
+/// The files that a step's taker unpacks from an earlier job's archive.
 #[derive(Serialize, Deserialize)]
 pub struct Selection {
     path: String,
     is_pattern: bool,
     /// The name of the step's input.
     pub input: String,
-    /// Why the step cannot run if nothing is picked.
+    /// The error to report if no file is selected.
     pub if_empty: Option<String>,
 }
 

@@ -52,7 +52,7 @@ impl Workflow {
         Self::default()
     }
 
-    /// Its jobs are numbered behind those of the steps before it. It may wait for later ones.
+    /// Adds a step. Its jobs are numbered after those of the earlier steps, but it may also wait for later steps.
     pub fn step(mut self, step: Step) -> Self {
         self.steps.push(step);
         self
@@ -64,7 +64,7 @@ impl Workflow {
         matches!(root.local(), "Workflow" | "adag")
     }
 
-    /// Reads either, and returns warnings too.
+    /// Reads a `<Workflow>` or a DAX, and also returns the warnings.
     #[doc(hidden)]
     pub fn read(document: &Document) -> Result<(Self, Vec<String>), Invalid> {
         if document.root().local() == "adag" { dax::read(document) } else { xml::read(document.root()) }
@@ -76,43 +76,43 @@ impl Step {
         Self { name: name.into(), jobs: vec![job], ..Self::default() }
     }
 
-    /// Runs nothing itself. It stands for the first of these steps to succeed, and ends the others.
+    /// A step that runs nothing itself. It takes the result of the first of these steps to succeed, and stops the others.
     pub fn first_of(name: impl Into<String>, steps: impl IntoIterator<Item: ToString>) -> Self {
         let first_of = steps.into_iter().map(|step| Edge::new(step, When::Success)).collect();
         Self { name: name.into(), first_of, ..Self::default() }
     }
 
-    /// Waits until all jobs of that step have ended so.
+    /// Waits until all jobs of `step` have ended as `when` says.
     pub fn after(mut self, step: &str, when: When) -> Self {
         self.after.push(Edge::new(step, when));
         self
     }
 
-    /// Each job waits for the one in the same place of that step. Without a sweep it gets that step's.
+    /// Each job waits for the job at the same position in `step`. If this step has no sweep, it inherits that step's.
     pub fn after_each(mut self, step: &str, when: When) -> Self {
         self.after_each.push(Edge::new(step, when));
         self
     }
 
-    /// Stages in outputs of that step, and waits for its success unless it has another edge to it.
-    /// An empty `path` takes all, and an empty `name` is the usual one.
+    /// Stages in outputs of `step`, and waits for its success unless there is already an edge to it. An empty
+    /// `path` selects all outputs, and an empty `name` gives the default name.
     pub fn input(mut self, step: &str, path: &str, name: &str) -> Self {
         self.inputs.push(Flow::new(step, path, name));
         self
     }
 
-    /// In a repeat, stages in outputs that this step made in the round before.
+    /// In a repeat, stages in outputs that `step` made in the previous round.
     pub fn previous_input(mut self, step: &str, path: &str, name: &str) -> Self {
         self.inputs.push(Flow { previous: true, ..Flow::new(step, path, name) });
         self
     }
 
-    /// One job for each line of an output of that step, as `{}`.
+    /// Runs one job for each line of an output of `step`, with the line as `{}`.
     pub fn each_line(self, step: &str, path: &str) -> Self {
         Self { fan: Some(Fan::new(step, path, Over::Lines)), ..self }
     }
 
-    /// One job for each output of that step that matches a pattern, staged in as `{}`.
+    /// Runs one job for each output of `step` that matches a pattern. The file is staged in, and `{}` is its name.
     pub fn each_file(self, step: &str, pattern: &str) -> Self {
         Self { fan: Some(Fan::new(step, pattern, Over::Files)), ..self }
     }
@@ -122,7 +122,7 @@ impl Step {
         Self { estimate: Some(time), ..self }
     }
 
-    /// Runs it in rounds, which are numbered as `{round}`.
+    /// Runs the step in rounds. `{round}` is the round's number.
     pub fn repeat(self, repeat: Repeat) -> Self {
         Self { repeat: Some(repeat), ..self }
     }

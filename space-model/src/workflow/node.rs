@@ -1,4 +1,4 @@
-//! A step as it travels and is stored: repeats are unrolled, and its jobs lie in the batch's pages.
+//! A step in the form that is uploaded and stored. Repeats are unrolled, and the jobs are in the batch's pages.
 
 use super::{Edge, Fan, Flow, Pick};
 use crate::id::{check_inside, check_name};
@@ -6,16 +6,16 @@ use crate::spec::{Bindings, Values, is_default};
 use crate::{Invalid, invalid, limits, text::excerpt, units};
 use serde::{Deserialize, Serialize};
 
-/// The steps of a batch have its jobs in turn.
+/// A compiled workflow step. The batch's jobs belong to its steps in order: each step has the next `jobs` of them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Node {
     pub name: String,
-    /// With `fan` it has one, in which the server lists the values. With `first_of` it has none.
+    /// The number of jobs. A step with `fan` has one, in which the server lists the values. A step with `first_of` has none.
     pub jobs: u64,
-    /// Its outputs have a folder for each job, however many those are.
+    /// The step is a sweep, so its outputs are passed on in one folder for each job, even if there is only one job.
     #[serde(skip_serializing_if = "is_default")]
     pub sweeps: bool,
     #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
@@ -24,7 +24,7 @@ pub struct Node {
     #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
     #[serde(skip_serializing_if = "is_default")]
     pub after_each: Vec<Edge>,
-    /// It stands for the first of these to hold, and the others are then ended.
+    /// The step takes the result of the first of these edges to be satisfied. The other options are then stopped.
     #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
     #[serde(skip_serializing_if = "is_default")]
     pub first_of: Vec<Edge>,
@@ -32,20 +32,20 @@ pub struct Node {
     pub inputs: Vec<Flow>,
     #[serde(skip_serializing_if = "is_default")]
     pub fan: Option<Box<Fan>>,
-    /// A job fails that ends without this exception, as in the last round of a repeat.
+    /// A job fails if it ends without this exception. This is used for the last round of a repeat.
     #[serde(skip_serializing_if = "is_default")]
     pub must_raise: Option<String>,
-    /// What its run times are learned under.
+    /// The key under which the server learns the step's run times.
     #[serde(skip_serializing_if = "is_default")]
     pub task: String,
     #[serde(skip_serializing_if = "is_default")]
     pub estimate_seconds: Option<f64>,
-    /// Its time limit, which stands in for a run time while none is known.
+    /// The step's time limit, which serves as its estimated run time until one is known.
     #[serde(skip_serializing_if = "is_default")]
     pub time_seconds: Option<f64>,
 }
 
-/// A step's name without its round, or whatever else stands in brackets behind it.
+/// A step's name without a suffix in brackets, so `fit[3]` gives `fit`.
 pub fn stem(name: &str) -> &str {
     name.split_once('[').map_or(name, |(stem, _)| stem)
 }
@@ -62,7 +62,7 @@ impl Node {
         48 + self.name.len() + self.task.len() + edges.chain(flows).chain(fan).sum::<usize>()
     }
 
-    /// Refuses what is wrong whatever the other steps are.
+    /// Makes the checks that do not depend on other steps.
     pub fn check(&self) -> Result<(), Invalid> {
         check_name("step's name", &self.name)?;
         if self.name.contains([':', '/', '=', '{', '}']) || self.name.starts_with('.') {

@@ -1,18 +1,18 @@
-//! Checks that steps fit together, and puts them in order.
+//! Checks a workflow's dependency graph and sorts it topologically.
 
 use super::{Edge, Node, When};
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::collections::{HashMap, HashSet};
 
-/// The steps of a cycle that a message shows.
+/// The most steps of a cycle that an error message lists.
 const SHOWN: usize = 20;
 
-/// The shape of a workflow. Steps are numbered from 0, as they were given.
+/// A workflow's dependency graph. Steps are numbered from 0, in the order given.
 pub struct Outline {
     numbers: HashMap<String, usize>,
-    /// For each step, the step of each of its edges.
+    /// For each step, the parent step of each of its edges.
     pub parents: Vec<Vec<usize>>,
-    /// Each step comes after its parents.
+    /// A topological order, in which each step comes after its parents.
     pub order: Vec<usize>,
 }
 
@@ -54,7 +54,7 @@ impl Outline {
         })
     }
 
-    /// A depth-first walk with a stack of its own, which is the cycle if it meets one.
+    /// Sorts the steps by an iterative depth-first search. If there is a cycle, the stack holds it for the error message.
     fn sort(&mut self, nodes: &[&Node]) -> Result<(), Invalid> {
         let (mut entered, mut left) = (vec![false; nodes.len()], vec![false; nodes.len()]);
         for first in 0..nodes.len() {
@@ -77,12 +77,12 @@ impl Outline {
         Ok(())
     }
 
-    /// Each step that only one option of a first-of needs, with that option.
+    /// Finds the steps that only a single option of a first-of needs, and returns them as (step, option) pairs.
     pub fn branches(&self, is_choice: impl Fn(usize) -> bool) -> Vec<(usize, usize)> {
         let mut is_option = vec![false; self.order.len()];
         let choices = self.order.iter().filter(|step| is_choice(**step));
         choices.flat_map(|choice| &self.parents[*choice]).for_each(|option| is_option[*option] = true);
-        // The inner value is none once a child leads elsewhere.
+        // In `leads_to`, `Some(None)` means that the step's children do not all lead to the same option.
         let (mut leads_to, mut branches) = (vec![None::<Option<usize>>; self.order.len()], Vec::new());
         for step in self.order.iter().rev().copied() {
             let option = if is_option[step] { Some(step) } else { leads_to[step].flatten() };
@@ -96,7 +96,7 @@ impl Outline {
         branches
     }
 
-    /// Refuses edges and inputs that could never be served.
+    /// Rejects edges and inputs that could never be satisfied.
     pub fn check(&self, nodes: &[&Node]) -> Result<(), Invalid> {
         nodes.iter().try_for_each(|node| {
             self.check_step(nodes, node).map_err(|error| error.within(format_args!("step {}", node.name)))
@@ -153,7 +153,7 @@ pub(super) fn too_large() -> Invalid {
     ))
 }
 
-/// Each step waits for the next, and the last for the first.
+/// The error for a cycle, in which each of `steps` waits for the next, and the last for the first.
 fn cycle(mut steps: Vec<&str>) -> Invalid {
     steps[1..].reverse();
     let (first, length) = (steps[0], steps.len());

@@ -1,4 +1,4 @@
-//! A repeat is unrolled into a step for each round, so the space runs only graphs without cycles.
+//! Unrolls a repeat into a copy of its steps for each round, so that the server runs only acyclic graphs.
 
 use super::compile::Room;
 use super::outline::too_large;
@@ -10,11 +10,11 @@ use crate::{Invalid, invalid, limits};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Repeat {
-    /// The most rounds.
+    /// The maximum number of rounds.
     pub rounds: u32,
-    /// A success or an exception of the step, which ends the repeat. If no round has it, the step fails.
+    /// The outcome that ends the repeat: success or an exception. If no round has that outcome, the step fails.
     pub until: Option<When>,
-    /// The step that each round starts with, if that is another.
+    /// The step that each round starts with, if more than one step is repeated.
     pub from: Option<String>,
 }
 
@@ -23,12 +23,12 @@ impl Repeat {
         Self { rounds, until: None, from: None }
     }
 
-    /// Ends with the first round whose last step succeeds, or ends with this exception.
+    /// Stops after the first round whose last step ends as `when` says: with success, or with an exception.
     pub fn until(self, when: When) -> Self {
         Self { until: Some(when), ..self }
     }
 
-    /// Repeats all steps on the ways from that one to this one.
+    /// Repeats all steps on the dependency paths from `step` to the step that has this repeat.
     pub fn from(self, step: impl Into<String>) -> Self {
         Self { from: Some(step.into()), ..self }
     }
@@ -62,7 +62,7 @@ impl Repeat {
         }
     }
 
-    /// The steps that it repeats: those that `last` waits for and that wait for its first.
+    /// The repeated steps, which are those on the dependency paths from the first step to `last`, including both.
     fn body(&self, last: usize, node: &Node, outline: &Outline) -> Result<Vec<usize>, Invalid> {
         let Some(from) = &self.from else { return Ok(vec![last]) };
         let first = outline.find(node, from)?;
@@ -85,7 +85,7 @@ fn in_round(name: &str, round: u32) -> String {
     format!("{name}[{round}]")
 }
 
-/// One step of a repeat in one round.
+/// Copies one step of a repeat for the given round.
 fn copy(stage: &Stage, round: u32, is_inside: &dyn Fn(&str) -> bool) -> Stage {
     let mut stage = stage.clone();
     let Node { name, after, after_each, first_of, inputs, fan, .. } = &mut stage.node;
@@ -110,7 +110,7 @@ fn copy(stage: &Stage, round: u32, is_inside: &dyn Fn(&str) -> bool) -> Stage {
     stage
 }
 
-/// All rounds of the steps in `body`, and a step that stands for the last of them.
+/// Copies the steps in `body` for every round, and adds a first-of step that takes the final round's result.
 fn rounds(
     stages: &[Stage],
     body: &[usize],
@@ -139,18 +139,18 @@ fn rounds(
     unrolled
 }
 
-/// The rounds of each repeat take the place of its last step.
+/// Replaces the steps of each repeat with its rounds, which go where its last step was.
 pub fn unroll(
     stages: Vec<Stage>,
     repeats: &[Option<&Repeat>],
     outline: &Outline,
     room: &mut Room,
 ) -> Result<Vec<Stage>, Invalid> {
-    // Finding the steps of each takes a walk through the whole graph.
+    // Finding the body of each such repeat takes a walk through the whole graph, so their number is limited.
     if repeats.iter().flatten().filter(|repeat| repeat.from.is_some()).count() > limits::LONG_REPEATS {
         invalid!("a workflow has at most {} repeats of several steps; split it", limits::LONG_REPEATS);
     }
-    // For each step, the last of the repeat that it belongs to.
+    // `ends` has, for each step, the last step of the repeat that it belongs to.
     let (mut ends, mut bodies, mut steps) = (vec![None; stages.len()], Vec::new(), stages.len());
     for (last, repeat) in repeats.iter().enumerate().filter_map(|(last, repeat)| Some((last, (*repeat)?))) {
         let node = &stages[last].node;

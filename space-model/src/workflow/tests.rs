@@ -1,3 +1,5 @@
+//! Tests reading and compiling workflows.
+
 use super::*;
 use crate::spec::{Action, Axis, Rule};
 

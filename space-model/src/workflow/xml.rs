@@ -5,7 +5,7 @@ use crate::units::parse_duration;
 use crate::xml::Element;
 use crate::{Invalid, invalid, jsdl, text::excerpt};
 
-/// The values of these attributes, of which the first is needed. No other may be there.
+/// Returns the values of these attributes. The first is required, and any attribute that is not listed is an error.
 fn attributes<'a, const N: usize>(element: &'a Element, names: [&str; N]) -> Result<[&'a str; N], Invalid> {
     let mut own = element.attributes.iter().filter(|attribute| attribute.name.namespace.is_empty());
     if element.attribute(names[0]).is_none() || own.any(|attribute| !names.contains(&&*attribute.name.local))

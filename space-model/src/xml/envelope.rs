@@ -8,7 +8,7 @@ pub fn read_tuples(bytes: &[u8]) -> Result<Vec<Document>, Invalid> {
     let envelope = Document::read_large(bytes)?;
     let root = envelope.root();
     if !root.is(NAMESPACE, "Tuples") {
-        // Read again, under a single tuple's tighter limits.
+        // This is a single tuple, so parse it again under the tighter limits for one.
         return Ok(vec![Document::read(bytes)?]);
     }
     if root.children.len() > limits::TUPLES_PER_WRITE {
@@ -57,8 +57,8 @@ fn end_of_start_tag(text: &str) -> usize {
     reader.read_event().map_or(0, |_| reader.buffer_position() as usize)
 }
 
-/// Writes an envelope of (id, lease, document) triples. No limit on size applies: a take has
-/// already happened, and a job can be larger than what was written.
+/// Writes an envelope of (id, lease, document) triples. No size limit applies, because a take has already
+/// happened by now, and a job's tuple can be larger than the one that was written.
 pub fn write_tuples<'a>(
     tuples: impl IntoIterator<Item = (&'a str, Option<&'a str>, &'a str)>,
 ) -> Result<String, Invalid> {

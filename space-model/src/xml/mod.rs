@@ -39,9 +39,9 @@ pub struct Element {
     pub content: SmolStr,
     /// The prefixes declared here, with "" for the default namespace.
     declarations: Vec<(SmolStr, SmolStr)>,
-    /// Where the element stands in the text that it was read from.
+    /// The element's byte range in the text that it was read from.
     span: Range<usize>,
-    /// What the writer puts in this element's place.
+    /// If set, the writer outputs this text instead of the element.
     verbatim: Option<Box<str>>,
 }
 
@@ -141,7 +141,7 @@ pub fn trim(text: &str) -> &str {
     text.trim_matches(syntax::is_space)
 }
 
-/// A well-formed document: its text as written, less the XML declaration, and its tree.
+/// A well-formed document: its text as written, without the XML declaration, and its tree.
 #[derive(Debug, Clone)]
 pub struct Document {
     text: String,
@@ -149,12 +149,12 @@ pub struct Document {
 }
 
 impl Document {
-    /// Reads a document of a tuple's size from bytes in any common encoding.
+    /// Reads a document from bytes in any common encoding, under the limits for one tuple.
     pub fn read(bytes: &[u8]) -> Result<Self, Invalid> {
         Self::parse(&decode(bytes)?)
     }
 
-    /// Reads a document of a tuple's size.
+    /// Parses a document under the limits for one tuple.
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         check_size(text.len(), limits::DOCUMENT_BYTES)?;
         parse::parse(text, limits::DOCUMENT_DEPTH, limits::DOCUMENT_ELEMENTS)
@@ -178,8 +178,8 @@ impl Document {
         self.root
     }
 
-    /// The text of the last element of `path`, which starts at the root, as a document of its
-    /// own: the namespaces that it inherited are declared on it.
+    /// Extracts an element as a standalone document, with its inherited namespaces declared on it. `path`
+    /// lists the elements from the root down to that element.
     pub fn cut(&self, path: &[&Element]) -> String {
         match path.last() {
             Some(element) => self.cut_range(path, element.span.clone()),
@@ -198,7 +198,7 @@ impl Document {
                 continue;
             }
             seen.push(prefix);
-            // The envelope's own namespace is no part of a document that does not use it.
+            // Do not copy the envelope's namespace into a document that does not use it.
             if !namespace.is_empty() && (namespace != crate::NAMESPACE || uses(element, namespace)) {
                 write::declaration(&mut inherited, prefix, namespace);
             }
@@ -207,7 +207,7 @@ impl Document {
         [&self.text[range.start..at], &inherited, &self.text[at..range.end]].concat()
     }
 
-    /// The text in a form that means the same inside an element with a default namespace.
+    /// The text, with `xmlns=""` added if needed, so that it does not inherit the default namespace of an enclosing element.
     fn embeddable(&self) -> Cow<'_, str> {
         if self.root.declared("").is_some() || !self.root.descendants().any(|e| e.name.namespace.is_empty()) {
             return Cow::Borrowed(&self.text);
@@ -245,7 +245,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Invalid> {
         // The declaration is itself in UTF-16 (XML 1.0, appendix F).
         [b'<', 0, b'?', 0, ..] => Some(encoding_rs::UTF_16LE),
         [0, b'<', 0, b'?', ..] => Some(encoding_rs::UTF_16BE),
-        // A text that declares UTF-16 in single bytes was converted to UTF-8 after it was written.
+        // If a declaration in single bytes says UTF-16, the text was converted to UTF-8 after it was written.
         _ => syntax::declared_encoding(bytes)
             .map(|name| text::encoding(&name).map(encoding_rs::Encoding::output_encoding))
             .transpose()?,

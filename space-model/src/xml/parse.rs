@@ -1,4 +1,4 @@
-//! Builds the tree and refuses everything that is not namespace-well-formed.
+//! Parses XML into a tree, and rejects everything that is not namespace-well-formed.
 
 use super::syntax::{self, is_space};
 use super::{Attribute, Document, Element, Name};
@@ -12,7 +12,7 @@ use std::collections::HashMap;
 pub const XML_NAMESPACE: &str = "http://www.w3.org/XML/1998/namespace";
 const XMLNS_NAMESPACE: &str = "http://www.w3.org/2000/xmlns/";
 
-/// What is wrong, and at which offset.
+/// A parse error: its byte offset and its message.
 type Fault = (usize, String);
 
 pub fn parse(source: &str, max_depth: usize, max_elements: usize) -> Result<Document, Invalid> {
@@ -57,7 +57,7 @@ impl<'a> Parser<'a> {
         if let Some((at, c)) = syntax::find_forbidden(self.text) {
             return Err((at, format!("XML forbids the character U+{:04X}; remove it", c as u32)));
         }
-        // quick-xml would skip this mark, and its offsets would then be off.
+        // quick-xml would skip a byte order mark here, and its offsets would then be wrong.
         if self.text.starts_with('\u{feff}') {
             return Err((0, "a byte order mark stands after the start of the document".into()));
         }
@@ -137,7 +137,7 @@ impl<'a> Parser<'a> {
             let attribute =
                 attribute.map_err(|error| (start, format!("a malformed attribute in this tag ({error})")))?;
             let (at, key) = self.locate(attribute.key.as_ref());
-            // An envelope adds this one, and must not push a document over the limit.
+            // `xmlns=""` does not count, since an envelope may add it and must not push a document over the limit.
             count += usize::from(key != "xmlns" || !attribute.value.is_empty());
             if count > limits::ATTRIBUTES {
                 return Err((
@@ -151,7 +151,7 @@ impl<'a> Parser<'a> {
             match split(key, at)? {
                 ("", "xmlns") => self.declare(&mut element, "", value, at)?,
                 ("xmlns", prefix) => self.declare(&mut element, prefix, value, at)?,
-                // Some parsers take this for a declaration.
+                // Some parsers take `prefix:xmlns` for a namespace declaration.
                 (_, "xmlns") => return Err((at, "XML reserves the name xmlns".into())),
                 (prefix, local) => attributes.push((at, prefix, local, value)),
             }
@@ -220,7 +220,7 @@ impl<'a> Parser<'a> {
     }
 
     fn close(&mut self, end: usize) {
-        // The reader has refused an end tag without a start.
+        // quick-xml has already rejected any end tag without a start tag.
         let Some((mut element, text_start)) = self.open.pop() else { return };
         element.content = self.pending[text_start..].into();
         element.span.end = end;

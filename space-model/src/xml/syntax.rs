@@ -13,7 +13,7 @@ pub fn is_char(c: char) -> bool {
 
 /// The offset and value of the first character that XML forbids.
 pub fn find_forbidden(text: &str) -> Option<(usize, char)> {
-    // Without an early exit this loop is vectorised, and nearly every text ends here.
+    // This is the fast path for nearly every text. The loop has no early exit, so that it is vectorised.
     let suspect = |b: u8| (b < b' ' && b != b'\t' && b != b'\n' && b != b'\r') || b == 0xef;
     if !text.bytes().fold(false, |found, b| found | suspect(b)) {
         return None;

@@ -1,3 +1,5 @@
+//! Tests reading and writing XML.
+
 use super::*;
 
 fn refusal(text: &str) -> String {

@@ -2,7 +2,7 @@
 
 use crate::spec::JobSpec;
 
-/// They start the rest of their command with their own variables, which may hold a job's values.
+/// Wrappers that run the rest of their command line and pass on the environment, whose variables may hold a job's values.
 const PREFIXES: [&str; 7] = ["env", "nice", "nohup", "stdbuf", "taskset", "time", "timeout"];
 
 fn base(word: &str) -> &str {
@@ -35,7 +35,7 @@ impl JobSpec {
         (self.executable.is_some() && is_direct && runs_code && at < words.len()).then(|| at - 1)
     }
 
-    /// Tells for the position of an argument whether the values in it are quoted.
+    /// Returns a function that tells, for an argument's position, whether sweep values in that argument must be quoted.
     pub(in crate::spec) fn quoted_arguments(&self) -> impl Fn(usize) -> bool + use<> {
         let (quote, code) = (self.quote, self.quote.then(|| self.code_argument()).flatten());
         move |position| quote && code.is_none_or(|code| code == position)

@@ -1,8 +1,8 @@
-//! Puts values into shell code, as data.
+//! Substitutes sweep values into shell code so that the shell never runs them as code.
 //!
-//! A value that the shell could act on goes into a variable, which the code then names. So it stays data even
-//! where the quoting around it is misjudged. Where Bash evaluates even a variable's content, as in arithmetic,
-//! only harmless values are accepted.
+//! A value with special characters is passed in an environment variable, and the code refers to that
+//! variable. So the value stays data even if we misjudge the quoting around it. Where Bash evaluates even a
+//! variable's content, as in arithmetic, only harmless values are accepted.
 
 mod invocation;
 mod syntax;
@@ -16,11 +16,11 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use syntax::{Edit, Place, Quoting, SLOT};
 
-/// Shell code, cut at its placeholders.
+/// Shell code that has been scanned for its placeholders.
 struct Template<'a> {
     /// Each placeholder is one [`SLOT`] here.
     code: String,
-    /// What stands between each placeholder's braces.
+    /// The text between each placeholder's braces.
     names: Vec<&'a str>,
     edits: Vec<(std::ops::Range<usize>, Edit)>,
 }
@@ -80,13 +80,13 @@ impl<'a> Template<'a> {
     }
 }
 
-/// Whether it can stand in the code as it is.
+/// Whether the value can be written into the code unquoted.
 fn is_inert(value: &str) -> bool {
     let reserved = "case coproc do done elif else esac fi for function if in select then time until while";
     is_plain(value) && !reserved.split(' ').any(|word| word == value)
 }
 
-/// Refuses a value that cannot be given exactly in this place.
+/// Rejects a value that cannot be passed unchanged at this position in the code.
 fn admit(name: &str, value: &str, place: Place) -> Result<(), Invalid> {
     let digits = value.strip_prefix(['-', '+']).unwrap_or(value);
     let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
@@ -114,7 +114,7 @@ fn admit(name: &str, value: &str, place: Place) -> Result<(), Invalid> {
 }
 
 impl Bindings {
-    /// Fills shell code. The values that it then names are added to `variables`.
+    /// Fills the placeholders in shell code. Values that are passed as variables are added to `variables`.
     pub(super) fn fill_shell(&self, code: &str, variables: &mut BTreeMap<String, String>) -> String {
         if self.predates_escapes {
             let mut are_plain = true;
@@ -125,7 +125,7 @@ impl Bindings {
                 return self.fill(code);
             }
         }
-        // A retry's command meets the values only here, so its refusal is the job's failure.
+        // A command changed for a rerun was not checked against the values, so a rejected value must fail the job.
         Template::new(code, self)
             .fill(self, variables)
             .unwrap_or_else(|refusal| format!("printf '%s\\n' {} >&2; exit 2", shell_quote(&refusal.0)))
@@ -133,7 +133,7 @@ impl Bindings {
 }
 
 impl JobSpec {
-    /// Refuses a sweep with a value that its shell code cannot be given exactly.
+    /// Rejects a sweep if one of its values cannot be passed unchanged to its shell code.
     pub(super) fn check_shell_code(&self) -> Result<(), Invalid> {
         let specs = std::iter::once(self).chain(self.alternatives()).filter(|_| !self.sweep.is_empty());
         let mut codes = specs.flat_map(|spec| {
@@ -144,7 +144,7 @@ impl JobSpec {
         codes.try_for_each(|code| self.check_values_in(code))
     }
 
-    /// Each placeholder depends on one axis, so the axes are tried one by one, with 1 for all other values.
+    /// Each placeholder depends on one axis, so the axes are checked one at a time, with all other values set to 1.
     fn check_values_in(&self, code: &str) -> Result<(), Invalid> {
         let names = self.sweep.iter().flat_map(|axis| &axis.names);
         let ones: Vec<_> = names.map(|name| (name.clone(), "1".to_owned())).collect();
@@ -160,7 +160,8 @@ impl JobSpec {
         admit_all(&all_ones)?;
         let mut first = 0;
         for axis in self.sweep.iter().filter(|_| !strict.is_empty()) {
-            // A range has its shortest numbers at one end.
+            // For a range it is enough to check both ends, since the shortest numbers, which get zero
+            // padding, are at one of them.
             let step = if matches!(axis.values, Values::List(_)) { 1 } else { axis.len().max(2) - 1 };
             for row in (0..axis.len()).step_by(step as usize) {
                 let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok("1".into()));

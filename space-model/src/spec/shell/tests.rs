@@ -1,9 +1,9 @@
-//! Runs filled code in Bash.
+//! Tests the substitution of values by running the resulting code in Bash.
 
 use crate::spec::{Axis, Bindings, JobSpec};
 use std::collections::BTreeMap;
 
-/// Code that prints one line, and that line. `{v}` is the value in both.
+/// Pairs of shell code and the one line that it must print. In both, `{v}` is the value.
 const LINES: &[(&str, &str)] = &[
     (r"printf '%s\n' {v}", "{v}"),
     (r#"printf '%s\n' "it's {v}"'"{v}'x{v}"#, "it's {v}\"{v}x{v}"),

@@ -1,19 +1,19 @@
-//! Lists of commands, and the compound commands that change what a word means.
+//! Scans command lists, including constructs such as `case`, `[[` and `let` that change what a word means.
 
 use super::{Place, Quoting, SLOT, Scanner};
 
-/// How far a list of commands has been read.
+/// The scanner's state within a command list.
 #[derive(Default)]
 struct Command<'a> {
-    /// Those of the current command, less the reserved words before it.
+    /// The words of the current command, without leading reserved words.
     words: Vec<&'a [u8]>,
     /// How many `case` commands are open.
     cases: usize,
-    /// A `)` ends a pattern of `case`.
+    /// Inside a `case` pattern, which the next `)` ends.
     in_pattern: bool,
     /// Between `[[` and `]]`.
     in_test: bool,
-    /// The first edit of the word before.
+    /// The index of the previous word's first edit.
     last_word: usize,
 }
 
@@ -72,7 +72,7 @@ impl<'a> Scanner<'a> {
         } else if self.eat(b"<<") {
             self.announce_document();
         } else if self.eat(b">&") {
-            // Bash expands this word twice.
+            // Bash expands the word after `>&` twice.
             while self.eat(b" ") || self.eat(b"\t") {}
             let first = self.edits.len();
             self.word();
@@ -88,7 +88,7 @@ impl<'a> Scanner<'a> {
         let word = &self.code[start..self.at];
         let compares = |word: &[u8]| matches!(word, b"-eq" | b"-ne" | b"-lt" | b"-le" | b"-gt" | b"-ge");
         if command.in_test {
-            // A plain value could be an operator, or part of a regular expression.
+            // Even a plain value could be read as an operator or as part of a regular expression, so use variables.
             self.as_variables(first);
             match command.words.last().copied() {
                 _ if compares(word) => self.as_numbers(command.last_word),

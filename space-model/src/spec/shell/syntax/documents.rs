@@ -1,20 +1,20 @@
-//! Here-documents.
+//! Scans here-documents.
 
 use super::{Edit, Quoting, SLOT, Scanner, WORD_ENDS};
 use std::ops::Range;
 
 pub struct Document {
-    /// Where the delimiter stands behind `<<`.
+    /// The position of the delimiter word after `<<`.
     word: Range<usize>,
-    /// Without its quotes.
+    /// The delimiter without its quotes.
     delimiter: Vec<u8>,
     is_quoted: bool,
-    /// `<<-`
+    /// The operator is `<<-`.
     strips_tabs: bool,
 }
 
 impl Scanner<'_> {
-    /// Reads what follows `<<`.
+    /// Reads the delimiter after `<<`, and queues the here-document, whose body starts on the next line.
     pub(super) fn announce_document(&mut self) {
         let strips_tabs = self.eat(b"-");
         while self.eat(b" ") || self.eat(b"\t") {}
@@ -38,12 +38,12 @@ impl Scanner<'_> {
         self.documents.push(Document { word: start..self.at, delimiter, is_quoted, strips_tabs });
     }
 
-    /// Reads the texts of the documents that the last line has announced.
+    /// Reads the bodies of the here-documents that the previous line opened.
     pub(super) fn read_documents(&mut self) {
         for document in std::mem::take(&mut self.documents) {
             let last_line = self.last_line(&document);
             if document.delimiter.contains(&SLOT) {
-                // Its slots get no place, and so are refused.
+                // Placeholders in the delimiter or the body get no edit here, so they are rejected.
             } else if document.is_quoted {
                 self.unquote(&document, last_line.clone());
             } else {
@@ -53,7 +53,7 @@ impl Scanner<'_> {
                         scanner.expansion(Quoting::Double);
                     }
                 });
-                // A plain value could be the delimiter.
+                // An inlined value could equal the delimiter and end the document early, so use variables.
                 self.as_variables(first);
             }
             self.at = last_line.end;
@@ -61,7 +61,7 @@ impl Scanner<'_> {
         }
     }
 
-    /// Where the delimiter ends the document that starts here. Without one, the code's end does.
+    /// The position of the delimiter line that ends the current here-document, or the end of the code if there is none.
     fn last_line(&self, document: &Document) -> Range<usize> {
         let (mut start, mut is_continued) = (self.at, false);
         for line in self.rest().split(|byte| *byte == b'\n') {
@@ -76,14 +76,14 @@ impl Scanner<'_> {
         self.code.len()..self.code.len()
     }
 
-    /// A quoted document expands no variable. So one with placeholders becomes an unquoted one, in which all else
-    /// is escaped.
+    /// A here-document with a quoted delimiter expands no variables. So if it has placeholders, it is
+    /// rewritten as an unquoted one in which everything else is escaped.
     fn unquote(&mut self, document: &Document, last_line: Range<usize>) {
         let text = self.code.get(self.at..last_line.start).unwrap_or_default();
         if !text.contains(&SLOT) {
             return;
         }
-        // No line of the text can hold its own hash.
+        // The new delimiter is a hash of the body, so no line of the body will equal it.
         let delimiter = format!("END_{:08x}", xxhash_rust::xxh3::xxh3_64(text) as u32);
         self.edits.push((document.word.clone(), Edit::Text(delimiter.clone())));
         for byte in text {

@@ -1,5 +1,5 @@
-//! Reads as much of Bash's syntax as tells where each placeholder stands. It accepts any text, since syntax
-//! errors are for Bash to report.
+//! Scans enough of Bash's syntax to find the context of each placeholder, such as quotes or arithmetic. It
+//! accepts any text, and leaves syntax errors for Bash to report.
 
 mod commands;
 mod documents;
@@ -7,16 +7,16 @@ mod documents;
 use documents::Document;
 use std::ops::Range;
 
-/// Stands for a placeholder. Code cannot hold this byte.
+/// The byte that marks a placeholder, called a slot. Shell code cannot contain NUL.
 pub const SLOT: u8 = 0;
-/// Deeper code could overflow the stack.
+/// The nesting limit. Deeper code could overflow the stack.
 const DEEPEST: usize = 64;
 const WORD_ENDS: &[u8] = b" \t\n;&|()<>";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Quoting {
     None,
-    /// Also the text of a here-document.
+    /// Inside double quotes, or in the body of a here-document.
     Double,
     Single,
     /// `$'…'`
@@ -25,34 +25,34 @@ pub enum Quoting {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Place {
-    /// Any value can stand here. Without `inline`, even a plain one could change the syntax.
+    /// Any value is allowed. If `inline` is false, even a plain value could change the syntax, and needs a variable.
     Word {
         quoting: Quoting,
         inline: bool,
     },
-    /// `has_base` as in `10#{}`.
+    /// Only whole numbers are allowed. `has_base` is true after an explicit base, as in `10#{}`.
     Arithmetic {
         has_base: bool,
     },
-    /// Only plain values can stand in what is named here.
+    /// Only plain values are allowed. The string names the construct, for the error message.
     Bare(&'static str),
     Nowhere(&'static str),
 }
 
 pub enum Edit {
     Text(String),
-    /// With the number of command substitutions around it.
+    /// A placeholder's context, and the number of command substitutions around it.
     Value(Place, usize),
 }
 
-/// What to replace in the code, in order. Each slot has one edit.
+/// The replacements to make in the code, sorted by position. Each slot has one edit.
 pub fn edits(code: &[u8]) -> Vec<(Range<usize>, Edit)> {
     let mut scanner =
         Scanner { code, at: 0, depth: 0, substitutions: 0, edits: Vec::new(), documents: Vec::new() };
     scanner.commands(false);
     let mut edits = scanner.edits;
     edits.sort_by_key(|(span, _)| (span.start, span.end));
-    // The slots that the scanner has passed over.
+    // Slots that the scanner skipped get an edit that rejects every value.
     let is_placed =
         |at: usize| edits.binary_search_by_key(&(at, at + 1), |(span, _)| (span.start, span.end)).is_ok();
     let unplaced: Vec<_> = (0..code.len()).filter(|at| code[*at] == SLOT && !is_placed(*at)).collect();
@@ -63,14 +63,14 @@ pub fn edits(code: &[u8]) -> Vec<(Range<usize>, Edit)> {
 }
 
 struct Scanner<'a> {
-    /// It ends early within backticks and here-documents.
+    /// The code being scanned. Inside backticks and here-documents, the slice ends where they end.
     code: &'a [u8],
     at: usize,
     depth: usize,
     /// The command substitutions that are open.
     substitutions: usize,
     edits: Vec<(Range<usize>, Edit)>,
-    /// The here-documents whose text starts behind the next newline.
+    /// The here-documents whose bodies start after the next newline.
     documents: Vec<Document>,
 }
 
@@ -108,7 +108,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn slot(&mut self, quoting: Quoting, inline: bool) {
-        // A plain value would lengthen the name in `$name{}`, and be a descriptor in `{}>file`.
+        // An inlined value would extend the variable's name in `$name{}`, and would be a file descriptor in `{}>file`.
         let before = &self.code[..self.at];
         let follows_name = before.iter().rev().find(|byte| !is_name(byte)) == Some(&b'$');
         let redirects = quoting == Quoting::None
@@ -121,7 +121,8 @@ impl<'a> Scanner<'a> {
         self.at += 1;
     }
 
-    /// Changes the places of the slots from this edit on. `change` also sees the code before each.
+    /// Applies `change` to the slots from edit `first` on that are inside at most `substitutions` command
+    /// substitutions. `change` also gets the code before the slot.
     fn restrict_up_to(&mut self, first: usize, substitutions: usize, change: impl Fn(Place, &[u8]) -> Place) {
         for (span, edit) in &mut self.edits[first..] {
             if let Edit::Value(place @ (Place::Word { .. } | Place::Bare(_)), around) = edit
@@ -132,7 +133,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Leaves out those in inner commands: in `$(( $(wc -l <{}) + 1 ))`, the value is no number.
+    /// Like `restrict_up_to`, but skips slots in inner commands. In `$(( $(wc -l <{}) + 1 ))`, the value need not be a number.
     fn restrict(&mut self, first: usize, change: impl Fn(Place, &[u8]) -> Place) {
         self.restrict_up_to(first, self.substitutions, change);
     }
@@ -150,7 +151,7 @@ impl<'a> Scanner<'a> {
         });
     }
 
-    /// A backslash and what it escapes. Before a placeholder it does what it does before an ordinary letter.
+    /// Reads a backslash and what it escapes. Before a placeholder, it acts as it would before an ordinary letter.
     fn backslash(&mut self, quoting: Quoting) {
         if self.rest().get(1) == Some(&SLOT) {
             let kept = if quoting == Quoting::None { "" } else { r"\\" };
@@ -180,7 +181,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// The start of `name[…]=value`.
+    /// Reads `name[…]` if the word is an assignment of the form `name[…]=value`.
     fn assigned_subscript(&mut self) {
         let rest = self.rest();
         let name = rest.iter().take_while(|byte| is_name(byte)).count();
@@ -192,14 +193,14 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Bash evaluates it as arithmetic, unless the array is associative.
+    /// Reads an array subscript. Bash evaluates it as arithmetic, unless the array is associative.
     fn subscript(&mut self) {
         let first = self.edits.len();
         self.balanced((b'[', b']'), Self::unquoted);
         self.restrict(first, |_, _| Place::Bare("the subscript of an array"));
     }
 
-    /// One character, quotation or expansion outside quotes.
+    /// Reads one character, quoted string or expansion outside quotes.
     fn unquoted(&mut self) {
         match self.rest() {
             [b'\'', ..] => self.single_quoted(Quoting::Single),
@@ -229,7 +230,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// One character or expansion, where quotes mean nothing.
+    /// Reads one character or expansion, and treats quotes as ordinary characters.
     fn expansion(&mut self, quoting: Quoting) {
         match self.rest() {
             [SLOT, ..] => self.slot(quoting, true),
@@ -253,7 +254,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// `(commands)` or `((arithmetic))`. As in Bash, it is arithmetic if both parentheses close together.
+    /// Reads `(commands)` or `((arithmetic))`. As in Bash, it is arithmetic if both parentheses close together.
     fn parentheses(&mut self) {
         let (rest, mut open) = (self.rest(), 0);
         let closes_inner = |byte: &u8| {
@@ -288,7 +289,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// `${name…}`, which stands in this quoting.
+    /// Reads `${name…}`. `around` is the quoting that surrounds it.
     fn parameter(&mut self, around: Quoting) {
         self.at += 2;
         let (start, first) = (self.at, self.edits.len());
@@ -331,7 +332,7 @@ impl<'a> Scanner<'a> {
         self.within(self.at + inside.len(), |scanner| scanner.commands(false));
         self.substitutions -= 1;
         self.eat(b"`");
-        // Bash takes a layer of backslashes off before it reads the command.
+        // Bash removes one level of backslashes before it parses the command.
         let has = |pairs: &[&[u8]]| inside.windows(2).any(|pair| pairs.contains(&pair));
         if has(&[b"<<", b"\\\0"]) {
             self.restrict_up_to(first, DEEPEST, |_, _| {
