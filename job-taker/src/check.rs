@@ -1,4 +1,4 @@
-//! Tries all that a site needs, up to a real job, without taking one from the space.
+//! Implements `job-taker check`: tests a site's setup, including a real test job, without taking a job from the space.
 
 use crate::Site;
 use crate::cluster::{BatchJob, try_reach, try_shapes};
@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, watch};
 
 const GREETING: &str = "hello";
 
-/// What was tried, and what came of it.
+/// The result of one check.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Finding {
@@ -24,7 +24,7 @@ pub struct Finding {
     pub outcome: Result<String, String>,
 }
 
-/// Also gives the caller's name.
+/// Checks that the token may take jobs at this site. Returns a description and the user's name.
 async fn server(client: &Client, site: &Site) -> Result<(String, String), String> {
     let account = client.account(None).await.map_err(|error| error.to_string())?;
     match (account.role.unwrap_or_default(), site.serves_many()) {
@@ -128,7 +128,7 @@ async fn check_setup(setup: &TakerSetup, user: Option<String>, tell: &mut impl F
     }
 }
 
-/// Tells each finding as it is made. It gives up after `patience`, or when `stop` completes, and leaves nothing behind.
+/// Runs all checks, passes each finding to `tell`, and cleans up. Gives up after `patience`, or when `stop` completes.
 pub async fn check(
     client: space_client::Result<Client>,
     mut site: Site,
@@ -137,7 +137,7 @@ pub async fn check(
 ) {
     let known = async { server(client.as_ref().map_err(ToString::to_string)?, &site).await }.await;
     tell(Finding { subject: "server", outcome: known.clone().map(|(said, _)| said) });
-    // Under a name of its own, it leaves alone what a taker of this site has running.
+    // A unique name keeps the check from touching what a running taker of this site has started.
     (site.name, site.applications_only) = (Some(format!("check-{}", std::process::id())), false);
     let is_in_use = |address: &str| {
         std::net::TcpListener::bind(address).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
@@ -152,7 +152,7 @@ pub async fn check(
         site.relay_listen = address.rsplit_once(':').map(|(host, _)| format!("{host}:0"));
     }
     let opening = async {
-        // All but the pilots can be tried without a server.
+        // Everything except pilots can be checked without a server.
         let client = client.or_else(|_| Client::new(space_client::Access::new("http://localhost", "none")));
         TakerSetup::open(client.map_err(|error| error.to_string())?, site).await
     };

@@ -1,4 +1,4 @@
-//! The readers of text that we wrote, without their I/O, for a fuzzer.
+//! Exposes the taker's hand-written parsers to the fuzzer, without any I/O.
 
 use crate::Site;
 use crate::cluster::scheduler::{self, Scheduler};
@@ -29,7 +29,7 @@ static SCHEDULERS: LazyLock<Vec<Box<dyn Scheduler>>> = LazyLock::new(|| {
     sites.into_iter().map(read).collect::<Result<_, _>>().expect("these site files are valid")
 });
 
-/// Some if any reader of any back end finds something in the text. All of them get it.
+/// Feeds the text to every parser of every batch system. Returns Some if any of them recognizes it.
 pub fn read_as_every_batch_system(text: &str) -> Option<()> {
     let mut is_understood = scheduler::judge(text) != scheduler::Refusal::Final;
     for scheduler in SCHEDULERS.iter() {

@@ -1,6 +1,7 @@
-//! The job taker: it pulls what its site allows from a space, runs it and reports the results.
+//! The job taker: it pulls the jobs that its site allows from a space, runs them and reports the results.
 //!
-//! It only dials out, unless it is a relay. A program that embeds it must call [`serve_if_spawner`] first in `main`.
+//! It makes only outgoing connections, unless it is a relay. A program that embeds it must call [`serve_if_spawner`] first in
+//! `main`.
 
 mod check;
 mod cluster;

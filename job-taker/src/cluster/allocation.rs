@@ -1,4 +1,4 @@
-//! One batch job, from its folder to its end, whether it runs a job or a pilot.
+//! Manages one batch job, for a job or a pilot: creates its folder, submits it, tracks it and cleans up.
 
 use super::Cluster;
 use super::mailbox::{BRIEF, Instructions, Mailbox, MailboxListing, NodeTask, ORDER, WITHDRAWN};
@@ -17,14 +17,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use tokio::time::Instant;
 
-/// Only the taker can write these: its [`Purpose`], and the id once the batch system has given one.
+/// Files that only the taker can write: the batch job's [`Purpose`], and its id once the batch system has assigned one.
 pub const RECORD: &str = "record";
 const ID: &str = "id";
-/// How many times the usual patience a limit gets that other jobs may be using up.
+/// Multiplies `patience` when a batch job waits at a limit that other jobs may be using up.
 const SHARED_PATIENCE: u32 = 30;
 pub const MAILBOX: &str = "mailbox";
 
-/// What a restarted taker needs to adopt it.
+/// What a batch job runs. It is stored so that a restarted taker can adopt the batch job.
 #[derive(Serialize, Deserialize)]
 pub enum Purpose {
     Job(Box<Assignment>, Staged),
@@ -41,7 +41,7 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// A name has 15 characters and starts with a letter, as some batch systems demand.
+    /// A new batch job's name has 15 characters and starts with a letter, as some batch systems require.
     pub fn new(cluster: &Arc<Cluster>, adopted: Option<String>, account: Option<&Account>) -> Arc<Self> {
         let fresh = || format!("{}{:08x}", cluster.batch_client.prefix, uuid::Uuid::new_v4().as_fields().0);
         let (is_adopted, name) = (adopted.is_some(), adopted.unwrap_or_else(fresh));
@@ -68,7 +68,7 @@ impl Allocation {
         self.id.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Works in the mailbox, with its account's rights. This blocks.
+    /// Runs `work` on the mailbox with the rights of the batch job's account. This blocks.
     pub fn enter<T>(&self, work: impl FnOnce(&Mailbox) -> io::Result<T>) -> io::Result<T> {
         acting_as(self.account.as_ref(), || work(&self.mailbox())).flatten()
     }
@@ -92,7 +92,7 @@ impl Allocation {
         self.on_disk(|this| this.enter(work)).await
     }
 
-    /// Makes its folder, with the mailbox and these others for its account.
+    /// Creates the batch job's folder. The mailbox and `folders` are created inside it, owned by the batch job's account.
     pub async fn create(self: &Arc<Self>, folders: &'static [&'static str]) -> Result<(), String> {
         self.on_disk(move |this| {
             std::fs::create_dir_all(this.folder())?;
@@ -103,7 +103,7 @@ impl Allocation {
         .await
     }
 
-    /// From now on a restarted taker adopts it.
+    /// Stores the record that lets a restarted taker adopt this batch job.
     pub async fn remember(self: &Arc<Self>, purpose: Purpose) -> Result<(), String> {
         self.on_disk(move |this| Mailbox(this.folder()).put(RECORD, &purpose)).await
     }
@@ -112,7 +112,7 @@ impl Allocation {
         self.visit(Mailbox::look).await.unwrap_or_default()
     }
 
-    /// Tells whether it is now certain never to start its task.
+    /// Tries to claim the mailbox before the batch job does. Returns true if the batch job will now never start its task.
     pub async fn withdraw(self: &Arc<Self>) -> bool {
         self.visit(|mailbox| mailbox.claim(WITHDRAWN))
             .await
@@ -130,7 +130,7 @@ impl Allocation {
         self.cluster.batch_client.cancel(&self.name);
     }
 
-    /// The end of what the batch job has printed, to go behind a reason.
+    /// The last lines of the batch job's log, to append to an error message.
     pub async fn last_words(self: &Arc<Self>) -> Option<String> {
         self.visit(|mailbox| Ok(mailbox.end_of(LOG))).await.ok().flatten()
     }
@@ -145,7 +145,8 @@ impl Allocation {
         )
     }
 
-    /// The id of a batch job that an uncertain submission has made. One that was refused can leave a record too.
+    /// Looks for the batch job after a submission with an unknown outcome, and returns its id. Ended entries are ignored, since a
+    /// refused submission can leave one too.
     async fn find(self: &Arc<Self>) -> Option<String> {
         let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
         let listed = listing.named(&self.name).find(|entry| entry.is_active()).map(|entry| entry.id.clone());
@@ -155,8 +156,8 @@ impl Allocation {
         }
     }
 
-    /// Returns the id once the batch system has the job, however long that takes, or why it never will.
-    /// The id is empty if the job ran before it was seen. Should two come of it, the claim lets only one run.
+    /// Submits the batch job, and retries until the batch system accepts it or refuses it for good. Returns its id, which is
+    /// empty if the job ran before a query saw it. If the retries create two batch jobs, the mailbox's claim lets only one run.
     pub async fn submit(
         self: &Arc<Self>,
         mut request: Request,
@@ -194,8 +195,8 @@ impl Allocation {
         Ok(id)
     }
 
-    /// Completes once the batch system is done with it. A script that ended by itself should have left word,
-    /// which a shared file system can be slow to show; so that end counts only after a while.
+    /// Waits until the batch system reports the batch job's end. A script that exits by itself should leave a result, which a
+    /// shared file system can be slow to show. So an exit or a disappearance counts only after `lost_after`.
     pub async fn end(self: &Arc<Self>, request: &Request) -> End {
         let (batch_client, mut gone, mut harmless) =
             (&self.cluster.batch_client, None::<Instant>, HashSet::new());
@@ -205,7 +206,7 @@ impl Allocation {
                 .named(&self.name)
                 .max_by_key(|entry| (entry.is_active(), Some(&entry.id) == self.id().as_ref()));
             if let Some(entry) = entry {
-                // A site's wrapper may have printed another number. PBS lists an id without its server.
+                // A site's submit wrapper may have printed a wrong id, so the listed one wins. PBS lists ids without the server.
                 let mut id = self.id.lock().unwrap_or_else(PoisonError::into_inner);
                 if id.as_ref().is_none_or(|id| id.split('.').next() != Some(&entry.id)) {
                     *id = Some(entry.id.clone());
@@ -245,10 +246,10 @@ impl Allocation {
         }
     }
 
-    /// Completes with its reason once it waits for no more than its turn.
+    /// Completes once the batch job seems only to be waiting its turn in the queue. Returns the batch system's reason.
     pub async fn ordinary_wait(&self) -> String {
         let (mut looks, mut last) = (0, None);
-        // One that is stuck is found out meanwhile.
+        // Several queries give the caller time to notice a batch job that is stuck.
         while looks < 6 {
             let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
             let Some(entry) = listing.named(&self.name).find(|entry| entry.waits()) else { continue };
@@ -260,21 +261,21 @@ impl Allocation {
                     0
                 }
                 Some(_) => 2,
-                // Some batch systems never give one.
+                // Some batch systems never give a reason.
                 None => 1,
             };
         }
         last.unwrap_or_else(|| "no reason is given".into())
     }
 
-    /// What one of its nodes has left as its error.
+    /// The error that one of the batch job's nodes wrote when it exited, if any.
     pub async fn complaint(self: &Arc<Self>) -> Option<String> {
         let read =
             |mailbox: &Mailbox| Ok(mailbox.look()?.farewells().iter().find_map(|name| mailbox.end_of(name)));
         self.visit(read).await.ok().flatten()
     }
 
-    /// Completes when it has long waited at a limit on several jobs, while none of this taker's runs.
+    /// Completes when the batch job has waited too long at a [`SharedLimit`] while none of this taker's batch jobs runs.
     pub async fn held_by_limit(&self) -> String {
         let (batch_client, patience, mut since) =
             (&self.cluster.batch_client, self.cluster.site.batch.patience, None);
@@ -299,7 +300,8 @@ impl Allocation {
         }
     }
 
-    /// Forgets it. A batch job that is still there finds no mailbox and ends, and is cancelled besides.
+    /// Stops tracking the batch job and removes its folder. If it still exists, it finds no mailbox and exits, and is cancelled
+    /// too.
     pub async fn discard(self: &Arc<Self>) {
         self.cluster.unregister(&self.name);
         let removing = self.on_disk(|this| {

@@ -1,7 +1,7 @@
-//! Every call to the batch system: within a budget, with a time limit, and one query for all jobs.
+//! Makes all calls to the batch system, with a rate limit and a timeout. One query covers all jobs.
 //!
-//! A batch job is known by its name, since a submission that failed may have made one all the same.
-//! One that has this taker's prefix and that nobody follows is cancelled.
+//! Batch jobs are identified by name, since a failed submission may still have created one. A stray, which is a batch job that
+//! has this taker's name prefix but is not tracked, is cancelled.
 
 use super::scheduler::{End, Entry, Refusal, Request, Scheduler, State, is_vague, judge};
 use super::submitter;
@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 const WAITING: &str = "its submissions wait";
 const PILOTS: &str = "its pilots fail";
 const MINUTE: Duration = Duration::from_secs(60);
-/// How late the job of a submission without an answer is looked for.
+/// How long after a submission has timed out its batch job may still appear in the queue.
 const LATECOMERS: Duration = Duration::from_secs(180);
 
 pub struct Listing {
@@ -35,7 +35,7 @@ impl Listing {
         self.entries.iter().filter(move |entry| entry.name == name)
     }
 
-    /// Whether any job of the accounts runs whose name starts so.
+    /// Whether any job of our accounts is running whose name starts with `prefix`.
     pub fn any_runs(&self, prefix: &str) -> bool {
         self.entries.iter().any(|entry| entry.state == State::Running && entry.name.starts_with(prefix))
     }
@@ -53,30 +53,30 @@ impl Entry {
 
 #[derive(Default)]
 struct TrackedJobs {
-    /// By name, with the lease of a batch job that runs one job.
+    /// The tracked batch jobs by name. The value is the job's lease in direct mode, and None for a pilot.
     followed: HashMap<String, Option<String>>,
-    /// The ids that nobody followed at the last query.
+    /// The ids of our untracked batch jobs at the last query.
     strays: HashSet<String>,
-    /// The names of those to cancel.
+    /// The names of the batch jobs to cancel.
     doomed: HashSet<String>,
-    /// Why pilots have other sizes than the demand calls for.
+    /// Messages that explain why pilots are sized differently from what the demand asks for.
     resizing: Vec<String>,
-    /// The queries go on until one that began after this has found no stray.
+    /// Queries continue until one that starts after this time finds no stray batch job.
     sweep_until: Option<Instant>,
 }
 
 pub struct BatchClient {
     pub scheduler: Box<dyn Scheduler>,
     pub prefix: String,
-    /// Why submissions fail, for as long as they do.
+    /// Why submissions currently fail, if they do.
     pub notice: watch::Sender<Option<String>>,
-    /// Why its batch jobs wait.
+    /// Why this taker's batch jobs are waiting in the queue.
     pub pending: watch::Sender<Vec<Pending>>,
     settings: Batch,
     accounts: String,
-    /// The times of the calls of the last minute.
+    /// The times of the most recent calls, for the rate limit.
     calls: tokio::sync::Mutex<VecDeque<Instant>>,
-    /// Held during a submission. None is tried before this time.
+    /// Locked during a submission. Holds the earliest time for the next one, and the backoff.
     submissions: tokio::sync::Mutex<(Instant, Backoff)>,
     listing: watch::Sender<Option<Arc<Listing>>>,
     tracked: Mutex<TrackedJobs>,
@@ -123,7 +123,7 @@ impl BatchClient {
         self.run(tool::command(words)).await
     }
 
-    /// What the commands print, with empty lines between. Only the first must succeed.
+    /// Runs the commands and joins their outputs with empty lines. Only the first command must succeed.
     pub async fn call_all(&self, commands: &[Vec<String>]) -> Result<String, String> {
         let mut printed = Vec::new();
         for command in commands {
@@ -135,7 +135,7 @@ impl BatchClient {
         Ok(printed.join("\n\n"))
     }
 
-    /// Adds the reasons that take a call of their own.
+    /// Fetches the reasons why jobs wait, on batch systems where that takes a separate command.
     async fn explain(&self, entries: &mut [Entry]) {
         let is_unexplained =
             |entry: &Entry| entry.waits() && entry.reason.is_none() && entry.name.starts_with(&self.prefix);
@@ -170,7 +170,7 @@ impl BatchClient {
         self.pending.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
     }
 
-    /// Tells why some jobs get no pilot, and why pilots have other sizes than the demand calls for.
+    /// Publishes why some jobs get no pilot, and why pilots are sized differently from what the demand asks for.
     pub fn note_pilots(&self, failure: Option<&str>, resizing: Vec<String>) {
         match failure {
             Some(_) if self.notice.borrow().as_ref().is_some_and(|notice| notice.starts_with(WAITING)) => {}
@@ -199,7 +199,7 @@ impl BatchClient {
         Ok(listing)
     }
 
-    /// The first answer to a query that began after `time`. While queries fail, nothing is known.
+    /// Waits for the result of a query that started after `time`. Keeps waiting while queries fail.
     pub async fn listing_after(&self, time: Instant) -> Arc<Listing> {
         let mut listings = self.listing.subscribe();
         loop {
@@ -211,7 +211,7 @@ impl BatchClient {
         }
     }
 
-    /// The accounts' jobs that waited and ran at a recent query, whoever submitted them.
+    /// The numbers of waiting and of running jobs of our accounts at a recent query, whoever submitted them.
     pub async fn counts(&self) -> (usize, usize) {
         if self
             .listing
@@ -233,7 +233,7 @@ impl BatchClient {
         listing.entries.iter().filter(|entry| entry.is_active() && entry.name.starts_with(&self.prefix))
     }
 
-    /// Whether any of its batch jobs may still be there.
+    /// Whether any of this taker's batch jobs may still be in the batch system.
     pub fn has_submitted(&self) -> bool {
         let tracked = self.tracked();
         !tracked.followed.is_empty() || !tracked.strays.is_empty() || tracked.sweep_until.is_some()
@@ -250,7 +250,7 @@ impl BatchClient {
         self.start_sweeping();
     }
 
-    /// Follows all that was inherited at once, so that no sweep takes some of it for strays.
+    /// Starts tracking all adopted batch jobs in one step, so that a sweep cannot cancel some of them as strays.
     pub fn take_over<'a>(&self, names: impl Iterator<Item = &'a String>) {
         self.tracked().followed.extend(names.map(|name| (name.clone(), None)));
         self.start_sweeping();
@@ -262,13 +262,15 @@ impl BatchClient {
         self.has_work.notify_one();
     }
 
-    /// Only what the queue lists under this name is cancelled, since a site's wrapper may print any number for an id.
+    /// Cancels what the queue lists under this name. The id from the submission is not used: a site's wrapper may print any
+    /// number.
     pub fn cancel(&self, name: &str) {
         self.tracked().doomed.insert(name.into());
         self.has_doomed.notify_one();
     }
 
-    /// A failure is left to the next sweep. Some systems also fail for a job that has just ended.
+    /// Errors are ignored, since the next sweep tries again. Some batch systems also report an error for a job that has just
+    /// ended.
     pub async fn cancel_now(&self, ids: Vec<String>) {
         for ids in ids.chunks(500) {
             self.call(&[&self.scheduler.cancel(), ids].concat())
@@ -282,7 +284,8 @@ impl BatchClient {
         self.scheduler.read_inquest(&self.call_all(&self.scheduler.inquest(id, is_stuck)).await.ok()?)
     }
 
-    /// Ok if a job that looks stuck could start after all, and else why not. None if that is not known.
+    /// Checks a job that looks stuck. Returns Ok if it could start after all, the reason if it cannot, and None if that is
+    /// unknown.
     pub async fn second_opinion(&self, entry: &Entry, request: &Request) -> Option<Result<(), String>> {
         let printed = self.call_all(&self.scheduler.second_opinion(&entry.id)).await.ok()?;
         self.scheduler.read_second_opinion(&printed, entry.reason.as_deref().unwrap_or_default(), request)
@@ -299,13 +302,13 @@ impl BatchClient {
         self.run(command).await
     }
 
-    /// Whether such a job would be taken. None if the batch system cannot be asked.
+    /// Asks whether the batch system would accept this request. None if it has no dry run.
     pub async fn dry_run(&self, request: &Request, account: Option<&Account>) -> Option<Result<(), String>> {
         let request = Request { name: "trial".into(), ..request.clone() };
         Some(self.call_in(&self.scheduler.dry_run(&request)?, "/".as_ref(), account).await.map(drop))
     }
 
-    /// Whether a job is refused for its size, as a small one would be taken in its place.
+    /// Whether a request is refused because of its size, which is assumed if a minimal request passes a dry run.
     async fn is_too_large(&self, request: &Request, account: Option<&Account>) -> bool {
         let share = Resources { cpus: 1, ..Resources::default() };
         let small = Request {
@@ -322,7 +325,7 @@ impl BatchClient {
                 .is_some_and(|asked| asked.is_err_and(|why| is_vague(&why)))
     }
 
-    /// One try, from the folder with the script. After a refusal that will pass, all submissions pause.
+    /// Makes one submission, from the folder with the script. After a temporary refusal, all submissions back off.
     pub async fn submit(
         &self,
         request: &Request,
@@ -375,7 +378,7 @@ impl BatchClient {
         self.notice.send_if_modified(|notice| notice.take_if(|notice| notice.starts_with(start)).is_some());
     }
 
-    /// One that runs may only be about to end, and gets until the next query.
+    /// Cancels stray batch jobs. A running one may be about to exit, so it is cancelled only if the next query still lists it.
     fn sweep(&self, listing: &Listing) {
         let mut tracked = self.tracked();
         let strays: Vec<_> =
@@ -390,7 +393,7 @@ impl BatchClient {
             .for_each(|entry| self.cancel(&entry.name));
     }
 
-    /// Queries and cancels, for as long as the taker runs.
+    /// Polls the queue and carries out cancellations, for as long as the taker runs.
     pub async fn serve(self: Arc<Self>) {
         let querying = async {
             let mut failure = None;

@@ -1,4 +1,4 @@
-//! A job that becomes a batch job. The head node stages its files, in a folder that the compute nodes see.
+//! Runs a job as a batch job of its own (direct mode). The head node stages its files in a folder that the compute nodes see.
 
 use super::allocation::{Allocation, Purpose};
 use super::mailbox::{Mailbox, NodeTask, OUTCOME, Outcome, STREAMS, WITHDRAWN, WRITING};
@@ -19,11 +19,11 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 const FOLDER: &str = "job";
-/// The one job of its batch job, to the spawner there.
+/// The job's run number in the spawner on the compute node, which runs only this job.
 pub const RUN: u64 = 1;
 /// Added to a job's time limit, so that we end it, with its output kept, before the batch system would.
 const MARGIN: Duration = Duration::from_secs(60);
-/// How long a batch job has to obey an order before it is cancelled, besides the grace period.
+/// How long after the grace period a batch job may take to obey a stop order before it is cancelled.
 const OBEYING: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -38,7 +38,7 @@ pub struct BatchJob {
     allocation: Arc<Allocation>,
     assignment: Arc<Assignment>,
     request: Request,
-    /// Set if an earlier taker has staged it.
+    /// Set if an earlier taker has already staged the job's inputs.
     staged: Option<Arc<Staged>>,
     wish: watch::Sender<Intent>,
 }
@@ -94,7 +94,7 @@ impl BatchJob {
         self.allocation.folder().join(FOLDER)
     }
 
-    /// Awaits `staging`, unless an earlier taker has done that.
+    /// Stages the inputs by awaiting `staging`, unless an earlier taker has already done so.
     pub async fn stage(
         &self,
         staging: impl Future<Output = Result<Staged, String>>,
@@ -114,7 +114,7 @@ impl BatchJob {
         self.allocation.discard().await;
     }
 
-    /// Completes if the job is wished back before it has started.
+    /// Completes if the job is withdrawn or stopped before it has started.
     async fn withdrawal(&self) -> Ended {
         if self.wish.subscribe().wait_for(|wish| *wish > Intent::Run).await.is_err()
             || !self.allocation.withdraw().await
@@ -125,7 +125,7 @@ impl BatchJob {
         unstarted(Cause::Released, "it had not started")
     }
 
-    /// Ends the job once that is wished, and for as long as it takes.
+    /// Waits for a stop request, passes it to the batch job, and then cancels that repeatedly. Never completes.
     async fn stopping(&self) -> Ended {
         self.wish.subscribe().wait_for(|wish| *wish == Intent::Stop).await.ok();
         self.allocation.order(Stop::Now).await;
@@ -135,7 +135,7 @@ impl BatchJob {
         }
     }
 
-    /// A result names files only once the taker has staged them.
+    /// Reads the outcome from the mailbox. Any files that it names are dropped, since only the taker's staging may add those.
     async fn outcome(&self) -> Result<Outcome, String> {
         let mut outcome: Outcome = self.allocation.visit(|mailbox| mailbox.get(OUTCOME)).await?;
         let result = &mut outcome.ended.result;
@@ -144,7 +144,8 @@ impl BatchJob {
         Ok(outcome)
     }
 
-    /// Completes with the job's own word on its end, unless the batch system may know better.
+    /// Waits for the job's outcome in the mailbox. If the batch system may have killed the job, this keeps waiting, so that the
+    /// batch system's own report decides the cause.
     async fn reports(&self, id: &str, updates: &mpsc::UnboundedSender<Update>) -> Ended {
         let (began, mut is_announced) = (Instant::now(), false);
         loop {
@@ -171,7 +172,8 @@ impl BatchJob {
         }
     }
 
-    /// A user who has asked for exactly a queue's limit cannot know why that is too much.
+    /// Adds the requested time to a refusal. It includes our margin, which explains why a job at exactly the queue's limit is
+    /// refused.
     fn explained(&self, refusal: String) -> String {
         match self.request.time.filter(|_| is_about_time(&refusal) || refusal.contains("PartitionConfig")) {
             Some(time) => format!(
@@ -182,7 +184,7 @@ impl BatchJob {
         }
     }
 
-    /// What it means for the job that its batch job has ended so.
+    /// Derives the job's result from the way its batch job ended.
     async fn verdict(&self, id: &str, end: End) -> Ended {
         let (said, has_started) = (self.allocation.last_words().await, !self.allocation.withdraw().await);
         let ended_by_itself = matches!(end, End::Exited | End::Unknown);
@@ -314,7 +316,7 @@ impl Backend for BatchJob {
         self.wish.send_replace(Intent::Stop);
     }
 
-    /// Its output always goes to files, which are all that is left if the batch system kills it.
+    /// Does nothing. A batch job always writes its output to files, so that the output survives a kill by the batch system.
     fn spill(&self, _: u64) {}
 
     fn open_stream(&self, _: u64, stream: Stream) -> io::Result<std::fs::File> {

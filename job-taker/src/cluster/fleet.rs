@@ -1,4 +1,4 @@
-//! Keeps as many pilots as the demand calls for.
+//! Submits and dismisses pilots to match the demand.
 
 use super::Cluster;
 use super::pilot::{Pilot, PilotAccess, PilotOutcome};
@@ -22,15 +22,15 @@ use tokio::time::Instant;
 
 const GAP: Duration = Duration::from_secs(2);
 
-/// What the taker knows.
+/// The state that the fleet gets from the taker's loop.
 pub struct FleetInputs {
     pub demand: watch::Receiver<Option<Vec<Demand>>>,
     pub terms: watch::Receiver<Admission>,
     pub taker_status: watch::Receiver<TakerStatus>,
 }
 
-/// How long a group of jobs has not shrunk although pilots worked. Its mean run time knows only the
-/// jobs that have ended, and those may be the few quick ones.
+/// Tracks how long the size of a group of jobs has stayed the same while pilots were working. The group's mean run time covers
+/// only finished jobs, which may be the few quick ones.
 struct Stall {
     jobs: u64,
     since: Instant,
@@ -43,9 +43,9 @@ pub struct Fleet {
     pilot_access: Arc<PilotAccess>,
     pilots: Vec<Arc<Pilot>>,
     lives: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, PilotOutcome)>>,
-    /// After a failure, pilots of that kind are tried one at a time: the last pause, and its end.
+    /// The backoff for each kind of pilot that has failed: the last pause, and its end. Such pilots are tried one at a time.
     pauses: HashMap<Kind, (Duration, Instant)>,
-    /// Why the last of each kind has failed, until one works.
+    /// The last error of each kind of pilot, kept until a pilot of that kind works.
     failures: HashMap<Kind, String>,
     refusals: Refusals,
     stalls: HashMap<(u64, Resources), Stall>,
@@ -81,7 +81,7 @@ impl Fleet {
         let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, (size, may_shrink)));
         self.pilots.push(pilot.clone());
         self.lives.push(Box::pin(async move {
-            // The site file no longer maps the owner of a pilot from before.
+            // An adopted pilot is dismissed if the site file no longer maps its owner to an account.
             let course = if is_unmapped { PilotOutcome::Dismissed } else { pilot.live(&pilot_access).await };
             pilot.discard().await;
             (pilot, course)
@@ -101,7 +101,7 @@ impl Fleet {
         }
     }
 
-    /// Raises the mean run times to what the stalls show.
+    /// Raises each group's mean run time to at least its longest [`Stall`].
     fn note_stalls(&mut self, demand: &mut [Demand], any_works: bool) {
         let (mut earlier, now) = (std::mem::take(&mut self.stalls), Instant::now());
         for group in demand {
@@ -115,7 +115,7 @@ impl Fleet {
                 stall.since = now;
             }
             stall.longest = stall.longest.max(now - stall.since);
-            // The demand itself comes with gaps.
+            // Updates of the demand arrive with a delay, which does not count as run time.
             let shown = stall.longest.saturating_sub(GAP).as_secs_f64();
             group.mean_seconds = group.mean_seconds.map(|mean| mean.max(shown));
             self.stalls.insert(key, stall);
@@ -130,7 +130,7 @@ impl Fleet {
             .collect()
     }
 
-    /// Says what keeps pilots from the jobs that wait now.
+    /// Publishes why the waiting jobs get no pilot, or get resized ones.
     fn explain(&self, demand: &[Demand], limits: &Limits, now: Instant) {
         let mut smallest = demand.iter().filter(|group| group.nodes == 0).map(|group| limits.smallest(group));
         let failure = smallest.find_map(|size| {
@@ -149,20 +149,20 @@ impl Fleet {
         self.note_stalls(&mut demand, pilots.iter().any(|(_, phase)| *phase == Phase::Working));
         let (limits, now) = (self.limits(), Instant::now());
         self.explain(&demand, &limits, now);
-        // Jobs whose smallest pilot was refused leave their places to others, except for a try now and then.
+        // Jobs whose smallest pilot was refused are left out of the plan, except for an occasional retry.
         let coming = self.coming();
         demand.retain_mut(|group| {
             let smallest = limits.smallest(group);
             if group.nodes > 0 || self.refusals.against(&smallest, now).all(Refusal::is_too_small) {
                 return true;
             }
-            // Those that already wait in the queue keep their places.
+            // Jobs that fit into pilots which are already queued stay in the plan.
             let room =
                 coming.iter().map(|size| size.room_for(&limits.job(group))).fold(0, u64::saturating_add);
             group.jobs = if room > 0 { room.min(group.jobs) } else { group.jobs };
             room > 0 || self.refusals.may_try(&smallest, &coming, now)
         });
-        // A kind that pauses leaves its places to the others.
+        // Leave out the kinds of pilot that are backing off, so that other kinds can use their slots.
         demand.retain(|group| {
             let kind = limits.job(group).kind();
             self.pauses.get(&kind).is_none_or(|(_, end)| *end <= now)
@@ -212,7 +212,7 @@ impl Fleet {
             PilotOutcome::Unused => _ = self.failures.remove(&kind),
             PilotOutcome::Failed(why) => _ = self.failures.insert(kind.clone(), why),
         }
-        // Pilots that were asked for together fail together.
+        // Pilots that were submitted together fail together, so the pause doubles only once for them.
         let last = self.pauses.get(&kind).copied();
         if last.is_none_or(|(_, end)| end <= now) {
             let pause = last.map_or(FIRST_PAUSE, |(last, _)| LONGEST_PAUSE.min(2 * last));
@@ -220,7 +220,7 @@ impl Fleet {
         }
     }
 
-    /// Ends once the taker drains and its last pilot has left.
+    /// The fleet's main loop. Returns once the taker is draining and its last pilot has ended.
     pub async fn manage(mut self, mut news: FleetInputs) {
         loop {
             let (taker_status, demand) =

@@ -1,4 +1,4 @@
-//! Asks when a further job would start, so that the space can give it to the earliest site.
+//! Asks the batch system when a new job would start, so that the space can give jobs to the site that starts them first.
 
 use super::batch_client::BatchClient;
 use super::scheduler::Request;
@@ -10,10 +10,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// A forecast costs a scheduler more than a status query.
+/// The poll intervals between two forecasts. A forecast costs the batch scheduler more than a status query.
 const POLLS: u32 = 6;
 
-/// When a job of at most so many cores would start. Empty while that is not known.
+/// Pairs of a core count and the time when a job of up to that size would start. Empty while that is unknown.
 pub type Starts = Vec<(u64, Instant)>;
 
 async fn wait(batch_client: &BatchClient, site: &Site, cpus: u64) -> Result<Option<Duration>, String> {
@@ -42,7 +42,7 @@ async fn wait(batch_client: &BatchClient, site: &Site, cpus: u64) -> Result<Opti
     }
 }
 
-/// For one core, and for a whole node.
+/// Gets forecasts for a one-core job and for a whole node.
 async fn ask(batch_client: &BatchClient, site: &Site, node: u64) -> Result<Starts, String> {
     let mut starts = Starts::new();
     for cpus in [1].into_iter().chain((node > 1).then_some(node)) {

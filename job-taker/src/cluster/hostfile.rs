@@ -1,18 +1,18 @@
-//! Lists a host for each process of a parallel job. Torque and Grid Engine tell `mpirun` only of cores, so it
-//! would fill the first node with processes that each have several threads.
+//! Writes an MPI hostfile with one line for each process. Torque and Grid Engine tell `mpirun` only about cores, so it would
+//! otherwise fill the first node with multi-threaded processes.
 
 use std::path::{Path, PathBuf};
 
-/// In the mailbox.
+/// The hostfile's name in the mailbox.
 pub const NAME: &str = "hosts";
 
-/// For the job with this folder.
+/// The path of the hostfile for the job with this folder.
 pub fn path(folder: &Path) -> PathBuf {
     folder.with_file_name(super::allocation::MAILBOX).join(NAME)
 }
 
-/// Grid Engine has a line for each host with its cores, which its environment has chosen. Each `per_node` processes
-/// need `cpus` of those. PBS repeats a host's name, and gives each what was asked for.
+/// Converts the batch system's host list. Grid Engine lists each host with the cores that its parallel environment granted, and
+/// each `cpus` cores get `per_node` processes. PBS only repeats host names, and each host gets `per_node` processes.
 fn lines(granted: &str, per_node: u64, cpus: u64) -> String {
     let mut hosts: Vec<(&str, Option<u64>)> = Vec::new();
     for mut words in granted.lines().map(str::split_whitespace) {
@@ -28,7 +28,7 @@ fn lines(granted: &str, per_node: u64, cpus: u64) -> String {
     hosts.into_iter().map(|(host, cores)| format!("{host}\n").repeat(processes(cores) as usize)).collect()
 }
 
-/// For the batch job that this process runs in, if its batch system lists its hosts. This blocks.
+/// The hostfile for the batch job that this process runs in, if the batch system lists its hosts. This blocks.
 pub fn of_this_batch_job(per_node: u64, cpus: u64) -> std::io::Result<Option<String>> {
     let granted = ["PE_HOSTFILE", "PBS_NODEFILE"].into_iter().find_map(std::env::var_os);
     // A job with one slot has no parallel environment.

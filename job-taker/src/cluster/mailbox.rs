@@ -1,10 +1,10 @@
-//! The folder through which a taker and one of its batch jobs talk. It needs no network, and outlasts both.
+//! The folder through which a taker and one of its batch jobs communicate. It needs no network, and survives a crash of either.
 //!
-//! It belongs to the account that the batch job runs as, so a taker enters it only with that account's
-//! rights, and believes nothing in it that an owner could not say anyway. All methods block.
+//! The folder belongs to the batch job's account. So the taker accesses it only with that account's rights, and trusts its
+//! contents no more than the job's owner. All methods block.
 //!
-//! A batch job may run another version than its taker, since either can be upgraded while it waits or runs.
-//! So a later format must go on writing to each mailbox in the format of its brief.
+//! A batch job may run a different version than its taker, since either can be upgraded while the job waits or runs. So later
+//! versions must keep writing to each mailbox in the format of its [`Instructions`] file.
 
 use crate::host::disk::store;
 use crate::spawner::{Ended, Launch};
@@ -20,27 +20,27 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-/// The version of the records in this folder and beside it.
+/// The format version of the records in the mailbox and in its parent folder.
 const FORMAT: u32 = 1;
-/// Of a file that a job's account can write.
+/// The most bytes to read from a file that a job's account can write.
 const MOST_BYTES: u64 = 64 << 20;
 
-/// From the taker: a [`Instructions`], a pilot's access file, and a [`space_client::Stop`].
+/// Files that the taker writes: the [`Instructions`], a pilot's access file, and a [`space_client::Stop`].
 pub const BRIEF: &str = "brief";
 pub const ACCESS: &str = "access.toml";
 pub const ORDER: &str = "order";
-/// From a job: its outputs, the inodes that it is writing to, and its [`Outcome`].
+/// Files that a job's node writes: its output streams, the inodes that it has open for writing, and its [`Outcome`].
 pub const STREAMS: &str = "streams";
 pub const WRITING: &str = "writing";
 pub const OUTCOME: &str = "outcome";
-/// From a pilot: it has reached the server, it has been handed a job, and something that changes while any
-/// of its nodes has one. Each node ends with a file whose name starts with `left`, and which holds any error.
+/// Files that a pilot writes: `joined` once it has reached the server, `worked` once it has got a job, and `busy`, which keeps
+/// changing while any of its nodes has a job. On exit, each node writes a file named `left.*`, which holds its error, if any.
 pub const JOINED: &str = "joined";
 pub const WORKED: &str = "worked";
 pub const BUSY: &str = "busy";
 pub const LEFT: &str = "left";
 
-/// A link that the first of the two makes: the batch job with its id, or the taker to keep it from starting.
+/// A symbolic link that both sides race to create. The batch job links to its id, and the taker to `withdrawn` to stop the start.
 const CLAIM: &str = "claim";
 pub const WITHDRAWN: &str = "withdrawn";
 
@@ -52,7 +52,7 @@ struct Envelope<T> {
 
 #[derive(Serialize, Deserialize)]
 pub struct Instructions {
-    /// The site file, as it holds on a compute node.
+    /// The site file, adapted for a compute node.
     pub site: String,
     pub task: NodeTask,
 }
@@ -64,7 +64,7 @@ pub enum NodeTask {
         has_checkpoints: bool,
         #[serde(default)]
         shared_folders: space_model::spec::SharedFolders,
-        /// On each node.
+        /// The number of GPUs on each node.
         #[serde(default)]
         gpus: u64,
         #[serde(default)]
@@ -75,9 +75,9 @@ pub enum NodeTask {
         share: Resources,
         guarded: ProtectedPaths,
     },
-    /// Only tries whether a pilot would reach the server.
+    /// Only tests whether a pilot could reach the server.
     Reach,
-    /// Only tries whether a batch job starts, and gets this on its nodes.
+    /// Only tests whether a batch job starts and gets these resources on each node.
     Trial(Resources),
 }
 
@@ -88,7 +88,7 @@ pub struct Outcome {
     pub was_interrupted: bool,
 }
 
-/// What a mailbox held at one look.
+/// A snapshot of the file names and the claim in a mailbox.
 #[derive(Default)]
 pub struct MailboxListing {
     pub claim: Option<String>,
@@ -109,20 +109,20 @@ impl MailboxListing {
 pub struct Mailbox(pub PathBuf);
 
 impl Mailbox {
-    /// Reading the folder makes NFS look anew, which asking for one file would not.
+    /// Lists the mailbox. Reading the folder refreshes the NFS cache, which looking up a single file would not.
     pub fn look(&self) -> io::Result<MailboxListing> {
         let mut names = HashSet::new();
         for entry in fs::read_dir(&self.0)?.take(100_000) {
             names.extend(entry?.file_name().into_string());
         }
-        // A file server may skip a name while others change.
+        // A file server's listing may skip a name while other entries change.
         if !names.contains(BRIEF) && !self.0.join(BRIEF).try_exists().is_ok_and(|exists| !exists) {
             names.insert(BRIEF.into());
         }
         Ok(MailboxListing { names, claim: self.claimant() })
     }
 
-    /// The id goes into commands, so it must be no option and one word.
+    /// Reads the claim. It is sanitized because the id goes into commands, where it must be one word and not an option.
     fn claimant(&self) -> Option<String> {
         let id = fs::read_link(self.0.join(CLAIM)).ok()?.to_string_lossy().into_owned();
         Some(
@@ -134,12 +134,12 @@ impl Mailbox {
         )
     }
 
-    /// Returns who was there first, if anybody was.
+    /// Tries to create the claim. Returns the existing claim if somebody else was first.
     pub fn claim(&self, id: &str) -> io::Result<Option<String>> {
         let before = self.look()?.claim;
         match std::os::unix::fs::symlink(id, self.0.join(CLAIM)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                // NFS also says so of our own link, if it had to send the request twice.
+                // NFS also reports this for our own link if it had to resend the request.
                 let first = self.look()?.claim.unwrap_or_default();
                 Ok((before.is_some() || first != id).then_some(first))
             }
@@ -186,12 +186,12 @@ impl Mailbox {
         file.take(length.into()).read_to_end(&mut bytes).ok().map(|_| bytes)
     }
 
-    /// The last lines of a text.
+    /// The last lines of a text file, joined into one.
     pub fn end_of(&self, name: &str) -> Option<String> {
         Some(space_model::job::end_of(&self.tail(name, 500)?)?.replace('\n', "; "))
     }
 
-    /// The last warnings in a log of ours.
+    /// The last warnings and errors in a job-taker log.
     pub fn warnings(&self, name: &str) -> Vec<String> {
         let bytes = self.tail(name, 8 << 10).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
@@ -216,7 +216,7 @@ mod tests {
         mailbox.get("letter")
     }
 
-    /// These are spelt out, so that a change to any type that they hold shows as a break.
+    /// The records are written out by hand, so that an incompatible change to any type in them fails this test.
     #[test]
     fn the_first_format_is_read() {
         let instructions =

@@ -44,10 +44,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-/// How long a taker that stops at once waits for its batch jobs to obey, and then for their cancellation.
+/// How long an immediate stop waits for batch jobs to exit by themselves, and then for their cancellation.
 const OBEYING: Duration = Duration::from_secs(3);
 const CLOSING: Duration = Duration::from_secs(30);
-/// The keys of the site file that only the head node acts on.
+/// The keys of the site file that apply only to the head node.
 const HEADS_OWN: [&str; 17] = [
     "name",
     "backend",
@@ -68,13 +68,13 @@ const HEADS_OWN: [&str; 17] = [
     "launcher",
 ];
 
-/// A job whose batch job an earlier taker has left, by that one's name.
+/// A job whose batch job was submitted by an earlier taker. The string is the batch job's name.
 pub struct LeftJob(Arc<Cluster>, String, Box<Assignment>, Staged);
 type Recovered = (Vec<LeftJob>, Vec<(String, Size)>);
 
 pub struct Cluster {
     pub batch_client: Arc<BatchClient>,
-    /// What its nodes have could not be found out, for this reason.
+    /// A warning that says why the nodes' resources could not be detected.
     pub doubt: Option<String>,
     pub starts: watch::Receiver<Starts>,
     site: Site,
@@ -89,7 +89,7 @@ pub struct Cluster {
     _forecasting: AbortOnDropHandle<()>,
 }
 
-/// The kind of node that there is most of, and how many have at least as many cores.
+/// The most common node size, and the number of nodes with at least as many cores.
 fn usual(nodes: &[Resources]) -> Option<(Resources, u64)> {
     let mut counts = HashMap::<Resources, u64>::new();
     nodes.iter().filter(|node| node.cpus > 0).for_each(|node| *counts.entry(*node).or_default() += 1);
@@ -104,7 +104,7 @@ fn own_program() -> Result<PathBuf, String> {
 }
 
 impl Cluster {
-    /// Also makes the offer that of the batch system.
+    /// Connects to the batch system, and changes `offer` to describe the compute nodes in place of this machine.
     pub async fn open(site: &Site, name: &str, home: &Home, offer: &mut Offer) -> Result<Arc<Self>, String> {
         let (scheduler, batch) = (scheduler::of(site)?, &site.batch);
         let probe =
@@ -204,7 +204,7 @@ impl Cluster {
             .collect()
     }
 
-    /// The site file as it holds on a compute node, with what the flags have changed.
+    /// The site file for a compute node: without the head node's keys, and with the overrides from the command line.
     fn nodes_site(&self) -> toml::Table {
         let mut table: toml::Table = self.site.text.parse().unwrap_or_default();
         HEADS_OWN.iter().for_each(|key| _ = table.remove(*key));
@@ -213,7 +213,7 @@ impl Cluster {
         table
     }
 
-    /// The batch jobs that an earlier taker has left. This blocks.
+    /// Finds the batch jobs that an earlier taker has left, so that they can be adopted. This blocks.
     pub fn inherit(self: Arc<Self>) -> Result<Recovered, String> {
         let (mut recovered, mut over) = (Recovered::default(), Vec::new());
         let entries = std::fs::read_dir(&self.folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
@@ -225,7 +225,7 @@ impl Cluster {
             match Mailbox(folder.clone()).get_up_to(RECORD, u64::MAX) {
                 Ok(Purpose::Job(job, staged)) => recovered.0.push(LeftJob(self.clone(), name, job, staged)),
                 Ok(Purpose::Pilot(size)) => recovered.1.push((name, size)),
-                // It was never submitted, or is over.
+                // Without a record, the batch job was never submitted or has finished.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => over.push(folder),
                 Err(error) => {
                     return Err(format!(
@@ -241,7 +241,7 @@ impl Cluster {
         Ok(recovered)
     }
 
-    /// Ends all of its batch jobs, and waits for that so that no job runs twice at once.
+    /// Stops all of this taker's batch jobs and waits for them to end, so that no job runs twice at once.
     pub async fn close(&self) {
         let (all, began) = (self.allocations().values().cloned().collect::<Vec<_>>(), Instant::now());
         let mut any_runs = false;

@@ -1,4 +1,4 @@
-//! What runs inside a batch job, on a compute node.
+//! The code that runs inside a batch job on a compute node: one job, a pilot, or a test.
 
 use super::direct::RUN;
 use super::hostfile;
@@ -32,7 +32,7 @@ const LOOK: Duration = Duration::from_millis(500);
 const JOINING: Duration = Duration::from_secs(60);
 const ASKING: Duration = Duration::from_secs(20);
 const HANDING_IN: Duration = Duration::from_secs(1800);
-/// How the farewell of a pilot starts that has got less than it asked for.
+/// The start of the error message of a pilot that got fewer resources than it asked for.
 pub const LACKING: &str = "its node has only";
 const NO_ROUTE: &str =
     "if the compute nodes have no route to the server, start their taker with --relay-listen";
@@ -48,7 +48,7 @@ async fn visit<T: Send + 'static>(
     .await
 }
 
-/// What the head node wants. If it has removed the mailbox, it has given this batch job up.
+/// Reads the head node's stop order, if there is one. A removed mailbox counts as an order to stop now.
 async fn order(mailbox: &Mailbox) -> Option<Stop> {
     let read = |mailbox: &Mailbox| match mailbox.look() {
         Ok(traces) if traces.has(ORDER) => mailbox.get(ORDER).map(Some),
@@ -61,8 +61,8 @@ async fn order(mailbox: &Mailbox) -> Option<Stop> {
     visit(mailbox, read).await.ok().flatten()
 }
 
-/// Does what the taker that submitted this batch job has asked for. `id` is the batch job's, `cpus` are
-/// this node's if they differ from what was asked for, and each of the `signals` means that it is being ended.
+/// Runs the task in this batch job's mailbox. `id` is the batch job's id, and `cpus` overrides the requested number of cores on
+/// this node. Each item of `signals` means that the batch job is being terminated.
 pub async fn inside(
     mailbox: &Path,
     id: &str,
@@ -74,7 +74,7 @@ pub async fn inside(
         visit(&mailbox, move |mailbox| Ok((mailbox.get(BRIEF)?, mailbox.claim(&claimed)?)))
             .await
             .map_err(Error::Site)?;
-    // All nodes of a pilot have one id. A job runs once, even if the batch system starts it again.
+    // All nodes of a pilot claim with the same id, and may go on. A job runs only once, even if the batch system restarts it.
     if first.is_some_and(|first| first != id || matches!(instructions.task, NodeTask::Job { .. })) {
         tracing::info!("this batch job was withdrawn, or has run before");
         return Ok(());
@@ -136,9 +136,9 @@ pub async fn inside(
     done.map_err(Error::Site)
 }
 
-/// This batch job's GPUs, unless it has got less than it asked for. This blocks.
+/// Checks that this node has the requested memory and GPUs, and returns the batch job's GPUs. This blocks.
 fn granted(share: Resources) -> Result<(Gpus, Reservation), String> {
-    // The kernel keeps some of what a batch system counts.
+    // Allow for 10% less, since the kernel reserves some of the memory that a batch system counts.
     match detect::memory() {
         memory if memory < share.memory - share.memory / 10 => Err(format!(
             "{LACKING} {} of the {} of memory that it asked for; set memory in the site file",
@@ -194,7 +194,7 @@ async fn run_job(
             visit(mailbox, move |mailbox| mailbox.put(WRITING, &now)).await.ok();
         }
     };
-    // A batch system signals the job and this process one after the other.
+    // A batch system signals the job and this process one after the other, so wait briefly for our own signal.
     if ended.result.cause.is_none() && ended.result.status() != Some(0) {
         let wait = if ended.result.status() == Some(128 + libc::SIGTERM) { 2 * LOOK } else { LOOK / 10 };
         was_interrupted |= timeout(wait, signals.next()).await.is_ok();
@@ -217,7 +217,7 @@ async fn is_preempted() -> bool {
     printed.is_ok_and(|printed| slurm::read_preemption(&printed))
 }
 
-/// Without its outcome a job counts as lost, so a shared disk that is briefly full or failing is waited for.
+/// Writes the outcome. A job without one counts as lost, so this retries while the shared disk is full or failing.
 async fn hand_in(mailbox: &Mailbox, outcome: Outcome) -> Result<(), String> {
     let (outcome, began, mut backoff) = (Arc::new(outcome), Instant::now(), Backoff::up_to(20 * LOOK));
     loop {
@@ -250,19 +250,19 @@ async fn reach(mailbox: &Mailbox) -> Result<(), String> {
     })
 }
 
-/// Tells the head node and the pilot's other nodes how this one is doing.
+/// Reports this node's status to the head node and to the pilot's other nodes, through the mailbox.
 struct NodeMonitor {
     mailbox: Mailbox,
     taker_status: watch::Receiver<TakerStatus>,
     idle: Duration,
     shown: TakerStatus,
-    /// When any node last had a job, and the sign by which that was seen.
+    /// When any node last had a job, and the content of the `busy` file at that time.
     busy: (Instant, Option<String>),
     is_draining: bool,
 }
 
 impl NodeMonitor {
-    /// The nodes leave together, since the allocation holds them all until the last has.
+    /// Waits for a stop order or the idle timeout. Nodes drain together, since the allocation holds all until the last one exits.
     async fn next_stop(&mut self) -> Stop {
         loop {
             sleep(LOOK.max(self.idle / 30).min(4 * LOOK)).await;

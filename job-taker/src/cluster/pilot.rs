@@ -1,4 +1,4 @@
-//! One pilot as its head node sees it.
+//! Manages one pilot from the head node: submits it, renews its token, and watches for its end.
 
 use super::Cluster;
 use super::allocation::{Allocation, Purpose};
@@ -20,12 +20,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-/// How often a pilot that waits gets a new token, which outlasts its time by thrice that.
+/// How often a queued pilot gets a new token. The token outlasts the pilot's time by three times this.
 const RENEWAL: Duration = Duration::from_secs(300);
-/// How long the demand takes to show what a pilot has taken.
+/// How long it takes until the demand reflects the jobs that a new pilot has taken.
 const SETTLING: Duration = Duration::from_secs(2);
 
-/// What a pilot needs to reach the server, and what it must keep out of.
+/// What a pilot needs to reach the server, and the head node's paths that its staging must not touch.
 pub struct PilotAccess {
     client: Client,
     route: Access,
@@ -42,17 +42,17 @@ pub enum PilotOutcome {
     Worked,
     Unused,
     Dismissed,
-    /// A smaller one may fare better.
+    /// The batch system refused it, but may accept a smaller one.
     Refused(String),
     Failed(String),
 }
 
 pub struct Pilot {
     pub size: Size,
-    /// It is larger than any one of its jobs needs.
+    /// The pilot is larger than one of the waiting jobs needs, so a smaller one would be useful too.
     may_shrink: bool,
     allocation: Arc<Allocation>,
-    /// Once it is dismissed: whether even one that has started is to leave.
+    /// Set once the pilot is dismissed. True if it must leave even if it has already started.
     dismissal: watch::Sender<Option<bool>>,
     joined: OnceLock<Instant>,
     has_worked: AtomicBool,
@@ -94,12 +94,12 @@ impl Pilot {
         self.size.time.unwrap_or(self.allocation.cluster.site.pilots.time)
     }
 
-    /// True once, after it has been handed its first job.
+    /// Returns true only once, after the pilot has received its first job.
     pub fn has_begun_to_work(&self) -> bool {
         self.has_worked.load(Relaxed) && !self.is_praised.swap(true, Relaxed)
     }
 
-    /// Cancels it if it still waits. One that has started drains if that is wished, and otherwise stays.
+    /// Cancels the pilot if it is still queued. A running pilot drains if `even_started` is set, and otherwise stays.
     pub fn dismiss(&self, even_started: bool) {
         if even_started || self.joined.get().is_none() {
             self.dismissal.send_if_modified(|dismissal| {
@@ -133,7 +133,7 @@ impl Pilot {
         }
     }
 
-    /// Writes a token for the rest of its time, and tells whether that is cut short by the taker's own.
+    /// Writes a token for the rest of the pilot's time. Returns the token's lifetime if the taker's own token has shortened it.
     async fn supply(&self, pilot_access: &PilotAccess) -> Result<Option<Duration>, String> {
         let left = self.time().saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
         let life = left + 3 * RENEWAL;
@@ -164,7 +164,7 @@ impl Pilot {
         }
     }
 
-    /// Completes when all of its nodes have said farewell, with what went wrong on one.
+    /// Waits until all of the pilot's nodes have reported their exit. Returns the error of one of them, if any.
     async fn farewell(&self) -> Option<String> {
         let began = Instant::now();
         loop {
@@ -192,7 +192,7 @@ impl Pilot {
             pilots.insert("time".into(), format!("{}s", self.time().as_secs()).into());
         }
         if let Some(owner) = &self.size.owner {
-            // Its account is that owner's own, so staging needs no narrower bounds than the site's.
+            // The pilot runs under this owner's own account, so it needs no tighter staging limits than the head node.
             site.extend([
                 ("shared_account".into(), true.into()),
                 ("owners".into(), vec![owner.clone()].into()),
@@ -280,7 +280,7 @@ impl Pilot {
     }
 }
 
-/// Submits a batch job with a pilot's time and nodes, which tries whether it reaches the server.
+/// Submits a test batch job with a pilot's time and nodes, to check that it can reach the server.
 pub async fn try_reach(setup: &TakerSetup, cluster: &Arc<Cluster>, owner: &str) -> Result<(), String> {
     let (account, pilot_access) =
         (setup.context.policy.account(owner), PilotAccess::new(&setup.context, setup.route()?));

@@ -1,4 +1,4 @@
-//! Which pilots to ask for, cancel and retire. Nothing here does I/O.
+//! Decides which pilots to submit and which to dismiss. It does no I/O.
 
 use crate::site::Pilots;
 use serde::{Deserialize, Serialize};
@@ -8,26 +8,26 @@ use space_model::wire::Demand;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-/// No core is asked for that would have work for less than this many seconds.
+/// A core is requested only if it would have at least this many seconds of work.
 const WORTH: f64 = 30.0;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size {
-    /// The one owner whom it serves, under an account map.
+    /// The only owner whose jobs the pilot takes, if the site maps owners to accounts.
     pub owner: Option<String>,
     /// The tags whose options it was submitted with.
     pub tags: BTreeSet<String>,
     pub nodes: u64,
-    /// For each node.
+    /// The resources on each node.
     pub share: Resources,
-    /// If it is to be shorter than the site's.
+    /// The time limit, if it is shorter than the site's usual one.
     #[serde(default)]
     pub time: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Phase {
-    /// The demand does not show yet what it will take.
+    /// Queued or just started, so the demand still includes the jobs that it will take.
     Coming,
     Working,
     Leaving,
@@ -37,15 +37,15 @@ pub struct Limits {
     pub count: usize,
     pub nodes: u64,
     pub node: Resources,
-    /// What each core gets at least.
+    /// The minimum memory for each core.
     pub memory_per_cpu: u64,
     pub by_owner: bool,
-    /// The tags that need options of their own.
+    /// The tags that have their own submit options.
     pub tags: BTreeSet<String>,
     pub pilots: Pilots,
 }
 
-/// Pilots are named by their places in the list.
+/// The pilots to submit and to dismiss. `dismiss` holds indexes into the list of existing pilots.
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     pub submit: Vec<Size>,
@@ -64,14 +64,14 @@ fn times(resources: Resources, factor: u64) -> Resources {
     of_parts(parts(resources).map(|part| part.saturating_mul(factor)))
 }
 
-/// Takes as many of these jobs out of a room as fit, and tells how many that were.
+/// Subtracts from `room` as many of these jobs as fit, and returns their number.
 fn fill(room: &mut Resources, job: Resources, jobs: u64) -> u64 {
     let fitting = job.count_in(*room).map_or(jobs, |fitting| fitting.min(jobs));
     *room = room.minus(times(job, fitting));
     fitting
 }
 
-/// What makes the batch system treat pilots alike.
+/// A pilot's owner and tags. The batch system treats pilots of the same kind alike.
 pub type Kind = (Option<String>, BTreeSet<String>);
 
 impl Limits {
@@ -88,13 +88,13 @@ impl Limits {
         }
     }
 
-    /// Asking for any memory forgoes the batch system's default, which the jobs that state none rely on.
+    /// Adds memory for the jobs that state none. They rely on the batch system's default, which any memory request replaces.
     fn with_memory(&self, share: Resources) -> Resources {
         let usual = if share.memory > 0 { self.node.memory / self.node.cpus.max(1) / 2 } else { 0 };
         Resources { memory: share.memory.max(share.cpus * self.memory_per_cpu.max(usual)), ..share }
     }
 
-    /// The smallest pilot that would be asked for on behalf of one of these jobs.
+    /// The smallest pilot that would be submitted for one of these jobs.
     pub fn smallest(&self, group: &Demand) -> Size {
         Size { share: self.with_memory(group.resources), ..self.job(group) }
     }
@@ -118,7 +118,7 @@ impl Size {
         if self.suits(job) { each.saturating_mul(self.nodes) } else { 0 }
     }
 
-    /// `usual` is the site's time.
+    /// Describes the size for messages. `usual` is the site's default time for pilots.
     pub fn describe(&self, usual: Duration) -> String {
         let Resources { cpus, memory, gpus } = self.share;
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
@@ -137,7 +137,7 @@ impl Size {
     }
 }
 
-/// A pilot that is being planned: the largest of its jobs, and the room that is left of the most that it may have.
+/// A pilot that is being planned: the largest needs of its jobs, and the room left until it reaches the maximum size.
 struct Draft {
     /// The smallest pilot for the first of its jobs.
     least: Size,
@@ -159,7 +159,7 @@ impl Draft {
     }
 }
 
-/// `resize` makes of a pilot one that the batch system may take, but none smaller than its second argument.
+/// Plans pilots for the demand. `resize` adjusts a size to what the batch system may accept, but not below its second argument.
 pub fn plan(
     limits: &Limits,
     demand: &[Demand],
@@ -170,7 +170,7 @@ pub fn plan(
     let (mut drafts, free) = (Vec::<Draft>::new(), limits.count.saturating_sub(pilots.len()));
     for group in demand.iter().filter(|group| group.nodes == 0) {
         let job = limits.job(group);
-        // Short jobs follow each other on one core, also on one that is busy now.
+        // Short jobs run one after another on a core, so they need fewer cores and can count on working pilots too.
         let brevity = group.mean_seconds.map(|mean| mean / WORTH).filter(|brevity| *brevity < 1.0);
         let mut jobs = ((group.jobs as f64 * brevity.unwrap_or(1.0)).ceil() as u64).max(1);
         for phase in brevity.map(|_| Phase::Working).into_iter().chain([Phase::Coming]) {
@@ -180,7 +180,7 @@ pub fn plan(
                 jobs -= fill(room, job.share, jobs);
             }
         }
-        // One more than there is room for shows what is still wanted.
+        // Plan one pilot more than there are free slots. It shows what demand is left over.
         for number in 0..=free {
             if jobs > 0 && number == drafts.len() {
                 drafts.push(Draft {
@@ -205,7 +205,7 @@ pub fn plan(
             && rooms[*number] == times(pilots[*number].0.share, pilots[*number].0.nodes)
     };
     let mut dismiss: Vec<_> = (0..pilots.len()).filter(is_unneeded).collect();
-    // At the limit, a pilot makes way for a far larger one, or for jobs that none of them can run.
+    // At the pilot limit, dismiss the smallest one to make room for a much larger one, or for jobs that no pilot can run.
     if let Some(wanted) =
         submit.drain(free.min(submit.len())..).next().filter(|_| free == 0 && dismiss.is_empty())
         && pilots.iter().all(|(_, phase)| *phase != Phase::Leaving)
@@ -220,7 +220,7 @@ pub fn plan(
             && pilots
                 .iter()
                 .any(|(size, _)| size.owner == wanted.owner && size.tags.is_superset(&wanted.tags));
-        // The last pilot of an owner stays, or two owners would take turns at dismissing each other's.
+        // An owner's last pilot stays. Otherwise two owners would keep dismissing each other's pilots.
         let is_spare = smallest.owner == wanted.owner
             || pilots.iter().filter(|(size, _)| size.owner == smallest.owner).count() > 1;
         let is_small = has_kin && 2 * smallest.cpus() <= wanted.cpus();

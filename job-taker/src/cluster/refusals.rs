@@ -6,7 +6,7 @@ use space_model::spec::Resources;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// The pause after a pilot that came to nothing, which doubles up to the longest.
+/// The backoff after a pilot that failed or got no work. It doubles up to the longest pause.
 pub const FIRST_PAUSE: Duration = Duration::from_secs(2);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
@@ -22,14 +22,14 @@ enum Fault {
 pub struct Refusal {
     size: Size,
     fault: Fault,
-    /// What was asked for, and the answer.
+    /// A message with the requested size and the batch system's answer.
     pub story: String,
     since: Instant,
     repeats: u32,
 }
 
 impl Refusal {
-    /// Whether this pilot would be refused as well. `usual` is the time of one that has none.
+    /// Whether this refusal implies that `size` would be refused too. `usual` is the time of a pilot that states none.
     fn covers(&self, size: &Size, usual: Duration) -> bool {
         let is_within = |a: &Size, b: &Size| a.nodes <= b.nodes && a.share.within(b.share);
         self.size.kind() == size.kind()
@@ -44,12 +44,12 @@ impl Refusal {
         self.fault == Fault::Minimum
     }
 
-    /// Until then not even a job that needs so large a pilot gets one.
+    /// While a refusal is fresh, its size is not retried, even for a job that needs it.
     fn is_fresh(&self, now: Instant) -> bool {
         now < self.since + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.repeats.min(10)))
     }
 
-    /// Limits change, so in the end a large pilot is tried again.
+    /// Whether the refusal still applies. It expires because the site's limits can change.
     fn holds(&self, now: Instant) -> bool {
         now < self.since + LONGEST_PAUSE * (1 << self.repeats.min(6))
     }
@@ -74,7 +74,7 @@ impl Refusals {
         };
         let (usual, story) =
             (self.usual, format!("a pilot with {} is refused: {why}", size.describe(self.usual)));
-        // Pilots that were asked for together are refused together, and count once.
+        // Pilots that were submitted together are refused together, and count as one refusal.
         for known in self.all.iter_mut().filter(|known| known.covers(size, usual) && !known.is_fresh(now)) {
             (known.story, known.since, known.repeats) = (story.clone(), now, known.repeats + 1);
         }
@@ -85,7 +85,7 @@ impl Refusals {
         }
     }
 
-    /// A pilot of this size has started, so what was refused before no longer is.
+    /// Forgets the refusals that cover this size, since such a pilot has now started.
     pub fn note_start(&mut self, size: &Size) {
         self.all.retain(|known| !known.covers(size, self.usual));
     }
@@ -94,21 +94,21 @@ impl Refusals {
         self.all.iter().filter(move |known| known.holds(now))
     }
 
-    /// What is known against a pilot.
+    /// The current refusals that cover this size.
     pub fn against<'a>(&'a self, size: &'a Size, now: Instant) -> impl Iterator<Item = &'a Refusal> {
         self.current(now).filter(|known| known.covers(size, self.usual))
     }
 
-    /// A pilot that would be refused as well is tried again after a pause, and while no other such one is `coming`.
+    /// Whether this size may be submitted. A refused size is retried only after a pause, and while no similar pilot is `coming`.
     pub fn may_try(&self, size: &Size, coming: &[Size], now: Instant) -> bool {
         let is_tried = |known: &Refusal| coming.iter().any(|other| known.covers(other, self.usual));
         self.against(size, now).all(|known| !known.is_fresh(now) && !is_tried(known))
     }
 
-    /// Halves a pilot until nothing is known against it, but keeps it large enough for one job. One with too few
-    /// cores gets more, up to those of a node.
+    /// Halves a pilot until no refusal covers it, but keeps it large enough for `job`. A pilot that was refused for too few cores
+    /// is doubled instead, up to a whole node.
     pub fn resize(&self, mut size: Size, job: &Size, node_cpus: u64, now: Instant) -> Size {
-        // Some batch systems use the same words for too little and too much, so every other try has the full size.
+        // Some batch systems use the same message for too little and too much, so every other try keeps the full size.
         let is_in_doubt = |known: &Refusal| known.fault == Fault::Size && known.repeats % 2 == 1;
         let keeps_share = self.against(job, now).any(is_in_doubt);
         for fault in [Fault::Time, Fault::Size, Fault::Minimum] {

@@ -1,4 +1,4 @@
-//! The variables and the account with which the batch system's commands are started.
+//! Sets the environment and the account for the batch system's commands.
 
 #![allow(unsafe_code)]
 
@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use tokio::process::Command;
 
-/// What a mapped account's submission keeps of the taker's variables.
+/// Prefixes of the taker's variables that are kept when it submits as a mapped account.
 const KEPT: [&str; 6] = ["PATH", "LANG", "SLURM_CONF", "SGE_", "PBS_", "LSF_"];
-/// Defaults from a user's profile that would hide our batch jobs, spare them, multiply them or wait for them.
+/// Variables from a user's profile that would hide our batch jobs, exempt them from cancelling, make arrays, or block `sbatch`.
 const DROPPED: [&str; 19] = [
     "PBS_QSTAT_EXECONLY",
     "SBATCH_ARRAY_INX",
@@ -33,7 +33,7 @@ const DROPPED: [&str; 19] = [
     "SQUEUE_PARTITION",
     "SQUEUE_QOS",
 ];
-/// How the variables start that describe an allocation, and those among them that are settings.
+/// Prefixes of the variables that describe an allocation, and the exceptions that are settings.
 const OF_ALLOCATION: [&str; 6] = ["SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "TMPDIR"];
 const SETTINGS: [&str; 4] = ["SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE"];
 
@@ -41,7 +41,7 @@ fn starts_with_any(name: &OsString, starts: &[&str]) -> bool {
     starts.iter().any(|start| name.as_bytes().starts_with(start.as_bytes()))
 }
 
-/// `sbatch` hands all variables on, and a batch job would take those of the taker's own allocation for its own.
+/// Removes harmful variables. `sbatch` passes all on, so a batch job would mistake the taker's allocation for its own.
 pub fn clean(command: &mut Command) {
     let is_in_allocation = std::env::var_os("SLURM_JOB_ID").is_some();
     let stale = std::env::vars_os().map(|(name, _)| name).filter(|name| {
@@ -51,7 +51,7 @@ pub fn clean(command: &mut Command) {
     stale.chain(named).for_each(|name| _ = command.env_remove(name));
 }
 
-/// Has a command run in a folder, as the account if there is one.
+/// Sets a command to run in `folder`, and as `account` if there is one.
 pub fn place(command: &mut Command, folder: &Path, account: Option<&Account>) -> std::io::Result<()> {
     let Some(account) = account.cloned() else {
         command.current_dir(folder).env("PWD", folder);
@@ -59,7 +59,7 @@ pub fn place(command: &mut Command, folder: &Path, account: Option<&Account>) ->
     };
     let kept = std::env::vars_os().filter(|(name, _)| starts_with_any(name, &KEPT));
     command.env_clear().envs(kept).envs(crate::job::command::account_env(&account)).env("PWD", folder);
-    // The standard library would drop the account's other groups, which the way to the folder may need.
+    // The standard library would drop the account's supplementary groups, which may be needed to reach the folder.
     let (folder, take_on) = (CString::new(folder.as_os_str().as_bytes())?, account.taking_on());
     // SAFETY: between fork and exec this makes only system calls, on values that were made beforehand.
     unsafe { command.pre_exec(move || Ok(take_on().and_then(|()| rustix::process::chdir(&*folder))?)) };

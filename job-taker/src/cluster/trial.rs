@@ -1,4 +1,4 @@
-//! Tries the largest batch jobs that a site file implies, and finds the setting behind a refusal.
+//! Submits the largest batch jobs that a site file allows, and finds the setting that causes a refusal.
 
 use super::Cluster;
 use super::allocation::Allocation;
@@ -11,8 +11,8 @@ use space_model::units::{format_duration, format_size};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Ok if it starts, or with its reason if it waits for no more than its turn. Slurm's dry run knows neither a
-/// partition's time limit nor the limits that only hold a job back, so a real one follows, which does nothing.
+/// Submits a batch job that does nothing. Returns None if it starts, or the pending reason if it only waits its turn. A dry run
+/// is not enough: Slurm's ignores a partition's time limit and the limits that only hold a job back.
 async fn try_one(
     cluster: &Arc<Cluster>,
     account: Option<&Account>,
@@ -23,7 +23,7 @@ async fn try_one(
     let trying = async {
         allocation.create(&[]).await?;
         allocation.submit(request.clone(), (String::new(), NodeTask::Trial(request.share))).await?;
-        // The dry run also refuses for nodes that are only drained, so it just explains a real refusal.
+        // A dry run also fails when nodes are only drained, so its error is used only to explain a real refusal.
         let explained = |why: String| match dry.filter(|dry| judge(dry) == Refusal::Final) {
             Some(dry) => format!("{why} ({dry})"),
             None => why,
@@ -50,7 +50,7 @@ async fn try_one(
     outcome
 }
 
-/// Tells what was tried, or else each setting that asks for too much. `node` is what the taker offers.
+/// Returns a summary of what was tried, or an error with each setting that asks for too much. `node` is what the taker offers.
 pub async fn try_shapes(
     cluster: &Arc<Cluster>,
     account: Option<&Account>,
@@ -92,7 +92,7 @@ pub async fn try_shapes(
     let all = parts.iter().map(|(amount, ..)| amount.as_str()).collect::<Vec<_>>().join(", ");
     let mut faults = Vec::new();
     let mut tried = try_one(cluster, account, &largest).await;
-    // Jobs that state no memory get the site's default for each core, which may be more.
+    // Also try without memory. Such jobs get the site's default for each core, which may add up to more.
     if tried == Ok(None) && node.memory > 0 {
         tried =
             try_one(cluster, account, &Request { share: Resources { memory: 0, ..node }, ..largest }).await;

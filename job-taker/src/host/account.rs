@@ -1,4 +1,4 @@
-//! A local account, and work that a taker running as root does with that account's rights.
+//! Looks up local accounts, and lets a taker that runs as root act with their rights.
 
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
@@ -16,7 +16,7 @@ pub struct Account {
     pub home: PathBuf,
 }
 
-/// Gives this thread the taker's rights back.
+/// Restores the taker's rights on this thread when it is dropped.
 struct Restore(Gid, Vec<Gid>);
 
 impl Drop for Restore {
@@ -25,7 +25,7 @@ impl Drop for Restore {
             .and_then(|()| set_thread_res_gid(None, self.0, None))
             .and_then(|()| set_thread_groups(&self.1));
         if let Err(error) = restored {
-            // The thread would go on to work for others with this account's rights.
+            // Otherwise the thread would do other users' work with this account's rights.
             eprintln!("job-taker: the rights of root cannot be taken back: {error}");
             std::process::abort();
         }
@@ -51,7 +51,7 @@ impl Account {
         Ok(Self { name: name.into(), uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: user.dir })
     }
 
-    /// What a process with one thread calls to become this account for good. That call allocates nothing.
+    /// Returns a function that switches a single-threaded process to this account for good. That function does not allocate.
     pub fn taking_on(&self) -> impl Fn() -> rustix::io::Result<()> + Send + Sync + use<> {
         let groups: Vec<_> = self.groups.iter().map(|group| Gid::from_raw(*group)).collect();
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
@@ -63,8 +63,8 @@ impl Account {
     }
 }
 
-/// Runs `work` with an account's rights, or without one as the taker. Only this thread changes, and
-/// its real and saved ids stay root's, so that the account can neither signal nor trace it.
+/// Runs `work` with an account's rights, or with the taker's if `account` is None. Only this thread changes. Its real and saved
+/// ids stay root's, so that the account can neither signal nor trace it.
 pub fn acting_as<T>(account: Option<&Account>, work: impl FnOnce() -> T) -> io::Result<T> {
     let Some(account) = account else { return Ok(work()) };
     let _restore = Restore(rustix::process::getegid(), rustix::process::getgroups()?);
@@ -74,7 +74,7 @@ pub fn acting_as<T>(account: Option<&Account>, work: impl FnOnce() -> T) -> io::
     Ok(work())
 }
 
-/// Makes a folder below the taker's own, unless it exists. An account gets it for itself alone.
+/// Creates a folder below the taker's own, unless it exists. With an account, the folder is private to that account.
 pub fn make_folder(folder: &Path, account: Option<&Account>) -> io::Result<()> {
     std::fs::DirBuilder::new()
         .recursive(true)

@@ -1,4 +1,4 @@
-//! What this machine has, within the affinity and the cgroup that the taker was given.
+//! Detects this machine's resources, within the taker's CPU affinity and cgroup limits, and builds the taker's offer.
 
 use crate::Site;
 use space_model::spec::{DEFAULT_APPLICATIONS, Feature, Offer, Resources};
@@ -16,7 +16,7 @@ pub fn memory() -> u64 {
     cgroup_memory(&groups, Path::new("/sys/fs/cgroup")).map_or(installed, |limit| limit.min(installed))
 }
 
-/// The tightest limit of the taker's cgroup and those above it, in either version.
+/// The lowest memory limit of the taker's cgroup and its ancestors, for cgroup v1 or v2.
 fn cgroup_memory(groups: &str, mount: &Path) -> Option<u64> {
     let files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
         [_, "", group] => Some((mount.to_owned(), group, "memory.max")),
@@ -66,7 +66,7 @@ pub fn offer(site: &Site, gpus: usize) -> Offer {
         gpus: gpus as u64,
     };
     (offer.arch, offer.os, offer.host) = (std::env::consts::ARCH.into(), std::env::consts::OS.into(), host());
-    // `date -f` prints any file.
+    // `applications_only` excludes even the default applications, since `date -f` can print any file.
     offer.applications = DEFAULT_APPLICATIONS
         .iter()
         .filter(|_| !site.applications_only)

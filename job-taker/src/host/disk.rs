@@ -1,11 +1,11 @@
-//! Work on files that several parts need.
+//! File system helpers that several modules share.
 
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use tempfile::TempDir;
 
-/// Disks can stall, and the thread that keeps the leases alive must not.
+/// Runs blocking work on another thread. Disks can stall, and the thread that renews the leases must not.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Result<T, String> {
@@ -25,7 +25,7 @@ pub fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
     match std::fs::File::open(folder).and_then(|folder| folder.sync_all()) {
-        // Some file systems cannot sync folders, and we have made none that we cannot read.
+        // Some file systems cannot sync folders. A folder that we cannot read is not one that we created.
         Err(error)
             if matches!(error.kind(), InvalidInput | Unsupported | ReadOnlyFilesystem | PermissionDenied) =>
         {
@@ -35,7 +35,7 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Makes the way to a file durable. Any folder on it may be new, also one that another process has made.
+/// Syncs all folders above a file. Any of them may be new, perhaps created by another process.
 pub fn sync_ancestors(path: &Path) -> io::Result<()> {
     path.canonicalize()?.ancestors().skip(1).try_for_each(sync_folder)
 }
@@ -45,7 +45,7 @@ pub fn private_folder(parent: &Path) -> io::Result<TempDir> {
     tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir_in(parent)
 }
 
-/// Whether files can still be written there.
+/// Checks that files can still be written in the folder.
 pub fn probe(folder: &Path) -> io::Result<()> {
     tempfile::tempfile_in(folder)?.write_all(b"x")
 }

@@ -1,8 +1,7 @@
-//! Tells whether two processes, perhaps on two machines, see the very same folder. Equal paths prove nothing,
-//! and nor do equal contents.
+//! Checks whether two processes, perhaps on different machines, see the same folder. Equal paths or contents do not prove that.
 //!
-//! A fingerprint is a hash of what only those who see the folder can know. A taker says no more than whether
-//! it gets the same, so nobody learns from it what files the taker has.
+//! A fingerprint is a hash of facts that only a process which sees the folder can know. A taker only reports whether it computes
+//! the same hash, so it reveals nothing about its files.
 
 use super::detect;
 use super::network::is_on_network;
@@ -13,10 +12,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-/// A file with a random word. It stays, so that a folder keeps its fingerprint.
+/// A file with a random id. It is never removed, so that a folder keeps its fingerprint.
 const MARKER: &str = ".jobspace-folder";
 
-/// Whether a head node has reason to think that its compute nodes see a folder, as they do `work`. This blocks.
+/// Whether the compute nodes probably see `folder`: it is on a network file system, or on the same device as `work`. This blocks.
 pub fn is_shared_like(folder: &Path, work: &Path) -> bool {
     let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
     is_on_network(folder) || device(folder) == device(work)
@@ -24,11 +23,11 @@ pub fn is_shared_like(folder: &Path, work: &Path) -> bool {
 
 fn hash(folder: &Path, facts: String) -> String {
     let digest = Sha256::new().chain_update(folder.as_os_str().as_encoded_bytes()).chain_update([0]);
-    // Half of it, since the server takes any 64 hexadecimal digits for the name of a file.
+    // Use only half of the hash, since the server treats any 64 hexadecimal digits as the name of a stored file.
     format!("{:x}", digest.chain_update(facts).finalize())[..32].into()
 }
 
-/// A copy of the folder has the same word in another inode.
+/// Hashes the marker's id and inode. The inode tells a folder from a copy of it.
 fn by_marker(folder: &Path) -> io::Result<String> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::NOFOLLOW;
     let file = File::options().read(true).custom_flags(flags.bits() as i32).open(folder.join(MARKER))?;
@@ -39,8 +38,8 @@ fn by_marker(folder: &Path) -> io::Result<String> {
     Ok(hash(folder, format!("marker {} {word}", metadata.ino())))
 }
 
-/// For a folder that cannot be written. Machines that were cloned from one image agree on its inode and
-/// times, so on a local disk the host counts too.
+/// The fallback for a read-only folder. Machines cloned from one image have the same inodes and times, so for a local disk the
+/// host name is hashed too.
 fn by_inode(folder: &Path) -> io::Result<String> {
     let metadata = folder.join(".").metadata()?;
     let is_local = !is_on_network(folder);
@@ -69,14 +68,14 @@ fn mark(folder: &Path) -> io::Result<()> {
 pub fn folder_fingerprint(folder: &Path) -> io::Result<String> {
     by_marker(folder)
         .or_else(|_| {
-            // Another submission may have been first.
+            // This fails harmlessly if another submission has just created the marker.
             mark(folder).ok();
             by_marker(folder)
         })
         .or_else(|_| by_inode(folder))
 }
 
-/// This blocks.
+/// Whether the folder at this path has this fingerprint. This blocks.
 pub fn sees(folder: &str, fingerprint: &str) -> bool {
     [by_marker, by_inode].iter().any(|way| way(folder.as_ref()).is_ok_and(|found| found == fingerprint))
 }

@@ -1,4 +1,4 @@
-//! Finds the GPUs that a taker may hand out, and tells jobs theirs.
+//! Finds the GPUs that a taker may assign, and sets the variables that tell each job which ones it has.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -7,8 +7,8 @@ use std::path::Path;
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
-/// The variables that choose devices, each with a file that its driver makes. A job gets only one of them,
-/// since AMD's libraries apply one to what another has left.
+/// The variables that select GPUs, each with its driver's device file. A job gets only one of them, since AMD's libraries apply
+/// one variable to the devices that another has left visible.
 pub const VARIABLES: [(&str, &str); 5] = [
     (CUDA, "/dev/nvidiactl"),
     (ROCR, "/dev/kfd"),
@@ -16,7 +16,7 @@ pub const VARIABLES: [(&str, &str); 5] = [
     (LEVEL_ZERO, "/dev/dri"),
     ("GPU_DEVICE_ORDINAL", "/dev/kfd"),
 ];
-/// Where batch systems name a job's devices by their places on the node, if they set none of those.
+/// Variables in which batch systems list a job's GPUs by their index on the node. They are used if none of the above is set.
 const PLACES: [&str; 3] = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SGE_HGR_gpu"];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -25,7 +25,7 @@ pub struct Gpus {
     pub ids: Vec<String>,
 }
 
-/// Keeps other batch jobs of ours on this node from some devices, for as long as it lives.
+/// Keeps our other batch jobs on this node from using some GPUs, until it is dropped.
 pub struct Reservation(
     #[allow(dead_code, reason = "binding them is all that they are for")] Vec<UnixDatagram>,
 );
@@ -50,7 +50,7 @@ fn read_nvidia(listed: &str) -> Vec<String> {
     ids
 }
 
-/// AMD's driver lists processors too, and refuses to describe a card that a cgroup keeps from us.
+/// Counts AMD GPUs. The driver lists CPUs too, and does not describe a card that our cgroup forbids.
 fn count_amd(topology: &Path) -> usize {
     let nodes = std::fs::read_dir(topology).into_iter().flatten().flatten();
     let is_card =
@@ -68,7 +68,7 @@ impl Default for Gpus {
 }
 
 impl Gpus {
-    /// What our own variables say. Slurm sets those of all makers unless it is told one, so the driver decides.
+    /// The GPUs that our environment names. By default Slurm sets every vendor's variable, so the installed driver decides.
     fn given(read: impl Fn(&str) -> Option<String>, has_driver: impl Fn(&str) -> bool) -> Option<Self> {
         let set = VARIABLES.into_iter().filter_map(|(variable, driver)| {
             Some((Self { variable, ids: read_ids(&read(variable)?) }, has_driver(driver)))
@@ -91,13 +91,13 @@ impl Gpus {
         }
     }
 
-    /// Those that the site names, or else that the taker was given, or else all. This blocks.
+    /// The GPUs that the site file names, or else those in the taker's environment, or else all installed ones. This blocks.
     pub fn of_machine(named: Option<&[String]>) -> Self {
         let found = Self::from_variables().unwrap_or_else(Self::installed);
         Self { ids: named.map_or(found.ids, Vec::from), ..found }
     }
 
-    /// Those of a batch job that has asked for `wanted` on this node. This blocks.
+    /// The GPUs of a batch job that has asked for `wanted` on this node. This blocks.
     pub fn of_batch_job(wanted: u64) -> Result<(Self, Reservation), String> {
         let (gpus, reservation) = match Self::from_variables() {
             Some(given) => (given, Reservation(Vec::new())),
@@ -114,17 +114,17 @@ impl Gpus {
         }
     }
 
-    /// Chooses among a node's devices where the batch system has only counted them.
+    /// Picks GPUs on a node where the batch system has not set a variable that selects them.
     fn choose(self, wanted: usize, places: Option<String>) -> (Self, Reservation) {
         let place = |place: &str| self.ids.get(place.parse::<usize>().ok()?).cloned();
         let named: Option<Vec<_>> = places.and_then(|places| places.split([',', ' ']).map(place).collect());
-        // A name in the abstract namespace is free again when its process ends, and is shared by all accounts.
+        // An abstract socket serves as a lock: all accounts share its name, and it is released when its process ends.
         let reserve = |id: &String| {
             let name = SocketAddr::from_abstract_name(format!("job-taker-gpu-{id}")).ok()?;
             Some((id.clone(), UnixDatagram::bind_addr(&name).ok()?))
         };
         let (ids, sockets) = match named {
-            // A cgroup shows it only its own.
+            // A cgroup already hides all but the batch job's own GPUs.
             _ if self.ids.len() <= wanted => (self.ids, Vec::new()),
             Some(named) => (named, Vec::new()),
             None => self.ids.iter().filter_map(reserve).take(wanted).unzip(),
@@ -132,14 +132,14 @@ impl Gpus {
         (Self { ids, ..self }, Reservation(sockets))
     }
 
-    /// The variable that shows a job these of the devices, and no other.
+    /// The variable and value that make only these GPUs visible to a job.
     pub fn showing(&self, ids: &[String]) -> (&'static str, String) {
         // To Level Zero an empty list means all, and a number that no device has means none.
         let is_misread = ids.is_empty() && self.variable == LEVEL_ZERO;
         (self.variable, if is_misread { "9999".into() } else { ids.join(",") })
     }
 
-    /// What all jobs start from. Without devices it is not known whose must be hidden.
+    /// The GPU variables that every job starts with. Without GPUs the vendor is unknown, so both NVIDIA's and AMD's are hidden.
     pub fn env(&self) -> Vec<(&'static str, String)> {
         let hidden =
             [CUDA, ROCR].into_iter().filter(|_| self.ids.is_empty()).map(|name| (name, String::new()));

@@ -23,7 +23,7 @@ pub fn command(words: &[String]) -> Command {
     command
 }
 
-/// Kills what a command has started, unless it has ended by itself.
+/// Kills a command's process group when it is dropped, unless the command has exited by itself.
 struct Group(Option<Pid>);
 
 impl Drop for Group {
@@ -32,7 +32,7 @@ impl Drop for Group {
     }
 }
 
-/// What it printed, or else what it said against that.
+/// Runs a command and returns its standard output. If it fails, the error is the end of what it printed.
 pub async fn run(mut command: Command, input: &[u8], limit: Duration) -> Result<String, String> {
     let name = command.as_std().get_program().to_string_lossy().into_owned();
     let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();

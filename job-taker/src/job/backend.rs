@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io;
 use tokio::sync::mpsc;
 
-/// `run` is the number in the job's launch.
+/// Runs jobs' programs. In all methods, `run` is the number from the job's [`Launch`].
 pub trait Backend: Send + Sync {
     /// The updates end early if the back end breaks.
     fn launch(&self, launch: Launch) -> mpsc::UnboundedReceiver<Update>;
@@ -17,10 +17,10 @@ pub trait Backend: Send + Sync {
     /// Ends all of a job's processes: SIGTERM first, and SIGKILL after the grace period.
     fn stop(&self, run: u64);
 
-    /// Has the job's output written to files from now on, however small it is.
+    /// Writes the job's output to files from now on, however small it is.
     fn spill(&self, run: u64);
 
-    /// The file with an output that is large or was spilled. This and the next block.
+    /// Opens the file of an output stream that is large or was spilled. This method and the next one block.
     fn open_stream(&self, run: u64, stream: Stream) -> io::Result<File>;
 
     /// The inodes that the job with this first process has open for writing.

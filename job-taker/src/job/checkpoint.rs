@@ -1,8 +1,8 @@
-//! Saves a running job's restart files as a set that belongs together.
+//! Saves consistent sets of a running job's checkpoint files.
 //!
-//! The program does not say when a set is whole, so its files are watched from its start, and `rounds.rs`
-//! judges by their changes. A set is copied while none of its files is open for writing, and the copy
-//! counts only if nothing changed meanwhile.
+//! The program does not say when a set is complete. So its files are polled from the start, and `rounds.rs` infers that from
+//! their changes. A set is copied while none of its files is open for writing, and the copy is kept only if nothing changed
+//! meanwhile.
 
 use super::backend::Backend;
 use super::context::JobContext;
@@ -23,18 +23,18 @@ use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
 const DEFAULT_PERIOD: Duration = Duration::from_secs(600);
-/// The bounds of the time between two looks at the files. The first is above the coarseness of file times.
+/// The shortest and longest interval for polling the files. The shortest is longer than the resolution of file times.
 const LOOKS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
-/// The bounds of how long a program's first set must rest, which is otherwise one period.
+/// A program's first set must stay unchanged for one checkpoint period, clamped to these bounds.
 const PATIENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
-/// The log says so if a set that is due is not whole for this long.
+/// A warning is logged if a checkpoint is due but its files stay incomplete for this long.
 const OVERDUE: Duration = Duration::from_secs(60);
 /// A job may get its signal this long before we note that its time is up.
 const SIGNAL_LAG: Duration = Duration::from_millis(100);
-/// Small files travel with the list, up to this much in all.
+/// Small files are sent inline with the file list, up to this many bytes in total.
 const INLINE_TOTAL: u64 = 256 << 10;
 
-/// How long before a limit of this length the last checkpoint is begun.
+/// How long before the end of a time limit the last checkpoint starts.
 pub fn lead(limit: Duration) -> Duration {
     (limit / 10).clamp(Duration::from_secs(2), Duration::from_secs(60)).min(limit / 2)
 }
@@ -44,7 +44,7 @@ fn stamps(found: &Found) -> Stamps {
         inode: file.ino(),
         size: file.size(),
         created: file.created().ok().and_then(|created| created.duration_since(UNIX_EPOCH).ok()),
-        // Unlike the time of modification, no program can set this one back.
+        // A program can set the mtime back, but not the ctime.
         changed: Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32),
     };
     found.iter().map(|(name, (_, file))| (name.clone(), stamp(file))).collect()
@@ -55,13 +55,13 @@ pub struct Checkpoints<'a> {
     backend: Arc<dyn Backend>,
     places: &'a Places<'a>,
     job: &'a Assignment,
-    /// Of the set that was last copied, or that the job started with.
+    /// The stamps of the set that was last copied, or that the job started with.
     copied: Stamps,
-    /// Copies, numbered in the order of their names, that the server does not have yet, and their `writes`.
+    /// A copied set that the server does not have yet: the copies (numbered in name order), the originals, and `Rounds::writes`.
     unsent: Option<(TempDir, Found, u64)>,
     rounds: Rounds,
     began: Instant,
-    /// How many seconds the clock that dates the files is ahead.
+    /// How many seconds the file server's clock is ahead of ours.
     clock_offset: i64,
     /// When the job is, or was, told to end.
     stopped: Option<Instant>,
@@ -100,7 +100,7 @@ impl<'a> Checkpoints<'a> {
         self.places.spec.checkpoint_seconds.map_or(DEFAULT_PERIOD, units::seconds)
     }
 
-    /// The names of the job's files, unless it has patterns.
+    /// The names of the job's checkpoint files. None if any of them is a glob pattern.
     fn named(&self) -> Option<Vec<String>> {
         let patterns = &self.places.spec.checkpoint;
         let plain = |pattern: &String| {
@@ -125,7 +125,7 @@ impl<'a> Checkpoints<'a> {
         Ok(stamps.values().any(|stamp| open.contains(&stamp.inode)))
     }
 
-    /// Notes what has changed. Returns the files, unless the program is writing one.
+    /// Polls the files and records their changes. Returns them, or None if the program is writing one.
     async fn look(&mut self, process: Option<u32>) -> Result<Option<Found>, String> {
         let found = self.list().await?;
         let (now, age) = (stamps(&found), self.age(&found));
@@ -138,14 +138,14 @@ impl<'a> Checkpoints<'a> {
         Ok(Some(found))
     }
 
-    /// Waits for the next look. Files that change often are looked at often, as far as that is cheap.
+    /// Sleeps until the next poll. Recently changed files are polled more often, unless listing them is slow.
     async fn pause(&self, looked: Instant, is_due: bool) {
         let share = if is_due { 100 } else { 10 };
         let pause = (self.rounds.rested(self.began.elapsed()) / share).max(4 * looked.elapsed());
         sleep(pause.clamp(LOOKS.0, LOOKS.1)).await;
     }
 
-    /// Tells whether the copy is of one moment.
+    /// Copies the files. Returns false if any of them changed during the copy.
     async fn copy(&mut self, found: Found, process: Option<u32>) -> Result<bool, String> {
         let (root, rights, before) = (self.context.root.clone(), self.places.rights.clone(), stamps(&found));
         let writes = self.rounds.writes;
@@ -168,7 +168,7 @@ impl<'a> Checkpoints<'a> {
         Ok(true)
     }
 
-    /// Copies the next whole set, unless nothing has changed.
+    /// Waits for a complete set and copies it, unless nothing has changed since the last copy.
     async fn take(&mut self, process: u32) -> Result<(), String> {
         let mut overdue = Some(Instant::now() + OVERDUE);
         loop {
@@ -186,12 +186,12 @@ impl<'a> Checkpoints<'a> {
         }
     }
 
-    /// Follows the files' changes until `due`. A set that was only presumed whole is replaced as soon as it changes.
+    /// Polls the files until `due`. Returns early on a change if the last set was only presumed complete, so that it is replaced.
     async fn watch(&mut self, process: u32, due: Instant) {
         let is_presumed = self.has_set() && !self.rounds.knows_members();
         while Instant::now() < due && (!is_presumed || self.rounds.is_current(&self.copied)) {
             let looked = Instant::now();
-            // Taking a set reports what goes wrong.
+            // Errors are ignored here, since taking the next set reports them.
             self.look(Some(process)).await.ok();
             tokio::time::timeout_at(due, self.pause(looked, false)).await.ok();
         }
@@ -201,7 +201,7 @@ impl<'a> Checkpoints<'a> {
         tracing::warn!(job = self.job.id, "a checkpoint is not saved: {error}");
     }
 
-    /// Takes a set, but none that may have been copied after `deadline`.
+    /// Takes a set, but gives up at `deadline`.
     async fn take_by(&mut self, process: u32, deadline: Instant) {
         let late = |_| Err("its files were no whole set until the time was up".into());
         if let Err(error) = tokio::time::timeout_at(deadline, self.take(process)).await.unwrap_or_else(late) {
@@ -222,8 +222,8 @@ impl<'a> Checkpoints<'a> {
         !self.copied.is_empty()
     }
 
-    /// Takes what a program has left that ended in order. One that `was_asked` to end may just have
-    /// exited in the middle of a round, unless it has written something since.
+    /// Takes the files of a program that has exited cleanly. If it `was_asked` to stop, it may have exited in the middle of a
+    /// round. Its files then count only if it wrote something after the request, or if they are in their usual order.
     pub async fn take_last(&mut self, was_asked: bool) {
         let taking = async {
             let Some(found) = self.look(None).await?.filter(|found| !found.is_empty()) else {
@@ -239,7 +239,7 @@ impl<'a> Checkpoints<'a> {
         taken.inspect_err(|error| self.warn(error)).ok();
     }
 
-    /// Returns once the server has the latest set, or has refused it.
+    /// Uploads the latest set, and returns once the server has stored or refused it.
     pub async fn send(&mut self) {
         let Some((folder, found, writes)) = &self.unsent else { return };
         let (client, mut files, mut room) =

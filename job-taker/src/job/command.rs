@@ -50,7 +50,7 @@ pub fn executable(spec: &JobSpec) -> Option<&str> {
 
 fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsString>, String> {
     if let Some(executable) = executable(spec) {
-        // JSDL names a staged program without "./".
+        // JSDL names a staged program without the leading "./".
         let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
         let program = if staged { format!("./{executable}").into() } else { places.text(executable) };
         let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none() || !site.wrapper.is_empty();
@@ -98,9 +98,9 @@ fn with_launcher(
     Ok(site.launcher().iter().map(|word| values.fill(word).into()).chain(command).collect())
 }
 
-/// Puts the site's wrapper before a command. Nothing of the job may act outside it, as its
-/// `LD_PRELOAD` would, or a program named like one of the wrapper's options. So its variables
-/// travel under other names, and a shell inside sets them and becomes the program.
+/// Puts the site's wrapper before a command. The job must not be able to affect the wrapper itself, as through `LD_PRELOAD` or a
+/// program named like a wrapper option. So the job's variables are passed under other names, and a shell inside the wrapper
+/// restores them and executes the program.
 fn wrap(
     wrapper: &[String],
     start: &Start,
@@ -132,7 +132,7 @@ fn wrap(
     script.push_str(&format!(
         "cd \"${{{WRAPPER}:?the wrapper must pass variables on}}\" || exit 126; unset {WRAPPER} OLDPWD\n"
     ));
-    // A wrapper may show the job none of the taker's folders but its own.
+    // A wrapper may hide all of the taker's folders except the job's own, and so its TMPDIR too.
     script.push_str("[ -d \"${TMPDIR:-/}\" ] || mkdir -p \"$TMPDIR\" 2>/dev/null || unset TMPDIR\n");
     let shell = [SHELL.into(), "-c".into(), script + "exec \"$@\"", "job".into()];
     Ok(wrapper.iter().map(|word| values.fill(word)).chain(shell).map(OsString::from).chain(command).collect())
@@ -167,7 +167,7 @@ pub fn launch(context: &JobContext, start: &Start, run: u64, places: &Places<'_>
     .into();
     own.push(("PWD".into(), places.cwd.clone().into()));
     let (site, offer, account) = (&context.site, &context.policy.offer, places.rights.account.clone());
-    // A head node has none, since its batch jobs learn theirs on their nodes.
+    // A head node has no GPUs. Its batch jobs find theirs on the compute nodes.
     if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
         let (name, value) = devices.showing(&start.gpus);
         own.push((name.into(), value.into()));
@@ -178,14 +178,14 @@ pub fn launch(context: &JobContext, start: &Start, run: u64, places: &Places<'_>
         own.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
         env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| layout.threads.to_string().into());
         if layout.threads > 1 {
-            // Open MPI would bind each of two processes, with all its threads, to one core.
+            // In a job of two processes, Open MPI would bind each process and all its threads to one core.
             env.entry("OMPI_MCA_hwloc_base_binding_policy".into()).or_insert_with(|| "none".into());
         }
         command = with_launcher(site, layout, places, command)?;
     }
     context.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
     let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {
-        // All of its nodes must find it.
+        // All of the job's nodes must see its TMPDIR, so it goes beside the job's folder.
         Some(layout) if layout.nodes > 1 => {
             places.folder.with_file_name(temporary_name(places.folder)).into()
         }

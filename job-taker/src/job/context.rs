@@ -1,4 +1,4 @@
-//! What all of a taker's jobs share. One that has become unusable is replaced by a new one.
+//! The resources that all of a taker's jobs share. A context that becomes unusable is replaced by a new one.
 
 use super::command::inherited_env;
 use super::threads::Threads;
@@ -17,7 +17,7 @@ pub struct JobContext {
     pub site: Site,
     /// This taker's own folder. The spawner removes it, even if the taker is killed.
     pub root: PathBuf,
-    /// Where the jobs have their `TMPDIR`s, which may be the same.
+    /// The parent of the jobs' `TMPDIR`s. It may be the same as `root`.
     pub scratch: PathBuf,
     pub threads: Threads,
     pub spawner: Arc<Spawner>,
@@ -46,7 +46,7 @@ impl JobContext {
                     .permissions(private)
                     .tempdir_in(work.canonicalize()?)?;
                 if accounts.maps_accounts() {
-                    // They pass through it to their jobs' folders.
+                    // Mapped accounts must be able to traverse it to reach their jobs' folders.
                     std::fs::set_permissions(
                         root.path(),
                         std::os::unix::fs::PermissionsExt::from_mode(0o711),
@@ -87,7 +87,7 @@ impl JobContext {
         })
     }
 
-    /// Tells why no job can run here, if that is so.
+    /// Checks that the work folders and the spool are writable.
     pub async fn check(&self) -> Result<(), String> {
         let (folders, spool) = ([self.root.clone(), self.scratch.clone()], self.spool.clone());
         off_thread(move || {
@@ -102,7 +102,7 @@ impl JobContext {
     }
 }
 
-/// A spawner that was killed has left the folders. They stay until now, since jobs that had ended still needed theirs.
+/// Removes the folders that a killed spawner left behind. They were kept until now because finished jobs still needed theirs.
 impl Drop for JobContext {
     fn drop(&mut self) {
         let folders = [self.root.clone(), self.scratch.clone()];

@@ -1,4 +1,4 @@
-//! Runs a job's program, and judges how it has ended.
+//! Runs a job's program and determines its result.
 
 use super::checkpoint::Checkpoints;
 use super::rules::{self, Written};
@@ -15,10 +15,10 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-/// How long a job that is handed back is watched for a whole set of restart files.
+/// How long to wait for a complete checkpoint from a job that is being handed back.
 const LAST_CHECKPOINT: Duration = Duration::from_secs(90);
 
-/// What a job's processes have left.
+/// What a job's processes have left behind.
 pub struct Left {
     pub folder: bool,
     pub remains: Remains,
@@ -38,8 +38,8 @@ impl Job {
         if result.cause == Some(Cause::Cancelled) && !self.control.borrow().end {
             result.cause = Some(Cause::Released);
         }
-        // A program that was killed may have been writing. One that exits with 0 when it is asked
-        // to, or with a code that asks for a retry, has finished that.
+        // A killed program may have been in the middle of a write. Its files are trusted only if it exits with 0 when asked to
+        // stop, or with a code that asks for a retry.
         let asks_retry = result
             .exception
             .as_deref()
@@ -62,7 +62,7 @@ impl Job {
         (result, left)
     }
 
-    /// Runs the program and judges its end.
+    /// Runs the program, and builds its result from the exit status, the job's rules and the output.
     pub(super) async fn execute(
         &self,
         places: &Places<'_>,
@@ -77,7 +77,7 @@ impl Job {
             );
         };
         let (spec, site) = (places.spec, &self.context.site);
-        // A batch system that ends a pilot signals its jobs too. The pilot's own signal then gives this one back.
+        // A batch system that ends a pilot signals its jobs too. Wait for the pilot's own signal, which gives this job back.
         if site.pilot_of.is_some() && result.cause.is_none() && result.status() == Some(128 + libc::SIGTERM) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -111,7 +111,7 @@ impl Job {
         (result, Left { folder: folder_left, remains: remains.map(|remains| *remains).unwrap_or_default() })
     }
 
-    /// None if the spawner is gone.
+    /// Launches the program and waits for its end. None if the spawner is gone.
     async fn supervise(
         &self,
         places: &Places<'_>,
@@ -170,7 +170,7 @@ impl Job {
         Some(ended)
     }
 
-    /// The job's first process, which is 0 in a batch job, or else how it has ended without one.
+    /// Waits for the start and returns the job's first process id (0 in a batch job), or the job's end if it never started.
     async fn await_start(
         &self,
         updates: &mut mpsc::UnboundedReceiver<Update>,
@@ -206,7 +206,7 @@ impl Job {
         off_thread(move || backend.open_stream(run, stream).map_err(|error| error.to_string())).await
     }
 
-    /// A stream's content: a small one as it is, and a large one in the spool.
+    /// Stores a stream's output: inline if it is small, and in the spool if it is large.
     async fn keep(&self, stream: Stream, captured: Captured, result: &mut JobResult) -> Option<Content> {
         let mut content = match captured.bytes {
             Some(bytes) if bytes.is_empty() => return None,

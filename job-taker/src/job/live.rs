@@ -1,4 +1,4 @@
-//! Sends a running job's output, for as long as somebody keeps asking for it.
+//! Streams a running job's output to the server while a client follows it.
 
 use super::Control;
 use super::backend::Backend;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 const PIECE: u64 = 1 << 20;
-/// Bounds the requests that any number of followers can cause.
+/// Limits the request rate, however many clients follow the job.
 const PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn send_while_followed(
@@ -36,7 +36,7 @@ pub async fn send_while_followed(
     std::future::pending().await
 }
 
-/// Returns how much the server has. A failure costs only a delay: the result brings the whole output.
+/// Sends the next piece and returns the server's new offset. A failure only causes a delay, since the result has all output.
 async fn send(
     client: &Client,
     (backend, run): (Arc<dyn Backend>, u64),

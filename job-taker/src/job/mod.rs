@@ -1,4 +1,4 @@
-//! One job from its assignment to its result.
+//! Runs one job: stages its inputs, executes it, stages its outputs and cleans up.
 
 pub mod backend;
 pub mod checkpoint;
@@ -27,25 +27,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 
-/// What is asked of a running job.
+/// The taker's requests to a running job.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Control {
     pub end: bool,
     pub follow: bool,
-    /// If it has restart files, it is to go on elsewhere.
+    /// If the job has checkpoint files, save them and give it back, so that it continues elsewhere.
     pub hand_back: bool,
-    /// If it has not started, it is to go elsewhere.
+    /// Give the job back if it has not started.
     pub recall: bool,
 }
 
-/// What the server is to hear before the job ends.
+/// Events to report to the server before the job ends.
 pub enum Progress {
     Process(String, u32),
     Batch(Started),
 }
 
 pub struct AttemptOutcome {
-    /// Its large outputs are still in the spool. Without one, the job goes back to the space.
+    /// The result, whose large outputs are still in the spool. If it is None, the job goes back to the space.
     pub result: Option<Box<JobResult>>,
     /// The result itself is in the spool too.
     pub is_spooled: bool,
@@ -56,11 +56,11 @@ pub struct AttemptOutcome {
 pub struct Job {
     context: Arc<JobContext>,
     start: Start,
-    /// Names the job to the spawner, and its folder.
+    /// Identifies the job to the spawner, and names its folder.
     run: u64,
     folder: PathBuf,
     backend: Arc<dyn Backend>,
-    /// The same, if the job becomes a batch job.
+    /// The same object as `backend`, if the job runs as a batch job.
     batch: Option<Arc<BatchJob>>,
     control: watch::Receiver<Control>,
     starts: mpsc::UnboundedSender<Progress>,
@@ -84,7 +84,7 @@ impl Job {
 
     pub async fn run(self) -> AttemptOutcome {
         let (mut result, folder_left) = self.attempt().await;
-        // A restarted taker must not adopt the job and take what is left of its folder for its outputs.
+        // Spool the result before cleaning up. A restarted taker would otherwise adopt the job and stage a half-removed folder.
         let mut spooled = None;
         if self.batch.is_some() && result.status().is_some() && result.cause != Some(Cause::Released) {
             self.spool(spooled.insert(Box::new(result.clone()))).await;
@@ -92,7 +92,7 @@ impl Job {
         if folder_left {
             self.clean_up(&mut result).await;
         }
-        // Only now, since a disk that the job's own files filled is no fault of the taker.
+        // Check only after cleaning up, since a disk that the job's own files filled is no fault of the taker.
         let fault =
             if result.cause.is_some_and(Cause::is_sites) { self.context.check().await.err() } else { None };
         // A program that has run may be what broke the taker, so its attempt counts.
@@ -111,7 +111,7 @@ impl Job {
         }
     }
 
-    /// The batch job's folder is removed next, so a power cut must not take this copy too.
+    /// Spools and syncs the result. The batch job's folder is removed next, so this copy must survive a power cut.
     async fn spool(&self, result: &JobResult) {
         let has_files = result.contents().any(|content| content.hash.is_some());
         let finished = Finished { lease: self.start.assignment.lease.clone(), result: result.clone() };
@@ -131,7 +131,7 @@ impl Job {
         }
     }
 
-    /// Also tells whether the job's folder still exists.
+    /// Runs the attempt. Returns its result, and whether the job's folder still exists.
     async fn attempt(&self) -> (JobResult, bool) {
         let (context, spec) = (&*self.context, &self.start.assignment.spec);
         let job = &self.start.assignment;
@@ -140,7 +140,7 @@ impl Job {
             Ok(places) => places,
             Err(reason) => return (JobResult::failure(Cause::Start, reason), false),
         };
-        // A batch job looks on its node.
+        // A batch job makes this check on its compute node.
         if !spec.shared_folders.is_empty() && self.batch.is_none() {
             let folders = spec.shared_folders.clone();
             if let Err(reason) = Box::pin(places.rights.run(move |_| fingerprint::check_all(&folders))).await
@@ -157,7 +157,7 @@ impl Job {
             true if spec.checkpoint.is_empty() => self.execute(&places, None).await,
             true => Box::pin(self.execute_with_checkpoints(&places)).await,
         };
-        // Staging knows which of the job's own files are results.
+        // Files inside the job's folder are checked during staging, which knows which of them are outputs.
         let outside = remains.cut.files.iter().find(|file| !places.is_own(file.as_ref()));
         if remains.cut.was_working || outside.is_some() {
             result.fail(Cause::Output, Cut::reason(outside.map(|file| file.to_string_lossy()).as_deref()));
@@ -198,7 +198,7 @@ impl Job {
             && result.cause.is_some_and(|cause| cause != Cause::Released)
             && !self.control.borrow().end;
         let cleaned = off_thread(move || {
-            // In a folder that all can write to, somebody else may have made it first.
+            // In a world-writable work folder, another user may have created `failed` first.
             let is_ours = |failed: &std::path::Path| {
                 let made = std::fs::create_dir_all(failed).and_then(|()| failed.symlink_metadata());
                 made.is_ok_and(|made| made.uid() == rustix::process::geteuid().as_raw())

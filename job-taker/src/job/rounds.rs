@@ -1,25 +1,25 @@
-//! Tells from the changes of a job's restart files when they make a whole set. It does no I/O.
+//! Infers from the changes to a job's checkpoint files when they form a complete set. It does no I/O.
 //!
-//! A program writes its files in rounds, and the first round shows their order. A set is whole when each
-//! file is at least as new as those before it: with `a` before `b`, a newer `a` means that `b` is yet to
-//! come, however long the program pauses. Only the end of the first round cannot be seen in that way.
+//! A program writes its files in rounds, and the first round shows their order. A set is complete when each file is at least as
+//! new as those before it. For example, if `a` comes before `b`, a newer `a` means that `b` is still to be written, however long
+//! the program pauses. Only the end of the first round cannot be detected in this way.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-/// Files that first came this close together may be written in any order, as by parallel processes.
+/// Files that first appeared this close together may be written in any order, for example by parallel processes.
 const TOGETHER: Duration = Duration::from_millis(40);
-/// After this long a rest, files that were written within a hundredth of it count as one round.
+/// After this long without a change, files count as one round if their times differ by at most 1% of the quiet time.
 const LONG_REST: Duration = Duration::from_secs(10);
 /// A file is no longer waited for once another has been written this often without it.
 const MISSED_ROUNDS: u32 = 3;
-/// A program may close a file and open it again, so a set rests for half the usual time, up to this.
+/// A program may close and reopen a file, so a set must stay unchanged for half its longest recent quiet time, up to this.
 const REST: Duration = Duration::from_secs(1);
 const RESTS_REMEMBERED: usize = 8;
 /// File times are no finer than this.
 const TICK: Duration = Duration::from_millis(4);
 
-/// What is seen of a file. All times but `created` and `changed` are on the watcher's clock.
+/// A file's metadata. Its two times are on the file system's clock, unlike the `now` arguments below.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Stamp {
     pub inode: u64,
@@ -30,13 +30,13 @@ pub struct Stamp {
 
 pub type Stamps = BTreeMap<String, Stamp>;
 
-/// One file, or a series such as `step1.cpt`, `step2.cpt`, which is like one file that is written again.
+/// One file of a set. A series such as `step1.cpt`, `step2.cpt` counts as one file that is rewritten.
 #[derive(Clone, Copy)]
 struct Member {
-    /// By file time: when this attempt first wrote it, and when it last changed.
+    /// When this attempt first wrote it and when it last changed, on the file system's clock.
     first: Option<Duration>,
     changed: Duration,
-    /// The times that it was seen written, and the latest of them.
+    /// How many writes were seen, when the last one was seen, and the longest gap between two.
     writes: u32,
     seen: Duration,
     longest_gap: Duration,
@@ -47,18 +47,18 @@ struct Member {
 }
 
 pub struct Rounds {
-    /// How long files must rest to count as whole where their order tells nothing.
+    /// How long files must stay unchanged to count as complete when their order is not known yet.
     pub patience: Duration,
-    /// The files of a set, if the job names each.
+    /// The files of a set, if the job lists them all by name.
     named: Option<Vec<String>>,
     stamps: Stamps,
     since: Duration,
     members: BTreeMap<String, Member>,
     /// For each of the latest changes: when it was seen, and which members it touched.
     changes: VecDeque<(Duration, Vec<String>)>,
-    /// How long the latest sets that were in order have lasted.
+    /// How long the most recent sets that were in order stayed unchanged.
     rests: VecDeque<Duration>,
-    /// About how often the files have been written.
+    /// An estimate of how many times the files have been written.
     pub writes: u64,
 }
 
@@ -85,7 +85,7 @@ impl Rounds {
         now.saturating_sub(self.since)
     }
 
-    /// Takes in files that differ from the last ones, and of which none is open. `age` is that of the newest.
+    /// Records a changed state of the files. None of them may be open for writing. `age` is the age of the newest one.
     pub fn note(&mut self, stamps: Stamps, now: Duration, age: Duration) {
         let rested = self.rested(now);
         // The pause after the very first file may well lie inside a round.
@@ -93,7 +93,7 @@ impl Rounds {
             self.rests.truncate(RESTS_REMEMBERED - 1);
             self.rests.push_front(rested);
         }
-        // Files that are new at every look have also been written between the looks.
+        // Files that have just changed at every poll were also written between the polls.
         let is_hectic = self.changes.len() > 2
             && self.rests.iter().take(3).all(|rest| *rest < 8 * TOGETHER)
             && age < 2 * TICK;
@@ -103,7 +103,7 @@ impl Rounds {
         let names: BTreeMap<u64, &String> = before.iter().map(|(name, stamp)| (stamp.inode, name)).collect();
         for (name, stamp) in stamps.iter().filter(|(name, stamp)| before.get(*name) != Some(stamp)) {
             let (series, earlier) = (series_of(name), before.get(name));
-            // A file that is written again is no part of a series.
+            // A file that is rewritten under the same name is not part of a series.
             if earlier.is_some() && !self.members.contains_key(name) {
                 let shared = self.members.get(&series).copied().unwrap_or(Member::UNSEEN);
                 let first = shared.first.filter(|_| !shared.is_resumed).and(earlier.map(Stamp::first));
@@ -132,7 +132,7 @@ impl Rounds {
         (self.stamps, self.since) = (stamps, now);
     }
 
-    /// Takes a series' times from the files that are still part of it.
+    /// Recomputes a series' times from the files that are still part of it.
     fn recount(&mut self, series: String, stamps: &Stamps) {
         let is_part = |name: &String| !self.members.contains_key(name) && series_of(name) == series;
         let parts = || stamps.iter().filter(|(name, _)| is_part(name)).map(|(_, stamp)| stamp);
@@ -146,7 +146,7 @@ impl Rounds {
         }
     }
 
-    /// The members that the current round has yet to write, if the files have `rested` that long.
+    /// The members that the current round has yet to write. `rested` is how long the files have been unchanged.
     fn behind(&self, rested: Duration, now: Duration) -> impl Iterator<Item = &Member> {
         let mut order: Vec<&Member> = self.members.values().filter(|member| !member.is_backup).collect();
         order.sort_by_key(|member| member.first.unwrap_or(Duration::MAX));
@@ -173,7 +173,7 @@ impl Rounds {
         later.flat_map(|(_, touched)| touched).for_each(|key| *missed.entry(key).or_default() += 1);
         let is_overdue = now.saturating_sub(member.seen) > MISSED_ROUNDS * member.longest_gap;
         let missed = missed.into_values().max().unwrap_or(0);
-        // No rest shows that the first round is over, but the start of a second does.
+        // A pause does not prove that the first round is over, but the start of a second round does.
         member.writes == 0 && rested >= self.patience && missed > 1 || is_overdue && missed >= MISSED_ROUNDS
     }
 
@@ -186,7 +186,7 @@ impl Rounds {
             || self.members.iter().any(is_repeated)
     }
 
-    /// Whether the files that were last noted, and have not changed since, are a whole set.
+    /// Whether the last recorded files, which have not changed since, are a complete set.
     pub fn is_whole(&self, now: Duration) -> bool {
         let rested = self.rested(now);
         let usual = self.rests.iter().max().map_or(REST, |longest| REST.min(*longest / 2));
@@ -221,8 +221,8 @@ impl Stamp {
 mod tests {
     use super::*;
 
-    /// Plays ten rounds of steps: a file, in whose name `#` is the round, and the pause after it in
-    /// milliseconds. Returns for each step the rounds in which the files were taken for whole after it.
+    /// Simulates ten rounds. A step is a file name, in which `#` stands for the round, and the pause after it in milliseconds.
+    /// Returns for each step the rounds in which the set counted as complete after that step.
     fn whole(resumed: &[&str], steps: &[(&str, u64)]) -> Vec<Vec<u32>> {
         let mut now = Duration::from_millis(1);
         let stamp = |inode, changed| Stamp { inode, size: 1, created: None, changed };

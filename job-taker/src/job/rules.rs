@@ -1,4 +1,4 @@
-//! Judges how a program ended, by the job's own rules, and keeps the end of its standard error.
+//! Applies a job's own rules to its exit status and output, and keeps the end of its standard error.
 
 use space_model::job::{JobResult, end_of};
 use space_model::limits;
@@ -10,10 +10,10 @@ use std::io::{self, BufRead, Read, Seek};
 const LINE_BYTES: u64 = 1 << 20;
 const OVERLAP_BYTES: usize = 64 << 10;
 
-/// Where one of a job's streams is.
+/// Where one of a job's output streams is stored.
 pub enum Written {
     Bytes(bytes::Bytes),
-    /// None if it is no plain file that may be read.
+    /// None if it is not a regular file that may be read.
     File(Option<File>),
 }
 
@@ -34,7 +34,7 @@ impl Written {
             if regex.is_match(text.strip_suffix(b"\r").unwrap_or(text)) {
                 return Some(true);
             }
-            // The pieces of a long line overlap, so that a match is not missed where they part.
+            // The pieces of a long line overlap, so that a match across their boundary is found.
             let kept = if line.ends_with(b"\n") { 0 } else { OVERLAP_BYTES };
             line.drain(..line.len().saturating_sub(kept));
         }

@@ -14,7 +14,7 @@ use std::time::Duration;
 const MODULES: &str = "command -v module >/dev/null || for f in /etc/profile.d/*lmod.sh /etc/profile.d/modules.sh; do [ -r \"$f\" ] && . \"$f\"; done\n";
 const PROLOGUE_FAILED: &str = "the site's prologue failed";
 const EPILOGUE_TIME: Duration = Duration::from_secs(300);
-/// Added to a job's number, it names its epilogue to the spawner.
+/// Added to a job's run number to get the run number of its epilogue.
 const EPILOGUES: u64 = 1 << 60;
 
 /// This machine's Bash.
@@ -22,8 +22,8 @@ static BASH: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     Some(PathBuf::from("/bin/bash")).filter(|path| path.exists()).or_else(|| tool::find("bash"))
 });
 
-/// The words that start Bash, or `otherwise` where there is none. Behind a batch system or a wrapper, only
-/// a shell that runs there can tell.
+/// The command that starts Bash, or `otherwise` if Bash is missing. With a batch system or a wrapper (`is_elsewhere`), a shell
+/// makes that choice where the job runs.
 pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
     const CHOICE: &str = r#"for bash in /bin/bash bash; do command -v $bash >/dev/null && exec $bash "$@"; done; exec "$0" "$@""#;
     match is_elsewhere {
@@ -37,8 +37,8 @@ fn shell(code: &str, arguments: Vec<OsString>) -> Vec<OsString> {
     [bash(SHELL.into(), false), ["-c", &script, "setup"].map(OsString::from).into(), arguments].concat()
 }
 
-/// A shell that runs the lines and then becomes the program. In a function, the lines cannot
-/// touch the program's arguments.
+/// Wraps a command in a shell that runs the setup lines and then executes it. The lines run in a function, so that they cannot
+/// change the program's arguments.
 pub fn with_setup(lines: &[String], command: Vec<OsString>) -> Vec<OsString> {
     let step = |line| {
         format!(
@@ -70,14 +70,15 @@ fi"#
     )
 }
 
-/// The same as [`with_setup`] for a prologue, which ends at its first command that fails, and keeps out of the job's input and output.
+/// Like [`with_setup`], but for the site's prologue. That stops at its first failing command, and cannot use the job's standard
+/// input or output.
 pub fn with_prologue(code: &str, command: Vec<OsString>) -> Vec<OsString> {
     let failure = format!("trap \"echo \\\"{PROLOGUE_FAILED}\\\" >&3; exit 1\" EXIT");
     let run = "set -e\nspace_prologue </dev/null >&2\nset +e\ntrap - EXIT\nexec \"$@\" 3>&-";
     shell(&format!("exec 3>&2\n{failure}\nspace_prologue() {{ :\n{code}\n}}\n{run}"), command)
 }
 
-/// Makes the failure of a prologue the site's. `stderr` is the end of what the job wrote there.
+/// Reports a failed prologue as the site's fault, not the job's. `stderr` is the end of the job's standard error.
 pub fn blame_prologue(result: &mut JobResult, stderr: &[u8]) {
     let said = end_of(stderr).filter(|said| result.exit_code == Some(1) && said.ends_with(PROLOGUE_FAILED));
     if let Some(said) = said {
@@ -86,7 +87,7 @@ pub fn blame_prologue(result: &mut JobResult, stderr: &[u8]) {
     }
 }
 
-/// It has the job's folder and account, and none of its variables and limits.
+/// Builds the epilogue's launch. It uses the job's folder and account, but not the job's variables or limits.
 pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, OsString)>) -> Launch {
     Launch {
         run: job.run + EPILOGUES,
@@ -104,7 +105,7 @@ pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, O
     }
 }
 
-/// Its failure is only logged, since the job's result stands.
+/// Runs the epilogue. A failure is only logged, and does not change the job's result.
 pub async fn run_epilogue(spawner: &Spawner, mut epilogue: Launch, result: &JobResult) {
     let Some(status) = result.status() else { return };
     epilogue.env.insert("SPACE_EXIT_CODE".into(), status.to_string().into());

@@ -1,10 +1,10 @@
-//! Tells threaded libraries how many cores are the job's, since they would take one thread for each of the machine's.
+//! Sets the thread count of common libraries to the job's cores. They would otherwise use all cores of the machine.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
 const OPENMP: &str = "OMP_NUM_THREADS";
-/// Without these, their libraries go by OpenMP's variable. So they follow a value that was given for that.
+/// These libraries fall back to `OMP_NUM_THREADS`. So if the job sets that, these variables get the same value.
 const LIKE_OPENMP: [&str; 4] =
     ["OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"];
 const OTHERS: [&str; 5] =
@@ -12,7 +12,7 @@ const OTHERS: [&str; 5] =
 
 type Env = BTreeMap<OsString, OsString>;
 
-/// The variables that the site leaves to us.
+/// The thread count variables that the site does not set itself.
 pub struct Threads(Vec<&'static str>);
 
 impl Threads {
@@ -23,12 +23,12 @@ impl Threads {
         Self(OTHERS.into_iter().chain(followers).filter(is_free).collect())
     }
 
-    /// Most jobs have one core. With that in the environment that all start from, their launches stay small.
+    /// The variables for a one-core job. Most jobs have one core, so having these in the base environment keeps launches small.
     pub fn for_one_core(&self) -> impl Iterator<Item = (OsString, OsString)> {
         self.0.iter().map(|name| (name.into(), "1".into()))
     }
 
-    /// Adds those that the job does not set itself.
+    /// Adds the thread count variables that the job does not set itself.
     pub fn add_to(&self, env: &mut Env, threads: u64) {
         // OpenMP takes a list, whose first number is for the outermost level.
         let given = env

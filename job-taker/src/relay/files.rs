@@ -1,4 +1,4 @@
-//! Serves stored files from the relay's cache. The server is asked each time who may have which.
+//! Serves stored files from the relay's cache. The server authorizes every request.
 
 use super::Upstream;
 use crate::staging::{Cache, Cached};
@@ -23,7 +23,7 @@ type Download = AbortOnDropHandle<Result<Arc<Cached>, String>>;
 struct Reader {
     source: Source,
     file: Arc<Cached>,
-    /// None once the file is whole. If this reader goes, another's download takes over.
+    /// None once the file is complete. If this reader is dropped, another reader's download takes over.
     download: Option<Download>,
     refetches: u32,
     rest: Range<u64>,
@@ -55,7 +55,7 @@ impl Reader {
             let (file, Range { start, end }) = (self.file.clone(), self.rest.clone());
             let read = tokio::task::spawn_blocking(move || file.read_piece(start)).await?;
             match (read, &mut self.download) {
-                // The last piece waits until the file has been checked and kept.
+                // The last piece is held back until the whole file has been verified and cached.
                 (Ok(piece), download)
                     if !piece.is_empty() && (download.is_none() || start + (piece.len() as u64) < end) =>
                 {
@@ -67,7 +67,7 @@ impl Reader {
                         (self.download, self.file) = (None, done?.map_err(io::Error::other)?);
                     }
                 }
-                // All pieces so far were right, so the new copy goes on where the damaged one ends.
+                // The pieces sent so far were verified, so reading continues at the same offset in a fresh download.
                 (Err(_), None) if self.refetches < Cache::REFETCHES => {
                     self.refetches += 1;
                     (self.file, self.download) = self.source.fetch();
@@ -78,7 +78,7 @@ impl Reader {
     }
 }
 
-/// None for a request that is to be passed on as it is.
+/// Serves a file download from the cache. Returns None for a request that must be forwarded unchanged.
 pub async fn serve(upstream: &Upstream, head: &Parts) -> space_client::Result<Option<Response>> {
     let hash = head
         .uri

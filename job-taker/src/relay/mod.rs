@@ -1,7 +1,7 @@
-//! Lets takers reach the server through this one.
+//! Lets other takers reach the server through this one.
 //!
-//! It passes each request on under its sender's own token, all over one connection, and keeps no
-//! state but a cache. So it can be restarted, chained or bypassed at any time.
+//! The relay forwards each request with its sender's own token, all over one connection. Its only state is a cache, so it can be
+//! restarted, chained or bypassed at any time.
 
 mod files;
 
@@ -28,7 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 const STALL: Duration = Duration::from_secs(30);
 
 pub struct Relay {
-    /// With the pin of its key, if it speaks TLS.
+    /// The relay's address. With TLS, it includes the pin of the relay's key.
     pub url: String,
     _serving: AbortOnDropHandle<()>,
 }
@@ -50,7 +50,7 @@ impl Relay {
         let wanted = wanted.ok_or_else(|| {
             format!("\"{address}\" is no address to listen on; write HOST:PORT, as in 0.0.0.0:7879")
         })?;
-        // Pilots from before a restart know only the port that it had then.
+        // Reuse the previous port, since pilots from before a restart know only that one.
         let noted = home.folder.join("relay-port");
         let earlier = std::fs::read_to_string(&noted)
             .ok()
@@ -128,7 +128,7 @@ impl Upstream {
         Ok((status, headers, Body::from_stream(response.bytes_stream())).into_response())
     }
 
-    /// Those that are passed on. The first relay on the way leaves its name.
+    /// The headers to forward. The first relay in a chain adds its name.
     fn headers(&self, head: &Parts) -> HeaderMap {
         let [relay, key] = [RELAY, IDEMPOTENCY_KEY].map(HeaderName::from_static);
         let names = [ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RANGE, key, relay.clone()];

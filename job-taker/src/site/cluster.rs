@@ -1,4 +1,4 @@
-//! The site file's tables about a batch system.
+//! The parts of the site file that configure a batch system.
 
 use super::{duration, period};
 use serde::Deserialize;
@@ -26,13 +26,13 @@ pub enum Mode {
     Pilot,
 }
 
-/// Who says when a job would start.
+/// How to predict when a job would start.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(untagged, expecting = "true, false, or a list of a program and its arguments")]
 pub enum Forecast {
-    /// The batch system, or nobody.
+    /// True asks the batch system, and false turns forecasts off.
     Own(bool),
-    /// It prints a duration, for a job of `{cpus}` cores.
+    /// A command that prints the expected wait for a job of `{cpus}` cores.
     Command(Vec<String>),
 }
 
@@ -41,12 +41,12 @@ pub enum Forecast {
 pub struct Batch {
     /// The partition or queue.
     pub queue: Option<String>,
-    /// For every submission, and for those whose jobs have a tag.
+    /// Options for every submission, and extra options for jobs with a given tag.
     pub options: Vec<String>,
     pub tags: BTreeMap<String, Vec<String>>,
-    /// For one job.
+    /// The most nodes for one job.
     pub max_nodes: Option<NonZeroU32>,
-    /// What is asked for on behalf of a job that has no time limit.
+    /// The time to request for a job that has no time limit.
     #[serde(deserialize_with = "duration")]
     pub time: Option<Duration>,
     pub max_jobs: NonZeroU32,
@@ -59,12 +59,12 @@ pub struct Batch {
     pub calls_per_minute: NonZeroU32,
     #[serde(deserialize_with = "period")]
     pub timeout: Duration,
-    /// How long a batch job may be gone before its result shows.
+    /// How long to wait for a result after its batch job has ended, before the job counts as lost.
     #[serde(deserialize_with = "period")]
     pub lost_after: Duration,
-    /// `job-taker` as the compute nodes find it.
+    /// The path of `job-taker` on the compute nodes.
     pub program: Option<PathBuf>,
-    /// Grid Engine's, for one node and for several.
+    /// Grid Engine's parallel environments for jobs on one node and on several.
     pub parallel_environment: String,
     pub multi_node_environment: Option<String>,
 }
@@ -100,13 +100,13 @@ impl Default for Batch {
 #[serde(default, deny_unknown_fields)]
 pub struct Pilots {
     pub max_count: NonZeroU32,
-    /// For each.
+    /// The most nodes for one pilot.
     pub max_nodes: NonZeroU32,
     #[serde(deserialize_with = "period")]
     pub time: Duration,
     #[serde(deserialize_with = "period")]
     pub idle: Duration,
-    /// On the compute nodes.
+    /// The work folder on the compute nodes.
     pub work: Option<PathBuf>,
 }
 
@@ -125,12 +125,12 @@ impl Default for Pilots {
 impl Pilots {
     pub const SHORTEST: Duration = Duration::from_secs(20);
 
-    /// How long a pilot works. The rest of its time is for the batch system's prologue and its own farewell.
+    /// How long a pilot runs jobs. The rest of its time is for the batch system's prologue and its own shutdown.
     pub fn life(&self) -> Duration {
         self.time - (self.time / 10).clamp(Self::SHORTEST / 2, Duration::from_secs(180))
     }
 
-    /// The shortest time, within this one, for a pilot that is to take a job with this limit.
+    /// The shortest pilot time that fits a job with this time limit, but no more than `self.time`.
     pub fn time_for(&self, limit: Duration) -> Duration {
         let margins = (limit / 5 + Duration::from_secs(15)).min(Duration::from_secs(240));
         limit.saturating_add(margins).max(3 * Self::SHORTEST).min(self.time)
@@ -151,7 +151,7 @@ pub struct Commands {
     pub id_pattern: Option<String>,
     /// Prints `ID NAME STATE` for each job, and perhaps why it waits.
     pub list: Vec<String>,
-    /// The states of jobs that wait, and of those that are over. Any other means that a job runs.
+    /// The states of waiting jobs and of finished jobs. Any other state means running.
     #[serde(default)]
     pub waiting: Vec<String>,
     #[serde(default)]

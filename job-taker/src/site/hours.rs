@@ -8,7 +8,7 @@ const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 const DAY: usize = 24 * 60;
 const WEEK: usize = 7 * DAY;
 
-/// Whether it is open in each minute from Monday on.
+/// Whether the site is open in each minute of the week, starting on Monday.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Hours(Vec<bool>);
@@ -60,7 +60,7 @@ impl TryFrom<Vec<String>> for Hours {
 }
 
 impl Hours {
-    /// How long it stays open: zero if it is closed, and None if it never closes.
+    /// How long the site stays open: zero if it is closed, and None if it never closes.
     pub fn left(&self, now: DateTime) -> Option<Duration> {
         let minute = now.weekday().to_monday_zero_offset() as usize * DAY
             + now.hour() as usize * 60

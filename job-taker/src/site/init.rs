@@ -1,4 +1,4 @@
-//! Writes a first site file for this machine.
+//! Generates a starter site file for this machine.
 
 use crate::host::tool;
 use std::time::Duration;
@@ -68,7 +68,7 @@ async fn batch_system() -> Option<&'static str> {
     let version =
         || tool::run(tool::command(&["qsub".into(), "--version".into()]), b"", Duration::from_secs(10));
     Some(match () {
-        // Slurm comes with a qsub for those used to PBS.
+        // Check for Slurm first, since it ships a `qsub` for PBS users.
         () if has("sbatch") => "slurm",
         () if !has("qsub") => return None,
         () if has("qconf") => "sge",

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// What is left out is detected, or has a default.
+/// The contents of a site file. Missing settings are detected or have defaults.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -26,26 +26,26 @@ pub struct Site {
     pub cpus: Option<u32>,
     #[serde(deserialize_with = "size")]
     pub memory: Option<u64>,
-    /// The ids that jobs find in `CUDA_VISIBLE_DEVICES`, or in its like for another maker's cards.
+    /// The GPU ids for `CUDA_VISIBLE_DEVICES`, or for another vendor's equivalent.
     pub(crate) gpus: Option<Vec<String>>,
     pub tags: BTreeSet<String>,
     /// Run times are learned for each type. By default it is the processor's model.
     pub(crate) cpu_type: Option<String>,
-    /// Beside other sites, where 1 is usual.
+    /// The speed relative to other sites, where 1 is normal.
     pub(crate) speed: Option<f64>,
-    /// For a core-hour.
+    /// The price of a core-hour.
     pub(crate) price: f64,
-    /// The bytes a second that it gets from the server.
+    /// The download speed from the server, in bytes a second.
     #[serde(deserialize_with = "size")]
     pub(crate) bandwidth: Option<u64>,
-    /// The folder under which jobs get theirs.
+    /// The parent of the jobs' folders.
     pub work: Option<PathBuf>,
     /// Where results wait until the server has them, if not in the user's state folder.
     pub spool: Option<PathBuf>,
     /// The taker leaves after this long, and starts no job whose time limit would not fit.
     #[serde(deserialize_with = "duration")]
     pub time: Option<Duration>,
-    /// Between SIGTERM and SIGKILL.
+    /// The time between SIGTERM and SIGKILL.
     #[serde(deserialize_with = "duration")]
     pub(crate) grace: Option<Duration>,
     /// Each of a job's two streams is cut after this many bytes.
@@ -55,11 +55,11 @@ pub struct Site {
     #[serde(deserialize_with = "size")]
     pub(crate) cache: Option<u64>,
     pub keep_failed: bool,
-    /// Where it keeps its metrics for Prometheus.
+    /// The file to which the taker writes its metrics for Prometheus.
     pub metrics_file: Option<PathBuf>,
     pub(crate) log_format: LogFormat,
     pub(crate) prefetch: Option<bool>,
-    /// Further variables that jobs inherit. A name that ends in `*` stands for all that start so.
+    /// Further variables that jobs inherit. A name that ends in `*` matches all variables with that prefix.
     pub pass_env: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) applications: BTreeMap<String, Application>,
@@ -67,7 +67,7 @@ pub struct Site {
     pub(crate) staging: Staging,
     /// The only owners whose jobs it takes.
     pub(crate) owners: Option<BTreeSet<String>>,
-    /// The local account for each owner's jobs. Other owners' are not taken.
+    /// The local account for each owner's jobs. Jobs of unlisted owners are not taken.
     pub(crate) accounts: Option<BTreeMap<String, String>>,
     /// All owners' jobs run as the taker.
     pub(crate) shared_account: bool,
@@ -82,14 +82,14 @@ pub struct Site {
     /// Put before a parallel job's command.
     pub(crate) launcher: Option<Vec<String>>,
     pub(crate) hours: Option<Hours>,
-    /// It takes no job while others load the machine more than this.
+    /// The taker takes no job while the load from other processes is above this.
     pub(crate) max_load: Option<f64>,
     /// It takes only jobs whose tuples match this.
     pub(crate) template: Option<String>,
     /// A command that accepts and ranks batches.
     pub(crate) plugin: Vec<String>,
 
-    /// Where it listens for other takers, and the host by which they reach that.
+    /// The address on which the relay listens, and the host name by which other takers reach it.
     pub relay_listen: Option<String>,
     pub(crate) relay_host: Option<String>,
     pub(crate) backend: BackendKind,
@@ -98,7 +98,7 @@ pub struct Site {
     pub(crate) pilots: Pilots,
     pub(crate) commands: Option<Commands>,
 
-    /// The file that this was read from, for the takers inside its batch jobs.
+    /// The text of the site file, which is passed on to the takers inside batch jobs.
     #[serde(skip)]
     pub(crate) text: String,
     /// No later taker will deliver the spool, so this one finishes its uploads before it stops.
@@ -111,7 +111,7 @@ pub struct Site {
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,
-    /// And what is that one's own.
+    /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]
     pub(crate) heads: crate::staging::ProtectedPaths,
 }
@@ -124,7 +124,7 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-/// The most for one job.
+/// The site's limits for one job.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Limits {
@@ -155,9 +155,9 @@ pub(crate) enum Application {
 pub(crate) struct Staging {
     /// The folders outside a job's own that staging may touch. See [`Site::folders`] for the default.
     pub(crate) folders: Option<Vec<PathBuf>>,
-    /// Files and folders that it never touches, besides the taker's own.
+    /// Files and folders that staging never touches, besides the taker's own.
     pub(crate) protected: Vec<PathBuf>,
-    /// The hosts that staging may contact. None allows all but those that stand for this machine.
+    /// The hosts that staging may contact. None allows all but link-local addresses and, with many owners, this machine.
     pub(crate) hosts: Option<Vec<String>>,
     /// The S3 buckets that staging may use, with the taker's credentials. See [`Site::buckets`] for the default.
     pub(crate) buckets: Option<Vec<String>>,
@@ -198,7 +198,7 @@ fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Err
     period.ok_or_else(|| D::Error::custom("this must be longer than zero"))
 }
 
-/// A bare number then gets the message about its missing unit.
+/// Reads any value as text, so that a bare number gets the error about its missing unit.
 fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     toml::Value::deserialize(deserializer)
         .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from))
@@ -210,7 +210,7 @@ impl Site {
         self.staging.protected.push(path.into());
     }
 
-    /// Whether the file asks for a log in JSON, which is for the program to set up.
+    /// Whether the site file asks for JSON logs. The embedding program must set that up.
     pub fn logs_json(&self) -> bool {
         self.log_format == LogFormat::Json
     }
@@ -245,13 +245,14 @@ impl Site {
         self.shared_account || self.accounts.is_some()
     }
 
-    /// None allows all, where jobs could as well read the taker's credentials.
+    /// The buckets that staging may use. None allows all, and is the default only where jobs could read the credentials anyway.
     pub(crate) fn buckets(&self) -> Option<&[String]> {
         let is_open = !self.serves_many() && self.folders().is_none() && self.staging.hosts.is_none();
         self.staging.buckets.as_deref().or((!is_open).then_some(&[]))
     }
 
-    /// None allows all. A site that confines its jobs must not be got round by staging.
+    /// The folders that staging may use. None allows all. A site that confines its jobs allows no folder by default, so that
+    /// staging cannot bypass the confinement.
     pub(crate) fn folders(&self) -> Option<&[PathBuf]> {
         self.staging
             .folders

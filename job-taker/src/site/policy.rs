@@ -1,5 +1,5 @@
-//! Whose jobs a site runs, and as whom. The server hands out only what the offer allows, and the
-//! taker does not rely on that.
+//! Decides whose jobs a site runs, and under which account. The server already matches jobs to the offer, but the taker checks
+//! each job again.
 
 use crate::Site;
 use crate::host::account::{Account, acting_as};
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub struct Policy {
     pub offer: Offer,
-    /// By owner. Empty if jobs run as the taker.
+    /// The account of each owner. Empty if jobs run as the taker.
     accounts: BTreeMap<String, Account>,
 }
 
@@ -51,7 +51,7 @@ impl Policy {
         Ok(policy)
     }
 
-    /// The first account with whose rights `holds` is true.
+    /// The first account for which `holds` returns true when it runs with that account's rights.
     fn find_account(&self, holds: impl Fn() -> bool) -> Result<Option<&str>, String> {
         for account in self.accounts.values() {
             if acting_as(Some(account), &holds)
@@ -81,7 +81,7 @@ impl Policy {
         }
     }
 
-    /// The account that a job is to run as, if that is not the taker's.
+    /// Checks that the site allows a job. Returns the account to run it as, or None for the taker's own.
     pub fn admit(&self, job: &Assignment) -> Result<Option<&Account>, String> {
         if !self.offer.accepts(&job.owner) {
             return Err(format!("this site does not accept jobs of {}", job.owner));

@@ -7,7 +7,7 @@ use space_model::template::Template;
 use space_model::units::format_duration;
 use std::path::Path;
 
-/// Serde lists the known keys behind an unknown one. The nearest of them is put in that list's place.
+/// Replaces serde's list of expected keys, in an error about an unknown key, with the closest match.
 fn with_suggestion(message: String) -> String {
     let unknown = message.find("unknown field `").or(message.find("unknown variant `"));
     let Some((start, (said, list))) =

@@ -15,7 +15,7 @@ pub struct Capture {
     pub pipe: Option<OwnedFd>,
     path: PathBuf,
     limit: u64,
-    /// All of the output, while it is small enough to travel with the result.
+    /// The whole output, while it is small enough to be sent inline with the result.
     small: Option<Vec<u8>>,
     file: Option<File>,
     pub seen: u64,
@@ -75,9 +75,9 @@ impl Capture {
         }
     }
 
-    /// Also tells why, if some of the output could not be kept.
+    /// Returns the output, and the error if some of it could not be stored.
     pub fn finish(mut self, buffer: &mut [u8]) -> (Captured, Option<io::Error>) {
-        // A process that is not the job's could hold the pipe and write for ever.
+        // Limit the reads, since a process outside the job could hold the pipe and write for ever.
         (0..64).take_while(|_| self.read(buffer)).count();
         let dropped = self.seen.saturating_sub(self.limit);
         if dropped > 0 {
@@ -90,7 +90,7 @@ impl Capture {
             );
         }
         let Some(small) = self.small else {
-            // A file server tells of a full disk or quota only now.
+            // A file server reports a full disk or quota only when the file is synced.
             let unsent =
                 self.file.filter(|_| is_on_network(&self.path)).and_then(|file| file.sync_data().err());
             return (Captured { bytes: None, dropped }, self.failure.or(unsent));

@@ -1,7 +1,7 @@
-//! Gives each job an empty folder under a name of its own.
+//! Gives each job an empty folder with a unique name.
 //!
-//! Making and removing a folder costs ext4 a third of what starting a small program does. So one
-//! that a job has left exactly as it got it is renamed for the next, which costs a tenth of that.
+//! On ext4, creating and removing a folder costs a third as much as starting a small program. So a folder that a job leaves empty
+//! and unchanged is renamed for the next job, at a tenth of that cost.
 
 use crate::host::account::{Account, make_folder};
 use rustix::fs::{Mode, OFlags, RawDir, SeekFrom, Stat};
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 /// Spare folders are removed once none has been returned for this long.
 const KEPT: Duration = Duration::from_millis(200);
 
-/// All that a job could have changed about an empty folder.
+/// What a job could change about an empty folder: mode, owner, group, extended attributes and inode flags.
 #[derive(PartialEq)]
 struct Traits(u32, u32, u32, usize, Option<rustix::fs::IFlags>);
 
@@ -24,7 +24,7 @@ pub struct Folder {
     /// While this is open, no other folder can get the inode.
     handle: OwnedFd,
     inode: u64,
-    /// An account's folder never goes to another job.
+    /// False for a mapped account's folder, which is never reused for another job.
     is_reusable: bool,
 }
 
@@ -44,7 +44,7 @@ impl Folder {
         Ok(Self { path: path.into(), inode: rustix::fs::fstat(&handle)?.st_ino, handle, is_reusable })
     }
 
-    /// None if its path no longer leads to it.
+    /// None if the path no longer leads to this folder.
     fn stat(&self) -> Option<Stat> {
         rustix::fs::lstat(&self.path).ok().filter(|stat| stat.st_ino == self.inode)
     }
@@ -61,7 +61,7 @@ impl Folder {
         Ok(true)
     }
 
-    /// None unless it is empty.
+    /// The folder's attributes, or None if it is not empty.
     fn traits(&self, stat: &Stat) -> Option<Traits> {
         self.is_empty().ok()?.then(|| {
             let attributes = rustix::fs::flistxattr(&self.handle, &mut [0u8; 0][..]).unwrap_or(0);
@@ -70,16 +70,16 @@ impl Folder {
         })
     }
 
-    /// For a folder that stays, even if it is empty.
+    /// Leaves the folder in place, even if it is empty, and reports whether it still exists.
     pub fn keep(self) -> Left {
         self.stat().map_or(Left::Gone, |_| Left::Something)
     }
 }
 
-/// Folders of one kind.
+/// A pool of reusable folders with the same mode.
 pub struct Folders {
     mode: u32,
-    /// Those of a folder that was just made.
+    /// The attributes of a newly created folder.
     fresh: Option<Traits>,
     spare: Vec<Folder>,
     /// When the spare ones are removed.
@@ -91,12 +91,13 @@ impl Folders {
         Self { mode, fresh: None, spare: Vec::new(), due: None }
     }
 
-    /// The folder that staging has filled.
+    /// Opens an existing folder, such as one that staging has filled.
     pub fn find(path: &Path) -> io::Result<Folder> {
         Folder::open(path, false)
     }
 
-    /// The folder may exist already. Its parent must, since only the taker makes that with the right mode.
+    /// Creates or reuses a folder at `path`, which may exist already. The parent must exist: only the taker gives it the right
+    /// mode.
     pub fn provide(&mut self, path: &Path, account: Option<&Account>) -> io::Result<Folder> {
         if account.is_some() {
             return make_folder(path, account).and_then(|()| Self::find(path));
@@ -117,7 +118,7 @@ impl Folders {
         }
     }
 
-    /// Takes back a folder in which no process is left, unless something is in it.
+    /// Reuses or removes a finished job's folder, if it is empty. No process may be left in it.
     pub fn take_back(&mut self, folder: Folder) -> Left {
         let Some(stat) = folder.stat() else { return Left::Gone };
         if !folder.is_reusable || self.fresh.is_none() || folder.traits(&stat) != self.fresh {

@@ -1,4 +1,4 @@
-//! The taker's end of the spawner.
+//! The taker's handle to the spawner process: sends it commands and dispatches its updates.
 
 use super::messages::{Launch, Settings, SpawnerCommand, Update, decode, encode};
 use super::{NAME, process_tree};
@@ -22,7 +22,7 @@ pub struct Spawner {
     root: std::path::PathBuf,
 }
 
-/// Who listens to each job, and the job's process once it has one.
+/// For each run number, the channel for its updates, and its process id once it has started.
 type Listeners = std::sync::Mutex<HashMap<u64, (mpsc::UnboundedSender<Update>, Option<u32>)>>;
 
 impl Spawner {
@@ -30,7 +30,7 @@ impl Spawner {
         let (mut ours, theirs) = UnixStream::pair()?;
         let theirs = theirs.into_std()?;
         theirs.set_nonblocking(false)?;
-        // This path holds even after the program's file has been replaced.
+        // This path works even after the program's file has been replaced.
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0(NAME).stdin(OwnedFd::from(theirs)).stdout(std::process::Stdio::null()).process_group(0);
         Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
@@ -71,7 +71,7 @@ impl Spawner {
                     listeners.into_inner().unwrap_or_default().into_values().filter_map(|(_, pid)| pid);
                 orphaned
                     .for_each(|pid| process_tree::signal_group(pid as i32, rustix::process::Signal::KILL));
-                // It may not have told of its latest jobs.
+                // The spawner may have died before it reported its latest jobs.
                 process_tree::kill_all_in(&root);
             }
             drop(inbox);

@@ -38,12 +38,12 @@ impl Pools {
         Ok(JobFolders { work, temporary: temporary.transpose()? })
     }
 
-    /// Most small jobs leave both empty, and then the taker need not touch the disk at all. The second value
-    /// tells whether the `TMPDIR` is left.
+    /// Releases a finished job's folders. Most small jobs leave both empty, and then the taker need not touch the disk at all.
+    /// The second value is true if the taker must still remove the `TMPDIR`.
     pub fn take_back(&mut self, launch: &Launch, folders: JobFolders) -> (Left, bool) {
         let work = if launch.keep_folder { folders.work.keep() } else { self.work.take_back(folders.work) };
         let temporary = folders.temporary.map(|folder| self.temporary.take_back(folder));
-        // A job may remove its TMPDIR, and make it again.
+        // `Gone` counts too, since a job may remove its TMPDIR and create it again.
         (work, temporary.is_some_and(|left| left != Left::Nothing))
     }
 

@@ -20,9 +20,9 @@ pub struct Launcher {
     env: BTreeMap<OsString, CString>,
     path: OsString,
     null: File,
-    /// What jobs get. The spawner itself needs four files for each job.
+    /// The original limit on open files, which jobs get. The spawner raises its own, since it needs four files for each job.
     open_files: Rlimit,
-    /// PBS counts, limits, suspends and ends only the processes of its batch job's session.
+    /// If set, jobs stay in our session. PBS accounts for, limits, suspends and kills only the processes of that session.
     is_under_pbs: bool,
 }
 
@@ -52,7 +52,7 @@ impl Launcher {
         })
     }
 
-    /// The process id, and the pipes for the outputs that do not go to files.
+    /// Starts the job. Returns its process id, and the pipes for the outputs that do not go to files.
     pub fn launch(
         &self,
         launch: &Launch,
@@ -62,7 +62,7 @@ impl Launcher {
             .map_err(|error| format!("its account cannot be taken on: {error}"))?
     }
 
-    /// This has the job's rights.
+    /// Runs with the rights of the job's account.
     fn start(
         &self,
         launch: &Launch,
@@ -121,7 +121,7 @@ impl Launcher {
     }
 }
 
-/// The limits that the kernel enforces. The others count all of a job's processes, and are watched.
+/// Maps a limit to an rlimit, if the kernel can enforce it. The others cover all of a job's processes, and are polled.
 fn rlimit((limit, value): (&Limit, &u64)) -> Option<(Resource, Rlimit)> {
     let resource = match limit {
         Limit::FileSize => Resource::Fsize,
@@ -162,7 +162,7 @@ fn open(path: &Path, write: bool) -> Result<OwnedFd, String> {
     })
 }
 
-/// Our end, if there is one, and the job's.
+/// Opens an output as a file or a pipe. Returns our end of the pipe, if there is one, and the job's descriptor.
 fn output(file: Option<&OsStr>, folder: &Path) -> Result<(Option<OwnedFd>, OwnedFd), String> {
     if let Some(path) = file.map(Path::new) {
         path.parent().filter(|parent| parent.starts_with(folder)).map(std::fs::create_dir_all);

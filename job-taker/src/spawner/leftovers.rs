@@ -1,6 +1,6 @@
-//! Decides how long to wait for the processes that a job leaves when its first one ends.
+//! Decides how long to wait for the background processes that remain when a job's first process exits.
 //!
-//! They may still be writing its result, as in `sort > >(gzip >out.gz)`, or be servers that never end.
+//! They may still be writing the job's result, as in `sort > >(gzip >out.gz)`, or they may be servers that never exit.
 
 use super::messages::Cut;
 use super::process_tree::{self, Stat};
@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 
 /// Processes that have neither computed nor written for this long are ended.
 const IDLE: Duration = Duration::from_secs(3);
-/// Writing without computing, as a loop that logs does, is waited for this long.
+/// How long to wait for processes that write but do not compute, such as a logging loop.
 const WRITING: Duration = Duration::from_secs(60);
-/// Computing with no output open, as a loop that polls does, is waited for this long.
+/// How long to wait for processes that compute but have no output open, such as a polling loop.
 const COMPUTING: Duration = Duration::from_secs(600);
-/// A script that sleeps for at most this many seconds is in the middle of its work. A longer sleep is a watchdog's.
+/// A `sleep` of up to this many seconds counts as a pause in a script's work. A longer one is taken for a watchdog.
 const PAUSE: f64 = 30.0;
 
 /// What is known of a job apart from its processes.
@@ -32,16 +32,16 @@ pub struct JobActivity<'a> {
 }
 
 pub struct Leftovers {
-    /// When the present period of watching began, with the CPU time and the bytes printed by then.
+    /// The start of the current observation period, with the CPU time and the bytes printed at that moment.
     began: Instant,
     cpu: Duration,
     printed: u64,
     files: u64,
     /// What each process had written by then.
     written: HashMap<i32, u64>,
-    /// The looks in this period, and those that found a process running or waiting for a core or the disk.
+    /// The number of samples in this period, and how many found a process running, or waiting for a core or the disk.
     looks: (u32, u32),
-    /// When they were last found computing with an output open, and at all.
+    /// When the processes were last seen computing with an output open, and when last computing at all.
     last_output: Instant,
     last_computing: Instant,
 }
@@ -50,7 +50,7 @@ fn cpu(stats: &[(i32, Stat)], traces: &JobActivity<'_>) -> Duration {
     stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>() + traces.cpu
 }
 
-/// Threads wake each other by writing, even in an idle server, so only processes with one count.
+/// The bytes written by each process. Only single-threaded ones count: threads wake each other by writing, even when idle.
 fn written(stats: &[(i32, Stat)]) -> HashMap<i32, u64> {
     let bytes = |(pid, stat): &(i32, Stat)| {
         (*pid, (stat.threads == 1).then(|| process_tree::bytes_written(*pid)).flatten().unwrap_or(0))
@@ -60,7 +60,7 @@ fn written(stats: &[(i32, Stat)]) -> HashMap<i32, u64> {
 
 /// The files that may be results, and that these processes have open for writing.
 fn open_results(stats: &[(i32, Stat)], traces: &JobActivity<'_>) -> Vec<(std::path::PathBuf, Metadata)> {
-    // It only inherits its descriptors, and never writes to them.
+    // `sleep` only inherits its descriptors, and never writes to them.
     let writers = stats.iter().filter(|(_, stat)| stat.name != "sleep");
     let open = writers.flat_map(|(pid, _)| process_tree::open_for_writing(*pid)).filter_map(|descriptor| {
         let (path, file) = (descriptor.read_link().ok()?, descriptor.metadata().ok()?);
@@ -72,7 +72,7 @@ fn open_results(stats: &[(i32, Stat)], traces: &JobActivity<'_>) -> Vec<(std::pa
     open.collect()
 }
 
-/// A number that changes with the job's files. Their times are not compared with ours, since a file server has its own clock.
+/// A hash of the metadata of the job's files. Their times are not compared with our clock, since a file server has its own.
 fn files(open: &[(std::path::PathBuf, Metadata)], traces: &JobActivity<'_>) -> u64 {
     let own =
         walkdir::WalkDir::new(traces.folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
@@ -90,7 +90,7 @@ impl Leftovers {
         Self { began, cpu, printed, files, written, looks: (0, 0), last_output: now, last_computing: now }
     }
 
-    /// Whether a script has been in one short `sleep` for the whole period. In a loop that only polls, a new one starts.
+    /// Whether a script has been in the same short `sleep` for the whole period. A polling loop would have started a new one.
     fn is_paused(&self, stats: &[(i32, Stat)]) -> bool {
         stats.iter().filter(|(pid, stat)| stat.name == "sleep" && self.written.contains_key(pid)).any(
             |(pid, stat)| {
@@ -102,8 +102,8 @@ impl Leftovers {
         )
     }
 
-    /// None while they are to be waited for, and then what ending them cuts short. `is_last` ends the wait
-    /// after the present period, and `is_urgent` at once.
+    /// Returns None to keep waiting, or else what killing the processes now would interrupt. `is_last` ends the wait after the
+    /// current period, and `is_urgent` ends it at once.
     pub fn look(
         &mut self,
         stats: &[(i32, Stat)],
@@ -117,7 +117,7 @@ impl Leftovers {
         if period < IDLE && !is_urgent {
             return None;
         }
-        // On a crowded machine a process gets little CPU time, and a threaded one may work while its first thread sleeps.
+        // Use both signs. A busy machine gives a process little CPU time, and a process may work while its main thread sleeps.
         let computes =
             2 * self.looks.1 > self.looks.0 || cpu(stats, traces).saturating_sub(self.cpu) > period / 3;
         let open = open_results(stats, traces);

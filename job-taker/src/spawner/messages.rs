@@ -1,6 +1,6 @@
-//! What the taker and its spawner say to each other: MessagePack, each behind its length.
+//! The messages between the taker and its spawner, encoded as length-prefixed MessagePack.
 //!
-//! [`Launch`] and [`Ended`] also lie in the mailboxes of batch jobs, and so are part of a stored format.
+//! [`Launch`] and [`Ended`] are also stored in the mailboxes of batch jobs, so they are part of a stored format.
 
 use crate::host::account::Account;
 use crate::host::detect::free_disk;
@@ -21,27 +21,27 @@ use std::time::Duration;
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
     pub root: PathBuf,
-    /// Otherwise the spawner removes it when it ends.
+    /// Unless this is set, the spawner removes `root` when it exits.
     pub keeps_root: bool,
     /// Where the jobs get their `TMPDIR`s. Unless it is the root, the spawner always removes it.
     pub scratch: PathBuf,
     pub grace: Duration,
     pub max_output: u64,
-    /// The jobs that run never have more cores than this together.
+    /// The most cores that the running jobs may have in total.
     pub cpus: u64,
     /// The environment that every job starts from.
     pub env: BTreeMap<OsString, OsString>,
 }
 
 impl Settings {
-    /// Jobs keep their temporary files on the disk that the taker's `TMPDIR` names, or else on that of `usual`. This blocks.
+    /// The jobs' `TMPDIR`s go below the taker's `TMPDIR`, or below `usual` if that is not set. This blocks.
     pub fn new(site: &crate::Site, (root, usual): (PathBuf, &Path), cpus: u64) -> Self {
         let mut env = crate::job::command::inherited_env(site);
         env.extend(Threads::new(&env).for_one_core());
         let parent = env.get(OsStr::new("TMPDIR")).map_or(usual, Path::new).canonicalize().ok();
         let scratch =
             parent.filter(|parent| *parent != root && Some(&**parent) != root.parent()).and_then(|parent| {
-                // Jobs under other accounts pass through it.
+                // Jobs under other accounts must be able to traverse it.
                 let scratch = tempfile::Builder::new().prefix("job-tmp-").tempdir_in(parent).ok()?;
                 std::fs::set_permissions(&scratch, PermissionsExt::from_mode(0o711))
                     .ok()
@@ -60,15 +60,15 @@ pub struct Launch {
     /// It is handed back if it has to wait longer than this for its cores.
     pub patience: Option<Duration>,
     pub command: Vec<OsString>,
-    /// None for the taker's own.
+    /// None runs the job under the taker's account.
     pub account: Option<Account>,
     pub env: BTreeMap<OsString, OsString>,
-    /// What the site runs after it.
+    /// The site's epilogue, which runs after the job.
     pub epilogue: Option<Box<Launch>>,
     /// The job's own folder, which is created unless staging has done so.
     pub folder: OsString,
     pub cwd: OsString,
-    /// Staging has made the folder, and the job must not start without that.
+    /// Staging has created the folder, so the job must fail if it is missing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_inputs: bool,
     /// Its `TMPDIR`: a name in the spawner's scratch folder, or a whole path.
@@ -94,12 +94,12 @@ pub enum SpawnerCommand {
 
 #[derive(Serialize, Deserialize)]
 pub struct Captured {
-    /// None if they are in the stream's file.
+    /// None if the output is in the stream's file.
     pub bytes: Option<Bytes>,
     pub dropped: u64,
 }
 
-/// What was interrupted when the processes that a job had left behind were ended.
+/// What was interrupted when a job's leftover background processes were killed.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cut {
     /// They were still computing or writing.
@@ -150,7 +150,7 @@ impl Ended {
 #[derive(Serialize, Deserialize)]
 pub enum Update {
     Started(u32),
-    /// With the id of its batch job, which waits or runs.
+    /// The job's batch job, with this id, is queued or has started.
     Queued(String),
     Dispatched(String),
     Ended(Box<Ended>),

@@ -1,7 +1,7 @@
-//! Starts and ends the jobs' processes, in a small process of its own.
+//! Starts and stops the jobs' processes from a small helper process, the spawner.
 //!
-//! That process is this program, executed again. It has one thread, so it can `vfork`; it is a
-//! subreaper, so no descendant escapes it; and it kills them all when the taker's socket closes.
+//! The spawner is this program, executed again. It has one thread, so it can `vfork`. It is a subreaper, so no descendant escapes
+//! it, and it kills them all when the taker's socket closes.
 
 mod capture;
 mod folders;

@@ -1,4 +1,4 @@
-//! One running job inside the spawner: its limits, its end, and what it used.
+//! Tracks one running job inside the spawner: enforces its limits, stops it, and records its resource usage.
 
 use super::capture::Capture;
 use super::folders::Left;
@@ -16,18 +16,18 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// How often a job is looked at while it has limits that the kernel does not enforce, or is ending.
+/// How often a job is polled while it has limits that the kernel does not enforce, or is ending.
 const WATCH: Duration = Duration::from_millis(100);
-/// A job that ends sooner wakes the spawner only once.
+/// A job's pipes are not read for this long at first, so that a very short job wakes the spawner only once.
 const UNREAD: Duration = Duration::from_millis(4);
-/// A process that outlasts SIGKILL this long is stuck in the kernel, and is left to it.
+/// A process that survives SIGKILL this long is stuck in the kernel, and is no longer waited for.
 const STUCK: Duration = Duration::from_secs(30);
-/// A child's reported peak is at least its parent's, so lower ones say nothing.
+/// A child's reported peak memory is at least its parent's, so a peak below this value means nothing.
 const SPAWNER_MEMORY: u64 = 32 << 20;
 
 pub struct Process {
     pub launch: Launch,
-    /// Of the first process, and of the job's process group.
+    /// The id of the first process, which is also the id of the job's process group.
     pub pid: i32,
     pub outputs: [Capture; 2],
     folders: JobFolders,
@@ -35,13 +35,13 @@ pub struct Process {
     result: JobResult,
     /// The first process has been reaped.
     pub exited: bool,
-    /// What it has left behind, while that is waited for, and then what ending it has cut short.
+    /// The watcher of its leftover processes, and what killing them interrupted once the wait is over.
     leftovers: Option<Leftovers>,
     cut: Option<Cut>,
-    /// The most that pages of files were seen able to add to a process's peak, and the most that its page faults explain.
+    /// Upper bounds for correcting the peak memory: how much can be pages of files, and how much the page faults explain.
     mapped: u64,
     touched: u64,
-    /// Until then its pipes hold what it writes.
+    /// Its pipes are not read before this time.
     pub unread_until: Option<Instant>,
     /// When SIGKILL follows the SIGTERM that was sent.
     kill_at: Option<Instant>,
@@ -93,9 +93,9 @@ impl Process {
         self.cut.is_some() || self.result.cause.is_some()
     }
 
-    /// Has the job ended at the next look, unless it is already ending.
+    /// Marks the job to be stopped at the next poll, unless it is already ending.
     pub fn end(&mut self, cause: Cause, reason: String, now: Instant) {
-        // A job of which no process is left has not been seen to end yet.
+        // A job whose first process has just exited may have finished by itself, and must not be failed.
         if !self.is_ending() && (!self.exited || self.leftovers.is_some()) {
             self.result.fail(cause, reason);
             self.due = Some(now);
@@ -120,7 +120,7 @@ impl Process {
         }
     }
 
-    /// Enforces limits and sends signals. `members` are all of the job's processes. Tells whether it is over.
+    /// Enforces limits and sends signals. `members` are all of the job's processes. Returns true once the job is over.
     pub fn look(&mut self, members: &[i32], grace: Duration, now: Instant) -> bool {
         if self.exited && (members.is_empty() || self.kill_at.is_some_and(|kill_at| now > kill_at + STUCK)) {
             return true;
@@ -158,14 +158,14 @@ impl Process {
             cpu: Duration::from_secs_f64(self.result.cpu_seconds.unwrap_or(0.0)),
             printed: self.outputs.iter().map(|output| output.seen).sum(),
         };
-        // A job that has failed is worth only a short wait for its log, and one that was killed none.
+        // If the job has failed, wait only briefly for its log. If it was killed, do not wait at all.
         let haste = (self.result.exit_code != Some(0), is_time_up || self.result.signal.is_some());
         let leftovers = self.leftovers.get_or_insert_with(|| Leftovers::new(stats, &traces, now));
         self.cut = leftovers.look(stats, &traces, haste, now);
     }
 
     fn ask_to_end(&self, members: &[i32]) {
-        // A wrapper that ends takes the job along, which would then have no grace.
+        // Signal only the processes inside a wrapper. If the wrapper exited, it would kill the job without a grace period.
         let is_wrapped = self.launch.env.contains_key(std::ffi::OsStr::new(super::WRAPPER));
         let inside: Vec<_> = members
             .iter()
@@ -183,7 +183,7 @@ impl Process {
     fn signal(&self, members: &[i32], signal: Signal) {
         let groups: Vec<_> =
             members.iter().filter_map(|pid| Some((*pid, process_tree::stat(*pid)?.group))).collect();
-        // The group's number is only ours while it has a member.
+        // The group id may be reused once the group is empty, so signal it only while it has a member.
         if groups.iter().any(|(_, group)| *group == self.pid) {
             process_tree::signal_group(self.pid, signal);
         }
@@ -220,8 +220,8 @@ impl Process {
 
     pub fn finish(self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
         let (most_memory, mut result) = (self.limit(Limit::Memory), self.result);
-        // The kernel's peak shows what came and went between two looks, but it counts pages of files too. Those
-        // take fewer page faults, which tells them apart in a job that was never looked at.
+        // The kernel's peak catches spikes between two polls, but includes pages of files. Those cause fewer page faults, so the
+        // fault count excludes them even for a job that was never polled.
         let own_peak = result.peak_memory.unwrap_or(0).saturating_sub(self.mapped).min(self.touched);
         match (result.signal, most_memory) {
             (Some(libc::SIGXCPU), _) => {

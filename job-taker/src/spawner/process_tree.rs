@@ -10,7 +10,7 @@ const FORKED_WITHOUT_EXEC: i64 = 0x40;
 
 pub struct Stat {
     pub name: String,
-    /// Or waiting for a core or the disk.
+    /// The process is running, or waiting for a core or the disk.
     pub is_running: bool,
     /// It has not executed a program since it was forked.
     pub is_forked: bool,
@@ -19,12 +19,12 @@ pub struct Stat {
     pub session: i32,
     pub threads: u64,
     pub resident: u64,
-    /// Its own, and that of the children it has waited for.
+    /// The CPU time of the process and of the children that it has waited for.
     pub cpu: Duration,
 }
 
 impl Stat {
-    /// Whether it is in the session or the process group that a job's first process has begun.
+    /// Whether the process is in the session or process group of the job whose first process is `first`.
     pub fn is_led_by(&self, first: i32) -> bool {
         self.session == first || self.group == first
     }
@@ -33,7 +33,7 @@ impl Stat {
 pub fn stat(pid: i32) -> Option<Stat> {
     let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let text = String::from_utf8_lossy(&bytes);
-    // The program's name stands in brackets, and may hold anything.
+    // The program's name is in parentheses, and may contain any character.
     let (name, fields) = text.split_once(" (")?.1.rsplit_once(") ")?;
     let fields: Vec<&str> = fields.split(' ').collect();
     let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
@@ -53,7 +53,7 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
-/// Of those that still exist.
+/// The stats of those processes that still exist.
 pub fn stats(pids: &[i32]) -> Vec<(i32, Stat)> {
     pids.iter().filter_map(|pid| Some((*pid, stat(*pid)?))).collect()
 }
@@ -127,10 +127,10 @@ pub fn with_descendants(mut all: Vec<i32>) -> Vec<i32> {
     all
 }
 
-/// The device and inode of each file that a job's processes have open for writing.
+/// The inode of each file that a job's processes have open for writing.
 pub fn files_being_written(first: u32) -> Vec<u64> {
     let first = first as i32;
-    // Those whose parents have ended are the spawner's children by now.
+    // The job's orphaned processes are now children of the spawner, so search there too.
     let siblings = stat(first).map(|first| with_descendants(vec![first.parent])).unwrap_or_default();
     let in_session = siblings.into_iter().filter(|pid| stat(*pid).is_some_and(|stat| stat.is_led_by(first)));
     let processes =
@@ -155,7 +155,7 @@ pub fn user(pid: i32) -> Option<u32> {
         .ok()
 }
 
-/// As the process was started with it.
+/// An environment variable of a process, as it was when the process started.
 pub fn variable(pid: i32, name: &str) -> Option<Vec<u8>> {
     find_variable(&fs::read(format!("/proc/{pid}/environ")).ok()?, name)
 }
@@ -166,11 +166,11 @@ fn find_variable(env: &[u8], name: &str) -> Option<Vec<u8>> {
         .map(Vec::from)
 }
 
-/// Kills the jobs' processes that work below a folder, and those that they start meanwhile.
+/// Kills the job processes whose working directory is below `folder`, including any that they start meanwhile.
 pub fn kill_all_in(folder: &std::path::Path) {
     let is_inside =
         |pid: &i32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(folder));
-    // A process shows no environment while it executes a program. Somebody's shell always has one.
+    // A process has an empty environment during `exec`, so that counts as a job. A user's shell never has an empty one.
     let is_a_jobs = |pid: &i32| {
         fs::read(format!("/proc/{pid}/environ"))
             .is_ok_and(|env| env.is_empty() || find_variable(&env, "SPACE_JOB_ID").is_some())
@@ -186,7 +186,7 @@ pub fn kill_all_in(folder: &std::path::Path) {
     }
 }
 
-/// A process that has gone meanwhile needs no signal.
+/// Sends a signal. Errors are ignored, since the process may have exited meanwhile.
 pub fn signal(pid: i32, signal: Signal) {
     Pid::from_raw(pid).map(|pid| kill_process(pid, signal));
 }

@@ -1,4 +1,4 @@
-//! The spawner's loop.
+//! The spawner's event loop: it queues and starts jobs, reads their output, reaps their processes and reports to the taker.
 
 use super::capture::Capture;
 use super::folders::Left;
@@ -20,12 +20,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// A job's pipes are known to epoll as twice its number, and one more. Jobs are numbered from 1.
+/// The epoll keys. A job's pipes have the keys `2 * run` and `2 * run + 1`, and runs are numbered from 1.
 const SOCKET: u64 = 0;
 const CHILDREN: u64 = 1;
 
-/// News waits this long for company, unless the taker needs it to keep the cores busy. Waking the
-/// taker for each job would cost a tenth of the time.
+/// Updates are batched for this long, unless the taker needs them to keep the cores busy. Waking the taker for each job would
+/// cost a tenth of the time.
 const GATHER: Duration = Duration::from_millis(10);
 
 struct Supervisor {
@@ -38,12 +38,12 @@ struct Supervisor {
     orphans: HashMap<i32, Vec<u64>>,
     buffer: Vec<u8>,
     folders: Pools,
-    /// Jobs that wait for cores, each until when.
+    /// Jobs that wait for cores, each with the time at which it is handed back.
     queue: VecDeque<(Launch, Option<Instant>)>,
     used_cpus: u64,
     ended: Vec<Process>,
     children: process_tree::Children,
-    /// Updates that the taker has yet to be sent, when they must be, and whether one is a job's end.
+    /// The encoded updates that are still to be sent, their deadline, and whether one of them is a job's end.
     news: Vec<u8>,
     news_due: Option<Instant>,
     has_end: bool,
@@ -120,7 +120,7 @@ impl Supervisor {
                 self.obey(order)?;
             }
             self.start_queued()?;
-            // Only now, so that their cores already run the next jobs.
+            // Finish ended jobs only after starting the queued ones, so that the cores do not sit idle.
             for job in std::mem::take(&mut self.ended) {
                 let (run, ended) = (job.launch.run, job.finish(&mut self.buffer, &mut self.folders));
                 self.tell(run, Update::Ended(Box::new(ended)))?;
@@ -256,8 +256,8 @@ impl Supervisor {
         }
     }
 
-    /// An orphan belongs to the job whose session or group it is in, or whose id its environment holds.
-    /// If it hides both, it may belong to any job that runs now, and ends with the last of them.
+    /// Assigns each new orphan to a job by its session or process group, or by `SPACE_JOB_ID` in its environment. If neither
+    /// matches, it may belong to any running job, and is killed when the last of those ends.
     fn adopt_orphans(&mut self) {
         for pid in self.children.list() {
             if self.orphans.contains_key(&pid) || self.jobs.values().any(|job| job.pid == pid && !job.exited)
@@ -268,7 +268,7 @@ impl Supervisor {
             let has_id = |job: &Process| {
                 job.launch.env.get(OsStr::new("SPACE_JOB_ID")).map(|id| id.as_bytes()) == id.as_deref()
             };
-            // No process can pass itself off as one of another account's job.
+            // Check the user too, so that a process cannot pose as part of another account's job.
             let user = process_tree::user(pid);
             let is_kin =
                 |job: &Process| job.launch.account.as_ref().is_none_or(|account| Some(account.uid) == user);
@@ -286,7 +286,7 @@ impl Supervisor {
         }
     }
 
-    /// Attends to the jobs that are due, and reports those of which no process is left.
+    /// Polls the jobs that are due, and marks as ended those that have no process left.
     fn look(&mut self) -> io::Result<()> {
         let now = Instant::now();
         for (run, job) in &mut self.jobs {
@@ -315,7 +315,7 @@ impl Supervisor {
             if job.look(&members, self.settings.grace, now)
                 && let Some(mut job) = self.jobs.remove(&run)
             {
-                // An orphan that may be this job's must not find itself in the next job's folder.
+                // Do not reuse the folder if an orphan may still be in it, or the orphan would end up in the next job's folder.
                 job.launch.keep_folder |= self.orphans.values().any(|owners| owners.contains(&run));
                 self.orphans.values_mut().for_each(|owners| owners.retain(|owner| *owner != run));
                 self.used_cpus -= job.launch.cpus;

@@ -1,4 +1,4 @@
-//! The process control that safe Rust does not offer.
+//! The unsafe system calls that start and reap processes.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +13,8 @@ const STACK_BYTES: usize = 64 << 10;
 /// How long a child with an account's ids may take to execute its program.
 const START_SECONDS: libc::time_t = 20;
 
-/// Gives jobs a clean start: default signal actions and no inherited files. All signals are then
-/// blocked, so that only the taker's socket ends the spawner. The file returned reports SIGCHLD.
+/// Resets signal actions and closes inherited files, so that jobs start clean. Blocks all signals, so that only the closing of
+/// the taker's socket ends the spawner. Returns a signalfd for SIGCHLD.
 pub fn take_over_process() -> io::Result<OwnedFd> {
     let open = std::fs::read_dir("/proc/self/fd")?
         .flatten()
@@ -44,9 +44,9 @@ pub struct Plan<'a> {
     pub arguments: &'a [CString],
     pub env: &'a [&'a CString],
     pub cwd: &'a CString,
-    /// The user and group that it takes for good. They are already the spawner's effective ones.
+    /// The user and group ids that the child switches to for good. They are already the spawner's effective ids.
     pub ids: Option<(u32, u32)>,
-    /// It gets a process group of its own either way.
+    /// Whether the child starts a new session. It gets its own process group either way.
     pub has_own_session: bool,
     pub streams: [BorrowedFd<'a>; 3],
     pub limits: &'a [(rustix::process::Resource, rustix::process::Rlimit)],
@@ -95,8 +95,8 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
     127
 }
 
-/// Gives up root for good. From then on the account's other processes can stop this one, and with it
-/// the spawner, so a timer kills it unless it executes its program first, which deletes the timer.
+/// Gives up root for good. The account's other processes could then suspend this child, which would block the spawner. So a timer
+/// kills the child unless it reaches `exec` in time, which deletes the timer.
 fn become_account(uid: u32, gid: u32) -> bool {
     // SAFETY: these are plain system calls on values that live through them, in which zero is valid
     // for every field. The C library's own calls would change the ids of the spawner's thread too.
@@ -112,7 +112,7 @@ fn become_account(uid: u32, gid: u32) -> bool {
     }
 }
 
-/// Returns only if it fails.
+/// Sets the child up and executes the job's program. Returns only if that fails.
 fn become_job(Shared { plan, arguments, env, .. }: &Shared<'_>) -> (Step, c_int) {
     let code = || io::Error::last_os_error().raw_os_error().unwrap_or(0);
     if plan.ids.is_some_and(|(uid, gid)| !become_account(uid, gid)) {

@@ -1,4 +1,4 @@
-//! Sources and targets in S3, with the taker's own credentials.
+//! Downloads inputs from S3 and uploads outputs to it, with the taker's own credentials.
 
 use crate::Site;
 use crate::host::disk::off_thread;
@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const TRIES: u32 = 3;
 
 pub struct Buckets {
-    /// None allows all.
+    /// The allowed buckets. None allows all.
     listed: Option<Vec<String>>,
     largest: Option<u64>,
     open: Mutex<HashMap<String, Arc<Bucket>>>,

@@ -1,5 +1,5 @@
-//! Keeps input files, so that each is downloaded once. Jobs get copies, and cannot spoil them.
-//! Each owner has files of their own here, since only the server knows who may have which.
+//! Caches input files, so that each is downloaded once. Jobs get copies, so they cannot corrupt the cache. Files are cached
+//! separately for each owner, since only the server knows who may read which file.
 
 use super::{Cached, outlast};
 use space_client::Client;
@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Each file counts for at least a block, which bounds their number too.
+/// Each file counts as at least this size, so that the size limit also bounds the number of files.
 const BLOCK: u64 = 4096;
 const DEFAULT_LIMIT: u64 = 20 << 30;
 
@@ -30,7 +30,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// How often one use of a file fetches it anew, before the disk is taken to be at fault.
+    /// How often one use of a damaged file downloads it again before giving up.
     pub const REFETCHES: u32 = 2;
 
     pub fn within(root: &Path, site: &crate::Site) -> Self {
@@ -43,7 +43,7 @@ impl Cache {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The place of a file, which may have yet to be downloaded. A damaged one is dropped.
+    /// The cache entry for a file, which may not be downloaded yet. A damaged entry is replaced by a new one.
     pub fn entry(&self, owner: &str, hash: &str) -> Arc<Cached> {
         let (mut state, key) = (self.state(), (owner.to_owned(), hash.to_owned()));
         if state.files.get(&key).is_some_and(|(file, _)| file.is_damaged())
@@ -54,7 +54,7 @@ impl Cache {
         }
         state.clock += 1;
         let now = state.clock;
-        // The clock keeps a new download apart from an older file that is being removed.
+        // The counter in the name keeps a new download apart from an older copy that is being removed.
         let new = || (Arc::new(Cached::new(self.folder.join(format!("{hash}.{now}")))), now);
         let (file, used) = state.files.entry(key).or_insert_with(new);
         *used = now;
@@ -73,7 +73,7 @@ impl Cache {
         Ok(file)
     }
 
-    /// Gets a file for `work`, and does both again if that finds it damaged.
+    /// Gets a file and runs `work` on it. If `work` finds the file damaged, downloads it again and retries.
     pub async fn with<T, F: Future<Output = Result<T, String>>>(
         &self,
         client: &Client,
@@ -90,7 +90,7 @@ impl Cache {
         }
     }
 
-    /// Removes the files that were used longest ago, until the rest are within the limit.
+    /// Removes the least recently used files until the cache is within its limit.
     pub async fn trim(&self) {
         let mut doomed = Vec::new();
         {
@@ -104,7 +104,7 @@ impl Cache {
                     .map(|(hash, (_, used))| (*used, hash.clone()))
                     .collect();
                 oldest.sort_unstable();
-                // Going somewhat below the limit saves sorting again for each job.
+                // Trim to 90% of the limit, so that the next jobs do not have to sort again.
                 for (_, hash) in oldest {
                     let Some((file, _)) =
                         (state.bytes > self.limit / 10 * 9).then(|| state.files.remove(&hash)).flatten()

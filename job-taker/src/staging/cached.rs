@@ -1,8 +1,8 @@
-//! One file in the cache. Nothing is handed out of it that has not just been checked.
+//! One file in the cache. Its bytes are verified every time they are read.
 //!
-//! The download is checked against the file's SHA-256, and leaves a checksum for each block in memory. Those
-//! are much faster to compute than the hash, and let a relay check a file piece by piece. Size and times
-//! prove nothing: they can be set back, and a failing disk does not change them.
+//! The download is verified against the file's SHA-256, and leaves a checksum for each block in memory. Those are much faster to
+//! compute than the hash, and let a relay verify a file piece by piece. Size and times are not enough: they can be set back, and
+//! a failing disk does not change them.
 
 use rustix::fs::OFlags;
 use space_client::Client;
@@ -18,12 +18,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 const BLOCK: usize = 512 << 10;
 
-/// It stays for as long as this is held, unless it is damaged. Its methods block, except the download.
+/// A cached file. It is not evicted while this is held, unless it is damaged. All methods block, except the download.
 pub struct Cached {
     pub(super) path: PathBuf,
     /// Set once it is downloaded.
     pub(super) size: OnceCell<u64>,
-    /// Of the blocks that have arrived.
+    /// The checksums of the blocks that have been downloaded so far.
     checksums: Mutex<Vec<u128>>,
     is_damaged: AtomicBool,
 }
@@ -46,7 +46,7 @@ impl Cached {
         self.checksums.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns its size.
+    /// Downloads the file and returns its size.
     pub(super) async fn download(&self, client: &Client, hash: &str) -> space_client::Result<u64> {
         let local = |error: io::Error| {
             space_client::Error::Local(format!("the taker's cache cannot be written: {error}"))
@@ -68,7 +68,7 @@ impl Cached {
         });
         tracing::debug!(hash, "downloading");
         client.download(hash, &mut sink).await.map_err(|error| match error.status() {
-            // The lease has lapsed. The next exchange revives it, or ends the job.
+            // The lease has expired. Retry, since the next exchange either revives the lease or ends the job.
             Some(409) => space_client::Error::Unreachable(error.to_string()),
             _ => error,
         })?;
@@ -110,7 +110,7 @@ impl Cached {
         }
     }
 
-    /// Gives `each` the blocks of this file or of a copy, as far as they are right.
+    /// Verifies this file or a copy of it block by block, and passes each good block to `each`.
     fn check(&self, file: &File, mut each: impl FnMut(&[u8])) -> io::Result<()> {
         let (blocks, mut block) = (self.checksums().len(), Vec::new());
         for number in 0..blocks {
@@ -120,13 +120,13 @@ impl Cached {
         Ok(())
     }
 
-    /// Fills the empty file `copy` from `source`, which [`Self::open`] gave, and rewinds it. The copy is
-    /// what is checked, so that no change can come between the check and the use.
+    /// Fills the empty file `copy` from `source`, which came from [`Self::open`], and rewinds it. The copy is verified and not
+    /// the source, so that nothing can change between the check and the use.
     pub fn copy(&self, source: &File, copy: &mut File) -> io::Result<()> {
-        // From file to file the kernel copies, or shares the blocks where it can.
+        // Between two files, `io::copy` lets the kernel copy, or share the blocks where it can.
         match io::copy(&mut source.take(self.size.get().copied().unwrap_or(0)), copy) {
             Ok(_) => self.check(copy, |_| {}).and_then(|()| copy.rewind()),
-            // Either of the two may be at fault.
+            // Either file may have caused the error, so check whether the source is damaged.
             Err(error) => self.check(source, |_| {}).and(Err(error)),
         }
     }

@@ -1,4 +1,4 @@
-//! The hosts that a job can have the taker contact.
+//! Restricts the hosts that a job can make the taker contact.
 
 use crate::Site;
 use reqwest::Url;
@@ -6,7 +6,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-/// Where Amazon's machines get their credentials over IPv6, outside the link-local range.
+/// The IPv6 address of the EC2 metadata service, which serves credentials and is outside the link-local range.
 const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
 #[derive(Debug, thiserror::Error)]
@@ -15,9 +15,9 @@ pub struct Forbidden(String, &'static str);
 
 #[derive(Clone)]
 pub struct Hosts {
-    /// None allows all.
+    /// The allowed hosts. None allows all.
     listed: Option<Arc<[String]>>,
-    /// What listens on loopback may trust whoever reaches it, and a site's jobs are strangers'.
+    /// Set if the site runs other people's jobs. A service on loopback may trust anyone who can connect to it.
     forbids_loopback: bool,
 }
 
@@ -26,7 +26,7 @@ impl Hosts {
         Self { listed: site.staging.hosts.clone().map(Arc::from), forbids_loopback: site.serves_many() }
     }
 
-    /// A site that names a host in full allows it, wherever that is.
+    /// Refuses link-local and forbidden loopback addresses, unless the site lists the host by its exact name.
     fn allow_address(&self, host: &str, address: IpAddr) -> Result<(), Forbidden> {
         let is_link_local = match address.to_canonical() {
             IpAddr::V4(address) => address.is_link_local(),
@@ -47,7 +47,7 @@ impl Hosts {
         }
     }
 
-    /// Judges what a URL itself shows. What a name stands for is judged when it is resolved.
+    /// Checks the host as it is written in the URL. The addresses of a host name are checked when it is resolved.
     pub fn allow(&self, url: &Url) -> Result<(), Forbidden> {
         let host = url.host_str().unwrap_or_default();
         let admits = |allowed: &String| {
@@ -62,7 +62,8 @@ impl Hosts {
         host.trim_matches(['[', ']']).parse().map_or(Ok(()), |address| self.allow_address(host, address))
     }
 
-    /// For a proxy or a site's command, which find the host by themselves. This blocks.
+    /// Resolves the host and checks its addresses. This is for a proxy or a site's command, which resolve it themselves. This
+    /// blocks.
     pub fn allow_resolved(&self, url: &Url) -> Result<(), Forbidden> {
         let host = url.host_str().unwrap_or_default();
         let addresses = std::net::ToSocketAddrs::to_socket_addrs(&(host, 0));
@@ -77,7 +78,7 @@ pub fn proxies() -> impl Iterator<Item = String> {
     variables.filter_map(|name| std::env::var(name).ok())
 }
 
-/// The site's own proxy may be anywhere.
+/// Whether this host is the site's own proxy, which is allowed at any address.
 fn is_proxy(host: &str) -> bool {
     proxies().any(|proxy| {
         [proxy.clone(), format!("http://{proxy}")]
@@ -86,7 +87,7 @@ fn is_proxy(host: &str) -> bool {
     })
 }
 
-/// The addresses that are judged are those that are connected to, so a name cannot change in between.
+/// Checks the very addresses that the client connects to, which prevents DNS rebinding.
 impl Resolve for Hosts {
     fn resolve(&self, name: Name) -> Resolving {
         let hosts = self.clone();

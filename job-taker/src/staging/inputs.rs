@@ -1,4 +1,4 @@
-//! Puts a job's inputs in their places.
+//! Stages a job's input files in.
 
 use super::uris::Fetched;
 use super::{AT_ONCE, Cached, Places, Rights, Staged, packing};
@@ -22,7 +22,7 @@ const TEMPLATE_BYTES: u64 = 32 << 20;
 pub async fn stage_in(context: &JobContext, places: &Places<'_>) -> Result<Staged, String> {
     allow_destinations(context, places).await?;
     let mut staged = stage_inputs(context, places).await?;
-    // In a folder that outlasts jobs, an earlier file must not pass for this one's output.
+    // Record the outputs that already exist in a shared folder, so that an old file is not taken for this job's output.
     for output in places.spec.outputs.iter().filter(|output| places.is_due_anew(output)) {
         staged.add(Box::pin(super::resolve(places, output)).await.unwrap_or_default());
     }
@@ -69,7 +69,7 @@ async fn stage_inputs(context: &JobContext, places: &Places<'_>) -> Result<Stage
     noting.await.map_err(|error| format!("its folder cannot be read: {error}"))
 }
 
-/// Refuses a job before it runs if its results could not go where it says.
+/// Refuses a job before it runs if the site does not allow its redirections or output targets.
 async fn allow_destinations(context: &JobContext, places: &Places<'_>) -> Result<(), String> {
     let spec = places.spec;
     for name in spec.stdin.iter().chain(&spec.stdout).chain(&spec.stderr).filter(|name| *name != "/dev/null")
@@ -93,7 +93,7 @@ async fn allow_destinations(context: &JobContext, places: &Places<'_>) -> Result
     Ok(())
 }
 
-/// Returns the input's path, unless that holds something which was there before.
+/// Stages one input. Returns its path, or None if the path keeps content that was there before.
 async fn stage(context: &JobContext, places: &Places<'_>, input: &Input) -> Result<Option<PathBuf>, String> {
     let path = places.staged(&input.name)?;
     let (looked_at, is_own) = (path.clone(), places.is_own(&path));
@@ -158,7 +158,7 @@ async fn stage_tree(
         fs::create_dir_all(&path)?;
         mode.map_or(Ok(()), |mode| fs::set_permissions(&path, Permissions::from_mode(mode & 0o777)))
     };
-    // The innermost come first, since a folder may then be closed to changes.
+    // Innermost folders first, since setting a folder's mode may make it read-only.
     places
         .rights
         .run(move |rights| folders.into_iter().rev().try_for_each(|folder| finish(rights, folder)))
@@ -220,7 +220,7 @@ pub enum Content<R = File> {
     Cached(Arc<Cached>, File),
 }
 
-/// Copies a file, or a folder with all in it. Links are followed, so none arrives.
+/// Copies a file or a whole folder. Symbolic links are followed, so the copy has none.
 pub fn copy_tree(
     rights: &Rights,
     from: &Path,
@@ -256,7 +256,7 @@ pub fn copy_tree(
     Ok(())
 }
 
-/// A file that is replaced appears in one step, since other jobs may read it on a shared file system.
+/// Writes an input to `path`. A file is replaced atomically, since other jobs may read it on a shared file system.
 pub fn place(
     rights: &Rights,
     content: Content<impl Read>,
@@ -266,11 +266,11 @@ pub fn place(
     replace: &BTreeMap<String, String>,
 ) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
-    // A link at the path is followed by an append, and otherwise replaced in its own folder.
+    // An append follows a link at the path, while a replacement writes into the link's folder. So check both.
     rights.allow(path).and_then(|()| if path.is_symlink() { rights.allow(folder) } else { Ok(()) })?;
     fs::create_dir_all(folder)?;
     let content = match content {
-        // What is appended cannot be taken back, and what is changed can no longer be checked.
+        // Verify a copy first, since an append cannot be undone, and a file with replaced tokens cannot be verified.
         Content::Cached(cached, source) if append || !replace.is_empty() => {
             let mut copy = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile())?;
             cached.copy(&source, &mut copy)?;
@@ -280,7 +280,7 @@ pub fn place(
     };
     let write = |file: &mut File| {
         if replace.is_empty() {
-            // From file to file the kernel copies, or shares the blocks where it can.
+            // Between two files, `io::copy` lets the kernel copy, or share the blocks where it can.
             return match content {
                 Content::Bytes(bytes) => io::Write::write_all(file, &bytes),
                 Content::Stream(mut source) => io::copy(&mut source, file).map(drop),

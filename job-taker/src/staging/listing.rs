@@ -1,4 +1,4 @@
-//! Lists the files that a job has left.
+//! Finds a job's output files.
 
 use super::{Places, Rights, Staged};
 use crate::host::network;
@@ -12,8 +12,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-/// Files by the names that they come back under. A folder's name ends in `/`, and it is listed if it is empty or has
-/// an unusual mode. A link, or a folder without that ending, is one that cannot be read; [`obstacle`] says why.
+/// Output files, by their names in the result. A folder's name ends in `/`, and it is listed if it is empty or has an unusual
+/// mode. A link, or a folder without the `/`, could not be read, and [`obstacle`] says why.
 pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
 
 /// Why a link cannot be followed, or a folder not be listed.
@@ -31,13 +31,13 @@ pub fn obstacle(rights: &Rights, path: &Path) -> String {
 
 struct Walk<'a> {
     rights: &'a Rights,
-    /// Whether something with this name, which may be a link, could be wanted or hold what is.
+    /// Whether an entry could be a wanted file or contain one. The arguments are its name and whether it is a link.
     is_wanted: &'a dyn Fn(&Path, bool) -> bool,
     /// The mode that a new folder gets.
     usual_mode: u32,
     /// Another machine may have written the files.
     is_on_network: bool,
-    /// The folders on the way to where the walk is.
+    /// The device and inode of each folder above the current one, to detect link cycles.
     above: Vec<(u64, u64)>,
     found: Found,
 }
@@ -55,7 +55,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// `own` is of the path itself, even if that is a link. A link counts as what it leads to.
+    /// Adds a path and everything below it, following links. `own` is the path's metadata without following a link.
     fn visit(&mut self, path: PathBuf, name: &Path, own: Metadata) -> io::Result<()> {
         let metadata = match own.is_file() {
             true => return self.add(name, "", path, own),
@@ -116,7 +116,7 @@ fn usual_mode() -> u32 {
     *MODE
 }
 
-/// Everything at or below `root`, named from `name` on.
+/// Lists everything at or below `root`, under names that start with `name`.
 fn walk(
     rights: &Rights,
     root: PathBuf,
@@ -125,7 +125,7 @@ fn walk(
 ) -> io::Result<Found> {
     let name = file_name::decode(name);
     let name: PathBuf = Path::new(&name).components().filter(|part| *part != Component::CurDir).collect();
-    // Whether something exists where staging may not look is none of the job's business.
+    // Check the policy first, so that a job cannot learn whether a forbidden path exists.
     rights.allow(root.parent().unwrap_or(&root)).or_else(|_| rights.allow(&root))?;
     let is_on_network = root.ancestors().find(|path| path.exists()).is_some_and(network::is_on_network);
     if is_on_network {
@@ -152,7 +152,7 @@ fn glob(pattern: &str) -> Result<GlobMatcher, globset::Error> {
     Ok(glob.compile_matcher())
 }
 
-/// What one declared output stands for. A pattern that matches a folder takes all in it.
+/// Finds the files of one declared output. A pattern that matches a folder includes everything in it.
 pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, String> {
     let path = places.staged(&output.name)?;
     if output.literal {
@@ -170,7 +170,7 @@ pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, Stri
     let fixed = parts.iter().take_while(|part| !part.contains("**")).count();
     let firsts: Option<Vec<GlobMatcher>> =
         (1..=fixed).map(|count| glob(&parts[..count].join("/")).ok()).collect();
-    // Braces around a slash leave the first parts of a pattern without a meaning, so all is read.
+    // In a pattern such as `{a/b,c}`, the leading parts are not valid globs on their own, so everything is read.
     let (is_deep, follows_all) = (fixed < parts.len(), firsts.is_none());
     let firsts = firsts.unwrap_or_default();
     let root = places.cwd.join(file_name::decode(&start)).components().collect();
@@ -185,7 +185,7 @@ pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, Stri
         };
         let mut found = walk(rights, root, &start, &is_wanted)?;
         found.retain(|name, (path, metadata)| {
-            // A folder that cannot be read, or that a link may not be followed to, may hold what the pattern is for.
+            // Keep unreadable folders and forbidden links, since they may hide matching files.
             let is_closed = || {
                 metadata.is_dir() && !name.ends_with('/')
                     || metadata.is_symlink() && rights.allow(path).is_err()
@@ -197,7 +197,7 @@ pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, Stri
     listing.await
 }
 
-/// The job's own files that it created or changed, named from its working directory on.
+/// The files in the job's folder that it created or changed, named relative to its working directory.
 pub async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
     let folder = places.folder.to_owned();
     let all = places.rights.run(move |rights| {

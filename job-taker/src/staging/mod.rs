@@ -1,4 +1,4 @@
-//! Brings files into a job's folder and its results out. Errors are reasons for the job's owner.
+//! Stages a job's input files in and its output files out. Errors are messages for the job's owner.
 
 mod buckets;
 mod cache;
@@ -27,10 +27,10 @@ pub use uris::Uris;
 use space_client::Backoff;
 use std::time::Duration;
 
-/// Files of one job that move at the same time.
+/// How many files of one job are transferred at the same time.
 pub const AT_ONCE: usize = 8;
 
-/// Repeats a transfer for as long as the server is away or cannot store, so that an outage costs no job.
+/// Retries a transfer for as long as the server is unreachable or full, so that an outage does not fail jobs.
 pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
     transfer: impl Fn() -> F,
 ) -> Result<T, String> {
@@ -38,7 +38,7 @@ pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
     let mut damaged = 0;
     loop {
         match transfer().await {
-            // A proxy, a certificate or a token may be put right meanwhile.
+            // Retry these too, since somebody may fix a proxy, a certificate or a token meanwhile.
             Err(error)
                 if error.is_transient()
                     || error.is_from_the_way()

@@ -13,7 +13,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-/// The small files of one job that travel with its result weigh at most this much.
+/// The most bytes of small files that are sent inline with one job's result.
 const INLINE_TOTAL: u64 = 256 << 10;
 pub const FOLDER_GONE: &str = "its folder was removed before its files were saved";
 
@@ -24,11 +24,11 @@ pub fn read_exactly(file: impl Read, size: u64) -> io::Result<Vec<u8>> {
     if bytes.len() as u64 == size { Ok(bytes) } else { Err(io::Error::other("it changed while it was read")) }
 }
 
-/// Takes out the links and folders that cannot be read, and fails the job by the first.
+/// Removes the unreadable links and folders from `found`, and fails the job with an error about the first one.
 async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut JobResult) {
     let unreadable = found.extract_if(.., |name, (_, metadata)| !metadata.is_file() && !name.ends_with('/'));
     let Some((name, (path, metadata))) = unreadable.reduce(|first, _| first) else { return };
-    // Another site may allow what this one does not, but a link that leads nowhere is the job's doing.
+    // A path that this site forbids is a staging failure, since another site may allow it. A broken link is the job's fault.
     let explaining = places.rights.run(move |rights| {
         let is_own = metadata.is_symlink() && rights.allow(&path).is_ok();
         Ok((if is_own { Cause::Output } else { Cause::Staging }, obstacle(rights, &path)))
@@ -42,8 +42,8 @@ async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut Jo
     );
 }
 
-/// Only a success goes to its targets. Whatever does not arrive at one comes back instead, as do
-/// a failed job's files, which may show why it failed.
+/// Stages a job's outputs out. They go to their target URIs only if the job succeeded. Files that could not be sent go to the
+/// server instead, as do a failed job's files, which may show why it failed.
 pub async fn stage_out(
     context: &JobContext,
     places: &Places<'_>,
@@ -95,7 +95,7 @@ pub async fn stage_out(
     }
     // Targets come last, since what is written there cannot be taken back.
     bring_back(context, places, returning, result).await;
-    // What was listed of a folder that somebody was removing proves nothing.
+    // If the folder has been removed meanwhile, the list of its files may be incomplete.
     let folder = places.folder.to_owned();
     if places.is_own(&places.cwd) && places.rights.run(move |_| folder.metadata()).await.is_err() {
         result.overrule(Cause::Staging, FOLDER_GONE);
@@ -112,7 +112,7 @@ pub async fn stage_out(
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
     doomed.extend(made.filter_map(|output| places.staged(&output.name).ok()));
-    // Each of these is now safe somewhere else.
+    // Each of these files is now stored elsewhere, so it can be deleted.
     doomed.retain(|path| !places.is_own(path));
     if doomed.is_empty() {
         return Ok(());
@@ -124,7 +124,7 @@ pub async fn stage_out(
     removing.await
 }
 
-/// One named file goes to the target itself, and anything else below it.
+/// Sends an output to its target. A single named file goes to the URI itself, and any other files go below it.
 async fn send(
     context: &JobContext,
     places: &Places<'_>,
@@ -140,7 +140,7 @@ async fn send(
     Ok(())
 }
 
-/// A file that cannot be stored fails the job, and the others still come back.
+/// Adds files to the result. A file that cannot be stored fails the job, but the others are still added.
 async fn bring_back(context: &JobContext, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
     let to_pack = packing::split_off(&mut found, &result.files);
     if !to_pack.is_empty() {
@@ -176,7 +176,8 @@ async fn bring_back(context: &JobContext, places: &Places<'_>, mut found: Found,
                         .map(Content::inline)
                 }
                 false => {
-                    // A stranger could put a link in its place before it is uploaded.
+                    // With many owners a file is never left in place, since another user could swap it for a link before the
+                    // upload.
                     let stays = !deletes && !places.is_own(&path) && !context.site.serves_many();
                     async { context.spool.stash(&places.job.lease, places.open(&path).await?, stays).await }
                         .await

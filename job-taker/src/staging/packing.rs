@@ -17,11 +17,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-/// Beside an archive, a file of this size is still listed, so that it is stored once and can be had alone.
+/// Files of at least this size stay out of the archive, so that they are stored only once and can be fetched alone.
 const LARGE: u64 = 64 << 10;
-/// What a list takes for each file, apart from its name and bytes.
+/// The size of one entry in a result's file list, without its name and content.
 const ENTRY_BYTES: usize = 100;
-/// What a result's list may weigh. The rest is for small files, streams and reasons.
+/// The maximum size of a result's file list. The rest of the page is for inline files, streams and reasons.
 const LIST_BYTES: usize = limits::PAGE_BYTES - (512 << 10);
 
 pub fn modified(metadata: &Metadata) -> Option<i64> {
@@ -32,14 +32,14 @@ fn weight(name: &str) -> usize {
     ENTRY_BYTES + serde_json::to_string(name).map_or(0, |json| json.len())
 }
 
-/// Takes out the files that go into the archive, which are none if all can be listed.
+/// Removes from `found` and returns the files to pack into an archive. That is none if all of them fit into the list.
 pub fn split_off(found: &mut Found, listed: &BTreeMap<String, job::Content>) -> Found {
     let mut places = limits::FILES_PER_JOB.saturating_sub(listed.len());
     let mut room = LIST_BYTES.saturating_sub(listed.keys().map(|name| weight(name)).sum());
     if found.len() <= places && found.keys().map(|name| weight(name)).sum::<usize>() <= room {
         return Found::new();
     }
-    // Files that could not be sent to their targets may follow.
+    // Leave room for files that are added later because they could not be sent to their targets.
     (places, room) = (places / 2, room / 2);
     let mut stays = |name: &str, metadata: &Metadata| {
         let stays = metadata.is_file() && metadata.len() >= LARGE && places > 0 && weight(name) <= room;
@@ -52,7 +52,7 @@ pub fn split_off(found: &mut Found, listed: &BTreeMap<String, job::Content>) -> 
     std::mem::replace(found, listed)
 }
 
-/// Small files are read whole first, so that one which fails spoils no archive.
+/// Opens a file for packing. Small files are read completely first, so that a read error does not corrupt the archive.
 fn read(rights: &Rights, path: &Path, size: u64) -> io::Result<Box<dyn Read>> {
     let file = acting_as(rights.account.as_ref(), || rights.open(path))??;
     if size >= LARGE {
@@ -61,7 +61,7 @@ fn read(rights: &Rights, path: &Path, size: u64) -> io::Result<Box<dyn Read>> {
     Ok(Box::new(io::Cursor::new(super::outputs::read_exactly(file, size)?)))
 }
 
-/// Counts the bytes that pass, since an archive's header states them first.
+/// Counts the bytes read, to compare them with the size that the archive's header has already stated.
 struct Counted<'a>(Box<dyn Read>, &'a mut u64);
 
 impl Read for Counted<'_> {
@@ -70,7 +70,7 @@ impl Read for Counted<'_> {
     }
 }
 
-/// Also tells of the first file that had to be left out.
+/// Packs the files and spools the archive. Also returns an error message for the first file that had to be left out.
 pub async fn pack(
     context: &JobContext,
     places: &Places<'_>,

@@ -1,4 +1,4 @@
-//! The files that a job can have the taker read and write, and the rights with which it does so.
+//! Restricts the files that a job can make the taker read and write, and the rights with which it does so.
 
 use crate::Site;
 use crate::host::account::{Account, acting_as};
@@ -16,7 +16,7 @@ use std::sync::Arc;
 const SYSTEM: [&str; 3] = ["/proc", "/sys", "/dev"];
 const HARMLESS: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm"];
 
-/// What is a taker's own. A pilot keeps out of its head node's too.
+/// A taker's own paths, which staging must not touch. A pilot also protects those of its head node.
 #[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct ProtectedPaths {
     protected: Vec<PathBuf>,
@@ -24,16 +24,16 @@ pub struct ProtectedPaths {
     workplaces: Vec<PathBuf>,
 }
 
-/// All its paths are real ones.
+/// The paths that staging may use. All stored paths have their symbolic links resolved.
 pub struct PathPolicy {
-    /// None allows all.
+    /// The allowed folders. None allows all.
     folders: Option<Vec<PathBuf>>,
     pub guarded: ProtectedPaths,
-    /// The taker's.
+    /// The taker's home folder.
     home: Option<PathBuf>,
 }
 
-/// Follows the links in as much of a path as exists, also one that leads to nothing yet.
+/// Resolves the symbolic links in as much of a path as exists, including dangling links.
 fn real_path(path: &Path) -> PathBuf {
     let mut path = std::path::absolute(path).unwrap_or_else(|_| path.into());
     for _ in 0..40 {
@@ -50,7 +50,7 @@ fn real_path(path: &Path) -> PathBuf {
     path
 }
 
-/// The entry of a folder that a path leads through, if its name starts so.
+/// The child of `folder` that `path` passes through, if its name begins with `start`.
 fn entry(folder: &Path, path: &Path, start: &str) -> Option<PathBuf> {
     let name = path.strip_prefix(folder).ok()?.iter().next()?;
     name.as_encoded_bytes().starts_with(start.as_bytes()).then(|| folder.join(name))
@@ -98,7 +98,8 @@ impl PathPolicy {
             || self.home.as_ref().is_some_and(|home| self.is_hidden(home, real))
     }
 
-    /// What starts with a dot in a home holds keys, and code that a login runs. A site can open such a folder by listing it.
+    /// Whether a path is in a dotfile or dot folder of a home. Those hold keys and login scripts. A site can allow one by listing
+    /// it.
     fn is_hidden(&self, home: &Path, real: &Path) -> bool {
         let is_listed = |hidden: &PathBuf| {
             self.folders.iter().flatten().any(|folder| folder.starts_with(hidden) && real.starts_with(folder))
@@ -107,12 +108,12 @@ impl PathPolicy {
     }
 }
 
-/// What staging may do for one job. All methods but `run` block, and belong inside it.
+/// What staging may do for one job. All methods except `run` block, and are meant to be called inside `run`.
 #[derive(Clone)]
 pub struct Rights {
     path_policy: Arc<PathPolicy>,
     pub account: Option<Account>,
-    /// The job's own.
+    /// The job's own folders, which are always allowed.
     folders: Vec<PathBuf>,
 }
 
@@ -161,7 +162,7 @@ impl Rights {
         self.judge(&real_path(path), path)
     }
 
-    /// Opens a plain file, and judges what was opened, since a running job can change where a path leads.
+    /// Opens a regular file, and checks the file that was actually opened, since a running job can change where a path leads.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         self.allow(path)?;
         // Opening a named pipe must not block.
@@ -175,7 +176,7 @@ impl Rights {
         self.judge(&std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?, path).map(|()| file)
     }
 
-    /// Removes a file, or a folder with all in it, unless any of that is out of bounds.
+    /// Removes a file or a whole folder, unless the policy forbids any part of it.
     pub fn remove(&self, path: &Path) -> io::Result<()> {
         walkdir::WalkDir::new(path).into_iter().try_for_each(|entry| match entry? {
             link if link.path_is_symlink() => Ok(()),

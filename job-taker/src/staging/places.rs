@@ -1,4 +1,4 @@
-//! Where a job's names lie on this machine, and with which rights they are reached.
+//! Resolves the file names in a job's description to paths on this machine, and holds the rights for accessing them.
 
 use super::Rights;
 use crate::host::account::Account;
@@ -34,7 +34,7 @@ pub fn temporary_name(folder: &Path) -> OsString {
     [folder.file_name().unwrap_or_default(), "tmp".as_ref()].join(".".as_ref())
 }
 
-/// Without `.` and `..`.
+/// Removes `.` and `..` from a path, without following links.
 fn plain(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in path.components() {
@@ -56,7 +56,7 @@ impl<'a> Places<'a> {
     ) -> Result<Self, String> {
         let (site, spec, rights) =
             (&context.site, &job.spec, Rights::new(context.path_policy.clone(), account.cloned(), folder));
-        // A link among the job's files may lead there.
+        // Allow the job's TMPDIR too, since a link among its files may lead there.
         let rights = rights.with_folder(&context.scratch.join(temporary_name(folder)));
         let mut places =
             Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
@@ -80,7 +80,7 @@ impl<'a> Places<'a> {
         Ok(places)
     }
 
-    /// A text as it is, unless it names a path on one of the job's file systems.
+    /// Expands a reference to one of the job's file systems into a path. Any other text stays as it is.
     pub fn text(&self, text: &str) -> OsString {
         let placed = split_file_system(text).and_then(|(name, path)| {
             Some(self.file_systems.get(name)?.join(file_name::decode(path.trim_start_matches('/'))))
@@ -108,8 +108,8 @@ impl<'a> Places<'a> {
         self.rights.run(move |rights| rights.open(&path)).await
     }
 
-    /// Whether the job's program is to make this output in a folder that may have it already. JSDL may name
-    /// a file only to have it moved, and its outputs are literal.
+    /// Whether the program must write this output anew, in a shared folder that may have an old copy. Literal outputs are exempt:
+    /// they come from JSDL, which may name a file only to have it moved.
     pub fn is_due_anew(&self, output: &Output) -> bool {
         self.spec.has_program() && !output.literal && !self.is_own(&self.cwd)
     }

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// A file up to this size is told by its bytes.
+/// A file up to this size is compared by its content.
 const SMALL: u64 = 256 << 10;
 
-/// A size, a time and a fingerprint. A batch job that 0.1.0 has staged lacks the last.
+/// A file's size, mtime and fingerprint. Records that version 0.1.0 wrote have no fingerprint.
 #[derive(Clone, Serialize, Deserialize)]
 struct Before(u64, Option<SystemTime>, #[serde(default)] Option<u64>);
 
@@ -24,7 +24,7 @@ pub struct Staged {
     pub doomed: Vec<PathBuf>,
 }
 
-/// A job can keep a file's size and set its time back, but it cannot set the time of the inode's last change.
+/// Hashes a small file's content, or a large file's inode and ctime. A job can restore the size and mtime, but not the ctime.
 fn fingerprint(path: &Path, metadata: &Metadata) -> Option<u64> {
     match metadata.is_dir() {
         true => Some(metadata.mode().into()),
@@ -37,7 +37,7 @@ fn fingerprint(path: &Path, metadata: &Metadata) -> Option<u64> {
     }
 }
 
-/// Files get their times from a clock that ticks every few milliseconds, so a change in the same tick would not show.
+/// Waits for the next tick of the kernel's coarse clock. File times come from it, so a change in the same tick would not show.
 fn await_tick() {
     let now = clock_gettime(ClockId::RealtimeCoarse);
     for _ in (0..50).take_while(|_| clock_gettime(ClockId::RealtimeCoarse) == now) {
@@ -46,7 +46,7 @@ fn await_tick() {
 }
 
 impl Staged {
-    /// This blocks on the disk.
+    /// Whether a file is unchanged since staging. This blocks.
     pub fn is_untouched(&self, path: &Path, metadata: &Metadata) -> bool {
         self.before.get(path.as_os_str()).is_some_and(|Before(size, time, print)| {
             (metadata.is_dir() || (*size, *time) == (metadata.len(), metadata.modified().ok()))
@@ -61,7 +61,8 @@ impl Staged {
         self.before.extend(found.into_values().map(noted));
     }
 
-    /// Some file systems count whole seconds, so the files are dated back: any usual change then shows.
+    /// Records the folder's files. Their mtimes are set back, so that a change shows even on file systems that count whole
+    /// seconds.
     pub fn note(folder: &Path, doomed: Vec<PathBuf>) -> io::Result<Self> {
         let (mut before, earlier) = (HashMap::new(), SystemTime::now() - Duration::from_secs(2));
         let mut has_large = false;

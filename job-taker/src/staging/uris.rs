@@ -1,4 +1,4 @@
-//! Sources and targets outside the space, within what the site allows.
+//! Transfers inputs and outputs from and to URIs outside the space, as far as the site allows.
 
 use super::Places;
 use super::buckets::Buckets;
@@ -26,19 +26,19 @@ pub struct Uris {
     hosts: Hosts,
     buckets: Buckets,
     schemes: BTreeMap<String, Scheme>,
-    /// What jobs inherit.
+    /// The environment that jobs inherit.
     env: BTreeMap<OsString, OsString>,
-    /// The site's authorities, as PEM.
+    /// The site's certificate authorities, as PEM.
     ca: Option<String>,
     limits: crate::site::Limits,
     /// One for each direction, made on first use, since most takers never need them.
     http: [OnceLock<Result<reqwest::Client, String>>; 2],
 }
 
-/// What a URI names.
+/// The file or folder that was fetched from a URI.
 pub enum Fetched {
     File(File),
-    /// A file or a folder, with the folder that was made for it, if one was.
+    /// A file or a folder, with the temporary folder that holds it, if any.
     Path(PathBuf, Option<TempDir>),
 }
 
@@ -62,7 +62,8 @@ impl Uris {
             .map_err(Clone::clone)
     }
 
-    /// The URL, and its path if it is a `file:` one. Messages never quote it, as it may hold a password.
+    /// Checks that a URI is allowed. Returns it parsed, with the path of a `file:` URI. Errors never quote it: it may hold a
+    /// password.
     pub async fn allow(&self, places: &Places<'_>, uri: &str) -> Result<(Url, Option<PathBuf>), String> {
         let url = Url::parse(uri).map_err(|error| format!("its URI cannot be read: {error}"))?;
         if url.scheme() == "file" {
@@ -111,7 +112,7 @@ impl Uris {
                     off_thread(move || private_folder(&scratch).map_err(|error| error.to_string())).await?;
                 let path = folder.path().join("file");
                 self.in_time(self.buckets.get(&url, &path)).await?;
-                // Only now, so that the account cannot put a link where the taker writes.
+                // Hand the folder over only after the download, so that the account cannot put a link where the taker writes.
                 let hand_over = move || {
                     make_folder(folder.path(), account.as_ref()).map(|()| Fetched::Path(path, Some(folder)))
                 };
@@ -194,7 +195,7 @@ impl Uris {
                 .args(arguments.iter().map(|argument| values.fill(argument)))
                 .stdout(std::process::Stdio::null());
             if let Some(account) = &places.rights.account {
-                // The account can read its variables, so it gets no more than a job does.
+                // The account can read the command's environment, so the command gets only the variables that a job gets.
                 command
                     .uid(account.uid)
                     .gid(account.gid)

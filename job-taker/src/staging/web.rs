@@ -1,4 +1,4 @@
-//! Sources and targets on web servers. Transfers notice a stall, and are tried again.
+//! Downloads inputs and uploads outputs over HTTP. Stalled and failed transfers are retried.
 
 use super::hosts::{Forbidden, Hosts, proxies};
 use futures_util::TryStreamExt;
@@ -58,7 +58,7 @@ pub enum Direction {
     Put,
 }
 
-/// An answer that is no success.
+/// Converts an unsuccessful response into a failure.
 fn refusal(response: Response) -> Failure {
     let unexpected = |response: Response| Failure::Lasting(format!("HTTP {}", response.status()));
     response.error_for_status().map_or_else(Failure::from, unexpected)
@@ -73,7 +73,7 @@ fn builder(hosts: Hosts, ca: Option<&str>, direction: Direction) -> Result<Clien
         .map_err(|error| error.to_string())?;
     let builder =
         authorities.into_iter().fold(Client::builder().http1_only(), ClientBuilder::add_root_certificate);
-    // Some hosts refuse a client without a name. A referrer would show a signed URL to the next host.
+    // Some hosts refuse a client without a user agent. A referrer would reveal a signed URL to the next host.
     let builder = builder
         .user_agent(concat!("job-taker/", env!("CARGO_PKG_VERSION")))
         .referer(false)
@@ -82,7 +82,7 @@ fn builder(hosts: Hosts, ca: Option<&str>, direction: Direction) -> Result<Clien
         // A 303 would be followed with a GET, whose success says nothing about the file.
         return Ok(builder.redirect(redirect::Policy::none()));
     }
-    // A proxy resolves the name out of our sight, and a redirection cannot be judged off this thread.
+    // A proxy bypasses our resolver, so check the addresses here. That blocks, but a redirect policy cannot be async.
     let allow = move |url: &Url| {
         hosts.allow(url).and_then(|()| proxies().take(1).try_for_each(|_| hosts.allow_resolved(url)))
     };
@@ -104,7 +104,7 @@ async fn after(failure: Failure, tries: &mut u32, backoff: &mut Backoff) -> Resu
     Ok(())
 }
 
-/// Fills an empty file, and returns it ready to be read.
+/// Downloads into an empty file, and returns it rewound.
 pub async fn get(
     client: &Client,
     url: &Url,
@@ -127,7 +127,7 @@ fn is_rest(response: &Response, from: u64) -> Option<bool> {
     Some(size == "*" || last.parse::<u64>().ok()?.checked_add(1)? == size.parse::<u64>().ok()?)
 }
 
-/// Resumes only if the server can say that the file is still the same.
+/// Makes one download attempt. It resumes an earlier one only if the server confirms that the file has not changed.
 async fn receive(
     client: &Client,
     url: &Url,
@@ -223,7 +223,7 @@ mod tests {
 
     const WHOLE: &str = "200 OK\r\nContent-Length: 4\r\n\r\nabcd";
 
-    /// Gives each connection the next answer, and shows the requests in lower case.
+    /// A test server that gives each connection the next answer. Returns its URL and the requests in lower case.
     async fn serve(answers: &'static [&'static str]) -> (Url, mpsc::UnboundedReceiver<String>) {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/file?secret", listener.local_addr().unwrap()).parse().unwrap();

@@ -1,5 +1,5 @@
-//! The taker's decisions: what to start, what to give back and when to speak. It does no I/O and
-//! takes the time as an argument.
+//! The taker's decisions: which jobs to start or give back, and when to contact the server. It does no I/O, and takes the time as
+//! an argument.
 
 mod reports;
 mod room;
@@ -16,19 +16,19 @@ use space_model::wire::{Assignment, Finished, Pending, Started, TakerState};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-/// Most results are acknowledged sooner than this, and never touch the disk.
+/// A result is spooled after waiting this long. Most are acknowledged sooner, and never touch the disk.
 const SPOOL: Duration = Duration::from_millis(100);
-/// The most folders that an offer tells of.
+/// The most answers about shared folders that an offer holds.
 const ANSWERS: usize = 128;
 
 #[derive(Default)]
 struct Running {
     claim: Resources,
     gpus: Vec<String>,
-    /// Its process id, until the server has been told, and since when it runs.
+    /// Its process id and start time, until the server has been told of the start.
     unannounced: Option<(u32, Duration)>,
     at_most_once: bool,
-    /// It has yet to reach the spawner, where a job that waits would take its cores.
+    /// The job is still staging. If another job were queued in the spawner now, it could take this one's cores.
     stages: bool,
 }
 
@@ -46,16 +46,16 @@ pub struct TakerCore {
     /// The fingerprints in the offer, the oldest first.
     answers: VecDeque<String>,
     pub state: TakerState,
-    /// Why it can run no job for now.
+    /// Why the taker currently cannot run jobs.
     pub fault: Option<String>,
-    /// Why the site's policy lets it take none for now.
+    /// Why the site's policy currently forbids taking jobs.
     closed: Option<String>,
-    /// What keeps it from starting those that it would take.
+    /// A problem that keeps the taker from starting jobs that it would accept, such as failing submissions.
     notice: Option<String>,
     pending: Vec<Pending>,
-    /// The server has yet to hear of a change in these three, or in the offer.
+    /// The three fields above or the offer have changed since the last report.
     has_changed: bool,
-    /// No exchange without news is sent before this.
+    /// No poll (an exchange without updates) is sent before this time.
     quiet_until: Duration,
     /// Dead incarnations whose spools it has taken over.
     pub predecessors: Vec<String>,
@@ -63,21 +63,21 @@ pub struct TakerCore {
     running: BTreeMap<String, Running>,
     used: Resources,
     free_gpus: Vec<String>,
-    /// What other spaces have of the machine, if it serves several.
+    /// The resources that other spaces use or have reserved, if the machine serves several.
     elsewhere: Option<Portion>,
     crowded_out: Option<CrowdedOut>,
-    /// News stays here until the server has acknowledged it.
+    /// Updates stay in these three lists until the server has acknowledged them.
     started: Vec<Started>,
     finished: VecDeque<Undelivered>,
     returned: Vec<String>,
-    /// How much of each kind of news the exchange under way carries.
+    /// How many items of each of those lists are in the exchange in flight.
     sent: Option<(usize, usize, usize)>,
     number: u64,
     last_sent: Duration,
     reported_state: TakerState,
     /// The server's view may differ from ours.
     resync: bool,
-    /// A report takes no further result once it weighs this much.
+    /// No more results are added to a report once it has this many bytes.
     report_weight: usize,
 }
 
@@ -122,15 +122,16 @@ impl TakerCore {
         }
     }
 
-    /// Takes in what the site allows by now.
+    /// Records what the site currently allows.
     pub fn note_terms(&mut self, closed: Option<String>, notice: Option<String>, batches: Option<Vec<u64>>) {
         self.has_changed |= (&closed, &notice, &batches) != (&self.closed, &self.notice, &self.offer.batches);
         (self.closed, self.notice, self.offer.batches) = (closed, notice, batches);
     }
 
-    /// Puts an answer into the offer. One that is dropped for room is asked for again when a job needs it.
+    /// Records in the offer whether a shared folder is visible. The oldest answer may be dropped, and the server asks again if
+    /// needed.
     pub fn note_folder(&mut self, fingerprint: String, is_seen: bool) {
-        // The folder may be closed only to the owner who has asked now.
+        // Keep an earlier yes, since the folder may be closed only to the owner who asked this time.
         let is_seen = is_seen || self.offer.sees(&fingerprint);
         self.has_changed |= self.offer.folders.insert(fingerprint.clone(), is_seen) != Some(is_seen);
         self.answers.retain(|earlier| *earlier != fingerprint);
@@ -153,7 +154,7 @@ impl TakerCore {
         self.running.insert(lease, Running { at_most_once: true, ..Running::default() });
     }
 
-    /// Holds a job whose batch job a dead taker has left.
+    /// Registers a job whose batch job was submitted by a dead taker.
     pub fn adopt(&mut self, assignment: Assignment) -> Start {
         self.running.insert(
             assignment.lease.clone(),
@@ -177,7 +178,7 @@ impl TakerCore {
         self.started.push(started);
     }
 
-    /// Treats a job as started if it must not run twice, although it may have been killed before it was.
+    /// Gives back a killed job. An at-most-once job is reported as started, even though it may have been killed before its start.
     pub fn note_kill(&mut self, lease: String, now: Duration) {
         if self.running.get(&lease).is_some_and(|running| running.at_most_once) {
             self.started.push(Started { lease: lease.clone(), ..Started::default() });
@@ -223,12 +224,12 @@ impl TakerCore {
         self.queue.is_empty() && self.running.is_empty() && self.finished.is_empty()
     }
 
-    /// When a result has waited long enough to go into the spool.
+    /// When the next unacknowledged result is due to be spooled.
     pub fn next_spooling(&self) -> Option<Duration> {
         self.finished.iter().find(|result| !result.spooled).map(|result| result.since + SPOOL)
     }
 
-    /// The results that are not yet in the spool, and are now taken to be.
+    /// Returns the results that are not yet spooled, and marks them as spooled.
     pub fn unspooled(&mut self) -> impl Iterator<Item = &Finished> {
         self.finished
             .iter_mut()

@@ -1,4 +1,4 @@
-//! When the taker speaks to the server, what it says, and what it makes of the reply.
+//! Decides when to send a report to the server, builds it, and applies the reply.
 
 use super::{TakerCore, Undelivered};
 use space_model::job::{Cause, JobResult};
@@ -6,9 +6,9 @@ use space_model::limits;
 use space_model::wire::{Demand, FolderQuestion, Orders, Report, Started, Stop, TakerState};
 use std::time::Duration;
 
-/// A job that ends sooner than this is reported only once.
+/// A job's start is reported after this delay, so that a shorter job is reported only once.
 const ANNOUNCE: Duration = Duration::from_millis(150);
-/// While prefetched jobs keep the cores busy, results wait this long for company.
+/// While prefetched jobs keep the cores busy, results are batched for this long.
 const GATHER: Duration = Duration::from_millis(30);
 /// A demand that keeps changing is asked for at most this often.
 const DEMAND: Duration = Duration::from_millis(400);
@@ -24,12 +24,12 @@ pub struct ReplyActions {
     pub stop: Option<Stop>,
     /// Leases whose results can leave the spool.
     pub delivered: Vec<String>,
-    /// The server has heard that the taker leaves.
+    /// The server has acknowledged that the taker is leaving.
     pub left: bool,
 }
 
 impl TakerCore {
-    /// Takes in the reply to an exchange. None means that all exchanges under way are to be given up.
+    /// Applies the reply to an exchange. None means that all exchanges in flight must be abandoned.
     pub fn apply_reply(&mut self, orders: Orders, had_news: bool, now: Duration) -> Option<ReplyActions> {
         if orders.resync {
             self.lost_touch();
@@ -54,7 +54,7 @@ impl TakerCore {
         );
     }
 
-    /// When the next exchange is due. `polling` says that one without news is waiting at the server.
+    /// When the next exchange is due. `polling` is true if a long poll is already waiting at the server.
     pub fn next_exchange(&self, polling: bool) -> Option<Duration> {
         if self.sent.is_some() {
             return None;
@@ -75,15 +75,14 @@ impl TakerCore {
                 .filter_map(|running| running.unannounced)
                 .map(|(_, since)| since + ANNOUNCE)
                 .min(),
-            // While short jobs come and go, their results keep the conversation going.
+            // While short jobs keep finishing, their results trigger exchanges, so the next poll can wait.
             (!polling)
                 .then(|| if self.queue.is_empty() { self.quiet_until } else { self.last_sent + ANNOUNCE }),
         ];
         due.into_iter().flatten().min()
     }
 
-    /// The next report, and whether it has news. One without may wait at the server, and be
-    /// overtaken by the next.
+    /// Builds the next report, and tells whether it has updates. One without is a long poll, which a later report may overtake.
     pub fn report(&mut self, now: Duration) -> (Report, bool) {
         for (lease, running) in &mut self.running {
             let announced = running.unannounced.take_if(|(_, since)| *since + ANNOUNCE <= now);
@@ -118,7 +117,7 @@ impl TakerCore {
             finished: finished.cloned().collect(),
             returned: self.returned.clone(),
         };
-        // Leaving would give back the jobs whose results did not fit.
+        // Do not report `Leaving` yet. The server would take back the jobs whose results did not fit into this report.
         if report.state == TakerState::Leaving && report.finished.len() < self.finished.len() {
             report.state = TakerState::Draining;
         }
@@ -132,7 +131,7 @@ impl TakerCore {
         (report, has_news)
     }
 
-    /// The exchange with news was answered. Returns the leases whose results can leave the spool.
+    /// Drops the updates that the server has acknowledged. Returns the leases whose results can leave the spool.
     pub(super) fn acknowledged(&mut self) -> Vec<String> {
         let (started, finished, returned) = self.sent.take().unwrap_or_default();
         self.report_weight = limits::PAGE_BYTES.min(self.report_weight + self.report_weight.div_ceil(16));
@@ -146,8 +145,8 @@ impl TakerCore {
             .collect()
     }
 
-    /// The exchange under way was refused for its size, perhaps by a proxy. Reports get
-    /// smaller, and a result that is refused on its own becomes a failure that says so.
+    /// Handles a report that was refused as too large, perhaps by a proxy. Later reports are smaller, and a result that is
+    /// refused on its own is replaced by a failure that says so.
     pub fn refused(&mut self, refusal: &str) {
         match (self.sent, self.finished.front_mut()) {
             (Some((_, 1, _)), Some(Undelivered { finished, .. })) => {
@@ -159,7 +158,7 @@ impl TakerCore {
         }
     }
 
-    /// An exchange failed, and all that were under way are given up.
+    /// Abandons all exchanges in flight after one has failed. The next report resynchronizes with the server.
     pub fn lost_touch(&mut self) {
         (self.sent, self.resync) = (None, true);
     }

@@ -1,4 +1,4 @@
-//! Which job starts next, and which goes back for want of room.
+//! Decides which job starts next, and which is given back because there is no room for it.
 
 use super::{Running, TakerCore};
 use space_model::spec::Resources;
@@ -7,23 +7,23 @@ use std::time::Duration;
 
 /// A prefetched job that has waited this long may as well go to another taker.
 pub const GIVE_BACK: Duration = Duration::from_millis(250);
-/// Plain jobs wait in the spawner, this many or one for each core, so that no core waits for the taker.
+/// This many simple one-core jobs, or one for each core if that is more, may queue in the spawner, so that no core sits idle.
 const AHEAD: u64 = 16;
 
-/// Room that has come free is kept this long for a job from the space whose turn it is.
+/// Freed resources are reserved this long for a job from the space that is next in line.
 const TURN: Duration = Duration::from_secs(1);
 
-/// A job that went back may since have been cancelled, or run elsewhere. After this long it is asked for again.
+/// A job that was given back may since have been cancelled or run elsewhere. After this long, the taker asks for it again.
 const RECHECK: Duration = Duration::from_secs(5);
 
-/// Part of the machine.
+/// A part of the machine's resources.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Portion {
     pub resources: Resources,
     pub gpus: Vec<String>,
 }
 
-/// A job that went back for the sake of other spaces, and keeps its place in line.
+/// A job that was given back because other spaces filled the machine. Its space keeps its place in the queue for resources.
 #[derive(Clone, Copy)]
 pub struct CrowdedOut {
     claim: Resources,
@@ -70,7 +70,7 @@ impl TakerCore {
         }
     }
 
-    /// The room that it waits for.
+    /// The resources that this space's next job is waiting for.
     pub fn wanted(&self) -> Option<Resources> {
         let next = self.queue.front().map(|(assignment, _)| assignment.spec.needs().claim(&self.offer));
         next.or(self.crowded_out.map(|job| job.claim)).filter(|_| self.state == TakerState::Working)
@@ -117,7 +117,7 @@ impl TakerCore {
                 self.queue.push_front((assignment, since));
                 break;
             } else if working && self.elsewhere.is_some() && claim.within(all.minus(self.used)) {
-                // The server would only hand it out again.
+                // Stop taking jobs for now, or the server would hand this one out again at once.
                 self.crowded_out = Some(CrowdedOut { claim, is_asked_for: false, until: now + RECHECK });
             }
             self.returned.push(assignment.lease);
@@ -125,7 +125,7 @@ impl TakerCore {
         None
     }
 
-    /// When the next queued job, or the room that is kept for one, is given back.
+    /// When the next queued job is given back, or the reservation for a crowded-out job expires.
     pub fn next_give_back(&self) -> Option<Duration> {
         self.queue.front().map(|(_, since)| *since + GIVE_BACK).or(self.crowded_out.map(|job| job.until))
     }

@@ -1,3 +1,5 @@
+//! Tests the taker's decisions about starting jobs, giving them back and reporting results.
+
 use super::room::GIVE_BACK;
 use super::*;
 use space_model::spec::JobSpec;

@@ -1,5 +1,5 @@
-//! Shows takers on other machines that a folder is in use. On many shared file systems a lock holds only on
-//! its own machine, or not at all. No clocks are compared.
+//! A heartbeat file that shows takers on other machines that a folder is in use. On many shared file systems, locks work only
+//! within one machine, or not at all. No clocks are compared.
 
 use crate::host::detect;
 use std::fs;
@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 const FILE: &str = "heartbeat";
 const PERIOD: Duration = Duration::from_secs(5);
 
-/// Rewrites a file until it is dropped.
+/// Rewrites the heartbeat file periodically until it is dropped.
 pub struct Heartbeat(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Heartbeat {
-    /// Fails with the name of the machine whose taker is alive. `is_locked` says that none on this one is. This blocks.
+    /// Starts the heartbeat, or fails with the host name of a live taker. `is_locked` rules out one on this host. This blocks.
     pub fn start(folder: &Path, is_locked: bool) -> Result<Self, String> {
         let (path, host) = (folder.join(FILE), detect::host());
         let read = || fs::read_to_string(&path).ok();

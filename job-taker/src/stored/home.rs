@@ -1,4 +1,4 @@
-//! The folder in which a taker keeps what must outlast it: its batch jobs, and its relay's key.
+//! The folder for a taker's state that must survive a restart: its batch jobs and its relay's key.
 
 use super::heartbeat::Heartbeat;
 use super::{Stamp, fingerprint};
@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-/// Of the folder's layout and of the relay's files. The records of batch jobs have their own.
+/// The format version of the folder's layout and the relay's files. The records of batch jobs have their own.
 const FORMAT: u32 = 1;
 
 pub struct Home {
@@ -32,7 +32,7 @@ fn stamp(folder: &Path) -> io::Result<()> {
 }
 
 impl Home {
-    /// A taker with the same name, space and work folder gets the same one. This blocks.
+    /// Opens and locks the folder. A taker with the same name, space and work folder gets the same one. This blocks.
     pub fn open(site: &Site, name: &str, client: &Client) -> Result<Self, String> {
         let (work, space) = (site.work(), client.access().identity());
         let open = || {
@@ -44,7 +44,7 @@ impl Home {
                 return Err(io::Error::other(format!("{} belongs to somebody else", folder.display())));
             }
             stamp(&folder)?;
-            // Mapped accounts pass through it to their jobs' folders.
+            // Mapped accounts must be able to traverse it to reach their jobs' folders.
             fs::set_permissions(
                 &folder,
                 PermissionsExt::from_mode(if site.accounts.is_some() { 0o711 } else { 0o700 }),

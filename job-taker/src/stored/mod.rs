@@ -1,6 +1,6 @@
-//! What a taker leaves on disk for the next, which may be of another version.
+//! The data that a taker leaves on disk for its successor, which may be a different version.
 //!
-//! All of it names its format. A version reads every earlier format, and leaves a later one as it is.
+//! All of it carries a format version. A taker reads every earlier format, and leaves data in a later format untouched.
 
 mod heartbeat;
 pub mod home;
@@ -26,7 +26,7 @@ impl Stamp {
     }
 }
 
-/// For the names of folders that a later taker must find, so it never changes.
+/// A hash for the names of folders that a later taker must find. It must never change between versions.
 pub fn fingerprint(text: &str) -> u64 {
     space_model::template::Path::ROOT.holding(text)
 }

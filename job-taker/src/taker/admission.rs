@@ -1,4 +1,4 @@
-//! What the site lets a taker start just now: by its hours, its load, and its plug-in.
+//! Decides which jobs the site currently admits, based on its opening hours, its load and its plug-in.
 
 use super::TakerStatus;
 use crate::Site;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// The kernel's load average changes no more often.
+/// The kernel updates the load average at this interval.
 const PERIOD: Duration = Duration::from_secs(5);
 const PLUGIN_TIME: Duration = Duration::from_secs(30);
 
@@ -19,13 +19,13 @@ pub struct Admission {
     /// Why no job may start.
     pub closed: Option<String>,
     pub closes: Option<Instant>,
-    /// The batches that the plug-in accepts, the best first, or why it has not said.
+    /// The batches that the plug-in accepts, best first, and its error if it failed.
     pub batches: Option<Vec<u64>>,
     pub failure: Option<String>,
 }
 
 impl Admission {
-    /// Before the plug-in has been asked. `own` are the cores of the taker's own jobs.
+    /// Checks the hours and the load, but not the plug-in. `own` is the number of cores that the taker's own jobs use.
     pub fn measure(site: &Site, own: u64) -> Self {
         let left = site.hours.as_ref().and_then(|hours| hours.left(jiff::Zoned::now().datetime()));
         let is_loaded = |most: &f64| detect::load().is_some_and(|load| load - own as f64 > *most);
@@ -42,7 +42,7 @@ impl Admission {
         }
     }
 
-    /// The demand that it accepts, the best first.
+    /// The part of the demand that the plug-in accepts, best first.
     pub fn select(&self, demand: &[Demand]) -> Vec<Demand> {
         let Some(batches) = &self.batches else { return demand.into() };
         batches
@@ -53,7 +53,7 @@ impl Admission {
     }
 }
 
-/// The batches that the plug-in prints, or with `all`, those in the demand.
+/// Runs the plug-in and returns the batches that it prints. The word `all` stands for every batch in the demand.
 pub async fn ask_plugin(
     site: &Site,
     cluster: Option<&Cluster>,
@@ -91,13 +91,13 @@ pub async fn ask_plugin(
     Ok(batches)
 }
 
-/// Keeps the terms current.
+/// Keeps the [`Admission`] in `terms` up to date.
 pub async fn keep(
     (site, cluster): (Site, Option<Arc<Cluster>>),
     (taker_status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),
     terms: watch::Sender<Admission>,
 ) {
-    // The load average trails the taker's own jobs, so what is taken off it must trail them too.
+    // The load average lags, so the taker's own load, which is subtracted from it, is smoothed in the same way.
     let (mut own, mut measured) = (0.0f64, Instant::now());
     while site.hours.is_some() || site.max_load.is_some() || !site.plugin.is_empty() {
         let (taker_status, asked) =

@@ -1,4 +1,4 @@
-//! The taker's side of the exchange with the server, up to its farewell.
+//! Sends the taker's reports to the server and handles the replies, including the last exchange at shutdown.
 
 use super::{FAREWELL, POLL, Taker};
 use crate::Error;
@@ -13,7 +13,7 @@ use space_model::wire::{Exchange, ExchangeReply, Orders, TakerState};
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// Whether an exchange had news, and its reply.
+/// Whether an exchange carried updates, and its reply.
 pub type Exchanged = (bool, space_client::Result<ExchangeReply>);
 
 impl Taker {
@@ -25,7 +25,7 @@ impl Taker {
     pub(super) fn send(&mut self) {
         let (mut report, has_news) = self.core.report(self.now());
         if let Some(offer) = &mut report.offer {
-            // A head node cannot tell what room the compute nodes have.
+            // A head node cannot know the free disk space of the compute nodes.
             offer.disk = detect::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
             let ends = self
                 .leaves
@@ -45,7 +45,7 @@ impl Taker {
             }
         }
         let wait = if has_news { Duration::ZERO } else { POLL.min(self.lease / 3) };
-        // A dead connection must be noticed while the leases still hold, yet large reports need their time.
+        // The timeout must detect a dead connection before the leases expire, but allow extra time for large reports.
         let bytes: usize = report.finished.iter().map(|finished| finished.result.weight()).sum();
         let timeout = wait
             + (self.lease / 3).clamp(Duration::from_secs(2), POLL)
@@ -58,7 +58,7 @@ impl Taker {
             .push_back(Box::pin(async move { (has_news, client.exchange(&exchange, timeout).await) }));
     }
 
-    /// Tells whether the server has acknowledged that this taker leaves.
+    /// Handles an exchange's reply or error. Returns true if the server has acknowledged that this taker is leaving.
     pub(super) fn apply_reply(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
         let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
@@ -67,11 +67,11 @@ impl Taker {
         self.shut_out = matches!(status, Some(401 | 403)).then(|| self.shut_out.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,
-            // A wrong token or space will not mend itself, but only a start shows that it is wrong.
+            // A wrong token or space is fatal only before the taker has joined. Later, the same error may be temporary.
             Err(error) if !self.joined && !is_retryable => {
                 return Err(error.into());
             }
-            // Its file may yet get a new token. After a lease's term, its jobs have gone to others.
+            // The token file may still be updated, so give up only after one lease term. By then the jobs have gone to others.
             Err(error) if self.shut_out.is_some_and(|since| now > since + self.lease) => {
                 return Err(error.into());
             }
@@ -123,12 +123,12 @@ impl Taker {
         self.demand.send_replace(None);
     }
 
-    /// Kills what still runs, and only then gives it back, so that no job runs twice at once.
+    /// Shuts the taker down. Running jobs are killed before they are given back, so that no job runs twice at once.
     pub(super) async fn leave(&mut self) {
         let has_news = !self.core.is_idle();
         self.tasks.clear();
         self.pilots = None;
-        // A taker that has never joined leaves what it has adopted to the next.
+        // A taker that has never joined leaves its adopted batch jobs to the next taker.
         if let Some(cluster) = self.cluster.as_ref().filter(|_| self.joined) {
             cluster.close().await;
         }
@@ -140,7 +140,7 @@ impl Taker {
         {
             self.core.note_kill(lease, self.now());
         }
-        // Leaving would give back the jobs whose results only wait for their outputs.
+        // Reporting `Leaving` would make the server take back the finished jobs whose outputs are still being uploaded.
         let has_uploads = !self.uploading.is_empty();
         self.core.state = if has_uploads { TakerState::Draining } else { TakerState::Leaving };
         self.start_over();

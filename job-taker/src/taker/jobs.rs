@@ -1,4 +1,4 @@
-//! Starts the jobs that the ledger picks, and sees to what they leave: results, outputs and faults.
+//! Starts the jobs that [`TakerCore`](crate::state::TakerCore) picks, and handles their results, output uploads and faults.
 
 use super::{FAREWELL, MENDING, Taker};
 use crate::cluster::BatchJob;
@@ -14,7 +14,7 @@ use space_model::wire::{Finished, FolderQuestion};
 use std::sync::Arc;
 use tokio::sync::watch;
 
-/// Work in the background that has ended.
+/// The result of a background task.
 pub enum Done {
     Job(String, AttemptOutcome),
     Upload(String, Box<JobResult>),
@@ -103,7 +103,7 @@ impl Taker {
         let mut control = self.controls.entry(lease.clone()).or_default().subscribe();
         self.uploading.insert(lease.clone());
         self.tasks.push(Box::pin(async move {
-            // A job that was ended still shows what it wrote, unless the server does not take that.
+            // A cancelled job's output is still uploaded, but the upload gets only a short time.
             let unwanted = async move {
                 control.wait_for(|control| control.end).await.ok();
                 tokio::time::sleep(FAREWELL).await

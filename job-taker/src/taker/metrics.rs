@@ -35,7 +35,7 @@ const GAUGES: [Gauge; 8] = [
     }),
 ];
 
-/// One taker's loops, by their spaces.
+/// The metrics of one taker, which has a loop for each of its spaces.
 pub struct Metrics {
     pub file: PathBuf,
     pub taker: String,
@@ -46,7 +46,7 @@ fn replace(file: &Path, text: &str) -> std::io::Result<()> {
     let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut new = tempfile::NamedTempFile::new_in(folder)?;
     new.write_all(text.as_bytes())?;
-    // The collector has an account of its own.
+    // The collector runs under another account, and must be able to read the file.
     new.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
     new.persist(file).map(drop).map_err(|error| error.error)
 }
@@ -86,7 +86,7 @@ impl Metrics {
             .map_err(failure)
     }
 
-    /// Never ends. A taker that has gone leaves the file, whose time then shows that.
+    /// Rewrites the file periodically, and never returns. The file stays after the taker exits, and its timestamp shows that.
     pub async fn keep(&self) {
         let mut last = Ok(());
         loop {

@@ -1,4 +1,4 @@
-//! The taker's loop: it carries out the ledger's decisions, and tells it what happens.
+//! The taker's main loop: it carries out the decisions of [`TakerCore`], and reports events back to it.
 
 pub mod admission;
 mod exchange;
@@ -35,50 +35,50 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 const POLL: Duration = Duration::from_secs(30);
-/// How long a taker that has been told to stop at once tries to say so.
+/// How long a stopping taker keeps trying to deliver its last report.
 const FAREWELL: Duration = Duration::from_secs(5);
 /// The longest pause between tries to get a usable work folder again.
 const MENDING: Duration = Duration::from_secs(60);
 
 struct Taker {
     context: Arc<JobContext>,
-    /// Earlier ones in which jobs still run.
+    /// Replaced contexts that running jobs still use.
     retired: Vec<Arc<JobContext>>,
     mending: Backoff,
     core: TakerCore,
     /// Set if the machine serves other spaces too.
     share: Option<Share>,
     cluster: Option<Arc<Cluster>>,
-    /// Ends once the taker drains and has no pilot left.
+    /// The task that manages the pilots. It ends once the taker is draining and has no pilot left.
     pilots: Option<AbortOnDropHandle<()>>,
     taker_status: watch::Sender<TakerStatus>,
     terms: watch::Receiver<Admission>,
     notice: watch::Receiver<Option<String>>,
     pending: watch::Receiver<Vec<Pending>>,
     starts_expected: watch::Receiver<cluster::Starts>,
-    /// None while it is not known.
+    /// The waiting jobs, as the server last reported them. None while that is unknown.
     demand: watch::Sender<Option<Vec<Demand>>>,
-    /// What the server has asked for.
+    /// A stop that the server or a signal has requested.
     order: Option<Stop>,
     began: Instant,
     leaves: Option<Duration>,
     runs: u64,
     tasks: FuturesUnordered<BoxFuture<'static, Done>>,
-    /// For each job that runs or uploads its outputs.
+    /// The control channel of each job that is running or uploading its outputs, by lease.
     controls: HashMap<String, watch::Sender<Control>>,
-    /// Those of them that can go on elsewhere.
+    /// The leases of the jobs that have checkpoints, and so can continue elsewhere.
     movable: HashSet<String>,
-    /// Those of them that have ended, and whose results are in the spool.
+    /// The leases of the finished jobs that are uploading their outputs. Their results are in the spool.
     uploading: HashSet<String>,
     starts: mpsc::UnboundedSender<Progress>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
     exchanges: FuturesOrdered<BoxFuture<'static, Exchanged>>,
     lease: Duration,
-    /// After a failure: no exchange before this time, and the pauses to come.
+    /// After a failed exchange: the earliest time for the next one, and the backoff.
     outage: Option<(Duration, Backoff)>,
     last_error: String,
     joined: bool,
-    /// The exchanges in a row that have failed on their way.
+    /// The number of consecutive exchanges that failed with a network or proxy error.
     closed_ways: usize,
     /// Since when the server has refused its token.
     shut_out: Option<Duration>,
@@ -147,7 +147,7 @@ impl Taker {
                 Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
                 () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
                 Some(done) = self.tasks.next() => {
-                    // A job may have started and ended since the last look.
+                    // Handle pending starts first, since a job may have both started and ended since the last iteration.
                     std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
                     self.conclude(done);
                 }
@@ -180,7 +180,7 @@ impl Taker {
             undelivered: self.core.undelivered(),
             ..*self.taker_status.borrow()
         };
-        // Only the start of a drain wakes those who watch. They look at the rest in their own time.
+        // Only the start of a drain wakes the receivers. They poll for the other fields.
         self.taker_status.send_if_modified(|shown| {
             std::mem::replace(shown, taker_status).is_draining != taker_status.is_draining
         });

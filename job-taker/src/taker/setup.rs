@@ -1,4 +1,4 @@
-//! All that a taker sets up before it takes a job.
+//! Sets up everything that a taker needs before it takes a job.
 
 use crate::Site;
 use crate::cluster::Cluster;
@@ -51,7 +51,7 @@ impl TakerSetup {
             None => None,
         };
         let incarnation = uuid::Uuid::new_v4().simple().to_string();
-        // Whoever takes over a spool declares its taker's jobs lost, and a head node's may still be running.
+        // A head node's spool is specific to its name. Taking over a spool declares its jobs lost, but batch jobs may still run.
         let whose = format!(
             "{}{}",
             client.access().identity(),
@@ -69,7 +69,7 @@ impl TakerSetup {
         Ok(Self { name, incarnation, gpus, context, cluster, relay, home })
     }
 
-    /// How its pilots reach the server, without a token.
+    /// The access settings with which this taker's pilots reach the server, without a token.
     pub fn route(&self) -> Result<Access, String> {
         let client = &self.context.client;
         let access = client

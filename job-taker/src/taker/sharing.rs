@@ -1,5 +1,5 @@
-//! One machine's cores, memory and GPUs among several spaces. Each space has a taker's loop of its
-//! own, and those that find no room take turns.
+//! Shares one machine's cores, memory and GPUs among several spaces. Each space has its own taker loop, and the loops take turns
+//! when the machine is full.
 
 use super::metrics::Metrics;
 use super::run_among;
@@ -19,7 +19,7 @@ struct SharedResources {
     line: Vec<(usize, Resources)>,
 }
 
-/// One loop's place at the board. All loops run on one task, so nothing changes between a look and a note.
+/// One loop's handle to the shared resources. All loops run on one task, so nothing changes between a read and an update.
 pub struct Share {
     number: usize,
     board: watch::Sender<SharedResources>,
@@ -27,7 +27,7 @@ pub struct Share {
 }
 
 impl Share {
-    /// What the others use, and what is kept for those that are ahead in line.
+    /// The resources that the other loops use, plus those reserved for the loops ahead of this one in the queue.
     pub fn elsewhere(&self) -> Portion {
         let (board, mut all) = (self.board.borrow(), Portion::default());
         for (_, used) in board.used.iter().filter(|(number, _)| **number != self.number) {
@@ -38,7 +38,7 @@ impl Share {
         Portion { resources: ahead.fold(all.resources, |all, (_, wanted)| all.plus(*wanted)), ..all }
     }
 
-    /// A loop that has started a job goes to the end of the line.
+    /// Publishes what this loop uses and wants. A loop that has started a job goes to the back of the queue.
     pub fn note(&mut self, used: Portion, wanted: Option<Resources>, has_started: bool) {
         self.board.send_if_modified(|board| {
             let before = board.clone();

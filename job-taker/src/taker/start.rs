@@ -1,4 +1,4 @@
-//! Sets a taker's loop up for one space, with what dead takers have left to it.
+//! Starts the taker's loop for one space, after recovering the results and batch jobs of dead takers.
 
 use super::admission::{self, Admission};
 use super::setup::TakerSetup;
@@ -31,7 +31,7 @@ pub async fn run_among(
     let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, home: _home } = setup;
     let (spool, left_by, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
     let inherit = move || {
-        // This comes first, so that a refusal leaves the spools where they are.
+        // Adopt the batch jobs first, so that an error leaves the spools untouched.
         let allocations = left_by.map(|cluster| cluster.inherit()).transpose()?.unwrap_or_default();
         Ok((spool.inherit(), allocations))
     };

@@ -1,4 +1,4 @@
-//! A batch system that the site file defines.
+//! Supports a batch system whose commands are defined in the site file's `[commands]` table.
 
 use super::{End, Entry, LOG, Request, SCRIPT, Scheduler, State, clock, megabytes};
 use crate::site::{Batch, Commands};
@@ -6,7 +6,7 @@ use regex::Regex;
 use space_model::spec::{Bindings, Resources, shell_quote};
 use std::time::Duration;
 
-/// Such a command cannot leave its time out.
+/// Used for a request without a time limit, since a command template cannot omit its time option.
 const DEFAULT_TIME: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Defined {

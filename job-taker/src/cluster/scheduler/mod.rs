@@ -1,5 +1,4 @@
-//! What differs between batch systems: the words of their commands, and how to read the answers.
-//! Nothing here starts a command.
+//! The interface to batch systems: builds their command lines and parses their output. Nothing here runs a command.
 
 mod commands;
 mod pbs;
@@ -14,10 +13,10 @@ use space_model::spec::{Resources, shell_quote};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// A submission runs in a folder that has the script, and gets the batch job's output.
+/// File names in the folder that a submission runs in: the script, and the batch job's output.
 pub const SCRIPT: &str = "script";
 pub const LOG: &str = "log";
-/// Where a script may leave the batch system's word on why it was killed, which [`Scheduler::read_inquest`] reads.
+/// A file in which the script may save the batch system's kill message, for [`Scheduler::read_inquest`].
 pub const KILLED: &str = "killed";
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,13 +24,13 @@ pub struct Request {
     pub name: String,
     pub folder: PathBuf,
     pub nodes: u64,
-    /// For each node.
+    /// The resources on each node.
     pub share: Resources,
     /// The processes on each node, if the job is parallel.
     pub per_node: Option<u64>,
     pub is_exclusive: bool,
     pub time: Option<Duration>,
-    /// The site's own. They win, except over the time, the memory and the GPUs that are asked for.
+    /// The site's submit options. They override ours, except for the requested time, memory and GPUs.
     pub options: Vec<String>,
 }
 
@@ -39,7 +38,7 @@ pub struct Request {
 pub enum State {
     Waiting,
     Running,
-    /// It is still in the queue, and will never start unless a second opinion says otherwise.
+    /// Still queued, but it will never start, unless [`Scheduler::second_opinion`] finds otherwise.
     Stuck,
     Ended(End),
 }
@@ -50,7 +49,7 @@ pub enum End {
     Exited,
     Time,
     Memory,
-    /// It has passed the limit with this name.
+    /// It exceeded the limit with this name.
     Limit(String),
     /// It is no longer listed, and nobody knows more.
     Unknown,
@@ -72,7 +71,7 @@ pub trait Scheduler: Send + Sync {
     fn submit(&self, request: &Request) -> Vec<String>;
     fn read_id(&self, printed: &str) -> Option<String>;
 
-    /// The script that runs `command` once, or on each node of a request that is `spread`. The `mailbox` is quoted.
+    /// The batch script. It runs `command` once, or on each node if `spread` is given. `mailbox` is already shell-quoted.
     fn script(&self, command: &str, _mailbox: &str, spread: Option<&Request>) -> String {
         let spread = spread.and_then(|request| self.each_node(command, request));
         format!("#!/bin/sh\n{}\n", spread.unwrap_or_else(|| format!("exec {command}")))
@@ -80,7 +79,7 @@ pub trait Scheduler: Send + Sync {
 
     /// One query for all the jobs of these accounts.
     fn list(&self, accounts: &str) -> Vec<String>;
-    /// None if the answer is cut short or garbled.
+    /// Parses the job list. None if the output is truncated or garbled.
     fn read_list(&self, printed: &str) -> Option<Vec<Entry>>;
 
     /// Asks why these jobs wait, if the list does not say.
@@ -91,19 +90,19 @@ pub trait Scheduler: Send + Sync {
         None
     }
 
-    /// Asks whether a job that looks stuck is. Here and below, what several commands print is read as one text.
+    /// Commands to check whether a job is really stuck. Here and below, the outputs of several commands are parsed as one text.
     fn second_opinion(&self, _id: &str) -> Vec<Vec<String>> {
         Vec::new()
     }
-    /// Ok if it could start, and else why not. None if the answer does not tell.
+    /// Ok if the job could start, or else the reason why not. None if the output does not say.
     fn read_second_opinion(&self, _printed: &str, reason: &str, _: &Request) -> Option<Result<(), String>> {
         Some(Err(reason.into()))
     }
 
-    /// The ids follow.
+    /// The command that cancels jobs. The caller appends their ids.
     fn cancel(&self) -> Vec<String>;
 
-    /// Asks what became of a job that has left no result: one that `is_stuck`, or is no longer listed.
+    /// Commands to find out what happened to a job without a result, which either `is_stuck` or is no longer listed.
     fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>>;
     fn read_inquest(&self, printed: &str) -> Option<End>;
 
@@ -115,19 +114,19 @@ pub trait Scheduler: Send + Sync {
         None
     }
 
-    /// Asks what the nodes have. Later submissions go by the answer too.
+    /// Commands that list the nodes' resources. Later submissions also depend on their output.
     fn survey(&self) -> Vec<Vec<String>>;
     fn read_survey(&self, printed: &str) -> Vec<Resources>;
 
-    /// The queue's time limit, if a refusal would not name it.
+    /// The queue's time limit, for batch systems whose refusals do not name it.
     fn read_longest(&self, _survey: &str) -> Option<Duration> {
         None
     }
 
-    /// The variable with a batch job's id, and the others that its program needs to use the allocation.
+    /// The variable that holds a batch job's id, and the other variables that a program needs to use the allocation.
     fn variables(&self) -> (&str, &[&str]);
 
-    /// Shell code that runs a command once on each node of a batch job. None if it has only ever one.
+    /// Shell code that runs a command once on each node of a batch job. None if batch jobs on several nodes are not supported.
     fn each_node(&self, command: &str, request: &Request) -> Option<String>;
 }
 
@@ -143,7 +142,7 @@ pub fn of(site: &Site) -> Result<Box<dyn Scheduler>, String> {
     })
 }
 
-/// What a batch job runs: `program` once, or on each node of a request that is `spread`.
+/// The batch script that runs `program` once, or on each node if `spread` is given.
 pub fn script(scheduler: &dyn Scheduler, program: &Path, mailbox: &Path, spread: Option<&Request>) -> String {
     let [program, mailbox] = [program, mailbox].map(|path| shell_quote(&path.to_string_lossy()).into_owned());
     let command = format!("{program} inside {mailbox} \"${{{}:-unknown}}\"", scheduler.variables().0);
@@ -185,7 +184,7 @@ fn megabytes(bytes: u64) -> u64 {
     bytes.div_ceil(1 << 20)
 }
 
-/// Wrappers and filters of a site may print other lines before the id.
+/// Finds the job id in a submission's output. A site's wrappers and filters may print other lines before it.
 fn last_id(printed: &str, is_part: fn(char) -> bool) -> Option<String> {
     let starts = printed.lines().rev().map(|line| line.trim().split(';').next().unwrap_or_default());
     starts
@@ -194,7 +193,7 @@ fn last_id(printed: &str, is_part: fn(char) -> bool) -> Option<String> {
         .map(String::from)
 }
 
-/// The value behind a key, in lines such as `key = value` or `key   value`.
+/// The last value of a key, in lines such as `key = value` or `key value`.
 fn value<'a>(printed: &'a str, key: &str) -> Option<&'a str> {
     let after_key = |line: &'a str| {
         let (first, rest) = line.trim().split_once(char::is_whitespace)?;

@@ -1,6 +1,6 @@
-//! Tells from a batch system's words what stands in a batch job's way.
+//! Classifies a batch system's error messages, and its reasons why a job waits.
 
-/// Slurm says this of every limit on an account or a QOS, behind a line with the limit's name.
+/// Slurm prints this for every account or QOS limit, after a line with the limit's name.
 const POLICY: &str = "(job submit limit, user's size and/or time limits)";
 
 /// Why a submission has failed.
@@ -57,7 +57,7 @@ pub fn judge(message: &str) -> Refusal {
     }
 }
 
-/// Whether it speaks of a limit without saying which.
+/// Whether the message is Slurm's generic one for limits, and does not name a submit limit.
 pub fn is_vague(message: &str) -> bool {
     message.contains(POLICY) && !message.contains("Submit")
 }
@@ -73,7 +73,7 @@ pub fn is_minimum(message: &str) -> bool {
     message.contains("QOSMin")
 }
 
-/// A limit on what several jobs use together, which one alone may also pass.
+/// A limit on the total use of several jobs. A single large job can exceed it too.
 #[derive(PartialEq)]
 pub enum SharedLimit {
     OfUser,

@@ -1,4 +1,4 @@
-//! Grid Engine.
+//! Supports Grid Engine.
 
 use super::{
     End, Entry, LOG, Request, SCRIPT, Scheduler, State, clock, last_id, megabytes, read_clock, value, words,
@@ -8,12 +8,13 @@ use space_model::spec::Resources;
 
 pub struct GridEngine(pub Batch);
 
-/// An account's list can be far larger than our XML reader allows, and these texts hold no markup.
+/// The text of an XML element, found by string search. Job lists can be too large for our XML parser, and these hold no markup.
 fn element<'a>(job: &'a str, name: &str) -> Option<&'a str> {
     Some(job.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
 }
 
-/// Grid Engine has one code for three limits. The job's use is compared with what it and its queue allow.
+/// Works out which limit a job exceeded, since Grid Engine has one code for three. Compares its usage with its and its queue's
+/// limits.
 fn passed_limit(printed: &str) -> End {
     let queue = printed.split("\nqname").skip(2).find(|queue| {
         queue.split_whitespace().next()
@@ -50,10 +51,10 @@ impl Scheduler for GridEngine {
         let environment =
             multi_node_environment.as_ref().filter(|_| *nodes > 1).unwrap_or(parallel_environment);
         let wishes = [
-            // This refuses a job that no queue could run. It ignores load values, and so would refuse all that want memory.
+            // `-w e` refuses a job that no queue could run. It ignores load values, so it would refuse every `mem_free` request.
             (share.memory == 0 || request.is_exclusive).then(|| "-w e".into()),
             (slots > 1).then(|| format!("-pe {environment} {slots}")),
-            // It counts for each slot. h_vmem would kill a job for address space that it never uses.
+            // `mem_free` is per slot. `h_vmem` would kill a job for address space that it never uses.
             (share.memory > 0 && !request.is_exclusive)
                 .then(|| format!("-l mem_free={}M", megabytes(share.memory.div_ceil(share.cpus)))),
             (share.gpus > 0).then(|| format!("-l gpu={}", share.gpus)),
@@ -125,7 +126,7 @@ impl Scheduler for GridEngine {
         }
         let failure = value(printed, "failed")?;
         Some(match failure.split_whitespace().next()? {
-            // With 12 to 16, only the site's tidying up has failed.
+            // With codes 12 to 16, only the site's cleanup after the job has failed.
             "0" | "12" | "13" | "14" | "15" | "16" => End::Exited,
             "1" | "3" | "4" | "7" | "8" | "9" | "10" | "11" | "26" | "27" | "28" | "29" | "38" => {
                 End::Unstarted(format!("it failed with {failure}"))
@@ -154,7 +155,7 @@ impl Scheduler for GridEngine {
         ("JOB_ID", &["SGE_*", "PE", "PE_HOSTFILE", "JOB_ID", "NSLOTS", "NHOSTS", "ARC", "QUEUE"])
     }
 
-    /// The environment decides how many slots each host gets.
+    /// The parallel environment decides how many slots each host gets, so that number is passed to the command.
     fn each_node(&self, command: &str, _: &Request) -> Option<String> {
         self.0.multi_node_environment.as_ref()?;
         Some(format!(

@@ -1,4 +1,4 @@
-//! One lease's folder in the spool: `result.json`, and the outputs that have yet to be uploaded.
+//! Reads and writes one lease's folder in the spool, which holds `result.json` and the outputs that are not yet uploaded.
 
 use crate::host::disk::{sync_ancestors, sync_folder};
 use crate::stored::Stamp;
@@ -14,21 +14,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 const FORMAT: u32 = 1;
 pub const RESULT: &str = "result.json";
-/// A copy can be given up after each so many bytes.
+/// A copy checks for cancellation after each block of this size.
 const COPY_STEP: u64 = 16 << 20;
-/// A synced record starts with this and the checksum of its other bytes. To 0.1.0, that is an unknown key.
+/// A synced record starts with this key and the checksum of its other bytes. Version 0.1.0 ignores the key.
 const CHECKSUM_KEY: &str = r#"{"checksum":"#;
 
-/// The SHA-256 of outputs, by their names in the spool. An upload computes the same, so checking costs nothing.
+/// The SHA-256 of each output, by its name in the spool. An upload computes the hash anyway, so checking it is free.
 pub type Hashes = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Record<T> {
     format: u32,
-    /// Until the record is synced, it counts only during this boot of the machine.
+    /// The boot id, if the record is not synced. Such a record is valid only until the machine reboots.
     boot: Option<String>,
     has_files: bool,
-    /// Every record with a checksum has this, so one whose checksum was damaged cannot pass for an older one.
+    /// Set in every record with a checksum, so that one with a damaged checksum key is not mistaken for an older format.
     #[serde(skip_serializing_if = "Option::is_none")]
     hashes: Option<Hashes>,
     #[serde(flatten)]
@@ -38,7 +38,7 @@ struct Record<T> {
 #[derive(Clone)]
 pub struct Entry {
     pub finished: Finished,
-    /// Its large outputs lie beside it, and the result names them in place of their hashes.
+    /// Its large outputs are in the same folder, and the result holds their file names in place of their hashes.
     pub has_files: bool,
     /// Empty until its outputs have had to wait for the server.
     pub hashes: Hashes,
@@ -46,7 +46,7 @@ pub struct Entry {
     pub is_damaged: bool,
 }
 
-/// How a synced record starts whose other bytes are `rest`.
+/// The checksum prefix of a synced record whose other bytes are `rest`.
 fn checksum_of(rest: &[u8]) -> String {
     format!("{CHECKSUM_KEY}\"{:016x}\",", xxhash_rust::xxh3::xxh3_64(rest))
 }
@@ -69,7 +69,7 @@ fn boot() -> Option<String> {
     Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into())
 }
 
-/// Treats a file that is gone as nothing to do. Its upload then fails the job by name.
+/// Ignores a missing file. Its upload will fail the job later.
 fn unless_gone(done: io::Result<()>) -> io::Result<()> {
     done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
@@ -79,7 +79,7 @@ impl Entry {
         Self { finished, has_files, hashes: Hashes::new(), is_damaged: false }
     }
 
-    /// None if this folder has no result, or one that did not reach the disk whole.
+    /// Reads the entry. None if the folder has no result, or one that was not completely written.
     pub fn read(folder: &Path) -> io::Result<Option<Self>> {
         let bytes = match fs::read(folder.join(RESULT)) {
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
@@ -107,18 +107,19 @@ impl Entry {
         })
     }
 
-    /// The site's failure, in place of a result that cannot be trusted. Its exit status tells the server that
-    /// the job has run, so that an at-most-once job does not run again. Without one, the attempt counts as lost.
+    /// Replaces a damaged result with a failure of the site. It keeps the exit status, which tells the server that the job has
+    /// run, so that an at-most-once job does not run again. Without an exit status this returns None, and the attempt counts as
+    /// lost.
     fn damaged(folder: &Path, read: &JobResult) -> Option<Self> {
         read.status()?;
-        // The damage may be in the record's lease.
+        // Take the lease from the folder's name, since the one in the record may be damaged.
         let lease = percent_encoding::percent_decode_str(folder.file_name()?.to_str()?).decode_utf8().ok()?;
         let mut result = JobResult::failure(Cause::Staging, "its result was damaged in the taker's spool");
         (result.exit_code, result.signal) = (read.exit_code, read.signal);
         Some(Self { is_damaged: true, ..Self::new(Finished { lease: lease.into(), result }, false) })
     }
 
-    /// The names and sizes of the outputs that lie beside it.
+    /// The names and sizes of the outputs in the entry's folder.
     fn stashed(&self) -> impl Iterator<Item = (&String, u64)> {
         let contents = self.finished.result.contents().filter(|_| self.has_files);
         contents.filter_map(|content| Some((content.hash.as_ref()?, content.size)))
@@ -132,7 +133,7 @@ impl Entry {
         self.stashed().all(|(name, size)| folder.join(name).metadata().is_ok_and(|file| file.len() == size))
     }
 
-    /// Hashes the outputs in `folder` that have no hash yet. One that cannot be read fails its upload too.
+    /// Hashes the outputs in `folder` that have no hash yet. An unreadable one is skipped, since its upload will fail anyway.
     pub fn hash_outputs(&mut self, folder: &Path, is_unwanted: &AtomicBool) {
         let hash = |(name, _): (&String, u64)| {
             let mut hash = Sha256::new();
@@ -164,13 +165,13 @@ impl Entry {
         fs::rename(unfinished, folder.join(RESULT))
     }
 
-    /// It then outlives the taker, but not the machine's boot.
+    /// Writes the record without syncing. It survives a crash of the taker, but not a reboot.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
         self.replace_record(folder, boot())
     }
 
-    /// Syncs all up to the folder's own name. The record comes last, so that it never names an output
-    /// that is not on the disk.
+    /// Syncs the outputs, the record, the folder and its parent. The outputs come first, so that the record never names one that
+    /// is not on the disk.
     pub fn write_synced(&self, folder: &Path) -> io::Result<()> {
         for output in self.outputs(folder) {
             unless_gone(File::open(&output).and_then(|file| file.sync_all()))?;
@@ -185,19 +186,19 @@ impl Entry {
         folder.ancestors().take(2).try_for_each(sync_folder)
     }
 
-    /// Gives the folder `to` the outputs that are in `from`, which keeps them too.
+    /// Links or copies the outputs in `from` into `to`.
     pub fn copy_outputs(&self, from: &Path, to: &Path, is_unwanted: &AtomicBool) -> io::Result<()> {
         fs::create_dir_all(to)?;
         for (from, copy) in self.outputs(from).zip(self.outputs(to)) {
             match from.read_link() {
-                // An output never changes, and its copy gets the name only when it is whole. What has
-                // that name may also be the output itself, so it is never written to.
+                // An existing file is complete, since outputs never change and copies are renamed into place. It may even be the
+                // output itself, so it must not be overwritten.
                 _ if copy.symlink_metadata().is_ok() => {}
                 Ok(target) => std::os::unix::fs::symlink(target, copy)?,
                 Err(_) if !from.exists() || fs::hard_link(&from, &copy).is_ok() => {}
                 Err(_) => {
                     let source = File::open(&from)?;
-                    // The disk may hold the user's home, which a server's outage must not fill.
+                    // The disk may hold the user's home, which must not fill up during a server outage.
                     let size = source.metadata()?.len();
                     if crate::host::detect::free_disk(to).is_some_and(|free| size > free / 2) {
                         return Err(io::Error::other("an output would take over half of the free disk"));

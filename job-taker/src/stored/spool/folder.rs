@@ -1,4 +1,4 @@
-//! An incarnation's folder in one of the spool's places. Its lock tells that the taker is alive.
+//! One taker incarnation's folder in one spool location. Its lock shows that the taker is alive.
 
 use crate::host::disk::{probe, remove_tree, sync_ancestors};
 use std::fs::{self, DirBuilder, File};
@@ -12,7 +12,7 @@ pub const LOCK: &str = "lock";
 pub const UNSYNCED_LINK: &str = "first";
 
 pub struct Folder {
-    /// Shared by the takers of one account.
+    /// The parent folder, which all takers of one account share.
     pub base: PathBuf,
     pub path: PathBuf,
     /// If this is a persistent folder, the same incarnation's unsynced one.
@@ -26,7 +26,7 @@ struct State {
     is_synced: bool,
 }
 
-/// In a folder that all can write to, somebody else may have made it first.
+/// Whether only this account can access the folder. In a world-writable parent, another user may have created it first.
 pub fn is_private(base: &Path) -> bool {
     let own = rustix::process::geteuid().as_raw();
     fs::symlink_metadata(base)
@@ -71,16 +71,16 @@ impl Folder {
             }
             probe(&self.path)
         };
-        // A taker that leaves may remove the shared folder just now.
+        // Try twice, since an exiting taker may remove the shared parent at this very moment.
         prepare().or_else(|_| prepare())
     }
 
-    /// The lock gets its name only once it is held.
+    /// Creates the lock file. It is renamed into place only once it is locked, so that the folder never looks abandoned.
     fn lock(&self) -> io::Result<File> {
         let file = tempfile::NamedTempFile::new_in(&self.path)?;
         let locked = file.as_file().try_lock();
         if let Some(unsynced) = &self.unsynced {
-            // Nobody takes a folder over where there are no locks, so another place is better.
+            // Without working locks, no later taker could take the folder over. Fail, so that another location is used.
             locked.map_err(|error| io::Error::other(format!("its files cannot be locked: {error}")))?;
             fs::remove_file(self.path.join(UNSYNCED_LINK)).ok();
             std::os::unix::fs::symlink(unsynced, self.path.join(UNSYNCED_LINK))?;
@@ -88,7 +88,7 @@ impl Folder {
         Ok(file.persist(self.path.join(LOCK))?)
     }
 
-    /// Prepares it, and syncs what a later taker needs to find it: the lock, and every folder above that.
+    /// Creates the folder, and syncs what a later taker needs to find it: the lock file and every folder above that.
     pub fn prepare_synced(&self) -> io::Result<()> {
         self.prepare()?;
         let mut state = self.state();
@@ -100,7 +100,7 @@ impl Folder {
         Ok(())
     }
 
-    /// Lets another taker have it, although this process may live on.
+    /// Releases the lock, so that another taker can take the folder over even while this process lives.
     pub fn unlock(&self) {
         *self.state() = State::default();
     }

@@ -1,4 +1,4 @@
-//! All of an incarnation's folders, and which of them gets a result that must survive a reboot.
+//! Manages an incarnation's spool folders, and picks the one for a result that must survive a reboot.
 
 use super::entry::{Entry, Hashes, RESULT};
 use super::folder::Folder;
@@ -14,7 +14,7 @@ pub struct Folders {
     pub unsynced: Folder,
     /// In the order of preference. Each is made only when a result needs it.
     pub persistent: Vec<Folder>,
-    /// By lease, what the uploads must match of outputs that have waited.
+    /// By lease, the hashes of outputs that had to wait. Their uploads are verified against these.
     hashes: Mutex<HashMap<String, Hashes>>,
 }
 
@@ -42,7 +42,7 @@ impl Folders {
         self.hashes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives an entry that has to wait the hashes of its outputs in `folder`, and notes them for the upload.
+    /// Hashes the outputs in `folder` of an entry that has to wait, and keeps the hashes to verify the upload.
     pub fn hash_outputs(&self, entry: &mut Entry, folder: &Path, is_unwanted: &AtomicBool) {
         if entry.has_files {
             entry.hash_outputs(folder, is_unwanted);
@@ -50,7 +50,7 @@ impl Folders {
         }
     }
 
-    /// Returns the folder that has the entry now. That is the unsynced one if `folder` is another name for it.
+    /// Returns the folder that now has the entry. That is the unsynced folder if `folder` is just another path to it.
     fn copy_synced_to<'a>(
         &'a self,
         entry: &Entry,
@@ -91,7 +91,7 @@ impl Folders {
         Err(failures)
     }
 
-    /// Makes an entry of the unsynced folder safe from a power cut, and from the emptying of that folder.
+    /// Makes an entry in the unsynced folder survive a power cut, or the wiping of that folder at boot.
     pub fn make_safe(&self, entry: &Entry, is_unwanted: &AtomicBool) {
         let from = self.unsynced.of_lease(&entry.finished.lease);
         let failures = match self.copy_synced(entry, &from, &self.persistent, is_unwanted) {

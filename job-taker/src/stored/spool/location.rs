@@ -1,17 +1,16 @@
-//! Where a taker's spool lies.
+//! Chooses the folders for a taker's spool.
 
 use crate::Site;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// Unlike the temporary folder, it is not emptied at boot.
+/// The fallback if there is no usable home. Unlike `/tmp`, it is not emptied at boot.
 const WITHOUT_HOME: &str = "/var/tmp";
 
 pub struct Location {
     /// Results and outputs are written here first.
     pub unsynced: PathBuf,
-    /// Those that have to wait are copied to the first of these that takes them. If there is none, they are
-    /// synced where they are.
+    /// Results that have to wait are copied to the first of these that works. If there is none, they are synced in place.
     pub persistent: Vec<PathBuf>,
 }
 

@@ -1,13 +1,13 @@
-//! Keeps results on disk until the server has them, so that they outlive the taker and the machine's boot.
+//! Keeps results on disk until the server has them, so that they survive a crash of the taker or a reboot.
 //!
-//! A result first goes unsynced into a folder beside the jobs' own, where its outputs need only a link. If it
-//! has to wait for the server, it is copied to a persistent folder and synced. So while the server answers,
-//! no output is written twice, and a home on a network file system is not written at all.
+//! A result is first written, unsynced, to a folder beside the jobs' folders, where its outputs need only a hard link. If it has
+//! to wait for the server, it is copied to a persistent folder and synced. So while the server responds, no output is written
+//! twice, and a home on a network file system is not written to at all.
 //!
-//! What is synced for waiting carries checksums. A damaged entry is delivered as the site's failure.
+//! Synced entries carry checksums. A damaged entry is delivered as a failure of the site.
 //!
-//! Each incarnation has its own folders, and a new taker takes over those that nobody has locked.
-//! A format with another layout needs another name for its folder, or older takers would remove it.
+//! Each incarnation has its own folders, and a new taker takes over those that nobody has locked. A format with a different
+//! layout needs a different folder name, or older takers would remove it.
 
 mod entry;
 mod folder;
@@ -38,9 +38,9 @@ use std::sync::{Arc, mpsc};
 use tokio::sync::oneshot;
 use writer::WriterCommand;
 
-/// Takers deliver each other's results if they agree in these.
+/// A taker delivers a dead taker's results only if these values match.
 pub struct Owner<'a> {
-    /// A lock need not hold between machines that share a file system.
+    /// Included because locks may not work between machines that share a file system.
     pub host: &'a str,
     pub space: &'a str,
     pub pilot_of: Option<&'a str>,
@@ -49,9 +49,9 @@ pub struct Owner<'a> {
 pub struct Spool {
     folders: Arc<Folders>,
     incarnation: String,
-    /// How the names of this machine's folders for this space start.
+    /// The name prefix of this machine's folders for this space.
     prefix: String,
-    /// The same for the folders that this site's pilots have handed over to any machine.
+    /// The name prefix of the folders that this site's pilots have handed over to pilots on any machine.
     shared_prefix: Option<String>,
     orders: mpsc::Sender<WriterCommand>,
 }
@@ -88,8 +88,8 @@ impl Spool {
         self.orders.send(order).ok();
     }
 
-    /// Takes in an output that is too large to travel with its result. One that `stays` where it
-    /// is, on another file system, is not copied.
+    /// Adds an output that is too large to be sent inline, as a hard link if possible. Otherwise it is copied, or symlinked if
+    /// the original `stays` in place.
     pub async fn stash(&self, lease: &str, mut file: File, stays: bool) -> Result<Content, String> {
         let (folder, name) =
             (self.folders.unsynced.of_lease(lease), uuid::Uuid::new_v4().simple().to_string().repeat(2));
@@ -116,7 +116,7 @@ impl Spool {
         self.folders.unsynced.of_lease(lease).join(name)
     }
 
-    /// Uploads the outputs that were stashed, however long the server is away, or until they are `unwanted`.
+    /// Uploads the stashed outputs. Retries through any outage of the server, until `unwanted` completes.
     pub async fn upload(
         &self,
         client: &Client,
@@ -127,7 +127,7 @@ impl Spool {
         let names: Vec<String> = result.contents().filter_map(|content| content.hash.clone()).collect();
         let uploads = stream::iter(names).map(|name| async move {
             let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
-            // A server can answer exchanges while it cannot store files.
+            // Sync the entry if an upload fails. The server may answer exchanges even though it cannot store files.
             outlast(|| upload().inspect_err(|_| self.order(WriterCommand::Sync(lease.into())))).await
         });
         let (uploads, mut failure): (Vec<_>, _) =
@@ -152,7 +152,7 @@ impl Spool {
         result
     }
 
-    /// The result is safe from the taker's death soon after this, and from a power cut soon after [`Self::sync`].
+    /// Queues a result for writing. It soon survives a crash of the taker, and after [`Self::sync`] also a power cut.
     pub fn keep(&self, finished: Finished, has_files: bool) {
         self.order(WriterCommand::Write(Entry::new(finished, has_files).into()));
     }
@@ -172,7 +172,7 @@ impl Spool {
         self.order(WriterCommand::Forget(lease));
     }
 
-    /// Leaves its folders for a later taker, unless the server has heard all.
+    /// Removes the spool's folders if the server has all results (`all_heard`). Otherwise leaves them for a later taker.
     pub async fn close(&self, all_heard: bool) {
         let (_closed, closing) = oneshot::channel();
         self.order(WriterCommand::Close { all_heard, _closed });

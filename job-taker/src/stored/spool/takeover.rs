@@ -1,7 +1,6 @@
-//! Passes results on from a taker that has ended to one that starts.
+//! Lets a starting taker take over the spooled results of takers that have ended.
 //!
-//! A result is copied and synced before its old folder is removed, so a crash at any point leaves it in one
-//! of the two, or in both.
+//! A result is copied and synced before its old folder is removed, so a crash at any point leaves at least one copy.
 
 use super::Spool;
 use super::entry::{Entry, RESULT};
@@ -20,7 +19,7 @@ use std::sync::atomic::AtomicBool;
 #[derive(Default)]
 pub struct Recovered {
     pub incarnations: Vec<String>,
-    /// Each with whether it has outputs to upload.
+    /// Each result, and whether it has outputs to upload.
     pub results: Vec<(Finished, bool)>,
 }
 
@@ -30,7 +29,7 @@ struct Dead {
     folders: Vec<(PathBuf, File)>,
 }
 
-/// The folders in `base` whose names start so, each with the rest of its name.
+/// The folders in `base` whose names start with `prefix`, each with the rest of its name.
 fn named(base: &Path, prefix: &str) -> Vec<(String, PathBuf)> {
     let entries = is_private(base).then(|| fs::read_dir(base).ok()).flatten().into_iter().flatten().flatten();
     entries
@@ -48,18 +47,18 @@ fn has_results(folder: &Path) -> bool {
 }
 
 impl Dead {
-    /// All of its folders or none, since whoever takes it over declares its other jobs lost.
+    /// Locks all of a dead taker's folders or none, since its jobs without a result are then declared lost.
     fn lock(incarnation: String, paths: BTreeSet<PathBuf>) -> Option<Self> {
         let mut folders: Vec<(PathBuf, File)> = Vec::new();
         for path in paths {
-            // Under a second name, the folder would seem locked by a taker that lives.
+            // Skip a second path to the same folder. Our own lock would make its taker look alive.
             if folders.iter().any(|(locked, _)| is_same_file(locked, &path)) {
                 continue;
             }
             match File::options().write(true).open(path.join(LOCK)) {
-                // Another taker may have finished with it just before the lock was had.
+                // Another taker may have emptied the folder just before we got the lock.
                 Ok(lock) if lock.try_lock().is_ok() && path.join(LOCK).exists() => folders.push((path, lock)),
-                // It is just being made, or was being removed.
+                // The folder is being created, or was being removed.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 _ => return None,
             }
@@ -67,7 +66,7 @@ impl Dead {
         (!folders.is_empty()).then_some(Self { incarnation, folders })
     }
 
-    /// Its leases' folders that have a result, with None for one that did not reach the disk whole.
+    /// The lease folders that have a result. The entry is None if the result was not completely written.
     fn read(&self) -> io::Result<Vec<(PathBuf, Option<Entry>)>> {
         let mut entries = Vec::new();
         for (folder, _) in &self.folders {
@@ -103,7 +102,7 @@ impl Spool {
         let (mut dead, mut torn) = (Vec::new(), Vec::new());
         let mut found = BTreeMap::<String, (PathBuf, Entry)>::new();
         for taker in self.find_dead() {
-            // This taker goes on, since an old pilot may well find what a newer one has left on its node.
+            // This is not fatal, since an older pilot may well find a spool that a newer version left on its node.
             let unreadable =
                 |error: &io::Error| tracing::error!("a spool is left for another taker to deliver: {error}");
             let Ok(entries) = taker.read().inspect_err(unreadable) else { continue };
@@ -114,7 +113,7 @@ impl Spool {
                     continue;
                 };
                 let lease = entry.finished.lease.clone();
-                // Of two copies, one may be damaged or half removed, and one may lie where a reboot would take it.
+                // Of two copies, prefer one that is undamaged and complete, and then one that survives a reboot.
                 let rank = |folder: &Path, entry: &Entry| {
                     let is_persistent = self.folders.persistent.iter().any(|own| is_beside(own, folder));
                     (!entry.is_damaged && entry.is_whole_in(folder), is_persistent)
@@ -161,14 +160,14 @@ impl Spool {
         takers.into_iter().filter_map(|(incarnation, folders)| Dead::lock(incarnation, folders)).collect()
     }
 
-    /// Tells whether the entry in `from` is now in one of this taker's folders too.
+    /// Copies the entry in `from` into one of this taker's folders. Returns false if that fails.
     fn take(&self, from: &Path, entry: &mut Entry) -> bool {
         let folders = &*self.folders;
         if entry.is_damaged {
             tracing::warn!("{} is damaged, so its attempt fails", from.display());
         }
         folders.hash_outputs(entry, from, &AtomicBool::default());
-        // In the same place, its outputs are linked and need no copy.
+        // Prefer a folder in the same location, where the outputs can be hard-linked instead of copied.
         let (beside, others): (Vec<_>, Vec<_>) =
             folders.persistent.iter().chain([&folders.unsynced]).partition(|own| is_beside(own, from));
         match folders.copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
@@ -185,7 +184,7 @@ impl Spool {
         true
     }
 
-    /// No further pilot may come to this node, so one that leaves renames its folder for those on any node.
+    /// Renames an exiting pilot's folder so that a pilot on any node can take it over. No further pilot may come to this node.
     pub(super) fn hand_over(&self) {
         let (folders, Some(shared)) = (&*self.folders, &self.shared_prefix) else { return };
         let in_use: Vec<_> = folders.persistent.iter().filter(|folder| folder.is_in_use()).collect();
@@ -198,7 +197,7 @@ impl Spool {
         }
     }
 
-    /// Of several nodes that try at once, the rename succeeds for one.
+    /// Claims the folders that other pilots have handed over. If several nodes try at once, only one rename succeeds.
     fn claim_handed_over(&self) {
         let Some(shared) = &self.shared_prefix else { return };
         for own in &self.folders.persistent {

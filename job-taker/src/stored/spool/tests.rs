@@ -1,3 +1,5 @@
+//! Tests how a taker takes over the spool of a dead one.
+
 use super::entry::RESULT;
 use super::folder::LOCK;
 use super::takeover::Recovered;
@@ -12,7 +14,7 @@ fn open(location: Location, host: &str, pilot_of: Option<&str>, incarnation: &st
     spool
 }
 
-/// What a taker gets of a dead one's two results, and those that are still in their places then.
+/// Takes over a dead taker's spool with these two records. Returns what was recovered, and the records that were left behind.
 fn inherit(results: [&str; 2]) -> (Recovered, Vec<String>) {
     let place = tempfile::tempdir().unwrap();
     let spool =

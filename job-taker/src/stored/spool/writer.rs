@@ -1,5 +1,5 @@
-//! The spool's own threads, since a disk can stall. Results with outputs are synced by a second one, so
-//! that no small result waits for a large copy.
+//! Writes the spool on background threads, since a disk can stall. A second thread syncs the results that have outputs, so that a
+//! small result never waits for a large copy.
 
 use super::entry::Entry;
 use super::folders::Folders;
@@ -24,7 +24,7 @@ pub enum WriterCommand {
     Sync(String),
     SyncAll,
     Forget(String),
-    /// The sender is dropped once all earlier orders are carried out, or given up if the server has heard all.
+    /// The sender is dropped once all earlier commands are done. With `all_heard`, pending copies are abandoned.
     Close {
         all_heard: bool,
         _closed: oneshot::Sender<()>,
@@ -43,7 +43,7 @@ struct Writer {
     unhashed: HashMap<String, Box<Entry>>,
     /// When leases are to be synced, earliest first.
     due: VecDeque<(Instant, String)>,
-    /// The leases that the second thread was given, each with the flag that stops its copy.
+    /// The leases that were passed to the copying thread, each with the flag that cancels its copy.
     copies: HashMap<String, Arc<AtomicBool>>,
     tasks: mpsc::Sender<SyncTask>,
     copier: JoinHandle<()>,
@@ -127,7 +127,7 @@ impl Writer {
         self.unsynced.remove(&lease);
         self.unhashed.remove(&lease);
         match self.copies.remove(&lease) {
-            // The removal must follow the copy.
+            // The copying thread does the removal, so that it happens after the copy.
             Some(is_unwanted) => {
                 is_unwanted.store(true, Ordering::Relaxed);
                 self.tasks.send(SyncTask::Remove(lease)).ok();

@@ -1,4 +1,4 @@
-//! OpenPBS and PBS Professional, and Torque. Their commands share names and little else.
+//! Supports OpenPBS, PBS Professional and Torque. Torque's commands have the same names, but differ in most other ways.
 
 mod nodes;
 #[cfg(test)]
@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-/// How the comments start of jobs that PBS has given up.
+/// Prefixes of the comments that PBS puts on jobs that it will never run.
 const HOPELESS: [&str; 2] = ["Can Never Run", "job held, too many failed attempts"];
 /// How PBS tells a job, on its standard error, which limit it has passed.
 const KILL_NOTICE: &str = "PBS: job killed: ";
@@ -36,7 +36,8 @@ impl Pbs {
             .or(self.batch.queue.clone())
     }
 
-    /// OpenPBS refuses a node's resources beside `select`. Gives those among the options as a part of that, and the other options.
+    /// Splits the options into per-node resources, formatted for `select`, and the rest. OpenPBS refuses per-node resources that
+    /// are given outside `select`.
     fn split_options(&self, options: &[String]) -> (String, Vec<String>) {
         let is_of_node = |wish: &&str| {
             let name = wish.split('=').next().unwrap_or_default().to_lowercase();
@@ -60,7 +61,8 @@ impl Pbs {
         (chunk, others)
     }
 
-    /// Torque kills all of a job once its shell has died of SIGTERM, so the script itself stands in for that.
+    /// The shell for `qsub -S`. Torque kills the whole job once its shell dies of SIGTERM, so the script itself serves as the
+    /// shell.
     fn shell(&self, request: &Request) -> String {
         let script = request.folder.join(SCRIPT).to_string_lossy().into_owned();
         let is_usable =
@@ -69,7 +71,7 @@ impl Pbs {
     }
 }
 
-/// Lists cut off the server's name behind the number.
+/// A job id without its server name, which `qstat` truncates.
 fn number(id: &str) -> String {
     id.split('.').next().unwrap_or_default().into()
 }
@@ -80,7 +82,7 @@ impl Scheduler for Pbs {
         let when = |is_wanted: bool, text: String| if is_wanted { text } else { String::new() };
         let (has_memory, memory) = (*memory > 0, megabytes(*memory));
         let (chunk, options) = self.split_options(&request.options);
-        // The site's options may name one of these too. The job's own wish wins, unless it has none.
+        // The site's options may set these resources too. The job's own value wins, if it has one.
         let own = [("ncpus", *cpus), ("mpiprocs", 1), ("ngpus", *gpus), ("mem", memory)];
         let is_ours =
             |wish: &&str| own.iter().any(|(name, count)| *count > 0 && wish.split('=').next() == Some(name));
@@ -103,8 +105,8 @@ impl Scheduler for Pbs {
             ],
         };
         let time = request.time.into_iter().flat_map(|time| words(&format!("-l walltime={}", clock(time))));
-        // Output that PBS copies back would come when its folder is gone, and each such failure is mailed.
-        // In a private folder it can be read while the job runs, and is removed with that.
+        // PBS would copy output back after its folder is removed, and send a mail for each such failure. In a private sandbox,
+        // the output can be read while the job runs, and is removed with the sandbox.
         let output = if self.is_torque { "-o /dev/null" } else { "-k oe -W sandbox=PRIVATE" };
         let mut command = words(&format!("qsub -S {} -r n -j oe {output} -N {name} -l", self.shell(request)));
         command.extend(words(&resources.concat()));
@@ -117,7 +119,7 @@ impl Scheduler for Pbs {
         last_id(printed, |c| !c.is_whitespace())
     }
 
-    /// By default OpenPBS forgets a job at its end, so the script keeps its word on a limit. Each node writes to the log itself.
+    /// By default OpenPBS forgets a finished job, so the script saves its kill message. Each node writes to the log itself.
     fn script(&self, command: &str, mailbox: &str, spread: Option<&Request>) -> String {
         let on_node = format!("/bin/sh {mailbox}/{SCRIPT} node");
         let start =
@@ -137,7 +139,7 @@ wait || wait
         )
     }
 
-    /// The JSON of OpenPBS can be invalid, and does not go with `-u`.
+    /// Uses the table format, since OpenPBS can print invalid JSON and does not support JSON with `-u`.
     fn list(&self, accounts: &str) -> Vec<String> {
         words(&format!("qstat {}-s -u {accounts}", if self.is_torque { "" } else { "-w " }))
     }
@@ -159,7 +161,7 @@ wait || wait
             let state = match state {
                 "Q" | "H" if is_hopeless => State::Stuck,
                 "Q" | "W" | "T" | "H" => State::Waiting,
-                // Only an inquest tells how it has ended.
+                // The list does not say how the job ended. Leaving it out makes the caller ask for that.
                 "C" | "F" | "X" => return None,
                 _ => State::Running,
             };
@@ -173,7 +175,7 @@ wait || wait
         words("qdel")
     }
 
-    /// To OpenPBS `-x` means history, and to Torque XML.
+    /// `-x` means history in OpenPBS, but XML output in Torque.
     fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
         let command = words(&format!("qstat {}-f {id}", if self.is_torque { "" } else { "-x " }));
         Vec::from_iter((!is_stuck).then_some(command))

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 const AVAILABLE: &str = "resources_available.";
 
-/// The settings of a block whose keys start so, without that start.
+/// The settings in a block whose keys have the prefix `start`, with that prefix removed.
 fn settings<'a>(block: &'a str, start: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
     block.lines().filter_map(move |line| line.trim().strip_prefix(start)?.split_once(" = "))
 }
@@ -48,8 +48,8 @@ pub fn longest(printed: &str, name: Option<&str>) -> Option<u64> {
         .find_map(|block| read_clock(value(block, "resources_max.walltime")?))
 }
 
-/// A queue has the nodes that name it, or else those that name none. Of these it uses the ones that have the
-/// words which it asks for on behalf of its jobs. A routing queue may lead to any.
+/// The resources of a queue's nodes. These are the nodes assigned to the queue or, if there are none, those assigned to no queue.
+/// They must also have the properties that the queue requests by default. A routing queue may use any node.
 pub fn of_queue(printed: &str, name: Option<&str>) -> Vec<Resources> {
     let (name, queue) = queue(printed, name);
     let has_own = nodes(printed).any(|node| name.is_some() && value(node, "queue") == name);

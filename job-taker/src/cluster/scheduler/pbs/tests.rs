@@ -1,4 +1,4 @@
-//! The files in `openpbs-23.06` are what that version has printed. The texts for Torque follow its source.
+//! Tests the PBS and Torque support. The files in `openpbs-23.06` are real output, and the Torque samples follow its source code.
 
 use super::super::sample;
 use super::*;

@@ -6,7 +6,7 @@ use space_model::spec::Resources;
 #[derive(Clone, Copy)]
 pub struct Record<'a>(&'a str);
 
-/// The lines whose first key is this.
+/// The lines that start with `key=`.
 pub fn records<'a>(printed: &'a str, key: &str) -> impl Iterator<Item = Record<'a>> {
     let is_such = move |line: &&str| line.strip_prefix(key).is_some_and(|rest| rest.starts_with('='));
     printed.lines().filter(is_such).map(Record)
@@ -17,12 +17,12 @@ impl<'a> Record<'a> {
         self.0.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
     }
 
-    /// The first of a range. None also for `UNLIMITED`.
+    /// A number, or the lower end of a range such as `2-4`. None for `UNLIMITED`.
     pub fn number(self, key: &str) -> Option<u64> {
         self.text(key)?.split('-').next()?.parse().ok()
     }
 
-    /// Of `DAYS-HH:MM:SS` or `HH:MM:SS`.
+    /// Parses `DAYS-HH:MM:SS` or `HH:MM:SS` into seconds.
     pub fn seconds(self, key: &str) -> Option<u64> {
         let text = self.text(key)?;
         let (days, clock) = text.split_once('-').unwrap_or(("0", text));
@@ -33,13 +33,13 @@ impl<'a> Record<'a> {
         self.text(key).is_some_and(|list| list.split(',').any(|entry| entry == name))
     }
 
-    /// Slurm says 1 of a node whose memory it does not hand out.
+    /// Slurm reports `RealMemory=1` for a node whose memory it does not manage.
     pub fn tracks_memory(self) -> bool {
         self.number("RealMemory") > Some(1)
     }
 
-    /// What a job in this partition can have of a node: not what the node reserves for itself, and no more than
-    /// the partition allows. The memory is 0 where it is not handed out.
+    /// The resources of this node that a job in `partition` can use: without the node's reserve, and within the partition's
+    /// limits. The memory is 0 if Slurm does not manage it.
     fn usable(self, partition: Self) -> Option<Resources> {
         let reserved = self
             .number("CoreSpecCount")

@@ -1,4 +1,4 @@
-//! Slurm.
+//! Supports Slurm.
 
 mod description;
 
@@ -11,7 +11,7 @@ use space_model::spec::Resources;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-/// Slurm accepts such jobs, and lets them wait for ever unless another of their partitions takes them.
+/// Slurm accepts a job with one of these pending reasons, but never starts it unless another of the job's partitions fits.
 const UNFIT: [&str; 5] =
     ["BadConstraints", "MaxMemPerLimit", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"];
 const HOPELESS: &str = "DependencyNeverSatisfied";
@@ -21,7 +21,7 @@ const CLUSTERS: [&str; 3] = ["--clusters", "--cluster", "-M"];
 
 pub struct Slurm {
     partitions: Option<String>,
-    /// For every command, since each reads other variables.
+    /// Passed to every command as `--clusters`, since each command reads different environment variables.
     cluster: Option<String>,
     survey: OnceLock<Surveyed>,
 }
@@ -32,7 +32,7 @@ struct Surveyed {
     nodes: BTreeMap<String, Vec<Resources>>,
 }
 
-/// The state decides, since a job that timed out has the exit code 0.
+/// Maps a job's state to its end. The exit code is of no use, since a job that timed out has the code 0.
 fn end(state: &str) -> Option<End> {
     Some(match state {
         "COMPLETED" | "FAILED" => End::Exited,
@@ -45,7 +45,7 @@ fn end(state: &str) -> Option<End> {
     })
 }
 
-/// Whether a job alone passes a limit of its QOS or association.
+/// Whether the reason says that this job by itself violates a limit of its QOS or association.
 fn is_limit_per_job(reason: &str) -> bool {
     (reason.starts_with("QOSMax") || reason.starts_with("AssocMax"))
         && (reason.contains("PerJob") || reason.contains("PerNode"))
@@ -56,7 +56,7 @@ fn is_too_long(job: Record<'_>, partition: Record<'_>) -> bool {
     job.seconds("TimeLimit").zip(partition.seconds("MaxTime")).is_some_and(|(time, most)| time > most)
 }
 
-/// A request's GPUs replace the number in the site's options, and keep their type and other resources.
+/// Builds the `--gres` option. The request replaces the GPU count in the site's options, but not the GPU type or other resources.
 fn gres(gpus: u64, options: &mut Vec<String>) -> String {
     let given = take_option(options, &["--gres"]).map(|(_, list)| list).unwrap_or_default();
     let (cards, others): (Vec<_>, Vec<_>) = given
@@ -69,8 +69,8 @@ fn gres(gpus: u64, options: &mut Vec<String>) -> String {
     [&*format!("--gres={kind}:{gpus}")].into_iter().chain(others).collect::<Vec<_>>().join(",")
 }
 
-/// Asks from inside a batch job whether it is being pre-empted. During a partition's grace time only its
-/// steps are signalled, and a program that then ends in order would pass for finished.
+/// The command that asks, from inside a batch job, whether it is being pre-empted. During a partition's grace time only the job's
+/// steps are signalled, so a program that then exits cleanly would look finished.
 pub fn ask_preemption(id: &str) -> Vec<String> {
     words(&format!("scontrol --oneliner show job {id}"))
 }
@@ -109,7 +109,7 @@ impl Slurm {
         self.command(&format!("scontrol --oneliner --all show {what}"))
     }
 
-    /// A request's memory replaces what the site's options say, in the form that they use.
+    /// Builds the memory option. It replaces the one in the site's options, and keeps its form, such as `--mem-per-cpu`.
     fn memory(&self, request: &Request, options: &mut Vec<String>) -> Option<String> {
         let share = request.share;
         if self.survey.get().is_some_and(|survey| !survey.tracks_memory)
@@ -118,7 +118,8 @@ impl Slurm {
             return None;
         }
         Some(match take_option(options, &MEMORY) {
-            // Without this it would get only the default. 0 means all of a node's, which a partition may not allow.
+            // An exclusive job would otherwise get only the default. 0 means all of a node's memory, which a partition may
+            // forbid.
             _ if request.is_exclusive => {
                 format!("--mem={}M", self.survey.get().map_or(0, |_| share.memory >> 20))
             }
@@ -132,7 +133,7 @@ impl Slurm {
         })
     }
 
-    /// Whether a partition has the nodes for a job, however many of those are drained for now.
+    /// Whether a partition has enough suitable nodes for a job. Drained nodes count too.
     fn has_nodes(&self, partition: Record<'_>, job: Record<'_>, share: Resources) -> bool {
         let count = job.number("NumNodes").unwrap_or(1);
         let fits = |node: &&Resources| {
@@ -195,7 +196,7 @@ impl Scheduler for Slurm {
             let reason = (reason != "None").then(|| reason.into());
             Some(Entry { id: id.into(), name: name.into(), state, reason })
         };
-        // Another job's name may have several lines.
+        // Lines that do not parse are skipped, since another job's name may contain line breaks.
         let entries: Vec<_> = printed.lines().filter_map(entry).collect();
         // Some versions name the cluster in spite of --noheader.
         let is_empty = printed.lines().all(|line| line.trim().is_empty() || line.starts_with("CLUSTER: "));
@@ -206,7 +207,7 @@ impl Scheduler for Slurm {
         vec![self.show(&format!("job {id}")), self.show("partition")]
     }
 
-    /// Slurm shows the reason from the partition that it has tried last.
+    /// Checks all of the job's partitions, since Slurm shows only the reason from the one that it tried last.
     fn read_second_opinion(
         &self,
         printed: &str,
@@ -220,7 +221,7 @@ impl Scheduler for Slurm {
         let partitions: Vec<_> = records(printed, "PartitionName").filter(is_named).collect();
         let first = partitions.first()?;
         let may_differ = match reason {
-            // This is also said of drained nodes.
+            // Slurm also gives this reason when nodes are only drained.
             "PartitionNodeLimit" => true,
             _ if is_limit_per_job(reason) => {
                 partitions.iter().any(|other| other.text("QoS") != first.text("QoS"))
@@ -232,7 +233,7 @@ impl Scheduler for Slurm {
         let is_time_enough = fitting.iter().any(|partition| !is_too_long(job, **partition));
         Some(match () {
             () if may_differ && is_time_enough => Ok(()),
-            // Slurm does not always say so.
+            // Slurm does not always name the time limit as the reason.
             () if UNFIT.contains(&reason) && !fitting.is_empty() && !is_time_enough => {
                 Err("PartitionTimeLimit".into())
             }
@@ -254,7 +255,7 @@ impl Scheduler for Slurm {
         end(printed.trim().lines().last()?.split_whitespace().next()?)
     }
 
-    /// `sbatch` answers on standard error, and without a script it wants a command.
+    /// `sbatch --test-only` prints to standard error, and needs `--wrap` when there is no script.
     fn dry_run(&self, request: &Request) -> Option<Vec<String>> {
         let mut submission = self.submit(request);
         submission.pop();
@@ -287,7 +288,7 @@ impl Scheduler for Slurm {
         }
         let tracks_memory = all.is_empty() || all.values().any(|(node, _)| node.tracks_memory());
         self.survey.set(Surveyed { tracks_memory, nodes: by_partition }).ok();
-        // Such nodes still tell what they have free, and the emptiest has at least that.
+        // Nodes without managed memory still report their free memory. The largest such value is a lower bound of their size.
         let free =
             all.values().filter_map(|(node, _)| node.number("FreeMem")).max().filter(|_| !tracks_memory);
         let with_free = |usable: Resources| Resources {
