@@ -61,11 +61,11 @@ macro_rules! usage {
 pub(crate) use usage;
 
 /// Names the file, or other place, that an error is about.
-pub trait Within<T> {
+pub trait ErrorContext<T> {
     fn within(self, place: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> Within<T> for Result<T, E> {
+impl<T, E: Display> ErrorContext<T> for Result<T, E> {
     fn within(self, place: impl Display) -> Result<T> {
         self.map_err(|error| Exit::Usage.because(format_args!("{place}: {error}")))
     }

@@ -1,6 +1,6 @@
 //! Parses and resolves the job IDs and filters that a command is given.
 
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::input::read_list;
 use crate::results::bindings;
 use clap::Args;

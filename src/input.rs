@@ -1,7 +1,7 @@
 //! Reads the files that users name, and standard input. Every reader has a size limit, so endless input is refused before it
 //! uses up the memory.
 
-use crate::failure::{Exit, Result, Within, usage};
+use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::terminal::{input_name, open_input};
 use space_model::units::format_size;
 use space_model::{limits, text};
@@ -14,7 +14,7 @@ use tempfile::SpooledTempFile;
 const CHUNK: u64 = 256 << 10;
 /// Piped input beyond this size is buffered in a temporary file until it ends.
 const IN_MEMORY: usize = 32 << 20;
-const UNKEPT: &str = "the temporary folder cannot hold the input; save it to a file, and name that";
+const SPOOL_ERROR: &str = "the temporary folder cannot hold the input; save it to a file, and name that";
 
 /// Reads a file, or standard input for `-`, of at most `limit` bytes. `what` and `fix` go into the error message.
 pub fn read_up_to(path: &Path, limit: usize, what: &str, fix: &str) -> Result<Vec<u8>> {
@@ -76,9 +76,9 @@ pub fn read_ahead(
     let mut kept = SpooledTempFile::new(IN_MEMORY);
     let length = each_chunk(input.take(length), name, |chunk| {
         check(chunk)?;
-        kept.write_all(chunk).within(UNKEPT)
+        kept.write_all(chunk).within(SPOOL_ERROR)
     })?;
-    kept.rewind().within(UNKEPT)?;
+    kept.rewind().within(SPOOL_ERROR)?;
     Ok((kept, length))
 }
 
@@ -93,7 +93,7 @@ pub fn read_stream(input: impl Read, name: &str, check: impl FnMut(&[u8]) -> Res
     }
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length as usize).within(name)?;
-    kept.read_to_end(&mut bytes).within(UNKEPT)?;
+    kept.read_to_end(&mut bytes).within(SPOOL_ERROR)?;
     Ok(bytes)
 }
 

@@ -1,6 +1,6 @@
 //! Implements `--local`, which runs a real server and a real taker inside the command's own process.
 
-use crate::failure::{Exit, Result, Within};
+use crate::failure::{ErrorContext, Exit, Result};
 use job_taker::{Site, Stop};
 use space_client::{Access, Client};
 use space_server::{Config, Server};

@@ -8,7 +8,7 @@ use space_model::units;
 use std::time::{Duration, Instant};
 
 /// Jobs must be blocked for this long before the user is told, since a taker may be just starting.
-const QUIET: Duration = Duration::from_millis(900);
+const BLOCKED_MESSAGE_DELAY: Duration = Duration::from_millis(900);
 
 /// A bar on standard error, if that is a terminal. It is cleared when this is dropped.
 pub struct Progress {
@@ -51,16 +51,14 @@ impl Progress {
         let failed = if status.failed > 0 { format!(", {} failed", status.failed) } else { String::new() };
         self.bar.set_length(status.jobs);
         self.bar.set_position(status.done);
-        let left = status.finish_seconds.map(|seconds| format!(", about {} left", roughly(seconds)));
+        let left = status.finish_seconds.map(|seconds| format!(", about {} left", format_estimate(seconds)));
         self.bar.set_message(format!("{} with takers{failed}{}", status.submitted, left.unwrap_or_default()));
         self.has_warned = self.has_warned || warn_of_goal(status);
         let earlier = self.blocked.take().filter(|(reason, _)| Some(reason) == status.blocked.as_ref());
         self.blocked = earlier.or_else(|| Some((status.blocked.clone()?, Instant::now())));
-        if let Some((reason, _)) = self
-            .blocked
-            .as_ref()
-            .filter(|(reason, since)| since.elapsed() >= QUIET && Some(reason) != self.said.as_ref())
-        {
+        if let Some((reason, _)) = self.blocked.as_ref().filter(|(reason, since)| {
+            since.elapsed() >= BLOCKED_MESSAGE_DELAY && Some(reason) != self.said.as_ref()
+        }) {
             note(format_args!("{} cannot start: {reason}", counted(status.new + status.waiting, "job")));
             self.said = Some(reason.clone());
         }
@@ -74,7 +72,7 @@ impl Drop for Progress {
 }
 
 /// Formats an estimated duration, rounded up to whole seconds.
-pub fn roughly(seconds: f64) -> String {
+pub fn format_estimate(seconds: f64) -> String {
     units::format_duration(units::seconds(seconds.ceil().max(1.0)))
 }
 

@@ -1,6 +1,6 @@
 //! Listens for the signals that ask a program to stop.
 
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use futures_util::Stream;
 use tokio::signal::unix::{SignalKind, signal};
 

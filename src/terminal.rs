@@ -1,6 +1,6 @@
 //! Writes results to standard output, and progress and warnings to standard error.
 
-use crate::failure::{Exit, Failure, Result, Within};
+use crate::failure::{ErrorContext, Exit, Failure, Result};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use std::borrow::Cow;
@@ -14,7 +14,7 @@ use std::task::{Context, Poll};
 /// The progress bar. It is hidden while anything else is written.
 pub static BAR: OnceLock<ProgressBar> = OnceLock::new();
 
-fn beside_bar<T>(write: impl FnOnce() -> T) -> T {
+fn with_bar_suspended<T>(write: impl FnOnce() -> T) -> T {
     match BAR.get().filter(|bar| !bar.is_hidden() && !bar.is_finished()) {
         Some(bar) => bar.suspend(write),
         None => write(),
@@ -36,7 +36,7 @@ fn escaped(text: &str, is_unsafe: fn(char) -> bool) -> Cow<'_, str> {
 /// Writes a line to standard error.
 pub fn note(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(|line| printable(line).into_owned()).collect();
-    beside_bar(|| writeln!(io::stderr(), "{}", lines.join("\n")).ok());
+    with_bar_suspended(|| writeln!(io::stderr(), "{}", lines.join("\n")).ok());
 }
 
 pub fn warn(message: impl Display) {
@@ -99,7 +99,7 @@ impl Out {
         if self.buffer.is_empty() {
             return Ok(());
         }
-        let written = beside_bar(|| match self.to_stderr {
+        let written = with_bar_suspended(|| match self.to_stderr {
             true => io::stderr().write_all(&self.buffer),
             false => io::stdout().write_all(&self.buffer).and_then(|()| io::stdout().flush()),
         });

@@ -35,9 +35,9 @@ pub fn read_as_every_batch_system(text: &str) -> Option<()> {
     for scheduler in SCHEDULERS.iter() {
         is_understood |= scheduler.read_id(text).is_some()
             | scheduler.read_list(text).is_some_and(|entries| !entries.is_empty())
-            | scheduler.read_inquest(text).is_some()
+            | scheduler.parse_end(text).is_some()
             | scheduler.read_reason(text, "7").is_some()
-            | (scheduler.read_second_opinion(text, "PartitionConfig", &Default::default()) == Some(Ok(())))
+            | (scheduler.parse_stuck_check(text, "PartitionConfig", &Default::default()) == Some(Ok(())))
             | scheduler.read_longest(text).is_some()
             | scheduler.read_forecast(text).is_some()
             | !scheduler.read_survey(text).is_empty();

@@ -17,9 +17,9 @@ const PART: u64 = 8 << 20;
 /// The most parts that S3 allows in one upload.
 const PARTS: u64 = 10_000;
 /// The timeout for a request, or for the next chunk of a download.
-const STALL: Duration = Duration::from_secs(120);
+const S3_REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 /// The timeout for completing a multipart upload, which can take S3 several minutes.
-const JOINING: Duration = Duration::from_secs(1200);
+const COMPLETE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(1200);
 
 /// The variables that each source of credentials needs. Unless one set is complete, `object_store` would look
 /// for credentials on the network.
@@ -33,10 +33,11 @@ const CREDENTIALS: [&[&str]; 5] = [
 /// The variables that can name the server. The first one that is set wins.
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 /// `object_store` copies these variables into requests unchecked, and panics on characters that are invalid there.
-const SENT: [&str; 4] = ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"];
+const HEADER_VARIABLES: [&str; 4] =
+    ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"];
 
 type Result<T, E = String> = std::result::Result<T, E>;
-pub type Pieces = BoxStream<'static, Result<Bytes>>;
+pub type ChunkStream = BoxStream<'static, Result<Bytes>>;
 
 pub struct Bucket(AmazonS3);
 
@@ -76,7 +77,7 @@ fn endpoint(variable: impl Fn(&str) -> Option<String>) -> Result<Option<String>>
         |name: &&str| variable(name).is_some_and(|value| !value.bytes().all(|byte| byte.is_ascii_graphic()));
     if !are_credentials(&variable) {
         return Err("S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, all variables of a web identity or a container, or for a machine's own role AWS_METADATA_ENDPOINT".into());
-    } else if let Some(name) = ENDPOINTS.into_iter().chain(SENT).find(is_odd) {
+    } else if let Some(name) = ENDPOINTS.into_iter().chain(HEADER_VARIABLES).find(is_odd) {
         return Err(format!(
             "{name} holds a space, a line break or a character that is not ASCII; remove that"
         ));
@@ -101,8 +102,8 @@ fn path(key: &str) -> Result<Path> {
     Path::parse(key).map_err(|error| error.to_string())
 }
 
-async fn in_time<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
-    within(STALL, request).await
+async fn with_timeout<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
+    within(S3_REQUEST_TIMEOUT, request).await
 }
 
 async fn within<T>(
@@ -116,7 +117,7 @@ async fn within<T>(
 }
 
 async fn write<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T> {
-    in_time(request).await?.ok_or_else(|| "S3 has no such bucket; create it first".into())
+    with_timeout(request).await?.ok_or_else(|| "S3 has no such bucket; create it first".into())
 }
 
 async fn next_part(file: &mut tokio::fs::File, size: u64) -> Result<Vec<u8>> {
@@ -142,16 +143,18 @@ impl Bucket {
     }
 
     pub async fn size(&self, key: &str) -> Result<Option<u64>> {
-        Ok(in_time(self.0.head(&path(key)?)).await?.map(|object| object.size))
+        Ok(with_timeout(self.0.head(&path(key)?)).await?.map(|object| object.size))
     }
 
     /// Streams the object, or a non-empty range of it. Returns `None` if the object does not exist.
-    pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Pieces>> {
+    pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<ChunkStream>> {
         let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
-        let Some(object) = in_time(self.0.get_opts(&path(key)?, options)).await? else { return Ok(None) };
+        let Some(object) = with_timeout(self.0.get_opts(&path(key)?, options)).await? else {
+            return Ok(None);
+        };
         let pieces = futures_util::stream::try_unfold(object.into_stream(), async |mut pieces| {
             let piece =
-                in_time(pieces.try_next()).await?.ok_or("the object was removed while it was read")?;
+                with_timeout(pieces.try_next()).await?.ok_or("the object was removed while it was read")?;
             Ok(piece.map(|piece| (piece, pieces)))
         });
         Ok(Some(pieces.boxed()))
@@ -169,7 +172,7 @@ impl Bucket {
             for _ in 0..size.div_ceil(part) {
                 write(upload.put_part(next_part(file, part).await?.into())).await?;
             }
-            let joined = within(JOINING, upload.complete()).await?;
+            let joined = within(COMPLETE_UPLOAD_TIMEOUT, upload.complete()).await?;
             joined.map(drop).ok_or_else(|| String::from("S3 has dropped the unfinished upload; try again"))
         };
         let sent = send(&mut upload, &mut file).await;
@@ -180,7 +183,7 @@ impl Bucket {
     }
 
     pub async fn remove(&self, key: &str) -> Result<()> {
-        in_time(self.0.delete(&path(key)?)).await.map(drop)
+        with_timeout(self.0.delete(&path(key)?)).await.map(drop)
     }
 
     /// Lists all objects whose keys start with `folder` and a slash.

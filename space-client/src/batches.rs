@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use space_model::id::Id;
 use space_model::job::{JobInfo, Outcome, Status};
-use space_model::spec::{Goal, JobSpec, Packer};
+use space_model::spec::{Goal, JobSpec, PagePacker};
 use space_model::wire::{
     BatchList, BatchStatus, Changed, JobList, Part, Rerun, Results, StepList, WaitingGroup, Why,
 };
@@ -168,7 +168,7 @@ impl Client {
         jobs: impl IntoIterator<Item = JobSpec>,
         steps: Vec<Node>,
     ) -> Result<BatchStatus> {
-        let (mut packer, mut weight) = (Packer::default(), 0);
+        let (mut packer, mut weight) = (PagePacker::default(), 0);
         let (mut jobs, mut steps) = ((1u64..).zip(jobs).fuse(), steps.into_iter());
         loop {
             if let Some((number, job)) = jobs.next() {
@@ -208,7 +208,7 @@ impl Client {
     pub async fn status_within(&self, id: impl Into<Id>, timeout: Duration) -> Result<BatchStatus> {
         let id = id.into();
         let reply = self.ask(Call::get(&["batches", &id.to_string()]).wait(timeout)).await;
-        self.unless_gone(&id, reply, |status: &BatchStatus| Some(status.created))
+        self.check_same_batch(&id, reply, |status: &BatchStatus| Some(status.created))
     }
 
     /// Waits until all the jobs are DONE, through any outage of the server. It fails with the status 404 if
@@ -276,7 +276,7 @@ impl Client {
                 // After a restore, the cursor may be invalid because this is another, smaller batch. `status` detects that.
                 client.status(id.clone()).await?;
             }
-            let page = client.unless_gone(&id, reply, |page: &Results| page.created)?;
+            let page = client.check_same_batch(&id, reply, |page: &Results| page.created)?;
             client.batch_created = client.batch_created.or(page.created);
             let jobs = page
                 .cursors

@@ -73,7 +73,7 @@ pub async fn hash_file(path: &Path) -> Result<StoredFile> {
     tokio::task::spawn_blocking(hash).await.unwrap_or_else(|error| Err(error.into())).map_err(local(path))
 }
 
-fn agree(sent: &str, stored: StoredFile, what: impl std::fmt::Display) -> Result<StoredFile> {
+fn check_uploaded_hash(sent: &str, stored: StoredFile, what: impl std::fmt::Display) -> Result<StoredFile> {
     if stored.hash != sent {
         return Err(Error::BadReply(format!(
             "{what} changed while it was sent, or was damaged on the way; send it again"
@@ -96,7 +96,7 @@ impl Client {
     pub async fn put_bytes(&self, bytes: impl Into<Bytes>) -> Result<StoredFile> {
         let bytes = bytes.into();
         let hash = format!("{:x}", Sha256::digest(&bytes));
-        agree(
+        check_uploaded_hash(
             &hash,
             self.ask(Call::post(&["files"]).with("lease", self.lease.as_ref()).body(BYTES, bytes)).await?,
             "the data",
@@ -137,7 +137,7 @@ impl Client {
             .await
         };
         let (hash, stored): (String, _) = tokio::try_join!(hashing, sending)?;
-        agree(&hash, stored, path.display())
+        check_uploaded_hash(&hash, stored, path.display())
     }
 
     async fn send_resuming(&self, path: &Path, size: u64, name: &str) -> Result<StoredFile> {
@@ -230,7 +230,7 @@ impl Client {
         let mut response = tokio::time::timeout(STALL, self.open(request)).await.map_err(stalled)??;
         // A proxy may ignore the range.
         let mut skip = if response.status() == 206 { 0 } else { *received };
-        while let Some(mut piece) = tokio::time::timeout(STALL, self.heeding(response.chunk()))
+        while let Some(mut piece) = tokio::time::timeout(STALL, self.abort_if_unresponsive(response.chunk()))
             .await
             .map_err(stalled)?
             .map_err(|error| self.unreachable(&error))?
@@ -256,7 +256,7 @@ impl Client {
                 Err(error) => tries.after(error).await?,
             }
         };
-        while let Some(piece) = tokio::time::timeout(GRACE, self.heeding(response.chunk()))
+        while let Some(piece) = tokio::time::timeout(GRACE, self.abort_if_unresponsive(response.chunk()))
             .await
             .map_err(stalled)?
             .map_err(|error| self.unreachable(&error))?

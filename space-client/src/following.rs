@@ -28,7 +28,7 @@ impl Client {
     }
 
     /// Returns `reply`, or a 404 error if the batch that this client follows was deleted or replaced.
-    pub(crate) fn unless_gone<T>(
+    pub(crate) fn check_same_batch<T>(
         &self,
         id: &Id,
         reply: Result<T>,

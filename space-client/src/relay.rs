@@ -66,6 +66,6 @@ impl Client {
 
     /// A client that shares this connection, but sends the token from `headers`.
     pub fn on_behalf_of(&self, headers: &HeaderMap) -> Self {
-        Self { guest: headers.get(AUTHORIZATION).cloned(), ..self.clone() }
+        Self { relayed_token: headers.get(AUTHORIZATION).cloned(), ..self.clone() }
     }
 }

@@ -84,7 +84,7 @@ impl Watch {
                 );
                 continue;
             };
-            let piece = tokio::time::timeout(2 * POLL, client.heeding(response.chunk()))
+            let piece = tokio::time::timeout(2 * POLL, client.abort_if_unresponsive(response.chunk()))
                 .await
                 .map_err(|error| client.unreachable(&error))?;
             match piece.map_err(|error| client.unreachable(&error))? {

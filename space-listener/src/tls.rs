@@ -58,7 +58,7 @@ pub fn read_authorities(path: &Path) -> Result<String> {
 type Version = Option<(u64, u64, i64, i64)>;
 
 #[derive(Debug)]
-struct Reloading {
+struct ReloadingCertificate {
     /// The certificate file and the key file.
     paths: [PathBuf; 2],
     provider: Arc<CryptoProvider>,
@@ -85,13 +85,13 @@ fn load([certificate, key]: &[PathBuf; 2], provider: &CryptoProvider) -> Result<
     })
 }
 
-impl ResolvesServerCert for Reloading {
+impl ResolvesServerCert for ReloadingCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.current())
     }
 }
 
-impl Reloading {
+impl ReloadingCertificate {
     fn current(&self) -> Arc<CertifiedKey> {
         let (now, mut loaded) =
             (versions(&self.paths), self.loaded.lock().unwrap_or_else(PoisonError::into_inner));
@@ -110,7 +110,7 @@ impl Reloading {
 
 pub struct Tls {
     acceptor: tokio_rustls::TlsAcceptor,
-    certificate: Arc<Reloading>,
+    certificate: Arc<ReloadingCertificate>,
 }
 
 impl Tls {
@@ -126,11 +126,11 @@ impl Tls {
     /// Generates a self-signed certificate for these names, unless the folder has one. Returns the paths of
     /// the certificate and the key, and the key's pin.
     pub fn generate(folder: &Path, names: Vec<String>) -> Result<([PathBuf; 2], String)> {
-        Self::generate_agreed(folder, names, Ok)
+        Self::generate_with_key_choice(folder, names, Ok)
     }
 
     /// Like [`Self::generate`], but `agree` receives the key as PEM and returns the key to use, which may be another.
-    pub fn generate_agreed(
+    pub fn generate_with_key_choice(
         folder: &Path,
         names: Vec<String>,
         agree: impl FnOnce(String) -> Result<String>,
@@ -172,7 +172,7 @@ impl Tls {
         let builder = rustls::ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?;
-        let certificate = Arc::new(Reloading { paths, provider, loaded });
+        let certificate = Arc::new(ReloadingCertificate { paths, provider, loaded });
         let mut config = builder.with_client_cert_verifier(verifier).with_cert_resolver(certificate.clone());
         config.alpn_protocols = vec![b"http/1.1".into(), b"h2".into()];
         Ok(Self { acceptor: Arc::new(config).into(), certificate })

@@ -95,7 +95,7 @@ pub const EDGES: usize = 1_000_000;
 /// The rounds of a repeat, and the options of a first-of step.
 pub const ROUNDS: usize = 1_000;
 /// The repeats in one workflow that span more than one step.
-pub const LONG_REPEATS: usize = 1_000;
+pub const MULTI_STEP_REPEATS: usize = 1_000;
 /// The length of a path that selects outputs of another step. The path is part of a key in the store.
 pub const OUTPUT_PATH_BYTES: usize = 1 << 10;
 /// The jobs that one step fans out into, and the bytes of their values.
@@ -112,7 +112,7 @@ pub const CPU_TYPES: usize = 16;
 pub const USAGE_SITES: usize = 1_000;
 
 /// How long the reply to a request with an idempotency key is kept.
-pub const REPEAT_WINDOW: Duration = Duration::from_secs(600);
+pub const IDEMPOTENCY_WINDOW: Duration = Duration::from_secs(600);
 pub const KEPT_REPLIES: usize = 5_000_000;
 /// How long an unfinished upload of a batch waits for its next part.
 pub const DRAFT_LIFE: Duration = Duration::from_secs(24 * 3600);

@@ -20,7 +20,7 @@ pub fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 /// How many bytes uploads must leave free on a disk of this size, so that large outputs leave the store room for results.
-pub fn kept_from_uploads(size: u64) -> u64 {
+pub fn upload_reserve(size: u64) -> u64 {
     (size / 16).clamp(8 << 20, 256 << 20)
 }
 

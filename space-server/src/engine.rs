@@ -17,10 +17,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, oneshot, watch};
 
 /// A round stops taking requests after this long, so that its first request is not kept waiting.
-const GATHERING: Duration = Duration::from_millis(5);
+const MAX_ROUND_INTAKE: Duration = Duration::from_millis(5);
 
 /// While there are leases, the loop wakes at least this often, so that it notices when it has been stalled.
-const PULSE: Duration = Duration::from_millis(250);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long a space whose store cannot be written to waits before it tries again.
 const RECOVERY: Duration = Duration::from_millis(500);
@@ -48,13 +48,13 @@ pub struct Signals {
 
 impl Signals {
     /// Completes once some space has work for this background task.
-    pub async fn call_for(&self, background_task: BackgroundTask) {
+    pub async fn wait_for_work(&self, background_task: BackgroundTask) {
         self.background_tasks[background_task as usize].notified().await
     }
 
     /// Raises the alarm if the error invalidates a space's state and reloading the space cannot fix it.
     pub fn report(&self, error: &Error) {
-        if !error.is_retryable() && error.ends_owner() {
+        if !error.is_retryable() && error.invalidates_state() {
             self.alarm.send_replace(Some(error.clone()));
         }
     }
@@ -64,7 +64,7 @@ impl Signals {
 pub struct Engine {
     messages: mpsc::Sender<(Lane, Message)>,
     tickets: AtomicU64,
-    seat: Arc<SharedEngine>,
+    shared_engine: Arc<SharedEngine>,
 }
 
 enum EngineState {
@@ -101,11 +101,11 @@ impl SharedEngine {
         *self.busy_since() = Some(Instant::now());
         let outcome = catch_unwind(AssertUnwindSafe(|| owner.round(messages, &self.settings.meters)))
             .unwrap_or_else(fault);
-        let outcome = outcome.map_err(|error| true_cause(&*owner.store, owner.epoch, error));
+        let outcome = outcome.map_err(|error| prefer_fencing_error(&*owner.store, owner.epoch, error));
         *self.busy_since() = None;
         for background_task in BackgroundTask::ALL
             .into_iter()
-            .filter(|background_task| owner.machine.calls_for(*background_task))
+            .filter(|background_task| owner.machine.has_work_for(*background_task))
         {
             self.background_tasks[background_task as usize].store(true, Ordering::Relaxed);
             self.signals.background_tasks[background_task as usize].notify_one();
@@ -152,7 +152,7 @@ impl SharedEngine {
                 Ok((epoch, machine)) => {
                     self.has_failed.store(false, Ordering::Relaxed);
                     tracing::info!("the store can be written to again");
-                    *self.lock() = Instance::seated(store, epoch, machine);
+                    *self.lock() = Instance::running_state(store, epoch, machine);
                     return true;
                 }
                 Err(error) => {
@@ -188,9 +188,10 @@ impl SharedEngine {
             engine_state
                 .owner()
                 .into_iter()
-                .filter(|_| absent > PULSE)
+                .filter(|_| absent > STALL_CHECK_INTERVAL)
                 .for_each(|owner| owner.machine.extend_leases(absent));
-            let more = std::iter::from_fn(|| (began.elapsed() < GATHERING).then(|| inbox.try_next())?);
+            let more =
+                std::iter::from_fn(|| (began.elapsed() < MAX_ROUND_INTAKE).then(|| inbox.try_next())?);
             self.round(&mut engine_state, first.into_iter().chain(more));
         }
     }
@@ -207,8 +208,8 @@ impl Engine {
     pub fn start(store: Box<dyn Store>, settings: Settings, signals: Signals) -> Result<Self> {
         let (messages, inbox) = mpsc::channel();
         let (epoch, machine) = Instance::load(&*store, &settings)?;
-        let engine_state = Mutex::new(Instance::seated(store, epoch, machine));
-        let seat = Arc::new(SharedEngine {
+        let engine_state = Mutex::new(Instance::running_state(store, epoch, machine));
+        let shared_engine = Arc::new(SharedEngine {
             engine_state,
             settings,
             signals,
@@ -218,36 +219,36 @@ impl Engine {
         });
         // The first round signals the background work that was left from before the start.
         messages.send((Lane::Barrier, Message::Look)).ok();
-        let served = seat.clone();
+        let served = shared_engine.clone();
         let thread = std::thread::Builder::new()
             .name("space".into())
             .spawn(move || served.serve(&mut FairQueue::new(inbox)));
         thread.map_err(|error| Kind::Busy.because(format!("the space cannot be started: {error}")))?;
-        Ok(Self { messages, tickets: AtomicU64::new(1), seat })
+        Ok(Self { messages, tickets: AtomicU64::new(1), shared_engine })
     }
 
     /// Whether the space is waiting for its store to work again.
     pub fn has_failed(&self) -> bool {
-        self.seat.has_failed.load(Ordering::Relaxed)
+        self.shared_engine.has_failed.load(Ordering::Relaxed)
     }
 
     /// The fatal error that was reported, if any.
     pub fn alarm(&self) -> Option<Error> {
-        self.seat.signals.alarm.borrow().clone()
+        self.shared_engine.signals.alarm.borrow().clone()
     }
 
     /// How long the current round has taken so far.
     pub fn round_time(&self) -> Duration {
-        self.seat.busy_since().map_or(Duration::ZERO, |since| since.elapsed())
+        self.shared_engine.busy_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Whether the space has signalled work for this background task since the last call. Clears the flag.
     pub fn take(&self, background_task: BackgroundTask) -> bool {
-        self.seat.background_tasks[background_task as usize].swap(false, Ordering::Relaxed)
+        self.shared_engine.background_tasks[background_task as usize].swap(false, Ordering::Relaxed)
     }
 
     pub fn meters(&self) -> &Meters {
-        &self.seat.settings.meters
+        &self.shared_engine.settings.meters
     }
 
     /// A read that finds the space idle runs on the caller's thread. It commits nothing, and
@@ -257,14 +258,14 @@ impl Engine {
             (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
         let message = Message::Call(call, replier);
         let is_idle = |owner: &mut Instance| !owner.idle().is_zero() && !owner.store.is_busy();
-        let mut engine_state = only_reads.then(|| self.seat.engine_state.try_lock().ok()).flatten();
+        let mut engine_state = only_reads.then(|| self.shared_engine.engine_state.try_lock().ok()).flatten();
         let Some(mut engine_state) =
             engine_state.take_if(|engine_state| engine_state.owner().is_some_and(is_idle))
         else {
             drop(engine_state);
             return drop(self.messages.send((lane, message)));
         };
-        self.seat.round(&mut engine_state, std::iter::once(message));
+        self.shared_engine.round(&mut engine_state, std::iter::once(message));
         if engine_state
             .owner()
             .is_none_or(|owner| owner.repliers.contains_key(&ticket) || owner.idle().is_zero())
@@ -292,7 +293,7 @@ impl Engine {
     }
 
     /// Sends one of the server's own requests. The reply comes only after all earlier requests have been committed.
-    pub async fn call_last(&self, request: Request) -> Result<Reply> {
+    pub async fn call_after_pending(&self, request: Request) -> Result<Reply> {
         let call = Call { ticket: 0, caller: Caller::admin(), keyed: None, wait: Duration::ZERO, request };
         self.submit(Lane::Barrier, Box::new(call)).await
     }
@@ -312,7 +313,9 @@ impl Engine {
         self.send(lane, call, replier);
         let reply = reply.await;
         hang_up.1 = None;
-        reply.unwrap_or_else(|_| Err(self.seat.signals.alarm.borrow().clone().unwrap_or_else(stopping)))
+        reply.unwrap_or_else(|_| {
+            Err(self.shared_engine.signals.alarm.borrow().clone().unwrap_or_else(stopping))
+        })
     }
 
     /// Answers every waiting request with this refusal.
@@ -334,7 +337,7 @@ pub fn stopping() -> Error {
 
 /// Replaces an error with the loss of the epoch, if that is its cause. An instance that has lost its space reads what the new
 /// owner has written, which looks like damage.
-fn true_cause(store: &dyn Store, epoch: u64, error: Error) -> Error {
+fn prefer_fencing_error(store: &dyn Store, epoch: u64, error: Error) -> Error {
     if error.is_retryable() { error } else { store.confirm(epoch).err().unwrap_or(error) }
 }
 
@@ -360,11 +363,11 @@ impl Instance {
             settings,
             crate::registry::random_seed(),
         );
-        Ok((epoch, machine.map_err(|error| true_cause(store, epoch, error))?))
+        Ok((epoch, machine.map_err(|error| prefer_fencing_error(store, epoch, error))?))
     }
 
     /// Wraps a loaded state machine. Its clock starts only now, so that the time spent loading counts against no lease.
-    fn seated(store: Box<dyn Store>, epoch: u64, machine: StateMachine) -> EngineState {
+    fn running_state(store: Box<dyn Store>, epoch: u64, machine: StateMachine) -> EngineState {
         EngineState::Owner(Box::new(Self {
             store,
             epoch,
@@ -379,7 +382,7 @@ impl Instance {
     fn idle(&self) -> Duration {
         let idle =
             self.machine.next_round().map_or(Duration::MAX, |due| due.saturating_sub(self.started.elapsed()));
-        if self.machine.has_leases() { idle.min(PULSE) } else { idle }
+        if self.machine.has_leases() { idle.min(STALL_CHECK_INTERVAL) } else { idle }
     }
 
     fn round(&mut self, messages: impl Iterator<Item = Message>, meters: &Meters) -> Result<()> {

@@ -62,7 +62,7 @@ impl Kind {
 
 impl Error {
     /// Whether the space's state can no longer be trusted.
-    pub(crate) fn ends_owner(&self) -> bool {
+    pub(crate) fn invalidates_state(&self) -> bool {
         self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Damaged)
     }
 
@@ -72,7 +72,7 @@ impl Error {
     }
 
     /// Whether the disk, the database or S3 failed, so that restarting the program may help.
-    pub fn is_passing(&self) -> bool {
+    pub fn may_work_after_restart(&self) -> bool {
         self.is_retryable() || matches!(self.kind, Kind::Stuck | Kind::Unavailable)
     }
 

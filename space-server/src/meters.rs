@@ -75,7 +75,7 @@ impl Meters {
         match cause {
             None => succeeded,
             Some(cause) if cause.is_own() => failed,
-            Some(cause) if cause.is_sites() => site_failed,
+            Some(cause) if cause.is_site_fault() => site_failed,
             Some(Cause::Lost) => lost,
             Some(_) => stopped,
         }

@@ -1,6 +1,6 @@
 //! Implements `space-server backup`, `restore` and `check`.
 
-use crate::failure::{Exit, Failure, Result, Within, usage};
+use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
 use crate::terminal::{counted, input_name, note, open_input, warn};
 use clap::Subcommand;
 use space_client::{Access, Client};

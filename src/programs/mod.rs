@@ -7,7 +7,7 @@ pub mod server;
 pub mod space;
 pub mod taker;
 
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use crate::terminal::note;
 use clap::{Command, CommandFactory};
 use tokio::runtime::Builder;

@@ -4,7 +4,7 @@ use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
 use super::maintenance::MaintenanceVerb;
 use super::reset_secrets::ResetSecrets;
-use crate::failure::{Exit, Result, Within, usage};
+use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::signals;
 use clap::{Parser, Subcommand};
 use futures_util::StreamExt;
@@ -174,7 +174,7 @@ impl Options {
 const NO_PROGRAMS: &str = "/nonexistent";
 
 /// Re-executes this program, since a failed sled can be reopened only by a new process. Returns only if `exec` fails.
-fn start_anew(address: Option<SocketAddr>) -> std::io::Error {
+fn reexec(address: Option<SocketAddr>) -> std::io::Error {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let listen = address.map(|address| format!("--listen={address}").into());
     arguments.extend(listen.filter(|listen| Some(listen) != arguments.last()));
@@ -197,10 +197,10 @@ async fn serve(config: Config) -> Result {
             (error, Exit::Server, Some(address))
         }
     };
-    if error.is_passing() {
+    if error.may_work_after_restart() {
         tracing::error!("{error}; trying again");
         if tokio::time::timeout(PAUSE, interruptions.next()).await.is_err() {
-            tracing::error!("the server cannot start anew: {}", start_anew(address));
+            tracing::error!("the server cannot start anew: {}", reexec(address));
         }
     }
     Err(exit.because(error))
@@ -210,7 +210,7 @@ pub fn main() -> ! {
     let mut options = Options::parse();
     if std::env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS) {
         // Re-execute with the empty `PATH`. If that fails, the server still works, only slower.
-        drop(start_anew(None));
+        drop(reexec(None));
     }
     let file = options.file();
     let format = options.log_format.or(file.as_ref().ok().and_then(|file| file.log_format));

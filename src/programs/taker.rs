@@ -3,7 +3,7 @@
 use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
 use crate::connect::Connect;
-use crate::failure::{Exit, Result, Within, usage};
+use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::signals;
 use crate::terminal::{Out, note, printable};
 use clap::{Parser, Subcommand};

@@ -1,4 +1,4 @@
-//! Reads, compares and writes the contents of a file that is being saved. This code blocks, so it runs under [`off_thread`].
+//! Reads, compares and writes the contents of a file that is being saved. This code blocks, so it runs under [`run_blocking`].
 
 use crate::failure::{Exit, Result};
 use space_client::{Client, Content, Error, hash_file};
@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 /// Runs work that blocks on the disk, and that may [`wait`] for the server.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Exit::Usage.because(error)))
 }
 
@@ -16,7 +16,7 @@ pub fn wait<T>(future: impl Future<Output = T>) -> T {
 }
 
 /// Why a file was not saved.
-pub enum Unsaved {
+pub enum SaveError {
     /// A file with different contents is already at the target path.
     Differs(String),
     /// The target path cannot be written, though another path may work.
@@ -26,7 +26,7 @@ pub enum Unsaved {
     Server(Error),
 }
 
-impl Unsaved {
+impl SaveError {
     pub fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| Self::Unwritable(format!("{}: {error}", path.display()))
     }
@@ -64,27 +64,27 @@ impl<'a> Body<'a> {
     }
 
     /// Writes the contents to `file`. `path` is used only in error messages.
-    pub fn write(self, mut file: &File, path: &Path) -> Result<(), Unsaved> {
+    pub fn write(self, mut file: &File, path: &Path) -> Result<(), SaveError> {
         let (client, hash) = match self {
-            Self::Bytes(bytes) => return file.write_all(bytes).map_err(Unsaved::at(path)),
+            Self::Bytes(bytes) => return file.write_all(bytes).map_err(SaveError::at(path)),
             Self::File(other) => {
                 let copied = File::open(other).and_then(|mut other| io::copy(&mut other, &mut file));
-                return copied.map(drop).map_err(Unsaved::at(path));
+                return copied.map(drop).map_err(SaveError::at(path));
             }
             Self::Stored(client, hash, _) => (client, hash),
         };
-        let mut sink = tokio::fs::File::from_std(file.try_clone().map_err(Unsaved::at(path))?);
+        let mut sink = tokio::fs::File::from_std(file.try_clone().map_err(SaveError::at(path))?);
         wait(client.download(hash, &mut sink)).map_err(|error| match &error {
             // The server's own message for a missing file is about job inputs, and would mislead here.
             Error::Refused(problem) if problem.is_ours() && problem.status == 404 => {
-                Unsaved::Lost("the server has lost it".into())
+                SaveError::Lost("the server has lost it".into())
             }
             Error::Refused(problem) if problem.is_ours() && matches!(problem.status, 500 | 507) => {
-                Unsaved::Lost(error.to_string())
+                SaveError::Lost(error.to_string())
             }
-            Error::BadReply(_) => Unsaved::Lost(error.to_string()),
-            Error::Local(_) => Unsaved::Unwritable(format!("{}: {error}", path.display())),
-            _ => Unsaved::Server(error),
+            Error::BadReply(_) => SaveError::Lost(error.to_string()),
+            Error::Local(_) => SaveError::Unwritable(format!("{}: {error}", path.display())),
+            _ => SaveError::Server(error),
         })
     }
 }

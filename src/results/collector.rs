@@ -3,7 +3,7 @@
 
 use super::body::wait;
 use super::saver::{Options, Parts, Saver};
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use crate::local::LocalTaker;
 use futures_util::StreamExt;
 use space_client::{Client, Id, JobFilter, JobInfo, Status};
@@ -53,7 +53,7 @@ impl Collector {
         let is_whole = followed.as_ref().is_ok_and(|is_whole| *is_whole);
         // If a remote server has just failed, do not try it again now. The user can fetch the results later.
         let rescues = !is_whole && (followed.is_ok() || self.taker.is_some());
-        let rescued = if rescues { self.rescue(&mut collected) } else { Ok(()) };
+        let rescued = if rescues { self.save_after_early_end(&mut collected) } else { Ok(()) };
         if let Some(saver) = collected.saver.as_mut().filter(|_| is_whole || self.options.overwrite) {
             saver.clear_stale(|index| index <= collected.through || collected.later.contains(&index));
         }
@@ -94,7 +94,7 @@ impl Collector {
 
     /// Saves what it can after an early end. The command may be killed while the jobs are stopping, so finished results are
     /// saved first, and then those that the local taker delivered as it stopped.
-    fn rescue(&self, collected: &mut Collected) -> Result {
+    fn save_after_early_end(&self, collected: &mut Collected) -> Result {
         self.taker.iter().for_each(LocalTaker::stop);
         self.save_finished(collected)?;
         let Some(taker) = &self.taker else { return Ok(()) };

@@ -1,7 +1,7 @@
 //! Writes files below a root folder, which no name or symbolic link can escape. A partly written file is removed, and a file
 //! that already has the right contents is left alone.
 
-use super::body::{Body, Unsaved};
+use super::body::{Body, SaveError};
 use space_model::id::check_inside;
 use space_model::job::file_name::decode;
 use std::collections::HashSet;
@@ -104,11 +104,11 @@ impl Folder {
     }
 
     /// Creates a folder below the root, and those on the way to it.
-    fn enter(&mut self, folder: &Path, replace: Replace) -> Result<(), Unsaved> {
+    fn enter(&mut self, folder: &Path, replace: Replace) -> Result<(), SaveError> {
         if self.checked.as_ref().is_some_and(|checked| checked.as_os_str() == folder.as_os_str()) {
             return Ok(());
         } else if self.checked.is_none() {
-            fs::create_dir_all(&self.root).map_err(Unsaved::at(&self.root))?;
+            fs::create_dir_all(&self.root).map_err(SaveError::at(&self.root))?;
         }
         let mut path = self.root.clone();
         for part in folder.strip_prefix(&self.root).iter().flat_map(|below| below.components()) {
@@ -116,11 +116,11 @@ impl Folder {
             match fs::symlink_metadata(&path) {
                 Ok(metadata) if metadata.is_dir() => continue,
                 Ok(_) if replace == Replace::Anything => {
-                    self.move_aside(&path).map_err(Unsaved::at(&path))?
+                    self.move_aside(&path).map_err(SaveError::at(&path))?
                 }
                 Ok(_) => {
                     let why = format!("{} is a link or a file where a folder must go", path.display());
-                    return Err(Unsaved::Unwritable(why));
+                    return Err(SaveError::Unwritable(why));
                 }
                 Err(_) => {}
             }
@@ -128,7 +128,7 @@ impl Folder {
                 // Another command that saves here has just created it.
                 Err(_) if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) => {}
                 created => {
-                    created.map_err(Unsaved::at(&path))?;
+                    created.map_err(SaveError::at(&path))?;
                     self.made.insert(path.clone());
                 }
             }
@@ -144,8 +144,8 @@ impl Folder {
         body: Body<'_>,
         attributes: Attributes,
         replace: Replace,
-    ) -> Result<(), Unsaved> {
-        check_inside(name).map_err(|error| Unsaved::Unwritable(error.to_string()))?;
+    ) -> Result<(), SaveError> {
+        check_inside(name).map_err(|error| SaveError::Unwritable(error.to_string()))?;
         let path = self.path(name);
         if name.ends_with('/') {
             return self.save_folder(path, attributes, replace);
@@ -157,7 +157,7 @@ impl Folder {
             match File::options().write(true).create_new(true).mode(attributes.permissions()).open(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 created => {
-                    let file = created.map_err(Unsaved::at(&path))?;
+                    let file = created.map_err(SaveError::at(&path))?;
                     body.write(&file, &path).inspect_err(|_| drop(fs::remove_file(&path)))?;
                     attributes.set_time(&file);
                     self.written += 1;
@@ -167,7 +167,7 @@ impl Folder {
         }
         match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(Unsaved::at(&path)(error)),
+            Err(error) => return Err(SaveError::at(&path)(error)),
             Ok(old) if old.is_file() && body.is_in(&path, old.len()) => {
                 if replace != Replace::Nothing {
                     attributes.apply(&path);
@@ -176,14 +176,14 @@ impl Folder {
                 return Ok(());
             }
             Ok(old) if old.is_dir() && replace == Replace::Anything => {
-                self.move_aside(&path).map_err(Unsaved::at(&path))?
+                self.move_aside(&path).map_err(SaveError::at(&path))?
             }
             Ok(old) if old.is_dir() => {
                 let why = format!("{} is a folder where a file must go", path.display());
-                return Err(Unsaved::Unwritable(why));
+                return Err(SaveError::Unwritable(why));
             }
             Ok(_) if replace == Replace::Nothing => {
-                return Err(Unsaved::Differs(format!("{} exists and differs", path.display())));
+                return Err(SaveError::Differs(format!("{} exists and differs", path.display())));
             }
             Ok(_) => {}
         }
@@ -191,7 +191,7 @@ impl Folder {
             .prefix(".part-")
             .permissions(Permissions::from_mode(attributes.permissions()))
             .tempfile_in(parent)
-            .map_err(Unsaved::at(&path))?;
+            .map_err(SaveError::at(&path))?;
         body.write(part.as_file(), &path)?;
         attributes.set_time(part.as_file());
         // Some file systems do not support a rename that refuses to overwrite, so fall back to a plain one.
@@ -201,7 +201,7 @@ impl Folder {
             }
             persisted => persisted,
         }
-        .map_err(|failed| Unsaved::at(&path)(failed.error))?;
+        .map_err(|failed| SaveError::at(&path)(failed.error))?;
         self.written += 1;
         Ok(())
     }
@@ -211,7 +211,7 @@ impl Folder {
         path: PathBuf,
         attributes: Attributes,
         replace: Replace,
-    ) -> Result<(), Unsaved> {
+    ) -> Result<(), SaveError> {
         self.enter(&path, replace)?;
         let is_new = self.made.contains(&path);
         if !is_new && replace != Replace::Nothing && attributes.mode.is_some() {

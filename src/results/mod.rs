@@ -9,12 +9,12 @@ mod stale;
 mod streams;
 mod troubles;
 
-pub use body::{Body, Unsaved, off_thread, wait};
+pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
-pub use stale::check_room;
+pub use stale::check_no_collisions;
 pub use streams::{print_stream, warn_if_cut};
 
 use crate::failure::{Exit, Result};
@@ -54,12 +54,12 @@ pub fn title(job: &JobInfo) -> String {
 
 /// Counts the jobs that are unfinished or unsuccessful, so that the command can fail at the end.
 #[derive(Default)]
-pub struct Gaps {
+pub struct MissingResults {
     unfinished: u64,
     unsuccessful: u64,
 }
 
-impl Gaps {
+impl MissingResults {
     /// Counts the job, and returns true if it has a result.
     pub fn note(&mut self, job: &JobInfo) -> bool {
         let done = job.status == Status::Done;

@@ -39,14 +39,15 @@ impl Pattern {
             let names = values.iter().map(|(name, _)| name.as_str()).filter(|name| *name != "file");
             names.chain(["", "#"]).any(|name| mentions(text, name))
         };
-        let (tells_apart, has_own_folder) = (varies(&self.text), self.folder.as_deref().is_some_and(varies));
+        let (is_unique_per_job, has_own_folder) =
+            (varies(&self.text), self.folder.as_deref().is_some_and(varies));
         // Bind `{}` explicitly, since it stands for a sweep's only value and `file` and `batch` add more. The sweep's own
         // values come first, so they win over `batch`.
         values.extend(job.get("").map(|value| (String::new(), value.into())));
         values.push(("batch".into(), batch.to_string()));
         let index = job.index();
         let folder = self.folder.as_ref().map(|folder| Bindings::new(index, values.clone()).fill(folder));
-        Names { text: self.text.clone(), index, values, folder, has_own_folder, tells_apart }
+        Names { text: self.text.clone(), index, values, folder, has_own_folder, is_unique_per_job }
     }
 }
 
@@ -58,7 +59,7 @@ pub struct Names {
     folder: Option<String>,
     has_own_folder: bool,
     /// Whether the job's index or values are a part of its names.
-    pub tells_apart: bool,
+    pub is_unique_per_job: bool,
 }
 
 impl Names {

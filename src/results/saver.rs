@@ -1,10 +1,10 @@
 //! Saves jobs' streams and files in a folder. A file whose path is taken is saved as `job-ID/FILE` instead. This code blocks,
 //! and prints nothing until the end, so a stuck terminal cannot delay it.
 
-use super::body::{Body, Unsaved};
+use super::body::{Body, SaveError};
 use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
-use super::troubles::Troubles;
+use super::troubles::SaveErrors;
 use super::{bindings, stale};
 use crate::failure::Result;
 use crate::terminal::note;
@@ -56,13 +56,13 @@ struct Job<'a> {
     /// Whether to record its paths in `claimed`: other jobs may use the same paths, or its folder has earlier contents.
     claims: bool,
     /// Its top-level file names that start with `stdout` or `stderr`, and so may collide with a saved stream.
-    like_streams: BTreeSet<String>,
+    stream_like_names: BTreeSet<String>,
 }
 
 impl Job<'_> {
     fn note(&mut self, file: &str) {
         if STREAMS.iter().any(|stream| file.starts_with(stream)) {
-            self.like_streams.extend(file.split('/').next().map(String::from));
+            self.stream_like_names.extend(file.split('/').next().map(String::from));
         }
     }
 }
@@ -84,7 +84,7 @@ pub struct Saver {
     shared: (HashSet<PathBuf>, HashSet<u64>),
     /// A temporary folder for files that cannot be written below the root and have no other copy.
     spare: Option<Folder>,
-    troubles: Troubles,
+    troubles: SaveErrors,
 }
 
 impl Saver {
@@ -97,7 +97,7 @@ impl Saver {
     pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
         let pattern = &self.options.pattern;
         let names = pattern.for_job(info.batch, &bindings(info));
-        let mut job = Job { info, names, claims: !pattern.is_default, like_streams: BTreeSet::new() };
+        let mut job = Job { info, names, claims: !pattern.is_default, stream_like_names: BTreeSet::new() };
         let own = job.names.own_folder().map(|name| self.folder.path(name));
         let own =
             own.filter(|own| parts != Parts::Streams && (!job.claims || self.visited.insert(digest(own))));
@@ -143,7 +143,7 @@ impl Saver {
     fn unpack(&mut self, job: &mut Job<'_>, file: &str, body: Body<'_>) -> Result {
         let root = self.folder.root.clone();
         // The temporary file is unlinked at once, so it cannot be left behind.
-        let copy = self.scratch().map(NamedTempFile::into_file).map_err(Unsaved::at(&root));
+        let copy = self.scratch().map(NamedTempFile::into_file).map_err(SaveError::at(&root));
         let mut copy = match copy.and_then(|copy| body.write(&copy, &root).map(|()| copy)) {
             Ok(copy) => copy,
             Err(unsaved) => return self.give_up(job, file, unsaved),
@@ -167,7 +167,7 @@ impl Saver {
                 saved.map_err(|failure| io::Error::other(failure.message))
             })
         });
-        unpacked.or_else(|error| self.give_up(job, file, Unsaved::at(&root)(error)))
+        unpacked.or_else(|error| self.give_up(job, file, SaveError::at(&root)(error)))
     }
 
     fn save_stream(&mut self, job: &Job<'_>, stream: &str, content: Option<&Content>) -> Result {
@@ -176,9 +176,9 @@ impl Saver {
         if job.claims {
             let key = digest(place(&file));
             let is_anothers = self.streams.contains(&key) || self.claimed.contains_key(&key);
-            let is_own = job.like_streams.contains(stream)
+            let is_own = job.stream_like_names.contains(stream)
                 || self.claimed.get(&key) == Some(&digest((info.batch, info.index, stream)));
-            if self.options.many_jobs && (!job.names.tells_apart || is_anothers && !is_own) {
+            if self.options.many_jobs && (!job.names.is_unique_per_job || is_anothers && !is_own) {
                 let batch =
                     if self.options.many_batches { format!("{}.", info.batch) } else { String::new() };
                 file = format!("{stream}.{batch}{}", info.index);
@@ -186,8 +186,8 @@ impl Saver {
                 self.streams.insert(key);
             }
         }
-        let is_displaced = job.like_streams.contains(&file);
-        while job.like_streams.contains(&file) {
+        let is_displaced = job.stream_like_names.contains(&file);
+        while job.stream_like_names.contains(&file) {
             file.push_str(".stream");
         }
         // With `--as`, an empty stream is not saved, unless an earlier run's file at that path would be mistaken for it.
@@ -229,19 +229,19 @@ impl Saver {
                 Ok(()) => {
                     // If all jobs use the same names, earlier runs' files are meant to stay, so only streams can be stale.
                     let can_mislead =
-                        job.names.tells_apart || STREAMS.iter().any(|stream| file.starts_with(stream));
+                        job.names.is_unique_per_job || STREAMS.iter().any(|stream| file.starts_with(stream));
                     if !self.options.pattern.is_default && can_mislead && self.folder.written > written {
                         stale::mark_file(&self.folder.path(&name), job.names.identity());
                     }
                     return Ok(());
                 }
-                Err(Unsaved::Differs(why)) => (&mut self.troubles.differing, why),
-                Err(Unsaved::Unwritable(why)) => (&mut self.troubles.unwritable, why),
+                Err(SaveError::Differs(why)) => (&mut self.troubles.differing, why),
+                Err(SaveError::Unwritable(why)) => (&mut self.troubles.unwritable, why),
                 Err(unsaved) => return self.give_up(job, file, unsaved),
             }
         };
         let mut saved = save_by_id(&mut self.folder, job.info, file, body, attributes);
-        if self.options.is_only_copy && matches!(saved, Err(Unsaved::Unwritable(_))) {
+        if self.options.is_only_copy && matches!(saved, Err(SaveError::Unwritable(_))) {
             let make = || tempfile::Builder::new().prefix("space-results-").tempdir().ok();
             self.spare = self.spare.take().or_else(|| Some(Folder::new(make()?.keep())));
             if let Some(spare) = &mut self.spare {
@@ -251,14 +251,14 @@ impl Saver {
         saved.map(|()| tally.add(why)).or_else(|unsaved| self.give_up(job, file, unsaved))
     }
 
-    fn give_up(&mut self, job: &Job<'_>, file: &str, unsaved: Unsaved) -> Result {
-        let (why, is_servers) = match unsaved {
-            Unsaved::Server(error) => return Err(error.into()),
-            Unsaved::Lost(why) => (why, true),
-            Unsaved::Differs(why) | Unsaved::Unwritable(why) => (why, false),
+    fn give_up(&mut self, job: &Job<'_>, file: &str, unsaved: SaveError) -> Result {
+        let (why, is_server_error) = match unsaved {
+            SaveError::Server(error) => return Err(error.into()),
+            SaveError::Lost(why) => (why, true),
+            SaveError::Differs(why) | SaveError::Unwritable(why) => (why, false),
         };
         self.troubles
-            .add_unsaved(format!("{file} of job {} cannot be saved: {why}", job.info.id), is_servers);
+            .add_unsaved(format!("{file} of job {} cannot be saved: {why}", job.info.id), is_server_error);
         Ok(())
     }
 
@@ -274,7 +274,7 @@ impl Saver {
                 {
                     continue;
                 } else if !entry.file_type().is_dir() {
-                    self.see_to_stale(entry.path());
+                    self.handle_stale(entry.path());
                 } else if self.options.overwrite {
                     // This fails, as it should, for a folder that holds results.
                     std::fs::remove_dir(entry.path()).ok();
@@ -284,19 +284,19 @@ impl Saver {
         let (folders, names) = std::mem::take(&mut self.shared);
         for file in folders.iter().flat_map(|folder| stale::marked_files(folder, &names)) {
             if !self.claimed.contains_key(&digest(&file)) {
-                self.see_to_stale(&file);
+                self.handle_stale(&file);
             }
         }
         if self.options.pattern.is_default {
             for (_, folder) in
                 stale::numbered_folders(&self.folder.root).filter(|(index, _)| !is_current(*index))
             {
-                self.see_to_stale(&folder);
+                self.handle_stale(&folder);
             }
         }
     }
 
-    fn see_to_stale(&mut self, path: &Path) {
+    fn handle_stale(&mut self, path: &Path) {
         let case = format!("{} is not from these jobs", path.display());
         match self.options.overwrite.then(|| self.folder.move_aside(path)) {
             Some(Ok(())) => {}
@@ -324,15 +324,15 @@ fn save_by_id(
     file: &str,
     body: Body<'_>,
     attributes: Attributes,
-) -> Result<(), Unsaved> {
+) -> Result<(), SaveError> {
     let (id, mut number) = (format!("job-{}.{}", job.batch, job.index), 1);
     loop {
         let place = if number == 1 { id.clone() } else { format!("{id}-{number}") };
         let was_there = folder.path(&place).symlink_metadata().is_ok();
         match folder.save(&format!("{place}/{file}"), body, attributes, Replace::Nothing) {
-            Err(Unsaved::Differs(_)) => number += 1,
+            Err(SaveError::Differs(_)) => number += 1,
             // On a full disk, each further try would only leave another empty folder.
-            Err(Unsaved::Unwritable(_)) if was_there && number < 3 => number += 1,
+            Err(SaveError::Unwritable(_)) if was_there && number < 3 => number += 1,
             saved => return saved,
         }
     }

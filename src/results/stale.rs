@@ -58,7 +58,7 @@ pub fn numbered_folders(root: &Path) -> impl Iterator<Item = (u64, PathBuf)> + u
 }
 
 /// Refuses a submission whose results are certain to collide with earlier results or with the user's files.
-pub fn check_room(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
+pub fn check_no_collisions(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
     const FIX: &str = "nothing was submitted. Choose another --into, or add --overwrite";
     if !fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
         return Ok(());

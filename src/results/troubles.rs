@@ -6,7 +6,7 @@ use crate::terminal::{counted, note};
 use std::path::Path;
 
 /// The maximum number of unsaved files that are listed by name.
-const NAMED: usize = 20;
+const MAX_LISTED_FILES: usize = 20;
 
 /// How often something has happened, and the first case.
 #[derive(Default)]
@@ -29,7 +29,7 @@ impl Tally {
 }
 
 #[derive(Default)]
-pub struct Troubles {
+pub struct SaveErrors {
     /// These three kinds are saved as `job-ID/FILE`.
     pub differing: Tally,
     pub misnamed: Tally,
@@ -37,14 +37,14 @@ pub struct Troubles {
     pub stale: Tally,
     unsaved: u64,
     named: Vec<String>,
-    is_servers: bool,
+    is_server_error: bool,
 }
 
-impl Troubles {
-    pub fn add_unsaved(&mut self, why: String, is_servers: bool) {
+impl SaveErrors {
+    pub fn add_unsaved(&mut self, why: String, is_server_error: bool) {
         self.unsaved += 1;
-        self.is_servers |= is_servers;
-        self.named.extend((self.named.len() < NAMED).then_some(why));
+        self.is_server_error |= is_server_error;
+        self.named.extend((self.named.len() < MAX_LISTED_FILES).then_some(why));
     }
 
     pub fn verdict(&self, root: &Path) -> Result {
@@ -66,7 +66,7 @@ impl Troubles {
         ];
         match lines.into_iter().flatten().collect::<Vec<_>>().join("\n") {
             message if message.is_empty() => Ok(()),
-            message => Err(if self.is_servers { Exit::Server } else { Exit::Usage }.because(message)),
+            message => Err(if self.is_server_error { Exit::Server } else { Exit::Usage }.because(message)),
         }
     }
 }

@@ -5,10 +5,10 @@ use serde::Serialize;
 use space_server::replay::{Job, Run, Scenario};
 
 /// For the slowdown, a job counts as running at least this many seconds. Otherwise very short jobs would dominate the mean.
-const SHORT: f64 = 10.0;
+const SLOWDOWN_MIN_SECONDS: f64 = 10.0;
 
 #[derive(Serialize)]
-pub struct Figures {
+pub struct ReplayStats {
     pub policy: String,
     pub mode: &'static str,
     pub jobs: usize,
@@ -50,7 +50,7 @@ fn lower_bound(Scenario { jobs, sites, .. }: &Scenario<'_>, workflow: Option<&Wo
         .fold(work / power, f64::max)
 }
 
-impl Figures {
+impl ReplayStats {
     /// Jobs with at least `wide` CPUs also get separate statistics. In a workflow, a job's wait starts when its parents end.
     pub fn new(
         scenario: &Scenario<'_>,
@@ -69,7 +69,7 @@ impl Figures {
             waits
         };
         let slowdown = |(job, run): (&Job, &Run)| {
-            (seconds(run.end - job.submit) / seconds(run.end - run.start).max(SHORT)).max(1.0)
+            (seconds(run.end - job.submit) / seconds(run.end - run.start).max(SLOWDOWN_MIN_SECONDS)).max(1.0)
         };
         let (all, wide, makespan) =
             (waits(0), waits(wide), seconds(runs.iter().map(|run| run.end).max().unwrap_or(0)));

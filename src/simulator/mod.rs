@@ -7,7 +7,7 @@ pub mod sites;
 pub mod trace;
 pub mod workflow;
 
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use crate::input::{read_checked, read_stream};
 use crate::terminal::input_name;
 use std::path::Path;

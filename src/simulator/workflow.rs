@@ -1,10 +1,10 @@
 //! Converts a workflow for the simulator, in which every job succeeds and takes its declared time.
 
 use super::milliseconds;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::{counted, warn};
 use space_client::{Edge, When};
-use space_model::workflow::{Node, Outline, Stage, stem};
+use space_model::workflow::{CompiledStep, Node, StepGraph, stem};
 use space_server::replay::{Job, Run};
 use std::collections::HashMap;
 
@@ -14,12 +14,12 @@ const MOST_JOBS: u64 = 10_000_000;
 
 pub struct Workflow {
     pub steps: Vec<Node>,
-    outline: Outline,
+    outline: StepGraph,
 }
 
 /// Removes the steps that run only after a failure. Keeps the first option of a `first-of`, and all rounds of a repeat.
-fn without_branches(mut stages: Vec<Stage>) -> Result<Vec<Stage>> {
-    let outline = Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
+fn without_failure_branches(mut stages: Vec<CompiledStep>) -> Result<Vec<CompiledStep>> {
+    let outline = StepGraph::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let mut runs = vec![true; stages.len()];
     for number in outline.order.iter().copied() {
         let node = &mut stages[number].node;
@@ -41,7 +41,7 @@ fn without_branches(mut stages: Vec<Stage>) -> Result<Vec<Stage>> {
         node.after.extend(chosen);
     }
     let is_kept = |edge: &Edge| outline.number(&edge.from).is_some_and(|parent| runs[parent]);
-    for Stage { node, .. } in &mut stages {
+    for CompiledStep { node, .. } in &mut stages {
         for edges in [&mut node.after, &mut node.after_each] {
             *edges =
                 edges.drain(..).filter(is_kept).map(|edge| Edge::new(edge.from, When::Success)).collect();
@@ -53,10 +53,10 @@ fn without_branches(mut stages: Vec<Stage>) -> Result<Vec<Stage>> {
 
 impl Workflow {
     /// Builds the workflow, and returns it with its jobs.
-    pub fn new(stages: Vec<Stage>) -> Result<(Self, Vec<Job>)> {
+    pub fn new(stages: Vec<CompiledStep>) -> Result<(Self, Vec<Job>)> {
         let (mut steps, mut jobs, mut tasks) = (Vec::new(), Vec::new(), HashMap::new());
         let (mut untimed, mut fanned) = (0, 0);
-        for Stage { mut node, jobs: specs } in without_branches(stages)? {
+        for CompiledStep { mut node, jobs: specs } in without_failure_branches(stages)? {
             if jobs.len() as u64 + node.jobs > MOST_JOBS {
                 usage!("a workflow is simulated with at most {MOST_JOBS} jobs");
             }
@@ -86,7 +86,7 @@ impl Workflow {
         ] {
             (count > 0).then(|| warn(format_args!("{} {what}", counted(count, "step"))));
         }
-        let outline = Outline::new(&steps.iter().collect::<Vec<_>>())?;
+        let outline = StepGraph::new(&steps.iter().collect::<Vec<_>>())?;
         Ok((Self { steps, outline }, jobs))
     }
 

@@ -21,7 +21,7 @@ pub fn listed(names: &[String]) -> String {
 }
 
 /// Strips a placeholder's path modifier, so `file/.` becomes `file`.
-fn uncut(placeholder: &str) -> &str {
+fn strip_path_modifier(placeholder: &str) -> &str {
     placeholder.trim_end_matches(['/', '.'])
 }
 
@@ -79,8 +79,10 @@ fn is_doubled(text: &str, at: usize, name: &str) -> bool {
 pub fn first_placeholder(draft: &Draft) -> Option<&str> {
     let single =
         draft.texts().flat_map(|text| candidates(text).filter(|(at, name)| !is_doubled(text, *at, name)));
-    let could_be =
-        |name: &&str| is_word(uncut(name)) || uncut(name).bytes().all(|byte| byte.is_ascii_digit());
+    let could_be = |name: &&str| {
+        is_word(strip_path_modifier(name))
+            || strip_path_modifier(name).bytes().all(|byte| byte.is_ascii_digit())
+    };
     // `{round}` is filled in later, for steps that repeat.
     single.map(|(_, name)| name).filter(|name| *name != "round").find(could_be)
 }
@@ -108,10 +110,10 @@ pub fn check(draft: &mut Draft) -> Result {
     // `{}` and `{2}` are common in other languages, so they count as mistakes only if a sweep source is otherwise unused.
     let is_unknown = |placeholder: &str| {
         bindings.lookup(placeholder).is_none()
-            && !(repeats && uncut(placeholder).eq_ignore_ascii_case("round"))
+            && !(repeats && strip_path_modifier(placeholder).eq_ignore_ascii_case("round"))
     };
     let is_position = |name: &str| name.parse().is_ok_and(|number| (1..=count).contains(&number));
-    let is_mistake = |placeholder: &str| match uncut(placeholder) {
+    let is_mistake = |placeholder: &str| match strip_path_modifier(placeholder) {
         _ if !is_unknown(placeholder) => false,
         name if names.iter().any(|known| !known.starts_with('#') && resembles(name, known)) => true,
         // `{1}` may be part of a regular expression, but `{1.}` cannot be.
@@ -125,7 +127,7 @@ pub fn check(draft: &mut Draft) -> Result {
         let is_shell_code = Some(text) == code || draft.spec.setup.iter().any(|line| line == text);
         let is_code = is_language && draft.spec.arguments.iter().any(|argument| argument == text);
         let is_stray = |(at, name): &(usize, &str)| {
-            is_word(uncut(name))
+            is_word(strip_path_modifier(name))
                 && is_unknown(name)
                 && !is_doubled(text, *at, name)
                 && is_in_plain_word(text, *at, is_shell_code)

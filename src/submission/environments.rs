@@ -2,7 +2,7 @@
 //! that prove that they see the same folders.
 
 use super::templates::Draft;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::note;
 use space_client::{Client, JobSpec};
 use space_model::spec::{SharedFolders, Values, shell_quote};
@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 /// How long takers have to say whether they see a folder.
-const ANSWERING: Duration = Duration::from_secs(5);
+const FOLDER_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn is_environment(folder: &Path) -> bool {
     folder.join("pyvenv.cfg").is_file() || folder.join("conda-meta").is_dir()
@@ -124,7 +124,7 @@ fn with_alternatives(spec: &mut JobSpec, mut visit: impl FnMut(&mut JobSpec)) {
 }
 
 /// Drops the shared-folder requirements for `--local`, whose taker sees every folder and inherits the active environment.
-pub fn assume_seen<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>) {
+pub fn clear_shared_folders<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>) {
     specs.into_iter().for_each(|spec| with_alternatives(spec, |spec| spec.shared_folders.clear()));
 }
 
@@ -142,7 +142,7 @@ async fn takers_seeing(
     loop {
         let sightings = client.check_folders(folders.clone()).await?;
         let is_enough = !sightings.takers.is_empty() && suffice(&sightings.takers);
-        if is_enough || sightings.pending == 0 || began.elapsed() > ANSWERING {
+        if is_enough || sightings.pending == 0 || began.elapsed() > FOLDER_CHECK_TIMEOUT {
             return Ok(is_enough);
         }
         sleep(began.elapsed().clamp(Duration::from_millis(5), Duration::from_millis(500))).await;
@@ -150,7 +150,10 @@ async fn takers_seeing(
 }
 
 /// Fills in the missing fingerprints of shared folders, and tells the user of each folder that no connected taker sees.
-pub async fn identify<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>, client: &Client) -> Result {
+pub async fn fingerprint_shared_folders<'a>(
+    specs: impl IntoIterator<Item = &'a mut JobSpec>,
+    client: &Client,
+) -> Result {
     let (mut specs, mut folders) = (Vec::from_iter(specs), SharedFolders::new());
     for spec in specs.iter().flat_map(|spec| spec.alternatives().chain([&**spec])) {
         for (path, _) in spec.shared_folders.iter().filter(|(_, print)| print.is_empty()) {
@@ -177,7 +180,7 @@ pub async fn identify<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>, clie
 }
 
 /// The environments that are active in the user's shell.
-pub struct Active {
+pub struct ActiveEnvironments {
     /// The one that comes first on `PATH` is last.
     prefixes: Vec<String>,
     folders: SharedFolders,
@@ -205,7 +208,7 @@ fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
         && spec.tags.iter().all(|tag| taker.tags.contains(tag))
 }
 
-impl Active {
+impl ActiveEnvironments {
     /// Returns None if no environment is active, or if none of these jobs would use it.
     pub fn find<'a>(mut specs: impl Iterator<Item = &'a JobSpec>) -> Result<Option<Self>> {
         let named =

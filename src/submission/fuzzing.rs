@@ -1,7 +1,7 @@
 //! Exposes the parsers of users' files to the fuzzer, without touching the file system.
 
 use super::split::{self, Records};
-use super::steps::{self, Written};
+use super::steps::{self, ParsedStep};
 use super::table;
 use super::templates::{Draft, command_lines};
 use space_client::{Axis, JobSpec, Workflow};
@@ -22,7 +22,7 @@ fn as_sweep(axis: Axis) -> Option<()> {
 /// The steps' options could name files, so each step gets a plain job in their place.
 fn as_workflow(bytes: &[u8]) -> Option<()> {
     let mut workflow = Workflow::new();
-    for Written { mut step, options } in steps::read(bytes, ORIGIN).ok()?.1 {
+    for ParsedStep { mut step, options } in steps::read(bytes, ORIGIN).ok()?.1 {
         step.jobs.extend(options.map(|_| JobSpec::program("true")));
         workflow.steps.push(step);
     }

@@ -10,7 +10,7 @@ use space_model::spec::{Input, braced, scheme};
 use std::path::{Component, Path, PathBuf};
 
 /// What the user gave for an input. It may hold placeholders.
-pub struct Wanted {
+pub struct UnresolvedInput {
     pub text: String,
     /// For a path in a JSDL file, that file's folder.
     pub beside: Option<PathBuf>,
@@ -18,7 +18,7 @@ pub struct Wanted {
     found_as: Option<String>,
 }
 
-impl Wanted {
+impl UnresolvedInput {
     pub fn beside_jsdl(folder: &Path, path: &str) -> Self {
         Self { text: path.into(), beside: Some(folder.into()), found_as: None }
     }
@@ -74,7 +74,7 @@ pub fn expand(pattern: &str) -> Result<Vec<(String, PathBuf)>> {
 }
 
 fn want(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
-    draft.wanted.push((draft.spec.inputs.len(), Wanted { text, beside: None, found_as }));
+    draft.wanted.push((draft.spec.inputs.len(), UnresolvedInput { text, beside: None, found_as }));
     draft.spec.inputs.push(Input::new(name, ""));
 }
 

@@ -6,7 +6,7 @@ use crate::terminal::{Out, counted, note, printable};
 use serde_json::json;
 use space_client::JobSpec;
 use space_model::spec::{Bindings, shell_quote};
-use space_model::workflow::{Node, Outline, Stage};
+use space_model::workflow::{CompiledStep, Node, StepGraph};
 use std::collections::BTreeSet;
 
 /// A job's place in a workflow.
@@ -63,11 +63,11 @@ pub fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
 }
 
 /// Prints a workflow's jobs. A step that fans out is printed once, with its placeholders unfilled.
-pub fn show_steps(out: &mut Out, json: bool, stages: &[Stage]) -> Result {
-    let outline = Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
+pub fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
+    let outline = StepGraph::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let firsts: Vec<u64> =
         stages.iter().scan(1, |next, stage| Some(std::mem::replace(next, *next + stage.node.jobs))).collect();
-    for (number, Stage { node, jobs }) in stages.iter().enumerate() {
+    for (number, CompiledStep { node, jobs }) in stages.iter().enumerate() {
         let (whole, each) = outline.parents[number].split_at(node.after.len());
         let waits_for = |position: u64| {
             let (mut steps, mut seen) = (whole.to_vec(), BTreeSet::new());

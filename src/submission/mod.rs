@@ -30,9 +30,9 @@ pub use settings::Settings;
 pub use templates::{is_job_file, sorted_entries};
 pub use uploads::Uploads;
 
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::{Out, input_name};
-use environments::Active;
+use environments::ActiveEnvironments;
 use space_client::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use space_model::limits;
 use std::path::Path;
@@ -62,9 +62,9 @@ impl Work {
 
     /// Submits the jobs. They run in the user's active virtualenv or conda environment if a taker sees it.
     async fn submit_from_shell(mut self, batch: &BatchOptions, client: &Client) -> Result<BatchStatus> {
-        environments::identify(self.specs(), client).await?;
+        environments::fingerprint_shared_folders(self.specs(), client).await?;
         let specs: Vec<&JobSpec> = self.specs().into_iter().map(|spec| &*spec).collect();
-        let Some(active) = Active::find(specs.iter().copied())? else {
+        let Some(active) = ActiveEnvironments::find(specs.iter().copied())? else {
             return Ok(self.submit(batch, client).await?);
         };
         let is_seen = active.is_seen(&specs, client).await?;
@@ -112,7 +112,7 @@ pub async fn changes(
         command.split_first().map(|(program, arguments)| templates::command(program, arguments, shell));
     let mut uploads = Uploads::new(Some(client.clone()));
     let mut changes = read_changes(settings, draft.unwrap_or_default(), &mut uploads).await?;
-    environments::identify([&mut changes], client).await?;
+    environments::fingerprint_shared_folders([&mut changes], client).await?;
     uploads.send(client).await?;
     Ok(changes)
 }
@@ -159,12 +159,12 @@ async fn resolve(drafts: Vec<Draft>, settings: &Settings, uploads: &mut Uploads)
 fn check_sizes<'a>(specs: impl IntoIterator<Item = &'a JobSpec>) -> Result {
     let mut longest = 0;
     for spec in specs {
-        spec.check_weight()?;
+        spec.check_spec_size()?;
         if spec.sweep.is_empty() || spec.count() == 0 {
             continue;
         }
         longest = spec.listed_values().map(String::len).fold(longest, usize::max);
-        let braces = spec.most_placeholders();
+        let braces = spec.max_placeholders();
         if braces * longest > limits::FILLED_BYTES {
             usage!(
                 "with a value of {longest} bytes in each of {braces} braces, a job could pass the limit of {} bytes; pass long values as files",
@@ -251,7 +251,7 @@ impl Submission {
 
     /// Adapts the submission to `--local`, whose taker shares the user's folders and variables.
     pub fn local(mut self) -> Self {
-        environments::assume_seen(self.work.specs());
+        environments::clear_shared_folders(self.work.specs());
         Self { is_local: true, ..self }
     }
 

@@ -2,7 +2,7 @@
 
 use super::sources::Sources;
 use super::{GoalOptions, Settings};
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, Command, FromArgMatches};
 use space_client::{BatchOptions, Edge, Id};

@@ -2,7 +2,7 @@
 //! UTF-8, and matches only folders with a final `**`.
 
 use super::sorted_entries;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use glob::{MatchOptions, Pattern};
 use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};

@@ -3,7 +3,7 @@
 use super::environments;
 use super::recovery::Recovery;
 use super::templates::Draft;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use clap::Args;
 use space_client::Access;
 use space_model::spec::Output;

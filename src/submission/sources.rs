@@ -4,7 +4,7 @@ use super::inputs::{expand, staged_name};
 use super::split::{self, Records};
 use super::templates::{Draft, Origins};
 use super::{JobOptions, Uploads, braces, table, workbook};
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::input::{is_workbook, read_list, read_table};
 use crate::terminal::{input_name, warn};
 use clap::{Arg, ArgAction, ArgMatches, Command};
@@ -73,7 +73,7 @@ impl clap::FromArgMatches for Sources {
 
 /// The axes that the options give, and the inputs that stage their files.
 #[derive(Clone, Default)]
-pub struct Swept {
+pub struct SweepAxes {
     axes: Vec<Axis>,
     inputs: Vec<Input>,
     /// The names of the values that are pieces of a file.
@@ -81,7 +81,7 @@ pub struct Swept {
     origins: Arc<Origins>,
 }
 
-impl Swept {
+impl SweepAxes {
     pub fn add_to(self, draft: &mut Draft) -> Result {
         draft.has_own_values &= self.axes.is_empty();
         draft.origins = self.origins;
@@ -149,14 +149,14 @@ fn table_in(option: &str, encoding: Option<&str>, is_column: &dyn Fn(&str) -> bo
     table.within(input_name(path))
 }
 
-pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads) -> Result<Swept> {
+pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads) -> Result<SweepAxes> {
     let is_named = |option: &str| matches!(option, "param" | "table");
     let several = options.sources.0.iter().filter(|(option, _)| !is_named(option)).count() > 1;
     let used = |name: &str| drafts.iter().flat_map(Draft::texts).any(|text| mentions(text, name));
     let (encoding, params) =
         (options.encoding.as_deref(), options.sources.0.iter().filter(|(option, _)| *option == "param"));
     let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
-    let (mut swept, mut unnamed) = (Swept::default(), 0);
+    let (mut swept, mut unnamed) = (SweepAxes::default(), 0);
     for (option, value) in &options.sources.0 {
         unnamed += usize::from(!is_named(option));
         let name = if several { unnamed.to_string() } else { String::new() };

@@ -1,7 +1,7 @@
 //! Cuts a file into pieces of whole records, in constant memory. Nothing is decoded, so the pieces, joined,
 //! are the file's bytes.
 
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::input::{is_stream, read_ahead};
 use crate::terminal::{input_name, open_input};
 use space_model::limits;

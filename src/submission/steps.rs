@@ -31,7 +31,7 @@ const OF_ONE_STEP: [&str; 11] = [
 const OWN_KEYS: [&str; 7] = ["command", "jsdl", "first-of", "estimate", "repeat", "until", "repeat-from"];
 
 /// A parsed step whose options have not been turned into jobs yet. A `first-of` step has no options.
-pub struct Written {
+pub struct ParsedStep {
     pub step: Step,
     pub options: Option<JobOptions>,
 }
@@ -89,7 +89,7 @@ fn output<'a>(text: &'a str, scheme: &str) -> Option<(&'a str, &'a str)> {
 }
 
 /// If the value refers to another step's outputs, as in `step:NAME/PATH`, adds it to `step` and returns true.
-fn take_output(step: &mut Step, key: &str, value: &str) -> Result<bool, Invalid> {
+fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, Invalid> {
     let (source, name) = value.rsplit_once('=').filter(|_| key == "input").unwrap_or((value, ""));
     match (key, output(source, "step:"), output(source, "previous:")) {
         ("input", Some((from, path)), _) => *step = std::mem::take(step).input(from, path, name),
@@ -147,7 +147,7 @@ impl Reader<'_> {
         })
     }
 
-    fn step(&mut self, table: &DeTable<'_>, at: usize, defaults: &[String]) -> Result<Written> {
+    fn step(&mut self, table: &DeTable<'_>, at: usize, defaults: &[String]) -> Result<ParsedStep> {
         let (mut step, mut arguments, mut command) = (Step::default(), defaults.to_vec(), Vec::new());
         let (mut rounds, mut until, mut from) = (None, None, None);
         for (key, value, at) in in_order(table) {
@@ -170,7 +170,7 @@ impl Reader<'_> {
                     _ if OF_BATCH.contains(&key) => {
                         invalid!("it holds for the whole workflow; put it above the first step")
                     }
-                    _ if take_output(&mut step, key, &word)? => {}
+                    _ if add_step_reference(&mut step, key, &word)? => {}
                     _ => self.add_option(&mut arguments, key, word)?,
                 }
                 Ok(())
@@ -205,12 +205,12 @@ impl Reader<'_> {
         );
         let options =
             options.map_err(|error| self.problem(at, error.within(format!("step {}", step.name).trim())))?;
-        Ok(Written { step, options })
+        Ok(ParsedStep { step, options })
     }
 }
 
 /// Returns the options above the first step, and the steps.
-pub fn read(bytes: &[u8], origin: &str) -> Result<(JobOptions, Vec<Written>)> {
+pub fn read(bytes: &[u8], origin: &str) -> Result<(JobOptions, Vec<ParsedStep>)> {
     let text = &*text::decode(bytes, None).map_err(|error| error.within(origin))?;
     let text = &if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
     let parser = Command::new("step").no_binary_name(true).args_override_self(true).disable_help_flag(true);

@@ -1,7 +1,7 @@
 //! Resolves inputs whose paths contain placeholders and so differ from job to job, as with a sample sheet.
 
 use super::Uploads;
-use super::inputs::{Wanted, source, staged_name};
+use super::inputs::{UnresolvedInput, source, staged_name};
 use super::templates::Origins;
 use crate::failure::{Result, usage};
 use space_client::{Axis, JobSpec};
@@ -53,7 +53,7 @@ fn beside_origin(text: &str, index: u64, row: &[(String, String)], origins: &Ori
 /// hidden column of it, and so does the name unless the user gave one.
 pub async fn resolve(
     spec: &mut JobSpec,
-    (number, wanted): (usize, &Wanted),
+    (number, wanted): (usize, &UnresolvedInput),
     span: Range<usize>,
     (first_index, origins): (u64, &Origins),
     uploads: &mut Uploads,

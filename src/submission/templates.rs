@@ -1,8 +1,8 @@
 //! Reads the initial job descriptions from JSDL files, a command, or a file of commands.
 
 use super::JobOptions;
-use super::inputs::Wanted;
-use crate::failure::{Result, Within, usage};
+use super::inputs::UnresolvedInput;
+use crate::failure::{ErrorContext, Result, usage};
 use crate::input::{read_list, read_up_to};
 use crate::terminal::{counted, input_name, warn};
 use space_client::{Axis, JobSpec, Source};
@@ -23,7 +23,7 @@ pub struct Draft {
     /// Where it came from, such as a file name, for error messages.
     pub origin: String,
     /// The inputs that have no source yet, with their positions in `spec.inputs`.
-    pub wanted: Vec<(usize, Wanted)>,
+    pub wanted: Vec<(usize, UnresolvedInput)>,
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,
     /// The variables that `--env NAME` passes on. Braces in their values are not placeholders.
@@ -64,8 +64,9 @@ impl Draft {
         let relative = spec.inputs.iter().enumerate().filter(|(_, input)| {
             input.source.parse::<Source>().is_err() && space_model::spec::scheme(&input.source).is_none()
         });
-        let wanted =
-            relative.map(|(number, input)| (number, Wanted::beside_jsdl(beside, &input.source))).collect();
+        let wanted = relative
+            .map(|(number, input)| (number, UnresolvedInput::beside_jsdl(beside, &input.source)))
+            .collect();
         Self {
             has_own_values: !spec.sweep.is_empty(),
             spec,

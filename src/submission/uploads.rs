@@ -1,6 +1,6 @@
 //! Collects and uploads the files that a submission needs. Each is hashed once, and sent only if the server lacks it.
 
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_client::{Client, Id, Source, hash_file};
 use space_model::limits;

@@ -1,9 +1,9 @@
 //! Reads a workflow file in TOML or XML, and resolves its steps' inputs.
 
-use super::steps::{self, Written};
+use super::steps::{self, ParsedStep};
 use super::templates::{self, Draft, LaterValues};
 use super::{JobOptions, Uploads};
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::input::read_checked;
 use crate::terminal::{input_name, warn};
 use space_client::Workflow;
@@ -61,9 +61,9 @@ impl Contents {
 }
 
 /// A guard that changes the current folder to a file's folder, so that relative paths in the file resolve from there.
-struct Beside(PathBuf);
+struct CurrentDirGuard(PathBuf);
 
-impl Beside {
+impl CurrentDirGuard {
     fn enter(file: &Path) -> Result<Option<Self>> {
         let Some(folder) = file.parent().filter(|folder| !folder.as_os_str().is_empty()) else {
             return Ok(None);
@@ -78,15 +78,15 @@ impl Beside {
     }
 }
 
-impl Drop for Beside {
+impl Drop for CurrentDirGuard {
     fn drop(&mut self) {
         std::env::set_current_dir(&self.0).ok();
     }
 }
 
-async fn from_toml(written: Vec<Written>, origin: &str, uploads: &mut Uploads) -> Result<Workflow> {
+async fn from_toml(written: Vec<ParsedStep>, origin: &str, uploads: &mut Uploads) -> Result<Workflow> {
     let (mut workflow, mut rest) = (Workflow::new(), Vec::new());
-    for Written { mut step, options } in written {
+    for ParsedStep { mut step, options } in written {
         let mut drafts = Vec::new();
         if let Some(options) = &options {
             let lines = step.fan.iter_mut().filter(|fan| fan.over == Over::Lines);
@@ -138,7 +138,7 @@ pub async fn read(
     encoding: Option<&String>,
     uploads: &mut Uploads,
 ) -> Result<(Workflow, JobOptions)> {
-    let (origin, _beside) = (&*input_name(file), Beside::enter(file)?);
+    let (origin, _beside) = (&*input_name(file), CurrentDirGuard::enter(file)?);
     match contents {
         Contents::Toml(bytes) => {
             let (options, mut written) = steps::read(&bytes, origin)?;

@@ -1,7 +1,7 @@
 //! Makes a `--cwd` with placeholders absolute, unless it starts with a placeholder whose values are absolute already.
 
 use super::templates::Draft;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use space_client::Axis;
 use space_model::spec::{Bindings, Values, braced};
 use std::collections::BTreeSet;

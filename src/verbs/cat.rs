@@ -3,7 +3,7 @@
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, followers, jobs};
-use crate::results::{Gaps, print_stream, warn_if_cut};
+use crate::results::{MissingResults, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
@@ -33,7 +33,8 @@ impl Cat {
         if context.json {
             usage!("outputs are printed as they are; `space jobs --json` prints JSON");
         }
-        let (client, out, mut gaps) = (context.connect.client()?, &mut context.out, Gaps::default());
+        let (client, out, mut gaps) =
+            (context.connect.client()?, &mut context.out, MissingResults::default());
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
         let ids = self.ids.required(&client).await?;
         let clients =
@@ -62,7 +63,7 @@ impl Cat {
         client: &Client,
         id: Id,
         stream: Stream,
-        gaps: &mut Gaps,
+        gaps: &mut MissingResults,
         out: &mut Out,
     ) -> Result {
         let Some(first) = jobs(client, Some(vec![id.clone()]), None).try_next().await? else { return Ok(()) };

@@ -1,8 +1,8 @@
 //! Implements `space data`, which stores files and folders on the server under names.
 
 use super::Context;
-use crate::failure::{Exit, Failure, Result, Within, after, usage};
-use crate::results::{Attributes, Body, Folder, Replace, Unsaved, off_thread};
+use crate::failure::{ErrorContext, Exit, Failure, Result, after, usage};
+use crate::results::{Attributes, Body, Folder, Replace, SaveError, run_blocking};
 use crate::submission::Uploads;
 use crate::terminal::Table;
 use clap::Subcommand;
@@ -156,7 +156,7 @@ async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context
         }
     };
     let client = client.clone();
-    off_thread(move || save(&client, Folder::new(root), &files, replace)).await
+    run_blocking(move || save(&client, Folder::new(root), &files, replace)).await
 }
 
 /// Saves as many files as possible, and reports each one that fails.
@@ -166,12 +166,12 @@ fn save(client: &Client, mut folder: Folder, files: &[(String, Content)], replac
         let attributes = Attributes { mode: content.mode, modified: content.modified };
         let failure: Failure = match folder.save(name, Body::of(client, content), attributes, replace) {
             Ok(()) => continue,
-            Err(Unsaved::Differs(why)) => {
+            Err(SaveError::Differs(why)) => {
                 Exit::Usage.because(format_args!("{why}; to replace it, add --overwrite"))
             }
-            Err(Unsaved::Unwritable(why)) => Exit::Usage.because(why),
-            Err(Unsaved::Lost(why)) => Exit::Server.because(format_args!("{name} cannot be saved: {why}")),
-            Err(Unsaved::Server(error)) => return after(outcome, Err(error.into())),
+            Err(SaveError::Unwritable(why)) => Exit::Usage.because(why),
+            Err(SaveError::Lost(why)) => Exit::Server.because(format_args!("{name} cannot be saved: {why}")),
+            Err(SaveError::Server(error)) => return after(outcome, Err(error.into())),
         };
         outcome = after(outcome, Err(failure));
     }

@@ -1,7 +1,7 @@
 //! Implements `space deploy`, which starts, checks and stops takers on a list of hosts over ssh.
 
 use super::Context;
-use crate::failure::{Result, Within, usage, verdict};
+use crate::failure::{ErrorContext, Result, usage, verdict};
 use crate::input::read_up_to;
 use crate::terminal::{input_name, note, printable};
 use clap::{Args, ValueEnum};
@@ -16,7 +16,7 @@ use tokio::io::AsyncWriteExt;
 /// What runs on each host.
 const SCRIPT: &str = include_str!("deploy.sh");
 /// The timeout for one step on one host, such as copying the program.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
+const STEP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(300);
 const AT_ONCE: usize = 8;
 
 #[derive(Args)]
@@ -125,8 +125,8 @@ impl Remote<'_> {
             tokio::join!(async move { stdin?.write_all(input).await.ok() }, child.wait_with_output()).1
         };
         let silent =
-            |_| format!("it has not finished within {}", space_model::units::format_duration(PATIENCE));
-        let output = tokio::time::timeout(PATIENCE, talking)
+            |_| format!("it has not finished within {}", space_model::units::format_duration(STEP_TIMEOUT));
+        let output = tokio::time::timeout(STEP_TIMEOUT, talking)
             .await
             .map_err(silent)?
             .map_err(|error| error.to_string())?;

@@ -3,7 +3,9 @@
 use super::Context;
 use crate::failure::{Result, after};
 use crate::ids::{Ids, jobs};
-use crate::results::{Gaps, Options, Parts, Pattern, Saver, off_thread, parse_pattern, wait, warn_if_cut};
+use crate::results::{
+    MissingResults, Options, Parts, Pattern, Saver, parse_pattern, run_blocking, wait, warn_if_cut,
+};
 use crate::terminal::{counted, note};
 use clap::Args;
 use futures_util::TryStreamExt;
@@ -54,8 +56,8 @@ impl Fetch {
         };
         let mut saver = Saver::new(client.clone(), self.into, options);
         let mut jobs = jobs(&client, Some(ids.clone()), None);
-        let (saver, gaps) = off_thread(move || {
-            let (mut gaps, mut unfinished) = (Gaps::default(), BTreeSet::new());
+        let (saver, gaps) = run_blocking(move || {
+            let (mut gaps, mut unfinished) = (MissingResults::default(), BTreeSet::new());
             while let Some(job) = wait(jobs.try_next())? {
                 if gaps.note(&job) {
                     saver.save(&job, Parts::All)?;

@@ -1,7 +1,7 @@
 //! Implements `space graph`, which prints a workflow in Graphviz's DOT language.
 
 use super::Context;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::submission::read_workflow;
 use crate::terminal::{counted, printable};
 use clap::Args;
@@ -78,7 +78,7 @@ impl Graph {
             Some(id) => context.connect.client()?.steps(space_client::Id::clone(id)).await?,
             None if file != "-" && !file.exists() => usage!("{} is neither a batch nor a file", self.what),
             None => {
-                let step = |stage: space_model::workflow::Stage| {
+                let step = |stage: space_model::workflow::CompiledStep| {
                     let (name, jobs, fans_out) =
                         (stage.node.name.clone(), stage.node.jobs, stage.node.fan.is_some());
                     StepStatus { name, jobs, fans_out, ..StepStatus::default() }.with_edges_of(&stage.node)

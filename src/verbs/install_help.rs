@@ -1,6 +1,6 @@
 //! Implements `space install-help`, which writes man pages and shell completions.
 
-use crate::failure::{Result, Within};
+use crate::failure::{ErrorContext, Result};
 use crate::terminal::note;
 use clap::{Arg, Args, Command};
 use clap_complete::Shell;

@@ -1,7 +1,7 @@
 //! Implements `space jobs`, which lists jobs as a table, JSON or CSV.
 
 use super::{CHUNK, Context};
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::ids::{Ids, jobs};
 use crate::results::label;
 use crate::terminal::{Out, Table};
@@ -66,7 +66,7 @@ impl Jobs {
 }
 
 /// Puts `'` before a cell that a spreadsheet would otherwise run as a formula.
-fn as_text(cell: String) -> String {
+fn escape_formula(cell: String) -> String {
     let formula = cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r'])
         && space_model::template::number(&cell).is_none();
     if formula { format!("'{cell}") } else { cell }
@@ -96,7 +96,7 @@ async fn csv(listed: impl Fn() -> Items<JobInfo>, out: &mut Out) -> Result {
     let names = names.await?;
     let mut print = |cells: Vec<String>| {
         let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
-        writer.write_record(cells.into_iter().map(as_text)).within("the table")?;
+        writer.write_record(cells.into_iter().map(escape_formula)).within("the table")?;
         out.text(&String::from_utf8_lossy(&writer.into_inner().within("the table")?))
     };
     let column = |name: &String| match name.as_str() {

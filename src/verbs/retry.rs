@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// The maximum number of failed jobs whose inputs are compared with the local files.
-const COMPARED: usize = 100;
+const MAX_COMPARED_JOBS: usize = 100;
 
 #[derive(Args)]
 pub struct Retry {
@@ -53,7 +53,7 @@ async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Resu
     let normal = |name: &str| Path::new(".").join(name).components().collect::<PathBuf>();
     // Maps each input name of the failed jobs to the input, the first job that has it, and the number of jobs that do.
     let (mut inputs, mut compared) = (BTreeMap::new(), 0);
-    let mut failed = jobs(client, Some(ids), Some(Outcome::Failed)).take(COMPARED);
+    let mut failed = jobs(client, Some(ids), Some(Outcome::Failed)).take(MAX_COMPARED_JOBS);
     while let Some(job) = failed.try_next().await? {
         compared += 1;
         for input in client.spec(Id::Job(job.batch, job.index)).await?.inputs {

@@ -1,11 +1,12 @@
 //! Implements `space run`, which submits jobs, shows their progress, and prints and saves their results.
 
 use super::Context;
-use crate::failure::{Exit, Result, Within, after, verdict};
+use crate::failure::{ErrorContext, Exit, Result, after, verdict};
 use crate::local::{LocalTaker, with_local};
 use crate::progress::Progress;
 use crate::results::{
-    Collector, EarlyEnd, Options, Pattern, Saver, check_room, off_thread, parse_pattern, print_stream, title,
+    Collector, EarlyEnd, Options, Pattern, Saver, check_no_collisions, parse_pattern, print_stream,
+    run_blocking, title,
 };
 use crate::signals::interruptions;
 use crate::submission::{JobOptions, Submission};
@@ -24,7 +25,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot, watch};
 
 /// How long an interrupted command waits for a pipe or a server that does not answer.
-const STUCK: Duration = Duration::from_secs(3);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct Run {
@@ -83,7 +84,7 @@ impl Run {
         if self.overwrite || self.jobs.key.is_some() && !self.local {
             return Ok(());
         }
-        check_room(root, pattern, submission.specs())
+        check_no_collisions(root, pattern, submission.specs())
     }
 
     async fn submit_and_follow(
@@ -100,7 +101,7 @@ impl Run {
         let (is_saving, saving) = oneshot::channel::<()>();
         let server = (!self.local).then(|| client.clone());
         tokio::spawn(watch_signals(interruptions()?, end.clone(), saving, server, batch.clone()));
-        let interrupted = || Exit::Interrupted.because(fate(self.local, batch.get()));
+        let interrupted = || Exit::Interrupted.because(interruption_message(self.local, batch.get()));
         let submitted = tokio::select! {
             submitted = submission.submit(client) => submitted?,
             _ = early_end.wait_for(Option::is_some) => return Err(interrupted()),
@@ -124,7 +125,7 @@ impl Run {
             early_end: early_end.clone(),
             printed: printed.clone(),
         };
-        let collecting = tokio::spawn(off_thread(move || {
+        let collecting = tokio::spawn(run_blocking(move || {
             let _is_saving = is_saving;
             Ok(collector.run(printer))
         }));
@@ -226,24 +227,24 @@ async fn watch_signals(
     end.send_replace(Some(EarlyEnd::Interrupted));
     let outage = async {
         let Some((server, batch)) = server.as_ref().zip(batch.get()) else { return pending().await };
-        while let Ok(Ok(_)) = tokio::time::timeout(STUCK, server.status(*batch)).await {
-            tokio::time::sleep(STUCK).await;
+        while let Ok(Ok(_)) = tokio::time::timeout(SHUTDOWN_TIMEOUT, server.status(*batch)).await {
+            tokio::time::sleep(SHUTDOWN_TIMEOUT).await;
         }
     };
     tokio::select! {
-        _ = saving => tokio::time::sleep(STUCK).await,
+        _ = saving => tokio::time::sleep(SHUTDOWN_TIMEOUT).await,
         _ = signals.next(), if server.is_some() => {}
         () = outage => {}
     }
     // Standard error may be the pipe that is stuck.
-    let message = format!("space: {}\n", fate(server.is_none(), batch.get()));
+    let message = format!("space: {}\n", interruption_message(server.is_none(), batch.get()));
     let telling = tokio::task::spawn_blocking(move || std::io::stderr().write_all(message.as_bytes()));
     tokio::time::timeout(Duration::from_secs(1), telling).await.ok();
     std::process::exit(Exit::Interrupted as i32);
 }
 
 /// The message that tells the user what happens to the jobs after an interruption.
-fn fate(local: bool, batch: Option<&u64>) -> String {
+fn interruption_message(local: bool, batch: Option<&u64>) -> String {
     match batch {
         _ if local => "interrupted; what had finished is saved, and with --local the running jobs are stopped and the others dropped".into(),
         Some(batch) => format!(

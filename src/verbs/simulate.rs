@@ -1,8 +1,8 @@
 //! Implements `space simulate`, which replays a trace or a workflow through the scheduler and compares policies.
 
 use super::Context;
-use crate::failure::{Result, Within, usage};
-use crate::simulator::{chart, figures::Figures, read_text, sites, trace, workflow::Workflow};
+use crate::failure::{ErrorContext, Result, usage};
+use crate::simulator::{chart, figures::ReplayStats, read_text, sites, trace, workflow::Workflow};
 use crate::submission::workflow_in;
 use crate::terminal::{Table, counted, input_name, warn};
 use clap::{Args, ValueEnum};
@@ -54,7 +54,7 @@ pub struct Simulate {
     svg: Option<PathBuf>,
 }
 
-fn row(figures: &Figures) -> [String; 10] {
+fn row(figures: &ReplayStats) -> [String; 10] {
     let [makespan, bound] = [figures.makespan_seconds, figures.lower_bound_seconds]
         .map(|seconds| format!("{} d", format_amount(seconds / 86_400.0)));
     let waits = [
@@ -131,7 +131,7 @@ impl Simulate {
                 seed: self.seed,
             };
             let (runs, killed) = replay::run(&scenario).within(format_args!("the replay with {policy}"))?;
-            rows.push(Figures::new(&scenario, workflow.as_ref(), (&runs, killed), self.wide));
+            rows.push(ReplayStats::new(&scenario, workflow.as_ref(), (&runs, killed), self.wide));
             replays.push((policy, runs));
         }
         let header = [

@@ -3,7 +3,7 @@
 use super::{CHUNK, Context};
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
-use crate::progress::roughly;
+use crate::progress::format_estimate;
 use crate::results::title;
 use crate::terminal::{Out, Table, counted, note, printable};
 use clap::Args;
@@ -54,7 +54,7 @@ fn row(status: &BatchStatus) -> [String; 12] {
         failed,
         cancelled,
         skipped,
-        status.finish_seconds.map_or("-".into(), roughly),
+        status.finish_seconds.map_or("-".into(), format_estimate),
         status.created.strftime("%F %RZ").to_string(),
         status.owner.clone(),
         status.name.clone().unwrap_or_default(),
@@ -64,7 +64,7 @@ fn row(status: &BatchStatus) -> [String; 12] {
 fn remarks(status: &BatchStatus) -> impl Iterator<Item = String> {
     let finish = status.finish_seconds.zip(status.finish_spread_seconds).map(|(left, spread)| {
         let time = jiff::Timestamp::now().saturating_add(seconds(left)).unwrap_or(jiff::Timestamp::MAX);
-        format!("expected to finish at {}, give or take {}", time.strftime("%F %TZ"), roughly(spread))
+        format!("expected to finish at {}, give or take {}", time.strftime("%F %TZ"), format_estimate(spread))
     });
     let deadline = status.deadline.zip(status.probability).map(|(deadline, probability)| {
         format!("deadline: {}, with a probability of {probability}", deadline.strftime("%F %TZ"))

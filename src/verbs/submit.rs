@@ -1,7 +1,7 @@
 //! Implements `space submit`, which submits jobs once or watches a folder for JSDL files.
 
 use super::Context;
-use crate::failure::{Exit, Result, Within, usage};
+use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::submission::{JobOptions, Submission, is_job_file, sorted_entries};
 use crate::terminal::{note, warn};
 use clap::Args;
@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 /// How often a watched folder is polled. File notifications are not used, since they fail on network file systems.
-const LOOK: Duration = Duration::from_millis(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
-const RETRY_LOOKS: u64 = 10;
+const RETRY_POLLS: u64 = 10;
 
 #[derive(Args)]
 pub struct Submit {
@@ -60,7 +60,7 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
     let folder = folder.canonicalize().within(folder.display())?;
     client.info().await?;
     note(format_args!("watching {} for .jsdl and .xml files", folder.display()));
-    let mut seen: HashMap<PathBuf, Seen> = HashMap::new();
+    let mut seen: HashMap<PathBuf, WatchedFile> = HashMap::new();
     loop {
         let mut earlier = std::mem::take(&mut seen);
         for path in sorted_entries(&folder)?.into_iter().filter(|path| is_job_file(path)) {
@@ -69,14 +69,14 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
             else {
                 continue;
             };
-            let mut file = earlier.remove(&path).filter(|file| file.state == state).unwrap_or(Seen {
+            let mut file = earlier.remove(&path).filter(|file| file.state == state).unwrap_or(WatchedFile {
                 state,
                 looks: 0,
                 submitted: false,
                 problem: String::new(),
             });
             // A failed submission is retried periodically, since its input files may not have arrived yet.
-            if !file.submitted && file.looks % RETRY_LOOKS == 1 && state.0 > 0 {
+            if !file.submitted && file.looks % RETRY_POLLS == 1 && state.0 > 0 {
                 match submit_found(&path, options, client, context).await {
                     Ok(()) => file.submitted = true,
                     Err(failure) if failure.exit == Exit::PipeClosed => return Err(failure),
@@ -90,12 +90,12 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
             file.looks += 1;
             seen.insert(path, file);
         }
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
 /// A file in a watched folder.
-struct Seen {
+struct WatchedFile {
     /// The file's size and modification time. `looks` counts the polls for which they have not changed.
     state: (u64, Option<SystemTime>),
     looks: u64,

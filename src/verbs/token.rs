@@ -1,7 +1,7 @@
 //! Implements `space token`, which creates, lists, revokes and replaces tokens.
 
 use super::Context;
-use crate::failure::{Result, Within, usage};
+use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::{Table, note, warn};
 use clap::{Args, Subcommand};
 use space_client::{Client, NewToken, Role, TokenInfo};
@@ -46,7 +46,12 @@ impl NewFile {
 }
 
 /// Prints a new token, and writes its access file.
-fn hand_out(info: &TokenInfo, file: Option<NewFile>, client: &Client, context: &mut Context) -> Result {
+fn print_and_save_token(
+    info: &TokenInfo,
+    file: Option<NewFile>,
+    client: &Client,
+    context: &mut Context,
+) -> Result {
     let token = info.token.as_deref().unwrap_or_default();
     if context.json { context.out.json(info) } else { context.out.line(token) }?;
     let Some(NewFile(mut file, path)) = file else { return Ok(()) };
@@ -110,7 +115,7 @@ impl Create {
         {
             warn(format_args!("there is no space {space} yet; create it with `space spaces create {space}`"));
         }
-        hand_out(&info, file, client, context)
+        print_and_save_token(&info, file, client, context)
     }
 }
 
@@ -152,7 +157,7 @@ impl Token {
             }
             Self::ReplaceAdmin { access_file } => {
                 let file = access_file.as_deref().map(NewFile::begin).transpose()?;
-                hand_out(&client.replace_admin_token().await?, file, &client, context)?;
+                print_and_save_token(&client.replace_admin_token().await?, file, &client, context)?;
                 note(
                     "each server's access.toml has the new token; earlier copies of that file no longer work",
                 );

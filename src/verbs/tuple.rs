@@ -1,7 +1,7 @@
 //! Implements `space tuple`, which writes, reads, takes, counts and watches tuples.
 
 use super::Context;
-use crate::failure::{Exit, Result, Within};
+use crate::failure::{ErrorContext, Exit, Result};
 use crate::input::read_up_to;
 use crate::submission::priority;
 use crate::terminal::{input_name, note};

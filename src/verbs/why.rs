@@ -3,7 +3,7 @@
 use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
-use crate::progress::roughly;
+use crate::progress::format_estimate;
 use crate::results::title;
 use crate::terminal::{Out, counted, printable};
 use clap::Args;
@@ -22,9 +22,9 @@ pub struct Why {
     ids: Ids,
 }
 
-fn blame(cause: Option<Cause>) -> &'static str {
+fn cause_label(cause: Option<Cause>) -> &'static str {
     match cause {
-        Some(cause) if cause.is_sites() => "failed at the site",
+        Some(cause) if cause.is_site_fault() => "failed at the site",
         Some(Cause::Lost) => "lost",
         Some(Cause::Released) => "handed back",
         Some(Cause::Cancelled | Cause::Superseded) => "ended",
@@ -44,7 +44,7 @@ fn stderr_end(job: &JobInfo) -> Option<&str> {
     job.history.iter().rfind(|attempt| Some(&attempt.taker) == job.taker.as_ref())?.stderr_end.as_deref()
 }
 
-fn story(attempt: &Attempt, is_pending: bool) -> String {
+fn describe_attempt(attempt: &Attempt, is_pending: bool) -> String {
     let mut text =
         format!("  attempt {} on {}, {}", attempt.number, attempt.taker, attempt.taken.strftime("%F %TZ"));
     text.extend(
@@ -68,17 +68,18 @@ fn story(attempt: &Attempt, is_pending: bool) -> String {
         (_, None, None) => format!("{text}: succeeded"),
         (_, None, Some(rule)) => format!("{text}: succeeded by the rule {rule}"),
         (_, cause, _) => {
-            format!("{text}: {}: {}", blame(cause), attempt.reason.as_deref().unwrap_or_default())
+            format!("{text}: {}: {}", cause_label(cause), attempt.reason.as_deref().unwrap_or_default())
         }
     }
 }
 
 fn why_waiting(group: &WaitingGroup) -> String {
-    let start = group.start_seconds.map(|seconds| format!("; expected start in {}", roughly(seconds)));
+    let start =
+        group.start_seconds.map(|seconds| format!("; expected start in {}", format_estimate(seconds)));
     format!("{}{}", group.reason, start.unwrap_or_default())
 }
 
-fn tell(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
+fn print_job(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
     let state = job.outcome.map_or(job.status.to_string(), |outcome| outcome.to_string());
     let reason = job.reason.clone().or(waiting.first().map(why_waiting)).map(|reason| format!(": {reason}"));
     out.line(printable(&format!("job {} is {state}{}", title(job), reason.unwrap_or_default())))?;
@@ -86,7 +87,7 @@ fn tell(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
         out.line(format_args!("  nothing is kept of the {} before", counted(earlier.into(), "attempt")))?;
     }
     for (place, attempt) in job.history.iter().enumerate() {
-        out.line(printable(&story(attempt, !waiting.is_empty())))?;
+        out.line(printable(&describe_attempt(attempt, !waiting.is_empty())))?;
         let same = |other: &&Attempt| other.stderr_end.is_some() && other.stderr_end == attempt.stderr_end;
         match job.history[..place].iter().find(same) {
             Some(same) => {
@@ -118,7 +119,7 @@ impl Why {
                 out.json(&json!({ "id": id.to_string(), "waiting": waiting, "failed": failed, "history": history }))?;
                 continue;
             } else if let Some(job) = only {
-                tell(out, &job, &waiting)?;
+                print_job(out, &job, &waiting)?;
                 continue;
             }
             out.line(format_args!("{id} has {}", status.summary()))?;
@@ -146,7 +147,7 @@ impl Why {
                 let (jobs, takers) = (counted(jobs, "job"), named.collect::<Vec<_>>().join(", "));
                 out.line(printable(&format!(
                     "  {jobs} {}, from {}, on {takers}: {reason}",
-                    blame(first.cause),
+                    cause_label(first.cause),
                     title(&first)
                 )))?;
                 quote(out, stderr_end(&first), LINES)?;

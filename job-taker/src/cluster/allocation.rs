@@ -1,7 +1,7 @@
 //! Manages one batch job, for a job or a pilot: creates its folder, submits it, tracks it and cleans up.
 
 use super::Cluster;
-use super::mailbox::{BRIEF, Instructions, Mailbox, MailboxListing, NodeTask, ORDER, WITHDRAWN};
+use super::mailbox::{INSTRUCTIONS_FILE, Instructions, Mailbox, MailboxListing, NodeTask, ORDER, WITHDRAWN};
 use super::plan::Size;
 use super::scheduler::{self, End, KILLED, LOG, Refusal, Request, SCRIPT, SharedLimit, State, shared_limit};
 use crate::host::account::{Account, acting_as, make_folder};
@@ -85,7 +85,7 @@ impl Allocation {
         .await
     }
 
-    pub async fn visit<T: Send + 'static>(
+    pub async fn with_mailbox<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Mailbox) -> io::Result<T> + Send + 'static,
     ) -> Result<T, String> {
@@ -109,18 +109,18 @@ impl Allocation {
     }
 
     pub async fn look(self: &Arc<Self>) -> MailboxListing {
-        self.visit(Mailbox::look).await.unwrap_or_default()
+        self.with_mailbox(Mailbox::look).await.unwrap_or_default()
     }
 
     /// Tries to claim the mailbox before the batch job does. Returns true if the batch job will now never start its task.
     pub async fn withdraw(self: &Arc<Self>) -> bool {
-        self.visit(|mailbox| mailbox.claim(WITHDRAWN))
+        self.with_mailbox(|mailbox| mailbox.claim(WITHDRAWN))
             .await
             .is_ok_and(|first| first.is_none_or(|first| first == WITHDRAWN))
     }
 
     pub async fn order(self: &Arc<Self>, stop: Stop) {
-        self.visit(move |mailbox| mailbox.put(ORDER, &stop))
+        self.with_mailbox(move |mailbox| mailbox.put(ORDER, &stop))
             .await
             .inspect_err(|error| tracing::debug!("{error}"))
             .ok();
@@ -131,8 +131,8 @@ impl Allocation {
     }
 
     /// The last lines of the batch job's log, to append to an error message.
-    pub async fn last_words(self: &Arc<Self>) -> Option<String> {
-        self.visit(|mailbox| Ok(mailbox.end_of(LOG))).await.ok().flatten()
+    pub async fn log_tail(self: &Arc<Self>) -> Option<String> {
+        self.with_mailbox(|mailbox| Ok(mailbox.end_of(LOG))).await.ok().flatten()
     }
 
     fn script(&self, request: &Request, task: &NodeTask) -> String {
@@ -169,8 +169,8 @@ impl Allocation {
         }
         if id.is_none() {
             let (script, instructions) = (self.script(&request, &task), Instructions { site, task });
-            self.visit(move |mailbox| {
-                mailbox.put(BRIEF, &instructions)?;
+            self.with_mailbox(move |mailbox| {
+                mailbox.put(INSTRUCTIONS_FILE, &instructions)?;
                 mailbox.write(SCRIPT, script)?;
                 std::fs::set_permissions(mailbox.0.join(SCRIPT), PermissionsExt::from_mode(0o700))
             })
@@ -214,11 +214,11 @@ impl Allocation {
             }
             match entry.map(|entry| (entry, &entry.state)) {
                 Some((entry, State::Stuck)) if !harmless.contains(&entry.reason) => {
-                    match batch_client.second_opinion(entry, request).await {
+                    match batch_client.check_stuck(entry, request).await {
                         Some(Ok(())) => _ = harmless.insert(entry.reason.clone()),
                         Some(Err(why)) => {
                             return batch_client
-                                .inquest(&entry.id, true)
+                                .query_end(&entry.id, true)
                                 .await
                                 .unwrap_or(End::Unstarted(why));
                         }
@@ -230,18 +230,18 @@ impl Allocation {
                 _ if gone.get_or_insert_with(Instant::now).elapsed() < self.cluster.site.batch.lost_after => {
                 }
                 Some(_) => return End::Exited,
-                None => return self.inquest().await.unwrap_or(End::Unknown),
+                None => return self.query_end().await.unwrap_or(End::Unknown),
             }
         }
     }
 
-    async fn inquest(self: &Arc<Self>) -> Option<End> {
+    async fn query_end(self: &Arc<Self>) -> Option<End> {
         let (batch_client, noted) = (
             &self.cluster.batch_client,
-            self.visit(|mailbox| Ok(mailbox.look().ok().and_then(|_| mailbox.end_of(KILLED)))),
+            self.with_mailbox(|mailbox| Ok(mailbox.look().ok().and_then(|_| mailbox.end_of(KILLED)))),
         );
-        match noted.await.ok().flatten().and_then(|noted| batch_client.scheduler.read_inquest(&noted)) {
-            None => batch_client.inquest(&self.id()?, false).await,
+        match noted.await.ok().flatten().and_then(|noted| batch_client.scheduler.parse_end(&noted)) {
+            None => batch_client.query_end(&self.id()?, false).await,
             end => end,
         }
     }
@@ -269,10 +269,10 @@ impl Allocation {
     }
 
     /// The error that one of the batch job's nodes wrote when it exited, if any.
-    pub async fn complaint(self: &Arc<Self>) -> Option<String> {
+    pub async fn node_error(self: &Arc<Self>) -> Option<String> {
         let read =
-            |mailbox: &Mailbox| Ok(mailbox.look()?.farewells().iter().find_map(|name| mailbox.end_of(name)));
-        self.visit(read).await.ok().flatten()
+            |mailbox: &Mailbox| Ok(mailbox.look()?.exit_files().iter().find_map(|name| mailbox.end_of(name)));
+        self.with_mailbox(read).await.ok().flatten()
     }
 
     /// Completes when the batch job has waited too long at a [`SharedLimit`] while none of this taker's batch jobs runs.

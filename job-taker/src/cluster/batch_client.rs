@@ -23,7 +23,7 @@ const WAITING: &str = "its submissions wait";
 const PILOTS: &str = "its pilots fail";
 const MINUTE: Duration = Duration::from_secs(60);
 /// How long after a submission has timed out its batch job may still appear in the queue.
-const LATECOMERS: Duration = Duration::from_secs(180);
+const LATE_SUBMISSION_WINDOW: Duration = Duration::from_secs(180);
 
 pub struct Listing {
     began: Instant,
@@ -58,7 +58,7 @@ struct TrackedJobs {
     /// The ids of our untracked batch jobs at the last query.
     strays: HashSet<String>,
     /// The names of the batch jobs to cancel.
-    doomed: HashSet<String>,
+    to_cancel: HashSet<String>,
     /// Messages that explain why pilots are sized differently from what the demand asks for.
     resizing: Vec<String>,
     /// Queries continue until one that starts after this time finds no stray batch job.
@@ -81,7 +81,7 @@ pub struct BatchClient {
     listing: watch::Sender<Option<Arc<Listing>>>,
     tracked: Mutex<TrackedJobs>,
     has_work: Notify,
-    has_doomed: Notify,
+    has_cancellations: Notify,
 }
 
 impl BatchClient {
@@ -98,7 +98,7 @@ impl BatchClient {
             listing: watch::Sender::default(),
             tracked: Mutex::default(),
             has_work: Notify::new(),
-            has_doomed: Notify::new(),
+            has_cancellations: Notify::new(),
         }
     }
 
@@ -174,8 +174,8 @@ impl BatchClient {
     pub fn note_pilots(&self, failure: Option<&str>, resizing: Vec<String>) {
         match failure {
             Some(_) if self.notice.borrow().as_ref().is_some_and(|notice| notice.starts_with(WAITING)) => {}
-            Some(why) => self.complain(format!("{PILOTS}: {why}")),
-            None => self.withdraw_complaint(PILOTS),
+            Some(why) => self.set_notice(format!("{PILOTS}: {why}")),
+            None => self.clear_notice(PILOTS),
         }
         self.tracked().resizing = resizing;
         self.show_pending();
@@ -265,8 +265,8 @@ impl BatchClient {
     /// Cancels what the queue lists under this name. The id from the submission is not used: a site's wrapper may print any
     /// number.
     pub fn cancel(&self, name: &str) {
-        self.tracked().doomed.insert(name.into());
-        self.has_doomed.notify_one();
+        self.tracked().to_cancel.insert(name.into());
+        self.has_cancellations.notify_one();
     }
 
     /// Errors are ignored, since the next sweep tries again. Some batch systems also report an error for a job that has just
@@ -280,15 +280,15 @@ impl BatchClient {
         }
     }
 
-    pub async fn inquest(&self, id: &str, is_stuck: bool) -> Option<End> {
-        self.scheduler.read_inquest(&self.call_all(&self.scheduler.inquest(id, is_stuck)).await.ok()?)
+    pub async fn query_end(&self, id: &str, is_stuck: bool) -> Option<End> {
+        self.scheduler.parse_end(&self.call_all(&self.scheduler.query_end(id, is_stuck)).await.ok()?)
     }
 
     /// Checks a job that looks stuck. Returns Ok if it could start after all, the reason if it cannot, and None if that is
     /// unknown.
-    pub async fn second_opinion(&self, entry: &Entry, request: &Request) -> Option<Result<(), String>> {
-        let printed = self.call_all(&self.scheduler.second_opinion(&entry.id)).await.ok()?;
-        self.scheduler.read_second_opinion(&printed, entry.reason.as_deref().unwrap_or_default(), request)
+    pub async fn check_stuck(&self, entry: &Entry, request: &Request) -> Option<Result<(), String>> {
+        let printed = self.call_all(&self.scheduler.check_stuck(&entry.id)).await.ok()?;
+        self.scheduler.parse_stuck_check(&printed, entry.reason.as_deref().unwrap_or_default(), request)
     }
 
     async fn call_in(
@@ -333,7 +333,10 @@ impl BatchClient {
     ) -> Result<String, (Refusal, String)> {
         let mut turn = self.submissions.lock().await;
         sleep_until(turn.0).await;
-        let earlier = self.tracked().sweep_until.replace(Instant::now() + self.settings.timeout + LATECOMERS);
+        let earlier = self
+            .tracked()
+            .sweep_until
+            .replace(Instant::now() + self.settings.timeout + LATE_SUBMISSION_WINDOW);
         let no_id = |printed: &str| {
             format!(
                 "the submission printed no job's id, but {:?}",
@@ -357,24 +360,24 @@ impl BatchClient {
         match &submitted {
             Ok(_) => {
                 turn.1 = Backoff::up_to(MINUTE);
-                self.withdraw_complaint(WAITING);
+                self.clear_notice(WAITING);
             }
-            Err((Refusal::Final, _)) => self.withdraw_complaint(WAITING),
+            Err((Refusal::Final, _)) => self.clear_notice(WAITING),
             Err((_, message)) => {
                 turn.0 = Instant::now() + self.settings.poll / 5 + turn.1.pause();
-                self.complain(format!("{WAITING}, since the batch system says: {message}"));
+                self.set_notice(format!("{WAITING}, since the batch system says: {message}"));
             }
         }
         submitted
     }
 
-    fn complain(&self, complaint: String) {
+    fn set_notice(&self, complaint: String) {
         if self.notice.send_if_modified(|notice| notice.replace(complaint.clone()) != *notice) {
             tracing::warn!("{complaint}");
         }
     }
 
-    fn withdraw_complaint(&self, start: &str) {
+    fn clear_notice(&self, start: &str) {
         self.notice.send_if_modified(|notice| notice.take_if(|notice| notice.starts_with(start)).is_some());
     }
 
@@ -411,12 +414,12 @@ impl BatchClient {
         };
         let cancelling = async {
             loop {
-                self.has_doomed.notified().await;
+                self.has_cancellations.notified().await;
                 sleep(Duration::from_millis(100)).await;
-                let names = std::mem::take(&mut self.tracked().doomed);
+                let names = std::mem::take(&mut self.tracked().to_cancel);
                 let Ok(listing) = self.query().await else { continue };
-                let doomed = self.ours(&listing).filter(|entry| names.contains(&entry.name));
-                self.cancel_now(doomed.map(|entry| entry.id.clone()).collect()).await;
+                let to_cancel = self.ours(&listing).filter(|entry| names.contains(&entry.name));
+                self.cancel_now(to_cancel.map(|entry| entry.id.clone()).collect()).await;
             }
         };
         tokio::join!(querying, cancelling);

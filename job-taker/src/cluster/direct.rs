@@ -24,7 +24,7 @@ pub const RUN: u64 = 1;
 /// Added to a job's time limit, so that we end it, with its output kept, before the batch system would.
 const MARGIN: Duration = Duration::from_secs(60);
 /// How long after the grace period a batch job may take to obey a stop order before it is cancelled.
-const OBEYING: Duration = Duration::from_secs(15);
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Intent {
@@ -40,7 +40,7 @@ pub struct BatchJob {
     request: Request,
     /// Set if an earlier taker has already staged the job's inputs.
     staged: Option<Arc<Staged>>,
-    wish: watch::Sender<Intent>,
+    intent: watch::Sender<Intent>,
 }
 
 fn stream_file(stream: Stream) -> String {
@@ -77,7 +77,7 @@ impl BatchJob {
             assignment: job.clone().into(),
             request,
             staged: staged.map(Arc::new),
-            wish: watch::Sender::new(Intent::Run),
+            intent: watch::Sender::new(Intent::Run),
         }
     }
 
@@ -116,7 +116,7 @@ impl BatchJob {
 
     /// Completes if the job is withdrawn or stopped before it has started.
     async fn withdrawal(&self) -> Ended {
-        if self.wish.subscribe().wait_for(|wish| *wish > Intent::Run).await.is_err()
+        if self.intent.subscribe().wait_for(|intent| *intent > Intent::Run).await.is_err()
             || !self.allocation.withdraw().await
         {
             std::future::pending().await
@@ -127,17 +127,17 @@ impl BatchJob {
 
     /// Waits for a stop request, passes it to the batch job, and then cancels that repeatedly. Never completes.
     async fn stopping(&self) -> Ended {
-        self.wish.subscribe().wait_for(|wish| *wish == Intent::Stop).await.ok();
+        self.intent.subscribe().wait_for(|intent| *intent == Intent::Stop).await.ok();
         self.allocation.order(Stop::Now).await;
         loop {
-            tokio::time::sleep(self.allocation.cluster.site.grace() + OBEYING).await;
+            tokio::time::sleep(self.allocation.cluster.site.grace() + STOP_TIMEOUT).await;
             self.allocation.cancel();
         }
     }
 
     /// Reads the outcome from the mailbox. Any files that it names are dropped, since only the taker's staging may add those.
     async fn outcome(&self) -> Result<Outcome, String> {
-        let mut outcome: Outcome = self.allocation.visit(|mailbox| mailbox.get(OUTCOME)).await?;
+        let mut outcome: Outcome = self.allocation.with_mailbox(|mailbox| mailbox.get(OUTCOME)).await?;
         let result = &mut outcome.ended.result;
         (result.stdout, result.stderr, result.files, result.site_job_id) = Default::default();
         outcome.ended.folder_left = true;
@@ -161,7 +161,7 @@ impl BatchJob {
                 && let Ok(Outcome { ended, was_interrupted }) = self.outcome().await
                 && (!was_interrupted
                     && (ended.result.signal != Some(libc::SIGKILL) || ended.result.cause.is_some())
-                    || *self.wish.borrow() == Intent::Stop)
+                    || *self.intent.borrow() == Intent::Stop)
             {
                 return ended;
             }
@@ -186,10 +186,10 @@ impl BatchJob {
 
     /// Derives the job's result from the way its batch job ended.
     async fn verdict(&self, id: &str, end: End) -> Ended {
-        let (said, has_started) = (self.allocation.last_words().await, !self.allocation.withdraw().await);
+        let (said, has_started) = (self.allocation.log_tail().await, !self.allocation.withdraw().await);
         let ended_by_itself = matches!(end, End::Exited | End::Unknown);
         let (cause, what) = match end {
-            _ if *self.wish.borrow() == Intent::Stop => (Cause::Cancelled, "was cancelled".into()),
+            _ if *self.intent.borrow() == Intent::Stop => (Cause::Cancelled, "was cancelled".into()),
             End::Unstarted(why) => (Cause::Start, format!("cannot start: {}", self.explained(why))),
             End::Exited if !has_started => {
                 let folder = self.allocation.cluster.site.work();
@@ -228,7 +228,7 @@ impl BatchJob {
                 if self.allocation.look().await.has(OUTCOME) {
                     reason = format!("{reason}; {error}");
                 }
-                let written = self.allocation.visit(|mailbox| {
+                let written = self.allocation.with_mailbox(|mailbox| {
                     Ok([Stream::Stdout, Stream::Stderr]
                         .map(|stream| mailbox.open(&stream_file(stream)).is_ok()))
                 });
@@ -243,7 +243,7 @@ impl BatchJob {
         ended
     }
 
-    async fn see_through(&self, mut launch: Launch, updates: &mpsc::UnboundedSender<Update>) -> Ended {
+    async fn submit_and_wait(&self, mut launch: Launch, updates: &mpsc::UnboundedSender<Update>) -> Ended {
         let cluster = &self.allocation.cluster;
         // The batch job already runs as the account.
         (launch.run, launch.account, launch.keep_folder) = (RUN, None, true);
@@ -301,7 +301,7 @@ impl Backend for BatchJob {
                 () = sender.closed() => return,
                 ended = this.withdrawal() => ended,
                 ended = this.stopping() => ended,
-                ended = this.see_through(launch, &sender) => ended,
+                ended = this.submit_and_wait(launch, &sender) => ended,
             };
             sender.send(Update::Ended(Box::new(ended))).ok();
         });
@@ -309,11 +309,11 @@ impl Backend for BatchJob {
     }
 
     fn withdraw(&self, _: u64) {
-        self.wish.send_replace(Intent::Withdraw);
+        self.intent.send_replace(Intent::Withdraw);
     }
 
     fn stop(&self, _: u64) {
-        self.wish.send_replace(Intent::Stop);
+        self.intent.send_replace(Intent::Stop);
     }
 
     /// Does nothing. A batch job always writes its output to files, so that the output survives a kill by the batch system.

@@ -25,7 +25,7 @@ const GAP: Duration = Duration::from_secs(2);
 /// The state that the fleet gets from the taker's loop.
 pub struct FleetInputs {
     pub demand: watch::Receiver<Option<Vec<Demand>>>,
-    pub terms: watch::Receiver<Admission>,
+    pub admission_state: watch::Receiver<Admission>,
     pub taker_status: watch::Receiver<TakerStatus>,
 }
 
@@ -42,7 +42,7 @@ pub struct Fleet {
     policy: Arc<Policy>,
     pilot_access: Arc<PilotAccess>,
     pilots: Vec<Arc<Pilot>>,
-    lives: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, PilotOutcome)>>,
+    pilot_tasks: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, PilotOutcome)>>,
     /// The backoff for each kind of pilot that has failed: the last pause, and its end. Such pilots are tried one at a time.
     pauses: HashMap<Kind, (Duration, Instant)>,
     /// The last error of each kind of pilot, kept until a pilot of that kind works.
@@ -66,7 +66,7 @@ impl Fleet {
             policy,
             pilot_access,
             pilots: Vec::new(),
-            lives: FuturesUnordered::new(),
+            pilot_tasks: FuturesUnordered::new(),
             pauses: HashMap::new(),
             stalls: HashMap::new(),
         };
@@ -80,7 +80,7 @@ impl Fleet {
             (size.owner.is_some() != account.is_some(), self.pilot_access.clone());
         let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, (size, may_shrink)));
         self.pilots.push(pilot.clone());
-        self.lives.push(Box::pin(async move {
+        self.pilot_tasks.push(Box::pin(async move {
             // An adopted pilot is dismissed if the site file no longer maps its owner to an account.
             let course = if is_unmapped { PilotOutcome::Dismissed } else { pilot.live(&pilot_access).await };
             pilot.discard().await;
@@ -137,10 +137,11 @@ impl Fleet {
             let is_served = self.pilots.iter().any(|pilot| pilot.size.room_for(&size) > 0);
             let refusal =
                 self.refusals.against(&size, now).find(|refusal| !refusal.is_too_small() || !is_served);
-            refusal.map(|refusal| &refusal.story).or(self.failures.get(&size.kind())).cloned()
+            refusal.map(|refusal| &refusal.message).or(self.failures.get(&size.kind())).cloned()
         });
-        let others = self.refusals.current(now).filter(|refusal| Some(&refusal.story) != failure.as_ref());
-        let resizing = others.map(|refusal| format!("its pilots are sized to fit, since {}", refusal.story));
+        let others = self.refusals.current(now).filter(|refusal| Some(&refusal.message) != failure.as_ref());
+        let resizing =
+            others.map(|refusal| format!("its pilots are sized to fit, since {}", refusal.message));
         self.cluster.batch_client.note_pilots(failure.as_deref(), resizing.collect());
     }
 
@@ -233,7 +234,7 @@ impl Fleet {
                 _ if taker_status.is_draining && self.pilots.is_empty() => return,
                 _ if taker_status.is_draining => self.pilots.iter().for_each(|pilot| pilot.dismiss(true)),
                 Some(demand) if self.policy.offer.has_pilots() => {
-                    let accepted = news.terms.borrow_and_update().select(&demand);
+                    let accepted = news.admission_state.borrow_and_update().select(&demand);
                     self.adjust(accepted)
                 }
                 _ => {}
@@ -242,9 +243,9 @@ impl Fleet {
                 && self.refusals.current(Instant::now()).next().is_none()
                 && self.pauses.values().all(|(_, end)| *end + FIRST_PAUSE < Instant::now());
             tokio::select! {
-                Some((pilot, course)) = self.lives.next() => self.conclude(&pilot, course),
+                Some((pilot, course)) = self.pilot_tasks.next() => self.conclude(&pilot, course),
                 Ok(()) = news.demand.changed() => {}
-                Ok(()) = news.terms.changed() => {}
+                Ok(()) = news.admission_state.changed() => {}
                 Ok(()) = news.taker_status.changed() => {}
                 () = tokio::time::sleep(Duration::from_secs(1)), if !is_quiet => {}
                 else => return,

@@ -26,7 +26,7 @@ const FORMAT: u32 = 1;
 const MOST_BYTES: u64 = 64 << 20;
 
 /// Files that the taker writes: the [`Instructions`], a pilot's access file, and a [`space_client::Stop`].
-pub const BRIEF: &str = "brief";
+pub const INSTRUCTIONS_FILE: &str = "brief";
 pub const ACCESS: &str = "access.toml";
 pub const ORDER: &str = "order";
 /// Files that a job's node writes: its output streams, the inodes that it has open for writing, and its [`Outcome`].
@@ -100,7 +100,7 @@ impl MailboxListing {
         self.names.contains(name)
     }
 
-    pub fn farewells(&self) -> Vec<String> {
+    pub fn exit_files(&self) -> Vec<String> {
         self.names.iter().filter(|name| name.starts_with(LEFT)).cloned().collect()
     }
 }
@@ -116,8 +116,10 @@ impl Mailbox {
             names.extend(entry?.file_name().into_string());
         }
         // A file server's listing may skip a name while other entries change.
-        if !names.contains(BRIEF) && !self.0.join(BRIEF).try_exists().is_ok_and(|exists| !exists) {
-            names.insert(BRIEF.into());
+        if !names.contains(INSTRUCTIONS_FILE)
+            && !self.0.join(INSTRUCTIONS_FILE).try_exists().is_ok_and(|exists| !exists)
+        {
+            names.insert(INSTRUCTIONS_FILE.into());
         }
         Ok(MailboxListing { names, claim: self.claimant() })
     }

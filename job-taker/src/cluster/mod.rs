@@ -45,10 +45,10 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 /// How long an immediate stop waits for batch jobs to exit by themselves, and then for their cancellation.
-const OBEYING: Duration = Duration::from_secs(3);
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSING: Duration = Duration::from_secs(30);
 /// The keys of the site file that apply only to the head node.
-const HEADS_OWN: [&str; 17] = [
+const HEAD_NODE_KEYS: [&str; 17] = [
     "name",
     "backend",
     "mode",
@@ -207,7 +207,7 @@ impl Cluster {
     /// The site file for a compute node: without the head node's keys, and with the overrides from the command line.
     fn nodes_site(&self) -> toml::Table {
         let mut table: toml::Table = self.site.text.parse().unwrap_or_default();
-        HEADS_OWN.iter().for_each(|key| _ = table.remove(*key));
+        HEAD_NODE_KEYS.iter().for_each(|key| _ = table.remove(*key));
         table.insert("keep_failed".into(), self.site.keep_failed.into());
         table.extend(self.site.max_output.map(|bytes| ("max_output".into(), format!("{bytes}B").into())));
         table
@@ -257,7 +257,7 @@ impl Cluster {
                 });
                 match ids {
                     Ok(ids) if ids.is_empty() => break,
-                    Ok(ids) if !any_runs || began.elapsed() > OBEYING => {
+                    Ok(ids) if !any_runs || began.elapsed() > STOP_TIMEOUT => {
                         self.batch_client.cancel_now(ids).await
                     }
                     _ => {}

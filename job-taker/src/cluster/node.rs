@@ -3,8 +3,8 @@
 use super::direct::RUN;
 use super::hostfile;
 use super::mailbox::{
-    ACCESS, BRIEF, BUSY, Instructions, JOINED, LEFT, Mailbox, NodeTask, ORDER, OUTCOME, Outcome, STREAMS,
-    WORKED, WRITING,
+    ACCESS, BUSY, INSTRUCTIONS_FILE, Instructions, JOINED, LEFT, Mailbox, NodeTask, ORDER, OUTCOME, Outcome,
+    STREAMS, WORKED, WRITING,
 };
 use super::scheduler::slurm;
 use crate::host::disk::off_thread;
@@ -27,17 +27,17 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-const LOOK: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a pilot tries to reach the server before it gives its nodes up.
 const JOINING: Duration = Duration::from_secs(60);
 const ASKING: Duration = Duration::from_secs(20);
-const HANDING_IN: Duration = Duration::from_secs(1800);
+const OUTCOME_RETRY_TIME: Duration = Duration::from_secs(1800);
 /// The start of the error message of a pilot that got fewer resources than it asked for.
 pub const LACKING: &str = "its node has only";
 const NO_ROUTE: &str =
     "if the compute nodes have no route to the server, start their taker with --relay-listen";
 
-async fn visit<T: Send + 'static>(
+async fn with_mailbox<T: Send + 'static>(
     mailbox: &Mailbox,
     work: impl FnOnce(&Mailbox) -> io::Result<T> + Send + 'static,
 ) -> Result<T, String> {
@@ -52,13 +52,13 @@ async fn visit<T: Send + 'static>(
 async fn order(mailbox: &Mailbox) -> Option<Stop> {
     let read = |mailbox: &Mailbox| match mailbox.look() {
         Ok(traces) if traces.has(ORDER) => mailbox.get(ORDER).map(Some),
-        Ok(traces) => Ok((!traces.has(BRIEF)).then_some(Stop::Now)),
+        Ok(traces) => Ok((!traces.has(INSTRUCTIONS_FILE)).then_some(Stop::Now)),
         Err(error) => {
             Ok(matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
                 .then_some(Stop::Now))
         }
     };
-    visit(mailbox, read).await.ok().flatten()
+    with_mailbox(mailbox, read).await.ok().flatten()
 }
 
 /// Runs the task in this batch job's mailbox. `id` is the batch job's id, and `cpus` overrides the requested number of cores on
@@ -70,10 +70,11 @@ pub async fn inside(
     signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Error> {
     let (mailbox, claimed) = (Mailbox(mailbox.into()), id.to_owned());
-    let (instructions, first): (Instructions, _) =
-        visit(&mailbox, move |mailbox| Ok((mailbox.get(BRIEF)?, mailbox.claim(&claimed)?)))
-            .await
-            .map_err(Error::Site)?;
+    let (instructions, first): (Instructions, _) = with_mailbox(&mailbox, move |mailbox| {
+        Ok((mailbox.get(INSTRUCTIONS_FILE)?, mailbox.claim(&claimed)?))
+    })
+    .await
+    .map_err(Error::Site)?;
     // All nodes of a pilot claim with the same id, and may go on. A job runs only once, even if the batch system restarts it.
     if first.is_some_and(|first| first != id || matches!(instructions.task, NodeTask::Job { .. })) {
         tracing::info!("this batch job was withdrawn, or has run before");
@@ -84,7 +85,7 @@ pub async fn inside(
         (Err(error), _) => Err(error),
         (Ok(site), NodeTask::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
             let cpus = launch.cpus;
-            let preparing = visit(&mailbox, move |mailbox| {
+            let preparing = with_mailbox(&mailbox, move |mailbox| {
                 if let Some(per_node) = per_node
                     && let Some(hosts) = hostfile::of_this_batch_job(per_node, cpus)?
                 {
@@ -105,7 +106,7 @@ pub async fn inside(
                 }
                 Err(reason) => {
                     let ended = Ended::unstarted(JobResult::failure(Cause::Start, reason), true);
-                    hand_in(&mailbox, Outcome { ended, was_interrupted: false }).await
+                    write_outcome(&mailbox, Outcome { ended, was_interrupted: false }).await
                 }
             }
             .map_err(Error::Site);
@@ -130,9 +131,11 @@ pub async fn inside(
         (Ok(_), NodeTask::Trial(share)) => off_thread(move || granted(share).map(drop)).await,
     };
     let farewell = done.clone().err().unwrap_or_default();
-    visit(&mailbox, move |mailbox| mailbox.write(&format!("{LEFT}.{node}.{}", std::process::id()), farewell))
-        .await
-        .ok();
+    with_mailbox(&mailbox, move |mailbox| {
+        mailbox.write(&format!("{LEFT}.{node}.{}", std::process::id()), farewell)
+    })
+    .await
+    .ok();
     done.map_err(Error::Site)
 }
 
@@ -156,7 +159,7 @@ async fn run_job(
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), String> {
     let (site, cpus) = (site.clone(), launch.cpus);
-    let preparing = visit(mailbox, move |mailbox| {
+    let preparing = with_mailbox(mailbox, move |mailbox| {
         let root = mailbox.0.join(STREAMS);
         std::fs::create_dir_all(&root)?;
         // The mailbox is on a shared disk, which is no place for temporary files.
@@ -180,7 +183,7 @@ async fn run_job(
                 }
                 _ => {}
             },
-            () = sleep(LOOK) => {}
+            () = sleep(POLL_INTERVAL) => {}
         }
         if was_interrupted || order(mailbox).await.is_some() {
             spawner.stop(RUN);
@@ -191,12 +194,16 @@ async fn run_job(
             .map(|process| spawner.being_written(process))
             .unwrap_or_default();
         if std::mem::replace(&mut written, now.clone()) != now {
-            visit(mailbox, move |mailbox| mailbox.put(WRITING, &now)).await.ok();
+            with_mailbox(mailbox, move |mailbox| mailbox.put(WRITING, &now)).await.ok();
         }
     };
     // A batch system signals the job and this process one after the other, so wait briefly for our own signal.
     if ended.result.cause.is_none() && ended.result.status() != Some(0) {
-        let wait = if ended.result.status() == Some(128 + libc::SIGTERM) { 2 * LOOK } else { LOOK / 10 };
+        let wait = if ended.result.status() == Some(128 + libc::SIGTERM) {
+            2 * POLL_INTERVAL
+        } else {
+            POLL_INTERVAL / 10
+        };
         was_interrupted |= timeout(wait, signals.next()).await.is_ok();
     }
     was_interrupted |= signals.next().now_or_never().is_some();
@@ -208,7 +215,7 @@ async fn run_job(
         scripts::run_epilogue(&spawner, *epilogue, &ended.result).await;
     }
     spawner.close().await;
-    hand_in(mailbox, Outcome { ended, was_interrupted }).await
+    write_outcome(mailbox, Outcome { ended, was_interrupted }).await
 }
 
 async fn is_preempted() -> bool {
@@ -218,12 +225,13 @@ async fn is_preempted() -> bool {
 }
 
 /// Writes the outcome. A job without one counts as lost, so this retries while the shared disk is full or failing.
-async fn hand_in(mailbox: &Mailbox, outcome: Outcome) -> Result<(), String> {
-    let (outcome, began, mut backoff) = (Arc::new(outcome), Instant::now(), Backoff::up_to(20 * LOOK));
+async fn write_outcome(mailbox: &Mailbox, outcome: Outcome) -> Result<(), String> {
+    let (outcome, began, mut backoff) =
+        (Arc::new(outcome), Instant::now(), Backoff::up_to(20 * POLL_INTERVAL));
     loop {
         let outcome = outcome.clone();
-        match visit(mailbox, move |mailbox| mailbox.put(OUTCOME, &*outcome)).await {
-            Err(error) if began.elapsed() < HANDING_IN && order(mailbox).await.is_none() => {
+        match with_mailbox(mailbox, move |mailbox| mailbox.put(OUTCOME, &*outcome)).await {
+            Err(error) if began.elapsed() < OUTCOME_RETRY_TIME && order(mailbox).await.is_none() => {
                 tracing::warn!("{error}; trying again");
                 sleep(backoff.pause()).await;
             }
@@ -265,14 +273,14 @@ impl NodeMonitor {
     /// Waits for a stop order or the idle timeout. Nodes drain together, since the allocation holds all until the last one exits.
     async fn next_stop(&mut self) -> Stop {
         loop {
-            sleep(LOOK.max(self.idle / 30).min(4 * LOOK)).await;
+            sleep(POLL_INTERVAL.max(self.idle / 30).min(4 * POLL_INTERVAL)).await;
             let (now, before) = (*self.taker_status.borrow(), self.shown);
             let is_busy = now.jobs > 0 || now.taken != before.taken;
             let signs = [
                 (JOINED, now.has_joined && !before.has_joined),
                 (WORKED, now.taken > 0 && before.taken == 0),
             ];
-            let signing = visit(&self.mailbox, move |mailbox| {
+            let signing = with_mailbox(&self.mailbox, move |mailbox| {
                 signs
                     .into_iter()
                     .filter(|(_, is_new)| *is_new)
@@ -306,7 +314,7 @@ async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()
         if began.elapsed() > patience || order(mailbox).await.is_some() {
             return Err(error);
         }
-        sleep(LOOK).await;
+        sleep(POLL_INTERVAL).await;
     }
     let site = Site { time: site.time.map(|time| time.saturating_sub(began.elapsed())), ..site };
     let (taker_status, watched) = watch::channel(TakerStatus::default());
@@ -329,7 +337,7 @@ async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()
     )
     .await;
     if watched.borrow().taken > 0 {
-        visit(mailbox, |mailbox| mailbox.write(WORKED, "")).await.ok();
+        with_mailbox(mailbox, |mailbox| mailbox.write(WORKED, "")).await.ok();
     }
     ran.map_err(|error| error.to_string())
 }

@@ -8,7 +8,7 @@ use super::plan::{Phase, Size};
 use super::scheduler::{End, Request};
 use crate::host::account::Account;
 use crate::job::context::JobContext;
-use crate::staging::{ProtectedPaths, outlast};
+use crate::staging::{ProtectedPaths, retry_through_outage};
 use crate::taker::setup::TakerSetup;
 use space_client::{Access, Client, Stop};
 use space_model::limits;
@@ -56,7 +56,7 @@ pub struct Pilot {
     dismissal: watch::Sender<Option<bool>>,
     joined: OnceLock<Instant>,
     has_worked: AtomicBool,
-    is_praised: AtomicBool,
+    is_work_reported: AtomicBool,
 }
 
 impl Pilot {
@@ -74,7 +74,7 @@ impl Pilot {
             dismissal,
             joined: OnceLock::new(),
             has_worked: false.into(),
-            is_praised: false.into(),
+            is_work_reported: false.into(),
         }
     }
 
@@ -96,7 +96,7 @@ impl Pilot {
 
     /// Returns true only once, after the pilot has received its first job.
     pub fn has_begun_to_work(&self) -> bool {
-        self.has_worked.load(Relaxed) && !self.is_praised.swap(true, Relaxed)
+        self.has_worked.load(Relaxed) && !self.is_work_reported.swap(true, Relaxed)
     }
 
     /// Cancels the pilot if it is still queued. A running pilot drains if `even_started` is set, and otherwise stays.
@@ -112,7 +112,7 @@ impl Pilot {
         self.allocation.discard().await;
     }
 
-    async fn obeying(&self) -> PilotOutcome {
+    async fn handle_dismissal(&self) -> PilotOutcome {
         let mut dismissals = self.dismissal.subscribe();
         loop {
             let dismissal = *dismissals.borrow_and_update();
@@ -134,19 +134,19 @@ impl Pilot {
     }
 
     /// Writes a token for the rest of the pilot's time. Returns the token's lifetime if the taker's own token has shortened it.
-    async fn supply(&self, pilot_access: &PilotAccess) -> Result<Option<Duration>, String> {
+    async fn write_token(&self, pilot_access: &PilotAccess) -> Result<Option<Duration>, String> {
         let left = self.time().saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
         let life = left + 3 * RENEWAL;
         let wanted = NewPilotToken {
             owner: self.size.owner.clone(),
             expires_seconds: life.min(limits::PILOT_TOKEN_LIFE).as_secs_f64(),
         };
-        let info = outlast(|| pilot_access.client.pilot_token(&wanted)).await?;
+        let info = retry_through_outage(|| pilot_access.client.pilot_token(&wanted)).await?;
         let access = pilot_access.route.for_token(&info.token.unwrap_or_default());
         let text = access
             .and_then(|access| access.space(pilot_access.route.space_name()).to_toml())
             .map_err(|error| error.to_string())?;
-        self.allocation.visit(|mailbox| mailbox.write(ACCESS, text)).await?;
+        self.allocation.with_mailbox(|mailbox| mailbox.write(ACCESS, text)).await?;
         let given = info.expires.and_then(|expires| expires.duration_since(info.created).try_into().ok());
         Ok(given.filter(|given| *given + RENEWAL < life))
     }
@@ -156,7 +156,7 @@ impl Pilot {
             sleep(shortened.map_or(RENEWAL, |life| (life / 2).clamp(Duration::from_secs(1), RENEWAL))).await;
             if shortened.is_some() || self.joined.get().is_none() {
                 shortened = self
-                    .supply(pilot_access)
+                    .write_token(pilot_access)
                     .await
                     .inspect_err(|error| tracing::warn!("a pilot gets no new token: {error}"))
                     .unwrap_or(Some(RENEWAL));
@@ -165,7 +165,7 @@ impl Pilot {
     }
 
     /// Waits until all of the pilot's nodes have reported their exit. Returns the error of one of them, if any.
-    async fn farewell(&self) -> Option<String> {
+    async fn wait_for_exit(&self) -> Option<String> {
         let began = Instant::now();
         loop {
             let traces = self.allocation.look().await;
@@ -173,8 +173,8 @@ impl Pilot {
                 tracing::info!(id = self.allocation.id(), "a pilot has started");
             }
             self.has_worked.store(traces.has(WORKED), Relaxed);
-            if traces.farewells().len() as u64 >= self.size.nodes {
-                return self.allocation.complaint().await;
+            if traces.exit_files().len() as u64 >= self.size.nodes {
+                return self.allocation.node_error().await;
             }
             sleep((began.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(1))).await;
         }
@@ -209,9 +209,13 @@ impl Pilot {
         site.to_string()
     }
 
-    async fn fly(&self, pilot_access: &PilotAccess, task: NodeTask) -> Result<PilotOutcome, String> {
+    async fn submit_and_watch(
+        &self,
+        pilot_access: &PilotAccess,
+        task: NodeTask,
+    ) -> Result<PilotOutcome, String> {
         let (cluster, Size { nodes, share, tags, .. }) = (&self.allocation.cluster, &self.size);
-        let shortened = self.supply(pilot_access).await?;
+        let shortened = self.write_token(pilot_access).await?;
         let request = Request {
             nodes: *nodes,
             share: *share,
@@ -226,10 +230,10 @@ impl Pilot {
             };
             tracing::info!(id, nodes, cpus = share.cpus, owner = self.size.owner, "a pilot is submitted");
             let failure = tokio::select! {
-                failure = self.farewell() => failure,
+                failure = self.wait_for_exit() => failure,
                 why = self.allocation.held_by_limit(), if self.may_shrink => return Ok(PilotOutcome::Refused(why)),
                 end = self.allocation.end(&request) => {
-                    let said = self.allocation.last_words().await.map(|said| format!("; it printed: {said}")).unwrap_or_default();
+                    let said = self.allocation.log_tail().await.map(|said| format!("; it printed: {said}")).unwrap_or_default();
                     Some(match end {
                         End::Unstarted(why) => return Ok(PilotOutcome::Refused(why)),
                         End::Time => format!("batch job {id} passed the batch system's time limit{said}"),
@@ -259,7 +263,7 @@ impl Pilot {
         let cluster = &self.allocation.cluster;
         let flying = async {
             self.allocation.remember(Purpose::Pilot(self.size.clone())).await?;
-            self.fly(
+            self.submit_and_watch(
                 pilot_access,
                 NodeTask::Pilot {
                     of: cluster.name.clone(),
@@ -274,7 +278,7 @@ impl Pilot {
         }
         tokio::select! {
             biased;
-            course = self.obeying() => course,
+            course = self.handle_dismissal() => course,
             course = flying => course.unwrap_or_else(PilotOutcome::Failed),
         }
     }
@@ -292,7 +296,7 @@ pub async fn try_reach(setup: &TakerSetup, cluster: &Arc<Cluster>, owner: &str) 
     };
     let pilot = Pilot::new(cluster, None, account, (size, false));
     pilot.allocation.create(&[]).await?;
-    match pilot.fly(&pilot_access, NodeTask::Reach).await? {
+    match pilot.submit_and_watch(&pilot_access, NodeTask::Reach).await? {
         PilotOutcome::Refused(why) => Err(format!("a pilot is refused: {why}")),
         _ => Ok(()),
     }

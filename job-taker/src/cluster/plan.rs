@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// A core is requested only if it would have at least this many seconds of work.
-const WORTH: f64 = 30.0;
+const MIN_WORK_SECONDS: f64 = 30.0;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size {
@@ -171,7 +171,7 @@ pub fn plan(
     for group in demand.iter().filter(|group| group.nodes == 0) {
         let job = limits.job(group);
         // Short jobs run one after another on a core, so they need fewer cores and can count on working pilots too.
-        let brevity = group.mean_seconds.map(|mean| mean / WORTH).filter(|brevity| *brevity < 1.0);
+        let brevity = group.mean_seconds.map(|mean| mean / MIN_WORK_SECONDS).filter(|brevity| *brevity < 1.0);
         let mut jobs = ((group.jobs as f64 * brevity.unwrap_or(1.0)).ceil() as u64).max(1);
         for phase in brevity.map(|_| Phase::Working).into_iter().chain([Phase::Coming]) {
             for (_, room) in

@@ -23,7 +23,7 @@ pub struct Refusal {
     size: Size,
     fault: Fault,
     /// A message with the requested size and the batch system's answer.
-    pub story: String,
+    pub message: String,
     since: Instant,
     repeats: u32,
 }
@@ -72,14 +72,14 @@ impl Refusals {
             () if is_about_time(why) => Fault::Time,
             () => Fault::Size,
         };
-        let (usual, story) =
+        let (usual, message) =
             (self.usual, format!("a pilot with {} is refused: {why}", size.describe(self.usual)));
         // Pilots that were submitted together are refused together, and count as one refusal.
         for known in self.all.iter_mut().filter(|known| known.covers(size, usual) && !known.is_fresh(now)) {
-            (known.story, known.since, known.repeats) = (story.clone(), now, known.repeats + 1);
+            (known.message, known.since, known.repeats) = (message.clone(), now, known.repeats + 1);
         }
         if !self.all.iter().any(|known| known.fault == fault && known.covers(size, usual)) {
-            let new = Refusal { size: size.clone(), fault, story, since: now, repeats: 0 };
+            let new = Refusal { size: size.clone(), fault, message, since: now, repeats: 0 };
             self.all.retain(|known| known.fault != fault || !new.covers(&known.size, usual));
             self.all.push(new);
         }
@@ -127,7 +127,7 @@ impl Refusals {
                             gpus: least.gpus.max(share.gpus / 2),
                         }
                     }
-                    Fault::Minimum if known.story.contains("MinCpu") => {
+                    Fault::Minimum if known.message.contains("MinCpu") => {
                         next.share.cpus = node_cpus.min(2 * share.cpus)
                     }
                     Fault::Minimum => {}

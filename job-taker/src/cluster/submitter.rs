@@ -60,7 +60,7 @@ pub fn place(command: &mut Command, folder: &Path, account: Option<&Account>) ->
     let kept = std::env::vars_os().filter(|(name, _)| starts_with_any(name, &KEPT));
     command.env_clear().envs(kept).envs(crate::job::command::account_env(&account)).env("PWD", folder);
     // The standard library would drop the account's supplementary groups, which may be needed to reach the folder.
-    let (folder, take_on) = (CString::new(folder.as_os_str().as_bytes())?, account.taking_on());
+    let (folder, take_on) = (CString::new(folder.as_os_str().as_bytes())?, account.switch_user_fn());
     // SAFETY: between fork and exec this makes only system calls, on values that were made beforehand.
     unsafe { command.pre_exec(move || Ok(take_on().and_then(|()| rustix::process::chdir(&*folder))?)) };
     Ok(())

@@ -29,7 +29,7 @@ async fn try_one(
             None => why,
         };
         let ran = async {
-            while allocation.look().await.farewells().is_empty() {
+            while allocation.look().await.exit_files().is_empty() {
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         };
@@ -42,7 +42,7 @@ async fn try_one(
             reason = allocation.ordinary_wait() => Some(reason),
             () = ran => None,
         };
-        allocation.complaint().await.map_or(Ok(waiting), Err)
+        allocation.node_error().await.map_or(Ok(waiting), Err)
     };
     let outcome = trying.await;
     allocation.cancel();

@@ -52,7 +52,7 @@ impl Account {
     }
 
     /// Returns a function that switches a single-threaded process to this account for good. That function does not allocate.
-    pub fn taking_on(&self) -> impl Fn() -> rustix::io::Result<()> + Send + Sync + use<> {
+    pub fn switch_user_fn(&self) -> impl Fn() -> rustix::io::Result<()> + Send + Sync + use<> {
         let groups: Vec<_> = self.groups.iter().map(|group| Gid::from_raw(*group)).collect();
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         move || {

@@ -10,7 +10,7 @@ use super::rounds::{Rounds, Stamp, Stamps};
 use crate::host::account::acting_as;
 use crate::host::disk::{off_thread, private_folder};
 use crate::host::network;
-use crate::staging::{self, Found, Places, outlast};
+use crate::staging::{self, JobPaths, OutputFiles, retry_through_outage};
 use space_model::job::Content;
 use space_model::spec::Output;
 use space_model::wire::Assignment;
@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep};
 
 const DEFAULT_PERIOD: Duration = Duration::from_secs(600);
 /// The shortest and longest interval for polling the files. The shortest is longer than the resolution of file times.
-const LOOKS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+const POLL_INTERVALS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
 /// A program's first set must stay unchanged for one checkpoint period, clamped to these bounds.
 const PATIENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
 /// A warning is logged if a checkpoint is due but its files stay incomplete for this long.
@@ -39,7 +39,7 @@ pub fn lead(limit: Duration) -> Duration {
     (limit / 10).clamp(Duration::from_secs(2), Duration::from_secs(60)).min(limit / 2)
 }
 
-fn stamps(found: &Found) -> Stamps {
+fn stamps(found: &OutputFiles) -> Stamps {
     let stamp = |file: &std::fs::Metadata| Stamp {
         inode: file.ino(),
         size: file.size(),
@@ -53,12 +53,12 @@ fn stamps(found: &Found) -> Stamps {
 pub struct Checkpoints<'a> {
     context: &'a JobContext,
     backend: Arc<dyn Backend>,
-    places: &'a Places<'a>,
+    places: &'a JobPaths<'a>,
     job: &'a Assignment,
     /// The stamps of the set that was last copied, or that the job started with.
     copied: Stamps,
     /// A copied set that the server does not have yet: the copies (numbered in name order), the originals, and `Rounds::writes`.
-    unsent: Option<(TempDir, Found, u64)>,
+    unsent: Option<(TempDir, OutputFiles, u64)>,
     rounds: Rounds,
     began: Instant,
     /// How many seconds the file server's clock is ahead of ours.
@@ -68,7 +68,7 @@ pub struct Checkpoints<'a> {
 }
 
 impl<'a> Checkpoints<'a> {
-    pub async fn new(context: &'a JobContext, backend: Arc<dyn Backend>, places: &'a Places<'a>) -> Self {
+    pub async fn new(context: &'a JobContext, backend: Arc<dyn Backend>, places: &'a JobPaths<'a>) -> Self {
         let cwd = places.cwd.clone();
         let mut checkpoints = Self {
             context,
@@ -89,7 +89,7 @@ impl<'a> Checkpoints<'a> {
     }
 
     /// How long ago the newest of these files was changed.
-    fn age(&self, found: &Found) -> Duration {
+    fn age(&self, found: &OutputFiles) -> Duration {
         let newest = stamps(found).values().map(|stamp| stamp.changed).max().unwrap_or_default();
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Duration::new(now.as_secs().saturating_add_signed(self.clock_offset), now.subsec_nanos())
@@ -109,8 +109,8 @@ impl<'a> Checkpoints<'a> {
         patterns.iter().map(plain).collect()
     }
 
-    async fn list(&self) -> Result<Found, String> {
-        let mut found = Found::new();
+    async fn list(&self) -> Result<OutputFiles, String> {
+        let mut found = OutputFiles::new();
         for pattern in &self.places.spec.checkpoint {
             found.extend(staging::resolve(self.places, &Output::matching(pattern)).await?);
         }
@@ -126,7 +126,7 @@ impl<'a> Checkpoints<'a> {
     }
 
     /// Polls the files and records their changes. Returns them, or None if the program is writing one.
-    async fn look(&mut self, process: Option<u32>) -> Result<Option<Found>, String> {
+    async fn look(&mut self, process: Option<u32>) -> Result<Option<OutputFiles>, String> {
         let found = self.list().await?;
         let (now, age) = (stamps(&found), self.age(&found));
         if !self.rounds.is_current(&now) {
@@ -141,12 +141,12 @@ impl<'a> Checkpoints<'a> {
     /// Sleeps until the next poll. Recently changed files are polled more often, unless listing them is slow.
     async fn pause(&self, looked: Instant, is_due: bool) {
         let share = if is_due { 100 } else { 10 };
-        let pause = (self.rounds.rested(self.began.elapsed()) / share).max(4 * looked.elapsed());
-        sleep(pause.clamp(LOOKS.0, LOOKS.1)).await;
+        let pause = (self.rounds.unchanged_for(self.began.elapsed()) / share).max(4 * looked.elapsed());
+        sleep(pause.clamp(POLL_INTERVALS.0, POLL_INTERVALS.1)).await;
     }
 
     /// Copies the files. Returns false if any of them changed during the copy.
-    async fn copy(&mut self, found: Found, process: Option<u32>) -> Result<bool, String> {
+    async fn copy(&mut self, found: OutputFiles, process: Option<u32>) -> Result<bool, String> {
         let (root, rights, before) = (self.context.root.clone(), self.places.rights.clone(), stamps(&found));
         let writes = self.rounds.writes;
         let copy = move || {
@@ -251,14 +251,14 @@ impl<'a> Checkpoints<'a> {
                     room -= metadata.len();
                     Content::inline(tokio::fs::read(&path).await.map_err(|error| error.to_string())?)
                 } else {
-                    outlast(|| client.put_file(&path))
+                    retry_through_outage(|| client.put_file(&path))
                         .await
                         .map(|file| Content::stored(file.hash, file.size))?
                 };
                 content.mode = Some(metadata.mode() & 0o777);
                 files.insert(name.clone(), content);
             }
-            outlast(|| client.save_checkpoint(&self.job.lease, files.clone(), *writes)).await
+            retry_through_outage(|| client.save_checkpoint(&self.job.lease, files.clone(), *writes)).await
         };
         if let Err(error) = sending.await {
             self.warn(&error);

@@ -6,7 +6,7 @@ use crate::Site;
 use crate::host::account::Account;
 use crate::host::gpus::Gpus;
 use crate::spawner::{Launch, WRAPPER};
-use crate::staging::{Places, temporary_name};
+use crate::staging::{JobPaths, temporary_name};
 use crate::state::Start;
 use space_client::Access;
 use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, SHELL, canonical_arch};
@@ -48,7 +48,7 @@ pub fn executable(spec: &JobSpec) -> Option<&str> {
     exact.or(for_this_machine).map(|(_, path)| path).or(spec.executable.as_ref()).map(String::as_str)
 }
 
-fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsString>, String> {
+fn program(site: &Site, spec: &JobSpec, places: &JobPaths<'_>) -> Result<Vec<OsString>, String> {
     if let Some(executable) = executable(spec) {
         // JSDL names a staged program without the leading "./".
         let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
@@ -74,7 +74,7 @@ fn program(site: &Site, spec: &JobSpec, places: &Places<'_>) -> Result<Vec<OsStr
 fn with_launcher(
     site: &Site,
     layout: Layout,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     command: Vec<OsString>,
 ) -> Result<Vec<OsString>, String> {
     // To mpirun, a colon starts another program.
@@ -104,7 +104,7 @@ fn with_launcher(
 fn wrap(
     wrapper: &[String],
     start: &Start,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     command: Vec<OsString>,
     env: &mut BTreeMap<OsString, OsString>,
 ) -> Result<Vec<OsString>, String> {
@@ -151,7 +151,12 @@ fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
     limits
 }
 
-pub fn launch(context: &JobContext, start: &Start, run: u64, places: &Places<'_>) -> Result<Launch, String> {
+pub fn launch(
+    context: &JobContext,
+    start: &Start,
+    run: u64,
+    places: &JobPaths<'_>,
+) -> Result<Launch, String> {
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
     let mut command = program(&context.site, spec, places)?;
     command.extend(spec.arguments.iter().map(|argument| places.text(argument)));

@@ -5,7 +5,7 @@ use super::rules::{self, Written};
 use super::{Job, Progress, command, live, scripts};
 use crate::host::disk::off_thread;
 use crate::spawner::{Captured, Ended, Remains, Update, spill_path};
-use crate::staging::Places;
+use crate::staging::JobPaths;
 use space_client::Stream;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::spec::Action;
@@ -31,7 +31,7 @@ impl Left {
 }
 
 impl Job {
-    pub(super) async fn execute_with_checkpoints(&self, places: &Places<'_>) -> (JobResult, Left) {
+    pub(super) async fn execute_with_checkpoints(&self, places: &JobPaths<'_>) -> (JobResult, Left) {
         let spec = places.spec;
         let mut checkpoints = Checkpoints::new(&self.context, self.backend.clone(), places).await;
         let (mut result, left) = self.execute(places, Some(&mut checkpoints)).await;
@@ -65,7 +65,7 @@ impl Job {
     /// Runs the program, and builds its result from the exit status, the job's rules and the output.
     pub(super) async fn execute(
         &self,
-        places: &Places<'_>,
+        places: &JobPaths<'_>,
         checkpoints: Option<&mut Checkpoints<'_>>,
     ) -> (JobResult, Left) {
         let Some(Ended { mut result, stdout, stderr, folder_left, remains }) =
@@ -114,7 +114,7 @@ impl Job {
     /// Launches the program and waits for its end. None if the spawner is gone.
     async fn supervise(
         &self,
-        places: &Places<'_>,
+        places: &JobPaths<'_>,
         checkpoints: Option<&mut Checkpoints<'_>>,
     ) -> Option<Ended> {
         let (context, lease) = (&*self.context, &self.start.assignment.lease);

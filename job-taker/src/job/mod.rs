@@ -14,8 +14,8 @@ pub mod threads;
 use crate::cluster::BatchJob;
 use crate::host::disk::{off_thread, remove_tree};
 use crate::host::fingerprint;
-use crate::spawner::Cut;
-use crate::staging::{self, Places, Staged};
+use crate::spawner::Interrupted;
+use crate::staging::{self, JobPaths, Staged};
 use crate::state::Start;
 use backend::Backend;
 use context::JobContext;
@@ -93,8 +93,11 @@ impl Job {
             self.clean_up(&mut result).await;
         }
         // Check only after cleaning up, since a disk that the job's own files filled is no fault of the taker.
-        let fault =
-            if result.cause.is_some_and(Cause::is_sites) { self.context.check().await.err() } else { None };
+        let fault = if result.cause.is_some_and(Cause::is_site_fault) {
+            self.context.check().await.err()
+        } else {
+            None
+        };
         // A program that has run may be what broke the taker, so its attempt counts.
         let goes_back = result.cause == Some(Cause::Released) || fault.is_some() && result.status().is_none();
         if let Some(batch) = &self.batch {
@@ -136,7 +139,7 @@ impl Job {
         let (context, spec) = (&*self.context, &self.start.assignment.spec);
         let job = &self.start.assignment;
         let admitted = spec.check().map_err(|error| error.0).and_then(|()| context.policy.admit(job));
-        let places = match admitted.and_then(|account| Places::new(context, job, account, &self.folder)) {
+        let places = match admitted.and_then(|account| JobPaths::new(context, job, account, &self.folder)) {
             Ok(places) => places,
             Err(reason) => return (JobResult::failure(Cause::Start, reason), false),
         };
@@ -160,7 +163,10 @@ impl Job {
         // Files inside the job's folder are checked during staging, which knows which of them are outputs.
         let outside = remains.cut.files.iter().find(|file| !places.is_own(file.as_ref()));
         if remains.cut.was_working || outside.is_some() {
-            result.fail(Cause::Output, Cut::reason(outside.map(|file| file.to_string_lossy()).as_deref()));
+            result.fail(
+                Cause::Output,
+                Interrupted::reason(outside.map(|file| file.to_string_lossy()).as_deref()),
+            );
         }
         if (folder_left || !spec.outputs.is_empty())
             && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
@@ -181,7 +187,7 @@ impl Job {
         (result, folder_left)
     }
 
-    async fn stage_in(&self, places: &Places<'_>) -> Result<Staged, String> {
+    async fn stage_in(&self, places: &JobPaths<'_>) -> Result<Staged, String> {
         let staging = self.unless_ended(staging::stage_in(&self.context, places));
         match &self.batch {
             Some(batch) => Box::pin(batch.stage(staging)).await,

@@ -81,23 +81,23 @@ impl Rounds {
         self.stamps == *stamps
     }
 
-    pub fn rested(&self, now: Duration) -> Duration {
+    pub fn unchanged_for(&self, now: Duration) -> Duration {
         now.saturating_sub(self.since)
     }
 
     /// Records a changed state of the files. None of them may be open for writing. `age` is the age of the newest one.
     pub fn note(&mut self, stamps: Stamps, now: Duration, age: Duration) {
-        let rested = self.rested(now);
+        let unchanged_for = self.unchanged_for(now);
         // The pause after the very first file may well lie inside a round.
         if (self.knows_members() || self.changes.len() != 1) && self.is_in_order(now) {
             self.rests.truncate(RESTS_REMEMBERED - 1);
-            self.rests.push_front(rested);
+            self.rests.push_front(unchanged_for);
         }
         // Files that have just changed at every poll were also written between the polls.
         let is_hectic = self.changes.len() > 2
             && self.rests.iter().take(3).all(|rest| *rest < 8 * TOGETHER)
             && age < 2 * TICK;
-        self.writes += if is_hectic { (rested.div_duration_f64(2 * TICK) as u64).max(1) } else { 1 };
+        self.writes += if is_hectic { (unchanged_for.div_duration_f64(2 * TICK) as u64).max(1) } else { 1 };
         let (before, mut touched) = (std::mem::take(&mut self.stamps), Vec::new());
         let mut shrunk = BTreeSet::new();
         let names: BTreeMap<u64, &String> = before.iter().map(|(name, stamp)| (stamp.inode, name)).collect();
@@ -147,7 +147,7 @@ impl Rounds {
     }
 
     /// The members that the current round has yet to write. `rested` is how long the files have been unchanged.
-    fn behind(&self, rested: Duration, now: Duration) -> impl Iterator<Item = &Member> {
+    fn behind(&self, unchanged_for: Duration, now: Duration) -> impl Iterator<Item = &Member> {
         let mut order: Vec<&Member> = self.members.values().filter(|member| !member.is_backup).collect();
         order.sort_by_key(|member| member.first.unwrap_or(Duration::MAX));
         let mut newest: Option<&Member> = None;
@@ -158,23 +158,24 @@ impl Rounds {
             };
             let came_together = member.first.zip(ahead.first).is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER);
             let leeway = match came_together {
-                _ if rested >= LONG_REST && member.writes > 0 => rested / 100,
-                true => TOGETHER.min(rested / 4),
+                _ if unchanged_for >= LONG_REST && member.writes > 0 => unchanged_for / 100,
+                true => TOGETHER.min(unchanged_for / 4),
                 false => Duration::ZERO,
             };
-            ahead.changed - member.changed > leeway && !self.is_given_up(member, rested, now)
+            ahead.changed - member.changed > leeway && !self.is_given_up(member, unchanged_for, now)
         })
     }
 
     /// Whether the program has stopped writing this member, or never has.
-    fn is_given_up(&self, member: &Member, rested: Duration, now: Duration) -> bool {
+    fn is_given_up(&self, member: &Member, unchanged_for: Duration, now: Duration) -> bool {
         let mut missed = BTreeMap::<&String, u32>::new();
         let later = self.changes.iter().take_while(|(seen, _)| *seen > member.seen);
         later.flat_map(|(_, touched)| touched).for_each(|key| *missed.entry(key).or_default() += 1);
         let is_overdue = now.saturating_sub(member.seen) > MISSED_ROUNDS * member.longest_gap;
         let missed = missed.into_values().max().unwrap_or(0);
         // A pause does not prove that the first round is over, but the start of a second round does.
-        member.writes == 0 && rested >= self.patience && missed > 1 || is_overdue && missed >= MISSED_ROUNDS
+        member.writes == 0 && unchanged_for >= self.patience && missed > 1
+            || is_overdue && missed >= MISSED_ROUNDS
     }
 
     /// Whether it is known which files belong to a set.
@@ -188,13 +189,15 @@ impl Rounds {
 
     /// Whether the last recorded files, which have not changed since, are a complete set.
     pub fn is_whole(&self, now: Duration) -> bool {
-        let rested = self.rested(now);
+        let unchanged_for = self.unchanged_for(now);
         let usual = self.rests.iter().max().map_or(REST, |longest| REST.min(*longest / 2));
-        rested >= usual && (self.knows_members() || rested >= self.patience) && self.is_in_order(now)
+        unchanged_for >= usual
+            && (self.knows_members() || unchanged_for >= self.patience)
+            && self.is_in_order(now)
     }
 
     pub fn is_in_order(&self, now: Duration) -> bool {
-        self.behind(self.rested(now), now).next().is_none()
+        self.behind(self.unchanged_for(now), now).next().is_none()
     }
 }
 

@@ -3,7 +3,7 @@
 
 use crate::Site;
 use crate::host::account::{Account, acting_as};
-use space_model::spec::{Lack, Offer};
+use space_model::spec::{Offer, UnmetRequirement};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -86,7 +86,12 @@ impl Policy {
         if !self.offer.accepts(&job.owner) {
             return Err(format!("this site does not accept jobs of {}", job.owner));
         }
-        match job.spec.needs().lacks("", &self.offer, None).find(|lack| matches!(lack, Lack::Permission(_))) {
+        match job
+            .spec
+            .needs()
+            .lacks("", &self.offer, None)
+            .find(|lack| matches!(lack, UnmetRequirement::Permission(_)))
+        {
             Some(lack) => Err(format!("this taker lacks {lack}")),
             None => Ok(self.accounts.get(&job.owner)),
         }

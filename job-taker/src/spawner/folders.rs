@@ -17,7 +17,7 @@ const KEPT: Duration = Duration::from_millis(200);
 
 /// What a job could change about an empty folder: mode, owner, group, extended attributes and inode flags.
 #[derive(PartialEq)]
-struct Traits(u32, u32, u32, usize, Option<rustix::fs::IFlags>);
+struct FolderAttributes(u32, u32, u32, usize, Option<rustix::fs::IFlags>);
 
 pub struct Folder {
     pub path: PathBuf,
@@ -62,11 +62,11 @@ impl Folder {
     }
 
     /// The folder's attributes, or None if it is not empty.
-    fn traits(&self, stat: &Stat) -> Option<Traits> {
+    fn traits(&self, stat: &Stat) -> Option<FolderAttributes> {
         self.is_empty().ok()?.then(|| {
             let attributes = rustix::fs::flistxattr(&self.handle, &mut [0u8; 0][..]).unwrap_or(0);
             let flags = rustix::fs::ioctl_getflags(&self.handle).ok();
-            Traits(stat.st_mode, stat.st_uid, stat.st_gid, attributes, flags)
+            FolderAttributes(stat.st_mode, stat.st_uid, stat.st_gid, attributes, flags)
         })
     }
 
@@ -80,7 +80,7 @@ impl Folder {
 pub struct Folders {
     mode: u32,
     /// The attributes of a newly created folder.
-    fresh: Option<Traits>,
+    fresh: Option<FolderAttributes>,
     spare: Vec<Folder>,
     /// When the spare ones are removed.
     pub due: Option<Instant>,

@@ -2,7 +2,7 @@
 //!
 //! They may still be writing the job's result, as in `sort > >(gzip >out.gz)`, or they may be servers that never exit.
 
-use super::messages::Cut;
+use super::messages::Interrupted;
 use super::process_tree::{self, Stat};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
@@ -110,7 +110,7 @@ impl Leftovers {
         traces: &JobActivity<'_>,
         (is_last, is_urgent): (bool, bool),
         now: Instant,
-    ) -> Option<Cut> {
+    ) -> Option<Interrupted> {
         let is_running = stats.iter().any(|(_, stat)| stat.is_running);
         self.looks = (self.looks.0 + 1, self.looks.1 + u32::from(is_running));
         let period = now - self.began;
@@ -133,6 +133,9 @@ impl Leftovers {
             *self = Self { last_computing, last_output, ..Self::new(stats, traces, now) };
             return None;
         }
-        Some(Cut { was_working: works, files: open.into_iter().map(|(path, _)| path.into()).collect() })
+        Some(Interrupted {
+            was_working: works,
+            files: open.into_iter().map(|(path, _)| path.into()).collect(),
+        })
     }
 }

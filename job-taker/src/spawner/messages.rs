@@ -101,14 +101,14 @@ pub struct Captured {
 
 /// What was interrupted when a job's leftover background processes were killed.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Cut {
+pub struct Interrupted {
     /// They were still computing or writing.
     pub was_working: bool,
     /// What they had open for writing.
     pub files: Vec<OsString>,
 }
 
-impl Cut {
+impl Interrupted {
     pub fn has(&self, path: &Path) -> bool {
         self.files.iter().any(|file| file == path)
     }
@@ -126,7 +126,7 @@ impl Cut {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Remains {
     pub temporary: bool,
-    pub cut: Cut,
+    pub cut: Interrupted,
 }
 
 /// Sent once none of the job's processes is left.

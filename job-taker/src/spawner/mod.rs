@@ -17,7 +17,7 @@ mod supervisor;
 mod system;
 
 pub use handle::Spawner;
-pub use messages::{Captured, Cut, Ended, Launch, Remains, Settings, Update};
+pub use messages::{Captured, Ended, Interrupted, Launch, Remains, Settings, Update};
 
 use std::path::{Path, PathBuf};
 

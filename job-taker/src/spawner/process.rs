@@ -5,7 +5,7 @@ use super::folders::Left;
 use super::job_folders::{JobFolders, Pools};
 use super::leftovers::{JobActivity, Leftovers};
 use super::memory;
-use super::messages::{Cut, Ended, Launch, Remains};
+use super::messages::{Ended, Interrupted, Launch, Remains};
 use super::process_tree::{self, Stat};
 use super::system::Reaped;
 use rustix::process::Signal;
@@ -37,7 +37,7 @@ pub struct Process {
     pub exited: bool,
     /// The watcher of its leftover processes, and what killing them interrupted once the wait is over.
     leftovers: Option<Leftovers>,
-    cut: Option<Cut>,
+    cut: Option<Interrupted>,
     /// Upper bounds for correcting the peak memory: how much can be pages of files, and how much the page faults explain.
     mapped: u64,
     touched: u64,
@@ -242,7 +242,7 @@ impl Process {
         }
         let (left, temporary) = folders.take_back(&self.launch, self.folders);
         if left == Left::Gone && Path::new(&self.launch.cwd).starts_with(&self.launch.folder) {
-            result.overrule(Cause::Staging, crate::staging::FOLDER_GONE);
+            result.blame_site(Cause::Staging, crate::staging::FOLDER_GONE);
         }
         let remains = (temporary || self.cut.is_some())
             .then(|| Remains { temporary, cut: self.cut.unwrap_or_default() }.into());

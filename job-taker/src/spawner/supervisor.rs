@@ -26,7 +26,7 @@ const CHILDREN: u64 = 1;
 
 /// Updates are batched for this long, unless the taker needs them to keep the cores busy. Waking the taker for each job would
 /// cost a tenth of the time.
-const GATHER: Duration = Duration::from_millis(10);
+const BATCH_DELAY: Duration = Duration::from_millis(10);
 
 struct Supervisor {
     settings: Settings,
@@ -44,8 +44,8 @@ struct Supervisor {
     ended: Vec<Process>,
     children: process_tree::Children,
     /// The encoded updates that are still to be sent, their deadline, and whether one of them is a job's end.
-    news: Vec<u8>,
-    news_due: Option<Instant>,
+    pending_updates: Vec<u8>,
+    updates_due: Option<Instant>,
     has_end: bool,
 }
 
@@ -87,8 +87,8 @@ pub fn serve() -> io::Result<()> {
         used_cpus: 0,
         ended: Vec::new(),
         children: process_tree::Children::new(),
-        news: Vec::new(),
-        news_due: None,
+        pending_updates: Vec::new(),
+        updates_due: None,
         has_end: false,
     };
     let served = supervisor.run(&children, received);
@@ -117,7 +117,7 @@ impl Supervisor {
         let mut events = Vec::with_capacity(64);
         loop {
             while let Some(order) = decode(&mut received)? {
-                self.obey(order)?;
+                self.handle_command(order)?;
             }
             self.start_queued()?;
             // Finish ended jobs only after starting the queued ones, so that the cores do not sit idle.
@@ -125,10 +125,10 @@ impl Supervisor {
                 let (run, ended) = (job.launch.run, job.finish(&mut self.buffer, &mut self.folders));
                 self.tell(run, Update::Ended(Box::new(ended)))?;
             }
-            self.send_news()?;
+            self.send_updates()?;
             self.folders.tidy(Instant::now());
             let waiting =
-                self.queue.iter().map(|(_, until)| *until).chain([self.news_due, self.folders.due()]);
+                self.queue.iter().map(|(_, until)| *until).chain([self.updates_due, self.folders.due()]);
             let due =
                 self.jobs.values().flat_map(|job| [job.due, job.unread_until]).chain(waiting).flatten().min();
             let timeout = due.and_then(|due| {
@@ -160,16 +160,16 @@ impl Supervisor {
 
     fn tell(&mut self, run: u64, update: Update) -> io::Result<()> {
         self.has_end |= matches!(update, Update::Ended(_));
-        self.news_due.get_or_insert_with(|| Instant::now() + GATHER);
-        self.news.extend(encode(&(run, update))?);
+        self.updates_due.get_or_insert_with(|| Instant::now() + BATCH_DELAY);
+        self.pending_updates.extend(encode(&(run, update))?);
         Ok(())
     }
 
-    fn send_news(&mut self) -> io::Result<()> {
+    fn send_updates(&mut self) -> io::Result<()> {
         let runs_low = self.has_end && self.queue.len() as u64 <= self.settings.cpus.min(4);
-        if self.news_due.take_if(|due| runs_low || *due <= Instant::now()).is_some() {
-            self.socket.write_all(&self.news)?;
-            self.news.clear();
+        if self.updates_due.take_if(|due| runs_low || *due <= Instant::now()).is_some() {
+            self.socket.write_all(&self.pending_updates)?;
+            self.pending_updates.clear();
             self.has_end = false;
         }
         Ok(())
@@ -199,7 +199,7 @@ impl Supervisor {
         self.hand_back(|_, until| until.is_some_and(|until| until <= now))
     }
 
-    fn obey(&mut self, order: SpawnerCommand) -> io::Result<()> {
+    fn handle_command(&mut self, order: SpawnerCommand) -> io::Result<()> {
         match order {
             SpawnerCommand::Launch(launch) => {
                 let until = launch.patience.map(|patience| Instant::now() + patience);

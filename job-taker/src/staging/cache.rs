@@ -1,7 +1,7 @@
 //! Caches input files, so that each is downloaded once. Jobs get copies, so they cannot corrupt the cache. Files are cached
 //! separately for each owner, since only the server knows who may read which file.
 
-use super::{Cached, outlast};
+use super::{Cached, retry_through_outage};
 use space_client::Client;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -65,7 +65,7 @@ impl Cache {
     pub async fn get(&self, client: &Client, owner: &str, hash: &str) -> Result<Arc<Cached>, String> {
         let file = self.entry(owner, hash);
         let download = async || {
-            let size = outlast(|| file.download(client, hash)).await?;
+            let size = retry_through_outage(|| file.download(client, hash)).await?;
             self.state().bytes += size.max(BLOCK);
             Ok::<_, String>(size)
         };

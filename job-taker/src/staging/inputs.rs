@@ -1,7 +1,7 @@
 //! Stages a job's input files in.
 
 use super::uris::Fetched;
-use super::{AT_ONCE, Cached, Places, Rights, Staged, packing};
+use super::{AT_ONCE, Cached, JobPaths, Rights, Staged, packing};
 use crate::host::account::make_folder;
 use crate::host::disk::off_thread;
 use crate::job::context::JobContext;
@@ -19,17 +19,17 @@ use std::sync::Arc;
 
 const TEMPLATE_BYTES: u64 = 32 << 20;
 
-pub async fn stage_in(context: &JobContext, places: &Places<'_>) -> Result<Staged, String> {
+pub async fn stage_in(context: &JobContext, places: &JobPaths<'_>) -> Result<Staged, String> {
     allow_destinations(context, places).await?;
     let mut staged = stage_inputs(context, places).await?;
     // Record the outputs that already exist in a shared folder, so that an old file is not taken for this job's output.
-    for output in places.spec.outputs.iter().filter(|output| places.is_due_anew(output)) {
+    for output in places.spec.outputs.iter().filter(|output| places.must_be_rewritten(output)) {
         staged.add(Box::pin(super::resolve(places, output)).await.unwrap_or_default());
     }
     Ok(staged)
 }
 
-async fn stage_inputs(context: &JobContext, places: &Places<'_>) -> Result<Staged, String> {
+async fn stage_inputs(context: &JobContext, places: &JobPaths<'_>) -> Result<Staged, String> {
     if places.spec.inputs.is_empty() {
         return Ok(Staged::default());
     }
@@ -70,7 +70,7 @@ async fn stage_inputs(context: &JobContext, places: &Places<'_>) -> Result<Stage
 }
 
 /// Refuses a job before it runs if the site does not allow its redirections or output targets.
-async fn allow_destinations(context: &JobContext, places: &Places<'_>) -> Result<(), String> {
+async fn allow_destinations(context: &JobContext, places: &JobPaths<'_>) -> Result<(), String> {
     let spec = places.spec;
     for name in spec.stdin.iter().chain(&spec.stdout).chain(&spec.stderr).filter(|name| *name != "/dev/null")
     {
@@ -94,7 +94,11 @@ async fn allow_destinations(context: &JobContext, places: &Places<'_>) -> Result
 }
 
 /// Stages one input. Returns its path, or None if the path keeps content that was there before.
-async fn stage(context: &JobContext, places: &Places<'_>, input: &Input) -> Result<Option<PathBuf>, String> {
+async fn stage(
+    context: &JobContext,
+    places: &JobPaths<'_>,
+    input: &Input,
+) -> Result<Option<PathBuf>, String> {
     let path = places.staged(&input.name)?;
     let (looked_at, is_own) = (path.clone(), places.is_own(&path));
     let before = match is_own && input.creation != Creation::Keep {
@@ -122,7 +126,7 @@ async fn stage(context: &JobContext, places: &Places<'_>, input: &Input) -> Resu
 
 async fn stage_tree(
     context: &JobContext,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     hash: &str,
     root: &Path,
 ) -> Result<(), String> {
@@ -167,7 +171,7 @@ async fn stage_tree(
 
 async fn stage_file(
     context: &JobContext,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     source: Source,
     path: PathBuf,
     input: &Input,

@@ -1,6 +1,6 @@
 //! Finds a job's output files.
 
-use super::{Places, Rights, Staged};
+use super::{JobPaths, Rights, Staged};
 use crate::host::network;
 use globset::{GlobBuilder, GlobMatcher};
 use space_model::job::file_name;
@@ -14,10 +14,10 @@ use std::path::{Component, Path, PathBuf};
 
 /// Output files, by their names in the result. A folder's name ends in `/`, and it is listed if it is empty or has an unusual
 /// mode. A link, or a folder without the `/`, could not be read, and [`obstacle`] says why.
-pub type Found = BTreeMap<String, (PathBuf, Metadata)>;
+pub type OutputFiles = BTreeMap<String, (PathBuf, Metadata)>;
 
 /// Why a link cannot be followed, or a folder not be listed.
-pub fn obstacle(rights: &Rights, path: &Path) -> String {
+pub fn why_unreadable(rights: &Rights, path: &Path) -> String {
     let cause = rights.allow(path).and_then(|()| match path.metadata()?.is_dir() {
         true => fs::read_dir(path).map(|_| "it leads to a folder that it lies in".into()),
         false => Ok("it leads to neither a file nor a folder".into()),
@@ -39,7 +39,7 @@ struct Walk<'a> {
     is_on_network: bool,
     /// The device and inode of each folder above the current one, to detect link cycles.
     above: Vec<(u64, u64)>,
-    found: Found,
+    found: OutputFiles,
 }
 
 impl Walk<'_> {
@@ -122,7 +122,7 @@ fn walk(
     root: PathBuf,
     name: &str,
     is_wanted: &dyn Fn(&Path, bool) -> bool,
-) -> io::Result<Found> {
+) -> io::Result<OutputFiles> {
     let name = file_name::decode(name);
     let name: PathBuf = Path::new(&name).components().filter(|part| *part != Component::CurDir).collect();
     // Check the policy first, so that a job cannot learn whether a forbidden path exists.
@@ -137,7 +137,7 @@ fn walk(
         usual_mode: usual_mode(),
         is_on_network,
         above: Vec::new(),
-        found: Found::new(),
+        found: OutputFiles::new(),
     };
     match root.symlink_metadata() {
         Ok(own) => walk.visit(root, &name, own)?,
@@ -153,7 +153,7 @@ fn glob(pattern: &str) -> Result<GlobMatcher, globset::Error> {
 }
 
 /// Finds the files of one declared output. A pattern that matches a folder includes everything in it.
-pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, String> {
+pub async fn resolve(places: &JobPaths<'_>, output: &Output) -> Result<OutputFiles, String> {
     let path = places.staged(&output.name)?;
     if output.literal {
         let name = split_file_system(&output.name).map_or(output.name.as_str(), |(_, path)| path);
@@ -198,7 +198,7 @@ pub async fn resolve(places: &Places<'_>, output: &Output) -> Result<Found, Stri
 }
 
 /// The files in the job's folder that it created or changed, named relative to its working directory.
-pub async fn created(places: &Places<'_>, staged: Staged) -> Result<Found, String> {
+pub async fn created(places: &JobPaths<'_>, staged: Staged) -> Result<OutputFiles, String> {
     let folder = places.folder.to_owned();
     let all = places.rights.run(move |rights| {
         let mut all = walk(rights, folder, "", &|_, _| true)?;

@@ -17,10 +17,10 @@ mod web;
 pub use cache::Cache;
 pub use cached::Cached;
 pub use inputs::stage_in;
-pub use listing::{Found, resolve};
+pub use listing::{OutputFiles, resolve};
 pub use outputs::{FOLDER_GONE, stage_out};
 pub use path_policy::{PathPolicy, ProtectedPaths, Rights};
-pub use places::{Places, temporary_name};
+pub use places::{JobPaths, temporary_name};
 pub use staged::Staged;
 pub use uris::Uris;
 
@@ -31,7 +31,7 @@ use std::time::Duration;
 pub const AT_ONCE: usize = 8;
 
 /// Retries a transfer for as long as the server is unreachable or full, so that an outage does not fail jobs.
-pub async fn outlast<T, F: Future<Output = space_client::Result<T>>>(
+pub async fn retry_through_outage<T, F: Future<Output = space_client::Result<T>>>(
     transfer: impl Fn() -> F,
 ) -> Result<T, String> {
     let mut backoff = Backoff::up_to(Duration::from_secs(10));

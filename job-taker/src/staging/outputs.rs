@@ -1,9 +1,9 @@
 //! Collects what a job has made, and sends it to the server or to its targets.
 
-use super::listing::{created, obstacle};
-use super::{AT_ONCE, Found, Places, Staged, packing, resolve};
+use super::listing::{created, why_unreadable};
+use super::{AT_ONCE, JobPaths, OutputFiles, Staged, packing, resolve};
 use crate::job::context::JobContext;
-use crate::spawner::Cut;
+use crate::spawner::Interrupted;
 use futures_util::{StreamExt, stream};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
@@ -25,13 +25,13 @@ pub fn read_exactly(file: impl Read, size: u64) -> io::Result<Vec<u8>> {
 }
 
 /// Removes the unreadable links and folders from `found`, and fails the job with an error about the first one.
-async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut JobResult) {
+async fn drop_unreadable(places: &JobPaths<'_>, found: &mut OutputFiles, result: &mut JobResult) {
     let unreadable = found.extract_if(.., |name, (_, metadata)| !metadata.is_file() && !name.ends_with('/'));
     let Some((name, (path, metadata))) = unreadable.reduce(|first, _| first) else { return };
     // A path that this site forbids is a staging failure, since another site may allow it. A broken link is the job's fault.
     let explaining = places.rights.run(move |rights| {
         let is_own = metadata.is_symlink() && rights.allow(&path).is_ok();
-        Ok((if is_own { Cause::Output } else { Cause::Staging }, obstacle(rights, &path)))
+        Ok((if is_own { Cause::Output } else { Cause::Staging }, why_unreadable(rights, &path)))
     });
     let (cause, why) = explaining.await.unwrap_or_else(|error| (Cause::Staging, error));
     result.fail(
@@ -46,20 +46,20 @@ async fn drop_unreadable(places: &Places<'_>, found: &mut Found, result: &mut Jo
 /// server instead, as do a failed job's files, which may show why it failed.
 pub async fn stage_out(
     context: &JobContext,
-    places: &Places<'_>,
-    (staged, cut): (Staged, &Cut),
+    places: &JobPaths<'_>,
+    (staged, cut): (Staged, &Interrupted),
     result: &mut JobResult,
 ) -> Result<(), String> {
     let (spec, mut outputs) = (places.spec, Vec::new());
     for output in &spec.outputs {
         let mut found = resolve(places, output).await.unwrap_or_else(|error| {
             result.fail(Cause::Staging, format!("the output {} cannot be staged: {error}", output.name));
-            Found::new()
+            OutputFiles::new()
         });
         drop_unreadable(places, &mut found, result).await;
         if found.is_empty() {
             result.fail(Cause::Output, format!("the declared output {} is missing", output.name));
-        } else if places.is_due_anew(output)
+        } else if places.must_be_rewritten(output)
             && found.values().all(|(path, file)| staged.is_untouched(path, file))
         {
             let reason = format!(
@@ -73,7 +73,7 @@ pub async fn stage_out(
     }
     let (sending, returning): (Vec<_>, Vec<_>) = outputs.into_iter().partition(|(_, uri, _)| uri.is_some());
     let (takes_all, mut doomed) = (returning.is_empty(), staged.doomed.clone());
-    let mut returning: Found = returning.into_iter().flat_map(|(.., found)| found).collect();
+    let mut returning: OutputFiles = returning.into_iter().flat_map(|(.., found)| found).collect();
     let redirected: Vec<PathBuf> =
         spec.stdout.iter().chain(&spec.stderr).map(|name| places.path(name)).collect();
     if takes_all || !redirected.is_empty() {
@@ -91,14 +91,14 @@ pub async fn stage_out(
         .chain(sending.iter().flat_map(|(.., found)| found))
         .filter(|_| !cut.files.is_empty());
     if let Some((name, _)) = all.find(|(_, (path, _))| path.canonicalize().is_ok_and(|real| cut.has(&real))) {
-        result.fail(Cause::Output, Cut::reason(Some(name)));
+        result.fail(Cause::Output, Interrupted::reason(Some(name)));
     }
     // Targets come last, since what is written there cannot be taken back.
-    bring_back(context, places, returning, result).await;
+    add_to_result(context, places, returning, result).await;
     // If the folder has been removed meanwhile, the list of its files may be incomplete.
     let folder = places.folder.to_owned();
     if places.is_own(&places.cwd) && places.rights.run(move |_| folder.metadata()).await.is_err() {
-        result.overrule(Cause::Staging, FOLDER_GONE);
+        result.blame_site(Cause::Staging, FOLDER_GONE);
     }
     for (output, uri, found) in sending {
         if result.cause.is_none()
@@ -107,7 +107,7 @@ pub async fn stage_out(
             result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
         }
         if result.cause.is_some() {
-            bring_back(context, places, found, result).await;
+            add_to_result(context, places, found, result).await;
         }
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
@@ -127,10 +127,10 @@ pub async fn stage_out(
 /// Sends an output to its target. A single named file goes to the URI itself, and any other files go below it.
 async fn send(
     context: &JobContext,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     output: &Output,
     uri: &str,
-    found: &Found,
+    found: &OutputFiles,
 ) -> Result<(), String> {
     let root = if output.literal { places.staged(&output.name)? } else { places.cwd.clone() };
     for (_, (path, _)) in found.iter().filter(|(name, _)| !name.ends_with('/')) {
@@ -141,7 +141,12 @@ async fn send(
 }
 
 /// Adds files to the result. A file that cannot be stored fails the job, but the others are still added.
-async fn bring_back(context: &JobContext, places: &Places<'_>, mut found: Found, result: &mut JobResult) {
+async fn add_to_result(
+    context: &JobContext,
+    places: &JobPaths<'_>,
+    mut found: OutputFiles,
+    result: &mut JobResult,
+) {
     let to_pack = packing::split_off(&mut found, &result.files);
     if !to_pack.is_empty() {
         let names = (1..).map(|number| format!("files-{number}.tar.zst"));

@@ -1,7 +1,7 @@
 //! Packs a job's files into one archive when they are too many to list, and unpacks that for a later step.
 
 use super::inputs::{Content, place};
-use super::{Cached, Found, Places, Rights};
+use super::{Cached, JobPaths, OutputFiles, Rights};
 use crate::host::account::acting_as;
 use crate::host::disk::off_thread;
 use crate::job::context::JobContext;
@@ -33,11 +33,11 @@ fn weight(name: &str) -> usize {
 }
 
 /// Removes from `found` and returns the files to pack into an archive. That is none if all of them fit into the list.
-pub fn split_off(found: &mut Found, listed: &BTreeMap<String, job::Content>) -> Found {
+pub fn split_off(found: &mut OutputFiles, listed: &BTreeMap<String, job::Content>) -> OutputFiles {
     let mut places = limits::FILES_PER_JOB.saturating_sub(listed.len());
     let mut room = LIST_BYTES.saturating_sub(listed.keys().map(|name| weight(name)).sum());
     if found.len() <= places && found.keys().map(|name| weight(name)).sum::<usize>() <= room {
-        return Found::new();
+        return OutputFiles::new();
     }
     // Leave room for files that are added later because they could not be sent to their targets.
     (places, room) = (places / 2, room / 2);
@@ -73,8 +73,8 @@ impl Read for Counted<'_> {
 /// Packs the files and spools the archive. Also returns an error message for the first file that had to be left out.
 pub async fn pack(
     context: &JobContext,
-    places: &Places<'_>,
-    found: Found,
+    places: &JobPaths<'_>,
+    found: OutputFiles,
 ) -> Result<(job::Content, Option<String>), String> {
     let (root, rights) = (context.root.clone(), places.rights.clone());
     let write = move || {
@@ -141,7 +141,7 @@ fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path
 
 pub async fn unpack(
     context: &JobContext,
-    places: &Places<'_>,
+    places: &JobPaths<'_>,
     hash: &str,
     selection: &str,
 ) -> Result<(), String> {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-pub struct Places<'a> {
+pub struct JobPaths<'a> {
     pub job: &'a Assignment,
     pub spec: &'a JobSpec,
     pub rights: Rights,
@@ -47,7 +47,7 @@ fn plain(path: &Path) -> PathBuf {
     plain
 }
 
-impl<'a> Places<'a> {
+impl<'a> JobPaths<'a> {
     pub fn new(
         context: &JobContext,
         job: &'a Assignment,
@@ -110,7 +110,7 @@ impl<'a> Places<'a> {
 
     /// Whether the program must write this output anew, in a shared folder that may have an old copy. Literal outputs are exempt:
     /// they come from JSDL, which may name a file only to have it moved.
-    pub fn is_due_anew(&self, output: &Output) -> bool {
+    pub fn must_be_rewritten(&self, output: &Output) -> bool {
         self.spec.has_program() && !output.literal && !self.is_own(&self.cwd)
     }
 

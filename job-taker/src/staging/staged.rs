@@ -55,7 +55,7 @@ impl Staged {
     }
 
     /// Adds files outside the job's folder.
-    pub fn add(&mut self, found: super::Found) {
+    pub fn add(&mut self, found: super::OutputFiles) {
         let noted =
             |(path, file): (PathBuf, Metadata)| (path.into(), Before(file.len(), file.modified().ok(), None));
         self.before.extend(found.into_values().map(noted));

@@ -1,6 +1,6 @@
 //! Transfers inputs and outputs from and to URIs outside the space, as far as the site allows.
 
-use super::Places;
+use super::JobPaths;
 use super::buckets::Buckets;
 use super::hosts::{Hosts, proxies};
 use super::inputs::copy_tree;
@@ -64,7 +64,7 @@ impl Uris {
 
     /// Checks that a URI is allowed. Returns it parsed, with the path of a `file:` URI. Errors never quote it: it may hold a
     /// password.
-    pub async fn allow(&self, places: &Places<'_>, uri: &str) -> Result<(Url, Option<PathBuf>), String> {
+    pub async fn allow(&self, places: &JobPaths<'_>, uri: &str) -> Result<(Url, Option<PathBuf>), String> {
         let url = Url::parse(uri).map_err(|error| format!("its URI cannot be read: {error}"))?;
         if url.scheme() == "file" {
             let path = url
@@ -91,7 +91,7 @@ impl Uris {
     }
 
     /// Downloads go under `scratch`.
-    pub async fn get(&self, places: &Places<'_>, uri: &str, scratch: &Path) -> Result<Fetched, String> {
+    pub async fn get(&self, places: &JobPaths<'_>, uri: &str, scratch: &Path) -> Result<Fetched, String> {
         let ((url, local), scratch, account) =
             (self.allow(places, uri).await?, scratch.to_owned(), places.rights.account.clone());
         match (local, self.schemes.get(url.scheme()), url.scheme()) {
@@ -132,7 +132,7 @@ impl Uris {
     /// Sends a file to the path `below` the target, which may be empty. A target that ends in `/` is a folder.
     pub async fn put(
         &self,
-        places: &Places<'_>,
+        places: &JobPaths<'_>,
         file: &Path,
         target: &str,
         below: &Path,
@@ -176,7 +176,7 @@ impl Uris {
     /// Runs one of the site's commands, without a shell. It gets three tries.
     async fn run(
         &self,
-        places: &Places<'_>,
+        places: &JobPaths<'_>,
         command: &[String],
         uri: &str,
         path: &Path,

@@ -115,7 +115,7 @@ impl TakerCore {
     }
 
     fn shown_state(&self) -> TakerState {
-        if self.state == TakerState::Working && (self.fault.is_some() || self.closure().is_some()) {
+        if self.state == TakerState::Working && (self.fault.is_some() || self.closed_reason().is_some()) {
             TakerState::SetAside
         } else {
             self.state
@@ -123,7 +123,12 @@ impl TakerCore {
     }
 
     /// Records what the site currently allows.
-    pub fn note_terms(&mut self, closed: Option<String>, notice: Option<String>, batches: Option<Vec<u64>>) {
+    pub fn update_admission(
+        &mut self,
+        closed: Option<String>,
+        notice: Option<String>,
+        batches: Option<Vec<u64>>,
+    ) {
         self.has_changed |= (&closed, &notice, &batches) != (&self.closed, &self.notice, &self.offer.batches);
         (self.closed, self.notice, self.offer.batches) = (closed, notice, batches);
     }

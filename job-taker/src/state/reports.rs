@@ -9,7 +9,7 @@ use std::time::Duration;
 /// A job's start is reported after this delay, so that a shorter job is reported only once.
 const ANNOUNCE: Duration = Duration::from_millis(150);
 /// While prefetched jobs keep the cores busy, results are batched for this long.
-const GATHER: Duration = Duration::from_millis(30);
+const BATCH_DELAY: Duration = Duration::from_millis(30);
 /// A demand that keeps changing is asked for at most this often.
 const DEMAND: Duration = Duration::from_millis(400);
 
@@ -32,7 +32,7 @@ impl TakerCore {
     /// Applies the reply to an exchange. None means that all exchanges in flight must be abandoned.
     pub fn apply_reply(&mut self, orders: Orders, had_news: bool, now: Duration) -> Option<ReplyActions> {
         if orders.resync {
-            self.lost_touch();
+            self.require_resync();
             return None;
         }
         self.queue.extend(orders.jobs.into_iter().map(|assignment| (assignment, now)));
@@ -69,7 +69,7 @@ impl TakerCore {
             urgent.then_some(Duration::ZERO),
             self.finished
                 .front()
-                .map(|result| if well_stocked { result.since + GATHER } else { Duration::ZERO }),
+                .map(|result| if well_stocked { result.since + BATCH_DELAY } else { Duration::ZERO }),
             self.running
                 .values()
                 .filter_map(|running| running.unannounced)
@@ -108,7 +108,7 @@ impl TakerCore {
             incarnation: self.incarnation.clone(),
             number: self.number,
             state: self.shown_state(),
-            reason: self.fault.clone().or(self.closure().map(String::from)).or(self.notice.clone()),
+            reason: self.fault.clone().or(self.closed_reason().map(String::from)).or(self.notice.clone()),
             pending: self.pending.clone(),
             predecessors: if self.resync { self.predecessors.clone() } else { Vec::new() },
             offer: None,
@@ -159,7 +159,7 @@ impl TakerCore {
     }
 
     /// Abandons all exchanges in flight after one has failed. The next report resynchronizes with the server.
-    pub fn lost_touch(&mut self) {
+    pub fn require_resync(&mut self) {
         (self.sent, self.resync) = (None, true);
     }
 }

@@ -42,7 +42,7 @@ pub struct Start {
 }
 
 impl TakerCore {
-    pub(super) fn closure(&self) -> Option<&str> {
+    pub(super) fn closed_reason(&self) -> Option<&str> {
         let is_crowded = self.crowded_out.is_some_and(|job| !job.is_asked_for);
         self.closed.as_deref().or(is_crowded.then_some("it is busy with the jobs of other spaces"))
     }

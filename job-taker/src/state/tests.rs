@@ -57,7 +57,7 @@ fn a_result_is_repeated_until_it_is_acknowledged() {
     starts(&mut core, NOW);
     core.note_end("a".into(), Some(JobResult::default()), false, NOW);
     assert_eq!(core.report(NOW).0.finished.len(), 1);
-    core.lost_touch();
+    core.require_resync();
     let (again, _) = core.report(NOW);
     assert_eq!((again.finished.len(), again.holding), (1, Some(vec!["b".into(), "a".into()])));
     core.note_end("b".into(), Some(JobResult::default()), false, NOW);
@@ -75,7 +75,7 @@ fn a_result_that_is_refused_cannot_hold_up_the_others() {
     let alone = std::iter::repeat_with(|| {
         let (report, _) = core.report(NOW);
         core.refused("too large");
-        core.lost_touch();
+        core.require_resync();
         report.finished
     });
     let failed = alone.take(20).find(|finished| finished[0].result.cause.is_some()).unwrap();

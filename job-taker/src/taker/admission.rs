@@ -95,7 +95,7 @@ pub async fn ask_plugin(
 pub async fn keep(
     (site, cluster): (Site, Option<Arc<Cluster>>),
     (taker_status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),
-    terms: watch::Sender<Admission>,
+    admission_state: watch::Sender<Admission>,
 ) {
     // The load average lags, so the taker's own load, which is subtracted from it, is smoothed in the same way.
     let (mut own, mut measured) = (0.0f64, Instant::now());
@@ -111,7 +111,7 @@ pub async fn keep(
                 Err(error) => now.failure = Some(format!("its plug-in failed: {error}")),
             }
         }
-        terms.send_replace(now);
+        admission_state.send_replace(now);
         tokio::time::timeout(PERIOD, demand.changed()).await.ok();
     }
 }

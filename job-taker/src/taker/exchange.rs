@@ -1,6 +1,6 @@
 //! Sends the taker's reports to the server and handles the replies, including the last exchange at shutdown.
 
-use super::{FAREWELL, POLL, Taker};
+use super::{POLL, SHUTDOWN_TIMEOUT, Taker};
 use crate::Error;
 use crate::host::detect;
 use crate::job::Control;
@@ -31,7 +31,7 @@ impl Taker {
                 .leaves
                 .map(|leaves| self.began + leaves)
                 .into_iter()
-                .chain(self.terms.borrow().closes)
+                .chain(self.admission_state.borrow().closes)
                 .min();
             offer.seconds_left =
                 ends.map(|ends| ends.saturating_duration_since(Instant::now()).as_secs_f64());
@@ -62,9 +62,10 @@ impl Taker {
     pub(super) fn apply_reply(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
         let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
-        let is_retryable =
-            failure.is_some_and(|error| self.context.client.is_retryable(error, &mut self.closed_ways, true));
-        self.shut_out = matches!(status, Some(401 | 403)).then(|| self.shut_out.unwrap_or(now));
+        let is_retryable = failure
+            .is_some_and(|error| self.context.client.is_retryable(error, &mut self.network_failures, true));
+        self.token_refused_since =
+            matches!(status, Some(401 | 403)).then(|| self.token_refused_since.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,
             // A wrong token or space is fatal only before the taker has joined. Later, the same error may be temporary.
@@ -72,7 +73,7 @@ impl Taker {
                 return Err(error.into());
             }
             // The token file may still be updated, so give up only after one lease term. By then the jobs have gone to others.
-            Err(error) if self.shut_out.is_some_and(|since| now > since + self.lease) => {
+            Err(error) if self.token_refused_since.is_some_and(|since| now > since + self.lease) => {
                 return Err(error.into());
             }
             Err(error) => {
@@ -119,7 +120,7 @@ impl Taker {
 
     fn start_over(&mut self) {
         self.exchanges = FuturesOrdered::new();
-        self.core.lost_touch();
+        self.core.require_resync();
         self.demand.send_replace(None);
     }
 
@@ -156,12 +157,12 @@ impl Taker {
                 } else if has_uploads && !failed && self.core.undelivered() == 0 {
                     break;
                 } else if failed {
-                    tokio::time::sleep(FAREWELL / 20).await;
+                    tokio::time::sleep(SHUTDOWN_TIMEOUT / 20).await;
                 }
             }
             !has_news
         };
-        let all_heard = tokio::time::timeout(FAREWELL, farewell).await.unwrap_or(!has_news);
+        let all_heard = tokio::time::timeout(SHUTDOWN_TIMEOUT, farewell).await.unwrap_or(!has_news);
         if !all_heard {
             let undelivered = self.core.undelivered() + self.uploading.len();
             tracing::warn!(

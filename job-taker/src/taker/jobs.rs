@@ -1,6 +1,6 @@
 //! Starts the jobs that [`TakerCore`](crate::state::TakerCore) picks, and handles their results, output uploads and faults.
 
-use super::{FAREWELL, MENDING, Taker};
+use super::{MAX_REOPEN_PAUSE, SHUTDOWN_TIMEOUT, Taker};
 use crate::cluster::BatchJob;
 use crate::host::account::acting_as;
 use crate::host::disk::off_thread;
@@ -75,10 +75,10 @@ impl Taker {
                 return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
             Done::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
-            Done::Mending(Err(_)) => return self.mend(),
+            Done::Mending(Err(_)) => return self.reopen_context(),
         };
         match &result {
-            Some(result) if result.cause.is_none() => self.mending = Backoff::up_to(MENDING),
+            Some(result) if result.cause.is_none() => self.reopen_backoff = Backoff::up_to(MAX_REOPEN_PAUSE),
             // It may have stashed outputs before it failed.
             _ if !spooled => self.context.spool.forget(lease.clone()),
             _ => {}
@@ -106,7 +106,7 @@ impl Taker {
             // A cancelled job's output is still uploaded, but the upload gets only a short time.
             let unwanted = async move {
                 control.wait_for(|control| control.end).await.ok();
-                tokio::time::sleep(FAREWELL).await
+                tokio::time::sleep(SHUTDOWN_TIMEOUT).await
             };
             let result = spool.upload(&client, &lease, result, unwanted).await;
             Done::Upload(lease, Box::new(result))
@@ -143,12 +143,12 @@ impl Taker {
         if self.core.fault.is_none() {
             tracing::error!("{reason}; this taker takes no jobs until that is mended");
             self.core.fault = Some(reason);
-            self.mend();
+            self.reopen_context();
         }
     }
 
-    fn mend(&mut self) {
-        let (pause, old) = (self.mending.pause(), &self.context);
+    fn reopen_context(&mut self) {
+        let (pause, old) = (self.reopen_backoff.pause(), &self.context);
         let opening =
             JobContext::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.policy.clone());
         self.tasks.push(Box::pin(async move {

@@ -36,15 +36,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 const POLL: Duration = Duration::from_secs(30);
 /// How long a stopping taker keeps trying to deliver its last report.
-const FAREWELL: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest pause between tries to get a usable work folder again.
-const MENDING: Duration = Duration::from_secs(60);
+const MAX_REOPEN_PAUSE: Duration = Duration::from_secs(60);
 
 struct Taker {
     context: Arc<JobContext>,
     /// Replaced contexts that running jobs still use.
     retired: Vec<Arc<JobContext>>,
-    mending: Backoff,
+    reopen_backoff: Backoff,
     core: TakerCore,
     /// Set if the machine serves other spaces too.
     share: Option<Share>,
@@ -52,7 +52,7 @@ struct Taker {
     /// The task that manages the pilots. It ends once the taker is draining and has no pilot left.
     pilots: Option<AbortOnDropHandle<()>>,
     taker_status: watch::Sender<TakerStatus>,
-    terms: watch::Receiver<Admission>,
+    admission_state: watch::Receiver<Admission>,
     notice: watch::Receiver<Option<String>>,
     pending: watch::Receiver<Vec<Pending>>,
     starts_expected: watch::Receiver<cluster::Starts>,
@@ -79,9 +79,9 @@ struct Taker {
     last_error: String,
     joined: bool,
     /// The number of consecutive exchanges that failed with a network or proxy error.
-    closed_ways: usize,
+    network_failures: usize,
     /// Since when the server has refused its token.
-    shut_out: Option<Duration>,
+    token_refused_since: Option<Duration>,
 }
 
 impl Taker {
@@ -140,8 +140,8 @@ impl Taker {
                 Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
                 Some(progress) = started.recv() => self.note(progress),
                 Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
-                Ok(()) = self.terms.changed() => self.note_terms(),
-                Ok(()) = self.notice.changed() => self.note_terms(),
+                Ok(()) = self.admission_state.changed() => self.update_admission(),
+                Ok(()) = self.notice.changed() => self.update_admission(),
                 Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
                 Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
                 Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
@@ -163,9 +163,9 @@ impl Taker {
         }
     }
 
-    fn note_terms(&mut self) {
-        let Admission { closed, batches, failure, .. } = self.terms.borrow().clone();
-        self.core.note_terms(closed, failure.or(self.notice.borrow().clone()), batches);
+    fn update_admission(&mut self) {
+        let Admission { closed, batches, failure, .. } = self.admission_state.borrow().clone();
+        self.core.update_admission(closed, failure.or(self.notice.borrow().clone()), batches);
     }
 
     fn publish_status(&self) {

@@ -22,33 +22,35 @@ struct SharedResources {
 /// One loop's handle to the shared resources. All loops run on one task, so nothing changes between a read and an update.
 pub struct Share {
     number: usize,
-    board: watch::Sender<SharedResources>,
+    shared_resources: watch::Sender<SharedResources>,
     news: watch::Receiver<SharedResources>,
 }
 
 impl Share {
     /// The resources that the other loops use, plus those reserved for the loops ahead of this one in the queue.
     pub fn elsewhere(&self) -> Portion {
-        let (board, mut all) = (self.board.borrow(), Portion::default());
-        for (_, used) in board.used.iter().filter(|(number, _)| **number != self.number) {
+        let (shared_resources, mut all) = (self.shared_resources.borrow(), Portion::default());
+        for (_, used) in shared_resources.used.iter().filter(|(number, _)| **number != self.number) {
             all.resources = all.resources.plus(used.resources);
             all.gpus.extend(used.gpus.iter().cloned());
         }
-        let ahead = board.line.iter().take_while(|(number, _)| *number != self.number);
+        let ahead = shared_resources.line.iter().take_while(|(number, _)| *number != self.number);
         Portion { resources: ahead.fold(all.resources, |all, (_, wanted)| all.plus(*wanted)), ..all }
     }
 
     /// Publishes what this loop uses and wants. A loop that has started a job goes to the back of the queue.
     pub fn note(&mut self, used: Portion, wanted: Option<Resources>, has_started: bool) {
-        self.board.send_if_modified(|board| {
-            let before = board.clone();
-            board.used.insert(self.number, used);
-            board.line.retain(|(number, _)| *number != self.number || wanted.is_some() && !has_started);
-            match board.line.iter_mut().find(|(number, _)| *number == self.number).zip(wanted) {
+        self.shared_resources.send_if_modified(|shared_resources| {
+            let before = shared_resources.clone();
+            shared_resources.used.insert(self.number, used);
+            shared_resources
+                .line
+                .retain(|(number, _)| *number != self.number || wanted.is_some() && !has_started);
+            match shared_resources.line.iter_mut().find(|(number, _)| *number == self.number).zip(wanted) {
                 Some((place, wanted)) => place.1 = wanted,
-                None => board.line.extend(wanted.map(|wanted| (self.number, wanted))),
+                None => shared_resources.line.extend(wanted.map(|wanted| (self.number, wanted))),
             }
-            *board != before
+            *shared_resources != before
         });
         self.news.mark_unchanged();
     }
@@ -80,7 +82,7 @@ pub async fn run_in_spaces(
             "a taker that relays or uses a batch system serves one space; start one for each".into(),
         ));
     }
-    let (board, order, is_shared) =
+    let (shared_resources, order, is_shared) =
         (watch::Sender::<SharedResources>::default(), watch::Sender::new(None), clients.len() > 1);
     let stop = |stop: Stop| order.send_modify(|order| *order = Some(stop).max(*order));
     let taker_status: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
@@ -95,7 +97,11 @@ pub async fn run_in_spaces(
     });
     OptionFuture::from(metrics.as_ref().map(Metrics::write)).await.transpose().map_err(Error::Site)?;
     let loops = clients.into_iter().zip(taker_status).enumerate().map(|(number, (client, taker_status))| {
-        let share = is_shared.then(|| Share { number, board: board.clone(), news: board.subscribe() });
+        let share = is_shared.then(|| Share {
+            number,
+            shared_resources: shared_resources.clone(),
+            news: shared_resources.subscribe(),
+        });
         let stops = futures_util::stream::unfold(order.subscribe(), async |mut order| {
             order.changed().await.ok()?;
             let stop = (*order.borrow())?;

@@ -3,7 +3,7 @@
 use super::admission::{self, Admission};
 use super::setup::TakerSetup;
 use super::sharing::Share;
-use super::{MENDING, POLL, Taker, TakerStatus};
+use super::{MAX_REOPEN_PAUSE, POLL, Taker, TakerStatus};
 use crate::cluster::{self, BatchJob};
 use crate::host::disk::off_thread;
 use crate::state::TakerCore;
@@ -47,17 +47,17 @@ pub async fn run_among(
     );
     taker_status.send_modify(|taker_status| taker_status.offered_cpus = cpus);
     let (starts, started) = mpsc::unbounded_channel();
-    let (demand, terms) =
+    let (demand, admission_state) =
         (watch::Sender::default(), watch::Sender::new(Admission::measure(&context.site, 0)));
     let news = cluster::FleetInputs {
         demand: demand.subscribe(),
-        terms: terms.subscribe(),
+        admission_state: admission_state.subscribe(),
         taker_status: taker_status.subscribe(),
     };
     let admitting = admission::keep(
         (context.site.clone(), cluster.clone()),
         (taker_status.subscribe(), demand.subscribe()),
-        terms.clone(),
+        admission_state.clone(),
     );
     let _admitting = AbortOnDropHandle::new(tokio::spawn(admitting));
     let pilots = cluster.as_ref().filter(|_| offer.has_pilots() || !pilots.is_empty()).map(|cluster| {
@@ -79,14 +79,14 @@ pub async fn run_among(
         cluster,
         pilots,
         taker_status,
-        terms: terms.subscribe(),
+        admission_state: admission_state.subscribe(),
         demand,
         order: None,
         began: Instant::now(),
         leaves: context.site.time,
         context,
         retired: Vec::new(),
-        mending: Backoff::up_to(MENDING),
+        reopen_backoff: Backoff::up_to(MAX_REOPEN_PAUSE),
         runs: 0,
         tasks: FuturesUnordered::new(),
         controls: HashMap::new(),
@@ -98,10 +98,10 @@ pub async fn run_among(
         outage: None,
         last_error: String::new(),
         joined: false,
-        closed_ways: 0,
-        shut_out: None,
+        network_failures: 0,
+        token_refused_since: None,
     };
-    taker.note_terms();
+    taker.update_admission();
     taker.core.predecessors = recovered.incarnations;
     for left in batch_jobs {
         let (assignment, batch) = BatchJob::adopt(left, &taker.context.policy);

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 /// How long a request is retried. It is half the time that the server remembers idempotency keys, so that a slow last try is
 /// still recognized as a repeat.
-const PATIENCE: Duration = Duration::from_secs(limits::REPEAT_WINDOW.as_secs() / 2);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(limits::IDEMPOTENCY_WINDOW.as_secs() / 2);
 /// The longest wait of one long poll, so that a dead connection is noticed.
 pub(crate) const POLL: Duration = Duration::from_secs(30);
 /// How long a reply may take beyond its wait.
@@ -38,7 +38,7 @@ pub(crate) struct Server {
     authorization: RwLock<Option<HeaderValue>>,
     urls: Vec<Url>,
     /// True if there is another server to fail over to. Relays do not count.
-    has_others: bool,
+    has_other_servers: bool,
     current: AtomicUsize,
     reached: AtomicBool,
 }
@@ -50,7 +50,7 @@ pub struct Client {
     pub(crate) space: Arc<str>,
     pub(crate) patience: Duration,
     /// When relaying, the sender's token, which is sent instead of this client's.
-    pub(crate) guest: Option<HeaderValue>,
+    pub(crate) relayed_token: Option<HeaderValue>,
     /// The lease token of the job that file transfers are made for.
     pub(crate) lease: Option<Arc<str>>,
     /// The creation time of the batch that this client follows, if any.
@@ -99,7 +99,7 @@ impl Client {
         // A relay's URL ends with the pin of its key.
         let relays: Vec<String> = urls.iter().filter_map(|url| Some(url.fragment()?.into())).collect();
         urls.iter_mut().for_each(|url| url.set_fragment(None));
-        let has_others = urls.len() > relays.len() + 1;
+        let has_other_servers = urls.len() > relays.len() + 1;
         let token = Some(&access.file.token).filter(|token| !token.is_empty());
         let authorization = RwLock::new(token.map(|token| bearer(token)).transpose()?);
         // Set up TLS only if it is needed, since loading the system's root certificates takes longer than a small batch.
@@ -145,15 +145,15 @@ impl Client {
             access,
             authorization,
             urls,
-            has_others,
+            has_other_servers,
             current: AtomicUsize::new(0),
             reached: AtomicBool::new(false),
         };
         Ok(Self {
             server: Arc::new(server),
             space,
-            patience: PATIENCE,
-            guest: None,
+            patience: RETRY_TIMEOUT,
+            relayed_token: None,
             lease: None,
             batch_created: None,
         })
@@ -219,7 +219,7 @@ impl Client {
             };
         }
         let mut request = self.server.http.request(call.method.clone(), url).query(&call.query);
-        if let Some(value) = self.guest.as_ref().or(self
+        if let Some(value) = self.relayed_token.as_ref().or(self
             .server
             .authorization
             .read()
@@ -235,7 +235,7 @@ impl Client {
     }
 
     /// Fails over to the next URL, unless a concurrent request already has. Returns the URL that failed.
-    fn turn_from(&self, failed: Option<&Url>) -> &str {
+    fn fail_over_from(&self, failed: Option<&Url>) -> &str {
         let Server { urls, current, .. } = &*self.server;
         let is_failed = |url: &Url| {
             failed.is_some_and(|failed| {
@@ -250,8 +250,8 @@ impl Client {
     }
 
     /// Completes when a health check of the current server times out. It never does if there is no other server to try.
-    async fn silence(&self) -> reqwest::Error {
-        if !self.server.has_others {
+    async fn wait_until_unresponsive(&self) -> reqwest::Error {
+        if !self.server.has_other_servers {
             return std::future::pending().await;
         }
         let health = format!("{}/healthz", self.url().as_str().trim_end_matches('/'));
@@ -266,21 +266,21 @@ impl Client {
     }
 
     /// Runs a transfer, and aborts it if the server stops answering health checks.
-    pub(crate) async fn heeding<T>(
+    pub(crate) async fn abort_if_unresponsive<T>(
         &self,
         transfer: impl Future<Output = reqwest::Result<T>>,
     ) -> reqwest::Result<T> {
         tokio::select! {
             biased;
             outcome = transfer => outcome,
-            error = async { Box::pin(self.silence()).await } => Err(error),
+            error = async { Box::pin(self.wait_until_unresponsive()).await } => Err(error),
         }
     }
 
     /// Converts a connection failure into an `Error`, and fails over to the next URL.
     pub(crate) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Error {
         let cause = space_model::text::root_cause(error);
-        let url = self.turn_from(error.downcast_ref().and_then(reqwest::Error::url));
+        let url = self.fail_over_from(error.downcast_ref().and_then(reqwest::Error::url));
         match crate::trust::complaint(error) {
             Some(complaint) => {
                 Error::Untrusted(format!("no secure connection was made to the server at {url}: {complaint}"))
@@ -304,7 +304,7 @@ impl Client {
     pub(crate) async fn open(&self, request: RequestBuilder) -> Result<Response> {
         let request = request.build().map_err(|error| Error::Invalid(error.without_url().to_string()))?;
         let sent = request.headers().get(AUTHORIZATION).cloned();
-        let response = self.heeding(async { self.http().await.execute(request).await }).await;
+        let response = self.abort_if_unresponsive(async { self.http().await.execute(request).await }).await;
         let response = response.map_err(|error| {
             // If the connection was accepted, the address is right, and the request may have been carried out.
             let was_taken = !error.is_connect() || crate::trust::was_hung_up(&error);
@@ -316,14 +316,14 @@ impl Client {
             self.server.reached.store(true, Ordering::Relaxed);
             return Ok(response);
         }
-        if status == 401 && self.guest.is_none() && self.renew_token(sent) {
+        if status == 401 && self.relayed_token.is_none() && self.renew_token(sent) {
             self.server.reached.store(true, Ordering::Relaxed);
             return Err(Error::Unreachable("the token was refused, and its file has a new one".into()));
         }
         let url = response.url().clone();
         // Fail over now, so that other requests avoid this URL while the error's body is read.
         if status.is_server_error() {
-            self.turn_from(Some(&url));
+            self.fail_over_from(Some(&url));
         }
         let fix =
             if status == 404 { "; check the URL, and that a proxy there has a server behind it" } else { "" };
@@ -345,7 +345,7 @@ impl Client {
             retry_after_seconds
         })));
         if status < 500 && refusal.is_from_the_way() {
-            self.turn_from(Some(&url));
+            self.fail_over_from(Some(&url));
         }
         Err(refusal)
     }
@@ -355,7 +355,10 @@ impl Client {
         Ok(Answer {
             status,
             headers,
-            body: self.heeding(response.bytes()).await.map_err(|error| self.unreachable(&error))?,
+            body: self
+                .abort_if_unresponsive(response.bytes())
+                .await
+                .map_err(|error| self.unreachable(&error))?,
         })
     }
 
@@ -367,7 +370,7 @@ impl Client {
         // A request that only waits can be repeated at any time.
         let mut tries = self.tries(call.key.is_none() && !call.wait.is_zero());
         if call.key.is_some() {
-            tries.patience = Some(self.patience.min(PATIENCE));
+            tries.patience = Some(self.patience.min(RETRY_TIMEOUT));
         }
         loop {
             match self.send_once(&call, call.wait + GRACE).await {

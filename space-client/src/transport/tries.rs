@@ -29,34 +29,38 @@ impl Backoff {
 }
 
 /// Decides whether to try again after a failure, and pauses if so.
-pub(crate) struct Tries<'a> {
+pub(crate) struct Retrier<'a> {
     client: &'a Client,
     /// How long to keep retrying. None means for ever.
     pub(super) patience: Option<Duration>,
     since: Instant,
     backoff: Backoff,
     failures: usize,
-    closed_ways: usize,
+    failed_urls: usize,
     /// The last permanent proxy or TLS error. It is more useful to report than that another URL was unreachable.
-    obstacle: Option<Error>,
+    last_permanent_error: Option<Error>,
     warned: bool,
 }
 
-impl Tries<'_> {
+impl Retrier<'_> {
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
-        let is_retryable = self.client.is_retryable(&error, &mut self.closed_ways, patience.is_none());
+        let is_retryable = self.client.is_retryable(&error, &mut self.failed_urls, patience.is_none());
         let asked = self.client.pause_asked(&error);
-        if self.closed_ways > 0 {
-            self.obstacle = Some(error.clone());
+        if self.failed_urls > 0 {
+            self.last_permanent_error = Some(error.clone());
         }
         self.failures += 1;
         let has_tried_all = self.failures >= self.client.server.urls.len();
         if !is_retryable
             || has_tried_all && patience.is_some_and(|patience| self.since.elapsed() + asked >= patience)
         {
-            return Err(self.obstacle.take().filter(|_| is_retryable && !reached).unwrap_or(error));
+            return Err(self
+                .last_permanent_error
+                .take()
+                .filter(|_| is_retryable && !reached)
+                .unwrap_or(error));
         }
         if reached
             && self.since.elapsed() + asked > Duration::from_secs(2)
@@ -70,18 +74,18 @@ impl Tries<'_> {
 
     /// Resets the time limit and the backoff, because the transfer has made progress.
     pub fn progressed(&mut self) {
-        self.closed_ways = 0;
+        self.failed_urls = 0;
         (self.since, self.backoff) = (Instant::now(), Backoff::up_to(self.backoff.longest));
     }
 }
 
 impl Client {
-    /// Whether another try may succeed. `closed_ways` counts consecutive permanent proxy or TLS errors, so that each URL is
+    /// Whether another try may succeed. `failed_urls` counts consecutive permanent proxy or TLS errors, so that each URL is
     /// tried once.
     #[doc(hidden)]
-    pub fn is_retryable(&self, error: &Error, closed_ways: &mut usize, for_ever: bool) -> bool {
-        *closed_ways = if error.is_from_the_way() && !error.is_transient() { *closed_ways + 1 } else { 0 };
-        let has_another_way = (1..self.server.urls.len()).contains(closed_ways);
+    pub fn is_retryable(&self, error: &Error, failed_urls: &mut usize, for_ever: bool) -> bool {
+        *failed_urls = if error.is_from_the_way() && !error.is_transient() { *failed_urls + 1 } else { 0 };
+        let has_another_way = (1..self.server.urls.len()).contains(failed_urls);
         // A caller that retries for ever also retries while the server's disk is full (507).
         has_another_way || error.is_transient() || for_ever && error.status() == Some(507)
     }
@@ -95,16 +99,16 @@ impl Client {
             .unwrap_or_default()
     }
 
-    pub(crate) fn tries(&self, for_ever: bool) -> Tries<'_> {
+    pub(crate) fn tries(&self, for_ever: bool) -> Retrier<'_> {
         let patience = Some(self.patience).filter(|patience| !for_ever && *patience < Duration::MAX);
-        Tries {
+        Retrier {
             client: self,
             patience,
             since: Instant::now(),
             backoff: Backoff::up_to(Duration::from_secs(2)),
             failures: 0,
-            closed_ways: 0,
-            obstacle: None,
+            failed_urls: 0,
+            last_permanent_error: None,
             warned: false,
         }
     }

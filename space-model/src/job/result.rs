@@ -50,7 +50,7 @@ impl Cause {
 
     /// Whether the site failed to start or stage the job.
     #[doc(hidden)]
-    pub fn is_sites(self) -> bool {
+    pub fn is_site_fault(self) -> bool {
         matches!(self, Self::Start | Self::Staging)
     }
 }
@@ -178,7 +178,7 @@ impl JobResult {
 
     /// Replaces a success or the job's own failure with a fault of the site, which may well have caused that failure.
     #[doc(hidden)]
-    pub fn overrule(&mut self, cause: Cause, reason: impl Into<String>) {
+    pub fn blame_site(&mut self, cause: Cause, reason: impl Into<String>) {
         if self.cause.is_none_or(Cause::is_own) {
             (self.cause, self.reason, self.exception) = (Some(cause), Some(reason.into()), None);
         }

@@ -19,21 +19,21 @@ pub fn read(function: &Element, name: &str) -> Result<Option<Axis>, Invalid> {
     }
     Ok(Some(match standard_name(function) {
         "Values" => Axis::list(name, function.all("Value").map(Element::text)),
-        "LoopInteger" => counted(function, name, 0)?,
+        "LoopInteger" => read_loop(function, name, 0)?,
         "LoopDouble" => {
             let bounds = ["start", "end", "step"]
                 .into_iter()
                 .filter_map(|local| number(function.attribute(local)?.trim()));
             let places = bounds
                 .map(|bound| bound.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len()));
-            counted(function, name, places.max().unwrap_or(0).max(1))?
+            read_loop(function, name, places.max().unwrap_or(0).max(1))?
         }
         _ => return Ok(None),
     }))
 }
 
 /// Reads a loop. It counts in integer units of the last decimal place, so that no rounding error builds up.
-fn counted(function: &Element, name: &str, places: usize) -> Result<Axis, Invalid> {
+fn read_loop(function: &Element, name: &str, places: usize) -> Result<Axis, Invalid> {
     let kind = function.local();
     let units = |text: &str| match places {
         0 => text.trim().parse::<i64>().ok(),

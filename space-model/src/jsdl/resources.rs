@@ -108,8 +108,10 @@ impl Reader<'_> {
             "TotalCPUCount" => self.totals.cpus = least(resource, 1)?,
             "TotalPhysicalMemory" => self.totals.memory = least(resource, 0)?,
             "TotalDiskSpace" => self.totals.disk = least(resource, 0)?,
-            "IndividualCPUTime" | "TotalCPUTime" => self.cap(Limit::CpuSeconds, resource)?,
-            "IndividualVirtualMemory" | "TotalVirtualMemory" => self.cap(Limit::VirtualMemory, resource)?,
+            "IndividualCPUTime" | "TotalCPUTime" => self.apply_upper_bound(Limit::CpuSeconds, resource)?,
+            "IndividualVirtualMemory" | "TotalVirtualMemory" => {
+                self.apply_upper_bound(Limit::VirtualMemory, resource)?
+            }
             name @ ("IndividualCPUSpeed" | "IndividualNetworkBandwidth") => {
                 self.warn(format!("<{name}> is not matched; use a tag that the sites set"));
             }
@@ -119,10 +121,10 @@ impl Reader<'_> {
     }
 
     /// Turns a range into a limit. CPU time and virtual memory are not reserved, so only the upper bound has an effect.
-    fn cap(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
+    fn apply_upper_bound(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
         if let Some(most) = bounds(range, 1)?.and_then(|bounds| bounds.most) {
-            let cap = self.spec.limits.entry(limit).or_insert(most);
-            *cap = most.min(*cap);
+            let apply_upper_bound = self.spec.limits.entry(limit).or_insert(most);
+            *apply_upper_bound = most.min(*apply_upper_bound);
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Reads JSDL parameter sweeps. If all swept texts can hold placeholders, a sweep becomes one description
 //! plus its values. Otherwise it is expanded into one description for each job.
 
-use super::xpath::{self, Place};
+use super::xpath::{self, TextRange};
 use super::{Jobs, Reader, functions, standard_name};
 use crate::spec::{Axis, JobSpec, locate, split_file_system};
 use crate::xml::Element;
@@ -27,7 +27,7 @@ const PLAIN_TEXTS: [&str; 10] = [
 ];
 
 enum Parameter {
-    Node(Place),
+    Node(TextRange),
     Token { file: String, token: String },
 }
 
@@ -198,7 +198,7 @@ impl Expansion<'_> {
     fn describe(&mut self, product: &Product, template: &Element, jobs: &mut Jobs) -> Result<(), Invalid> {
         let columns: Vec<&Vec<Parameter>> =
             product.columns.iter().flat_map(|columns| columns.iter()).collect();
-        let places: Vec<&Place> = columns
+        let places: Vec<&TextRange> = columns
             .iter()
             .copied()
             .flatten()
@@ -299,7 +299,7 @@ fn size(product: &Product) -> u64 {
     product.axes.iter().map(Axis::len).fold(1, u64::saturating_mul)
 }
 
-fn takes_placeholder(place: &Place, template: &Element) -> bool {
+fn takes_placeholder(place: &TextRange, template: &Element) -> bool {
     let before = &place.text(template)[..place.bytes.start];
     let name = standard_name(place.element(template));
     // In a URI, only text after the first slash can be a placeholder, since the scheme decides where the job can run.

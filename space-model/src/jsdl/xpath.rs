@@ -11,13 +11,13 @@ type Route = Vec<usize>;
 
 /// A byte range in an element's text or in an attribute's value.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Place {
+pub struct TextRange {
     route: Route,
     attribute: Option<usize>,
     pub bytes: Range<usize>,
 }
 
-impl Place {
+impl TextRange {
     pub fn element<'a>(&self, root: &'a Element) -> &'a Element {
         self.route.iter().fold(root, |element, child| &element.children[*child])
     }
@@ -52,7 +52,7 @@ impl Place {
 }
 
 /// Finds the text that a DocumentNode selects. If several nodes match, the first is used.
-pub fn find(node: &Element, root: &Element) -> Result<Place, Invalid> {
+pub fn find(node: &Element, root: &Element) -> Result<TextRange, Invalid> {
     let Some(expression) = node.child_text("Match") else {
         invalid!("<DocumentNode> needs a Match");
     };
@@ -79,7 +79,7 @@ fn split(text: &str, separator: char) -> Vec<&str> {
 }
 
 impl<'a> Search<'a> {
-    fn place(&self, expression: &str) -> Result<Place, Invalid> {
+    fn place(&self, expression: &str) -> Result<TextRange, Invalid> {
         let call = expression
             .trim_start_matches("fn:")
             .strip_prefix("substring")
@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
         Ok(place)
     }
 
-    fn select(&self, path: &str) -> Result<Place, Invalid> {
+    fn select(&self, path: &str) -> Result<TextRange, Invalid> {
         let mut steps = split(path.trim_end_matches("/text()"), '/');
         let attribute = steps.pop_if(|last| last.starts_with('@')).map(|last| &last[1..]);
         // The empty route is the document node, whose only child is the root element.
@@ -144,7 +144,7 @@ impl<'a> Search<'a> {
                 );
             } else if position != Some(None) {
                 let mut place =
-                    Place { route: route[1..].to_vec(), attribute: position.flatten(), bytes: 0..0 };
+                    TextRange { route: route[1..].to_vec(), attribute: position.flatten(), bytes: 0..0 };
                 place.bytes.end = place.text(self.root).len();
                 return Ok(place);
             }

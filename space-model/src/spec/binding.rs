@@ -43,9 +43,9 @@ impl JobSpec {
 
     /// An upper bound on the number of placeholders, including those in the alternatives.
     #[doc(hidden)]
-    pub fn most_placeholders(&self) -> usize {
+    pub fn max_placeholders(&self) -> usize {
         let own = self.texts().map(|text| text.matches('{').count());
-        own.chain(self.alternatives().map(Self::most_placeholders)).sum()
+        own.chain(self.alternatives().map(Self::max_placeholders)).sum()
     }
 
     /// The one job of the sweep that has these values.

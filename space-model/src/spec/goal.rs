@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// The largest budget or price.
-pub const MOST_MONEY: f64 = 1e12;
+pub const MAX_MONEY: f64 = 1e12;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -43,8 +43,8 @@ impl Goal {
         self.deadline_from(Timestamp::UNIX_EPOCH)?;
         if self.probability.is_some_and(|probability| !(probability > 0.0 && probability < 1.0)) {
             invalid!("a probability lies above 0 and below 1, as in 0.95");
-        } else if self.budget.is_some_and(|budget| !(0.0..=MOST_MONEY).contains(&budget)) {
-            invalid!("a budget lies between 0 and {MOST_MONEY}");
+        } else if self.budget.is_some_and(|budget| !(0.0..=MAX_MONEY).contains(&budget)) {
+            invalid!("a budget lies between 0 and {MAX_MONEY}");
         }
         Ok(())
     }

@@ -21,10 +21,10 @@ pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
 };
 pub use folders::{SharedFolders, check_shared_folders};
-pub use goal::{Goal, MOST_MONEY};
-pub use needs::{Lack, Needs, canonical_arch, runs_on};
+pub use goal::{Goal, MAX_MONEY};
+pub use needs::{Needs, UnmetRequirement, canonical_arch, runs_on};
 pub use offer::{ExpectedStart, Offer, Queue, Resources};
-pub use pages::{Packer, Page};
+pub use pages::{Page, PagePacker};
 pub use parallel::{Layout, Parallel};
 pub use placeholders::{Bindings, braced, mentions, shell_quote};
 pub use recovery::{Action, Rule, parse_exit_codes};
@@ -277,7 +277,7 @@ impl JobSpec {
 
     /// Refuses a description that is too large to be submitted.
     #[doc(hidden)]
-    pub fn check_weight(&self) -> Result<(), Invalid> {
+    pub fn check_spec_size(&self) -> Result<(), Invalid> {
         if self.weight() > limits::SPEC_BYTES {
             invalid!(
                 "a job's description passes the limit of {} bytes; pass large data as a file, and many files as a folder",

@@ -102,7 +102,7 @@ impl JobSpec {
 /// Something that a job needs and a taker does not have.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub enum Lack<'a> {
+pub enum UnmetRequirement<'a> {
     Count(u64, &'static str),
     Bytes(u64, &'static str),
     Time(Duration),
@@ -117,7 +117,7 @@ pub enum Lack<'a> {
     OneOf(&'static str, &'a [String]),
 }
 
-impl fmt::Display for Lack<'_> {
+impl fmt::Display for UnmetRequirement<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Count(count, what) => write!(f, "{count} {what}{}", if count == 1 { "" } else { "s" }),
@@ -178,14 +178,15 @@ impl Needs {
         taker: &str,
         offer: &Offer,
         time_left: Option<Duration>,
-    ) -> impl Iterator<Item = Lack<'a>> {
+    ) -> impl Iterator<Item = UnmetRequirement<'a>> {
         let (wanted, has) = (self.wanted(offer), offer.resources);
         let in_a_pilot =
             offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).filter(|_| self.shape.is_none());
         let time = self.time.max(self.least_time.filter(|_| !offer.overtime));
         let time_left = time_left.into_iter().chain(in_a_pilot.map(units::seconds)).min();
         let none_of = |what, names: &'a [String], fits: &dyn Fn(&str) -> bool| {
-            (!names.is_empty() && !names.iter().any(|name| fits(name))).then_some(Lack::OneOf(what, names))
+            (!names.is_empty() && !names.iter().any(|name| fits(name)))
+                .then_some(UnmetRequirement::OneOf(what, names))
         };
         let short_host = offer.host.split('.').next().unwrap_or_default();
         let missing_application = self.application.as_ref().filter(|(name, version)| {
@@ -210,24 +211,35 @@ impl Needs {
                 .filter(|most| self.time > Some(*most))
                 .map(|most| format!("more time than {}", format_duration(most))),
         ];
-        let forbidden = forbidden.into_iter().flatten().map(Lack::Permission);
+        let forbidden = forbidden.into_iter().flatten().map(UnmetRequirement::Permission);
         let single = [
-            (wanted.cpus > has.cpus).then_some(Lack::Count(wanted.cpus, "core")),
-            (wanted.gpus > has.gpus).then_some(Lack::Count(wanted.gpus, "GPU")),
-            (wanted.memory > has.memory).then_some(Lack::Bytes(wanted.memory, "memory")),
-            offer.disk.is_some_and(|free| self.disk > free).then_some(Lack::Bytes(self.disk, "free disk")),
+            (wanted.cpus > has.cpus).then_some(UnmetRequirement::Count(wanted.cpus, "core")),
+            (wanted.gpus > has.gpus).then_some(UnmetRequirement::Count(wanted.gpus, "GPU")),
+            (wanted.memory > has.memory).then_some(UnmetRequirement::Bytes(wanted.memory, "memory")),
+            offer
+                .disk
+                .is_some_and(|free| self.disk > free)
+                .then_some(UnmetRequirement::Bytes(self.disk, "free disk")),
             time.filter(|time| time_left.is_some_and(|left| *time > left)).map(|time| {
                 if in_a_pilot.is_some_and(|seconds| time > units::seconds(seconds)) {
-                    Lack::PilotTime(time)
+                    UnmetRequirement::PilotTime(time)
                 } else {
-                    Lack::Time(time)
+                    UnmetRequirement::Time(time)
                 }
             }),
             self.layout(offer).filter(|layout| layout.nodes > offer.nodes).map(|layout| {
-                if offer.nodes == 0 { Lack::Launcher } else { Lack::Count(layout.nodes, "node") }
+                if offer.nodes == 0 {
+                    UnmetRequirement::Launcher
+                } else {
+                    UnmetRequirement::Count(layout.nodes, "node")
+                }
             }),
-            missing_application.map(|(name, version)| Lack::Application(name, version.as_deref())),
-            self.os.as_deref().filter(|os| *os != offer.os).map(|os| Lack::Named("operating system", os)),
+            missing_application
+                .map(|(name, version)| UnmetRequirement::Application(name, version.as_deref())),
+            self.os
+                .as_deref()
+                .filter(|os| *os != offer.os)
+                .map(|os| UnmetRequirement::Named("operating system", os)),
             none_of("architecture", &self.arches, &|arch| runs_on(arch, &offer.arch)),
             none_of("site name", &self.sites, &|site| site == taker || offer.site.as_deref() == Some(site)),
             none_of("host name", &self.hosts, &|host| {
@@ -235,17 +247,20 @@ impl Needs {
                     && (host.eq_ignore_ascii_case(&offer.host) || host.eq_ignore_ascii_case(short_host))
             }),
         ];
-        let tags =
-            self.tags.iter().filter(|tag| !offer.tags.contains(*tag)).map(|tag| Lack::Named("tag", tag));
+        let tags = self
+            .tags
+            .iter()
+            .filter(|tag| !offer.tags.contains(*tag))
+            .map(|tag| UnmetRequirement::Named("tag", tag));
         let unseen = self.shared_folders.iter().filter(|(_, fingerprint)| !offer.sees(fingerprint));
-        let tags = tags.chain(unseen.map(|(path, _)| Lack::Named("submitter's folder", path)));
+        let tags = tags.chain(unseen.map(|(path, _)| UnmetRequirement::Named("submitter's folder", path)));
         let schemes = self
             .schemes
             .iter()
             .filter(|scheme| !offer.schemes.contains(*scheme))
-            .map(|scheme| Lack::Named("staging scheme", scheme));
+            .map(|scheme| UnmetRequirement::Named("staging scheme", scheme));
         let features = self.features.iter().filter(|feature| !offer.features.contains(feature.name()));
-        let features = features.copied().map(Lack::Feature);
+        let features = features.copied().map(UnmetRequirement::Feature);
         single.into_iter().flatten().chain(forbidden).chain(tags).chain(schemes).chain(features)
     }
 }

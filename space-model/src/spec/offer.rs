@@ -1,6 +1,6 @@
 //! A taker's offer, which states the resources that it has and the jobs that it accepts.
 
-use super::{MOST_MONEY, is_default};
+use super::{MAX_MONEY, is_default};
 use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -151,8 +151,8 @@ pub struct ExpectedStart {
 impl Offer {
     /// Rejects values that the scheduler could not work with.
     pub fn check(&self) -> Result<(), Invalid> {
-        if !(0.0..=MOST_MONEY).contains(&self.price) {
-            invalid!("a price lies between 0 and {MOST_MONEY}");
+        if !(0.0..=MAX_MONEY).contains(&self.price) {
+            invalid!("a price lies between 0 and {MAX_MONEY}");
         } else if self.speed.is_some_and(|speed| !(0.001..=1000.0).contains(&speed)) {
             invalid!("a speed lies between 0.001 and 1000, where 1 is usual");
         } else if self.bandwidth == Some(0) {

@@ -6,7 +6,7 @@ use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
 
 /// The target size of a page. It is small, so that looking up one job reads little.
-const PAGE_WEIGHT: usize = 16 << 10;
+const TARGET_PAGE_BYTES: usize = 16 << 10;
 
 /// One page of a batch, with its next sweep values, job descriptions and workflow steps.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct Page {
 impl Page {
     pub fn weight(&self) -> usize {
         let values = self.values.iter().map(|value| value.len() + 3);
-        let jobs = self.jobs.iter().map(JobSpec::weight_with_values);
+        let jobs = self.jobs.iter().map(JobSpec::size_with_values);
         values.chain(jobs).chain(self.steps.iter().map(Node::weight)).sum()
     }
 
@@ -62,9 +62,9 @@ impl Page {
     }
 
     /// An upper bound on the number of placeholders in any one description of this page.
-    pub fn most_placeholders(&self) -> usize {
+    pub fn max_placeholders(&self) -> usize {
         let swept = self.jobs.iter().filter(|job| !job.sweep.is_empty());
-        swept.map(JobSpec::most_placeholders).max().unwrap_or(0)
+        swept.map(JobSpec::max_placeholders).max().unwrap_or(0)
     }
 
     /// The number of paged values that the batch must have, since this page's descriptions refer to them.
@@ -80,7 +80,7 @@ impl Page {
 /// Cuts descriptions into pages. The same descriptions always give the same pages, which is what
 /// lets an upload resume.
 #[derive(Debug, Default)]
-pub struct Packer {
+pub struct PagePacker {
     full: Vec<Page>,
     page: Page,
     weight: usize,
@@ -88,9 +88,9 @@ pub struct Packer {
     jobs: u64,
 }
 
-impl Packer {
+impl PagePacker {
     /// A packer that appends pages to a batch which already has `values` paged values.
-    pub fn behind(values: u64) -> Self {
+    pub fn appending_after(values: u64) -> Self {
         Self { values, ..Self::default() }
     }
 
@@ -104,7 +104,7 @@ impl Packer {
         if self.jobs > limits::JOBS_PER_BATCH {
             invalid!("the batch passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
         }
-        spec.check_weight()?;
+        spec.check_spec_size()?;
         if spec.count() == 0 {
             return Ok(());
         }
@@ -122,7 +122,7 @@ impl Packer {
     }
 
     fn page_for(&mut self, weight: usize) -> &mut Page {
-        if self.weight > 0 && self.weight + weight > PAGE_WEIGHT {
+        if self.weight > 0 && self.weight + weight > TARGET_PAGE_BYTES {
             self.full.push(std::mem::take(&mut self.page));
             self.weight = 0;
         }

@@ -18,10 +18,10 @@ pub(super) enum Piece<'a> {
     Value(&'a str, Cow<'a, str>),
 }
 
-type Cut = fn(&str) -> &str;
+type PathModifier = fn(&str) -> &str;
 
 /// The path modifiers of GNU parallel. Order matters: `/.` must come before `.`, and `//` before `/`.
-const CUTS: [(&str, Cut); 5] =
+const PATH_MODIFIERS: [(&str, PathModifier); 5] =
     [("", |path| path), ("/.", |path| stem(base(path))), ("//", folder), ("/", base), (".", stem)];
 
 fn base(path: &str) -> &str {
@@ -86,7 +86,8 @@ impl Bindings {
         if placeholder == "#" {
             return Some(self.index.to_string().into());
         }
-        CUTS.iter()
+        PATH_MODIFIERS
+            .iter()
             .find_map(|(ending, cut)| self.get(placeholder.strip_suffix(ending)?).map(cut))
             .map(Cow::Borrowed)
     }

@@ -195,7 +195,7 @@ impl JobSpec {
     }
 
     #[doc(hidden)]
-    pub fn weight_with_values(&self) -> usize {
+    pub fn size_with_values(&self) -> usize {
         self.weight() + self.listed_values().map(|value| value.len() + 3).sum::<usize>()
     }
 

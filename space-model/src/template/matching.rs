@@ -15,7 +15,7 @@ impl Pattern {
             && self.tests.iter().all(|test| test.admits(element.text()))
             && self.attributes.iter().all(|attribute| attribute.matches(element))
             && !self.absent.iter().any(|absent| element.children.iter().any(|child| absent.matches(child)))
-            && each_has_its_own(&self.children, &element.children)
+            && match_distinct_children(&self.children, &element.children)
     }
 }
 
@@ -30,7 +30,7 @@ impl AttributePattern {
 }
 
 /// Whether each pattern can be given a different child: a bipartite matching.
-fn each_has_its_own(patterns: &[Pattern], children: &[Element]) -> bool {
+fn match_distinct_children(patterns: &[Pattern], children: &[Element]) -> bool {
     if patterns.len() > children.len() {
         return false;
     }

@@ -1,6 +1,6 @@
 //! Compiles a workflow as users write it into the nodes and jobs that are submitted as a batch.
 
-use super::{Edge, Fan, Node, Outline, Over, Step, When, Workflow, join, repeat, stem};
+use super::{Edge, Fan, Node, Over, Step, StepGraph, When, Workflow, join, repeat, stem};
 use crate::spec::{Axis, JobSpec};
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ const LISTING: &str = "fan-out";
 
 /// A step with its jobs, ready to be sent.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Stage {
+pub struct CompiledStep {
     pub node: Node,
     pub jobs: Vec<JobSpec>,
 }
@@ -35,7 +35,7 @@ impl Step {
         self.fan.is_some() || self.jobs.len() > 1 || self.jobs.iter().any(|job| !job.sweep.is_empty())
     }
 
-    fn stage(&self) -> Result<Stage, Invalid> {
+    fn stage(&self) -> Result<CompiledStep, Invalid> {
         let (mut node, mut jobs) = (self.node(), self.jobs.clone());
         if jobs.is_empty() && self.first_of.is_empty() {
             invalid!("it has nothing to run; give it a command");
@@ -63,14 +63,14 @@ impl Step {
             jobs = vec![JobSpec::application(LISTING).name(format!("{LISTING} of {}", self.name))];
         }
         node.jobs = jobs.iter().fold(0, |count, job| count.saturating_add(job.count()));
-        Ok(Stage { node, jobs })
+        Ok(CompiledStep { node, jobs })
     }
 }
 
 /// The remaining byte budget for copies of inherited sweeps and of repeated steps.
-pub(super) struct Room(usize);
+pub(super) struct ByteBudget(usize);
 
-impl Room {
+impl ByteBudget {
     pub(super) fn take(&mut self, bytes: usize) -> Result<(), Invalid> {
         let Some(left) = self.0.checked_sub(bytes) else {
             invalid!(
@@ -82,9 +82,9 @@ impl Room {
     }
 }
 
-impl Stage {
+impl CompiledStep {
     pub(super) fn weight(&self) -> usize {
-        self.node.weight() + self.jobs.iter().map(JobSpec::weight_with_values).sum::<usize>()
+        self.node.weight() + self.jobs.iter().map(JobSpec::size_with_values).sum::<usize>()
     }
 
     /// The descriptions that the step runs. For a fan-out, this is the one that runs for each value.
@@ -116,12 +116,12 @@ impl Stage {
     }
 }
 
-fn outline_of(stages: &[Stage]) -> Result<Outline, Invalid> {
-    Outline::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())
+fn step_graph_of(stages: &[CompiledStep]) -> Result<StepGraph, Invalid> {
+    StepGraph::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())
 }
 
 /// Rejects an edge that waits for an exception which no rule of the parent step defines.
-fn check_exceptions(stages: &[Stage], outline: &Outline) -> Result<(), Invalid> {
+fn check_exceptions(stages: &[CompiledStep], outline: &StepGraph) -> Result<(), Invalid> {
     for (stage, parents) in stages.iter().zip(&outline.parents) {
         for (edge, parent) in stage.node.edges().zip(parents.iter().map(|parent| &stages[*parent])) {
             let mut specs = parent.specs().iter().flat_map(|job| job.alternatives().chain([job]));
@@ -141,7 +141,7 @@ fn check_exceptions(stages: &[Stage], outline: &Outline) -> Result<(), Invalid> 
 }
 
 /// Gives unnamed inputs their default names, which depend on whether they come from one job or from many.
-fn name_inputs(stages: &mut [Stage], outline: &Outline) -> Result<(), Invalid> {
+fn name_inputs(stages: &mut [CompiledStep], outline: &StepGraph) -> Result<(), Invalid> {
     for number in &outline.order {
         let has_sweep = outline.parents[*number].iter().any(|parent| stages[*parent].node.sweeps);
         stages[*number].node.sweeps |= has_sweep && !stages[*number].node.first_of.is_empty();
@@ -174,17 +174,17 @@ impl Workflow {
     /// Copies a parent's sweep to each step that follows it with after-each and has no sweep of its own.
     #[doc(hidden)]
     pub fn inherit_sweeps(&mut self) -> Result<(), Invalid> {
-        self.inherit_within(&mut Room(usize::MAX))
+        self.inherit_within(&mut ByteBudget(usize::MAX))
     }
 
-    fn inherit_within(&mut self, room: &mut Room) -> Result<(), Invalid> {
+    fn inherit_within(&mut self, room: &mut ByteBudget) -> Result<(), Invalid> {
         let nodes: Vec<Node> = self.steps.iter().map(Step::node).collect();
-        let outline = Outline::new(&nodes.iter().collect::<Vec<_>>())?;
+        let outline = StepGraph::new(&nodes.iter().collect::<Vec<_>>())?;
         for number in &outline.order {
             let followed = self.steps[*number].after_each.first().and_then(|edge| outline.number(&edge.from));
             let Some(parent) = followed.map(|parent| &self.steps[parent]) else { continue };
             let (false, [swept]) = (self.steps[*number].sweeps(), &parent.jobs[..]) else { continue };
-            room.take(swept.weight_with_values())?;
+            room.take(swept.size_with_values())?;
             let axes: Vec<Axis> = swept.sweep.iter().map(Axis::visible).collect();
             let names = |over| if over == Over::Files { Over::Names } else { over };
             self.steps[*number].fan =
@@ -196,14 +196,14 @@ impl Workflow {
 
     /// Compiles the workflow, and rejects anything that could not run as it is written.
     #[doc(hidden)]
-    pub fn compile(self) -> Result<Vec<Stage>, Invalid> {
+    pub fn compile(self) -> Result<Vec<CompiledStep>, Invalid> {
         self.compile_within(usize::MAX)
     }
 
     /// Like [`Self::compile`], but inherited sweeps and unrolled repeats may add at most `bytes`.
     #[doc(hidden)]
-    pub fn compile_within(mut self, bytes: usize) -> Result<Vec<Stage>, Invalid> {
-        let room = &mut Room(bytes);
+    pub fn compile_within(mut self, bytes: usize) -> Result<Vec<CompiledStep>, Invalid> {
+        let room = &mut ByteBudget(bytes);
         if self.steps.is_empty() {
             invalid!("the workflow has no steps");
         }
@@ -211,15 +211,15 @@ impl Workflow {
         let stages = self.steps.iter().map(|step| {
             step.stage().map_err(|error| error.within(format_args!("step {}", excerpt(&step.name))))
         });
-        let mut stages: Vec<Stage> = stages.collect::<Result<_, _>>()?;
-        let outline = outline_of(&stages)?;
+        let mut stages: Vec<CompiledStep> = stages.collect::<Result<_, _>>()?;
+        let outline = step_graph_of(&stages)?;
         check_exceptions(&stages, &outline)?;
         name_inputs(&mut stages, &outline)?;
         stages.iter().try_for_each(|stage| stage.node.check())?;
         let repeats: Vec<_> = self.steps.iter().map(|step| step.repeat.as_ref()).collect();
         let stages = repeat::unroll(stages, &repeats, &outline, room)?;
         let nodes: Vec<&Node> = stages.iter().map(|stage| &stage.node).collect();
-        Outline::new(&nodes)?.check(&nodes)?;
+        StepGraph::new(&nodes)?.check(&nodes)?;
         if nodes.iter().fold(0u64, |jobs, node| jobs.saturating_add(node.jobs)) > limits::JOBS_PER_BATCH {
             invalid!("the workflow passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
         }

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// Collects warnings: for each kind of anomaly, how often it occurred and where it occurred first.
 #[derive(Default)]
-struct Oddities(BTreeMap<&'static str, (u64, String)>);
+struct Anomalies(BTreeMap<&'static str, (u64, String)>);
 
-impl Oddities {
+impl Anomalies {
     fn note(&mut self, kind: &'static str, place: &str) {
         self.0.entry(kind).or_insert_with(|| (0, excerpt(place).into())).0 += 1;
     }
@@ -59,7 +59,7 @@ fn arguments(document: &Document, path: [&Element; 3]) -> Result<Vec<String>, In
     shlex::split(&words).ok_or_else(|| Invalid("its <argument> has a quote that is not closed".into()))
 }
 
-fn step(document: &Document, job: &Element, id: &str, odd: &mut Oddities) -> Result<Step, Invalid> {
+fn step(document: &Document, job: &Element, id: &str, odd: &mut Anomalies) -> Result<Step, Invalid> {
     let Some(name) = job.attribute("name").map(str::trim).filter(|name| !name.is_empty()) else {
         invalid!("it has no name, so there is no application to run");
     };
@@ -89,7 +89,7 @@ fn step(document: &Document, job: &Element, id: &str, odd: &mut Oddities) -> Res
     Ok(step)
 }
 
-fn note_odd_files(jobs: &[&Element], odd: &mut Oddities) {
+fn note_file_anomalies(jobs: &[&Element], odd: &mut Anomalies) {
     let (mut sizes, mut writers) = (HashMap::new(), HashMap::new());
     for uses in jobs.iter().flat_map(|job| job.all("uses")) {
         let Some(size) = uses.attribute("size") else { continue };
@@ -111,7 +111,7 @@ fn note_odd_files(jobs: &[&Element], odd: &mut Oddities) {
 fn parents(
     root: &Element,
     numbers: &HashMap<&str, usize>,
-    odd: &mut Oddities,
+    odd: &mut Anomalies,
 ) -> Result<Vec<Vec<usize>>, Invalid> {
     let find = |element: &Element| {
         let id = element.attribute("ref").unwrap_or_default().trim();
@@ -139,7 +139,7 @@ fn parents(
 }
 
 pub fn read(document: &Document) -> Result<(Workflow, Vec<String>), Invalid> {
-    let (root, mut odd) = (document.root(), Oddities::default());
+    let (root, mut odd) = (document.root(), Anomalies::default());
     for local in root.children.iter().map(Element::local) {
         match local {
             "job" | "child" | "filename" | "metadata" => {}
@@ -163,7 +163,7 @@ pub fn read(document: &Document) -> Result<(Workflow, Vec<String>), Invalid> {
     if let Some(count) = root.attribute("jobCount").filter(|count| count.trim().parse() != Ok(jobs.len())) {
         odd.note("jobCount is not the number of jobs", &format!("{count} for {}", jobs.len()));
     }
-    note_odd_files(&jobs, &mut odd);
+    note_file_anomalies(&jobs, &mut odd);
     let made: Vec<HashSet<&str>> = jobs.iter().map(|job| used(job, "output").collect()).collect();
     for (number, parents) in parents(root, &numbers, &mut odd)?.into_iter().enumerate() {
         let is_plain = |name: &&str| check_inside(name).is_ok() && !name.contains(['*', '?', '[', '{']);

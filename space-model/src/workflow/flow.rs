@@ -102,13 +102,13 @@ fn is_pattern(path: &str) -> bool {
 
 /// Selects among a job's files and streams.
 #[derive(Clone)]
-pub enum Pick {
+pub enum OutputSelector {
     /// A file, folder or stream. An empty path selects everything.
     Path(String),
     Pattern(GlobMatcher),
 }
 
-impl Pick {
+impl OutputSelector {
     /// Placeholders in `path` are filled from `values`. Glob characters inside a value match literally.
     pub fn new(path: &str, values: &Bindings) -> Result<Self, Invalid> {
         let path = path.trim_start_matches("./").trim_end_matches('/');
@@ -172,16 +172,20 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn new(pick: &Pick, input: String, if_empty: Option<String>) -> Self {
+    pub fn new(pick: &OutputSelector, input: String, if_empty: Option<String>) -> Self {
         let (path, is_pattern) = match pick {
-            Pick::Path(path) => (path.clone(), false),
-            Pick::Pattern(glob) => (glob.glob().glob().into(), true),
+            OutputSelector::Path(path) => (path.clone(), false),
+            OutputSelector::Pattern(glob) => (glob.glob().glob().into(), true),
         };
         Self { path, is_pattern, input, if_empty }
     }
 
-    pub fn pick(&self) -> Result<Pick, Invalid> {
-        if self.is_pattern { Pick::pattern(&self.path) } else { Ok(Pick::Path(self.path.clone())) }
+    pub fn pick(&self) -> Result<OutputSelector, Invalid> {
+        if self.is_pattern {
+            OutputSelector::pattern(&self.path)
+        } else {
+            Ok(OutputSelector::Path(self.path.clone()))
+        }
     }
 }
 

@@ -11,11 +11,11 @@ mod repeat;
 mod tests;
 mod xml;
 
-pub use compile::Stage;
+pub use compile::CompiledStep;
 pub use edge::{Edge, When};
-pub use flow::{Fan, Flow, Over, Pick, Selection, join};
+pub use flow::{Fan, Flow, OutputSelector, Over, Selection, join};
 pub use node::{Node, stem};
-pub use outline::Outline;
+pub use outline::StepGraph;
 pub use repeat::Repeat;
 
 use crate::Invalid;

@@ -1,6 +1,6 @@
 //! A step in the form that is uploaded and stored. Repeats are unrolled, and the jobs are in the batch's pages.
 
-use super::{Edge, Fan, Flow, Pick};
+use super::{Edge, Fan, Flow, OutputSelector};
 use crate::id::{check_inside, check_name};
 use crate::spec::{Bindings, Values, is_default};
 use crate::{Invalid, invalid, limits, text::excerpt, units};
@@ -58,7 +58,7 @@ impl Node {
     pub fn weight(&self) -> usize {
         let edges = self.edges().map(|edge| 4 + edge.from.len() + edge.when.exception().map_or(0, str::len));
         let flows = self.inputs.iter().map(|flow| 24 + flow.step.len() + flow.path.len() + flow.name.len());
-        let fan = self.fan.iter().map(|fan| fan.step.len() + fan.path.len() + fan.job.weight_with_values());
+        let fan = self.fan.iter().map(|fan| fan.step.len() + fan.path.len() + fan.job.size_with_values());
         48 + self.name.len() + self.task.len() + edges.chain(flows).chain(fan).sum::<usize>()
     }
 
@@ -103,12 +103,12 @@ impl Node {
             if fan.job.sweep.iter().any(|axis| matches!(axis.values, Values::Paged { .. })) {
                 invalid!("a step that fans out lists its other values itself");
             }
-            Pick::new(&fan.path, &Bindings::default())?;
+            OutputSelector::new(&fan.path, &Bindings::default())?;
         }
         for flow in &self.inputs {
             let within =
                 |error: Invalid| error.within(format_args!("the input from {}", excerpt(&flow.step)));
-            Pick::new(&flow.path.replace(['{', '}'], "x"), &Bindings::default()).map_err(within)?;
+            OutputSelector::new(&flow.path.replace(['{', '}'], "x"), &Bindings::default()).map_err(within)?;
             if !matches!(&*flow.name, "." | "./") {
                 check_inside(&flow.name).map_err(within)?;
             }

@@ -5,10 +5,10 @@ use crate::{Invalid, invalid, limits, text::excerpt};
 use std::collections::{HashMap, HashSet};
 
 /// The most steps of a cycle that an error message lists.
-const SHOWN: usize = 20;
+const CYCLE_STEPS_SHOWN: usize = 20;
 
 /// A workflow's dependency graph. Steps are numbered from 0, in the order given.
-pub struct Outline {
+pub struct StepGraph {
     numbers: HashMap<String, usize>,
     /// For each step, the parent step of each of its edges.
     pub parents: Vec<Vec<usize>>,
@@ -16,7 +16,7 @@ pub struct Outline {
     pub order: Vec<usize>,
 }
 
-impl Outline {
+impl StepGraph {
     pub fn check_size(nodes: &[&Node]) -> Result<(), Invalid> {
         let edges: usize = nodes.iter().map(|node| node.edges().count() + node.inputs.len()).sum();
         if nodes.len() > limits::STEPS || edges > limits::EDGES { Err(too_large()) } else { Ok(()) }
@@ -157,8 +157,12 @@ pub(super) fn too_large() -> Invalid {
 fn cycle(mut steps: Vec<&str>) -> Invalid {
     steps[1..].reverse();
     let (first, length) = (steps[0], steps.len());
-    let rest = if length > SHOWN { format!(" -> {} more", length - SHOWN) } else { String::new() };
-    steps.truncate(SHOWN);
+    let rest = if length > CYCLE_STEPS_SHOWN {
+        format!(" -> {} more", length - CYCLE_STEPS_SHOWN)
+    } else {
+        String::new()
+    };
+    steps.truncate(CYCLE_STEPS_SHOWN);
     Invalid(format!(
         "these steps wait for each other in a cycle, so none could start: {}{rest} -> {first}; remove one of the edges",
         steps.join(" -> ")

@@ -1,8 +1,8 @@
 //! Unrolls a repeat into a copy of its steps for each round, so that the server runs only acyclic graphs.
 
-use super::compile::Room;
+use super::compile::ByteBudget;
 use super::outline::too_large;
-use super::{Edge, Node, Outline, Stage, When, join};
+use super::{CompiledStep, Edge, Node, StepGraph, When, join};
 use crate::spec::{Action, Axis, Range};
 use crate::{Invalid, invalid, limits};
 
@@ -34,7 +34,7 @@ impl Repeat {
     }
 
     /// How the last step must end for another round to follow.
-    fn goes_on(&self) -> When {
+    fn continue_condition(&self) -> When {
         match &self.until {
             Some(When::Exception(name)) => When::Without(name.clone()),
             Some(_) => When::Failure,
@@ -42,7 +42,7 @@ impl Repeat {
         }
     }
 
-    fn check(&self, last: &Stage) -> Result<(), Invalid> {
+    fn check(&self, last: &CompiledStep) -> Result<(), Invalid> {
         let succeeds = |name: &str| {
             last.jobs.iter().all(|job| job.rule(name).is_some_and(|rule| rule.action == Action::Succeed))
         };
@@ -63,7 +63,7 @@ impl Repeat {
     }
 
     /// The repeated steps, which are those on the dependency paths from the first step to `last`, including both.
-    fn body(&self, last: usize, node: &Node, outline: &Outline) -> Result<Vec<usize>, Invalid> {
+    fn body(&self, last: usize, node: &Node, outline: &StepGraph) -> Result<Vec<usize>, Invalid> {
         let Some(from) = &self.from else { return Ok(vec![last]) };
         let first = outline.find(node, from)?;
         let (mut follows, mut leads) = (vec![false; outline.order.len()], vec![false; outline.order.len()]);
@@ -86,7 +86,7 @@ fn in_round(name: &str, round: u32) -> String {
 }
 
 /// Copies one step of a repeat for the given round.
-fn copy(stage: &Stage, round: u32, is_inside: &dyn Fn(&str) -> bool) -> Stage {
+fn copy(stage: &CompiledStep, round: u32, is_inside: &dyn Fn(&str) -> bool) -> CompiledStep {
     let mut stage = stage.clone();
     let Node { name, after, after_each, first_of, inputs, fan, .. } = &mut stage.node;
     let edges = after.iter_mut().chain(after_each).chain(first_of).map(|edge| &mut edge.from);
@@ -112,18 +112,18 @@ fn copy(stage: &Stage, round: u32, is_inside: &dyn Fn(&str) -> bool) -> Stage {
 
 /// Copies the steps in `body` for every round, and adds a first-of step that takes the final round's result.
 fn rounds(
-    stages: &[Stage],
+    stages: &[CompiledStep],
     body: &[usize],
     last: usize,
     repeat: &Repeat,
     is_inside: &dyn Fn(&str) -> bool,
-) -> Vec<Stage> {
+) -> Vec<CompiledStep> {
     let (name, mut unrolled) = (&stages[last].node.name, Vec::new());
     for round in 1..=repeat.rounds {
         for step in body {
             let mut stage = copy(&stages[*step], round, is_inside);
             if round > 1 && stage.node.first_of.is_empty() {
-                stage.node.after.push(Edge::new(in_round(name, round - 1), repeat.goes_on()));
+                stage.node.after.push(Edge::new(in_round(name, round - 1), repeat.continue_condition()));
             }
             if *step == last && round == repeat.rounds {
                 stage.node.must_raise = repeat.until.as_ref().and_then(When::exception).map(String::from);
@@ -135,20 +135,20 @@ fn rounds(
     let ends = (first..=repeat.rounds)
         .map(|round| Edge::new(in_round(name, round), repeat.until.clone().unwrap_or_default()));
     let node = Node { name: name.clone(), first_of: ends.collect(), ..Node::default() };
-    unrolled.push(Stage { node, jobs: Vec::new() });
+    unrolled.push(CompiledStep { node, jobs: Vec::new() });
     unrolled
 }
 
 /// Replaces the steps of each repeat with its rounds, which go where its last step was.
 pub fn unroll(
-    stages: Vec<Stage>,
+    stages: Vec<CompiledStep>,
     repeats: &[Option<&Repeat>],
-    outline: &Outline,
-    room: &mut Room,
-) -> Result<Vec<Stage>, Invalid> {
+    outline: &StepGraph,
+    room: &mut ByteBudget,
+) -> Result<Vec<CompiledStep>, Invalid> {
     // Finding the body of each such repeat takes a walk through the whole graph, so their number is limited.
-    if repeats.iter().flatten().filter(|repeat| repeat.from.is_some()).count() > limits::LONG_REPEATS {
-        invalid!("a workflow has at most {} repeats of several steps; split it", limits::LONG_REPEATS);
+    if repeats.iter().flatten().filter(|repeat| repeat.from.is_some()).count() > limits::MULTI_STEP_REPEATS {
+        invalid!("a workflow has at most {} repeats of several steps; split it", limits::MULTI_STEP_REPEATS);
     }
     // `ends` has, for each step, the last step of the repeat that it belongs to.
     let (mut ends, mut bodies, mut steps) = (vec![None; stages.len()], Vec::new(), stages.len());
@@ -170,7 +170,7 @@ pub fn unroll(
         body.iter().try_for_each(|step| room.take(stages[*step].weight() * repeat.rounds as usize))?;
         bodies.push((last, repeat, body));
     }
-    for (number, Stage { node, .. }) in stages.iter().enumerate() {
+    for (number, CompiledStep { node, .. }) in stages.iter().enumerate() {
         let is_hidden = |parent: &&usize| {
             ends[**parent].is_some_and(|last| last != **parent) && ends[**parent] != ends[number]
         };

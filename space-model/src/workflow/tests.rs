@@ -11,12 +11,12 @@ fn sweep(name: &str, values: &[&str]) -> Step {
     Step::new(name, JobSpec::program("x").sweep(Axis::list("", values.iter().copied())))
 }
 
-fn compiled(steps: impl IntoIterator<Item = Step>) -> Result<Vec<Stage>, Invalid> {
+fn compiled(steps: impl IntoIterator<Item = Step>) -> Result<Vec<CompiledStep>, Invalid> {
     steps.into_iter().fold(Workflow::new(), Workflow::step).compile()
 }
 
-fn shape(stages: &[Stage]) -> Vec<String> {
-    let line = |Stage { node, .. }: &Stage| {
+fn shape(stages: &[CompiledStep]) -> Vec<String> {
+    let line = |CompiledStep { node, .. }: &CompiledStep| {
         let inputs = node.inputs.iter().map(|flow| format!("{}/{}={}", flow.step, flow.path, flow.name));
         let parts: Vec<String> = node.edges().map(Edge::to_string).chain(inputs).collect();
         format!("{} x{} {}", node.name, node.jobs, parts.join(" ")).trim().to_owned()
@@ -91,7 +91,7 @@ fn a_long_chain_and_a_long_cycle_need_no_stack() {
             ),
             ..Node::default()
         };
-        Outline::new(&(0..100_000).map(link).collect::<Vec<_>>().iter().collect::<Vec<_>>())
+        StepGraph::new(&(0..100_000).map(link).collect::<Vec<_>>().iter().collect::<Vec<_>>())
     };
     assert_eq!(chain(99_999).unwrap().order[..2], [99_999, 99_998]);
     assert!(chain(100_000).err().unwrap().0.contains("99980 more -> s0"));

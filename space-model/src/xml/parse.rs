@@ -13,7 +13,7 @@ pub const XML_NAMESPACE: &str = "http://www.w3.org/XML/1998/namespace";
 const XMLNS_NAMESPACE: &str = "http://www.w3.org/2000/xmlns/";
 
 /// A parse error: its byte offset and its message.
-type Fault = (usize, String);
+type ParseError = (usize, String);
 
 pub fn parse(source: &str, max_depth: usize, max_elements: usize) -> Result<Document, Invalid> {
     let start = content_start(source);
@@ -53,7 +53,7 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    fn run(mut self) -> Result<Element, Fault> {
+    fn run(mut self) -> Result<Element, ParseError> {
         if let Some((at, c)) = syntax::find_forbidden(self.text) {
             return Err((at, format!("XML forbids the character U+{:04X}; remove it", c as u32)));
         }
@@ -117,7 +117,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn open(&mut self, tag: &BytesStart<'_>, start: usize) -> Result<(), Fault> {
+    fn open(&mut self, tag: &BytesStart<'_>, start: usize) -> Result<(), ParseError> {
         self.elements += 1;
         if self.root.is_some() {
             return Err((
@@ -176,7 +176,7 @@ impl<'a> Parser<'a> {
         prefix: &str,
         namespace: SmolStr,
         at: usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ParseError> {
         let problem = if element.declared(prefix).is_some() {
             "is repeated"
         } else if prefix == "xmlns"
@@ -200,7 +200,7 @@ impl<'a> Parser<'a> {
         if prefix.is_empty() { &mut self.defaults } else { self.prefixes.entry(prefix.into()).or_default() }
     }
 
-    fn namespace(&self, prefix: &str, at: usize) -> Result<SmolStr, Fault> {
+    fn namespace(&self, prefix: &str, at: usize) -> Result<SmolStr, ParseError> {
         match prefix {
             "" => Ok(self.defaults.last().cloned().unwrap_or_default()),
             "xml" => Ok(SmolStr::new_static(XML_NAMESPACE)),
@@ -211,7 +211,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn add_text(&mut self, text: &str, at: usize) -> Result<(), Fault> {
+    fn add_text(&mut self, text: &str, at: usize) -> Result<(), ParseError> {
         if self.open.is_empty() {
             return Err((at, "text outside the root element; this is not an XML document".into()));
         }
@@ -234,7 +234,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn finish(self) -> Result<Element, Fault> {
+    fn finish(self) -> Result<Element, ParseError> {
         if let Some((element, _)) = self.open.last() {
             return Err((element.span.start, format!("<{}> is never closed", excerpt(element.local()))));
         }
@@ -242,18 +242,18 @@ impl<'a> Parser<'a> {
     }
 }
 
-fn split(name: &str, at: usize) -> Result<(&str, &str), Fault> {
+fn split(name: &str, at: usize) -> Result<(&str, &str), ParseError> {
     syntax::split_name(name)
         .ok_or_else(|| (at, format!("\"{}\" is not a valid name; write a plain < as &lt;", excerpt(name))))
 }
 
-fn resolve(name: &str, at: usize) -> Result<char, Fault> {
+fn resolve(name: &str, at: usize) -> Result<char, ParseError> {
     syntax::resolve_reference(name).ok_or_else(|| {
         (at, format!("\"&{};\" names no character that XML allows; write a plain & as &amp;", excerpt(name)))
     })
 }
 
-fn attribute_value((at, raw): (usize, &str)) -> Result<SmolStr, Fault> {
+fn attribute_value((at, raw): (usize, &str)) -> Result<SmolStr, ParseError> {
     if !raw.bytes().any(|b| matches!(b, b'<' | b'&' | b'\t' | b'\n' | b'\r')) {
         return Ok(raw.into());
     }

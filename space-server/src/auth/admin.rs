@@ -130,14 +130,14 @@ impl AdminToken {
         let (postgres, now) = (self.shared.as_ref().map(|shared| &shared.postgres), Timestamp::now());
         let latest: Option<(Keyed, Timestamp)> = system.setting(REPLACEMENT)?;
         let is_repeat =
-            latest.is_some_and(|(its, time)| Some(its) == keyed && now < time + limits::REPEAT_WINDOW);
+            latest.is_some_and(|(its, time)| Some(its) == keyed && now < time + limits::IDEMPOTENCY_WINDOW);
         let token = if is_repeat {
             self.refresh().map(|()| self.tokens.root())?
         } else {
             postgres.map(refuse_beside_earlier_version).transpose()?;
             let token = self.replace_here(caller)?;
             keyed
-                .map(|keyed| system.change_here(|tx| tx.set(REPLACEMENT, &Some((keyed, now)))))
+                .map(|keyed| system.change_without_waiting(|tx| tx.set(REPLACEMENT, &Some((keyed, now)))))
                 .transpose()?;
             token
         };

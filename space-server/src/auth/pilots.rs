@@ -81,7 +81,7 @@ impl Tokens {
         let key = DecodingKey::from_secret(&key);
         let claims: Claims =
             jsonwebtoken::decode(&token[PREFIX.len()..], &key, &validation).map_err(|_| refused())?.claims;
-        let parent = claims.parent.map(|start| self.by_start(start).ok_or_else(refused)).transpose()?;
+        let parent = claims.parent.map(|start| self.by_hash_prefix(start).ok_or_else(refused)).transpose()?;
         Ok(Arc::new(Identity {
             user: claims.user.into(),
             via: "pilot's token".into(),

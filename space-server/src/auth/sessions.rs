@@ -127,9 +127,9 @@ impl Sessions {
     pub fn start(&self, system: &System, code: &str) -> Result<(Secret, String)> {
         let (code, secret) = (hash("code", code), Secret { cookie: random(), proof: random() });
         let invited = || {
-            let record = self
-                .current(&code)
-                .filter(|record| record.parent.is_none_or(|parent| system.tokens.by_start(parent).is_some()));
+            let record = self.current(&code).filter(|record| {
+                record.parent.is_none_or(|parent| system.tokens.by_hash_prefix(parent).is_some())
+            });
             record.ok_or_else(|| {
                 Kind::Unauthorized
                     .because("this link was used before, or has expired; `space dashboard` makes a new one")
@@ -153,7 +153,7 @@ impl Sessions {
 
     pub(super) fn identify(&self, tokens: &Tokens, secret: &Secret) -> Result<Arc<Identity>> {
         let found = self.current(&secret.hash()).and_then(|record| match record.parent {
-            Some(parent) => Some((tokens.by_start(parent)?.revoked.clone(), record)),
+            Some(parent) => Some((tokens.by_hash_prefix(parent)?.revoked.clone(), record)),
             None => Some((None, record)),
         });
         let Some((revoked, record)) = found else {

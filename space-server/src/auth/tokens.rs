@@ -148,7 +148,7 @@ impl Tokens {
             .map(|(_, identity)| identity.clone())
     }
 
-    pub(super) fn by_start(&self, start: u64) -> Option<Arc<Identity>> {
+    pub(super) fn by_hash_prefix(&self, start: u64) -> Option<Arc<Identity>> {
         Some(self.by_hash.read().unwrap_or_else(PoisonError::into_inner).get(&start)?.1.clone())
     }
 
@@ -209,7 +209,7 @@ impl Tokens {
             // The hash is compared because, after the admin's token is replaced, a repeat would derive a
             // token that does not work.
             Some(Record { info, keyed: earlier, salt, hash: its })
-                if keyed.is_some() && *earlier == keyed && created < info.created + limits::REPEAT_WINDOW
+                if keyed.is_some() && *earlier == keyed && created < info.created + limits::IDEMPOTENCY_WINDOW
                     && hash(&token(salt)) == *its =>
             {
                 return Ok(TokenInfo { token: Some(token(salt)), ..info.clone() });

@@ -12,12 +12,12 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
-const BEATS_A_TERM: u32 = 10;
+const HEARTBEATS_PER_TERM: u32 = 10;
 /// The longest time between heartbeats, whatever the term. Changes to tokens and spaces wait for the next heartbeat.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// How long a damaged space waits until it is loaded again.
-const REST: Duration = Duration::from_secs(30);
+const RELOAD_DELAY: Duration = Duration::from_secs(30);
 
 type Pin = Box<dyn Fn() -> Option<String> + Send>;
 
@@ -30,11 +30,11 @@ enum MembershipCommand {
 
 pub struct MembershipTask {
     pub cluster: Arc<Cluster>,
-    orders: mpsc::Sender<MembershipCommand>,
+    commands: mpsc::Sender<MembershipCommand>,
     thread: JoinHandle<()>,
 }
 
-struct Rounds {
+struct HeartbeatLoop {
     cluster: Arc<Cluster>,
     registry: Arc<Registry>,
     admin: Arc<AdminToken>,
@@ -46,7 +46,7 @@ struct Rounds {
     seen: HashMap<String, (i64, Instant)>,
     /// The threads that are loading or unloading a space, which can take longer than a term.
     changing: HashMap<u32, JoinHandle<()>>,
-    orders: mpsc::Sender<MembershipCommand>,
+    commands: mpsc::Sender<MembershipCommand>,
 }
 
 impl MembershipTask {
@@ -58,12 +58,12 @@ impl MembershipTask {
         (url, term): (String, Duration),
         pin: Pin,
     ) -> Result<Self> {
-        database.set_patience((5 * term).max(Duration::from_secs(10)));
-        let standing =
+        database.set_statement_timeout((5 * term).max(Duration::from_secs(10)));
+        let view =
             watch::Sender::new(ClusterView { membership: Membership::default(), good_until: Instant::now() });
-        let (cluster, (orders, inbox)) =
-            (Arc::new(Cluster { id: database.id.clone(), term, standing }), mpsc::channel());
-        let mut rounds = Rounds {
+        let (cluster, (commands, inbox)) =
+            (Arc::new(Cluster { id: database.id.clone(), term, view }), mpsc::channel());
+        let mut rounds = HeartbeatLoop {
             cluster: cluster.clone(),
             me: Member { id: database.id.to_string(), url, term, ..Member::default() },
             heartbeat: HeartbeatConnection::new(database.clone()),
@@ -73,30 +73,30 @@ impl MembershipTask {
             pin,
             seen: HashMap::new(),
             changing: HashMap::new(),
-            orders: orders.clone(),
+            commands: commands.clone(),
         };
         rounds.round()?;
         let thread = std::thread::Builder::new().name("keeper".into()).spawn(move || rounds.keep(&inbox));
         let thread =
             thread.map_err(|error| Kind::Busy.because(format!("a thread cannot be started: {error}")))?;
-        Ok(Self { cluster, orders, thread })
+        Ok(Self { cluster, commands, thread })
     }
 
     /// Hands all spaces to the other servers.
     pub fn leave(&self) {
-        self.orders.send(MembershipCommand::Leave).ok();
+        self.commands.send(MembershipCommand::Leave).ok();
     }
 
     /// Blocks until the spaces have stopped and this server is removed from the members.
     pub fn end(self) {
-        self.orders.send(MembershipCommand::End).ok();
+        self.commands.send(MembershipCommand::End).ok();
         self.thread.join().ok();
     }
 }
 
-impl Rounds {
+impl HeartbeatLoop {
     fn keep(mut self, inbox: &mpsc::Receiver<MembershipCommand>) {
-        let (pause, mut last_error) = (LONGEST_PAUSE.min(self.me.term / BEATS_A_TERM), None);
+        let (pause, mut last_error) = (LONGEST_PAUSE.min(self.me.term / HEARTBEATS_PER_TERM), None);
         // This task and its threads hold senders too, so the channel never closes. The reference count shows the server's end.
         while Arc::strong_count(&self.cluster) > 1 {
             let is_behind = self.me.knows != self.registry.system.version() && last_error.is_none();
@@ -105,8 +105,11 @@ impl Rounds {
                 Ok(MembershipCommand::Leave) => self.me.leaving = true,
                 Ok(MembershipCommand::Look) | Err(_) => {}
             }
-            let error =
-                self.round().inspect_err(|error| self.lose_touch(error)).err().map(|error| error.detail);
+            let error = self
+                .round()
+                .inspect_err(|error| self.handle_heartbeat_error(error))
+                .err()
+                .map(|error| error.detail);
             match &error {
                 Some(text) if error != last_error => tracing::warn!("{text}; trying again"),
                 None if last_error.is_some() => tracing::info!("the database answers again"),
@@ -119,18 +122,18 @@ impl Rounds {
     fn end(mut self) {
         self.changing.drain().for_each(|(_, thread)| drop(thread.join()));
         self.registry.stop_all();
-        self.heartbeat.strike_off(&self.me, &self.me).ok();
+        self.heartbeat.remove_member(&self.me, &self.me).ok();
     }
 
-    fn lose_touch(&mut self, error: &Error) {
+    fn handle_heartbeat_error(&mut self, error: &Error) {
         if error.kind == Kind::Damaged {
             self.registry.signals.report(error);
         }
         // The outage may have blocked the other servers' heartbeats too, so their timeouts start again.
         self.seen.clear();
-        if self.cluster.check_touch().is_err() {
-            self.database.sever();
-            self.cluster.standing.send_modify(|standing| standing.membership = Membership::default());
+        if self.cluster.check_heartbeat().is_err() {
+            self.database.close_connections();
+            self.cluster.view.send_modify(|view| view.membership = Membership::default());
             self.follow(&Membership::default());
         }
     }
@@ -149,22 +152,22 @@ impl Rounds {
             system.refresh()?;
             self.registry.all().iter().for_each(|space| space.engine.wake());
         }
-        self.strike_off_the_silent(&membership, began)?;
+        self.remove_dead_members(&membership, began)?;
         self.follow(&membership);
-        self.cluster.standing.send_replace(ClusterView { membership, good_until: began + self.me.term });
+        self.cluster.view.send_replace(ClusterView { membership, good_until: began + self.me.term });
         Ok(())
     }
 
     /// Removes the servers that have sent no heartbeat for their term. `membership` must have been read after `began`.
-    fn strike_off_the_silent(&mut self, membership: &Membership, began: Instant) -> Result<()> {
+    fn remove_dead_members(&mut self, membership: &Membership, began: Instant) -> Result<()> {
         self.seen.retain(|id, (beat, _)| membership.member(id).is_some_and(|member| member.beat == *beat));
         for other in membership.members.iter().filter(|member| member.id != self.me.id) {
             let (_, since) = *self.seen.entry(other.id.clone()).or_insert((other.beat, Instant::now()));
             let is_predecessor = self.me.beat == 1 && other.url == self.me.url;
             if is_predecessor || began > since + other.term {
-                self.heartbeat.strike_off(&self.me, other)?;
+                self.heartbeat.remove_member(&self.me, other)?;
                 tracing::warn!(server = other.url, "a server has fallen silent, and its spaces move");
-                self.orders.send(MembershipCommand::Look).ok();
+                self.commands.send(MembershipCommand::Look).ok();
             }
         }
         Ok(())
@@ -188,15 +191,15 @@ impl Rounds {
             let (runs, alarm) = (running.is_some(), running.and_then(|space| space.engine.alarm()));
             let rests = is_mine
                 && is_named
-                && self.registry.damage(number).is_some_and(|(_, since)| since.elapsed() < REST);
+                && self.registry.damage(number).is_some_and(|(_, since)| since.elapsed() < RELOAD_DELAY);
             if is_mine && (self.me.leaving || give == Some(number)) {
                 self.change(number, "handed on", move |registry, database| {
-                    registry.let_go(number);
+                    registry.unload(number);
                     database.give_up(number).map(|()| true)
                 });
             } else if runs && !(is_mine && is_named) {
                 self.change(number, "let go", move |registry, _| {
-                    registry.let_go(number);
+                    registry.unload(number);
                     Ok(true)
                 });
             } else if let Some(error) = alarm {
@@ -207,7 +210,8 @@ impl Rounds {
             } else if !runs && !rests && (is_mine || take.contains(&number)) {
                 let seen = membership.owners.get(&number).cloned().flatten();
                 self.change(number, "taken over", move |registry, database| {
-                    Ok(database.take(number, seen.as_deref())? && registry.settle(number).map(|()| true)?)
+                    Ok(database.take(number, seen.as_deref())?
+                        && registry.load_or_erase(number).map(|()| true)?)
                 });
             }
         }
@@ -223,8 +227,8 @@ impl Rounds {
         if self.changing.contains_key(&number) {
             return;
         }
-        let (registry, database, orders) =
-            (self.registry.clone(), self.database.clone(), self.orders.clone());
+        let (registry, database, commands) =
+            (self.registry.clone(), self.database.clone(), self.commands.clone());
         let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
             let (began, space) = (Instant::now(), registry.name(number));
             match work(&registry, &database) {
@@ -233,7 +237,7 @@ impl Rounds {
                     space.inspect(|space| {
                         tracing::info!(space, seconds = began.elapsed().as_secs_f32(), "a space is {what}")
                     });
-                    orders.send(MembershipCommand::Look).ok();
+                    commands.send(MembershipCommand::Look).ok();
                 }
                 Err(error) => {
                     tracing::warn!(space, "a space cannot be {what}: {error}");

@@ -27,12 +27,12 @@ pub struct Cluster {
     pub id: Arc<str>,
     pub term: Duration,
     /// Updated after every heartbeat. Loading a space triggers an extra heartbeat.
-    standing: watch::Sender<ClusterView>,
+    view: watch::Sender<ClusterView>,
 }
 
 impl Cluster {
-    pub fn check_touch(&self) -> Result<()> {
-        match Instant::now() < self.standing.borrow().good_until {
+    pub fn check_heartbeat(&self) -> Result<()> {
+        match Instant::now() < self.view.borrow().good_until {
             true => Ok(()),
             false => Err(Kind::Unavailable
                 .because("this server has lost touch with its database; try again, or try another")),
@@ -47,14 +47,14 @@ impl Cluster {
         name: &str,
         was_forwarded: bool,
     ) -> Result<Option<Member>> {
-        let (mut standing, began) = (self.standing.subscribe(), Instant::now());
+        let (mut view, began) = (self.view.subscribe(), Instant::now());
         loop {
-            self.check_touch()?;
+            self.check_heartbeat()?;
             let Some(number) = registry.number(name).filter(|number| registry.running(*number).is_none())
             else {
                 return Ok(None);
             };
-            let other = standing
+            let other = view
                 .borrow_and_update()
                 .membership
                 .owner(number)
@@ -64,18 +64,18 @@ impl Cluster {
             let patience = if other.is_some() { self.term / 4 } else { 3 * self.term };
             if other.is_some() && !was_forwarded || other.is_none() && registry.damage(number).is_some() {
                 return Ok(other);
-            } else if tokio::time::timeout_at((began + patience).into(), standing.changed()).await.is_err() {
+            } else if tokio::time::timeout_at((began + patience).into(), view.changed()).await.is_err() {
                 return Err(moving(name));
             }
         }
     }
 
     /// Completes once the server `id` is no longer among the known members.
-    pub async fn loss_of(&self, id: &str) {
-        self.standing.subscribe().wait_for(|standing| standing.membership.member(id).is_none()).await.ok();
+    pub async fn wait_until_gone(&self, id: &str) {
+        self.view.subscribe().wait_for(|view| view.membership.member(id).is_none()).await.ok();
     }
 
     pub fn is_member(&self, id: &str) -> bool {
-        self.standing.borrow().membership.member(id).is_some()
+        self.view.borrow().membership.member(id).is_some()
     }
 }

@@ -10,7 +10,7 @@ use space_model::id::Id;
 use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};
 use space_model::jsdl::CORE;
 use space_model::limits;
-use space_model::spec::{Axis, JobSpec, Offer, Packer, Queue, Range};
+use space_model::spec::{Axis, JobSpec, Offer, PagePacker, Queue, Range};
 use space_model::wire::{BatchStatus, Finished, Orders, Report};
 use std::time::Duration;
 
@@ -147,7 +147,7 @@ fn sweep(spec: JobSpec, jobs: i64) -> JobSpec {
 }
 
 fn upload(spec: JobSpec) -> Upload {
-    let pages = PreparedPage::pack(Packer::default(), [spec], Vec::new()).unwrap();
+    let pages = PreparedPage::pack(PagePacker::default(), [spec], Vec::new()).unwrap();
     Upload { pages, last: true, ..Upload::default() }
 }
 

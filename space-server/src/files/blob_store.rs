@@ -6,7 +6,7 @@ use crate::disk::{create_folder, sync_folder};
 use crate::error::{Error, Kind, Result, refuse};
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
-use space_bucket::{Bucket, Pieces};
+use space_bucket::{Bucket, ChunkStream};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::ops::Range;
@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::Semaphore;
 
 /// S3 requests are retried only briefly. Callers retry later, and hold no thread while they wait.
-const PATIENCE: Duration = Duration::from_secs(2);
+const S3_RETRY_TIME: Duration = Duration::from_secs(2);
 
 /// Limits concurrent S3 requests. Each takes a thread, and a hanging S3 must leave threads for other work.
 static REQUESTS: Semaphore = Semaphore::const_new(192);
@@ -45,7 +45,7 @@ fn outage(cause: String) -> Error {
     Kind::Unavailable.because(format!("the server's file store fails: {cause}"))
 }
 
-fn ask<T>(request: impl Future<Output = Result<T, String>>) -> Result<T> {
+fn s3_request<T>(request: impl Future<Output = Result<T, String>>) -> Result<T> {
     let Ok(_permit) = REQUESTS.try_acquire() else {
         refuse!(Unavailable, "the server's file store is slow, and has too many requests; try again");
     };
@@ -56,12 +56,12 @@ fn key(folder: &str, name: &str) -> String {
     format!("{folder}/{name}").trim_matches('/').into()
 }
 
-struct Download(Pieces, Bytes);
+struct Download(ChunkStream, Bytes);
 
 impl Read for Download {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         while self.1.is_empty() {
-            let Some(piece) = ask(self.0.try_next()).map_err(io::Error::other)? else { break };
+            let Some(piece) = s3_request(self.0.try_next()).map_err(io::Error::other)? else { break };
             self.1 = piece;
         }
         (&mut self.1).reader().read(bytes)
@@ -100,7 +100,7 @@ impl BlobStore {
                 "the folder in --files has a part that is empty, . or .., or a control character; remove that"
             );
         }
-        let bucket = Bucket::new(name, PATIENCE).map_err(|error| Kind::Invalid.because(error))?;
+        let bucket = Bucket::new(name, S3_RETRY_TIME).map_err(|error| Kind::Invalid.because(error))?;
         Ok(Self {
             place: BlobLocation::Bucket(bucket, name.into(), key(folder, "")),
             staging: scratch,
@@ -156,7 +156,7 @@ impl BlobStore {
             BlobLocation::Folder(folder) => {
                 Ok(unless_missing(fs::metadata(folder.join(name)))?.map(|file| file.len()))
             }
-            BlobLocation::Bucket(bucket, _, folder) => ask(bucket.size(&key(folder, name))),
+            BlobLocation::Bucket(bucket, _, folder) => s3_request(bucket.size(&key(folder, name))),
         }
     }
 
@@ -166,8 +166,10 @@ impl BlobStore {
             BlobLocation::Folder(folder) => {
                 unless_missing(File::open(folder.join(name)))?.map(|file| read_range(file, range)).transpose()
             }
-            BlobLocation::Bucket(bucket, _, folder) => Ok(ask(bucket.get(&key(folder, name), Some(range)))?
-                .map(|pieces| Box::new(Download(pieces, Bytes::new())) as _)),
+            BlobLocation::Bucket(bucket, _, folder) => {
+                Ok(s3_request(bucket.get(&key(folder, name), Some(range)))?
+                    .map(|pieces| Box::new(Download(pieces, Bytes::new())) as _))
+            }
         }
     }
 
@@ -188,7 +190,7 @@ impl BlobStore {
                 put().map_err(failure)
             }
             BlobLocation::Bucket(bucket, _, folder) => {
-                ask(bucket.put(&key(folder, name), file))?;
+                s3_request(bucket.put(&key(folder, name), file))?;
                 fs::remove_file(upload).map_err(failure)
             }
         }
@@ -205,7 +207,7 @@ impl BlobStore {
     pub fn remove(&self, name: &str) -> Result<()> {
         match &self.place {
             BlobLocation::Folder(folder) => unless_missing(fs::remove_file(folder.join(name))).map(drop),
-            BlobLocation::Bucket(bucket, _, folder) => ask(bucket.remove(&key(folder, name))),
+            BlobLocation::Bucket(bucket, _, folder) => s3_request(bucket.remove(&key(folder, name))),
         }
     }
 
@@ -226,7 +228,7 @@ impl BlobStore {
             }
             BlobLocation::Bucket(bucket, _, folder) => {
                 let mut objects = bucket.list(&key(folder, &space.to_string())).map_err(outage)?;
-                while let Some(object) = ask(objects.try_next())? {
+                while let Some(object) = s3_request(objects.try_next())? {
                     visit(
                         object.key.strip_prefix(folder).unwrap_or_default().trim_start_matches('/'),
                         object.modified,

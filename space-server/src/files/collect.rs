@@ -30,12 +30,12 @@ const TABLES: [Table; 8] = [
 const UNCHECKED: usize = 100_000;
 
 /// The first 128 bits of a hash, which are small enough to keep in memory for millions of files.
-fn brief(hash: &str) -> u128 {
+fn short_hash(hash: &str) -> u128 {
     hash.get(..32).and_then(|start| u128::from_str_radix(start, 16).ok()).unwrap_or_default()
 }
 
 #[derive(Default)]
-pub struct Uses {
+pub struct FileUsage {
     /// How many running requests name each file.
     held: HashMap<u128, usize>,
     /// How many uploaders have yet to use each file, and when the last one pinned it. After a restart, one is assumed.
@@ -43,7 +43,7 @@ pub struct Uses {
     /// The copies whose removal may have been committed.
     leaving: HashMap<u128, u64>,
     /// During a collection, the files that are still candidates for removal.
-    doomed: HashSet<u128>,
+    removal_candidates: HashSet<u128>,
 }
 
 /// The contents of a few folders, newest first. They are cached because a taker asks about each file of a folder in turn.
@@ -56,15 +56,15 @@ pub struct Hold {
     mentions: Vec<Mention>,
 }
 
-impl Uses {
+impl FileUsage {
     pub(super) fn note_pin(&mut self, hash: &str) {
-        self.doomed.remove(&brief(hash));
-        let earlier = self.pins.get(&brief(hash)).map_or(0, |(count, _)| *count);
-        self.pins.insert(brief(hash), (earlier + 1, Instant::now()));
+        self.removal_candidates.remove(&short_hash(hash));
+        let earlier = self.pins.get(&short_hash(hash)).map_or(0, |(count, _)| *count);
+        self.pins.insert(short_hash(hash), (earlier + 1, Instant::now()));
     }
 
     pub(super) fn leaving(&self, hash: &str) -> Option<u64> {
-        self.leaving.get(&brief(hash)).copied()
+        self.leaving.get(&short_hash(hash)).copied()
     }
 }
 
@@ -93,7 +93,7 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         let held = &mut self.files.uses().held;
-        for file in self.mentions.iter().map(|mention| brief(&mention.hash)) {
+        for file in self.mentions.iter().map(|mention| short_hash(&mention.hash)) {
             held.remove(&file).filter(|count| *count > 1).map(|count| held.insert(file, count - 1));
         }
     }
@@ -106,16 +106,16 @@ fn is_pinned(entry: &Entry) -> bool {
 }
 
 impl Files {
-    pub(super) fn uses(&self) -> MutexGuard<'_, Uses> {
+    pub(super) fn uses(&self) -> MutexGuard<'_, FileUsage> {
         self.uses.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Protects these files until the `Hold` is dropped. This does not touch the disk.
     pub fn hold(self: &Arc<Self>, mentions: Vec<Mention>) -> Hold {
         let mut uses = self.uses();
-        for file in mentions.iter().map(|mention| brief(&mention.hash)) {
+        for file in mentions.iter().map(|mention| short_hash(&mention.hash)) {
             *uses.held.entry(file).or_default() += 1;
-            uses.doomed.remove(&file);
+            uses.removal_candidates.remove(&file);
         }
         Hold { files: self.clone(), mentions }
     }
@@ -134,9 +134,9 @@ impl Files {
     pub fn unpin(&self, hashes: impl IntoIterator<Item = String>) -> Result<()> {
         let is_last = |hash: &String| {
             let mut uses = self.uses();
-            uses.doomed.remove(&brief(hash));
-            let others = uses.pins.remove(&brief(hash)).filter(|(count, _)| *count > 1);
-            uses.pins.extend(others.map(|(count, since)| (brief(hash), (count - 1, since))));
+            uses.removal_candidates.remove(&short_hash(hash));
+            let others = uses.pins.remove(&short_hash(hash)).filter(|(count, _)| *count > 1);
+            uses.pins.extend(others.map(|(count, since)| (short_hash(hash), (count - 1, since))));
             others.is_none()
         };
         self.edit(hashes.into_iter().filter(is_last).map(|hash| (hash, Edit::Unpin)).collect()).map(drop)
@@ -168,14 +168,14 @@ impl Files {
         let members =
             known().0.iter().find(|(tree, _)| *tree == file.hash).map(|(_, members)| members.clone());
         if let Some(members) = members {
-            return Ok(members.contains(&brief(hash)));
+            return Ok(members.contains(&short_hash(hash)));
         }
         let mut members = HashSet::new();
         self.visit([file.clone()], &mut HashSet::new(), &mut |file| {
-            members.insert(brief(&file.hash));
+            members.insert(short_hash(&file.hash));
             Ok(true)
         })?;
-        let (is_among, mut known) = (members.contains(&brief(hash)), known());
+        let (is_among, mut known) = (members.contains(&short_hash(hash)), known());
         known.0.push_front((file.hash.clone(), members.into()));
         known.0.truncate(8);
         Ok(is_among)
@@ -193,10 +193,10 @@ impl Files {
         let mut look_at = |file: Mention, folders: &mut Vec<String>| -> Result<()> {
             if visit(&file)?
                 && file.is_tree
-                && !seen.contains(&brief(&file.hash))
+                && !seen.contains(&short_hash(&file.hash))
                 && self.is_listed(&file.hash)?
             {
-                seen.insert(brief(&file.hash));
+                seen.insert(short_hash(&file.hash));
                 folders.push(file.hash);
             }
             Ok(())
@@ -214,33 +214,33 @@ impl Files {
     }
 
     /// The first step of a collection: makes each file that is neither held nor pinned a candidate. Returns whether there is any.
-    pub fn doom(&self) -> Result<bool> {
+    pub fn mark_candidates(&self) -> Result<bool> {
         self.blob_store.check_mark()?;
-        self.uses().doomed.clear();
+        self.uses().removal_candidates.clear();
         self.uses().pins.retain(|_, (_, since)| since.elapsed() < limits::DRAFT_LIFE);
         self.each_entry(|hash, entry| {
-            let (mut uses, file) = (self.uses(), brief(hash));
+            let (mut uses, file) = (self.uses(), short_hash(hash));
             if !uses.held.contains_key(&file) && !uses.pins.contains_key(&file) && !is_pinned(&entry) {
-                uses.doomed.insert(file);
+                uses.removal_candidates.insert(file);
             }
             Ok(())
         })?;
-        Ok(!self.uses().doomed.is_empty())
+        Ok(!self.uses().removal_candidates.is_empty())
     }
 
     /// The second step: keeps the candidates that a record names. Every request that ended before the first step must
     /// have been committed by now.
-    pub fn spare_named(&self) -> Result<()> {
+    pub fn keep_referenced(&self) -> Result<()> {
         let (store, mut seen, mut checked) =
             (self.database.space(self.space), HashSet::new(), HashSet::new());
         let mut spare = |file: &Mention| {
-            self.uses().doomed.remove(&brief(&file.hash));
+            self.uses().removal_candidates.remove(&short_hash(&file.hash));
             // Fail if a folder listing is missing, as on a disk that is not mounted yet. Its members would seem unused.
-            match (file.is_tree && !checked.contains(&brief(&file.hash)))
+            match (file.is_tree && !checked.contains(&short_hash(&file.hash)))
                 .then(|| self.entry(&file.hash))
                 .transpose()?
                 .flatten()
-                .inspect(|_| _ = checked.insert(brief(&file.hash)))
+                .inspect(|_| _ = checked.insert(short_hash(&file.hash)))
             {
                 Some(entry) if !self.is_whole(&file.hash, entry)? => Err(Kind::Files
                     .because(format!("{} is missing or cut short", self.stored(&file.hash, entry).place()))),
@@ -253,13 +253,13 @@ impl Files {
     }
 
     /// The last step: removes the remaining candidates, and returns how many.
-    pub fn remove_doomed(&self) -> Result<u64> {
+    pub fn remove_candidates(&self) -> Result<u64> {
         let (mut removed, mut slice) = (0, Vec::new());
-        if !self.uses().doomed.is_empty() {
+        if !self.uses().removal_candidates.is_empty() {
             self.each_entry(|hash, entry| {
                 let mut uses = self.uses();
-                if uses.doomed.remove(&brief(hash)) && !is_pinned(&entry) {
-                    uses.leaving.insert(brief(hash), entry.copy);
+                if uses.removal_candidates.remove(&short_hash(hash)) && !is_pinned(&entry) {
+                    uses.leaving.insert(short_hash(hash), entry.copy);
                     slice.push((hash.to_owned(), entry.copy));
                     removed += 1;
                 }
@@ -267,14 +267,14 @@ impl Files {
                 if slice.len() < 256 { Ok(()) } else { self.remove(std::mem::take(&mut slice)) }
             })?;
         }
-        self.uses().doomed = HashSet::new();
+        self.uses().removal_candidates = HashSet::new();
         self.remove(slice).map(|()| removed)
     }
 
     /// Removes the entries first. The blobs are deleted only once that commit has shown that this server still owns the space.
     fn remove(&self, copies: Vec<(String, u64)>) -> Result<()> {
         self.edit(copies.iter().map(|(hash, copy)| (hash.clone(), Edit::Remove(*copy))).collect())?;
-        copies.iter().for_each(|(hash, _)| _ = self.uses().leaving.remove(&brief(hash)));
+        copies.iter().for_each(|(hash, _)| _ = self.uses().leaving.remove(&short_hash(hash)));
         copies
             .iter()
             .try_for_each(|(hash, copy)| self.blob_store.remove(&catalogue::name(self.space, hash, *copy)))

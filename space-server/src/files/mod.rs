@@ -17,7 +17,7 @@ pub use grants::{Grants, is_granted};
 pub use mentions::{Mention, mentions, stored_inputs};
 
 use crate::caller::Caller;
-use crate::disk::{create_folder, free_space, kept_from_uploads};
+use crate::disk::{create_folder, free_space, upload_reserve};
 use crate::engine::Engine;
 use crate::error::{Error, Kind, Result, refuse};
 use crate::state_machine::{Reply, Request};
@@ -42,7 +42,7 @@ pub struct Files {
     active: Mutex<HashSet<PathBuf>>,
     /// Caches the contents of the folders that takers asked about most recently.
     members: Mutex<collect::Members>,
-    uses: Mutex<collect::Uses>,
+    uses: Mutex<collect::FileUsage>,
 }
 
 fn failure(error: io::Error) -> Error {
@@ -319,7 +319,7 @@ impl Upload {
         }
         let (free, all) = free_space(&self.claim.path).map_err(failure)?;
         let full = || failure(io::Error::other("the disk is full; make room, or purge results"));
-        let mut unwatched = free.checked_sub(kept_from_uploads(all)).ok_or_else(full)? / 4;
+        let mut unwatched = free.checked_sub(upload_reserve(all)).ok_or_else(full)? / 4;
         if let Some(Allowance { user, most, stored }) = &self.allowance {
             let uploads = fs::read_dir(self.claim.folder()).map_err(failure)?.flatten();
             let unfinished: u64 = uploads.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum();

@@ -11,7 +11,7 @@ use space_model::job::{Content, JobInfo, archive};
 use space_model::limits;
 use space_model::spec::{Tree, TreeEntry};
 use space_model::wire::StoredFile;
-use space_model::workflow::Pick;
+use space_model::workflow::OutputSelector;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
@@ -80,7 +80,7 @@ pub async fn unpack(
 pub async fn collect(
     space: &NamedSpace,
     caller: &Caller,
-    (id, pick): (Id, &Pick),
+    (id, pick): (Id, &OutputSelector),
     name: impl Fn(JobInfo) -> Result<Outputs>,
 ) -> Result<Outputs> {
     let (mut all, mut after, mut weight) = (Outputs::new(), 0, 0);

@@ -1,6 +1,6 @@
 //! Handles the routes for tokens, quotas, accounts and the audit log.
 
-use super::access_log::noted;
+use super::access_log::with_audit_detail;
 use super::{RequestContext, blocking, expect_reply, render};
 use crate::auth::check_user;
 use crate::error::{Result, refuse};
@@ -17,7 +17,7 @@ pub async fn create_token(mut context: RequestContext) -> Result<Response> {
     let info = blocking(move || app.auth.tokens.create(&app.registry.system, new, request)).await?;
     let roles: Vec<_> = info.roles.iter().map(|(space, role)| format!("{space}={role}")).collect();
     let response = render::json(StatusCode::CREATED, &info)?;
-    Ok(noted(response, format!("token {} for {} with {}", info.name, info.user, roles.join(","))))
+    Ok(with_audit_detail(response, format!("token {} for {} with {}", info.name, info.user, roles.join(","))))
 }
 
 pub async fn pilot_token(mut context: RequestContext) -> Result<Response> {
@@ -26,7 +26,7 @@ pub async fn pilot_token(mut context: RequestContext) -> Result<Response> {
     let space = context.text("space").unwrap_or_default();
     let info = context.app.auth.tokens.for_pilot((&admission.identity, &context.caller), space, new)?;
     let response = render::json(StatusCode::CREATED, &info)?;
-    Ok(noted(response, format!("for {}", info.user)))
+    Ok(with_audit_detail(response, format!("for {}", info.user)))
 }
 
 pub async fn tokens(context: RequestContext) -> Result<Response> {
@@ -90,7 +90,7 @@ pub async fn set_quota(mut context: RequestContext) -> Result<Response> {
     }
     blocking(move || app.registry.system.set_quota(&user, quota)).await?;
     context.app.registry.all().iter().for_each(|space| space.engine.wake());
-    Ok(noted(render::no_content()?, serde_json::json!(quota).to_string()))
+    Ok(with_audit_detail(render::no_content()?, serde_json::json!(quota).to_string()))
 }
 
 pub async fn account(context: RequestContext) -> Result<Response> {

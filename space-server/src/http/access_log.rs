@@ -23,7 +23,7 @@ const HUNG_UP: u16 = 499;
 #[derive(Clone)]
 struct Detail(String);
 
-pub fn noted(mut response: Response, detail: String) -> Response {
+pub fn with_audit_detail(mut response: Response, detail: String) -> Response {
     response.extensions_mut().insert(Detail(detail));
     response
 }
@@ -37,7 +37,7 @@ pub struct AccessLog {
     /// Once `receive` has succeeded, this is `None` only on a public route.
     pub identity: Option<Arc<Identity>>,
     /// The request was forwarded, so the server that carries it out logs it instead.
-    pub is_passed_on: bool,
+    pub is_forwarded: bool,
     id: HeaderValue,
     began: Instant,
     status: u16,
@@ -71,7 +71,7 @@ impl AccessLog {
             parameters: Arc::default(),
             address: None,
             identity: None,
-            is_passed_on: false,
+            is_forwarded: false,
             id,
             began: Instant::now(),
             status: HUNG_UP,
@@ -134,20 +134,20 @@ impl AccessLog {
 
 impl Drop for AccessLog {
     fn drop(&mut self) {
-        if self.is_passed_on {
+        if self.is_forwarded {
             return;
         }
         let (identity, class) = (self.identity.as_ref(), (self.status / 100).clamp(1, 5) as usize);
         self.app.requests.with_label_values(&[["1xx", "2xx", "3xx", "4xx", "5xx"][class - 1]]).inc();
         let user = identity.map(|identity| &*identity.user);
         let is_audited = self.audited_lines().is_some_and(|lines| {
-            let likeness = (
+            let request_class = (
                 identity.map(|identity| identity.user.clone()),
                 self.route.method.as_str(),
                 self.route.path,
                 self.status,
             );
-            self.app.audit.record(likeness, lines, || AuditEntry {
+            self.app.audit.record(request_class, lines, || AuditEntry {
                 time: jiff::Timestamp::now(),
                 user: user.map(String::from),
                 via: identity.map(|identity| identity.via.clone()),

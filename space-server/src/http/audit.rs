@@ -119,9 +119,9 @@ impl Audit {
 
     /// In each minute, the first `lines` requests of a class get a line each, and the rest share one. Returns whether this
     /// request got its own line.
-    pub fn record(&self, likeness: RequestClass, lines: u64, entry: impl Fn() -> AuditEntry) -> bool {
+    pub fn record(&self, request_class: RequestClass, lines: u64, entry: impl Fn() -> AuditEntry) -> bool {
         let mut tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner);
-        let (written, rest) = tallies.entry(likeness).or_default();
+        let (written, rest) = tallies.entry(request_class).or_default();
         if *written < lines
             && self.orders.try_send(AuditCommand::Write(AuditEntry { count: 1, ..entry() })).is_ok()
         {

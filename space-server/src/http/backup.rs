@@ -33,7 +33,7 @@ pub async fn backup(context: RequestContext) -> Result<Response> {
     tokio::spawn(async move {
         let written = blocking(move || {
             let registry = &context.app.registry;
-            let (_steady, guard) = registry.steady(crate::store::Purpose::Backup)?;
+            let (_steady, guard) = registry.lock_files(crate::store::Purpose::Backup)?;
             write_backup(&registry.database, &registry.blob_store, &guard, sink)
                 .inspect_err(|error| tracing::error!("{error}"))
         });

@@ -1,8 +1,8 @@
 //! Submits batches, and reports on them.
 
-use super::access_log::noted;
+use super::access_log::with_audit_detail;
 use super::json;
-use super::{RequestContext, expect_reply, files, render, sized};
+use super::{RequestContext, blocking_if_large, expect_reply, files, render};
 use crate::error::{Result, refuse};
 use crate::jobs::{BatchFilter, PreparedPage, Upload};
 use crate::space::check_priority;
@@ -11,7 +11,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
 use space_model::id::{Id, check_name};
-use space_model::spec::{JobSpec, Packer, Page};
+use space_model::spec::{JobSpec, Page, PagePacker};
 use space_model::wire::{BatchStatus, Part, Why};
 use space_model::workflow::{Edge, Node, Workflow};
 use space_model::xml::{Document, Element};
@@ -121,7 +121,7 @@ pub async fn submit(mut context: RequestContext) -> Result<Response> {
     let (mut part, warnings) = super::blocking(move || {
         let Submission { part, specs, steps, warnings } =
             if is_json { from_json(&bytes) } else { from_xml(&bytes) }?;
-        let mut packer = Packer::default();
+        let mut packer = PagePacker::default();
         specs.into_iter().try_for_each(|spec| packer.push(spec))?;
         steps.into_iter().for_each(|step| packer.push_step(step));
         Ok((Part { pages: packer.finish(), last: true, ..part }, warnings))
@@ -140,7 +140,7 @@ pub async fn submit(mut context: RequestContext) -> Result<Response> {
         "location",
         &format!("{}/batches/{}", context.space()?.url, status.batch),
     );
-    Ok(noted(response, format!("batch {}, jobs: {}", status.batch, status.jobs)))
+    Ok(with_audit_detail(response, format!("batch {}, jobs: {}", status.batch, status.jobs)))
 }
 
 pub async fn part(mut context: RequestContext) -> Result<Response> {
@@ -148,7 +148,7 @@ pub async fn part(mut context: RequestContext) -> Result<Response> {
     let status = if part.last { StatusCode::CREATED } else { StatusCode::ACCEPTED };
     let batch = upload(&context, part).await?;
     let jobs = if status == StatusCode::CREATED { format!(", jobs: {}", batch.jobs) } else { String::new() };
-    Ok(noted(render::json(status, &batch)?, format!("batch {}{jobs}", batch.batch)))
+    Ok(with_audit_detail(render::json(status, &batch)?, format!("batch {}{jobs}", batch.batch)))
 }
 
 async fn upload(context: &RequestContext, part: Part) -> Result<BatchStatus> {
@@ -168,8 +168,10 @@ async fn upload(context: &RequestContext, part: Part) -> Result<BatchStatus> {
     files::check_inputs(context, &context.caller.user, pages.iter().flat_map(Page::all_specs), values)
         .await?;
     let large_inputs = if batch.is_none() { files::large_inputs(context, &pages).await? } else { Vec::new() };
-    let pages =
-        sized(weight, || pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()).await?;
+    let pages = blocking_if_large(weight, || {
+        pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()
+    })
+    .await?;
     let upload = Upload {
         batch,
         key,

@@ -13,7 +13,7 @@ use space_model::wire::{Changed, Rerun};
 
 async fn control(context: RequestContext, control: Control) -> Result<Response> {
     expect_reply!(context.change(Request::Control(context.id()?, control)).await?, Reply::Changed(changed));
-    Ok(super::access_log::noted(
+    Ok(super::access_log::with_audit_detail(
         render::message(&context, StatusCode::OK, "Changed", &Changed { changed })?,
         format!("jobs: {changed}"),
     ))

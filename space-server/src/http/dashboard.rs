@@ -1,6 +1,6 @@
 //! Serves the dashboard's files, and signs browsers in and out.
 
-use super::access_log::noted;
+use super::access_log::with_audit_detail;
 use super::json;
 use super::{RequestContext, blocking, render};
 use crate::auth::cookie_name;
@@ -50,7 +50,7 @@ pub async fn sign_in(mut context: RequestContext) -> Result<Response> {
     let (secret, user) = blocking(move || app.auth.sessions.start(&app.registry.system, &code)).await?;
     let mut response = render::json(StatusCode::CREATED, &Session { proof: secret.proof.clone() })?;
     set_cookie(&context, &mut response, (&secret.proof, &secret.cookie), limits::SESSION_LIFE.as_secs());
-    Ok(noted(response, format!("{user} signs in")))
+    Ok(with_audit_detail(response, format!("{user} signs in")))
 }
 
 pub async fn sign_out(context: RequestContext) -> Result<Response> {

@@ -38,7 +38,7 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
         .map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned());
     relay.iter().try_for_each(|name| check_name("relay's name", name))?;
     if takers.iter().all(|report| report.finished.is_empty()) {
-        context.let_go_of_message();
+        context.free_head_and_body();
     }
     if takers.len() > limits::TAKERS_PER_EXCHANGE {
         refuse!(TooLarge, "an exchange speaks for at most {} takers", limits::TAKERS_PER_EXCHANGE);
@@ -73,7 +73,7 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
     if !reply.takers.iter().any(|orders| orders.resync) {
         context.unpin_files(true).await;
     }
-    Ok(joining.into_iter().fold(render::json(StatusCode::OK, &reply)?, super::access_log::noted))
+    Ok(joining.into_iter().fold(render::json(StatusCode::OK, &reply)?, super::access_log::with_audit_detail))
 }
 
 pub async fn takers(context: RequestContext) -> Result<Response> {

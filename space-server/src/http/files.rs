@@ -169,12 +169,16 @@ async fn is_input(context: &RequestContext, hash: String) -> Result<bool> {
 pub async fn get(context: RequestContext) -> Result<Response> {
     let (files, hash) = (context.space()?.files.clone(), context.text("hash").unwrap_or_default().to_owned());
     check_hash(&hash)?;
-    let (reach, is_input) = (
-        context.reach()?,
+    let (file_access_check, is_input) = (
+        context.file_access_check()?,
         if context.caller.is_taker() { Some(is_input(&context, hash.clone()).await?) } else { None },
     );
     let open = move || {
-        if is_input.map_or_else(|| reach(&hash), Ok)? { files.open(&hash) } else { Err(no_file(&hash)) }
+        if is_input.map_or_else(|| file_access_check(&hash), Ok)? {
+            files.open(&hash)
+        } else {
+            Err(no_file(&hash))
+        }
     };
     download::respond(&context, Bytes::Stored(blocking(open).await?)).await
 }
@@ -188,12 +192,12 @@ async fn sizes(
     if hashes.is_empty() {
         return Ok(BTreeMap::new());
     }
-    let (files, reach) = (context.space()?.files.clone(), context.reach()?);
+    let (files, file_access_check) = (context.space()?.files.clone(), context.file_access_check()?);
     blocking(move || {
         let (mut sizes, mut reached) = (BTreeMap::new(), Vec::new());
         for hash in hashes {
             check_hash(&hash)?;
-            if sizes.insert(hash.clone(), None).is_none() && reach(&hash)? {
+            if sizes.insert(hash.clone(), None).is_none() && file_access_check(&hash)? {
                 reached.push(hash);
             }
         }
@@ -245,8 +249,8 @@ pub fn check_inputs<'a>(
     async move {
         let mut hashes: Vec<String> = needed.iter().map(|file| file.hash.clone()).collect();
         if needed.iter().any(|file| file.is_tree) {
-            let (files, reach) = (context.space()?.files.clone(), context.reach()?);
-            hashes = blocking(move || files.with_members_in(needed, &reach)).await?;
+            let (files, file_access_check) = (context.space()?.files.clone(), context.file_access_check()?);
+            hashes = blocking(move || files.with_members_in(needed, &file_access_check)).await?;
             context.hold_files(hashes.join(" ").as_bytes());
         }
         check_stored(context, owner, hashes).await
@@ -260,13 +264,13 @@ pub async fn large_inputs(context: &RequestContext, pages: &[Page]) -> Result<Ve
     if inputs.is_empty() {
         return Ok(Vec::new());
     }
-    let (files, reach) = (context.space()?.files.clone(), context.reach()?);
+    let (files, file_access_check) = (context.space()?.files.clone(), context.file_access_check()?);
     blocking(move || {
         let mut large = Vec::new();
         for input in inputs {
             let hash = input.hash.clone();
             let sizes = files
-                .with_members_in(vec![input], &reach)?
+                .with_members_in(vec![input], &file_access_check)?
                 .into_iter()
                 .map(|hash| Ok(files.size(&hash)?.unwrap_or(0)));
             large.extend(LargeInput::new(&hash, sizes.sum::<Result<u64>>()?));

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 const FORWARDED: &str = "jobspace-forwarded";
 /// Hop-by-hop headers, which are not forwarded.
-const OF_ONE_HOP: [&str; 8] =
+const HOP_BY_HOP_HEADERS: [&str; 8] =
     ["connection", "host", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade", "expect"];
 /// The number of connections to each other server. One connection carries 20,000 requests at a time.
 const CONNECTIONS: usize = 8;
@@ -48,10 +48,10 @@ pub struct Forwarder {
 }
 
 fn strip(headers: &mut HeaderMap) {
-    OF_ONE_HOP.into_iter().for_each(|name| drop(headers.remove(name)));
+    HOP_BY_HOP_HEADERS.into_iter().for_each(|name| drop(headers.remove(name)));
 }
 
-fn unreached(owner: &Member, cause: impl std::fmt::Display) -> Error {
+fn forwarding_error(owner: &Member, cause: impl std::fmt::Display) -> Error {
     tracing::debug!(server = owner.url, "a request was not forwarded: {cause}");
     Kind::Unavailable.because(format!(
         "the server that owns this space does not answer this one at {}: {cause}",
@@ -123,11 +123,11 @@ impl Forwarder {
         if owner.pin.is_some() {
             let mut trust = AccessFile::default();
             trust.pin.clone_from(&owner.pin);
-            let mut tls = space_client::tls_config(&trust).map_err(|error| unreached(owner, error))?;
+            let mut tls = space_client::tls_config(&trust).map_err(|error| forwarding_error(owner, error))?;
             tls.alpn_protocols = vec![b"h2".into()];
             builder = builder.use_preconfigured_tls(tls);
         }
-        let client = builder.build().map_err(|error| unreached(owner, error))?;
+        let client = builder.build().map_err(|error| forwarding_error(owner, error))?;
         Ok(clients.entry(key).or_insert(client).clone())
     }
 
@@ -141,7 +141,7 @@ impl Forwarder {
             certificate,
         };
         let mut origin = HeaderValue::try_from(serde_json::json!(origin).to_string())
-            .map_err(|error| unreached(&owner, error))?;
+            .map_err(|error| forwarding_error(&owner, error))?;
         origin.set_sensitive(true);
         strip(&mut head.headers);
         head.headers.insert(FORWARDED, origin);
@@ -151,14 +151,14 @@ impl Forwarder {
             request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
         }
         let (cluster, id) = (self.cluster.clone(), owner.id.clone());
-        let mut loss = Box::pin(async move { cluster.loss_of(&id).await });
+        let mut loss = Box::pin(async move { cluster.wait_until_gone(&id).await });
         let response = tokio::select! {
             response = request.send() => response,
-            () = &mut loss => return Err(unreached(&owner, "it has fallen silent; try again")),
+            () = &mut loss => return Err(forwarding_error(&owner, "it has fallen silent; try again")),
             () = self.stopping.cancelled() => return Err(crate::engine::stopping()),
         };
         let mut response =
-            response.map_err(|error| unreached(&owner, space_model::text::root_cause(&error)))?;
+            response.map_err(|error| forwarding_error(&owner, space_model::text::root_cause(&error)))?;
         let (status, mut headers) = (response.status(), std::mem::take(response.headers_mut()));
         strip(&mut headers);
         // When this server stops, a download gets a few seconds to finish. An event stream would only delay

@@ -27,7 +27,7 @@ pub async fn ready(context: RequestContext) -> Result<Response> {
     if app.stopping.is_cancelled() {
         return Err(stopping());
     }
-    app.forwarder.iter().try_for_each(|forwarder| forwarder.cluster.check_touch())?;
+    app.forwarder.iter().try_for_each(|forwarder| forwarder.cluster.check_heartbeat())?;
     if app.registry.all().iter().any(|space| space.engine.has_failed()) {
         return Err(
             Kind::Unavailable.because("the store cannot be written to; the server's log has the cause")

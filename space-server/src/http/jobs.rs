@@ -1,7 +1,7 @@
 //! Handles the routes that read jobs, their results and their outputs.
 
 use super::download::{self, Bytes};
-use super::{RequestContext, batches, blocking, expect_reply, render, sized};
+use super::{RequestContext, batches, blocking, blocking_if_large, expect_reply, render};
 use crate::error::{Result, refuse};
 use crate::jobs::{Filter, JobView, Order, ResultPage};
 use crate::space::Token;
@@ -46,7 +46,7 @@ async fn page<M: serde::Serialize>(
 ) -> Result<Response> {
     let (url, as_json, with_data) =
         (context.space()?.url.clone(), context.wants_json(), context.flag("data"));
-    sized(views.iter().map(JobView::weight).sum(), move || {
+    blocking_if_large(views.iter().map(JobView::weight).sum(), move || {
         if as_json {
             return render::json(
                 StatusCode::OK,

@@ -45,7 +45,7 @@ pub async fn complete(mut context: RequestContext) -> Result<Response> {
     // A lease is completed once, so its token is the idempotency key. No header can contain the NUL, so no user's key collides.
     let key = format!("\0{token}");
     expect_reply!(
-        context.change_under(Some(key.as_bytes()), Request::Complete(token, write)).await?,
+        context.change_with_key(Some(key.as_bytes()), Request::Complete(token, write)).await?,
         Reply::Written(ranks)
     );
     tuples::written(&context, StatusCode::OK, &ranks, warnings)
@@ -57,7 +57,7 @@ pub async fn checkpoint(mut context: RequestContext) -> Result<Response> {
     as_result.files = files;
     files::check_result(&context, &mut as_result).await?;
     context
-        .change_under(None, Request::Checkpoint(token, Checkpoint { files: as_result.files, writes }))
+        .change_with_key(None, Request::Checkpoint(token, Checkpoint { files: as_result.files, writes }))
         .await?;
     render::no_content()
 }
@@ -68,7 +68,7 @@ async fn attach(context: &RequestContext, place: impl FnOnce(&mut JobResult, Con
     context.ask(None, Request::Renew(token, None)).await?;
     let mut outputs = JobResult::default();
     place(&mut outputs, files::receive_content(context).await?);
-    context.change_under(None, Request::Attach(token, Box::new(outputs))).await?;
+    context.change_with_key(None, Request::Attach(token, Box::new(outputs))).await?;
     render::no_content()
 }
 

@@ -115,7 +115,7 @@ impl AccessLog {
         }
         let mut was_forwarded = false;
         if let Some(forwarder) = &app.forwarder {
-            forwarder.cluster.check_touch()?;
+            forwarder.cluster.check_heartbeat()?;
             if let Some(origin) = forwarder.origin(&head.headers)? {
                 (self.address, was_forwarded) = (Some(origin.address), true);
                 peer = origin;
@@ -161,7 +161,7 @@ impl AccessLog {
 }
 
 /// Makes a streamed reply end when its admission does, for example when the token is revoked.
-fn guarded(response: Response, admission: Arc<Admission>, is_events: bool) -> Response {
+fn end_with_admission(response: Response, admission: Arc<Admission>, is_events: bool) -> Response {
     if response.body().size_hint().exact().is_some() {
         return response;
     }
@@ -183,15 +183,15 @@ fn guarded(response: Response, admission: Arc<Admission>, is_events: bool) -> Re
 
 pub async fn serve(app: Arc<App>, route: &'static Route, request: Request) -> Response {
     let (mut head, body) = request.into_parts();
-    let mut visit = AccessLog::new(app.clone(), route, &mut head);
-    let span = visit.span();
+    let mut request_log = AccessLog::new(app.clone(), route, &mut head);
+    let span = request_log.span();
     let answer = async {
-        let (peer, owner) = Box::pin(visit.receive(&mut head)).await?;
+        let (peer, owner) = Box::pin(request_log.receive(&mut head)).await?;
         if let Some((owner, forwarder)) = owner.zip(app.forwarder.as_ref()) {
-            visit.is_passed_on = true;
+            request_log.is_forwarded = true;
             return Box::pin(forwarder.send(owner, &peer, head, body)).await;
         }
-        let context = visit.admit(head, body)?;
+        let context = request_log.admit(head, body)?;
         let (admission, handling) = (context.admission.clone(), (route.handler)(context));
         let Some(admission) = admission.filter(|_| !route.ends_own_token()) else { return handling.await };
         let response = tokio::select! {
@@ -199,10 +199,10 @@ pub async fn serve(app: Arc<App>, route: &'static Route, request: Request) -> Re
             response = handling => response?,
             error = admission.end() => return Err(error),
         };
-        Ok(guarded(response, admission, matches!(route.reply, Payload::Events)))
+        Ok(end_with_admission(response, admission, matches!(route.reply, Payload::Events)))
     };
     let answer = answer.instrument(span).await;
-    let response = visit.end(answer);
+    let response = request_log.end(answer);
     if route.right == Right::Admin && response.status().is_success() {
         app.audit.sync().await;
     }

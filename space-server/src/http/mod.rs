@@ -90,7 +90,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 
 /// Runs small work inline and large work with [`blocking`]. Switching threads costs more than parsing or
 /// rendering a few kilobytes.
-async fn sized<T: Send + 'static>(
+async fn blocking_if_large<T: Send + 'static>(
     bytes: usize,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -42,7 +42,7 @@ pub struct RateLimiter {
 /// Counts a request as under way until it is dropped.
 pub struct RequestPermit {
     rate_limiter: Arc<RateLimiter>,
-    whose: LimitKey,
+    limit_key: LimitKey,
     class: Class,
     pool: usize,
 }
@@ -81,8 +81,8 @@ impl RateLimiter {
         let (is_limited, quota) = (user != ADMIN && !caller.is_taker(), caller.quota(quotas));
         let rate =
             if class == Class::Heartbeat { is_limited.then_some(limits::USER_RATE) } else { quota.rate };
-        let (whose, mut shares) = ((caller.user.clone(), class == Class::Heartbeat), self.shares());
-        let share = shares.entry(whose.clone()).or_insert_with(|| {
+        let (limit_key, mut shares) = ((caller.user.clone(), class == Class::Heartbeat), self.shares());
+        let share = shares.entry(limit_key.clone()).or_insert_with(|| {
             let bodies = Semaphore::new(limits::USER_BODIES_BYTES * if user == ADMIN { 2 } else { 1 });
             Share { debt: (0.0, now), plain: 0, waiting: 0, watching: 0, bodies: bodies.into() }
         });
@@ -116,7 +116,7 @@ impl RateLimiter {
         *share.count(class) += 1;
         Ok(RequestPermit {
             rate_limiter: self.clone(),
-            whose,
+            limit_key,
             class,
             pool: if class == Class::Heartbeat { 1 + usize::from(!is_limited) } else { 0 },
         })
@@ -126,7 +126,7 @@ impl RateLimiter {
 impl RequestPermit {
     /// Waits until the user's pool, and then the server's, has memory for a body of this size.
     pub async fn room(&self, bytes: usize) -> BodyPermit {
-        let own = self.rate_limiter.shares().get(&self.whose).map(|share| share.bodies.clone());
+        let own = self.rate_limiter.shares().get(&self.limit_key).map(|share| share.bodies.clone());
         let (pools, mut room) =
             ([own, Some(self.rate_limiter.bodies[self.pool].clone())], BodyPermit([None, None]));
         for (pool, permit) in pools.into_iter().flatten().zip(&mut room.0) {
@@ -144,7 +144,7 @@ impl BodyPermit {
 
 impl Drop for RequestPermit {
     fn drop(&mut self) {
-        if let Some(share) = self.rate_limiter.shares().get_mut(&self.whose) {
+        if let Some(share) = self.rate_limiter.shares().get_mut(&self.limit_key) {
             *share.count(self.class) -= 1;
         }
     }

@@ -150,15 +150,19 @@ impl RequestContext {
         self.app.registry.get(self.text("space").unwrap_or_default())
     }
 
-    /// If another server owns this space, forwards this request and returns the reply. With `only_looks`, it
+    /// If another server owns this space, forwards this request and returns the reply. With `info_only`, it
     /// asks for the space's info as JSON instead.
-    pub async fn at_owner(&self, name: &str, only_looks: bool) -> Result<Option<axum::response::Response>> {
+    pub async fn forward_to_owner(
+        &self,
+        name: &str,
+        info_only: bool,
+    ) -> Result<Option<axum::response::Response>> {
         let Some((forwarder, peer)) = self.app.forwarder.as_ref().zip(self.head.extensions.get()) else {
             return Ok(None);
         };
         let Some(owner) = forwarder.locate(&self.app.registry, name, false).await? else { return Ok(None) };
         let mut head = self.head.clone();
-        if only_looks {
+        if info_only {
             head.uri = format!("/v1/spaces/{name}").parse().unwrap_or_default();
             head.headers.insert(ACCEPT, axum::http::HeaderValue::from_static("application/json"));
             head.headers.remove("content-length");
@@ -217,12 +221,12 @@ impl RequestContext {
     }
 
     /// Frees the body and the headers before a long wait. The headers would keep a buffer of the connection alive.
-    pub fn let_go_of_message(&mut self) {
+    pub fn free_head_and_body(&mut self) {
         (self.bytes, self.room, self.head.headers, self.head.uri, self.head.extensions) = Default::default();
     }
 
     /// Returns a blocking function that tells whether the caller may use a stored file.
-    pub fn reach(&self) -> Result<impl Fn(&str) -> Result<bool> + Send + use<>> {
+    pub fn file_access_check(&self) -> Result<impl Fn(&str) -> Result<bool> + Send + use<>> {
         let (store, caller) = (self.app.registry.database.space(self.space()?.number), self.caller.clone());
         Ok(move |hash: &str| Ok(caller.sees_all || is_granted(&*store, hash, &caller.user)?))
     }
@@ -242,10 +246,10 @@ impl RequestContext {
     pub async fn unpin_files(&self, are_results: bool) {
         let holds = std::mem::take(&mut *self.holds.lock().unwrap_or_else(PoisonError::into_inner));
         if !holds.is_empty()
-            && let Ok(reach) = self.reach()
+            && let Ok(file_access_check) = self.file_access_check()
         {
             // Errors are ignored, since a leftover pin only delays the file's removal.
-            super::blocking(move || Hold::unpin(holds, are_results, reach)).await.ok();
+            super::blocking(move || Hold::unpin(holds, are_results, file_access_check)).await.ok();
         }
     }
 
@@ -263,7 +267,7 @@ impl RequestContext {
 
     pub async fn json<T: DeserializeOwned + Send + 'static>(&mut self) -> Result<T> {
         let bytes = self.body(limits::BODY_BYTES).await?;
-        super::sized(bytes.len(), move || super::json::from_bytes(&bytes)).await
+        super::blocking_if_large(bytes.len(), move || super::json::from_bytes(&bytes)).await
     }
 
     /// Sends a request that stores none of the files it names. With an idempotency key, a repeat gets the first reply.
@@ -273,7 +277,7 @@ impl RequestContext {
     }
 
     /// Like [`Self::ask`], for a request that stores the files it names. They are unpinned afterwards.
-    pub async fn change_under(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
+    pub async fn change_with_key(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
         let reply = self.ask(key, request).await?;
         self.unpin_files(false).await;
         Ok(reply)
@@ -303,7 +307,7 @@ impl RequestContext {
     }
 
     pub async fn change(&self, request: Request) -> Result<Reply> {
-        self.change_under(self.key()?, request).await
+        self.change_with_key(self.key()?, request).await
     }
 
     pub async fn query(&self, query: Query) -> Result<Reply> {

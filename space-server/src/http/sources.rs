@@ -10,12 +10,12 @@ use space_model::id::{Id, check_plain_name};
 use space_model::job::{Content, JobInfo};
 use space_model::spec::Source;
 use space_model::wire::{Data, DataList};
-use space_model::workflow::{Pick, join};
+use space_model::workflow::{OutputSelector, join};
 
 /// Makes an input source from results. One job gives a file or a folder. Several give a folder with a subfolder for each index.
 pub async fn of_results(context: RequestContext) -> Result<Response> {
     let (id, path) = (context.id()?, context.text("path").unwrap_or_default().trim_end_matches('/'));
-    let (one_job, pick) = (matches!(id, Id::Job(..) | Id::Named(_)), Pick::Path(path.into()));
+    let (one_job, pick) = (matches!(id, Id::Job(..) | Id::Named(_)), OutputSelector::Path(path.into()));
     let name = |job: JobInfo| {
         let (id, folder) =
             (job.id.clone(), if one_job { String::new() } else { join(&[&job.index.to_string(), path]) });

@@ -19,7 +19,7 @@ fn named(space: &NamedSpace, reply: Reply) -> Result<SpaceInfo> {
 }
 
 async fn info(context: &RequestContext, name: &str, role: Role) -> Result<SpaceInfo> {
-    if let Some(response) = context.at_owner(name, true).await? {
+    if let Some(response) = context.forward_to_owner(name, true).await? {
         let (status, body) =
             (response.status(), axum::body::to_bytes(response.into_body(), limits::BODY_BYTES).await);
         let info =
@@ -87,7 +87,7 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
     let policy = context.text("policy").map(crate::schedule::policy).transpose()?;
     let named_so = name.clone();
     let created = blocking(move || app.registry.create(&named_so)).await?;
-    if let Some(mut response) = context.at_owner(&name, false).await? {
+    if let Some(mut response) = context.forward_to_owner(&name, false).await? {
         if created && response.status() == StatusCode::OK {
             *response.status_mut() = StatusCode::CREATED;
         }
@@ -103,7 +103,7 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
         None => context.query(Query::Info).await?,
     };
     let (info, status) = (named(&space, reply)?, if created { StatusCode::CREATED } else { StatusCode::OK });
-    Ok(super::access_log::noted(
+    Ok(super::access_log::with_audit_detail(
         render::message(&context, status, "SpaceInfo", &info)?,
         if info.shared { "shared" } else { "private" }.into(),
     ))

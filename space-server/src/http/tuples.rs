@@ -1,7 +1,7 @@
 //! Handles the routes that write, read, take and count tuples.
 
 use super::render::{self, add_header};
-use super::{RequestContext, expect_reply, sized};
+use super::{RequestContext, blocking_if_large, expect_reply};
 use crate::error::Result;
 use crate::space::{Rank, TupleId, check_priority};
 use crate::state_machine::{Body, Find, Found, Reply, Request, Verb, Write};
@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub async fn prepare(context: &mut RequestContext, completes: bool) -> Result<(Write, Vec<String>)> {
     let (priority, ttl) = (check_priority(context.get("priority")?.unwrap_or(0))?, context.duration("ttl")?);
     let (bytes, caller) = (context.xml(limits::BODY_BYTES).await?, context.caller.user.clone());
-    let (write, jobs, has_lookalike) = sized(bytes.len(), move || {
+    let (write, jobs, has_lookalike) = blocking_if_large(bytes.len(), move || {
         let documents =
             if completes && bytes.trim_ascii().is_empty() { Vec::new() } else { read_tuples(&bytes)? };
         let (has_lookalike, mut jobs) =
@@ -117,7 +117,7 @@ async fn found(context: &RequestContext, reply: Reply) -> Result<Response> {
     expect_reply!(reply, Reply::Found(found, explanation));
     let (url, as_json, enveloped) =
         (context.space()?.url.clone(), context.wants_json(), context.text("max").is_some());
-    let response = sized(found.iter().map(|found| found.body.weight()).sum(), move || {
+    let response = blocking_if_large(found.iter().map(|found| found.body.weight()).sum(), move || {
         let mut tuples: Vec<Tuple> =
             found.into_iter().map(|found| tuple(found, &url)).collect::<Result<_>>()?;
         if enveloped && !tuples.is_empty() {

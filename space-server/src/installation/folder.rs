@@ -20,7 +20,7 @@ const FORMAT_FILE: &str = "store/format";
 /// While this file exists, the store is only partly restored.
 const RESTORING: &str = "restoring";
 /// This file exists if the folder was last used with PostgreSQL.
-const ELSEWHERE: &str = "uses-postgres";
+const POSTGRES_MARKER: &str = "uses-postgres";
 
 /// Refuses a folder that this version must not write to. It changes nothing.
 pub fn check_format(path: &Path) -> Result<()> {
@@ -32,7 +32,7 @@ pub fn check_format(path: &Path) -> Result<()> {
     }
 }
 
-const LINGERING: std::time::Duration = std::time::Duration::from_secs(1);
+const LOCK_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 
 impl Folder {
     fn lock(path: &Path) -> Result<Self> {
@@ -50,8 +50,8 @@ impl Folder {
             lock.or_else(|error| File::open(path.join("lock")).map_err(|_| error)).map_err(failure(path))?;
         // sled starts a child process when it opens. If the server is killed just then, the child holds the lock a moment longer.
         let (began, mut locked) = (std::time::Instant::now(), lock.try_lock());
-        while matches!(locked, Err(TryLockError::WouldBlock)) && began.elapsed() < LINGERING {
-            std::thread::sleep(LINGERING / 100);
+        while matches!(locked, Err(TryLockError::WouldBlock)) && began.elapsed() < LOCK_WAIT {
+            std::thread::sleep(LOCK_WAIT / 100);
             locked = lock.try_lock();
         }
         match locked {
@@ -128,7 +128,7 @@ impl Folder {
     }
 
     pub fn finish_restore(self) -> Result<()> {
-        fs::remove_file(self.path.join(ELSEWHERE)).ok();
+        fs::remove_file(self.path.join(POSTGRES_MARKER)).ok();
         fs::remove_file(self.path.join(RESTORING))
             .and_then(|()| sync_folder(&self.path))
             .map_err(failure(&self.path))
@@ -141,15 +141,15 @@ impl Folder {
 
     /// Records that PostgreSQL is in use, so that a start without `--store` does not serve an empty or outdated local store.
     pub fn note_database(&self, name: &str) -> Result<()> {
-        self.write(ELSEWHERE, name)
+        self.write(POSTGRES_MARKER, name)
     }
 
     pub fn open(path: &Path) -> Result<Self> {
         let folder = Self::lock(path)?;
-        if let Some(database) = folder.read(ELSEWHERE)? {
+        if let Some(database) = folder.read(POSTGRES_MARKER)? {
             refuse!(
                 Conflict,
-                "{} was last used with --store {database}; add that, or to use a store in the folder, remove {ELSEWHERE} from it",
+                "{} was last used with --store {database}; add that, or to use a store in the folder, remove {POSTGRES_MARKER} from it",
                 path.display()
             );
         } else if folder.read(RESTORING)?.is_some() {
@@ -174,7 +174,7 @@ impl Folder {
 
     /// Opens only a folder that a server has used.
     pub fn existing(path: &Path) -> Result<Self> {
-        if !path.join("store").is_dir() && !path.join(ELSEWHERE).is_file() {
+        if !path.join("store").is_dir() && !path.join(POSTGRES_MARKER).is_file() {
             refuse!(Invalid, "{} is no data folder of a server; name one with --data", path.display());
         }
         Self::open(path)
@@ -213,7 +213,7 @@ impl Folder {
 
     /// Whether somebody has removed the access file since a server last ran here with a database.
     pub fn access_was_removed(&self) -> Result<bool> {
-        Ok(self.read(ELSEWHERE)?.is_some() && self.read("access.toml")?.is_none())
+        Ok(self.read(POSTGRES_MARKER)?.is_some() && self.read("access.toml")?.is_none())
     }
 
     pub fn publish_access(&self, access: &AccessFile) -> Result<()> {

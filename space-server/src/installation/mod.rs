@@ -39,7 +39,7 @@ pub fn postgres(url: &str) -> Result<Postgres> {
             "a restore into {} was not finished; run `space-server restore` again",
             postgres.name()
         );
-    } else if !postgres.syncs()? {
+    } else if !postgres.has_fsync()? {
         tracing::warn!(
             "{} has fsync off, so a power cut can destroy all that it holds; turn it on",
             postgres.name()
@@ -58,15 +58,15 @@ fn has_files(database: &Database) -> Result<bool> {
 /// Opens the blob store. Where several installations might share the location, each uses its own subfolder. A marker file
 /// in that proves to a server that it was given the right location.
 pub fn blob_store(config: &Config, database: &Database) -> Result<BlobStore> {
-    open_shelf(config, database, true)
+    open_blob_store(config, database, true)
 }
 
 /// Opens the blob store for reading, without changing anything in a data folder.
-pub fn shelf_to_read(config: &Config, database: &Database) -> Result<BlobStore> {
-    open_shelf(config, database, false)
+pub fn read_only_blob_store(config: &Config, database: &Database) -> Result<BlobStore> {
+    open_blob_store(config, database, false)
 }
 
-fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Result<BlobStore> {
+fn open_blob_store(config: &Config, database: &Database, is_for_writing: bool) -> Result<BlobStore> {
     let (files, own) = (config.files(), config.data.join("store").join(FILES));
     let (blob_store, mark) =
         (BlobStore::new(&files, config.data.join("uploads"))?, |name: &str| format!("{name}/{MARK}"));
@@ -95,7 +95,7 @@ fn open_shelf(config: &Config, database: &Database, is_for_writing: bool) -> Res
             let proposal = uuid::Uuid::new_v4().simple().to_string();
             blob_store.put_empty(&mark(&proposal))?;
             match database {
-                Database::Postgres(postgres) => postgres.agree(FILES, &proposal)?,
+                Database::Postgres(postgres) => postgres.get_or_insert(FILES, &proposal)?,
                 Database::Local(_) => crate::disk::write(&own, &proposal).map(|()| proposal)?,
             }
         }

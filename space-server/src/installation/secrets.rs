@@ -13,7 +13,7 @@ use std::path::Path;
 pub const TOKEN: &str = "token";
 pub const TLS_KEY: &str = "key";
 
-const WAY_ON: &str = "if it is lost, stop all servers and run `space-server reset-secrets` with this server's options, which keeps all jobs";
+const RECOVERY_HINT: &str = "if it is lost, stop all servers and run `space-server reset-secrets` with this server's options, which keeps all jobs";
 
 pub struct Secrets {
     pub postgres: Postgres,
@@ -41,7 +41,7 @@ impl Secrets {
         let Some(file) = file else {
             refuse!(
                 Invalid,
-                "the secret file {} is missing, and {} needs it; copy the file `secret` from the data folder of its first server, or name a copy with --secret-file; {WAY_ON}",
+                "the secret file {} is missing, and {} needs it; copy the file `secret` from the data folder of its first server, or name a copy with --secret-file; {RECOVERY_HINT}",
                 path.display(),
                 postgres.name()
             );
@@ -53,7 +53,7 @@ impl Secrets {
             let clear = secrets.postgres.setting(name)?;
             secrets.get(name)?;
             if let Some(clear) = clear {
-                secrets.agree(name, &clear)?;
+                secrets.get_or_insert(name, &clear)?;
                 secrets.postgres.forget_setting(name)?;
                 let (what, flag) = if name == TOKEN {
                     ("admin's token", "--new-token")
@@ -73,7 +73,7 @@ impl Secrets {
         let Some(text) = self.file.decrypt(name, &stored.encrypted) else {
             refuse!(
                 Invalid,
-                "{} is not the secret file of {}; put a copy of another server's in its place and restart; {WAY_ON}",
+                "{} is not the secret file of {}; put a copy of another server's in its place and restart; {RECOVERY_HINT}",
                 self.file.path.display(),
                 self.postgres.name()
             );
@@ -91,7 +91,7 @@ impl Secrets {
     }
 
     /// Stores `proposal` unless the secret exists, and returns the secret.
-    pub fn agree(&self, name: &str, proposal: &str) -> Result<String> {
+    pub fn get_or_insert(&self, name: &str, proposal: &str) -> Result<String> {
         self.postgres.add_secret(name, &self.file.to_store(name, proposal)?)?;
         self.current(name).map(|(text, _)| text)
     }

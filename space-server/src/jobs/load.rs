@@ -120,8 +120,8 @@ impl Jobs {
             if self.status(rank).is_some() && !self.batch_of(rank)?.is_outdated(rank, position) {
                 self.sets.hidden.insert(rank);
                 if let Some((secret, term)) = lease {
-                    space.leases.grant_alone(Token { rank, secret }, term, tx.now);
-                    self.hiding.insert(rank, secret);
+                    space.leases.grant_single(Token { rank, secret }, term, tx.now);
+                    self.done_leases.insert(rank, secret);
                 }
             }
             Ok(())
@@ -133,13 +133,13 @@ impl Jobs {
     fn recall_run_times(&mut self, tx: &Tx<'_>, id: u64, unfinished: &Ranks) -> Result<()> {
         let mut next = unfinished.min();
         while let Some(first) = next {
-            let kin = self.batch(id)?.kin(first);
-            next = within(unfinished, kin.end() + 1..=u64::MAX).next();
-            if let Some(rank) = (run(kin) & self.sets.ended(Outcome::Succeeded)).max()
+            let similar_jobs = self.batch(id)?.similar_jobs(first);
+            next = within(unfinished, similar_jobs.end() + 1..=u64::MAX).next();
+            if let Some(rank) = (run(similar_jobs) & self.sets.ended(Outcome::Succeeded)).max()
                 && let Some(seconds) = self.view(tx, rank)?.info.run_seconds
             {
                 let (seconds, speed) = (space_model::units::seconds(seconds), self.estimates.usual_speed());
-                self.batch_mut(id)?.experience_mut(rank).run_times.note(seconds.as_secs_f64(), speed);
+                self.batch_mut(id)?.runtime_stats_mut(rank).run_times.note(seconds.as_secs_f64(), speed);
             }
         }
         Ok(())
@@ -151,7 +151,7 @@ impl Jobs {
             run.charge.is_unheard = matches!(run.holding, Holding::Incarnation(..));
             let token = Token { rank, secret: run.secret };
             match &run.holding {
-                Holding::Alone(term) => space.leases.grant_alone(token, *term, tx.now),
+                Holding::Alone(term) => space.leases.grant_single(token, *term, tx.now),
                 Holding::Incarnation(incarnation, number) => {
                     let holder = self.takers.join(
                         &run.attempt.taker,
@@ -174,7 +174,7 @@ impl Jobs {
             Duration::try_from(until.duration_since(tx.now.wall)).unwrap_or_default().min(length)
         });
         live.timing.due = left.map(|left| tx.now.monotonic + left);
-        live.timing.shuns_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
+        live.timing.avoid_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
         // The evidence against the taker is not stored, so a job that was waiting for another taker simply runs again.
         live.doubted = live.doubted.take().filter(|_| live.pause.is_some());
         live.watch(tx.now);

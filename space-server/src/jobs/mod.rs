@@ -126,7 +126,7 @@ pub struct Jobs {
     live: BTreeMap<Rank, Box<Live>>,
     timers: BTreeSet<(Duration, Rank)>,
     /// DONE jobs that were taken under a lease, each with the lease's secret.
-    hiding: BTreeMap<Rank, u64>,
+    done_leases: BTreeMap<Rank, u64>,
     takers: takers::Takers,
     /// Finished batches, ordered by the end of their retention.
     expiring: BTreeSet<(Duration, u64)>,
@@ -146,7 +146,7 @@ impl Jobs {
             .into_iter()
             .flatten()
             .map(|(due, _)| *due);
-        let is_idle = self.is_tidy() && self.reviews.is_idle();
+        let is_idle = self.is_cleanup_done() && self.reviews.is_idle();
         timers.chain(self.next_draft_deadline()).chain((!is_idle).then_some(Duration::ZERO)).min()
     }
 
@@ -154,7 +154,7 @@ impl Jobs {
     /// round changes a job.
     pub fn tick(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         self.note_trends(tx, &space.log)?;
-        self.tidy(tx)?;
+        self.clean_up(tx)?;
         self.reviews.begin_round();
         self.drop_stale_draft(tx)?;
         self.review_plans(tx.now);

@@ -94,7 +94,7 @@ impl Pages {
                 position = rest;
                 continue;
             }
-            let in_step = rank + 1 - batch.kin(rank).start();
+            let in_step = rank + 1 - batch.similar_jobs(rank).start();
             let bindings = spec.bindings(position, in_step, &mut |value| {
                 let (page, position) = batch.locate(value, |extent| extent.values);
                 self.get(tx, batch.id, page)?

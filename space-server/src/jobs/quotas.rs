@@ -69,7 +69,7 @@ impl Jobs {
     /// Whether this job is NEW, has its inputs, and its owner's quota lets it start.
     pub fn may_start(&self, rank: Rank) -> bool {
         self.sets.with(Status::New).contains(rank)
-            && !self.sets.unfed.contains(rank)
+            && !self.sets.awaiting_inputs.contains(rank)
             && self.owner(rank).is_some_and(|owner| self.exhausted_quota(owner).is_none())
     }
 

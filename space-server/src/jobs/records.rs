@@ -170,7 +170,7 @@ pub struct Timing {
     pub began: Duration,
     pub straggles: bool,
     /// Until this time it prefers takers on which it has not just failed.
-    pub shuns_until: Duration,
+    pub avoid_until: Duration,
     /// When a taker last ran out of time for it, and how many takers with too little time have joined and left since.
     pub outlasted: (Duration, u32),
 }

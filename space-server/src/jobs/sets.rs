@@ -30,7 +30,7 @@ pub struct Sets {
     /// Jobs that start no attempt because they wait for other jobs.
     pub blocked: Ranks,
     /// Jobs that stay out of the ready queues until an I/O task has prepared their inputs.
-    pub unfed: Ranks,
+    pub awaiting_inputs: Ranks,
 }
 
 impl Sets {
@@ -99,7 +99,9 @@ impl Sets {
     pub fn finish(&mut self, rank: Rank, outcome: Outcome, taker: Option<&str>, exception: Option<String>) {
         self.place(rank, Status::Done, taker, false);
         self.outcomes[outcome as usize].insert(rank);
-        [&mut self.held, &mut self.blocked, &mut self.unfed].into_iter().for_each(|set| _ = set.remove(rank));
+        [&mut self.held, &mut self.blocked, &mut self.awaiting_inputs]
+            .into_iter()
+            .for_each(|set| _ = set.remove(rank));
         exception.map(|name| self.exceptions.entry(name).or_default().insert(rank));
     }
 
@@ -112,7 +114,9 @@ impl Sets {
     pub fn finish_all(&mut self, ranks: &Ranks, outcome: Outcome) {
         self.place_all(ranks, Status::Done);
         self.outcomes[outcome as usize] |= ranks;
-        [&mut self.held, &mut self.blocked, &mut self.unfed].into_iter().for_each(|set| *set -= ranks);
+        [&mut self.held, &mut self.blocked, &mut self.awaiting_inputs]
+            .into_iter()
+            .for_each(|set| *set -= ranks);
     }
 
     /// Removes DONE jobs from the indexes that say how they ended.
@@ -186,7 +190,7 @@ impl Jobs {
         if takes {
             candidates.ranks -= self.sets.with(Status::Submitted);
             candidates.ranks -= self.sets.with(Status::Waiting);
-            candidates.ranks -= &self.sets.unfed;
+            candidates.ranks -= &self.sets.awaiting_inputs;
             for (_, ranks) in
                 self.sets.owners.iter().filter(|(owner, _)| self.exhausted_quota(owner).is_some())
             {

@@ -41,12 +41,12 @@ fn key(number: u64) -> Key {
 
 impl WebhookOutbox {
     pub fn load(tx: &Tx<'_>) -> Result<Self> {
-        let mut webhook_outbox = Self { has_news: true, ..Self::default() };
+        let mut due = Self { has_news: true, ..Self::default() };
         tx.committed().each(&Key::new(Table::Webhook), |_, notice: PendingWebhook| {
-            webhook_outbox.due.insert((Duration::ZERO, notice.number));
+            due.due.insert((Duration::ZERO, notice.number));
             Ok(())
         })?;
-        Ok(webhook_outbox)
+        Ok(due)
     }
 
     /// When the next call is due. None if there is none, or too many are in progress.
@@ -55,14 +55,14 @@ impl WebhookOutbox {
     }
 
     pub fn hand_out(&mut self, tx: &Tx<'_>) -> Result<Vec<PendingWebhook>> {
-        let mut webhook_outbox = Vec::new();
+        let mut due = Vec::new();
         while self.next().is_some_and(|due| due <= tx.now.monotonic)
             && let Some((_, number)) = self.due.pop_first()
         {
             self.under_way.insert(number);
-            webhook_outbox.push(tx.require(&key(number))?);
+            due.push(tx.require(&key(number))?);
         }
-        Ok(webhook_outbox)
+        Ok(due)
     }
 
     /// Records the result of a call. Returns true if the webhook has failed for good.

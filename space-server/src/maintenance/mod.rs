@@ -113,7 +113,7 @@ fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<BlobStore>, 
             (None, _) => refuse!(Busy, "a server is using the database"),
         }
     };
-    Ok((database.clone(), installation::shelf_to_read(config, &database)?.into(), guard, folder))
+    Ok((database.clone(), installation::read_only_blob_store(config, &database)?.into(), guard, folder))
 }
 
 /// Backs up directly from the store. If a server is using the data folder, the error [is busy](Error::is_busy), and the
@@ -156,7 +156,7 @@ pub fn restore(config: &Config, backup: impl Read) -> Result<Contents, Error> {
             postgres.name()
         );
     };
-    postgres.agree(RESTORING, "")?;
+    postgres.get_or_insert(RESTORING, "")?;
     postgres.clear()?;
     let contents = fill(config, &Database::Postgres(postgres.clone()), backup)?;
     lock.confirm()?;

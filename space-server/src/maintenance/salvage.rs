@@ -84,12 +84,12 @@ fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
 
 /// Copies a space's files. It lists the blob store, since the catalogue's records may be lost.
 fn copy_files(
-    shelves: [&Arc<BlobStore>; 2],
+    blob_stores: [&Arc<BlobStore>; 2],
     database: &Database,
     space: u32,
     contents: &mut Contents,
 ) -> Result<()> {
-    let [old, new] = shelves;
+    let [old, new] = blob_stores;
     old.each(space, |name, _| {
         let Some((hash, _)) = read_name(name) else { return Ok(()) };
         let copy = |contents: &mut Contents| match old
@@ -133,13 +133,13 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     let spaces = names(&database)?;
     contents.problems.extend(losses.into_iter().map(|loss| describe(loss, &spaces)));
 
-    let old_shelf = Arc::new(installation::shelf_to_read(config, &database)?);
-    let (new_shelf, path) = (Arc::new(installation::blob_store(&new, &database)?), folder.path(SET_ASIDE));
+    let old_blobs = Arc::new(installation::read_only_blob_store(config, &database)?);
+    let (new_blobs, path) = (Arc::new(installation::blob_store(&new, &database)?), folder.path(SET_ASIDE));
     let mut aside = BufWriter::new(std::fs::File::create(&path).map_err(failure(&path))?);
     for (number, name) in spaces.iter().filter_map(|(number, name)| Some((*number, name.as_deref()?))) {
-        copy_files([&old_shelf, &new_shelf], &database, number, &mut contents)?;
+        copy_files([&old_blobs, &new_blobs], &database, number, &mut contents)?;
         let (store, files) =
-            (&*database.space(number), Files::new(new_shelf.clone(), database.clone(), number, None));
+            (&*database.space(number), Files::new(new_blobs.clone(), database.clone(), number, None));
         let (space, problems, aside) = ((number, name), &mut problems, &mut aside);
         let repair =
             &mut Repair { store, database: &database, space, changes: Changes::new(), problems, aside };
@@ -150,7 +150,7 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
     aside.flush().and_then(|()| aside.get_ref().sync_all()).map_err(failure(&path))?;
     contents.problems.extend(problems);
     // The check proves that a server can load the result, and finds the files that jobs are missing.
-    contents.problems.extend(super::check_spaces(&database, &new_shelf)?.problems);
+    contents.problems.extend(super::check_spaces(&database, &new_blobs)?.problems);
     database.close();
 
     for name in IDENTITY {

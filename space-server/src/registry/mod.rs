@@ -48,7 +48,7 @@ pub struct Registry {
     terms: Timeouts,
     pub signals: Signals,
     /// Held while stored files are deleted, or while a backup needs them all to stay.
-    steady: Mutex<()>,
+    lock_files: Mutex<()>,
     /// Serializes creating and deleting spaces, so that neither finds a new space that is not loaded yet.
     naming: Mutex<()>,
     running: RwLock<BTreeMap<u32, Arc<NamedSpace>>>,
@@ -86,7 +86,7 @@ impl Registry {
         let system = System::load(database.clone(), root_token, signals.clone())?;
         if system.spaces().records.is_empty() {
             let record = SpaceRecord { name: Some(DEFAULT_SPACE.into()), ..SpaceRecord::default() };
-            system.change_here(|tx| {
+            system.change_without_waiting(|tx| {
                 if system.spaces().records.is_empty() { tx.put(space_key(1), &record) } else { Ok(()) }
             })?;
         }
@@ -98,7 +98,7 @@ impl Registry {
             url,
             terms,
             signals,
-            steady: Mutex::default(),
+            lock_files: Mutex::default(),
             naming: Mutex::default(),
             running: RwLock::default(),
             damaged: Mutex::default(),
@@ -115,7 +115,7 @@ impl Registry {
             .map(|(number, record)| (*number, record.name.is_none()))
             .collect();
         for (number, is_deleted) in spaces {
-            match self.settle(number) {
+            match self.load_or_erase(number) {
                 // Its files may be in a bucket that is unreachable, which must not keep the other spaces from starting.
                 Err(error) if is_deleted => {
                     tracing::warn!("a deleted space is left for the next start to erase: {error}")
@@ -174,13 +174,13 @@ impl Registry {
     }
 
     /// Loads a space that this server now owns, or erases its remaining data if it was deleted.
-    pub fn settle(&self, number: u32) -> Result<()> {
+    pub fn load_or_erase(&self, number: u32) -> Result<()> {
         let name = self.system.spaces().records.get(&number).map(|record| record.name.clone());
         match name {
             None => Ok(()),
             Some(Some(name)) => self.load(number, name),
             Some(None) => {
-                self.let_go(number);
+                self.unload(number);
                 self.erase(number)
             }
         }
@@ -222,7 +222,7 @@ impl Registry {
     }
 
     /// Stops a space that was deleted, or that another server is to run.
-    pub fn let_go(&self, number: u32) {
+    pub fn unload(&self, number: u32) {
         let Some(space) = self.running(number) else { return };
         let refusal = if self.name(number).is_some() { moving } else { deletion };
         self.stop(number, refusal(&space.name));
@@ -234,10 +234,10 @@ impl Registry {
 
     /// Takes the local and the database lock for a backup or for removing files. Fails as busy while another request or
     /// server holds a conflicting one.
-    pub fn steady(&self, purpose: Purpose) -> Result<(MutexGuard<'_, ()>, Guard)> {
+    pub fn lock_files(&self, purpose: Purpose) -> Result<(MutexGuard<'_, ()>, Guard)> {
         let busy =
             || Kind::Busy.because("a backup is under way, or unused files are being removed; try again");
-        Ok((self.steady.try_lock().map_err(|_| busy())?, self.database.guard(purpose)?.ok_or_else(busy)?))
+        Ok((self.lock_files.try_lock().map_err(|_| busy())?, self.database.guard(purpose)?.ok_or_else(busy)?))
     }
 
     /// Creates a space unless it exists, and returns whether it did.
@@ -259,7 +259,7 @@ impl Registry {
             tx.put(space_key(number), &record).map(|()| Some(number))
         })?;
         if let Some(number) = created.filter(|_| self.owns_all()) {
-            self.settle(number)
+            self.load_or_erase(number)
                 .inspect_err(|error| _ = self.signals.alarm.send_replace(Some(error.clone())))?;
         }
         Ok(created.is_some())
@@ -278,7 +278,7 @@ impl Registry {
             refuse!(Conflict, "the space {DEFAULT_SPACE} is the default, and cannot be deleted");
         }
         let alone = self.naming.lock().unwrap_or_else(PoisonError::into_inner);
-        let steady = self.steady(Purpose::RemovingFiles)?;
+        let lock_files = self.lock_files(Purpose::RemovingFiles)?;
         let deleted = self.system.change(|tx| {
             if deleted_by.is_some()
                 && self.system.spaces().records.values().any(|record| record.deleted_by == deleted_by)
@@ -289,8 +289,8 @@ impl Registry {
             tx.put(space_key(number), &SpaceRecord { name: None, deleted_by, shared: false })
                 .map(|()| Some(number))
         })?;
-        drop((steady, alone));
-        deleted.filter(|_| self.owns_all()).map_or(Ok(()), |number| self.settle(number))
+        drop((lock_files, alone));
+        deleted.filter(|_| self.owns_all()).map_or(Ok(()), |number| self.load_or_erase(number))
     }
 
     /// Deletes a space's records in slices, and then its files. After a crash, the next owner finishes this.

@@ -22,7 +22,7 @@ const QUOTAS: &str = "quotas";
 /// The setting that every commit increments.
 const VERSION: &str = "version";
 /// How long a change is retried, and also how long it then waits for the other servers to load it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize, Default)]
 pub struct SpaceRecord {
@@ -119,7 +119,7 @@ impl System {
         Tx::new(&*self.database.space(0), Now::default()).setting(name)
     }
 
-    fn take_in(&self, copy: &mut BTreeMap<Key, Bytes>, changes: Changes, version: u64) -> Result<()> {
+    fn apply_to_copy(&self, copy: &mut BTreeMap<Key, Bytes>, changes: Changes, version: u64) -> Result<()> {
         for (key, value) in changes {
             match &value {
                 value if key.is_in(Table::Token) => self.tokens.set(key.text()?, value.as_deref())?,
@@ -159,7 +159,7 @@ impl System {
             };
             Ok(())
         })?;
-        self.take_in(&mut copy, changes, version)
+        self.apply_to_copy(&mut copy, changes, version)
     }
 
     fn try_change<T>(&self, decide: &mut impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
@@ -174,19 +174,19 @@ impl System {
         store.commit(epoch, changes.clone())?;
         let mut copy = self.copy.lock().unwrap_or_else(PoisonError::into_inner);
         if self.version() == before {
-            self.take_in(&mut copy, changes, before + 1)?;
+            self.apply_to_copy(&mut copy, changes, before + 1)?;
         }
         Ok(outcome)
     }
 
     /// Commits a change, and waits until every other server has loaded it.
     pub fn change<T>(&self, mut decide: impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
-        let outcome = self.change_here(&mut decide)?;
+        let outcome = self.change_without_waiting(&mut decide)?;
         let (began, version) = (Instant::now(), self.version());
         while let Database::Postgres(postgres) = &self.database
-            && postgres.is_unknown(version)?
+            && postgres.has_server_behind(version)?
         {
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > CHANGE_TIMEOUT {
                 return Err(
                     Kind::Unavailable.because("the change is made, but a server has yet to hear of it")
                 );
@@ -197,11 +197,11 @@ impl System {
     }
 
     /// Commits a change without waiting for the other servers, which load it at their next heartbeat.
-    pub fn change_here<T>(&self, mut decide: impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
+    pub fn change_without_waiting<T>(&self, mut decide: impl FnMut(&mut Tx<'_>) -> Result<T>) -> Result<T> {
         let began = Instant::now();
         loop {
             match self.try_change(&mut decide) {
-                Err(error) if error.kind == Kind::Fenced && began.elapsed() < PATIENCE => {
+                Err(error) if error.kind == Kind::Fenced && began.elapsed() < CHANGE_TIMEOUT => {
                     std::thread::sleep(Duration::from_millis(fastrand::u64(..50)));
                 }
                 outcome => return outcome.inspect_err(|error| self.signals.report(error)),

@@ -9,7 +9,7 @@ use crate::space::Ticket;
 use crate::state_machine::{Call, Input, Reply, Request, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Now, Store, Tx};
-use space_model::spec::{JobSpec, Packer};
+use space_model::spec::{JobSpec, PagePacker};
 use space_model::units::LONGEST;
 use space_model::wire::{ADMIN, BatchStatus, Role};
 use space_model::workflow::Node;
@@ -35,7 +35,7 @@ pub struct Grid {
     /// The exchanges under way, with their sites.
     exchanges: Vec<(Ticket, usize)>,
     /// The sites that must send an exchange, because they have something to report or no exchange under way.
-    speakers: VecDeque<usize>,
+    pending_sites: VecDeque<usize>,
     events: BinaryHeap<Reverse<(u64, Event, usize)>>,
 }
 
@@ -67,7 +67,7 @@ impl Grid {
             taker: Caller::new("sites".into(), Role::Taker, false),
             tickets: 0,
             exchanges: Vec::new(),
-            speakers: VecDeque::new(),
+            pending_sites: VecDeque::new(),
             events: BinaryHeap::new(),
         })
     }
@@ -77,7 +77,7 @@ impl Grid {
     pub fn restart(&mut self) -> Result<()> {
         (self.machine, self.exchanges) = (load(&self.store, self.now)?, Vec::new());
         self.sites.iter_mut().for_each(|site| site.is_known = false);
-        self.speakers.extend(0..self.sites.len());
+        self.pending_sites.extend(0..self.sites.len());
         self.settle()
     }
 
@@ -111,14 +111,14 @@ impl Grid {
         while let Some(end) = self.sites[number].start_next(self.now) {
             self.events.push(Reverse((end, Event::End, number)));
         }
-        if !self.speakers.contains(&number) {
-            self.speakers.push_back(number);
+        if !self.pending_sites.contains(&number) {
+            self.pending_sites.push_back(number);
         }
     }
 
     /// Sends the sites' exchanges until all of them are parked.
     fn settle(&mut self) -> Result<()> {
-        while let Some(number) = self.speakers.pop_front() {
+        while let Some(number) = self.pending_sites.pop_front() {
             self.tickets += 1;
             self.exchanges.push((self.tickets, number));
             let request = Request::Exchange(vec![self.sites[number].report(self.now)], None);
@@ -146,7 +146,7 @@ impl Grid {
         jobs: impl IntoIterator<Item = JobSpec>,
         steps: Vec<Node>,
     ) -> Result<BatchStatus> {
-        let pages = PreparedPage::pack(Packer::default(), jobs, steps)?;
+        let pages = PreparedPage::pack(PagePacker::default(), jobs, steps)?;
         match self.ask(user, Request::Upload(Upload { priority, pages, last: true, ..Upload::default() }))? {
             Reply::Status(status) => Ok(status),
             _ => Err(damaged("a submission got another reply")),
@@ -185,7 +185,7 @@ impl Grid {
                 }
                 self.wake(number);
             }
-            if self.speakers.is_empty() {
+            if self.pending_sites.is_empty() {
                 self.round(None)?;
             }
             self.settle()?;

@@ -14,7 +14,7 @@ const OVERALL: u32 = 1024;
 /// The most CPU types whose speeds are learned.
 const SPEEDS: usize = 256;
 /// Runs shorter than this many seconds measure process start-up more than processor speed.
-const TELLING: f64 = 0.05;
+const MIN_COMPARABLE_SECONDS: f64 = 0.05;
 
 /// What a job runs on.
 #[derive(Debug, Clone, Default)]
@@ -91,7 +91,7 @@ impl RunTimes {
     }
 
     /// Whether there are so few runs that one more may still change the mean much.
-    pub fn is_young(&self) -> bool {
+    pub fn has_few_runs(&self) -> bool {
         self.runs < RECENT
     }
 
@@ -212,7 +212,7 @@ impl Estimates {
     /// look slow, since it is given the long jobs.
     pub fn compare(&mut self, runs: [(&Processor, f64); 2]) {
         let [(one, first), (other, second)] = runs;
-        if one.kind == other.kind || first.min(second) < TELLING {
+        if one.kind == other.kind || first.min(second) < MIN_COMPARABLE_SECONDS {
             return;
         }
         let surprise = (second * self.speed(other) / (first * self.speed(one))).clamp(0.25, 4.0);

@@ -4,7 +4,7 @@ use super::{Capacity, Estimate, Slots};
 use space_model::limits;
 
 /// Sites whose tariffs are within this factor count as equally cheap, since learned speeds are noisy.
-const ALIKE: f64 = 1.1;
+const TARIFF_TOLERANCE: f64 = 1.1;
 /// The most retries that a plan allows, which bounds the cost of a job that always fails.
 const RETRIES: u32 = 5;
 
@@ -26,7 +26,7 @@ pub struct PlanTarget {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Plan {
     /// The highest tariff of a site that may start the jobs.
-    pub dearest: f64,
+    pub max_tariff: f64,
     /// The likely duration on the cheapest sites that meet the deadline, or on all sites if none do.
     pub seconds: f64,
     pub cost: f64,
@@ -58,7 +58,7 @@ fn most_attempts(tries_left: f64, headroom: f64) -> (f64, f64) {
 }
 
 /// The standard normal quantile of this probability, by Tukey's approximation, and at least zero.
-fn deviations(probability: f64) -> f64 {
+fn normal_quantile(probability: f64) -> f64 {
     (4.91 * (probability.powf(0.14) - (1.0 - probability).powf(0.14))).max(0.0)
 }
 
@@ -92,8 +92,8 @@ impl Plan {
         slots.sort_by(|a, b| a.tariff.total_cmp(&b.tariff));
         let (all, mut end, mut affordable) = (Capacity(slots), 0, None);
         loop {
-            let dearest = slots.get(end)?.tariff * ALIKE;
-            end = slots.partition_point(|slots| slots.tariff <= dearest);
+            let max_tariff = slots.get(end)?.tariff * TARIFF_TOLERANCE;
+            end = slots.partition_point(|slots| slots.tariff <= max_tariff);
             let some = Capacity(&slots[..end]);
             let seconds = some.finish(aim.load).unwrap_or(f64::MAX);
             let [cost, failure_rate] = [|slots: &Slots| slots.cost, |slots: &Slots| slots.failure_rate]
@@ -102,18 +102,18 @@ impl Plan {
             // Stay within the budget even if that misses the deadline: finishing all jobs late beats running
             // out of money halfway.
             if cost <= aim.money_left || affordable.is_none() {
-                affordable = Some(dearest);
+                affordable = Some(max_tariff);
             }
             let (attempts, try_seconds) =
                 (attempts(aim.jobs, aim.probability, failure_rate), aim.estimate.mean);
             let likely = seconds
-                + deviations(aim.probability) * aim.estimate.spread_of(seconds, aim.load, some.count());
+                + normal_quantile(aim.probability) * aim.estimate.spread_of(seconds, aim.load, some.count());
             let retrying = (attempts - 1.0).min(RETRIES.into()) * try_seconds;
             if likely + retrying + aim.reserve <= aim.seconds_left || end == slots.len() {
                 let headroom = all.finished_by(aim.seconds_left) / aim.load;
                 let (tries, at_once) = most_attempts(aim.seconds_left / try_seconds, headroom);
                 return Some(Self {
-                    dearest: affordable?,
+                    max_tariff: affordable?,
                     seconds: likely,
                     cost,
                     headroom,
@@ -145,7 +145,7 @@ mod tests {
     #[test]
     fn the_normal_quantiles_are_close_enough() {
         for (probability, exact) in [(0.5, 0.0), (0.9, 1.2816), (0.99, 2.3263)] {
-            assert!((deviations(probability) - exact).abs() < 0.01);
+            assert!((normal_quantile(probability) - exact).abs() < 0.01);
         }
     }
 }

@@ -3,7 +3,7 @@
 use space_model::{Invalid, invalid, text::excerpt};
 
 /// Takers are not compared for a job whose run and transfer each take less than this many seconds.
-const NOTICEABLE: f64 = 1.0;
+const MIN_SECONDS_TO_COMPARE: f64 = 1.0;
 /// The factors by which a taker's speed, and a job's length, must differ from the others' to affect the choice.
 const FASTER: f64 = 1.2;
 const LONGER: f64 = 2.0;
@@ -53,7 +53,7 @@ pub trait Policy: Sync {
 
     /// How strongly a taker prefers a job over the oldest one in the queue. `speed` is relative to the usual speed, and `length`
     /// is the ratio of the two jobs' run times.
-    fn leaning(&self, _speed: f64, _length: f64) -> f64 {
+    fn length_preference(&self, _speed: f64, _length: f64) -> f64 {
         0.0
     }
 }
@@ -74,14 +74,14 @@ impl Policy for Fair {
     }
 
     fn compares(&self, stakes: &JobTraits) -> bool {
-        stakes.would_queue || stakes.run.max(stakes.transfer) >= NOTICEABLE
+        stakes.would_queue || stakes.run.max(stakes.transfer) >= MIN_SECONDS_TO_COMPARE
     }
 
     fn shares(&self) -> bool {
         true
     }
 
-    fn leaning(&self, speed: f64, length: f64) -> f64 {
+    fn length_preference(&self, speed: f64, length: f64) -> f64 {
         let differs = |ratio: f64, by: f64| ratio >= by || ratio <= 1.0 / by;
         if differs(speed, FASTER) && differs(length, LONGER) {
             speed.ln().signum() * length.ln()

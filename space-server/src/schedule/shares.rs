@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 const HALF_LIFE: f64 = 86_400.0;
 /// Every 16th start ignores past usage and counts only the cores in use, so that heavy past use shuts nobody out.
-const AMNESTY: u64 = 16;
+const IGNORE_PAST_EVERY: u64 = 16;
 
 /// The factor of exponential decay from `then` to `now`.
-pub fn fading(then: Timestamp, now: Timestamp) -> f64 {
+pub fn decay_factor(then: Timestamp, now: Timestamp) -> f64 {
     (-now.duration_since(then).as_secs_f64().max(0.0) / HALF_LIFE).exp2()
 }
 
@@ -35,7 +35,7 @@ struct Account {
 
 impl Account {
     fn past(&self, now: Timestamp) -> f64 {
-        self.used * fading(self.as_of, now)
+        self.used * decay_factor(self.as_of, now)
     }
 }
 
@@ -96,7 +96,7 @@ impl Shares {
     pub fn turn(&self, user: &str, weight: f64, now: Timestamp) -> Turn {
         let Some(account) = self.accounts.get(user) else { return Turn::default() };
         let [cores, expected, since] = account.held;
-        let usage = match (self.starts + 1).is_multiple_of(AMNESTY) {
+        let usage = match (self.starts + 1).is_multiple_of(IGNORE_PAST_EVERY) {
             true => cores as f64,
             false => {
                 account.past(now)

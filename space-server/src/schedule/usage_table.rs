@@ -46,7 +46,7 @@ struct Row {
 impl Row {
     /// The rate decays over time, since a site that is avoided because of it cannot show that it has recovered.
     fn failure_rate(&self, now: Timestamp) -> f64 {
-        self.failure_rate * super::shares::fading(self.as_of, now)
+        self.failure_rate * super::shares::decay_factor(self.as_of, now)
     }
 }
 

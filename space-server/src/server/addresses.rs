@@ -34,14 +34,15 @@ impl Config {
 
     /// Builds the access file for this address, and the server's TLS settings if it uses TLS. Servers that share a database all
     /// use the token and the generated key of the first one.
-    pub(super) fn entrance(
+    pub(super) fn access_and_tls(
         &self,
         folder: &Folder,
         address: SocketAddr,
         shared: Option<&Secrets>,
     ) -> Result<(AccessFile, Option<Tls>)> {
-        let agree =
-            |name, own: String| shared.map_or_else(|| Ok(own.clone()), |shared| shared.agree(name, &own));
+        let get_or_insert = |name, own: String| {
+            shared.map_or_else(|| Ok(own.clone()), |shared| shared.get_or_insert(name, &own))
+        };
         let unusable = |error: String| Kind::Invalid.because(error);
         let is_exposed = !address.ip().to_canonical().is_loopback() && !self.behind_proxy;
         let is_secure =
@@ -69,7 +70,7 @@ impl Config {
             );
         }
         (access.token, access.ca) = (
-            agree(TOKEN, folder.token()?)?,
+            get_or_insert(TOKEN, folder.token()?)?,
             self.ca.as_deref().map(read_authorities).transpose().map_err(unusable)?,
         );
         let files = match &self.tls_files {
@@ -79,8 +80,9 @@ impl Config {
                 let named =
                     urls.iter().filter_map(|url| Some(url.host_str()?.trim_matches(['[', ']']).into()));
                 let names = named.chain([host(), "localhost".into(), "127.0.0.1".into()]).collect();
-                let agree = |own| agree(TLS_KEY, own).map_err(|error| error.detail);
-                let (files, pin) = Tls::generate_agreed(&folder.path(""), names, agree).map_err(unusable)?;
+                let get_or_insert = |own| get_or_insert(TLS_KEY, own).map_err(|error| error.detail);
+                let (files, pin) = Tls::generate_with_key_choice(&folder.path(""), names, get_or_insert)
+                    .map_err(unusable)?;
                 // Behind a proxy, clients see the proxy's certificate, so ours is not pinned.
                 access.pin = Some(pin).filter(|_| !self.behind_proxy);
                 files

@@ -82,7 +82,7 @@ impl Server {
         let shared = if let Database::Postgres(postgres) = &database { Some(postgres.clone()) } else { None };
         let secrets =
             shared.clone().map(|postgres| Secrets::open(postgres, &config.secret_file())).transpose()?;
-        let (access, tls) = config.entrance(&folder, address, secrets.as_ref())?;
+        let (access, tls) = config.access_and_tls(&folder, address, secrets.as_ref())?;
         let wants_new_token = folder.access_was_removed()?;
         let advertised = config.advertised(address, tls.is_some())?;
         if shared.is_some() {

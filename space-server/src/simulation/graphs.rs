@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use space_model::job::{JobInfo, Outcome};
 use space_model::spec::{Action, JobSpec, Rule};
-use space_model::workflow::{Edge, Node, Repeat, Stage, Step, When, Workflow};
+use space_model::workflow::{CompiledStep, Edge, Node, Repeat, Step, When, Workflow};
 use std::collections::BTreeMap;
 
 /// The name of the exception that the jobs' rules raise.
@@ -15,7 +15,7 @@ pub fn when(random: &mut Rng) -> When {
     rare.get(random.usize(..9)).cloned().unwrap_or_default()
 }
 
-pub fn workflow(random: &mut Rng, job: fn(&mut Rng) -> JobSpec) -> Vec<Stage> {
+pub fn workflow(random: &mut Rng, job: fn(&mut Rng) -> JobSpec) -> Vec<CompiledStep> {
     loop {
         let mut workflow = Workflow::new();
         for number in 0..random.usize(2..7) {

@@ -27,7 +27,7 @@ const TERMS: Timeouts = Timeouts {
     retain: None,
 };
 /// Faults are injected until this time.
-const STORM: Duration = Duration::from_secs(60);
+const FAULT_PERIOD: Duration = Duration::from_secs(60);
 const LONGEST_RUN: Duration = Duration::from_secs(4000);
 
 /// How often the default seeds must at least reach each case, so that they keep testing it.
@@ -85,12 +85,12 @@ struct World {
 }
 
 impl World {
-    fn storms(&self) -> bool {
-        self.now < STORM
+    fn injects_faults(&self) -> bool {
+        self.now < FAULT_PERIOD
     }
 
     fn happens(&mut self, chance: f64) -> bool {
-        self.storms() && self.random.f64() < chance
+        self.injects_faults() && self.random.f64() < chance
     }
 
     /// A random duration up to `most`, log-uniformly distributed.
@@ -121,7 +121,7 @@ impl World {
     }
 }
 
-fn simulate(seed: u64, with_edges: bool) -> promise::Promise {
+fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
     let mut random = Rng::with_seed(seed);
     let mut pick = |chances: [f64; 3]| chances[random.usize(..3)];
     let (message_faults, commit_faults, other_faults) =
@@ -136,13 +136,13 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Promise {
         commit_faults,
         cut,
     };
-    let mut promise = promise::Promise::new(message_faults + commit_faults + other_faults == 0.0);
+    let mut promise = promise::Checker::new(message_faults + commit_faults + other_faults == 0.0);
     let (mut server, mut owner) =
         (server::Server::new(), owner::Owner::new(world, with_edges.then(|| Rng::with_seed(!seed))));
     let mut feeder = workflow_io::Feeder::default();
     let mut takers: Vec<_> = (0..world.cut.len()).map(|number| taker::Taker::new(number, world)).collect();
     for _ in 0..other_faults as usize {
-        let delay = STORM.mul_f64(world.random.f64());
+        let delay = FAULT_PERIOD.mul_f64(world.random.f64());
         world.after(delay, Event::Fault);
     }
     for _ in 0..1_000_000 {
@@ -166,9 +166,9 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Promise {
         }
         server.step(arrived, world, &mut promise);
         let mut due =
-            vec![server.due(), owner.step(world, &mut promise), feeder.step(server.has_chore(), world)];
+            vec![server.due(), owner.step(world, &mut promise), feeder.step(server.has_io_task(), world)];
         due.extend(takers.iter_mut().map(|taker| taker.step(world, &mut promise)));
-        if !world.storms() && owner.is_finished() && promise.is_fulfilled() {
+        if !world.injects_faults() && owner.is_finished() && promise.is_fulfilled() {
             server.check_that_nothing_is_left(world);
             return promise;
         }

@@ -2,15 +2,15 @@
 //! with the same idempotency key until it is answered.
 
 use super::graphs::{self, Edges};
-use super::promise::Promise;
-use super::{LEASE, Message, STORM, Sender, World};
+use super::promise::Checker;
+use super::{FAULT_PERIOD, LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
 use crate::space::Keyed;
 use crate::state_machine::{Control, Reply, Request};
 use fastrand::Rng;
 use space_model::id::Id;
-use space_model::spec::{Action, Axis, JobSpec, Packer, Range, Rule};
+use space_model::spec::{Action, Axis, JobSpec, PagePacker, Range, Rule};
 use space_model::wire::Rerun;
 use space_model::workflow::Edge;
 use std::collections::VecDeque;
@@ -20,7 +20,7 @@ use std::time::Duration;
 const ALL: std::ops::RangeInclusive<u64> = 1..=999;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Meddling {
+pub enum ControlKind {
     Cancel,
     Hold,
     Release,
@@ -29,33 +29,33 @@ pub enum Meddling {
 }
 
 #[derive(Clone)]
-pub enum Wish {
+pub enum OwnerAction {
     Submit(Vec<JobSpec>, Edges, Option<u64>),
     /// A batch, and some of its indexes.
-    Meddle(Meddling, u64, std::ops::RangeInclusive<u64>),
+    Meddle(ControlKind, u64, std::ops::RangeInclusive<u64>),
 }
 
-impl Wish {
+impl OwnerAction {
     fn request(&self) -> Request {
         match self.clone() {
             Self::Submit(specs, Edges { steps, after }, max_fails) => {
-                let pages = PreparedPage::pack(Packer::default(), specs, steps).unwrap();
+                let pages = PreparedPage::pack(PagePacker::default(), specs, steps).unwrap();
                 Request::Upload(Upload { pages, max_fails, after, last: true, ..Upload::default() })
             }
             Self::Meddle(meddling, batch, indexes) => {
                 let changes = (indexes.start() % 2 == 0)
                     .then(|| JobSpec::default().time(LEASE * *indexes.end() as u32));
                 let control = match meddling {
-                    Meddling::Cancel => Control::Cancel,
-                    Meddling::Hold => Control::Hold,
-                    Meddling::Release => Control::Release,
-                    Meddling::Retry => Control::Rerun(Box::new(Rerun {
+                    ControlKind::Cancel => Control::Cancel,
+                    ControlKind::Hold => Control::Hold,
+                    ControlKind::Release => Control::Release,
+                    ControlKind::Retry => Control::Rerun(Box::new(Rerun {
                         changes,
                         cancelled: true,
                         fresh: batch % 2 == 0,
                         max_fails: None,
                     })),
-                    Meddling::Purge => Control::Purge,
+                    ControlKind::Purge => Control::Purge,
                 };
                 Request::Control(Id::Range(batch, indexes), control)
             }
@@ -109,12 +109,16 @@ fn add_edges(specs: &mut Vec<JobSpec>, edges: &mut Edges, random: &mut Rng, plai
     }
 }
 
-fn submission(random: &mut Rng) -> Wish {
-    Wish::Submit(vec![sweep(random)], Edges::default(), (random.u8(..5) == 0).then(|| random.u64(1..4)))
+fn submission(random: &mut Rng) -> OwnerAction {
+    OwnerAction::Submit(
+        vec![sweep(random)],
+        Edges::default(),
+        (random.u8(..5) == 0).then(|| random.u64(1..4)),
+    )
 }
 
 pub struct Owner {
-    wishes: VecDeque<(Duration, Wish)>,
+    wishes: VecDeque<(Duration, OwnerAction)>,
     /// The request number of the first entry in `wishes`.
     number: u64,
     sent: Option<Duration>,
@@ -126,20 +130,20 @@ impl Owner {
         let (mut wishes, mut batches, mut time) = (VecDeque::new(), 0, Duration::ZERO);
         let mut plain = Vec::new();
         for _ in 0..world.random.usize(2..14) {
-            time += world.some_time(STORM / 3);
+            time += world.some_time(FAULT_PERIOD / 3);
             let meddling = [
-                Meddling::Cancel,
-                Meddling::Hold,
-                Meddling::Release,
-                Meddling::Retry,
-                Meddling::Retry,
-                Meddling::Purge,
+                ControlKind::Cancel,
+                ControlKind::Hold,
+                ControlKind::Release,
+                ControlKind::Retry,
+                ControlKind::Retry,
+                ControlKind::Purge,
             ]
             .get(world.random.usize(..9));
             let mut wish = match meddling.filter(|_| batches > 0) {
                 Some(meddling) => {
                     let first = world.random.u64(1..=3);
-                    Wish::Meddle(
+                    OwnerAction::Meddle(
                         *meddling,
                         world.random.u64(1..=batches),
                         first..=world.random.u64(first..12),
@@ -148,23 +152,29 @@ impl Owner {
                 None => submission(&mut world.random),
             };
             match (&mut wish, &mut graphs) {
-                (Wish::Submit(specs, edges, _), Some(random)) => add_edges(specs, edges, random, &plain),
-                (Wish::Meddle(.., indexes), Some(random)) => {
+                (OwnerAction::Submit(specs, edges, _), Some(random)) => {
+                    add_edges(specs, edges, random, &plain)
+                }
+                (OwnerAction::Meddle(.., indexes), Some(random)) => {
                     *indexes = if random.bool() { ALL } else { indexes.clone() }
                 }
                 _ => {}
             }
             match &wish {
-                Wish::Submit(specs, edges, _) if edges.steps.is_empty() => {
+                OwnerAction::Submit(specs, edges, _) if edges.steps.is_empty() => {
                     plain.push((batches + 1, specs[0].count()))
                 }
-                Wish::Meddle(Meddling::Purge, batch, _) => plain.retain(|(other, _)| other != batch),
+                OwnerAction::Meddle(ControlKind::Purge, batch, _) => {
+                    plain.retain(|(other, _)| other != batch)
+                }
                 _ => {}
             }
-            batches += u64::from(matches!(wish, Wish::Submit(..)));
+            batches += u64::from(matches!(wish, OwnerAction::Submit(..)));
             wishes.push_back((time, wish));
         }
-        wishes.extend((1..=batches).map(|batch| (STORM, Wish::Meddle(Meddling::Release, batch, ALL))));
+        wishes.extend(
+            (1..=batches).map(|batch| (FAULT_PERIOD, OwnerAction::Meddle(ControlKind::Release, batch, ALL))),
+        );
         Self { wishes, number: 0, sent: None }
     }
 
@@ -172,23 +182,23 @@ impl Owner {
         self.wishes.is_empty()
     }
 
-    pub fn apply_reply(&mut self, number: u64, reply: Result<Reply>, promise: &mut Promise) {
+    pub fn apply_reply(&mut self, number: u64, reply: Result<Reply>, promise: &mut Checker) {
         if number == self.number {
             (self.number, self.sent) = (number + 1, None);
-            if let Some((_, Wish::Submit(..))) = self.wishes.pop_front() {
+            if let Some((_, OwnerAction::Submit(..))) = self.wishes.pop_front() {
                 let Ok(Reply::Status(status)) = reply else { panic!("a submission is refused: {reply:?}") };
                 promise.note_acknowledgement(&status);
             }
         }
     }
 
-    pub fn step(&mut self, world: &mut World, promise: &mut Promise) -> Option<Duration> {
+    pub fn step(&mut self, world: &mut World, promise: &mut Checker) -> Option<Duration> {
         let (time, wish) = self.wishes.front()?.clone();
         let due = self.sent.map_or(time, |sent| sent + LEASE / 4);
         if due > world.now {
             return Some(due);
         } else if self.sent.replace(world.now).is_none() {
-            promise.note_wish(&wish);
+            promise.note_action(&wish);
         }
         let keyed = Some(Keyed::new("admin", &self.number.to_le_bytes(), &[]));
         world.send(Message {

@@ -1,7 +1,7 @@
 //! Records what really happened in the simulation, and checks each commit against it.
 
 use super::graphs::{Edges, Oracle, Verdict, is_listing};
-use super::owner::{Meddling, Wish};
+use super::owner::{ControlKind, OwnerAction};
 use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
 use space_model::spec::{JobSpec, Source};
 use space_model::wire::{Assignment, BatchStatus};
@@ -18,27 +18,27 @@ struct Job {
     /// As of the last commit.
     known: Option<JobInfo>,
     acknowledged: bool,
-    meddlings: Vec<Meddling>,
+    control_requests: Vec<ControlKind>,
     /// How often it was seen to run again after a result.
     reruns: usize,
     /// Each start of its program, by lease: the taker, and the exit code once there is one.
     runs: BTreeMap<String, (usize, Option<i32>)>,
 }
 
-pub struct Promise {
+pub struct Checker {
     /// No faults are injected, except jumps of the wall clock.
-    calm: bool,
+    is_fault_free: bool,
     /// For each batch, its edges.
     batches: Vec<Edges>,
-    meddlings: Vec<(Meddling, u64)>,
+    control_requests: Vec<(ControlKind, u64)>,
     jobs: BTreeMap<String, Job>,
     by_lease: BTreeMap<String, String>,
     pub seen: BTreeMap<String, u64>,
 }
 
 impl Job {
-    fn asked(&self, meddling: Meddling) -> usize {
-        self.meddlings.iter().filter(|other| **other == meddling).count()
+    fn asked(&self, meddling: ControlKind) -> usize {
+        self.control_requests.iter().filter(|other| **other == meddling).count()
     }
 
     fn check_result(&self, job: &JobInfo) {
@@ -52,7 +52,7 @@ impl Job {
         let is_right = match (job.outcome.unwrap(), job.cause) {
             (Outcome::Succeeded, _) if is_listing(job) => job.attempts == 0,
             (Outcome::Succeeded, _) => is_true && (job.exit_code == Some(0) || job.exception.is_some()),
-            (Outcome::Cancelled, _) => self.asked(Meddling::Cancel) > 0,
+            (Outcome::Cancelled, _) => self.asked(ControlKind::Cancel) > 0,
             (Outcome::Skipped, _) => self.may_be_skipped || self.depends,
             (_, Some(Cause::Exception)) => {
                 is_true && job.step.as_ref().is_some_and(|step| step.ends_with("[3]"))
@@ -77,7 +77,7 @@ impl Job {
         let is_new = earlier.as_ref() != Some(&verdict(&job));
         if earlier.is_some() && is_new {
             self.reruns += 1;
-            let was_asked = self.reruns <= self.asked(Meddling::Retry)
+            let was_asked = self.reruns <= self.asked(ControlKind::Retry)
                 && earlier.as_ref().is_some_and(|earlier| earlier.0 != Some(Outcome::Succeeded));
             assert!(was_asked, "the result {earlier:?} has changed: {job:#?}");
         }
@@ -101,12 +101,12 @@ impl Job {
     }
 }
 
-impl Promise {
-    pub fn new(calm: bool) -> Self {
+impl Checker {
+    pub fn new(is_fault_free: bool) -> Self {
         Self {
-            calm,
+            is_fault_free,
             batches: Vec::new(),
-            meddlings: Vec::new(),
+            control_requests: Vec::new(),
             jobs: BTreeMap::new(),
             by_lease: BTreeMap::new(),
             seen: BTreeMap::new(),
@@ -117,9 +117,9 @@ impl Promise {
         *self.seen.entry(what.into()).or_default() += 1;
     }
 
-    pub fn note_wish(&mut self, wish: &Wish) {
+    pub fn note_action(&mut self, wish: &OwnerAction) {
         match wish {
-            Wish::Submit(specs, edges, max_fails) => {
+            OwnerAction::Submit(specs, edges, max_fails) => {
                 self.batches.push(edges.clone());
                 let (may_be_skipped, depends) =
                     (max_fails.is_some(), !edges.steps.is_empty() || !edges.after.is_empty());
@@ -128,16 +128,16 @@ impl Promise {
                     specs.map(|spec| Job { spec: spec.clone(), may_be_skipped, depends, ..Job::default() });
                 self.jobs.extend((1..).map(|index| format!("{}.{index}", self.batches.len())).zip(jobs));
             }
-            Wish::Meddle(meddling, batch, indexes) => {
-                self.meddlings.push((*meddling, *batch));
-                if *meddling == Meddling::Retry {
+            OwnerAction::Meddle(meddling, batch, indexes) => {
+                self.control_requests.push((*meddling, *batch));
+                if *meddling == ControlKind::Retry {
                     let skipped = self.jobs.values_mut().filter(|job| job.depends);
-                    skipped.for_each(|job| job.meddlings.push(*meddling));
+                    skipped.for_each(|job| job.control_requests.push(*meddling));
                 }
                 for index in indexes.clone() {
                     self.jobs
                         .entry(format!("{batch}.{index}"))
-                        .and_modify(|job| job.meddlings.push(*meddling));
+                        .and_modify(|job| job.control_requests.push(*meddling));
                 }
             }
         }
@@ -156,7 +156,7 @@ impl Promise {
         let job = self.jobs.get_mut(&assignment.id).unwrap();
         assert!(job.runs.insert(assignment.lease.clone(), (taker, None)).is_none(), "one attempt ran twice");
         assert!(
-            !job.spec.at_most_once || job.runs.len() <= 1 + job.asked(Meddling::Retry),
+            !job.spec.at_most_once || job.runs.len() <= 1 + job.asked(ControlKind::Retry),
             "job {} ran twice",
             assignment.id
         );
@@ -166,7 +166,7 @@ impl Promise {
         assert!(states.iter().all(|input| input.source == own), "another job's checkpoint");
         // After a retry, the job may have been unblocked and blocked again within one commit.
         assert!(
-            job.was_free || job.asked(Meddling::Retry) > 0,
+            job.was_free || job.asked(ControlKind::Retry) > 0,
             "job {} started before its parents' results were durable",
             assignment.id
         );
@@ -191,14 +191,21 @@ impl Promise {
             return;
         };
         let asked = self
-            .meddlings
+            .control_requests
             .iter()
-            .filter(|(meddling, batch)| *batch == info.batch || *meddling == Meddling::Retry);
-        let (spec, meddlings) = (fan.job.clone(), asked.map(|(meddling, _)| *meddling).collect());
+            .filter(|(meddling, batch)| *batch == info.batch || *meddling == ControlKind::Retry);
+        let (spec, control_requests) = (fan.job.clone(), asked.map(|(meddling, _)| *meddling).collect());
         let may_be_skipped = self.jobs[&format!("{}.1", info.batch)].may_be_skipped;
         self.jobs.insert(
             info.id.clone(),
-            Job { spec, meddlings, may_be_skipped, depends: true, acknowledged: true, ..Job::default() },
+            Job {
+                spec,
+                control_requests,
+                may_be_skipped,
+                depends: true,
+                acknowledged: true,
+                ..Job::default()
+            },
         );
         self.count("jobs that were fanned out");
     }
@@ -207,7 +214,7 @@ impl Promise {
     fn check_edges(&mut self, all: &[JobInfo], is_following_up: bool) {
         let mut stored = BTreeMap::<u64, Vec<&JobInfo>>::new();
         all.iter().for_each(|job| stored.entry(job.batch).or_default().push(job));
-        let is_purged = |batch: u64| self.meddlings.contains(&(Meddling::Purge, batch));
+        let is_purged = |batch: u64| self.control_requests.contains(&(ControlKind::Purge, batch));
         for info in all {
             let (edges, job) = (&self.batches[info.batch as usize - 1], self.jobs.get_mut(&info.id).unwrap());
             if is_purged(info.batch)
@@ -219,10 +226,10 @@ impl Promise {
                 continue;
             }
             let verdict = Oracle { edges, batch: info.batch, stored: &stored }.of_job(info);
-            let is_meddled = job.asked(Meddling::Retry) > 0;
+            let is_meddled = job.asked(ControlKind::Retry) > 0;
             let is_right = match (verdict, info.status) {
                 _ if is_following_up => true,
-                (Verdict::Open, Status::Waiting) => info.attempts > 0 || job.asked(Meddling::Hold) > 0,
+                (Verdict::Open, Status::Waiting) => info.attempts > 0 || job.asked(ControlKind::Hold) > 0,
                 (Verdict::Pending, Status::Submitted) => is_meddled,
                 (Verdict::Pending, Status::New) => false,
                 (Verdict::Never, status) => status == Status::Done,
@@ -246,7 +253,7 @@ impl Promise {
         let mut ends = Vec::new();
         for (id, job) in &mut self.jobs {
             let Some(info) = stored.remove(id) else {
-                let was_purged = job.asked(Meddling::Purge) > 0;
+                let was_purged = job.asked(ControlKind::Purge) > 0;
                 assert!(job.known.is_none() || was_purged, "job {id} is lost");
                 // It may have finished in the commit that purged it.
                 job.known.iter_mut().for_each(|known| {
@@ -255,7 +262,7 @@ impl Promise {
                 continue;
             };
             let lost = info.history.iter().any(|attempt| attempt.cause == Some(Cause::Lost));
-            assert!(!(self.calm && lost), "a healthy taker lost its lease: {info:#?}");
+            assert!(!(self.is_fault_free && lost), "a healthy taker lost its lease: {info:#?}");
             let end = (info.outcome, info.cause);
             ends.extend(job.check(info).then_some(end));
         }

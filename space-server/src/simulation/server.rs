@@ -1,6 +1,6 @@
 //! Simulates the engine's loop, with crashes before and after commits.
 
-use super::promise::Promise;
+use super::promise::Checker;
 use super::{Event, LEASE, Message, Sender, TERMS, World};
 use crate::caller::Caller;
 use crate::jobs::Timeouts;
@@ -68,11 +68,11 @@ impl Server {
         self.running.as_ref().and_then(|running| Some(running.started + running.machine.next_round()?))
     }
 
-    pub fn has_chore(&self) -> bool {
-        self.running.as_ref().is_some_and(|running| running.machine.has_chore())
+    pub fn has_io_task(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.machine.has_io_task())
     }
 
-    pub fn step(&mut self, messages: Vec<Message>, world: &mut World, promise: &mut Promise) {
+    pub fn step(&mut self, messages: Vec<Message>, world: &mut World, promise: &mut Checker) {
         let is_due = !messages.is_empty() || self.due().is_some_and(|due| due <= world.now);
         let Some(mut running) = self.running.take_if(|_| is_due) else { return };
         if world.happens(0.02) {

@@ -1,6 +1,6 @@
 //! Simulates a taker's loop around the real `TakerCore`, with fake jobs and a fake spool.
 
-use super::promise::Promise;
+use super::promise::Checker;
 use super::{Event, LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::state_machine::{Reply, Request};
@@ -43,7 +43,7 @@ pub struct Taker {
 }
 
 /// Fakes a run. The job's arguments give its run time and its probability of failure, and its output is the attempt's lease.
-fn pretend(job: &Assignment, world: &mut World) -> (Duration, JobResult) {
+fn fake_run(job: &Assignment, world: &mut World) -> (Duration, JobResult) {
     let [seconds, failing] = [0, 1].map(|position| job.spec.arguments[position].parse::<f64>().unwrap());
     if world.happens(world.commit_faults) {
         return (Duration::ZERO, JobResult::failure(Cause::Start, "no such program"));
@@ -119,7 +119,7 @@ impl Taker {
             process.waiting.drain(..).for_each(|(_, job)| process.core.note_kill(job.lease, world.now));
             (process.core.state, process.gone) = (TakerState::Leaving, Some(world.now + LEASE / 2));
             process.exchanges.clear();
-            process.core.lost_touch();
+            process.core.require_resync();
         }
     }
 
@@ -135,7 +135,7 @@ impl Taker {
     }
 
     /// Returns when it next has something to do.
-    pub fn step(&mut self, world: &mut World, promise: &mut Promise) -> Option<Duration> {
+    pub fn step(&mut self, world: &mut World, promise: &mut Checker) -> Option<Duration> {
         let (now, Process { core, jobs, waiting, exchanges, silent_until, mended, gone, .. }) =
             (world.now, self.process.as_mut()?);
         if mended.take_if(|time| *time <= now).is_some() {
@@ -144,15 +144,15 @@ impl Taker {
         while let Some(exchange) =
             exchanges.pop_front_if(|exchange| exchange.reply.is_some() || exchange.deadline <= now)
         {
-            let Some(background_tasks) =
+            let Some(effects) =
                 exchange.reply.flatten().and_then(|orders| core.apply_reply(orders, exchange.has_news, now))
             else {
                 exchanges.clear();
-                core.lost_touch();
+                core.require_resync();
                 *silent_until = now + world.some_time(LEASE / 8);
                 break;
             };
-            for lease in background_tasks.end {
+            for lease in effects.end {
                 if let Some(position) = waiting.iter().position(|(_, job)| job.lease == lease) {
                     waiting.remove(position);
                     core.note_end(lease.clone(), None, false, now);
@@ -160,8 +160,8 @@ impl Taker {
                 jobs.entry(lease)
                     .and_modify(|job| *job = (now, JobResult::failure(Cause::Cancelled, "ended")));
             }
-            background_tasks.delivered.iter().for_each(|lease| drop(self.spool.remove(lease)));
-            *gone = if background_tasks.left { Some(now) } else { *gone };
+            effects.delivered.iter().for_each(|lease| drop(self.spool.remove(lease)));
+            *gone = if effects.left { Some(now) } else { *gone };
         }
         if gone.is_some_and(|gone| gone <= now) {
             self.crash(world);
@@ -183,7 +183,7 @@ impl Taker {
                 continue;
             }
             let (job, lease) = (&job, job.lease.clone());
-            let (time, result) = pretend(job, world);
+            let (time, result) = fake_run(job, world);
             if result.cause.is_none() {
                 promise.note_start(job, self.number);
                 core.note_start(&lease, 1, now);

@@ -4,7 +4,7 @@ use super::{LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
 use crate::state_machine::{Reply, Request};
-use space_model::spec::Packer;
+use space_model::spec::PagePacker;
 use space_model::wire::StoredFile;
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,7 +19,9 @@ fn io_result(io_task: &IoTask) -> IoResult {
         IoKind::Gather => IoResult::Gathered(StoredFile { hash: "a".repeat(64), size: 1 }),
         IoKind::List(fan, values) => {
             let sweep = fan.sweep(vec!["v".into(); (io_task.batch + io_task.indexes.end()) as usize % 4]);
-            IoResult::Listed(PreparedPage::pack(Packer::behind(*values), [sweep], Vec::new()).unwrap())
+            IoResult::Listed(
+                PreparedPage::pack(PagePacker::appending_after(*values), [sweep], Vec::new()).unwrap(),
+            )
         }
     }
 }
@@ -40,11 +42,11 @@ impl Feeder {
         }
     }
 
-    pub fn step(&mut self, has_chore: bool, world: &mut World) -> Option<Duration> {
-        if has_chore && self.next_look <= world.now {
+    pub fn step(&mut self, has_io_task: bool, world: &mut World) -> Option<Duration> {
+        if has_io_task && self.next_look <= world.now {
             self.next_look = world.now + LEASE / 4;
             send(world, || Request::Feed(None));
         }
-        has_chore.then_some(self.next_look)
+        has_io_task.then_some(self.next_look)
     }
 }

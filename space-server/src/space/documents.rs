@@ -103,7 +103,7 @@ impl Documents {
             documents.note_owner(rank, &record);
             match record.lease {
                 Some((secret, term)) => {
-                    leases.grant_alone(Token { rank, secret }, term, tx.now);
+                    leases.grant_single(Token { rank, secret }, term, tx.now);
                     documents.leased.insert(rank);
                 }
                 None => documents.show(rank, &record, true),

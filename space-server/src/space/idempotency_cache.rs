@@ -89,13 +89,13 @@ impl IdempotencyCache {
 
     /// When the next trim is due. It is a second late, so that one commit trims many replies.
     pub fn next_trim(&self) -> Option<Duration> {
-        self.kept.front().map(|(kept, _)| *kept + limits::REPEAT_WINDOW + Duration::from_secs(1))
+        self.kept.front().map(|(kept, _)| *kept + limits::IDEMPOTENCY_WINDOW + Duration::from_secs(1))
     }
 
     pub fn trim(&mut self, tx: &mut Tx<'_>) {
         for _ in 0..4096 {
             let Some((_, key)) =
-                self.kept.pop_front_if(|(kept, _)| *kept + limits::REPEAT_WINDOW <= tx.now.monotonic)
+                self.kept.pop_front_if(|(kept, _)| *kept + limits::IDEMPOTENCY_WINDOW <= tx.now.monotonic)
             else {
                 break;
             };

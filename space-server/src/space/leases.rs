@@ -79,7 +79,7 @@ impl Leases {
         }
     }
 
-    pub fn grant_alone(&mut self, token: Token, term: Duration, now: Now) {
+    pub fn grant_single(&mut self, token: Token, term: Duration, now: Now) {
         let holder = self.open(term, now);
         self.holders.entry(holder).and_modify(|holding| holding.alone = true);
         self.grant(token, holder);

@@ -71,7 +71,7 @@ impl Event {
 
 /// Which kinds of events a record holds besides those of documents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Interest {
+pub enum EventKinds {
     None,
     Others,
     Remarks,
@@ -79,11 +79,11 @@ pub enum Interest {
 
 /// The header of a log record, which is kept in memory without the events.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Extent {
+pub struct RecordHeader {
     /// The id of its last event.
     pub last: u64,
     pub time: Timestamp,
-    pub interest: Interest,
+    pub interest: EventKinds,
     events: u64,
     /// The total size of the documents that its events remove.
     text_bytes: u64,
@@ -91,7 +91,7 @@ pub struct Extent {
     expires: Duration,
 }
 
-impl Extent {
+impl RecordHeader {
     fn bytes(&self) -> u64 {
         64 * self.events + self.text_bytes
     }
@@ -112,20 +112,20 @@ fn key(last: u64) -> Key {
 struct LogSegment {
     /// The id of the last event that was dropped.
     floor: u64,
-    records: VecDeque<Extent>,
+    records: VecDeque<RecordHeader>,
     weight: u64,
-    weigh: fn(&Extent) -> u64,
+    weigh: fn(&RecordHeader) -> u64,
     most: (usize, u64),
 }
 
 impl LogSegment {
-    fn new(floor: u64, weigh: fn(&Extent) -> u64, most: (usize, u64)) -> Self {
+    fn new(floor: u64, weigh: fn(&RecordHeader) -> u64, most: (usize, u64)) -> Self {
         Self { floor, records: VecDeque::new(), weight: 0, weigh, most }
     }
 
-    fn push(&mut self, extent: Extent, expires: Duration) {
+    fn push(&mut self, extent: RecordHeader, expires: Duration) {
         self.weight += (self.weigh)(&extent);
-        self.records.push_back(Extent { expires, ..extent });
+        self.records.push_back(RecordHeader { expires, ..extent });
     }
 
     /// When the next trim is due. It is a little later than the limits require, so that one commit trims many records.
@@ -137,14 +137,17 @@ impl LogSegment {
             .map(|oldest| if overgrown { Duration::ZERO } else { oldest.expires + Duration::from_secs(60) })
     }
 
-    fn pop_surplus(&mut self, now: Duration) -> Option<Extent> {
+    fn pop_surplus(&mut self, now: Duration) -> Option<RecordHeader> {
         let overgrown = self.records.len() > self.most.0 || self.weight > self.most.1;
         let oldest = self.records.pop_front_if(|oldest| overgrown || oldest.expires <= now)?;
         (self.floor, self.weight) = (oldest.last, self.weight - (self.weigh)(&oldest));
         Some(oldest)
     }
 
-    fn from(&self, is_before: impl Fn(&Extent) -> bool) -> impl DoubleEndedIterator<Item = &Extent> {
+    fn from(
+        &self,
+        is_before: impl Fn(&RecordHeader) -> bool,
+    ) -> impl DoubleEndedIterator<Item = &RecordHeader> {
         self.records.range(self.records.partition_point(is_before)..)
     }
 }
@@ -171,7 +174,7 @@ impl Log {
     pub fn load(tx: &Tx<'_>) -> Result<Self> {
         let (recent, old) = tx.setting(TRIMMED)?;
         let mut log = Self {
-            recent: LogSegment::new(recent, Extent::bytes, (limits::LOG_COMMITS, limits::LOG_BYTES)),
+            recent: LogSegment::new(recent, RecordHeader::bytes, (limits::LOG_COMMITS, limits::LOG_BYTES)),
             old: LogSegment::new(
                 old,
                 |extent| extent.events,
@@ -180,17 +183,20 @@ impl Log {
             unsealed: Vec::new(),
             is_off: false,
         };
-        tx.committed().each(&Key::new(Table::Log), |_, (extent, _): (Extent, serde::de::IgnoredAny)| {
-            log.file(extent, tx);
-            Ok(())
-        })?;
+        tx.committed().each(
+            &Key::new(Table::Log),
+            |_, (extent, _): (RecordHeader, serde::de::IgnoredAny)| {
+                log.file(extent, tx);
+                Ok(())
+            },
+        )?;
         Ok(log)
     }
 
     /// The documents that the stored events show as taken or expired.
     pub fn removed(store: &dyn Store) -> Result<super::Ranks> {
         let mut ranks = super::Ranks::new();
-        store.each(&Key::new(Table::Log), |_, (_, events): (Extent, Bytes)| {
+        store.each(&Key::new(Table::Log), |_, (_, events): (RecordHeader, Bytes)| {
             ranks.extend(
                 decode::<Vec<Event>>(&events)?.iter().filter_map(Event::removed).map(|(rank, _)| rank),
             );
@@ -199,7 +205,7 @@ impl Log {
         Ok(ranks)
     }
 
-    fn file(&mut self, extent: Extent, tx: &Tx<'_>) {
+    fn file(&mut self, extent: RecordHeader, tx: &Tx<'_>) {
         if extent.last > self.recent.floor {
             return self.recent.push(extent, tx.now.monotonic + limits::LOG_AGE);
         }
@@ -224,14 +230,14 @@ impl Log {
         let events = std::mem::take(&mut self.unsealed);
         for events in events.chunks(EVENTS_PER_RECORD) {
             let interest = events.iter().map(|event| match event {
-                Event::Document(..) => Interest::None,
-                Event::Others(..) => Interest::Others,
-                Event::Remark(_) => Interest::Remarks,
+                Event::Document(..) => EventKinds::None,
+                Event::Others(..) => EventKinds::Others,
+                Event::Remark(_) => EventKinds::Remarks,
             });
-            let extent = Extent {
+            let extent = RecordHeader {
                 last: self.last_id() + events.iter().map(Event::count).sum::<u64>(),
                 time: tx.now.wall,
-                interest: interest.max().unwrap_or(Interest::None),
+                interest: interest.max().unwrap_or(EventKinds::None),
                 events: events.len() as u64,
                 text_bytes: events.iter().filter_map(Event::removed).map(|(_, size)| size as u64).sum(),
                 expires: Duration::ZERO,
@@ -263,8 +269,8 @@ impl Log {
     }
 
     /// The retained records that have events after the id `after` and were written at or after `since`.
-    pub fn history(&self, after: u64, since: Timestamp) -> impl DoubleEndedIterator<Item = &Extent> {
-        let is_before = move |extent: &Extent| extent.last <= after || extent.time < since;
+    pub fn history(&self, after: u64, since: Timestamp) -> impl DoubleEndedIterator<Item = &RecordHeader> {
+        let is_before = move |extent: &RecordHeader| extent.last <= after || extent.time < since;
         self.old.from(is_before).chain(self.recent.from(is_before))
     }
 
@@ -285,7 +291,7 @@ impl Log {
                 events.iter().filter_map(Event::removed).for_each(|(rank, _)| tx.delete(body_key(rank)));
             }
             match oldest.interest {
-                Interest::None => tx.delete(key(oldest.last)),
+                EventKinds::None => tx.delete(key(oldest.last)),
                 _ => self.file(oldest, tx),
             }
             if !budget.spend(oldest.events as usize / 8 + 1) {

@@ -18,7 +18,7 @@ pub use bloom_filter::BloomFilter;
 pub use documents::{Documents, Prepared};
 pub use idempotency_cache::{IdempotencyCache, Keyed, digest};
 pub use leases::{Holder, Leases, Token};
-pub use log::{Change, Event, Interest, Log};
+pub use log::{Change, Event, EventKinds, Log};
 pub use parking::{Parking, Ticket};
 pub use rank::{Rank, Ranks, TupleId, age_of, check_priority, priority_of};
 pub use salvage::{repair_sequence, repair_tuples};
@@ -121,7 +121,7 @@ impl Space {
     /// Hides a document until its lease ends.
     pub fn lease(&mut self, tx: &mut Tx<'_>, rank: Rank, term: Duration) -> Result<Token> {
         let token = self.leases.mint(rank);
-        self.leases.grant_alone(token, term, tx.now);
+        self.leases.grant_single(token, term, tx.now);
         self.log.append(self.documents.hide(tx, token, term)?);
         self.departed(rank);
         Ok(token)

@@ -63,7 +63,7 @@ pub struct Search {
     /// The candidates that are not documents, and so are in no index.
     others: Ranks,
     /// Index scans that run alongside the search. The first to finish is the most selective, and narrows the candidates.
-    gatherings: Vec<RangeScan>,
+    range_scans: Vec<RangeScan>,
     found: Ranks,
     explanation: Explanation,
 }
@@ -85,7 +85,7 @@ impl Search {
             max,
             unexamined: Ranks::new(),
             others: Ranks::new(),
-            gatherings: Vec::new(),
+            range_scans: Vec::new(),
             found: Ranks::new(),
             explanation: Explanation { indexes: others.indexes, examined: 0 },
         };
@@ -124,11 +124,13 @@ impl Search {
                 (Some(index), Some(Test::OneOf(choices))) => {
                     lookups.push((index.count(choices), index, choices))
                 }
-                (Some(index), Some(test)) => self.gatherings.extend(Walk::over(test).map(|walk| RangeScan {
-                    path: index.path,
-                    walk,
-                    ranks: Ranks::new(),
-                })),
+                (Some(index), Some(test)) => {
+                    self.range_scans.extend(Walk::over(test).map(|walk| RangeScan {
+                        path: index.path,
+                        walk,
+                        ranks: Ranks::new(),
+                    }))
+                }
                 _ => {}
             }
         }
@@ -235,9 +237,9 @@ impl Search {
     fn gather(&mut self, documents: &Documents) {
         let index =
             |path| documents.indexes.iter().find(|index| index.path == path && index.unbuilt.is_none());
-        self.gatherings.retain(|gathering| index(gathering.path).is_some());
+        self.range_scans.retain(|gathering| index(gathering.path).is_some());
         let mut narrowest: Option<(&str, &Ranks)> = None;
-        for RangeScan { path, walk, ranks } in &mut self.gatherings {
+        for RangeScan { path, walk, ranks } in &mut self.range_scans {
             if let Some(index) = index(*path)
                 && index.walk(walk, ranks, &mut Budget::slice())
                 && narrowest.is_none_or(|(_, other)| ranks.len() < other.len())
@@ -250,7 +252,7 @@ impl Search {
                 self.explanation.indexes.insert(0, path.into());
             }
             self.unexamined &= ranks | &self.others;
-            self.gatherings.clear();
+            self.range_scans.clear();
         }
     }
 

@@ -16,11 +16,11 @@ impl StateMachine {
     /// Processes all consequences of the changes so far.
     pub(super) fn settle(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         self.jobs.follow_up(tx, &mut self.space)?;
-        self.show_arrivals(tx)
+        self.offer_arrivals(tx)
     }
 
     /// Offers all arrivals to the searches and waiters. It loops, because taking a job changes it and so is a new arrival.
-    pub(super) fn show_arrivals(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+    pub(super) fn offer_arrivals(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         while !self.space.arrivals.is_empty() {
             let mut restart = false;
             for arrival in std::mem::take(&mut self.space.arrivals) {

@@ -125,21 +125,21 @@ impl StateMachine {
     /// against their holders.
     pub fn extend_leases(&mut self, absence: Duration) {
         self.space.leases.postpone(absence);
-        self.jobs.extend_leases(absence);
+        self.jobs.postpone_suspicion(absence);
     }
 
     /// Whether there is work for this background task.
-    pub fn calls_for(&mut self, background_task: BackgroundTask) -> bool {
+    pub fn has_work_for(&mut self, background_task: BackgroundTask) -> bool {
         match background_task {
             BackgroundTask::Garbage => std::mem::take(&mut self.jobs.has_garbage),
-            BackgroundTask::Chore => self.jobs.has_chore(),
+            BackgroundTask::Chore => self.jobs.has_io_task(),
             BackgroundTask::Webhook => std::mem::take(&mut self.jobs.webhook_outbox.has_news),
         }
     }
 
     #[cfg(test)]
-    pub fn has_chore(&self) -> bool {
-        self.jobs.has_chore()
+    pub fn has_io_task(&self) -> bool {
+        self.jobs.has_io_task()
     }
 
     /// Turns the event log off, for replays, where nobody reads it.
@@ -251,7 +251,7 @@ impl StateMachine {
             }
             Request::Feed(done) => {
                 done.map(|done| self.jobs.feed(tx, &mut self.space, done.0, done.1)).transpose()?;
-                Reply::Chore(self.jobs.next_chore(tx, &mut self.space)?)
+                Reply::Chore(self.jobs.next_io_task(tx, &mut self.space)?)
             }
             Request::Notices(done) => {
                 let webhook_outbox = &mut self.jobs.webhook_outbox;
@@ -275,7 +275,7 @@ impl StateMachine {
     /// Queues a reply. If the request has an idempotency key, the reply is also stored in the same commit as its change.
     fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<Reply>) -> Result<()> {
         match (&outcome, context.keyed) {
-            (Err(error), _) if error.ends_owner() => return Err(error.clone()),
+            (Err(error), _) if error.invalidates_state() => return Err(error.clone()),
             (Ok(Reply::Found(found, _)), _) if found.is_empty() => {}
             (Ok(reply), Some(keyed)) => self.idempotency_cache.keep(tx, keyed, reply)?,
             _ => {}

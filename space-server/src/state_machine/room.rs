@@ -13,7 +13,7 @@ const FOR_TAKES: u64 = 4 << 20;
 /// For a while, new bytes take room three times: in the journal, in a padded sled leaf and in the reserve for their merge.
 const COPIES: u64 = 3;
 /// How often the disk is checked. A check also makes the store free the room of deleted records.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A refusal is remembered for this long, or for one lease term if that is longer. Takers retry much sooner.
 const REFUSAL_LASTS: Duration = Duration::from_secs(60);
 /// On a full disk, an exchange is still accepted if its taker must be told of a cancellation and its results
@@ -22,7 +22,7 @@ const WITH_CANCELLATION: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct DiskRoom {
-    next_look: Duration,
+    next_check: Duration,
     is_low: bool,
     refusal: Option<Refusal>,
 }
@@ -37,8 +37,8 @@ struct Refusal {
 }
 
 impl DiskRoom {
-    pub fn next_look(&self) -> Option<Duration> {
-        (self.is_low || self.refusal.is_some()).then_some(self.next_look)
+    pub fn next_check(&self) -> Option<Duration> {
+        (self.is_low || self.refusal.is_some()).then_some(self.next_check)
     }
 }
 
@@ -77,18 +77,18 @@ impl Request {
 
 impl StateMachine {
     /// Checks whether the disk has room again. While results are refused, takers cannot renew their leases, so this extends them.
-    pub(super) fn look_at_disk(&mut self, tx: &Tx<'_>) {
+    pub(super) fn check_disk_room(&mut self, tx: &Tx<'_>) {
         let now = tx.now.monotonic;
         if let Some(until) = self.room.refusal.as_mut().and_then(|refusal| refusal.extended_until.as_mut()) {
             let absence = now.saturating_sub(std::mem::replace(until, now));
             self.extend_leases(absence);
         }
-        if now < self.room.next_look {
+        if now < self.room.next_check {
             return;
         }
         self.room.refusal.take_if(|refusal| now > refusal.at + REFUSAL_LASTS.max(self.jobs.terms.lease));
         let room = tx.committed().room(self.room.refusal.as_ref().map_or(0, |refusal| refusal.awaited));
-        (self.room.next_look, self.room.is_low) = (now + LOOK_EVERY, room != Room::Plenty);
+        (self.room.next_check, self.room.is_low) = (now + CHECK_INTERVAL, room != Room::Plenty);
         if self.room.refusal.take_if(|_| room != Room::Lacking).is_some() {
             tracing::info!("the store's disk has room again");
         }

@@ -55,7 +55,7 @@ impl StateMachine {
             self.space.log.next_trim(),
             self.idempotency_cache.next_trim(),
             self.jobs.next_tick(),
-            self.room.next_look(),
+            self.room.next_check(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -63,13 +63,13 @@ impl StateMachine {
     /// Handles what is due by now: timers, expired tuples, lapsed leases and trimming.
     fn begin(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let now = tx.now.monotonic;
-        self.look_at_disk(tx);
+        self.check_disk_room(tx);
         self.jobs.tick(tx, &mut self.space)?;
         if std::mem::take(&mut self.restored) {
             while let Some((_, holder)) = self.space.leases.next_to_lapse() {
                 self.end_leases(tx, holder, Cause::Released)?;
             }
-            self.jobs.distrust_the_past(tx, &mut self.space)?;
+            self.jobs.recover_after_restore(tx, &mut self.space)?;
             tx.set(RESTORED, &false)?;
         }
         for _ in 0..16 * PER_ROUND {
@@ -126,10 +126,10 @@ impl StateMachine {
             let Some(ticket) = due().or_else(|| self.woken.pop_front()) else { break };
             self.resume(tx, ticket)?;
         }
-        self.show_arrivals(tx)?;
+        self.offer_arrivals(tx)?;
         self.review_quotas();
         self.jobs.announce_finished(tx, &mut self.space)?;
-        self.jobs.save_books(tx)?;
+        self.jobs.save_accounting(tx)?;
         if self.space.log.seal(tx)? {
             self.woken.extend(self.parking.wake(Topic::Log..=Topic::Log));
         }

@@ -67,7 +67,7 @@ impl Database {
     pub fn close(&self) {
         match self {
             Self::Local(local) => local.close(),
-            Self::Postgres(postgres) => postgres.sever(),
+            Self::Postgres(postgres) => postgres.close_connections(),
         }
     }
 }

@@ -34,7 +34,7 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
         let Some(last) = last else { return Ok(()) };
         keys.start = last.successor();
         if !gone.is_empty() {
-            space.engine.call_last(Request::Ungrant(gone)).await?;
+            space.engine.call_after_pending(Request::Ungrant(gone)).await?;
         }
     }
 }
@@ -42,20 +42,21 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
 /// Removes a space's unused files. With `thorough`, it also scans the blob store for what a crash has left there.
 async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
     let files = space.files.clone();
-    let is_due = blocking(move || files.doom()).await?;
+    let is_due = blocking(move || files.mark_candidates()).await?;
     if !is_due && !thorough {
         return Ok(());
     }
-    space.engine.call_last(Request::Query(Query::Info)).await?;
+    space.engine.call_after_pending(Request::Query(Query::Info)).await?;
     let files = space.files.clone();
-    blocking(move || if is_due { files.spare_named() } else { Ok(()) }).await?;
+    blocking(move || if is_due { files.keep_referenced() } else { Ok(()) }).await?;
     loop {
         let (app, space) = (app.clone(), space.clone());
         let remove = move || {
-            let steady = if is_due { Some(app.registry.steady(Purpose::RemovingFiles)?) } else { None };
-            let files = space.files.remove_doomed()?;
+            let lock_files =
+                if is_due { Some(app.registry.lock_files(Purpose::RemovingFiles)?) } else { None };
+            let files = space.files.remove_candidates()?;
             tracing::debug!(space = space.name, files, "removed unused files");
-            drop(steady);
+            drop(lock_files);
             if thorough { space.files.sweep() } else { Ok(()) }
         };
         match blocking(remove).await {
@@ -82,8 +83,11 @@ pub async fn run(app: &Arc<App>) {
             }
         }
         tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
-        tokio::time::timeout_at(next_round.into(), app.registry.signals.call_for(BackgroundTask::Garbage))
-            .await
-            .ok();
+        tokio::time::timeout_at(
+            next_round.into(),
+            app.registry.signals.wait_for_work(BackgroundTask::Garbage),
+        )
+        .await
+        .ok();
     }
 }

@@ -122,11 +122,11 @@ impl Webhooks {
 /// case, the space's next owner repeats the calls.
 async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
     let (mut calls, mut done) = (FuturesUnordered::new(), None);
-    while let Ok(Reply::Notices(webhook_outbox, next)) =
+    while let Ok(Reply::Notices(due_calls, next)) =
         space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Notices(done.take())).await
     {
         calls.extend(
-            webhook_outbox
+            due_calls
                 .into_iter()
                 .map(async |notice| (notice.number, app.webhooks.call(&space, notice).await.err())),
         );
@@ -161,7 +161,7 @@ pub async fn run(app: &Arc<App>) {
             }
         }
         tokio::select! {
-            () = app.registry.signals.call_for(BackgroundTask::Webhook) => {}
+            () = app.registry.signals.wait_for_work(BackgroundTask::Webhook) => {}
             Some(space) = serving.next() => {
                 // A notification may have come just as `serve` ended.
                 let news = served.remove(&identity(&space)).filter(|news| futures_util::FutureExt::now_or_never(news.notified()).is_some());

@@ -9,8 +9,8 @@ use crate::registry::NamedSpace;
 use crate::state_machine::{BackgroundTask, Reply, Request};
 use space_model::id::Id;
 use space_model::job::Content;
-use space_model::spec::{Bindings, Packer};
-use space_model::workflow::{Fan, Over, Pick, join};
+use space_model::spec::{Bindings, PagePacker};
+use space_model::workflow::{Fan, OutputSelector, Over, join};
 use space_model::{limits, text, units};
 use std::io::Read;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_secs(2);
 /// Collects a step's outputs. In a sweep each job gets a folder, whose number is zero-padded so that names sort in job order.
 async fn outputs(space: &NamedSpace, io_task: &IoTask) -> Result<Outputs> {
     let (pick, (first, last)) =
-        (Pick::new(&io_task.path, &Bindings::default())?, io_task.indexes.clone().into_inner());
+        (OutputSelector::new(&io_task.path, &Bindings::default())?, io_task.indexes.clone().into_inner());
     if io_task.indexes.is_empty() {
         return Ok(Outputs::new());
     }
@@ -32,7 +32,7 @@ async fn outputs(space: &NamedSpace, io_task: &IoTask) -> Result<Outputs> {
             if io_task.is_sweep { format!("{:0width$}", job.index - first + 1) } else { String::new() };
         let (id, step, is_due) = (job.id.clone(), job.step.clone().unwrap_or_default(), job.succeeded());
         let picked = pick.from(job);
-        if picked.is_empty() && is_due && matches!(pick, Pick::Path(_)) {
+        if picked.is_empty() && is_due && matches!(pick, OutputSelector::Path(_)) {
             refuse!(NotFound, "job {id} of step {step} has no output {}", io_task.path);
         }
         Ok(picked
@@ -103,10 +103,10 @@ fn values(space: &NamedSpace, fan: &Fan, outputs: Outputs) -> Result<Vec<String>
 
 fn list(space: &NamedSpace, fan: &Fan, outputs: Outputs, values_before: u64) -> Result<Vec<PreparedPage>> {
     let spec = fan.sweep(values(space, fan, outputs)?);
-    if spec.count() > limits::FAN_JOBS || spec.weight_with_values() > 2 * limits::FAN_BYTES {
+    if spec.count() > limits::FAN_JOBS || spec.size_with_values() > 2 * limits::FAN_BYTES {
         return too_much(fan);
     }
-    PreparedPage::pack(Packer::behind(values_before), [spec], Vec::new())
+    PreparedPage::pack(PagePacker::appending_after(values_before), [spec], Vec::new())
 }
 
 async fn carry_out(space: &Arc<NamedSpace>, io_task: &IoTask) -> Result<IoResult> {
@@ -118,7 +118,7 @@ async fn carry_out(space: &Arc<NamedSpace>, io_task: &IoTask) -> Result<IoResult
     .await
 }
 
-async fn next_chore(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -> Result<Option<IoTask>> {
+async fn next_io_task(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -> Result<Option<IoTask>> {
     match space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Feed(done)).await? {
         Reply::Chore(io_task) => Ok(io_task),
         _ => Ok(None),
@@ -126,8 +126,8 @@ async fn next_chore(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -
 }
 
 /// Runs only one I/O task, so that the spaces take turns.
-async fn do_chore(space: &Arc<NamedSpace>) -> Result<()> {
-    let Some(io_task) = next_chore(space, None).await? else { return Ok(()) };
+async fn run_io_task(space: &Arc<NamedSpace>) -> Result<()> {
+    let Some(io_task) = next_io_task(space, None).await? else { return Ok(()) };
     let io_result = match carry_out(space, &io_task).await {
         Err(error)
             if matches!(error.kind, Kind::Invalid | Kind::NotFound | Kind::Conflict | Kind::TooLarge) =>
@@ -138,7 +138,7 @@ async fn do_chore(space: &Arc<NamedSpace>) -> Result<()> {
     };
     let stored = if let IoResult::Gathered(file) = &io_result { Some(file.hash.clone()) } else { None };
     let granting = space.granting.read().await;
-    next_chore(space, Some(Box::new((io_task, io_result)))).await?;
+    next_io_task(space, Some(Box::new((io_task, io_result)))).await?;
     drop(granting);
     let files = space.files.clone();
     blocking(move || files.unpin(stored)).await
@@ -153,7 +153,7 @@ pub async fn run(app: &Arc<App>) {
         spaces
             .retain(|space| !pauses.contains_key(&space.number) && space.engine.take(BackgroundTask::Chore));
         for space in spaces {
-            if let Err(error) = do_chore(&space).await {
+            if let Err(error) = run_io_task(&space).await {
                 let paused = pauses.entry(space.number).or_default().clone();
                 tracing::warn!(space = space.name, "a workflow's next step cannot be prepared yet: {error}");
                 tokio::spawn(async move {
@@ -163,6 +163,6 @@ pub async fn run(app: &Arc<App>) {
                 });
             }
         }
-        app.registry.signals.call_for(BackgroundTask::Chore).await;
+        app.registry.signals.wait_for_work(BackgroundTask::Chore).await;
     }
 }

@@ -91,11 +91,11 @@ impl Scheduler for Defined {
         self.commands.cancel.clone()
     }
 
-    fn inquest(&self, _: &str, _: bool) -> Vec<Vec<String>> {
+    fn query_end(&self, _: &str, _: bool) -> Vec<Vec<String>> {
         Vec::new()
     }
 
-    fn read_inquest(&self, _: &str) -> Option<End> {
+    fn parse_end(&self, _: &str) -> Option<End> {
         None
     }
 

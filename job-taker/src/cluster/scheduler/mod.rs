@@ -16,7 +16,7 @@ use std::time::Duration;
 /// File names in the folder that a submission runs in: the script, and the batch job's output.
 pub const SCRIPT: &str = "script";
 pub const LOG: &str = "log";
-/// A file in which the script may save the batch system's kill message, for [`Scheduler::read_inquest`].
+/// A file in which the script may save the batch system's kill message, for [`Scheduler::parse_end`].
 pub const KILLED: &str = "killed";
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -38,7 +38,7 @@ pub struct Request {
 pub enum State {
     Waiting,
     Running,
-    /// Still queued, but it will never start, unless [`Scheduler::second_opinion`] finds otherwise.
+    /// Still queued, but it will never start, unless [`Scheduler::check_stuck`] finds otherwise.
     Stuck,
     Ended(End),
 }
@@ -91,11 +91,11 @@ pub trait Scheduler: Send + Sync {
     }
 
     /// Commands to check whether a job is really stuck. Here and below, the outputs of several commands are parsed as one text.
-    fn second_opinion(&self, _id: &str) -> Vec<Vec<String>> {
+    fn check_stuck(&self, _id: &str) -> Vec<Vec<String>> {
         Vec::new()
     }
     /// Ok if the job could start, or else the reason why not. None if the output does not say.
-    fn read_second_opinion(&self, _printed: &str, reason: &str, _: &Request) -> Option<Result<(), String>> {
+    fn parse_stuck_check(&self, _printed: &str, reason: &str, _: &Request) -> Option<Result<(), String>> {
         Some(Err(reason.into()))
     }
 
@@ -103,8 +103,8 @@ pub trait Scheduler: Send + Sync {
     fn cancel(&self) -> Vec<String>;
 
     /// Commands to find out what happened to a job without a result, which either `is_stuck` or is no longer listed.
-    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>>;
-    fn read_inquest(&self, printed: &str) -> Option<End>;
+    fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>>;
+    fn parse_end(&self, printed: &str) -> Option<End>;
 
     /// Asks whether and when such a job would start, without submitting it.
     fn dry_run(&self, _: &Request) -> Option<Vec<String>> {

@@ -113,14 +113,14 @@ impl Scheduler for GridEngine {
         words("qdel")
     }
 
-    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
+    fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
         match is_stuck {
             true => vec![words(&format!("qstat -j {id}"))],
             false => vec![words(&format!("qacct -j {id}")), words("qconf -sq *")],
         }
     }
 
-    fn read_inquest(&self, printed: &str) -> Option<End> {
+    fn parse_end(&self, printed: &str) -> Option<End> {
         if let Some(line) = printed.lines().find(|line| line.starts_with("error reason")) {
             return Some(End::Unstarted(line.rsplit("]: ").next()?.trim().into()));
         }
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_failure_before_the_job_is_told_from_one_after_it() {
-        let end = |failure| GridEngine(Batch::default()).read_inquest(&format!("failed       {failure}\n"));
+        let end = |failure| GridEngine(Batch::default()).parse_end(&format!("failed       {failure}\n"));
         assert!(matches!(end("8   : in prolog"), Some(End::Unstarted(why)) if why.contains("prolog")));
         assert_eq!(end("15  : in epilog"), Some(End::Exited));
         assert!(matches!(end("100 : assumedly after job"), Some(End::Lost(_))));

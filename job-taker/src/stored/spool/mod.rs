@@ -22,7 +22,7 @@ pub use location::Location;
 
 use super::fingerprint;
 use crate::host::disk::off_thread;
-use crate::staging::{AT_ONCE, outlast};
+use crate::staging::{AT_ONCE, retry_through_outage};
 use entry::{Entry, Hashes};
 use folders::Folders;
 use futures_util::{StreamExt, TryFutureExt, stream};
@@ -128,7 +128,8 @@ impl Spool {
         let uploads = stream::iter(names).map(|name| async move {
             let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
             // Sync the entry if an upload fails. The server may answer exchanges even though it cannot store files.
-            outlast(|| upload().inspect_err(|_| self.order(WriterCommand::Sync(lease.into())))).await
+            retry_through_outage(|| upload().inspect_err(|_| self.order(WriterCommand::Sync(lease.into()))))
+                .await
         });
         let (uploads, mut failure): (Vec<_>, _) =
             (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);

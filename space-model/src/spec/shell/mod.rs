@@ -14,10 +14,10 @@ use super::{Bindings, JobSpec, Values, shell_quote};
 use crate::{Invalid, invalid, text::excerpt};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use syntax::{Edit, Place, Quoting, SLOT};
+use syntax::{Edit, Quoting, SLOT, SlotContext};
 
 /// Shell code that has been scanned for its placeholders.
-struct Template<'a> {
+struct ScannedCode<'a> {
     /// Each placeholder is one [`SLOT`] here.
     code: String,
     /// The text between each placeholder's braces.
@@ -25,7 +25,7 @@ struct Template<'a> {
     edits: Vec<(std::ops::Range<usize>, Edit)>,
 }
 
-impl<'a> Template<'a> {
+impl<'a> ScannedCode<'a> {
     fn new(text: &'a str, bindings: &'a Bindings) -> Self {
         let (mut code, mut names) = (String::with_capacity(text.len()), Vec::new());
         bindings.pieces(text, |piece| match piece {
@@ -39,7 +39,7 @@ impl<'a> Template<'a> {
         Self { code, names, edits }
     }
 
-    fn places(&self) -> impl Iterator<Item = (&str, Place)> {
+    fn places(&self) -> impl Iterator<Item = (&str, SlotContext)> {
         let places = self.edits.iter().filter_map(|(_, edit)| match edit {
             Edit::Value(place, _) => Some(*place),
             Edit::Text(_) => None,
@@ -61,9 +61,9 @@ impl<'a> Template<'a> {
             };
             let name = names.next().copied().unwrap_or_default();
             let value = bindings.lookup(name).unwrap_or_default();
-            admit(name, &value, place)?;
+            check_value(name, &value, place)?;
             match place {
-                Place::Word { quoting, inline } if !(inline && is_inert(&value)) => {
+                SlotContext::Word { quoting, inline } if !(inline && can_inline(&value)) => {
                     let variable = format!("SPACE_VALUE_{}", variables.len() + 1);
                     out.push_str(&match quoting {
                         Quoting::None => format!("\"${{{variable}}}\""),
@@ -81,32 +81,32 @@ impl<'a> Template<'a> {
 }
 
 /// Whether the value can be written into the code unquoted.
-fn is_inert(value: &str) -> bool {
+fn can_inline(value: &str) -> bool {
     let reserved = "case coproc do done elif else esac fi for function if in select then time until while";
     is_plain(value) && !reserved.split(' ').any(|word| word == value)
 }
 
 /// Rejects a value that cannot be passed unchanged at this position in the code.
-fn admit(name: &str, value: &str, place: Place) -> Result<(), Invalid> {
+fn check_value(name: &str, value: &str, place: SlotContext) -> Result<(), Invalid> {
     let digits = value.strip_prefix(['-', '+']).unwrap_or(value);
     let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
     let shown = || format!("{{{name}}} is {:?}", excerpt(value));
     match place {
-        Place::Arithmetic { .. } if !is_number => invalid!(
+        SlotContext::Arithmetic { .. } if !is_number => invalid!(
             "{} in shell arithmetic, where Bash would evaluate it as code; only whole numbers can stand there",
             shown()
         ),
-        Place::Arithmetic { has_base: false } if digits.len() > 1 && digits.starts_with('0') => {
+        SlotContext::Arithmetic { has_base: false } if digits.len() > 1 && digits.starts_with('0') => {
             invalid!(
                 "{} in shell arithmetic, where Bash would read it as octal; write 10#{{{name}}}",
                 shown()
             )
         }
-        Place::Bare(what) if !is_inert(value) => invalid!(
+        SlotContext::Bare(what) if !can_inline(value) => invalid!(
             "{} in {what}, where it cannot be quoted; pass it with --env V={{{name}}} and use \"$V\"",
             shown()
         ),
-        Place::Nowhere(what) => {
+        SlotContext::Nowhere(what) => {
             invalid!("{{{name}}} cannot stand in {what}; for the text itself, write {{{{{name}}}}}")
         }
         _ => Ok(()),
@@ -126,7 +126,7 @@ impl Bindings {
             }
         }
         // A command changed for a rerun was not checked against the values, so a rejected value must fail the job.
-        Template::new(code, self)
+        ScannedCode::new(code, self)
             .fill(self, variables)
             .unwrap_or_else(|refusal| format!("printf '%s\\n' {} >&2; exit 2", shell_quote(&refusal.0)))
     }
@@ -149,13 +149,13 @@ impl JobSpec {
         let names = self.sweep.iter().flat_map(|axis| &axis.names);
         let ones: Vec<_> = names.map(|name| (name.clone(), "1".to_owned())).collect();
         let all_ones = Bindings::new(1, ones.clone());
-        let template = Template::new(code, &all_ones);
+        let template = ScannedCode::new(code, &all_ones);
         let strict: Vec<_> =
-            template.places().filter(|(_, place)| !matches!(place, Place::Word { .. })).collect();
+            template.places().filter(|(_, place)| !matches!(place, SlotContext::Word { .. })).collect();
         let admit_all = |bindings: &Bindings| {
-            strict
-                .iter()
-                .try_for_each(|(name, place)| admit(name, &bindings.lookup(name).unwrap_or_default(), *place))
+            strict.iter().try_for_each(|(name, place)| {
+                check_value(name, &bindings.lookup(name).unwrap_or_default(), *place)
+            })
         };
         admit_all(&all_ones)?;
         let mut first = 0;

@@ -10,7 +10,7 @@ use std::time::Duration;
 /// A taker is blamed once its streak of failures has less than this probability of being chance.
 const CHANCE: f64 = 1e-6;
 /// The same threshold for a suspicion, which only slows the taker down in this batch.
-const ODD: f64 = 1e-3;
+const SUSPICION_CHANCE: f64 = 1e-3;
 const LEAST_FAILURES: u64 = 5;
 const LEAST_WITNESSES: u64 = 2;
 /// The most takers whose streaks are tracked in one batch.
@@ -60,9 +60,10 @@ impl Blame {
     }
 
     /// Whether the taker's streak of failures is too long for the batch's failure rate to explain.
-    pub fn is_odd(&self, taker: Holder) -> bool {
+    pub fn is_suspicious(&self, taker: Holder) -> bool {
         self.streak(taker).is_some_and(|streak| {
-            streak.failures >= LEAST_FAILURES && self.all.failure_rate().powf(streak.failures as f64) < ODD
+            streak.failures >= LEAST_FAILURES
+                && self.all.failure_rate().powf(streak.failures as f64) < SUSPICION_CHANCE
         })
     }
 

@@ -110,12 +110,12 @@ impl Jobs {
         }
     }
 
-    pub(super) fn quote(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Option<Charge> {
+    pub(super) fn new_charge(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Option<Charge> {
         let (offer, batch, needs) = (taker.offer.as_ref()?, self.find_batch(rank)?, &queue.needs);
         Some(Charge {
             more_cores: needs.cores(offer).clamp(1, MOST_CORES) - 1,
             rate: taker.rate(needs),
-            pledge: self.afford(taker, batch, rank, needs, now).unwrap_or(0.0),
+            pledge: self.check_goal(taker, batch, rank, needs, now).unwrap_or(0.0),
             site: offer
                 .site
                 .as_deref()
@@ -188,7 +188,7 @@ impl Jobs {
             taker.map(|taker| taker.processor.clone()).unwrap_or_default(),
             units::seconds(seconds).as_secs_f64(),
         );
-        let (id, runtime_stats) = (batch.id, batch.experience_mut(rank));
+        let (id, runtime_stats) = (batch.id, batch.runtime_stats_mut(rank));
         if let Some((other, its)) = &runtime_stats.latest_run {
             self.estimates.compare([(&processor, seconds), (other, *its)]);
         }
@@ -199,7 +199,7 @@ impl Jobs {
     }
 
     /// Stores this round's costs, estimates, shares and usage, in one write for all its attempts.
-    pub fn save_books(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+    pub fn save_accounting(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         for batch in std::mem::take(&mut self.unsaved_costs).iter().filter_map(|id| self.batches.get(id)) {
             tx.put(Batch::key(batch.id), &batch.header)?;
         }

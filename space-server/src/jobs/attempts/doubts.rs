@@ -10,7 +10,7 @@ use crate::error::{Result, damaged};
 use crate::jobs::Jobs;
 use crate::jobs::history::Remark;
 use crate::jobs::records::{Doubted, Live, RetryState};
-use crate::jobs::takers::{Record, Taker};
+use crate::jobs::takers::{Taker, TrackRecord};
 use crate::space::{Holder, Rank, Space};
 use crate::store::{Now, Tx};
 use space_model::job::{Cause, JobResult, Outcome, end_of};
@@ -29,7 +29,7 @@ const LEAST_WAIT: Duration = Duration::from_secs(5);
 /// A taker is quarantined when this many jobs from one streak of its failures have succeeded elsewhere.
 const REFUTED: u32 = 3;
 /// After this many failures in a row, the job is worth trying on an idle taker that has no track record.
-const LONG_RUN: u32 = 6;
+const LONG_STREAK: u32 = 6;
 /// The most other takers to examine, and the most jobs on each.
 const LOOKED_AT: usize = 64;
 
@@ -63,7 +63,7 @@ pub fn may_be_doubted(spec: &JobSpec, course: &RetryState, result: &JobResult) -
 
 impl Jobs {
     /// Adds a result to its taker's track record. A success also counts against the takers blamed for this job's failures.
-    pub(super) fn keep_record(
+    pub(super) fn update_track_record(
         &mut self,
         space: &mut Space,
         (holder, rank): (Holder, Rank),
@@ -111,10 +111,11 @@ impl Jobs {
         ranks.filter_map(|rank| Some((rank, &**self.live.get(&rank)?)))
     }
 
-    fn weigh(&self, rank: Rank, live: &Live, doubted: &Doubted, now: Now) -> Result<Finding> {
+    fn assess_failure(&self, rank: Rank, live: &Live, doubted: &Doubted, now: Now) -> Result<Finding> {
         let Some((holder, failed)) = doubted.origin else { return Ok(Finding::Stands) };
         let (batch, queue) = (self.batch_of(rank)?, self.queue_of(rank, live)?);
-        let (owner, task, kin) = (&*queue.owner, &batch.runtime_stats(rank).task, batch.kin(rank));
+        let (owner, task, similar_jobs) =
+            (&*queue.owner, &batch.runtime_stats(rank).task, batch.similar_jobs(rank));
         let is_untried = |other: &&Taker| {
             live.course.failed_at(&other.name).is_none()
                 && other.takes(owner, &queue.needs, now)
@@ -135,7 +136,9 @@ impl Jobs {
         if waits_for_taker {
             // A taker that is busy with this batch will get to the job, but one with other work may not for hours.
             let is_coming = is_refuted
-                || others.iter().any(|other| self.jobs_on(other).any(|(rank, _)| kin.contains(&rank)));
+                || others
+                    .iter()
+                    .any(|other| self.jobs_on(other).any(|(rank, _)| similar_jobs.contains(&rank)));
             let waits = is_coming || waited < LEAST_WAIT.max(self.terms.lease / 4);
             return Ok(if waits { Finding::Suspect } else { Finding::Stands });
         } else if is_refuted || lacks_program(&doubted.result) {
@@ -143,7 +146,7 @@ impl Jobs {
         }
         let Some((taker, record)) = taker.zip(run_of_failures) else { return Ok(Finding::Stands) };
         let run_time = units::seconds(doubted.result.run_seconds.unwrap_or(0.0));
-        let (unknown, mut has_witness) = (Record::default(), false);
+        let (unknown, mut has_witness) = (TrackRecord::default(), false);
         for other in others {
             let theirs = other.records.get(owner).unwrap_or(&unknown);
             let alike = self.jobs_on(other).filter(|(rank, _)| {
@@ -152,15 +155,18 @@ impl Jobs {
             let longest = alike.map(|(_, live)| now.monotonic.saturating_sub(live.timing.began)).max();
             let does_well = theirs.does_well(task, record.failing_since)
                 || longest.is_some_and(|time| time > SETTLING.max(2 * run_time))
-                || !theirs.has_failed && other.held.is_empty() && record.failures >= LONG_RUN;
-            if does_well && record.is_odd(Some(theirs)) && record.failing_since + SETTLING <= now.monotonic {
+                || !theirs.has_failed && other.held.is_empty() && record.failures >= LONG_STREAK;
+            if does_well
+                && record.is_suspicious(Some(theirs))
+                && record.failing_since + SETTLING <= now.monotonic
+            {
                 return Ok(Finding::Suspect);
             }
             has_witness |= does_well || longest.is_some();
         }
         let grace = match taker.held.is_empty() {
             true => GRACE,
-            false => (GRACE + LONG_RUN * run_time).min(GRACE.max(self.terms.lease / 4)),
+            false => (GRACE + LONG_STREAK * run_time).min(GRACE.max(self.terms.lease / 4)),
         };
         Ok(if has_witness && waited < grace { Finding::Open } else { Finding::Stands })
     }
@@ -173,7 +179,7 @@ impl Jobs {
         (rank, mut live): (Rank, Box<Live>),
         mut doubted: Doubted,
     ) -> Result<()> {
-        let finding = self.weigh(rank, &live, &doubted, tx.now)?;
+        let finding = self.assess_failure(rank, &live, &doubted, tx.now)?;
         if finding != Finding::Stands {
             doubted.run.attempt.ended = Some(tx.now.wall);
             Self::record_attempt(tx, rank, &doubted.run.attempt, &doubted.result)?;
@@ -190,14 +196,14 @@ impl Jobs {
         live.timing.due.take().map(|due| self.timers.remove(&(due, rank)));
         let live = self.live.get(&rank).ok_or_else(missing)?;
         let doubted = live.doubted.as_deref().ok_or_else(missing)?;
-        let finding = self.weigh(rank, live, doubted, tx.now)?;
+        let finding = self.assess_failure(rank, live, doubted, tx.now)?;
         if finding == if live.pause.is_some() { Finding::Open } else { Finding::Suspect } {
-            let due = next_look(doubted, tx.now);
+            let due = next_check(doubted, tx.now);
             self.live.entry(rank).and_modify(|live| live.timing.due = Some(due));
             self.timers.insert((due, rank));
             return Ok(());
         }
-        let mut live = self.lift(tx, rank, None)?;
+        let mut live = self.take_record(tx, rank, None)?;
         let doubted = *live.doubted.take().ok_or_else(missing)?;
         if finding == Finding::Broken && live.pause.is_none() {
             return self.place(tx, space, rank, live);
@@ -215,7 +221,7 @@ impl Jobs {
     ) -> Result<()> {
         match finding {
             Finding::Stands => {
-                self.excuse_takers(rank, &live.course, &doubted.run.attempt.taker);
+                self.clear_blamed_takers(rank, &live.course, &doubted.run.attempt.taker);
                 let (run, result) = (Some(doubted.run), doubted.result);
                 return self.finish(tx, space, rank, live, Ending { outcome: Outcome::Failed, run, result });
             }
@@ -228,22 +234,22 @@ impl Jobs {
                 self.log_failed_attempt(space, rank, &doubted.run.attempt, &doubted.result)?;
             }
         }
-        live.timing.due = (finding != Finding::Broken).then(|| next_look(&doubted, tx.now));
+        live.timing.due = (finding != Finding::Broken).then(|| next_check(&doubted, tx.now));
         live.doubted = (finding != Finding::Broken).then(|| doubted.into());
         self.place(tx, space, rank, live)
     }
 
     /// Clears the failure streaks of the takers that were blamed for a job, because it has failed on the `last` taker too.
-    fn excuse_takers(&mut self, rank: Rank, course: &RetryState, last: &str) {
+    fn clear_blamed_takers(&mut self, rank: Rank, course: &RetryState, last: &str) {
         let Some(batch) = self.batches.at(rank).filter(|_| course.rechecks > 0) else { return };
         let blamed =
             self.takers.all.values_mut().filter(|taker| taker.name != last && course.blames(&taker.name));
         let records = blamed.filter_map(|taker| taker.records.get_mut(&batch.header.owner));
-        records.filter(|record| record.refuted == 0).for_each(Record::extend_leases);
+        records.filter(|record| record.refuted == 0).for_each(TrackRecord::end_streak);
     }
 }
 
-fn next_look(doubted: &Doubted, now: Now) -> Duration {
+fn next_check(doubted: &Doubted, now: Now) -> Duration {
     let waited = doubted.origin.map_or(Duration::ZERO, |(_, failed)| now.monotonic.saturating_sub(failed));
     now.monotonic + (waited / 4).clamp(LOOKS.0, LOOKS.1)
 }

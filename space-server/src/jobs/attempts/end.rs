@@ -46,7 +46,7 @@ impl Jobs {
         lapsed: bool,
     ) -> Result<()> {
         let (rank, holder) = (token.rank, space.leases.holder(token));
-        let mut live = self.lift(tx, rank, None)?;
+        let mut live = self.take_record(tx, rank, None)?;
         let position = live.runs.iter().position(|run| run.secret == token.secret);
         let mut run = live.runs.remove(position.ok_or_else(|| damaged("a lease has no attempt"))?);
         space.leases.end(token);
@@ -62,10 +62,16 @@ impl Jobs {
             let mut spec = self.describe(tx, rank, Some(&live.course))?.spec;
             spec.judge(&mut result, |_| false);
             self.charge(rank, &mut run, &result, tx.now);
-            self.insure(&mut spec, rank, (run.charge.site(&run.attempt.taker), holder), tx.now);
-            let scene =
-                self.scene(&self.batch_of(rank)?.header.owner, &live, &run, &spec, result.cause, tx.now);
-            next = live.course.decide(&spec, &mut result, &scene);
+            self.add_redundancy(&mut spec, rank, (run.charge.site(&run.attempt.taker), holder), tx.now);
+            let attempt_context = self.attempt_context(
+                &self.batch_of(rank)?.header.owner,
+                &live,
+                &run,
+                &spec,
+                result.cause,
+                tx.now,
+            );
+            next = live.course.decide(&spec, &mut result, &attempt_context);
             if let Some(holder) =
                 holder.filter(|_| result.cause == Some(Cause::Released) && next != Next::Done)
             {
@@ -83,7 +89,7 @@ impl Jobs {
         }
         if let Some(holder) = holder {
             self.blame(space, holder, rank, &result, tx.now)?;
-            self.keep_record(space, (holder, rank), (&live.course, &result), tx.now)?;
+            self.update_track_record(space, (holder, rank), (&live.course, &result), tx.now)?;
         }
         let pause = match next {
             Next::Done if is_doubtful => {
@@ -127,7 +133,7 @@ impl Jobs {
         live.lapsed.extend(lapsed.then_some(run));
         live.timing.straggles = false;
         live.timing.due = live.timing.due.filter(|_| live.pause.is_some() || !live.runs.is_empty());
-        live.timing.shuns_until = tx.now.monotonic + pause + self.terms.lease;
+        live.timing.avoid_until = tx.now.monotonic + pause + self.terms.lease;
         if !pause.is_zero() {
             live.pause = Some((tx.now.wall.saturating_add(pause).unwrap_or(jiff::Timestamp::MAX), pause));
             live.timing.due = Some(tx.now.monotonic + pause);
@@ -149,7 +155,7 @@ impl Jobs {
         remark.because(result.reason.as_deref()).log(space)
     }
 
-    fn scene<'a>(
+    fn attempt_context<'a>(
         &self,
         owner: &str,
         live: &Live,
@@ -203,13 +209,13 @@ impl Jobs {
         result: &JobResult,
         now: Now,
     ) -> Result<()> {
-        let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_sites());
+        let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_site_fault());
         if !says_something || !self.takers.all.contains_key(&holder) {
             return Ok(());
         }
         let Some(batch) = self.batches.at_mut(rank) else { return Ok(()) };
         let id = batch.id;
-        let blame = &mut batch.experience_mut(rank).blame;
+        let blame = &mut batch.runtime_stats_mut(rank).blame;
         let (doubted, at_fault) = (blame.has_doubts(), blame.note(holder, rank, result.cause.is_none()));
         let owner = &batch.header.owner;
         let aside = self.takers.all.get_mut(&holder).and_then(|taker| taker.aside.get_mut(owner));
@@ -226,8 +232,8 @@ impl Jobs {
             }
         }
         self.ready.changed |= doubted;
-        let (blame, kin) = (&batch.runtime_stats(rank).blame, batch.kin(rank));
-        if !blame.is_odd(holder) {
+        let (blame, similar_jobs) = (&batch.runtime_stats(rank).blame, batch.similar_jobs(rank));
+        if !blame.is_suspicious(holder) {
             return Ok(());
         }
         let long = units::seconds(10.0 * result.run_seconds.unwrap_or(0.0)).max(OUTLASTING);
@@ -238,15 +244,15 @@ impl Jobs {
                 .filter_map(|run| space.leases.holder(Token { rank: *rank, secret: run.secret }));
             live.timing.began + long < now.monotonic && holders.any(|other| !blame.is_failing(other))
         };
-        if self.live.range(kin).take(WITNESSES).any(|(rank, live)| outlasts(rank, live)) {
+        if self.live.range(similar_jobs).take(WITNESSES).any(|(rank, live)| outlasts(rank, live)) {
             let until = now.monotonic + self.terms.lease / 8;
-            self.batch_mut(id)?.experience_mut(rank).blame.doubt(holder, until);
+            self.batch_mut(id)?.runtime_stats_mut(rank).blame.doubt(holder, until);
         }
         Ok(())
     }
 
     /// Adds a late report's outputs and resource usage to a job that already ended as cancelled or lost.
-    pub(in crate::jobs) fn add_remains(
+    pub(in crate::jobs) fn add_late_outputs(
         &mut self,
         tx: &mut Tx<'_>,
         token: Token,

@@ -41,7 +41,7 @@ impl Jobs {
     /// Puts untouched jobs of one batch into their queues.
     pub(in crate::jobs) fn enqueue(&mut self, batch: u64, ranks: &Ranks) {
         let Some(batch) = self.batches.get_mut(&batch) else { return };
-        let ranks = ranks - &self.sets.unfed;
+        let ranks = ranks - &self.sets.awaiting_inputs;
         for number in 0..batch.needs.len() {
             let (needs, group) = &batch.needs[number];
             if let Some(ranks) = Some(group & &ranks).filter(|ranks| !ranks.is_empty()) {
@@ -91,7 +91,7 @@ impl Jobs {
             (true, false) => Status::New,
         };
         self.sets.place(rank, status, live.taker(), live.runs.iter().any(|run| run.started));
-        if !waits && live.has_room() && !self.sets.unfed.contains(rank) {
+        if !waits && live.has_room() && !self.sets.awaiting_inputs.contains(rank) {
             let (queue, ranks) = (self.queue_of(rank, &live)?, [rank].into());
             self.batch_of_mut(rank)?.note_ready(&queue, &ranks);
             self.ready.insert(live.queue.insert(queue).clone(), &ranks);
@@ -106,7 +106,7 @@ impl Jobs {
     }
 
     /// Takes a job's record out of memory and the store, so that it can be changed. Passing `queue` saves a lookup.
-    pub(in crate::jobs) fn lift(
+    pub(in crate::jobs) fn take_record(
         &mut self,
         tx: &mut Tx<'_>,
         rank: Rank,

@@ -123,7 +123,8 @@ impl Jobs {
                     "it has outlasted its taker, and those that came since stay for only {}; {ADVICE}",
                     format_duration(span)
                 );
-                let (live, result) = (self.lift(tx, rank, None)?, JobResult::failure(Cause::Time, reason));
+                let (live, result) =
+                    (self.take_record(tx, rank, None)?, JobResult::failure(Cause::Time, reason));
                 self.finish(tx, space, rank, live, Ending { outcome: Outcome::Failed, run: None, result })?;
             }
         }

@@ -32,7 +32,7 @@ impl Jobs {
         } else {
             self.hide(tx, space, rank, term.map(|term| (token.secret, term)))?;
         }
-        term.into_iter().for_each(|term| space.leases.grant_alone(token, term, tx.now));
+        term.into_iter().for_each(|term| space.leases.grant_single(token, term, tx.now));
         Ok(Some((term.map(|term| (token, term)), spec)))
     }
 
@@ -47,8 +47,8 @@ impl Jobs {
         let hidden: Hidden = (position, lease);
         tx.put(hidden_key(rank), &hidden)?;
         self.sets.hidden.insert(rank);
-        self.hiding.remove(&rank);
-        self.hiding.extend(lease.map(|(secret, _)| (rank, secret)));
+        self.done_leases.remove(&rank);
+        self.done_leases.extend(lease.map(|(secret, _)| (rank, secret)));
         space.departed(rank);
         Self::log(
             space,
@@ -59,19 +59,19 @@ impl Jobs {
     }
 
     /// Ends the leases on these DONE jobs.
-    pub(in crate::jobs) fn end_hiding(&mut self, space: &mut Space, ranks: &Ranks) {
+    pub(in crate::jobs) fn end_done_leases(&mut self, space: &mut Space, ranks: &Ranks) {
         let Some((first, last)) = ranks.min().zip(ranks.max()) else { return };
-        let leased = self.hiding.extract_if(first..=last, |rank, _| ranks.contains(*rank));
+        let leased = self.done_leases.extract_if(first..=last, |rank, _| ranks.contains(*rank));
         leased.for_each(|(rank, secret)| space.leases.end(Token { rank, secret }));
     }
 
     /// Ends a lease on a job without a result.
     pub fn release(&mut self, tx: &mut Tx<'_>, space: &mut Space, token: Token, cause: Cause) -> Result<()> {
-        if self.hiding.get(&token.rank) != Some(&token.secret) {
+        if self.done_leases.get(&token.rank) != Some(&token.secret) {
             self.revoke(space, token);
             return self.give_up(tx, space, token, cause);
         }
-        self.end_hiding(space, &[token.rank].into());
+        self.end_done_leases(space, &[token.rank].into());
         tx.delete(hidden_key(token.rank));
         self.sets.hidden.remove(token.rank);
         space.arrived(token.rank, None);

@@ -26,18 +26,18 @@ impl Jobs {
         chosen: Option<(&QueueKey, Holder)>,
     ) -> Result<Option<(u32, Description)>> {
         let (rank, (queue, holder)) = (token.rank, chosen.unzip());
-        let charge =
-            chosen.and_then(|(queue, holder)| self.quote(self.takers.all.get(&holder)?, queue, rank, tx.now));
-        let mut live = self.lift(tx, rank, queue)?;
+        let charge = chosen
+            .and_then(|(queue, holder)| self.new_charge(self.takers.all.get(&holder)?, queue, rank, tx.now));
+        let mut live = self.take_record(tx, rank, queue)?;
         live.doubted = None;
         let mut description = self.describe(tx, rank, Some(&live.course))?;
-        if let Err(reason) = self.add_inflow(tx, rank, &mut description)? {
+        if let Err(reason) = self.add_step_inputs(tx, rank, &mut description)? {
             let result = JobResult::failure(Cause::Staging, reason);
             self.finish(tx, space, rank, live, Ending { outcome: Outcome::Failed, run: None, result })?;
             return Ok(None);
         }
         let charge = charge.unwrap_or_else(|| Charge::for_plain_take(&description.spec));
-        self.insure(&mut description.spec, rank, (charge.site(taker), holder), tx.now);
+        self.add_redundancy(&mut description.spec, rank, (charge.site(taker), holder), tx.now);
         self.note_turn(rank);
         let mut attempt = Attempt::default();
         live.attempts += 1;
@@ -87,7 +87,7 @@ impl Jobs {
         };
         let mut description = self.describe(tx, token.rank, Some(&live.course))?;
         // These inputs existed when it started. If they are missing now, the attempt merely has access to fewer files.
-        self.add_inflow(tx, token.rank, &mut description)?.ok();
+        self.add_step_inputs(tx, token.rank, &mut description)?.ok();
         let mut spec = description.spec;
         let inputs = spec.inputs.clone();
         if let Some(checkpoint) = self.checkpoint_for(tx, token.rank, &spec, &live)? {
@@ -114,7 +114,7 @@ impl Jobs {
         let Some(position) = self.live.get(&token.rank).and_then(|live| lapsed(live)) else {
             return Ok(false);
         };
-        let mut live = self.lift(tx, token.rank, None)?;
+        let mut live = self.take_record(tx, token.rank, None)?;
         let run = Run { holding, ..live.lapsed.remove(position) };
         tx.delete(attempt_key(token.rank, run.attempt.number));
         live.runs.push(run);

@@ -17,7 +17,7 @@ impl Jobs {
         if self.live.get(&rank).is_some_and(|live| live.doubted.is_some()) {
             return self.review_doubt(tx, space, rank);
         } else if self.live.get(&rank).is_some_and(|live| live.pause.is_some()) {
-            let mut live = self.lift(tx, rank, None)?;
+            let mut live = self.take_record(tx, rank, None)?;
             (live.pause, live.timing.due) = (None, None);
             return self.place(tx, space, rank, live);
         }

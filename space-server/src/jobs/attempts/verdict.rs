@@ -62,24 +62,29 @@ impl RetryState {
     }
 
     /// Counts a failure and decides what follows. If there is no retry, it may append the explanation to the result's reason.
-    pub fn decide(&mut self, spec: &JobSpec, result: &mut JobResult, scene: &AttemptContext<'_>) -> Next {
+    pub fn decide(
+        &mut self,
+        spec: &JobSpec,
+        result: &mut JobResult,
+        attempt_context: &AttemptContext<'_>,
+    ) -> Next {
         let replicas = spec.replicas.unwrap_or(1);
         match result.cause {
             None => Next::Done,
-            Some(cause) if cause.is_own() => self.after_own_failure(spec, result, scene),
-            Some(cause) if cause.is_sites() => {
-                self.note_taker(scene.taker, true);
+            Some(cause) if cause.is_own() => self.after_own_failure(spec, result, attempt_context),
+            Some(cause) if cause.is_site_fault() => {
+                self.note_taker(attempt_context.taker, true);
                 self.site_failures += 1;
                 let allowed = spec.site_retries.unwrap_or(SITE_RETRIES).saturating_mul(replicas);
-                if spec.at_most_once && (scene.started || result.status().is_some())
-                    || self.site_failures > allowed && !scene.others_run
+                if spec.at_most_once && (attempt_context.started || result.status().is_some())
+                    || self.site_failures > allowed && !attempt_context.others_run
                 {
                     return Next::Done;
                 }
                 // A missing program stays missing, so a long pause is useless. A file server may come back.
                 let first =
                     if cause == Cause::Start { 0.05 } else { spec.retry_delay_seconds.unwrap_or(1.0) };
-                Next::Again(if scene.untried {
+                Next::Again(if attempt_context.untried {
                     Duration::ZERO
                 } else {
                     pause(spec, first, self.site_failures)
@@ -93,7 +98,7 @@ impl RetryState {
                 let allowed = spec.lost_retries.unwrap_or(LOST_RETRIES).saturating_mul(replicas);
                 self.losses += 1;
                 self.last_chance = self.losses >= allowed;
-                if self.losses <= allowed || scene.others_run {
+                if self.losses <= allowed || attempt_context.others_run {
                     return Next::Again(Duration::ZERO);
                 } else if self.losses > 1 {
                     add(
@@ -106,7 +111,7 @@ impl RetryState {
                 }
                 Next::Done
             }
-            Some(_) if spec.at_most_once && scene.started => {
+            Some(_) if spec.at_most_once && attempt_context.started => {
                 add(result, "it had started, and it runs at most once");
                 Next::Done
             }
@@ -114,7 +119,12 @@ impl RetryState {
         }
     }
 
-    fn after_own_failure(&mut self, spec: &JobSpec, result: &JobResult, scene: &AttemptContext<'_>) -> Next {
+    fn after_own_failure(
+        &mut self,
+        spec: &JobSpec,
+        result: &JobResult,
+        attempt_context: &AttemptContext<'_>,
+    ) -> Next {
         let rule = result.exception.as_deref().and_then(|name| spec.rule(name));
         let allowed = match rule.map(|rule| rule.action) {
             Some(Action::Fail) => return Next::Done,
@@ -131,9 +141,9 @@ impl RetryState {
             }
             _ => 0,
         };
-        self.note_taker(scene.taker, false);
+        self.note_taker(attempt_context.taker, false);
         self.fallen += 1;
-        if scene.others_run || scene.untried && self.fallen < spec.replicas.unwrap_or(1) {
+        if attempt_context.others_run || attempt_context.untried && self.fallen < spec.replicas.unwrap_or(1) {
             return Next::Again(Duration::ZERO);
         }
         (self.failures, self.fallen) = (self.failures + 1, 0);
@@ -144,12 +154,12 @@ impl RetryState {
         let growth = spec.retry_growth.unwrap_or(2.0);
         match (result.cause, spec.time_seconds, spec.limits.get(&space_model::spec::Limit::Memory)) {
             (Some(Cause::Time), Some(seconds), _) => {
-                let longer =
-                    Some(units::seconds(seconds * growth)).filter(|time| time.as_secs_f64() < scene.most);
+                let longer = Some(units::seconds(seconds * growth))
+                    .filter(|time| time.as_secs_f64() < attempt_context.most);
                 self.time_seconds = Some(longer.map_or(seconds, |time| time.as_secs_f64()));
             }
             (Some(Cause::Memory), _, Some(&bytes)) => {
-                self.memory = Some((bytes as f64 * growth).min(scene.most) as u64)
+                self.memory = Some((bytes as f64 * growth).min(attempt_context.most) as u64)
                     .filter(|more| *more > bytes)
                     .or(self.memory);
             }
@@ -227,11 +237,11 @@ mod tests {
             (JobSpec::program("x").memory(100).time(units::seconds(10.0)).retries(9), RetryState::default());
         let limits = [Cause::Memory, Cause::Time, Cause::Exit, Cause::Memory, Cause::Time, Cause::Memory]
             .map(|cause| {
-                let scene = AttemptContext {
+                let attempt_context = AttemptContext {
                     most: if cause == Cause::Time { 30.0 } else { 300.0 },
                     ..AttemptContext::default()
                 };
-                course.decide(&spec, &mut JobResult::failure(cause, ""), &scene);
+                course.decide(&spec, &mut JobResult::failure(cause, ""), &attempt_context);
                 course.apply(&mut spec);
                 (spec.memory.unwrap(), spec.time_seconds.unwrap() as u64)
             });

@@ -55,7 +55,7 @@ impl Jobs {
             self.split_off_touched(&mut ranks)
         };
         for rank in singly {
-            let mut live = self.lift(tx, rank, None)?;
+            let mut live = self.take_record(tx, rank, None)?;
             let mut run = (!live.runs.is_empty()).then(|| live.runs.remove(0));
             run.iter().for_each(|run| self.revoke(space, Token { rank, secret: run.secret }));
             let result = JobResult::failure(Cause::Cancelled, &reason);
@@ -99,7 +99,7 @@ impl Jobs {
     }
 
     /// Recomputes the Status of unfinished jobs from whether they are held or blocked.
-    pub(in crate::jobs) fn restate(
+    pub(in crate::jobs) fn refresh_status(
         &mut self,
         tx: &mut Tx<'_>,
         space: &mut Space,
@@ -107,7 +107,7 @@ impl Jobs {
         mut ranks: Ranks,
     ) -> Result<()> {
         for rank in self.split_off_touched(&mut ranks) {
-            let live = self.lift(tx, rank, None)?;
+            let live = self.take_record(tx, rank, None)?;
             self.place(tx, space, rank, live)?;
         }
         let waiting = (&ranks & &self.sets.held) | (&ranks & &self.sets.blocked);
@@ -123,7 +123,7 @@ impl Jobs {
         ranks: &Ranks,
         status: Status,
     ) -> Result<()> {
-        self.end_hiding(space, ranks);
+        self.end_done_leases(space, ranks);
         self.sets.clear(ranks);
         self.announce(space, batch, ranks.clone(), status)
     }
@@ -158,14 +158,14 @@ impl Jobs {
         if count > 0 {
             self.sets.held ^= &ranks;
             self.store_held(tx, self.batch(batch)?)?;
-            self.restate(tx, space, batch, ranks)?;
+            self.refresh_status(tx, space, batch, ranks)?;
         }
         Ok(count)
     }
 
     /// Runs after a restore. Drops expired attempts so that no old token can be revived, and holds at-most-once
     /// jobs, since they may have run after the backup.
-    pub fn distrust_the_past(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
+    pub fn recover_after_restore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         for (rank, live) in self.live.iter_mut().filter(|(_, live)| !live.lapsed.is_empty()) {
             live.lapsed.clear();
             tx.put(live.key(*rank), live)?;

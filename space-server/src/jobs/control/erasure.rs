@@ -58,12 +58,12 @@ impl Jobs {
         tx.put(Batch::key(batch.id), &batch.header)
     }
 
-    pub(in crate::jobs) fn is_tidy(&self) -> bool {
+    pub(in crate::jobs) fn is_cleanup_done(&self) -> bool {
         self.erasures.is_empty() && self.untidy.is_empty()
     }
 
     /// Deletes a limited number of records. It sees only committed data, so it must run first in its round.
-    pub(in crate::jobs) fn tidy(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+    pub(in crate::jobs) fn clean_up(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let mut room = SLICE;
         while room > 0
             && let Some((id, mut erasure)) = self.erasures.pop_first()
@@ -82,7 +82,7 @@ impl Jobs {
                 self.erasures.insert(id, erasure);
             }
         }
-        self.untidy.pop_first().map_or(Ok(()), |id| self.tidy_jobs(tx, id))
+        self.untidy.pop_first().map_or(Ok(()), |id| self.clean_up_jobs(tx, id))
     }
 
     /// Deletes records from a key range. Returns the amount of work done, and what is left of the range.
@@ -112,7 +112,7 @@ impl Jobs {
     }
 
     /// Deletes some records of purged jobs in a batch that was purged only in part.
-    fn tidy_jobs(&mut self, tx: &mut Tx<'_>, id: u64) -> Result<()> {
+    fn clean_up_jobs(&mut self, tx: &mut Tx<'_>, id: u64) -> Result<()> {
         let purged = &mut self.batch_mut(id)?.purged;
         let (first, last) = purged.untidy.min().zip(purged.untidy.max()).unwrap_or_default();
         let records = tx

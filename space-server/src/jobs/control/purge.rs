@@ -83,7 +83,7 @@ impl Jobs {
         let batch = self.batch(id)?;
         let (ranks, owner) = (run(selection.ranks.clone()) - &batch.purged.ranks, batch.header.owner.clone());
         let batch_goes = ranks.len() + batch.purged.ranks.len() == batch.count();
-        self.end_hiding(space, &ranks);
+        self.end_done_leases(space, &ranks);
         self.sets.remove(&ranks, &owner);
         space.all_departed(&ranks);
         if batch_goes {

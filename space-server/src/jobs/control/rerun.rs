@@ -18,7 +18,7 @@ impl Jobs {
     fn to_change(&self, batch: &Batch, ranks: &Ranks, changes: &JobSpec) -> Result<Ranks> {
         let own = ranks - self.sets.ended(Outcome::Skipped);
         let own = if own.is_empty() { ranks } else { &own };
-        let next_step = |rank: &Rank| within(own, batch.kin(*rank).end() + 1..=Rank::MAX).next();
+        let next_step = |rank: &Rank| within(own, batch.similar_jobs(*rank).end() + 1..=Rank::MAX).next();
         let firsts: Vec<Rank> = std::iter::successors(own.min(), next_step).collect();
         if let Some(listing) = firsts.iter().find(|rank| batch.awaits_listing(**rank)) {
             let step = batch.step_name(*listing).unwrap_or_default();
@@ -32,11 +32,11 @@ impl Jobs {
             let [one, other] = [one, other].map(|rank| batch.step_name(rank).unwrap_or_default());
             refuse!(Invalid, "the steps {one} and {other} would both get this command; name one with --step");
         }
-        Ok(firsts.into_iter().fold(Ranks::new(), |all, rank| all | run(batch.kin(rank))) & ranks)
+        Ok(firsts.into_iter().fold(Ranks::new(), |all, rank| all | run(batch.similar_jobs(rank))) & ranks)
     }
 
     fn admit_changes(&mut self, tx: &Tx<'_>, first: Rank, changes: &JobSpec) -> Result<()> {
-        if changes.most_placeholders() * self.batch_of(first)?.longest_value > limits::FILLED_BYTES {
+        if changes.max_placeholders() * self.batch_of(first)?.longest_value > limits::FILLED_BYTES {
             refuse!(
                 TooLarge,
                 "with this batch's values in their braces, the changes could pass the limit of {} bytes",
@@ -85,11 +85,11 @@ impl Jobs {
 
         let batch = self.batch_mut(id)?;
         batch.header.max_fails = rerun.max_fails.map(|most| most.max(1)).or(batch.header.max_fails);
-        let status = if batch.has_gates() { Status::Waiting } else { Status::New };
+        let status = if batch.has_dependencies() { Status::Waiting } else { Status::New };
         self.store_reopening(tx, id, &ranks - &changed, None, rerun.fresh)?;
         self.store_reopening(tx, id, changed, rerun.changes, rerun.fresh)?;
         self.unfinish(space, id, &ranks, status)?;
-        self.restrain_reopened(id, &ranks);
+        self.block_reopened(id, &ranks);
         let mut count = ranks.len();
         for (batch, revived) in self.revive_dependants(tx, space)? {
             count += revived.len();

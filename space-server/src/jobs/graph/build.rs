@@ -6,11 +6,11 @@ use crate::jobs::batch::{Batch, RuntimeStats};
 use crate::jobs::{Jobs, run};
 use crate::store::Tx;
 use space_model::job::Status;
-use space_model::workflow::{Node, Outline, When};
+use space_model::workflow::{Node, StepGraph, When};
 use std::collections::HashSet;
 
 impl Graph {
-    fn new(batch: &Batch, nodes: Vec<Node>, outline: &Outline, is_workflow: bool) -> Self {
+    fn new(batch: &Batch, nodes: Vec<Node>, outline: &StepGraph, is_workflow: bool) -> Self {
         let (mut graph, mut first) = (Self { is_workflow, ..Self::default() }, batch.rank(1));
         graph.order = outline.order.iter().map(|step| *step as u32).collect();
         for (number, node) in (0..).zip(nodes) {
@@ -33,7 +33,7 @@ impl Graph {
     }
 
     /// Lists the dependencies between its steps as (child, parent, condition).
-    fn dependencies(&self, outline: &Outline) -> Vec<(u32, u32, Condition)> {
+    fn dependencies(&self, outline: &StepGraph) -> Vec<(u32, u32, Condition)> {
         let mut dependencies = Vec::new();
         for ((child, Step { node, .. }), parents) in (0..).zip(&self.steps).zip(&outline.parents) {
             let mut parents = parents.iter().map(|parent| *parent as u32);
@@ -56,7 +56,7 @@ impl Graph {
 }
 
 impl Jobs {
-    pub(super) fn dependency(&mut self, child: VertexId, from: VertexId, condition: Condition) {
+    pub(super) fn add_dependency(&mut self, child: VertexId, from: VertexId, condition: Condition) {
         let state = self.state(&condition, from);
         let is_each = matches!(condition, Condition::Each(_));
         let Some(vertex) = self.vertex_mut(child) else { return };
@@ -85,7 +85,7 @@ impl Jobs {
             nodes.push(Node::default());
             nodes[0].jobs = batch.count();
         }
-        let outline = Outline::new(&nodes.iter().collect::<Vec<_>>()).map_err(damaged)?;
+        let outline = StepGraph::new(&nodes.iter().collect::<Vec<_>>()).map_err(damaged)?;
         let mut graph = Graph::new(batch, nodes, &outline, is_workflow);
         graph.load_feeds(tx, batch)?;
         let (dependencies, step) = (graph.dependencies(&outline), |number| (id, GraphPosition::Step(number)));
@@ -110,16 +110,16 @@ impl Jobs {
         self.batch_mut(id)?.graph = Some(Box::new(graph));
         self.link(id)?;
         for number in order.iter().filter(|_| waits) {
-            self.dependency(step(*number), (id, GraphPosition::Start), Condition::Whole(When::Success));
+            self.add_dependency(step(*number), (id, GraphPosition::Start), Condition::Whole(When::Success));
         }
         dependencies
             .into_iter()
-            .for_each(|(child, parent, condition)| self.dependency(step(child), step(parent), condition));
+            .for_each(|(child, parent, condition)| self.add_dependency(step(child), step(parent), condition));
         // The second pass runs in reverse, because losing a first-of race propagates from children to parents.
         order.iter().chain(order.iter().rev()).for_each(|number| _ = self.recount(step(*number)));
         for vertex in order.into_iter().map(step) {
             let jobs = self.vertex(vertex).map(|vertex| run(vertex.jobs.clone())).unwrap_or_default();
-            let blocked = self.restrain(vertex, &jobs) & &self.sets.blocked;
+            let blocked = self.update_blocked(vertex, &jobs) & &self.sets.blocked;
             self.sets.place_all(&blocked, Status::Waiting);
         }
         self.rank_steps(id);

@@ -30,8 +30,8 @@ impl Jobs {
     fn blocker(&self, mut id: VertexId, rank: Rank, state: State) -> Option<Blocker<'_>> {
         let (step, job) = (self.vertex(id)?, Ranks::from([rank]));
         let by_job = self.followed(id).find(|parent| {
-            let gate = self.gate_by_job(*parent, step, &job);
-            if state == State::Never { !gate.never.is_empty() } else { gate.open.is_empty() }
+            let readiness = self.readiness_by_job(*parent, step, &job);
+            if state == State::Never { !readiness.never.is_empty() } else { readiness.open.is_empty() }
         });
         let mut found = by_job.and_then(|(parent, when)| {
             let theirs =

@@ -17,7 +17,7 @@ use space_model::job::{Cause, JobResult, Outcome, Status};
 use space_model::limits;
 use space_model::spec::{Input, Source};
 use space_model::wire::StoredFile;
-use space_model::workflow::{Fan, Pick, Selection, join};
+use space_model::workflow::{Fan, OutputSelector, Selection, join};
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
@@ -110,7 +110,7 @@ impl Graph {
 
 impl Jobs {
     /// The next I/O task that must be done before a step's jobs can be handed out.
-    pub(super) fn lack(&self, id: VertexId) -> Option<IoTask> {
+    pub(super) fn pending_io_task(&self, id: VertexId) -> Option<IoTask> {
         let (batch, step, GraphPosition::Step(number)) = (self.batches.get(&id.0)?, self.step(id)?, id.1)
         else {
             return None;
@@ -146,17 +146,18 @@ impl Jobs {
         })
     }
 
-    pub fn has_chore(&self) -> bool {
-        !self.sets.unfed.is_empty() && !self.sets.unfed.is_disjoint(self.sets.with(Status::New))
+    pub fn has_io_task(&self) -> bool {
+        !self.sets.awaiting_inputs.is_empty()
+            && !self.sets.awaiting_inputs.is_disjoint(self.sets.with(Status::New))
     }
 
-    pub fn next_chore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<Option<IoTask>> {
+    pub fn next_io_task(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<Option<IoTask>> {
         self.follow_up(tx, space)?;
-        while let Some(rank) = (&self.sets.unfed & self.sets.with(Status::New)).min() {
+        while let Some(rank) = (&self.sets.awaiting_inputs & self.sets.with(Status::New)).min() {
             let batch = self.batch_of(rank)?;
             let number = batch.workflow().and_then(|graph| graph.step_number(rank));
             let id = (batch.id, GraphPosition::Step(number.ok_or_else(|| damaged("a job has no step"))?));
-            if let Some(io_task) = self.lack(id) {
+            if let Some(io_task) = self.pending_io_task(id) {
                 return Ok(Some(io_task));
             }
             self.review_whole(id);
@@ -225,14 +226,14 @@ impl Jobs {
                 graph.set_listed(number, jobs.clone());
                 graph.spans.entry(WHOLE).and_modify(|span| span.jobs = all);
                 let ranks = crate::jobs::run(jobs);
-                let blocked = self.restrain(id, &ranks) & &self.sets.blocked;
+                let blocked = self.update_blocked(id, &ranks) & &self.sets.blocked;
                 self.sets.place_all(&blocked, Status::Waiting);
-                self.introduce(space, batch, ranks)?;
+                self.announce_new_jobs(space, batch, ranks)?;
                 self.review_whole(id);
                 (Outcome::Succeeded, JobResult::exited(0))
             }
         };
-        let live = self.lift(tx, listing, None)?;
+        let live = self.take_record(tx, listing, None)?;
         self.finish(tx, space, listing, live, Ending { outcome, run: None, result })
     }
 
@@ -253,7 +254,7 @@ impl Jobs {
     }
 
     /// Adds the outputs of earlier steps to a job's inputs. The inner error is why it cannot run.
-    pub(in crate::jobs) fn add_inflow(
+    pub(in crate::jobs) fn add_step_inputs(
         &mut self,
         tx: &Tx<'_>,
         rank: Rank,
@@ -276,7 +277,7 @@ impl Jobs {
             }
             // A step that can stand for either a sweep or a single job uses the sweep's folder layout for both.
             let is_as_sweep = graph.steps.get(*source as usize).is_some_and(|source| source.node.sweeps);
-            let name = match Pick::new(&flow.path, bindings) {
+            let name = match OutputSelector::new(&flow.path, bindings) {
                 Ok(pick) if is_as_sweep && !node.sweeps => join(&[&name, "1", pick.base()]),
                 _ => name,
             };
@@ -301,7 +302,7 @@ impl Jobs {
         for (parent, name, flow) in of_one_job {
             let job = self.view(tx, parent)?.info;
             let (is_due, id) = (job.succeeded() && !flow.optional, job.id.clone());
-            let pick = match Pick::new(&flow.path, bindings) {
+            let pick = match OutputSelector::new(&flow.path, bindings) {
                 Ok(pick) => pick,
                 Err(error) => return Ok(Err(error.0)),
             };

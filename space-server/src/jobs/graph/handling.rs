@@ -37,7 +37,7 @@ impl Jobs {
             }
             for (child, dependency) in &step.children {
                 let Some(vertex) = graph.vertex(child.1) else { continue };
-                if vertex.tally.is_over && !vertex.tally.is_spoilt || made_up.contains(&child.1) {
+                if vertex.tally.is_over && !vertex.tally.has_non_success || made_up.contains(&child.1) {
                     match &vertex.dependencies[*dependency as usize].condition {
                         Condition::Whole(when) => open -= is_for(when),
                         Condition::FirstOf(_) => open.clear(),
@@ -67,11 +67,11 @@ impl Jobs {
         let has_stranded = |(number, step): (u32, &super::Step)| {
             let mut skipped = run(step.vertex.jobs.clone()) & self.sets.ended(Outcome::Skipped);
             for parent in self.followed((batch, GraphPosition::Step(number))) {
-                skipped -= self.gate_by_job(parent, &step.vertex, &skipped).never;
+                skipped -= self.readiness_by_job(parent, &step.vertex, &skipped).never;
             }
             step.vertex.never <= 1 && step.vertex.beaten == 0 && !skipped.is_empty()
         };
-        graph.start.tally.is_spoilt && (0..).zip(&graph.steps).any(has_stranded)
+        graph.start.tally.has_non_success && (0..).zip(&graph.steps).any(has_stranded)
     }
 
     /// The jobs that keep a workflow from succeeding. Skipped jobs count only if there is an unhandled failure, or
@@ -135,7 +135,7 @@ impl Jobs {
                 ranks.remove_range(jobs.clone());
             } else if count(self.sets.ended(Outcome::Skipped), jobs) > 0 {
                 let skipped = run(jobs.clone()) & self.sets.ended(Outcome::Skipped);
-                ranks -= self.gate((batch.id, GraphPosition::Step(number)), &skipped).never;
+                ranks -= self.readiness((batch.id, GraphPosition::Step(number)), &skipped).never;
             }
         }
         ranks

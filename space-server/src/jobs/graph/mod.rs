@@ -74,7 +74,7 @@ struct Dependency {
 struct Tally {
     is_over: bool,
     /// A job has ended without success.
-    is_spoilt: bool,
+    has_non_success: bool,
     /// All its jobs have ended, and one has failed.
     has_failed: bool,
     is_listed: bool,
@@ -205,7 +205,7 @@ impl Batch {
     }
 
     /// Whether its jobs may have to wait for others.
-    pub fn has_gates(&self) -> bool {
+    pub fn has_dependencies(&self) -> bool {
         self.graph.as_ref().is_some_and(|graph| !graph.steps.is_empty())
     }
 
@@ -223,7 +223,7 @@ impl Batch {
     }
 
     /// The jobs that are assumed to be like this one: those of its step, or else of its batch.
-    pub fn kin(&self, rank: Rank) -> RangeInclusive<Rank> {
+    pub fn similar_jobs(&self, rank: Rank) -> RangeInclusive<Rank> {
         match self.workflow() {
             Some(graph) => graph.step_at(rank).map_or(rank..=rank, |step| step.vertex.jobs.clone()),
             None => self.ranks(),
@@ -235,7 +235,7 @@ impl Batch {
         self.step_at(rank).map_or(&self.runtime_stats, |step| &step.runtime_stats)
     }
 
-    pub fn experience_mut(&mut self, rank: Rank) -> &mut RuntimeStats {
+    pub fn runtime_stats_mut(&mut self, rank: Rank) -> &mut RuntimeStats {
         let graph = self.graph.as_deref_mut().filter(|graph| graph.is_workflow);
         let step =
             graph.and_then(|graph| graph.step_number(rank).map(|number| &mut graph.steps[number as usize]));

@@ -71,7 +71,7 @@ impl Jobs {
             Condition::Listed if tally.is_listed || tally.is_over => tally.is_listed,
             Condition::Listed => return State::Pending,
             Condition::Whole(when) | Condition::FirstOf(when) => match when {
-                When::Success | When::Without(_) if tally.is_spoilt => false,
+                When::Success | When::Without(_) if tally.has_non_success => false,
                 _ if !tally.is_over => return State::Pending,
                 When::Failure => tally.has_failed,
                 When::Exception(name) => raised(name),
@@ -95,7 +95,7 @@ impl Jobs {
         };
         Tally {
             is_over,
-            is_spoilt: vertex.options().all(|dependency| dependency.state == State::Never),
+            has_non_success: vertex.options().all(|dependency| dependency.state == State::Never),
             has_failed: failed.is_some(),
             is_listed: true,
             is_decided: winner.is_some() || vertex.beaten > 0,
@@ -112,7 +112,7 @@ impl Jobs {
         let (ended, jobs) = (|outcome| count(self.sets.ended(outcome), &vertex.jobs) > 0, &vertex.jobs);
         let is_over = UNFINISHED.into_iter().all(|status| count(self.sets.with(status), jobs) == 0);
         let workflow = self.batches.get(&id.0).filter(|batch| batch.workflow().is_some());
-        let (is_over, is_spoilt, has_failed) = match workflow {
+        let (is_over, has_non_success, has_failed) = match workflow {
             // A vertex without jobs passes on the state of its own dependencies.
             _ if jobs.is_empty() => (vertex.never > 0 || vertex.pending == 0, vertex.never > 0, false),
             Some(batch) if id.1 == GraphPosition::Span(WHOLE.0, WHOLE.1) => {
@@ -129,8 +129,8 @@ impl Jobs {
             }
         };
         let is_listed = self.step(id).is_none_or(|step| step.is_listed);
-        let is_decided = vertex.beaten > 0 && (is_spoilt || !is_over);
-        Tally { is_over, is_spoilt, has_failed, is_listed, is_decided, stands_for: None }
+        let is_decided = vertex.beaten > 0 && (has_non_success || !is_over);
+        Tally { is_over, has_non_success, has_failed, is_listed, is_decided, stands_for: None }
     }
 
     /// The parents that a step follows job by job. Empty until the step has fanned out.
@@ -151,7 +151,7 @@ impl Jobs {
     }
 
     /// The readiness of some jobs, judged only by the jobs at the same positions in one parent.
-    pub(super) fn gate_by_job(
+    pub(super) fn readiness_by_job(
         &self,
         (parent, when): (VertexId, &When),
         child: &Vertex,
@@ -173,7 +173,7 @@ impl Jobs {
     }
 
     /// The readiness of some jobs of a step, judged by all its dependencies.
-    pub(super) fn gate(&self, id: VertexId, jobs: &Ranks) -> Readiness {
+    pub(super) fn readiness(&self, id: VertexId, jobs: &Ranks) -> Readiness {
         let (Some(vertex), Some(batch)) = (self.vertex(id), self.batches.get(&id.0)) else {
             return Readiness::default();
         };
@@ -181,13 +181,13 @@ impl Jobs {
             return Readiness { open: Ranks::new(), never: jobs.clone() };
         }
         let never = jobs & &batch.header.barred;
-        let mut gate =
+        let mut readiness =
             Readiness { open: if vertex.pending == 0 { jobs - &never } else { Ranks::new() }, never };
         for parent in self.followed(id) {
-            let Readiness { open, never } = self.gate_by_job(parent, vertex, jobs);
-            gate.open &= open;
-            gate.never |= never;
+            let Readiness { open, never } = self.readiness_by_job(parent, vertex, jobs);
+            readiness.open &= open;
+            readiness.never |= never;
         }
-        gate
+        readiness
     }
 }

@@ -19,13 +19,13 @@ pub struct Reviews {
     /// Vertices whose tally may have changed, each with the jobs whose readiness may have changed.
     due: BTreeMap<VertexId, Ranks>,
     /// Steps with jobs that are to be skipped.
-    doomed: BTreeSet<VertexId>,
+    to_skip: BTreeSet<VertexId>,
     skips_left: usize,
 }
 
 impl Reviews {
     pub fn is_idle(&self) -> bool {
-        self.due.is_empty() && self.doomed.is_empty()
+        self.due.is_empty() && self.to_skip.is_empty()
     }
 
     pub fn begin_round(&mut self) {
@@ -77,23 +77,24 @@ impl Jobs {
     }
 
     /// Updates which of these jobs are blocked or lack their inputs. Returns the jobs for which that has changed.
-    pub(super) fn restrain(&mut self, id: VertexId, jobs: &Ranks) -> Ranks {
+    pub(super) fn update_blocked(&mut self, id: VertexId, jobs: &Ranks) -> Ranks {
         let jobs = self.unfinished(jobs);
         if jobs.is_empty() {
             return jobs;
         }
-        let Readiness { open, never } = self.gate(id, &jobs);
-        self.reviews.doomed.extend((!never.is_empty()).then_some(id));
+        let Readiness { open, never } = self.readiness(id, &jobs);
+        self.reviews.to_skip.extend((!never.is_empty()).then_some(id));
         let blocked = (&jobs - &open) ^ (&jobs & &self.sets.blocked);
-        let unfed = if !open.is_empty() && self.lack(id).is_some() { open } else { Ranks::new() };
-        let unfed = unfed ^ (&jobs & &self.sets.unfed);
+        let awaiting_inputs =
+            if !open.is_empty() && self.pending_io_task(id).is_some() { open } else { Ranks::new() };
+        let awaiting_inputs = awaiting_inputs ^ (&jobs & &self.sets.awaiting_inputs);
         self.sets.blocked ^= &blocked;
-        self.sets.unfed ^= &unfed;
-        blocked | unfed
+        self.sets.awaiting_inputs ^= &awaiting_inputs;
+        blocked | awaiting_inputs
     }
 
     fn skip(&mut self, tx: &mut Tx<'_>, space: &mut Space, id: VertexId, jobs: &Ranks) -> Result<()> {
-        let never = self.gate(id, &(jobs & &self.sets.blocked)).never;
+        let never = self.readiness(id, &(jobs & &self.sets.blocked)).never;
         let groups =
             if never.len() <= FEW { never.iter().map(|rank| [rank].into()).collect() } else { vec![never] };
         for ranks in groups {
@@ -107,14 +108,14 @@ impl Jobs {
         if self.recount(id) {
             self.forget_gathered(tx, id);
         }
-        let was_doomed = self.reviews.doomed.contains(&id);
-        let changed = self.restrain(id, jobs);
+        let was_doomed = self.reviews.to_skip.contains(&id);
+        let changed = self.update_blocked(id, jobs);
         // Skipping now avoids a review of the whole step for each job that follows another.
-        if !was_doomed && self.reviews.skips_left > 0 && self.reviews.doomed.remove(&id) {
+        if !was_doomed && self.reviews.skips_left > 0 && self.reviews.to_skip.remove(&id) {
             self.reviews.skips_left -= 1;
             self.skip(tx, space, id, jobs)?;
         }
-        self.restate(tx, space, id.0, self.unfinished(&changed))
+        self.refresh_status(tx, space, id.0, self.unfinished(&changed))
     }
 
     /// Makes jobs NEW whose last parent has finished, and skips those that can no longer run.
@@ -123,7 +124,7 @@ impl Jobs {
             if let Some((id, jobs)) = self.reviews.due.pop_first() {
                 self.review(tx, space, id, &jobs)?;
             } else if self.reviews.skips_left > 0
-                && let Some(id) = self.reviews.doomed.pop_first()
+                && let Some(id) = self.reviews.to_skip.pop_first()
             {
                 self.review_whole(id);
             } else {
@@ -142,7 +143,7 @@ impl Jobs {
             (std::mem::take(&mut self.reviews.skips_left), BTreeMap::<u64, Ranks>::new());
         while let Some((id, jobs)) = self.reviews.due.pop_first() {
             let skipped = &jobs & self.sets.ended(Outcome::Skipped);
-            let ranks = &skipped - self.gate(id, &skipped).never;
+            let ranks = &skipped - self.readiness(id, &skipped).never;
             // A workflow that was purged in part is not revived, since the outcomes of its purged jobs are unknown.
             let is_whole = self
                 .batch(id.0)
@@ -160,7 +161,7 @@ impl Jobs {
     }
 
     /// Blocks reopened jobs, and queues the review that unblocks those that need not wait.
-    pub(in crate::jobs) fn restrain_reopened(&mut self, batch: u64, ranks: &Ranks) {
+    pub(in crate::jobs) fn block_reopened(&mut self, batch: u64, ranks: &Ranks) {
         let Some((range, graph)) =
             ranks.min().zip(ranks.max()).map(|(first, last)| first..=last).zip(self.graph(batch))
         else {

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 /// The seconds assumed for a step whose run time is unknown.
 const UNKNOWN: f64 = 1.0;
 /// Urgencies are recomputed once one run time has been learned for every this many steps, which bounds the cost.
-const STEPS_FOR_NEWS: usize = 16;
+const STEPS_PER_NEW_RUN_TIME: usize = 16;
 
 impl Graph {
     /// The job ranges of the steps that may have jobs in a queue, the most urgent first.
@@ -20,7 +20,7 @@ impl Graph {
         numbers.map(|(_, number)| self.steps[*number as usize].vertex.jobs.clone())
     }
 
-    fn path_behind(&self, step: &Step) -> u64 {
+    fn path_after(&self, step: &Step) -> u64 {
         let is_forward = |((_, place), dependency): &&(VertexId, u32)| {
             self.vertex(*place).is_some_and(|child| {
                 !matches!(child.dependencies[*dependency as usize].condition, Condition::Unbeaten)
@@ -54,10 +54,10 @@ impl Batch {
     }
 
     /// The seconds on the longest path from a job's end to the workflow's end.
-    pub fn seconds_behind(&self, rank: Rank) -> f64 {
+    pub fn seconds_after(&self, rank: Rank) -> f64 {
         self.workflow()
             .zip(self.step_at(rank))
-            .map_or(0.0, |(graph, step)| graph.path_behind(step) as f64 / 1e6)
+            .map_or(0.0, |(graph, step)| graph.path_after(step) as f64 / 1e6)
     }
 }
 
@@ -92,7 +92,7 @@ impl Jobs {
         let Some(graph) = self.graph_mut(batch) else { return };
         for position in (0..graph.order.len()).rev() {
             let number = graph.order[position] as usize;
-            graph.steps[number].urgency = own[number].saturating_add(graph.path_behind(&graph.steps[number]));
+            graph.steps[number].urgency = own[number].saturating_add(graph.path_after(&graph.steps[number]));
         }
         for steps in graph.ready.values_mut() {
             *steps = steps
@@ -108,8 +108,8 @@ impl Jobs {
         let Some(graph) = self.graph_mut(batch) else { return };
         // Only a step's first runs count, since they change its estimate most.
         graph.news +=
-            usize::from(graph.step_at(rank).is_some_and(|step| step.runtime_stats.run_times.is_young()));
-        if graph.news > 0 && graph.news * STEPS_FOR_NEWS >= graph.steps.len() {
+            usize::from(graph.step_at(rank).is_some_and(|step| step.runtime_stats.run_times.has_few_runs()));
+        if graph.news > 0 && graph.news * STEPS_PER_NEW_RUN_TIME >= graph.steps.len() {
             self.rank_steps(batch);
         }
     }

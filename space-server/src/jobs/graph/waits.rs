@@ -109,7 +109,7 @@ impl Jobs {
             parent.graph.get_or_insert_default().spans.entry(wait.span).or_insert_with(|| Vertex::new(jobs));
             self.recount(wait.parent());
             let condition = if wait.is_each { Condition::Each } else { Condition::Whole };
-            self.dependency((id, GraphPosition::Start), wait.parent(), condition(wait.edge.when));
+            self.add_dependency((id, GraphPosition::Start), wait.parent(), condition(wait.edge.when));
         }
         self.recount((id, GraphPosition::Start));
         Ok(())
@@ -155,7 +155,9 @@ impl Jobs {
     fn held_back(&self, batch: &Batch, wait: &Wait) -> Ranks {
         let (all, when) = (run(batch.ranks()), &wait.edge.when);
         match self.vertex((batch.id, GraphPosition::Step(0))) {
-            Some(step) if wait.is_each => &all - self.gate_by_job((wait.parent(), when), step, &all).open,
+            Some(step) if wait.is_each => {
+                &all - self.readiness_by_job((wait.parent(), when), step, &all).open
+            }
             _ if self.state(&Condition::Whole(when.clone()), wait.parent()) == State::Open => Ranks::new(),
             _ => all,
         }

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::jobs::records::{Finished, Note, result_key};
 use crate::jobs::takers::Taker;
 use crate::jobs::{Jobs, Selection};
-use crate::space::{Budget, Change, Event, Interest, Log, Rank, Space};
+use crate::space::{Budget, Change, Event, EventKinds, Log, Rank, Space};
 use crate::store::{Tx, decode, encode};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -156,7 +156,7 @@ impl Jobs {
 
     pub fn list_events(&self, tx: &Tx<'_>, log: &Log, caller: &Caller, wanted: &Wanted) -> Result<History> {
         log.check_id(wanted.after)?;
-        let least = if wanted.notable { Interest::Remarks } else { Interest::Others };
+        let least = if wanted.notable { EventKinds::Remarks } else { EventKinds::Others };
         let mut records = log.history(wanted.after, wanted.since).filter(|extent| extent.interest >= least);
         let (mut events, mut cursor, mut budget) = (Vec::new(), log.last_id(), Budget::slices(8));
         let mut has_given_up = false;

@@ -9,7 +9,7 @@ use crate::jobs::pages::{StoredPage, page_key};
 use crate::store::{Key, Table, Tx};
 use space_model::limits;
 use space_model::spec::{Goal, Needs};
-use space_model::workflow::{Node, Outline};
+use space_model::workflow::{Node, StepGraph};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,9 +73,9 @@ impl Draft {
         let changes: usize = pages.iter().map(|page| page.info.runs.len().saturating_sub(1)).sum();
         admit_needs(self.needs.len() + new_needs.len(), self.runs.len() + changes)?;
         let steps: Vec<&Node> = self.steps.iter().chain(pages.iter().flat_map(|page| &page.steps)).collect();
-        Outline::check_size(&steps)?;
+        StepGraph::check_size(&steps)?;
         if last && !steps.is_empty() {
-            Outline::new(&steps)?.check(&steps)?;
+            StepGraph::new(&steps)?.check(&steps)?;
             if steps.iter().try_fold(0u64, |sum, step| sum.checked_add(step.jobs)) != Some(count) {
                 refuse!(Invalid, "the steps do not have the {count} jobs that the pages have");
             }

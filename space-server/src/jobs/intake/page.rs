@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
 use space_model::limits;
-use space_model::spec::{Goal, JobSpec, Needs, Packer, Page};
+use space_model::spec::{Goal, JobSpec, Needs, Page, PagePacker};
 use space_model::workflow::Node;
 use std::sync::Arc;
 
@@ -60,7 +60,7 @@ impl PreparedPage {
             }
         }
         let (values, values_needed) = (page.values.len() as u64, page.values_needed());
-        let (longest_value, placeholders) = (page.longest_value(), page.most_placeholders());
+        let (longest_value, placeholders) = (page.longest_value(), page.max_placeholders());
         let names = written.iter().map(|written| written.id.clone()).collect();
         let steps = page.steps.clone();
         let bytes = encode(&StoredPage { page, written })?;
@@ -84,7 +84,7 @@ impl PreparedPage {
     }
 
     pub fn pack(
-        mut packer: Packer,
+        mut packer: PagePacker,
         jobs: impl IntoIterator<Item = JobSpec>,
         steps: Vec<Node>,
     ) -> Result<Vec<Self>> {

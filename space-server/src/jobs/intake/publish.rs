@@ -44,7 +44,7 @@ impl Jobs {
             .log(space)?;
         let steps = self.show(draft);
         self.build_graph(tx, id, steps)?;
-        self.introduce(space, id, ranks)?;
+        self.announce_new_jobs(space, id, ranks)?;
         self.count_finished(tx, id, 0)?;
         self.plan(id, tx.now);
         Ok(first)
@@ -67,7 +67,12 @@ impl Jobs {
     }
 
     /// Queues newly created jobs, and announces them to waiters and the log.
-    pub(in crate::jobs) fn introduce(&mut self, space: &mut Space, id: u64, ranks: Ranks) -> Result<()> {
+    pub(in crate::jobs) fn announce_new_jobs(
+        &mut self,
+        space: &mut Space,
+        id: u64,
+        ranks: Ranks,
+    ) -> Result<()> {
         let blocked = &ranks & &self.sets.blocked;
         let new = &ranks - &blocked;
         self.enqueue(id, &new);

@@ -75,7 +75,7 @@ impl Jobs {
         Some(match taker.backlog.waiting.get(&token) {
             Some(waiting) => {
                 let waited = now.monotonic.saturating_sub(waiting.since).as_secs_f64();
-                taker.told_wait(1, now).unwrap_or(waited) + mean
+                taker.forecast_wait(1, now).unwrap_or(waited) + mean
             }
             None => {
                 let elapsed = run.elapsed(now);
@@ -115,7 +115,8 @@ impl Jobs {
         let cores = needs.cores(offer).max(1);
         // If a queue gives no forecast, assume a wait as long as the batch has waited already.
         let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
-        let (wait, all) = (taker.told_wait(cores, now).unwrap_or(age), queue.cpus.max(offer.resources.cpus));
+        let (wait, all) =
+            (taker.forecast_wait(cores, now).unwrap_or(age), queue.cpus.max(offer.resources.cpus));
         if needs.is_for_pilots(offer) {
             let pilots = self.takers.all.values().filter_map(|pilot| pilot.offer.as_ref());
             let pilots = pilots.filter(|pilot| pilot.site.as_ref() == Some(&taker.name));
@@ -162,7 +163,7 @@ impl Jobs {
                 .estimate(taker, batch.runtime_stats(first), queue.needs.time)
                 .filter(|estimate| estimate.basis < Basis::Limit);
             seconds = known.map_or(usual, |estimate| estimate.mean.max(SHORTEST));
-            let behind = batch.kin(first).end() + 1;
+            let behind = batch.similar_jobs(first).end() + 1;
             work += seconds * ranks.range_cardinality(first..end.min(behind)) as f64;
             next = within(ranks, behind..=Rank::MAX).next();
         }
@@ -278,7 +279,7 @@ impl Jobs {
     }
 
     /// A forecast that uses only the takers that the batch's plan allows.
-    fn planned_outlook(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<Forecast<'_>> {
+    fn planned_forecast(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<Forecast<'_>> {
         let batch = self.find_batch(ranks.min()?)?;
         self.forecast(
             (queue, ranks),
@@ -288,7 +289,7 @@ impl Jobs {
     }
 
     pub(in crate::jobs) fn expected_start(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<f64> {
-        let forecast = self.planned_outlook(queue, ranks, now)?;
+        let forecast = self.planned_forecast(queue, ranks, now)?;
         Capacity(&forecast.slots).start(self.load_before(&forecast, queue, ranks.min()?, now))
     }
 
@@ -313,7 +314,7 @@ impl Jobs {
     pub fn expected_finish(&self, selection: &Selection, now: Now) -> Option<(f64, f64)> {
         let count = |set: &Ranks| set.range_cardinality(selection.ranks.clone());
         if self.last_unfinished(selection).is_none()
-            || count(&self.sets.held) + count(&self.sets.blocked) + count(&self.sets.unfed) > 0
+            || count(&self.sets.held) + count(&self.sets.blocked) + count(&self.sets.awaiting_inputs) > 0
         {
             return None;
         }
@@ -321,7 +322,7 @@ impl Jobs {
             (count(self.sets.with(Status::Submitted)) > 0).then(|| self.last_end(selection, now)).flatten();
         let mut finish = running.map(|(end, estimate)| (end, estimate.spread));
         for (queue, ranks) in self.waiting_groups(selection, now).into_iter().take(GROUPS) {
-            let forecast = self.planned_outlook(queue, &ranks, now)?;
+            let forecast = self.planned_forecast(queue, &ranks, now)?;
             let (capacity, load) =
                 (Capacity(&forecast.slots), self.load_through(&forecast, (queue, &ranks), now));
             let seconds = capacity.finish(load)?;

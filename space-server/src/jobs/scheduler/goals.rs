@@ -84,7 +84,7 @@ impl Target {
 pub struct GoalState {
     due: Duration,
     /// For each set of requirements in the plan, the highest tariff allowed. Other sets get the lowest of these tariffs.
-    dearest: Vec<(Arc<Needs>, f64)>,
+    max_tariff: Vec<(Arc<Needs>, f64)>,
     headroom: f64,
     /// What its running attempts have cost beyond the amounts set aside for them.
     overrun: f64,
@@ -147,9 +147,9 @@ impl Jobs {
     }
 
     pub(in crate::jobs) fn is_planned(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> bool {
-        let Some(GoalState { dearest, .. }) = batch.goal_state.as_deref() else { return true };
-        let own = dearest.iter().find(|(planned, _)| **planned == *needs).map(|(_, tariff)| *tariff);
-        let lowest = || dearest.iter().map(|(_, tariff)| *tariff).reduce(f64::min);
+        let Some(GoalState { max_tariff, .. }) = batch.goal_state.as_deref() else { return true };
+        let own = max_tariff.iter().find(|(planned, _)| **planned == *needs).map(|(_, tariff)| *tariff);
+        let lowest = || max_tariff.iter().map(|(_, tariff)| *tariff).reduce(f64::min);
         self.tariff(taker, batch, now) <= own.or_else(lowest).unwrap_or(0.0)
     }
 
@@ -166,7 +166,7 @@ impl Jobs {
     }
 
     /// How much of the budget to set aside if a job starts on a taker, or why the goal forbids that.
-    pub(in crate::jobs) fn afford(
+    pub(in crate::jobs) fn check_goal(
         &self,
         taker: &Taker,
         batch: &Batch,
@@ -192,7 +192,7 @@ impl Jobs {
     }
 
     /// Gives a job the retries and replicas that its deadline needs at a site, unless it states its own.
-    pub(in crate::jobs) fn insure(
+    pub(in crate::jobs) fn add_redundancy(
         &self,
         spec: &mut JobSpec,
         rank: Rank,
@@ -259,11 +259,11 @@ impl Jobs {
         let Some(batch) = self.batches.get(&id) else { return };
         batch.goal_state.as_ref().map(|goal_state| self.plans_due.remove(&(goal_state.due, id)));
         let target = batch.header.target.as_ref().filter(|_| batch.unfinished > 0);
-        let goal_state = target.map(|target| Box::new(self.steer(batch, target, now)));
-        let earlier = batch.goal_state.as_deref().map(|earlier| (&earlier.dearest, earlier.overrun));
+        let goal_state = target.map(|target| Box::new(self.compute_goal_state(batch, target, now)));
+        let earlier = batch.goal_state.as_deref().map(|earlier| (&earlier.max_tariff, earlier.overrun));
         let has_changed = goal_state
             .as_ref()
-            .is_some_and(|goal_state| earlier != Some((&goal_state.dearest, goal_state.overrun)));
+            .is_some_and(|goal_state| earlier != Some((&goal_state.max_tariff, goal_state.overrun)));
         self.plans_due.extend(goal_state.as_ref().map(|goal_state| (goal_state.due, id)));
         if let Some(batch) = self.batches.get_mut(&id) {
             batch.goal_state = goal_state;
@@ -317,7 +317,7 @@ impl Jobs {
             load,
             jobs,
             estimate,
-            seconds_left: target.seconds_left(now) - batch.seconds_behind(first),
+            seconds_left: target.seconds_left(now) - batch.seconds_after(first),
             money_left: batch.money_left().unwrap_or(f64::INFINITY),
             reserve: RESERVE * span + if estimate.basis == Basis::Overall { longest } else { 0.0 },
             probability: target.probability(),
@@ -325,18 +325,18 @@ impl Jobs {
         Some((Plan::new(&aim, &mut slots)?, estimate.basis))
     }
 
-    fn steer(&self, batch: &Batch, target: &Target, now: Now) -> GoalState {
+    fn compute_goal_state(&self, batch: &Batch, target: &Target, now: Now) -> GoalState {
         let selection = Selection { batch: batch.id, ranks: batch.ranks() };
         let runs = || self.live.range(batch.ranks()).flat_map(|(_, live)| &live.runs);
         let longest = runs().filter(|run| run.started).map(|run| run.elapsed(now)).fold(0.0, f64::max);
-        let (earlier, mut dearest) = (batch.goal_state.as_deref(), Vec::new());
+        let (earlier, mut max_tariff) = (batch.goal_state.as_deref(), Vec::new());
         // Collect one plan for the running attempts and one for each group, and keep those based on more than a guess.
         let running = self.last_end(&selection, now);
         let mut plans =
             Vec::from_iter(running.map(|(seconds, estimate)| (Plan::taking(seconds), estimate.basis)));
         for (queue, ranks) in self.groups_to_plan(&selection, now) {
             let plan = self.plan_group((batch, target), (queue, &ranks), longest, now);
-            dearest.extend(plan.map(|(plan, _)| (queue.needs.clone(), plan.dearest)));
+            max_tariff.extend(plan.map(|(plan, _)| (queue.needs.clone(), plan.max_tariff)));
             plans
                 .extend(plan.or_else(|| Some((Plan::taking(queue.needs.time?.as_secs_f64()), Basis::Limit))));
         }
@@ -346,9 +346,9 @@ impl Jobs {
         let period = units::seconds(target.seconds_left(now).abs() / 100.0).clamp(PERIODS.0, PERIODS.1);
         GoalState {
             due: now.monotonic + period.max(FOR_EACH_PLAN.saturating_mul(self.plans_due.len() as u32)),
-            dearest: earlier
-                .filter(|_| dearest.is_empty())
-                .map_or(dearest, |earlier| earlier.dearest.clone()),
+            max_tariff: earlier
+                .filter(|_| max_tariff.is_empty())
+                .map_or(max_tariff, |earlier| earlier.max_tariff.clone()),
             headroom: headroom.or(earlier.map(|earlier| earlier.headroom)).unwrap_or(1.0),
             overrun: runs().map(|run| run.overrun(now)).sum(),
             out_of_reach: target.out_of_reach(&plans, batch.header.cost, now),

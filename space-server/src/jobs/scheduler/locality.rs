@@ -21,7 +21,7 @@ const LOOKAHEAD: usize = 16;
 const PASSES: u32 = 100;
 /// In bytes per second: the default bandwidth of a taker, and the bandwidth assumed for a slow link.
 const BANDWIDTH: u64 = 100 << 20;
-const NARROW: f64 = (1 << 20) as f64;
+const SLOW_BANDWIDTH: f64 = (1 << 20) as f64;
 
 /// The first 64 bits of a file's or folder's hash, and its size in bytes.
 #[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
@@ -29,13 +29,13 @@ pub struct LargeInput(u64, u64);
 
 impl LargeInput {
     pub fn new(hash: &str, bytes: u64) -> Option<Self> {
-        Some(Self(start_of(hash)?, bytes)).filter(|_| bytes as f64 >= NARROW)
+        Some(Self(start_of(hash)?, bytes)).filter(|_| bytes as f64 >= SLOW_BANDWIDTH)
     }
 }
 
 impl Batch {
     pub fn slow_transfer_seconds(&self) -> f64 {
-        self.header.large_inputs.iter().map(|input| input.1 as f64 / NARROW).sum()
+        self.header.large_inputs.iter().map(|input| input.1 as f64 / SLOW_BANDWIDTH).sum()
     }
 }
 
@@ -82,13 +82,13 @@ impl Jobs {
     }
 
     /// How strongly the policy prefers this job to the oldest one, given the taker's speed.
-    fn leaning(&self, taker: &Taker, queue: &QueueKey, oldest: Rank, rank: Rank) -> f64 {
+    fn length_preference(&self, taker: &Taker, queue: &QueueKey, oldest: Rank, rank: Rank) -> f64 {
         let length = |rank| {
             let estimate = self.estimate(taker, self.runtime_stats(rank)?, queue.needs.time)?;
             (estimate.basis < Basis::Limit).then_some(estimate.mean.max(SHORTEST))
         };
         let ratio = length(rank).zip(length(oldest)).map_or(1.0, |(length, oldest)| length / oldest);
-        self.policy.leaning(self.relative_speed(taker), ratio)
+        self.policy.length_preference(self.relative_speed(taker), ratio)
     }
 
     fn relative_speed(&self, taker: &Taker) -> f64 {
@@ -106,19 +106,19 @@ impl Jobs {
         let Some(taker) = self.takers.all.get(&holder) else { return Ok(oldest) };
         let (has_files, leans) = (
             !taker.cached.files.is_empty(),
-            self.policy.leaning(self.relative_speed(taker), f64::MAX) != 0.0,
+            self.policy.length_preference(self.relative_speed(taker), f64::MAX) != 0.0,
         );
         if !has_files && !leans {
             return Ok(oldest);
         }
-        let is_retryable = taker.cached.passes < PASSES && self.reservation(taker, tx.now).is_none();
+        let may_pass_over = taker.cached.passes < PASSES && self.reservation(taker, tx.now).is_none();
         let (cached, all) = if has_files { self.cached_inputs(tx, holder, oldest)? } else { (0, 0) };
         let mut candidates = Vec::new();
         if let Some((ranks, taker)) = self
             .ready
             .get(queue)
             .zip(self.takers.all.get(&holder))
-            .filter(|_| is_retryable && (cached < all || leans))
+            .filter(|_| may_pass_over && (cached < all || leans))
         {
             let next_batch =
                 |rank: &Rank| within(ranks, self.find_batch(*rank)?.ranks().end() + 1..=Rank::MAX).next();
@@ -129,19 +129,21 @@ impl Jobs {
             // In a workflow, stay within the step, since any other step is less urgent.
             let last = self
                 .batch_of(oldest)
-                .map(|batch| batch.workflow().map_or(Rank::MAX, |_| *batch.kin(oldest).end()))?;
+                .map(|batch| batch.workflow().map_or(Rank::MAX, |_| *batch.similar_jobs(oldest).end()))?;
             let next_jobs = within(ranks, oldest + 1..=last).take(if cached < all { LOOKAHEAD } else { 0 });
             candidates.extend(
                 (next_jobs.chain(batches))
                     .filter(|rank| priority_of(*rank) == priority_of(oldest))
                     .filter(|rank| self.may_have(taker, queue, *rank, tx.now))
-                    .map(|rank| (rank, self.leaning(taker, queue, oldest, rank))),
+                    .map(|rank| (rank, self.length_preference(taker, queue, oldest, rank))),
             );
         }
         let (mut nearest, mut best) = (oldest, (cached, 0.0));
-        for (rank, leaning) in candidates {
-            let score =
-                (if cached < all { self.cached_inputs(tx, holder, rank)?.0 } else { cached }, leaning);
+        for (rank, length_preference) in candidates {
+            let score = (
+                if cached < all { self.cached_inputs(tx, holder, rank)?.0 } else { cached },
+                length_preference,
+            );
             if score > best {
                 (nearest, best) = (rank, score);
             }

@@ -68,20 +68,20 @@ impl Jobs {
                     && self.preference(other, rank).is_some()
                     && self
                         .find_batch(rank)
-                        .is_some_and(|batch| self.afford(other, batch, rank, &queue.needs, now).is_ok())
+                        .is_some_and(|batch| self.check_goal(other, batch, rank, &queue.needs, now).is_ok())
             })
         };
         if live.course.failed_on[here].1 && some_other(&|failed| failed.is_none()) {
             return Some(Rejection::Firm);
         }
-        (now.monotonic < live.timing.shuns_until && some_other(&|failed| failed < Some(here)))
+        (now.monotonic < live.timing.avoid_until && some_other(&|failed| failed < Some(here)))
             .then_some(Rejection::Mild)
     }
 
     /// Whether a suspension or the batch's goal keeps a job from a taker. That also applies to the rest of its batch or step.
-    fn bars(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
+    fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
-            || self.afford(taker, batch, rank, &queue.needs, now).is_err()
+            || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
     }
 
     /// Whether a taker may run a job, leaving aside whether it has room now.
@@ -89,7 +89,7 @@ impl Jobs {
         taker.takes(&queue.owner, &queue.needs, now)
             && self.exhausted_quota(&queue.owner).is_none()
             && self.preference(taker, rank).is_some()
-            && self.find_batch(rank).is_some_and(|batch| !self.bars(taker, batch, queue, rank, now))
+            && self.find_batch(rank).is_some_and(|batch| !self.is_excluded(taker, batch, queue, rank, now))
             && self.rejection(taker, rank, queue, now).is_none()
     }
 
@@ -116,7 +116,7 @@ impl Jobs {
         let runs =
             batches.flat_map(|batch| Self::in_turn(batch, queue, selected).map(move |jobs| (batch, jobs)));
         let ranks = runs.take(PASSED_OVER).flat_map(|(batch, jobs)| {
-            within(selected, jobs).take_while(move |rank| !self.bars(taker, batch, queue, *rank, now))
+            within(selected, jobs).take_while(move |rank| !self.is_excluded(taker, batch, queue, *rank, now))
         });
         for rank in ranks.take(PASSED_OVER + taker.held.len()) {
             match self.rejection(taker, rank, queue, now) {

@@ -74,7 +74,7 @@ impl Jobs {
             // A prefetched job is not swapped for another, since it was chosen because its batch is known to be short.
             let rank = match is_selective {
                 false if claim.within(taker.free()) => self.nearest(tx, holder, queue, rank)?,
-                true if !self.vet(tx, holder, rank)? => match declines.next() {
+                true if !self.check_template(tx, holder, rank)? => match declines.next() {
                     Some(_) => continue,
                     None => break,
                 },

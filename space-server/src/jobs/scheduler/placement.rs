@@ -82,7 +82,7 @@ impl Jobs {
         rank: Rank,
         now: Now,
     ) -> bool {
-        let told = taker.offer.as_ref().and_then(|offer| taker.told_wait(queue.needs.cores(offer), now));
+        let told = taker.offer.as_ref().and_then(|offer| taker.forecast_wait(queue.needs.cores(offer), now));
         let Some(wait) = told.filter(|wait| *wait > 0.0) else { return false };
         let (Some(batch), Some(ranks)) = (self.find_batch(rank), self.ready.get(queue)) else { return false };
         let own = std::cell::LazyCell::new(|| self.cost(taker, batch, queue, rank, now));

@@ -72,7 +72,7 @@ impl Jobs {
     }
 
     /// Returns whether a job matches a taker's template, and remembers it if it does not.
-    pub(super) fn vet(&mut self, tx: &Tx<'_>, holder: Holder, rank: Rank) -> Result<bool> {
+    pub(super) fn check_template(&mut self, tx: &Tx<'_>, holder: Holder, rank: Rank) -> Result<bool> {
         let template = self.takers.all.get(&holder).and_then(|taker| taker.selection.template.clone());
         let Some(template) = template else { return Ok(true) };
         if template.matches(&self.view(tx, rank)?.tuple("")?) {
@@ -125,7 +125,7 @@ impl Jobs {
                 .filter(|_| groups.len() < limits::PAGE_ITEMS)
             {
                 next = within(&ranks, batch.ranks().end() + 1..=Rank::MAX).next();
-                if self.afford(taker, batch, first, needs, now).is_err() {
+                if self.check_goal(taker, batch, first, needs, now).is_err() {
                     continue;
                 }
                 let demand = Demand {
@@ -159,7 +159,7 @@ impl Jobs {
             let span = first..=*self.batch_of(first)?.ranks().end();
             let mut next = Some(first);
             while let Some(rank) = next
-                && !self.vet(tx, holder, rank)?
+                && !self.check_template(tx, holder, rank)?
             {
                 let ranks = self.takers.all.get(&holder).and_then(|taker| self.undeclined(taker, &queue));
                 next = declines.next().and(ranks).and_then(|ranks| within(&ranks, span.clone()).next());

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// The wait in seconds that is assumed for a queue that gives no forecast, and for one that has proved slow.
-const UNTOLD: f64 = 1.0;
+const DEFAULT_WAIT: f64 = 1.0;
 const SLOW: f64 = 1e9;
 
 pub struct Waiting {
@@ -55,7 +55,7 @@ impl Taker {
     }
 
     /// The wait that the taker has forecast for a job with this many cores.
-    pub fn told_wait(&self, cores: u64, now: Now) -> Option<f64> {
+    pub fn forecast_wait(&self, cores: u64, now: Now) -> Option<f64> {
         let forecast = &self.backlog.forecast;
         let (_, start) =
             forecast.get(forecast.partition_point(|(most, _)| *most < cores)).or(forecast.last())?;
@@ -65,11 +65,11 @@ impl Taker {
     /// The wait that is assumed for a job given to this taker. A queue that has proved slow and forecasts no wait
     /// gets only the jobs that no other taker takes.
     pub fn wait(&self, cores: u64, now: Now) -> f64 {
-        match self.told_wait(cores, now) {
+        match self.forecast_wait(cores, now) {
             _ if !self.has_queue() => 0.0,
             Some(wait) if wait > 0.0 => wait,
             _ if self.backlog.is_slow => SLOW,
-            told => told.unwrap_or(UNTOLD),
+            told => told.unwrap_or(DEFAULT_WAIT),
         }
     }
 
@@ -144,7 +144,7 @@ impl Jobs {
             let room = rooms.iter_mut().find_map(|(other, free)| {
                 let share = queue.needs.share(other.offer.as_ref()?);
                 let would = self.may_have(other, queue, token.rank, now)
-                    && other.told_wait(share.cpus, now).is_none_or(|wait| wait <= UNTOLD);
+                    && other.forecast_wait(share.cpus, now).is_none_or(|wait| wait <= DEFAULT_WAIT);
                 (would && share.within(*free)).then(|| *free = free.minus(share))
             });
             recalled.extend(room.filter(|()| !is_recalled).map(|()| *token));

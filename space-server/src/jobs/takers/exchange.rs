@@ -126,17 +126,17 @@ impl Jobs {
         }
         for Finished { lease, result } in report.finished {
             let Some(token) = Token::parse(&lease) else { continue };
-            self.takers.let_go(holder, token);
+            self.takers.remove_held(holder, token);
             if holds(space, token) {
                 let owner = self.batch_of(token.rank)?.header.owner.clone();
                 self.takers.all.entry(holder).and_modify(|taker| *taker.done.entry(owner).or_default() += 1);
                 self.end_attempt(tx, space, token, result, false)?;
             } else if self.owner(token.rank).is_some_and(|owner| caller.is_taker() || caller.sees(owner)) {
-                self.add_remains(tx, token, result)?;
+                self.add_late_outputs(tx, token, result)?;
             }
         }
         for token in report.returned.iter().filter_map(|lease| Token::parse(lease)) {
-            self.takers.let_go(holder, token);
+            self.takers.remove_held(holder, token);
             if holds(space, token) {
                 self.give_up(tx, space, token, Cause::Released)?;
             }
@@ -224,7 +224,7 @@ impl Jobs {
                 Some(current) if current == holder => {}
                 // The taker has found this lease's result in the spool of a taker that died, so it takes over the lease.
                 Some(earlier) if self.takers.all.get(&earlier).is_some_and(|taker| taker.user == user) => {
-                    self.takers.let_go(earlier, token);
+                    self.takers.remove_held(earlier, token);
                     space.leases.end(token);
                     space.leases.grant(token, holder);
                     self.amend(tx, token, |run| {
@@ -306,7 +306,7 @@ impl Jobs {
     }
 
     /// Postpones the suspicion of all takers, because the server could receive no reports for this long.
-    pub fn extend_leases(&mut self, absence: Duration) {
+    pub fn postpone_suspicion(&mut self, absence: Duration) {
         self.takers.all.values_mut().for_each(|taker| taker.detector.postpone(absence));
     }
 

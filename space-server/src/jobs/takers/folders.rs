@@ -31,16 +31,16 @@ impl Taker {
         let offer =
             self.offer.as_ref().filter(|offer| offer.features.contains(Feature::SharedFolders.name()));
         let Some(offer) = offer.filter(|_| can_answer) else { return false };
-        let asked = self.inquiry.asked.entry(owner.into()).or_default();
+        let asked = self.folder_queries.asked.entry(owner.into()).or_default();
         asked.retain(|_, since| now.monotonic < *since + AGAIN);
         for (path, fingerprint) in folders.iter().filter(|(_, fingerprint)| !offer.sees(fingerprint)) {
             if asked.len() < QUESTIONS && !asked.contains_key(fingerprint) {
                 asked.insert(fingerprint.clone(), now.monotonic);
                 let (owner, path, fingerprint) = (owner.into(), path.clone(), fingerprint.clone());
-                self.inquiry.unsent.push(FolderQuestion { owner, path, fingerprint });
+                self.folder_queries.unsent.push(FolderQuestion { owner, path, fingerprint });
             }
         }
-        !self.inquiry.unsent.is_empty()
+        !self.folder_queries.unsent.is_empty()
     }
 }
 
@@ -54,7 +54,7 @@ impl Jobs {
             }
             let Some(offer) = &taker.offer else { continue };
             let is_asked =
-                |print| taker.inquiry.asked.get(owner).is_some_and(|asked| asked.contains_key(print));
+                |print| taker.folder_queries.asked.get(owner).is_some_and(|asked| asked.contains_key(print));
             if folders.values().all(|print| offer.sees(print)) {
                 sightings.takers.push(taker.name.clone());
             } else if folders.values().any(|print| is_asked(print) && !offer.folders.contains_key(print)) {
@@ -70,7 +70,7 @@ impl Jobs {
         for queue in self.ready.with_folders() {
             taker.ask(&queue.owner, &queue.needs.shared_folders, now);
         }
-        std::mem::take(&mut taker.inquiry.unsent)
+        std::mem::take(&mut taker.folder_queries.unsent)
     }
 
     /// Asks the takers about the folders that newly created queues need.

@@ -8,7 +8,7 @@ mod record;
 mod site_queue;
 
 pub use exchange::ReportOutcome;
-pub use record::Record;
+pub use record::TrackRecord;
 
 use crate::caller::{Caller, Name};
 use crate::jobs::Timeouts;
@@ -72,7 +72,7 @@ pub struct Taker {
     /// Its quarantines. They are kept by owner, since an owner could make a taker fail on purpose.
     pub aside: BTreeMap<String, Quarantine>,
     /// How its latest attempts have ended, also by owner.
-    pub records: BTreeMap<String, Record>,
+    pub records: BTreeMap<String, TrackRecord>,
     pub detector: Detector,
     pub number: u64,
     pub last_seen: Duration,
@@ -84,7 +84,7 @@ pub struct Taker {
     pub ends: Vec<Token>,
     /// Leases whose output it has yet to be told to send.
     pub follows: BTreeSet<Token>,
-    pub inquiry: folders::FolderQueries,
+    pub folder_queries: folders::FolderQueries,
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
     pub used: Resources,
@@ -137,7 +137,7 @@ impl Taker {
         }
     }
 
-    pub fn why_aside(&self, only: Option<&str>, now: Now) -> Option<&str> {
+    pub fn quarantine_reason(&self, only: Option<&str>, now: Now) -> Option<&str> {
         self.reason.as_deref().or_else(|| Some(&self.aside(only, now)?.reason))
     }
 
@@ -256,7 +256,7 @@ impl Takers {
     }
 
     pub fn hold(&mut self, holder: Holder, token: Token, held: Held) {
-        self.let_go(holder, token);
+        self.remove_held(holder, token);
         if let Some(taker) = self.all.get_mut(&holder) {
             taker.used = taker.used.plus(held.claim);
             taker.short_work += held.work().unwrap_or_default();
@@ -265,7 +265,7 @@ impl Takers {
         }
     }
 
-    pub fn let_go(&mut self, holder: Holder, token: Token) {
+    pub fn remove_held(&mut self, holder: Holder, token: Token) {
         if let Some(taker) = self.all.get_mut(&holder)
             && let Some(held) = taker.held.remove(&token)
         {

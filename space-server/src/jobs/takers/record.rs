@@ -12,7 +12,7 @@ const FADING: f64 = 0.97;
 const TASKS_REMEMBERED: usize = 16;
 
 #[derive(Default)]
-pub struct Record {
+pub struct TrackRecord {
     /// The number of failures in the current streak, and when the first of them happened.
     pub failures: u32,
     pub failing_since: Duration,
@@ -28,7 +28,7 @@ pub struct Record {
     tasks: VecDeque<Arc<str>>,
 }
 
-impl Record {
+impl TrackRecord {
     pub fn note_failure(&mut self, now: Duration) {
         if self.failures == 0 {
             self.failing_since = now;
@@ -40,7 +40,7 @@ impl Record {
         (self.has_failed, self.succeeded_at) = (false, now);
         self.failed = self.failed * FADING + f64::from(self.failures.min(LEAST_FAILURES * 10));
         self.succeeded = self.succeeded * FADING + 1.0;
-        self.extend_leases();
+        self.end_streak();
         if !self.tasks.contains(task) {
             self.tasks.truncate(TASKS_REMEMBERED - 1);
             self.tasks.push_front(task.clone());
@@ -48,18 +48,19 @@ impl Record {
     }
 
     /// Ends its streak of failures.
-    pub fn extend_leases(&mut self) {
+    pub fn end_streak(&mut self) {
         (self.failures, self.refuted) = (0, 0);
     }
 
     /// Whether it has succeeded with this task type and still works: its latest attempt succeeded, or one has
     /// since `since` and the current streak is not suspicious.
     pub fn does_well(&self, task: &Arc<str>, since: Duration) -> bool {
-        self.tasks.contains(task) && (!self.has_failed || self.succeeded_at >= since && !self.is_odd(None))
+        self.tasks.contains(task)
+            && (!self.has_failed || self.succeeded_at >= since && !self.is_suspicious(None))
     }
 
     /// Whether its streak of failures is too long to be explained by its own failure rate, pooled with that of `other`.
-    pub fn is_odd(&self, other: Option<&Self>) -> bool {
+    pub fn is_suspicious(&self, other: Option<&Self>) -> bool {
         let (failed, succeeded) = other.map_or((0.0, 0.0), |other| (other.failed, other.succeeded));
         let (failed, succeeded) = (failed + self.failed, succeeded + self.succeeded);
         let rate = (failed + 1.0) / (failed + succeeded + 2.0);

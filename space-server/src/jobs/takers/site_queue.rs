@@ -5,7 +5,7 @@ use crate::jobs::Jobs;
 use crate::jobs::ready::QueueKey;
 use crate::space::{Holder, Ranks, Token};
 use crate::store::Now;
-use space_model::spec::Lack;
+use space_model::spec::UnmetRequirement;
 use space_model::wire::{Pending, TakerState};
 
 const REASONS: usize = 16;
@@ -95,8 +95,13 @@ impl Jobs {
         wanted.find_map(|queue| {
             let lacks: Vec<_> = queue.needs.lacks(&pilot.name, offer, life).collect();
             // A pilot that lacks a size or a tag was requested for other jobs, so that is no fault.
-            let is_size = |lack: &Lack<'_>| {
-                matches!(lack, Lack::Count(..) | Lack::Bytes(_, "memory") | Lack::Named("tag", _))
+            let is_size = |lack: &UnmetRequirement<'_>| {
+                matches!(
+                    lack,
+                    UnmetRequirement::Count(..)
+                        | UnmetRequirement::Bytes(_, "memory")
+                        | UnmetRequirement::Named("tag", _)
+                )
             };
             let lack =
                 lacks.first().filter(|_| !lacks.iter().any(is_size)).map(|lack| format!("it lacks {lack}"));

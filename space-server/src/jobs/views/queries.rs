@@ -250,7 +250,10 @@ impl Jobs {
                     .as_ref()
                     .map(|_| if offer.has_pilots() { "pilot" } else { "direct" }.into()),
                 state: taker.state_for(only, now),
-                reason: taker.why_aside(only, now).or(self.pilot_failure(taker, only)).map(String::from),
+                reason: taker
+                    .quarantine_reason(only, now)
+                    .or(self.pilot_failure(taker, only))
+                    .map(String::from),
                 pending: self.describe_pending(taker, only),
                 aside_seconds: taker
                     .aside(only, now)

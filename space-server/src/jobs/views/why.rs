@@ -7,7 +7,7 @@ use crate::space::{Rank, Ranks};
 use crate::store::Now;
 use space_model::job::Status;
 use space_model::limits;
-use space_model::spec::{Lack, Needs};
+use space_model::spec::{Needs, UnmetRequirement};
 use space_model::units::format_duration;
 use space_model::wire::WaitingGroup;
 use std::collections::BTreeMap;
@@ -35,7 +35,8 @@ impl Jobs {
             let obstacle = self.obstacle(queue, ranks.min()?, now);
             let start =
                 (number < FORECASTS && obstacle.is_none()).then(|| self.expected_start(queue, &ranks, now));
-            let reason = obstacle.or_else(|| Some((true, self.crowd(queue, ranks.min()?, now)?)))?;
+            let reason =
+                obstacle.or_else(|| Some((true, self.describe_competition(queue, ranks.min()?, now)?)))?;
             group(&ranks, reason, start.flatten())
         });
         let (held, unheld) = (&waiting & &self.sets.held, &waiting - &self.sets.held);
@@ -65,7 +66,7 @@ impl Jobs {
                 None,
             ),
             group(
-                &(&new & &self.sets.unfed),
+                &(&new & &self.sets.awaiting_inputs),
                 (true, "the server is reading the outputs that they need".into()),
                 None,
             ),
@@ -87,7 +88,7 @@ impl Jobs {
     }
 
     /// What keeps a job that is not blocked from ever starting without somebody's help.
-    fn is_stuck(&self, rank: Rank, now: Now) -> Option<String> {
+    fn stuck_reason(&self, rank: Rank, now: Now) -> Option<String> {
         if self.sets.held.contains(rank) && self.status(rank) == Some(Status::Waiting) {
             return Some("it is on hold".into());
         }
@@ -115,10 +116,10 @@ impl Jobs {
                 Some(format!(
                     "{reason}, and job {} cannot start: {}",
                     batch.job_id(root),
-                    self.is_stuck(root, now)?
+                    self.stuck_reason(root, now)?
                 ))
             });
-            let ranks = run(batch.kin(first)) & &blocked;
+            let ranks = run(batch.similar_jobs(first)) & &blocked;
             blocked -= &ranks;
             groups.push((ranks, (stuck.is_none(), stuck.unwrap_or(reason))));
         }
@@ -146,7 +147,7 @@ impl Jobs {
         let mut fitting =
             self.takers.all.values().filter(|taker| taker.fits(owner, &queue.needs, now)).peekable();
         if fitting.peek().is_none() {
-            return Some((false, self.misfit(owner, &queue.needs, now)));
+            return Some((false, self.describe_mismatch(owner, &queue.needs, now)));
         } else if let Some((what, most)) = self.exhausted_quota(owner) {
             let reason = format!("{owner} has reached the quota of {most} {what}; `space whoami` shows it");
             return Some((self.running(owner) > 0, reason));
@@ -157,7 +158,7 @@ impl Jobs {
                 .is_none()
                 .then(|| "its template or plug-in does not accept them".into());
             let barred =
-                || self.afford(taker, batch, rank, &queue.needs, now).err().map(|bar| bar.to_string());
+                || self.check_goal(taker, batch, rank, &queue.needs, now).err().map(|bar| bar.to_string());
             let own = || taker.reason.as_deref().or(taker.site_queue.pilot_failure(queue)).map(String::from);
             let reason = unwanted.or_else(own).or_else(barred)?;
             Some((
@@ -174,7 +175,7 @@ impl Jobs {
     }
 
     /// Describes what a job that could run is waiting behind.
-    fn crowd(&self, queue: &QueueKey, rank: Rank, now: Now) -> Option<String> {
+    fn describe_competition(&self, queue: &QueueKey, rank: Rank, now: Now) -> Option<String> {
         let owner = &*queue.owner;
         if let Some(taker) = self.reservers(rank, now).next() {
             return Some(format!("{} keeps room for the first of them, as the jobs there end", taker.name));
@@ -199,7 +200,7 @@ impl Jobs {
     }
 
     /// Explains why no taker fits, by listing what the closest ones lack.
-    fn misfit(&self, owner: &str, needs: &Needs, now: Now) -> String {
+    fn describe_mismatch(&self, owner: &str, needs: &Needs, now: Now) -> String {
         let serving = || self.takers.all.values().filter(|taker| taker.serves(owner));
         let lacks = serving().filter_map(|taker| {
             let lacks: Vec<_> =
@@ -207,7 +208,9 @@ impl Jobs {
             Some((lacks, &taker.name))
         });
         let mut lacks: Vec<_> = lacks.collect();
-        let is_unnamed = |lack: &Lack<'_>| matches!(lack, Lack::OneOf("site name" | "host name", _));
+        let is_unnamed = |lack: &UnmetRequirement<'_>| {
+            matches!(lack, UnmetRequirement::OneOf("site name" | "host name", _))
+        };
         lacks.sort_by_key(|(lacks, name)| (lacks.iter().any(is_unnamed), lacks.len(), *name));
         let fits_otherwise = |taker: &&Taker| {
             taker
@@ -216,7 +219,7 @@ impl Jobs {
                 .is_some_and(|offer| needs.lacks(&taker.name, offer, taker.time_left(now)).next().is_none())
         };
         let aside = serving().filter(fits_otherwise).find_map(|taker| {
-            Some(format!("{} is set aside: {}", taker.name, taker.why_aside(Some(owner), now)?))
+            Some(format!("{} is set aside: {}", taker.name, taker.quarantine_reason(Some(owner), now)?))
         });
         let told = lacks.iter().take(3).map(|(lacks, name)| {
             format!(
@@ -230,7 +233,9 @@ impl Jobs {
                 "no connected taker accepts jobs of {owner}; start one with `job-taker` and that user's token, or ask a site to add the owner"
             ),
             (0, _) => {
-                match serving().find_map(|taker| Some((&taker.name, taker.why_aside(Some(owner), now)?))) {
+                match serving()
+                    .find_map(|taker| Some((&taker.name, taker.quarantine_reason(Some(owner), now)?)))
+                {
                     Some((name, reason)) => {
                         format!("no taker takes new jobs, and {name} is set aside: {reason}")
                     }

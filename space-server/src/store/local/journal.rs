@@ -260,7 +260,7 @@ impl Journal {
         self.end
     }
 
-    fn mend(&mut self) -> io::Result<()> {
+    fn truncate_torn_tail(&mut self) -> io::Result<()> {
         if self.torn {
             self.size = self.end - self.start;
             self.file.set_len(self.size)?;
@@ -278,7 +278,7 @@ impl Journal {
         written.inspect_err(|_| {
             // Truncate the failed frame now, so that a crash cannot bring back a commit that was refused.
             self.torn = true;
-            self.mend().ok();
+            self.truncate_torn_tail().ok();
         })
     }
 
@@ -287,7 +287,7 @@ impl Journal {
     }
 
     fn write(&mut self, frame: &mut Vec<u8>) -> io::Result<()> {
-        self.mend()?;
+        self.truncate_torn_tail()?;
         let (offset, length) = (self.end - self.start, frame.len());
         let content = u32::try_from(length - HEAD).map_err(io::Error::other)?;
         let sum = checksum(self.end, &frame[HEAD..]);
@@ -303,12 +303,12 @@ impl Journal {
     }
 
     /// Continues in a new file, so that the earlier ones can be removed.
-    pub fn turn(&mut self) -> Result<()> {
+    pub fn rotate(&mut self) -> Result<()> {
         if self.start == self.end {
             return Ok(());
         }
         let path = path(&self.folder, self.end);
-        let file = self.mend().and_then(|()| open(&path)).map_err(failure(&path))?;
+        let file = self.truncate_torn_tail().and_then(|()| open(&path)).map_err(failure(&path))?;
         sync_folder(&self.folder).map_err(|error| {
             fs::remove_file(&path).ok();
             failure(&path)(error)

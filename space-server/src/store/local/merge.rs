@@ -87,7 +87,7 @@ impl Local {
         if positions.is_empty() {
             return Ok(());
         }
-        writer.journal.turn()?;
+        writer.journal.rotate()?;
         writer.newest_from = positions.end;
         let mut layers = self.shared.layers_mut();
         layers.merging = Some((Arc::new(std::mem::take(&mut layers.newest)), positions));

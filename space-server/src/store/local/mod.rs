@@ -72,7 +72,7 @@ struct Shared {
     unmerged: AtomicU64,
     /// Whether deleted records may still take up disk space.
     has_deletions: AtomicBool,
-    looks: Mutex<room::DiskChecks>,
+    disk_checks: Mutex<room::DiskChecks>,
 }
 
 #[derive(Clone)]
@@ -140,7 +140,9 @@ impl Local {
         let opened = open_journal(&mut lock(&database.writer).journal)
             .and_then(|()| lock(&database.shared.tree).make_writable());
         opened.map(|()| database).map_err(|mut error| {
-            if error.is_passing() && crate::disk::free_space(folder).is_ok_and(|(free, _)| free < 1 << 20) {
+            if error.may_work_after_restart()
+                && crate::disk::free_space(folder).is_ok_and(|(free, _)| free < 1 << 20)
+            {
                 error.detail +=
                     "; free 16 MB on that disk, or make a backup to another one and restore it there";
             }
@@ -167,7 +169,7 @@ impl Local {
             merged: merged.into(),
             unmerged: (journal.end() - merged).into(),
             has_deletions: true.into(),
-            looks: Mutex::default(),
+            disk_checks: Mutex::default(),
         };
         let writer = Writer { journal, newest_from: merged, merger: None, epochs: BTreeMap::new() };
         Ok(Self { shared: Arc::new(shared), writer: Arc::new(writer.into()) })
@@ -186,7 +188,7 @@ impl Local {
     }
 
     pub fn space(&self, number: u32) -> impl Store + use<> {
-        Part { database: self.clone(), space: number }
+        SpaceStore { database: self.clone(), space: number }
     }
 
     /// Closes sled's files, even if clones of this store still exist.
@@ -259,12 +261,12 @@ impl Local {
     }
 }
 
-struct Part {
+struct SpaceStore {
     database: Local,
     space: u32,
 }
 
-impl Store for Part {
+impl Store for SpaceStore {
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
         let shared = &self.database.shared;
         let recent = shared.layers().of(self.space).find_map(|changes| changes.get(key).cloned());

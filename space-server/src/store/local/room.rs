@@ -1,15 +1,15 @@
 //! Handles a filling disk: reports the shortage before a commit fails, and frees the space of deleted records.
 
 use super::{Local, Writer, lock, tree};
-use crate::disk::kept_from_uploads;
+use crate::disk::upload_reserve;
 use crate::error::{Kind, Result};
 use crate::store::Room;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// With this much free space, the disk is checked only once every `LOOK_EVERY`.
+/// With this much free space, the disk is checked only once every `DISK_CHECK_INTERVAL`.
 const PLENTY: u64 = 1 << 30;
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Merging fewer bytes than this frees no space.
 const WORTH_MERGING: u64 = 1 << 20;
 
@@ -21,25 +21,27 @@ pub struct DiskChecks {
 }
 
 impl Local {
-    fn look(&self, wanted: u64) -> Room {
+    fn check_disk(&self, wanted: u64) -> Room {
         let shared = &self.shared;
-        if lock(&shared.looks).plenty.is_some_and(|seen| seen.elapsed() < LOOK_EVERY) && wanted < PLENTY / 4 {
+        if lock(&shared.disk_checks).plenty.is_some_and(|seen| seen.elapsed() < DISK_CHECK_INTERVAL)
+            && wanted < PLENTY / 4
+        {
             return Room::Plenty;
         }
         let spare = shared.reserve.hold(shared.unmerged.load(Relaxed));
-        lock(&shared.looks).plenty = spare.filter(|spare| *spare >= PLENTY).map(|_| Instant::now());
+        lock(&shared.disk_checks).plenty = spare.filter(|spare| *spare >= PLENTY).map(|_| Instant::now());
         match spare.filter(|spare| *spare >= wanted) {
             None => Room::Lacking,
-            Some(spare) if spare < 2 * kept_from_uploads(shared.reserve.disk().1) => Room::Low,
+            Some(spare) if spare < 2 * upload_reserve(shared.reserve.disk().1) => Room::Low,
             Some(_) => Room::Plenty,
         }
     }
 
     /// Whether `wanted` more bytes fit without using the reserve. If space is short, it compacts first.
     pub(super) fn room(&self, wanted: u64) -> Room {
-        let (room, shared) = (self.look(wanted), &self.shared);
+        let (room, shared) = (self.check_disk(wanted), &self.shared);
         // A compaction blocks all commits, so it may take only a bounded share of the time.
-        let is_due = lock(&shared.looks).compaction.is_none_or(|(ended, took)| {
+        let is_due = lock(&shared.disk_checks).compaction.is_none_or(|(ended, took)| {
             ended.elapsed()
                 >= if room == Room::Lacking { took } else { (20 * took).max(Duration::from_secs(1)) }
         });
@@ -49,7 +51,7 @@ impl Local {
             return room;
         }
         self.compact(&mut lock(&self.writer)).unwrap_or_else(|error| tracing::error!("{error}"));
-        self.look(wanted)
+        self.check_disk(wanted)
     }
 
     /// Merges the whole journal, and returns the disk space of deleted records to the file system.
@@ -65,7 +67,8 @@ impl Local {
             Ok(())
         };
         let outcome = compact();
-        lock(&shared.looks).compaction = Some((Instant::now(), start.elapsed().max(LOOK_EVERY / 2)));
+        lock(&shared.disk_checks).compaction =
+            Some((Instant::now(), start.elapsed().max(DISK_CHECK_INTERVAL / 2)));
         outcome
     }
 
@@ -85,7 +88,7 @@ impl Local {
 
     /// Releases reserved space for a commit that has failed because the disk is full.
     pub(super) fn draw_on_reserve(&self, writer: &mut Writer, bytes: u64) {
-        lock(&self.shared.looks).plenty = None;
+        lock(&self.shared.disk_checks).plenty = None;
         // Ignore a shortage here: small commits, such as a purge, are how a full disk is emptied.
         self.keep_mergeable(writer, bytes).ok();
         self.shared.reserve.release_for(bytes + 2 * super::journal::AHEAD as u64);

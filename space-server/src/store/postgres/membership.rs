@@ -88,7 +88,7 @@ impl HeartbeatConnection {
             let mut connection = match self.connection.take() {
                 Some(connection) => connection,
                 None => {
-                    let mut connection = self.database.link.own_connection().await?;
+                    let mut connection = self.database.connection_pool.own_connection().await?;
                     if !try_lock(&mut connection, Purpose::Serving).await? {
                         refuse!(Lost, "the database is being restored or checked");
                     }
@@ -121,7 +121,7 @@ impl HeartbeatConnection {
     }
 
     /// Removes `other` from the members, unless it has sent another heartbeat since it was read.
-    pub fn strike_off(&mut self, me: &Member, other: &Member) -> Result<()> {
+    pub fn remove_member(&mut self, me: &Member, other: &Member) -> Result<()> {
         let sql = "DELETE FROM jobspace_servers WHERE id = $1 AND beat = $2";
         self.run(me, async |connection| connection.query(sql, &[&other.id, &other.beat]).await.map(drop))
     }
@@ -133,37 +133,39 @@ impl Postgres {
         let sql = "INSERT INTO jobspace_spaces AS own (space, owner) VALUES ($1, $2)
             ON CONFLICT (space) DO UPDATE SET owner = $2, epoch = own.epoch + 1 WHERE own.owner IS NOT DISTINCT FROM $3
             RETURNING space";
-        Ok(!self.link.query(sql, &[&(space as i32), &&*self.id, &seen])?.is_empty())
+        Ok(!self.connection_pool.query(sql, &[&(space as i32), &&*self.id, &seen])?.is_empty())
     }
 
     pub fn give_up(&self, space: u32) -> Result<()> {
         let sql =
             "UPDATE jobspace_spaces SET owner = NULL, epoch = epoch + 1 WHERE space = $1 AND owner = $2";
-        self.link.query(sql, &[&(space as i32), &&*self.id]).map(drop)
+        self.connection_pool.query(sql, &[&(space as i32), &&*self.id]).map(drop)
     }
 
     /// Removes the ownership row of a deleted space, once all its data is erased.
     pub fn forget(&self, space: u32) -> Result<()> {
-        self.link.query("DELETE FROM jobspace_spaces WHERE space = $1", &[&(space as i32)]).map(drop)
+        self.connection_pool
+            .query("DELETE FROM jobspace_spaces WHERE space = $1", &[&(space as i32)])
+            .map(drop)
     }
 
     /// The URL of another server that may still accept an old admin token.
     pub fn server_with_old_token(&self) -> Result<Option<String>> {
         let sql = "SELECT url FROM jobspace_servers WHERE id <> $1
             AND token_hash IS DISTINCT FROM (SELECT hash FROM jobspace_secrets WHERE name = 'token')";
-        self.link.query(sql, &[&&*self.id])?.first().map(|row| column(row, 0)).transpose()
+        self.connection_pool.query(sql, &[&&*self.id])?.first().map(|row| column(row, 0)).transpose()
     }
 
     /// The URL and term of a server that reports no token hash, and so would not notice a new admin token.
     pub fn server_without_token_hash(&self) -> Result<Option<(String, Duration)>> {
         let sql = "SELECT url, term_ms FROM jobspace_servers WHERE token_hash IS NULL ORDER BY 2 DESC";
         let read = |row| Ok((column(row, 0)?, Duration::from_millis(column::<i64>(row, 1)? as u64)));
-        self.link.query(sql, &[])?.first().map(read).transpose()
+        self.connection_pool.query(sql, &[])?.first().map(read).transpose()
     }
 
     /// Whether another server has yet to load this version of the system space.
-    pub fn is_unknown(&self, version: u64) -> Result<bool> {
+    pub fn has_server_behind(&self, version: u64) -> Result<bool> {
         let sql = "SELECT FROM jobspace_servers WHERE knows < $1 AND id <> $2";
-        Ok(!self.link.query(sql, &[&(version as i64), &&*self.id])?.is_empty())
+        Ok(!self.connection_pool.query(sql, &[&(version as i64), &&*self.id])?.is_empty())
     }
 }

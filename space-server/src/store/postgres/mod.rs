@@ -15,7 +15,7 @@ use super::{Changes, Key, Store};
 use crate::error::{Kind, Result};
 use bundled::Bundled;
 use bytes::Bytes;
-use pool::{Connection, ConnectionPool, PATIENCE, column, failure, within};
+use pool::{Connection, ConnectionPool, STATEMENT_TIMEOUT, column, failure, within};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ const CLAIM: &str = "UPDATE jobspace_spaces SET epoch = epoch + 1 WHERE space = 
 
 #[derive(Clone)]
 pub struct Postgres {
-    link: Arc<ConnectionPool>,
+    connection_pool: Arc<ConnectionPool>,
     /// The id of this process among the servers.
     pub id: Arc<str>,
 }
@@ -56,7 +56,7 @@ pub struct Lock(Connection);
 
 impl Lock {
     pub fn confirm(&self) -> Result<()> {
-        within(PATIENCE, async { self.0.client.batch_execute("").await.map_err(failure) })
+        within(STATEMENT_TIMEOUT, async { self.0.client.batch_execute("").await.map_err(failure) })
     }
 }
 
@@ -74,56 +74,59 @@ async fn try_lock(connection: &mut Connection, purpose: Purpose) -> Result<bool>
 
 impl Postgres {
     pub fn open(url: &str) -> Result<Self> {
-        let link = ConnectionPool::new(url)?;
-        within(PATIENCE, async { schema::migrate(&mut link.connect().await?).await })
-            .map_err(|error| error.kind.because(format!("{}: {error}", link.name)))?;
-        Ok(Self { link: link.into(), id: uuid::Uuid::new_v4().to_string().into() })
+        let connection_pool = ConnectionPool::new(url)?;
+        within(STATEMENT_TIMEOUT, async { schema::migrate(&mut connection_pool.connect().await?).await })
+            .map_err(|error| error.kind.because(format!("{}: {error}", connection_pool.name)))?;
+        Ok(Self { connection_pool: connection_pool.into(), id: uuid::Uuid::new_v4().to_string().into() })
     }
 
     /// Whether the database has our tables. Unlike `open`, this does not create them.
     pub fn is_used(url: &str) -> Result<bool> {
-        let (link, sql) =
+        let (connection_pool, sql) =
             (ConnectionPool::new(url)?, "SELECT WHERE to_regclass('jobspace_migrations') IS NOT NULL");
-        within(PATIENCE, async { Ok(!link.connect().await?.query(sql, &[]).await?.is_empty()) })
+        within(STATEMENT_TIMEOUT, async {
+            Ok(!connection_pool.connect().await?.query(sql, &[]).await?.is_empty())
+        })
     }
 
     pub fn name(&self) -> &str {
-        &self.link.name
+        &self.connection_pool.name
     }
 
     pub fn space(&self, number: u32) -> impl Store + use<> {
-        Bundled(Part { database: self.clone(), space: number as i32 })
+        Bundled(SpaceStore { database: self.clone(), space: number as i32 })
     }
 
     pub fn owned_space(&self, number: u32) -> impl Store + use<> {
-        Bundled(cache::Cached::new(Part { database: self.clone(), space: number as i32 }))
+        Bundled(cache::Cached::new(SpaceStore { database: self.clone(), space: number as i32 }))
     }
 
     /// Sets the statement timeout. When a statement exceeds it, all connections of the pool are closed.
-    pub fn set_patience(&self, patience: std::time::Duration) {
-        self.link.patience.set(patience).ok();
+    pub fn set_statement_timeout(&self, patience: std::time::Duration) {
+        self.connection_pool.patience.set(patience).ok();
     }
 
-    pub fn sever(&self) {
-        self.link.sever();
+    pub fn close_connections(&self) {
+        self.connection_pool.close_connections();
     }
 
     pub fn lock(&self, purpose: Purpose) -> Result<Option<Lock>> {
-        within(PATIENCE, async {
-            let mut connection = self.link.own_connection().await?;
+        within(STATEMENT_TIMEOUT, async {
+            let mut connection = self.connection_pool.own_connection().await?;
             Ok(try_lock(&mut connection, purpose).await?.then_some(Lock(connection)))
         })
     }
 
     /// Reads a setting that all servers share. Database dumps show settings, so they never hold secrets.
     pub fn setting(&self, name: &str) -> Result<Option<String>> {
-        let rows = self.link.query("SELECT value FROM jobspace_settings WHERE name = $1", &[&name])?;
+        let rows =
+            self.connection_pool.query("SELECT value FROM jobspace_settings WHERE name = $1", &[&name])?;
         rows.first().map(|row| column(row, 0)).transpose()
     }
 
     /// Sets the setting to `proposal` unless it exists, and returns its value.
-    pub fn agree(&self, name: &str, proposal: &str) -> Result<String> {
-        self.link.query(
+    pub fn get_or_insert(&self, name: &str, proposal: &str) -> Result<String> {
+        self.connection_pool.query(
             "INSERT INTO jobspace_settings VALUES ($1, $2) ON CONFLICT DO NOTHING",
             &[&name, &proposal],
         )?;
@@ -131,21 +134,21 @@ impl Postgres {
     }
 
     pub fn forget_setting(&self, name: &str) -> Result<()> {
-        self.link.query("DELETE FROM jobspace_settings WHERE name = $1", &[&name]).map(drop)
+        self.connection_pool.query("DELETE FROM jobspace_settings WHERE name = $1", &[&name]).map(drop)
     }
 
     /// Whether PostgreSQL has `fsync` on. A session cannot turn it on for itself.
-    pub fn syncs(&self) -> Result<bool> {
-        Ok(!self.link.query("SELECT WHERE current_setting('fsync') = 'on'", &[])?.is_empty())
+    pub fn has_fsync(&self) -> Result<bool> {
+        Ok(!self.connection_pool.query("SELECT WHERE current_setting('fsync') = 'on'", &[])?.is_empty())
     }
 
     pub fn is_empty(&self) -> Result<bool> {
-        Ok(self.link.query("SELECT FROM jobspace_records LIMIT 1", &[])?.is_empty())
+        Ok(self.connection_pool.query("SELECT FROM jobspace_records LIMIT 1", &[])?.is_empty())
     }
 
     /// Deletes all records, so that an interrupted restore can start over.
     pub fn clear(&self) -> Result<()> {
-        self.link.query("TRUNCATE jobspace_records", &[]).map(drop)
+        self.connection_pool.query("TRUNCATE jobspace_records", &[]).map(drop)
     }
 
     /// Visits all records in one consistent snapshot.
@@ -158,11 +161,13 @@ impl Postgres {
                 FROM jobspace_records WHERE (space, key) > ($1, $2) ORDER BY space, key LIMIT 256
             ) AS first WHERE before < 1048576 ORDER BY space, key";
         let mut after = (-1, Vec::new());
-        let mut connection = within(PATIENCE, async {
-            let connection = self.link.own_connection().await?;
+        let mut connection = within(STATEMENT_TIMEOUT, async {
+            let connection = self.connection_pool.own_connection().await?;
             connection.client.batch_execute(begin).await.map(|()| connection).map_err(failure)
         })?;
-        while let rows @ [.., last] = &within(PATIENCE, connection.query(next, &[&after.0, &after.1]))?[..] {
+        while let rows @ [.., last] =
+            &within(STATEMENT_TIMEOUT, connection.query(next, &[&after.0, &after.1]))?[..]
+        {
             after = (column::<i32>(last, 0)?, column::<Vec<u8>>(last, 1)?);
             let mut spaces = std::collections::BTreeMap::<i32, Changes>::new();
             for row in rows {
@@ -177,8 +182,8 @@ impl Postgres {
     pub fn apply(&self, space: u32, changes: Changes) -> Result<()> {
         let sql = "INSERT INTO jobspace_spaces (space) VALUES ($1)
             ON CONFLICT (space) DO UPDATE SET epoch = jobspace_spaces.epoch RETURNING epoch";
-        let part = Part { database: self.clone(), space: space as i32 };
-        let epoch = part.epoch(self.link.query(sql, &[&part.space])?)?;
+        let part = SpaceStore { database: self.clone(), space: space as i32 };
+        let epoch = part.epoch(self.connection_pool.query(sql, &[&part.space])?)?;
         Bundled(part).commit(epoch, changes)
     }
 }
@@ -187,12 +192,12 @@ fn record(row: &tokio_postgres::Row, first: usize) -> Result<(Key, Bytes)> {
     Ok((Key::from_bytes(column(row, first)?), Bytes::copy_from_slice(column(row, first + 1)?)))
 }
 
-struct Part {
+struct SpaceStore {
     database: Postgres,
     space: i32,
 }
 
-impl Part {
+impl SpaceStore {
     /// The first row of a fenced statement. No row means that another server has taken the space over.
     fn first(&self, rows: Vec<tokio_postgres::Row>) -> Result<tokio_postgres::Row> {
         rows.into_iter()
@@ -205,10 +210,10 @@ impl Part {
     }
 }
 
-impl Store for Part {
+impl Store for SpaceStore {
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
         let sql = "SELECT value FROM jobspace_records WHERE space = $1 AND key = $2";
-        let rows = self.database.link.query(sql, &[&self.space, &key.as_bytes()])?;
+        let rows = self.database.connection_pool.query(sql, &[&self.space, &key.as_bytes()])?;
         rows.first().map(|row| column(row, 0).map(Bytes::copy_from_slice)).transpose()
     }
 
@@ -217,8 +222,10 @@ impl Store for Part {
             return Ok(Vec::new());
         }
         let sql = "SELECT key, value FROM jobspace_records WHERE space = $1 AND key = ANY ($2)";
-        let rows =
-            self.database.link.query(sql, &[&self.space, &Vec::from_iter(keys.iter().map(Key::as_bytes))])?;
+        let rows = self
+            .database
+            .connection_pool
+            .query(sql, &[&self.space, &Vec::from_iter(keys.iter().map(Key::as_bytes))])?;
         let mut found =
             rows.iter().map(|row| record(row, 0)).collect::<Result<std::collections::HashMap<_, _>>>()?;
         Ok(keys.iter().map(|key| found.remove(key)).collect())
@@ -233,7 +240,7 @@ impl Store for Part {
         let [records, bytes] =
             [limit.records, limit.bytes].map(|most| i64::try_from(most).unwrap_or(i64::MAX));
         self.database
-            .link
+            .connection_pool
             .query(sql, &[&self.space, &start, &end, &records, &bytes])?
             .iter()
             .map(|row| record(row, 0))
@@ -245,12 +252,12 @@ impl Store for Part {
     }
 
     fn claim(&self) -> Result<u64> {
-        self.epoch(self.database.link.query(CLAIM, &[&self.space, &&*self.database.id])?)
+        self.epoch(self.database.connection_pool.query(CLAIM, &[&self.space, &&*self.database.id])?)
     }
 
     fn confirm(&self, epoch: u64) -> Result<()> {
         let sql = "SELECT FROM jobspace_spaces WHERE space = $1 AND epoch = $2";
-        self.first(self.database.link.query(sql, &[&self.space, &(epoch as i64)])?).map(drop)
+        self.first(self.database.connection_pool.query(sql, &[&self.space, &(epoch as i64)])?).map(drop)
     }
 
     fn commit(&self, epoch: u64, changes: Changes) -> Result<()> {
@@ -259,7 +266,11 @@ impl Store for Part {
             if value.is_some() { &mut keys } else { &mut gone }.push(key.as_bytes());
             values.extend(value.as_deref());
         }
-        self.first(self.database.link.query(COMMIT, &[&self.space, &(epoch as i64), &keys, &values, &gone])?)
-            .map(drop)
+        self.first(
+            self.database
+                .connection_pool
+                .query(COMMIT, &[&self.space, &(epoch as i64), &keys, &values, &gone])?,
+        )
+        .map(drop)
     }
 }

@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 const POOL: usize = 16;
 const CONNECTING: Duration = Duration::from_secs(2);
 /// The default timeout of a statement. None of ours should take this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The settings of every session. A commit must be durable however the database is reconfigured later, and must wait for
 /// a synchronous standby without a timeout. Warnings are on, since only a warning reports that it did not wait. Timeouts
@@ -82,7 +82,7 @@ pub fn failure(error: tokio_postgres::Error) -> Error {
     kind.because(format!("PostgreSQL says: {}", refusal.message()))
 }
 
-fn is_here(host: &Host) -> bool {
+fn is_local_host(host: &Host) -> bool {
     let Host::Tcp(name) = host else { return true };
     name == "localhost" || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
@@ -128,7 +128,7 @@ impl ConnectionPool {
         let is_secure = match setting("sslmode=") {
             Some("disable") => false,
             Some("require" | "verify-ca" | "verify-full") => true,
-            None => setting("sslrootcert=").is_some() || !config.get_hosts().iter().all(is_here),
+            None => setting("sslrootcert=").is_some() || !config.get_hosts().iter().all(is_local_host),
             Some(_) => refuse!(
                 Invalid,
                 "sslmode is verify-full, which checks the database's certificate, or disable"
@@ -214,7 +214,7 @@ impl ConnectionPool {
                 tokio::time::sleep(CONNECTING / 8 * number as u32).await;
                 let limit = self.config.get_connect_timeout().copied().unwrap_or(5 * CONNECTING);
                 let connecting = tokio::time::timeout(limit, self.connect_to(self.for_host(number, host)));
-                connecting.await.unwrap_or_else(|_| Err(silent())).map_err(|error| (number, error))
+                connecting.await.unwrap_or_else(|_| Err(timeout_error())).map_err(|error| (number, error))
             })
         });
         let (mut tries, mut failures) = (FuturesUnordered::from_iter(tries), Vec::new());
@@ -281,25 +281,28 @@ impl ConnectionPool {
             Ok(rows)
         };
         let rows = wait(async {
-            let patience = self.patience.get().copied().unwrap_or(PATIENCE);
+            let patience = self.patience.get().copied().unwrap_or(STATEMENT_TIMEOUT);
             let rows = tokio::time::timeout(patience, severed.run_until_cancelled(work)).await;
-            rows.inspect_err(|_| self.sever()).ok().flatten().unwrap_or_else(|| Err(silent()))
+            rows.inspect_err(|_| self.close_connections())
+                .ok()
+                .flatten()
+                .unwrap_or_else(|| Err(timeout_error()))
         });
-        rows.map_err(|error| if error.ends_owner() { error } else { Kind::Lost.because(error.detail) })
+        rows.map_err(|error| if error.invalidates_state() { error } else { Kind::Lost.because(error.detail) })
     }
 
     /// Closes all connections of the pool, which fails the statements that are waiting on them.
-    pub fn sever(&self) {
+    pub fn close_connections(&self) {
         std::mem::take(&mut *self.idle()).1.cancel();
     }
 }
 
-fn silent() -> Error {
+fn timeout_error() -> Error {
     Kind::Lost.because("the database does not answer")
 }
 
 pub fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    wait(async { tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(silent())) })
+    wait(async { tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(timeout_error())) })
 }
 
 pub fn column<'a, T: tokio_postgres::types::FromSql<'a>>(row: &'a Row, number: usize) -> Result<T> {
@@ -319,9 +322,9 @@ mod tests {
                 ConnectionPool::new(&format!("postgres://ann@localhost/jobs?{query}")).err().unwrap();
             assert!(refusal.detail.contains(words), "{refusal}");
         }
-        let link =
+        let connection_pool =
             ConnectionPool::new("postgres://ann@localhost:1,localhost:2/jobs?keepalives_idle=7").unwrap();
-        let second = link.for_host(1, &link.config.get_hosts()[1]);
+        let second = connection_pool.for_host(1, &connection_pool.config.get_hosts()[1]);
         assert_eq!((second.get_ports(), second.get_keepalives_idle().as_secs()), (&[2][..], 7));
     }
 
@@ -331,13 +334,13 @@ mod tests {
         let primary = Postgres::new();
         primary.sql("postgres", "CREATE ROLE crowded LOGIN CONNECTION LIMIT 1");
         let standby = primary.synchronous_standby();
-        let link = |user, other: &dyn std::fmt::Display, name| {
+        let connection_pool = |user, other: &dyn std::fmt::Display, name| {
             ConnectionPool::new(&format!("postgres://{user}@{},{other}/{name}", primary.address)).unwrap()
         };
         let dead = std::net::SocketAddr::new(primary.address.ip(), 1);
-        let misnamed = wait(link("jobspace", &dead, "jbos").connect()).err().unwrap();
+        let misnamed = wait(connection_pool("jobspace", &dead, "jbos").connect()).err().unwrap();
         assert!(misnamed.kind == Kind::Invalid && misnamed.detail.contains("jbos"), "{misnamed}");
-        let crowded = link("crowded", &standby.address, "postgres");
+        let crowded = connection_pool("crowded", &standby.address, "postgres");
         let _only = wait(crowded.connect()).unwrap();
         let refusal = wait(crowded.connect()).err().unwrap();
         assert!(refusal.kind == Kind::Unavailable && refusal.detail.contains("writes"), "{refusal}");
@@ -354,14 +357,14 @@ mod tests {
             idle_session_timeout = '1h'\nlock_timeout = '1h'",
         );
         server.start();
-        let link = ConnectionPool::new(&server.url("postgres")).unwrap();
+        let connection_pool = ConnectionPool::new(&server.url("postgres")).unwrap();
         let sql = "SELECT setting FROM pg_settings
             WHERE name IN ('idle_session_timeout', 'lock_timeout', 'synchronous_commit') ORDER BY name";
-        let rows = link.query(sql, &[]).unwrap();
+        let rows = connection_pool.query(sql, &[]).unwrap();
         assert_eq!(Vec::from_iter(rows.iter().map(|row| row.get::<_, &str>(0))), ["0", "0", "on"]);
 
         // Right after PostgreSQL starts, a commit may not wait for the standby yet.
-        let commit = || link.query("INSERT INTO commits DEFAULT VALUES", &[]).err();
+        let commit = || connection_pool.query("INSERT INTO commits DEFAULT VALUES", &[]).err();
         let failure = std::thread::scope(|scope| {
             let committing = scope.spawn(|| std::iter::repeat_with(commit).flatten().next());
             let cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";

@@ -13,8 +13,9 @@ pub struct StoredSecret {
 
 impl Postgres {
     pub fn secret(&self, name: &str) -> Result<Option<StoredSecret>> {
-        let rows =
-            self.link.query("SELECT hash, encrypted FROM jobspace_secrets WHERE name = $1", &[&name])?;
+        let rows = self
+            .connection_pool
+            .query("SELECT hash, encrypted FROM jobspace_secrets WHERE name = $1", &[&name])?;
         rows.first()
             .map(|row| Ok(StoredSecret { hash: column(row, 0)?, encrypted: column(row, 1)? }))
             .transpose()
@@ -23,13 +24,13 @@ impl Postgres {
     /// Does nothing if a secret with this name exists.
     pub fn add_secret(&self, name: &str, new: &StoredSecret) -> Result<()> {
         let sql = "INSERT INTO jobspace_secrets VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-        self.link.query(sql, &[&name, &new.hash, &new.encrypted]).map(drop)
+        self.connection_pool.query(sql, &[&name, &new.hash, &new.encrypted]).map(drop)
     }
 
     /// Replaces the secret if it still equals `seen`, and returns whether it did.
     pub fn replace_secret(&self, name: &str, seen: &StoredSecret, new: &StoredSecret) -> Result<bool> {
         let sql = "UPDATE jobspace_secrets SET hash = $3, encrypted = $4 WHERE name = $1 AND encrypted = $2 RETURNING name";
-        Ok(!self.link.query(sql, &[&name, &seen.encrypted, &new.hash, &new.encrypted])?.is_empty())
+        Ok(!self.connection_pool.query(sql, &[&name, &seen.encrypted, &new.hash, &new.encrypted])?.is_empty())
     }
 
     /// Writes all secrets atomically, and deletes the settings in which schema version 1 kept them in plain text.
@@ -40,6 +41,6 @@ impl Postgres {
         let names = Vec::from_iter(all.iter().map(|(name, _)| *name));
         let (hashes, encrypted): (Vec<_>, Vec<_>) =
             all.iter().map(|(_, secret)| (&secret.hash, &secret.encrypted)).unzip();
-        self.link.query(sql, &[&names, &hashes, &encrypted]).map(drop)
+        self.connection_pool.query(sql, &[&names, &hashes, &encrypted]).map(drop)
     }
 }

@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 /// Prefixes of the comments that PBS puts on jobs that it will never run.
-const HOPELESS: [&str; 2] = ["Can Never Run", "job held, too many failed attempts"];
+const NEVER_STARTS: [&str; 2] = ["Can Never Run", "job held, too many failed attempts"];
 /// How PBS tells a job, on its standard error, which limit it has passed.
 const KILL_NOTICE: &str = "PBS: job killed: ";
 
@@ -156,7 +156,7 @@ wait || wait
             let comment =
                 Some(next.trim()).filter(|comment| next.starts_with(' ') && !["", "--"].contains(comment));
             let is_hopeless =
-                comment.is_some_and(|comment| HOPELESS.iter().any(|start| comment.starts_with(start)));
+                comment.is_some_and(|comment| NEVER_STARTS.iter().any(|start| comment.starts_with(start)));
             let reason = comment.or((state == "H").then_some("it is held")).map(String::from);
             let state = match state {
                 "Q" | "H" if is_hopeless => State::Stuck,
@@ -176,12 +176,12 @@ wait || wait
     }
 
     /// `-x` means history in OpenPBS, but XML output in Torque.
-    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
+    fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
         let command = words(&format!("qstat {}-f {id}", if self.is_torque { "" } else { "-x " }));
         Vec::from_iter((!is_stuck).then_some(command))
     }
 
-    fn read_inquest(&self, printed: &str) -> Option<End> {
+    fn parse_end(&self, printed: &str) -> Option<End> {
         if let Some((_, notice)) = printed.split_once(KILL_NOTICE) {
             return Some(match notice.split_whitespace().next()? {
                 "walltime" => End::Time,

@@ -94,15 +94,15 @@ fn a_limit_is_told_from_a_deletion() {
             "Job Id: 12.head\n    resources_used.walltime = {used}\n    Resource_List.walltime = 01:00:00\n    {key} = {status}\n"
         )
     };
-    assert_eq!(open.read_inquest(include_str!("openpbs-23.06/history.txt")), Some(End::Time));
-    assert_eq!(open.read_inquest(include_str!("openpbs-23.06/killed.txt")), Some(End::Time));
-    assert_eq!(open.read_inquest(&job("Exit_status", 271, "01:00:09")), Some(End::Time));
-    assert!(matches!(open.read_inquest(&job("Exit_status", 271, "00:10:00")), Some(End::Lost(_))));
-    assert_eq!(torque.read_inquest(&job("exit_status", -11, "01:00:09")), Some(End::Time));
-    assert_eq!(torque.read_inquest(&job("exit_status", 3, "00:00:09")), Some(End::Exited));
-    assert_eq!(torque.read_inquest(&job("exit_status", -10, "00:00:09")), Some(End::Memory));
-    assert!(matches!(open.read_inquest(&job("Exit_status", -10, "00:00:00")), Some(End::Unstarted(_))));
-    assert_eq!(torque.read_inquest(&job("job_state", 0, "00:00:09")), None);
+    assert_eq!(open.parse_end(include_str!("openpbs-23.06/history.txt")), Some(End::Time));
+    assert_eq!(open.parse_end(include_str!("openpbs-23.06/killed.txt")), Some(End::Time));
+    assert_eq!(open.parse_end(&job("Exit_status", 271, "01:00:09")), Some(End::Time));
+    assert!(matches!(open.parse_end(&job("Exit_status", 271, "00:10:00")), Some(End::Lost(_))));
+    assert_eq!(torque.parse_end(&job("exit_status", -11, "01:00:09")), Some(End::Time));
+    assert_eq!(torque.parse_end(&job("exit_status", 3, "00:00:09")), Some(End::Exited));
+    assert_eq!(torque.parse_end(&job("exit_status", -10, "00:00:09")), Some(End::Memory));
+    assert!(matches!(open.parse_end(&job("Exit_status", -10, "00:00:00")), Some(End::Unstarted(_))));
+    assert_eq!(torque.parse_end(&job("job_state", 0, "00:00:09")), None);
 }
 
 #[test]

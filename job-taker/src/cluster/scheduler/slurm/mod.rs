@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 /// Slurm accepts a job with one of these pending reasons, but never starts it unless another of the job's partitions fits.
 const UNFIT: [&str; 5] =
     ["BadConstraints", "MaxMemPerLimit", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"];
-const HOPELESS: &str = "DependencyNeverSatisfied";
+const NEVER_STARTS: &str = "DependencyNeverSatisfied";
 /// No two of these can be given together.
 const MEMORY: [&str; 3] = ["--mem", "--mem-per-cpu", "--mem-per-gpu"];
 const CLUSTERS: [&str; 3] = ["--clusters", "--cluster", "-M"];
@@ -186,7 +186,9 @@ impl Scheduler for Slurm {
                 return None;
             };
             let state = match state {
-                "PENDING" if UNFIT.contains(&reason) || reason == HOPELESS || is_limit_per_job(reason) => {
+                "PENDING"
+                    if UNFIT.contains(&reason) || reason == NEVER_STARTS || is_limit_per_job(reason) =>
+                {
                     State::Stuck
                 }
                 "PENDING" | "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "RESV_DEL_HOLD"
@@ -203,12 +205,12 @@ impl Scheduler for Slurm {
         (!entries.is_empty() || is_empty).then_some(entries)
     }
 
-    fn second_opinion(&self, id: &str) -> Vec<Vec<String>> {
+    fn check_stuck(&self, id: &str) -> Vec<Vec<String>> {
         vec![self.show(&format!("job {id}")), self.show("partition")]
     }
 
     /// Checks all of the job's partitions, since Slurm shows only the reason from the one that it tried last.
-    fn read_second_opinion(
+    fn parse_stuck_check(
         &self,
         printed: &str,
         reason: &str,
@@ -245,13 +247,13 @@ impl Scheduler for Slurm {
         self.command("scancel")
     }
 
-    fn inquest(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
+    fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
         let command =
             self.command(&format!("sacct --noheader --allocations --parsable2 --format=State --jobs={id}"));
         Vec::from_iter((!is_stuck).then_some(command))
     }
 
-    fn read_inquest(&self, printed: &str) -> Option<End> {
+    fn parse_end(&self, printed: &str) -> Option<End> {
         end(printed.trim().lines().last()?.split_whitespace().next()?)
     }
 
@@ -325,7 +327,7 @@ mod tests {
         let command = slurm.submit(&sample()).join(" ");
         assert!(command.ends_with("--nodes=2 --ntasks-per-node=2 --cpus-per-task=2 --time=25:01:01 --mem=3072M --gres=gpu:1 -A chem script"), "{command}");
         assert_eq!(slurm.read_id("sbatch: 5 hours are left\n12;north\n").unwrap(), "12");
-        assert_eq!(slurm.read_inquest("CANCELLED by 1000\n"), Some(End::Lost("ended as CANCELLED".into())));
+        assert_eq!(slurm.parse_end("CANCELLED by 1000\n"), Some(End::Lost("ended as CANCELLED".into())));
         assert_eq!(slurm.read_list("slurm_load_jobs error\n"), None);
         assert_eq!(slurm.read_list("CLUSTER: north\n"), Some(Vec::new()));
         assert_eq!(slurm.read_list("7|REQUEUE_HOLD|None|j1\n").unwrap()[0].state, State::Waiting);
@@ -356,7 +358,7 @@ mod tests {
         for slurm in [chosen("SBATCH_CLUSTERS", "north"), chosen("SLURM_CLUSTERS", "north"), by_option] {
             let slurm = slurm.unwrap();
             let single = [slurm.submit(&sample()), slurm.list("ann"), slurm.cancel()];
-            for command in single.into_iter().chain(slurm.inquest("7", false)).chain(slurm.survey()) {
+            for command in single.into_iter().chain(slurm.query_end("7", false)).chain(slurm.survey()) {
                 assert_eq!(command[1], "--clusters=north");
             }
         }
@@ -369,7 +371,7 @@ mod tests {
             let printed = format!(
                 "JobId=7 Partition=a NumNodes={nodes}-{nodes}\nPartitionName=a MinNodes=0 TotalNodes=2"
             );
-            slurm().read_second_opinion(&printed, "PartitionNodeLimit", &sample())
+            slurm().parse_stuck_check(&printed, "PartitionNodeLimit", &sample())
         };
         assert_eq!([may_start(2), may_start(3)], [Some(Ok(())), Some(Err("PartitionNodeLimit".into()))]);
     }

@@ -1,6 +1,6 @@
 //! Scans command lists, including constructs such as `case`, `[[` and `let` that change what a word means.
 
-use super::{Place, Quoting, SLOT, Scanner};
+use super::{Quoting, SLOT, Scanner, SlotContext};
 
 /// The scanner's state within a command list.
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl<'a> Scanner<'a> {
                 }
                 b'\n' => {
                     self.at += 1;
-                    self.read_documents();
+                    self.read_here_documents();
                     if !matches!(command.words[..], [b"case", _]) {
                         command.words.clear();
                     }
@@ -70,13 +70,13 @@ impl<'a> Scanner<'a> {
     fn redirection(&mut self) {
         if self.eat(b"<<<") {
         } else if self.eat(b"<<") {
-            self.announce_document();
+            self.open_here_document();
         } else if self.eat(b">&") {
             // Bash expands the word after `>&` twice.
             while self.eat(b" ") || self.eat(b"\t") {}
             let first = self.edits.len();
             self.word();
-            self.restrict(first, |_, _| Place::Bare("the target of >& (unlike that of &>)"));
+            self.restrict(first, |_, _| SlotContext::Bare("the target of >& (unlike that of &>)"));
         } else {
             self.at += 1;
         }
@@ -93,7 +93,7 @@ impl<'a> Scanner<'a> {
             match command.words.last().copied() {
                 _ if compares(word) => self.as_numbers(command.last_word),
                 Some(before) if compares(before) => self.as_numbers(first),
-                Some(b"-v") => self.restrict(first, |_, _| Place::Bare("the name of a variable")),
+                Some(b"-v") => self.restrict(first, |_, _| SlotContext::Bare("the name of a variable")),
                 _ => {}
             }
             command.in_test = word != b"]]";
@@ -108,7 +108,7 @@ impl<'a> Scanner<'a> {
                     self.as_numbers(first)
                 }
                 [b"unset", ..] | [b"printf" | b"[" | b"test", b"-v"] => {
-                    self.restrict(first, |_, _| Place::Bare("the name of a variable"))
+                    self.restrict(first, |_, _| SlotContext::Bare("the name of a variable"))
                 }
                 _ => {}
             }

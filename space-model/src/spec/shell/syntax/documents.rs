@@ -3,7 +3,7 @@
 use super::{Edit, Quoting, SLOT, Scanner, WORD_ENDS};
 use std::ops::Range;
 
-pub struct Document {
+pub struct HereDocument {
     /// The position of the delimiter word after `<<`.
     word: Range<usize>,
     /// The delimiter without its quotes.
@@ -15,7 +15,7 @@ pub struct Document {
 
 impl Scanner<'_> {
     /// Reads the delimiter after `<<`, and queues the here-document, whose body starts on the next line.
-    pub(super) fn announce_document(&mut self) {
+    pub(super) fn open_here_document(&mut self) {
         let strips_tabs = self.eat(b"-");
         while self.eat(b" ") || self.eat(b"\t") {}
         let (start, mut delimiter, mut quote) = (self.at, Vec::new(), None);
@@ -35,11 +35,11 @@ impl Scanner<'_> {
             self.at += 1;
         }
         let is_quoted = delimiter.len() < self.at - start;
-        self.documents.push(Document { word: start..self.at, delimiter, is_quoted, strips_tabs });
+        self.documents.push(HereDocument { word: start..self.at, delimiter, is_quoted, strips_tabs });
     }
 
     /// Reads the bodies of the here-documents that the previous line opened.
-    pub(super) fn read_documents(&mut self) {
+    pub(super) fn read_here_documents(&mut self) {
         for document in std::mem::take(&mut self.documents) {
             let last_line = self.last_line(&document);
             if document.delimiter.contains(&SLOT) {
@@ -62,7 +62,7 @@ impl Scanner<'_> {
     }
 
     /// The position of the delimiter line that ends the current here-document, or the end of the code if there is none.
-    fn last_line(&self, document: &Document) -> Range<usize> {
+    fn last_line(&self, document: &HereDocument) -> Range<usize> {
         let (mut start, mut is_continued) = (self.at, false);
         for line in self.rest().split(|byte| *byte == b'\n') {
             let tabs = line.iter().take_while(|byte| document.strips_tabs && **byte == b'\t').count();
@@ -78,7 +78,7 @@ impl Scanner<'_> {
 
     /// A here-document with a quoted delimiter expands no variables. So if it has placeholders, it is
     /// rewritten as an unquoted one in which everything else is escaped.
-    fn unquote(&mut self, document: &Document, last_line: Range<usize>) {
+    fn unquote(&mut self, document: &HereDocument, last_line: Range<usize>) {
         let text = self.code.get(self.at..last_line.start).unwrap_or_default();
         if !text.contains(&SLOT) {
             return;

@@ -4,13 +4,13 @@
 mod commands;
 mod documents;
 
-use documents::Document;
+use documents::HereDocument;
 use std::ops::Range;
 
 /// The byte that marks a placeholder, called a slot. Shell code cannot contain NUL.
 pub const SLOT: u8 = 0;
 /// The nesting limit. Deeper code could overflow the stack.
-const DEEPEST: usize = 64;
+const MAX_NESTING: usize = 64;
 const WORD_ENDS: &[u8] = b" \t\n;&|()<>";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Quoting {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum SlotContext {
     /// Any value is allowed. If `inline` is false, even a plain value could change the syntax, and needs a variable.
     Word {
         quoting: Quoting,
@@ -42,7 +42,7 @@ pub enum Place {
 pub enum Edit {
     Text(String),
     /// A placeholder's context, and the number of command substitutions around it.
-    Value(Place, usize),
+    Value(SlotContext, usize),
 }
 
 /// The replacements to make in the code, sorted by position. Each slot has one edit.
@@ -56,7 +56,7 @@ pub fn edits(code: &[u8]) -> Vec<(Range<usize>, Edit)> {
     let is_placed =
         |at: usize| edits.binary_search_by_key(&(at, at + 1), |(span, _)| (span.start, span.end)).is_ok();
     let unplaced: Vec<_> = (0..code.len()).filter(|at| code[*at] == SLOT && !is_placed(*at)).collect();
-    let nowhere = Place::Nowhere("the delimiter of a here-document, or code that is nested this deep");
+    let nowhere = SlotContext::Nowhere("the delimiter of a here-document, or code that is nested this deep");
     edits.extend(unplaced.into_iter().map(|at| (at..at + 1, Edit::Value(nowhere, 0))));
     edits.sort_by_key(|(span, _)| (span.start, span.end));
     edits
@@ -71,7 +71,7 @@ struct Scanner<'a> {
     substitutions: usize,
     edits: Vec<(Range<usize>, Edit)>,
     /// The here-documents whose bodies start after the next newline.
-    documents: Vec<Document>,
+    documents: Vec<HereDocument>,
 }
 
 fn is_name(byte: &u8) -> bool {
@@ -91,7 +91,7 @@ impl<'a> Scanner<'a> {
 
     fn nested(&mut self, read: impl FnOnce(&mut Self)) {
         self.depth += 1;
-        if self.depth > DEEPEST {
+        if self.depth > MAX_NESTING {
             self.at = self.code.len();
         } else {
             read(self);
@@ -116,16 +116,21 @@ impl<'a> Scanner<'a> {
                 self.rest().iter().take(16).find(|byte| **byte != SLOT && !byte.is_ascii_digit()),
                 Some(b'<' | b'>')
             );
-        let place = Place::Word { quoting, inline: inline && !follows_name && !redirects };
+        let place = SlotContext::Word { quoting, inline: inline && !follows_name && !redirects };
         self.edits.push((self.at..self.at + 1, Edit::Value(place, self.substitutions)));
         self.at += 1;
     }
 
     /// Applies `change` to the slots from edit `first` on that are inside at most `substitutions` command
     /// substitutions. `change` also gets the code before the slot.
-    fn restrict_up_to(&mut self, first: usize, substitutions: usize, change: impl Fn(Place, &[u8]) -> Place) {
+    fn restrict_up_to(
+        &mut self,
+        first: usize,
+        substitutions: usize,
+        change: impl Fn(SlotContext, &[u8]) -> SlotContext,
+    ) {
         for (span, edit) in &mut self.edits[first..] {
-            if let Edit::Value(place @ (Place::Word { .. } | Place::Bare(_)), around) = edit
+            if let Edit::Value(place @ (SlotContext::Word { .. } | SlotContext::Bare(_)), around) = edit
                 && *around <= substitutions
             {
                 *place = change(*place, &self.code[..span.start]);
@@ -134,19 +139,19 @@ impl<'a> Scanner<'a> {
     }
 
     /// Like `restrict_up_to`, but skips slots in inner commands. In `$(( $(wc -l <{}) + 1 ))`, the value need not be a number.
-    fn restrict(&mut self, first: usize, change: impl Fn(Place, &[u8]) -> Place) {
+    fn restrict(&mut self, first: usize, change: impl Fn(SlotContext, &[u8]) -> SlotContext) {
         self.restrict_up_to(first, self.substitutions, change);
     }
 
     fn as_numbers(&mut self, first: usize) {
-        self.restrict(first, |_, before| Place::Arithmetic {
+        self.restrict(first, |_, before| SlotContext::Arithmetic {
             has_base: before.last().is_some_and(|byte| *byte == b'#' || byte.is_ascii_digit()),
         });
     }
 
     fn as_variables(&mut self, first: usize) {
-        self.restrict_up_to(first, DEEPEST, |place, _| match place {
-            Place::Word { quoting, .. } => Place::Word { quoting, inline: false },
+        self.restrict_up_to(first, MAX_NESTING, |place, _| match place {
+            SlotContext::Word { quoting, .. } => SlotContext::Word { quoting, inline: false },
             other => other,
         });
     }
@@ -197,7 +202,7 @@ impl<'a> Scanner<'a> {
     fn subscript(&mut self) {
         let first = self.edits.len();
         self.balanced((b'[', b']'), Self::unquoted);
-        self.restrict(first, |_, _| Place::Bare("the subscript of an array"));
+        self.restrict(first, |_, _| SlotContext::Bare("the subscript of an array"));
     }
 
     /// Reads one character, quoted string or expansion outside quotes.
@@ -300,7 +305,7 @@ impl<'a> Scanner<'a> {
                 _ => break,
             }
         }
-        self.restrict(first, |_, _| Place::Bare("the name of a variable"));
+        self.restrict(first, |_, _| SlotContext::Bare("the name of a variable"));
         if self.rest().starts_with(b"[") {
             self.subscript();
         }
@@ -314,7 +319,7 @@ impl<'a> Scanner<'a> {
         if is_substring {
             self.as_numbers(first);
         } else if around == Quoting::Double && has_quote {
-            self.restrict(first, |_, _| Place::Bare("a quoted ${…} that holds a single quote"));
+            self.restrict(first, |_, _| SlotContext::Bare("a quoted ${…} that holds a single quote"));
         } else {
             self.as_variables(first);
         }
@@ -335,13 +340,15 @@ impl<'a> Scanner<'a> {
         // Bash removes one level of backslashes before it parses the command.
         let has = |pairs: &[&[u8]]| inside.windows(2).any(|pair| pairs.contains(&pair));
         if has(&[b"<<", b"\\\0"]) {
-            self.restrict_up_to(first, DEEPEST, |_, _| {
-                Place::Nowhere("backticks with escapes or << (unlike $(…))")
+            self.restrict_up_to(first, MAX_NESTING, |_, _| {
+                SlotContext::Nowhere("backticks with escapes or << (unlike $(…))")
             });
         } else if has(&[br"\\", br"\$", br"\`", b"\\\""]) {
-            self.restrict_up_to(first, DEEPEST, |place, _| match place {
-                Place::Word { inline: false, .. } => Place::Nowhere("backticks with escapes (unlike $(…))"),
-                _ => Place::Bare("backticks with escapes (unlike $(…))"),
+            self.restrict_up_to(first, MAX_NESTING, |place, _| match place {
+                SlotContext::Word { inline: false, .. } => {
+                    SlotContext::Nowhere("backticks with escapes (unlike $(…))")
+                }
+                _ => SlotContext::Bare("backticks with escapes (unlike $(…))"),
             });
         }
     }

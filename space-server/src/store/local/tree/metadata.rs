@@ -20,13 +20,13 @@ struct Listing {
     snapshots: BTreeMap<u64, PathBuf>,
     logs: BTreeMap<u64, PathBuf>,
     /// Foreign files whose names sled would mistake for its own, and then fail on.
-    strangers: Vec<PathBuf>,
+    foreign_files: Vec<PathBuf>,
 }
 
 impl Listing {
     fn read(database: &Path) -> io::Result<Self> {
         let (folder, snapshots, logs) = (database.join("metadata"), BTreeMap::new(), BTreeMap::new());
-        let mut listing = Self { folder, snapshots, logs, strangers: Vec::new() };
+        let mut listing = Self { folder, snapshots, logs, foreign_files: Vec::new() };
         let entries = match fs::read_dir(&listing.folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(listing),
             entries => entries?,
@@ -42,7 +42,7 @@ impl Listing {
             } else if let Some(number) = number("log_") {
                 listing.logs.insert(number, path);
             } else if (name.starts_with("snapshot") || name.starts_with("log")) && !name.ends_with(".tmp") {
-                listing.strangers.push(path);
+                listing.foreign_files.push(path);
             }
         }
         Ok(listing)
@@ -59,7 +59,7 @@ impl Listing {
 /// are the same file, so we add an empty log. We also remove outdated snapshots, which sled fails to do.
 pub fn prepare(database: &Path) -> io::Result<()> {
     let mut listing = Listing::read(database)?;
-    if let Some(stranger) = listing.strangers.first() {
+    if let Some(stranger) = listing.foreign_files.first() {
         return Err(io::Error::other(format!("{} does not belong there; move it away", stranger.display())));
     }
     let Some((newest, _)) = listing.snapshots.pop_last() else { return Ok(()) };
@@ -108,7 +108,7 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
         previous = Some(*number);
         let (bytes, mut at) = match fs::read(path) {
             // A file that has just disappeared was compacted. That is not damage, and the caller tries again.
-            Err(error) if super::is_files_fault(&error) && error.kind() != io::ErrorKind::NotFound => {
+            Err(error) if super::is_file_damage(&error) && error.kind() != io::ErrorKind::NotFound => {
                 visit(Found::Damage(format!("{} cannot be read ({error})", path.display())))?;
                 continue;
             }

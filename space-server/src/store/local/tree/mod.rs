@@ -32,7 +32,7 @@ use std::time::{Duration, Instant};
 /// which bounds the share of time spent on it.
 const QUICK_OPENING: Duration = Duration::from_millis(160);
 /// How long opening is retried after a transient error.
-const OPENING: Duration = Duration::from_secs(60);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The estimated memory of a leaf, besides the records just written to it.
 const LEAF_BYTES: usize = 2 << 10;
 /// sled caches 512 leaves whatever their size. Records of this size or more would take the cache far past its capacity.
@@ -77,7 +77,7 @@ fn is_damage(error: &io::Error) -> bool {
 }
 
 /// Whether a read error counts as damage to the file. Lacking permission, descriptors or memory does not.
-fn is_files_fault(error: &io::Error) -> bool {
+fn is_file_damage(error: &io::Error) -> bool {
     use rustix::io::Errno;
     let own = [Errno::ACCESS, Errno::PERM, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
     Errno::from_io_error(error).is_none_or(|errno| !own.contains(&errno))
@@ -135,7 +135,7 @@ impl Tree {
         self.reserve.release_for(self.room_to_open());
         // Retry if sled's background thread still holds the lock, or if connections have used up the file descriptors.
         let passes = |error: &io::Error| {
-            start.elapsed() < OPENING
+            start.elapsed() < OPEN_TIMEOUT
                 && (error.kind() == io::ErrorKind::WouldBlock || error.to_string().contains("(os error 24)"))
         };
         let open = || match metadata::damage(&self.folder) {
