@@ -1,14 +1,15 @@
 //! The loop around one space's state machine: drain the waiting requests, apply them, commit all
 //! their changes with one durable write, and only then release their replies.
 
-use crate::caller::Caller;
-use crate::error::{Error, Kind, Result};
 use crate::fair_queue::{FairQueue, Lane};
-use crate::meters::Meters;
-use crate::space::{Keyed, Ticket};
-use crate::state_machine::{BackgroundTask, Call, Input, Reply, Request, Round, Settings, StateMachine};
-use crate::store::{Now, Store, Tx};
+use space_core::caller::Caller;
+use space_core::error::stopping;
+use space_core::error::{Error, Kind, Result};
+use space_core::meters::Meters;
+use space_core::space::{Keyed, Ticket};
+use space_core::state_machine::{BackgroundTask, Call, Input, Reply, Request, Round, Settings, StateMachine};
 use space_model::wire::Quotas;
+use space_store::{Now, Store, Tx};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -329,10 +330,6 @@ impl Engine {
         self.messages.send((Lane::Barrier, Message::Stop(stopped))).ok();
         waiting.await.ok();
     }
-}
-
-pub fn stopping() -> Error {
-    Kind::Stopping.because("the server is stopping; try again")
 }
 
 /// Replaces an error with the loss of the epoch, if that is its cause. An instance that has lost its space reads what the new

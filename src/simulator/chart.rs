@@ -1,7 +1,7 @@
 //! Draws the load over time as SVG, with one panel per policy. It contains no user-supplied text, so nothing is escaped.
 
+use space_core::replay::{Job, Run};
 use space_model::units::format_duration;
-use space_server::replay::{Job, Run};
 use std::time::Duration;
 
 /// The size of a panel's plot. There is one sample per unit of width.

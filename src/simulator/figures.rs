@@ -2,7 +2,7 @@
 
 use super::workflow::Workflow;
 use serde::Serialize;
-use space_server::replay::{Job, Run, Scenario};
+use space_core::replay::{Job, Run, Scenario};
 
 /// For the slowdown, a job counts as running at least this many seconds. Otherwise very short jobs would dominate the mean.
 const SLOWDOWN_MIN_SECONDS: f64 = 10.0;

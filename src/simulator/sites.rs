@@ -2,8 +2,8 @@
 
 use super::{each_line, milliseconds, number, read_text};
 use crate::failure::{Result, usage};
+use space_core::replay::Site;
 use space_model::text::excerpt;
-use space_server::replay::Site;
 use std::collections::BTreeMap;
 use std::path::Path;
 

@@ -2,7 +2,7 @@
 
 use super::{each_line, milliseconds, number};
 use crate::failure::Result;
-use space_server::replay::Job;
+use space_core::replay::Job;
 use std::path::Path;
 
 const COLUMNS: [&str; 18] = [

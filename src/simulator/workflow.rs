@@ -4,8 +4,8 @@ use super::milliseconds;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::{counted, warn};
 use space_client::{Edge, When};
+use space_core::replay::{Job, Run};
 use space_model::workflow::{CompiledStep, Node, StepGraph, stem};
-use space_server::replay::{Job, Run};
 use std::collections::HashMap;
 
 /// The run time in seconds of a step that declares none.

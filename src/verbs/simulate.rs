@@ -6,8 +6,8 @@ use crate::simulator::{chart, figures::ReplayStats, read_text, sites, trace, wor
 use crate::submission::workflow_in;
 use crate::terminal::{Table, counted, input_name, warn};
 use clap::{Args, ValueEnum};
+use space_core::replay::{self, Scenario};
 use space_model::units::format_amount;
-use space_server::replay::{self, Scenario};
 use std::path::PathBuf;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -1,15 +1,15 @@
 //! Replaces the admin's token, and keeps this server's `access.toml` in step with it.
 
 use super::{Identity, Tokens, new_token};
-use crate::engine::stopping;
-use crate::error::{Result, refuse};
 use crate::installation::{Folder, Secrets, TOKEN, stored_hash};
 use crate::registry::System;
-use crate::space::Keyed;
-use crate::store::{Postgres, StoredSecret};
 use jiff::Timestamp;
+use space_core::error::stopping;
+use space_core::error::{Result, refuse};
+use space_core::space::Keyed;
 use space_model::limits;
 use space_model::wire::AccessFile;
+use space_store::{Postgres, StoredSecret};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 

@@ -1,8 +1,8 @@
 //! Identifies users by their TLS client certificates. The common name is the user's name.
 
 use super::{Identity, Roles};
-use crate::error::{Kind, Result};
 use serde::Deserialize;
+use space_core::error::{Kind, Result};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;

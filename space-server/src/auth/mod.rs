@@ -11,13 +11,12 @@ mod tokens;
 pub use admin::AdminToken;
 pub use certificates::ClientCertificates;
 pub use oidc::{Issuer, Oidc};
-pub use pilots::FOR;
 pub use roles::{Roles, check_user};
 pub use sessions::{Secret, Sessions, cookie_name};
 pub use tokens::{Tokens, new_token, token_from};
 
-use crate::error::{Result, refuse};
 use jiff::Timestamp;
+use space_core::error::{Result, refuse};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;

@@ -1,13 +1,13 @@
 //! Identifies users by a JWT from an OpenID Connect issuer.
 
 use super::{Identity, Roles};
-use crate::error::{Kind, Result, refuse};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
 use reqwest::Url;
 use serde::Deserialize;
 use serde_json::Value;
+use space_core::error::{Kind, Result, refuse};
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};

@@ -2,20 +2,18 @@
 //! or when the admin's token is replaced.
 
 use super::{Identity, Roles, Tokens, check_user};
-use crate::caller::Caller;
-use crate::error::{Kind, Result, refuse};
 use jiff::Timestamp;
 use jsonwebtoken::{DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
+use space_core::caller::Caller;
+use space_core::caller::FOR;
+use space_core::error::{Kind, Result, refuse};
 use space_model::wire::{NewPilotToken, Role, TokenInfo};
 use space_model::{limits, units};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub const PREFIX: &str = "jsq_";
-/// Joins a site and an owner into a pilot's user name, as in `north for ann`. An owner can read the token of the pilot that runs
-/// under their account, so that pilot is a separate user, with no access to the site's other pilots.
-pub const FOR: &str = " for ";
 
 #[derive(Serialize, Deserialize)]
 struct Claims {

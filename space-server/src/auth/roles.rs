@@ -1,7 +1,7 @@
 //! Maps a user to a role in each space.
 
-use crate::error::{Result, refuse};
 use serde::Deserialize;
+use space_core::error::{Result, refuse};
 use space_model::id::{check_name, check_plain_name};
 use space_model::wire::{ADMIN, EVERY, Role};
 use std::collections::BTreeMap;
@@ -30,8 +30,12 @@ impl From<Written> for Roles {
 pub fn check_user(user: &str) -> Result<()> {
     if user == EVERY {
         refuse!(Invalid, "\"{EVERY}\" stands for every user, and cannot be one's name");
-    } else if user.contains(super::pilots::FOR) {
-        refuse!(Invalid, "only pilots have names with \"{}\" in them; choose another", super::pilots::FOR);
+    } else if user.contains(space_core::caller::FOR) {
+        refuse!(
+            Invalid,
+            "only pilots have names with \"{}\" in them; choose another",
+            space_core::caller::FOR
+        );
     }
     Ok(check_name("user's name", user)?)
 }

@@ -4,14 +4,14 @@
 //! halves: the cookie, which no script can read, and a proof, which only the dashboard's own origin has.
 
 use super::{Identity, Roles, Tokens, token_from};
-use crate::error::{Kind, Result, refuse};
 use crate::registry::{System, random_seed};
-use crate::store::{Key, Table, Tx, decode};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use space_core::error::{Kind, Result, refuse};
 use space_model::limits;
 use space_model::wire::{Role, SignIn};
+use space_store::{Key, Table, Tx, decode};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;

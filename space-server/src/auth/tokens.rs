@@ -1,16 +1,16 @@
 //! Creates, finds and revokes the server's own tokens. Only their hashes are stored.
 
 use super::{Identity, Roles, check_user};
-use crate::error::{Result, refuse};
 use crate::registry::{System, random_seed};
-use crate::space::Keyed;
-use crate::store::{Key, Table, decode};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use space_core::error::{Result, refuse};
+use space_core::space::Keyed;
 use space_model::id::check_plain_name;
 use space_model::wire::{ADMIN, EVERY, NewToken, Role, TokenInfo};
 use space_model::{limits, units};
+use space_store::{Key, Table, decode};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 use subtle::ConstantTimeEq;

@@ -1,6 +1,6 @@
 //! Decides which server owns which space. Servers that see the same membership come to the same answer.
 
-use crate::store::Membership;
+use space_store::Membership;
 use std::collections::BTreeMap;
 
 #[derive(Debug, Default, PartialEq)]
@@ -37,7 +37,7 @@ pub fn moves(me: &str, membership: &Membership, spaces: impl Iterator<Item = u32
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Member;
+    use space_store::Member;
 
     #[test]
     fn spaces_spread_evenly_and_then_stay() {

@@ -3,9 +3,9 @@
 use super::assignment::{Moves, moves};
 use super::{Cluster, ClusterView};
 use crate::auth::AdminToken;
-use crate::error::{Error, Kind, Result};
 use crate::registry::{Registry, version_key};
-use crate::store::{HeartbeatConnection, Member, Membership, Postgres, decode};
+use space_core::error::{Error, Kind, Result};
+use space_store::{HeartbeatConnection, Member, Membership, Postgres, decode};
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;

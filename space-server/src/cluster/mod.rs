@@ -9,9 +9,9 @@ mod membership;
 
 pub use membership::MembershipTask;
 
-use crate::error::{Kind, Result};
 use crate::registry::{Registry, moving};
-use crate::store::{Member, Membership};
+use space_core::error::{Kind, Result};
+use space_store::{Member, Membership};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;

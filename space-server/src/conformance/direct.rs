@@ -1,19 +1,19 @@
 //! Drives the state machine itself, on a virtual clock.
 
 use super::{Answer, Ask, Handle, Subject};
-use crate::caller::Caller;
-use crate::error::Result;
-use crate::jobs::Timeouts;
-use crate::space::{Keyed, Token, TupleId};
-use crate::state_machine::{
+use space_core::caller::Caller;
+use space_core::error::Result;
+use space_core::jobs::Timeouts;
+use space_core::space::{Keyed, Token, TupleId};
+use space_core::state_machine::{
     Call, Find, Input, Query, Reply, Request, Round, Settings, StateMachine, Verb, Write,
 };
-use crate::store::memory::MemoryStore;
-use crate::store::{Database, Local, Now, Postgres, Store, Thresholds, Tx};
 use space_model::template::Template;
 use space_model::units::parse_duration;
 use space_model::wire::{Event, Hints, SpaceInfo, Tuple};
 use space_model::xml::read_tuples;
+use space_store::memory::MemoryStore;
+use space_store::{Database, Local, Now, Postgres, Store, Thresholds, Tx};
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -190,7 +190,9 @@ impl Subject for Direct {
     fn finish(&mut self, request: Handle) -> Answer {
         let id = |rank| TupleId(rank).to_string();
         match self.reply(request) {
-            Err(refusal) => Answer { refused: Some(refusal.problem().status), ..Answer::default() },
+            Err(refusal) => {
+                Answer { refused: Some(crate::http::render::problem(&refusal).status), ..Answer::default() }
+            }
             Ok(Reply::Written(ranks)) => {
                 Answer { ids: ranks.into_iter().map(id).collect(), ..Answer::default() }
             }
@@ -240,7 +242,9 @@ impl Subject for Direct {
                 Duration::from_secs(60),
                 Request::Query(Query::Events { template, after: Some(before) }),
             );
-            let Reply::Events(seen, after) = reply.map_err(|refusal| refusal.problem().status)? else {
+            let Reply::Events(seen, after) =
+                reply.map_err(|refusal| crate::http::render::problem(&refusal).status)?
+            else {
                 panic!("no events")
             };
             assert!(after > before, "no event comes");

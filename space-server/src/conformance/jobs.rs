@@ -3,15 +3,15 @@
 use super::direct::{Direct, RETAIN};
 use super::model::brute_force;
 use super::{Subject, against_all, ask, on_lease};
-use crate::jobs::{Order, PreparedPage, ResultPage, Upload};
-use crate::state_machine::{Control, Query, Reply, Request};
-use crate::store::{Key, Table};
+use space_core::jobs::{Order, PreparedPage, ResultPage, Upload};
+use space_core::state_machine::{Control, Query, Reply, Request};
 use space_model::id::Id;
 use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};
 use space_model::jsdl::CORE;
 use space_model::limits;
 use space_model::spec::{Axis, JobSpec, Offer, PagePacker, Queue, Range};
 use space_model::wire::{BatchStatus, Finished, Orders, Report};
+use space_store::{Key, Table};
 use std::time::Duration;
 
 against_all! { the_papers_protocol_works, a_write_forges_nothing, jobs_answer_any_template, watchers_see_each_status, whatever_job_is_accepted_can_be_shown }
@@ -199,7 +199,7 @@ impl Direct {
     fn submit(&mut self, upload: Upload) -> Result<BatchStatus, u16> {
         match self.request(Duration::ZERO, Request::Upload(upload)) {
             Ok(Reply::Status(status)) => Ok(status),
-            other => Err(other.unwrap_err().problem().status),
+            other => Err(crate::http::render::problem(&other.unwrap_err()).status),
         }
     }
 

@@ -21,7 +21,7 @@ pub struct OverHttp {
     database: Option<(String, std::sync::Arc<super::postgres::Postgres>)>,
     /// The server that owns the space, if requests go to another.
     owner: Option<Runtime>,
-    pub thresholds: std::sync::Arc<crate::store::Thresholds>,
+    pub thresholds: std::sync::Arc<space_store::Thresholds>,
 }
 
 fn runtime() -> Runtime {
@@ -74,7 +74,7 @@ impl OverHttp {
             folder: tempfile::tempdir().unwrap(),
             database,
             owner: None,
-            thresholds: crate::store::Thresholds::new(1, 1).into(),
+            thresholds: space_store::Thresholds::new(1, 1).into(),
         };
         subject.restart();
         subject

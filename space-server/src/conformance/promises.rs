@@ -2,9 +2,9 @@
 
 use super::direct::Direct;
 use super::{Subject, against_all, ask, envelope, on_lease};
-use crate::store::{Key, Table};
 use space_model::limits;
 use space_model::wire::Hints;
+use space_store::{Key, Table};
 use std::collections::BTreeSet;
 use std::time::Duration;
 

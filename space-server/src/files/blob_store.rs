@@ -1,12 +1,12 @@
 //! Stores the bytes of files in a folder or an S3 bucket. Everything here blocks.
 
 use super::{failure, unless_missing};
-use crate::background::wait;
-use crate::disk::{create_folder, sync_folder};
-use crate::error::{Error, Kind, Result, refuse};
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
 use space_bucket::{Bucket, ChunkStream};
+use space_core::error::{Error, Kind, Result, refuse};
+use space_store::background::wait;
+use space_store::disk::{create_folder, sync_folder};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::ops::Range;
@@ -200,7 +200,7 @@ impl BlobStore {
         let upload = self.staging.join(uuid::Uuid::new_v4().to_string());
         create_folder(&self.staging)
             .and_then(|()| fs::write(&upload, ""))
-            .map_err(crate::disk::failure(&self.staging))?;
+            .map_err(space_store::disk::failure(&self.staging))?;
         self.put(name, &upload).inspect_err(|_| drop(fs::remove_file(&upload)))
     }
 

@@ -5,9 +5,9 @@
 //! kept.
 
 use super::{Edit, Entry, Files, Mention, catalogue, failure, mentions};
-use crate::error::{Kind, Result};
-use crate::store::{Key, Table};
+use space_core::error::{Kind, Result};
 use space_model::limits;
+use space_store::{Key, Table};
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::io::Read;
 use std::sync::{Arc, MutexGuard, PoisonError};

@@ -4,28 +4,23 @@
 //! is moved to the blob store and then added to the catalogue.
 
 mod blob_store;
-mod catalogue;
 mod collect;
-mod grants;
-mod mentions;
 pub mod outputs;
 
 pub use blob_store::{BlobStore, MARK, read_range};
-pub use catalogue::{Edit, Entry, apply as edit_catalogue, read_name};
 pub use collect::Hold;
-pub use grants::{Grants, is_granted};
-pub use mentions::{Mention, mentions, stored_inputs};
+pub use space_core::files::*;
 
-use crate::caller::Caller;
-use crate::disk::{create_folder, free_space, upload_reserve};
 use crate::engine::Engine;
-use crate::error::{Error, Kind, Result, refuse};
-use crate::state_machine::{Reply, Request};
-use crate::store::{Database, Key, Now, Table, Tx};
 use sha2::{Digest, Sha256};
+use space_core::caller::Caller;
+use space_core::error::{Error, Kind, Result, refuse};
+use space_core::state_machine::{Reply, Request};
 use space_model::id::{check_plain_name, is_hash};
 use space_model::limits;
 use space_model::wire::{ADMIN, StoredFile};
+use space_store::disk::{create_folder, free_space, upload_reserve};
+use space_store::{Database, Key, Now, Table, Tx};
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
@@ -178,7 +173,7 @@ impl Files {
                 engine.call(Caller::admin(), None, std::time::Duration::ZERO, Request::Catalogue(edits));
             match futures_executor::block_on(call)? {
                 Reply::Catalogue(edited) => entries.extend(edited),
-                _ => return Err(crate::error::damaged("an edit got another reply")),
+                _ => return Err(space_core::error::damaged("an edit got another reply")),
             }
         }
         Ok(entries)
@@ -186,7 +181,7 @@ impl Files {
 
     fn upload_path(&self, user: &str, name: &str) -> Result<PathBuf> {
         check_plain_name("upload's name", name)?;
-        let [high, low] = crate::space::digest(&[self.blob_store.server.as_bytes(), user.as_bytes()]);
+        let [high, low] = space_core::space::digest(&[self.blob_store.server.as_bytes(), user.as_bytes()]);
         Ok(self.blob_store.uploads(self.space).join(format!("{high:016x}{low:016x}")).join(name))
     }
 
@@ -323,7 +318,7 @@ impl Upload {
         if let Some(Allowance { user, most, stored }) = &self.allowance {
             let uploads = fs::read_dir(self.claim.folder()).map_err(failure)?.flatten();
             let unfinished: u64 = uploads.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum();
-            crate::quota::admit_bytes(user, Some(*most), *stored, unfinished + more)?;
+            space_core::quota::admit_bytes(user, Some(*most), *stored, unfinished + more)?;
             // The user's other uploads may grow at the same time, so each gets only a share before its next check.
             unwatched = unwatched.min((most - stored - unfinished - more) / limits::USER_REQUESTS);
         }

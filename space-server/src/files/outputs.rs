@@ -1,11 +1,11 @@
 //! Builds a stored folder from the outputs of jobs. No bytes are copied, since a folder is only a list of its files.
 
-use crate::caller::Caller;
-use crate::error::{Kind, Result, damaged, refuse};
-use crate::files::Files;
-use crate::jobs::Order;
+use crate::files::{Files, archives};
 use crate::registry::NamedSpace;
-use crate::state_machine::{Query, Reply, Request};
+use space_core::caller::Caller;
+use space_core::error::{Kind, Result, damaged, refuse};
+use space_core::jobs::Order;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::id::Id;
 use space_model::job::{Content, JobInfo, archive};
 use space_model::limits;
@@ -19,11 +19,6 @@ use std::time::Duration;
 
 /// Files by their names.
 pub type Outputs = BTreeMap<String, Content>;
-
-/// The hashes of the archives among a job's files.
-pub fn archives(job: &JobInfo) -> impl Iterator<Item = &str> {
-    job.files.values().filter(|content| content.packed > 0).filter_map(|content| content.hash.as_deref())
-}
 
 /// Adds the members of a job's archives that are `wanted` to its files, with their bytes.
 pub async fn unpack(

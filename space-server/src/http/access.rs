@@ -3,10 +3,10 @@
 use super::access_log::with_audit_detail;
 use super::{RequestContext, blocking, expect_reply, render};
 use crate::auth::check_user;
-use crate::error::{Result, refuse};
-use crate::state_machine::{Query, Reply};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::error::{Result, refuse};
+use space_core::state_machine::{Query, Reply};
 
 use space_model::limits;
 use space_model::wire::{ADMIN, Account, EVERY, Quota, Role, TokenInfo, TokenList, Usage};

@@ -3,10 +3,10 @@
 use super::routes::{Right, Route};
 use super::{App, Parameters};
 use crate::auth::Identity;
-use crate::error::Result;
 use axum::http::HeaderValue;
 use axum::http::request::Parts;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
+use space_core::error::Result;
 use space_model::text::excerpt;
 use space_model::wire::{AuditEntry, REQUEST_ID};
 use std::net::IpAddr;
@@ -91,7 +91,7 @@ impl AccessLog {
 
     pub fn end(mut self, answer: Result<Response>) -> Response {
         self.refusal = answer.as_ref().err().map(|error| error.detail.clone());
-        let mut response = answer.into_response();
+        let mut response = answer.unwrap_or_else(super::render::refusal);
         (self.status, self.detail) =
             (response.status().as_u16(), response.extensions_mut().remove().map(|Detail(detail)| detail));
         let headers = response.headers_mut();

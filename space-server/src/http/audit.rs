@@ -1,11 +1,11 @@
 //! Writes and reads the audit log, which is one file of JSON lines for each day. A flood of similar requests is summarized.
 
-use crate::disk::{create_folder, failure};
-use crate::error::{Kind, Result};
 use jiff::Timestamp;
 use jiff::civil::Date;
+use space_core::error::{Kind, Result};
 use space_model::limits;
 use space_model::wire::{AuditEntry, AuditPage};
+use space_store::disk::{create_folder, failure};
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, Seek, Write};

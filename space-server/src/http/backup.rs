@@ -1,11 +1,11 @@
 //! Streams a backup of all spaces while they keep running.
 
 use super::{RequestContext, blocking};
-use crate::error::Result;
 use crate::maintenance::write_backup;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use space_core::error::Result;
 use std::io;
 use std::time::Duration;
 use tokio::runtime::Handle;
@@ -33,7 +33,7 @@ pub async fn backup(context: RequestContext) -> Result<Response> {
     tokio::spawn(async move {
         let written = blocking(move || {
             let registry = &context.app.registry;
-            let (_steady, guard) = registry.lock_files(crate::store::Purpose::Backup)?;
+            let (_steady, guard) = registry.lock_files(space_store::Purpose::Backup)?;
             write_backup(&registry.database, &registry.blob_store, &guard, sink)
                 .inspect_err(|error| tracing::error!("{error}"))
         });

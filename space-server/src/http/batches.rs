@@ -3,13 +3,13 @@
 use super::access_log::with_audit_detail;
 use super::json;
 use super::{RequestContext, blocking_if_large, expect_reply, files, render};
-use crate::error::{Result, refuse};
-use crate::jobs::{BatchFilter, PreparedPage, Upload};
-use crate::space::check_priority;
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
+use space_core::error::{Result, refuse};
+use space_core::jobs::{BatchFilter, PreparedPage, Upload};
+use space_core::space::check_priority;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::id::{Id, check_name};
 use space_model::spec::{JobSpec, Page, PagePacker};
 use space_model::wire::{BatchStatus, Part, Why};

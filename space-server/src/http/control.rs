@@ -2,11 +2,11 @@
 
 use super::json;
 use super::{RequestContext, expect_reply, files, render};
-use crate::error::{Result, refuse};
-use crate::state_machine::{Control, Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
+use space_core::error::{Result, refuse};
+use space_core::state_machine::{Control, Query, Reply, Request};
 use space_model::limits;
 use space_model::spec::Goal;
 use space_model::wire::{Changed, Rerun};

@@ -4,10 +4,10 @@ use super::access_log::with_audit_detail;
 use super::json;
 use super::{RequestContext, blocking, render};
 use crate::auth::cookie_name;
-use crate::error::{Result, refuse};
 use crate::web;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use space_core::error::{Result, refuse};
 use space_model::limits;
 use space_model::wire::{Session, SignIn};
 

@@ -2,12 +2,12 @@
 
 use super::render::add_header;
 use super::{RequestContext, blocking};
-use crate::error::{Kind, Result, refuse};
 use crate::files::{Stored, read_range};
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::header::RANGE;
 use axum::response::{IntoResponse, Response};
+use space_core::error::{Kind, Result, refuse};
 use space_model::job::Content;
 use std::fs::File;
 use std::io::Read;

@@ -1,10 +1,10 @@
 //! Handles the takers' exchange, and the routes that list and stop takers.
 
 use super::{RequestContext, expect_reply, files, render};
-use crate::error::{Kind, Result, refuse};
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::error::{Kind, Result, refuse};
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::id::check_name;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::{Offer, check_shared_folders};

@@ -2,13 +2,13 @@
 
 use super::download::{self, Bytes};
 use super::{RequestContext, blocking, expect_reply, leases, render};
-use crate::error::{Result, refuse};
 use crate::files::{Allowance, Files, Upload, check_hash, is_granted, no_file, stored_inputs};
-use crate::jobs::LargeInput;
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
+use space_core::error::{Result, refuse};
+use space_core::jobs::LargeInput;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::job::{Content, JobResult};
 use space_model::limits;
 use space_model::spec::JobSpec;

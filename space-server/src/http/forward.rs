@@ -2,16 +2,16 @@
 
 use crate::auth::Tokens;
 use crate::cluster::Cluster;
-use crate::error::{Error, Kind, Result, refuse};
-use crate::store::Member;
 use axum::body::{Body, HttpBody};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
+use space_core::error::{Error, Kind, Result, refuse};
 use space_listener::Peer;
 use space_model::wire::AccessFile;
+use space_store::Member;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -99,7 +99,7 @@ impl Forwarder {
         was_forwarded: bool,
     ) -> Result<Option<Member>> {
         let locating = self.stopping.run_until_cancelled(self.cluster.locate(registry, name, was_forwarded));
-        locating.await.unwrap_or_else(|| Err(crate::engine::stopping()))
+        locating.await.unwrap_or_else(|| Err(space_core::error::stopping()))
     }
 
     fn client(&self, owner: &Member) -> Result<reqwest::Client> {
@@ -155,7 +155,7 @@ impl Forwarder {
         let response = tokio::select! {
             response = request.send() => response,
             () = &mut loss => return Err(forwarding_error(&owner, "it has fallen silent; try again")),
-            () = self.stopping.cancelled() => return Err(crate::engine::stopping()),
+            () = self.stopping.cancelled() => return Err(space_core::error::stopping()),
         };
         let mut response =
             response.map_err(|error| forwarding_error(&owner, space_model::text::root_cause(&error)))?;
@@ -175,7 +175,7 @@ impl Forwarder {
                 tokio::select! {
                     biased;
                     piece = pieces.next() => Ok(piece.transpose().map_err(axum::Error::new)?.map(|piece| (piece, (pieces, end)))),
-                    _ = &mut end => Err(axum::Error::new(crate::engine::stopping())),
+                    _ = &mut end => Err(axum::Error::new(space_core::error::stopping())),
                 }
             },
         );

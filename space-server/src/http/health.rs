@@ -1,9 +1,9 @@
 //! Answers the liveness and readiness probes: whether to restart this server, and whether to send it requests.
 
 use super::RequestContext;
-use crate::engine::stopping;
-use crate::error::{Kind, Result, refuse};
 use axum::response::{IntoResponse, Response};
+use space_core::error::stopping;
+use space_core::error::{Kind, Result, refuse};
 use std::time::Duration;
 
 /// A round that takes this long has hung. A database statement times out sooner.

@@ -1,12 +1,12 @@
 //! Handles the routes for a space's history, and for a batch's failures, timeline and report.
 
 use super::{RequestContext, blocking, expect_reply, render};
-use crate::error::{Result, refuse};
-use crate::jobs::{Filter, Wanted};
-use crate::state_machine::{Query, Reply};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
+use space_core::error::{Result, refuse};
+use space_core::jobs::{Filter, Wanted};
+use space_core::state_machine::{Query, Reply};
 use space_model::id::Id;
 use space_model::job::{JobInfo, Outcome};
 use space_model::limits;

@@ -2,12 +2,12 @@
 
 use super::download::{self, Bytes};
 use super::{RequestContext, batches, blocking, blocking_if_large, expect_reply, render};
-use crate::error::{Result, refuse};
-use crate::jobs::{Filter, JobView, Order, ResultPage};
-use crate::space::Token;
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::error::{Result, refuse};
+use space_core::jobs::{Filter, JobView, Order, ResultPage};
+use space_core::space::Token;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::job::{Content, JobInfo, Status};
 use space_model::wire::{JobList, Results, live_upload};
 use space_model::xml::Element;

@@ -1,8 +1,8 @@
 //! Reads the JSON of requests. An error names the key whose value is wrong.
 
-use crate::error::{Error, Kind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use space_core::error::{Error, Kind, Result};
 use space_model::text::excerpt;
 
 fn refusal(key: &str, error: &serde_json::Error) -> Error {

@@ -1,11 +1,11 @@
 //! Handles the routes that renew, release and complete a lease, and that attach outputs to a leased job.
 
 use super::{RequestContext, expect_reply, files, render, tuples};
-use crate::error::{Kind, Result};
-use crate::space::Token;
-use crate::state_machine::{Reply, Request, Write};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::error::{Kind, Result};
+use space_core::space::Token;
+use space_core::state_machine::{Reply, Request, Write};
 use space_model::id::check_inside;
 use space_model::job::{Completion, Content, JobResult};
 use space_model::wire::Checkpoint;

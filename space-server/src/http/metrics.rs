@@ -1,14 +1,14 @@
 //! Serves the metrics of this server and its spaces, as far as the caller may see them.
 
 use super::{RequestContext, expect_reply};
-use crate::caller::Caller;
-use crate::error::{Kind, Result, refuse};
-use crate::meters::gauges;
 use crate::registry::NamedSpace;
-use crate::state_machine::{Query, Reply, Request};
 use axum::response::{IntoResponse, Response};
 use prometheus::core::Collector;
 use prometheus::proto::{LabelPair, MetricFamily};
+use space_core::caller::Caller;
+use space_core::error::{Kind, Result, refuse};
+use space_core::meters::gauges;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::job::Status;
 use space_model::wire::{EVERY, Role, TakerState};
 use std::collections::BTreeMap;

@@ -21,7 +21,7 @@ mod middleware;
 mod openapi;
 mod parameters;
 mod rate_limiter;
-mod render;
+pub mod render;
 mod request_context;
 mod routes;
 mod sources;
@@ -36,13 +36,12 @@ pub use openapi::openapi;
 pub use rate_limiter::RateLimiter;
 
 use crate::auth::Auth;
-use crate::error::{Error, Kind, Result};
 use crate::registry::Registry;
 use axum::Router;
-use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, on};
 use parameters::Parameters;
 use request_context::RequestContext;
+use space_core::error::{Error, Kind, Result};
 use std::sync::Arc;
 
 pub struct App {
@@ -71,12 +70,13 @@ pub fn router(app: Arc<App>) -> Router {
     }
     router
         .fallback(async || {
-            Kind::NotFound.because("there is no such route; /openapi.json lists them all").into_response()
+            render::refusal(Kind::NotFound.because("there is no such route; /openapi.json lists them all"))
         })
         .method_not_allowed_fallback(async || {
-            Kind::MethodNotAllowed
-                .because("this route takes another method; /openapi.json lists them all")
-                .into_response()
+            render::refusal(
+                Kind::MethodNotAllowed
+                    .because("this route takes another method; /openapi.json lists them all"),
+            )
         })
 }
 
@@ -84,7 +84,7 @@ pub fn router(app: Arc<App>) -> Router {
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| match error.is_panic() {
         true => Kind::Files.because("an internal error; the log has its cause"),
-        false => crate::engine::stopping(),
+        false => space_core::error::stopping(),
     })?
 }
 

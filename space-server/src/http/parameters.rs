@@ -1,8 +1,8 @@
 //! Reads a request's parameters from its path and its query.
 
-use crate::error::{Kind, Result, refuse};
 use axum::extract::{FromRequestParts, Query, RawPathParams};
 use axum::http::request::Parts;
+use space_core::error::{Kind, Result, refuse};
 use space_model::text::excerpt;
 
 #[derive(Default)]

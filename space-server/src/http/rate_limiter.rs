@@ -1,8 +1,8 @@
 //! Limits each user's requests per second, concurrent requests, and memory for bodies. Heartbeats are counted separately, so
 //! other requests cannot crowd them out.
 
-use crate::caller::Caller;
-use crate::error::{Result, refuse};
+use space_core::caller::Caller;
+use space_core::error::{Result, refuse};
 use space_model::limits;
 use space_model::wire::{ADMIN, Quotas};
 use std::collections::HashMap;

@@ -1,12 +1,12 @@
 //! Renders replies as JSON or XML, and errors as problem documents.
 
 use super::RequestContext;
-use crate::error::{Error, Kind, Result};
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::Value;
+use space_core::error::{Error, Kind, Result};
 use space_model::NAMESPACE;
 use space_model::wire::Problem;
 use space_model::xml::Element;
@@ -71,58 +71,54 @@ fn capitalised(word: &str) -> String {
     word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect()
 }
 
-impl Error {
-    pub(crate) fn problem(&self) -> Problem {
-        let (status, word) = match self.kind {
-            Kind::Invalid => (StatusCode::BAD_REQUEST, "invalid"),
-            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
-            Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
-            Kind::Stalled => (StatusCode::REQUEST_TIMEOUT, "stalled"),
-            Kind::NotFound => (StatusCode::NOT_FOUND, "not-found"),
-            Kind::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed"),
-            Kind::Conflict => (StatusCode::CONFLICT, "conflict"),
-            Kind::StaleLease => (StatusCode::CONFLICT, "stale-lease"),
-            Kind::TooFarBehind => (StatusCode::GONE, "too-far-behind"),
-            Kind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too-large"),
-            Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "bad-range"),
-            Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
-            Kind::OverQuota => (StatusCode::TOO_MANY_REQUESTS, "over-quota"),
-            Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),
-            Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
-            Kind::Unavailable | Kind::Lost | Kind::Fenced => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
-            Kind::Full | Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
-                (StatusCode::INSUFFICIENT_STORAGE, "storage")
-            }
-        };
-        let title = status.canonical_reason().unwrap_or_default().into();
-        Problem {
-            kind: Problem::type_named(word),
-            title,
-            status: status.as_u16(),
-            detail: self.detail.clone(),
-            retry_after_seconds: match self.kind {
-                Kind::Busy | Kind::Stopping => Some(1),
-                Kind::OverQuota => Some(2),
-                Kind::BeyondQuota => Some(3600),
-                _ => None,
-            },
+pub fn problem(error: &Error) -> Problem {
+    let (status, word) = match error.kind {
+        Kind::Invalid => (StatusCode::BAD_REQUEST, "invalid"),
+        Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+        Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
+        Kind::Stalled => (StatusCode::REQUEST_TIMEOUT, "stalled"),
+        Kind::NotFound => (StatusCode::NOT_FOUND, "not-found"),
+        Kind::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed"),
+        Kind::Conflict => (StatusCode::CONFLICT, "conflict"),
+        Kind::StaleLease => (StatusCode::CONFLICT, "stale-lease"),
+        Kind::TooFarBehind => (StatusCode::GONE, "too-far-behind"),
+        Kind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too-large"),
+        Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "bad-range"),
+        Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
+        Kind::OverQuota => (StatusCode::TOO_MANY_REQUESTS, "over-quota"),
+        Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),
+        Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
+        Kind::Unavailable | Kind::Lost | Kind::Fenced => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        Kind::Full | Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
+            (StatusCode::INSUFFICIENT_STORAGE, "storage")
         }
+    };
+    let title = status.canonical_reason().unwrap_or_default().into();
+    Problem {
+        kind: Problem::type_named(word),
+        title,
+        status: status.as_u16(),
+        detail: error.detail.clone(),
+        retry_after_seconds: match error.kind {
+            Kind::Busy | Kind::Stopping => Some(1),
+            Kind::OverQuota => Some(2),
+            Kind::BeyondQuota => Some(3600),
+            _ => None,
+        },
     }
 }
 
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let problem = self.problem();
-        let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response = json(status, &problem).unwrap_or_else(|_| status.into_response());
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        headers.extend(problem.retry_after_seconds.map(|seconds| (RETRY_AFTER, seconds.into())));
-        if self.kind == Kind::Unauthorized {
-            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
+pub fn refusal(error: Error) -> Response {
+    let problem = problem(&error);
+    let status = StatusCode::from_u16(problem.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let mut response = json(status, &problem).unwrap_or_else(|_| status.into_response());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    headers.extend(problem.retry_after_seconds.map(|seconds| (RETRY_AFTER, seconds.into())));
+    if error.kind == Kind::Unauthorized {
+        headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
+    response
 }
 
 pub fn no_content() -> Result<Response> {

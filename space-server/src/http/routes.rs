@@ -4,11 +4,11 @@ use super::{
     RequestContext, access, backup, batches, control, dashboard, exchange, files, health, history, jobs,
     leases, metrics, render, sources, spaces, tuples, watch,
 };
-use crate::error::Result;
 use Payload::{Bytes, Either, Empty, Events, Json, Media, Text, Xml};
 use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use futures_util::future::BoxFuture;
+use space_core::error::Result;
 
 /// The format of a body. The strings name schemas in the OpenAPI document.
 #[derive(Clone, Copy)]

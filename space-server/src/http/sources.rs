@@ -1,11 +1,11 @@
 //! Turns results into inputs, and keeps data under names. The bytes never pass through the client.
 
 use super::{RequestContext, blocking, expect_reply, files, render};
-use crate::error::{Result, refuse};
 use crate::files::outputs::{collect, store_tree};
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::error::{Result, refuse};
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::id::{Id, check_plain_name};
 use space_model::job::{Content, JobInfo};
 use space_model::spec::Source;

@@ -1,13 +1,13 @@
 //! Creates, lists, inspects and deletes spaces.
 
 use super::{RequestContext, blocking, expect_reply, render};
-use crate::caller::Caller;
-use crate::error::{Result, refuse};
 use crate::registry::NamedSpace;
-use crate::space::Documents;
-use crate::state_machine::{Query, Reply, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
+use space_core::caller::Caller;
+use space_core::error::{Result, refuse};
+use space_core::space::Documents;
+use space_core::state_machine::{Query, Reply, Request};
 use space_model::limits;
 use space_model::wire::{Hints, Role, SpaceInfo, SpaceList, UsageReport};
 use space_model::xml::Document;
@@ -84,7 +84,7 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
     hints.as_ref().map(Documents::check_hints).transpose()?;
     let (app, name) = (context.app.clone(), context.text("space").unwrap_or_default().to_owned());
     let shared: Option<bool> = context.get("shared")?;
-    let policy = context.text("policy").map(crate::schedule::policy).transpose()?;
+    let policy = context.text("policy").map(space_core::schedule::policy).transpose()?;
     let named_so = name.clone();
     let created = blocking(move || app.registry.create(&named_so)).await?;
     if let Some(mut response) = context.forward_to_owner(&name, false).await? {

@@ -2,11 +2,11 @@
 
 use super::render::{self, add_header};
 use super::{RequestContext, blocking_if_large, expect_reply};
-use crate::error::Result;
-use crate::space::{Rank, TupleId, check_priority};
-use crate::state_machine::{Body, Find, Found, Reply, Request, Verb, Write};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use space_core::error::Result;
+use space_core::space::{Rank, TupleId, check_priority};
+use space_core::state_machine::{Body, Find, Found, Reply, Request, Verb, Write};
 use space_model::id::check_name;
 use space_model::job::{NAMESPACE, resembles_job};
 use space_model::limits;

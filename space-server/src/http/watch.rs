@@ -2,13 +2,13 @@
 //! reader costs the space nothing.
 
 use super::{RequestContext, expect_reply, tuples};
-use crate::caller::Caller;
-use crate::error::{Error, Kind, Result};
 use crate::registry::NamedSpace;
-use crate::state_machine::{Query, Reply, Request, Seen};
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use space_core::caller::Caller;
+use space_core::error::{Error, Kind, Result};
+use space_core::state_machine::{Query, Reply, Request, Seen};
 use space_model::limits;
 use space_model::template::Template;
 use std::convert::Infallible;
@@ -31,7 +31,7 @@ struct Watcher {
 
 /// The final event, which says why the stream ends.
 pub fn last_event(error: &Error) -> String {
-    format!("event: error\ndata: {}\n\n", serde_json::json!(error.problem()))
+    format!("event: error\ndata: {}\n\n", serde_json::json!(super::render::problem(error)))
 }
 
 pub async fn watch(mut context: RequestContext) -> Result<Response> {

@@ -1,9 +1,9 @@
 //! Manages the data folder: its lock, its format version and the access file.
 
-use crate::disk::{create_folder, failure, read, sync_folder, write};
-use crate::error::{Kind, Result, refuse};
-use crate::store::other_format;
+use space_core::error::{Kind, Result, refuse};
 use space_model::wire::AccessFile;
+use space_store::disk::{create_folder, failure, read, sync_folder, write};
+use space_store::other_format;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -67,7 +67,7 @@ impl Folder {
     }
 
     fn create_store(&self) -> Result<()> {
-        crate::store::Local::create(&self.database()).map_err(failure(&self.path))?;
+        space_store::Local::create(&self.database()).map_err(failure(&self.path))?;
         self.write(FORMAT_FILE, &format!("{FORMAT}\n"))
     }
 
@@ -160,7 +160,7 @@ impl Folder {
             );
         }
         if folder.read(FORMAT_FILE)?.is_none() {
-            if crate::store::Local::was_opened(&folder.database()) {
+            if space_store::Local::was_opened(&folder.database()) {
                 refuse!(
                     Conflict,
                     "{} is missing, so the store's format is unknown; put that file back, restore a backup, or use `space-server check --salvage DIR`",

@@ -10,11 +10,11 @@ pub use reset::{Replace, reset_secrets};
 pub use secrets::{Secrets, TLS_KEY, TOKEN, stored_hash};
 
 use crate::Config;
-use crate::error::{Kind, Result, refuse};
 use crate::files::{BlobStore, MARK};
 use crate::registry::names;
-use crate::store::{Database, Key, Local, Postgres, Table};
 use secret_file::SecretFile;
+use space_core::error::{Kind, Result, refuse};
+use space_store::{Database, Key, Local, Postgres, Table};
 
 /// The setting that names this installation's own subfolder in the blob store.
 const FILES: &str = "files";
@@ -72,7 +72,7 @@ fn open_blob_store(config: &Config, database: &Database, is_for_writing: bool) -
         (BlobStore::new(&files, config.data.join("uploads"))?, |name: &str| format!("{name}/{MARK}"));
     let known = match database {
         Database::Postgres(postgres) => postgres.setting(FILES)?,
-        Database::Local(_) => crate::disk::read(&own)?,
+        Database::Local(_) => space_store::disk::read(&own)?,
     };
     let is_plain_folder = matches!(database, Database::Local(_)) && !blob_store.is_bucket();
     // Garbage collection removes unknown files, and these may be all that is left of another store's results.
@@ -96,7 +96,7 @@ fn open_blob_store(config: &Config, database: &Database, is_for_writing: bool) -
             blob_store.put_empty(&mark(&proposal))?;
             match database {
                 Database::Postgres(postgres) => postgres.get_or_insert(FILES, &proposal)?,
-                Database::Local(_) => crate::disk::write(&own, &proposal).map(|()| proposal)?,
+                Database::Local(_) => space_store::disk::write(&own, &proposal).map(|()| proposal)?,
             }
         }
     };

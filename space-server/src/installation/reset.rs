@@ -4,9 +4,9 @@ use super::secrets::{TLS_KEY, TOKEN, stored_hash};
 use super::{Folder, SecretFile, check_format};
 use crate::Config;
 use crate::auth::new_token;
-use crate::error::{Error, Kind, Result, refuse};
-use crate::store::{Postgres, Purpose};
+use space_core::error::{Error, Kind, Result, refuse};
 use space_listener::Tls;
+use space_store::{Postgres, Purpose};
 
 /// Which secrets are replaced. The others are kept.
 #[derive(Debug, Clone, Copy)]
@@ -60,9 +60,9 @@ pub fn reset_secrets(config: &Config, replace: Replace) -> Result<(), Error> {
     };
     let key = match replace.tls_key {
         true => Some(Tls::new_key().map_err(|error| Kind::Invalid.because(error))?),
-        false => {
-            kept(TLS_KEY, Tls::KEY_FILE, "--new-tls-key", &|| crate::disk::read(&folder.path(Tls::KEY_FILE)))?
-        }
+        false => kept(TLS_KEY, Tls::KEY_FILE, "--new-tls-key", &|| {
+            space_store::disk::read(&folder.path(Tls::KEY_FILE))
+        })?,
     };
     let file = file.map_or_else(|| SecretFile::read_or_create(&path), Ok)?;
     let all = [(TOKEN, token)].into_iter().chain(key.map(|key| (TLS_KEY, key)));

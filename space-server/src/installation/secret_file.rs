@@ -1,10 +1,10 @@
 //! The secret file, whose key encrypts the secrets in a PostgreSQL database. Each server of that database has a copy.
 
-use crate::disk::{failure, sync_folder};
-use crate::error::{Kind, Result, refuse};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::rand::{SecureRandom, SystemRandom};
+use space_core::error::{Kind, Result, refuse};
+use space_store::disk::{failure, sync_folder};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};

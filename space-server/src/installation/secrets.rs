@@ -4,9 +4,9 @@
 //! server writes its `access.toml` and `tls-key.pem`. All other keys are derived from the token.
 
 use super::SecretFile;
-use crate::error::{Kind, Result, refuse};
-use crate::store::{Postgres, StoredSecret};
 use sha2::{Digest, Sha256};
+use space_core::error::{Kind, Result, refuse};
+use space_store::{Postgres, StoredSecret};
 use std::path::Path;
 
 /// The names of the secrets' rows. Schema version 1 kept them in plain text in settings of the same names.

@@ -1,8 +1,8 @@
 //! Reads and writes the backup format, which `docs/backup.md` describes.
 
-use crate::error::{Error, Kind, Result, refuse};
-use crate::store::{Changes, FORMAT, other_format, pack, unpack};
 use sha2::{Digest, Sha256};
+use space_core::error::{Error, Kind, Result, refuse};
+use space_store::{Changes, FORMAT, other_format, pack, unpack};
 use std::io::{self, BufRead, Read, Write};
 
 const MAGIC: &str = "jobspace backup ";

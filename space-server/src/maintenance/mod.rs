@@ -1,22 +1,20 @@
 //! Backs up, restores and checks an installation. Everything here blocks.
 
 mod archive;
-mod repair;
 mod salvage;
 
-pub(crate) use repair::{Repair, runs};
 pub use salvage::salvage;
 
 use crate::Config;
-use crate::disk::failure;
-use crate::error::{Error, Kind, Result, refuse};
 use crate::files::{BlobStore, Files};
 use crate::installation::{self, Folder, RESTORING, check_format};
 use crate::registry::names;
-use crate::state_machine::{RESTORED, Settings, StateMachine};
-use crate::store::{Changes, Database, Guard, Key, Local, Now, Postgres, Purpose, Table, Tx, encode};
 use archive::{Entry, Hashing, Reader, Writer};
 use sha2::{Digest, Sha256};
+use space_core::error::{Error, Kind, Result, refuse};
+use space_core::state_machine::{RESTORED, Settings, StateMachine};
+use space_store::disk::failure;
+use space_store::{Changes, Database, Guard, Key, Local, Now, Postgres, Purpose, Table, Tx, encode};
 use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Read, Write};
 use std::sync::Arc;

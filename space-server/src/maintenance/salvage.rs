@@ -1,14 +1,15 @@
 //! Writes all that can be read of a damaged data folder into a new one.
 
-use super::{Contents, Repair, copy_into};
+use super::{Contents, copy_into};
 use crate::Config;
-use crate::disk::{self, failure};
-use crate::error::{Error, Kind, Result, refuse};
 use crate::files::{BlobStore, Files, read_name};
 use crate::installation::{self, Folder};
 use crate::registry::{SpaceRecord, names, space_key};
-use crate::state_machine::RESTORED;
-use crate::store::{Changes, Database, Local, Loss, Table, encode};
+use space_core::error::{Error, Kind, Result, refuse};
+use space_core::repair::Repair;
+use space_core::state_machine::RESTORED;
+use space_store::disk::{self, failure};
+use space_store::{Changes, Database, Local, Loss, Table, encode};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufWriter, Write};
 use std::path::Path;
@@ -76,8 +77,8 @@ fn name_spaces(database: &Database, found: &BTreeSet<u32>, problems: &mut Vec<St
 }
 
 fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
-    let age = crate::space::repair_tuples(repair)?.max(crate::jobs::repair_batches(repair)?);
-    crate::space::repair_sequence(repair, age)?;
+    let age = space_core::space::repair_tuples(repair)?.max(space_core::jobs::repair_batches(repair)?);
+    space_core::space::repair_sequence(repair, age)?;
     repair.set(RESTORED, &true)?;
     repair.commit()
 }
@@ -140,11 +141,11 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
         copy_files([&old_blobs, &new_blobs], &database, number, &mut contents)?;
         let (store, files) =
             (&*database.space(number), Files::new(new_blobs.clone(), database.clone(), number, None));
-        let (space, problems, aside) = ((number, name), &mut problems, &mut aside);
-        let repair =
-            &mut Repair { store, database: &database, space, changes: Changes::new(), problems, aside };
+        let (space, problems, aside) = (name, &mut problems, &mut aside);
+        let apply = &|changes| database.apply(number, changes);
+        let repair = &mut Repair { store, apply, space, changes: Changes::new(), problems, aside };
         (!is_whole).then(|| repair_records(repair)).transpose()?;
-        crate::jobs::fail_jobs_without_outputs(repair, |hash| files.is_listed(hash))?;
+        space_core::jobs::fail_jobs_without_outputs(repair, |hash| files.is_listed(hash))?;
         repair.commit()?;
     }
     aside.flush().and_then(|()| aside.get_ref().sync_all()).map_err(failure(&path))?;

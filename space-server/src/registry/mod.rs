@@ -4,17 +4,18 @@ mod system;
 
 pub use system::{SpaceRecord, System, names, space_key, version_key};
 
-use crate::engine::{Engine, Signals, stopping};
-use crate::error::{Error, Kind, Result, refuse};
+use crate::engine::{Engine, Signals};
 use crate::files::{BlobStore, Files};
-use crate::jobs::Timeouts;
-use crate::space::Keyed;
-use crate::state_machine::Settings;
-use crate::store::{Database, Guard, Key, Purpose, Table};
 use sha2::{Digest, Sha256};
+use space_core::error::stopping;
+use space_core::error::{Error, Kind, Result, refuse};
+use space_core::jobs::Timeouts;
+use space_core::space::Keyed;
+use space_core::state_machine::Settings;
 use space_model::id::check_plain_name;
 use space_model::limits;
 use space_model::wire::{DEFAULT_SPACE, Quotas};
+use space_store::{Database, Guard, Key, Purpose, Table};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::Instant;
@@ -299,7 +300,7 @@ impl Registry {
         let mut keys = Key::new(Table::Epoch).successor()..Key::EMPTY.all().end;
         if !store.scan(&keys, 1)?.is_empty() {
             let epoch = store.claim()?;
-            while let records @ [.., (last, _)] = &store.scan_up_to(&keys, crate::store::Limit::SOME)?[..] {
+            while let records @ [.., (last, _)] = &store.scan_up_to(&keys, space_store::Limit::SOME)?[..] {
                 keys.start = last.clone();
                 let changes = records.iter().map(|(key, _)| (key.clone(), None)).collect();
                 store.commit(epoch, changes).inspect_err(|error| self.signals.report(error))?;

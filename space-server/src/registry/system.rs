@@ -5,13 +5,13 @@
 
 use crate::auth::{Sessions, Tokens};
 use crate::engine::Signals;
-use crate::error::{Kind, Result};
-use crate::space::Keyed;
-use crate::store::{Changes, Database, Key, Now, Table, Tx, decode};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use space_core::error::{Kind, Result};
+use space_core::space::Keyed;
 use space_model::wire::{Quota, Quotas};
+use space_store::{Changes, Database, Key, Now, Table, Tx, decode};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};

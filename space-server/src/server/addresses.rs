@@ -1,8 +1,8 @@
 //! Works out the URLs, token and TLS keys with which clients and other servers reach this server.
 
 use super::Config;
-use crate::error::{Kind, Result, refuse};
 use crate::installation::{Folder, Secrets, TLS_KEY, TOKEN};
+use space_core::error::{Kind, Result, refuse};
 use space_listener::{Tls, read_authorities};
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;

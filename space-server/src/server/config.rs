@@ -1,8 +1,8 @@
 //! Defines a server's settings.
 
 use crate::auth::{ClientCertificates, Oidc};
-use crate::jobs::Timeouts;
-use crate::store::Thresholds;
+use space_core::jobs::Timeouts;
+use space_store::Thresholds;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -82,7 +82,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn thresholds(&self) -> crate::error::Result<Arc<Thresholds>> {
+    pub(crate) fn thresholds(&self) -> space_core::error::Result<Arc<Thresholds>> {
         self.thresholds.clone().map_or_else(|| Thresholds::from_environment().map(Arc::new), Ok)
     }
 

@@ -1,10 +1,10 @@
 //! Decides when each space's unused files are removed.
 
-use crate::error::Result;
 use crate::http::{App, blocking};
 use crate::registry::NamedSpace;
-use crate::state_machine::{BackgroundTask, Query, Request};
-use crate::store::{Key, Purpose, Table};
+use space_core::error::Result;
+use space_core::state_machine::{BackgroundTask, Query, Request};
+use space_store::{Key, Purpose, Table};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 

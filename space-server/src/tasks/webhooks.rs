@@ -1,14 +1,14 @@
 //! Calls the webhooks of finished batches, on the hosts that the operator allows.
 
-use crate::caller::Caller;
-use crate::error::{Kind, Result, refuse};
 use crate::http::App;
-use crate::jobs::{Failure, PendingWebhook};
 use crate::registry::NamedSpace;
-use crate::state_machine::{BackgroundTask, Reply, Request};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Url;
+use space_core::caller::Caller;
+use space_core::error::{Kind, Result, refuse};
+use space_core::jobs::{Failure, PendingWebhook};
+use space_core::state_machine::{BackgroundTask, Reply, Request};
 use space_model::limits;
 use space_model::text::{excerpt, root_cause};
 use space_model::wire::IDEMPOTENCY_KEY;

@@ -1,12 +1,12 @@
 //! Runs the workflows' I/O tasks, which read or write files between two steps.
 
-use crate::caller::Caller;
-use crate::error::{Kind, Result, refuse};
 use crate::files::outputs::{Outputs, collect, store_tree};
 use crate::http::{App, blocking};
-use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
 use crate::registry::NamedSpace;
-use crate::state_machine::{BackgroundTask, Reply, Request};
+use space_core::caller::Caller;
+use space_core::error::{Kind, Result, refuse};
+use space_core::jobs::{IoKind, IoResult, IoTask, PreparedPage};
+use space_core::state_machine::{BackgroundTask, Reply, Request};
 use space_model::id::Id;
 use space_model::job::Content;
 use space_model::spec::{Bindings, PagePacker};
