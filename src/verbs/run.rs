@@ -139,6 +139,9 @@ impl Run {
                 Err(Exit::Server.because("the taker has ended before the jobs"))
             }
         };
+        // At a signal the collector hangs up, and the printing may notice that first.
+        let followed =
+            followed.map_err(|failure| if end.borrow().is_some() { interrupted() } else { failure });
         if let Err(failure) = &followed {
             let why =
                 if failure.exit == Exit::PipeClosed { EarlyEnd::PipeClosed } else { EarlyEnd::Interrupted };

@@ -29,7 +29,7 @@ fn processes_that_a_job_leaves_finish_its_files() {
         sleep 600 >log &
         while sleep 0.2; do :; done &
         for i in 1 2 3 4; do echo $i; sleep 1; done | sort -r >$TMPDIR/x && mv $TMPDIR/x out.txt &
-        (sleep 4; echo late >out.txt) &",
+        (sleep 2; sleep 2; echo late >out.txt) &",
     );
     world.sh("space run --local -j7 --into r --commands commands").ok();
     assert_eq!(

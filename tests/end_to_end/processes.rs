@@ -157,9 +157,11 @@ fn a_job_sees_only_the_documented_environment() {
     assert_eq!(
         names,
         [
+            "CUDA_VISIBLE_DEVICES",
             "PASSED",
             "PATH",
             "PWD",
+            "ROCR_VISIBLE_DEVICES",
             "SET",
             "SPACE_ATTEMPT",
             "SPACE_CPUS",

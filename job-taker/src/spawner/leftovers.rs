@@ -17,8 +17,9 @@ const IDLE: Duration = Duration::from_secs(3);
 const WRITING: Duration = Duration::from_secs(60);
 /// How long to wait for processes that compute but have no output open, such as a polling loop.
 const COMPUTING: Duration = Duration::from_secs(600);
-/// A `sleep` of up to this many seconds counts as a pause in a script's work. A longer one is taken for a watchdog.
-const PAUSE: f64 = 30.0;
+/// A script that sleeps for so many seconds is in the middle of its work. A shorter sleep is a polling loop's, and a
+/// longer one a watchdog's.
+const PAUSE: std::ops::RangeInclusive<f64> = 1.0..=30.0;
 
 /// What is known of a job apart from its processes.
 pub struct JobActivity<'a> {
@@ -41,6 +42,8 @@ pub struct Leftovers {
     written: HashMap<i32, u64>,
     /// The number of samples in this period, and how many found a process running, or waiting for a core or the disk.
     looks: (u32, u32),
+    /// A script was seen pausing in the second half of this period.
+    has_paused: bool,
     /// When the processes were last seen computing with an output open, and when last computing at all.
     last_output: Instant,
     last_computing: Instant,
@@ -82,24 +85,32 @@ fn files(open: &[(std::path::PathBuf, Metadata)], traces: &JobActivity<'_>) -> u
     BuildHasherDefault::<DefaultHasher>::new().hash_one(stamps)
 }
 
+/// Whether a script is in a `sleep` that is a pause in its work.
+fn is_paused(stats: &[(i32, Stat)]) -> bool {
+    stats.iter().filter(|(_, stat)| stat.name == "sleep").any(|(pid, stat)| {
+        let seconds =
+            process_tree::first_argument(*pid).and_then(|time| time.trim_end_matches('s').parse().ok());
+        stats.iter().any(|(other, _)| *other == stat.parent)
+            && seconds.is_some_and(|seconds| PAUSE.contains(&seconds))
+    })
+}
+
 impl Leftovers {
     pub fn new(stats: &[(i32, Stat)], traces: &JobActivity<'_>, now: Instant) -> Self {
         let (began, cpu) = (now, cpu(stats, traces));
         let (printed, written) = (traces.printed, written(stats));
         let files = files(&open_results(stats, traces), traces);
-        Self { began, cpu, printed, files, written, looks: (0, 0), last_output: now, last_computing: now }
-    }
-
-    /// Whether a script has been in the same short `sleep` for the whole period. A polling loop would have started a new one.
-    fn is_paused(&self, stats: &[(i32, Stat)]) -> bool {
-        stats.iter().filter(|(pid, stat)| stat.name == "sleep" && self.written.contains_key(pid)).any(
-            |(pid, stat)| {
-                let seconds = process_tree::first_argument(*pid)
-                    .and_then(|time| time.trim_end_matches('s').parse().ok());
-                stats.iter().any(|(other, _)| *other == stat.parent)
-                    && seconds.is_some_and(|seconds: f64| seconds <= PAUSE)
-            },
-        )
+        Self {
+            began,
+            cpu,
+            printed,
+            files,
+            written,
+            looks: (0, 0),
+            has_paused: false,
+            last_output: now,
+            last_computing: now,
+        }
     }
 
     /// Returns None to keep waiting, or else what killing the processes now would interrupt. `is_last` ends the wait after the
@@ -114,6 +125,7 @@ impl Leftovers {
         let is_running = stats.iter().any(|(_, stat)| stat.is_running);
         self.looks = (self.looks.0 + 1, self.looks.1 + u32::from(is_running));
         let period = now - self.began;
+        self.has_paused = self.has_paused || period > IDLE / 2 && is_paused(stats);
         if period < IDLE && !is_urgent {
             return None;
         }
@@ -124,7 +136,7 @@ impl Leftovers {
         let works = computes
             || traces.printed > self.printed
             || written(stats).iter().any(|(pid, bytes)| bytes > self.written.get(pid).unwrap_or(&0))
-            || self.is_paused(stats)
+            || self.has_paused
             || files(&open, traces) != self.files;
         let last_computing = if computes { now } else { self.last_computing };
         let last_output = if computes && !open.is_empty() { now } else { self.last_output };
