@@ -14,7 +14,9 @@ use std::collections::HashSet;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 use tokio::time::Instant;
 
 /// Files that only the taker can write: the batch job's [`Purpose`], and its id once the batch system has assigned one.
@@ -22,6 +24,8 @@ pub const RECORD: &str = "record";
 const ID: &str = "id";
 /// Multiplies `patience` when a batch job waits at a limit that other jobs may be using up.
 const SHARED_PATIENCE: u32 = 30;
+/// How long a scheduler may take to examine a new batch job. Until then, it gives no reason even for one that can never start.
+const FIRST_SCHEDULING: Duration = Duration::from_secs(10);
 pub const MAILBOX: &str = "mailbox";
 
 /// What a batch job runs. It is stored so that a restarted taker can adopt the batch job.
@@ -38,6 +42,8 @@ pub struct Allocation {
     /// An earlier taker may have submitted it.
     is_adopted: bool,
     id: Mutex<Option<String>>,
+    /// The batch job looked stuck, and a check did not confirm it.
+    may_start: AtomicBool,
 }
 
 impl Allocation {
@@ -51,6 +57,7 @@ impl Allocation {
             account: account.cloned(),
             is_adopted,
             id: Mutex::default(),
+            may_start: AtomicBool::new(false),
         });
         cluster.register(&allocation);
         allocation
@@ -224,6 +231,7 @@ impl Allocation {
                         }
                         None => {}
                     }
+                    self.may_start.store(true, Ordering::Relaxed);
                 }
                 Some((_, State::Waiting | State::Running | State::Stuck)) => gone = None,
                 Some((_, State::Ended(end))) if *end != End::Exited => return end.clone(),
@@ -246,15 +254,18 @@ impl Allocation {
         }
     }
 
-    /// Completes once the batch job seems only to be waiting its turn in the queue. Returns the batch system's reason.
+    /// Completes once the batch job seems only to be waiting its turn in the queue. Returns the batch system's reason. Run it
+    /// together with [`Self::end`].
     pub async fn ordinary_wait(&self) -> String {
-        let (mut looks, mut last) = (0, None);
-        // Several queries give the caller time to notice a batch job that is stuck.
-        while looks < 6 {
+        let (began, mut looks, mut last) = (Instant::now(), 0, None);
+        // The first reason that a scheduler gives is often not its last.
+        while looks < 6 || (last.is_none() && began.elapsed() < FIRST_SCHEDULING) {
             let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
             let Some(entry) = listing.named(&self.name).find(|entry| entry.waits()) else { continue };
             last.clone_from(&entry.reason);
             looks += match &last {
+                // `end` is still checking it, which can take longer than any number of queries.
+                _ if entry.state == State::Stuck && !self.may_start.load(Ordering::Relaxed) => 0,
                 Some(reason)
                     if shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs("") =>
                 {

@@ -98,14 +98,20 @@ pub async fn try_shapes(
             try_one(cluster, account, &Request { share: Resources { memory: 0, ..node }, ..largest }).await;
     }
     if let Err(together) = &tried {
+        // A part that only waits is not cleared: Slurm checks some limits only once it has found free nodes.
+        let mut suspects = Vec::new();
         for (amount, key, request) in &parts {
-            let refusal = try_one(cluster, account, request).await.err();
-            faults.extend(
-                refusal.map(|why| format!("a batch job with {amount} is refused: {why}; lower {key}")),
-            );
+            match try_one(cluster, account, request).await {
+                Ok(None) => {}
+                Ok(Some(_)) => suspects.push(*key),
+                Err(why) => faults.push(format!("a batch job with {amount} is refused: {why}; lower {key}")),
+            }
         }
         if faults.is_empty() {
-            let keys = parts.iter().map(|(_, key, _)| *key).collect::<Vec<_>>().join(" or ");
+            if suspects.is_empty() {
+                suspects.extend(parts.iter().map(|(_, key, _)| *key));
+            }
+            let keys = suspects.join(" or ");
             faults.push(format!("a batch job with {all} together is refused: {together}; lower {keys}"));
         }
     }
