@@ -2,6 +2,7 @@
 
 use crate::world::{Process, World, until};
 use serde_json::{Value, json};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 pub const ENTER: &str = "\u{e007}";
@@ -9,15 +10,20 @@ pub const ESCAPE: &str = "\u{e00c}";
 pub const HOME: &str = "\u{e011}";
 pub const TAB: &str = "\u{e004}";
 
+/// Chromium drops its requests whenever the machine's network interfaces change. A test that changes them holds this for writing.
+pub static INTERFACES: RwLock<()> = RwLock::new(());
+
 pub struct Browser {
     http: reqwest::blocking::Client,
     session: String,
     _driver: Process,
+    _interfaces: RwLockReadGuard<'static, ()>,
 }
 
 impl Browser {
     /// It saves downloads in the folder `downloads`, and resolves no name.
     pub fn new(world: &World) -> Self {
+        let _interfaces = INTERFACES.read().unwrap_or_else(PoisonError::into_inner);
         let log = std::fs::File::create(world.path("driver.out")).unwrap();
         let mut command = world.command("chromedriver");
         let driver =
@@ -31,6 +37,7 @@ impl Browser {
             http: http.build().unwrap(),
             session: format!("http://127.0.0.1:{port}/session"),
             _driver: driver,
+            _interfaces,
         };
         let options = json!({
             "args": ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-proxy-server",

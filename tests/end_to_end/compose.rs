@@ -65,6 +65,7 @@ impl Drop for Project {
 #[test]
 #[ignore = "needs Docker, PostgreSQL, HAProxy and jq"]
 fn compose_brings_up_a_server_with_takers_and_a_cluster() {
+    let _interfaces = crate::browser::INTERFACES.write();
     let (name, ports) =
         (format!("jobspace-test-{}", std::process::id()), [(); 2].map(|()| own_address().to_string()));
     let project = Project { name, ports, world: World::without_server() };

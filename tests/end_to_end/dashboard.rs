@@ -180,3 +180,22 @@ fn a_user_follows_and_steers_their_own_jobs_behind_a_proxy() {
     browser.shows(&["This link was used before"]);
     is_unharmed(&browser);
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn what_a_batch_system_says_of_a_waiting_job_is_shown() {
+    let world = crate::batch_failures::mocked();
+    world.sh("touch mock/hold; echo WaitingForTheTide >mock/reason").ok();
+    let _head =
+        world.site("head", &format!("backend = 'slurm'\nmode = 'direct'\n{}", crate::batch_system::HASTY));
+    world.sh("space submit -- true").ok();
+    let browser = Browser::new(&world);
+    browser.open(&world.sh("space dashboard").ok());
+    browser.shows(&["Throughput"]);
+    for (page, heading) in
+        [("batches/1", "Why jobs wait"), ("jobs/1.1", "Why it waits"), ("sites", "In trouble")]
+    {
+        browser.go(page);
+        browser.shows(&[heading, "WaitingForTheTide"]);
+    }
+}

@@ -15,7 +15,10 @@ fn a_client_and_a_taker_need_only_curl_and_jq() {
     world.space(&["submit", "--shell", "--", "echo oops >&2; exit 3"]).ok();
     example(&world, "curl-taker.sh 100ms").ok();
     assert_eq!(
-        [world.space(&["cat", "1"]).ok(), world.space(&["cat", "2", "--stderr"]).ok()],
+        [
+            world.space(&["cat", "1"]).ok(),
+            world.space(&["cat", "2", "--stderr"]).ends(1, "did not succeed").stdout
+        ],
         ["[a b][$(x)']", "oops\n"]
     );
     assert_eq!(world.space(&["jobs", "2", "--json"]).json()[0]["exit_code"], 3);

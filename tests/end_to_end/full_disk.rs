@@ -46,7 +46,10 @@ impl SmallDisk {
 
 /// All that an owner needs to see where things stand and to save it.
 fn assert_reads_work(world: &World, disk: &SmallDisk, backup: &str) {
-    world.sh("space status 1; test $? -le 1 && space jobs 1 >/dev/null && test $(space cat 1.1 | wc -c) = 8000").ok();
+    // The ballast may have taken what the store had just released from its reserve. Then it opens anew with more of that.
+    let reads =
+        "space status 1; test $? -le 1 && space jobs 1 >/dev/null && test $(space cat 1.1 | wc -c) = 8000";
+    until("reads work", || (world.sh(reads).code == Some(0)).then_some(()));
     world.sh(&format!("{} space-server backup {backup}", disk.enter(world))).ok();
 }
 

@@ -175,7 +175,8 @@ fn each_owner_runs_and_stages_as_their_own_account() {
         let told =
             run(user, "--input in --shell -- 'id -un; id -Gn; echo $USER; stat -c %U .; cat in; touch new'")
                 .ok();
-        assert_eq!(told, format!("{}input\n", format!("{account}\n").repeat(4)));
+        let groups = world.sh(&format!("id -Gn {account}")).ok();
+        assert_eq!(told, format!("{account}\n{groups}{account}\n{account}\ninput\n"));
     }
     stays(&world, "cy", "-- true", "cy");
 

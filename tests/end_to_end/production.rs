@@ -114,13 +114,15 @@ fn a_pilot_that_is_refused_shrinks_and_the_check_names_the_setting() {
         ("deny-account", "MaxCpuPerAccount", "lower cpus"),
     ] {
         let world = slurm.world(&[]);
-        let _head = head(&world, "pilot", "spare", &format!("cpus = 4\nbatch.options = ['--qos={qos}']"));
+        let mut head = head(&world, "pilot", "spare", &format!("cpus = 4\nbatch.options = ['--qos={qos}']"));
         world.sh("space run --range 1-8 -- true").ok();
         world.shows("space takers", reason);
         // A job that can never have a pilot holds up no other.
         world.sh("space submit --cpus 3 --time 30m -- true; space run -- true").ok();
         world.shows("space why 2", reason);
         world.sh("space cancel 2; space takers stop pilot-spare").ok();
+        // Behind its pilots, the check's batch jobs would only wait.
+        assert_eq!(head.exit_code(), Some(0));
         let checked = world.sh("job-taker check --config pilot-spare.site").ends(1, "").stdout;
         assert!(
             checked.contains(reason) && checked.contains(advice) && checked.matches("; lower").count() == 1,
@@ -134,7 +136,7 @@ fn a_pilot_that_is_refused_shrinks_and_the_check_names_the_setting() {
 fn pilots_fit_themselves_to_a_partitions_time_and_to_a_minimum() {
     let slurm = Instance::production();
     for (queue, lines, reason) in
-        [("short", "", "PartitionTimeLimit"), ("spare", "batch.options = ['--qos=wide']", "QOSMinCpu")]
+        [("short", "", "PartitionTimeLimit"), ("wide", "batch.options = ['--qos=wide']", "QOSMinCpu")]
     {
         let world = slurm.world(&[]);
         let _head = head(&world, "pilot", queue, lines);
@@ -168,7 +170,7 @@ fn a_pilot_that_alone_passes_a_users_limit_shrinks() {
     let slurm = Instance::production();
     let world = slurm.world(&[]);
     let _head =
-        head(&world, "pilot", "spare", "batch.options = ['--qos=personal']\nbatch.patience = '100ms'");
+        head(&world, "pilot", "personal", "batch.options = ['--qos=personal']\nbatch.patience = '100ms'");
     world.sh("space run --range 1-4 -- true").ok();
     world.shows("space takers", "QOSMaxCpuPerUserLimit");
 }

@@ -333,7 +333,7 @@ mod tests {
     #[ignore = "needs PostgreSQL"]
     fn neither_a_standby_nor_a_dead_host_hides_what_the_primary_says() {
         let primary = Postgres::new();
-        primary.sql("postgres", "CREATE ROLE crowded LOGIN CONNECTION LIMIT 1");
+        primary.sql("postgres", "CREATE ROLE crowded LOGIN PASSWORD 'x' CONNECTION LIMIT 1");
         let standby = primary.synchronous_standby();
         let connection_pool = |user, other: &dyn std::fmt::Display, name| {
             ConnectionPool::new(&format!("postgres://{user}@{},{other}/{name}", primary.address)).unwrap()
@@ -341,7 +341,7 @@ mod tests {
         let dead = std::net::SocketAddr::new(primary.address.ip(), 1);
         let misnamed = wait(connection_pool("jobspace", &dead, "jbos").connect()).err().unwrap();
         assert!(misnamed.kind == Kind::Invalid && misnamed.detail.contains("jbos"), "{misnamed}");
-        let crowded = connection_pool("crowded", &standby.address, "postgres");
+        let crowded = connection_pool("crowded:x", &standby.address, "postgres");
         let _only = wait(crowded.connect()).unwrap();
         let refusal = wait(crowded.connect()).err().unwrap();
         assert!(refusal.kind == Kind::Unavailable && refusal.detail.contains("writes"), "{refusal}");
