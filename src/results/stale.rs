@@ -41,11 +41,15 @@ pub fn is_added(path: &Path, ended: SystemTime) -> bool {
     })
 }
 
+fn has_entries(folder: &Path) -> bool {
+    fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
+}
+
 /// Whether this is a non-empty job folder, so that everything in it would be taken for the job's output.
 pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
     fs::symlink_metadata(folder).is_ok_and(|metadata| metadata.is_dir())
         && (pattern.has_numbered_folders() || rustix::fs::lgetxattr(folder, MARK, &mut [0u8; 1]).is_ok())
-        && fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
+        && has_entries(folder)
 }
 
 /// The folders that the default pattern has made for jobs, with their indexes.
@@ -60,7 +64,7 @@ pub fn numbered_folders(root: &Path) -> impl Iterator<Item = (u64, PathBuf)> + u
 /// Refuses a submission whose results are certain to collide with earlier results or with the user's files.
 pub fn check_no_collisions(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
     const FIX: &str = "nothing was submitted. Choose another --into, or add --overwrite";
-    if !fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
+    if !has_entries(root) {
         return Ok(());
     } else if pattern.is_default
         && let Some((_, folder)) = numbered_folders(root).next()

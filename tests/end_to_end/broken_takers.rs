@@ -5,6 +5,15 @@ use crate::world::{World, until};
 use serde_json::json;
 use space_client::{Cause, Id, JobSpec};
 
+/// Lets the good taker go on once the broken one has failed the last batch.
+fn assert_twelve_batches_survive(world: &World) {
+    let client = world.client();
+    until("it has failed the last", || client.job(Id::Job(12, 1)).unwrap().history.first()?.cause);
+    world.write("go", "");
+    assert_eq!((1..=12).map(|batch| client.wait(batch).unwrap().succeeded).sum::<u64>(), 12);
+    world.shows("space takers", "broken is set aside for another");
+}
+
 #[test]
 fn jobs_that_find_no_program_on_one_taker_run_on_another() {
     let world = World::new();
@@ -13,10 +22,7 @@ fn jobs_that_find_no_program_on_one_taker_run_on_another() {
     let client = world.client();
     let code = format!("cat /dev/null || exit; {}", world.gate("go"));
     (0..12).for_each(|_| drop(client.submit([JobSpec::shell(&code)]).unwrap()));
-    until("it has failed the last", || client.job(Id::Job(12, 1)).unwrap().history.first()?.cause);
-    world.write("go", "");
-    assert_eq!((1..=12).map(|batch| client.wait(batch).unwrap().succeeded).sum::<u64>(), 12);
-    world.shows("space takers", "broken is set aside for another");
+    assert_twelve_batches_survive(&world);
 }
 
 #[test]
@@ -27,10 +33,7 @@ fn a_taker_that_fails_batch_after_batch_spoils_none() {
     let submit = || drop(client.submit([JobSpec::shell(&code)]).unwrap());
     (0..12).for_each(|_| submit());
     let _broken = world.site("broken", "cpus = 2\nenv.BROKEN = '1'");
-    until("it has failed the last", || client.job(Id::Job(12, 1)).unwrap().history.first()?.cause);
-    world.write("go", "");
-    assert_eq!((1..=12).map(|batch| client.wait(batch).unwrap().succeeded).sum::<u64>(), 12);
-    world.shows("space takers", "broken is set aside for another");
+    assert_twelve_batches_survive(&world);
 }
 
 #[test]

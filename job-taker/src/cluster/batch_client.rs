@@ -9,7 +9,6 @@ use crate::host::account::Account;
 use crate::host::tool;
 use crate::site::Batch;
 use space_client::Backoff;
-use space_model::spec::Resources;
 use space_model::wire::Pending;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::Path;
@@ -310,15 +309,7 @@ impl BatchClient {
 
     /// Whether a request is refused because of its size, which is assumed if a minimal request passes a dry run.
     async fn is_too_large(&self, request: &Request, account: Option<&Account>) -> bool {
-        let share = Resources { cpus: 1, ..Resources::default() };
-        let small = Request {
-            nodes: 1,
-            share,
-            time: Some(MINUTE),
-            options: request.options.clone(),
-            ..Request::default()
-        };
-        self.dry_run(&small, account).await == Some(Ok(()))
+        self.dry_run(&Request::smallest(request.options.clone()), account).await == Some(Ok(()))
             && self
                 .dry_run(request, account)
                 .await

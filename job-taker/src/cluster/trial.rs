@@ -68,13 +68,7 @@ pub async fn try_shapes(
             "max_nodes in [batch]",
         ),
     };
-    let least = Request {
-        nodes: 1,
-        share: Resources { cpus: 1, ..Resources::default() },
-        time: Some(Duration::from_secs(60)),
-        options: cluster.options([]),
-        ..Request::default()
-    };
+    let least = Request::smallest(cluster.options([]));
     let largest = Request { nodes, share: node, time: time.or(least.time), ..least.clone() };
     let with = |share| Request { share, ..least.clone() };
     let parts = [
@@ -116,10 +110,7 @@ pub async fn try_shapes(
         }
     }
     for tag in site.batch.tags.keys() {
-        let refusal =
-            try_one(cluster, account, &Request { options: cluster.options([tag]), ..least.clone() })
-                .await
-                .err();
+        let refusal = try_one(cluster, account, &Request::smallest(cluster.options([tag]))).await.err();
         faults.extend(refusal.map(|why| {
             format!("a batch job for the tag {tag} is refused: {why}; mend tags.{tag} in [batch]")
         }));

@@ -34,6 +34,14 @@ pub struct Request {
     pub options: Vec<String>,
 }
 
+impl Request {
+    /// One core for a minute. If even this is refused, the size is not the cause.
+    pub fn smallest(options: Vec<String>) -> Self {
+        let share = Resources { cpus: 1, ..Resources::default() };
+        Self { nodes: 1, share, time: Some(Duration::from_secs(60)), options, ..Self::default() }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum State {
     Waiting,
