@@ -1,4 +1,4 @@
-# docs/containers.md explains this file.
+# docs/operating/containers.md explains this file.
 
 x-jobspace: &jobspace
   image: ${JOBSPACE_IMAGE:-jobspace:local}

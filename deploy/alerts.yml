@@ -1,4 +1,4 @@
-# Example rules for Prometheus. docs/monitoring.md describes the metrics.
+# Example rules for Prometheus. docs/operating/monitoring.md describes the metrics.
 groups:
   - name: jobspace
     rules:

@@ -1,4 +1,4 @@
-//! The limits on sizes, counts and lifetimes. `docs/limits.md` lists them for users.
+//! The limits on sizes, counts and lifetimes. `docs/reference/limits.md` lists them for users.
 
 use std::time::Duration;
 

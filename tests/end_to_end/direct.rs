@@ -106,7 +106,7 @@ fn grid_engine() {
 fn the_manuals_commands_define_a_batch_system() {
     let slurm = Instance::start("slurm-up");
     let world = slurm.world(&[]);
-    let manual = std::fs::read_to_string(format!("{REPOSITORY}/docs/clusters.md")).unwrap();
+    let manual = std::fs::read_to_string(format!("{REPOSITORY}/docs/operating/clusters.md")).unwrap();
     let commands = manual
         .split("```")
         .find_map(|block| block.find("[commands]\n").map(|start| &block[start..]))

@@ -46,15 +46,17 @@ fn the_commands_of_the_readme_work() {
 
 #[test]
 fn the_commands_of_the_first_steps_work() {
-    let printed = follow("docs/first-steps.md");
+    let printed = follow("docs/guide/first-steps.md");
     assert!(printed[0].contains("job 10\n") && printed[0].contains("1 data/a.txt"), "{printed:?}");
     assert!(printed[1].contains("\n100: 2 2 5 5\n") && printed[2].ends_with("hello\n"), "{printed:?}");
 }
 
 #[test]
 fn every_link_leads_somewhere_and_every_page_is_listed() {
-    let names = std::fs::read_dir(format!("{REPOSITORY}/docs")).unwrap().flatten();
-    let mut pages: Vec<_> = names.map(|entry| format!("docs/{}", entry.file_name().display())).collect();
+    let files = walkdir::WalkDir::new(format!("{REPOSITORY}/docs")).into_iter().flatten();
+    let files = files.filter(|entry| entry.file_type().is_file());
+    let mut pages: Vec<_> =
+        files.map(|entry| entry.path().strip_prefix(REPOSITORY).unwrap().display().to_string()).collect();
     pages.iter().for_each(|name| assert!(page("README.md").contains(name), "{name}"));
     pages.retain(|name| name.ends_with(".md"));
     let anchor = |heading: &str| {

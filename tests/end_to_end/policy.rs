@@ -205,7 +205,8 @@ fn each_owner_runs_and_stages_as_their_own_account() {
 #[ignore = "needs bubblewrap"]
 fn the_manuals_wrapper_encloses_each_job() {
     let world = with_users();
-    let manual = std::fs::read_to_string(format!("{}/docs/sites.md", crate::world::REPOSITORY)).unwrap();
+    let manual =
+        std::fs::read_to_string(format!("{}/docs/operating/sites.md", crate::world::REPOSITORY)).unwrap();
     let wrapper = manual.split("```toml\n").find(|block| block.starts_with("wrapper")).unwrap();
     let _taker =
         taker(&world, "site", &format!("shared_account = true\n{}", wrapper.split("```").next().unwrap()));

@@ -221,7 +221,7 @@ fn a_steps_name_stays_text_in_the_graph() {
 #[ignore = "needs curl and xmllint"]
 fn the_manuals_document_is_valid_and_runs_over_rest() {
     let world = World::new();
-    let manual = std::fs::read_to_string(format!("{REPOSITORY}/docs/workflows.md")).unwrap();
+    let manual = std::fs::read_to_string(format!("{REPOSITORY}/docs/reference/workflows.md")).unwrap();
     world.write("w.xml", manual.split("```xml\n").nth(1).unwrap().split("```").next().unwrap());
     world.sh(&format!("xmllint --nonet --noout --schema {REPOSITORY}/schemas/jobspace.xsd w.xml")).ok();
     let _taker = world.taker("t", &[]);

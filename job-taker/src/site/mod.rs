@@ -1,4 +1,4 @@
-//! The site file: what this taker offers and allows. `docs/sites.md` and `docs/clusters.md` list its keys.
+//! The site file: what this taker offers and allows. `docs/operating/sites.md` and `docs/operating/clusters.md` list its keys.
 
 mod cluster;
 mod hours;

@@ -1,4 +1,4 @@
-//! Parses templates, which select documents by example. `docs/tuple-space.md` gives the rules.
+//! Parses templates, which select documents by example. `docs/reference/tuple-space.md` gives the rules.
 
 mod matching;
 mod path;

@@ -1,4 +1,4 @@
-//! Messages for tokens, roles, quotas and the audit log. `docs/security.md` explains them.
+//! Messages for tokens, roles, quotas and the audit log. `docs/operating/security.md` explains them.
 
 use super::message;
 use crate::{Invalid, invalid, limits};

@@ -1,4 +1,4 @@
-//! Messages of the exchange, the request in which takers report and receive jobs. `docs/rest.md` describes the protocol.
+//! Messages of the exchange, the request in which takers report and receive jobs. `docs/reference/rest.md` describes the protocol.
 
 use super::message;
 use crate::job::{Content, JobResult};

@@ -1,4 +1,4 @@
-//! Has one test for each promise in `docs/tuple-space.md`.
+//! Has one test for each promise in `docs/reference/tuple-space.md`.
 
 use super::direct::Direct;
 use super::{Subject, against_all, ask, envelope, on_lease};

@@ -1,4 +1,4 @@
-//! Reads and writes the backup format, which `docs/backup.md` describes.
+//! Reads and writes the backup format, which `docs/operating/backup.md` describes.
 
 use sha2::{Digest, Sha256};
 use space_core::error::{Error, Kind, Result, refuse};

@@ -21,7 +21,10 @@ fn releases(part: &str, record: impl FnOnce(&Path)) -> Vec<PathBuf> {
         std::fs::create_dir_all(&own).unwrap();
         record(&own);
     }
-    assert!(own.join(part).exists(), "{part} is not recorded for this version; see docs/compatibility.md");
+    assert!(
+        own.join(part).exists(),
+        "{part} is not recorded for this version; see docs/operating/compatibility.md"
+    );
     std::fs::read_dir(all).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 

@@ -99,7 +99,8 @@ fn no_command_or_flag_of_the_manual_is_gone() {
     let programs = ["space", "space-server", "job-taker", "job-taker inside"];
     let current = commands_and_flags(&programs.map(|program| help_of_all(&world, program)).concat());
     let record = |release: &std::path::Path| {
-        let manual = world.sh(&format!("cd {REPOSITORY}; cat README.md docs/*.md examples/*.sh")).ok();
+        let manual =
+            world.sh(&format!("cd {REPOSITORY}; cat README.md docs/*.md docs/*/*.md examples/*.sh")).ok();
         let words: BTreeSet<_> =
             manual.split(|c: char| !c.is_alphanumeric() && c != '-').chain(["inside"]).collect();
         let shown = current
@@ -213,7 +214,7 @@ fn blocks<'a>(manual: &'a str, language: &str) -> Vec<&'a str> {
 #[ignore = "builds the client's dependencies a second time"]
 fn a_project_with_the_client_alone_compiles_every_manual_and_finds_its_methods() {
     let (world, target) = (World::without_server(), format!("{REPOSITORY}/target/client-alone"));
-    let current = std::fs::read_to_string(format!("{REPOSITORY}/docs/rust-client.md")).unwrap();
+    let current = std::fs::read_to_string(format!("{REPOSITORY}/docs/reference/rust-client.md")).unwrap();
     let record =
         |release: &std::path::Path| std::fs::write(release.join("rust-client.md"), &current).unwrap();
     let released: String =

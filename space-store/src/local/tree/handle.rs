@@ -7,7 +7,7 @@ use std::io;
 use std::path::Path;
 
 /// The rows per leaf, which is part of the stored format. A merge rewrites each leaf that it touches and an uncached read
-/// unpacks one, so small leaves are fast, but each leaf also costs memory. `docs/performance.md` compares sizes.
+/// unpacks one, so small leaves are fast, but each leaf also costs memory. `docs/reference/performance.md` compares sizes.
 pub const LEAF_FANOUT: usize = 32;
 const CACHE_BYTES: usize = 16 << 20;
 
