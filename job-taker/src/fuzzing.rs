@@ -1,7 +1,7 @@
 //! Exposes the taker's hand-written parsers to the fuzzer, without any I/O.
 
 use crate::Site;
-use crate::cluster::scheduler::{self, Scheduler};
+use crate::batch::scheduler::{self, BatchError, Scheduler};
 use std::sync::LazyLock;
 
 const COMMANDS: &str = "
@@ -31,7 +31,7 @@ static SCHEDULERS: LazyLock<Vec<Box<dyn Scheduler>>> = LazyLock::new(|| {
 
 /// Feeds the text to every parser of every batch system. Returns Some if any of them recognizes it.
 pub fn read_as_every_batch_system(text: &str) -> Option<()> {
-    let mut is_understood = scheduler::judge(text) != scheduler::Refusal::Final;
+    let mut is_understood = !matches!(scheduler::classify(text), BatchError::Refused(_));
     for scheduler in SCHEDULERS.iter() {
         is_understood |= scheduler.read_id(text).is_some()
             | scheduler.read_list(text).is_some_and(|entries| !entries.is_empty())

@@ -3,40 +3,28 @@
 //! It makes only outgoing connections, unless it is a relay. A program that embeds it must call [`serve_if_spawner`] first in
 //! `main`.
 
+mod batch;
 mod check;
-mod cluster;
+mod error;
+mod executor;
 mod fuzzing;
-mod host;
-mod job;
+mod node;
+mod os;
 mod relay;
 mod site;
-mod spawner;
 mod staging;
 mod state;
 mod stored;
 mod taker;
+mod transfer;
 
 pub use check::{Finding, check};
-#[doc(hidden)]
-pub use cluster::inside;
-#[doc(hidden)]
+pub use error::Error;
+pub use executor::spawner::serve_if_spawner;
 pub use fuzzing::{read_as_every_batch_system, read_as_site_file};
-pub use host::fingerprint::folder_fingerprint;
+pub use node::run_in_batch_job;
 pub use site::{Site, site_file};
 pub use space_client::Stop;
-pub use spawner::serve_if_spawner;
-#[cfg(feature = "simulation")]
-#[doc(hidden)]
+pub use staging::fingerprint::folder_fingerprint;
 pub use state::TakerCore;
 pub use taker::{run, run_in_spaces};
-
-/// Why a taker cannot start or go on. The text names the cause and, where there is one, the fix.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The site file or the machine is at fault.
-    #[error("{0}")]
-    Site(String),
-    #[error(transparent)]
-    Server(#[from] space_client::Error),
-}

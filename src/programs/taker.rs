@@ -143,8 +143,10 @@ async fn init(file: PathBuf) -> Result {
 async fn check(client: space_client::Result<Client>, site: Site, timeout: Duration) -> Result {
     let (mut interruptions, mut out, mut exit) = (signals::interruptions()?, Out::default(), None);
     let tell = |finding: job_taker::Finding| {
-        let (verdict, text) =
-            finding.outcome.as_ref().map_or_else(|text| ("FAILED", text), |text| ("ok", text));
+        let (verdict, text) = finding
+            .outcome
+            .as_ref()
+            .map_or_else(|error| ("FAILED", error.to_string()), |text| ("ok", text.clone()));
         out.line(printable(&format!("{verdict:7}{}: {text}", finding.subject)))
             .and_then(|()| out.flush())
             .ok();
@@ -188,7 +190,7 @@ pub fn main() -> ! {
                 Ok(())
             }
             Some(TakerVerb::Inside { mailbox, id, slots }) => {
-                Ok(job_taker::inside(&mailbox, &id, slots, signals::interruptions()?).await?)
+                Ok(job_taker::run_in_batch_job(&mailbox, &id, slots, signals::interruptions()?).await?)
             }
             None => {
                 let (site, access) = (site?, find_server(&connect)?);

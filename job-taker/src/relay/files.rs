@@ -1,6 +1,6 @@
 //! Serves stored files from the relay's cache. The server authorizes every request.
 
-use super::Upstream;
+use super::upstream::Upstream;
 use crate::staging::{Cache, Cached};
 use axum::body::Body;
 use axum::extract::Query;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
-type Download = AbortOnDropHandle<Result<Arc<Cached>, String>>;
+type Download = AbortOnDropHandle<space_client::Result<Arc<Cached>>>;
 
 /// Reads a file while it is still being downloaded.
 struct Reader {

@@ -4,26 +4,28 @@
 //! restarted, chained or bypassed at any time.
 
 mod files;
+mod upstream;
 
 use crate::Site;
-use crate::host::detect;
-use crate::host::disk::{off_thread, store};
+use crate::error::Context;
+use crate::os::disk::{off_thread, store};
+use crate::os::host;
 use crate::staging::Cache;
-use crate::stored::home::Home;
+use crate::stored::site_folder::SiteFolder;
 use axum::Router;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
-use axum::http::header::{ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RANGE};
-use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use space_client::{Client, Error, Problem};
 use space_listener::{Listener, Tls, bind};
-use space_model::wire::{IDEMPOTENCY_KEY, RELAY};
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
+use upstream::Upstream;
 
 const STALL: Duration = Duration::from_secs(30);
 
@@ -33,25 +35,21 @@ pub struct Relay {
     _serving: AbortOnDropHandle<()>,
 }
 
-struct Upstream {
-    client: Client,
-    name: HeaderValue,
-    cache: Arc<Cache>,
-}
-
 impl Relay {
     pub async fn start(
         address: &str,
         (site, name): (&Site, &str),
-        home: &Home,
+        site_folder: &SiteFolder,
         client: Client,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, crate::Error> {
         let wanted = address.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
         let wanted = wanted.ok_or_else(|| {
-            format!("\"{address}\" is no address to listen on; write HOST:PORT, as in 0.0.0.0:7879")
+            crate::Error::Site(format!(
+                "\"{address}\" is no address to listen on; write HOST:PORT, as in 0.0.0.0:7879"
+            ))
         })?;
         // Reuse the previous port, since pilots from before a restart know only that one.
-        let noted = home.folder.join("relay-port");
+        let noted = site_folder.folder.join("relay-port");
         let earlier = std::fs::read_to_string(&noted)
             .ok()
             .and_then(|port| port.parse().ok())
@@ -59,26 +57,26 @@ impl Relay {
         let socket =
             bind(SocketAddr::new(wanted.ip(), earlier.unwrap_or(wanted.port()))).or_else(|_| bind(wanted));
         let (bound, socket) =
-            socket.and_then(|socket| Ok((socket.local_addr()?, socket))).map_err(|error| {
+            socket.and_then(|socket| Ok((socket.local_addr()?, socket))).context(|error| {
                 format!(
                     "the relay cannot listen on {wanted}: {error}; choose another address with --relay-listen"
                 )
             })?;
         let host = match (&site.relay_host, bound) {
             (Some(host), _) => host.clone(),
-            _ if bound.ip().is_unspecified() => detect::host(),
+            _ if bound.ip().is_unspecified() => host::name(),
             (_, SocketAddr::V4(bound)) => bound.ip().to_string(),
             (_, SocketAddr::V6(bound)) => format!("[{}]", bound.ip()),
         };
-        let folder = home.folder.clone();
+        let folder = site_folder.folder.clone();
         let secure = off_thread(move || {
             store(&noted, bound.port().to_string().as_bytes()).ok();
-            crate::host::disk::remove_tree(&folder.join("cache")).ok();
+            crate::os::disk::remove_tree(&folder.join("cache")).ok();
             let make = || {
                 Tls::generate(&folder, vec!["relay".into()])
                     .and_then(|(files, pin)| Ok((Tls::new(files, None)?, pin)))
             };
-            (!bound.ip().is_loopback()).then(make).transpose()
+            (!bound.ip().is_loopback()).then(make).transpose().map_err(io::Error::other)
         });
         let (tls, pin) = secure.await?.unzip();
         let url = match pin {
@@ -87,8 +85,10 @@ impl Relay {
         };
         let name =
             percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string();
-        let name = name.try_into().map_err(|_| "the taker's name cannot stand in a header")?;
-        let upstream = Arc::new(Upstream { client, name, cache: Cache::within(&home.folder, site).into() });
+        let name =
+            name.try_into().map_err(|_| crate::Error::site("the taker's name cannot stand in a header"))?;
+        let upstream =
+            Arc::new(Upstream { client, name, cache: Cache::within(&site_folder.folder, site).into() });
         let router = Router::new()
             .fallback(async move |request: Request| upstream.serve(request).await.unwrap_or_else(refusal));
         let serving = Listener { tls, router, stall: STALL }.serve(socket, std::future::pending());
@@ -126,33 +126,5 @@ impl Upstream {
             .into_iter()
             .for_each(|name| _ = headers.remove(name));
         Ok((status, headers, Body::from_stream(response.bytes_stream())).into_response())
-    }
-
-    /// The headers to forward. The first relay in a chain adds its name.
-    fn headers(&self, head: &Parts) -> HeaderMap {
-        let [relay, key] = [RELAY, IDEMPOTENCY_KEY].map(HeaderName::from_static);
-        let names = [ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RANGE, key, relay.clone()];
-        let mut headers: HeaderMap = names
-            .into_iter()
-            .filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())))
-            .collect();
-        headers.entry(relay).or_insert_with(|| self.name.clone());
-        headers
-    }
-
-    async fn forward(
-        &self,
-        head: &Parts,
-        headers: HeaderMap,
-        body: Option<reqwest::Body>,
-    ) -> space_client::Result<reqwest::Response> {
-        self.client
-            .forward(
-                head.method.clone(),
-                head.uri.path_and_query().map_or("", |target| target.as_str()),
-                headers,
-                body,
-            )
-            .await
     }
 }

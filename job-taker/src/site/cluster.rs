@@ -1,6 +1,6 @@
 //! The parts of the site file that configure a batch system.
 
-use super::{duration, period};
+use super::units;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -47,20 +47,20 @@ pub struct Batch {
     /// The most nodes for one job.
     pub max_nodes: Option<NonZeroU32>,
     /// The time to request for a job that has no time limit.
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
     pub max_jobs: NonZeroU32,
     pub max_queued: NonZeroU32,
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub patience: Duration,
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub poll: Duration,
     pub forecast: Forecast,
     pub calls_per_minute: NonZeroU32,
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub timeout: Duration,
     /// How long to wait for a result after its batch job has ended, before the job counts as lost.
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub lost_after: Duration,
     /// The path of `job-taker` on the compute nodes.
     pub program: Option<PathBuf>,
@@ -102,9 +102,9 @@ pub struct Pilots {
     pub max_count: NonZeroU32,
     /// The most nodes for one pilot.
     pub max_nodes: NonZeroU32,
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub time: Duration,
-    #[serde(deserialize_with = "period")]
+    #[serde(deserialize_with = "units::period")]
     pub idle: Duration,
     /// The work folder on the compute nodes.
     pub work: Option<PathBuf>,

@@ -2,6 +2,7 @@
 
 use jiff::civil::DateTime;
 use serde::Deserialize;
+use space_model::Invalid;
 use std::time::Duration;
 
 const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
@@ -36,9 +37,9 @@ fn minutes(text: &str) -> Option<std::ops::Range<usize>> {
 }
 
 impl TryFrom<Vec<String>> for Hours {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(spans: Vec<String>) -> Result<Self, String> {
+    fn try_from(spans: Vec<String>) -> Result<Self, Invalid> {
         let mut open = vec![false; WEEK];
         for span in spans {
             let read = match span.split_whitespace().collect::<Vec<_>>()[..] {
@@ -47,9 +48,9 @@ impl TryFrom<Vec<String>> for Hours {
                 _ => None,
             };
             let Some((days, minutes)) = read else {
-                return Err(format!(
+                return Err(Invalid(format!(
                     "\"{span}\" is not like \"Mon-Fri 18:00-08:00\", \"Sat,Sun\" or \"22:00-06:00\""
-                ));
+                )));
             };
             for day in days {
                 minutes.clone().for_each(|minute| open[(day * DAY + minute) % WEEK] = true);

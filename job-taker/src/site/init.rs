@@ -1,6 +1,6 @@
 //! Generates a starter site file for this machine.
 
-use crate::host::tool;
+use crate::os::tool;
 use std::time::Duration;
 
 const LOCAL: &str = r#"# No batch system was found on PATH, so jobs run on this machine.

@@ -1,18 +1,22 @@
 //! The site file: what this taker offers and allows. `docs/operating/sites.md` and `docs/operating/clusters.md` list its keys.
 
+mod admission;
 mod cluster;
+mod environment;
 mod hours;
 mod init;
+pub mod offer;
 pub mod policy;
 mod reading;
+mod units;
 
+pub(crate) use admission::Admission;
 pub(crate) use cluster::{BackendKind, Batch, Commands, Forecast, Mode, Pilots};
+pub(crate) use environment::inherited_env;
 pub(crate) use hours::Hours;
 pub use init::site_file;
 
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
-use space_model::units::{parse_duration, parse_size};
+use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,7 +28,7 @@ use std::time::Duration;
 pub struct Site {
     pub name: Option<String>,
     pub cpus: Option<u32>,
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub memory: Option<u64>,
     /// The GPU ids for `CUDA_VISIBLE_DEVICES`, or for another vendor's equivalent.
     pub(crate) gpus: Option<Vec<String>>,
@@ -36,23 +40,23 @@ pub struct Site {
     /// The price of a core-hour.
     pub(crate) price: f64,
     /// The download speed from the server, in bytes a second.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub(crate) bandwidth: Option<u64>,
     /// The parent of the jobs' folders.
     pub work: Option<PathBuf>,
     /// Where results wait until the server has them, if not in the user's state folder.
     pub spool: Option<PathBuf>,
     /// The taker leaves after this long, and starts no job whose time limit would not fit.
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
     /// The time between SIGTERM and SIGKILL.
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "units::duration")]
     pub(crate) grace: Option<Duration>,
     /// Each of a job's two streams is cut after this many bytes.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub max_output: Option<u64>,
     /// The most bytes of input files to keep.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub(crate) cache: Option<u64>,
     pub keep_failed: bool,
     /// The file to which the taker writes its metrics for Prometheus.
@@ -103,17 +107,16 @@ pub struct Site {
     pub(crate) text: String,
     /// No later taker will deliver the spool, so this one finishes its uploads before it stops.
     #[serde(skip)]
-    #[doc(hidden)]
     pub has_no_successor: bool,
     /// The GPUs, once they have been looked for on the machine that runs the jobs.
     #[serde(skip)]
-    pub(crate) devices: Option<crate::host::gpus::Gpus>,
+    pub(crate) devices: Option<crate::os::gpus::Gpus>,
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,
     /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]
-    pub(crate) heads: crate::staging::ProtectedPaths,
+    pub(crate) head_node_paths: ProtectedPaths,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
@@ -128,13 +131,13 @@ pub(crate) enum LogFormat {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Limits {
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
     pub cpus: Option<u64>,
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub memory: Option<u64>,
     pub processes: Option<u64>,
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "units::size")]
     pub file_size: Option<u64>,
 }
 
@@ -183,25 +186,6 @@ impl Application {
     pub fn version(&self) -> Option<String> {
         if let Self::Versioned { version, .. } = self { version.clone() } else { None }
     }
-}
-
-fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    parse_size(&text(deserializer)?).map(Some).map_err(D::Error::custom)
-}
-
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    parse_duration(&text(deserializer)?).map(Some).map_err(D::Error::custom)
-}
-
-fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let period = duration(deserializer)?.filter(|period| !period.is_zero());
-    period.ok_or_else(|| D::Error::custom("this must be longer than zero"))
-}
-
-/// Reads any value as text, so that a bare number gets the error about its missing unit.
-fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    toml::Value::deserialize(deserializer)
-        .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from))
 }
 
 impl Site {
@@ -259,4 +243,13 @@ impl Site {
             .as_deref()
             .or((self.shared_account || self.applications_only || !self.wrapper.is_empty()).then_some(&[]))
     }
+}
+
+/// A taker's own paths, which staging must not touch. A pilot also protects those of its head node.
+#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct ProtectedPaths {
+    pub protected: Vec<PathBuf>,
+    /// Where takers keep folders whose names start with `job-taker-`.
+    #[serde(rename = "workplaces")]
+    pub work_folders: Vec<PathBuf>,
 }

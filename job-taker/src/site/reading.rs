@@ -35,18 +35,19 @@ impl Site {
         Ok(site)
     }
 
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let site: Self = toml::from_str(text).map_err(|error| with_suggestion(error.to_string()))?;
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+        let site: Self =
+            toml::from_str(text).map_err(|error| Error::Site(with_suggestion(error.to_string())))?;
         site.check().map(|()| Self { text: text.into(), ..site })
     }
 
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), Error> {
         let template = self.template.as_ref().map(|text| Template::read(text.as_bytes())).transpose();
-        let template = template.map_err(|error| format!("the template: {error}"))?;
+        let template = template.map_err(|error| Error::Site(format!("the template: {error}")))?;
         let mut offer = Offer::default();
         (offer.speed, offer.price, offer.bandwidth) = (self.speed, self.price, self.bandwidth);
         offer.cpu_type = self.cpu_type.clone().unwrap_or_default();
-        offer.check().map_err(|error| error.0)?;
+        offer.check().map_err(Error::site)?;
         let commands =
             self.commands.iter().flat_map(|commands| [&commands.submit, &commands.list, &commands.cancel]);
         let faults = [
@@ -84,12 +85,15 @@ impl Site {
             ),
         ];
         if let Some((_, fault)) = faults.into_iter().find(|(is_so, _)| *is_so) {
-            return Err(fault.into());
+            return Err(Error::site(fault));
         } else if self.pilots.time < Pilots::SHORTEST {
-            return Err(format!("a pilot needs a time of at least {}", format_duration(Pilots::SHORTEST)));
+            return Err(Error::Site(format!(
+                "a pilot needs a time of at least {}",
+                format_duration(Pilots::SHORTEST)
+            )));
         }
         match self.applications.iter().find(|(_, application)| application.command().is_empty()) {
-            Some((name, _)) => Err(format!("the application {name} needs a program")),
+            Some((name, _)) => Err(Error::Site(format!("the application {name} needs a program"))),
             None => Ok(()),
         }
     }
@@ -116,7 +120,7 @@ mod tests {
             ("template = '<Task/>'", "<Job>"),
             ("hours = ['Monday 9-5']", "Mon-Fri 18:00-08:00"),
         ] {
-            let error = Site::parse(text).unwrap_err();
+            let error = Site::parse(text).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }
     }

@@ -1,9 +1,12 @@
 //! Caches input files, so that each is downloaded once. Jobs get copies, so they cannot corrupt the cache. Files are cached
 //! separately for each owner, since only the server knows who may read which file.
 
-use super::{Cached, retry_through_outage};
+use super::Cached;
+use crate::error::JobError;
+use crate::transfer::retry_through_outage;
 use space_client::Client;
 use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -35,7 +38,7 @@ impl Cache {
 
     pub fn within(root: &Path, site: &crate::Site) -> Self {
         let fair =
-            || crate::host::detect::free_disk(root).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min(free / 4));
+            || crate::os::host::free_disk(root).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min(free / 4));
         Self { folder: root.join("cache"), limit: site.cache.unwrap_or_else(fair), state: Mutex::default() }
     }
 
@@ -62,37 +65,37 @@ impl Cache {
     }
 
     /// Jobs that want the same file at once share one download. Call [`Self::trim`] after use.
-    pub async fn get(&self, client: &Client, owner: &str, hash: &str) -> Result<Arc<Cached>, String> {
+    pub async fn get(&self, client: &Client, owner: &str, hash: &str) -> space_client::Result<Arc<Cached>> {
         let file = self.entry(owner, hash);
         let download = async || {
             let size = retry_through_outage(|| file.download(client, hash)).await?;
             self.state().bytes += size.max(BLOCK);
-            Ok::<_, String>(size)
+            Ok::<_, space_client::Error>(size)
         };
         file.size.get_or_try_init(download).await?;
         Ok(file)
     }
 
     /// Gets a file and runs `work` on it. If `work` finds the file damaged, downloads it again and retries.
-    pub async fn with<T, F: Future<Output = Result<T, String>>>(
+    pub async fn with<T, F: Future<Output = io::Result<T>>>(
         &self,
         client: &Client,
         (owner, hash): (&str, &str),
         work: impl Fn(Arc<Cached>) -> F,
-    ) -> Result<T, String> {
+    ) -> Result<T, JobError> {
         let mut refetches = 0;
         loop {
-            let file = self.get(client, owner, hash).await?;
+            let file = self.get(client, owner, hash).await.map_err(JobError::transfer)?;
             match work(file.clone()).await {
                 Err(_) if file.is_damaged() && refetches < Self::REFETCHES => refetches += 1,
-                done => return done,
+                done => return Ok(done?),
             }
         }
     }
 
     /// Removes the least recently used files until the cache is within its limit.
     pub async fn trim(&self) {
-        let mut doomed = Vec::new();
+        let mut to_remove = Vec::new();
         {
             let mut state = self.state();
             let unused = |file: &Arc<Cached>| Arc::strong_count(file) == 1;
@@ -112,11 +115,11 @@ impl Cache {
                         break;
                     };
                     state.bytes -= weight(&file);
-                    doomed.push(file);
+                    to_remove.push(file);
                 }
             }
         }
-        for file in doomed {
+        for file in to_remove {
             tokio::fs::remove_file(&file.path).await.ok();
         }
     }

@@ -1,6 +1,7 @@
 //! Restricts the hosts that a job can make the taker contact.
 
 use crate::Site;
+use crate::error::JobError;
 use reqwest::Url;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -103,6 +104,11 @@ impl Resolve for Hosts {
     }
 }
 
+impl From<Forbidden> for JobError {
+    fn from(forbidden: Forbidden) -> Self {
+        Self::NotAllowed(forbidden.to_string())
+    }
+}
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,8 @@
 //! Finds a job's output files.
 
 use super::{JobPaths, Rights, Staged};
-use crate::host::network;
+use crate::error::{Context, JobError};
+use crate::os::{host, network};
 use globset::{GlobBuilder, GlobMatcher};
 use space_model::job::file_name;
 use space_model::limits;
@@ -13,7 +14,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 /// Output files, by their names in the result. A folder's name ends in `/`, and it is listed if it is empty or has an unusual
-/// mode. A link, or a folder without the `/`, could not be read, and [`obstacle`] says why.
+/// mode. A link, or a folder without the `/`, could not be read, and [`why_unreadable`] says why.
 pub type OutputFiles = BTreeMap<String, (PathBuf, Metadata)>;
 
 /// Why a link cannot be followed, or a folder not be listed.
@@ -105,17 +106,6 @@ impl Walk<'_> {
     }
 }
 
-/// What the umask leaves of a new folder's mode.
-fn usual_mode() -> u32 {
-    static MODE: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let umask =
-            status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
-        0o777 & !umask.unwrap_or(0o022)
-    });
-    *MODE
-}
-
 /// Lists everything at or below `root`, under names that start with `name`.
 fn walk(
     rights: &Rights,
@@ -134,7 +124,7 @@ fn walk(
     let mut walk = Walk {
         rights,
         is_wanted,
-        usual_mode: usual_mode(),
+        usual_mode: host::usual_folder_mode(),
         is_on_network,
         above: Vec::new(),
         found: OutputFiles::new(),
@@ -153,17 +143,16 @@ fn glob(pattern: &str) -> Result<GlobMatcher, globset::Error> {
 }
 
 /// Finds the files of one declared output. A pattern that matches a folder includes everything in it.
-pub async fn resolve(places: &JobPaths<'_>, output: &Output) -> Result<OutputFiles, String> {
-    let path = places.staged(&output.name)?;
+pub async fn resolve(paths: &JobPaths<'_>, output: &Output) -> Result<OutputFiles, JobError> {
+    let path = paths.staged(&output.name)?;
     if output.literal {
         let name = split_file_system(&output.name).map_or(output.name.as_str(), |(_, path)| path);
         let name =
             output.target.as_deref().filter(|target| scheme(target).is_none()).unwrap_or(name).to_owned();
-        return places.rights.run(move |rights| walk(rights, path, &name, &|_, _| true)).await;
+        return Ok(paths.rights.run(move |rights| walk(rights, path, &name, &|_, _| true)).await?);
     }
     let pattern = output.name.trim_start_matches("./").trim_end_matches('/');
-    let (whole, parts) =
-        (glob(pattern).map_err(|error| error.to_string())?, pattern.split('/').collect::<Vec<_>>());
+    let (whole, parts) = (glob(pattern).map_err(JobError::invalid)?, pattern.split('/').collect::<Vec<_>>());
     // Only what can match is read, since a shared folder or a linked one can be vast.
     let plain = parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{', '\\'])).count();
     let start = parts[..plain].join("/");
@@ -173,8 +162,8 @@ pub async fn resolve(places: &JobPaths<'_>, output: &Output) -> Result<OutputFil
     // In a pattern such as `{a/b,c}`, the leading parts are not valid globs on their own, so everything is read.
     let (is_deep, follows_all) = (fixed < parts.len(), firsts.is_none());
     let firsts = firsts.unwrap_or_default();
-    let root = places.cwd.join(file_name::decode(&start)).components().collect();
-    let listing = places.rights.run(move |rights| {
+    let root = paths.cwd.join(file_name::decode(&start)).components().collect();
+    let listing = paths.rights.run(move |rights| {
         let matches =
             |name: &Path| name.ancestors().any(|part| !part.as_os_str().is_empty() && whole.is_match(part));
         let is_wanted = |name: &Path, is_link: bool| match firsts.get(name.iter().count() - 1) {
@@ -194,19 +183,19 @@ pub async fn resolve(places: &JobPaths<'_>, output: &Output) -> Result<OutputFil
         });
         Ok(found)
     });
-    listing.await
+    Ok(listing.await?)
 }
 
 /// The files in the job's folder that it created or changed, named relative to its working directory.
-pub async fn created(places: &JobPaths<'_>, staged: Staged) -> Result<OutputFiles, String> {
-    let folder = places.folder.to_owned();
-    let all = places.rights.run(move |rights| {
+pub async fn created(paths: &JobPaths<'_>, staged: Staged) -> io::Result<OutputFiles> {
+    let folder = paths.folder.to_owned();
+    let all = paths.rights.run(move |rights| {
         let mut all = walk(rights, folder, "", &|_, _| true)?;
         all.retain(|_, (path, metadata)| !staged.is_untouched(path, metadata));
         Ok(all)
     });
-    let all = all.await.map_err(|error| format!("its files cannot be listed: {error}"))?;
-    let Some(inner) = places.cwd.strip_prefix(places.folder).ok().filter(|inner| *inner != Path::new(""))
+    let all = all.await.context(|error| format!("its files cannot be listed: {error}"))?;
+    let Some(inner) = paths.cwd.strip_prefix(paths.folder).ok().filter(|inner| *inner != Path::new(""))
     else {
         return Ok(all);
     };

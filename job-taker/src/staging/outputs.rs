@@ -1,39 +1,57 @@
 //! Collects what a job has made, and sends it to the server or to its targets.
 
 use super::listing::{created, why_unreadable};
-use super::{AT_ONCE, JobPaths, OutputFiles, Staged, packing, resolve};
-use crate::job::context::JobContext;
-use crate::spawner::Interrupted;
+use super::{JobPaths, OutputFiles, Staged, StagingContext, packing, resolve};
+use crate::error::{Context, JobError};
+use crate::transfer::AT_ONCE;
 use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
 use space_model::spec::{Output, scheme};
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::ffi::OsString;
+use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The most bytes of small files that are sent inline with one job's result.
 const INLINE_TOTAL: u64 = 256 << 10;
 pub const FOLDER_GONE: &str = "its folder was removed before its files were saved";
 
-/// Fails unless the file still has the size with which it was listed.
-pub fn read_exactly(file: impl Read, size: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(size as usize + 1);
-    file.take(size + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 == size { Ok(bytes) } else { Err(io::Error::other("it changed while it was read")) }
+/// What was interrupted when a job's leftover background processes were killed.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Interrupted {
+    /// They were still computing or writing.
+    pub was_working: bool,
+    /// What they had open for writing.
+    pub files: Vec<OsString>,
+}
+
+impl Interrupted {
+    pub fn has(&self, path: &Path) -> bool {
+        self.files.iter().any(|file| file == path)
+    }
+
+    pub fn reason(file: Option<&str>) -> String {
+        let what =
+            file.map_or("was still working".into(), |file| format!("still had {file} open for writing"));
+        format!(
+            "it left a process behind that {what}, and had to be ended; let the job `wait` for its processes, or `kill` those that serve it"
+        )
+    }
 }
 
 /// Removes the unreadable links and folders from `found`, and fails the job with an error about the first one.
-async fn drop_unreadable(places: &JobPaths<'_>, found: &mut OutputFiles, result: &mut JobResult) {
+async fn drop_unreadable(paths: &JobPaths<'_>, found: &mut OutputFiles, result: &mut JobResult) {
     let unreadable = found.extract_if(.., |name, (_, metadata)| !metadata.is_file() && !name.ends_with('/'));
     let Some((name, (path, metadata))) = unreadable.reduce(|first, _| first) else { return };
     // A path that this site forbids is a staging failure, since another site may allow it. A broken link is the job's fault.
-    let explaining = places.rights.run(move |rights| {
+    let explaining = paths.rights.run(move |rights| {
         let is_own = metadata.is_symlink() && rights.allow(&path).is_ok();
         Ok((if is_own { Cause::Output } else { Cause::Staging }, why_unreadable(rights, &path)))
     });
-    let (cause, why) = explaining.await.unwrap_or_else(|error| (Cause::Staging, error));
+    let (cause, why) = explaining.await.unwrap_or_else(|error| (Cause::Staging, error.to_string()));
     result.fail(
         cause,
         format!(
@@ -45,21 +63,21 @@ async fn drop_unreadable(places: &JobPaths<'_>, found: &mut OutputFiles, result:
 /// Stages a job's outputs out. They go to their target URIs only if the job succeeded. Files that could not be sent go to the
 /// server instead, as do a failed job's files, which may show why it failed.
 pub async fn stage_out(
-    context: &JobContext,
-    places: &JobPaths<'_>,
-    (staged, cut): (Staged, &Interrupted),
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
+    (staged, interrupted): (Staged, &Interrupted),
     result: &mut JobResult,
-) -> Result<(), String> {
-    let (spec, mut outputs) = (places.spec, Vec::new());
+) -> Result<(), JobError> {
+    let (spec, mut outputs) = (paths.spec, Vec::new());
     for output in &spec.outputs {
-        let mut found = resolve(places, output).await.unwrap_or_else(|error| {
+        let mut found = resolve(paths, output).await.unwrap_or_else(|error| {
             result.fail(Cause::Staging, format!("the output {} cannot be staged: {error}", output.name));
             OutputFiles::new()
         });
-        drop_unreadable(places, &mut found, result).await;
+        drop_unreadable(paths, &mut found, result).await;
         if found.is_empty() {
             result.fail(Cause::Output, format!("the declared output {} is missing", output.name));
-        } else if places.must_be_rewritten(output)
+        } else if paths.must_be_rewritten(output)
             && found.values().all(|(path, file)| staged.is_untouched(path, file))
         {
             let reason = format!(
@@ -72,78 +90,81 @@ pub async fn stage_out(
         outputs.push((output, output.target.as_deref().filter(|target| scheme(target).is_some()), found));
     }
     let (sending, returning): (Vec<_>, Vec<_>) = outputs.into_iter().partition(|(_, uri, _)| uri.is_some());
-    let (takes_all, mut doomed) = (returning.is_empty(), staged.doomed.clone());
+    let (takes_all, mut to_delete) = (returning.is_empty(), staged.to_delete.clone());
     let mut returning: OutputFiles = returning.into_iter().flat_map(|(.., found)| found).collect();
     let redirected: Vec<PathBuf> =
-        spec.stdout.iter().chain(&spec.stderr).map(|name| places.path(name)).collect();
+        spec.stdout.iter().chain(&spec.stderr).map(|name| paths.path(name)).collect();
     if takes_all || !redirected.is_empty() {
         let targeted: HashSet<&PathBuf> =
             sending.iter().flat_map(|(.., found)| found.values().map(|(path, _)| path)).collect();
-        let elsewhere =
-            |path: &PathBuf| targeted.contains(path) || doomed.iter().any(|doomed| path.starts_with(doomed));
-        let mut created = created(places, staged).await?;
+        let elsewhere = |path: &PathBuf| {
+            targeted.contains(path) || to_delete.iter().any(|to_delete| path.starts_with(to_delete))
+        };
+        let mut created = created(paths, staged).await?;
         created.retain(|_, (path, _)| (takes_all || redirected.contains(path)) && !elsewhere(path));
-        drop_unreadable(places, &mut created, result).await;
+        drop_unreadable(paths, &mut created, result).await;
         returning.append(&mut created);
     }
     let mut all = returning
         .iter()
         .chain(sending.iter().flat_map(|(.., found)| found))
-        .filter(|_| !cut.files.is_empty());
-    if let Some((name, _)) = all.find(|(_, (path, _))| path.canonicalize().is_ok_and(|real| cut.has(&real))) {
+        .filter(|_| !interrupted.files.is_empty());
+    if let Some((name, _)) =
+        all.find(|(_, (path, _))| path.canonicalize().is_ok_and(|real| interrupted.has(&real)))
+    {
         result.fail(Cause::Output, Interrupted::reason(Some(name)));
     }
     // Targets come last, since what is written there cannot be taken back.
-    add_to_result(context, places, returning, result).await;
+    add_to_result(context, paths, returning, result).await;
     // If the folder has been removed meanwhile, the list of its files may be incomplete.
-    let folder = places.folder.to_owned();
-    if places.is_own(&places.cwd) && places.rights.run(move |_| folder.metadata()).await.is_err() {
+    let folder = paths.folder.to_owned();
+    if paths.is_own(&paths.cwd) && paths.rights.run(move |_| folder.metadata()).await.is_err() {
         result.blame_site(Cause::Staging, FOLDER_GONE);
     }
     for (output, uri, found) in sending {
         if result.cause.is_none()
-            && let Err(error) = send(context, places, output, uri.unwrap_or_default(), &found).await
+            && let Err(error) = send(context, paths, output, uri.unwrap_or_default(), &found).await
         {
             result.fail(Cause::Staging, format!("the output {} cannot be sent: {error}", output.name));
         }
         if result.cause.is_some() {
-            add_to_result(context, places, found, result).await;
+            add_to_result(context, paths, found, result).await;
         }
     }
     let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
-    doomed.extend(made.filter_map(|output| places.staged(&output.name).ok()));
+    to_delete.extend(made.filter_map(|output| paths.staged(&output.name).ok()));
     // Each of these files is now stored elsewhere, so it can be deleted.
-    doomed.retain(|path| !places.is_own(path));
-    if doomed.is_empty() {
+    to_delete.retain(|path| !paths.is_own(path));
+    if to_delete.is_empty() {
         return Ok(());
     }
-    let removing = places.rights.run(move |rights| {
-        doomed.iter().for_each(|path| _ = rights.remove(path));
+    let removing = paths.rights.run(move |rights| {
+        to_delete.iter().for_each(|path| _ = rights.remove(path));
         Ok(())
     });
-    removing.await
+    Ok(removing.await?)
 }
 
 /// Sends an output to its target. A single named file goes to the URI itself, and any other files go below it.
 async fn send(
-    context: &JobContext,
-    places: &JobPaths<'_>,
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
     output: &Output,
     uri: &str,
     found: &OutputFiles,
-) -> Result<(), String> {
-    let root = if output.literal { places.staged(&output.name)? } else { places.cwd.clone() };
+) -> Result<(), JobError> {
+    let root = if output.literal { paths.staged(&output.name)? } else { paths.cwd.clone() };
     for (_, (path, _)) in found.iter().filter(|(name, _)| !name.ends_with('/')) {
         let below = path.strip_prefix(&root).unwrap_or(path);
-        context.uris.put(places, path, uri, below, output.creation).await?;
+        context.uris.put(paths, path, uri, below, output.creation).await?;
     }
     Ok(())
 }
 
 /// Adds files to the result. A file that cannot be stored fails the job, but the others are still added.
 async fn add_to_result(
-    context: &JobContext,
-    places: &JobPaths<'_>,
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
     mut found: OutputFiles,
     result: &mut JobResult,
 ) {
@@ -155,7 +176,7 @@ async fn add_to_result(
                 && !result.files.contains_key(name)
         };
         let name = names.into_iter().find(is_free).unwrap_or_default();
-        match Box::pin(packing::pack(context, places, to_pack)).await {
+        match Box::pin(packing::pack(context, paths, to_pack)).await {
             Ok((archive, problem)) => {
                 result.files.insert(name, archive);
                 problem.into_iter().for_each(|reason| result.fail(Cause::Staging, reason));
@@ -163,8 +184,8 @@ async fn add_to_result(
             Err(error) => result.fail(Cause::Staging, format!("its files cannot be packed: {error}")),
         }
     }
-    let deletes = places.spec.inputs.iter().any(|input| input.delete)
-        || places.spec.outputs.iter().any(|output| output.delete);
+    let deletes = paths.spec.inputs.iter().any(|input| input.delete)
+        || paths.spec.outputs.iter().any(|output| output.delete);
     let mut room = INLINE_TOTAL;
     let files = found.into_iter().map(|(name, (path, metadata))| {
         let inline = metadata.len() <= room.min(limits::INLINE_BYTES as u64);
@@ -174,32 +195,32 @@ async fn add_to_result(
                 _ if name.ends_with('/') => Ok(Content::inline(Vec::new())),
                 true => {
                     let size = metadata.len();
-                    places
+                    paths
                         .rights
-                        .run(move |rights| read_exactly(rights.open(&path)?, size))
+                        .run(move |rights| packing::read_exactly(rights.open(&path)?, size))
                         .await
                         .map(Content::inline)
                 }
                 false => {
                     // With many owners a file is never left in place, since another user could swap it for a link before the
                     // upload.
-                    let stays = !deletes && !places.is_own(&path) && !context.site.serves_many();
-                    async { context.spool.stash(&places.job.lease, places.open(&path).await?, stays).await }
+                    let stays = !deletes && !paths.is_own(&path) && !context.serves_many;
+                    async { context.spool.stash(&paths.job.lease, paths.open(&path).await?, stays).await }
                         .await
                 }
             };
             let mut content =
-                content.map_err(|error| format!("the output {name} cannot be stored: {error}"))?;
+                content.context(|error| format!("the output {name} cannot be stored: {error}"))?;
             content.mode = Some(metadata.permissions().mode() & 0o777);
             content.modified = packing::modified(&metadata);
-            Ok::<_, String>((name, content))
+            io::Result::Ok((name, content))
         }
     });
     let files: Vec<_> = stream::iter(files.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).collect().await;
     for file in files {
         match file {
             Ok((name, content)) => _ = result.files.insert(name, content),
-            Err(reason) => result.fail(Cause::Staging, reason),
+            Err(error) => result.fail(Cause::Staging, error.to_string()),
         }
     }
     if let Err(error) = result.check() {

@@ -1,10 +1,10 @@
 //! Packs a job's files into one archive when they are too many to list, and unpacks that for a later step.
 
-use super::inputs::{Content, place};
-use super::{Cached, JobPaths, OutputFiles, Rights};
-use crate::host::account::acting_as;
-use crate::host::disk::off_thread;
-use crate::job::context::JobContext;
+use super::writing::{Content, place};
+use super::{Cached, JobPaths, OutputFiles, Rights, StagingContext};
+use crate::error::JobError;
+use crate::os::account::acting_as;
+use crate::os::disk::off_thread;
 use sha2::{Digest, Sha256};
 use space_model::job::archive::{self, Member};
 use space_model::job::{self, file_name};
@@ -34,17 +34,17 @@ fn weight(name: &str) -> usize {
 
 /// Removes from `found` and returns the files to pack into an archive. That is none if all of them fit into the list.
 pub fn split_off(found: &mut OutputFiles, listed: &BTreeMap<String, job::Content>) -> OutputFiles {
-    let mut places = limits::FILES_PER_JOB.saturating_sub(listed.len());
+    let mut slots = limits::FILES_PER_JOB.saturating_sub(listed.len());
     let mut room = LIST_BYTES.saturating_sub(listed.keys().map(|name| weight(name)).sum());
-    if found.len() <= places && found.keys().map(|name| weight(name)).sum::<usize>() <= room {
+    if found.len() <= slots && found.keys().map(|name| weight(name)).sum::<usize>() <= room {
         return OutputFiles::new();
     }
     // Leave room for files that are added later because they could not be sent to their targets.
-    (places, room) = (places / 2, room / 2);
+    (slots, room) = (slots / 2, room / 2);
     let mut stays = |name: &str, metadata: &Metadata| {
-        let stays = metadata.is_file() && metadata.len() >= LARGE && places > 0 && weight(name) <= room;
+        let stays = metadata.is_file() && metadata.len() >= LARGE && slots > 0 && weight(name) <= room;
         if stays {
-            (places, room) = (places - 1, room - weight(name));
+            (slots, room) = (slots - 1, room - weight(name));
         }
         stays
     };
@@ -58,7 +58,7 @@ fn read(rights: &Rights, path: &Path, size: u64) -> io::Result<Box<dyn Read>> {
     if size >= LARGE {
         return Ok(Box::new(file.take(size)));
     }
-    Ok(Box::new(io::Cursor::new(super::outputs::read_exactly(file, size)?)))
+    Ok(Box::new(io::Cursor::new(read_exactly(file, size)?)))
 }
 
 /// Counts the bytes read, to compare them with the size that the archive's header has already stated.
@@ -72,11 +72,11 @@ impl Read for Counted<'_> {
 
 /// Packs the files and spools the archive. Also returns an error message for the first file that had to be left out.
 pub async fn pack(
-    context: &JobContext,
-    places: &JobPaths<'_>,
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
     found: OutputFiles,
-) -> Result<(job::Content, Option<String>), String> {
-    let (root, rights) = (context.root.clone(), places.rights.clone());
+) -> io::Result<(job::Content, Option<String>)> {
+    let (root, rights) = (context.root.clone(), paths.rights.clone());
     let write = move || {
         let file = tempfile::NamedTempFile::new_in(root)?;
         let (mut writer, mut count, mut problem) = (archive::Writer::new(file)?, 0, None);
@@ -101,9 +101,9 @@ pub async fn pack(
         let mut file = writer.finish()?;
         file.rewind().map(|()| (file, count, problem))
     };
-    let (file, count, problem) = off_thread(|| write().map_err(|error| error.to_string())).await?;
+    let (file, count, problem) = off_thread(write).await?;
     let (file, _name) = file.into_parts();
-    let mut content = context.spool.stash(&places.job.lease, file, false).await?;
+    let mut content = context.spool.stash(&paths.job.lease, file, false).await?;
     content.packed = count;
     Ok((content, problem))
 }
@@ -140,21 +140,28 @@ fn unpack_file(rights: &Rights, archive: File, selection: &Selection, cwd: &Path
 }
 
 pub async fn unpack(
-    context: &JobContext,
-    places: &JobPaths<'_>,
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
     hash: &str,
     selection: &str,
-) -> Result<(), String> {
+) -> Result<(), JobError> {
     let unpack = async |cached: Arc<Cached>| {
-        let selection: Selection = serde_json::from_str(selection).map_err(|error| error.to_string())?;
-        let (root, cwd) = (context.root.clone(), places.cwd.clone());
+        let selection: Selection = serde_json::from_str(selection)?;
+        let (root, cwd) = (context.root.clone(), paths.cwd.clone());
         let checked = move || {
             let mut copy = tempfile::tempfile_in(root)?;
             cached.copy(&cached.open()?, &mut copy).map(|()| copy)
         };
-        let archive = off_thread(move || checked().map_err(|error| error.to_string())).await?;
-        places.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
+        let archive = off_thread(checked).await?;
+        paths.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
     };
-    let client = context.client.for_lease(&places.job.lease);
-    context.cache.with(&client, (&places.job.owner, hash), unpack).await
+    let client = context.client.for_lease(&paths.job.lease);
+    context.cache.with(&client, (&paths.job.owner, hash), unpack).await
+}
+
+/// Fails unless the file still has the size with which it was listed.
+pub fn read_exactly(file: impl Read, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(size as usize + 1);
+    file.take(size + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 == size { Ok(bytes) } else { Err(io::Error::other("it changed while it was read")) }
 }

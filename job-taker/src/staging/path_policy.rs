@@ -1,13 +1,13 @@
 //! Restricts the files that a job can make the taker read and write, and the rights with which it does so.
 
 use crate::Site;
-use crate::host::account::{Account, acting_as};
-use crate::host::disk::off_thread;
+use crate::os::account::{Account, acting_as};
+use crate::os::disk::{link_to_open_file, off_thread};
+use crate::site::ProtectedPaths;
 use crate::stored::spool::Location;
 use rustix::fs::OFlags;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -16,19 +16,11 @@ use std::sync::Arc;
 const SYSTEM: [&str; 3] = ["/proc", "/sys", "/dev"];
 const HARMLESS: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm"];
 
-/// A taker's own paths, which staging must not touch. A pilot also protects those of its head node.
-#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct ProtectedPaths {
-    protected: Vec<PathBuf>,
-    /// Where takers keep folders whose names start with `job-taker-`.
-    workplaces: Vec<PathBuf>,
-}
-
 /// The paths that staging may use. All stored paths have their symbolic links resolved.
 pub struct PathPolicy {
     /// The allowed folders. None allows all.
     folders: Option<Vec<PathBuf>>,
-    pub guarded: ProtectedPaths,
+    pub protected_paths: ProtectedPaths,
     /// The taker's home folder.
     home: Option<PathBuf>,
 }
@@ -69,15 +61,15 @@ impl PathPolicy {
             secrets.into_iter().chain(own.into_iter().flatten()).chain(site.staging.protected.clone());
         Self {
             folders: site.folders().map(|folders| folders.iter().map(|folder| real_path(folder)).collect()),
-            guarded: ProtectedPaths {
+            protected_paths: ProtectedPaths {
                 protected: protected
-                    .chain(site.heads.protected.clone())
+                    .chain(site.head_node_paths.protected.clone())
                     .map(|path| real_path(&path))
                     .collect(),
-                workplaces: Location::of(site)
+                work_folders: Location::of(site)
                     .all()
                     .chain([&site.work()])
-                    .chain(&site.heads.workplaces)
+                    .chain(&site.head_node_paths.work_folders)
                     .map(|path| real_path(path))
                     .collect(),
             },
@@ -86,15 +78,19 @@ impl PathPolicy {
     }
 
     pub fn protecting(mut self, folder: &Path) -> Self {
-        self.guarded.protected.push(folder.into());
+        self.protected_paths.protected.push(folder.into());
         self
     }
 
     fn is_takers_own(&self, real: &Path) -> bool {
-        self.guarded.protected.iter().any(|path| real.starts_with(path))
+        self.protected_paths.protected.iter().any(|path| real.starts_with(path))
             || SYSTEM.iter().any(|path| real.starts_with(path))
                 && !HARMLESS.iter().any(|path| real.starts_with(path))
-            || self.guarded.workplaces.iter().any(|folder| entry(folder, real, "job-taker-").is_some())
+            || self
+                .protected_paths
+                .work_folders
+                .iter()
+                .any(|folder| entry(folder, real, "job-taker-").is_some())
             || self.home.as_ref().is_some_and(|home| self.is_hidden(home, real))
     }
 
@@ -131,12 +127,9 @@ impl Rights {
     pub async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
-    ) -> Result<T, String> {
+    ) -> io::Result<T> {
         let rights = self.clone();
-        off_thread(move || {
-            acting_as(rights.account.as_ref(), || work(&rights)).flatten().map_err(|error| error.to_string())
-        })
-        .await
+        off_thread(move || acting_as(rights.account.as_ref(), || work(&rights)).flatten()).await
     }
 
     fn judge(&self, real: &Path, named: &Path) -> io::Result<()> {
@@ -173,7 +166,7 @@ impl Rights {
         if !file.metadata()?.is_file() {
             return Err(io::Error::other(format!("{} is not a plain file", path.display())));
         }
-        self.judge(&std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?, path).map(|()| file)
+        self.judge(&std::fs::read_link(link_to_open_file(&file))?, path).map(|()| file)
     }
 
     /// Removes a file or a whole folder, unless the policy forbids any part of it.

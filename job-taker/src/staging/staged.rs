@@ -1,6 +1,6 @@
 //! Remembers what a job's folder held before it ran, to tell afterwards what the job has changed.
 
-use rustix::time::{ClockId, clock_gettime};
+use crate::os::disk::await_tick;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -21,7 +21,8 @@ struct Before(u64, Option<SystemTime>, #[serde(default)] Option<u64>);
 pub struct Staged {
     before: HashMap<std::ffi::OsString, Before>,
     /// The inputs that were put in place and are to be deleted afterwards.
-    pub doomed: Vec<PathBuf>,
+    #[serde(rename = "doomed")]
+    pub to_delete: Vec<PathBuf>,
 }
 
 /// Hashes a small file's content, or a large file's inode and ctime. A job can restore the size and mtime, but not the ctime.
@@ -37,14 +38,6 @@ fn fingerprint(path: &Path, metadata: &Metadata) -> Option<u64> {
     }
 }
 
-/// Waits for the next tick of the kernel's coarse clock. File times come from it, so a change in the same tick would not show.
-fn await_tick() {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    for _ in (0..50).take_while(|_| clock_gettime(ClockId::RealtimeCoarse) == now) {
-        std::thread::sleep(Duration::from_micros(500));
-    }
-}
-
 impl Staged {
     /// Whether a file is unchanged since staging. This blocks.
     pub fn is_untouched(&self, path: &Path, metadata: &Metadata) -> bool {
@@ -55,15 +48,15 @@ impl Staged {
     }
 
     /// Adds files outside the job's folder.
-    pub fn add(&mut self, found: super::OutputFiles) {
+    pub fn add(&mut self, found: impl Iterator<Item = (PathBuf, Metadata)>) {
         let noted =
             |(path, file): (PathBuf, Metadata)| (path.into(), Before(file.len(), file.modified().ok(), None));
-        self.before.extend(found.into_values().map(noted));
+        self.before.extend(found.map(noted));
     }
 
     /// Records the folder's files. Their mtimes are set back, so that a change shows even on file systems that count whole
     /// seconds.
-    pub fn note(folder: &Path, doomed: Vec<PathBuf>) -> io::Result<Self> {
+    pub fn note(folder: &Path, to_delete: Vec<PathBuf>) -> io::Result<Self> {
         let (mut before, earlier) = (HashMap::new(), SystemTime::now() - Duration::from_secs(2));
         let mut has_large = false;
         for entry in walkdir::WalkDir::new(folder) {
@@ -78,6 +71,6 @@ impl Staged {
         if has_large {
             await_tick();
         }
-        Ok(Self { before, doomed })
+        Ok(Self { before, to_delete })
     }
 }

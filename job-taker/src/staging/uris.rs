@@ -3,14 +3,14 @@
 use super::JobPaths;
 use super::buckets::Buckets;
 use super::hosts::{Hosts, proxies};
-use super::inputs::copy_tree;
 use super::web::{self, Direction};
+use super::writing::copy_tree;
 use crate::Site;
-use crate::host::account::make_folder;
-use crate::host::disk::{off_thread, private_folder};
-use crate::host::tool;
-use crate::job::command;
-use crate::site::Scheme;
+use crate::error::JobError;
+use crate::os::account::make_folder;
+use crate::os::disk::{off_thread, private_folder};
+use crate::os::tool;
+use crate::site::{Scheme, inherited_env};
 use reqwest::Url;
 use space_client::Access;
 use space_model::spec::{Bindings, Creation};
@@ -32,7 +32,7 @@ pub struct Uris {
     ca: Option<String>,
     limits: crate::site::Limits,
     /// One for each direction, made on first use, since most takers never need them.
-    http: [OnceLock<Result<reqwest::Client, String>>; 2],
+    http: [OnceLock<reqwest::Result<reqwest::Client>>; 2],
 }
 
 /// The file or folder that was fetched from a URI.
@@ -48,52 +48,58 @@ impl Uris {
             hosts: Hosts::new(site),
             buckets: Buckets::new(site),
             schemes: site.staging.schemes.clone(),
-            env: command::inherited_env(site),
+            env: inherited_env(site),
             ca: access.authorities().ok().flatten(),
             limits: site.limits.clone(),
             http: Default::default(),
         }
     }
 
-    fn http(&self, direction: Direction) -> Result<&reqwest::Client, String> {
+    fn http(&self, direction: Direction) -> Result<&reqwest::Client, JobError> {
         self.http[direction as usize]
             .get_or_init(|| web::client(self.hosts.clone(), self.ca.as_deref(), direction))
             .as_ref()
-            .map_err(Clone::clone)
+            .map_err(JobError::transfer)
     }
 
     /// Checks that a URI is allowed. Returns it parsed, with the path of a `file:` URI. Errors never quote it: it may hold a
     /// password.
-    pub async fn allow(&self, places: &JobPaths<'_>, uri: &str) -> Result<(Url, Option<PathBuf>), String> {
-        let url = Url::parse(uri).map_err(|error| format!("its URI cannot be read: {error}"))?;
+    pub async fn allow(&self, paths: &JobPaths<'_>, uri: &str) -> Result<(Url, Option<PathBuf>), JobError> {
+        let url =
+            Url::parse(uri).map_err(|error| JobError::invalid(format!("its URI cannot be read: {error}")))?;
         if url.scheme() == "file" {
-            let path = url
-                .to_file_path()
-                .map_err(|()| "a file: URI must name a path on the taker, as in file:///data/x")?;
-            return places.allow(&path).await.map(|()| (url, Some(path)));
+            let path = url.to_file_path().map_err(|()| {
+                JobError::invalid("a file: URI must name a path on the taker, as in file:///data/x")
+            })?;
+            paths.allow(&path).await?;
+            return Ok((url, Some(path)));
         } else if url.scheme() == "s3" && !self.schemes.contains_key("s3") {
             self.buckets.allow(&url)?;
             return Ok((url, None));
         }
-        self.hosts.allow(&url).map_err(|refusal| refusal.to_string())?;
+        self.hosts.allow(&url)?;
         if self.schemes.contains_key(url.scheme()) || proxies().next().is_some() {
             let (hosts, url) = (self.hosts.clone(), url.clone());
-            off_thread(move || hosts.allow_resolved(&url).map_err(|refusal| refusal.to_string())).await?;
+            off_thread(move || Ok(hosts.allow_resolved(&url))).await??;
         }
         Ok((url, None))
     }
 
-    async fn in_time<T>(&self, transfer: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    async fn in_time<T>(&self, transfer: impl Future<Output = Result<T, JobError>>) -> Result<T, JobError> {
         let most = self.limits.time.unwrap_or(units::LONGEST);
-        let late =
-            |_| format!("its transfer passed this site's time limit of {}", units::format_duration(most));
+        let late = |_| {
+            JobError::NotAllowed(format!(
+                "its transfer passed this site's time limit of {}",
+                units::format_duration(most)
+            ))
+        };
         tokio::time::timeout(most, Box::pin(transfer)).await.map_err(late)?
     }
 
     /// Downloads go under `scratch`.
-    pub async fn get(&self, places: &JobPaths<'_>, uri: &str, scratch: &Path) -> Result<Fetched, String> {
+    pub async fn get(&self, paths: &JobPaths<'_>, uri: &str, scratch: &Path) -> Result<Fetched, JobError> {
         let ((url, local), scratch, account) =
-            (self.allow(places, uri).await?, scratch.to_owned(), places.rights.account.clone());
+            (self.allow(paths, uri).await?, scratch.to_owned(), paths.rights.account.clone());
         match (local, self.schemes.get(url.scheme()), url.scheme()) {
             (Some(path), ..) => Ok(Fetched::Path(path, None)),
             (None, Some(scheme), _) => {
@@ -101,54 +107,54 @@ impl Uris {
                     let folder = private_folder(&scratch)?;
                     make_folder(folder.path(), account.as_ref()).map(|()| folder)
                 };
-                let folder = off_thread(move || make().map_err(|error| error.to_string())).await?;
+                let folder = off_thread(make).await?;
                 let path = folder.path().join("file");
-                self.in_time(self.run(places, &scheme.get, uri, &path))
+                self.in_time(self.run(paths, &scheme.get, uri, &path))
                     .await
                     .map(|()| Fetched::Path(path, Some(folder)))
             }
             (None, None, "s3") => {
-                let folder =
-                    off_thread(move || private_folder(&scratch).map_err(|error| error.to_string())).await?;
+                let folder = off_thread(move || private_folder(&scratch)).await?;
                 let path = folder.path().join("file");
                 self.in_time(self.buckets.get(&url, &path)).await?;
                 // Hand the folder over only after the download, so that the account cannot put a link where the taker writes.
                 let hand_over = move || {
                     make_folder(folder.path(), account.as_ref()).map(|()| Fetched::Path(path, Some(folder)))
                 };
-                off_thread(|| hand_over().map_err(|error| error.to_string())).await
+                Ok(off_thread(hand_over).await?)
             }
             (None, None, "http" | "https") => {
-                let file =
-                    off_thread(|| tempfile::tempfile_in(scratch).map_err(|error| error.to_string())).await?;
+                let file = off_thread(|| tempfile::tempfile_in(scratch)).await?;
                 self.in_time(web::get(self.http(Direction::Get)?, &url, file, self.limits.file_size))
                     .await
                     .map(Fetched::File)
             }
-            (None, None, other) => Err(format!("this site has no command for the scheme {other}")),
+            (None, None, other) => {
+                Err(JobError::NotAllowed(format!("this site has no command for the scheme {other}")))
+            }
         }
     }
 
     /// Sends a file to the path `below` the target, which may be empty. A target that ends in `/` is a folder.
     pub async fn put(
         &self,
-        places: &JobPaths<'_>,
+        paths: &JobPaths<'_>,
         file: &Path,
         target: &str,
         below: &Path,
         creation: Creation,
-    ) -> Result<(), String> {
+    ) -> Result<(), JobError> {
         let mut uri = target.to_owned();
         let named = file.file_name().filter(|_| target.ends_with('/') && below.as_os_str().is_empty());
         for part in below.iter().chain(named) {
             let part = percent_encoding::percent_encode(part.as_encoded_bytes(), web::NOT_IN_A_NAME);
             uri = format!("{}/{part}", uri.trim_end_matches('/'));
         }
-        let ((url, local), opened) = (self.allow(places, &uri).await?, places.open(file).await?);
+        let ((url, local), opened) = (self.allow(paths, &uri).await?, paths.open(file).await?);
         match (local, self.schemes.get(url.scheme()), url.scheme()) {
             (Some(path), ..) => {
                 let file = file.to_owned();
-                let storing = places.rights.run(move |rights| {
+                let storing = paths.rights.run(move |rights| {
                     if creation != Creation::Keep || !path.exists() {
                         copy_tree(rights, &file, &path, creation == Creation::Append, &Default::default())?;
                         [path.as_path(), path.parent().unwrap_or(&path)]
@@ -157,10 +163,10 @@ impl Uris {
                     }
                     Ok(())
                 });
-                storing.await
+                Ok(storing.await?)
             }
             (None, Some(scheme), _) if creation == Creation::Overwrite => {
-                self.in_time(self.run(places, &scheme.put, &uri, file)).await
+                self.in_time(self.run(paths, &scheme.put, &uri, file)).await
             }
             (None, None, "http" | "https") if creation != Creation::Append => {
                 self.in_time(web::put(self.http(Direction::Put)?, &url, &opened, creation == Creation::Keep))
@@ -169,24 +175,27 @@ impl Uris {
             (None, None, "s3") if creation != Creation::Append => {
                 self.in_time(self.buckets.put(&url, opened, creation == Creation::Keep)).await
             }
-            (None, _, other) => Err(format!("this site cannot write to {other}: with this CreationFlag")),
+            (None, _, other) => Err(JobError::NotAllowed(format!(
+                "this site cannot write to {other}: with this CreationFlag"
+            ))),
         }
     }
 
     /// Runs one of the site's commands, without a shell. It gets three tries.
     async fn run(
         &self,
-        places: &JobPaths<'_>,
+        paths: &JobPaths<'_>,
         command: &[String],
         uri: &str,
         path: &Path,
-    ) -> Result<(), String> {
+    ) -> Result<(), JobError> {
         let values = Bindings::new(
             0,
             vec![("uri".into(), uri.into()), ("path".into(), path.to_string_lossy().into())],
         );
-        let (program, arguments) =
-            command.split_first().ok_or("this site has no command for this direction")?;
+        let (program, arguments) = command
+            .split_first()
+            .ok_or_else(|| JobError::NotAllowed("this site has no command for this direction".into()))?;
         let mut failure = String::new();
         for pause in [0, 1, 3] {
             tokio::time::sleep(std::time::Duration::from_secs(pause)).await;
@@ -194,7 +203,7 @@ impl Uris {
             command
                 .args(arguments.iter().map(|argument| values.fill(argument)))
                 .stdout(std::process::Stdio::null());
-            if let Some(account) = &places.rights.account {
+            if let Some(account) = &paths.rights.account {
                 // The account can read the command's environment, so the command gets only the variables that a job gets.
                 command
                     .uid(account.uid)
@@ -202,13 +211,13 @@ impl Uris {
                     .current_dir("/")
                     .env_clear()
                     .envs(&self.env)
-                    .envs(command::account_env(account));
+                    .envs(account.env());
             }
             match tool::run(command, b"", units::LONGEST).await {
                 Ok(_) => return Ok(()),
-                Err(said) => failure = said,
+                Err(said) => failure = said.to_string(),
             }
         }
-        Err(format!("the site's command {program}: {failure}"))
+        Err(JobError::Transfer(format!("the site's command {program}: {failure}")))
     }
 }

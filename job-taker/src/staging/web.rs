@@ -1,6 +1,7 @@
 //! Downloads inputs and uploads outputs over HTTP. Stalled and failed transfers are retried.
 
 use super::hosts::{Forbidden, Hosts, proxies};
+use crate::error::JobError;
 use futures_util::TryStreamExt;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use reqwest::header::{
@@ -19,14 +20,9 @@ pub const NOT_IN_A_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-')
 const STALL: Duration = Duration::from_secs(60);
 const TRIES: u32 = 7;
 
-enum Failure {
-    Passing(String),
-    Lasting(String),
-}
-
-impl From<reqwest::Error> for Failure {
+impl From<reqwest::Error> for JobError {
     fn from(error: reqwest::Error) -> Self {
-        let passing = !error.is_redirect()
+        let is_transient = !error.is_redirect()
             && !error.is_builder()
             && error
                 .status()
@@ -34,21 +30,17 @@ impl From<reqwest::Error> for Failure {
         let error = error.without_url();
         let cause = space_model::text::root_cause(&error);
         if cause.to_string().contains("invalid peer certificate") {
-            return Self::Lasting(format!("{cause}; the site can name further authorities with --ca"));
+            return Self::Transfer(format!("{cause}; the site can name further authorities with --ca"));
         }
-        (if passing && !cause.is::<Forbidden>() { Self::Passing } else { Self::Lasting })(cause.to_string())
+        (if is_transient && !cause.is::<Forbidden>() { Self::Transient } else { Self::Transfer })(
+            cause.to_string(),
+        )
     }
 }
 
-impl From<tokio::time::error::Elapsed> for Failure {
+impl From<tokio::time::error::Elapsed> for JobError {
     fn from(_: tokio::time::error::Elapsed) -> Self {
-        Self::Passing("the transfer stalled".into())
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    fn from(error: std::io::Error) -> Self {
-        Self::Lasting(error.to_string())
+        Self::Transient("the transfer stalled".into())
     }
 }
 
@@ -59,18 +51,17 @@ pub enum Direction {
 }
 
 /// Converts an unsuccessful response into a failure.
-fn refusal(response: Response) -> Failure {
-    let unexpected = |response: Response| Failure::Lasting(format!("HTTP {}", response.status()));
-    response.error_for_status().map_or_else(Failure::from, unexpected)
+fn refusal(response: Response) -> JobError {
+    let unexpected = |response: Response| JobError::Transfer(format!("HTTP {}", response.status()));
+    response.error_for_status().map_or_else(JobError::from, unexpected)
 }
 
-pub fn client(hosts: Hosts, ca: Option<&str>, direction: Direction) -> Result<Client, String> {
-    builder(hosts, ca, direction)?.build().map_err(|error| error.to_string())
+pub fn client(hosts: Hosts, ca: Option<&str>, direction: Direction) -> reqwest::Result<Client> {
+    builder(hosts, ca, direction)?.build()
 }
 
-fn builder(hosts: Hosts, ca: Option<&str>, direction: Direction) -> Result<ClientBuilder, String> {
-    let authorities = reqwest::Certificate::from_pem_bundle(ca.unwrap_or_default().as_bytes())
-        .map_err(|error| error.to_string())?;
+fn builder(hosts: Hosts, ca: Option<&str>, direction: Direction) -> reqwest::Result<ClientBuilder> {
+    let authorities = reqwest::Certificate::from_pem_bundle(ca.unwrap_or_default().as_bytes())?;
     let builder =
         authorities.into_iter().fold(Client::builder().http1_only(), ClientBuilder::add_root_certificate);
     // Some hosts refuse a client without a user agent. A referrer would reveal a signed URL to the next host.
@@ -95,11 +86,11 @@ fn builder(hosts: Hosts, ca: Option<&str>, direction: Direction) -> Result<Clien
 }
 
 /// Pauses before the next try, or gives up.
-async fn after(failure: Failure, tries: &mut u32, backoff: &mut Backoff) -> Result<(), String> {
+async fn after(failure: JobError, tries: &mut u32, backoff: &mut Backoff) -> Result<(), JobError> {
     *tries += 1;
     match failure {
-        Failure::Passing(_) if *tries < TRIES => tokio::time::sleep(4 * backoff.pause()).await,
-        Failure::Passing(cause) | Failure::Lasting(cause) => return Err(cause),
+        JobError::Transient(_) if *tries < TRIES => tokio::time::sleep(4 * backoff.pause()).await,
+        failure => return Err(failure),
     }
     Ok(())
 }
@@ -110,13 +101,13 @@ pub async fn get(
     url: &Url,
     file: std::fs::File,
     most: Option<u64>,
-) -> Result<std::fs::File, String> {
+) -> Result<std::fs::File, JobError> {
     let (mut tries, mut backoff) = (0, Backoff::up_to(Duration::from_secs(5)));
     let (mut file, mut received, mut version) = (File::from_std(file), 0, None);
     while let Err(failure) = receive(client, url, (&mut file, most), &mut received, &mut version).await {
         after(failure, &mut tries, &mut backoff).await?;
     }
-    file.rewind().await.map_err(|error| error.to_string())?;
+    file.rewind().await?;
     Ok(file.into_std().await)
 }
 
@@ -134,7 +125,7 @@ async fn receive(
     (file, most): (&mut File, Option<u64>),
     received: &mut u64,
     version: &mut Option<HeaderValue>,
-) -> Result<(), Failure> {
+) -> Result<(), JobError> {
     let mut request = client.get(url.clone());
     if let Some(version) = version.clone().filter(|_| *received > 0) {
         request = request.header(RANGE, format!("bytes={received}-")).header(IF_RANGE, version);
@@ -144,7 +135,7 @@ async fn receive(
         StatusCode::PARTIAL_CONTENT if is_rest(&response, *received) == Some(true) => {}
         StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE => {
             (*received, *version) = (0, None);
-            return Err(Failure::Passing("the server does not send the part that was asked for".into()));
+            return Err(JobError::Transient("the server does not send the part that was asked for".into()));
         }
         status if status.is_success() => {
             let strong = response.headers().get(ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"));
@@ -157,7 +148,7 @@ async fn receive(
     let copied = async {
         while let Some(piece) = timeout(STALL, response.chunk()).await?? {
             if let Some(most) = most.filter(|most| *received + piece.len() as u64 > *most) {
-                return Err(Failure::Lasting(format!(
+                return Err(JobError::Transfer(format!(
                     "it passes this site's limit of {} for a file",
                     space_model::units::format_size(most)
                 )));
@@ -173,7 +164,7 @@ async fn receive(
 }
 
 /// With `keep`, a file that exists at the target is left as it is.
-pub async fn put(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -> Result<(), String> {
+pub async fn put(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -> Result<(), JobError> {
     let (mut tries, mut backoff) = (0, Backoff::up_to(Duration::from_secs(5)));
     loop {
         let failure = match send(client, url, file, keep).await {
@@ -183,7 +174,7 @@ pub async fn put(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -
             {
                 return Ok(());
             }
-            Ok(response) if response.status().is_redirection() => Failure::Lasting(format!(
+            Ok(response) if response.status().is_redirection() => JobError::Transfer(format!(
                 "HTTP {}; an upload follows no redirection, so name the final address",
                 response.status()
             )),
@@ -194,7 +185,7 @@ pub async fn put(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -
     }
 }
 
-async fn send(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -> Result<Response, Failure> {
+async fn send(client: &Client, url: &Url, file: &std::fs::File, keep: bool) -> Result<Response, JobError> {
     let mut file = File::from_std(file.try_clone()?);
     file.rewind().await?;
     let mut request = client.put(url.clone()).header(CONTENT_LENGTH, file.metadata().await?.len());
@@ -246,7 +237,7 @@ mod tests {
         builder(Hosts::new(&crate::Site::default()), None, direction).unwrap().no_proxy().build().unwrap()
     }
 
-    async fn download(url: &Url) -> Result<String, String> {
+    async fn download(url: &Url) -> Result<String, JobError> {
         let file = get(&direct(Direction::Get), url, tempfile::tempfile().unwrap(), None).await?;
         Ok(std::io::read_to_string(file).unwrap())
     }
@@ -263,7 +254,7 @@ mod tests {
     #[tokio::test]
     async fn a_page_of_choices_is_not_taken_for_the_file() {
         let (url, _) = serve(&["300 Multiple Choices\r\nContent-Length: 4\r\n\r\npage"]).await;
-        assert!(download(&url).await.unwrap_err().contains("HTTP 300"));
+        assert!(download(&url).await.unwrap_err().to_string().contains("HTTP 300"));
     }
 
     #[tokio::test]
@@ -282,6 +273,12 @@ mod tests {
         let (url, _) = serve(&["303 See Other\r\nLocation: /login\r\n\r\n", WHOLE]).await;
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(b"abcd").unwrap();
-        assert!(put(&direct(Direction::Put), &url, &file, false).await.unwrap_err().contains("HTTP 303"));
+        assert!(
+            put(&direct(Direction::Put), &url, &file, false)
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("HTTP 303")
+        );
     }
 }

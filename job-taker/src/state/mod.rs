@@ -3,12 +3,12 @@
 
 mod reports;
 mod room;
+mod status;
 #[cfg(test)]
 mod tests;
 
-pub use room::{Portion, Start};
+pub use status::TakerStatus;
 
-use room::CrowdedOut;
 use space_model::job::JobResult;
 use space_model::limits;
 use space_model::spec::{Offer, Resources};
@@ -240,4 +240,29 @@ impl TakerCore {
             .iter_mut()
             .filter_map(|result| (!std::mem::replace(&mut result.spooled, true)).then_some(&result.finished))
     }
+}
+
+/// A job to start, with the GPUs that are its own.
+pub struct Start {
+    pub assignment: Assignment,
+    pub cpus: u64,
+    pub gpus: Vec<String>,
+    /// Set if there is no room for it yet: how long it may wait for its cores.
+    pub patience: Option<Duration>,
+}
+
+/// A part of the machine's resources.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Portion {
+    pub resources: Resources,
+    pub gpus: Vec<String>,
+}
+
+/// A job that was given back because other spaces filled the machine. Its space keeps its place in the queue for resources.
+#[derive(Clone, Copy)]
+struct CrowdedOut {
+    claim: Resources,
+    /// The server is being asked for it again.
+    is_asked_for: bool,
+    until: Duration,
 }

@@ -30,15 +30,15 @@ pub struct ReplyActions {
 
 impl TakerCore {
     /// Applies the reply to an exchange. None means that all exchanges in flight must be abandoned.
-    pub fn apply_reply(&mut self, orders: Orders, had_news: bool, now: Duration) -> Option<ReplyActions> {
+    pub fn apply_reply(&mut self, orders: Orders, had_updates: bool, now: Duration) -> Option<ReplyActions> {
         if orders.resync {
             self.require_resync();
             return None;
         }
         self.queue.extend(orders.jobs.into_iter().map(|assignment| (assignment, now)));
         orders.end.iter().for_each(|lease| self.withdraw(lease));
-        let delivered = if had_news { self.acknowledged() } else { Vec::new() };
-        let left = had_news && self.reported_state == TakerState::Leaving;
+        let delivered = if had_updates { self.acknowledged() } else { Vec::new() };
+        let left = had_updates && self.reported_state == TakerState::Leaving;
         let Orders { end, follow, recall, folders, demand, stop, .. } = orders;
         if demand.is_some() {
             self.quiet_until = now + DEMAND;
@@ -123,12 +123,12 @@ impl TakerCore {
         }
         let counts = (report.started.len(), report.finished.len(), report.returned.len());
         let has_changed = std::mem::take(&mut self.has_changed);
-        let has_news =
+        let has_updates =
             self.resync || has_changed || self.shown_state() != self.reported_state || counts != (0, 0, 0);
         // The free disk changes, so the offer goes with each poll too.
-        report.offer = (self.resync || has_changed || !has_news).then(|| self.offer.clone());
-        (self.sent, self.resync, self.reported_state) = (has_news.then_some(counts), false, report.state);
-        (report, has_news)
+        report.offer = (self.resync || has_changed || !has_updates).then(|| self.offer.clone());
+        (self.sent, self.resync, self.reported_state) = (has_updates.then_some(counts), false, report.state);
+        (report, has_updates)
     }
 
     /// Drops the updates that the server has acknowledged. Returns the leases whose results can leave the spool.

@@ -1,8 +1,8 @@
 //! Decides which job starts next, and which is given back because there is no room for it.
 
-use super::{Running, TakerCore};
+use super::{CrowdedOut, Portion, Running, Start, TakerCore};
 use space_model::spec::Resources;
-use space_model::wire::{Assignment, TakerState};
+use space_model::wire::TakerState;
 use std::time::Duration;
 
 /// A prefetched job that has waited this long may as well go to another taker.
@@ -15,31 +15,6 @@ const TURN: Duration = Duration::from_secs(1);
 
 /// A job that was given back may since have been cancelled or run elsewhere. After this long, the taker asks for it again.
 const RECHECK: Duration = Duration::from_secs(5);
-
-/// A part of the machine's resources.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Portion {
-    pub resources: Resources,
-    pub gpus: Vec<String>,
-}
-
-/// A job that was given back because other spaces filled the machine. Its space keeps its place in the queue for resources.
-#[derive(Clone, Copy)]
-pub struct CrowdedOut {
-    claim: Resources,
-    /// The server is being asked for it again.
-    is_asked_for: bool,
-    until: Duration,
-}
-
-/// A job to start, with the GPUs that are its own.
-pub struct Start {
-    pub assignment: Assignment,
-    pub cpus: u64,
-    pub gpus: Vec<String>,
-    /// Set if there is no room for it yet: how long it may wait for its cores.
-    pub patience: Option<Duration>,
-}
 
 impl TakerCore {
     pub(super) fn closed_reason(&self) -> Option<&str> {

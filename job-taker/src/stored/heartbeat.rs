@@ -1,7 +1,7 @@
 //! A heartbeat file that shows takers on other machines that a folder is in use. On many shared file systems, locks work only
 //! within one machine, or not at all. No clocks are compared.
 
-use crate::host::detect;
+use crate::os::host;
 use std::fs;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -14,10 +14,16 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// Rewrites the heartbeat file periodically until it is dropped.
 pub struct Heartbeat(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
+/// A taker on this host uses the folder.
+#[derive(Debug)]
+pub struct InUse {
+    pub host: String,
+}
+
 impl Heartbeat {
-    /// Starts the heartbeat, or fails with the host name of a live taker. `is_locked` rules out one on this host. This blocks.
-    pub fn start(folder: &Path, is_locked: bool) -> Result<Self, String> {
-        let (path, host) = (folder.join(FILE), detect::host());
+    /// Starts the heartbeat, unless another taker is alive. `is_locked` rules out one on this host. This blocks.
+    pub fn start(folder: &Path, is_locked: bool) -> Result<Self, InUse> {
+        let (path, host) = (folder.join(FILE), host::name());
         let read = || fs::read_to_string(&path).ok();
         let host_in = |text: &str| text.split(' ').next().unwrap_or_default().to_owned();
         if let Some(last) = read().filter(|last| !is_locked || host_in(last) != host) {
@@ -26,7 +32,7 @@ impl Heartbeat {
                 std::thread::sleep(PERIOD / 20);
                 match read() {
                     None => break,
-                    Some(now) if now != last && !now.is_empty() => return Err(host_in(&now)),
+                    Some(now) if now != last && !now.is_empty() => return Err(InUse { host: host_in(&now) }),
                     Some(_) => {}
                 }
             }
@@ -61,7 +67,10 @@ mod tests {
     fn a_live_taker_is_noticed_without_a_lock() {
         let folder = tempfile::tempdir().unwrap();
         let first = Heartbeat::start(folder.path(), false).unwrap();
-        assert_eq!(Heartbeat::start(folder.path(), false).err(), Some(detect::host()));
+        assert_eq!(
+            Heartbeat::start(folder.path(), false).err().map(|in_use| in_use.host),
+            Some(host::name())
+        );
         drop(first);
         assert!(Heartbeat::start(folder.path(), false).is_ok());
     }

@@ -1,9 +1,11 @@
-//! Decides which jobs the site currently admits, based on its opening hours, its load and its plug-in.
+//! Keeps the site's [`Admission`] up to date, and asks the site's plug-in.
 
-use super::TakerStatus;
 use crate::Site;
-use crate::cluster::Cluster;
-use crate::host::{detect, tool};
+use crate::batch::Cluster;
+use crate::os::host;
+use crate::os::tool::{self, ToolError};
+use crate::site::Admission;
+use crate::state::TakerStatus;
 use space_model::wire::Demand;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,60 +16,21 @@ use tokio::time::Instant;
 const PERIOD: Duration = Duration::from_secs(5);
 const PLUGIN_TIME: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Admission {
-    /// Why no job may start.
-    pub closed: Option<String>,
-    pub closes: Option<Instant>,
-    /// The batches that the plug-in accepts, best first, and its error if it failed.
-    pub batches: Option<Vec<u64>>,
-    pub failure: Option<String>,
-}
-
-impl Admission {
-    /// Checks the hours and the load, but not the plug-in. `own` is the number of cores that the taker's own jobs use.
-    pub fn measure(site: &Site, own: u64) -> Self {
-        let left = site.hours.as_ref().and_then(|hours| hours.left(jiff::Zoned::now().datetime()));
-        let is_loaded = |most: &f64| detect::load().is_some_and(|load| load - own as f64 > *most);
-        let closed = match (left, site.max_load.filter(is_loaded)) {
-            (Some(Duration::ZERO), _) => Some("it is outside its hours".into()),
-            (_, Some(most)) => Some(format!("others load its machine beyond its max_load of {most}")),
-            _ => None,
-        };
-        Self {
-            closed,
-            closes: left.map(|left| Instant::now() + left),
-            batches: (!site.plugin.is_empty()).then(Vec::new),
-            failure: None,
-        }
-    }
-
-    /// The part of the demand that the plug-in accepts, best first.
-    pub fn select(&self, demand: &[Demand]) -> Vec<Demand> {
-        let Some(batches) = &self.batches else { return demand.into() };
-        batches
-            .iter()
-            .flat_map(|batch| demand.iter().filter(|group| group.batch == *batch))
-            .cloned()
-            .collect()
-    }
-}
-
 /// Runs the plug-in and returns the batches that it prints. The word `all` stands for every batch in the demand.
 pub async fn ask_plugin(
     site: &Site,
     cluster: Option<&Cluster>,
     taker_status: TakerStatus,
     demand: &[Demand],
-) -> Result<Vec<u64>, String> {
+) -> Result<Vec<u64>, ToolError> {
     let (waiting, running) = match cluster {
         Some(cluster) => cluster.batch_client.counts().await,
         None => (0, taker_status.jobs),
     };
     let work = site.work();
-    let disk = tokio::task::spawn_blocking(move || detect::free_disk(&work)).await.ok().flatten();
+    let disk = tokio::task::spawn_blocking(move || host::free_disk(&work)).await.ok().flatten();
     let question = serde_json::json!({
-        "load": detect::load(), "free_memory": detect::free_memory(), "free_disk": disk, "used_cpus": taker_status.cpus,
+        "load": host::load(), "free_memory": host::free_memory(), "free_disk": disk, "used_cpus": taker_status.cpus,
         "queue": { "waiting": waiting, "running": running }, "work": demand,
     });
     let answer =
@@ -78,10 +41,10 @@ pub async fn ask_plugin(
             Ok(batch) => demand.iter().map(|group| group.batch).filter(|known| *known == batch).collect(),
             Err(_) if word == "all" => demand.iter().map(|group| group.batch).collect(),
             Err(_) => {
-                return Err(format!(
+                return Err(ToolError::Failed(format!(
                     "it printed {:?}, which is neither a batch's number nor all",
                     space_model::text::excerpt(word)
-                ));
+                )));
             }
         };
         for batch in named {
@@ -91,7 +54,7 @@ pub async fn ask_plugin(
     Ok(batches)
 }
 
-/// Keeps the [`Admission`] in `terms` up to date.
+/// Keeps `admission_state` up to date.
 pub async fn keep(
     (site, cluster): (Site, Option<Arc<Cluster>>),
     (taker_status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),

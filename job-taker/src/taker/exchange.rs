@@ -1,20 +1,17 @@
 //! Sends the taker's reports to the server and handles the replies, including the last exchange at shutdown.
 
-use super::{POLL, SHUTDOWN_TIMEOUT, Taker};
+use super::{Exchanged, POLL, SHUTDOWN_TIMEOUT, Taker};
 use crate::Error;
-use crate::host::detect;
-use crate::job::Control;
+use crate::executor::Control;
+use crate::os::host;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use space_client::Backoff;
 use space_model::spec::ExpectedStart;
 use space_model::units;
-use space_model::wire::{Exchange, ExchangeReply, Orders, TakerState};
+use space_model::wire::{Exchange, Orders, TakerState};
 use std::time::Duration;
 use tokio::time::Instant;
-
-/// Whether an exchange carried updates, and its reply.
-pub type Exchanged = (bool, space_client::Result<ExchangeReply>);
 
 impl Taker {
     pub(super) fn next_exchange(&self) -> Option<Duration> {
@@ -23,10 +20,10 @@ impl Taker {
     }
 
     pub(super) fn send(&mut self) {
-        let (mut report, has_news) = self.core.report(self.now());
+        let (mut report, has_updates) = self.core.report(self.now());
         if let Some(offer) = &mut report.offer {
             // A head node cannot know the free disk space of the compute nodes.
-            offer.disk = detect::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
+            offer.disk = host::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
             let ends = self
                 .leaves
                 .map(|leaves| self.began + leaves)
@@ -44,7 +41,7 @@ impl Taker {
                 queue.starts = self.starts_expected.borrow().iter().map(expected).collect();
             }
         }
-        let wait = if has_news { Duration::ZERO } else { POLL.min(self.lease / 3) };
+        let wait = if has_updates { Duration::ZERO } else { POLL.min(self.lease / 3) };
         // The timeout must detect a dead connection before the leases expire, but allow extra time for large reports.
         let bytes: usize = report.finished.iter().map(|finished| finished.result.weight()).sum();
         let timeout = wait
@@ -55,11 +52,11 @@ impl Taker {
             Exchange { takers: vec![report], wait_seconds: wait.as_secs_f64() },
         );
         self.exchanges
-            .push_back(Box::pin(async move { (has_news, client.exchange(&exchange, timeout).await) }));
+            .push_back(Box::pin(async move { (has_updates, client.exchange(&exchange, timeout).await) }));
     }
 
     /// Handles an exchange's reply or error. Returns true if the server has acknowledged that this taker is leaving.
-    pub(super) fn apply_reply(&mut self, (had_news, reply): Exchanged) -> Result<bool, Error> {
+    pub(super) fn apply_reply(&mut self, (had_updates, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
         let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
         let is_retryable = failure
@@ -80,7 +77,7 @@ impl Taker {
                 if std::mem::replace(&mut self.last_error, error.to_string()) != self.last_error {
                     tracing::warn!("{error}; jobs keep running, and the taker keeps trying");
                 }
-                if had_news && error.status() == Some(413) {
+                if had_updates && error.status() == Some(413) {
                     self.core.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));
@@ -98,7 +95,7 @@ impl Taker {
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
         let orders = reply.takers.pop().unwrap_or(Orders { resync: true, ..Orders::default() });
-        let Some(actions) = self.core.apply_reply(orders, had_news, self.now()) else {
+        let Some(actions) = self.core.apply_reply(orders, had_updates, self.now()) else {
             self.start_over();
             return Ok(false);
         };
@@ -126,7 +123,7 @@ impl Taker {
 
     /// Shuts the taker down. Running jobs are killed before they are given back, so that no job runs twice at once.
     pub(super) async fn leave(&mut self) {
-        let has_news = !self.core.is_idle();
+        let has_updates = !self.core.is_idle();
         self.tasks.clear();
         self.pilots = None;
         // A taker that has never joined leaves its adopted batch jobs to the next taker.
@@ -145,14 +142,14 @@ impl Taker {
         let has_uploads = !self.uploading.is_empty();
         self.core.state = if has_uploads { TakerState::Draining } else { TakerState::Leaving };
         self.start_over();
-        let farewell = async {
+        let last_exchanges = async {
             while self.joined {
                 self.start_jobs();
                 self.send();
                 let Some(exchanged) = self.exchanges.next().await else { break };
                 let failed = exchanged.1.is_err();
                 let Ok(has_left) = self.apply_reply(exchanged) else { break };
-                if has_left || failed && !has_news {
+                if has_left || failed && !has_updates {
                     return true;
                 } else if has_uploads && !failed && self.core.undelivered() == 0 {
                     break;
@@ -160,10 +157,11 @@ impl Taker {
                     tokio::time::sleep(SHUTDOWN_TIMEOUT / 20).await;
                 }
             }
-            !has_news
+            !has_updates
         };
-        let all_heard = tokio::time::timeout(SHUTDOWN_TIMEOUT, farewell).await.unwrap_or(!has_news);
-        if !all_heard {
+        let all_delivered =
+            tokio::time::timeout(SHUTDOWN_TIMEOUT, last_exchanges).await.unwrap_or(!has_updates);
+        if !all_delivered {
             let undelivered = self.core.undelivered() + self.uploading.len();
             tracing::warn!(
                 undelivered,
@@ -172,6 +170,6 @@ impl Taker {
             self.spool_results();
             self.context.spool.sync();
         }
-        self.context.spool.close(all_heard).await;
+        self.context.spool.close(all_delivered).await;
     }
 }

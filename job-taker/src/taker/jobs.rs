@@ -1,27 +1,17 @@
 //! Starts the jobs that [`TakerCore`](crate::state::TakerCore) picks, and handles their results, output uploads and faults.
 
-use super::{MAX_REOPEN_PAUSE, SHUTDOWN_TIMEOUT, Taker};
-use crate::cluster::BatchJob;
-use crate::host::account::acting_as;
-use crate::host::disk::off_thread;
-use crate::host::fingerprint;
-use crate::job::context::JobContext;
-use crate::job::{AttemptOutcome, Control, Job};
+use super::{MAX_REOPEN_PAUSE, SHUTDOWN_TIMEOUT, Taker, TaskResult};
+use crate::batch::backend_for;
+use crate::executor::{AttemptOutcome, Backend, Control, Job, JobContext};
+use crate::os::account::acting_as;
+use crate::os::disk::off_thread;
+use crate::staging::fingerprint;
 use crate::state::Start;
 use space_client::Backoff;
 use space_model::job::JobResult;
 use space_model::wire::{Finished, FolderQuestion};
 use std::sync::Arc;
 use tokio::sync::watch;
-
-/// The result of a background task.
-pub enum Done {
-    Job(String, AttemptOutcome),
-    Upload(String, Box<JobResult>),
-    /// A fingerprint, and whether its folder is seen here.
-    Folder(String, bool),
-    Mending(Result<Box<JobContext>, String>),
-}
 
 impl Taker {
     pub(super) fn start_jobs(&mut self) {
@@ -30,31 +20,29 @@ impl Taker {
             self.core.note_elsewhere(share.elsewhere(), self.now());
         }
         while let Some(start) = self.core.next_start(self.now()) {
-            let batch = self
-                .cluster
-                .as_ref()
-                .map(|cluster| BatchJob::new(cluster, &start.assignment, &self.context.policy));
-            self.start(start, batch);
+            let backend = backend_for(&start.assignment, self.cluster.as_ref(), &self.context);
+            self.start(start, backend);
         }
         if let Some(share) = &mut self.share {
             share.note(self.core.portion(), self.core.wanted(), self.runs > earlier);
         }
     }
 
-    pub(super) fn start(&mut self, start: Start, batch: Option<BatchJob>) {
+    pub(super) fn start(&mut self, start: Start, backend: Arc<dyn Backend>) {
         let (control, controlled) = watch::channel(Control::default());
         let lease = start.assignment.lease.clone();
         self.controls.insert(lease.clone(), control);
         self.movable.extend((!start.assignment.spec.checkpoint.is_empty()).then(|| lease.clone()));
         self.runs += 1;
-        let job = Job::new(self.context.clone(), start, (self.runs, batch), controlled, self.starts.clone());
-        self.tasks.push(Box::pin(async move { Done::Job(lease, job.run().await) }));
+        let job =
+            Job::new(self.context.clone(), start, (self.runs, backend), controlled, self.starts.clone());
+        self.tasks.push(Box::pin(async move { TaskResult::Job(lease, job.run().await) }));
     }
 
-    pub(super) fn conclude(&mut self, done: Done) {
+    pub(super) fn conclude(&mut self, done: TaskResult) {
         let (lease, result, spooled) = match done {
-            Done::Job(lease, AttemptOutcome { result, is_spooled, fault }) => {
-                fault.into_iter().for_each(|reason| self.set_aside(reason));
+            TaskResult::Job(lease, AttemptOutcome { result, is_spooled, fault }) => {
+                fault.into_iter().for_each(|error| self.set_aside(error.to_string()));
                 match result.map(|result| *result) {
                     Some(result) if result.contents().any(|content| content.hash.is_some()) => {
                         if !is_spooled {
@@ -67,15 +55,15 @@ impl Taker {
                     result => (lease, result, is_spooled),
                 }
             }
-            Done::Upload(lease, result) => (lease, Some(*result), true),
-            Done::Mending(Ok(context)) => {
+            TaskResult::Upload(lease, result) => (lease, Some(*result), true),
+            TaskResult::Reopened(Ok(context)) => {
                 tracing::info!("ready for jobs again");
                 self.retired.push(std::mem::replace(&mut self.context, context.into()));
                 self.core.fault = None;
                 return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
-            Done::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
-            Done::Mending(Err(_)) => return self.reopen_context(),
+            TaskResult::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
+            TaskResult::Reopened(Err(_)) => return self.reopen_context(),
         };
         match &result {
             Some(result) if result.cause.is_none() => self.reopen_backoff = Backoff::up_to(MAX_REOPEN_PAUSE),
@@ -109,7 +97,7 @@ impl Taker {
                 tokio::time::sleep(SHUTDOWN_TIMEOUT).await
             };
             let result = spool.upload(&client, &lease, result, unwanted).await;
-            Done::Upload(lease, Box::new(result))
+            TaskResult::Upload(lease, Box::new(result))
         }));
     }
 
@@ -124,8 +112,9 @@ impl Taker {
                 && nodes_work.is_none_or(|work| fingerprint::is_shared_like(path.as_ref(), &work))
         };
         let look = move || Ok(may_look && acting_as(account.as_ref(), sees).unwrap_or(false));
-        self.tasks
-            .push(Box::pin(async move { Done::Folder(fingerprint, off_thread(look).await == Ok(true)) }));
+        self.tasks.push(Box::pin(async move {
+            TaskResult::Folder(fingerprint, off_thread(look).await.unwrap_or(false))
+        }));
     }
 
     pub(super) fn spool_results(&mut self) {
@@ -153,7 +142,7 @@ impl Taker {
             JobContext::open(old.client.clone(), old.site.clone(), old.spool.clone(), old.policy.clone());
         self.tasks.push(Box::pin(async move {
             tokio::time::sleep(pause).await;
-            Done::Mending(opening.await.map(Box::new))
+            TaskResult::Reopened(opening.await.map(Box::new))
         }));
     }
 }

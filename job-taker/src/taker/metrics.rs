@@ -1,8 +1,10 @@
 //! Metrics for Prometheus. They go to a file, since a taker opens no port.
 
-use super::TakerStatus;
+use crate::error::Context;
+use crate::os::disk::off_thread;
+use crate::state::TakerStatus;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -78,12 +80,11 @@ impl Metrics {
         TextEncoder.encode_to_string(&registry.gather())
     }
 
-    pub async fn write(&self) -> Result<(), String> {
-        let (file, text) = (self.file.clone(), self.text().map_err(|error| error.to_string())?);
-        let failure = |error| format!("the metrics cannot be written to {}: {error}", self.file.display());
-        crate::host::disk::off_thread(move || replace(&file, &text).map_err(|error| error.kind().to_string()))
-            .await
-            .map_err(failure)
+    pub async fn write(&self) -> io::Result<()> {
+        let (file, text) = (self.file.clone(), self.text().map_err(io::Error::other)?);
+        off_thread(move || replace(&file, &text)).await.context(|error| {
+            format!("the metrics cannot be written to {}: {}", self.file.display(), error.kind())
+        })
     }
 
     /// Rewrites the file periodically, and never returns. The file stays after the taker exits, and its timestamp shows that.
@@ -91,7 +92,7 @@ impl Metrics {
         let mut last = Ok(());
         loop {
             tokio::time::sleep(PERIOD).await;
-            let written = self.write().await;
+            let written = self.write().await.map_err(|error| error.to_string());
             written
                 .as_ref()
                 .err()

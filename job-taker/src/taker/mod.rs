@@ -7,27 +7,23 @@ mod metrics;
 pub mod setup;
 mod sharing;
 mod start;
-mod status;
 
-pub use sharing::{run, run_in_spaces};
-pub use start::run_among;
-pub use status::TakerStatus;
+pub use start::{run, run_among, run_in_spaces};
 
 use crate::Error;
-use crate::cluster::{self, Cluster};
-use crate::job::context::JobContext;
-use crate::job::{Control, Progress, checkpoint};
-use crate::state::TakerCore;
-use admission::Admission;
-use exchange::Exchanged;
+use crate::batch::{self, Cluster};
+use crate::executor::{AttemptOutcome, Control, JobContext, Progress, checkpoint};
+use crate::site::Admission;
+use crate::state::{TakerCore, TakerStatus};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{Stream, StreamExt};
-use jobs::Done;
 use sharing::Share;
 use space_client::Backoff;
-use space_model::wire::{Demand, Pending, Stop, TakerState};
+use space_model::job::JobResult;
+use space_model::wire::{Demand, ExchangeReply, Pending, Stop, TakerState};
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -39,6 +35,18 @@ const POLL: Duration = Duration::from_secs(30);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest pause between tries to get a usable work folder again.
 const MAX_REOPEN_PAUSE: Duration = Duration::from_secs(60);
+
+/// Whether an exchange carried updates, and its reply.
+type Exchanged = (bool, space_client::Result<ExchangeReply>);
+
+/// The result of a background task.
+enum TaskResult {
+    Job(String, AttemptOutcome),
+    Upload(String, Box<JobResult>),
+    /// A fingerprint, and whether its folder is seen here.
+    Folder(String, bool),
+    Reopened(io::Result<Box<JobContext>>),
+}
 
 struct Taker {
     context: Arc<JobContext>,
@@ -53,9 +61,9 @@ struct Taker {
     pilots: Option<AbortOnDropHandle<()>>,
     taker_status: watch::Sender<TakerStatus>,
     admission_state: watch::Receiver<Admission>,
-    notice: watch::Receiver<Option<String>>,
+    notice: watch::Receiver<Option<batch::Notice>>,
     pending: watch::Receiver<Vec<Pending>>,
-    starts_expected: watch::Receiver<cluster::Starts>,
+    starts_expected: watch::Receiver<batch::Starts>,
     /// The waiting jobs, as the server last reported them. None while that is unknown.
     demand: watch::Sender<Option<Vec<Demand>>>,
     /// A stop that the server or a signal has requested.
@@ -63,7 +71,7 @@ struct Taker {
     began: Instant,
     leaves: Option<Duration>,
     runs: u64,
-    tasks: FuturesUnordered<BoxFuture<'static, Done>>,
+    tasks: FuturesUnordered<BoxFuture<'static, TaskResult>>,
     /// The control channel of each job that is running or uploading its outputs, by lease.
     controls: HashMap<String, watch::Sender<Control>>,
     /// The leases of the jobs that have checkpoints, and so can continue elsewhere.
@@ -165,7 +173,11 @@ impl Taker {
 
     fn update_admission(&mut self) {
         let Admission { closed, batches, failure, .. } = self.admission_state.borrow().clone();
-        self.core.update_admission(closed, failure.or(self.notice.borrow().clone()), batches);
+        self.core.update_admission(
+            closed,
+            failure.or(self.notice.borrow().as_ref().map(ToString::to_string)),
+            batches,
+        );
     }
 
     fn publish_status(&self) {

@@ -1,15 +1,17 @@
 //! Sets up everything that a taker needs before it takes a job.
 
-use crate::Site;
-use crate::cluster::Cluster;
-use crate::host::detect;
-use crate::host::disk::off_thread;
-use crate::host::gpus::Gpus;
-use crate::job::context::JobContext;
+use crate::batch::Cluster;
+use crate::error::Context;
+use crate::executor::JobContext;
+use crate::os::disk::off_thread;
+use crate::os::gpus::Gpus;
+use crate::os::host;
 use crate::relay::Relay;
+use crate::site::offer;
 use crate::site::policy::Policy;
-use crate::stored::home::Home;
+use crate::stored::site_folder::SiteFolder;
 use crate::stored::spool::{Location, Owner, Spool};
+use crate::{Error, Site};
 use space_client::{Access, Client};
 use std::sync::Arc;
 
@@ -20,34 +22,35 @@ pub struct TakerSetup {
     pub context: Arc<JobContext>,
     pub cluster: Option<Arc<Cluster>>,
     pub relay: Option<Relay>,
-    pub home: Option<Home>,
+    pub site_folder: Option<SiteFolder>,
 }
 
 impl TakerSetup {
-    pub async fn open(client: Client, mut site: Site) -> Result<Self, String> {
-        let name = site.name.clone().unwrap_or_else(detect::host);
-        space_model::id::check_name("taker's name", &name).map_err(|error| error.0)?;
+    pub async fn open(client: Client, mut site: Site) -> Result<Self, Error> {
+        let name = site.name.clone().unwrap_or_else(host::name);
+        space_model::id::check_name("taker's name", &name).map_err(Error::site)?;
         if site.cpus == Some(0) && (site.relay_listen.is_none() || site.uses_batch_system()) {
-            return Err("a taker needs at least one core, unless it only relays".into());
+            return Err(Error::site("a taker needs at least one core, unless it only relays"));
         }
         let client = match site.relay_listen {
-            Some(_) => client.multiplexed().map_err(|error| error.to_string())?,
+            Some(_) => client.multiplexed().map_err(Error::site)?,
             None => client,
         };
-        let (needs_home, opened) = (
+        let (needs_site_folder, opened) = (
             site.uses_batch_system() || site.relay_listen.is_some(),
             (site.clone(), name.clone(), client.clone()),
         );
-        let home =
-            off_thread(move || needs_home.then(|| Home::open(&opened.0, &opened.1, &opened.2)).transpose())
-                .await?;
+        let site_folder = off_thread(move || {
+            needs_site_folder.then(|| SiteFolder::open(&opened.0, &opened.1, &opened.2)).transpose()
+        })
+        .await?;
         if site.devices.is_none() && !site.uses_batch_system() {
             site.devices = Some(Gpus::of_machine(site.gpus.as_deref()));
         }
         let gpus = site.devices.clone().unwrap_or_default().ids;
-        let mut offer = detect::offer(&site, gpus.len());
-        let cluster = match home.as_ref().filter(|_| site.uses_batch_system()) {
-            Some(home) => Some(Cluster::open(&site, &name, home, &mut offer).await?),
+        let mut offer = offer::detect(&site, gpus.len());
+        let cluster = match site_folder.as_ref().filter(|_| site.uses_batch_system()) {
+            Some(site_folder) => Some(Cluster::open(&site, &name, site_folder, &mut offer).await?),
             None => None,
         };
         let incarnation = uuid::Uuid::new_v4().simple().to_string();
@@ -57,26 +60,24 @@ impl TakerSetup {
             client.access().identity(),
             if cluster.is_some() { format!(" {name}") } else { String::new() }
         );
-        let owner = Owner { host: &detect::host(), space: &whose, pilot_of: site.pilot_of.as_deref() };
+        let owner = Owner { host: &host::name(), space: &whose, pilot_of: site.pilot_of.as_deref() };
         let spool = Spool::new(&Location::of(&site), &owner, &incarnation)
-            .map_err(|error| format!("cannot start the spool: {error}"))?;
+            .context(|error| format!("cannot start the spool: {error}"))?;
         let policy = Policy::new(&site, offer, &client.access().secret_files())?;
-        let relay = match site.relay_listen.as_ref().zip(home.as_ref()) {
-            Some((address, home)) => Some(Relay::start(address, (&site, &name), home, client.clone()).await?),
+        let relay = match site.relay_listen.as_ref().zip(site_folder.as_ref()) {
+            Some((address, site_folder)) => {
+                Some(Relay::start(address, (&site, &name), site_folder, client.clone()).await?)
+            }
             None => None,
         };
         let context = JobContext::open(client, site, spool, policy.into()).await?.into();
-        Ok(Self { name, incarnation, gpus, context, cluster, relay, home })
+        Ok(Self { name, incarnation, gpus, context, cluster, relay, site_folder })
     }
 
     /// The access settings with which this taker's pilots reach the server, without a token.
-    pub fn route(&self) -> Result<Access, String> {
+    pub fn route(&self) -> Result<Access, Error> {
         let client = &self.context.client;
-        let access = client
-            .access()
-            .for_token("")
-            .map_err(|error| error.to_string())?
-            .space(client.access().space_name());
+        let access = client.access().for_token("").map_err(Error::site)?.space(client.access().space_name());
         Ok(self.relay.iter().fold(access, |access, relay| access.via(&relay.url)))
     }
 }

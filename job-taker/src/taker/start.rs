@@ -1,24 +1,79 @@
-//! Starts the taker's loop for one space, after recovering the results and batch jobs of dead takers.
+//! Starts a loop for each of the taker's spaces, after recovering the results and batch jobs of dead takers.
 
-use super::admission::{self, Admission};
+use super::metrics::Metrics;
 use super::setup::TakerSetup;
-use super::sharing::Share;
-use super::{MAX_REOPEN_PAUSE, POLL, Taker, TakerStatus};
-use crate::cluster::{self, BatchJob};
-use crate::host::disk::off_thread;
-use crate::state::TakerCore;
+use super::sharing::{Share, SharedResources};
+use super::{MAX_REOPEN_PAUSE, POLL, Taker, admission};
+use crate::batch::{self, BatchJob};
+use crate::executor::Backend;
+use crate::os::disk::off_thread;
+use crate::os::host;
+use crate::site::Admission;
+use crate::state::{TakerCore, TakerStatus};
 use crate::{Error, Site};
-use futures_util::Stream;
+use futures_util::future::OptionFuture;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
+use futures_util::{Stream, StreamExt};
 use space_client::{Backoff, Client};
 use space_model::units;
 use space_model::wire::{Finished, Stop};
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+/// Takes and runs jobs until it is stopped. It outlasts any outage of the server.
+pub async fn run(client: Client, site: Site, stops: impl Stream<Item = Stop>) -> Result<(), Error> {
+    run_in_spaces(vec![client], site, stops).await
+}
+
+/// Like [`run`], for the spaces of several clients. If one cannot go on, the others drain.
+pub async fn run_in_spaces(
+    clients: Vec<Client>,
+    site: Site,
+    stops: impl Stream<Item = Stop>,
+) -> Result<(), Error> {
+    if clients.len() > 1 && (site.uses_batch_system() || site.relay_listen.is_some()) {
+        return Err(Error::Site(
+            "a taker that relays or uses a batch system serves one space; start one for each".into(),
+        ));
+    }
+    let (shared_resources, order, is_shared) =
+        (watch::Sender::<SharedResources>::default(), watch::Sender::new(None), clients.len() > 1);
+    let stop = |stop: Stop| order.send_modify(|order| *order = Some(stop).max(*order));
+    let taker_status: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
+    let spaces = clients
+        .iter()
+        .zip(&taker_status)
+        .map(|(client, taker_status)| (client.access().space_name().into(), taker_status.subscribe()));
+    let metrics = site.metrics_file.clone().map(|file| Metrics {
+        file,
+        taker: site.name.clone().unwrap_or_else(host::name),
+        spaces: spaces.collect(),
+    });
+    OptionFuture::from(metrics.as_ref().map(Metrics::write)).await.transpose()?;
+    let loops = clients.into_iter().zip(taker_status).enumerate().map(|(number, (client, taker_status))| {
+        let share = is_shared.then(|| Share::new(number, &shared_resources));
+        let stops = futures_util::stream::unfold(order.subscribe(), async |mut order| {
+            order.changed().await.ok()?;
+            let stop = (*order.borrow())?;
+            Some((stop, order))
+        });
+        let running = run_among(client, site.clone(), stops, taker_status, share);
+        async { running.await.inspect_err(|_| stop(Stop::Drain)) }
+    });
+    let running = futures_util::future::join_all(loops);
+    let listening = stops.map(stop).chain(futures_util::stream::pending()).count();
+    tokio::select! {
+        ended = running => ended.into_iter().collect(),
+        _ = listening => Ok(()),
+        Some(()) = OptionFuture::from(metrics.as_ref().map(Metrics::keep)) => Ok(()),
+    }
+}
+
+/// Runs the loop for one space.
 pub async fn run_among(
     client: Client,
     site: Site,
@@ -26,16 +81,17 @@ pub async fn run_among(
     taker_status: watch::Sender<TakerStatus>,
     share: Option<Share>,
 ) -> Result<(), Error> {
-    let setup = Box::pin(TakerSetup::open(client, site)).await.map_err(Error::Site)?;
-    let route = setup.route().map_err(Error::Site)?;
-    let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, home: _home } = setup;
+    let setup = Box::pin(TakerSetup::open(client, site)).await?;
+    let route = setup.route()?;
+    let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, site_folder: _site_folder } =
+        setup;
     let (spool, left_by, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
     let inherit = move || {
         // Adopt the batch jobs first, so that an error leaves the spools untouched.
         let allocations = left_by.map(|cluster| cluster.inherit()).transpose()?.unwrap_or_default();
         Ok((spool.inherit(), allocations))
     };
-    let (recovered, (batch_jobs, pilots)) = off_thread(inherit).await.map_err(Error::Site)?;
+    let (recovered, (batch_jobs, pilots)) = off_thread(inherit).await?;
     let (cpus, memory) = (offer.resources.cpus, units::format_size(offer.resources.memory));
     tracing::info!(
         name,
@@ -49,7 +105,7 @@ pub async fn run_among(
     let (starts, started) = mpsc::unbounded_channel();
     let (demand, admission_state) =
         (watch::Sender::default(), watch::Sender::new(Admission::measure(&context.site, 0)));
-    let news = cluster::FleetInputs {
+    let fleet_inputs = batch::FleetInputs {
         demand: demand.subscribe(),
         admission_state: admission_state.subscribe(),
         taker_status: taker_status.subscribe(),
@@ -61,8 +117,8 @@ pub async fn run_among(
     );
     let _admitting = AbortOnDropHandle::new(tokio::spawn(admitting));
     let pilots = cluster.as_ref().filter(|_| offer.has_pilots() || !pilots.is_empty()).map(|cluster| {
-        let fleet = cluster::Fleet::new(cluster.clone(), &context, route, pilots);
-        AbortOnDropHandle::new(tokio::spawn(fleet.manage(news)))
+        let fleet = batch::Fleet::new(cluster.clone(), &context, route, pilots);
+        AbortOnDropHandle::new(tokio::spawn(fleet.manage(fleet_inputs)))
     });
     let mut taker = Taker {
         core: TakerCore::new(name, incarnation, offer, gpus),
@@ -110,7 +166,7 @@ pub async fn run_among(
         } else {
             tracing::info!(job = assignment.id, "adopting its batch job");
             let start = taker.core.adopt(assignment);
-            taker.start(start, Some(batch));
+            taker.start(start, Arc::new(batch));
         }
     }
     for (Finished { lease, result }, has_files) in recovered.results {

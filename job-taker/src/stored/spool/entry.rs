@@ -1,6 +1,7 @@
 //! Reads and writes one lease's folder in the spool, which holds `result.json` and the outputs that are not yet uploaded.
 
-use crate::host::disk::{sync_ancestors, sync_folder};
+use crate::os::disk::{sync_ancestors, sync_folder};
+use crate::os::host;
 use crate::stored::Stamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -65,10 +66,6 @@ fn copy_until(source: &File, sink: &mut impl io::Write, is_unwanted: &AtomicBool
     Ok(())
 }
 
-fn boot() -> Option<String> {
-    Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into())
-}
-
 /// Ignores a missing file. Its upload will fail the job later.
 fn unless_gone(done: io::Result<()>) -> io::Result<()> {
     done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
@@ -98,7 +95,7 @@ impl Entry {
         let Record { boot: written_in, has_files, hashes, finished, .. } = record?;
         let has_wrong_size =
             |content: &Content| content.data.as_ref().is_some_and(|data| data.len() as u64 != content.size);
-        Ok(if written_in.is_some() && written_in != boot() {
+        Ok(if written_in.is_some() && written_in != Some(host::boot_id()) {
             None
         } else if finished.result.contents().any(has_wrong_size) {
             Self::damaged(folder, &finished.result)
@@ -167,7 +164,7 @@ impl Entry {
 
     /// Writes the record without syncing. It survives a crash of the taker, but not a reboot.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
-        self.replace_record(folder, boot())
+        self.replace_record(folder, Some(host::boot_id()))
     }
 
     /// Syncs the outputs, the record, the folder and its parent. The outputs come first, so that the record never names one that
@@ -200,7 +197,7 @@ impl Entry {
                     let source = File::open(&from)?;
                     // The disk may hold the user's home, which must not fill up during a server outage.
                     let size = source.metadata()?.len();
-                    if crate::host::detect::free_disk(to).is_some_and(|free| size > free / 2) {
+                    if host::free_disk(to).is_some_and(|free| size > free / 2) {
                         return Err(io::Error::other("an output would take over half of the free disk"));
                     }
                     let mut unfinished = tempfile::NamedTempFile::new_in(to)?;

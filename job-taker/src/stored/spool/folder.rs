@@ -1,6 +1,6 @@
 //! One taker incarnation's folder in one spool location. Its lock shows that the taker is alive.
 
-use crate::host::disk::{probe, remove_tree, sync_ancestors};
+use crate::os::disk::{probe, remove_tree, sync_ancestors};
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};

@@ -3,7 +3,7 @@
 use super::entry::{Entry, Hashes, RESULT};
 use super::folder::Folder;
 use super::location::Location;
-use crate::host::disk::{is_same_file, remove_tree};
+use crate::os::disk::{is_same_file, remove_tree};
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
@@ -80,7 +80,7 @@ impl Folders {
         from: &Path,
         choices: impl IntoIterator<Item = &'a Folder>,
         is_unwanted: &AtomicBool,
-    ) -> Result<&'a Folder, Vec<String>> {
+    ) -> io::Result<&'a Folder> {
         let mut failures = Vec::new();
         for folder in choices.into_iter().take_while(|_| !is_unwanted.load(Ordering::Relaxed)) {
             match self.copy_synced_to(entry, from, folder, is_unwanted) {
@@ -88,7 +88,7 @@ impl Folders {
                 Err(error) => failures.push(format!("{}: {error}", folder.base.display())),
             }
         }
-        Err(failures)
+        Err(io::Error::other(failures.join("; ")))
     }
 
     /// Makes an entry in the unsynced folder survive a power cut, or the wiping of that folder at boot.
@@ -103,11 +103,11 @@ impl Folders {
                 return log_safe(entry, folder);
             }
             Err(_) if is_unwanted.load(Ordering::Relaxed) => return,
-            Err(failures) => failures.join("; "),
+            Err(failures) => failures,
         };
         let unsynced = self.unsynced.base.display();
         match self.unsynced.prepare_synced().and_then(|()| entry.write_synced(&from)) {
-            Ok(()) if failures.is_empty() => log_safe(entry, &self.unsynced),
+            Ok(()) if self.persistent.is_empty() => log_safe(entry, &self.unsynced),
             Ok(()) => tracing::warn!(
                 "a result stays in {unsynced}, and is lost if a reboot empties that ({failures}); choose a place with --spool"
             ),

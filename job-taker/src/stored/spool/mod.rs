@@ -21,8 +21,9 @@ mod writer;
 pub use location::Location;
 
 use super::fingerprint;
-use crate::host::disk::off_thread;
-use crate::staging::{AT_ONCE, retry_through_outage};
+use crate::error::{Context, JobError};
+use crate::os::disk::{link_to_open_file, off_thread};
+use crate::transfer::{AT_ONCE, retry_through_outage};
 use entry::{Entry, Hashes};
 use folders::Folders;
 use futures_util::{StreamExt, TryFutureExt, stream};
@@ -32,7 +33,6 @@ use space_model::job::{Cause, Content, JobResult};
 use space_model::wire::{Finished, StoredFile};
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use tokio::sync::oneshot;
@@ -53,7 +53,7 @@ pub struct Spool {
     prefix: String,
     /// The name prefix of the folders that this site's pilots have handed over to pilots on any machine.
     shared_prefix: Option<String>,
-    orders: mpsc::Sender<WriterCommand>,
+    commands: mpsc::Sender<WriterCommand>,
 }
 
 /// Whether what was uploaded is the output that was stashed.
@@ -69,14 +69,14 @@ impl Spool {
         let prefix = prefix_for(owner.host);
         let shared_prefix = owner.pilot_of.map(|site| prefix_for(&format!("pilots of {site}")));
         let folders = Arc::new(Folders::new(location, &format!("{prefix}{incarnation}"))?);
-        let orders = writer::start(folders.clone())?;
-        Ok(Arc::new(Self { folders, incarnation: incarnation.into(), prefix, shared_prefix, orders }))
+        let commands = writer::start(folders.clone())?;
+        Ok(Arc::new(Self { folders, incarnation: incarnation.into(), prefix, shared_prefix, commands }))
     }
 
     /// Makes its unsynced folder, unless that is there and usable. This blocks.
-    pub fn prepare(&self) -> Result<(), String> {
+    pub fn prepare(&self) -> io::Result<()> {
         let unsynced = &self.folders.unsynced;
-        unsynced.prepare().map_err(|error| {
+        unsynced.prepare().context(|error| {
             format!(
                 "cannot use the spool {}: {error}; choose another place with --spool",
                 unsynced.base.display()
@@ -84,18 +84,17 @@ impl Spool {
         })
     }
 
-    fn order(&self, order: WriterCommand) {
-        self.orders.send(order).ok();
+    fn command(&self, command: WriterCommand) {
+        self.commands.send(command).ok();
     }
 
     /// Adds an output that is too large to be sent inline, as a hard link if possible. Otherwise it is copied, or symlinked if
     /// the original `stays` in place.
-    pub async fn stash(&self, lease: &str, mut file: File, stays: bool) -> Result<Content, String> {
+    pub async fn stash(&self, lease: &str, mut file: File, stays: bool) -> io::Result<Content> {
         let (folder, name) =
             (self.folders.unsynced.of_lease(lease), uuid::Uuid::new_v4().simple().to_string().repeat(2));
         let stash = move || {
-            // This names the file that was opened, whatever its path leads to by now.
-            let (from, to) = (format!("/proc/self/fd/{}", file.as_raw_fd()), folder.join(&name));
+            let (from, to) = (link_to_open_file(&file), folder.join(&name));
             fs::create_dir_all(folder)?;
             rustix::fs::linkat(CWD, &from, CWD, &to, AtFlags::SYMLINK_FOLLOW).or_else(|_| match stays {
                 true => std::os::unix::fs::symlink(fs::read_link(&from)?, &to),
@@ -103,7 +102,7 @@ impl Spool {
             })?;
             Ok(Content::stored(name, fs::metadata(to)?.len()))
         };
-        off_thread(|| stash().map_err(|error: io::Error| error.to_string())).await
+        off_thread(stash).await
     }
 
     /// An output that was taken over may be only in a persistent folder.
@@ -128,12 +127,13 @@ impl Spool {
         let uploads = stream::iter(names).map(|name| async move {
             let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
             // Sync the entry if an upload fails. The server may answer exchanges even though it cannot store files.
-            retry_through_outage(|| upload().inspect_err(|_| self.order(WriterCommand::Sync(lease.into()))))
+            retry_through_outage(|| upload().inspect_err(|_| self.command(WriterCommand::Sync(lease.into()))))
                 .await
+                .map_err(JobError::transfer)
         });
         let (uploads, mut failure): (Vec<_>, _) =
             (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
-        let uploads = uploads.into_iter().chain(std::iter::repeat(Err("the job was ended".into())));
+        let uploads = uploads.into_iter().chain(std::iter::repeat_with(|| Err(JobError::Ended)));
         let waited = self.folders.hashes().get(lease).cloned();
         for (content, uploaded) in result.contents_mut().filter(|content| content.hash.is_some()).zip(uploads)
         {
@@ -141,7 +141,7 @@ impl Spool {
                 Ok(stored) if waited.as_ref().is_some_and(|hashes| !is_intact(content, &stored, hashes)) => {
                     tracing::warn!("an output was damaged in the spool, so its attempt fails");
                     *content = Content::inline(Vec::new());
-                    failure = Some("it was damaged in the taker's spool".into());
+                    failure = Some(JobError::transfer("it was damaged in the taker's spool"));
                 }
                 Ok(stored) => (content.hash, content.size) = (Some(stored.hash), stored.size),
                 Err(error) => (*content, failure) = (Content::inline(Vec::new()), Some(error)),
@@ -155,30 +155,30 @@ impl Spool {
 
     /// Queues a result for writing. It soon survives a crash of the taker, and after [`Self::sync`] also a power cut.
     pub fn keep(&self, finished: Finished, has_files: bool) {
-        self.order(WriterCommand::Write(Entry::new(finished, has_files).into()));
+        self.command(WriterCommand::Write(Entry::new(finished, has_files).into()));
     }
 
     /// Completes once the result is safe from a power cut.
     pub async fn keep_synced(&self, finished: Finished, has_files: bool) {
         let (safe, waiting) = oneshot::channel();
-        self.order(WriterCommand::WriteSynced(Entry::new(finished, has_files).into(), safe));
+        self.command(WriterCommand::WriteSynced(Entry::new(finished, has_files).into(), safe));
         waiting.await.ok();
     }
 
     pub fn sync(&self) {
-        self.order(WriterCommand::SyncAll);
+        self.command(WriterCommand::SyncAll);
     }
 
     pub fn forget(&self, lease: String) {
-        self.order(WriterCommand::Forget(lease));
+        self.command(WriterCommand::Forget(lease));
     }
 
-    /// Removes the spool's folders if the server has all results (`all_heard`). Otherwise leaves them for a later taker.
-    pub async fn close(&self, all_heard: bool) {
+    /// Removes the spool's folders if the server has all results (`all_delivered`). Otherwise leaves them for a later taker.
+    pub async fn close(&self, all_delivered: bool) {
         let (_closed, closing) = oneshot::channel();
-        self.order(WriterCommand::Close { all_heard, _closed });
+        self.command(WriterCommand::Close { all_delivered, _closed });
         closing.await.ok();
-        if all_heard {
+        if all_delivered {
             self.folders.all().for_each(folder::Folder::remove);
         } else {
             self.hand_over();

@@ -7,7 +7,7 @@ use super::entry::{Entry, RESULT};
 use super::folder::{Folder, LOCK, UNSYNCED_LINK, is_private};
 use super::folders::log_safe;
 use super::writer::WriterCommand;
-use crate::host::disk::{is_same_file, remove_tree, sync_folder};
+use crate::os::disk::{is_same_file, remove_tree, sync_folder};
 use space_model::wire::Finished;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -172,11 +172,11 @@ impl Spool {
             folders.persistent.iter().chain([&folders.unsynced]).partition(|own| is_beside(own, from));
         match folders.copy_synced(entry, from, beside.into_iter().chain(others), &AtomicBool::default()) {
             Ok(own) if own.path == folders.unsynced.path && !folders.persistent.is_empty() => {
-                self.order(WriterCommand::Track(entry.clone().into()))
+                self.command(WriterCommand::Track(entry.clone().into()))
             }
             Ok(own) => log_safe(entry, own),
             Err(failures) => {
-                let (from, failures) = (from.display(), failures.join("; "));
+                let from = from.display();
                 tracing::error!("{from} is left for another taker to deliver: {failures}");
                 return false;
             }

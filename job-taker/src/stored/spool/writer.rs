@@ -24,9 +24,9 @@ pub enum WriterCommand {
     Sync(String),
     SyncAll,
     Forget(String),
-    /// The sender is dropped once all earlier commands are done. With `all_heard`, pending copies are abandoned.
+    /// The sender is dropped once all earlier commands are done. With `all_delivered`, pending copies are abandoned.
     Close {
-        all_heard: bool,
+        all_delivered: bool,
         _closed: oneshot::Sender<()>,
     },
 }
@@ -50,7 +50,7 @@ struct Writer {
 }
 
 pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<WriterCommand>> {
-    let ((orders, inbox), (tasks, queue), copied) = (mpsc::channel(), mpsc::channel(), folders.clone());
+    let ((commands, inbox), (tasks, queue), copied) = (mpsc::channel(), mpsc::channel(), folders.clone());
     let copier = Builder::new().name("spool-copies".into()).spawn(move || {
         for task in queue {
             match task {
@@ -66,14 +66,14 @@ pub fn start(folders: Arc<Folders>) -> io::Result<mpsc::Sender<WriterCommand>> {
     let (unsynced, unhashed, due, copies) = Default::default();
     let writer = Writer { folders, unsynced, unhashed, due, copies, tasks, copier };
     Builder::new().name("spool".into()).spawn(move || writer.serve(inbox))?;
-    Ok(orders)
+    Ok(commands)
 }
 
 impl Writer {
-    fn serve(mut self, orders: mpsc::Receiver<WriterCommand>) {
+    fn serve(mut self, commands: mpsc::Receiver<WriterCommand>) {
         loop {
             let wait = self.due.front().map(|(time, _)| time.saturating_duration_since(Instant::now()));
-            match orders.recv_timeout(wait.unwrap_or(Duration::MAX)) {
+            match commands.recv_timeout(wait.unwrap_or(Duration::MAX)) {
                 Ok(WriterCommand::Write(entry)) => self.write(entry),
                 Ok(WriterCommand::WriteSynced(entry, _safe)) => {
                     self.folders.make_safe(&entry, &AtomicBool::default());
@@ -89,7 +89,7 @@ impl Writer {
                     leases.into_iter().for_each(|lease| self.sync(lease));
                 }
                 Ok(WriterCommand::Forget(lease)) => self.forget(lease),
-                Ok(WriterCommand::Close { all_heard, _closed }) => return self.close(all_heard),
+                Ok(WriterCommand::Close { all_delivered, _closed }) => return self.close(all_delivered),
                 Err(RecvTimeoutError::Timeout) => {
                     self.due.pop_front().into_iter().for_each(|(_, lease)| self.sync(lease))
                 }
@@ -136,8 +136,8 @@ impl Writer {
         }
     }
 
-    fn close(self, all_heard: bool) {
-        self.copies.values().for_each(|is_unwanted| is_unwanted.store(all_heard, Ordering::Relaxed));
+    fn close(self, all_delivered: bool) {
+        self.copies.values().for_each(|is_unwanted| is_unwanted.store(all_delivered, Ordering::Relaxed));
         drop(self.tasks);
         self.copier.join().ok();
     }

@@ -1,0 +1,25 @@
+//! Turns a taker's work into batch jobs: one for each job, or pilots that are takers themselves.
+
+mod allocation;
+mod client;
+mod cluster;
+mod direct;
+mod fleet;
+mod folder;
+mod forecast;
+pub mod hostfile;
+pub mod mailbox;
+mod pilot;
+mod plan;
+mod refusals;
+pub mod scheduler;
+mod submitter;
+mod trial;
+
+pub use client::Notice;
+pub use cluster::{AdoptableJob, Cluster};
+pub use direct::{BatchJob, RUN, backend_for};
+pub use fleet::{Fleet, FleetInputs};
+pub use forecast::Starts;
+pub use pilot::try_reach;
+pub use trial::try_sizes;

@@ -1,0 +1,203 @@
+//! Turns a job's description into the command and environment that the spawner starts.
+
+use super::messages::{Launch, WRAPPER};
+use super::{JobContext, scripts};
+use crate::Site;
+use crate::error::JobError;
+use crate::os::account::Account;
+use crate::staging::{JobPaths, executable, temporary_name};
+use crate::state::Start;
+use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, SHELL};
+use space_model::units;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsString>, JobError> {
+    if let Some(executable) = executable(spec) {
+        // JSDL names a staged program without the leading "./".
+        let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
+        let program = if staged { format!("./{executable}").into() } else { paths.text(executable) };
+        let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none() || !site.wrapper.is_empty();
+        return Ok(if spec.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
+    }
+    let name = spec.application.as_deref().unwrap_or_default();
+    match (
+        site.applications.get(name),
+        DEFAULT_APPLICATIONS.iter().find(|(known, _)| *known == name && !site.applications_only),
+    ) {
+        (Some(application), _) => Ok(application.command().iter().map(OsString::from).collect()),
+        (None, Some((_, program))) => Ok(vec![program.into()]),
+        (None, None) => Err(JobError::NotAllowed(format!(
+            "this site has no application {name}, and the job no executable for {}",
+            std::env::consts::ARCH
+        ))),
+    }
+}
+
+/// Puts the site's launcher before a parallel job's command.
+fn with_launcher(
+    site: &Site,
+    layout: Layout,
+    hostfile: Option<PathBuf>,
+    command: Vec<OsString>,
+) -> Result<Vec<OsString>, JobError> {
+    // To mpirun, a colon starts another program.
+    if command[0].as_encoded_bytes().starts_with(b"-")
+        || site.applications_only && command.iter().any(|word| word == ":")
+    {
+        return Err(JobError::NotAllowed(
+            "its command would be read as options of this site's launcher".into(),
+        ));
+    }
+    let Layout { nodes, cpus, processes, per_node, threads } = layout;
+    let values = [
+        ("nodes", nodes),
+        ("cpus", cpus),
+        ("processes", processes),
+        ("per_node", per_node),
+        ("threads", threads),
+    ];
+    let hostfile = hostfile.map(|path| ("hostfile".into(), path.to_string_lossy().into()));
+    let values = values.map(|(name, count)| (name.into(), count.to_string()));
+    let values = Bindings::new(0, values.into_iter().chain(hostfile).collect());
+    Ok(site.launcher().iter().map(|word| values.fill(word).into()).chain(command).collect())
+}
+
+/// Puts the site's wrapper before a command. The job must not be able to affect the wrapper itself, as through `LD_PRELOAD` or a
+/// program named like a wrapper option. So the job's variables are passed under other names, and a shell inside the wrapper
+/// restores them and executes the program.
+fn wrap(
+    wrapper: &[String],
+    start: &Start,
+    paths: &JobPaths<'_>,
+    command: Vec<OsString>,
+    env: &mut BTreeMap<OsString, OsString>,
+) -> Result<Vec<OsString>, JobError> {
+    let owner = &start.assignment.owner;
+    if wrapper.iter().any(|word| word.contains("{owner}"))
+        && (owner.starts_with(['.', '-']) || owner.contains(['/', ':', ',']))
+    {
+        return Err(JobError::NotAllowed(format!("the name {owner} cannot stand in this site's wrapper")));
+    }
+    let values = [
+        ("folder", paths.folder.to_string_lossy().into()),
+        ("owner", owner.clone()),
+        ("cpus", start.cpus.to_string()),
+    ];
+    let values = Bindings::new(0, values.map(|(name, value)| (name.into(), value)).into());
+    let mut script = String::new();
+    for (number, (name, value)) in std::mem::take(env).into_iter().enumerate() {
+        let carrier = format!("SPACE_ENV_{number}");
+        script.push_str(&format!(
+            "export \"${{{carrier}:?the wrapper must pass variables on}}\"; unset {carrier}\n"
+        ));
+        env.insert(carrier.into(), [name, value].join("=".as_ref()));
+    }
+    env.insert(WRAPPER.into(), paths.cwd.clone().into());
+    script.push_str(&format!(
+        "cd \"${{{WRAPPER}:?the wrapper must pass variables on}}\" || exit 126; unset {WRAPPER} OLDPWD\n"
+    ));
+    // A wrapper may hide all of the taker's folders except the job's own, and so its TMPDIR too.
+    script.push_str("[ -d \"${TMPDIR:-/}\" ] || mkdir -p \"$TMPDIR\" 2>/dev/null || unset TMPDIR\n");
+    let shell = [SHELL.into(), "-c".into(), script + "exec \"$@\"", "job".into()];
+    Ok(wrapper.iter().map(|word| values.fill(word)).chain(shell).map(OsString::from).chain(command).collect())
+}
+
+/// The job's limits, within the site's.
+fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
+    let (mut limits, most) = (spec.limits.clone(), &site.limits);
+    for (limit, most) in
+        [(Limit::Memory, most.memory), (Limit::Processes, most.processes), (Limit::FileSize, most.file_size)]
+    {
+        limits.extend(
+            most.into_iter().chain(spec.limits.get(&limit).copied()).min().map(|value| (limit, value)),
+        );
+    }
+    limits
+}
+
+pub fn launch(
+    context: &JobContext,
+    start: &Start,
+    run: u64,
+    paths: &JobPaths<'_>,
+    hostfile: Option<PathBuf>,
+) -> Result<Launch, JobError> {
+    let (assignment, spec) = (&start.assignment, &start.assignment.spec);
+    let mut command = program(&context.site, spec, paths)?;
+    command.extend(spec.arguments.iter().map(|argument| paths.text(argument)));
+    let mut env: BTreeMap<OsString, OsString> =
+        spec.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
+    let mut own: Vec<(OsString, OsString)> = [
+        ("SPACE_JOB_ID", assignment.id.clone()),
+        ("SPACE_JOB_INDEX", assignment.index.to_string()),
+        ("SPACE_ATTEMPT", assignment.attempt.to_string()),
+        ("SPACE_CPUS", start.cpus.to_string()),
+    ]
+    .map(|(name, value)| (name.into(), value.into()))
+    .into();
+    own.push(("PWD".into(), paths.cwd.clone().into()));
+    let (site, offer, account) = (&context.site, &context.policy.offer, paths.rights.account.clone());
+    // A head node has no GPUs. Its batch jobs find theirs on the compute nodes.
+    if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
+        let (name, value) = devices.showing(&start.gpus);
+        own.push((name.into(), value.into()));
+    }
+    let layout = spec.needs().layout(offer);
+    if let Some(layout) = layout {
+        let counts = [("SPACE_NODES", layout.nodes), ("SPACE_PROCESSES", layout.processes)];
+        own.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
+        env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| layout.threads.to_string().into());
+        if layout.threads > 1 {
+            // In a job of two processes, Open MPI would bind each process and all its threads to one core.
+            env.entry("OMPI_MCA_hwloc_base_binding_policy".into()).or_insert_with(|| "none".into());
+        }
+        command = with_launcher(site, layout, hostfile, command)?;
+    }
+    context.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
+    let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {
+        // All of the job's nodes must see its TMPDIR, so it goes beside the job's folder.
+        Some(layout) if layout.nodes > 1 => paths.folder.with_file_name(temporary_name(paths.folder)).into(),
+        _ => temporary_name(paths.folder),
+    });
+    env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
+    let setup: Vec<String> =
+        spec.activate.iter().map(|prefix| scripts::activation(prefix)).chain(spec.setup.clone()).collect();
+    if !setup.is_empty() {
+        command = scripts::with_setup(&setup, command);
+    }
+    if !site.wrapper.is_empty() {
+        command = wrap(&site.wrapper, start, paths, command, &mut env)?;
+    }
+    if let Some(prologue) = &site.prologue {
+        command = scripts::with_prologue(prologue, command);
+    }
+    let as_account = || account.iter().flat_map(Account::env);
+    let epilogue =
+        site.epilogue.as_ref().map(|code| (code, as_account().chain(own.clone()).collect::<Vec<_>>()));
+    let env = as_account().chain(env).chain(own).collect();
+    let path = |path: &Option<String>| path.as_deref().map(|path| paths.path(path).into_os_string());
+    let mut launch = Launch {
+        run,
+        cpus: start.cpus,
+        patience: start.patience,
+        command,
+        account,
+        env,
+        epilogue: None,
+        folder: paths.folder.into(),
+        cwd: paths.cwd.clone().into(),
+        has_inputs: !spec.inputs.is_empty(),
+        temporary,
+        keep_folder: site.keep_failed
+            || epilogue.is_some()
+            || !spec.inputs.is_empty()
+            || !spec.outputs.is_empty(),
+        streams: [path(&spec.stdin), path(&spec.stdout), path(&spec.stderr)],
+        limits: limits(site, spec),
+        time: spec.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
+    };
+    launch.epilogue = epilogue.map(|(code, env)| Box::new(scripts::epilogue(code, &launch, env.into_iter())));
+    Ok(launch)
+}

@@ -1,0 +1,123 @@
+//! The resources that all of a taker's jobs share. A context that becomes unusable is replaced by a new one.
+
+use super::spawner::{Settings, Spawner};
+use super::threads::Threads;
+use crate::Site;
+use crate::error::Context;
+use crate::os::disk::{off_thread, probe, remove_tree};
+use crate::site::inherited_env;
+use crate::site::policy::Policy;
+use crate::staging::{Cache, PathPolicy, StagingContext, Uris};
+use crate::stored::spool::Spool;
+use space_client::Client;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub struct JobContext {
+    pub client: Client,
+    pub site: Site,
+    /// This taker's own folder. The spawner removes it, even if the taker is killed.
+    pub root: PathBuf,
+    /// The parent of the jobs' `TMPDIR`s. It may be the same as `root`.
+    pub scratch: PathBuf,
+    pub threads: Threads,
+    pub spawner: Arc<Spawner>,
+    pub spool: Arc<Spool>,
+    pub staging: StagingContext,
+    pub path_policy: Arc<PathPolicy>,
+    pub policy: Arc<Policy>,
+}
+
+impl JobContext {
+    pub async fn open(
+        client: Client,
+        site: Site,
+        spool: Arc<Spool>,
+        policy: Arc<Policy>,
+    ) -> io::Result<Self> {
+        let (work, own_spool, accounts) = (site.work(), spool.clone(), policy.clone());
+        let (own_site, secrets) = (site.clone(), client.access().secret_files());
+        let root = off_thread(move || {
+            let create = || {
+                std::fs::create_dir_all(&work)?;
+                let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+                let root = tempfile::Builder::new()
+                    .prefix("job-taker-")
+                    .permissions(private)
+                    .tempdir_in(work.canonicalize()?)?;
+                if accounts.maps_accounts() {
+                    // Mapped accounts must be able to traverse it to reach their jobs' folders.
+                    std::fs::set_permissions(
+                        root.path(),
+                        std::os::unix::fs::PermissionsExt::from_mode(0o711),
+                    )?;
+                }
+                probe(root.path()).map(|()| root)
+            };
+            let root = create().context(|error| {
+                let setting = if own_site.pilot_of.is_some() { "work in [pilots]" } else { "--work" };
+                format!(
+                    "cannot use the work folder {}: {error}; choose another with {setting}",
+                    work.display()
+                )
+            })?;
+            accounts.check_reach(root.path())?;
+            own_spool.prepare()?;
+            let settings =
+                Settings::new(&own_site, (root.path().into(), root.path()), accounts.offer.resources.cpus);
+            Ok((root, PathPolicy::new(&own_site, secrets).protecting(&settings.scratch), settings))
+        });
+        let (root, path_policy, settings) = root.await?;
+        let spawner = Spawner::start(&settings)
+            .await
+            .context(|error| format!("cannot start the process that starts jobs: {error}"))?;
+        let root = root.keep();
+        Ok(Self {
+            staging: StagingContext {
+                client: client.clone(),
+                root: root.clone(),
+                spool: spool.clone(),
+                cache: Cache::within(&root, &site),
+                uris: Uris::new(&site, client.access()),
+                serves_many: site.serves_many(),
+            },
+            threads: Threads::new(&inherited_env(&site)),
+            scratch: settings.scratch,
+            client,
+            site,
+            root,
+            spawner: spawner.into(),
+            spool,
+            path_policy: path_policy.into(),
+            policy,
+        })
+    }
+
+    /// Checks that the work folders and the spool are writable.
+    pub async fn check(&self) -> io::Result<()> {
+        let (folders, spool) = ([self.root.clone(), self.scratch.clone()], self.spool.clone());
+        off_thread(move || {
+            for folder in folders {
+                probe(&folder).context(|error| {
+                    format!("the work folder {} cannot be used: {error}", folder.display())
+                })?;
+            }
+            spool.prepare()
+        })
+        .await
+    }
+}
+
+/// Removes the folders that a killed spawner left behind. They were kept until now because finished jobs still needed theirs.
+impl Drop for JobContext {
+    fn drop(&mut self) {
+        let folders = [self.root.clone(), self.scratch.clone()];
+        let remove = move || folders.iter().for_each(|folder| _ = remove_tree(folder));
+        match tokio::runtime::Handle::try_current() {
+            _ if !self.spawner.is_gone() => {}
+            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
+            Err(_) => remove(),
+        }
+    }
+}

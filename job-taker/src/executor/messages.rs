@@ -1,0 +1,93 @@
+//! What a back end is given to start a job, and what it reports back.
+//!
+//! [`Launch`] and [`Ended`] are also stored in the mailboxes of batch jobs, so they are part of a stored format.
+
+use crate::os::account::Account;
+use crate::staging::Interrupted;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use space_model::job::JobResult;
+use space_model::spec::Limit;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Launch {
+    pub run: u64,
+    pub cpus: u64,
+    /// It is handed back if it has to wait longer than this for its cores.
+    pub patience: Option<Duration>,
+    pub command: Vec<OsString>,
+    /// None runs the job under the taker's account.
+    pub account: Option<Account>,
+    pub env: BTreeMap<OsString, OsString>,
+    /// The site's epilogue, which runs after the job.
+    pub epilogue: Option<Box<Launch>>,
+    /// The job's own folder, which is created unless staging has done so.
+    pub folder: OsString,
+    pub cwd: OsString,
+    /// Staging has created the folder, so the job must fail if it is missing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_inputs: bool,
+    /// Its `TMPDIR`: a name in the spawner's scratch folder, or a whole path.
+    #[serde(default)]
+    pub temporary: Option<OsString>,
+    /// Leave the folder to the taker even if it is empty.
+    pub keep_folder: bool,
+    /// Files for standard input, output and error.
+    pub streams: [Option<OsString>; 3],
+    pub limits: BTreeMap<Limit, u64>,
+    pub time: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Captured {
+    /// None if the output is in the stream's file.
+    pub bytes: Option<Bytes>,
+    pub dropped: u64,
+}
+
+/// What a job has left, beside its result.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Remains {
+    pub temporary: bool,
+    #[serde(rename = "cut")]
+    pub interrupted: Interrupted,
+}
+
+/// Sent once none of the job's processes is left.
+#[derive(Serialize, Deserialize)]
+pub struct Ended {
+    pub result: JobResult,
+    pub stdout: Captured,
+    pub stderr: Captured,
+    pub folder_left: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remains: Option<Box<Remains>>,
+}
+
+impl Ended {
+    pub fn unstarted(result: JobResult, folder_left: bool) -> Self {
+        let empty = || Captured { bytes: Some(Bytes::new()), dropped: 0 };
+        Self { result, stdout: empty(), stderr: empty(), folder_left, remains: None }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Update {
+    Started(u32),
+    /// The job's batch job, with this id, is queued or has started.
+    Queued(String),
+    Dispatched(String),
+    Ended(Box<Ended>),
+}
+
+/// A variable that only the processes of a site's wrapper have. It holds the job's working directory.
+pub const WRAPPER: &str = "SPACE_WRAPPER";
+
+/// The file that holds an output which is too large for memory, or is being followed.
+pub fn spill_path(root: &Path, run: u64, stream: &str) -> PathBuf {
+    root.join(format!("{run}.{stream}"))
+}

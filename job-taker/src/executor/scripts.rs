@@ -1,0 +1,120 @@
+//! The shell code around a job: its own setup lines, and the site's prologue and epilogue.
+
+use super::Backend;
+use super::messages::{Captured, Launch, Update};
+use crate::os::tool;
+use space_model::job::{Cause, JobResult, end_of};
+use space_model::spec::SHELL;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+/// Defines `module` where a site's login shells would.
+const MODULES: &str = "command -v module >/dev/null || for f in /etc/profile.d/*lmod.sh /etc/profile.d/modules.sh; do [ -r \"$f\" ] && . \"$f\"; done\n";
+const PROLOGUE_FAILED: &str = "the site's prologue failed";
+const EPILOGUE_TIME: Duration = Duration::from_secs(300);
+/// Added to a job's run number to get the run number of its epilogue.
+const EPILOGUES: u64 = 1 << 60;
+
+/// This machine's Bash.
+static BASH: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    Some(PathBuf::from("/bin/bash")).filter(|path| path.exists()).or_else(|| tool::find("bash"))
+});
+
+/// The command that starts Bash, or `otherwise` if Bash is missing. With a batch system or a wrapper (`is_elsewhere`), a shell
+/// makes that choice where the job runs.
+pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
+    const CHOICE: &str = r#"for bash in /bin/bash bash; do command -v $bash >/dev/null && exec $bash "$@"; done; exec "$0" "$@""#;
+    match is_elsewhere {
+        true => vec![SHELL.into(), "-c".into(), CHOICE.into(), otherwise],
+        false => vec![BASH.clone().map_or(otherwise, Into::into)],
+    }
+}
+
+fn shell(code: &str, arguments: Vec<OsString>) -> Vec<OsString> {
+    let script = format!("{}{code}", if code.contains("module") { MODULES } else { "" });
+    [bash(SHELL.into(), false), ["-c", &script, "setup"].map(OsString::from).into(), arguments].concat()
+}
+
+/// Wraps a command in a shell that runs the setup lines and then executes it. The lines run in a function, so that they cannot
+/// change the program's arguments.
+pub fn with_setup(lines: &[String], command: Vec<OsString>) -> Vec<OsString> {
+    let step = |line| {
+        format!(
+            "{{ :\n{line}\n}} || {{ code=$?; echo \"a setup line failed with code $code\" >&2; exit $code; }}\n"
+        )
+    };
+    shell(
+        &format!(
+            "space_setup() {{\n{}}}\nspace_setup\nexec \"$@\"",
+            lines.iter().map(step).collect::<String>()
+        ),
+        command,
+    )
+}
+
+/// A setup line that does what activating the virtualenv or conda environment in this folder does.
+pub fn activation(prefix: &str) -> String {
+    let prefix = space_model::spec::shell_quote(prefix);
+    format!(
+        r#"space_prefix={prefix}; export PATH="$space_prefix/bin:$PATH"
+if [ -d "$space_prefix/conda-meta" ]; then
+    export CONDA_PREFIX="$space_prefix"
+    for space_script in "$space_prefix"/etc/conda/activate.d/*.sh; do
+        if [ -r "$space_script" ]; then . "$space_script" </dev/null >&2 || :; fi
+    done
+else
+    export VIRTUAL_ENV="$space_prefix"; unset PYTHONHOME
+fi"#
+    )
+}
+
+/// Like [`with_setup`], but for the site's prologue. That stops at its first failing command, and cannot use the job's standard
+/// input or output.
+pub fn with_prologue(code: &str, command: Vec<OsString>) -> Vec<OsString> {
+    let failure = format!("trap \"echo \\\"{PROLOGUE_FAILED}\\\" >&3; exit 1\" EXIT");
+    let run = "set -e\nspace_prologue </dev/null >&2\nset +e\ntrap - EXIT\nexec \"$@\" 3>&-";
+    shell(&format!("exec 3>&2\n{failure}\nspace_prologue() {{ :\n{code}\n}}\n{run}"), command)
+}
+
+/// Reports a failed prologue as the site's fault, not the job's. `stderr` is the end of the job's standard error.
+pub fn blame_prologue(result: &mut JobResult, stderr: &[u8]) {
+    let said = end_of(stderr).filter(|said| result.exit_code == Some(1) && said.ends_with(PROLOGUE_FAILED));
+    if let Some(said) = said {
+        let last = said.lines().rev().nth(1).map(|line| format!(": {line}")).unwrap_or_default();
+        *result = JobResult::failure(Cause::Start, format!("{PROLOGUE_FAILED}{last}"));
+    }
+}
+
+/// Builds the epilogue's launch. It uses the job's folder and account, but not the job's variables or limits.
+pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, OsString)>) -> Launch {
+    Launch {
+        run: job.run + EPILOGUES,
+        cpus: 0,
+        patience: None,
+        command: shell(code, Vec::new()),
+        env: env.collect(),
+        cwd: job.folder.clone(),
+        keep_folder: true,
+        temporary: None,
+        streams: [None, Some("/dev/null".into()), None],
+        limits: Default::default(),
+        time: Some(EPILOGUE_TIME),
+        ..job.clone()
+    }
+}
+
+/// Runs the epilogue. A failure is only logged, and does not change the job's result.
+pub async fn run_epilogue(spawner: &dyn Backend, mut epilogue: Launch, result: &JobResult) {
+    let Some(status) = result.status() else { return };
+    epilogue.env.insert("SPACE_EXIT_CODE".into(), status.to_string().into());
+    let mut updates = spawner.launch(epilogue);
+    while let Some(update) = updates.recv().await {
+        let Update::Ended(mut ended) = update else { continue };
+        ended.result.judge();
+        if let (Some(reason), Captured { bytes, .. }) = (ended.result.reason, ended.stderr) {
+            tracing::warn!(said = bytes.as_deref().and_then(end_of), "the epilogue failed: {reason}");
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Tracks one running job inside the spawner: enforces its limits, stops it, and records its resource usage.
+
+use super::capture::Capture;
+use super::folders::FolderState;
+use super::job_folders::{JobFolders, Pools};
+use super::leftovers::{JobActivity, Leftovers};
+use crate::executor::messages::{Ended, Launch, Remains, WRAPPER};
+use crate::os::memory;
+use crate::os::processes::{self, Stat};
+use crate::os::spawn::Reaped;
+use crate::staging::Interrupted;
+use rustix::process::Signal;
+use space_model::job::{Cause, JobResult};
+use space_model::spec::Limit;
+use space_model::units::{format_duration, format_size};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// How often a job is polled while it has limits that the kernel does not enforce, or is ending.
+const WATCH: Duration = Duration::from_millis(100);
+/// A job's pipes are not read for this long at first, so that a very short job wakes the spawner only once.
+const UNREAD: Duration = Duration::from_millis(4);
+/// A process that survives SIGKILL this long is stuck in the kernel, and is no longer waited for.
+const STUCK: Duration = Duration::from_secs(30);
+/// A child's reported peak memory is at least its parent's, so a peak below this value means nothing.
+const SPAWNER_MEMORY: u64 = 32 << 20;
+
+pub struct Process {
+    pub launch: Launch,
+    /// The id of the first process, which is also the id of the job's process group.
+    pub pid: i32,
+    pub outputs: [Capture; 2],
+    folders: JobFolders,
+    began: Instant,
+    result: JobResult,
+    /// The first process has been reaped.
+    pub exited: bool,
+    /// The watcher of its leftover processes, and what killing them interrupted once the wait is over.
+    leftovers: Option<Leftovers>,
+    interrupted: Option<Interrupted>,
+    /// Upper bounds for correcting the peak memory: how much can be pages of files, and how much the page faults explain.
+    mapped: u64,
+    touched: u64,
+    /// Its pipes are not read before this time.
+    pub unread_until: Option<Instant>,
+    /// When SIGKILL follows the SIGTERM that was sent.
+    kill_at: Option<Instant>,
+    /// When it next needs attention.
+    pub due: Option<Instant>,
+}
+
+impl Process {
+    pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], folders: JobFolders, began: Instant) -> Self {
+        let mut result = JobResult::default();
+        result.site_job_id = Some(pid.to_string());
+        let mut process = Self {
+            launch,
+            pid,
+            outputs,
+            folders,
+            began,
+            result,
+            exited: false,
+            leftovers: None,
+            interrupted: None,
+            mapped: 0,
+            touched: 0,
+            unread_until: Some(began + UNREAD),
+            kill_at: None,
+            due: None,
+        };
+        process.plan(began);
+        process
+    }
+
+    fn limit(&self, limit: Limit) -> Option<u64> {
+        self.launch.limits.get(&limit).copied()
+    }
+
+    fn plan(&mut self, now: Instant) {
+        let watched = [Limit::Memory, Limit::Processes, Limit::Threads, Limit::CpuSeconds]
+            .into_iter()
+            .any(|limit| self.limit(limit).is_some());
+        let time_up = self.launch.time.filter(|_| self.kill_at.is_none()).map(|time| self.began + time);
+        self.due = (watched || self.exited || self.kill_at.is_some())
+            .then_some(now + WATCH)
+            .into_iter()
+            .chain(time_up)
+            .min();
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.interrupted.is_some() || self.result.cause.is_some()
+    }
+
+    /// Marks the job to be stopped at the next poll, unless it is already ending.
+    pub fn end(&mut self, cause: Cause, reason: String, now: Instant) {
+        // A job whose first process has just exited may have finished by itself, and must not be failed.
+        if !self.is_ending() && (!self.exited || self.leftovers.is_some()) {
+            self.result.fail(cause, reason);
+            self.due = Some(now);
+        }
+    }
+
+    /// Counts what one of the job's processes used.
+    pub fn account(&mut self, reaped: &Reaped, now: Instant) {
+        let result = &mut self.result;
+        result.cpu_seconds = Some(result.cpu_seconds.unwrap_or(0.0) + reaped.cpu.as_secs_f64());
+        result.peak_memory = result.peak_memory.max(Some(reaped.peak_memory));
+        self.touched = self.touched.max(reaped.page_faults * rustix::param::page_size() as u64);
+        if !self.exited || self.kill_at.is_none() {
+            result.run_seconds = Some((now - self.began).as_secs_f64());
+        }
+        if reaped.pid == self.pid && !self.exited {
+            (result.exit_code, result.signal) = (reaped.status.code(), reaped.status.signal());
+            self.exited = true;
+        }
+        if self.exited {
+            self.due = Some(now);
+        }
+    }
+
+    /// Enforces limits and sends signals. `members` are all of the job's processes. Returns true once the job is over.
+    pub fn poll(&mut self, members: &[i32], grace: Duration, now: Instant) -> bool {
+        if self.exited && (members.is_empty() || self.kill_at.is_some_and(|kill_at| now > kill_at + STUCK)) {
+            return true;
+        }
+        if !self.is_ending() {
+            let (stats, time_up) =
+                (processes::stats(members), self.launch.time.filter(|time| now >= self.began + *time));
+            if self.exited {
+                self.watch_leftovers(&stats, time_up.is_some(), now);
+            }
+            match time_up {
+                Some(time) if self.interrupted.as_ref().is_none_or(|interrupted| interrupted.was_working) => {
+                    self.result
+                        .fail(Cause::Time, format!("passed its time limit of {}", format_duration(time)))
+                }
+                _ => self.check_limits(&stats, now),
+            }
+        }
+        match self.kill_at {
+            None if self.is_ending() => {
+                self.kill_at = Some(now + grace);
+                self.ask_to_end(members);
+            }
+            Some(kill_at) if now >= kill_at => self.signal(members, Signal::KILL),
+            _ => {}
+        }
+        self.plan(now);
+        false
+    }
+
+    fn watch_leftovers(&mut self, stats: &[(i32, Stat)], is_time_up: bool, now: Instant) {
+        let activity = JobActivity {
+            folder: Path::new(&self.launch.folder),
+            cwd: Path::new(&self.launch.cwd),
+            temporary: self.folders.temporary.as_ref().map(|folder| &*folder.path),
+            cpu: Duration::from_secs_f64(self.result.cpu_seconds.unwrap_or(0.0)),
+            printed: self.outputs.iter().map(|output| output.seen).sum(),
+        };
+        // If the job has failed, wait only briefly for its log. If it was killed, do not wait at all.
+        let urgency = (self.result.exit_code != Some(0), is_time_up || self.result.signal.is_some());
+        let leftovers = self.leftovers.get_or_insert_with(|| Leftovers::new(stats, &activity, now));
+        self.interrupted = leftovers.poll(stats, &activity, urgency, now);
+    }
+
+    fn ask_to_end(&self, members: &[i32]) {
+        // Signal only the processes inside a wrapper. If the wrapper exited, it would kill the job without a grace period.
+        let is_wrapped = self.launch.env.contains_key(std::ffi::OsStr::new(WRAPPER));
+        let inside: Vec<_> = members
+            .iter()
+            .filter(|pid| is_wrapped && processes::variable(**pid, WRAPPER).is_none())
+            .collect();
+        // A stopped process handles SIGTERM only once it runs again.
+        for signal in [Signal::TERM, Signal::CONT] {
+            match &inside[..] {
+                [] => self.signal(members, signal),
+                inside => inside.iter().for_each(|pid| processes::signal(**pid, signal)),
+            }
+        }
+    }
+
+    fn signal(&self, members: &[i32], signal: Signal) {
+        let groups: Vec<_> =
+            members.iter().filter_map(|pid| Some((*pid, processes::stat(*pid)?.group))).collect();
+        // The group id may be reused once the group is empty, so signal it only while it has a member.
+        if groups.iter().any(|(_, group)| *group == self.pid) {
+            processes::signal_group(self.pid, signal);
+        }
+        groups
+            .iter()
+            .filter(|(_, group)| *group != self.pid)
+            .for_each(|(pid, _)| processes::signal(*pid, signal));
+    }
+
+    fn check_limits(&mut self, stats: &[(i32, Stat)], now: Instant) {
+        let cpu = stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>().as_secs_f64()
+            + self.result.cpu_seconds.unwrap_or(0.0);
+        let counts = [
+            (Limit::Processes, stats.len() as u64, "processes"),
+            (Limit::Threads, stats.iter().map(|(_, stat)| stat.threads).sum(), "threads"),
+            (Limit::CpuSeconds, cpu.ceil() as u64, "seconds of CPU time"),
+        ];
+        for (limit, count, what) in counts {
+            if let Some(most) = self.limit(limit).filter(|most| count > *most) {
+                self.end(Cause::Limit, format!("passed its limit of {most} {what}"), now);
+            }
+        }
+        let Some(most) = self.limit(Limit::Memory) else { return };
+        self.mapped = stats.iter().map(|(pid, _)| memory::mapped(*pid)).fold(self.mapped, u64::max);
+        // The cheap measure counts shared pages several times, so it only decides whether to look closer.
+        if stats.iter().map(|(_, stat)| stat.resident).sum::<u64>() > most {
+            let used = memory::used(stats);
+            self.result.peak_memory = self.result.peak_memory.max(Some(used));
+            if used > most {
+                self.end(Cause::Memory, memory_reason(most), now);
+            }
+        }
+    }
+
+    pub fn finish(self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
+        let (most_memory, mut result) = (self.limit(Limit::Memory), self.result);
+        // The kernel's peak catches spikes between two polls, but includes pages of files. Those cause fewer page faults, so the
+        // fault count excludes them even for a job that was never polled.
+        let own_peak = result.peak_memory.unwrap_or(0).saturating_sub(self.mapped).min(self.touched);
+        match (result.signal, most_memory) {
+            (Some(libc::SIGXCPU), _) => {
+                result.fail(Cause::Limit, "killed by SIGXCPU at its limit of CPU time")
+            }
+            (Some(libc::SIGXFSZ), _) => {
+                result.fail(Cause::Limit, "killed by SIGXFSZ at its limit of file size")
+            }
+            (_, Some(most)) if own_peak > most.max(SPAWNER_MEMORY) => {
+                result.fail(Cause::Memory, memory_reason(most))
+            }
+            _ => {}
+        }
+        let [(stdout, out_failure), (stderr, error_failure)] =
+            self.outputs.map(|output| output.finish(buffer));
+        if let Some(error) = out_failure.or(error_failure) {
+            result.fail(Cause::Staging, format!("its output cannot be kept on the taker: {error}"));
+        }
+        let (left, temporary) = folders.take_back(&self.launch, self.folders);
+        if left == FolderState::Missing && Path::new(&self.launch.cwd).starts_with(&self.launch.folder) {
+            result.blame_site(Cause::Staging, crate::staging::FOLDER_GONE);
+        }
+        let remains = (temporary || self.interrupted.is_some())
+            .then(|| Remains { temporary, interrupted: self.interrupted.unwrap_or_default() }.into());
+        Ended { result, stdout, stderr, folder_left: left != FolderState::Removed, remains }
+    }
+}
+
+fn memory_reason(most: u64) -> String {
+    format!("passed its memory limit of {}", format_size(most))
+}

@@ -1,0 +1,67 @@
+//! Runs one of the site's commands, within a time limit.
+
+use crate::error::Context;
+use rustix::process::{Pid, Signal, kill_process_group};
+use space_client::Access;
+use space_model::units::format_duration;
+use std::io;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ToolError {
+    /// The command cannot be started or waited for.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// It was killed, and may have done its work all the same.
+    #[error("{name} timed out after {}", format_duration(*.limit))]
+    TimedOut { name: String, limit: Duration },
+    /// It has exited with an error. The text is the end of what it printed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
+}
+
+pub fn command(words: &[String]) -> Command {
+    let mut command = Command::new(words.first().map_or("", String::as_str));
+    command.args(words.iter().skip(1)).process_group(0).stdout(Stdio::piped()).kill_on_drop(true);
+    Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+    command
+}
+
+/// Kills a command's process group when it is dropped, unless the command has exited by itself.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.0.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
+/// Runs a command and returns its standard output.
+pub async fn run(mut command: Command, input: &[u8], limit: Duration) -> Result<String, ToolError> {
+    let name = command.as_std().get_program().to_string_lossy().into_owned();
+    let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.context(|error| format!("{name} cannot be started: {error}"))?;
+    let (mut group, stdin) = (Group(child.id().and_then(|id| Pid::from_raw(id as i32))), child.stdin.take());
+    let feeding = async move { stdin?.write_all(input).await.ok() };
+    let running = tokio::time::timeout(limit, async { tokio::join!(feeding, child.wait_with_output()).1 });
+    let late = |_| ToolError::TimedOut { name: name.clone(), limit };
+    let output = running.await.map_err(late)?.context(|error| format!("{name}: {error}"))?;
+    group.0 = None;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into());
+    }
+    let said = space_model::job::end_of(&output.stderr).or_else(|| space_model::job::end_of(&output.stdout));
+    Err(ToolError::Failed(
+        said.map_or_else(|| format!("{name} failed ({})", output.status), |said| said.replace('\n', "; ")),
+    ))
+}
