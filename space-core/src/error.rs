@@ -38,6 +38,8 @@ pub enum Kind {
     Full,
     /// The file store failed.
     Files,
+    /// A bug made this request fail. The spaces are not affected.
+    Internal,
     /// The store cannot be written to. The space is reloaded once it can.
     Storage,
     /// The store failed in a way that only restarting the process can fix.

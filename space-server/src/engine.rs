@@ -7,7 +7,9 @@ use space_core::error::stopping;
 use space_core::error::{Error, Kind, Result};
 use space_core::meters::Meters;
 use space_core::space::{Keyed, Ticket};
-use space_core::state_machine::{BackgroundTask, Call, Input, Reply, Request, Round, Settings, StateMachine};
+use space_core::state_machine::{
+    AnyReply, BackgroundTask, Call, Class, Input, Request, Round, Settings, StateMachine,
+};
 use space_model::wire::Quotas;
 use space_store::{Now, Store, Tx};
 use std::collections::HashMap;
@@ -26,7 +28,7 @@ const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a space whose store cannot be written to waits before it tries again.
 const RECOVERY: Duration = Duration::from_millis(500);
 
-type Replier = oneshot::Sender<Result<Reply>>;
+type Replier = oneshot::Sender<Result<AnyReply>>;
 
 enum Message {
     Call(Box<Call>, Replier),
@@ -255,8 +257,7 @@ impl Engine {
     /// A read that finds the space idle runs on the caller's thread. It commits nothing, and
     /// waking two threads would take longer than the read itself.
     fn send(&self, lane: Lane, call: Box<Call>, replier: Replier) {
-        let (ticket, only_reads) =
-            (call.ticket, matches!(&call.request, Request::Find(find) if !find.takes()));
+        let (ticket, only_reads) = (call.ticket, call.class == Class::Read);
         let message = Message::Call(call, replier);
         let is_idle = |owner: &mut Instance| !owner.idle().is_zero() && !owner.store.is_busy();
         let mut engine_state = only_reads.then(|| self.shared_engine.engine_state.try_lock().ok()).flatten();
@@ -281,25 +282,31 @@ impl Engine {
     }
 
     /// Sends a request and awaits its reply. Dropping the future tells the space that the caller has gone.
-    pub fn call(
+    pub fn call<R: Request>(
         &self,
         caller: Caller,
         keyed: Option<Keyed>,
         wait: Duration,
-        request: Request,
-    ) -> impl Future<Output = Result<Reply>> {
-        let is_heartbeat = matches!(request, Request::Exchange(..) | Request::Renew(..));
-        let lane = if is_heartbeat { Lane::Heartbeats } else { Lane::Requests }(caller.user.clone());
-        self.submit(lane, Box::new(Call { ticket: 0, caller, keyed, wait, request }))
+        request: R,
+    ) -> impl Future<Output = Result<R::Reply>> {
+        let lane =
+            if R::CLASS == Class::Heartbeat { Lane::Heartbeats } else { Lane::Requests }(caller.user.clone());
+        let call = Box::new(Call::new(0, caller, keyed, wait, request));
+        async move { self.submit(lane, call).await?.into_typed() }
     }
 
-    /// Sends one of the server's own requests. The reply comes only after all earlier requests have been committed.
-    pub async fn call_after_pending(&self, request: Request) -> Result<Reply> {
-        let call = Call { ticket: 0, caller: Caller::admin(), keyed: None, wait: Duration::ZERO, request };
-        self.submit(Lane::Barrier, Box::new(call)).await
+    /// Sends one of the server's own requests.
+    pub fn call_as_admin<R: Request>(&self, request: R) -> impl Future<Output = Result<R::Reply>> {
+        self.call(Caller::admin(), None, Duration::ZERO, request)
     }
 
-    async fn submit(&self, lane: Lane, mut call: Box<Call>) -> Result<Reply> {
+    /// Like [`Self::call_as_admin`], but the reply comes only after all earlier requests have been committed.
+    pub async fn call_after_pending<R: Request>(&self, request: R) -> Result<R::Reply> {
+        let call = Call::new(0, Caller::admin(), None, Duration::ZERO, request);
+        self.submit(Lane::Barrier, Box::new(call)).await?.into_typed()
+    }
+
+    async fn submit(&self, lane: Lane, mut call: Box<Call>) -> Result<AnyReply> {
         struct HangUp<'a>(&'a Engine, Option<(Lane, Ticket)>);
 
         impl Drop for HangUp<'_> {
@@ -385,7 +392,7 @@ impl Instance {
     fn round(&mut self, messages: impl Iterator<Item = Message>, meters: &Meters) -> Result<()> {
         let inputs = messages.filter_map(|message| match message {
             Message::Call(call, replier)
-                if replier.is_closed() && matches!(call.request, Request::Find(_)) =>
+                if replier.is_closed() && matches!(call.class, Class::Read | Class::Take) =>
             {
                 None
             }

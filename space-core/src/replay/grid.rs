@@ -6,12 +6,12 @@ use crate::caller::Caller;
 use crate::error::{Result, damaged};
 use crate::jobs::{PreparedPage, Timeouts, Upload};
 use crate::space::Ticket;
-use crate::state_machine::{Call, Input, Reply, Request, Round, Settings, StateMachine};
+use crate::state_machine::{AnyReply, Call, Exchange, Input, Request, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Now, Store, Tx};
 use space_model::spec::{JobSpec, PagePacker};
 use space_model::units::LONGEST;
-use space_model::wire::{ADMIN, BatchStatus, Role};
+use space_model::wire::{ADMIN, BatchStatus, ExchangeReply, Role};
 use space_model::workflow::Node;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -82,10 +82,8 @@ impl Grid {
     }
 
     /// Runs a round and passes the exchange replies to their sites. Returns the other reply, if there is one.
-    fn round(&mut self, call: Option<(Caller, Duration, Request)>) -> Result<Option<Result<Reply>>> {
-        let input = call.map(|(caller, wait, request)| {
-            Input::Call(Box::new(Call { ticket: self.tickets, caller, keyed: None, wait, request }))
-        });
+    fn round(&mut self, call: Option<Call>) -> Result<Option<Result<AnyReply>>> {
+        let input = call.map(|call| Input::Call(Box::new(call)));
         let Round { changes, replies } = self.machine.round(Tx::new(&self.store, clock(self.now)), input)?;
         self.store.commit(0, changes)?;
         let mut other = None;
@@ -95,7 +93,7 @@ impl Grid {
                 continue;
             };
             let (_, number) = self.exchanges.swap_remove(position);
-            let Reply::Orders(reply) = reply? else { return Err(damaged("an exchange got another reply")) };
+            let reply: ExchangeReply = reply?.into_typed()?;
             let jobs: Vec<_> = reply.takers.into_iter().flat_map(|orders| orders.jobs).collect();
             let must_speak = !jobs.is_empty() || self.exchanges.iter().all(|(_, site)| *site != number);
             jobs.into_iter().for_each(|job| self.sites[number].accept(job, self.now));
@@ -121,18 +119,18 @@ impl Grid {
         while let Some(number) = self.pending_sites.pop_front() {
             self.tickets += 1;
             self.exchanges.push((self.tickets, number));
-            let request = Request::Exchange(vec![self.sites[number].report(self.now)], None);
-            self.round(Some((self.taker.clone(), LONGEST, request)))?;
+            let request = Exchange { reports: vec![self.sites[number].report(self.now)], relay: None };
+            self.round(Some(Call::new(self.tickets, self.taker.clone(), None, LONGEST, request)))?;
         }
         Ok(())
     }
 
-    pub fn ask(&mut self, user: &str, request: Request) -> Result<Reply> {
+    pub fn ask<R: Request>(&mut self, user: &str, request: R) -> Result<R::Reply> {
         self.tickets += 1;
         let caller = Caller::new(user.into(), if user == ADMIN { Role::Admin } else { Role::User }, false);
-        let reply = self.round(Some((caller, Duration::ZERO, request)))?;
+        let reply = self.round(Some(Call::new(self.tickets, caller, None, Duration::ZERO, request)))?;
         self.settle()?;
-        reply.ok_or_else(|| damaged("a request got no reply"))?
+        reply.ok_or_else(|| damaged("a request got no reply"))??.into_typed()
     }
 
     pub fn submit(&mut self, user: &str, priority: i16, jobs: Vec<JobSpec>) -> Result<BatchStatus> {
@@ -147,10 +145,7 @@ impl Grid {
         steps: Vec<Node>,
     ) -> Result<BatchStatus> {
         let pages = PreparedPage::pack(PagePacker::default(), jobs, steps)?;
-        match self.ask(user, Request::Upload(Upload { priority, pages, last: true, ..Upload::default() }))? {
-            Reply::Status(status) => Ok(status),
-            _ => Err(damaged("a submission got another reply")),
-        }
+        self.ask(user, Upload { priority, pages, last: true, ..Upload::default() })
     }
 
     pub fn add_site(&mut self, mut site: VirtualSite) -> Result<usize> {

@@ -8,7 +8,7 @@ mod tests;
 
 use crate::error::{Result, refuse};
 use crate::schedule::{POLICIES, policy};
-use crate::state_machine::Request;
+use crate::state_machine::SetPolicy;
 use grid::Grid;
 use space_model::spec::{JobSpec, Offer};
 use space_model::workflow::Node;
@@ -63,7 +63,7 @@ pub fn policies() -> [&'static str; POLICIES.len()] {
 /// Returns a run for each job, and the number of runs that outages killed.
 pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
     let mut grid = Grid::new(scenario.seed)?;
-    grid.ask("admin", Request::SetPolicy(policy(scenario.policy)?))?;
+    grid.ask("admin", SetPolicy(policy(scenario.policy)?))?;
     for site in scenario.sites {
         let mut offer = Offer::default();
         (offer.resources.cpus, offer.cpu_type) = (site.cpus, site.name.clone());

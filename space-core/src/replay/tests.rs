@@ -2,7 +2,7 @@
 
 use super::grid::Grid;
 use super::site::VirtualSite;
-use crate::state_machine::{Control, Query, Reply, Request};
+use crate::state_machine::{Control, ControlJobs, ExplainWaiting, GetStatus, GetUsageReport};
 use space_model::id::Id;
 use space_model::spec::{Axis, Goal, JobSpec, Offer, Queue, Range};
 use space_model::wire::{BatchStatus, Quota, Quotas, Rerun, SiteUsage, WaitingGroup};
@@ -53,23 +53,16 @@ impl Grid {
         self.advance(self.now + seconds * 1000).unwrap();
     }
 
-    fn query(&mut self, query: Query) -> Reply {
-        self.ask("admin", Request::Query(query)).unwrap()
-    }
-
     fn status(&mut self, batch: u64) -> BatchStatus {
-        let Reply::Status(status) = self.query(Query::Status(Id::Batch(batch))) else { panic!() };
-        status
+        self.ask("admin", GetStatus(Id::Batch(batch))).unwrap()
     }
 
     fn why(&mut self, batch: u64) -> WaitingGroup {
-        let Reply::Why(mut groups) = self.query(Query::Why(Id::Batch(batch))) else { panic!() };
-        groups.remove(0)
+        self.ask("admin", ExplainWaiting(Id::Batch(batch))).unwrap().groups.remove(0)
     }
 
     fn usage(&mut self) -> Vec<SiteUsage> {
-        let Reply::UsageReport(usage) = self.query(Query::UsageReport) else { panic!() };
-        usage
+        self.ask("admin", GetUsageReport).unwrap().usage
     }
 
     fn of(&self, batch: u64) -> impl Iterator<Item = &super::Run> {
@@ -320,7 +313,7 @@ fn no_work_starts_beyond_the_budget_even_across_a_restart() {
         assert!(status.blocked.unwrap().contains("50 is left of their budget"));
         let mut goal = Goal::default();
         goal.budget = Some(6000.0);
-        let raise = || Request::Control(Id::Batch(batch), Control::SetGoal(goal.clone()));
+        let raise = || ControlJobs(Id::Batch(batch), Control::SetGoal(goal.clone()));
         assert!(grid.ask("bob", raise()).is_err() && grid.ask("ann", raise()).is_ok());
         grid.finish().unwrap();
         grid.restart().unwrap();
@@ -335,7 +328,7 @@ fn a_cancelled_attempt_is_paid_for() {
     let mut grid = grid([priced("only", 2, 1.0)]);
     let batch = grid.add("ann", 1, job(100).cpus(2));
     grid.pass(30);
-    grid.ask("ann", Request::Control(Id::Batch(batch), Control::Cancel)).unwrap();
+    grid.ask("ann", ControlJobs(Id::Batch(batch), Control::Cancel)).unwrap();
     grid.finish().unwrap();
     assert_eq!(grid.status(batch).cost, 60.0);
 }
@@ -460,13 +453,13 @@ fn a_failure_skips_a_long_chain_in_slices_and_a_retry_brings_it_back() {
     let (nodes, jobs): (Vec<_>, Vec<_>) = stages.into_iter().map(|stage| (stage.node, stage.jobs)).unzip();
     let mut grid = grid([]);
     grid.submit_steps("ann", 0, jobs.concat(), nodes).unwrap();
-    grid.ask("ann", Request::Control(Id::Job(1, 1), Control::Cancel)).unwrap();
+    grid.ask("ann", ControlJobs(Id::Job(1, 1), Control::Cancel)).unwrap();
     grid.restart().unwrap();
     assert!(grid.status(1).waiting > 0);
     grid.pass(1);
     assert_eq!(grid.status(1).skipped, 2999);
     let rerun = Rerun { cancelled: true, ..Rerun::default() };
-    grid.ask("ann", Request::Control(Id::Batch(1), Control::Rerun(Box::new(rerun)))).unwrap();
+    grid.ask("ann", ControlJobs(Id::Batch(1), Control::Rerun(Box::new(rerun)))).unwrap();
     grid.restart().unwrap();
     assert_eq!((grid.status(1).new, grid.status(1).waiting), (1, 2999));
 }

@@ -10,10 +10,11 @@ mod server;
 mod taker;
 mod workflow_io;
 
+use crate::caller::Caller;
 use crate::error::Result;
 use crate::jobs::Timeouts;
-use crate::space::Keyed;
-use crate::state_machine::{Reply, Request};
+use crate::space::{Keyed, Ticket};
+use crate::state_machine::{AnyReply, Call, Request};
 use fastrand::Rng;
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -51,21 +52,30 @@ const COVERAGE: [(&str, u64); 12] = [
 enum Sender {
     Owner(u64),
     Taker(usize, u64),
-    Feeder,
+    IoWorker,
 }
 
 /// A request that can be delivered any number of times.
 #[derive(Clone)]
 struct Message {
     from: Sender,
-    keyed: Option<Keyed>,
-    wait: Duration,
-    request: Rc<dyn Fn() -> Request>,
+    call: Rc<dyn Fn(Ticket) -> Call>,
+}
+
+impl Message {
+    fn new<R: Request>(
+        from: Sender,
+        keyed: Option<Keyed>,
+        wait: Duration,
+        request: impl Fn() -> R + 'static,
+    ) -> Self {
+        Self { from, call: Rc::new(move |ticket| Call::new(ticket, Caller::admin(), keyed, wait, request())) }
+    }
 }
 
 enum Event {
     Request(Message),
-    Reply(Sender, Box<Result<Reply>>),
+    Reply(Sender, Result<AnyReply>),
     Fault,
     ServerStarts,
     TakerStarts(usize),
@@ -139,7 +149,7 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
     let mut promise = promise::Checker::new(message_faults + commit_faults + other_faults == 0.0);
     let (mut server, mut owner) =
         (server::Server::new(), owner::Owner::new(world, with_edges.then(|| Rng::with_seed(!seed))));
-    let mut feeder = workflow_io::Feeder::default();
+    let mut io_worker = workflow_io::IoWorker::default();
     let mut takers: Vec<_> = (0..world.cut.len()).map(|number| taker::Taker::new(number, world)).collect();
     for _ in 0..other_faults as usize {
         let delay = FAULT_PERIOD.mul_f64(world.random.f64());
@@ -150,9 +160,9 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
         while let Some(entry) = world.events.first_entry().filter(|entry| entry.key().0 <= world.now) {
             match entry.remove() {
                 Event::Request(message) => arrived.push(message),
-                Event::Reply(Sender::Owner(number), reply) => owner.apply_reply(number, *reply, &mut promise),
-                Event::Reply(Sender::Taker(taker, number), reply) => takers[taker].receive(number, *reply),
-                Event::Reply(Sender::Feeder, reply) => workflow_io::Feeder::apply_reply(*reply, world),
+                Event::Reply(Sender::Owner(number), reply) => owner.apply_reply(number, reply, &mut promise),
+                Event::Reply(Sender::Taker(taker, number), reply) => takers[taker].receive(number, reply),
+                Event::Reply(Sender::IoWorker, reply) => workflow_io::IoWorker::apply_reply(reply, world),
                 Event::ServerStarts => server.start(world),
                 Event::TakerStarts(taker) => takers[taker].start(world),
                 Event::Fault => match (world.random.u8(..6), world.random.usize(..takers.len())) {
@@ -166,7 +176,7 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
         }
         server.step(arrived, world, &mut promise);
         let mut due =
-            vec![server.due(), owner.step(world, &mut promise), feeder.step(server.has_io_task(), world)];
+            vec![server.due(), owner.step(world, &mut promise), io_worker.step(server.has_io_task(), world)];
         due.extend(takers.iter_mut().map(|taker| taker.step(world, &mut promise)));
         if !world.injects_faults() && owner.is_finished() && promise.is_fulfilled() {
             server.check_that_nothing_is_left(world);

@@ -7,14 +7,13 @@ use super::{FAULT_PERIOD, LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
 use crate::space::Keyed;
-use crate::state_machine::{Control, Reply, Request};
+use crate::state_machine::{AnyReply, Control, ControlJobs};
 use fastrand::Rng;
 use space_model::id::Id;
 use space_model::spec::{Action, Axis, JobSpec, PagePacker, Range, Rule};
 use space_model::wire::Rerun;
 use space_model::workflow::Edge;
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::time::Duration;
 
 const ALL: std::ops::RangeInclusive<u64> = 1..=999;
@@ -36,16 +35,20 @@ pub enum OwnerAction {
 }
 
 impl OwnerAction {
-    fn request(&self) -> Request {
-        match self.clone() {
+    fn message(self, number: u64) -> Message {
+        let (from, keyed) = (Sender::Owner(number), Some(Keyed::new("admin", &number.to_le_bytes(), &[])));
+        match self {
             Self::Submit(specs, Edges { steps, after }, max_fails) => {
-                let pages = PreparedPage::pack(PagePacker::default(), specs, steps).unwrap();
-                Request::Upload(Upload { pages, max_fails, after, last: true, ..Upload::default() })
+                Message::new(from, keyed, Duration::ZERO, move || {
+                    let pages =
+                        PreparedPage::pack(PagePacker::default(), specs.clone(), steps.clone()).unwrap();
+                    Upload { pages, max_fails, after: after.clone(), last: true, ..Upload::default() }
+                })
             }
-            Self::Meddle(meddling, batch, indexes) => {
+            Self::Meddle(kind, batch, indexes) => Message::new(from, keyed, Duration::ZERO, move || {
                 let changes = (indexes.start() % 2 == 0)
                     .then(|| JobSpec::default().time(LEASE * *indexes.end() as u32));
-                let control = match meddling {
+                let control = match kind {
                     ControlKind::Cancel => Control::Cancel,
                     ControlKind::Hold => Control::Hold,
                     ControlKind::Release => Control::Release,
@@ -57,8 +60,8 @@ impl OwnerAction {
                     })),
                     ControlKind::Purge => Control::Purge,
                 };
-                Request::Control(Id::Range(batch, indexes), control)
-            }
+                ControlJobs(Id::Range(batch, indexes.clone()), control)
+            }),
         }
     }
 }
@@ -182,11 +185,11 @@ impl Owner {
         self.wishes.is_empty()
     }
 
-    pub fn apply_reply(&mut self, number: u64, reply: Result<Reply>, promise: &mut Checker) {
+    pub fn apply_reply(&mut self, number: u64, reply: Result<AnyReply>, promise: &mut Checker) {
         if number == self.number {
             (self.number, self.sent) = (number + 1, None);
             if let Some((_, OwnerAction::Submit(..))) = self.wishes.pop_front() {
-                let Ok(Reply::Status(status)) = reply else { panic!("a submission is refused: {reply:?}") };
+                let status = reply.expect("a submission is accepted").into_typed().unwrap();
                 promise.note_acknowledgement(&status);
             }
         }
@@ -200,13 +203,7 @@ impl Owner {
         } else if self.sent.replace(world.now).is_none() {
             promise.note_action(&wish);
         }
-        let keyed = Some(Keyed::new("admin", &self.number.to_le_bytes(), &[]));
-        world.send(Message {
-            from: Sender::Owner(self.number),
-            keyed,
-            wait: Duration::ZERO,
-            request: Rc::new(move || wish.request()),
-        });
+        world.send(wish.message(self.number));
         Some(world.now + LEASE / 4)
     }
 }

@@ -2,9 +2,8 @@
 
 use super::promise::Checker;
 use super::{Event, LEASE, Message, Sender, TERMS, World};
-use crate::caller::Caller;
 use crate::jobs::Timeouts;
-use crate::state_machine::{Call, Input, Round, Settings, StateMachine};
+use crate::state_machine::{Input, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Key, Now, Store, Table, Tx};
 use jiff::{SignedDuration, Timestamp};
@@ -79,11 +78,10 @@ impl Server {
             self.skew = SignedDuration::from_hours(world.random.i64(-48..48));
         }
         let (now, machine) = (self.now(world.now, running.started), &mut running.machine);
-        let inputs = messages.into_iter().map(|Message { from, keyed, wait, request }| {
+        let inputs = messages.into_iter().map(|Message { from, call }| {
             self.tickets += 1;
             running.senders.insert(self.tickets, from);
-            let (ticket, caller) = (self.tickets, Caller::admin());
-            Input::Call(Box::new(Call { ticket, caller, keyed, wait, request: request() }))
+            Input::Call(Box::new(call(self.tickets)))
         });
         let Round { changes, mut replies } = machine.round(Tx::new(&self.store, now), inputs).unwrap();
         let crashes = !changes.is_empty() && world.happens(world.commit_faults);
@@ -112,7 +110,7 @@ impl Server {
         }
         for (ticket, reply) in replies {
             let to = running.senders.remove(&ticket).expect("a request is answered once");
-            world.carry(to, Event::Reply(to, Box::new(reply)));
+            world.carry(to, Event::Reply(to, reply));
         }
         self.running = Some(running);
         if crashes {

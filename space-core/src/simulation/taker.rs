@@ -3,13 +3,12 @@
 use super::promise::Checker;
 use super::{Event, LEASE, Message, Sender, World};
 use crate::error::Result;
-use crate::state_machine::{Reply, Request};
+use crate::state_machine::{self, AnyReply, SaveCheckpoint};
 use job_taker::TakerCore;
 use space_model::job::{Cause, Content, JobResult};
 use space_model::spec::Offer;
-use space_model::wire::{Assignment, Checkpoint, Orders, TakerState};
+use space_model::wire::{Assignment, Checkpoint, ExchangeReply, Orders, TakerState};
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
 use std::time::Duration;
 
 struct Exchange {
@@ -123,14 +122,11 @@ impl Taker {
         }
     }
 
-    pub fn receive(&mut self, number: u64, reply: Result<Reply>) {
+    pub fn receive(&mut self, number: u64, reply: Result<AnyReply>) {
         let mut exchanges = self.process.iter_mut().flat_map(|process| &mut process.exchanges);
         if let Some(exchange) = exchanges.find(|exchange| exchange.number == number) {
-            exchange.reply.get_or_insert(if let Ok(Reply::Orders(mut reply)) = reply {
-                reply.takers.pop()
-            } else {
-                None
-            });
+            let reply = reply.ok().map(|reply| reply.into_typed::<ExchangeReply>().unwrap());
+            exchange.reply.get_or_insert(reply.and_then(|mut reply| reply.takers.pop()));
         }
     }
 
@@ -192,15 +188,8 @@ impl Taker {
                 crate::space::Token::parse(&lease).filter(|_| !job.spec.checkpoint.is_empty())
             {
                 let files = BTreeMap::from([("state".into(), Content::inline(job.id.clone()))]);
-                let request = Rc::new(move || {
-                    Request::Checkpoint(token, Checkpoint { files: files.clone(), writes: 1 })
-                });
-                world.send(Message {
-                    from: Sender::Taker(self.number, 0),
-                    keyed: None,
-                    wait: Duration::ZERO,
-                    request,
-                });
+                let request = move || SaveCheckpoint(token, Checkpoint { files: files.clone(), writes: 1 });
+                world.send(Message::new(Sender::Taker(self.number, 0), None, Duration::ZERO, request));
             }
             jobs.insert(lease, (now + time, result));
         }
@@ -216,8 +205,8 @@ impl Taker {
                 deadline: now + wait + LEASE / 3,
                 reply: None,
             });
-            let request = Rc::new(move || Request::Exchange(vec![report.clone()], None));
-            world.send(Message { from: Sender::Taker(self.number, self.sent), keyed: None, wait, request });
+            let request = move || state_machine::Exchange { reports: vec![report.clone()], relay: None };
+            world.send(Message::new(Sender::Taker(self.number, self.sent), None, wait, request));
         }
         if core.next_spooling().is_some_and(|due| due <= now) {
             self.spool

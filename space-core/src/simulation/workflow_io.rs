@@ -3,14 +3,13 @@
 use super::{LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
-use crate::state_machine::{Reply, Request};
+use crate::state_machine::{AnyReply, NextIoTask};
 use space_model::spec::PagePacker;
 use space_model::wire::StoredFile;
-use std::rc::Rc;
 use std::time::Duration;
 
 #[derive(Default)]
-pub struct Feeder {
+pub struct IoWorker {
     next_look: Duration,
 }
 
@@ -26,26 +25,21 @@ fn io_result(io_task: &IoTask) -> IoResult {
     }
 }
 
-fn send(world: &mut World, request: impl Fn() -> Request + 'static) {
-    world.send(Message {
-        from: Sender::Feeder,
-        keyed: None,
-        wait: Duration::ZERO,
-        request: Rc::new(request),
-    });
+fn send(world: &mut World, request: impl Fn() -> NextIoTask + 'static) {
+    world.send(Message::new(Sender::IoWorker, None, Duration::ZERO, request));
 }
 
-impl Feeder {
-    pub fn apply_reply(reply: Result<Reply>, world: &mut World) {
-        if let Ok(Reply::Chore(Some(io_task))) = reply {
-            send(world, move || Request::Feed(Some(Box::new((io_task.clone(), io_result(&io_task))))));
+impl IoWorker {
+    pub fn apply_reply(reply: Result<AnyReply>, world: &mut World) {
+        if let Ok(Some(io_task)) = reply.map(|reply| reply.into_typed::<Option<IoTask>>().unwrap()) {
+            send(world, move || NextIoTask(Some((io_task.clone(), io_result(&io_task)))));
         }
     }
 
     pub fn step(&mut self, has_io_task: bool, world: &mut World) -> Option<Duration> {
         if has_io_task && self.next_look <= world.now {
             self.next_look = world.now + LEASE / 4;
-            send(world, || Request::Feed(None));
+            send(world, || NextIoTask(None));
         }
         has_io_task.then_some(self.next_look)
     }

@@ -1,10 +1,12 @@
 //! Keeps stored files and folders under names. Each user has their own namespace.
 
+use super::room::Growth;
+use super::{Answer, Context, Reply, Request, StateMachine};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::store::{Key, Table, Tx};
 use space_model::limits;
-use space_model::wire::Data;
+use space_model::wire::{Data, DataList};
 use std::collections::BTreeMap;
 
 /// By owner, then by name.
@@ -39,14 +41,14 @@ impl NamedData {
         self.seen_by(caller).flat_map(BTreeMap::values)
     }
 
-    pub fn get(&self, caller: &Caller, name: &str) -> Result<&Data> {
+    fn get(&self, caller: &Caller, name: &str) -> Result<&Data> {
         match self.seen_by(caller).find_map(|names| names.get(name)) {
             Some(data) => Ok(data),
             None => refuse!(NotFound, "no data is named \"{name}\"; `space data list` shows the names"),
         }
     }
 
-    pub fn put(&mut self, tx: &mut Tx<'_>, caller: &Caller, data: Data) -> Result<()> {
+    fn put(&mut self, tx: &mut Tx<'_>, caller: &Caller, data: Data) -> Result<()> {
         let is_full =
             |names: &BTreeMap<_, _>| names.len() >= limits::DATA_NAMES && !names.contains_key(&data.name);
         if self.0.get(&*caller.user).is_some_and(is_full) {
@@ -62,10 +64,56 @@ impl NamedData {
         Ok(())
     }
 
-    pub fn remove(&mut self, tx: &mut Tx<'_>, caller: &Caller, name: &str) -> Result<()> {
+    fn remove(&mut self, tx: &mut Tx<'_>, caller: &Caller, name: &str) -> Result<()> {
         let data = self.get(caller, name)?.clone();
         self.0.get_mut(&data.owner).map(|names| names.remove(name));
         tx.delete(key(&data));
         Ok(())
+    }
+}
+
+impl Reply for Data {}
+impl Reply for DataList {}
+
+pub struct ListData;
+
+impl Request for ListData {
+    type Reply = DataList;
+
+    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        Ok(Some(DataList { data: machine.data.list(&context.caller).cloned().collect() }))
+    }
+}
+
+pub struct GetData(pub String);
+
+impl Request for GetData {
+    type Reply = Data;
+
+    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        machine.data.get(&context.caller, &self.0).cloned().map(Some)
+    }
+}
+
+pub struct PutData(pub Data);
+
+impl Request for PutData {
+    type Reply = ();
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        machine.admit_growth(tx, Growth::Data(0))?;
+        machine.jobs.has_garbage = true;
+        machine.data.put(tx, &context.caller, self.0).map(Some)
+    }
+}
+
+pub struct RemoveData(pub String);
+
+impl Request for RemoveData {
+    type Reply = ();
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        machine.jobs.has_garbage = true;
+        machine.data.remove(tx, &context.caller, &self.0).map(Some)
     }
 }

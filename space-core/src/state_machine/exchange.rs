@@ -1,22 +1,76 @@
-//! Parks and answers the takers' exchanges. One exchange can speak for several takers.
+//! Parks and answers the takers' exchanges, and carries out the other requests about takers.
 
-use super::{Context, Pending, Reply, StateMachine};
+use super::room::Growth;
+use super::{Answer, Class, Context, Pending, Reply, Request, StateMachine};
 use crate::error::Result;
 use crate::jobs::ReportOutcome;
 use crate::space::Holder;
 use crate::store::Tx;
-use space_model::wire::{ExchangeReply, Orders, Report};
+use space_model::spec::SharedFolders;
+use space_model::wire::{Changed, ExchangeReply, FolderSightings, Orders, Report, Stop, TakerList};
+
+impl Reply for ExchangeReply {}
+impl Reply for TakerList {}
+
+/// Brings the reports of one or more takers, and waits for orders for them.
+pub struct Exchange {
+    pub reports: Vec<Report>,
+    /// The name of the relay that they came through.
+    pub relay: Option<String>,
+}
+
+impl Request for Exchange {
+    type Reply = ExchangeReply;
+    const CLASS: Class = Class::Heartbeat;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let results = self.reports.iter().flat_map(|report| &report.finished);
+        if let Some(bytes) =
+            results.map(|finished| finished.result.weight() as u64).reduce(|all, one| all + one)
+        {
+            machine.admit_growth(tx, Growth::Reports(bytes, &self.reports))?;
+        }
+        machine.exchange(tx, context.clone(), self).map(|()| None)
+    }
+}
+
+pub struct ListTakers;
+
+impl Request for ListTakers {
+    type Reply = TakerList;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        Ok(Some(TakerList { takers: machine.jobs.list_takers(&context.caller, tx.now) }))
+    }
+}
+
+/// Tells the takers of this name to leave.
+pub struct StopTakers(pub String, pub Stop);
+
+impl Request for StopTakers {
+    type Reply = Changed;
+
+    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        Ok(Some(Changed { changed: machine.jobs.stop_takers(&context.caller, &self.0, self.1)? }))
+    }
+}
+
+/// Asks which takers see some folders of the caller's.
+pub struct CheckFolders(pub SharedFolders);
+
+impl Request for CheckFolders {
+    type Reply = FolderSightings;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        Ok(Some(machine.jobs.check_folders(&context.caller.user, &self.0, tx.now)))
+    }
+}
 
 impl StateMachine {
-    pub(super) fn exchange(
-        &mut self,
-        tx: &mut Tx<'_>,
-        mut context: Context,
-        reports: Vec<Report>,
-        relay: Option<String>,
-    ) -> Result<()> {
+    fn exchange(&mut self, tx: &mut Tx<'_>, mut context: Context, exchange: Exchange) -> Result<()> {
+        let Exchange { reports, relay } = exchange;
         self.jobs.admit_takers(&context.caller.user, &reports)?;
-        let mut may_wait = context.deadline > tx.now.monotonic;
+        let mut may_wait = context.may_wait(tx);
         let (mut holders, mut takers) = (Vec::new(), Vec::new());
         for report in reports {
             let has_results = !report.finished.is_empty();
@@ -71,6 +125,6 @@ impl StateMachine {
 
     fn reply_with(&mut self, tx: &mut Tx<'_>, context: Context, takers: Vec<Orders>) -> Result<()> {
         let reply = ExchangeReply { takers, lease_seconds: self.jobs.terms.lease.as_secs_f64() };
-        self.answer(tx, context, Ok(Reply::Orders(reply)))
+        self.reply_to::<Exchange>(tx, context, reply)
     }
 }

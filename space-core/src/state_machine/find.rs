@@ -1,6 +1,7 @@
 //! Implements read, take and count: first a search, then a wait if nothing matched.
 
-use super::{Body, Context, Find, Found, Pending, Reply, StateMachine, Verb};
+use super::room::Growth;
+use super::{Answer, Body, Class, Context, Found, Matches, Pending, Reply, Request, StateMachine};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::jobs::Jobs;
@@ -8,7 +9,83 @@ use crate::space::{Change, Documents, Rank, Search};
 use crate::store::Tx;
 use space_model::job::Status;
 use space_model::limits;
+use space_model::template::Template;
 use space_model::wire::Explanation;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Reads the best matches of a template, and waits for the first.
+pub struct Read {
+    pub template: Arc<Template>,
+    pub after: Option<Rank>,
+    pub max: usize,
+}
+
+impl Request for Read {
+    type Reply = Matches;
+    const CLASS: Class = Class::Read;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let Self { template, after, max } = self;
+        machine.find(tx, context.clone(), Find { verb: Verb::Read, template, after, max }).map(|()| None)
+    }
+}
+
+/// Takes the best matches of a template, and waits for the first.
+pub struct Take {
+    pub template: Arc<Template>,
+    pub max: usize,
+    pub lease: Option<Duration>,
+    /// The name recorded on the jobs that the caller takes.
+    pub taker: Option<String>,
+}
+
+impl Request for Take {
+    type Reply = Matches;
+    const CLASS: Class = Class::Take;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let Self { template, max, lease, taker } = self;
+        machine.admit_growth(tx, Growth::Take)?;
+        let find = Find { verb: Verb::Take { lease, taker }, template, after: None, max };
+        machine.find(tx, context.clone(), find).map(|()| None)
+    }
+}
+
+#[derive(Debug)]
+pub struct Counted {
+    pub count: u64,
+    pub explanation: Explanation,
+}
+
+impl Reply for Counted {}
+
+/// Counts the matches of a template.
+pub struct Count(pub Arc<Template>);
+
+impl Request for Count {
+    type Reply = Counted;
+    const CLASS: Class = Class::Read;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let find = Find { verb: Verb::Count, template: self.0, after: None, max: 1 };
+        machine.find(tx, context.clone(), find).map(|()| None)
+    }
+}
+
+enum Verb {
+    Read,
+    Count,
+    Take { lease: Option<Duration>, taker: Option<String> },
+}
+
+/// A read, take or count that is under way.
+pub(super) struct Find {
+    verb: Verb,
+    pub template: Arc<Template>,
+    pub after: Option<Rank>,
+    pub max: usize,
+}
 
 impl Find {
     pub fn takes(&self) -> bool {
@@ -38,7 +115,7 @@ impl StateMachine {
         sees(&self.space.documents, &self.jobs, caller, rank)
     }
 
-    pub(super) fn find(&mut self, tx: &mut Tx<'_>, context: Context, find: Find) -> Result<()> {
+    fn find(&mut self, tx: &mut Tx<'_>, context: Context, find: Find) -> Result<()> {
         if let Verb::Take { taker: Some(name), .. } = &find.verb {
             self.jobs.admit_taker_name(&context.caller, name)?;
         }
@@ -101,8 +178,8 @@ impl StateMachine {
         }
         let (ranks, explanation) = search.finish();
         if matches!(find.verb, Verb::Count) {
-            self.answer(tx, context, Ok(Reply::Count(ranks.len(), explanation)))
-        } else if ranks.is_empty() && context.deadline > tx.now.monotonic {
+            self.reply_to::<Count>(tx, context, Counted { count: ranks.len(), explanation })
+        } else if ranks.is_empty() && context.may_wait(tx) {
             let template = find.template.clone();
             self.park(context, Pending::Find(find), true, None)?;
             self.space.waiters.add(ticket, &template, takes);
@@ -162,7 +239,7 @@ impl StateMachine {
                 break;
             }
         }
-        self.answer(tx, context, Ok(Reply::Found(found, explanation)))
+        self.reply_to::<Read>(tx, context, Matches { found, explanation })
     }
 
     pub(super) fn is_open(&self, tx: &Tx<'_>, rank: Rank, takes: bool) -> bool {

@@ -2,21 +2,44 @@
 //!
 //! It has no socket, clock or randomness, and reads the store only through a [`Tx`]. Its driver calls [`StateMachine::round`],
 //! commits the changes, and only then sends the replies.
+//!
+//! Each request is a type that implements [`Request`], which names its reply and says how it is applied.
 
 mod arrivals;
+mod background;
+mod batches;
 mod data;
 mod exchange;
 mod find;
+mod info;
+mod leases;
 mod parked;
 mod query;
-mod request;
+mod reply;
 mod room;
 mod round;
 mod usage;
-mod verbs;
+mod watch;
+mod write;
 
-pub use request::{Body, Call, Control, Find, Found, Query, Reply, Request, Seen, Verb, Write};
+pub use background::{BackgroundTask, DueWebhooks, EditCatalogue, NextIoTask, NextWebhooks, RemoveGrants};
+pub use batches::{AbandonUpload, Control, ControlJobs};
+pub use data::{GetData, ListData, PutData, RemoveData};
+pub use exchange::{CheckFolders, Exchange, ListTakers, StopTakers};
+pub use find::{Count, Counted, Read, Take};
+pub use info::{GetInfo, SetHints, SetPolicy};
+pub use leases::{
+    AttachOutputs, Complete, FollowOutput, GetLeasedJob, LeasedJob, Release, Renew, SaveCheckpoint,
+};
+pub use query::{
+    CountJobs, ExplainWaiting, GetFailures, GetHistory, GetJob, GetStatus, GetTimeline, GetTrend, JobCounts,
+    JobPage, ListBatches, ListJobs, ListResults, ListSteps,
+};
+pub use reply::{AnyReply, Body, Found, Matches, Reply, Written};
 pub use round::{Input, Round};
+pub use usage::{GetUsage, GetUsageReport, GrantFiles};
+pub use watch::{EventPage, ReadEvents, TupleEvent};
+pub use write::Write;
 
 use crate::caller::Caller;
 use crate::error::{Error, Kind, Result};
@@ -43,33 +66,83 @@ pub struct Settings {
     pub meters: Arc<Meters>,
 }
 
-/// Work that the state machine cannot do itself.
-#[derive(Clone, Copy)]
-pub enum BackgroundTask {
-    /// Some files may no longer be in use.
-    Garbage,
-    /// A workflow has an I/O task, to be fetched with [`Request::Feed`].
-    Chore,
-    /// There are new webhook calls, to be fetched with [`Request::Notices`].
-    Webhook,
+/// Something that a space can be asked.
+pub trait Request: Sized + Send + 'static {
+    type Reply: Reply;
+    const CLASS: Class = Class::Other;
+
+    /// Carries the request out. A refusal must come before any change.
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self>;
 }
 
-impl BackgroundTask {
-    pub const ALL: [Self; 3] = [Self::Garbage, Self::Chore, Self::Webhook];
+/// A request's reply, or `None` if the request has been parked or has queued its reply itself.
+pub type Answer<R> = Result<Option<<R as Request>::Reply>>;
+
+/// What a driver needs to know of a request to queue it well.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    /// Keeps leases alive, so it should not wait behind its sender's other requests.
+    Heartbeat,
+    /// Searches the tuples and changes nothing.
+    Read,
+    /// Removes tuples, which would be lost if its caller has gone.
+    Take,
+    Other,
+}
+
+/// A [`Request`] of any type.
+trait AnyRequest: Send {
+    fn run(self: Box<Self>, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Result<()>;
+}
+
+impl<R: Request> AnyRequest for R {
+    fn run(self: Box<Self>, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Result<()> {
+        let reply = self.apply(machine, tx, context)?;
+        reply.map_or(Ok(()), |reply| machine.reply_to::<R>(tx, context.clone(), reply))
+    }
+}
+
+/// A request with who made it and how long it may wait.
+pub struct Call {
+    /// The driver's number for the call, under which a round returns its reply.
+    pub ticket: Ticket,
+    pub class: Class,
+    caller: Caller,
+    keyed: Option<Keyed>,
+    wait: Duration,
+    request: Box<dyn AnyRequest>,
+}
+
+impl Call {
+    pub fn new<R: Request>(
+        ticket: Ticket,
+        caller: Caller,
+        keyed: Option<Keyed>,
+        wait: Duration,
+        request: R,
+    ) -> Self {
+        Self { ticket, class: R::CLASS, caller, keyed, wait, request: Box::new(request) }
+    }
 }
 
 /// What is needed to answer a request, apart from the reply itself.
 #[derive(Clone)]
-struct Context {
+pub struct Context {
     ticket: Ticket,
     caller: Caller,
     keyed: Option<Keyed>,
     deadline: Duration,
 }
 
+impl Context {
+    fn may_wait(&self, tx: &Tx<'_>) -> bool {
+        self.deadline > tx.now.monotonic
+    }
+}
+
 enum Pending {
-    Find(Find),
-    Query(Query),
+    Find(find::Find),
+    Retry(Box<dyn AnyRequest>),
     Exchange(Vec<Holder>),
 }
 
@@ -87,7 +160,7 @@ pub struct StateMachine {
     rechecks: VecDeque<Ticket>,
     /// The user whose search got the last slice.
     scanned_for: Arc<str>,
-    replies: Vec<(Ticket, Result<Reply>)>,
+    replies: Vec<(Ticket, Result<AnyReply>)>,
     /// The refusal for requests that would wait, once the space is closing.
     closing: Option<Error>,
     /// The records come from a backup, and no round has run on them yet.
@@ -128,20 +201,6 @@ impl StateMachine {
         self.jobs.postpone_suspicion(absence);
     }
 
-    /// Whether there is work for this background task.
-    pub fn has_work_for(&mut self, background_task: BackgroundTask) -> bool {
-        match background_task {
-            BackgroundTask::Garbage => std::mem::take(&mut self.jobs.has_garbage),
-            BackgroundTask::Chore => self.jobs.has_io_task(),
-            BackgroundTask::Webhook => std::mem::take(&mut self.jobs.webhook_outbox.has_news),
-        }
-    }
-
-    #[cfg(test)]
-    pub fn has_io_task(&self) -> bool {
-        self.jobs.has_io_task()
-    }
-
     /// Turns the event log off, for replays, where nobody reads it.
     pub fn without_history(mut self) -> Self {
         self.space.log.is_off = true;
@@ -173,19 +232,16 @@ impl StateMachine {
     }
 
     fn apply(&mut self, tx: &mut Tx<'_>, call: Call) -> Result<()> {
-        let Call { ticket, caller, keyed, wait, request } = call;
+        let Call { ticket, caller, keyed, wait, request, .. } = call;
         let context = Context { ticket, caller, keyed, deadline: tx.now.monotonic + wait };
-        let outcome = match self.earlier_reply(tx, keyed).transpose() {
-            Some(outcome) => return self.answer(tx, Context { keyed: None, ..context }, outcome),
-            None => self.carry_out(tx, &context, request),
-        };
-        if let Some(outcome) = outcome.transpose() {
-            self.answer(tx, context, outcome)?;
+        if let Some(outcome) = self.earlier_reply(tx, keyed).transpose() {
+            return self.answer(tx, Context { keyed: None, ..context }, outcome);
         }
+        request.run(self, tx, &context).or_else(|error| self.answer(tx, context, Err(error)))?;
         self.settle(tx)
     }
 
-    fn earlier_reply(&mut self, tx: &Tx<'_>, keyed: Option<Keyed>) -> Result<Option<Reply>> {
+    fn earlier_reply(&mut self, tx: &Tx<'_>, keyed: Option<Keyed>) -> Result<Option<AnyReply>> {
         let Some(keyed) = keyed else { return Ok(None) };
         // The caller has given up on its first try, though its connection may not show that yet.
         if let Some(ticket) = self.parked_keys.get(&keyed.key).copied() {
@@ -193,91 +249,20 @@ impl StateMachine {
             self.replies
                 .push((ticket, Err(Kind::Conflict.because("a repeat of this request has taken its place"))));
         }
-        self.idempotency_cache.find(tx, keyed)
+        Ok(self.idempotency_cache.find(tx, keyed)?.map(reply::StoredReply::into_reply))
     }
 
-    /// Returns the reply, or `None` if the request has been answered or parked already. A refusal comes before any change.
-    fn carry_out(&mut self, tx: &mut Tx<'_>, context: &Context, request: Request) -> Result<Option<Reply>> {
-        self.admit_growth(tx, &request)?;
-        let caller = &context.caller;
-        Ok(Some(match request {
-            Request::Find(find) => return self.find(tx, context.clone(), find).map(|()| None),
-            Request::Query(query) => return self.query(tx, context.clone(), query).map(|()| None),
-            Request::Exchange(reports, relay) => {
-                return self.exchange(tx, context.clone(), reports, relay).map(|()| None);
-            }
-            Request::StopTaker(name, stop) => Reply::Changed(self.jobs.stop_takers(caller, &name, stop)?),
-            Request::CheckFolders(folders) => {
-                Reply::Sightings(self.jobs.check_folders(&caller.user, &folders, tx.now))
-            }
-            Request::Write(write) => Reply::Written(self.write(tx, caller, write, 0)?),
-            Request::Renew(token, term) => self.renew(tx, caller, token, term)?,
-            Request::Release(token) => self.release(tx, caller, token)?,
-            Request::Complete(token, write) => self.complete(tx, caller, token, write)?,
-            Request::Attach(token, outputs) => {
-                self.holder(caller, token)?;
-                self.jobs.attach(tx, token, *outputs).map(|()| Reply::Done)?
-            }
-            Request::Checkpoint(token, checkpoint) => {
-                self.holder(caller, token)?;
-                self.jobs.keep_checkpoint(tx, token, checkpoint).map(|()| Reply::Done)?
-            }
-            Request::Follow(token) => {
-                self.space
-                    .leases
-                    .holder(token)
-                    .into_iter()
-                    .for_each(|holder| self.jobs.follow(holder, token));
-                Reply::Done
-            }
-            Request::SetHints(hints) => {
-                self.space.documents.set_hints(tx, &hints)?;
-                Reply::Info(self.info(caller))
-            }
-            Request::SetPolicy(policy) => self.jobs.set_policy(tx, policy).map(|()| Reply::Done)?,
-            Request::Upload(upload) => self.upload(tx, caller, upload)?,
-            Request::Abandon(batch) => self.jobs.abandon(tx, &caller.user, batch).map(|()| Reply::Done)?,
-            Request::Control(id, control) => Reply::Changed(self.control(tx, caller, &id, control)?),
-            Request::PutData(data) => {
-                self.jobs.has_garbage = true;
-                self.data.put(tx, caller, data).map(|()| Reply::Done)?
-            }
-            Request::RemoveData(name) => {
-                self.jobs.has_garbage = true;
-                self.data.remove(tx, caller, &name).map(|()| Reply::Done)?
-            }
-            Request::Grant { user, files, most } => {
-                self.grant(tx, &user, files, most).map(|()| Reply::Done)?
-            }
-            Request::Feed(done) => {
-                done.map(|done| self.jobs.feed(tx, &mut self.space, done.0, done.1)).transpose()?;
-                Reply::Chore(self.jobs.next_io_task(tx, &mut self.space)?)
-            }
-            Request::Notices(done) => {
-                let webhook_outbox = &mut self.jobs.webhook_outbox;
-                if let Some((number, failure)) = done
-                    && webhook_outbox.settle(tx, &mut self.space, number, failure)?
-                {
-                    self.jobs.meters.failed_webhooks.inc();
-                }
-                Reply::Notices(
-                    webhook_outbox.hand_out(tx)?,
-                    webhook_outbox.next().map(|due| due.saturating_sub(tx.now.monotonic)),
-                )
-            }
-            Request::Catalogue(edits) => Reply::Catalogue(crate::files::edit_catalogue(tx, edits)?),
-            Request::Ungrant(keys) => {
-                keys.into_iter().try_for_each(|key| self.jobs.grants.remove(tx, key)).map(|()| Reply::Done)?
-            }
-        }))
+    fn reply_to<R: Request>(&mut self, tx: &mut Tx<'_>, context: Context, reply: R::Reply) -> Result<()> {
+        self.answer(tx, context, Ok(Box::new(reply)))
     }
 
     /// Queues a reply. If the request has an idempotency key, the reply is also stored in the same commit as its change.
-    fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<Reply>) -> Result<()> {
+    fn answer(&mut self, tx: &mut Tx<'_>, context: Context, outcome: Result<AnyReply>) -> Result<()> {
         match (&outcome, context.keyed) {
             (Err(error), _) if error.invalidates_state() => return Err(error.clone()),
-            (Ok(Reply::Found(found, _)), _) if found.is_empty() => {}
-            (Ok(reply), Some(keyed)) => self.idempotency_cache.keep(tx, keyed, reply)?,
+            (Ok(reply), Some(keyed)) if let Some(stored) = reply.stored() => {
+                self.idempotency_cache.keep(tx, keyed, &stored)?
+            }
             _ => {}
         }
         self.replies.push((context.ticket, outcome));

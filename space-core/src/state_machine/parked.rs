@@ -1,6 +1,7 @@
 //! Parks requests that have to wait, and resumes them.
 
-use super::{Context, Pending, Reply, StateMachine};
+use super::find::Read;
+use super::{Answer, Context, Matches, Pending, Request, StateMachine};
 use crate::error::{Error, Result, refuse};
 use crate::jobs::Topic;
 use crate::space::Ticket;
@@ -31,6 +32,11 @@ impl StateMachine {
         Ok(())
     }
 
+    /// Parks a read-only request, to be applied again when the topic is signalled or its deadline has passed.
+    pub(super) fn retry_on<R: Request>(&mut self, topic: Topic, context: &Context, request: R) -> Answer<R> {
+        self.park(context.clone(), Pending::Retry(Box::new(request)), true, Some(topic)).map(|()| None)
+    }
+
     pub(super) fn unpark(&mut self, ticket: Ticket) -> Option<(Context, Pending)> {
         let (context, pending) = self.parking.unpark(ticket)?;
         context.keyed.map(|keyed| self.parked_keys.remove(&keyed.key));
@@ -39,7 +45,7 @@ impl StateMachine {
             Pending::Exchange(holders) => {
                 holders.iter().for_each(|holder| self.jobs.set_waiting(*holder, ticket, false))
             }
-            Pending::Query(_) => {}
+            Pending::Retry(_) => {}
         }
         Some((context, pending))
     }
@@ -48,10 +54,8 @@ impl StateMachine {
     pub(super) fn resume(&mut self, tx: &mut Tx<'_>, ticket: Ticket) -> Result<()> {
         let Some((context, pending)) = self.unpark(ticket) else { return Ok(()) };
         let outcome = match pending {
-            Pending::Find(_) => {
-                self.answer(tx, context.clone(), Ok(Reply::Found(Vec::new(), Default::default())))
-            }
-            Pending::Query(query) => self.query(tx, context.clone(), query),
+            Pending::Find(_) => self.reply_to::<Read>(tx, context.clone(), Matches::default()),
+            Pending::Retry(request) => request.run(self, tx, &context),
             Pending::Exchange(holders) => self.answer_exchange(tx, context.clone(), &holders),
         };
         outcome.or_else(|error| self.answer(tx, context, Err(error)))

@@ -1,9 +1,8 @@
 //! Refuses requests that would grow the store while its disk is full, so that all other requests keep working.
 
-use super::{Request, StateMachine, Write};
+use super::StateMachine;
 use crate::error::{Result, refuse};
-use crate::jobs::{IoResult, PreparedPage};
-use crate::space::{Prepared, Token};
+use crate::space::Token;
 use crate::store::{Room, Tx};
 use space_model::wire::Report;
 use std::time::Duration;
@@ -42,37 +41,16 @@ impl DiskRoom {
     }
 }
 
-impl Write {
-    fn size(&self) -> u64 {
-        let result = self.completion.as_ref().map_or(0, |completion| completion.result.weight() as u64);
-        let documents = self.documents.iter().flatten().map(Prepared::size).map(|size| size + 200);
-        result + documents.chain(self.jobs.iter().map(PreparedPage::size)).sum::<u64>()
-    }
-}
-
-impl Request {
-    /// About how many bytes the request adds, or `None` if it is not one that grows the store.
-    fn growth(&self) -> Option<u64> {
-        let size = |pages: &[PreparedPage]| pages.iter().map(PreparedPage::size).sum();
-        match self {
-            Self::Write(write) | Self::Complete(_, write) => Some(write.size()),
-            Self::Upload(upload) => Some(size(&upload.pages)),
-            Self::Attach(_, outputs) => Some(outputs.weight() as u64),
-            Self::Exchange(reports, _) => {
-                let results = reports.iter().flat_map(|report| &report.finished);
-                results.map(|finished| finished.result.weight() as u64).reduce(|all, one| all + one)
-            }
-            Self::Feed(Some(done)) => {
-                if let IoResult::Listed(pages) = &done.1 {
-                    Some(size(pages))
-                } else {
-                    None
-                }
-            }
-            Self::Checkpoint(..) | Self::PutData(_) => Some(0),
-            _ => None,
-        }
-    }
+/// What a request adds to the store, in bytes.
+#[derive(Clone, Copy)]
+pub enum Growth<'a> {
+    /// A take, which needs room only for its own record.
+    Take,
+    Data(u64),
+    /// Results, whose senders cannot renew their leases while they are refused.
+    Results(u64),
+    /// The results in these reports of takers.
+    Reports(u64, &'a [Report]),
 }
 
 impl StateMachine {
@@ -103,20 +81,23 @@ impl StateMachine {
         report.holding.iter().flatten().any(|lease| has_ended(&lease) && is_running(&lease))
     }
 
-    pub(super) fn admit_growth(&mut self, tx: &Tx<'_>, request: &Request) -> Result<()> {
-        let growth = request.growth();
-        let own = match (growth, request) {
-            (Some(bytes), _) => FOR_TAKES + COPIES * bytes,
-            (None, Request::Find(find)) if find.takes() => 0,
-            (None, _) => return Ok(()),
+    /// Refuses a request that the disk has no room for. Each request that grows the store calls this first.
+    pub(super) fn admit_growth(&mut self, tx: &Tx<'_>, growth: Growth<'_>) -> Result<()> {
+        let own = match growth {
+            Growth::Take => 0,
+            Growth::Data(bytes) | Growth::Results(bytes) | Growth::Reports(bytes, _) => {
+                FOR_TAKES + COPIES * bytes
+            }
         };
         let room = tx.committed().room(own + COPIES * tx.size());
         self.room.is_low |= room != Room::Plenty;
-        let is_cancelled = |reports: &[Report]| {
-            growth <= Some(WITH_CANCELLATION) && reports.iter().any(|report| self.holds_ended_job(report))
+        let is_cancelled = || match growth {
+            Growth::Reports(..=WITH_CANCELLATION, reports) => {
+                reports.iter().any(|report| self.holds_ended_job(report))
+            }
+            _ => false,
         };
-        if room != Room::Lacking || matches!(request, Request::Exchange(reports, _) if is_cancelled(reports))
-        {
+        if room != Room::Lacking || is_cancelled() {
             return Ok(());
         }
         let now = tx.now.monotonic;
@@ -126,8 +107,7 @@ impl StateMachine {
             );
             Refusal { awaited: own, at: now, extended_until: None }
         });
-        let brings_results =
-            matches!(request, Request::Exchange(..) | Request::Complete(..) | Request::Attach(..));
+        let brings_results = matches!(growth, Growth::Results(_) | Growth::Reports(..));
         if brings_results || refusal.extended_until.is_none() {
             (refusal.awaited, refusal.at, refusal.extended_until) = (own, now, brings_results.then_some(now));
         }

@@ -1,6 +1,6 @@
 //! Runs one round: first timers, then the new requests, then the parked ones.
 
-use super::{Call, PER_ROUND, RESTORED, Reply, StateMachine};
+use super::{AnyReply, Call, PER_ROUND, RESTORED, StateMachine};
 use crate::error::{Error, Result};
 use crate::jobs::{Topic, Walk};
 use crate::space::{Budget, Change, Holder, Ticket};
@@ -19,7 +19,7 @@ pub enum Input {
 pub struct Round {
     pub changes: Changes,
     /// They may be sent once the changes are committed.
-    pub replies: Vec<(Ticket, Result<Reply>)>,
+    pub replies: Vec<(Ticket, Result<AnyReply>)>,
 }
 
 impl StateMachine {

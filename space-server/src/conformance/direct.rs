@@ -6,7 +6,8 @@ use space_core::error::Result;
 use space_core::jobs::Timeouts;
 use space_core::space::{Keyed, Token, TupleId};
 use space_core::state_machine::{
-    Call, Find, Input, Query, Reply, Request, Round, Settings, StateMachine, Verb, Write,
+    AnyReply, Call, Complete, Count, Counted, EventPage, GetInfo, Input, Matches, Read, ReadEvents, Release,
+    Renew, Request, Round, SetHints, Settings, StateMachine, Take, Write, Written,
 };
 use space_model::template::Template;
 use space_model::units::parse_duration;
@@ -14,6 +15,7 @@ use space_model::wire::{Event, Hints, SpaceInfo, Tuple};
 use space_model::xml::read_tuples;
 use space_store::memory::MemoryStore;
 use space_store::{Database, Local, Now, Postgres, Store, Thresholds, Tx};
+use std::any::Any;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +32,7 @@ pub struct Direct {
     machine: StateMachine,
     now: Now,
     tickets: usize,
-    replies: HashMap<Handle, Result<Reply>>,
+    replies: HashMap<Handle, Result<AnyReply>>,
     watchers: Vec<(Arc<Template>, u64, VecDeque<Event>)>,
 }
 
@@ -107,9 +109,9 @@ impl Direct {
         due.is_some()
     }
 
-    pub fn send(&mut self, keyed: Option<Keyed>, wait: Duration, request: Request) -> Handle {
+    pub fn send(&mut self, keyed: Option<Keyed>, wait: Duration, request: impl Request) -> Handle {
         self.tickets += 1;
-        let call = Call { ticket: self.tickets as u64, caller: Caller::admin(), keyed, wait, request };
+        let call = Call::new(self.tickets as u64, Caller::admin(), keyed, wait, request);
         self.round(Some(Input::Call(Box::new(call))));
         self.tickets
     }
@@ -118,7 +120,7 @@ impl Direct {
         self.replies.contains_key(&request)
     }
 
-    pub fn reply(&mut self, request: Handle) -> Result<Reply> {
+    pub fn reply(&mut self, request: Handle) -> Result<AnyReply> {
         while !self.is_answered(request) {
             assert!(
                 self.step(self.now.monotonic + Duration::from_secs(3600)),
@@ -128,39 +130,43 @@ impl Direct {
         self.replies.remove(&request).unwrap()
     }
 
-    pub fn request(&mut self, wait: Duration, request: Request) -> Result<Reply> {
-        let request = self.send(None, wait, request);
-        self.reply(request)
+    pub fn request<R: Request>(&mut self, request: R) -> Result<R::Reply> {
+        let request = self.send(None, Duration::ZERO, request);
+        self.reply(request)?.into_typed()
     }
-}
 
-fn request(ask: &Ask) -> Result<Request> {
-    let duration = |name| ask.get(name).map(|text| parse_duration(text).unwrap());
-    let token = || Token::parse(ask.lease.as_deref().unwrap()).unwrap();
-    let write = |completes| {
-        let documents = if ask.body.is_empty() { Vec::new() } else { read_tuples(ask.body.as_bytes())? };
-        let priority = ask.get("priority").map_or(0, |text| text.parse().unwrap());
-        Ok::<_, crate::Error>(Write {
-            priority,
-            ttl: duration("ttl"),
-            ..Write::prepare(documents, "admin", completes, |_| {})?
+    fn send_ask(&mut self, ask: &Ask) -> Result<Handle> {
+        let duration = |name| ask.get(name).map(|text| parse_duration(text).unwrap());
+        let token = || Token::parse(ask.lease.as_deref().unwrap()).unwrap();
+        let write = |completes| {
+            let documents = if ask.body.is_empty() { Vec::new() } else { read_tuples(ask.body.as_bytes())? };
+            let priority = ask.get("priority").map_or(0, |text| text.parse().unwrap());
+            Ok::<_, crate::Error>(Write {
+                priority,
+                ttl: duration("ttl"),
+                ..Write::prepare(documents, "admin", completes, |_| {})?
+            })
+        };
+        let key = if ask.verb == "complete" { ask.lease.as_ref() } else { ask.key.as_ref() };
+        let keyed =
+            key.map(|key| Keyed::new("admin", key.as_bytes(), &[ask.verb.as_bytes(), ask.body.as_bytes()]));
+        let (wait, template) =
+            (duration("wait").unwrap_or_default(), || Template::read(ask.body.as_bytes()).map(Arc::new));
+        let after = ask.get("after").map(|id| id.parse::<TupleId>().unwrap().0);
+        let max = ask.get("max").map_or(1, |max| max.parse().unwrap());
+        Ok(match ask.verb {
+            "write" => self.send(keyed, wait, write(false)?),
+            "read" => self.send(keyed, wait, Read { template: template()?, after, max }),
+            "count" => self.send(keyed, wait, Count(template()?)),
+            "take" => self.send(
+                keyed,
+                wait,
+                Take { template: template()?, max, lease: duration("lease"), taker: None },
+            ),
+            "renew" => self.send(keyed, wait, Renew(token(), duration("for"))),
+            "release" => self.send(keyed, wait, Release(token())),
+            _ => self.send(keyed, wait, Complete(token(), write(true)?)),
         })
-    };
-    let find = |verb| {
-        let (after, max) = (
-            ask.get("after").map(|id| id.parse::<TupleId>().unwrap().0),
-            ask.get("max").map_or(1, |max| max.parse().unwrap()),
-        );
-        Ok(Request::Find(Find { verb, template: Arc::new(Template::read(ask.body.as_bytes())?), after, max }))
-    };
-    match ask.verb {
-        "write" => Ok(Request::Write(write(false)?)),
-        "read" => find(Verb::Read),
-        "count" => find(Verb::Count),
-        "take" => find(Verb::Take { lease: duration("lease"), taker: None }),
-        "renew" => Ok(Request::Renew(token(), duration("for"))),
-        "release" => Ok(Request::Release(token())),
-        _ => Ok(Request::Complete(token(), write(true)?)),
     }
 }
 
@@ -170,44 +176,35 @@ impl Subject for Direct {
     }
 
     fn start(&mut self, ask: Ask) -> Handle {
-        let key = if ask.verb == "complete" { ask.lease.as_ref() } else { ask.key.as_ref() };
-        let keyed =
-            key.map(|key| Keyed::new("admin", key.as_bytes(), &[ask.verb.as_bytes(), ask.body.as_bytes()]));
-        match request(&ask) {
-            Ok(request) => self.send(
-                keyed,
-                ask.get("wait").map_or(Duration::ZERO, |wait| parse_duration(wait).unwrap()),
-                request,
-            ),
-            Err(refusal) => {
-                self.tickets += 1;
-                self.replies.insert(self.tickets, Err(refusal));
-                self.tickets
-            }
-        }
+        self.send_ask(&ask).unwrap_or_else(|refusal| {
+            self.tickets += 1;
+            self.replies.insert(self.tickets, Err(refusal));
+            self.tickets
+        })
     }
 
     fn finish(&mut self, request: Handle) -> Answer {
-        let id = |rank| TupleId(rank).to_string();
-        match self.reply(request) {
+        let (id, mut answer) = (|rank| TupleId(rank).to_string(), Answer::default());
+        let reply: Box<dyn Any> = match self.reply(request) {
+            Ok(reply) => reply,
             Err(refusal) => {
-                Answer { refused: Some(crate::http::render::problem(&refusal).status), ..Answer::default() }
+                return Answer { refused: Some(crate::http::render::problem(&refusal).status), ..answer };
             }
-            Ok(Reply::Written(ranks)) => {
-                Answer { ids: ranks.into_iter().map(id).collect(), ..Answer::default() }
-            }
-            Ok(Reply::Count(count, explanation)) => Answer { count, explanation, ..Answer::default() },
-            Ok(Reply::Found(found, explanation)) => {
-                let tuples = found.into_iter().map(|found| Tuple {
-                    id: id(found.rank),
-                    lease: found.lease.map(|(token, _)| token),
-                    xml: found.body.xml(URL).unwrap(),
-                    ..Tuple::default()
-                });
-                Answer { tuples: tuples.collect(), explanation, ..Answer::default() }
-            }
-            Ok(_) => Answer::default(),
+        };
+        if let Some(Written(ranks)) = reply.downcast_ref() {
+            answer.ids = ranks.iter().copied().map(id).collect();
+        } else if let Some(Counted { count, explanation }) = reply.downcast_ref() {
+            (answer.count, answer.explanation) = (*count, explanation.clone());
+        } else if let Some(Matches { found, explanation }) = reply.downcast_ref() {
+            let tuples = found.iter().map(|found| Tuple {
+                id: id(found.rank),
+                lease: found.lease.clone().map(|(token, _)| token),
+                xml: found.body.xml(URL).unwrap(),
+                ..Tuple::default()
+            });
+            (answer.tuples, answer.explanation) = (tuples.collect(), explanation.clone());
         }
+        answer
     }
 
     fn hang_up(&mut self, request: Handle) {
@@ -215,22 +212,16 @@ impl Subject for Direct {
     }
 
     fn info(&mut self) -> SpaceInfo {
-        let Ok(Reply::Info(info)) = self.request(Duration::ZERO, Request::Query(Query::Info)) else {
-            panic!("no info")
-        };
-        info
+        self.request(GetInfo).unwrap()
     }
 
     fn set_hints(&mut self, hints: Hints) {
-        self.request(Duration::ZERO, Request::SetHints(hints)).unwrap();
+        self.request(SetHints(hints)).unwrap();
     }
 
     fn watch(&mut self, template: &str, after: Option<u64>) -> Handle {
         let template = Arc::new(Template::read(template.as_bytes()).unwrap());
-        let latest = Request::Query(Query::Events { template: template.clone(), after: None });
-        let Ok(Reply::Events(_, latest)) = self.request(Duration::ZERO, latest) else {
-            panic!("no position")
-        };
+        let latest = self.request(ReadEvents { template: template.clone(), after: None }).unwrap().after;
         self.watchers.push((template, after.unwrap_or(latest), VecDeque::new()));
         self.watchers.len() - 1
     }
@@ -238,18 +229,14 @@ impl Subject for Direct {
     fn event(&mut self, watcher: Handle) -> Result<Event, u16> {
         while self.watchers[watcher].2.is_empty() {
             let (template, before) = (self.watchers[watcher].0.clone(), self.watchers[watcher].1);
-            let reply = self.request(
-                Duration::from_secs(60),
-                Request::Query(Query::Events { template, after: Some(before) }),
-            );
-            let Reply::Events(seen, after) =
-                reply.map_err(|refusal| crate::http::render::problem(&refusal).status)?
-            else {
-                panic!("no events")
-            };
+            let request =
+                self.send(None, Duration::from_secs(60), ReadEvents { template, after: Some(before) });
+            let reply =
+                self.reply(request).map_err(|refusal| crate::http::render::problem(&refusal).status)?;
+            let EventPage { events, after } = reply.into_typed().unwrap();
             assert!(after > before, "no event comes");
             self.watchers[watcher].1 = after;
-            self.watchers[watcher].2.extend(seen.into_iter().map(|seen| seen.event(URL).unwrap()));
+            self.watchers[watcher].2.extend(events.into_iter().map(|event| event.event(URL).unwrap()));
         }
         Ok(self.watchers[watcher].2.pop_front().unwrap())
     }

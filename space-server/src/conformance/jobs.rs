@@ -3,8 +3,8 @@
 use super::direct::{Direct, RETAIN};
 use super::model::brute_force;
 use super::{Subject, against_all, ask, on_lease};
-use space_core::jobs::{Order, PreparedPage, ResultPage, Upload};
-use space_core::state_machine::{Control, Query, Reply, Request};
+use space_core::jobs::{Order, PreparedPage, Upload};
+use space_core::state_machine::{Control, ControlJobs, Exchange, GetJob, GetStatus, ListResults};
 use space_model::id::Id;
 use space_model::job::{JobInfo, JobResult, NAMESPACE, Outcome, Status};
 use space_model::jsdl::CORE;
@@ -186,34 +186,21 @@ impl Taker {
             finished: finished.collect(),
             ..self.0.clone()
         };
-        let Ok(Reply::Orders(mut reply)) =
-            space.request(Duration::ZERO, Request::Exchange(vec![report], None))
-        else {
-            panic!("no orders")
-        };
-        reply.takers.remove(0)
+        space.request(Exchange { reports: vec![report], relay: None }).unwrap().takers.remove(0)
     }
 }
 
 impl Direct {
     fn submit(&mut self, upload: Upload) -> Result<BatchStatus, u16> {
-        match self.request(Duration::ZERO, Request::Upload(upload)) {
-            Ok(Reply::Status(status)) => Ok(status),
-            other => Err(crate::http::render::problem(&other.unwrap_err()).status),
-        }
+        self.request(upload).map_err(|refusal| crate::http::render::problem(&refusal).status)
     }
 
-    fn jobs(&mut self, query: Query) -> Vec<JobInfo> {
-        let Ok(Reply::Jobs(jobs, _) | Reply::Results(ResultPage { jobs, .. })) =
-            self.request(Duration::ZERO, Request::Query(query))
-        else {
-            panic!("no jobs")
-        };
-        jobs.into_iter().map(|job| job.info).collect()
+    fn jobs(&mut self, results: ListResults) -> Vec<JobInfo> {
+        self.request(results).unwrap().jobs.into_iter().map(|job| job.info).collect()
     }
 
     fn job(&mut self, index: u64) -> JobInfo {
-        self.jobs(Query::Job(Id::Job(1, index))).remove(0)
+        self.request(GetJob(Id::Job(1, index))).unwrap().info
     }
 }
 
@@ -262,15 +249,12 @@ fn a_hundred_million_jobs_are_submitted_and_cancelled_in_a_few_records() {
     let running = taker.exchange(space, Some(&[]), &[]).jobs;
     let waiting = (space as &mut dyn Subject)
         .park(ask("read", "<Job><JobID>1.77777</JobID><Status>DONE</Status></Job>"));
-    assert!(matches!(
-        space.request(Duration::ZERO, Request::Control(Id::Batch(1), Control::Cancel)),
-        Ok(Reply::Changed(limits::JOBS_PER_BATCH))
-    ));
+    assert_eq!(space.control("1", Control::Cancel), limits::JOBS_PER_BATCH);
     assert!(space.finish(waiting).tuples[0].xml.contains("CANCELLED"));
     assert_eq!(taker.exchange(space, None, &[]).end, [running[0].lease.clone(), running[1].lease.clone()]);
     assert!(space.store().scan(&Key::EMPTY.all(), 100).unwrap().len() < 20);
     space.restart();
-    let last = space.jobs(Query::Results {
+    let last = space.jobs(ListResults {
         of: Id::Last,
         order: Order::Finishing,
         after: limits::JOBS_PER_BATCH - 1,
@@ -300,11 +284,7 @@ fn a_job_that_fits_nobody_blocks_nobody_and_cached_inputs_are_preferred() {
         assert_eq!(ids(&orders), [expected]);
         orders = taker.exchange(space, None, &[(&orders.jobs[0].lease, 0)]);
     }
-    let Ok(Reply::Status(status)) =
-        space.request(Duration::ZERO, Request::Query(Query::Status(Id::Batch(1))))
-    else {
-        panic!("no status")
-    };
+    let status = space.request(GetStatus(Id::Batch(1))).unwrap();
     assert_eq!(status.blocked.unwrap(), "no taker fits: a lacks the tag rare");
 }
 
@@ -399,10 +379,7 @@ fn cores_are_kept_free_for_a_more_urgent_job() {
 
 impl Direct {
     fn control(&mut self, id: &str, control: Control) -> u64 {
-        match self.request(Duration::ZERO, Request::Control(id.parse().unwrap(), control)) {
-            Ok(Reply::Changed(changed)) => changed,
-            other => panic!("{other:?}"),
-        }
+        self.request(ControlJobs(id.parse().unwrap(), control)).unwrap().changed
     }
 
     /// Counts the records outside the event log and the trend, which have their own limits.
@@ -487,7 +464,7 @@ fn a_written_job_can_be_shown_whatever_a_retry_makes_of_it_and_last_stays_purged
     space.control("last", Control::Purge);
     space.restart();
     assert_eq!((space as &mut dyn Subject).count("<Job><Attempts>0</Attempts></Job>"), 1);
-    assert!(space.request(Duration::ZERO, Request::Control(Id::Last, Control::Cancel)).is_err());
+    assert!(space.request(ControlJobs(Id::Last, Control::Cancel)).is_err());
 }
 
 #[test]

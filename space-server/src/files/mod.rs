@@ -13,9 +13,8 @@ pub use space_core::files::*;
 
 use crate::engine::Engine;
 use sha2::{Digest, Sha256};
-use space_core::caller::Caller;
 use space_core::error::{Error, Kind, Result, refuse};
-use space_core::state_machine::{Reply, Request};
+use space_core::state_machine::EditCatalogue;
 use space_model::id::{check_plain_name, is_hash};
 use space_model::limits;
 use space_model::wire::{ADMIN, StoredFile};
@@ -169,12 +168,7 @@ impl Files {
                 self.database.apply(self.space, tx.into_changes())?;
                 continue;
             };
-            let call =
-                engine.call(Caller::admin(), None, std::time::Duration::ZERO, Request::Catalogue(edits));
-            match futures_executor::block_on(call)? {
-                Reply::Catalogue(edited) => entries.extend(edited),
-                _ => return Err(space_core::error::damaged("an edit got another reply")),
-            }
+            entries.extend(futures_executor::block_on(engine.call_as_admin(EditCatalogue(edits)))?);
         }
         Ok(entries)
     }

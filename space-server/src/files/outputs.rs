@@ -3,9 +3,9 @@
 use crate::files::{Files, archives};
 use crate::registry::NamedSpace;
 use space_core::caller::Caller;
-use space_core::error::{Kind, Result, damaged, refuse};
+use space_core::error::{Kind, Result, refuse};
 use space_core::jobs::Order;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::ListResults;
 use space_model::id::Id;
 use space_model::job::{Content, JobInfo, archive};
 use space_model::limits;
@@ -80,9 +80,8 @@ pub async fn collect(
 ) -> Result<Outputs> {
     let (mut all, mut after, mut weight) = (Outputs::new(), 0, 0);
     loop {
-        let query = Query::Results { of: id.clone(), order: Order::Index, after, max: limits::PAGE_ITEMS };
-        let reply = space.engine.call(caller.clone(), None, Duration::ZERO, Request::Query(query)).await?;
-        let Reply::Results(page) = reply else { return Err(damaged("a query got another reply")) };
+        let query = ListResults { of: id.clone(), order: Order::Index, after, max: limits::PAGE_ITEMS };
+        let page = space.engine.call(caller.clone(), None, Duration::ZERO, query).await?;
         if page.cursor == after && !page.complete {
             refuse!(
                 Conflict,

@@ -1,12 +1,12 @@
 //! Handles the routes for tokens, quotas, accounts and the audit log.
 
 use super::access_log::with_audit_detail;
-use super::{RequestContext, blocking, expect_reply, render};
+use super::{RequestContext, blocking, render};
 use crate::auth::check_user;
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::error::{Result, refuse};
-use space_core::state_machine::{Query, Reply};
+use space_core::state_machine::*;
 
 use space_model::limits;
 use space_model::wire::{ADMIN, Account, EVERY, Quota, Role, TokenInfo, TokenList, Usage};
@@ -99,7 +99,7 @@ pub async fn account(context: RequestContext) -> Result<Response> {
     if *user != *caller.user && !matches!(caller.role, Role::Admin | Role::Viewer) {
         refuse!(Forbidden, "another user's account needs the role viewer or admin");
     }
-    expect_reply!(context.query(Query::Usage(user.into())).await?, Reply::Usage(usage));
+    let usage = context.query(GetUsage(user.into())).await?;
     let account = Account {
         user: user.into(),
         role: (*user == *caller.user).then_some(caller.role),

@@ -2,14 +2,14 @@
 
 use super::access_log::with_audit_detail;
 use super::json;
-use super::{RequestContext, blocking_if_large, expect_reply, files, render};
+use super::{RequestContext, blocking_if_large, files, render};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
 use space_core::error::{Result, refuse};
 use space_core::jobs::{BatchFilter, PreparedPage, Upload};
 use space_core::space::check_priority;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::id::{Id, check_name};
 use space_model::spec::{JobSpec, Page, PagePacker};
 use space_model::wire::{BatchStatus, Part, Why};
@@ -189,7 +189,7 @@ async fn upload(context: &RequestContext, part: Part) -> Result<BatchStatus> {
         last,
         large_inputs,
     };
-    expect_reply!(context.change(Request::Upload(upload)).await?, Reply::Status(status));
+    let status = context.change(upload).await?;
     Ok(status)
 }
 
@@ -197,7 +197,7 @@ pub async fn abandon(context: RequestContext) -> Result<Response> {
     let Id::Batch(batch) = context.id()? else {
         refuse!(Invalid, "an upload is named by its batch's number")
     };
-    context.change(Request::Abandon(batch)).await?;
+    context.change(AbandonUpload(batch)).await?;
     render::no_content()
 }
 
@@ -207,13 +207,13 @@ pub async fn list(context: RequestContext) -> Result<Response> {
         Some("newest") => true,
         Some(_) => refuse!(Invalid, "order is either oldest or newest"),
     };
-    let query = Query::Batches(BatchFilter {
+    let query = ListBatches(BatchFilter {
         after: context.get("after")?,
         newest_first,
         only_unfinished: context.flag("unfinished"),
         max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     });
-    expect_reply!(context.query(query).await?, Reply::Batches(list));
+    let list = context.query(query).await?;
     render::message(&context, StatusCode::OK, "Batches", &list)
 }
 
@@ -223,17 +223,17 @@ pub fn waited(context: &RequestContext, done: bool) -> StatusCode {
 }
 
 pub async fn status(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Status(context.id()?)).await?, Reply::Status(status));
+    let status = context.query(GetStatus(context.id()?)).await?;
     render::message(&context, waited(&context, status.is_done()), "BatchStatus", &status)
 }
 
 pub async fn why(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Why(context.id()?)).await?, Reply::Why(groups));
+    let Why { groups } = context.query(ExplainWaiting(context.id()?)).await?;
     render::message(&context, StatusCode::OK, "Why", &Why { groups })
 }
 
 pub async fn steps(context: RequestContext) -> Result<Response> {
     let (after, max) = (context.get("after")?.unwrap_or(0), context.max()?.unwrap_or(limits::PAGE_ITEMS));
-    expect_reply!(context.query(Query::Steps { of: context.id()?, after, max }).await?, Reply::Steps(list));
+    let list = context.query(ListSteps { of: context.id()?, after, max }).await?;
     render::message(&context, StatusCode::OK, "Steps", &list)
 }

@@ -1,18 +1,18 @@
 //! Cancels, holds, releases, retries and purges a batch, a range or one job, and changes a batch's goal.
 
 use super::json;
-use super::{RequestContext, expect_reply, files, render};
+use super::{RequestContext, files, render};
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Map, Value};
 use space_core::error::{Result, refuse};
-use space_core::state_machine::{Control, Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::limits;
 use space_model::spec::Goal;
 use space_model::wire::{Changed, Rerun};
 
 async fn control(context: RequestContext, control: Control) -> Result<Response> {
-    expect_reply!(context.change(Request::Control(context.id()?, control)).await?, Reply::Changed(changed));
+    let Changed { changed } = context.change(ControlJobs(context.id()?, control)).await?;
     Ok(super::access_log::with_audit_detail(
         render::message(&context, StatusCode::OK, "Changed", &Changed { changed })?,
         format!("jobs: {changed}"),
@@ -63,7 +63,7 @@ pub async fn retry(mut context: RequestContext) -> Result<Response> {
             refuse!(Forbidden, "a session retries jobs only as they are; use a token to change them");
         }
         // New inputs are granted to the jobs' owner, who may not be the caller.
-        expect_reply!(context.query(Query::Status(context.id()?)).await?, Reply::Status(status));
+        let status = context.query(GetStatus(context.id()?)).await?;
         files::check_inputs(&context, &status.owner, std::iter::once(changes), []).await?;
     }
     control(context, Control::Rerun(Box::new(rerun))).await

@@ -1,10 +1,10 @@
 //! Handles the takers' exchange, and the routes that list and stop takers.
 
-use super::{RequestContext, expect_reply, files, render};
+use super::{RequestContext, files, render};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::error::{Kind, Result, refuse};
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::id::check_name;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::{Offer, check_shared_folders};
@@ -64,11 +64,9 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
     }
     let joining =
         takers.iter().find(|report| report.holding.is_some()).map(|report| format!("taker {}", report.name));
-    let (wait, request) = (units::seconds(wait_seconds), Request::Exchange(takers, relay));
-    expect_reply!(
-        context.space()?.engine.call(context.caller.clone(), None, wait, request).await?,
-        Reply::Orders(reply)
-    );
+    let (wait, request) =
+        (units::seconds(wait_seconds), space_core::state_machine::Exchange { reports: takers, relay });
+    let reply = context.space()?.engine.call(context.caller.clone(), None, wait, request).await?;
     // A taker that is told to resync sends its results again, so their files must stay pinned.
     if !reply.takers.iter().any(|orders| orders.resync) {
         context.unpin_files(true).await;
@@ -77,20 +75,20 @@ pub async fn exchange(mut context: RequestContext) -> Result<Response> {
 }
 
 pub async fn takers(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Takers).await?, Reply::Takers(takers));
+    let TakerList { takers } = context.query(ListTakers).await?;
     render::message(&context, StatusCode::OK, "Takers", &TakerList { takers })
 }
 
 pub async fn check_folders(mut context: RequestContext) -> Result<Response> {
     let FolderCheck { folders } = context.json().await?;
     check_shared_folders(&folders)?;
-    expect_reply!(context.change(Request::CheckFolders(folders)).await?, Reply::Sightings(sightings));
+    let sightings = context.change(CheckFolders(folders)).await?;
     render::json(StatusCode::OK, &sightings)
 }
 
 async fn order(context: RequestContext, stop: Stop) -> Result<Response> {
-    let request = Request::StopTaker(context.text("name").unwrap_or_default().into(), stop);
-    expect_reply!(context.change(request).await?, Reply::Changed(changed));
+    let request = StopTakers(context.text("name").unwrap_or_default().into(), stop);
+    let Changed { changed } = context.change(request).await?;
     render::message(&context, StatusCode::OK, "Changed", &Changed { changed })
 }
 

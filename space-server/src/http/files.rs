@@ -1,14 +1,14 @@
 //! Handles uploads to and downloads from the file store.
 
 use super::download::{self, Bytes};
-use super::{RequestContext, blocking, expect_reply, leases, render};
+use super::{RequestContext, blocking, leases, render};
 use crate::files::{Allowance, Files, Upload, check_hash, is_granted, no_file, stored_inputs};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use space_core::error::{Result, refuse};
 use space_core::jobs::LargeInput;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::job::{Content, JobResult};
 use space_model::limits;
 use space_model::spec::JobSpec;
@@ -29,10 +29,10 @@ async fn allowance(context: &RequestContext) -> Result<Option<Allowance>> {
         return Ok(None);
     };
     let is_output = match leases::token(context) {
-        Ok(token) => context.query(Query::Leased(token)).await.is_ok(),
+        Ok(token) => context.query(GetLeasedJob(token)).await.is_ok(),
         Err(_) => false,
     };
-    expect_reply!(context.query(Query::Usage(user.to_string())).await?, Reply::Usage(usage));
+    let usage = context.query(GetUsage(user.to_string())).await?;
     Ok(Some(Allowance { user, most: most.saturating_mul(1 + u64::from(is_output)), stored: usage.bytes }))
 }
 
@@ -46,7 +46,7 @@ async fn grant(
     // `admin` needs no grants but also waits for this lock, since a job's owner is granted the files that admin's taker uploads.
     let _granting = space.granting.read().await;
     for files in files.chunks(limits::PAGE_ITEMS).filter(|_| user != ADMIN) {
-        let request = Request::Grant { user: user.into(), files: files.into(), most };
+        let request = GrantFiles { user: user.into(), files: files.into(), most };
         space.engine.call(context.caller.clone(), None, Duration::ZERO, request).await?;
     }
     Ok(())
@@ -154,13 +154,13 @@ async fn is_input(context: &RequestContext, hash: String) -> Result<bool> {
             "the taker role reads only the inputs of a job that it holds; add ?lease= with that job's lease"
         );
     }
-    expect_reply!(context.query(Query::Leased(leases::token(context)?)).await?, Reply::Leased(owner, spec));
+    let LeasedJob { owner, spec } = context.query(GetLeasedJob(leases::token(context)?)).await?;
     let (space, store) = (context.space()?, context.app.registry.database.space(context.space()?.number));
     blocking(move || {
         if space.sharing().is_none() && !is_granted(&*store, &hash, &owner)? {
             return Ok(false);
         }
-        let mut inputs = stored_inputs(std::iter::once(&*spec), []).into_iter();
+        let mut inputs = stored_inputs(std::iter::once(&spec), []).into_iter();
         inputs.try_fold(false, |found, input| Ok(found || space.files.is_among(&hash, &input)?))
     })
     .await

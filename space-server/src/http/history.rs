@@ -1,12 +1,12 @@
 //! Handles the routes for a space's history, and for a batch's failures, timeline and report.
 
-use super::{RequestContext, blocking, expect_reply, render};
+use super::{RequestContext, blocking, render};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use space_core::error::{Result, refuse};
 use space_core::jobs::{Filter, Wanted};
-use space_core::state_machine::{Query, Reply};
+use space_core::state_machine::*;
 use space_model::id::Id;
 use space_model::job::{JobInfo, Outcome};
 use space_model::limits;
@@ -25,21 +25,18 @@ pub async fn events(context: RequestContext) -> Result<Response> {
         latest: context.flag("latest"),
         max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     };
-    expect_reply!(
-        context.query(Query::History(wanted, context.get("batch")?)).await?,
-        Reply::History(history)
-    );
+    let history = context.query(GetHistory(wanted, context.get("batch")?)).await?;
     render::json(StatusCode::OK, &history)
 }
 
 pub async fn trend(context: RequestContext) -> Result<Response> {
     let span = context.duration("since")?.unwrap_or(Duration::from_secs(600));
-    expect_reply!(context.query(Query::Trend(span)).await?, Reply::Trend(trend));
+    let trend = context.query(GetTrend(span)).await?;
     render::json(StatusCode::OK, &trend)
 }
 
 pub async fn failures(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Failures(context.id()?)).await?, Reply::Failures(groups));
+    let Failures { groups } = context.query(GetFailures(context.id()?)).await?;
     render::json(StatusCode::OK, &Failures { groups })
 }
 
@@ -51,24 +48,24 @@ fn whole_batch(context: &RequestContext) -> Result<Id> {
 }
 
 pub async fn timeline(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Timeline(whole_batch(&context)?)).await?, Reply::Timeline(timeline));
+    let timeline = context.query(GetTimeline(whole_batch(&context)?)).await?;
     render::json(StatusCode::OK, &timeline)
 }
 
 async fn reported_jobs(context: &RequestContext, id: &Id, outcome: Option<Outcome>) -> Result<Vec<JobInfo>> {
     let filter = Filter { outcome, ..Filter::default() };
-    let query = Query::Jobs { within: Some(id.clone()), filter, after: None, max: REPORTED };
-    expect_reply!(context.query(query).await?, Reply::Jobs(views, _));
+    let query = ListJobs { within: Some(id.clone()), filter, after: None, max: REPORTED };
+    let JobPage { jobs: views, .. } = context.query(query).await?;
     Ok(views.into_iter().map(|view| super::jobs::info(view, false)).collect())
 }
 
 pub async fn report(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::Status(whole_batch(&context)?)).await?, Reply::Status(status));
+    let status = context.query(GetStatus(whole_batch(&context)?)).await?;
     let (id, name) = (Id::Batch(status.batch), format!("batch-{}.html", status.batch));
-    expect_reply!(context.query(Query::Failures(id.clone())).await?, Reply::Failures(failures));
-    expect_reply!(context.query(Query::Timeline(id.clone())).await?, Reply::Timeline(timeline));
-    let steps = Query::Steps { of: id.clone(), after: 0, max: limits::PAGE_ITEMS };
-    expect_reply!(context.query(steps).await?, Reply::Steps(steps));
+    let Failures { groups: failures } = context.query(GetFailures(id.clone())).await?;
+    let timeline = context.query(GetTimeline(id.clone())).await?;
+    let steps = ListSteps { of: id.clone(), after: 0, max: limits::PAGE_ITEMS };
+    let steps = context.query(steps).await?;
     let mut jobs = reported_jobs(&context, &id, None).await?;
     let last = jobs.last().map_or(0, |job| job.index);
     jobs.extend(

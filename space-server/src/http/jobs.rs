@@ -1,21 +1,20 @@
 //! Handles the routes that read jobs, their results and their outputs.
 
 use super::download::{self, Bytes};
-use super::{RequestContext, batches, blocking, blocking_if_large, expect_reply, render};
+use super::{RequestContext, batches, blocking, blocking_if_large, render};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::error::{Result, refuse};
 use space_core::jobs::{Filter, JobView, Order, ResultPage};
 use space_core::space::Token;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::job::{Content, JobInfo, Status};
 use space_model::wire::{JobList, Results, live_upload};
 use space_model::xml::Element;
 use space_model::{NAMESPACE, limits};
 
 async fn view(context: &RequestContext) -> Result<JobView> {
-    expect_reply!(context.query(Query::Job(context.id()?)).await?, Reply::Jobs(mut jobs, _));
-    jobs.pop().ok_or_else(super::mismatch)
+    context.query(GetJob(context.id()?)).await
 }
 
 pub fn info(view: JobView, with_data: bool) -> JobInfo {
@@ -66,13 +65,13 @@ pub async fn list(context: RequestContext) -> Result<Response> {
         taker: context.get("taker")?,
         search: context.text("search").map(str::to_lowercase),
     };
-    let query = Query::Jobs {
+    let query = ListJobs {
         within: context.get("batch")?,
         filter,
         after: context.get("after")?,
         max: context.max()?.unwrap_or(limits::PAGE_ITEMS),
     };
-    expect_reply!(context.query(query).await?, Reply::Jobs(views, next));
+    let JobPage { jobs: views, next } = context.query(query).await?;
     let envelope = next
         .iter()
         .fold(Element::new(NAMESPACE, "Jobs"), |envelope, next| envelope.with_attribute("next", next));
@@ -87,11 +86,8 @@ pub async fn results(context: RequestContext) -> Result<Response> {
     };
     let after = context.get("after")?.unwrap_or(0);
     let query =
-        Query::Results { of: context.id()?, order, after, max: context.max()?.unwrap_or(limits::PAGE_ITEMS) };
-    expect_reply!(
-        context.query(query).await?,
-        Reply::Results(ResultPage { jobs: views, cursors, cursor, complete, created, .. })
-    );
+        ListResults { of: context.id()?, order, after, max: context.max()?.unwrap_or(limits::PAGE_ITEMS) };
+    let ResultPage { jobs: views, cursors, cursor, complete, created, .. } = context.query(query).await?;
     let envelope = Element::new(NAMESPACE, "Results")
         .with_attribute("cursor", cursor.to_string())
         .with_attribute("complete", complete.to_string());
@@ -123,7 +119,7 @@ async fn stream(
     let (status, files) = (view.info.status, context.space()?.files.clone());
     let mut response = match view.current.map(|(secret, _, by)| (Token { rank: view.rank, secret }, by)) {
         Some((token, by)) => {
-            context.ask(None, Request::Follow(token)).await?;
+            context.ask(None, FollowOutput(token)).await?;
             let upload = live_upload(&token.to_string(), name);
             let file = blocking(move || files.open_upload(by.as_str(), &upload)).await?;
             download::respond(context, file.map_or(Bytes::Inline(Default::default()), Bytes::Upload)).await?

@@ -1,11 +1,11 @@
 //! Handles the routes that renew, release and complete a lease, and that attach outputs to a leased job.
 
-use super::{RequestContext, expect_reply, files, render, tuples};
+use super::{RequestContext, files, render, tuples};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::error::{Kind, Result};
 use space_core::space::Token;
-use space_core::state_machine::{Reply, Request, Write};
+use space_core::state_machine::*;
 use space_model::id::check_inside;
 use space_model::job::{Completion, Content, JobResult};
 use space_model::wire::Checkpoint;
@@ -18,12 +18,12 @@ pub fn token(context: &RequestContext) -> Result<Token> {
 }
 
 pub async fn renew(context: RequestContext) -> Result<Response> {
-    context.ask(None, Request::Renew(token(&context)?, context.duration("for")?)).await?;
+    context.ask(None, Renew(token(&context)?, context.duration("for")?)).await?;
     render::no_content()
 }
 
 pub async fn release(context: RequestContext) -> Result<Response> {
-    context.change(Request::Release(token(&context)?)).await?;
+    context.change(Release(token(&context)?)).await?;
     render::no_content()
 }
 
@@ -44,10 +44,7 @@ pub async fn complete(mut context: RequestContext) -> Result<Response> {
     };
     // A lease is completed once, so its token is the idempotency key. No header can contain the NUL, so no user's key collides.
     let key = format!("\0{token}");
-    expect_reply!(
-        context.change_with_key(Some(key.as_bytes()), Request::Complete(token, write)).await?,
-        Reply::Written(ranks)
-    );
+    let Written(ranks) = context.change_with_key(Some(key.as_bytes()), Complete(token, write)).await?;
     tuples::written(&context, StatusCode::OK, &ranks, warnings)
 }
 
@@ -57,7 +54,7 @@ pub async fn checkpoint(mut context: RequestContext) -> Result<Response> {
     as_result.files = files;
     files::check_result(&context, &mut as_result).await?;
     context
-        .change_with_key(None, Request::Checkpoint(token, Checkpoint { files: as_result.files, writes }))
+        .change_with_key(None, SaveCheckpoint(token, Checkpoint { files: as_result.files, writes }))
         .await?;
     render::no_content()
 }
@@ -65,10 +62,10 @@ pub async fn checkpoint(mut context: RequestContext) -> Result<Response> {
 async fn attach(context: &RequestContext, place: impl FnOnce(&mut JobResult, Content)) -> Result<Response> {
     let token = token(context)?;
     // Renewing first refuses a stale lease before its holder sends a large file.
-    context.ask(None, Request::Renew(token, None)).await?;
+    context.ask(None, Renew(token, None)).await?;
     let mut outputs = JobResult::default();
     place(&mut outputs, files::receive_content(context).await?);
-    context.change_with_key(None, Request::Attach(token, Box::new(outputs))).await?;
+    context.change_with_key(None, AttachOutputs(token, outputs)).await?;
     render::no_content()
 }
 

@@ -1,6 +1,6 @@
 //! Serves the metrics of this server and its spaces, as far as the caller may see them.
 
-use super::{RequestContext, expect_reply};
+use super::RequestContext;
 use crate::registry::NamedSpace;
 use axum::response::{IntoResponse, Response};
 use prometheus::core::Collector;
@@ -8,7 +8,7 @@ use prometheus::proto::{LabelPair, MetricFamily};
 use space_core::caller::Caller;
 use space_core::error::{Kind, Result, refuse};
 use space_core::meters::gauges;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::job::Status;
 use space_model::wire::{EVERY, Role, TakerState};
 use std::collections::BTreeMap;
@@ -31,9 +31,12 @@ fn gauge(name: &str, help: &str, value: u64) -> Vec<MetricFamily> {
 }
 
 async fn state(space: &NamedSpace, caller: &Caller) -> Result<Vec<MetricFamily>> {
-    let ask = |query| space.engine.call(caller.clone(), None, Duration::ZERO, Request::Query(query));
-    let (depths, info, takers) = tokio::try_join!(ask(Query::Depths), ask(Query::Info), ask(Query::Takers))?;
-    expect_reply!((depths, info, takers), (Reply::Depths(depths), Reply::Info(info), Reply::Takers(takers)));
+    let (engine, wait) = (&space.engine, Duration::ZERO);
+    let (JobCounts(depths), info, takers) = tokio::try_join!(
+        engine.call(caller.clone(), None, wait, CountJobs),
+        engine.call(caller.clone(), None, wait, GetInfo),
+        engine.call(caller.clone(), None, wait, ListTakers),
+    )?;
     let jobs = gauges("jobspace_jobs", "Jobs by Status.", &["status"]);
     for (status, count) in Status::ALL.into_iter().zip(depths) {
         jobs.with_label_values(&[status.as_str()]).set(count as i64);
@@ -42,7 +45,7 @@ async fn state(space: &NamedSpace, caller: &Caller) -> Result<Vec<MetricFamily>>
     for (state, word) in STATES {
         by_state
             .with_label_values(&[word])
-            .set(takers.iter().filter(|taker| taker.state == state).count() as i64);
+            .set(takers.takers.iter().filter(|taker| taker.state == state).count() as i64);
     }
     let tuples = gauge("jobspace_tuples", "Tuples that templates see, jobs included.", info.tuples);
     let waiters =

@@ -41,7 +41,7 @@ use axum::Router;
 use axum::routing::{MethodFilter, on};
 use parameters::Parameters;
 use request_context::RequestContext;
-use space_core::error::{Error, Kind, Result};
+use space_core::error::{Kind, Result};
 use std::sync::Arc;
 
 pub struct App {
@@ -83,7 +83,7 @@ pub fn router(app: Arc<App>) -> Router {
 /// Runs blocking or slow work on tokio's blocking pool, away from the threads that serve requests.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| match error.is_panic() {
-        true => Kind::Files.because("an internal error; the log has its cause"),
+        true => Kind::Internal.because("an internal error; the log has its cause"),
         false => space_core::error::stopping(),
     })?
 }
@@ -96,16 +96,3 @@ async fn blocking_if_large<T: Send + 'static>(
 ) -> Result<T> {
     if bytes < 32 << 10 { work() } else { blocking(work).await }
 }
-
-/// The error for an engine reply of the wrong kind, which happens when an idempotency key is reused.
-fn mismatch() -> Error {
-    Kind::Conflict.because("this idempotency key was used for another kind of request")
-}
-
-/// Destructures the `Reply` variant that a request expects, and returns an error for any other.
-macro_rules! expect_reply {
-    ($reply:expr, $pattern:pat) => {
-        let $pattern = $reply else { return Err($crate::http::mismatch()) };
-    };
-}
-use expect_reply;

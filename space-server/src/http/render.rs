@@ -15,7 +15,7 @@ const NOT_IN_A_NAME: &percent_encoding::AsciiSet =
     &percent_encoding::NON_ALPHANUMERIC.remove(b'.').remove(b'-');
 
 fn unwritable(error: serde_json::Error) -> Error {
-    Kind::Files.because(format!("the reply cannot be written: {error}"))
+    Kind::Internal.because(format!("the reply cannot be written: {error}"))
 }
 
 pub fn json(status: StatusCode, message: &impl Serialize) -> Result<Response> {
@@ -87,6 +87,7 @@ pub fn problem(error: &Error) -> Problem {
         Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
         Kind::OverQuota => (StatusCode::TOO_MANY_REQUESTS, "over-quota"),
         Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),
+        Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
         Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
         Kind::Unavailable | Kind::Lost | Kind::Fenced => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         Kind::Full | Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use space_core::caller::Caller;
 use space_core::error::{Kind, Result, refuse};
 use space_core::space::Keyed;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::Request;
 use space_model::id::Id;
 use space_model::units::{format_size, parse_duration};
 use space_model::wire::IDEMPOTENCY_KEY;
@@ -271,13 +271,13 @@ impl RequestContext {
     }
 
     /// Sends a request that stores none of the files it names. With an idempotency key, a repeat gets the first reply.
-    pub async fn ask(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
+    pub async fn ask<R: Request>(&self, key: Option<&[u8]>, request: R) -> Result<R::Reply> {
         let (keyed, wait) = (key.map(|key| self.keyed(key)), self.wait()?);
         self.space()?.engine.call(self.caller.clone(), keyed, wait, request).await
     }
 
     /// Like [`Self::ask`], for a request that stores the files it names. They are unpinned afterwards.
-    pub async fn change_with_key(&self, key: Option<&[u8]>, request: Request) -> Result<Reply> {
+    pub async fn change_with_key<R: Request>(&self, key: Option<&[u8]>, request: R) -> Result<R::Reply> {
         let reply = self.ask(key, request).await?;
         self.unpin_files(false).await;
         Ok(reply)
@@ -306,11 +306,11 @@ impl RequestContext {
         }
     }
 
-    pub async fn change(&self, request: Request) -> Result<Reply> {
+    pub async fn change<R: Request>(&self, request: R) -> Result<R::Reply> {
         self.change_with_key(self.key()?, request).await
     }
 
-    pub async fn query(&self, query: Query) -> Result<Reply> {
-        self.ask(None, Request::Query(query)).await
+    pub async fn query<R: Request>(&self, query: R) -> Result<R::Reply> {
+        self.ask(None, query).await
     }
 }

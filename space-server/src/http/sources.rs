@@ -1,15 +1,15 @@
 //! Turns results into inputs, and keeps data under names. The bytes never pass through the client.
 
-use super::{RequestContext, blocking, expect_reply, files, render};
+use super::{RequestContext, blocking, files, render};
 use crate::files::outputs::{collect, store_tree};
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::error::{Result, refuse};
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::id::{Id, check_plain_name};
 use space_model::job::{Content, JobInfo};
 use space_model::spec::Source;
-use space_model::wire::{Data, DataList};
+use space_model::wire::Data;
 use space_model::workflow::{OutputSelector, join};
 
 /// Makes an input source from results. One job gives a file or a folder. Several give a folder with a subfolder for each index.
@@ -55,11 +55,6 @@ pub async fn of_results(context: RequestContext) -> Result<Response> {
     render::message(&context, StatusCode::OK, "Data", &data)
 }
 
-async fn all(context: &RequestContext, name: Option<String>) -> Result<Vec<Data>> {
-    expect_reply!(context.query(Query::Data(name)).await?, Reply::Data(data));
-    Ok(data)
-}
-
 fn name(context: &RequestContext) -> Result<String> {
     let name = context.text("name").unwrap_or_default();
     check_plain_name("data's name", name)?;
@@ -67,11 +62,11 @@ fn name(context: &RequestContext) -> Result<String> {
 }
 
 pub async fn list(context: RequestContext) -> Result<Response> {
-    render::message(&context, StatusCode::OK, "DataList", &DataList { data: all(&context, None).await? })
+    render::message(&context, StatusCode::OK, "DataList", &context.query(ListData).await?)
 }
 
 pub async fn get(context: RequestContext) -> Result<Response> {
-    let data = all(&context, Some(name(&context)?)).await?.pop().ok_or_else(super::mismatch)?;
+    let data = context.query(GetData(name(&context)?)).await?;
     render::message(&context, StatusCode::OK, "Data", &data)
 }
 
@@ -81,11 +76,11 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
         refuse!(Invalid, "only what is in the file store can be kept under a name; upload it first");
     };
     files::check_stored(&context, &context.caller.user, vec![hash]).await?;
-    context.change(Request::PutData(data)).await?;
+    context.change(PutData(data)).await?;
     render::no_content()
 }
 
 pub async fn delete(context: RequestContext) -> Result<Response> {
-    context.change(Request::RemoveData(name(&context)?)).await?;
+    context.change(RemoveData(name(&context)?)).await?;
     render::no_content()
 }

@@ -1,20 +1,19 @@
 //! Creates, lists, inspects and deletes spaces.
 
-use super::{RequestContext, blocking, expect_reply, render};
+use super::{RequestContext, blocking, render};
 use crate::registry::NamedSpace;
 use axum::http::StatusCode;
 use axum::response::Response;
 use space_core::caller::Caller;
 use space_core::error::{Result, refuse};
 use space_core::space::Documents;
-use space_core::state_machine::{Query, Reply, Request};
+use space_core::state_machine::*;
 use space_model::limits;
 use space_model::wire::{Hints, Role, SpaceInfo, SpaceList, UsageReport};
 use space_model::xml::Document;
 use std::time::Duration;
 
-fn named(space: &NamedSpace, reply: Reply) -> Result<SpaceInfo> {
-    expect_reply!(reply, Reply::Info(info));
+fn named(space: &NamedSpace, info: SpaceInfo) -> Result<SpaceInfo> {
     Ok(SpaceInfo { name: space.name.clone(), shared: space.sharing().is_some(), ..info })
 }
 
@@ -28,7 +27,7 @@ async fn info(context: &RequestContext, name: &str, role: Role) -> Result<SpaceI
     }
     let space = context.app.registry.get(name)?;
     let caller = Caller::new(context.caller.user.clone(), role, space.sharing().is_some());
-    named(&space, space.engine.call(caller, None, Duration::ZERO, Request::Query(Query::Info)).await?)
+    named(&space, space.engine.call(caller, None, Duration::ZERO, GetInfo).await?)
 }
 
 /// Lists the spaces that the caller may read.
@@ -45,12 +44,12 @@ pub async fn list(context: RequestContext) -> Result<Response> {
 }
 
 pub async fn get(context: RequestContext) -> Result<Response> {
-    let info = named(&*context.space()?, context.query(Query::Info).await?)?;
+    let info = named(&*context.space()?, context.query(GetInfo).await?)?;
     render::message(&context, StatusCode::OK, "SpaceInfo", &info)
 }
 
 pub async fn usage(context: RequestContext) -> Result<Response> {
-    expect_reply!(context.query(Query::UsageReport).await?, Reply::UsageReport(usage));
+    let UsageReport { usage } = context.query(GetUsageReport).await?;
     render::json(StatusCode::OK, &UsageReport { usage })
 }
 
@@ -96,11 +95,11 @@ pub async fn put(mut context: RequestContext) -> Result<Response> {
     let (app, space) = (context.app.clone(), context.space()?);
     blocking(move || shared.map_or(Ok(()), |shared| app.registry.share(&name, shared))).await?;
     if let Some(policy) = policy {
-        context.ask(None, Request::SetPolicy(policy)).await?;
+        context.ask(None, SetPolicy(policy)).await?;
     }
     let reply = match hints {
-        Some(hints) => context.change(Request::SetHints(hints)).await?,
-        None => context.query(Query::Info).await?,
+        Some(hints) => context.change(SetHints(hints)).await?,
+        None => context.query(GetInfo).await?,
     };
     let (info, status) = (named(&space, reply)?, if created { StatusCode::CREATED } else { StatusCode::OK });
     Ok(super::access_log::with_audit_detail(

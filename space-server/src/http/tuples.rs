@@ -1,12 +1,12 @@
 //! Handles the routes that write, read, take and count tuples.
 
 use super::render::{self, add_header};
-use super::{RequestContext, blocking_if_large, expect_reply};
+use super::{RequestContext, blocking_if_large};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use space_core::error::Result;
 use space_core::space::{Rank, TupleId, check_priority};
-use space_core::state_machine::{Body, Find, Found, Reply, Request, Verb, Write};
+use space_core::state_machine::*;
 use space_model::id::check_name;
 use space_model::job::{NAMESPACE, resembles_job};
 use space_model::limits;
@@ -59,7 +59,7 @@ pub fn written(
 
 pub async fn write(mut context: RequestContext) -> Result<Response> {
     let (write, warnings) = prepare(&mut context, false).await?;
-    expect_reply!(context.change(Request::Write(write)).await?, Reply::Written(ranks));
+    let Written(ranks) = context.change(write).await?;
     written(&context, StatusCode::CREATED, &ranks, warnings)
 }
 
@@ -67,18 +67,9 @@ pub async fn template(context: &mut RequestContext) -> Result<Arc<Template>> {
     Ok(Arc::new(Template::read(&context.xml(limits::TEMPLATE_BYTES).await?)?))
 }
 
-async fn search(context: &mut RequestContext, verb: Verb) -> Result<Request> {
-    let after = context.get::<TupleId>("after")?.map(|id| id.0);
-    Ok(Request::Find(Find {
-        verb,
-        after,
-        max: context.max()?.unwrap_or(1),
-        template: template(context).await?,
-    }))
-}
-
 pub async fn read(mut context: RequestContext) -> Result<Response> {
-    let request = search(&mut context, Verb::Read).await?;
+    let after = context.get::<TupleId>("after")?.map(|id| id.0);
+    let request = Read { after, max: context.max()?.unwrap_or(1), template: template(&mut context).await? };
     found(&context, context.ask(None, request).await?).await
 }
 
@@ -87,14 +78,14 @@ pub async fn take(mut context: RequestContext) -> Result<Response> {
         .text("taker")
         .map(|name| check_name("taker's name", name).map(|()| name.into()))
         .transpose()?;
-    let verb = Verb::Take { lease: context.duration("lease")?, taker };
-    let request = search(&mut context, verb).await?;
+    let (lease, max) = (context.duration("lease")?, context.max()?.unwrap_or(1));
+    let request = Take { lease, taker, max, template: template(&mut context).await? };
     found(&context, context.ask(context.key()?, request).await?).await
 }
 
 pub async fn count(mut context: RequestContext) -> Result<Response> {
-    let request = search(&mut context, Verb::Count).await?;
-    expect_reply!(context.ask(None, request).await?, Reply::Count(count, explanation));
+    let request = Count(template(&mut context).await?);
+    let Counted { count, explanation } = context.ask(None, request).await?;
     let response = if context.wants_json() {
         render::json(StatusCode::OK, &count)?
     } else {
@@ -113,8 +104,8 @@ fn explained(context: &RequestContext, mut response: Response, explanation: &Exp
     response
 }
 
-async fn found(context: &RequestContext, reply: Reply) -> Result<Response> {
-    expect_reply!(reply, Reply::Found(found, explanation));
+async fn found(context: &RequestContext, reply: Matches) -> Result<Response> {
+    let Matches { found, explanation } = reply;
     let (url, as_json, enveloped) =
         (context.space()?.url.clone(), context.wants_json(), context.text("max").is_some());
     let response = blocking_if_large(found.iter().map(|found| found.body.weight()).sum(), move || {

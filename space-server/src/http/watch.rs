@@ -1,14 +1,14 @@
 //! Streams changes as server-sent events. The stream pulls them from the log only as fast as its reader takes them, so a slow
 //! reader costs the space nothing.
 
-use super::{RequestContext, expect_reply, tuples};
+use super::{RequestContext, tuples};
 use crate::registry::NamedSpace;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use space_core::caller::Caller;
 use space_core::error::{Error, Kind, Result};
-use space_core::state_machine::{Query, Reply, Request, Seen};
+use space_core::state_machine::*;
 use space_model::limits;
 use space_model::template::Template;
 use std::convert::Infallible;
@@ -76,12 +76,10 @@ impl Watcher {
     async fn next(&mut self, patience: Duration) -> Result<String> {
         let (start, mut text) = (Instant::now(), String::new());
         loop {
-            let query = Query::Events { template: self.template.clone(), after: self.after };
+            let query = ReadEvents { template: self.template.clone(), after: self.after };
             let wait = patience.saturating_sub(start.elapsed());
-            expect_reply!(
-                self.space.engine.call(self.caller.clone(), None, wait, Request::Query(query)).await?,
-                Reply::Events(events, after)
-            );
+            let EventPage { events, after } =
+                self.space.engine.call(self.caller.clone(), None, wait, query).await?;
             self.after = Some(after);
             events.into_iter().try_for_each(|seen| self.render(seen, &mut text))?;
             if !text.is_empty() {
@@ -92,7 +90,7 @@ impl Watcher {
         }
     }
 
-    fn render(&self, seen: Seen, text: &mut String) -> Result<()> {
+    fn render(&self, seen: TupleEvent, text: &mut String) -> Result<()> {
         let event = seen.event(&self.space.url)?;
         write!(text, "id: {}\nevent: {}\n", event.id, event.kind).ok();
         let data =

@@ -3,7 +3,7 @@
 use crate::http::{App, blocking};
 use crate::registry::NamedSpace;
 use space_core::error::Result;
-use space_core::state_machine::{BackgroundTask, Query, Request};
+use space_core::state_machine::{BackgroundTask, GetInfo, RemoveGrants};
 use space_store::{Key, Purpose, Table};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +34,7 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
         let Some(last) = last else { return Ok(()) };
         keys.start = last.successor();
         if !gone.is_empty() {
-            space.engine.call_after_pending(Request::Ungrant(gone)).await?;
+            space.engine.call_after_pending(RemoveGrants(gone)).await?;
         }
     }
 }
@@ -46,7 +46,7 @@ async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Res
     if !is_due && !thorough {
         return Ok(());
     }
-    space.engine.call_after_pending(Request::Query(Query::Info)).await?;
+    space.engine.call_after_pending(GetInfo).await?;
     let files = space.files.clone();
     blocking(move || if is_due { files.keep_referenced() } else { Ok(()) }).await?;
     loop {
@@ -74,8 +74,11 @@ pub async fn run(app: &Arc<App>) {
         if all {
             next_round = began + ROUND;
         }
-        for space in
-            app.registry.all().into_iter().filter(|space| space.engine.take(BackgroundTask::Garbage) || all)
+        for space in app
+            .registry
+            .all()
+            .into_iter()
+            .filter(|space| space.engine.take(BackgroundTask::FileCollection) || all)
         {
             let collected = collect(app, &space, all).await;
             if let Err(error) = collected.and(forget_grants(app, &space).await) {
@@ -85,7 +88,7 @@ pub async fn run(app: &Arc<App>) {
         tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
         tokio::time::timeout_at(
             next_round.into(),
-            app.registry.signals.wait_for_work(BackgroundTask::Garbage),
+            app.registry.signals.wait_for_work(BackgroundTask::FileCollection),
         )
         .await
         .ok();

@@ -5,10 +5,9 @@ use crate::registry::NamedSpace;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Url;
-use space_core::caller::Caller;
 use space_core::error::{Kind, Result, refuse};
 use space_core::jobs::{Failure, PendingWebhook};
-use space_core::state_machine::{BackgroundTask, Reply, Request};
+use space_core::state_machine::{BackgroundTask, DueWebhooks, NextWebhooks};
 use space_model::limits;
 use space_model::text::{excerpt, root_cause};
 use space_model::wire::IDEMPOTENCY_KEY;
@@ -122,13 +121,10 @@ impl Webhooks {
 /// case, the space's next owner repeats the calls.
 async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
     let (mut calls, mut done) = (FuturesUnordered::new(), None);
-    while let Ok(Reply::Notices(due_calls, next)) =
-        space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Notices(done.take())).await
-    {
+    while let Ok(DueWebhooks { due, next }) = space.engine.call_as_admin(NextWebhooks(done.take())).await {
         calls.extend(
-            due_calls
-                .into_iter()
-                .map(async |notice| (notice.number, app.webhooks.call(&space, notice).await.err())),
+            due.into_iter()
+                .map(async |webhook| (webhook.number, app.webhooks.call(&space, webhook).await.err())),
         );
         if calls.is_empty() && next.is_none() {
             break;

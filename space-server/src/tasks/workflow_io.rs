@@ -6,7 +6,7 @@ use crate::registry::NamedSpace;
 use space_core::caller::Caller;
 use space_core::error::{Kind, Result, refuse};
 use space_core::jobs::{IoKind, IoResult, IoTask, PreparedPage};
-use space_core::state_machine::{BackgroundTask, Reply, Request};
+use space_core::state_machine::{BackgroundTask, NextIoTask};
 use space_model::id::Id;
 use space_model::job::Content;
 use space_model::spec::{Bindings, PagePacker};
@@ -118,16 +118,9 @@ async fn carry_out(space: &Arc<NamedSpace>, io_task: &IoTask) -> Result<IoResult
     .await
 }
 
-async fn next_io_task(space: &NamedSpace, done: Option<Box<(IoTask, IoResult)>>) -> Result<Option<IoTask>> {
-    match space.engine.call(Caller::admin(), None, Duration::ZERO, Request::Feed(done)).await? {
-        Reply::Chore(io_task) => Ok(io_task),
-        _ => Ok(None),
-    }
-}
-
 /// Runs only one I/O task, so that the spaces take turns.
 async fn run_io_task(space: &Arc<NamedSpace>) -> Result<()> {
-    let Some(io_task) = next_io_task(space, None).await? else { return Ok(()) };
+    let Some(io_task) = space.engine.call_as_admin(NextIoTask(None)).await? else { return Ok(()) };
     let io_result = match carry_out(space, &io_task).await {
         Err(error)
             if matches!(error.kind, Kind::Invalid | Kind::NotFound | Kind::Conflict | Kind::TooLarge) =>
@@ -138,7 +131,7 @@ async fn run_io_task(space: &Arc<NamedSpace>) -> Result<()> {
     };
     let stored = if let IoResult::Gathered(file) = &io_result { Some(file.hash.clone()) } else { None };
     let granting = space.granting.read().await;
-    next_io_task(space, Some(Box::new((io_task, io_result)))).await?;
+    space.engine.call_as_admin(NextIoTask(Some((io_task, io_result)))).await?;
     drop(granting);
     let files = space.files.clone();
     blocking(move || files.unpin(stored)).await
@@ -150,8 +143,9 @@ pub async fn run(app: &Arc<App>) {
     loop {
         pauses.retain(|_, pause| !pause.is_cancelled());
         let mut spaces = app.registry.all();
-        spaces
-            .retain(|space| !pauses.contains_key(&space.number) && space.engine.take(BackgroundTask::Chore));
+        spaces.retain(|space| {
+            !pauses.contains_key(&space.number) && space.engine.take(BackgroundTask::WorkflowIo)
+        });
         for space in spaces {
             if let Err(error) = run_io_task(&space).await {
                 let paused = pauses.entry(space.number).or_default().clone();
@@ -163,6 +157,6 @@ pub async fn run(app: &Arc<App>) {
                 });
             }
         }
-        app.registry.signals.wait_for_work(BackgroundTask::Chore).await;
+        app.registry.signals.wait_for_work(BackgroundTask::WorkflowIo).await;
     }
 }

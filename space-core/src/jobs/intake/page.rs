@@ -1,6 +1,7 @@
 //! Prepares the pages of a batch, and checks the limits that apply to all its pages together.
 
 use crate::error::{Result, refuse};
+use crate::files::{Mention, mentions};
 use crate::jobs::batch::{Batch, Extent};
 use crate::jobs::pages::{StoredPage, page_key};
 use crate::jobs::records::is_default;
@@ -91,6 +92,11 @@ impl PreparedPage {
         jobs.into_iter().try_for_each(|job| packer.push(job))?;
         steps.into_iter().for_each(|step| packer.push_step(step));
         packer.finish().into_iter().map(|page| Self::new(page, Vec::new())).collect()
+    }
+
+    /// The stored files that the page may name.
+    pub fn mentions(&self) -> impl Iterator<Item = Mention> {
+        mentions(&self.bytes)
     }
 
     pub fn size(&self) -> u64 {

@@ -1,0 +1,99 @@
+//! Carries out the requests that submit jobs, and those by which an owner controls them.
+
+use super::room::Growth;
+use super::{Answer, Context, Request, StateMachine};
+use crate::error::refuse;
+use crate::jobs::{PreparedPage, Upload};
+use crate::store::Tx;
+use space_model::id::Id;
+use space_model::spec::Goal;
+use space_model::wire::{BatchStatus, Changed, Rerun, Role};
+
+impl Request for Upload {
+    type Reply = BatchStatus;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let (caller, size) = (&context.caller, self.pages.iter().map(PreparedPage::size).sum());
+        machine.admit_growth(tx, Growth::Data(size))?;
+        let room = machine.admit_bytes(&caller.user, size);
+        Ok(Some(match machine.jobs.upload(tx, &mut machine.space, caller, self, room)? {
+            (batch, Some(_)) => {
+                machine.jobs.follow_up(tx, &mut machine.space)?;
+                machine.jobs.batch_status(&machine.jobs.select(tx, caller, &Id::Batch(batch))?, tx.now)?
+            }
+            (batch, None) => BatchStatus { batch, owner: caller.user.to_string(), ..BatchStatus::default() },
+        }))
+    }
+}
+
+/// Gives up the batch with this number, whose last part has not come.
+pub struct AbandonUpload(pub u64);
+
+impl Request for AbandonUpload {
+    type Reply = ();
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        machine.jobs.abandon(tx, &context.caller.user, self.0).map(Some)
+    }
+}
+
+/// What an owner does to jobs.
+pub enum Control {
+    Cancel,
+    Hold,
+    Release,
+    Rerun(Box<Rerun>),
+    Purge,
+    SetGoal(Goal),
+}
+
+/// Applies a control to a batch, a range or one job.
+pub struct ControlJobs(pub Id, pub Control);
+
+impl Request for ControlJobs {
+    type Reply = Changed;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let (Self(id, control), caller) = (self, &context.caller);
+        let selection = &machine.jobs.select(tx, caller, &id)?;
+        if let Some(owner) = machine.jobs.owner(*selection.ranks.start()) {
+            let is_anothers = caller.role != Role::Admin && *caller.user != *owner;
+            match &control {
+                Control::Rerun(rerun) if let Some(changes) = &rerun.changes => {
+                    if is_anothers {
+                        refuse!(
+                            Forbidden,
+                            "these jobs run as {owner}, so only they or an admin can change them; retry them unchanged, or submit your own"
+                        );
+                    }
+                    machine.admit_bytes(owner, changes.weight() as u64)?;
+                }
+                Control::SetGoal(_) if is_anothers => refuse!(
+                    Forbidden,
+                    "{owner} pays for these jobs, so only they or an admin can change their deadline or budget"
+                ),
+                _ => {}
+            }
+        }
+        let kind = match control {
+            Control::Cancel => "cancelled",
+            Control::Hold => "held",
+            Control::Release => "released",
+            Control::Rerun(_) => "retried",
+            Control::SetGoal(_) => "goal-changed",
+            Control::Purge => "purged",
+        };
+        let remark = machine.jobs.remark(kind, selection)?.because(Some(&format!("by {}", caller.user)));
+        let (jobs, space) = (&mut machine.jobs, &mut machine.space);
+        let changed = match control {
+            Control::Cancel => jobs.cancel(tx, space, selection, &caller.user),
+            Control::Hold => jobs.hold(tx, space, selection, true),
+            Control::Release => jobs.hold(tx, space, selection, false),
+            Control::Rerun(rerun) => jobs.rerun(tx, space, selection, *rerun),
+            Control::SetGoal(goal) => jobs.set_goal(tx, selection, &goal),
+            Control::Purge => jobs.purge(tx, space, selection),
+        }?;
+        (changed > 0).then(|| remark.of_jobs(changed).log(space)).transpose()?;
+        Ok(Some(Changed { changed }))
+    }
+}
