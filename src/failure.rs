@@ -30,12 +30,6 @@ impl Exit {
     }
 }
 
-impl Failure {
-    pub fn within(self, place: impl Display) -> Self {
-        Self { message: format!("{place}: {}", self.message), ..self }
-    }
-}
-
 /// Sets the exit status without a message, for a command that has already printed its failures.
 pub fn verdict(all_succeeded: bool) -> Result {
     if all_succeeded { Ok(()) } else { Err(Exit::Failed.because("")) }

@@ -1,8 +1,8 @@
 //! Parses and resolves the job IDs and filters that a command is given.
 
 use crate::failure::{ErrorContext, Result, usage};
-use crate::input::read_list;
 use crate::results::bindings;
+use crate::terminal::PROCESS;
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use space_client::{Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
@@ -68,7 +68,7 @@ impl Ids {
         let mut ids = Vec::new();
         for given in &self.ids {
             if given == "-" {
-                let bytes = read_list(given.as_ref(), None)?;
+                let bytes = PROCESS.read_list(given.as_ref(), None)?;
                 for (number, line) in text::lines(&text::decode(&bytes, None)?) {
                     ids.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
                 }

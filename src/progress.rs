@@ -1,9 +1,10 @@
 //! Shows how far jobs have come, and says why when none can start.
 
 use crate::failure::Result;
-use crate::terminal::{BAR, counted, note, warn};
+use crate::terminal::{BAR, note, warn};
 use indicatif::{ProgressBar, ProgressStyle};
 use space_client::{BatchStatus, Client, Id};
+use space_model::text::counted;
 use space_model::units;
 use std::time::{Duration, Instant};
 

@@ -3,10 +3,11 @@
 use crate::failure::{ErrorContext, Exit, Failure, Result};
 use indicatif::ProgressBar;
 use serde::Serialize;
+use space_client::submission::{self, Notice};
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Read, Write};
-use std::path::Path;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{LazyLock, OnceLock};
 use std::task::{Context, Poll};
@@ -43,26 +44,18 @@ pub fn warn(message: impl Display) {
     note(format_args!("warning: {message}"));
 }
 
-/// "1 job", "2 jobs".
-pub fn counted(count: u64, what: &str) -> String {
-    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
-}
-
-/// A file, or standard input for `-`.
-pub fn open_input(path: &Path) -> Result<Box<dyn Read>> {
-    static STDIN_TAKEN: OnceLock<()> = OnceLock::new();
-    if path != "-" {
-        return Ok(Box::new(std::fs::File::open(path).within(path.display())?));
+/// The process's own folder, standard input and standard error, for reading the files that a command names.
+pub static PROCESS: LazyLock<submission::Context> = LazyLock::new(|| {
+    // Joined to the empty path, a relative path stays as it was typed.
+    let context = submission::Context::new("").on_notice(|notice| match notice {
+        Notice::Warning(text) => warn(text),
+        Notice::Note(text) => note(text),
+    });
+    match io::stdin().as_fd().try_clone_to_owned() {
+        Ok(stdin) => context.stdin_file(stdin.into()),
+        Err(_) => context.stdin(io::stdin()),
     }
-    STDIN_TAKEN
-        .set(())
-        .map_err(|()| Exit::Usage.because("standard input can be read only once; give - to one option"))?;
-    Ok(Box::new(io::stdin()))
-}
-
-pub fn input_name(path: &Path) -> Cow<'_, str> {
-    if path == "-" { "standard input".into() } else { path.to_string_lossy() }
-}
+});
 
 /// A buffered standard stream. Writes block, which holds back the download that feeds them.
 #[derive(Default)]

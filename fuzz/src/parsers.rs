@@ -107,7 +107,7 @@ fn descriptions(bytes: &[u8]) -> Option<()> {
 fn sweeps(bytes: &[u8]) -> Option<()> {
     match serde_json::from_slice(bytes) {
         Ok(spec) => act_on(&spec),
-        Err(_) => jobspace::read_as_sweep_source(bytes),
+        Err(_) => space_client::submission::read_as_sweep_source(bytes),
     }
 }
 

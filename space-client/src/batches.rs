@@ -30,8 +30,7 @@ pub struct BatchOptions {
 }
 
 impl BatchOptions {
-    #[doc(hidden)]
-    pub fn has_key(&self) -> bool {
+    pub(crate) fn has_key(&self) -> bool {
         self.key.is_some()
     }
 

@@ -4,6 +4,7 @@ use crate::{
     Access, Account, AuditEntry, BatchOptions, BatchStatus, Content, Data, Error, Event, Explanation,
     Finished, Hints, Id, JobFilter, JobInfo, JobResult, JobSpec, LiveOutput, NewToken, Query, Quota, Quotas,
     Rerun, Result, SpaceInfo, StoredFile, Stream, TakerInfo, TokenInfo, Tuple, WaitingGroup, WriteOptions,
+    submission,
 };
 use futures_util::StreamExt;
 use std::io::{self, Write};
@@ -81,6 +82,7 @@ impl Client {
         fn submit(jobs: impl IntoIterator<Item = JobSpec>) -> BatchStatus;
         fn submit_with(options: &BatchOptions, jobs: impl IntoIterator<Item = JobSpec>) -> BatchStatus;
         fn submit_workflow(options: &BatchOptions, workflow: crate::Workflow) -> BatchStatus;
+        fn submit_from(options: &submission::JobOptions, context: &submission::Context) -> BatchStatus;
         fn steps(id: impl Into<Id>) -> crate::StepList;
         fn status(id: impl Into<Id>) -> BatchStatus;
         fn status_within(id: impl Into<Id>, timeout: Duration) -> BatchStatus;

@@ -1,6 +1,7 @@
 //! Defines the client's error type, and classifies errors for retries.
 
 use space_model::wire::Problem;
+use std::fmt::Display;
 
 /// The result of a call to a server.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -75,5 +76,44 @@ impl Error {
 impl From<space_model::Invalid> for Error {
     fn from(invalid: space_model::Invalid) -> Self {
         Self::Invalid(invalid.0)
+    }
+}
+
+/// Puts the file, or other place, that an error is about before its text. The kind of error stays.
+pub(crate) trait ErrorContext<T> {
+    fn within(self, place: impl Display) -> Result<T>;
+}
+
+impl<T> ErrorContext<T> for Result<T> {
+    fn within(mut self, place: impl Display) -> Result<T> {
+        if let Err(error) = &mut self {
+            let (Error::NoServer(text)
+            | Error::Unreachable(text)
+            | Error::Untrusted(text)
+            | Error::Refused(Problem { detail: text, .. })
+            | Error::Invalid(text)
+            | Error::Local(text)
+            | Error::BadReply(text)) = error;
+            *text = format!("{place}: {text}");
+        }
+        self
+    }
+}
+
+impl<T> ErrorContext<T> for Result<T, space_model::Invalid> {
+    fn within(self, place: impl Display) -> Result<T> {
+        self.map_err(|invalid| invalid.within(place).into())
+    }
+}
+
+impl<T> ErrorContext<T> for std::io::Result<T> {
+    fn within(self, place: impl Display) -> Result<T> {
+        self.map_err(|error| Error::Local(format!("{place}: {error}")))
+    }
+}
+
+impl<T> ErrorContext<T> for walkdir::Result<T> {
+    fn within(self, place: impl Display) -> Result<T> {
+        self.map_err(|error| Error::Local(format!("{place}: {error}")))
     }
 }

@@ -22,6 +22,7 @@
 //!
 //! Requests are repeated by the client when the network or the server fails, under idempotency
 //! keys, so none takes effect twice. [`blocking::Client`] has the same methods without `async`.
+//! [`submission`] gives a program the sweeps, tables, workflow files and staging of `space submit`.
 
 #![warn(missing_docs)]
 
@@ -44,7 +45,9 @@ mod history;
 mod lease;
 mod profiles;
 mod relay;
+pub mod shared_folders;
 mod spaces;
+pub mod submission;
 mod takers;
 mod transport;
 mod trust;

@@ -51,6 +51,11 @@ pub fn read_settings(file: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A count with its noun: "1 job", "2 jobs".
+pub fn counted(count: u64, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Names the line and column of a byte offset, both counted from 1.
 pub fn place(text: &str, offset: usize) -> String {
     let before = &text[..text.floor_char_boundary(offset)];

@@ -1,9 +1,11 @@
 //! Implements `space-server backup`, `restore` and `check`.
 
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
-use crate::terminal::{counted, input_name, note, open_input, warn};
+use crate::terminal::{PROCESS, note, warn};
 use clap::Subcommand;
+use space_client::submission::input_name;
 use space_client::{Access, Client};
+use space_model::text::counted;
 use space_model::units::format_size;
 use space_server::maintenance::{self, Contents};
 use space_server::{Config, Error};
@@ -118,17 +120,17 @@ impl MaintenanceVerb {
             Self::Restore { file } => {
                 // Verify the backup before touching the data folder. A pipe cannot be read twice, so it skips this check.
                 file.is_file()
-                    .then(|| maintenance::verify(open_input(&file)?).map_err(failure))
+                    .then(|| maintenance::verify(PROCESS.open(&file)?).map_err(failure))
                     .transpose()?;
                 report(
                     format_args!("{data} is restored"),
-                    &maintenance::restore(config, open_input(&file)?).map_err(failure)?,
+                    &maintenance::restore(config, PROCESS.open(&file)?).map_err(failure)?,
                 )
             }
             Self::Check { salvage: Some(folder), .. } => salvage(config, &folder),
             Self::Check { backup: Some(file), .. } => report(
                 format_args!("{} was read", input_name(&file)),
-                &maintenance::verify(open_input(&file)?).map_err(failure)?,
+                &maintenance::verify(PROCESS.open(&file)?).map_err(failure)?,
             ),
             Self::Check { backup: None, .. } => match maintenance::check(config) {
                 Err(error) if error.is_busy() => usage!(

@@ -18,9 +18,9 @@ pub use stale::check_no_collisions;
 pub use streams::{print_stream, warn_if_cut};
 
 use crate::failure::{Exit, Result};
-use crate::terminal::counted;
 use space_client::{Client, Id, JobInfo, Status};
 use space_model::spec::Bindings;
+use space_model::text::counted;
 
 pub fn bindings(job: &JobInfo) -> Bindings {
     Bindings::new(job.index, job.values.clone().into_iter().collect())

@@ -2,7 +2,8 @@
 //! others from being saved.
 
 use crate::failure::{Exit, Result};
-use crate::terminal::{counted, note};
+use crate::terminal::note;
+use space_model::text::counted;
 use std::path::Path;
 
 /// The maximum number of unsaved files that are listed by name.

@@ -8,8 +8,8 @@ pub mod trace;
 pub mod workflow;
 
 use crate::failure::{ErrorContext, Result};
-use crate::input::{read_checked, read_stream};
-use crate::terminal::input_name;
+use crate::terminal::PROCESS;
+use space_client::submission::{input_name, read_stream};
 use std::path::Path;
 
 /// The largest time in a file, in seconds. It makes sure that a replay ends within the longest possible lease.
@@ -17,7 +17,7 @@ const LONGEST: f64 = 20.0 * 365.0 * 86_400.0;
 
 /// The text of a file, which may be gzipped.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = read_checked(path, |_| Ok(()))?;
+    let mut bytes = PROCESS.read_checked(path, |_| Ok(()))?;
     if bytes.starts_with(&[0x1f, 0x8b]) {
         bytes = read_stream(flate2::read::MultiGzDecoder::new(&bytes[..]), &input_name(path), |_| Ok(()))?;
     }

@@ -2,9 +2,10 @@
 
 use super::milliseconds;
 use crate::failure::{ErrorContext, Result, usage};
-use crate::terminal::{counted, warn};
+use crate::terminal::warn;
 use space_client::{Edge, When};
 use space_core::replay::{Job, Run};
+use space_model::text::counted;
 use space_model::workflow::{CompiledStep, Node, StepGraph, stem};
 use std::collections::HashMap;
 

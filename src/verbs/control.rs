@@ -3,8 +3,9 @@
 use super::Context;
 use crate::failure::Result;
 use crate::ids::Ids;
-use crate::terminal::{counted, note};
+use crate::terminal::note;
 use space_client::{Client, Id};
+use space_model::text::counted;
 use space_model::wire::Changed;
 
 /// Sends `request` for each ID, and reports how many jobs changed. `done` is the word for that, such as "cancelled".

@@ -3,9 +3,9 @@
 use super::Context;
 use crate::failure::{ErrorContext, Exit, Failure, Result, after, usage};
 use crate::results::{Attributes, Body, Folder, Replace, SaveError, run_blocking};
-use crate::submission::Uploads;
-use crate::terminal::Table;
+use crate::terminal::{PROCESS, Table};
 use clap::Subcommand;
+use space_client::submission::{Uploads, result_reference};
 use space_client::{Client, Content, Source};
 use space_model::job::file_name::encode;
 use space_model::spec::{Tree, TreeEntry};
@@ -86,11 +86,11 @@ async fn put(client: &Client, name: &str, path: &Path, overwrite: bool) -> Resul
     let mut uploads = Uploads::new(Some(client.clone()));
     let data = match path.to_str().and_then(|text| text.strip_prefix("job:")).filter(|_| !path.exists()) {
         Some(result) => {
-            let (id, file) = crate::submission::result_reference(result)?;
+            let (id, file) = result_reference(result)?;
             client.source_of(id, file).await?
         }
         None => {
-            let source = uploads.add(path).await?.to_string();
+            let source = uploads.add(path, &PROCESS).await?.to_string();
             space_client::Data { source, size: uploads.bytes, ..Default::default() }
         }
     };

@@ -2,10 +2,10 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage, verdict};
-use crate::input::read_up_to;
-use crate::terminal::{input_name, note, printable};
+use crate::terminal::{PROCESS, note, printable};
 use clap::{Args, ValueEnum};
 use futures_util::{StreamExt, stream};
+use space_client::submission::input_name;
 use space_model::limits::SETTINGS_BYTES;
 use space_model::spec::shell_quote;
 use space_model::text;
@@ -55,7 +55,7 @@ struct Host {
 }
 
 fn hosts(file: &Path) -> Result<Vec<Host>> {
-    let bytes = read_up_to(file, SETTINGS_BYTES, "a list of hosts", "split it")?;
+    let bytes = PROCESS.read_up_to(file, SETTINGS_BYTES, "a list of hosts", "split it")?;
     let origin = input_name(file);
     let (text, mut hosts) = (text::decode(&bytes, None).within(&origin)?, Vec::<Host>::new());
     for (number, line) in text::lines(&text) {

@@ -2,10 +2,11 @@
 
 use super::{CHUNK, Context};
 use crate::failure::{Result, usage};
-use crate::terminal::{counted, printable, warn};
+use crate::terminal::{printable, warn};
 use clap::Args;
 use futures_util::TryStreamExt;
 use space_client::{EventFilter, HistoryEvent, Id};
+use space_model::text::counted;
 use space_model::units::parse_duration;
 use std::time::Duration;
 

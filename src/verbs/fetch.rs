@@ -6,11 +6,12 @@ use crate::ids::{Ids, jobs};
 use crate::results::{
     MissingResults, Options, Parts, Pattern, Saver, parse_pattern, run_blocking, wait, warn_if_cut,
 };
-use crate::terminal::{counted, note};
+use crate::terminal::note;
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
 use space_client::Stream;
+use space_model::text::counted;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 

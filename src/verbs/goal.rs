@@ -3,9 +3,9 @@
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::progress::warn_of_goal;
-use crate::submission::GoalOptions;
 use clap::Args;
 use space_client::Id;
+use space_client::submission::GoalOptions;
 
 #[derive(Args)]
 pub struct Goal {

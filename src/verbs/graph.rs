@@ -2,10 +2,11 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
-use crate::submission::read_workflow;
-use crate::terminal::{counted, printable};
+use crate::terminal::{PROCESS, printable};
 use clap::Args;
+use space_client::submission::read_workflow;
 use space_client::{Edge, StepList, StepStatus, When};
+use space_model::text::counted;
 use std::path::Path;
 
 #[derive(Args)]
@@ -83,7 +84,7 @@ impl Graph {
                         (stage.node.name.clone(), stage.node.jobs, stage.node.fan.is_some());
                     StepStatus { name, jobs, fans_out, ..StepStatus::default() }.with_edges_of(&stage.node)
                 };
-                let stages = read_workflow(file).await?.compile().within(&self.what)?;
+                let stages = read_workflow(file, &PROCESS).await?.compile().within(&self.what)?;
                 StepList { steps: stages.into_iter().map(step).collect(), ..StepList::default() }
             }
         };

@@ -4,10 +4,11 @@ use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, jobs};
 use crate::simulator::export::Export;
-use crate::terminal::{counted, warn};
+use crate::terminal::warn;
 use clap::Args;
 use futures_util::TryStreamExt;
 use space_client::Id;
+use space_model::text::counted;
 
 #[derive(Args)]
 pub struct Report {

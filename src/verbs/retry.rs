@@ -3,10 +3,10 @@
 use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
-use crate::submission::{Settings, Uploads, changes};
-use crate::terminal::{note, printable, warn};
+use crate::terminal::{PROCESS, note, printable, warn};
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt};
+use space_client::submission::{Settings, Uploads, changes};
 use space_client::{Client, Id, JobSpec, Outcome, Rerun, Source};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -43,7 +43,9 @@ async fn differs(path: &Path, source: &str, client: &Client) -> Option<bool> {
         Source::Inline { bytes, .. } => {
             Some(path.metadata().ok()?.len() != bytes.len() as u64 || std::fs::read(path).ok()? != bytes)
         }
-        source => Some(source.hash()? != Uploads::new(Some(client.clone())).add(path).await.ok()?.hash()?),
+        source => Some(
+            source.hash()? != Uploads::new(Some(client.clone())).add(path, &PROCESS).await.ok()?.hash()?,
+        ),
     }
 }
 
@@ -91,7 +93,7 @@ impl Retry {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         let ids = self.ids.required(&client).await?;
-        let changes = changes(&self.settings, &self.command, self.shell, &client).await?;
+        let changes = changes(&self.settings, &self.command, self.shell, &PROCESS, &client).await?;
         warn_of_edits(&client, ids.clone(), &changes).await?;
         let changes = Some(changes).filter(|changes| *changes != JobSpec::default());
         let (rerun, mut changed) =

@@ -9,13 +9,14 @@ use crate::results::{
     run_blocking, title,
 };
 use crate::signals::interruptions;
-use crate::submission::{JobOptions, Submission};
-use crate::terminal::{Out, counted, note};
+use crate::terminal::{Out, PROCESS, note};
 use clap::Args;
 use futures_util::future::{OptionFuture, pending};
 use futures_util::{Stream as Items, StreamExt};
 use job_taker::Site;
+use space_client::submission::{JobOptions, Submission};
 use space_client::{Client, Id, JobInfo, Stream};
+use space_model::text::counted;
 use space_model::units::format_duration;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -50,6 +51,9 @@ pub struct Run {
     /// Put the job's id before each line of output
     #[arg(long)]
     label: bool,
+    /// Read and expand the input, submit nothing, need no server
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     jobs: JobOptions,
 }
@@ -58,12 +62,11 @@ impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
         // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
         let read = async |client: &Client| {
-            Submission::read(&self.jobs, Some(client))
-                .await
-                .map(|read| if self.local { read.local() } else { read })
+            let submission = Submission::read(&self.jobs, &PROCESS, Some(client)).await?;
+            Ok(if self.local { submission.local() } else { submission })
         };
-        if self.jobs.dry_run {
-            return Submission::read(&self.jobs, None).await?.show(&mut context.out, context.json);
+        if self.dry_run {
+            return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
         } else if !self.local {
             let client = &context.connect.client()?;
             return self.submit_and_follow(client, read(client).await?, None, context).await;

@@ -3,10 +3,11 @@
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::simulator::{chart, figures::ReplayStats, read_text, sites, trace, workflow::Workflow};
-use crate::submission::workflow_in;
-use crate::terminal::{Table, counted, input_name, warn};
+use crate::terminal::{PROCESS, Table, warn};
 use clap::{Args, ValueEnum};
+use space_client::submission::{input_name, workflow_in};
 use space_core::replay::{self, Scenario};
+use space_model::text::counted;
 use space_model::units::format_amount;
 use std::path::PathBuf;
 
@@ -86,7 +87,8 @@ impl Simulate {
     async fn read(&self) -> Result<(trace::Trace, Option<Workflow>)> {
         let text = read_text(&self.trace)?;
         let is_workflow = text.trim_start().starts_with('<') || text.contains("[step");
-        let written = if is_workflow { workflow_in(&self.trace, text.clone().into()).await? } else { None };
+        let written =
+            if is_workflow { workflow_in(&self.trace, text.clone().into(), &PROCESS).await? } else { None };
         let Some(written) = written else {
             return Ok((trace::read(&self.trace, &text, self.density)?, None));
         };

@@ -2,11 +2,11 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Exit, Result, usage};
-use crate::submission::{JobOptions, Submission, is_job_file, sorted_entries};
-use crate::terminal::{note, warn};
+use crate::terminal::{PROCESS, note, warn};
 use clap::Args;
+use space_client::submission::{JobOptions, Submission, is_job_file};
 use space_client::{Client, hash_file};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -20,20 +20,24 @@ pub struct Submit {
     /// Keep submitting the JSDL files that appear in this folder, each once, as a batch each
     #[arg(long, value_name = "DIR", conflicts_with_all = ["files", "command", "commands", "app", "shell", "key", "dry_run"])]
     watch: Option<PathBuf>,
+    /// Read and expand the input, submit nothing, need no server
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     jobs: JobOptions,
 }
 
 impl Submit {
     pub async fn run(self, context: &mut Context) -> Result {
-        if self.jobs.dry_run {
-            return Submission::read(&self.jobs, None).await?.show(&mut context.out, context.json);
+        if self.dry_run {
+            return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
         }
         let client = match context.connect.client() {
             Ok(client) => client,
             // If the input is bad too, report that, since it is more useful than the connection error.
             Err(error) if self.watch.is_none() => {
-                return Submission::read(&self.jobs, None).await.and(Err(error.into()));
+                Submission::read(&self.jobs, &PROCESS, None).await?;
+                return Err(error.into());
             }
             Err(error) => return Err(error.into()),
         };
@@ -45,7 +49,7 @@ impl Submit {
 }
 
 async fn submit(options: &JobOptions, client: &Client, context: &mut Context) -> Result {
-    let status = Submission::read(options, Some(client)).await?.submit(client).await?;
+    let status = client.submit_from(options, &PROCESS).await?;
     crate::progress::warn_of_goal(&status);
     if context.json { context.out.json(&status) } else { context.out.line(status.batch) }?;
     context.out.flush()
@@ -63,7 +67,10 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
     let mut seen: HashMap<PathBuf, WatchedFile> = HashMap::new();
     loop {
         let mut earlier = std::mem::take(&mut seen);
-        for path in sorted_entries(&folder)?.into_iter().filter(|path| is_job_file(path)) {
+        let paths =
+            std::fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let paths: BTreeSet<PathBuf> = paths.within(folder.display())?;
+        for path in paths.into_iter().filter(|path| is_job_file(path)) {
             let Some(state) =
                 std::fs::metadata(&path).ok().map(|metadata| (metadata.len(), metadata.modified().ok()))
             else {
@@ -71,12 +78,12 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
             };
             let mut file = earlier.remove(&path).filter(|file| file.state == state).unwrap_or(WatchedFile {
                 state,
-                looks: 0,
+                polls: 0,
                 submitted: false,
                 problem: String::new(),
             });
             // A failed submission is retried periodically, since its input files may not have arrived yet.
-            if !file.submitted && file.looks % RETRY_POLLS == 1 && state.0 > 0 {
+            if !file.submitted && file.polls % RETRY_POLLS == 1 && state.0 > 0 {
                 match submit_found(&path, options, client, context).await {
                     Ok(()) => file.submitted = true,
                     Err(failure) if failure.exit == Exit::PipeClosed => return Err(failure),
@@ -87,7 +94,7 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
                     }
                 }
             }
-            file.looks += 1;
+            file.polls += 1;
             seen.insert(path, file);
         }
         tokio::time::sleep(POLL_INTERVAL).await;
@@ -96,9 +103,9 @@ async fn watch(folder: &Path, options: &JobOptions, client: &Client, context: &m
 
 /// A file in a watched folder.
 struct WatchedFile {
-    /// The file's size and modification time. `looks` counts the polls for which they have not changed.
+    /// The file's size and modification time. `polls` counts the polls for which they have not changed.
     state: (u64, Option<SystemTime>),
-    looks: u64,
+    polls: u64,
     submitted: bool,
     problem: String,
 }

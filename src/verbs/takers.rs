@@ -2,9 +2,10 @@
 
 use super::Context;
 use crate::failure::Result;
-use crate::terminal::{Table, counted, note, printable};
+use crate::terminal::{Table, note, printable};
 use clap::{Args, Subcommand};
 use space_client::{Stop, TakerInfo, TakerState};
+use space_model::text::counted;
 use space_model::units::{format_duration, format_size, seconds};
 use space_model::wire::Changed;
 

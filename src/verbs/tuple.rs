@@ -2,12 +2,11 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Exit, Result};
-use crate::input::read_up_to;
-use crate::submission::priority;
-use crate::terminal::{input_name, note};
+use crate::terminal::{PROCESS, note};
 use clap::{Args, Subcommand};
 use futures_util::TryStreamExt;
 use serde_json::json;
+use space_client::submission::{input_name, priority};
 use space_client::{Query, WriteOptions};
 use space_model::limits;
 use space_model::template::Template;
@@ -115,7 +114,7 @@ fn xml(argument: &str, limit: usize, what: &str, fix: &str) -> Result<(Vec<u8>, 
     if argument.trim_start().starts_with('<') || argument.is_empty() {
         return Ok((argument.into(), "the argument".into()));
     }
-    Ok((read_up_to(argument.as_ref(), limit, what, fix)?, input_name(argument.as_ref()).into()))
+    Ok((PROCESS.read_up_to(argument.as_ref(), limit, what, fix)?, input_name(argument.as_ref()).into()))
 }
 
 fn documents(arguments: &[String]) -> Result<Vec<String>> {

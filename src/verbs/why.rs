@@ -5,11 +5,12 @@ use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::progress::format_estimate;
 use crate::results::title;
-use crate::terminal::{Out, counted, printable};
+use crate::terminal::{Out, printable};
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
 use space_client::{Attempt, Cause, FailureGroup, JobInfo, Outcome, WaitingGroup};
+use space_model::text::counted;
 use space_model::units::format_duration;
 
 /// How many takers, and how many lines of standard error, are shown for each group of failures.

@@ -67,6 +67,7 @@ mod simulate;
 mod spaces;
 mod spool;
 mod storage;
+mod submission;
 mod sweeps;
 mod tables;
 mod tls;

@@ -193,6 +193,18 @@ impl fmt::Display for Source {
 }
 
 impl Source {
+    pub fn file(hash: String, mode: Option<u32>) -> Self {
+        Self::File { hash, mode }
+    }
+
+    pub fn tree(hash: String) -> Self {
+        Self::Tree { hash }
+    }
+
+    pub fn inline(bytes: Vec<u8>, mode: Option<u32>) -> Self {
+        Self::Inline { bytes, mode }
+    }
+
     /// The file in the server's store that this source needs.
     pub fn hash(&self) -> Option<&str> {
         match self {

@@ -1,10 +1,10 @@
 //! Cuts a file into pieces of whole records, in constant memory. Nothing is decoded, so the pieces, joined,
 //! are the file's bytes.
 
-use crate::failure::{ErrorContext, Result, usage};
-use crate::input::{is_stream, read_ahead};
-use crate::terminal::{input_name, open_input};
-use space_model::limits;
+use super::context::{Context, Input, input_name};
+use super::reading::read_ahead;
+use crate::error::{ErrorContext, Result};
+use space_model::{invalid, limits};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Cursor, Read, Write};
 use std::path::{Path, PathBuf};
@@ -26,33 +26,33 @@ fn lines_of<'a>(mut file: impl Read + 'a, name: &str) -> Result<impl BufRead + '
     // Ignore the end, where an editor may have added one LF to a file with CR line ends.
     let lines = start.trim_ascii_end();
     if start.starts_with(&[0x1f, 0x8b]) {
-        usage!(
+        invalid!(
             "{name} is compressed; unpack it first, or pipe it in: zcat FILE | space submit --split-fasta -:N …"
         );
     } else if space_model::text::is_utf16(&start, None) || zeros > start.len() / 3 {
-        usage!(
+        invalid!(
             "{name} is UTF-16 or no text, so it cannot be cut at its lines; convert it: iconv -f UTF-16 -t UTF-8"
         );
     } else if lines.contains(&b'\r') && !lines.contains(&b'\n') {
-        usage!("the lines of {name} end in a bare CR; convert them: tr '\\r' '\\n'");
+        invalid!("the lines of {name} end in a bare CR; convert them: tr '\\r' '\\n'");
     }
     Ok(BufReader::new(Cursor::new(start).chain(file)))
 }
 
 /// Opens the input. A pipe's lines are counted first, so that too many are refused before the slow work of creating a file for
 /// each piece.
-fn open(path: &Path, records: Records, size: u64) -> Result<Box<dyn Read>> {
-    let (mut input, name) = (open_input(path)?, input_name(path));
+fn open(path: &Path, records: Records, size: u64, context: &Context) -> Result<Box<dyn Read>> {
+    let (mut input, name) = (context.input(path)?, input_name(path));
     let most = size.saturating_mul(limits::JOBS_PER_BATCH);
     // With larger pieces, the data that can be read ahead is too short to exceed the job limit.
-    if records != Records::Lines || most >= limits::STREAM_BYTES / 2 || !is_stream(path) {
-        return Ok(input);
+    if records != Records::Lines || most >= limits::STREAM_BYTES / 2 || matches!(input, Input::File(_)) {
+        return Ok(Box::new(input));
     }
     let mut lines = 0;
     let count = |chunk: &[u8]| {
         lines += chunk.iter().filter(|byte| **byte == b'\n').count() as u64;
         if lines > most {
-            usage!("{name} passes the limit of {} jobs in a batch; split it", limits::JOBS_PER_BATCH);
+            invalid!("{name} passes the limit of {} jobs in a batch; split it", limits::JOBS_PER_BATCH);
         }
         Ok(())
     };
@@ -80,7 +80,7 @@ pub fn cut<Piece: Write>(
         let line = part.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&part);
         if starts_line && (records == Records::Lines || line.starts_with(b">")) {
             if count / size >= limits::JOBS_PER_BATCH {
-                usage!(
+                invalid!(
                     "{name} passes the limit of {} jobs in a batch; make the pieces larger",
                     limits::JOBS_PER_BATCH
                 );
@@ -90,7 +90,7 @@ pub fn cut<Piece: Write>(
             }
             count += 1;
         } else if starts_line && count == 0 && !line.trim_ascii().is_empty() && !line.starts_with(b";") {
-            usage!(
+            invalid!(
                 "{name}, line {number}: FASTA starts with a line like >name; for other files, use --split-lines"
             );
         }
@@ -99,11 +99,16 @@ pub fn cut<Piece: Write>(
 }
 
 /// Writes the pieces of `FILE:N` into `folder`, and returns each one's name for jobs and its path.
-pub fn split(option: &str, records: Records, folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+pub fn split(
+    option: &str,
+    records: Records,
+    folder: &Path,
+    context: &Context,
+) -> Result<Vec<(String, PathBuf)>> {
     let Some((path, size @ 1..)) =
         option.rsplit_once(':').and_then(|(path, size)| Some((Path::new(path), size.parse::<u64>().ok()?)))
     else {
-        usage!("\"{option}\" must name a file and the records in each piece, as in queries.fa:100");
+        invalid!("\"{option}\" must name a file and the records in each piece, as in queries.fa:100");
     };
     let mut pieces = Vec::new();
     let new_piece = || {
@@ -112,7 +117,7 @@ pub fn split(option: &str, records: Records, folder: &Path) -> Result<Vec<(Strin
         pieces.push(piece);
         file.map(BufWriter::new)
     };
-    if cut((open(path, records, size)?, &input_name(path)), (records, size), new_piece)? == 0 {
+    if cut((open(path, records, size, context)?, &input_name(path)), (records, size), new_piece)? == 0 {
         return Ok(Vec::new());
     }
     let stem =
@@ -132,7 +137,8 @@ mod tests {
             let (line, folder) = ("A".repeat(length as usize), tempfile::tempdir().unwrap());
             let file = folder.path().join("in.fa");
             std::fs::write(&file, format!("\n>a\r\n{line}>\r\n>b\n{line}")).unwrap();
-            let pieces = split(&format!("{}:1", file.display()), Records::Fasta, folder.path()).unwrap();
+            let pieces =
+                split("in.fa:1", Records::Fasta, folder.path(), &Context::new(folder.path())).unwrap();
             let texts: Vec<_> =
                 pieces.iter().map(|(_, path)| std::fs::read_to_string(path).unwrap()).collect();
             assert!(texts == [format!("\n>a\r\n{line}>\r\n"), format!(">b\n{line}")], "{length}");

@@ -1,17 +1,18 @@
 //! Reads a workflow file in TOML or XML, and resolves its steps' inputs.
 
+use super::context::{Context, input_name};
+use super::draft::{Draft, LaterValues};
+use super::options::JobOptions;
 use super::steps::{self, ParsedStep};
-use super::templates::{self, Draft, LaterValues};
-use super::{JobOptions, Uploads};
-use crate::failure::{ErrorContext, Result, usage};
-use crate::input::read_checked;
-use crate::terminal::{input_name, warn};
-use space_client::Workflow;
-use space_model::limits;
+use super::uploads::Uploads;
+use super::{definitions, folding, inputs, jobs};
+use crate::Workflow;
+use crate::error::{ErrorContext, Result};
 use space_model::units::format_size;
 use space_model::workflow::Over;
 use space_model::xml::Document;
-use std::path::{Path, PathBuf};
+use space_model::{invalid, limits};
+use std::path::Path;
 
 /// The contents of the only file on the command line, which may be a workflow.
 pub enum Contents {
@@ -29,9 +30,9 @@ fn has_steps(text: &str) -> bool {
 
 impl Contents {
     /// Only TOML may exceed the request size limit, so any other file is refused as soon as it does.
-    pub fn read(file: &Path) -> Result<Self> {
+    pub fn read(file: &Path, context: &Context) -> Result<Self> {
         let mut start = (!is_named_toml(file)).then(Vec::new);
-        let bytes = read_checked(file, |chunk| {
+        let bytes = context.read_checked(file, |chunk| {
             start.iter_mut().for_each(|start| start.extend_from_slice(chunk));
             // Dropping NUL bytes makes this test work for UTF-16 too.
             let is_toml = |start: &[u8]| {
@@ -39,7 +40,7 @@ impl Contents {
             };
             if start.take_if(|start| start.len() > limits::BODY_BYTES).is_some_and(|start| !is_toml(&start)) {
                 let limit = format_size(limits::BODY_BYTES as u64);
-                usage!("it passes the limit of {limit} for an XML file; split it, or use a sweep");
+                invalid!("it passes the limit of {limit} for an XML file; split it, or use a sweep");
             }
             Ok(())
         })?;
@@ -52,7 +53,7 @@ impl Contents {
         if is_named_toml(file) || has_steps(&text()) {
             return Ok(Self::Toml(bytes));
         }
-        super::templates::document(file, &bytes).map(Self::Xml)
+        definitions::document(file, &bytes).map(Self::Xml)
     }
 
     pub fn is_workflow(&self) -> bool {
@@ -60,40 +61,28 @@ impl Contents {
     }
 }
 
-/// A guard that changes the current folder to a file's folder, so that relative paths in the file resolve from there.
-struct CurrentDirGuard(PathBuf);
-
-impl CurrentDirGuard {
-    fn enter(file: &Path) -> Result<Option<Self>> {
-        let Some(folder) = file.parent().filter(|folder| !folder.as_os_str().is_empty()) else {
-            return Ok(None);
-        };
-        // A pipe, as in <(make-workflow), has no folder.
-        if file.starts_with("/dev") || !file.is_file() {
-            return Ok(None);
-        }
-        let here = std::env::current_dir().within("the current folder")?;
-        std::env::set_current_dir(folder).within(folder.display())?;
-        Ok(Some(Self(here)))
-    }
+/// Relative paths in a workflow start from its file's folder. A pipe, as in `<(make-workflow)`, has none.
+fn context_of(file: &Path, context: &Context) -> Context {
+    let has_folder = !file.starts_with("/dev") && context.locate(file).is_file();
+    file.parent().filter(|_| has_folder).map_or_else(|| context.clone(), |folder| context.in_folder(folder))
 }
 
-impl Drop for CurrentDirGuard {
-    fn drop(&mut self) {
-        std::env::set_current_dir(&self.0).ok();
-    }
-}
-
-async fn from_toml(written: Vec<ParsedStep>, origin: &str, uploads: &mut Uploads) -> Result<Workflow> {
+async fn from_toml(
+    written: Vec<ParsedStep>,
+    origin: &str,
+    context: &Context,
+    uploads: &mut Uploads,
+) -> Result<Workflow> {
     let (mut workflow, mut rest) = (Workflow::new(), Vec::new());
     for ParsedStep { mut step, options } in written {
         let mut drafts = Vec::new();
         if let Some(options) = &options {
             let lines = step.fan.iter_mut().filter(|fan| fan.over == Over::Lines);
             lines.for_each(|fan| fan.encoding.clone_from(&options.encoding));
-            let read = async { super::with_sources(templates::read(options)?, options, uploads).await };
-            drafts =
-                read.await.map_err(|failure| failure.within(format_args!("{origin}: step {}", step.name)))?;
+            let read = async {
+                jobs::apply_options(definitions::read(options, context)?, options, context, uploads).await
+            };
+            drafts = read.await.within(format_args!("{origin}: step {}", step.name))?;
         }
         step.jobs = drafts.iter_mut().map(|draft| std::mem::take(&mut draft.spec)).collect();
         workflow.steps.push(step);
@@ -111,21 +100,25 @@ async fn from_toml(written: Vec<ParsedStep>, origin: &str, uploads: &mut Uploads
         drafts.iter_mut().for_each(|draft| draft.later_values = later_values);
         drafts.iter_mut().zip(step.jobs.drain(..)).for_each(|(draft, spec)| draft.spec = spec);
         if let Some(settings) = settings {
-            let resolved = super::resolve(drafts, &settings, uploads).await;
-            step.jobs =
-                resolved.map_err(|failure| failure.within(format_args!("{origin}: step {}", step.name)))?;
+            let resolved = jobs::resolve(drafts, &settings, context, uploads).await;
+            step.jobs = resolved.within(format_args!("{origin}: step {}", step.name))?;
         }
     }
     Ok(workflow)
 }
 
-async fn from_xml(document: &Document, origin: &str, uploads: &mut Uploads) -> Result<Workflow> {
+async fn from_xml(
+    document: &Document,
+    origin: &str,
+    context: &Context,
+    uploads: &mut Uploads,
+) -> Result<Workflow> {
     let (mut workflow, warnings) = Workflow::read(document).within(origin)?;
-    warnings.iter().for_each(|warning| warn(format_args!("{origin}: {warning}")));
+    warnings.iter().for_each(|warning| context.warn(format_args!("{origin}: {warning}")));
     for job in workflow.steps.iter_mut().flat_map(|step| &mut step.jobs) {
-        let mut draft = Draft::of_jsdl(std::mem::take(job), Path::new(""), origin);
-        super::inputs::resolve(&mut draft, 1, uploads).await?;
-        super::folding::fold_inputs(&mut draft.spec, uploads).await?;
+        let mut draft = Draft::of_jsdl(std::mem::take(job), Path::new(""), origin, context);
+        inputs::resolve(&mut draft, 1, context, uploads).await?;
+        folding::fold_inputs(&mut draft.spec, uploads).await?;
         *job = draft.spec;
     }
     Ok(workflow)
@@ -136,20 +129,43 @@ pub async fn read(
     file: &Path,
     contents: Contents,
     encoding: Option<&String>,
+    context: &Context,
     uploads: &mut Uploads,
 ) -> Result<(Workflow, JobOptions)> {
-    let (origin, _beside) = (&*input_name(file), CurrentDirGuard::enter(file)?);
+    let (origin, context) = (&*input_name(file), &context_of(file, context));
     match contents {
         Contents::Toml(bytes) => {
             let (options, mut written) = steps::read(&bytes, origin)?;
             for options in written.iter_mut().filter_map(|step| step.options.as_mut()) {
                 options.encoding = encoding.cloned().or(options.encoding.take());
             }
-            Ok((from_toml(written, origin, uploads).await?, options))
+            Ok((from_toml(written, origin, context, uploads).await?, options))
         }
         Contents::Xml(document) => {
             let options = JobOptions::of_attributes(document.root()).within(origin)?;
-            Ok((from_xml(&document, origin, uploads).await?, options))
+            Ok((from_xml(&document, origin, context, uploads).await?, options))
+        }
+    }
+}
+
+/// Parses a workflow, or returns None if the bytes are not one. Its input files are only checked for existence.
+pub async fn workflow_in(file: &Path, bytes: Vec<u8>, context: &Context) -> Result<Option<Workflow>> {
+    workflow_of(file, Contents::new(file, bytes)?, context).await
+}
+
+async fn workflow_of(file: &Path, contents: Contents, context: &Context) -> Result<Option<Workflow>> {
+    if !contents.is_workflow() {
+        return Ok(None);
+    }
+    Ok(Some(read(file, contents, None, context, &mut Uploads::new(None)).await?.0))
+}
+
+/// Reads a workflow from its file. Its input files are only checked for existence.
+pub async fn read_workflow(file: &Path, context: &Context) -> Result<Workflow> {
+    match workflow_of(file, Contents::read(file, context)?, context).await? {
+        Some(workflow) => Ok(workflow),
+        None => {
+            invalid!("{} is no workflow: neither TOML with [[step]], <Workflow> nor a DAX", input_name(file))
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Collects and uploads the files that a submission needs. Each is hashed once, and sent only if the server lacks it.
 
-use crate::failure::{ErrorContext, Result, usage};
+use super::context::Context;
+use crate::error::{ErrorContext, Result};
+use crate::{Client, Id, Source, hash_file};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use space_client::{Client, Id, Source, hash_file};
-use space_model::limits;
 use space_model::spec::{Tree, TreeEntry};
+use space_model::{invalid, limits};
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ const SMALL: u64 = 4 << 10;
 const SMALL_TOTAL: u64 = 64 << 20;
 const AT_ONCE: usize = 8;
 
+/// Files and folders that jobs will need. Adding one gives its source, and [`Self::send`] uploads what the server lacks.
 pub struct Uploads {
     /// None in a dry run.
     client: Option<Client>,
@@ -27,6 +29,7 @@ pub struct Uploads {
 }
 
 impl Uploads {
+    /// Without a client, files are only checked to exist.
     pub fn new(client: Option<Client>) -> Self {
         Self {
             client,
@@ -38,12 +41,12 @@ impl Uploads {
         }
     }
 
-    pub fn is_dry(&self) -> bool {
+    pub(super) fn is_dry(&self) -> bool {
         self.client.is_none()
     }
 
     /// An empty folder that lasts until the files are sent.
-    pub fn scratch(&mut self) -> Result<PathBuf> {
+    pub(super) fn scratch(&mut self) -> Result<PathBuf> {
         let folder = tempfile::tempdir().within("no temporary folder can be made")?;
         let path = folder.path().to_owned();
         self.scratch.push(folder);
@@ -52,27 +55,29 @@ impl Uploads {
 
     async fn add_file(&mut self, path: &Path, mode: Option<u32>) -> Result<Source> {
         let file = hash_file(path).await?;
-        // Store the absolute path, because the current folder is the workflow file's only while that is read.
-        self.by_hash.insert(file.hash.clone(), std::path::absolute(path).within(path.display())?);
-        Ok(Source::File { hash: file.hash, mode })
+        self.by_hash.insert(file.hash.clone(), path.into());
+        Ok(Source::file(file.hash, mode))
     }
 
     /// The source for a file or folder. Links are followed.
-    pub async fn add(&mut self, path: &Path) -> Result<Source> {
-        let whole = std::path::absolute(path).within(format_args!("the input {}", path.display()))?;
+    pub async fn add(&mut self, path: &Path, context: &Context) -> Result<Source> {
+        let whole = context.locate(path);
         if let Some(source) = self.sources.get(&whole) {
             return Ok(source.clone());
         }
-        let metadata = std::fs::metadata(path).within(format_args!("the input {}", path.display()))?;
+        let metadata = std::fs::metadata(&whole).within(format_args!("the input {}", path.display()))?;
         let source = match metadata.file_type() {
             kind if !kind.is_dir() && !kind.is_file() => {
-                usage!("the input {} is neither a file nor a folder; save it to a file first", path.display())
+                invalid!(
+                    "the input {} is neither a file nor a folder; save it to a file first",
+                    path.display()
+                )
             }
-            _ if self.is_dry() => Source::Inline { bytes: Vec::new(), mode: None },
-            kind if kind.is_dir() => Box::pin(self.add_folder(path)).await?,
+            _ if self.is_dry() => Source::inline(Vec::new(), None),
+            kind if kind.is_dir() => Box::pin(self.add_folder(path, context)).await?,
             _ => {
                 self.bytes += metadata.len();
-                self.add_file(path, Some(metadata.permissions().mode() & 0o777)).await?
+                self.add_file(&whole, Some(metadata.permissions().mode() & 0o777)).await?
             }
         };
         self.sources.insert(whole, source.clone());
@@ -80,8 +85,9 @@ impl Uploads {
     }
 
     /// The source for a file that only one of many jobs needs.
-    pub async fn add_one_of_many(&mut self, path: &Path) -> Result<String> {
-        match std::fs::metadata(path) {
+    pub(super) async fn add_one_of_many(&mut self, path: &Path, context: &Context) -> Result<String> {
+        let located = context.locate(path);
+        match std::fs::metadata(&located) {
             Ok(metadata)
                 if !self.is_dry()
                     && metadata.is_file()
@@ -89,25 +95,27 @@ impl Uploads {
                     && self.small_bytes < SMALL_TOTAL =>
             {
                 self.small_bytes += metadata.len();
-                let bytes = std::fs::read(path).within(path.display())?;
-                Ok(Source::Inline { bytes, mode: Some(metadata.permissions().mode() & 0o777) }.to_string())
+                let bytes = std::fs::read(located).within(path.display())?;
+                Ok(Source::inline(bytes, Some(metadata.permissions().mode() & 0o777)).to_string())
             }
-            _ => Ok(self.add(path).await?.to_string()),
+            _ => Ok(self.add(path, context).await?.to_string()),
         }
     }
 
-    async fn add_folder(&mut self, root: &Path) -> Result<Source> {
-        let mut tree = Tree::new();
-        for entry in walkdir::WalkDir::new(root).follow_links(true).min_depth(1) {
+    async fn add_folder(&mut self, root: &Path, context: &Context) -> Result<Source> {
+        let (mut tree, located) = (Tree::new(), context.locate(root));
+        for entry in walkdir::WalkDir::new(&located).follow_links(true).min_depth(1) {
             let entry = entry.within(format_args!("the input {}", root.display()))?;
-            let Some(name) = entry.path().strip_prefix(root).ok().and_then(Path::to_str) else {
-                usage!("the name of {} is not UTF-8; rename it", entry.path().display());
+            let below = entry.path().strip_prefix(&located).unwrap_or(entry.path());
+            let path = root.join(below);
+            let Some(name) = below.to_str() else {
+                invalid!("the name of {} is not UTF-8; rename it", path.display());
             };
             let described = match entry.file_type().is_dir() {
-                true => TreeEntry::Folder(
-                    entry.metadata().within(entry.path().display())?.permissions().mode() & 0o777,
-                ),
-                false => TreeEntry::File(self.add(entry.path()).await?.to_string()),
+                true => {
+                    TreeEntry::Folder(entry.metadata().within(path.display())?.permissions().mode() & 0o777)
+                }
+                false => TreeEntry::File(self.add(&path, context).await?.to_string()),
             };
             tree.insert(name.into(), described);
         }
@@ -115,43 +123,45 @@ impl Uploads {
     }
 
     /// The listing of a folder that was added earlier.
-    pub fn tree(&self, hash: &str) -> Option<Tree> {
+    pub(super) fn tree(&self, hash: &str) -> Option<Tree> {
         serde_json::from_slice(&std::fs::read(self.by_hash.get(hash)?).ok()?).ok()
     }
 
     /// The source for a folder made of files that were already added. `root` is its name in messages.
-    pub async fn add_tree(&mut self, tree: &Tree, root: &Path) -> Result<Source> {
-        let json = serde_json::to_vec(tree).within(root.display())?;
+    pub(super) async fn add_tree(&mut self, tree: &Tree, root: &Path) -> Result<Source> {
+        let json = serde_json::to_vec(tree).map_err(std::io::Error::other).within(root.display())?;
         if json.len() > limits::TREE_BYTES {
             let (root, limit) = (root.display(), space_model::units::format_size(limits::TREE_BYTES as u64));
-            usage!(
+            invalid!(
                 "{root} holds too many files: their list passes the limit of {limit}; pack them into an archive"
             );
         }
         let list = self.scratch()?.join("tree");
         std::fs::write(&list, json).within(list.display())?;
-        Ok(Source::Tree { hash: self.add_file(&list, None).await?.hash().unwrap_or_default().into() })
+        Ok(Source::tree(self.add_file(&list, None).await?.hash().unwrap_or_default().into()))
     }
 
-    pub async fn result(&self, id: Id, path: Option<&str>) -> Result<String> {
+    pub(super) async fn result(&self, id: Id, path: Option<&str>) -> Result<String> {
         match &self.client {
             Some(client) => Ok(client.source_of(id, path).await?.source),
             None => Ok("data:,".into()),
         }
     }
 
-    pub async fn named(&self, name: &str) -> Result<String> {
+    pub(super) async fn named(&self, name: &str) -> Result<String> {
         match &self.client {
             Some(client) => Ok(client.data(name).await?.source),
             None => Ok("data:,".into()),
         }
     }
 
-    pub async fn send(&self, client: &Client) -> Result {
+    /// Uploads the files that the server does not have.
+    pub async fn send(&self, client: &Client) -> Result<()> {
         let missing = client.missing_files(self.by_hash.keys().cloned().collect()).await?;
-        let files = missing.iter().filter_map(|hash| self.by_hash.get_key_value(hash));
-        let uploads =
-            stream::iter(files).map(|(hash, path)| client.upload(path, Some(hash))).buffer_unordered(AT_ONCE);
-        Ok(uploads.try_for_each(async |_| Ok(())).await?)
+        let files = missing.into_iter().filter_map(|hash| Some((self.by_hash.get(&hash)?.clone(), hash)));
+        let upload = |(path, hash): (PathBuf, String)| async move {
+            client.upload(&path, Some(&hash)).await.map(drop)
+        };
+        stream::iter(files).map(upload).buffer_unordered(AT_ONCE).try_collect().await
     }
 }

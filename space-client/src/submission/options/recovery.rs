@@ -1,65 +1,62 @@
-//! The options that say what happens on failure.
+//! Defines the options that say what happens on failure.
 
-use super::settings::check_glob;
-use super::templates::{self, Draft};
-use super::{Settings, Uploads, inputs};
-use crate::failure::{Result, usage};
+use crate::{JobSpec, Rule};
 use clap::Args;
-use space_client::{Action, JobSpec, Rule};
 use space_model::spec::parse_exit_codes;
 use space_model::units::parse_duration;
 use space_model::{Invalid, invalid};
-use std::path::Path;
 use std::time::Duration;
 
 /// The alias makes clap treat a list of codes as one value. It would split up a plain `Vec<Vec<i32>>`.
 type Codes = Vec<i32>;
 
-#[derive(Args, Clone)]
+/// The options that say what happens when a job fails.
+#[derive(Args, Debug, Clone, Default)]
+#[non_exhaustive]
 #[command(next_help_heading = "On failure")]
 pub struct Recovery {
     /// Further tries after a job's own failure, on another taker if there is one
     #[arg(long, value_name = "N")]
-    retries: Option<u32>,
+    pub retries: Option<u32>,
     /// Of exit codes, retry only these, such as 1,75,100-110; three times unless --retries is given
     #[arg(long, value_name = "CODES", value_parser = parse_exit_codes)]
-    retry_on: Vec<Codes>,
+    pub retry_on: Vec<Codes>,
     /// The pause before the first retry [default: 1s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    retry_delay: Option<Duration>,
+    pub retry_delay: Option<Duration>,
     /// Each pause is this many times the one before, up to 64 times the first [default: 2]
     #[arg(long, value_name = "FACTOR")]
-    retry_backoff: Option<f64>,
+    pub retry_backoff: Option<f64>,
     /// Multiplies the time or memory limit that ended a try [default: 2]
     #[arg(long, value_name = "FACTOR")]
-    retry_growth: Option<f64>,
+    pub retry_growth: Option<f64>,
     /// Further tries after a site could not start or stage a job [default: 3]
     #[arg(long, value_name = "N")]
-    site_retries: Option<u32>,
+    pub site_retries: Option<u32>,
     /// Further tries after a job's taker was lost [default: 5]
     #[arg(long, value_name = "N")]
-    lost_retries: Option<u32>,
+    pub lost_retries: Option<u32>,
     /// Never run a job twice; one whose taker is lost fails
     #[arg(long)]
-    at_most_once: bool,
+    pub at_most_once: bool,
     /// Run each job on this many takers at once; the first success wins
     #[arg(long, value_name = "N")]
-    replicas: Option<u32>,
+    pub replicas: Option<u32>,
     /// Let idle takers run the slowest jobs too
     #[arg(long)]
-    duplicate_stragglers: bool,
+    pub duplicate_stragglers: bool,
     /// Restart files, which are saved now and then and which the next attempt starts from
     #[arg(long, value_name = "GLOB")]
-    checkpoint: Vec<String>,
+    pub checkpoint: Vec<String>,
     /// How often they are saved [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    checkpoint_every: Option<Duration>,
+    pub checkpoint_every: Option<Duration>,
     /// Name an exception and act on it. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed or alternative
     #[arg(long, value_name = "NAME:CONDITION:ACTION", value_parser = rule)]
-    on: Vec<Rule>,
+    pub on: Vec<Rule>,
     /// What runs after the exception NAME: shell code, or a JSDL file
     #[arg(long, value_name = "NAME=CODE|FILE")]
-    alternative: Vec<String>,
+    pub alternative: Vec<String>,
 }
 
 fn rule(text: &str) -> Result<Rule, Invalid> {
@@ -78,7 +75,7 @@ fn rule(text: &str) -> Result<Rule, Invalid> {
 }
 
 impl Recovery {
-    pub fn apply(&self, spec: &mut JobSpec) {
+    pub(crate) fn apply(&self, spec: &mut JobSpec) {
         let mut changes = JobSpec::default();
         (changes.retries, changes.site_retries, changes.lost_retries) =
             (self.retries, self.site_retries, self.lost_retries);
@@ -91,36 +88,4 @@ impl Recovery {
         (changes.checkpoint, changes.rules) = (self.checkpoint.clone(), self.on.clone());
         spec.amend(&changes);
     }
-}
-
-/// Attaches each `--alternative` to its rule, and adds the files that it needs to the uploads.
-pub async fn add_alternatives(settings: &Settings, draft: &mut Draft, uploads: &mut Uploads) -> Result {
-    for pattern in &draft.spec.checkpoint {
-        check_glob("--checkpoint", pattern)?;
-    }
-    for option in &settings.recovery.alternative {
-        let (name, what) = option.split_once('=').unwrap_or_default();
-        let Some(rule) =
-            draft.spec.rules.iter_mut().find(|rule| rule.name == name && rule.action == Action::Alternative)
-        else {
-            usage!(
-                "--alternative needs NAME=CODE or NAME=FILE, and a rule with that name, as in --on NAME:exit=1:alternative"
-            );
-        };
-        // Shell code can end in a file's name too.
-        let is_file =
-            templates::is_job_file(Path::new(what)) && (!what.contains(' ') || Path::new(what).is_file());
-        let drafts = if is_file {
-            templates::definitions(Path::new(what))?
-        } else {
-            vec![templates::command(what, &[], true)]
-        };
-        let Ok([mut alternative]) = <[Draft; 1]>::try_from(drafts) else {
-            usage!("{what} must describe one job to be an alternative")
-        };
-        settings.stage_programs(&mut alternative)?;
-        inputs::resolve(&mut alternative, 1, uploads).await?;
-        rule.alternative = Some(Box::new(alternative.spec));
-    }
-    Ok(())
 }

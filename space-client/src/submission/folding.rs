@@ -1,8 +1,8 @@
 //! Shrinks a job description that is too large, by merging the inputs that go into one folder into a single input.
 
-use super::Uploads;
-use crate::failure::Result;
-use space_client::{JobSpec, Source};
+use super::uploads::Uploads;
+use crate::Result;
+use crate::{JobSpec, Source};
 use space_model::limits;
 use space_model::spec::{Creation, Input, Tree, TreeEntry};
 
@@ -27,7 +27,7 @@ fn as_tree(inputs: &[Input], uploads: &Uploads) -> Option<Tree> {
     for input in inputs {
         let (_, below) = place(input)?;
         match input.source.parse().ok()? {
-            Source::Tree { hash } => {
+            Source::Tree { hash, .. } => {
                 let inner = uploads.tree(&hash).filter(|inner| !inner.is_empty())?;
                 tree.extend(inner.into_iter().map(|(name, entry)| (format!("{below}/{name}"), entry)));
             }
@@ -39,7 +39,7 @@ fn as_tree(inputs: &[Input], uploads: &Uploads) -> Option<Tree> {
 
 /// Merges inputs without changing the files that the job gets. A description within the size limit is left as it is, so that
 /// resubmitting it under the same key still matches.
-pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result {
+pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result<()> {
     if spec.weight() <= limits::SPEC_BYTES {
         return Ok(());
     }

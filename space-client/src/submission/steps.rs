@@ -1,9 +1,9 @@
 //! Reads a workflow in TOML. Its keys become the options of `space submit`, and are parsed as those are.
 
-use super::JobOptions;
-use crate::failure::{Exit, Failure, Result};
-use clap::{Args, Command, FromArgMatches};
-use space_client::{Repeat, Step};
+use super::options::{self, JobOptions};
+use crate::{Error, Result};
+use crate::{Repeat, Step};
+use clap::Command;
 use space_model::units::parse_duration;
 use space_model::workflow::{Fan, Over};
 use space_model::{Invalid, invalid, text};
@@ -108,12 +108,12 @@ fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, I
 }
 
 impl Reader<'_> {
-    fn problem(&self, at: usize, problem: impl std::fmt::Display) -> Failure {
-        Exit::Usage.because(format_args!("{}, {}: {problem}", self.origin, text::place(self.text, at)))
+    fn problem(&self, at: usize, problem: impl std::fmt::Display) -> Error {
+        Error::Invalid(format!("{}, {}: {problem}", self.origin, text::place(self.text, at)))
     }
 
     fn add_option(&self, arguments: &mut Vec<String>, key: &str, value: String) -> Result<(), Invalid> {
-        let options = || self.parser.get_arguments().filter(|option| option.get_id() != "dry_run");
+        let options = || self.parser.get_arguments();
         match options().find(|option| option.get_long() == Some(key)) {
             Some(option) if option.get_action().takes_values() => arguments.push(format!("--{key}={value}")),
             Some(_) if value == "true" => arguments.push(format!("--{key}")),
@@ -139,12 +139,8 @@ impl Reader<'_> {
     }
 
     fn parse(&mut self, arguments: Vec<String>) -> Result<JobOptions, Invalid> {
-        let parsed = self.parser.try_get_matches_from_mut(arguments);
-        parsed.and_then(|mut matches| JobOptions::from_arg_matches_mut(&mut matches)).map_err(|error| {
-            let text = error.render().to_string();
-            let text = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            Invalid(text.trim().replace("'--", "'"))
-        })
+        JobOptions::parse_with(&mut self.parser, arguments)
+            .map_err(|error| Invalid(options::summary(&error).replace("'--", "'")))
     }
 
     fn step(&mut self, table: &DeTable<'_>, at: usize, defaults: &[String]) -> Result<ParsedStep> {
@@ -213,8 +209,7 @@ impl Reader<'_> {
 pub fn read(bytes: &[u8], origin: &str) -> Result<(JobOptions, Vec<ParsedStep>)> {
     let text = &*text::decode(bytes, None).map_err(|error| error.within(origin))?;
     let text = &if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
-    let parser = Command::new("step").no_binary_name(true).args_override_self(true).disable_help_flag(true);
-    let mut reader = Reader { text, origin, parser: JobOptions::augment_args(parser) };
+    let mut reader = Reader { text, origin, parser: JobOptions::parser().args_override_self(true) };
     let document = DeTable::parse(text).map_err(|error| {
         reader.problem(
             error.span().map_or(0, |span| span.start),

@@ -3,7 +3,7 @@
 //! The `csv` crate cannot tell the padding around a cell from the spaces inside its quotes, nor
 //! report a quote that is never closed, so the cells are cut here.
 
-use space_client::Axis;
+use crate::Axis;
 use space_model::{Invalid, invalid};
 
 const SEPARATORS: [(char, &str); 4] = [(',', "commas"), (';', "semicolons"), ('\t', "tabs"), ('|', "bars")];

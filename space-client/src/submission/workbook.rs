@@ -1,8 +1,8 @@
 //! Reads a sheet of a workbook as a table, with each value as the sheet shows it.
 
 use super::table::{self, Row};
+use crate::Axis;
 use calamine::{Data, Reader, SheetType, SheetVisible, Sheets, Xlsx};
-use space_client::Axis;
 use space_model::{Invalid, invalid, text::excerpt};
 use ssfmt::{DateSystem, FormatOptions};
 use std::collections::BTreeMap;

@@ -1,10 +1,11 @@
 //! Resolves inputs whose paths contain placeholders and so differ from job to job, as with a sample sheet.
 
-use super::Uploads;
-use super::inputs::{UnresolvedInput, source, staged_name};
-use super::templates::Origins;
-use crate::failure::{Result, usage};
-use space_client::{Axis, JobSpec};
+use super::context::Context;
+use super::draft::{Origins, UnresolvedInput};
+use super::input_source::{source, staged_name};
+use super::uploads::Uploads;
+use crate::{Axis, JobSpec, Result};
+use space_model::invalid;
 use space_model::spec::{Bindings, Values, braced, locate, scheme};
 use std::collections::{BTreeSet, HashSet};
 use std::convert::Infallible;
@@ -12,7 +13,7 @@ use std::ops::Range;
 use std::path::Path;
 
 /// The maximum number of value combinations of the axes that one input's placeholders span.
-const TIED_ROWS: u64 = 5_000_000;
+const MAX_ROWS: u64 = 5_000_000;
 
 /// The range of axes from the first to the last that `text` refers to. An escaped placeholder counts too.
 pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
@@ -26,7 +27,7 @@ pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
 }
 
 /// Whether an empty cell stands where the file's name belongs, as in `{r2}`, `raw/{r2}` and `{r2}.bai`.
-fn names_no_file(text: &str, row: &[(String, String)], path: &str) -> bool {
+fn names_no_file(text: &str, row: &[(String, String)], path: &str, context: &Context) -> bool {
     if !row.iter().any(|(_, value)| value.is_empty()) {
         return false;
     }
@@ -34,7 +35,7 @@ fn names_no_file(text: &str, row: &[(String, String)], path: &str) -> bool {
         |(name, value): &(String, String)| (name.clone(), if value.is_empty() { "\0" } else { value }.into());
     let marked = Bindings::new(0, row.iter().map(mark).collect()).fill(text);
     let last = marked.rsplit('/').next().unwrap_or_default();
-    last == "\0" || last.starts_with('\0') && !path.contains("://") && !Path::new(path).exists()
+    last == "\0" || last.starts_with('\0') && !path.contains("://") && !context.locate(path).exists()
 }
 
 /// Resolves a path such as `{}.bai`, which starts with a file of `--each-file`, against that file's real location. The sweep
@@ -56,13 +57,14 @@ pub async fn resolve(
     (number, wanted): (usize, &UnresolvedInput),
     span: Range<usize>,
     (first_index, origins): (u64, &Origins),
+    context: &Context,
     uploads: &mut Uploads,
-) -> Result {
+) -> Result<()> {
     let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[number].name.is_empty());
     let axes: Vec<Axis> = spec.sweep.drain(span.clone()).collect();
     let rows: u64 = axes.iter().map(Axis::len).product();
-    if rows > TIED_ROWS {
-        usage!("the input {} names {rows} files, and the limit is {TIED_ROWS}", wanted.text);
+    if rows > MAX_ROWS {
+        invalid!("the input {} names {rows} files, and the limit is {MAX_ROWS}", wanted.text);
     }
     let mut names: Vec<String> = axes.iter().flat_map(|axis| axis.names.clone()).collect();
     let (mut cells, mut schemes) = (Vec::new(), BTreeSet::new());
@@ -74,11 +76,12 @@ pub async fn resolve(
         let row: Vec<_> = names.iter().cloned().zip(row).collect();
         let text = Bindings::new(first_index + position, row.clone()).fill_uri(&wanted.text);
         let (source, name) = match beside_origin(&wanted.text, first_index + position, &row, origins) {
-            _ if names_no_file(&wanted.text, &row, &text) => (String::new(), Ok(String::new())),
-            Some(path) if path != text => {
-                (source(&path, None, true, uploads).await?.0, staged_name(text.as_ref(), text.as_ref()))
-            }
-            _ => source(&text, beside, true, uploads).await?,
+            _ if names_no_file(&wanted.text, &row, &text, context) => (String::new(), Ok(String::new())),
+            Some(path) if path != text => (
+                source(&path, None, true, context, uploads).await?.0,
+                staged_name(text.as_ref(), text.as_ref()),
+            ),
+            _ => source(&text, beside, true, context, uploads).await?,
         };
         schemes.extend(scheme(&source));
         let values = row.into_iter().map(|(_, value)| value);
@@ -114,7 +117,7 @@ impl FromCell {
         Some(Self { cell, name, is_whole: text.len() == placeholder.len() + 2 })
     }
 
-    /// Whether the staged name differs from the path in the cell, as it does for a file outside the current folder.
+    /// Whether the staged name differs from the path in the cell, as it does for a file outside the submitting folder.
     fn has_moved(&self, row: &[String]) -> bool {
         let (cell, name) = (row[self.cell].trim_start_matches("./"), &row[self.name]);
         !name.is_empty() && Path::new(cell) != Path::new(name) && (self.is_whole || !name.starts_with(cell))

@@ -1,20 +1,22 @@
-//! The options for a batch's deadline and budget.
+//! Defines the options for a batch's deadline and budget.
 
+use crate::{Goal, JobSpec};
 use clap::Args;
-use space_client::{Goal, JobSpec};
 use space_model::units::parse_duration;
 
-#[derive(Args, Clone)]
+/// A batch's deadline and budget.
+#[derive(Args, Debug, Clone, Default)]
+#[non_exhaustive]
 pub struct GoalOptions {
     /// When all jobs are wanted: a duration such as 2h, or a time such as '2027-01-31 18:00'
     #[arg(long, value_name = "DURATION|TIME", value_parser = deadline)]
-    deadline: Option<String>,
+    pub deadline: Option<String>,
     /// How sure that is to be, as in 0.99 or 99% [default: 0.9]
     #[arg(long, value_name = "P", value_parser = probability)]
-    probability: Option<f64>,
+    pub probability: Option<f64>,
     /// The most that the batch may cost, in the unit of the sites' prices
     #[arg(long, value_name = "AMOUNT")]
-    budget: Option<f64>,
+    pub budget: Option<f64>,
 }
 
 /// A time without a zone is converted here, because the server does not know this machine's time zone.
@@ -36,12 +38,13 @@ fn probability(text: &str) -> Result<f64, std::num::ParseFloatError> {
 
 impl GoalOptions {
     /// Options win over what a JSDL file says.
-    pub fn apply(&self, spec: &mut JobSpec) {
+    pub(crate) fn apply(&self, spec: &mut JobSpec) {
         spec.deadline = self.deadline.clone().or(spec.deadline.take());
         (spec.probability, spec.budget) =
             (self.probability.or(spec.probability), self.budget.or(spec.budget));
     }
 
+    /// The goal for [`crate::Client::set_goal`], or None if no option is set.
     pub fn goal(&self) -> Option<Goal> {
         let mut spec = JobSpec::default();
         self.apply(&mut spec);

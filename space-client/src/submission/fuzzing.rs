@@ -1,10 +1,11 @@
 //! Exposes the parsers of users' files to the fuzzer, without touching the file system.
 
+use super::definitions::command_lines;
+use super::draft::Draft;
 use super::split::{self, Records};
 use super::steps::{self, ParsedStep};
 use super::table;
-use super::templates::{Draft, command_lines};
-use space_client::{Axis, JobSpec, Workflow};
+use crate::{Axis, JobSpec, Workflow};
 use space_model::text;
 
 const ORIGIN: &str = "the input";

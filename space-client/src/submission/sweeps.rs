@@ -1,75 +1,21 @@
-//! The options that give a sweep its values.
+//! Reads the values of the sweep options, and turns them into axes.
 
-use super::inputs::{expand, staged_name};
+use super::context::{Context, input_name};
+use super::draft::{Draft, Origins};
+use super::input_source::staged_name;
+use super::inputs::expand;
+use super::options::{JobOptions, Sweep};
+use super::patterns::{is_hidden, sorted_entries};
+use super::reading::is_workbook;
 use super::split::{self, Records};
-use super::templates::{Draft, Origins};
-use super::{JobOptions, Uploads, braces, table, workbook};
-use crate::failure::{ErrorContext, Result, usage};
-use crate::input::{is_workbook, read_list, read_table};
-use crate::terminal::{input_name, warn};
-use clap::{Arg, ArgAction, ArgMatches, Command};
-use space_client::Axis;
+use super::uploads::Uploads;
+use super::{braces, table, workbook};
+use crate::Axis;
+use crate::error::{ErrorContext, Result};
 use space_model::spec::{Bindings, Input, mentions};
-use space_model::text;
+use space_model::{invalid, text};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-const OPTIONS: [(&str, &str, &str); 7] = [
-    ("range", "FIRST-LAST[:STEP]", "One job for each number, as {}"),
-    ("each-line", "FILE", "One job for each line, as {}; - reads standard input"),
-    ("each-file", "GLOB", "One job for each file, staged in as {}; quote the pattern"),
-    ("split-fasta", "FILE:N", "One job for each piece of N sequences, as {} or else standard input"),
-    ("split-lines", "FILE:N", "One job for each piece of N lines, as {} or else standard input"),
-    ("param", "NAME=A,B,C", "One job for each value, as {NAME}"),
-    ("table", "FILE", "One job for each row of a CSV file or workbook, with each column as {NAME}"),
-];
-
-/// The sweep options and their values in command-line order, which clap's derived parser would lose.
-#[derive(Clone, Default)]
-pub struct Sources(Vec<(&'static str, String)>);
-
-impl Sources {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
-impl clap::Args for Sources {
-    fn augment_args(command: Command) -> Command {
-        let heading = "Sweeps (several multiply, and the last changes fastest; {#} is the job's index; {.} {/} {/.} cut a path)";
-        let option = |(name, value, help)| {
-            Arg::new(name)
-                .long(name)
-                .value_name(value)
-                .help(help)
-                .help_heading(heading)
-                .action(ArgAction::Append)
-        };
-        command.args(OPTIONS.map(|described| {
-            option(described).allow_hyphen_values(described.0 == "range" || described.0.starts_with("split"))
-        }))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl clap::FromArgMatches for Sources {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut given = std::collections::BTreeMap::new();
-        for (name, ..) in OPTIONS {
-            let values =
-                matches.get_many::<String>(name).into_iter().flatten().map(|value| (name, value.clone()));
-            given.extend(matches.indices_of(name).into_iter().flatten().zip(values));
-        }
-        Ok(Self(given.into_values().collect()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|sources| *self = sources)
-    }
-}
 
 /// The axes that the options give, and the inputs that stage their files.
 #[derive(Clone, Default)]
@@ -82,7 +28,7 @@ pub struct SweepAxes {
 }
 
 impl SweepAxes {
-    pub fn add_to(self, draft: &mut Draft) -> Result {
+    pub fn add_to(self, draft: &mut Draft) -> Result<()> {
         draft.has_own_values &= self.axes.is_empty();
         draft.origins = self.origins;
         let spec = &mut draft.spec;
@@ -90,7 +36,7 @@ impl SweepAxes {
         match unnamed[..] {
             [] => {}
             [name] => _ = spec.stdin.get_or_insert_with(|| format!("{{{name}}}")),
-            [one, other, ..] => usage!(
+            [one, other, ..] => invalid!(
                 "only one piece can be a job's standard input; write {{{one}}} or {{{other}}} where its file belongs"
             ),
         }
@@ -98,7 +44,7 @@ impl SweepAxes {
         spec.inputs.extend(self.inputs);
         let named = |name: &str| spec.sweep.iter().any(|axis| axis.names[0] == name);
         if named("2") && named("1") && spec.texts().any(|text| mentions(text, "")) {
-            usage!(
+            invalid!(
                 "several sources give {{}} its value; call them {{1}}, {{2}} and so on, in the order typed"
             );
         }
@@ -106,13 +52,19 @@ impl SweepAxes {
     }
 
     /// Adds an axis with one value per file. Each job gets its file staged in, with the value as its name.
-    async fn stage(&mut self, name: &str, files: Vec<(String, PathBuf)>, uploads: &mut Uploads) -> Result {
+    async fn stage(
+        &mut self,
+        name: &str,
+        files: Vec<(String, PathBuf)>,
+        context: &Context,
+        uploads: &mut Uploads,
+    ) -> Result<()> {
         let source = format!("#file{name}");
         let mut cells = Vec::with_capacity(2 * files.len());
         for (value, path) in files {
             // A program would take a leading dash for an option.
             let value = if value.starts_with('-') { format!("./{value}") } else { value };
-            cells.extend([value, uploads.add_one_of_many(&path).await?]);
+            cells.extend([value, uploads.add_one_of_many(&path, context).await?]);
         }
         self.inputs.push(Input::new(format!("{{{name}}}"), format!("{{{source}}}")));
         self.axes.push(Axis::table(vec![name.into(), source], cells));
@@ -122,7 +74,7 @@ impl SweepAxes {
 
 /// Whether the job uses the file's full name through a placeholder. A part such as `{/.}`, or a derived name such as `{}.out`,
 /// does not count.
-fn names_file(spec: &space_client::JobSpec, name: &str) -> bool {
+fn names_file(spec: &crate::JobSpec, name: &str) -> bool {
     let file = "\0.\0";
     let bindings = Bindings::new(0, vec![(name.into(), file.into()), ("\0".into(), String::new())]);
     let texts = spec.arguments.iter().chain(&spec.setup).chain(spec.env.values());
@@ -134,58 +86,71 @@ fn names_file(spec: &space_client::JobSpec, name: &str) -> bool {
 }
 
 /// The rows of `FILE`, or of `WORKBOOK:SHEET`.
-fn table_in(option: &str, encoding: Option<&str>, is_column: &dyn Fn(&str) -> bool) -> Result<Axis> {
-    let with_sheet =
-        option.rsplit_once(':').filter(|(file, _)| !Path::new(option).exists() && Path::new(file).is_file());
+fn table_in(
+    option: &str,
+    encoding: Option<&str>,
+    is_column: &dyn Fn(&str) -> bool,
+    context: &Context,
+) -> Result<Axis> {
+    let with_sheet = option
+        .rsplit_once(':')
+        .filter(|(file, _)| !context.locate(option).exists() && context.locate(file).is_file());
     let (path, sheet) =
         with_sheet.map_or((Path::new(option), None), |(file, sheet)| (Path::new(file), Some(sheet)));
-    let bytes = read_table(path, table::HEADER_ROWS, encoding)?;
-    let note = |warning| warn(format_args!("{}: {warning}", input_name(path)));
+    let bytes = context.read_table(path, table::HEADER_ROWS, encoding)?;
+    let note = |warning| context.warn(format_args!("{}: {warning}", input_name(path)));
     let table = match sheet {
         _ if is_workbook(&bytes) => workbook::read(&bytes, sheet, is_column, &note),
-        Some(sheet) => usage!("{} is no workbook, so it has no sheet {sheet}", input_name(path)),
+        Some(sheet) => invalid!("{} is no workbook, so it has no sheet {sheet}", input_name(path)),
         None => text::decode_list(&bytes, encoding).and_then(|text| table::read(&text, is_column, &note)),
     };
     table.within(input_name(path))
 }
 
-pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads) -> Result<SweepAxes> {
-    let is_named = |option: &str| matches!(option, "param" | "table");
-    let several = options.sources.0.iter().filter(|(option, _)| !is_named(option)).count() > 1;
+pub async fn read(
+    options: &JobOptions,
+    drafts: &[Draft],
+    context: &Context,
+    uploads: &mut Uploads,
+) -> Result<SweepAxes> {
+    let is_named = |option: &Sweep| matches!(option, Sweep::Param | Sweep::Table);
+    let several = options.sweeps.0.iter().filter(|(option, _)| !is_named(option)).count() > 1;
     let used = |name: &str| drafts.iter().flat_map(Draft::texts).any(|text| mentions(text, name));
     let (encoding, params) =
-        (options.encoding.as_deref(), options.sources.0.iter().filter(|(option, _)| *option == "param"));
+        (options.encoding.as_deref(), options.sweeps.0.iter().filter(|(option, _)| *option == Sweep::Param));
     let params: Vec<&str> = params.filter_map(|(_, value)| value.split('=').next()).collect();
     let (mut swept, mut unnamed) = (SweepAxes::default(), 0);
-    for (option, value) in &options.sources.0 {
+    for (option, value) in &options.sweeps.0 {
         unnamed += usize::from(!is_named(option));
         let name = if several { unnamed.to_string() } else { String::new() };
         let path = Path::new(value);
         match *option {
-            "range" => swept.axes.push(Axis::range(name, value.parse().within("--range")?)),
-            "each-line" => {
-                let bytes = read_list(path, encoding)?;
+            Sweep::Range => {
+                swept.axes.push(Axis::range(name, value.parse::<crate::Range>().within("--range")?))
+            }
+            Sweep::EachLine => {
+                let bytes = context.read_list(path, encoding)?;
                 let text = text::decode_list(&bytes, encoding).within(input_name(path))?;
                 swept.axes.push(Axis::list(name, text::lines(&text).map(|(_, line)| line)));
             }
-            "param" => match value
+            Sweep::Param => match value
                 .split_once('=')
                 .filter(|(name, _)| !name.trim().is_empty() && !name.starts_with('#'))
             {
                 Some((name, values)) => swept.axes.push(Axis::list(name.trim(), values.split(','))),
-                None => usage!("--param needs a name and values, as in --param seed=1,2,3"),
+                None => invalid!("--param needs a name and values, as in --param seed=1,2,3"),
             },
-            "table" => {
+            Sweep::Table => {
                 let is_column =
                     |name: &str| used(name) && !params.iter().any(|param| param.eq_ignore_ascii_case(name));
-                let table = table_in(value, encoding, &is_column)?;
+                let table = table_in(value, encoding, &is_column, context)?;
                 // The command must use a column by name. Otherwise the first row might be data, and its job would be lost.
                 let is_position =
                     |name: &str| name.parse().is_ok_and(|number: usize| number <= table.names.len());
                 if !table.names.iter().any(|name| is_column(name) && !is_position(name))
                     && drafts.iter().any(|draft| braces::first_placeholder(draft).is_some())
                 {
-                    usage!(
+                    invalid!(
                         "{}: the command names no column; the header gives {}. A table needs a header row, and commas, semicolons, tabs or bars between its cells; for a plain list, use --each-line",
                         input_name(path),
                         braces::listed(&table.names)
@@ -193,59 +158,58 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
                 }
                 swept.axes.push(table);
             }
-            "each-file" if let Some(cwd) = &options.each.cwd => {
+            Sweep::EachFile if let Some(cwd) = &options.each.cwd => {
                 // If the jobs run in another folder, the paths must be absolute.
-                let here = std::env::current_dir().within("the current folder")?;
-                let start = if std::fs::canonicalize(cwd).is_ok_and(|cwd| cwd == here) {
+                let here = context.real_folder().within("the current folder")?;
+                let start = if context.locate(cwd).canonicalize().is_ok_and(|cwd| cwd == here) {
                     PathBuf::new()
                 } else {
                     here
                 };
-                let paths = each_file(value)?.into_iter().map(|(_, path)| start.join(path));
+                let paths = each_file(value, context)?.into_iter().map(|(_, path)| start.join(path));
                 swept.axes.push(Axis::list(name, paths.map(|path| path.to_string_lossy().into_owned())));
             }
-            "each-file" => {
-                let files = each_file(value)?;
+            Sweep::EachFile => {
+                let files = each_file(value, context)?;
                 let moved = files
                     .iter()
                     .filter(|(value, path)| !Path::new(".").join(path).eq(&Path::new(".").join(value)));
                 let origins =
                     moved.map(|(value, path)| ((name.clone(), value.clone()), path.to_string_lossy().into()));
                 Arc::make_mut(&mut swept.origins).extend(origins);
-                swept.stage(&name, files, uploads).await?
+                swept.stage(&name, files, context, uploads).await?
             }
-            _ if options.each.cwd.is_some() => {
-                usage!("--{option} stages its pieces in, and --cwd stages nothing; leave one out")
+            Sweep::SplitFasta | Sweep::SplitLines if options.each.cwd.is_some() => {
+                invalid!("{option} stages its pieces in, and --cwd stages nothing; leave one out")
             }
-            _ => {
+            Sweep::SplitFasta | Sweep::SplitLines => {
                 let pieces = split::split(
                     value,
-                    if *option == "split-fasta" { Records::Fasta } else { Records::Lines },
+                    if *option == Sweep::SplitFasta { Records::Fasta } else { Records::Lines },
                     &uploads.scratch()?,
+                    context,
                 )?;
-                swept.stage(&name, pieces, uploads).await?;
+                swept.stage(&name, pieces, context, uploads).await?;
                 swept.pieces.push(name);
             }
         }
         if swept.axes.last().is_some_and(Axis::is_empty) {
             let lack = match *option {
-                "table" => "no row below its header",
-                "each-file" => "no file",
-                "split-fasta" => "no sequence",
+                Sweep::Table => "no row below its header",
+                Sweep::EachFile => "no file",
+                Sweep::SplitFasta => "no sequence",
                 _ => "no line",
             };
-            usage!("--{option} {value} has {lack}, so there is no job to submit");
+            invalid!("{option} {value} has {lack}, so there is no job to submit");
         }
-        let lone = options.sources.0.len() == 1 && swept.axes[0].names.len() == 1;
-        if let Some(axis) = swept
-            .axes
-            .last()
-            .filter(|_| matches!(*option, "each-line" | "param" | "table") && !(lone && used("")))
-            && !axis.names.iter().any(|name| used(name))
+        let lone = options.sweeps.0.len() == 1 && swept.axes[0].names.len() == 1;
+        if let Some(axis) = swept.axes.last().filter(|_| {
+            matches!(*option, Sweep::EachLine | Sweep::Param | Sweep::Table) && !(lone && used(""))
+        }) && !axis.names.iter().any(|name| used(name))
         {
             let placeholders: Vec<String> = axis.names.iter().map(|name| format!("{{{name}}}")).collect();
-            warn(format_args!(
-                "the values of --{option} are not used; write {} where they belong",
+            context.warn(format_args!(
+                "the values of {option} are not used; write {} where they belong",
                 placeholders.join(" or ")
             ));
         }
@@ -254,12 +218,10 @@ pub async fn read(options: &JobOptions, drafts: &[Draft], uploads: &mut Uploads)
 }
 
 /// The names and paths of the files that a pattern matches, or of those in a folder.
-fn each_file(pattern: &str) -> Result<Vec<(String, PathBuf)>> {
-    if !Path::new(pattern).is_dir() {
-        return expand(pattern);
+fn each_file(pattern: &str, context: &Context) -> Result<Vec<(String, PathBuf)>> {
+    if !context.locate(pattern).is_dir() {
+        return expand(pattern, context);
     }
-    let entries = super::sorted_entries(pattern.as_ref())?
-        .into_iter()
-        .filter(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
+    let entries = sorted_entries(pattern.as_ref(), context)?.into_iter().filter(|path| !is_hidden(path));
     entries.map(|path| Ok((staged_name(&path, pattern.as_ref())?, path))).collect()
 }

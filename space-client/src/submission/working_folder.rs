@@ -1,8 +1,10 @@
 //! Makes a `--cwd` with placeholders absolute, unless it starts with a placeholder whose values are absolute already.
 
-use super::templates::Draft;
-use crate::failure::{ErrorContext, Result, usage};
-use space_client::Axis;
+use super::context::Context;
+use super::draft::Draft;
+use crate::Axis;
+use crate::error::{ErrorContext, Result};
+use space_model::invalid;
 use space_model::spec::{Bindings, Values, braced};
 use std::collections::BTreeSet;
 
@@ -28,18 +30,18 @@ fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
     kinds
 }
 
-pub fn make_absolute(draft: &mut Draft) -> Result {
+pub fn make_absolute(draft: &mut Draft, context: &Context) -> Result<()> {
     let Some(cwd) = draft.spec.cwd.as_ref().filter(|cwd| draft.has_typed_cwd && !cwd.starts_with('/')) else {
         return Ok(());
     };
     let first = braced(cwd).next().filter(|(at, _)| *at == 0);
     let kinds = first.map(|(_, placeholder)| kinds(&draft.spec.sweep, placeholder)).unwrap_or_default();
     if kinds.len() > 1 {
-        usage!(
+        invalid!(
             "--cwd {cwd} is an absolute path for some jobs and a relative one for others; write all alike"
         );
     } else if !kinds.contains(&true) {
-        let here = std::env::current_dir().within("--cwd")?;
+        let here = context.real_folder().within("--cwd")?;
         draft.spec.cwd = Some(format!("{}/{cwd}", here.display()));
     }
     Ok(())

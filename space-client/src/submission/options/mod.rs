@@ -1,17 +1,28 @@
-//! The options that `submit` and `run` share.
+//! Defines the options of a submission. The command line, workflow files and [`JobOptions::parse`] share one parser.
 
-use super::sources::Sources;
-use super::{GoalOptions, Settings};
-use crate::failure::{ErrorContext, Result};
+mod goal;
+mod recovery;
+mod settings;
+mod sweeps;
+
+pub use goal::GoalOptions;
+pub use recovery::Recovery;
+pub use settings::Settings;
+pub use sweeps::{Sweep, Sweeps};
+
+use super::context::Context;
+use crate::error::{ErrorContext, Result};
+use crate::{BatchOptions, Edge, Id, Invalid};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, Command, FromArgMatches};
-use space_client::{BatchOptions, Edge, Id};
 use space_model::id::check_name;
 use space_model::limits::PRIORITY;
 use space_model::xml::Element;
 use std::path::{Path, PathBuf};
 
-#[derive(Args, Clone)]
+/// What to submit. The fields are the options of `space submit`.
+#[derive(Args, Debug, Clone, Default)]
+#[non_exhaustive]
 pub struct JobOptions {
     /// JSDL files, folders of them, a workflow, or - for standard input
     #[arg(value_name = "FILE")]
@@ -31,9 +42,6 @@ pub struct JobOptions {
     /// The encoding of lists and tables that are neither UTF-8 nor marked by a byte order mark
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub encoding: Option<String>,
-    /// Read and expand the input, submit nothing, need no server
-    #[arg(long)]
-    pub dry_run: bool,
     /// Submitting the same again under this key returns the same batch
     #[arg(long)]
     pub key: Option<String>,
@@ -42,40 +50,66 @@ pub struct JobOptions {
     pub name: Option<String>,
     /// From -1000 to 1000; higher runs first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = priority())]
-    priority: Option<i16>,
+    pub priority: Option<i16>,
     /// Start once all these jobs have succeeded; or with WHEN, after a failure, an exception of that name, or always
     #[arg(long, value_name = "ID[:WHEN],…", value_delimiter = ',')]
-    after: Vec<Edge>,
+    pub after: Vec<Edge>,
     /// The same job by job: the first here waits for the first there, and so on
     #[arg(long, value_name = "ID[:WHEN],…", value_delimiter = ',')]
-    after_each: Vec<Edge>,
+    pub after_each: Vec<Edge>,
     /// Have the server post the batch's status there once all its jobs are DONE
     #[arg(long, value_name = "URL")]
-    webhook: Option<String>,
+    pub webhook: Option<String>,
 
+    /// The deadline and budget.
     #[command(flatten)]
     pub goal: GoalOptions,
+    /// The values that jobs are made for.
     #[command(flatten)]
-    pub sources: Sources,
+    pub sweeps: Sweeps,
+    /// What each job gets and needs.
     #[command(flatten)]
     pub each: Settings,
     /// Once this many jobs have failed, end the others as SKIPPED
     #[arg(long, value_name = "N", help_heading = "On failure")]
-    max_fails: Option<u64>,
+    pub max_fails: Option<u64>,
 }
 
-fn encoding(name: &str) -> Result<String, space_model::Invalid> {
+fn encoding(name: &str) -> Result<String, Invalid> {
     space_model::text::encoding(name.as_bytes()).map(|_| name.into())
 }
 
-/// Reads the priority of a batch or a tuple.
+/// The cause of a parser's error, without its advice on usage.
+pub(super) fn summary(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().trim().into()
+}
+
+/// The parser for the priority of a batch or a tuple.
 pub fn priority() -> RangedI64ValueParser<i16> {
     RangedI64ValueParser::new().range(-i64::from(PRIORITY)..=i64::from(PRIORITY))
 }
 
 impl JobOptions {
+    /// Parses the words that would follow `space submit`, such as `["--range", "1-9", "--", "factor", "{}"]`.
+    pub fn parse(words: impl IntoIterator<Item: Into<String>>) -> Result<Self> {
+        Ok(Self::parse_with(&mut Self::parser(), words.into_iter().map(Into::into))
+            .map_err(|error| Invalid(summary(&error)))?)
+    }
+
+    pub(super) fn parser() -> Command {
+        Self::augment_args(Command::new("Workflow").no_binary_name(true).disable_help_flag(true))
+    }
+
+    pub(super) fn parse_with(
+        parser: &mut Command,
+        words: impl IntoIterator<Item = String>,
+    ) -> Result<Self, clap::Error> {
+        Self::from_arg_matches_mut(&mut parser.try_get_matches_from_mut(words)?)
+    }
+
     /// Parses the batch options from the attributes of a `<Workflow>` root element.
-    pub fn of_attributes(root: &Element) -> Result<Self, clap::Error> {
+    pub(super) fn of_attributes(root: &Element) -> Result<Self, Invalid> {
         let names = ["key", "name", "priority", "max_fails", "webhook", "after"]
             .into_iter()
             .filter(|_| root.local() == "Workflow");
@@ -88,20 +122,21 @@ impl JobOptions {
             };
             Some(format!("--{}={value}", name.replace('_', "-")))
         });
-        let parser =
-            Self::augment_args(Command::new("Workflow").no_binary_name(true).disable_help_flag(true));
-        Self::from_arg_matches(&parser.try_get_matches_from(arguments)?)
+        Self::parse_with(&mut Self::parser(), arguments).map_err(|error| Invalid(error.to_string()))
     }
 
     /// The only file to submit, if nothing else was given. Only such a file can be a workflow.
-    pub fn lone_file(&self) -> Option<&Path> {
+    pub(super) fn lone_file(&self, context: &Context) -> Option<&Path> {
         let [file] = &self.files[..] else { return None };
-        let is_alone = self.command.is_empty() && self.commands.is_none() && !self.shell;
-        (is_alone && (file == Path::new("-") || file.exists() && !file.is_dir())).then_some(file)
+        let is_alone =
+            self.command.is_empty() && self.commands.is_none() && !self.shell && self.app.is_none();
+        (is_alone
+            && (file == Path::new("-") || context.locate(file).metadata().is_ok_and(|found| !found.is_dir())))
+        .then_some(file)
     }
 
     /// Adds these options to `batch`, overriding what it already has.
-    pub fn batch(&self, mut batch: BatchOptions) -> Result<BatchOptions> {
+    pub(super) fn batch(&self, mut batch: BatchOptions, context: &Context) -> Result<BatchOptions> {
         self.key.iter().try_for_each(|key| check_name("key", key))?;
         self.name.iter().try_for_each(|name| check_name("batch's name", name))?;
         batch = self.key.iter().fold(batch, BatchOptions::key);
@@ -114,7 +149,7 @@ impl JobOptions {
                 ["fail", "succe", "alway"].iter().any(|start| name.to_lowercase().starts_with(start))
             };
             if let Some(name) = edge.when.exception().filter(is_like) {
-                crate::terminal::warn(format_args!(
+                context.warn(format_args!(
                     "{edge} waits for an exception named {name}; the outcomes are success, failure and always"
                 ));
             }

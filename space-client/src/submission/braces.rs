@@ -1,9 +1,10 @@
 //! Refuses braces that look like a placeholder and name no value, such as `{dosis}` for `{dose}`.
 
+use super::draft::{Draft, LaterValues};
 use super::inputs::protect_braces;
-use super::templates::{Draft, LaterValues};
-use crate::failure::{Result, usage};
-use space_client::Axis;
+use crate::Axis;
+use crate::Result;
+use space_model::invalid;
 use space_model::spec::{Bindings, braced, mentions};
 use space_model::text::excerpt;
 
@@ -89,7 +90,7 @@ pub fn first_placeholder(draft: &Draft) -> Option<&str> {
 
 /// Refuses mistyped placeholders. Where `{word}` would be refused, `{{word}}` is unescaped to the literal text `{word}`, as it
 /// is for real placeholders.
-pub fn check(draft: &mut Draft) -> Result {
+pub fn check(draft: &mut Draft) -> Result<()> {
     let fans_out = draft.later_values == LaterValues::Certain;
     let names = draft.spec.sweep.iter().flat_map(|axis| axis.names.iter().cloned());
     let names: Vec<String> = names.chain(fans_out.then(String::new)).collect();
@@ -135,17 +136,17 @@ pub fn check(draft: &mut Draft) -> Result {
         if let Some((_, name)) =
             candidates(text).find(is_stray).filter(|(_, name)| !is_code && !is_mistake(name))
         {
-            usage!(
+            invalid!(
                 "{{{name}}} names no value; the sweep has {}. For the text itself, put it in single quotes in --shell code",
                 listed(&names)
             );
         }
     }
-    let paths = draft.wanted.iter_mut().filter(|(_, wanted)| wanted.template().is_some());
+    let paths = draft.unresolved.iter_mut().filter(|(_, wanted)| wanted.template().is_some());
     for text in draft.spec.texts_mut().chain(paths.map(|(_, wanted)| &mut wanted.text)) {
         let mistakes: Vec<_> = candidates(text).filter(|(_, name)| is_mistake(name)).collect();
         if let Some((_, name)) = mistakes.iter().find(|(at, name)| !is_doubled(text, *at, name)) {
-            usage!(
+            invalid!(
                 "{{{name}}} names no value; the sweep has {}. For the text itself, write {{{{{name}}}}}",
                 listed(&names)
             );

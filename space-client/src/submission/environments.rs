@@ -1,10 +1,11 @@
 //! Detects virtualenvs and conda environments. They cannot be moved, so they are never staged in. Their jobs go only to takers
 //! that prove that they see the same folders.
 
-use super::templates::Draft;
-use crate::failure::{ErrorContext, Result, usage};
-use crate::terminal::note;
-use space_client::{Client, JobSpec};
+use super::context::Context;
+use super::draft::Draft;
+use crate::error::{ErrorContext, Result};
+use crate::{Client, JobSpec};
+use space_model::invalid;
 use space_model::spec::{SharedFolders, Values, shell_quote};
 use space_model::wire::TakerInfo;
 use std::collections::BTreeSet;
@@ -22,14 +23,15 @@ fn is_environment(folder: &Path) -> bool {
 fn text(path: PathBuf) -> Result<String> {
     match path.into_os_string().into_string() {
         Ok(path) => Ok(path),
-        Err(path) => usage!("the path of the environment {} is not UTF-8; rename it", path.display()),
+        Err(path) => invalid!("the path of the environment {} is not UTF-8; rename it", path.display()),
     }
 }
 
 /// The environment whose `bin` holds this program. The program itself is not resolved, as it often links to the outside.
-pub fn environment_of(program: &str) -> Option<PathBuf> {
+pub fn environment_of(program: &str, context: &Context) -> Option<PathBuf> {
     let program = Path::new(program);
-    let bin = program.parent().filter(|_| program.is_relative() && program.is_file())?.canonicalize().ok()?;
+    let bin = program.parent().filter(|_| program.is_relative() && context.locate(program).is_file())?;
+    let bin = context.locate(bin).canonicalize().ok()?;
     bin.parent().filter(|prefix| bin.ends_with("bin") && is_environment(prefix)).map(Path::to_path_buf)
 }
 
@@ -48,13 +50,13 @@ fn split_at_program(code: &str) -> (&str, &str, &str) {
 }
 
 /// The first program of shell code, if it lies in an environment.
-pub fn leading_program(code: &str) -> Option<&str> {
+pub fn leading_program<'a>(code: &'a str, context: &Context) -> Option<&'a str> {
     let (_, program, _) = split_at_program(code);
-    (program.contains("bin/") && environment_of(program).is_some()).then_some(program)
+    (program.contains("bin/") && environment_of(program, context).is_some()).then_some(program)
 }
 
 /// Makes the job call `program` by its absolute path in the environment `prefix`, instead of staging it in.
-pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Result {
+pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Result<()> {
     let path = text(prefix.join("bin").join(Path::new(program).file_name().unwrap_or_default()))?;
     spec.shared_folders.insert(text(prefix)?, String::new());
     if spec.executable.as_deref() == Some(program) {
@@ -77,10 +79,10 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
 
 /// Like [`use_in_place`], for environments that are named anywhere else in the command or setup, as in `time .venv/bin/python`
 /// or `PATH=.venv/bin:$PATH`.
-pub fn use_where_named(draft: &mut Draft) -> Result {
+pub fn use_where_named(draft: &mut Draft, context: &Context) -> Result<()> {
     let is_break = |c: char| c.is_whitespace() || ";|&<>()\"'=:`".contains(c);
     let texts = draft.spec.setup.iter().chain(&draft.spec.arguments).map(String::as_str);
-    let inputs = draft.wanted.iter().map(|(_, wanted)| wanted.text());
+    let inputs = draft.unresolved.iter().map(|(_, wanted)| wanted.text());
     let words: BTreeSet<String> =
         texts.chain(inputs).flat_map(|text| text.split(is_break)).map(String::from).collect();
     // After `cd`, a relative path leads elsewhere.
@@ -94,13 +96,15 @@ pub fn use_where_named(draft: &mut Draft) -> Result {
         let is_foreign = |prefix: &&Path| !words.iter().any(|word| Path::new(word) == *prefix);
         let prefix = bin
             .parent()
-            .filter(|prefix| is_environment(prefix) && Path::new(word).exists())
+            .filter(|prefix| {
+                is_environment(&context.locate(prefix.join("."))) && context.locate(word).exists()
+            })
             .filter(is_foreign);
         let Some(prefix) = prefix else { continue };
-        let absolute = prefix.canonicalize().within(word)?;
+        let absolute = context.locate(prefix.join(".")).canonicalize().within(word)?;
         let path = text(absolute.join(Path::new(word).strip_prefix(prefix).unwrap_or(bin)))?;
         if shell_quote(&path) != path {
-            usage!(
+            invalid!(
                 "{word} lies in an environment, which jobs use where it is; write its whole path, {}",
                 shell_quote(&path)
             );
@@ -129,7 +133,7 @@ pub fn clear_shared_folders<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>
 }
 
 fn fingerprint(path: &str) -> Result<String> {
-    job_taker::folder_fingerprint(path.as_ref()).within(path)
+    crate::shared_folders::fingerprint(path.as_ref()).within(path)
 }
 
 /// Whether some takers see all of these folders, and `suffice` accepts their names.
@@ -150,11 +154,12 @@ async fn takers_seeing(
 }
 
 /// Fills in the missing fingerprints of shared folders, and tells the user of each folder that no connected taker sees.
-pub async fn fingerprint_shared_folders<'a>(
-    specs: impl IntoIterator<Item = &'a mut JobSpec>,
+pub async fn fingerprint_shared_folders(
+    mut specs: Vec<&mut JobSpec>,
     client: &Client,
-) -> Result {
-    let (mut specs, mut folders) = (Vec::from_iter(specs), SharedFolders::new());
+    context: &Context,
+) -> Result<()> {
+    let mut folders = SharedFolders::new();
     for spec in specs.iter().flat_map(|spec| spec.alternatives().chain([&**spec])) {
         for (path, _) in spec.shared_folders.iter().filter(|(_, print)| print.is_empty()) {
             if !folders.contains_key(path) {
@@ -171,7 +176,7 @@ pub async fn fingerprint_shared_folders<'a>(
     }
     for (path, print) in folders {
         if !takers_seeing(client, &[(path.clone(), print)].into(), |_| true).await? {
-            note(format_args!(
+            context.note(format_args!(
                 "no connected taker sees {path}, so the jobs that use it wait for one that does"
             ));
         }
@@ -247,11 +252,11 @@ impl ActiveEnvironments {
         }
     }
 
-    pub fn tell(&self, is_used: bool) {
+    pub fn announce(&self, is_used: bool, context: &Context) {
         let names = self.prefixes.join(" and ");
         match is_used {
-            true => note(format_args!("the jobs run in your environment {names}, on the takers that see it")),
-            false => note(format_args!(
+            true => context.note(format_args!("the jobs run in your environment {names}, on the takers that see it")),
+            false => context.note(format_args!(
                 "no taker for these jobs has shown that it sees your environment {names}, so they use the sites' own programs"
             )),
         }

@@ -1,13 +1,27 @@
 //! Prints the jobs of a submission, for `--dry-run`.
 
-use super::templates::plain;
 use crate::failure::Result;
-use crate::terminal::{Out, counted, note, printable};
+use crate::terminal::{Out, PROCESS, note, printable};
 use serde_json::json;
 use space_client::JobSpec;
-use space_model::spec::{Bindings, shell_quote};
+use space_client::submission::{JobOptions, Submission, Work};
+use space_model::spec::{Bindings, shell_quote, split_file_system};
+use space_model::text::counted;
 use space_model::workflow::{CompiledStep, Node, StepGraph};
 use std::collections::BTreeSet;
+
+/// Reads what the options name, and prints each job.
+pub async fn print(options: &JobOptions, out: &mut Out, json: bool) -> Result {
+    match Submission::read(options, &PROCESS, None).await?.into_work() {
+        Work::Jobs(specs) => show_jobs(out, json, &specs),
+        Work::Workflow(workflow) => show_steps(out, json, &workflow.compile()?),
+    }
+}
+
+/// Strips the JSDL file system marker from a path, which leaves the path as the user wrote it.
+fn plain(text: &str) -> &str {
+    split_file_system(text).map_or(text, |(_, path)| path)
+}
 
 /// A job's place in a workflow.
 struct StepPosition<'a> {
@@ -53,7 +67,7 @@ fn finish(out: &mut Out, jobs: u64, remark: &str) -> Result {
     Ok(())
 }
 
-pub fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
+fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
     let mut first = 1;
     for spec in specs {
         spec.jobs(first).try_for_each(|job| show(out, json, job.0.index(), job, None))?;
@@ -63,7 +77,7 @@ pub fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
 }
 
 /// Prints a workflow's jobs. A step that fans out is printed once, with its placeholders unfilled.
-pub fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
+fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
     let outline = StepGraph::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let firsts: Vec<u64> =
         stages.iter().scan(1, |next, stage| Some(std::mem::replace(next, *next + stage.node.jobs))).collect();

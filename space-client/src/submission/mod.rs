@@ -1,0 +1,239 @@
+//! Turns the options of `space submit` into jobs, and submits them with their files: sweeps, tables, workflows and staging.
+//!
+//! ```no_run
+//! use space_client::blocking::Client;
+//! use space_client::submission::{Context, JobOptions, Sweep};
+//!
+//! # fn main() -> space_client::Result<()> {
+//! let mut options = JobOptions::parse(["--time", "20m", "--", "./dock.sh", "{}"])?;
+//! options.sweeps.push(Sweep::EachFile, "ligands/*.pdbqt");
+//! options.each.input.push("receptor.pdbqt".into());
+//! let context = Context::new("/data/screen").on_notice(|notice| eprintln!("{notice:?}"));
+//! let batch = Client::discover()?.submit_from(&options, &context)?.batch;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The folder, standard input and warnings all go through the [`Context`], so threads can submit from several folders at once.
+//! Variables do come from the process: those that `--env NAME` passes on, and those that name an active virtualenv or conda
+//! environment. Files are read on the calling thread.
+
+mod braces;
+mod context;
+mod definitions;
+mod draft;
+mod environments;
+mod folding;
+mod fuzzing;
+mod input_source;
+mod inputs;
+mod jobs;
+mod options;
+mod patterns;
+mod reading;
+mod settings;
+mod split;
+mod steps;
+mod sweeps;
+mod swept_inputs;
+mod table;
+mod uploads;
+mod workbook;
+mod workflow;
+mod working_folder;
+
+pub use context::{Context, Notice, input_name};
+pub use definitions::is_job_file;
+pub use fuzzing::read_as_sweep_source;
+pub use input_source::result_reference;
+pub use options::{GoalOptions, JobOptions, Recovery, Settings, Sweep, Sweeps, priority};
+pub use reading::read_stream;
+pub use uploads::Uploads;
+pub use workflow::{read_workflow, workflow_in};
+
+use crate::error::{ErrorContext, Result};
+use crate::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
+use draft::Draft;
+use environments::ActiveEnvironments;
+use space_model::invalid;
+use std::path::Path;
+use workflow::Contents;
+
+/// What a submission consists of.
+#[derive(Clone)]
+pub enum Work {
+    /// Descriptions, each of which may stand for a sweep of many jobs.
+    Jobs(Vec<JobSpec>),
+    /// Steps that depend on each other.
+    Workflow(Workflow),
+}
+
+impl Work {
+    fn specs(&mut self) -> Vec<&mut JobSpec> {
+        match self {
+            Self::Jobs(specs) => specs.iter_mut().collect(),
+            Self::Workflow(workflow) => workflow.steps.iter_mut().flat_map(|step| &mut step.jobs).collect(),
+        }
+    }
+
+    async fn submit(self, batch: &BatchOptions, client: &Client) -> Result<BatchStatus> {
+        match self {
+            Self::Jobs(specs) => client.submit_with(batch, specs).await,
+            Self::Workflow(workflow) => client.submit_workflow(batch, workflow).await,
+        }
+    }
+
+    /// Submits the jobs. They run in the user's active virtualenv or conda environment if a taker sees it.
+    async fn submit_with_environments(
+        mut self,
+        batch: &BatchOptions,
+        client: &Client,
+        context: &Context,
+    ) -> Result<BatchStatus> {
+        environments::fingerprint_shared_folders(self.specs(), client, context).await?;
+        let specs: Vec<&JobSpec> = self.specs().into_iter().map(|spec| &*spec).collect();
+        let Some(active) = ActiveEnvironments::find(specs.iter().copied())? else {
+            return self.submit(batch, client).await;
+        };
+        let is_seen = active.is_seen(&specs, client).await?;
+        let spare = batch.has_key().then(|| self.clone());
+        let (submitted, is_used) =
+            match (self.in_environment(&active, is_seen).submit(batch, client).await, spare) {
+                // The key's first use may have decided the other way, with other takers connected. Try that variant.
+                (Err(error), Some(spare)) if error.status() == Some(409) => {
+                    (spare.in_environment(&active, !is_seen).submit(batch, client).await?, !is_seen)
+                }
+                (submitted, _) => (submitted?, is_seen),
+            };
+        active.announce(is_used, context);
+        Ok(submitted)
+    }
+
+    fn in_environment(mut self, active: &ActiveEnvironments, is_used: bool) -> Self {
+        self.specs().into_iter().filter(|_| is_used).for_each(|spec| active.apply(spec));
+        self
+    }
+}
+
+/// Jobs that have been read and checked, and the files that they need.
+pub struct Submission {
+    work: Work,
+    uploads: Uploads,
+    batch: BatchOptions,
+    context: Context,
+    is_local: bool,
+}
+
+/// Builds the changes that [`Client::retry`] applies to jobs, and uploads the files that they name.
+pub async fn changes(
+    settings: &Settings,
+    command: &[String],
+    shell: bool,
+    context: &Context,
+    client: &Client,
+) -> Result<JobSpec> {
+    let draft = command
+        .split_first()
+        .map(|(program, arguments)| definitions::command(program, arguments, shell, context));
+    let mut uploads = Uploads::new(Some(client.clone()));
+    let mut changes =
+        jobs::resolve_changes(settings, draft.unwrap_or_default(), context, &mut uploads).await?;
+    environments::fingerprint_shared_folders(vec![&mut changes], client, context).await?;
+    uploads.send(client).await?;
+    Ok(changes)
+}
+
+impl Submission {
+    /// Reads everything before anything is sent, so one bad file stops it all. Without a client
+    /// this is a dry run, and files are only checked to exist.
+    pub async fn read(options: &JobOptions, context: &Context, client: Option<&Client>) -> Result<Self> {
+        let mut uploads = Uploads::new(client.cloned());
+        let drafts = match options.lone_file(context) {
+            Some(file) => match Contents::read(file, context)? {
+                Contents::Xml(document) if !Workflow::is_one(document.root()) => {
+                    definitions::from_jsdl(file, &document, context)?
+                }
+                contents => return Self::of_workflow(options, file, contents, context, uploads).await,
+            },
+            None => definitions::read(options, context)?,
+        };
+        let drafts = jobs::apply_options(drafts, options, context, &mut uploads).await?;
+        let specs = jobs::resolve(drafts, &options.each, context, &mut uploads).await?;
+        jobs::check_sizes(&specs)?;
+        if specs.iter().all(|spec| spec.count() == 0) {
+            invalid!("the sweep has no values, so there is no job to submit");
+        }
+        specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec, context));
+        Ok(Self {
+            work: Work::Jobs(specs),
+            uploads,
+            batch: options.batch(BatchOptions::default(), context)?,
+            context: context.clone(),
+            is_local: false,
+        })
+    }
+
+    /// Reads a workflow. The caller's options override those in the file, in every step.
+    async fn of_workflow(
+        options: &JobOptions,
+        file: &Path,
+        contents: Contents,
+        context: &Context,
+        mut uploads: Uploads,
+    ) -> Result<Self> {
+        if !options.sweeps.is_empty() {
+            invalid!("a workflow's sweeps belong to its steps; put this one into {}", input_name(file));
+        }
+        let changes = jobs::resolve_changes(&options.each, Draft::default(), context, &mut uploads).await?;
+        let (mut workflow, written) =
+            workflow::read(file, contents, options.encoding.as_ref(), context, &mut uploads).await?;
+        for job in workflow.steps.iter_mut().flat_map(|step| &mut step.jobs) {
+            job.amend(&changes);
+            [&written.goal, &options.goal].into_iter().for_each(|goal| goal.apply(job));
+        }
+        let stages = workflow.clone().compile().within(input_name(file))?;
+        jobs::check_sizes(stages.iter().flat_map(|stage| &stage.jobs)).within(input_name(file))?;
+        let batch = options.batch(written.batch(BatchOptions::default(), context)?, context)?;
+        Ok(Self { work: Work::Workflow(workflow), uploads, batch, context: context.clone(), is_local: false })
+    }
+
+    /// Adapts the submission to `--local`, whose taker shares the user's folders and variables.
+    pub fn local(mut self) -> Self {
+        environments::clear_shared_folders(self.work.specs());
+        Self { is_local: true, ..self }
+    }
+
+    /// Empty for a workflow, whose jobs get their indexes as it runs.
+    pub fn specs(&self) -> &[JobSpec] {
+        match &self.work {
+            Work::Jobs(specs) => specs,
+            Work::Workflow(_) => &[],
+        }
+    }
+
+    /// Gives up the jobs without submitting them, as for a dry run.
+    pub fn into_work(self) -> Work {
+        self.work
+    }
+
+    /// Uploads the files that the server lacks, and submits the jobs as one batch. It refuses a dry run.
+    pub async fn submit(self, client: &Client) -> Result<BatchStatus> {
+        if self.uploads.is_dry() {
+            invalid!(
+                "a dry run has not read its input files, so it cannot be submitted; read it with a client"
+            );
+        }
+        self.uploads.send(client).await?;
+        match self.is_local {
+            true => self.work.submit(&self.batch, client).await,
+            false => self.work.submit_with_environments(&self.batch, client, &self.context).await,
+        }
+    }
+}
+
+impl Client {
+    /// Does what `space submit` does with these options: [`Submission::read`], and then [`Submission::submit`].
+    pub async fn submit_from(&self, options: &JobOptions, context: &Context) -> Result<BatchStatus> {
+        Submission::read(options, context, Some(self)).await?.submit(self).await
+    }
+}
