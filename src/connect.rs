@@ -49,13 +49,13 @@ impl Connect {
         self.space.iter().fold(self.ca.iter().fold(access, Access::ca), Access::space)
     }
 
-    /// Like `access`, but retries for `head_start`, because a server that has just started may not have written its access file
+    /// Like `access`, but retries for `timeout`, because a server that has just started may not have written its access file
     /// yet.
-    pub fn access_within(&self, head_start: Duration) -> space_client::Result<Access> {
+    pub fn access_within(&self, timeout: Duration) -> space_client::Result<Access> {
         let start = Instant::now();
         loop {
             match self.access() {
-                Err(Error::NoServer(_)) if start.elapsed() < head_start => {
+                Err(Error::NoServer(_)) if start.elapsed() < timeout => {
                     std::thread::sleep(Duration::from_millis(50))
                 }
                 found => return found,

@@ -35,15 +35,12 @@ pub fn verdict(all_succeeded: bool) -> Result {
     if all_succeeded { Ok(()) } else { Err(Exit::Failed.because("")) }
 }
 
-/// Combines two results. If both failed, prints the message of `first` and returns `last`.
-pub fn after(first: Result, last: Result) -> Result {
-    match (first, last) {
-        (Err(first), Err(last)) if !first.message.is_empty() => {
-            crate::terminal::note(first.message);
-            Err(last)
-        }
-        (first, last) => last.and(first),
-    }
+/// The error for a command that needs the server, the taker or the scheduler, in a build that has none.
+#[cfg(not(feature = "local"))]
+pub fn needs_local_feature(what: &str) -> Failure {
+    Exit::Usage.because(format_args!(
+        "{what} needs the cargo feature \"local\", which this program was built without; build it without --no-default-features"
+    ))
 }
 
 /// Returns early for bad usage or input, with a message built like `format!`.
@@ -84,6 +81,7 @@ impl From<Error> for Failure {
     }
 }
 
+#[cfg(feature = "local")]
 impl From<job_taker::Error> for Failure {
     fn from(error: job_taker::Error) -> Self {
         match error {

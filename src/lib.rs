@@ -6,16 +6,21 @@ mod connect;
 mod dry_run;
 mod failure;
 mod ids;
+#[cfg(feature = "local")]
 mod local;
 mod programs;
 mod progress;
 mod results;
 mod signals;
+#[cfg(feature = "local")]
 mod simulator;
+mod swf_export;
 mod terminal;
 mod verbs;
 
-#[doc(hidden)]
-pub use programs::{server::main as space_server, space::main as space, taker::main as job_taker};
-#[doc(hidden)]
-pub use simulator::read_as_simulator_files;
+pub use programs::space::main as space;
+#[cfg(feature = "local")]
+pub use {
+    programs::server::main as space_server, programs::taker::main as job_taker,
+    simulator::read_as_simulator_files,
+};

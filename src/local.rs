@@ -1,37 +1,23 @@
 //! Implements `--local`, which runs a real server and a real taker inside the command's own process.
 
 use crate::failure::{ErrorContext, Exit, Result};
+use crate::results::LocalTaker;
 use job_taker::{Site, Stop};
 use space_client::{Access, Client};
 use space_server::{Config, Server};
+use std::path::Path;
 use tokio::sync::{oneshot, watch};
 
-/// A handle on the taker. The server outlives it, so that results can be saved after it has ended.
-#[derive(Clone)]
-pub struct LocalTaker {
-    stop: watch::Sender<bool>,
-    /// Closed when the taker has ended.
-    alive: watch::Receiver<()>,
-}
-
-impl LocalTaker {
-    /// Tells the taker to stop the running jobs and deliver the results of the finished ones.
-    pub fn stop(&self) {
-        self.stop.send_replace(true);
-    }
-
-    pub async fn ended(&self) {
-        self.alive.clone().changed().await.ok();
-    }
-}
-
 /// Starts a server and a taker, runs `work`, then stops both and removes their folder. The taker starts only after `prepare`,
-/// which may change the current folder temporarily.
+/// so that bad input is reported at once. `site_file` and `cpus` configure the taker.
 pub async fn with_local<P, T>(
-    mut site: Site,
+    site_file: Option<&Path>,
+    cpus: Option<u32>,
     prepare: impl AsyncFnOnce(&Client) -> Result<P>,
     work: impl AsyncFnOnce(&Client, P, LocalTaker) -> Result<T>,
 ) -> Result<T> {
+    let mut site = site_file.map(Site::read).transpose()?.unwrap_or_default();
+    site.cpus = cpus.or(site.cpus);
     let folder = tempfile::Builder::new()
         .prefix("space-local-")
         .tempdir()

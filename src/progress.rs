@@ -15,7 +15,7 @@ const BLOCKED_MESSAGE_DELAY: Duration = Duration::from_millis(900);
 pub struct Progress {
     bar: ProgressBar,
     blocked: Option<(String, Instant)>,
-    said: Option<String>,
+    reported: Option<String>,
     has_warned: bool,
 }
 
@@ -26,21 +26,21 @@ impl Progress {
         let bar = BAR.get_or_init(|| ProgressBar::new(jobs).with_style(style)).clone();
         bar.reset();
         bar.set_length(jobs);
-        Self { bar, blocked: None, said: None, has_warned: false }
+        Self { bar, blocked: None, reported: None, has_warned: false }
     }
 
-    /// Shows progress until all jobs are DONE. `hopeless` means that no further taker can connect, as with `--local`; jobs that
+    /// Shows progress until all jobs are DONE. `has_all_takers` means that no further taker can connect, as with `--local`; jobs that
     /// fit no connected taker are then cancelled.
-    pub async fn follow(&mut self, client: &Client, id: &Id, hopeless: bool) -> Result<BatchStatus> {
+    pub async fn follow(&mut self, client: &Client, id: &Id, has_all_takers: bool) -> Result<BatchStatus> {
         let every = Duration::from_millis(if self.bar.is_hidden() { 500 } else { 100 });
         loop {
             let status = client.status_within(id.clone(), every).await?;
             self.show(&status);
             if status.is_done() {
                 return Ok(status);
-            } else if hopeless
-                && self.said.is_some()
-                && status.blocked == self.said
+            } else if has_all_takers
+                && self.reported.is_some()
+                && status.blocked == self.reported
                 && !client.takers().await?.is_empty()
             {
                 client.cancel(id.clone()).await?;
@@ -58,10 +58,10 @@ impl Progress {
         let earlier = self.blocked.take().filter(|(reason, _)| Some(reason) == status.blocked.as_ref());
         self.blocked = earlier.or_else(|| Some((status.blocked.clone()?, Instant::now())));
         if let Some((reason, _)) = self.blocked.as_ref().filter(|(reason, since)| {
-            since.elapsed() >= BLOCKED_MESSAGE_DELAY && Some(reason) != self.said.as_ref()
+            since.elapsed() >= BLOCKED_MESSAGE_DELAY && Some(reason) != self.reported.as_ref()
         }) {
             note(format_args!("{} cannot start: {reason}", counted(status.new + status.waiting, "job")));
-            self.said = Some(reason.clone());
+            self.reported = Some(reason.clone());
         }
     }
 }

@@ -44,6 +44,17 @@ pub fn warn(message: impl Display) {
     note(format_args!("warning: {message}"));
 }
 
+/// Combines two results. If both failed, prints the message of `first` and returns `last`.
+pub fn last_failure(first: Result, last: Result) -> Result {
+    match (first, last) {
+        (Err(first), Err(last)) if !first.message.is_empty() => {
+            note(first.message);
+            Err(last)
+        }
+        (first, last) => last.and(first),
+    }
+}
+
 /// The process's own folder, standard input and standard error, for reading the files that a command names.
 pub static PROCESS: LazyLock<submission::Context> = LazyLock::new(|| {
     // Joined to the empty path, a relative path stays as it was typed.

@@ -1,7 +1,7 @@
-//! Finds and loads the settings for connecting to a server: its URLs, the credentials and the trusted certificates.
+//! Loads the settings for connecting to a server: its URLs, the credentials and the trusted certificates.
 
-use crate::{Error, Profiles, Result};
-use space_model::wire::{AccessFile, DEFAULT_SPACE, default_data_folder};
+use crate::{Error, Result};
+use space_model::wire::{AccessFile, DEFAULT_SPACE};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -54,13 +54,12 @@ fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.into())
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 impl Access {
     /// The variables that can hold a token or lead to one. No job is given them.
-    #[doc(hidden)]
     pub const VARIABLES: &[&str] =
         &["SPACE_URL", "SPACE_TOKEN", "SPACE_ACCESS", "SPACE_PROFILE", "SPACE_CA", "SPACE_PIN"];
 
@@ -104,24 +103,7 @@ impl Access {
         })
     }
 
-    /// Looks at `SPACE_URL` with `SPACE_TOKEN`, then `SPACE_ACCESS`, then `SPACE_PROFILE`, then the
-    /// profile in use, then the access file in the default data folder.
-    pub fn discover() -> Result<Self> {
-        let default = default_data_folder(std::env::var_os).map(|folder| folder.join("access.toml"));
-        let profile = variable("SPACE_PROFILE").or_else(|| Profiles::of_user().ok()?.in_use());
-        let access = match (variable("SPACE_URL"), variable("SPACE_TOKEN"), variable("SPACE_ACCESS"), profile, default) {
-            (Some(url), Some(token), ..) => Ok(Self::new(url, token)),
-            (Some(_), None, ..) => Err(Error::Invalid("SPACE_URL is set without SPACE_TOKEN; set both, or neither".into())),
-            (None, _, Some(path), ..) => Self::from_file(path),
-            (None, _, None, Some(profile), _) => Profiles::of_user()?.get(&profile),
-            (None, _, None, None, Some(path)) if path.exists() => Self::from_file(path),
-            _ => Err(Error::NoServer("no server was found: neither SPACE_URL nor SPACE_ACCESS is set, no profile is in use, and the default data folder has no access.toml".into())),
-        };
-        access.map(Self::with_trust_from_environment)
-    }
-
     /// Applies `SPACE_CA` and `SPACE_PIN`, unless a CA or a pin is already set.
-    #[doc(hidden)]
     pub fn with_trust_from_environment(mut self) -> Self {
         if self.file.ca.is_none() && self.file.pin.is_none() {
             (self.file.ca, self.file.pin) = (variable("SPACE_CA"), variable("SPACE_PIN"));
@@ -148,7 +130,6 @@ impl Access {
     }
 
     /// Puts a relay before the other URLs. `relay` is the URL that the relaying taker logs.
-    #[doc(hidden)]
     pub fn via(mut self, relay: &str) -> Self {
         self.file.url = format!("{relay},{}", self.file.url);
         self.relays += relay.split(',').count();
@@ -157,7 +138,6 @@ impl Access {
 
     /// Identifies the space by the first server's URL, so adding servers or relays does not change it. Takers name their stored
     /// data after this, so it must stay the same in every version.
-    #[doc(hidden)]
     pub fn identity(&self) -> String {
         let server = self.file.url.split(',').nth(self.relays).unwrap_or_default();
         format!("{}/v1/spaces/{}", server.trim().trim_end_matches('/'), self.space_name())
@@ -174,7 +154,6 @@ impl Access {
     }
 
     /// The settings for the same server with another token, for handing to another user.
-    #[doc(hidden)]
     pub fn for_token(&self, token: &str) -> Result<Self> {
         let mut access = Self::new(&self.file.url, token);
         (access.file.pin, access.file.ca) = (self.file.pin.clone(), self.authorities()?);
@@ -182,13 +161,11 @@ impl Access {
     }
 
     /// The authorities that it trusts beside the system's, as PEM.
-    #[doc(hidden)]
     pub fn authorities(&self) -> Result<Option<String>> {
         self.file.ca.as_deref().map(pem).transpose()
     }
 
     /// A copy that contains its certificates and key instead of their paths, so that it works on another machine.
-    #[doc(hidden)]
     pub fn portable(&self) -> Result<Self> {
         let mut file = self.file.clone();
         for text in [&mut file.ca, &mut file.certificate, &mut file.key].into_iter().flatten() {
@@ -198,13 +175,11 @@ impl Access {
     }
 
     /// The text of an access file, token included.
-    #[doc(hidden)]
     pub fn to_toml(&self) -> Result<String> {
         toml::to_string(&self.file).map_err(|error| Error::Invalid(error.to_string()))
     }
 
     /// The files that hold its token and its key.
-    #[doc(hidden)]
     pub fn secret_files(&self) -> Vec<PathBuf> {
         let origin =
             self.origin.iter().map(|(Origin::AccessFile(path) | Origin::TokenFile(path))| path.clone());

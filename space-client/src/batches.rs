@@ -149,12 +149,12 @@ impl Client {
         let submitted = self.send_parts(&mut part, jobs, steps).await;
         // Delete a partial upload if a job was invalid. Otherwise it is kept, so that a retry with the same key can finish it.
         // One that hit the quota and has no key is deleted too: it cannot be resumed, and would go on using quota.
-        let hopeless = |error: &Error| match error.status() {
+        let cannot_resume = |error: &Error| match error.status() {
             Some(429) => options.key.is_none(),
             status => matches!(error, Error::Invalid(_)) || matches!(status, Some(400 | 413)),
         };
         if let (Err(error), Some(batch)) = (&submitted, part.batch)
-            && hopeless(error)
+            && cannot_resume(error)
         {
             self.send(Call::new(Method::DELETE, &["parts", &batch.to_string()]).keyed()).await.ok();
         }
@@ -231,7 +231,6 @@ impl Client {
     }
 
     /// Replaces `last` by the batch that it means now.
-    #[doc(hidden)]
     pub async fn resolve(&self, id: Id) -> Result<Id> {
         if id == Id::Last { Ok(Id::Batch(self.status(id).await?.batch)) } else { Ok(id) }
     }

@@ -57,7 +57,6 @@ impl Error {
     }
 
     /// True for proxy and TLS errors. They are specific to one URL and are not the server's answer, so another URL may work.
-    #[doc(hidden)]
     pub fn is_from_the_way(&self) -> bool {
         match self {
             // A 413 is final, since the request would be just as large on a retry.

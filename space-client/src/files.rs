@@ -33,7 +33,6 @@ pub enum Stream {
 
 impl Stream {
     /// `stdout` or `stderr`.
-    #[doc(hidden)]
     pub fn name(self) -> &'static str {
         match self {
             Self::Stdout => "stdout",
@@ -104,7 +103,6 @@ impl Client {
     }
 
     /// Returns the hashes of the files that the server does not have.
-    #[doc(hidden)]
     pub async fn missing_files(&self, hashes: Vec<String>) -> Result<Vec<String>> {
         let mut missing = Vec::new();
         for hashes in hashes.chunks(10_000).map(Vec::from) {
@@ -119,7 +117,6 @@ impl Client {
 
     /// Sends a file without asking whether the server has it. A `hash` that is known saves
     /// reading the file twice, and lets a later run of the program resume the upload.
-    #[doc(hidden)]
     pub async fn upload(&self, path: &Path, hash: Option<&str>) -> Result<StoredFile> {
         let size = tokio::fs::metadata(path).await.map_err(local(path))?.len();
         let hashing = async {
@@ -141,17 +138,17 @@ impl Client {
     }
 
     async fn send_resuming(&self, path: &Path, size: u64, name: &str) -> Result<StoredFile> {
-        let (mut tries, mut furthest) = (self.tries(false), 0);
+        let (mut retrier, mut furthest) = (self.retrier(false), 0);
         loop {
             let offset = self.ask::<Received>(Call::get(&["uploads", name])).await?.size.min(size);
             if offset > furthest {
                 furthest = offset;
-                tries.progressed();
+                retrier.progressed();
             }
             match self.send_from(path, offset..size, name).await {
                 // Another sender of the same file has finished this upload meanwhile.
                 Err(error) if error.status() == Some(409) => {}
-                Err(error) => tries.after(error).await?,
+                Err(error) => retrier.after(error).await?,
                 stored => return stored,
             }
         }
@@ -189,9 +186,8 @@ impl Client {
     }
 
     /// Writes a stored file to `sink`, and fails at its end if the bytes do not match the hash.
-    #[doc(hidden)]
     pub async fn download(&self, hash: &str, sink: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-        let (mut tries, mut digest, mut received) = (self.tries(false), Sha256::new(), 0);
+        let (mut retrier, mut digest, mut received) = (self.retrier(false), Sha256::new(), 0);
         loop {
             let before = received;
             match self.receive_from(hash, &mut received, &mut digest, sink).await {
@@ -200,9 +196,9 @@ impl Client {
                 Err(error) if error.status() == Some(416) => break,
                 Err(error) => {
                     if received > before {
-                        tries.progressed();
+                        retrier.progressed();
                     }
-                    tries.after(error).await?;
+                    retrier.after(error).await?;
                 }
             }
         }
@@ -244,16 +240,15 @@ impl Client {
     }
 
     /// Writes a backup of all the server's spaces to `sink`.
-    #[doc(hidden)]
     pub async fn backup(&self, sink: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-        let (mut tries, stalled) = (self.tries(false), |elapsed| self.unreachable(&elapsed));
+        let (mut retrier, stalled) = (self.retrier(false), |elapsed| self.unreachable(&elapsed));
         let mut response = loop {
             match tokio::time::timeout(GRACE, self.open(self.request(&Call::get(&["", "backup"]))))
                 .await
                 .map_err(stalled)?
             {
                 Ok(response) => break response,
-                Err(error) => tries.after(error).await?,
+                Err(error) => retrier.after(error).await?,
             }
         };
         while let Some(piece) = tokio::time::timeout(GRACE, self.abort_if_unresponsive(response.chunk()))
@@ -298,7 +293,6 @@ impl Client {
     }
 
     /// For takers: appends to a running job's live output, and returns how many bytes the server has.
-    #[doc(hidden)]
     pub async fn send_live_output(
         &self,
         lease: &str,

@@ -16,13 +16,11 @@ fn gone(id: &Id, why: &str) -> Error {
 
 impl Client {
     /// A client that is pinned to this batch. Its status and result calls fail if the number now belongs to another batch.
-    #[doc(hidden)]
     pub fn following(&self, batch: &BatchStatus) -> Self {
         Self { batch_created: Some(batch.created), ..self.clone() }
     }
 
     /// Returns the status without waiting for the jobs, but keeps retrying through a server outage.
-    #[doc(hidden)]
     pub async fn status_through_outage(&self, id: Id) -> Result<BatchStatus> {
         self.status_within(id, SHORTEST_WAIT).await
     }

@@ -51,7 +51,6 @@ impl Client {
     }
 
     /// Replaces the restart files that a leased job's next attempt starts from.
-    #[doc(hidden)]
     pub async fn save_checkpoint(
         &self,
         token: &str,

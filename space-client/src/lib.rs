@@ -38,6 +38,7 @@ macro_rules! message {
 mod access;
 mod batches;
 pub mod blocking;
+mod discovery;
 mod error;
 mod files;
 mod following;
@@ -58,11 +59,12 @@ mod watch;
 pub use access::Access;
 pub use batches::{BatchOptions, Finished, JobFilter};
 pub use error::{Error, Result};
-pub use files::{LiveOutput, Stream};
+pub use files::{LiveOutput, Stream, hash_file};
 pub use history::EventFilter;
 #[doc(no_inline)]
 pub use jiff::Timestamp;
 pub use lease::Lease;
+pub use profiles::Profiles;
 pub use space_model::Invalid;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
@@ -76,11 +78,9 @@ pub use space_model::wire::{
     StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage, ValueCount, WaitingGroup,
 };
 pub use space_model::workflow::{Edge, Repeat, Step, When, Workflow};
-pub use transport::Client;
+pub use transport::{Backoff, Client};
+pub use trust::tls_config;
 pub use tuples::{Query, Tuple, WriteOptions, to_xml};
-// Hidden items serve Jobspace's own programs, and may change in any release.
-#[doc(hidden)]
-pub use {files::hash_file, profiles::Profiles, transport::Backoff, trust::tls_config};
 
 /// Items that arrive one by one. The stream ends after an error.
 pub type Items<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;

@@ -25,7 +25,6 @@ impl Client {
     }
 
     /// For takers: a token with which a pilot can run jobs, and do nothing else.
-    #[doc(hidden)]
     pub async fn pilot_token(&self, token: &NewPilotToken) -> Result<TokenInfo> {
         self.ask(Call::post(&["pilot-tokens"]).json(token)?).await
     }

@@ -45,7 +45,7 @@ impl Client {
 impl Watch {
     async fn step(&mut self) -> Result<Option<Event>> {
         let client = self.client.clone();
-        let mut tries = client.tries(true);
+        let mut retrier = client.retrier(true);
         loop {
             match self.message().await {
                 Ok(Message::Position(position)) => {
@@ -61,7 +61,7 @@ impl Watch {
                     self.unread.clear();
                     // A 401 on an open stream means that the token has expired. Reconnect at once, which looks for a new one.
                     if error.status() != Some(401) || !was_open {
-                        tries.after(error).await?;
+                        retrier.after(error).await?;
                     }
                 }
             }

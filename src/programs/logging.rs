@@ -31,11 +31,12 @@ pub fn start(is_service: bool, format: Option<LogFormat>) {
         .with_max_level(level)
         .log_internal_errors(false);
     // `object_store` logs every retry, so its level is capped. The line per request is too much for the default text log.
-    let wanted =
-        Targets::new().with_default(level).with_target("object_store", level.min(Level::WARN)).with_target(
-            space_server::REQUEST_LOG,
-            if is_json || level > Level::INFO { level } else { Level::ERROR },
-        );
+    let wanted = Targets::new().with_default(level).with_target("object_store", level.min(Level::WARN));
+    #[cfg(feature = "local")]
+    let wanted = wanted.with_target(
+        space_server::REQUEST_LOG,
+        if is_json || level > Level::INFO { level } else { Level::ERROR },
+    );
     match (is_json, is_service) {
         (true, _) => logs.json().flatten_event(true).with_span_list(false).finish().with(wanted).init(),
         (false, true) => logs.finish().with(wanted).init(),

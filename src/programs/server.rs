@@ -1,9 +1,9 @@
 //! Parses the command line and settings file of `space-server`, and runs the server.
 
-use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
 use super::maintenance::MaintenanceVerb;
 use super::reset_secrets::ResetSecrets;
+use super::start::{HELP_WIDTH, run_and_exit};
 use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::signals;
 use clap::{Parser, Subcommand};
@@ -206,6 +206,7 @@ async fn serve(config: Config) -> Result {
     Err(exit.because(error))
 }
 
+/// Runs `space-server`.
 pub fn main() -> ! {
     let mut options = Options::parse();
     if std::env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS) {
@@ -218,7 +219,7 @@ pub fn main() -> ! {
     // Raise the limit on open files, since each taker and each waiting client holds a connection.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
-    super::finish("space-server", true, async {
+    run_and_exit("space-server", true, async {
         match options.task.take() {
             Some(Verb::Maintenance(task)) => task.run(&options.config(file?)?).await,
             Some(Verb::ResetSecrets(reset)) => reset.run(&options.config(file?)?),

@@ -1,19 +1,20 @@
 //! Parses the command line of `space`, and dispatches to its verbs.
 
+use super::start::{HELP_WIDTH, run_and_exit};
 use crate::connect::Connect;
 use crate::ids::Ids;
 use crate::terminal::Out;
 use crate::verbs::control::change;
 use crate::verbs::{self, Context};
-use clap::{Parser, Subcommand};
+use clap::{Command, CommandFactory, Parser, Subcommand};
 
 /// Submits jobs to a space, follows them and fetches their results
 #[derive(Parser)]
-#[command(name = "space", version, max_term_width = super::HELP_WIDTH)]
+#[command(name = "space", version, max_term_width = HELP_WIDTH)]
 #[command(
     after_help = "Exit status: 0 success; 1 a job did not succeed; 2 bad usage or input; 3 the server was unreachable or refused; 4 timed out, or a job is not DONE yet."
 )]
-pub(super) struct Options {
+struct Options {
     #[command(subcommand)]
     verb: Verb,
     /// Print one JSON object a line
@@ -66,7 +67,15 @@ enum Verb {
     /// Show core-hours and cost by user and site
     Usage(verbs::usage::Usage),
     /// Replay a workload trace or a workflow through the scheduler, on a virtual clock
+    #[cfg(feature = "local")]
     Simulate(verbs::simulate::Simulate),
+    /// Not in this build, which lacks the cargo feature "local"
+    #[cfg(not(feature = "local"))]
+    Simulate {
+        /// Ignored
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Start, check or stop takers on a list of hosts, over ssh
     Deploy(verbs::deploy::Deploy),
     /// Keep files and folders on the server under names
@@ -100,13 +109,26 @@ enum Verb {
     InstallHelp(verbs::install_help::InstallHelp),
 }
 
+/// The command lines of the programs in this build.
+fn command_lines() -> Vec<Command> {
+    vec![
+        Options::command(),
+        #[cfg(feature = "local")]
+        super::server::Options::command(),
+        #[cfg(feature = "local")]
+        super::taker::Options::command(),
+    ]
+}
+
+/// Runs `space`.
 pub fn main() -> ! {
+    #[cfg(feature = "local")]
     job_taker::serve_if_spawner();
     let Options { verb, json, connect } = Options::parse();
     super::logging::start(false, None);
     // `run` needs several threads: it may embed a server, and must handle signals while its output is blocked.
     let threaded = matches!(&verb, Verb::Run(_));
-    super::finish("space", threaded, async {
+    run_and_exit("space", threaded, async {
         let context = &mut Context { connect, json, out: Out::default() };
         let outcome = match verb {
             Verb::Submit(submit) => submit.run(context).await,
@@ -137,7 +159,10 @@ pub fn main() -> ! {
             Verb::Takers(takers) => takers.run(context).await,
             Verb::Goal(goal) => goal.run(context).await,
             Verb::Usage(usage) => usage.run(context).await,
+            #[cfg(feature = "local")]
             Verb::Simulate(simulate) => simulate.run(context).await,
+            #[cfg(not(feature = "local"))]
+            Verb::Simulate { .. } => Err(crate::failure::needs_local_feature("simulate")),
             Verb::Deploy(deploy) => deploy.run(context).await,
             Verb::Data(data) => data.run(context).await,
             Verb::Tuple(tuple) => tuple.run(context).await,
@@ -148,8 +173,30 @@ pub fn main() -> ! {
             Verb::Token(token) => token.run(context).await,
             Verb::Quota(quota) => quota.run(context).await,
             Verb::Audit(audit) => audit.run(context).await,
-            Verb::InstallHelp(install) => install.run(super::command_lines()),
+            Verb::InstallHelp(install) => install.run(command_lines()),
         };
         context.out.flush().and(outcome)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_explained(command: &Command) {
+        let name = command.get_name();
+        assert!(command.get_about().is_some(), "{name}");
+        for argument in command.get_arguments() {
+            assert!(argument.get_help().is_some(), "{name}: {}", argument.get_id());
+        }
+        command.get_subcommands().filter(|verb| !verb.is_hide_set()).for_each(assert_explained);
+    }
+
+    #[test]
+    fn every_verb_and_argument_is_sound_and_explained() {
+        for command in command_lines() {
+            assert_explained(&command);
+            command.debug_assert();
+        }
+    }
 }

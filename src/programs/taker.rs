@@ -1,7 +1,7 @@
 //! Parses the command line of `job-taker`, and runs the taker or one of its verbs.
 
-use super::HELP_WIDTH;
 use super::logging::{self, LogFormat};
+use super::start::{HELP_WIDTH, run_and_exit};
 use crate::connect::Connect;
 use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::signals;
@@ -142,7 +142,7 @@ async fn init(file: PathBuf) -> Result {
 
 async fn check(client: space_client::Result<Client>, site: Site, timeout: Duration) -> Result {
     let (mut interruptions, mut out, mut exit) = (signals::interruptions()?, Out::default(), None);
-    let tell = |finding: job_taker::Finding| {
+    let print = |finding: job_taker::Finding| {
         let (verdict, text) = finding
             .outcome
             .as_ref()
@@ -157,10 +157,11 @@ async fn check(client: space_client::Result<Client>, site: Site, timeout: Durati
         };
         exit = exit.or(finding.outcome.is_err().then_some(failure));
     };
-    job_taker::check(client, site, (timeout, async { _ = interruptions.next().await }), tell).await;
+    job_taker::check(client, site, (timeout, async { _ = interruptions.next().await }), print).await;
     exit.map_or(Ok(()), |exit| Err(exit.because("")))
 }
 
+/// Runs `job-taker`.
 pub fn main() -> ! {
     job_taker::serve_if_spawner();
     let mut options = Options::parse();
@@ -172,7 +173,7 @@ pub fn main() -> ! {
     let format = format.or(site.as_ref().is_ok_and(Site::logs_json).then_some(LogFormat::Json));
     logging::start(matches!(task, None | Some(TakerVerb::Inside { .. })), format.filter(|_| task.is_none()));
     let client = |access: Access| Client::new(via.iter().fold(access, |access, relay| access.via(relay)));
-    super::finish("job-taker", false, async {
+    run_and_exit("job-taker", false, async {
         match task {
             Some(TakerVerb::Init { file }) => {
                 init(file.or(config).unwrap_or_else(|| "site.toml".into())).await

@@ -2,9 +2,9 @@
 //! so saving continues while printing is blocked on a pipe.
 
 use super::body::wait;
+use super::local_taker::LocalTaker;
 use super::saver::{Options, Parts, Saver};
 use crate::failure::{ErrorContext, Result};
-use crate::local::LocalTaker;
 use futures_util::StreamExt;
 use space_client::{Client, Id, JobFilter, JobInfo, Status};
 use std::collections::HashSet;

@@ -3,15 +3,17 @@
 mod body;
 mod collector;
 mod folder;
+mod local_taker;
 mod names;
+mod save_errors;
 mod saver;
 mod stale;
 mod streams;
-mod troubles;
 
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace};
+pub use local_taker::LocalTaker;
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
 pub use stale::check_no_collisions;

@@ -4,7 +4,7 @@
 use super::body::{Body, SaveError};
 use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
-use super::troubles::SaveErrors;
+use super::save_errors::SaveErrors;
 use super::{bindings, stale};
 use crate::failure::Result;
 use crate::terminal::note;

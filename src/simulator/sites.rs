@@ -1,6 +1,6 @@
 //! Parses sites and their outages, in our own short format or in that of the Alea simulator.
 
-use super::{each_line, milliseconds, number, read_text};
+use super::reading::{each_line, milliseconds, number, read_text};
 use crate::failure::{Result, usage};
 use space_core::replay::Site;
 use space_model::text::excerpt;

@@ -1,6 +1,6 @@
 //! Parses traces in the Standard Workload Format of the Parallel Workloads Archive.
 
-use super::{each_line, milliseconds, number};
+use super::reading::{each_line, milliseconds, number};
 use crate::failure::Result;
 use space_core::replay::Job;
 use std::path::Path;

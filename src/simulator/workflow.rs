@@ -1,6 +1,6 @@
 //! Converts a workflow for the simulator, in which every job succeeds and takes its declared time.
 
-use super::milliseconds;
+use super::reading::milliseconds;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::warn;
 use space_client::{Edge, When};

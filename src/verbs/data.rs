@@ -1,9 +1,9 @@
 //! Implements `space data`, which stores files and folders on the server under names.
 
 use super::Context;
-use crate::failure::{ErrorContext, Exit, Failure, Result, after, usage};
+use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
 use crate::results::{Attributes, Body, Folder, Replace, SaveError, run_blocking};
-use crate::terminal::{PROCESS, Table};
+use crate::terminal::{PROCESS, Table, last_failure};
 use clap::Subcommand;
 use space_client::submission::{Uploads, result_reference};
 use space_client::{Client, Content, Source};
@@ -171,9 +171,9 @@ fn save(client: &Client, mut folder: Folder, files: &[(String, Content)], replac
             }
             Err(SaveError::Unwritable(why)) => Exit::Usage.because(why),
             Err(SaveError::Lost(why)) => Exit::Server.because(format_args!("{name} cannot be saved: {why}")),
-            Err(SaveError::Server(error)) => return after(outcome, Err(error.into())),
+            Err(SaveError::Server(error)) => return last_failure(outcome, Err(error.into())),
         };
-        outcome = after(outcome, Err(failure));
+        outcome = last_failure(outcome, Err(failure));
     }
     folder.finish_folders();
     outcome

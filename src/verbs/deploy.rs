@@ -171,7 +171,12 @@ impl Remote<'_> {
 
 impl Deploy {
     fn bundle(&self, context: &Context) -> Result<DeployBundle> {
+        #[cfg(feature = "local")]
         self.config.as_deref().map(job_taker::Site::read).transpose()?;
+        #[cfg(not(feature = "local"))]
+        if self.config.is_some() {
+            return Err(crate::failure::needs_local_feature("checking the site file of --config"));
+        }
         let read = |path: &PathBuf| {
             std::fs::File::open(path).and_then(space_model::text::read_settings).within(path.display())
         };

@@ -1,11 +1,12 @@
 //! Implements `space fetch`, which saves jobs' output and files in a folder.
 
 use super::Context;
-use crate::failure::{Result, after};
+use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::results::{
     MissingResults, Options, Parts, Pattern, Saver, parse_pattern, run_blocking, wait, warn_if_cut,
 };
+use crate::terminal::last_failure;
 use crate::terminal::note;
 use clap::Args;
 use futures_util::TryStreamExt;
@@ -82,6 +83,6 @@ impl Fetch {
                 folder.unchanged
             ));
         }
-        after(gaps.verdict(&client, &ids).await, saver.verdict())
+        last_failure(gaps.verdict(&client, &ids).await, saver.verdict())
     }
 }

@@ -40,7 +40,7 @@ impl InstallHelp {
         Ok(folder)
     }
 
-    pub fn run(self, programs: [Command; 3]) -> Result {
+    pub fn run(self, programs: Vec<Command>) -> Result {
         for program in programs {
             let name = program.get_name();
             for (shell, folder, file) in [

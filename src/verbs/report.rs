@@ -3,7 +3,7 @@
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, jobs};
-use crate::simulator::export::Export;
+use crate::swf_export::Export;
 use crate::terminal::warn;
 use clap::Args;
 use futures_util::TryStreamExt;

@@ -1,19 +1,17 @@
 //! Implements `space run`, which submits jobs, shows their progress, and prints and saves their results.
 
 use super::Context;
-use crate::failure::{ErrorContext, Exit, Result, after, verdict};
-use crate::local::{LocalTaker, with_local};
+use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
-    Collector, EarlyEnd, Options, Pattern, Saver, check_no_collisions, parse_pattern, print_stream,
-    run_blocking, title,
+    Collector, EarlyEnd, LocalTaker, Options, Pattern, Saver, check_no_collisions, parse_pattern,
+    print_stream, run_blocking, title,
 };
 use crate::signals::interruptions;
-use crate::terminal::{Out, PROCESS, note};
+use crate::terminal::{Out, PROCESS, last_failure, note};
 use clap::Args;
 use futures_util::future::{OptionFuture, pending};
 use futures_util::{Stream as Items, StreamExt};
-use job_taker::Site;
 use space_client::submission::{JobOptions, Submission};
 use space_client::{Client, Id, JobInfo, Stream};
 use space_model::text::counted;
@@ -60,23 +58,30 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
-        // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
-        let read = async |client: &Client| {
-            let submission = Submission::read(&self.jobs, &PROCESS, Some(client)).await?;
-            Ok(if self.local { submission.local() } else { submission })
-        };
         if self.dry_run {
             return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
-        } else if !self.local {
-            let client = &context.connect.client()?;
-            return self.submit_and_follow(client, read(client).await?, None, context).await;
+        } else if self.local {
+            return self.run_locally(context).await;
         }
-        let mut site = self.config.as_deref().map(Site::read).transpose()?.unwrap_or_default();
-        site.cpus = self.local_cpus.or(site.cpus);
+        let client = &context.connect.client()?;
+        // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
+        let submission = Submission::read(&self.jobs, &PROCESS, Some(client)).await?;
+        self.submit_and_follow(client, submission, None, context).await
+    }
+
+    #[cfg(feature = "local")]
+    async fn run_locally(&self, context: &mut Context) -> Result {
+        let read =
+            async |client: &Client| Ok(Submission::read(&self.jobs, &PROCESS, Some(client)).await?.local());
         let work = async |client: &Client, submission, taker| {
             self.submit_and_follow(client, submission, Some(taker), context).await
         };
-        with_local(site, read, work).await
+        crate::local::with_local(self.config.as_deref(), self.local_cpus, read, work).await
+    }
+
+    #[cfg(not(feature = "local"))]
+    async fn run_locally(&self, _: &mut Context) -> Result {
+        Err(crate::failure::needs_local_feature("--local"))
     }
 
     /// Refuses an `--into` folder that is not writable, or in which the results are certain to collide with other files.
@@ -155,7 +160,7 @@ impl Run {
         let saved = collected.saver.as_ref().map(|Saver { folder, .. }| {
             format!("{} in {}", counted(folder.written + folder.unchanged, "file"), folder.root.display())
         });
-        let troubles = || collected.saver.iter().try_for_each(Saver::verdict);
+        let save_errors = || collected.saver.iter().try_for_each(Saver::verdict);
         match collecting.and(followed) {
             Ok((status, ())) => {
                 let name = if self.local { String::new() } else { format!("batch {}, ", status.batch) };
@@ -165,11 +170,11 @@ impl Run {
                     status.summary(),
                     format_duration(start.elapsed())
                 ));
-                troubles().and(verdict(status.is_success()))
+                save_errors().and(verdict(status.is_success()))
             }
             Err(failure) => {
                 saved.iter().for_each(|saved| note(format_args!("the finished jobs have left {saved}")));
-                after(troubles(), Err(failure))
+                last_failure(save_errors(), Err(failure))
             }
         }
     }

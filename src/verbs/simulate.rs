@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
-use crate::simulator::{chart, figures::ReplayStats, read_text, sites, trace, workflow::Workflow};
+use crate::simulator::{chart, figures::ReplayStats, reading::read_text, sites, trace, workflow::Workflow};
 use crate::terminal::{PROCESS, Table, warn};
 use clap::{Args, ValueEnum};
 use space_client::submission::{input_name, workflow_in};

@@ -36,7 +36,8 @@ enum Action {
         #[arg(long, conflicts_with = "shared")]
         private: bool,
         /// How its jobs are handed out; a new space has the first
-        #[arg(long, value_name = "NAME", value_parser = space_core::replay::policies())]
+        #[arg(long, value_name = "NAME")]
+        #[cfg_attr(feature = "local", arg(value_parser = space_core::replay::policies()))]
         policy: Option<String>,
     },
     /// Show a space's counts and hints

@@ -1,6 +1,5 @@
 //! Defines a request that can be retried, and its response.
 
-use super::POLL;
 use crate::{Error, Result};
 use bytes::Bytes;
 use reqwest::Method;
@@ -8,6 +7,9 @@ use reqwest::header::HeaderMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
+
+/// The longest wait of one long poll, so that a dead connection is noticed.
+pub(crate) const POLL: Duration = Duration::from_secs(30);
 
 /// One request, which can be sent any number of times.
 #[derive(Clone)]

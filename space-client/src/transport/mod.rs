@@ -1,13 +1,14 @@
 //! Sends requests, and repeats them while that is safe and may help.
 
 mod call;
-mod tries;
+mod multiplexer;
+mod retry;
 
-pub(crate) use call::{Answer, Call};
-pub use tries::Backoff;
+pub(crate) use call::{Answer, Call, POLL};
+pub use retry::Backoff;
 
-use crate::relay::Multiplexer;
 use crate::{Access, Error, Result};
+use multiplexer::Multiplexer;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
@@ -21,8 +22,6 @@ use std::time::Duration;
 /// How long a request is retried. It is half the time that the server remembers idempotency keys, so that a slow last try is
 /// still recognized as a repeat.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(limits::IDEMPOTENCY_WINDOW.as_secs() / 2);
-/// The longest wait of one long poll, so that a dead connection is noticed.
-pub(crate) const POLL: Duration = Duration::from_secs(30);
 /// How long a reply may take beyond its wait.
 pub(crate) const GRACE: Duration = Duration::from_secs(120);
 /// With several servers, one that is slow to reply gets a health check at this interval.
@@ -80,7 +79,6 @@ impl Client {
     }
 
     /// For a relaying taker: a client that sends all requests over one HTTP/2 connection, if the server supports that.
-    #[doc(hidden)]
     pub fn multiplexed(&self) -> Result<Self> {
         Ok(Self { space: self.space.clone(), ..Self::build(self.server.access.clone(), true)? })
     }
@@ -160,13 +158,11 @@ impl Client {
     }
 
     /// The settings that this client was built from.
-    #[doc(hidden)]
     pub fn access(&self) -> &Access {
         &self.server.access
     }
 
     /// For takers: a client whose transfers are those of the running job with this lease.
-    #[doc(hidden)]
     pub fn for_lease(&self, lease: &str) -> Self {
         Self { lease: Some(lease.into()), ..self.clone() }
     }
@@ -183,7 +179,6 @@ impl Client {
     }
 
     /// The address of this client's space, by the first of its URLs.
-    #[doc(hidden)]
     pub fn address(&self) -> String {
         format!("{}/v1/spaces/{}", self.server.urls[0].as_str().trim_end_matches('/'), self.space)
     }
@@ -368,14 +363,14 @@ impl Client {
 
     pub(crate) async fn send(&self, call: Call) -> Result<Answer> {
         // A request that only waits can be repeated at any time.
-        let mut tries = self.tries(call.key.is_none() && !call.wait.is_zero());
+        let mut retrier = self.retrier(call.key.is_none() && !call.wait.is_zero());
         if call.key.is_some() {
-            tries.patience = Some(self.patience.min(RETRY_TIMEOUT));
+            retrier.patience = Some(self.patience.min(RETRY_TIMEOUT));
         }
         loop {
             match self.send_once(&call, call.wait + GRACE).await {
                 Ok(answer) => return Ok(answer),
-                Err(error) => tries.after(error).await?,
+                Err(error) => retrier.after(error).await?,
             }
         }
     }
@@ -400,7 +395,6 @@ impl Client {
 
     /// Sends one exchange of a taker. It is never retried, because after a failure the taker resynchronizes by listing the jobs
     /// that it holds.
-    #[doc(hidden)]
     pub async fn exchange(&self, exchange: &Exchange, timeout: Duration) -> Result<ExchangeReply> {
         self.send_once(&Call::post(&["exchange"]).json(exchange)?, timeout).await?.parse()
     }

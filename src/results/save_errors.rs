@@ -24,7 +24,7 @@ impl Tally {
         }
     }
 
-    fn told(&self, rest: impl FnOnce(String) -> String) -> Option<String> {
+    fn describe(&self, rest: impl FnOnce(String) -> String) -> Option<String> {
         (self.count > 0).then(|| format!("{}; {}", self.first, rest(counted(self.count, "file"))))
     }
 }
@@ -50,14 +50,14 @@ impl SaveErrors {
 
     pub fn verdict(&self, root: &Path) -> Result {
         self.named.iter().for_each(note);
-        let diverted = |tally: &Tally, fix: &str| {
-            tally.told(|files| format!("{files} saved as job-ID/FILE instead. {fix}"))
+        let saved_by_id = |tally: &Tally, fix: &str| {
+            tally.describe(|files| format!("{files} saved as job-ID/FILE instead. {fix}"))
         };
         let lines = [
-            diverted(&self.differing, "To replace what differs, add --overwrite"),
-            diverted(&self.misnamed, "Put more of the values, {/} or {#} into --as"),
-            diverted(&self.unwritable, "Make room there, or choose another --into"),
-            self.stale.told(|files| {
+            saved_by_id(&self.differing, "To replace what differs, add --overwrite"),
+            saved_by_id(&self.misnamed, "Put more of the values, {/} or {#} into --as"),
+            saved_by_id(&self.unwritable, "Make room there, or choose another --into"),
+            self.stale.describe(|files| {
                 format!("{files} would pass for results. Choose another --into, or add --overwrite")
             }),
             (self.unsaved > 0).then(|| {

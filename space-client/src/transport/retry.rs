@@ -47,14 +47,14 @@ impl Retrier<'_> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
         let is_retryable = self.client.is_retryable(&error, &mut self.failed_urls, patience.is_none());
-        let asked = self.client.pause_asked(&error);
+        let requested = self.client.pause_asked(&error);
         if self.failed_urls > 0 {
             self.last_permanent_error = Some(error.clone());
         }
         self.failures += 1;
         let has_tried_all = self.failures >= self.client.server.urls.len();
         if !is_retryable
-            || has_tried_all && patience.is_some_and(|patience| self.since.elapsed() + asked >= patience)
+            || has_tried_all && patience.is_some_and(|patience| self.since.elapsed() + requested >= patience)
         {
             return Err(self
                 .last_permanent_error
@@ -63,12 +63,12 @@ impl Retrier<'_> {
                 .unwrap_or(error));
         }
         if reached
-            && self.since.elapsed() + asked > Duration::from_secs(2)
+            && self.since.elapsed() + requested > Duration::from_secs(2)
             && !std::mem::replace(&mut self.warned, true)
         {
             tracing::warn!("{error}; still trying");
         }
-        tokio::time::sleep(asked + self.backoff.pause()).await;
+        tokio::time::sleep(requested + self.backoff.pause()).await;
         Ok(())
     }
 
@@ -82,16 +82,14 @@ impl Retrier<'_> {
 impl Client {
     /// Whether another try may succeed. `failed_urls` counts consecutive permanent proxy or TLS errors, so that each URL is
     /// tried once.
-    #[doc(hidden)]
     pub fn is_retryable(&self, error: &Error, failed_urls: &mut usize, for_ever: bool) -> bool {
         *failed_urls = if error.is_from_the_way() && !error.is_transient() { *failed_urls + 1 } else { 0 };
-        let has_another_way = (1..self.server.urls.len()).contains(failed_urls);
+        let has_untried_url = (1..self.server.urls.len()).contains(failed_urls);
         // A caller that retries for ever also retries while the server's disk is full (507).
-        has_another_way || error.is_transient() || for_ever && error.status() == Some(507)
+        has_untried_url || error.is_transient() || for_ever && error.status() == Some(507)
     }
 
     /// The pause that `Retry-After` asks for. A proxy's is ignored if there are other URLs to try.
-    #[doc(hidden)]
     pub fn pause_asked(&self, error: &Error) -> Duration {
         error
             .retry_after()
@@ -99,7 +97,7 @@ impl Client {
             .unwrap_or_default()
     }
 
-    pub(crate) fn tries(&self, for_ever: bool) -> Retrier<'_> {
+    pub(crate) fn retrier(&self, for_ever: bool) -> Retrier<'_> {
         let patience = Some(self.patience).filter(|patience| !for_ever && *patience < Duration::MAX);
         Retrier {
             client: self,
