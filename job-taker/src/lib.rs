@@ -25,6 +25,5 @@ pub use fuzzing::{read_as_every_batch_system, read_as_site_file};
 pub use node::run_in_batch_job;
 pub use site::{Site, site_file};
 pub use space_client::Stop;
-pub use staging::fingerprint::folder_fingerprint;
 pub use state::TakerCore;
 pub use taker::{run, run_in_spaces};

@@ -17,7 +17,7 @@ pub async fn retry_through_outage<T, F: Future<Output = space_client::Result<T>>
             // Retry these too, since somebody may fix a proxy, a certificate or a token meanwhile.
             Err(error)
                 if error.is_transient()
-                    || error.is_from_the_way()
+                    || error.is_specific_to_url()
                     || matches!(error.status(), Some(401 | 507)) =>
             {
                 tracing::warn!("{error}; trying again")

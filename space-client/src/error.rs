@@ -57,7 +57,7 @@ impl Error {
     }
 
     /// True for proxy and TLS errors. They are specific to one URL and are not the server's answer, so another URL may work.
-    pub fn is_from_the_way(&self) -> bool {
+    pub fn is_specific_to_url(&self) -> bool {
         match self {
             // A 413 is final, since the request would be just as large on a retry.
             Self::Refused(problem) => !problem.is_ours() && problem.status != 413,

@@ -81,7 +81,7 @@ impl Lease {
                 tokio::time::sleep(term / 3).await;
                 // A request that hangs must leave time for another.
                 let renewal = tokio::time::timeout(term / 3, renewer.renew(&renewed)).await;
-                if matches!(renewal, Ok(Err(error)) if matches!(error.status(), Some(404 | 409)) && !error.is_from_the_way())
+                if matches!(renewal, Ok(Err(error)) if matches!(error.status(), Some(404 | 409)) && !error.is_specific_to_url())
                 {
                     return;
                 }

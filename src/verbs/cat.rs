@@ -113,7 +113,7 @@ impl Cat {
             let live = match client.live_output(id.clone(), stream, shown.1).await {
                 // Keep retrying through a server outage, as all waiting commands do.
                 Err(error) if error.is_transient() => {
-                    tokio::time::sleep(client.pause_asked(&error).max(FOLLOW)).await;
+                    tokio::time::sleep(client.requested_pause(&error).max(FOLLOW)).await;
                     continue;
                 }
                 live => live?,

@@ -57,7 +57,7 @@ impl Events {
                 if client
                     .status(batch)
                     .await
-                    .is_err_and(|error| error.status() == Some(404) && !error.is_from_the_way())
+                    .is_err_and(|error| error.status() == Some(404) && !error.is_specific_to_url())
                 {
                     warn(format_args!(
                         "there is no batch {batch} now; one that was purged may still have events"

@@ -2,26 +2,10 @@
 //! server's clock. All functions block.
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
+use space_client::shared_folders::is_on_network;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-
-/// The types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, AFS, CIFS and SMB2.
-const TYPES: [u32; 9] = [
-    0x6969,
-    0x0BD0_0BD0,
-    0x4750_4653,
-    0x1983_0326,
-    0x00C3_6400,
-    0xAAD7_AAEA,
-    0x5346_414F,
-    0xFF53_4D42,
-    0xFE53_4D42,
-];
-
-pub fn is_on_network(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|system| TYPES.contains(&(system.f_type as u32)))
-}
 
 /// Refreshes a path's cached metadata. NFS can otherwise return a size and times that are a minute old, and keep reporting a name
 /// in a folder as missing after it was created.

@@ -117,7 +117,8 @@ fn walk(
     let name: PathBuf = Path::new(&name).components().filter(|part| *part != Component::CurDir).collect();
     // Check the policy first, so that a job cannot learn whether a forbidden path exists.
     rights.allow(root.parent().unwrap_or(&root)).or_else(|_| rights.allow(&root))?;
-    let is_on_network = root.ancestors().find(|path| path.exists()).is_some_and(network::is_on_network);
+    let is_on_network =
+        root.ancestors().find(|path| path.exists()).is_some_and(space_client::shared_folders::is_on_network);
     if is_on_network {
         root.ancestors().collect::<Vec<_>>().into_iter().rev().for_each(network::refresh);
     }

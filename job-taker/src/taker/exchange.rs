@@ -58,7 +58,8 @@ impl Taker {
     /// Handles an exchange's reply or error. Returns true if the server has acknowledged that this taker is leaving.
     pub(super) fn apply_reply(&mut self, (had_updates, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
-        let status = failure.filter(|error| !error.is_from_the_way()).and_then(space_client::Error::status);
+        let status =
+            failure.filter(|error| !error.is_specific_to_url()).and_then(space_client::Error::status);
         let is_retryable = failure
             .is_some_and(|error| self.context.client.is_retryable(error, &mut self.network_failures, true));
         self.token_refused_since =
@@ -81,7 +82,7 @@ impl Taker {
                     self.core.refused(&self.last_error);
                 }
                 let longest = (self.lease / 8).min(Duration::from_secs(5));
-                let asked = self.context.client.pause_asked(&error).min(self.lease / 4);
+                let asked = self.context.client.requested_pause(&error).min(self.lease / 4);
                 let mut backoff = self.outage.take().map_or(Backoff::up_to(longest), |(_, backoff)| backoff);
                 self.outage = Some((now + asked + backoff.pause(), backoff));
                 self.start_over();

@@ -108,7 +108,7 @@ impl Taker {
         let (account, wanted) = (policy.account(&owner).cloned(), fingerprint.clone());
         let nodes_work = site.uses_batch_system().then(|| site.work());
         let sees = move || {
-            fingerprint::sees(&path, &wanted)
+            space_client::shared_folders::sees(&path, &wanted)
                 && nodes_work.is_none_or(|work| fingerprint::is_shared_like(path.as_ref(), &work))
         };
         let look = move || Ok(may_look && acting_as(account.as_ref(), sees).unwrap_or(false));

@@ -339,7 +339,7 @@ impl Client {
             detail,
             retry_after_seconds
         })));
-        if status < 500 && refusal.is_from_the_way() {
+        if status < 500 && refusal.is_specific_to_url() {
             self.fail_over_from(Some(&url));
         }
         Err(refusal)

@@ -47,7 +47,7 @@ impl Retrier<'_> {
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
         let is_retryable = self.client.is_retryable(&error, &mut self.failed_urls, patience.is_none());
-        let requested = self.client.pause_asked(&error);
+        let requested = self.client.requested_pause(&error);
         if self.failed_urls > 0 {
             self.last_permanent_error = Some(error.clone());
         }
@@ -83,17 +83,17 @@ impl Client {
     /// Whether another try may succeed. `failed_urls` counts consecutive permanent proxy or TLS errors, so that each URL is
     /// tried once.
     pub fn is_retryable(&self, error: &Error, failed_urls: &mut usize, for_ever: bool) -> bool {
-        *failed_urls = if error.is_from_the_way() && !error.is_transient() { *failed_urls + 1 } else { 0 };
+        *failed_urls = if error.is_specific_to_url() && !error.is_transient() { *failed_urls + 1 } else { 0 };
         let has_untried_url = (1..self.server.urls.len()).contains(failed_urls);
         // A caller that retries for ever also retries while the server's disk is full (507).
         has_untried_url || error.is_transient() || for_ever && error.status() == Some(507)
     }
 
     /// The pause that `Retry-After` asks for. A proxy's is ignored if there are other URLs to try.
-    pub fn pause_asked(&self, error: &Error) -> Duration {
+    pub fn requested_pause(&self, error: &Error) -> Duration {
         error
             .retry_after()
-            .filter(|_| self.server.urls.len() == 1 || !error.is_from_the_way())
+            .filter(|_| self.server.urls.len() == 1 || !error.is_specific_to_url())
             .unwrap_or_default()
     }
 

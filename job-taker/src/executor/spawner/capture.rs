@@ -1,7 +1,7 @@
 //! Collects one output stream: in memory while it is small, then in a file, up to a limit.
 
 use crate::executor::messages::Captured;
-use crate::os::network::is_on_network;
+use space_client::shared_folders::is_on_network;
 use space_model::limits::INLINE_BYTES;
 use space_model::units::format_size;
 use std::fs::File;
