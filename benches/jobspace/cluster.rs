@@ -1,8 +1,8 @@
 //! Short jobs on a real Slurm: through pilots, and with one `sbatch` each.
 
-use crate::batch_system::Instance;
 use crate::peers::find;
 use crate::{Samples, Size, verdict};
+use test_support::batch_system::Instance;
 
 pub fn run(size: Size) {
     if !rustix::process::geteuid().is_root() {

@@ -1,12 +1,12 @@
 //! What the dashboard costs the server. A browser's own work is on its reader's machine, and not counted.
 
 use crate::drivers::{Http, block_on, distinct, end_jobs};
-use crate::pages::PAGES;
-use crate::world::World;
 use crate::{Samples, Size, time, verdict};
 use futures_util::future::join_all;
 use space_client::Access;
 use std::time::{Duration, Instant};
+use test_support::pages::PAGES;
+use test_support::world::World;
 
 /// How often an open page loads again.
 const PAUSE: Duration = Duration::from_secs(2);

@@ -1,11 +1,11 @@
 //! Clients that do as little as their protocol allows, so that the servers are what is measured.
 
-use crate::world::World;
 use serde::Deserialize;
 use space_client::JobSpec;
 use std::cell::Cell;
 use std::fmt::Write;
 use std::net::SocketAddr;
+use test_support::world::World;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 

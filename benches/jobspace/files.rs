@@ -1,9 +1,9 @@
 //! Large files beside curl and nginx, a shared input, and a large sweep beside `sort`.
 
-use crate::relay::Relay;
-use crate::world::{World, noise};
 use crate::{Samples, verdict};
 use std::sync::atomic::Ordering;
+use test_support::relay::Relay;
+use test_support::world::{World, noise};
 
 pub fn run(full: bool) {
     large_file(if full { 1_000_000_000 } else { 1_000_000 }, if full { 3 } else { 1 });

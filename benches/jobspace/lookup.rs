@@ -1,11 +1,11 @@
 //! The paper's lookup test over HTTP: 100 random entries among ever more tuples of 1 KB.
 
-use crate::world::World;
 use crate::{Samples, time, verdict};
 use space_client::{Hints, WriteOptions};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering};
+use test_support::world::World;
 
 /// One kept-alive connection. It adds less to a request than any HTTP library would.
 struct Connection(BufReader<TcpStream>, String);

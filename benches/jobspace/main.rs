@@ -1,9 +1,6 @@
 //! `cargo bench [PART...]` measures the real programs, each against a peer or a baseline in the
 //! same run. Under `cargo test` everything runs at a tiny size, so that nothing rots.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/end_to_end/batch_system.rs"]
-mod batch_system;
 mod cluster;
 mod dashboard;
 mod drivers;
@@ -11,25 +8,14 @@ mod files;
 mod lookup;
 mod memory;
 mod overhead;
-#[path = "../../tests/end_to_end/pages.rs"]
-mod pages;
 mod paper;
 mod peers;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/end_to_end/postgres.rs"]
-mod postgres;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/end_to_end/relay.rs"]
-mod relay;
 mod scale;
 mod security;
 mod servers;
 mod simulate;
 mod spawning;
 mod workflows;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/end_to_end/world.rs"]
-mod world;
 
 use std::time::Instant;
 

@@ -1,8 +1,8 @@
 //! The memory that a backup, a check, a restore and a start take, with some data and with ten times as much.
 
-use crate::world::{World, noise};
 use crate::{Size, verdict};
 use space_client::{JobSpec, Query, WriteOptions};
+use test_support::world::{World, noise};
 
 const TASKS: [&str; 5] = ["a start", "a server during a backup", "a backup", "a check", "a restore"];
 

@@ -2,9 +2,9 @@
 
 use crate::drivers::{Connection, Http, block_on, distinct, finish_jobs};
 use crate::peers::Beanstalkd;
-use crate::world::{Process, World};
 use crate::{Samples, Size, verdict};
 use futures_util::future::join_all;
+use test_support::world::{Process, World};
 
 /// Commands in flight on one connection to beanstalkd, and such connections.
 const PIPELINE: u64 = 500;

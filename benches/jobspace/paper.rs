@@ -1,8 +1,8 @@
 //! The paper's experiment: 100 jobs on 1, 2 and 4 takers of one slot each, beside `xargs -P`.
 
-use crate::world::{REPOSITORY, World};
 use crate::{Samples, verdict};
 use std::collections::BTreeMap;
+use test_support::world::{REPOSITORY, World};
 
 pub fn run(full: bool) {
     let jobs = if full { 100 } else { 4 };

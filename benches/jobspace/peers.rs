@@ -1,10 +1,10 @@
 //! The other systems, as found on PATH.
 
-use crate::world::{Process, World, own_address, until};
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use test_support::world::{Process, World, own_address, until};
 
 const ISOLATED: &str = "JOBSPACE_BENCH_ISOLATED";
 

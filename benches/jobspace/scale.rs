@@ -2,13 +2,13 @@
 
 use crate::drivers::{Http, Taker, block_on, distinct, finish_jobs};
 use crate::peers::HyperQueue;
-use crate::world::World;
 use crate::{Samples, Size, verdict};
 use futures_util::StreamExt;
 use space_client::{Axis, JobSpec, Range};
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use test_support::world::World;
 
 fn sweep(jobs: u64) -> JobSpec {
     JobSpec::program("dock").arg("{}").sweep(Axis::range("", Range::new(1, jobs as i64, 1)))
@@ -110,7 +110,9 @@ fn with_takers(count: u64, jobs: u64, idle: Duration) -> (f64, f64) {
         }
         let submitter = client.clone();
         let submit = move || {
-            crate::world::until("all wait", || (submitter.info().unwrap().waiters == count).then_some(()));
+            test_support::world::until("all wait", || {
+                (submitter.info().unwrap().waiters == count).then_some(())
+            });
             std::thread::sleep(idle);
             let start = Instant::now();
             submitter.submit([sweep(jobs)]).map(|_| start).unwrap()

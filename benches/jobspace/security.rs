@@ -1,13 +1,13 @@
 //! What TLS and permissions cost.
 
 use crate::drivers::{block_on, distinct};
-use crate::world::World;
 use crate::{Samples, Size, verdict};
 use space_client::{Access, Client};
 use space_model::job::JobResult;
 use space_model::wire::{Exchange, Finished, Report};
 use std::cell::Cell;
 use std::time::Duration;
+use test_support::world::World;
 
 /// A world with the access files `user.toml` and `site.toml`, and the site file `policy.toml`. Without
 /// security both hold the admin's token. With it there are TLS, roles, quotas and another user.

@@ -1,12 +1,12 @@
 //! The store in PostgreSQL, and several servers on it.
 
 use crate::drivers::{block_on, distinct, finish_jobs};
-use crate::postgres::Postgres;
-use crate::world::{World, own_address, until};
 use crate::{Samples, Size, verdict};
 use futures_util::future::join_all;
 use space_client::blocking::Client;
 use space_client::{Access, Axis, JobSpec, Range};
+use test_support::postgres::Postgres;
+use test_support::world::{World, own_address, until};
 
 fn database() -> Option<Postgres> {
     let is_installed = std::path::Path::new("/usr/lib/postgresql").is_dir();

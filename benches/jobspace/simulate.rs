@@ -1,7 +1,7 @@
 //! The replay of the MetaCentrum trace, beside `sort` on the same text.
 
-use crate::world::{REPOSITORY, World};
 use crate::{Samples, Size, verdict};
+use test_support::world::{REPOSITORY, World};
 
 pub fn run(size: Size) {
     let (world, traces) = (World::without_server(), format!("{REPOSITORY}/../shared/traces"));

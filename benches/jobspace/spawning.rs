@@ -1,10 +1,10 @@
 //! Real jobs on real takers, beside HyperQueue, `xargs` and GNU parallel.
 
 use crate::peers::{HyperQueue, find};
-use crate::world::World;
 use crate::{Samples, Size, time, verdict};
 use std::process::Stdio;
 use std::time::Duration;
+use test_support::world::World;
 
 pub fn date(size: Size) {
     let jobs = size.of(20_000, 20);

@@ -1,11 +1,11 @@
 //! Workflows, beside `make` and a shell loop.
 
 use crate::peers::find;
-use crate::world::{REPOSITORY, World};
 use crate::{Samples, Size, drivers, time, verdict};
 use space_client::{Axis, BatchOptions, JobSpec, Range, Step, When, Workflow};
 use space_model::xml::Document;
 use std::fmt::Write;
+use test_support::world::{REPOSITORY, World};
 
 const SLOTS: &str = "16";
 

@@ -2,15 +2,9 @@
 
 #![no_main]
 
-mod parsers;
-
-static PARSER: std::sync::LazyLock<parsers::Parser> = std::sync::LazyLock::new(|| {
+static PARSER: std::sync::LazyLock<fuzz::Parser> = std::sync::LazyLock::new(|| {
     let name = std::env::var("PARSER").unwrap_or_default();
-    parsers::ALL
-        .into_iter()
-        .find(|(known, _)| *known == name)
-        .expect("PARSER names a folder of fuzz/inputs")
-        .1
+    fuzz::ALL.into_iter().find(|(known, _)| *known == name).expect("PARSER names a folder of fuzz/inputs").1
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

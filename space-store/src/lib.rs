@@ -11,10 +11,6 @@ mod packing;
 mod postgres;
 
 #[cfg(test)]
-#[path = "../../tests/end_to_end/postgres.rs"]
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-mod test_database;
-#[cfg(test)]
 mod tests;
 
 pub use database::{Database, Guard};

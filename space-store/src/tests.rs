@@ -67,7 +67,7 @@ fn sled_conforms_and_keeps_spaces_apart() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn postgres_conforms_and_only_the_latest_owner_commits() {
-    let server = crate::test_database::Postgres::shared();
+    let server = test_support::postgres::Postgres::shared();
     let url = server.new_database();
     let [first, second] = [(); 2].map(|()| Postgres::open(&url).unwrap());
     assert!(first.take(2, None).unwrap() && first.take(3, None).unwrap() && !second.take(2, None).unwrap());

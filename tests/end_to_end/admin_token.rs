@@ -2,10 +2,10 @@
 
 use crate::callers::{Answer, Caller};
 use crate::servers::{Servers, on_postgres};
-use crate::world::{World, until};
 use rustix::process::Signal;
 use serde_json::json;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use test_support::world::{World, until};
 
 #[test]
 fn replacing_ends_the_old_token_and_all_that_came_from_it() {
@@ -76,7 +76,7 @@ fn removing_the_access_file_replaces_the_token_at_the_next_start() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn one_server_with_a_database_does_the_same() {
-    let _kept = crate::postgres::Postgres::shared();
+    let _kept = test_support::postgres::Postgres::shared();
     on_postgres(replacing_ends_the_old_token_and_all_that_came_from_it);
     on_postgres(a_repeated_replacement_happens_once_and_of_rival_ones_only_one);
     on_postgres(removing_the_access_file_replaces_the_token_at_the_next_start);

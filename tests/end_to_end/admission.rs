@@ -1,7 +1,7 @@
 //! When a site takes jobs, which ones, and what it runs around them.
 
 use crate::callers::Caller;
-use crate::world::World;
+use test_support::world::World;
 
 #[test]
 fn a_prologue_exports_and_an_epilogue_always_follows() {

@@ -1,7 +1,7 @@
 //! A throwaway certificate authority.
 
-use crate::world::World;
 use rcgen::{BasicConstraints, Certificate, CertificateParams, DnType, IsCa, KeyPair};
+use test_support::world::World;
 
 pub struct Authority(Certificate, KeyPair);
 

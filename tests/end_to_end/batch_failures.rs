@@ -1,8 +1,8 @@
 //! A batch system that misbehaves. It is a mock, whose jobs are real.
 
-use crate::batch_system::HASTY;
-use crate::world::{Process, REPOSITORY, World, search_path, until};
 use std::path::PathBuf;
+use test_support::batch_system::HASTY;
+use test_support::world::{Process, REPOSITORY, World, search_path, until};
 
 pub fn mocked() -> World {
     let mut world = World::with_server(&["--lease", "6s"]);

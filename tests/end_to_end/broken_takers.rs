@@ -1,9 +1,9 @@
 //! Takers that fail good jobs, or have too little time for them.
 
 use crate::callers::Caller;
-use crate::world::{World, until};
 use serde_json::json;
 use space_client::{Cause, Id, JobSpec};
+use test_support::world::{World, until};
 
 /// Lets the good taker go on once the broken one has failed the last batch.
 fn assert_twelve_batches_survive(world: &World) {

@@ -1,8 +1,8 @@
 //! Chromium, driven over WebDriver.
 
-use crate::world::{Process, World, until};
 use serde_json::{Value, json};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use test_support::world::{Process, World, until};
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 pub const ENTER: &str = "\u{e007}";

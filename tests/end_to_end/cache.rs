@@ -1,11 +1,11 @@
 //! Cached files that were changed, at a taker and at a relay.
 
-use crate::world::{World, noise, own_address, until};
 use space_client::JobSpec;
 use space_model::spec::{Creation, Input};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use test_support::world::{World, noise, own_address, until};
 
 const DAMAGED: &str = "is damaged, and is fetched anew";
 

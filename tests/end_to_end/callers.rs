@@ -1,8 +1,8 @@
 //! Somebody who speaks plain HTTP with a token of their own.
 
-use crate::world::World;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use serde_json::{Value, json};
+use test_support::world::World;
 
 pub const NEW_JOB: &str = "<Job><Status>NEW</Status></Job>";
 

@@ -2,13 +2,13 @@
 //!
 //! `CHAOS=20000,150 cargo test --release --test end_to_end chaos -- --nocapture` sets the jobs and the kills.
 
-use crate::relay::Relay;
-use crate::world::{World, until};
 use rustix::process::{Signal, kill_process};
 use space_client::{Axis, JobInfo, JobSpec, Range};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+use test_support::relay::Relay;
+use test_support::world::{World, until};
 
 const BATCHES: usize = 10;
 const LEASE: [&str; 2] = ["--lease", "2s"];

@@ -1,8 +1,8 @@
 //! Restart files, which take a job from one attempt to the next.
 
-use crate::world::World;
 use rustix::process::Signal;
 use space_client::Id;
+use test_support::world::World;
 
 /// Counts to `last` in two files, of which the second is large and written slowly. It fails if it finds them apart.
 fn counter(world: &World, last: u32) -> String {
@@ -27,7 +27,7 @@ fn a_lost_job_goes_on_from_a_whole_set_on_another_taker() {
         .space(&["submit", "--checkpoint", "*.state", "--checkpoint-every", "100ms", "--shell", "--", &code])
         .ok();
     let mut uploads = std::collections::BTreeSet::new();
-    crate::world::until("three sets have been sent", || {
+    test_support::world::until("three sets have been sent", || {
         uploads.extend(
             world
                 .files_in("jobspace/files")
@@ -42,7 +42,7 @@ fn a_lost_job_goes_on_from_a_whole_set_on_another_taker() {
     assert!(resumed_at(&world) >= 2);
     assert!(world.space(&["why", "1.1"]).ok().contains("from the checkpoint of attempt 1"));
     world.space(&["purge", "1"]).ok();
-    crate::world::until("no set is left", || {
+    test_support::world::until("no set is left", || {
         (uploads.iter().filter(|path| path.exists()).count() <= 1).then_some(())
     });
 }
@@ -120,7 +120,7 @@ fn a_drain_lets_a_job_finish_that_has_no_checkpoint() {
         .ok();
     world.words("runs", 1);
     taker.signal(Signal::TERM);
-    crate::world::until("it says so", || world.read("t.log").contains("left to finish").then_some(()));
+    test_support::world::until("it says so", || world.read("t.log").contains("left to finish").then_some(()));
     world.write("go", "");
     assert_eq!((taker.exit_code(), world.client().status(1).unwrap().succeeded), (Some(0), 1));
 }
@@ -143,7 +143,7 @@ fn a_slow_replica_does_not_replace_the_set_of_a_fast_one() {
     let code = format!("case $SPACE_ATTEMPT in 1) {fast};; 2) {slow};; *) cat c;; esac");
     let options = "submit --replicas 2 --checkpoint c --retry-on 75 --retry-delay 1ms --shell --";
     world.space(&options.split(' ').chain([&*code]).collect::<Vec<_>>()).ok();
-    crate::world::until("the fast one has ended", || {
+    test_support::world::until("the fast one has ended", || {
         world.client().job(Id::Job(1, 1)).unwrap().history.first()?.cause
     });
     world.write("go", "");

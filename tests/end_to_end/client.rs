@@ -1,10 +1,10 @@
 //! The client crate.
 
-use crate::world::{World, until};
 use serde::{Deserialize, Serialize};
 use space_client::{BatchOptions, Id, JobResult, JobSpec, Query};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
+use test_support::world::{World, until};
 
 #[test]
 fn a_submission_that_breaks_off_shows_nothing_and_resumes_under_its_key() {

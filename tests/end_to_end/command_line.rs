@@ -1,10 +1,10 @@
 //! The main path through the `space` command.
 
-use crate::world::{REPOSITORY, Ran, World, until};
 use rustix::process::Signal;
 use serde_json::json;
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
+use test_support::world::{REPOSITORY, Ran, World, until};
 
 #[test]
 fn the_readmes_command_runs_a_hundred_jobs_and_leaves_nothing() {
@@ -204,7 +204,7 @@ fn ctrl_c_says_what_becomes_of_the_jobs() {
         run.signal(Signal::INT);
         assert_eq!(run.exit_code(), Some(130));
         assert!(world.read("run.log").contains(words), "{}", world.read("run.log"));
-        assert_eq!(crate::world::is_alive(&pid), local.is_none());
+        assert_eq!(test_support::world::is_alive(&pid), local.is_none());
     }
 }
 

@@ -1,7 +1,7 @@
 //! The real Dockerfile and compose file, on stand-ins for their base images.
 
-use crate::world::{REPOSITORY, Ran, World, own_address, search_path};
 use std::process::Command;
+use test_support::world::{REPOSITORY, Ran, World, own_address, search_path};
 
 struct Project {
     name: String,
@@ -74,7 +74,7 @@ fn compose_brings_up_a_server_with_takers_and_a_cluster() {
 
     project.sh("docker-compose up -d --scale taker=2").ok();
     project.survives("server", &project.ports[0], "restart server");
-    crate::world::until("all three are healthy", || {
+    test_support::world::until("all three are healthy", || {
         (project.sh("docker-compose ps").ok().matches("(healthy)").count() == 3).then_some(())
     });
     project.sh("docker-compose stop").ok();

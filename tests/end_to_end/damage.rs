@@ -2,12 +2,12 @@
 
 use crate::crashes::model::letters;
 use crate::storage::contents;
-use crate::world::{Ran, World, noise, until};
 use space_client::blocking::Client;
 use space_client::{Id, JobFilter, JobInfo, Outcome, Query, Status, WriteOptions};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use test_support::world::{Ran, World, noise, until};
 
 const OFTEN: (&str, &str) = ("SPACE_TEST_THRESHOLDS", "20000,2000000");
 

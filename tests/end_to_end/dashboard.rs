@@ -1,9 +1,9 @@
 //! The dashboard and the report in a real browser.
 
 use crate::browser::{Browser, ENTER, ESCAPE, HOME, TAB};
-use crate::pages::PAGES;
-use crate::world::{World, own_address, until};
 use serde_json::json;
+use test_support::pages::PAGES;
+use test_support::world::{World, own_address, until};
 
 const HOSTILE: &str = "</script><img src=x onerror=window.ran=1><script>window.ran=1</script>\"'";
 const SEARCH: &str = "//input[@type='search']";
@@ -186,8 +186,8 @@ fn a_user_follows_and_steers_their_own_jobs_behind_a_proxy() {
 fn what_a_batch_system_says_of_a_waiting_job_is_shown() {
     let world = crate::batch_failures::mocked();
     world.sh("touch mock/hold; echo WaitingForTheTide >mock/reason").ok();
-    let _head =
-        world.site("head", &format!("backend = 'slurm'\nmode = 'direct'\n{}", crate::batch_system::HASTY));
+    let _head = world
+        .site("head", &format!("backend = 'slurm'\nmode = 'direct'\n{}", test_support::batch_system::HASTY));
     world.sh("space submit -- true").ok();
     let browser = Browser::new(&world);
     browser.open(&world.sh("space dashboard").ok());

@@ -1,11 +1,11 @@
 //! The store in PostgreSQL: crashes of one server, what several share, and moving there and back.
 
-use crate::postgres::Postgres;
 use crate::servers::{Servers, on_postgres};
 use crate::storage::{WAYS_IN, world_with_backups};
-use crate::world::{World, noise, until};
 use crate::{chaos, restarts};
 use rustix::process::Signal;
+use test_support::postgres::Postgres;
+use test_support::world::{World, noise, until};
 
 #[test]
 #[ignore = "needs PostgreSQL"]

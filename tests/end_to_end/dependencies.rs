@@ -1,7 +1,7 @@
 //! Batches that wait for other batches.
 
-use crate::world::{World, until};
 use space_client::{Id, Outcome, Status};
+use test_support::world::{World, until};
 
 fn states(world: &World, batch: u64) -> String {
     let state =

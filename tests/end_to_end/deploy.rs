@@ -1,6 +1,6 @@
 //! `space deploy`, over a real sshd on loopback.
 
-use crate::world::{World, own_address, until};
+use test_support::world::{World, own_address, until};
 
 #[test]
 #[ignore = "needs root and OpenSSH"]

@@ -1,8 +1,8 @@
 //! Jobs that become batch jobs of the real Slurm and Grid Engine.
 
-use crate::batch_system::{HASTY, Instance};
-use crate::world::{REPOSITORY, World, noise, until};
 use rustix::process::Signal;
+use test_support::batch_system::{HASTY, Instance};
+use test_support::world::{REPOSITORY, World, noise, until};
 
 fn direct(backend: &str, lines: &str) -> String {
     format!("backend = '{backend}'\nmode = 'direct'\n{HASTY}{lines}")

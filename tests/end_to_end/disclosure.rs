@@ -1,6 +1,6 @@
 //! What users are shown of jobs: no secrets of others, no escape codes, and nothing twice.
 
-use crate::world::{World, until};
+use test_support::world::{World, until};
 
 #[test]
 fn only_its_owner_and_admins_read_a_jobs_variables() {

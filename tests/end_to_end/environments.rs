@@ -1,7 +1,7 @@
 //! Virtualenvs and conda environments, which jobs use where they are.
 
-use crate::world::{World, until};
 use space_client::Id;
+use test_support::world::{World, until};
 
 /// Its `tool` prints the environment that it lies in and the one that is active. Its `date` hides the system's.
 fn environment(world: &World, name: &str, sign: &str) -> String {

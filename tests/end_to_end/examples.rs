@@ -1,7 +1,7 @@
 //! The examples, as they are shipped.
 
-use crate::world::{REPOSITORY, Ran, World, cargo};
 use std::path::Path;
+use test_support::world::{REPOSITORY, Ran, World, cargo};
 
 fn example(world: &World, line: &str) -> Ran {
     world.sh(&format!("{REPOSITORY}/examples/{line}"))

@@ -1,12 +1,12 @@
 //! Faults of servers and of their database, under load.
 
-use crate::relay::Relay;
 use crate::servers::Servers;
-use crate::world::until;
 use rustix::process::Signal;
 use space_client::Query;
 use std::io::{Read, Write};
 use std::sync::atomic::Ordering::SeqCst;
+use test_support::relay::Relay;
+use test_support::world::until;
 
 /// Two servers, of which the first owns the space and reaches the database through a relay.
 fn with_relay() -> (Servers, Relay) {

@@ -1,7 +1,7 @@
 //! What follows a failure: retries, rules, replicas, and takers that are set aside.
 
-use crate::world::{REPOSITORY, World, is_alive, until};
 use space_client::{Cause, Id, JobInfo, JobSpec, Outcome, TakerState};
+use test_support::world::{REPOSITORY, World, is_alive, until};
 
 fn job(world: &World, batch: u64, index: u64) -> JobInfo {
     world.client().job(Id::Job(batch, index)).unwrap()

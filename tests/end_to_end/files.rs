@@ -1,10 +1,10 @@
 //! Files in and out.
 
-use crate::relay::Relay;
-use crate::world::{World, noise, until};
 use space_client::JobSpec;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering::SeqCst;
+use test_support::relay::Relay;
+use test_support::world::{World, noise, until};
 
 const MEGABYTE: u64 = 1 << 20;
 
@@ -212,7 +212,7 @@ fn what_cannot_be_read_costs_no_other_file() {
 #[test]
 #[ignore = "needs nginx"]
 fn a_proxy_that_has_lost_its_server_costs_no_output() {
-    let (world, address) = (World::new(), crate::world::own_address());
+    let (world, address) = (World::new(), test_support::world::own_address());
     let (statuses, server) = (["404", "403", "405"], world.address);
     let away = statuses.map(|status| format!("if (-f {}) {{ return {status}; }}", world.write(status, "")));
     let files = format!("location ~ /(files|uploads) {{ {} proxy_pass http://{server}; }}", away.concat());

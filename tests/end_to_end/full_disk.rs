@@ -1,10 +1,10 @@
 //! A server whose disk is full, by its own data or by somebody else's.
 
 use crate::storage::{assert_holds, fill, heavy};
-use crate::world::{Process, World, until};
 use space_client::{JobSpec, Query};
 use std::fs;
 use std::path::PathBuf;
+use test_support::world::{Process, World, until};
 
 /// A small file system on the world's data folder, which only processes in its mount namespace see.
 struct SmallDisk(Process);
@@ -146,7 +146,7 @@ fn a_request_that_is_too_large_blocks_no_other_and_a_running_job_can_be_cancelle
     world.write("go", "");
     until("a result is refused", || world.read("t.log").contains("too full").then_some(()));
     assert_eq!(client.cancel(1).unwrap(), 1);
-    until("the job has ended", || (!jobs.iter().any(|job| crate::world::is_alive(job))).then_some(()));
+    until("the job has ended", || (!jobs.iter().any(|job| test_support::world::is_alive(job))).then_some(()));
 }
 
 /// Such a folder has no reserve, and a journal that no longer fits into sled.

@@ -1,9 +1,9 @@
 //! Events, trends, a batch's digest, and the export as a trace.
 
 use crate::callers::Caller;
-use crate::world::{World, until};
 use serde_json::{Value, json};
 use space_model::wire::{Exchange, ExchangeReply};
+use test_support::world::{World, until};
 
 fn kinds(events: &[Value]) -> Vec<&str> {
     events.iter().map(|event| event["kind"].as_str().unwrap()).collect()

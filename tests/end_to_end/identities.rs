@@ -1,13 +1,13 @@
 //! Tokens, JWTs, profiles and the audit log.
 
 use crate::callers::Caller;
-use crate::world::{World, own_address, until};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use rcgen::KeyPair;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
+use test_support::world::{World, own_address, until};
 
 #[test]
 fn a_token_is_in_its_access_file_and_nowhere_else() {

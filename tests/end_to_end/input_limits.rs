@@ -1,6 +1,6 @@
 //! The command refuses what passes a limit early: in little memory, and before it uploads anything.
 
-use crate::world::{World, noise};
+use test_support::world::{World, noise};
 
 /// Far less than the endless inputs take before they reach their limits.
 const LITTLE_MEMORY: &str = "ulimit -d 200000";

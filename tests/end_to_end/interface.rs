@@ -1,9 +1,9 @@
 //! The names and shapes that scripts rely on, where no test of a feature has them.
 
 use crate::callers::{Caller, NEW_JOB};
-use crate::world::{Ran, World};
 use serde_json::{Value, json};
 use space_model::xml::Document;
+use test_support::world::{Ran, World};
 
 const DONE_JOB: &str = "<Job><Status>DONE</Status></Job>";
 

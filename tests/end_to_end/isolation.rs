@@ -1,9 +1,9 @@
 //! What one user has, another cannot see, change, or find out about.
 
 use crate::callers::{Answer, Caller, NEW_JOB};
-use crate::world::{World, until};
 use serde_json::json;
 use std::io::{BufRead, BufReader};
+use test_support::world::{World, until};
 
 fn two_users() -> (World, Caller, Caller) {
     let world = World::new();
@@ -101,7 +101,8 @@ fn another_users_jobs_answer_as_jobs_that_do_not_exist() {
 #[test]
 fn keys_and_names_are_each_users_own() {
     let (_world, ann, bob) = two_users();
-    let date = std::fs::read_to_string(format!("{}/examples/date.jsdl", crate::world::REPOSITORY)).unwrap();
+    let date =
+        std::fs::read_to_string(format!("{}/examples/date.jsdl", test_support::world::REPOSITORY)).unwrap();
     let date = space_model::xml::Document::read(date.as_bytes()).unwrap();
     let namespace = space_model::job::NAMESPACE;
     let job = format!(

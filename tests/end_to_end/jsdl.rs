@@ -1,8 +1,8 @@
 //! JSDL: limits, staging, and the samples from other systems.
 
-use crate::world::{REPOSITORY, Ran, World, is_alive, until};
 use space_model::jsdl::{CORE, POSIX};
 use space_model::xml::{Document, escape};
+use test_support::world::{REPOSITORY, Ran, World, is_alive, until};
 
 fn shared(path: &str) -> String {
     format!("{REPOSITORY}/../shared/jsdl/{path}")
@@ -173,7 +173,7 @@ fn web_servers_are_sources_and_targets() {
     let (_nginx, url) = world.nginx();
     let host = url.trim_start_matches("http://").split(':').next().unwrap();
     let _taker = world.taker("t", &["--config", &world.write("site", format!("staging.hosts = ['{host}']"))]);
-    world.write("web/in", crate::world::noise(1, 3 << 20));
+    world.write("web/in", test_support::world::noise(1, 3 << 20));
     run(
         &world,
         "cp in out",

@@ -1,12 +1,12 @@
 //! The fixed limits just beyond their values, and connections that stall.
 
 use crate::callers::{Answer, Caller};
-use crate::world::{World, until};
 use serde_json::{Value, json};
 use space_model::limits::*;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
+use test_support::world::{World, until};
 
 /// A server that is refused memory beyond 2 GiB, and killed after two minutes of computing.
 fn capped(options: &str) -> World {
@@ -267,7 +267,7 @@ fn a_folder_of_files_that_do_not_exist_is_refused_within_bounds() {
     let world = World::new();
     let (ann, server) = (Caller::new(&world, "ann", "user"), world.server.as_ref().unwrap());
     // Each run of digits could be nine hashes.
-    let digits = crate::world::noise(1, 80_000 * 36);
+    let digits = test_support::world::noise(1, 80_000 * 36);
     let runs =
         digits.chunks(36).map(|run| run.iter().map(|byte| format!("{byte:02x}")).collect::<String>() + " ");
     let list = ann.store(&runs.collect::<String>());

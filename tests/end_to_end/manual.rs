@@ -1,7 +1,7 @@
 //! The commands of the README and of the first steps, as they are printed, and the manual's links.
 
-use crate::world::{REPOSITORY, World};
 use std::path::Path;
+use test_support::world::{REPOSITORY, World};
 
 fn page(name: &str) -> String {
     std::fs::read_to_string(format!("{REPOSITORY}/{name}")).unwrap()

@@ -1,6 +1,6 @@
 //! A taker takes only what fits.
 
-use crate::world::{World, until};
+use test_support::world::{World, until};
 
 #[test]
 fn a_job_that_fits_nobody_says_what_it_lacks_and_blocks_nobody() {

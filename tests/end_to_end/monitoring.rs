@@ -1,8 +1,8 @@
 //! Metrics, alert rules and JSON logs.
 
 use crate::callers::Caller;
-use crate::world::{REPOSITORY, World, own_address, until};
 use serde_json::{Value, json};
+use test_support::world::{REPOSITORY, World, own_address, until};
 
 /// A server whose jobs have succeeded, failed and lost their taker, and the metrics of that taker.
 fn eventful() -> World {

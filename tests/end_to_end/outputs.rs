@@ -1,7 +1,7 @@
 //! A job succeeds only if all that it has left comes back whole.
 
-use crate::world::{World, until};
 use space_client::{Cause, Id};
+use test_support::world::{World, until};
 
 #[test]
 fn a_job_whose_folder_is_removed_runs_again() {

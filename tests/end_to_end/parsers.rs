@@ -1,14 +1,11 @@
 //! The inputs that fuzzing starts from, and those with which it has found a fault; and XML beside a second parser.
 
-#[path = "../../fuzz/src/parsers.rs"]
-mod fuzzed;
-
-use crate::world::REPOSITORY;
 use space_model::xml::Document;
+use test_support::world::REPOSITORY;
 
 #[test]
 fn every_kept_input_is_read_or_refused() {
-    for (name, parser) in fuzzed::ALL {
+    for (name, parser) in fuzz::ALL {
         for input in std::fs::read_dir(format!("{REPOSITORY}/fuzz/inputs/{name}")).unwrap().flatten() {
             println!("{}", input.path().display());
             let is_accepted = parser(&std::fs::read(input.path()).unwrap()).is_some();
@@ -40,7 +37,7 @@ fn whatever_xml_we_accept_another_parser_reads_the_same_way() {
         accepted += 1;
         for text in [ours.text(), &ours.root().to_string()] {
             let theirs = roxmltree::Document::parse(text).unwrap_or_else(|error| panic!("{text}: {error}"));
-            fuzzed::assert_same_tree(ours.root(), theirs.root_element(), text);
+            fuzz::assert_same_tree(ours.root(), theirs.root_element(), text);
         }
     }
     assert!(accepted > 1000, "{accepted}");

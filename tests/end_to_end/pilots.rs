@@ -1,9 +1,9 @@
 //! Pilots in the real Slurm and Grid Engine.
 
-use crate::batch_system::{HASTY, Instance, enter};
 use crate::callers::Caller;
-use crate::world::{Process, World, noise, until};
 use serde_json::json;
+use test_support::batch_system::{HASTY, Instance, enter};
+use test_support::world::{Process, World, noise, until};
 
 fn pilots(backend: &str, lines: &str) -> String {
     format!("backend = '{backend}'\nmode = 'pilot'\n{HASTY}{lines}")
@@ -177,7 +177,7 @@ fn nodes_without_a_route_work_through_the_relay_and_outlast_its_restart() {
         "ip link set lo up && ip link add head type veth peer name nodes netns {nodes} && ip address add 10.9.0.1/24 dev head && ip link set head up &&
          nsenter -t {nodes} -n sh -c 'ip address add 10.9.0.2/24 dev nodes && ip link set nodes up'"
     );
-    crate::world::Ran::of(command.args(["-c", &links]), b"").ok();
+    test_support::world::Ran::of(command.args(["-c", &links]), b"").ok();
     let mut world = World::with_server(&["--tls"]);
     world.env = slurm.variables();
     world.env.push(("HOME".into(), world.path("").display().to_string()));
@@ -213,7 +213,7 @@ fn one_batch_spans_two_clusters_and_a_laptop_while_both_head_nodes_are_killed() 
             "north.site",
             pilots(
                 "slurm",
-                &format!("relay_listen = '{}'\npilots.max_count = 1", crate::world::own_address()),
+                &format!("relay_listen = '{}'\npilots.max_count = 1", test_support::world::own_address()),
             ),
         ),
         world.write("south.site", format!("backend = 'sge'\nmode = 'direct'\n{HASTY}batch.max_jobs = 4")),

@@ -1,6 +1,6 @@
 //! What placeholders, their escapes and other braces become.
 
-use crate::world::World;
+use test_support::world::World;
 
 #[test]
 fn values_stay_exact_in_here_documents_and_are_refused_in_arithmetic() {

@@ -1,8 +1,8 @@
 //! What a site allows, and as whom it runs jobs.
 
-use crate::world::{Process, Ran, World};
 use serde_json::json;
 use space_client::JobSpec;
+use test_support::world::{Process, Ran, World};
 
 /// `.ci/run` creates these.
 const ACCOUNTS: &str = "[accounts]\nann = 'jobspace-a'\nbob = 'jobspace-b'";
@@ -119,7 +119,7 @@ fn under_a_shared_account_staging_reaches_neither_files_nor_loopback() {
 #[test]
 #[ignore = "needs nginx"]
 fn web_transfers_keep_to_the_sites_authority_limits_and_hosts() {
-    let (world, address) = (with_users(), crate::world::own_address());
+    let (world, address) = (with_users(), test_support::world::own_address());
     crate::authority::Authority::new(&world, "ca").issue(&world, "web", address.ip());
     let lines =
         "ssl_certificate web.pem; ssl_certificate_key web.key; root web; location /slow { limit_rate 1; }";
@@ -206,7 +206,8 @@ fn each_owner_runs_and_stages_as_their_own_account() {
 fn the_manuals_wrapper_encloses_each_job() {
     let world = with_users();
     let manual =
-        std::fs::read_to_string(format!("{}/docs/operating/sites.md", crate::world::REPOSITORY)).unwrap();
+        std::fs::read_to_string(format!("{}/docs/operating/sites.md", test_support::world::REPOSITORY))
+            .unwrap();
     let wrapper = manual.split("```toml\n").find(|block| block.starts_with("wrapper")).unwrap();
     let _taker =
         taker(&world, "site", &format!("shared_account = true\n{}", wrapper.split("```").next().unwrap()));

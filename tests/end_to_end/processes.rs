@@ -1,9 +1,9 @@
 //! What happens to a job's processes.
 
-use crate::world::{Ran, World, is_alive, until};
 use rustix::process::Signal;
 use space_client::{Id, JobSpec, Outcome, Status};
 use std::process::Stdio;
+use test_support::world::{Ran, World, is_alive, until};
 
 /// Starts sleepers that hide in every way, records their pids in the file `pids`, and goes on with `then`.
 fn family(world: &World, then: &str) -> JobSpec {
@@ -214,7 +214,7 @@ fn a_gigabyte_of_output_grows_no_memory_and_holds_up_no_job() {
 fn output_is_bytes_and_a_cut_fails_the_job() {
     let world = World::new();
     let (_taker, client) = (world.taker("t", &["--max-output", "20K"]), world.client());
-    let bytes = crate::world::noise(1, 30_000);
+    let bytes = test_support::world::noise(1, 30_000);
     let file = world.write("bytes", &bytes);
     client
         .submit(["100", "9000", "30000"].map(|length| JobSpec::program("head").args(["-c", length, &file])))

@@ -1,7 +1,7 @@
 //! A Slurm as real sites have it: with accounting, limits, reserved cores, GPUs and many partitions.
 
-use crate::batch_system::{HASTY, Instance};
-use crate::world::{Process, World, until};
+use test_support::batch_system::{HASTY, Instance};
+use test_support::world::{Process, World, until};
 
 fn site(mode: &str, queue: &str, lines: &str) -> String {
     format!("backend = 'slurm'\nmode = '{mode}'\nbatch.queue = '{queue}'\npilots.idle = '2s'\n{HASTY}{lines}")

@@ -1,13 +1,13 @@
 //! Reverse proxies before the server, and forward proxies before its clients.
 
 use crate::authority::Authority;
-use crate::world::{World, noise, own_address, until};
 use space_client::blocking::Client;
 use space_client::{Access, Query};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use test_support::world::{World, noise, own_address, until};
 
 #[test]
 #[ignore = "needs nginx"]

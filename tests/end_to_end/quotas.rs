@@ -1,9 +1,9 @@
 //! Each quota just beyond its value, and users who would crowd others out.
 
 use crate::callers::{Answer, Caller, NEW_JOB};
-use crate::world::{World, until};
 use serde_json::{Value, json};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use test_support::world::{World, until};
 
 fn limited(options: &str) -> (World, Caller, Caller) {
     let mut world = World::new();

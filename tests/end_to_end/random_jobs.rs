@@ -1,11 +1,11 @@
 //! Random values go into a job that leaves a random tree, and all must be as if the command had been run directly.
 
-use crate::world::{Ran, World};
 use fastrand::Rng;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use test_support::world::{Ran, World};
 
 const PIECES: [&str; 24] = [
     "a", "B", "7", " ", "  ", "-", ".", "'", "\"", "\\", "$x", "`", "*", "?", "[", "{}", "{#}", "%s", "é",

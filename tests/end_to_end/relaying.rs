@@ -1,9 +1,9 @@
 //! Takers that reach the server through other takers.
 
 use crate::callers::{Answer, Caller};
-use crate::relay::Relay;
-use crate::world::{Process, World, noise, own_address, until};
 use std::sync::atomic::Ordering::SeqCst;
+use test_support::relay::Relay;
+use test_support::world::{Process, World, noise, own_address, until};
 
 /// A taker that only relays, and its URL.
 fn gateway(world: &World, name: &str, options: &[&str]) -> (Process, String) {

@@ -1,11 +1,11 @@
 //! Real replies of every route, against the OpenAPI document and the XML schemas.
 
-use crate::world::{REPOSITORY, Ran, World};
 use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use space_model::limits;
 use std::collections::BTreeSet;
+use test_support::world::{REPOSITORY, Ran, World};
 
 const SPACE: &str = "/v1/spaces/{space}";
 

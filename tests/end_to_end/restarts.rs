@@ -1,12 +1,12 @@
 //! Crashes of the server, and broken links.
 
-use crate::relay::Relay;
-use crate::world::{World, noise, until};
 use rustix::process::Signal;
 use space_client::blocking::Client;
 use space_client::{Access, Id, JobSpec, Outcome, Query};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
+use test_support::relay::Relay;
+use test_support::world::{World, noise, until};
 
 #[test]
 pub fn jobs_that_finish_during_an_outage_run_once_and_are_delivered() {
@@ -135,7 +135,7 @@ pub fn results_outlive_their_taker_in_its_spool() {
     world.sh("cp -a --remove-destination ../state/job-taker/* ../tmp; rm -r ../state; find ../tmp -name first -delete").ok();
     world.sh(r#"sed -i "s/\"boot\":null/\"boot\":\"$(cat /proc/sys/kernel/random/boot_id)\"/" ../tmp/*/*/*/result.json"#).ok();
     world.sh(r#"sed -i 's/"checksum":"[^"]*",//; s/"hashes":{[^}]*},//' ../tmp/*/*/*/result.json"#).ok();
-    let relay = format!("http://{}", crate::world::own_address());
+    let relay = format!("http://{}", test_support::world::own_address());
     let mut taker = world.spawn(world.command("job-taker").args(["--name", "t", "--via", &relay]), "t.log");
     world.shows(r#"cat ../state/*/*/*/*/result.json | grep -o '"boot":null' | wc -l"#, "2");
     world.start_server(&[]);
@@ -324,7 +324,7 @@ fn the_client_s_wait_fails_when_its_number_names_another_batch() {
     world.server = None;
     world.sh("mv ../jobspace/store old && space-server restore backup").ok();
     // The other batch is made at an address where the waiting client cannot see the server without it.
-    let address = std::mem::replace(&mut world.address, crate::world::own_address());
+    let address = std::mem::replace(&mut world.address, test_support::world::own_address());
     world.start_server(&[]);
     world.sh("space submit -- true && space cancel 1").ok();
     world.address = address;

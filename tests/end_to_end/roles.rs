@@ -2,8 +2,8 @@
 
 use crate::callers::Caller;
 use crate::rest::operations;
-use crate::world::World;
 use std::collections::BTreeSet;
+use test_support::world::World;
 
 /// Who gets past the check of roles: `A` an admin of all spaces, `a` one of this space, `u` a user,
 /// `t` a taker, `v` a viewer, `e` an admin of another space, and `-` somebody without a good token.

@@ -1,9 +1,9 @@
 //! The file store and staging, against SeaweedFS.
 
 use crate::servers::Servers;
-use crate::world::{Process, World, noise, own_address, until};
 use rustix::process::Signal;
 use std::net::SocketAddr;
+use test_support::world::{Process, World, noise, own_address, until};
 
 struct Seaweed {
     address: SocketAddr,
@@ -119,7 +119,7 @@ fn s3_holds_files_and_an_outage_of_it_loses_none() {
     holds_the_files_of_one_server(&seaweed);
     is_a_source_and_a_target(&seaweed);
 
-    let (mut servers, relay) = (Servers::planned(2), crate::relay::Relay::to_address(seaweed.address));
+    let (mut servers, relay) = (Servers::planned(2), test_support::relay::Relay::to_address(seaweed.address));
     servers
         .world
         .env

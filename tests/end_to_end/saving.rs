@@ -1,11 +1,11 @@
 //! `run`, `fetch` and `data` lose no finished work, replace nothing unasked, and leave nothing stale.
 
-use crate::world::{World, until};
 use rustix::process::{Pid, Signal, kill_process_group};
 use space_client::{Content, JobResult, JobSpec, Query};
 use space_model::job::archive::{Member, Writer};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use test_support::world::{World, until};
 
 fn files(world: &World, folder: &str) -> String {
     world

@@ -1,10 +1,10 @@
 //! Estimates, shares, reservations and goals with real takers. `replay/tests.rs` in the server has the rules in detail.
 
-use crate::batch_system::{HASTY, Instance};
 use crate::callers::Caller;
-use crate::world::{World, noise};
 use serde_json::{Value, json};
 use space_model::jsdl;
+use test_support::batch_system::{HASTY, Instance};
+use test_support::world::{World, noise};
 
 fn takers(world: &World, batch: u64) -> Vec<String> {
     let jobs = world.sh(&format!("space jobs {batch} --json")).json();
@@ -102,7 +102,9 @@ fn a_large_input_leans_to_where_it_is_quick_to_reach_and_then_to_where_it_is() {
     world.write("folder/other", noise(2, 3 << 20));
     // A taker counts only while its request waits at the server.
     let run = |options: &str| {
-        crate::world::until("both wait", || (world.client().info().unwrap().waiters == 2).then_some(()));
+        test_support::world::until("both wait", || {
+            (world.client().info().unwrap().waiters == 2).then_some(())
+        });
         world.sh(&format!("space run {options} -- true")).ok();
     };
     ["--input one", "--input folder --site far", "--input folder", "--input folder", "--input one"]
@@ -203,7 +205,7 @@ fn slurms_forecast_sends_a_job_to_the_earlier_site() {
         world.sh(&format!("space cancel {batch}")).ok();
         seconds.unwrap_or(0.0)
     };
-    crate::world::until("the command has told", || (start("told") > 500.0).then_some(()));
+    test_support::world::until("the command has told", || (start("told") > 500.0).then_some(()));
     let taker = |options: &str| {
         let batch = world.sh(&format!("space submit {options} -- sleep 600")).ok().trim().parse().unwrap();
         world.shows(&format!("space status {batch} --json"), r#""submitted":1"#);
@@ -211,6 +213,6 @@ fn slurms_forecast_sends_a_job_to_the_earlier_site() {
     };
     assert_eq!(taker("--time 1h --cpus 4"), "real");
     world.sh("sbatch --cpus-per-task 4 --time 60 --wrap 'sleep 600'").ok();
-    crate::world::until("Slurm has told", || (start("real") > 3000.0).then_some(()));
+    test_support::world::until("Slurm has told", || (start("real") > 3000.0).then_some(()));
     assert_eq!(taker(""), "told");
 }

@@ -2,10 +2,10 @@
 
 use crate::release::unpack;
 use crate::servers::Servers;
-use crate::world::{REPOSITORY, Ran, until};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 use std::os::unix::fs::PermissionsExt;
+use test_support::world::{REPOSITORY, Ran, until};
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

@@ -1,12 +1,12 @@
 //! Several servers on one database, and a load under which every acknowledged job is accounted for.
 
-use crate::postgres::Postgres;
-use crate::world::{Process, STORES, World, own_address, until};
 use space_client::blocking::Client;
 use space_client::{Access, Axis, JobInfo, JobSpec, Range};
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use test_support::postgres::Postgres;
+use test_support::world::{Process, STORES, World, own_address, until};
 
 pub struct Server {
     pub address: SocketAddr,

@@ -1,8 +1,8 @@
 //! Signing in to the dashboard, and what a session may do.
 
 use crate::callers::{Answer, Caller};
-use crate::world::World;
 use serde_json::Value;
+use test_support::world::World;
 
 #[test]
 fn a_code_starts_one_session_that_needs_both_its_halves() {

@@ -1,7 +1,7 @@
 //! `job-taker init` and `job-taker check`.
 
-use crate::batch_system::Instance;
-use crate::world::World;
+use test_support::batch_system::Instance;
+use test_support::world::World;
 
 #[test]
 fn check_names_what_is_wrong() {

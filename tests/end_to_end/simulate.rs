@@ -1,8 +1,8 @@
 //! `space simulate`.
 
-use crate::world::{REPOSITORY, World};
 use serde_json::Value;
 use space_model::xml::Document;
+use test_support::world::{REPOSITORY, World};
 
 /// Submit time, run time and CPUs.
 fn trace(jobs: &[(i64, i64, i64)]) -> String {

@@ -1,6 +1,6 @@
 //! One taker for several spaces.
 
-use crate::world::World;
+use test_support::world::World;
 
 #[test]
 fn the_spaces_of_a_taker_share_its_cores_and_take_turns() {

@@ -1,8 +1,8 @@
 //! Results that wait for the server while their taker's machine reboots.
 
-use crate::world::{Process, World, until};
 use rustix::process::Signal;
 use std::os::unix::fs::MetadataExt;
+use test_support::world::{Process, World, until};
 
 const SAFE: &str = "a result is safe in the spool";
 

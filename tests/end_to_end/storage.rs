@@ -1,12 +1,12 @@
 //! The server's disk: failing, backed up and cleared.
 
-use crate::world::{World, noise, until};
 use space_client::{Id, JobSpec, Query, Status};
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use test_support::world::{World, noise, until};
 
 pub fn heavy(seed: u64) -> JobSpec {
     let letters = noise(seed, 85_000).into_iter().map(|byte| b'@' + byte % 27).collect();

@@ -1,9 +1,9 @@
 //! Submission through the client crate, from folders that are not the process's own.
 
-use crate::world::World;
 use space_client::submission::{Context, JobOptions, Notice, Submission, Sweep};
 use space_client::{Client, Error};
 use std::sync::{Barrier, mpsc};
+use test_support::world::World;
 
 const WORKFLOW: &str = r#"
 [[step]]

@@ -1,6 +1,6 @@
 //! Sweeps from the command line.
 
-use crate::world::{REPOSITORY, Ran, World};
+use test_support::world::{REPOSITORY, Ran, World};
 
 #[test]
 fn sources_multiply_and_placeholders_work_everywhere() {
@@ -182,7 +182,7 @@ fn a_watched_folder_submits_each_file_once() {
         world.write(name, &job);
         world.words("ids", round);
         assert_eq!(world.client().info().unwrap().jobs, round as u64);
-        crate::world::until("the bad file is named", || {
+        test_support::world::until("the bad file is named", || {
             world.read("watch.log").contains("bad.jsdl is not submitted").then_some(())
         });
     }

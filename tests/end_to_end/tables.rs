@@ -1,7 +1,7 @@
 //! Tables, workbooks and sample sheets.
 
-use crate::world::World;
 use std::io::{Cursor, Write};
+use test_support::world::World;
 
 #[test]
 fn a_table_that_could_be_misread_is_refused() {

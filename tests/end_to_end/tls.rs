@@ -1,9 +1,9 @@
 //! Certificates, pins and authorities.
 
 use crate::authority::Authority;
-use crate::world::{Ran, World};
 use space_client::blocking::Client;
 use space_client::{Access, Error};
+use test_support::world::{Ran, World};
 
 /// A server with a certificate of the authority `ca.pem`, and `plain.toml`, which names no authority.
 fn certified() -> (World, Authority) {
@@ -107,7 +107,7 @@ fn beyond_loopback_plain_http_needs_a_proxy_in_front() {
 #[test]
 fn a_balancer_that_hangs_up_during_the_handshake_is_tried_again() {
     let world = World::with_server(&["--tls"]);
-    let relay = crate::relay::Relay::to_address(world.address);
+    let relay = test_support::relay::Relay::to_address(world.address);
     let cut = |is_cut| relay.cut.store(is_cut, std::sync::atomic::Ordering::SeqCst);
     let access = toml::to_string(&world.access()).unwrap();
     let access =

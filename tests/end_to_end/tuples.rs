@@ -1,6 +1,6 @@
 //! `space tuple` and `space spaces`.
 
-use crate::world::{World, until};
+use test_support::world::{World, until};
 
 #[test]
 fn the_verbs_work_from_the_command_line() {

@@ -1,10 +1,10 @@
 //! The call that a finished batch makes.
 
 use crate::servers::Servers;
-use crate::world::{World, own_address, until};
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use test_support::world::{World, own_address, until};
 
 /// Answers the next call, and returns its idempotency key and its body.
 fn receive(listener: &TcpListener, reply: &str) -> (String, Value) {

@@ -1,9 +1,9 @@
 //! Workflows, from their files to their results.
 
-use crate::world::{REPOSITORY, World};
 use serde_json::Value;
 use space_client::{BatchOptions, JobSpec, Step, When, Workflow};
 use std::collections::BTreeMap;
+use test_support::world::{REPOSITORY, World};
 
 /// A step for each line, whose keys are separated by ` ; `.
 fn toml(steps: &str) -> String {

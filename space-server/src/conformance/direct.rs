@@ -27,7 +27,7 @@ pub struct Direct {
     store: Box<dyn Store>,
     /// The folder and the thresholds of a store on sled.
     folder: Option<(tempfile::TempDir, Arc<Thresholds>)>,
-    database_server: Option<Arc<super::postgres::Postgres>>,
+    database_server: Option<Arc<test_support::postgres::Postgres>>,
     epoch: u64,
     machine: StateMachine,
     now: Now,
@@ -73,7 +73,7 @@ impl Direct {
     }
 
     pub fn on_postgres() -> Self {
-        let server = super::postgres::Postgres::shared();
+        let server = test_support::postgres::Postgres::shared();
         let postgres = Postgres::open(&server.new_database()).unwrap();
         assert!(postgres.take(1, None).unwrap());
         let mut direct = Self::new(Database::Postgres(postgres).owned_space(1), None);

@@ -5,9 +5,6 @@ mod direct;
 mod jobs;
 mod model;
 mod over_http;
-#[path = "../../../tests/end_to_end/postgres.rs"]
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-mod postgres;
 mod promises;
 
 use space_model::wire::{Event, Explanation, Hints, SpaceInfo, Tuple};

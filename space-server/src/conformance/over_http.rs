@@ -18,7 +18,7 @@ pub struct OverHttp {
     watchers: Vec<(Response, String)>,
     folder: tempfile::TempDir,
     /// The URL of a database, and its server.
-    database: Option<(String, std::sync::Arc<super::postgres::Postgres>)>,
+    database: Option<(String, std::sync::Arc<test_support::postgres::Postgres>)>,
     /// The server that owns the space, if requests go to another.
     owner: Option<Runtime>,
     pub thresholds: std::sync::Arc<space_store::Thresholds>,
@@ -38,7 +38,7 @@ impl OverHttp {
     }
 
     pub fn forwarded() -> Self {
-        let server = super::postgres::Postgres::shared();
+        let server = test_support::postgres::Postgres::shared();
         Self::on(Some((server.new_database(), server)))
     }
 
@@ -63,7 +63,7 @@ impl OverHttp {
         (runtime, url, token)
     }
 
-    fn on(database: Option<(String, std::sync::Arc<super::postgres::Postgres>)>) -> Self {
+    fn on(database: Option<(String, std::sync::Arc<test_support::postgres::Postgres>)>) -> Self {
         let http = reqwest::Client::builder().no_proxy().tls_built_in_root_certs(false).build().unwrap();
         let mut subject = Self {
             server: None,

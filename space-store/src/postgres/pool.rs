@@ -314,7 +314,7 @@ pub fn column<'a, T: tokio_postgres::types::FromSql<'a>>(row: &'a Row, number: u
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::test_database::Postgres;
+    use test_support::postgres::Postgres;
 
     #[test]
     fn a_url_leads_where_it_says_or_is_refused() {

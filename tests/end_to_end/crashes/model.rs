@@ -1,13 +1,13 @@
 //! Requests to a server, and what it must hold after each.
 
 use super::points::Outcome;
-use crate::world::noise;
 use sha2::{Digest, Sha256};
 use space_client::blocking::Client;
 use space_client::{Content, JobFilter, JobResult, JobSpec, Query, Status, WriteOptions};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
+use test_support::world::noise;
 
 /// Each tuple, job and file by a name, with a digest of its content.
 pub type State = BTreeMap<String, String>;

@@ -4,7 +4,6 @@ use super::disk::{Crash, Disk};
 use super::model::{self, State, Step};
 use super::points::{Outcome, Run};
 use super::trace::{self, Call};
-use crate::world::{Process, Ran};
 use rustix::process::Signal;
 use space_client::Access;
 use space_client::blocking::Client;
@@ -13,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
+use test_support::world::{Process, Ran};
 
 /// Every few commits are merged, and sled is reopened after every few merges.
 const THRESHOLDS: &str = "6000,12000";

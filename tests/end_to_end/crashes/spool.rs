@@ -3,10 +3,10 @@
 use super::disk::{Crash, Disk, Image};
 use super::points::{Checked, Outcome, Run, checks_all, sample};
 use super::trace::{self, Call};
-use crate::world::{Process, World, until};
 use rustix::process::Signal;
 use space_client::Id;
 use std::path::PathBuf;
+use test_support::world::{Process, World, until};
 
 const SAFE: &str = "a result is safe in the spool";
 /// The lines of each job's output. The second is too large to travel with its result.

@@ -1,10 +1,10 @@
 //! Records a program's calls to the file system with strace, and its replies to requests.
 
-use crate::world::Process;
 use rustix::process::{Pid, Signal, kill_process};
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use test_support::world::Process;
 
 /// Calls that a program has no use for are traced too, so that their use is noticed.
 const CALLS: &str = "openat,write,pwrite64,writev,sendto,lseek,ftruncate,fallocate,fsync,fdatasync,?rename,renameat,renameat2,?unlink,unlinkat,?mkdir,mkdirat,?rmdir,?link,linkat,?symlink,symlinkat,copy_file_range,pwritev,sendfile";

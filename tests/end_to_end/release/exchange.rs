@@ -2,8 +2,6 @@
 
 use super::{assert_kept, read, releases, without};
 use crate::batch_failures::mocked;
-use crate::batch_system::HASTY;
-use crate::world::{World, own_address};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -11,6 +9,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use test_support::batch_system::HASTY;
+use test_support::world::{World, own_address};
 
 const JOBS: &str = r#"set -e
     seq 3000 >large; mkdir tree; echo leaf >tree/leaf

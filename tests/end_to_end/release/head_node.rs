@@ -3,9 +3,9 @@
 use super::stored::unpack;
 use super::{fingerprint, releases};
 use crate::batch_failures::mocked;
-use crate::batch_system::HASTY;
-use crate::world::{Process, World};
 use std::path::Path;
+use test_support::batch_system::HASTY;
+use test_support::world::{Process, World};
 
 const MODES: [&str; 2] = ["direct", "pilot"];
 

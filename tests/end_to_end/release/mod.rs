@@ -9,9 +9,9 @@ mod surface;
 
 pub use stored::unpack;
 
-use crate::world::REPOSITORY;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
+use test_support::world::REPOSITORY;
 
 /// The folders of all releases. `record` is to make the file `part` in the one that it is given.
 fn releases(part: &str, record: impl FnOnce(&Path)) -> Vec<PathBuf> {

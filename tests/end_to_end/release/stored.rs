@@ -2,11 +2,11 @@
 
 use super::{assert_kept, fingerprint, read, releases, without};
 use crate::callers::Caller;
-use crate::postgres::Postgres;
-use crate::world::{World, own_address, until};
 use rustix::process::Signal;
 use serde_json::{Map, Value, json};
 use std::path::{Path, PathBuf};
+use test_support::postgres::Postgres;
+use test_support::world::{World, own_address, until};
 
 /// Jobs for the tag `later` are left for the version that opens this.
 const HISTORY: &str = r#"set -e

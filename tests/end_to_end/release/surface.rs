@@ -1,9 +1,9 @@
 //! Checks that the routes, commands, keys and client code which a release's manual shows still work.
 
 use super::{read, releases};
-use crate::world::{REPOSITORY, Ran, World, cargo};
 use serde_json::Value;
 use std::collections::BTreeSet;
+use test_support::world::{REPOSITORY, Ran, World, cargo};
 
 type Facts = BTreeSet<String>;
 

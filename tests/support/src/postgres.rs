@@ -1,4 +1,4 @@
-//! Debian's PostgreSQL in a temporary folder. The server's own tests and the benchmarks use this too.
+//! Debian's PostgreSQL in a temporary folder.
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;

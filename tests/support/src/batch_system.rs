@@ -1,4 +1,4 @@
-//! Throwaway instances of the real Slurm and Grid Engine. The benchmarks use them too.
+//! Throwaway instances of the real Slurm and Grid Engine.
 
 use crate::world::{REPOSITORY, Ran, World, search_path};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};

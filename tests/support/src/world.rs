@@ -1,4 +1,4 @@
-//! A folder with a server, takers and the `space` command. The benchmarks use it too.
+//! A folder with a server, takers and the `space` command.
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -13,7 +13,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
+pub const REPOSITORY: &str = PACKAGE.split_at(PACKAGE.len() - "/tests/support".len()).0;
 
 /// Returns as soon as `probe` finds something. For states that no request can wait for.
 #[track_caller]
@@ -41,9 +42,14 @@ pub fn own_address() -> SocketAddr {
     TcpListener::bind((address, 0)).unwrap().local_addr().unwrap()
 }
 
+/// The folder with our programs. Cargo puts tests and benchmarks into `deps` below it.
+pub fn programs() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
+}
+
 /// Our programs, and the system's.
 pub fn search_path() -> String {
-    format!("{}:/usr/bin:/bin:/usr/sbin", Path::new(env!("CARGO_BIN_EXE_space")).parent().unwrap().display())
+    format!("{}:/usr/bin:/bin:/usr/sbin", programs().display())
 }
 
 /// The cargo that runs the tests.
