@@ -3,6 +3,7 @@
 #[cfg(feature = "programs")]
 pub mod archive;
 pub mod file_name;
+mod recovery;
 mod result;
 mod tuple;
 

@@ -12,19 +12,21 @@ mod sweep;
 mod write;
 mod xpath;
 
+pub use crate::xml::namespaces::{CORE, POSIX, SPMD};
 pub use write::write;
 
 use crate::spec::{JobSpec, on_file_system};
 use crate::xml::Element;
 use crate::{Invalid, invalid, text::excerpt};
 
-pub const CORE: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl";
-pub const POSIX: &str = "http://schemas.ggf.org/jsdl/2005/11/jsdl-posix";
-pub const SPMD: &str = "http://schemas.ogf.org/jsdl/2007/02/jsdl-spmd";
-
 /// Ignoring one of these elements would change what runs. So one in the wrong place or namespace is an error, not a warning.
 const ESSENTIAL: [&str; 8] =
     ["Executable", "Argument", "Arguments", "Environment", "Input", "DataStaging", "Source", "Target"];
+
+/// Whether a document with this root is a `<Workflow>` or a Pegasus DAX, and so not JSDL.
+pub fn is_workflow(root: &Element) -> bool {
+    matches!(root.local(), "Workflow" | "adag")
+}
 
 /// What a JSDL document describes.
 #[derive(Debug, Clone, Default)]
@@ -49,7 +51,7 @@ fn standard_name(element: &Element) -> &str {
 
 /// Reads a JobDefinition, or all those inside another system's wrapper.
 pub fn read(root: &Element) -> Result<Jobs, Invalid> {
-    if crate::workflow::Workflow::is_one(root) {
+    if is_workflow(root) {
         invalid!("this is a workflow, which is a batch of its own; submit it alone");
     }
     let mut jobs = Jobs::default();

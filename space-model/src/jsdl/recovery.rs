@@ -78,21 +78,20 @@ pub fn write(spec: &JobSpec) -> impl Iterator<Item = Element> {
         ("CheckpointEvery", seconds(spec.checkpoint_seconds)),
     ];
     let patterns = spec.checkpoint.iter().map(|pattern| ("Checkpoint", Some(pattern.clone())));
-    let rules = spec.rules.iter().map(|rule| {
-        let attributes = [
-            ("name", Some(rule.name.clone())),
-            ("exit", codes(&rule.exit_codes)),
-            ("stdout", rule.stdout.clone()),
-            ("stderr", rule.stderr.clone()),
-            ("action", Some(rule.action.as_str().into())),
-        ];
-        let given = attributes.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        given
-            .fold(Element::new(NAMESPACE, "Rule"), |element, (name, value)| {
-                element.with_attribute(name, value)
-            })
-            .with_children(rule.alternative.as_deref().map(super::write))
-    });
+
     let fields = fields.into_iter().chain(patterns);
-    fields.filter_map(|(local, text)| Some(Element::new(NAMESPACE, local).with_text(text?))).chain(rules)
+    fields.filter_map(|(local, text)| Some(Element::new(NAMESPACE, local).with_text(text?)))
+}
+
+/// Writes a rule without its alternative.
+pub fn write_rule(rule: &Rule) -> Element {
+    let attributes = [
+        ("name", Some(rule.name.clone())),
+        ("exit", codes(&rule.exit_codes)),
+        ("stdout", rule.stdout.clone()),
+        ("stderr", rule.stderr.clone()),
+        ("action", Some(rule.action.as_str().into())),
+    ];
+    let given = attributes.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    given.fold(Element::new(NAMESPACE, "Rule"), |element, (name, value)| element.with_attribute(name, value))
 }

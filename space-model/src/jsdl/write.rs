@@ -2,7 +2,7 @@
 
 use super::application::LIMITS;
 use super::staging::{CREATION_FLAGS, STORED};
-use super::{CORE, POSIX, SPMD, extensions};
+use super::{CORE, POSIX, SPMD, extensions, recovery};
 use crate::spec::{Creation, JobSpec, scheme, split_file_system};
 use crate::xml::Element;
 
@@ -66,16 +66,20 @@ pub fn write(spec: &JobSpec) -> Element {
         .chain(spec.projects.iter().map(|text| core("JobProject", text)));
     let arch = spec.arch.as_ref().and_then(|arch| ARCHITECTURES.into_iter().find(|known| known == arch));
     let os = spec.os.as_ref().and_then(|os| SYSTEMS.into_iter().find(|known| known.eq_ignore_ascii_case(os)));
-    let description = Element::new(CORE, "JobDescription")
-        .with_children(group(CORE, "JobIdentification", labels))
-        .with_children(application(spec))
-        .with_children(resources(spec, arch, os))
-        .with_children(staging(spec))
-        .with_children(extensions::write(
-            spec,
-            spec.arch.as_ref().filter(|_| arch.is_none()),
-            spec.os.as_ref().filter(|_| os.is_none()),
-        ));
+    let description =
+        Element::new(CORE, "JobDescription")
+            .with_children(group(CORE, "JobIdentification", labels))
+            .with_children(application(spec))
+            .with_children(resources(spec, arch, os))
+            .with_children(staging(spec))
+            .with_children(extensions::write(
+                spec,
+                spec.arch.as_ref().filter(|_| arch.is_none()),
+                spec.os.as_ref().filter(|_| os.is_none()),
+            ))
+            .with_children(spec.rules.iter().map(|rule| {
+                recovery::write_rule(rule).with_children(rule.alternative.as_deref().map(write))
+            }));
     Element::new(CORE, "JobDefinition").with_child(description)
 }
 

@@ -1,9 +1,8 @@
 //! Applies changes to a job's description, for a rerun, a rule's alternative, or a restart from a checkpoint.
 
-use super::{Creation, Input, JobSpec, Limit};
-use crate::job::Content;
+use super::{Creation, JobSpec, Limit};
 use crate::{Invalid, invalid, limits};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 impl JobSpec {
     /// Copies every field that `changes` sets. A new program replaces the arguments too, and a list replaces the old list. Inputs
@@ -64,14 +63,6 @@ impl JobSpec {
             })
             .collect();
         self.inputs.retain(|_| stay.pop().unwrap_or(true));
-    }
-
-    /// Adds a checkpoint's files as inputs, to be staged in after the job's own.
-    #[doc(hidden)]
-    pub fn resume_from(&mut self, files: BTreeMap<String, Content>) {
-        let inputs = files.into_iter().map(|(name, content)| Input::new(name, content.source().to_string()));
-        self.inputs.extend(inputs);
-        self.drop_replaced_inputs();
     }
 }
 

@@ -1,6 +1,7 @@
 //! Workflows: steps whose jobs wait for those of other steps, and get their outputs.
 
 mod compile;
+mod compiled;
 mod dax;
 mod edge;
 mod flow;
@@ -11,7 +12,7 @@ mod repeat;
 mod tests;
 mod xml;
 
-pub use compile::CompiledStep;
+pub use compiled::CompiledStep;
 pub use edge::{Edge, When};
 pub use flow::{Fan, Flow, OutputSelector, Over, Selection, join};
 pub use node::{Node, stem};
@@ -61,7 +62,7 @@ impl Workflow {
     /// Whether a document with this root is a `<Workflow>` or a Pegasus DAX.
     #[doc(hidden)]
     pub fn is_one(root: &Element) -> bool {
-        matches!(root.local(), "Workflow" | "adag")
+        crate::jsdl::is_workflow(root)
     }
 
     /// Reads a `<Workflow>` or a DAX, and also returns the warnings.

@@ -1,6 +1,6 @@
 //! Unrolls a repeat into a copy of its steps for each round, so that the server runs only acyclic graphs.
 
-use super::compile::ByteBudget;
+use super::compiled::ByteBudget;
 use super::outline::too_large;
 use super::{CompiledStep, Edge, Node, StepGraph, When, join};
 use crate::spec::{Action, Axis, Range};

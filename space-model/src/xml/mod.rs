@@ -4,6 +4,7 @@
 //! its text beside the tree, and that text is what the space stores and returns.
 
 mod envelope;
+pub(crate) mod namespaces;
 mod parse;
 mod syntax;
 mod write;

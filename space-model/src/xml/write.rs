@@ -1,5 +1,6 @@
 //! Writes a tree as text.
 
+use super::namespaces;
 use super::parse::XML_NAMESPACE;
 use super::{Element, syntax};
 use std::fmt;
@@ -7,9 +8,9 @@ use std::fmt;
 /// Prefixes that people expect to see. Any other namespace becomes the default where it is used.
 const PREFIXES: [(&str, &str); 4] = [
     (XML_NAMESPACE, "xml"),
-    (crate::jsdl::CORE, "jsdl"),
-    (crate::jsdl::POSIX, "jsdl-posix"),
-    (crate::jsdl::SPMD, "jsdl-spmd"),
+    (namespaces::CORE, "jsdl"),
+    (namespaces::POSIX, "jsdl-posix"),
+    (namespaces::SPMD, "jsdl-spmd"),
 ];
 
 /// Makes text safe to put between tags or inside a quoted attribute.
