@@ -2,12 +2,14 @@
 //!
 //! This crate is no part of the public interface.
 
+mod transport;
+
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, RetryConfig};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 use tokio::io::AsyncReadExt;
@@ -130,15 +132,14 @@ impl Bucket {
     pub fn new(name: &str, patience: Duration) -> Result<Self> {
         let endpoint = endpoint(variable)?;
         let retry = RetryConfig { max_retries: 100, retry_timeout: patience, ..RetryConfig::default() };
-        let client = |key| object_store::aws::AmazonS3ConfigKey::Client(key);
+
         let builder = endpoint
             .iter()
             .fold(AmazonS3Builder::from_env(), AmazonS3Builder::with_endpoint)
             .with_bucket_name(name)
             .with_retry(retry)
             .with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://")))
-            // This timeout covers a whole download, however large, so it must be long.
-            .with_config(client(ClientConfigKey::Timeout), "1day");
+            .with_http_connector(transport::Connector);
         builder.build().map(Self).map_err(cause)
     }
 

@@ -44,10 +44,10 @@ fn arguments(document: &Document, path: [&Element; 3]) -> Result<Vec<String>, In
         use quick_xml::events::Event;
         match reader.read_event().map_err(unreadable)? {
             Event::Start(_) | Event::Empty(_) => words.push_str(files.next().map_or("", file_name)),
-            Event::Text(text) => words.push_str(&String::from_utf8_lossy(&text)),
-            Event::CData(text) => words.push_str(&String::from_utf8_lossy(&text)),
+            Event::Text(text) => words.push_str(&text),
+            Event::CData(text) => words.push_str(&text),
             Event::GeneralRef(name) => {
-                let reference = format!("&{};", String::from_utf8_lossy(&name));
+                let reference = format!("&{};", &*name);
                 words.push_str(
                     &quick_xml::escape::unescape(&reference).map_err(|error| unreadable(error.into()))?,
                 );

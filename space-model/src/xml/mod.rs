@@ -248,7 +248,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Invalid> {
         [0, b'<', 0, b'?', ..] => Some(encoding_rs::UTF_16BE),
         // If a declaration in single bytes says UTF-16, the text was converted to UTF-8 after it was written.
         _ => syntax::declared_encoding(bytes)
-            .map(|name| text::encoding(&name).map(encoding_rs::Encoding::output_encoding))
+            .map(|name| text::encoding(name.as_bytes()).map(encoding_rs::Encoding::output_encoding))
             .transpose()?,
     };
     text::decode(bytes, declared.map(|encoding| encoding.name().as_bytes()))

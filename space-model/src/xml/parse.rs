@@ -81,16 +81,14 @@ impl<'a> Parser<'a> {
                     Some(at) => return Err((start + at, "\"]]>\" must be written \"]]&gt;\"".into())),
                     None => self.add_text(&syntax::normalise_line_ends(raw), start)?,
                 },
-                Event::CData(data) => {
-                    self.add_text(&syntax::normalise_line_ends(self.locate(&data).1), start)?
-                }
+                Event::CData(data) => self.add_text(&syntax::normalise_line_ends(&data), start)?,
                 Event::GeneralRef(name) => {
-                    let resolved = resolve(self.locate(&name).1, start)?;
+                    let resolved = resolve(&name, start)?;
                     self.add_text(resolved.encode_utf8(&mut [0; 4]), start)?;
                 }
                 Event::Comment(_) => {}
                 Event::PI(instruction) => {
-                    let (_, target) = self.locate(instruction.target());
+                    let target = instruction.target();
                     if !syntax::is_local_name(target) || target.eq_ignore_ascii_case("xml") {
                         return Err((start, "this processing instruction has no valid name".into()));
                     }
@@ -108,10 +106,10 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// The offset and text of bytes that the reader borrowed from the document.
-    fn locate(&self, bytes: &[u8]) -> (usize, &'a str) {
-        let at = bytes.as_ptr().addr().wrapping_sub(self.text.as_ptr().addr());
-        match self.text.get(at..).and_then(|rest| rest.get(..bytes.len())) {
+    /// The offset and text of a part that the reader borrowed from the document.
+    fn locate(&self, part: &str) -> (usize, &'a str) {
+        let at = part.as_ptr().addr().wrapping_sub(self.text.as_ptr().addr());
+        match self.text.get(at..).and_then(|rest| rest.get(..part.len())) {
             Some(text) => (at, text),
             None => (0, ""),
         }

@@ -75,7 +75,7 @@ pub fn normalise_line_ends(text: &str) -> Cow<'_, str> {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n").into() } else { text.into() }
 }
 
-pub fn declared_encoding(bytes: &[u8]) -> Option<Vec<u8>> {
+pub fn declared_encoding(bytes: &[u8]) -> Option<String> {
     let head = bytes.trim_ascii_start();
     if !head.starts_with(b"<?xml") {
         return None;
