@@ -3,18 +3,29 @@
 //! It has no socket, thread, disk or clock. Requests and the time come in as values, and it reads and changes records only
 //! through the trait [`store::Store`]. `docs/architecture.md` in the repository has the map and the invariants.
 
+mod accounting;
+mod attempts;
 pub mod caller;
+mod effect;
 pub mod error;
 pub mod files;
+mod history;
+mod intake;
 pub mod jobs;
 pub mod meters;
 pub mod quota;
 pub mod repair;
 pub mod replay;
+mod retention;
 pub mod schedule;
+mod scheduler;
 pub mod space;
 pub mod state_machine;
 pub mod store;
+mod table;
+mod takers;
+mod timeouts;
+mod workflow;
 
 #[cfg(test)]
 mod simulation;

@@ -1,8 +1,8 @@
 //! Collects the changes that make a salvaged space usable, and reports what the space has lost.
 
 use crate::error::{Kind, Result};
-use crate::space::Ranks;
 use crate::store::{Changes, Key, Store, Table, decode, encode};
+use roaring::RoaringTreemap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::fmt::Display;
@@ -23,7 +23,7 @@ pub struct Repair<'a> {
 }
 
 /// Formats numbers as ranges, such as `1-5, 9`.
-pub fn runs(numbers: &Ranks, show: impl Fn(u64) -> String) -> String {
+pub fn runs(numbers: &RoaringTreemap, show: impl Fn(u64) -> String) -> String {
     let mut runs: Vec<(u64, u64)> = Vec::new();
     for number in numbers {
         match runs.last_mut() {

@@ -106,10 +106,7 @@ impl SharedEngine {
             .unwrap_or_else(fault);
         let outcome = outcome.map_err(|error| prefer_fencing_error(&*owner.store, owner.epoch, error));
         *self.busy_since() = None;
-        for background_task in BackgroundTask::ALL
-            .into_iter()
-            .filter(|background_task| owner.machine.has_work_for(*background_task))
-        {
+        for &background_task in outcome.iter().flatten() {
             self.background_tasks[background_task as usize].store(true, Ordering::Relaxed);
             self.signals.background_tasks[background_task as usize].notify_one();
         }
@@ -389,7 +386,11 @@ impl Instance {
         if self.machine.has_leases() { idle.min(STALL_CHECK_INTERVAL) } else { idle }
     }
 
-    fn round(&mut self, messages: impl Iterator<Item = Message>, meters: &Meters) -> Result<()> {
+    fn round(
+        &mut self,
+        messages: impl Iterator<Item = Message>,
+        meters: &Meters,
+    ) -> Result<Vec<BackgroundTask>> {
         let inputs = messages.filter_map(|message| match message {
             Message::Call(call, replier)
                 if replier.is_closed() && matches!(call.class, Class::Read | Class::Take) =>
@@ -411,7 +412,7 @@ impl Instance {
                 None
             }
         });
-        let Round { changes, replies } =
+        let Round { changes, replies, tasks } =
             self.machine.round(Tx::new(&*self.store, now(self.started)), inputs)?;
         if !changes.is_empty() {
             meters.commit_seconds.observe_closure_duration(|| self.store.commit(self.epoch, changes))?;
@@ -423,6 +424,6 @@ impl Instance {
                 replier.send(reply).ok();
             }
         }
-        Ok(())
+        Ok(tasks)
     }
 }

@@ -1,18 +1,21 @@
 //! Rebuilds the in-memory state of the jobs from their stored records.
 
-use super::control::PURGED_LAST;
-use super::history::Trends;
-use super::records::{Bulk, Done, Hidden, Holding, Live, Purged, Reopening, partition};
-use super::takers::Held;
-use super::webhook_outbox::WebhookOutbox;
-use super::{Jobs, POLICY, Timeouts, run, within};
+use super::Jobs;
+use crate::accounting::Accounting;
+use crate::effect::{BackgroundTask, Effect};
 use crate::error::Result;
 use crate::files::Grants;
+use crate::history::{Digests, Trends, WebhookOutbox};
+use crate::intake::Drafts;
 use crate::meters::Meters;
-use crate::schedule::{Estimates, Shares, UsageTable, policy};
+use crate::retention::{PURGED_LAST, Retention};
+use crate::scheduler::Plans;
 use crate::space::{Ranks, Space, Token};
 use crate::store::{Key, Table, Tx};
-use serde::de::DeserializeOwned;
+use crate::table::{Bulk, Done, Hidden, Holding, JobTable, Live, Purged, Reopening, partition, run, within};
+use crate::takers::{Held, Takers};
+use crate::timeouts::Timeouts;
+use crate::workflow::Reviews;
 use space_model::job::{Outcome, Status};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,24 +24,30 @@ use std::time::Duration;
 impl Jobs {
     pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Timeouts, meters: Arc<Meters>) -> Result<Self> {
         let mut jobs = Self {
-            terms,
-            grants: Grants::load(tx)?,
-            policy: policy(&tx.setting::<String>(POLICY)?).unwrap_or_default(),
-            usage_table: UsageTable::load(tx)?,
-            estimates: Estimates::load(tx)?,
-            shares: Shares::load(tx)?,
-            webhook_outbox: WebhookOutbox::load(tx)?,
+            table: JobTable::new(Grants::load(tx)?),
+            takers: Takers::new(terms),
+            drafts: Drafts::default(),
+            accounting: Accounting::load(tx, meters)?,
             trends: Trends::load(tx)?,
-            meters,
-            ..Self::default()
+            digests: Digests::default(),
+            webhook_outbox: WebhookOutbox::load(tx)?,
+            plans: Plans::load(tx)?,
+            reviews: Reviews::default(),
+            retention: Retention::new(terms.retain),
+            effects: vec![Effect::Run(BackgroundTask::Webhook)],
         };
-        let mut steps = jobs.load_batches(tx)?;
-        jobs.each(tx, Table::Reopening, |jobs, id, _, reopening: Reopening| jobs.reopen(tx, id, reopening))?;
-        jobs.load_finished(tx, space)?;
-        jobs.each(tx, Table::Held, |jobs, _, _, held: Ranks| {
-            let held = held & jobs.sets.with(Status::New);
-            jobs.sets.place_all(&held, Status::Waiting);
-            jobs.sets.held |= held;
+        jobs.load_jobs(tx, space).map(|()| jobs)
+    }
+
+    fn load_jobs(&mut self, tx: &Tx<'_>, space: &mut Space) -> Result<()> {
+        let mut steps = self.drafts.load_batches(&mut self.table, &mut self.retention, tx)?;
+        self.retention
+            .each(tx, Table::Reopening, |id, _, reopening: Reopening| self.table.reopen(tx, id, reopening))?;
+        self.load_finished(tx, space)?;
+        self.retention.each(tx, Table::Held, |_, _, held: Ranks| {
+            let held = held & self.table.sets.with(Status::New);
+            self.table.sets.place_all(&held, Status::Waiting);
+            self.table.sets.held |= held;
             Ok(())
         })?;
         let mut lives = Vec::new();
@@ -49,79 +58,78 @@ impl Jobs {
         }
         let touched: Ranks = lives.iter().map(|(rank, _)| *rank).collect();
         for (id, ranks) in
-            jobs.batches.values().map(|batch| (batch.id, run(batch.ranks()))).collect::<Vec<_>>()
+            self.table.batches.values().map(|batch| (batch.id, run(batch.ranks()))).collect::<Vec<_>>()
         {
-            jobs.build_graph(tx, id, steps.remove(&id).unwrap_or_default())?;
-            let new = &ranks & jobs.sets.with(Status::New);
-            jobs.batch_mut(id)?.unfinished =
-                new.len() + ranks.intersection_len(jobs.sets.with(Status::Waiting));
-            jobs.recall_run_times(tx, id, &new)?;
-            jobs.enqueue(id, &(new - &touched));
-            jobs.retain(id, tx)?;
-            jobs.plan(id, tx.now);
+            self.reviews.build_graph(
+                &mut self.table,
+                self.accounting.estimates(),
+                tx,
+                id,
+                steps.remove(&id).unwrap_or_default(),
+            )?;
+            let new = &ranks & self.table.sets.with(Status::New);
+            self.table.batch_mut(id)?.unfinished =
+                new.len() + ranks.intersection_len(self.table.sets.with(Status::Waiting));
+            self.recall_run_times(tx, id, &new)?;
+            self.table.enqueue(id, &(new - &touched));
+            self.retention.schedule(&mut self.table, id, tx)?;
+            if !self.table.batch(id)?.purged.untidy.is_empty() {
+                self.retention.note_untidy(id);
+            }
+            self.plan(id, tx.now);
         }
         for (owner, purged) in tx.setting::<HashMap<String, u64>>(PURGED_LAST)? {
-            jobs.latest.entry(owner).and_modify(|latest| *latest = purged.max(*latest)).or_insert(purged);
+            self.table
+                .latest
+                .entry(owner)
+                .and_modify(|latest| *latest = purged.max(*latest))
+                .or_insert(purged);
         }
-        lives.into_iter().try_for_each(|(rank, live)| jobs.load_live(tx, space, rank, live))?;
-        Ok(jobs)
-    }
-
-    /// Visits a table whose keys start with a batch's id, skipping the batches that are being erased.
-    pub(super) fn each<T: DeserializeOwned>(
-        &mut self,
-        tx: &Tx<'_>,
-        table: Table,
-        mut visit: impl FnMut(&mut Self, u64, &Key, T) -> Result<()>,
-    ) -> Result<()> {
-        tx.committed().each(&Key::new(table), |key, record| match key.part(0)? {
-            id if self.erasures.contains_key(&id) => Ok(()),
-            id => visit(self, id, key, record),
-        })
+        lives.into_iter().try_for_each(|(rank, live)| self.load_live(tx, space, rank, live))
     }
 
     fn load_finished(&mut self, tx: &Tx<'_>, space: &mut Space) -> Result<()> {
-        let erased = self.erasures.values().fold(Ranks::new(), |all, erasure| all | &erasure.ranks);
+        let erased = self.retention.erased_jobs();
         tx.committed().each(
             &partition(Status::Done),
             |key, Done(position, outcome, taker, bytes, exception): Done| {
                 let rank = key.part(1)?;
                 if !erased.contains(rank) {
-                    let batch = self.batch_of_mut(rank)?;
+                    let batch = self.table.batch_of_mut(rank)?;
                     batch.results = batch.results.max(position);
                     let id = batch.id;
                     if !batch.is_outdated(rank, position) {
-                        self.sets.finish(rank, outcome, taker.as_deref(), exception);
+                        self.table.sets.finish(rank, outcome, taker.as_deref(), exception);
                     }
-                    self.note_bytes(id, bytes);
+                    self.table.note_bytes(id, bytes);
                 }
                 Ok(())
             },
         )?;
-        self.each(tx, Table::Bulk, |jobs, id, key, bulk: Bulk| {
-            let (batch, first, outcome) = (jobs.batch_mut(id)?, key.part(1)?, bulk.outcome);
+        self.retention.each(tx, Table::Bulk, |id, key, bulk: Bulk| {
+            let (batch, first, outcome) = (self.table.batch_mut(id)?, key.part(1)?, bulk.outcome);
             let later = batch.reopenings.iter().filter(|reopening| reopening.position >= first);
             let ranks = later.fold(bulk.ranks.clone(), |ranks, reopening| ranks - &reopening.ranks);
             batch.results = batch.results.max(first + bulk.ranks.len() - 1);
             batch.bulks.insert(first, bulk);
-            jobs.sets.finish_all(&ranks, outcome);
+            self.table.sets.finish_all(&ranks, outcome);
             Ok(())
         })?;
-        self.each(tx, Table::Purged, |jobs, id, _, purged: Purged| {
-            let owner = jobs.batch_mut(id)?.header.owner.clone();
-            jobs.sets.remove(&purged.ranks, &owner);
-            jobs.untidy.extend((!purged.untidy.is_empty()).then_some(id));
-            let batch = jobs.batch_mut(id)?;
+        self.retention.each(tx, Table::Purged, |id, _, purged: Purged| {
+            let owner = self.table.batch_mut(id)?.header.owner.clone();
+            self.table.sets.remove(&purged.ranks, &owner);
+
+            let batch = self.table.batch_mut(id)?;
             (batch.results, batch.purged) = (batch.results.max(purged.results), purged);
             Ok(())
         })?;
         tx.committed().each(&Key::new(Table::Hidden), |key, (position, lease): Hidden| {
             let rank = key.part(0)?;
-            if self.status(rank).is_some() && !self.batch_of(rank)?.is_outdated(rank, position) {
-                self.sets.hidden.insert(rank);
+            if self.table.status(rank).is_some() && !self.table.batch_of(rank)?.is_outdated(rank, position) {
+                self.table.sets.hidden.insert(rank);
                 if let Some((secret, term)) = lease {
                     space.leases.grant_single(Token { rank, secret }, term, tx.now);
-                    self.done_leases.insert(rank, secret);
+                    self.table.done_leases.insert(rank, secret);
                 }
             }
             Ok(())
@@ -133,13 +141,18 @@ impl Jobs {
     fn recall_run_times(&mut self, tx: &Tx<'_>, id: u64, unfinished: &Ranks) -> Result<()> {
         let mut next = unfinished.min();
         while let Some(first) = next {
-            let similar_jobs = self.batch(id)?.similar_jobs(first);
+            let similar_jobs = self.table.batch(id)?.similar_jobs(first);
             next = within(unfinished, similar_jobs.end() + 1..=u64::MAX).next();
-            if let Some(rank) = (run(similar_jobs) & self.sets.ended(Outcome::Succeeded)).max()
-                && let Some(seconds) = self.view(tx, rank)?.info.run_seconds
+            if let Some(rank) = (run(similar_jobs) & self.table.sets.ended(Outcome::Succeeded)).max()
+                && let Some(seconds) = self.table.view(tx, rank)?.info.run_seconds
             {
-                let (seconds, speed) = (space_model::units::seconds(seconds), self.estimates.usual_speed());
-                self.batch_mut(id)?.runtime_stats_mut(rank).run_times.note(seconds.as_secs_f64(), speed);
+                let (seconds, speed) =
+                    (space_model::units::seconds(seconds), self.accounting.estimates().usual_speed());
+                self.table
+                    .batch_mut(id)?
+                    .runtime_stats_mut(rank)
+                    .run_times
+                    .note(seconds.as_secs_f64(), speed);
             }
         }
         Ok(())
@@ -156,14 +169,10 @@ impl Jobs {
                     let holder = self.takers.join(
                         &run.attempt.taker,
                         (run.by.as_str(), incarnation),
-                        &self.terms,
                         tx.now,
                         &mut space.leases,
                     );
-                    self.takers
-                        .all
-                        .entry(holder)
-                        .and_modify(|taker| taker.number = taker.number.max(*number));
+                    self.takers.update(holder, |taker| taker.number = taker.number.max(*number));
                     space.leases.grant(token, holder);
                     self.takers.hold(holder, token, Held::default());
                 }
@@ -174,10 +183,11 @@ impl Jobs {
             Duration::try_from(until.duration_since(tx.now.wall)).unwrap_or_default().min(length)
         });
         live.timing.due = left.map(|left| tx.now.monotonic + left);
-        live.timing.avoid_until = tx.now.monotonic + left.unwrap_or_default() + self.terms.lease;
+        live.timing.avoid_until = tx.now.monotonic + left.unwrap_or_default() + self.takers.terms().lease;
         // The evidence against the taker is not stored, so a job that was waiting for another taker simply runs again.
         live.doubted = live.doubted.take().filter(|_| live.pause.is_some());
         live.watch(tx.now);
-        self.index(rank, live).map(drop)
+        self.accounting.count_runs(&mut self.table, rank, &live, 1);
+        self.table.index(rank, live).map(drop)
     }
 }

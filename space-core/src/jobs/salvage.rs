@@ -3,18 +3,15 @@
 //! A job whose result is lost shows as FAILED. A batch that lacks a part of its description is removed, and what is left of it is
 //! set aside. Unfinished jobs are put on hold, since a record of their cancellation may be lost too.
 
-use super::batch::{Batch, Header};
-use super::graph::listed_jobs;
-use super::intake::PageInfo;
-use super::pages::StoredPage;
-use super::records::{
-    BY_BATCH, Bulk, Done, Finished, Live, Purged, Reopening, job_key, partition, result_key,
-};
-use super::run;
 use crate::error::Result;
 use crate::repair::{Repair, runs};
 use crate::space::{Rank, Ranks, age_of};
 use crate::store::{Key, Table, decode, encode};
+use crate::table::{
+    BY_BATCH, Batch, Bulk, Done, Finished, Header, Live, PageInfo, Purged, Reopening, StoredPage, job_key,
+    partition, result_key, run,
+};
+use crate::workflow::listed_jobs;
 use serde::de::DeserializeOwned;
 use space_model::job::{Cause, Content, JobResult, Outcome, Status};
 use std::collections::{BTreeMap, BTreeSet};
@@ -206,7 +203,7 @@ pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     let (ids, mut kept, mut erased) = (batch_ids(repair)?, BTreeMap::new(), Ranks::new());
     let batch = |id, header, jobs| {
         let mut batch = Batch::new(id, header);
-        batch.extents.push(super::batch::Extent { jobs, values: 0, digest: [0; 2] });
+        batch.extents.push(crate::table::Extent { jobs, values: 0, digest: [0; 2] });
         batch
     };
     for id in ids.iter().copied() {

@@ -84,7 +84,8 @@ impl Grid {
     /// Runs a round and passes the exchange replies to their sites. Returns the other reply, if there is one.
     fn round(&mut self, call: Option<Call>) -> Result<Option<Result<AnyReply>>> {
         let input = call.map(|call| Input::Call(Box::new(call)));
-        let Round { changes, replies } = self.machine.round(Tx::new(&self.store, clock(self.now)), input)?;
+        let Round { changes, replies, .. } =
+            self.machine.round(Tx::new(&self.store, clock(self.now)), input)?;
         self.store.commit(0, changes)?;
         let mut other = None;
         for (ticket, reply) in replies {

@@ -83,7 +83,7 @@ impl Server {
             running.senders.insert(self.tickets, from);
             Input::Call(Box::new(call(self.tickets)))
         });
-        let Round { changes, mut replies } = machine.round(Tx::new(&self.store, now), inputs).unwrap();
+        let Round { changes, mut replies, .. } = machine.round(Tx::new(&self.store, now), inputs).unwrap();
         let crashes = !changes.is_empty() && world.happens(world.commit_faults);
         if crashes && world.random.bool() {
             promise.count("crashes before a commit");

@@ -3,6 +3,7 @@
 
 use super::bloom_filter::BloomFilters;
 use super::index::Index;
+use super::rank::body_key;
 use super::{BloomFilter, Budget, Change, Event, Leases, Rank, Ranks, Token};
 use crate::caller::Name;
 use crate::error::{Result, damaged};
@@ -64,10 +65,6 @@ impl Record {
     fn event(&self, change: Change, rank: Rank) -> Event {
         Event::Document(change, rank, self.sketch, self.size, self.owner.clone())
     }
-}
-
-pub(super) fn body_key(rank: Rank) -> Key {
-    Key::new(Table::Body).number(rank)
 }
 
 /// One owner's documents, including the leased ones.

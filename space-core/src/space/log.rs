@@ -3,7 +3,7 @@
 //! An event refers to its document instead of copying it. So a removed document's text is deleted only when the removal
 //! is too old for watchers. After that, records that also hold other kinds of events are kept for the history.
 
-use super::documents::body_key;
+use super::rank::body_key;
 use super::{BloomFilter, Budget, Rank};
 use crate::caller::Name;
 use crate::error::{Result, refuse};

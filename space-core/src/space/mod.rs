@@ -3,6 +3,7 @@
 //! Nothing here knows about jobs. They appear only as ranks, whose tuples another module stores.
 
 mod bloom_filter;
+mod budget;
 mod documents;
 mod idempotency_cache;
 mod index;
@@ -15,6 +16,7 @@ mod search;
 mod waiters;
 
 pub use bloom_filter::BloomFilter;
+pub use budget::Budget;
 pub use documents::{Documents, Prepared};
 pub use idempotency_cache::{IdempotencyCache, Keyed, digest};
 pub use leases::{Holder, Leases, Token};
@@ -22,7 +24,7 @@ pub use log::{Change, Event, EventKinds, Log};
 pub use parking::{Parking, Ticket};
 pub use rank::{Rank, Ranks, TupleId, age_of, check_priority, priority_of};
 pub use salvage::{repair_sequence, repair_tuples};
-pub use search::{Budget, Candidates, Search};
+pub use search::{Candidates, Search};
 pub use waiters::Waiters;
 
 use crate::caller::Name;

@@ -2,6 +2,7 @@
 
 use crate::error::{Result, refuse};
 use crate::store::Tx;
+use crate::store::{Key, Table};
 use space_model::{Invalid, invalid, limits, text::excerpt};
 use std::fmt;
 use std::str::FromStr;
@@ -86,4 +87,9 @@ impl Sequence {
         }
         Ok(rank(priority, first))
     }
+}
+
+/// The key under which a document's text is stored.
+pub(super) fn body_key(rank: Rank) -> Key {
+    Key::new(Table::Body).number(rank)
 }

@@ -1,7 +1,7 @@
 //! Makes a space's tuples and event log consistent again after some of their records were lost.
 
-use super::documents::body_key;
 use super::log::{self, Log};
+use super::rank::body_key;
 use super::rank::{Sequence, age_of};
 use super::{Ranks, TupleId};
 use crate::error::Result;

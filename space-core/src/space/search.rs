@@ -3,6 +3,7 @@
 //! A search starts from a snapshot of candidates, and is notified of every tuple that arrives or leaves while it runs. So
 //! its answer is correct at the moment that it ends.
 
+use super::budget::Budget;
 use super::index::Walk;
 use super::{BloomFilter, Documents, Rank, Ranks};
 use crate::error::Result;
@@ -11,31 +12,6 @@ use space_model::template::{Path, Template, Test};
 use space_model::wire::Explanation;
 use space_model::xml::Element;
 use std::sync::Arc;
-
-/// The work that one slice may do. A unit is one check of a Bloom filter or an index entry.
-pub struct Budget(usize);
-
-impl Budget {
-    /// One slice takes about a tenth of a millisecond, which is how long other requests may have to wait.
-    pub fn slice() -> Self {
-        Self::slices(1)
-    }
-
-    pub fn slices(count: usize) -> Self {
-        Self(1500 * count)
-    }
-
-    /// Spends `units`, and returns whether any budget is left.
-    pub fn spend(&mut self, units: usize) -> bool {
-        self.0 = self.0.saturating_sub(units);
-        self.0 > 0
-    }
-
-    /// Spends the cost of reading and parsing a document.
-    pub fn spend_on_text(&mut self, bytes: usize) -> bool {
-        self.spend(50 + bytes / 4)
-    }
-}
 
 /// Tuples other than documents, such as jobs, that may match a template.
 #[derive(Default)]

@@ -63,7 +63,7 @@ impl StateMachine {
             Some(tree) => tree,
             None if self.space.documents.sketch(rank).is_some() => Documents::read(tx, rank)?.into_root(),
             None if wants_jobs() => {
-                let mut view = self.jobs.view(tx, rank)?;
+                let mut view = self.jobs.table.view(tx, rank)?;
                 let tree = view.tuple(&self.url)?;
                 if view.has_secrets() {
                     view.hide_secrets();
@@ -128,7 +128,7 @@ impl StateMachine {
             }
             // Waiters with the same template share their matches, but a job's secrets are hidden from some.
             // So match it again as this caller sees it.
-            let job = self.space.documents.sketch(rank).is_none().then(|| self.jobs.view(tx, rank));
+            let job = self.space.documents.sketch(rank).is_none().then(|| self.jobs.table.view(tx, rank));
             let own = job
                 .transpose()?
                 .filter(JobView::has_secrets)

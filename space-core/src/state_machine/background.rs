@@ -2,40 +2,11 @@
 
 use super::room::Growth;
 use super::{Answer, Context, Reply, Request, StateMachine};
+
 use crate::files::{Edit, Entry, edit_catalogue};
 use crate::jobs::{Failure, IoResult, IoTask, PendingWebhook, PreparedPage};
 use crate::store::{Key, Tx};
 use std::time::Duration;
-
-#[derive(Clone, Copy)]
-pub enum BackgroundTask {
-    /// Some files may no longer be in use.
-    FileCollection,
-    /// A workflow has an I/O task, to be fetched with [`NextIoTask`].
-    WorkflowIo,
-    /// There are new webhook calls, to be fetched with [`NextWebhooks`].
-    Webhook,
-}
-
-impl BackgroundTask {
-    pub const ALL: [Self; 3] = [Self::FileCollection, Self::WorkflowIo, Self::Webhook];
-}
-
-impl StateMachine {
-    /// Whether there is work for this background task.
-    pub fn has_work_for(&mut self, background_task: BackgroundTask) -> bool {
-        match background_task {
-            BackgroundTask::FileCollection => std::mem::take(&mut self.jobs.has_garbage),
-            BackgroundTask::WorkflowIo => self.jobs.has_io_task(),
-            BackgroundTask::Webhook => std::mem::take(&mut self.jobs.webhook_outbox.has_news),
-        }
-    }
-
-    #[cfg(test)]
-    pub fn has_io_task(&self) -> bool {
-        self.jobs.has_io_task()
-    }
-}
 
 impl Reply for Option<IoTask> {}
 
@@ -76,7 +47,7 @@ impl Request for NextWebhooks {
         if let Some((number, failure)) = self.0
             && outbox.settle(tx, &mut machine.space, number, failure)?
         {
-            machine.jobs.meters.failed_webhooks.inc();
+            machine.jobs.accounting.meters().failed_webhooks.inc();
         }
         let due = outbox.hand_out(tx)?;
         Ok(Some(DueWebhooks { due, next: outbox.next().map(|due| due.saturating_sub(tx.now.monotonic)) }))
@@ -103,6 +74,6 @@ impl Request for RemoveGrants {
     type Reply = ();
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, _: &Context) -> Answer<Self> {
-        self.0.into_iter().try_for_each(|key| machine.jobs.grants.remove(tx, key)).map(Some)
+        self.0.into_iter().try_for_each(|key| machine.jobs.table.grants.remove(tx, key)).map(Some)
     }
 }

@@ -3,6 +3,7 @@
 use super::room::Growth;
 use super::{Answer, Context, Request, StateMachine};
 use crate::error::refuse;
+use crate::history;
 use crate::jobs::{PreparedPage, Upload};
 use crate::store::Tx;
 use space_model::id::Id;
@@ -16,10 +17,12 @@ impl Request for Upload {
         let (caller, size) = (&context.caller, self.pages.iter().map(PreparedPage::size).sum());
         machine.admit_growth(tx, Growth::Data(size))?;
         let room = machine.admit_bytes(&caller.user, size);
-        Ok(Some(match machine.jobs.upload(tx, &mut machine.space, caller, self, room)? {
+        Ok(Some(match machine.jobs.submit(tx, &mut machine.space, caller, self, room)? {
             (batch, Some(_)) => {
                 machine.jobs.follow_up(tx, &mut machine.space)?;
-                machine.jobs.batch_status(&machine.jobs.select(tx, caller, &Id::Batch(batch))?, tx.now)?
+                machine
+                    .jobs
+                    .batch_status(&machine.jobs.table.select(tx, caller, &Id::Batch(batch))?, tx.now)?
             }
             (batch, None) => BatchStatus { batch, owner: caller.user.to_string(), ..BatchStatus::default() },
         }))
@@ -55,8 +58,8 @@ impl Request for ControlJobs {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let (Self(id, control), caller) = (self, &context.caller);
-        let selection = &machine.jobs.select(tx, caller, &id)?;
-        if let Some(owner) = machine.jobs.owner(*selection.ranks.start()) {
+        let selection = &machine.jobs.table.select(tx, caller, &id)?;
+        if let Some(owner) = machine.jobs.table.owner(*selection.ranks.start()) {
             let is_anothers = caller.role != Role::Admin && *caller.user != *owner;
             match &control {
                 Control::Rerun(rerun) if let Some(changes) = &rerun.changes => {
@@ -83,7 +86,8 @@ impl Request for ControlJobs {
             Control::SetGoal(_) => "goal-changed",
             Control::Purge => "purged",
         };
-        let remark = machine.jobs.remark(kind, selection)?.because(Some(&format!("by {}", caller.user)));
+        let remark = history::remark_on(&machine.jobs.table, kind, selection)?
+            .because(Some(&format!("by {}", caller.user)));
         let (jobs, space) = (&mut machine.jobs, &mut machine.space);
         let changed = match control {
             Control::Cancel => jobs.cancel(tx, space, selection, &caller.user),

@@ -3,6 +3,7 @@
 use super::room::Growth;
 use super::{Answer, Context, Reply, Request, StateMachine};
 use crate::caller::Caller;
+use crate::effect::{BackgroundTask, Effect};
 use crate::error::{Result, refuse};
 use crate::store::{Key, Table, Tx};
 use space_model::limits;
@@ -102,7 +103,7 @@ impl Request for PutData {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         machine.admit_growth(tx, Growth::Data(0))?;
-        machine.jobs.has_garbage = true;
+        machine.jobs.effects.push(Effect::Run(BackgroundTask::FileCollection));
         machine.data.put(tx, &context.caller, self.0).map(Some)
     }
 }
@@ -113,7 +114,7 @@ impl Request for RemoveData {
     type Reply = ();
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        machine.jobs.has_garbage = true;
+        machine.jobs.effects.push(Effect::Run(BackgroundTask::FileCollection));
         machine.data.remove(tx, &context.caller, &self.0).map(Some)
     }
 }

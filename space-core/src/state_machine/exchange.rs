@@ -40,7 +40,7 @@ impl Request for ListTakers {
     type Reply = TakerList;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(TakerList { takers: machine.jobs.list_takers(&context.caller, tx.now) }))
+        Ok(Some(TakerList { takers: machine.jobs.takers.list(&machine.jobs.table, &context.caller, tx.now) }))
     }
 }
 
@@ -51,7 +51,9 @@ impl Request for StopTakers {
     type Reply = Changed;
 
     fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(Changed { changed: machine.jobs.stop_takers(&context.caller, &self.0, self.1)? }))
+        Ok(Some(Changed {
+            changed: machine.jobs.takers.stop(&mut machine.jobs.table, &context.caller, &self.0, self.1)?,
+        }))
     }
 }
 
@@ -62,14 +64,14 @@ impl Request for CheckFolders {
     type Reply = FolderSightings;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(machine.jobs.check_folders(&context.caller.user, &self.0, tx.now)))
+        Ok(Some(machine.jobs.takers.check_folders(&context.caller.user, &self.0, tx.now)))
     }
 }
 
 impl StateMachine {
     fn exchange(&mut self, tx: &mut Tx<'_>, mut context: Context, exchange: Exchange) -> Result<()> {
         let Exchange { reports, relay } = exchange;
-        self.jobs.admit_takers(&context.caller.user, &reports)?;
+        self.jobs.takers.admit(&context.caller.user, &reports)?;
         let mut may_wait = context.may_wait(tx);
         let (mut holders, mut takers) = (Vec::new(), Vec::new());
         for report in reports {
@@ -98,13 +100,13 @@ impl StateMachine {
             return self.reply_with(tx, context, takers);
         }
         let heartbeat =
-            holders.iter().filter_map(|holder| self.jobs.heartbeat(*holder)).min().unwrap_or_default();
+            holders.iter().filter_map(|holder| self.jobs.takers.heartbeat(*holder)).min().unwrap_or_default();
         context.deadline = context.deadline.min(tx.now.monotonic + heartbeat);
         let (ticket, deadline) = (context.ticket, context.deadline);
         self.park(context, Pending::Exchange(holders.clone()), true, None)?;
         for holder in holders {
-            self.jobs.set_waiting(holder, ticket, true);
-            self.jobs.note_reply(holder, deadline);
+            self.jobs.takers.set_waiting(holder, ticket, true);
+            self.jobs.takers.note_reply(holder, deadline);
         }
         Ok(())
     }
@@ -119,12 +121,12 @@ impl StateMachine {
             .iter()
             .map(|holder| self.jobs.orders(tx, &mut self.space, *holder, false))
             .collect::<Result<_>>()?;
-        holders.iter().for_each(|holder| self.jobs.note_reply(*holder, tx.now.monotonic));
+        holders.iter().for_each(|holder| self.jobs.takers.note_reply(*holder, tx.now.monotonic));
         self.reply_with(tx, context, takers)
     }
 
     fn reply_with(&mut self, tx: &mut Tx<'_>, context: Context, takers: Vec<Orders>) -> Result<()> {
-        let reply = ExchangeReply { takers, lease_seconds: self.jobs.terms.lease.as_secs_f64() };
+        let reply = ExchangeReply { takers, lease_seconds: self.jobs.takers.terms().lease.as_secs_f64() };
         self.reply_to::<Exchange>(tx, context, reply)
     }
 }

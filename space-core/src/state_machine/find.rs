@@ -95,16 +95,17 @@ impl Find {
 
 /// Whether a job can be read or, with `takes`, taken. One that is with a taker, WAITING or held back by a quota can only be read.
 fn job_is_open(jobs: &Jobs, rank: Rank, takes: bool) -> bool {
-    jobs.is_visible(rank) && (!takes || jobs.status(rank) == Some(Status::Done) || jobs.may_start(rank))
+    jobs.table.is_visible(rank)
+        && (!takes || jobs.table.status(rank) == Some(Status::Done) || jobs.table.may_start(rank))
 }
 
 /// Whether the caller sees this tuple. The taker role sees the NEW jobs of all owners, and nothing else.
 pub(super) fn sees(documents: &Documents, jobs: &Jobs, caller: &Caller, rank: Rank) -> bool {
     match caller.only() {
         None => true,
-        Some(_) if caller.is_taker() => jobs.status(rank) == Some(Status::New),
+        Some(_) if caller.is_taker() => jobs.table.status(rank) == Some(Status::New),
         Some(owner) => {
-            jobs.owner(rank) == Some(owner)
+            jobs.table.owner(rank) == Some(owner)
                 || documents.of(owner).is_some_and(|owned| owned.ranks.contains(rank))
         }
     }
@@ -117,9 +118,9 @@ impl StateMachine {
 
     fn find(&mut self, tx: &mut Tx<'_>, context: Context, find: Find) -> Result<()> {
         if let Verb::Take { taker: Some(name), .. } = &find.verb {
-            self.jobs.admit_taker_name(&context.caller, name)?;
+            self.jobs.takers.admit_name(&context.caller, name)?;
         }
-        let jobs = self.jobs.candidates(tx, &context.caller, &find.template, find.takes())?;
+        let jobs = self.jobs.table.candidates(tx, &context.caller, &find.template, find.takes())?;
         let max = if matches!(find.verb, Verb::Count) { u64::MAX } else { find.max as u64 };
         let documents = (&self.space.documents, context.caller.only());
         let search = Search::new(find.template.clone(), find.after, max, documents, jobs, tx);
@@ -161,7 +162,7 @@ impl StateMachine {
         let job = |rank| {
             (job_is_open(&self.jobs, rank, takes)
                 && sees(&self.space.documents, &self.jobs, &context.caller, rank))
-            .then(|| self.jobs.view(tx, rank)?.tuple_for(&context.caller, &self.url))
+            .then(|| self.jobs.table.view(tx, rank)?.tuple_for(&context.caller, &self.url))
             .transpose()
         };
         if !search.advance(&self.space.documents, tx, job)? {
@@ -214,7 +215,8 @@ impl StateMachine {
                 }
                 Verb::Take { lease, taker } => {
                     let taker = (&context.caller, taker.as_deref());
-                    let Some((lease, spec)) = self.jobs.take(tx, &mut self.space, rank, taker, *lease)?
+                    let Some((lease, spec)) =
+                        self.jobs.attempts(tx, &mut self.space).take(rank, taker, *lease)?
                     else {
                         continue;
                     };
@@ -226,7 +228,7 @@ impl StateMachine {
             let body = if is_document {
                 Body::Text(Documents::text(tx, rank)?)
             } else {
-                let mut view = self.jobs.view(tx, rank)?;
+                let mut view = self.jobs.table.view(tx, rank)?;
                 if to_run.is_none() {
                     view.restrict_to(&context.caller);
                 }

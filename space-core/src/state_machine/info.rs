@@ -39,12 +39,13 @@ impl Request for SetPolicy {
 
 impl StateMachine {
     fn info(&self, caller: &Caller) -> SpaceInfo {
-        let (documents, (jobs, visible_jobs)) = (&self.space.documents, self.jobs.counts(caller.only()));
+        let (documents, (jobs, visible_jobs)) =
+            (&self.space.documents, self.jobs.table.counts(caller.only()));
         let mut info = SpaceInfo {
             tuples: documents.len(),
             leased: documents.leased().len(),
             jobs,
-            policy: self.jobs.policy.name().into(),
+            policy: self.jobs.scheduler().plans.policy().name().into(),
             waiters: self.parking.len() as u64,
             partitions: documents.hint_infos(true),
             indexes: documents.hint_infos(false),

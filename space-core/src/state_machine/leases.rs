@@ -3,6 +3,7 @@
 use super::room::Growth;
 use super::write::Write;
 use super::{Answer, Class, Context, Reply, Request, StateMachine, Written};
+use crate::attempts;
 use crate::caller::Caller;
 use crate::error::{Kind, Result, refuse};
 use crate::space::{Change, Holder, Token};
@@ -16,7 +17,7 @@ impl StateMachine {
     /// Checks that the caller may use this lease. A running job's lease is only for its taker or an admin.
     /// Any other lease is for whoever sees its tuple.
     fn holder(&self, caller: &Caller, token: Token) -> Result<Holder> {
-        let is_theirs = match self.jobs.held_by(token) {
+        let is_theirs = match self.jobs.table.held_by(token) {
             Some(user) => *user == *caller.user || caller.role == Role::Admin,
             None => !caller.is_taker() && self.sees(caller, token.rank),
         };
@@ -44,7 +45,7 @@ impl Request for Renew {
         machine.space.leases.renew(holder, term, tx.now);
         match term {
             Some(term) if machine.is_document(token) => machine.space.documents.set_term(tx, token, term)?,
-            Some(term) => machine.jobs.set_term(tx, token, term)?,
+            Some(term) => machine.jobs.attempts(tx, &mut machine.space).set_term(token, term)?,
             None => {}
         }
         Ok(Some(()))
@@ -62,7 +63,7 @@ impl Request for Release {
         machine.holder(&context.caller, token)?;
         match machine.is_document(token) {
             true => machine.space.release(tx, token)?,
-            false => machine.jobs.release(tx, &mut machine.space, token, Cause::Released)?,
+            false => machine.jobs.attempts(tx, &mut machine.space).release(token, Cause::Released)?,
         }
         Ok(Some(()))
     }
@@ -79,13 +80,16 @@ impl Request for Complete {
         machine.admit_growth(tx, Growth::Results(write.size()))?;
         machine.holder(caller, token)?;
         let completion = write.completion.take().map(|completion| *completion);
-        machine.jobs.admit_completion(tx, (caller, token), completion.as_ref())?;
+        machine
+            .jobs
+            .attempts(tx, &mut machine.space)
+            .admit_completion((caller, token), completion.as_ref())?;
         let is_own =
             machine.space.documents.of(&caller.user).is_some_and(|owned| owned.ranks.contains(token.rank));
         let written = machine.write(tx, caller, write, is_own.into())?;
         match machine.is_document(token) {
             true => machine.space.remove(tx, token.rank, Change::Take)?,
-            false => machine.jobs.complete(tx, &mut machine.space, token, completion)?,
+            false => machine.jobs.attempts(tx, &mut machine.space).complete(token, completion)?,
         }
         Ok(Some(Written(written)))
     }
@@ -101,7 +105,7 @@ impl Request for AttachOutputs {
         let Self(token, outputs) = self;
         machine.admit_growth(tx, Growth::Results(outputs.weight() as u64))?;
         machine.holder(&context.caller, token)?;
-        machine.jobs.attach(tx, token, outputs).map(Some)
+        machine.jobs.attempts(tx, &mut machine.space).attach(token, outputs).map(Some)
     }
 }
 
@@ -115,7 +119,7 @@ impl Request for SaveCheckpoint {
         let Self(token, checkpoint) = self;
         machine.admit_growth(tx, Growth::Data(0))?;
         machine.holder(&context.caller, token)?;
-        machine.jobs.keep_checkpoint(tx, token, checkpoint).map(Some)
+        machine.jobs.attempts(tx, &mut machine.space).keep_checkpoint(token, checkpoint).map(Some)
     }
 }
 
@@ -127,7 +131,7 @@ impl Request for FollowOutput {
 
     fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, _: &Context) -> Answer<Self> {
         if let Some(holder) = machine.space.leases.holder(self.0) {
-            machine.jobs.follow(holder, self.0);
+            machine.jobs.takers.follow(holder, self.0);
         }
         Ok(Some(()))
     }
@@ -151,7 +155,8 @@ impl Request for GetLeasedJob {
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let Self(token) = self;
         machine.holder(&context.caller, token)?;
-        let Some((spec, owner)) = machine.jobs.assigned(tx, token)?.zip(machine.jobs.owner(token.rank))
+        let Some((spec, owner)) =
+            attempts::assigned(&machine.jobs.table, tx, token)?.zip(machine.jobs.table.owner(token.rank))
         else {
             refuse!(StaleLease, "this lease is not on a running job");
         };

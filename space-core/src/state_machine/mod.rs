@@ -22,7 +22,8 @@ mod usage;
 mod watch;
 mod write;
 
-pub use background::{BackgroundTask, DueWebhooks, EditCatalogue, NextIoTask, NextWebhooks, RemoveGrants};
+pub use crate::effect::BackgroundTask;
+pub use background::{DueWebhooks, EditCatalogue, NextIoTask, NextWebhooks, RemoveGrants};
 pub use batches::{AbandonUpload, Control, ControlJobs};
 pub use data::{GetData, ListData, PutData, RemoveData};
 pub use exchange::{CheckFolders, Exchange, ListTakers, StopTakers};
@@ -198,7 +199,7 @@ impl StateMachine {
     /// against their holders.
     pub fn extend_leases(&mut self, absence: Duration) {
         self.space.leases.postpone(absence);
-        self.jobs.postpone_suspicion(absence);
+        self.jobs.takers.postpone_suspicion(absence);
     }
 
     /// Turns the event log off, for replays, where nobody reads it.
@@ -225,10 +226,15 @@ impl StateMachine {
         self.jobs.snapshot(tx)
     }
 
+    #[cfg(test)]
+    pub fn has_io_task(&self) -> bool {
+        crate::workflow::has_io_task(&self.jobs.table)
+    }
+
     /// Whether a job has ended so late in its round that its dependants have not been updated yet.
     #[cfg(test)]
     pub fn is_following_up(&self) -> bool {
-        !self.jobs.reviews.is_idle()
+        self.jobs.is_following_up()
     }
 
     fn apply(&mut self, tx: &mut Tx<'_>, call: Call) -> Result<()> {

@@ -43,7 +43,7 @@ impl StateMachine {
         match &pending {
             Pending::Find(_) => self.space.waiters.remove(ticket),
             Pending::Exchange(holders) => {
-                holders.iter().for_each(|holder| self.jobs.set_waiting(*holder, ticket, false))
+                holders.iter().for_each(|holder| self.jobs.takers.set_waiting(*holder, ticket, false))
             }
             Pending::Retry(_) => {}
         }

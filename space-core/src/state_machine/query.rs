@@ -2,8 +2,10 @@
 
 use super::{Answer, Context, Reply, Request, StateMachine};
 use crate::error::{Result, refuse};
+use crate::history;
 use crate::jobs::{BatchFilter, Filter, JobView, Order, ResultPage, Topic, Wanted};
 use crate::store::Tx;
+use crate::workflow;
 use space_model::id::Id;
 use space_model::wire::{BatchList, BatchStatus, Failures, History, StepList, Timeline, Trend, Why};
 use std::time::Duration;
@@ -27,12 +29,12 @@ impl Request for GetStatus {
     type Reply = BatchStatus;
 
     fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.0)?;
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
         // While the caller waits, "last" must not come to mean a later batch.
         if self.0 == Id::Last {
             self.0 = Id::Batch(selection.batch);
         }
-        match machine.jobs.last_unfinished(&selection) {
+        match machine.jobs.table.last_unfinished(&selection) {
             Some(rank) if context.may_wait(tx) => machine.retry_on(Topic::Job(rank), context, self),
             _ => machine.jobs.batch_forecast(&selection, tx.now).map(Some),
         }
@@ -60,10 +62,11 @@ impl Request for GetHistory {
         // A batch's events outlive it, so its number is accepted even after a purge.
         wanted.batch = match of.take() {
             Some(Id::Batch(batch)) => Some(batch),
-            Some(id) => Some(machine.jobs.select(tx, &context.caller, &id)?.batch),
+            Some(id) => Some(machine.jobs.table.select(tx, &context.caller, &id)?.batch),
             None => wanted.batch,
         };
-        let history = machine.jobs.list_events(tx, &machine.space.log, &context.caller, wanted)?;
+        let history =
+            history::list_events(&machine.jobs.table, tx, &machine.space.log, &context.caller, wanted)?;
         if context.may_wait(tx) && history.events.is_empty() && history.complete && !history.missed {
             wanted.after = history.cursor;
             return machine.retry_on(Topic::Log, context, self);
@@ -79,7 +82,13 @@ impl Request for GetTrend {
     type Reply = Trend;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(machine.jobs.trend(context.caller.only(), self.0, tx.now.wall)))
+        Ok(Some(machine.jobs.trends.trend(
+            &machine.jobs.table,
+            &machine.jobs.accounting,
+            context.caller.only(),
+            self.0,
+            tx.now.wall,
+        )))
     }
 }
 
@@ -89,8 +98,8 @@ impl Request for GetFailures {
     type Reply = Failures;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.0)?;
-        Ok(Some(Failures { groups: machine.jobs.failures(tx, &selection)? }))
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
+        Ok(Some(Failures { groups: machine.jobs.digests.failures(&machine.jobs.table, tx, &selection)? }))
     }
 }
 
@@ -100,8 +109,8 @@ impl Request for GetTimeline {
     type Reply = Timeline;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let batch = machine.jobs.select(tx, &context.caller, &self.0)?.batch;
-        machine.jobs.timeline(tx, batch).map(Some)
+        let batch = machine.jobs.table.select(tx, &context.caller, &self.0)?.batch;
+        machine.jobs.digests.timeline(&machine.jobs.table, tx, batch).map(Some)
     }
 }
 
@@ -115,7 +124,7 @@ impl Request for CountJobs {
     type Reply = JobCounts;
 
     fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(JobCounts(machine.jobs.depths(context.caller.only()))))
+        Ok(Some(JobCounts(machine.jobs.table.depths(context.caller.only()))))
     }
 }
 
@@ -126,14 +135,14 @@ impl Request for GetJob {
     type Reply = JobView;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.0)?;
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
         if selection.ranks.start() != selection.ranks.end() {
             refuse!(Invalid, "{} is not one job; name one, such as {}.1", self.0, selection.batch);
         }
-        if let Some(rank) = machine.jobs.last_unfinished(&selection).filter(|_| context.may_wait(tx)) {
+        if let Some(rank) = machine.jobs.table.last_unfinished(&selection).filter(|_| context.may_wait(tx)) {
             return machine.retry_on(Topic::Job(rank), context, self);
         }
-        let mut job = machine.jobs.view(tx, *selection.ranks.start())?;
+        let mut job = machine.jobs.table.view(tx, *selection.ranks.start())?;
         job.restrict_to(&context.caller);
         Ok(Some(job))
     }
@@ -158,11 +167,11 @@ impl Request for ListJobs {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let select = |id: Option<Id>| -> Result<_> {
-            id.map(|id| machine.jobs.select(tx, &context.caller, &id)).transpose()
+            id.map(|id| machine.jobs.table.select(tx, &context.caller, &id)).transpose()
         };
         let after = select(self.after)?.map(|selection| *selection.ranks.end());
         let scope = (context.caller.only(), select(self.within)?);
-        let (mut jobs, next) = machine.jobs.list(tx, scope, &self.filter, after, self.max)?;
+        let (mut jobs, next) = machine.jobs.table.list(tx, scope, &self.filter, after, self.max)?;
         jobs.iter_mut().for_each(|job| job.restrict_to(&context.caller));
         Ok(Some(JobPage { jobs, next }))
     }
@@ -180,11 +189,11 @@ impl Request for ListResults {
     type Reply = ResultPage;
 
     fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.of)?;
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.of)?;
         if self.of == Id::Last {
             self.of = Id::Batch(selection.batch);
         }
-        let mut page = machine.jobs.results(tx, &selection, self.order, self.after, self.max)?;
+        let mut page = machine.jobs.table.results(tx, &selection, self.order, self.after, self.max)?;
         if context.may_wait(tx) && page.cursor == self.after && !page.complete {
             return machine.retry_on(page.topic, context, self);
         }
@@ -200,8 +209,8 @@ impl Request for ExplainWaiting {
     type Reply = Why;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.0)?;
-        Ok(Some(Why { groups: machine.jobs.why(&selection, tx.now) }))
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
+        Ok(Some(Why { groups: machine.jobs.scheduler().why(&selection, tx.now) }))
     }
 }
 
@@ -215,7 +224,7 @@ impl Request for ListSteps {
     type Reply = StepList;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let selection = machine.jobs.select(tx, &context.caller, &self.of)?;
-        machine.jobs.list_steps(&selection, self.after, self.max).map(Some)
+        let selection = machine.jobs.table.select(tx, &context.caller, &self.of)?;
+        workflow::list_steps(&machine.jobs.table, &selection, self.after, self.max).map(Some)
     }
 }

@@ -64,7 +64,9 @@ impl StateMachine {
         if now < self.room.next_check {
             return;
         }
-        self.room.refusal.take_if(|refusal| now > refusal.at + REFUSAL_LASTS.max(self.jobs.terms.lease));
+        self.room
+            .refusal
+            .take_if(|refusal| now > refusal.at + REFUSAL_LASTS.max(self.jobs.takers.terms().lease));
         let room = tx.committed().room(self.room.refusal.as_ref().map_or(0, |refusal| refusal.awaited));
         (self.room.next_check, self.room.is_low) = (now + CHECK_INTERVAL, room != Room::Plenty);
         if self.room.refusal.take_if(|_| room != Room::Lacking).is_some() {

@@ -1,10 +1,12 @@
 //! Runs one round: first timers, then the new requests, then the parked ones.
 
 use super::{AnyReply, Call, PER_ROUND, RESTORED, StateMachine};
+use crate::effect::{BackgroundTask, Effect};
 use crate::error::{Error, Result};
 use crate::jobs::{Topic, Walk};
 use crate::space::{Budget, Change, Holder, Ticket};
 use crate::store::{Changes, Tx};
+use crate::workflow;
 use space_model::job::Cause;
 use std::time::Duration;
 
@@ -20,6 +22,8 @@ pub struct Round {
     pub changes: Changes,
     /// They may be sent once the changes are committed.
     pub replies: Vec<(Ticket, Result<AnyReply>)>,
+    /// The background tasks that have work once the changes are committed.
+    pub tasks: Vec<BackgroundTask>,
 }
 
 impl StateMachine {
@@ -35,7 +39,16 @@ impl StateMachine {
             }
         }
         self.end(&mut tx)?;
-        Ok(Round { changes: tx.into_changes(), replies: std::mem::take(&mut self.replies) })
+        let mut tasks =
+            Vec::from_iter(workflow::has_io_task(&self.jobs.table).then_some(BackgroundTask::WorkflowIo));
+        for effect in self.jobs.effects.drain(..) {
+            match effect {
+                Effect::Wake(topics) => self.woken.extend(self.parking.wake(topics)),
+                Effect::Run(task) if tasks.contains(&task) => {}
+                Effect::Run(task) => tasks.push(task),
+            }
+        }
+        Ok(Round { changes: tx.into_changes(), replies: std::mem::take(&mut self.replies), tasks })
     }
 
     /// When the machine next needs a round without any request. Zero means at once.
@@ -117,9 +130,7 @@ impl StateMachine {
             self.resume(tx, ticket)?;
         }
         // Handing out jobs changes their Status, so the queries that wait for such changes are woken only now.
-        for topics in self.jobs.signals.drain(..) {
-            self.woken.extend(self.parking.wake(topics));
-        }
+        self.wake_parked();
         for _ in 0..PER_ROUND {
             let due = || {
                 self.parking
@@ -135,10 +146,21 @@ impl StateMachine {
         self.review_quotas();
         // These write what the whole round has added up, once. The log is sealed last, since the others add events to it.
         self.jobs.announce_finished(tx, &mut self.space)?;
-        self.jobs.save_accounting(tx)?;
+        self.jobs.accounting.save(&self.jobs.table, tx)?;
         if self.space.log.seal(tx)? {
-            self.woken.extend(self.parking.wake(Topic::Log..=Topic::Log));
+            self.jobs.effects.push(Effect::Wake(Topic::Log..=Topic::Log));
         }
         Ok(())
+    }
+
+    /// Wakes the parked requests that the jobs' effects ask for. Those for background tasks stay for the driver.
+    fn wake_parked(&mut self) {
+        self.jobs.effects.retain(|effect| match effect {
+            Effect::Wake(topics) => {
+                self.woken.extend(self.parking.wake(topics.clone()));
+                false
+            }
+            Effect::Run(_) => true,
+        });
     }
 }

@@ -20,7 +20,8 @@ impl Request for GetUsage {
 
     fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, _: &Context) -> Answer<Self> {
         let user = &self.0;
-        let (queued, running) = (machine.jobs.queued(user), machine.jobs.running(user));
+        let (queued, running) =
+            (machine.jobs.drafts.queued(&machine.jobs.table, user), machine.jobs.table.running(user));
         Ok(Some(Usage {
             queued,
             running,
@@ -38,7 +39,7 @@ impl Request for GetUsageReport {
     type Reply = UsageReport;
 
     fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(UsageReport { usage: machine.jobs.usage_table.report(context.caller.only()) }))
+        Ok(Some(UsageReport { usage: machine.jobs.accounting.usage_table().report(context.caller.only()) }))
     }
 }
 
@@ -58,13 +59,16 @@ impl Request for GrantFiles {
             more += if Grants::has(tx, &file.hash, &user)? { 0 } else { file.size };
         }
         quota::admit_bytes(&user, most, machine.bytes(&user), more)?;
-        files.iter().try_for_each(|file| machine.jobs.grants.add(tx, &file.hash, file.size, &user)).map(Some)
+        files
+            .iter()
+            .try_for_each(|file| machine.jobs.table.grants.add(tx, &file.hash, file.size, &user))
+            .map(Some)
     }
 }
 
 impl StateMachine {
     pub fn set_quotas(&mut self, quotas: Arc<Quotas>) {
-        self.jobs.quotas = quotas;
+        self.jobs.table.quotas = quotas;
     }
 
     fn tuples(&self, user: &str) -> u64 {
@@ -72,14 +76,14 @@ impl StateMachine {
     }
 
     fn bytes(&self, user: &str) -> u64 {
-        self.space.documents.of(user).map_or(0, |owned| owned.bytes) + self.jobs.bytes(user)
+        self.space.documents.of(user).map_or(0, |owned| owned.bytes) + self.jobs.table.bytes(user)
     }
 
     pub(super) fn admit_tuples(&self, user: &str, more: u64) -> Result<()> {
         quota::admit(
             user,
             "tuples",
-            self.jobs.quotas.of(user).tuples,
+            self.jobs.table.quotas.of(user).tuples,
             || self.tuples(user),
             more,
             "take some first",
@@ -87,12 +91,12 @@ impl StateMachine {
     }
 
     pub(super) fn admit_bytes(&self, user: &str, more: u64) -> Result<()> {
-        quota::admit_bytes(user, self.jobs.quotas.of(user).bytes, self.bytes(user), more)
+        quota::admit_bytes(user, self.jobs.table.quotas.of(user).bytes, self.bytes(user), more)
     }
 
     /// Makes takers and waiting takes search again once a quota lets an owner's jobs start.
     pub(super) fn review_quotas(&mut self) {
-        if self.jobs.review_quotas() {
+        if self.jobs.table.review_quotas() {
             self.rechecks = self.space.waiters.for_root(JOB).into();
         }
     }

@@ -89,7 +89,7 @@ impl StateMachine {
                                 .then(|| (*change, *rank, Body::Text(document.text().into())))
                         }
                         Event::Others(change, _, note) if wants_jobs => {
-                            match self.jobs.view_noted(tx, note, *after - before)? {
+                            match self.jobs.table.view_noted(tx, note, *after - before)? {
                                 // All jobs of one event belong to one batch, so the rest are hidden from this caller too.
                                 Some(job) if !caller.sees(&job.info.owner) => {
                                     budget.spend_on_text(job.weight() + note.len());

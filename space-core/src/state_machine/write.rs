@@ -105,7 +105,7 @@ impl StateMachine {
                 );
             }
             let upload = Upload { priority, pages: jobs, last: true, ..Upload::default() };
-            next_job = self.jobs.upload(tx, &mut self.space, caller, upload, Ok(()))?.1.unwrap_or_default();
+            next_job = self.jobs.submit(tx, &mut self.space, caller, upload, Ok(()))?.1.unwrap_or_default();
         }
         let ranks = documents.into_iter().map(|document| match document {
             Some(document) => self.space.write(tx, document, Name::new(&caller.user), priority, ttl),

@@ -92,7 +92,8 @@ impl Direct {
     }
 
     fn round(&mut self, input: Option<Input>) {
-        let Round { changes, replies } = self.machine.round(Tx::new(&*self.store, self.now), input).unwrap();
+        let Round { changes, replies, .. } =
+            self.machine.round(Tx::new(&*self.store, self.now), input).unwrap();
         if !changes.is_empty() {
             self.folder.iter().for_each(|(_, thresholds)| thresholds.adapt());
             self.store.commit(self.epoch, changes).unwrap();

@@ -1,0 +1,126 @@
+//! Charges attempts to their owner's fair share and their batch's budget, and learns run times from them.
+
+use crate::error::Result;
+use crate::meters::Meters;
+use crate::schedule::{End, Estimates, Processor, Shares, UsageTable, Use};
+use crate::space::Rank;
+use crate::store::{Now, Tx};
+use crate::table::{Batch, JobTable, Live, Run};
+use space_model::job::{Cause, JobResult};
+use space_model::units;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub struct Accounting {
+    estimates: Estimates,
+    shares: Shares,
+    usage_table: UsageTable,
+    meters: Arc<Meters>,
+    /// Batches whose stored cost is out of date.
+    unsaved_costs: BTreeSet<u64>,
+}
+
+impl Accounting {
+    pub fn load(tx: &Tx<'_>, meters: Arc<Meters>) -> Result<Self> {
+        let (estimates, shares, usage_table) =
+            (Estimates::load(tx)?, Shares::load(tx)?, UsageTable::load(tx)?);
+        Ok(Self { estimates, shares, usage_table, meters, unsaved_costs: BTreeSet::new() })
+    }
+
+    pub fn estimates(&self) -> &Estimates {
+        &self.estimates
+    }
+
+    pub fn shares(&self) -> &Shares {
+        &self.shares
+    }
+
+    pub fn usage_table(&self) -> &UsageTable {
+        &self.usage_table
+    }
+
+    pub fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    pub fn note_start(&mut self, table: &JobTable, rank: Rank) {
+        if let Some(batch) = table.batches.at(rank) {
+            self.shares.note_start(&batch.header.owner);
+        }
+    }
+
+    /// Adds a job's running attempts to the budget and fair share in use, or removes them if `sign` is -1.
+    pub fn count_runs(&mut self, table: &mut JobTable, rank: Rank, live: &Live, sign: i64) {
+        for Run { charge, attempt, by, .. } in &live.runs {
+            let Some(batch) = table.batches.at_mut(rank) else { return };
+            batch.pledged += i128::from(sign) * (charge.pledge * 1e6).ceil() as i128;
+            // A job on its owner's own taker takes nothing from other users, so it does not count for fair share.
+            if by.as_str() != batch.header.owner {
+                let cores = sign * (charge.more_cores + 1) as i64;
+                self.shares.hold(&batch.header.owner, cores, attempt.taken, charge.expected);
+            }
+        }
+    }
+
+    /// Charges an attempt that has ended. If it is revived and ends again, only the additional time is charged.
+    pub fn charge(&mut self, table: &mut JobTable, rank: Rank, run: &mut Run, result: &JobResult, now: Now) {
+        let Some(batch) = table.batches.at_mut(rank) else { return };
+        let end = match result.cause {
+            // The job was only prefetched or queued. Had it started, its taker would soon have reported that.
+            Some(Cause::Released | Cause::Cancelled | Cause::Superseded | Cause::Lost) if !run.started => {
+                return;
+            }
+            Some(Cause::Released | Cause::Cancelled | Cause::Superseded) => End::Stopped,
+            Some(cause) if cause.is_own() && batch.runtime_stats(rank).run_times.mean().is_none() => {
+                End::FailedAnywhere
+            }
+            Some(_) => End::Failed,
+            None => End::Succeeded,
+        };
+        let all = result
+            .run_seconds
+            .map_or_else(|| run.elapsed(now), |seconds| units::seconds(seconds).as_secs_f64());
+        let (paid, charge) = (run.charge.paid.replace(all), &run.charge);
+        let seconds = all - paid.unwrap_or(0.0);
+        let used = Use {
+            core_seconds: seconds * (charge.more_cores + 1) as f64,
+            cost: seconds * charge.rate,
+            is_new: paid.is_none(),
+            end,
+        };
+        if used.is_new {
+            self.meters.note_attempt(result.cause, all);
+        }
+        self.usage_table.add(&batch.header.owner, charge.site(&run.attempt.taker), &used, now.wall);
+        if run.by.as_str() != batch.header.owner {
+            self.shares.charge(&batch.header.owner, used.core_seconds.max(0.0), now.wall);
+        }
+        if charge.rate > 0.0 {
+            batch.header.cost += used.cost;
+            self.unsaved_costs.insert(batch.id);
+            table.ready.changed |= charge.pledge > 0.0;
+        }
+    }
+
+    pub fn learn(&mut self, table: &mut JobTable, rank: Rank, processor: Processor, seconds: f64) {
+        let Some(batch) = table.batches.at_mut(rank) else { return };
+        let seconds = units::seconds(seconds).as_secs_f64();
+        let runtime_stats = batch.runtime_stats_mut(rank);
+        if let Some((other, its)) = &runtime_stats.latest_run {
+            self.estimates.compare([(&processor, seconds), (other, *its)]);
+        }
+        self.estimates.learn(&runtime_stats.task, &processor, seconds);
+        runtime_stats.run_times.note(seconds, self.estimates.speed(&processor));
+        runtime_stats.latest_run = Some((processor, seconds));
+    }
+
+    /// Stores this round's costs, estimates, shares and usage, in one write for all its attempts.
+    pub fn save(&mut self, table: &JobTable, tx: &mut Tx<'_>) -> Result<()> {
+        for batch in std::mem::take(&mut self.unsaved_costs).iter().filter_map(|id| table.batches.get(id)) {
+            tx.put(Batch::key(batch.id), &batch.header)?;
+        }
+        self.estimates.save(tx)?;
+        self.shares.save(tx)?;
+        self.usage_table.save(tx)
+    }
+}

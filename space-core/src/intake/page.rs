@@ -1,0 +1,54 @@
+//! Adds pages to a batch, and checks the limits that apply to all its pages together.
+
+use crate::error::{Result, refuse};
+use crate::store::{Table, Tx};
+use crate::table::{Batch, Extent, PageInfo, PreparedPage, page_key};
+use space_model::limits;
+
+impl Batch {
+    pub fn extend(&mut self, info: &PageInfo) {
+        let jobs = self.count() + info.jobs();
+        self.extents.push(Extent { jobs, values: self.values() + info.values, digest: info.digest });
+        self.longest_value = self.longest_value.max(info.longest_value);
+    }
+
+    /// Refuses pages whose jobs or values would break a limit. Returns how many jobs the batch would have with them.
+    pub fn admit(&self, pages: &[PreparedPage]) -> Result<u64> {
+        let (mut jobs, mut values, mut longest) = (self.count(), self.values(), self.longest_value);
+        for page in pages {
+            longest = longest.max(page.info.longest_value);
+            (jobs, values) = (jobs + page.jobs(), values + page.info.values);
+            if page.placeholders * longest > limits::FILLED_BYTES {
+                refuse!(
+                    TooLarge,
+                    "with a value of {longest} bytes in each of {} braces, a job could pass the limit of {} bytes; pass long values as files",
+                    page.placeholders,
+                    limits::FILLED_BYTES
+                );
+            } else if page.values_needed > values {
+                refuse!(Invalid, "a sweep refers to values that no earlier page holds");
+            }
+        }
+        if jobs > limits::JOBS_PER_BATCH {
+            refuse!(TooLarge, "the batch passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
+        }
+        Ok(jobs)
+    }
+}
+
+pub fn admit_needs(different: usize, changes: usize) -> Result<()> {
+    if different > limits::NEEDS_PER_BATCH || changes > limits::NEEDS_CHANGES {
+        refuse!(
+            TooLarge,
+            "a batch has at most {} different requirements, which change at most {} times from job to job; round them up to a few sizes",
+            limits::NEEDS_PER_BATCH,
+            limits::NEEDS_CHANGES
+        );
+    }
+    Ok(())
+}
+
+pub fn store_page(tx: &mut Tx<'_>, batch: &Batch, page: &PreparedPage) -> Result<()> {
+    tx.put_bytes(page_key(Table::Page, batch.id, batch.extents.len()), page.bytes.clone());
+    tx.put(page_key(Table::PageInfo, batch.id, batch.extents.len()), &page.info)
+}

@@ -1,0 +1,81 @@
+//! Cancels, holds and releases jobs.
+
+use super::Jobs;
+use crate::error::Result;
+use crate::space::{Ranks, Space};
+use crate::store::Tx;
+use crate::table::{Selection, run};
+use space_model::job::Outcome;
+
+impl Jobs {
+    pub fn cancel(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        selection: &Selection,
+        by: &str,
+    ) -> Result<u64> {
+        let (ranks, reason) = (run(selection.ranks.clone()), format!("cancelled by {by}"));
+        self.attempts(tx, space).end_all(selection.batch, ranks, Outcome::Cancelled, reason)
+    }
+
+    /// Puts the selected jobs on hold, or releases them. Returns how many were changed.
+    pub fn hold(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        selection: &Selection,
+        held: bool,
+    ) -> Result<u64> {
+        self.hold_these(
+            tx,
+            space,
+            selection.batch,
+            self.table.unfinished(&run(selection.ranks.clone())),
+            held,
+        )
+    }
+
+    fn hold_these(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        batch: u64,
+        ranks: Ranks,
+        held: bool,
+    ) -> Result<u64> {
+        let ranks = if held { ranks - &self.table.sets.held } else { ranks & &self.table.sets.held };
+        let count = ranks.len();
+        if count > 0 {
+            self.table.sets.held ^= &ranks;
+            self.table.store_held(tx, self.table.batch(batch)?)?;
+            self.attempts(tx, space).refresh_status(batch, ranks)?;
+        }
+        Ok(count)
+    }
+
+    /// Runs after a restore. Drops expired attempts so that no old token can be revived, and holds at-most-once
+    /// jobs, since they may have run after the backup.
+    pub fn recover_after_restore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
+        for (rank, live) in self.table.live.iter_mut().filter(|(_, live)| !live.lapsed.is_empty()) {
+            live.lapsed.clear();
+            tx.put(live.key(*rank), live)?;
+        }
+        let mut doubtful = Vec::new();
+        for batch in self.table.batches.values() {
+            let groups = batch.needs.iter().filter(|(needs, _)| needs.at_most_once);
+            let unfinished = || self.table.unfinished(&run(batch.ranks()));
+            doubtful.extend(groups.map(|(_, ranks)| (batch.id, ranks & unfinished())));
+        }
+        for (batch, ranks) in doubtful {
+            if let jobs @ 1.. = self.hold_these(tx, space, batch, ranks, true)? {
+                tracing::warn!(
+                    batch,
+                    jobs,
+                    "jobs that run at most once are on hold, since they may have run after the backup"
+                );
+            }
+        }
+        Ok(())
+    }
+}

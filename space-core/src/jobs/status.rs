@@ -1,0 +1,116 @@
+//! Reports on batches: their counts, what holds them up, and when they will end.
+
+use super::Jobs;
+use crate::caller::Caller;
+use crate::effect::{BackgroundTask, Effect};
+use crate::error::Result;
+use crate::history::Remark;
+use crate::scheduler::FORECASTS;
+use crate::space::Space;
+use crate::store::{Now, Tx};
+use crate::table::{Graph, Selection, Target, count};
+use crate::workflow;
+use space_model::job::{Outcome, Status};
+use space_model::wire::{BatchList, BatchStatus};
+use std::ops::Bound;
+
+/// Which batches to list.
+#[derive(Debug, Clone, Copy)]
+pub struct BatchFilter {
+    pub after: Option<u64>,
+    pub newest_first: bool,
+    pub only_unfinished: bool,
+    pub max: usize,
+}
+
+impl Jobs {
+    pub fn batch_status(&self, selection: &Selection, now: Now) -> Result<BatchStatus> {
+        let batch = self.table.batch(selection.batch)?;
+        let (header, target) = (&batch.header, batch.header.target.as_deref());
+        let (with, ended) = (
+            |status| count(self.table.sets.with(status), &selection.ranks),
+            |outcome| count(self.table.sets.ended(outcome), &selection.ranks),
+        );
+        let [waiting, new, submitted, done] = Status::ALL.map(with);
+        Ok(BatchStatus {
+            batch: selection.batch,
+            jobs: waiting + new + submitted + done,
+            waiting,
+            new,
+            submitted,
+            running: count(&self.table.sets.running, &selection.ranks),
+            done,
+            succeeded: ended(Outcome::Succeeded),
+            failed: ended(Outcome::Failed),
+            cancelled: ended(Outcome::Cancelled),
+            skipped: ended(Outcome::Skipped),
+            handled: workflow::count_handled(&self.table, batch, selection),
+            steps: batch.workflow().map_or(0, Graph::step_count),
+            name: header.name.clone(),
+            owner: header.owner.clone(),
+            created: header.created,
+            blocked: (new + waiting > 0 && submitted == 0)
+                .then(|| self.scheduler().blocked(selection, now))
+                .flatten(),
+            cost: header.cost,
+            deadline: batch.deadline(),
+            probability: batch.deadline().and(target).map(Target::probability),
+            budget: target.and_then(|target| target.budget),
+            out_of_reach: self.plans.out_of_reach(batch.id).filter(|_| batch.unfinished > 0),
+            ..BatchStatus::default()
+        })
+    }
+
+    /// Like `batch_status`, with the expected finish. That costs more, since it examines the takers.
+    pub fn batch_forecast(&self, selection: &Selection, now: Now) -> Result<BatchStatus> {
+        let status = self.batch_status(selection, now)?;
+        let finish = status.blocked.is_none().then(|| self.scheduler().expected_finish(selection, now));
+        let (finish_seconds, finish_spread_seconds) = finish.flatten().unzip();
+        Ok(BatchStatus { finish_seconds, finish_spread_seconds, ..status })
+    }
+
+    pub fn list_batches(&self, caller: &Caller, filter: BatchFilter, now: Now) -> Result<BatchList> {
+        let (after, max) = (filter.after.map_or(Bound::Unbounded, Bound::Excluded), filter.max);
+        let batches: Box<dyn Iterator<Item = _>> = match filter.newest_first {
+            true => Box::new(self.table.batches.range((Bound::Unbounded, after)).rev()),
+            false => Box::new(self.table.batches.range((after, Bound::Unbounded))),
+        };
+        let mut batches = batches.filter(|(_, batch)| {
+            (batch.unfinished > 0 || !filter.only_unfinished) && caller.sees(&batch.header.owner)
+        });
+        let mut forecasts = 0..FORECASTS;
+        let listed = batches.by_ref().take(max).map(|(id, batch)| {
+            let has_forecast = batch.unfinished > 0 && forecasts.next().is_some();
+            let status = if has_forecast { Self::batch_forecast } else { Self::batch_status };
+            status(self, &Selection { batch: *id, ranks: batch.ranks() }, now)
+        });
+        let listed: Vec<BatchStatus> = listed.collect::<Result<_>>()?;
+        Ok(BatchList { next: batches.next().and(listed.last()).map(|status| status.batch), batches: listed })
+    }
+
+    /// Logs the batches that have finished and queues their webhooks. It runs last in a round, when it is known
+    /// which failures a workflow has handled.
+    pub fn announce_finished(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
+        for id in
+            self.webhook_outbox.take_finished().into_iter().filter(|_| !space.log.is_off).collect::<Vec<_>>()
+        {
+            let Some(batch) = self.table.batches.get(&id).filter(|batch| batch.unfinished == 0) else {
+                continue;
+            };
+            let status = self.batch_status(&Selection { batch: id, ranks: batch.ranks() }, tx.now)?;
+            let mut remark = Remark::on_batch("batch-finished", id, &status.owner).of_jobs(status.jobs);
+            remark.event.outcome = Some(match status {
+                _ if status.is_success() => Outcome::Succeeded,
+                BatchStatus { failed: 1.., .. } => Outcome::Failed,
+                BatchStatus { cancelled: 1.., .. } => Outcome::Cancelled,
+                _ => Outcome::Skipped,
+            });
+            remark.because(Some(&status.summary())).log(space)?;
+            if let Some(url) = batch.header.webhook.clone() {
+                self.webhook_outbox.add(tx, url, status)?;
+                self.effects.push(Effect::Run(BackgroundTask::Webhook));
+            }
+        }
+        Ok(())
+    }
+}

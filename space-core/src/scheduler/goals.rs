@@ -1,0 +1,178 @@
+//! Applies a batch's deadline and budget to its jobs: where they may run, what is set aside for them, and their retries.
+
+use super::{GoalState, Scheduler};
+use crate::error::Result;
+use crate::schedule::{Basis, Redundancy};
+use crate::space::{Holder, Rank};
+use crate::store::Now;
+use crate::table::{Batch, Charge, QueueKey, RuntimeStats};
+use crate::takers::Taker;
+use space_model::spec::{JobSpec, Needs};
+use space_model::units;
+use space_model::units::format_amount;
+
+/// The seconds first charged for an attempt of unknown length. Without this, one user would get all of an idle taker.
+const UNKNOWN: f64 = 60.0;
+
+const MOST_CORES: u64 = 1 << 30;
+
+impl Charge {
+    pub fn for_plain_take(spec: &JobSpec) -> Self {
+        let more_cores = u64::from(spec.cpus.unwrap_or(1)).clamp(1, MOST_CORES) - 1;
+        Self { more_cores, expected: UNKNOWN, ..Self::default() }
+    }
+}
+
+/// Why a batch's goal keeps a job from a taker.
+pub enum GoalObstacle {
+    Dear,
+    /// The cost of a job is unknown, so one job runs first with the whole budget set aside for it.
+    Trial,
+    /// The budget is too low. Holds what the job may cost, if that is known, and what is left.
+    Budget(Option<f64>, f64),
+}
+
+impl std::fmt::Display for GoalObstacle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Dear => f.write_str("cheaper sites are to run them"),
+            Self::Trial => {
+                f.write_str("with a budget and no --time, one job runs first to show what they cost")
+            }
+            Self::Budget(None, _) => f.write_str("nothing is left of their budget; `space goal` raises it"),
+            Self::Budget(Some(cost), left) => write!(
+                f,
+                "a job may cost {} there, and {} is left of their budget; `space goal` raises it",
+                format_amount(cost),
+                format_amount(left.max(0.0))
+            ),
+        }
+    }
+}
+
+impl Scheduler<'_> {
+    /// The budget that is neither spent nor set aside.
+    pub(super) fn money_left(&self, batch: &Batch) -> Option<f64> {
+        let overrun = self.plans.by_batch.get(&batch.id).map_or(0.0, |plan| plan.overrun);
+        Some(batch.header.target.as_ref()?.budget? - batch.header.cost - batch.pledged as f64 / 1e6 - overrun)
+    }
+
+    /// A taker's price for a unit of work, adjusted for its speed and its failed attempts.
+    pub(super) fn tariff(&self, taker: &Taker, batch: &Batch, now: Now) -> f64 {
+        let Some(offer) = taker.offer.as_ref().filter(|offer| offer.price > 0.0) else { return 0.0 };
+        // A pilot is rated with its site's processor, so that a plan that asked for the pilot also allows it.
+        let mut sites = self.takers.each_site();
+        let head = offer
+            .site
+            .as_ref()
+            .and_then(|name| sites.find(|site| site.name == *name && site.user == taker.user));
+        // The rate is capped, because a higher one is more likely the fault of the jobs.
+        let failure_rate =
+            self.accounting.usage_table().failure_rate(&batch.header.owner, taker.site(), now.wall).min(0.5);
+        offer.price
+            / self.accounting.estimates().speed(&head.unwrap_or(taker).processor)
+            / (1.0 - failure_rate)
+    }
+
+    pub(super) fn is_planned(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> bool {
+        let Some(GoalState { max_tariff, .. }) = self.plans.by_batch.get(&batch.id) else { return true };
+        let own = max_tariff.iter().find(|(planned, _)| **planned == *needs).map(|(_, tariff)| *tariff);
+        let lowest = || max_tariff.iter().map(|(_, tariff)| *tariff).reduce(f64::min);
+        self.tariff(taker, batch, now) <= own.or_else(lowest).unwrap_or(0.0)
+    }
+
+    /// The most that a job may cost on a taker, judged by its time limit or else by its batch's run times.
+    pub(super) fn most_cost(&self, taker: &Taker, kind: &RuntimeStats, needs: &Needs) -> Option<f64> {
+        let learned = || {
+            Some(self.estimate(taker, kind, None).filter(|estimate| estimate.basis == Basis::Batch)?.upper())
+        };
+        needs
+            .time
+            .map(|limit| limit.as_secs_f64())
+            .or_else(learned)
+            .map(|seconds| seconds * taker.rate(needs))
+    }
+
+    /// How much of the budget to set aside if a job starts on a taker, or why the goal forbids that.
+    pub(super) fn check_goal(
+        &self,
+        taker: &Taker,
+        batch: &Batch,
+        rank: Rank,
+        needs: &Needs,
+        now: Now,
+    ) -> Result<f64, GoalObstacle> {
+        if batch.header.target.is_none() {
+            return Ok(0.0);
+        }
+        // A replica may exceed the plan's tariff: it needs a second taker, and the first may be the only cheap one.
+        let is_replica =
+            || self.table.live.get(&rank).is_some_and(|live| !live.runs.is_empty() && live.copies > 0);
+        if !self.is_planned(taker, batch, needs, now) && !is_replica() {
+            return Err(GoalObstacle::Dear);
+        }
+        let Some(left) = self.money_left(batch).filter(|_| taker.rate(needs) > 0.0) else { return Ok(0.0) };
+        match self.most_cost(taker, batch.runtime_stats(rank), needs) {
+            Some(cost) if cost <= left && left > 0.0 => Ok(cost),
+            None if batch.pledged > 0 => Err(GoalObstacle::Trial),
+            None if left > 0.0 => Ok(left),
+            cost => Err(GoalObstacle::Budget(cost, left)),
+        }
+    }
+
+    /// Gives a job the retries and replicas that its deadline needs at a site, unless it states its own.
+    pub fn add_redundancy(
+        &self,
+        spec: &mut JobSpec,
+        rank: Rank,
+        (site, holder): (&str, Option<Holder>),
+        now: Now,
+    ) {
+        let Some(batch) =
+            self.table.find_batch(rank).filter(|batch| batch.deadline().is_some() && !spec.at_most_once)
+        else {
+            return;
+        };
+        let (Some(target), Some(goal_state)) = (&batch.header.target, self.plans.by_batch.get(&batch.id))
+        else {
+            return;
+        };
+        let taker = holder.and_then(|holder| self.takers.get(holder));
+        let estimate = taker.and_then(|taker| {
+            self.estimate(taker, batch.runtime_stats(rank), spec.time_seconds.map(units::seconds))
+        });
+        let tries_left = estimate
+            .filter(|estimate| estimate.basis < Basis::Overall)
+            .map_or(f64::INFINITY, |estimate| target.seconds_left(now) / estimate.upper());
+        let failure_rate = self.accounting.usage_table().failure_rate(&batch.header.owner, site, now.wall);
+        let Redundancy { retries, replicas } = Redundancy::new(
+            batch.count() as f64,
+            target.probability(),
+            failure_rate,
+            tries_left,
+            goal_state.headroom,
+        );
+        if spec.retry_on.is_empty() && spec.rules.is_empty() {
+            spec.retries = spec.retries.or(Some(retries).filter(|retries| *retries > 0));
+        }
+        spec.replicas = spec.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
+    }
+
+    pub fn new_charge(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Option<Charge> {
+        let (offer, batch, needs) = (taker.offer.as_ref()?, self.table.find_batch(rank)?, &queue.needs);
+        Some(Charge {
+            more_cores: needs.cores(offer).clamp(1, MOST_CORES) - 1,
+            rate: taker.rate(needs),
+            pledge: self.check_goal(taker, batch, rank, needs, now).unwrap_or(0.0),
+            site: offer
+                .site
+                .as_deref()
+                .map(|site| site[..site.floor_char_boundary(space_model::limits::NAME_BYTES)].into()),
+            expected: self
+                .estimate(taker, batch.runtime_stats(rank), needs.time)
+                .map_or(UNKNOWN, |estimate| estimate.mean),
+            is_queued: taker.has_queue(),
+            ..Charge::default()
+        })
+    }
+}

@@ -1,0 +1,254 @@
+//! Chooses the job that a taker gets next.
+
+use super::Scheduler;
+use super::forecast::SHORTEST;
+use crate::schedule::Turn;
+use crate::space::{Rank, Ranks, priority_of};
+use crate::store::Now;
+use crate::table::{Batch, QueueKey, within};
+use crate::takers::{Held, Taker};
+use smallvec::SmallVec;
+use space_model::spec::{Offer, Resources};
+use space_model::units;
+use std::cell::LazyCell;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// The amount of work that is prefetched for each core. It covers many round trips to the server.
+const PREFETCH: Duration = Duration::from_millis(80);
+
+/// Longer jobs are not prefetched, since they could wait at the taker until it gives them back.
+const SHORT: Duration = Duration::from_millis(150);
+
+/// The most jobs of a queue that are skipped for one taker, in addition to the number of jobs that it holds.
+const PASSED_OVER: usize = 1024;
+
+/// How strongly a job is kept from a taker that it fits.
+#[derive(PartialEq)]
+enum Rejection {
+    /// Another taker is preferred, but this one gets the job if the queue has no other for it.
+    Mild,
+    Firm,
+}
+
+/// The first job of a queue that a taker may have.
+struct Head<'q> {
+    queue: &'q QueueKey,
+    rank: Rank,
+    preference: Option<usize>,
+    turn: Turn,
+    has_room: bool,
+}
+
+pub enum Choice<'q> {
+    Start(&'q QueueKey, Rank),
+    Reserve(&'q QueueKey, Rank),
+    /// The taker's next job is left to a better taker, which is about to get it.
+    Defer,
+}
+
+impl Scheduler<'_> {
+    fn rejection(&self, taker: &Taker, rank: Rank, queue: &QueueKey, now: Now) -> Option<Rejection> {
+        let live = self.table.live.get(&rank)?;
+        let runs_on = |taker: &Taker| live.runs.iter().any(|run| run.attempt.taker == taker.name);
+        // Jobs that were lost together never share a taker on their last try. So only the job that kills its taker fails.
+        let is_suspect = |rank| self.table.live.get(&rank).is_some_and(|live| live.course.last_chance);
+        if runs_on(taker) || live.course.last_chance && taker.held.keys().any(|token| is_suspect(token.rank))
+        {
+            return Some(Rejection::Firm);
+        }
+        let here = live.course.failed_at(&taker.name)?;
+        if live.doubted.is_some() {
+            return Some(Rejection::Firm);
+        }
+        let some_other = |failed: &dyn Fn(Option<usize>) -> bool| {
+            self.takers.iter().any(|other| {
+                failed(live.course.failed_at(&other.name))
+                    && !runs_on(other)
+                    && other.takes(&queue.owner, &queue.needs, now)
+                    && self.preference(other, rank).is_some()
+                    && self
+                        .table
+                        .find_batch(rank)
+                        .is_some_and(|batch| self.check_goal(other, batch, rank, &queue.needs, now).is_ok())
+            })
+        };
+        if live.course.failed_on[here].1 && some_other(&|failed| failed.is_none()) {
+            return Some(Rejection::Firm);
+        }
+        (now.monotonic < live.timing.avoid_until && some_other(&|failed| failed < Some(here)))
+            .then_some(Rejection::Mild)
+    }
+
+    /// Whether a suspension or the batch's goal keeps a job from a taker. That also applies to the rest of its batch or step.
+    fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
+        batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
+            || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
+    }
+
+    /// Whether a taker may run a job, leaving aside whether it has room now.
+    pub(super) fn may_have(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
+        taker.takes(&queue.owner, &queue.needs, now)
+            && self.table.exhausted_quota(&queue.owner).is_none()
+            && self.preference(taker, rank).is_some()
+            && self
+                .table
+                .find_batch(rank)
+                .is_some_and(|batch| !self.is_excluded(taker, batch, queue, rank, now))
+            && self.rejection(taker, rank, queue, now).is_none()
+    }
+
+    fn head(&self, taker: &Taker, queue: &QueueKey, now: Now) -> Option<Rank> {
+        let (selected, mut second_best) = (&*self.selected(taker, queue)?, None);
+        let mut next = 0;
+        let batches = std::iter::from_fn(|| {
+            let batch = self.table.find_batch(within(selected, next..=Rank::MAX).next()?)?;
+            next = batch.ranks().end() + 1;
+            Some(batch)
+        });
+        let runs = batches.flat_map(|batch| in_turn(batch, queue, selected).map(move |jobs| (batch, jobs)));
+        let ranks = runs.take(PASSED_OVER).flat_map(|(batch, jobs)| {
+            within(selected, jobs).take_while(move |rank| !self.is_excluded(taker, batch, queue, *rank, now))
+        });
+        for rank in ranks.take(PASSED_OVER + taker.held.len()) {
+            match self.rejection(taker, rank, queue, now) {
+                None => return Some(rank),
+                Some(Rejection::Mild) => second_best = second_best.or(Some(rank)),
+                Some(Rejection::Firm) => {}
+            }
+        }
+        second_best
+    }
+
+    /// The first job of each queue, sorted by the site's preference, the owner's fair share, priority, age and urgency.
+    fn heads<'q>(
+        &self,
+        taker: &Taker,
+        offer: &Offer,
+        fitting: &'q [QueueKey],
+        now: Now,
+    ) -> SmallVec<[Head<'q>; 2]> {
+        let (has_one_owner, mut latest) = (fitting.iter().all(|queue| queue.owner == fitting[0].owner), None);
+        let allowed = fitting.iter().filter(|queue| self.table.exhausted_quota(&queue.owner).is_none());
+        let heads = allowed.filter_map(|queue| {
+            let rank = self.head(taker, queue, now)?;
+            if !has_one_owner && latest.is_none_or(|(owner, _)| owner != &queue.owner) {
+                latest = Some((&queue.owner, self.turn(&queue.owner, now)));
+            }
+            let (turn, has_room) = (
+                latest.map(|(_, turn)| turn).unwrap_or_default(),
+                queue.needs.claim(offer).within(taker.free()),
+            );
+            Some(Head { queue, rank, preference: self.preference(taker, rank), turn, has_room })
+        });
+        let mut heads: SmallVec<_> = heads.collect();
+        heads.sort_unstable_by_key(|head: &Head<'_>| {
+            (
+                head.queue.spare,
+                head.preference,
+                head.turn,
+                self.table.find_batch(head.rank).map(|batch| batch.turn_of(head.rank)),
+            )
+        });
+        heads
+    }
+
+    /// Picks the first job that fits beside the taker's reservation, or else one that the taker may prefetch.
+    pub fn choose<'q>(
+        &self,
+        taker: &Taker,
+        fitting: &'q [QueueKey],
+        prefetch: bool,
+        now: Now,
+    ) -> Option<Choice<'q>> {
+        let offer = taker.offer.as_ref().filter(|_| !taker.is_queue_full())?;
+        let (heads, reservation) = (self.heads(taker, offer, fitting, now), self.reservation(taker, now));
+        // A job overrides a reservation only if the site prefers it, or it has the same owner and a higher priority.
+        let is_free = |head: &Head<'_>| {
+            reservation.is_none_or(|reserved| {
+                let preference = self.preference(taker, reserved.rank);
+                let is_more_urgent = head.queue.owner == reserved.queue.owner
+                    && priority_of(head.rank) > priority_of(reserved.rank);
+                !head.queue.spare
+                    && (head.preference < preference || head.preference == preference && is_more_urgent)
+            })
+        };
+        let is_reserved =
+            |head: &&Head<'_>| reservation.is_some_and(|reserved| reserved.queue == *head.queue);
+        let due = heads.iter().filter(|head| head.has_room).find(is_reserved);
+        if let Some(head) = due.filter(|_| !heads.iter().any(|head| head.has_room && is_free(head))) {
+            return Some(Choice::Start(head.queue, head.rank));
+        }
+        let gap = LazyCell::new(|| self.gap(taker, now));
+        for (position, head) in heads.iter().enumerate().filter(|(_, head)| head.has_room) {
+            for passed in heads[..position]
+                .iter()
+                .filter(|passed| !passed.has_room && !passed.queue.spare && is_free(passed))
+            {
+                let is_older =
+                    (passed.preference, passed.turn, false) == (head.preference, head.turn, head.queue.spare);
+                let ranks = (passed.rank, if is_older { head.rank.max(passed.rank) } else { Rank::MAX });
+                let wanted = self.unreserved(taker, passed.queue, ranks, now);
+                if let Some(rank) = wanted.filter(|rank| {
+                    is_free(&Head { rank: *rank, preference: self.preference(taker, *rank), ..*passed })
+                }) {
+                    return Some(Choice::Reserve(passed.queue, rank));
+                }
+            }
+            let fits = is_free(head)
+                || gap.as_ref().is_none_or(|gap| self.fits_into(gap, taker, head.queue, head.rank));
+            if fits && !self.starts_sooner_elsewhere(taker, head.queue, head.rank, now) {
+                let defers = self.has_better_taker(taker, head.queue, head.rank, now);
+                return Some(if defers { Choice::Defer } else { Choice::Start(head.queue, head.rank) });
+            }
+        }
+        let first = heads.first().filter(|head| prefetch && !head.has_room && reservation.is_none())?;
+        self.may_prefetch(taker, offer, first)?.then_some(Choice::Start(first.queue, first.rank))
+    }
+
+    pub fn held(&self, queue: &QueueKey, rank: Rank, claim: Resources) -> Held {
+        let mean = self.table.runtime_stats(rank).and_then(|kind| kind.run_times.mean());
+        let expected = mean.map(|seconds| units::seconds(seconds.max(SHORTEST))).filter(|mean| *mean < SHORT);
+        Held { claim, expected, limit: queue.needs.time }
+    }
+
+    fn may_prefetch(
+        &self,
+        taker: &Taker,
+        offer: &Offer,
+        &Head { queue, rank, .. }: &Head<'_>,
+    ) -> Option<bool> {
+        if !offer.prefetch || queue.spare || queue.needs.at_most_once {
+            return None;
+        }
+        let held = self.held(queue, rank, queue.needs.claim(offer));
+        // Add one job's length, since the jobs that are running do not count as prefetched.
+        let most = (PREFETCH + held.expected?).as_secs_f64() * offer.resources.cpus as f64;
+        let is_stocked = taker.long_jobs > 0 || (taker.short_work + held.work()?).as_secs_f64() > most;
+        // Towards the end of a queue each taker holds less, so that all finish together.
+        let share = self.table.ready.get(queue)?.len() / self.takers.iter().len() as u64;
+        Some(!is_stocked && taker.held.len() as u64 <= share)
+    }
+
+    pub fn fitting(&self, taker: &Taker, now: Now) -> Vec<QueueKey> {
+        self.table
+            .ready
+            .queues_of(taker.only_for.as_ref())
+            .map(|(queue, _)| queue)
+            .filter(|queue| taker.takes(&queue.owner, &queue.needs, now))
+            .cloned()
+            .collect()
+    }
+}
+
+/// A batch's ranges of jobs, in the order in which they leave a queue. Each range starts with a member of `ranks`.
+pub fn in_turn<'a>(
+    batch: &'a Batch,
+    queue: &QueueKey,
+    ranks: &'a Ranks,
+) -> impl Iterator<Item = RangeInclusive<Rank>> + use<'a> {
+    let steps = batch.workflow().map(|graph| graph.in_turn(queue));
+    let whole = steps.is_none().then(|| batch.ranks());
+    let runs = steps.into_iter().flatten().chain(whole);
+    runs.filter_map(|jobs| Some(within(ranks, jobs.clone()).next()?..=*jobs.end()))
+}

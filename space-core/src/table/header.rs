@@ -1,0 +1,117 @@
+//! Defines the stored record of a batch: its owner, its goal and what it waits for.
+
+use super::records::is_default;
+use crate::error::Result;
+use crate::space::{Rank, Ranks};
+use crate::store::Now;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use space_model::spec::Goal;
+use space_model::workflow::Edge;
+use std::sync::Arc;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Header {
+    pub owner: String,
+    pub name: Option<String>,
+    pub key: Option<String>,
+    pub priority: i16,
+    pub created: Timestamp,
+    /// Set by the commit that publishes the batch.
+    pub first_rank: Option<Rank>,
+    pub max_fails: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub webhook: Option<String>,
+    /// When its last job became DONE. None while a job is unfinished.
+    pub finished: Option<Timestamp>,
+    /// Set to the number of its jobs once the batch is removed and only its records are left to delete.
+    pub erasing: Option<u64>,
+    /// The key for run time estimates: its owner and the task type of its first job.
+    #[serde(default)]
+    pub task: Arc<str>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub large_inputs: Vec<LargeInput>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<Box<Target>>,
+    /// The cost of the attempts that have ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cost: f64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<Wait>,
+    /// Its jobs that can never run, because a dependency was not met and the jobs it referred to were purged.
+    #[serde(default, skip_serializing_if = "Ranks::is_empty")]
+    pub barred: Ranks,
+    /// The number of uploaded pages. Set only if steps may add more pages by fanning out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uploaded_pages: Option<usize>,
+    /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
+    #[serde(default)]
+    pub has_escapes: bool,
+}
+
+const PROBABILITY: f64 = 0.9;
+
+/// A goal as it is stored.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Target {
+    pub deadline: Option<Timestamp>,
+    pub probability: Option<f64>,
+    pub budget: Option<f64>,
+}
+
+impl Target {
+    /// Returns a copy in which the fields that a goal sets are replaced.
+    pub fn amended(&self, goal: &Goal, now: Timestamp) -> Result<Box<Self>> {
+        Ok(Box::new(Self {
+            deadline: goal.deadline_from(now)?.or(self.deadline),
+            probability: goal.probability.or(self.probability),
+            budget: goal.budget.or(self.budget),
+        }))
+    }
+
+    pub fn probability(&self) -> f64 {
+        self.probability.unwrap_or(PROBABILITY)
+    }
+
+    pub fn seconds_left(&self, now: Now) -> f64 {
+        self.deadline.map_or(f64::INFINITY, |deadline| deadline.duration_since(now.wall).as_secs_f64())
+    }
+}
+
+pub const SLOW_BANDWIDTH: f64 = (1 << 20) as f64;
+
+/// The first 64 bits of a file's or folder's hash, and its size in bytes.
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct LargeInput(pub u64, pub u64);
+
+impl LargeInput {
+    pub fn new(hash: &str, bytes: u64) -> Option<Self> {
+        Some(Self(start_of(hash)?, bytes)).filter(|_| bytes as f64 >= SLOW_BANDWIDTH)
+    }
+}
+
+pub fn start_of(source: &str) -> Option<u64> {
+    u64::from_str_radix(source.trim_start_matches("tree:").get(..16)?, 16).ok()
+}
+
+/// Jobs of another batch that a batch waits for.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wait {
+    /// The dependency as it was submitted.
+    pub edge: Edge,
+    pub is_each: bool,
+    /// The same jobs as a numeric ID, such as `7` or `7.1-10`.
+    pub id: String,
+    pub batch: u64,
+    pub span: (Rank, Rank),
+    /// Some of these jobs were purged. `Header::barred` then says which waiting jobs can never start.
+    #[serde(default)]
+    pub is_cut: bool,
+}
+
+impl Wait {
+    /// Cuts the dependency if its batch no longer exists. Returns true if this call has cut it.
+    pub fn cut_unless(&mut self, exists: impl Fn(u64) -> bool) -> bool {
+        !exists(self.batch) && !std::mem::replace(&mut self.is_cut, true)
+    }
+}

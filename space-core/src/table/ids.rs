@@ -1,0 +1,51 @@
+//! Resolves the IDs that users type to batches and jobs.
+
+use super::records::name_key;
+use super::{JobTable, Selection, no_batch};
+use crate::caller::Caller;
+use crate::error::{Result, refuse};
+use crate::space::Rank;
+use crate::store::Tx;
+use space_model::id::Id;
+
+impl JobTable {
+    /// Finds the jobs whose submitter gave them this JobID, among those the caller may see. The caller's own job
+    /// comes first, and purged jobs are left out.
+    pub fn named(&self, tx: &Tx<'_>, caller: &Caller, name: &str) -> Result<Vec<Rank>> {
+        let others = self.sets.owners().filter(|owner| caller.sees_all && *owner != &*caller.user);
+        let ranks = std::iter::once(&*caller.user).chain(others).map(|owner| tx.get(&name_key(name, owner)));
+        let ranks: Vec<Rank> = ranks.filter_map(Result::transpose).collect::<Result<_>>()?;
+        Ok(ranks.into_iter().filter(|rank| self.status(*rank).is_some()).collect())
+    }
+
+    /// Resolves an ID to jobs. A batch that the caller may not see is reported as not found.
+    pub fn select(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<Selection> {
+        let seen = |id| {
+            self.batches.get(&id).filter(|batch| caller.sees(&batch.header.owner)).ok_or_else(|| no_batch(id))
+        };
+        let whole = |id| seen(id).map(|batch| Selection { batch: id, ranks: batch.ranks() });
+        let part = |id, first: u64, last: u64| {
+            let batch = seen(id)?;
+            if first == 0 || first > batch.count() {
+                refuse!(NotFound, "there is no job {id}.{first}; batch {id} has {} jobs", batch.count());
+            }
+            Ok(Selection { batch: id, ranks: batch.rank(first)..=batch.rank(last.min(batch.count())) })
+        };
+        match id {
+            Id::Batch(batch) => whole(*batch),
+            Id::Job(batch, index) => match part(*batch, *index, *index)? {
+                job if self.status(*job.ranks.start()).is_none() => refuse!(NotFound, "job {id} was purged"),
+                job => Ok(job),
+            },
+            Id::Range(batch, indexes) => part(*batch, *indexes.start(), *indexes.end()),
+            Id::Last => match self.latest.get(&*caller.user) {
+                Some(batch) => whole(*batch),
+                None => refuse!(NotFound, "there is no last batch, since you have submitted none"),
+            },
+            _ => match self.named(tx, caller, &id.to_string())?.first() {
+                Some(&rank) => Ok(Selection { batch: self.batch_of(rank)?.id, ranks: rank..=rank }),
+                None => refuse!(NotFound, "there is no job with the JobID \"{id}\""),
+            },
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Counts each owner's jobs and bytes, and checks them against the owner's quota.
+
+use super::JobTable;
+use super::batch::Batch;
+use crate::error::Result;
+use crate::space::Rank;
+use crate::store::Tx;
+use space_model::job::{Content, Status};
+use std::collections::{BTreeSet, HashMap};
+
+fn add_bytes(stored: &mut HashMap<String, u64>, owner: &str, bytes: u64) {
+    match stored.get_mut(owner) {
+        Some(stored) => *stored += bytes,
+        None => _ = stored.insert(owner.into(), bytes),
+    }
+}
+
+impl JobTable {
+    pub fn count_of(&self, owner: &str, status: Status) -> u64 {
+        self.sets.of(owner).map_or(0, |ranks| ranks.intersection_len(self.sets.with(status)))
+    }
+
+    pub fn running(&self, owner: &str) -> u64 {
+        self.count_of(owner, Status::Submitted)
+    }
+
+    /// The size of the owner's descriptions, results and files.
+    pub fn bytes(&self, owner: &str) -> u64 {
+        self.stored.get(owner).copied().unwrap_or(0) + self.grants.bytes(owner)
+    }
+
+    /// Adds to the bytes that a batch stores. They count against its owner until the whole batch is erased.
+    pub fn note_bytes(&mut self, id: u64, bytes: u64) {
+        let Some(batch) = self.batches.get_mut(&id) else { return };
+        batch.bytes += bytes;
+        add_bytes(&mut self.stored, &batch.header.owner, bytes);
+    }
+
+    /// Grants a job's owner access to the files that the job produced.
+    pub fn grant<'a>(
+        &mut self,
+        tx: &mut Tx<'_>,
+        rank: Rank,
+        contents: impl Iterator<Item = &'a Content>,
+    ) -> Result<()> {
+        for (hash, size) in contents.filter_map(|content| Some((content.hash.as_ref()?, content.size))) {
+            let owner = self.batch_of(rank)?.header.owner.clone();
+            self.grants.add(tx, hash, size, &owner)?;
+        }
+        Ok(())
+    }
+
+    /// The name and limit of the quota that keeps an owner's jobs from starting. Results are never refused, so the
+    /// quota on bytes is enforced by starting no more jobs.
+    pub fn exhausted_quota(&self, owner: &str) -> Option<(&'static str, u64)> {
+        let quota = (!self.quotas.users.is_empty()).then(|| self.quotas.of(owner))?;
+        let running = quota.running.filter(|most| self.running(owner) >= *most);
+        let bytes = || quota.bytes.filter(|most| self.bytes(owner) > *most);
+        running.map(|most| ("running jobs", most)).or_else(|| Some(("stored bytes", bytes()?)))
+    }
+
+    /// Whether this job is NEW, has its inputs, and its owner's quota lets it start.
+    pub fn may_start(&self, rank: Rank) -> bool {
+        self.sets.with(Status::New).contains(rank)
+            && !self.sets.awaiting_inputs.contains(rank)
+            && self.owner(rank).is_some_and(|owner| self.exhausted_quota(owner).is_none())
+    }
+
+    /// Updates which owners a quota holds back. Returns true if one of them is no longer held back.
+    pub fn review_quotas(&mut self) -> bool {
+        let queues = self.ready.queues().take_while(|_| !self.quotas.users.is_empty());
+        let mut held_back: BTreeSet<_> = queues.map(|(queue, _)| queue.owner.clone()).collect();
+        held_back.retain(|owner| self.exhausted_quota(owner).is_some());
+        let is_freed = !self.held_back.is_subset(&held_back);
+        self.held_back = held_back;
+        self.ready.changed |= is_freed;
+        is_freed
+    }
+
+    pub fn weight(&self, owner: &str) -> f64 {
+        self.quotas.of(owner).weight.unwrap_or(1).max(1) as f64
+    }
+
+    /// Like `note_bytes`, for a batch that is not in the table yet.
+    pub fn note_draft_bytes(&mut self, draft: &mut Batch, bytes: u64) {
+        draft.bytes += bytes;
+        add_bytes(&mut self.stored, &draft.header.owner, bytes);
+    }
+
+    pub fn release_bytes(&mut self, erased: &Batch) {
+        self.stored.entry(erased.header.owner.clone()).and_modify(|stored| *stored -= erased.bytes);
+    }
+}

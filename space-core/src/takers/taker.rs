@@ -1,0 +1,163 @@
+//! Holds what the server knows of one taker, and says which jobs it could run.
+
+use super::Taker;
+use crate::caller::{Caller, Name};
+use crate::history::Remark;
+use crate::space::{Rank, Token};
+use crate::store::Now;
+use crate::table::{Holding, QueueKey};
+use crate::timeouts::Timeouts;
+use space_model::spec::{Needs, Offer, Resources};
+use space_model::wire::{Orders, TakerState};
+use std::time::Duration;
+
+/// What a job occupies until its taker has reported its end.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Held {
+    pub claim: Resources,
+    /// The expected run time of a job that is known to be short.
+    pub expected: Option<Duration>,
+    pub limit: Option<Duration>,
+}
+
+impl Held {
+    pub fn work(&self) -> Option<Duration> {
+        Some(self.expected? * self.claim.cpus.min(1 << 20) as u32)
+    }
+}
+
+/// Why the server keeps a taker from an owner's jobs, and until when.
+#[derive(Default)]
+pub struct Quarantine {
+    pub reason: String,
+    pub until: Duration,
+    /// How often the taker was quarantined since its last success.
+    pub times: u32,
+}
+
+impl Taker {
+    pub fn time_left(&self, now: Now) -> Option<Duration> {
+        self.leaves.map(|leaves| leaves.saturating_sub(now.monotonic))
+    }
+
+    /// Its own name, or for a pilot that of the taker which submitted it.
+    pub fn site(&self) -> &str {
+        self.offer.as_ref().and_then(|offer| offer.site.as_deref()).unwrap_or(&self.name)
+    }
+
+    pub fn holding(&self) -> (Holding, Name) {
+        (Holding::Incarnation(self.incarnation.clone(), self.number), Name::new(&self.user))
+    }
+
+    /// Whether its role and its site let it have this owner's jobs.
+    pub fn serves(&self, owner: &str) -> bool {
+        self.only_for.as_deref().is_none_or(|only| only == owner)
+            && self.offer.as_ref().is_none_or(|offer| offer.accepts(owner))
+    }
+
+    pub(super) fn is_seen_by(&self, caller: &Caller) -> bool {
+        caller.only().is_none_or(|owner| *self.user == *owner || self.serves(owner))
+    }
+
+    /// Its current quarantine for one owner, or for any.
+    pub fn aside(&self, only: Option<&str>, now: Now) -> Option<&Quarantine> {
+        let concerned = self.aside.iter().filter(|(owner, _)| only.is_none_or(|only| only == *owner));
+        concerned.map(|(_, aside)| aside).find(|aside| aside.until > now.monotonic)
+    }
+
+    pub(super) fn state_for(&self, only: Option<&str>, now: Now) -> TakerState {
+        match self.state {
+            _ if self.detector.suspects(now.monotonic) => TakerState::Suspected,
+            TakerState::Working | TakerState::SetAside if self.stop.is_some() => TakerState::Draining,
+            TakerState::Working if self.aside(only, now).is_some() => TakerState::SetAside,
+            state => state,
+        }
+    }
+
+    pub fn quarantine_reason(&self, only: Option<&str>, now: Now) -> Option<&str> {
+        self.reason.as_deref().or_else(|| Some(&self.aside(only, now)?.reason))
+    }
+
+    /// Its offer, if it takes new jobs of this owner.
+    pub fn open_offer(&self, owner: &str, now: Now) -> Option<&Offer> {
+        self.offer
+            .as_ref()
+            .filter(|_| self.serves(owner) && self.state_for(Some(owner), now) == TakerState::Working)
+    }
+
+    /// Whether it could run such a job once it has room.
+    pub fn fits(&self, owner: &str, needs: &Needs, now: Now) -> bool {
+        self.open_offer(owner, now)
+            .is_some_and(|offer| needs.lacks(&self.name, offer, self.time_left(now)).next().is_none())
+    }
+
+    /// Whether it would run such a job itself, instead of leaving it to its pilots.
+    pub fn takes(&self, owner: &str, needs: &Needs, now: Now) -> bool {
+        self.fits(owner, needs, now) && self.offer.as_ref().is_some_and(|offer| !needs.is_for_pilots(offer))
+    }
+
+    pub fn free(&self) -> Resources {
+        self.offer.as_ref().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
+    }
+
+    /// Quarantines the taker for an owner's jobs: for half a lease at first, doubling each time up to 32 leases.
+    /// Returns false if it was already in quarantine.
+    pub fn set_aside(&mut self, owner: &str, reason: &str, terms: &Timeouts, now: Now) -> bool {
+        let aside = self.aside.entry(owner.into()).or_default();
+        let is_news = aside.until <= now.monotonic;
+        if is_news {
+            let time = (terms.lease / 2).saturating_mul(1 << aside.times.min(6));
+            tracing::warn!(
+                taker = self.name,
+                "set aside for {}: {reason}",
+                space_model::units::format_duration(time)
+            );
+            *aside =
+                Quarantine { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
+        }
+        is_news
+    }
+
+    /// Makes a remark on it, for its user and the owners that it serves.
+    pub fn remark(&self, kind: &str) -> Remark {
+        let served: Option<Vec<String>> = match &self.only_for {
+            Some(only) => Some(vec![only.to_string()]),
+            None => {
+                self.offer.as_ref().and_then(|offer| Some(offer.owners.as_ref()?.iter().cloned().collect()))
+            }
+        };
+        let audience = served.map(|owners| owners.into_iter().chain([self.user.to_string()]).collect());
+        Remark::on_taker(kind, &self.name, audience)
+    }
+
+    /// Starts its next orders with what it has yet to be told: the jobs to end or follow, and whether to stop.
+    pub fn take_orders(&mut self) -> Orders {
+        Orders {
+            end: self.ends.drain(..).map(|token| token.to_string()).collect(),
+            follow: std::mem::take(&mut self.follows).iter().map(Token::to_string).collect(),
+            stop: self
+                .stop
+                .as_mut()
+                .and_then(|(stop, is_told)| (!std::mem::replace(is_told, true)).then_some(*stop)),
+            ..Orders::default()
+        }
+    }
+
+    pub fn reserve(&mut self, queue: &QueueKey, rank: Rank) {
+        let earlier = self.held.keys().copied().collect();
+        self.reservation = Some(Box::new(Reservation { queue: queue.clone(), rank, earlier }));
+    }
+
+    /// The price of one second of a job with these requirements.
+    pub fn rate(&self, needs: &Needs) -> f64 {
+        self.offer.as_ref().map_or(0.0, |offer| offer.price * needs.cores(offer) as f64 / 3600.0)
+    }
+}
+
+pub struct Reservation {
+    pub queue: QueueKey,
+    pub rank: Rank,
+    /// The leases that the taker held when the reservation was made, sorted. Only these can postpone the planned
+    /// start, so wrong estimates delay the job but never starve it.
+    pub earlier: Vec<Token>,
+}
