@@ -120,7 +120,7 @@ async fn check_setup(setup: &TakerSetup, user: Option<String>, report: &mut impl
         let has = offer.resources;
         let nodes =
             format!("a node has {} cores, {} and {} GPUs", has.cpus, format_size(has.memory), has.gpus);
-        let queried = cluster.batch_client.query().await;
+        let queried = cluster.client.query().await;
         let answers = queried.is_ok();
         let outcome =
             queried.map(|_| format!("it answers, and {}", cluster.survey_warning.clone().unwrap_or(nodes)));
@@ -192,8 +192,8 @@ pub async fn check(
         () = Box::pin(check_setup(&setup, user, &mut noting)) => None,
         () = stop => Some("the check was interrupted".into()),
         () = tokio::time::sleep(patience) => {
-            let notice = setup.cluster.as_ref().and_then(|cluster| cluster.batch_client.notice.borrow().as_ref().map(ToString::to_string));
-            let pending = setup.cluster.iter().flat_map(|cluster| cluster.batch_client.pending.borrow().clone());
+            let notice = setup.cluster.as_ref().and_then(|cluster| cluster.client.notice.borrow().as_ref().map(ToString::to_string));
+            let pending = setup.cluster.iter().flat_map(|cluster| cluster.client.pending.borrow().clone());
             let reasons: String = pending.map(|pending| format!(" ({})", pending.reason)).collect();
             Some(notice.unwrap_or_else(|| format!("it has not ended within {}{reasons}; if the queue is busy, give it a longer --timeout", format_duration(patience))))
         }

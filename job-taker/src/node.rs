@@ -15,7 +15,7 @@ use crate::os::gpus::{Gpus, Reservation};
 use crate::os::{host, tool};
 use crate::staging::fingerprint;
 use crate::state::TakerStatus;
-use crate::taker::run_among;
+use crate::taker::run_in_space;
 use crate::{Error, Site};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use space_client::{Access, Backoff, Client, Stop};
@@ -167,9 +167,7 @@ async fn run_job(
         Ok(Settings { keeps_root: true, ..Settings::new(&site, (root, Path::new("/tmp")), cpus) })
     });
     let settings = preparing.await?;
-    let spawner = Spawner::start(&settings)
-        .await
-        .context(|error| format!("cannot start the process that starts jobs: {error}"))?;
+    let spawner = Spawner::start(&settings).await?;
     let (epilogue, mut updates) = (launch.epilogue.clone(), spawner.launch(launch));
     let (mut was_interrupted, mut process, mut written) = (false, None, Vec::new());
     let mut ended = loop {
@@ -263,7 +261,7 @@ async fn reach(mailbox: &Mailbox) -> Result<(), Error> {
 /// Reports this node's status to the head node and to the pilot's other nodes, through the mailbox.
 struct NodeMonitor {
     mailbox: Mailbox,
-    taker_status: watch::Receiver<TakerStatus>,
+    status: watch::Receiver<TakerStatus>,
     idle: Duration,
     shown: TakerStatus,
     /// When any node last had a job, and the content of the `busy` file at that time.
@@ -276,7 +274,7 @@ impl NodeMonitor {
     async fn next_stop(&mut self) -> Stop {
         loop {
             sleep(POLL_INTERVAL.max(self.idle / 30).min(4 * POLL_INTERVAL)).await;
-            let (now, before) = (*self.taker_status.borrow(), self.shown);
+            let (now, before) = (*self.status.borrow(), self.shown);
             let is_busy = now.jobs > 0 || now.taken != before.taken;
             let markers = [
                 (JOINED, now.has_joined && !before.has_joined),
@@ -320,22 +318,22 @@ async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()
         sleep(POLL_INTERVAL).await;
     }
     let site = Site { time: site.time.map(|time| time.saturating_sub(began.elapsed())), ..site };
-    let (taker_status, watched) = watch::channel(TakerStatus::default());
+    let (status, watched) = watch::channel(TakerStatus::default());
     let (idle, busy) = (site.pilots.idle, (Instant::now(), None));
     let monitor = NodeMonitor {
         mailbox: mailbox.clone(),
-        taker_status: watched.clone(),
+        status: watched.clone(),
         idle,
         shown: TakerStatus::default(),
         busy,
         is_draining: false,
     };
     let stops = stream::unfold(monitor, async |mut monitor| Some((monitor.next_stop().await, monitor)));
-    let ran = run_among(
+    let ran = run_in_space(
         client(mailbox)?,
         site,
         stream::select(signals.map(|()| Stop::Now), stops),
-        taker_status,
+        status,
         None,
     )
     .await;

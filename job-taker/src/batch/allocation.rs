@@ -30,7 +30,7 @@ pub struct Allocation {
 impl Allocation {
     /// A new batch job's name has 15 characters and starts with a letter, as some batch systems require.
     pub fn new(cluster: &Arc<Cluster>, adopted: Option<String>, account: Option<&Account>) -> Arc<Self> {
-        let fresh = || format!("{}{:08x}", cluster.batch_client.prefix, uuid::Uuid::new_v4().as_fields().0);
+        let fresh = || format!("{}{:08x}", cluster.client.prefix, uuid::Uuid::new_v4().as_fields().0);
         let (is_adopted, name) = (adopted.is_some(), adopted.unwrap_or_else(fresh));
         let folder = BatchFolder::new(&cluster.folder, name, account.cloned());
         cluster.register(&folder);
@@ -42,13 +42,13 @@ impl Allocation {
     }
 
     pub fn cancel(&self) {
-        self.cluster.batch_client.cancel(&self.folder.name);
+        self.cluster.client.cancel(&self.folder.name);
     }
 
     fn script(&self, request: &Request, task: &NodeTask) -> String {
         let spread = Some(request).filter(|_| request.nodes > 1 && !matches!(task, NodeTask::Job { .. }));
         scheduler::script(
-            &*self.cluster.batch_client.scheduler,
+            &*self.cluster.client.scheduler,
             &self.cluster.program,
             &self.folder.mailbox().0,
             spread,
@@ -58,7 +58,7 @@ impl Allocation {
     /// Looks for the batch job after a submission with an unknown outcome, and returns its id. Ended entries are ignored, since a
     /// refused submission can leave one too.
     async fn find(&self) -> Option<String> {
-        let listing = self.cluster.batch_client.listing_after(Instant::now()).await;
+        let listing = self.cluster.client.listing_after(Instant::now()).await;
         let listed =
             listing.named(&self.folder.name).find(|entry| entry.is_active()).map(|entry| entry.id.clone());
         match listed {
@@ -93,7 +93,7 @@ impl Allocation {
             if let Some(id) = id {
                 break id;
             }
-            id = match self.cluster.batch_client.submit(&request, self.folder.account.as_ref()).await {
+            id = match self.cluster.client.submit(&request, self.folder.account.as_ref()).await {
                 Ok(id) => Some(id),
                 Err(BatchError::QueueFull(_)) => None,
                 Err(BatchError::Unreachable(_)) => self.find().await,
@@ -120,25 +120,24 @@ impl Allocation {
         request: &Request,
         mut while_waiting: impl FnMut(&Entry, &Listing) -> Option<T>,
     ) -> Result<T, End> {
-        let (batch_client, mut gone, mut harmless) =
-            (&self.cluster.batch_client, None::<Instant>, HashSet::new());
+        let (client, mut gone, mut harmless) = (&self.cluster.client, None::<Instant>, HashSet::new());
         loop {
-            let listing = batch_client.listing_after(Instant::now()).await;
+            let listing = client.listing_after(Instant::now()).await;
             let entry = listing
                 .named(&self.folder.name)
                 .max_by_key(|entry| (entry.is_active(), Some(&entry.id) == self.folder.id().as_ref()));
-            if let Some(entry) = entry {
-                // A site's submit wrapper may have printed a wrong id, so the listed one wins. PBS lists ids without the server.
-                if self.folder.id().is_none_or(|id| id.split('.').next() != Some(&entry.id)) {
-                    self.folder.set_id(Some(entry.id.clone()));
-                }
+            // A site's submit wrapper may have printed a wrong id, so the listed one wins. PBS lists ids without the server.
+            if let Some(entry) = entry
+                && self.folder.id().is_none_or(|id| id.split('.').next() != Some(&entry.id))
+            {
+                self.folder.set_id(Some(entry.id.clone()));
             }
             match entry.map(|entry| (entry, &entry.state)) {
                 Some((entry, State::Stuck)) if !harmless.contains(&entry.reason) => {
-                    match batch_client.check_stuck(entry, request).await {
+                    match client.check_stuck(entry, request).await {
                         Some(Ok(())) => _ = harmless.insert(entry.reason.clone()),
                         Some(Err(why)) => {
-                            let end = batch_client.query_end(&entry.id, true).await;
+                            let end = client.query_end(&entry.id, true).await;
                             return Err(end.unwrap_or(End::Unstarted(why)));
                         }
                         None => {}
@@ -160,12 +159,12 @@ impl Allocation {
     }
 
     async fn query_end(&self) -> Option<End> {
-        let (batch_client, noted) = (
-            &self.cluster.batch_client,
+        let (client, noted) = (
+            &self.cluster.client,
             self.folder.with_mailbox(|mailbox| Ok(mailbox.look().ok().and_then(|_| mailbox.end_of(KILLED)))),
         );
-        match noted.await.ok().flatten().and_then(|noted| batch_client.scheduler.parse_end(&noted)) {
-            None => batch_client.query_end(&self.folder.id()?, false).await,
+        match noted.await.ok().flatten().and_then(|noted| client.scheduler.parse_end(&noted)) {
+            None => client.query_end(&self.folder.id()?, false).await,
             end => end,
         }
     }
@@ -174,16 +173,10 @@ impl Allocation {
     pub async fn ordinary_wait(&self, request: &Request) -> Result<String, End> {
         let (began, mut looks) = (Instant::now(), 0);
         let while_waiting = |entry: &Entry, listing: &Listing| {
-            looks += match &entry.reason {
-                Some(reason)
-                    if shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs("") =>
-                {
-                    0
-                }
-                Some(_) => 2,
-                // Some batch systems never give a reason.
-                None => 1,
-            };
+            let is_at_own_limit =
+                |reason| shared_limit(reason) == Some(SharedLimit::OfUser) && !listing.any_runs("");
+            // Some batch systems never give a reason, so a listing without one counts too.
+            looks += entry.reason.as_deref().map_or(1, |reason| if is_at_own_limit(reason) { 0 } else { 2 });
             // The first reason that a scheduler gives is often not its last.
             let is_settled = looks >= 6 && (entry.reason.is_some() || began.elapsed() >= FIRST_SCHEDULING);
             is_settled.then(|| entry.reason.clone().unwrap_or_else(|| "no reason is given".into()))
@@ -193,15 +186,14 @@ impl Allocation {
 
     /// Completes when the batch job has waited too long at a [`SharedLimit`] while none of this taker's batch jobs runs.
     pub async fn held_by_limit(&self) -> Refusal {
-        let (batch_client, patience, mut since) =
-            (&self.cluster.batch_client, self.cluster.site.batch.patience, None);
+        let (client, patience, mut since) = (&self.cluster.client, self.cluster.site.batch.patience, None);
         loop {
-            let listing = batch_client.listing_after(Instant::now()).await;
+            let listing = client.listing_after(Instant::now()).await;
             let reason = listing
                 .named(&self.folder.name)
                 .filter(|entry| entry.waits())
                 .find_map(|entry| entry.reason.as_ref());
-            let reason = reason.filter(|_| !listing.any_runs(&batch_client.prefix));
+            let reason = reason.filter(|_| !listing.any_runs(&client.prefix));
             let Some((limit, reason)) = reason.and_then(|reason| Some((shared_limit(reason)?, reason)))
             else {
                 since = None;
@@ -214,5 +206,29 @@ impl Allocation {
                 return reason.as_str().into();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Site;
+    use crate::stored::site_folder::SiteFolder;
+    use space_client::{Access, Client};
+
+    #[tokio::test]
+    async fn an_unusable_folder_is_no_refusal_of_the_size() {
+        let work = tempfile::tempdir().unwrap();
+        let text = "backend = 'commands'\nmode = 'pilot'\nbatch.poll = '0.01s'\n\
+                    commands = { submit = ['false'], list = ['true'], cancel = ['true'], id_variable = 'ID' }";
+        let site = Site { work: Some(work.path().into()), ..Site::parse(text).unwrap() };
+        let client = Client::new(Access::new("http://localhost", "none")).unwrap();
+        let folder = SiteFolder::open(&site, "head", &client).unwrap();
+        let cluster = Cluster::open(&site, "head", &folder, &mut Default::default()).await.unwrap();
+        let allocation = Allocation::new(&cluster, None, None);
+        let submit = || allocation.submit(Request::smallest(Vec::new()), (String::new(), NodeTask::Reach));
+        assert!(matches!(submit().await, Err(BatchError::Io(_))));
+        allocation.folder.create(&[]).await.unwrap();
+        assert!(matches!(submit().await, Err(BatchError::Refused(_))));
     }
 }

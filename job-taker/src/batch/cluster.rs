@@ -55,7 +55,7 @@ pub struct AdoptableJob(pub Arc<Cluster>, pub String, pub Box<Assignment>, pub S
 type Recovered = (Vec<AdoptableJob>, Vec<(String, Size)>);
 
 pub struct Cluster {
-    pub batch_client: Arc<BatchClient>,
+    pub client: Arc<BatchClient>,
     /// A warning that says why the nodes' resources could not be detected.
     pub survey_warning: Option<String>,
     pub starts: watch::Receiver<Starts>,
@@ -94,8 +94,7 @@ impl Cluster {
         offer: &mut Offer,
     ) -> Result<Arc<Self>, Error> {
         let (scheduler, batch) = (scheduler::of(site)?, &site.batch);
-        let probe =
-            Request { nodes: 1, share: Resources { cpus: 1, ..Resources::default() }, ..Request::default() };
+        let probe = Request::smallest(Vec::new());
         let program = scheduler.submit(&probe).swap_remove(0);
         if tool::find(&program).is_none() {
             return Err(Error::Site(format!(
@@ -111,12 +110,12 @@ impl Cluster {
         };
         let spreads = scheduler.each_node("", &probe).is_some();
         let prefix = format!("j{:06x}", fingerprint(&site_folder.folder.to_string_lossy()) >> 8 & 0xff_ffff);
-        let batch_client = Arc::new(BatchClient::new(scheduler, batch.clone(), prefix, accounts));
+        let client = Arc::new(BatchClient::new(scheduler, batch.clone(), prefix, accounts));
         let (site, mut longest) = (&mut site.clone(), None);
-        let surveyed = match &batch_client.scheduler.survey()[..] {
-            commands @ [first, ..] => batch_client.call_all(commands).await.and_then(|printed| {
-                longest = batch_client.scheduler.read_longest(&printed);
-                usual(&batch_client.scheduler.read_survey(&printed))
+        let surveyed = match &client.scheduler.survey()[..] {
+            commands @ [first, ..] => client.call_all(commands).await.and_then(|printed| {
+                longest = client.scheduler.read_longest(&printed);
+                usual(&client.scheduler.read_survey(&printed))
                     .ok_or_else(|| BatchError::Failed(format!("{} lists no node in the queue", first[0])))
             }),
             [] => Err(BatchError::Failed("[commands] cannot say".into())),
@@ -152,12 +151,12 @@ impl Cluster {
             ));
         }
         let (forecasts, starts) = watch::channel(Starts::new());
-        let forecasting = forecast::keep(batch_client.clone(), site.clone(), offer.resources.cpus, forecasts);
+        let forecasting = forecast::keep(client.clone(), site.clone(), offer.resources.cpus, forecasts);
         Ok(Arc::new(Self {
             _forecasting: AbortOnDropHandle::new(tokio::spawn(forecasting)),
             starts,
-            _serving: AbortOnDropHandle::new(tokio::spawn(batch_client.clone().serve())),
-            batch_client,
+            _serving: AbortOnDropHandle::new(tokio::spawn(client.clone().serve())),
+            client,
             survey_warning,
             site: site.clone(),
             name: name.into(),
@@ -173,7 +172,7 @@ impl Cluster {
     }
 
     pub(super) fn register(&self, folder: &Arc<BatchFolder>) {
-        self.batch_client.follow(&folder.name, None);
+        self.client.follow(&folder.name, None);
         self.folders().insert(folder.name.clone(), folder.clone());
     }
 
@@ -181,7 +180,7 @@ impl Cluster {
     /// cancelled too.
     pub(super) async fn discard(&self, folder: &Arc<BatchFolder>) {
         self.folders().remove(&folder.name);
-        self.batch_client.forget(&folder.name);
+        self.client.forget(&folder.name);
         folder.remove().await;
     }
 
@@ -212,7 +211,7 @@ impl Cluster {
         let entries =
             entries.context(|error| format!("{} cannot be read: {error}", self.folder.display()))?;
         let names = entries.iter().filter_map(|entry| entry.file_name().into_string().ok());
-        for name in names.filter(|name| name.starts_with(&self.batch_client.prefix)) {
+        for name in names.filter(|name| name.starts_with(&self.client.prefix)) {
             let folder = self.folder.join(&name);
             match Mailbox(folder.clone()).get_up_to(RECORD, u64::MAX) {
                 Ok(Purpose::Job(job, staged)) => {
@@ -230,7 +229,7 @@ impl Cluster {
             }
         }
         over.iter().for_each(|folder| _ = remove_tree(folder));
-        self.batch_client
+        self.client
             .take_over(recovered.0.iter().map(|job| &job.1).chain(recovered.1.iter().map(|(name, _)| name)));
         Ok(recovered)
     }
@@ -244,15 +243,15 @@ impl Cluster {
             folder.order(Stop::Now).await;
         }
         let ending = async {
-            while self.batch_client.has_submitted() {
-                let listing = self.batch_client.query().await;
+            while self.client.has_submitted() {
+                let listing = self.client.query().await;
                 let ids = listing.as_ref().map(|listing| {
-                    self.batch_client.ours(listing).map(|entry| entry.id.clone()).collect::<Vec<_>>()
+                    self.client.ours(listing).map(|entry| entry.id.clone()).collect::<Vec<_>>()
                 });
                 match ids {
                     Ok(ids) if ids.is_empty() => break,
                     Ok(ids) if !any_runs || began.elapsed() > STOP_TIMEOUT => {
-                        self.batch_client.cancel_now(ids).await
+                        self.client.cancel_now(ids).await
                     }
                     _ => {}
                 }
@@ -262,7 +261,7 @@ impl Cluster {
         if tokio::time::timeout(CLOSING + self.site.grace(), ending).await.is_err() {
             tracing::warn!(
                 "batch jobs whose names start with {} may be left; they start nothing more",
-                self.batch_client.prefix
+                self.client.prefix
             );
         }
         for folder in all {

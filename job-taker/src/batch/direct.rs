@@ -74,7 +74,7 @@ impl BatchJob {
             ..Request::default()
         };
         let allocation = Allocation::new(cluster, name, policy.account(&job.owner));
-        cluster.batch_client.follow(&allocation.folder.name, Some(&job.lease));
+        cluster.client.follow(&allocation.folder.name, Some(&job.lease));
         Self {
             allocation,
             assignment: job.clone().into(),
@@ -181,14 +181,11 @@ impl BatchJob {
                     ),
                 )
             }
-            End::Time if has_started => (Cause::Time, "passed the batch system's time limit".into()),
-            End::Memory if has_started => (Cause::Memory, "passed the batch system's memory limit".into()),
-            End::Limit(name) if has_started => {
-                (Cause::Limit, format!("passed the batch system's limit {name}"))
-            }
-            End::Unknown => (Cause::Lost, "is no longer known to the batch system".into()),
-            End::Lost(what) => (Cause::Lost, what),
-            _ => (Cause::Lost, "ended without a result".into()),
+            End::Time if has_started => (Cause::Time, end.to_string()),
+            End::Memory if has_started => (Cause::Memory, end.to_string()),
+            End::Limit(_) if has_started => (Cause::Limit, end.to_string()),
+            End::Unknown | End::Lost(_) => (Cause::Lost, end.to_string()),
+            _ => (Cause::Lost, End::Exited.to_string()),
         };
         let mut reason = format!(
             "its batch job {id} {what}{}",
@@ -228,8 +225,7 @@ impl BatchJob {
         // The batch job already runs as the account.
         (launch.run, launch.account, launch.keep_folder) = (RUN, None, true);
         launch.epilogue.iter_mut().for_each(|epilogue| epilogue.account = None);
-        let (mut site, (id_variable, others)) =
-            (cluster.nodes_site(), cluster.batch_client.scheduler.variables());
+        let (mut site, (id_variable, others)) = (cluster.nodes_site(), cluster.client.scheduler.variables());
         let passed = cluster
             .site
             .pass_env
@@ -238,23 +234,15 @@ impl BatchJob {
             .chain([id_variable])
             .chain(others.iter().copied());
         site.insert("pass_env".into(), passed.collect::<Vec<_>>().into());
-        let id = match self
-            .allocation
-            .submit(
-                self.request.clone(),
-                (
-                    site.to_string(),
-                    NodeTask::Job {
-                        launch: launch.into(),
-                        has_checkpoints: !self.assignment.spec.checkpoint.is_empty(),
-                        shared_folders: self.assignment.spec.shared_folders.clone(),
-                        gpus: self.request.share.gpus,
-                        per_node: self.request.per_node,
-                    },
-                ),
-            )
-            .await
-        {
+        let (spec, request) = (&self.assignment.spec, &self.request);
+        let task = NodeTask::Job {
+            launch: launch.into(),
+            has_checkpoints: !spec.checkpoint.is_empty(),
+            shared_folders: spec.shared_folders.clone(),
+            gpus: request.share.gpus,
+            per_node: request.per_node,
+        };
+        let id = match self.allocation.submit(request.clone(), (site.to_string(), task)).await {
             Ok(id) => id,
             Err(error) if self.allocation.folder.withdraw().await => {
                 return unstarted(

@@ -26,8 +26,8 @@ const GAP: Duration = Duration::from_secs(2);
 /// The state that the fleet gets from the taker's loop.
 pub struct FleetInputs {
     pub demand: watch::Receiver<Option<Vec<Demand>>>,
-    pub admission_state: watch::Receiver<Admission>,
-    pub taker_status: watch::Receiver<TakerStatus>,
+    pub admission: watch::Receiver<Admission>,
+    pub status: watch::Receiver<TakerStatus>,
 }
 
 /// Tracks how long the size of a group of jobs has stayed the same while pilots were working. The group's mean run time covers
@@ -38,12 +38,14 @@ struct Stall {
     longest: Duration,
 }
 
+type EndedPilot = (Arc<Pilot>, Result<PilotOutcome, BatchError>);
+
 pub struct Fleet {
     cluster: Arc<Cluster>,
     policy: Arc<Policy>,
-    pilot_access: Arc<PilotAccess>,
+    access: Arc<PilotAccess>,
     pilots: Vec<Arc<Pilot>>,
-    pilot_tasks: FuturesUnordered<BoxFuture<'static, (Arc<Pilot>, Result<PilotOutcome, BatchError>)>>,
+    pilot_tasks: FuturesUnordered<BoxFuture<'static, EndedPilot>>,
     /// The backoff for each kind of pilot that has failed: its repeats, and the end of its pause. Such pilots are tried one at a time.
     pauses: HashMap<Kind, (u32, Instant)>,
     /// The last error of each kind of pilot, kept until a pilot of that kind works.
@@ -59,13 +61,13 @@ impl Fleet {
         route: Access,
         adopted: Vec<(String, Size)>,
     ) -> Self {
-        let (policy, pilot_access) = (context.policy.clone(), Arc::new(PilotAccess::new(context, route)));
+        let (policy, access) = (context.policy.clone(), Arc::new(PilotAccess::new(context, route)));
         let mut fleet = Self {
             failures: HashMap::new(),
             refusals: Refusals::new(cluster.site.pilots.time),
             cluster,
             policy,
-            pilot_access,
+            access,
             pilots: Vec::new(),
             pilot_tasks: FuturesUnordered::new(),
             pauses: HashMap::new(),
@@ -77,14 +79,12 @@ impl Fleet {
 
     fn add(&mut self, adopted: Option<String>, size: Size, may_shrink: bool) {
         let account = size.owner.as_ref().and_then(|owner| self.policy.account(owner));
-        let (is_unmapped, pilot_access) =
-            (size.owner.is_some() != account.is_some(), self.pilot_access.clone());
+        let (is_unmapped, access) = (size.owner.is_some() != account.is_some(), self.access.clone());
         let pilot = Arc::new(Pilot::new(&self.cluster, adopted, account, (size, may_shrink)));
         self.pilots.push(pilot.clone());
         self.pilot_tasks.push(Box::pin(async move {
             // An adopted pilot is dismissed if the site file no longer maps its owner to an account.
-            let outcome =
-                if is_unmapped { Ok(PilotOutcome::Dismissed) } else { pilot.run(&pilot_access).await };
+            let outcome = if is_unmapped { Ok(PilotOutcome::Dismissed) } else { pilot.run(&access).await };
             pilot.discard().await;
             (pilot, outcome)
         }));
@@ -144,7 +144,7 @@ impl Fleet {
         let others = self.refusals.current(now).filter(|refusal| Some(&refusal.message) != failure.as_ref());
         let resizing =
             others.map(|refusal| format!("its pilots are sized to fit, since {}", refusal.message));
-        self.cluster.batch_client.note_pilots(failure.as_deref(), resizing.collect());
+        self.cluster.client.note_pilots(failure.as_deref(), resizing.collect());
     }
 
     fn adjust(&mut self, mut demand: Vec<Demand>) {
@@ -226,17 +226,17 @@ impl Fleet {
     /// The fleet's main loop. Returns once the taker is draining and its last pilot has ended.
     pub async fn manage(mut self, mut inputs: FleetInputs) {
         loop {
-            let (taker_status, demand) =
-                (*inputs.taker_status.borrow_and_update(), inputs.demand.borrow_and_update().clone());
+            let (status, demand) =
+                (*inputs.status.borrow_and_update(), inputs.demand.borrow_and_update().clone());
             for pilot in self.pilots.clone().iter().filter(|pilot| pilot.has_begun_to_work()) {
                 self.note_work(&pilot.size.kind());
                 self.refusals.note_start(&pilot.size);
             }
             match demand {
-                _ if taker_status.is_draining && self.pilots.is_empty() => return,
-                _ if taker_status.is_draining => self.pilots.iter().for_each(|pilot| pilot.dismiss(true)),
+                _ if status.is_draining && self.pilots.is_empty() => return,
+                _ if status.is_draining => self.pilots.iter().for_each(|pilot| pilot.dismiss(true)),
                 Some(demand) if self.policy.offer.has_pilots() => {
-                    let accepted = inputs.admission_state.borrow_and_update().select(&demand);
+                    let accepted = inputs.admission.borrow_and_update().select(&demand);
                     self.adjust(accepted)
                 }
                 _ => {}
@@ -247,8 +247,8 @@ impl Fleet {
             tokio::select! {
                 Some((pilot, outcome)) = self.pilot_tasks.next() => self.conclude(&pilot, outcome),
                 Ok(()) = inputs.demand.changed() => {}
-                Ok(()) = inputs.admission_state.changed() => {}
-                Ok(()) = inputs.taker_status.changed() => {}
+                Ok(()) = inputs.admission.changed() => {}
+                Ok(()) = inputs.status.changed() => {}
                 () = tokio::time::sleep(Duration::from_secs(1)), if !is_quiet => {}
                 else => return,
             }

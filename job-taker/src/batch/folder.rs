@@ -18,9 +18,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 /// Files that only the taker can write: the batch job's [`Purpose`], and its id once the batch system has assigned one.
 pub const RECORD: &str = "record";
-
 pub const ID: &str = "id";
-
 const MAILBOX: &str = "mailbox";
 
 /// What a batch job runs. It is stored so that a restarted taker can adopt the batch job.

@@ -39,7 +39,7 @@ impl PilotAccess {
         Self {
             client: context.client.clone(),
             route,
-            protected_paths: context.path_policy.protected_paths.clone(),
+            protected_paths: context.staging.path_policy.protected_paths.clone(),
         }
     }
 }
@@ -138,27 +138,27 @@ impl Pilot {
     }
 
     /// Writes a token for the rest of the pilot's time. Returns the token's lifetime if the taker's own token has shortened it.
-    async fn write_token(&self, pilot_access: &PilotAccess) -> Result<Option<Duration>, BatchError> {
+    async fn write_token(&self, access: &PilotAccess) -> Result<Option<Duration>, BatchError> {
         let left = self.time().saturating_sub(self.joined.get().map_or(Duration::ZERO, Instant::elapsed));
         let life = left + 3 * RENEWAL;
         let wanted = NewPilotToken {
             owner: self.size.owner.clone(),
             expires_seconds: life.min(limits::PILOT_TOKEN_LIFE).as_secs_f64(),
         };
-        let info = retry_through_outage(|| pilot_access.client.pilot_token(&wanted)).await?;
-        let access = pilot_access.route.for_token(&info.token.unwrap_or_default());
-        let text = access.and_then(|access| access.space(pilot_access.route.space_name()).to_toml())?;
+        let info = retry_through_outage(|| access.client.pilot_token(&wanted)).await?;
+        let renewed = access.route.for_token(&info.token.unwrap_or_default());
+        let text = renewed.and_then(|renewed| renewed.space(access.route.space_name()).to_toml())?;
         self.allocation.folder.with_mailbox(|mailbox| mailbox.write(ACCESS, text)).await?;
         let given = info.expires.and_then(|expires| expires.duration_since(info.created).try_into().ok());
         Ok(given.filter(|given| *given + RENEWAL < life))
     }
 
-    async fn renewing(&self, pilot_access: &PilotAccess, mut shortened: Option<Duration>) -> PilotOutcome {
+    async fn renewing(&self, access: &PilotAccess, mut shortened: Option<Duration>) -> PilotOutcome {
         loop {
             sleep(shortened.map_or(RENEWAL, |life| (life / 2).clamp(Duration::from_secs(1), RENEWAL))).await;
             if shortened.is_some() || self.joined.get().is_none() {
                 shortened = self
-                    .write_token(pilot_access)
+                    .write_token(access)
                     .await
                     .inspect_err(|error| tracing::warn!("a pilot gets no new token: {error}"))
                     .unwrap_or(Some(RENEWAL));
@@ -213,11 +213,11 @@ impl Pilot {
 
     async fn submit_and_watch(
         &self,
-        pilot_access: &PilotAccess,
+        access: &PilotAccess,
         task: NodeTask,
     ) -> Result<PilotOutcome, BatchError> {
         let (cluster, Size { nodes, share, tags, .. }) = (&self.allocation.cluster, &self.size);
-        let shortened = self.write_token(pilot_access).await?;
+        let shortened = self.write_token(access).await?;
         let request = Request {
             nodes: *nodes,
             share: *share,
@@ -233,15 +233,13 @@ impl Pilot {
                 why = self.allocation.held_by_limit(), if self.may_shrink => return Err(why.into()),
                 end = self.allocation.end(&request) => {
                     let said = self.allocation.folder.log_tail().await.map(|said| format!("; it printed: {said}")).unwrap_or_default();
-                    Some(BatchError::Failed(match end {
+                    let work = cluster.site.work();
+                    let what = match end {
                         End::Unstarted(why) => return Err(why.into()),
-                        End::Time => format!("batch job {id} passed the batch system's time limit{said}"),
-                        End::Memory => format!("batch job {id} passed the batch system's memory limit{said}"),
-                        End::Limit(name) => format!("batch job {id} passed the batch system's limit {name}{said}"),
-                        End::Unknown => format!("batch job {id} is no longer known to the batch system{said}"),
-                        End::Lost(what) => format!("batch job {id} {what}{said}"),
-                        End::Exited => format!("batch job {id} ended early; the compute nodes must see {} and job-taker{said}", cluster.site.work().display()),
-                    }))
+                        End::Exited => format!("ended early; the compute nodes must see {} and job-taker", work.display()),
+                        end => end.to_string(),
+                    };
+                    Some(BatchError::Failed(format!("batch job {id} {what}{said}")))
                 }
             };
             tracing::info!(id, failure = failure.as_ref().map(ToString::to_string), "a pilot has ended");
@@ -254,23 +252,17 @@ impl Pilot {
         };
         tokio::select! {
             outcome = running => outcome,
-            outcome = self.renewing(pilot_access, shortened) => Ok(outcome),
+            outcome = self.renewing(access, shortened) => Ok(outcome),
         }
     }
 
-    pub async fn run(&self, pilot_access: &PilotAccess) -> Result<PilotOutcome, BatchError> {
+    pub async fn run(&self, access: &PilotAccess) -> Result<PilotOutcome, BatchError> {
         let cluster = &self.allocation.cluster;
         let running = async {
             self.allocation.folder.remember(Purpose::Pilot(self.size.clone())).await?;
-            self.submit_and_watch(
-                pilot_access,
-                NodeTask::Pilot {
-                    of: cluster.name.clone(),
-                    share: self.size.share,
-                    protected_paths: pilot_access.protected_paths.clone(),
-                },
-            )
-            .await
+            let (of, protected_paths) = (cluster.name.clone(), access.protected_paths.clone());
+            let task = NodeTask::Pilot { of, share: self.size.share, protected_paths };
+            self.submit_and_watch(access, task).await
         };
         self.allocation.folder.create(&[]).await?;
         tokio::select! {
@@ -288,7 +280,7 @@ pub async fn try_reach(
     route: Access,
     owner: &str,
 ) -> Result<(), Error> {
-    let (account, pilot_access) = (context.policy.account(owner), PilotAccess::new(context, route));
+    let (account, access) = (context.policy.account(owner), PilotAccess::new(context, route));
     let size = Size {
         owner: account.map(|_| owner.into()),
         nodes: cluster.pilot_nodes,
@@ -297,7 +289,7 @@ pub async fn try_reach(
     };
     let pilot = Pilot::new(cluster, None, account, (size, false));
     pilot.allocation.folder.create(&[]).await?;
-    match pilot.submit_and_watch(&pilot_access, NodeTask::Reach).await {
+    match pilot.submit_and_watch(&access, NodeTask::Reach).await {
         Err(BatchError::Refused(why)) => Err(Error::Batch(format!("a pilot is refused: {why}"))),
         outcome => Ok(outcome.map(drop)?),
     }

@@ -19,7 +19,7 @@ async fn try_one(
     account: Option<&Account>,
     request: &Request,
 ) -> Result<Option<String>, BatchError> {
-    let dry = cluster.batch_client.dry_run(request, account).await.and_then(Result::err);
+    let dry = cluster.client.dry_run(request, account).await.and_then(Result::err);
     let allocation = Allocation::new(cluster, None, account);
     let trying = async {
         allocation.folder.create(&[]).await?;

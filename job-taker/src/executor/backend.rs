@@ -19,20 +19,25 @@ pub trait Backend: Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
+
     /// Where the job's own folder is to be.
     fn folder(&self, run: u64) -> PathBuf;
+
     /// Where a parallel job finds the list of its hosts, if it gets one.
     fn hostfile(&self) -> Option<PathBuf> {
         None
     }
+
     /// Stages the inputs by awaiting `staging`, unless an earlier taker has already done so.
     fn stage<'a>(&'a self, staging: Staging<'a>) -> Staging<'a> {
         staging
     }
+
     /// Removes what is kept for a restarted taker to adopt the job.
     fn discard(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }
+
     /// The updates end early if the back end breaks.
     fn launch(&self, launch: Launch) -> mpsc::UnboundedReceiver<Update>;
 

@@ -11,6 +11,7 @@ use crate::staging::{Cache, PathPolicy, StagingContext, Uris};
 use crate::stored::spool::Spool;
 use space_client::Client;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,13 +20,12 @@ pub struct JobContext {
     pub site: Site,
     /// This taker's own folder. The spawner removes it, even if the taker is killed.
     pub root: PathBuf,
-    /// The parent of the jobs' `TMPDIR`s. It may be the same as `root`.
-    pub scratch: PathBuf,
+
     pub threads: Threads,
     pub spawner: Arc<Spawner>,
     pub spool: Arc<Spool>,
     pub staging: StagingContext,
-    pub path_policy: Arc<PathPolicy>,
+
     pub policy: Arc<Policy>,
 }
 
@@ -41,17 +41,13 @@ impl JobContext {
         let root = off_thread(move || {
             let create = || {
                 std::fs::create_dir_all(&work)?;
-                let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
                 let root = tempfile::Builder::new()
                     .prefix("job-taker-")
-                    .permissions(private)
+                    .permissions(PermissionsExt::from_mode(0o700))
                     .tempdir_in(work.canonicalize()?)?;
                 if accounts.maps_accounts() {
                     // Mapped accounts must be able to traverse it to reach their jobs' folders.
-                    std::fs::set_permissions(
-                        root.path(),
-                        std::os::unix::fs::PermissionsExt::from_mode(0o711),
-                    )?;
+                    std::fs::set_permissions(root.path(), PermissionsExt::from_mode(0o711))?;
                 }
                 probe(root.path()).map(|()| root)
             };
@@ -69,9 +65,7 @@ impl JobContext {
             Ok((root, PathPolicy::new(&own_site, secrets).protecting(&settings.scratch), settings))
         });
         let (root, path_policy, settings) = root.await?;
-        let spawner = Spawner::start(&settings)
-            .await
-            .context(|error| format!("cannot start the process that starts jobs: {error}"))?;
+        let spawner = Spawner::start(&settings).await?;
         let root = root.keep();
         Ok(Self {
             staging: StagingContext {
@@ -80,23 +74,25 @@ impl JobContext {
                 spool: spool.clone(),
                 cache: Cache::within(&root, &site),
                 uris: Uris::new(&site, client.access()),
-                serves_many: site.serves_many(),
+                site: site.clone(),
+                scratch: settings.scratch,
+                path_policy: path_policy.into(),
             },
             threads: Threads::new(&inherited_env(&site)),
-            scratch: settings.scratch,
+
             client,
             site,
             root,
             spawner: spawner.into(),
             spool,
-            path_policy: path_policy.into(),
+
             policy,
         })
     }
 
     /// Checks that the work folders and the spool are writable.
     pub async fn check(&self) -> io::Result<()> {
-        let (folders, spool) = ([self.root.clone(), self.scratch.clone()], self.spool.clone());
+        let (folders, spool) = ([self.root.clone(), self.staging.scratch.clone()], self.spool.clone());
         off_thread(move || {
             for folder in folders {
                 probe(&folder).context(|error| {
@@ -112,7 +108,7 @@ impl JobContext {
 /// Removes the folders that a killed spawner left behind. They were kept until now because finished jobs still needed theirs.
 impl Drop for JobContext {
     fn drop(&mut self) {
-        let folders = [self.root.clone(), self.scratch.clone()];
+        let folders = [self.root.clone(), self.staging.scratch.clone()];
         let remove = move || folders.iter().for_each(|folder| _ = remove_tree(folder));
         match tokio::runtime::Handle::try_current() {
             _ if !self.spawner.is_gone() => {}

@@ -4,13 +4,13 @@ use super::messages::Remains;
 use super::{Backend, Control, JobContext, Progress};
 use crate::error::{Context, JobError};
 use crate::os::disk::{off_thread, remove_tree};
-use crate::staging::{self, Interrupted, JobPaths, fingerprint};
+use crate::staging::{self, Interrupted, fingerprint};
 use crate::state::Start;
 use space_model::job::{Cause, JobResult};
 use space_model::wire::Finished;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 
@@ -44,6 +44,10 @@ pub struct Job {
     pub(super) backend: Arc<dyn Backend>,
     pub(super) control: watch::Receiver<Control>,
     pub(super) starts: mpsc::UnboundedSender<Progress>,
+}
+
+fn remove(folder: &Path) -> io::Result<()> {
+    remove_tree(folder).context(|error| format!("cannot remove {}: {error}", folder.display()))
 }
 
 impl Job {
@@ -117,15 +121,7 @@ impl Job {
         let (context, spec) = (&*self.context, &self.start.assignment.spec);
         let job = &self.start.assignment;
         let admitted = spec.check().map_err(JobError::from).and_then(|()| context.policy.admit(job));
-        let paths = match admitted.and_then(|account| {
-            Ok(JobPaths::new(
-                &context.site,
-                (context.path_policy.clone(), &context.scratch),
-                job,
-                account,
-                &self.folder,
-            )?)
-        }) {
+        let paths = match admitted.and_then(|account| context.staging.paths(job, account, &self.folder)) {
             Ok(paths) => paths,
             Err(reason) => return (JobResult::failure(Cause::Start, reason.to_string()), false),
         };
@@ -164,12 +160,8 @@ impl Job {
             }
         }
         if remains.temporary && !self.backend.is_remote() {
-            let temporary = context.scratch.join(staging::temporary_name(&self.folder));
-            let removing = off_thread(move || {
-                remove_tree(&temporary)
-                    .context(|error| format!("cannot remove {}: {error}", temporary.display()))
-            });
-            removing.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            let temporary = context.staging.scratch.join(staging::temporary_name(&self.folder));
+            off_thread(move || remove(&temporary)).await.unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         (result, folder_left)
     }
@@ -184,16 +176,14 @@ impl Job {
             && !self.control.borrow().end;
         let cleaned = off_thread(move || {
             // In a world-writable work folder, another user may have created `failed` first.
-            let is_ours = |failed: &std::path::Path| {
+            let is_ours = |failed: &Path| {
                 let made = std::fs::create_dir_all(failed).and_then(|()| failed.symlink_metadata());
                 made.is_ok_and(|made| made.uid() == rustix::process::geteuid().as_raw())
             };
             if keeps && kept.parent().is_some_and(is_ours) && std::fs::rename(&folder, &kept).is_ok() {
                 return Ok(Some(kept));
             }
-            remove_tree(&folder)
-                .map(|()| None)
-                .context(|error| format!("cannot remove {}: {error}", folder.display()))
+            remove(&folder).map(|()| None)
         });
         match (cleaned.await, &mut result.reason) {
             (Ok(Some(kept)), Some(reason)) => {

@@ -1,18 +1,38 @@
 //! What the staging of all of a taker's jobs shares.
 
-use super::{Cache, Uris};
+use super::{Cache, JobPaths, PathPolicy, Rights, Uris, temporary_name};
+use crate::Site;
+use crate::error::JobError;
+use crate::os::account::Account;
 use crate::stored::spool::Spool;
 use space_client::Client;
-use std::path::PathBuf;
+use space_model::wire::Assignment;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub struct StagingContext {
     pub client: Client,
+    pub site: Site,
     /// The taker's own folder, which holds the files that are in transit.
     pub root: PathBuf,
+    /// The parent of the jobs' `TMPDIR`s. It may be the same as `root`.
+    pub scratch: PathBuf,
     pub spool: Arc<Spool>,
     pub cache: Cache,
     pub uris: Uris,
-    /// The site runs the jobs of many owners.
-    pub serves_many: bool,
+    pub path_policy: Arc<PathPolicy>,
+}
+
+impl StagingContext {
+    pub fn paths<'a>(
+        &self,
+        job: &'a Assignment,
+        account: Option<&Account>,
+        folder: &'a Path,
+    ) -> Result<JobPaths<'a>, JobError> {
+        let rights = Rights::new(self.path_policy.clone(), account.cloned(), folder);
+        // Allow the job's TMPDIR too, since a link among its files may lead there.
+        let rights = rights.with_folder(&self.scratch.join(temporary_name(folder)));
+        Ok(JobPaths::new(&self.site, rights, job, folder)?)
+    }
 }

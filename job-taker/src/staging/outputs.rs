@@ -204,7 +204,7 @@ async fn add_to_result(
                 false => {
                     // With many owners a file is never left in place, since another user could swap it for a link before the
                     // upload.
-                    let stays = !deletes && !paths.is_own(&path) && !context.serves_many;
+                    let stays = !deletes && !paths.is_own(&path) && !context.site.serves_many();
                     async { context.spool.stash(&paths.job.lease, paths.open(&path).await?, stays).await }
                         .await
                 }

@@ -1,8 +1,7 @@
 //! Resolves the file names in a job's description to paths on this machine, and holds the rights for accessing them.
 
-use super::{PathPolicy, Rights};
+use super::Rights;
 use crate::Site;
-use crate::os::account::Account;
 use space_model::Invalid;
 use space_model::id::check_inside;
 use space_model::job::file_name;
@@ -12,7 +11,6 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 pub struct JobPaths<'a> {
     pub job: &'a Assignment,
@@ -51,20 +49,14 @@ fn plain(path: &Path) -> PathBuf {
 }
 
 impl<'a> JobPaths<'a> {
-    pub fn new(
-        site: &Site,
-        (path_policy, scratch): (Arc<PathPolicy>, &Path),
-        job: &'a Assignment,
-        account: Option<&Account>,
-        folder: &'a Path,
-    ) -> Result<Self, Invalid> {
-        let (spec, rights) = (&job.spec, Rights::new(path_policy, account.cloned(), folder));
-        // Allow the job's TMPDIR too, since a link among its files may lead there.
-        let rights = rights.with_folder(&scratch.join(temporary_name(folder)));
+    pub fn new(site: &Site, rights: Rights, job: &'a Assignment, folder: &'a Path) -> Result<Self, Invalid> {
+        let (spec, account) = (&job.spec, rights.account.clone());
         let mut paths = Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
         for (name, file_system) in &spec.file_systems {
             let well_known = || match name.as_str() {
-                "HOME" => account.map_or_else(std::env::home_dir, |account| Some(account.home.clone())),
+                "HOME" => {
+                    account.as_ref().map_or_else(std::env::home_dir, |account| Some(account.home.clone()))
+                }
                 "ROOT" => Some("/".into()),
                 _ => None,
             };

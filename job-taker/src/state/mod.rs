@@ -39,6 +39,7 @@ struct Undelivered {
     spooled: bool,
 }
 
+#[derive(Default)]
 pub struct TakerCore {
     name: String,
     incarnation: String,
@@ -83,35 +84,8 @@ pub struct TakerCore {
 
 impl TakerCore {
     pub fn new(name: String, incarnation: String, offer: Offer, gpus: Vec<String>) -> Self {
-        Self {
-            name,
-            incarnation,
-            offer,
-            answers: VecDeque::new(),
-            state: TakerState::Working,
-            fault: None,
-            closed: None,
-            notice: None,
-            pending: Vec::new(),
-            has_changed: false,
-            quiet_until: Duration::ZERO,
-            predecessors: Vec::new(),
-            queue: VecDeque::new(),
-            running: BTreeMap::new(),
-            used: Resources::default(),
-            free_gpus: gpus,
-            elsewhere: None,
-            crowded_out: None,
-            started: Vec::new(),
-            finished: VecDeque::new(),
-            returned: Vec::new(),
-            sent: None,
-            number: 0,
-            last_sent: Duration::ZERO,
-            reported_state: TakerState::Working,
-            resync: true,
-            report_weight: limits::PAGE_BYTES,
-        }
+        let report_weight = limits::PAGE_BYTES;
+        Self { name, incarnation, offer, free_gpus: gpus, resync: true, report_weight, ..Self::default() }
     }
 
     fn shown_state(&self) -> TakerState {

@@ -20,17 +20,17 @@ const PLUGIN_TIME: Duration = Duration::from_secs(30);
 pub async fn ask_plugin(
     site: &Site,
     cluster: Option<&Cluster>,
-    taker_status: TakerStatus,
+    status: TakerStatus,
     demand: &[Demand],
 ) -> Result<Vec<u64>, ToolError> {
     let (waiting, running) = match cluster {
-        Some(cluster) => cluster.batch_client.counts().await,
-        None => (0, taker_status.jobs),
+        Some(cluster) => cluster.client.counts().await,
+        None => (0, status.jobs),
     };
     let work = site.work();
     let disk = tokio::task::spawn_blocking(move || host::free_disk(&work)).await.ok().flatten();
     let question = serde_json::json!({
-        "load": host::load(), "free_memory": host::free_memory(), "free_disk": disk, "used_cpus": taker_status.cpus,
+        "load": host::load(), "free_memory": host::free_memory(), "free_disk": disk, "used_cpus": status.cpus,
         "queue": { "waiting": waiting, "running": running }, "work": demand,
     });
     let answer =
@@ -54,27 +54,26 @@ pub async fn ask_plugin(
     Ok(batches)
 }
 
-/// Keeps `admission_state` up to date.
+/// Keeps `admission` up to date.
 pub async fn keep(
     (site, cluster): (Site, Option<Arc<Cluster>>),
-    (taker_status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),
-    admission_state: watch::Sender<Admission>,
+    (status, mut demand): (watch::Receiver<TakerStatus>, watch::Receiver<Option<Vec<Demand>>>),
+    admission: watch::Sender<Admission>,
 ) {
     // The load average lags, so the taker's own load, which is subtracted from it, is smoothed in the same way.
     let (mut own, mut measured) = (0.0f64, Instant::now());
     while site.hours.is_some() || site.max_load.is_some() || !site.plugin.is_empty() {
-        let (taker_status, asked) =
-            (*taker_status.borrow(), demand.borrow_and_update().clone().unwrap_or_default());
+        let (status, asked) = (*status.borrow(), demand.borrow_and_update().clone().unwrap_or_default());
         let kept = (-std::mem::replace(&mut measured, Instant::now()).elapsed().as_secs_f64() / 60.0).exp();
-        own = own * kept + taker_status.cpus as f64 * (1.0 - kept);
+        own = own * kept + status.cpus as f64 * (1.0 - kept);
         let mut now = Admission::measure(&site, own.round() as u64);
         if now.batches.is_some() && !asked.is_empty() {
-            match ask_plugin(&site, cluster.as_deref(), taker_status, &asked).await {
+            match ask_plugin(&site, cluster.as_deref(), status, &asked).await {
                 Ok(batches) => now.batches = Some(batches),
                 Err(error) => now.failure = Some(format!("its plug-in failed: {error}")),
             }
         }
-        admission_state.send_replace(now);
+        admission.send_replace(now);
         tokio::time::timeout(PERIOD, demand.changed()).await.ok();
     }
 }

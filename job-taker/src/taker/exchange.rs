@@ -28,7 +28,7 @@ impl Taker {
                 .leaves
                 .map(|leaves| self.began + leaves)
                 .into_iter()
-                .chain(self.admission_state.borrow().closes)
+                .chain(self.admission.borrow().closes)
                 .min();
             offer.seconds_left =
                 ends.map(|ends| ends.saturating_duration_since(Instant::now()).as_secs_f64());
@@ -58,12 +58,11 @@ impl Taker {
     /// Handles an exchange's reply or error. Returns true if the server has acknowledged that this taker is leaving.
     pub(super) fn apply_reply(&mut self, (had_updates, reply): Exchanged) -> Result<bool, Error> {
         let (now, failure) = (self.now(), reply.as_ref().err());
-        let status =
-            failure.filter(|error| !error.is_specific_to_url()).and_then(space_client::Error::status);
+        let code = failure.filter(|error| !error.is_specific_to_url()).and_then(space_client::Error::status);
         let is_retryable = failure
             .is_some_and(|error| self.context.client.is_retryable(error, &mut self.network_failures, true));
         self.token_refused_since =
-            matches!(status, Some(401 | 403)).then(|| self.token_refused_since.unwrap_or(now));
+            matches!(code, Some(401 | 403)).then(|| self.token_refused_since.unwrap_or(now));
         let mut reply = match reply {
             Ok(reply) => reply,
             // A wrong token or space is fatal only before the taker has joined. Later, the same error may be temporary.

@@ -72,10 +72,10 @@ impl Taker {
             _ => {}
         }
         if let Some(result) = &result {
-            self.taker_status.send_if_modified(|taker_status| {
+            self.status.send_if_modified(|status| {
                 let is_success =
                     result.cause.is_none() && (result.status() == Some(0) || result.exception.is_some());
-                *if is_success { &mut taker_status.succeeded } else { &mut taker_status.failed } += 1;
+                *if is_success { &mut status.succeeded } else { &mut status.failed } += 1;
                 false
             });
         }

@@ -15,23 +15,17 @@ const PERIOD: Duration = Duration::from_secs(5);
 type Gauge = (&'static str, &'static str, fn(&TakerStatus) -> u64);
 
 const GAUGES: [Gauge; 8] = [
-    ("connected", "Whether its last exchange with the server worked.", |taker_status| {
-        taker_status.is_connected.into()
+    ("connected", "Whether its last exchange with the server worked.", |status| status.is_connected.into()),
+    ("set_aside", "Whether a fault of its own keeps it from taking jobs.", |status| status.has_fault.into()),
+    ("draining", "Whether it takes no more jobs, and will leave.", |status| status.is_draining.into()),
+    ("jobs", "Jobs that it runs, or has in its batch system.", |status| {
+        (status.jobs - status.undelivered) as u64
     }),
-    ("set_aside", "Whether a fault of its own keeps it from taking jobs.", |taker_status| {
-        taker_status.has_fault.into()
+    ("undelivered_results", "Results that the server has yet to acknowledge.", |status| {
+        status.undelivered as u64
     }),
-    ("draining", "Whether it takes no more jobs, and will leave.", |taker_status| {
-        taker_status.is_draining.into()
-    }),
-    ("jobs", "Jobs that it runs, or has in its batch system.", |taker_status| {
-        (taker_status.jobs - taker_status.undelivered) as u64
-    }),
-    ("undelivered_results", "Results that the server has yet to acknowledge.", |taker_status| {
-        taker_status.undelivered as u64
-    }),
-    ("cpus", "Cores that it offers.", |taker_status| taker_status.offered_cpus),
-    ("busy_cpus", "Cores that its jobs have.", |taker_status| taker_status.cpus),
+    ("cpus", "Cores that it offers.", |status| status.offered_cpus),
+    ("busy_cpus", "Cores that its jobs have.", |status| status.cpus),
     ("written_timestamp_seconds", "When this was written.", |_| {
         jiff::Timestamp::now().as_second().max(0) as u64
     }),
@@ -61,8 +55,8 @@ impl Metrics {
         };
         for (name, help, value) in GAUGES {
             let gauges = IntGaugeVec::new(options(name, help), &["space"])?;
-            for (space, taker_status) in &self.spaces {
-                gauges.get_metric_with_label_values(&[space])?.set(value(&taker_status.borrow()) as i64);
+            for (space, status) in &self.spaces {
+                gauges.get_metric_with_label_values(&[space])?.set(value(&status.borrow()) as i64);
             }
             registry.register(Box::new(gauges))?;
         }
@@ -70,8 +64,8 @@ impl Metrics {
             options("attempts_total", "Attempts that have ended here."),
             &["space", "end"],
         )?;
-        for (space, taker_status) in &self.spaces {
-            let TakerStatus { succeeded, failed, .. } = *taker_status.borrow();
+        for (space, status) in &self.spaces {
+            let TakerStatus { succeeded, failed, .. } = *status.borrow();
             for (end, count) in [("succeeded", succeeded), ("failed", failed)] {
                 attempts.get_metric_with_label_values(&[space, end])?.inc_by(count);
             }

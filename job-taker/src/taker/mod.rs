@@ -8,7 +8,7 @@ pub mod setup;
 mod sharing;
 mod start;
 
-pub use start::{run, run_among, run_in_spaces};
+pub use start::{run, run_in_space, run_in_spaces};
 
 use crate::Error;
 use crate::batch::{self, Cluster};
@@ -59,8 +59,8 @@ struct Taker {
     cluster: Option<Arc<Cluster>>,
     /// The task that manages the pilots. It ends once the taker is draining and has no pilot left.
     pilots: Option<AbortOnDropHandle<()>>,
-    taker_status: watch::Sender<TakerStatus>,
-    admission_state: watch::Receiver<Admission>,
+    status: watch::Sender<TakerStatus>,
+    admission: watch::Receiver<Admission>,
     notice: watch::Receiver<Option<batch::Notice>>,
     pending: watch::Receiver<Vec<Pending>>,
     starts_expected: watch::Receiver<batch::Starts>,
@@ -148,7 +148,7 @@ impl Taker {
                 Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
                 Some(progress) = started.recv() => self.note(progress),
                 Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
-                Ok(()) = self.admission_state.changed() => self.update_admission(),
+                Ok(()) = self.admission.changed() => self.update_admission(),
                 Ok(()) = self.notice.changed() => self.update_admission(),
                 Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
                 Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
@@ -172,7 +172,7 @@ impl Taker {
     }
 
     fn update_admission(&mut self) {
-        let Admission { closed, batches, failure, .. } = self.admission_state.borrow().clone();
+        let Admission { closed, batches, failure, .. } = self.admission.borrow().clone();
         self.core.update_admission(
             closed,
             failure.or(self.notice.borrow().as_ref().map(ToString::to_string)),
@@ -181,7 +181,7 @@ impl Taker {
     }
 
     fn publish_status(&self) {
-        let taker_status = TakerStatus {
+        let status = TakerStatus {
             has_joined: self.joined,
             jobs: self.core.running() + self.core.undelivered(),
             cpus: self.core.used_cpus(),
@@ -190,12 +190,11 @@ impl Taker {
             is_connected: self.joined && self.outage.is_none(),
             has_fault: self.core.fault.is_some(),
             undelivered: self.core.undelivered(),
-            ..*self.taker_status.borrow()
+            ..*self.status.borrow()
         };
         // Only the start of a drain wakes the receivers. They poll for the other fields.
-        self.taker_status.send_if_modified(|shown| {
-            std::mem::replace(shown, taker_status).is_draining != taker_status.is_draining
-        });
+        self.status
+            .send_if_modified(|shown| std::mem::replace(shown, status).is_draining != status.is_draining);
     }
 
     /// When the jobs with checkpoints must be handed back, since the site's time runs out.

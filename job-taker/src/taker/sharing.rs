@@ -16,39 +16,37 @@ pub struct SharedResources {
 /// One loop's handle to the shared resources. All loops run on one task, so nothing changes between a read and an update.
 pub struct Share {
     number: usize,
-    shared_resources: watch::Sender<SharedResources>,
+    shared: watch::Sender<SharedResources>,
     changes: watch::Receiver<SharedResources>,
 }
 
 impl Share {
     pub fn new(number: usize, shared: &watch::Sender<SharedResources>) -> Self {
-        Self { number, shared_resources: shared.clone(), changes: shared.subscribe() }
+        Self { number, shared: shared.clone(), changes: shared.subscribe() }
     }
 
     /// The resources that the other loops use, plus those reserved for the loops ahead of this one in the queue.
     pub fn elsewhere(&self) -> Portion {
-        let (shared_resources, mut all) = (self.shared_resources.borrow(), Portion::default());
-        for (_, used) in shared_resources.used.iter().filter(|(number, _)| **number != self.number) {
+        let (shared, mut all) = (self.shared.borrow(), Portion::default());
+        for (_, used) in shared.used.iter().filter(|(number, _)| **number != self.number) {
             all.resources = all.resources.plus(used.resources);
             all.gpus.extend(used.gpus.iter().cloned());
         }
-        let ahead = shared_resources.queue.iter().take_while(|(number, _)| *number != self.number);
+        let ahead = shared.queue.iter().take_while(|(number, _)| *number != self.number);
         Portion { resources: ahead.fold(all.resources, |all, (_, wanted)| all.plus(*wanted)), ..all }
     }
 
     /// Publishes what this loop uses and wants. A loop that has started a job goes to the back of the queue.
     pub fn note(&mut self, used: Portion, wanted: Option<Resources>, has_started: bool) {
-        self.shared_resources.send_if_modified(|shared_resources| {
-            let before = shared_resources.clone();
-            shared_resources.used.insert(self.number, used);
-            shared_resources
-                .queue
-                .retain(|(number, _)| *number != self.number || wanted.is_some() && !has_started);
-            match shared_resources.queue.iter_mut().find(|(number, _)| *number == self.number).zip(wanted) {
+        self.shared.send_if_modified(|shared| {
+            let before = shared.clone();
+            shared.used.insert(self.number, used);
+            shared.queue.retain(|(number, _)| *number != self.number || wanted.is_some() && !has_started);
+            match shared.queue.iter_mut().find(|(number, _)| *number == self.number).zip(wanted) {
                 Some((place, wanted)) => place.1 = wanted,
-                None => shared_resources.queue.extend(wanted.map(|wanted| (self.number, wanted))),
+                None => shared.queue.extend(wanted.map(|wanted| (self.number, wanted))),
             }
-            *shared_resources != before
+            *shared != before
         });
         self.changes.mark_unchanged();
     }

@@ -4,7 +4,7 @@ use super::metrics::Metrics;
 use super::setup::TakerSetup;
 use super::sharing::{Share, SharedResources};
 use super::{MAX_REOPEN_PAUSE, POLL, Taker, admission};
-use crate::batch::{self, BatchJob};
+use crate::batch::{self, BatchJob, Cluster};
 use crate::executor::Backend;
 use crate::os::disk::off_thread;
 use crate::os::host;
@@ -40,28 +40,28 @@ pub async fn run_in_spaces(
             "a taker that relays or uses a batch system serves one space; start one for each".into(),
         ));
     }
-    let (shared_resources, order, is_shared) =
+    let (shared, order, is_shared) =
         (watch::Sender::<SharedResources>::default(), watch::Sender::new(None), clients.len() > 1);
     let stop = |stop: Stop| order.send_modify(|order| *order = Some(stop).max(*order));
-    let taker_status: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
+    let status: Vec<_> = clients.iter().map(|_| watch::Sender::default()).collect();
     let spaces = clients
         .iter()
-        .zip(&taker_status)
-        .map(|(client, taker_status)| (client.access().space_name().into(), taker_status.subscribe()));
+        .zip(&status)
+        .map(|(client, status)| (client.access().space_name().into(), status.subscribe()));
     let metrics = site.metrics_file.clone().map(|file| Metrics {
         file,
         taker: site.name.clone().unwrap_or_else(host::name),
         spaces: spaces.collect(),
     });
     OptionFuture::from(metrics.as_ref().map(Metrics::write)).await.transpose()?;
-    let loops = clients.into_iter().zip(taker_status).enumerate().map(|(number, (client, taker_status))| {
-        let share = is_shared.then(|| Share::new(number, &shared_resources));
+    let loops = clients.into_iter().zip(status).enumerate().map(|(number, (client, status))| {
+        let share = is_shared.then(|| Share::new(number, &shared));
         let stops = futures_util::stream::unfold(order.subscribe(), async |mut order| {
             order.changed().await.ok()?;
             let stop = (*order.borrow())?;
             Some((stop, order))
         });
-        let running = run_among(client, site.clone(), stops, taker_status, share);
+        let running = run_in_space(client, site.clone(), stops, status, share);
         async { running.await.inspect_err(|_| stop(Stop::Drain)) }
     });
     let running = futures_util::future::join_all(loops);
@@ -74,21 +74,21 @@ pub async fn run_in_spaces(
 }
 
 /// Runs the loop for one space.
-pub async fn run_among(
+pub async fn run_in_space(
     client: Client,
     site: Site,
     stops: impl Stream<Item = Stop>,
-    taker_status: watch::Sender<TakerStatus>,
+    status: watch::Sender<TakerStatus>,
     share: Option<Share>,
 ) -> Result<(), Error> {
     let setup = Box::pin(TakerSetup::open(client, site)).await?;
     let route = setup.route()?;
     let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, site_folder: _site_folder } =
         setup;
-    let (spool, left_by, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
+    let (spool, adopter, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
     let inherit = move || {
         // Adopt the batch jobs first, so that an error leaves the spools untouched.
-        let allocations = left_by.map(|cluster| cluster.inherit()).transpose()?.unwrap_or_default();
+        let allocations = adopter.map(|cluster| cluster.inherit()).transpose()?.unwrap_or_default();
         Ok((spool.inherit(), allocations))
     };
     let (recovered, (batch_jobs, pilots)) = off_thread(inherit).await?;
@@ -101,41 +101,41 @@ pub async fn run_among(
         spooled = recovered.results.len(),
         "started"
     );
-    taker_status.send_modify(|taker_status| taker_status.offered_cpus = cpus);
+    status.send_modify(|status| status.offered_cpus = cpus);
     let (starts, started) = mpsc::unbounded_channel();
-    let (demand, admission_state) =
+    let (demand, admission) =
         (watch::Sender::default(), watch::Sender::new(Admission::measure(&context.site, 0)));
     let fleet_inputs = batch::FleetInputs {
         demand: demand.subscribe(),
-        admission_state: admission_state.subscribe(),
-        taker_status: taker_status.subscribe(),
+        admission: admission.subscribe(),
+        status: status.subscribe(),
     };
     let admitting = admission::keep(
         (context.site.clone(), cluster.clone()),
-        (taker_status.subscribe(), demand.subscribe()),
-        admission_state.clone(),
+        (status.subscribe(), demand.subscribe()),
+        admission.clone(),
     );
     let _admitting = AbortOnDropHandle::new(tokio::spawn(admitting));
     let pilots = cluster.as_ref().filter(|_| offer.has_pilots() || !pilots.is_empty()).map(|cluster| {
         let fleet = batch::Fleet::new(cluster.clone(), &context, route, pilots);
         AbortOnDropHandle::new(tokio::spawn(fleet.manage(fleet_inputs)))
     });
+    let (notice, pending, starts_expected) = match cluster.as_deref() {
+        Some(Cluster { client, starts, .. }) => {
+            (client.notice.subscribe(), client.pending.subscribe(), starts.clone())
+        }
+        None => (watch::channel(None).1, watch::channel(Vec::new()).1, watch::channel(Vec::new()).1),
+    };
     let mut taker = Taker {
         core: TakerCore::new(name, incarnation, offer, gpus),
         share,
-        notice: cluster
-            .as_ref()
-            .map_or_else(|| watch::channel(None).1, |cluster| cluster.batch_client.notice.subscribe()),
-        pending: cluster
-            .as_ref()
-            .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.batch_client.pending.subscribe()),
-        starts_expected: cluster
-            .as_ref()
-            .map_or_else(|| watch::channel(Vec::new()).1, |cluster| cluster.starts.clone()),
+        notice,
+        pending,
+        starts_expected,
         cluster,
         pilots,
-        taker_status,
-        admission_state: admission_state.subscribe(),
+        status,
+        admission: admission.subscribe(),
         demand,
         order: None,
         began: Instant::now(),

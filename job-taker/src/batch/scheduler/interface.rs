@@ -43,18 +43,24 @@ pub enum State {
     Ended(End),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+/// How a batch job has ended. The texts follow its name in a message.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum End {
     /// Its script has ended by itself.
+    #[error("ended without a result")]
     Exited,
+    #[error("passed the batch system's time limit")]
     Time,
+    #[error("passed the batch system's memory limit")]
     Memory,
-    /// It exceeded the limit with this name.
+    #[error("passed the batch system's limit {0}")]
     Limit(String),
-    /// It is no longer listed, and nobody knows more.
+    #[error("is no longer known to the batch system")]
     Unknown,
     /// It was cancelled or pre-empted, or lost its node.
+    #[error("{0}")]
     Lost(String),
+    #[error("cannot start: {0}")]
     Unstarted(Refusal),
 }
 

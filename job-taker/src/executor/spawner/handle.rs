@@ -1,6 +1,7 @@
 //! The taker's handle to the spawner process: sends it commands and dispatches its updates.
 
 use super::protocol::{NAME, Settings, SpawnerCommand, decode, encode};
+use crate::error::Context;
 use crate::executor::Backend;
 use crate::executor::messages::{Launch, Update, spill_path};
 use crate::os::processes::{self, FileId};
@@ -28,6 +29,12 @@ type Listeners = std::sync::Mutex<HashMap<u64, (mpsc::UnboundedSender<Update>, O
 
 impl Spawner {
     pub async fn start(settings: &Settings) -> io::Result<Self> {
+        Self::spawn(settings)
+            .await
+            .context(|error| format!("cannot start the process that starts jobs: {error}"))
+    }
+
+    async fn spawn(settings: &Settings) -> io::Result<Self> {
         let (mut ours, theirs) = UnixStream::pair()?;
         let theirs = theirs.into_std()?;
         theirs.set_nonblocking(false)?;
