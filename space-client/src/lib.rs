@@ -79,7 +79,6 @@ pub use space_model::wire::{
 };
 pub use space_model::workflow::{Edge, Repeat, Step, When, Workflow};
 pub use transport::{Backoff, Client};
-pub use trust::tls_config;
 pub use tuples::{Query, Tuple, WriteOptions, to_xml};
 
 /// Items that arrive one by one. The stream ends after an error.

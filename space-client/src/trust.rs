@@ -1,136 +1,19 @@
-//! Verifies a server's TLS certificate, against the system's and the site's authorities or against a pinned key.
+//! Sets up TLS as an access file says, and explains why a connection failed.
 
 use crate::access::pem;
 use crate::{Error, Result};
-use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, SignatureScheme};
-use sha2::{Digest, Sha256};
-use space_model::wire::{AccessFile, pin};
-use std::sync::Arc;
+use rustls::CertificateError;
+use space_model::wire::AccessFile;
 
-#[derive(Debug)]
-struct Verifier {
-    pin: Option<String>,
-    /// The pins of relays on the way.
-    relays: Vec<String>,
-    /// None if there is no authority at all.
-    authorities: Option<Arc<WebPkiServerVerifier>>,
-    /// The site's CA certificates. A server may present one as its own, as happens with `openssl req -x509`.
-    site: Vec<CertificateDer<'static>>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let parsed = ParsedCertificate::try_from(certificate)?;
-        let key = pin(&Sha256::digest(parsed.subject_public_key_info()));
-        let verified = match (&self.pin, &self.authorities) {
-            _ if self.pin.iter().chain(&self.relays).any(|pinned| *pinned == key) => {
-                Ok(ServerCertVerified::assertion())
-            }
-            (Some(_), _) => Err(CertificateError::ApplicationVerificationFailure.into()),
-            (None, Some(authorities)) => authorities.verify_server_cert(certificate, chain, name, ocsp, now),
-            (None, None) => Err(CertificateError::UnknownIssuer.into()),
-        };
-        match verified {
-            // The verifier rejects a CA certificate only after checking its dates, so only the name is left to check.
-            Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
-                if self.site.contains(certificate) =>
-            {
-                rustls::client::verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
-            }
-            verified => verified,
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
-}
-
-fn certificates(what: &str, text: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Option<Vec<_>> =
-        CertificateDer::pem_slice_iter(pem(text)?.as_bytes()).collect::<Result<_, _>>().ok();
-    all.filter(|all| !all.is_empty())
-        .ok_or_else(|| Error::Invalid(format!("the {what} holds no certificates in PEM form")))
-}
-
-/// The TLS settings for a server's outgoing connections, to its database and to other servers.
-pub fn tls_config(access: &AccessFile) -> Result<rustls::ClientConfig> {
-    config(access, Vec::new())
-}
-
+/// `relays` has the pins of the relays on the way.
 pub fn config(access: &AccessFile, relays: Vec<String>) -> Result<rustls::ClientConfig> {
-    #[allow(deprecated, reason = "the other provider is a large C library, and reqwest uses this one")]
-    let provider = Arc::new(crypto::ring::default_provider());
-    let site = access.ca.as_deref().map(|ca| certificates("CA", ca)).transpose()?.unwrap_or_default();
-    let mut roots = rustls::RootCertStore::empty();
-    match &access.pin {
-        Some(pin) if !pin.starts_with("sha256//") => {
-            return Err(Error::Invalid(
-                "a pin starts with sha256//; copy it from the server's access.toml".into(),
-            ));
-        }
-        Some(_) => {}
-        None => {
-            _ = roots.add_parsable_certificates(
-                rustls_native_certs::load_native_certs().certs.into_iter().chain(site.clone()),
-            )
-        }
-    }
-    let authorities =
-        WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build().ok();
-    let verifier = Verifier {
-        pin: access.pin.clone(),
-        relays,
-        authorities,
-        site,
-        algorithms: provider.signature_verification_algorithms,
+    let ca = access.ca.as_deref().map(pem).transpose()?;
+    let client = match &access.certificate {
+        Some(certificate) => Some((pem(certificate)?, pem(access.key.as_ref().unwrap_or(certificate))?)),
+        None => None,
     };
-    let unusable = |error: &dyn std::fmt::Display| {
-        Error::Invalid(format!("the client's certificate and key cannot be used: {error}"))
-    };
-    let builder = rustls::ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| Error::Local(error.to_string()))?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    let Some(certificate) = &access.certificate else { return Ok(builder.with_no_client_auth()) };
-    let key = PrivateKeyDer::from_pem_slice(pem(access.key.as_ref().unwrap_or(certificate))?.as_bytes());
-    let key =
-        key.map_err(|_| unusable(&"no unencrypted key in PEM form was found; name its file with key"))?;
-    builder
-        .with_client_auth_cert(certificates("client's certificate", certificate)?, key)
-        .map_err(|error| unusable(&error))
+    let trust = space_tls::Trust { pin: access.pin.clone(), relays, ca, client };
+    space_tls::client_config(trust).map_err(|error| Error::Invalid(error.0))
 }
 
 /// The chain of an error's causes. I/O errors are unwrapped by hand, because their `source` skips the wrapped error.

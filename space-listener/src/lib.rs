@@ -3,11 +3,13 @@
 //! It speaks HTTP/1.1 and HTTP/2. A relay sends all of its takers' requests over HTTP/2. Errors are strings
 //! that name the cause. This crate is not part of the public interface.
 
+mod accepted;
 mod stall;
 mod tls;
 
 pub use tls::{Tls, read_authorities};
 
+use accepted::Accepted;
 use axum::Router;
 use http_body_util::BodyExt;
 use hyper::server::conn::{http1, http2};
@@ -18,7 +20,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::ServiceExt;
 
@@ -31,13 +32,6 @@ const STREAM_WINDOW: u32 = 1 << 20;
 
 type Request = hyper::Request<hyper::body::Incoming>;
 
-/// A connection that is ready for its first request.
-struct Accepted {
-    io: Box<dyn Io>,
-    certificate: Option<Arc<[u8]>>,
-    is_http2: bool,
-}
-
 /// The client that sent a request.
 #[derive(Clone)]
 pub struct Peer {
@@ -45,10 +39,6 @@ pub struct Peer {
     /// The client's verified TLS certificate.
     pub certificate: Option<Arc<[u8]>>,
 }
-
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

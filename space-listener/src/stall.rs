@@ -1,6 +1,6 @@
 //! Wraps a connection so that a write fails if the peer reads nothing for too long.
 
-use super::Io;
+use crate::accepted::Io;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};

@@ -1,6 +1,6 @@
 //! TLS for the listener, with a self-signed certificate or the operator's, which is reloaded when its files change.
 
-use super::Accepted;
+use crate::accepted::Accepted;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};

@@ -10,7 +10,6 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use space_core::error::{Error, Kind, Result, refuse};
 use space_listener::Peer;
-use space_model::wire::AccessFile;
 use space_store::Member;
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -121,9 +120,8 @@ impl Forwarder {
             .http2_initial_stream_window_size(2 << 20)
             .http2_initial_connection_window_size(i32::MAX as u32);
         if owner.pin.is_some() {
-            let mut trust = AccessFile::default();
-            trust.pin.clone_from(&owner.pin);
-            let mut tls = space_client::tls_config(&trust).map_err(|error| forwarding_error(owner, error))?;
+            let trust = space_tls::Trust { pin: owner.pin.clone(), ..Default::default() };
+            let mut tls = space_tls::client_config(trust).map_err(|error| forwarding_error(owner, error))?;
             tls.alpn_protocols = vec![b"h2".into()];
             builder = builder.use_preconfigured_tls(tls);
         }

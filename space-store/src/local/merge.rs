@@ -1,7 +1,8 @@
 //! Moves the journal's changes into sled, in slices and on a thread of its own.
 
+use super::locking::lock;
 use super::tree::{self, Change};
-use super::{Local, Shared, Writer, journal, lock};
+use super::{Local, Shared, Writer, journal};
 use bytes::Bytes;
 use space_core::error::Result;
 use std::ops::Range;

@@ -2,6 +2,7 @@
 //! journal into sled, a few megabytes at a time, so a short-lived record never reaches sled.
 
 mod journal;
+mod locking;
 mod merge;
 mod reserve;
 mod room;
@@ -16,6 +17,7 @@ pub use tree::salvage::Loss;
 use super::{Changes, Key, Limit, Room, Store, Table, decode, encode};
 use bytes::Bytes;
 use journal::Journal;
+use locking::lock;
 use reserve::Reserve;
 use space_core::error::{Result, refuse};
 use std::collections::BTreeMap;
@@ -24,6 +26,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 use tree::Tree;
 
 /// A commit of at least this size is refused if it would use up the reserved disk space.
@@ -56,6 +59,13 @@ struct Writer {
     epochs: BTreeMap<u32, u64>,
 }
 
+/// When the disk last had plenty of space, and when the last compaction ended and how long it took.
+#[derive(Default)]
+struct DiskChecks {
+    plenty: Option<Instant>,
+    compaction: Option<(Instant, Duration)>,
+}
+
 struct Shared {
     journal_folder: PathBuf,
     layers: RwLock<Layers>,
@@ -72,7 +82,7 @@ struct Shared {
     unmerged: AtomicU64,
     /// Whether deleted records may still take up disk space.
     has_deletions: AtomicBool,
-    disk_checks: Mutex<room::DiskChecks>,
+    disk_checks: Mutex<DiskChecks>,
 }
 
 #[derive(Clone)]
@@ -85,10 +95,6 @@ impl Drop for Writer {
     fn drop(&mut self) {
         self.merger.take().map(JoinHandle::join);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {

@@ -2,7 +2,7 @@
 //!
 //! Checking the free space is not enough: other programs fill the disk too, and the figure ignores quotas.
 
-use super::lock;
+use super::locking::lock;
 use crate::disk::{free_space, is_full};
 use rustix::fs::{FallocateFlags, fallocate};
 use std::fs::File;

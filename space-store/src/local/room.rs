@@ -1,6 +1,7 @@
 //! Handles a filling disk: reports the shortage before a commit fails, and frees the space of deleted records.
 
-use super::{Local, Writer, lock, tree};
+use super::locking::lock;
+use super::{Local, Writer, tree};
 use crate::Room;
 use crate::disk::upload_reserve;
 use space_core::error::{Kind, Result};
@@ -12,13 +13,6 @@ const PLENTY: u64 = 1 << 30;
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Merging fewer bytes than this frees no space.
 const WORTH_MERGING: u64 = 1 << 20;
-
-/// When the disk last had plenty of space, and when the last compaction ended and how long it took.
-#[derive(Default)]
-pub struct DiskChecks {
-    plenty: Option<Instant>,
-    compaction: Option<(Instant, Duration)>,
-}
 
 impl Local {
     fn check_disk(&self, wanted: u64) -> Room {

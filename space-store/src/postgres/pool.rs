@@ -4,7 +4,6 @@ use crate::background::wait;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use percent_encoding::percent_decode_str;
 use space_core::error::{Error, Kind, Result, refuse};
-use space_model::wire::AccessFile;
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -139,13 +138,12 @@ impl ConnectionPool {
         if let Some(password) = std::env::var_os("PGPASSWORD").filter(|_| config.get_password().is_none()) {
             config.password(password.as_encoded_bytes());
         }
-        let mut trust = AccessFile::default();
+        let mut trust = space_tls::Trust::default();
         let authorities = setting("sslrootcert=").filter(|file| *file != "system");
         let read =
             |file| space_listener::read_authorities((*percent_decode_str(file).decode_utf8_lossy()).as_ref());
         trust.ca = authorities.map(read).transpose().map_err(|error| Kind::Invalid.because(error))?;
-        let tls =
-            space_client::tls_config(&trust).map_err(|error| Kind::Invalid.because(error.to_string()))?;
+        let tls = space_tls::client_config(trust)?;
         let host = |(number, host): (usize, &Host)| {
             let port = config.get_ports().get(number).map_or(String::new(), |port| format!(":{port}"));
             match host {

@@ -1,6 +1,6 @@
 //! Wraps an open sled tree so that it fails instead of looping for ever, and so that its cache stays bounded.
 
-use super::records::{Rows, Visitor};
+use super::rows::{Rows, Visitor};
 use bytes::Bytes;
 use std::cell::RefCell;
 use std::io;

@@ -108,7 +108,9 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
         previous = Some(*number);
         let (bytes, mut at) = match fs::read(path) {
             // A file that has just disappeared was compacted. That is not damage, and the caller tries again.
-            Err(error) if super::is_file_damage(&error) && error.kind() != io::ErrorKind::NotFound => {
+            Err(error)
+                if super::errors::is_file_damage(&error) && error.kind() != io::ErrorKind::NotFound =>
+            {
                 visit(Found::Damage(format!("{} cannot be read ({error})", path.display())))?;
                 continue;
             }

@@ -1,9 +1,11 @@
 //! The sled tree, which holds the records that have been merged from the journal.
 
+mod errors;
 mod handle;
 mod metadata;
 mod reader;
 mod records;
+mod rows;
 pub mod salvage;
 mod slabs;
 
@@ -14,15 +16,16 @@ use super::reserve::Reserve;
 use crate::disk::{create_folder, sync_folder, sync_tree};
 use crate::{Key, Limit};
 use bytes::Bytes;
+use errors::{catch, failure, is_damage};
 use handle::Handle;
 use metadata::Metadata;
 use reader::Reader;
-use records::{RECENT, Recent, Records, Rows, Writer};
+use records::{RECENT, Recent, Records, Writer};
+use rows::Rows;
 use space_core::error::{Error, Kind, Result, damaged};
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -70,34 +73,6 @@ pub struct Tree {
     /// The bytes of the records removed since free slots were last returned to the file system.
     removed: u64,
     recent: Recent,
-}
-
-fn is_damage(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
-}
-
-/// Whether a read error counts as damage to the file. Lacking permission, descriptors or memory does not.
-fn is_file_damage(error: &io::Error) -> bool {
-    use rustix::io::Errno;
-    let own = [Errno::ACCESS, Errno::PERM, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
-    Errno::from_io_error(error).is_none_or(|errno| !own.contains(&errno))
-}
-
-fn failure(folder: &Path, error: &io::Error) -> Error {
-    // sled prefixes each cause with its source location, which is dropped here.
-    let text = error.to_string();
-    let cause = text.rsplit(" -> ").next().unwrap_or_default();
-    match is_damage(error) {
-        false => Kind::Stuck.because(format!("storage error in {}: {cause}", folder.display())),
-        true if cause.contains(&*folder.to_string_lossy()) => damaged(cause),
-        true => damaged(format_args!("{cause} in {}", folder.display())),
-    }
-}
-
-/// Turns a panic into an error, since sled panics on some kinds of damage.
-fn catch<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let fault = |_| Err(io::Error::new(io::ErrorKind::InvalidData, "sled cannot use what it finds"));
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(fault)
 }
 
 fn merged(rows: &dyn Rows) -> io::Result<Option<u64>> {

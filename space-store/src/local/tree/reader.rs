@@ -1,7 +1,7 @@
 //! Reads sled's files directly, because sled writes whenever it opens them and does not validate their structure.
 
 use super::metadata::Metadata;
-use super::records::{Rows, Visitor};
+use super::rows::{Rows, Visitor};
 use super::slabs::{Leaf, Slot};
 use bytes::Bytes;
 use std::cell::RefCell;

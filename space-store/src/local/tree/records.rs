@@ -4,6 +4,7 @@
 //! sled reads and writes a whole leaf to access any one row.
 
 use super::handle::{Handle, LEAF_FANOUT};
+use super::rows::Rows;
 use crate::bundles::{Bundle, Scan, Unreadable, first_of_bundle, first_row};
 use crate::{Key, Limit};
 use bytes::Bytes;
@@ -26,22 +27,6 @@ pub type Change<'a> = (u32, &'a Key, Option<&'a Bytes>);
 impl From<Unreadable> for io::Error {
     fn from(unreadable: Unreadable) -> Self {
         Self::new(io::ErrorKind::InvalidData, unreadable)
-    }
-}
-
-/// Receives a row's key and value, and returns whether to continue.
-pub type Visitor<'a> = dyn FnMut(&[u8], &[u8]) -> io::Result<bool> + 'a;
-
-/// The rows of a tree.
-pub trait Rows {
-    fn row(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
-
-    /// Visits the rows from a key on, in order, for as long as `visit` returns true.
-    fn each_from(&self, first: &[u8], visit: &mut Visitor<'_>) -> io::Result<()>;
-
-    /// Whether a record with a missing part counts as absent. Otherwise it is an error.
-    fn is_lenient(&self) -> bool {
-        false
     }
 }
 

@@ -1,10 +1,12 @@
 //! Reads what is left of a damaged tree.
 
+use super::errors::failure;
+use super::merged;
 use super::metadata::Metadata;
 use super::reader::Reader;
-use super::records::{APART, PIECES, Records, Rows};
+use super::records::{APART, PIECES, Records};
+use super::rows::Rows;
 use super::slabs::Slot;
-use super::{failure, merged};
 use crate::{Changes, Key, Limit};
 use space_core::error::Result;
 use std::collections::BTreeMap;

@@ -69,7 +69,8 @@ impl Slot {
             Leaf::decode(zstd::decode_all(leaf)?.into()).ok_or_else(|| io::Error::other("it holds no leaf"))
         };
         read().map_err(|error| {
-            let kind = if super::is_file_damage(&error) { io::ErrorKind::InvalidData } else { error.kind() };
+            let kind =
+                if super::errors::is_file_damage(&error) { io::ErrorKind::InvalidData } else { error.kind() };
             io::Error::new(kind, format!("{} cannot be read ({error})", self.show(database)))
         })
     }
