@@ -1,17 +1,20 @@
-//! The Jobspace server: durable XML tuple spaces with job rules, over HTTP.
+//! The Jobspace server: durable XML tuple spaces with job rules, over HTTP or through the typed calls of [`service`].
 //!
 //! `docs/architecture.md` in the repository has the map and the invariants.
 
 mod auth;
+mod blobs;
+mod blocking;
 mod cluster;
+mod config;
 mod engine;
-mod fair_queue;
-mod files;
 mod http;
 mod installation;
 pub mod maintenance;
+mod random;
 mod registry;
 mod server;
+pub mod service;
 mod tasks;
 mod web;
 
@@ -19,9 +22,9 @@ mod web;
 mod conformance;
 
 pub use auth::{ClientCertificates, Oidc};
-#[doc(hidden)]
+pub use config::Config;
 pub use http::LOG_TARGET as REQUEST_LOG;
 pub use http::openapi;
 pub use installation::{Replace, reset_secrets};
-pub use server::{Config, Server};
+pub use server::Server;
 pub use space_core::error::Error;

@@ -3,8 +3,10 @@
 //! A browser sends its cookies to every port of a host, and with requests that other pages make. So a session's secret has two
 //! halves: the cookie, which no script can read, and a proof, which only the dashboard's own origin has.
 
-use super::{Identity, Roles, Tokens, token_from};
-use crate::registry::{System, random_seed};
+use super::tokens::token_from;
+use super::{Identity, Roles, Tokens};
+use crate::random::random_seed;
+use crate::registry::System;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -124,12 +126,12 @@ impl Sessions {
     }
 
     /// Exchanges a one-time code for a new session. Returns its secret and its user.
-    pub fn start(&self, system: &System, code: &str) -> Result<(Secret, String)> {
+    pub fn start(&self, system: &System, tokens: &Tokens, code: &str) -> Result<(Secret, String)> {
         let (code, secret) = (hash("code", code), Secret { cookie: random(), proof: random() });
         let invited = || {
-            let record = self.current(&code).filter(|record| {
-                record.parent.is_none_or(|parent| system.tokens.by_hash_prefix(parent).is_some())
-            });
+            let record = self
+                .current(&code)
+                .filter(|record| record.parent.is_none_or(|parent| tokens.by_hash_prefix(parent).is_some()));
             record.ok_or_else(|| {
                 Kind::Unauthorized
                     .because("this link was used before, or has expired; `space dashboard` makes a new one")

@@ -1,7 +1,8 @@
 //! Creates, finds and revokes the server's own tokens. Only their hashes are stored.
 
 use super::{Identity, Roles, check_user};
-use crate::registry::{System, random_seed};
+use crate::random::random_seed;
+use crate::registry::System;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -74,7 +75,7 @@ impl Tokens {
     }
 
     /// Sets the admin's token. This ends the previous one, with its requests and sessions, and all pilots' tokens.
-    pub(super) fn set_root(&self, token: String) {
+    pub fn set_root(&self, token: String) {
         let (new, replaced) = (hash(&token), CancellationToken::new());
         let roles = Roles([(EVERY.into(), Role::Admin)].into());
         let admin = Identity {
@@ -97,7 +98,7 @@ impl Tokens {
         self.root.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn root(&self) -> String {
+    pub fn root(&self) -> String {
         self.read_root().token.clone()
     }
 

@@ -2,7 +2,7 @@
 
 use super::assignment::{Moves, moves};
 use super::{Cluster, ClusterView};
-use crate::auth::AdminToken;
+use crate::installation::AdminToken;
 use crate::registry::{Registry, version_key};
 use space_core::error::{Error, Kind, Result};
 use space_store::{HeartbeatConnection, Member, Membership, Postgres, decode};

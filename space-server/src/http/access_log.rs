@@ -1,8 +1,10 @@
 //! Gives each request an id, and records it in the audit log, the server's log and the request counter.
 
-use super::routes::{Right, Route};
-use super::{App, Parameters};
-use crate::auth::Identity;
+use super::app::App;
+use super::parameters::Parameters;
+use super::render::{AuditDetail, refusal};
+use super::route::Route;
+use crate::service::{Class, Identity, Right};
 use axum::http::HeaderValue;
 use axum::http::request::Parts;
 use axum::response::Response;
@@ -18,15 +20,6 @@ pub const LOG_TARGET: &str = "request";
 
 /// The status in the audit log of a request whose caller hung up. It may have been carried out.
 const HUNG_UP: u16 = 499;
-
-/// A handler's description of what it did, for the audit log.
-#[derive(Clone)]
-struct Detail(String);
-
-pub fn with_audit_detail(mut response: Response, detail: String) -> Response {
-    response.extensions_mut().insert(Detail(detail));
-    response
-}
 
 /// Collects the facts about one request, and logs them when it is dropped.
 pub struct AccessLog {
@@ -91,13 +84,15 @@ impl AccessLog {
 
     pub fn end(mut self, answer: Result<Response>) -> Response {
         self.refusal = answer.as_ref().err().map(|error| error.detail.clone());
-        let mut response = answer.unwrap_or_else(super::render::refusal);
-        (self.status, self.detail) =
-            (response.status().as_u16(), response.extensions_mut().remove().map(|Detail(detail)| detail));
+        let mut response = answer.unwrap_or_else(refusal);
+        (self.status, self.detail) = (
+            response.status().as_u16(),
+            response.extensions_mut().remove().map(|AuditDetail(detail)| detail),
+        );
         let headers = response.headers_mut();
         headers.insert(REQUEST_ID, self.id.clone());
         // The takers' many replies skip these headers, since they reach no browser and no cache.
-        if self.route.method == "GET" || self.route.right != Right::Work || self.detail.is_some() {
+        if self.route.method == "GET" || self.route.rule.right != Right::Work || self.detail.is_some() {
             headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
             headers
                 .entry("content-security-policy")
@@ -111,7 +106,7 @@ impl AccessLog {
         // A lease's token is a secret, so it is left out. So is an upload's name, which for live output contains that token.
         let shown = |part: &str| match part.strip_prefix('{').map(|name| name.trim_matches(['*', '}'])) {
             None | Some("lease" | "upload") => part.to_owned(),
-            Some(name) => excerpt(self.parameters.text(name).unwrap_or_default()).into(),
+            Some(name) => excerpt(self.parameters.named(name).unwrap_or_default()).into(),
         };
         let path: Vec<_> = self.route.full_path().split('/').map(shown).collect();
         format!("{} {}", self.route.method, path.join("/"))
@@ -120,12 +115,12 @@ impl AccessLog {
     /// How many requests of this class get their own audit line each minute, or `None` if they are not audited.
     fn audited_lines(&self) -> Option<u64> {
         let (route, has_detail) = (self.route, self.detail.is_some());
-        match (self.status, route.right) {
+        match (self.status, route.rule.right) {
             (401 | 403 | 429, _) => Some(10),
-            (_, Right::Admin) => Some(u64::MAX),
+            _ if route.is_for_admins() => Some(u64::MAX),
             _ if route.method == "GET" => None,
             (_, Right::Work | Right::Change | Right::Known) => {
-                (!route.is_heartbeat() || has_detail).then_some(100)
+                (route.rule.class != Class::Heartbeat || has_detail).then_some(100)
             }
             _ => has_detail.then_some(100),
         }
@@ -147,7 +142,7 @@ impl Drop for AccessLog {
                 self.route.path,
                 self.status,
             );
-            self.app.audit.record(request_class, lines, || AuditEntry {
+            self.app.service.audit.record(request_class, lines, || AuditEntry {
                 time: jiff::Timestamp::now(),
                 user: user.map(String::from),
                 via: identity.map(|identity| identity.via.clone()),

@@ -2,6 +2,8 @@
 
 use crate::auth::Tokens;
 use crate::cluster::Cluster;
+use crate::registry::Registry;
+use crate::service::Service;
 use axum::body::{Body, HttpBody};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
@@ -39,7 +41,8 @@ struct Origin {
 type PeerKey = (String, Option<String>, usize);
 
 pub struct Forwarder {
-    pub cluster: Arc<Cluster>,
+    cluster: Arc<Cluster>,
+    registry: Arc<Registry>,
     tokens: Arc<Tokens>,
     stall: Duration,
     stopping: CancellationToken,
@@ -59,13 +62,20 @@ fn forwarding_error(owner: &Member, cause: impl std::fmt::Display) -> Error {
 }
 
 impl Forwarder {
-    pub fn new(
-        cluster: Arc<Cluster>,
-        tokens: Arc<Tokens>,
-        stall: Duration,
-        stopping: CancellationToken,
-    ) -> Self {
-        Self { cluster, tokens, stall, stopping, clients: Mutex::default() }
+    /// Returns `None` for a server that shares no database.
+    pub fn new(service: &Service, stall: Duration) -> Option<Self> {
+        Some(Self {
+            cluster: service.cluster.clone()?,
+            registry: service.registry.clone(),
+            tokens: service.auth.tokens.clone(),
+            stall,
+            stopping: service.stopping.clone(),
+            clients: Mutex::default(),
+        })
+    }
+
+    pub fn runs_here(&self, space: &str) -> bool {
+        self.registry.get(space).is_ok()
     }
 
     /// The original caller, if another server has forwarded this request.
@@ -91,13 +101,9 @@ impl Forwarder {
     }
 
     /// The server that owns this space, if it is not this one.
-    pub async fn locate(
-        &self,
-        registry: &crate::registry::Registry,
-        name: &str,
-        was_forwarded: bool,
-    ) -> Result<Option<Member>> {
-        let locating = self.stopping.run_until_cancelled(self.cluster.locate(registry, name, was_forwarded));
+    pub async fn locate(&self, name: &str, was_forwarded: bool) -> Result<Option<Member>> {
+        let locating =
+            self.stopping.run_until_cancelled(self.cluster.locate(&self.registry, name, was_forwarded));
         locating.await.unwrap_or_else(|| Err(space_core::error::stopping()))
     }
 

@@ -1,6 +1,6 @@
 //! Renders replies as JSON or XML, and errors as problem documents.
 
-use super::RequestContext;
+use super::request::HttpRequest;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -30,12 +30,12 @@ pub fn xml(status: StatusCode, text: String) -> Response {
 
 /// Renders a message as JSON if that was asked for, and otherwise as an XML element named `root`.
 pub fn message(
-    context: &RequestContext,
+    request: &HttpRequest,
     status: StatusCode,
     root: &str,
     message: &impl Serialize,
 ) -> Result<Response> {
-    if context.wants_json() {
+    if request.wants_json() {
         return json(status, message);
     }
     Ok(xml(status, format!("{}\n", element(root, serde_json::to_value(message).map_err(unwritable)?))))
@@ -122,6 +122,20 @@ pub fn refusal(error: Error) -> Response {
     response
 }
 
+/// The final event of a stream of server-sent events, which says why it ends.
+pub fn last_event(error: &Error) -> String {
+    format!("event: error\ndata: {}\n\n", serde_json::json!(problem(error)))
+}
+
+/// A handler's description of what it did, for the audit log.
+#[derive(Clone)]
+pub struct AuditDetail(pub String);
+
+pub fn with_audit_detail(mut response: Response, detail: String) -> Response {
+    response.extensions_mut().insert(AuditDetail(detail));
+    response
+}
+
 pub fn no_content() -> Result<Response> {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
@@ -138,4 +152,18 @@ pub fn add_header(response: &mut Response, name: &'static str, value: &str) {
 pub fn attach(response: &mut Response, name: &str) {
     let name = percent_encoding::utf8_percent_encode(name, NOT_IN_A_NAME);
     add_header(response, "content-disposition", &format!("attachment; filename*=UTF-8''{name}"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_and_an_unwritable_reply_are_internal_errors() {
+        let panicked = crate::blocking::blocking::<()>(|| panic!("a bug")).await.unwrap_err();
+        let with_list_as_key = std::collections::BTreeMap::from([([1], 1)]);
+        for error in [panicked, json(StatusCode::OK, &with_list_as_key).unwrap_err()] {
+            assert_eq!(refusal(error).status(), StatusCode::INTERNAL_SERVER_ERROR);
+        }
+    }
 }

@@ -199,7 +199,7 @@ impl Folder {
     /// The admin token from the last start, or a new one.
     pub fn token(&self) -> Result<String> {
         let Some(text) = self.read("access.toml")? else {
-            return Ok(crate::auth::token_from(crate::registry::random_seed()));
+            return Ok(crate::auth::new_token());
         };
         match toml::from_str::<AccessFile>(&text) {
             Ok(access) if !access.token.is_empty() => Ok(access.token),

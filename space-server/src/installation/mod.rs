@@ -1,16 +1,18 @@
 //! Opens the configured store and blob store, and checks that they belong together.
 
+mod admin_token;
 mod folder;
 mod reset;
 mod secret_file;
 mod secrets;
 
+pub use admin_token::AdminToken;
 pub use folder::{Folder, check_format};
 pub use reset::{Replace, reset_secrets};
 pub use secrets::{Secrets, TLS_KEY, TOKEN, stored_hash};
 
-use crate::Config;
-use crate::files::{BlobStore, MARK};
+use crate::blobs::{BlobStore, MARK};
+use crate::config::Config;
 use crate::registry::names;
 use secret_file::SecretFile;
 use space_core::error::{Kind, Result, refuse};
@@ -50,7 +52,9 @@ pub fn postgres(url: &str) -> Result<Postgres> {
 
 fn has_files(database: &Database) -> Result<bool> {
     let has_one = |number| {
-        Ok::<_, crate::Error>(!database.space(number).scan(&Key::new(Table::File).all(), 1)?.is_empty())
+        Ok::<_, space_core::error::Error>(
+            !database.space(number).scan(&Key::new(Table::File).all(), 1)?.is_empty(),
+        )
     };
     names(database)?.into_keys().try_fold(false, |found, number| Ok(found || has_one(number)?))
 }

@@ -2,8 +2,8 @@
 
 use super::secrets::{TLS_KEY, TOKEN, stored_hash};
 use super::{Folder, SecretFile, check_format};
-use crate::Config;
 use crate::auth::new_token;
+use crate::config::Config;
 use space_core::error::{Error, Kind, Result, refuse};
 use space_listener::Tls;
 use space_store::{Postgres, Purpose};

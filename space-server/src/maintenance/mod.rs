@@ -5,8 +5,8 @@ mod salvage;
 
 pub use salvage::salvage;
 
-use crate::Config;
-use crate::files::{BlobStore, Files};
+use crate::blobs::{BlobStore, Files};
+use crate::config::Config;
 use crate::installation::{self, Folder, RESTORING, check_format};
 use crate::registry::names;
 use archive::{Entry, Hashing, Reader, Writer};

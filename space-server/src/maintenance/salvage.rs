@@ -1,8 +1,8 @@
 //! Writes all that can be read of a damaged data folder into a new one.
 
 use super::{Contents, copy_into};
-use crate::Config;
-use crate::files::{BlobStore, Files, read_name};
+use crate::blobs::{BlobStore, Files, read_name};
+use crate::config::Config;
 use crate::installation::{self, Folder};
 use crate::registry::{SpaceRecord, names, space_key};
 use space_core::error::{Error, Kind, Result, refuse};

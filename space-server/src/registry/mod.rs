@@ -4,9 +4,8 @@ mod system;
 
 pub use system::{SpaceRecord, System, names, space_key, version_key};
 
+use crate::blobs::{BlobStore, Files};
 use crate::engine::{Engine, Signals};
-use crate::files::{BlobStore, Files};
-use sha2::{Digest, Sha256};
 use space_core::error::stopping;
 use space_core::error::{Error, Kind, Result, refuse};
 use space_core::jobs::Timeouts;
@@ -57,10 +56,6 @@ pub struct Registry {
     damaged: Mutex<BTreeMap<u32, (Error, Instant)>>,
 }
 
-pub fn random_seed() -> [u8; 32] {
-    Sha256::new().chain_update(uuid::Uuid::new_v4()).chain_update(uuid::Uuid::new_v4()).finalize().into()
-}
-
 fn no_space(name: &str) -> Error {
     Kind::NotFound.because(format!("there is no space \"{name}\"; create it with `space spaces create`"))
 }
@@ -76,15 +71,15 @@ pub fn moving(name: &str) -> Error {
 
 /// All methods but `number`, `name`, `get`, `all`, `quotas` and `close` block on the store.
 impl Registry {
-    /// Loads the system space, and creates the default space in a new store. No space is started yet.
+    /// Creates the default space in a new store. No space is started yet.
     pub fn new(
         database: Database,
         blob_store: BlobStore,
-        (url, root_token): (String, String),
+        system: System,
+        url: String,
         terms: Timeouts,
         signals: Signals,
     ) -> Result<Self> {
-        let system = System::load(database.clone(), root_token, signals.clone())?;
         if system.spaces().records.is_empty() {
             let record = SpaceRecord { name: Some(DEFAULT_SPACE.into()), ..SpaceRecord::default() };
             system.change_without_waiting(|tx| {

@@ -3,7 +3,6 @@
 //! Every server keeps a copy in memory, and any server may change the space. It claims a new epoch, refreshes its copy,
 //! and commits. The commit fails if another server has claimed the space in between, and is then retried.
 
-use crate::auth::{Sessions, Tokens};
 use crate::engine::Signals;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -43,11 +42,13 @@ pub struct Spaces {
     pub sharing: BTreeMap<u32, CancellationToken>,
 }
 
+/// Is told of every record that is loaded, changed or deleted (`None`).
+type Observer = Box<dyn Fn(&Key, Option<&[u8]>) -> Result<()> + Send + Sync>;
+
 pub struct System {
     database: Database,
     signals: Signals,
-    pub tokens: Arc<Tokens>,
-    pub sessions: Arc<Sessions>,
+    observer: Observer,
     spaces: RwLock<Spaces>,
     /// A copy of all records. It is locked while it is updated, but never during a commit.
     copy: Mutex<BTreeMap<Key, Bytes>>,
@@ -88,12 +89,11 @@ impl Spaces {
 
 /// All methods but `spaces`, `quotas` and `version` block on the store.
 impl System {
-    pub fn load(database: Database, root_token: String, signals: Signals) -> Result<Self> {
+    pub fn load(database: Database, signals: Signals, observer: Observer) -> Result<Self> {
         let system = Self {
             database,
             signals,
-            tokens: Tokens::new(root_token).into(),
-            sessions: Arc::default(),
+            observer,
             spaces: RwLock::default(),
             copy: Mutex::default(),
             version: u64::MAX.into(),
@@ -121,9 +121,8 @@ impl System {
 
     fn apply_to_copy(&self, copy: &mut BTreeMap<Key, Bytes>, changes: Changes, version: u64) -> Result<()> {
         for (key, value) in changes {
+            (self.observer)(&key, value.as_deref())?;
             match &value {
-                value if key.is_in(Table::Token) => self.tokens.set(key.text()?, value.as_deref())?,
-                value if key.is_in(Table::Session) => self.sessions.set(key.text()?, value.as_deref())?,
                 Some(record) if key.is_in(Table::Space) => {
                     let (number, record) = (key.part(0)? as u32, decode(record)?);
                     self.spaces.write().unwrap_or_else(PoisonError::into_inner).set(number, record);

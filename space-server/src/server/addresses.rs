@@ -1,6 +1,6 @@
 //! Works out the URLs, token and TLS keys with which clients and other servers reach this server.
 
-use super::Config;
+use crate::config::Config;
 use crate::installation::{Folder, Secrets, TLS_KEY, TOKEN};
 use space_core::error::{Kind, Result, refuse};
 use space_listener::{Tls, read_authorities};

@@ -1,21 +1,20 @@
 //! Starts a server, and shuts it down gracefully.
 
 mod addresses;
-mod config;
 
-pub use config::Config;
-
-use crate::auth::{AdminToken, Auth, Identity, Issuer};
+use crate::auth::{Auth, Identity, Issuer, Tokens};
+use crate::blocking::blocking;
 use crate::cluster::MembershipTask;
+use crate::config::Config;
 use crate::engine::Signals;
-use crate::http::{App, Audit, Forwarder, RateLimiter, blocking, router};
-use crate::installation::{self, Folder, Secrets};
-use crate::registry::Registry;
+use crate::http::router;
+use crate::installation::{self, AdminToken, Folder, Secrets};
+use crate::registry::{Registry, System};
+use crate::service::{Audit, RateLimiter, Service};
 use crate::tasks::Webhooks;
 use space_core::error::stopping;
 use space_core::error::{Error, Kind, Result, refuse};
 use space_core::jobs::Timeouts;
-use space_core::meters::counters;
 use space_listener::{Listener, Tls, bind};
 use space_model::wire::AccessFile;
 use space_store::Database;
@@ -31,9 +30,9 @@ const SHORTEST_TERM: Duration = Duration::from_secs(1);
 
 /// A server that has loaded its spaces and listens.
 pub struct Server {
-    app: Arc<App>,
+    service: Arc<Service>,
+    http: Listener,
     listener: TcpListener,
-    tls: Option<Tls>,
     address: SocketAddr,
     access: AccessFile,
     alarm: watch::Receiver<Option<Error>>,
@@ -100,18 +99,24 @@ impl Server {
             retain: config.retain,
         };
         let signals = Signals { alarm: raise, background_tasks: Arc::default(), quotas: Default::default() };
-        let registry =
-            Arc::new(Registry::new(database, blob_store, (url, access.token.clone()), terms, signals)?);
+        let tokens = Arc::new(Tokens::new(access.token.clone()));
+        let auth = Auth {
+            tokens,
+            sessions: Arc::default(),
+            issuer,
+            certificates: config.client_certificates.clone(),
+        };
+        let system = System::load(database.clone(), signals.clone(), Box::new(auth.observer()))?;
+        let registry = Arc::new(Registry::new(database, blob_store, system, url, terms, signals)?);
         let audit = Audit::open(folder.path("audit"), config.audit_retain)?;
-        let (tokens, stopping) = (registry.system.tokens.clone(), tokio_util::sync::CancellationToken::new());
-        let admin = Arc::new(AdminToken::new(tokens.clone(), &folder, access, secrets));
+        let admin_token = Arc::new(AdminToken::new(auth.tokens.clone(), &folder, access, secrets));
         let membership_task = match &shared {
             None => registry.start_all().map(|()| None)?,
             Some(postgres) => {
                 let pin = tls.as_ref().map(Tls::pin);
                 Some(MembershipTask::start(
                     registry.clone(),
-                    admin.clone(),
+                    admin_token.clone(),
                     postgres.clone(),
                     (advertised, config.term),
                     Box::new(move || pin.as_ref()?()),
@@ -119,30 +124,31 @@ impl Server {
             }
         };
         if wants_new_token {
-            admin.replace(&registry.system, &Identity::default(), None)?;
+            admin_token.replace(&registry.system, &Identity::default(), None)?;
         }
-        let access = admin.publish()?;
+        let access = admin_token.publish()?;
         // This must follow writing the access file. Otherwise an interrupted first start would look as if
         // that file had been removed.
         shared.iter().try_for_each(|postgres| folder.note_database(postgres.name()))?;
-        let forwarder = |membership_task: &MembershipTask| {
-            Forwarder::new(membership_task.cluster.clone(), tokens.clone(), config.stall, stopping.clone())
-        };
-        let sessions = registry.system.sessions.clone();
-        let app = App {
+        let service = Arc::new(Service {
             registry,
-            webhooks,
-            requests: counters("jobspace_requests_total", "Requests that were answered.", &["class"]),
-            forwarder: membership_task.as_ref().map(forwarder),
-            stopping,
-            auth: Auth { tokens, admin, sessions, issuer, certificates: config.client_certificates },
+            cluster: membership_task.as_ref().map(|task| task.cluster.clone()),
+            stopping: Default::default(),
+            auth,
+            admin_token,
             rate_limiter: RateLimiter::new(),
+            webhooks,
             audit,
-            stall: config.stall,
-            behind_proxy: config.behind_proxy,
-        };
+        });
+        let http = Listener { tls, router: router(service.clone(), &config), stall: config.stall };
         tracing::info!(url = access.url, data = %config.data.display(), "listening");
-        Ok(Self { app: app.into(), listener, tls, address, access, alarm, folder, membership_task })
+        Ok(Self { service, http, listener, address, access, alarm, folder, membership_task })
+    }
+
+    /// The calls that users can make, for a front end in this process. Workflows and webhooks advance only during
+    /// [`Self::serve`].
+    pub fn service(&self) -> Arc<Service> {
+        self.service.clone()
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -161,30 +167,29 @@ impl Server {
     /// Serves until `stop` completes or the store fails for good. Waiting requests are answered first, then
     /// transfers get a few seconds, and the spaces stop last.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { app, listener, tls, mut alarm, folder, membership_task, .. } = self;
+        let Self { service, http, listener, mut alarm, folder, membership_task, .. } = self;
         let (drain, draining) = tokio::sync::oneshot::channel::<()>();
-        let serving = Listener { tls, router: router(app.clone()), stall: app.stall };
-        let mut serving = tokio::spawn(serving.serve(listener, async { drop(draining.await) }));
+        let mut serving = tokio::spawn(http.serve(listener, async { drop(draining.await) }));
         tokio::select! {
             () = stop => tracing::info!("stopping"),
             _ = alarm.changed() => {}
-            () = crate::tasks::run(&app) => {}
+            () = crate::tasks::run(&service.registry, &service.webhooks) => {}
         }
         drop(drain);
-        app.stopping.cancel();
-        app.registry.close(&stopping());
+        service.stopping.cancel();
+        service.registry.close(&stopping());
         membership_task.iter().for_each(MembershipTask::leave);
         if tokio::time::timeout(DRAIN, &mut serving).await.is_err() {
             serving.abort();
         }
-        app.audit.sync().await;
+        service.audit.sync().await;
         if let Some(error) = alarm.borrow().clone() {
             return Err(error);
         }
         let close = move || {
             membership_task.into_iter().for_each(MembershipTask::end);
-            app.registry.stop_all();
-            app.registry.database.close();
+            service.registry.stop_all();
+            service.registry.database.close();
         };
         tokio::task::spawn_blocking(close).await.ok();
         drop(folder);

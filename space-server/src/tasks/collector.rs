@@ -1,7 +1,7 @@
 //! Decides when each space's unused files are removed.
 
-use crate::http::{App, blocking};
-use crate::registry::NamedSpace;
+use crate::blocking::blocking;
+use crate::registry::{NamedSpace, Registry};
 use space_core::error::Result;
 use space_core::state_machine::{BackgroundTask, GetInfo, RemoveGrants};
 use space_store::{Key, Purpose, Table};
@@ -17,12 +17,11 @@ const REST: u32 = 50;
 const SLICE: usize = 1024;
 
 /// Removes the grants of files that no longer exist, including those left by a crash after a file's removal.
-async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
+async fn forget_grants(registry: &Arc<Registry>, space: &Arc<NamedSpace>) -> Result<()> {
     let mut keys = Key::new(Table::Grant).all();
     loop {
         let _granting = space.granting.write().await;
-        let (store, files, span) =
-            (app.registry.database.space(space.number), space.files.clone(), keys.clone());
+        let (store, files, span) = (registry.database.space(space.number), space.files.clone(), keys.clone());
         let (last, gone) = blocking(move || {
             let (records, mut gone) = (store.scan(&span, SLICE)?, Vec::new());
             for (key, _) in &records {
@@ -40,7 +39,7 @@ async fn forget_grants(app: &Arc<App>, space: &Arc<NamedSpace>) -> Result<()> {
 }
 
 /// Removes a space's unused files. With `thorough`, it also scans the blob store for what a crash has left there.
-async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
+async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
     let files = space.files.clone();
     let is_due = blocking(move || files.mark_candidates()).await?;
     if !is_due && !thorough {
@@ -50,10 +49,9 @@ async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Res
     let files = space.files.clone();
     blocking(move || if is_due { files.keep_referenced() } else { Ok(()) }).await?;
     loop {
-        let (app, space) = (app.clone(), space.clone());
+        let (registry, space) = (registry.clone(), space.clone());
         let remove = move || {
-            let lock_files =
-                if is_due { Some(app.registry.lock_files(Purpose::RemovingFiles)?) } else { None };
+            let lock_files = if is_due { Some(registry.lock_files(Purpose::RemovingFiles)?) } else { None };
             let files = space.files.remove_candidates()?;
             tracing::debug!(space = space.name, files, "removed unused files");
             drop(lock_files);
@@ -67,28 +65,27 @@ async fn collect(app: &Arc<App>, space: &Arc<NamedSpace>, thorough: bool) -> Res
 }
 
 /// Runs for ever.
-pub async fn run(app: &Arc<App>) {
+pub async fn run(registry: &Arc<Registry>) {
     let mut next_round = Instant::now();
     loop {
         let (began, all) = (Instant::now(), next_round <= Instant::now());
         if all {
             next_round = began + ROUND;
         }
-        for space in app
-            .registry
+        for space in registry
             .all()
             .into_iter()
             .filter(|space| space.engine.take(BackgroundTask::FileCollection) || all)
         {
-            let collected = collect(app, &space, all).await;
-            if let Err(error) = collected.and(forget_grants(app, &space).await) {
+            let collected = collect(registry, &space, all).await;
+            if let Err(error) = collected.and(forget_grants(registry, &space).await) {
                 tracing::warn!("unused files were not removed: {error}");
             }
         }
         tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
         tokio::time::timeout_at(
             next_round.into(),
-            app.registry.signals.wait_for_work(BackgroundTask::FileCollection),
+            registry.signals.wait_for_work(BackgroundTask::FileCollection),
         )
         .await
         .ok();

@@ -6,10 +6,10 @@ mod workflow_io;
 
 pub use webhooks::Webhooks;
 
-use crate::http::App;
+use crate::registry::Registry;
 use std::sync::Arc;
 
 /// Runs for ever.
-pub async fn run(app: &Arc<App>) {
-    tokio::join!(collector::run(app), workflow_io::run(app), webhooks::run(app));
+pub async fn run(registry: &Arc<Registry>, webhooks: &Webhooks) {
+    tokio::join!(collector::run(registry), workflow_io::run(registry), webhooks::run(registry, webhooks));
 }

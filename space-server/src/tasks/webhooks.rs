@@ -1,7 +1,6 @@
 //! Calls the webhooks of finished batches, on the hosts that the operator allows.
 
-use crate::http::App;
-use crate::registry::NamedSpace;
+use crate::registry::{NamedSpace, Registry};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Url;
@@ -88,7 +87,7 @@ impl Webhooks {
         space: &NamedSpace,
         PendingWebhook { number, url, status, finished, .. }: PendingWebhook,
     ) -> Result<(), Failure> {
-        let lasting = |error: crate::Error| Failure { reason: error.detail, is_retryable: false };
+        let lasting = |error: space_core::error::Error| Failure { reason: error.detail, is_retryable: false };
         // `text` leaves out the batch's name, because chat services show it and would interpret markup.
         let text =
             format!("Batch {} in the space {} has finished: {}", status.batch, space.name, status.summary());
@@ -119,12 +118,11 @@ impl Webhooks {
 
 /// Makes one space's webhook calls. It ends when none are left, or when the space does not answer. In that
 /// case, the space's next owner repeats the calls.
-async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
+async fn serve(webhooks: &Webhooks, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<NamedSpace> {
     let (mut calls, mut done) = (FuturesUnordered::new(), None);
     while let Ok(DueWebhooks { due, next }) = space.engine.call_as_admin(NextWebhooks(done.take())).await {
         calls.extend(
-            due.into_iter()
-                .map(async |webhook| (webhook.number, app.webhooks.call(&space, webhook).await.err())),
+            due.into_iter().map(async |webhook| (webhook.number, webhooks.call(&space, webhook).await.err())),
         );
         if calls.is_empty() && next.is_none() {
             break;
@@ -140,30 +138,29 @@ async fn serve(app: &App, space: Arc<NamedSpace>, news: Arc<Notify>) -> Arc<Name
 }
 
 /// Runs for ever.
-pub async fn run(app: &Arc<App>) {
+pub async fn run(registry: &Registry, webhooks: &Webhooks) {
     // Spaces are keyed by address: a reloaded space keeps its number, while a call for its old instance may still be under way.
     let identity = |space: &Arc<NamedSpace>| Arc::as_ptr(space).addr();
     let (mut serving, mut served) = (FuturesUnordered::new(), HashMap::<usize, Arc<Notify>>::new());
     loop {
-        for space in app.registry.all().into_iter().filter(|space| space.engine.take(BackgroundTask::Webhook))
-        {
+        for space in registry.all().into_iter().filter(|space| space.engine.take(BackgroundTask::Webhook)) {
             match served.get(&identity(&space)) {
                 Some(news) => news.notify_one(),
                 None => serving.push(serve(
-                    app,
+                    webhooks,
                     space.clone(),
                     served.entry(identity(&space)).or_default().clone(),
                 )),
             }
         }
         tokio::select! {
-            () = app.registry.signals.wait_for_work(BackgroundTask::Webhook) => {}
+            () = registry.signals.wait_for_work(BackgroundTask::Webhook) => {}
             Some(space) = serving.next() => {
                 // A notification may have come just as `serve` ended.
                 let news = served.remove(&identity(&space)).filter(|news| futures_util::FutureExt::now_or_never(news.notified()).is_some());
                 if let Some(news) = news {
                     served.insert(identity(&space), news.clone());
-                    serving.push(serve(app, space, news));
+                    serving.push(serve(webhooks, space, news));
                 }
             }
         }

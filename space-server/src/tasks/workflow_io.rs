@@ -1,8 +1,8 @@
 //! Runs the workflows' I/O tasks, which read or write files between two steps.
 
-use crate::files::outputs::{Outputs, collect, store_tree};
-use crate::http::{App, blocking};
-use crate::registry::NamedSpace;
+use crate::blobs::outputs::{Outputs, collect, store_tree};
+use crate::blocking::blocking;
+use crate::registry::{NamedSpace, Registry};
 use space_core::caller::Caller;
 use space_core::error::{Kind, Result, refuse};
 use space_core::jobs::{IoKind, IoResult, IoTask, PreparedPage};
@@ -40,7 +40,14 @@ async fn outputs(space: &NamedSpace, io_task: &IoTask) -> Result<Outputs> {
             .map(|(name, content)| (join(&[&folder, pick.base(), &name]), content))
             .collect())
     };
-    collect(space, &Caller::admin(), (Id::Range(io_task.batch, io_task.indexes.clone()), &pick), name).await
+    collect(
+        &space.engine,
+        &space.files,
+        &Caller::admin(),
+        (Id::Range(io_task.batch, io_task.indexes.clone()), &pick),
+        name,
+    )
+    .await
 }
 
 fn too_much<T>(fan: &Fan) -> Result<T> {
@@ -138,11 +145,11 @@ async fn run_io_task(space: &Arc<NamedSpace>) -> Result<()> {
 }
 
 /// Runs for ever.
-pub async fn run(app: &Arc<App>) {
+pub async fn run(registry: &Arc<Registry>) {
     let mut pauses = std::collections::HashMap::<u32, tokio_util::sync::CancellationToken>::new();
     loop {
         pauses.retain(|_, pause| !pause.is_cancelled());
-        let mut spaces = app.registry.all();
+        let mut spaces = registry.all();
         spaces.retain(|space| {
             !pauses.contains_key(&space.number) && space.engine.take(BackgroundTask::WorkflowIo)
         });
@@ -157,6 +164,6 @@ pub async fn run(app: &Arc<App>) {
                 });
             }
         }
-        app.registry.signals.wait_for_work(BackgroundTask::WorkflowIo).await;
+        registry.signals.wait_for_work(BackgroundTask::WorkflowIo).await;
     }
 }

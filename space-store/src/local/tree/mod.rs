@@ -22,7 +22,7 @@ use metadata::Metadata;
 use reader::Reader;
 use records::{RECENT, Recent, Records, Writer};
 use rows::Rows;
-use space_core::error::{Error, Kind, Result, damaged};
+use space_core::error::{Error, Kind, Result};
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;

@@ -1,0 +1,7 @@
+//! Makes secrets that nobody can guess.
+
+use sha2::{Digest, Sha256};
+
+pub fn random_seed() -> [u8; 32] {
+    Sha256::new().chain_update(uuid::Uuid::new_v4()).chain_update(uuid::Uuid::new_v4()).finalize().into()
+}

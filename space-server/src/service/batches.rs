@@ -1,0 +1,98 @@
+//! Submits batches, and reports on them.
+
+use super::admission::{Authorized, Idempotency};
+use super::input::page_size;
+use super::permission::can;
+use crate::blobs::stored_inputs;
+use crate::blocking::blocking_if_large;
+use space_core::error::{Result, refuse};
+use space_core::jobs::{BatchFilter, PreparedPage, Upload};
+use space_core::space::check_priority;
+use space_core::state_machine::{AbandonUpload, ExplainWaiting, GetStatus, ListBatches, ListSteps};
+use space_model::id::{Id, check_name};
+use space_model::limits;
+use space_model::spec::Page;
+use space_model::wire::{BatchList, BatchStatus, Part, StepList, Why};
+
+impl Authorized<can::Change> {
+    /// Submits a part of a batch, and publishes the batch with its last part. [`super::Submission`] makes a whole batch
+    /// into one part.
+    pub async fn submit(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+        let Part {
+            batch,
+            key,
+            name,
+            priority,
+            max_fails,
+            webhook,
+            after,
+            after_each,
+            first_page,
+            pages,
+            last,
+        } = part;
+        key.as_deref().map(|key| check_name("key", key)).transpose()?;
+        name.as_deref().map(|name| check_name("batch's name", name)).transpose()?;
+        webhook.as_deref().map(|url| self.service.webhooks.allow(url)).transpose()?;
+        let weight = pages.iter().map(|page| page.weight()).sum();
+        if weight > 2 * limits::BODY_BYTES {
+            refuse!(
+                TooLarge,
+                "these jobs are too many for one request; submit them with `space submit`, which sends them in parts"
+            );
+        }
+        let inputs =
+            stored_inputs(pages.iter().flat_map(Page::all_specs), pages.iter().flat_map(Page::all_values));
+        // If the batch's first job is a sweep, its first value is in the first page.
+        let first_job = pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none());
+        let first_inputs =
+            stored_inputs(first_job.into_iter(), first_job.and_then(|_| pages.first()?.values.first()));
+        let pages: Vec<_> = blocking_if_large(weight, || {
+            pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()
+        })
+        .await?;
+        let mut holds = self.hold_files(pages.iter().flat_map(PreparedPage::mentions))?;
+        self.check_inputs(&self.caller.user, inputs, &mut holds).await?;
+        let after = after.into_iter().map(|edge| (edge, false));
+        let upload = Upload {
+            batch,
+            key,
+            name,
+            priority: check_priority(priority)?,
+            max_fails: max_fails.map(|most| most.max(1)),
+            webhook,
+            after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
+            first_page: first_page as usize,
+            pages,
+            last,
+            large_inputs: self.large_inputs(first_inputs).await?,
+        };
+        self.commit(self.keyed(&once)?, upload, holds).await
+    }
+
+    /// Gives up a batch whose last part has not come.
+    pub async fn abandon(&self, id: Id, once: Idempotency<'_>) -> Result<()> {
+        let Id::Batch(batch) = id else { refuse!(Invalid, "an upload is named by its batch's number") };
+        self.send(self.keyed(&once)?, AbandonUpload(batch)).await
+    }
+}
+
+impl Authorized<can::View> {
+    pub async fn batches(&self, filter: BatchFilter) -> Result<BatchList> {
+        self.ask(ListBatches(BatchFilter { max: page_size(Some(filter.max))?, ..filter })).await
+    }
+
+    /// Waits until the jobs are DONE, and returns how far they have come.
+    pub async fn batch_status(&self, id: Id) -> Result<BatchStatus> {
+        self.ask(GetStatus(id)).await
+    }
+
+    /// Explains why jobs have not started.
+    pub async fn why(&self, id: Id) -> Result<Why> {
+        self.ask(ExplainWaiting(id)).await
+    }
+
+    pub async fn steps(&self, of: Id, after: usize, max: Option<usize>) -> Result<StepList> {
+        self.ask(ListSteps { of, after, max: page_size(max)? }).await
+    }
+}
