@@ -39,33 +39,50 @@ pub enum Forecast {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Batch {
-    /// The partition or queue.
+    /// The partition or queue. Slurm takes several, as in `"long,short"`. Default: the batch system's own.
     pub queue: Option<String>,
-    /// Options for every submission, and extra options for jobs with a given tag.
+    /// Options for every submission, such as `["--account=chem"]`. The time, memory and GPUs that a job or pilot
+    /// requests override them. To use another Slurm cluster, name one with `--clusters`, `SBATCH_CLUSTERS` or
+    /// `SLURM_CLUSTERS`; all commands then go there.
     pub options: Vec<String>,
+    /// A table of tags, each with further options. `tags.ssd = ["--constraint=ssd"]` serves jobs with `--tag ssd`. On
+    /// PBS that would be `["-l", "ssd=true"]`.
     pub tags: BTreeMap<String, Vec<String>>,
-    /// The most nodes for one job.
+    /// The most nodes for one job. Default: all in the queue.
     pub max_nodes: Option<NonZeroU32>,
-    /// The time to request for a job that has no time limit.
+    /// The time to request for a job that has no `--time`. Default: the queue's own.
     #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
+    /// The most jobs that are batch jobs of their own at once, queued or running. Default: 200.
     pub max_jobs: NonZeroU32,
+    /// The most of those that are queued. Default: 10.
     pub max_queued: NonZeroU32,
+    /// How long a job stays in the queue before an idle taker may have it instead, and how long a pilot waits at a
+    /// limit before a smaller one is tried. Default: `1m`.
     #[serde(deserialize_with = "units::period")]
     pub patience: Duration,
+    /// The time between status queries. One query covers all jobs, and none is made while there is no job and no
+    /// `plugin`. Default: `10s`.
     #[serde(deserialize_with = "units::period")]
     pub poll: Duration,
+    /// Tells the server when a job would start. `true` asks Slurm. A command such as `["./wait.sh", "{cpus}"]` must
+    /// print the wait as a duration. Default: `false`.
     pub forecast: Forecast,
+    /// The most commands that the taker runs against the batch system in a minute. Default: 120.
     pub calls_per_minute: NonZeroU32,
+    /// How long one of those commands may take. A status query that fails changes no job's state. Default: `1m`.
     #[serde(deserialize_with = "units::period")]
     pub timeout: Duration,
-    /// How long to wait for a result after its batch job has ended, before the job counts as lost.
+    /// How long the taker waits for a result in the shared folder after a batch job has ended, before the job counts as
+    /// lost. Default: `30s`.
     #[serde(deserialize_with = "units::period")]
     pub lost_after: Duration,
-    /// The path of `job-taker` on the compute nodes.
+    /// The path of `job-taker` on the compute nodes. Default: the taker's own path.
     pub program: Option<PathBuf>,
-    /// Grid Engine's parallel environments for jobs on one node and on several.
+    /// Grid Engine's parallel environment for jobs on one node. Memory is requested as `mem_free` and GPUs as `gpu`,
+    /// which must be counted for each job and not for each slot. Default: `smp`.
     pub parallel_environment: String,
+    /// Grid Engine's parallel environment for jobs on several nodes.
     pub multi_node_environment: Option<String>,
 }
 
@@ -99,14 +116,18 @@ impl Default for Batch {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pilots {
+    /// The most pilots at once. Default: 4.
     pub max_count: NonZeroU32,
-    /// The most nodes for one pilot.
+    /// The most nodes for one pilot. Default: 1.
     pub max_nodes: NonZeroU32,
+    /// Each pilot's time limit, and on PBS at most the queue's. A pilot stops a tenth of that early, but at least 10 s
+    /// and at most 3 min. Default: `1h`.
     #[serde(deserialize_with = "units::period")]
     pub time: Duration,
+    /// A pilot exits when none of its nodes has had a job for this long. Default: `30s`.
     #[serde(deserialize_with = "units::period")]
     pub idle: Duration,
-    /// The work folder on the compute nodes.
+    /// The folder on a compute node for its jobs' folders and its cache. Default: the node's temporary folder.
     pub work: Option<PathBuf>,
 }
 
@@ -146,20 +167,26 @@ impl Pilots {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Commands {
+    /// Required. The command, as a list, that submits `{script}` under the name `{name}`. It can also use `{log}`,
+    /// `{options}`, `{queue}`, `{nodes}`, `{cpus}`, `{total_cpus}`, `{memory_mb}`, `{gpus}`, `{seconds}`, `{minutes}`,
+    /// and `{time}` as `HH:MM:SS`. For a job without a limit, the time is a day.
     pub submit: Vec<String>,
-    /// Finds the id in what `submit` prints.
+    /// A regular expression that finds the batch job's id in what `submit` prints. Default: the first number.
     pub id_pattern: Option<String>,
-    /// Prints `ID NAME STATE` for each job, and perhaps why it waits.
+    /// Required. The command that prints `ID NAME STATE` for each job of `{users}`, optionally followed by why it
+    /// waits. It must exit with 0 even if there are no jobs.
     pub list: Vec<String>,
-    /// The states of waiting jobs and of finished jobs. Any other state means running.
+    /// The states of batch jobs that are queued.
     #[serde(default)]
     pub waiting: Vec<String>,
+    /// The states of batch jobs that have ended. A state in neither list means that the job runs.
     #[serde(default)]
     pub ended: Vec<String>,
+    /// Required. The command that cancels batch jobs. It gets their ids as further arguments.
     pub cancel: Vec<String>,
-    /// The variable in which a batch job finds its id.
+    /// Required. The variable in which a batch job finds its id. List other variables that jobs need in `pass_env`.
     pub id_variable: String,
-    /// Put before a command to run it once on each node of a batch job.
+    /// For pilots on several nodes: a command that runs its further arguments once on each node.
     #[serde(default)]
     pub each_node: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! The site file: what this taker offers and allows. `docs/operating/sites.md` and `docs/operating/clusters.md` list its keys.
+//! The site file: what this taker offers and allows. The fields' doc comments become `docs/reference/site-file.md`.
 
 mod admission;
 mod cluster;
@@ -26,80 +26,123 @@ use std::time::Duration;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Site {
+    /// The site's name, which `--site` matches and which jobs show as their `ServerID`. Default: the host's name.
     pub name: Option<String>,
+    /// The number of cores to offer, which may exceed the real ones. On a cluster it is for one node, as are `memory`
+    /// and `gpus`. Default: those that its CPU affinity and cgroup allow.
     pub cpus: Option<u32>,
+    /// The memory to offer. Default: the machine's, or its cgroup's limit.
     #[serde(deserialize_with = "units::size")]
     pub memory: Option<u64>,
-    /// The GPU ids for `CUDA_VISIBLE_DEVICES`, or for another vendor's equivalent.
+    /// The ids of the GPUs to offer, such as `["0", "1"]`. Default: those in `CUDA_VISIBLE_DEVICES`,
+    /// `ROCR_VISIBLE_DEVICES` or `ZE_AFFINITY_MASK`, else all NVIDIA cards or their MIG instances, else all AMD cards.
     pub(crate) gpus: Option<Vec<String>>,
+    /// Words that jobs can ask for with `--tag`.
     pub tags: BTreeSet<String>,
-    /// Run times are learned for each type. By default it is the processor's model.
+    /// A name for the kind of processor. The server learns run times for each kind. Default: the processor's model.
     pub(crate) cpu_type: Option<String>,
-    /// The speed relative to other sites, where 1 is normal.
+    /// The site's speed relative to others, where 1 is usual. Default: learned for the CPU type, from batches that ran
+    /// on several types.
     pub(crate) speed: Option<f64>,
-    /// The price of a core-hour.
+    /// The price of a core-hour, in any unit that the sites agree on. Default: 0.
     pub(crate) price: f64,
-    /// The download speed from the server, in bytes a second.
+    /// The download speed from the server, in bytes a second. The server estimates a batch's transfers from this and
+    /// from its first job's inputs. Default: `100M`.
     #[serde(deserialize_with = "units::size")]
     pub(crate) bandwidth: Option<u64>,
-    /// The parent of the jobs' folders.
+    /// The folder that holds the jobs' folders and the cache while the taker runs. On a cluster, the compute nodes must
+    /// see it. Default: the temporary folder, and on a cluster `~/jobspace-work`.
     pub work: Option<PathBuf>,
-    /// Where results wait until the server has them, if not in the user's state folder.
+    /// The folder where results wait until the server has them. If it is on another file system than `work`, large
+    /// outputs are copied there. Default: first `work`, then the user's state folder.
     pub spool: Option<PathBuf>,
-    /// The taker leaves after this long, and starts no job whose time limit would not fit.
+    /// After this long the taker hands its jobs back and exits. It starts no job whose `--time` would not fit. Default:
+    /// for ever.
     #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
-    /// The time between SIGTERM and SIGKILL.
+    /// The time between SIGTERM and SIGKILL when a job is ended. Default: `5s`.
     #[serde(deserialize_with = "units::duration")]
     pub(crate) grace: Option<Duration>,
-    /// Each of a job's two streams is cut after this many bytes.
+    /// A job that prints more than this to its standard output, or to its standard error, fails. Default: a quarter of
+    /// the free disk, and at least `1G`.
     #[serde(deserialize_with = "units::size")]
     pub max_output: Option<u64>,
-    /// The most bytes of input files to keep.
+    /// The size of the cache of input files. Files that jobs are using may exceed it. Default: a quarter of the free
+    /// disk, and at most `20G`.
     #[serde(deserialize_with = "units::size")]
     pub(crate) cache: Option<u64>,
+    /// Moves the folders of failed jobs to `failed` in the work folder, instead of removing them. Default: `false`.
     pub keep_failed: bool,
-    /// The file to which the taker writes its metrics for Prometheus.
+    /// A file that the taker keeps up to date with metrics for Prometheus.
     pub metrics_file: Option<PathBuf>,
+    /// `text` or `json`. Default: `text`.
     pub(crate) log_format: LogFormat,
+    /// Fetches jobs that run for under 150 ms ahead of time, 80 ms of work for each core. A job that then waits for 250
+    /// ms is handed back. Default: `true`.
     pub(crate) prefetch: Option<bool>,
-    /// Further variables that jobs inherit. A name that ends in `*` matches all variables with that prefix.
+    /// Further variables that jobs inherit from the taker, such as `["LD_LIBRARY_PATH", "MODULE*"]`. A final `*`
+    /// matches any ending.
     pub pass_env: Vec<String>,
+    /// A table of variables to set for every job.
     pub(crate) env: BTreeMap<String, String>,
+    /// A table of the programs that jobs can ask for with `--app NAME`. Each is a path, a list of a program and its
+    /// arguments, or a table with `command` and `version`. One without a version serves every version. Default: `Date`
+    /// and `Sleep`.
     pub(crate) applications: BTreeMap<String, Application>,
+    /// A table of the folders that JSDL's FileSystem names stand for.
     pub(crate) file_systems: BTreeMap<String, PathBuf>,
+    /// The table `[staging]`, which limits what the taker copies for jobs.
     pub(crate) staging: Staging,
-    /// The only owners whose jobs it takes.
+    /// The only owners whose jobs the taker runs. Default: all, or all in `accounts`.
     pub(crate) owners: Option<BTreeSet<String>>,
-    /// The local account for each owner's jobs. Jobs of unlisted owners are not taken.
+    /// A table of owners, each with the local account under which their jobs run. The taker must run as root, and takes
+    /// no jobs of other owners.
     pub(crate) accounts: Option<BTreeMap<String, String>>,
-    /// All owners' jobs run as the taker.
+    /// Runs every owner's jobs under the taker's own account, where they are not kept apart. Default: `false`.
     pub(crate) shared_account: bool,
+    /// Runs only the programs in `applications`, and no job with `--setup` or `--env`. Default: `false`.
     pub(crate) applications_only: bool,
-    /// Put before each job's command, with `{folder}`, `{owner}` and `{cpus}` replaced.
+    /// A command, as a list, that is put in front of each job's command. `{folder}`, `{owner}` and `{cpus}` are
+    /// replaced.
     pub(crate) wrapper: Vec<String>,
+    /// The table `[limits]`, with the most that one job may use. The taker does not take a job that asks for more.
     pub(crate) limits: Limits,
 
-    /// Shell code that runs before each job, and whose exports the job inherits.
+    /// Shell code that runs before each job, outside any wrapper. The job inherits its exports, and gets its output as
+    /// standard error. If one of its commands fails, the attempt is the site's failure.
     pub(crate) prologue: Option<String>,
+    /// Shell code that runs after each job that has started, in the job's folder and before the outputs are collected.
+    /// It sees `SPACE_EXIT_CODE` but none of the job's own variables, and may take five minutes. Its failure is only
+    /// logged.
     pub(crate) epilogue: Option<String>,
-    /// Put before a parallel job's command.
+    /// The command, as a list, that starts the processes of a parallel job. Default: `srun` on Slurm, `mpirun` on other
+    /// batch systems, else none.
     pub(crate) launcher: Option<Vec<String>>,
+    /// When the taker takes jobs, in local time, such as `["Mon-Fri 18:00-08:00", "Sat-Sun"]`. It starts no job whose
+    /// `--time` would pass the end of those hours. Running jobs go on. Default: always.
     pub(crate) hours: Option<Hours>,
-    /// The taker takes no job while the load from other processes is above this.
+    /// The taker takes no job while the load average, without its own jobs' cores, is above this.
     pub(crate) max_load: Option<f64>,
-    /// It takes only jobs whose tuples match this.
+    /// An XML template. The taker takes only jobs whose tuples match it.
     pub(crate) template: Option<String>,
-    /// A command that accepts and ranks batches.
+    /// A command, as a list, that chooses and ranks the batches to take jobs from.
     pub(crate) plugin: Vec<String>,
 
-    /// The address on which the relay listens, and the host name by which other takers reach it.
+    /// Makes the taker a relay, which passes other takers' requests on to the server, at this `HOST:PORT`.
     pub relay_listen: Option<String>,
+    /// The host name by which other takers reach the relay. Default: this host's name.
     pub(crate) relay_host: Option<String>,
+    /// What runs the jobs: `local` for this machine, or the batch system `slurm`, `sge`, `pbs`, `torque` or `commands`.
+    /// Default: `local`.
     pub(crate) backend: BackendKind,
+    /// `pilot` asks the batch system for allocations that each run many jobs, and `direct` submits each job on its own.
+    /// A batch system needs one of the two.
     pub(crate) mode: Option<Mode>,
+    /// The table `[batch]`, on how to use the batch system.
     pub(crate) batch: Batch,
+    /// The table `[pilots]`, on the number and size of pilots.
     pub(crate) pilots: Pilots,
+    /// The table `[commands]`, which defines the batch system for `backend = "commands"`.
     pub(crate) commands: Option<Commands>,
 
     /// The text of the site file, which is passed on to the takers inside batch jobs.
@@ -131,12 +174,17 @@ pub(crate) enum LogFormat {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Limits {
+    /// A job is ended after this time, and so is each of its transfers from or to a URI.
     #[serde(deserialize_with = "units::duration")]
     pub time: Option<Duration>,
+    /// The most cores that a job may ask for. Its real use is not checked.
     pub cpus: Option<u64>,
+    /// A job is ended if its processes together use more memory than this.
     #[serde(deserialize_with = "units::size")]
     pub memory: Option<u64>,
+    /// A job is ended if it has more processes than this.
     pub processes: Option<u64>,
+    /// The largest file that a job may write, or have downloaded from the web.
     #[serde(deserialize_with = "units::size")]
     pub file_size: Option<u64>,
 }
@@ -156,14 +204,18 @@ pub(crate) enum Application {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Staging {
-    /// The folders outside a job's own that staging may touch. See [`Site::folders`] for the default.
+    /// The folders, outside a job's own, that the taker may copy files from and to. Default: all, but none with
+    /// `shared_account`, `applications_only` or a `wrapper`.
     pub(crate) folders: Option<Vec<PathBuf>>,
     /// Files and folders that staging never touches, besides the taker's own.
     pub(crate) protected: Vec<PathBuf>,
-    /// The hosts that staging may contact. None allows all but link-local addresses and, with many owners, this machine.
+    /// The hosts that the taker may contact for a job, such as `*.example.org`. An empty list turns web transfers off.
+    /// Default: all but link-local addresses and, with many owners, this machine.
     pub(crate) hosts: Option<Vec<String>>,
-    /// The S3 buckets that staging may use, with the taker's credentials. See [`Site::buckets`] for the default.
+    /// The S3 buckets that jobs may use with the taker's credentials. Default: all, but none if the taker serves many
+    /// owners or limits `folders` or `hosts`.
     pub(crate) buckets: Option<Vec<String>>,
+    /// A table `[staging.schemes.NAME]` for each further kind of URI, such as `rsync`.
     pub(crate) schemes: BTreeMap<String, Scheme>,
 }
 
@@ -171,7 +223,10 @@ pub(crate) struct Staging {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Scheme {
+    /// The command, as a list, that copies `{uri}` to `{path}`. It is started without a shell and tried three times,
+    /// and needs a time-out of its own.
     pub get: Vec<String>,
+    /// The command that copies `{path}` to `{uri}`, likewise.
     pub put: Vec<String>,
 }
 
