@@ -212,5 +212,6 @@ fn likely_mistakes_are_named() {
     dry(&format!("--commands {}", world.write("commands", "echo \\\n a\n"))).ends(2, "line 1");
     dry(&format!("--table {} -- true", world.write("nameless", "#\n"))).ends(2, "names no column");
     world.write("in/-n", "");
+    dry("--each-file in -- wc -l").ends(0, "values of --each-file are not used; write {} where");
     assert_eq!(dry("--each-file \"$PWD/in/*\" -- cat {}").ok(), "1\tcat ./-n\n");
 }

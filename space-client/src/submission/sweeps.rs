@@ -180,7 +180,9 @@ pub async fn read(
                 swept.stage(&name, files, context, uploads).await?
             }
             Sweep::SplitFasta | Sweep::SplitLines if options.each.cwd.is_some() => {
-                invalid!("{option} stages its pieces in, and --cwd stages nothing; leave one out")
+                invalid!(
+                    "{option} copies its pieces to the jobs, but with --cwd no file is copied; leave one out"
+                )
             }
             Sweep::SplitFasta | Sweep::SplitLines => {
                 let pieces = split::split(
@@ -204,10 +206,12 @@ pub async fn read(
         }
         let lone = options.sweeps.0.len() == 1 && swept.axes[0].names.len() == 1;
         if let Some(axis) = swept.axes.last().filter(|_| {
-            matches!(*option, Sweep::EachLine | Sweep::Param | Sweep::Table) && !(lone && used(""))
+            matches!(*option, Sweep::EachLine | Sweep::EachFile | Sweep::Param | Sweep::Table)
+                && !(lone && used(""))
         }) && !axis.names.iter().any(|name| used(name))
         {
-            let placeholders: Vec<String> = axis.names.iter().map(|name| format!("{{{name}}}")).collect();
+            let visible = axis.names.iter().filter(|name| !name.starts_with('#'));
+            let placeholders: Vec<String> = visible.map(|name| format!("{{{name}}}")).collect();
             context.warn(format_args!(
                 "the values of {option} are not used; write {} where they belong",
                 placeholders.join(" or ")
