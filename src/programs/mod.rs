@@ -3,6 +3,8 @@
 mod logging;
 #[cfg(feature = "local")]
 mod maintenance;
+#[cfg(all(test, feature = "local"))]
+mod reference;
 #[cfg(feature = "local")]
 mod reset_secrets;
 #[cfg(feature = "local")]
