@@ -15,7 +15,7 @@ pub struct Ids {
     /// A batch (12), a job (12.7), a range (12.1-50), "last", or - for IDs on standard input
     #[arg(value_name = "ID")]
     ids: Vec<String>,
-    /// Only the jobs whose sweep has this value; the name of {} is empty
+    /// Only the jobs that have this value; for the value of {}, write =VALUE
     #[arg(long = "where", value_name = "NAME=VALUE")]
     conditions: Vec<String>,
     /// Only the jobs of this step of a workflow
@@ -51,6 +51,16 @@ pub async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
         });
     }
     Ok(followers)
+}
+
+/// The ID with a word in front, for the start of a message, where a bare number would read as a count.
+pub fn described(id: &Id) -> String {
+    let kind = match id {
+        Id::Batch(_) | Id::Last => "batch",
+        Id::Range(..) => "range",
+        _ => "job",
+    };
+    format!("{kind} {id}")
 }
 
 impl Ids {

@@ -20,7 +20,7 @@ impl ResetSecrets {
         reset_secrets(config, Replace { token: self.new_token, tls_key: self.new_tls_key })
             .map_err(|error| Exit::Usage.because(error))?;
         note(format_args!(
-            "the database goes by {} now; give every other server a copy, and start them",
+            "the database now uses the secret file {}; give every other server a copy, and start them",
             config.secret_file().display()
         ));
         if self.new_token {

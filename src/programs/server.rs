@@ -60,13 +60,13 @@ pub(super) struct Options {
     /// A PostgreSQL database, as in postgres://user@host/name, which several servers can share [default: DIR/store]
     #[arg(long, value_name = "URL", global = true)]
     store: Option<String>,
-    /// What encrypts the token and TLS key in that database; the first server makes it, and each needs a copy [default: DIR/secret]
+    /// The file that encrypts the token and TLS key in that database; the first server makes it, and the others need a copy [default: DIR/secret]
     #[arg(long, value_name = "FILE", global = true)]
     secret_file: Option<PathBuf>,
     /// Where that database's other servers reach this one [default: the address listened on]
     #[arg(long, value_name = "URL")]
     advertise: Option<String>,
-    /// How long they wait for this one, if it falls silent, before they take its spaces [default: 3s]
+    /// How long the other servers wait for this one, if it falls silent, before they take over its spaces [default: 3s]
     #[arg(long, value_name = "DURATION")]
     term: Option<String>,
     /// The folder for large inputs and outputs, or s3://bucket/folder [default: DIR/files]
@@ -78,7 +78,7 @@ pub(super) struct Options {
     /// Speak TLS also on loopback; beyond it, that is the default
     #[arg(long)]
     tls: bool,
-    /// The certificate and its chain as PEM, read anew when it changes [default: one that access files pin]
+    /// The certificate and its chain as PEM, read anew when it changes [default: a generated one]
     #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// That certificate's key
@@ -96,7 +96,7 @@ pub(super) struct Options {
     /// How long the audit log is kept [default: 90d]
     #[arg(long, value_name = "DURATION")]
     audit_retain: Option<String>,
-    /// Where batches' webhooks may lead, as HOST, HOST:PORT or *.DOMAIN [default: nowhere]
+    /// The hosts that webhooks may call, as HOST, HOST:PORT or *.DOMAIN [default: none]
     #[arg(long = "webhook-host", value_name = "HOST,…", value_delimiter = ',')]
     webhook_hosts: Vec<String>,
     /// How the log is written [default: text]
@@ -106,7 +106,7 @@ pub(super) struct Options {
     oidc: Option<Oidc>,
     #[arg(skip)]
     client_certificates: Option<ClientCertificates>,
-    /// A TOML file with the options above as keys, and the tables oidc and client_certificates; flags win over it
+    /// A TOML file with the options above as keys, and the tables oidc and client_certificates; the command line overrides it
     #[arg(long, value_name = "FILE", global = true)]
     #[serde(skip)]
     config: Option<PathBuf>,

@@ -17,7 +17,7 @@ use clap::{Command, CommandFactory, Parser, Subcommand};
 struct Options {
     #[command(subcommand)]
     verb: Verb,
-    /// Print one JSON object a line
+    /// Print one JSON object on each line
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
@@ -26,29 +26,29 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Verb {
-    /// Submit jobs, and print the batch's id
+    /// Submit jobs as a batch, print its number, and return at once
     Submit(Box<verbs::submit::Submit>),
-    /// Submit jobs, show their progress, print their outputs in order and fetch their files
+    /// Run jobs, print their output in job order, and save the files they write
     Run(Box<verbs::run::Run>),
     /// Wait until jobs are DONE
     Wait(verbs::wait::Wait),
-    /// Show how far batches have come
+    /// Show each batch's progress
     Status(verbs::status::Status),
     /// List jobs with their values and outcomes
     Jobs(verbs::jobs::Jobs),
-    /// Say why jobs wait or have failed, or tell one job's attempts
+    /// Explain why jobs wait or have failed, or list one job's attempts
     Why(verbs::why::Why),
-    /// Print a workflow's steps and edges for Graphviz
+    /// Print a workflow's steps and dependencies for Graphviz
     Graph(verbs::graph::Graph),
-    /// Print jobs' outputs in job order
+    /// Print the jobs' standard output, in job order
     Cat(verbs::cat::Cat),
     /// Save jobs' outputs and files
     Fetch(verbs::fetch::Fetch),
     /// Cancel jobs that are not DONE
     Cancel(Ids),
-    /// Run the failed and skipped jobs again, with whatever is given here replaced
+    /// Run the failed and skipped jobs again, optionally with new options or a new command
     Retry(Box<verbs::retry::Retry>),
-    /// Keep jobs from starting; those that run go on
+    /// Keep queued jobs from starting; running jobs go on
     Hold(Ids),
     /// Let held jobs start
     Release(Ids),
@@ -62,7 +62,7 @@ enum Verb {
     Events(verbs::events::Events),
     /// Print a batch's report as one HTML page, or its jobs as a workload trace
     Report(verbs::report::Report),
-    /// Show the tree of takers, or drain or stop one
+    /// List the takers and their pilots, or drain or stop one
     Takers(verbs::takers::Takers),
     /// Show core-hours and cost by user and site
     Usage(verbs::usage::Usage),
@@ -86,15 +86,15 @@ enum Verb {
     Tuple(verbs::tuple::Tuple),
     /// List, create, show and remove spaces
     Spaces(verbs::spaces::Spaces),
-    /// Show who the server takes you for, with your role, quota and usage
+    /// Show your user name, role, quota and usage
     Whoami,
-    /// Succeed if a server would take requests now, for health checks
+    /// Exit with 0 if the server is ready for requests
     Ready {
-        /// Ask this one. Over TLS its certificate is checked as the access file in use says, if there is one
+        /// The server to ask. Its certificate is checked against your access file, if you have one
         #[arg(value_name = "URL")]
         server: Option<String>,
     },
-    /// Keep access files under names
+    /// Store access files under names, and choose one
     #[command(subcommand)]
     Profile(verbs::profile::Profile),
     /// Create, list and revoke tokens
@@ -110,7 +110,7 @@ enum Verb {
 }
 
 /// The command lines of the programs in this build.
-fn command_lines() -> Vec<Command> {
+pub(super) fn command_lines() -> Vec<Command> {
     vec![
         Options::command(),
         #[cfg(feature = "local")]

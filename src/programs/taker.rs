@@ -26,25 +26,25 @@ use std::time::Duration;
 pub(super) struct Options {
     #[command(subcommand)]
     task: Option<TakerVerb>,
-    /// The name that jobs show as their ServerID [default: the host's]
+    /// The site's name, which --site matches [default: the host's]
     #[arg(long, global = true)]
     name: Option<String>,
-    /// The cores to hand out, which may exceed the real ones [default: all]
+    /// The number of cores to offer, which may exceed the real ones [default: all]
     #[arg(long, global = true, value_name = "N")]
     cpus: Option<u32>,
-    /// The memory to hand out [default: all]
+    /// The memory to offer [default: all]
     #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
-    /// Tags that jobs can ask for, beside the site file's
+    /// Tags that jobs can ask for, in addition to those in the site file
     #[arg(long, global = true, value_name = "TAG,…", value_delimiter = ',')]
     tag: Vec<String>,
-    /// The folder under which jobs get theirs [default: the temporary folder]
+    /// The folder that holds the jobs' folders [default: the temporary folder]
     #[arg(long, global = true, value_name = "DIR")]
     work: Option<PathBuf>,
     /// The folder where results wait for the server, also across a reboot [default: $XDG_STATE_HOME/job-taker]
     #[arg(long, global = true, value_name = "DIR")]
     spool: Option<PathBuf>,
-    /// Leave after this long, and start no job whose time limit would not fit
+    /// Exit after this long, and start no job whose time limit would not fit
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
     /// Fail a job that prints more than this on either stream [default: a quarter of the free disk, at least 1G]
@@ -56,7 +56,7 @@ pub(super) struct Options {
     /// Let other takers reach the server through this one, at HOST:PORT
     #[arg(long, global = true, value_name = "ADDRESS")]
     relay_listen: Option<String>,
-    /// Go through the relay whose taker has logged this URL, and past it if it fails
+    /// Reach the server through the relay that has logged this URL, and directly if the relay fails
     #[arg(long, global = true, value_name = "URL,…")]
     via: Option<String>,
     /// Keep this file up to date with metrics for Prometheus, as node_exporter's textfile collector reads them
@@ -65,7 +65,7 @@ pub(super) struct Options {
     /// How the log is written [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
-    /// The site file; flags win over it
+    /// The site file; options on the command line override it
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

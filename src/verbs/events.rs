@@ -20,10 +20,10 @@ pub struct Events {
     /// How far back to start [default: all that is kept]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
-    /// Continue behind the event with this id
+    /// Start after the event with this id
     #[arg(long, value_name = "EVENT")]
     after: Option<u64>,
-    /// Leave out the jobs' changes of Status
+    /// Leave out routine events, such as a job's start and end
     #[arg(long)]
     notable: bool,
 }
@@ -67,7 +67,7 @@ impl Events {
             }
             Some(Id::Last) => Some(client.status(Id::Last).await?.batch),
             Some(id) => usage!(
-                "events are listed for whole batches, and {id} is none; `space why {id}` tells one job's story"
+                "events are listed for whole batches, and {id} is not a batch; `space why {id}` lists one job's attempts"
             ),
         };
         (filter.after, filter.notable, filter.follow) = (self.after, self.notable, self.follow);

@@ -20,13 +20,13 @@ use std::path::PathBuf;
 pub struct Fetch {
     #[command(flatten)]
     ids: Ids,
-    /// The folder to save in; each job gets DIR/<index> with stdout, stderr and its files
+    /// Save each job's files, stdout and stderr in DIR/INDEX
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
-    /// Name what is saved by the jobs' values, as in '{/.}/{file}'
+    /// Name the saved files after the jobs' values: '{/.}' is a folder for each job, '{file}' one folder for all
     #[arg(long = "as", value_name = "PATTERN", value_parser = parse_pattern)]
     pattern: Option<String>,
-    /// Replace files that differ, and move aside what else is in the jobs' folders
+    /// Replace existing files; other files in the jobs' folders are moved to a hidden folder
     #[arg(long)]
     overwrite: bool,
 }

@@ -17,6 +17,7 @@ pub mod quota;
 pub mod report;
 pub mod retry;
 pub mod run;
+mod short_help;
 #[cfg(feature = "local")]
 pub mod simulate;
 pub mod spaces;

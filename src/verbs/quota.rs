@@ -14,7 +14,7 @@ pub enum Quotas {
     Set(Set),
     /// List the quotas that are set
     List,
-    /// Show what a user has in the space, beside their quota
+    /// Show a user's usage and quota in the space
     Show {
         /// The user [default: you]
         user: Option<String>,
@@ -49,7 +49,7 @@ pub struct Set {
     /// Requests a second [default: 5000]
     #[arg(long, value_name = "N", value_parser = count)]
     rate: Option<Setting>,
-    /// Their share of the takers beside other users' [default: 1]
+    /// The user's share of the takers, relative to other users [default: 1]
     #[arg(long, value_name = "N", value_parser = count)]
     weight: Option<Setting>,
 }

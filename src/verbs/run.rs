@@ -1,6 +1,7 @@
 //! Implements `space run`, which submits jobs, shows their progress, and prints and saves their results.
 
 use super::Context;
+use super::short_help::{self, HelpFlags};
 use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
@@ -27,38 +28,43 @@ use tokio::sync::{mpsc, oneshot, watch};
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
+#[command(after_help = short_help::PLACEHOLDERS)]
 pub struct Run {
-    /// Run a server and a taker inside this command; jobs inherit your environment
+    /// Run the jobs on this machine, with no server; they inherit your environment
     #[arg(long)]
     local: bool,
-    /// With --local, the cores that its taker hands out [default: all]
+    /// With --local, the number of cores to use [default: all]
     #[arg(short = 'j', long, value_name = "N", requires = "local")]
     local_cpus: Option<u32>,
     /// With --local, a site file for the taker
     #[arg(long, value_name = "FILE", requires = "local")]
     config: Option<PathBuf>,
-    /// Save outputs and files in this folder [default: files only, in a new folder here]
+    /// Save each job's files, stdout and stderr in DIR/INDEX [default: only files, in a new folder results-BATCH]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
-    /// Name what is saved by the jobs' values, as in '{/.}/{file}'
+    /// Name the saved files after the jobs' values: '{/.}' is a folder for each job, '{file}' one folder for all
     #[arg(long = "as", value_name = "PATTERN", value_parser = parse_pattern)]
     pattern: Option<String>,
-    /// Replace files that differ, and move aside what else is in the jobs' folders
+    /// Replace existing files; other files in the jobs' folders are moved to a hidden folder
     #[arg(long, requires = "into")]
     overwrite: bool,
     /// Put the job's id before each line of output
     #[arg(long)]
     label: bool,
-    /// Read and expand the input, submit nothing, need no server
+    /// Print the jobs instead of submitting them; needs no server
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    help: HelpFlags,
     #[command(flatten)]
     jobs: JobOptions,
 }
 
 impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
-        if self.dry_run {
+        if self.help.summary {
+            return context.out.line(short_help::of_run());
+        } else if self.dry_run {
             return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
         } else if self.local {
             return self.run_locally(context).await;

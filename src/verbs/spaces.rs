@@ -16,7 +16,7 @@ pub struct Spaces {
 enum Action {
     /// List the spaces, which is also the default
     List,
-    /// Create a space unless it exists; hints that are given replace all that it had
+    /// Create a space, or change an existing one; new indexes and partitions replace the old
     Create {
         /// The space
         name: String,
@@ -35,7 +35,7 @@ enum Action {
         /// Keep them apart again, as in a new space
         #[arg(long, conflicts_with = "shared")]
         private: bool,
-        /// How its jobs are handed out; a new space has the first
+        /// The scheduling policy; a new space has fair
         #[arg(long, value_name = "NAME")]
         #[cfg_attr(feature = "local", arg(value_parser = space_core::replay::policies()))]
         policy: Option<String>,

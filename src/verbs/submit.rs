@@ -1,6 +1,7 @@
 //! Implements `space submit`, which submits jobs once or watches a folder for JSDL files.
 
 use super::Context;
+use super::short_help::{self, HelpFlags};
 use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::terminal::{PROCESS, note, warn};
 use clap::Args;
@@ -16,20 +17,25 @@ const POLL_INTERVAL: Duration = Duration::from_millis(300);
 const RETRY_POLLS: u64 = 10;
 
 #[derive(Args)]
+#[command(after_help = short_help::PLACEHOLDERS)]
 pub struct Submit {
-    /// Keep submitting the JSDL files that appear in this folder, each once, as a batch each
+    /// Keep running, and submit each JSDL file that appears in this folder as a batch
     #[arg(long, value_name = "DIR", conflicts_with_all = ["files", "command", "commands", "app", "shell", "key", "dry_run"])]
     watch: Option<PathBuf>,
-    /// Read and expand the input, submit nothing, need no server
+    /// Print the jobs instead of submitting them; needs no server
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    help: HelpFlags,
     #[command(flatten)]
     jobs: JobOptions,
 }
 
 impl Submit {
     pub async fn run(self, context: &mut Context) -> Result {
-        if self.dry_run {
+        if self.help.summary {
+            return context.out.line(short_help::of_submit());
+        } else if self.dry_run {
             return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
         }
         let client = match context.connect.client() {

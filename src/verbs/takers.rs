@@ -19,13 +19,13 @@ pub struct Takers {
 enum Action {
     /// List the takers, which is also the default
     List,
-    /// Have takers, with their pilots, take no more jobs and leave when theirs are done
+    /// Make takers and their pilots finish their running jobs, and then exit
     Drain {
         /// The takers, by the names that the list shows
         #[arg(value_name = "NAME", required = true)]
         names: Vec<String>,
     },
-    /// Have takers, with their pilots, give their jobs back and leave
+    /// Make takers and their pilots hand their jobs back, and exit at once
     Stop {
         /// The takers, by the names that the list shows
         #[arg(value_name = "NAME", required = true)]

@@ -68,7 +68,7 @@ fn print_and_save_token(
 
 #[derive(Args)]
 pub struct Create {
-    /// What lists and the audit log call it
+    /// The token's name, for lists and the audit log
     name: String,
     /// admin, user, taker or viewer; with SPACE= before it, in that space alone
     #[arg(long, value_name = "[SPACE=]ROLE,…", required = true, value_delimiter = ',')]
@@ -76,13 +76,13 @@ pub struct Create {
     /// The spaces that a plain role is for [default: that of --space, else all]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     spaces: Vec<String>,
-    /// Who owns what is made with it; several tokens can have one user [default: its name]
+    /// The user who owns the jobs submitted with it; a user can have several tokens [default: its name]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// How long it lasts [default: until it is revoked]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     expires: Option<Duration>,
-    /// Also write a new file with all that its holder needs, for --access
+    /// Also write an access file with the token and the server's URL
     #[arg(long, value_name = "FILE")]
     access_file: Option<PathBuf>,
 }

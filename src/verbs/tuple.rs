@@ -57,7 +57,7 @@ pub enum Tuple {
     Watch {
         #[command(flatten)]
         template: Example,
-        /// Continue behind the event with this id
+        /// Start after the event with this id
         #[arg(long, value_name = "EVENT")]
         after: Option<u64>,
     },
@@ -74,7 +74,7 @@ pub enum Tuple {
         /// The lease that `take --lease` gave
         lease: String,
     },
-    /// Give a lease a fresh term
+    /// Extend a lease
     Renew {
         /// The lease that `take --lease` gave
         lease: String,

@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::failure::{Exit, Result, verdict};
-use crate::ids::{Ids, followers};
+use crate::ids::{Ids, described, followers};
 use crate::progress::Progress;
 use crate::terminal::note;
 use clap::Args;
@@ -54,7 +54,7 @@ impl Wait {
             } else {
                 String::new()
             };
-            note(format_args!("{id} is done, with {}{hint}", status.summary()));
+            note(format_args!("{} is done, with {}{hint}", described(&id), status.summary()));
             all_succeeded &= status.is_success();
         }
         verdict(all_succeeded)

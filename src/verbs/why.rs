@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::failure::Result;
-use crate::ids::{Ids, jobs};
+use crate::ids::{Ids, described, jobs};
 use crate::progress::format_estimate;
 use crate::results::title;
 use crate::terminal::{Out, printable};
@@ -123,7 +123,7 @@ impl Why {
                 print_job(out, &job, &waiting)?;
                 continue;
             }
-            out.line(format_args!("{id} has {}", status.summary()))?;
+            out.line(format_args!("{} has {}", described(&id), status.summary()))?;
             if let unstarted @ 1.. = status.submitted.saturating_sub(status.running) {
                 out.line(format_args!(
                     "  {} with takers and not started: staging, or in a site's queue",

@@ -47,7 +47,7 @@ pub fn read(options: &JobOptions, context: &Context) -> Result<Vec<Draft>> {
             Ok(drafts)
         }
         ([first, ..], ..) => invalid!(
-            "{} would be read as JSDL, but a command is given too; if a pattern put it there, quote the pattern",
+            "{} stands before -- without an option, and would be read as JSDL; if a pattern put it there, quote the pattern",
             first.display()
         ),
         _ => invalid!("give either --commands or a program after --, not both"),
@@ -89,7 +89,7 @@ pub fn command_lines<'a>(text: &'a str, origin: &str) -> Result<Vec<&'a str>> {
     for (number, line) in text::lines(text).filter(|(_, line)| !line.trim_start().starts_with('#')) {
         if (line.len() - line.trim_end_matches('\\').len()) % 2 == 1 {
             invalid!(
-                "{origin}, line {number}: each line is a job, so none can go on behind a backslash; join the lines"
+                "{origin}, line {number}: each line is a job, so a line cannot be continued with a backslash; join the lines"
             );
         }
         lines.push(line);

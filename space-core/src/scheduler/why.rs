@@ -62,8 +62,15 @@ impl Scheduler<'_> {
             group(
                 &paused,
                 match paused.min().is_some_and(is_doubted) {
-                    true => (true, "their taker's next results will show whether it made them fail".into()),
-                    false => (true, format!("between tries; the next comes in {}", format_duration(left))),
+                    true => (
+                        true,
+                        "they have failed, and their taker's next results will show whether it is broken"
+                            .into(),
+                    ),
+                    false => (
+                        true,
+                        format!("pausing between attempts; the next starts in {}", format_duration(left)),
+                    ),
                 },
                 None,
             ),

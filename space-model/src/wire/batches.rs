@@ -229,7 +229,7 @@ impl BatchStatus {
             if self.jobs == 1 { "" } else { "s" },
             if counts.is_empty() { "" } else { ": " },
             counts.join(", "),
-            if self.handled > 0 && self.is_success() { ", as the workflow allows" } else { "" }
+            if self.handled > 0 && self.is_success() { " (as the workflow allows)" } else { "" }
         )
     }
 

@@ -8,10 +8,10 @@ use space_model::units::parse_duration;
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct GoalOptions {
-    /// When all jobs are wanted: a duration such as 2h, or a time such as '2027-01-31 18:00'
+    /// When the batch should be finished: a duration such as 2h, or a time such as '2027-01-31 18:00'
     #[arg(long, value_name = "DURATION|TIME", value_parser = deadline)]
     pub deadline: Option<String>,
-    /// How sure that is to be, as in 0.99 or 99% [default: 0.9]
+    /// The wanted probability of meeting the deadline, as in 0.99 or 99% [default: 0.9]
     #[arg(long, value_name = "P", value_parser = probability)]
     pub probability: Option<f64>,
     /// The most that the batch may cost, in the unit of the sites' prices

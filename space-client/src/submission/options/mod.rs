@@ -24,25 +24,25 @@ use std::path::{Path, PathBuf};
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct JobOptions {
-    /// JSDL files, folders of them, a workflow, or - for standard input
+    /// A workflow file, JSDL files or folders of them, or - for standard input
     #[arg(value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// The program and its arguments, started without a shell
     #[arg(last = true, value_name = "PROGRAM")]
     pub command: Vec<String>,
-    /// Run the words after -- as shell code; values are quoted in it
+    /// Run the words after -- as shell code, for pipes and redirections; placeholders need no quotes
     #[arg(long)]
     pub shell: bool,
     /// Run the site's application of this name; the words after -- are its arguments
     #[arg(long, value_name = "NAME", conflicts_with_all = ["shell", "commands", "files"])]
     pub app: Option<String>,
-    /// One job for each shell command in this file, one a line
+    /// One job for each line of shell code in this file
     #[arg(long, value_name = "FILE")]
     pub commands: Option<PathBuf>,
     /// The encoding of lists and tables that are neither UTF-8 nor marked by a byte order mark
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub encoding: Option<String>,
-    /// Submitting the same again under this key returns the same batch
+    /// Make the submission safe to repeat: the same jobs with this key give the existing batch
     #[arg(long)]
     pub key: Option<String>,
     /// A label for the batch
@@ -51,13 +51,13 @@ pub struct JobOptions {
     /// From -1000 to 1000; higher runs first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = priority())]
     pub priority: Option<i16>,
-    /// Start once all these jobs have succeeded; or with WHEN, after a failure, an exception of that name, or always
+    /// Start once all these jobs have succeeded. WHEN can instead be failure, always, or the name of a rule
     #[arg(long, value_name = "ID[:WHEN],…", value_delimiter = ',')]
     pub after: Vec<Edge>,
-    /// The same job by job: the first here waits for the first there, and so on
+    /// Like --after, but the first job waits only for the first of those, and so on
     #[arg(long, value_name = "ID[:WHEN],…", value_delimiter = ',')]
     pub after_each: Vec<Edge>,
-    /// Have the server post the batch's status there once all its jobs are DONE
+    /// Have the server post the batch's status to this URL once all its jobs are DONE
     #[arg(long, value_name = "URL")]
     pub webhook: Option<String>,
 

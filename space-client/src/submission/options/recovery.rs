@@ -15,10 +15,10 @@ type Codes = Vec<i32>;
 #[non_exhaustive]
 #[command(next_help_heading = "On failure")]
 pub struct Recovery {
-    /// Further tries after a job's own failure, on another taker if there is one
+    /// Further attempts after a job has failed, on another taker if there is one [default: 0]
     #[arg(long, value_name = "N")]
     pub retries: Option<u32>,
-    /// Of exit codes, retry only these, such as 1,75,100-110; three times unless --retries is given
+    /// Retry only these exit codes, such as 1,75,100-110; three times unless --retries is given
     #[arg(long, value_name = "CODES", value_parser = parse_exit_codes)]
     pub retry_on: Vec<Codes>,
     /// The pause before the first retry [default: 1s]
@@ -27,13 +27,13 @@ pub struct Recovery {
     /// Each pause is this many times the one before, up to 64 times the first [default: 2]
     #[arg(long, value_name = "FACTOR")]
     pub retry_backoff: Option<f64>,
-    /// Multiplies the time or memory limit that ended a try [default: 2]
+    /// If --time or --memory ended an attempt, the next gets this many times as much [default: 2]
     #[arg(long, value_name = "FACTOR")]
     pub retry_growth: Option<f64>,
-    /// Further tries after a site could not start or stage a job [default: 3]
+    /// Further attempts after a site could not start a job or copy its files [default: 3]
     #[arg(long, value_name = "N")]
     pub site_retries: Option<u32>,
-    /// Further tries after a job's taker was lost [default: 5]
+    /// Further attempts after a job's taker was lost [default: 5]
     #[arg(long, value_name = "N")]
     pub lost_retries: Option<u32>,
     /// Never run a job twice; one whose taker is lost fails
@@ -42,19 +42,19 @@ pub struct Recovery {
     /// Run each job on this many takers at once; the first success wins
     #[arg(long, value_name = "N")]
     pub replicas: Option<u32>,
-    /// Let idle takers run the slowest jobs too
+    /// Let idle takers run a second copy of unusually slow jobs
     #[arg(long)]
     pub duplicate_stragglers: bool,
-    /// Restart files, which are saved now and then and which the next attempt starts from
+    /// Files to save regularly while a job runs; its next attempt finds them in its folder
     #[arg(long, value_name = "GLOB")]
     pub checkpoint: Vec<String>,
-    /// How often they are saved [default: 10m]
+    /// How often the checkpoint is saved [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub checkpoint_every: Option<Duration>,
-    /// Name an exception and act on it. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed or alternative
+    /// A rule for how an attempt ends. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed or alternative
     #[arg(long, value_name = "NAME:CONDITION:ACTION", value_parser = rule)]
     pub on: Vec<Rule>,
-    /// What runs after the exception NAME: shell code, or a JSDL file
+    /// What to run instead when the rule NAME matches: shell code, or a JSDL file
     #[arg(long, value_name = "NAME=CODE|FILE")]
     pub alternative: Vec<String>,
 }

@@ -9,53 +9,53 @@ use std::time::Duration;
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Settings {
-    /// A file, folder, glob or URI to stage in; job:12.7/FILE for a result, data:NAME for named data
+    /// Copy this file, folder, glob or URL into each job's folder; job:12.7/FILE is a result, and data:NAME named data
     #[arg(long, value_name = "PATH[=NAME]", help_heading = "Files and environment")]
     pub input: Vec<String>,
-    /// Files or folders that must come back [default: all that the job created]
+    /// Bring back only these files or folders, and fail without them [default: all that the job writes]
     #[arg(long, value_name = "GLOB", help_heading = "Files and environment")]
     pub output: Vec<String>,
-    /// Run in a folder that the taker can see, and stage nothing
+    /// Run the jobs in this folder, which the taker must see, and copy no files [default: a fresh folder]
     #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = "Files and environment")]
     pub cwd: Option<String>,
-    /// Set a variable, or with no value pass yours on
+    /// Set an environment variable; without a value, pass yours on
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = "Files and environment")]
     pub env: Vec<String>,
     /// A shell line to run first, such as 'module load vina'
     #[arg(long, value_name = "LINE", help_heading = "Files and environment")]
     pub setup: Vec<String>,
 
-    /// Cores, on each node
+    /// The number of cores, on each node [default: 1]
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub cpus: Option<u32>,
-    /// Memory; a job that uses more is ended
+    /// The memory, such as 4G; a job that uses more is ended
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "What each job needs")]
     pub memory: Option<u64>,
-    /// GPUs
+    /// The number of GPUs [default: 0]
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub gpus: Option<u32>,
-    /// Nodes; with several, the site's launcher starts a process for each core
+    /// The number of nodes; with several, the site's launcher starts a process for each core
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub nodes: Option<u32>,
     /// Processes for the site's launcher to start; with a range, as many as the site has room for
     #[arg(long, value_name = "N[-M]", value_parser = processes, help_heading = "What each job needs")]
     pub processes: Option<(u32, Option<u32>)>,
-    /// Of those, how many on each node
+    /// How many of those processes run on each node
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub processes_per_node: Option<u32>,
     /// Cores for each of those processes
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub threads: Option<u32>,
-    /// Run time; a job that takes longer is ended
+    /// The time limit, such as 90s or 2h; a job that takes longer is ended
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "What each job needs")]
     pub time: Option<Duration>,
-    /// Tags that the taker must all have
+    /// Run only on takers that have all of these tags
     #[arg(long, value_name = "TAG,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub tag: Vec<String>,
-    /// The takers that may run it
+    /// Run only at one of these sites
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub site: Vec<String>,
-    /// The hosts that may run it
+    /// Run only on one of these hosts
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub host: Vec<String>,
     /// The operating system

@@ -26,7 +26,12 @@ pub enum Sweep {
 const OPTIONS: [(Sweep, &str, &str, &str); 7] = [
     (Sweep::Range, "range", "FIRST-LAST[:STEP]", "One job for each number, as {}"),
     (Sweep::EachLine, "each-line", "FILE", "One job for each line, as {}; - reads standard input"),
-    (Sweep::EachFile, "each-file", "GLOB", "One job for each file, staged in as {}; quote the pattern"),
+    (
+        Sweep::EachFile,
+        "each-file",
+        "GLOB",
+        "One job for each file, as {}; the file is copied to the job. Quote the pattern",
+    ),
     (
         Sweep::SplitFasta,
         "split-fasta",
@@ -77,7 +82,7 @@ impl Sweeps {
 // A derived parser would lose the order of different options.
 impl clap::Args for Sweeps {
     fn augment_args(command: Command) -> Command {
-        let heading = "Sweeps (several multiply, and the last changes fastest; {#} is the job's index; {.} {/} {/.} cut a path)";
+        let heading = "Sweeps (several give a job for each combination)";
         let option = |(sweep, name, value, help)| {
             Arg::new(name)
                 .long(name)
