@@ -36,7 +36,9 @@ pub struct Report {
 fn whole_batch(id: Id) -> Result<Id> {
     match id {
         Id::Batch(_) | Id::Last => Ok(id),
-        _ => refuse!(Invalid, "this is kept for whole batches, and {id} is not a batch; name one, such as 12"),
+        _ => {
+            refuse!(Invalid, "this is kept for whole batches, and {id} is not a batch; name one, such as 12")
+        }
     }
 }
 
