@@ -37,25 +37,32 @@ fn show(
     (bindings, job): (Bindings, JobSpec),
     place: Option<StepPosition<'_>>,
 ) -> Result {
-    let arguments: Vec<&str> = job.arguments.iter().map(|argument| plain(argument)).collect();
-    let (executable, step) = (job.executable.as_deref().map(plain), place.as_ref().map(|place| place.step));
+    let arguments: Vec<&str> = job.command.arguments.iter().map(|argument| plain(argument)).collect();
+    let (executable, step) =
+        (job.command.executable.as_deref().map(plain), place.as_ref().map(|place| place.step));
     if json {
         let values: serde_json::Map<_, _> =
             bindings.visible().map(|(name, value)| (name.into(), value.into())).collect();
         let flows = step.iter().flat_map(|step| &step.inputs).map(|flow| bindings.fill(&flow.name));
         let inputs: Vec<String> =
-            flows.chain(job.inputs.iter().map(|input| plain(&input.name).into())).collect();
-        let outputs: Vec<&str> = job.outputs.iter().map(|output| plain(&output.name)).collect();
+            flows.chain(job.files.inputs.iter().map(|input| plain(&input.name).into())).collect();
+        let outputs: Vec<&str> = job.files.outputs.iter().map(|output| plain(&output.name)).collect();
         let after = place.map(|place| (place.after)()).unwrap_or_default();
         return out.json(&json!({
-            "index": index, "executable": executable, "application": job.application, "arguments": arguments,
-            "after": after, "values": values, "env": job.env, "inputs": inputs, "outputs": outputs,
+            "index": index, "executable": executable, "application": job.command.application, "arguments": arguments,
+            "after": after, "values": values, "env": job.command.env, "inputs": inputs, "outputs": outputs,
             "step": step.map(|step| &step.name),
         }));
     }
-    let variables = job.env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
-    let words =
-        job.bash.then_some("bash").or(executable).or(job.application.as_deref()).into_iter().chain(arguments);
+    let variables = job.command.env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
+    let words = job
+        .command
+        .bash
+        .then_some("bash")
+        .or(executable)
+        .or(job.command.application.as_deref())
+        .into_iter()
+        .chain(arguments);
     let command: Vec<_> = variables.chain(words.map(|word| shell_quote(word).into_owned())).collect();
     let step = step.map(|step| format!("{}\t", printable(&step.name))).unwrap_or_default();
     out.line(format_args!("{index}\t{step}{}", printable(&command.join(" "))))

@@ -7,7 +7,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use space_model::id::Id;
 use space_model::job::{JobInfo, Outcome, Status};
-use space_model::spec::{Goal, JobSpec, PagePacker};
+use space_model::page::PagePacker;
+use space_model::spec::{Goal, JobSpec};
 use space_model::wire::{
     BatchList, BatchStatus, Changed, JobList, Part, Rerun, Results, StepList, WaitingGroup, Why,
 };

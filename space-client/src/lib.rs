@@ -69,8 +69,8 @@ pub use space_model::Invalid;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
 pub use space_model::spec::{
-    Action, Axis, Creation, FileSystem, Goal, Input, JobSpec, Limit, Output, Parallel, Range, Resources,
-    Rule, Source, Values,
+    Action, Axis, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit, Output,
+    Parallel, Range, Recovery, Requirements, Resources, Rule, Source, Values,
 };
 pub use space_model::wire::{
     Account, AuditEntry, BatchStatus, Data, Event, Explanation, FailureGroup, HintInfo, Hints, HistoryEvent,

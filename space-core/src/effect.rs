@@ -1,6 +1,6 @@
 //! Defines what a change of jobs asks of the world outside them. The state machine acts on these at the end of a round.
 
-use crate::space::Rank;
+use crate::tuples::Rank;
 use std::ops::RangeInclusive;
 
 /// What a parked request can wait for.

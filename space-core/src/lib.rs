@@ -8,6 +8,7 @@ mod attempts;
 pub mod caller;
 mod effect;
 pub mod error;
+mod estimates;
 pub mod files;
 mod history;
 mod intake;
@@ -17,14 +18,14 @@ pub mod quota;
 pub mod repair;
 pub mod replay;
 mod retention;
-pub mod schedule;
-mod scheduler;
-pub mod space;
+
+pub mod scheduler;
 pub mod state_machine;
 pub mod store;
 mod table;
 mod takers;
 mod timeouts;
+pub mod tuples;
 mod workflow;
 
 #[cfg(test)]

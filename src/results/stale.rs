@@ -81,7 +81,7 @@ pub fn check_no_collisions(root: &Path, pattern: &Pattern, specs: &[JobSpec]) ->
             {
                 usage!("{} holds earlier results; {FIX}", own.display());
             }
-            let certain = job.outputs.iter().filter(|output| {
+            let certain = job.files.outputs.iter().filter(|output| {
                 output.target.is_none()
                     && (output.literal || !output.name.contains(['*', '?', '[', '{', '\\']))
             });

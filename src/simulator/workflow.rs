@@ -69,7 +69,7 @@ impl Workflow {
             fanned += u64::from(fan.is_some());
             let task = *tasks.entry(stem(&node.name).to_owned()).or_insert(kinds);
             for spec in &specs {
-                let cpus = fan.as_ref().map_or(spec, |fan| &fan.job).cpus.unwrap_or(1);
+                let cpus = fan.as_ref().map_or(spec, |fan| &fan.job).requires.cpus.unwrap_or(1);
                 jobs.extend((0..spec.count()).map(|_| Job {
                     submit: 0,
                     run,

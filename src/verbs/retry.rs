@@ -58,11 +58,11 @@ async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Resu
     let mut failed = jobs(client, Some(ids), Some(Outcome::Failed)).take(MAX_COMPARED_JOBS);
     while let Some(job) = failed.try_next().await? {
         compared += 1;
-        for input in client.spec(Id::Job(job.batch, job.index)).await?.inputs {
+        for input in client.spec(Id::Job(job.batch, job.index)).await?.files.inputs {
             inputs.entry(normal(&input.name)).or_insert((input, job.id.clone(), 0)).2 += 1;
         }
     }
-    for given in &changes.inputs {
+    for given in &changes.files.inputs {
         let name = printable(&given.name);
         match inputs.remove(&normal(&given.name)) {
             None if compared > 0 && !changes.has_program() => warn(format_args!(

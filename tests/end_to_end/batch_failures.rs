@@ -284,7 +284,7 @@ fn a_pilot_that_cannot_run_its_jobs_says_why() {
     let world = mocked();
     let _head = head(&world, "pilot", "pilots.idle = '1s'");
     let mut spec = space_client::JobSpec::program("true");
-    spec.disk = Some(1 << 60);
+    spec.requires.disk = Some(1 << 60);
     world.write("vast.jsdl", space_model::jsdl::write(&spec).to_string());
     world.sh("space submit vast.jsdl").ok();
     for line in ["space why 1", "space takers"] {

@@ -54,8 +54,8 @@ fn nothing_of_a_changed_file_is_appended() {
     let hash = client.put_bytes(bytes.clone()).unwrap().hash;
     let expected = world.write("expected", [b"start", &bytes[..]].concat());
     let mut job = JobSpec::program("cmp").args(["x", &expected]).input("x", "data:,start");
-    job.inputs.push(Input::new("x", hash));
-    (job.inputs[1].creation, job.site_retries) = (Creation::Append, Some(0));
+    job.files.inputs.push(Input::new("x", hash));
+    (job.files.inputs[1].creation, job.recovery.site_retries) = (Creation::Append, Some(0));
     let run = || client.wait(client.submit([job.clone()]).unwrap().batch).unwrap().is_success();
     assert!(run());
     flip_a_bit(&cached(&world, 1)[0]);

@@ -205,7 +205,7 @@ fn mpi_spans_two_nodes_through_either_launcher() {
     let launcher = "launcher = ['mpirun', '--allow-run-as-root', '--bind-to', 'none', '-np', '{processes}']";
     let _head = world.site("mpirun", &direct("slurm", &format!("{launcher}\n{env}\ntags = ['m']")));
     let mut spec = space_client::JobSpec::program(world.path("ranks").to_str().unwrap()).tag("m");
-    spec.parallel = serde_json::from_str(r#"{"variation": "http://www.ogf.org/jsdl/2007/02/jsdl-spmd/MPI", "processes": 4, "processes_per_node": 2}"#).unwrap();
+    spec.requires.parallel = serde_json::from_str(r#"{"variation": "http://www.ogf.org/jsdl/2007/02/jsdl-spmd/MPI", "processes": 4, "processes_per_node": 2}"#).unwrap();
     world.write("spmd.jsdl", space_model::jsdl::write(&spec).to_string());
     assert_eq!(
         world.sh("space run spmd.jsdl >ranks.out && sort ranks.out | uniq -c | xargs").ok(),

@@ -76,7 +76,7 @@ fn a_pattern_with_very_many_files_stages_what_it_matches() {
     let inputs = format!("--input list.sh --input '{folder}/*' --input extra=i/extra");
     let staged = world.sh(&format!("space run {inputs} -- sh list.sh")).ok();
     assert_eq!(staged, world.sh(&format!("rm {folder}/.hidden; cp extra i; sh list.sh")).ok());
-    assert_eq!(world.client().spec(space_client::Id::Job(1, 1)).unwrap().inputs.len(), 2);
+    assert_eq!(world.client().spec(space_client::Id::Job(1, 1)).unwrap().files.inputs.len(), 2);
     world
         .sh(&format!("space submit {inputs} --input extra={folder}/7 -- true"))
         .ends(2, "two different inputs");

@@ -93,7 +93,7 @@ fn the_site_maps_applications_and_picks_the_program_for_its_architecture() {
     let client = world.client();
     let greet = |version: &str| {
         let mut job = space_client::JobSpec::application("Greet").arg("world");
-        job.application_version = Some(version.into());
+        job.command.application_version = Some(version.into());
         job
     };
     client.submit([greet("1"), greet("2"), space_client::JobSpec::application("Sleep").arg("0")]).unwrap();

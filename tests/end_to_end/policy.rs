@@ -39,7 +39,8 @@ fn stays(world: &World, user: &str, options: &str, words: &str) {
 /// Writes a job that sends a file to this path, and returns its file's name.
 fn delivery(world: &World, path: &str) -> String {
     let mut spec = JobSpec::shell("echo >x");
-    spec.outputs
+    spec.files
+        .outputs
         .push(serde_json::from_value(json!({ "name": "x", "target": format!("file://{path}") })).unwrap());
     world.write("delivery.jsdl", space_model::jsdl::write(&spec).to_string())
 }

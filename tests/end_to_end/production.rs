@@ -234,7 +234,7 @@ fn a_job_gets_its_memory_whatever_the_sites_options_say() {
         assert!(shown.contains(words), "{options}: {shown}");
     }
     let mut spec = space_client::JobSpec::shell("scontrol show job $SLURM_JOB_ID").memory(6 << 30);
-    spec.exclusive = true;
+    spec.requires.exclusive = true;
     world.write("exclusive.jsdl", space_model::jsdl::write(&spec).to_string());
     assert!(world.sh("space run exclusive.jsdl").ok().contains("mem=7000M"));
 }

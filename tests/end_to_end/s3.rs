@@ -90,7 +90,7 @@ fn is_a_source_and_a_target(seaweed: &Seaweed) {
     let own = world.taker("own", &[]);
     let mut job =
         space_client::JobSpec::shell("mkdir -p out/deep; echo 1 >out/x; echo 2 >out/deep/y").output("out");
-    (job.outputs[0].target, job.outputs[0].literal) = (Some("s3://data/a%20b/".into()), true);
+    (job.files.outputs[0].target, job.files.outputs[0].literal) = (Some("s3://data/a%20b/".into()), true);
     assert_eq!(world.client().wait(world.client().submit([job]).unwrap().batch).unwrap().succeeded, 1);
     assert_eq!(seaweed.curl("", "data/a%20b/deep/y").as_deref(), Some("2\n"));
     let reading = "space run --input 's3://data/a b=all' --input 's3://data/a b/x' --shell -- 'cat all/deep/y x; env | grep -c AWS; true'";

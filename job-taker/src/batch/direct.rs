@@ -237,8 +237,8 @@ impl BatchJob {
         let (spec, request) = (&self.assignment.spec, &self.request);
         let task = NodeTask::Job {
             launch: launch.into(),
-            has_checkpoints: !spec.checkpoint.is_empty(),
-            shared_folders: spec.shared_folders.clone(),
+            has_checkpoints: !spec.recovery.checkpoint.is_empty(),
+            shared_folders: spec.requires.shared_folders.clone(),
             gpus: request.share.gpus,
             per_node: request.per_node,
         };

@@ -105,12 +105,12 @@ impl<'a> Checkpoints<'a> {
     }
 
     fn period(&self) -> Duration {
-        self.paths.spec.checkpoint_seconds.map_or(DEFAULT_PERIOD, units::seconds)
+        self.paths.spec.recovery.checkpoint_seconds.map_or(DEFAULT_PERIOD, units::seconds)
     }
 
     /// The names of the job's checkpoint files. None if any of them is a glob pattern.
     fn named(&self) -> Option<Vec<String>> {
-        let patterns = &self.paths.spec.checkpoint;
+        let patterns = &self.paths.spec.recovery.checkpoint;
         let plain = |pattern: &String| {
             (!pattern.contains(['*', '?', '[', '{', '\\'])).then(|| pattern.trim_start_matches("./").into())
         };
@@ -119,7 +119,7 @@ impl<'a> Checkpoints<'a> {
 
     async fn list(&self) -> Result<OutputFiles, JobError> {
         let mut found = OutputFiles::new();
-        for pattern in &self.paths.spec.checkpoint {
+        for pattern in &self.paths.spec.recovery.checkpoint {
             found.extend(staging::resolve(self.paths, &Output::matching(pattern)).await?);
         }
         found.retain(|name, _| !name.ends_with('/'));

@@ -16,12 +16,13 @@ use std::path::PathBuf;
 fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsString>, JobError> {
     if let Some(executable) = executable(spec) {
         // JSDL names a staged program without the leading "./".
-        let staged = !executable.contains('/') && spec.inputs.iter().any(|input| input.name == executable);
+        let staged =
+            !executable.contains('/') && spec.files.inputs.iter().any(|input| input.name == executable);
         let program = if staged { format!("./{executable}").into() } else { paths.text(executable) };
         let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none() || !site.wrapper.is_empty();
-        return Ok(if spec.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
+        return Ok(if spec.command.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
     }
-    let name = spec.application.as_deref().unwrap_or_default();
+    let name = spec.command.application.as_deref().unwrap_or_default();
     match (
         site.applications.get(name),
         DEFAULT_APPLICATIONS.iter().find(|(known, _)| *known == name && !site.applications_only),
@@ -106,12 +107,15 @@ fn wrap(
 
 /// The job's limits, within the site's.
 fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
-    let (mut limits, most) = (spec.limits.clone(), &site.limits);
+    let (mut limits, most) = (spec.requires.limits.clone(), &site.limits);
     for (limit, most) in
         [(Limit::Memory, most.memory), (Limit::Processes, most.processes), (Limit::FileSize, most.file_size)]
     {
         limits.extend(
-            most.into_iter().chain(spec.limits.get(&limit).copied()).min().map(|value| (limit, value)),
+            most.into_iter()
+                .chain(spec.requires.limits.get(&limit).copied())
+                .min()
+                .map(|value| (limit, value)),
         );
     }
     limits
@@ -126,9 +130,9 @@ pub fn launch(
 ) -> Result<Launch, JobError> {
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
     let mut command = program(&context.site, spec, paths)?;
-    command.extend(spec.arguments.iter().map(|argument| paths.text(argument)));
+    command.extend(spec.command.arguments.iter().map(|argument| paths.text(argument)));
     let mut env: BTreeMap<OsString, OsString> =
-        spec.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
+        spec.command.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
     let mut own: Vec<(OsString, OsString)> = [
         ("SPACE_JOB_ID", assignment.id.clone()),
         ("SPACE_JOB_INDEX", assignment.index.to_string()),
@@ -156,14 +160,19 @@ pub fn launch(
         command = with_launcher(site, layout, hostfile, command)?;
     }
     context.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
-    let temporary = (!spec.env.contains_key("TMPDIR")).then(|| match layout {
+    let temporary = (!spec.command.env.contains_key("TMPDIR")).then(|| match layout {
         // All of the job's nodes must see its TMPDIR, so it goes beside the job's folder.
         Some(layout) if layout.nodes > 1 => paths.folder.with_file_name(temporary_name(paths.folder)).into(),
         _ => temporary_name(paths.folder),
     });
     env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
-    let setup: Vec<String> =
-        spec.activate.iter().map(|prefix| scripts::activation(prefix)).chain(spec.setup.clone()).collect();
+    let setup: Vec<String> = spec
+        .command
+        .activate
+        .iter()
+        .map(|prefix| scripts::activation(prefix))
+        .chain(spec.command.setup.clone())
+        .collect();
     if !setup.is_empty() {
         command = scripts::with_setup(&setup, command);
     }
@@ -188,15 +197,15 @@ pub fn launch(
         epilogue: None,
         folder: paths.folder.into(),
         cwd: paths.cwd.clone().into(),
-        has_inputs: !spec.inputs.is_empty(),
+        has_inputs: !spec.files.inputs.is_empty(),
         temporary,
         keep_folder: site.keep_failed
             || epilogue.is_some()
-            || !spec.inputs.is_empty()
-            || !spec.outputs.is_empty(),
-        streams: [path(&spec.stdin), path(&spec.stdout), path(&spec.stderr)],
+            || !spec.files.inputs.is_empty()
+            || !spec.files.outputs.is_empty(),
+        streams: [path(&spec.command.stdin), path(&spec.command.stdout), path(&spec.command.stderr)],
         limits: limits(site, spec),
-        time: spec.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
+        time: spec.requires.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
     };
     launch.epilogue = epilogue.map(|(code, env)| Box::new(scripts::epilogue(code, &launch, env.into_iter())));
     Ok(launch)

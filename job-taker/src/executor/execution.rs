@@ -37,7 +37,7 @@ impl Job {
             .is_some_and(|rule| rule.action == Action::Retry);
         let was_asked = matches!(result.cause, Some(Cause::Time | Cause::Released));
         let in_order = result.exit_code.is_some_and(|code| {
-            code == 0 && was_asked || code < 128 && (asks_retry || spec.retry_on.contains(&code))
+            code == 0 && was_asked || code < 128 && (asks_retry || spec.recovery.retry_on.contains(&code))
         });
         if result.cause.is_some() {
             let saving = async {
@@ -75,7 +75,7 @@ impl Job {
             scripts::blame_prologue(&mut result, said);
         }
         result.judge();
-        if result.cause.is_some_and(|cause| cause != Cause::Released) || !spec.rules.is_empty() {
+        if result.cause.is_some_and(|cause| cause != Cause::Released) || !spec.recovery.rules.is_empty() {
             let written = async |stream: Stream, redirected: &Option<String>, captured: &Captured| match (
                 redirected,
                 &captured.bytes,
@@ -85,8 +85,8 @@ impl Job {
                 (None, None) => Written::File(self.spilled(stream).await.ok()),
             };
             let streams = [
-                written(Stream::Stdout, &spec.stdout, &stdout).await,
-                written(Stream::Stderr, &spec.stderr, &stderr).await,
+                written(Stream::Stdout, &spec.command.stdout, &stdout).await,
+                written(Stream::Stderr, &spec.command.stderr, &stderr).await,
             ];
             let (spec, mut judged) = (spec.clone(), result.clone());
             let judging = off_thread(move || {

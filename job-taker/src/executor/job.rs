@@ -126,8 +126,8 @@ impl Job {
             Err(reason) => return (JobResult::failure(Cause::Start, reason.to_string()), false),
         };
         // A batch job makes this check on its compute node.
-        if !spec.shared_folders.is_empty() && !self.backend.is_remote() {
-            let folders = spec.shared_folders.clone();
+        if !spec.requires.shared_folders.is_empty() && !self.backend.is_remote() {
+            let folders = spec.requires.shared_folders.clone();
             if let Err(reason) = Box::pin(paths.rights.run(move |_| fingerprint::check_all(&folders))).await {
                 return (JobResult::failure(Cause::Start, reason.to_string()), false);
             }
@@ -139,7 +139,7 @@ impl Job {
         };
         let (mut result, LeftBehind { folder: folder_left, remains }) = match spec.has_program() {
             false => (JobResult::exited(0), LeftBehind::folder(true)),
-            true if spec.checkpoint.is_empty() => self.execute(&paths, None).await,
+            true if spec.recovery.checkpoint.is_empty() => self.execute(&paths, None).await,
             true => Box::pin(self.execute_with_checkpoints(&paths)).await,
         };
         // Files inside the job's folder are checked during staging, which knows which of them are outputs.
@@ -150,7 +150,7 @@ impl Job {
                 Interrupted::reason(outside.map(|file| file.to_string_lossy()).as_deref()),
             );
         }
-        if (folder_left || !spec.outputs.is_empty())
+        if (folder_left || !spec.files.outputs.is_empty())
             && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
         {
             let staging =

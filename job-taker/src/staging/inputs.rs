@@ -21,14 +21,14 @@ pub async fn stage_in(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
     allow_destinations(context, paths).await?;
     let mut staged = stage_inputs(context, paths).await?;
     // Record the outputs that already exist in a shared folder, so that an old file is not taken for this job's output.
-    for output in paths.spec.outputs.iter().filter(|output| paths.must_be_rewritten(output)) {
+    for output in paths.spec.files.outputs.iter().filter(|output| paths.must_be_rewritten(output)) {
         staged.add(Box::pin(super::resolve(paths, output)).await.unwrap_or_default().into_values());
     }
     Ok(staged)
 }
 
 async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<Staged, JobError> {
-    if paths.spec.inputs.is_empty() {
+    if paths.spec.files.inputs.is_empty() {
         return Ok(Staged::default());
     }
     let (folder, account) = (paths.folder.to_owned(), paths.rights.account.clone());
@@ -40,7 +40,7 @@ async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
     let staging = async {
         let mut to_delete = Vec::new();
         // One after another, since a later input may add to an earlier one.
-        for input in &paths.spec.inputs {
+        for input in &paths.spec.files.inputs {
             let placed = stage(context, paths, input)
                 .await
                 .context(|error| format!("the input {} cannot be staged: {error}", input.name))?;
@@ -68,7 +68,13 @@ async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
 /// Refuses a job before it runs if the site does not allow its redirections or output targets.
 async fn allow_destinations(context: &StagingContext, paths: &JobPaths<'_>) -> Result<(), JobError> {
     let spec = paths.spec;
-    for name in spec.stdin.iter().chain(&spec.stdout).chain(&spec.stderr).filter(|name| *name != "/dev/null")
+    for name in spec
+        .command
+        .stdin
+        .iter()
+        .chain(&spec.command.stdout)
+        .chain(&spec.command.stderr)
+        .filter(|name| *name != "/dev/null")
     {
         let path = paths.path(name);
         if !paths.is_own(&path) && paths.is_own(&paths.cwd) && Path::new(&paths.text(name)).is_relative() {
@@ -78,6 +84,7 @@ async fn allow_destinations(context: &StagingContext, paths: &JobPaths<'_>) -> R
         }
     }
     for target in spec
+        .files
         .outputs
         .iter()
         .filter_map(|output| output.target.as_deref())

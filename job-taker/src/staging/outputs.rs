@@ -69,7 +69,7 @@ pub async fn stage_out(
     result: &mut JobResult,
 ) -> Result<(), JobError> {
     let (spec, mut outputs) = (paths.spec, Vec::new());
-    for output in &spec.outputs {
+    for output in &spec.files.outputs {
         let mut found = resolve(paths, output).await.unwrap_or_else(|error| {
             result.fail(Cause::Staging, format!("the output {} cannot be staged: {error}", output.name));
             OutputFiles::new()
@@ -93,7 +93,7 @@ pub async fn stage_out(
     let (takes_all, mut to_delete) = (returning.is_empty(), staged.to_delete.clone());
     let mut returning: OutputFiles = returning.into_iter().flat_map(|(.., found)| found).collect();
     let redirected: Vec<PathBuf> =
-        spec.stdout.iter().chain(&spec.stderr).map(|name| paths.path(name)).collect();
+        spec.command.stdout.iter().chain(&spec.command.stderr).map(|name| paths.path(name)).collect();
     if takes_all || !redirected.is_empty() {
         let targeted: HashSet<&PathBuf> =
             sending.iter().flat_map(|(.., found)| found.values().map(|(path, _)| path)).collect();
@@ -131,7 +131,8 @@ pub async fn stage_out(
             add_to_result(context, paths, found, result).await;
         }
     }
-    let made = spec.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
+    let made =
+        spec.files.outputs.iter().filter(|output| output.delete && output.literal && result.cause.is_none());
     to_delete.extend(made.filter_map(|output| paths.staged(&output.name).ok()));
     // Each of these files is now stored elsewhere, so it can be deleted.
     to_delete.retain(|path| !paths.is_own(path));
@@ -184,8 +185,8 @@ async fn add_to_result(
             Err(error) => result.fail(Cause::Staging, format!("its files cannot be packed: {error}")),
         }
     }
-    let deletes = paths.spec.inputs.iter().any(|input| input.delete)
-        || paths.spec.outputs.iter().any(|output| output.delete);
+    let deletes = paths.spec.files.inputs.iter().any(|input| input.delete)
+        || paths.spec.files.outputs.iter().any(|output| output.delete);
     let mut room = INLINE_TOTAL;
     let files = found.into_iter().map(|(name, (path, metadata))| {
         let inline = metadata.len() <= room.min(limits::INLINE_BYTES as u64);

@@ -52,7 +52,7 @@ impl<'a> JobPaths<'a> {
     pub fn new(site: &Site, rights: Rights, job: &'a Assignment, folder: &'a Path) -> Result<Self, Invalid> {
         let (spec, account) = (&job.spec, rights.account.clone());
         let mut paths = Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
-        for (name, file_system) in &spec.file_systems {
+        for (name, file_system) in &spec.files.file_systems {
             let well_known = || match name.as_str() {
                 "HOME" => {
                     account.as_ref().map_or_else(std::env::home_dir, |account| Some(account.home.clone()))
@@ -68,7 +68,7 @@ impl<'a> JobPaths<'a> {
                 .or_else(well_known);
             paths.file_systems.insert(name, below(folder, &place.unwrap_or_default())?);
         }
-        if let Some(cwd) = &spec.cwd {
+        if let Some(cwd) = &spec.command.cwd {
             paths.cwd = below(folder, Path::new(&paths.text(cwd)))?;
         }
         Ok(paths)
@@ -116,9 +116,11 @@ impl<'a> JobPaths<'a> {
 /// The executable that the job names for this machine.
 pub fn executable(spec: &JobSpec) -> Option<&str> {
     let for_this_machine = spec
+        .command
         .executables
         .iter()
         .find(|(arch, _)| space_model::spec::runs_on(&canonical_arch(arch), std::env::consts::ARCH));
-    let exact = spec.executables.iter().find(|(arch, _)| canonical_arch(arch) == std::env::consts::ARCH);
-    exact.or(for_this_machine).map(|(_, path)| path).or(spec.executable.as_ref()).map(String::as_str)
+    let exact =
+        spec.command.executables.iter().find(|(arch, _)| canonical_arch(arch) == std::env::consts::ARCH);
+    exact.or(for_this_machine).map(|(_, path)| path).or(spec.command.executable.as_ref()).map(String::as_str)
 }

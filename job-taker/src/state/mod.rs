@@ -137,7 +137,7 @@ impl TakerCore {
     pub fn adopt(&mut self, assignment: Assignment) -> Start {
         self.running.insert(
             assignment.lease.clone(),
-            Running { at_most_once: assignment.spec.at_most_once, ..Running::default() },
+            Running { at_most_once: assignment.spec.recovery.at_most_once, ..Running::default() },
         );
         Start {
             cpus: assignment.spec.needs().share(&self.offer).cpus,

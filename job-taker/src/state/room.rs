@@ -60,9 +60,9 @@ impl TakerCore {
             let (spec, all) = (&assignment.spec, self.offer.resources);
             let has_room = claim.within(self.room());
             let is_plain = claim == Resources { cpus: 1, ..Resources::default() }
-                && spec.inputs.is_empty()
-                && spec.checkpoint.is_empty()
-                && !spec.at_most_once;
+                && spec.files.inputs.is_empty()
+                && spec.recovery.checkpoint.is_empty()
+                && !spec.recovery.at_most_once;
             let may_wait = !has_room
                 && self.elsewhere.is_none()
                 && is_plain
@@ -83,7 +83,7 @@ impl TakerCore {
                         claim,
                         gpus: gpus.clone(),
                         unannounced: None,
-                        at_most_once: assignment.spec.at_most_once,
+                        at_most_once: assignment.spec.recovery.at_most_once,
                         stages: !is_plain,
                     },
                 );

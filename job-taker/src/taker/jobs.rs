@@ -32,7 +32,7 @@ impl Taker {
         let (control, controlled) = watch::channel(Control::default());
         let lease = start.assignment.lease.clone();
         self.controls.insert(lease.clone(), control);
-        self.movable.extend((!start.assignment.spec.checkpoint.is_empty()).then(|| lease.clone()));
+        self.movable.extend((!start.assignment.spec.recovery.checkpoint.is_empty()).then(|| lease.clone()));
         self.runs += 1;
         let job =
             Job::new(self.context.clone(), start, (self.runs, backend), controlled, self.starts.clone());

@@ -121,12 +121,12 @@ pub fn check(draft: &mut Draft) -> Result<()> {
         name if is_position(name) => lacks_placeholder || name != placeholder,
         name => lacks_placeholder && (name.is_empty() || is_word(name)),
     };
-    let program = draft.spec.executable.as_deref().and_then(|program| program.rsplit('/').next());
+    let program = draft.spec.command.executable.as_deref().and_then(|program| program.rsplit('/').next());
     let is_language = program.is_some_and(|program| LANGUAGES.contains(&program));
-    let code = draft.spec.code_argument().map(|position| &*draft.spec.arguments[position]);
+    let code = draft.spec.code_argument().map(|position| &*draft.spec.command.arguments[position]);
     for text in draft.texts().filter(|_| has_words) {
-        let is_shell_code = Some(text) == code || draft.spec.setup.iter().any(|line| line == text);
-        let is_code = is_language && draft.spec.arguments.iter().any(|argument| argument == text);
+        let is_shell_code = Some(text) == code || draft.spec.command.setup.iter().any(|line| line == text);
+        let is_code = is_language && draft.spec.command.arguments.iter().any(|argument| argument == text);
         let is_stray = |(at, name): &(usize, &str)| {
             is_word(strip_path_modifier(name))
                 && is_unknown(name)

@@ -123,7 +123,7 @@ fn commands(file: &Path, options: &JobOptions, context: &Context) -> Result<Vec<
     }
     // Here the value is the code itself.
     let mut spec = JobSpec::shell("{command}").sweep(Axis::list("command", lines.iter().copied()));
-    spec.quote = false;
+    spec.command.quote = false;
     Ok(vec![draft(spec, &lines)])
 }
 

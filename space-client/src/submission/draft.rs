@@ -47,16 +47,18 @@ impl Draft {
     /// Makes a draft from a JSDL description, whose relative paths are resolved against the folder `beside`.
     pub fn of_jsdl(mut spec: JobSpec, beside: &Path, origin: &str, context: &Context) -> Self {
         let program = spec
+            .command
             .executable
             .as_deref()
             .and_then(|program| program.strip_prefix("./"))
             .filter(|name| context.locate(beside.join(name)).is_file());
         if let Some(name) = program.filter(|name| {
-            spec.cwd.is_none() && !spec.inputs.iter().any(|input| Path::new(name).starts_with(&input.name))
+            spec.command.cwd.is_none()
+                && !spec.files.inputs.iter().any(|input| Path::new(name).starts_with(&input.name))
         }) {
-            spec.inputs.push(space_model::spec::Input::new(name, name));
+            spec.files.inputs.push(space_model::spec::Input::new(name, name));
         }
-        let relative = spec.inputs.iter().enumerate().filter(|(_, input)| {
+        let relative = spec.files.inputs.iter().enumerate().filter(|(_, input)| {
             input.source.parse::<Source>().is_err() && space_model::spec::scheme(&input.source).is_none()
         });
         let unresolved = relative
@@ -87,10 +89,10 @@ impl Draft {
 
     /// Turns on shell quoting for values inside `bash -c 'CODE'`. In `bash -c {}` the value is the code, and stays unquoted.
     pub fn quote_code(&mut self) {
-        let code = self.spec.code_argument().map(|position| &self.spec.arguments[position]);
+        let code = self.spec.code_argument().map(|position| &self.spec.command.arguments[position]);
         let holds_values =
             |code: &String| braced(code).next().is_some_and(|(_, name)| name.len() + 2 < code.trim().len());
-        self.spec.quote |= !self.has_own_values && code.is_some_and(holds_values);
+        self.spec.command.quote |= !self.has_own_values && code.is_some_and(holds_values);
     }
 
     /// Checks the sweep's names and size, so that an oversized sweep is refused before its input files are read.

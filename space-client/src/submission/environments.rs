@@ -58,9 +58,9 @@ pub fn leading_program<'a>(code: &'a str, context: &Context) -> Option<&'a str> 
 /// Makes the job call `program` by its absolute path in the environment `prefix`, instead of staging it in.
 pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Result<()> {
     let path = text(prefix.join("bin").join(Path::new(program).file_name().unwrap_or_default()))?;
-    spec.shared_folders.insert(text(prefix)?, String::new());
-    if spec.executable.as_deref() == Some(program) {
-        spec.executable = Some(path);
+    spec.requires.shared_folders.insert(text(prefix)?, String::new());
+    if spec.command.executable.as_deref() == Some(program) {
+        spec.command.executable = Some(path);
         return Ok(());
     }
     // The shell code is in an argument or, with --commands, in the values of the sweep's only axis so far.
@@ -68,7 +68,7 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
         Values::List(lines) => &mut lines[..],
         _ => &mut [],
     });
-    for code in spec.arguments.iter_mut().chain(lines) {
+    for code in spec.command.arguments.iter_mut().chain(lines) {
         let (before, first, rest) = split_at_program(code);
         if first == program {
             *code = format!("{before}{}{rest}", shell_quote(&path));
@@ -81,7 +81,7 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
 /// or `PATH=.venv/bin:$PATH`.
 pub fn use_where_named(draft: &mut Draft, context: &Context) -> Result<()> {
     let is_break = |c: char| c.is_whitespace() || ";|&<>()\"'=:`".contains(c);
-    let texts = draft.spec.setup.iter().chain(&draft.spec.arguments).map(String::as_str);
+    let texts = draft.spec.command.setup.iter().chain(&draft.spec.command.arguments).map(String::as_str);
     let inputs = draft.unresolved.iter().map(|(_, wanted)| wanted.text());
     let words: BTreeSet<String> =
         texts.chain(inputs).flat_map(|text| text.split(is_break)).map(String::from).collect();
@@ -109,8 +109,8 @@ pub fn use_where_named(draft: &mut Draft, context: &Context) -> Result<()> {
                 shell_quote(&path)
             );
         }
-        draft.spec.shared_folders.insert(text(absolute)?, String::new());
-        for text in draft.spec.setup.iter_mut().chain(&mut draft.spec.arguments) {
+        draft.spec.requires.shared_folders.insert(text(absolute)?, String::new());
+        for text in draft.spec.command.setup.iter_mut().chain(&mut draft.spec.command.arguments) {
             let replace = |part: &str| match part.strip_prefix(word).filter(|rest| rest.chars().all(is_break))
             {
                 Some(rest) => format!("{path}{rest}"),
@@ -124,12 +124,12 @@ pub fn use_where_named(draft: &mut Draft, context: &Context) -> Result<()> {
 
 fn with_alternatives(spec: &mut JobSpec, mut visit: impl FnMut(&mut JobSpec)) {
     visit(spec);
-    spec.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(visit);
+    spec.recovery.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(visit);
 }
 
 /// Drops the shared-folder requirements for `--local`, whose taker sees every folder and inherits the active environment.
 pub fn clear_shared_folders<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>) {
-    specs.into_iter().for_each(|spec| with_alternatives(spec, |spec| spec.shared_folders.clear()));
+    specs.into_iter().for_each(|spec| with_alternatives(spec, |spec| spec.requires.shared_folders.clear()));
 }
 
 fn fingerprint(path: &str) -> Result<String> {
@@ -161,7 +161,7 @@ pub async fn fingerprint_shared_folders(
 ) -> Result<()> {
     let mut folders = SharedFolders::new();
     for spec in specs.iter().flat_map(|spec| spec.alternatives().chain([&**spec])) {
-        for (path, _) in spec.shared_folders.iter().filter(|(_, print)| print.is_empty()) {
+        for (path, _) in spec.requires.shared_folders.iter().filter(|(_, print)| print.is_empty()) {
             if !folders.contains_key(path) {
                 folders.insert(path.clone(), fingerprint(path)?);
             }
@@ -169,7 +169,8 @@ pub async fn fingerprint_shared_folders(
     }
     for spec in &mut specs {
         with_alternatives(spec, |spec| {
-            for (path, print) in spec.shared_folders.iter_mut().filter(|(_, print)| print.is_empty()) {
+            for (path, print) in spec.requires.shared_folders.iter_mut().filter(|(_, print)| print.is_empty())
+            {
                 *print = folders.get(path).cloned().unwrap_or_default();
             }
         });
@@ -194,11 +195,12 @@ pub struct ActiveEnvironments {
 /// Whether the user's active environment applies to this job. It does not for a site's application, nor for a job that names
 /// its own environment.
 fn may_activate(spec: &JobSpec) -> bool {
-    (spec.executable.is_some() || !spec.executables.is_empty()) && spec.activate.is_empty()
+    (spec.command.executable.is_some() || !spec.command.executables.is_empty())
+        && spec.command.activate.is_empty()
 }
 
 fn chooses_takers(spec: &JobSpec) -> bool {
-    !(spec.sites.is_empty() && spec.hosts.is_empty() && spec.tags.is_empty())
+    !(spec.requires.sites.is_empty() && spec.requires.hosts.is_empty() && spec.requires.tags.is_empty())
 }
 
 fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
@@ -207,10 +209,10 @@ fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
             .iter()
             .any(|name| host.eq_ignore_ascii_case(name))
     };
-    (spec.sites.is_empty()
-        || spec.sites.iter().any(|site| *site == taker.name || Some(site) == taker.parent.as_ref()))
-        && (spec.hosts.is_empty() || spec.hosts.iter().any(is_host))
-        && spec.tags.iter().all(|tag| taker.tags.contains(tag))
+    (spec.requires.sites.is_empty()
+        || spec.requires.sites.iter().any(|site| *site == taker.name || Some(site) == taker.parent.as_ref()))
+        && (spec.requires.hosts.is_empty() || spec.requires.hosts.iter().any(is_host))
+        && spec.requires.tags.iter().all(|tag| taker.tags.contains(tag))
 }
 
 impl ActiveEnvironments {
@@ -247,8 +249,8 @@ impl ActiveEnvironments {
 
     pub fn apply(&self, spec: &mut JobSpec) {
         if may_activate(spec) {
-            spec.activate.clone_from(&self.prefixes);
-            spec.shared_folders.extend(self.folders.clone());
+            spec.command.activate.clone_from(&self.prefixes);
+            spec.requires.shared_folders.extend(self.folders.clone());
         }
     }
 

@@ -48,7 +48,7 @@ pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result<()
     let folder_of = |input: &Input| place(input).map(|(folder, _)| folder.to_owned());
     let mut folded = Vec::new();
     // Only neighbours are joined, since a later input overwrites an earlier one.
-    for inputs in spec.inputs.chunk_by(|one, next| folder_of(one) == folder_of(next)) {
+    for inputs in spec.files.inputs.chunk_by(|one, next| folder_of(one) == folder_of(next)) {
         match folder_of(&inputs[0])
             .filter(|_| inputs.len() > 1)
             .and_then(|name| Some((name, as_tree(inputs, uploads)?)))
@@ -62,6 +62,6 @@ pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result<()
             None => folded.extend_from_slice(inputs),
         }
     }
-    spec.inputs = folded;
+    spec.files.inputs = folded;
     Ok(())
 }

@@ -31,8 +31,8 @@ pub fn expand(pattern: &str, context: &Context) -> Result<Vec<(String, PathBuf)>
 }
 
 fn add_unresolved(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
-    draft.unresolved.push((draft.spec.inputs.len(), UnresolvedInput { text, beside: None, found_as }));
-    draft.spec.inputs.push(Input::new(name, ""));
+    draft.unresolved.push((draft.spec.files.inputs.len(), UnresolvedInput { text, beside: None, found_as }));
+    draft.spec.files.inputs.push(Input::new(name, ""));
 }
 
 /// Adds one `--input PATH[=NAME]`. An input without a name gets one when it is resolved.
@@ -98,10 +98,11 @@ pub fn add_program(draft: &mut Draft, program: &str, context: &Context) -> Strin
     }) else {
         return program.into();
     };
-    let names = draft.unresolved.iter().map(|(number, wanted)| match &*draft.spec.inputs[*number].name {
-        "" => wanted.text(),
-        given => given,
-    });
+    let names =
+        draft.unresolved.iter().map(|(number, wanted)| match &*draft.spec.files.inputs[*number].name {
+            "" => wanted.text(),
+            given => given,
+        });
     match (
         is_staged(&name, names),
         context.locate(path).is_file() || is_here_for_some_value(program, context),
@@ -116,11 +117,14 @@ pub fn add_program(draft: &mut Draft, program: &str, context: &Context) -> Strin
 /// A job runs in a fresh folder, where `python3 fit.py` finds no script.
 pub fn warn_of_unstaged(command: &[String], spec: &JobSpec, context: &Context) {
     let is_staged = |word: &str| {
-        is_staged(word, spec.inputs.iter().map(|input| &*input.name))
+        is_staged(word, spec.files.inputs.iter().map(|input| &*input.name))
             || environments::environment_of(word, context).is_some()
     };
-    let mut words =
-        command.iter().flat_map(|word| word.split_whitespace()).take(2).filter(|_| spec.cwd.is_none());
+    let mut words = command
+        .iter()
+        .flat_map(|word| word.split_whitespace())
+        .take(2)
+        .filter(|_| spec.command.cwd.is_none());
     if let Some(word) =
         words.find(|word| Path::new(word).is_relative() && context.locate(word).is_file() && !is_staged(word))
     {
@@ -135,7 +139,7 @@ pub fn protect_braces(draft: &mut Draft) -> Result<()> {
     let has_values = !draft.spec.sweep.is_empty() || draft.later_values == LaterValues::Certain;
     let (mut names, mut values) = (Vec::new(), Vec::new());
     for (number, wanted) in &draft.unresolved {
-        let name = &mut draft.spec.inputs[*number].name;
+        let name = &mut draft.spec.files.inputs[*number].name;
         let found_as = wanted.found_as.as_ref().filter(|found_as| braced(found_as).next().is_some());
         let Some((folder, found_as)) = found_as.and_then(|end| Some((name.strip_suffix(end)?, end))) else {
             continue;
@@ -152,7 +156,8 @@ pub fn protect_braces(draft: &mut Draft) -> Result<()> {
         }
     }
     for (number, variable) in draft.passed_on.drain(..).enumerate().filter(|_| has_values) {
-        if let Some(value) = draft.spec.env.get_mut(&variable).filter(|value| braced(value).next().is_some())
+        if let Some(value) =
+            draft.spec.command.env.get_mut(&variable).filter(|value| braced(value).next().is_some())
         {
             values.push(std::mem::replace(value, format!("{{#variable{number}}}")));
             names.push(format!("#variable{number}"));
@@ -172,7 +177,7 @@ pub async fn resolve(
     protect_braces(draft)?;
     let (spec, mut named_by_us) = (&mut draft.spec, Vec::new());
     for (number, wanted) in &draft.unresolved {
-        let unnamed = spec.inputs[*number].name.is_empty();
+        let unnamed = spec.files.inputs[*number].name.is_empty();
         if let Some(axes) = wanted.template().and_then(|text| swept_inputs::mentioned_axes(&spec.sweep, text))
         {
             swept_inputs::resolve(
@@ -188,8 +193,9 @@ pub async fn resolve(
             continue;
         }
         let (source, name) = source(&wanted.text, wanted.beside.as_deref(), false, context, uploads).await?;
-        spec.inputs[*number].source = source;
-        spec.inputs[*number].name = if unnamed { name? } else { spec.inputs[*number].name.clone() };
+        spec.files.inputs[*number].source = source;
+        spec.files.inputs[*number].name =
+            if unnamed { name? } else { spec.files.inputs[*number].name.clone() };
     }
     swept_inputs::name_staged_files(spec, &named_by_us);
     Ok(())

@@ -32,27 +32,33 @@ impl Settings {
         let mut spec = std::mem::take(&mut draft.spec);
         spec = self.memory.into_iter().fold(spec, |spec, bytes| spec.memory(bytes));
         spec = self.time.into_iter().fold(spec, |spec, time| spec.time(time));
-        (spec.cpus, spec.gpus, spec.nodes) =
-            (self.cpus.or(spec.cpus), self.gpus.or(spec.gpus), self.nodes.or(spec.nodes));
+        (spec.requires.cpus, spec.requires.gpus, spec.requires.nodes) = (
+            self.cpus.or(spec.requires.cpus),
+            self.gpus.or(spec.requires.gpus),
+            self.nodes.or(spec.requires.nodes),
+        );
         if self.processes.is_some() || self.processes_per_node.or(self.threads).is_some() {
-            let parallel = spec.parallel.get_or_insert_default();
+            let parallel = spec.requires.parallel.get_or_insert_default();
             if let Some((least, most)) = self.processes {
                 (parallel.processes, parallel.max_processes) = (Some(least), most);
             }
             parallel.processes_per_node = self.processes_per_node.or(parallel.processes_per_node);
             parallel.threads = self.threads.or(parallel.threads);
         }
-        (spec.os, spec.arch) = (self.os.clone().or(spec.os), self.arch.clone().or(spec.arch));
-        spec.tags.extend(self.tag.clone());
-        for (choices, given) in [(&mut spec.sites, &self.site), (&mut spec.hosts, &self.host)] {
+        (spec.requires.os, spec.requires.arch) =
+            (self.os.clone().or(spec.requires.os), self.arch.clone().or(spec.requires.arch));
+        spec.requires.tags.extend(self.tag.clone());
+        for (choices, given) in
+            [(&mut spec.requires.sites, &self.site), (&mut spec.requires.hosts, &self.host)]
+        {
             if !given.is_empty() {
                 choices.clone_from(given);
             }
         }
-        spec.setup.extend(self.setup.clone());
+        spec.command.setup.extend(self.setup.clone());
         for pattern in &self.output {
             check_glob("--output", pattern)?;
-            spec.outputs.push(Output::matching(pattern));
+            spec.files.outputs.push(Output::matching(pattern));
         }
         for variable in &self.env {
             let (name, value) = match variable.split_once('=') {
@@ -70,14 +76,14 @@ impl Settings {
                     )
                 }
             };
-            spec.env.insert(name.into(), value);
+            spec.command.env.insert(name.into(), value);
         }
         if let Some(cwd) = &self.cwd {
             // Leave a path with placeholders as typed, since normalizing it would break `{//}`.
             draft.has_typed_cwd = cwd.contains('{');
             let path =
                 if draft.has_typed_cwd { cwd.into() } else { absolute(cwd, context).within("--cwd")? };
-            spec.cwd = Some(path.to_string_lossy().into());
+            spec.command.cwd = Some(path.to_string_lossy().into());
         }
         self.recovery.apply(&mut spec);
         draft.spec = spec;
@@ -91,7 +97,7 @@ impl Settings {
             } else {
                 program.into()
             };
-            draft.spec.executables.insert(arch.into(), program);
+            draft.spec.command.executables.insert(arch.into(), program);
         }
         self.stage_programs(draft, context)
     }
@@ -105,12 +111,13 @@ impl Settings {
             let staged = inputs::add_program(draft, &program, context);
             draft
                 .spec
+                .command
                 .executable
                 .iter_mut()
                 .filter(|executable| **executable == program)
                 .for_each(|executable| *executable = staged.clone());
         }
-        if draft.spec.cwd.is_none() { environments::use_where_named(draft, context) } else { Ok(()) }
+        if draft.spec.command.cwd.is_none() { environments::use_where_named(draft, context) } else { Ok(()) }
     }
 }
 
@@ -121,13 +128,17 @@ pub async fn add_alternatives(
     context: &Context,
     uploads: &mut Uploads,
 ) -> Result<()> {
-    for pattern in &draft.spec.checkpoint {
+    for pattern in &draft.spec.recovery.checkpoint {
         check_glob("--checkpoint", pattern)?;
     }
     for option in &settings.recovery.alternative {
         let (name, what) = option.split_once('=').unwrap_or_default();
-        let Some(rule) =
-            draft.spec.rules.iter_mut().find(|rule| rule.name == name && rule.action == Action::Alternative)
+        let Some(rule) = draft
+            .spec
+            .recovery
+            .rules
+            .iter_mut()
+            .find(|rule| rule.name == name && rule.action == Action::Alternative)
         else {
             invalid!(
                 "--alternative needs NAME=CODE or NAME=FILE, and a rule with that name, as in --on NAME:exit=1:alternative"

@@ -35,13 +35,13 @@ impl SweepAxes {
         let unnamed: Vec<_> = self.pieces.iter().filter(|name| !names_file(spec, name)).collect();
         match unnamed[..] {
             [] => {}
-            [name] => _ = spec.stdin.get_or_insert_with(|| format!("{{{name}}}")),
+            [name] => _ = spec.command.stdin.get_or_insert_with(|| format!("{{{name}}}")),
             [one, other, ..] => invalid!(
                 "only one piece can be a job's standard input; write {{{one}}} or {{{other}}} where its file belongs"
             ),
         }
         spec.sweep.splice(..0, self.axes);
-        spec.inputs.extend(self.inputs);
+        spec.files.inputs.extend(self.inputs);
         let named = |name: &str| spec.sweep.iter().any(|axis| axis.names[0] == name);
         if named("2") && named("1") && spec.texts().any(|text| mentions(text, "")) {
             invalid!(
@@ -77,11 +77,11 @@ impl SweepAxes {
 fn names_file(spec: &crate::JobSpec, name: &str) -> bool {
     let file = "\0.\0";
     let bindings = Bindings::new(0, vec![(name.into(), file.into()), ("\0".into(), String::new())]);
-    let texts = spec.arguments.iter().chain(&spec.setup).chain(spec.env.values());
+    let texts = spec.command.arguments.iter().chain(&spec.command.setup).chain(spec.command.env.values());
     let ends_name = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric() || "._-".contains(c));
     texts
-        .chain(&spec.executable)
-        .chain(&spec.stdin)
+        .chain(&spec.command.executable)
+        .chain(&spec.command.stdin)
         .any(|text| bindings.fill(text).split(file).skip(1).any(ends_name))
 }
 

@@ -60,7 +60,7 @@ pub async fn resolve(
     context: &Context,
     uploads: &mut Uploads,
 ) -> Result<()> {
-    let (beside, unnamed) = (wanted.beside.as_deref(), spec.inputs[number].name.is_empty());
+    let (beside, unnamed) = (wanted.beside.as_deref(), spec.files.inputs[number].name.is_empty());
     let axes: Vec<Axis> = spec.sweep.drain(span.clone()).collect();
     let rows: u64 = axes.iter().map(Axis::len).product();
     if rows > MAX_ROWS {
@@ -87,14 +87,14 @@ pub async fn resolve(
         let values = row.into_iter().map(|(_, value)| value);
         cells.extend(values.chain([source]).chain(unnamed.then_some(name).transpose()?));
     }
-    let input = &mut spec.inputs[number];
+    let input = &mut spec.files.inputs[number];
     names.push(format!("#source{number}"));
     input.source = format!("{{#source{number}}}");
     if unnamed {
         names.push(format!("#name{number}"));
         input.name = format!("{{#name{number}}}");
     }
-    spec.schemes.extend(schemes);
+    spec.requires.schemes.extend(schemes);
     spec.sweep.insert(span.start, Axis::table(names, cells));
     Ok(())
 }
@@ -139,7 +139,7 @@ fn name_columns(axis: &Axis) -> impl Iterator<Item = usize> {
 
 /// The top-level names that inputs use, except those from the axis at `position`.
 fn taken_by_others(spec: &JobSpec, position: usize) -> HashSet<String> {
-    let mut taken: HashSet<String> = spec.inputs.iter().map(|input| top(&input.name)).collect();
+    let mut taken: HashSet<String> = spec.files.inputs.iter().map(|input| top(&input.name)).collect();
     for (_, axis) in spec.sweep.iter().enumerate().filter(|(other, _)| *other != position) {
         let Values::List(cells) = &axis.values else { continue };
         for column in name_columns(axis) {

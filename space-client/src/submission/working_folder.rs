@@ -31,7 +31,9 @@ fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
 }
 
 pub fn make_absolute(draft: &mut Draft, context: &Context) -> Result<()> {
-    let Some(cwd) = draft.spec.cwd.as_ref().filter(|cwd| draft.has_typed_cwd && !cwd.starts_with('/')) else {
+    let Some(cwd) =
+        draft.spec.command.cwd.as_ref().filter(|cwd| draft.has_typed_cwd && !cwd.starts_with('/'))
+    else {
         return Ok(());
     };
     let first = braced(cwd).next().filter(|(at, _)| *at == 0);
@@ -42,7 +44,7 @@ pub fn make_absolute(draft: &mut Draft, context: &Context) -> Result<()> {
         );
     } else if !kinds.contains(&true) {
         let here = context.real_folder().within("--cwd")?;
-        draft.spec.cwd = Some(format!("{}/{cwd}", here.display()));
+        draft.spec.command.cwd = Some(format!("{}/{cwd}", here.display()));
     }
     Ok(())
 }

@@ -1,15 +1,22 @@
 //! Charges attempts to their owner's fair share and their batch's budget, and learns run times from them.
 
+mod shares;
+mod usage_table;
+
+pub use shares::{Shares, Turn};
+pub use usage_table::UsageTable;
+
 use crate::error::Result;
+use crate::estimates::{Estimates, Processor};
 use crate::meters::Meters;
-use crate::schedule::{End, Estimates, Processor, Shares, UsageTable, Use};
-use crate::space::Rank;
 use crate::store::{Now, Tx};
 use crate::table::{Batch, JobTable, Live, Run};
+use crate::tuples::Rank;
 use space_model::job::{Cause, JobResult};
 use space_model::units;
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use usage_table::{End, Use};
 
 pub struct Accounting {
     estimates: Estimates,

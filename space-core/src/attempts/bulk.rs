@@ -4,9 +4,9 @@ use super::Attempts;
 use super::lifecycle::Ending;
 use crate::effect::{Effect, Topic};
 use crate::error::Result;
-use crate::space::{Change, Ranks, Token};
 use crate::store::{Key, Table};
 use crate::table::{Bulk, FEW, Note};
+use crate::tuples::{Change, Ranks, Token};
 use space_model::job::{Cause, JobResult, Outcome, Status};
 
 impl Attempts<'_, '_> {

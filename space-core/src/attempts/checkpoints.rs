@@ -3,9 +3,9 @@
 use super::Attempts;
 use crate::effect::{BackgroundTask, Effect};
 use crate::error::{Result, refuse};
-use crate::space::{Rank, Token};
 use crate::store::Tx;
 use crate::table::{Checkpoint, JobTable, Live, checkpoint_key};
+use crate::tuples::{Rank, Token};
 use space_model::spec::JobSpec;
 use space_model::wire;
 
@@ -16,7 +16,7 @@ pub fn checkpoint_for(
     spec: &JobSpec,
     live: &Live,
 ) -> Result<Option<Checkpoint>> {
-    if spec.checkpoint.is_empty() { Ok(None) } else { current_checkpoint(table, tx, rank, live) }
+    if spec.recovery.checkpoint.is_empty() { Ok(None) } else { current_checkpoint(table, tx, rank, live) }
 }
 
 fn current_checkpoint(table: &JobTable, tx: &Tx<'_>, rank: Rank, live: &Live) -> Result<Option<Checkpoint>> {

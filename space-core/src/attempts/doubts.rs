@@ -8,10 +8,10 @@ use super::Attempts;
 use super::lifecycle::Ending;
 use super::verdict::SITE_RETRIES;
 use crate::error::{Result, damaged};
-use crate::space::Rank;
 use crate::store::Now;
 use crate::table::{Doubted, Live, RetryState, record_attempt};
 use crate::takers::{Taker, TrackRecord};
+use crate::tuples::Rank;
 use space_model::job::{Cause, JobResult, Outcome, end_of};
 use space_model::spec::JobSpec;
 use space_model::units;
@@ -59,8 +59,8 @@ fn lacks_program(result: &JobResult) -> bool {
 pub fn may_be_doubted(spec: &JobSpec, course: &RetryState, result: &JobResult) -> bool {
     matches!(result.cause, Some(Cause::Exit | Cause::Signal | Cause::Output))
         && result.exception.is_none()
-        && !spec.at_most_once
-        && course.rechecks < spec.site_retries.unwrap_or(SITE_RETRIES)
+        && !spec.recovery.at_most_once
+        && course.rechecks < spec.recovery.site_retries.unwrap_or(SITE_RETRIES)
 }
 
 impl Attempts<'_, '_> {

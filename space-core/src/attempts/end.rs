@@ -6,12 +6,12 @@ use super::lifecycle::Ending;
 use super::verdict::{AttemptContext, Next};
 use crate::error::{Result, damaged};
 use crate::history::Remark;
-use crate::space::{Holder, Rank, Token};
 use crate::store::{Now, encode};
 use crate::table::{
     Done, Doubted, Finished, Live, Run, checkpoint_key, job_key, kept_attempts, record_attempt, result_key,
 };
 use crate::takers::Taker;
+use crate::tuples::{Holder, Rank, Token};
 use crate::workflow;
 use space_model::job::{Attempt, Cause, JobResult, Outcome, Status};
 use space_model::spec::JobSpec;

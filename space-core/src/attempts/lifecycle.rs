@@ -4,11 +4,11 @@
 use super::Attempts;
 use crate::effect::{BackgroundTask, Effect, Topic};
 use crate::error::Result;
-use crate::space::{Change, Rank, Token};
 use crate::store::encode;
 use crate::table::{
     Batch, Done, Finished, Live, Note, QueueKey, Run, checkpoint_key, job_key, record_attempt, result_key,
 };
+use crate::tuples::{Change, Rank, Token};
 use crate::workflow;
 use space_model::job::{Cause, JobResult, Outcome, Status};
 

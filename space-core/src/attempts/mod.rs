@@ -19,10 +19,10 @@ use crate::effect::Effect;
 use crate::history::{Digests, WebhookOutbox};
 use crate::retention::Retention;
 use crate::scheduler::{Plans, Scheduler};
-use crate::space::Space;
 use crate::store::Tx;
 use crate::table::JobTable;
 use crate::takers::Takers;
+use crate::tuples::Space;
 use crate::workflow::Reviews;
 
 /// The parts that an attempt's start or end concerns, borrowed for one change. The attempts themselves are in the table.

@@ -3,8 +3,8 @@
 use super::Attempts;
 use crate::caller::{Caller, Name};
 use crate::error::{Result, refuse};
-use crate::space::{Change, Rank, Token};
 use crate::table::{Hidden, Holding, Note, hidden_key};
+use crate::tuples::{Change, Rank, Token};
 use space_model::job::{Cause, Completion, JobResult, Status};
 use space_model::spec::JobSpec;
 use std::time::Duration;

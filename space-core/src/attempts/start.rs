@@ -5,9 +5,9 @@ use super::checkpoints::checkpoint_for;
 use super::lifecycle::Ending;
 use crate::caller::Name;
 use crate::error::Result;
-use crate::space::{Holder, Token};
 use crate::store::Tx;
 use crate::table::{Charge, Description, Holding, JobTable, Live, QueueKey, Run, attempt_key};
+use crate::tuples::{Holder, Token};
 use crate::workflow;
 use space_model::job::{Attempt, Cause, JobResult, Outcome};
 use space_model::limits;
@@ -75,7 +75,7 @@ impl Attempts<'_, '_> {
             earlier_writes,
         });
         live.copies = live.course.copies(&description.spec);
-        live.may_straggle = description.spec.duplicate_stragglers && live.copies == 0;
+        live.may_straggle = description.spec.recovery.duplicate_stragglers && live.copies == 0;
         let places = (live.copies as usize + 1).saturating_sub(live.runs.len());
         live.lapsed.drain(..live.lapsed.len().saturating_sub(places));
         live.watch(self.tx.now);
@@ -114,11 +114,11 @@ pub fn assigned(table: &JobTable, tx: &Tx<'_>, token: Token) -> Result<Option<Jo
     // These inputs existed when it started. If they are missing now, the attempt merely has access to fewer files.
     workflow::add_step_inputs(table, tx, token.rank, &mut description)?.ok();
     let mut spec = description.spec;
-    let inputs = spec.inputs.clone();
+    let inputs = spec.files.inputs.clone();
     if let Some(checkpoint) = checkpoint_for(table, tx, token.rank, &spec, &live)? {
         spec.resume_from(checkpoint.files);
         // Keep the original inputs too, since the attempt may have started before the restart files replaced them.
-        spec.inputs.extend(inputs);
+        spec.files.inputs.extend(inputs);
     }
     Ok(Some(spec))
 }

@@ -2,8 +2,8 @@
 
 use super::Attempts;
 use crate::error::{Result, damaged};
-use crate::space::Rank;
 use crate::table::STRAGGLING;
+use crate::tuples::Rank;
 use space_model::units;
 
 impl Attempts<'_, '_> {

@@ -45,7 +45,7 @@ pub enum Next {
 impl RetryState {
     /// How many replicas the job wants besides the first attempt.
     pub fn copies(&self, spec: &JobSpec) -> u32 {
-        spec.replicas.unwrap_or(1).saturating_sub(self.fallen + 1)
+        spec.recovery.replicas.unwrap_or(1).saturating_sub(self.fallen + 1)
     }
 
     /// Counts a failure and decides what follows. If there is no retry, it may append the explanation to the result's reason.
@@ -55,34 +55,37 @@ impl RetryState {
         result: &mut JobResult,
         attempt_context: &AttemptContext<'_>,
     ) -> Next {
-        let replicas = spec.replicas.unwrap_or(1);
+        let replicas = spec.recovery.replicas.unwrap_or(1);
         match result.cause {
             None => Next::Done,
             Some(cause) if cause.is_own() => self.after_own_failure(spec, result, attempt_context),
             Some(cause) if cause.is_site_fault() => {
                 self.note_taker(attempt_context.taker, true);
                 self.site_failures += 1;
-                let allowed = spec.site_retries.unwrap_or(SITE_RETRIES).saturating_mul(replicas);
-                if spec.at_most_once && (attempt_context.started || result.status().is_some())
+                let allowed = spec.recovery.site_retries.unwrap_or(SITE_RETRIES).saturating_mul(replicas);
+                if spec.recovery.at_most_once && (attempt_context.started || result.status().is_some())
                     || self.site_failures > allowed && !attempt_context.others_run
                 {
                     return Next::Done;
                 }
                 // A missing program stays missing, so a long pause is useless. A file server may come back.
-                let first =
-                    if cause == Cause::Start { 0.05 } else { spec.retry_delay_seconds.unwrap_or(1.0) };
+                let first = if cause == Cause::Start {
+                    0.05
+                } else {
+                    spec.recovery.retry_delay_seconds.unwrap_or(1.0)
+                };
                 Next::Again(if attempt_context.untried {
                     Duration::ZERO
                 } else {
                     pause(spec, first, self.site_failures)
                 })
             }
-            Some(Cause::Lost) if spec.at_most_once => {
+            Some(Cause::Lost) if spec.recovery.at_most_once => {
                 add(result, "its fate is unknown, and it runs at most once");
                 Next::Done
             }
             Some(Cause::Lost) => {
-                let allowed = spec.lost_retries.unwrap_or(LOST_RETRIES).saturating_mul(replicas);
+                let allowed = spec.recovery.lost_retries.unwrap_or(LOST_RETRIES).saturating_mul(replicas);
                 self.losses += 1;
                 self.last_chance = self.losses >= allowed;
                 if self.losses <= allowed || attempt_context.others_run {
@@ -98,7 +101,7 @@ impl RetryState {
                 }
                 Next::Done
             }
-            Some(_) if spec.at_most_once && attempt_context.started => {
+            Some(_) if spec.recovery.at_most_once && attempt_context.started => {
                 add(result, "it had started, and it runs at most once");
                 Next::Done
             }
@@ -119,18 +122,20 @@ impl RetryState {
                 *self = Self { alternative: result.exception.clone(), ..Self::default() };
                 return Next::Switch;
             }
-            Some(Action::Retry) => spec.retries.unwrap_or(RETRIES),
-            _ if spec.retry_on.is_empty() => spec.retries.unwrap_or(0),
+            Some(Action::Retry) => spec.recovery.retries.unwrap_or(RETRIES),
+            _ if spec.recovery.retry_on.is_empty() => spec.recovery.retries.unwrap_or(0),
             _ if matches!(result.cause, Some(Cause::Time | Cause::Memory))
-                || result.status().is_some_and(|code| spec.retry_on.contains(&code)) =>
+                || result.status().is_some_and(|code| spec.recovery.retry_on.contains(&code)) =>
             {
-                spec.retries.unwrap_or(RETRIES)
+                spec.recovery.retries.unwrap_or(RETRIES)
             }
             _ => 0,
         };
         self.note_taker(attempt_context.taker, false);
         self.fallen += 1;
-        if attempt_context.others_run || attempt_context.untried && self.fallen < spec.replicas.unwrap_or(1) {
+        if attempt_context.others_run
+            || attempt_context.untried && self.fallen < spec.recovery.replicas.unwrap_or(1)
+        {
             return Next::Again(Duration::ZERO);
         }
         (self.failures, self.fallen) = (self.failures + 1, 0);
@@ -138,8 +143,12 @@ impl RetryState {
             return Next::Done;
         }
         // A limit grows only as far as some taker can satisfy it, since the job would otherwise wait for ever.
-        let growth = spec.retry_growth.unwrap_or(2.0);
-        match (result.cause, spec.time_seconds, spec.limits.get(&space_model::spec::Limit::Memory)) {
+        let growth = spec.recovery.retry_growth.unwrap_or(2.0);
+        match (
+            result.cause,
+            spec.requires.time_seconds,
+            spec.requires.limits.get(&space_model::spec::Limit::Memory),
+        ) {
             (Some(Cause::Time), Some(seconds), _) => {
                 let longer = Some(units::seconds(seconds * growth))
                     .filter(|time| time.as_secs_f64() < attempt_context.most);
@@ -152,7 +161,7 @@ impl RetryState {
             }
             _ => {}
         }
-        Next::Again(pause(spec, spec.retry_delay_seconds.unwrap_or(1.0), self.failures))
+        Next::Again(pause(spec, spec.recovery.retry_delay_seconds.unwrap_or(1.0), self.failures))
     }
 
     pub(super) fn note_taker(&mut self, taker: &str, sites_fault: bool) {
@@ -164,7 +173,8 @@ impl RetryState {
 
 fn pause(spec: &JobSpec, first_seconds: f64, failures: u32) -> Duration {
     units::seconds(
-        first_seconds * spec.retry_backoff.unwrap_or(2.0).powf(f64::from(failures - 1)).min(LONGEST_PAUSE),
+        first_seconds
+            * spec.recovery.retry_backoff.unwrap_or(2.0).powf(f64::from(failures - 1)).min(LONGEST_PAUSE),
     )
 }
 
@@ -198,7 +208,7 @@ mod tests {
     #[test]
     fn only_the_named_exit_codes_are_retried() {
         let mut spec = JobSpec::program("x");
-        spec.retry_on = vec![75];
+        spec.recovery.retry_on = vec![75];
         assert_eq!(
             [75, 1].map(|code| pauses(&spec, &mut RetryState::default(), JobResult::exited(code)).len()),
             [3, 0]
@@ -220,7 +230,7 @@ mod tests {
                 };
                 course.decide(&spec, &mut JobResult::failure(cause, ""), &attempt_context);
                 course.apply(&mut spec);
-                (spec.memory.unwrap(), spec.time_seconds.unwrap() as u64)
+                (spec.requires.memory.unwrap(), spec.requires.time_seconds.unwrap() as u64)
             });
         assert_eq!(limits, [(200, 10), (200, 20), (200, 20), (300, 20), (300, 20), (300, 20)]);
     }

@@ -46,7 +46,7 @@ pub fn stored_inputs<'a>(
     specs: impl Iterator<Item = &'a JobSpec>,
     values: impl IntoIterator<Item = &'a String>,
 ) -> Vec<Mention> {
-    let inputs = specs.flat_map(|spec| spec.alternatives().chain([spec])).flat_map(|spec| &spec.inputs);
+    let inputs = specs.flat_map(|spec| spec.alternatives().chain([spec])).flat_map(|spec| &spec.files.inputs);
     // A bare hash among the values may be just a user's text. A hash with a file mode was made for an input.
     let swept = values.into_iter().filter(|value| (LENGTH + 2..=LENGTH + 5).contains(&value.len()));
     let sources =

@@ -8,9 +8,9 @@ use crate::table::kept_attempts;
 
 use super::failures::Groups;
 use super::timeline::Chart;
-use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table, Tx, encode};
 use crate::table::{Finished, JobTable, Selection, attempt_key, result_key, run};
+use crate::tuples::{Rank, Ranks};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, Cause, KEPT_AT, Outcome};
 use space_model::wire::{FailureGroup, TakerCount, Timeline};

@@ -2,9 +2,9 @@
 
 use crate::caller::Caller;
 use crate::error::Result;
-use crate::space::{Budget, Change, Event, EventKinds, Log, Rank, Space};
 use crate::store::{Tx, decode, encode};
 use crate::table::{Finished, JobTable, Note, Selection, result_key};
+use crate::tuples::{Budget, Change, Event, EventKinds, Log, Rank, Space};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Outcome, Status};

@@ -1,6 +1,6 @@
 //! Groups a batch's failed jobs by reason and by taker.
 
-use crate::space::{Rank, Ranks};
+use crate::tuples::{Rank, Ranks};
 use serde::{Deserialize, Serialize};
 use space_model::job::Cause;
 

@@ -5,9 +5,9 @@
 
 use crate::accounting::Accounting;
 use crate::error::{Result, damaged};
-use crate::space::Log;
 use crate::store::{Key, Table, Tx};
 use crate::table::JobTable;
+use crate::tuples::Log;
 use jiff::Timestamp;
 use space_model::job::{Outcome, Status};
 use space_model::wire::{Trend, TrendPoint};

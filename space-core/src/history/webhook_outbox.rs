@@ -3,8 +3,8 @@
 
 use super::events::Remark;
 use crate::error::Result;
-use crate::space::Space;
 use crate::store::{Key, Table, Tx};
+use crate::tuples::Space;
 use serde::{Deserialize, Serialize};
 use space_model::wire::BatchStatus;
 use std::collections::BTreeSet;

@@ -3,9 +3,9 @@
 use super::page::admit_needs;
 use crate::error::{Result, refuse};
 use crate::quota;
-use crate::space::Ranks;
 use crate::store::{Now, Tx};
 use crate::table::{Batch, JobTable, PageInfo, PreparedPage};
+use crate::tuples::Ranks;
 use crate::workflow;
 use space_model::job::Status;
 use space_model::limits;

@@ -3,9 +3,9 @@
 use super::draft::Drafts;
 use super::page::{admit_needs, store_page};
 use crate::error::{Result, damaged, refuse};
-use crate::space::Rank;
 use crate::store::Tx;
 use crate::table::{JobTable, PreparedPage, run};
+use crate::tuples::Rank;
 use std::ops::RangeInclusive;
 
 impl Drafts {

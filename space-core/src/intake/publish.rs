@@ -3,9 +3,9 @@
 use super::draft::{Draft, Drafts};
 use crate::error::{Result, damaged};
 use crate::history::Remark;
-use crate::space::{Ranks, Space};
 use crate::store::Tx;
 use crate::table::{Batch, Header, JobTable, RuntimeStats, Target, name_key};
+use crate::tuples::{Ranks, Space};
 use space_model::limits;
 use space_model::workflow::Node;
 use std::collections::BTreeMap;

@@ -3,10 +3,10 @@
 use super::Jobs;
 use crate::error::Result;
 use crate::scheduler::Choice;
-use crate::space::{Holder, Rank, Space, Ticket, Token};
 use crate::store::{Now, Tx};
 use crate::table::within;
 use crate::takers::Taker;
+use crate::tuples::{Holder, Rank, Space, Ticket, Token};
 use space_model::job::{NAMESPACE, Status};
 use space_model::limits;
 use space_model::wire::{Assignment, Demand, Orders};

@@ -3,10 +3,10 @@
 use super::Jobs;
 use crate::caller::Caller;
 use crate::error::Result;
-use crate::space::{Holder, Space, Ticket, Token};
 use crate::store::Tx;
 use crate::table::QueueKey;
 use crate::takers::Held;
+use crate::tuples::{Holder, Space, Ticket, Token};
 use space_model::job::Cause;
 use space_model::limits;
 use space_model::spec::Resources;

@@ -2,9 +2,9 @@
 
 use super::Jobs;
 use crate::error::Result;
-use crate::space::{Ranks, Space};
 use crate::store::Tx;
 use crate::table::{Selection, run};
+use crate::tuples::{Ranks, Space};
 use space_model::job::Outcome;
 
 impl Jobs {

@@ -35,12 +35,12 @@ use crate::error::Result;
 use crate::history::{Digests, Trends, WebhookOutbox};
 use crate::intake::Drafts;
 use crate::retention::Retention;
-use crate::schedule::Policy;
+use crate::scheduler::Policy;
 use crate::scheduler::{Plans, Scheduler};
-use crate::space::{Rank, Space};
 use crate::store::Tx;
 use crate::table::{JobTable, run};
 use crate::takers::Takers;
+use crate::tuples::{Rank, Space};
 use crate::workflow::Reviews;
 use std::time::Duration;
 

@@ -4,9 +4,9 @@ use super::Jobs;
 use crate::error::{Result, refuse};
 use crate::history;
 use crate::retention::PURGED_LAST;
-use crate::space::Space;
 use crate::store::{Key, Table, Tx};
 use crate::table::{Selection, run};
+use crate::tuples::Space;
 use crate::workflow;
 
 impl Jobs {

@@ -2,9 +2,9 @@
 
 use super::Jobs;
 use crate::error::{Result, refuse};
-use crate::space::{Rank, Ranks, Space};
 use crate::store::{Key, Table, Tx};
 use crate::table::{Batch, Reopening, Selection, run, within};
+use crate::tuples::{Rank, Ranks, Space};
 use crate::workflow;
 use space_model::job::{Outcome, Status};
 use space_model::limits;

@@ -5,12 +5,12 @@
 
 use crate::error::Result;
 use crate::repair::{Repair, runs};
-use crate::space::{Rank, Ranks, age_of};
 use crate::store::{Key, Table, decode, encode};
 use crate::table::{
     BY_BATCH, Batch, Bulk, Done, Finished, Header, Live, PageInfo, Purged, Reopening, StoredPage, job_key,
     partition, result_key, run,
 };
+use crate::tuples::{Rank, Ranks, age_of};
 use crate::workflow::listed_jobs;
 use serde::de::DeserializeOwned;
 use space_model::job::{Cause, Content, JobResult, Outcome, Status};

@@ -7,7 +7,7 @@ mod site;
 mod tests;
 
 use crate::error::{Result, refuse};
-use crate::schedule::{POLICIES, policy};
+use crate::scheduler::{POLICIES, policy};
 use crate::state_machine::SetPolicy;
 use grid::Grid;
 use space_model::spec::{JobSpec, Offer};
@@ -73,7 +73,7 @@ pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
     }
     let spec = |job: &Job| {
         let mut spec = JobSpec::program(job.task.to_string()).arg(job.run.to_string()).cpus(job.cpus);
-        spec.time_seconds = job.limit.map(|limit| Duration::from_millis(limit).as_secs_f64());
+        spec.requires.time_seconds = job.limit.map(|limit| Duration::from_millis(limit).as_secs_f64());
         spec
     };
     if scenario.steps.is_empty() {

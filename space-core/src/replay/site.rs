@@ -87,9 +87,13 @@ impl VirtualSite {
     }
 
     pub fn accept(&mut self, Assignment { lease, id, index, spec, .. }: Assignment, now: u64) {
-        let run = spec.arguments.first().and_then(|run| run.parse::<f64>().ok()).unwrap_or(0.0) / self.speed;
+        let run = spec.command.arguments.first().and_then(|run| run.parse::<f64>().ok()).unwrap_or(0.0)
+            / self.speed;
         let id = (id.split('.').next().and_then(|batch| batch.parse().ok()).unwrap_or(0), index);
-        self.enqueue(Job { lease, id, cpus: spec.cpus.unwrap_or(1).into(), run: run.round() as u64 }, now);
+        self.enqueue(
+            Job { lease, id, cpus: spec.requires.cpus.unwrap_or(1).into(), run: run.round() as u64 },
+            now,
+        );
     }
 
     fn enqueue(&mut self, job: Job, now: u64) {

@@ -223,7 +223,7 @@ fn a_job_goes_to_the_site_that_starts_it_first() {
 fn a_long_queue_gets_only_what_a_busy_taker_cannot_start_sooner() {
     let mut grid = grid([plain(1), queueing("far", 1)]);
     let mut blocker = job(1000);
-    blocker.sites = vec!["far".into()];
+    blocker.requires.sites = vec!["far".into()];
     grid.add("bob", 1, blocker);
     let few = grid.add("ann", 5, limited(100));
     grid.pass(500);
@@ -380,7 +380,7 @@ fn a_plan_passes_over_a_site_that_the_budget_bars() {
 fn a_job_that_needs_a_dear_site_does_not_open_it_to_its_batch() {
     let mut grid = market();
     let mut jobs = vec![limited(10).budget(1e6); 20];
-    jobs[19].cpus = Some(8);
+    jobs[19].requires.cpus = Some(8);
     let batch = grid.submit("ann", 0, jobs).unwrap().batch;
     grid.finish().unwrap();
     assert_eq!(grid.shares(batch), [1, 0, 19]);

@@ -3,12 +3,12 @@
 use super::Retention;
 use crate::effect::{BackgroundTask, Effect};
 use crate::error::Result;
-use crate::space::{Rank, Ranks};
 use crate::store::{Key, Table, Tx, decode};
 use crate::table::{
     BY_BATCH, Batch, Done, Finished, Header, JobTable, attempt_key, checkpoint_key, hidden_key, job_key,
     kept_attempts, name_key, partition, result_key, run,
 };
+use crate::tuples::{Rank, Ranks};
 use serde::Deserialize;
 use space_model::job::{Status, Written};
 use std::ops::Range;

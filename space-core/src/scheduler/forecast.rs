@@ -1,11 +1,12 @@
 //! Predicts when jobs will start and end.
 
 use super::Scheduler;
-use crate::schedule::{Basis, Capacity, Estimate, Slots};
-use crate::space::{Rank, Ranks, Token};
+use super::capacity::{Capacity, Slots};
+use crate::estimates::{Basis, Estimate};
 use crate::store::Now;
 use crate::table::{Batch, QueueKey, RuntimeStats, Selection, run, within};
 use crate::takers::Taker;
+use crate::tuples::{Rank, Ranks, Token};
 use space_model::job::Status;
 use space_model::spec::{Needs, Resources};
 use std::collections::BTreeMap;

@@ -1,12 +1,13 @@
 //! Applies a batch's deadline and budget to its jobs: where they may run, what is set aside for them, and their retries.
 
+use super::plan::Redundancy;
 use super::{GoalState, Scheduler};
 use crate::error::Result;
-use crate::schedule::{Basis, Redundancy};
-use crate::space::{Holder, Rank};
+use crate::estimates::Basis;
 use crate::store::Now;
 use crate::table::{Batch, Charge, QueueKey, RuntimeStats};
 use crate::takers::Taker;
+use crate::tuples::{Holder, Rank};
 use space_model::spec::{JobSpec, Needs};
 use space_model::units;
 use space_model::units::format_amount;
@@ -18,7 +19,7 @@ const MOST_CORES: u64 = 1 << 30;
 
 impl Charge {
     pub fn for_plain_take(spec: &JobSpec) -> Self {
-        let more_cores = u64::from(spec.cpus.unwrap_or(1)).clamp(1, MOST_CORES) - 1;
+        let more_cores = u64::from(spec.requires.cpus.unwrap_or(1)).clamp(1, MOST_CORES) - 1;
         Self { more_cores, expected: UNKNOWN, ..Self::default() }
     }
 }
@@ -128,8 +129,10 @@ impl Scheduler<'_> {
         (site, holder): (&str, Option<Holder>),
         now: Now,
     ) {
-        let Some(batch) =
-            self.table.find_batch(rank).filter(|batch| batch.deadline().is_some() && !spec.at_most_once)
+        let Some(batch) = self
+            .table
+            .find_batch(rank)
+            .filter(|batch| batch.deadline().is_some() && !spec.recovery.at_most_once)
         else {
             return;
         };
@@ -139,7 +142,7 @@ impl Scheduler<'_> {
         };
         let taker = holder.and_then(|holder| self.takers.get(holder));
         let estimate = taker.and_then(|taker| {
-            self.estimate(taker, batch.runtime_stats(rank), spec.time_seconds.map(units::seconds))
+            self.estimate(taker, batch.runtime_stats(rank), spec.requires.time_seconds.map(units::seconds))
         });
         let tries_left = estimate
             .filter(|estimate| estimate.basis < Basis::Overall)
@@ -152,10 +155,10 @@ impl Scheduler<'_> {
             tries_left,
             goal_state.headroom,
         );
-        if spec.retry_on.is_empty() && spec.rules.is_empty() {
-            spec.retries = spec.retries.or(Some(retries).filter(|retries| *retries > 0));
+        if spec.recovery.retry_on.is_empty() && spec.recovery.rules.is_empty() {
+            spec.recovery.retries = spec.recovery.retries.or(Some(retries).filter(|retries| *retries > 0));
         }
-        spec.replicas = spec.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
+        spec.recovery.replicas = spec.recovery.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
     }
 
     pub fn new_charge(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Option<Charge> {

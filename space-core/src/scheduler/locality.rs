@@ -4,11 +4,11 @@ use super::Scheduler;
 use super::forecast::SHORTEST;
 use super::next::in_turn;
 use crate::error::Result;
-use crate::schedule::Basis;
-use crate::space::{Rank, priority_of};
+use crate::estimates::Basis;
 use crate::store::Tx;
 use crate::table::{Batch, QueueKey, SLOW_BANDWIDTH, within};
 use crate::takers::{Taker, stored_inputs};
+use crate::tuples::{Rank, priority_of};
 
 /// How many of the next jobs, and how many of the next batches, are looked at.
 const LOOKAHEAD: usize = 16;

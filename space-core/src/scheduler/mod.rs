@@ -1,22 +1,26 @@
 //! Decides which taker gets which job, and predicts when. It reads the other parts and changes none of them: `jobs/dispatch.rs`
 //! carries out its decisions.
 
+mod capacity;
 mod forecast;
 mod goals;
 mod locality;
 mod next;
 mod placement;
+mod plan;
 mod planning;
+mod policy;
 mod reservation;
 mod selection;
 mod why;
 
 pub use next::Choice;
+pub use policy::{POLICIES, Policy, policy};
 pub use why::FORECASTS;
 
 use crate::accounting::Accounting;
+use crate::accounting::Turn;
 use crate::error::Result;
-use crate::schedule::{Policy, Turn, policy};
 use crate::store::{Now, Tx};
 use crate::table::JobTable;
 use crate::takers::Takers;

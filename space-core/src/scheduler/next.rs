@@ -2,11 +2,11 @@
 
 use super::Scheduler;
 use super::forecast::SHORTEST;
-use crate::schedule::Turn;
-use crate::space::{Rank, Ranks, priority_of};
+use crate::accounting::Turn;
 use crate::store::Now;
 use crate::table::{Batch, QueueKey, within};
 use crate::takers::{Held, Taker};
+use crate::tuples::{Rank, Ranks, priority_of};
 use smallvec::SmallVec;
 use space_model::spec::{Offer, Resources};
 use space_model::units;

@@ -1,12 +1,12 @@
 //! Decides whether a job should go to a better taker than the one that asks for it.
 
 use super::Scheduler;
-use crate::schedule::{Bid, Cost, JobTraits};
-use crate::space::{Holder, Rank, Token};
+use super::policy::{Bid, Cost, JobTraits};
 use crate::store::Now;
 use crate::table::{Batch, QueueKey};
 use crate::takers::DEFAULT_WAIT;
 use crate::takers::{Taker, Waiting};
+use crate::tuples::{Holder, Rank, Token};
 
 /// The most takers that one taker is compared with, and the most waiting takers that are searched for them.
 const RIVALS: usize = 256;

@@ -1,12 +1,13 @@
 //! Plans the batches that have a deadline or a budget. Other batches are not affected.
 
 use super::forecast::Forecast;
+use super::plan::{Plan, PlanTarget};
 use super::{GoalState, Scheduler};
-use crate::schedule::{Basis, Estimate, Plan, PlanTarget};
-use crate::space::Ranks;
+use crate::estimates::{Basis, Estimate};
 use crate::store::Now;
 use crate::table::{Batch, QueueKey, Selection, Target};
 use crate::takers::Taker;
+use crate::tuples::Ranks;
 use space_model::units;
 use space_model::units::format_amount;
 use space_model::units::format_duration;

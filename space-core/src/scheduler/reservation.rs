@@ -2,10 +2,10 @@
 //! backfilled: they start only in room that it does not need, or if they end before the jobs that it waits for.
 
 use super::Scheduler;
-use crate::space::{Holder, Rank, Token};
 use crate::store::Now;
 use crate::table::{QueueKey, within};
 use crate::takers::{Reservation, Taker};
+use crate::tuples::{Holder, Rank, Token};
 use space_model::spec::Resources;
 
 /// The most jobs of one queue that can have reservations at once.

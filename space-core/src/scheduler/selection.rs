@@ -1,10 +1,10 @@
 //! Supports takers that filter jobs with a template or a plug-in, and computes the demand that is reported to sites.
 
 use super::Scheduler;
-use crate::space::{Rank, Ranks};
 use crate::store::Now;
 use crate::table::{QueueKey, run, within};
 use crate::takers::Taker;
+use crate::tuples::{Rank, Ranks};
 use space_model::limits;
 use space_model::wire::Demand;
 use std::borrow::Cow;

@@ -1,10 +1,10 @@
 //! Explains in words why jobs have not started.
 
 use super::Scheduler;
-use crate::space::{Rank, Ranks};
 use crate::store::Now;
 use crate::table::{QueueKey, Selection, run, within};
 use crate::takers::Taker;
+use crate::tuples::{Rank, Ranks};
 use crate::workflow;
 use space_model::job::Status;
 use space_model::limits;

@@ -23,8 +23,8 @@ pub fn workflow(random: &mut Rng, job: fn(&mut Rng) -> JobSpec) -> Vec<CompiledS
             let parent = |random: &mut Rng| format!("s{}", random.usize(..number.max(1)));
             let mut rule = Rule::new(EXCEPTION, if random.bool() { Action::Succeed } else { Action::Retry });
             rule.exit_codes = vec![1];
-            if random.u8(..3) == 0 && !spec.at_most_once {
-                (spec.rules, spec.retries) = (vec![rule], None);
+            if random.u8(..3) == 0 && !spec.recovery.at_most_once {
+                (spec.recovery.rules, spec.recovery.retries) = (vec![rule], None);
             }
             let kind = if number == 0 { 0 } else { random.u8(..10) };
             spec.sweep.retain(|_| kind < 3);

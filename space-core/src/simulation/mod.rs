@@ -3,6 +3,7 @@
 //!
 //! `SEEDS=1000..2000 cargo test --release -p space-core simulation` runs other seeds.
 
+mod action;
 mod graphs;
 mod owner;
 mod promise;
@@ -13,8 +14,8 @@ mod workflow_io;
 use crate::caller::Caller;
 use crate::error::Result;
 use crate::jobs::Timeouts;
-use crate::space::{Keyed, Ticket};
 use crate::state_machine::{AnyReply, Call, Request};
+use crate::tuples::{Keyed, Ticket};
 use fastrand::Rng;
 use std::collections::BTreeMap;
 use std::rc::Rc;

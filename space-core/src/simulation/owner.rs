@@ -1,38 +1,24 @@
 //! Simulates the jobs' owner, who submits batches and cancels, holds, releases, retries and purges them. Each request is repeated
 //! with the same idempotency key until it is answered.
 
+use super::action::{ControlKind, OwnerAction};
 use super::graphs::{self, Edges};
 use super::promise::Checker;
 use super::{FAULT_PERIOD, LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
-use crate::space::Keyed;
 use crate::state_machine::{AnyReply, Control, ControlJobs};
+use crate::tuples::Keyed;
 use fastrand::Rng;
 use space_model::id::Id;
-use space_model::spec::{Action, Axis, JobSpec, PagePacker, Range, Rule};
+use space_model::page::PagePacker;
+use space_model::spec::{Action, Axis, JobSpec, Range, Rule};
 use space_model::wire::Rerun;
 use space_model::workflow::Edge;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const ALL: std::ops::RangeInclusive<u64> = 1..=999;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ControlKind {
-    Cancel,
-    Hold,
-    Release,
-    Retry,
-    Purge,
-}
-
-#[derive(Clone)]
-pub enum OwnerAction {
-    Submit(Vec<JobSpec>, Edges, Option<u64>),
-    /// A batch, and some of its indexes.
-    Meddle(ControlKind, u64, std::ops::RangeInclusive<u64>),
-}
 
 impl OwnerAction {
     fn message(self, number: u64) -> Message {
@@ -45,7 +31,7 @@ impl OwnerAction {
                     Upload { pages, max_fails, after: after.clone(), last: true, ..Upload::default() }
                 })
             }
-            Self::Meddle(kind, batch, indexes) => Message::new(from, keyed, Duration::ZERO, move || {
+            Self::Control(kind, batch, indexes) => Message::new(from, keyed, Duration::ZERO, move || {
                 let changes = (indexes.start() % 2 == 0)
                     .then(|| JobSpec::default().time(LEASE * *indexes.end() as u32));
                 let control = match kind {
@@ -71,16 +57,21 @@ fn sweep(random: &mut Rng) -> JobSpec {
     let mut spec =
         JobSpec::program("x").args(arguments).sweep(Axis::range("n", Range::new(1, random.i64(1..=8), 1)));
     match random.u8(..8) {
-        0 => spec.at_most_once = true,
-        1 => (spec.replicas, spec.retries) = (Some(random.u32(2..=3)), Some(random.u32(..2))),
-        2 => spec.duplicate_stragglers = true,
+        0 => spec.recovery.at_most_once = true,
+        1 => {
+            (spec.recovery.replicas, spec.recovery.retries) = (Some(random.u32(2..=3)), Some(random.u32(..2)))
+        }
+        2 => spec.recovery.duplicate_stragglers = true,
         3 => spec = spec.checkpoint("state").retries(2),
-        4 => (spec.lost_retries, spec.site_retries) = (Some(random.u32(..2)), Some(random.u32(..2))),
+        4 => {
+            (spec.recovery.lost_retries, spec.recovery.site_retries) =
+                (Some(random.u32(..2)), Some(random.u32(..2)))
+        }
         5 => {
             let mut rule = Rule::new("other", Action::Alternative);
             (rule.exit_codes, rule.alternative) =
                 (vec![1], Some(Box::new(JobSpec::program("y").args(["0.1", "0.2"]).time(LEASE))));
-            spec.rules.push(rule);
+            spec.recovery.rules.push(rule);
         }
         _ => spec = spec.retries(random.u32(..3)),
     }
@@ -121,8 +112,8 @@ fn submission(random: &mut Rng) -> OwnerAction {
 }
 
 pub struct Owner {
-    wishes: VecDeque<(Duration, OwnerAction)>,
-    /// The request number of the first entry in `wishes`.
+    actions: VecDeque<(Duration, OwnerAction)>,
+    /// The request number of the first entry in `actions`.
     number: u64,
     sent: Option<Duration>,
 }
@@ -130,7 +121,7 @@ pub struct Owner {
 impl Owner {
     /// Edges use a separate random generator, so that they do not change what a seed does without them.
     pub fn new(world: &mut World, mut graphs: Option<Rng>) -> Self {
-        let (mut wishes, mut batches, mut time) = (VecDeque::new(), 0, Duration::ZERO);
+        let (mut actions, mut batches, mut time) = (VecDeque::new(), 0, Duration::ZERO);
         let mut plain = Vec::new();
         for _ in 0..world.random.usize(2..14) {
             time += world.some_time(FAULT_PERIOD / 3);
@@ -143,10 +134,10 @@ impl Owner {
                 ControlKind::Purge,
             ]
             .get(world.random.usize(..9));
-            let mut wish = match meddling.filter(|_| batches > 0) {
+            let mut action = match meddling.filter(|_| batches > 0) {
                 Some(meddling) => {
                     let first = world.random.u64(1..=3);
-                    OwnerAction::Meddle(
+                    OwnerAction::Control(
                         *meddling,
                         world.random.u64(1..=batches),
                         first..=world.random.u64(first..12),
@@ -154,41 +145,41 @@ impl Owner {
                 }
                 None => submission(&mut world.random),
             };
-            match (&mut wish, &mut graphs) {
+            match (&mut action, &mut graphs) {
                 (OwnerAction::Submit(specs, edges, _), Some(random)) => {
                     add_edges(specs, edges, random, &plain)
                 }
-                (OwnerAction::Meddle(.., indexes), Some(random)) => {
+                (OwnerAction::Control(.., indexes), Some(random)) => {
                     *indexes = if random.bool() { ALL } else { indexes.clone() }
                 }
                 _ => {}
             }
-            match &wish {
+            match &action {
                 OwnerAction::Submit(specs, edges, _) if edges.steps.is_empty() => {
                     plain.push((batches + 1, specs[0].count()))
                 }
-                OwnerAction::Meddle(ControlKind::Purge, batch, _) => {
+                OwnerAction::Control(ControlKind::Purge, batch, _) => {
                     plain.retain(|(other, _)| other != batch)
                 }
                 _ => {}
             }
-            batches += u64::from(matches!(wish, OwnerAction::Submit(..)));
-            wishes.push_back((time, wish));
+            batches += u64::from(matches!(action, OwnerAction::Submit(..)));
+            actions.push_back((time, action));
         }
-        wishes.extend(
-            (1..=batches).map(|batch| (FAULT_PERIOD, OwnerAction::Meddle(ControlKind::Release, batch, ALL))),
+        actions.extend(
+            (1..=batches).map(|batch| (FAULT_PERIOD, OwnerAction::Control(ControlKind::Release, batch, ALL))),
         );
-        Self { wishes, number: 0, sent: None }
+        Self { actions, number: 0, sent: None }
     }
 
     pub fn is_finished(&self) -> bool {
-        self.wishes.is_empty()
+        self.actions.is_empty()
     }
 
     pub fn apply_reply(&mut self, number: u64, reply: Result<AnyReply>, promise: &mut Checker) {
         if number == self.number {
             (self.number, self.sent) = (number + 1, None);
-            if let Some((_, OwnerAction::Submit(..))) = self.wishes.pop_front() {
+            if let Some((_, OwnerAction::Submit(..))) = self.actions.pop_front() {
                 let status = reply.expect("a submission is accepted").into_typed().unwrap();
                 promise.note_acknowledgement(&status);
             }
@@ -196,14 +187,14 @@ impl Owner {
     }
 
     pub fn step(&mut self, world: &mut World, promise: &mut Checker) -> Option<Duration> {
-        let (time, wish) = self.wishes.front()?.clone();
+        let (time, action) = self.actions.front()?.clone();
         let due = self.sent.map_or(time, |sent| sent + LEASE / 4);
         if due > world.now {
             return Some(due);
         } else if self.sent.replace(world.now).is_none() {
-            promise.note_action(&wish);
+            promise.note_action(&action);
         }
-        world.send(wish.message(self.number));
+        world.send(action.message(self.number));
         Some(world.now + LEASE / 4)
     }
 }

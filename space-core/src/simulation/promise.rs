@@ -1,7 +1,7 @@
 //! Records what really happened in the simulation, and checks each commit against it.
 
+use super::action::{ControlKind, OwnerAction};
 use super::graphs::{Edges, Oracle, Verdict, is_listing};
-use super::owner::{ControlKind, OwnerAction};
 use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
 use space_model::spec::{JobSpec, Source};
 use space_model::wire::{Assignment, BatchStatus};
@@ -37,8 +37,8 @@ pub struct Checker {
 }
 
 impl Job {
-    fn asked(&self, meddling: ControlKind) -> usize {
-        self.control_requests.iter().filter(|other| **other == meddling).count()
+    fn asked(&self, kind: ControlKind) -> usize {
+        self.control_requests.iter().filter(|other| **other == kind).count()
     }
 
     fn check_result(&self, job: &JobInfo) {
@@ -57,14 +57,16 @@ impl Job {
             (_, Some(Cause::Exception)) => {
                 is_true && job.step.as_ref().is_some_and(|step| step.ends_with("[3]"))
             }
-            (_, Some(Cause::Exit)) => is_true && failures > self.spec.retries.unwrap_or(0),
+            (_, Some(Cause::Exit)) => is_true && failures > self.spec.recovery.retries.unwrap_or(0),
             (_, Some(Cause::Start)) => {
-                self.spec.at_most_once || ended_so(Cause::Start) > self.spec.site_retries.unwrap_or(3)
+                self.spec.recovery.at_most_once
+                    || ended_so(Cause::Start) > self.spec.recovery.site_retries.unwrap_or(3)
             }
             (_, Some(Cause::Lost)) => {
-                self.spec.at_most_once || ended_so(Cause::Lost) > self.spec.lost_retries.unwrap_or(5)
+                self.spec.recovery.at_most_once
+                    || ended_so(Cause::Lost) > self.spec.recovery.lost_retries.unwrap_or(5)
             }
-            (_, cause) => self.spec.at_most_once && cause == Some(Cause::Released),
+            (_, cause) => self.spec.recovery.at_most_once && cause == Some(Cause::Released),
         };
         assert!(is_right || job.attempts as usize > job.history.len(), "this result is wrong: {job:#?}");
     }
@@ -87,7 +89,8 @@ impl Job {
             .filter(|attempt| attempt.ended.is_none())
             .map(|attempt| &attempt.taker)
             .collect();
-        let most = self.spec.replicas.unwrap_or(1) as usize + usize::from(self.spec.duplicate_stragglers);
+        let most = self.spec.recovery.replicas.unwrap_or(1) as usize
+            + usize::from(self.spec.recovery.duplicate_stragglers);
         assert!(takers.len() <= most && takers.is_empty() != (job.status == Status::Submitted), "{job:#?}");
         takers.sort();
         assert!(takers.windows(2).all(|pair| pair[0] != pair[1]), "two replicas share a taker: {job:#?}");
@@ -117,8 +120,8 @@ impl Checker {
         *self.seen.entry(what.into()).or_default() += 1;
     }
 
-    pub fn note_action(&mut self, wish: &OwnerAction) {
-        match wish {
+    pub fn note_action(&mut self, action: &OwnerAction) {
+        match action {
             OwnerAction::Submit(specs, edges, max_fails) => {
                 self.batches.push(edges.clone());
                 let (may_be_skipped, depends) =
@@ -128,16 +131,16 @@ impl Checker {
                     specs.map(|spec| Job { spec: spec.clone(), may_be_skipped, depends, ..Job::default() });
                 self.jobs.extend((1..).map(|index| format!("{}.{index}", self.batches.len())).zip(jobs));
             }
-            OwnerAction::Meddle(meddling, batch, indexes) => {
-                self.control_requests.push((*meddling, *batch));
-                if *meddling == ControlKind::Retry {
+            OwnerAction::Control(kind, batch, indexes) => {
+                self.control_requests.push((*kind, *batch));
+                if *kind == ControlKind::Retry {
                     let skipped = self.jobs.values_mut().filter(|job| job.depends);
-                    skipped.for_each(|job| job.control_requests.push(*meddling));
+                    skipped.for_each(|job| job.control_requests.push(*kind));
                 }
                 for index in indexes.clone() {
                     self.jobs
                         .entry(format!("{batch}.{index}"))
-                        .and_modify(|job| job.control_requests.push(*meddling));
+                        .and_modify(|job| job.control_requests.push(*kind));
                 }
             }
         }
@@ -156,13 +159,13 @@ impl Checker {
         let job = self.jobs.get_mut(&assignment.id).unwrap();
         assert!(job.runs.insert(assignment.lease.clone(), (taker, None)).is_none(), "one attempt ran twice");
         assert!(
-            !job.spec.at_most_once || job.runs.len() <= 1 + job.asked(ControlKind::Retry),
+            !job.spec.recovery.at_most_once || job.runs.len() <= 1 + job.asked(ControlKind::Retry),
             "job {} ran twice",
             assignment.id
         );
         let own = Source::Inline { bytes: assignment.id.clone().into(), mode: None }.to_string();
         let (states, flows): (Vec<_>, Vec<_>) =
-            assignment.spec.inputs.iter().partition(|input| input.name == "state");
+            assignment.spec.files.inputs.iter().partition(|input| input.name == "state");
         assert!(states.iter().all(|input| input.source == own), "another job's checkpoint");
         // After a retry, the job may have been unblocked and blocked again within one commit.
         assert!(
@@ -193,8 +196,8 @@ impl Checker {
         let asked = self
             .control_requests
             .iter()
-            .filter(|(meddling, batch)| *batch == info.batch || *meddling == ControlKind::Retry);
-        let (spec, control_requests) = (fan.job.clone(), asked.map(|(meddling, _)| *meddling).collect());
+            .filter(|(kind, batch)| *batch == info.batch || *kind == ControlKind::Retry);
+        let (spec, control_requests) = (fan.job.clone(), asked.map(|(kind, _)| *kind).collect());
         let may_be_skipped = self.jobs[&format!("{}.1", info.batch)].may_be_skipped;
         self.jobs.insert(
             info.id.clone(),
@@ -226,11 +229,11 @@ impl Checker {
                 continue;
             }
             let verdict = Oracle { edges, batch: info.batch, stored: &stored }.of_job(info);
-            let is_meddled = job.asked(ControlKind::Retry) > 0;
+            let was_retried = job.asked(ControlKind::Retry) > 0;
             let is_right = match (verdict, info.status) {
                 _ if is_following_up => true,
                 (Verdict::Open, Status::Waiting) => info.attempts > 0 || job.asked(ControlKind::Hold) > 0,
-                (Verdict::Pending, Status::Submitted) => is_meddled,
+                (Verdict::Pending, Status::Submitted) => was_retried,
                 (Verdict::Pending, Status::New) => false,
                 (Verdict::Never, status) => status == Status::Done,
                 _ => info.outcome != Some(Outcome::Skipped) || job.may_be_skipped,

@@ -43,7 +43,8 @@ pub struct Taker {
 
 /// Fakes a run. The job's arguments give its run time and its probability of failure, and its output is the attempt's lease.
 fn fake_run(job: &Assignment, world: &mut World) -> (Duration, JobResult) {
-    let [seconds, failing] = [0, 1].map(|position| job.spec.arguments[position].parse::<f64>().unwrap());
+    let [seconds, failing] =
+        [0, 1].map(|position| job.spec.command.arguments[position].parse::<f64>().unwrap());
     if world.happens(world.commit_faults) {
         return (Duration::ZERO, JobResult::failure(Cause::Start, "no such program"));
     }
@@ -185,7 +186,7 @@ impl Taker {
                 core.note_start(&lease, 1, now);
             }
             if let Some(token) =
-                crate::space::Token::parse(&lease).filter(|_| !job.spec.checkpoint.is_empty())
+                crate::tuples::Token::parse(&lease).filter(|_| !job.spec.recovery.checkpoint.is_empty())
             {
                 let files = BTreeMap::from([("state".into(), Content::inline(job.id.clone()))]);
                 let request = move || SaveCheckpoint(token, Checkpoint { files: files.clone(), writes: 1 });

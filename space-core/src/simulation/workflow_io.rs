@@ -4,7 +4,7 @@ use super::{LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
 use crate::state_machine::{AnyReply, NextIoTask};
-use space_model::spec::PagePacker;
+use space_model::page::PagePacker;
 use space_model::wire::StoredFile;
 use std::time::Duration;
 

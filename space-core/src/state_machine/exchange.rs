@@ -4,8 +4,8 @@ use super::room::Growth;
 use super::{Answer, Class, Context, Pending, Reply, Request, StateMachine};
 use crate::error::Result;
 use crate::jobs::ReportOutcome;
-use crate::space::Holder;
 use crate::store::Tx;
+use crate::tuples::Holder;
 use space_model::spec::SharedFolders;
 use space_model::wire::{Changed, ExchangeReply, FolderSightings, Orders, Report, Stop, TakerList};
 

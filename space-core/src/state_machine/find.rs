@@ -5,8 +5,8 @@ use super::{Answer, Body, Class, Context, Found, Matches, Pending, Reply, Reques
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::jobs::Jobs;
-use crate::space::{Change, Documents, Rank, Search};
 use crate::store::Tx;
+use crate::tuples::{Change, Documents, Rank, Search};
 use space_model::job::Status;
 use space_model::limits;
 use space_model::template::Template;

@@ -2,7 +2,7 @@
 
 use super::{Answer, Context, Request, StateMachine};
 use crate::caller::Caller;
-use crate::schedule::Policy;
+use crate::scheduler::Policy;
 use crate::store::Tx;
 use space_model::wire::{Hints, SpaceInfo};
 

@@ -4,8 +4,8 @@ use super::find::Read;
 use super::{Answer, Context, Matches, Pending, Request, StateMachine};
 use crate::error::{Error, Result, refuse};
 use crate::jobs::Topic;
-use crate::space::Ticket;
 use crate::store::Tx;
+use crate::tuples::Ticket;
 use space_model::limits;
 
 impl StateMachine {

@@ -2,7 +2,7 @@
 
 use crate::error::{Kind, Result};
 use crate::jobs::JobView;
-use crate::space::Rank;
+use crate::tuples::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::wire::{BatchStatus, Changed, Explanation, FolderSightings, SpaceInfo};
 use std::any::Any;
@@ -145,8 +145,8 @@ impl Body {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::space::Keyed;
     use crate::store::{decode, encode};
+    use crate::tuples::Keyed;
 
     /// A record of the idempotency cache, as an earlier version wrote it.
     fn record(name: &str) -> Vec<u8> {

@@ -2,8 +2,8 @@
 
 use super::StateMachine;
 use crate::error::{Result, refuse};
-use crate::space::Token;
 use crate::store::{Room, Tx};
+use crate::tuples::Token;
 use space_model::wire::Report;
 use std::time::Duration;
 

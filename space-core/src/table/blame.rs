@@ -4,7 +4,7 @@
 //! in the same range of ranks. A batch that fails everywhere gives no such evidence. In a batch that fails often,
 //! a long streak is likely by chance and so does not count.
 
-use crate::space::{Holder, Rank};
+use crate::tuples::{Holder, Rank};
 use std::time::Duration;
 
 /// A taker is blamed once its streak of failures has less than this probability of being chance.
@@ -142,7 +142,7 @@ impl Blame {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::space::Leases;
+    use crate::tuples::Leases;
     use std::collections::BTreeSet;
 
     /// The takers that are blamed when four run a batch. A failure takes a twentieth of the time of a success.

@@ -3,8 +3,8 @@
 use super::{JobTable, run};
 use crate::caller::Caller;
 use crate::error::Result;
-use crate::space::{Candidates, Ranks};
 use crate::store::Tx;
+use crate::tuples::{Candidates, Ranks};
 use space_model::id::Id;
 use space_model::job::{JOB, NAMESPACE, Outcome, Status};
 use space_model::template::{Path, Template, Test};

@@ -5,7 +5,7 @@ use super::JobTable;
 use super::ready::QueueKey;
 use super::runtime_stats::RuntimeStats;
 use crate::error::Result;
-use crate::space::Rank;
+use crate::tuples::Rank;
 use space_model::workflow::{Node, When};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};

@@ -2,8 +2,8 @@
 
 use super::records::is_default;
 use crate::error::Result;
-use crate::space::{Rank, Ranks};
 use crate::store::Now;
+use crate::tuples::{Rank, Ranks};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::spec::Goal;

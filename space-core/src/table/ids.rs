@@ -4,8 +4,8 @@ use super::records::name_key;
 use super::{JobTable, Selection, no_batch};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::space::Rank;
 use crate::store::Tx;
+use crate::tuples::Rank;
 use space_model::id::Id;
 
 impl JobTable {

@@ -3,8 +3,8 @@
 use super::ready::QueueKey;
 use super::records::{is_default, job_key};
 use crate::caller::Name;
-use crate::space::{Holder, Rank};
 use crate::store::{Key, Now};
+use crate::tuples::{Holder, Rank};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, JobResult, Status};
@@ -143,11 +143,11 @@ impl RetryState {
 
     pub fn apply(&self, spec: &mut JobSpec) {
         if let Some(name) = &self.alternative {
-            let rule = std::mem::take(&mut spec.rules).into_iter().find(|rule| rule.name == *name);
+            let rule = std::mem::take(&mut spec.recovery.rules).into_iter().find(|rule| rule.name == *name);
             rule.and_then(|rule| rule.alternative).into_iter().for_each(|changes| spec.amend(&changes));
         }
         let mut grown = JobSpec::default();
-        (grown.time_seconds, grown.memory) = (self.time_seconds, self.memory);
+        (grown.requires.time_seconds, grown.requires.memory) = (self.time_seconds, self.memory);
         spec.amend(&grown);
     }
 

@@ -41,8 +41,8 @@ pub use view::JobView;
 
 use crate::error::{Error, Kind, Result, damaged};
 use crate::files::Grants;
-use crate::space::{Rank, Ranks};
 use crate::store::Tx;
+use crate::tuples::{Rank, Ranks};
 use batch::Batches;
 use pages::Pages;
 use ready::Ready;

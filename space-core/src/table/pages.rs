@@ -3,13 +3,14 @@
 use super::batch::{Batch, Extent};
 use super::live::RetryState;
 use crate::error::{Result, damaged};
-use crate::space::Rank;
 use crate::store::{Key, Table, Tx, decode};
+use crate::tuples::Rank;
 use bytes::Bytes;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
-use space_model::spec::{Bindings, JobSpec, Page};
+use space_model::page::Page;
+use space_model::spec::{Bindings, JobSpec};
 use std::num::NonZero;
 use std::sync::Arc;
 

@@ -4,12 +4,13 @@ use super::pages::StoredPage;
 use super::records::is_default;
 use crate::error::Result;
 use crate::files::{Mention, mentions};
-use crate::space::digest;
 use crate::store::encode;
+use crate::tuples::digest;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
-use space_model::spec::{Goal, JobSpec, Needs, Page, PagePacker};
+use space_model::page::{Page, PagePacker};
+use space_model::spec::{Goal, JobSpec, Needs};
 use space_model::workflow::Node;
 use std::sync::Arc;
 

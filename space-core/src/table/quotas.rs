@@ -3,8 +3,8 @@
 use super::JobTable;
 use super::batch::Batch;
 use crate::error::Result;
-use crate::space::Rank;
 use crate::store::Tx;
+use crate::tuples::Rank;
 use space_model::job::{Content, Status};
 use std::collections::{BTreeSet, HashMap};
 

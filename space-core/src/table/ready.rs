@@ -1,7 +1,7 @@
 //! The jobs that wait for a taker, in one queue for each owner and set of requirements. So a job that fits no
 //! taker never blocks one that fits.
 
-use crate::space::{Holder, Rank, Ranks};
+use crate::tuples::{Holder, Rank, Ranks};
 use space_model::spec::Needs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! The stored records of jobs, and their keys. A change of Status moves a small record between partitions.
 
 use crate::error::Result;
-use crate::space::{Change, Event, Rank, Ranks, Space};
 use crate::store::{Key, Table, Tx, encode};
+use crate::tuples::{Change, Event, Rank, Ranks, Space};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, Content, JobResult, Outcome, Status, end_of};

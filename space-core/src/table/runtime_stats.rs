@@ -1,7 +1,7 @@
 //! Holds what is known of the run times of similar jobs.
 
 use super::blame::Blame;
-use crate::schedule::{Processor, RunTimes};
+use crate::estimates::{Processor, RunTimes};
 use std::sync::Arc;
 
 /// Statistics on jobs that are assumed to be alike: those of a batch, or of a workflow's step.

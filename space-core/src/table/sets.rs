@@ -1,6 +1,6 @@
 //! Holds the sets of jobs by Status, Outcome, Owner and ServerID.
 
-use crate::space::{Rank, Ranks};
+use crate::tuples::{Rank, Ranks};
 use space_model::job::{Outcome, Status};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;

@@ -4,7 +4,7 @@ use super::batch::Batch;
 use super::graph::{Condition, Graph, GraphPosition, Step, VertexId};
 use super::ready::QueueKey;
 use super::{JobTable, count, within};
-use crate::space::{Rank, Ranks};
+use crate::tuples::{Rank, Ranks};
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 

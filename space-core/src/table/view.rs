@@ -5,8 +5,8 @@ use super::pages::Description;
 use super::records::{Done, Finished, Note, attempt_key, job_key, kept_attempts, result_key, tell};
 use crate::caller::{Caller, Name};
 use crate::error::{Kind, Result, damaged};
-use crate::space::Rank;
 use crate::store::{Tx, decode};
+use crate::tuples::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, Cause, JobInfo, Status, Written};
 use space_model::spec::JobSpec;
@@ -36,13 +36,17 @@ fn is_secret(variable: &str) -> bool {
 }
 
 fn has_secrets(spec: &JobSpec) -> bool {
-    spec.env.keys().any(|name| is_secret(name))
-        || spec.rules.iter().filter_map(|rule| rule.alternative.as_deref()).any(has_secrets)
+    spec.command.env.keys().any(|name| is_secret(name))
+        || spec.recovery.rules.iter().filter_map(|rule| rule.alternative.as_deref()).any(has_secrets)
 }
 
 fn hide_secrets(spec: &mut JobSpec) {
-    spec.env.iter_mut().filter(|(name, _)| is_secret(name)).for_each(|(_, value)| *value = HIDDEN.into());
-    spec.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(hide_secrets);
+    spec.command
+        .env
+        .iter_mut()
+        .filter(|(name, _)| is_secret(name))
+        .for_each(|(_, value)| *value = HIDDEN.into());
+    spec.recovery.rules.iter_mut().filter_map(|rule| rule.alternative.as_deref_mut()).for_each(hide_secrets);
 }
 
 impl JobView {
@@ -108,7 +112,7 @@ impl JobTable {
         if let Some(id) = written.as_ref().and_then(|written| written.id.clone()) {
             info.id = id;
         }
-        (info.name, info.step) = (spec.name.clone(), batch.step_name(rank).map(String::from));
+        (info.name, info.step) = (spec.labels.name.clone(), batch.step_name(rank).map(String::from));
         info.values = bindings.visible().map(|(name, value)| (name.into(), value.into())).collect();
         Ok(JobView { rank, info, spec, written, to_run: None, current: None })
     }

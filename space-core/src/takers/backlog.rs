@@ -3,9 +3,9 @@
 
 use super::Taker;
 use super::Takers;
-use crate::space::{Ranks, Token};
 use crate::store::Now;
 use crate::table::{JobTable, QueueKey};
+use crate::tuples::{Ranks, Token};
 use space_model::spec::{Offer, Queue};
 use space_model::units;
 use std::collections::BTreeMap;

@@ -34,7 +34,7 @@ impl Cached {
 }
 
 pub fn stored_inputs(spec: &JobSpec) -> impl Iterator<Item = u64> {
-    spec.inputs.iter().filter_map(|input| start_of(&input.source)).take(REMEMBERED)
+    spec.files.inputs.iter().filter_map(|input| start_of(&input.source)).take(REMEMBERED)
 }
 
 impl Taker {

@@ -5,9 +5,9 @@
 
 use super::Taker;
 use super::Takers;
-use crate::space::Holder;
 use crate::store::Now;
 use crate::table::JobTable;
+use crate::tuples::Holder;
 use space_model::spec::{Feature, SharedFolders};
 use space_model::wire::{FolderQuestion, FolderSightings};
 use std::collections::BTreeMap;

@@ -18,11 +18,11 @@ pub use track_record::TrackRecord;
 
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::schedule::Processor;
-use crate::space::{Holder, Leases, Ticket, Token, digest};
+use crate::estimates::Processor;
 use crate::store::Now;
 use crate::table::JobTable;
 use crate::timeouts::Timeouts;
+use crate::tuples::{Holder, Leases, Ticket, Token, digest};
 use backlog::Backlog;
 use cached::Cached;
 use detector::Detector;

@@ -3,9 +3,9 @@
 use super::Takers;
 use crate::caller::Caller;
 use crate::error::Result;
-use crate::space::{Holder, Space};
 use crate::store::Now;
 use crate::table::JobTable;
+use crate::tuples::{Holder, Space};
 use space_model::text::excerpt;
 use space_model::units;
 use space_model::wire::{Report, TakerState};

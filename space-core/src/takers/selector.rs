@@ -2,7 +2,7 @@
 
 use super::Taker;
 use super::Takers;
-use crate::space::{Holder, Rank, Ranks};
+use crate::tuples::{Holder, Rank, Ranks};
 use space_model::template::Template;
 use space_model::wire::Demand;
 use std::ops::RangeInclusive;

@@ -2,9 +2,9 @@
 
 use super::Taker;
 use super::Takers;
-use crate::space::{Holder, Ranks, Token};
 use crate::store::Now;
 use crate::table::{JobTable, QueueKey};
+use crate::tuples::{Holder, Ranks, Token};
 use space_model::spec::UnmetRequirement;
 use space_model::wire::{Pending, TakerState};
 

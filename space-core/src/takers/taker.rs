@@ -3,10 +3,10 @@
 use super::Taker;
 use crate::caller::{Caller, Name};
 use crate::history::Remark;
-use crate::space::{Rank, Token};
 use crate::store::Now;
 use crate::table::{Holding, QueueKey};
 use crate::timeouts::Timeouts;
+use crate::tuples::{Rank, Token};
 use space_model::spec::{Needs, Offer, Resources};
 use space_model::wire::{Orders, TakerState};
 use std::time::Duration;

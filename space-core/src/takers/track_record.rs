@@ -3,9 +3,9 @@
 use super::Takers;
 use crate::error::Result;
 use crate::history::Remark;
-use crate::space::{Holder, Rank, Space};
 use crate::store::Now;
 use crate::table::{JobTable, RetryState};
+use crate::tuples::{Holder, Rank, Space};
 use space_model::job::{Cause, JobResult};
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use super::review::Reviews;
 use super::urgency::rank_steps;
 use crate::error::Result;
 use crate::error::damaged;
-use crate::schedule::Estimates;
+use crate::estimates::Estimates;
 use crate::store::Tx;
 use crate::table::{
     Batch, Condition, Dependency, Graph, GraphPosition, JobTable, RuntimeStats, State, Step, Vertex, VertexId,

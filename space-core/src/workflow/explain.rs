@@ -2,11 +2,11 @@
 
 use super::readiness::{followed, jobs_of, readiness_by_job};
 use crate::error::Result;
-use crate::space::{Rank, Ranks};
 use crate::store::Tx;
 use crate::table::{
     Batch, Condition, Dependency, GraphPosition, JobTable, Selection, State, Step, VertexId, count, within,
 };
+use crate::tuples::{Rank, Ranks};
 use space_model::job::{Outcome, Status};
 use space_model::limits;
 use space_model::wire::{StepList, StepStatus};

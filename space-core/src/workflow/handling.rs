@@ -1,8 +1,8 @@
 //! Works out which failures a workflow has handled, and so which jobs a retry should run.
 
 use super::readiness::{followed, jobs_of, readiness, readiness_by_job, shifted};
-use crate::space::Ranks;
 use crate::table::{Batch, Condition, Graph, GraphPosition, JobTable, Selection, Step, Vertex, count, run};
+use crate::tuples::Ranks;
 use space_model::job::Outcome;
 use space_model::workflow::When;
 use std::collections::HashSet;

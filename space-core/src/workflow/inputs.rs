@@ -3,9 +3,9 @@
 use crate::error::Result;
 use crate::error::damaged;
 use crate::files::archives;
-use crate::space::Rank;
 use crate::store::Tx;
 use crate::table::{Description, JobTable, Step};
+use crate::tuples::Rank;
 use space_model::limits;
 use space_model::spec::{Input, Source};
 use space_model::workflow::{OutputSelector, Selection, join};
@@ -25,7 +25,7 @@ pub fn add_step_inputs(
         return Ok(Ok(()));
     };
     // A retry may have replaced one of these inputs with an input of the job's own.
-    let own: HashSet<String> = spec.inputs.iter().map(|input| join(&[&input.name])).collect();
+    let own: HashSet<String> = spec.files.inputs.iter().map(|input| join(&[&input.name])).collect();
     let (mut inputs, mut of_one_job) = (Vec::new(), Vec::new());
     for (flow, (source, is_each)) in step.node.inputs.iter().zip(&step.sources) {
         let Some((leaf, Step { node, vertex, .. })) = graph.leaf(*source) else { continue };
@@ -95,7 +95,7 @@ pub fn add_step_inputs(
             "two different outputs would both be its input {name}; give each step's a folder with =NAME"
         )));
     }
-    spec.inputs.splice(..0, inputs.into_iter().chain(packed));
+    spec.files.inputs.splice(..0, inputs.into_iter().chain(packed));
     spec.drop_replaced_inputs();
     Ok(Ok(()))
 }

@@ -2,9 +2,9 @@
 //! over, is done outside the state machine. Meanwhile the jobs that need it are NEW but in no queue.
 
 use crate::error::{Result, damaged};
-use crate::space::Rank;
 use crate::store::{Key, Table, Tx};
 use crate::table::{Batch, Dependency, Graph, GraphPosition, JobTable, PreparedPage, Step, VertexId, WHOLE};
+use crate::tuples::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::job::Status;
 use space_model::wire::StoredFile;

@@ -1,9 +1,9 @@
 //! Computes which jobs may start and which never will. This module changes no job.
 
-use crate::space::{Rank, Ranks};
 use crate::table::{
     Condition, Dependency, GraphPosition, JobTable, NO_JOBS, State, Vertex, VertexId, count, run,
 };
+use crate::tuples::{Rank, Ranks};
 use space_model::job::{Outcome, Status};
 use space_model::workflow::When;
 use std::ops::RangeInclusive;

@@ -1,10 +1,10 @@
 //! Sums up the jobs of a vertex, for the dependencies on it.
 
 use super::handling::faults;
-use crate::space::Ranks;
 use crate::table::{
     Dependency, GraphPosition, JobTable, State, Tally, UNFINISHED, Vertex, VertexId, WHOLE, count,
 };
+use crate::tuples::Ranks;
 use space_model::job::Outcome;
 
 fn tally_of_choice(table: &JobTable, vertex: &Vertex) -> Tally {

@@ -1,8 +1,8 @@
 //! Orders a workflow's ready jobs by the longest path from their start to the workflow's end (HEFT's upward rank).
 
-use crate::schedule::Estimates;
-use crate::space::Rank;
+use crate::estimates::Estimates;
 use crate::table::{JobTable, Step};
+use crate::tuples::Rank;
 use std::cmp::Reverse;
 
 /// The seconds assumed for a step whose run time is unknown.

@@ -5,12 +5,12 @@ use super::readiness::{readiness_by_job, state};
 use super::review::Reviews;
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
-use crate::space::{Rank, Ranks};
 use crate::store::Tx;
 use crate::table::VertexId;
 use crate::table::{
     Batch, Condition, GraphPosition, JobTable, Selection, State, Vertex, WHOLE, Wait, count, run,
 };
+use crate::tuples::{Rank, Ranks};
 use space_model::limits;
 use space_model::workflow::Edge;
 use std::collections::BTreeSet;

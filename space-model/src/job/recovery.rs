@@ -20,7 +20,7 @@ impl JobSpec {
                     || result.status().is_some_and(|code| rule.exit_codes.contains(&code)))
                 && (!rule.reads_output() || in_output(rule))
         };
-        let Some(rule) = self.rules.iter().find(matches) else { return };
+        let Some(rule) = self.recovery.rules.iter().find(matches) else { return };
         result.exception = Some(rule.name.clone());
         if rule.action == Action::Succeed {
             (result.cause, result.reason) = (None, None);
@@ -37,7 +37,7 @@ impl JobSpec {
     #[doc(hidden)]
     pub fn resume_from(&mut self, files: BTreeMap<String, Content>) {
         let inputs = files.into_iter().map(|(name, content)| Input::new(name, content.source().to_string()));
-        self.inputs.extend(inputs);
+        self.files.inputs.extend(inputs);
         self.drop_replaced_inputs();
     }
 }
@@ -49,7 +49,7 @@ mod tests {
     #[test]
     fn the_first_rule_that_matches_judges() {
         let mut spec = JobSpec::program("x");
-        spec.rules = vec![
+        spec.recovery.rules = vec![
             Rule { exit_codes: vec![1, 143], ..Rule::new("none", Action::Succeed) },
             Rule { stderr: Some("NaN".into()), ..Rule::new("diverged", Action::Fail) },
         ];

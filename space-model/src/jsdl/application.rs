@@ -34,12 +34,12 @@ impl Reader<'_> {
     pub(super) fn application(&mut self, application: &Element) -> Result<(), Invalid> {
         for child in &application.children {
             match standard_name(child) {
-                "ApplicationName" => self.spec.application = text(child),
-                "ApplicationVersion" => self.spec.application_version = text(child),
+                "ApplicationName" => self.spec.command.application = text(child),
+                "ApplicationVersion" => self.spec.command.application_version = text(child),
                 "Description" => {}
                 kind @ ("POSIXApplication" | "HPCProfileApplication" | "SPMDApplication") => {
                     if kind == "SPMDApplication" {
-                        self.spec.parallel.get_or_insert_default();
+                        self.spec.requires.parallel.get_or_insert_default();
                     }
                     child.children.iter().try_for_each(|part| self.program_part(part))?;
                 }
@@ -55,35 +55,38 @@ impl Reader<'_> {
         match name {
             "Argument" => {
                 let argument = self.place(part.attribute("filesystemName"), value(part))?;
-                self.spec.arguments.push(argument);
+                self.spec.command.arguments.push(argument);
             }
             "Environment" => {
                 let Some(variable) = part.attribute("name") else {
                     invalid!("<Environment> needs the attribute name");
                 };
                 let value = self.place(part.attribute("filesystemName"), value(part))?;
-                self.spec.env.insert(variable.trim().into(), value);
+                self.spec.command.env.insert(variable.trim().into(), value);
             }
             "Executable" | "Input" | "Output" | "Error" | "WorkingDirectory" => self.path(part)?,
             "" => self.other(part)?,
             _ if part.text().is_empty() && part.children.is_empty() => {}
-            "WallTimeLimit" => self.spec.time_seconds = Some(number(part)?),
+            "WallTimeLimit" => self.spec.requires.time_seconds = Some(number(part)?),
             "PipeSizeLimit" => self.warn("<PipeSizeLimit> cannot be enforced on Linux and is ignored".into()),
             "UserName" | "GroupName" => {
                 self.warn(format!("<{name}> is ignored: the site decides which account runs a job"))
             }
-            "SPMDVariation" => self.spec.parallel.get_or_insert_default().variation = part.text().into(),
+            "SPMDVariation" => {
+                self.spec.requires.parallel.get_or_insert_default().variation = part.text().into()
+            }
             "NumberOfProcesses" => {
-                self.spec.parallel.get_or_insert_default().processes = Some(number(part)? as u32)
+                self.spec.requires.parallel.get_or_insert_default().processes = Some(number(part)? as u32)
             }
             "ProcessesPerHost" => {
-                self.spec.parallel.get_or_insert_default().processes_per_node = Some(number(part)? as u32)
+                self.spec.requires.parallel.get_or_insert_default().processes_per_node =
+                    Some(number(part)? as u32)
             }
             "ThreadsPerProcess" => {
-                self.spec.parallel.get_or_insert_default().threads = Some(number(part)? as u32)
+                self.spec.requires.parallel.get_or_insert_default().threads = Some(number(part)? as u32)
             }
             _ => match LIMITS.iter().find(|(known, _)| *known == name) {
-                Some((_, limit)) => drop(self.spec.limits.insert(*limit, number(part)? as u64)),
+                Some((_, limit)) => drop(self.spec.requires.limits.insert(*limit, number(part)? as u64)),
                 None => self.other(part)?,
             },
         }
@@ -103,11 +106,11 @@ impl Reader<'_> {
         }
         let path = self.place(file_system, part.text())?;
         let field = match part.local() {
-            "Executable" => &mut self.spec.executable,
-            "Input" => &mut self.spec.stdin,
-            "Output" => &mut self.spec.stdout,
-            "Error" => &mut self.spec.stderr,
-            _ => &mut self.spec.cwd,
+            "Executable" => &mut self.spec.command.executable,
+            "Input" => &mut self.spec.command.stdin,
+            "Output" => &mut self.spec.command.stdout,
+            "Error" => &mut self.spec.command.stderr,
+            _ => &mut self.spec.command.cwd,
         };
         if field.replace(path).is_some() {
             invalid!("<{}> is given twice; keep one", part.local());

@@ -127,13 +127,15 @@ impl Reader<'_> {
                     "the job has no program, unless <{}> names it, which is not understood; use POSIXApplication or SPMDApplication",
                     excerpt(unknown.local())
                 );
-            } else if [&spec.stdin, &spec.stdout, &spec.stderr].iter().any(|stream| stream.is_some())
-                || !spec.env.is_empty()
+            } else if [&spec.command.stdin, &spec.command.stdout, &spec.command.stderr]
+                .iter()
+                .any(|stream| stream.is_some())
+                || !spec.command.env.is_empty()
             {
                 invalid!("the job has streams or variables but no Executable or ApplicationName");
-            } else if !spec.arguments.is_empty() {
+            } else if !spec.command.arguments.is_empty() {
                 invalid!("the job has arguments but no Executable or ApplicationName");
-            } else if spec.inputs.is_empty() && spec.outputs.is_empty() {
+            } else if spec.files.inputs.is_empty() && spec.files.outputs.is_empty() {
                 invalid!(
                     "the job has nothing to run and nothing to stage; give it an Executable or an ApplicationName"
                 );
@@ -157,10 +159,10 @@ impl Reader<'_> {
 
     fn label(&mut self, label: &Element) -> Result<(), Invalid> {
         match standard_name(label) {
-            "JobName" => self.spec.name = text(label),
-            "Description" => self.spec.description = text(label),
-            "JobAnnotation" => self.spec.annotations.extend(text(label)),
-            "JobProject" => self.spec.projects.extend(text(label)),
+            "JobName" => self.spec.labels.name = text(label),
+            "Description" => self.spec.labels.description = text(label),
+            "JobAnnotation" => self.spec.labels.annotations.extend(text(label)),
+            "JobProject" => self.spec.labels.projects.extend(text(label)),
             _ => self.other(label)?,
         }
         Ok(())
@@ -201,7 +203,7 @@ impl Reader<'_> {
         } else if path.split('/').any(|part| part == "..") {
             invalid!("the path \"{}\" climbs out of the file system {name}", excerpt(path));
         }
-        self.spec.file_systems.entry(name.into()).or_default();
+        self.spec.files.file_systems.entry(name.into()).or_default();
         Ok(on_file_system(name, path))
     }
 }

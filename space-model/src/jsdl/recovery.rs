@@ -15,19 +15,19 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
     let seconds = || parse_duration(element.text()).map(|time| Some(time.as_secs_f64())).map_err(within);
     let flag = || Ok::<_, Invalid>(element.text().is_empty() || boolean(element.local(), element.text())?);
     match element.local() {
-        "Retries" => spec.retries = count()?,
-        "RetryOn" => spec.retry_on.extend(parse_exit_codes(element.text()).map_err(within)?),
-        "RetryDelay" => spec.retry_delay_seconds = seconds()?,
-        "RetryBackoff" => spec.retry_backoff = Some(number(element)?),
-        "RetryGrowth" => spec.retry_growth = Some(number(element)?),
-        "SiteRetries" => spec.site_retries = count()?,
-        "LostRetries" => spec.lost_retries = count()?,
-        "AtMostOnce" => spec.at_most_once = flag()?,
-        "Replicas" => spec.replicas = count()?,
-        "DuplicateStragglers" => spec.duplicate_stragglers = flag()?,
-        "Checkpoint" => spec.checkpoint.extend(text(element)),
-        "CheckpointEvery" => spec.checkpoint_seconds = seconds()?,
-        "Rule" => spec.rules.push(rule(element, warnings).map_err(within)?),
+        "Retries" => spec.recovery.retries = count()?,
+        "RetryOn" => spec.recovery.retry_on.extend(parse_exit_codes(element.text()).map_err(within)?),
+        "RetryDelay" => spec.recovery.retry_delay_seconds = seconds()?,
+        "RetryBackoff" => spec.recovery.retry_backoff = Some(number(element)?),
+        "RetryGrowth" => spec.recovery.retry_growth = Some(number(element)?),
+        "SiteRetries" => spec.recovery.site_retries = count()?,
+        "LostRetries" => spec.recovery.lost_retries = count()?,
+        "AtMostOnce" => spec.recovery.at_most_once = flag()?,
+        "Replicas" => spec.recovery.replicas = count()?,
+        "DuplicateStragglers" => spec.recovery.duplicate_stragglers = flag()?,
+        "Checkpoint" => spec.recovery.checkpoint.extend(text(element)),
+        "CheckpointEvery" => spec.recovery.checkpoint_seconds = seconds()?,
+        "Rule" => spec.recovery.rules.push(rule(element, warnings).map_err(within)?),
         _ => return Ok(false),
     }
     Ok(true)
@@ -65,19 +65,19 @@ pub fn write(spec: &JobSpec) -> impl Iterator<Item = Element> {
     let count = |count: Option<u32>| count.map(|count| count.to_string());
     let seconds = |seconds: Option<f64>| seconds.map(|seconds| format!("{seconds}s"));
     let fields = [
-        ("Retries", count(spec.retries)),
-        ("RetryOn", codes(&spec.retry_on)),
-        ("RetryDelay", seconds(spec.retry_delay_seconds)),
-        ("RetryBackoff", spec.retry_backoff.map(|factor| factor.to_string())),
-        ("RetryGrowth", spec.retry_growth.map(|factor| factor.to_string())),
-        ("SiteRetries", count(spec.site_retries)),
-        ("LostRetries", count(spec.lost_retries)),
-        ("AtMostOnce", spec.at_most_once.then(|| "true".into())),
-        ("Replicas", count(spec.replicas)),
-        ("DuplicateStragglers", spec.duplicate_stragglers.then(|| "true".into())),
-        ("CheckpointEvery", seconds(spec.checkpoint_seconds)),
+        ("Retries", count(spec.recovery.retries)),
+        ("RetryOn", codes(&spec.recovery.retry_on)),
+        ("RetryDelay", seconds(spec.recovery.retry_delay_seconds)),
+        ("RetryBackoff", spec.recovery.retry_backoff.map(|factor| factor.to_string())),
+        ("RetryGrowth", spec.recovery.retry_growth.map(|factor| factor.to_string())),
+        ("SiteRetries", count(spec.recovery.site_retries)),
+        ("LostRetries", count(spec.recovery.lost_retries)),
+        ("AtMostOnce", spec.recovery.at_most_once.then(|| "true".into())),
+        ("Replicas", count(spec.recovery.replicas)),
+        ("DuplicateStragglers", spec.recovery.duplicate_stragglers.then(|| "true".into())),
+        ("CheckpointEvery", seconds(spec.recovery.checkpoint_seconds)),
     ];
-    let patterns = spec.checkpoint.iter().map(|pattern| ("Checkpoint", Some(pattern.clone())));
+    let patterns = spec.recovery.checkpoint.iter().map(|pattern| ("Checkpoint", Some(pattern.clone())));
 
     let fields = fields.into_iter().chain(patterns);
     fields.filter_map(|(local, text)| Some(Element::new(NAMESPACE, local).with_text(text?)))

@@ -90,21 +90,27 @@ impl Reader<'_> {
             }
         }
         match standard_name(resource) {
-            "CandidateHosts" => self.spec.hosts.extend(resource.all("HostName").filter_map(text)),
+            "CandidateHosts" => self.spec.requires.hosts.extend(resource.all("HostName").filter_map(text)),
             "FileSystem" => self.file_system(resource)?,
-            "ExclusiveExecution" => self.spec.exclusive = boolean("<ExclusiveExecution>", resource.text())?,
+            "ExclusiveExecution" => {
+                self.spec.requires.exclusive = boolean("<ExclusiveExecution>", resource.text())?
+            }
             "OperatingSystem" => {
-                self.spec.os = named("OperatingSystemName")
+                self.spec.requires.os = named("OperatingSystemName")
                     .filter(|name| !matches!(name.as_str(), "other" | "Unknown" | "Not_Applicable"));
                 if named("OperatingSystemVersion").is_some() {
                     self.warn("<OperatingSystemVersion> is not matched; use a tag that the sites set".into());
                 }
             }
-            "CPUArchitecture" => self.spec.arch = named("CPUArchitectureName").filter(|name| name != "other"),
-            "IndividualCPUCount" => self.spec.cpus = least(resource, 1)?.map(count),
-            "TotalResourceCount" => self.spec.nodes = least(resource, 1)?.map(count),
-            "IndividualPhysicalMemory" => self.spec.memory = least(resource, 0)?,
-            "IndividualDiskSpace" => self.spec.disk = self.spec.disk.max(least(resource, 0)?),
+            "CPUArchitecture" => {
+                self.spec.requires.arch = named("CPUArchitectureName").filter(|name| name != "other")
+            }
+            "IndividualCPUCount" => self.spec.requires.cpus = least(resource, 1)?.map(count),
+            "TotalResourceCount" => self.spec.requires.nodes = least(resource, 1)?.map(count),
+            "IndividualPhysicalMemory" => self.spec.requires.memory = least(resource, 0)?,
+            "IndividualDiskSpace" => {
+                self.spec.requires.disk = self.spec.requires.disk.max(least(resource, 0)?)
+            }
             "TotalCPUCount" => self.totals.cpus = least(resource, 1)?,
             "TotalPhysicalMemory" => self.totals.memory = least(resource, 0)?,
             "TotalDiskSpace" => self.totals.disk = least(resource, 0)?,
@@ -123,7 +129,7 @@ impl Reader<'_> {
     /// Turns a range into a limit. CPU time and virtual memory are not reserved, so only the upper bound has an effect.
     fn apply_upper_bound(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
         if let Some(most) = bounds(range, 1)?.and_then(|bounds| bounds.most) {
-            let apply_upper_bound = self.spec.limits.entry(limit).or_insert(most);
+            let apply_upper_bound = self.spec.requires.limits.entry(limit).or_insert(most);
             *apply_upper_bound = most.min(*apply_upper_bound);
         }
         Ok(())
@@ -139,24 +145,25 @@ impl Reader<'_> {
         for child in &file_system.children {
             match standard_name(child) {
                 "MountPoint" => mount_point = text(child),
-                "DiskSpace" => self.spec.disk = self.spec.disk.max(least(child, 0)?),
+                "DiskSpace" => self.spec.requires.disk = self.spec.requires.disk.max(least(child, 0)?),
                 "FileSystemType" | "Description" => {}
                 "MountSource" if child.text().is_empty() => {}
                 _ => self.other(child)?,
             }
         }
-        self.spec.file_systems.entry(name.into()).or_default().mount_point = mount_point;
+        self.spec.files.file_systems.entry(name.into()).or_default().mount_point = mount_point;
         Ok(())
     }
 
     pub(super) fn share_totals(&mut self) {
         let Self { spec, totals, .. } = self;
-        if let (None, Some(total), Some(each)) = (spec.nodes, totals.cpus, spec.cpus) {
-            spec.nodes = Some(count(total.div_ceil(each.into()))).filter(|nodes| *nodes > 1);
+        if let (None, Some(total), Some(each)) = (spec.requires.nodes, totals.cpus, spec.requires.cpus) {
+            spec.requires.nodes = Some(count(total.div_ceil(each.into()))).filter(|nodes| *nodes > 1);
         }
-        let share = |total: Option<u64>| total.map(|total| total.div_ceil(spec.nodes.unwrap_or(1).into()));
-        spec.cpus = spec.cpus.max(share(totals.cpus).map(count));
-        spec.memory = spec.memory.max(share(totals.memory));
-        spec.disk = spec.disk.max(share(totals.disk));
+        let share =
+            |total: Option<u64>| total.map(|total| total.div_ceil(spec.requires.nodes.unwrap_or(1).into()));
+        spec.requires.cpus = spec.requires.cpus.max(share(totals.cpus).map(count));
+        spec.requires.memory = spec.requires.memory.max(share(totals.memory));
+        spec.requires.disk = spec.requires.disk.max(share(totals.disk));
     }
 }

@@ -89,9 +89,15 @@ impl Reader<'_> {
         }
         // An entry with neither Source nor Target names an output to return with the result.
         if target.is_some() || source.is_none() {
-            self.spec.outputs.push(Output { name: name.clone(), literal: true, target, creation, delete });
+            self.spec.files.outputs.push(Output {
+                name: name.clone(),
+                literal: true,
+                target,
+                creation,
+                delete,
+            });
         }
-        self.spec.inputs.extend(source.map(|source| Input { name, source, creation, delete, replace }));
+        self.spec.files.inputs.extend(source.map(|source| Input { name, source, creation, delete, replace }));
         Ok(())
     }
 }

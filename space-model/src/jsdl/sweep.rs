@@ -283,7 +283,7 @@ impl Expansion<'_> {
         let mut spec = Reader::read(&definition, warnings)?;
         for (file, token, value) in tokens {
             let named = |name: &str| split_file_system(name).map_or(name, |(_, path)| path) == file;
-            let Some(input) = spec.inputs.iter_mut().rfind(|input| named(&input.name)) else {
+            let Some(input) = spec.files.inputs.iter_mut().rfind(|input| named(&input.name)) else {
                 invalid!(
                     "the TemplateFile \"{}\" is not staged in; add a DataStaging with a Source for it",
                     excerpt(file)

@@ -38,7 +38,7 @@ fn all(jobs: &Jobs) -> Vec<JobSpec> {
 
 fn swept(sweeps: &str) -> Result<Vec<String>, Invalid> {
     let jobs = definition(&posix("<p:Argument>abc</p:Argument><p:Argument>d</p:Argument>"), sweeps)?;
-    Ok(all(&jobs).iter().map(|job| job.arguments.join(" ")).collect())
+    Ok(all(&jobs).iter().map(|job| job.command.arguments.join(" ")).collect())
 }
 
 #[test]
@@ -107,8 +107,12 @@ fn numbers_can_be_swept_and_braces_stay_text() {
     let sweep =
         assign("//p:WallTimeLimit", &values("10 20")) + &assign("//p:Environment[@name='N']", &values("a b"));
     let jobs = all(&definition(&description, &format!("<s:Sweep>{sweep}</s:Sweep>")).unwrap());
-    let seen: Vec<_> =
-        jobs.iter().map(|job| (job.arguments[0].as_str(), job.env["N"].as_str(), job.time_seconds)).collect();
+    let seen: Vec<_> = jobs
+        .iter()
+        .map(|job| {
+            (job.command.arguments[0].as_str(), job.command.env["N"].as_str(), job.requires.time_seconds)
+        })
+        .collect();
     assert_eq!(seen, [("{}", "a", Some(10.0)), ("{}", "b", Some(20.0))]);
 }
 
@@ -123,7 +127,7 @@ fn a_file_sweep_replaces_tokens_in_a_staged_file() {
     );
     let jobs = all(&definition(&(posix("") + staging), &sweeps).unwrap());
     assert_eq!(
-        jobs.iter().map(|job| job.inputs[0].replace["T"].as_str()).collect::<Vec<_>>(),
+        jobs.iter().map(|job| job.files.inputs[0].replace["T"].as_str()).collect::<Vec<_>>(),
         ["1", "2", "0"]
     );
     assert!(definition(&posix(""), &sweeps).unwrap_err().0.contains("not staged"));
@@ -133,7 +137,7 @@ fn a_file_sweep_replaces_tokens_in_a_staged_file() {
 fn range_values_give_the_least_that_they_admit() {
     let cpus = |range: &str| {
         definition(&format!("{}<Resources><TotalCPUCount>{range}</TotalCPUCount></Resources>", posix("")), "")
-            .map(|jobs| jobs.specs[0].cpus)
+            .map(|jobs| jobs.specs[0].requires.cpus)
     };
     assert_eq!(cpus("<Exact>8.0</Exact><Exact epsilon='1'>5</Exact>"), Ok(Some(4)));
     assert_eq!(
@@ -197,21 +201,29 @@ fn what_we_write_reads_back_the_same() {
         .tag("t")
         .output("*.log");
     spec = spec.input("a/b", "f".repeat(64) + ":755").input(on_file_system("TMP", "c"), "http://host/c");
-    spec.file_systems.insert("TMP".into(), Default::default());
-    spec.inputs[0].creation = Creation::Append;
-    spec.limits.insert(Limit::OpenFiles, 7);
-    (spec.gpus, spec.arch, spec.os, spec.time_seconds) =
+    spec.files.file_systems.insert("TMP".into(), Default::default());
+    spec.files.inputs[0].creation = Creation::Append;
+    spec.requires.limits.insert(Limit::OpenFiles, 7);
+    (spec.requires.gpus, spec.requires.arch, spec.requires.os, spec.requires.time_seconds) =
         (Some(1), Some("aarch64".into()), Some("LINUX".into()), Some(60.0));
     spec = spec.retries(2).checkpoint("*.cpt");
-    (spec.retry_on, spec.retry_delay_seconds, spec.retry_backoff, spec.retry_growth) =
-        (vec![1, 75], Some(0.25), Some(1.5), Some(3.0));
-    (spec.site_retries, spec.lost_retries, spec.replicas, spec.checkpoint_seconds) =
-        (Some(0), Some(9), Some(2), Some(60.0));
-    (spec.at_most_once, spec.duplicate_stragglers) = (true, true);
+    (
+        spec.recovery.retry_on,
+        spec.recovery.retry_delay_seconds,
+        spec.recovery.retry_backoff,
+        spec.recovery.retry_growth,
+    ) = (vec![1, 75], Some(0.25), Some(1.5), Some(3.0));
+    (
+        spec.recovery.site_retries,
+        spec.recovery.lost_retries,
+        spec.recovery.replicas,
+        spec.recovery.checkpoint_seconds,
+    ) = (Some(0), Some(9), Some(2), Some(60.0));
+    (spec.recovery.at_most_once, spec.recovery.duplicate_stragglers) = (true, true);
     let mut rule = Rule::new("slow", Action::Alternative);
     (rule.exit_codes, rule.stderr) = (vec![3], Some(" \"<a{2}".into()));
     rule.alternative = Some(Box::new(JobSpec::default().cpus(4)));
-    spec.rules.push(rule);
+    spec.recovery.rules.push(rule);
     let jobs = read(Document::parse(&write(&spec).to_string()).unwrap().root()).unwrap();
     assert_eq!((jobs.specs, jobs.warnings), (vec![spec], vec![]));
 }

@@ -58,14 +58,20 @@ fn amount(local: &str, kind: &str, amount: Option<impl ToString>) -> Option<Elem
 /// Writes one job as a JobDefinition. If the job is part of a sweep, its values must already be bound.
 pub fn write(spec: &JobSpec) -> Element {
     let labels = spec
+        .labels
         .name
         .iter()
         .map(|name| core("JobName", name))
-        .chain(spec.description.iter().map(|text| core("Description", text)))
-        .chain(spec.annotations.iter().map(|text| core("JobAnnotation", text)))
-        .chain(spec.projects.iter().map(|text| core("JobProject", text)));
-    let arch = spec.arch.as_ref().and_then(|arch| ARCHITECTURES.into_iter().find(|known| known == arch));
-    let os = spec.os.as_ref().and_then(|os| SYSTEMS.into_iter().find(|known| known.eq_ignore_ascii_case(os)));
+        .chain(spec.labels.description.iter().map(|text| core("Description", text)))
+        .chain(spec.labels.annotations.iter().map(|text| core("JobAnnotation", text)))
+        .chain(spec.labels.projects.iter().map(|text| core("JobProject", text)));
+    let arch =
+        spec.requires.arch.as_ref().and_then(|arch| ARCHITECTURES.into_iter().find(|known| known == arch));
+    let os = spec
+        .requires
+        .os
+        .as_ref()
+        .and_then(|os| SYSTEMS.into_iter().find(|known| known.eq_ignore_ascii_case(os)));
     let description =
         Element::new(CORE, "JobDescription")
             .with_children(group(CORE, "JobIdentification", labels))
@@ -74,10 +80,10 @@ pub fn write(spec: &JobSpec) -> Element {
             .with_children(staging(spec))
             .with_children(extensions::write(
                 spec,
-                spec.arch.as_ref().filter(|_| arch.is_none()),
-                spec.os.as_ref().filter(|_| os.is_none()),
+                spec.requires.arch.as_ref().filter(|_| arch.is_none()),
+                spec.requires.os.as_ref().filter(|_| os.is_none()),
             ))
-            .with_children(spec.rules.iter().map(|rule| {
+            .with_children(spec.recovery.rules.iter().map(|rule| {
                 recovery::write_rule(rule).with_children(rule.alternative.as_deref().map(write))
             }));
     Element::new(CORE, "JobDefinition").with_child(description)
@@ -85,13 +91,13 @@ pub fn write(spec: &JobSpec) -> Element {
 
 fn application(spec: &JobSpec) -> Option<Element> {
     let posix = |local, text: &String| {
-        let element = match split_file_system(text).filter(|(name, _)| spec.file_systems.contains_key(*name))
-        {
-            Some((name, path)) => {
-                Element::new(POSIX, local).with_text(path).with_attribute("filesystemName", name)
-            }
-            None => Element::new(POSIX, local).with_text(text),
-        };
+        let element =
+            match split_file_system(text).filter(|(name, _)| spec.files.file_systems.contains_key(*name)) {
+                Some((name, path)) => {
+                    Element::new(POSIX, local).with_text(path).with_attribute("filesystemName", name)
+                }
+                None => Element::new(POSIX, local).with_text(text),
+            };
         if element.text() == element.content {
             element
         } else {
@@ -99,28 +105,33 @@ fn application(spec: &JobSpec) -> Option<Element> {
         }
     };
     let paths = [
-        ("Input", &spec.stdin),
-        ("Output", &spec.stdout),
-        ("Error", &spec.stderr),
-        ("WorkingDirectory", &spec.cwd),
+        ("Input", &spec.command.stdin),
+        ("Output", &spec.command.stdout),
+        ("Error", &spec.command.stderr),
+        ("WorkingDirectory", &spec.command.cwd),
     ];
     let program = spec
+        .command
         .executable
         .iter()
         .map(|path| posix("Executable", path))
-        .chain(spec.arguments.iter().map(|argument| posix("Argument", argument)))
+        .chain(spec.command.arguments.iter().map(|argument| posix("Argument", argument)))
         .chain(paths.iter().filter_map(|(local, path)| Some(posix(local, path.as_ref()?))))
-        .chain(spec.env.iter().map(|(name, value)| posix("Environment", value).with_attribute("name", name)));
-    let limits = spec
-        .time_seconds
-        .map(|seconds| posix("WallTimeLimit", &seconds.ceil().to_string()))
-        .into_iter()
         .chain(
-            LIMITS
+            spec.command
+                .env
                 .iter()
-                .filter_map(|(local, limit)| Some(posix(local, &spec.limits.get(limit)?.to_string()))),
+                .map(|(name, value)| posix("Environment", value).with_attribute("name", name)),
         );
-    let parts = match &spec.parallel {
+    let limits =
+        spec.requires
+            .time_seconds
+            .map(|seconds| posix("WallTimeLimit", &seconds.ceil().to_string()))
+            .into_iter()
+            .chain(LIMITS.iter().filter_map(|(local, limit)| {
+                Some(posix(local, &spec.requires.limits.get(limit)?.to_string()))
+            }));
+    let parts = match &spec.requires.parallel {
         None => [group(POSIX, "POSIXApplication", program.chain(limits)), None],
         Some(parallel) => {
             let shape = [
@@ -138,25 +149,28 @@ fn application(spec: &JobSpec) -> Option<Element> {
             ]
         }
     };
-    let names = [("ApplicationName", &spec.application), ("ApplicationVersion", &spec.application_version)];
+    let names = [
+        ("ApplicationName", &spec.command.application),
+        ("ApplicationVersion", &spec.command.application_version),
+    ];
     let names = names.into_iter().filter_map(|(local, text)| Some(core(local, text.as_ref()?)));
     group(CORE, "Application", names.chain(parts.into_iter().flatten()))
 }
 
 fn resources(spec: &JobSpec, arch: Option<&str>, os: Option<&str>) -> Option<Element> {
-    let hosts = group(CORE, "CandidateHosts", spec.hosts.iter().map(|host| core("HostName", host)));
-    let file_systems = spec.file_systems.iter().map(|(name, file_system)| {
+    let hosts = group(CORE, "CandidateHosts", spec.requires.hosts.iter().map(|host| core("HostName", host)));
+    let file_systems = spec.files.file_systems.iter().map(|(name, file_system)| {
         let mount_point = file_system.mount_point.iter().map(|folder| core("MountPoint", folder));
         Element::new(CORE, "FileSystem").with_attribute("name", name).with_children(mount_point)
     });
     let rest = [
-        spec.exclusive.then(|| core("ExclusiveExecution", "true")),
+        spec.requires.exclusive.then(|| core("ExclusiveExecution", "true")),
         group(CORE, "OperatingSystem", amount("OperatingSystemType", "OperatingSystemName", os)),
         amount("CPUArchitecture", "CPUArchitectureName", arch),
-        amount("IndividualCPUCount", "Exact", spec.cpus),
-        amount("IndividualPhysicalMemory", "LowerBoundedRange", spec.memory),
-        amount("IndividualDiskSpace", "LowerBoundedRange", spec.disk),
-        amount("TotalResourceCount", "Exact", spec.nodes),
+        amount("IndividualCPUCount", "Exact", spec.requires.cpus),
+        amount("IndividualPhysicalMemory", "LowerBoundedRange", spec.requires.memory),
+        amount("IndividualDiskSpace", "LowerBoundedRange", spec.requires.disk),
+        amount("TotalResourceCount", "Exact", spec.requires.nodes),
     ];
     group(CORE, "Resources", hosts.into_iter().chain(file_systems).chain(rest.into_iter().flatten()))
 }
@@ -176,7 +190,7 @@ fn staging(spec: &JobSpec) -> impl Iterator<Item = Element> {
             .with_children(delete.then(|| core("DeleteOnTermination", "true")))
             .with_children(amount(end, "URI", uri.map(valid_uri)))
     };
-    let inputs = spec.inputs.iter().map(move |input| {
+    let inputs = spec.files.inputs.iter().map(move |input| {
         let is_uri = scheme(&input.source).is_some() || input.source.starts_with("data:");
         let uri = format!("{}{}", if is_uri { "" } else { STORED }, input.source);
         let replacements = input.replace.iter().map(|(text, with)| {
@@ -184,7 +198,7 @@ fn staging(spec: &JobSpec) -> impl Iterator<Item = Element> {
         });
         entry(&input.name, input.creation, input.delete, "Source", Some(&uri)).with_children(replacements)
     });
-    let outputs = spec.outputs.iter().filter(|output| output.literal || output.target.is_some());
+    let outputs = spec.files.outputs.iter().filter(|output| output.literal || output.target.is_some());
     inputs.chain(outputs.map(move |output| {
         entry(&output.name, output.creation, output.delete, "Target", output.target.as_deref())
     }))

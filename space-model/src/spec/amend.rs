@@ -11,30 +11,40 @@ impl JobSpec {
     pub fn amend(&mut self, changes: &Self) {
         let with = changes.clone();
         if with.has_program() {
-            (self.application, self.application_version) = (with.application, with.application_version);
-            (self.executable, self.executables) = (with.executable, with.executables);
-            (self.arguments, self.quote, self.bash) = (with.arguments, with.quote, with.bash);
+            (self.command.application, self.command.application_version) =
+                (with.command.application, with.command.application_version);
+            (self.command.executable, self.command.executables) =
+                (with.command.executable, with.command.executables);
+            (self.command.arguments, self.command.quote, self.command.bash) =
+                (with.command.arguments, with.command.quote, with.command.bash);
         }
         macro_rules! replace {
-            ($($field:ident)*) => {$(
-                if !super::is_default(&with.$field) {
-                    self.$field = with.$field;
+            ($($group:ident { $($field:ident)* })*) => {$($(
+                if !super::is_default(&with.$group.$field) {
+                    self.$group.$field = with.$group.$field;
                 }
-            )*};
+            )*)*};
         }
         replace! {
-            name description annotations projects setup activate stdin stdout stderr cwd
-            cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel outputs
-            retries retry_on retry_delay_seconds retry_backoff retry_growth site_retries lost_retries
-            at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules
+            labels { name description annotations projects }
+            command { setup activate stdin stdout stderr cwd }
+            requires { cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel }
+            files { outputs }
+            recovery {
+                retries retry_on retry_delay_seconds retry_backoff retry_growth site_retries lost_retries
+                at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules
+            }
         }
-        self.limits.entry(Limit::Memory).and_modify(|limit| *limit = changes.memory.unwrap_or(*limit));
-        self.limits.extend(with.limits);
-        self.env.extend(with.env);
-        self.file_systems.extend(with.file_systems);
-        self.shared_folders.extend(with.shared_folders);
-        self.schemes.extend(with.schemes);
-        self.inputs.extend(with.inputs);
+        self.requires
+            .limits
+            .entry(Limit::Memory)
+            .and_modify(|limit| *limit = changes.requires.memory.unwrap_or(*limit));
+        self.requires.limits.extend(with.requires.limits);
+        self.command.env.extend(with.command.env);
+        self.files.file_systems.extend(with.files.file_systems);
+        self.requires.shared_folders.extend(with.requires.shared_folders);
+        self.requires.schemes.extend(with.requires.schemes);
+        self.files.inputs.extend(with.files.inputs);
     }
 
     /// Checks a description that will be passed to [`Self::amend`] as the changes.
@@ -42,7 +52,7 @@ impl JobSpec {
     pub fn check_changes(&self) -> Result<(), Invalid> {
         if !self.sweep.is_empty() {
             invalid!("a change to jobs has no sweep of its own; it can use their values");
-        } else if !self.has_program() && !self.arguments.is_empty() {
+        } else if !self.has_program() && !self.command.arguments.is_empty() {
             invalid!("new arguments need their program; give the whole command");
         } else if self.goal().is_some() {
             invalid!("a deadline or budget holds for a whole batch; change it with `space goal`");
@@ -56,13 +66,13 @@ impl JobSpec {
     #[doc(hidden)]
     pub fn drop_replaced_inputs(&mut self) {
         let mut overwritten = HashSet::new();
-        let mut stay: Vec<bool> = (self.inputs.iter().rev())
+        let mut stay: Vec<bool> = (self.files.inputs.iter().rev())
             .map(|input| match input.creation {
                 Creation::Overwrite => overwritten.insert(input.place()),
                 _ => !overwritten.contains(&input.place()),
             })
             .collect();
-        self.inputs.retain(|_| stay.pop().unwrap_or(true));
+        self.files.inputs.retain(|_| stay.pop().unwrap_or(true));
     }
 }
 
@@ -74,12 +84,14 @@ mod tests {
     fn changes_replace_what_they_name_and_leave_the_rest() {
         let mut spec =
             JobSpec::program("./x").arg("a").memory(1).tag("t").input("x", "old").input("y", "kept");
-        spec.amend(&JobSpec { memory: Some(2), ..JobSpec::default() }.input("./x", "new"));
+        let mut changes = JobSpec::default().input("./x", "new");
+        changes.requires.memory = Some(2);
+        spec.amend(&changes);
         spec.drop_replaced_inputs();
         let expected =
             JobSpec::program("./x").arg("a").memory(2).tag("t").input("y", "kept").input("./x", "new");
         assert_eq!(spec, expected);
         spec.amend(&JobSpec::application("Date"));
-        assert_eq!((spec.default_command(), spec.tags.len()), (Some(vec!["date".into()]), 1));
+        assert_eq!((spec.default_command(), spec.requires.tags.len()), (Some(vec!["date".into()]), 1));
     }
 }

@@ -32,8 +32,10 @@ impl Feature {
 
     fn is_used_by(self, spec: &JobSpec) -> bool {
         match self {
-            Self::Bash => spec.bash,
-            Self::SharedFolders => !spec.shared_folders.is_empty() || !spec.activate.is_empty(),
+            Self::Bash => spec.command.bash,
+            Self::SharedFolders => {
+                !spec.requires.shared_folders.is_empty() || !spec.command.activate.is_empty()
+            }
         }
     }
 }

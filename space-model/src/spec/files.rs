@@ -230,29 +230,41 @@ impl JobSpec {
     /// Checks the inputs and outputs. Those that depend on a sweep's values are checked again for each job, by its taker.
     #[doc(hidden)]
     pub fn check_files(&self) -> Result<(), Invalid> {
-        let names =
-            self.inputs.iter().map(|input| &input.name).chain(self.outputs.iter().map(|output| &output.name));
+        let names = self
+            .files
+            .inputs
+            .iter()
+            .map(|input| &input.name)
+            .chain(self.files.outputs.iter().map(|output| &output.name));
         let renamed = self
+            .files
             .outputs
             .iter()
             .filter_map(|output| output.target.as_ref())
             .filter(|target| scheme(target).is_none());
-        for name in names.chain(renamed).chain(&self.checkpoint) {
+        for name in names.chain(renamed).chain(&self.recovery.checkpoint) {
             check_inside(split_file_system(name).map_or(name, |(_, path)| path))?;
         }
-        for input in self.inputs.iter().filter(|input| self.sweep.is_empty() || !input.source.contains('{')) {
+        for input in
+            self.files.inputs.iter().filter(|input| self.sweep.is_empty() || !input.source.contains('{'))
+        {
             input
                 .source
                 .parse::<Source>()
                 .map_err(|error| error.within(format_args!("input {}", excerpt(&input.name))))?;
         }
-        if self.inputs.iter().any(|input| input.source.starts_with("tree:") && input.source.contains('{')) {
+        if self
+            .files
+            .inputs
+            .iter()
+            .any(|input| input.source.starts_with("tree:") && input.source.contains('{'))
+        {
             invalid!(
                 "a placeholder cannot follow \"tree:\"; let each value be a whole source, as in tree:HASH"
             );
         }
         let mut sources = BTreeMap::new();
-        for input in self.inputs.iter().filter(|input| input.creation == Creation::Overwrite) {
+        for input in self.files.inputs.iter().filter(|input| input.creation == Creation::Overwrite) {
             if sources.insert(input.place(), &input.source).is_some_and(|earlier| *earlier != input.source) {
                 invalid!(
                     "two different inputs are named {}; rename one, as in --input PATH=NAME",
@@ -262,6 +274,7 @@ impl JobSpec {
         }
         let mut targets = std::collections::BTreeSet::new();
         if let Some(target) = self
+            .files
             .outputs
             .iter()
             .filter_map(|output| output.target.as_ref())
@@ -269,7 +282,7 @@ impl JobSpec {
         {
             invalid!("two outputs would come back as {}; rename one", excerpt(target));
         }
-        if self.inputs.iter().any(|input| input.replace.contains_key("")) {
+        if self.files.inputs.iter().any(|input| input.replace.contains_key("")) {
             invalid!("a text to replace in an input cannot be empty");
         }
         Ok(())

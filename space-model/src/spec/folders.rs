@@ -29,10 +29,10 @@ pub fn check_shared_folders(folders: &SharedFolders) -> Result<(), Invalid> {
 
 impl JobSpec {
     pub(super) fn check_folders(&self) -> Result<(), Invalid> {
-        check_shared_folders(&self.shared_folders)?;
-        if let Some(path) = self.activate.iter().find(|path| path.contains(':')) {
+        check_shared_folders(&self.requires.shared_folders)?;
+        if let Some(path) = self.command.activate.iter().find(|path| path.contains(':')) {
             invalid!("the environment {} cannot be put on PATH, since its path has a colon", excerpt(path));
         }
-        self.activate.iter().try_for_each(|path| check_path(path))
+        self.command.activate.iter().try_for_each(|path| check_path(path))
     }
 }

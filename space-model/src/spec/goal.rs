@@ -65,13 +65,11 @@ impl JobSpec {
     /// The deadline and budget that the job sets for its whole batch.
     #[doc(hidden)]
     pub fn goal(&self) -> Option<Goal> {
-        let goal =
-            Goal { deadline: self.deadline.clone(), probability: self.probability, budget: self.budget };
-        Some(goal).filter(|goal| *goal != Goal::default())
+        (self.goal != Goal::default()).then(|| self.goal.clone())
     }
 
     pub(super) fn check_goal(&self) -> Result<(), Invalid> {
-        if self.probability.is_some() && self.deadline.is_none() {
+        if self.goal.probability.is_some() && self.goal.deadline.is_none() {
             invalid!("a probability is that of meeting a deadline; give one too");
         }
         self.goal().map_or(Ok(()), |goal| goal.check())
@@ -80,11 +78,15 @@ impl JobSpec {
     /// The key that groups jobs with similar run times: the application, or else the program's file name.
     #[doc(hidden)]
     pub fn task_type(&self) -> &str {
-        let code = self.arguments.get(1).filter(|_| self.quote);
+        let code = self.command.arguments.get(1).filter(|_| self.command.quote);
         let command = code.and_then(|code| code.split_whitespace().find(|word| !word.contains('=')));
-        let program =
-            command.or(self.executable.as_deref()).or(self.executables.values().next().map(|path| &**path));
-        let name = self.application.as_deref().or(program.and_then(|path| path.rsplit('/').next()));
+        let program = command.or(self.command.executable.as_deref()).or(self
+            .command
+            .executables
+            .values()
+            .next()
+            .map(|path| &**path));
+        let name = self.command.application.as_deref().or(program.and_then(|path| path.rsplit('/').next()));
         name.map_or("", |name| &name[..name.floor_char_boundary(crate::limits::NAME_BYTES)])
     }
 }

@@ -5,11 +5,12 @@ mod binding;
 mod builder;
 mod features;
 mod files;
+mod flat;
 mod folders;
 mod goal;
 mod needs;
 mod offer;
-mod pages;
+
 mod parallel;
 mod placeholders;
 mod recovery;
@@ -24,10 +25,11 @@ pub use folders::{SharedFolders, check_shared_folders};
 pub use goal::{Goal, MAX_MONEY};
 pub use needs::{Needs, UnmetRequirement, canonical_arch, runs_on};
 pub use offer::{ExpectedStart, Offer, Queue, Resources};
-pub use pages::{Page, PagePacker};
+
 pub use parallel::{Layout, Parallel};
 pub use placeholders::{Bindings, braced, mentions, shell_quote};
 pub use recovery::{Action, Rule, parse_exit_codes};
+pub(crate) use sweep::check_values;
 pub use sweep::{Axis, Range, Values, locate};
 
 use crate::{Invalid, invalid, limits, text::excerpt, units};
@@ -43,163 +45,109 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// A job's description. With a `sweep` it describes many jobs, and its texts hold placeholders.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct JobSpec {
-    #[serde(skip_serializing_if = "is_default")]
-    pub name: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub description: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub annotations: Vec<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub projects: Vec<String>,
+flat::job_spec! {
+    /// What people know a job by.
+    labels: Labels {
+        name: Option<String>,
+        description: Option<String>,
+        annotations: Vec<String>,
+        projects: Vec<String>,
+    }
 
-    /// A name that each site maps to a program. If an executable is given too, this is only a label.
-    #[serde(skip_serializing_if = "is_default")]
-    pub application: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub application_version: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub executable: Option<String>,
-    /// The executable to use on each architecture.
-    #[serde(skip_serializing_if = "is_default")]
-    pub executables: BTreeMap<String, String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub arguments: Vec<String>,
-    /// The arguments are shell code, so sweep values in them are quoted. In `sh -c CODE ARG…`, this applies only to CODE.
-    #[serde(skip_serializing_if = "is_default")]
-    pub quote: bool,
-    /// Run Bash instead of the executable, if the taker has Bash.
-    #[serde(skip_serializing_if = "is_default")]
-    pub bash: bool,
-    /// Shell lines that run before the program, which inherits the variables that they export.
-    #[serde(skip_serializing_if = "is_default")]
-    pub setup: Vec<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub env: BTreeMap<String, String>,
-    /// Virtualenvs and conda environments to activate before `setup`, in this order.
-    #[serde(skip_serializing_if = "is_default")]
-    pub activate: Vec<String>,
-    /// Files for the three standard streams.
-    #[serde(skip_serializing_if = "is_default")]
-    pub stdin: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub stdout: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub stderr: Option<String>,
-    /// The working directory: a folder that the taker can see, or a path below the job's own new folder.
-    #[serde(skip_serializing_if = "is_default")]
-    pub cwd: Option<String>,
+    /// What a job runs, and in which environment.
+    command: Command {
+        /// A name that each site maps to a program. If an executable is given too, this is only a label.
+        application: Option<String>,
+        application_version: Option<String>,
+        executable: Option<String>,
+        /// The executable to use on each architecture.
+        executables: BTreeMap<String, String>,
+        arguments: Vec<String>,
+        /// The arguments are shell code, so sweep values in them are quoted. In `sh -c CODE ARG…`, this applies only to CODE.
+        quote: bool,
+        /// Run Bash instead of the executable, if the taker has Bash.
+        bash: bool,
+        /// Shell lines that run before the program, which inherits the variables that they export.
+        setup: Vec<String>,
+        env: BTreeMap<String, String>,
+        /// Virtualenvs and conda environments to activate before `setup`, in this order.
+        activate: Vec<String>,
+        /// Files for the three standard streams.
+        stdin: Option<String>,
+        stdout: Option<String>,
+        stderr: Option<String>,
+        /// The working directory: a folder that the taker can see, or a path below the job's own new folder.
+        cwd: Option<String>,
+    }
 
-    /// Cores on each node; one by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub cpus: Option<u32>,
-    /// Bytes of memory to reserve.
-    #[serde(skip_serializing_if = "is_default")]
-    pub memory: Option<u64>,
-    /// Bytes of free disk wanted.
-    #[serde(skip_serializing_if = "is_default")]
-    pub disk: Option<u64>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub gpus: Option<u32>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub nodes: Option<u32>,
-    /// The job is ended after this long.
-    #[serde(skip_serializing_if = "is_default")]
-    pub time_seconds: Option<f64>,
-    /// The taker runs no other job at the same time.
-    #[serde(skip_serializing_if = "is_default")]
-    pub exclusive: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub arch: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub os: Option<String>,
-    /// The taker must have all of these tags.
-    #[serde(skip_serializing_if = "is_default")]
-    pub tags: Vec<String>,
-    /// The taker must have one of these names.
-    #[serde(skip_serializing_if = "is_default")]
-    pub sites: Vec<String>,
-    /// The taker must run on one of these hosts.
-    #[serde(skip_serializing_if = "is_default")]
-    pub hosts: Vec<String>,
-    /// Paths and fingerprints of folders. The taker must prove that it sees these same folders, and not copies.
-    #[serde(skip_serializing_if = "is_default")]
-    pub shared_folders: BTreeMap<String, String>,
-    /// URI schemes that the taker must support. This is needed for schemes that occur only in a sweep's values.
-    #[serde(skip_serializing_if = "is_default")]
-    pub schemes: Vec<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub parallel: Option<Parallel>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub limits: BTreeMap<Limit, u64>,
+    /// What a job needs of a taker, and the limits that it runs under.
+    requires: Requirements {
+        /// Cores on each node; one by default.
+        cpus: Option<u32>,
+        /// Bytes of memory to reserve.
+        memory: Option<u64>,
+        /// Bytes of free disk wanted.
+        disk: Option<u64>,
+        gpus: Option<u32>,
+        nodes: Option<u32>,
+        /// The job is ended after this long.
+        time_seconds: Option<f64>,
+        /// The taker runs no other job at the same time.
+        exclusive: bool,
+        arch: Option<String>,
+        os: Option<String>,
+        /// The taker must have all of these tags.
+        tags: Vec<String>,
+        /// The taker must have one of these names.
+        sites: Vec<String>,
+        /// The taker must run on one of these hosts.
+        hosts: Vec<String>,
+        /// Paths and fingerprints of folders. The taker must prove that it sees these same folders, and not copies.
+        shared_folders: BTreeMap<String, String>,
+        /// URI schemes that the taker must support. This is needed for schemes that occur only in a sweep's values.
+        schemes: Vec<String>,
+        parallel: Option<Parallel>,
+        limits: BTreeMap<Limit, u64>,
+    }
 
-    /// A list of inputs. An object that maps names to sources is also accepted.
-    #[serde(skip_serializing_if = "is_default", deserialize_with = "files::inputs")]
-    pub inputs: Vec<Input>,
-    /// An entry may also be a plain pattern. If no output is to be returned with the result, all files that the job created are.
-    #[serde(skip_serializing_if = "is_default", deserialize_with = "files::outputs")]
-    pub outputs: Vec<Output>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub file_systems: BTreeMap<String, FileSystem>,
+    /// What is staged into and out of a job's folder.
+    files: Files {
+        /// A list of inputs. An object that maps names to sources is also accepted.
+        inputs: Vec<Input> => "files::inputs",
+        /// An entry may also be a plain pattern. If no output is to be returned with the result, all files that the job created are.
+        outputs: Vec<Output> => "files::outputs",
+        file_systems: BTreeMap<String, FileSystem>,
+    }
 
-    /// Further tries after the job's own failures.
-    #[serde(skip_serializing_if = "is_default")]
-    pub retries: Option<u32>,
-    /// Retry only these exit codes, and exceeded time or memory limits. A signal counts as 128 plus its number.
-    #[serde(skip_serializing_if = "is_default")]
-    pub retry_on: Vec<i32>,
-    /// The pause before the first retry; a second by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub retry_delay_seconds: Option<f64>,
-    /// Each pause is this many times the one before; 2 by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub retry_backoff: Option<f64>,
-    /// If a try exceeds its time or memory limit, that limit is multiplied by this for the next try; 2 by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub retry_growth: Option<f64>,
-    /// Further tries after failures to start or stage the job; 3 by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub site_retries: Option<u32>,
-    /// Further tries after lost takers; 5 by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub lost_retries: Option<u32>,
-    /// Never hand the job out again once it may have started.
-    #[serde(skip_serializing_if = "is_default")]
-    pub at_most_once: bool,
-    /// Attempts to run at once, on different takers. The first success wins.
-    #[serde(skip_serializing_if = "is_default")]
-    pub replicas: Option<u32>,
-    /// Start a duplicate on an idle taker once the job has taken twice as long as the batch's other jobs.
-    #[serde(skip_serializing_if = "is_default")]
-    pub duplicate_stragglers: bool,
-    /// Globs for the restart files that the next attempt starts from.
-    #[serde(skip_serializing_if = "is_default")]
-    pub checkpoint: Vec<String>,
-    /// How often checkpoints are saved; every ten minutes by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub checkpoint_seconds: Option<f64>,
-    /// The first rule that matches how an attempt ended decides what happens next.
-    #[serde(skip_serializing_if = "is_default")]
-    pub rules: Vec<Rule>,
-
-    /// The deadline of the whole batch: a duration from the submission, or a time with its zone.
-    #[serde(skip_serializing_if = "is_default")]
-    pub deadline: Option<String>,
-    /// The required probability that the batch succeeds by the deadline; 0.9 by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub probability: Option<f64>,
-    /// The most that its whole batch may cost, in the unit of the sites' prices.
-    #[serde(skip_serializing_if = "is_default")]
-    pub budget: Option<f64>,
-
-    /// There is one job for each combination of the axes' values. The last axis changes fastest.
-    #[serde(skip_serializing_if = "is_default")]
-    pub sweep: Vec<Axis>,
+    /// What happens when an attempt fails or takes too long.
+    recovery: Recovery {
+        /// Further tries after the job's own failures.
+        retries: Option<u32>,
+        /// Retry only these exit codes, and exceeded time or memory limits. A signal counts as 128 plus its number.
+        retry_on: Vec<i32>,
+        /// The pause before the first retry; a second by default.
+        retry_delay_seconds: Option<f64>,
+        /// Each pause is this many times the one before; 2 by default.
+        retry_backoff: Option<f64>,
+        /// If a try exceeds its time or memory limit, that limit is multiplied by this for the next try; 2 by default.
+        retry_growth: Option<f64>,
+        /// Further tries after failures to start or stage the job; 3 by default.
+        site_retries: Option<u32>,
+        /// Further tries after lost takers; 5 by default.
+        lost_retries: Option<u32>,
+        /// Never hand the job out again once it may have started.
+        at_most_once: bool,
+        /// Attempts to run at once, on different takers. The first success wins.
+        replicas: Option<u32>,
+        /// Start a duplicate on an idle taker once the job has taken twice as long as the batch's other jobs.
+        duplicate_stragglers: bool,
+        /// Globs for the restart files that the next attempt starts from.
+        checkpoint: Vec<String>,
+        /// How often checkpoints are saved; every ten minutes by default.
+        checkpoint_seconds: Option<f64>,
+        /// The first rule that matches how an attempt ended decides what happens next.
+        rules: Vec<Rule>,
+    }
 }
 
 /// A resource limit of a job. Sizes are in bytes.
@@ -224,32 +172,36 @@ pub enum Limit {
 impl JobSpec {
     #[doc(hidden)]
     pub fn has_program(&self) -> bool {
-        self.executable.is_some() || self.application.is_some() || !self.executables.is_empty()
+        self.command.executable.is_some()
+            || self.command.application.is_some()
+            || !self.command.executables.is_empty()
     }
 
     /// Rejects a description that no taker could run.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Invalid> {
-        if !self.has_program() && self.inputs.is_empty() && self.outputs.is_empty() {
+        if !self.has_program() && self.files.inputs.is_empty() && self.files.outputs.is_empty() {
             invalid!("the job has nothing to run and nothing to stage; give it a program");
         }
         self.check_fields()
     }
 
     fn check_fields(&self) -> Result<(), Invalid> {
-        if self.executable.as_deref() == Some("") {
+        if self.command.executable.as_deref() == Some("") {
             invalid!("the program's name is empty");
         }
-        if self.cpus == Some(0) || self.nodes == Some(0) {
+        if self.requires.cpus == Some(0) || self.requires.nodes == Some(0) {
             invalid!("a job needs at least one core and one node");
         }
         if self
+            .requires
             .time_seconds
             .is_some_and(|seconds| !(seconds > 0.0 && seconds <= units::LONGEST.as_secs_f64()))
         {
             invalid!("a time limit must be above zero and below 100 years");
         }
-        if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
+        if let Some(name) = self.command.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
+        {
             invalid!("{:?} cannot be the name of a variable", excerpt(name));
         }
         if let Some(text) = self.texts().find(|text| text.contains('\0')) {
@@ -267,12 +219,18 @@ impl JobSpec {
     /// The approximate size of this description in a message, in bytes.
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
-        let labels =
-            self.description.iter().chain(&self.annotations).chain(&self.projects).map(String::as_str);
-        let folders = self.shared_folders.iter().flat_map(|(path, fingerprint)| [path, fingerprint]);
-        let labels = labels.chain(folders.chain(&self.activate).map(String::as_str));
+        let labels = self
+            .labels
+            .description
+            .iter()
+            .chain(&self.labels.annotations)
+            .chain(&self.labels.projects)
+            .map(String::as_str);
+        let folders = self.requires.shared_folders.iter().flat_map(|(path, fingerprint)| [path, fingerprint]);
+        let labels = labels.chain(folders.chain(&self.command.activate).map(String::as_str));
         let texts = self.texts().chain(labels).map(|text| text.len() + 8);
-        64 + 4 * self.retry_on.len() + texts.chain(self.rules.iter().map(Rule::weight)).sum::<usize>()
+        64 + 4 * self.recovery.retry_on.len()
+            + texts.chain(self.recovery.rules.iter().map(Rule::weight)).sum::<usize>()
     }
 
     /// Refuses a description that is too large to be submitted.
@@ -291,9 +249,9 @@ impl JobSpec {
     #[doc(hidden)]
     pub fn default_command(&self) -> Option<Vec<String>> {
         let application =
-            DEFAULT_APPLICATIONS.iter().find(|(name, _)| Some(*name) == self.application.as_deref());
-        let program = self.executable.as_deref().or(application.map(|(_, program)| *program))?;
-        Some(std::iter::once(program.to_owned()).chain(self.arguments.iter().cloned()).collect())
+            DEFAULT_APPLICATIONS.iter().find(|(name, _)| Some(*name) == self.command.application.as_deref());
+        let program = self.command.executable.as_deref().or(application.map(|(_, program)| *program))?;
+        Some(std::iter::once(program.to_owned()).chain(self.command.arguments.iter().cloned()).collect())
     }
 
     fn check_sweep(&self) -> Result<(), Invalid> {

@@ -64,36 +64,43 @@ pub fn canonical_arch(name: &str) -> String {
 impl JobSpec {
     #[doc(hidden)]
     pub fn needs(&self) -> Needs {
-        let sources = self.inputs.iter().map(|input| input.source.as_str());
-        let uris = sources.chain(self.outputs.iter().filter_map(|output| output.target.as_deref()));
-        let by_name = self.executable.is_none() && self.executables.is_empty();
-        let only_arches =
-            self.executables.keys().filter(|_| self.executable.is_none() || self.arch.is_some());
+        let sources = self.files.inputs.iter().map(|input| input.source.as_str());
+        let uris = sources.chain(self.files.outputs.iter().filter_map(|output| output.target.as_deref()));
+        let by_name = self.command.executable.is_none() && self.command.executables.is_empty();
+        let only_arches = self
+            .command
+            .executables
+            .keys()
+            .filter(|_| self.command.executable.is_none() || self.requires.arch.is_some());
         Needs {
             resources: Resources {
-                cpus: self.cpus.unwrap_or(1).into(),
-                memory: self.memory.unwrap_or(0),
-                gpus: self.gpus.unwrap_or(0).into(),
+                cpus: self.requires.cpus.unwrap_or(1).into(),
+                memory: self.requires.memory.unwrap_or(0),
+                gpus: self.requires.gpus.unwrap_or(0).into(),
             },
-            disk: self.disk.unwrap_or(0),
-            exclusive: self.exclusive,
-            at_most_once: self.at_most_once,
-            own_code: !by_name || !self.setup.is_empty() || !self.env.is_empty() || !self.activate.is_empty(),
+            disk: self.requires.disk.unwrap_or(0),
+            exclusive: self.requires.exclusive,
+            at_most_once: self.recovery.at_most_once,
+            own_code: !by_name
+                || !self.command.setup.is_empty()
+                || !self.command.env.is_empty()
+                || !self.command.activate.is_empty(),
             shape: Shape::of(self),
-            time: self.time_seconds.map(units::seconds),
+            time: self.requires.time_seconds.map(units::seconds),
             least_time: None,
             application: self
+                .command
                 .application
                 .clone()
                 .filter(|_| by_name)
-                .map(|name| (name, self.application_version.clone())),
-            arches: self.arch.iter().chain(only_arches).map(|arch| canonical_arch(arch)).collect(),
-            os: self.os.as_deref().map(str::to_lowercase),
-            tags: self.tags.clone(),
-            sites: self.sites.clone(),
-            hosts: self.hosts.clone(),
-            shared_folders: self.shared_folders.clone(),
-            schemes: uris.filter_map(scheme).chain(self.schemes.iter().cloned()).collect(),
+                .map(|name| (name, self.command.application_version.clone())),
+            arches: self.requires.arch.iter().chain(only_arches).map(|arch| canonical_arch(arch)).collect(),
+            os: self.requires.os.as_deref().map(str::to_lowercase),
+            tags: self.requires.tags.clone(),
+            sites: self.requires.sites.clone(),
+            hosts: self.requires.hosts.clone(),
+            shared_folders: self.requires.shared_folders.clone(),
+            schemes: uris.filter_map(scheme).chain(self.requires.schemes.iter().cloned()).collect(),
             features: self.features(),
         }
     }

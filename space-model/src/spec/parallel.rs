@@ -42,11 +42,15 @@ pub struct Layout {
 
 impl Shape {
     pub fn of(spec: &JobSpec) -> Option<Self> {
-        let parallel = spec.parallel.clone().or_else(|| (spec.nodes > Some(1)).then(Parallel::default))?;
-        let least = parallel.processes.or(parallel.max_processes.map(|_| spec.nodes.unwrap_or(1)));
+        let parallel = spec
+            .requires
+            .parallel
+            .clone()
+            .or_else(|| (spec.requires.nodes > Some(1)).then(Parallel::default))?;
+        let least = parallel.processes.or(parallel.max_processes.map(|_| spec.requires.nodes.unwrap_or(1)));
         Some(Self {
-            nodes: spec.nodes,
-            cpus: spec.cpus,
+            nodes: spec.requires.nodes,
+            cpus: spec.requires.cpus,
             processes: least.map(|least| (least, parallel.max_processes.unwrap_or(least))),
             per_node: parallel.processes_per_node,
             threads: parallel.threads.unwrap_or(1),

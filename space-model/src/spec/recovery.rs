@@ -138,49 +138,54 @@ impl Rule {
 impl JobSpec {
     #[doc(hidden)]
     pub fn rule(&self, name: &str) -> Option<&Rule> {
-        self.rules.iter().find(|rule| rule.name == name)
+        self.recovery.rules.iter().find(|rule| rule.name == name)
     }
 
     #[doc(hidden)]
     pub fn alternatives(&self) -> impl Iterator<Item = &JobSpec> {
-        self.rules.iter().filter_map(|rule| rule.alternative.as_deref())
+        self.recovery.rules.iter().filter_map(|rule| rule.alternative.as_deref())
     }
 
     pub(super) fn check_recovery(&self) -> Result<(), Invalid> {
-        check_codes(&self.retry_on)?;
+        check_codes(&self.recovery.retry_on)?;
         let longest = units::LONGEST.as_secs_f64();
         let reruns = |rule: &Rule| matches!(rule.action, Action::Retry | Action::Alternative);
-        if [self.retry_backoff, self.retry_growth]
+        if [self.recovery.retry_backoff, self.recovery.retry_growth]
             .iter()
             .flatten()
             .any(|factor| !(1.0..=100.0).contains(factor))
         {
             invalid!("the factor for a retry's back-off or growth lies between 1 and 100");
-        } else if self.retry_delay_seconds.is_some_and(|seconds| !(0.0..=longest).contains(&seconds)) {
+        } else if self.recovery.retry_delay_seconds.is_some_and(|seconds| !(0.0..=longest).contains(&seconds))
+        {
             invalid!("the delay before a retry lies between zero and 100 years");
-        } else if self.checkpoint_seconds.is_some_and(|seconds| !(seconds > 0.0 && seconds <= longest)) {
+        } else if self
+            .recovery
+            .checkpoint_seconds
+            .is_some_and(|seconds| !(seconds > 0.0 && seconds <= longest))
+        {
             invalid!("the time between checkpoints must be above zero and below 100 years");
-        } else if self.replicas.is_some_and(|replicas| !(1..=limits::REPLICAS).contains(&replicas)) {
+        } else if self.recovery.replicas.is_some_and(|replicas| !(1..=limits::REPLICAS).contains(&replicas)) {
             invalid!("a job has 1 to {} replicas", limits::REPLICAS);
-        } else if self.rules.len() > limits::RULES {
+        } else if self.recovery.rules.len() > limits::RULES {
             invalid!("a job has at most {} rules", limits::RULES);
-        } else if self.at_most_once
-            && (self.retries > Some(0)
-                || self.lost_retries > Some(0)
-                || self.replicas > Some(1)
-                || self.duplicate_stragglers
-                || !self.retry_on.is_empty()
-                || !self.checkpoint.is_empty()
-                || self.rules.iter().any(reruns))
+        } else if self.recovery.at_most_once
+            && (self.recovery.retries > Some(0)
+                || self.recovery.lost_retries > Some(0)
+                || self.recovery.replicas > Some(1)
+                || self.recovery.duplicate_stragglers
+                || !self.recovery.retry_on.is_empty()
+                || !self.recovery.checkpoint.is_empty()
+                || self.recovery.rules.iter().any(reruns))
         {
             invalid!(
                 "a job that runs at most once can have no retries, replicas, duplicates, checkpoints or alternatives; leave out one or the other"
             );
         }
-        for (position, rule) in self.rules.iter().enumerate() {
+        for (position, rule) in self.recovery.rules.iter().enumerate() {
             check_plain_name("exception's name", &rule.name)?;
             rule.check().map_err(|error| error.within(format_args!("the rule {}", rule.name)))?;
-            if self.rules[..position].iter().any(|other| other.name == rule.name) {
+            if self.recovery.rules[..position].iter().any(|other| other.name == rule.name) {
                 invalid!("two rules are named {}; rename one", rule.name);
             }
         }

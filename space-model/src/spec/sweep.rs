@@ -164,7 +164,7 @@ impl Axis {
     }
 }
 
-pub(super) fn check_values(values: &[String]) -> Result<(), Invalid> {
+pub(crate) fn check_values(values: &[String]) -> Result<(), Invalid> {
     match values.iter().find(|value| value.contains('\0') || value.len() > limits::SPEC_BYTES) {
         Some(value) => invalid!(
             "the value {:?} holds a NUL character or passes the limit of {} bytes",
@@ -233,7 +233,7 @@ mod tests {
     use super::*;
 
     fn arguments(spec: JobSpec) -> Vec<String> {
-        spec.jobs(1).map(|(_, job)| job.arguments.join(" ")).collect()
+        spec.jobs(1).map(|(_, job)| job.command.arguments.join(" ")).collect()
     }
 
     #[test]

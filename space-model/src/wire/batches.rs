@@ -2,7 +2,8 @@
 
 use super::message;
 use crate::job::JobInfo;
-use crate::spec::{JobSpec, Page, is_default};
+use crate::page::Page;
+use crate::spec::{JobSpec, is_default};
 use crate::workflow::{Edge, Node};
 use jiff::Timestamp;
 

@@ -36,18 +36,18 @@ impl Step {
         }
         let stages = !self.inputs.is_empty() || self.fan.as_ref().is_some_and(|fan| fan.over == Over::Files);
         for job in &mut jobs {
-            if stages && job.cwd.is_some() {
+            if stages && job.command.cwd.is_some() {
                 invalid!(
                     "it gets files from another step, which would overwrite those in its cwd; leave one out"
                 );
             }
             job.check()?;
-            job.name.get_or_insert_with(|| self.name.clone());
+            job.labels.name.get_or_insert_with(|| self.name.clone());
         }
         // Steps whose names differ only in trailing digits, such as fit1 and fit2, share their run-time statistics.
         let kind = stem(&self.name).trim_end_matches(|c: char| c.is_ascii_digit());
         node.task = jobs.first().map(|job| format!("{}/{kind}", job.task_type())).unwrap_or_default();
-        node.time_seconds = jobs.first().and_then(|job| job.time_seconds);
+        node.time_seconds = jobs.first().and_then(|job| job.requires.time_seconds);
         (node.estimate_seconds, node.sweeps) = (self.estimate.map(|time| time.as_secs_f64()), self.sweeps());
         if let Some(fan) = &self.fan {
             let Ok([job]) = <[JobSpec; 1]>::try_from(jobs) else {

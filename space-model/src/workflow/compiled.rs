@@ -29,7 +29,8 @@ impl CompiledStep {
     /// Rejects two inputs of the same name. An input from the previous round may share its name with another
     /// input, which is then used only in the first round.
     pub(super) fn check_input_names(&self) -> Result<(), Invalid> {
-        let own = self.specs().iter().flat_map(|job| &job.inputs).map(|input| (join(&[&input.name]), false));
+        let own =
+            self.specs().iter().flat_map(|job| &job.files.inputs).map(|input| (join(&[&input.name]), false));
         let mut taken: HashSet<_> = own.collect();
         for flow in &self.node.inputs {
             let name = join(&[&flow.name]);

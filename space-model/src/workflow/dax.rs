@@ -67,11 +67,13 @@ fn step(document: &Document, job: &Element, id: &str, odd: &mut Anomalies) -> Re
     for child in &job.children {
         let stream = Some(file_name(child).to_owned());
         match (child.local(), child.attribute("namespace"), child.attribute("key")) {
-            ("argument", ..) => spec.arguments = arguments(document, [document.root(), job, child])?,
-            ("stdin", ..) => spec.stdin = stream,
-            ("stdout", ..) => spec.stdout = stream,
-            ("stderr", ..) => spec.stderr = stream,
-            ("profile", Some("env"), Some(key)) => drop(spec.env.insert(key.into(), child.text().into())),
+            ("argument", ..) => spec.command.arguments = arguments(document, [document.root(), job, child])?,
+            ("stdin", ..) => spec.command.stdin = stream,
+            ("stdout", ..) => spec.command.stdout = stream,
+            ("stderr", ..) => spec.command.stderr = stream,
+            ("profile", Some("env"), Some(key)) => {
+                drop(spec.command.env.insert(key.into(), child.text().into()))
+            }
             ("profile", Some("pegasus"), Some("runtime")) => runtime = Some(child.text()),
             ("uses", ..) => {}
             (other, ..) => odd.note("these parts of jobs are ignored", other),

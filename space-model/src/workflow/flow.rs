@@ -89,7 +89,7 @@ impl Fan {
         let (mut spec, mut names) = (self.job.clone(), vec![String::new()]);
         if self.over == Over::Files {
             names.push("#output".into());
-            spec.inputs.push(Input::new("{}", "{#output}"));
+            spec.files.inputs.push(Input::new("{}", "{#output}"));
         }
         spec.sweep.insert(0, Axis::table(names, cells));
         spec

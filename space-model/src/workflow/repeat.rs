@@ -99,7 +99,10 @@ fn copy(stage: &CompiledStep, round: u32, is_inside: &dyn Fn(&str) -> bool) -> C
     for mut flow in carried.into_iter().filter(|_| round > 1) {
         let place = join(&[&flow.name]);
         inputs.retain(|other: &super::Flow| place.is_empty() || join(&[&other.name]) != place);
-        stage.specs_mut().iter_mut().for_each(|job| job.inputs.retain(|input| join(&[&input.name]) != place));
+        stage
+            .specs_mut()
+            .iter_mut()
+            .for_each(|job| job.files.inputs.retain(|input| join(&[&input.name]) != place));
         (flow.step, flow.previous) = (in_round(&flow.step, round - 1), false);
         stage.node.after.push(Edge::new(&flow.step, When::Always));
         inputs.push(flow);

@@ -64,7 +64,7 @@ fn inputs_imply_edges_and_get_their_usual_names() {
 #[test]
 fn a_repeat_has_a_step_for_each_round_and_one_that_stands_for_the_last() {
     let mut judge = JobSpec::program("x");
-    judge.rules.push(Rule { exit_codes: vec![9], ..Rule::new("done", Action::Succeed) });
+    judge.recovery.rules.push(Rule { exit_codes: vec![9], ..Rule::new("done", Action::Succeed) });
     let repeat = Repeat::rounds(2).until(When::Exception("done".into())).from("a");
     let first = step("a").input("seed", "s", "").previous_input("b", "s", "");
     let stages =
@@ -108,7 +108,10 @@ fn a_dax_keeps_its_arguments_and_warns_of_odd_values() {
     let stages = workflow.compile().unwrap();
     assert_eq!(shape(&stages), ["b[2] x1 a[1] a[1]/f=f", "a[1] x1"]);
     let job = &stages[0].jobs[0];
-    assert_eq!((job.application.as_deref(), job.arguments.join("|")), (Some("b"), "-i|f|x & y|--o=g".into()));
+    assert_eq!(
+        (job.command.application.as_deref(), job.command.arguments.join("|")),
+        (Some("b"), "-i|f|x & y|--o=g".into())
+    );
     assert_eq!([0, 1].map(|step| stages[step].node.estimate_seconds), [Some(0.0), Some(1.5)]);
     for words in ["runtime that is negative", "size that is negative", "edge is repeated", "jobCount"] {
         assert!(warnings.iter().any(|warning| warning.contains(words)), "{words}: {warnings:?}");

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use space_core::error::{Result, refuse};
-use space_core::space::Keyed;
+use space_core::tuples::Keyed;
 use space_model::id::check_plain_name;
 use space_model::wire::{ADMIN, EVERY, NewToken, Role, TokenInfo};
 use space_model::{limits, units};

@@ -17,7 +17,7 @@ use std::sync::{Arc, PoisonError};
 impl Files {
     fn upload_path(&self, user: &str, name: &str) -> Result<PathBuf> {
         check_plain_name("upload's name", name)?;
-        let [high, low] = space_core::space::digest(&[self.blob_store.server.as_bytes(), user.as_bytes()]);
+        let [high, low] = space_core::tuples::digest(&[self.blob_store.server.as_bytes(), user.as_bytes()]);
         Ok(self.blob_store.uploads(self.space).join(format!("{high:016x}{low:016x}")).join(name))
     }
 

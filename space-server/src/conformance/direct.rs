@@ -4,11 +4,11 @@ use super::{Answer, Ask, Handle, Subject};
 use space_core::caller::Caller;
 use space_core::error::Result;
 use space_core::jobs::Timeouts;
-use space_core::space::{Keyed, Token, TupleId};
 use space_core::state_machine::{
     AnyReply, Call, Complete, Count, Counted, EventPage, GetInfo, Input, Matches, Read, ReadEvents, Release,
     Renew, Request, Round, SetHints, Settings, StateMachine, Take, Write, Written,
 };
+use space_core::tuples::{Keyed, Token, TupleId};
 use space_model::template::Template;
 use space_model::units::parse_duration;
 use space_model::wire::{Event, Hints, SpaceInfo, Tuple};

@@ -2,10 +2,10 @@
 
 use space_core::error::{Error, Result};
 use space_core::meters::Meters;
-use space_core::space::Ticket;
 use space_core::state_machine::{
     AnyReply, BackgroundTask, Call, Class, Input, Round, Settings, StateMachine,
 };
+use space_core::tuples::Ticket;
 use space_store::{Now, Store, Tx};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

@@ -12,8 +12,8 @@ use instance::{Instance, Message, Replier, STALL_CHECK_INTERVAL, prefer_fencing_
 use space_core::caller::Caller;
 use space_core::error::{Error, Kind, Result, stopping};
 use space_core::meters::Meters;
-use space_core::space::{Keyed, Ticket};
 use space_core::state_machine::{AnyReply, BackgroundTask, Call, Class, Request, Settings};
+use space_core::tuples::{Keyed, Ticket};
 use space_store::Store;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -44,10 +44,10 @@ fn spec(key: &str, mut fields: Map<String, Value>) -> Result<JobSpec> {
         from_value(command_key.trim_start_matches('.'), fields.remove("command"))?;
     let mut spec: JobSpec = from_value(key, fields)?;
     if let Some((program, arguments)) = command.as_deref().and_then(<[String]>::split_first) {
-        if spec.executable.is_some() || !spec.arguments.is_empty() {
+        if spec.command.executable.is_some() || !spec.command.arguments.is_empty() {
             refuse!(Invalid, "\"command\" is the executable with its arguments; give either it or those");
         }
-        (spec.executable, spec.arguments) = (Some(program.clone()), arguments.into());
+        (spec.command.executable, spec.command.arguments) = (Some(program.clone()), arguments.into());
     }
     Ok(spec)
 }

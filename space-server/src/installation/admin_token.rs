@@ -6,7 +6,7 @@ use crate::registry::System;
 use jiff::Timestamp;
 use space_core::error::stopping;
 use space_core::error::{Result, refuse};
-use space_core::space::Keyed;
+use space_core::tuples::Keyed;
 use space_model::limits;
 use space_model::wire::AccessFile;
 use space_store::{Postgres, StoredSecret};

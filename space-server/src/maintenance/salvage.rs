@@ -77,8 +77,8 @@ fn name_spaces(database: &Database, found: &BTreeSet<u32>, problems: &mut Vec<St
 }
 
 fn repair_records(repair: &mut Repair<'_>) -> Result<()> {
-    let age = space_core::space::repair_tuples(repair)?.max(space_core::jobs::repair_batches(repair)?);
-    space_core::space::repair_sequence(repair, age)?;
+    let age = space_core::tuples::repair_tuples(repair)?.max(space_core::jobs::repair_batches(repair)?);
+    space_core::tuples::repair_sequence(repair, age)?;
     repair.set(RESTORED, &true)?;
     repair.commit()
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use space_core::error::{Kind, Result};
-use space_core::space::Keyed;
+use space_core::tuples::Keyed;
 use space_model::wire::{Quota, Quotas};
 use space_store::{Changes, Database, Key, Now, Table, Tx, decode};
 use std::collections::BTreeMap;

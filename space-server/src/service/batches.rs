@@ -7,11 +7,11 @@ use crate::blobs::stored_inputs;
 use crate::blocking::blocking_if_large;
 use space_core::error::{Result, refuse};
 use space_core::jobs::{BatchFilter, PreparedPage, Upload};
-use space_core::space::check_priority;
 use space_core::state_machine::{AbandonUpload, ExplainWaiting, GetStatus, ListBatches, ListSteps};
+use space_core::tuples::check_priority;
 use space_model::id::{Id, check_name};
 use space_model::limits;
-use space_model::spec::Page;
+use space_model::page::Page;
 use space_model::wire::{BatchList, BatchStatus, Part, StepList, Why};
 
 impl Authorized<can::Change> {

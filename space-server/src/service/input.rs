@@ -1,7 +1,7 @@
 //! Checks the arguments that many calls have in common.
 
 use space_core::error::{Kind, Result, refuse};
-use space_core::space::Token;
+use space_core::tuples::Token;
 use space_model::limits;
 use std::time::Duration;
 

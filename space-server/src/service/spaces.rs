@@ -5,9 +5,9 @@ use super::permission::can;
 use crate::registry::NamedSpace;
 use space_core::caller::Caller;
 use space_core::error::{Result, refuse};
-use space_core::schedule::policy;
-use space_core::space::Documents;
+use space_core::scheduler::policy;
 use space_core::state_machine::{GetInfo, GetUsageReport, SetHints, SetPolicy};
+use space_core::tuples::Documents;
 use space_model::wire::{Hints, Role, SpaceInfo, UsageReport};
 use std::time::Duration;
 

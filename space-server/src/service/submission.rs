@@ -1,7 +1,8 @@
 //! Turns a whole batch, as job descriptions or as JSDL or workflow XML, into the part that submits it.
 
 use space_core::error::Result;
-use space_model::spec::{JobSpec, PagePacker};
+use space_model::page::PagePacker;
+use space_model::spec::JobSpec;
 use space_model::wire::Part;
 use space_model::workflow::{Edge, Node, Workflow};
 use space_model::xml::{Document, Element};

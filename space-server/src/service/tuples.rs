@@ -7,8 +7,8 @@ use crate::blobs::{Hold, mentions, stored_inputs};
 use crate::blocking::blocking_if_large;
 use bytes::Bytes;
 use space_core::error::Result;
-use space_core::space::{TupleId, check_priority};
 use space_core::state_machine::{Body, Count, Counted, Found, Matches, Read, Take, Write, Written};
+use space_core::tuples::{TupleId, check_priority};
 use space_model::id::check_name;
 use space_model::job::{NAMESPACE, resembles_job};
 use space_model::template::Template;
@@ -130,8 +130,9 @@ pub fn render_tuple(found: Found, space_url: &str) -> Result<Tuple> {
     if let Body::Job(mut job) = found.body {
         job.spec = job.to_run.map_or(job.spec, |spec| *spec);
         tuple.command = job.spec.default_command();
-        tuple.inputs =
-            Some(job.spec.inputs.iter().map(|input| (input.name.clone(), input.source.clone())).collect());
+        tuple.inputs = Some(
+            job.spec.files.inputs.iter().map(|input| (input.name.clone(), input.source.clone())).collect(),
+        );
         (tuple.job, tuple.spec) = (Some(job.info.id), Some(job.spec));
     }
     Ok(tuple)

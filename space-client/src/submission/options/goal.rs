@@ -39,9 +39,9 @@ fn probability(text: &str) -> Result<f64, std::num::ParseFloatError> {
 impl GoalOptions {
     /// Options win over what a JSDL file says.
     pub(crate) fn apply(&self, spec: &mut JobSpec) {
-        spec.deadline = self.deadline.clone().or(spec.deadline.take());
-        (spec.probability, spec.budget) =
-            (self.probability.or(spec.probability), self.budget.or(spec.budget));
+        spec.goal.deadline = self.deadline.clone().or(spec.goal.deadline.take());
+        (spec.goal.probability, spec.goal.budget) =
+            (self.probability.or(spec.goal.probability), self.budget.or(spec.goal.budget));
     }
 
     /// The goal for [`crate::Client::set_goal`], or None if no option is set.

@@ -77,15 +77,15 @@ fn rule(text: &str) -> Result<Rule, Invalid> {
 impl Recovery {
     pub(crate) fn apply(&self, spec: &mut JobSpec) {
         let mut changes = JobSpec::default();
-        (changes.retries, changes.site_retries, changes.lost_retries) =
+        (changes.recovery.retries, changes.recovery.site_retries, changes.recovery.lost_retries) =
             (self.retries, self.site_retries, self.lost_retries);
-        (changes.retry_on, changes.retry_backoff, changes.retry_growth) =
+        (changes.recovery.retry_on, changes.recovery.retry_backoff, changes.recovery.retry_growth) =
             (self.retry_on.concat(), self.retry_backoff, self.retry_growth);
-        (changes.at_most_once, changes.replicas, changes.duplicate_stragglers) =
+        (changes.recovery.at_most_once, changes.recovery.replicas, changes.recovery.duplicate_stragglers) =
             (self.at_most_once, self.replicas, self.duplicate_stragglers);
-        [changes.retry_delay_seconds, changes.checkpoint_seconds] =
+        [changes.recovery.retry_delay_seconds, changes.recovery.checkpoint_seconds] =
             [self.retry_delay, self.checkpoint_every].map(|time| Some(time?.as_secs_f64()));
-        (changes.checkpoint, changes.rules) = (self.checkpoint.clone(), self.on.clone());
+        (changes.recovery.checkpoint, changes.recovery.rules) = (self.checkpoint.clone(), self.on.clone());
         spec.amend(&changes);
     }
 }

@@ -13,7 +13,8 @@ impl JobSpec {
     /// The position of the argument that a shell runs as code.
     #[doc(hidden)]
     pub fn code_argument(&self) -> Option<usize> {
-        let words: Vec<&str> = self.executable.iter().chain(&self.arguments).map(String::as_str).collect();
+        let words: Vec<&str> =
+            self.command.executable.iter().chain(&self.command.arguments).map(String::as_str).collect();
         let shell = words.iter().position(|word| matches!(base(word), "sh" | "bash" | "dash"))?;
         let is_operand =
             |word: &str| word.contains('=') || word.starts_with(|c: char| c.is_ascii_digit() || c == '-');
@@ -32,12 +33,12 @@ impl JobSpec {
                 break;
             }
         }
-        (self.executable.is_some() && is_direct && runs_code && at < words.len()).then(|| at - 1)
+        (self.command.executable.is_some() && is_direct && runs_code && at < words.len()).then(|| at - 1)
     }
 
     /// Returns a function that tells, for an argument's position, whether sweep values in that argument must be quoted.
     pub(in crate::spec) fn quoted_arguments(&self) -> impl Fn(usize) -> bool + use<> {
-        let (quote, code) = (self.quote, self.quote.then(|| self.code_argument()).flatten());
+        let (quote, code) = (self.command.quote, self.command.quote.then(|| self.code_argument()).flatten());
         move |position| quote && code.is_none_or(|code| code == position)
     }
 }

@@ -138,8 +138,9 @@ impl JobSpec {
         let specs = std::iter::once(self).chain(self.alternatives()).filter(|_| !self.sweep.is_empty());
         let mut codes = specs.flat_map(|spec| {
             let is_quoted = spec.quoted_arguments();
-            let quoted = spec.arguments.iter().enumerate().filter(move |(position, _)| is_quoted(*position));
-            spec.setup.iter().chain(quoted.map(|(_, code)| code))
+            let quoted =
+                spec.command.arguments.iter().enumerate().filter(move |(position, _)| is_quoted(*position));
+            spec.command.setup.iter().chain(quoted.map(|(_, code)| code))
         });
         codes.try_for_each(|code| self.check_values_in(code))
     }

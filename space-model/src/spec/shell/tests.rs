@@ -87,7 +87,7 @@ fn output(code: &str, value: &str) -> (String, String) {
     let spec = sweep(code, value);
     spec.check().unwrap_or_else(|error| panic!("{code}: {error}"));
     let (_, job) = spec.jobs(1).next().unwrap();
-    run(&job.arguments[1], job.env)
+    run(&job.command.arguments[1], job.command.env)
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn where_bash_evaluates_data_only_harmless_values_are_accepted() {
         let hostile = sweep(code, "a[$(echo run)]");
         assert!(hostile.check().unwrap_err().0.starts_with("{v} is \"a[$(echo run)]\""), "{code}");
         let (_, job) = hostile.jobs(1).next().unwrap();
-        assert!(run(&job.arguments[1], job.env).1.starts_with("{v} is"), "{code}");
+        assert!(run(&job.command.arguments[1], job.command.env).1.starts_with("{v} is"), "{code}");
     }
     assert!(sweep("echo $(({v}))", "010").check().unwrap_err().0.contains("10#{v}"));
     assert_eq!(output("echo $((10#{v}))", "010").0, "10\n");
@@ -148,6 +148,6 @@ fn any_text_is_read_without_a_panic() {
         let mut part = |_| if random.u8(..8) == 0 { " " } else { parts[random.usize(..parts.len())] };
         let code: String = (0..12).map(&mut part).collect();
         let (_, job) = sweep(&code, "a b").jobs(1).next().unwrap();
-        assert!(!job.arguments[1].contains('\0'), "{code:?}");
+        assert!(!job.command.arguments[1].contains('\0'), "{code:?}");
     }
 }

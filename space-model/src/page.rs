@@ -1,6 +1,6 @@
 //! Splits a batch into pages of bounded size, in which it is uploaded and stored.
 
-use super::{JobSpec, Values, sweep};
+use crate::spec::{JobSpec, Values, check_values};
 use crate::workflow::Node;
 use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
@@ -42,7 +42,7 @@ impl Page {
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
-        sweep::check_values(&self.values)?;
+        check_values(&self.values)?;
         self.jobs.iter().try_for_each(JobSpec::check)?;
         self.steps.iter().try_for_each(Node::check)?;
         if self.weight() > 2 * limits::SPEC_BYTES {

@@ -1,6 +1,7 @@
 //! Finds the cheapest sites that meet a deadline, and the retries and replicas that make success likely enough.
 
-use super::{Capacity, Estimate, Slots};
+use super::capacity::{Capacity, Slots};
+use crate::estimates::Estimate;
 use space_model::limits;
 
 /// Sites whose tariffs are within this factor count as equally cheap, since learned speeds are noisy.
