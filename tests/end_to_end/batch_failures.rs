@@ -79,7 +79,7 @@ fn a_submission_that_failed_but_made_its_job_is_adopted() {
 #[test]
 fn queries_that_fail_or_hang_decide_nothing() {
     let world = mocked();
-    let _head = head(&world, "direct", "batch.timeout = '8s'");
+    let _head = head(&world, "direct", "batch.timeout = '4s'");
     submit_gated(&world, "--lost-retries 0");
     world.words("runs", 1);
     for (hook, polls) in [
@@ -96,7 +96,7 @@ fn queries_that_fail_or_hang_decide_nothing() {
     world.sh("rm mock/*.hook; touch go").ok();
     assert_eq!(world.sh("space wait 1 >&2 && space cat 1").ok(), "early\nlate\n");
     assert_eq!((calls(&world, "sbatch"), world.words("runs", 1).len()), (1, 1));
-    assert!(world.read("head.log").contains("squeue timed out after 8s"));
+    assert!(world.read("head.log").contains("squeue timed out after 4s"));
 }
 
 #[test]
@@ -478,8 +478,7 @@ fn a_head_node_adopts_a_job_whose_record_is_larger_than_a_job_may_write() {
     // One more key in its map, with 65 MiB.
     let mut bytes = std::fs::read(&record).unwrap();
     bytes[0] += 1;
-    bytes.extend(b"\xa1x\xc6\x04\x10\0\0".iter().chain(&vec![0; 65 << 20]));
-    std::fs::write(record, bytes).unwrap();
+    std::fs::write(record, [&bytes[..], b"\xa1x\xc6\x04\x10\0\0", &vec![0; 65 << 20]].concat()).unwrap();
     let _second = head(&world, "direct", "");
     assert_eq!(world.sh("run 1; space wait 1 >&2 && space cat 1").ok(), "ran\n");
 }

@@ -129,8 +129,10 @@ fn a_drain_lets_a_job_finish_that_has_no_checkpoint() {
 fn a_long_pause_inside_a_set_is_not_taken_for_its_end() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
-    let code = "cat a.cpt b.cpt 2>/dev/null && exit; for i in $(seq 99); do echo $i >a.cpt; sleep 1.2; echo $i >b.cpt; sleep 0.3; done";
-    let options = "--checkpoint '*.cpt' --checkpoint-every 1s --time 4200ms --retries 1 --retry-delay 1ms";
+    // The second set stays long enough for a busy machine to copy it, and the third is never finished.
+    let code = "cat a.cpt b.cpt 2>/dev/null && exit; save() { echo $1 >a.cpt; sleep $2; echo $1 >b.cpt; }
+        save 1 1.2; sleep 0.3; save 2 1.2; sleep 2; save 3 600";
+    let options = "--checkpoint '*.cpt' --checkpoint-every 1s --time 8s --retries 1 --retry-delay 1ms";
     assert_eq!(world.sh(&format!("space run {options} --shell -- '{code}'")).ok(), "2\n2\n");
 }
 

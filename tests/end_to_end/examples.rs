@@ -1,7 +1,6 @@
 //! The examples, as they are shipped.
 
-use std::path::Path;
-use test_support::world::{REPOSITORY, Ran, World, cargo};
+use test_support::world::{REPOSITORY, Ran, World, programs};
 
 fn example(world: &World, line: &str) -> Ran {
     world.sh(&format!("{REPOSITORY}/examples/{line}"))
@@ -40,12 +39,12 @@ fn a_master_and_workers_count_primes() {
 
 #[test]
 fn a_rust_program_submits_a_hundred_thousand_jobs_and_resumes() {
-    let programs = Path::new(env!("CARGO_BIN_EXE_space")).parent().unwrap();
-    let profile = if programs.ends_with("release") { "release" } else { "test" };
-    let arguments = ["build", "--workspace", "--example", "submit_many", "--profile", profile];
-    Ran::of(cargo().args(arguments).current_dir(REPOSITORY), b"").ok();
+    let program = programs().join("examples/submit_many");
+    assert!(
+        program.exists(),
+        "`cargo test` builds the example, but with `--test` run `cargo build --examples` first"
+    );
     let world = World::new();
-    let program = programs.join("examples/submit_many");
     let first_run = world.spawn(&mut world.command(&program), "first.log");
     assert_eq!(world.words("first.log", 5).join(" "), "batch 1 has 100000 jobs");
     drop(first_run);

@@ -60,7 +60,9 @@ fn no_name_or_link_leads_outside() {
     let _taker = world.taker("t", &[]);
     let secret = world.write("private/secret", "s");
     world.sh(&format!("space submit --input {secret}=../x -- true")).ends(2, "stays inside");
-    world.sh(&format!("space run --param n=../x --input {secret}={{n}} -- true")).ends(1, "stays inside");
+    world
+        .sh(&format!("space run --retry-delay 1ms --param n=../x --input {secret}={{n}} -- true"))
+        .ends(1, "stays inside");
     world.sh("space run --into all --shell -- 'echo x >secret'").ok();
     world.sh("space run --param n=.. --into up --as {n} -- echo {n}").ends(2, "stays inside");
     world.sh("mkdir linked; ln -s ../private linked/1; space fetch 2 --into linked").ends(2, "is a link");
@@ -126,7 +128,9 @@ fn damage_is_found_by_its_hash() {
     let (_taker, client) = (world.taker("t", &[]), world.client());
     let hash = client.put_bytes(noise(3, 50_000)).unwrap().hash;
     std::fs::write(world.stored(&hash), noise(4, 50_000)).unwrap();
-    client.submit([JobSpec::program("true").input("x", &hash)]).unwrap();
+    let mut job = JobSpec::program("true").input("x", &hash);
+    job.retry_delay_seconds = Some(0.001);
+    client.submit([job]).unwrap();
     world.space(&["wait", "1"]).ends(1, "1 failed");
     assert!(world.space(&["why", "1"]).ok().contains("do not match its hash"));
     assert_eq!(
@@ -203,7 +207,9 @@ fn what_cannot_be_read_costs_no_other_file() {
     let _taker = world.taker_as("t", &mut without_rights);
     for closing in ["touch x; chmod 0 x", "mkdir x; chmod 0 x", "mkdir x; touch x/y; chmod 600 x"] {
         let job = format!("--shell -- 'echo kept >good; {closing}'");
-        world.sh(&format!("rm -rf out; space run --into out {job}")).ends(1, "the output x cannot be stored");
+        world
+            .sh(&format!("rm -rf out; space run --retry-delay 1ms --into out {job}"))
+            .ends(1, "the output x cannot be stored");
         assert_eq!(world.read("out/1/good"), "kept\n");
         world.sh(&format!("space run --output 'g*' {job}")).ok();
     }

@@ -17,7 +17,8 @@ fn run(world: &World, code: &str, posix: &str, rest: &str) -> Ran {
     let text = format!(
         "<JobDefinition xmlns='{CORE}'><JobDescription>{rest}<Application><POSIXApplication xmlns='{POSIX}'>{program}{posix}</POSIXApplication></Application></JobDescription></JobDefinition>"
     );
-    world.space(&["run", &world.write("jobs/job.jsdl", text)])
+    // A job whose staging fails is tried four times, by default with seven seconds of pauses.
+    world.space(&["run", "--retry-delay=1ms", &world.write("jobs/job.jsdl", text)])
 }
 
 fn staging(name: &str, end: &str, uri: &str, rest: &str) -> String {

@@ -165,7 +165,7 @@ fn the_rate_which_the_client_obeys() {
 
 #[test]
 fn a_flood_costs_no_lease_and_holds_nobody_up() {
-    let world = World::with_server(&["--lease", "10s"]);
+    let world = World::with_server(&["--lease", "5s"]);
     let [ann, _] = ["ann", "bob"].map(|name| Caller::new(&world, name, "user"));
     let _takers =
         ["ann", "bob"].map(|name| world.taker(name, &["--access", &format!("{name}.toml"), "--cpus", "2"]));
@@ -189,7 +189,7 @@ fn a_flood_costs_no_lease_and_holds_nobody_up() {
             });
         }
         // Longer than a lease, so that one would lapse if its heartbeats were starved.
-        let ran = world.sh_as("bob", "space run --range 1-12 -- sleep 1");
+        let ran = world.sh_as("bob", "space run --range 1-6 -- sleep 1");
         is_over.store(true, SeqCst);
         ran.ok();
     });

@@ -99,7 +99,7 @@ fn is_a_source_and_a_target(seaweed: &Seaweed) {
         seaweed.curl("-X PUT", &format!("data/{key}")).unwrap();
     }
     world.sh("space run --input s3://data/marked/ -- test -d marked/folder -a -f marked/file").ok();
-    world.sh("space run --input s3://data/none -- true").ends(1, "nothing of that name");
+    world.sh("space run --retry-delay 1ms --input s3://data/none -- true").ends(1, "nothing of that name");
     drop(own);
     let _site = world.site("site", "staging.buckets = ['other']");
     world.sh(reading).ends(1, "does not allow staging with the bucket");

@@ -21,11 +21,15 @@ pub const REPOSITORY: &str = PACKAGE.split_at(PACKAGE.len() - "/tests/support".l
 pub fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let probed = Instant::now();
         if let Some(found) = probe() {
             return found;
         }
         assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        // A costly probe, such as one that starts a process, would take the cores from what is waited for.
+        std::thread::sleep(
+            (5 * probed.elapsed()).clamp(Duration::from_millis(5), Duration::from_millis(100)),
+        );
     }
 }
 
@@ -321,10 +325,7 @@ impl World {
     #[track_caller]
     pub fn shows(&self, line: &str, words: &str) -> String {
         until(&format!("`{line}` shows {words:?}"), || {
-            let found = Some(self.sh(line).stdout).filter(|output| output.contains(words));
-            // Each look starts processes, which take the cores from what is waited for.
-            std::thread::sleep(Duration::from_millis(if found.is_some() { 0 } else { 100 }));
-            found
+            Some(self.sh(line).stdout).filter(|output| output.contains(words))
         })
     }
 
@@ -356,7 +357,7 @@ impl World {
 
     /// Shell code that waits until the test has written the file `name`.
     pub fn gate(&self, name: &str) -> String {
-        format!("until [ -e {} ]; do sleep 0.02; done", self.path(name).display())
+        format!("until [ -e {} ]; do sleep 0.05; done", self.path(name).display())
     }
 
     /// Serves the folder `web` with GET and PUT, and returns its URL.
