@@ -51,7 +51,7 @@ impl Accounting {
     }
 
     pub fn note_start(&mut self, table: &JobTable, rank: Rank) {
-        if let Some(batch) = table.batches.at(rank) {
+        if let Some(batch) = table.find_batch(rank) {
             self.shares.note_start(&batch.header.owner);
         }
     }

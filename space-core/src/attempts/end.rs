@@ -212,7 +212,7 @@ impl Attempts<'_, '_> {
     }
 
     /// Quarantines the takers that this result shows to be at fault, and slows down one that may be.
-    pub fn blame(&mut self, holder: Holder, rank: Rank, result: &JobResult, now: Now) -> Result<()> {
+    fn blame(&mut self, holder: Holder, rank: Rank, result: &JobResult, now: Now) -> Result<()> {
         let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_site_fault());
         if !says_something || self.takers.get(holder).is_none() {
             return Ok(());
@@ -224,16 +224,12 @@ impl Attempts<'_, '_> {
         let owner = &batch.header.owner;
         let aside = self.takers.get_mut(holder).and_then(|taker| taker.aside.get_mut(owner));
         aside.filter(|_| result.cause.is_none()).into_iter().for_each(|aside| aside.times = 0);
-        let terms = *self.takers.terms();
+        let lease = self.takers.terms().lease;
         for (holder, failures) in at_fault {
             let reason =
                 format!("it failed {failures} jobs of batch {id} in a row, which other takers run well");
-            if let Some(taker) = self.takers.get_mut(holder)
-                && taker.set_aside(owner, &reason, &terms, now)
-            {
-                let mut remark = Remark::on_batch("taker-set-aside", id, owner).because(Some(&reason));
-                remark.event.taker = Some(taker.name.clone());
-                remark.log(self.space)?;
+            if let Some(taker) = self.takers.get_mut(holder) {
+                taker.set_aside(self.space, batch, &reason, lease, now)?;
             }
         }
         self.table.ready.changed |= doubted;

@@ -27,7 +27,7 @@ fn margin(span: Duration) -> Duration {
 
 impl Taker {
     /// The whole lifetime of this taker, or of each of its pilots. None if it lets every job finish.
-    pub fn span(&self) -> Option<Duration> {
+    fn span(&self) -> Option<Duration> {
         let offer = self.offer.as_ref()?;
         let own = self.leaves.filter(|_| !offer.overtime).map(|leaves| leaves.saturating_sub(self.joined));
         offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).map(units::seconds).or(own)

@@ -67,7 +67,7 @@ fn attempts_since(
 
 impl Digest {
     /// Counts jobs that have ended. With `may_repeat`, the outcomes that they had before a rerun are subtracted first.
-    pub fn count(&mut self, ranks: &Ranks, outcome: Outcome, time: jiff::Timestamp, may_repeat: bool) {
+    fn count(&mut self, ranks: &Ranks, outcome: Outcome, time: jiff::Timestamp, may_repeat: bool) {
         if may_repeat {
             self.chart.count(time, Outcome::Failed, -(self.failures.remove(ranks) as i64));
             self.chart.count(time, Outcome::Skipped, -(self.dropped.intersection_len(ranks) as i64));
@@ -156,7 +156,7 @@ impl Digests {
         Ok(())
     }
 
-    pub fn digest(&self, table: &JobTable, tx: &Tx<'_>, id: u64) -> Result<Box<Digest>> {
+    fn digest(&self, table: &JobTable, tx: &Tx<'_>, id: u64) -> Result<Box<Digest>> {
         let batch = table.batch(id)?;
         let (results, known) = (batch.results, self.0.get(&id).cloned());
         let mut digest = match known {

@@ -50,7 +50,7 @@ impl Trends {
         Ok(trends)
     }
 
-    pub fn note(&mut self, tx: &mut Tx<'_>, owner: &str, counts: Counts, time: Timestamp) -> Result<()> {
+    fn note(&mut self, tx: &mut Tx<'_>, owner: &str, counts: Counts, time: Timestamp) -> Result<()> {
         let tiers = self.owners.entry(owner.into()).or_default();
         for (tier, steps) in tiers.iter_mut().enumerate() {
             let (last, earlier) = steps.back().copied().unwrap_or_default();

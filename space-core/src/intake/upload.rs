@@ -142,7 +142,7 @@ impl Drafts {
         Ok((id, upload.last.then(|| self.publish(table, tx, space, id, &names)).transpose()?))
     }
 
-    pub fn open(
+    fn open(
         &mut self,
         table: &mut JobTable,
         tx: &mut Tx<'_>,

@@ -84,7 +84,7 @@ impl Jobs {
         Ok((ReportOutcome::Present(holder), superseded))
     }
 
-    pub fn note_start(
+    fn note_start(
         &mut self,
         tx: &mut Tx<'_>,
         space: &mut Space,

@@ -91,10 +91,10 @@ impl Jobs {
     /// Logs the batches that have finished and queues their webhooks. It runs last in a round, when it is known
     /// which failures a workflow has handled.
     pub fn announce_finished(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
-        for id in
-            self.webhook_outbox.take_finished().into_iter().filter(|_| !space.log.is_off).collect::<Vec<_>>()
-        {
-            let Some(batch) = self.table.batches.get(&id).filter(|batch| batch.unfinished == 0) else {
+        for id in self.webhook_outbox.take_finished() {
+            let Some(batch) =
+                self.table.batches.get(&id).filter(|batch| batch.unfinished == 0 && !space.log.is_off)
+            else {
                 continue;
             };
             let status = self.batch_status(&Selection { batch: id, ranks: batch.ranks() }, tx.now)?;

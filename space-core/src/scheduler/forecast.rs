@@ -68,7 +68,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The seconds that an attempt still needs. One that is overdue by a minute is expected to take another minute.
-    pub fn time_left(&self, taker: &Taker, token: Token, estimator: Estimator<'a>, now: Now) -> Option<f64> {
+    fn time_left(&self, taker: &Taker, token: Token, estimator: Estimator<'a>, now: Now) -> Option<f64> {
         let (run, limit) = (self.table.run_of(token)?, taker.held.get(&token)?.limit);
         let mean = estimator(self, taker, self.table.runtime_stats(token.rank)?, limit)
             .map_or(0.0, |estimate| estimate.mean);
@@ -151,7 +151,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The core-seconds of a queue's jobs before the rank `end`. A job of unknown length counts as `usual` seconds.
-    pub fn work(&self, taker: &Taker, (queue, ranks): (&QueueKey, &Ranks), end: Rank, usual: f64) -> f64 {
+    fn work(&self, taker: &Taker, (queue, ranks): (&QueueKey, &Ranks), end: Rank, usual: f64) -> f64 {
         let (mut work, mut seconds, mut next) = (0.0, usual, ranks.min());
         for _ in 0..BATCHES {
             let Some((first, batch)) = next

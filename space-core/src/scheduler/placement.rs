@@ -51,7 +51,7 @@ impl Scheduler<'_> {
         }
     }
 
-    pub fn cost(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
+    fn cost(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
         self.plans.policy.cost(&self.bid(taker, batch, queue, rank, now))
     }
 

@@ -128,7 +128,7 @@ pub fn policy(name: &str) -> Result<&'static dyn Policy, Invalid> {
     match POLICIES.into_iter().find(|policy| policy.name() == name) {
         Some(policy) => Ok(policy),
         None => invalid!(
-            "\"{}\" is no policy; there are {}",
+            "\"{}\" is not a policy; there are {}",
             excerpt(name),
             POLICIES.map(Policy::name).join(", ")
         ),

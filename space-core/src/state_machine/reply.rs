@@ -172,10 +172,9 @@ mod tests {
         assert_eq!(read::<Changed>("data").unwrap_err().kind, Kind::Conflict);
     }
 
-    /// The job is left out, since the order of a description's fields is free.
     #[test]
     fn replies_are_stored_as_they_were_earlier() {
-        for name in ["write", "take", "submit", "cancel", "folders", "hints", "data"] {
+        for name in ["write", "take", "take-job", "submit", "cancel", "folders", "hints", "data"] {
             let (keyed, stored): (Keyed, StoredReply<'_>) = decode(&record(name)).unwrap();
             assert_eq!(
                 encode(&(keyed, stored.into_reply().stored().unwrap())).unwrap(),

@@ -42,10 +42,10 @@ impl StateMachine {
         let mut tasks =
             Vec::from_iter(workflow::has_io_task(&self.jobs.table).then_some(BackgroundTask::WorkflowIo));
         for effect in self.jobs.effects.drain(..) {
-            match effect {
-                Effect::Wake(topics) => self.woken.extend(self.parking.wake(topics)),
-                Effect::Run(task) if tasks.contains(&task) => {}
-                Effect::Run(task) => tasks.push(task),
+            if let Effect::Run(task) = effect
+                && !tasks.contains(&task)
+            {
+                tasks.push(task);
             }
         }
         Ok(Round { changes: tx.into_changes(), replies: std::mem::take(&mut self.replies), tasks })
@@ -150,6 +150,7 @@ impl StateMachine {
         if self.space.log.seal(tx)? {
             self.jobs.effects.push(Effect::Wake(Topic::Log..=Topic::Log));
         }
+        self.wake_parked();
         Ok(())
     }
 

@@ -75,7 +75,7 @@ impl JobTable {
     }
 
     /// All values that jobs can have in one of the `EXACT` fields.
-    pub fn values(&self, field: &str) -> Box<dyn Iterator<Item = String> + '_> {
+    fn values(&self, field: &str) -> Box<dyn Iterator<Item = String> + '_> {
         match field {
             "Status" => Box::new(Status::ALL.iter().map(Status::to_string)),
             "Outcome" => Box::new(Outcome::ALL.iter().map(Outcome::to_string)),

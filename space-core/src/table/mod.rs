@@ -1,5 +1,5 @@
 //! Holds the one table of jobs that all parts share: batches, the sets of jobs by Status, the ready queues, and the records of
-//! jobs that have had an attempt. It answers questions about jobs, and makes no decision.
+//! jobs that have had an attempt. It answers questions about jobs.
 //!
 //! A batch is a range of consecutive ranks, so an untouched job (one with no attempt yet) costs a few bits.
 

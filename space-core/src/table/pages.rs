@@ -59,7 +59,7 @@ impl Batch {
 }
 
 impl Pages {
-    pub fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
+    fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
         if let Some(stored) = self.decoded.get(&(batch, page)) {
             return Ok(stored.clone());
         }

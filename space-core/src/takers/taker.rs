@@ -2,11 +2,11 @@
 
 use super::Taker;
 use crate::caller::{Caller, Name};
+use crate::error::Result;
 use crate::history::Remark;
 use crate::store::Now;
-use crate::table::{Holding, QueueKey};
-use crate::timeouts::Timeouts;
-use crate::tuples::{Rank, Token};
+use crate::table::{Batch, Holding, QueueKey};
+use crate::tuples::{Rank, Space, Token};
 use space_model::spec::{Needs, Offer, Resources};
 use space_model::wire::{Orders, TakerState};
 use std::time::Duration;
@@ -100,22 +100,31 @@ impl Taker {
         self.offer.as_ref().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
     }
 
-    /// Quarantines the taker for an owner's jobs: for half a lease at first, doubling each time up to 32 leases.
-    /// Returns false if it was already in quarantine.
-    pub fn set_aside(&mut self, owner: &str, reason: &str, terms: &Timeouts, now: Now) -> bool {
-        let aside = self.aside.entry(owner.into()).or_default();
-        let is_news = aside.until <= now.monotonic;
-        if is_news {
-            let time = (terms.lease / 2).saturating_mul(1 << aside.times.min(6));
-            tracing::warn!(
-                taker = self.name,
-                "set aside for {}: {reason}",
-                space_model::units::format_duration(time)
-            );
-            *aside =
-                Quarantine { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
+    /// Quarantines the taker for the jobs of this batch's owner: for half a lease at first, doubling each time up to 32 leases.
+    /// If it is in quarantine already, nothing changes.
+    pub fn set_aside(
+        &mut self,
+        space: &mut Space,
+        batch: &Batch,
+        reason: &str,
+        lease: Duration,
+        now: Now,
+    ) -> Result<()> {
+        let aside = self.aside.entry(batch.header.owner.clone()).or_default();
+        if aside.until > now.monotonic {
+            return Ok(());
         }
-        is_news
+        let time = (lease / 2).saturating_mul(1 << aside.times.min(6));
+        tracing::warn!(
+            taker = self.name,
+            "set aside for {}: {reason}",
+            space_model::units::format_duration(time)
+        );
+        *aside = Quarantine { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
+        let mut remark =
+            Remark::on_batch("taker-set-aside", batch.id, &batch.header.owner).because(Some(reason));
+        remark.event.taker = Some(self.name.clone());
+        remark.log(space)
     }
 
     /// Makes a remark on it, for its user and the owners that it serves.

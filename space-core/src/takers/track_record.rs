@@ -2,7 +2,6 @@
 
 use super::Takers;
 use crate::error::Result;
-use crate::history::Remark;
 use crate::store::Now;
 use crate::table::{JobTable, RetryState};
 use crate::tuples::{Holder, Rank, Space};
@@ -91,7 +90,7 @@ impl Takers {
         (course, result): (&RetryState, &JobResult),
         now: Now,
     ) -> Result<()> {
-        let (Some(batch), Some(taker)) = (table.batches.at(rank), self.all.get_mut(&holder)) else {
+        let (Some(batch), Some(taker)) = (table.find_batch(rank), self.all.get_mut(&holder)) else {
             return Ok(());
         };
         let owner = &batch.header.owner;
@@ -115,12 +114,7 @@ impl Takers {
                 record.refuted = 0;
                 let reason =
                     format!("it failed {} jobs in a row, and other takers run them well", record.failures);
-                if taker.set_aside(owner, &reason, &self.terms, now) {
-                    let mut remark =
-                        Remark::on_batch("taker-set-aside", batch.id, owner).because(Some(&reason));
-                    remark.event.taker = Some(taker.name.clone());
-                    remark.log(space)?;
-                }
+                taker.set_aside(space, batch, &reason, self.terms.lease, now)?;
             }
         }
         Ok(())
@@ -128,7 +122,7 @@ impl Takers {
 
     /// Clears the failure streaks of the takers that were blamed for a job, because it has failed on the `last` taker too.
     pub fn clear_blamed_takers(&mut self, table: &JobTable, rank: Rank, course: &RetryState, last: &str) {
-        let Some(batch) = table.batches.at(rank).filter(|_| course.rechecks > 0) else { return };
+        let Some(batch) = table.find_batch(rank).filter(|_| course.rechecks > 0) else { return };
         let blamed = self.all.values_mut().filter(|taker| taker.name != last && course.blames(&taker.name));
         let records = blamed.filter_map(|taker| taker.records.get_mut(&batch.header.owner));
         records.filter(|record| record.refuted == 0).for_each(TrackRecord::end_streak);

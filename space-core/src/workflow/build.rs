@@ -37,7 +37,7 @@ impl Graph {
     }
 
     /// Lists the dependencies between its steps as (child, parent, condition).
-    pub fn dependencies(&self, outline: &StepGraph) -> Vec<(u32, u32, Condition)> {
+    fn dependencies(&self, outline: &StepGraph) -> Vec<(u32, u32, Condition)> {
         let mut dependencies = Vec::new();
         for ((child, Step { node, .. }), parents) in (0..).zip(&self.steps).zip(&outline.parents) {
             let mut parents = parents.iter().map(|parent| *parent as u32);

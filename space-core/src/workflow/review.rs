@@ -84,7 +84,7 @@ impl Reviews {
     }
 
     /// Updates which of these jobs are blocked or lack their inputs. Returns the jobs for which that has changed.
-    pub(super) fn update_blocked(&mut self, table: &mut JobTable, id: VertexId, jobs: &Ranks) -> Ranks {
+    fn update_blocked(&mut self, table: &mut JobTable, id: VertexId, jobs: &Ranks) -> Ranks {
         let jobs = table.unfinished(jobs);
         if jobs.is_empty() {
             return jobs;

@@ -175,7 +175,7 @@ impl Folder {
     /// Opens only a folder that a server has used.
     pub fn existing(path: &Path) -> Result<Self> {
         if !path.join("store").is_dir() && !path.join(POSTGRES_MARKER).is_file() {
-            refuse!(Invalid, "{} is no data folder of a server; name one with --data", path.display());
+            refuse!(Invalid, "{} is not a data folder of a server; name one with --data", path.display());
         }
         Self::open(path)
     }

@@ -42,7 +42,7 @@ impl SecretFile {
         if secret.len() < SHORTEST || bytes.len() > LONGEST {
             refuse!(
                 Invalid,
-                "{} is no secret file, which has {SHORTEST} to {LONGEST} random characters; copy that of another server, or if there is none, remove this one",
+                "{} is not a secret file, which has {SHORTEST} to {LONGEST} random characters; copy that of another server, or if there is none, remove this one",
                 path.display()
             );
         }

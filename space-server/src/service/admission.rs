@@ -7,9 +7,11 @@ use crate::auth::Identity;
 use crate::registry::NamedSpace;
 use space_core::caller::Caller;
 use space_core::error::{Error, Kind, Result, refuse};
-use space_core::state_machine::Request;
+use space_core::state_machine::{GetStatus, Request};
 use space_core::tuples::Keyed;
+use space_model::id::Id;
 use space_model::limits;
+use space_model::wire::BatchStatus;
 use space_model::wire::Role;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -32,7 +34,7 @@ pub struct Admission {
     sharing: Option<CancellationToken>,
 }
 
-/// An admission with the permission `P`, whose methods are the calls that `P` allows. It is meant for one call.
+/// An admission with the permission `P`, whose methods are the calls that `P` allows.  A front end gets a new one for each call, since the rate limits count admissions.
 pub struct Authorized<P>(Arc<Admission>, PhantomData<fn() -> P>);
 
 impl<P> std::ops::Deref for Authorized<P> {
@@ -148,5 +150,10 @@ impl Admission {
 
     pub(super) fn ask<R: Request>(&self, request: R) -> impl Future<Output = Result<R::Reply>> {
         self.send(None, request)
+    }
+
+    /// A batch's status as it is now, however long the call may wait.
+    pub(super) async fn status_now(&self, id: Id) -> Result<BatchStatus> {
+        self.space()?.engine.call(self.caller.clone(), None, Duration::ZERO, GetStatus(id)).await
     }
 }

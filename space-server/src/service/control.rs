@@ -4,7 +4,7 @@ use super::admission::{Authorized, Idempotency};
 use super::permission::can;
 use crate::blobs::{mentions, stored_inputs};
 use space_core::error::{Result, refuse};
-use space_core::state_machine::{Control, ControlJobs, GetStatus};
+use space_core::state_machine::{Control, ControlJobs};
 use space_model::id::Id;
 use space_model::spec::Goal;
 use space_model::wire::{Changed, Rerun};
@@ -31,7 +31,7 @@ impl Authorized<can::Control> {
             }
             holds = self.hold_files(mentions(&space_store::encode(changes)?))?;
             // New inputs are granted to the jobs' owner, who may not be the caller.
-            let owner = self.ask(GetStatus(id.clone())).await?.owner;
+            let owner = self.status_now(id.clone()).await?.owner;
             self.check_inputs(&owner, stored_inputs(std::iter::once(changes), []), &mut holds).await?;
         }
         self.commit(self.keyed(&once)?, ControlJobs(id, Control::Rerun(Box::new(rerun))), holds).await

@@ -54,7 +54,10 @@ async fn hints(request: &mut HttpRequest) -> Result<Option<Hints>> {
             ("Partition", Some(path)) => hints.partitions.push(path.trim().into()),
             ("Index", Some(path)) => hints.indexes.push(path.trim().into()),
             (other, _) => {
-                refuse!(Invalid, "<{other}> is no hint; write <Partition path=\"…\"/> or <Index path=\"…\"/>")
+                refuse!(
+                    Invalid,
+                    "<{other}> is not a hint; write <Partition path=\"…\"/> or <Index path=\"…\"/>"
+                )
             }
         }
     }
