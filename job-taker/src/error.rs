@@ -8,7 +8,7 @@ use std::io;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The site file or an option is wrong.
+    /// The site is set up wrongly: its file, an option or its network.
     #[error("{0}")]
     Site(String),
     /// This machine's folders, accounts, ports or programs cannot be used.
@@ -28,9 +28,12 @@ impl Error {
 }
 
 /// Why a job cannot be started, or its files cannot be staged. The text is for the job's owner.
+///
+/// The taker repeats only what is `Transient`. It reports all others as a failure to start or to stage, which the server may try
+/// at another site.
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
-    /// The job's description cannot be carried out at any site.
+    /// The job's description cannot be carried out.
     #[error(transparent)]
     Invalid(#[from] Invalid),
     /// This site does not allow or support what the job asks for. Another may.

@@ -135,7 +135,7 @@ impl Options {
         if let Some(listen) = self.listen.or(file.listen) {
             let Some(address) = listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next())
             else {
-                usage!("\"{listen}\" is no address to listen on; write HOST:PORT, as in 127.0.0.1:7878");
+                usage!("\"{listen}\" is not an address to listen on; write HOST:PORT, as in 127.0.0.1:7878");
             };
             config.listen = address;
         }

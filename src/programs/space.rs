@@ -124,7 +124,16 @@ pub(super) fn command_lines() -> Vec<Command> {
 pub fn main() -> ! {
     #[cfg(feature = "local")]
     job_taker::serve_if_spawner();
-    let Options { verb, json, connect } = Options::parse();
+    let Options { verb, json, connect } = Options::try_parse().unwrap_or_else(|error| {
+        // The short help is an ordinary flag, but like any help it must work beside options that are incomplete.
+        let words: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
+        match words.iter().find(|word| *word == "run" || *word == "submit") {
+            Some(verb) if words.iter().any(|word| word == "-h") && error.use_stderr() => {
+                Options::parse_from(["space".into(), verb.clone(), "-h".into()])
+            }
+            _ => error.exit(),
+        }
+    });
     super::logging::start(false, None);
     // `run` needs several threads: it may embed a server, and must handle signals while its output is blocked.
     let threaded = matches!(&verb, Verb::Run(_));

@@ -32,7 +32,7 @@ impl Pattern {
         self.folder.as_ref().is_some_and(|folder| mentions(folder, "#"))
     }
 
-    pub fn for_job(&self, batch: u64, job: &Bindings) -> Names {
+    pub fn for_job(&self, batch: u64, step: Option<&str>, job: &Bindings) -> Names {
         let mut values: Vec<(String, String)> =
             job.visible().map(|(name, value)| (name.into(), value.into())).collect();
         let varies = |text: &str| {
@@ -42,9 +42,10 @@ impl Pattern {
         let (is_unique_per_job, has_own_folder) =
             (varies(&self.text), self.folder.as_deref().is_some_and(varies));
         // Bind `{}` explicitly, since it stands for a sweep's only value and `file` and `batch` add more. The sweep's own
-        // values come first, so they win over `batch`.
+        // values come first, so they win over `batch` and `step`.
         values.extend(job.get("").map(|value| (String::new(), value.into())));
         values.push(("batch".into(), batch.to_string()));
+        values.extend(step.map(|step| ("step".into(), step.into())));
         let index = job.index();
         let folder = self.folder.as_ref().map(|folder| Bindings::new(index, values.clone()).fill(folder));
         Names { text: self.text.clone(), index, values, folder, has_own_folder, is_unique_per_job }

@@ -96,7 +96,7 @@ impl Saver {
 
     pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
         let pattern = &self.options.pattern;
-        let names = pattern.for_job(info.batch, &bindings(info));
+        let names = pattern.for_job(info.batch, info.step.as_deref(), &bindings(info));
         let mut job = Job { info, names, claims: !pattern.is_default, stream_like_names: BTreeSet::new() };
         let own = job.names.own_folder().map(|name| self.folder.path(name));
         let own =
@@ -109,6 +109,14 @@ impl Saver {
             self.shared.1.insert(job.names.identity());
         }
         job.claims |= used.is_some();
+        // An earlier command has put here what it could not save, which would now look like one more job's results.
+        let by_id =
+            self.options.overwrite.then(|| self.folder.path(&format!("job-{}.{}", info.batch, info.index)));
+        if let Some(by_id) =
+            by_id.filter(|path| parts != Parts::Streams && path.is_dir() && used.as_ref() != Some(path))
+        {
+            self.handle_stale(&by_id);
+        }
         let (client, written) = (self.client.clone(), self.folder.written);
         for (file, content) in &info.files {
             job.note(file);

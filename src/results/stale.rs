@@ -75,7 +75,7 @@ pub fn check_no_collisions(root: &Path, pattern: &Pattern, specs: &[JobSpec]) ->
     for spec in specs {
         for (values, job) in spec.jobs(first) {
             // The batch number is not known yet. No batch has the number 0, so a name with {batch} never collides.
-            let names = pattern.for_job(0, &values);
+            let names = pattern.for_job(0, None, &values);
             if let Some(own) = names.own_folder().map(|name| folder.path(name))
                 && holds_results(&own, pattern)
             {

@@ -278,7 +278,7 @@ fn first_mistakes_are_told_their_fix() {
     world.sh("space submit --dry-run -- sh fit.sh").ends(0, "add --input fit.sh");
     world.sh("space submit --dry-run -- fit.sh").ends(0, "write ./fit.sh");
     for fine in ["-- ./fit.sh", "--input fit.sh -- sh fit.sh", "--cwd . -- sh fit.sh"] {
-        assert!(!world.sh(&format!("space submit --dry-run {fine}")).stderr.contains("not staged"));
+        assert!(!world.sh(&format!("space submit --dry-run {fine}")).stderr.contains("not copied"));
     }
     world.sh(&format!("XDG_DATA_HOME=$PWD space ready {}", world.access().url)).ok();
 

@@ -129,7 +129,7 @@ fn damage_is_found_by_its_hash() {
     let hash = client.put_bytes(noise(3, 50_000)).unwrap().hash;
     std::fs::write(world.stored(&hash), noise(4, 50_000)).unwrap();
     let mut job = JobSpec::program("true").input("x", &hash);
-    job.retry_delay_seconds = Some(0.001);
+    job.recovery.retry_delay_seconds = Some(0.001);
     client.submit([job]).unwrap();
     world.space(&["wait", "1"]).ends(1, "1 failed");
     assert!(world.space(&["why", "1"]).ok().contains("do not match its hash"));

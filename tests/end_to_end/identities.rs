@@ -36,7 +36,7 @@ fn a_token_is_in_its_access_file_and_nowhere_else() {
     world.start_server(&[]);
     world.sh_as("laptop", "space status 1").ok();
     world.sh("space token create laptop --role user").ends(3, "revoke it first");
-    world.sh("space token create other --role boss").ends(2, "no role");
+    world.sh("space token create other --role boss").ends(2, "not a role");
     world.sh("space token create other --role user --access-file laptop.toml").ends(2, "exists");
 }
 

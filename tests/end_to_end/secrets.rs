@@ -155,7 +155,7 @@ fn a_missing_wrong_or_lost_secret_file_is_named_and_costs_no_job() {
     run(&servers, 1, "").ends(2, "server1/secret is missing").ends(2, "reset-secrets");
     assert!(!world.path("server1/secret").exists());
     for (text, words) in
-        [("x".repeat(64), "is not the secret file of"), ("short".into(), "is no secret file")]
+        [("x".repeat(64), "is not the secret file of"), ("short".into(), "is not a secret file")]
     {
         world.write("server1/secret", text);
         run(&servers, 1, "").ends(2, words).ends(2, "another server");

@@ -215,3 +215,35 @@ fn likely_mistakes_are_named() {
     dry("--each-file in -- wc -l").ends(0, "values of --each-file are not used; write {} where");
     assert_eq!(dry("--each-file \"$PWD/in/*\" -- cat {}").ok(), "1\tcat ./-n\n");
 }
+
+#[test]
+fn mistakes_that_would_give_a_wrong_result_are_named() {
+    let world = World::without_server();
+    let dry = |options: &str| world.sh(&format!("space submit --dry-run {options}"));
+    world.write("words", "a\n");
+    dry("--shell -- 'echo a | grep -f words | wc -l'").ends(0, "add --input words");
+    assert!(!dry("--shell -- 'echo a > words 2>&1' 2>&1").ok().contains("--input"));
+    dry("--range 1-2 --range 3-4 -- grep '[0-9]{2}' {1} {2}").ends(2, "For the count, write {{2}}");
+    assert!(dry("--range 1-1 --range 3-3 -- grep '[0-9]{{2}}' {1} {2}").ok().contains("[0-9]{2}"));
+    assert!(dry("--range 1-1 --range 3-3 -- ls '[a-c]{2}' {1}").ok().contains("[a-c]3"));
+    let first = "[[step]]\nname = 'a'\ncommand = 'echo 1'\n[[step]]\nname = 'b'\neach-line = 'step:a'\n";
+    dry(&world.write("w.toml", format!("{first}range = '1-2'\ncommand = 'echo {{1}} {{2}}'")))
+        .ends(2, "use param or table");
+    assert!(world.sh("space run -j4 --overwrite -h").ok().contains("Examples:"));
+}
+
+#[test]
+fn results_are_named_by_step_and_saved_only_once() {
+    let world = World::without_server();
+    let steps = "[[step]]\nname = 'a'\ncommand = 'echo echo 1 >p; chmod +x p'\n[[step]]\nname = 'b'\ninput = 'step:a/p'\ncommand = './p >q'";
+    let run = format!("space run --local {} --into out --as '{{step}}' 2>&1", world.write("w.toml", steps));
+    assert!(!world.sh(&run).ok().contains("no file ./p"));
+    assert_eq!(world.sh("cat out/a/p out/b/q").ok(), "echo 1\n1\n");
+
+    let run = "space run --local --into one --as '{file}' --shell";
+    world.sh(&format!("{run} -- 'echo 1 >r'")).ok();
+    world.sh(&format!("{run} -- 'echo 2 >r'")).ends(2, "--overwrite");
+    assert_eq!(world.sh("cat one/r one/job-1.1/r").ok(), "1\n2\n");
+    world.sh(&format!("{run} --overwrite -- 'echo 2 >r'")).ok();
+    assert_eq!(world.sh("ls one").ok(), "r\n");
+}

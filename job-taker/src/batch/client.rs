@@ -191,7 +191,7 @@ impl BatchClient {
         let printed = self.call(&command).await?;
         let unreadable = || {
             format!(
-                "{} printed {:?}, which is no list of jobs",
+                "{} printed {:?}, which is not a list of jobs",
                 command[0],
                 space_model::text::excerpt(&printed)
             )

@@ -211,7 +211,7 @@ impl<'a> Checkpoints<'a> {
 
     /// Takes a set, but gives up at `deadline`.
     async fn take_by(&mut self, process: u32, deadline: Instant) {
-        let late = |_| Err(io::Error::other("its files were no whole set until the time was up").into());
+        let late = |_| Err(io::Error::other("its files were still incomplete when the time ran out").into());
         if let Err(error) = tokio::time::timeout_at(deadline, self.take(process)).await.unwrap_or_else(late) {
             self.warn(error);
         }

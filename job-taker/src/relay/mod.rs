@@ -45,7 +45,7 @@ impl Relay {
         let wanted = address.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
         let wanted = wanted.ok_or_else(|| {
             crate::Error::Site(format!(
-                "\"{address}\" is no address to listen on; write HOST:PORT, as in 0.0.0.0:7879"
+                "\"{address}\" is not an address to listen on; write HOST:PORT, as in 0.0.0.0:7879"
             ))
         })?;
         // Reuse the previous port, since pilots from before a restart know only that one.

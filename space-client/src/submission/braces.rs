@@ -76,6 +76,15 @@ fn is_doubled(text: &str, at: usize, name: &str) -> bool {
     text[..at].ends_with('{') && text[at + name.len() + 2..].starts_with('}')
 }
 
+/// Whether a number in braces follows a class of characters, as in `[0-9]{2}` and `\d{2}`.
+fn is_repeat_count(text: &str, at: usize, name: &str) -> bool {
+    let before = &text[..at];
+    let class = before.strip_suffix(']').and_then(|before| before.rsplit_once('[')).map(|(_, class)| class);
+    let follows_class = class.is_some_and(|class| class.contains(['-', ':']) && !class.contains('{'))
+        || ["\\d", "\\w", "\\s"].iter().any(|class| before.ends_with(class));
+    follows_class && name.parse::<u32>().is_ok()
+}
+
 /// The name in the first pair of braces that could refer to a table's column.
 pub fn first_placeholder(draft: &Draft) -> Option<&str> {
     let single =
@@ -139,6 +148,18 @@ pub fn check(draft: &mut Draft) -> Result<()> {
             invalid!(
                 "{{{name}}} names no value; the sweep has {}. For the text itself, put it in single quotes in --shell code",
                 listed(&names)
+            );
+        }
+    }
+    let all_braces = || draft.texts().flat_map(|text| braced(text).map(move |(at, name)| (text, at, name)));
+    for (_, _, name) in
+        all_braces().filter(|(text, at, name)| is_repeat_count(text, *at, name) && !is_unknown(name))
+    {
+        if all_braces()
+            .any(|(text, at, other)| strip_path_modifier(other) == name && !is_repeat_count(text, at, other))
+        {
+            invalid!(
+                "{{{name}}} is a value of the sweep, but in one place it looks like a count in a regular expression. For the count, write {{{{{name}}}}}; for the value, give it a name with --param or --table"
             );
         }
     }

@@ -25,6 +25,8 @@ pub struct Context {
     /// The input is taken out by its first reader.
     stdin: Option<Arc<Mutex<Option<Input>>>>,
     on_notice: Arc<dyn Fn(Notice) + Send + Sync>,
+    /// The jobs also get files from earlier steps, so a file that is missing here may be no mistake.
+    pub(super) has_step_inputs: bool,
 }
 
 /// An open file, or standard input.
@@ -64,7 +66,7 @@ impl Context {
             Notice::Warning(text) => tracing::warn!("{text}"),
             Notice::Note(text) => tracing::info!("{text}"),
         };
-        Self { folder: folder.into(), stdin: None, on_notice: Arc::new(log) }
+        Self { folder: folder.into(), stdin: None, on_notice: Arc::new(log), has_step_inputs: false }
     }
 
     /// Sets what the file name `-` reads. Only one option can read it.

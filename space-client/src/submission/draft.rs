@@ -123,10 +123,6 @@ pub struct UnresolvedInput {
 }
 
 impl UnresolvedInput {
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
     /// The text, unless a glob found it, in which case its braces are not placeholders.
     pub fn template(&self) -> Option<&str> {
         self.found_as.is_none().then_some(&self.text)

@@ -82,7 +82,7 @@ pub fn use_in_place(spec: &mut JobSpec, program: &str, prefix: PathBuf) -> Resul
 pub fn use_where_named(draft: &mut Draft, context: &Context) -> Result<()> {
     let is_break = |c: char| c.is_whitespace() || ";|&<>()\"'=:`".contains(c);
     let texts = draft.spec.command.setup.iter().chain(&draft.spec.command.arguments).map(String::as_str);
-    let inputs = draft.unresolved.iter().map(|(_, wanted)| wanted.text());
+    let inputs = draft.unresolved.iter().map(|(_, wanted)| &*wanted.text);
     let words: BTreeSet<String> =
         texts.chain(inputs).flat_map(|text| text.split(is_break)).map(String::from).collect();
     // After `cd`, a relative path leads elsewhere.

@@ -82,7 +82,7 @@ pub fn add(draft: &mut Draft, option: &str, context: &Context) -> Result<()> {
 fn is_here_for_some_value(program: &str, context: &Context) -> bool {
     let any_value = |(position, part)| if position % 2 == 1 { "*".into() } else { patterns::escape(part) };
     let pattern: String = program.split(['{', '}']).enumerate().map(any_value).collect();
-    program.contains('{') && patterns::matches_any(&pattern, context)
+    program.contains('{') && patterns::may_match(&pattern, context)
 }
 
 /// Whether the inputs of these names bring `path` into a job's folder.
@@ -100,7 +100,7 @@ pub fn add_program(draft: &mut Draft, program: &str, context: &Context) -> Strin
     };
     let names =
         draft.unresolved.iter().map(|(number, wanted)| match &*draft.spec.files.inputs[*number].name {
-            "" => wanted.text(),
+            "" => &wanted.text,
             given => given,
         });
     match (
@@ -109,27 +109,38 @@ pub fn add_program(draft: &mut Draft, program: &str, context: &Context) -> Strin
     ) {
         (true, _) => {}
         (false, true) => add_unresolved(draft, name.clone(), program.into(), None),
-        (false, false) => context.warn(format_args!("there is no file {program} here to stage in")),
+        (false, false) if context.has_step_inputs => {}
+        (false, false) => context.warn(format_args!("there is no file {program} here to copy to the job")),
     }
     if program.contains("..") { format!("./{name}") } else { program.into() }
 }
 
-/// A job runs in a fresh folder, where `python3 fit.py` finds no script.
+/// A job runs in a fresh folder, where `python3 fit.py` finds no script. In `grep -f words | wc -l`, nothing even fails.
 pub fn warn_of_unstaged(command: &[String], spec: &JobSpec, context: &Context) {
+    const WORDS_CHECKED: usize = 100;
     let is_staged = |word: &str| {
         is_staged(word, spec.files.inputs.iter().map(|input| &*input.name))
             || environments::environment_of(word, context).is_some()
     };
-    let mut words = command
-        .iter()
-        .flat_map(|word| word.split_whitespace())
-        .take(2)
-        .filter(|_| spec.command.cwd.is_none());
+    let words =
+        command.iter().flat_map(|word| word.split(|c: char| c.is_whitespace() || "()<;|&'\"".contains(c)));
+    let words: Vec<&str> = words.filter(|word| !word.is_empty()).take(WORDS_CHECKED).collect();
+    let is_output = |at: usize| {
+        at > 0
+            && (words[at - 1].ends_with('>')
+                || words[at - 1].trim_start_matches("--").starts_with("out")
+                || words[at - 1] == "-o")
+    };
+    let may_be_needed =
+        |at: &usize| spec.command.cwd.is_none() && !context.has_step_inputs && !is_output(*at);
+    let mut words = (0..words.len()).filter(may_be_needed).map(|at| words[at]);
     if let Some(word) =
         words.find(|word| Path::new(word).is_relative() && context.locate(word).is_file() && !is_staged(word))
     {
         let fix = if command[0] == word { format!("write ./{word}") } else { format!("add --input {word}") };
-        context.warn(format_args!("{word} is a file here that is not staged in; if the job needs it, {fix}"));
+        context.warn(format_args!(
+            "{word} is a file here that is not copied to the job; if the job needs it, {fix}"
+        ));
     }
 }
 
@@ -189,7 +200,7 @@ pub async fn resolve(
                 uploads,
             )
             .await?;
-            named_by_us.extend(unnamed.then_some((*number, wanted.text())));
+            named_by_us.extend(unnamed.then_some((*number, &*wanted.text)));
             continue;
         }
         let (source, name) = source(&wanted.text, wanted.beside.as_deref(), false, context, uploads).await?;

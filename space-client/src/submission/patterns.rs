@@ -49,18 +49,19 @@ fn compile(part: &str) -> Result<Regex, Invalid> {
 
 /// The paths that a pattern matches, in order. As in a shell, `*` leaves hidden files out.
 pub fn matches(pattern: &str, context: &Context) -> Result<Vec<PathBuf>> {
-    let paths = search(pattern, context)?;
+    let paths = search(pattern, false, context)?;
     if let Some(path) = paths.iter().find(|path| path.to_str().is_none()) {
         invalid!("the name of {} is not UTF-8; rename it", path.display());
     }
     Ok(paths)
 }
 
-pub fn matches_any(pattern: &str, context: &Context) -> bool {
-    search(pattern, context).is_ok_and(|paths| !paths.is_empty())
+/// Whether a pattern may match any path, hidden or not. A folder that cannot be read may hold one.
+pub fn may_match(pattern: &str, context: &Context) -> bool {
+    !search(pattern, true, context).is_ok_and(|paths| paths.is_empty())
 }
 
-fn search(pattern: &str, context: &Context) -> Result<Vec<PathBuf>> {
+fn search(pattern: &str, with_hidden: bool, context: &Context) -> Result<Vec<PathBuf>> {
     let mut paths = vec![PathBuf::from(if pattern.starts_with('/') { "/" } else { "." })];
     let mut parts = pattern.split('/').filter(|part| !part.is_empty()).peekable();
     while let Some(part) = parts.next() {
@@ -77,7 +78,8 @@ fn search(pattern: &str, context: &Context) -> Result<Vec<PathBuf>> {
                     let mut entries = sorted_entries(folder, context)?;
                     entries.retain(|path| {
                         let name = path.file_name().unwrap_or_default().to_string_lossy();
-                        (part.starts_with('.') || !is_hidden(path)) && names.is_match(name.as_bytes())
+                        (with_hidden || part.starts_with('.') || !is_hidden(path))
+                            && names.is_match(name.as_bytes())
                     });
                     entries
                 }
@@ -167,6 +169,9 @@ mod tests {
         ] {
             assert_eq!(found(pattern).as_deref(), Ok(paths), "{pattern}");
         }
+        assert!(
+            may_match("d/*/c.fa", &Context::new(&folder)) && !may_match("d/*/b.fa", &Context::new(&folder))
+        );
         for (pattern, cause) in [("*_", "not UTF-8"), ("a**", "alone"), ("none/[a", "unclosed")] {
             assert!(found(pattern).unwrap_err().contains(cause), "{pattern}");
         }

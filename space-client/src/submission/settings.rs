@@ -79,6 +79,9 @@ impl Settings {
             spec.command.env.insert(name.into(), value);
         }
         if let Some(cwd) = &self.cwd {
+            if !self.input.is_empty() {
+                invalid!("with --cwd no file is copied to the job, so leave out --input");
+            }
             // Leave a path with placeholders as typed, since normalizing it would break `{//}`.
             draft.has_typed_cwd = cwd.contains('{');
             let path =

@@ -27,7 +27,7 @@ fn lines_of<'a>(mut file: impl Read + 'a, name: &str) -> Result<impl BufRead + '
     let lines = start.trim_ascii_end();
     if start.starts_with(&[0x1f, 0x8b]) {
         invalid!(
-            "{name} is compressed; unpack it first, or pipe it in: zcat FILE | space submit --split-fasta -:N …"
+            "{name} is compressed; unpack it first, or pipe it in: zcat FILE | space submit …, with - for the file"
         );
     } else if space_model::text::is_utf16(&start, None) || zeros > start.len() / 3 {
         invalid!(

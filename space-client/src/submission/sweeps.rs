@@ -101,7 +101,7 @@ fn table_in(
     let note = |warning| context.warn(format_args!("{}: {warning}", input_name(path)));
     let table = match sheet {
         _ if is_workbook(&bytes) => workbook::read(&bytes, sheet, is_column, &note),
-        Some(sheet) => invalid!("{} is no workbook, so it has no sheet {sheet}", input_name(path)),
+        Some(sheet) => invalid!("{} is not a workbook, so it has no sheet {sheet}", input_name(path)),
         None => text::decode_list(&bytes, encoding).and_then(|text| table::read(&text, is_column, &note)),
     };
     table.within(input_name(path))

@@ -61,7 +61,8 @@ impl Uploads {
 
     /// The source for a file or folder. Links are followed.
     pub async fn add(&mut self, path: &Path, context: &Context) -> Result<Source> {
-        let whole = context.locate(path);
+        // `./a` and `a` are one file.
+        let whole = Path::new(".").join(context.locate(path));
         if let Some(source) = self.sources.get(&whole) {
             return Ok(source.clone());
         }
@@ -77,7 +78,7 @@ impl Uploads {
             kind if kind.is_dir() => Box::pin(self.add_folder(path, context)).await?,
             _ => {
                 self.bytes += metadata.len();
-                self.add_file(&whole, Some(metadata.permissions().mode() & 0o777)).await?
+                self.add_file(&context.locate(path), Some(metadata.permissions().mode() & 0o777)).await?
             }
         };
         self.sources.insert(whole, source.clone());

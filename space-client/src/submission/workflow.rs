@@ -75,12 +75,24 @@ async fn from_toml(
 ) -> Result<Workflow> {
     let (mut workflow, mut rest) = (Workflow::new(), Vec::new());
     for ParsedStep { mut step, options } in written {
-        let mut drafts = Vec::new();
+        let mut drafts: Vec<Draft> = Vec::new();
         if let Some(options) = &options {
             let lines = step.fan.iter_mut().filter(|fan| fan.over == Over::Lines);
             lines.for_each(|fan| fan.encoding.clone_from(&options.encoding));
+            let mut context = context.clone();
+            context.has_step_inputs = !step.inputs.is_empty();
             let read = async {
-                jobs::apply_options(definitions::read(options, context)?, options, context, uploads).await
+                let drafts =
+                    jobs::apply_options(definitions::read(options, &context)?, options, &context, uploads)
+                        .await?;
+                let mut names =
+                    drafts.iter().flat_map(|draft| &draft.spec.sweep).flat_map(|axis| &axis.names);
+                if step.fan.is_some() && names.any(String::is_empty) {
+                    invalid!(
+                        "{{}} is the value from the earlier step, so its other values need names; use param or table for them"
+                    );
+                }
+                Result::<_>::Ok(drafts)
             };
             drafts = read.await.within(format_args!("{origin}: step {}", step.name))?;
         }
@@ -165,7 +177,10 @@ pub async fn read_workflow(file: &Path, context: &Context) -> Result<Workflow> {
     match workflow_of(file, Contents::read(file, context)?, context).await? {
         Some(workflow) => Ok(workflow),
         None => {
-            invalid!("{} is no workflow: neither TOML with [[step]], <Workflow> nor a DAX", input_name(file))
+            invalid!(
+                "{} is not a workflow: neither TOML with [[step]], <Workflow> nor a DAX",
+                input_name(file)
+            )
         }
     }
 }

@@ -98,7 +98,7 @@ impl WrittenJob {
                     invalid!("only the server sets <{local}>; leave it out")
                 }
                 (local, _) => invalid!(
-                    "<{}> is no part of a job; put your own elements in another namespace",
+                    "<{}> is not a part of a job; put your own elements in another namespace",
                     excerpt(local)
                 ),
             }

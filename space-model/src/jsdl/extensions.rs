@@ -31,7 +31,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is no extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),

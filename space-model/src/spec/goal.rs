@@ -32,7 +32,7 @@ impl Goal {
         match text.trim().parse().ok().or_else(from_now) {
             Some(deadline) => Ok(Some(deadline)),
             None => invalid!(
-                "\"{}\" is no deadline; give a duration such as 2h, or a time such as 2027-01-31T18:00:00Z",
+                "\"{}\" is not a deadline; give a duration such as 2h, or a time such as 2027-01-31T18:00:00Z",
                 excerpt(text)
             ),
         }

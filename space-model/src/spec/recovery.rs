@@ -40,7 +40,9 @@ impl FromStr for Action {
         let all = [Self::Retry, Self::Fail, Self::Succeed, Self::Alternative];
         match all.into_iter().find(|action| action.as_str().eq_ignore_ascii_case(text.trim())) {
             Some(action) => Ok(action),
-            None => invalid!("\"{}\" is no action; use retry, fail, succeed or alternative", excerpt(text)),
+            None => {
+                invalid!("\"{}\" is not an action; use retry, fail, succeed or alternative", excerpt(text))
+            }
         }
     }
 }
@@ -77,7 +79,7 @@ pub fn parse_exit_codes(text: &str) -> Result<Vec<i32>, Invalid> {
         match (first.trim().parse::<u8>(), last.trim().parse::<u8>()) {
             (Ok(first @ 1..), Ok(last)) if first <= last => codes.extend((first..=last).map(i32::from)),
             _ => invalid!(
-                "\"{}\" is no list of exit codes from 1 to 255; write it like 1,75,100-110",
+                "\"{}\" is not a list of exit codes from 1 to 255; write it like 1,75,100-110",
                 excerpt(text)
             ),
         }
@@ -87,7 +89,7 @@ pub fn parse_exit_codes(text: &str) -> Result<Vec<i32>, Invalid> {
 
 fn check_codes(codes: &[i32]) -> Result<(), Invalid> {
     match codes.iter().find(|code| !(1..=255).contains(*code)) {
-        Some(code) => invalid!("{code} is no exit code of a failure; those run from 1 to 255"),
+        Some(code) => invalid!("{code} is not an exit code of a failure; those run from 1 to 255"),
         None => Ok(()),
     }
 }

@@ -227,7 +227,7 @@ impl Conditions {
                 invalid!("attribute=\"{}\" needs an attribute's name without a prefix", excerpt(value))
             }
             _ => invalid!(
-                "\"{}\" is no condition in {NAMESPACE}; use lt, le, gt, ge, prefix, one-of, absent or attribute",
+                "\"{}\" is not a condition in {NAMESPACE}; use lt, le, gt, ge, prefix, one-of, absent or attribute",
                 excerpt(name)
             ),
         }

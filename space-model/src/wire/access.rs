@@ -48,7 +48,7 @@ impl std::str::FromStr for Role {
         let all = [Self::Viewer, Self::Taker, Self::User, Self::Admin];
         match all.into_iter().find(|role| role.to_string() == text) {
             Some(role) => Ok(role),
-            None => invalid!("\"{text}\" is no role; the roles are admin, user, taker and viewer"),
+            None => invalid!("\"{text}\" is not a role; the roles are admin, user, taker and viewer"),
         }
     }
 }

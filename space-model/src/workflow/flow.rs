@@ -121,7 +121,7 @@ impl OutputSelector {
     fn pattern(pattern: &str) -> Result<Self, Invalid> {
         match GlobBuilder::new(pattern).literal_separator(true).backslash_escape(true).build() {
             Ok(glob) => Ok(Self::Pattern(glob.compile_matcher())),
-            Err(error) => invalid!("\"{}\" is no pattern: {}", excerpt(pattern), error.kind()),
+            Err(error) => invalid!("\"{}\" is not a pattern: {}", excerpt(pattern), error.kind()),
         }
     }
 

@@ -50,7 +50,7 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
         "Repeat" if step.repeat.is_none() => {
             let [rounds, until, from] = attributes(child, ["rounds", "until", "from"])?;
             let Ok(rounds) = rounds.parse() else {
-                invalid!("\"{}\" is no number of rounds", excerpt(rounds))
+                invalid!("\"{}\" is not a number of rounds", excerpt(rounds))
             };
             let from = Some(from.to_owned()).filter(|from| !from.is_empty());
             step.repeat = Some(Repeat { rounds, until: when(until)?, from });
