@@ -67,7 +67,7 @@ pub async fn run_in_batch_job(
     mailbox: &Path,
     id: &str,
     cpus: Option<u32>,
-    signals: impl Stream<Item = ()> + Unpin,
+    signals: impl Stream<Item = ()> + Send + Unpin,
 ) -> Result<(), Error> {
     let (mailbox, claimed) = (Mailbox(mailbox.into()), id.to_owned());
     let (instructions, first): (Instructions, _) = with_mailbox(&mailbox, move |mailbox| {
@@ -157,7 +157,7 @@ async fn run_job(
     mailbox: &Mailbox,
     site: &Site,
     (launch, has_checkpoints): (Launch, bool),
-    mut signals: impl Stream<Item = ()> + Unpin,
+    mut signals: impl Stream<Item = ()> + Send + Unpin,
 ) -> io::Result<()> {
     let (site, cpus) = (site.clone(), launch.cpus);
     let preparing = with_mailbox(mailbox, move |mailbox| {
@@ -309,7 +309,11 @@ impl NodeMonitor {
     }
 }
 
-async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()>) -> Result<(), Error> {
+async fn run_pilot(
+    mailbox: &Mailbox,
+    site: Site,
+    signals: impl Stream<Item = ()> + Send,
+) -> Result<(), Error> {
     let (began, patience) = (Instant::now(), JOINING.min(site.pilots.life()).min(2 * site.pilots.idle));
     while let Err(error) = reach(mailbox).await {
         if began.elapsed() > patience || order(mailbox).await.is_some() {
@@ -332,7 +336,7 @@ async fn run_pilot(mailbox: &Mailbox, site: Site, signals: impl Stream<Item = ()
     let ran = run_in_space(
         client(mailbox)?,
         site,
-        stream::select(signals.map(|()| Stop::Now), stops),
+        stream::select(signals.map(|()| Stop::Now), stops).boxed(),
         status,
         None,
     )

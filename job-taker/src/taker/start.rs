@@ -11,7 +11,9 @@ use crate::os::host;
 use crate::site::Admission;
 use crate::state::{TakerCore, TakerStatus};
 use crate::{Error, Site};
+use futures_util::future::BoxFuture;
 use futures_util::future::OptionFuture;
+use futures_util::stream::BoxStream;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{Stream, StreamExt};
 use space_client::{Backoff, Client};
@@ -61,7 +63,7 @@ pub async fn run_in_spaces(
             let stop = (*order.borrow())?;
             Some((stop, order))
         });
-        let running = run_in_space(client, site.clone(), stops, status, share);
+        let running = run_in_space(client, site.clone(), stops.boxed(), status, share);
         async { running.await.inspect_err(|_| stop(Stop::Drain)) }
     });
     let running = futures_util::future::join_all(loops);
@@ -73,8 +75,18 @@ pub async fn run_in_spaces(
     }
 }
 
-/// Runs the loop for one space.
-pub async fn run_in_space(
+/// Runs the loop for one space. It is boxed, since each crate that awaits an `async fn` compiles all its code again.
+pub fn run_in_space<'a>(
+    client: Client,
+    site: Site,
+    stops: BoxStream<'a, Stop>,
+    status: watch::Sender<TakerStatus>,
+    share: Option<Share>,
+) -> BoxFuture<'a, Result<(), Error>> {
+    Box::pin(set_up_and_work(client, site, stops, status, share))
+}
+
+async fn set_up_and_work(
     client: Client,
     site: Site,
     stops: impl Stream<Item = Stop>,

@@ -55,6 +55,7 @@ use crate::error::{ErrorContext, Result};
 use crate::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
 use draft::Draft;
 use environments::ActiveEnvironments;
+use futures_util::future::BoxFuture;
 use space_model::invalid;
 use std::path::Path;
 use workflow::Contents;
@@ -146,7 +147,16 @@ pub async fn changes(
 impl Submission {
     /// Reads everything before anything is sent, so one bad file stops it all. Without a client
     /// this is a dry run, and files are only checked to exist.
-    pub async fn read(options: &JobOptions, context: &Context, client: Option<&Client>) -> Result<Self> {
+    pub fn read<'a>(
+        options: &'a JobOptions,
+        context: &'a Context,
+        client: Option<&'a Client>,
+    ) -> BoxFuture<'a, Result<Self>> {
+        // Unless it is boxed, each crate that awaits this compiles all of submission again.
+        Box::pin(Self::read_unboxed(options, context, client))
+    }
+
+    async fn read_unboxed(options: &JobOptions, context: &Context, client: Option<&Client>) -> Result<Self> {
         let mut uploads = Uploads::new(client.cloned());
         let drafts = match options.lone_file(context) {
             Some(file) => match Contents::read(file, context)? {
