@@ -82,6 +82,9 @@ pub struct Saver {
     used: Vec<(PathBuf, Option<SystemTime>)>,
     /// With `--as`: the folders that jobs save into without owning them, and the `Names::identity` of those jobs.
     shared: (HashSet<PathBuf>, HashSet<u64>),
+    /// With `--overwrite`: the `job-ID` folders that an earlier command has left, and that this one does not need. They would
+    /// look like the results of further jobs.
+    earlier_by_id: BTreeSet<PathBuf>,
     /// A temporary folder for files that cannot be written below the root and have no other copy.
     spare: Option<Folder>,
     troubles: SaveErrors,
@@ -89,9 +92,21 @@ pub struct Saver {
 
 impl Saver {
     pub fn new(client: Client, root: PathBuf, options: Options) -> Self {
-        let (claimed, streams, visited, used, shared, troubles) = Default::default();
+        let (claimed, streams, visited, used, shared, earlier_by_id, troubles) = Default::default();
         let folder = Folder::new(root);
-        Self { folder, client, options, claimed, streams, visited, used, shared, spare: None, troubles }
+        Self {
+            folder,
+            client,
+            options,
+            claimed,
+            streams,
+            visited,
+            used,
+            shared,
+            earlier_by_id,
+            spare: None,
+            troubles,
+        }
     }
 
     pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
@@ -109,14 +124,10 @@ impl Saver {
             self.shared.1.insert(job.names.identity());
         }
         job.claims |= used.is_some();
-        // An earlier command has put here what it could not save, which would now look like one more job's results.
-        let by_id =
-            self.options.overwrite.then(|| self.folder.path(&format!("job-{}.{}", info.batch, info.index)));
-        if let Some(by_id) =
-            by_id.filter(|path| parts != Parts::Streams && path.is_dir() && used.as_ref() != Some(path))
-        {
-            self.handle_stale(&by_id);
-        }
+        let by_id = self.options.overwrite.then(|| self.folder.path(&id_folder(info)));
+        let is_earlier =
+            |path: &PathBuf| parts != Parts::Streams && path.is_dir() && used.as_ref() != Some(path);
+        self.earlier_by_id.extend(by_id.filter(is_earlier));
         let (client, written) = (self.client.clone(), self.folder.written);
         for (file, content) in &info.files {
             job.note(file);
@@ -248,6 +259,7 @@ impl Saver {
                 Err(unsaved) => return self.give_up(job, file, unsaved),
             }
         };
+        self.earlier_by_id.remove(&self.folder.path(&id_folder(job.info)));
         let mut saved = save_by_id(&mut self.folder, job.info, file, body, attributes);
         if self.options.is_only_copy && matches!(saved, Err(SaveError::Unwritable(_))) {
             let make = || tempfile::Builder::new().prefix("space-results-").tempdir().ok();
@@ -289,6 +301,7 @@ impl Saver {
                 }
             }
         }
+        std::mem::take(&mut self.earlier_by_id).iter().for_each(|folder| self.handle_stale(folder));
         let (folders, names) = std::mem::take(&mut self.shared);
         for file in folders.iter().flat_map(|folder| stale::marked_files(folder, &names)) {
             if !self.claimed.contains_key(&digest(&file)) {
@@ -324,6 +337,10 @@ impl Saver {
     }
 }
 
+fn id_folder(job: &JobInfo) -> String {
+    format!("job-{}.{}", job.batch, job.index)
+}
+
 /// Saves a file as `job-12.7/FILE`, or as `job-12.7-2/FILE` and so on if that is taken. It often is with `--local`, where every
 /// run is batch 1.
 fn save_by_id(
@@ -333,7 +350,7 @@ fn save_by_id(
     body: Body<'_>,
     attributes: Attributes,
 ) -> Result<(), SaveError> {
-    let (id, mut number) = (format!("job-{}.{}", job.batch, job.index), 1);
+    let (id, mut number) = (id_folder(job), 1);
     loop {
         let place = if number == 1 { id.clone() } else { format!("{id}-{number}") };
         let was_there = folder.path(&place).symlink_metadata().is_ok();

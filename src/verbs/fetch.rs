@@ -11,7 +11,8 @@ use crate::terminal::note;
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
-use space_client::Stream;
+use space_client::{Client, Id, Stream};
+use space_model::limits;
 use space_model::text::counted;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -45,7 +46,7 @@ impl Fetch {
         // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
         let pattern = Pattern::new(self.pattern.or_else(|| many_batches.then(|| "{batch}.{#}".into())));
         let last = match batches.first() {
-            Some(batch) => client.status(*batch).await?.jobs,
+            Some(batch) => last_index(&client, *batch).await?,
             None => u64::MAX,
         };
         let options = Options {
@@ -85,4 +86,19 @@ impl Fetch {
         }
         last_failure(gaps.verdict(&client, &ids).await, saver.verdict())
     }
+}
+
+/// The index of a batch's last job. A status does not count purged jobs, so the index may lie beyond its count.
+async fn last_index(client: &Client, batch: u64) -> Result<u64> {
+    let (mut known, mut beyond) = (client.status(batch).await?.jobs, limits::JOBS_PER_BATCH + 1);
+    let mut next = known + 1;
+    while next < beyond {
+        match client.status(Id::Range(batch, next..=beyond)).await {
+            Ok(_) => known = next,
+            Err(error) if error.status() == Some(404) => beyond = next,
+            Err(error) => return Err(error.into()),
+        }
+        next = known.midpoint(beyond).max(known + 1);
+    }
+    Ok(known)
 }

@@ -211,3 +211,32 @@ fn files_of_another_run_do_not_pass_for_output_in_a_shared_folder() {
 
     world.sh("space run --param d=a --param s=1,2 --into q --as {d} -- touch {d}{s}; space fetch 6.2 --into q --as {d}").ok();
 }
+
+#[test]
+fn results_are_named_by_step_and_saved_only_once() {
+    let world = World::without_server();
+    let steps = "[[step]]\nname = 'a'\ncommand = 'echo echo 1 >p; chmod +x p'\n[[step]]\nname = 'b'\ninput = 'step:a/p'\ncommand = './p >q'";
+    let run = format!("space run --local {} --into out --as '{{step}}' 2>&1", world.write("w.toml", steps));
+    assert!(!world.sh(&run).ok().contains("no file ./p"));
+    assert_eq!(world.sh("cat out/a/p out/b/q").ok(), "echo 1\n1\n");
+
+    let run = "space run --local --into one --as '{file}' --shell";
+    world.sh(&format!("{run} -- 'echo 1 >r'")).ok();
+    world.sh(&format!("{run} -- 'echo 2 >r'")).ends(2, "--overwrite");
+    assert_eq!(world.sh("cat one/r one/job-1.1/r").ok(), "1\n2\n");
+    world.sh(&format!("{run} --overwrite -- 'echo 2 >r'")).ok();
+    assert_eq!(world.sh("ls one").ok(), "r\n");
+}
+
+#[test]
+fn a_purge_hides_no_other_result_from_fetch() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.sh("space run --range 1-5 --into r --shell -- 'echo {} >f' && space purge 1.2-3").ok();
+    world.sh("space fetch 1 --into r --overwrite && space fetch 1.5 --into q").ok();
+    assert_eq!(world.sh("cat r/*/f q/*/f").ok(), "1\n2\n3\n4\n5\n5\n");
+    for _ in 0..2 {
+        world.sh("space fetch 1 --into c --as '{file}' --overwrite").ends(2, "would both be saved");
+    }
+    assert_eq!(world.sh("ls -A c").ok(), "f\njob-1.4\njob-1.5\n");
+}

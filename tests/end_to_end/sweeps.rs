@@ -231,19 +231,3 @@ fn mistakes_that_would_give_a_wrong_result_are_named() {
         .ends(2, "use param or table");
     assert!(world.sh("space run -j4 --overwrite -h").ok().contains("Examples:"));
 }
-
-#[test]
-fn results_are_named_by_step_and_saved_only_once() {
-    let world = World::without_server();
-    let steps = "[[step]]\nname = 'a'\ncommand = 'echo echo 1 >p; chmod +x p'\n[[step]]\nname = 'b'\ninput = 'step:a/p'\ncommand = './p >q'";
-    let run = format!("space run --local {} --into out --as '{{step}}' 2>&1", world.write("w.toml", steps));
-    assert!(!world.sh(&run).ok().contains("no file ./p"));
-    assert_eq!(world.sh("cat out/a/p out/b/q").ok(), "echo 1\n1\n");
-
-    let run = "space run --local --into one --as '{file}' --shell";
-    world.sh(&format!("{run} -- 'echo 1 >r'")).ok();
-    world.sh(&format!("{run} -- 'echo 2 >r'")).ends(2, "--overwrite");
-    assert_eq!(world.sh("cat one/r one/job-1.1/r").ok(), "1\n2\n");
-    world.sh(&format!("{run} --overwrite -- 'echo 2 >r'")).ok();
-    assert_eq!(world.sh("ls one").ok(), "r\n");
-}
