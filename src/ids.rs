@@ -12,7 +12,7 @@ use std::collections::HashMap;
 
 #[derive(Args, Debug)]
 pub struct Ids {
-    /// A batch (12), a job (12.7), a range (12.1-50), "last", or - for IDs on standard input
+    /// A batch (12), a job (12.7), a range (12.1-50), or - for IDs on standard input. "last" or a name can stand for the 12
     #[arg(value_name = "ID")]
     ids: Vec<String>,
     /// Only the jobs that have this value; for the value of {}, write =VALUE
@@ -80,7 +80,8 @@ impl Ids {
             if given == "-" {
                 let bytes = PROCESS.read_list(given.as_ref(), None)?;
                 for (number, line) in text::lines(&text::decode(&bytes, None)?) {
-                    ids.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
+                    let id = line.trim().parse().within(format_args!("standard input, line {number}"))?;
+                    ids.push(client.resolve(id).await?);
                 }
             } else {
                 ids.push(client.resolve(given.parse()?).await?);

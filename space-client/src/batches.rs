@@ -25,14 +25,17 @@ pub struct BatchOptions {
     name: Option<String>,
     priority: i16,
     max_fails: Option<u64>,
+    max_running: Option<u64>,
+    open: bool,
+    pub(crate) stream: bool,
     webhook: Option<String>,
     after: Vec<Edge>,
     after_each: Vec<Edge>,
 }
 
 impl BatchOptions {
-    pub(crate) fn has_key(&self) -> bool {
-        self.key.is_some()
+    pub(crate) fn given_key(&self) -> Option<&str> {
+        self.key.as_deref()
     }
 
     /// Submitting the same jobs under this key again returns the same batch, or finishes its
@@ -54,6 +57,16 @@ impl BatchOptions {
     /// Once this many jobs have failed, the others end SKIPPED.
     pub fn max_fails(self, jobs: u64) -> Self {
         Self { max_fails: Some(jobs), ..self }
+    }
+
+    /// The most attempts of the batch that run at once, over all takers.
+    pub fn max_running(self, jobs: u64) -> Self {
+        Self { max_running: Some(jobs), ..self }
+    }
+
+    /// The batch takes more jobs by [`Client::append`], until [`Client::close`]. See also [`Client::stream`].
+    pub fn open(self) -> Self {
+        Self { open: true, ..self }
     }
 
     /// The server posts the batch's status there once all its jobs are DONE, if its operator allows the host.
@@ -145,8 +158,30 @@ impl Client {
         jobs: impl IntoIterator<Item = JobSpec>,
         steps: Vec<Node>,
     ) -> Result<BatchStatus> {
-        let BatchOptions { key, name, priority, max_fails, webhook, after, after_each } = options.clone();
-        let mut part = message!(Part { key, name, priority, max_fails, webhook, after, after_each });
+        let BatchOptions {
+            key,
+            name,
+            priority,
+            max_fails,
+            max_running,
+            open,
+            stream,
+            webhook,
+            after,
+            after_each,
+        } = options.clone();
+        let mut part = message!(Part {
+            key,
+            name,
+            priority,
+            max_fails,
+            max_running,
+            open,
+            stream,
+            webhook,
+            after,
+            after_each
+        });
         let submitted = self.send_parts(&mut part, jobs, steps).await;
         // Delete a partial upload if a job was invalid. Otherwise it is kept, so that a retry with the same key can finish it.
         // One that hit the quota and has no key is deleted too: it cannot be resumed, and would go on using quota.
@@ -231,9 +266,13 @@ impl Client {
         first.unwrap_or_else(|| Err(Error::Invalid("there is nothing to wait for".into())))
     }
 
-    /// Replaces `last` by the batch that it means now.
+    /// Replaces `last` or a batch's name by the number of the batch that it means now.
     pub async fn resolve(&self, id: Id) -> Result<Id> {
-        if id == Id::Last { Ok(Id::Batch(self.status(id).await?.batch)) } else { Ok(id) }
+        match id {
+            Id::Last => Ok(Id::Batch(self.status(id).await?.batch)),
+            Id::Named(_) => Ok(self.status(id.clone()).await?.id.map_or(Ok(id), |id| id.parse())?),
+            _ => Ok(id),
+        }
     }
 
     /// All batches, oldest first.

@@ -83,6 +83,8 @@ impl Client {
         fn submit_with(options: &BatchOptions, jobs: impl IntoIterator<Item = JobSpec>) -> BatchStatus;
         fn submit_workflow(options: &BatchOptions, workflow: crate::Workflow) -> BatchStatus;
         fn submit_from(options: &submission::JobOptions, context: &submission::Context) -> BatchStatus;
+        fn append(id: impl Into<Id>, key: Option<&str>, jobs: impl IntoIterator<Item = JobSpec>) -> BatchStatus;
+        fn close(id: impl Into<Id>) -> BatchStatus;
         fn steps(id: impl Into<Id>) -> crate::StepList;
         fn status(id: impl Into<Id>) -> BatchStatus;
         fn status_within(id: impl Into<Id>, timeout: Duration) -> BatchStatus;

@@ -3,6 +3,7 @@
 use crate::batches::paged;
 use crate::transport::{Call, POLL};
 use crate::{Client, Items, Result};
+use futures_util::future::OptionFuture;
 use space_model::id::Id;
 use space_model::wire::{FailureGroup, Failures, History, HistoryEvent, SignIn};
 use std::time::Duration;
@@ -65,7 +66,7 @@ impl Client {
 
     /// A link that signs one browser in to the dashboard, and leads to the overview or to this batch or job.
     pub async fn dashboard_link(&self, id: Option<Id>) -> Result<String> {
-        let page = match id {
+        let page = match OptionFuture::from(id.map(|id| self.resolve(id))).await.transpose()? {
             None => String::new(),
             Some(id @ (Id::Job(..) | Id::Named(_))) => {
                 let job = self.job(id).await?;

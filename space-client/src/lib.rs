@@ -44,6 +44,7 @@ mod files;
 mod following;
 mod history;
 mod lease;
+mod open_batches;
 mod profiles;
 mod relay;
 pub mod shared_folders;
@@ -64,6 +65,7 @@ pub use history::EventFilter;
 #[doc(no_inline)]
 pub use jiff::Timestamp;
 pub use lease::Lease;
+pub use open_batches::OpenBatch;
 pub use profiles::Profiles;
 pub use space_model::Invalid;
 pub use space_model::id::Id;

@@ -17,7 +17,8 @@ pub enum Id {
     Range(u64, RangeInclusive<u64>),
     /// `last`: the caller's latest batch.
     Last,
-    /// The JobID that the writer of a job tuple chose.
+    /// The JobID that the writer of a job tuple chose. Failing that, a batch's name, or jobs of a batch that is not given by
+    /// its number, such as `last.3` or `screen.1-50`.
     Named(String),
 }
 
@@ -70,6 +71,17 @@ impl fmt::Display for Id {
             Self::Last => f.write_str("last"),
             Self::Named(name) => f.write_str(name),
         }
+    }
+}
+
+impl Id {
+    /// Reads `screen`, `screen.7` or `screen.1-50`. `find` gives the number of the batch that has a name.
+    #[doc(hidden)]
+    pub fn by_batch_name(text: &str, find: impl Fn(&str) -> Option<u64>) -> Option<Self> {
+        find(text).map(Self::Batch).or_else(|| {
+            let (name, jobs) = text.rsplit_once('.')?;
+            format!("{}.{jobs}", find(name)?).parse().ok().filter(|id| !matches!(id, Self::Named(_)))
+        })
     }
 }
 

@@ -30,6 +30,8 @@ enum Verb {
     Submit(Box<verbs::submit::Submit>),
     /// Run jobs, print their output in job order, and save the files they write
     Run(Box<verbs::run::Run>),
+    /// Declare that an open batch has all its jobs
+    Close(verbs::close::Close),
     /// Wait until jobs are DONE
     Wait(verbs::wait::Wait),
     /// Show each batch's progress
@@ -142,6 +144,7 @@ pub fn main() -> ! {
         let outcome = match verb {
             Verb::Submit(submit) => submit.run(context).await,
             Verb::Run(run) => run.run(context).await,
+            Verb::Close(close) => close.run(context).await,
             Verb::Wait(wait) => wait.run(context).await,
             Verb::Status(status) => status.run(context).await,
             Verb::Jobs(jobs) => jobs.run(context).await,

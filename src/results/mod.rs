@@ -81,9 +81,16 @@ impl MissingResults {
             return Err(Exit::Timeout
                 .because(format_args!("this leaves out {unfinished} not yet DONE; see `space wait`{also}")));
         }
-        // A workflow may have handled a failure, or skipped a branch.
-        for id in ids.iter().filter(|_| self.unsuccessful > 0) {
-            if !client.status(id.clone()).await?.is_success() {
+        for id in ids.iter().filter(|id| self.unsuccessful > 0 || !matches!(id, Id::Job(..))) {
+            let status = client.status(id.clone()).await?;
+            if status.open {
+                let batch = status.batch;
+                return Err(Exit::Timeout.because(format_args!(
+                    "batch {batch} is open, so more jobs may come; see `space close`"
+                )));
+            }
+            // A workflow may have handled a failure, or skipped a branch.
+            if self.unsuccessful > 0 && !status.is_success() {
                 return Err(Exit::Failed.because(format_args!("this includes {unsuccessful}")));
             }
         }

@@ -28,6 +28,15 @@ pub struct Cat {
     label: bool,
 }
 
+/// The number of jobs, once there are more than `known` or the batch is closed.
+async fn count_beyond(client: &Client, id: &Id, known: u64) -> Result<u64> {
+    let mut status = client.status_through_outage(id.clone()).await?;
+    while status.open && status.jobs <= known {
+        status = client.status_within(id.clone(), FOLLOW).await?;
+    }
+    Ok(status.jobs)
+}
+
 impl Cat {
     pub async fn run(self, context: &mut Context) -> Result {
         if context.json {
@@ -66,13 +75,15 @@ impl Cat {
         gaps: &mut MissingResults,
         out: &mut Out,
     ) -> Result {
+        count_beyond(client, &id, 0).await?;
         let Some(first) = jobs(client, Some(vec![id.clone()]), None).try_next().await? else { return Ok(()) };
         let (all, mut total) = (id.clone(), 0);
         let mut results = client.results_in_order(id, 0);
         for index in first.index.. {
-            // A workflow gets more jobs as its steps fan out.
+            // A workflow gets more jobs as its steps fan out, and an open batch by appends.
             if index == first.index + total {
-                total = client.status(all.clone()).await?.jobs;
+                out.flush()?;
+                total = count_beyond(client, &all, total).await?;
             }
             if index >= first.index + total {
                 break;

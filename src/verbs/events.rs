@@ -5,6 +5,7 @@ use crate::failure::{Result, usage};
 use crate::terminal::{printable, warn};
 use clap::Args;
 use futures_util::TryStreamExt;
+use futures_util::future::OptionFuture;
 use space_client::{EventFilter, HistoryEvent, Id};
 use space_model::text::counted;
 use space_model::units::parse_duration;
@@ -51,7 +52,7 @@ fn line(event: &HistoryEvent) -> String {
 impl Events {
     pub async fn run(self, context: &mut Context) -> Result {
         let (client, mut filter) = (context.connect.client()?, EventFilter::default());
-        filter.batch = match self.id {
+        filter.batch = match OptionFuture::from(self.id.map(|id| client.resolve(id))).await.transpose()? {
             None => None,
             Some(Id::Batch(batch)) => {
                 if client
@@ -65,7 +66,6 @@ impl Events {
                 }
                 Some(batch)
             }
-            Some(Id::Last) => Some(client.status(Id::Last).await?.batch),
             Some(id) => usage!(
                 "events are listed for whole batches, and {id} is not a batch; `space why {id}` lists one job's attempts"
             ),

@@ -74,7 +74,12 @@ fn lines(list: &StepList, is_submitted: bool) -> impl Iterator<Item = String> {
 impl Graph {
     pub async fn run(self, context: &mut Context) -> Result {
         let file = Path::new(&self.what);
-        let id = self.what.parse().ok().filter(|id| !matches!(id, space_client::Id::Named(_)));
+        let id = self.what.parse().ok().filter(|id| match id {
+            space_client::Id::Named(name) => {
+                !file.exists() && !name.contains('/') && file.extension().is_none()
+            }
+            _ => true,
+        });
         let list = match &id {
             Some(id) => context.connect.client()?.steps(space_client::Id::clone(id)).await?,
             None if file != "-" && !file.exists() => usage!("{} is neither a batch nor a file", self.what),

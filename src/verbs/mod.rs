@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod cat;
+pub mod close;
 pub mod control;
 pub mod dashboard;
 pub mod data;

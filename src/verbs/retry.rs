@@ -27,6 +27,9 @@ pub struct Retry {
     /// Run the cancelled jobs again too
     #[arg(long)]
     cancelled: bool,
+    /// Run the succeeded jobs again too, and all that depends on them
+    #[arg(long)]
+    succeeded: bool,
     /// Start from the beginning, and not from their checkpoints
     #[arg(long)]
     fresh: bool,
@@ -96,8 +99,16 @@ impl Retry {
         let changes = changes(&self.settings, &self.command, self.shell, &PROCESS, &client).await?;
         warn_of_edits(&client, ids.clone(), &changes).await?;
         let changes = Some(changes).filter(|changes| *changes != JobSpec::default());
-        let (rerun, mut changed) =
-            (Rerun { changes, cancelled: self.cancelled, fresh: self.fresh, max_fails: self.max_fails }, 0);
+        let (rerun, mut changed) = (
+            Rerun {
+                changes,
+                cancelled: self.cancelled,
+                succeeded: self.succeeded,
+                fresh: self.fresh,
+                max_fails: self.max_fails,
+            },
+            0,
+        );
         for id in &ids {
             changed += client.retry(id.clone(), &rerun).await?;
         }
@@ -124,6 +135,8 @@ async fn why_none(client: &Client, ids: &[Id], with_cancelled: bool) -> Result<&
         _ if handled => "the workflow has handled its failures; to run one again, name it with --step",
         _ if stuck => "jobs run again only once what they depend on allows it; see `space why`",
         _ if unfinished => "only failed and skipped jobs run again, and none of these has failed so far",
-        _ => "only failed and skipped jobs run again, and all of these have succeeded",
+        _ => {
+            "only failed and skipped jobs run again, and all of these have succeeded; for those add --succeeded"
+        }
     })
 }

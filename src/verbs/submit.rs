@@ -6,7 +6,7 @@ use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::terminal::{PROCESS, note, warn};
 use clap::Args;
 use space_client::submission::{JobOptions, Submission, is_job_file};
-use space_client::{Client, hash_file};
+use space_client::{Client, Id, hash_file};
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -22,6 +22,12 @@ pub struct Submit {
     /// Keep running, and submit each JSDL file that appears in this folder as a batch
     #[arg(long, value_name = "DIR", conflicts_with_all = ["files", "command", "commands", "app", "shell", "key", "dry_run"])]
     watch: Option<PathBuf>,
+    /// Let the batch take more jobs while it runs, until `space close`; it may have none yet
+    #[arg(long, conflicts_with = "watch")]
+    open: bool,
+    /// Add the jobs to this open batch; with --key, repeating that adds nothing
+    #[arg(long, value_name = "ID")]
+    append: Option<Id>,
     /// Print the jobs instead of submitting them; needs no server
     #[arg(long)]
     dry_run: bool,
@@ -32,7 +38,8 @@ pub struct Submit {
 }
 
 impl Submit {
-    pub async fn run(self, context: &mut Context) -> Result {
+    pub async fn run(mut self, context: &mut Context) -> Result {
+        (self.jobs.open, self.jobs.append) = (self.open, self.append);
         if self.help.summary {
             return context.out.line(short_help::of_submit());
         } else if self.dry_run {

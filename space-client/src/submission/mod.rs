@@ -52,7 +52,7 @@ pub use uploads::Uploads;
 pub use workflow::{read_workflow, workflow_in};
 
 use crate::error::{ErrorContext, Result};
-use crate::{BatchOptions, BatchStatus, Client, JobSpec, Workflow};
+use crate::{BatchOptions, BatchStatus, Client, Id, JobSpec, Workflow};
 use draft::Draft;
 use environments::ActiveEnvironments;
 use futures_util::future::BoxFuture;
@@ -77,17 +77,18 @@ impl Work {
         }
     }
 
-    async fn submit(self, batch: &BatchOptions, client: &Client) -> Result<BatchStatus> {
-        match self {
-            Self::Jobs(specs) => client.submit_with(batch, specs).await,
-            Self::Workflow(workflow) => client.submit_workflow(batch, workflow).await,
+    async fn submit(self, Target { batch, append }: &Target, client: &Client) -> Result<BatchStatus> {
+        match (self, append) {
+            (Self::Jobs(specs), Some(id)) => client.append(id.clone(), batch.given_key(), specs).await,
+            (Self::Jobs(specs), None) => client.submit_with(batch, specs).await,
+            (Self::Workflow(workflow), _) => client.submit_workflow(batch, workflow).await,
         }
     }
 
     /// Submits the jobs. They run in the user's active virtualenv or conda environment if a taker sees it.
     async fn submit_with_environments(
         mut self,
-        batch: &BatchOptions,
+        batch: &Target,
         client: &Client,
         context: &Context,
     ) -> Result<BatchStatus> {
@@ -97,7 +98,7 @@ impl Work {
             return self.submit(batch, client).await;
         };
         let is_seen = active.is_seen(&specs, client).await?;
-        let spare = batch.has_key().then(|| self.clone());
+        let spare = batch.batch.given_key().is_some().then(|| self.clone());
         let (submitted, is_used) =
             match (self.in_environment(&active, is_seen).submit(batch, client).await, spare) {
                 // The key's first use may have decided the other way, with other takers connected. Try that variant.
@@ -116,11 +117,17 @@ impl Work {
     }
 }
 
+/// The batch that jobs go into: a new one, or with `append` an open one.
+struct Target {
+    batch: BatchOptions,
+    append: Option<Id>,
+}
+
 /// Jobs that have been read and checked, and the files that they need.
 pub struct Submission {
     work: Work,
     uploads: Uploads,
-    batch: BatchOptions,
+    batch: Target,
     context: Context,
     is_local: bool,
 }
@@ -157,8 +164,17 @@ impl Submission {
     }
 
     async fn read_unboxed(options: &JobOptions, context: &Context, client: Option<&Client>) -> Result<Self> {
+        options.check_append()?;
         let mut uploads = Uploads::new(client.cloned());
+        if options.append.is_some() {
+            uploads.limit_to_one_request();
+        }
+        let is_empty = options.open && options.has_no_jobs();
         let drafts = match options.lone_file(context) {
+            None if is_empty => {
+                settings::check_unused(options, context)?;
+                Vec::new()
+            }
             Some(file) => match Contents::read(file, context)? {
                 Contents::Xml(document) if !Workflow::is_one(document.root()) => {
                     definitions::from_jsdl(file, &document, context)?
@@ -170,14 +186,17 @@ impl Submission {
         let drafts = jobs::apply_options(drafts, options, context, &mut uploads).await?;
         let specs = jobs::resolve(drafts, &options.each, context, &mut uploads).await?;
         jobs::check_sizes(&specs)?;
-        if specs.iter().all(|spec| spec.count() == 0) {
+        if specs.iter().all(|spec| spec.count() == 0) && !is_empty {
             invalid!("the sweep has no values, so there is no job to submit");
         }
         specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec, context));
         Ok(Self {
             work: Work::Jobs(specs),
             uploads,
-            batch: options.batch(BatchOptions::default(), context)?,
+            batch: Target {
+                batch: options.batch(BatchOptions::default(), context)?,
+                append: options.append.clone(),
+            },
             context: context.clone(),
             is_local: false,
         })
@@ -191,7 +210,12 @@ impl Submission {
         context: &Context,
         mut uploads: Uploads,
     ) -> Result<Self> {
-        if !options.sweeps.is_empty() {
+        if options.open || options.append.is_some() {
+            invalid!(
+                "{} is a workflow, which is submitted whole and cannot be open or appended",
+                input_name(file)
+            );
+        } else if !options.sweeps.is_empty() {
             invalid!("a workflow's sweeps belong to its steps; put this one into {}", input_name(file));
         }
         let changes = jobs::resolve_changes(&options.each, Draft::default(), context, &mut uploads).await?;
@@ -204,6 +228,7 @@ impl Submission {
         let stages = workflow.clone().compile().within(input_name(file))?;
         jobs::check_sizes(stages.iter().flat_map(|stage| &stage.jobs)).within(input_name(file))?;
         let batch = options.batch(written.batch(BatchOptions::default(), context)?, context)?;
+        let batch = Target { batch, append: None };
         Ok(Self { work: Work::Workflow(workflow), uploads, batch, context: context.clone(), is_local: false })
     }
 

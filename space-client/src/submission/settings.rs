@@ -2,11 +2,11 @@
 
 use super::context::Context;
 use super::draft::Draft;
-use super::options::Settings;
+use super::options::{JobOptions, Settings};
 use super::uploads::Uploads;
 use super::{definitions, environments, inputs};
 use crate::error::{ErrorContext, Result};
-use crate::{Access, Action, Invalid};
+use crate::{Access, Action, Invalid, JobSpec};
 use space_model::invalid;
 use space_model::spec::Output;
 use std::path::{Path, PathBuf};
@@ -161,6 +161,19 @@ pub async fn add_alternatives(
         settings.stage_programs(&mut alternative, context)?;
         inputs::resolve(&mut alternative, 1, context, uploads).await?;
         rule.alternative = Some(Box::new(alternative.spec));
+    }
+    Ok(())
+}
+
+/// Refuses options for jobs where there are no jobs, since they would not carry over to appended ones.
+pub fn check_unused(options: &JobOptions, context: &Context) -> Result<()> {
+    let mut draft = Draft::default();
+    options.each.apply(&mut draft, context)?;
+    options.goal.apply(&mut draft.spec);
+    if draft.spec != JobSpec::default() {
+        invalid!(
+            "there is no job yet for these options to apply to; give them with each --append, and a deadline or budget with `space goal`"
+        );
     }
     Ok(())
 }

@@ -11,8 +11,18 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 /// The options that apply to a whole batch. Inside a step only `name` and `after` are allowed, and refer to that step.
-const OF_BATCH: [&str; 9] =
-    ["name", "key", "priority", "deadline", "probability", "budget", "max-fails", "webhook", "after"];
+const OF_BATCH: [&str; 10] = [
+    "name",
+    "key",
+    "priority",
+    "deadline",
+    "probability",
+    "budget",
+    "max-fails",
+    "max-running",
+    "webhook",
+    "after",
+];
 /// The options that say what a step runs. They cannot be given at the top of the file as defaults.
 const OF_ONE_STEP: [&str; 11] = [
     "app",

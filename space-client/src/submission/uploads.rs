@@ -41,6 +41,11 @@ impl Uploads {
         }
     }
 
+    /// Inlines only as much as leaves room for the jobs in one request.
+    pub(super) fn limit_to_one_request(&mut self) {
+        self.small_bytes = SMALL_TOTAL - limits::BODY_BYTES as u64 / 4;
+    }
+
     pub(super) fn is_dry(&self) -> bool {
         self.client.is_none()
     }

@@ -75,6 +75,10 @@ impl Call {
         self
     }
 
+    pub fn body_size(&self) -> usize {
+        self.body.as_ref().map_or(0, |(_, body)| body.len())
+    }
+
     pub fn xml(self, text: impl Into<Bytes>) -> Self {
         self.body("application/xml", text)
     }

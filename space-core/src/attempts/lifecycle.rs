@@ -130,11 +130,11 @@ impl Attempts<'_, '_> {
         Ok(())
     }
 
-    /// Counts jobs of a batch as finished. After the last one, the batch's retention starts.
+    /// Counts jobs of a batch as finished. After the last one of a closed batch, its retention starts.
     pub fn count_finished(&mut self, id: u64, count: u64) -> Result<()> {
         let batch = self.table.batch_mut(id)?;
         batch.unfinished -= count;
-        if batch.unfinished == 0 {
+        if batch.is_finished() {
             batch.header.finished = Some(self.tx.now.wall);
             self.tx.put(Batch::key(id), &batch.header)?;
             self.retention.schedule(self.table, id, self.tx)?;

@@ -138,7 +138,7 @@ impl Digests {
         finished: &Finished,
     ) -> Result<()> {
         let batch = table.batch(id)?;
-        let (position, is_last) = (batch.results, batch.unfinished == 1);
+        let (position, is_last) = (batch.results, batch.unfinished == 1 && !batch.is_open());
         let mut digest = match self.0.remove(&id) {
             _ if position < RESULTS => return Ok(()),
             Some(digest) => digest,

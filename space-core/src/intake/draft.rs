@@ -113,6 +113,14 @@ impl Draft {
         admit_needs(self.needs.len() + new_needs.len(), self.runs.len() + changes)?;
         let steps: Vec<&Node> = self.steps.iter().chain(pages.iter().flat_map(|page| &page.steps)).collect();
         StepGraph::check_size(&steps)?;
+        if self.batch.is_open() && !steps.is_empty() {
+            refuse!(Invalid, "a workflow cannot be open, since an appended job would belong to no step");
+        } else if self.batch.is_open() && self.batch.header.waits.iter().any(|wait| wait.is_each) {
+            refuse!(
+                Invalid,
+                "an open batch cannot follow another job by job; wait for all of it with --after"
+            );
+        }
         if last && !steps.is_empty() {
             StepGraph::new(&steps)?.check(&steps)?;
             if steps.iter().try_fold(0u64, |sum, step| sum.checked_add(step.jobs)) != Some(count) {

@@ -1,32 +1,34 @@
-//! Adds the jobs that a step fans out into to a published batch.
+//! Adds jobs to a published batch: those that are appended, or that a step fans out into.
 
 use super::draft::Drafts;
-use super::page::{admit_needs, store_page};
-use crate::error::{Result, damaged, refuse};
+use super::page::{admit_needs, admit_queue, store_page};
+use crate::error::{Result, damaged};
 use crate::store::Tx;
 use crate::table::{JobTable, PreparedPage, run};
 use crate::tuples::Rank;
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 impl Drafts {
-    /// Checks the jobs that a step has fanned out into, before anything changes. `followed` has the job counts of
-    /// the steps that it follows job by job.
+    /// Checks pages that are to be added, before anything changes. They take the place of `replaced` queued jobs. Returns the
+    /// number of their jobs.
     pub fn admit_growth(
         &self,
         table: &JobTable,
         id: u64,
         pages: &[PreparedPage],
-        followed: Vec<u64>,
-    ) -> Result<()> {
+        replaced: u64,
+    ) -> Result<u64> {
         let batch = table.batch(id)?;
         let jobs = batch.admit(pages)? - batch.count();
-        if let Some(theirs) = followed.into_iter().find(|theirs| *theirs != jobs) {
-            refuse!(Invalid, "it fans out into {jobs} jobs, and follows a step with {theirs} job by job");
-        }
-        admit_needs(batch.needs.len() + 1, 0)?;
+        let mut needs: BTreeSet<_> =
+            pages.iter().flat_map(|page| &page.info.runs).map(|(needs, _)| needs).collect();
+        batch.needs.iter().for_each(|(known, _)| _ = needs.remove(known));
+        admit_needs(batch.needs.len() + needs.len(), 0)?;
         let (owner, bytes) = (&batch.header.owner, pages.iter().map(PreparedPage::size).sum());
+        (!needs.is_empty()).then(|| admit_queue(table, owner)).transpose()?;
         crate::quota::admit_bytes(owner, table.quotas.of(owner).bytes, table.bytes(owner), bytes)?;
-        self.admit_jobs(table, owner, jobs.saturating_sub(1))
+        self.admit_jobs(table, owner, jobs.saturating_sub(replaced)).map(|()| jobs)
     }
 }
 

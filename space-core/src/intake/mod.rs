@@ -5,8 +5,10 @@ mod growth;
 mod load;
 mod page;
 mod publish;
+mod streams;
 mod upload;
 
 pub use draft::Drafts;
 pub use growth::grow;
+pub use streams::Streams;
 pub use upload::Upload;

@@ -2,13 +2,15 @@
 
 use crate::error::{Result, refuse};
 use crate::store::{Table, Tx};
-use crate::table::{Batch, Extent, PageInfo, PreparedPage, page_key};
+use crate::table::{Batch, Extent, JobTable, PageInfo, PreparedPage, page_key};
 use space_model::limits;
+use space_model::wire::ADMIN;
 
 impl Batch {
     pub fn extend(&mut self, info: &PageInfo) {
         let jobs = self.count() + info.jobs();
-        self.extents.push(Extent { jobs, values: self.values() + info.values, digest: info.digest });
+        let values = self.values() + info.values;
+        self.extents.push(Extent { jobs, values, digest: info.digest, first_value: info.first_value });
         self.longest_value = self.longest_value.max(info.longest_value);
     }
 
@@ -25,7 +27,7 @@ impl Batch {
                     page.placeholders,
                     limits::FILLED_BYTES
                 );
-            } else if page.values_needed > values {
+            } else if page.values_needed.saturating_add(page.info.first_value) > values {
                 refuse!(Invalid, "a sweep refers to values that no earlier page holds");
             }
         }
@@ -43,6 +45,19 @@ pub fn admit_needs(different: usize, changes: usize) -> Result<()> {
             "a batch has at most {} different requirements, which change at most {} times from job to job; round them up to a few sizes",
             limits::NEEDS_PER_BATCH,
             limits::NEEDS_CHANGES
+        );
+    }
+    Ok(())
+}
+
+/// Queues are limited because each exchange of a taker looks at every queue.
+pub fn admit_queue(table: &JobTable, owner: &str) -> Result<()> {
+    let queues = || table.ready.queues().filter(|(queue, _)| *queue.owner == *owner).count();
+    if owner != ADMIN && queues() >= limits::NEEDS_PER_BATCH {
+        refuse!(
+            OverQuota,
+            "the queued jobs of {owner} have {} different requirements, which is the limit; wait for some to start",
+            limits::NEEDS_PER_BATCH
         );
     }
     Ok(())

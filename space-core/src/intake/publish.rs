@@ -23,9 +23,14 @@ impl Drafts {
         let mut draft = self.0.remove(&id).ok_or_else(|| damaged("an upload is missing"))?;
         // Reserve ranks after the batch's own for the jobs that its steps will fan out into.
         let fanned = draft.steps.iter().filter(|step| step.fan.is_some()).count() as u64 * limits::FAN_JOBS;
-        let room = (draft.batch.count() + fanned).min(limits::JOBS_PER_BATCH);
+        let room = match draft.batch.is_open() {
+            // The job that says why a batch was cut short may lie beyond the limit.
+            true => limits::JOBS_PER_BATCH + 1,
+            false => (draft.batch.count() + fanned).min(limits::JOBS_PER_BATCH),
+        };
         let first = space.sequence.allocate(tx, draft.batch.header.priority, room)?;
-        draft.batch.header.uploaded_pages = (fanned > 0).then_some(draft.batch.extents.len());
+        draft.batch.header.uploaded_pages =
+            (fanned > 0 || draft.batch.is_open()).then_some(draft.batch.extents.len());
         draft.batch.header.first_rank = Some(first);
         draft.batch.header.target =
             draft.goal.as_ref().map(|goal| Target::default().amended(goal, tx.now.wall)).transpose()?;

@@ -1,15 +1,14 @@
 //! Accepts the parts of a batch's upload. Any part may be sent twice.
 
 use super::draft::{Draft, Drafts};
-use super::page::store_page;
+use super::page::{admit_queue, store_page};
 use crate::caller::Caller;
 use crate::error::{Result, damaged, refuse};
 use crate::store::Tx;
-use crate::table::{Batch, Header, JobTable, LargeInput, PreparedPage};
+use crate::table::{Batch, Header, JobTable, LargeInput, Opening, PreparedPage};
 use crate::tuples::{Ranks, Space};
 use crate::workflow;
 use space_model::limits;
-use space_model::wire::ADMIN;
 use space_model::workflow::{Edge, Node};
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,6 +20,9 @@ pub struct Upload {
     pub name: Option<String>,
     pub priority: i16,
     pub max_fails: Option<u64>,
+    pub max_running: Option<u64>,
+    pub open: bool,
+    pub stream: bool,
     pub webhook: Option<String>,
     /// The dependencies on other batches, each with whether it goes job by job.
     pub after: Vec<(Edge, bool)>,
@@ -45,7 +47,10 @@ fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
         || upload.batch.is_none() && !upload.after.iter().map(|(edge, is_each)| (edge, is_each)).eq(waits)
         || upload.batch.is_none()
             && (upload.priority, &upload.name, upload.max_fails, &upload.webhook)
-                != (batch.header.priority, &batch.header.name, batch.header.max_fails, &batch.header.webhook);
+                != (batch.header.priority, &batch.header.name, batch.header.max_fails, &batch.header.webhook)
+        || upload.batch.is_none()
+            && (upload.max_running, upload.open || upload.stream)
+                != (batch.header.max_running, batch.header.opening.is_some());
     if differs {
         let key = batch.header.key.as_ref().map_or(String::new(), |key| format!(" under the key \"{key}\""));
         refuse!(
@@ -78,15 +83,7 @@ impl Drafts {
                 limits::USER_DRAFTS
             );
         }
-        // Queues are limited because each exchange of a taker looks at every queue.
-        let queues = || table.ready.queues().filter(|(queue, _)| *queue.owner == *owner).count();
-        if owner != ADMIN && queues() >= limits::NEEDS_PER_BATCH {
-            refuse!(
-                OverQuota,
-                "the queued jobs of {owner} have {} different requirements, which is the limit; wait for some to start",
-                limits::NEEDS_PER_BATCH
-            );
-        }
+        admit_queue(table, owner)?;
         self.admit_jobs(table, owner, upload.pages.iter().map(PreparedPage::jobs).sum())
     }
 
@@ -158,6 +155,9 @@ impl Drafts {
             created: tx.now.wall,
             first_rank: None,
             max_fails: upload.max_fails,
+            max_running: upload.max_running,
+            opening: (upload.open || upload.stream)
+                .then(|| Opening { is_stream: upload.stream, ..Opening::default() }),
             webhook: upload.webhook.clone(),
             finished: None,
             erasing: None,

@@ -3,7 +3,7 @@
 use super::Jobs;
 use crate::error::Result;
 use crate::store::Tx;
-use crate::table::{Selection, run};
+use crate::table::{Batch, Selection, run};
 use crate::tuples::{Ranks, Space};
 use space_model::job::Outcome;
 
@@ -16,7 +16,18 @@ impl Jobs {
         by: &str,
     ) -> Result<u64> {
         let (ranks, reason) = (run(selection.ranks.clone()), format!("cancelled by {by}"));
-        self.attempts(tx, space).end_all(selection.batch, ranks, Outcome::Cancelled, reason)
+        let closes = selection.is_open && selection.ranks == self.table.batch(selection.batch)?.ranks();
+        let count =
+            self.attempts(tx, space).end_all(selection.batch, ranks, Outcome::Cancelled, reason.clone())?;
+        if closes {
+            self.close(
+                tx,
+                space,
+                selection.batch,
+                Some((Outcome::Cancelled, format!("{reason} while it was open"))),
+            )?;
+        }
+        Ok(count)
     }
 
     /// Puts the selected jobs on hold, or releases them. Returns how many were changed.
@@ -27,6 +38,11 @@ impl Jobs {
         selection: &Selection,
         held: bool,
     ) -> Result<u64> {
+        let batch = self.table.batch_mut(selection.batch)?;
+        if selection.is_open {
+            batch.header.opening.get_or_insert_default().is_held = held;
+            tx.put(Batch::key(batch.id), &batch.header)?;
+        }
         self.hold_these(
             tx,
             space,
@@ -36,7 +52,7 @@ impl Jobs {
         )
     }
 
-    fn hold_these(
+    pub(super) fn hold_these(
         &mut self,
         tx: &mut Tx<'_>,
         space: &mut Space,

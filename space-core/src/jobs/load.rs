@@ -6,7 +6,7 @@ use crate::effect::{BackgroundTask, Effect};
 use crate::error::Result;
 use crate::files::Grants;
 use crate::history::{Digests, Trends, WebhookOutbox};
-use crate::intake::Drafts;
+use crate::intake::{Drafts, Streams};
 use crate::meters::Meters;
 use crate::retention::{PURGED_LAST, Retention};
 use crate::scheduler::Plans;
@@ -31,6 +31,7 @@ impl Jobs {
             trends: Trends::load(tx)?,
             digests: Digests::default(),
             webhook_outbox: WebhookOutbox::load(tx)?,
+            streams: Streams::default(),
             plans: Plans::load(tx)?,
             reviews: Reviews::default(),
             retention: Retention::new(terms.retain),
@@ -76,6 +77,7 @@ impl Jobs {
             if !self.table.batch(id)?.purged.untidy.is_empty() {
                 self.retention.note_untidy(id);
             }
+            self.renew_stream(id, tx.now);
             self.plan(id, tx.now);
         }
         for (owner, purged) in tx.setting::<HashMap<String, u64>>(PURGED_LAST)? {

@@ -4,6 +4,7 @@
 //! `scheduler` picks one of the `takers` for each job, and `attempts` follows the job to its result. `accounting` charges for it,
 //! `history` reports on it, and `retention` removes it.
 
+mod append;
 mod audit;
 mod dispatch;
 mod exchange;
@@ -22,6 +23,7 @@ pub use crate::intake::Upload;
 pub use crate::table::{Filter, JobView, LargeInput, Order, PreparedPage, ResultPage};
 pub use crate::timeouts::Timeouts;
 pub use crate::workflow::{IoKind, IoResult, IoTask};
+pub use append::Append;
 pub use dispatch::Walk;
 pub use exchange::ReportOutcome;
 pub use salvage::{fail_jobs_without_outputs, repair_batches};
@@ -33,7 +35,7 @@ use crate::caller::Caller;
 use crate::effect::Effect;
 use crate::error::Result;
 use crate::history::{Digests, Trends, WebhookOutbox};
-use crate::intake::Drafts;
+use crate::intake::{Drafts, Streams};
 use crate::retention::Retention;
 use crate::scheduler::Policy;
 use crate::scheduler::{Plans, Scheduler};
@@ -55,6 +57,7 @@ pub struct Jobs {
     pub trends: Trends,
     pub digests: Digests,
     pub webhook_outbox: WebhookOutbox,
+    streams: Streams,
     plans: Plans,
     reviews: Reviews,
     retention: Retention,
@@ -102,7 +105,12 @@ impl Jobs {
 
     /// When [`Self::tick`] next has something to do.
     pub fn next_tick(&self) -> Option<Duration> {
-        let timers = [self.table.timers.first().copied(), self.retention.next_due(), self.plans.next_due()];
+        let timers = [
+            self.table.timers.first().copied(),
+            self.retention.next_due(),
+            self.plans.next_due(),
+            self.streams.next_due(),
+        ];
         let timers = timers.into_iter().flatten().map(|(due, _)| due);
         let is_idle = self.retention.is_cleanup_done() && self.reviews.is_idle();
         timers.chain(self.drafts.next_deadline()).chain((!is_idle).then_some(Duration::ZERO)).min()
@@ -121,10 +129,14 @@ impl Jobs {
         let now = tx.now.monotonic;
         let due = |next: Option<(Duration, u64)>| next.filter(|(due, _)| *due <= now).map(|(_, which)| which);
         for _ in 0..PER_ROUND {
-            match (due(self.table.timers.first().copied()), due(self.retention.next_due())) {
-                (Some(rank), _) => self.attempts(tx, space).wake(rank)?,
-                (None, Some(batch)) => self.expire(tx, space, batch)?,
-                (None, None) => break,
+            if let Some(rank) = due(self.table.timers.first().copied()) {
+                self.attempts(tx, space).wake(rank)?;
+            } else if let Some(batch) = due(self.retention.next_due()) {
+                self.expire(tx, space, batch)?;
+            } else if let Some(batch) = due(self.streams.next_due()) {
+                self.close_abandoned(tx, space, batch)?;
+            } else {
+                break;
             }
         }
         Ok(())
@@ -146,6 +158,7 @@ impl Jobs {
             let ranks = run(self.table.batch(id)?.ranks());
             self.attempts(tx, space).announce_new_jobs(id, ranks)?;
             self.attempts(tx, space).count_finished(id, 0)?;
+            self.renew_stream(id, tx.now);
             self.plan(id, tx.now);
         }
         Ok((id, self.table.batches.get(&id).and_then(|batch| batch.header.first_rank)))

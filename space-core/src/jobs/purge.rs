@@ -12,7 +12,7 @@ use crate::workflow;
 impl Jobs {
     /// Purges a batch at the end of its retention, or later if another still waits for it.
     pub(super) fn expire(&mut self, tx: &mut Tx<'_>, space: &mut Space, id: u64) -> Result<()> {
-        let selection = Selection { batch: id, ranks: self.table.batch(id)?.ranks() };
+        let selection = self.table.batch(id)?.whole();
         if workflow::needed_by(&self.table, &selection).is_none() {
             let remark = history::remark_on(&self.table, "purged", &selection)?
                 .because(Some("at the end of its retention"));
@@ -30,6 +30,11 @@ impl Jobs {
                 Conflict,
                 "job {id}.{} is not DONE, so nothing was purged; wait for it, or cancel it first",
                 batch.index(rank)
+            );
+        } else if selection.is_open {
+            refuse!(
+                Conflict,
+                "batch {id} is open, so nothing was purged; close it first, or name the jobs that it has"
             );
         } else if let Some(other) = workflow::needed_by(&self.table, selection) {
             refuse!(
@@ -49,7 +54,7 @@ impl Jobs {
         self.reviews.cut_waits(&mut self.table, tx, selection)?;
         let batch = self.table.batch(id)?;
         let (ranks, owner) = (run(selection.ranks.clone()) - &batch.purged.ranks, batch.header.owner.clone());
-        let batch_goes = ranks.len() + batch.purged.ranks.len() == batch.count();
+        let batch_goes = ranks.len() + batch.purged.ranks.len() == batch.count() && !batch.is_open();
         self.table.end_done_leases(space, &ranks);
         self.table.sets.remove(&ranks, &owner);
         space.all_departed(&ranks);

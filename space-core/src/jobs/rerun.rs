@@ -10,6 +10,7 @@ use space_model::job::{Outcome, Status};
 use space_model::limits;
 use space_model::spec::JobSpec;
 use space_model::wire::Rerun;
+use std::collections::BTreeMap;
 
 impl Jobs {
     /// Picks the jobs that a retry's changes apply to. In a workflow, steps that were only skipped are left out,
@@ -48,7 +49,62 @@ impl Jobs {
         Ok(spec.check()?)
     }
 
-    /// Runs finished jobs again, along with the jobs that were skipped because of them. Returns how many.
+    /// Those of these jobs that have one of the outcomes, and that can run at all.
+    fn rerunnable(&self, batch: &Batch, ranks: &Ranks, outcomes: impl Iterator<Item = Outcome>) -> Ranks {
+        let mut ranks =
+            outcomes.fold(Ranks::new(), |all, outcome| all | (ranks & self.table.sets.ended(outcome)));
+        if batch.header.opening.is_some_and(|opening| opening.is_cut_short) {
+            ranks.remove(*batch.ranks().end());
+        }
+        ranks
+    }
+
+    /// The selected jobs that have succeeded, without the placeholders of steps that have fanned out.
+    fn succeeded(&self, batch: &Batch, selection: &Selection) -> Ranks {
+        let ranks = run(selection.ranks.clone()) & self.table.sets.ended(Outcome::Succeeded);
+        let Some(graph) = batch.workflow() else { return ranks };
+        let steps = graph.steps_within(&selection.ranks).map(|number| &graph.steps[number as usize]);
+        steps.fold(Ranks::new(), |all, step| all | run(step.vertex.jobs.clone())) & ranks
+    }
+
+    /// The jobs that have used the results of these, by batch. Those that were skipped are revived later.
+    fn outdated_by(&self, id: u64, ranks: &Ranks, cancelled: bool) -> Result<BTreeMap<u64, Ranks>> {
+        let mut dependants = workflow::all_dependants(&self.table, id, ranks)?;
+        for (id, jobs) in &mut dependants {
+            let batch = self.table.batch(*id)?;
+            if let Some(rank) = self.table.split_off_touched(&mut jobs.clone()).first() {
+                refuse!(
+                    Conflict,
+                    "job {} has started with the results that would be replaced, so nothing runs again; wait for it, or cancel it first",
+                    batch.job_id(*rank)
+                );
+            }
+            let outcomes = [Outcome::Succeeded, Outcome::Failed].into_iter();
+            *jobs = self.rerunnable(
+                batch,
+                &(&*jobs - ranks),
+                outcomes.chain(cancelled.then_some(Outcome::Cancelled)),
+            );
+        }
+        dependants.retain(|_, jobs| !jobs.is_empty());
+        Ok(dependants)
+    }
+
+    fn admit_reopening(&self, id: u64) -> Result<()> {
+        let batch = self.table.batch(id)?;
+        if batch.reopenings.len() >= limits::RERUNS {
+            refuse!(TooLarge, "a batch is retried at most {} times; submit these jobs anew", limits::RERUNS);
+        } else if batch.workflow().is_some() && !batch.purged.ranks.is_empty() {
+            refuse!(
+                Conflict,
+                "jobs of workflow {id} were purged, whose outputs others may need; submit it anew"
+            );
+        }
+        Ok(())
+    }
+
+    /// Runs finished jobs again, along with the jobs that were skipped because of them. If they include succeeded ones, so
+    /// does all that depends on them. Returns how many.
     pub fn rerun(
         &mut self,
         tx: &mut Tx<'_>,
@@ -59,22 +115,20 @@ impl Jobs {
         let outcomes = [Outcome::Failed, Outcome::Skipped]
             .into_iter()
             .chain(rerun.cancelled.then_some(Outcome::Cancelled));
-        let (id, batch, selected) =
-            (selection.batch, self.table.batch(selection.batch)?, run(selection.ranks.clone()));
-        let ranks =
-            outcomes.fold(Ranks::new(), |all, outcome| all | (&selected & self.table.sets.ended(outcome)));
-        let ranks = workflow::worth_retrying(&self.table, batch, selection, ranks);
+        let (id, batch) = (selection.batch, self.table.batch(selection.batch)?);
+        let ranks = self.rerunnable(batch, &run(selection.ranks.clone()), outcomes);
+        let mut ranks = workflow::worth_retrying(&self.table, batch, selection, ranks);
+        let mut outdated = BTreeMap::new();
+        if rerun.succeeded {
+            ranks |= self.succeeded(batch, selection);
+            outdated = self.outdated_by(id, &ranks, rerun.cancelled)?;
+        }
         if ranks.is_empty() {
             return Ok(0);
-        } else if batch.reopenings.len() >= limits::RERUNS {
-            refuse!(TooLarge, "a batch is retried at most {} times; submit these jobs anew", limits::RERUNS);
-        } else if batch.workflow().is_some() && !batch.purged.ranks.is_empty() {
-            refuse!(
-                Conflict,
-                "jobs of workflow {id} were purged, whose outputs others may need; submit it anew"
-            );
         }
-        self.drafts.admit_jobs(&self.table, &batch.header.owner, ranks.len())?;
+        outdated.keys().chain([&id]).try_for_each(|id| self.admit_reopening(*id))?;
+        let mut count = ranks.len() + outdated.values().map(Ranks::len).sum::<u64>();
+        self.drafts.admit_jobs(&self.table, &batch.header.owner, count)?;
         let changed = rerun.changes.as_ref().map(|changes| self.to_change(batch, &ranks, changes));
         let changed = changed.transpose()?.unwrap_or_default();
         changed
@@ -85,35 +139,46 @@ impl Jobs {
 
         let batch = self.table.batch_mut(id)?;
         batch.header.max_fails = rerun.max_fails.map(|most| most.max(1)).or(batch.header.max_fails);
-        let status = if batch.has_dependencies() { Status::Waiting } else { Status::New };
-        self.store_reopening(tx, id, &ranks - &changed, None, rerun.fresh)?;
-        self.store_reopening(tx, id, changed, rerun.changes, rerun.fresh)?;
-        self.attempts(tx, space).unfinish(id, &ranks, status)?;
-        self.reviews.block_reopened(&mut self.table, id, &ranks);
-        let mut count = ranks.len();
+        // The checkpoints of jobs whose inputs will change are worthless.
+        let how = |ranks, changes: Option<JobSpec>, is_outdated: bool| Reopening {
+            ranks,
+            position: 0,
+            changes: changes.map(Box::new),
+            fresh: rerun.fresh || is_outdated,
+            must_run: rerun.succeeded,
+        };
+        self.store_reopening(tx, id, how(&ranks - &changed, None, rerun.succeeded))?;
+        self.store_reopening(tx, id, how(changed, rerun.changes, rerun.succeeded))?;
+        self.unfinish(tx, space, id, &ranks)?;
+        for (batch, ranks) in outdated {
+            self.store_reopening(tx, batch, how(ranks.clone(), None, true))?;
+            self.unfinish(tx, space, batch, &ranks)?;
+            self.plan(batch, tx.now);
+        }
         for (batch, revived) in self.revive_dependants(tx, space)? {
             count += revived.len();
-            self.store_reopening(tx, batch, revived, None, rerun.fresh)?;
+            self.store_reopening(tx, batch, how(revived, None, rerun.succeeded))?;
             self.plan(batch, tx.now);
         }
         self.plan(id, tx.now);
         Ok(count)
     }
 
-    fn store_reopening(
-        &mut self,
-        tx: &mut Tx<'_>,
-        id: u64,
-        mut ranks: Ranks,
-        changes: Option<JobSpec>,
-        fresh: bool,
-    ) -> Result<()> {
-        if ranks.is_empty() {
+    fn unfinish(&mut self, tx: &mut Tx<'_>, space: &mut Space, id: u64, ranks: &Ranks) -> Result<()> {
+        let status = if self.table.batch(id)?.has_dependencies() { Status::Waiting } else { Status::New };
+        self.attempts(tx, space).unfinish(id, ranks, status)?;
+        self.reviews.block_reopened(&mut self.table, id, ranks);
+        Ok(())
+    }
+
+    /// Stores a reopening at the batch's current position.
+    fn store_reopening(&mut self, tx: &mut Tx<'_>, id: u64, mut reopening: Reopening) -> Result<()> {
+        if reopening.ranks.is_empty() {
             return Ok(());
         }
-        ranks.optimize();
-        let (batch, count) = (self.table.batch(id)?, ranks.len());
-        let reopening = Reopening { ranks, position: batch.results, changes: changes.map(Box::new), fresh };
+        reopening.ranks.optimize();
+        let (batch, count) = (self.table.batch(id)?, reopening.ranks.len());
+        reopening.position = batch.results;
         tx.put(Key::new(Table::Reopening).number(id).number(batch.reopenings.len() as u64), &reopening)?;
         // The stored set may still have jobs that finished while they were held.
         self.table.store_held(tx, batch)?;

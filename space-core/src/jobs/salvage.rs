@@ -3,6 +3,7 @@
 //! A job whose result is lost shows as FAILED. A batch that lacks a part of its description is removed, and what is left of it is
 //! set aside. Unfinished jobs are put on hold, since a record of their cancellation may be lost too.
 
+use super::append::Appended;
 use crate::error::Result;
 use crate::repair::{Repair, runs};
 use crate::store::{Key, Table, decode, encode};
@@ -48,11 +49,12 @@ fn count_jobs(repair: &Repair<'_>, id: u64, header: &Header) -> Result<Option<u6
         Ok(())
     })?;
     let is_whole = header.first_rank.is_some()
-        && !infos.is_empty()
+        && (!infos.is_empty() || header.opening.is_some())
         && infos.keys().eq(pages.keys())
         && infos.keys().copied().eq(0..infos.len() as u64)
         && last_index <= jobs(0)
-        && listed_jobs(repair.store, id)? == header.uploaded_pages.map_or(0, jobs);
+        && (header.opening.is_some()
+            || listed_jobs(repair.store, id)? == header.uploaded_pages.map_or(0, jobs));
     Ok(is_whole.then(|| jobs(0)))
 }
 
@@ -176,6 +178,13 @@ fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
 
 fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, Ranks>) -> Result<()> {
     let (id, unfinished) = (batch.id, repair_jobs(repair, &mut batch)?);
+    let is_finished = unfinished.is_empty() && !batch.is_open();
+    if batch.header.opening.is_some() {
+        repair.report(format_args!(
+            "batch {id} was submitted open, so its last appends may be lost; it has {} jobs now",
+            batch.count()
+        ));
+    }
     let header = &mut batch.header;
     if header
         .waits
@@ -187,13 +196,17 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
             "batch {id} waited for a batch that is lost, so none of its jobs can start"
         ));
     }
-    header.finished = unfinished.is_empty().then(|| header.finished.unwrap_or_else(jiff::Timestamp::now));
+    header.finished = is_finished.then(|| header.finished.unwrap_or_else(jiff::Timestamp::now));
     if !unfinished.is_empty() {
         let count = unfinished.len();
         repair.report(format_args!("the jobs of batch {id} that have no result ({count}) are on hold; `space release {id}` lets them run"));
     }
     repair.put(Batch::key(id), header)?;
     repair.put(Key::new(Table::Held).number(id), &unfinished)?;
+    // An append whose pages are lost must not count as made.
+    repair.store.each(&Key::new(Table::Append).number(id), |key, appended: Appended| {
+        if *appended.indexes.end() > batch.count() { repair.delete(key.clone()) } else { Ok(()) }
+    })?;
     // The digest is rebuilt from the results when it is needed.
     repair.delete(Key::new(Table::Digest).number(id))
 }
@@ -203,7 +216,7 @@ pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     let (ids, mut kept, mut erased) = (batch_ids(repair)?, BTreeMap::new(), Ranks::new());
     let batch = |id, header, jobs| {
         let mut batch = Batch::new(id, header);
-        batch.extents.push(crate::table::Extent { jobs, values: 0, digest: [0; 2] });
+        batch.extents.push(crate::table::Extent { jobs, values: 0, digest: [0; 2], first_value: 0 });
         batch
     };
     for id in ids.iter().copied() {

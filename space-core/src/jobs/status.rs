@@ -46,6 +46,10 @@ impl Jobs {
             skipped: ended(Outcome::Skipped),
             handled: workflow::count_handled(&self.table, batch, selection),
             steps: batch.workflow().map_or(0, Graph::step_count),
+            open: selection.is_open,
+            lease_seconds: (header.opening.is_some_and(|opening| opening.is_stream) && batch.is_open())
+                .then(|| self.takers.terms().lease.as_secs_f64()),
+            max_running: header.max_running,
             name: header.name.clone(),
             owner: header.owner.clone(),
             created: header.created,
@@ -76,13 +80,13 @@ impl Jobs {
             false => Box::new(self.table.batches.range((after, Bound::Unbounded))),
         };
         let mut batches = batches.filter(|(_, batch)| {
-            (batch.unfinished > 0 || !filter.only_unfinished) && caller.sees(&batch.header.owner)
+            (!batch.is_finished() || !filter.only_unfinished) && caller.sees(&batch.header.owner)
         });
         let mut forecasts = 0..FORECASTS;
-        let listed = batches.by_ref().take(max).map(|(id, batch)| {
+        let listed = batches.by_ref().take(max).map(|(_, batch)| {
             let has_forecast = batch.unfinished > 0 && forecasts.next().is_some();
             let status = if has_forecast { Self::batch_forecast } else { Self::batch_status };
-            status(self, &Selection { batch: *id, ranks: batch.ranks() }, now)
+            status(self, &batch.whole(), now)
         });
         let listed: Vec<BatchStatus> = listed.collect::<Result<_>>()?;
         Ok(BatchList { next: batches.next().and(listed.last()).map(|status| status.batch), batches: listed })
@@ -93,11 +97,11 @@ impl Jobs {
     pub fn announce_finished(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         for id in self.webhook_outbox.take_finished() {
             let Some(batch) =
-                self.table.batches.get(&id).filter(|batch| batch.unfinished == 0 && !space.log.is_off)
+                self.table.batches.get(&id).filter(|batch| batch.is_finished() && !space.log.is_off)
             else {
                 continue;
             };
-            let status = self.batch_status(&Selection { batch: id, ranks: batch.ranks() }, tx.now)?;
+            let status = self.batch_status(&batch.whole(), tx.now)?;
             let mut remark = Remark::on_batch("batch-finished", id, &status.owner).of_jobs(status.jobs);
             remark.event.outcome = Some(match status {
                 _ if status.is_success() => Outcome::Succeeded,

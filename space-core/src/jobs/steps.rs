@@ -105,14 +105,13 @@ impl Jobs {
             return Ok(());
         };
         let admitted = pages.and_then(|pages| {
-            match self.drafts.admit_growth(
-                &self.table,
-                batch,
-                &pages,
-                workflow::followed_length(&self.table, id),
-            ) {
-                Ok(()) => Ok(pages),
-                Err(refusal) => Err(refusal.detail),
+            let jobs =
+                self.drafts.admit_growth(&self.table, batch, &pages, 1).map_err(|refusal| refusal.detail)?;
+            match workflow::followed_length(&self.table, id).into_iter().find(|theirs| *theirs != jobs) {
+                Some(theirs) => {
+                    Err(format!("it fans out into {jobs} jobs, and follows a step with {theirs} job by job"))
+                }
+                None => Ok(pages),
             }
         });
         let (outcome, result) = match admitted {

@@ -321,6 +321,7 @@ impl<'a> Scheduler<'a> {
     pub fn expected_finish(&self, selection: &Selection, now: Now) -> Option<(f64, f64)> {
         let count = |set: &Ranks| set.range_cardinality(selection.ranks.clone());
         if self.table.last_unfinished(selection).is_none()
+            || selection.is_open
             || count(&self.table.sets.held)
                 + count(&self.table.sets.blocked)
                 + count(&self.table.sets.awaiting_inputs)
@@ -336,7 +337,10 @@ impl<'a> Scheduler<'a> {
             let forecast = self.planned_forecast(queue, &ranks, now)?;
             let (capacity, load) =
                 (Capacity(&forecast.slots), self.load_through(&forecast, (queue, &ranks), now));
-            let seconds = capacity.finish(load)?;
+            let most = self.table.batches.get(&selection.batch)?.header.max_running;
+            let in_turns =
+                most.map_or(0.0, |most| ranks.len().div_ceil(most) as f64 * forecast.estimate.mean);
+            let seconds = capacity.finish(load)?.max(in_turns);
             if finish.is_none_or(|(other, _)| other < seconds) {
                 finish = Some((seconds, forecast.estimate.spread_of(seconds, load, capacity.count())));
             }

@@ -80,9 +80,10 @@ impl Scheduler<'_> {
             .then_some(Rejection::Mild)
     }
 
-    /// Whether a suspension or the batch's goal keeps a job from a taker. That also applies to the rest of its batch or step.
+    /// Whether a suspension, or the batch's goal or limit, keeps a job from a taker. That also applies to the rest of its batch or step.
     fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
-        batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
+        batch.room() == 0
+            || batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
             || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
     }
 

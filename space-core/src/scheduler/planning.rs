@@ -5,7 +5,7 @@ use super::plan::{Plan, PlanTarget};
 use super::{GoalState, Scheduler};
 use crate::estimates::{Basis, Estimate};
 use crate::store::Now;
-use crate::table::{Batch, QueueKey, Selection, Target};
+use crate::table::{Batch, QueueKey, Target};
 use crate::takers::Taker;
 use crate::tuples::Ranks;
 use space_model::units;
@@ -107,7 +107,7 @@ impl Scheduler<'_> {
     pub fn plan(&self, id: u64, now: Now) -> Option<GoalState> {
         let batch = self.table.batches.get(&id).filter(|batch| batch.unfinished > 0)?;
         let target = batch.header.target.as_deref()?;
-        let selection = Selection { batch: batch.id, ranks: batch.ranks() };
+        let selection = batch.whole();
         let runs = || self.table.live.range(batch.ranks()).flat_map(|(_, live)| &live.runs);
         let longest = runs().filter(|run| run.started).map(|run| run.elapsed(now)).fold(0.0, f64::max);
         let (earlier, mut max_tariff) = (self.plans.by_batch.get(&batch.id), Vec::new());

@@ -64,14 +64,17 @@ impl<'a> Scheduler<'a> {
                 .filter(|_| groups.len() < limits::PAGE_ITEMS)
             {
                 next = within(&ranks, batch.ranks().end() + 1..=Rank::MAX).next();
-                if self.check_goal(taker, batch, first, needs, now).is_err() {
+                // Jobs that are stuck at another site already count against the batch's limit.
+                let moving = stuck.get(queue).map_or(0, |stuck| stuck.range_cardinality(batch.ranks()));
+                let jobs = ranks.range_cardinality(batch.ranks()).min(batch.room().saturating_add(moving));
+                if jobs == 0 || self.check_goal(taker, batch, first, needs, now).is_err() {
                     continue;
                 }
                 let demand = Demand {
                     batch: batch.id,
                     name: batch.header.name.clone(),
                     owner: batch.header.owner.clone(),
-                    jobs: ranks.range_cardinality(batch.ranks()),
+                    jobs,
                     resources: needs.share(offer),
                     nodes: needs.layout(offer).map_or(0, |layout| layout.nodes),
                     tags: needs.tags.clone(),

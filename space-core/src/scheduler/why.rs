@@ -163,6 +163,11 @@ impl Scheduler<'_> {
         } else if let Some((what, most)) = self.table.exhausted_quota(owner) {
             let reason = format!("{owner} has reached the quota of {most} {what}; `space whoami` shows it");
             return Some((self.table.running(owner) > 0, reason));
+        } else if let Some(most) = batch.header.max_running.filter(|_| batch.room() == 0) {
+            return Some((
+                true,
+                format!("their batch has reached its limit of running jobs, which is {most}"),
+            ));
         }
         let mut reasons = fitting.map(|taker| {
             let unwanted = self

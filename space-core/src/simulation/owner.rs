@@ -43,6 +43,7 @@ impl OwnerAction {
                         cancelled: true,
                         fresh: batch % 2 == 0,
                         max_fails: None,
+                        succeeded: false,
                     })),
                     ControlKind::Purge => Control::Purge,
                 };

@@ -4,9 +4,10 @@ use super::room::Growth;
 use super::{Answer, Context, Request, StateMachine};
 use crate::error::refuse;
 use crate::history;
-use crate::jobs::{PreparedPage, Upload};
+use crate::jobs::{Append, PreparedPage, Upload};
 use crate::store::Tx;
 use space_model::id::Id;
+use space_model::job::Outcome;
 use space_model::spec::Goal;
 use space_model::wire::{BatchStatus, Changed, Rerun, Role};
 
@@ -26,6 +27,46 @@ impl Request for Upload {
             }
             (batch, None) => BatchStatus { batch, owner: caller.user.to_string(), ..BatchStatus::default() },
         }))
+    }
+}
+
+impl Request for Append {
+    type Reply = BatchStatus;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let id = machine.jobs.whole_batch(tx, &context.caller, &self.to)?;
+        let owner = &machine.jobs.table.batch(id)?.header.owner;
+        if *owner != *context.caller.user {
+            refuse!(Forbidden, "the jobs of batch {id} run as {owner}, so only they can append to it");
+        }
+        if let size @ 1.. = self.pages.iter().map(PreparedPage::size).sum() {
+            machine.admit_growth(tx, Growth::Data(size))?;
+        }
+        let added = machine.jobs.append(tx, &mut machine.space, id, (self.key, self.pages))?;
+        machine.jobs.follow_up(tx, &mut machine.space)?;
+        let status = machine.jobs.batch_status(&machine.jobs.table.batch(id)?.whole(), tx.now)?;
+        Ok(Some(BatchStatus { id: (!added.is_empty()).then(|| Id::Range(id, added).to_string()), ..status }))
+    }
+}
+
+/// Closes an open batch, as failed if there is a reason for that. Closing it again changes nothing.
+pub struct CloseBatch(pub Id, pub Option<String>);
+
+impl Request for CloseBatch {
+    type Reply = BatchStatus;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let (id, caller) = (machine.jobs.whole_batch(tx, &context.caller, &self.0)?, &context.caller);
+        let owner = &machine.jobs.table.batch(id)?.header.owner;
+        if caller.role != Role::Admin && *owner != *caller.user {
+            refuse!(
+                Forbidden,
+                "only {owner} or an admin can declare batch {id} complete; cancelling closes it too"
+            );
+        }
+        machine.jobs.close(tx, &mut machine.space, id, self.1.map(|reason| (Outcome::Failed, reason)))?;
+        machine.jobs.follow_up(tx, &mut machine.space)?;
+        machine.jobs.batch_status(&machine.jobs.table.batch(id)?.whole(), tx.now).map(Some)
     }
 }
 
@@ -59,24 +100,26 @@ impl Request for ControlJobs {
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let (Self(id, control), caller) = (self, &context.caller);
         let selection = &machine.jobs.table.select(tx, caller, &id)?;
-        if let Some(owner) = machine.jobs.table.owner(*selection.ranks.start()) {
-            let is_anothers = caller.role != Role::Admin && *caller.user != *owner;
-            match &control {
-                Control::Rerun(rerun) if let Some(changes) = &rerun.changes => {
-                    if is_anothers {
-                        refuse!(
-                            Forbidden,
-                            "these jobs run as {owner}, so only they or an admin can change them; retry them unchanged, or submit your own"
-                        );
-                    }
-                    machine.admit_bytes(owner, changes.weight() as u64)?;
+        let owner = &machine.jobs.table.batch(selection.batch)?.header.owner;
+        let is_anothers = caller.role != Role::Admin && *caller.user != *owner;
+        match &control {
+            Control::Rerun(rerun) if let Some(changes) = &rerun.changes => {
+                if is_anothers {
+                    refuse!(
+                        Forbidden,
+                        "these jobs run as {owner}, so only they or an admin can change them; retry them unchanged, or submit your own"
+                    );
                 }
-                Control::SetGoal(_) if is_anothers => refuse!(
-                    Forbidden,
-                    "{owner} pays for these jobs, so only they or an admin can change their deadline or budget"
-                ),
-                _ => {}
+                machine.admit_bytes(owner, changes.weight() as u64)?;
             }
+            Control::Rerun(rerun) if rerun.succeeded && is_anothers => {
+                refuse!(Forbidden, "only {owner} or an admin can replace the results of these jobs")
+            }
+            Control::SetGoal(_) if is_anothers => refuse!(
+                Forbidden,
+                "{owner} pays for these jobs, so only they or an admin can change their deadline or budget"
+            ),
+            _ => {}
         }
         let kind = match control {
             Control::Cancel => "cancelled",

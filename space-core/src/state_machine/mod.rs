@@ -24,7 +24,7 @@ mod write;
 
 pub use crate::effect::BackgroundTask;
 pub use background::{DueWebhooks, EditCatalogue, NextIoTask, NextWebhooks, RemoveGrants};
-pub use batches::{AbandonUpload, Control, ControlJobs};
+pub use batches::{AbandonUpload, CloseBatch, Control, ControlJobs};
 pub use data::{GetData, ListData, PutData, RemoveData};
 pub use exchange::{CheckFolders, Exchange, ListTakers, StopTakers};
 pub use find::{Count, Counted, Read, Take};

@@ -29,14 +29,14 @@ impl Request for GetStatus {
     type Reply = BatchStatus;
 
     fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        // While the caller waits, "last" or a name must not come to mean a later batch.
+        let numbered = machine.jobs.table.numbered(tx, &context.caller, &self.0)?;
+        let id = (matches!(self.0, Id::Named(_)) && numbered != self.0).then(|| numbered.to_string());
+        self.0 = numbered;
         let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
-        // While the caller waits, "last" must not come to mean a later batch.
-        if self.0 == Id::Last {
-            self.0 = Id::Batch(selection.batch);
-        }
-        match machine.jobs.table.last_unfinished(&selection) {
+        match machine.jobs.table.awaited(&selection) {
             Some(rank) if context.may_wait(tx) => machine.retry_on(Topic::Job(rank), context, self),
-            _ => machine.jobs.batch_forecast(&selection, tx.now).map(Some),
+            _ => Ok(Some(BatchStatus { id, ..machine.jobs.batch_forecast(&selection, tx.now)? })),
         }
     }
 }
@@ -134,7 +134,8 @@ pub struct GetJob(pub Id);
 impl Request for GetJob {
     type Reply = JobView;
 
-    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+    fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        self.0 = machine.jobs.table.numbered(tx, &context.caller, &self.0)?;
         let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
         if selection.ranks.start() != selection.ranks.end() {
             refuse!(Invalid, "{} is not one job; name one, such as {}.1", self.0, selection.batch);
@@ -189,10 +190,8 @@ impl Request for ListResults {
     type Reply = ResultPage;
 
     fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        self.of = machine.jobs.table.numbered(tx, &context.caller, &self.of)?;
         let selection = machine.jobs.table.select(tx, &context.caller, &self.of)?;
-        if self.of == Id::Last {
-            self.of = Id::Batch(selection.batch);
-        }
         let mut page = machine.jobs.table.results(tx, &selection, self.order, self.after, self.max)?;
         if context.may_wait(tx) && page.cursor == self.after && !page.complete {
             return machine.retry_on(page.topic, context, self);

@@ -10,6 +10,8 @@ pub enum Table {
     Epoch = b'!',
     /// By name: a counter, or the index hints.
     Setting = b'#',
+    /// By batch id and key: an append that was made under that key.
+    Append = b'A',
     /// By rank: a document's text.
     Body = b'B',
     /// By rank: a document's metadata, such as its root, size and owner.

@@ -1,5 +1,6 @@
 //! The in-memory state of a batch, and the lookup of batches by id or by rank.
 
+use super::Selection;
 use super::graph::Graph;
 use super::graph::Step;
 use super::header::Header;
@@ -9,7 +10,7 @@ use crate::store::{Key, Table};
 use crate::tuples::{Rank, Ranks};
 use jiff::Timestamp;
 use space_model::spec::Needs;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, RangeInclusive};
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,8 @@ pub struct Extent {
     pub jobs: u64,
     pub values: u64,
     pub digest: [u64; 2],
+    /// See [`super::PageInfo::first_value`].
+    pub first_value: u64,
 }
 
 pub struct Batch {
@@ -38,6 +41,8 @@ pub struct Batch {
     pub needs: Vec<(Arc<Needs>, Ranks)>,
     pub longest_value: usize,
     pub unfinished: u64,
+    /// Its attempts that are under way. They are counted only if it has a limit on them.
+    pub attempts: u64,
     /// The size of its descriptions and results.
     pub bytes: u64,
     /// When retention purges it.
@@ -63,6 +68,7 @@ impl Batch {
             needs: Vec::new(),
             longest_value: 0,
             unfinished: 0,
+            attempts: 0,
             bytes: 0,
             expires: None,
             reopenings: Vec::new(),
@@ -101,6 +107,24 @@ impl Batch {
 
     pub fn ranks(&self) -> RangeInclusive<Rank> {
         self.first_rank()..=self.rank(self.count())
+    }
+
+    pub fn whole(&self) -> Selection {
+        Selection { batch: self.id, ranks: self.ranks(), is_open: self.is_open() }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.header.opening.is_some_and(|opening| !opening.is_closed)
+    }
+
+    /// Whether all its jobs are DONE, and no more can come.
+    pub fn is_finished(&self) -> bool {
+        self.unfinished == 0 && !self.is_open()
+    }
+
+    /// How many more attempts its limit on running jobs allows.
+    pub fn room(&self) -> u64 {
+        self.header.max_running.map_or(u64::MAX, |most| most.saturating_sub(self.attempts))
     }
 
     pub fn add_needs(&mut self, needs: Arc<Needs>, ranks: Ranks) {
@@ -179,6 +203,14 @@ impl Batch {
 pub struct Batches {
     by_id: BTreeMap<u64, Batch>,
     by_first_rank: BTreeMap<Rank, u64>,
+    /// The owner, name and id of each batch that has a name.
+    by_name: BTreeSet<(String, String, u64)>,
+    /// How many have a limit on running jobs.
+    limited: usize,
+}
+
+fn name_entry(batch: &Batch) -> Option<(String, String, u64)> {
+    Some((batch.header.owner.clone(), batch.header.name.clone()?, batch.id))
 }
 
 impl Deref for Batches {
@@ -192,11 +224,28 @@ impl Deref for Batches {
 impl Batches {
     pub fn insert(&mut self, batch: Batch) {
         self.by_first_rank.insert(batch.first_rank(), batch.id);
+        self.by_name.extend(name_entry(&batch));
+        self.limited += usize::from(batch.header.max_running.is_some());
         self.by_id.insert(batch.id, batch);
     }
 
     pub fn remove(&mut self, id: &u64) -> Option<Batch> {
-        self.by_id.remove(id).inspect(|batch| _ = self.by_first_rank.remove(&batch.first_rank()))
+        let batch = self.by_id.remove(id)?;
+        self.by_first_rank.remove(&batch.first_rank());
+        name_entry(&batch).map(|entry| self.by_name.remove(&entry));
+        self.limited -= usize::from(batch.header.max_running.is_some());
+        Some(batch)
+    }
+
+    /// The owner's latest batch of this name.
+    pub fn named(&self, owner: &str, name: &str) -> Option<u64> {
+        let entry = |id| (owner.to_owned(), name.to_owned(), id);
+        self.by_name.range(entry(0)..=entry(u64::MAX)).next_back().map(|(.., id)| *id)
+    }
+
+    /// The batch of this job, if it has a limit on running jobs.
+    pub fn limited_at(&mut self, rank: Rank) -> Option<&mut Batch> {
+        (self.limited > 0).then(|| self.at_mut(rank))?.filter(|batch| batch.header.max_running.is_some())
     }
 
     pub fn get_mut(&mut self, id: &u64) -> Option<&mut Batch> {

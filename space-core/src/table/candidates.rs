@@ -69,6 +69,9 @@ impl JobTable {
             for ranks in held_back.filter_map(|owner| self.sets.of(owner)) {
                 candidates.ranks -= ranks & self.sets.with(Status::New);
             }
+            for batch in self.full_batches() {
+                candidates.ranks -= run(batch.ranks()) & self.sets.with(Status::New);
+            }
         }
         candidates.certain = template.asks_only_for(NAMESPACE, &EXACT);
         Ok(candidates)

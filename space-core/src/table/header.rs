@@ -21,6 +21,11 @@ pub struct Header {
     pub first_rank: Option<Rank>,
     pub max_fails: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub max_running: Option<u64>,
+    /// Set if it was submitted as an open batch.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub opening: Option<Opening>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub webhook: Option<String>,
     /// When its last job became DONE. None while a job is unfinished.
     pub finished: Option<Timestamp>,
@@ -41,12 +46,25 @@ pub struct Header {
     /// Its jobs that can never run, because a dependency was not met and the jobs it referred to were purged.
     #[serde(default, skip_serializing_if = "Ranks::is_empty")]
     pub barred: Ranks,
-    /// The number of uploaded pages. Set only if steps may add more pages by fanning out.
+    /// The number of uploaded pages. Set only if more pages may follow, by appends or by steps that fan out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub uploaded_pages: Option<usize>,
     /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
     #[serde(default)]
     pub has_escapes: bool,
+}
+
+/// The state of a batch that was submitted open.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Opening {
+    /// It is closed as failed if its owner stops appending.
+    pub is_stream: bool,
+    /// Appended jobs start on hold.
+    pub is_held: bool,
+    pub is_closed: bool,
+    /// It was closed before its input had ended. Its last job says why, and never runs.
+    pub is_cut_short: bool,
 }
 
 const PROBABILITY: f64 = 0.9;

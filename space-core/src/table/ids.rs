@@ -1,7 +1,7 @@
 //! Resolves the IDs that users type to batches and jobs.
 
 use super::records::name_key;
-use super::{JobTable, Selection, no_batch};
+use super::{Batch, JobTable, Selection, no_batch};
 use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::store::Tx;
@@ -18,32 +18,53 @@ impl JobTable {
         Ok(ranks.into_iter().filter(|rank| self.status(*rank).is_some()).collect())
     }
 
+    /// Replaces `last` and a batch's name by the batch's number. A writer's own JobID stays.
+    pub fn numbered(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<Id> {
+        let find = |name: &str| match name {
+            "last" => self.latest.get(&*caller.user).copied(),
+            name => self.batches.named(&caller.user, name),
+        };
+        let text = match id {
+            Id::Last => "last",
+            Id::Named(text) if self.named(tx, caller, text)?.is_empty() => text,
+            _ => return Ok(id.clone()),
+        };
+        match Id::by_batch_name(text, find) {
+            Some(id) => Ok(id),
+            None if text.split('.').next() == Some("last") && find("last").is_none() => {
+                refuse!(NotFound, "there is no last batch, since you have submitted none")
+            }
+            None => refuse!(
+                NotFound,
+                "there is no job with the JobID \"{text}\", and no batch of yours with that name; `space status` lists the batches"
+            ),
+        }
+    }
+
     /// Resolves an ID to jobs. A batch that the caller may not see is reported as not found.
     pub fn select(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<Selection> {
         let seen = |id| {
             self.batches.get(&id).filter(|batch| caller.sees(&batch.header.owner)).ok_or_else(|| no_batch(id))
         };
-        let whole = |id| seen(id).map(|batch| Selection { batch: id, ranks: batch.ranks() });
         let part = |id, first: u64, last: u64| {
             let batch = seen(id)?;
             if first == 0 || first > batch.count() {
                 refuse!(NotFound, "there is no job {id}.{first}; batch {id} has {} jobs", batch.count());
             }
-            Ok(Selection { batch: id, ranks: batch.rank(first)..=batch.rank(last.min(batch.count())) })
+            let ranks = batch.rank(first)..=batch.rank(last.min(batch.count()));
+            Ok(Selection { batch: id, ranks, is_open: batch.is_open() && last > batch.count() })
         };
-        match id {
-            Id::Batch(batch) => whole(*batch),
+        match &self.numbered(tx, caller, id)? {
+            Id::Batch(batch) => seen(*batch).map(Batch::whole),
             Id::Job(batch, index) => match part(*batch, *index, *index)? {
                 job if self.status(*job.ranks.start()).is_none() => refuse!(NotFound, "job {id} was purged"),
                 job => Ok(job),
             },
             Id::Range(batch, indexes) => part(*batch, *indexes.start(), *indexes.end()),
-            Id::Last => match self.latest.get(&*caller.user) {
-                Some(batch) => whole(*batch),
-                None => refuse!(NotFound, "there is no last batch, since you have submitted none"),
-            },
             _ => match self.named(tx, caller, &id.to_string())?.first() {
-                Some(&rank) => Ok(Selection { batch: self.batch_of(rank)?.id, ranks: rank..=rank }),
+                Some(&rank) => {
+                    Ok(Selection { batch: self.batch_of(rank)?.id, ranks: rank..=rank, is_open: false })
+                }
                 None => refuse!(NotFound, "there is no job with the JobID \"{id}\""),
             },
         }

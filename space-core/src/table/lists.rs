@@ -145,8 +145,9 @@ impl JobTable {
         }
         let topic =
             if order == Order::Index { Topic::Job(rank(cursor)) } else { Topic::Results(selection.batch) };
-        let complete =
-            cursor == known && (order == Order::Index || self.last_unfinished(selection).is_none());
+        let complete = cursor == known
+            && !selection.is_open
+            && (order == Order::Index || self.last_unfinished(selection).is_none());
         Ok(ResultPage { jobs, cursors, cursor, complete, topic, created })
     }
 }

@@ -26,7 +26,7 @@ pub use batch::{Batch, Extent};
 pub use graph::{
     Condition, Dependency, Graph, GraphPosition, NO_JOBS, State, Step, Tally, Vertex, VertexId, WHOLE,
 };
-pub use header::{Header, LargeInput, SLOW_BANDWIDTH, Target, Wait, start_of};
+pub use header::{Header, LargeInput, Opening, SLOW_BANDWIDTH, Target, Wait, start_of};
 pub use lists::{Filter, Order, ResultPage};
 pub use live::{Charge, Doubted, Holding, Live, RetryState, Run, STRAGGLING};
 pub use pages::{Description, StoredPage, page_key};
@@ -62,6 +62,8 @@ pub const UNFINISHED: [Status; 3] = [Status::Waiting, Status::New, Status::Submi
 pub struct Selection {
     pub batch: u64,
     pub ranks: RangeInclusive<Rank>,
+    /// The ID also stands for jobs that may yet be appended.
+    pub is_open: bool,
 }
 
 #[derive(Default)]
@@ -84,6 +86,8 @@ pub struct JobTable {
     stored: HashMap<String, u64>,
     /// The owners whose jobs were held back by a quota at the end of the last round.
     held_back: BTreeSet<Arc<str>>,
+    /// The batches that have reached their limit on running jobs since the quotas were last reviewed, or were at it then.
+    full: BTreeSet<u64>,
     /// This is only a cache, so reading a job needs no mutable table.
     pages: RefCell<Pages>,
 }
@@ -162,6 +166,12 @@ impl JobTable {
         let last = |set: &Ranks| set.select(set.rank(*selection.ranks.end()).checked_sub(1)?);
         let unfinished = UNFINISHED.into_iter().filter_map(|status| last(self.sets.with(status)));
         unfinished.max().filter(|rank| selection.ranks.contains(rank))
+    }
+
+    /// The job to wait for until a selection is done. In an open batch that may be the next job to come, whose waiters are also
+    /// woken when the batch is closed.
+    pub fn awaited(&self, selection: &Selection) -> Option<Rank> {
+        self.last_unfinished(selection).or(selection.is_open.then(|| selection.ranks.end() + 1))
     }
 }
 

@@ -90,7 +90,7 @@ impl Pages {
     ) -> Result<Description> {
         let index = batch.index(rank);
         let (page, mut position) = batch.locate(index - 1, |extent| extent.jobs);
-        let stored = self.get(tx, batch.id, page)?;
+        let (stored, first_value) = (self.get(tx, batch.id, page)?, batch.extents[page].first_value);
         for (number, spec) in stored.page.jobs.iter().enumerate() {
             if let Some(rest) = position.checked_sub(spec.count()) {
                 position = rest;
@@ -98,7 +98,7 @@ impl Pages {
             }
             let in_step = rank + 1 - batch.similar_jobs(rank).start();
             let bindings = spec.bindings(position, in_step, &mut |value| {
-                let (page, position) = batch.locate(value, |extent| extent.values);
+                let (page, position) = batch.locate(first_value + value, |extent| extent.values);
                 self.get(tx, batch.id, page)?
                     .page
                     .values

@@ -26,6 +26,9 @@ pub struct PageInfo {
     pub goal: Option<Goal>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_steps: bool,
+    /// The values that the batch had before the append which brought this page. Its descriptions count from there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_value: u64,
 }
 
 impl PageInfo {
@@ -73,6 +76,7 @@ impl PreparedPage {
                 runs,
                 goal,
                 has_steps: !steps.is_empty(),
+                first_value: 0,
             },
             steps,
             task_type,

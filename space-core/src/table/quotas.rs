@@ -59,19 +59,28 @@ impl JobTable {
         running.map(|most| ("running jobs", most)).or_else(|| Some(("stored bytes", bytes()?)))
     }
 
-    /// Whether this job is NEW, has its inputs, and its owner's quota lets it start.
+    /// Whether this job is NEW, has its inputs, and its owner's quota and its batch's limit let it start.
     pub fn may_start(&self, rank: Rank) -> bool {
         self.sets.with(Status::New).contains(rank)
             && !self.sets.awaiting_inputs.contains(rank)
-            && self.owner(rank).is_some_and(|owner| self.exhausted_quota(owner).is_none())
+            && self
+                .find_batch(rank)
+                .is_some_and(|batch| batch.room() > 0 && self.exhausted_quota(&batch.header.owner).is_none())
     }
 
-    /// Updates which owners a quota holds back. Returns true if one of them is no longer held back.
+    /// The batches that are at their limit on running jobs.
+    pub(super) fn full_batches(&self) -> impl Iterator<Item = &Batch> {
+        self.full.iter().filter_map(|id| self.batches.get(id)).filter(|batch| batch.room() == 0)
+    }
+
+    /// Updates which owners a quota holds back, and which batches their limit. Returns true if one of them is free again.
     pub fn review_quotas(&mut self) -> bool {
         let queues = self.ready.queues().take_while(|_| !self.quotas.users.is_empty());
         let mut held_back: BTreeSet<_> = queues.map(|(queue, _)| queue.owner.clone()).collect();
         held_back.retain(|owner| self.exhausted_quota(owner).is_some());
-        let is_freed = !self.held_back.is_subset(&held_back);
+        let full = self.full.len();
+        self.full.retain(|id| self.batches.get(id).is_some_and(|batch| batch.room() == 0));
+        let is_freed = !self.held_back.is_subset(&held_back) || self.full.len() < full;
         self.held_back = held_back;
         self.ready.changed |= is_freed;
         is_freed

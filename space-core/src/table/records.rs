@@ -12,7 +12,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// The tables whose keys start with a batch's id, except `Table::Batch` itself.
-pub const BY_BATCH: [Table; 9] = [
+pub const BY_BATCH: [Table; 10] = [
+    Table::Append,
     Table::Page,
     Table::PageInfo,
     Table::Result,
@@ -105,6 +106,9 @@ pub struct Reopening {
     pub changes: Option<Box<JobSpec>>,
     /// Their checkpoints no longer count either.
     pub fresh: bool,
+    /// They were asked to run although they may have succeeded, so they reuse no earlier result.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub must_run: bool,
 }
 
 /// The purged jobs of a batch that was purged only in part.

@@ -4,6 +4,7 @@
 //! Which jobs are blocked is not stored. It is derived from the graph and the jobs' outcomes, by the same code as after a restart.
 
 mod build;
+mod dependants;
 mod explain;
 mod handling;
 mod inputs;
@@ -14,6 +15,7 @@ mod tally;
 mod urgency;
 mod waits;
 
+pub use dependants::all_dependants;
 pub use explain::{list_steps, why_blocked};
 pub use handling::{count_failed, count_handled, has_succeeded, worth_retrying};
 pub use inputs::add_step_inputs;

@@ -6,7 +6,7 @@ use super::readiness::{Readiness, readiness, shifted, state};
 use super::tally::tally;
 use crate::error::Result;
 use crate::store::Tx;
-use crate::table::{FEW, GraphPosition, JobTable, VertexId, run};
+use crate::table::{Batch, FEW, GraphPosition, JobTable, VertexId, WHOLE, run};
 use crate::tuples::{Rank, Ranks};
 use space_model::job::Status;
 use std::collections::{BTreeMap, BTreeSet};
@@ -103,8 +103,24 @@ impl Reviews {
     /// Makes those jobs of a vertex WAITING that have to wait. Its jobs must be new, and in no queue yet.
     pub fn block_new(&mut self, table: &mut JobTable, id: VertexId) {
         let jobs = table.vertex(id).map(|vertex| run(vertex.jobs.clone())).unwrap_or_default();
-        let blocked = self.update_blocked(table, id, &jobs) & &table.sets.blocked;
+        self.block(table, id, &jobs);
+    }
+
+    fn block(&mut self, table: &mut JobTable, id: VertexId, jobs: &Ranks) {
+        let blocked = self.update_blocked(table, id, jobs) & &table.sets.blocked;
         table.sets.place_all(&blocked, Status::Waiting);
+    }
+
+    /// Adds appended jobs to their batch's graph, if it has one, and makes them WAITING if the batch has to wait.
+    pub fn extend_graph(&mut self, table: &mut JobTable, batch: u64, jobs: RangeInclusive<Rank>) {
+        let Some(all) = table.batches.get(&batch).map(Batch::ranks) else { return };
+        let Some(graph) = table.graph_mut(batch) else { return };
+        graph.spans.entry(WHOLE).and_modify(|span| span.jobs = all.clone());
+        if let Some(step) = graph.steps.first_mut() {
+            graph.by_first_rank.insert(*all.start(), 0);
+            step.vertex.jobs = all;
+            self.block(table, (batch, GraphPosition::Step(0)), &run(jobs));
+        }
     }
 
     /// Blocks reopened jobs, and queues the review that unblocks those that need not wait.

@@ -2,7 +2,7 @@
 
 use super::handling::faults;
 use crate::table::{
-    Dependency, GraphPosition, JobTable, State, Tally, UNFINISHED, Vertex, VertexId, WHOLE, count,
+    Batch, Dependency, GraphPosition, JobTable, State, Tally, UNFINISHED, Vertex, VertexId, WHOLE, count,
 };
 use crate::tuples::Ranks;
 use space_model::job::Outcome;
@@ -36,6 +36,11 @@ pub fn tally(table: &JobTable, id: VertexId, vertex: &Vertex) -> Tally {
     let is_over = UNFINISHED.into_iter().all(|status| count(table.sets.with(status), jobs) == 0);
     let workflow = table.batches.get(&id.0).filter(|batch| batch.workflow().is_some());
     let (is_over, has_non_success, has_failed) = match workflow {
+        _ if id.1 == GraphPosition::Span(WHOLE.0, WHOLE.1)
+            && table.batches.get(&id.0).is_some_and(Batch::is_open) =>
+        {
+            (false, [Outcome::Failed, Outcome::Skipped, Outcome::Cancelled].into_iter().any(ended), false)
+        }
         // A vertex without jobs passes on the state of its own dependencies.
         _ if jobs.is_empty() => (vertex.never > 0 || vertex.pending == 0, vertex.never > 0, false),
         Some(batch) if id.1 == GraphPosition::Span(WHOLE.0, WHOLE.1) => {

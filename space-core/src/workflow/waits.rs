@@ -11,6 +11,7 @@ use crate::table::{
     Batch, Condition, GraphPosition, JobTable, Selection, State, Vertex, WHOLE, Wait, count, run,
 };
 use crate::tuples::{Rank, Ranks};
+use space_model::id::Id;
 use space_model::limits;
 use space_model::workflow::Edge;
 use std::collections::BTreeSet;
@@ -35,12 +36,19 @@ pub fn find_waits(
         refuse!(TooLarge, "a batch waits for at most {} IDs; name ranges or whole batches", limits::PARENTS);
     }
     let wait = |(edge, is_each): &(Edge, bool)| {
-        let Selection { batch, ranks } = table.select(tx, caller, &edge.from.parse()?)?;
+        let Selection { batch, ranks, is_open } = table.select(tx, caller, &edge.from.parse()?)?;
         let (parent, (first, last)) = (table.batch(batch)?, ranks.clone().into_inner());
+        let is_whole = ranks == parent.ranks() && is_open == parent.is_open();
+        if is_open && (*is_each || !matches!(table.numbered(tx, caller, &edge.from.parse()?)?, Id::Batch(_)))
+        {
+            refuse!(
+                Conflict,
+                "batch {batch} is open, so {} may yet get more jobs; wait for all of it with --after {batch}, or name the jobs that it has",
+                edge.from
+            );
+        }
         let (id, span) = match (parent.index(first), parent.index(last.max(first))) {
-            _ if ranks == parent.ranks() && !(*is_each && parent.workflow().is_some()) => {
-                (batch.to_string(), WHOLE)
-            }
+            _ if is_whole && !(*is_each && parent.workflow().is_some()) => (batch.to_string(), WHOLE),
             (from, to) if from == to => (format!("{batch}.{from}"), (first, last)),
             (from, to) => (format!("{batch}.{from}-{to}"), (first, last)),
         };
@@ -157,7 +165,7 @@ fn dependants<'a>(table: &'a JobTable, selection: &Selection) -> impl Iterator<I
 
 /// An unfinished batch that waits for some of these jobs.
 pub fn needed_by(table: &JobTable, selection: &Selection) -> Option<u64> {
-    dependants(table, selection).find(|batch| batch.unfinished > 0).map(|batch| batch.id)
+    dependants(table, selection).find(|batch| !batch.is_finished()).map(|batch| batch.id)
 }
 
 /// The jobs of a batch that one of its waits does not let start.

@@ -28,6 +28,19 @@ message! {
         /// How many steps it has, if it is a workflow.
         #[serde(skip_serializing_if = "is_default")]
         pub steps: u64,
+        /// The batch takes more jobs, so it is not done even if all its jobs so far are.
+        #[serde(skip_serializing_if = "is_default")]
+        pub open: bool,
+        /// For a stream that is still open: the server closes it as failed after this long without an append.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub lease_seconds: Option<f64>,
+        /// The most attempts of the batch that run at once.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_running: Option<u64>,
+        /// In the reply to an append, the ID of the new jobs. If jobs were asked for by a batch's name or as `last.3`, their
+        /// ID in numbers.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub id: Option<String>,
         pub name: Option<String>,
         pub owner: String,
         #[cfg_attr(feature = "openapi", schema(value_type = String, format = DateTime))]
@@ -70,6 +83,16 @@ message! {
         pub priority: i16,
         /// Once this many jobs have failed, the others end SKIPPED.
         pub max_fails: Option<u64>,
+        /// The most attempts of the batch that run at once, over all takers.
+        #[serde(skip_serializing_if = "is_default")]
+        pub max_running: Option<u64>,
+        /// The batch takes more jobs until it is closed.
+        #[serde(skip_serializing_if = "is_default")]
+        pub open: bool,
+        /// Like `open`, but the server closes the batch as failed if its owner appends nothing for `lease_seconds`.
+        /// An append may have no jobs.
+        #[serde(skip_serializing_if = "is_default")]
+        pub stream: bool,
         /// A URL that receives the batch's status once all its jobs are DONE.
         #[serde(skip_serializing_if = "is_default")]
         pub webhook: Option<String>,
@@ -158,11 +181,22 @@ message! {
         pub changes: Option<JobSpec>,
         /// Also run the CANCELLED jobs again.
         pub cancelled: bool,
+        /// Also run the SUCCEEDED jobs again, and the finished jobs that depend on any of these.
+        #[serde(skip_serializing_if = "is_default")]
+        pub succeeded: bool,
         /// Start from the beginning, and not from checkpoints.
         pub fresh: bool,
         /// The batch's new limit on failed jobs.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_fails: Option<u64>,
+    }
+
+    /// Closes an open batch.
+    #[serde(deny_unknown_fields)]
+    pub struct Close {
+        /// Why the batch is incomplete. It then gets a last job that has FAILED with this reason.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub failure: Option<String>,
     }
 
     /// How many jobs a request changed.
@@ -205,8 +239,9 @@ message! {
 }
 
 impl BatchStatus {
+    /// Whether all jobs are DONE, and no more can come.
     pub fn is_done(&self) -> bool {
-        self.done == self.jobs
+        self.done == self.jobs && !self.open
     }
 
     /// Such as `9 jobs: 7 succeeded, 2 queued`.
@@ -225,9 +260,10 @@ impl BatchStatus {
             .map(|(count, what)| format!("{count} {what}"))
             .collect();
         format!(
-            "{} job{}{}{}{}",
+            "{} job{}{}{}{}{}",
             self.jobs,
             if self.jobs == 1 { "" } else { "s" },
+            if self.open { " so far" } else { "" },
             if counts.is_empty() { "" } else { ": " },
             counts.join(", "),
             if self.handled > 0 && self.is_success() { " (as the workflow allows)" } else { "" }
@@ -236,7 +272,7 @@ impl BatchStatus {
 
     /// Whether every job has succeeded or, in a workflow, had its failure handled or was not needed.
     pub fn is_success(&self) -> bool {
-        self.succeeded + self.handled == self.jobs
+        self.succeeded + self.handled == self.jobs && !self.open
     }
 }
 

@@ -35,7 +35,18 @@ fn from_value<T: DeserializeOwned>(key: &str, value: impl Into<Value>) -> Result
 }
 
 /// The keys of a JSON body that apply to the whole batch.
-pub const OWN_KEYS: [&str; 7] = ["key", "name", "priority", "max_fails", "webhook", "after", "after_each"];
+pub const OWN_KEYS: [&str; 10] = [
+    "key",
+    "name",
+    "priority",
+    "max_fails",
+    "max_running",
+    "open",
+    "stream",
+    "webhook",
+    "after",
+    "after_each",
+];
 
 /// `key` is the description's path in the body, such as `jobs[2]`, for error messages.
 fn spec(key: &str, mut fields: Map<String, Value>) -> Result<JobSpec> {

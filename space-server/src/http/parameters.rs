@@ -35,7 +35,7 @@ parameters! {
     FIRST_BYTE "offset" integer "The first byte to send. Beyond the end, the reply is empty.";
     FOR "for" string TERM.description;
     HASH "hash" string "The file's SHA-256.";
-    ID "id" string "A batch (12), a job (12.7), a range (12.1-50), last, or a writer's own JobID.";
+    ID "id" string "A batch (12), a job (12.7), a range (12.1-50), or a writer's own JobID. A batch can also be last, or go by its name.";
     IDEMPOTENCY "Idempotency-Key" string "Makes the request safe to repeat for ten minutes.";
     JOB_LEASE "lease" string "The lease of the running job that the file is for.";
     KEY "key" string "Submitting the same again under this key returns the same batch.";
@@ -44,9 +44,11 @@ parameters! {
     LENGTH "length" integer "The most bytes to send.";
     MAX "max" integer "The most to return; a reply holds at most 1000.";
     MAX_FAILS "max_fails" integer "Once this many jobs have failed, the others end SKIPPED.";
+    MAX_RUNNING "max_running" integer "The most attempts of the batch that run at once.";
     NAME "name" string "The name.";
     NOTABLE "notable" boolean "Leaves out the jobs' changes of Status.";
     OFFSET "offset" integer "Where in the upload the body starts.";
+    OPEN "open" boolean "The batch takes more jobs until it is closed.";
     OUTCOME "outcome" string "SUCCEEDED, FAILED, CANCELLED or SKIPPED.";
     PATH "path" string "A path in the job's result.";
     POLICY "policy" string "fair, earliest-start or random.";

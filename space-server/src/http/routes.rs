@@ -78,9 +78,11 @@ routes! {
     Take PUT "~/leases/{lease}/files/{*path}" [] Bytes => [204] Empty, leases::file, "Adds a file to a running job's result";
     Upload PUT "~/leases/{lease}/checkpoint" [] Json<Checkpoint> => [204] Empty, leases::checkpoint, "Replaces the restart files that a running job's next attempt starts from";
 
-    Change POST "~/batches" [KEY, NAME, PRIORITY, MAX_FAILS, AFTER_JOBS, AFTER_EACH] Either<Submission> => [201] Either<BatchStatus>, batches::submit, "Submits a batch or a workflow";
+    Change POST "~/batches" [KEY, NAME, PRIORITY, MAX_FAILS, MAX_RUNNING, OPEN, AFTER_JOBS, AFTER_EACH] Either<Submission> => [201] Either<BatchStatus>, batches::submit, "Submits a batch or a workflow";
     Change POST "~/parts" [] Json<Part> => [201, 202] Json<BatchStatus>, batches::part, "Submits a batch of any size, a part at a time";
     Change DELETE "~/parts/{id}" [] Empty => [204] Empty, batches::abandon, "Gives up a batch whose last part has not come";
+    Change POST "~/batches/{id}/jobs" [KEY] Either<Submission> => [200] Either<BatchStatus>, batches::append, "Appends jobs to an open batch";
+    Change POST "~/batches/{id}/close" [] Json<Close> => [200] Either<BatchStatus>, batches::close, "Closes an open batch";
     View GET "~/batches" [AFTER, MAX, BATCH_ORDER, UNFINISHED] Empty => [200] Either<BatchList>, batches::list, "Lists the batches";
     View GET "~/batches/{id}" [WAIT] Empty => [200, 202] Either<BatchStatus>, batches::status, "How far a batch, or a range of its jobs, has come";
     View GET "~/batches/{id}/results" [AFTER, WAIT, MAX, RESULT_ORDER, DATA] Empty => [200] Either<Results>, jobs::results, "The finished jobs";

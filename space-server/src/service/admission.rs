@@ -156,4 +156,10 @@ impl Admission {
     pub(super) async fn status_now(&self, id: Id) -> Result<BatchStatus> {
         self.space()?.engine.call(self.caller.clone(), None, Duration::ZERO, GetStatus(id)).await
     }
+
+    /// Replaces a batch's name in an ID by its number.
+    pub(super) async fn numbered(&self, id: Id) -> Result<Id> {
+        let Id::Named(_) = id else { return Ok(id) };
+        Ok(self.status_now(id.clone()).await?.id.map_or(Ok(id), |id| id.parse())?)
+    }
 }

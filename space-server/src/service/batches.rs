@@ -3,16 +3,18 @@
 use super::admission::{Authorized, Idempotency};
 use super::input::page_size;
 use super::permission::can;
-use crate::blobs::stored_inputs;
+use crate::blobs::{Hold, stored_inputs};
 use crate::blocking::blocking_if_large;
 use space_core::error::{Result, refuse};
-use space_core::jobs::{BatchFilter, PreparedPage, Upload};
-use space_core::state_machine::{AbandonUpload, ExplainWaiting, GetStatus, ListBatches, ListSteps};
+use space_core::jobs::{Append, BatchFilter, PreparedPage, Upload};
+use space_core::state_machine::{
+    AbandonUpload, CloseBatch, ExplainWaiting, GetStatus, ListBatches, ListSteps,
+};
 use space_core::tuples::check_priority;
 use space_model::id::{Id, check_name};
 use space_model::limits;
 use space_model::page::Page;
-use space_model::wire::{BatchList, BatchStatus, Part, StepList, Why};
+use space_model::wire::{BatchList, BatchStatus, Close, Part, StepList, Why};
 
 impl Authorized<can::Change> {
     /// Submits a part of a batch, and publishes the batch with its last part. [`super::Submission`] makes a whole batch
@@ -24,6 +26,9 @@ impl Authorized<can::Change> {
             name,
             priority,
             max_fails,
+            max_running,
+            open,
+            stream,
             webhook,
             after,
             after_each,
@@ -34,6 +39,36 @@ impl Authorized<can::Change> {
         key.as_deref().map(|key| check_name("key", key)).transpose()?;
         name.as_deref().map(|name| check_name("batch's name", name)).transpose()?;
         webhook.as_deref().map(|url| self.service.webhooks.allow(url)).transpose()?;
+        if max_running == Some(0) {
+            refuse!(Invalid, "max_running is at least 1; to keep jobs from starting, hold them");
+        }
+        // If the batch's first job is a sweep, its first value is in the first page.
+        let first_job = pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none());
+        let first_inputs =
+            stored_inputs(first_job.into_iter(), first_job.and_then(|_| pages.first()?.values.first()));
+        let (pages, holds) = self.prepare(pages).await?;
+        let after = after.into_iter().map(|edge| (edge, false));
+        let upload = Upload {
+            batch,
+            key,
+            name,
+            priority: check_priority(priority)?,
+            max_fails: max_fails.map(|most| most.max(1)),
+            max_running,
+            open,
+            stream,
+            webhook,
+            after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
+            first_page: first_page as usize,
+            pages,
+            last,
+            large_inputs: self.large_inputs(first_inputs).await?,
+        };
+        self.commit(self.keyed(&once)?, upload, holds).await
+    }
+
+    /// Checks pages and their input files, and keeps those files until the holds are dropped.
+    async fn prepare(&self, pages: Vec<Page>) -> Result<(Vec<PreparedPage>, Vec<Hold>)> {
         let weight = pages.iter().map(|page| page.weight()).sum();
         if weight > 2 * limits::BODY_BYTES {
             refuse!(
@@ -43,31 +78,31 @@ impl Authorized<can::Change> {
         }
         let inputs =
             stored_inputs(pages.iter().flat_map(Page::all_specs), pages.iter().flat_map(Page::all_values));
-        // If the batch's first job is a sweep, its first value is in the first page.
-        let first_job = pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none());
-        let first_inputs =
-            stored_inputs(first_job.into_iter(), first_job.and_then(|_| pages.first()?.values.first()));
         let pages: Vec<_> = blocking_if_large(weight, || {
             pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()
         })
         .await?;
         let mut holds = self.hold_files(pages.iter().flat_map(PreparedPage::mentions))?;
         self.check_inputs(&self.caller.user, inputs, &mut holds).await?;
-        let after = after.into_iter().map(|edge| (edge, false));
-        let upload = Upload {
-            batch,
-            key,
-            name,
-            priority: check_priority(priority)?,
-            max_fails: max_fails.map(|most| most.max(1)),
-            webhook,
-            after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
-            first_page: first_page as usize,
-            pages,
-            last,
-            large_inputs: self.large_inputs(first_inputs).await?,
-        };
-        self.commit(self.keyed(&once)?, upload, holds).await
+        Ok((pages, holds))
+    }
+
+    /// Adds the jobs of a part to an open batch, all or none. Of the part's settings, only a key applies.
+    pub async fn append(&self, to: Id, mut part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+        let (key, pages) = (part.key.take(), std::mem::take(&mut part.pages));
+        if part != (Part { last: part.last, ..Part::default() }) {
+            refuse!(
+                Invalid,
+                "an append has only jobs and a key; the name and the other settings are those of the batch"
+            );
+        }
+        key.as_deref().map(|key| check_name("key", key)).transpose()?;
+        let (pages, holds) = self.prepare(pages).await?;
+        self.commit(self.keyed(&once)?, Append { to, key, pages }, holds).await
+    }
+
+    pub async fn close(&self, id: Id, how: Close, once: Idempotency<'_>) -> Result<BatchStatus> {
+        self.send(self.keyed(&once)?, CloseBatch(id, how.failure)).await
     }
 
     /// Gives up a batch whose last part has not come.

@@ -46,6 +46,10 @@ impl Authorized<can::Change> {
     /// Makes an input source from results. One job gives a file or a folder. Several give a folder with a subfolder for
     /// each index.
     pub async fn source_of_results(&self, id: Id, path: &str) -> Result<Data> {
+        let id = self.numbered(id).await?;
+        if self.status_now(id.clone()).await?.open {
+            refuse!(Conflict, "{id} is open and may get more jobs, so its results are no input yet");
+        }
         let (space, user, path) = (self.space()?, &self.caller.user, path.trim_end_matches('/'));
         let (one_job, pick) = (matches!(id, Id::Job(..) | Id::Named(_)), OutputSelector::Path(path.into()));
         let name = |job: JobInfo| {

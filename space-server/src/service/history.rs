@@ -60,7 +60,7 @@ impl Authorized<can::View> {
     }
 
     pub async fn timeline(&self, id: Id) -> Result<Timeline> {
-        self.ask(GetTimeline(whole_batch(id)?)).await
+        self.ask(GetTimeline(whole_batch(self.numbered(id).await?)?)).await
     }
 
     async fn reported_jobs(
@@ -79,7 +79,7 @@ impl Authorized<can::View> {
     }
 
     pub async fn report(&self, id: Id) -> Result<Report> {
-        let status = self.status_now(whole_batch(id)?).await?;
+        let status = self.status_now(whole_batch(self.numbered(id).await?)?).await?;
         let (batch, space) = (status.batch, self.space_name.clone());
         let failures = self.failures(Id::Batch(batch)).await?.groups;
         let timeline = self.timeline(Id::Batch(batch)).await?;

@@ -43,6 +43,7 @@ impl Submission {
             submission.part.after_each = Self::edges(root.attribute("after_each"))?;
             submission.part.priority = number(root, "priority")?.unwrap_or(0);
             submission.part.max_fails = number(root, "max_fails")?;
+            submission.part.max_running = number(root, "max_running")?;
             submission.part.webhook = root.attribute("webhook").map(String::from);
             (submission.part.key, submission.part.name) =
                 (root.attribute("key").map(String::from), root.attribute("name").map(String::from));

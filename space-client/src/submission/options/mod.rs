@@ -16,7 +16,9 @@ use crate::{BatchOptions, Edge, Id, Invalid};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, Command, FromArgMatches};
 use space_model::id::check_name;
+use space_model::invalid;
 use space_model::limits::PRIORITY;
+use space_model::spec::mentions;
 use space_model::xml::Element;
 use std::path::{Path, PathBuf};
 
@@ -57,6 +59,15 @@ pub struct JobOptions {
     /// Like --after, but the first job waits only for the first of those, and so on
     #[arg(long, value_name = "ID[:WHEN],…", value_delimiter = ',')]
     pub after_each: Vec<Edge>,
+    /// Run at most this many of the jobs at once, over all takers
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub max_running: Option<u64>,
+    /// Whether the batch takes more jobs, as with `space submit --open`. It may then have none yet.
+    #[arg(skip)]
+    pub open: bool,
+    /// The open batch that gets the jobs, as with `space submit --append`.
+    #[arg(skip)]
+    pub append: Option<Id>,
     /// Have the server post the batch's status to this URL once all its jobs are DONE
     #[arg(long, value_name = "URL")]
     pub webhook: Option<String>,
@@ -110,7 +121,7 @@ impl JobOptions {
 
     /// Parses the batch options from the attributes of a `<Workflow>` root element.
     pub(super) fn of_attributes(root: &Element) -> Result<Self, Invalid> {
-        let names = ["key", "name", "priority", "max_fails", "webhook", "after"]
+        let names = ["key", "name", "priority", "max_fails", "max_running", "webhook", "after"]
             .into_iter()
             .filter(|_| root.local() == "Workflow");
         let arguments = names.filter_map(|name| {
@@ -123,6 +134,40 @@ impl JobOptions {
             Some(format!("--{}={value}", name.replace('_', "-")))
         });
         Self::parse_with(&mut Self::parser(), arguments).map_err(|error| Invalid(error.to_string()))
+    }
+
+    /// Whether nothing says what to run.
+    pub(super) fn has_no_jobs(&self) -> bool {
+        self.files.is_empty()
+            && self.command.is_empty()
+            && self.commands.is_none()
+            && self.app.is_none()
+            && self.sweeps.is_empty()
+    }
+
+    /// Refuses what cannot go with `append`.
+    pub(super) fn check_append(&self) -> Result<(), Invalid> {
+        let of_batch = [
+            ("--open", self.open),
+            ("--name", self.name.is_some()),
+            ("--priority", self.priority.is_some()),
+            ("--after", !self.after.is_empty()),
+            ("--after-each", !self.after_each.is_empty()),
+            ("--max-running", self.max_running.is_some()),
+            ("--max-fails", self.max_fails.is_some()),
+            ("--webhook", self.webhook.is_some()),
+        ];
+        let by_index = |input: &&String| mentions(input, "#");
+        match (of_batch.into_iter().find(|(_, is_given)| *is_given), self.each.input.iter().find(by_index)) {
+            _ if self.append.is_none() => Ok(()),
+            (Some((option, _)), _) => {
+                invalid!("{option} holds for a whole batch, so it cannot go with --append")
+            }
+            (_, Some(input)) => invalid!(
+                "--input {input}: an appended job gets its index only on the server; name the file by a value, as with --range"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// The only file to submit, if nothing else was given. Only such a file can be a workflow.
@@ -143,6 +188,8 @@ impl JobOptions {
         batch = self.name.iter().fold(batch, BatchOptions::name);
         batch = self.priority.into_iter().fold(batch, BatchOptions::priority);
         batch = self.max_fails.into_iter().fold(batch, BatchOptions::max_fails);
+        batch = self.max_running.into_iter().fold(batch, BatchOptions::max_running);
+        batch = if self.open { batch.open() } else { batch };
         batch = self.webhook.iter().fold(batch, BatchOptions::webhook);
         for edge in self.after.iter().chain(&self.after_each) {
             let is_like = |name: &&str| {

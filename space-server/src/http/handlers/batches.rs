@@ -3,7 +3,8 @@
 use crate::blocking::blocking;
 use crate::http::json;
 use crate::http::parameters::{
-    AFTER, AFTER_EACH, AFTER_JOBS, BATCH_ORDER, KEY, MAX, MAX_FAILS, NAME, PRIORITY, UNFINISHED, WAIT,
+    AFTER, AFTER_EACH, AFTER_JOBS, BATCH_ORDER, KEY, MAX, MAX_FAILS, MAX_RUNNING, NAME, OPEN, PRIORITY,
+    UNFINISHED, WAIT,
 };
 use crate::http::render::{self, add_header, with_audit_detail};
 use crate::http::request::HttpRequest;
@@ -13,17 +14,25 @@ use axum::response::Response;
 use space_core::error::{Result, refuse};
 use space_core::jobs::BatchFilter;
 use space_model::limits;
-use space_model::wire::{BatchStatus, Part};
+use space_model::wire::{BatchStatus, Close, Part};
 
-pub async fn submit(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+/// Reads the jobs in a request's body. Returns them with the warnings about them.
+async fn read_part(request: &mut HttpRequest) -> Result<(Part, Vec<String>)> {
     let (is_json, limit) = (request.sends_json(), limits::BODY_BYTES);
     let bytes = if is_json { request.body(limit).await? } else { request.xml(limit).await? };
     let read = if is_json { json::submission } else { Submission::from_xml };
     let (mut part, warnings) = blocking(move || read(&bytes)?.into_part()).await?;
     part.key = request.get(KEY)?.or(part.key);
+    Ok((part, warnings))
+}
+
+pub async fn submit(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+    let (mut part, warnings) = read_part(&mut request).await?;
     part.name = request.get(NAME)?.or(part.name);
     part.priority = request.get(PRIORITY)?.unwrap_or(part.priority);
     part.max_fails = request.get(MAX_FAILS)?.or(part.max_fails);
+    part.max_running = request.get(MAX_RUNNING)?.or(part.max_running);
+    part.open |= request.flag(OPEN);
     part.after.extend(Submission::edges(request.text(AFTER_JOBS))?);
     part.after_each.extend(Submission::edges(request.text(AFTER_EACH))?);
     let status = BatchStatus { warnings, ..caller.submit(part, request.once()).await? };
@@ -38,6 +47,22 @@ pub async fn part(caller: Authorized<can::Change>, mut request: HttpRequest) -> 
     let batch = caller.submit(part, request.once()).await?;
     let jobs = if status == StatusCode::CREATED { format!(", jobs: {}", batch.jobs) } else { String::new() };
     Ok(with_audit_detail(render::json(status, &batch)?, format!("batch {}{jobs}", batch.batch)))
+}
+
+pub async fn append(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+    let (part, warnings) = read_part(&mut request).await?;
+    let status = BatchStatus { warnings, ..caller.append(request.id()?, part, request.once()).await? };
+    let response = render::message(&request, StatusCode::OK, "BatchStatus", &status)?;
+    Ok(with_audit_detail(response, format!("jobs: {}", status.id.as_deref().unwrap_or("none"))))
+}
+
+pub async fn close(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+    let how = match request.body(limits::SPEC_BYTES).await?.trim_ascii() {
+        [] => Close::default(),
+        bytes => json::from_bytes(bytes)?,
+    };
+    let status = caller.close(request.id()?, how, request.once()).await?;
+    render::message(&request, StatusCode::OK, "BatchStatus", &status)
 }
 
 pub async fn abandon(caller: Authorized<can::Change>, request: HttpRequest) -> Result<Response> {
