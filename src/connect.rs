@@ -26,10 +26,16 @@ pub struct Connect {
     /// The space to use; a taker can serve several, separated by commas [default: the access file's, else main]
     #[arg(long, global = true, value_name = "NAME")]
     pub space: Option<String>,
+    /// With `--local`, the way to a kept run's store, and that run's batch.
+    #[arg(skip)]
+    pub local: Option<(Access, u64)>,
 }
 
 impl Connect {
     pub fn access(&self) -> space_client::Result<Access> {
+        if let Some((access, _)) = &self.local {
+            return Ok(access.clone());
+        }
         let access = match (&self.url, &self.token_file, &self.access, &self.profile) {
             (Some(url), Some(file), ..) => Access::with_token_file(url, file)?,
             (Some(url), None, ..) => {

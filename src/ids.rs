@@ -1,5 +1,6 @@
 //! Parses and resolves the job IDs and filters that a command is given.
 
+use crate::connect::Connect;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::results::bindings;
 use crate::terminal::PROCESS;
@@ -64,6 +65,16 @@ pub fn described(id: &Id) -> String {
 }
 
 impl Ids {
+    /// With `--local`, makes `last` and no ID at all mean the kept run. Its store may also hold other folders' runs.
+    pub fn within_kept_run(mut self, connect: &Connect) -> Self {
+        let Some((_, batch)) = &connect.local else { return self };
+        self.ids.extend(self.ids.is_empty().then(|| "last".into()));
+        for id in self.ids.iter_mut().filter(|id| id.split('.').next() == Some("last")) {
+            id.replace_range(.."last".len(), &batch.to_string());
+        }
+        self
+    }
+
     pub async fn required(&self, client: &Client) -> Result<Vec<Id>> {
         if self.ids.is_empty() {
             usage!(

@@ -23,6 +23,7 @@ pub use error::Error;
 pub use executor::spawner::serve_if_spawner;
 pub use fuzzing::{read_as_every_batch_system, read_as_site_file};
 pub use node::run_in_batch_job;
+pub use os::state_folder::state_folder;
 pub use site::{Site, site_file};
 pub use space_client::Stop;
 pub use state::TakerCore;

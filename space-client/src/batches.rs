@@ -28,12 +28,17 @@ pub struct BatchOptions {
     max_running: Option<u64>,
     open: bool,
     pub(crate) stream: bool,
+    dry_run: bool,
     webhook: Option<String>,
     after: Vec<Edge>,
     after_each: Vec<Edge>,
 }
 
 impl BatchOptions {
+    pub(crate) fn dry_run() -> Self {
+        Self { dry_run: true, ..Self::default() }
+    }
+
     pub(crate) fn given_key(&self) -> Option<&str> {
         self.key.as_deref()
     }
@@ -166,6 +171,7 @@ impl Client {
             max_running,
             open,
             stream,
+            dry_run,
             webhook,
             after,
             after_each,
@@ -178,6 +184,7 @@ impl Client {
             max_running,
             open,
             stream,
+            dry_run,
             webhook,
             after,
             after_each

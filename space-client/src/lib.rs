@@ -71,7 +71,7 @@ pub use space_model::Invalid;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
 pub use space_model::spec::{
-    Action, Axis, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit, Output,
+    Action, Axis, Caching, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit, Output,
     Parallel, Range, Recovery, Requirements, Resources, Rule, Source, Values,
 };
 pub use space_model::wire::{

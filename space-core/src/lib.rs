@@ -18,6 +18,7 @@ pub mod quota;
 pub mod repair;
 pub mod replay;
 mod retention;
+mod reuse;
 
 pub mod scheduler;
 pub mod state_machine;

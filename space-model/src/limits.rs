@@ -79,6 +79,10 @@ pub const SHARED_FOLDERS: usize = 8;
 pub const STDERR_END_BYTES: usize = 1 << 10;
 /// How often a rerun of failed jobs can be requested for one batch.
 pub const RERUNS: usize = 100_000;
+/// The jobs of one batch that are compared with each other for reuse. For later ones, the index always counts.
+pub const COMPARED_SIBLINGS: u64 = 1_000_000;
+/// How long the batch of a dry run is kept.
+pub const DRY_RUN_LIFE: Duration = Duration::from_secs(3600);
 /// The files that a result or a checkpoint lists. A result's remaining files go into an archive.
 pub const FILES_PER_JOB: usize = 10_000;
 pub const OUTPUTS_PER_JOB: usize = 10_000_000;

@@ -5,6 +5,7 @@ use crate::connect::Connect;
 use crate::ids::Ids;
 use crate::terminal::Out;
 use crate::verbs::control::change;
+use crate::verbs::kept_run::OrLocal;
 use crate::verbs::{self, Context};
 use clap::{Command, CommandFactory, Parser, Subcommand};
 
@@ -37,9 +38,9 @@ enum Verb {
     /// Show each batch's progress
     Status(verbs::status::Status),
     /// List jobs with their values and outcomes
-    Jobs(verbs::jobs::Jobs),
+    Jobs(OrLocal<verbs::jobs::Jobs>),
     /// Explain why jobs wait or have failed, or list one job's attempts
-    Why(verbs::why::Why),
+    Why(OrLocal<verbs::why::Why>),
     /// Print a workflow's steps and dependencies for Graphviz
     Graph(verbs::graph::Graph),
     /// Print the jobs' standard output, in job order
@@ -147,8 +148,8 @@ pub fn main() -> ! {
             Verb::Close(close) => close.run(context).await,
             Verb::Wait(wait) => wait.run(context).await,
             Verb::Status(status) => status.run(context).await,
-            Verb::Jobs(jobs) => jobs.run(context).await,
-            Verb::Why(why) => why.run(context).await,
+            Verb::Jobs(jobs) => jobs.run(context, verbs::jobs::Jobs::run).await,
+            Verb::Why(why) => why.run(context, verbs::why::Why::run).await,
             Verb::Graph(graph) => graph.run(context).await,
             Verb::Cat(cat) => cat.run(context).await,
             Verb::Fetch(fetch) => fetch.run(context).await,

@@ -1,6 +1,25 @@
-//! Lets the code that collects results stop the taker of `--local`, and wait for its end.
+//! Gives the code that follows a run what it needs of `--local`, such as a way to stop the taker and to wait for its end.
 
+use crate::failure::Result;
+use futures_util::future::LocalBoxFuture;
+use space_client::BatchStatus;
+use std::collections::HashSet;
 use tokio::sync::watch;
+
+pub struct LocalRun<'a> {
+    pub taker: LocalTaker,
+    /// With `--resume`, the batch to follow instead of submitting one.
+    pub resumed: Option<Resumed>,
+    /// Records the run, so that a later command can find it.
+    pub on_submitted: &'a dyn Fn(&BatchStatus) -> LocalBoxFuture<'a, Result>,
+}
+
+pub struct Resumed {
+    pub status: BatchStatus,
+    /// Set if the earlier command saved into the same folder: the jobs that had succeeded by then. What it saved of the others
+    /// is replaced.
+    pub saved_before: Option<HashSet<u64>>,
+}
 
 /// A handle on the taker. The server outlives it, so that results can be saved after it has ended.
 #[derive(Clone)]

@@ -13,7 +13,9 @@ mod streams;
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace};
-pub use local_taker::LocalTaker;
+#[cfg(feature = "local")]
+pub use local_taker::Resumed;
+pub use local_taker::{LocalRun, LocalTaker};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
 pub use stale::check_no_collisions;

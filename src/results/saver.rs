@@ -15,6 +15,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 use tempfile::NamedTempFile;
 
@@ -40,6 +41,8 @@ pub struct Options {
     pub is_only_copy: bool,
     /// Whether only a part of a batch is saved, so that files of its other jobs may be in the same folders.
     pub is_part: bool,
+    /// See [`super::local_taker::Resumed::saved_before`].
+    pub saved_before: Option<Arc<HashSet<u64>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -229,7 +232,9 @@ impl Saver {
     fn save_file(&mut self, job: &Job<'_>, file: &str, body: Body<'_>, attributes: Attributes) -> Result {
         let (name, id) = (job.names.of(file), &job.info.id);
         let claim = digest((job.info.batch, job.info.index, file));
-        let replace = match self.options.overwrite {
+        let has_run_again =
+            self.options.saved_before.as_ref().is_some_and(|saved| !saved.contains(&job.info.index));
+        let replace = match self.options.overwrite || has_run_again {
             true if self.options.pattern.is_default => Replace::Anything,
             true => Replace::Files,
             false => Replace::Nothing,
@@ -319,7 +324,8 @@ impl Saver {
 
     fn handle_stale(&mut self, path: &Path) {
         let case = format!("{} is not from these jobs", path.display());
-        match self.options.overwrite.then(|| self.folder.move_aside(path)) {
+        let may_move = self.options.overwrite || self.options.saved_before.is_some();
+        match may_move.then(|| self.folder.move_aside(path)) {
             Some(Ok(())) => {}
             Some(Err(error)) => self.troubles.stale.add(format!("{case}, and cannot be moved: {error}")),
             None => self.troubles.stale.add(case),

@@ -55,6 +55,7 @@ impl Fetch {
             many_jobs: count > 1,
             many_batches,
             is_only_copy: false,
+            saved_before: None,
             is_part: many_batches || count < last,
         };
         let mut saver = Saver::new(client.clone(), self.into, options);

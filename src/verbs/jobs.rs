@@ -48,7 +48,7 @@ impl Jobs {
             usage!("give either --csv or --json");
         }
         let client = context.connect.client()?;
-        let ids = self.ids.optional(&client).await?;
+        let ids = self.ids.within_kept_run(&context.connect).optional(&client).await?;
         let listed = || jobs(&client, ids.clone(), self.failed.then_some(Outcome::Failed));
         if self.csv {
             return csv(listed, &mut context.out).await;

@@ -13,6 +13,7 @@ pub mod goal;
 pub mod graph;
 pub mod install_help;
 pub mod jobs;
+pub mod kept_run;
 pub mod profile;
 pub mod quota;
 pub mod report;

@@ -2,10 +2,11 @@
 
 use super::Context;
 use super::short_help::{self, HelpFlags};
+use crate::dry_run::{self, Place};
 use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
-    Collector, EarlyEnd, LocalTaker, Options, Pattern, Saver, check_no_collisions, parse_pattern,
+    Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, check_no_collisions, parse_pattern,
     print_stream, run_blocking, title,
 };
 use crate::signals::interruptions;
@@ -39,6 +40,9 @@ pub struct Run {
     /// With --local, a site file for the taker
     #[arg(long, value_name = "FILE", requires = "local")]
     config: Option<PathBuf>,
+    /// With --local, go on with this command's unfinished run in this folder; only jobs that have not succeeded run
+    #[arg(long, requires = "local", conflicts_with = "dry_run")]
+    resume: bool,
     /// Save each job's files, stdout and stderr in DIR/INDEX [default: only files, in a new folder results-BATCH]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
@@ -51,7 +55,7 @@ pub struct Run {
     /// Put the job's id before each line of output
     #[arg(long)]
     label: bool,
-    /// Print the jobs instead of submitting them; needs no server
+    /// Print the jobs instead of submitting them; with --reuse, say which would run and why
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -65,7 +69,8 @@ impl Run {
         if self.help.summary {
             return context.out.line(short_help::of_run());
         } else if self.dry_run {
-            return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
+            let place = if self.local { Place::Local(self.config.as_deref()) } else { Place::Server };
+            return dry_run::print(&self.jobs, place, context).await;
         } else if self.local {
             return self.run_locally(context).await;
         }
@@ -77,12 +82,17 @@ impl Run {
 
     #[cfg(feature = "local")]
     async fn run_locally(&self, context: &mut Context) -> Result {
-        let read =
-            async |client: &Client| Ok(Submission::read(&self.jobs, &PROCESS, Some(client)).await?.local());
-        let work = async |client: &Client, submission, taker| {
-            self.submit_and_follow(client, submission, Some(taker), context).await
+        let options = crate::local::Options {
+            jobs: &self.jobs,
+            site_file: self.config.as_deref(),
+            cpus: self.local_cpus,
+            into: self.into.as_deref(),
+            resume: self.resume,
         };
-        crate::local::with_local(self.config.as_deref(), self.local_cpus, read, work).await
+        let work = async |client: &Client, submission, run: LocalRun<'_>| {
+            self.submit_and_follow(client, submission, Some(run), context).await
+        };
+        crate::local::run(options, work).await
     }
 
     #[cfg(not(feature = "local"))]
@@ -91,11 +101,11 @@ impl Run {
     }
 
     /// Refuses an `--into` folder that is not writable, or in which the results are certain to collide with other files.
-    fn check_into(&self, pattern: &Pattern, submission: &Submission) -> Result {
+    fn check_into(&self, pattern: &Pattern, submission: &Submission, is_resumed: bool) -> Result {
         let Some(root) = &self.into else { return Ok(()) };
         std::fs::create_dir_all(root).and_then(|()| tempfile::tempfile_in(root)).within(root.display())?;
-        // With `--key` the batch may exist already, and the folder may hold its own results.
-        if self.overwrite || self.jobs.key.is_some() && !self.local {
+        // If the jobs may have run before, the folder may hold their own results.
+        if self.overwrite || is_resumed || submission.key().is_some() || submission.reuses() {
             return Ok(());
         }
         check_no_collisions(root, pattern, submission.specs())
@@ -105,22 +115,35 @@ impl Run {
         &self,
         client: &Client,
         submission: Submission,
-        taker: Option<LocalTaker>,
+        local: Option<LocalRun<'_>>,
         context: &mut Context,
     ) -> Result {
         let (start, pattern) = (Instant::now(), Pattern::new(self.pattern.clone()));
-        self.check_into(&pattern, &submission)?;
+        let (taker, resumed, on_submitted) = match local {
+            Some(LocalRun { taker, resumed, on_submitted }) => (Some(taker), resumed, Some(on_submitted)),
+            None => (None, None, None),
+        };
+        let (resumed, saved_before) = resumed.map(|resumed| (resumed.status, resumed.saved_before)).unzip();
+        let saved_before = saved_before.flatten().map(Arc::new);
+        self.check_into(&pattern, &submission, saved_before.is_some())?;
         let is_workflow = submission.specs().is_empty();
         let (batch, (end, mut early_end)) = (Arc::new(OnceLock::new()), watch::channel(None));
         let (is_saving, saving) = oneshot::channel::<()>();
         let server = (!self.local).then(|| client.clone());
         tokio::spawn(watch_signals(interruptions()?, end.clone(), saving, server, batch.clone()));
         let interrupted = || Exit::Interrupted.because(interruption_message(self.local, batch.get()));
+        let submitting = async {
+            let Some(resumed) = resumed else { return submission.submit(client).await };
+            Ok(resumed)
+        };
         let submitted = tokio::select! {
-            submitted = submission.submit(client) => submitted?,
+            submitted = submitting => submitted?,
             _ = early_end.wait_for(Option::is_some) => return Err(interrupted()),
         };
         batch.set(submitted.batch).ok();
+        if let Some(on_submitted) = on_submitted {
+            on_submitted(&submitted).await?;
+        }
         let client = &client.following(&submitted).with_patience(Duration::MAX);
         let (printed, (printer, mut to_print)) = (Arc::new(AtomicU64::new(0)), mpsc::channel(1));
         let collector = Collector {
@@ -134,6 +157,7 @@ impl Run {
                 many_batches: false,
                 is_only_copy: self.local,
                 is_part: false,
+                saved_before,
             },
             taker: taker.clone(),
             early_end: early_end.clone(),
@@ -254,7 +278,8 @@ async fn watch_signals(
         () = outage => {}
     }
     // Standard error may be the pipe that is stuck.
-    let message = format!("space: {}\n", interruption_message(server.is_none(), batch.get()));
+    let advice = if server.is_none() { "\nto go on, add --resume to this command" } else { "" };
+    let message = format!("space: {}{advice}\n", interruption_message(server.is_none(), batch.get()));
     let telling = tokio::task::spawn_blocking(move || std::io::stderr().write_all(message.as_bytes()));
     tokio::time::timeout(Duration::from_secs(1), telling).await.ok();
     std::process::exit(Exit::Interrupted as i32);
@@ -263,7 +288,7 @@ async fn watch_signals(
 /// The message that tells the user what happens to the jobs after an interruption.
 fn interruption_message(local: bool, batch: Option<&u64>) -> String {
     match batch {
-        _ if local => "interrupted; what had finished is saved, and with --local the running jobs are stopped and the others dropped".into(),
+        _ if local => "interrupted; what had finished is saved, and the running jobs are stopped".into(),
         Some(batch) => format!(
             "interrupted; the jobs keep running as batch {batch}. Follow them with `space wait {batch}`, or stop them with `space cancel {batch}`"
         ),

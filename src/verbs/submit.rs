@@ -2,6 +2,7 @@
 
 use super::Context;
 use super::short_help::{self, HelpFlags};
+use crate::dry_run::{self, Place};
 use crate::failure::{ErrorContext, Exit, Result, usage};
 use crate::terminal::{PROCESS, note, warn};
 use clap::Args;
@@ -28,7 +29,7 @@ pub struct Submit {
     /// Add the jobs to this open batch; with --key, repeating that adds nothing
     #[arg(long, value_name = "ID")]
     append: Option<Id>,
-    /// Print the jobs instead of submitting them; needs no server
+    /// Print the jobs instead of submitting them; with --reuse, say which would run and why
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -43,7 +44,7 @@ impl Submit {
         if self.help.summary {
             return context.out.line(short_help::of_submit());
         } else if self.dry_run {
-            return crate::dry_run::print(&self.jobs, &mut context.out, context.json).await;
+            return dry_run::print(&self.jobs, Place::Server, context).await;
         }
         let client = match context.connect.client() {
             Ok(client) => client,

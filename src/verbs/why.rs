@@ -82,7 +82,14 @@ fn why_waiting(group: &WaitingGroup) -> String {
 
 fn print_job(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
     let state = job.outcome.map_or(job.status.to_string(), |outcome| outcome.to_string());
-    let reason = job.reason.clone().or(waiting.first().map(why_waiting)).map(|reason| format!(": {reason}"));
+    let reused =
+        job.reused_from.as_ref().map(|source| format!("it did not run, and has the result of job {source}"));
+    let reason = job
+        .reason
+        .clone()
+        .or(reused)
+        .or(waiting.first().map(why_waiting))
+        .map(|reason| format!(": {reason}"));
     out.line(printable(&format!("job {} is {state}{}", title(job), reason.unwrap_or_default())))?;
     if let Some(earlier @ 1..) = job.history.first().map(|attempt| attempt.number.saturating_sub(1)) {
         out.line(format_args!("  nothing is kept of the {} before", counted(earlier.into(), "attempt")))?;
@@ -103,7 +110,7 @@ fn print_job(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
 impl Why {
     pub async fn run(self, context: &mut Context) -> Result {
         let (client, out) = (context.connect.client()?, &mut context.out);
-        for id in self.ids.required(&client).await? {
+        for id in self.ids.within_kept_run(&context.connect).required(&client).await? {
             let (status, waiting) = (client.status(id.clone()).await?, client.why(id.clone()).await?);
             let groups = client.failures(id.clone()).await?;
             let only = if status.jobs == 1 {

@@ -61,7 +61,12 @@ fn a_name_stands_for_its_owners_latest_batch() {
     assert_eq!(world.sh("space run --after fit --input job:fit.2/out -- cat out").ok(), "new2\n");
     assert_eq!(world.sh("space run --input job:fit -- cat fit/3/out").ok(), "new3\n");
     world.sh("space events fit; space graph fit; space report fit; space dashboard fit; space fetch fit --into o").ok();
-    world.client().write("<Job><JobID>own</JobID><Application>Date</Application></Job>").unwrap();
+    let (namespace, date) = (space_model::job::NAMESPACE, include_str!("../../examples/date.jsdl"));
+    let date = date.split_once("?>").map_or(date, |(_, rest)| rest);
+    world
+        .client()
+        .write(format!("<Job xmlns='{namespace}'><JobID>own</JobID><JSDL>{date}</JSDL></Job>"))
+        .unwrap();
     assert_eq!(world.sh("space jobs own --json").json().len(), 1);
     world.sh("space cat fit.9").ends(3, "there is no job 2.9");
     world.sh_as("ann", "space status own.1").ends(3, "no batch of yours with that name");

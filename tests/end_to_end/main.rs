@@ -53,6 +53,8 @@ mod relaying;
 mod release;
 mod rest;
 mod restarts;
+mod resume;
+mod reuse;
 mod roles;
 mod s3;
 mod saving;

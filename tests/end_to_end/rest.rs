@@ -232,6 +232,10 @@ impl Tour {
                 .contains("\"2.1\"")
         );
         self.call("POST ~/batches/{3}/goal", r#"{"deadline": "0s", "budget": 2}"#, 200);
+        self.call("POST ~/batches?name=more&max_running=2", r#"{"open": true, "jobs": []}"#, 201);
+        self.call("POST ~/batches/{more}/jobs?key=a", r#"{"command": ["x"], "reuse": true}"#, 200);
+        self.call("GET ~/batches/{more}?wait=10ms", "", 202);
+        self.call("POST ~/batches/{more}/close", r#"{"failure": "broken"}"#, 200);
         let routes = [
             "GET ~/batches/{3}",
             "GET ~/usage",

@@ -8,4 +8,5 @@ pub mod memory;
 pub mod network;
 pub mod processes;
 pub mod spawn;
+pub mod state_folder;
 pub mod tool;

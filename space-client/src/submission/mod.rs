@@ -31,6 +31,7 @@ mod jobs;
 mod options;
 mod patterns;
 mod reading;
+mod reuse;
 mod settings;
 mod split;
 mod steps;
@@ -70,7 +71,8 @@ pub enum Work {
 }
 
 impl Work {
-    fn specs(&mut self) -> Vec<&mut JobSpec> {
+    /// The descriptions of all jobs, in every step.
+    pub fn specs(&mut self) -> Vec<&mut JobSpec> {
         match self {
             Self::Jobs(specs) => specs.iter_mut().collect(),
             Self::Workflow(workflow) => workflow.steps.iter_mut().flat_map(|step| &mut step.jobs).collect(),
@@ -160,12 +162,26 @@ impl Submission {
         client: Option<&'a Client>,
     ) -> BoxFuture<'a, Result<Self>> {
         // Unless it is boxed, each crate that awaits this compiles all of submission again.
-        Box::pin(Self::read_unboxed(options, context, client))
+        Box::pin(Self::read_into(options, context, Uploads::new(client.cloned())))
     }
 
-    async fn read_unboxed(options: &JobOptions, context: &Context, client: Option<&Client>) -> Result<Self> {
+    /// Like [`Self::read`], for `--local`, whose server has not started yet and whose taker shares the user's folders and variables.
+    pub fn read_local<'a>(options: &'a JobOptions, context: &'a Context) -> BoxFuture<'a, Result<Self>> {
+        Box::pin(async {
+            let mut read = Self::read_into(options, context, Uploads::for_new_server()).await?;
+            environments::clear_shared_folders(read.work.specs());
+            Ok(Self { is_local: true, ..read })
+        })
+    }
+
+    async fn read_into(options: &JobOptions, context: &Context, uploads: Uploads) -> Result<Self> {
+        let mut read = Self::read_jobs(options, context, uploads).await?;
+        reuse::note_scripts(read.work.specs(), &read.uploads);
+        Ok(read)
+    }
+
+    async fn read_jobs(options: &JobOptions, context: &Context, mut uploads: Uploads) -> Result<Self> {
         options.check_append()?;
-        let mut uploads = Uploads::new(client.cloned());
         if options.append.is_some() {
             uploads.limit_to_one_request();
         }
@@ -232,10 +248,24 @@ impl Submission {
         Ok(Self { work: Work::Workflow(workflow), uploads, batch, context: context.clone(), is_local: false })
     }
 
-    /// Adapts the submission to `--local`, whose taker shares the user's folders and variables.
-    pub fn local(mut self) -> Self {
-        environments::clear_shared_folders(self.work.specs());
-        Self { is_local: true, ..self }
+    /// The jobs, to look at or to change before they are submitted.
+    pub fn work_mut(&mut self) -> &mut Work {
+        &mut self.work
+    }
+
+    /// The key from the options or from the workflow's file.
+    pub fn key(&self) -> Option<&str> {
+        self.batch.batch.given_key()
+    }
+
+    /// Whether any job asks for reuse.
+    pub fn reuses(&self) -> bool {
+        match &self.work {
+            Work::Jobs(specs) => specs.iter().any(|spec| spec.caching.reuse),
+            Work::Workflow(workflow) => {
+                workflow.steps.iter().flat_map(|step| &step.jobs).any(|spec| spec.caching.reuse)
+            }
+        }
     }
 
     /// Empty for a workflow, whose jobs get their indexes as it runs.
@@ -259,6 +289,17 @@ impl Submission {
             );
         }
         self.uploads.send(client).await?;
+        self.send_jobs(client).await
+    }
+
+    /// Has the server find the jobs that would reuse a result, in a hidden batch of which no job runs. No file is uploaded.
+    /// Once that batch is DONE, its other jobs are SKIPPED and say why they would run. Purge it after reading that.
+    pub async fn submit_dry_run(mut self, client: &Client) -> Result<BatchStatus> {
+        self.batch = Target { batch: BatchOptions::dry_run(), append: None };
+        self.send_jobs(client).await
+    }
+
+    async fn send_jobs(self, client: &Client) -> Result<BatchStatus> {
         match self.is_local {
             true => self.work.submit(&self.batch, client).await,
             false => self.work.submit_with_environments(&self.batch, client, &self.context).await,

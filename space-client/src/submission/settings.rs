@@ -88,6 +88,7 @@ impl Settings {
                 if draft.has_typed_cwd { cwd.into() } else { absolute(cwd, context).within("--cwd")? };
             spec.command.cwd = Some(path.to_string_lossy().into());
         }
+        spec.caching.reuse |= self.reuse;
         self.recovery.apply(&mut spec);
         draft.spec = spec;
         self.input.iter().try_for_each(|input| inputs::add(draft, input, context))?;

@@ -18,8 +18,9 @@ const AT_ONCE: usize = 8;
 
 /// Files and folders that jobs will need. Adding one gives its source, and [`Self::send`] uploads what the server lacks.
 pub struct Uploads {
-    /// None in a dry run.
+    /// None in a dry run, and for a server that has not started yet.
     client: Option<Client>,
+    is_dry: bool,
     sources: HashMap<PathBuf, Source>,
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
@@ -32,6 +33,7 @@ impl Uploads {
     /// Without a client, files are only checked to exist.
     pub fn new(client: Option<Client>) -> Self {
         Self {
+            is_dry: client.is_none(),
             client,
             sources: HashMap::new(),
             by_hash: HashMap::new(),
@@ -41,13 +43,18 @@ impl Uploads {
         }
     }
 
+    /// Reads files for a new server, which has no results or named data to refer to.
+    pub(super) fn for_new_server() -> Self {
+        Self { is_dry: false, ..Self::new(None) }
+    }
+
     /// Inlines only as much as leaves room for the jobs in one request.
     pub(super) fn limit_to_one_request(&mut self) {
         self.small_bytes = SMALL_TOTAL - limits::BODY_BYTES as u64 / 4;
     }
 
     pub(super) fn is_dry(&self) -> bool {
-        self.client.is_none()
+        self.is_dry
     }
 
     /// An empty folder that lasts until the files are sent.
@@ -128,6 +135,11 @@ impl Uploads {
         self.add_tree(&tree, root).await
     }
 
+    /// Where the file with this hash lies, if it was added.
+    pub(super) fn path_of(&self, hash: &str) -> Option<&Path> {
+        self.by_hash.get(hash).map(PathBuf::as_path)
+    }
+
     /// The listing of a folder that was added earlier.
     pub(super) fn tree(&self, hash: &str) -> Option<Tree> {
         serde_json::from_slice(&std::fs::read(self.by_hash.get(hash)?).ok()?).ok()
@@ -147,17 +159,24 @@ impl Uploads {
         Ok(Source::tree(self.add_file(&list, None).await?.hash().unwrap_or_default().into()))
     }
 
+    fn without_server(&self) -> Result<String> {
+        if !self.is_dry {
+            invalid!("job: and data: name files on a server, and --local uses none; give a path instead");
+        }
+        Ok("data:,".into())
+    }
+
     pub(super) async fn result(&self, id: Id, path: Option<&str>) -> Result<String> {
         match &self.client {
             Some(client) => Ok(client.source_of(id, path).await?.source),
-            None => Ok("data:,".into()),
+            None => self.without_server(),
         }
     }
 
     pub(super) async fn named(&self, name: &str) -> Result<String> {
         match &self.client {
             Some(client) => Ok(client.data(name).await?.source),
-            None => Ok("data:,".into()),
+            None => self.without_server(),
         }
     }
 

@@ -71,7 +71,24 @@ impl Attempts<'_, '_> {
     }
 
     /// Makes a job DONE after `take_record`. One commit both picks its result and ends its other attempts.
-    pub fn finish(&mut self, rank: Rank, mut live: Box<Live>, ending: Ending) -> Result<()> {
+    pub fn finish(&mut self, rank: Rank, live: Box<Live>, ending: Ending) -> Result<()> {
+        self.finish_from(rank, live, ending, None)
+    }
+
+    /// Makes an untouched job succeed with the result of the job that has this id.
+    pub fn reuse(&mut self, rank: Rank, source: String, result: JobResult) -> Result<()> {
+        let live = self.take_record(rank, None)?;
+        self.table.sets.reused.insert(rank);
+        self.finish_from(rank, live, Ending { outcome: Outcome::Succeeded, run: None, result }, Some(source))
+    }
+
+    fn finish_from(
+        &mut self,
+        rank: Rank,
+        mut live: Box<Live>,
+        ending: Ending,
+        reused_from: Option<String>,
+    ) -> Result<()> {
         let Ending { outcome, run, result } = ending;
         self.supersede(rank, &mut live)?;
         let mut last = run.map(|run| (run.attempt, run.secret));
@@ -97,6 +114,7 @@ impl Attempts<'_, '_> {
             last,
             result,
             earlier: live.earlier,
+            reused_from,
         };
         let bytes = encode(&finished)?;
         let (taker, exception) = (finished.taker().map(String::from), finished.result.exception.clone());
@@ -110,6 +128,9 @@ impl Attempts<'_, '_> {
         self.table.note_bytes(id, size);
         self.table.grant(self.tx, rank, finished.result.contents())?;
         self.table.sets.finish(rank, outcome, finished.taker(), done.4);
+        if self.table.sets.missed.remove(rank) && outcome == Outcome::Succeeded {
+            self.table.sets.to_key.insert(rank);
+        }
         self.reviews.note_change(self.table, id, rank..=rank);
         self.effects.extend([Topic::Job(rank), Topic::Results(id)].map(|topic| Effect::Wake(topic..=topic)));
         self.space.arrived(rank, None);

@@ -34,6 +34,8 @@ impl Attempts<'_, '_> {
             self.finish(rank, live, Ending { outcome: Outcome::Failed, run: None, result })?;
             return Ok(None);
         }
+        // Takers have no use for these, and older ones would refuse them.
+        description.spec.caching = Default::default();
         let charge = charge.unwrap_or_else(|| Charge::for_plain_take(&description.spec));
         self.scheduler().add_redundancy(
             &mut description.spec,

@@ -58,8 +58,10 @@ pub fn show(table: &mut JobTable, Draft { mut batch, runs, steps, .. }: Draft) -
     }
     (batch.needs, batch.unfinished) = (groups.into_iter().collect(), batch.count());
     table.sets.add(batch.ranks(), &batch.header.owner);
-    let latest = table.latest.entry(batch.header.owner.clone()).or_default();
-    *latest = batch.id.max(*latest);
+    if !batch.header.is_dry_run {
+        let latest = table.latest.entry(batch.header.owner.clone()).or_default();
+        *latest = batch.id.max(*latest);
+    }
     table.batches.insert(batch);
     steps
 }

@@ -23,6 +23,7 @@ pub struct Upload {
     pub max_running: Option<u64>,
     pub open: bool,
     pub stream: bool,
+    pub dry_run: bool,
     pub webhook: Option<String>,
     /// The dependencies on other batches, each with whether it goes job by job.
     pub after: Vec<(Edge, bool)>,
@@ -107,6 +108,12 @@ impl Drafts {
             return Ok((batch.id, None));
         }
         admit_names(table, tx, caller, &upload.pages)?;
+        // The input files of a dry run's parts have not been checked, so those must never enter another batch.
+        if upload.dry_run
+            && known.and_then(|id| self.0.get(&id)).is_some_and(|draft| !draft.batch.header.is_dry_run)
+        {
+            refuse!(Invalid, "either all parts of a batch are a dry run, or none");
+        }
         let id = match known {
             Some(id) => id,
             None => room.clone().and_then(|()| self.open(table, tx, caller, &upload))?,
@@ -156,6 +163,7 @@ impl Drafts {
             first_rank: None,
             max_fails: upload.max_fails,
             max_running: upload.max_running,
+            is_dry_run: upload.dry_run,
             opening: (upload.open || upload.stream)
                 .then(|| Opening { is_stream: upload.stream, ..Opening::default() }),
             webhook: upload.webhook.clone(),

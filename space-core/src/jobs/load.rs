@@ -9,6 +9,7 @@ use crate::history::{Digests, Trends, WebhookOutbox};
 use crate::intake::{Drafts, Streams};
 use crate::meters::Meters;
 use crate::retention::{PURGED_LAST, Retention};
+use crate::reuse::{self, Reuse};
 use crate::scheduler::Plans;
 use crate::store::{Key, Table, Tx};
 use crate::table::{Bulk, Done, Hidden, Holding, JobTable, Live, Purged, Reopening, partition, run, within};
@@ -35,6 +36,7 @@ impl Jobs {
             plans: Plans::load(tx)?,
             reviews: Reviews::default(),
             retention: Retention::new(terms.retain),
+            reuse: Reuse::default(),
             effects: vec![Effect::Run(BackgroundTask::Webhook)],
         };
         jobs.load_jobs(tx, space).map(|()| jobs)
@@ -45,6 +47,8 @@ impl Jobs {
         self.retention
             .each(tx, Table::Reopening, |id, _, reopening: Reopening| self.table.reopen(tx, id, reopening))?;
         self.load_finished(tx, space)?;
+        self.retention
+            .each(tx, Table::Keyed, |id, _, keyed| reuse::load_keyed(&mut self.table, id, keyed))?;
         self.retention.each(tx, Table::Held, |_, _, held: Ranks| {
             let held = held & self.table.sets.with(Status::New);
             self.table.sets.place_all(&held, Status::Waiting);

@@ -11,6 +11,7 @@ mod exchange;
 mod goals;
 mod hold;
 mod load;
+mod lookups;
 mod purge;
 mod rerun;
 mod salvage;
@@ -37,6 +38,7 @@ use crate::error::Result;
 use crate::history::{Digests, Trends, WebhookOutbox};
 use crate::intake::{Drafts, Streams};
 use crate::retention::Retention;
+use crate::reuse::Reuse;
 use crate::scheduler::Policy;
 use crate::scheduler::{Plans, Scheduler};
 use crate::store::Tx;
@@ -61,6 +63,7 @@ pub struct Jobs {
     plans: Plans,
     reviews: Reviews,
     retention: Retention,
+    reuse: Reuse,
     /// What this round has asked for so far.
     pub effects: Vec<Effect>,
 }
@@ -162,6 +165,11 @@ impl Jobs {
             self.plan(id, tx.now);
         }
         Ok((id, self.table.batches.get(&id).and_then(|batch| batch.header.first_rank)))
+    }
+
+    /// Whether the records of all purged jobs have been deleted.
+    pub fn is_cleanup_done(&self) -> bool {
+        self.retention.is_cleanup_done()
     }
 
     /// Whether some changes of jobs have not reached their dependants yet.

@@ -118,7 +118,16 @@ fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
             let (index, outcome, result) =
                 (batch.index(rank), Outcome::Failed, JobResult::failure(Cause::Lost, reason));
             let ended = Some(jiff::Timestamp::now());
-            let finished = Finished { index, outcome, attempts: 0, last: None, ended, result, earlier: None };
+            let finished = Finished {
+                index,
+                outcome,
+                attempts: 0,
+                last: None,
+                ended,
+                result,
+                earlier: None,
+                reused_from: None,
+            };
             repair.put(result_key(id, position), &finished)?;
             repair.put(key.clone(), &Done(position, outcome, None, encode(&finished)?.len() as u64, None))?;
             lost.extend(
@@ -214,6 +223,8 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
 /// Repairs all batches. Returns the highest age (the sequence part of a rank) that any job has.
 pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     let (ids, mut kept, mut erased) = (batch_ids(repair)?, BTreeMap::new(), Ranks::new());
+    // The index for reuse is rebuilt from the results when it is needed.
+    [Table::Reuse, Table::Keyed].into_iter().try_for_each(|table| repair.delete_all(&Key::new(table)))?;
     let batch = |id, header, jobs| {
         let mut batch = Batch::new(id, header);
         batch.extents.push(crate::table::Extent { jobs, values: 0, digest: [0; 2], first_value: 0 });

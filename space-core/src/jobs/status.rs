@@ -45,6 +45,7 @@ impl Jobs {
             cancelled: ended(Outcome::Cancelled),
             skipped: ended(Outcome::Skipped),
             handled: workflow::count_handled(&self.table, batch, selection),
+            reused: count(&self.table.sets.reused, &selection.ranks),
             steps: batch.workflow().map_or(0, Graph::step_count),
             open: selection.is_open,
             lease_seconds: (header.opening.is_some_and(|opening| opening.is_stream) && batch.is_open())
@@ -80,7 +81,9 @@ impl Jobs {
             false => Box::new(self.table.batches.range((after, Bound::Unbounded))),
         };
         let mut batches = batches.filter(|(_, batch)| {
-            (!batch.is_finished() || !filter.only_unfinished) && caller.sees(&batch.header.owner)
+            (!batch.is_finished() || !filter.only_unfinished)
+                && !batch.header.is_dry_run
+                && caller.sees(&batch.header.owner)
         });
         let mut forecasts = 0..FORECASTS;
         let listed = batches.by_ref().take(max).map(|(_, batch)| {

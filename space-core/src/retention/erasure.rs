@@ -5,8 +5,8 @@ use crate::effect::{BackgroundTask, Effect};
 use crate::error::Result;
 use crate::store::{Key, Table, Tx, decode};
 use crate::table::{
-    BY_BATCH, Batch, Done, Finished, Header, JobTable, attempt_key, checkpoint_key, hidden_key, job_key,
-    kept_attempts, name_key, partition, result_key, run,
+    BY_BATCH, Batch, Done, Finished, Header, JobTable, Keyed, Reusable, attempt_key, checkpoint_key,
+    hidden_key, job_key, kept_attempts, name_key, partition, result_key, reuse_key, run,
 };
 use crate::tuples::{Rank, Ranks};
 use serde::Deserialize;
@@ -116,7 +116,8 @@ impl Retention {
         room: usize,
     ) -> Result<(usize, Option<Range<Key>>)> {
         let (is_page, store) = (span.start.is_in(Table::Page), tx.committed());
-        let most = if is_page { PAGES } else { room };
+        let (is_keyed, mut entries) = (span.start.is_in(Table::Keyed), 0);
+        let most = if is_page || is_keyed { PAGES } else { room };
         let records = store.scan(&span, most)?;
         for (key, value) in &records {
             let written = if is_page { decode::<Names>(value)?.written } else { Vec::new() };
@@ -127,10 +128,19 @@ impl Retention {
                     tx.delete(name);
                 }
             }
+            for entry in
+                if is_keyed { decode::<Keyed>(value)?.keys } else { Vec::new() }.into_iter().map(reuse_key)
+            {
+                entries += 1;
+                // The entry may name a later job by now.
+                if tx.get(&entry)?.is_some_and(|Reusable(rank, ..)| ranks.contains(rank)) {
+                    tx.delete(entry);
+                }
+            }
             tx.delete(key.clone());
         }
         let rest = records.get(most - 1).map(|(last, _)| last.clone().successor()..span.end);
-        Ok((1 + records.len() * if is_page { 8 } else { 1 }, rest))
+        Ok((1 + entries + records.len() * if is_page { 8 } else { 1 }, rest))
     }
 
     /// Deletes some records of purged jobs in a batch that was purged only in part.

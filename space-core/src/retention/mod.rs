@@ -7,6 +7,7 @@ use crate::store::{Key, Now, Table, Tx};
 use crate::table::{Batch, JobTable};
 use erasure::Erasure;
 use serde::de::DeserializeOwned;
+use space_model::limits;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -48,7 +49,8 @@ impl Retention {
 
     /// Schedules the purge of a finished batch. The wall clock is used only for the time before the space was loaded.
     pub fn schedule(&mut self, table: &mut JobTable, id: u64, tx: &Tx<'_>) -> Result<()> {
-        let (retain, batch) = (self.period, table.batch_mut(id)?);
+        let batch = table.batch_mut(id)?;
+        let retain = if batch.header.is_dry_run { Some(limits::DRY_RUN_LIFE) } else { self.period };
         batch.expires = batch.header.finished.zip(retain).map(|(finished, retain)| {
             let age = Duration::try_from(tx.now.wall.duration_since(finished)).unwrap_or_default();
             tx.now.monotonic + retain.saturating_sub(age)

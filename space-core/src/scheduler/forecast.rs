@@ -325,6 +325,7 @@ impl<'a> Scheduler<'a> {
             || count(&self.table.sets.held)
                 + count(&self.table.sets.blocked)
                 + count(&self.table.sets.awaiting_inputs)
+                + count(&self.table.sets.awaiting_lookup)
                 > 0
         {
             return None;

@@ -55,6 +55,11 @@ impl Scheduler<'_> {
             .saturating_sub(now.monotonic);
         let others = [
             group(
+                &(&new & &self.table.sets.awaiting_lookup),
+                (true, "the server is comparing them with earlier jobs, for reuse".into()),
+                None,
+            ),
+            group(
                 &held,
                 (false, "on hold, by request or after a restore, until `space release`".into()),
                 None,

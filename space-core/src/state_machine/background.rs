@@ -77,3 +77,27 @@ impl Request for RemoveGrants {
         self.0.into_iter().try_for_each(|key| machine.jobs.table.grants.remove(tx, key)).map(Some)
     }
 }
+
+/// Ends every lease, for a server that knows that their holders have died with its predecessor.
+pub struct ReleaseAll;
+
+impl Request for ReleaseAll {
+    type Reply = ();
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, _: &Context) -> Answer<Self> {
+        machine.release_all(tx).map(Some)
+    }
+}
+
+impl Reply for bool {}
+
+/// Asks whether the records of all purged jobs have been deleted. Each round deletes some.
+pub struct IsCleanupDone;
+
+impl Request for IsCleanupDone {
+    type Reply = bool;
+
+    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, _: &Context) -> Answer<Self> {
+        Ok(Some(machine.jobs.is_cleanup_done()))
+    }
+}

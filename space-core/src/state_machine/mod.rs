@@ -23,7 +23,9 @@ mod watch;
 mod write;
 
 pub use crate::effect::BackgroundTask;
-pub use background::{DueWebhooks, EditCatalogue, NextIoTask, NextWebhooks, RemoveGrants};
+pub use background::{
+    DueWebhooks, EditCatalogue, IsCleanupDone, NextIoTask, NextWebhooks, ReleaseAll, RemoveGrants,
+};
 pub use batches::{AbandonUpload, CloseBatch, Control, ControlJobs};
 pub use data::{GetData, ListData, PutData, RemoveData};
 pub use exchange::{CheckFolders, Exchange, ListTakers, StopTakers};

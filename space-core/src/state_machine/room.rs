@@ -36,6 +36,10 @@ struct Refusal {
 }
 
 impl DiskRoom {
+    pub fn is_refusing(&self) -> bool {
+        self.refusal.is_some()
+    }
+
     pub fn next_check(&self) -> Option<Duration> {
         (self.is_low || self.refusal.is_some()).then_some(self.next_check)
     }

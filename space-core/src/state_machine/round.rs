@@ -1,9 +1,10 @@
 //! Runs one round: first timers, then the new requests, then the parked ones.
 
+use super::room::Growth;
 use super::{AnyReply, Call, PER_ROUND, RESTORED, StateMachine};
 use crate::effect::{BackgroundTask, Effect};
 use crate::error::{Error, Result};
-use crate::jobs::{Topic, Walk};
+use crate::jobs::{Jobs, Topic, Walk};
 use crate::store::{Changes, Tx};
 use crate::tuples::{Budget, Change, Holder, Ticket};
 use crate::workflow;
@@ -58,6 +59,7 @@ impl StateMachine {
             || !self.rechecks.is_empty()
             || !self.space.scans.is_empty()
             || self.space.documents.is_building()
+            || self.jobs.has_lookups() && !self.room.is_refusing()
         {
             return Some(Duration::ZERO);
         }
@@ -80,9 +82,7 @@ impl StateMachine {
         self.check_disk_room(tx);
         self.jobs.tick(tx, &mut self.space)?;
         if std::mem::take(&mut self.restored) {
-            while let Some((_, holder)) = self.space.leases.next_to_lapse() {
-                self.end_leases(tx, holder, Cause::Released)?;
-            }
+            self.release_all(tx)?;
             self.jobs.recover_after_restore(tx, &mut self.space)?;
             tx.set(RESTORED, &false)?;
         }
@@ -111,6 +111,14 @@ impl StateMachine {
         self.settle(tx)
     }
 
+    /// Ends every lease, as if its holder had given it back.
+    pub(super) fn release_all(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        while let Some((_, holder)) = self.space.leases.next_to_lapse() {
+            self.end_leases(tx, holder, Cause::Released)?;
+        }
+        Ok(())
+    }
+
     fn end_leases(&mut self, tx: &mut Tx<'_>, holder: Holder, cause: Cause) -> Result<()> {
         let others = self.jobs.drop_holder(tx, &mut self.space, holder, cause)?;
         others.into_iter().try_for_each(|token| self.space.release(tx, token))
@@ -121,6 +129,11 @@ impl StateMachine {
     fn end(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         // Finished jobs may have brought an owner below their quota, which lets waiting takes and takers have more.
         self.review_quotas();
+        // Jobs that find no result to reuse enter their queues here, in time to be handed out below.
+        if self.jobs.has_lookups() && self.admit_growth(tx, Growth::Data(Jobs::LOOKUP_BYTES)).is_ok() {
+            self.jobs.look_up(tx, &mut self.space)?;
+            self.settle(tx)?;
+        }
         self.recheck(tx)?;
         self.scan(tx)?;
         self.space.documents.build(tx, &mut Budget::slice())?;

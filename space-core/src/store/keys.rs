@@ -26,8 +26,12 @@ pub enum Table {
     File = b'H',
     /// By number: the reply to a request with an idempotency key.
     Receipt = b'I',
+    /// By batch id and a result's position: jobs whose results were entered into the index for reuse, and their keys.
+    Keyed = b'K',
     /// In the system space, by hash: a browser session, or a code that starts one.
     Session = b'L',
+    /// By the hash of an owner and of all that a job was given: the latest such job that succeeded.
+    Reuse = b'R',
     /// By batch id: a summary of its results up to some position.
     Digest = b'S',
     /// In the system space, by name: a token's hash and roles.

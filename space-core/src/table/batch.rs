@@ -113,6 +113,11 @@ impl Batch {
         Selection { batch: self.id, ranks: self.ranks(), is_open: self.is_open() }
     }
 
+    /// Whether any of its jobs asks for reuse.
+    pub fn reuses(&self) -> bool {
+        self.needs.iter().any(|(needs, _)| needs.reuse)
+    }
+
     pub fn is_open(&self) -> bool {
         self.header.opening.is_some_and(|opening| !opening.is_closed)
     }

@@ -65,6 +65,7 @@ impl JobTable {
             candidates.ranks -= self.sets.with(Status::Submitted);
             candidates.ranks -= self.sets.with(Status::Waiting);
             candidates.ranks -= &self.sets.awaiting_inputs;
+            candidates.ranks -= &self.sets.awaiting_lookup & self.sets.with(Status::New);
             let held_back = self.sets.owners().filter(|owner| self.exhausted_quota(owner).is_some());
             for ranks in held_back.filter_map(|owner| self.sets.of(owner)) {
                 candidates.ranks -= ranks & self.sets.with(Status::New);

@@ -22,6 +22,9 @@ pub struct Header {
     pub max_fails: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_running: Option<u64>,
+    /// No job of it runs. See [`space_model::wire::Part::dry_run`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_dry_run: bool,
     /// Set if it was submitted as an open batch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub opening: Option<Opening>,

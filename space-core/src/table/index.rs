@@ -17,13 +17,18 @@ fn queue(batch: &Batch, needs: &Arc<Needs>, spare: bool) -> QueueKey {
 }
 
 impl JobTable {
-    /// Puts untouched jobs of one batch into their queues.
+    /// Puts untouched jobs of one batch into their queues, unless they must be looked up for reuse first.
     pub fn enqueue(&mut self, batch: u64, ranks: &Ranks) {
         let Some(batch) = self.batches.get_mut(&batch) else { return };
         let ranks = ranks - &self.sets.awaiting_inputs;
         for number in 0..batch.needs.len() {
             let (needs, group) = &batch.needs[number];
-            if let Some(ranks) = Some(group & &ranks).filter(|ranks| !ranks.is_empty()) {
+            let mut ranks = group & &ranks;
+            if needs.reuse || batch.header.is_dry_run {
+                self.sets.awaiting_lookup |= &ranks - &self.sets.missed;
+                ranks &= &self.sets.missed;
+            }
+            if !ranks.is_empty() {
                 let queue = queue(batch, needs, false);
                 batch.note_ready(&queue, &ranks);
                 self.ready.insert(queue, &ranks);

@@ -33,8 +33,9 @@ pub use pages::{Description, StoredPage, page_key};
 pub use prepared_page::{PageInfo, PreparedPage};
 pub use ready::QueueKey;
 pub use records::{
-    BY_BATCH, Bulk, Checkpoint, Done, FEW, Finished, Hidden, Note, Purged, Reopening, attempt_key,
-    checkpoint_key, hidden_key, job_key, kept_attempts, name_key, partition, record_attempt, result_key,
+    BY_BATCH, Bulk, Checkpoint, Done, FEW, Finished, Hidden, Keyed, Note, Purged, Reopening, Reusable,
+    ReuseKey, attempt_key, checkpoint_key, hidden_key, job_key, kept_attempts, name_key, partition,
+    record_attempt, result_key, reuse_key,
 };
 pub use runtime_stats::RuntimeStats;
 pub use view::JobView;

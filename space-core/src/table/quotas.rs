@@ -63,6 +63,7 @@ impl JobTable {
     pub fn may_start(&self, rank: Rank) -> bool {
         self.sets.with(Status::New).contains(rank)
             && !self.sets.awaiting_inputs.contains(rank)
+            && !self.sets.awaiting_lookup.contains(rank)
             && self
                 .find_batch(rank)
                 .is_some_and(|batch| batch.room() > 0 && self.exhausted_quota(&batch.header.owner).is_none())

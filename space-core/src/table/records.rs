@@ -12,7 +12,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// The tables whose keys start with a batch's id, except `Table::Batch` itself.
-pub const BY_BATCH: [Table; 10] = [
+pub const BY_BATCH: [Table; 11] = [
+    Table::Keyed,
     Table::Append,
     Table::Page,
     Table::PageInfo,
@@ -77,6 +78,9 @@ pub struct Finished {
     /// The position of the result that the job had before a rerun.
     #[serde(default, skip_serializing_if = "is_default")]
     pub earlier: Option<u64>,
+    /// The id of the job whose result this is a copy of.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reused_from: Option<String>,
 }
 
 impl Finished {
@@ -109,6 +113,29 @@ pub struct Reopening {
     /// They were asked to run although they may have succeeded, so they reuse no earlier result.
     #[serde(default, skip_serializing_if = "is_default")]
     pub must_run: bool,
+}
+
+/// The first 128 bits of the SHA-256 of a job's owner and of all that the job is given.
+pub type ReuseKey = [u64; 2];
+
+pub fn reuse_key([high, low]: ReuseKey) -> Key {
+    Key::new(Table::Reuse).number(high).number(low)
+}
+
+/// An entry in the index for reuse: a job, the position of the result that it had under that key, and when it got that.
+#[derive(Serialize, Deserialize)]
+pub struct Reusable(pub Rank, pub u64, pub Timestamp);
+
+/// Succeeded jobs of one batch that the index for reuse has dealt with.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Keyed {
+    pub ranks: Ranks,
+    /// Those of them that got an earlier job's result.
+    pub reused: Ranks,
+    /// The entries to delete with the batch. A job that cannot be reused has none.
+    pub keys: Vec<ReuseKey>,
+    /// How many reopenings the batch had. Later ones take their jobs out of this record.
+    pub reopenings: usize,
 }
 
 /// The purged jobs of a batch that was purged only in part.

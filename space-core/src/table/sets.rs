@@ -21,6 +21,15 @@ pub struct Sets {
     pub blocked: Ranks,
     /// Jobs that stay out of the ready queues until an I/O task has prepared their inputs.
     pub awaiting_inputs: Ranks,
+    /// Jobs that stay out of the ready queues until they have been looked up in the index for reuse. It may also have jobs
+    /// that are no longer NEW.
+    pub awaiting_lookup: Ranks,
+    /// Jobs that were looked up in vain.
+    pub missed: Ranks,
+    /// Succeeded jobs that the index for reuse has dealt with, those that it is about to, and those that were reused.
+    pub keyed: Ranks,
+    pub to_key: Ranks,
+    pub reused: Ranks,
 }
 
 impl Sets {
@@ -118,7 +127,7 @@ impl Sets {
         self.statuses
             .iter_mut()
             .chain(&mut self.outcomes)
-            .chain([&mut self.hidden])
+            .chain([&mut self.hidden, &mut self.missed, &mut self.keyed, &mut self.to_key, &mut self.reused])
             .for_each(|set| *set -= ranks);
         for sets in [&mut self.takers, &mut self.exceptions] {
             sets.retain(|_, set| {

@@ -188,6 +188,7 @@ impl JobTable {
         let info = &mut view.info;
         (info.status, info.outcome, info.taker) =
             (Status::Done, Some(finished.outcome), finished.taker().map(String::from));
+        (info.reused, info.reused_from) = (finished.reused_from.is_some(), finished.reused_from);
         let (mut last, result) = (Vec::from_iter(finished.last.map(|(attempt, _)| attempt)), finished.result);
         last.iter_mut().for_each(|attempt| tell(attempt, &result));
         (info.attempts, info.history) = (finished.attempts, history(tx, view.rank, finished.attempts, last)?);

@@ -21,6 +21,10 @@ use std::str::FromStr;
 #[doc(hidden)]
 pub const KEPT_AT: &str = "; its folder is kept at ";
 
+/// In a dry run, a job that would run ends SKIPPED, with a reason that starts like this and goes on to say why.
+#[doc(hidden)]
+pub const WOULD_RUN: &str = "it would run: ";
+
 macro_rules! words {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$meta])*
@@ -147,6 +151,11 @@ pub struct JobInfo {
     pub exception: Option<String>,
     pub taker: Option<String>,
     pub attempts: u32,
+    /// The job did not run. Its result, times and peak memory are those of the earlier job `reused_from`.
+    #[serde(default)]
+    pub reused: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reused_from: Option<String>,
     pub owner: String,
     pub name: Option<String>,
     /// The workflow step that the job belongs to.
@@ -182,6 +191,8 @@ impl JobInfo {
             exception: None,
             taker: None,
             attempts: 0,
+            reused: false,
+            reused_from: None,
             owner,
             name: None,
             step: None,

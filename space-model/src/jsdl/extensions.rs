@@ -1,12 +1,16 @@
 //! Reads and writes our extensions to JSDL, which are elements in the namespace `urn:jobspace:1`.
 
-use super::{number, recovery, text};
+use super::{boolean, number, recovery, text};
 use crate::spec::{JobSpec, Output};
 use crate::xml::Element;
 use crate::{Invalid, NAMESPACE, invalid, text::excerpt};
 
 pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<(), Invalid> {
+    let flag = || Ok::<_, Invalid>(element.text().is_empty() || boolean(element.local(), element.text())?);
     match (element.local(), element.attribute("arch")) {
+        ("Reuse", _) => spec.caching.reuse = flag()?,
+        ("IgnoresIndex", _) => spec.caching.ignores_index = flag()?,
+        ("ReuseScope", _) => spec.caching.reuse_scope = text(element),
         ("GPUs", _) => spec.requires.gpus = Some(number(element)? as u32),
         ("MaxProcesses", _) => {
             spec.requires.parallel.get_or_insert_default().max_processes = Some(number(element)? as u32)
@@ -31,7 +35,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -68,6 +72,11 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
     elements
         .extend(spec.goal.probability.map(|probability| element("Probability", &probability.to_string())));
     elements.extend(spec.goal.budget.map(|budget| element("Budget", &budget.to_string())));
+    let flags = [("Reuse", spec.caching.reuse), ("IgnoresIndex", spec.caching.ignores_index)];
+    elements.extend(
+        flags.into_iter().filter(|(_, is_set)| *is_set).map(|(local, _)| element(local, &"true".into())),
+    );
+    elements.extend(spec.caching.reuse_scope.iter().map(|scope| element("ReuseScope", scope)));
     elements.extend(arch.map(|arch| element("Architecture", arch)));
     elements.extend(os.map(|os| element("OperatingSystem", os)));
     elements.extend(

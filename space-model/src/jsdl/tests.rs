@@ -219,6 +219,7 @@ fn what_we_write_reads_back_the_same() {
         spec.recovery.replicas,
         spec.recovery.checkpoint_seconds,
     ) = (Some(0), Some(9), Some(2), Some(60.0));
+    spec.caching.ignores_index = true;
     (spec.recovery.at_most_once, spec.recovery.duplicate_stragglers) = (true, true);
     let mut rule = Rule::new("slow", Action::Alternative);
     (rule.exit_codes, rule.stderr) = (vec![3], Some(" \"<a{2}".into()));

@@ -30,6 +30,7 @@ impl JobSpec {
             command { setup activate stdin stdout stderr cwd }
             requires { cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel }
             files { outputs }
+            caching { reuse reuse_scope }
             recovery {
                 retries retry_on retry_delay_seconds retry_backoff retry_growth site_retries lost_retries
                 at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules
@@ -44,6 +45,7 @@ impl JobSpec {
         self.files.file_systems.extend(with.files.file_systems);
         self.requires.shared_folders.extend(with.requires.shared_folders);
         self.requires.schemes.extend(with.requires.schemes);
+        self.caching.ignores_index &= with.files.inputs.is_empty() || with.caching.ignores_index;
         self.files.inputs.extend(with.files.inputs);
     }
 

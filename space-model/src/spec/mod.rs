@@ -3,6 +3,7 @@
 mod amend;
 mod binding;
 mod builder;
+mod caching;
 mod features;
 mod files;
 mod flat;
@@ -17,6 +18,7 @@ mod recovery;
 mod shell;
 mod sweep;
 
+pub use caching::{GivenPart, INDEX_VARIABLE};
 pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
@@ -148,6 +150,18 @@ flat::job_spec! {
         /// The first rule that matches how an attempt ended decides what happens next.
         rules: Vec<Rule>,
     }
+
+    /// Whether an earlier job's result can stand in for this one's. Only the server reads these.
+    caching: Caching {
+        /// If a job of the same owner in an earlier batch was given the same and has succeeded, take its result and do not run.
+        reuse: bool,
+        /// No script among the job's uploaded inputs names `SPACE_JOB_INDEX`. Without this, the index of a job with such
+        /// inputs must be the same too.
+        ignores_index: bool,
+        /// Any text that must be the same too, such as a digest of what the job inherits from its taker. If it names
+        /// `SPACE_JOB_INDEX`, so must the index.
+        reuse_scope: Option<String>,
+    }
 }
 
 /// A resource limit of a job. Sizes are in bytes.
@@ -211,6 +225,7 @@ impl JobSpec {
         self.check_folders()?;
         self.check_files()?;
         self.check_recovery()?;
+        self.check_caching()?;
         self.check_goal()?;
         self.check_sweep()?;
         self.check_shell_code()
@@ -225,6 +240,7 @@ impl JobSpec {
             .iter()
             .chain(&self.labels.annotations)
             .chain(&self.labels.projects)
+            .chain(&self.caching.reuse_scope)
             .map(String::as_str);
         let folders = self.requires.shared_folders.iter().flat_map(|(path, fingerprint)| [path, fingerprint]);
         let labels = labels.chain(folders.chain(&self.command.activate).map(String::as_str));

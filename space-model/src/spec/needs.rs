@@ -19,6 +19,9 @@ pub struct Needs {
     pub exclusive: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub at_most_once: bool,
+    /// The job gets an earlier job's result if there is one, and enters a queue only if there is none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reuse: bool,
     /// The job has its own program, setup lines, variables or environments, any of which can run arbitrary code.
     #[serde(skip_serializing_if = "is_default")]
     own_code: bool,
@@ -81,6 +84,7 @@ impl JobSpec {
             disk: self.requires.disk.unwrap_or(0),
             exclusive: self.requires.exclusive,
             at_most_once: self.recovery.at_most_once,
+            reuse: self.caching.reuse,
             own_code: !by_name
                 || !self.command.setup.is_empty()
                 || !self.command.env.is_empty()

@@ -25,6 +25,9 @@ message! {
         /// The jobs that did not succeed but do not make their workflow fail.
         #[serde(skip_serializing_if = "is_default")]
         pub handled: u64,
+        /// The succeeded jobs that got an earlier job's result.
+        #[serde(skip_serializing_if = "is_default")]
+        pub reused: u64,
         /// How many steps it has, if it is a workflow.
         #[serde(skip_serializing_if = "is_default")]
         pub steps: u64,
@@ -93,6 +96,10 @@ message! {
         /// An append may have no jobs.
         #[serde(skip_serializing_if = "is_default")]
         pub stream: bool,
+        /// Runs nothing. Jobs that can reuse a result get it, and the others end SKIPPED and say why they would run. Input files
+        /// need not be uploaded. The batch is not listed, and is purged after an hour.
+        #[serde(skip_serializing_if = "is_default")]
+        pub dry_run: bool,
         /// A URL that receives the batch's status once all its jobs are DONE.
         #[serde(skip_serializing_if = "is_default")]
         pub webhook: Option<String>,
@@ -246,8 +253,10 @@ impl BatchStatus {
 
     /// Such as `9 jobs: 7 succeeded, 2 queued`.
     pub fn summary(&self) -> String {
+        let reused = if self.reused > 0 { format!(" ({} reused)", self.reused) } else { String::new() };
+        let succeeded = format!("succeeded{reused}");
         let counts = [
-            (self.succeeded, "succeeded"),
+            (self.succeeded, &*succeeded),
             (self.failed, "failed"),
             (self.cancelled, "cancelled"),
             (self.skipped, "skipped"),

@@ -35,7 +35,7 @@ fn from_value<T: DeserializeOwned>(key: &str, value: impl Into<Value>) -> Result
 }
 
 /// The keys of a JSON body that apply to the whole batch.
-pub const OWN_KEYS: [&str; 10] = [
+pub const OWN_KEYS: [&str; 11] = [
     "key",
     "name",
     "priority",
@@ -43,6 +43,7 @@ pub const OWN_KEYS: [&str; 10] = [
     "max_running",
     "open",
     "stream",
+    "dry_run",
     "webhook",
     "after",
     "after_each",

@@ -30,6 +30,8 @@ pub struct NamedSpace {
     pub number: u32,
     /// Locked for reading while a file is granted to a user, and for writing while grants of removed files are deleted.
     pub granting: tokio::sync::RwLock<()>,
+    /// Locked while unused files are collected, since two collections would mix up their candidates.
+    pub collecting: tokio::sync::Mutex<()>,
     system: Arc<System>,
 }
 
@@ -199,6 +201,7 @@ impl Registry {
             watchers: Arc::new(Semaphore::new(limits::WATCHERS)),
             number,
             granting: Default::default(),
+            collecting: Default::default(),
             system: self.system.clone(),
         };
         self.running.write().unwrap_or_else(PoisonError::into_inner).insert(number, space.into());

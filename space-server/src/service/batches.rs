@@ -29,6 +29,7 @@ impl Authorized<can::Change> {
             max_running,
             open,
             stream,
+            dry_run,
             webhook,
             after,
             after_each,
@@ -42,11 +43,15 @@ impl Authorized<can::Change> {
         if max_running == Some(0) {
             refuse!(Invalid, "max_running is at least 1; to keep jobs from starting, hold them");
         }
+        if dry_run && (key.is_some() || name.is_some() || webhook.is_some() || open || stream) {
+            refuse!(Invalid, "a dry run has no key, name or webhook, and is not open");
+        }
         // If the batch's first job is a sweep, its first value is in the first page.
-        let first_job = pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none());
+        let first_job =
+            pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none() && !dry_run);
         let first_inputs =
             stored_inputs(first_job.into_iter(), first_job.and_then(|_| pages.first()?.values.first()));
-        let (pages, holds) = self.prepare(pages).await?;
+        let (pages, holds) = self.prepare(pages, dry_run).await?;
         let after = after.into_iter().map(|edge| (edge, false));
         let upload = Upload {
             batch,
@@ -57,6 +62,7 @@ impl Authorized<can::Change> {
             max_running,
             open,
             stream,
+            dry_run,
             webhook,
             after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
             first_page: first_page as usize,
@@ -68,7 +74,7 @@ impl Authorized<can::Change> {
     }
 
     /// Checks pages and their input files, and keeps those files until the holds are dropped.
-    async fn prepare(&self, pages: Vec<Page>) -> Result<(Vec<PreparedPage>, Vec<Hold>)> {
+    async fn prepare(&self, pages: Vec<Page>, is_dry_run: bool) -> Result<(Vec<PreparedPage>, Vec<Hold>)> {
         let weight = pages.iter().map(|page| page.weight()).sum();
         if weight > 2 * limits::BODY_BYTES {
             refuse!(
@@ -82,6 +88,9 @@ impl Authorized<can::Change> {
             pages.into_iter().map(|page| PreparedPage::new(page, Vec::new())).collect()
         })
         .await?;
+        if is_dry_run {
+            return Ok((pages, Vec::new()));
+        }
         let mut holds = self.hold_files(pages.iter().flat_map(PreparedPage::mentions))?;
         self.check_inputs(&self.caller.user, inputs, &mut holds).await?;
         Ok((pages, holds))
@@ -97,7 +106,7 @@ impl Authorized<can::Change> {
             );
         }
         key.as_deref().map(|key| check_name("key", key)).transpose()?;
-        let (pages, holds) = self.prepare(pages).await?;
+        let (pages, holds) = self.prepare(pages, false).await?;
         self.commit(self.keyed(&once)?, Append { to, key, pages }, holds).await
     }
 

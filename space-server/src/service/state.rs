@@ -8,6 +8,7 @@ use crate::installation::AdminToken;
 use crate::registry::Registry;
 use crate::tasks::Webhooks;
 use space_core::error::Result;
+use space_core::state_machine::ReleaseAll;
 use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
@@ -29,6 +30,19 @@ impl Service {
     pub async fn authenticate(&self, credentials: Credentials<'_>) -> Result<Arc<Identity>> {
         self.check_heartbeat()?;
         self.auth.identify(credentials).await
+    }
+
+    /// Ends every lease. A program that runs its server and its only taker in one process calls this at the start.
+    pub async fn release_all(&self) -> Result<()> {
+        for space in self.registry.all() {
+            space.engine.call_as_admin(ReleaseAll).await?;
+        }
+        Ok(())
+    }
+
+    /// Frees the room of purged jobs now, and not in the background.
+    pub async fn remove_unused_files(&self) -> Result<()> {
+        crate::tasks::collect_now(&self.registry).await
     }
 
     /// Fails if this server has lost touch with a shared database, so that it may have missed a token's revocation.

@@ -3,7 +3,7 @@
 use crate::blocking::blocking;
 use crate::registry::{NamedSpace, Registry};
 use space_core::error::Result;
-use space_core::state_machine::{BackgroundTask, GetInfo, RemoveGrants};
+use space_core::state_machine::{BackgroundTask, GetInfo, IsCleanupDone, RemoveGrants};
 use space_store::{Key, Purpose, Table};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,6 +40,7 @@ async fn forget_grants(registry: &Arc<Registry>, space: &Arc<NamedSpace>) -> Res
 
 /// Removes a space's unused files. With `thorough`, it also scans the blob store for what a crash has left there.
 async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
+    let _collecting = space.collecting.lock().await;
     let files = space.files.clone();
     let is_due = blocking(move || files.mark_candidates()).await?;
     if !is_due && !thorough {
@@ -62,6 +63,16 @@ async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bo
             removed => return removed,
         }
     }
+}
+
+/// Waits until what was purged is deleted, and removes the files that this leaves unused.
+pub async fn collect_now(registry: &Arc<Registry>) -> Result<()> {
+    for space in registry.all() {
+        while !space.engine.call_after_pending(IsCleanupDone).await? {}
+        collect(registry, &space, false).await?;
+        forget_grants(registry, &space).await?;
+    }
+    Ok(())
 }
 
 /// Runs for ever.

@@ -4,6 +4,7 @@ mod collector;
 mod webhooks;
 mod workflow_io;
 
+pub use collector::collect_now;
 pub use webhooks::Webhooks;
 
 use crate::registry::Registry;

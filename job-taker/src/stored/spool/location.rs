@@ -1,7 +1,6 @@
 //! Chooses the folders for a taker's spool.
 
-use crate::Site;
-use std::os::unix::fs::MetadataExt;
+use crate::{Site, state_folder};
 use std::path::PathBuf;
 
 /// The fallback if there is no usable home. Unlike `/tmp`, it is not emptied at boot.
@@ -19,9 +18,11 @@ impl Location {
     pub fn of(site: &Site) -> Self {
         let persistent = match site.spool {
             // A head node's work folder has the records of its batch jobs, so it must outlast a reboot anyway.
-            None if !site.uses_batch_system() => {
-                state_folder().into_iter().chain([WITHOUT_HOME.into()]).collect()
-            }
+            None if !site.uses_batch_system() => state_folder()
+                .map(|folder| folder.join("job-taker"))
+                .into_iter()
+                .chain([WITHOUT_HOME.into()])
+                .collect(),
             _ => Vec::new(),
         };
         Self { unsynced: site.spool.clone().unwrap_or_else(|| site.work()), persistent }
@@ -30,13 +31,4 @@ impl Location {
     pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
         std::iter::once(&self.unsynced).chain(&self.persistent)
     }
-}
-
-fn state_folder() -> Option<PathBuf> {
-    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    // Under sudo, HOME can be another user's, who could not use a .local that root has made.
-    let is_own =
-        |home: &PathBuf| home.metadata().is_ok_and(|home| home.uid() == rustix::process::geteuid().as_raw());
-    let in_home = || Some(folder("HOME").filter(is_own)?.join(".local/state"));
-    Some(folder("XDG_STATE_HOME").or_else(in_home)?.join("job-taker"))
 }

@@ -24,6 +24,9 @@ pub struct Settings {
     /// A shell line to run first, such as 'module load vina'
     #[arg(long, value_name = "LINE", help_heading = "Files and environment")]
     pub setup: Vec<String>,
+    /// Give a job the result of an earlier, succeeded job of yours that had the same command, values and inputs, and do not run it
+    #[arg(long, help_heading = "Files and environment")]
+    pub reuse: bool,
 
     /// The number of cores, on each node [default: 1]
     #[arg(long, value_name = "N", help_heading = "What each job needs")]

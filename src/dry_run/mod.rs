@@ -1,7 +1,13 @@
 //! Prints the jobs of a submission, for `--dry-run`.
 
-use crate::failure::Result;
+mod reuse;
+
+pub use reuse::Place;
+
+use crate::failure::{Result, usage};
 use crate::terminal::{Out, PROCESS, note, printable};
+use crate::verbs::Context;
+use reuse::Verdicts;
 use serde_json::json;
 use space_client::JobSpec;
 use space_client::submission::{JobOptions, Submission, Work};
@@ -10,12 +16,33 @@ use space_model::text::counted;
 use space_model::workflow::{CompiledStep, Node, StepGraph};
 use std::collections::BTreeSet;
 
-/// Reads what the options name, and prints each job.
-pub async fn print(options: &JobOptions, out: &mut Out, json: bool) -> Result {
-    match Submission::read(options, &PROCESS, None).await?.into_work() {
-        Work::Jobs(specs) => show_jobs(out, json, &specs),
-        Work::Workflow(workflow) => show_steps(out, json, &workflow.compile()?),
+/// Reads what the options name, and prints each job. If jobs ask for reuse, the place where they would run says which of them
+/// would get a result.
+pub async fn print(options: &JobOptions, place: Place<'_>, context: &mut Context) -> Result {
+    let mut read = None;
+    // A workflow can ask for reuse itself. It is read again then, with the contents of its inputs.
+    if !options.each.reuse {
+        read = Some(Submission::read(options, &PROCESS, None).await?);
     }
+    let is_from_pipe = options.files.iter().any(|file| !file.is_file() && !file.is_dir());
+    let (work, verdicts) = match read {
+        Some(read) if !read.reuses() => (read.into_work(), Verdicts::default()),
+        Some(_) if is_from_pipe => {
+            usage!("a workflow that asks for reuse is read twice for a dry run; save it to a file")
+        }
+        _ => reuse::ask(options, place, &context.connect).await?,
+    };
+    let printer = &mut Printer { out: &mut context.out, json: context.json, verdicts };
+    match work {
+        Work::Jobs(specs) => show_jobs(printer, &specs),
+        Work::Workflow(workflow) => show_steps(printer, &workflow.compile()?),
+    }
+}
+
+struct Printer<'a> {
+    out: &'a mut Out,
+    json: bool,
+    verdicts: Verdicts,
 }
 
 /// Strips the JSDL file system marker from a path, which leaves the path as the user wrote it.
@@ -31,8 +58,7 @@ struct StepPosition<'a> {
 }
 
 fn show(
-    out: &mut Out,
-    json: bool,
+    Printer { out, json, verdicts }: &mut Printer<'_>,
     index: u64,
     (bindings, job): (Bindings, JobSpec),
     place: Option<StepPosition<'_>>,
@@ -40,7 +66,8 @@ fn show(
     let arguments: Vec<&str> = job.command.arguments.iter().map(|argument| plain(argument)).collect();
     let (executable, step) =
         (job.command.executable.as_deref().map(plain), place.as_ref().map(|place| place.step));
-    if json {
+    let verdict = verdicts.of(index, step.filter(|step| step.fan.is_some()).map(|step| &*step.name));
+    if *json {
         let values: serde_json::Map<_, _> =
             bindings.visible().map(|(name, value)| (name.into(), value.into())).collect();
         let flows = step.iter().flat_map(|step| &step.inputs).map(|flow| bindings.fill(&flow.name));
@@ -48,11 +75,15 @@ fn show(
             flows.chain(job.files.inputs.iter().map(|input| plain(&input.name).into())).collect();
         let outputs: Vec<&str> = job.files.outputs.iter().map(|output| plain(&output.name)).collect();
         let after = place.map(|place| (place.after)()).unwrap_or_default();
-        return out.json(&json!({
+        let mut job = json!({
             "index": index, "executable": executable, "application": job.command.application, "arguments": arguments,
             "after": after, "values": values, "env": job.command.env, "inputs": inputs, "outputs": outputs,
             "step": step.map(|step| &step.name),
-        }));
+        });
+        if let Some(verdict) = verdict {
+            (job["reused"], job["why"]) = (verdict.is_reused.into(), verdict.why.into());
+        }
+        return out.json(&job);
     }
     let variables = job.command.env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
     let words = job
@@ -65,26 +96,31 @@ fn show(
         .chain(arguments);
     let command: Vec<_> = variables.chain(words.map(|word| shell_quote(word).into_owned())).collect();
     let step = step.map(|step| format!("{}\t", printable(&step.name))).unwrap_or_default();
-    out.line(format_args!("{index}\t{step}{}", printable(&command.join(" "))))
+    let why = verdict.map(|verdict| format!("\t# {}", printable(&verdict.why))).unwrap_or_default();
+    out.line(format_args!("{index}\t{step}{}{why}", printable(&command.join(" "))))
 }
 
-fn finish(out: &mut Out, jobs: u64, remark: &str) -> Result {
-    out.flush()?;
-    note(format_args!("{}{remark}; nothing was submitted", counted(jobs, "job")));
+fn finish(printer: &mut Printer<'_>, jobs: u64, remark: &str) -> Result {
+    printer.out.flush()?;
+    note(format_args!(
+        "{}{remark}; {}nothing was submitted",
+        counted(jobs, "job"),
+        printer.verdicts.summary()
+    ));
     Ok(())
 }
 
-fn show_jobs(out: &mut Out, json: bool, specs: &[JobSpec]) -> Result {
+fn show_jobs(printer: &mut Printer<'_>, specs: &[JobSpec]) -> Result {
     let mut first = 1;
     for spec in specs {
-        spec.jobs(first).try_for_each(|job| show(out, json, job.0.index(), job, None))?;
+        spec.jobs(first).try_for_each(|job| show(printer, job.0.index(), job, None))?;
         first += spec.count();
     }
-    finish(out, first - 1, "")
+    finish(printer, first - 1, "")
 }
 
 /// Prints a workflow's jobs. A step that fans out is printed once, with its placeholders unfilled.
-fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
+fn show_steps(printer: &mut Printer<'_>, stages: &[CompiledStep]) -> Result {
     let outline = StepGraph::new(&stages.iter().map(|stage| &stage.node).collect::<Vec<_>>())?;
     let firsts: Vec<u64> =
         stages.iter().scan(1, |next, stage| Some(std::mem::replace(next, *next + stage.node.jobs))).collect();
@@ -111,8 +147,7 @@ fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
         });
         for (position, job) in (0..).zip(unlisted.chain(listed)) {
             show(
-                out,
-                json,
+                printer,
                 firsts[number] + position,
                 job,
                 Some(StepPosition { step: node, after: &|| waits_for(position) }),
@@ -125,5 +160,5 @@ fn show_steps(out: &mut Out, json: bool, stages: &[CompiledStep]) -> Result {
         counted(stages.len() as u64, "step"),
         if fans { ", before they fan out" } else { "" }
     );
-    finish(out, stages.iter().map(|stage| stage.node.jobs).sum(), &remark)
+    finish(printer, stages.iter().map(|stage| stage.node.jobs).sum(), &remark)
 }

@@ -1,0 +1,155 @@
+//! Says what a job is given, so that two jobs can be compared by content.
+
+use super::{Command, Files, Input, JobSpec, Requirements, Source, scheme};
+use crate::{Invalid, invalid, text::excerpt};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+use std::fmt;
+
+#[doc(hidden)]
+pub const INDEX_VARIABLE: &str = "SPACE_JOB_INDEX";
+
+/// One thing that a job is given. It displays as a message would name it after "its".
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GivenPart<'a> {
+    Setting(&'static str),
+    Input(&'a str),
+}
+
+impl fmt::Display for GivenPart<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Setting(name) => f.write_str(name),
+            Self::Input(name) => write!(f, "input {}", excerpt(name)),
+        }
+    }
+}
+
+/// Plain data with text keys, for which writing JSON cannot fail.
+fn bytes(value: impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(&value).unwrap_or_default()
+}
+
+impl Input {
+    /// The source, in a form that is the same whether the bytes are inline or in the file store.
+    fn content(&self) -> String {
+        match self.source.parse() {
+            Ok(Source::Inline { bytes, mode }) => {
+                Source::file(format!("{:x}", Sha256::digest(bytes)), mode).to_string()
+            }
+            _ => self.source.clone(),
+        }
+    }
+}
+
+impl JobSpec {
+    /// Visits all that can change the job's result. Limits, retries, labels and the choice of a taker cannot.
+    #[doc(hidden)]
+    pub fn each_given(&self, mut visit: impl FnMut(GivenPart<'_>, &[u8])) {
+        // No field is left out with `..`, so that a new one must be decided on here.
+        let Command {
+            application,
+            application_version,
+            executable,
+            executables,
+            arguments,
+            quote: _,
+            bash,
+            setup,
+            env,
+            activate,
+            stdin,
+            stdout,
+            stderr,
+            cwd,
+        } = &self.command;
+        let Requirements {
+            cpus,
+            gpus,
+            nodes,
+            exclusive,
+            arch,
+            os,
+            shared_folders,
+            parallel,
+            memory: _,
+            disk: _,
+            time_seconds: _,
+            tags: _,
+            sites: _,
+            hosts: _,
+            schemes: _,
+            limits: _,
+        } = &self.requires;
+        let Files { inputs, outputs, file_systems } = &self.files;
+        let rules = self.recovery.rules.iter();
+        let rules: Vec<_> = rules
+            .map(|rule| (&rule.name, rule.action, &rule.exit_codes, &rule.stdout, &rule.stderr))
+            .collect();
+        let settings = [
+            (
+                "command",
+                bytes((application, application_version, executable, executables, arguments, bash, cwd)),
+            ),
+            ("variables", bytes(env)),
+            ("setup", bytes(setup)),
+            ("standard input", bytes(stdin)),
+            ("declared outputs", bytes((outputs, stdout, stderr, file_systems))),
+            ("rules", bytes(rules)),
+            ("environment", bytes((activate, shared_folders, arch, os))),
+            ("inherited variables or site file", bytes(&self.caching.reuse_scope)),
+            // A job is told of these, and many programs' results depend on their number of threads.
+            (
+                "cores or GPUs",
+                bytes((cpus.unwrap_or(1), gpus.unwrap_or(0), nodes.unwrap_or(1), exclusive, parallel)),
+            ),
+        ];
+        settings.iter().for_each(|(name, value)| visit(GivenPart::Setting(name), value));
+        for input in inputs {
+            visit(
+                GivenPart::Input(&input.name),
+                &bytes((&input.name, input.content(), input.creation, &input.replace)),
+            );
+        }
+    }
+
+    /// Why what the job reads or does cannot be told from its description, if that is so.
+    #[doc(hidden)]
+    pub fn why_not_reusable(&self) -> Option<String> {
+        let url = self.files.inputs.iter().find(|input| scheme(&input.source).is_some());
+        let mut targets = self.files.outputs.iter().filter_map(|output| output.target.as_deref());
+        if self.command.cwd.is_some() || !self.files.file_systems.is_empty() {
+            Some("it runs in a folder of the site's (--cwd), whose files the server cannot compare; stage them with --input instead".into())
+        } else if let Some(input) = url {
+            Some(format!(
+                "its input {} is a URL, whose contents can change; download it, or keep it with `space data put`",
+                excerpt(&input.name)
+            ))
+        } else if let Some(target) = targets.find(|target| scheme(target).is_some()) {
+            Some(format!("it sends an output to {}, which a reused result would not do", excerpt(target)))
+        } else if !self.requires.schemes.is_empty() {
+            Some("some of its inputs are URLs, whose contents can change; download them first".into())
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn check_caching(&self) -> Result<(), Invalid> {
+        match self.caching.reuse.then(|| self.why_not_reusable()).flatten() {
+            Some(why) => invalid!("the job cannot reuse a result, since {why}. Or leave out reuse for it"),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the job's command or scripts may name its index.
+    #[doc(hidden)]
+    pub fn may_read_index(&self) -> bool {
+        let may_name = |input: &Input| match input.source.parse() {
+            Ok(Source::Inline { bytes, .. }) => String::from_utf8_lossy(&bytes).contains(INDEX_VARIABLE),
+            _ => !self.caching.ignores_index,
+        };
+        self.texts().chain(self.caching.reuse_scope.as_deref()).any(|text| text.contains(INDEX_VARIABLE))
+            || self.files.inputs.iter().any(may_name)
+    }
+}
