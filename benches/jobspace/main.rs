@@ -4,6 +4,7 @@
 mod cluster;
 mod dashboard;
 mod drivers;
+mod everyday;
 mod files;
 mod lookup;
 mod memory;
@@ -81,7 +82,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 27] = [
+const PARTS: [Part; 29] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -103,6 +104,8 @@ const PARTS: [Part; 27] = [
     ("montage", workflows::montage),
     ("chain", workflows::chain),
     ("barrier", workflows::barrier),
+    ("rerun", everyday::rerun),
+    ("append", everyday::append),
     ("postgres", servers::queue),
     ("failover", servers::failover),
     ("pages", dashboard::pages),

@@ -19,7 +19,7 @@ fn a_run_goes_on_after_an_interruption_or_a_kill() {
         world.write("job", &job);
         let run = format!("space run --local -j 1 {reuse} --range 1-4 --into out --shell");
         let line = |option| format!("exec {run} {option} -- \"$(cat job)\"");
-        let mut first = world.spawn(world.command("sh").args(["-c", &line("")]), "first.log");
+        let mut first = world.spawn(world.command("sh").args(["-c", &line(">/dev/null")]), "first.log");
         world.words("ran", 3);
         world.shows("space jobs --local 1.2", "SUCCEEDED");
         first.signal(signal);
