@@ -86,18 +86,18 @@ impl Ids {
 
     /// None if the user named nothing.
     pub async fn optional(&self, client: &Client) -> Result<Option<Vec<Id>>> {
-        let mut ids = Vec::new();
+        let mut typed = Vec::new();
         for given in &self.ids {
             if given == "-" {
                 let bytes = PROCESS.read_list(given.as_ref(), None)?;
                 for (number, line) in text::lines(&text::decode(&bytes, None)?) {
-                    let id = line.trim().parse().within(format_args!("standard input, line {number}"))?;
-                    ids.push(client.resolve(id).await?);
+                    typed.push(line.trim().parse().within(format_args!("standard input, line {number}"))?);
                 }
             } else {
-                ids.push(client.resolve(given.parse()?).await?);
+                typed.push(given.parse()?);
             }
         }
+        let mut ids: Vec<Id> = stream::iter(typed).then(|id| client.resolve(id)).try_collect().await?;
         if !self.steps.is_empty() {
             ids = self.of_steps(client, ids).await?;
         }

@@ -86,7 +86,8 @@ impl Attempts<'_, '_> {
         Ok(Some((number, description)))
     }
 
-    /// Revives an attempt whose lease has expired, unless another has replaced it. The caller grants the lease.
+    /// Revives an attempt whose lease has expired, unless another has taken its place, in the job or within its batch's limit.
+    /// The caller grants the lease.
     pub fn revive(&mut self, token: Token, (holding, by): (Holding, Name)) -> Result<bool> {
         // A late report from a dead incarnation must not put two replicas on the restarted taker.
         let lapsed = |live: &Live| {
@@ -96,6 +97,9 @@ impl Attempts<'_, '_> {
         let Some(position) = self.table.live.get(&token.rank).and_then(|live| lapsed(live)) else {
             return Ok(false);
         };
+        if self.table.batch_of(token.rank)?.room() == 0 {
+            return Ok(false);
+        }
         let mut live = self.take_record(token.rank, None)?;
         let run = Run { holding, ..live.lapsed.remove(position) };
         self.tx.delete(attempt_key(token.rank, run.attempt.number));

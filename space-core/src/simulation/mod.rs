@@ -33,7 +33,8 @@ const FAULT_PERIOD: Duration = Duration::from_secs(60);
 const LONGEST_RUN: Duration = Duration::from_secs(4000);
 
 /// How often the default seeds must at least reach each case, so that they keep testing it.
-const COVERAGE: [(&str, u64); 12] = [
+const COVERAGE: [(&str, u64); 13] = [
+    ("commits with a batch at its limit", 100),
     ("crashes after a commit", 30),
     ("crashes before a commit", 30),
     ("inputs from other steps", 100),

@@ -1,7 +1,7 @@
 //! Simulates the jobs' owner, who submits batches and cancels, holds, releases, retries and purges them. Each request is repeated
 //! with the same idempotency key until it is answered.
 
-use super::action::{ControlKind, OwnerAction};
+use super::action::{ControlKind, OwnerAction, includes_succeeded, max_running};
 use super::graphs::{self, Edges};
 use super::promise::Checker;
 use super::{FAULT_PERIOD, LEASE, Message, Sender, World};
@@ -28,7 +28,15 @@ impl OwnerAction {
                 Message::new(from, keyed, Duration::ZERO, move || {
                     let pages =
                         PreparedPage::pack(PagePacker::default(), specs.clone(), steps.clone()).unwrap();
-                    Upload { pages, max_fails, after: after.clone(), last: true, ..Upload::default() }
+                    let max_running = max_running(&specs);
+                    Upload {
+                        pages,
+                        max_fails,
+                        max_running,
+                        after: after.clone(),
+                        last: true,
+                        ..Upload::default()
+                    }
                 })
             }
             Self::Control(kind, batch, indexes) => Message::new(from, keyed, Duration::ZERO, move || {
@@ -43,7 +51,7 @@ impl OwnerAction {
                         cancelled: true,
                         fresh: batch % 2 == 0,
                         max_fails: None,
-                        succeeded: false,
+                        succeeded: includes_succeeded(batch, &indexes),
                     })),
                     ControlKind::Purge => Control::Purge,
                 };

@@ -1,6 +1,6 @@
 //! Records what really happened in the simulation, and checks each commit against it.
 
-use super::action::{ControlKind, OwnerAction};
+use super::action::{ControlKind, OwnerAction, includes_succeeded, max_running};
 use super::graphs::{Edges, Oracle, Verdict, is_listing};
 use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
 use space_model::spec::{JobSpec, Source};
@@ -21,6 +21,8 @@ struct Job {
     control_requests: Vec<ControlKind>,
     /// How often it was seen to run again after a result.
     reruns: usize,
+    /// A retry of succeeded jobs may have reached it.
+    may_lose_success: bool,
     /// Each start of its program, by lease: the taker, and the exit code once there is one.
     runs: BTreeMap<String, (usize, Option<i32>)>,
 }
@@ -30,6 +32,9 @@ pub struct Checker {
     is_fault_free: bool,
     /// For each batch, its edges.
     batches: Vec<Edges>,
+    max_running: Vec<Option<u64>>,
+    /// Whether succeeded jobs have been retried in any batch.
+    has_retried_succeeded: bool,
     control_requests: Vec<(ControlKind, u64)>,
     jobs: BTreeMap<String, Job>,
     by_lease: BTreeMap<String, String>,
@@ -80,7 +85,9 @@ impl Job {
         if earlier.is_some() && is_new {
             self.reruns += 1;
             let was_asked = self.reruns <= self.asked(ControlKind::Retry)
-                && earlier.as_ref().is_some_and(|earlier| earlier.0 != Some(Outcome::Succeeded));
+                && earlier
+                    .as_ref()
+                    .is_some_and(|earlier| earlier.0 != Some(Outcome::Succeeded) || self.may_lose_success);
             assert!(was_asked, "the result {earlier:?} has changed: {job:#?}");
         }
         let mut takers: Vec<_> = job
@@ -109,6 +116,8 @@ impl Checker {
         Self {
             is_fault_free,
             batches: Vec::new(),
+            max_running: Vec::new(),
+            has_retried_succeeded: false,
             control_requests: Vec::new(),
             jobs: BTreeMap::new(),
             by_lease: BTreeMap::new(),
@@ -124,6 +133,7 @@ impl Checker {
         match action {
             OwnerAction::Submit(specs, edges, max_fails) => {
                 self.batches.push(edges.clone());
+                self.max_running.push(max_running(specs));
                 let (may_be_skipped, depends) =
                     (max_fails.is_some(), !edges.steps.is_empty() || !edges.after.is_empty());
                 let specs = specs.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.count() as usize));
@@ -133,14 +143,17 @@ impl Checker {
             }
             OwnerAction::Control(kind, batch, indexes) => {
                 self.control_requests.push((*kind, *batch));
+                let succeeded = *kind == ControlKind::Retry && includes_succeeded(*batch, indexes);
+                self.has_retried_succeeded |= succeeded;
+                let ask = |job: &mut Job| {
+                    job.control_requests.push(*kind);
+                    job.may_lose_success |= succeeded;
+                };
                 if *kind == ControlKind::Retry {
-                    let skipped = self.jobs.values_mut().filter(|job| job.depends);
-                    skipped.for_each(|job| job.control_requests.push(*kind));
+                    self.jobs.values_mut().filter(|job| job.depends).for_each(ask);
                 }
                 for index in indexes.clone() {
-                    self.jobs
-                        .entry(format!("{batch}.{index}"))
-                        .and_modify(|job| job.control_requests.push(*kind));
+                    self.jobs.entry(format!("{batch}.{index}")).and_modify(ask);
                 }
             }
         }
@@ -205,6 +218,7 @@ impl Checker {
                 spec,
                 control_requests,
                 may_be_skipped,
+                may_lose_success: self.has_retried_succeeded,
                 depends: true,
                 acknowledged: true,
                 ..Job::default()
@@ -248,10 +262,22 @@ impl Checker {
         }
     }
 
+    fn check_limits(&mut self, all: &[JobInfo]) {
+        for (batch, most) in (1..).zip(self.max_running.clone()) {
+            let attempts = all.iter().filter(|job| job.batch == batch).flat_map(|job| &job.history);
+            let running = attempts.filter(|attempt| attempt.ended.is_none()).count() as u64;
+            assert!(most.is_none_or(|most| running <= most), "batch {batch} runs {running} attempts");
+            if most == Some(running) {
+                self.count("commits with a batch at its limit");
+            }
+        }
+    }
+
     /// `stored` are all jobs after a commit.
     pub fn check(&mut self, stored: Vec<JobInfo>, is_following_up: bool) {
         stored.iter().for_each(|info| self.note_fanned(info));
         self.check_edges(&stored, is_following_up);
+        self.check_limits(&stored);
         let mut stored: BTreeMap<_, _> = stored.into_iter().map(|job| (job.id.clone(), job)).collect();
         let mut ends = Vec::new();
         for (id, job) in &mut self.jobs {

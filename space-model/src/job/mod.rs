@@ -152,7 +152,7 @@ pub struct JobInfo {
     pub taker: Option<String>,
     pub attempts: u32,
     /// The job did not run. Its result, times and peak memory are those of the earlier job `reused_from`.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "crate::spec::is_default")]
     pub reused: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reused_from: Option<String>,
