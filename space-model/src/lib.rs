@@ -6,6 +6,7 @@ pub mod id;
 pub mod job;
 pub mod jsdl;
 pub mod limits;
+pub mod list;
 pub mod page;
 pub mod spec;
 pub mod template;

@@ -69,6 +69,10 @@ pub const SPEC_BYTES: usize = 1 << 20;
 /// Bounds how much a description can grow when it is filled in: its number of `{` times the batch's longest value.
 pub const FILLED_BYTES: usize = 8 << 20;
 pub const AXES: usize = 32;
+/// Numbers that a client has to write out: those of a range with commas or decimals, and of linked ranges.
+pub const LISTED_NUMBERS: u64 = 1_000_000;
+/// The lines that start every piece of a split file.
+pub const HEADER_BYTES: usize = 16 << 20;
 /// Attempts of one job whose details are kept.
 pub const ATTEMPTS_KEPT: usize = 20;
 pub const REPLICAS: u32 = 16;

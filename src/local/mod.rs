@@ -38,7 +38,10 @@ fn current_folder() -> Result<String> {
 
 /// Reads the jobs. Those that ask for reuse get only results that were made with what they would inherit now.
 pub async fn read(jobs: &JobOptions, site_file: Option<&Path>) -> Result<Submission> {
-    let mut submission = Submission::read_local(jobs, &PROCESS).await?;
+    with_scope(Submission::read_local(jobs, &PROCESS).await?, site_file)
+}
+
+fn with_scope(mut submission: Submission, site_file: Option<&Path>) -> Result<Submission> {
     if submission.reuses() {
         let site_file = site_file.map(|path| std::fs::read(path).within(path.display())).transpose()?;
         let (inherited, site_file) = (Inherited::read(), site_file.unwrap_or_default());
@@ -55,12 +58,18 @@ pub async fn run(
 ) -> Result {
     let mut site = options.site_file.map(Site::read).transpose()?.unwrap_or_default();
     site.cpus = options.cpus.or(site.cpus);
-    let mut submission = read(options.jobs, options.site_file).await?;
+    let mut submission = match options.resume {
+        true => read(options.jobs, options.site_file).await?,
+        false => {
+            with_scope(Submission::read_local_streaming(options.jobs, &PROCESS).await?, options.site_file)?
+        }
+    };
     let most_bytes = submission.reuses().then(cache::size_limit).transpose()?;
     let mut record = Record {
         folder: current_folder()?,
         into: options.into.and_then(folder_id),
         key: submission.key().map(String::from),
+        is_stream: submission.is_stream(),
         started: jiff::Timestamp::now(),
         fingerprint: Fingerprint::of(submission.work_mut(), options.jobs.max_running),
         variables: Inherited::read().lasting(),
@@ -73,7 +82,12 @@ pub async fn run(
         None => (record.key.as_deref().map_or_else(Store::new, Store::for_key)?, None),
     };
     if options.resume && earlier.is_none() && record.key.is_none() {
-        note("this folder has no unfinished run, so all jobs run");
+        let has_stream =
+            Record::of_folder(&record.folder).iter().any(|run| run.is_stream && !run.is_complete);
+        note(match has_stream {
+            true => "a run that started while its pipe still flowed cannot be resumed, so all jobs run",
+            false => "this folder has no unfinished run, so all jobs run",
+        });
     }
     record.store.clone_from(&store.path);
     let record = RefCell::new(record);
@@ -147,6 +161,9 @@ fn with_advice(failure: Failure, record: &Record, store: &Store) -> Failure {
     let advice = match &store.temporary {
         _ if record.batch == 0 || failure.exit == Exit::PipeClosed => return failure,
         Some((_, why)) => format!("this run is not kept, so it cannot be resumed: {why}"),
+        None if record.is_stream => {
+            "see `space why --local`; this run started while its pipe still flowed, so it cannot be resumed. One that has --resume from the start can".into()
+        }
         None if failure.exit == Exit::Failed => format!(
             "see `space why --local`; to run what has not succeeded, add --resume to this command within {KEPT_DAYS} days"
         ),

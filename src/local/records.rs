@@ -28,6 +28,8 @@ pub struct Record {
     pub started: Timestamp,
     /// Its jobs have succeeded, and their results were saved.
     pub is_complete: bool,
+    /// Its jobs were added while their pipe flowed, so `fingerprint` covers only the first of them.
+    pub is_stream: bool,
     pub fingerprint: Fingerprint,
     /// A hash of each variable that its jobs inherit.
     pub variables: BTreeMap<String, u64>,

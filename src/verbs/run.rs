@@ -14,7 +14,7 @@ use crate::terminal::{Out, PROCESS, last_failure, note};
 use clap::Args;
 use futures_util::future::{OptionFuture, pending};
 use futures_util::{Stream as Items, StreamExt};
-use space_client::submission::{JobOptions, Submission};
+use space_client::submission::{Feed, JobOptions, Submission};
 use space_client::{Client, Id, JobInfo, Stream};
 use space_model::text::counted;
 use space_model::units::format_duration;
@@ -76,7 +76,7 @@ impl Run {
         }
         let client = &context.connect.client()?;
         // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
-        let submission = Submission::read(&self.jobs, &PROCESS, Some(client)).await?;
+        let submission = Submission::read_streaming(&self.jobs, &PROCESS, client).await?;
         self.submit_and_follow(client, submission, None, context).await
     }
 
@@ -133,10 +133,10 @@ impl Run {
         tokio::spawn(watch_signals(interruptions()?, end.clone(), saving, server, batch.clone()));
         let interrupted = || Exit::Interrupted.because(interruption_message(self.local, batch.get()));
         let submitting = async {
-            let Some(resumed) = resumed else { return submission.submit(client).await };
-            Ok(resumed)
+            let Some(resumed) = resumed else { return submission.start(client).await };
+            Ok((resumed, Feed::default()))
         };
-        let submitted = tokio::select! {
+        let (submitted, mut feed) = tokio::select! {
             submitted = submitting => submitted?,
             _ = early_end.wait_for(Option::is_some) => return Err(interrupted()),
         };
@@ -153,7 +153,7 @@ impl Run {
             options: Options {
                 pattern,
                 overwrite: self.overwrite,
-                many_jobs: submitted.jobs > 1 || is_workflow,
+                many_jobs: submitted.jobs > 1 || is_workflow || submitted.open,
                 many_batches: false,
                 is_only_copy: self.local,
                 is_part: false,
@@ -173,6 +173,7 @@ impl Run {
             biased;
             _ = early_end.wait_for(Option::is_some) => Err(interrupted()),
             both = async { tokio::try_join!(progress.follow(client, &id, self.local), printing) } => both,
+            Err(error) = feed.run() => Err(error.into()),
             Some(()) = OptionFuture::from(taker.as_ref().map(LocalTaker::ended)) => {
                 Err(Exit::Server.because("the taker has ended before the jobs"))
             }
@@ -186,6 +187,11 @@ impl Run {
             end.send_modify(|end| *end = end.or(Some(why)));
         }
         drop((progress, to_print));
+        if followed.is_err() && feed.is_open() && !self.local {
+            note("the rest of the input is not read, so the batch closes as failed");
+            // If this does not get through, the server closes the batch when its lease runs out.
+            tokio::time::timeout(SHUTDOWN_TIMEOUT, feed.stop("`space run` has ended early")).await.ok();
+        }
         let (collected, collecting) = collecting.await.within("the results cannot be saved")??;
         let saved = collected.saver.as_ref().map(|Saver { folder, .. }| {
             format!("{} in {}", counted(folder.written + folder.unchanged, "file"), folder.root.display())

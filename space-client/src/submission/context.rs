@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -104,6 +105,15 @@ impl Context {
             Some(input) => Ok(input),
             None => invalid!("standard input can be read only once; give - to one option"),
         }
+    }
+
+    /// Whether the input is a pipe, or a standard input that is no regular file. Nothing is opened.
+    pub(super) fn is_pipe(&self, path: &Path) -> bool {
+        if path != "-" {
+            return self.locate(path).metadata().is_ok_and(|found| found.file_type().is_fifo());
+        }
+        let stdin = self.stdin.as_ref().map(|stdin| stdin.lock().unwrap_or_else(PoisonError::into_inner));
+        stdin.is_some_and(|stdin| matches!(*stdin, Some(Input::Stream(_))))
     }
 
     /// Where a path that the user wrote lies on disk. Every access to a user's file goes through here, while names and messages

@@ -4,15 +4,11 @@ use super::context::Context;
 use crate::error::{ErrorContext, Result};
 use crate::{Axis, JobSpec, Source};
 use space_model::spec::braced;
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-/// The local paths of `--each-file` files whose staged name differs. The key is the placeholder's name and its value.
-pub type Origins = HashMap<(String, String), String>;
+use std::sync::{Arc, OnceLock};
 
 /// A description whose inputs may still lie on this machine.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Draft {
     pub spec: JobSpec,
     /// Where it came from, such as a file name, for error messages.
@@ -29,7 +25,6 @@ pub struct Draft {
     pub has_own_values: bool,
     /// True if `--cwd` has placeholders, and so has not been made absolute yet.
     pub has_typed_cwd: bool,
-    pub origins: Arc<Origins>,
 }
 
 /// Whether a description gets more placeholder values later, in addition to those of its own sweep.
@@ -69,6 +64,7 @@ impl Draft {
                         text: input.source.clone(),
                         beside: Some(beside.into()),
                         found_as: None,
+                        resolved: Arc::default(),
                     },
                 )
             })
@@ -114,12 +110,16 @@ impl Draft {
 }
 
 /// What the user gave for an input. It may hold placeholders.
+#[derive(Clone)]
 pub struct UnresolvedInput {
     pub text: String,
     /// For a path in a JSDL file, that file's folder.
     pub beside: Option<PathBuf>,
     /// For a path found by a glob, the end of the input's name that comes from this path. Braces in both are literal.
     pub found_as: Option<String>,
+    /// The source and the default name of an input without placeholders. The copies of a draft share it, so that all jobs of a
+    /// stream get the same bytes, and the file is hashed once.
+    pub resolved: Arc<OnceLock<(String, Result<String>)>>,
 }
 
 impl UnresolvedInput {

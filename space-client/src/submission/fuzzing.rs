@@ -2,10 +2,11 @@
 
 use super::definitions::command_lines;
 use super::draft::Draft;
-use super::split::{self, Records};
+use super::splitter::{Layout, Records, Splitter};
 use super::steps::{self, ParsedStep};
-use super::table;
+use super::{ranges, table};
 use crate::{Axis, JobSpec, Workflow};
+use space_model::list::ListDecoder;
 use space_model::text;
 
 const ORIGIN: &str = "the input";
@@ -20,6 +21,20 @@ fn as_sweep(axis: Axis) -> Option<()> {
     Some(())
 }
 
+fn as_list(bytes: &[u8], is_null: bool) -> Option<()> {
+    let (mut list, mut values) = (ListDecoder::new(None, is_null).ok()?, Vec::new());
+    let mut add = |_, value: &str| values.push(value.to_owned());
+    list.push(bytes, &mut add).and_then(|()| list.finish(add)).ok()?;
+    as_sweep(Axis::list("", values))
+}
+
+fn as_pieces(bytes: &[u8], records: Records, header: u64) -> Option<()> {
+    let text = super::compression::unpacked(Box::new(std::io::Cursor::new(bytes.to_vec()))).ok()?;
+    let mut splitter = Splitter::new(text, ORIGIN, Layout { records, size: 2, header }).ok()?;
+    while splitter.write_piece(&mut std::io::sink()).ok()? {}
+    Some(())
+}
+
 /// The steps' options could name files, so each step gets a plain job in their place.
 fn as_workflow(bytes: &[u8]) -> Option<()> {
     let mut workflow = Workflow::new();
@@ -30,20 +45,21 @@ fn as_workflow(bytes: &[u8]) -> Option<()> {
     workflow.compile().ok().map(drop)
 }
 
-/// For fuzzing: reads the bytes as a table, a list, commands, a file to split and a TOML workflow.
+/// For fuzzing: reads the bytes as a table, a list, a range, commands, a file to split and a TOML workflow.
 /// Some if any of the readers accepts them.
 pub fn read_as_sweep_source(bytes: &[u8]) -> Option<()> {
     let decoded = text::decode(bytes, None).ok();
     let (text, is_used) = (decoded.as_deref(), |name: &str| ["id", "dose"].contains(&name));
-    let as_pieces =
-        |records| split::cut((bytes, ORIGIN), (records, 2), || Ok(std::io::sink())).ok().map(drop);
     let readings = [
         text.and_then(|text| as_sweep(table::read(text, &is_used, &drop).ok()?)),
-        text.and_then(|text| as_sweep(Axis::list("", text::lines(text).map(|(_, line)| line)))),
+        as_list(bytes, false),
+        as_list(bytes, true),
+        text.and_then(|text| as_sweep(ranges::read("", text).ok()?)),
         text.and_then(|text| command_lines(text, ORIGIN).ok().map(drop)),
         super::workbook::read(bytes, None, &is_used, &drop).ok().and_then(as_sweep),
-        as_pieces(Records::Fasta),
-        as_pieces(Records::Lines),
+        as_pieces(bytes, Records::Fasta, 0),
+        as_pieces(bytes, Records::Fastq, 0),
+        as_pieces(bytes, Records::Lines, 1),
         as_workflow(bytes),
     ];
     readings.into_iter().flatten().next()
@@ -57,7 +73,7 @@ mod tests {
     fn bytes_count_as_read_if_any_reader_accepts_them() {
         assert_eq!(read_as_sweep_source(b"id,dose\n1,2\n"), Some(()));
         assert_eq!(as_workflow(b"[[step]]\nname = 'a'\ncommand = 'date'\n"), Some(()));
-        // The magic number of gzip, followed by bytes that make the whole invalid UTF-8.
+        // The magic number of gzip, followed by bytes that are no gzip and make the whole invalid UTF-8.
         assert_eq!(read_as_sweep_source(b"\x1f\x8b\xc3\xa4\xc3\xa4"), None);
     }
 }

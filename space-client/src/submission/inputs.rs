@@ -31,7 +31,10 @@ pub fn expand(pattern: &str, context: &Context) -> Result<Vec<(String, PathBuf)>
 }
 
 fn add_unresolved(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
-    draft.unresolved.push((draft.spec.files.inputs.len(), UnresolvedInput { text, beside: None, found_as }));
+    draft.unresolved.push((
+        draft.spec.files.inputs.len(),
+        UnresolvedInput { text, beside: None, found_as, resolved: Default::default() },
+    ));
     draft.spec.files.inputs.push(Input::new(name, ""));
 }
 
@@ -191,23 +194,20 @@ pub async fn resolve(
         let unnamed = spec.files.inputs[*number].name.is_empty();
         if let Some(axes) = wanted.template().and_then(|text| swept_inputs::mentioned_axes(&spec.sweep, text))
         {
-            swept_inputs::resolve(
-                spec,
-                (*number, wanted),
-                axes,
-                (first_index, &draft.origins),
-                context,
-                uploads,
-            )
-            .await?;
+            swept_inputs::resolve(spec, (*number, wanted), axes, first_index, context, uploads).await?;
             named_by_us.extend(unnamed.then_some((*number, &*wanted.text)));
             continue;
         }
-        let (source, name) = source(&wanted.text, wanted.beside.as_deref(), false, context, uploads).await?;
+        let (source, name) = match wanted.resolved.get() {
+            Some(resolved) => resolved.clone(),
+            None => source(&wanted.text, wanted.beside.as_deref(), false, context, uploads).await?,
+        };
+        wanted.resolved.get_or_init(|| (source.clone(), name.clone()));
         spec.files.inputs[*number].source = source;
         spec.files.inputs[*number].name =
             if unnamed { name? } else { spec.files.inputs[*number].name.clone() };
     }
     swept_inputs::name_staged_files(spec, &named_by_us);
+    swept_inputs::drop_origins(spec);
     Ok(())
 }

@@ -3,8 +3,10 @@
 use super::context::Context;
 use super::draft::{Draft, LaterValues};
 use super::options::{JobOptions, Settings};
+use super::sources::{self, Source};
+use super::sweeps::SweepAxes;
 use super::uploads::Uploads;
-use super::{braces, folding, inputs, settings, sweeps, working_folder};
+use super::{braces, folding, inputs, settings, working_folder};
 use crate::JobSpec;
 use crate::error::{ErrorContext, Result};
 use space_model::{invalid, limits};
@@ -34,9 +36,26 @@ pub async fn apply_options(
     context: &Context,
     uploads: &mut Uploads,
 ) -> Result<Vec<Draft>> {
-    drafts.iter_mut().try_for_each(|draft| options.each.apply(draft, context))?;
-    drafts.iter_mut().for_each(|draft| options.goal.apply(&mut draft.spec));
-    let copies = std::iter::repeat_n(sweeps::read(options, &drafts, context, uploads).await?, drafts.len());
+    drafts.iter_mut().try_for_each(|draft| apply_settings(draft, options, context))?;
+    let sources = sources::read(options, &drafts, context, uploads)?;
+    add_sweeps(drafts, sources, options, context, uploads).await
+}
+
+pub fn apply_settings(draft: &mut Draft, options: &JobOptions, context: &Context) -> Result<()> {
+    options.each.apply(draft, context)?;
+    options.goal.apply(&mut draft.spec);
+    Ok(())
+}
+
+pub async fn add_sweeps(
+    mut drafts: Vec<Draft>,
+    sources: Vec<Source>,
+    options: &JobOptions,
+    context: &Context,
+    uploads: &mut Uploads,
+) -> Result<Vec<Draft>> {
+    let axes = SweepAxes::new(sources, options, &drafts, context, uploads).await?;
+    let copies = std::iter::repeat_n(axes, drafts.len());
     let mut jobs = 0u64;
     for (draft, axes) in drafts.iter_mut().zip(copies) {
         axes.add_to(draft)?;
@@ -57,18 +76,30 @@ pub async fn resolve(
     uploads: &mut Uploads,
 ) -> Result<Vec<JobSpec>> {
     let (mut specs, mut jobs) = (Vec::new(), 0);
-    for mut draft in drafts {
-        draft.quote_code();
-        braces::check(&mut draft)?;
-        working_folder::make_absolute(&mut draft, context)?;
-        inputs::resolve(&mut draft, jobs + 1, context, uploads).await?;
-        settings::add_alternatives(settings, &mut draft, context, uploads).await?;
-        draft.spec.check().within(&draft.origin)?;
-        folding::fold_inputs(&mut draft.spec, uploads).await?;
-        jobs += draft.spec.count();
-        specs.push(draft.spec);
+    for draft in drafts {
+        let spec = resolve_one(draft, jobs + 1, settings, context, uploads).await?;
+        jobs += spec.count();
+        specs.push(spec);
     }
     Ok(specs)
+}
+
+/// `first_index` is the index of the draft's first job in the batch.
+pub async fn resolve_one(
+    mut draft: Draft,
+    first_index: u64,
+    settings: &Settings,
+    context: &Context,
+    uploads: &mut Uploads,
+) -> Result<JobSpec> {
+    draft.quote_code();
+    braces::check(&mut draft)?;
+    working_folder::make_absolute(&mut draft, context)?;
+    inputs::resolve(&mut draft, first_index, context, uploads).await?;
+    settings::add_alternatives(settings, &mut draft, context, uploads).await?;
+    draft.spec.check().within(&draft.origin)?;
+    folding::fold_inputs(&mut draft.spec, uploads).await?;
+    Ok(draft.spec)
 }
 
 /// Checks the size limits early. Submitting checks them too, but only after all files have been uploaded.

@@ -19,22 +19,32 @@
 //! environment. Files are read on the calling thread.
 
 mod braces;
+mod compression;
 mod context;
 mod definitions;
 mod draft;
 mod environments;
+mod fastq;
 mod folding;
 mod fuzzing;
 mod input_source;
 mod inputs;
 mod jobs;
+mod linking;
+mod lists;
 mod options;
+mod pairing;
 mod patterns;
+mod pipe;
+mod ranges;
 mod reading;
 mod reuse;
 mod settings;
+mod sources;
 mod split;
+mod splitter;
 mod steps;
+mod streaming;
 mod sweeps;
 mod swept_inputs;
 mod table;
@@ -49,6 +59,7 @@ pub use fuzzing::read_as_sweep_source;
 pub use input_source::result_reference;
 pub use options::{GoalOptions, JobOptions, Recovery, Settings, Sweep, Sweeps, priority};
 pub use reading::read_stream;
+pub use streaming::Feed;
 pub use uploads::Uploads;
 pub use workflow::{read_workflow, workflow_in};
 
@@ -132,6 +143,8 @@ pub struct Submission {
     batch: Target,
     context: Context,
     is_local: bool,
+    /// The pipe that further jobs come from, if it still flows.
+    rest: Option<streaming::Rest>,
 }
 
 /// Builds the changes that [`Client::retry`] applies to jobs, and uploads the files that they name.
@@ -162,25 +175,37 @@ impl Submission {
         client: Option<&'a Client>,
     ) -> BoxFuture<'a, Result<Self>> {
         // Unless it is boxed, each crate that awaits this compiles all of submission again.
-        Box::pin(Self::read_into(options, context, Uploads::new(client.cloned())))
+        Box::pin(Self::read_into(options, context, Uploads::new(client.cloned()), false))
     }
 
     /// Like [`Self::read`], for `--local`, whose server has not started yet and whose taker shares the user's folders and variables.
     pub fn read_local<'a>(options: &'a JobOptions, context: &'a Context) -> BoxFuture<'a, Result<Self>> {
-        Box::pin(async {
-            let mut read = Self::read_into(options, context, Uploads::for_new_server()).await?;
-            environments::clear_shared_folders(read.work.specs());
-            Ok(Self { is_local: true, ..read })
-        })
+        Box::pin(Self::read_for_local(options, context, false))
     }
 
-    async fn read_into(options: &JobOptions, context: &Context, uploads: Uploads) -> Result<Self> {
-        let mut read = Self::read_jobs(options, context, uploads).await?;
+    async fn read_for_local(options: &JobOptions, context: &Context, may_stream: bool) -> Result<Self> {
+        let mut read = Self::read_into(options, context, Uploads::for_new_server(), may_stream).await?;
+        environments::clear_shared_folders(read.work.specs());
+        Ok(Self { is_local: true, ..read })
+    }
+
+    async fn read_into(
+        options: &JobOptions,
+        context: &Context,
+        uploads: Uploads,
+        may_stream: bool,
+    ) -> Result<Self> {
+        let mut read = Self::read_jobs(options, context, uploads, may_stream).await?;
         reuse::note_scripts(read.work.specs(), &read.uploads);
         Ok(read)
     }
 
-    async fn read_jobs(options: &JobOptions, context: &Context, mut uploads: Uploads) -> Result<Self> {
+    async fn read_jobs(
+        options: &JobOptions,
+        context: &Context,
+        mut uploads: Uploads,
+        may_stream: bool,
+    ) -> Result<Self> {
         options.check_append()?;
         if options.append.is_some() {
             uploads.limit_to_one_request();
@@ -199,7 +224,10 @@ impl Submission {
             },
             None => definitions::read(options, context)?,
         };
-        let drafts = jobs::apply_options(drafts, options, context, &mut uploads).await?;
+        let (drafts, rest) = match may_stream && streaming::is_possible(options, &drafts, context) {
+            true => streaming::read_first_part(drafts, options, context, &mut uploads).await?,
+            false => (jobs::apply_options(drafts, options, context, &mut uploads).await?, None),
+        };
         let specs = jobs::resolve(drafts, &options.each, context, &mut uploads).await?;
         jobs::check_sizes(&specs)?;
         if specs.iter().all(|spec| spec.count() == 0) && !is_empty {
@@ -215,6 +243,7 @@ impl Submission {
             },
             context: context.clone(),
             is_local: false,
+            rest,
         })
     }
 
@@ -231,7 +260,7 @@ impl Submission {
                 "{} is a workflow, which is submitted whole and cannot be open or appended",
                 input_name(file)
             );
-        } else if !options.sweeps.is_empty() {
+        } else if options.sweeps != Sweeps::default() {
             invalid!("a workflow's sweeps belong to its steps; put this one into {}", input_name(file));
         }
         let changes = jobs::resolve_changes(&options.each, Draft::default(), context, &mut uploads).await?;
@@ -245,7 +274,14 @@ impl Submission {
         jobs::check_sizes(stages.iter().flat_map(|stage| &stage.jobs)).within(input_name(file))?;
         let batch = options.batch(written.batch(BatchOptions::default(), context)?, context)?;
         let batch = Target { batch, append: None };
-        Ok(Self { work: Work::Workflow(workflow), uploads, batch, context: context.clone(), is_local: false })
+        Ok(Self {
+            work: Work::Workflow(workflow),
+            uploads,
+            batch,
+            context: context.clone(),
+            is_local: false,
+            rest: None,
+        })
     }
 
     /// The jobs, to look at or to change before they are submitted.
@@ -283,6 +319,15 @@ impl Submission {
 
     /// Uploads the files that the server lacks, and submits the jobs as one batch. It refuses a dry run.
     pub async fn submit(self, client: &Client) -> Result<BatchStatus> {
+        let (status, mut feed) = self.start(client).await?;
+        if !feed.is_open() {
+            return Ok(status);
+        }
+        feed.run().await?;
+        client.status(status.batch).await
+    }
+
+    async fn submit_whole(self, client: &Client) -> Result<BatchStatus> {
         if self.uploads.is_dry() {
             invalid!(
                 "a dry run has not read its input files, so it cannot be submitted; read it with a client"

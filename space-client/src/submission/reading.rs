@@ -48,6 +48,12 @@ impl Context {
         self.read_checked(path, |chunk| lines.add(chunk).and_then(|()| lines.check_text(chunk)))
     }
 
+    /// Reads a list whose values end in NUL.
+    pub(super) fn read_null_list(&self, path: &Path, encoding: Option<&str>) -> Result<Vec<u8>> {
+        let mut values = LineCount { ending: 0, ..LineCount::up_to(limits::JOBS_PER_BATCH, encoding) };
+        self.read_checked(path, |chunk| values.add(chunk))
+    }
+
     /// Reads a workbook, or a text table with one row per job after at most `header_rows` header rows.
     pub(super) fn read_table(
         &self,
@@ -125,6 +131,7 @@ pub fn is_workbook(start: &[u8]) -> bool {
 /// text is decoded.
 struct LineCount<'a> {
     encoding: Option<&'a str>,
+    ending: u8,
     most: u64,
     count: u64,
     is_at_start: bool,
@@ -134,7 +141,7 @@ struct LineCount<'a> {
 
 impl<'a> LineCount<'a> {
     fn up_to(most: u64, encoding: Option<&'a str>) -> Self {
-        Self { encoding, most, count: 0, is_at_start: true, is_utf16: None }
+        Self { encoding, ending: b'\n', most, count: 0, is_at_start: true, is_utf16: None }
     }
 
     fn add(&mut self, chunk: &[u8]) -> Result<()> {
@@ -148,7 +155,7 @@ impl<'a> LineCount<'a> {
             {
                 self.count += 1;
             }
-            (self.is_at_start, rest) = (*byte == b'\n', tail);
+            (self.is_at_start, rest) = (*byte == self.ending, tail);
         }
         if self.count > self.most {
             invalid!("it passes the limit of {} jobs in a batch; split it", limits::JOBS_PER_BATCH);
@@ -159,9 +166,7 @@ impl<'a> LineCount<'a> {
     /// Refuses a binary file early, because one that was named by mistake may not fit into memory.
     fn check_text(&self, chunk: &[u8]) -> Result<()> {
         match self.is_utf16 == Some(false) && chunk.contains(&0) {
-            true => invalid!(
-                "it holds a NUL character, which no value can; give a text, and for UTF-16 without a byte order mark add --encoding utf-16le"
-            ),
+            true => invalid!("{}", space_model::list::NUL_IN_TEXT),
             false => Ok(()),
         }
     }

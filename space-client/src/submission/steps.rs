@@ -24,7 +24,7 @@ const OF_BATCH: [&str; 10] = [
     "after",
 ];
 /// The options that say what a step runs. They cannot be given at the top of the file as defaults.
-const OF_ONE_STEP: [&str; 11] = [
+const OF_ONE_STEP: [&str; 15] = [
     "app",
     "commands",
     "shell",
@@ -33,9 +33,13 @@ const OF_ONE_STEP: [&str; 11] = [
     "each-line",
     "each-file",
     "split-fasta",
+    "split-fastq",
     "split-lines",
     "param",
     "table",
+    "link",
+    "null",
+    "header",
 ];
 /// The keys of a step that are not options of `space submit`.
 const OWN_KEYS: [&str; 7] = ["command", "jsdl", "first-of", "estimate", "repeat", "until", "repeat-from"];
@@ -109,7 +113,7 @@ fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, I
         }
         ("each-line", Some((from, path)), _) => step.fan = Some(Fan::new(from, path, Over::Lines)),
         ("each-file", Some((from, path)), _) => step.fan = Some(Fan::new(from, path, Over::Files)),
-        ("split-fasta" | "split-lines" | "table" | "commands", Some(_), _) => invalid!(
+        ("split-fasta" | "split-fastq" | "split-lines" | "table" | "commands", Some(_), _) => invalid!(
             "it reads a file here; let that step write the pieces or lines, and name those in each-file or each-line"
         ),
         _ => return Ok(false),

@@ -1,7 +1,7 @@
 //! Resolves inputs whose paths contain placeholders and so differ from job to job, as with a sample sheet.
 
 use super::context::Context;
-use super::draft::{Origins, UnresolvedInput};
+use super::draft::UnresolvedInput;
 use super::input_source::{source, staged_name};
 use super::uploads::Uploads;
 use crate::{Axis, JobSpec, Result};
@@ -14,6 +14,19 @@ use std::path::Path;
 
 /// The maximum number of value combinations of the axes that one input's placeholders span.
 const MAX_ROWS: u64 = 5_000_000;
+
+/// The start of the name of a column that holds the paths here of `--each-file`'s files. The value's own name follows.
+pub const ORIGIN: &str = "#origin";
+
+/// Removes the [`ORIGIN`] columns, which mean nothing on another machine.
+pub fn drop_origins(spec: &mut JobSpec) {
+    for axis in spec.sweep.iter_mut().filter(|axis| axis.names.iter().any(|name| name.starts_with(ORIGIN))) {
+        let Values::List(cells) = &mut axis.values else { continue };
+        let mut names = axis.names.iter().cycle();
+        cells.retain(|_| names.next().is_some_and(|name| !name.starts_with(ORIGIN)));
+        axis.names.retain(|name| !name.starts_with(ORIGIN));
+    }
+}
 
 /// The range of axes from the first to the last that `text` refers to. An escaped placeholder counts too.
 pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
@@ -40,12 +53,13 @@ fn names_no_file(text: &str, row: &[(String, String)], path: &str, context: &Con
 
 /// Resolves a path such as `{}.bai`, which starts with a file of `--each-file`, against that file's real location. The sweep
 /// value itself is only the file's name in the job's folder.
-fn beside_origin(text: &str, index: u64, row: &[(String, String)], origins: &Origins) -> Option<String> {
-    let (_, first) = braced(text).next().filter(|(at, _)| *at == 0 && !origins.is_empty())?;
+fn beside_origin(text: &str, index: u64, row: &[(String, String)]) -> Option<String> {
+    let (_, first) = braced(text).next().filter(|(at, _)| *at == 0)?;
     let origin = |(name, value): &(String, String)| {
-        let plain = value.strip_prefix("./").unwrap_or(value);
-        (name.clone(), origins.get(&(name.clone(), plain.into())).unwrap_or(value).clone())
+        let origin = row.iter().find(|(column, _)| column.strip_prefix(ORIGIN) == Some(name));
+        (name.clone(), origin.map_or(value, |(_, path)| path).clone())
     };
+    row.iter().find(|(column, _)| column.starts_with(ORIGIN))?;
     let start = Bindings::new(index, row.iter().map(origin).collect()).lookup(first)?.into_owned();
     Some(start + &Bindings::new(index, row.to_vec()).fill(&text[first.len() + 2..]))
 }
@@ -56,7 +70,7 @@ pub async fn resolve(
     spec: &mut JobSpec,
     (number, wanted): (usize, &UnresolvedInput),
     span: Range<usize>,
-    (first_index, origins): (u64, &Origins),
+    first_index: u64,
     context: &Context,
     uploads: &mut Uploads,
 ) -> Result<()> {
@@ -75,7 +89,7 @@ pub async fn resolve(
         });
         let row: Vec<_> = names.iter().cloned().zip(row).collect();
         let text = Bindings::new(first_index + position, row.clone()).fill_uri(&wanted.text);
-        let (source, name) = match beside_origin(&wanted.text, first_index + position, &row, origins) {
+        let (source, name) = match beside_origin(&wanted.text, first_index + position, &row) {
             _ if names_no_file(&wanted.text, &row, &text, context) => (String::new(), Ok(String::new())),
             Some(path) if path != text => (
                 source(&path, None, true, context, uploads).await?.0,

@@ -9,6 +9,7 @@ use space_model::{invalid, limits};
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use tempfile::TempDir;
 
 /// Per-job files up to this size are inlined in the batch, which saves a request and a disk write for each.
@@ -25,6 +26,8 @@ pub struct Uploads {
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
     small_bytes: u64,
+    /// Uploads that were sent for earlier jobs of the batch, whose folders these jobs may have too.
+    earlier: Option<Arc<Uploads>>,
     /// The total size of the files that were added for upload.
     pub bytes: u64,
 }
@@ -39,6 +42,7 @@ impl Uploads {
             by_hash: HashMap::new(),
             scratch: Vec::new(),
             small_bytes: 0,
+            earlier: None,
             bytes: 0,
         }
     }
@@ -46,6 +50,16 @@ impl Uploads {
     /// Reads files for a new server, which has no results or named data to refer to.
     pub(super) fn for_new_server() -> Self {
         Self { is_dry: false, ..Self::new(None) }
+    }
+
+    pub(super) fn after(earlier: Arc<Self>) -> Self {
+        let client = earlier.client.clone();
+        Self { is_dry: earlier.is_dry, earlier: Some(earlier), ..Self::new(client) }
+    }
+
+    /// Keeps a folder until the files are sent.
+    pub(super) fn keep(&mut self, folder: Option<TempDir>) {
+        self.scratch.extend(folder);
     }
 
     /// Inlines only as much as leaves room for the jobs in one request.
@@ -142,7 +156,8 @@ impl Uploads {
 
     /// The listing of a folder that was added earlier.
     pub(super) fn tree(&self, hash: &str) -> Option<Tree> {
-        serde_json::from_slice(&std::fs::read(self.by_hash.get(hash)?).ok()?).ok()
+        let Some(path) = self.by_hash.get(hash) else { return self.earlier.as_ref()?.tree(hash) };
+        serde_json::from_slice(&std::fs::read(path).ok()?).ok()
     }
 
     /// The source for a folder made of files that were already added. `root` is its name in messages.

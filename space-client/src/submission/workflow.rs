@@ -74,14 +74,22 @@ async fn from_toml(
     uploads: &mut Uploads,
 ) -> Result<Workflow> {
     let (mut workflow, mut rest) = (Workflow::new(), Vec::new());
-    for ParsedStep { mut step, options } in written {
+    for ParsedStep { mut step, mut options } in written {
         let mut drafts: Vec<Draft> = Vec::new();
-        if let Some(options) = &options {
-            let lines = step.fan.iter_mut().filter(|fan| fan.over == Over::Lines);
-            lines.for_each(|fan| fan.encoding.clone_from(&options.encoding));
+        if let Some(options) = &mut options {
+            if let Some(fan) = step.fan.as_mut().filter(|fan| fan.over == Over::Lines) {
+                (fan.encoding, fan.null) =
+                    (options.encoding.clone(), std::mem::take(&mut options.sweeps.null));
+            }
+            let options = &*options;
             let mut context = context.clone();
             context.has_step_inputs = !step.inputs.is_empty();
             let read = async {
+                if step.fan.is_some() && options.sweeps.link {
+                    invalid!(
+                        "link cannot pair the values from an earlier step, whose number is not known yet; name the partner by the value, as in input = \"step:NAME/{{.}}.bai\""
+                    );
+                }
                 let drafts =
                     jobs::apply_options(definitions::read(options, &context)?, options, &context, uploads)
                         .await?;

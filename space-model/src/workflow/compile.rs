@@ -132,8 +132,11 @@ impl Workflow {
             room.take(swept.size_with_values())?;
             let axes: Vec<Axis> = swept.sweep.iter().map(Axis::visible).collect();
             let names = |over| if over == Over::Files { Over::Names } else { over };
-            self.steps[*number].fan =
-                parent.fan.as_ref().map(|fan| Fan::new(&fan.step, &fan.path, names(fan.over)));
+            self.steps[*number].fan = parent.fan.as_ref().map(|fan| Fan {
+                encoding: fan.encoding.clone(),
+                null: fan.null,
+                ..Fan::new(&fan.step, &fan.path, names(fan.over))
+            });
             self.steps[*number].jobs.iter_mut().for_each(|job| job.sweep.clone_from(&axes));
         }
         Ok(())

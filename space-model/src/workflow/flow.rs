@@ -67,6 +67,9 @@ pub struct Fan {
     /// The encoding of the lines, if they are not UTF-8 and have no byte order mark.
     #[serde(skip_serializing_if = "is_default")]
     pub encoding: Option<String>,
+    /// The values end in NUL, and not at the ends of lines.
+    #[serde(skip_serializing_if = "is_default")]
+    pub null: bool,
     /// What runs for each value.
     pub job: JobSpec,
 }
@@ -80,6 +83,7 @@ impl Fan {
             path: if path.is_empty() { usual } else { path }.into(),
             over,
             encoding: None,
+            null: false,
             job: JobSpec::default(),
         }
     }

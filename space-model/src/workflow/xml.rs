@@ -39,9 +39,14 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
             step.inputs.push(Flow { previous: local != "Input", ..Flow::new(from, path, name) });
         }
         "EachLine" if step.fan.is_none() => {
-            let [from, path, encoding] = attributes(child, ["step", "path", "encoding"])?;
+            let [from, path, encoding, null] = attributes(child, ["step", "path", "encoding", "null"])?;
+            let null = match null {
+                "true" | "1" => true,
+                "false" | "0" | "" => false,
+                other => invalid!("null is true or false, and not \"{}\"", excerpt(other)),
+            };
             let encoding = Some(encoding.to_owned()).filter(|name| !name.is_empty());
-            step.fan = Some(Fan { encoding, ..Fan::new(from, path, Over::Lines) });
+            step.fan = Some(Fan { encoding, null, ..Fan::new(from, path, Over::Lines) });
         }
         "EachFile" if step.fan.is_none() => {
             let [from, path] = attributes(child, ["step", "path"])?;

@@ -9,10 +9,11 @@ use space_core::jobs::{IoKind, IoResult, IoTask, PreparedPage};
 use space_core::state_machine::{BackgroundTask, NextIoTask};
 use space_model::id::Id;
 use space_model::job::Content;
+use space_model::list::ListDecoder;
 use space_model::page::PagePacker;
 use space_model::spec::Bindings;
 use space_model::workflow::{Fan, OutputSelector, Over, join};
-use space_model::{limits, text, units};
+use space_model::{limits, units};
 use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
@@ -92,13 +93,13 @@ fn values(space: &NamedSpace, fan: &Fan, outputs: Outputs) -> Result<Vec<String>
                         .read_to_end(&mut bytes);
                     read.map_err(|error| Kind::Files.because(error.to_string()))?;
                 }
-                let decoded = text::decode_list(&bytes, fan.encoding.as_deref())
+                let mut list = ListDecoder::new(fan.encoding.as_deref(), fan.null)?;
+                let mut add = |_, value: &str| {
+                    cells.extend((cells.len() as u64 <= limits::FAN_JOBS).then(|| value.to_owned()))
+                };
+                list.push(&bytes, &mut add)
+                    .and_then(|()| list.finish(add))
                     .map_err(|error| error.within(&name))?;
-                cells.extend(
-                    text::lines(&decoded)
-                        .take(limits::FAN_JOBS as usize + 1)
-                        .map(|(_, line)| line.to_owned()),
-                );
             }
             _ => cells.push(as_value(name)),
         }

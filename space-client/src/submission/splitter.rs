@@ -1,0 +1,256 @@
+//! Cuts a text into pieces of whole records, one piece at a time and in constant memory. Nothing is decoded.
+
+use super::fastq::{Fastq, Role, read_name};
+use crate::error::{ErrorContext, Result};
+use space_model::units::format_size;
+use space_model::{invalid, limits};
+use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Take, Write};
+
+/// A longer line is copied in parts.
+const LINE_PART: usize = 1 << 20;
+const MARK: &[u8] = "\u{feff}".as_bytes();
+pub const UNWRITABLE: &str = "a piece cannot be written to the temporary folder; set TMPDIR to one with room";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Records {
+    Lines,
+    Fasta,
+    Fastq,
+}
+
+/// What goes into each piece.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub records: Records,
+    /// The number of records.
+    pub size: u64,
+    /// The number of lines at the start of the file that every piece starts with.
+    pub header: u64,
+}
+
+pub struct Splitter<R> {
+    text: BufReader<Chain<Cursor<Vec<u8>>, Take<R>>>,
+    /// The file's name in messages.
+    name: String,
+    layout: Layout,
+    header: Vec<u8>,
+    /// The part of a line that was read last, and that line's number.
+    part: Vec<u8>,
+    line: u64,
+    starts_line: bool,
+    ends_line: bool,
+    /// True if `part` belongs to the next piece.
+    is_held: bool,
+    has_ended: bool,
+    fastq: Fastq,
+    /// The number of records so far.
+    pub count: u64,
+    /// Gets a line with the name of each FASTQ read.
+    pub read_names: Box<dyn Write + Send>,
+}
+
+/// Why a file that starts with these bytes cannot be cut at its lines.
+fn problem(start: &[u8]) -> Option<&'static str> {
+    let zeros = start.iter().filter(|byte| **byte == 0).count();
+    // Ignore the end, where an editor may have added one LF to a file with CR line ends.
+    let lines = start.trim_ascii_end();
+    if start.starts_with(b"PK\x03\x04") || start.get(257..262) == Some(b"ustar") && zeros > 0 {
+        Some("it is an archive; unpack it, or pipe one of its files in, with - for the file")
+    } else if space_model::text::is_utf16(start, None) || zeros > start.len() / 3 {
+        Some(
+            "it is UTF-16 or no text, so it cannot be cut at its lines; convert it: iconv -f UTF-16 -t UTF-8",
+        )
+    } else if lines.contains(&b'\r') && !lines.contains(&b'\n') {
+        Some("its lines end in a bare CR; convert them: tr '\\r' '\\n'")
+    } else {
+        None
+    }
+}
+
+/// Reads enough to tell whether the file has lines, but does not wait for a pipe once they look right. Also returns
+/// whether the file has ended.
+fn read_start(file: &mut impl Read) -> io::Result<(Vec<u8>, bool)> {
+    let (mut start, mut length) = (vec![0; LINE_PART], 0);
+    loop {
+        let added = match file.read(&mut start[length..]) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            added => added?,
+        };
+        length += added;
+        let is_text = start[length - added..length].contains(&b'\n') && problem(&start[..length]).is_none();
+        if is_text || added == 0 || length == LINE_PART {
+            start.truncate(length);
+            return Ok((start, added == 0));
+        }
+    }
+}
+
+impl<R: Read> Splitter<R> {
+    /// Reads the header. Refuses a file that is no text, is UTF-16, or has lines that end in a bare CR.
+    pub fn new(mut file: R, name: &str, layout: Layout) -> Result<Self> {
+        let (start, has_ended) = read_start(&mut file).within(name)?;
+        if let Some(problem) = problem(&start) {
+            invalid!("{name}: {problem}");
+        }
+        // A terminal reports its end only once.
+        let rest = file.take(if has_ended { 0 } else { u64::MAX });
+        let mut splitter = Self {
+            text: BufReader::with_capacity(64 << 10, Cursor::new(start).chain(rest)),
+            name: name.into(),
+            layout,
+            header: Vec::new(),
+            part: Vec::new(),
+            line: 0,
+            starts_line: true,
+            ends_line: true,
+            is_held: false,
+            has_ended: false,
+            fastq: Fastq::default(),
+            count: 0,
+            read_names: Box::new(io::sink()),
+        };
+        while (splitter.line < layout.header || !splitter.ends_line) && splitter.read_part()? {
+            splitter.header.extend_from_slice(&splitter.part);
+            if splitter.header.len() > limits::HEADER_BYTES {
+                let limit = format_size(limits::HEADER_BYTES as u64);
+                invalid!("{name}: its header passes the limit of {limit}; check --header {}", layout.header);
+            }
+        }
+        Ok(splitter)
+    }
+
+    /// Returns false at the end of the file.
+    fn read_part(&mut self) -> Result<bool> {
+        if self.has_ended {
+            return Ok(false);
+        }
+        self.part.clear();
+        self.text.by_ref().take(LINE_PART as u64).read_until(b'\n', &mut self.part).within(&self.name)?;
+        self.has_ended = !self.part.ends_with(b"\n") && self.part.len() < LINE_PART;
+        self.starts_line = self.ends_line;
+        self.ends_line = self.part.ends_with(b"\n") || self.has_ended;
+        let is_line = !(self.starts_line && self.part.is_empty());
+        self.line += u64::from(self.starts_line && is_line);
+        Ok(is_line)
+    }
+
+    /// Writes the next piece, and returns as soon as it is complete. Returns false if no record was left.
+    pub fn write_piece(&mut self, piece: &mut dyn Write) -> Result<bool> {
+        let (Layout { records, size, .. }, first) = (self.layout, self.count);
+        piece.write_all(&self.header).within(UNWRITABLE)?;
+        loop {
+            if !std::mem::take(&mut self.is_held) && !self.read_part()? {
+                self.fastq.finish().within(format_args!("{}, line {}", self.name, self.line))?;
+                break;
+            }
+            // Concatenated files can have a byte order mark at the start of each part.
+            let unmarked = self.part.strip_prefix(MARK).filter(|_| self.starts_line).unwrap_or(&self.part);
+            let (bytes, starts_record, ends_record) = match records {
+                Records::Lines => (&self.part[..], self.starts_line, self.ends_line),
+                Records::Fasta => {
+                    let is_name = self.starts_line && unmarked.starts_with(b">");
+                    let is_text = !unmarked.trim_ascii().is_empty() && !unmarked.starts_with(b";");
+                    if self.starts_line && self.count == 0 && !is_name && is_text {
+                        invalid!(
+                            "{}, line {}: FASTA starts with a line like >name; for other files, use --split-fastq or --split-lines",
+                            self.name,
+                            self.line
+                        );
+                    }
+                    (&self.part[..], is_name, false)
+                }
+                Records::Fastq => {
+                    let bytes = if self.fastq.is_between_reads() { unmarked } else { &self.part };
+                    let role = self.fastq.add(bytes, self.line, (self.starts_line, self.ends_line));
+                    let role = role.within(format_args!("{}, line {}", self.name, self.line))?;
+                    if role == Role::ReadStart {
+                        let mut write = |bytes| self.read_names.write_all(bytes);
+                        write(read_name(bytes)).and_then(|()| write(b"\n")).within(UNWRITABLE)?;
+                    }
+                    let kept = if role == Role::Gap { &[] } else { bytes };
+                    (kept, role == Role::ReadStart, role == Role::ReadEnd)
+                }
+            };
+            if starts_record && self.count - first == size {
+                self.is_held = true;
+                break;
+            }
+            self.count += u64::from(starts_record);
+            piece.write_all(bytes).within(UNWRITABLE)?;
+            // Programs count reads by their line ends, and would miss the last.
+            if records == Records::Fastq && ends_record && !bytes.ends_with(b"\n") {
+                piece.write_all(b"\n").within(UNWRITABLE)?;
+            }
+            if ends_record && self.count - first == size {
+                break;
+            }
+        }
+        piece.flush().within(UNWRITABLE)?;
+        Ok(self.count > first)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pieces(text: &str, records: Records, size: u64, header: u64) -> Result<Vec<String>> {
+        let mut splitter = Splitter::new(text.as_bytes(), "in", Layout { records, size, header })?;
+        let (mut pieces, mut piece) = (Vec::new(), Vec::new());
+        while splitter.write_piece(&mut piece)? {
+            pieces.push(String::from_utf8(std::mem::take(&mut piece)).unwrap());
+        }
+        Ok(pieces)
+    }
+
+    #[test]
+    fn a_line_that_is_longer_than_a_part_stays_one_line() {
+        for length in (LINE_PART - 2..=LINE_PART + 1).chain([2 * LINE_PART - 1]) {
+            let line = "A".repeat(length);
+            for (records, expected) in [
+                (Records::Fasta, [format!("\n>a\r\n{line}>\r\n"), format!(">b\n{line}")]),
+                (
+                    Records::Fastq,
+                    [format!("@a\r\n{line}\r\n+\r\n{line}\r\n"), format!("@b\n{line}\n+\n{line}\n")],
+                ),
+                (Records::Lines, [format!("{line}\n"), line.clone()]),
+            ] {
+                assert!(pieces(&expected.concat(), records, 1, 0).unwrap() == expected, "{length}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_header_starts_every_piece_and_is_no_record() {
+        assert_eq!(pieces("h\ni\n1\n2\n3", Records::Lines, 2, 2).unwrap(), ["h\ni\n1\n2\n", "h\ni\n3"]);
+        for text in ["h\ni\n", "h"] {
+            assert!(pieces(text, Records::Lines, 2, 2).unwrap().is_empty());
+        }
+    }
+
+    #[test]
+    fn reads_end_where_their_qualities_do() {
+        let reads =
+            ["@a\nAC\n+\n@I\n", "@b x\r\nAC\r\nG\r\n+b\r\n+I\r\n@\r\n", "@empty\n\n+\n\n", "@last\n\n+\n"];
+        assert_eq!(pieces(&reads.concat(), Records::Fastq, 1, 0).unwrap(), reads);
+        let saved = format!("\u{feff}{0}\n \r\n\u{feff}{1}", reads[0], reads[0].trim_end());
+        assert_eq!(pieces(&saved, Records::Fastq, 2, 0).unwrap(), [reads[0].repeat(2)]);
+    }
+
+    #[test]
+    fn a_bad_read_is_named_with_its_line() {
+        for (second, words) in [
+            ("@b\nACGT\n+\nII", "line 8: the read of line 5 has 4 bases but 2 qualities"),
+            ("@b\nACGT\n+\nII\n@c\nA\n+\nI\n", "line 8: the read of line 5 has 4 bases but 2"),
+            ("@b\nA\n+\nII\n", "line 8: the read of line 5 has 1 bases but 2"),
+            ("@b\nACGT\n+\n", "line 7: the file ends inside the read of line 5"),
+            ("@b", "line 5: the file ends inside"),
+            ("@b\nA\nI\n@c\n", "line 8: the read of line 5 has no line that starts with +"),
+            ("@b\n+\nI\n", "line 6: the read of line 5 has no line of bases"),
+            ("b\nA\n+\nI\n", "line 5: a FASTQ read starts with"),
+        ] {
+            let error = pieces(&format!("@a\nA\n+\nI\n{second}"), Records::Fastq, 9, 0).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}
