@@ -397,6 +397,11 @@ impl Client {
         self.ask(Call::get(&["jobs", &id.into().to_string(), "spec"])).await
     }
 
+    /// Like [`Self::spec`], but as the job's last attempt got it: with its inputs from other steps, and the alternative that it ran.
+    pub async fn spec_as_run(&self, id: impl Into<Id>) -> Result<JobSpec> {
+        self.ask(Call::get(&["jobs", &id.into().to_string(), "spec"]).with("as_run", Some(true))).await
+    }
+
     /// All steps of a workflow, with their edges and how far each has come. A plain batch has one.
     pub async fn steps(&self, id: impl Into<Id>) -> Result<StepList> {
         let call = self.resolve(id.into()).await?.to_string();

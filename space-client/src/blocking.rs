@@ -101,6 +101,8 @@ impl Client {
         fn set_goal(id: impl Into<Id>, goal: &crate::Goal) -> u64;
         fn purge(id: impl Into<Id>) -> u64;
         fn spec(id: impl Into<Id>) -> JobSpec;
+        fn spec_as_run(id: impl Into<Id>) -> JobSpec;
+        fn table(id: impl Into<Id>) -> crate::result_table::ResultTable;
         fn why(id: impl Into<Id>) -> Vec<WaitingGroup>;
         fn takers() -> Vec<TakerInfo>;
         fn stop_taker(name: &str, stop: crate::Stop) -> u64;

@@ -47,6 +47,7 @@ mod lease;
 mod open_batches;
 mod profiles;
 mod relay;
+pub mod result_table;
 pub mod shared_folders;
 mod spaces;
 pub mod submission;

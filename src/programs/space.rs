@@ -41,6 +41,8 @@ enum Verb {
     Jobs(OrLocal<verbs::jobs::Jobs>),
     /// Explain why jobs wait or have failed, or list one job's attempts
     Why(OrLocal<verbs::why::Why>),
+    /// Write a job's inputs and a script, to run it by hand
+    Reproduce(OrLocal<verbs::reproduce::Reproduce>),
     /// Print a workflow's steps and dependencies for Graphviz
     Graph(verbs::graph::Graph),
     /// Print the jobs' standard output, in job order
@@ -150,6 +152,7 @@ pub fn main() -> ! {
             Verb::Status(status) => status.run(context).await,
             Verb::Jobs(jobs) => jobs.run(context, verbs::jobs::Jobs::run).await,
             Verb::Why(why) => why.run(context, verbs::why::Why::run).await,
+            Verb::Reproduce(reproduce) => reproduce.run(context, verbs::reproduce::Reproduce::run).await,
             Verb::Graph(graph) => graph.run(context).await,
             Verb::Cat(cat) => cat.run(context).await,
             Verb::Fetch(fetch) => fetch.run(context).await,

@@ -8,7 +8,10 @@ mod names;
 mod save_errors;
 mod saver;
 mod stale;
+mod step_folders;
+mod stored;
 mod streams;
+mod table;
 
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
@@ -19,7 +22,10 @@ pub use local_taker::{LocalRun, LocalTaker};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
 pub use stale::check_no_collisions;
+pub use step_folders::StepFolders;
+pub use stored::{content_of, files_of_tree};
 pub use streams::{print_stream, warn_if_cut};
+pub use table::print_csv;
 
 use crate::failure::{Exit, Result};
 use space_client::{Client, Id, JobInfo, Status};

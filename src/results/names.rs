@@ -18,7 +18,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// The default gives each job a folder named by its index.
+    /// The default gives each job a folder named by its index. A workflow has `StepFolders` in its place.
     pub fn new(pattern: Option<String>) -> Self {
         let (is_default, text) = (pattern.is_none(), pattern.unwrap_or_else(|| "{#}".into()));
         let text =
@@ -64,6 +64,12 @@ pub struct Names {
 }
 
 impl Names {
+    /// The names of a job whose files all go into this folder.
+    pub fn in_folder(folder: String) -> Self {
+        let (text, index, values) = Default::default();
+        Self { text, index, values, folder: Some(folder), has_own_folder: true, is_unique_per_job: true }
+    }
+
     /// The folder for the job's files, if it is named after the job.
     pub fn own_folder(&self) -> Option<&str> {
         self.folder.as_deref().filter(|folder| self.has_own_folder && check_inside(folder).is_ok())

@@ -5,6 +5,7 @@ use super::body::{Body, SaveError};
 use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
 use super::save_errors::SaveErrors;
+use super::step_folders::StepFolders;
 use super::{bindings, stale};
 use crate::failure::Result;
 use crate::terminal::note;
@@ -33,6 +34,8 @@ fn digest(of: impl Hash) -> u64 {
 #[derive(Clone)]
 pub struct Options {
     pub pattern: Pattern,
+    /// For a workflow without `--as`, these take the place of the pattern.
+    pub steps: Option<StepFolders>,
     pub overwrite: bool,
     /// Whether there are several jobs, and several batches, whose streams must be told apart.
     pub many_jobs: bool,
@@ -58,6 +61,9 @@ struct Job<'a> {
     names: Names,
     /// Whether to record its paths in `claimed`: other jobs may use the same paths, or its folder has earlier contents.
     claims: bool,
+    /// Whether its folder holds nothing but results, as far as is known. In any other folder its files are marked one by one, and
+    /// only files make way for them.
+    owns_folder: bool,
     /// Its top-level file names that start with `stdout` or `stderr`, and so may collide with a saved stream.
     stream_like_names: BTreeSet<String>,
 }
@@ -113,19 +119,34 @@ impl Saver {
     }
 
     pub fn save(&mut self, info: &JobInfo, parts: Parts) -> Result {
+        let names = match &mut self.options.steps {
+            Some(steps) => steps.folder_of(&self.client, info)?.map(Names::in_folder),
+            None => Some(self.options.pattern.for_job(info.batch, info.step.as_deref(), &bindings(info))),
+        };
+        let Some(names) = names else { return Ok(()) };
         let pattern = &self.options.pattern;
-        let names = pattern.for_job(info.batch, info.step.as_deref(), &bindings(info));
-        let mut job = Job { info, names, claims: !pattern.is_default, stream_like_names: BTreeSet::new() };
-        let own = job.names.own_folder().map(|name| self.folder.path(name));
-        let own =
-            own.filter(|own| parts != Parts::Streams && (!job.claims || self.visited.insert(digest(own))));
+        let step = self.options.steps.as_ref().and(info.step.as_ref()).map(|step| self.folder.path(step));
+        let own = names.own_folder().map(|name| self.folder.path(name));
+        let own = own.filter(|own| {
+            parts != Parts::Streams && (pattern.is_default || self.visited.insert(digest(own)))
+        });
         let to_mark = own.clone().filter(|own| !pattern.has_numbered_folders() && !own.exists());
         let is_all = !self.options.is_part || pattern.has_numbered_folders();
-        let used = own.filter(|own| is_all && stale::holds_results(own, pattern));
-        if !pattern.is_default && is_all && used.is_none() && to_mark.is_none() {
+        let used = own.clone().filter(|own| match &step {
+            Some(step) => stale::holds_step_results(step, own),
+            None => is_all && stale::holds_results(own, pattern),
+        });
+        let is_users = step.is_some() && used.is_none() && own.is_some_and(|own| stale::has_entries(&own));
+        let owns_folder = pattern.is_default && !is_users;
+        let new_step = step.filter(|step| !stale::has_entries(step));
+        let mut job =
+            Job { info, names, claims: !owns_folder, owns_folder, stream_like_names: BTreeSet::new() };
+        if !owns_folder && is_all && used.is_none() && to_mark.is_none() {
             self.shared.0.extend(self.folder.path(&job.names.of("file")).parent().map(PathBuf::from));
             self.shared.1.insert(job.names.identity());
         }
+        // The user may have a file with a step's name, such as its program, and that must stay where it is.
+        job.owns_folder &= !new_step.as_ref().is_some_and(|step| step.is_file());
         job.claims |= used.is_some();
         let by_id = self.options.overwrite.then(|| self.folder.path(&id_folder(info)));
         let is_earlier =
@@ -151,6 +172,7 @@ impl Saver {
         let ended = info.history.last().and_then(|attempt| attempt.ended).map(SystemTime::from);
         self.used.extend(used.map(|own| (own, ended.filter(|_| self.folder.written == written))));
         to_mark.iter().for_each(|folder| stale::mark(folder));
+        new_step.iter().filter(|step| step.is_dir()).for_each(|step| stale::mark_step(step));
         self.spare.iter_mut().chain([&mut self.folder]).for_each(Folder::finish_folders);
         Ok(())
     }
@@ -235,7 +257,7 @@ impl Saver {
         let has_run_again =
             self.options.saved_before.as_ref().is_some_and(|saved| !saved.contains(&job.info.index));
         let replace = match self.options.overwrite || has_run_again {
-            true if self.options.pattern.is_default => Replace::Anything,
+            true if job.owns_folder => Replace::Anything,
             true => Replace::Files,
             false => Replace::Nothing,
         };
@@ -254,7 +276,7 @@ impl Saver {
                     // If all jobs use the same names, earlier runs' files are meant to stay, so only streams can be stale.
                     let can_mislead =
                         job.names.is_unique_per_job || STREAMS.iter().any(|stream| file.starts_with(stream));
-                    if !self.options.pattern.is_default && can_mislead && self.folder.written > written {
+                    if !job.owns_folder && can_mislead && self.folder.written > written {
                         stale::mark_file(&self.folder.path(&name), job.names.identity());
                     }
                     return Ok(());
@@ -288,7 +310,7 @@ impl Saver {
     }
 
     /// Reports stale files, or moves them aside with `--overwrite`. Stale are files in the jobs' folders that these jobs did
-    /// not produce, and numbered folders whose index fails `is_current`.
+    /// not produce, and the folders of other steps, or of jobs whose index fails `is_current`.
     pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
         for (folder, ended) in std::mem::take(&mut self.used) {
             let is_added = |path: &Path| ended.is_some_and(|ended| stale::is_added(path, ended));
@@ -314,11 +336,14 @@ impl Saver {
             }
         }
         if self.options.pattern.is_default {
-            for (_, folder) in
-                stale::numbered_folders(&self.folder.root).filter(|(index, _)| !is_current(*index))
-            {
-                self.handle_stale(&folder);
-            }
+            let (root, steps) = (&self.folder.root, self.options.steps.as_ref());
+            let others = stale::default_folders(root).filter(|(index, folder)| match steps {
+                Some(steps) => !steps.has_step(folder),
+                None => !index.is_some_and(&is_current),
+            });
+            let mut found: Vec<_> = others.map(|(_, folder)| folder).collect();
+            found.extend(steps.into_iter().flat_map(|steps| steps.stale(root, &is_current)));
+            found.iter().for_each(|path| self.handle_stale(path));
         }
     }
 

@@ -3,10 +3,12 @@
 use super::folder::Folder;
 use super::names::Pattern;
 use crate::failure::{Result, usage};
-use space_client::JobSpec;
+use space_client::submission::Submission;
 use space_model::id::check_inside;
+use space_model::workflow::stem;
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -18,6 +20,20 @@ pub fn mark(folder: &Path) {
     rustix::fs::lsetxattr(folder, MARK, b"", rustix::fs::XattrFlags::empty()).ok();
 }
 
+/// The extended attribute of a folder that was created for a step. Its value is the folder's name, so that a folder which the user
+/// has renamed is their own.
+const STEP_MARK: &str = "user.jobspace.step";
+
+pub fn mark_step(folder: &Path) {
+    let name = folder.file_name().unwrap_or_default().as_bytes();
+    rustix::fs::lsetxattr(folder, STEP_MARK, name, rustix::fs::XattrFlags::empty()).ok();
+}
+
+fn is_marked_step(folder: &Path) -> bool {
+    let (mut mark, name) = ([0; 256], folder.file_name().unwrap_or_default().as_bytes());
+    rustix::fs::lgetxattr(folder, STEP_MARK, &mut mark).is_ok_and(|length| mark.get(..length) == Some(name))
+}
+
 /// The extended attribute of a file saved outside such a folder. Its value is the job's `Names::identity`.
 const FILE_MARK: &str = "user.jobspace.names";
 
@@ -27,7 +43,7 @@ pub fn mark_file(file: &Path, names: u64) {
 
 /// The files directly in `folder` whose mark is one of `names`.
 pub fn marked_files<'a>(folder: &Path, names: &'a HashSet<u64>) -> impl Iterator<Item = PathBuf> + use<'a> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|file| {
+    entries(folder).filter(|file| {
         let mut mark = [0; 8];
         rustix::fs::lgetxattr(file, FILE_MARK, &mut mark).is_ok() && names.contains(&u64::from_le_bytes(mark))
     })
@@ -41,7 +57,11 @@ pub fn is_added(path: &Path, ended: SystemTime) -> bool {
     })
 }
 
-fn has_entries(folder: &Path) -> bool {
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn has_entries(folder: &Path) -> bool {
     fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
 }
 
@@ -52,27 +72,55 @@ pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
         && has_entries(folder)
 }
 
-/// The folders that the default pattern has made for jobs, with their indexes.
-pub fn numbered_folders(root: &Path) -> impl Iterator<Item = (u64, PathBuf)> + use<> {
-    fs::read_dir(root).into_iter().flatten().flatten().filter_map(|entry| {
-        let index: u64 = entry.file_name().to_str()?.parse().ok()?;
-        let is_jobs = ["stdout", "stderr"].iter().all(|stream| entry.path().join(stream).exists());
-        is_jobs.then(|| (index, entry.path()))
+/// Whether a job's streams were saved here, and not merely beside the user's own files.
+pub fn has_streams(folder: &Path) -> bool {
+    ["stdout", "stderr"].iter().all(|stream| folder.join(stream).exists())
+        && rustix::fs::lgetxattr(folder.join("stdout"), FILE_MARK, &mut [0u8; 8]).is_err()
+}
+
+/// Like [`holds_results`], for the folder of a step or one inside it. The user may have a folder with the step's name. Not all file
+/// systems keep marks, so the streams count as one.
+pub fn holds_step_results(step: &Path, folder: &Path) -> bool {
+    [step, folder].iter().all(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()))
+        && (is_marked_step(step) && has_entries(folder)
+            || has_streams(folder)
+            || has_streams(&folder.join("1")))
+}
+
+pub fn number_of(folder: &Path) -> Option<u64> {
+    folder.file_name()?.to_str()?.parse().ok()
+}
+
+/// The folders that were made without `--as`: for a job, with its index, or for a step.
+pub fn default_folders(root: &Path) -> impl Iterator<Item = (Option<u64>, PathBuf)> + use<> {
+    entries(root).filter_map(|folder| match number_of(&folder) {
+        _ if is_marked_step(&folder) && has_entries(&folder) => Some((None, folder)),
+        Some(index) if ["stdout", "stderr"].iter().all(|stream| folder.join(stream).exists()) => {
+            Some((Some(index), folder))
+        }
+        _ => None,
     })
 }
 
 /// Refuses a submission whose results are certain to collide with earlier results or with the user's files.
-pub fn check_no_collisions(root: &Path, pattern: &Pattern, specs: &[JobSpec]) -> Result {
+pub fn check_no_collisions(root: &Path, pattern: &Pattern, submission: &Submission) -> Result {
     const FIX: &str = "nothing was submitted. Choose another --into, or add --overwrite";
     if !has_entries(root) {
         return Ok(());
-    } else if pattern.is_default
-        && let Some((_, folder)) = numbered_folders(root).next()
+    }
+    let steps: HashSet<&str> = submission.step_names().into_iter().map(stem).collect();
+    let is_steps = |folder: &PathBuf| {
+        folder.file_name().and_then(|name| name.to_str()).is_some_and(|name| steps.contains(stem(name)))
+            && holds_step_results(folder, folder)
+    };
+    if pattern.is_default
+        && let Some(folder) =
+            default_folders(root).map(|(_, folder)| folder).chain(entries(root).filter(is_steps)).next()
     {
         usage!("{} holds earlier results; {FIX}", folder.display());
     }
     let (folder, mut first) = (Folder::new(root.into()), 1);
-    for spec in specs {
+    for spec in submission.specs() {
         for (values, job) in spec.jobs(first) {
             // The batch number is not known yet. No batch has the number 0, so a name with {batch} never collides.
             let names = pattern.for_job(0, None, &values);

@@ -2,13 +2,12 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
-use crate::results::{Attributes, Body, Folder, Replace, SaveError, run_blocking};
+use crate::results::{Attributes, Body, Folder, Replace, SaveError, content_of, files_of_tree, run_blocking};
 use crate::terminal::{PROCESS, Table, last_failure};
 use clap::Subcommand;
 use space_client::submission::{Uploads, result_reference};
 use space_client::{Client, Content, Source};
 use space_model::job::file_name::encode;
-use space_model::spec::{Tree, TreeEntry};
 use space_model::units::format_size;
 use std::path::{Path, PathBuf};
 
@@ -116,43 +115,23 @@ async fn put(client: &Client, name: &str, path: &Path, overwrite: bool) -> Resul
     Ok(client.keep_data(&space_client::Data { name: name.into(), ..data }).await?)
 }
 
-/// A stored file's size is not known from its source, and is left at 0.
-fn content(source: Source) -> Result<Content> {
-    let (mut content, mode) = match source {
-        Source::File { hash, mode } => (Content::stored(hash, 0), mode),
-        Source::Inline { bytes, mode } => (Content::inline(bytes), mode),
-        _ => usage!("the data holds something that is not a stored file"),
-    };
-    content.mode = mode;
-    Ok(content)
-}
-
 async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context: &mut Context) -> Result {
     let (root, files) = match client.data(name).await?.source.parse()? {
         Source::Tree { .. } if path == "-" => usage!("{name} is a folder; name a place to save it"),
         Source::Tree { hash } => {
-            let tree: Tree =
-                serde_json::from_slice(&client.bytes(Some(&Content::stored(hash, 0))).await?).within(name)?;
+            let files = files_of_tree(client, hash).await?;
             std::fs::create_dir_all(path).within(path.display())?;
-            let files = tree.into_iter().map(|(name, entry)| match entry {
-                TreeEntry::File(source) => Ok((name, content(source.parse()?)?)),
-                TreeEntry::Folder(mode) => {
-                    let mut folder = Content::default();
-                    folder.mode = Some(mode);
-                    Ok((format!("{name}/"), folder))
-                }
-            });
-            (path.into(), files.collect::<Result<Vec<_>>>()?)
+            (path.into(), files)
         }
         file if path == "-" => {
-            let copied = client.copy(Some(&content(file)?), &mut context.out).await;
+            let copied = client.copy(Some(&content_of(file)?), &mut context.out).await;
             return copied.map_err(|error| context.out.failure(error));
         }
         file => {
             let path = std::path::absolute(if path.is_dir() { path.join(name) } else { path.into() })
                 .within(path.display())?;
             let name = encode(path.file_name().unwrap_or_default());
-            (path.parent().unwrap_or(&path).into(), vec![(name, content(file)?)])
+            (path.parent().unwrap_or(&path).into(), vec![(name, content_of(file)?)])
         }
     };
     let client = client.clone();

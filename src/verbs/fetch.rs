@@ -4,7 +4,8 @@ use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::results::{
-    MissingResults, Options, Parts, Pattern, Saver, parse_pattern, run_blocking, wait, warn_if_cut,
+    MissingResults, Options, Parts, Pattern, Saver, StepFolders, parse_pattern, run_blocking, wait,
+    warn_if_cut,
 };
 use crate::terminal::last_failure;
 use crate::terminal::note;
@@ -21,7 +22,7 @@ use std::path::PathBuf;
 pub struct Fetch {
     #[command(flatten)]
     ids: Ids,
-    /// Save each job's files, stdout and stderr in DIR/INDEX
+    /// Save each job's files, stdout and stderr in DIR/INDEX, or for a workflow in DIR/STEP
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
     /// Name the saved files after the jobs' values: '{/.}' is a folder for each job, '{file}' one folder for all
@@ -36,11 +37,12 @@ impl Fetch {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         let ids = self.ids.required(&client).await?;
-        let (mut batches, mut count) = (BTreeSet::new(), 0);
+        let (mut batches, mut count, mut is_workflow) = (BTreeSet::new(), 0, false);
         for id in &ids {
             let status = client.status(id.clone()).await?;
             batches.insert(status.batch);
             count += status.jobs;
+            is_workflow |= status.steps > 0;
         }
         let many_batches = batches.len() > 1;
         // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
@@ -49,7 +51,15 @@ impl Fetch {
             Some(batch) => last_index(&client, *batch).await?,
             None => u64::MAX,
         };
+        let mut steps = batches
+            .first()
+            .filter(|_| is_workflow && pattern.is_default)
+            .map(|batch| StepFolders::new(*batch));
+        if let Some(steps) = &mut steps {
+            steps.read(&client).await?;
+        }
         let options = Options {
+            steps,
             pattern,
             overwrite: self.overwrite,
             many_jobs: count > 1,

@@ -17,6 +17,7 @@ pub mod kept_run;
 pub mod profile;
 pub mod quota;
 pub mod report;
+pub mod reproduce;
 pub mod retry;
 pub mod run;
 mod short_help;

@@ -6,8 +6,8 @@ use crate::dry_run::{self, Place};
 use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
-    Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, check_no_collisions, parse_pattern,
-    print_stream, run_blocking, title,
+    Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, StepFolders, check_no_collisions,
+    parse_pattern, print_csv, print_stream, run_blocking, title,
 };
 use crate::signals::interruptions;
 use crate::terminal::{Out, PROCESS, last_failure, note};
@@ -43,7 +43,7 @@ pub struct Run {
     /// With --local, go on with this command's unfinished run in this folder; only jobs that have not succeeded run
     #[arg(long, requires = "local", conflicts_with = "dry_run")]
     resume: bool,
-    /// Save each job's files, stdout and stderr in DIR/INDEX [default: only files, in a new folder results-BATCH]
+    /// Save each job's files, stdout and stderr in DIR/INDEX, or for a workflow in DIR/STEP [default: only files, in a new folder results-BATCH]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
     /// Name the saved files after the jobs' values: '{/.}' is a folder for each job, '{file}' one folder for all
@@ -55,6 +55,9 @@ pub struct Run {
     /// Put the job's id before each line of output
     #[arg(long)]
     label: bool,
+    /// Print one table at the end, with each job's values, outcome, times and output; one flat JSON object becomes columns
+    #[arg(long, conflicts_with = "label")]
+    csv: bool,
     /// Print the jobs instead of submitting them; with --reuse, say which would run and why
     #[arg(long)]
     dry_run: bool,
@@ -68,6 +71,8 @@ impl Run {
     pub async fn run(self, context: &mut Context) -> Result {
         if self.help.summary {
             return context.out.line(short_help::of_run());
+        } else if self.csv && context.json {
+            return Err(Exit::Usage.because("give either --csv or --json"));
         } else if self.dry_run {
             let place = if self.local { Place::Local(self.config.as_deref()) } else { Place::Server };
             return dry_run::print(&self.jobs, place, context).await;
@@ -108,7 +113,7 @@ impl Run {
         if self.overwrite || is_resumed || submission.key().is_some() || submission.reuses() {
             return Ok(());
         }
-        check_no_collisions(root, pattern, submission.specs())
+        check_no_collisions(root, pattern, submission)
     }
 
     async fn submit_and_follow(
@@ -151,6 +156,7 @@ impl Run {
             batch: submitted.batch,
             into: self.into.clone(),
             options: Options {
+                steps: (submitted.steps > 0 && pattern.is_default).then(|| StepFolders::new(submitted.batch)),
                 pattern,
                 overwrite: self.overwrite,
                 many_jobs: submitted.jobs > 1 || is_workflow || submitted.open,
@@ -168,7 +174,7 @@ impl Run {
             Ok(collector.run(printer))
         }));
         let (id, mut progress) = (Id::Batch(submitted.batch), Progress::new(submitted.jobs));
-        let printing = self.print_all(client, &mut to_print, &printed, context);
+        let printing = self.print_all(client, submitted.batch, &mut to_print, &printed, context);
         let followed = tokio::select! {
             biased;
             _ = early_end.wait_for(Option::is_some) => Err(interrupted()),
@@ -209,6 +215,14 @@ impl Run {
                 save_errors().and(verdict(status.is_success()))
             }
             Err(failure) => {
+                if self.csv
+                    && self.local
+                    && failure.exit == Exit::Interrupted
+                    && printed.load(Ordering::Relaxed) == 0
+                {
+                    let table = async { print_csv(client.table(submitted.batch).await?, &mut context.out) };
+                    table.await.unwrap_or_else(|failure| note(failure.message));
+                }
                 saved.iter().for_each(|saved| note(format_args!("the finished jobs have left {saved}")));
                 last_failure(save_errors(), Err(failure))
             }
@@ -219,15 +233,16 @@ impl Run {
     async fn print_all(
         &self,
         client: &Client,
+        batch: u64,
         saved: &mut mpsc::Receiver<Vec<JobInfo>>,
         printed: &AtomicU64,
         context: &mut Context,
     ) -> Result {
-        let mut errors = Out::stderr();
+        let (mut errors, mut through) = (Out::stderr(), 0);
         loop {
             // A closed channel means that the collector has failed. Its error is reported, so this one has no message.
             let jobs = saved.recv().await.ok_or_else(|| Exit::Server.because(""))?;
-            let Some(last) = jobs.last() else { return Ok(()) };
+            let Some(last) = jobs.last() else { break };
             for job in &jobs {
                 if context.json {
                     context.out.json(job)
@@ -236,12 +251,21 @@ impl Run {
                 }?;
             }
             context.out.flush()?;
-            printed.store(last.index, Ordering::Relaxed);
+            through = last.index;
+            // Until the table is out, no output counts as printed, so that an interruption saves it all.
+            printed.store(if self.csv { 0 } else { through }, Ordering::Relaxed);
         }
+        if self.csv {
+            print_csv(client.table(batch).await?, &mut context.out)?;
+            printed.store(through, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     async fn print(&self, client: &Client, job: &JobInfo, out: &mut Out, errors: &mut Out) -> Result {
-        print_stream(client, job, Stream::Stdout, self.label, out).await?;
+        if !self.csv {
+            print_stream(client, job, Stream::Stdout, self.label, out).await?;
+        }
         // The bar would overwrite an unfinished line.
         if job.stdout.is_some() && std::io::stdout().is_terminal() {
             out.end_line()?;

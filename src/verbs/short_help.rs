@@ -43,6 +43,7 @@ Usage: space run [OPTIONS] -- PROGRAM [ARG]...
 {JOB_OPTIONS}
   --into DIR         Save the results in DIR/1, DIR/2 and so on
   --as PATTERN       Name those folders, as in '{{/.}}'; with '{{file}}', make none
+  --csv              Print one table of the jobs' values, times and output
 
 Each job runs in a fresh folder. Without --into or --cwd, the files that it
 writes are saved in a new folder here, such as results-1/7 for job 7.

@@ -166,7 +166,7 @@ fn more_files_than_can_be_listed_come_back_and_feed_later_jobs() {
     );
     world.sh("space submit flow.toml && space wait 1 && space fetch 1.1 --into r").ok();
     assert_eq!(
-        world.sh("ls r/1; ls r/1/d | wc -l; cat r/1/d/10500").ok(),
+        world.sh("cd r/make; ls; ls d | wc -l; cat d/10500").ok(),
         "d\nstderr\nstdout\n10501\n10500\n"
     );
     assert_eq!(world.sh("space cat 1.2").ok(), "7\n12\n");

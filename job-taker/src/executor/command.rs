@@ -166,16 +166,7 @@ pub fn launch(
         _ => temporary_name(paths.folder),
     });
     env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
-    let setup: Vec<String> = spec
-        .command
-        .activate
-        .iter()
-        .map(|prefix| scripts::activation(prefix))
-        .chain(spec.command.setup.clone())
-        .collect();
-    if !setup.is_empty() {
-        command = scripts::with_setup(&setup, command);
-    }
+    command = scripts::with_setup(spec, command);
     if !site.wrapper.is_empty() {
         command = wrap(&site.wrapper, start, paths, command, &mut env)?;
     }

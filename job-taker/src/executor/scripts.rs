@@ -4,14 +4,13 @@ use super::Backend;
 use super::messages::{Captured, Launch, Update};
 use crate::os::tool;
 use space_model::job::{Cause, JobResult, end_of};
-use space_model::spec::SHELL;
+use space_model::spec::startup::{setup_code, with_modules};
+use space_model::spec::{JobSpec, SHELL};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-/// Defines `module` where a site's login shells would.
-const MODULES: &str = "command -v module >/dev/null || for f in /etc/profile.d/*lmod.sh /etc/profile.d/modules.sh; do [ -r \"$f\" ] && . \"$f\"; done\n";
 const PROLOGUE_FAILED: &str = "the site's prologue failed";
 const EPILOGUE_TIME: Duration = Duration::from_secs(300);
 /// Added to a job's run number to get the run number of its epilogue.
@@ -33,41 +32,16 @@ pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
 }
 
 fn shell(code: &str, arguments: Vec<OsString>) -> Vec<OsString> {
-    let script = format!("{}{code}", if code.contains("module") { MODULES } else { "" });
+    let script = with_modules(code);
     [bash(SHELL.into(), false), ["-c", &script, "setup"].map(OsString::from).into(), arguments].concat()
 }
 
-/// Wraps a command in a shell that runs the setup lines and then executes it. The lines run in a function, so that they cannot
-/// change the program's arguments.
-pub fn with_setup(lines: &[String], command: Vec<OsString>) -> Vec<OsString> {
-    let step = |line| {
-        format!(
-            "{{ :\n{line}\n}} || {{ code=$?; echo \"a setup line failed with code $code\" >&2; exit $code; }}\n"
-        )
-    };
-    shell(
-        &format!(
-            "space_setup() {{\n{}}}\nspace_setup\nexec \"$@\"",
-            lines.iter().map(step).collect::<String>()
-        ),
-        command,
-    )
-}
-
-/// A setup line that does what activating the virtualenv or conda environment in this folder does.
-pub fn activation(prefix: &str) -> String {
-    let prefix = space_model::spec::shell_quote(prefix);
-    format!(
-        r#"space_prefix={prefix}; export PATH="$space_prefix/bin:$PATH"
-if [ -d "$space_prefix/conda-meta" ]; then
-    export CONDA_PREFIX="$space_prefix"
-    for space_script in "$space_prefix"/etc/conda/activate.d/*.sh; do
-        if [ -r "$space_script" ]; then . "$space_script" </dev/null >&2 || :; fi
-    done
-else
-    export VIRTUAL_ENV="$space_prefix"; unset PYTHONHOME
-fi"#
-    )
+/// Wraps a command in a shell that runs the job's setup lines, if it has any, and then executes it.
+pub fn with_setup(spec: &JobSpec, command: Vec<OsString>) -> Vec<OsString> {
+    match setup_code(spec) {
+        Some(code) => shell(&code, command),
+        None => command,
+    }
 }
 
 /// Like [`with_setup`], but for the site's prologue. That stops at its first failing command, and cannot use the job's standard

@@ -1,14 +1,8 @@
 //! Sets the thread count of common libraries to the job's cores. They would otherwise use all cores of the machine.
 
+use space_model::spec::startup::{LIKE_OPENMP, OPENMP, THREAD_COUNTS, outer_threads};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-
-const OPENMP: &str = "OMP_NUM_THREADS";
-/// These libraries fall back to `OMP_NUM_THREADS`. So if the job sets that, these variables get the same value.
-const LIKE_OPENMP: [&str; 4] =
-    ["OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"];
-const OTHERS: [&str; 5] =
-    [OPENMP, "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "JULIA_NUM_THREADS"];
 
 type Env = BTreeMap<OsString, OsString>;
 
@@ -20,7 +14,7 @@ impl Threads {
     pub fn new(inherited: &Env) -> Self {
         let is_free = |name: &&str| !inherited.contains_key(OsStr::new(name));
         let followers = LIKE_OPENMP.into_iter().filter(|_| is_free(&OPENMP));
-        Self(OTHERS.into_iter().chain(followers).filter(is_free).collect())
+        Self(THREAD_COUNTS.into_iter().chain(followers).filter(is_free).collect())
     }
 
     /// The variables for a one-core job. Most jobs have one core, so having these in the base environment keeps launches small.
@@ -30,10 +24,7 @@ impl Threads {
 
     /// Adds the thread count variables that the job does not set itself.
     pub fn add_to(&self, env: &mut Env, threads: u64) {
-        // OpenMP takes a list, whose first number is for the outermost level.
-        let given = env
-            .get(OsStr::new(OPENMP))
-            .and_then(|list| list.to_str()?.split(',').next()?.trim().parse().ok());
+        let given = env.get(OsStr::new(OPENMP)).and_then(|list| outer_threads(list.to_str()?));
         for name in &self.0 {
             let count = given.filter(|_| LIKE_OPENMP.contains(name)).unwrap_or(threads);
             if count != 1 {

@@ -24,6 +24,7 @@ pub use inputs::stage_in;
 pub use listing::{OutputFiles, resolve};
 pub use outputs::{FOLDER_GONE, Interrupted, stage_out};
 pub use path_policy::{PathPolicy, Rights};
-pub use paths::{JobPaths, executable, temporary_name};
+pub use paths::{JobPaths, temporary_name};
+pub use space_model::spec::startup::executable;
 pub use staged::Staged;
 pub use uris::Uris;

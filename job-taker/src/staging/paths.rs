@@ -5,7 +5,7 @@ use crate::Site;
 use space_model::Invalid;
 use space_model::id::check_inside;
 use space_model::job::file_name;
-use space_model::spec::{JobSpec, Output, canonical_arch, split_file_system};
+use space_model::spec::{JobSpec, Output, split_file_system};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -111,16 +111,4 @@ impl<'a> JobPaths<'a> {
     pub fn is_own(&self, path: &Path) -> bool {
         path.starts_with(self.folder)
     }
-}
-
-/// The executable that the job names for this machine.
-pub fn executable(spec: &JobSpec) -> Option<&str> {
-    let for_this_machine = spec
-        .command
-        .executables
-        .iter()
-        .find(|(arch, _)| space_model::spec::runs_on(&canonical_arch(arch), std::env::consts::ARCH));
-    let exact =
-        spec.command.executables.iter().find(|(arch, _)| canonical_arch(arch) == std::env::consts::ARCH);
-    exact.or(for_this_machine).map(|(_, path)| path).or(spec.command.executable.as_ref()).map(String::as_str)
 }

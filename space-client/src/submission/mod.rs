@@ -312,6 +312,14 @@ impl Submission {
         }
     }
 
+    /// The names of a workflow's steps.
+    pub fn step_names(&self) -> Vec<&str> {
+        match &self.work {
+            Work::Jobs(_) => Vec::new(),
+            Work::Workflow(workflow) => workflow.steps.iter().map(|step| &*step.name).collect(),
+        }
+    }
+
     /// Gives up the jobs without submitting them, as for a dry run.
     pub fn into_work(self) -> Work {
         self.work

@@ -35,8 +35,8 @@ pub use leases::{
     AttachOutputs, Complete, FollowOutput, GetLeasedJob, LeasedJob, Release, Renew, SaveCheckpoint,
 };
 pub use query::{
-    CountJobs, ExplainWaiting, GetFailures, GetHistory, GetJob, GetStatus, GetTimeline, GetTrend, JobCounts,
-    JobPage, ListBatches, ListJobs, ListResults, ListSteps,
+    CountJobs, ExplainWaiting, GetFailures, GetHistory, GetJob, GetJobAsRun, GetStatus, GetTimeline,
+    GetTrend, JobCounts, JobPage, ListBatches, ListJobs, ListResults, ListSteps,
 };
 pub use reply::{AnyReply, Body, Found, Matches, Reply, Written};
 pub use round::{Input, Round};

@@ -5,6 +5,7 @@ use crate::error::{Result, refuse};
 use crate::history;
 use crate::jobs::{BatchFilter, Filter, JobView, Order, ResultPage, Topic, Wanted};
 use crate::store::Tx;
+use crate::table::Selection;
 use crate::workflow;
 use space_model::id::Id;
 use space_model::wire::{BatchList, BatchStatus, Failures, History, StepList, Timeline, Trend, Why};
@@ -128,6 +129,14 @@ impl Request for CountJobs {
     }
 }
 
+fn one_job(machine: &StateMachine, tx: &Tx<'_>, context: &Context, id: &Id) -> Result<Selection> {
+    let selection = machine.jobs.table.select(tx, &context.caller, id)?;
+    if selection.ranks.start() != selection.ranks.end() {
+        refuse!(Invalid, "{id} is not one job; name one, such as {}.1", selection.batch);
+    }
+    Ok(selection)
+}
+
 /// Asks for one job, and waits until it is DONE.
 pub struct GetJob(pub Id);
 
@@ -136,14 +145,26 @@ impl Request for GetJob {
 
     fn apply(mut self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         self.0 = machine.jobs.table.numbered(tx, &context.caller, &self.0)?;
-        let selection = machine.jobs.table.select(tx, &context.caller, &self.0)?;
-        if selection.ranks.start() != selection.ranks.end() {
-            refuse!(Invalid, "{} is not one job; name one, such as {}.1", self.0, selection.batch);
-        }
+        let selection = one_job(machine, tx, context, &self.0)?;
         if let Some(rank) = machine.jobs.table.last_unfinished(&selection).filter(|_| context.may_wait(tx)) {
             return machine.retry_on(Topic::Job(rank), context, self);
         }
         let mut job = machine.jobs.table.view(tx, *selection.ranks.start())?;
+        job.restrict_to(&context.caller);
+        Ok(Some(job))
+    }
+}
+
+/// Asks for one job, described as its last attempt got it.
+pub struct GetJobAsRun(pub Id);
+
+impl Request for GetJobAsRun {
+    type Reply = JobView;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let mut job =
+            machine.jobs.table.view(tx, one_job(machine, tx, context, &self.0)?.ranks.into_inner().0)?;
+        job.spec = workflow::describe_as_run(&machine.jobs.table, tx, &job)?;
         job.restrict_to(&context.caller);
         Ok(Some(job))
     }

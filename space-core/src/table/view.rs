@@ -9,7 +9,7 @@ use crate::store::{Tx, decode};
 use crate::tuples::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, Cause, JobInfo, Status, Written};
-use space_model::spec::JobSpec;
+use space_model::spec::{HIDDEN, JobSpec};
 use space_model::xml::Element;
 use std::borrow::Cow;
 
@@ -26,9 +26,6 @@ pub struct JobView {
     #[serde(skip)]
     pub current: Option<(u64, u32, Name)>,
 }
-
-/// The text shown in place of a variable's value that the caller may not read.
-const HIDDEN: &str = "(hidden)";
 
 /// All variables are secret except `SPACE_VALUE_<n>`. Those pass a sweep's values to shell code, and everybody sees those values.
 fn is_secret(variable: &str) -> bool {

@@ -3,6 +3,7 @@
 //!
 //! Which jobs are blocked is not stored. It is derived from the graph and the jobs' outcomes, by the same code as after a restart.
 
+mod as_run;
 mod build;
 mod dependants;
 mod explain;
@@ -15,6 +16,7 @@ mod tally;
 mod urgency;
 mod waits;
 
+pub use as_run::describe_as_run;
 pub use dependants::all_dependants;
 pub use explain::{list_steps, why_blocked};
 pub use handling::{count_failed, count_handled, has_succeeded, worth_retrying};

@@ -16,6 +16,8 @@ mod parallel;
 mod placeholders;
 mod recovery;
 mod shell;
+#[doc(hidden)]
+pub mod startup;
 mod sweep;
 
 pub use caching::{GivenPart, INDEX_VARIABLE};
@@ -39,6 +41,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 pub const SHELL: &str = "/bin/sh";
+
+/// The text shown in place of a variable's value that the caller may not read.
+pub const HIDDEN: &str = "(hidden)";
 
 /// The applications that every taker knows unless its site says otherwise, and their programs.
 pub const DEFAULT_APPLICATIONS: [(&str, &str); 2] = [("Date", "date"), ("Sleep", "sleep")];

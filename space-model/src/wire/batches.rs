@@ -130,6 +130,9 @@ message! {
         pub failed: u64,
         pub cancelled: u64,
         pub skipped: u64,
+        /// The step is a sweep or a list of jobs, even if that has only one.
+        #[serde(skip_serializing_if = "is_default")]
+        pub sweeps: bool,
         /// The step has not fanned out yet. Until then, a single job represents its future jobs.
         pub fans_out: bool,
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
@@ -290,6 +293,6 @@ impl StepStatus {
     pub fn with_edges_of(self, node: &Node) -> Self {
         let (after, after_each, first_of) =
             (node.after.clone(), node.after_each.clone(), node.first_of.clone());
-        Self { after, after_each, first_of, ..self }
+        Self { after, after_each, first_of, sweeps: node.sweeps, ..self }
     }
 }

@@ -27,6 +27,7 @@ parameters! {
     AFTER "after" string "Continues behind this id or cursor.";
     AFTER_EACH "after_each" string "IDs whose jobs its own wait for, place by place.";
     AFTER_JOBS "after" string "IDs that all its jobs wait for, such as 12,13:always.";
+    AS_RUN "as_run" boolean "As its last attempt got it: with its inputs from other steps, and the alternative that it ran.";
     BATCH "batch" string ID.description;
     BATCH_ORDER "order" string "oldest, or newest.";
     DATA "data" boolean "Includes small outputs in JSON.";
@@ -60,6 +61,7 @@ parameters! {
     SINCE "since" string "How far back to start, such as 2d.";
     SPACE "space" string "The space's name.";
     STATUS "status" string "WAITING, NEW, SUBMITTED or DONE.";
+    STDOUT "stdout" boolean "Includes small standard outputs in JSON, and no other data.";
     TAKER "taker" string "The jobs' ServerID.";
     TERM "lease" string "The lease's term, such as 90s.";
     TTL "ttl" string "How long the tuples live, such as 1h.";

@@ -99,9 +99,9 @@ routes! {
     Change POST "~/batches/{id}/goal" [] Json<Goal> => [200] Either<Changed>, control::goal, "Changes a batch's deadline or budget, or with an empty object removes both";
     Change DELETE "~/batches/{id}" [] Empty => [200] Either<Changed>, control::purge, "Purges jobs that are all DONE, with their results";
 
-    View GET "~/jobs" [BATCH, STATUS, OUTCOME, TAKER, SEARCH, MAX, AFTER, DATA] Empty => [200] Either<JobList>, jobs::list, "A page of jobs";
+    View GET "~/jobs" [BATCH, STATUS, OUTCOME, TAKER, SEARCH, MAX, AFTER, DATA, STDOUT] Empty => [200] Either<JobList>, jobs::list, "A page of jobs";
     View GET "~/jobs/{id}" [WAIT, DATA] Empty => [200, 202] Either<JobInfo>, jobs::get, "One job";
-    View GET "~/jobs/{id}/spec" [] Empty => [200] Json<JobSpec>, jobs::spec, "A job's description, with its values filled in";
+    View GET "~/jobs/{id}/spec" [AS_RUN] Empty => [200] Json<JobSpec>, jobs::spec, "A job's description, with its values filled in";
     View GET "~/jobs/{id}/stdout" [WAIT, FIRST_BYTE, LENGTH, PROOF] Empty => [200, 206] Bytes, jobs::stdout, "A job's standard output";
     View GET "~/jobs/{id}/stderr" [WAIT, FIRST_BYTE, LENGTH, PROOF] Empty => [200, 206] Bytes, jobs::stderr, "A job's standard error";
     View GET "~/jobs/{id}/files/{*path}" [WAIT, PROOF] Empty => [200, 206] Bytes, jobs::file, "A file of a job's result";

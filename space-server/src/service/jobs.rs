@@ -8,7 +8,7 @@ use crate::blobs::outputs::unpack;
 use crate::blocking::blocking;
 use space_core::error::{Result, refuse};
 use space_core::jobs::{Filter, JobView, Order, ResultPage};
-use space_core::state_machine::{FollowOutput, GetJob, JobPage, ListJobs, ListResults};
+use space_core::state_machine::{FollowOutput, GetJob, GetJobAsRun, JobPage, ListJobs, ListResults};
 use space_core::tuples::Token;
 use space_model::id::Id;
 use space_model::job::Status;
@@ -41,6 +41,11 @@ impl Authorized<can::View> {
     /// Waits until the job is DONE, and returns it as it is then.
     pub async fn job(&self, id: Id) -> Result<JobView> {
         self.ask(GetJob(id)).await
+    }
+
+    /// The job, described as its last attempt got it.
+    pub async fn job_as_run(&self, id: Id) -> Result<JobView> {
+        self.ask(GetJobAsRun(id)).await
     }
 
     pub async fn jobs(

@@ -3,7 +3,9 @@
 use super::batches::waited;
 use super::download;
 use crate::blocking::blocking_if_large;
-use crate::http::parameters::{AFTER, BATCH, DATA, MAX, OUTCOME, PATH, RESULT_ORDER, SEARCH, STATUS, TAKER};
+use crate::http::parameters::{
+    AFTER, AS_RUN, BATCH, DATA, MAX, OUTCOME, PATH, RESULT_ORDER, SEARCH, STATUS, STDOUT, TAKER,
+};
 use crate::http::render::{self, add_header};
 use crate::http::request::HttpRequest;
 use crate::service::{Authorized, OutputStream, can};
@@ -17,9 +19,24 @@ use space_model::job::{JobInfo, Status};
 use space_model::wire::{JobList, Results};
 use space_model::xml::Element;
 
-fn info(view: JobView, with_data: bool) -> JobInfo {
+/// Which small outputs a reply in JSON includes.
+#[derive(Clone, Copy)]
+struct Included {
+    all: bool,
+    stdout: bool,
+}
+
+impl Included {
+    fn in_reply_to(request: &HttpRequest) -> Self {
+        Self { all: request.flag(DATA), stdout: request.flag(STDOUT) }
+    }
+}
+
+fn info(view: JobView, included: Included) -> JobInfo {
     let mut info = view.info;
-    info.contents_mut().filter(|_| !with_data).for_each(|content| content.data = None);
+    let stdout = info.stdout.take_if(|_| included.stdout);
+    info.contents_mut().filter(|_| !included.all).for_each(|content| content.data = None);
+    info.stdout = stdout.or(info.stdout);
     info
 }
 
@@ -27,13 +44,15 @@ pub async fn get(caller: Authorized<can::View>, request: HttpRequest) -> Result<
     let view = caller.job(request.id()?).await?;
     let status = waited(&request, view.info.status == Status::Done);
     match request.wants_json() {
-        true => render::json(status, &info(view, request.flag(DATA))),
+        true => render::json(status, &info(view, Included::in_reply_to(&request))),
         false => Ok(render::xml(status, format!("{}\n", view.tuple(&caller.space_url()?)?))),
     }
 }
 
 pub async fn spec(caller: Authorized<can::View>, request: HttpRequest) -> Result<Response> {
-    render::json(StatusCode::OK, &caller.job(request.id()?).await?.spec)
+    let id = request.id()?;
+    let job = if request.flag(AS_RUN) { caller.job_as_run(id).await } else { caller.job(id).await };
+    render::json(StatusCode::OK, &job?.spec)
 }
 
 /// Renders a page of jobs: in XML as Job tuples inside `envelope`, or in JSON as the value that `message` builds.
@@ -43,13 +62,13 @@ async fn page<M: serde::Serialize>(
     envelope: Element,
     message: impl FnOnce(Vec<JobInfo>) -> M + Send + 'static,
 ) -> Result<Response> {
-    let (url, as_json, with_data) =
-        (request.admission.space_url()?, request.wants_json(), request.flag(DATA));
+    let (url, as_json, included) =
+        (request.admission.space_url()?, request.wants_json(), Included::in_reply_to(request));
     blocking_if_large(views.iter().map(JobView::weight).sum(), move || {
         if as_json {
             return render::json(
                 StatusCode::OK,
-                &message(views.into_iter().map(|view| info(view, with_data)).collect()),
+                &message(views.into_iter().map(|view| info(view, included)).collect()),
             );
         }
         let tuples = views.iter().map(|view| view.tuple(&url)).collect::<Result<Vec<_>>>()?;
