@@ -119,6 +119,20 @@ impl Browser {
         );
     }
 
+    /// Saves the whole page as `NAME.png` in the folder that `SCREENSHOTS` names, if it is set.
+    pub fn screenshot(&self, name: &str) {
+        use base64::prelude::{BASE64_STANDARD, Engine};
+        let Some(folder) = std::env::var_os("SCREENSHOTS") else { return };
+        let clip = self.eval(
+            "({ x: 0, y: 0, width: innerWidth, height: document.documentElement.scrollHeight, scale: 1 })",
+        );
+        let params = json!({ "captureBeyondViewport": true, "clip": clip });
+        let shot =
+            self.post("/goog/cdp/execute", json!({ "cmd": "Page.captureScreenshot", "params": params }));
+        let path = std::path::Path::new(&folder).join(format!("{name}.png"));
+        std::fs::write(path, BASE64_STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()).unwrap();
+    }
+
     pub fn be_a_phone(&self) {
         let params = json!({ "width": 375, "height": 700, "deviceScaleFactor": 1, "mobile": false });
         self.post(

@@ -199,3 +199,120 @@ fn what_a_batch_system_says_of_a_waiting_job_is_shown() {
         browser.shows(&[heading, "WaitingForTheTide"]);
     }
 }
+
+/// Returns once the job table's column with this title starts with these cells.
+#[track_caller]
+fn column_starts(browser: &Browser, title: &str, cells: &[&str]) {
+    let script = format!(
+        "[...document.querySelectorAll('[data-key=Jobs] th bdi')].filter((title) => title.textContent === {})
+            .flatMap((title) => [...title.closest('table').tBodies[0].rows].map((row) => row.cells[title.closest('th').cellIndex].textContent))
+            .slice(0, {})",
+        json!(title),
+        cells.len()
+    );
+    until(&format!("{title} starts with {cells:?}"), || {
+        (browser.eval(&script) == json!(cells)).then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_job_table_sorts_and_plots_all_jobs_by_values_and_output() {
+    let mut world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.env.push(("BAD".into(), HOSTILE.into()));
+    world.write(
+        "odd.json",
+        json!({ "<img src=x onerror=window.ran=1>": HOSTILE, "__proto__": 1, "loss": "n/a" }).to_string(),
+    );
+    world.write(
+        "fit.sh",
+        r#"case $1 in
+        3) cat odd.json;;
+        4) echo "$2"; echo 'it diverged' >&2; exit 1;;
+        5) seq 9000;;
+        *) echo "{\"loss\": $(( ($1 - 41) * ($1 - 41) - 20 )).50, \"n\": 900719925474099$((100 - $1))}";;
+        esac"#,
+    );
+    let numbers = Vec::from_iter((1..=60).map(|n| n.to_string())).join(",");
+    world.write("notes", HOSTILE);
+    world
+        .sh(&format!("space run --param n={numbers} --each-line notes --input fit.sh --input odd.json -- sh fit.sh {{n}} {{}}"))
+        .ends(1, "1 failed");
+    let browser = Browser::new(&world);
+    browser.open(&world.sh("space dashboard 1").ok());
+    browser.shows(&["Peak memory", "42.9 KiB", "<img src=x onerror", "__proto__"]);
+    column_starts(&browser, "loss", &["1580.50", "1501.50", "n/a", ""]);
+    browser.click("loss");
+    column_starts(&browser, "loss", &["-20.50", "-19.50", "-19.50", "-16.50"]);
+    browser.shows(&["cover all 60 jobs"]);
+    browser.click("loss ↑");
+    column_starts(&browser, "loss", &["1580.50", "1501.50", "1205.50"]);
+    browser.click("stdout.n");
+    column_starts(&browser, "stdout.n", &["90071992547409940", "90071992547409941"]);
+    browser.click("n");
+    browser.click("n ↑");
+    column_starts(&browser, "n", &["60", "59"]);
+    browser.click("Next");
+    column_starts(&browser, "n", &["35", "34"]);
+
+    browser.click("Job order");
+    column_starts(&browser, "n", &["1", "2"]);
+    browser.click("Plot");
+    browser.shows(&["for lack of a number: 3 of 60 jobs"]);
+    let titles = "[...document.querySelectorAll('.scatter a title')].map((title) => title.textContent)";
+    assert_eq!(browser.eval(&format!("{titles}[0]")), "Job 1.1\nn: 1\nloss: 1580.50");
+    assert_eq!(
+        browser.eval("document.querySelector('.scatter .y-axis').innerText"),
+        "1750\n1500\n1250\n1000\n750\n500\n250\n0\n-250"
+    );
+    browser.screenshot("table");
+    browser.fill("//select[@name='y']", "Peak");
+    until("all jobs are drawn", || (browser.eval(&format!("{titles}.length")) == 60).then_some(()));
+    browser.fill("//button[@data-key='theme']", ENTER);
+    browser.screenshot("table-dark");
+    browser.be_a_phone();
+    assert_eq!(browser.eval("document.documentElement.scrollWidth <= innerWidth"), true);
+    browser.screenshot("table-phone");
+    is_unharmed(&browser);
+
+    world.sh("space submit --open --max-running 3 --tag none --range 1-10001 -- true {}").ok();
+    browser.go("batches/2?sort=value.&descending=1&plot=1");
+    browser.shows(&[
+        "only the first 10,000 jobs, up to job 2.10000",
+        "open for more jobs",
+        "at most 3 at once",
+    ]);
+    column_starts(&browser, "Value", &["10000", "9999"]);
+    is_unharmed(&browser);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_failed_job_opens_on_its_standard_error_and_has_a_line_that_runs() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.write("values", format!("{HOSTILE} \u{202e}$(id) \\\u{1b}\n"));
+    let code = "printf \"[%s]\" {} \"$A\" $B; echo went wrong >&2; exit 1";
+    let ran = world
+        .sh(&format!("space run --each-line values --env 'A=a b' --setup 'export B=1' --shell -- '{code}'"));
+    let ran = ran.ends(1, "1 failed");
+    let browser = Browser::new(&world);
+    browser.open(&world.sh("space dashboard 1.1").ok());
+    browser.shows(&["space reproduce 1.1"]);
+    assert_eq!(browser.eval("document.querySelector('pre.output').textContent"), "went wrong\n");
+    let line = browser.eval("document.querySelector('pre.command').textContent");
+    assert!(!line.as_str().unwrap().contains(['\u{202e}', '\u{1b}']), "{line}");
+    world.write("line.sh", line.as_str().unwrap());
+    assert_eq!(world.sh("bash line.sh").ends(1, "went wrong").stdout, ran.stdout);
+    browser.screenshot("job");
+    browser.click("stdout");
+    browser.shows(&["[a b][1]"]);
+
+    world.sh("space run --reuse -- echo once && space run --reuse -- echo once").ok();
+    browser.go("batches/3");
+    browser.shows(&["Reused", "once"]);
+    browser.go("jobs/3.1");
+    browser.shows(&["Reused", "the result of an earlier job"]);
+    is_unharmed(&browser);
+}

@@ -63,6 +63,9 @@ function update(old, fresh) {
     old.value = fresh.getAttribute("value") ?? "";
   }
   show(old, Array.from(fresh.childNodes));
+  if (old instanceof HTMLSelectElement && old.value !== fresh.getAttribute("value")) {
+    old.value = fresh.getAttribute("value") ?? "";
+  }
   if (followsEnd) old.scrollTop = old.scrollHeight;
 }
 

@@ -14,12 +14,14 @@ import {
   jobBadge,
   link,
   notice,
+  reusedBadge,
   table,
   theirs,
   tiles,
   valuesOf,
   waiting,
 } from "./parts.js";
+import { shellLine } from "./shell.js";
 
 const TAIL_BYTES = 64 << 10;
 const FILES = 200;
@@ -104,18 +106,32 @@ function fileList(job, path) {
   ];
 }
 
+/** @param {string} id @param {Spec} spec */
+function commandCard(id, spec) {
+  const line = shellLine(spec);
+  const isApplication = !spec.executable && !spec.executables;
+  const remark = [
+    isApplication && "Each site has its own command for this application. ",
+    h("code", {}, `space reproduce ${id}`),
+    " writes the job's inputs, and a script that runs it.",
+  ];
+  return line && card("Command", [h("pre.command", { tabindex: 0 }, line), h("p.muted", {}, remark)]);
+}
+
 /** @type {Page} */
 export async function jobPage(view) {
   /** @type {Job} */
   const job = await view.get(`jobs/${encodeURIComponent(view.id)}`);
   const id = `${job.batch}.${job.index}`;
   const [path, key] = [inSpace(view.space, `jobs/${id}`), version(job, job.status === "DONE")];
-  const stream = view.query.get("stream") === "stderr" ? "stderr" : "stdout";
+  const wanted = view.query.get("stream") ?? (job.outcome === "FAILED" ? "stderr" : "stdout");
+  const stream = wanted === "stderr" ? "stderr" : "stdout";
   const isQueued = job.status === "NEW" || job.status === "WAITING";
-  /** @type {[{ text: string, bytes: number }, string, { groups: WaitingGroup[] }]} */
-  const [output, jsdl, why] = await Promise.all([
+  /** @type {[{ text: string, bytes: number }, string, Spec, { groups: WaitingGroup[] }]} */
+  const [output, jsdl, spec, why] = await Promise.all([
     kept(view, "output", stream + key, () => tail(`${path}/${stream}`)),
     kept(view, "jsdl", String(job.attempts), () => description(path)),
+    kept(view, "spec", String(job.attempts), () => view.get(`jobs/${id}/spec`)),
     job.status !== "DONE" ? view.get(`batches/${id}/why`) : { groups: [] },
   ]);
   const isHeld = held(why.groups) > 0;
@@ -135,7 +151,12 @@ export async function jobPage(view) {
   const draw = () => [
     heading(
       ["Job ", theirs(job.id, 60)],
-      [jobBadge(job), link(view.link(`batches/${job.batch}`), `Batch ${job.batch}`), h("span", {}, valuesOf(job, 200))],
+      [
+        jobBadge(job),
+        job.reused && reusedBadge(),
+        link(view.link(`batches/${job.batch}`), `Batch ${job.batch}`),
+        h("span", {}, valuesOf(job, 200)),
+      ],
       jobActions(view, id, state),
     ),
     job.reason && notice(job.outcome === "FAILED" ? "failed" : "dropped", theirs(job.reason, 2000)),
@@ -160,13 +181,20 @@ export async function jobPage(view) {
       h(
         "div.filters",
         {},
-        choices(view, "stream", "Which stream", [
-          ["", "stdout"],
-          ["stderr", "stderr"],
-        ]),
+        choices(
+          view,
+          "stream",
+          "Which stream",
+          [
+            ["stdout", "stdout"],
+            ["stderr", "stderr"],
+          ],
+          stream,
+        ),
         output.bytes > 0 && h("a.button", { href: download(`${path}/${stream}`), download: true }, "Download"),
       ),
     ),
+    commandCard(id, spec),
     h(
       "div.pair",
       { "data-key": "past" },
@@ -174,7 +202,12 @@ export async function jobPage(view) {
         "Attempts",
         job.history.length
           ? h("ul.groups", {}, job.history.toReversed().map(attemptItem))
-          : empty("No attempts", "No taker has had this job."),
+          : empty(
+              "No attempts",
+              job.reused
+                ? "It has the result of an earlier job that was given the same."
+                : "No taker has had this job.",
+            ),
       ),
       card("Files", fileList(job, path)),
     ),

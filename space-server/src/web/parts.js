@@ -52,8 +52,7 @@ export function link(href, text) {
 }
 
 /** @param {Scene} scene @param {string} name @param {string} label @param {[value: string, label: string][]} options */
-export function choices(scene, name, label, options) {
-  const chosen = scene.query.get(name) ?? "";
+export function choices(scene, name, label, options, chosen = scene.query.get(name) ?? "") {
   const option = (/** @type {string[]} */ [value, text]) =>
     h("a", { href: scene.vary({ [name]: value, after: null }), "aria-current": value === chosen && "true" }, text);
   return h("nav.choices", { "aria-label": label }, options.map(option));
@@ -61,7 +60,7 @@ export function choices(scene, name, label, options) {
 
 /**
  * A column's classes are "number", to align it, and "wide", to leave it out on a phone.
- * @template T @param {T[]} items @param {[title: string, classes: string, cell: (item: T) => Child][]} columns
+ * @template T @param {T[]} items @param {[title: Child, classes: string, cell: (item: T) => Child][]} columns
  * @param {(item: T) => string | number} [key]
  */
 export function table(items, columns, key) {
@@ -104,6 +103,7 @@ export function batchBadge(status) {
     if (status.blocked) return badge("waiting", status.blocked.startsWith("on hold") ? "On hold" : "Stuck");
     return badge("queued", "Queued");
   }
+  if (status.open) return badge("queued", "Open");
   if (status.succeeded + (status.handled ?? 0) === status.jobs) return badge("succeeded", "Succeeded");
   return status.failed > 0 ? badge("failed", "Failed") : badge("dropped", status.cancelled ? "Cancelled" : "Skipped");
 }
@@ -111,6 +111,7 @@ export function batchBadge(status) {
 /** @param {BatchStatus} status @returns {[time: string, remark: string]} */
 export function finish(status) {
   const seconds = status.finish_seconds;
+  if (status.open) return ["Not known", ""];
   if (status.done === status.jobs) return ["Done", ""];
   if (seconds === null) return ["Not known", ""];
   return [clock(Date.now() + 1000 * seconds), `in ${duration(Math.ceil(seconds))}`];
@@ -132,6 +133,10 @@ export function jobBadge(job) {
   return badge(...(JOB_STATES[job.outcome ?? job.status] ?? ["dropped", job.status]));
 }
 
+export function reusedBadge() {
+  return badge("queued", "Reused");
+}
+
 /** @param {Job} job */
 export function valuesOf(job, most = 60) {
   const pair = (/** @type {string[]} */ [name, value]) =>
@@ -146,7 +151,7 @@ export function jobRows(scene, jobs) {
     jobs,
     [
       ["Job", "tight", (job) => link(scene.jobLink(`${job.batch}.${job.index}`), theirs(job.id, 24))],
-      ["State", "tight", jobBadge],
+      ["State", "tight", (job) => [jobBadge(job), job.reused && [" ", reusedBadge()]]],
       ["Values", "", (job) => [valuesOf(job), job.reason && h("small.reason", {}, theirs(job.reason))]],
       ["Taker", "wide", (job) => (job.taker ? theirs(job.taker, 30) : "–")],
       ["Attempts", "number wide", (job) => job.attempts],

@@ -106,6 +106,8 @@ export function runHeading({ status, timeline }, actions) {
     status.name && h("span", {}, `Batch ${status.batch}`),
     h("span", {}, counted(status.jobs, "job"), status.steps ? ` in ${counted(status.steps, "step")}` : null),
     h("span", {}, "by ", theirs(status.owner, 40), `, ${clock(status.created)}`),
+    status.open && h("span", {}, "open for more jobs"),
+    status.max_running ? h("span", {}, `at most ${whole(status.max_running)} at once`) : null,
     status.deadline && h("span", {}, `due ${clock(status.deadline)}`),
     (status.cost > 0 || status.budget !== undefined) &&
       h("span", {}, `cost ${short(status.cost)}`, status.budget !== undefined && ` of ${short(status.budget)}`),
@@ -135,7 +137,9 @@ export function runHeading({ status, timeline }, actions) {
       ],
       ["Succeeded", whole(status.succeeded), "succeeded"],
       ["Failed", whole(status.failed), "failed", dropped ? `${whole(dropped)} not run` : ""],
-      status.done === status.jobs ? ["Ran for", duration(timeline.seconds)] : ["Expected finish", time, "", remark],
+      status.done === status.jobs && !status.open
+        ? ["Ran for", duration(timeline.seconds)]
+        : ["Expected finish", time, "", remark],
     ]),
     status.out_of_reach && notice("waiting", theirs(status.out_of_reach, 600)),
   ];

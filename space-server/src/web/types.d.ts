@@ -31,6 +31,8 @@ interface BatchStatus extends Counts {
   deadline?: string;
   budget?: number;
   out_of_reach?: string;
+  open?: boolean;
+  max_running?: number;
 }
 
 interface Attempt {
@@ -48,6 +50,8 @@ interface Attempt {
 interface Content {
   size: number;
   dropped?: number;
+  /** In Base64, if the content is small. */
+  data?: string;
 }
 
 interface Job {
@@ -71,6 +75,41 @@ interface Job {
   stderr: Content | null;
   files: Record<string, Content>;
   history: Attempt[];
+  reused?: boolean;
+}
+
+interface Spec {
+  application?: string;
+  executable?: string;
+  executables?: Record<string, string>;
+  arguments?: string[];
+  bash?: boolean;
+  setup?: string[];
+  env?: Record<string, string>;
+  stdin?: string;
+  stdout?: string;
+  stderr?: string;
+  cwd?: string;
+}
+
+/** A job in the job table. Its output is in `keys` if it is one flat JSON object, and otherwise in `text`. */
+interface Row {
+  job: Job;
+  values: Map<string, string>;
+  keys: Map<string, string>;
+  text: string;
+}
+
+interface Column {
+  /** Its name in the URL. */
+  key: string;
+  title: string;
+  classes: string;
+  /** What it is sorted and plotted by. */
+  value(row: Row): string | number | null | undefined;
+  cell(row: Row): Child;
+  /** Adds the unit to a number. */
+  format?: (amount: number) => string;
 }
 
 interface JobList {

@@ -17,10 +17,10 @@ pub const PAGES: [(&str, &[&str]); 5] = [
             "/main/batches/1",
             "/main/batches/1/failures",
             "/main/batches/1/timeline",
-            "/main/jobs?batch=1&max=25",
+            "/main/jobs?batch=1&stdout=true&max=25",
         ],
     ),
-    ("jobs/1.1", &["/main/jobs/1.1", "/main/jobs/1.1/stdout", "/main/jobs/1.1"]),
+    ("jobs/1.1", &["/main/jobs/1.1", "/main/jobs/1.1/stderr", "/main/jobs/1.1/spec", "/main/jobs/1.1"]),
     ("sites", &["/main/takers", "/main/usage"]),
     ("spaces", &[""]),
 ];
