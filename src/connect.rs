@@ -50,6 +50,15 @@ impl Connect {
         Ok(self.adjust(access.with_trust_from_environment()))
     }
 
+    /// Whether any of these options is on the command line.
+    pub fn is_given(&self) -> bool {
+        self.url.is_some()
+            || self.access.is_some()
+            || self.profile.is_some()
+            || self.ca.is_some()
+            || self.space.is_some()
+    }
+
     /// Applies --ca and --space.
     pub fn adjust(&self, access: Access) -> Access {
         self.space.iter().fold(self.ca.iter().fold(access, Access::ca), Access::space)

@@ -8,6 +8,7 @@ mod failure;
 mod ids;
 #[cfg(feature = "local")]
 mod local;
+mod parallel;
 mod programs;
 mod progress;
 mod results;

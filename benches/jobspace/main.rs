@@ -10,6 +10,7 @@ mod lookup;
 mod memory;
 mod overhead;
 mod paper;
+mod parallel;
 mod peers;
 mod scale;
 mod security;
@@ -82,13 +83,14 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 29] = [
+const PARTS: [Part; 30] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
     ("sleeps", spawning::sleeps),
     ("prefetch", spawning::prefetch),
     ("idle", spawning::idle),
+    ("parallel", parallel::run),
     ("batches", overhead::batches),
     ("tuples", overhead::tuples),
     ("submit", overhead::submit),

@@ -179,6 +179,12 @@ impl Access {
         toml::to_string(&self.file).map_err(|error| Error::Invalid(error.to_string()))
     }
 
+    /// Whether this text holds the token.
+    #[doc(hidden)]
+    pub fn is_token_in(&self, text: &str) -> bool {
+        !self.file.token.is_empty() && text.contains(&self.file.token)
+    }
+
     /// The files that hold its token and its key.
     pub fn secret_files(&self) -> Vec<PathBuf> {
         let origin =

@@ -33,6 +33,8 @@ enum Verb {
     Run(Box<verbs::run::Run>),
     /// Declare that an open batch has all its jobs
     Close(verbs::close::Close),
+    /// Run commands as GNU parallel does, here or through the server
+    Parallel(Box<crate::parallel::Options>),
     /// Wait until jobs are DONE
     Wait(verbs::wait::Wait),
     /// Show each batch's progress
@@ -129,7 +131,8 @@ pub(super) fn command_lines() -> Vec<Command> {
 pub fn main() -> ! {
     #[cfg(feature = "local")]
     job_taker::serve_if_spawner();
-    let Options { verb, json, connect } = Options::try_parse().unwrap_or_else(|error| {
+    let parsed = crate::parallel::parse().map_or_else(Options::try_parse, Ok);
+    let Options { verb, json, connect } = parsed.unwrap_or_else(|error| {
         // The short help is an ordinary flag, but like any help it must work beside options that are incomplete.
         let words: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
         match words.iter().find(|word| *word == "run" || *word == "submit") {
@@ -148,6 +151,7 @@ pub fn main() -> ! {
             Verb::Submit(submit) => submit.run(context).await,
             Verb::Run(run) => run.run(context).await,
             Verb::Close(close) => close.run(context).await,
+            Verb::Parallel(parallel) => parallel.run(context).await,
             Verb::Wait(wait) => wait.run(context).await,
             Verb::Status(status) => status.run(context).await,
             Verb::Jobs(jobs) => jobs.run(context, verbs::jobs::Jobs::run).await,

@@ -40,6 +40,7 @@ mod matching;
 mod monitoring;
 mod open_batches;
 mod outputs;
+mod parallel;
 mod parsers;
 mod pilots;
 mod placeholders;

@@ -22,7 +22,9 @@ pub fn read(options: &JobOptions, context: &Context) -> Result<Vec<Draft>> {
     }
     let mut before = options.command.iter().take_while(|word| !word.contains("parallel"));
     if before.any(|word| matches!(&**word, ":::" | "::::")) {
-        invalid!("::: is GNU parallel's; give the values with --param NAME=a,b, --each-file or --each-line");
+        invalid!(
+            "::: is GNU parallel's; use `space parallel`, or give the values with --param NAME=a,b, --each-file or --each-line"
+        );
     }
     match (&options.files[..], &options.command[..], &options.commands) {
         ([], [], None) => {

@@ -1,0 +1,83 @@
+//! Describes a job for a taker, so that it runs as it would here: in this folder, with this environment and shell.
+
+use crate::failure::{ErrorContext, Result, usage};
+use crate::parallel::Options;
+use crate::parallel::input::Job;
+use crate::parallel::shell::Shell;
+use crate::parallel::units::Timeout;
+use space_client::{Access, JobSpec, shared_folders};
+use space_model::job::file_name::encode;
+use space_model::spec::startup::{LIKE_OPENMP, THREAD_COUNTS};
+use space_model::spec::{SHELL, Source};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+/// Our own settings and credentials, and what describes the caller's allocation.
+const PRIVATE_PREFIXES: [&str; 4] = ["SPACE_", "SLURM_", "PBS_", "SGE_"];
+/// These describe this machine or process.
+const PRIVATE_NAMES: [&str; 8] = [
+    "TMPDIR",
+    "HOSTNAME",
+    "XDG_RUNTIME_DIR",
+    "SSH_AUTH_SOCK",
+    "PWD",
+    "OLDPWD",
+    "PARALLEL_JOBSLOT",
+    "PARALLEL_PID",
+];
+const BLOCK_FILE: &str = "block";
+
+fn is_private(name: &str) -> bool {
+    PRIVATE_NAMES.contains(&name)
+        || PRIVATE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || name.ends_with("_VISIBLE_DEVICES")
+}
+
+/// What all jobs share. The command is appended as the last argument. The token of `access` is kept out of it under any name.
+pub fn common(options: &Options, shell: &Shell, access: &Access) -> Result<JobSpec> {
+    let here = std::env::current_dir().within("the current folder")?;
+    let Some(folder) = here.to_str() else {
+        usage!("the path of this folder is not UTF-8, so it cannot be named to takers; rename it");
+    };
+    let mut spec = match options.has_blocks() {
+        // The block is staged into a folder of the job's own, to keep it out of the user's.
+        true => JobSpec::program(SHELL).args(["-c", r#"cd "$0" && exec env "$@""#, folder]),
+        false => JobSpec::program("env"),
+    };
+    spec.command.cwd = (!options.has_blocks()).then(|| folder.into());
+    spec.requires.shared_folders.insert(folder.into(), shared_folders::fingerprint(&here).within(folder)?);
+    // Takers set these for every job, so `env` removes those that the caller does not have.
+    let unset = THREAD_COUNTS.into_iter().chain(LIKE_OPENMP).filter(|name| std::env::var_os(name).is_none());
+    spec = spec.args(unset.flat_map(|name| ["-u", name]));
+    for (name, value) in std::env::vars_os().map(|(name, value)| (encode(&name), encode(&value))) {
+        if is_private(&name) || access.is_token_in(&value) {
+            continue;
+        }
+        // A site's own shell scripts would drop variables with such names, so functions travel as arguments.
+        spec = if name.starts_with("BASH_FUNC_") {
+            spec.arg(format!("{name}={value}"))
+        } else {
+            spec.env(name, value)
+        };
+    }
+    if let Some(Timeout::After(limit)) = options.timeout {
+        spec = spec.time(limit);
+    }
+    if let Some(tries) = options.retries.filter(|tries| *tries > 1) {
+        spec = spec.retries(tries - 1);
+        (spec.recovery.retry_delay_seconds, spec.recovery.retry_growth) = (Some(0.0), Some(1.0));
+    }
+    Ok(spec.args([encode(shell.program.as_os_str()), "-c".into()]))
+}
+
+pub fn of_job(common: &JobSpec, job: &Job, block: Option<Source>) -> JobSpec {
+    let mut spec = common
+        .clone()
+        .arg(encode(OsStr::from_bytes(&job.command)))
+        .env("PARALLEL_SEQ", job.number.to_string());
+    if let Some(block) = block {
+        spec = spec.input(BLOCK_FILE, block);
+        spec.command.stdin = Some(BLOCK_FILE.into());
+    }
+    spec
+}

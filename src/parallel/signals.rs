@@ -1,0 +1,61 @@
+//! Waits for the end of a run, or for a signal that cuts it short.
+
+use super::{Run, say};
+use crate::failure::{ErrorContext, Exit, Result};
+use futures_util::stream::{self, SelectAll, StreamExt};
+use rustix::process::Signal;
+use std::sync::Arc;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub struct Signals(SelectAll<stream::BoxStream<'static, Signal>>);
+
+impl Signals {
+    /// Signals that the caller ignores, as under `nohup`, stay ignored for us and for the jobs.
+    pub fn listen() -> Result<Self> {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let ignored = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let mut streams = SelectAll::new();
+        for kind in [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP, Signal::TSTP] {
+            if ignored.unwrap_or(0) >> (kind.as_raw() - 1) & 1 == 0 {
+                let mut signal =
+                    signal(SignalKind::from_raw(kind.as_raw())).within("signals cannot be handled")?;
+                streams.push(
+                    stream::poll_fn(move |context| signal.poll_recv(context)).map(move |()| kind).boxed(),
+                );
+            }
+        }
+        Ok(Self(streams))
+    }
+
+    /// Does blocking work on another thread, and fails if a signal ends the run first. `pass_on` sends a signal to the jobs,
+    /// which the terminal's own signals do not reach.
+    pub async fn during<T: Send + 'static>(
+        &mut self,
+        run: &Arc<Run>,
+        work: fn(&Run) -> T,
+        pass_on: impl Fn(Signal),
+    ) -> Result<T> {
+        let shared = run.clone();
+        let mut end = tokio::task::spawn_blocking(move || work(&shared));
+        loop {
+            let signal = tokio::select! {
+                ended = &mut end => return ended.within("the jobs cannot be waited for"),
+                Some(signal) = self.0.next() => signal,
+            };
+            if signal == Signal::HUP {
+                run.drain();
+                tokio::task::spawn_blocking(|| {
+                    say("hung up; no further job starts, and SIGTERM ends the running ones")
+                });
+            } else if signal == Signal::TSTP {
+                pass_on(Signal::TSTP);
+                rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).ok();
+                pass_on(Signal::CONT);
+            } else {
+                return Err(Exit::Interrupted.because(""));
+            }
+        }
+    }
+}
