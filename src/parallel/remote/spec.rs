@@ -40,8 +40,9 @@ pub fn common(options: &Options, shell: &Shell, access: &Access) -> Result<JobSp
         usage!("the path of this folder is not UTF-8, so it cannot be named to takers; rename it");
     };
     let mut spec = match options.has_blocks() {
-        // The block is staged into a folder of the job's own, to keep it out of the user's.
-        true => JobSpec::program(SHELL).args(["-c", r#"cd "$0" && exec env "$@""#, folder]),
+        // The block is staged into a folder of the job's own, to keep it out of the user's. It arrives through a pipe, as
+        // it does here, since some programs treat a file differently.
+        true => JobSpec::program(SHELL).args(["-c", r#"cd "$0" && cat | env "$@""#, folder]),
         false => JobSpec::program("env"),
     };
     spec.command.cwd = (!options.has_blocks()).then(|| folder.into());
