@@ -64,14 +64,21 @@ pub fn described(id: &Id) -> String {
     format!("{kind} {id}")
 }
 
-impl Ids {
-    /// With `--local`, makes `last` and no ID at all mean the kept run. Its store may also hold other folders' runs.
-    pub fn within_kept_run(mut self, connect: &Connect) -> Self {
-        let Some((_, batch)) = &connect.local else { return self };
-        self.ids.extend(self.ids.is_empty().then(|| "last".into()));
-        for id in self.ids.iter_mut().filter(|id| id.split('.').next() == Some("last")) {
-            id.replace_range(.."last".len(), &batch.to_string());
+/// With `--local`, makes `last` mean the kept run. Its store may also hold later runs of other folders.
+pub fn within_kept_run(id: String, connect: &Connect) -> String {
+    match &connect.local {
+        Some((_, batch)) if id.split('.').next() == Some("last") => {
+            id.replacen("last", &batch.to_string(), 1)
         }
+        _ => id,
+    }
+}
+
+impl Ids {
+    /// With `--local`, makes `last` and no ID at all mean the kept run.
+    pub fn within_kept_run(mut self, connect: &Connect) -> Self {
+        self.ids.extend((self.ids.is_empty() && connect.local.is_some()).then(|| "last".into()));
+        self.ids = self.ids.into_iter().map(|id| within_kept_run(id, connect)).collect();
         self
     }
 

@@ -59,6 +59,8 @@ pub struct Fingerprint {
     parts: BTreeMap<String, u64>,
     /// A hash of everything but `limits`.
     whole: u64,
+    /// A hash of the descriptions without their sweeps, inputs and `limits`.
+    options: u64,
     /// By step, if all its jobs have the same. A batch that is no workflow has one step without a name.
     pub limits: BTreeMap<String, Limits>,
 }
@@ -93,6 +95,23 @@ impl Fingerprint {
         all
     }
 
+    /// Covers only what one job is given.
+    pub fn of_job(spec: &JobSpec) -> Self {
+        let mut given = Self::default();
+        spec.each_given(|part, bytes| given.add("", part, bytes));
+        given
+    }
+
+    /// What differs from an earlier run whose fingerprint covers only its first jobs, leaving aside the sweep.
+    pub fn differences_from_stream(&self, earlier: &Self) -> Vec<String> {
+        let common = |all: &Self, other: &Self| {
+            let is_common = |name: &String| name != "the sweep" && other.parts.contains_key(name);
+            let parts = all.parts.clone().into_iter().filter(|(name, _)| is_common(name)).collect();
+            Self { parts, whole: all.options, ..all.clone() }
+        };
+        common(self, earlier).differences(&common(earlier, self))
+    }
+
     fn add(&mut self, step: &str, part: impl std::fmt::Display, bytes: &[u8]) {
         self.whole = xxh3_64_with_seed(bytes, self.whole);
         if self.parts.len() < NAMED {
@@ -112,7 +131,9 @@ impl Fingerprint {
             let sweep = std::mem::take(&mut spec.sweep);
             let mut rest = spec.clone();
             common.iter().for_each(|_| Limits::default().set(&mut rest));
-            self.whole = xxh3_64_with_seed(&json((rest, sweep.len())), self.whole);
+            self.whole = xxh3_64_with_seed(&json((&rest, sweep.len())), self.whole);
+            rest.files.inputs.clear();
+            self.options = xxh3_64_with_seed(&json(rest), self.options);
             for axis in &sweep {
                 let Values::List(cells) = &axis.values else {
                     self.add(step, "sweep", &json(axis));

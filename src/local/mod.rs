@@ -6,10 +6,11 @@ mod records;
 mod resume;
 mod server;
 mod stores;
+mod streams;
 mod variables;
 
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
-use crate::results::LocalRun;
+use crate::results::{LocalRun, Start};
 use crate::terminal::{PROCESS, note, warn};
 use fingerprint::Fingerprint;
 use futures_util::FutureExt;
@@ -54,7 +55,7 @@ fn with_scope(mut submission: Submission, site_file: Option<&Path>) -> Result<Su
 /// Reads the jobs, starts a server and a taker, and has `work` submit and follow the jobs.
 pub async fn run(
     options: Options<'_>,
-    work: impl AsyncFnOnce(&Client, Submission, LocalRun<'_>) -> Result,
+    work: impl AsyncFnOnce(&Client, Start, LocalRun<'_>) -> Result,
 ) -> Result {
     let mut site = options.site_file.map(Site::read).transpose()?.unwrap_or_default();
     site.cpus = options.cpus.or(site.cpus);
@@ -82,26 +83,24 @@ pub async fn run(
         None => (record.key.as_deref().map_or_else(Store::new, Store::for_key)?, None),
     };
     if options.resume && earlier.is_none() && record.key.is_none() {
-        let has_stream =
-            Record::of_folder(&record.folder).iter().any(|run| run.is_stream && !run.is_complete);
-        note(match has_stream {
-            true => "a run that started while its pipe still flowed cannot be resumed, so all jobs run",
-            false => "this folder has no unfinished run, so all jobs run",
-        });
+        note("this folder has no unfinished run, so all jobs run");
     }
     record.store.clone_from(&store.path);
-    let record = RefCell::new(record);
+    let (record, mut is_cut_short) = (RefCell::new(record), false);
     let outcome = with_server(&store, async |server| {
         let client = &server.client;
         if store.is_cache() {
             cache::hold_unfinished(client).await?;
         }
-        let resumed = match &earlier {
+        let start = match &earlier {
             Some(earlier) => {
+                if earlier.is_stream {
+                    streams::complete(client, earlier.batch, submission).await?;
+                }
                 let now = record.borrow().clone();
-                Some(resume::resume(client, earlier, &now, options.jobs.max_fails).await?)
+                Start::Resumed(resume::resume(client, earlier, &now, options.jobs.max_fails).await?)
             }
-            None => None,
+            None => Start::New(submission),
         };
         let on_submitted = &|status: &BatchStatus| {
             let (mut record, batch, is_held) = (record.borrow_mut(), status.batch, store.is_cache());
@@ -112,16 +111,19 @@ pub async fn run(
             let released = async move { if is_held { client.release_held(batch).await } else { Ok(0) } };
             async { saved.and(released.await.map(drop).map_err(Failure::from)) }.boxed_local()
         };
-        let run = async |taker| work(client, submission, LocalRun { taker, resumed, on_submitted }).await;
+        let run = async |taker| work(client, start, LocalRun { taker, on_submitted }).await;
         let outcome = with_taker(client, (site, &store), run).await;
         let mut record = record.borrow().clone();
         record.is_complete = outcome.is_ok();
+        if record.is_stream && !record.is_complete && record.batch > 0 {
+            is_cut_short = streams::is_cut_short(client, record.batch).await.unwrap_or(false);
+        }
         finish(server, &store, &record, most_bytes).await.unwrap_or_else(|failure| warn(failure.message));
         outcome
     })
     .await;
     let record = Record { is_complete: outcome.is_ok(), ..record.into_inner() };
-    let outcome = outcome.map_err(|failure| with_advice(failure, &record, &store));
+    let outcome = outcome.map_err(|failure| with_advice(failure, &record, &store, is_cut_short));
     let is_needed = store.is_cache() || record.key.is_some() || !record.is_complete;
     if is_needed && !Record::all_in(&store.path, None).is_empty() {
         store.keep()
@@ -157,12 +159,12 @@ fn remove_replaced(record: &Record) {
 }
 
 /// Ends the message of a run that did not succeed with how to go on.
-fn with_advice(failure: Failure, record: &Record, store: &Store) -> Failure {
+fn with_advice(failure: Failure, record: &Record, store: &Store, is_cut_short: bool) -> Failure {
     let advice = match &store.temporary {
         _ if record.batch == 0 || failure.exit == Exit::PipeClosed => return failure,
         Some((_, why)) => format!("this run is not kept, so it cannot be resumed: {why}"),
-        None if record.is_stream => {
-            "see `space why --local`; this run started while its pipe still flowed, so it cannot be resumed. One that has --resume from the start can".into()
+        None if is_cut_short => {
+            "see `space why --local`; its input was broken, so this run cannot be resumed".into()
         }
         None if failure.exit == Exit::Failed => format!(
             "see `space why --local`; to run what has not succeeded, add --resume to this command within {KEPT_DAYS} days"

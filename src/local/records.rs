@@ -58,6 +58,8 @@ impl Record {
     pub fn is_replaced_by(&self, later: &Self) -> bool {
         later.is_complete
             && self.key.is_none()
+            && !self.is_stream
+            && !later.is_stream
             && self.started < later.started
             && self.folder == later.folder
             && later.fingerprint.differences(&self.fingerprint).is_empty()

@@ -24,8 +24,11 @@ fn listed(names: &[impl AsRef<str>]) -> String {
 /// unfinished run.
 pub fn find(now: &Record) -> Result<Option<(Store, Record)>> {
     let mut runs = Record::of_folder(&now.folder);
-    runs.retain(|run| !run.is_complete && !run.is_stream && run.key == now.key);
-    let differences = |run: &Record| now.fingerprint.differences(&run.fingerprint);
+    runs.retain(|run| !run.is_complete && run.key == now.key);
+    let differences = |run: &Record| match run.is_stream {
+        true => now.fingerprint.differences_from_stream(&run.fingerprint),
+        false => now.fingerprint.differences(&run.fingerprint),
+    };
     let Some(nearest) = runs.iter().rev().min_by_key(|run| differences(run).len()) else {
         return Ok(None);
     };

@@ -3,22 +3,29 @@
 use crate::failure::Result;
 use futures_util::future::LocalBoxFuture;
 use space_client::BatchStatus;
-use std::collections::HashSet;
+use space_client::submission::Submission;
 use tokio::sync::watch;
 
 pub struct LocalRun<'a> {
     pub taker: LocalTaker,
-    /// With `--resume`, the batch to follow instead of submitting one.
-    pub resumed: Option<Resumed>,
     /// Records the run, so that a later command can find it.
     pub on_submitted: &'a dyn Fn(&BatchStatus) -> LocalBoxFuture<'a, Result>,
 }
 
+/// The jobs to follow.
+#[expect(clippy::large_enum_variant, reason = "a command has one")]
+pub enum Start {
+    New(Submission),
+    #[cfg(feature = "local")]
+    Resumed(Resumed),
+}
+
+#[cfg(feature = "local")]
 pub struct Resumed {
     pub status: BatchStatus,
     /// Set if the earlier command saved into the same folder: the jobs that had succeeded by then. What it saved of the others
     /// is replaced.
-    pub saved_before: Option<HashSet<u64>>,
+    pub saved_before: Option<std::collections::HashSet<u64>>,
 }
 
 /// A handle on the taker. The server outlives it, so that results can be saved after it has ended.

@@ -18,7 +18,7 @@ pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace};
 #[cfg(feature = "local")]
 pub use local_taker::Resumed;
-pub use local_taker::{LocalRun, LocalTaker};
+pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
 pub use stale::check_no_collisions;

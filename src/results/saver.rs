@@ -44,7 +44,7 @@ pub struct Options {
     pub is_only_copy: bool,
     /// Whether only a part of a batch is saved, so that files of its other jobs may be in the same folders.
     pub is_part: bool,
-    /// See [`super::local_taker::Resumed::saved_before`].
+    /// Set if a resumed run saves into its earlier folder: the jobs that had succeeded before. The others' files are replaced.
     pub saved_before: Option<Arc<HashSet<u64>>>,
 }
 

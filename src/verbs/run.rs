@@ -6,15 +6,15 @@ use crate::dry_run::{self, Place};
 use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
-    Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, StepFolders, check_no_collisions,
-    parse_pattern, print_csv, print_stream, run_blocking, title,
+    Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, Start, StepFolders,
+    check_no_collisions, parse_pattern, print_csv, print_stream, run_blocking, title,
 };
 use crate::signals::interruptions;
 use crate::terminal::{Out, PROCESS, last_failure, note};
 use clap::Args;
 use futures_util::future::{OptionFuture, pending};
 use futures_util::{Stream as Items, StreamExt};
-use space_client::submission::{Feed, JobOptions, Submission};
+use space_client::submission::{JobOptions, Submission};
 use space_client::{Client, Id, JobInfo, Stream};
 use space_model::text::counted;
 use space_model::units::format_duration;
@@ -82,7 +82,7 @@ impl Run {
         let client = &context.connect.client()?;
         // Read the input before installing signal handlers: it may block on a terminal, where Ctrl-C must still work.
         let submission = Submission::read_streaming(&self.jobs, &PROCESS, client).await?;
-        self.submit_and_follow(client, submission, None, context).await
+        self.submit_and_follow(client, Start::New(submission), None, context).await
     }
 
     #[cfg(feature = "local")]
@@ -94,8 +94,8 @@ impl Run {
             into: self.into.as_deref(),
             resume: self.resume,
         };
-        let work = async |client: &Client, submission, run: LocalRun<'_>| {
-            self.submit_and_follow(client, submission, Some(run), context).await
+        let work = async |client: &Client, jobs, run: LocalRun<'_>| {
+            self.submit_and_follow(client, jobs, Some(run), context).await
         };
         crate::local::run(options, work).await
     }
@@ -105,12 +105,22 @@ impl Run {
         Err(crate::failure::needs_local_feature("--local"))
     }
 
+    /// Creates the `--into` folder, and refuses one that is not writable.
+    fn create_into(&self) -> Result {
+        self.into.iter().try_for_each(|root| {
+            std::fs::create_dir_all(root)
+                .and_then(|()| tempfile::tempfile_in(root))
+                .map(drop)
+                .within(root.display())
+        })
+    }
+
     /// Refuses an `--into` folder that is not writable, or in which the results are certain to collide with other files.
-    fn check_into(&self, pattern: &Pattern, submission: &Submission, is_resumed: bool) -> Result {
+    fn check_into(&self, pattern: &Pattern, submission: &Submission) -> Result {
         let Some(root) = &self.into else { return Ok(()) };
-        std::fs::create_dir_all(root).and_then(|()| tempfile::tempfile_in(root)).within(root.display())?;
+        self.create_into()?;
         // If the jobs may have run before, the folder may hold their own results.
-        if self.overwrite || is_resumed || submission.key().is_some() || submission.reuses() {
+        if self.overwrite || submission.key().is_some() || submission.reuses() {
             return Ok(());
         }
         check_no_collisions(root, pattern, submission)
@@ -119,27 +129,34 @@ impl Run {
     async fn submit_and_follow(
         &self,
         client: &Client,
-        submission: Submission,
+        mut jobs: Start,
         local: Option<LocalRun<'_>>,
         context: &mut Context,
     ) -> Result {
         let (start, pattern) = (Instant::now(), Pattern::new(self.pattern.clone()));
-        let (taker, resumed, on_submitted) = match local {
-            Some(LocalRun { taker, resumed, on_submitted }) => (Some(taker), resumed, Some(on_submitted)),
-            None => (None, None, None),
+        let (taker, on_submitted) = local.map(|local| (local.taker, local.on_submitted)).unzip();
+        let (is_workflow, saved_before) = match &mut jobs {
+            Start::New(submission) => {
+                self.check_into(&pattern, submission)?;
+                (submission.specs().is_empty(), None)
+            }
+            #[cfg(feature = "local")]
+            Start::Resumed(resumed) => {
+                self.create_into()?;
+                (resumed.status.steps > 0, resumed.saved_before.take().map(Arc::new))
+            }
         };
-        let (resumed, saved_before) = resumed.map(|resumed| (resumed.status, resumed.saved_before)).unzip();
-        let saved_before = saved_before.flatten().map(Arc::new);
-        self.check_into(&pattern, &submission, saved_before.is_some())?;
-        let is_workflow = submission.specs().is_empty();
         let (batch, (end, mut early_end)) = (Arc::new(OnceLock::new()), watch::channel(None));
         let (is_saving, saving) = oneshot::channel::<()>();
         let server = (!self.local).then(|| client.clone());
         tokio::spawn(watch_signals(interruptions()?, end.clone(), saving, server, batch.clone()));
         let interrupted = || Exit::Interrupted.because(interruption_message(self.local, batch.get()));
         let submitting = async {
-            let Some(resumed) = resumed else { return submission.start(client).await };
-            Ok((resumed, Feed::default()))
+            match jobs {
+                Start::New(submission) => submission.start(client).await,
+                #[cfg(feature = "local")]
+                Start::Resumed(resumed) => Ok((resumed.status, Default::default())),
+            }
         };
         let (submitted, mut feed) = tokio::select! {
             submitted = submitting => submitted?,

@@ -137,10 +137,35 @@ fn a_key_makes_run_read_the_whole_pipe() {
 }
 
 #[test]
-fn resume_does_not_take_a_streams_first_jobs_for_all() {
+fn a_killed_stream_is_resumed_with_the_rest_of_its_input() {
+    for (source, value) in [("--each-line -", "echo {}"), ("--split-lines -:1", "cat")] {
+        let world = World::without_server();
+        let options =
+            format!("--local {source} --shell -- 'echo >> {}; {value}'", world.path("ran").display());
+        let (mut run, mut pipe) = start(&world, &options);
+        // A piece is complete once the next line has begun.
+        pipe.write_all(b"a\nb\nc").unwrap();
+        world.words("out", 2);
+        run.signal(Signal::KILL);
+        run.exit_code();
+        let resume = |input: &str, more: &str| {
+            world.sh(&format!("printf '{input}' | space run --resume {more} {options}"))
+        };
+        resume("a\nx\nc\n", "").ends(2, "this differs from");
+        resume("a\n", "").ends(2, "has 2 jobs, and this input gives 1");
+        resume("a\nb\nc\n", "--tag t").ends(2, "in: an option");
+        assert_eq!(
+            resume("a\nb\nc\nd\n", "").ends(0, "2 of 4 jobs succeeded earlier").stdout,
+            "a\nb\nc\nd\n"
+        );
+        assert_eq!(world.read("ran").lines().count(), 4);
+    }
+}
+
+#[test]
+fn a_stream_whose_input_was_broken_is_not_resumed() {
     let world = World::without_server();
     let options = "--local --each-line - -- echo {}";
     in_two_parts(&world, options, b"a\n", b"\xff").ends(1, "cannot be resumed");
-    let again = world.sh(&format!("echo a | space run --resume {options}"));
-    assert_eq!(again.ends(0, "so all jobs run").stdout, "a\n");
+    world.sh(&format!("echo a | space run --resume {options}")).ends(2, "was broken");
 }

@@ -11,8 +11,9 @@ use super::split::Split;
 use super::uploads::Uploads;
 use super::{Submission, Work, jobs};
 use crate::error::Result;
-use crate::{BatchStatus, Client, JobSpec, OpenBatch};
+use crate::{BatchStatus, Client, JobSpec, OpenBatch, Values};
 use futures_util::future::BoxFuture;
+use space_model::invalid;
 use space_model::text::counted;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -226,6 +227,35 @@ impl Submission {
     /// Whether its pipe still flows, so that it has only the first of its jobs.
     pub fn is_stream(&self) -> bool {
         self.rest.is_some()
+    }
+
+    /// Completes a batch whose stream was interrupted after `known` jobs: appends this submission's jobs after those, and closes
+    /// the batch. The submission must have read the whole pipe.
+    pub fn complete_stream(mut self, client: &Client, batch: u64, known: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            self.uploads.send(client).await?;
+            let mut specs = self.work.specs();
+            let [spec] = &mut specs[..] else { invalid!("a stream has one command") };
+            // Any other axis has a single row, which holds texts that all jobs have.
+            let count = spec.count();
+            let position = spec.sweep.iter().position(|axis| axis.len() == count);
+            let Some((position, Values::List(cells))) = position.map(|position| {
+                (position, std::mem::replace(&mut spec.sweep[position].values, Values::List(Vec::new())))
+            }) else {
+                invalid!("a stream's jobs come from one list")
+            };
+            let mut rows = cells.chunks(spec.sweep[position].names.len()).skip(known as usize).peekable();
+            while rows.peek().is_some() {
+                let (mut part, mut weight) = (Vec::new(), 0);
+                while let Some(row) = rows.next_if(|_| weight < 8 * PART.1) {
+                    weight += row.iter().map(|cell| cell.len() + 3).sum::<usize>();
+                    part.extend_from_slice(row);
+                }
+                spec.sweep[position].values = Values::List(part);
+                client.append(batch, None, [spec.clone()]).await?;
+            }
+            client.close(batch).await.map(drop)
+        })
     }
 
     /// Submits the jobs that have been read. If their pipe still flows, the batch is open until [`Feed::run`] has ended.

@@ -31,6 +31,7 @@ impl dyn Reply {
 
 /// A reply as the idempotency cache stores it. The variants' names are part of the stored format.
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "it lives only while one reply is encoded or decoded")]
 pub enum StoredReply<'a> {
     Done,
     Written(Cow<'a, [Rank]>),

@@ -5,6 +5,7 @@ mod script;
 
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
+use crate::ids::within_kept_run;
 use crate::results::{run_blocking, title};
 use crate::terminal::{note, warn};
 use clap::Args;
@@ -37,7 +38,7 @@ impl Reproduce {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         let id = match (self.id, &context.connect.local) {
-            (Some(id), _) => client.resolve(id.parse()?).await?,
+            (Some(id), _) => client.resolve(within_kept_run(id, &context.connect).parse()?).await?,
             (None, Some((_, batch))) => Id::Batch(*batch),
             (None, None) => usage!("name one job, such as 12.7"),
         };
