@@ -29,6 +29,7 @@ pub struct BatchOptions {
     open: bool,
     pub(crate) stream: bool,
     dry_run: bool,
+    pub(crate) has_result_inputs: bool,
     webhook: Option<String>,
     after: Vec<Edge>,
     after_each: Vec<Edge>,
@@ -172,6 +173,7 @@ impl Client {
             open,
             stream,
             dry_run,
+            has_result_inputs,
             webhook,
             after,
             after_each,
@@ -185,6 +187,7 @@ impl Client {
             open,
             stream,
             dry_run,
+            has_result_inputs,
             webhook,
             after,
             after_each

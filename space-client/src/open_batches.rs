@@ -37,14 +37,19 @@ impl Client {
         self.ask(call).await
     }
 
-    /// Declares that an open batch has all its jobs.
+    /// Declares that an open batch has all its jobs. Only [`OpenBatch::close`] can say that of a stream, so this closes one as failed.
     pub async fn close(&self, id: impl Into<Id>) -> Result<BatchStatus> {
-        self.close_with(id.into(), None).await
+        self.close_with(id.into(), None, false).await
     }
 
-    async fn close_with(&self, id: Id, failure: Option<String>) -> Result<BatchStatus> {
+    pub(crate) async fn close_with(
+        &self,
+        id: Id,
+        failure: Option<String>,
+        end_of_stream: bool,
+    ) -> Result<BatchStatus> {
         let call = Call::post(&["batches", &id.to_string(), "close"]).keyed();
-        self.ask(call.json(&message!(Close { failure }))?).await
+        self.ask(call.json(&message!(Close { failure, end_of_stream }))?).await
     }
 
     /// Opens a batch without jobs, which the server closes as failed if this process dies or drops the handle.
@@ -100,12 +105,12 @@ impl OpenBatch {
 
     /// Declares that the batch has all its jobs.
     pub async fn close(self) -> Result<BatchStatus> {
-        self.client.close(self.number().await?).await
+        self.client.close_with(self.number().await?.into(), None, true).await
     }
 
     /// Closes the batch as incomplete. It gets a last job that has FAILED with this reason, and the others go on.
     pub async fn fail(self, reason: impl ToString) -> Result<BatchStatus> {
-        self.client.close_with(self.number().await?.into(), Some(reason.to_string())).await
+        self.client.close_with(self.number().await?.into(), Some(reason.to_string()), true).await
     }
 }
 

@@ -78,10 +78,12 @@ impl Id {
     /// Reads `screen`, `screen.7` or `screen.1-50`. `find` gives the number of the batch that has a name.
     #[doc(hidden)]
     pub fn by_batch_name(text: &str, find: impl Fn(&str) -> Option<u64>) -> Option<Self> {
-        find(text).map(Self::Batch).or_else(|| {
+        let jobs = || {
             let (name, jobs) = text.rsplit_once('.')?;
             format!("{}.{jobs}", find(name)?).parse().ok().filter(|id| !matches!(id, Self::Named(_)))
-        })
+        };
+        let whole = || find(text).map(Self::Batch);
+        if text.starts_with("last.") { jobs().or_else(whole) } else { whole().or_else(jobs) }
     }
 }
 

@@ -81,6 +81,7 @@ impl Fingerprint {
     pub fn of(work: &mut Work, max_running: Option<u64>) -> Self {
         let mut all = Self::default();
         all.add("", "limit on running jobs", &json(max_running));
+        all.add("", "use of --reuse", &json(work.specs().iter().any(|spec| spec.caching.reuse)));
         match work {
             Work::Jobs(specs) => all.add_step("", specs),
             Work::Workflow(workflow) => {

@@ -30,6 +30,7 @@ pub struct Options<'a> {
     pub site_file: Option<&'a Path>,
     pub cpus: Option<u32>,
     pub into: Option<&'a Path>,
+    pub pattern: Option<&'a str>,
     pub resume: bool,
 }
 
@@ -74,9 +75,18 @@ pub async fn run(
         started: jiff::Timestamp::now(),
         fingerprint: Fingerprint::of(submission.work_mut(), options.jobs.max_running),
         variables: Inherited::read().lasting(),
+        scripts: variables::scripts_in_place(submission.work_mut().specs().into_iter().map(|spec| &*spec)),
         ..Record::default()
     };
     stores::remove_expired();
+    let keyed = record.key.as_deref().and_then(Record::with_key);
+    if let Some(Record { key: Some(key), store, .. }) = &keyed
+        && Store::is_cache_at(store) != submission.reuses()
+    {
+        return Err(Exit::Server.because(format_args!(
+            "the key \"{key}\" was used with other jobs, since only one of the two runs asks for reuse; use another key"
+        )));
+    }
     let (store, earlier) = match options.resume.then(|| resume::find(&record)).transpose()?.flatten() {
         Some((store, earlier)) => (store, Some(earlier)),
         None if submission.reuses() => (Store::cache(record.key.is_some())?, None),
@@ -85,6 +95,10 @@ pub async fn run(
     if options.resume && earlier.is_none() && record.key.is_none() {
         note("this folder has no unfinished run, so all jobs run");
     }
+    if let Some(keyed) = keyed.as_ref().filter(|_| earlier.is_none()) {
+        note(format_args!("the key leads to the run of {}", keyed.started.strftime("%F %TZ")));
+    }
+    earlier.iter().chain(&keyed).take(1).for_each(|earlier| resume::warn_of_changes(earlier, &record));
     record.store.clone_from(&store.path);
     let (record, mut is_cut_short) = (RefCell::new(record), false);
     let outcome = with_server(&store, async |server| {
@@ -98,7 +112,7 @@ pub async fn run(
                     streams::complete(client, earlier.batch, submission).await?;
                 }
                 let now = record.borrow().clone();
-                Start::Resumed(resume::resume(client, earlier, &now, options.jobs.max_fails).await?)
+                Start::Resumed(resume::resume(client, earlier, &now, &options).await?)
             }
             None => Start::New(submission),
         };
@@ -164,10 +178,14 @@ fn with_advice(failure: Failure, record: &Record, store: &Store, is_cut_short: b
         _ if record.batch == 0 || failure.exit == Exit::PipeClosed => return failure,
         Some((_, why)) => format!("this run is not kept, so it cannot be resumed: {why}"),
         None if is_cut_short => {
-            "see `space why --local`; its input was broken, so this run cannot be resumed".into()
+            "see `space why --local`; this run was ended before all its input was read, so it cannot be resumed".into()
         }
         None if failure.exit == Exit::Failed => format!(
             "see `space why --local`; to run what has not succeeded, add --resume to this command within {KEPT_DAYS} days"
+        ),
+        // All that is left to fail with this status is saving.
+        None if failure.exit == Exit::Usage => format!(
+            "the results are kept for {KEPT_DAYS} days; to save them again, add --resume, with --overwrite or another --into"
         ),
         None => format!("to go on, add --resume to this command within {KEPT_DAYS} days"),
     };
@@ -194,6 +212,9 @@ pub async fn with_latest_run(work: impl AsyncFnOnce(Access, u64) -> Result) -> R
         // The command that uses the store has its server running.
         return work(Access::from_file(Store::data(&record.store).join("access.toml"))?, record.batch).await;
     };
+    if !record.is_complete {
+        note("this run has stopped; to go on with it, add --resume to its command");
+    }
     let outcome = with_server(&store, async |server| work(server.access.clone(), record.batch).await).await;
     store.keep();
     outcome

@@ -33,6 +33,8 @@ pub struct Record {
     pub fingerprint: Fingerprint,
     /// A hash of each variable that its jobs inherit.
     pub variables: BTreeMap<String, u64>,
+    /// The same for the scripts that they run in place.
+    pub scripts: BTreeMap<String, u64>,
     #[serde(skip)]
     pub store: PathBuf,
 }
@@ -78,6 +80,12 @@ impl Record {
         let mut records: Vec<_> = records.map(|record| Self { store: store.into(), ..record }).collect();
         records.sort_by_key(|record| record.started);
         records
+    }
+
+    /// The latest run with this key, from any folder.
+    pub fn with_key(key: &str) -> Option<Self> {
+        let records = stores::for_keys(key).into_iter().flat_map(|store| Self::all_in(&store, None));
+        records.filter(|record| record.key.as_deref() == Some(key)).max_by_key(|record| record.started)
     }
 
     /// The runs that were started in a folder, oldest first.

@@ -1,16 +1,18 @@
 //! Finds the run that `--resume` goes on with, and queues its failed jobs again.
 
+use super::Options;
 use super::records::Record;
 use super::stores::Store;
 use super::variables::differing;
 use crate::failure::{Result, usage};
 use crate::ids::jobs;
-use crate::results::Resumed;
+use crate::results::Withdrawal;
 use crate::terminal::{note, printable, warn};
-use futures_util::TryStreamExt;
-use space_client::{Client, Id, Outcome, Rerun};
+use futures_util::{TryStreamExt, stream};
+use space_client::{BatchStatus, Client, Id, JobInfo, Outcome, Rerun, When};
 use space_model::text::counted;
 use space_model::workflow::stem;
+use std::collections::HashSet;
 
 /// The most differences that a message names.
 const NAMED: usize = 5;
@@ -79,25 +81,58 @@ async fn change_limits(client: &Client, earlier: &Record, now: &Record) -> Resul
     Ok(())
 }
 
-/// Lets all jobs of an earlier run that have not succeeded run again.
+/// Warns of what the jobs do not get from the command, and so may differ from an earlier run without a refusal.
+pub fn warn_of_changes(earlier: &Record, now: &Record) {
+    for (what, before, after) in [
+        ("other values of these variables", &earlier.variables, &now.variables),
+        ("other versions of these files", &earlier.scripts, &now.scripts),
+    ] {
+        if let names @ [_, ..] = &differing(after, before)[..] {
+            warn(format_args!("the jobs that finished earlier ran with {what}: {}", listed(names)));
+        }
+    }
+}
+
+/// Lets all jobs of an earlier run that have not succeeded run again. What was saved of their failed tries is moved aside.
 pub async fn resume(
     client: &Client,
     earlier: &Record,
     now: &Record,
-    max_fails: Option<u64>,
-) -> Result<Resumed> {
-    if let names @ [_, ..] = &differing(&now.variables, &earlier.variables)[..] {
-        warn(format_args!("the finished jobs ran with other values of these variables: {}", listed(names)));
+    options: &Options<'_>,
+) -> Result<BatchStatus> {
+    let (batch, mut merged) = (earlier.batch, Vec::new());
+    let finished = |outcome| jobs(client, Some(vec![batch.into()]), Some(outcome));
+    let mut withdrawal = None;
+    if let Some(root) = options.into.filter(|_| now.into.is_some() && now.into == earlier.into) {
+        let mut files = Withdrawal::new(client, &client.status(batch).await?, root, options.pattern);
+        for outcome in [Outcome::Failed, Outcome::Skipped, Outcome::Cancelled] {
+            files = files.move_aside(finished(outcome)).await?;
+        }
+        // A step that has taken whatever there was runs again too, and so do those after it.
+        let steps = client.steps(batch).await?.steps;
+        if steps
+            .iter()
+            .flat_map(|step| step.after.iter().chain(&step.after_each))
+            .any(|edge| edge.when == When::Always)
+        {
+            merged = finished(Outcome::Succeeded).try_collect().await?;
+        }
+        withdrawal = Some(files);
     }
     change_limits(client, earlier, now).await?;
-    client.retry(earlier.batch, &Rerun { cancelled: true, max_fails, ..Rerun::default() }).await?;
-    client.release_held(earlier.batch).await?;
-    let status = client.status(earlier.batch).await?;
-    note(format_args!("resuming: {} of {} succeeded earlier", status.succeeded, counted(status.jobs, "job")));
-    let mut saved_before = None;
-    if now.into.is_some() && now.into == earlier.into {
-        let succeeded = jobs(client, Some(vec![earlier.batch.into()]), Some(Outcome::Succeeded));
-        saved_before = Some(succeeded.map_ok(|job| job.index).try_collect().await?);
+    client
+        .retry(batch, &Rerun { cancelled: true, max_fails: options.jobs.max_fails, ..Rerun::default() })
+        .await?;
+    if let Some(files) = withdrawal {
+        if !merged.is_empty() {
+            let staying: HashSet<u64> =
+                finished(Outcome::Succeeded).map_ok(|job| job.index).try_collect().await?;
+            merged.retain(|job: &JobInfo| !staying.contains(&job.index));
+        }
+        files.move_aside(Box::pin(stream::iter(merged.into_iter().map(Ok)))).await?.report();
     }
-    Ok(Resumed { status, saved_before })
+    client.release_held(batch).await?;
+    let status = client.status(batch).await?;
+    note(format_args!("resuming: {} of {} succeeded earlier", status.succeeded, counted(status.jobs, "job")));
+    Ok(status)
 }

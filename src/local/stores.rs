@@ -35,6 +35,15 @@ pub fn all() -> Vec<PathBuf> {
     entries.into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
+fn named_by_key(key: &str) -> Result<PathBuf> {
+    Ok(root()?.join(format!("key-{:032x}", xxh3_128(key.as_bytes()))))
+}
+
+/// The stores in which a run with this key can be.
+pub fn for_keys(key: &str) -> Vec<PathBuf> {
+    [named_by_key(key), root().map(|root| root.join(format!("{CACHE}1")))].into_iter().flatten().collect()
+}
+
 /// Removes the stores that have expired. What cannot be removed now is tried again by the next run.
 pub fn remove_expired() {
     let has_expired = |path: &PathBuf| {
@@ -104,7 +113,7 @@ impl Store {
     }
 
     pub fn for_key(key: &str) -> Result<Self> {
-        Self::open(&root()?.join(format!("key-{:032x}", xxh3_128(key.as_bytes()))))
+        Self::open(&named_by_key(key)?)
     }
 
     /// The first cache that is free. With `has_key` it is always the first of all, where the key's earlier batch is.
@@ -120,7 +129,11 @@ impl Store {
     }
 
     pub fn is_cache(&self) -> bool {
-        self.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(CACHE))
+        Self::is_cache_at(&self.path)
+    }
+
+    pub fn is_cache_at(path: &Path) -> bool {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(CACHE))
     }
 
     /// The server's data folder in a store.

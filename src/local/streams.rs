@@ -27,7 +27,7 @@ pub async fn complete(client: &Client, batch: u64, submission: Submission) -> Re
     };
     if is_cut_short(client, batch).await? {
         usage!(
-            "the input of the unfinished run was broken, as `space why --local` shows; leave out --resume to start anew"
+            "the unfinished run was ended before all its input was read, as `space why --local` shows; leave out --resume to start anew"
         );
     } else if spec.count() < status.jobs || !status.open && spec.count() > status.jobs {
         usage!(

@@ -13,19 +13,11 @@ pub struct LocalRun<'a> {
 }
 
 /// The jobs to follow.
-#[expect(clippy::large_enum_variant, reason = "a command has one")]
+#[allow(clippy::large_enum_variant, reason = "a command has one")]
 pub enum Start {
     New(Submission),
     #[cfg(feature = "local")]
-    Resumed(Resumed),
-}
-
-#[cfg(feature = "local")]
-pub struct Resumed {
-    pub status: BatchStatus,
-    /// Set if the earlier command saved into the same folder: the jobs that had succeeded by then. What it saved of the others
-    /// is replaced.
-    pub saved_before: Option<std::collections::HashSet<u64>>,
+    Resumed(BatchStatus),
 }
 
 /// A handle on the taker. The server outlives it, so that results can be saved after it has ended.

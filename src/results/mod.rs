@@ -12,12 +12,12 @@ mod step_folders;
 mod stored;
 mod streams;
 mod table;
+#[cfg(feature = "local")]
+mod withdrawal;
 
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace};
-#[cfg(feature = "local")]
-pub use local_taker::Resumed;
 pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};
@@ -26,6 +26,8 @@ pub use step_folders::StepFolders;
 pub use stored::{content_of, files_of_tree};
 pub use streams::{print_stream, warn_if_cut};
 pub use table::print_csv;
+#[cfg(feature = "local")]
+pub use withdrawal::Withdrawal;
 
 use crate::failure::{Exit, Result};
 use space_client::{Client, Id, JobInfo, Status};

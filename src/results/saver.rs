@@ -16,7 +16,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::SystemTime;
 use tempfile::NamedTempFile;
 
@@ -44,8 +43,8 @@ pub struct Options {
     pub is_only_copy: bool,
     /// Whether only a part of a batch is saved, so that files of its other jobs may be in the same folders.
     pub is_part: bool,
-    /// Set if a resumed run saves into its earlier folder: the jobs that had succeeded before. The others' files are replaced.
-    pub saved_before: Option<Arc<HashSet<u64>>>,
+    /// Save nothing, but move aside the files that saving would find unchanged.
+    pub withdraws: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -254,9 +253,16 @@ impl Saver {
     fn save_file(&mut self, job: &Job<'_>, file: &str, body: Body<'_>, attributes: Attributes) -> Result {
         let (name, id) = (job.names.of(file), &job.info.id);
         let claim = digest((job.info.batch, job.info.index, file));
-        let has_run_again =
-            self.options.saved_before.as_ref().is_some_and(|saved| !saved.contains(&job.info.index));
-        let replace = match self.options.overwrite || has_run_again {
+        if self.options.withdraws {
+            let path = self.folder.path(&name);
+            let is_saved = |file: std::fs::Metadata| file.is_file() && body.is_in(&path, file.len());
+            // If it cannot be moved, the new result is saved beside it, with an error.
+            if check_inside(&name).is_ok() && path.symlink_metadata().is_ok_and(is_saved) {
+                self.folder.move_aside(&path).ok();
+            }
+            return Ok(());
+        }
+        let replace = match self.options.overwrite {
             true if job.owns_folder => Replace::Anything,
             true => Replace::Files,
             false => Replace::Nothing,
@@ -349,8 +355,7 @@ impl Saver {
 
     fn handle_stale(&mut self, path: &Path) {
         let case = format!("{} is not from these jobs", path.display());
-        let may_move = self.options.overwrite || self.options.saved_before.is_some();
-        match may_move.then(|| self.folder.move_aside(path)) {
+        match self.options.overwrite.then(|| self.folder.move_aside(path)) {
             Some(Ok(())) => {}
             Some(Err(error)) => self.troubles.stale.add(format!("{case}, and cannot be moved: {error}")),
             None => self.troubles.stale.add(case),

@@ -65,7 +65,7 @@ impl Fetch {
             many_jobs: count > 1,
             many_batches,
             is_only_copy: false,
-            saved_before: None,
+            withdraws: false,
             is_part: many_batches || count < last,
         };
         let mut saver = Saver::new(client.clone(), self.into, options);

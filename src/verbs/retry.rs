@@ -133,7 +133,9 @@ async fn why_none(client: &Client, ids: &[Id], with_cancelled: bool) -> Result<&
     Ok(match () {
         _ if cancelled => "only failed and skipped jobs run again; for cancelled ones add --cancelled",
         _ if handled => "the workflow has handled its failures; to run one again, name it with --step",
-        _ if stuck => "jobs run again only once what they depend on allows it; see `space why`",
+        _ if stuck => {
+            "jobs run again only once what they depend on allows it, and the rest of a broken input never does; see `space why`"
+        }
         _ if unfinished => "only failed and skipped jobs run again, and none of these has failed so far",
         _ => {
             "only failed and skipped jobs run again, and all of these have succeeded; for those add --succeeded"

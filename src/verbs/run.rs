@@ -92,6 +92,7 @@ impl Run {
             site_file: self.config.as_deref(),
             cpus: self.local_cpus,
             into: self.into.as_deref(),
+            pattern: self.pattern.as_deref(),
             resume: self.resume,
         };
         let work = async |client: &Client, jobs, run: LocalRun<'_>| {
@@ -129,22 +130,18 @@ impl Run {
     async fn submit_and_follow(
         &self,
         client: &Client,
-        mut jobs: Start,
+        jobs: Start,
         local: Option<LocalRun<'_>>,
         context: &mut Context,
     ) -> Result {
         let (start, pattern) = (Instant::now(), Pattern::new(self.pattern.clone()));
         let (taker, on_submitted) = local.map(|local| (local.taker, local.on_submitted)).unzip();
-        let (is_workflow, saved_before) = match &mut jobs {
+        let is_workflow = match &jobs {
             Start::New(submission) => {
-                self.check_into(&pattern, submission)?;
-                (submission.specs().is_empty(), None)
+                self.check_into(&pattern, submission).map(|()| submission.specs().is_empty())?
             }
             #[cfg(feature = "local")]
-            Start::Resumed(resumed) => {
-                self.create_into()?;
-                (resumed.status.steps > 0, resumed.saved_before.take().map(Arc::new))
-            }
+            Start::Resumed(status) => self.create_into().map(|()| status.steps > 0)?,
         };
         let (batch, (end, mut early_end)) = (Arc::new(OnceLock::new()), watch::channel(None));
         let (is_saving, saving) = oneshot::channel::<()>();
@@ -155,7 +152,7 @@ impl Run {
             match jobs {
                 Start::New(submission) => submission.start(client).await,
                 #[cfg(feature = "local")]
-                Start::Resumed(resumed) => Ok((resumed.status, Default::default())),
+                Start::Resumed(status) => Ok((status, Default::default())),
             }
         };
         let (submitted, mut feed) = tokio::select! {
@@ -180,7 +177,7 @@ impl Run {
                 many_batches: false,
                 is_only_copy: self.local,
                 is_part: false,
-                saved_before,
+                withdraws: false,
             },
             taker: taker.clone(),
             early_end: early_end.clone(),

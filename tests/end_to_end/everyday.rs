@@ -126,6 +126,11 @@ fn succeeded_jobs_run_again_with_all_that_depends_on_them() {
         .ends(3, "job 3.1 has started with the results that would be replaced");
     world.write("go", "");
 
+    world
+        .sh("space run --name source -- echo; space run --after source --input job:source/stdout=p -- true")
+        .ok();
+    world.sh("space retry source --succeeded").ends(3, "with the old results that it got as job: inputs");
+
     let fan = "[[step]]\nname = 'list'\ncommand = 'seq 2 > n'\n[[step]]\nname = 'each'\neach-line = 'step:list/n'\ncommand = 'echo {}'";
     world.write("fan.toml", fan);
     world.sh("space run fan.toml").ok();

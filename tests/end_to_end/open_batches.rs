@@ -96,3 +96,38 @@ fn a_batch_that_is_cut_short_never_passes_for_complete() {
     runtime.block_on(renewed.close()).unwrap();
     world.sh("space wait 1").ends(0, "1 job: 1 succeeded");
 }
+
+#[test]
+fn a_batch_without_jobs_can_be_read_and_controlled() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world
+        .space(&["submit", "--shell", "--", &format!("{}; {}", world.note("ran", "x"), world.gate("go"))])
+        .ok();
+    world.words("ran", 1);
+    world
+        .sh("space submit --open; space submit --open; space close 3; space submit --after 2,3 -- true")
+        .ok();
+    for batch in [2, 3] {
+        for verb in [
+            "status",
+            "jobs",
+            "jobs --csv --stdout",
+            "why",
+            "graph",
+            "events",
+            "report",
+            "report --swf",
+            "hold",
+            "release",
+        ] {
+            world.sh(&format!("space {verb} {batch}")).ok();
+        }
+        world
+            .sh(&format!("space retry --succeeded {batch}; space goal {batch} --deadline 1h; space status"))
+            .ok();
+    }
+    world
+        .sh("space cat -f 3; space fetch 3 --into out; space close 2; space wait 2 3 4; space purge 4 2 3")
+        .ok();
+}

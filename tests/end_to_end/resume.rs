@@ -83,7 +83,7 @@ fn failed_jobs_run_again_and_replace_only_their_own_files() {
     world
         .sh("space run --local --resume --each-file '[ab]' --input job.sh -- bash job.sh {}")
         .ends(2, "in: the command\n");
-    run("--resume").ends(1, "1 failed");
+    run("--resume").ends(1, "the files of the failed tries are now in");
     world.write("fixed", "");
     world.write("out/1/notes", "mine");
     assert_eq!(run("--resume").ok(), "ab");
@@ -136,4 +136,49 @@ fn a_key_gives_the_same_batch_and_stores_expire() {
     world.sh("XDG_STATE_HOME=/dev/null space run --local -- true").ok();
     world.sh("XDG_STATE_HOME=/dev/null space run --local -- false").ends(1, "this run is not kept");
     assert_eq!(world.temporary(), [] as [std::path::PathBuf; 0]);
+}
+
+#[test]
+fn resuming_replaces_no_file_that_a_failed_try_has_not_saved() {
+    let world = World::without_server();
+    let code =
+        format!("test -e {} || {{ touch junk; exit 1; }}; echo new > mine", world.path("fixed").display());
+    let run = |options: &str| {
+        world.sh(&format!("space run --local --into . --as '{{file}}' {options} --shell -- '{code}'"))
+    };
+    world.write("mine", "precious");
+    run("").ends(1, "1 failed");
+    world.write("fixed", "");
+    run("--resume").ends(2, "add --resume, with --overwrite or another --into");
+    assert_eq!((&*world.read("mine"), world.path("junk").exists()), ("precious", false));
+    run("--resume --overwrite").ok();
+    assert_eq!(world.read("mine"), "new\n");
+}
+
+#[test]
+fn a_step_that_merged_what_there_was_runs_again_with_its_source() {
+    let world = World::without_server();
+    let fit = format!(
+        "[[step]]\nname = 'fit'\nrange = '1-3'\ncommand = 'test {{}} != 2 -o -e {} && echo {{}} >r'\n",
+        world.path("fixed").display()
+    );
+    let sum =
+        "[[step]]\nname = 'sum'\nafter = 'fit:always'\ninput = 'step:fit/r'\ncommand = 'cat fit/*/r >sum'\n";
+    world.write("w.toml", fit + sum + "[[step]]\nname = 'show'\ninput = 'step:sum/sum'\ncommand = 'cat sum'");
+    assert_eq!(world.sh("space run --local w.toml --into out").ends(1, "1 failed").stdout, "1\n3\n");
+    assert_eq!(world.sh("touch fixed; space run --local w.toml --into out --resume").ok(), "1\n2\n3\n");
+    assert_eq!(world.read("out/sum/sum"), "1\n2\n3\n");
+}
+
+#[test]
+fn changes_that_the_command_does_not_show_are_named() {
+    let world = World::without_server();
+    world.write("s.sh", "exit 1");
+    world.sh("space run --local --cwd . -- sh s.sh").ends(1, "1 failed");
+    world.write("s.sh", "echo mended");
+    world.sh("space run --local --resume --cwd . -- sh s.sh").ends(0, "other versions of these files: s.sh");
+    world
+        .sh("A=1 space run --local --key k -- true; A=2 space run --local --key k -- true")
+        .ends(0, "these variables: A");
+    world.sh("space run --local --key k --reuse -- true").ends(3, "was used with other jobs");
 }

@@ -180,7 +180,10 @@ fn jobs_of_one_batch_never_stand_in_for_each_other() {
     world.write("small.sh", "echo $SPACE_JOB_INDEX");
     world.write("folder/large.sh", format!("echo $SPACE_JOB_INDEX\n#{}", "x".repeat(9000)));
     let in_place = format!("-- sh {} {{}}", world.path("small.sh").display());
+    world.sh("space data put named folder/large.sh").ok();
     let commands = [
+        "--input data:named -- sh named {}",
+        "--shell -- 'echo ${SPACE_JOB_ID#*.}; : {}'",
         "--shell -- 'echo $SPACE_JOB_INDEX; : {}'",
         "--input small.sh -- sh small.sh {}",
         "--input folder -- sh folder/large.sh {}",
@@ -200,10 +203,10 @@ fn jobs_of_one_batch_never_stand_in_for_each_other() {
 #[test]
 fn the_local_cache_knows_what_jobs_inherit_and_keeps_its_bound() {
     let world = World::without_server();
-    let run = "space run --local --reuse --shell -- 'echo $RATE'";
-    assert_eq!(world.sh(&format!("RATE=1 {run}")).ok(), "1\n");
-    assert_eq!(world.sh(&format!("RATE=2 {run}")).ok(), "2\n");
-    let again = world.sh(&format!("mkdir other; cd other; SSH_TTY=x SHLVL=9 RATE=1 {run}"));
+    let run = "space run --local --reuse --shell -- 'echo $WINDOW_SIZE'";
+    assert_eq!(world.sh(&format!("WINDOW_SIZE=1 {run}")).ok(), "1\n");
+    assert_eq!(world.sh(&format!("WINDOW_SIZE=2 {run}")).ok(), "2\n");
+    let again = world.sh(&format!("mkdir other; cd other; SSH_TTY=x SHLVL=9 WINDOW_SIZE=1 {run}"));
     assert_eq!(again.ends(0, "1 reused").stdout, "1\n");
 
     let large = |number| {
@@ -216,4 +219,30 @@ fn the_local_cache_knows_what_jobs_inherit_and_keeps_its_bound() {
     let stored = world.sh("find $XDG_STATE_HOME -path '*/files/*' -size +90k | wc -l").ok();
     assert_eq!(stored.trim(), "2");
     world.sh("SPACE_CACHE_SIZE=much space run --local --reuse -- true").ends(2, "SPACE_CACHE_SIZE");
+}
+
+#[test]
+fn a_copy_never_beats_a_newer_result() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let job = format!("-- cat {}", world.write("state", "old"));
+    world.sh(&format!("space run {job}; space submit --open --reuse -- cat /dev/null; space wait 2.1")).ok();
+    world.write("state", "new");
+    world
+        .sh(&format!("space run {job}; space submit --append 2 --reuse {job}; space close 2; space wait 2"))
+        .ok();
+    assert_eq!(world.sh(&format!("space run --reuse {job}")).ends(0, "1 reused").stdout, "new");
+
+    let first = "reuse = true\n[[step]]\nname = 'a'\ncommand = 'touch a'\n";
+    world.write(
+        "w.toml",
+        format!(
+            "{first}[[step]]\nname = 'b'\nafter = 'a:always'\ninput = 'step:a/a'\ncommand = '{}'",
+            &job[3..]
+        ),
+    );
+    world.sh("space run w.toml --name first; space run w.toml").ok();
+    world.write("state", "newest");
+    world.sh("space retry first --step b --succeeded; space wait first").ok();
+    assert_eq!(world.sh("space run w.toml").ends(0, "2 reused").stdout, "newest");
 }

@@ -45,6 +45,8 @@ const TABLE: &str = "
     Aaut    PUT    ~/leases/{lease}/files/{path}
     Aaut    PUT    ~/leases/{lease}/checkpoint
     Aau     POST   ~/batches
+    Aau     POST   ~/batches/{id}/jobs
+    Aau     POST   ~/batches/{id}/close
     Aau     POST   ~/parts
     Aau     DELETE ~/parts/{id}
     Aau v   GET    ~/batches

@@ -167,5 +167,17 @@ fn a_stream_whose_input_was_broken_is_not_resumed() {
     let world = World::without_server();
     let options = "--local --each-line - -- echo {}";
     in_two_parts(&world, options, b"a\n", b"\xff").ends(1, "cannot be resumed");
-    world.sh(&format!("echo a | space run --resume {options}")).ends(2, "was broken");
+    world.sh(&format!("echo a | space run --resume {options}")).ends(2, "before all its input was read");
+}
+
+#[test]
+fn a_stream_that_somebody_closes_does_not_pass_for_complete() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let (mut run, mut pipe) = start(&world, "--each-line - -- echo {}");
+    pipe.write_all(b"a\n").unwrap();
+    world.words("out", 1);
+    world.sh("space close last").ends(0, "1 failed");
+    assert_eq!(run.exit_code(), Some(1));
+    assert!(world.read("log").contains("closed the batch before its input had ended"));
 }

@@ -197,6 +197,7 @@ impl Submission {
     ) -> Result<Self> {
         let mut read = Self::read_jobs(options, context, uploads, may_stream).await?;
         reuse::note_scripts(read.work.specs(), &read.uploads);
+        read.batch.batch.has_result_inputs = read.uploads.has_results;
         Ok(read)
     }
 

@@ -2,7 +2,7 @@
 
 use super::uploads::Uploads;
 use crate::{JobSpec, Source};
-use space_model::spec::{INDEX_VARIABLE, TreeEntry};
+use space_model::spec::{INDEX_VARIABLES, Input, TreeEntry};
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -17,8 +17,9 @@ fn file_names_index(path: &Path) -> bool {
         file.is_file() && file.len() <= if is_executable { PROGRAM_BYTES } else { SCRIPT_BYTES }
     });
     is_code
-        && std::fs::read(path)
-            .is_ok_and(|bytes| memchr::memmem::find(&bytes, INDEX_VARIABLE.as_bytes()).is_some())
+        && std::fs::read(path).is_ok_and(|bytes| {
+            INDEX_VARIABLES.iter().any(|name| memchr::memmem::find(&bytes, name.as_bytes()).is_some())
+        })
 }
 
 /// Reads each uploaded file at most once.
@@ -65,9 +66,17 @@ pub fn note_scripts<'a>(specs: impl IntoIterator<Item = &'a mut JobSpec>, upload
         let is_in_place = words.any(|word| {
             word.starts_with('/') && !word.starts_with("/proc/") && file_names_index(word.as_ref())
         });
-        spec.caching.ignores_index = !is_staged;
+        // A file that only the server has, such as named data, cannot be read here.
+        let is_unread = |input: &&Input| {
+            input
+                .source
+                .parse::<Source>()
+                .is_ok_and(|source| source.hash().is_some_and(|hash| uploads.path_of(hash).is_none()))
+        };
+        let may_run_unread = spec.files.inputs.iter().filter(is_unread).any(|input| spec.may_run(input));
+        spec.caching.ignores_index = !is_staged && !may_run_unread;
         if is_in_place {
-            spec.caching.reuse_scope.get_or_insert_default().push_str(INDEX_VARIABLE);
+            spec.caching.reuse_scope.get_or_insert_default().push_str(INDEX_VARIABLES[0]);
         }
     }
 }

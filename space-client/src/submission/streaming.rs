@@ -254,7 +254,7 @@ impl Submission {
                 spec.sweep[position].values = Values::List(part);
                 client.append(batch, None, [spec.clone()]).await?;
             }
-            client.close(batch).await.map(drop)
+            client.close_with(batch.into(), None, true).await.map(drop)
         })
     }
 

@@ -22,6 +22,8 @@ pub struct Uploads {
     /// None in a dry run, and for a server that has not started yet.
     client: Option<Client>,
     is_dry: bool,
+    /// Whether an input is the result of an earlier job.
+    pub(super) has_results: bool,
     sources: HashMap<PathBuf, Source>,
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
@@ -37,6 +39,7 @@ impl Uploads {
     pub fn new(client: Option<Client>) -> Self {
         Self {
             is_dry: client.is_none(),
+            has_results: false,
             client,
             sources: HashMap::new(),
             by_hash: HashMap::new(),
@@ -181,7 +184,8 @@ impl Uploads {
         Ok("data:,".into())
     }
 
-    pub(super) async fn result(&self, id: Id, path: Option<&str>) -> Result<String> {
+    pub(super) async fn result(&mut self, id: Id, path: Option<&str>) -> Result<String> {
+        self.has_results = true;
         match &self.client {
             Some(client) => Ok(client.source_of(id, path).await?.source),
             None => self.without_server(),

@@ -207,7 +207,7 @@ impl Digests {
     pub fn timeline(&self, table: &JobTable, tx: &Tx<'_>, id: u64) -> Result<Timeline> {
         let (mut chart, batch) = (self.digest(table, tx, id)?.chart, table.batch(id)?);
         let mut read = 0;
-        for (rank, live) in table.live.range(batch.ranks()).take(UNDER_WAY) {
+        for (rank, live) in table.live_in(batch).take(UNDER_WAY) {
             if live.attempts as usize > live.runs.len() && read < EARLIER {
                 let is_under_way = |number| live.runs.iter().any(|run| run.attempt.number == number);
                 let ended = attempts_since(tx, (id, *rank), live.earlier, live.attempts, is_under_way)?;

@@ -24,6 +24,7 @@ pub struct Upload {
     pub open: bool,
     pub stream: bool,
     pub dry_run: bool,
+    pub has_result_inputs: bool,
     pub webhook: Option<String>,
     /// The dependencies on other batches, each with whether it goes job by job.
     pub after: Vec<(Edge, bool)>,
@@ -114,6 +115,12 @@ impl Drafts {
         {
             refuse!(Invalid, "either all parts of a batch are a dry run, or none");
         }
+        if known.is_none() && (upload.open || upload.stream) && !space.sequence.has_plenty() {
+            refuse!(
+                TooLarge,
+                "this space has had as many open batches as it can; submit whole batches, or use another space"
+            );
+        }
         let id = match known {
             Some(id) => id,
             None => room.clone().and_then(|()| self.open(table, tx, caller, &upload))?,
@@ -164,6 +171,7 @@ impl Drafts {
             max_fails: upload.max_fails,
             max_running: upload.max_running,
             is_dry_run: upload.dry_run,
+            has_result_inputs: upload.has_result_inputs,
             opening: (upload.open || upload.stream)
                 .then(|| Opening { is_stream: upload.stream, ..Opening::default() }),
             webhook: upload.webhook.clone(),

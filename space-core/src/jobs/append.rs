@@ -56,6 +56,7 @@ impl Jobs {
         (key, mut pages): (Option<String>, Vec<PreparedPage>),
     ) -> Result<RangeInclusive<u64>> {
         let batch = self.table.batch(id)?;
+        let key = key.filter(|_| !pages.is_empty());
         let keyed = key.map(|key| (Key::new(Table::Append).number(id).name(&key), key, digest_of(&pages)));
         if let Some((record, key, digest)) = &keyed
             && let Some(earlier) = tx.get::<Appended>(record)?

@@ -52,9 +52,9 @@ impl Jobs {
             }
             self.table.sets.awaiting_lookup.remove(rank);
             match self.reuse.look_up(&self.table, tx, rank, budget)? {
-                Some(Hit { key, source, result }) => {
+                Some(Hit { key, source, result, made }) => {
                     self.attempts(tx, space).reuse(rank, source, result)?;
-                    keys.push((rank, Some((key, tx.now.wall))));
+                    keys.push((rank, Some((key, made))));
                 }
                 None if is_dry_run => {
                     let why = reuse::why_it_runs(&self.table, tx, rank)?;

@@ -67,9 +67,19 @@ impl Jobs {
         steps.fold(Ranks::new(), |all, step| all | run(step.vertex.jobs.clone())) & ranks
     }
 
-    /// The jobs that have used the results of these, by batch. Those that were skipped are revived later.
-    fn outdated_by(&self, id: u64, ranks: &Ranks, cancelled: bool) -> Result<BTreeMap<u64, Ranks>> {
-        let mut dependants = workflow::all_dependants(&self.table, id, ranks)?;
+    /// The jobs that have used results which a rerun of these replaces, by batch. Those that were skipped are revived later.
+    fn outdated_by(&self, id: u64, ranks: &Ranks, rerun: &Rerun) -> Result<BTreeMap<u64, Ranks>> {
+        let mut dependants = if rerun.succeeded {
+            workflow::all_dependants(&self.table, id, ranks)?
+        } else {
+            // A step that has merged what there was would lack the new results, in a workflow that then counts as a success.
+            let skipped = run(self.table.batch(id)?.ranks()) & self.table.sets.ended(Outcome::Skipped);
+            let readers = workflow::partial_readers(&self.table, id, &(skipped | ranks));
+            let readers = readers - &self.table.sets.blocked;
+            let mut dependants = workflow::all_dependants(&self.table, id, &readers)?;
+            *dependants.entry(id).or_default() |= readers;
+            dependants
+        };
         for (id, jobs) in &mut dependants {
             let batch = self.table.batch(*id)?;
             if let Some(rank) = self.table.split_off_touched(&mut jobs.clone()).first() {
@@ -83,10 +93,19 @@ impl Jobs {
             *jobs = self.rerunnable(
                 batch,
                 &(&*jobs - ranks),
-                outcomes.chain(cancelled.then_some(Outcome::Cancelled)),
+                outcomes.chain(rerun.cancelled.then_some(Outcome::Cancelled)),
             );
         }
         dependants.retain(|_, jobs| !jobs.is_empty());
+        let has_copies = |other: &&u64| {
+            **other != id && self.table.batch(**other).is_ok_and(|other| other.header.has_result_inputs)
+        };
+        if let Some(other) = dependants.keys().find(has_copies) {
+            refuse!(
+                Conflict,
+                "batch {other} would run again with the old results that it got as job: inputs, so nothing runs again; purge it first, and submit it anew afterwards"
+            );
+        }
         Ok(dependants)
     }
 
@@ -118,14 +137,13 @@ impl Jobs {
         let (id, batch) = (selection.batch, self.table.batch(selection.batch)?);
         let ranks = self.rerunnable(batch, &run(selection.ranks.clone()), outcomes);
         let mut ranks = workflow::worth_retrying(&self.table, batch, selection, ranks);
-        let mut outdated = BTreeMap::new();
         if rerun.succeeded {
             ranks |= self.succeeded(batch, selection);
-            outdated = self.outdated_by(id, &ranks, rerun.cancelled)?;
         }
         if ranks.is_empty() {
             return Ok(0);
         }
+        let outdated = self.outdated_by(id, &ranks, &rerun)?;
         outdated.keys().chain([&id]).try_for_each(|id| self.admit_reopening(*id))?;
         let mut count = ranks.len() + outdated.values().map(Ranks::len).sum::<u64>();
         self.drafts.admit_jobs(&self.table, &batch.header.owner, count)?;

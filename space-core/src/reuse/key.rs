@@ -9,6 +9,7 @@ use crate::workflow;
 use jiff::Timestamp;
 use space_model::spec::GivenPart;
 use space_model::workflow::When;
+use std::collections::HashSet;
 
 /// Work is counted in units of one small job, or of this many bytes.
 pub const BYTES_PER_UNIT: u64 = 2 << 10;
@@ -43,7 +44,9 @@ impl Given {
     pub fn of(table: &JobTable, tx: &Tx<'_>, rank: Rank) -> Result<Result<Self, String>> {
         let (batch, mut description) = (table.batch_of(rank)?, table.describe(tx, rank, None)?);
         let own = digest_of(&description)?;
-        let (reuses, may_read_index) = (description.spec.caching.reuse, description.spec.may_read_index());
+        let reuses = description.spec.caching.reuse;
+        let own_inputs: HashSet<String> =
+            description.spec.files.inputs.iter().map(|input| input.name.clone()).collect();
         let has_sources = batch.step_at(rank).is_some_and(|step| !step.sources.is_empty());
         if let Some(why) = description.spec.why_not_reusable() {
             return Ok(Err(why));
@@ -52,6 +55,7 @@ impl Given {
         } else if let Err(why) = workflow::add_step_inputs(table, tx, rank, &mut description)? {
             return Ok(Err(why));
         }
+        let may_read_index = description.spec.may_read_index(|input| own_inputs.contains(&input.name));
         let digests = [own, if has_sources { digest_of(&description)? } else { own }];
         Ok(Ok(Self { rank, description, digests, reuses, may_read_index }))
     }
@@ -104,7 +108,9 @@ pub fn ran_as_described(table: &JobTable, tx: &Tx<'_>, rank: Rank) -> Result<Opt
         )
     };
     let has_jobs = |(source, _): &(u32, bool)| !graph.steps[*source as usize].vertex.jobs.is_empty();
+    let latest = batch.reopenings.last().map(|last| last.position);
     let is_certain = step.sources.is_empty()
+        || batch.reopenings_of(rank, 0).any(|again| Some(again.position) == latest)
         || step.sources.iter().all(has_jobs)
             && step.vertex.dependencies.iter().all(|dependency| needs_success(&dependency.condition));
     Ok(ended.filter(|_| is_certain))

@@ -37,6 +37,8 @@ pub struct Hit {
     /// The id of the job that has it.
     pub source: String,
     pub result: JobResult,
+    /// When a job that really ran has got it. A copy must not seem newer than that.
+    pub made: Timestamp,
 }
 
 /// Whether one batch is likely to have jobs like another's.
@@ -188,7 +190,7 @@ impl Reuse {
             return Ok(None);
         };
         let key = given.key(batch, siblings);
-        let Some(Reusable(source, position, _)) = tx.get(&reuse_key(key))? else { return Ok(None) };
+        let Some(Reusable(source, position, made)) = tx.get(&reuse_key(key))? else { return Ok(None) };
         // The file collector reads results in the order of their batches. A copy in an earlier batch could be made behind
         // it, and the original be purged ahead of it.
         let Some(earlier) = table.find_batch(source).filter(|earlier| earlier.id < batch.id) else {
@@ -203,6 +205,6 @@ impl Reuse {
         let Finished { result, .. } = tx.require(&result_key(earlier.id, position))?;
         let fits = batch.must_raise(rank).is_none_or(|name| result.exception.as_deref() == Some(name));
         *budget = budget.saturating_sub(result.weight() as u64 / key::BYTES_PER_UNIT);
-        Ok(fits.then(|| Hit { key, source: earlier.job_id(source), result }))
+        Ok(fits.then(|| Hit { key, source: earlier.job_id(source), result, made }))
     }
 }

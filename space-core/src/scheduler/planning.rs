@@ -108,7 +108,7 @@ impl Scheduler<'_> {
         let batch = self.table.batches.get(&id).filter(|batch| batch.unfinished > 0)?;
         let target = batch.header.target.as_deref()?;
         let selection = batch.whole();
-        let runs = || self.table.live.range(batch.ranks()).flat_map(|(_, live)| &live.runs);
+        let runs = || self.table.live_in(batch).flat_map(|(_, live)| &live.runs);
         let longest = runs().filter(|run| run.started).map(|run| run.elapsed(now)).fold(0.0, f64::max);
         let (earlier, mut max_tariff) = (self.plans.by_batch.get(&batch.id), Vec::new());
         // Collect one plan for the running attempts and one for each group, and keep those based on more than a guess.

@@ -5,6 +5,7 @@ use super::graphs::{Edges, Oracle, Verdict, is_listing};
 use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
 use space_model::spec::{JobSpec, Source};
 use space_model::wire::{Assignment, BatchStatus};
+use space_model::workflow::{Edge, When};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -143,7 +144,13 @@ impl Checker {
             }
             OwnerAction::Control(kind, batch, indexes) => {
                 self.control_requests.push((*kind, *batch));
-                let succeeded = *kind == ControlKind::Retry && includes_succeeded(*batch, indexes);
+                // A step that takes inputs whatever the outcome runs again with their source.
+                let is_always = |edge: &Edge| edge.when == When::Always;
+                let mut steps =
+                    self.batches.get(*batch as usize - 1).into_iter().flat_map(|edges| &edges.steps);
+                let has_reader = steps.any(|step| !step.inputs.is_empty() && step.edges().any(is_always));
+                let succeeded =
+                    *kind == ControlKind::Retry && (has_reader || includes_succeeded(*batch, indexes));
                 self.has_retried_succeeded |= succeeded;
                 let ask = |job: &mut Job| {
                     job.control_requests.push(*kind);

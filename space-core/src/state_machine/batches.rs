@@ -9,7 +9,7 @@ use crate::store::Tx;
 use space_model::id::Id;
 use space_model::job::Outcome;
 use space_model::spec::Goal;
-use space_model::wire::{BatchStatus, Changed, Rerun, Role};
+use space_model::wire::{BatchStatus, Changed, Close, Rerun, Role};
 
 impl Request for Upload {
     type Reply = BatchStatus;
@@ -50,7 +50,7 @@ impl Request for Append {
 }
 
 /// Closes an open batch, as failed if there is a reason for that. Closing it again changes nothing.
-pub struct CloseBatch(pub Id, pub Option<String>);
+pub struct CloseBatch(pub Id, pub Close);
 
 impl Request for CloseBatch {
     type Reply = BatchStatus;
@@ -64,7 +64,10 @@ impl Request for CloseBatch {
                 "only {owner} or an admin can declare batch {id} complete; cancelling closes it too"
             );
         }
-        machine.jobs.close(tx, &mut machine.space, id, self.1.map(|reason| (Outcome::Failed, reason)))?;
+        let is_stream = machine.jobs.table.batch(id)?.header.opening.is_some_and(|opening| opening.is_stream);
+        let early = || format!("{} closed the batch before its input had ended", caller.user);
+        let failure = self.1.failure.or_else(|| (is_stream && !self.1.end_of_stream).then(early));
+        machine.jobs.close(tx, &mut machine.space, id, failure.map(|reason| (Outcome::Failed, reason)))?;
         machine.jobs.follow_up(tx, &mut machine.space)?;
         machine.jobs.batch_status(&machine.jobs.table.batch(id)?.whole(), tx.now).map(Some)
     }

@@ -25,6 +25,9 @@ pub struct Header {
     /// No job of it runs. See [`space_model::wire::Part::dry_run`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_dry_run: bool,
+    /// See [`space_model::wire::Part::has_result_inputs`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_result_inputs: bool,
     /// Set if it was submitted as an open batch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub opening: Option<Opening>,

@@ -24,13 +24,16 @@ impl JobTable {
             "last" => self.latest.get(&*caller.user).copied(),
             name => self.batches.named(&caller.user, name),
         };
-        let text = match id {
-            Id::Last => "last",
-            Id::Named(text) if self.named(tx, caller, text)?.is_empty() => text,
+        let (text, named) = match id {
+            Id::Last => ("last", Vec::new()),
+            Id::Named(text) => (&**text, self.named(tx, caller, text)?),
             _ => return Ok(id.clone()),
         };
-        match Id::by_batch_name(text, find) {
+        // The caller's own JobIDs come first, then their batches' names, and then other users' JobIDs.
+        let is_own = named.first().is_some_and(|rank| self.owner(*rank) == Some(&*caller.user));
+        match Id::by_batch_name(text, find).filter(|_| !is_own) {
             Some(id) => Ok(id),
+            None if !named.is_empty() => Ok(id.clone()),
             None if text.split('.').next() == Some("last") && find("last").is_none() => {
                 refuse!(NotFound, "there is no last batch, since you have submitted none")
             }

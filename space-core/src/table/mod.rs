@@ -158,6 +158,11 @@ impl JobTable {
         })
     }
 
+    /// The records of a batch's jobs. A batch may have no jobs, and a map panics on the inverted range that `ranks` gives then.
+    pub fn live_in(&self, batch: &Batch) -> impl Iterator<Item = (&Rank, &Box<Live>)> + use<'_> {
+        self.live.range(batch.first_rank()..batch.rank(batch.count() + 1))
+    }
+
     pub fn unfinished(&self, ranks: &Ranks) -> Ranks {
         UNFINISHED.into_iter().fold(Ranks::new(), |all, status| all | (ranks & self.sets.with(status)))
     }

@@ -122,7 +122,7 @@ pub fn reuse_key([high, low]: ReuseKey) -> Key {
     Key::new(Table::Reuse).number(high).number(low)
 }
 
-/// An entry in the index for reuse: a job, the position of the result that it had under that key, and when it got that.
+/// An entry in the index for reuse: a job, the position of the result that it had under that key, and when that result was made.
 #[derive(Serialize, Deserialize)]
 pub struct Reusable(pub Rank, pub u64, pub Timestamp);
 

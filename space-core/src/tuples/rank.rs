@@ -74,6 +74,11 @@ impl Sequence {
         Ok(Self { next: reserved.max(1), reserved })
     }
 
+    /// Whether at least half of all ranks are left. Open batches take many each, and must leave the rest for other work.
+    pub fn has_plenty(&self) -> bool {
+        self.next >> (AGE_BITS - 1) == 0
+    }
+
     /// The first of `count` consecutive ranks.
     pub fn allocate(&mut self, tx: &mut Tx<'_>, priority: i16, count: u64) -> Result<Rank> {
         let first = self.next;

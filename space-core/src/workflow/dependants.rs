@@ -4,6 +4,7 @@ use super::readiness::shifted;
 use crate::error::{Result, refuse};
 use crate::table::{Condition, GraphPosition, JobTable, Step, VertexId, run};
 use crate::tuples::Ranks;
+use space_model::workflow::{Edge, When};
 use std::collections::{BTreeMap, HashMap};
 
 /// The vertices of a batch that hold some of these jobs, each with those jobs.
@@ -74,4 +75,26 @@ fn admit_source(step: &Step, source: &Step) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// The jobs of a workflow that take inputs from some of these whatever their outcome, as after `fit:always`.
+pub fn partial_readers(table: &JobTable, batch: u64, jobs: &Ranks) -> Ranks {
+    let mut readers = Ranks::new();
+    for (id, jobs) in holders(table, batch, jobs) {
+        let Some(source) = table.step(id) else { continue };
+        let children = source.vertex.children.iter().map(|(child, _)| child).chain(&source.vertex.followers);
+        for step in children.filter(|child| child.0 == batch).filter_map(|child| table.step(*child)) {
+            let is_always = |edges: &[Edge]| {
+                edges.iter().any(|edge| edge.from == source.node.name && edge.when == When::Always)
+            };
+            if !step.node.inputs.iter().any(|flow| flow.step == source.node.name) {
+                continue;
+            } else if is_always(&step.node.after) {
+                readers |= run(step.vertex.jobs.clone());
+            } else if is_always(&step.node.after_each) && step.vertex.len() == source.vertex.len() {
+                readers |= shifted(&jobs, &source.vertex, &step.vertex);
+            }
+        }
+    }
+    readers
 }

@@ -17,7 +17,7 @@ mod urgency;
 mod waits;
 
 pub use as_run::describe_as_run;
-pub use dependants::all_dependants;
+pub use dependants::{all_dependants, partial_readers};
 pub use explain::{list_steps, why_blocked};
 pub use handling::{count_failed, count_handled, has_succeeded, worth_retrying};
 pub use inputs::add_step_inputs;

@@ -5,9 +5,15 @@ use crate::{Invalid, invalid, text::excerpt};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use std::fmt;
+use std::path::Path;
 
+/// The variables from which a job can tell its index.
 #[doc(hidden)]
-pub const INDEX_VARIABLE: &str = "SPACE_JOB_INDEX";
+pub const INDEX_VARIABLES: [&str; 2] = ["SPACE_JOB_INDEX", "SPACE_JOB_ID"];
+
+fn names_index(text: &str) -> bool {
+    INDEX_VARIABLES.iter().any(|name| text.contains(name))
+}
 
 /// One thing that a job is given. It displays as a message would name it after "its".
 #[doc(hidden)]
@@ -107,6 +113,14 @@ impl JobSpec {
         ];
         settings.iter().for_each(|(name, value)| visit(GivenPart::Setting(name), value));
         for input in inputs {
+            // The name and the message of such an input have the id of the job that made the archive.
+            if let Ok(Source::Packed { hash, selection }) = input.source.parse()
+                && let Ok(mut selection) = serde_json::from_str::<serde_json::Map<_, _>>(&selection)
+            {
+                selection.remove("if_empty");
+                visit(GivenPart::Setting("packed inputs"), &bytes((hash, selection)));
+                continue;
+            }
             visit(
                 GivenPart::Input(&input.name),
                 &bytes((&input.name, input.content(), input.creation, &input.replace)),
@@ -142,14 +156,30 @@ impl JobSpec {
         }
     }
 
-    /// Whether the job's command or scripts may name its index.
+    /// Whether this input is, or holds, a program of the command or the first argument of one, as a script would be.
     #[doc(hidden)]
-    pub fn may_read_index(&self) -> bool {
+    pub fn may_run(&self, input: &Input) -> bool {
+        let line = self.command.executable.iter().chain(&self.command.arguments).map(String::as_str);
+        // In `sh -c CODE`, the code starts a command of its own.
+        let line = line.map(|word| if word == "-c" { ";" } else { word }).collect::<Vec<_>>().join(" ");
+        let commands =
+            self.command.setup.iter().chain([&line]).flat_map(|code| code.split(|c| ";|&()\n`".contains(c)));
+        let is_operand = |word: &&str| !word.starts_with('-') && !word.contains('=');
+        let mut words = commands.flat_map(|command| command.split_whitespace().filter(is_operand).take(2));
+        let name = Path::new(input.name.trim_start_matches("./"));
+        words.any(|word| Path::new(word.trim_matches(['"', '\'']).trim_start_matches("./")).starts_with(name))
+    }
+
+    /// Whether the job's command or scripts may name its index. `is_own` tells its own inputs from those of other steps.
+    #[doc(hidden)]
+    pub fn may_read_index(&self, is_own: impl Fn(&Input) -> bool) -> bool {
         let may_name = |input: &Input| match input.source.parse() {
-            Ok(Source::Inline { bytes, .. }) => String::from_utf8_lossy(&bytes).contains(INDEX_VARIABLE),
-            _ => !self.caching.ignores_index,
+            Ok(Source::Inline { bytes, .. }) => names_index(&String::from_utf8_lossy(&bytes)),
+            _ if is_own(input) => !self.caching.ignores_index,
+            // Nobody has read it.
+            _ => self.may_run(input),
         };
-        self.texts().chain(self.caching.reuse_scope.as_deref()).any(|text| text.contains(INDEX_VARIABLE))
+        self.texts().chain(self.caching.reuse_scope.as_deref()).any(names_index)
             || self.files.inputs.iter().any(may_name)
     }
 }

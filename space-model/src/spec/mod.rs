@@ -20,7 +20,7 @@ mod shell;
 pub mod startup;
 mod sweep;
 
-pub use caching::{GivenPart, INDEX_VARIABLE};
+pub use caching::{GivenPart, INDEX_VARIABLES};
 pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,

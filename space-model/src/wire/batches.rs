@@ -100,6 +100,10 @@ message! {
         /// need not be uploaded. The batch is not listed, and is purged after an hour.
         #[serde(skip_serializing_if = "is_default")]
         pub dry_run: bool,
+        /// Some inputs are copies of earlier jobs' results. A retry of the jobs that this batch comes after cannot replace those,
+        /// so it is refused if it would run this batch again.
+        #[serde(skip_serializing_if = "is_default")]
+        pub has_result_inputs: bool,
         /// A URL that receives the batch's status once all its jobs are DONE.
         #[serde(skip_serializing_if = "is_default")]
         pub webhook: Option<String>,
@@ -207,6 +211,9 @@ message! {
         /// Why the batch is incomplete. It then gets a last job that has FAILED with this reason.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub failure: Option<String>,
+        /// The caller is the program that feeds this stream, and its input has ended. Without this, a stream is closed as failed.
+        #[serde(skip_serializing_if = "is_default")]
+        pub end_of_stream: bool,
     }
 
     /// How many jobs a request changed.

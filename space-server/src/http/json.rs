@@ -35,7 +35,7 @@ fn from_value<T: DeserializeOwned>(key: &str, value: impl Into<Value>) -> Result
 }
 
 /// The keys of a JSON body that apply to the whole batch.
-pub const OWN_KEYS: [&str; 11] = [
+pub const OWN_KEYS: [&str; 12] = [
     "key",
     "name",
     "priority",
@@ -44,6 +44,7 @@ pub const OWN_KEYS: [&str; 11] = [
     "open",
     "stream",
     "dry_run",
+    "has_result_inputs",
     "webhook",
     "after",
     "after_each",

@@ -30,6 +30,7 @@ impl Authorized<can::Change> {
             open,
             stream,
             dry_run,
+            has_result_inputs,
             webhook,
             after,
             after_each,
@@ -63,6 +64,7 @@ impl Authorized<can::Change> {
             open,
             stream,
             dry_run,
+            has_result_inputs,
             webhook,
             after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
             first_page: first_page as usize,
@@ -111,7 +113,7 @@ impl Authorized<can::Change> {
     }
 
     pub async fn close(&self, id: Id, how: Close, once: Idempotency<'_>) -> Result<BatchStatus> {
-        self.send(self.keyed(&once)?, CloseBatch(id, how.failure)).await
+        self.send(self.keyed(&once)?, CloseBatch(id, how)).await
     }
 
     /// Gives up a batch whose last part has not come.
