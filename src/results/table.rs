@@ -8,10 +8,10 @@ use std::io::Read;
 
 const PIECE: u64 = 64 << 10;
 
-/// Whether a spreadsheet would run this text as a formula.
+/// Whether a spreadsheet would run this text as a formula. A number is none, also if it is padded or infinite.
 fn is_formula(text: &str) -> bool {
     text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r'])
-        && space_model::template::number(text).is_none()
+        && text.trim().parse::<f64>().is_err()
 }
 
 fn field(cell: Cell) -> String {
@@ -23,17 +23,21 @@ fn field(cell: Cell) -> String {
     }
 }
 
+/// Many spreadsheets also end a cell at a semicolon or a tab, and would then run a formula that follows it.
+fn quoted(field: String) -> String {
+    match field.contains([',', '"', '\n', '\r', ';', '\t']) {
+        true => format!("\"{}\"", field.replace('"', "\"\"")),
+        false => field,
+    }
+}
+
 /// A row without its newline.
-fn record(cells: impl IntoIterator<Item = Cell>) -> Result<String> {
-    let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
-    writer.write_record(cells.into_iter().map(field)).within("the table")?;
-    let mut line = String::from_utf8(writer.into_inner().within("the table")?).within("the table")?;
-    line.pop();
-    Ok(line)
+fn record(cells: impl IntoIterator<Item = Cell>) -> String {
+    Vec::from_iter(cells.into_iter().map(field).map(quoted)).join(",")
 }
 
 pub fn print_csv(mut table: ResultTable, out: &mut Out) -> Result {
-    out.line(record(table.columns().into_iter().map(Cell::Text))?)?;
+    out.line(record(table.columns().into_iter().map(Cell::Text)))?;
     let (mut binary, mut first_binary) = (0, None);
     for cells in &mut table {
         let cells = cells?;
@@ -41,7 +45,7 @@ pub fn print_csv(mut table: ResultTable, out: &mut Out) -> Result {
             [Cell::Text(id), .., Cell::Raw(raw)] => Some((id.clone(), raw.clone())),
             _ => None,
         };
-        out.text(&record(cells)?)?;
+        out.text(&record(cells))?;
         if let Some((id, raw)) = raw
             && !print_raw(raw, out)?
         {

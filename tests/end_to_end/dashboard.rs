@@ -316,3 +316,28 @@ fn a_failed_job_opens_on_its_standard_error_and_has_a_line_that_runs() {
     browser.shows(&["Reused", "the result of an earlier job"]);
     is_unharmed(&browser);
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_jobs_line_starts_as_its_last_attempt_did() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let alternative = "--on bad:exit=1:alternative --alternative 'bad=printenv SPACE_JOB_INDEX'";
+    world.sh(&format!("space run --range 5-6 {alternative} -- false")).ok();
+    world.sh("space run --setup '(exit 7)' --setup true -- echo ran").ends(1, "1 failed");
+    let spec = json!({ "executable": "printenv", "arguments": ["VIRTUAL_ENV"], "activate": ["/it's here"] });
+    world.client().submit([serde_json::from_value::<space_client::JobSpec>(spec).unwrap()]).unwrap();
+    world.write("flow.toml", "[[step]]\nname='a'\ncommand='false'\n[[step]]\nname='b'\ninput='step:a/stdout'\ncommand='echo skipped'");
+    world.sh("space run flow.toml").ends(1, "1 failed");
+    let browser = Browser::new(&world);
+    browser.open(&world.sh("space dashboard").ok());
+    for (id, code, printed) in
+        [("1.2", 0, "2\n"), ("2.1", 7, ""), ("3.1", 0, "/it's here\n"), ("4.2", 0, "skipped\n")]
+    {
+        browser.go(&format!("jobs/{id}"));
+        browser.shows(&[&format!("space reproduce {id}")]);
+        let line = browser.eval("document.querySelector('pre.command').textContent");
+        world.write("line.sh", line.as_str().unwrap());
+        assert_eq!(world.sh("bash line.sh").ends(code, "").stdout, printed, "{line}");
+    }
+}

@@ -45,7 +45,7 @@ fn the_script_gives_what_the_job_gave() {
         .sh("space run --input db --on bad:exit=1:alternative --alternative 'bad=echo instead' -- false")
         .ok();
     assert_eq!(same_as_job(&world, "4.1").stdout, "instead\n");
-    assert_eq!(world.sh("ls job-4.1").ok(), "db\nrun.sh\n");
+    assert_eq!(world.sh("ls job-4.1; ls job-4.1/job").ok(), "job\nrun.sh\ndb\n");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn the_script_stays_out_of_the_jobs_way() {
     .unwrap();
     world.client().submit([spec]).unwrap();
     world.sh("space wait 3 && space reproduce 3 --into d && cd d && sh run.sh").ok();
-    assert_eq!(world.read("d/-below/logs/all"), "one ten more\nsaid\n");
+    assert_eq!(world.read("d/job/-below/logs/all"), "one ten more\nsaid\n");
 }
 
 #[test]
@@ -162,8 +162,8 @@ fn what_only_a_site_or_the_owner_has_is_asked_for() {
 
     let uri = format!("file://{}", world.write("far/db.txt", "fetched\n"));
     world.sh(&format!("space submit --input {uri} -- cat db.txt && space reproduce 2")).ends(0, &uri);
-    world.sh("job-2.1/run.sh").ends(2, "save that as db.txt");
-    assert_eq!(world.sh("cp far/db.txt job-2.1 && job-2.1/run.sh").ok(), "fetched\n");
+    world.sh("job-2.1/run.sh").ends(2, "save that as job/db.txt");
+    assert_eq!(world.sh("cp far/db.txt job-2.1/job && job-2.1/run.sh").ok(), "fetched\n");
 
     world.sh("space submit --app Dock -- 'a b' && space reproduce 3").ends(0, "application Dock");
     world.sh("job-3.1/run.sh").ends(2, "set SPACE_PROGRAM");
@@ -187,4 +187,15 @@ fn a_failed_local_run_can_be_reproduced() {
     world.sh("space run --local --input in --shell -- 'cat in; exit 5'").ends(1, "1 failed");
     world.sh("rm in && space reproduce --local --into d").ok();
     assert_eq!(world.sh("d/run.sh").ends(5, "").stdout, "kept\n");
+}
+
+#[test]
+fn a_local_jobs_script_sees_its_files_and_the_users_thread_counts() {
+    let world = World::without_server();
+    world.write("list.sh", "echo * $OMP_NUM_THREADS ${MKL_NUM_THREADS-4} $RAYON_NUM_THREADS; exit 5");
+    let ran = world.sh("OMP_NUM_THREADS=4 space run --local --input list.sh -- sh list.sh");
+    assert_eq!(ran.ends(1, "1 failed").stdout, "list.sh 4 4 1\n");
+    world.sh("space reproduce --local --into d").ok();
+    assert_eq!(world.sh("OMP_NUM_THREADS=4 d/run.sh").ends(5, "").stdout, "list.sh 4 4 1\n");
+    assert_eq!(world.sh("d/run.sh").ends(5, "").stdout, "list.sh 1 1 1\n");
 }

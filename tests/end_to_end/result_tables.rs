@@ -128,3 +128,12 @@ fn memory_grows_neither_with_the_jobs_nor_with_an_output() {
         assert!(bytes > 40_000_000 && peak < few + (20 << 20), "{few} {peak} {bytes}");
     }
 }
+
+#[test]
+fn padded_numbers_stay_numbers_and_other_separators_are_quoted() {
+    let world = World::without_server();
+    let jobs = printing(&world, &[b"  -1.500\n", b"-1.5\r", b"-Inf\n", b" -1+1\n", b"a;=1\n", b"a\t=1\n"]);
+    let table = world.sh(&format!("space run --local --csv {jobs}")).ok();
+    assert_eq!(column(&table, "stdout"), ["  -1.500", "-1.5\r", "-Inf", "' -1+1", "a;=1", "a\t=1"]);
+    assert!(table.contains(",\"a;=1\"\n") && table.contains(",\"a\t=1\"\n"), "{table}");
+}

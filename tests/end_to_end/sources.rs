@@ -205,3 +205,54 @@ fn steps_and_their_fan_outs_take_the_same_options() {
     world.write("flow/w.toml", steps.replace("null = true", "link = true"));
     dry(&world, "flow/w.toml").ends(2, "step each: link cannot pair");
 }
+
+#[test]
+fn linked_names_and_lines_that_show_a_shift_are_refused() {
+    let world = World::without_server();
+    world.sh("mkdir r1 r2; touch r1/aR1.fq r1/bR1.fq r1/cR1.fq r2/aR2.fq r2/bR2.fq r2/cR2.fq").ok();
+    world.sh("touch s1_L7.fq s2_L5.fq s10_L6.fq s1R.fa s2R.fa s10R.fa").ok();
+    world.write("one", "a\n\nb\nc\n");
+    world.write("other", "1\n2\n\n3\n");
+    world.write("alike", "1\n\n2\n3\n\n");
+    let link = |sources: &str, words: &str| {
+        let line = format!("space submit --dry-run --link {sources} -- echo {words}");
+        Ran::of(world.command("bash").args(["-c", &line]), b"")
+    };
+    link("--each-file <(ls r1/*) --each-file <(ls -r r2/*)", "{1} {2}").ends(2, "sort both lists alike");
+    let sorted = link("--each-file <(ls r1/*) --each-file <(ls r2/*)", "{1} {2}");
+    assert_eq!(sorted.stderr, "3 jobs; nothing was submitted\n");
+
+    link("--each-line one --each-line other", "{1} {2}")
+        .ends(2, "line 3 of --each-line one with line 2 of --each-line other");
+    link("--each-line one --each-line alike", "{1} {2}").ok();
+
+    for files in ["--each-file '*.fq'", "--each-file '*.fa'"] {
+        link(&format!("--param n=s1,s2,s10 {files}"), "{n} {}").ends(2, "but its name has s10");
+        link(&format!("--param n=s10,s1,s2 --param control=s1,s2,s10 {files}"), "{n} {control} {}").ok();
+        link(&format!("--param n=k1,k2,k10 {files}"), "{n} {}").ok();
+    }
+}
+
+#[test]
+fn what_is_still_compressed_is_not_taken_for_lines() {
+    let world = World::without_server();
+    world.sh("seq 999 | gzip >list.gz; gzip <list.gz >twice.gz; head -c 1 list.gz >cut.gz").ok();
+    world.write("old.lzma", b"\x5d\0\0\x80\0\xff\xff\xff\xff\xff\xff\xff\xff\0\x18\x82\n\x82\x8f\x22");
+    for (options, words) in [
+        ("--split-lines twice.gz:1", "twice.gz: it is compressed with gzip, and only one layer"),
+        ("--split-lines old.lzma:1", "compressed with lzma"),
+        ("--split-lines cut.gz:1", "cut.gz: its compressed data is cut off"),
+        ("--each-line list.gz", "list.gz: it is compressed with gzip"),
+    ] {
+        dry(&world, &format!("{options} -- echo {{}}")).ends(2, words);
+    }
+    world.sh("cat list.gz | space run --local --each-line - -- echo {}").ends(2, "compressed with gzip");
+}
+
+#[test]
+fn a_table_is_split_between_its_rows() {
+    let world = World::without_server();
+    world.write("t.csv", "h\n\"a\nb\"\nc\n\n");
+    let printed = world.sh("gzip t.csv; space run --local --split-lines t.csv.gz:1 --header 1 -- cat").ok();
+    assert_eq!(printed, "h\n\"a\nb\"\nh\nc\n");
+}

@@ -1,5 +1,6 @@
 //! Unpacks gzip, bzip2, xz and zstd while they are read. The first bytes tell the format, so a pipe needs no name.
 
+use space_model::{Invalid, invalid};
 use std::io::{self, Cursor, Read};
 use std::path::Path;
 
@@ -11,6 +12,17 @@ enum Format {
     Bzip2,
     Xz,
     Zstd,
+}
+
+impl Format {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Bzip2 => "bzip2",
+            Self::Xz => "xz",
+            Self::Zstd => "zstd",
+        }
+    }
 }
 
 /// The first bytes of each format. `?` stands for any byte.
@@ -25,16 +37,46 @@ const SIGNATURES: [(&[u8], Format); 6] = [
     (b"?\x2a\x4d\x18", Format::Zstd),
 ];
 
+/// The first bytes of formats that are not unpacked, with their names.
+const OTHER_SIGNATURES: [(&[u8], &str); 9] = [
+    (b"\x5d\0\0", "lzma"),
+    (b"\x04\x22\x4d\x18", "lz4"),
+    (b"\x02\x21\x4c\x18", "lz4"),
+    (b"\x1f\x9d", "compress"),
+    (b"LZIP\x01", "lzip"),
+    (b"\x89LZO\0", "lzop"),
+    (b"7z\xbc\xaf\x27\x1c", "7-Zip"),
+    (b"Rar!\x1a\x07", "RAR"),
+    (b"\xff\x06\0\0sNaPpY", "Snappy"),
+];
+
+/// Whether the bytes agree with the signature, as far as both go.
+fn fits(signature: &[u8], start: &[u8]) -> bool {
+    signature.iter().zip(start).all(|(wanted, byte)| *wanted == b'?' || wanted == byte)
+}
+
+/// The name of the compression that a file with these first bytes has.
+pub fn compression_of(start: &[u8]) -> Option<&'static str> {
+    let mut all =
+        SIGNATURES.map(|(signature, format)| (signature, format.name())).into_iter().chain(OTHER_SIGNATURES);
+    all.find(|(signature, _)| start.len() >= signature.len() && fits(signature, start)).map(|(_, name)| name)
+}
+
+/// For the first bytes of a list or table, which is never unpacked.
+pub fn check_not_compressed(start: &[u8]) -> Result<(), Invalid> {
+    match compression_of(start) {
+        Some(name) => invalid!("it is compressed with {name}; unpack it first"),
+        None => Ok(()),
+    }
+}
+
 /// The empty block with which bgzip ends a file. Bytes 12 and 13 are the same in all its blocks.
 const BGZF_END: &[u8; 28] = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff\x06\0BC\x02\0\x1b\0\x03\0\0\0\0\0\0\0\0\0";
 
 /// Reads no more bytes into `start` than it needs to decide, since a pipe may be slow.
 fn detect(input: &mut Reader, start: &mut Vec<u8>) -> io::Result<Option<Format>> {
     loop {
-        let fits = |(signature, _): &&(&[u8], Format)| {
-            signature.iter().zip(&*start).all(|(wanted, byte)| *wanted == b'?' || wanted == byte)
-        };
-        match SIGNATURES.iter().find(fits) {
+        match SIGNATURES.iter().find(|(signature, _)| fits(signature, start)) {
             None => return Ok(None),
             Some((signature, format)) if start.len() >= signature.len() => return Ok(Some(*format)),
             Some(_) if input.take(1).read_to_end(start)? == 0 => return Ok(None),
@@ -44,26 +86,31 @@ fn detect(input: &mut Reader, start: &mut Vec<u8>) -> io::Result<Option<Format>>
 }
 
 /// Gives the input's own bytes, or the unpacked ones if it is compressed. Several members are read as one.
-pub fn unpacked(mut input: Reader) -> io::Result<Reader> {
+pub fn unpacked(mut input: Reader, path: &Path) -> io::Result<Reader> {
     let mut start = Vec::new();
     let Some(format) = detect(&mut input, &mut start)? else {
+        // A short text can start like a signature too, so only the name tells.
+        if unpacked_name(path) != path && SIGNATURES.iter().any(|(signature, _)| fits(signature, &start)) {
+            return Err(io::Error::other("its compressed data is cut off; copy or make the file again"));
+        }
         return Ok(Box::new(Cursor::new(start).chain(input)));
     };
     input.by_ref().take(14 - start.len() as u64).read_to_end(&mut start)?;
     let is_bgzf = start.starts_with(&BGZF_END[..4]) && start.ends_with(b"BC");
     let input = Cursor::new(start).chain(input);
-    let (name, decoder): (_, Reader) = match format {
+    let name = if is_bgzf { "bgzip" } else { format.name() };
+    let decoder: Reader = match format {
         Format::Gzip if is_bgzf => {
-            ("bgzip", Box::new(flate2::read::MultiGzDecoder::new(Bgzf { input, last: Vec::new() })))
+            Box::new(flate2::read::MultiGzDecoder::new(Bgzf { input, last: Vec::new() }))
         }
-        Format::Gzip => ("gzip", Box::new(flate2::read::MultiGzDecoder::new(input))),
-        Format::Bzip2 => ("bzip2", Box::new(bzip2::read::MultiBzDecoder::new(input))),
-        Format::Xz => ("xz", Box::new(liblzma::read::XzDecoder::new_multi_decoder(input))),
+        Format::Gzip => Box::new(flate2::read::MultiGzDecoder::new(input)),
+        Format::Bzip2 => Box::new(bzip2::read::MultiBzDecoder::new(input)),
+        Format::Xz => Box::new(liblzma::read::XzDecoder::new_multi_decoder(input)),
         Format::Zstd => {
             let mut decoder = zstd::Decoder::new(input)?;
             // The default refuses files from `zstd --long=31`.
             decoder.window_log_max(31)?;
-            ("zstd", Box::new(decoder))
+            Box::new(decoder)
         }
     };
     Ok(Box::new(Unpacking { name, decoder }))
@@ -123,7 +170,7 @@ mod tests {
     }
 
     fn unpack(bytes: &[u8]) -> io::Result<Vec<u8>> {
-        all(unpacked(Box::new(Cursor::new(bytes.to_vec())))?)
+        all(unpacked(Box::new(Cursor::new(bytes.to_vec())), Path::new("-"))?)
     }
 
     fn packed(text: &[u8]) -> [Vec<u8>; 4] {

@@ -8,6 +8,7 @@ use super::split::Summary;
 use super::splitter::Records;
 use crate::Axis;
 use crate::error::{ErrorContext, Result};
+use space_model::list::ListDecoder;
 use space_model::text::{counted, excerpt};
 use space_model::{invalid, limits};
 use std::convert::Infallible;
@@ -16,7 +17,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 /// Checks that the sources can be paired. The files of a pattern may be reordered to meet their partners.
-pub fn check(sources: &mut [Source], context: &Context) -> Result<()> {
+pub fn check(sources: &mut [Source], is_null: bool, context: &Context) -> Result<()> {
     for position in 1..sources.len() {
         let (earlier, rest) = sources.split_at_mut(position);
         let source = &mut rest[0];
@@ -34,7 +35,12 @@ pub fn check(sources: &mut [Source], context: &Context) -> Result<()> {
         }
         if let Some(first) = same_kind.filter(|first| first.option == Sweep::EachFile) {
             pairing::pair_files(first, source, context)?;
+        } else if let Some(first) = same_kind {
+            check_places(first, source, is_null)?;
         }
+    }
+    for files in sources.iter().filter(|source| source.option == Sweep::EachFile) {
+        pairing::check_labels(files, sources)?;
     }
     let is_range = |source: &Source| source.option == Sweep::Range;
     if sources.len() > 1 && sources.iter().all(is_range) && sources[0].len() > limits::LISTED_NUMBERS {
@@ -44,6 +50,17 @@ pub fn check(sources: &mut [Source], context: &Context) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// A blank line is no value, so one that is only in one list shifts all later pairs.
+fn check_places(one: &Source, other: &Source, is_null: bool) -> Result<()> {
+    let mut places = one.places.iter().zip(&other.places);
+    let Some((place, other_place)) = places.find(|(place, other)| place != other) else { return Ok(()) };
+    invalid!(
+        "--link would pair {} of {one} with {} of {other}, as they have blanks in different places; fill those in or remove them, or name the pairs in a --table",
+        ListDecoder::place(is_null, *place),
+        ListDecoder::place(is_null, *other_place)
+    )
 }
 
 /// Equal numbers of pieces can hide a missing record, which shifts all later ones.

@@ -4,10 +4,13 @@
 use super::context::Context;
 use super::patterns::is_pattern;
 use super::sources::{FileValue, Source, Values};
+use crate::Axis;
 use crate::error::Result;
 use regex::Regex;
 use space_model::invalid;
+use space_model::text::excerpt;
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 
 /// The parts of a file's path that tell it from the other files of its source, such as the name of a sample.
 type Key = Vec<String>;
@@ -51,6 +54,29 @@ fn word_keys(source: &Source) -> Vec<Key> {
     keys
 }
 
+fn paths(source: &Source) -> Vec<String> {
+    source.files().iter().map(|file| file.path.to_string_lossy().into()).collect()
+}
+
+/// Each text without the start and the end that all have. That finds a sample's name where it is no word, as in `aR1.fq`.
+fn middle_keys(texts: &[String]) -> Vec<Key> {
+    let Some(first) = texts.first() else { return Vec::new() };
+    let mut start = first.as_str();
+    for text in texts {
+        while !text.starts_with(start) {
+            start = &start[..start.floor_char_boundary(start.len() - 1)];
+        }
+    }
+    let rests = || texts.iter().map(|text| &text[start.len()..]);
+    let mut end = &first[start.len()..];
+    for rest in rests() {
+        while !rest.ends_with(end) {
+            end = &end[end.ceil_char_boundary(1)..];
+        }
+    }
+    rests().map(|rest| vec![rest[..rest.len() - end.len()].into()]).collect()
+}
+
 /// For each of `keys`, the position of the one equal key in `others`. None unless all have a partner of their own.
 fn partners(keys: &[Key], others: &[Key]) -> Option<Vec<usize>> {
     let mut positions: HashMap<&Key, usize> = others.iter().zip(0..).collect();
@@ -71,13 +97,15 @@ pub fn pair_files(first: &Source, second: &mut Source, context: &Context) -> Res
     let pair = |row: usize| (first.files()[row].path.display(), second.files()[row].path.display());
     // A single file has no words of its own.
     let by_words = (first.len() > 1).then(|| (word_keys(first), word_keys(second)));
+    let by_middles = (first.len() > 1).then(|| (middle_keys(&paths(first)), middle_keys(&paths(second))));
     if by_wildcards.is_none() && by_words.is_none() {
         return Ok(());
     }
-    for (keys, others) in by_wildcards.into_iter().chain(by_words) {
+    for (keys, others) in by_wildcards.into_iter().chain(by_words).chain(by_middles) {
         let Some(row) = keys.iter().zip(&others).position(|(key, other)| key != other) else { return Ok(()) };
         let known: HashSet<&Key> = others.iter().collect();
-        if keys.iter().any(|key| known.contains(key)) {
+        // Unrelated lists, such as `a`, `ab` and `x`, `xy`, can both have a name of which nothing is left.
+        if keys.iter().any(|key| *key != [""] && known.contains(key)) {
             let (file, other) = pair(row);
             let fix = match partners(&keys, &others) {
                 Some(_) => "sort both lists alike",
@@ -93,4 +121,65 @@ pub fn pair_files(first: &Source, second: &mut Source, context: &Context) -> Res
         "the names of the linked files do not match, so only their order pairs them, as {file} with {other}; check that with --dry-run"
     ));
     Ok(())
+}
+
+/// For each path, the longest of the values that it has as whole words. None if a path has no value.
+fn values_in(paths: &[String], values: &[String]) -> Option<Vec<Key>> {
+    let known: HashSet<&str> = values.iter().map(String::as_str).collect();
+    let found_in = |path: &String| {
+        let gaps = || path.match_indices(|c: char| !c.is_alphanumeric());
+        let starts = [0].into_iter().chain(gaps().map(|(at, gap)| at + gap.len()));
+        let ends: Vec<usize> = gaps().map(|(at, _)| at).chain([path.len()]).collect();
+        let parts = starts.flat_map(|start| ends.iter().filter_map(move |end| path.get(start..*end)));
+        let found: Key = parts.filter_map(|part| known.get(part)).map(|value| (*value).into()).collect();
+        Some(found).filter(|found| !found.is_empty())
+    };
+    let mut keys: Vec<Key> = paths.iter().map(found_in).collect::<Option<_>>()?;
+    // A value that all paths have, as the 1 in `2_1.fq`, names only the path that has no other.
+    let mut shared = keys.first()?.clone();
+    shared.retain(|value| keys.iter().all(|key| key.contains(value)));
+    for key in &mut keys {
+        key.sort_by_key(|value| (!shared.contains(value), value.len()));
+        key.drain(..key.len() - 1);
+    }
+    Some(keys)
+}
+
+/// For each path, the position of the value that it is named after. None unless each has a value of its own.
+fn namesakes(paths: &[String], values: &[String]) -> Option<Vec<usize>> {
+    let as_keys = || Vec::from_iter(values.iter().map(|value| vec![value.clone()]));
+    values_in(paths, values).and_then(|keys| partners(&keys, &as_keys())).or_else(|| {
+        let order = partners(&middle_keys(paths), &middle_keys(values))?;
+        paths.iter().zip(&order).all(|(path, position)| path.contains(&values[*position])).then_some(order)
+    })
+}
+
+fn columns(axis: &Axis) -> Vec<Vec<String>> {
+    let mut columns = vec![Vec::new(); axis.names.len()];
+    for row in 0..axis.len() {
+        let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
+        columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push(cell));
+    }
+    columns
+}
+
+/// Refuses values that the files are named after, but in another order: a pattern sorts `s10.fq` before `s2.fq`. If some values
+/// do name the files in order, the others are meant as they are, such as each sample's control.
+pub fn check_labels(files: &Source, sources: &[Source]) -> Result<()> {
+    let (paths, mut wrong) = (paths(files), None);
+    for source in sources {
+        let Values::Plain(axis) = &source.values else { continue };
+        for values in columns(axis) {
+            let Some(order) = namesakes(&paths, &values) else { continue };
+            let Some(row) = (0..order.len()).find(|row| order[*row] != *row) else { return Ok(()) };
+            wrong.get_or_insert((source, row, values[row].clone(), values[order[row]].clone()));
+        }
+    }
+    let Some((source, row, value, own)) = wrong else { return Ok(()) };
+    invalid!(
+        "--link would pair {} with the value {} of {source}, but its name has {}; give the values in the files' order, or name the pairs in a --table",
+        paths[row],
+        excerpt(&value),
+        excerpt(&own)
+    )
 }

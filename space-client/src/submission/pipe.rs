@@ -1,5 +1,6 @@
 //! Reads a sweep's values from a pipe as they arrive. A thread does the reading, and pauses while its values are not taken.
 
+use super::compression::check_not_compressed;
 use super::context::{Context, input_name};
 use super::lists::ListedFiles;
 use super::options::{JobOptions, Sweep};
@@ -64,11 +65,15 @@ fn read_list(
     let files = (option == Sweep::EachFile).then(|| ListedFiles::new(path, is_null, context)).transpose()?;
     let mut list = ListDecoder::new(options.encoding.as_deref(), is_null)?;
     let (mut input, mut bytes) = (context.input(path)?, vec![0; 64 << 10]);
+    let mut is_first = true;
     loop {
         let length = match input.read(&mut bytes) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             length => length.within(&name)?,
         };
+        if std::mem::take(&mut is_first) {
+            check_not_compressed(&bytes[..length]).within(&name)?;
+        }
         let (mut lines, mut values) = (Vec::new(), Vec::new());
         let add = |number, line: &str| lines.push((number, line.to_owned()));
         let decoded = if length == 0 { list.finish(add) } else { list.push(&bytes[..length], add) };
@@ -163,7 +168,14 @@ impl Pipe {
         self.weight -= taken;
         let values =
             if files.is_empty() { Values::Plain(Axis::list("", lines)) } else { Values::Files(files) };
-        Source { option: self.option, text: self.text.clone(), name: String::new(), values, summary: None }
+        Source {
+            option: self.option,
+            text: self.text.clone(),
+            name: String::new(),
+            values,
+            summary: None,
+            places: Vec::new(),
+        }
     }
 
     /// Gives up the pipe, but not the folder with the pieces that were taken.

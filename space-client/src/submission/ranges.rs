@@ -87,10 +87,25 @@ fn item(text: &str) -> Result<Steps, Invalid> {
     }
 }
 
+/// Whether a comma seems to separate thousands, as in `1-10,000`: it is followed by three digits that start with a zero, and
+/// no number before them is padded.
+fn has_thousands(text: &str) -> bool {
+    let is_padded = |item: &str| matches!(item.trim().as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let items: Vec<&str> = text.split(',').collect();
+    let Some(first @ 1..) = items.iter().position(|item| is_padded(item)) else { return false };
+    let before = items[first - 1].bytes().rev().take_while(u8::is_ascii_digit).count();
+    (1..=3).contains(&before) && items[first].bytes().take_while(u8::is_ascii_digit).count() == 3
+}
+
 /// The values of `--range TEXT`, as `{name}`.
 pub fn read(name: &str, text: &str) -> Result<Axis, Invalid> {
     if let Ok(range) = text.parse::<Range>() {
         return Ok(Axis::range(name, range));
+    } else if has_thousands(text) {
+        invalid!(
+            "in {}, a comma seems to separate thousands; write numbers without it, as in 1-10000, or for a list put a space after it",
+            excerpt(text)
+        );
     }
     // A list that a script has made often ends in a comma.
     let items = text.trim().trim_end_matches(',').split(',').map(|text| item(text.trim()));
@@ -127,6 +142,7 @@ mod tests {
             ("08-10, 007,-3,1.50,", "08 09 10 007 -3 1.50"),
             ("09.5-10:0.5", "09.5 10.0"),
             ("7", "7"),
+            ("001,100,020", "001 100 020"),
         ] {
             assert_eq!(read("", text).unwrap(), Axis::list("", values.split(' ')), "{text}");
         }
@@ -146,6 +162,8 @@ mod tests {
             ("0.1-0.5", "needs a step"),
             ("0-1:0.0", "step is 0"),
             ("0,5-1,5", "never reaches"),
+            ("1-10,000", "thousands"),
+            ("1,000-2,000:500", "thousands"),
             ("1-5,3", "3 twice"),
             ("0,1-99999999999", "limit"),
             (&huge, "limit"),

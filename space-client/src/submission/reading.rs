@@ -1,6 +1,7 @@
 //! Reads the files that users name, and standard input. Every reader has a size limit, so endless input is refused before it
 //! uses up the memory.
 
+use super::compression::check_not_compressed;
 use super::context::{Context, Input, input_name};
 use crate::error::{ErrorContext, Result};
 use space_model::units::format_size;
@@ -145,6 +146,9 @@ impl<'a> LineCount<'a> {
     }
 
     fn add(&mut self, chunk: &[u8]) -> Result<()> {
+        if self.is_utf16.is_none() {
+            check_not_compressed(chunk)?;
+        }
         if *self.is_utf16.get_or_insert_with(|| text::is_utf16(chunk, self.encoding)) {
             return Ok(());
         }

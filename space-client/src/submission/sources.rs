@@ -42,6 +42,8 @@ pub struct Source {
     pub name: String,
     pub values: Values,
     pub summary: Option<Summary>,
+    /// For a linked `--each-line`, the line that each value is in.
+    pub places: Vec<usize>,
 }
 
 impl fmt::Display for Source {
@@ -179,13 +181,17 @@ pub fn read(
     for (option, text) in options.sweeps.sources.iter().cloned() {
         unnamed += usize::from(!is_named(option));
         let (name, mut summary) = (if several { unnamed.to_string() } else { String::new() }, None);
+        let mut places = Vec::new();
         let values = match option {
             Sweep::Range => Values::Plain(read_range(&name, &text, context)?),
             Sweep::Param => Values::Plain(read_param(&text)?),
             Sweep::Table => Values::Plain(read_table(&text, options, drafts, context)?),
             Sweep::EachLine => {
                 let mut lines = Vec::new();
-                lists::each_value(text.as_ref(), options, context, |_, line| lines.push(line.to_owned()))?;
+                lists::each_value(text.as_ref(), options, context, |place, line| {
+                    lines.push(line.to_owned());
+                    places.extend(options.sweeps.link.then_some(place));
+                })?;
                 Values::Plain(Axis::list(&name, lines))
             }
             Sweep::EachFile => Values::Files(lists::each_file(&text, options, context)?),
@@ -196,7 +202,7 @@ pub fn read(
                 Values::Files(pieces)
             }
         };
-        let source = Source { option, text, name, values, summary };
+        let source = Source { option, text, name, values, summary, places };
         source.check_has_values(options)?;
         sources.push(source);
     }

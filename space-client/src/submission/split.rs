@@ -34,12 +34,18 @@ impl Split {
             Sweep::SplitFastq => (Records::Fastq, 0),
             _ => (Records::Lines, sweeps.header.unwrap_or(0)),
         };
-        let Some((path, size @ 1..)) =
-            text.rsplit_once(':').and_then(|(path, size)| Some((path.into(), size.parse::<u64>().ok()?)))
+        let Some((path, size @ 1..)) = text
+            .rsplit_once(':')
+            .and_then(|(path, size)| Some((PathBuf::from(path), size.parse::<u64>().ok()?)))
         else {
             invalid!("\"{text}\" must name a file and the records in each piece, as in queries.fa:100");
         };
-        Ok(Self { path, layout: Layout { records, size, header } })
+        let separators: &[u8] = match unpacked_name(&path).extension() {
+            Some(ending) if ending.eq_ignore_ascii_case("csv") => b",;\t",
+            Some(ending) if ending.eq_ignore_ascii_case("tsv") => b"\t",
+            _ => b"",
+        };
+        Ok(Self { path, layout: Layout { records, size, header, separators } })
     }
 
     fn splitter(&self, text: Reader) -> Result<Splitter<Reader>> {
@@ -86,7 +92,7 @@ impl Split {
 
     /// Counts a pipe's lines first, so that too many are refused before the slow work of creating a file for each piece.
     fn counted(&self, mut text: Reader) -> Result<Reader> {
-        let (Layout { records, size, header }, name) = (self.layout, input_name(&self.path));
+        let (Layout { records, size, header, .. }, name) = (self.layout, input_name(&self.path));
         let most = size.saturating_mul(limits::JOBS_PER_BATCH).saturating_add(header);
         // With larger pieces, the data that can be read ahead is too short to exceed the job limit.
         if records != Records::Lines || most >= limits::STREAM_BYTES / 2 {
@@ -111,7 +117,8 @@ impl Split {
         context: &Context,
         each: impl Fn(FileValue) -> bool,
     ) -> Result<()> {
-        let text = unpacked(Box::new(context.input(&self.path)?)).within(input_name(&self.path))?;
+        let text =
+            unpacked(Box::new(context.input(&self.path)?), &self.path).within(input_name(&self.path))?;
         let (mut splitter, mut number) = (self.splitter(text)?, 1);
         while let Some(path) = self.write_piece(&mut splitter, folder, number)?
             && each(FileValue { name: self.name(number, None), path })
@@ -130,7 +137,7 @@ impl Split {
     ) -> Result<(Vec<FileValue>, Summary)> {
         let input = context.input(&self.path)?;
         let is_pipe = matches!(input, Input::Stream(_));
-        let text = unpacked(Box::new(input)).within(input_name(&self.path))?;
+        let text = unpacked(Box::new(input), &self.path).within(input_name(&self.path))?;
         let mut splitter = self.splitter(if is_pipe { self.counted(text)? } else { text })?;
         let read_names = (is_linked && self.layout.records == Records::Fastq).then(|| folder.join("names"));
         if let Some(path) = &read_names {

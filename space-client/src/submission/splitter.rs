@@ -1,9 +1,11 @@
 //! Cuts a text into pieces of whole records, one piece at a time and in constant memory. Nothing is decoded.
 
+use super::compression::compression_of;
 use super::fastq::{Fastq, Role, read_name};
 use crate::error::{ErrorContext, Result};
 use space_model::units::format_size;
 use space_model::{invalid, limits};
+use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Take, Write};
 
 /// A longer line is copied in parts.
@@ -26,10 +28,35 @@ pub struct Layout {
     pub size: u64,
     /// The number of lines at the start of the file that every piece starts with.
     pub header: u64,
+    /// What may separate the cells, if the lines are a table's. A row whose quoted cell spans lines then counts as one line.
+    pub separators: &'static [u8],
+}
+
+/// Where in a table's cell a byte is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cell {
+    Start,
+    Plain,
+    Quoted,
+    AfterQuote,
+}
+
+impl Cell {
+    /// A quote opens a cell only at its start, so that `5" disk` is plain text.
+    fn after(self, byte: u8, separators: &[u8]) -> Self {
+        match (self, byte) {
+            (Self::Quoted, b'"') => Self::AfterQuote,
+            (Self::Quoted, _) | (Self::Start | Self::AfterQuote, b'"') => Self::Quoted,
+            _ if byte == b'\n' || separators.contains(&byte) => Self::Start,
+            _ => Self::Plain,
+        }
+    }
 }
 
 pub struct Splitter<R> {
     text: BufReader<Chain<Cursor<Vec<u8>>, Take<R>>>,
+    /// What was read to see whether blank lines are the last ones. It comes before the rest of `text`.
+    ahead: VecDeque<u8>,
     /// The file's name in messages.
     name: String,
     layout: Layout,
@@ -39,6 +66,11 @@ pub struct Splitter<R> {
     line: u64,
     starts_line: bool,
     ends_line: bool,
+    /// Like these two for a row, which is a line unless a quoted cell goes on in the next. `row_line` is the row's first line.
+    starts_row: bool,
+    ends_row: bool,
+    row_line: u64,
+    cell: Cell,
     /// True if `part` belongs to the next piece.
     is_held: bool,
     has_ended: bool,
@@ -50,11 +82,16 @@ pub struct Splitter<R> {
 }
 
 /// Why a file that starts with these bytes cannot be cut at its lines.
-fn problem(start: &[u8]) -> Option<&'static str> {
+fn problem(start: &[u8]) -> Option<String> {
+    if let Some(name) = compression_of(start) {
+        return Some(format!(
+            "it is compressed with {name}, and only one layer of gzip, bzip2, xz or zstd is unpacked; unpack it first"
+        ));
+    }
     let zeros = start.iter().filter(|byte| **byte == 0).count();
     // Ignore the end, where an editor may have added one LF to a file with CR line ends.
     let lines = start.trim_ascii_end();
-    if start.starts_with(b"PK\x03\x04") || start.get(257..262) == Some(b"ustar") && zeros > 0 {
+    let problem = if start.starts_with(b"PK\x03\x04") || start.get(257..262) == Some(b"ustar") && zeros > 0 {
         Some("it is an archive; unpack it, or pipe one of its files in, with - for the file")
     } else if space_model::text::is_utf16(start, None) || zeros > start.len() / 3 {
         Some(
@@ -64,7 +101,8 @@ fn problem(start: &[u8]) -> Option<&'static str> {
         Some("its lines end in a bare CR; convert them: tr '\\r' '\\n'")
     } else {
         None
-    }
+    };
+    problem.map(String::from)
 }
 
 /// Reads enough to tell whether the file has lines, but does not wait for a pipe once they look right. Also returns
@@ -96,6 +134,7 @@ impl<R: Read> Splitter<R> {
         let rest = file.take(if has_ended { 0 } else { u64::MAX });
         let mut splitter = Self {
             text: BufReader::with_capacity(64 << 10, Cursor::new(start).chain(rest)),
+            ahead: VecDeque::new(),
             name: name.into(),
             layout,
             header: Vec::new(),
@@ -103,13 +142,19 @@ impl<R: Read> Splitter<R> {
             line: 0,
             starts_line: true,
             ends_line: true,
+            starts_row: true,
+            ends_row: true,
+            row_line: 0,
+            cell: Cell::Start,
             is_held: false,
             has_ended: false,
             fastq: Fastq::default(),
             count: 0,
             read_names: Box::new(io::sink()),
         };
-        while (splitter.line < layout.header || !splitter.ends_line) && splitter.read_part()? {
+        let mut rows = 0;
+        while rows < layout.header && splitter.read_part()? {
+            rows += u64::from(splitter.ends_row);
             splitter.header.extend_from_slice(&splitter.part);
             if splitter.header.len() > limits::HEADER_BYTES {
                 let limit = format_size(limits::HEADER_BYTES as u64);
@@ -125,28 +170,73 @@ impl<R: Read> Splitter<R> {
             return Ok(false);
         }
         self.part.clear();
-        self.text.by_ref().take(LINE_PART as u64).read_until(b'\n', &mut self.part).within(&self.name)?;
+        let text = Read::chain(&mut self.ahead, &mut self.text);
+        text.take(LINE_PART as u64).read_until(b'\n', &mut self.part).within(&self.name)?;
         self.has_ended = !self.part.ends_with(b"\n") && self.part.len() < LINE_PART;
         self.starts_line = self.ends_line;
         self.ends_line = self.part.ends_with(b"\n") || self.has_ended;
         let is_line = !(self.starts_line && self.part.is_empty());
         self.line += u64::from(self.starts_line && is_line);
+        self.follow_row()?;
         Ok(is_line)
+    }
+
+    fn follow_row(&mut self) -> Result<()> {
+        let Layout { records, separators, .. } = self.layout;
+        self.starts_row = self.ends_row;
+        if self.starts_row {
+            self.row_line = self.line;
+        }
+        if records == Records::Lines && !separators.is_empty() {
+            let bytes = self.part.strip_prefix(MARK).filter(|_| self.starts_row).unwrap_or(&self.part);
+            self.cell = bytes.iter().fold(self.cell, |cell, byte| cell.after(*byte, separators));
+        }
+        self.ends_row = self.ends_line && self.cell != Cell::Quoted;
+        if self.has_ended && !self.ends_row {
+            invalid!(
+                "{}, line {}: a quoted cell in this row never ends; close it, or if quotes mean nothing in this file, pipe it in, with - for the file",
+                self.name,
+                self.row_line
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether `part` is a blank line after which there are only blank lines. It looks no further than a part's length.
+    fn is_blank_end(&mut self) -> Result<bool> {
+        let is_blank = |byte: &u8| b" \r\n".contains(byte);
+        if !(self.starts_row && self.ends_row && self.ahead.is_empty() && self.part.iter().all(is_blank)) {
+            return Ok(false);
+        }
+        if !self.has_ended {
+            for byte in self.text.by_ref().bytes() {
+                let byte = byte.within(&self.name)?;
+                self.ahead.push_back(byte);
+                if !is_blank(&byte) || self.ahead.len() == LINE_PART {
+                    return Ok(false);
+                }
+            }
+        }
+        self.has_ended = true;
+        Ok(true)
     }
 
     /// Writes the next piece, and returns as soon as it is complete. Returns false if no record was left.
     pub fn write_piece(&mut self, piece: &mut dyn Write) -> Result<bool> {
-        let (Layout { records, size, .. }, first) = (self.layout, self.count);
+        let (Layout { records, size, header, .. }, first) = (self.layout, self.count);
         piece.write_all(&self.header).within(UNWRITABLE)?;
         loop {
             if !std::mem::take(&mut self.is_held) && !self.read_part()? {
                 self.fastq.finish().within(format_args!("{}, line {}", self.name, self.line))?;
                 break;
             }
+            if header > 0 && self.is_blank_end()? {
+                break;
+            }
             // Concatenated files can have a byte order mark at the start of each part.
             let unmarked = self.part.strip_prefix(MARK).filter(|_| self.starts_line).unwrap_or(&self.part);
             let (bytes, starts_record, ends_record) = match records {
-                Records::Lines => (&self.part[..], self.starts_line, self.ends_line),
+                Records::Lines => (&self.part[..], self.starts_row, self.ends_row),
                 Records::Fasta => {
                     let is_name = self.starts_line && unmarked.starts_with(b">");
                     let is_text = !unmarked.trim_ascii().is_empty() && !unmarked.starts_with(b";");
@@ -195,7 +285,8 @@ mod tests {
     use super::*;
 
     fn pieces(text: &str, records: Records, size: u64, header: u64) -> Result<Vec<String>> {
-        let mut splitter = Splitter::new(text.as_bytes(), "in", Layout { records, size, header })?;
+        let mut splitter =
+            Splitter::new(text.as_bytes(), "in", Layout { records, size, header, separators: b"," })?;
         let (mut pieces, mut piece) = (Vec::new(), Vec::new());
         while splitter.write_piece(&mut piece)? {
             pieces.push(String::from_utf8(std::mem::take(&mut piece)).unwrap());
@@ -226,6 +317,23 @@ mod tests {
         for text in ["h\ni\n", "h"] {
             assert!(pieces(text, Records::Lines, 2, 2).unwrap().is_empty());
         }
+    }
+
+    #[test]
+    fn blank_lines_at_the_end_of_a_table_are_no_rows() {
+        let split = |text, header| pieces(text, Records::Lines, 1, header).unwrap();
+        assert_eq!(split("h\n1\n\n\n 2\n\r\n\n ", 1), ["h\n1\n", "h\n\n", "h\n\n", "h\n 2\n"]);
+        assert_eq!(split("1\n\n", 0), ["1\n", "\n"]);
+    }
+
+    #[test]
+    fn a_row_with_a_quoted_line_end_stays_whole() {
+        let (header, rows) =
+            ("\u{feff}\"h\ni\",j\n", ["1,\"a\"\"\n\n\"\"b\"\r\n", "2,5\" disk\n", "\"\",\"\n\""]);
+        let split = pieces(&[header, &rows.concat()].concat(), Records::Lines, 1, 1).unwrap();
+        assert_eq!(split, rows.map(|row| [header, row].concat()));
+        let error = pieces("1\n2,\"a\n3\n", Records::Lines, 1, 0).unwrap_err();
+        assert!(error.to_string().contains("line 2: a quoted cell"), "{error}");
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl SweepAxes {
         uploads: &mut Uploads,
     ) -> Result<Self> {
         if options.sweeps.link {
-            linking::check(&mut sources, context)?;
+            linking::check(&mut sources, options.sweeps.null, context)?;
         }
         sources.iter().for_each(|source| warn_if_unused(source, sources.len() == 1, drafts, context));
         if options.each.cwd.is_none() {

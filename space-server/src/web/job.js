@@ -1,7 +1,7 @@
 // One job.
 
 import { jobActions } from "./actions.js";
-import { download, inSpace, kept, Refusal, send } from "./api.js";
+import { download, get, inSpace, kept, Refusal, send } from "./api.js";
 import { held, version } from "./batch.js";
 import { h } from "./dom.js";
 import { clock, counted, duration, secondsBetween, size } from "./format.js";
@@ -106,9 +106,22 @@ function fileList(job, path) {
   ];
 }
 
-/** @param {string} id @param {Spec} spec */
-function commandCard(id, spec) {
-  const line = shellLine(spec);
+/**
+ * The job as its last attempt got it. That is refused if its inputs from other steps are gone, or not there yet.
+ * @param {string} path @returns {Promise<Spec>}
+ */
+async function specAsRun(path) {
+  try {
+    return await get(`${path}/spec`, { as_run: "true" });
+  } catch (error) {
+    if (error instanceof Refusal && !error.mayPass) return get(`${path}/spec`);
+    throw error;
+  }
+}
+
+/** @param {string} id @param {number} index @param {Spec} spec */
+function commandCard(id, index, spec) {
+  const line = shellLine(spec, index);
   const isApplication = !spec.executable && !spec.executables;
   const remark = [
     isApplication && "Each site has its own command for this application. ",
@@ -131,7 +144,7 @@ export async function jobPage(view) {
   const [output, jsdl, spec, why] = await Promise.all([
     kept(view, "output", stream + key, () => tail(`${path}/${stream}`)),
     kept(view, "jsdl", String(job.attempts), () => description(path)),
-    kept(view, "spec", String(job.attempts), () => view.get(`jobs/${id}/spec`)),
+    kept(view, "spec", String(job.attempts), () => specAsRun(path)),
     job.status !== "DONE" ? view.get(`batches/${id}/why`) : { groups: [] },
   ]);
   const isHeld = held(why.groups) > 0;
@@ -194,7 +207,7 @@ export async function jobPage(view) {
         output.bytes > 0 && h("a.button", { href: download(`${path}/${stream}`), download: true }, "Download"),
       ),
     ),
-    commandCard(id, spec),
+    commandCard(id, job.index, spec),
     h(
       "div.pair",
       { "data-key": "past" },

@@ -17,11 +17,38 @@ function program(word) {
   return quoted(word) === word && word.includes("=") ? `'${word}'` : quoted(word);
 }
 
-/** Empty if the job has no program. @param {Spec} spec */
-export function shellLine(spec) {
+/** Does what `activation` in the model's `spec/startup.rs` does. @param {string} prefix */
+function activation(prefix) {
+  return `space_prefix=${quoted(prefix)}; export PATH="$space_prefix/bin:$PATH"
+if [ -d "$space_prefix/conda-meta" ]; then
+  export CONDA_PREFIX="$space_prefix"
+  for space_script in "$space_prefix"/etc/conda/activate.d/*.sh; do
+    if [ -r "$space_script" ]; then . "$space_script" </dev/null >&2 || :; fi
+  done
+else
+  export VIRTUAL_ENV="$space_prefix"; unset PYTHONHOME
+fi`;
+}
+
+/**
+ * The words before the program. The setup lines are code, and see the job's variables. So they run in a shell of their own, as
+ * they do on the taker, and in a function, so that they cannot change the program's arguments.
+ * @param {Spec} spec
+ */
+function setup(spec) {
+  const lines = [...(spec.activate ?? []).map(activation), ...(spec.setup ?? [])];
+  const steps = lines.map((line) => `{ :\n${line}\n} || exit\n`).join("");
+  return steps ? ["bash", "-c", quoted(`space_setup() {\n${steps}}\nspace_setup\nexec "$@"`), "setup"] : [];
+}
+
+/** Empty if the job has no program. @param {Spec} spec @param {number} index */
+export function shellLine(spec, index) {
   const name = spec.bash ? "bash" : (spec.executable ?? Object.values(spec.executables ?? {})[0] ?? spec.application);
   if (!name) return "";
-  const variables = Object.entries(spec.env ?? {});
+  const namesIndex = [...(spec.arguments ?? []), ...(spec.setup ?? [])].some((text) =>
+    text.includes("SPACE_JOB_INDEX"),
+  );
+  const variables = Object.entries({ ...spec.env, ...(namesIndex && { SPACE_JOB_INDEX: String(index) }) });
   const redirections = /** @type {const} */ ([
     ["<", spec.stdin],
     [">", spec.stdout],
@@ -30,13 +57,11 @@ export function shellLine(spec) {
     if (!path) return "";
     return operator === "2>" && path === spec.stdout ? "2>&1" : operator + quoted(path);
   });
-  // The setup lines are code, and see the job's variables. So they run in a shell of their own, as they do on the taker.
-  const setup = spec.setup?.length ? ["bash", "-c", quoted(`${spec.setup.join("\n")}\nexec "$@"`), "setup"] : [];
   const words = [
     spec.cwd && `cd ${quoted(spec.cwd)} &&`,
     variables.some(([variable]) => !/^[A-Za-z_]\w*$/.test(variable)) && "env --",
     ...variables.map(([variable, value]) => `${quoted(variable)}=${quoted(value)}`),
-    ...setup,
+    ...setup(spec),
     program(name),
     ...(spec.arguments ?? []).map(quoted),
     ...redirections,

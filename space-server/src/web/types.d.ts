@@ -85,6 +85,7 @@ interface Spec {
   arguments?: string[];
   bash?: boolean;
   setup?: string[];
+  activate?: string[];
   env?: Record<string, string>;
   stdin?: string;
   stdout?: string;

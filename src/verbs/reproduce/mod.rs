@@ -22,8 +22,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 const SCRIPT: &str = "run.sh";
-/// The folder for the inputs, if they cannot lie beside the script.
-const APART: &str = "job";
+/// The folder for the inputs. Beside them, the script would be one of the job's files.
+const INPUTS: &str = "job";
 
 #[derive(Args)]
 pub struct Reproduce {
@@ -46,7 +46,8 @@ impl Reproduce {
         let spec = client.spec_as_run(Id::Job(job.batch, job.index)).await?;
         check_possible(&job, &spec)?;
         let cwd = working_folder(&spec)?;
-        let script = Script::new(&job, &spec, &cwd, &hidden_variables(&client, &job, &spec).await?);
+        let hidden = hidden_variables(&client, &job, &spec).await?;
+        let script = Script::new(&job, &spec, &cwd, &hidden, context.connect.local.is_some());
         let root = self.into.unwrap_or_else(|| format!("job-{}.{}", job.batch, job.index).into());
         let is_new = make_empty_folder(&root)?;
         let (folder, text) = (root.clone(), script.text);
@@ -94,18 +95,7 @@ fn working_folder(spec: &JobSpec) -> Result<String> {
     } else if cwd.split('/').any(|part| part == "..") {
         usage!("the job's working directory {cwd} leads out of its folder, so no taker runs it either");
     }
-    Ok(join(&[if could_meet_script(spec) { APART } else { "" }, cwd]))
-}
-
-/// Whether the job has a file with the script's name, or its command seems to list its folder, as `ls` and `cat *` do.
-fn could_meet_script(spec: &JobSpec) -> bool {
-    let separates = |c: char| c.is_whitespace() || "\"'`;|&<>()=".contains(c);
-    // The files of an archive are not known yet.
-    spec.files.inputs.iter().any(|input| input.source.starts_with("packed:"))
-        || spec.texts().flat_map(|text| text.split(separates)).any(|word| {
-            let first = word.split('/').find(|part| *part != ".");
-            matches!(first, None | Some(SCRIPT | "ls" | "find" | "*" | "**" | "*.*" | "*.sh")) || word == "./"
-        })
+    Ok(join(&[INPUTS, cwd]))
 }
 
 /// The variables whose values the server has kept from this caller.

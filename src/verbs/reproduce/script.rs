@@ -30,7 +30,8 @@ fn bash() -> String {
 
 impl Script {
     /// `cwd` is absolute, or relative to the script. The values of the `hidden` variables come from whoever runs the script.
-    pub fn new(job: &JobInfo, spec: &JobSpec, cwd: &str, hidden: &[String]) -> Self {
+    /// `is_local` says that the job ran under `--local`, where it inherited the user's variables.
+    pub fn new(job: &JobInfo, spec: &JobSpec, cwd: &str, hidden: &[String], is_local: bool) -> Self {
         let mut script = Self::default();
         script.line("#!/bin/sh");
         script.line(&format!(
@@ -38,9 +39,7 @@ impl Script {
             job.batch, job.index
         ));
         script.line(r#"CDPATH= cd -- "$(dirname -- "$0")" || exit 2"#);
-        if !cwd.is_empty() {
-            script.line(&format!("cd {} || exit 2", quoted_path(cwd)));
-        }
+        script.line(&format!("cd {} || exit 2", quoted_path(cwd)));
         if cwd.starts_with('/') {
             script
                 .warnings
@@ -51,9 +50,9 @@ impl Script {
                 "the job went on from a checkpoint of attempt {attempt}, and the script starts from the beginning"
             ));
         }
-        script.require_downloads(spec);
+        script.require_downloads(spec, cwd);
         let layout = layout(job, spec);
-        let variables = script.variables(job, spec, layout, hidden);
+        let variables = script.variables(job, spec, layout, hidden, is_local);
         let command = script.command(spec, layout);
         let streams = script.streams(spec);
         // A job never inherits the variables that locate a server.
@@ -81,13 +80,13 @@ impl Script {
         self.warnings.push(message);
     }
 
-    fn require_downloads(&mut self, spec: &JobSpec) {
+    fn require_downloads(&mut self, spec: &JobSpec, cwd: &str) {
         for input in &spec.files.inputs {
             let Ok(Source::Uri(uri)) = input.source.parse() else { continue };
             let (name, path) = (&input.name, quoted_path(&input.name));
             self.require(
                 &format!("-e {path}"),
-                format!("the job's taker fetches {uri}; save that as {name} in the job's folder"),
+                format!("the job's taker fetches {uri}; save that as {cwd}/{name}, starting from the script's folder"),
             );
             if executable(spec).is_some_and(|program| program.trim_start_matches("./") == name) {
                 self.line(&format!("chmod u+x {path}"));
@@ -102,6 +101,7 @@ impl Script {
         spec: &JobSpec,
         layout: Option<Layout>,
         hidden: &[String],
+        is_local: bool,
     ) -> Vec<String> {
         let attempt = job.history.last();
         let given = attempt.and_then(|attempt| attempt.cpus).or(spec.requires.cpus.map(u64::from));
@@ -132,7 +132,17 @@ impl Script {
         if let Some(Layout { nodes, processes, .. }) = layout {
             all.extend([("SPACE_NODES", nodes.to_string()), ("SPACE_PROCESSES", processes.to_string())]);
         }
+        // Under `--local` the user's own thread counts win, except that a parallel job always gets its count for OpenMP.
+        let inherits = |name: &str| {
+            is_local && !spec.command.env.contains_key(name) && (name != OPENMP || layout.is_none())
+        };
         let assignment = |(name, value): (&str, String)| match &*value {
+            count if LIKE_OPENMP.contains(&name) && inherits(name) && inherits(OPENMP) => {
+                format!(r#"{name}="${{{name}-${{{OPENMP}-{count}}}}}""#)
+            }
+            count if (THREAD_COUNTS.contains(&name) || LIKE_OPENMP.contains(&name)) && inherits(name) => {
+                format!(r#"{name}="${{{name}-{count}}}""#)
+            }
             "" => format!("{}=", quoted(name)),
             value => format!("{}={}", quoted(name), quoted(value)),
         };
