@@ -8,10 +8,11 @@ use super::save_errors::SaveErrors;
 use super::step_folders::StepFolders;
 use super::{bindings, stale};
 use crate::failure::Result;
-use crate::terminal::note;
+use crate::terminal::{note, warn};
 use space_client::{Client, Content, JobInfo};
 use space_model::id::check_inside;
 use space_model::job::archive;
+use space_model::text::counted;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek};
@@ -85,6 +86,9 @@ pub struct Saver {
     streams: HashSet<u64>,
     /// The job folders that were already examined, for patterns under which jobs can share a folder.
     visited: HashSet<u64>,
+    /// With `--as`: the folders that hold those, and in them the folders of other batches' jobs.
+    parents: HashSet<PathBuf>,
+    of_other_jobs: BTreeSet<PathBuf>,
     /// The job folders that already had contents. If all of a job's files were already there, the job's end time is noted too:
     /// anything newer was added by the user, and is not a stale result.
     used: Vec<(PathBuf, Option<SystemTime>)>,
@@ -109,6 +113,8 @@ impl Saver {
             claimed,
             streams,
             visited,
+            parents: HashSet::new(),
+            of_other_jobs: BTreeSet::new(),
             used,
             shared,
             earlier_by_id,
@@ -135,7 +141,13 @@ impl Saver {
             Some(step) => stale::holds_step_results(step, own),
             None => is_all && stale::holds_results(own, pattern),
         });
-        let is_users = step.is_some() && used.is_none() && own.is_some_and(|own| stale::has_entries(&own));
+        let is_users = step.is_some() && used.is_none() && own.as_deref().is_some_and(stale::has_entries);
+        if let Some(step) = step.as_ref().filter(|_| is_users && own == step) {
+            // The step may have been a sweep before.
+            self.used.extend(stale::job_folders(step).map(|folder| (folder, None)));
+        } else if !pattern.is_default && !self.options.is_part {
+            self.parents.extend(own.as_deref().and_then(Path::parent).map(PathBuf::from));
+        }
         let owns_folder = pattern.is_default && !is_users;
         let new_step = step.filter(|step| !stale::has_entries(step));
         let mut job =
@@ -320,8 +332,7 @@ impl Saver {
     pub fn clear_stale(&mut self, is_current: impl Fn(u64) -> bool) {
         for (folder, ended) in std::mem::take(&mut self.used) {
             let is_added = |path: &Path| ended.is_some_and(|ended| stale::is_added(path, ended));
-            for entry in walkdir::WalkDir::new(folder).min_depth(1).contents_first(true).into_iter().flatten()
-            {
+            for entry in walkdir::WalkDir::new(folder).contents_first(true).into_iter().flatten() {
                 if self.claimed.contains_key(&digest(entry.path()))
                     || !self.options.overwrite && is_added(entry.path())
                 {
@@ -341,12 +352,22 @@ impl Saver {
                 self.handle_stale(&file);
             }
         }
+        // These are only named: several studies may share a folder on purpose, each with its own values.
+        let beside = self.parents.iter().flat_map(|parent| stale::entries(parent));
+        let is_others = |folder: &PathBuf| {
+            !self.visited.contains(&digest(folder))
+                && !self.parents.contains(folder)
+                && stale::is_marked(folder)
+                && stale::has_entries(folder)
+        };
+        self.of_other_jobs = beside.filter(is_others).collect();
         if self.options.pattern.is_default {
             let (root, steps) = (&self.folder.root, self.options.steps.as_ref());
-            let others = stale::default_folders(root).filter(|(index, folder)| match steps {
-                Some(steps) => !steps.has_step(folder),
-                None => !index.is_some_and(&is_current),
-            });
+            let others =
+                stale::default_folders(root, steps.is_some()).filter(|(index, folder)| match steps {
+                    Some(steps) => !steps.has_step(folder),
+                    None => !index.is_some_and(&is_current),
+                });
             let mut found: Vec<_> = others.map(|(_, folder)| folder).collect();
             found.extend(steps.into_iter().flat_map(|steps| steps.stale(root, &is_current)));
             found.iter().for_each(|path| self.handle_stale(path));
@@ -365,6 +386,14 @@ impl Saver {
     pub fn verdict(&self) -> Result {
         if let Some(aside) = &self.folder.aside {
             note(format_args!("what is not from these jobs was moved to {}", aside.display()));
+        }
+        if let Some(first) = self.of_other_jobs.first() {
+            warn(format_args!(
+                "{} also has {} with the results of other jobs, such as {}; remove what you no longer want",
+                self.folder.root.display(),
+                counted(self.of_other_jobs.len() as u64, "folder"),
+                first.display()
+            ));
         }
         if let Some(Folder { root, .. }) = &self.spare {
             note(format_args!("what {} could not take is in {}", self.folder.root.display(), root.display()));

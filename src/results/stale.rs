@@ -20,6 +20,10 @@ pub fn mark(folder: &Path) {
     rustix::fs::lsetxattr(folder, MARK, b"", rustix::fs::XattrFlags::empty()).ok();
 }
 
+pub fn is_marked(folder: &Path) -> bool {
+    rustix::fs::lgetxattr(folder, MARK, &mut [0u8; 1]).is_ok()
+}
+
 /// The extended attribute of a folder that was created for a step. Its value is the folder's name, so that a folder which the user
 /// has renamed is their own.
 const STEP_MARK: &str = "user.jobspace.step";
@@ -29,7 +33,7 @@ pub fn mark_step(folder: &Path) {
     rustix::fs::lsetxattr(folder, STEP_MARK, name, rustix::fs::XattrFlags::empty()).ok();
 }
 
-fn is_marked_step(folder: &Path) -> bool {
+pub fn is_marked_step(folder: &Path) -> bool {
     let (mut mark, name) = ([0; 256], folder.file_name().unwrap_or_default().as_bytes());
     rustix::fs::lgetxattr(folder, STEP_MARK, &mut mark).is_ok_and(|length| mark.get(..length) == Some(name))
 }
@@ -68,7 +72,7 @@ pub fn has_entries(folder: &Path) -> bool {
 /// Whether this is a non-empty job folder, so that everything in it would be taken for the job's output.
 pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
     fs::symlink_metadata(folder).is_ok_and(|metadata| metadata.is_dir())
-        && (pattern.has_numbered_folders() || rustix::fs::lgetxattr(folder, MARK, &mut [0u8; 1]).is_ok())
+        && (pattern.has_numbered_folders() || is_marked(folder))
         && has_entries(folder)
 }
 
@@ -78,23 +82,40 @@ pub fn has_streams(folder: &Path) -> bool {
         && rustix::fs::lgetxattr(folder.join("stdout"), FILE_MARK, &mut [0u8; 8]).is_err()
 }
 
-/// Like [`holds_results`], for the folder of a step or one inside it. The user may have a folder with the step's name. Not all file
-/// systems keep marks, so the streams count as one.
+/// Like [`holds_results`], for the folder of a step or one inside it. Not all file systems keep marks, so a job's folder inside is
+/// also known by its streams. The step's own is not: the user may have a folder with that name, and the streams beside their files.
 pub fn holds_step_results(step: &Path, folder: &Path) -> bool {
-    [step, folder].iter().all(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()))
-        && (is_marked_step(step) && has_entries(folder)
-            || has_streams(folder)
-            || has_streams(&folder.join("1")))
+    [step, folder].iter().all(|path| is_folder(path))
+        && (is_marked_step(step) && has_entries(folder) || folder != step && has_streams(folder))
+}
+
+fn is_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+}
+
+/// The folders that the jobs of a sweep have left in a step's folder.
+pub fn job_folders(step: &Path) -> impl Iterator<Item = PathBuf> {
+    entries(step).filter(|folder| number_of(folder).is_some() && holds_step_results(step, folder))
+}
+
+/// The streams that a single job has left in a step's folder.
+pub fn streams_in(step: &Path) -> Vec<PathBuf> {
+    let streams = ["stdout", "stderr"].map(|stream| step.join(stream));
+    if is_folder(step) && streams.iter().all(|stream| stream.is_file()) { streams.into() } else { Vec::new() }
 }
 
 pub fn number_of(folder: &Path) -> Option<u64> {
     folder.file_name()?.to_str()?.parse().ok()
 }
 
-/// The folders that were made without `--as`: for a job, with its index, or for a step.
-pub fn default_folders(root: &Path) -> impl Iterator<Item = (Option<u64>, PathBuf)> + use<> {
-    entries(root).filter_map(|folder| match number_of(&folder) {
-        _ if is_marked_step(&folder) && has_entries(&folder) => Some((None, folder)),
+/// The folders that were made without `--as`: for a job, with its index, or for a step. The steps' count only for a workflow. To
+/// another batch they are no rival results, and may well be its inputs.
+pub fn default_folders(
+    root: &Path,
+    is_workflow: bool,
+) -> impl Iterator<Item = (Option<u64>, PathBuf)> + use<> {
+    entries(root).filter_map(move |folder| match number_of(&folder) {
+        _ if is_marked_step(&folder) => (is_workflow && has_entries(&folder)).then_some((None, folder)),
         Some(index) if ["stdout", "stderr"].iter().all(|stream| folder.join(stream).exists()) => {
             Some((Some(index), folder))
         }
@@ -111,11 +132,13 @@ pub fn check_no_collisions(root: &Path, pattern: &Pattern, submission: &Submissi
     let steps: HashSet<&str> = submission.step_names().into_iter().map(stem).collect();
     let is_steps = |folder: &PathBuf| {
         folder.file_name().and_then(|name| name.to_str()).is_some_and(|name| steps.contains(stem(name)))
-            && holds_step_results(folder, folder)
+            && (is_folder(folder) && has_streams(folder) || job_folders(folder).next().is_some())
     };
     if pattern.is_default
-        && let Some(folder) =
-            default_folders(root).map(|(_, folder)| folder).chain(entries(root).filter(is_steps)).next()
+        && let Some(folder) = default_folders(root, !steps.is_empty())
+            .map(|(_, folder)| folder)
+            .chain(entries(root).filter(is_steps))
+            .next()
     {
         usage!("{} holds earlier results; {FIX}", folder.display());
     }

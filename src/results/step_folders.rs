@@ -75,13 +75,17 @@ impl StepFolders {
                 continue;
             };
             let is_current = |number| step.index(number).is_some_and(&is_current);
-            if !step.sweeps {
-                let is_stale = !is_current(1) && stale::holds_step_results(&folder, &folder);
-                found.extend(is_stale.then_some(folder));
+            let is_ours = stale::is_marked_step(&folder);
+            if !step.sweeps && is_current(1) {
                 continue;
+            } else if !step.sweeps && is_ours {
+                found.extend(stale::has_entries(&folder).then_some(folder));
+                continue;
+            } else if !is_ours {
+                found.extend(stale::streams_in(&folder));
             }
             // Its own streams show that the step was a single job before.
-            let was_single = stale::has_streams(&folder);
+            let was_single = is_ours && stale::has_streams(&folder);
             found.extend(stale::entries(&folder).filter(|entry| match stale::number_of(entry) {
                 Some(number) if entry.is_dir() => {
                     !is_current(number) && stale::holds_step_results(&folder, entry)

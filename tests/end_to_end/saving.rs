@@ -240,3 +240,19 @@ fn a_purge_hides_no_other_result_from_fetch() {
     }
     assert_eq!(world.sh("ls -A c").ok(), "f\njob-1.4\njob-1.5\n");
 }
+
+#[test]
+fn the_folders_of_other_values_stay_and_are_named() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.write("out/mine/notes", "");
+    let into = "--into out --as '{s}' --overwrite";
+    for line in [format!("space run --param s=a,b,c {into} -- echo {{s}}"), format!("space fetch 1.2 {into}")]
+    {
+        assert!(!world.sh(&line).ends(0, "").stderr.contains("other jobs"));
+    }
+    world
+        .sh(&format!("space run --param s=a,b {into} -- echo new {{s}}"))
+        .ends(0, "1 folder with the results of other jobs, such as out/c");
+    assert_eq!(world.sh("cat out/*/stdout").ok(), "new a\nnew b\nc\n");
+}

@@ -105,3 +105,33 @@ fn the_users_own_folder_or_file_with_a_steps_name_stays() {
     world.sh("space run --local flow.toml --into there --overwrite").ends(2, "there/fit is a link or a file");
     assert_eq!([world.read("there/fit"), world.read("there/job-1.1/model")], ["my program", "{#}\n"]);
 }
+
+#[test]
+fn only_streams_and_jobs_folders_are_stale_in_a_folder_without_a_mark() {
+    let world = World::without_server();
+    world.write("here/fit/model.py", "mine");
+    world.write("here/fit/7/data", "mine");
+    let run = |keys: &str, folder: &str| {
+        write_flow(&world, keys, "sum");
+        world.sh(&format!("space run --local flow.toml --into {folder} --overwrite")).ok();
+        listed(&world, &format!("{folder}/fit"))
+    };
+    run("range = '1-2'", "here");
+    assert_eq!(run("", "here"), "7/data model model.py stdout");
+    assert!(!world.path("here/fit/1").exists());
+    // A copy has no marks.
+    world.sh("cp -r here copy && cp -r here second").ok();
+    assert_eq!(run("", "copy"), "7/data model model.py stdout");
+    assert_eq!(run("range = '1-1'", "second"), "1/model 1/stdout 7/data model model.py");
+}
+
+#[test]
+fn a_batch_that_is_no_workflow_leaves_the_folders_of_steps() {
+    let world = World::without_server();
+    write_flow(&world, "", "sum");
+    world.sh("space run --local flow.toml --into .").ok();
+    for options in ["", "--overwrite"] {
+        world.sh(&format!("space run --local --input sum/sum --into . {options} -- cat sum/sum")).ok();
+        assert_eq!([world.read("sum/sum"), world.read("1/stdout")], ["all\n", "all\n"]);
+    }
+}
