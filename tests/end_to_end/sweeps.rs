@@ -24,7 +24,7 @@ fn sources_multiply_and_placeholders_work_everywhere() {
     let table = world.space(&["jobs", "last", "--csv"]).ok();
     assert!(
         table.starts_with("id,Drug,dose,seed,status,outcome,")
-            && table.contains("\n1.3,b;c,\"1,5\",1,DONE,SUCCEEDED,0,"),
+            && table.contains("\n1.3,\"b;c\",\"1,5\",1,DONE,SUCCEEDED,0,"),
         "{table}"
     );
 
