@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 /// A file with a random id. It is never removed, so that a folder keeps its fingerprint.
-const MARKER: &str = ".jobspace-folder";
+pub const MARKER: &str = ".jobspace-folder";
 
 /// The types of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, AFS, CIFS and SMB2.
 const NETWORK_TYPES: [u32; 9] = [

@@ -1,7 +1,7 @@
 //! The options of `space parallel`, and which of them go together.
 
 use super::halt::Halt;
-use super::units::{self, Slots, Timeout};
+use super::units::{self, Block, Slots, Timeout};
 use crate::failure::{Result, usage};
 use clap::Args;
 use std::ffi::OsString;
@@ -70,7 +70,7 @@ pub struct Options {
     pub(super) pipepart: bool,
     /// The size of a block. With --pipepart, -N makes N blocks for each slot [default: 1M; with --pipepart -10]
     #[arg(long, alias = "block-size", value_name = "SIZE", value_parser = units::block, help_heading = "Blocks")]
-    pub(super) block: Option<units::Block>,
+    pub(super) block: Option<Block>,
     /// The text that starts a record
     #[arg(long, value_name = "TEXT", help_heading = "Blocks")]
     pub(super) recstart: Option<OsString>,
@@ -145,8 +145,24 @@ impl Options {
         self.max_replace_args.or(self.max_args)
     }
 
+    /// Whether a job's number stands for other input when the number of slots changes.
+    pub(super) fn splits_by_slots(&self) -> bool {
+        match self.has_blocks() {
+            true => self.pipepart && !matches!(self.block, Some(Block::Bytes(_))),
+            false => self.many || self.many_in_context,
+        }
+    }
+
+    pub(super) fn resumes(&self) -> bool {
+        self.resume || self.resume_failed
+    }
+
+    /// Whether all jobs are made once before the first one runs, to count them or to compare them with the joblog.
     pub(super) fn needs_total(&self) -> bool {
-        self.bar || self.eta || self.halt.is_some_and(|halt| halt.is_relative())
+        self.bar
+            || self.eta
+            || self.halt.is_some_and(|halt| halt.is_relative())
+            || self.resumes() && self.splits_by_slots()
     }
 
     pub(super) fn check(&self) -> Result {
@@ -154,6 +170,10 @@ impl Options {
             usage!("--resume-failed needs --joblog FILE, which records which jobs have failed");
         } else if self.resume && self.joblog.is_none() && self.results.is_none() {
             usage!("--resume needs --joblog FILE or --results DIR, which record the finished jobs");
+        } else if self.resume && self.joblog.is_none() && self.pipepart && self.splits_by_slots() {
+            usage!(
+                "--results does not record where --pipepart split; give --block SIZE or --joblog FILE to resume"
+            );
         } else if self.placeholder.as_ref().is_some_and(|text| text.is_empty()) {
             usage!("-I needs a text to replace, such as -I @");
         } else if self.pipepart && self.most_for_a_job().is_some() {

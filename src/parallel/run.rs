@@ -111,7 +111,10 @@ impl Run {
         let state = &mut *guard;
         let is_over = state.is_over || self.is_abandoned.load(Ordering::SeqCst);
         let Some(output) = state.output.as_mut().filter(|_| !is_over) else { return Ok(()) };
-        job.results.iter().try_for_each(|place| place.complete(job.number))?;
+        job.results
+            .iter()
+            .filter(|_| !ended.is_cancelled)
+            .try_for_each(|place| place.complete(job.number))?;
         state.tally.done += 1;
         state.tally.failed += u64::from(ended.status() != 0);
         let halt = self.options.halt.unwrap_or(Halt::NEVER);
@@ -127,13 +130,14 @@ impl Run {
             }
             (state.halt_status, state.is_closed, state.is_over) = (halt_status, true, halt.is_immediate);
         }
-        // Until its output is printed the job counts as running, so that a failure to print is not taken for the end.
         let printed = output.ended(turn, job, ended);
         for message in messages {
             output.meter.clear();
             say(message);
         }
-        printed?;
+        if let Err(failure) = printed {
+            (state.is_closed, state.is_over, state.failure) = (true, true, Some(failure));
+        }
         state.running -= 1;
         self.room.notify_all();
         if state.is_closed {
@@ -156,6 +160,28 @@ impl Run {
         self.is_draining.store(true, Ordering::Relaxed);
         let run = self.clone();
         tokio::task::spawn_blocking(move || run.close(Ok(())));
+    }
+
+    /// Waits until a halt or SIGHUP forbids further jobs to start, or the run is over.
+    pub fn wait_until_halted(&self) {
+        let goes_on = |state: &mut State| !state.is_over && state.halt_status.is_none() && !self.is_drained();
+        drop(self.end.wait_while(lock(&self.state), goes_on));
+    }
+
+    /// Ends the run without the jobs that were admitted but will never start.
+    pub fn leave_unstarted(&self) {
+        lock(&self.state).is_over = true;
+        self.end.notify_all();
+    }
+
+    pub fn is_over(&self) -> bool {
+        lock(&self.state).is_over
+    }
+
+    pub fn say_progress(&self) {
+        let mut state = lock(&self.state);
+        state.output.iter_mut().for_each(|output| output.meter.clear());
+        say(format_args!("{} under way, {} done", counted(state.running as u64, "job"), state.tally.done));
     }
 
     pub fn is_closed(&self) -> bool {

@@ -17,7 +17,9 @@ impl Signals {
             .lines()
             .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
         let mut streams = SelectAll::new();
-        for kind in [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP, Signal::TSTP] {
+        for kind in
+            [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP, Signal::TSTP, Signal::USR1, Signal::USR2]
+        {
             if ignored.unwrap_or(0) >> (kind.as_raw() - 1) & 1 == 0 {
                 let mut signal =
                     signal(SignalKind::from_raw(kind.as_raw())).within("signals cannot be handled")?;
@@ -49,6 +51,9 @@ impl Signals {
                 tokio::task::spawn_blocking(|| {
                     say("hung up; no further job starts, and SIGTERM ends the running ones")
                 });
+            } else if signal == Signal::USR1 || signal == Signal::USR2 {
+                let run = run.clone();
+                tokio::task::spawn_blocking(move || run.say_progress());
             } else if signal == Signal::TSTP {
                 pass_on(Signal::TSTP);
                 rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).ok();

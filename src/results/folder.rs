@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 /// Read from `/proc`, because the `umask` system call reads the mask only by changing it, which affects other threads.
-static UMASK: LazyLock<u32> = LazyLock::new(|| {
+pub static UMASK: LazyLock<u32> = LazyLock::new(|| {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = |line: &str| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok();
     status.lines().find_map(mask).unwrap_or(0o022)

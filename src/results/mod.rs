@@ -17,7 +17,7 @@ mod withdrawal;
 
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
-pub use folder::{Attributes, Folder, Replace};
+pub use folder::{Attributes, Folder, Replace, UMASK};
 pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};

@@ -144,12 +144,13 @@ impl Jobs {
             };
             let Some((rows, stdin)) = made else { return Ok(None) };
             self.number += 1;
-            if self.finished.contains(self.number) {
-                continue;
-            }
             // GNU parallel fills in one empty value with --pipe, and none with --pipepart.
             let values = if matches!(self.maker, Maker::Pipe(_)) { vec![Vec::new()] } else { rows.concat() };
             let filling = Filling { values: &values, number: self.number, slot };
+            self.finished.check_share(self.number, stdin.as_ref(), || self.command.fill(filling))?;
+            if self.finished.contains(self.number) {
+                continue;
+            }
             let results = self.results.as_ref().map(|results| results.place(&rows, filling));
             if self.resumes_by_results && results.as_ref().is_some_and(|place| place.is_complete()) {
                 continue;

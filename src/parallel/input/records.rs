@@ -54,13 +54,13 @@ impl Header {
         })
     }
 
-    /// The header's length, or None if more input is needed to tell.
+    /// The header's length, or None if more input is needed to tell. An input that ends within the header has none.
     pub fn length(&self, start: &[u8], is_whole: bool) -> Option<usize> {
         match self {
             Self::Lines(0) => Some(0),
             Self::Lines(lines) => {
                 let end = memchr::memchr_iter(b'\n', start).nth(lines - 1);
-                end.map(|end| end + 1).or(is_whole.then_some(start.len()))
+                end.map(|end| end + 1).or(is_whole.then_some(0))
             }
             Self::Matching(pattern) => {
                 let end = pattern.find(start).map_or(0, |found| found.end());

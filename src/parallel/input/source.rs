@@ -3,10 +3,12 @@
 use crate::failure::{ErrorContext, Result, usage};
 use crate::parallel::buffer::{Buffer, temporary_failure};
 use crate::parallel::template::Value;
+use space_client::shared_folders::MARKER;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 /// Far more than fits into a command. The limit keeps an input without delimiters from filling the memory.
 const VALUE_BYTES: u64 = 16 << 20;
@@ -75,7 +77,11 @@ impl Source {
         if self.is_replaying {
             return self.replay().map_err(temporary_failure);
         }
-        let value = self.read()?;
+        let mut value = self.read()?;
+        // `find` and `ls -A` list the file that we leave for takers, and jobs must neither read nor move it.
+        while value.as_ref().is_some_and(|value| Path::new(OsStr::from_bytes(value)).ends_with(MARKER)) {
+            value = self.read()?;
+        }
         if let (Some(record), Some(value)) = (&mut self.record, &value) {
             record.append(&[&value.len().to_ne_bytes()[..], value].concat()).map_err(temporary_failure)?;
         }

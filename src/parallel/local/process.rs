@@ -68,10 +68,11 @@ impl Try<'_> {
             code: if reason.is_some() { -1 } else { status.code().unwrap_or(0) },
             signal: status.signal().unwrap_or(0),
             reason: reason.map(String::from),
+            is_cancelled: false,
             host: ":".into(),
             started,
             time: began.elapsed(),
-            sent: job.stdin.as_ref().filter(|_| !options.pipepart).map_or(0, |block| block.len()),
+            sent: job.stdin.as_ref().map_or(0, |block| block.len()),
             received: pipes.received,
             streams: pipes.unfinished,
         };

@@ -3,7 +3,7 @@
 use super::{Ended, printer};
 use crate::failure::{ErrorContext, Result, usage};
 use crate::parallel::Options;
-use crate::parallel::input::Job;
+use crate::parallel::input::{Block, Job};
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,6 +11,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
+use xxhash_rust::xxh3::xxh3_64;
 
 const HEADER: &str = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand\n";
 /// More than the longest command and the columns before it.
@@ -22,26 +23,39 @@ fn path(options: &Options) -> Option<(&Path, bool)> {
     Some((OsStr::from_bytes(name.strip_prefix(b"+").unwrap_or(name)).as_ref(), name.starts_with(b"+")))
 }
 
-fn resumes(options: &Options) -> bool {
-    options.resume || options.resume_failed
+#[derive(Default)]
+pub struct Finished {
+    /// The numbers of the jobs that need not run again, a bit for each.
+    numbers: HashMap<u64, u64>,
+    /// If the split depends on the slots, what each logged job got: the size of its block, or the hash of its command.
+    shares: HashMap<u64, u64>,
 }
 
-/// The numbers of the jobs that need not run again, a bit for each.
-#[derive(Default)]
-pub struct Finished(HashMap<u64, u64>);
+struct Line<'a> {
+    number: u64,
+    has_succeeded: bool,
+    sent: u64,
+    command: &'a [u8],
+}
 
-/// A line's job, and whether that succeeded.
-fn parse(line: &[u8]) -> Option<(u64, bool)> {
-    let columns: Vec<_> = line.splitn(9, |byte| *byte == b'\t').collect();
-    let [number, _, _, _, _, _, code, signal, _] = columns[..] else { return None };
-    Some((str::from_utf8(number).ok()?.parse().ok()?, code == b"0" && signal == b"0"))
+fn parse(line: &[u8]) -> Option<Line<'_>> {
+    let columns: Vec<_> = line.strip_suffix(b"\n")?.splitn(9, |byte| *byte == b'\t').collect();
+    let [number, _, _, _, sent, _, code, signal, command] = columns[..] else { return None };
+    let whole = |column| str::from_utf8(column).ok()?.parse().ok();
+    let has_succeeded = code == b"0" && signal == b"0";
+    Some(Line { number: whole(number)?, has_succeeded, sent: whole(sent).unwrap_or(0), command })
+}
+
+/// The format has NUL in place of a command's newlines.
+fn as_logged(command: &[u8]) -> Vec<u8> {
+    command.iter().map(|byte| if *byte == b'\n' { 0 } else { *byte }).collect()
 }
 
 impl Finished {
     /// Also removes a last line that a crash has cut off, so that the next one does not continue it.
     pub fn read(options: &Options) -> Result<Self> {
         let mut finished = Self::default();
-        let Some((path, _)) = path(options).filter(|_| resumes(options)) else { return Ok(finished) };
+        let Some((path, _)) = path(options).filter(|_| options.resumes()) else { return Ok(finished) };
         let mut reader = match File::open(path) {
             _ if path == "-" => {
                 usage!("--resume cannot read a joblog from standard output; give --joblog a file")
@@ -66,8 +80,7 @@ impl Finished {
                 break;
             }
             match parse(&line) {
-                Some((_, false)) if options.resume_failed => {}
-                Some((number, _)) => *finished.0.entry(number / 64).or_default() |= 1 << (number % 64),
+                Some(line) => finished.add(&line, options),
                 None if line == HEADER.as_bytes() => {}
                 None => usage!(
                     "{}: line {line_number} is no line of a joblog; remove it, or name another file",
@@ -79,8 +92,30 @@ impl Finished {
         Ok(finished)
     }
 
+    fn add(&mut self, line: &Line, options: &Options) {
+        if line.has_succeeded || !options.resume_failed {
+            *self.numbers.entry(line.number / 64).or_default() |= 1 << (line.number % 64);
+        }
+        let share = if options.pipepart { line.sent } else { xxh3_64(line.command) };
+        // GNU parallel logs no size for a part.
+        if options.splits_by_slots() && share > 0 {
+            self.shares.insert(line.number, share);
+        }
+    }
+
+    /// Refuses a job that had other input when it was logged, since resuming would then lose or repeat some of the input.
+    pub fn check_share(&self, number: u64, block: Option<&Block>, command: impl Fn() -> Vec<u8>) -> Result {
+        let share = || block.map_or_else(|| xxh3_64(&as_logged(&command())), Block::len);
+        if self.shares.get(&number).is_some_and(|logged| *logged != share()) {
+            usage!(
+                "job {number} is not the one in the joblog, and the input is shared out by the number of slots; resume with the same -j, input and command, or start anew without --resume"
+            );
+        }
+        Ok(())
+    }
+
     pub fn contains(&self, number: u64) -> bool {
-        self.0.get(&(number / 64)).is_some_and(|bits| bits >> (number % 64) & 1 == 1)
+        self.numbers.get(&(number / 64)).is_some_and(|bits| bits >> (number % 64) & 1 == 1)
     }
 }
 
@@ -93,7 +128,7 @@ pub struct Joblog {
 impl Joblog {
     pub fn open(options: &Options) -> Result<Option<Self>> {
         let Some((path, appends)) = path(options) else { return Ok(None) };
-        let keeps = appends || resumes(options);
+        let keeps = appends || options.resumes();
         let open = || File::options().create(true).write(true).append(keeps).truncate(!keeps).open(path);
         let file = (path != "-").then(open).transpose().within(path.display())?;
         let is_empty =
@@ -119,8 +154,7 @@ impl Joblog {
         let mut line =
             format!("{number}\t{host}\t{started:.3}\t{time:10.3}\t{sent}\t{received}\t{code}\t{signal}\t")
                 .into_bytes();
-        // The format has NUL in place of a command's newlines.
-        line.extend(job.command.iter().map(|byte| if *byte == b'\n' { 0 } else { *byte }));
+        line.extend(as_logged(&job.command));
         line.push(b'\n');
         self.write(&line)
     }

@@ -24,6 +24,8 @@ pub struct Ended {
     pub signal: i32,
     /// What the user is told, if the job did not end by itself.
     pub reason: Option<String>,
+    /// It was cancelled at the server, so it is not recorded, and --resume runs it.
+    pub is_cancelled: bool,
     pub host: String,
     pub started: SystemTime,
     pub time: Duration,

@@ -112,6 +112,6 @@ impl Output {
     /// A job is logged only after it is printed, so that --resume never leaves out one whose output was lost.
     fn conclude(&mut self, job: &Job, ended: &Ended) -> Result {
         (0..2).try_for_each(|stream| self.print(stream, job.tag.as_deref(), &ended.streams[stream]))?;
-        self.joblog.iter_mut().try_for_each(|joblog| joblog.add(job, ended))
+        self.joblog.iter_mut().filter(|_| !ended.is_cancelled).try_for_each(|joblog| joblog.add(job, ended))
     }
 }

@@ -1,4 +1,5 @@
-//! Runs the jobs through the server, as one open batch. One thread makes jobs, one appends them, and one follows the results.
+//! Runs the jobs through the server, as one open batch. One thread makes jobs, one appends them, one follows the results,
+//! and one waits for a halt.
 
 mod spec;
 mod transfer;
@@ -9,21 +10,28 @@ use super::shell::Shell;
 use super::signals::Signals;
 use super::{Options, Run, local, say};
 use crate::connect::Connect;
-use crate::failure::{Exit, Result};
+use crate::failure::{Exit, Result, usage};
 use crate::results::run_blocking;
 use futures_util::StreamExt;
-use space_client::{BatchOptions, Client, JobSpec};
+use space_client::{BatchOptions, Client, Id, JobSpec};
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
+use transfer::Spill;
 
+const BATCH_NAME: &str = "parallel";
 /// The most unfinished jobs at the server. It bounds our memory when the input has no end.
 const JOBS_AHEAD: usize = 10_000;
 /// The weight of the jobs in one append. Escaping can multiply it, and it must stay below the limit for a request.
 const APPEND_BYTES: usize = 1 << 20;
 /// How long takers have to prove that they see the folder, and the server has to take note of our end.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The slots by which input is shared out without -j, if a joblog must still fit when takers have come or gone.
+const LOGGED_SLOTS: usize = 64;
+/// How often a halted batch is checked for jobs that still run.
+const HALT_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Remote {
     run: Arc<Run>,
@@ -32,6 +40,10 @@ struct Remote {
     batch: u64,
     /// By their turn, the jobs at the server and the sizes of their blocks.
     unfinished: Mutex<HashMap<u64, (Job, u64)>>,
+    /// Whether jobs may still be appended. It is held during an append.
+    takes_jobs: Mutex<bool>,
+    /// How many results have been dealt with.
+    followed: AtomicU64,
 }
 
 /// The cores of the takers that see this folder.
@@ -59,20 +71,42 @@ async fn usable_cores(client: &Client, common: &JobSpec) -> Result<usize> {
         .sum())
 }
 
+/// A command that was killed could not cancel its jobs, and resuming beside them would run each twice at once.
+async fn check_no_jobs_are_left(client: &Client, common: &JobSpec) -> Result {
+    let mut batches = client.batches();
+    while let Some(status) = batches.next().await.transpose()? {
+        if status.name.as_deref() == Some(BATCH_NAME)
+            && status.done < status.jobs
+            && let Ok(first) = client.spec(Id::Job(status.batch, 1)).await
+            && first.command.env.get(spec::RECORD) == common.command.env.get(spec::RECORD)
+        {
+            let batch = status.batch;
+            usage!(
+                "batch {batch} still has jobs of the run to be resumed; end them with `space cancel {batch}`"
+            );
+        }
+    }
+    Ok(())
+}
+
 pub async fn run(options: Options, shell: Shell, connect: &Connect) -> Result<i32> {
     let client = connect.client()?;
     let common = spec::common(&options, &shell, &connect.access()?)?;
     common.check_spec_size()?;
+    if options.resumes() {
+        check_no_jobs_are_left(&client, &common).await?;
+    }
     let most = options.jobs.map(|slots| slots.on_this_machine().ceil() as u64).filter(|most| *most > 0);
     let cores = usable_cores(&client, &common).await?;
     let slots = most.map_or(cores.max(1), |most| most as usize);
+    let shares = if most.is_none() && options.joblog.is_some() { LOGGED_SLOTS } else { slots };
     let run = Run::new(options, shell);
     let opener = run.clone();
-    let jobs = run_blocking(move || opener.open(slots)).await?;
+    let jobs = run_blocking(move || opener.open(shares)).await?;
 
     let mut signals = Signals::listen()?;
     let batch = client
-        .stream(&most.into_iter().fold(BatchOptions::default().name("parallel"), BatchOptions::max_running))
+        .stream(&most.into_iter().fold(BatchOptions::default().name(BATCH_NAME), BatchOptions::max_running))
         .await?;
     let remote = Arc::new(Remote {
         run: run.clone(),
@@ -80,12 +114,15 @@ pub async fn run(options: Options, shell: Shell, connect: &Connect) -> Result<i3
         client: client.following(batch.status()).with_patience(Duration::MAX),
         batch: batch.status().batch,
         unfinished: Mutex::default(),
+        takes_jobs: Mutex::new(true),
+        followed: AtomicU64::new(0),
     });
     let (sender, receiver) = mpsc::sync_channel(256);
-    let [maker, appender, follower] = [(); 3].map(|()| remote.clone());
+    let [maker, appender, follower, halter] = [(); 4].map(|()| remote.clone());
     run.spawn(move || maker.make(jobs, slots, &common, &sender))?;
     run.spawn(move || appender.append(&receiver))?;
     run.spawn(move || follower.follow())?;
+    run.spawn(move || halter.halt())?;
     let explainer = tokio::spawn(explain_waiting(remote.clone(), cores > 0));
     let waited = signals.during(&run, Run::wait, |_| {}).await;
     explainer.abort();
@@ -174,6 +211,10 @@ impl Remote {
                 weight += spec.weight();
                 part.push(spec);
             }
+            let takes_jobs = lock(&self.takes_jobs);
+            if !*takes_jobs {
+                break;
+            }
             // This fails if a restore has given the number to another batch.
             self.runtime.block_on(self.client.status(self.batch))?;
             self.runtime.block_on(self.client.append(self.batch, None, part))?;
@@ -181,8 +222,26 @@ impl Remote {
         Ok(())
     }
 
+    /// After a halt or SIGHUP, keeps the jobs that wait at the server from starting, and ends the run with the running ones.
+    fn halt(&self) -> Result {
+        self.run.wait_until_halted();
+        if self.run.is_over() {
+            return Ok(());
+        }
+        *lock(&self.takes_jobs) = false;
+        self.runtime.block_on(self.client.hold(self.batch))?;
+        loop {
+            let status = self.runtime.block_on(self.client.status(self.batch))?;
+            if status.submitted == 0 && self.followed.load(Ordering::SeqCst) >= status.done {
+                self.run.leave_unstarted();
+                return Ok(());
+            }
+            std::thread::sleep(HALT_INTERVAL);
+        }
+    }
+
     fn follow(&self) -> Result {
-        let mut results = self.client.results(self.batch, 0);
+        let (mut results, mut spill) = (self.client.results(self.batch, 0), Spill::default());
         let closed = |why: &str| {
             Exit::Server.because(format_args!("batch {} was closed at the server: {why}", self.batch))
         };
@@ -192,7 +251,8 @@ impl Remote {
             let unfinished = lock(&self.unfinished).remove(&turn);
             match unfinished {
                 Some((job, sent)) => {
-                    let ended = transfer::outcome(&self.runtime, &self.client, &job, sent, &info)?;
+                    let ended =
+                        transfer::outcome(&self.runtime, &self.client, &job, sent, &info, &mut spill)?;
                     self.run.finish(turn, job, ended)?;
                 }
                 // Someone has retried a job that we have printed already.
@@ -201,6 +261,7 @@ impl Remote {
                     return Err(closed(info.reason.as_deref().unwrap_or("it has a job that is not ours")));
                 }
             }
+            self.followed.fetch_add(1, Ordering::SeqCst);
         }
         if self.run.is_complete() { Ok(()) } else { Err(closed("it takes no further jobs")) }
     }

@@ -5,27 +5,26 @@ use crate::parallel::Options;
 use crate::parallel::input::Job;
 use crate::parallel::shell::Shell;
 use crate::parallel::units::Timeout;
+use crate::results::UMASK;
 use space_client::{Access, JobSpec, shared_folders};
 use space_model::job::file_name::encode;
 use space_model::spec::startup::{LIKE_OPENMP, THREAD_COUNTS};
 use space_model::spec::{SHELL, Source};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 /// Our own settings and credentials, and what describes the caller's allocation.
 const PRIVATE_PREFIXES: [&str; 4] = ["SPACE_", "SLURM_", "PBS_", "SGE_"];
 /// These describe this machine or process.
-const PRIVATE_NAMES: [&str; 8] = [
-    "TMPDIR",
-    "HOSTNAME",
-    "XDG_RUNTIME_DIR",
-    "SSH_AUTH_SOCK",
-    "PWD",
-    "OLDPWD",
-    "PARALLEL_JOBSLOT",
-    "PARALLEL_PID",
-];
+const PRIVATE_NAMES: [&str; 6] =
+    ["HOSTNAME", "XDG_RUNTIME_DIR", "SSH_AUTH_SOCK", "OLDPWD", "PARALLEL_JOBSLOT", "PARALLEL_PID"];
+/// These travel only if they lead into the folder that takers see.
+const SHARED_PATHS: [&str; 2] = ["TMPDIR", "PWD"];
+/// The variable that names a job's joblog or results, by which a resumed run finds the batch of a killed one.
+pub const RECORD: &str = "PARALLEL_RECORD";
 const BLOCK_FILE: &str = "block";
+const CARRIER: &str = "PARALLEL_SETTING_";
 
 fn is_private(name: &str) -> bool {
     PRIVATE_NAMES.contains(&name)
@@ -39,27 +38,35 @@ pub fn common(options: &Options, shell: &Shell, access: &Access) -> Result<JobSp
     let Some(folder) = here.to_str() else {
         usage!("the path of this folder is not UTF-8, so it cannot be named to takers; rename it");
     };
-    let mut spec = match options.has_blocks() {
-        // The block is staged into a folder of the job's own, to keep it out of the user's. It arrives through a pipe, as
-        // it does here, since some programs treat a file differently.
-        true => JobSpec::program(SHELL).args(["-c", r#"cd "$0" && cat | env "$@""#, folder]),
-        false => JobSpec::program("env"),
-    };
-    spec.command.cwd = (!options.has_blocks()).then(|| folder.into());
-    spec.requires.shared_folders.insert(folder.into(), shared_folders::fingerprint(&here).within(folder)?);
+    let mut spec = JobSpec::program(SHELL);
     // Takers set these for every job, so `env` removes those that the caller does not have.
     let unset = THREAD_COUNTS.into_iter().chain(LIKE_OPENMP).filter(|name| std::env::var_os(name).is_none());
-    spec = spec.args(unset.flat_map(|name| ["-u", name]));
-    for (name, value) in std::env::vars_os().map(|(name, value)| (encode(&name), encode(&value))) {
-        if is_private(&name) || access.is_token_in(&value) {
+    let mut settings: String = unset.map(|name| format!(" -u {name}")).collect();
+    for (index, (name, value)) in
+        std::env::vars_os().map(|(name, value)| (encode(&name), encode(&value))).enumerate()
+    {
+        let is_path = SHARED_PATHS.contains(&name.as_str());
+        let is_shared = || Path::new(&value).canonicalize().is_ok_and(|path| path.starts_with(&here));
+        if is_private(&name) || access.is_token_in(&value) || is_path && !is_shared() {
             continue;
         }
-        // A site's own shell scripts would drop variables with such names, so functions travel as arguments.
-        spec = if name.starts_with("BASH_FUNC_") {
-            spec.arg(format!("{name}={value}"))
+        if !is_path && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+            spec = spec.env(name, value);
         } else {
-            spec.env(name, value)
-        };
+            // Shells drop variables with such names, as Bash's functions have, and takers set the paths. Other users could
+            // read an argument, so the whole setting travels in a variable with a plain name.
+            spec = spec.env(format!("{CARRIER}{index}"), format!("{name}={value}"));
+            settings = format!(r#" -u {CARRIER}{index}{settings} "${CARRIER}{index}""#);
+        }
+    }
+    // The block is staged into a folder of the job's own, to keep it out of the user's. It arrives through a pipe, as it does
+    // here, since some programs treat a file differently.
+    let start = if options.has_blocks() { r#"cd "$0" && cat |"# } else { "exec" };
+    spec = spec.args(["-c", &format!(r#"umask {:03o}; {start} env{settings} "$@""#, *UMASK), folder]);
+    spec.command.cwd = (!options.has_blocks()).then(|| folder.into());
+    spec.requires.shared_folders.insert(folder.into(), shared_folders::fingerprint(&here).within(folder)?);
+    if let Some(record) = options.joblog.as_deref().or(options.results.as_deref().map(Path::new)) {
+        spec = spec.env(RECORD, encode(here.join(record).components().collect::<PathBuf>().as_os_str()));
     }
     if let Some(Timeout::After(limit)) = options.timeout {
         spec = spec.time(limit);

@@ -10,6 +10,7 @@ use space_model::spec::Source;
 use space_model::units::seconds;
 use std::fs::File;
 use std::io::{self, Read};
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 use tokio::runtime::Handle;
 
@@ -33,19 +34,45 @@ fn download(runtime: &Handle, client: &Client, content: Option<&Content>, file: 
     })
 }
 
-pub fn outcome(runtime: &Handle, client: &Client, job: &Job, sent: u64, info: &JobInfo) -> Result<Ended> {
+/// A temporary file for the outputs that wait to be printed. They share it, since thousands may wait for one slow job.
+#[derive(Default)]
+pub struct Spill(Weak<File>);
+
+impl Spill {
+    /// A file's space is free again only when all its outputs are printed, so it takes no more beyond this size.
+    const BYTES: u64 = 256 << 20;
+
+    fn add(&mut self, write: impl FnOnce(&File) -> Result) -> Result<Buffer> {
+        let length = |file: &File| file.metadata().map(|found| found.len()).map_err(temporary_failure);
+        let file = match self.0.upgrade() {
+            Some(file) if length(&file)? < Self::BYTES => file,
+            _ => Arc::new(tempfile::tempfile().map_err(temporary_failure)?),
+        };
+        self.0 = Arc::downgrade(&file);
+        let start = length(&file)?;
+        write(&file)?;
+        let end = length(&file)?;
+        Ok(Buffer::File(file, start..end))
+    }
+}
+
+pub fn outcome(
+    runtime: &Handle,
+    client: &Client,
+    job: &Job,
+    sent: u64,
+    info: &JobInfo,
+    spill: &mut Spill,
+) -> Result<Ended> {
     let contents = [info.stdout.as_ref(), info.stderr.as_ref()];
-    let (files, mut streams) =
-        (job.results.as_ref().map(|place| place.create()).transpose()?, <[Buffer; 2]>::default());
+    let is_cancelled = info.outcome == Some(Outcome::Cancelled);
+    let files = job.results.as_ref().filter(|_| !is_cancelled).map(|place| place.create()).transpose()?;
+    let mut streams = <[Buffer; 2]>::default();
     for (stream, content) in contents.into_iter().enumerate() {
         match (&files, content.filter(|content| content.hash.is_some())) {
             (Some(files), _) => download(runtime, client, content, &files[stream])?,
             (None, None) => streams[stream] = Buffer::Memory(runtime.block_on(client.bytes(content))?),
-            (None, stored) => {
-                let file = tempfile::tempfile().map_err(temporary_failure)?;
-                download(runtime, client, stored, &file)?;
-                streams[stream] = Buffer::of_file(file).map_err(temporary_failure)?;
-            }
+            (None, stored) => streams[stream] = spill.add(|file| download(runtime, client, stored, file))?,
         }
     }
     let dropped: u64 = contents.iter().flatten().map(|content| content.dropped).sum();
@@ -65,6 +92,7 @@ pub fn outcome(runtime: &Handle, client: &Client, job: &Job, sent: u64, info: &J
         },
         signal: info.signal.unwrap_or(0),
         reason,
+        is_cancelled,
         host: info.taker.clone().unwrap_or_else(|| "-".into()),
         started: info.history.last().map_or_else(SystemTime::now, |attempt| attempt.taken.into()),
         time: seconds(info.run_seconds.unwrap_or(0.0)),

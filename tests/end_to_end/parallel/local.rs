@@ -20,6 +20,7 @@ fn values_are_combined_and_filled_in() {
         ("f() { echo in $1; }; export -f f; P f ::: x", "in x\n"),
         ("date() { echo mine; }; export -f date; P -N0 date ::: x", "mine\n"),
         ("echo 'echo plain $1' >s; chmod +x s; P ./s ::: x", "plain x\n"),
+        ("printf 'a\\n./.jobspace-folder\\n' | P echo", "a\n"),
         ("PARALLEL='--tag -k' P echo ::: a", "a\ta\n"),
         (r"printf '\xe9 $(x)\n;\0' | P -0 printf %s | od -An -c | tr -d ' '", "351$(x)\\n;\n"),
         ("P -N0 printenv OMP_NUM_THREADS ::: 1; echo $?", "1\n"),
@@ -164,4 +165,30 @@ fn whole_process_groups_are_ended() {
     assert!(world.read("log").contains("\t-1\t15\t"));
     assert_ended(&world);
     bash(&world, "P -j1 --timeout 5000% sleep ::: 0 0 0 600").ends(1, "job 4 timed out");
+}
+
+#[test]
+fn input_that_is_shared_by_slots_resumes_only_with_the_same_split() {
+    let world = World::without_server();
+    bash(&world, "seq 1000 >numbers").ok();
+    for job in [
+        "--pipepart -a numbers 'test {#} != $FAILING && cat'",
+        "-X 'test {#} != $FAILING && printf %s\\n {}' :::: numbers",
+    ] {
+        let run =
+            |failing, options| bash(&world, &format!("FAILING={failing} P --joblog log {options} {job}"));
+        let first = run(3, "-j4").ends(1, "").stdout;
+        assert_eq!(run(0, "-j2 --resume-failed").ends(255, "resume with the same -j").stdout, "");
+        assert_eq!((first + &run(0, "-j4 --resume-failed").ok()).lines().count(), 1000, "{job}");
+    }
+    bash(&world, "P --pipepart -a numbers --results r --resume cat").ends(255, "give --block SIZE");
+}
+
+#[test]
+fn output_is_never_lost_in_silence() {
+    let world = World::without_server();
+    bash(&world, "P --halt now,success=1 echo ::: a >/dev/full").ends(255, "No space left");
+    assert_eq!(bash(&world, "seq 2 | P --pipe --header 9 cat").ok(), "1\n2\n");
+    let job = "kill -USR1 $PARALLEL_PID; until [ -s said ]; do sleep 0.01; done; echo";
+    assert_eq!(bash(&world, &format!("P '{job}' ::: a 2>said")).ok(), "a\n");
 }

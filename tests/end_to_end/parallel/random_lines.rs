@@ -150,10 +150,13 @@ impl Case {
             .env("PARALLEL_SHELL", "/bin/bash");
         let ran = Ran::of(&mut command, self.stdin.as_bytes());
         let mut files = files(&world.path(""));
+        // GNU parallel logs no size for a part of a file.
+        let own: &[_] =
+            if self.words.iter().any(|word| word.starts_with("--pipepart")) { &[2, 3, 4] } else { &[2, 3] };
         let timeless = |line: &str| {
             line.split('\t')
                 .enumerate()
-                .filter(|(column, _)| ![2, 3].contains(column))
+                .filter(|(column, _)| !own.contains(column))
                 .map(|(_, text)| text)
                 .collect::<Vec<_>>()
                 .join("|")

@@ -22,6 +22,10 @@ fn a_line_gives_the_same_through_the_server() {
         "P --results r cat ::: numbers; cksum r/1/numbers/*; rm -r r",
         "P -kj1 'mkdir lock && sleep 0.05 && rmdir lock && echo' ::: 1 2 3",
         "P echo </dev/null",
+        "umask 077; P -N0 umask ::: 1",
+        "mkdir -p t; TMPDIR=$PWD/t P -k 'echo x >$TMPDIR/{}' ::: a; ls t; rm -r t",
+        "ln -s . link; (cd link; P -k printenv ::: PWD); rm link",
+        "find . -type f | P -k wc -c",
     ] {
         let [here, there] =
             [line.into(), line.replace("P -", "P --remote -").replace("P echo", "P --remote echo")]
@@ -39,7 +43,7 @@ fn our_credentials_stay_here() {
     let _taker = world.taker("t", &[]);
     let access = world.access();
     let line = format!(
-        "export SPACE_URL={} SPACE_TOKEN={1} COPY={1} OTHER=kept; P --remote -N0 env ::: 1",
+        "export SPACE_URL={} SPACE_TOKEN={1} COPY={1} OTHER=kept; f() {{ echo secret; }}; export -f f; P --remote -N0 env ::: 1",
         access.url, access.token
     );
     let variables = bash(&world, &line).ok();
@@ -50,6 +54,8 @@ fn our_credentials_stay_here() {
     );
     let spec = world.client().spec("1.1".parse::<space_client::Id>().unwrap()).unwrap();
     assert!(!format!("{spec:?}").contains(&access.token));
+    // Other users may read the command, but not the variables.
+    assert!(variables.contains("echo secret") && !format!("{:?}", spec.command.arguments).contains("secret"));
     assert_eq!(spec.requires.shared_folders.len(), 1);
 }
 
@@ -67,4 +73,55 @@ fn jobs_wait_for_a_taker_and_end_with_the_command() {
     assert_eq!((process.exit_code(), world.read("log").lines().count()), (Some(255), 1));
     until("the job has ended", || (!is_alive(&pid)).then_some(()));
     world.sh("space wait last").ends(1, "");
+}
+
+#[test]
+fn jobs_that_never_ran_are_left_for_resuming() {
+    for is_hangup in [true, false] {
+        let world = World::new();
+        let _taker = world.taker("t", &["--cpus", "2"]);
+        let job = format!("echo {{}} >>started; {}; echo {{}}", world.gate("go"));
+        let line = ["--remote", "-kj1", "--joblog", "log", &job, ":::", "a", "b", "c"];
+        let mut command = world.command("env");
+        let mut process =
+            world.spawn(command.args(["--default-signal", "space", "parallel"]).args(line), "parallel.log");
+        world.words("started", 1);
+        if is_hangup {
+            process.signal(Signal::HUP);
+            until("the queued jobs are held", || {
+                world.sh("space why 1").stdout.contains("held").then_some(())
+            });
+        } else {
+            world.sh("space cancel 1.2-3").ok();
+        }
+        world.write("go", "");
+        process.exit_code();
+        assert_eq!((world.read("started"), world.read("log").lines().count()), ("a\n".into(), 2));
+        assert_eq!(world.space(&[&["parallel", "--resume"][..], &line].concat()).ok(), "b\nc\n");
+    }
+}
+
+#[test]
+fn more_outputs_wait_for_a_slow_job_than_files_may_be_open() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--cpus", "2"]);
+    let job =
+        "if [ {} = 1 ]; then until [ -e 99 ]; do sleep 0.01; done; fi; touch {}; yes {} | head -c 70000";
+    let [there, here] = ["ulimit -n 64; P --remote", "P"]
+        .map(|start| bash(&world, &format!("{start} -k '{job}' ::: {{1..99}} | cksum")).ok());
+    assert_eq!(there, here);
+}
+
+#[test]
+fn a_killed_run_is_not_resumed_beside_its_jobs() {
+    let world = World::new();
+    let line = ["parallel", "--remote", "--joblog", "log", "--resume", "echo", ":::", "a"];
+    let mut process = world.spawn(world.command("space").args(line), "parallel.log");
+    until("the job is queued", || world.client().spec(space_client::Id::Job(1, 1)).ok());
+    process.signal(Signal::KILL);
+    process.exit_code();
+    world.space(&line).ends(255, "`space cancel 1`");
+    world.sh("space cancel parallel").ok();
+    let _taker = world.taker("t", &[]);
+    assert_eq!(world.space(&line).ok(), "a\n");
 }
