@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use space_client::JobSpec;
-use test_support::world::{Ran, World};
+use test_support::world::{Ran, World, until};
 
 const HOSTILE: &str = "it's \"$(touch /dev/null/x)\" `id` \\ $HOME * #; end";
 
@@ -137,10 +137,17 @@ fn inputs_that_are_missing_or_have_changed_are_refused() {
     let _taker = world.taker("t", &[]);
     world.sh("space wait 1; space reproduce 1.3").ends(3, "was skipped");
     assert_eq!(same_as_job(&world, "1.2").stdout, "1\n");
-    world
-        .sh("space retry 1 && space wait 1 && space reproduce 1.2 --into again")
-        .ends(3, "was run again after job 1.2");
+    world.sh("space retry 1 && space wait 1").ok();
     assert_eq!(same_as_job(&world, "1.3").stdout, "2\n");
+
+    // A cancelled job does not run again with the step that it got its input from.
+    world.write("cut.toml", world.read("flow.toml").replace("cat stdout", "sleep 600"));
+    world.sh("space submit cut.toml").ok();
+    until("the job runs", || {
+        world.client().status(2).ok().filter(|status| status.running > 0 && status.failed > 0)
+    });
+    world.sh("space cancel 2.2; space wait 2; space retry 2 && space wait 2.1").ok();
+    world.sh("space reproduce 2.2 --into again").ends(3, "was run again after job 2.2");
     assert!(!world.path("again").exists());
 
     world.sh("space reproduce 1").ends(2, "name one, such as 1.1");

@@ -173,7 +173,7 @@ fn input_that_is_shared_by_slots_resumes_only_with_the_same_split() {
     bash(&world, "seq 1000 >numbers").ok();
     for job in [
         "--pipepart -a numbers 'test {#} != $FAILING && cat'",
-        "-X 'test {#} != $FAILING && printf %s\\n {}' :::: numbers",
+        "-X 'test {#} != $FAILING && printf \"%s\\n\" {}' :::: numbers",
     ] {
         let run =
             |failing, options| bash(&world, &format!("FAILING={failing} P --joblog log {options} {job}"));

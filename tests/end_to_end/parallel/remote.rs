@@ -2,6 +2,7 @@
 
 use super::bash;
 use rustix::process::Signal;
+use std::process::Stdio;
 use test_support::world::{World, is_alive, until};
 
 #[test]
@@ -83,13 +84,15 @@ fn jobs_that_never_ran_are_left_for_resuming() {
         let job = format!("echo {{}} >>started; {}; echo {{}}", world.gate("go"));
         let line = ["--remote", "-kj1", "--joblog", "log", &job, ":::", "a", "b", "c"];
         let mut command = world.command("env");
-        let mut process =
-            world.spawn(command.args(["--default-signal", "space", "parallel"]).args(line), "parallel.log");
+        let mut process = world.spawn(
+            command.args(["--default-signal", "space", "parallel"]).args(line).stdout(Stdio::null()),
+            "parallel.log",
+        );
         world.words("started", 1);
         if is_hangup {
             process.signal(Signal::HUP);
             until("the queued jobs are held", || {
-                world.sh("space why 1").stdout.contains("held").then_some(())
+                world.sh("space why 1").stdout.contains("on hold").then_some(())
             });
         } else {
             world.sh("space cancel 1.2-3").ok();
@@ -116,7 +119,7 @@ fn more_outputs_wait_for_a_slow_job_than_files_may_be_open() {
 fn a_killed_run_is_not_resumed_beside_its_jobs() {
     let world = World::new();
     let line = ["parallel", "--remote", "--joblog", "log", "--resume", "echo", ":::", "a"];
-    let mut process = world.spawn(world.command("space").args(line), "parallel.log");
+    let mut process = world.spawn(world.command("space").args(line).stdout(Stdio::null()), "parallel.log");
     until("the job is queued", || world.client().spec(space_client::Id::Job(1, 1)).ok());
     process.signal(Signal::KILL);
     process.exit_code();
