@@ -15,7 +15,12 @@ fn kills_aimed_at_merges_and_reopenings_lose_nothing() {
     let (rig, random, kills) =
         (Rig::on_disk(), &mut fastrand::Rng::with_seed(1), if checks_all() { 1000 } else { 30 });
     let (mut allowed, mut next, mut seen) = (vec![State::new()], 0, BTreeMap::<&str, usize>::new());
-    for kill in 0..kills {
+    let has_reached_all = |seen: &BTreeMap<&str, usize>| seen.values().all(|count| *count >= kills / 10);
+    // On a busy machine fewer kills land where they are aimed, so more of them follow.
+    for kill in 0..5 * kills {
+        if kill >= kills && has_reached_all(&seen) {
+            break;
+        }
         let mut server = rig.start(false).unwrap_or_else(|log| panic!("kill {kill}: {log}"));
         let mut state = server.observe().unwrap_or_else(|log| panic!("kill {kill}: {log}"));
         expect(&state, &allowed).unwrap_or_else(|differences| panic!("kill {kill}: {differences}"));
@@ -59,6 +64,6 @@ fn kills_aimed_at_merges_and_reopenings_lose_nothing() {
     }
     rig.restart_twice(&allowed).unwrap();
     rig.run(&["check"]).ok();
-    println!("{kills} kills; during or after: {seen:?}");
-    assert!(seen.values().all(|count| *count >= kills / 10), "{seen:?}");
+    println!("kills during or after: {seen:?}");
+    assert!(has_reached_all(&seen), "{seen:?}");
 }
