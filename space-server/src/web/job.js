@@ -137,7 +137,7 @@ export async function jobPage(view) {
   const job = await view.get(`jobs/${encodeURIComponent(view.id)}`);
   const id = `${job.batch}.${job.index}`;
   const [path, key] = [inSpace(view.space, `jobs/${id}`), version(job, job.status === "DONE")];
-  const wanted = view.query.get("stream") ?? (job.outcome === "FAILED" ? "stderr" : "stdout");
+  const wanted = view.query.get("stream") ?? (job.outcome === "FAILED" && job.stderr?.size ? "stderr" : "stdout");
   const stream = wanted === "stderr" ? "stderr" : "stdout";
   const isQueued = job.status === "NEW" || job.status === "WAITING";
   /** @type {[{ text: string, bytes: number }, string, Spec, { groups: WaitingGroup[] }]} */

@@ -20,7 +20,10 @@ pub const PAGES: [(&str, &[&str]); 5] = [
             "/main/jobs?batch=1&stdout=true&max=25",
         ],
     ),
-    ("jobs/1.1", &["/main/jobs/1.1", "/main/jobs/1.1/stderr", "/main/jobs/1.1/spec", "/main/jobs/1.1"]),
+    (
+        "jobs/1.1",
+        &["/main/jobs/1.1", "/main/jobs/1.1/stderr", "/main/jobs/1.1/spec?as_run=true", "/main/jobs/1.1"],
+    ),
     ("sites", &["/main/takers", "/main/usage"]),
     ("spaces", &[""]),
 ];
