@@ -154,6 +154,8 @@ fn compare(example: &Example, home: &Path) -> Verdict {
     }
     let dry = |sandbox: &Sandbox, call: &[String]| {
         let end = if call.iter().any(|word| word == "-0") { "\0" } else { "\n" };
+        // Which slot GNU parallel gives to a job depends on timing, so the job's number stands in for it.
+        let call: Vec<_> = call.iter().map(|word| word.replace("{%}", "{#}")).collect();
         let words = ["parallel", "--dry-run"].into_iter().chain(call.iter().map(String::as_str));
         sandbox.run(words, &["one.txt", "dir/two words.tar.gz", "it's", ""].join(end))
     };
