@@ -12,15 +12,12 @@ pub struct Signals(SelectAll<stream::BoxStream<'static, Signal>>);
 impl Signals {
     /// Signals that the caller ignores, as under `nohup`, stay ignored for us and for the jobs.
     pub fn listen() -> Result<Self> {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let ignored = status
-            .lines()
-            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let ignored = crate::signals::ignored().unwrap_or(0);
         let mut streams = SelectAll::new();
         for kind in
             [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP, Signal::TSTP, Signal::USR1, Signal::USR2]
         {
-            if ignored.unwrap_or(0) >> (kind.as_raw() - 1) & 1 == 0 {
+            if ignored >> (kind.as_raw() - 1) & 1 == 0 {
                 let mut signal =
                     signal(SignalKind::from_raw(kind.as_raw())).within("signals cannot be handled")?;
                 streams.push(
