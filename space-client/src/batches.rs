@@ -287,12 +287,21 @@ impl Client {
 
     /// All batches, oldest first.
     pub fn batches(&self) -> Items<BatchStatus> {
+        self.list_batches(None)
+    }
+
+    /// Your own batches of this name, oldest first.
+    pub fn batches_named(&self, name: &str) -> Items<BatchStatus> {
+        self.list_batches(Some(name.into()))
+    }
+
+    fn list_batches(&self, name: Option<String>) -> Items<BatchStatus> {
         let client = self.clone();
         paged(0, move |after: u64| {
-            let client = client.clone();
+            let (client, name) = (client.clone(), name.clone());
             async move {
                 client
-                    .ask(Call::get(&["batches"]).with("after", Some(after)))
+                    .ask(Call::get(&["batches"]).with("after", Some(after)).with("name", name))
                     .await
                     .map(|list: BatchList| (list.batches, list.next))
             }
@@ -363,6 +372,12 @@ impl Client {
     /// Cancels the jobs that are not DONE, and returns how many those were.
     pub async fn cancel(&self, id: impl Into<Id>) -> Result<u64> {
         self.change(Call::post(&["batches", &id.into().to_string(), "cancel"])).await
+    }
+
+    /// Cancels only the jobs that no taker has been given, and returns how many those were.
+    pub async fn cancel_unstarted(&self, id: impl Into<Id>) -> Result<u64> {
+        self.change(Call::post(&["batches", &id.into().to_string(), "cancel"]).with("unstarted", Some(true)))
+            .await
     }
 
     async fn change(&self, call: Call) -> Result<u64> {

@@ -95,6 +95,7 @@ impl Client {
         fn report(id: impl Into<Id>) -> String;
         fn dashboard_link(id: Option<Id>) -> String;
         fn cancel(id: impl Into<Id>) -> u64;
+        fn cancel_unstarted(id: impl Into<Id>) -> u64;
         fn hold(id: impl Into<Id>) -> u64;
         fn release_held(id: impl Into<Id>) -> u64;
         fn retry(id: impl Into<Id>, how: &Rerun) -> u64;
@@ -150,6 +151,7 @@ impl Client {
         fn audit(since: Option<Duration>, user: Option<&str>) -> AuditEntry;
         fn events(filter: &crate::EventFilter) -> crate::HistoryEvent;
         fn batches() -> BatchStatus;
+        fn batches_named(name: &str) -> BatchStatus;
         fn results(batch: u64, after: u64) -> Finished;
         fn results_in_order(id: impl Into<Id>, after: u64) -> Finished;
         fn jobs(filter: &JobFilter) -> JobInfo;

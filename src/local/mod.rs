@@ -4,10 +4,13 @@ mod cache;
 mod fingerprint;
 mod records;
 mod resume;
+mod serve;
 mod server;
 mod stores;
 mod streams;
 mod variables;
+
+pub use serve::Serve;
 
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
 use crate::results::{LocalRun, Start};

@@ -13,6 +13,7 @@ use tokio::sync::{oneshot, watch};
 /// A server that runs in this process.
 pub struct LocalServer {
     pub access: Access,
+    pub token: String,
     pub client: Client,
     pub service: Arc<Service>,
 }
@@ -26,7 +27,12 @@ pub async fn with_server<T>(store: &Store, work: impl AsyncFnOnce(&LocalServer) 
     let failure = |error| Exit::Server.because(error);
     let server = Server::start(config).await.map_err(failure)?;
     let access = Access::new(server.url(), server.token());
-    let local = LocalServer { client: Client::new(access.clone())?, access, service: server.service() };
+    let local = LocalServer {
+        client: Client::new(access.clone())?,
+        access,
+        token: server.token().into(),
+        service: server.service(),
+    };
     // Jobs that were running when an earlier command was killed have died with it.
     local.service.release_all().await.map_err(failure)?;
     let (stop, stops) = oneshot::channel::<()>();

@@ -83,6 +83,10 @@ enum Verb {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run a server and a taker until standard input ends
+    #[cfg(feature = "local")]
+    #[command(hide = true)]
+    ServeLocal(crate::local::Serve),
     /// Start, check or stop takers on a list of hosts, over ssh
     Deploy(verbs::deploy::Deploy),
     /// Keep files and folders on the server under names
@@ -144,7 +148,12 @@ pub fn main() -> ! {
     });
     super::logging::start(false, None);
     // `run` needs several threads: it may embed a server, and must handle signals while its output is blocked.
-    let threaded = matches!(&verb, Verb::Run(_));
+    let threaded = match &verb {
+        Verb::Run(_) => true,
+        #[cfg(feature = "local")]
+        Verb::ServeLocal(_) => true,
+        _ => false,
+    };
     run_and_exit("space", threaded, async {
         let context = &mut Context { connect, json, out: Out::default() };
         let outcome = match verb {
@@ -183,6 +192,8 @@ pub fn main() -> ! {
             Verb::Simulate(simulate) => simulate.run(context).await,
             #[cfg(not(feature = "local"))]
             Verb::Simulate { .. } => Err(crate::failure::needs_local_feature("simulate")),
+            #[cfg(feature = "local")]
+            Verb::ServeLocal(serve) => serve.run(&mut context.out).await,
             Verb::Deploy(deploy) => deploy.run(context).await,
             Verb::Data(data) => data.run(context).await,
             Verb::Tuple(tuple) => tuple.run(context).await,

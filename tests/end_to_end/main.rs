@@ -8,6 +8,7 @@ mod broken_takers;
 mod browser;
 mod cache;
 mod callers;
+mod calls;
 mod chaos;
 mod checkpoints;
 mod client;

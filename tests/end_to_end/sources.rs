@@ -89,7 +89,9 @@ fn files_whose_names_show_a_wrong_pair_are_refused() {
     };
     link("--each-file '*_R1_*.fq' --each-file '*_R2_*.fq'")
         .ends(2, "would pair liver_R1_001.fq with brain_R2_001.fq");
-    link("--each-file 'lu*_R1_001.fq' --each-file 'b*_R2_001.fq'").ends(0, "only their order pairs them");
+    link("--each-file 'lu*_R1_001.fq' --each-file 'b*_R2_001.fq'").ends(2, "no names of these files");
+    world.sh("touch mouse.db").ok();
+    link("--each-file 'lu*_R1_001.fq' --each-file '*.db'").ends(0, "only their order pairs them");
     world.sh("mv brain_R2_001.fq lung_R2_001.fq").ok();
     link("--each-file <(ls *R1*) --each-file <(ls -r *R2*)").ends(2, "sort both lists alike");
     let sorted = link("--each-file <(ls *R1*) --each-file <(ls *R2*)");

@@ -1,6 +1,6 @@
 //! Turns a job's description into the command and environment that the spawner starts.
 
-use super::messages::{Launch, WRAPPER};
+use super::messages::{Call, Launch, WRAPPER};
 use super::{JobContext, scripts};
 use crate::Site;
 use crate::error::JobError;
@@ -11,7 +11,9 @@ use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, 
 use space_model::units;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::hash::Hash;
 use std::path::PathBuf;
+use xxhash_rust::xxh3::Xxh3Default;
 
 fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsString>, JobError> {
     if let Some(executable) = executable(spec) {
@@ -121,6 +123,14 @@ fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
     limits
 }
 
+/// Tells which calls may share a worker.
+fn worker_key(owner: &str, spec: &JobSpec, launch: &Launch) -> (u64, u64) {
+    let mut hasher = Xxh3Default::new();
+    (owner, &spec.command.cwd, &launch.command, &launch.env, &launch.limits).hash(&mut hasher);
+    let hash = hasher.digest128();
+    ((hash >> 64) as u64, hash as u64)
+}
+
 pub fn launch(
     context: &JobContext,
     start: &Start,
@@ -133,15 +143,20 @@ pub fn launch(
     command.extend(spec.command.arguments.iter().map(|argument| paths.text(argument)));
     let mut env: BTreeMap<OsString, OsString> =
         spec.command.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
-    let mut own: Vec<(OsString, OsString)> = [
+    let identity = [
         ("SPACE_JOB_ID", assignment.id.clone()),
         ("SPACE_JOB_INDEX", assignment.index.to_string()),
         ("SPACE_ATTEMPT", assignment.attempt.to_string()),
-        ("SPACE_CPUS", start.cpus.to_string()),
-    ]
-    .map(|(name, value)| (name.into(), value.into()))
-    .into();
-    own.push(("PWD".into(), paths.cwd.clone().into()));
+    ];
+    let of_this_job = || {
+        let identity = identity.iter().map(|(name, value)| (OsString::from(name), OsString::from(value)));
+        identity.chain([("PWD".into(), paths.cwd.clone().into())])
+    };
+    let mut own: Vec<(OsString, OsString)> = vec![("SPACE_CPUS".into(), start.cpus.to_string().into())];
+    match spec.command.call {
+        Some(_) => own.push(("SPACE_SHARED".into(), context.staging.shared_folder(paths).into())),
+        None => own.extend(of_this_job()),
+    }
     let (site, offer, account) = (&context.site, &context.policy.offer, paths.rights.account.clone());
     // A head node has no GPUs. Its batch jobs find theirs on the compute nodes.
     if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
@@ -174,10 +189,13 @@ pub fn launch(
         command = scripts::with_prologue(prologue, command);
     }
     let as_account = || account.iter().flat_map(Account::env);
-    let epilogue =
-        site.epilogue.as_ref().map(|code| (code, as_account().chain(own.clone()).collect::<Vec<_>>()));
+    let epilogue = site
+        .epilogue
+        .as_ref()
+        .map(|code| (code, as_account().chain(own.clone()).chain(of_this_job()).collect::<Vec<_>>()));
     let env = as_account().chain(env).chain(own).collect();
     let path = |path: &Option<String>| path.as_deref().map(|path| paths.path(path).into_os_string());
+    let has_inputs = context.staging.own_inputs(spec).next().is_some();
     let mut launch = Launch {
         run,
         cpus: start.cpus,
@@ -188,16 +206,27 @@ pub fn launch(
         epilogue: None,
         folder: paths.folder.into(),
         cwd: paths.cwd.clone().into(),
-        has_inputs: !spec.files.inputs.is_empty(),
+        has_inputs,
         temporary,
         keep_folder: site.keep_failed
             || epilogue.is_some()
-            || !spec.files.inputs.is_empty()
+            || has_inputs
+            || !site.wrapper.is_empty() && spec.command.call.is_some()
             || !spec.files.outputs.is_empty(),
         streams: [path(&spec.command.stdin), path(&spec.command.stdout), path(&spec.command.stderr)],
         limits: limits(site, spec),
         time: spec.requires.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
+        gpus: start.gpus.clone(),
+        books_memory: spec.requires.memory.is_some() || spec.requires.exclusive,
+        call: None,
     };
+    launch.call = spec.command.call.clone().map(|text| Call {
+        text,
+        env: identity.iter().map(|(name, value)| ((*name).into(), value.clone())).collect(),
+        // A wrapper confines a process to one job's folder, and the kernel counts a process's CPU time over all its calls.
+        worker: (site.wrapper.is_empty() && !launch.limits.contains_key(&Limit::CpuSeconds))
+            .then(|| worker_key(&assignment.owner, spec, &launch)),
+    });
     launch.epilogue = epilogue.map(|(code, env)| Box::new(scripts::epilogue(code, &launch, env.into_iter())));
     Ok(launch)
 }

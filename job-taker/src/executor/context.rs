@@ -7,7 +7,7 @@ use crate::error::Context;
 use crate::os::disk::{off_thread, probe, remove_tree};
 use crate::site::inherited_env;
 use crate::site::policy::Policy;
-use crate::staging::{Cache, PathPolicy, StagingContext, Uris};
+use crate::staging::{Cache, PathPolicy, SharedInputs, StagingContext, Uris};
 use crate::stored::spool::Spool;
 use space_client::Client;
 use std::io;
@@ -73,6 +73,7 @@ impl JobContext {
                 root: root.clone(),
                 spool: spool.clone(),
                 cache: Cache::within(&root, &site),
+                shared: SharedInputs::default(),
                 uris: Uris::new(&site, client.access()),
                 site: site.clone(),
                 scratch: settings.scratch,

@@ -132,6 +132,10 @@ impl Job {
                 return (JobResult::failure(Cause::Start, reason.to_string()), false);
             }
         }
+        let _shared_inputs = match self.unless_ended(staging::stage_shared(&context.staging, &paths)).await {
+            Ok(in_use) => in_use,
+            Err(reason) => return (JobResult::failure(Cause::Staging, reason.to_string()), false),
+        };
         let staging = self.unless_ended(staging::stage_in(&context.staging, &paths));
         let staged = match self.backend.stage(Box::pin(staging)).await {
             Ok(staged) => staged,

@@ -39,7 +39,25 @@ pub struct Launch {
     /// Files for standard input, output and error.
     pub streams: [Option<OsString>; 3],
     pub limits: BTreeMap<Limit, u64>,
+    /// What the job has booked, and idle workers must therefore not hold on to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub books_memory: bool,
     pub time: Option<Duration>,
+    /// If this is set, the rest describes a worker, which is started only if no equal one is idle.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<Call>,
+}
+
+/// What a worker is asked.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub text: String,
+    /// The variables that differ from call to call.
+    pub env: BTreeMap<String, String>,
+    /// A hash of all that the worker is started with. None if it must not serve another call.
+    pub worker: Option<(u64, u64)>,
 }
 
 #[derive(Serialize, Deserialize)]

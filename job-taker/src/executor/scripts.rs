@@ -74,7 +74,10 @@ pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, O
         temporary: None,
         streams: [None, Some("/dev/null".into()), None],
         limits: Default::default(),
+        gpus: Vec::new(),
+        books_memory: false,
         time: Some(EPILOGUE_TIME),
+        call: None,
         ..job.clone()
     }
 }

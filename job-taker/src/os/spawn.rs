@@ -49,7 +49,8 @@ pub struct Plan<'a> {
     pub ids: Option<(u32, u32)>,
     /// Whether the child starts a new session. It gets its own process group either way.
     pub has_own_session: bool,
-    pub streams: [BorrowedFd<'a>; 3],
+    /// Each file, after the number that it gets.
+    pub streams: &'a [(c_int, BorrowedFd<'a>)],
     pub limits: &'a [(rustix::process::Resource, rustix::process::Rlimit)],
 }
 
@@ -120,12 +121,12 @@ fn become_job(Shared { plan, arguments, env, .. }: &Shared<'_>) -> (Step, c_int)
         return (Step::Become, code());
     }
     // SAFETY: these are plain system calls, which neither allocate nor lock. All strings end in
-    // NUL, both lists end in a null pointer, and the plan's files are above 2.
+    // NUL, both lists end in a null pointer, and the plan's files are above the numbers that they get.
     unsafe {
         _ = if plan.has_own_session { libc::setsid() } else { libc::setpgid(0, 0) };
         // If the spawner itself is killed, at least the job's first process goes with it.
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-        if (0..).zip(plan.streams).any(|(number, file)| libc::dup2(file.as_raw_fd(), number) == -1) {
+        if plan.streams.iter().any(|(number, file)| libc::dup2(file.as_raw_fd(), *number) == -1) {
             return (Step::Create, code());
         } else if libc::chdir(plan.cwd.as_ptr()) == -1 {
             return (Step::Enter, code());

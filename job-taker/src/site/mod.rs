@@ -7,6 +7,7 @@ mod hours;
 mod init;
 pub mod offer;
 pub mod policy;
+mod pythons;
 mod reading;
 mod units;
 
@@ -63,6 +64,9 @@ pub struct Site {
     /// The time between SIGTERM and SIGKILL when a job is ended. Default: `5s`.
     #[serde(deserialize_with = "units::duration")]
     pub(crate) grace: Option<Duration>,
+    /// A worker, such as a Python interpreter, is ended once it has had no call for this long. Default: `1m`.
+    #[serde(deserialize_with = "units::duration")]
+    pub(crate) worker_idle: Option<Duration>,
     /// A job that prints more than this to its standard output, or to its standard error, fails. Default: a quarter of
     /// the free disk, and at least `1G`.
     #[serde(deserialize_with = "units::size")]
@@ -86,8 +90,8 @@ pub struct Site {
     /// A table of variables to set for every job.
     pub(crate) env: BTreeMap<String, String>,
     /// A table of the programs that jobs can ask for with `--app NAME`. Each is a path, a list of a program and its
-    /// arguments, or a table with `command` and `version`. One without a version serves every version. Default: `Date`
-    /// and `Sleep`.
+    /// arguments, or a table with `command` and `version`. One without a version serves every version. Default: `Date`,
+    /// `Sleep`, and each Python beside `job-taker` or on `PATH`, under a name such as `python3.11`.
     pub(crate) applications: BTreeMap<String, Application>,
     /// A table of the folders that JSDL's FileSystem names stand for.
     pub(crate) file_systems: BTreeMap<String, PathBuf>,

@@ -1,6 +1,6 @@
 //! What the staging of all of a taker's jobs shares.
 
-use super::{Cache, JobPaths, PathPolicy, Rights, Uris, temporary_name};
+use super::{Cache, JobPaths, PathPolicy, Rights, SharedInputs, Uris, temporary_name};
 use crate::Site;
 use crate::error::JobError;
 use crate::os::account::Account;
@@ -19,6 +19,7 @@ pub struct StagingContext {
     pub scratch: PathBuf,
     pub spool: Arc<Spool>,
     pub cache: Cache,
+    pub shared: SharedInputs,
     pub uris: Uris,
     pub path_policy: Arc<PathPolicy>,
 }

@@ -28,7 +28,7 @@ pub async fn stage_in(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
 }
 
 async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<Staged, JobError> {
-    if paths.spec.files.inputs.is_empty() {
+    if context.own_inputs(paths.spec).next().is_none() {
         return Ok(Staged::default());
     }
     let (folder, account) = (paths.folder.to_owned(), paths.rights.account.clone());
@@ -40,7 +40,7 @@ async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
     let staging = async {
         let mut to_delete = Vec::new();
         // One after another, since a later input may add to an earlier one.
-        for input in &paths.spec.files.inputs {
+        for input in context.own_inputs(paths.spec) {
             let placed = stage(context, paths, input)
                 .await
                 .context(|error| format!("the input {} cannot be staged: {error}", input.name))?;

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
-use space_model::spec::{Output, scheme};
+use space_model::spec::{ANSWER_DATA, Output, scheme};
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
@@ -92,8 +92,9 @@ pub async fn stage_out(
     let (sending, returning): (Vec<_>, Vec<_>) = outputs.into_iter().partition(|(_, uri, _)| uri.is_some());
     let (takes_all, mut to_delete) = (returning.is_empty(), staged.to_delete.clone());
     let mut returning: OutputFiles = returning.into_iter().flat_map(|(.., found)| found).collect();
+    let redirected = spec.command.stdout.iter().chain(&spec.command.stderr).map(|name| paths.path(name));
     let redirected: Vec<PathBuf> =
-        spec.command.stdout.iter().chain(&spec.command.stderr).map(|name| paths.path(name)).collect();
+        redirected.chain(spec.command.call.as_ref().map(|_| paths.folder.join(ANSWER_DATA))).collect();
     if takes_all || !redirected.is_empty() {
         let targeted: HashSet<&PathBuf> =
             sending.iter().flat_map(|(.., found)| found.values().map(|(path, _)| path)).collect();

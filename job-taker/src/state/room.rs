@@ -60,7 +60,7 @@ impl TakerCore {
             let (spec, all) = (&assignment.spec, self.offer.resources);
             let has_room = claim.within(self.room());
             let is_plain = claim == Resources { cpus: 1, ..Resources::default() }
-                && spec.files.inputs.is_empty()
+                && !spec.has_own_inputs()
                 && spec.recovery.checkpoint.is_empty()
                 && !spec.recovery.at_most_once;
             let may_wait = !has_room

@@ -48,6 +48,7 @@ impl TakerSetup {
             site.devices = Some(Gpus::of_machine(site.gpus.as_deref()));
         }
         let gpus = site.devices.clone().unwrap_or_default().ids;
+        site.add_pythons();
         let mut offer = offer::detect(&site, gpus.len());
         let cluster = match site_folder.as_ref().filter(|_| site.uses_batch_system()) {
             Some(site_folder) => Some(Cluster::open(&site, &name, site_folder, &mut offer).await?),

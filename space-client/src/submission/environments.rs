@@ -230,10 +230,13 @@ impl ActiveEnvironments {
             |prefix: &PathBuf| std::env::split_paths(&path).position(|entry| entry == prefix.join("bin"));
         prefixes.sort_by_key(|prefix| std::cmp::Reverse(place(prefix).unwrap_or(usize::MAX)));
         prefixes.dedup();
-        let prefixes = prefixes.into_iter().map(text).collect::<Result<Vec<_>>>()?;
+        Self::of(prefixes.into_iter().map(text).collect::<Result<_>>()?).map(Some)
+    }
+
+    pub fn of(prefixes: Vec<String>) -> Result<Self> {
         let folders =
             prefixes.iter().map(|path| Ok((path.clone(), fingerprint(path)?))).collect::<Result<_>>()?;
-        Ok(Some(Self { prefixes, folders }))
+        Ok(Self { prefixes, folders })
     }
 
     /// Whether every job has a taker that sees these environments and matches the job's sites, hosts and tags.

@@ -48,6 +48,7 @@ mod streaming;
 mod sweeps;
 mod swept_inputs;
 mod table;
+mod template;
 mod uploads;
 mod workbook;
 mod workflow;
@@ -60,6 +61,7 @@ pub use input_source::result_reference;
 pub use options::{GoalOptions, JobOptions, Recovery, Settings, Sweep, Sweeps, priority};
 pub use reading::read_stream;
 pub use streaming::Feed;
+pub use template::Template;
 pub use uploads::Uploads;
 pub use workflow::{read_workflow, workflow_in};
 

@@ -117,6 +117,15 @@ pub fn pair_files(first: &Source, second: &mut Source, context: &Context) -> Res
         }
     }
     let (file, other) = pair(0);
+    let (one, two) = (&first.files()[0].path, &second.files()[0].path);
+    if is_pattern(&first.text)
+        && is_pattern(&second.text)
+        && (one.parent(), one.extension()) == (two.parent(), two.extension())
+    {
+        invalid!(
+            "--link would pair {file} with {other}, but no names of these files of one kind match; see that each file has its partner, or name the pairs in a --table"
+        );
+    }
     context.warn(format_args!(
         "the names of the linked files do not match, so only their order pairs them, as {file} with {other}; check that with --dry-run"
     ));

@@ -27,6 +27,10 @@ pub struct Summary {
     pub read_names: Option<PathBuf>,
 }
 
+fn is_nameless(path: &Path) -> bool {
+    path == Path::new("-") || ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|start| path.starts_with(start))
+}
+
 impl Split {
     pub fn parse(option: Sweep, text: &str, sweeps: &Sweeps) -> Result<Self> {
         let (records, header) = match option {
@@ -43,9 +47,11 @@ impl Split {
         let separators: &[u8] = match unpacked_name(&path).extension() {
             Some(ending) if ending.eq_ignore_ascii_case("csv") => b",;\t",
             Some(ending) if ending.eq_ignore_ascii_case("tsv") => b"\t",
+            _ if is_nameless(&path) => b",;\t",
             _ => b"",
         };
-        Ok(Self { path, layout: Layout { records, size, header, separators } })
+        let is_unsure = is_nameless(&path) && header == 0;
+        Ok(Self { path, layout: Layout { records, size, header, separators, is_unsure } })
     }
 
     fn splitter(&self, text: Reader) -> Result<Splitter<Reader>> {
@@ -55,10 +61,8 @@ impl Split {
     /// The piece's name for jobs. `total` is None for a pipe, whose first pieces may be needed before the last is known. Its
     /// numbers are as wide as the highest possible one, so that they too sort in order.
     fn name(&self, number: u64, total: Option<u64>) -> String {
-        let is_nameless = self.path == Path::new("-")
-            || ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|start| self.path.starts_with(start));
         let path = match self.layout.records {
-            _ if !is_nameless => unpacked_name(&self.path),
+            _ if !is_nameless(&self.path) => unpacked_name(&self.path),
             Records::Lines => Path::new("piece"),
             Records::Fasta => Path::new("piece.fa"),
             Records::Fastq => Path::new("piece.fq"),

@@ -30,6 +30,8 @@ pub struct Layout {
     pub header: u64,
     /// What may separate the cells, if the lines are a table's. A row whose quoted cell spans lines then counts as one line.
     pub separators: &'static [u8],
+    /// Nothing says that the lines are a table's. They count as that while all rows have equally many of one separator.
+    pub is_unsure: bool,
 }
 
 /// Where in a table's cell a byte is.
@@ -71,6 +73,8 @@ pub struct Splitter<R> {
     ends_row: bool,
     row_line: u64,
     cell: Cell,
+    /// For each of the layout's separators: how many this row has, and how many all earlier rows had, which is 0 if they differ.
+    separator_counts: Vec<(u64, Option<u64>)>,
     /// True if `part` belongs to the next piece.
     is_held: bool,
     has_ended: bool,
@@ -146,6 +150,7 @@ impl<R: Read> Splitter<R> {
             ends_row: true,
             row_line: 0,
             cell: Cell::Start,
+            separator_counts: vec![(0, None); layout.separators.len()],
             is_held: false,
             has_ended: false,
             fastq: Fastq::default(),
@@ -182,19 +187,34 @@ impl<R: Read> Splitter<R> {
     }
 
     fn follow_row(&mut self) -> Result<()> {
-        let Layout { records, separators, .. } = self.layout;
+        let Layout { records, separators, is_unsure, .. } = self.layout;
         self.starts_row = self.ends_row;
         if self.starts_row {
             self.row_line = self.line;
         }
         if records == Records::Lines && !separators.is_empty() {
             let bytes = self.part.strip_prefix(MARK).filter(|_| self.starts_row).unwrap_or(&self.part);
-            self.cell = bytes.iter().fold(self.cell, |cell, byte| cell.after(*byte, separators));
+            for byte in bytes {
+                self.cell = self.cell.after(*byte, separators);
+                if is_unsure && self.cell == Cell::Start {
+                    let position = separators.iter().position(|separator| separator == byte);
+                    position.into_iter().for_each(|position| self.separator_counts[position].0 += 1);
+                }
+            }
         }
         self.ends_row = self.ends_line && self.cell != Cell::Quoted;
+        if is_unsure && self.ends_row && !self.part.trim_ascii().is_empty() {
+            for (count, usual) in &mut self.separator_counts {
+                let count = std::mem::take(count);
+                *usual = Some(if usual.is_none_or(|usual| usual == count) { count } else { 0 });
+            }
+            if self.separator_counts.iter().all(|(_, usual)| *usual == Some(0)) {
+                self.layout.separators = b"";
+            }
+        }
         if self.has_ended && !self.ends_row {
             invalid!(
-                "{}, line {}: a quoted cell in this row never ends; close it, or if quotes mean nothing in this file, pipe it in, with - for the file",
+                "{}, line {}: a quoted cell in this row never ends; close it, or if quotes mean nothing in this file, save it under a name that ends in .txt",
                 self.name,
                 self.row_line
             );
@@ -285,8 +305,11 @@ mod tests {
     use super::*;
 
     fn pieces(text: &str, records: Records, size: u64, header: u64) -> Result<Vec<String>> {
-        let mut splitter =
-            Splitter::new(text.as_bytes(), "in", Layout { records, size, header, separators: b"," })?;
+        pieces_by(text, Layout { records, size, header, separators: b",", is_unsure: false })
+    }
+
+    fn pieces_by(text: &str, layout: Layout) -> Result<Vec<String>> {
+        let mut splitter = Splitter::new(text.as_bytes(), "in", layout)?;
         let (mut pieces, mut piece) = (Vec::new(), Vec::new());
         while splitter.write_piece(&mut piece)? {
             pieces.push(String::from_utf8(std::mem::take(&mut piece)).unwrap());
@@ -334,6 +357,16 @@ mod tests {
         assert_eq!(split, rows.map(|row| [header, row].concat()));
         let error = pieces("1\n2,\"a\n3\n", Records::Lines, 1, 0).unwrap_err();
         assert!(error.to_string().contains("line 2: a quoted cell"), "{error}");
+    }
+
+    #[test]
+    fn a_text_without_a_name_is_a_table_while_its_rows_are_alike() {
+        let layout =
+            Layout { records: Records::Lines, size: 1, header: 0, separators: b",;", is_unsure: true };
+        for rows in [["1;2,5\n", "\n", "2;\"a\nb\"\n", "3;4\n"], ["Well, yes\n", "no\n", "\"Go,\n", "home\n"]]
+        {
+            assert_eq!(pieces_by(&rows.concat(), layout).unwrap(), rows);
+        }
     }
 
     #[test]

@@ -30,6 +30,27 @@ impl Jobs {
         Ok(count)
     }
 
+    /// Cancels those of the selected jobs that no taker has ever been given. An open batch stays open.
+    pub fn cancel_unstarted(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        selection: &Selection,
+        by: &str,
+    ) -> Result<u64> {
+        let mut ranks = run(selection.ranks.clone());
+        for (rank, _) in self.table.live.range(selection.ranks.clone()).filter(|(_, live)| live.attempts > 0)
+        {
+            ranks.remove(*rank);
+        }
+        self.attempts(tx, space).end_all(
+            selection.batch,
+            ranks,
+            Outcome::Cancelled,
+            format!("cancelled by {by}"),
+        )
+    }
+
     /// Puts the selected jobs on hold, or releases them. Returns how many were changed.
     pub fn hold(
         &mut self,

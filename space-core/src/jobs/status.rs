@@ -12,11 +12,13 @@ use crate::tuples::Space;
 use crate::workflow;
 use space_model::job::{Outcome, Status};
 use space_model::wire::{BatchList, BatchStatus};
-use std::ops::Bound;
+use std::ops::{Bound, RangeBounds};
 
 /// Which batches to list.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct BatchFilter {
+    /// Only the caller's own batches of this name.
+    pub name: Option<String>,
     pub after: Option<u64>,
     pub newest_first: bool,
     pub only_unfinished: bool,
@@ -76,10 +78,15 @@ impl Jobs {
 
     pub fn list_batches(&self, caller: &Caller, filter: BatchFilter, now: Now) -> Result<BatchList> {
         let (after, max) = (filter.after.map_or(Bound::Unbounded, Bound::Excluded), filter.max);
-        let batches: Box<dyn Iterator<Item = _>> = match filter.newest_first {
-            true => Box::new(self.table.batches.range((Bound::Unbounded, after)).rev()),
-            false => Box::new(self.table.batches.range((after, Bound::Unbounded))),
+        let ids = if filter.newest_first { (Bound::Unbounded, after) } else { (after, Bound::Unbounded) };
+        let batches: Box<dyn DoubleEndedIterator<Item = _>> = match &filter.name {
+            Some(name) => {
+                let named = self.table.batches.all_named(&caller.user, name).filter(|id| ids.contains(id));
+                Box::new(named.filter_map(|id| self.table.batches.get_key_value(&id)))
+            }
+            None => Box::new(self.table.batches.range(ids)),
         };
+        let batches = if filter.newest_first { Box::new(batches.rev()) } else { batches };
         let mut batches = batches.filter(|(_, batch)| {
             (!batch.is_finished() || !filter.only_unfinished)
                 && !batch.header.is_dry_run

@@ -87,6 +87,7 @@ impl Request for AbandonUpload {
 /// What an owner does to jobs.
 pub enum Control {
     Cancel,
+    CancelUnstarted,
     Hold,
     Release,
     Rerun(Box<Rerun>),
@@ -125,7 +126,7 @@ impl Request for ControlJobs {
             _ => {}
         }
         let kind = match control {
-            Control::Cancel => "cancelled",
+            Control::Cancel | Control::CancelUnstarted => "cancelled",
             Control::Hold => "held",
             Control::Release => "released",
             Control::Rerun(_) => "retried",
@@ -137,6 +138,7 @@ impl Request for ControlJobs {
         let (jobs, space) = (&mut machine.jobs, &mut machine.space);
         let changed = match control {
             Control::Cancel => jobs.cancel(tx, space, selection, &caller.user),
+            Control::CancelUnstarted => jobs.cancel_unstarted(tx, space, selection, &caller.user),
             Control::Hold => jobs.hold(tx, space, selection, true),
             Control::Release => jobs.hold(tx, space, selection, false),
             Control::Rerun(rerun) => jobs.rerun(tx, space, selection, *rerun),

@@ -244,8 +244,13 @@ impl Batches {
 
     /// The owner's latest batch of this name.
     pub fn named(&self, owner: &str, name: &str) -> Option<u64> {
+        self.all_named(owner, name).next_back()
+    }
+
+    /// The owner's batches of this name, oldest first.
+    pub fn all_named(&self, owner: &str, name: &str) -> impl DoubleEndedIterator<Item = u64> + use<'_> {
         let entry = |id| (owner.to_owned(), name.to_owned(), id);
-        self.by_name.range(entry(0)..=entry(u64::MAX)).next_back().map(|(.., id)| *id)
+        self.by_name.range(entry(0)..=entry(u64::MAX)).map(|(.., id)| *id)
     }
 
     /// The batch of this job, if it has a limit on running jobs.

@@ -34,10 +34,13 @@ fn is_secret(variable: &str) -> bool {
 
 fn has_secrets(spec: &JobSpec) -> bool {
     spec.command.env.keys().any(|name| is_secret(name))
+        || spec.command.call.is_some()
         || spec.recovery.rules.iter().filter_map(|rule| rule.alternative.as_deref()).any(has_secrets)
 }
 
 fn hide_secrets(spec: &mut JobSpec) {
+    // A pickled function carries the variables of its script.
+    spec.command.call.iter_mut().for_each(|call| *call = HIDDEN.into());
     spec.command
         .env
         .iter_mut()

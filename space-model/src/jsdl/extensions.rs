@@ -11,6 +11,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         ("Reuse", _) => spec.caching.reuse = flag()?,
         ("IgnoresIndex", _) => spec.caching.ignores_index = flag()?,
         ("ReuseScope", _) => spec.caching.reuse_scope = text(element),
+        ("Call", _) => spec.command.call = Some(element.text().into()),
         ("GPUs", _) => spec.requires.gpus = Some(number(element)? as u32),
         ("MaxProcesses", _) => {
             spec.requires.parallel.get_or_insert_default().max_processes = Some(number(element)? as u32)
@@ -35,7 +36,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -68,6 +69,7 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
             .filter(|output| !output.literal && output.target.is_none())
             .map(|output| element("Output", &output.name)),
     );
+    elements.extend(spec.command.call.iter().map(|call| element("Call", call)));
     elements.extend(spec.goal.deadline.iter().map(|deadline| element("Deadline", deadline)));
     elements
         .extend(spec.goal.probability.map(|probability| element("Probability", &probability.to_string())));

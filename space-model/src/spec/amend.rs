@@ -17,6 +17,8 @@ impl JobSpec {
                 (with.command.executable, with.command.executables);
             (self.command.arguments, self.command.quote, self.command.bash) =
                 (with.command.arguments, with.command.quote, with.command.bash);
+            // The new program is no worker, unless the changes have a call for it.
+            self.command.call = None;
         }
         macro_rules! replace {
             ($($group:ident { $($field:ident)* })*) => {$($(
@@ -27,7 +29,7 @@ impl JobSpec {
         }
         replace! {
             labels { name description annotations projects }
-            command { setup activate stdin stdout stderr cwd }
+            command { setup activate stdin stdout stderr cwd call }
             requires { cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel }
             files { outputs }
             caching { reuse reuse_scope }

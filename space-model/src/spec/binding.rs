@@ -14,6 +14,7 @@ impl JobSpec {
             &self.command.stdout,
             &self.command.stderr,
             &self.command.cwd,
+            &self.command.call,
         ];
         let inputs = self
             .files
@@ -38,7 +39,7 @@ impl JobSpec {
     pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
         let Self {
             labels: Labels { name, .. },
-            command: Command { executable, stdin, stdout, stderr, cwd, .. },
+            command: Command { executable, stdin, stdout, stderr, cwd, call, .. },
             ..
         } = self;
         let inputs = self.files.inputs.iter_mut().flat_map(|input| {
@@ -53,7 +54,7 @@ impl JobSpec {
             .into_iter()
             .flatten();
         let maps = self.command.env.values_mut().chain(self.command.executables.values_mut());
-        let single = [name, executable, stdin, stdout, stderr, cwd].into_iter().flatten();
+        let single = [name, executable, stdin, stdout, stderr, cwd, call].into_iter().flatten();
         single.chain(lists).chain(maps).chain(inputs).chain(outputs)
     }
 
@@ -87,6 +88,7 @@ impl JobSpec {
             &mut job.command.stdout,
             &mut job.command.stderr,
             &mut job.command.cwd,
+            &mut job.command.call,
         ];
         let inputs = job
             .files

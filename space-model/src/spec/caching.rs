@@ -69,6 +69,7 @@ impl JobSpec {
             stdout,
             stderr,
             cwd,
+            call,
         } = &self.command;
         let Requirements {
             cpus,
@@ -112,6 +113,7 @@ impl JobSpec {
             ),
         ];
         settings.iter().for_each(|(name, value)| visit(GivenPart::Setting(name), value));
+        call.iter().for_each(|call| visit(GivenPart::Setting("call"), call.as_bytes()));
         for input in inputs {
             // The name and the message of such an input have the id of the job that made the archive.
             if let Ok(Source::Packed { hash, selection }) = input.source.parse()

@@ -12,16 +12,19 @@ pub enum Feature {
     Bash,
     /// The taker can prove that it sees a submitter's folders, and can activate environments.
     SharedFolders,
+    /// The taker keeps workers for calls.
+    Calls,
 }
 
 impl Feature {
-    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders];
+    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders, Self::Calls];
 
     /// The name in an offer. Offers hold strings, so that a server can read the offer of a newer taker.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bash => "bash",
             Self::SharedFolders => "shared_folders",
+            Self::Calls => "calls",
         }
     }
 
@@ -33,6 +36,7 @@ impl Feature {
     fn is_used_by(self, spec: &JobSpec) -> bool {
         match self {
             Self::Bash => spec.command.bash,
+            Self::Calls => spec.command.call.is_some(),
             Self::SharedFolders => {
                 !spec.requires.shared_folders.is_empty() || !spec.command.activate.is_empty()
             }

@@ -4,6 +4,7 @@ mod amend;
 mod binding;
 mod builder;
 mod caching;
+mod calls;
 mod features;
 mod files;
 mod flat;
@@ -21,6 +22,7 @@ pub mod startup;
 mod sweep;
 
 pub use caching::{GivenPart, INDEX_VARIABLES};
+pub use calls::{ANSWER, ANSWER_DATA, SHARED_INPUTS};
 pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
@@ -85,6 +87,8 @@ flat::job_spec! {
         stderr: Option<String>,
         /// The working directory: a folder that the taker can see, or a path below the job's own new folder.
         cwd: Option<String>,
+        /// Makes the job a call: the program is a worker, which the taker keeps running and sends this text.
+        call: Option<String>,
     }
 
     /// What a job needs of a taker, and the limits that it runs under.
@@ -170,7 +174,7 @@ flat::job_spec! {
 }
 
 /// A resource limit of a job. Sizes are in bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -227,6 +231,7 @@ impl JobSpec {
             invalid!("{:?} holds a NUL character, which no program can be given", excerpt(text));
         }
         parallel::Shape::of(self).map(parallel::Shape::check).transpose()?;
+        self.check_call()?;
         self.check_folders()?;
         self.check_files()?;
         self.check_recovery()?;

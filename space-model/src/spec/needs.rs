@@ -88,7 +88,8 @@ impl JobSpec {
             own_code: !by_name
                 || !self.command.setup.is_empty()
                 || !self.command.env.is_empty()
-                || !self.command.activate.is_empty(),
+                || !self.command.activate.is_empty()
+                || self.command.call.is_some(),
             shape: Shape::of(self),
             time: self.requires.time_seconds.map(units::seconds),
             least_time: None,
@@ -120,6 +121,8 @@ pub enum UnmetRequirement<'a> {
     /// Like `Time`, but even a new pilot of the site would not have that much.
     PilotTime(Duration),
     Launcher,
+    /// The site submits each job to a batch system, where no worker could outlast its call.
+    Pilots,
     Feature(Feature),
     /// The site's policy forbids this, or allows less of it.
     Permission(String),
@@ -138,6 +141,7 @@ impl fmt::Display for UnmetRequirement<'_> {
                 write!(f, "{} of time left in a new pilot (its `pilots.time`)", format_duration(time))
             }
             Self::Launcher => f.write_str("a launcher for parallel jobs"),
+            Self::Pilots => f.write_str("pilots to run calls in (`mode = \"pilot\"`)"),
             Self::Feature(feature) => write!(f, "the feature {} (upgrade its job-taker)", feature.name()),
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
@@ -245,6 +249,8 @@ impl Needs {
                     UnmetRequirement::Count(layout.nodes, "node")
                 }
             }),
+            (self.features.contains(&Feature::Calls) && offer.queue.is_some() && !offer.has_pilots())
+                .then_some(UnmetRequirement::Pilots),
             missing_application
                 .map(|(name, version)| UnmetRequirement::Application(name, version.as_deref())),
             self.os

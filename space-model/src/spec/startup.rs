@@ -42,7 +42,9 @@ pub fn setup_code(spec: &JobSpec) -> Option<String> {
         )
     };
     let steps: String = lines.map(step).collect();
-    (!steps.is_empty()).then(|| format!("space_setup() {{\n{steps}}}\nspace_setup\nexec \"$@\""))
+    // A worker's standard input and output carry its calls.
+    let streams = if spec.command.call.is_some() { " </dev/null >&2" } else { "" };
+    (!steps.is_empty()).then(|| format!("space_setup() {{\n{steps}}}\nspace_setup{streams}\nexec \"$@\""))
 }
 
 /// A setup line that does what activating the virtualenv or conda environment in this folder does.

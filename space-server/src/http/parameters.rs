@@ -51,6 +51,7 @@ parameters! {
     OFFSET "offset" integer "Where in the upload the body starts.";
     OPEN "open" boolean "The batch takes more jobs until it is closed.";
     OUTCOME "outcome" string "SUCCEEDED, FAILED, CANCELLED or SKIPPED.";
+    OWN_NAME "name" string "Only your own batches of this name.";
     PATH "path" string "A path in the job's result.";
     POLICY "policy" string "fair, earliest-start or random.";
     PRIORITY "priority" integer "From -1000 to 1000; higher comes first.";
@@ -66,6 +67,7 @@ parameters! {
     TERM "lease" string "The lease's term, such as 90s.";
     TTL "ttl" string "How long the tuples live, such as 1h.";
     UNFINISHED "unfinished" boolean "Only those with jobs that are not DONE.";
+    UNSTARTED "unstarted" boolean "Only the jobs that no taker has been given.";
     UPLOAD "upload" string "A name of the sender's choice, under which the upload can resume.";
     USER "user" string "The user's name.";
     WAIT "wait" string "How long to hold the reply, such as 30s.";

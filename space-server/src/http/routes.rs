@@ -83,7 +83,7 @@ routes! {
     Change DELETE "~/parts/{id}" [] Empty => [204] Empty, batches::abandon, "Gives up a batch whose last part has not come";
     Change POST "~/batches/{id}/jobs" [KEY] Either<Submission> => [200] Either<BatchStatus>, batches::append, "Appends jobs to an open batch";
     Change POST "~/batches/{id}/close" [] Json<Close> => [200] Either<BatchStatus>, batches::close, "Closes an open batch";
-    View GET "~/batches" [AFTER, MAX, BATCH_ORDER, UNFINISHED] Empty => [200] Either<BatchList>, batches::list, "Lists the batches";
+    View GET "~/batches" [AFTER, MAX, BATCH_ORDER, UNFINISHED, OWN_NAME] Empty => [200] Either<BatchList>, batches::list, "Lists the batches";
     View GET "~/batches/{id}" [WAIT] Empty => [200, 202] Either<BatchStatus>, batches::status, "How far a batch, or a range of its jobs, has come";
     View GET "~/batches/{id}/results" [AFTER, WAIT, MAX, RESULT_ORDER, DATA] Empty => [200] Either<Results>, jobs::results, "The finished jobs";
     View GET "~/batches/{id}/why" [] Empty => [200] Either<Why>, batches::why, "Why jobs have not started";
@@ -92,7 +92,7 @@ routes! {
     View GET "~/batches/{id}/report" [PROOF] Empty => [200] Media(&["text/html"]), history::report, "All that on one page that needs no server";
     View GET "~/batches/{id}/steps" [AFTER, MAX] Empty => [200] Either<StepList>, batches::steps, "The steps of a workflow, their edges and how far each has come";
     Change POST "~/batches/{id}/source" [PATH] Empty => [200] Either<Data>, data::of_results, "Makes an input's source of results";
-    Control POST "~/batches/{id}/cancel" [] Empty => [200] Either<Changed>, control::cancel, "Cancels the jobs that are not DONE";
+    Control POST "~/batches/{id}/cancel" [UNSTARTED] Empty => [200] Either<Changed>, control::cancel, "Cancels the jobs that are not DONE";
     Control POST "~/batches/{id}/hold" [] Empty => [200] Either<Changed>, control::hold, "Keeps jobs from starting";
     Control POST "~/batches/{id}/release" [] Empty => [200] Either<Changed>, control::release, "Lets held jobs start";
     Control POST "~/batches/{id}/retry" [] Json<Rerun> => [200] Either<Changed>, control::retry, "Runs the failed and skipped jobs again";
@@ -105,7 +105,7 @@ routes! {
     View GET "~/jobs/{id}/stdout" [WAIT, FIRST_BYTE, LENGTH, PROOF] Empty => [200, 206] Bytes, jobs::stdout, "A job's standard output";
     View GET "~/jobs/{id}/stderr" [WAIT, FIRST_BYTE, LENGTH, PROOF] Empty => [200, 206] Bytes, jobs::stderr, "A job's standard error";
     View GET "~/jobs/{id}/files/{*path}" [WAIT, PROOF] Empty => [200, 206] Bytes, jobs::file, "A file of a job's result";
-    Control POST "~/jobs/{id}/cancel" [] Empty => [200] Either<Changed>, control::cancel, "Cancels a job, or a range of jobs";
+    Control POST "~/jobs/{id}/cancel" [UNSTARTED] Empty => [200] Either<Changed>, control::cancel, "Cancels a job, or a range of jobs";
     Control POST "~/jobs/{id}/hold" [] Empty => [200] Either<Changed>, control::hold, "Keeps a job, or a range of jobs, from starting";
     Control POST "~/jobs/{id}/release" [] Empty => [200] Either<Changed>, control::release, "Lets a held job, or a range of jobs, start";
     Control POST "~/jobs/{id}/retry" [] Json<Rerun> => [200] Either<Changed>, control::retry, "Runs a failed job, or those in a range, again";

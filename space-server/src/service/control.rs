@@ -10,8 +10,9 @@ use space_model::spec::Goal;
 use space_model::wire::{Changed, Rerun};
 
 impl Authorized<can::Control> {
-    pub async fn cancel(&self, id: Id, once: Idempotency<'_>) -> Result<Changed> {
-        self.send(self.keyed(&once)?, ControlJobs(id, Control::Cancel)).await
+    pub async fn cancel(&self, id: Id, only_unstarted: bool, once: Idempotency<'_>) -> Result<Changed> {
+        let control = if only_unstarted { Control::CancelUnstarted } else { Control::Cancel };
+        self.send(self.keyed(&once)?, ControlJobs(id, control)).await
     }
 
     pub async fn hold_jobs(&self, id: Id, once: Idempotency<'_>) -> Result<Changed> {

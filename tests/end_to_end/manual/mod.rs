@@ -8,7 +8,7 @@ use session::{Session, Step};
 use std::path::Path;
 use std::sync::Mutex;
 use test_support::batch_system::{Instance, enter};
-use test_support::world::{REPOSITORY, World};
+use test_support::world::{REPOSITORY, World, path_with_python};
 
 /// Runs the sessions that have this need, a few at a time, and reports all that differ.
 fn run_sessions(need: Option<Need>, variables: &[(String, String)]) {
@@ -40,6 +40,12 @@ fn the_examples_print_what_the_manual_shows() {
 #[ignore = "needs Python with venv"]
 fn the_examples_with_python_print_what_the_manual_shows() {
     run_sessions(Some(Need::Python), &[]);
+}
+
+#[test]
+#[ignore = "needs the Python package"]
+fn the_examples_with_our_python_package_print_what_the_manual_shows() {
+    run_sessions(Some(Need::Package), &[("PATH".into(), path_with_python())]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use test_support::world::REPOSITORY;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
     Python,
+    Package,
     Parallel,
     Slurm,
 }
@@ -94,6 +95,7 @@ impl Page {
 fn parse_need(text: &str, place: &str) -> Option<Need> {
     match text {
         "" => None,
+        "needs package" => Some(Need::Package),
         "needs python" => Some(Need::Python),
         "needs parallel" => Some(Need::Parallel),
         "needs slurm" => Some(Need::Slurm),

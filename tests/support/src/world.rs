@@ -56,6 +56,11 @@ pub fn search_path() -> String {
     format!("{}:/usr/bin:/bin:/usr/sbin", programs().display())
 }
 
+/// Like [`search_path`], with the `python` that `.ci/run` has given our package.
+pub fn path_with_python() -> String {
+    format!("{REPOSITORY}/target/tools/bin:{}", search_path())
+}
+
 /// The cargo that runs the tests.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));

@@ -75,10 +75,20 @@ impl Capture {
         }
     }
 
-    /// Returns the output, and the error if some of it could not be stored.
-    pub fn finish(mut self, buffer: &mut [u8]) -> (Captured, Option<io::Error>) {
+    /// Starts afresh, for a worker's next call.
+    pub fn restart(&mut self, path: PathBuf, limit: u64) {
+        *self = Self::new(self.pipe.take(), path, limit);
+    }
+
+    /// Returns the output, and the error if some of it could not be stored. What comes later is dropped.
+    pub fn finish(&mut self, buffer: &mut [u8]) -> (Captured, Option<io::Error>) {
         // Limit the reads, since a process outside the job could hold the pipe and write for ever.
         (0..64).take_while(|_| self.read(buffer)).count();
+        let rest = Self::new(self.pipe.take(), PathBuf::new(), 0);
+        std::mem::replace(self, rest).into_captured()
+    }
+
+    fn into_captured(mut self) -> (Captured, Option<io::Error>) {
         let dropped = self.seen.saturating_sub(self.limit);
         if dropped > 0 {
             self.keep(

@@ -49,7 +49,7 @@ impl Folder {
         rustix::fs::lstat(&self.path).ok().filter(|stat| stat.st_ino == self.inode)
     }
 
-    fn is_empty(&self) -> rustix::io::Result<bool> {
+    pub fn is_empty(&self) -> rustix::io::Result<bool> {
         rustix::fs::seek(&self.handle, SeekFrom::Start(0))?;
         let mut buffer = [MaybeUninit::uninit(); 512];
         let mut entries = RawDir::new(&self.handle, &mut buffer);
@@ -68,6 +68,14 @@ impl Folder {
             let flags = rustix::fs::ioctl_getflags(&self.handle).ok();
             FolderAttributes(stat.st_mode, stat.st_uid, stat.st_gid, attributes, flags)
         })
+    }
+
+    /// Like [`Self::keep`], under another name.
+    pub fn keep_as(mut self, path: &Path) -> FolderState {
+        if self.path != path && self.stat().is_some() {
+            std::fs::rename(std::mem::replace(&mut self.path, path.into()), path).ok();
+        }
+        self.keep()
     }
 
     /// Leaves the folder in place, even if it is empty, and reports whether it still exists.

@@ -1,5 +1,6 @@
 //! Prepares and starts a job's first process, and says plainly why if that fails.
 
+use super::channel::Channel;
 use super::protocol::Settings;
 use crate::error::Context;
 use crate::executor::messages::Launch;
@@ -17,6 +18,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+
+/// Where a worker finds the pipe for its calls' standard output. The spawner's own files 3 and 4 stay open, so no pipe has this
+/// number already.
+const WORKER_STDOUT: i32 = 4;
+
+pub struct Launched {
+    pub pid: i32,
+    /// For the outputs that do not go to files.
+    pub pipes: [Option<OwnedFd>; 2],
+    pub channel: Option<Channel>,
+}
 
 pub struct Launcher {
     env: BTreeMap<OsString, CString>,
@@ -54,29 +66,36 @@ impl Launcher {
         })
     }
 
-    /// Starts the job. Returns its process id, and the pipes for the outputs that do not go to files.
-    pub fn launch(
-        &self,
-        launch: &Launch,
-        temporary: Option<&Path>,
-    ) -> io::Result<(i32, [Option<OwnedFd>; 2])> {
+    /// Starts the job.
+    pub fn launch(&self, launch: &Launch, temporary: Option<&Path>) -> io::Result<Launched> {
         acting_as(launch.account.as_ref(), || self.start(launch, temporary))
             .context(|error| format!("its account cannot be taken on: {error}"))?
     }
 
     /// Runs with the rights of the job's account.
-    fn start(&self, launch: &Launch, temporary: Option<&Path>) -> io::Result<(i32, [Option<OwnedFd>; 2])> {
+    fn start(&self, launch: &Launch, temporary: Option<&Path>) -> io::Result<Launched> {
         let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
-        if cwd != folder && cwd.starts_with(folder) {
-            std::fs::create_dir_all(cwd)
-                .context(|error| format!("its folder {} cannot be created: {error}", cwd.display()))?;
-        }
+        make_cwd(launch)?;
         let [stdin, stdout, stderr] = &launch.streams;
         let stdin = stdin.as_deref().map(|path| open(Path::new(path), false)).transpose()?;
         let (out_pipe, out) = output(stdout.as_deref(), folder)?;
         let (error_pipe, error) = match stderr.is_some() && stderr == stdout {
             true => (None, out.try_clone()?),
             false => output(stderr.as_deref(), folder)?,
+        };
+        let (channel, ends) = launch.call.as_ref().map(|_| Channel::open()).transpose()?.unzip();
+        let streams: &[_] = match &ends {
+            Some([requests, answers]) => &[
+                (0, requests.as_fd()),
+                (1, answers.as_fd()),
+                (2, error.as_fd()),
+                (WORKER_STDOUT, out.as_fd()),
+            ],
+            None => &[
+                (0, stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd)),
+                (1, out.as_fd()),
+                (2, error.as_fd()),
+            ],
         };
         let program =
             Path::new(launch.command.first().ok_or_else(|| io::Error::other("its command is empty"))?);
@@ -99,7 +118,7 @@ impl Launcher {
             cwd: &c_string(cwd)?,
             ids: launch.account.as_ref().map(|account| (account.uid, account.gid)),
             has_own_session: !self.is_under_pbs,
-            streams: [stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd), out.as_fd(), error.as_fd()],
+            streams,
             limits: &[(Resource::Nofile, self.open_files)]
                 .into_iter()
                 .chain(launch.limits.iter().filter_map(rlimit))
@@ -118,8 +137,18 @@ impl Launcher {
                 ),
             })
         })?;
-        Ok((pid, [out_pipe, error_pipe]))
+        Ok(Launched { pid, pipes: [out_pipe, error_pipe], channel })
     }
+}
+
+/// Creates the working directory, if that lies below the job's folder. This needs the rights of the job's account.
+pub fn make_cwd(launch: &Launch) -> io::Result<()> {
+    let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
+    if cwd == folder || !cwd.starts_with(folder) {
+        return Ok(());
+    }
+    std::fs::create_dir_all(cwd)
+        .context(|error| format!("its folder {} cannot be created: {error}", cwd.display()))
 }
 
 /// Maps a limit to an rlimit, if the kernel can enforce it. The others cover all of a job's processes, and are polled.

@@ -4,6 +4,7 @@
 //! it, and it kills them all when the taker's socket closes.
 
 mod capture;
+mod channel;
 mod folders;
 mod handle;
 mod job_folders;
@@ -12,6 +13,7 @@ mod leftovers;
 mod process;
 mod protocol;
 mod supervisor;
+mod workers;
 
 pub use handle::Spawner;
 pub use protocol::Settings;

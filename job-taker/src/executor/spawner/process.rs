@@ -1,6 +1,7 @@
 //! Tracks one running job inside the spawner: enforces its limits, stops it, and records its resource usage.
 
 use super::capture::Capture;
+use super::channel::Channel;
 use super::folders::FolderState;
 use super::job_folders::{JobFolders, Pools};
 use super::leftovers::{JobActivity, Leftovers};
@@ -31,8 +32,13 @@ pub struct Process {
     /// The id of the first process, which is also the id of the job's process group.
     pub pid: i32,
     pub outputs: [Capture; 2],
-    folders: JobFolders,
-    began: Instant,
+    pub folders: JobFolders,
+    /// Set if the process is a worker. `launch` is then that of its latest call.
+    pub channel: Option<Channel>,
+    /// It is a worker without a call, and so holds no cores.
+    pub is_idle: bool,
+    /// When the job started, or the worker became idle.
+    pub began: Instant,
     result: JobResult,
     /// The first process has been reaped.
     pub exited: bool,
@@ -51,7 +57,13 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(launch: Launch, pid: i32, outputs: [Capture; 2], folders: JobFolders, began: Instant) -> Self {
+    pub fn new(
+        launch: Launch,
+        (pid, channel): (i32, Option<Channel>),
+        outputs: [Capture; 2],
+        folders: JobFolders,
+        began: Instant,
+    ) -> Self {
         let mut result = JobResult::default();
         result.site_job_id = Some(pid.to_string());
         let mut process = Self {
@@ -59,6 +71,8 @@ impl Process {
             pid,
             outputs,
             folders,
+            channel,
+            is_idle: false,
             began,
             result,
             exited: false,
@@ -220,8 +234,27 @@ impl Process {
         }
     }
 
-    pub fn finish(self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
-        let (most_memory, mut result) = (self.limit(Limit::Memory), self.result);
+    /// Makes an idle worker run a call.
+    pub fn begin_call(&mut self, launch: Launch, now: Instant) {
+        (self.launch, self.is_idle, self.began) = (launch, false, now);
+        self.plan(now);
+    }
+
+    /// Ends a worker's call with its answer. The worker is ended in its turn if it stays idle for `patience`.
+    pub fn end_call(&mut self, mut result: JobResult, patience: Duration, buffer: &mut [u8]) -> Ended {
+        let now = Instant::now();
+        (result.site_job_id, result.run_seconds) =
+            (Some(self.pid.to_string()), Some((now - self.began).as_secs_f64()));
+        let left = self.folders.end_call(&self.launch);
+        let ended = self.with_outputs(result, left, buffer);
+        (self.is_idle, self.began, self.launch.time) = (true, now, Some(patience));
+        self.launch.limits.clear();
+        self.plan(now);
+        ended
+    }
+
+    pub fn finish(mut self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
+        let (most_memory, mut result) = (self.limit(Limit::Memory), std::mem::take(&mut self.result));
         // The kernel's peak catches spikes between two polls, but includes pages of files. Those cause fewer page faults, so the
         // fault count excludes them even for a job that was never polled.
         let own_peak = result.peak_memory.unwrap_or(0).saturating_sub(self.mapped).min(self.touched);
@@ -237,18 +270,33 @@ impl Process {
             }
             _ => {}
         }
+        let mut own = std::mem::take(&mut self.folders);
+        if self.channel.is_some() {
+            if let Some(code) = result.exit_code {
+                result.fail(Cause::Exit, format!("its worker exited with code {code} and gave no answer"));
+            }
+            // The CPU time is that of all the worker's calls.
+            result.cpu_seconds = None;
+            let left = own.end_call(&self.launch);
+            own.remove();
+            return self.with_outputs(result, left, buffer);
+        }
+        let (left, temporary) = folders.take_back(&self.launch, own);
+        let remains = (temporary || self.interrupted.is_some())
+            .then(|| Remains { temporary, interrupted: self.interrupted.take().unwrap_or_default() }.into());
+        Ended { remains, ..self.with_outputs(result, left, buffer) }
+    }
+
+    fn with_outputs(&mut self, mut result: JobResult, left: FolderState, buffer: &mut [u8]) -> Ended {
         let [(stdout, out_failure), (stderr, error_failure)] =
-            self.outputs.map(|output| output.finish(buffer));
+            self.outputs.each_mut().map(|output| output.finish(buffer));
         if let Some(error) = out_failure.or(error_failure) {
             result.fail(Cause::Staging, format!("its output cannot be kept on the taker: {error}"));
         }
-        let (left, temporary) = folders.take_back(&self.launch, self.folders);
         if left == FolderState::Missing && Path::new(&self.launch.cwd).starts_with(&self.launch.folder) {
             result.blame_site(Cause::Staging, crate::staging::FOLDER_GONE);
         }
-        let remains = (temporary || self.interrupted.is_some())
-            .then(|| Remains { temporary, interrupted: self.interrupted.unwrap_or_default() }.into());
-        Ended { result, stdout, stderr, folder_left: left != FolderState::Removed, remains }
+        Ended { result, stdout, stderr, folder_left: left != FolderState::Removed, remains: None }
     }
 }
 

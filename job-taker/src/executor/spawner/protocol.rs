@@ -24,6 +24,7 @@ pub struct Settings {
     /// Where the jobs get their `TMPDIR`s. Unless it is the root, the spawner always removes it.
     pub scratch: PathBuf,
     pub grace: Duration,
+    pub worker_idle: Duration,
     pub max_output: u64,
     /// The most cores that the running jobs may have in total.
     pub cpus: u64,
@@ -47,7 +48,8 @@ impl Settings {
             });
         let scratch = scratch.unwrap_or_else(|| root.clone());
         let max_output = site.max_output.unwrap_or_else(|| (free_disk(&root).unwrap_or(0) / 4).max(1 << 30));
-        Self { root, keeps_root: false, scratch, grace: site.grace(), max_output, cpus, env }
+        let worker_idle = site.worker_idle.unwrap_or(Duration::from_secs(60));
+        Self { root, keeps_root: false, scratch, grace: site.grace(), worker_idle, max_output, cpus, env }
     }
 }
 

@@ -1,9 +1,10 @@
 //! The spawner's event loop: it queues and starts jobs, reads their output, reaps their processes and reports to the taker.
 
 use super::capture::Capture;
+use super::channel::Channel;
 use super::folders::FolderState;
 use super::job_folders::Pools;
-use super::launch::Launcher;
+use super::launch::{Launched, Launcher};
 use super::process::Process;
 use super::protocol::{Settings, SpawnerCommand, decode, encode};
 use crate::executor::messages::{Ended, Launch, Update, spill_path};
@@ -20,27 +21,32 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// The epoll keys. A job's pipes have the keys `2 * run` and `2 * run + 1`, and runs are numbered from 1.
+/// The epoll keys. A process has [`PIPES`] keys from `PIPES * run` on, and runs are numbered from 1.
 const SOCKET: u64 = 0;
 const CHILDREN: u64 = 1;
+/// Standard output and error, and a worker's answers and requests.
+pub const PIPES: u64 = 4;
+pub const ANSWERS: u64 = 2;
+pub const REQUESTS: u64 = 3;
 
 /// Updates are batched for this long, unless the taker needs them to keep the cores busy. Waking the taker for each job would
 /// cost a tenth of the time.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
 
-struct Supervisor {
-    settings: Settings,
+pub struct Supervisor {
+    pub settings: Settings,
     socket: UnixStream,
-    epoll: OwnedFd,
+    pub epoll: OwnedFd,
     launcher: Launcher,
-    jobs: BTreeMap<u64, Process>,
+    /// By the run that started the process.
+    pub jobs: BTreeMap<u64, Process>,
     /// Processes whose parents have ended, each with the jobs that it may belong to.
     orphans: HashMap<i32, Vec<u64>>,
-    buffer: Vec<u8>,
-    folders: Pools,
+    pub buffer: Vec<u8>,
+    pub folders: Pools,
     /// Jobs that wait for cores, each with the time at which it is handed back.
     queue: VecDeque<(Launch, Option<Instant>)>,
-    used_cpus: u64,
+    pub used_cpus: u64,
     ended: Vec<Process>,
     children: processes::Children,
     /// The encoded updates that are still to be sent, their deadline, and whether one of them is a job's end.
@@ -55,6 +61,13 @@ fn receive(mut socket: &UnixStream, buffer: &mut [u8], received: &mut BytesMut) 
         received.extend_from_slice(&buffer[..length]);
         length > 0
     })
+}
+
+pub fn unstarted(error: io::Error, folder_left: bool) -> Update {
+    Update::Ended(Box::new(Ended::unstarted(
+        JobResult::failure(Cause::Start, error.to_string()),
+        folder_left,
+    )))
 }
 
 pub fn serve() -> io::Result<()> {
@@ -133,19 +146,19 @@ impl Supervisor {
                         rustix::io::read(children, &mut self.buffer[..]).ok();
                         self.reap();
                     }
-                    pipe => {
-                        _ = self
-                            .jobs
-                            .get_mut(&(pipe / 2))
-                            .map(|job| job.outputs[(pipe % 2) as usize].read(&mut self.buffer))
-                    }
+                    key => match (self.jobs.get_mut(&(key / PIPES)), key % PIPES) {
+                        (None, _) => {}
+                        (_, ANSWERS) => self.read_answer(key / PIPES)?,
+                        (Some(job), REQUESTS) => job.channel.iter_mut().for_each(Channel::send),
+                        (Some(job), stream) => _ = job.outputs[stream as usize].read(&mut self.buffer),
+                    },
                 }
             }
             self.poll_jobs()?;
         }
     }
 
-    fn queue_update(&mut self, run: u64, update: Update) -> io::Result<()> {
+    pub fn queue_update(&mut self, run: u64, update: Update) -> io::Result<()> {
         self.has_end |= matches!(update, Update::Ended(_));
         self.updates_due.get_or_insert_with(|| Instant::now() + BATCH_DELAY);
         self.pending_updates.extend(encode(&(run, update))?);
@@ -177,10 +190,17 @@ impl Supervisor {
     }
 
     fn start_queued(&mut self) -> io::Result<()> {
-        while let Some((launch, _)) =
+        while let Some((launch, until)) =
             self.queue.pop_front_if(|(launch, _)| self.used_cpus + launch.cpus <= self.settings.cpus)
         {
-            self.launch(launch)?;
+            match self.idle_worker_for(&launch) {
+                Some(worker) => self.reuse_worker(worker, launch)?,
+                None if self.make_room_for(&launch) => self.launch(launch)?,
+                None => {
+                    self.queue.push_front((launch, until));
+                    break;
+                }
+            }
         }
         let now = Instant::now();
         self.hand_back(|_, until| until.is_some_and(|until| until <= now))
@@ -194,43 +214,46 @@ impl Supervisor {
             }
             SpawnerCommand::Withdraw(run) => self.hand_back(|launch, _| launch.run == run)?,
             SpawnerCommand::Stop(run) => {
-                _ = self.jobs.get_mut(&run).map(|job| {
+                _ = self.running(run).map(|job| {
                     job.end(Cause::Cancelled, "ended on the server's order".into(), Instant::now())
                 })
             }
             SpawnerCommand::Spill(run) => {
-                self.jobs.get_mut(&run).into_iter().flat_map(|job| &mut job.outputs).for_each(Capture::spill)
+                self.running(run).into_iter().flat_map(|job| &mut job.outputs).for_each(Capture::spill)
             }
         }
         Ok(())
     }
 
+    fn running(&mut self, run: u64) -> Option<&mut Process> {
+        self.jobs.values_mut().find(|job| job.launch.run == run && !job.is_idle)
+    }
+
     fn launch(&mut self, launch: Launch) -> io::Result<()> {
         let (run, began) = (launch.run, Instant::now());
-        let unstarted = |error: io::Error, folder_left| {
-            Update::Ended(Box::new(Ended::unstarted(
-                JobResult::failure(Cause::Start, error.to_string()),
-                folder_left,
-            )))
-        };
         let folders = match self.folders.provide(&launch) {
             Ok(folders) => folders,
             Err(reason) => return self.queue_update(run, unstarted(reason, true)),
         };
         let temporary = folders.temporary.as_ref().map(|folder| &*folder.path);
-        let (pid, [stdout, stderr]) = match self.launcher.launch(&launch, temporary) {
-            Ok(started) => started,
-            Err(reason) => {
-                let (left, _) = self.folders.take_back(&launch, folders);
-                return self.queue_update(run, unstarted(reason, left != FolderState::Removed));
-            }
-        };
+        let Launched { pid, pipes: [stdout, stderr], channel } =
+            match self.launcher.launch(&launch, temporary) {
+                Ok(started) => started,
+                Err(reason) => {
+                    let (left, _) = self.folders.take_back(&launch, folders);
+                    return self.queue_update(run, unstarted(reason, left != FolderState::Removed));
+                }
+            };
         let capture = |(pipe, name)| {
             Capture::new(pipe, spill_path(&self.settings.root, run, name), self.settings.max_output)
         };
         let outputs = [(stdout, Stream::Stdout.name()), (stderr, Stream::Stderr.name())].map(capture);
         self.used_cpus += launch.cpus;
-        self.jobs.insert(run, Process::new(launch, pid, outputs, folders, began));
+        if let Some(answers) = channel.as_ref().and_then(|channel| channel.answers.as_ref()) {
+            epoll::add(&self.epoll, answers, EventData::new_u64(PIPES * run + ANSWERS), EventFlags::IN)?;
+        }
+        self.jobs.insert(run, Process::new(launch, (pid, channel), outputs, folders, began));
+        self.send_request(run);
         self.queue_update(run, Update::Started(pid as u32))
     }
 
@@ -280,8 +303,9 @@ impl Supervisor {
     fn poll_jobs(&mut self) -> io::Result<()> {
         let now = Instant::now();
         for (run, job) in &mut self.jobs {
-            let outputs =
-                (2 * run..).zip(&job.outputs).filter_map(|(key, output)| Some((key, output.pipe.as_ref()?)));
+            let outputs = (PIPES * run..)
+                .zip(&job.outputs)
+                .filter_map(|(key, output)| Some((key, output.pipe.as_ref()?)));
             for (key, pipe) in
                 job.unread_until.take_if(|until| *until <= now).map(|_| outputs).into_iter().flatten()
             {
@@ -298,6 +322,8 @@ impl Supervisor {
             self.adopt_orphans();
         }
         for run in due {
+            // A worker may have answered just before it exited.
+            self.read_answer(run)?;
             let orphans = self.orphans.iter().filter(|(_, owners)| **owners == [run]).map(|(pid, _)| *pid);
             let Some(job) = self.jobs.get_mut(&run) else { continue };
             let members =
@@ -308,6 +334,10 @@ impl Supervisor {
                 // Do not reuse the folder if an orphan may still be in it, or the orphan would end up in the next job's folder.
                 job.launch.keep_folder |= self.orphans.values().any(|owners| owners.contains(&run));
                 self.orphans.values_mut().for_each(|owners| owners.retain(|owner| *owner != run));
+                if job.is_idle {
+                    job.folders.remove();
+                    continue;
+                }
                 self.used_cpus -= job.launch.cpus;
                 self.ended.push(job);
             }

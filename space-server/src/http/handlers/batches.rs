@@ -3,8 +3,8 @@
 use crate::blocking::blocking;
 use crate::http::json;
 use crate::http::parameters::{
-    AFTER, AFTER_EACH, AFTER_JOBS, BATCH_ORDER, KEY, MAX, MAX_FAILS, MAX_RUNNING, NAME, OPEN, PRIORITY,
-    UNFINISHED, WAIT,
+    AFTER, AFTER_EACH, AFTER_JOBS, BATCH_ORDER, KEY, MAX, MAX_FAILS, MAX_RUNNING, NAME, OPEN, OWN_NAME,
+    PRIORITY, UNFINISHED, WAIT,
 };
 use crate::http::render::{self, add_header, with_audit_detail};
 use crate::http::request::HttpRequest;
@@ -77,6 +77,7 @@ pub async fn list(caller: Authorized<can::View>, request: HttpRequest) -> Result
         Some(_) => refuse!(Invalid, "order is either oldest or newest"),
     };
     let filter = BatchFilter {
+        name: request.get(OWN_NAME)?,
         after: request.get(AFTER)?,
         newest_first,
         only_unfinished: request.flag(UNFINISHED),

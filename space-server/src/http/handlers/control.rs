@@ -1,6 +1,7 @@
 //! Handles the routes that cancel, hold, release, retry and purge jobs, and change a batch's goal.
 
 use crate::http::json;
+use crate::http::parameters::UNSTARTED;
 use crate::http::render::{self, with_audit_detail};
 use crate::http::request::HttpRequest;
 use crate::service::{Authorized, can};
@@ -16,7 +17,7 @@ fn changed(request: &HttpRequest, changed: Changed) -> Result<Response> {
 }
 
 pub async fn cancel(caller: Authorized<can::Control>, request: HttpRequest) -> Result<Response> {
-    changed(&request, caller.cancel(request.id()?, request.once()).await?)
+    changed(&request, caller.cancel(request.id()?, request.flag(UNSTARTED), request.once()).await?)
 }
 
 pub async fn hold(caller: Authorized<can::Control>, request: HttpRequest) -> Result<Response> {

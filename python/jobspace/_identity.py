@@ -1,0 +1,74 @@
+"""Hashes a value so that a later run of the script gets the same hash for an equal value.
+
+A plain pickle will not do. It depends on the order of sets, on which equal strings are one object, and on line numbers.
+"""
+
+import hashlib
+import pickle
+import types
+import typing
+from typing import Any
+
+from ._blobs import Blobs
+from ._classes import with_lasting_id
+from ._future import Future
+from ._worker.values import Pickler
+
+LARGE_BUFFER = 256 << 10
+_CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_name", "co_flags")
+_SIGNATURE = ("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_exceptiontable")
+
+
+def _is_hashed_by_address(value: Any) -> bool:
+    kind: Any = type(value)
+    return value is not None and kind.__hash__ is object.__hash__
+
+
+class _Hasher(Pickler):
+    def __init__(self, blobs: Blobs, open_sets: frozenset[int]) -> None:
+        self.hash = hashlib.sha256()
+        self._blobs, self._open_sets = blobs, open_sets
+        super().__init__(types.SimpleNamespace(write=self.hash.update), self._add_buffer)
+
+    def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        data = buffer.raw()
+        is_large = len(data) >= LARGE_BUFFER
+        self.hash.update(self._blobs.of(data).hash.encode() if is_large else hashlib.sha256(data).digest())
+
+    def persistent_id(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is str:
+            return b"s" + obj.encode(errors="surrogatepass")
+        if kind is types.CodeType:
+            return b"c" + _digest(
+                [getattr(obj, name, None) for name in _CODE + _SIGNATURE], self._blobs, self._open_sets
+            )
+        if kind is typing.TypeVar:
+            return b"t" + obj.__name__.encode()
+        if isinstance(obj, Future):
+            return b"f" + obj._identity.encode()
+        # Objects that are hashed by their address may form a graph, in which this would not end.
+        is_plain_set = kind in (set, frozenset) and not any(map(_is_hashed_by_address, obj))
+        if is_plain_set and id(obj) not in self._open_sets:
+            digests = sorted(_digest(item, self._blobs, self._open_sets | {id(obj)}) for item in obj)
+            return b"".join([kind.__name__.encode(), *digests])
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type):
+            return with_lasting_id(obj, reduced)
+        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented:
+            # This lists what happens to be imported by now.
+            reduced[2][1].pop("_cloudpickle_submodules", None)
+        return reduced
+
+
+def _digest(value: Any, blobs: Blobs, open_sets: frozenset[int]) -> bytes:
+    hasher = _Hasher(blobs, open_sets)
+    hasher.dump(value)
+    return hasher.hash.digest()
+
+
+def digest(value: Any, blobs: Blobs) -> bytes:
+    return _digest(value, blobs, frozenset())

@@ -1,0 +1,162 @@
+"""The worker: it reads a call from each line of standard input, runs it, and answers."""
+
+import binascii
+import contextlib
+import faulthandler
+import io
+import json
+import mmap
+import os
+import pickle
+import stat
+import sys
+from collections.abc import Callable
+from typing import IO, Any
+
+from . import answers
+from .importer import Importer
+from .values import Unpickler
+
+# Bytes, or the name of the shared input that holds them.
+Piece = bytes | str
+# Pickles that share one memo and of which the last is the value, and their out-of-band buffers.
+Payload = tuple[list[Piece], list[str]]
+
+CALLS_STDOUT = 4
+CACHED_FUNCTIONS = 64
+
+
+class Worker:
+    def __init__(self, shared: str) -> None:
+        self._shared = shared
+        self._functions: dict[Piece, Callable[..., Any]] = {}
+        self._initialized: dict[str, Any] = {}
+        self._replacements: dict[str, Callable[..., Any]] = {}
+
+    def read(self, piece: Piece) -> bytes:
+        if isinstance(piece, bytes):
+            return piece
+        with open(f"{self._shared}/{piece}", "rb") as file:
+            return file.read()
+
+    def _map(self, name: str) -> mmap.mmap:
+        """A call may write to its array, and changes only its own copy of those pages."""
+        with open(f"{self._shared}/{name}", "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def _load(self, payload: Payload, futures: Callable[[int], Any] | None = None) -> Any:
+        pieces, buffers = payload
+        file = io.BytesIO(b"".join(map(self.read, pieces)))
+        unpickler = Unpickler(file, self._replacements, map(self._map, buffers))
+        if futures:
+            unpickler.persistent_load = futures  # type: ignore[method-assign]
+        for _ in pieces[1:]:
+            unpickler.load()
+        return unpickler.load()
+
+    def _share_globals(self, set_state: Callable[..., Any], function: Any, state: Any) -> None:
+        """A function brings its own copy of its globals. Those that the initializer uses are the worker's."""
+        set_state(function, state)
+        if function.__globals__.get("__name__") == self._initialized.get("__name__"):
+            function.__globals__.update(self._initialized)
+
+    def initialize(self, payload: Payload) -> None:
+        namespaces: list[dict[str, Any]] = []
+
+        def note(set_state: Callable[..., Any], function: Any, state: Any) -> None:
+            set_state(function, state)
+            namespaces.append(function.__globals__)
+
+        self._replacements = {"_function_setstate": note}
+        initializer, arguments = self._load(payload)
+        initializer(*arguments)
+        scripts = (namespace for namespace in namespaces if namespace.get("__name__") == "__main__")
+        self._initialized = next(scripts, namespaces[-1] if namespaces else {})
+        self._replacements = {"_function_setstate": self._share_globals} if namespaces else {}
+
+    def _futures(self, results: list[Piece]) -> Callable[[int], Any]:
+        values: dict[int, Any] = {}
+
+        def value(number: int) -> Any:
+            if number not in values:
+                values[number] = self._load(([results[number]], []))
+            return values[number]
+
+        return value
+
+    def run(self, text: str) -> Any:
+        envelope = self.read(text[1:]) if text.startswith("@") else binascii.a2b_base64(text)
+        packed, is_stable, arguments, results, first, is_chunk = pickle.loads(envelope)
+        futures = self._futures(results) if results else None
+        function = self._functions.get(packed[0][-1]) if is_stable else None
+        if function is None:
+            function = self._load(packed, futures)
+            if is_stable:
+                if len(self._functions) >= CACHED_FUNCTIONS:
+                    del self._functions[next(iter(self._functions))]
+                self._functions[packed[0][-1]] = function
+        args, kwargs = self._load(arguments, futures and (lambda number: futures(first + number)))
+        return [function(*each) for each in args] if is_chunk else function(*args, **kwargs)
+
+
+def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Moves the protocol's two streams out of the calls' reach."""
+    stdout = 2
+    with contextlib.suppress(OSError):
+        stdout = CALLS_STDOUT if stat.S_ISFIFO(os.fstat(CALLS_STDOUT).st_mode) else 2
+    streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
+    os.dup2(stdout, 1)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    return streams
+
+
+def _flusher() -> Callable[[], None]:
+    """What a call has printed, also through C's `printf`, must be written before its answer."""
+    streams, flush_c = (sys.stdout, sys.stderr), None
+    with contextlib.suppress(ImportError):
+        import ctypes
+
+        flush_c = ctypes.PyDLL(None).fflush
+
+    def flush() -> None:
+        for stream in streams:
+            if not stream.closed:
+                stream.flush()
+        if flush_c:
+            flush_c(None)
+
+    return flush
+
+
+def main() -> None:
+    requests, replies = _take_streams()
+    faulthandler.enable()
+    worker, flush, process = Worker(os.environ["SPACE_SHARED"]), _flusher(), os.getpid()
+    sources, paths, initializer = pickle.loads(worker.read(sys.argv[2]))
+    sys.path[1:1] = [path for path in paths if path not in sys.path]
+    sys.meta_path.insert(0, Importer(sources))
+    del sys.argv[1:]
+    known: dict[str, str] = {}
+    for line in requests:
+        request = json.loads(line.decode())
+        os.chdir(request["cwd"])
+        request["env"]["PWD"] = request["cwd"]
+        for name, value in request["env"].items():
+            if known.get(name) != value:
+                known[name] = os.environ[name] = value
+        try:
+            if initializer:
+                worker.initialize(initializer)
+                initializer = None
+            answer = answers.of_value(worker.run(request["call"]), request["folder"])
+        except BaseException as error:
+            answer = answers.of_error(error, request["folder"], is_fatal=initializer is not None)
+        flush()
+        if os.getpid() != process:
+            # The call has forked, and only its parent may answer.
+            os._exit(0)
+        replies.write(answer)
+        replies.flush()

@@ -1,0 +1,18 @@
+//! The native part of the Python package `jobspace`: a thin, blocking form of `space-client`.
+//!
+//! Messages cross as JSON text, in the shapes of the REST interface.
+
+mod batch;
+mod connection;
+mod items;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        batch::{Batch, Template},
+        connection::Connection,
+        items::Items,
+    };
+}

@@ -1,0 +1,53 @@
+"""Which takers get calls, and how they keep their workers."""
+
+import os
+import subprocess
+import sys
+import time
+
+from conftest import until
+
+import jobspace
+
+PYTHON = f"python3.{sys.version_info.minor}"
+
+
+def test_the_owner_is_told_why_no_taker_fits(served, caplog):
+    served.taker("closed", "applications_only = true\napplications.Echo = 'echo'")
+    with jobspace.Executor() as pool:
+        future = pool.submit(lambda: sys.prefix)
+        until("the reason is logged", lambda: "waits" in caplog.text and PYTHON in caplog.text.partition("waits")[2])
+        assert PYTHON in future.why()
+        # This Python has no packages, and the call needs none.
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+        served.taker("open", f"env.PATH = '{served.folder}/bare/bin'")
+        assert future.result() == f"{served.folder}/bare"
+
+
+def test_idle_workers_end_and_leave_nothing(served):
+    served.taker(site="worker_idle = '300ms'")
+    with jobspace.Executor() as pool:
+        pid, folder, temporary = pool.submit(lambda: (os.getpid(), os.getcwd(), os.environ["TMPDIR"])).result()
+        until("it has ended", lambda: not any(map(os.path.exists, [f"/proc/{pid}", folder, temporary])))
+        assert pool.submit(lambda: time.sleep(1) or os.getpid()).result() != pid
+
+
+def test_an_idle_worker_gives_way_on_its_gpu(served):
+    served.taker(site="gpus = ['0']")
+    with jobspace.Executor(gpus=1) as pool:
+        pid = pool.submit(os.getpid).result()
+        assert pool.submit(lambda: (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"])).result() == (pid, "0")
+        check = jobspace.Client().submit(["test", "!", "-e", f"/proc/{pid}"], gpus=1)
+        assert check.wait()["succeeded"] == 1
+
+
+def test_setup_lines_a_prologue_and_a_wrapper(served):
+    served.taker("plain", "prologue = 'echo noise; export SITE=plain'")
+    served.taker("wrapped", "wrapper = ['env', 'SITE=wrapped']")
+    for site, workers in [("plain", 1), ("wrapped", 3)]:
+        with jobspace.Executor(site=site, app=PYTHON, setup="echo noise; cat; export A=b") as pool:
+            work = lambda value: (os.getpid(), os.environ["SITE"], os.environ["A"], value)  # noqa: E731
+            futures = [future for _ in range(3) if (future := pool.submit(work, bytes(99_999))).result()]
+        assert {future.result()[1:] for future in futures} == {(site, "b", bytes(99_999))}
+        assert len({future.result()[0] for future in futures}) == workers
+        assert {future.folder for future in futures} == {None}
