@@ -12,6 +12,7 @@ mod overhead;
 mod paper;
 mod parallel;
 mod peers;
+mod python;
 mod scale;
 mod security;
 mod servers;
@@ -83,7 +84,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 30] = [
+const PARTS: [Part; 31] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -91,6 +92,7 @@ const PARTS: [Part; 30] = [
     ("prefetch", spawning::prefetch),
     ("idle", spawning::idle),
     ("parallel", parallel::run),
+    ("python", python::run),
     ("batches", overhead::batches),
     ("tuples", overhead::tuples),
     ("submit", overhead::submit),

@@ -22,7 +22,7 @@ pub fn find(name: &str) -> Option<PathBuf> {
     found
 }
 
-/// HyperQueue listens on every address, so with it the whole run moves into a namespace that has only loopback.
+/// HyperQueue listens on every address, and Ray, Parsl and Dask probe the network. So with any of them the whole run moves into a namespace that has only loopback.
 pub fn isolate() {
     let unshare = |then: &str| {
         let mut command = Command::new("unshare");
@@ -35,7 +35,7 @@ pub fn isolate() {
         ]);
         command
     };
-    if on_path("hq").is_some()
+    if ["hq", "ray", "parsl-perf", "dask"].into_iter().any(|peer| on_path(peer).is_some())
         && std::env::var_os(ISOLATED).is_none()
         && unshare("true").status().is_ok_and(|status| status.success())
     {

@@ -19,7 +19,7 @@ STALL_SECONDS = 2.0
 Json = dict[str, Any]
 
 
-def pages(items: _native.Items, seconds: float = 3600) -> Iterator[list[Json]]:
+def pages(items: _native.Jobs, seconds: float = 3600) -> Iterator[list[Json]]:
     """A page is empty if nothing has come for this long."""
     while (page := items.next_page(seconds)) is not None:
         yield json.loads(page)

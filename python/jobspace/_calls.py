@@ -74,10 +74,11 @@ class Call:
         """Calls of one kind are one sweep, which is much smaller than a description for each."""
         return self.settings, id(self.startup), self.hashes
 
-    def encode(self, connection: _native.Connection, blobs: Blobs) -> None:
-        """Makes the text for the worker, once the futures among the arguments have succeeded."""
-        function = self.function.packed
-        self.blobs = function.blobs() + self.arguments.blobs()
+    def description_weight(self) -> int:
+        return self.settings.weight + 170 * len(self.hashes)
+
+    def _results(self, connection: _native.Connection, blobs: Blobs) -> list[bytes | str]:
+        """The pickles of its parents' values, or the names of their files."""
         results: list[bytes | str] = []
         for stored in (parent._stored for parent in self.parents):
             assert stored
@@ -89,18 +90,30 @@ class Call:
                 with stored.open() as file:
                     self.blobs.append(blobs.of(file.read()))
                 results.append(self.blobs[-1].hash)
-        parts = function.for_worker(), self.function.is_stable, self.arguments.for_worker(), results
-        envelope = pickle.dumps((*parts, len(function.futures), self.is_chunk), PROTOCOL)
+        return results
+
+    def encode(self, connection: _native.Connection, blobs: Blobs) -> None:
+        """Makes the text for the worker, once the futures among the arguments have succeeded."""
+        function, arguments = self.function, self.arguments
+        pieces = arguments.pieces
+        is_inline = len(pieces) == 1 and type(pieces[0]) is bytes and not arguments.buffers
+        self.blobs = [] if is_inline else arguments.blobs()
+        results = self._results(connection, blobs) if self.parents else []
+        given = (pieces, []) if is_inline else arguments.for_worker()
+        envelope = pickle.dumps((function.for_worker, given, results, self.is_chunk), PROTOCOL)
         if len(envelope) > 2 * INLINE_BYTES:
             self.blobs.append(blobs.of(envelope))
             self.text = "@" + self.blobs[-1].hash
         else:
             self.text = binascii.b2a_base64(envelope, newline=False).decode()
+        self.hashes = function.hashes
         if self.blobs or results:
-            named = (result for result in results if isinstance(result, str))
-            self.hashes = tuple(dict.fromkeys(itertools.chain((blob.hash for blob in self.blobs), named)))
-        self.weight = len(self.text) + 160 * len(self.hashes) + 200
-        self.held = self.weight + sum(len(blob.data) for blob in self.blobs if not blobs.is_uploaded(blob))
+            own = [blob.hash for blob in self.blobs] + [result for result in results if isinstance(result, str)]
+            self.hashes = tuple(dict.fromkeys([*self.hashes, *own]))
+        self.weight = self.held = len(self.text) + 200
+        self.blobs += function.blobs
+        for blob in self.blobs:
+            self.held += 0 if blobs.is_uploaded(blob) else len(blob.data)
 
     def release_data(self) -> None:
         """Drops what the server now has."""

@@ -4,17 +4,27 @@ import collections
 import hashlib
 import json
 import re
+import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from . import _native
-from ._batch import Json, pages
 
 _TOKEN = re.compile(r" ([0-9a-f]{32})$")
 
 
-def token_of(job: Json) -> str:
+# A job's name, its index, and either its pickled value or, if there is more to it, all of it as JSON.
+CallJob = tuple[str, int, bytes | str]
+
+
+def call_pages(jobs: _native.Jobs, seconds: float = 3600) -> Iterator[list[CallJob]]:
+    """A page is empty if nothing has come for this long."""
+    return iter(lambda: jobs.next_calls(seconds), None)
+
+
+def token_of(name: str) -> str:
     """A call's job is named by its function and its token."""
-    return (job["name"] or "").rpartition(" ")[2]
+    return name.rpartition(" ")[2]
 
 
 class Found(NamedTuple):
@@ -32,23 +42,26 @@ class Earlier:
         self.unfinished: list[tuple[_native.Batch, int]] = []
         for batch in connection.batches(key):
             done, has_unfinished = json.loads(batch.status(None, 0))["done"], False
-            for job in (job for page in pages(batch.jobs(None)) for job in page if _TOKEN.search(job["name"] or "")):
-                self.note(batch, job)
-                has_unfinished |= job["outcome"] is None
+            for job in (job for page in call_pages(batch.jobs(None)) for job in page if _TOKEN.search(job[0])):
+                has_unfinished |= self.note(batch, job) is None
             if has_unfinished:
                 # This run may not want them, or with other resources. It submits again those that it does want.
                 batch.change("cancel_unstarted", None)
                 self.unfinished.append((batch, done))
 
-    def note(self, batch: _native.Batch, job: Json) -> None:
-        token = token_of(job)
+    def note(self, batch: _native.Batch, job: CallJob) -> str | None:
+        """Returns the job's outcome."""
+        name, index, rest = job
+        info = json.loads(rest) if isinstance(rest, str) else {"outcome": "SUCCEEDED"}
+        token, outcome = token_of(name), info["outcome"]
         known = self._found.get(token)
         if known and known.outcome == "SUCCEEDED":
-            return
-        if job["outcome"] not in ("CANCELLED", "SKIPPED") or job["attempts"]:
-            self._found[token] = Found(batch, job["index"], job["outcome"])
-        elif known and known[:2] == (batch, job["index"]):
+            pass
+        elif outcome not in ("CANCELLED", "SKIPPED") or info["attempts"]:
+            self._found[token] = Found(batch, index, outcome and sys.intern(outcome))
+        elif known and known[:2] == (batch, index):
             del self._found[token]
+        return None if outcome is None else str(outcome)
 
     def take(self, token: str) -> Found | None:
         return self._found.pop(token, None)

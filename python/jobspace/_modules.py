@@ -90,6 +90,8 @@ class Modules:
     def update(self) -> bool:
         """Returns whether the sources have changed."""
         modules = sys.modules
+        if not self._specs and not self._wanted and len(modules) == self._loaded:
+            return False
         reloaded = [
             name for name, spec in self._specs.items() if getattr(modules.get(name), "__spec__", None) is not spec
         ]

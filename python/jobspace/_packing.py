@@ -42,11 +42,17 @@ class Packed(NamedTuple):
         return pieces, [blob.hash for blob in self.buffers]
 
 
-class Function(NamedTuple):
-    name: str
-    packed: Packed
-    # No call can change it, so a worker may keep it for the next.
-    is_stable: bool
+class Function:
+    """`is_stable` says that no call can change it, so a worker may keep it for the next."""
+
+    def __init__(self, name: str, packed: Packed, is_stable: bool) -> None:
+        self.name, self.packed, self.is_stable = name, packed, is_stable
+        self.blobs = packed.blobs()
+        self.hashes = tuple(blob.hash for blob in self.blobs)
+        self.for_worker = packed.for_worker(), is_stable, len(packed.futures)
+        last = packed.pieces[-1]
+        # It is sent with each call, though its hash would be shorter.
+        self.is_inline = isinstance(last, bytes) and len(last) > TINY_BYTES
 
 
 class _CallPickler(Pickler):
@@ -126,6 +132,8 @@ class Packer:
         key = getattr(function, "__code__", None) or id(function)
         known, packed = self._stable.get(key, (None, None)) if parts else (None, None)
         if parts and known and packed and len(parts) == len(known) and all(map(operator.is_, parts, known)):
+            if not packed.is_inline:
+                return packed
             packed = self.shared(packed)
         else:
             name = getattr(function, "__name__", None)
@@ -141,7 +149,7 @@ class Packer:
     def shared(self, function: Function, is_repeated: bool = True) -> Function:
         """Makes a function that is used again a file, so that it travels once. For one call, that would cost more."""
         *parts, piece = function.packed.pieces
-        if isinstance(piece, Blob) or len(piece) <= TINY_BYTES:
+        if isinstance(piece, Blob) or not function.is_inline:
             return function
         if len(self._seen) >= CACHED_FUNCTIONS:
             self._seen.clear()
@@ -149,4 +157,4 @@ class Packer:
             self._seen[piece] = None
             return function
         blob = self._seen[piece] = self._seen.get(piece) or self._blobs.of(piece)
-        return function._replace(packed=function.packed._replace(pieces=[*parts, blob]))
+        return Function(function.name, function.packed._replace(pieces=[*parts, blob]), function.is_stable)

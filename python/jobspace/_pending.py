@@ -77,7 +77,8 @@ class Pending:
         self.by_token[call.token] = call
         self._queued_bytes += call.held
         self._queue.append(call)
-        self._has_work.notify()
+        if len(self._queue) == 1:
+            self._has_work.notify()
 
     def next_to_send(self) -> list[Call] | None:
         """The next calls for one batch. None once the executor is shut down and all is done."""
@@ -96,7 +97,9 @@ class Pending:
                 call = queue.popleft()
                 self._queued_bytes -= call.held
                 if call.state is State.QUEUED:
-                    size += call.weight + (0 if calls and call.kind() == calls[-1].kind() else call.settings.weight)
+                    size += call.weight + (
+                        0 if calls and call.kind() == calls[-1].kind() else call.description_weight()
+                    )
                     call.state = State.SENDING
                     calls.append(call)
             return calls

@@ -9,9 +9,9 @@ from typing import Any
 
 from . import _native, _results
 from ._appending import through_outage
-from ._batch import STALL_SECONDS, Json, Stall, pages
+from ._batch import STALL_SECONDS, Json, Stall
 from ._calls import Call, State
-from ._earlier import Earlier, token_of
+from ._earlier import CallJob, Earlier, call_pages, token_of
 from ._future import NOT_LOADED, Future
 from ._pending import Pending
 from ._programs import LocalServer
@@ -51,7 +51,7 @@ class Receiver:
         try:
             # The calls that had no result at the last pause, though all jobs were DONE.
             missing: set[Call] = set()
-            for page in pages(batch.results(False, cursor), STALL_SECONDS):
+            for page in call_pages(batch.results(False, cursor), STALL_SECONDS):
                 if pending.is_ended:
                     return
                 if page:
@@ -74,41 +74,46 @@ class Receiver:
         for call in pending.of(batch, State.SENT):
             pending.end(call, problem)
 
-    def receive(self, batch: _native.Batch, jobs: list[Json]) -> None:
-        pending = self._pending
+    def receive(self, batch: _native.Batch, jobs: list[CallJob]) -> None:
+        pending, purger = self._pending, self.purger
         for job in jobs:
-            if job["outcome"] is None:
+            name, index, rest = job
+            info = json.loads(rest) if isinstance(rest, str) else None
+            if info and info["outcome"] is None:
                 continue
             with pending.lock:
-                call = pending.by_token.get(token_of(job))
+                call = pending.by_token.get(token_of(name))
                 if call is None or call.batch is not batch:
                     if self._earlier and batch not in self._own:
                         self._earlier.note(batch, job)
-                    if self.purger:
-                        self.purger.claim(batch, job["index"])
+                    if purger:
+                        purger.claim(batch, index)
                     continue
-                if call.is_adopted and job["outcome"] == "CANCELLED" and not job["attempts"]:
+                if call.is_adopted and info and info["outcome"] == "CANCELLED" and not info["attempts"]:
                     pending.push(call)
                     continue
                 future = pending.futures[call]
+            future.job_id = f"{batch.number}.{index}"
+            if purger:
+                future._claim = purger.claim(batch, index)
             try:
-                self._deliver(call, future, batch, job)
+                if isinstance(rest, bytes):
+                    self._succeed(call, future, _results.Stored(self._connection, rest))
+                else:
+                    self._deliver(call, future, info or {})
             except Exception as error:
                 # The jobs stay on the server, since something of one could not be read or saved.
-                if self.purger:
-                    self.purger.keep(batch)
+                if purger:
+                    purger.keep(batch)
                 pending.end(call, error)
 
-    def _deliver(self, call: Call, future: Future[Any], batch: _native.Batch, job: Json) -> None:
+    def _deliver(self, call: Call, future: Future[Any], job: Json) -> None:
         connection, files, pending = self._connection, job["files"], self._pending
-        future.job_id = job["id"]
         if job["stdout"] or job["stderr"]:
             future.stdout = through_outage(lambda: _results.printed(connection, job, "stdout"))
             future.stderr = through_outage(lambda: _results.printed(connection, job, "stderr"))
         if len(files) > (_results.ANSWER in files):
             future.folder = through_outage(lambda: self._files.save(job))
-        if self.purger:
-            future._claim = self.purger.claim(batch, job["index"])
         stored = _results.Stored.of(connection, files)
         if job["outcome"] == "CANCELLED":
             return pending.end(call, None)
@@ -117,6 +122,10 @@ class Receiver:
             if is_fatal and not pending.broken:
                 logging.getLogger(concurrent.futures.__name__).critical("Exception in initializer:", exc_info=failure)
             return self._break(failure) if is_fatal else pending.end(call, failure)
+        self._succeed(call, future, stored)
+
+    def _succeed(self, call: Call, future: Future[Any], stored: _results.Stored) -> None:
+        pending = self._pending
         if stored.data is None:
             self.remote_values.add(stored)
         value, error = (NOT_LOADED, None) if stored.data is None else stored.outcome()

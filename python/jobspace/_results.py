@@ -11,6 +11,7 @@ import pathlib
 import pickle
 import sys
 import tempfile
+import weakref
 from typing import IO, Any
 
 from . import _classes, _native
@@ -50,6 +51,7 @@ class Stored:
 
     def detach(self) -> None:
         self._file = self._download()
+        weakref.finalize(self, self._file.close)
 
     def open(self) -> IO[bytes]:
         if self.data is not None:
@@ -59,15 +61,15 @@ class Stored:
 
     def outcome(self) -> tuple[Any, Exception | None]:
         """The value, or why it cannot be unpickled. A failed download is raised, since it can be tried again."""
-        with self.open() as file:
-            try:
-                return _classes.load(file), None
-            except Exception as error:
-                return None, error
-
-    def __del__(self) -> None:
-        if self._file:
-            self._file.close()
+        file = self.open()
+        try:
+            # Most values have no class that has travelled, and the plain unpickler is much faster to set up.
+            is_plain = self.data is not None and b"cloudpickle" not in self.data
+            return pickle.load(file) if is_plain else _classes.load(file), None
+        except Exception as error:
+            return None, error
+        finally:
+            file.close()
 
 
 def failure(job: Json, stored: Stored | None, stderr: str) -> tuple[BaseException, bool]:

@@ -6,17 +6,16 @@ import functools
 
 from . import _native
 from ._appending import Appender, through_outage
-from ._batch import Json, pages
 from ._calls import Call, State
-from ._earlier import Earlier
+from ._earlier import CallJob, Earlier, call_pages
 from ._pending import Pending
 from ._purging import spans
 from ._receiving import Receiver
 from .errors import Error
 
 
-def _jobs(batch: _native.Batch, span: tuple[int, int]) -> list[Json]:
-    return [job for page in pages(batch.jobs(span)) for job in page]
+def _jobs(batch: _native.Batch, span: tuple[int, int]) -> list[CallJob]:
+    return [job for page in call_pages(batch.jobs(span)) for job in page]
 
 
 class Sender:

@@ -23,12 +23,8 @@ from ._packing import Packer
 from .errors import warn
 
 PYTHON = f"python3.{sys.version_info.minor}"
-# `-c` puts the working directory first on the path, where the worker's own code goes instead.
-_START = (
-    f"import os, sys; sys.version_info[:2] == {sys.version_info[:2]} or sys.exit('this is not {PYTHON}'); "
-    "sys.path[:int(not sys.path[0])] = [os.path.join(os.environ['SPACE_SHARED'], sys.argv[1])]; "
-    "from _jobspace_worker.main import main; main()"
-)
+# Each call's description has this, so it is short.
+_START = "import os,sys;sys.path[:0]=[os.getenv('SPACE_SHARED')+'/'+sys.argv[1]];from _jobspace import *;main(context)"
 _OF_BATCH = ("name", "priority", "max_running", "max_fails", "after", "webhook", "deadline", "probability", "budget")
 # Limits, retries and the choice of a taker do not change a value.
 _GIVEN = ("env", "setup", "inputs", "outputs", "cwd", "cpus", "gpus", "arch", "os", "rules", "application")
@@ -91,13 +87,27 @@ class Interpreters:
 
 
 @functools.cache
-def _runtime() -> bytes:
+def _runtime() -> dict[str, bytes]:
     """The worker's code and cloudpickle, so that a site needs nothing but Python."""
+    packages = ("_jobspace_worker", _worker), ("cloudpickle", cloudpickle)
+    paths = ((name, path) for name, package in packages for path in pathlib.Path(package.__path__[0]).glob("*.py"))
+    return {f"{name}/{path.name}": path.read_bytes() for name, path in paths}
+
+
+def _archive(context: bytes) -> bytes:
+    """A ZIP file whose module `_jobspace` runs the worker."""
+    start = f"""import sys
+if sys.version_info[:2] != {sys.version_info[:2]}:
+    sys.exit("the calls need {PYTHON}, but this site has started " + sys.version)
+# The working directory is not on the path of the script either.
+sys.path[:] = filter(None, sys.path)
+from _jobspace_worker.main import main
+context = __loader__.get_data("context")
+"""
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        for name, package in (("_jobspace_worker", _worker), ("cloudpickle", cloudpickle)):
-            for path in sorted(pathlib.Path(package.__path__[0]).glob("*.py")):
-                archive.writestr(zipfile.ZipInfo(f"{name}/{path.name}"), path.read_bytes())
+        for name, data in {**_runtime(), "_jobspace.py": start.encode(), "context": context}.items():
+            archive.writestr(name, data)
     return file.getvalue()
 
 
@@ -128,14 +138,14 @@ class Startups:
     def current(self) -> Startup:
         if self._modules.update() or self._current is None:
             sources, initializer = dict(sorted(self._modules.sources.items())), self._initializer
-            runtime = self._blobs.of(_runtime())
-            context = self._blobs.of(pickle.dumps((sources, self._paths, initializer and initializer.for_worker())))
+            context = self._executor, sources, self._paths, initializer and initializer.for_worker()
+            archive = self._blobs.of(_archive(pickle.dumps(context)))
             identity = hashlib.sha256(initializer.identity if initializer else b"")
             for name, (_, source, _) in sources.items():
                 identity.update(name.encode() + hashlib.sha256(source).digest())
             self._current = Startup(
-                ["-c", _START, runtime.hash, context.hash, self._executor],
-                [runtime, context, *(initializer.blobs() if initializer else [])],
+                ["-c", _START, archive.hash],
+                [archive, *(initializer.blobs() if initializer else [])],
                 identity.digest(),
             )
         return self._current

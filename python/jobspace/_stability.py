@@ -69,6 +69,9 @@ def _collect(value: Any, parts: list[Any], seen: set[int]) -> bool:
     namespace = value.__globals__
     inner = [namespace.get(name, _UNSET) for name in names]
     inner += (*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    if SCALARS.issuperset(map(type, inner)):
+        parts += inner
+        return True
     return all(_collect(item, parts, seen) for item in inner)
 
 

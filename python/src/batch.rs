@@ -1,7 +1,7 @@
 //! One batch, and the template of an executor's calls.
 
 use crate::connection::Connection;
-use crate::items::Items;
+use crate::jobs::Jobs;
 use crate::waiting::{from_json, to_json, to_python};
 use futures_util::{StreamExt, TryStreamExt};
 use pyo3::exceptions::PyValueError;
@@ -85,20 +85,20 @@ impl Batch {
     }
 
     /// The jobs as they are now.
-    fn jobs(&self, span: Span) -> Items {
+    fn jobs(&self, span: Span) -> Jobs {
         let mut filter = JobFilter::default();
         filter.within = Some(self.id(span));
-        Items::new(&self.connection.runtime, self.connection.client.jobs(&filter))
+        Jobs::new(&self.connection.runtime, self.connection.client.jobs(&filter))
     }
 
-    fn results(&self, is_ordered: bool, after: u64) -> Items {
+    fn results(&self, is_ordered: bool, after: u64) -> Jobs {
         let Connection { client, runtime } = &self.connection;
         let results = if is_ordered {
             client.results_in_order(self.number, after)
         } else {
             client.results(self.number, after)
         };
-        Items::new(runtime, results.map_ok(|finished| finished.job).boxed())
+        Jobs::new(runtime, results.map_ok(|finished| finished.job).boxed())
     }
 
     /// The columns' names, and the rows.

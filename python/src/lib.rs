@@ -4,7 +4,7 @@
 
 mod batch;
 mod connection;
-mod items;
+mod jobs;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -13,6 +13,6 @@ mod _native {
     use super::{
         batch::{Batch, Template},
         connection::Connection,
-        items::Items,
+        jobs::Jobs,
     };
 }

@@ -17,7 +17,7 @@ fn call(code: &str) -> Value {
 }
 
 fn run(world: &World, caller: &Caller, job: Value) -> Value {
-    let batch = caller.ask("POST ~/batches", json!({ "jobs": [job] })).is(201, "").json()["batch"].clone();
+    let batch = caller.submit(job);
     world.sh(&format!("space wait {batch}"));
     let mut job = world.sh(&format!("space jobs {batch} --json")).json().remove(0);
     job["printed"] = world.sh(&format!("space cat {batch}")).stdout.into();

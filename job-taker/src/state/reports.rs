@@ -59,7 +59,8 @@ impl TakerCore {
         if self.sent.is_some() {
             return None;
         }
-        let well_stocked = self.queue.len() as u64 > self.offer.resources.cpus;
+        // Once half of the prefetched jobs are done, the next ones are fetched while the other half runs.
+        let well_stocked = self.queue.len() > self.finished.len().max(self.offer.resources.cpus as usize);
         let urgent = self.resync
             || self.shown_state() != self.reported_state
             || self.has_changed

@@ -37,6 +37,8 @@ class _Sink:
 
 def _store(value: Any, folder: str) -> bytes:
     """Returns the value's pickle in Base64, or nothing if that is in the file."""
+    if type(value) in (type(None), bool, float) or (type(value) is int and value.bit_length() < 64):
+        return binascii.b2a_base64(pickle.dumps(value, PROTOCOL), newline=False)
     sink = _Sink(folder)
     try:
         if type(value) in SCALARS:

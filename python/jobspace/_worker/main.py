@@ -1,20 +1,18 @@
 """The worker: it reads a call from each line of standard input, runs it, and answers."""
 
 import binascii
-import contextlib
-import faulthandler
 import io
 import json
 import mmap
 import os
 import pickle
-import stat
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 from . import answers
 from .importer import Importer
+from .process import Process
 from .values import Unpickler
 
 # Bytes, or the name of the shared input that holds them.
@@ -22,7 +20,6 @@ Piece = bytes | str
 # Pickles that share one memo and of which the last is the value, and their out-of-band buffers.
 Payload = tuple[list[Piece], list[str]]
 
-CALLS_STDOUT = 4
 CACHED_FUNCTIONS = 64
 
 
@@ -46,6 +43,9 @@ class Worker:
 
     def _load(self, payload: Payload, futures: Callable[[int], Any] | None = None) -> Any:
         pieces, buffers = payload
+        first = pieces[0]
+        if len(pieces) == 1 and not (buffers or futures or self._replacements) and isinstance(first, bytes):
+            return pickle.loads(first)
         file = io.BytesIO(b"".join(map(self.read, pieces)))
         unpickler = Unpickler(file, self._replacements, map(self._map, buffers))
         if futures:
@@ -86,7 +86,7 @@ class Worker:
 
     def run(self, text: str) -> Any:
         envelope = self.read(text[1:]) if text.startswith("@") else binascii.a2b_base64(text)
-        packed, is_stable, arguments, results, first, is_chunk = pickle.loads(envelope)
+        (packed, is_stable, first), arguments, results, is_chunk = pickle.loads(envelope)
         futures = self._futures(results) if results else None
         function = self._functions.get(packed[0][-1]) if is_stable else None
         if function is None:
@@ -99,54 +99,16 @@ class Worker:
         return [function(*each) for each in args] if is_chunk else function(*args, **kwargs)
 
 
-def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
-    """Moves the protocol's two streams out of the calls' reach."""
-    stdout = 2
-    with contextlib.suppress(OSError):
-        stdout = CALLS_STDOUT if stat.S_ISFIFO(os.fstat(CALLS_STDOUT).st_mode) else 2
-    streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    with open(os.devnull) as null:
-        os.dup2(null.fileno(), 0)
-    os.dup2(stdout, 1)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    return streams
-
-
-def _flusher() -> Callable[[], None]:
-    """What a call has printed, also through C's `printf`, must be written before its answer."""
-    streams, flush_c = (sys.stdout, sys.stderr), None
-    with contextlib.suppress(ImportError):
-        import ctypes
-
-        flush_c = ctypes.PyDLL(None).fflush
-
-    def flush() -> None:
-        for stream in streams:
-            if not stream.closed:
-                stream.flush()
-        if flush_c:
-            flush_c(None)
-
-    return flush
-
-
-def main() -> None:
-    requests, replies = _take_streams()
-    faulthandler.enable()
-    worker, flush, process = Worker(os.environ["SPACE_SHARED"]), _flusher(), os.getpid()
-    sources, paths, initializer = pickle.loads(worker.read(sys.argv[2]))
+def main(context: bytes) -> None:
+    worker, process = Worker(os.environ["SPACE_SHARED"]), Process()
+    _, sources, paths, initializer = pickle.loads(context)
     sys.path[1:1] = [path for path in paths if path not in sys.path]
     sys.meta_path.insert(0, Importer(sources))
     del sys.argv[1:]
-    known: dict[str, str] = {}
-    for line in requests:
-        request = json.loads(line.decode())
-        os.chdir(request["cwd"])
-        request["env"]["PWD"] = request["cwd"]
-        for name, value in request["env"].items():
-            if known.get(name) != value:
-                known[name] = os.environ[name] = value
+    parse = json.JSONDecoder().raw_decode
+    for line in process.requests:
+        request = parse(line.decode())[0]
+        process.enter(request["cwd"], request["env"])
         try:
             if initializer:
                 worker.initialize(initializer)
@@ -154,9 +116,4 @@ def main() -> None:
             answer = answers.of_value(worker.run(request["call"]), request["folder"])
         except BaseException as error:
             answer = answers.of_error(error, request["folder"], is_fatal=initializer is not None)
-        flush()
-        if os.getpid() != process:
-            # The call has forked, and only its parent may answer.
-            os._exit(0)
-        replies.write(answer)
-        replies.flush()
+        process.reply(answer)
