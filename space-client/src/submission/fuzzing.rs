@@ -31,8 +31,12 @@ fn as_list(bytes: &[u8], is_null: bool) -> Option<()> {
 fn as_pieces(bytes: &[u8], records: Records, header: u64) -> Option<()> {
     let text =
         super::compression::unpacked(Box::new(std::io::Cursor::new(bytes.to_vec())), ORIGIN.as_ref()).ok()?;
-    let mut splitter =
-        Splitter::new(text, ORIGIN, Layout { records, size: 2, header, separators: b"," }).ok()?;
+    let mut splitter = Splitter::new(
+        text,
+        ORIGIN,
+        Layout { is_unsure: header == 0, records, size: 2, header, separators: b"," },
+    )
+    .ok()?;
     while splitter.write_piece(&mut std::io::sink()).ok()? {}
     Some(())
 }
