@@ -12,11 +12,15 @@ DELAY_SECONDS = 1.0
 Show = Callable[[int, int | None], None]
 
 
+def _is_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 @contextlib.contextmanager
 def bar(label: str, is_wanted: bool | None) -> Iterator[Show]:
     """With `is_wanted` None, the bar shows unless standard error is a file or a pipe."""
     if is_wanted is None:
-        is_wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        is_wanted = _is_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     if not is_wanted:
         yield lambda done, total: None
         return

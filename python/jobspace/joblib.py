@@ -16,7 +16,7 @@ from ._executor import Executor
 from ._future import Future
 
 
-class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class JobspaceBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     default_n_jobs = -1
 
@@ -33,7 +33,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._executor, self._options = executor, options
         self._unfinished: set[Future[Any]] = set()
 
-    def _pool(self) -> Executor:
+    def _ensure_executor(self) -> Executor:
         """One executor serves all loops, so that their workers stay warm. It ends with the backend."""
         self._executor = self._executor or Executor(**self._options)
         return self._executor
@@ -44,14 +44,14 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
         # With one job at a time, joblib would run the tasks in this process.
-        return max(self._pool()._max_workers + 1 + (n_jobs or -1), 2 if n_jobs in (None, -1) else 1)
+        return max(self._ensure_executor()._max_workers + 1 + (n_jobs or -1), 2 if n_jobs in (None, -1) else 1)
 
     def compute_batch_size(self) -> int:
         # Batches that follow the clock would differ in the next run, which would then find none of them.
-        return 1 if self._pool()._key else int(super().compute_batch_size())
+        return 1 if self._ensure_executor()._key else int(super().compute_batch_size())
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], None] | None = None) -> Future[Any]:
-        future = self._pool().submit(operator.methodcaller("__call__"), func)
+        future = self._ensure_executor().submit(operator.methodcaller("__call__"), func)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         if callback:
@@ -70,4 +70,4 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._executor._session.cancel(calls, force=not self._executor._key)
 
 
-register_parallel_backend("jobspace", Backend)
+register_parallel_backend("jobspace", JobspaceBackend)

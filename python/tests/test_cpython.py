@@ -1,11 +1,19 @@
 """The generic executor cases of CPython's own test suite, from Debian's libpython3.11-testsuite."""
 
+import gc
+
 import pytest
 from test import test_concurrent_futures as theirs
 
 import jobspace
 
-pytestmark = pytest.mark.usefixtures("world")
+
+@pytest.fixture(autouse=True)
+def quick_collections(world):
+    """The cases collect garbage all the time, which is slow among the libraries that other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class LocalExecutor(jobspace.Executor):

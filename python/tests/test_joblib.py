@@ -8,7 +8,19 @@ from joblib.test import test_parallel as theirs
 import jobspace
 import jobspace.joblib
 
-EXCLUDED = {}
+EXCLUDED = {
+    # These look at the pool inside joblib's own backends.
+    "test_error_capture",
+    "test_parallel_as_context_manager",
+    # These expect arrays to arrive as numpy.memmap.
+    "test_auto_memmap_on_arrays_from_generator",
+    "test_memmapping_leaks",
+    # These pass a proxy of a multiprocessing manager, which only the children of its process may use.
+    "test_dispatch_multiprocessing",
+    "test_initializer_context",
+    "test_initializer_parallel",
+}
+START = "import jobspace.joblib; jobspace.joblib.Executor = lambda: jobspace.Executor(2, local=True)\n"
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +34,11 @@ def executor(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def backend_on_one_executor(executor, monkeypatch):
     monkeypatch.setattr(jobspace.joblib, "Executor", lambda **options: executor)
+    # Some tests run a script, which must register the backend.
+    for name in ["UNPICKLABLE_CALLABLE_SCRIPT_TEMPLATE_MAIN", "UNPICKLABLE_CALLABLE_SCRIPT_TEMPLATE_NO_MAIN"]:
+        monkeypatch.setattr(theirs, name, START + getattr(theirs, name))
+    check = theirs.check_subprocess_call
+    monkeypatch.setattr(theirs, "check_subprocess_call", lambda *a, **k: check(*a, **k | {"timeout": 120}))
 
 
 def for_our_backend(test):

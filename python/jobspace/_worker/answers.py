@@ -76,6 +76,8 @@ def _pickled(error: BaseException) -> bytes | None:
     with contextlib.suppress(Exception):
         error.args = tuple(map(_or_repr, error.args))
         vars(error).update({name: _or_repr(value) for name, value in copy.copy(vars(error)).items()})
+        # With tblib installed the traceback is pickled too, and a deep one cannot be.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         return dumps(error)
     return None
 
