@@ -87,8 +87,7 @@ class Call:
             elif stored.connection is connection:
                 results.append(stored.digest())
             else:
-                with stored.open() as file:
-                    self.blobs.append(blobs.of(file.read()))
+                self.blobs.append(blobs.of(stored.read()))
                 results.append(self.blobs[-1].hash)
         return results
 

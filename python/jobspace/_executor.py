@@ -41,7 +41,7 @@ def _at_exit() -> None:
         except KeyboardInterrupt:
             is_interrupted = True
             session.interrupt()
-    _purging.at_exit(EXIT_SECONDS)
+    _purging.at_exit(1 if is_interrupted else EXIT_SECONDS)
 
 
 # The standard executors use this too. Unlike `atexit`, it comes while threads can still be started.
@@ -62,7 +62,7 @@ class _Shared:
         modules, paths = Modules(), [os.path.abspath(path) for path in sys.path] if is_local else []
         self.lock = threading.RLock()
         self.packer = Packer(session.blobs, modules, session.has_key)
-        self.startups = Startups(session.blobs, modules, self.packer, paths, initializer)
+        self.startups = Startups(session.blobs, modules, self.packer, paths, initializer, session.has_key)
         self.interpreters = Interpreters(is_local)
         self.process = os.getpid()
         weakref.finalize(self, session.shut_down).atexit = False
@@ -123,6 +123,8 @@ class Executor(concurrent.futures.Executor):
         if self._cores and not given.get("input") and not given.get("output"):
             given.setdefault("cwd", self._folder)
         settings = Settings(self._session.connection, given)
+        if self._key is not None:
+            settings.check_inputs_are_known()
         if self._cores and settings.job.get("cpus", 1) > self._cores:
             raise ValueError(f"a call cannot have {settings.job['cpus']} cores, since the executor has {self._cores}")
         with self._shared.lock:

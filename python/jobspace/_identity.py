@@ -25,9 +25,9 @@ def _is_hashed_by_address(value: Any) -> bool:
 
 
 class _Hasher(Pickler):
-    def __init__(self, blobs: Blobs, open_sets: frozenset[int]) -> None:
+    def __init__(self, blobs: Blobs, open_sets: frozenset[int], futures: dict[Any, int]) -> None:
         self.hash = hashlib.sha256()
-        self._blobs, self._open_sets = blobs, open_sets
+        self._blobs, self._open_sets, self._futures = blobs, open_sets, futures
         super().__init__(types.SimpleNamespace(write=self.hash.update), self._add_buffer)
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
@@ -40,17 +40,16 @@ class _Hasher(Pickler):
         if kind is str:
             return b"s" + obj.encode(errors="surrogatepass")
         if kind is types.CodeType:
-            return b"c" + _digest(
-                [getattr(obj, name, None) for name in _CODE + _SIGNATURE], self._blobs, self._open_sets
-            )
+            return b"c" + self._digest([getattr(obj, name, None) for name in _CODE + _SIGNATURE], self._open_sets)
         if kind is typing.TypeVar:
             return b"t" + obj.__name__.encode()
         if isinstance(obj, Future):
-            return b"f" + obj._identity.encode()
+            # The call's token has each future's value once, in this order.
+            return f"f{self._futures.setdefault(obj, len(self._futures))} {obj._identity}".encode()
         # Objects that are hashed by their address may form a graph, in which this would not end.
         is_plain_set = kind in (set, frozenset) and not any(map(_is_hashed_by_address, obj))
         if is_plain_set and id(obj) not in self._open_sets:
-            digests = sorted(_digest(item, self._blobs, self._open_sets | {id(obj)}) for item in obj)
+            digests = sorted(self._digest(item, self._open_sets | {id(obj)}) for item in obj)
             return b"".join([kind.__name__.encode(), *digests])
         return None
 
@@ -63,12 +62,13 @@ class _Hasher(Pickler):
             reduced[2][1].pop("_cloudpickle_submodules", None)
         return reduced
 
+    def _digest(self, value: Any, open_sets: frozenset[int]) -> bytes:
+        return _Hasher(self._blobs, open_sets, self._futures).of(value)
 
-def _digest(value: Any, blobs: Blobs, open_sets: frozenset[int]) -> bytes:
-    hasher = _Hasher(blobs, open_sets)
-    hasher.dump(value)
-    return hasher.hash.digest()
+    def of(self, value: Any) -> bytes:
+        self.dump(value)
+        return self.hash.digest()
 
 
 def digest(value: Any, blobs: Blobs) -> bytes:
-    return _digest(value, blobs, frozenset())
+    return _Hasher(blobs, frozenset(), {}).of(value)

@@ -13,19 +13,18 @@ import sysconfig
 import types
 from collections.abc import Iterator
 
-from ._worker.importer import Source
+from ._worker.importer import Source, is_own
 
 
 @functools.cache
-def _installed_folders() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(__file__)]
     return tuple(os.path.join(form(folder), "") for folder in folders for form in (os.path.abspath, os.path.realpath))
 
 
 def _is_own(path: str) -> bool:
-    path = os.path.join(os.path.abspath(path), "")
-    return not path.startswith(_installed_folders()) and "/site-packages/" not in path and "/dist-packages/" not in path
+    return is_own(path, installed_folders())
 
 
 def _find(name: str) -> importlib.machinery.ModuleSpec | None:

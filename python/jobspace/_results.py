@@ -9,9 +9,11 @@ import json
 import os
 import pathlib
 import pickle
+import shutil
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterable
 from typing import IO, Any
 
 from . import _classes, _native
@@ -22,14 +24,22 @@ from .errors import CallFailed, RemoteTraceback, warn
 ANSWER = ".answer"
 
 
+class _Copies:
+    """One temporary file for many values, since a process may open only so many."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+
 class Stored:
     """A pickle: its bytes, or a file of this server, or a temporary file once that server has stopped."""
 
-    __slots__ = ("__weakref__", "_file", "connection", "content", "data")
+    __slots__ = ("__weakref__", "_copy", "connection", "content", "data")
 
     def __init__(self, connection: _native.Connection, data: bytes | None, content: Json | None = None) -> None:
         self.connection, self.data, self.content = connection, data, content
-        self._file: IO[bytes] | None = None
+        self._copy: tuple[_Copies, int] | Exception | None = None
 
     @classmethod
     def of(cls, connection: _native.Connection, files: Json) -> "Stored | None":
@@ -49,15 +59,39 @@ class Stored:
             self.connection.download(json.dumps(self.content), file.name)
             return open(file.name, "rb")
 
-    def detach(self) -> None:
-        self._file = self._download()
-        weakref.finalize(self, self._file.close)
+    @staticmethod
+    def detach(values: Iterable["Stored"], is_server_alive: bool) -> None:
+        """Copies values from a server that is about to stop."""
+        copies = None
+        for stored in values:
+            try:
+                if not is_server_alive:
+                    raise ChildProcessError("the executor's server has ended")
+                copies = copies or _Copies()
+                start = copies.file.seek(0, io.SEEK_END)
+                with stored._download() as file:
+                    shutil.copyfileobj(file, copies.file)
+                copies.file.flush()
+                stored._copy = copies, start
+            except Exception as error:
+                stored._copy = error
 
     def open(self) -> IO[bytes]:
+        """Other pickles may follow in the file."""
         if self.data is not None:
             return io.BytesIO(self.data)
+        if self._copy is None:
+            return self._download()
+        if isinstance(self._copy, Exception):
+            raise CallFailed(f"its value could not be kept when the executor ended: {self._copy}")
         # Opening it anew gives each reader a position of its own.
-        return open(f"/proc/self/fd/{self._file.fileno()}", "rb") if self._file else self._download()
+        file = open(f"/proc/self/fd/{self._copy[0].file.fileno()}", "rb")  # noqa: SIM115
+        file.seek(self._copy[1])
+        return file
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read(self.content["size"] if self.content else -1)
 
     def outcome(self) -> tuple[Any, Exception | None]:
         """The value, or why it cannot be unpickled. A failed download is raised, since it can be tried again."""

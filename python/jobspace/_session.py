@@ -20,8 +20,12 @@ from ._pending import Pending
 from ._programs import LocalServer
 from ._purging import spans
 from ._receiving import Receiver
+from ._results import Stored
 from ._sending import Sender
-from .errors import Error
+from .errors import Error, warn
+
+# How long Ctrl-C waits for a server.
+INTERRUPT_SECONDS = 5
 
 
 class Session:
@@ -33,6 +37,7 @@ class Session:
         self._receiver = Receiver(connection, self.pending, self._earlier, local)
         self.appender = Appender(self.blobs, self._receiver.add)
         self._closed = threading.Event()
+        self._is_abandoned = False
         self.pending.start_thread(self._run, Sender(self.pending, self.appender, self._receiver, self._earlier))
 
     def _run(self, sender: Sender) -> None:
@@ -52,8 +57,7 @@ class Session:
         try:
             if local.is_alive():
                 self.appender.close()
-                for stored in list(self._receiver.remote_values):
-                    stored.detach()
+            Stored.detach(list(self._receiver.remote_values), local.is_alive())
         finally:
             local.close()
 
@@ -133,13 +137,23 @@ class Session:
             self.cancel(calls, force)
 
     def wait(self) -> None:
-        if not self.pending.is_own_thread():
+        if not self.pending.is_own_thread() and not self._is_abandoned:
             self._closed.wait()
 
     def interrupt(self) -> None:
         """After Ctrl-C. The calls of a key go on at the server, where the next run finds them."""
+        if self._is_abandoned:
+            return
         self.pending.is_cancelled = True
-        self.shut_down(cancels=not (self.has_key or self._local), force=True)
-        for call in self.pending.calls() if self.has_key or self._local else ():
-            self.pending.end(call, None)
-        self.wait()
+        if self.has_key or self._local:
+            self.shut_down()
+            for call in self.pending.calls():
+                self.pending.end(call, None)
+        else:
+            # The server may be down, and a request waits for it.
+            threading.Thread(target=self.shut_down, args=(True, True), name="jobspace", daemon=True).start()
+        if self._local:
+            return self.wait()
+        self._is_abandoned = True
+        if not self._closed.wait(INTERRUPT_SECONDS) and not self.has_key:
+            warn("the server does not answer, so calls may go on; `space batches` lists them")

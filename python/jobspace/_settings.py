@@ -18,7 +18,7 @@ import cloudpickle
 from . import _native, _options, _worker
 from ._batch import Json
 from ._blobs import Blob, Blobs
-from ._modules import Modules
+from ._modules import Modules, installed_folders
 from ._packing import Packer
 from .errors import warn
 
@@ -53,6 +53,13 @@ class Settings:
         # Calls with equal values of this share a batch.
         self.batch_options = tuple(_options.words({name: options.get(name) for name in _OF_BATCH})[0])
         self.identity = hashlib.sha256(json.dumps([PYTHON, *map(self.job.get, _GIVEN)]).encode()).digest()
+
+    def check_inputs_are_known(self) -> None:
+        for source in (str(each["source"]) for each in self.job.get("inputs", [])):
+            if "://" in source:
+                raise ValueError(
+                    f"a key cannot tell whether {source} has changed; give a file, or data:NAME after `space data put`"
+                )
 
     def upload_inputs(self) -> None:
         self._connection.template(self._words, self._folder)
@@ -127,8 +134,10 @@ class Startups:
         packer: Packer,
         paths: list[str],
         initializer: tuple[Callable[..., Any], Any] | None,
+        has_key: bool,
     ) -> None:
         self._blobs, self._modules, self._paths = blobs, modules, paths
+        self._installed = installed_folders() if has_key else None
         self._executor = uuid.uuid4().hex
         self._initializer = packer.pack(initializer) if initializer else None
         if self._initializer and self._initializer.futures:
@@ -138,7 +147,7 @@ class Startups:
     def current(self) -> Startup:
         if self._modules.update() or self._current is None:
             sources, initializer = dict(sorted(self._modules.sources.items())), self._initializer
-            context = self._executor, sources, self._paths, initializer and initializer.for_worker()
+            context = self._executor, sources, self._paths, self._installed, initializer and initializer.for_worker()
             archive = self._blobs.of(_archive(pickle.dumps(context)))
             identity = hashlib.sha256(initializer.identity if initializer else b"")
             for name, (_, source, _) in sources.items():

@@ -17,10 +17,12 @@ _UNSET = object()
 
 @functools.lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> tuple[str, ...] | None:
-    """None if the code assigns to a variable of its closure, and so changes the function."""
+    """None if the code assigns to a global or a variable of its closure, and so changes the function."""
     names = []
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in code.co_freevars:
+            return None
+        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             return None
         if instruction.opname.endswith("_GLOBAL") or instruction.opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             names.append(instruction.argval)

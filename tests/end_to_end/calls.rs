@@ -57,13 +57,16 @@ fn owners_share_no_worker_and_cannot_read_each_others_calls() {
     let [ann, bob] = ["ann", "bob"].map(|name| Caller::new(&world, name, "user"));
     let _taker = world.site("t", "shared_account = true");
     let [first, other, second] = [&ann, &bob, &ann].map(|owner| {
-        run(&world, owner, call(&format!("echo $$ $SPACE_SHARED >&4; {ANSWER}")))["printed"].clone()
+        let (mut job, hash) = (call(&format!("echo $$ $SPACE_SHARED >&4; {ANSWER}")), owner.store("secret"));
+        job["inputs"] = json!({ format!(".shared/{hash}"): hash });
+        run(&world, owner, job)["printed"].clone()
     });
     assert!(first == second && first != other, "{first} {other} {second}");
     ann.ask("GET ~/jobs/1.1/spec", "").is(200, "SPACE_SHARED");
     let viewer = Caller::new(&world, "vi", "viewer");
     for route in ["GET ~/jobs/1.1/spec", "GET ~/jobs/1.1"] {
-        assert!(!viewer.ask(route, "").is(200, "").text.contains("SPACE_SHARED"));
+        let text = viewer.ask(route, "").is(200, "").text;
+        assert!(!text.contains("SPACE_SHARED") && !text.contains(".shared/"), "{text}");
     }
 }
 

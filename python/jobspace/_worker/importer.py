@@ -3,6 +3,8 @@
 import importlib.machinery
 import importlib.util
 import linecache
+import os
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +13,34 @@ from typing import Any
 Source = tuple[str | None, bytes, list[str] | None]
 
 
+def is_own(path: str, installed: tuple[str, ...]) -> bool:
+    path = os.path.join(os.path.abspath(path), "")
+    return not path.startswith(installed) and "/site-packages/" not in path and "/dist-packages/" not in path
+
+
 class Importer:
     """Modules keep their paths, so data files and extensions beside them are found where those paths exist."""
 
-    def __init__(self, sources: dict[str, Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: dict[str, Source], installed: tuple[str, ...] | None, is_local: bool) -> None:
+        """`installed` has the caller's folders of packages, if the calls have a key."""
+        self._sources, self._installed, self._is_local = sources, installed, is_local
+
+    def _refuse_if_own(self, name: str, path: Sequence[str] | None, installed: tuple[str, ...]) -> None:
+        specs = (
+            finder.find_spec(name, path)
+            for finder in sys.meta_path
+            if hasattr(finder, "find_spec") and finder is not self
+        )
+        origin = next((spec.origin for spec in specs if spec), None) or ""
+        if origin.endswith(".py") and os.path.isfile(origin) and is_own(origin, installed):
+            raise RuntimeError(f"the key would not notice a change to {origin}; add `import {name}` to your script")
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._sources:
+            if self._installed and (self._is_local or name.rpartition(".")[0] in self._sources):
+                self._refuse_if_own(name, path, self._installed)
             return None
         origin, _, folders = self._sources[name]
         loader: Any = _Loader(name, origin or "", self._sources[name][1])

@@ -12,6 +12,7 @@ from typing import Any
 
 from . import answers
 from .importer import Importer
+from .initializing import Changes
 from .process import Process
 from .values import Unpickler
 
@@ -27,7 +28,6 @@ class Worker:
     def __init__(self, shared: str) -> None:
         self._shared = shared
         self._functions: dict[Piece, Callable[..., Any]] = {}
-        self._initialized: dict[str, Any] = {}
         self._replacements: dict[str, Callable[..., Any]] = {}
 
     def read(self, piece: Piece) -> bytes:
@@ -54,40 +54,17 @@ class Worker:
             unpickler.load()
         return unpickler.load()
 
-    def _share_globals(self, set_state: Callable[..., Any], function: Any, state: Any) -> None:
-        """A function brings its own copy of its globals. Those that the initializer uses are the worker's."""
-        set_state(function, state)
-        if function.__globals__.get("__name__") == self._initialized.get("__name__"):
-            function.__globals__.update(self._initialized)
-
     def initialize(self, payload: Payload) -> None:
-        namespaces: list[dict[str, Any]] = []
-
-        def note(set_state: Callable[..., Any], function: Any, state: Any) -> None:
-            set_state(function, state)
-            namespaces.append(function.__globals__)
-
-        self._replacements = {"_function_setstate": note}
+        changes = Changes()
+        self._replacements = changes.watchers()
         initializer, arguments = self._load(payload)
-        initializer(*arguments)
-        scripts = (namespace for namespace in namespaces if namespace.get("__name__") == "__main__")
-        self._initialized = next(scripts, namespaces[-1] if namespaces else {})
-        self._replacements = {"_function_setstate": self._share_globals} if namespaces else {}
-
-    def _futures(self, results: list[Piece]) -> Callable[[int], Any]:
-        values: dict[int, Any] = {}
-
-        def value(number: int) -> Any:
-            if number not in values:
-                values[number] = self._load(([results[number]], []))
-            return values[number]
-
-        return value
+        self._replacements = changes.record(lambda: initializer(*arguments))
 
     def run(self, text: str) -> Any:
         envelope = self.read(text[1:]) if text.startswith("@") else binascii.a2b_base64(text)
         (packed, is_stable, first), arguments, results, is_chunk = pickle.loads(envelope)
-        futures = self._futures(results) if results else None
+        # These come first, since they bring the script's classes as they were when their calls were made.
+        futures = [self._load(([result], [])) for result in results].__getitem__ if results else None
         function = self._functions.get(packed[0][-1]) if is_stable else None
         if function is None:
             function = self._load(packed, futures)
@@ -101,9 +78,9 @@ class Worker:
 
 def main(context: bytes) -> None:
     worker, process = Worker(os.environ["SPACE_SHARED"]), Process()
-    _, sources, paths, initializer = pickle.loads(context)
+    _, sources, paths, installed, initializer = pickle.loads(context)
     sys.path[1:1] = [path for path in paths if path not in sys.path]
-    sys.meta_path.insert(0, Importer(sources))
+    sys.meta_path.insert(0, Importer(sources, installed, bool(paths)))
     del sys.argv[1:]
     parse = json.JSONDecoder().raw_decode
     for line in process.requests:

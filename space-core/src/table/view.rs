@@ -39,8 +39,12 @@ fn has_secrets(spec: &JobSpec) -> bool {
 }
 
 fn hide_secrets(spec: &mut JobSpec) {
-    // A pickled function carries the variables of its script.
-    spec.command.call.iter_mut().for_each(|call| *call = HIDDEN.into());
+    // A pickled function carries the variables of its script, and a hash is enough to download a file.
+    if let Some(call) = &mut spec.command.call {
+        *call = HIDDEN.into();
+        spec.command.arguments.clear();
+        spec.files.inputs.retain(|input| input.shared_hash().is_none());
+    }
     spec.command
         .env
         .iter_mut()

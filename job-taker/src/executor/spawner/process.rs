@@ -52,6 +52,8 @@ pub struct Process {
     pub unread_until: Option<Instant>,
     /// When SIGKILL follows the SIGTERM that was sent.
     kill_at: Option<Instant>,
+    /// When it was last polled. A worker's calls may each be shorter than `WATCH`.
+    polled: Instant,
     /// When it next needs attention.
     pub due: Option<Instant>,
 }
@@ -82,9 +84,10 @@ impl Process {
             touched: 0,
             unread_until: Some(began + UNREAD),
             kill_at: None,
+            polled: began,
             due: None,
         };
-        process.plan(began);
+        process.plan();
         process
     }
 
@@ -92,13 +95,13 @@ impl Process {
         self.launch.limits.get(&limit).copied()
     }
 
-    fn plan(&mut self, now: Instant) {
+    fn plan(&mut self) {
         let watched = [Limit::Memory, Limit::Processes, Limit::Threads, Limit::CpuSeconds]
             .into_iter()
             .any(|limit| self.limit(limit).is_some());
         let time_up = self.launch.time.filter(|_| self.kill_at.is_none()).map(|time| self.began + time);
         self.due = (watched || self.exited || self.kill_at.is_some())
-            .then_some(now + WATCH)
+            .then_some(self.polled + WATCH)
             .into_iter()
             .chain(time_up)
             .min();
@@ -162,7 +165,8 @@ impl Process {
             Some(kill_at) if now >= kill_at => self.signal(members, Signal::KILL),
             _ => {}
         }
-        self.plan(now);
+        self.polled = now;
+        self.plan();
         false
     }
 
@@ -237,7 +241,7 @@ impl Process {
     /// Makes an idle worker run a call.
     pub fn begin_call(&mut self, launch: Launch, now: Instant) {
         (self.launch, self.is_idle, self.began) = (launch, false, now);
-        self.plan(now);
+        self.plan();
     }
 
     /// Ends a worker's call with its answer. The worker is ended in its turn if it stays idle for `patience`.
@@ -249,7 +253,7 @@ impl Process {
         let ended = self.with_outputs(result, left, buffer);
         (self.is_idle, self.began, self.launch.time) = (true, now, Some(patience));
         self.launch.limits.clear();
-        self.plan(now);
+        self.plan();
         ended
     }
 
