@@ -58,11 +58,12 @@ async fn test_job(
         attempt: 1,
         owner: owner.into(),
         spec,
+        gpus: Vec::new(),
     };
     let backend = backend_for(&assignment, setup.cluster.as_ref(), &setup.context);
     let ((_control, controlled), (starts, mut progress)) =
         (watch::channel(Control::default()), mpsc::unbounded_channel());
-    let start = Start { assignment, cpus: 1, gpus: Vec::new(), patience: None };
+    let start = Start::plain(assignment);
     let reporting = async {
         while let Some(progress) = progress.recv().await {
             if let Progress::Batch(started) = progress

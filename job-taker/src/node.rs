@@ -5,7 +5,7 @@ use crate::batch::mailbox::{
     Outcome, STREAMS, WORKED, WRITING,
 };
 use crate::batch::scheduler::slurm;
-use crate::batch::{RUN, hostfile};
+use crate::batch::{RUN, builds, hostfile};
 use crate::error::Context;
 use crate::executor::messages::{Ended, Launch, Update};
 use crate::executor::spawner::{Settings, Spawner};
@@ -83,7 +83,7 @@ pub async fn run_in_batch_job(
     let done = match (Site::parse(&instructions.site), instructions.task) {
         (Err(error), _) => Err(error),
         (Ok(site), NodeTask::Job { launch, has_checkpoints, shared_folders, gpus, per_node }) => {
-            let cpus = launch.cpus;
+            let cpus = launch.cpus.rounded_up();
             let preparing = with_mailbox(&mailbox, move |mailbox| {
                 if let Some(per_node) = per_node
                     && let Some(hosts) = hostfile::of_this_batch_job(per_node, cpus)?
@@ -121,7 +121,10 @@ pub async fn run_in_batch_job(
             match off_thread(move || check_resources(share)).await {
                 Ok((devices, _reservation)) => {
                     let site = Site { head_node_paths: protected_paths, devices: Some(devices), ..site };
-                    run_pilot(&mailbox, as_pilot(site, name, of, share), signals).await
+                    let mut site = as_pilot(site, name, of, share);
+                    site.head_node = Some(builds::connect(mailbox.clone()));
+                    let _resources = site.lock_resources();
+                    run_pilot(&mailbox, site, signals).await
                 }
                 Err(lack) => Err(lack.into()),
             }
@@ -159,12 +162,12 @@ async fn run_job(
     (launch, has_checkpoints): (Launch, bool),
     mut signals: impl Stream<Item = ()> + Send + Unpin,
 ) -> io::Result<()> {
-    let (site, cpus) = (site.clone(), launch.cpus);
+    let (site, share) = (site.clone(), Resources { cpus: launch.cpus.rounded_up(), ..Resources::default() });
     let preparing = with_mailbox(mailbox, move |mailbox| {
         let root = mailbox.0.join(STREAMS);
         std::fs::create_dir_all(&root)?;
         // The mailbox is on a shared disk, which is no place for temporary files.
-        Ok(Settings { keeps_root: true, ..Settings::new(&site, (root, Path::new("/tmp")), cpus) })
+        Ok(Settings { keeps_root: true, ..Settings::new(&site, (root, Path::new("/tmp")), share) })
     });
     let settings = preparing.await?;
     let spawner = Spawner::start(&settings).await?;
@@ -244,6 +247,8 @@ fn as_pilot(mut site: Site, name: String, of: String, share: Resources) -> Site 
     (site.name, site.pilot_of, site.work, site.time) =
         (Some(name), Some(of), site.pilots.work.clone(), Some(site.pilots.life()));
     (site.cpus, site.memory) = (share.cpus.try_into().ok(), Some(share.memory));
+    // The pilot has only some of the node's GPUs, so a list by position does not apply.
+    site.gpu_memory = site.gpu_memory.iter().min().copied().into_iter().collect();
     site
 }
 

@@ -60,9 +60,10 @@ class _Shared:
 
     def __init__(self, session: Session, is_local: bool, initializer: tuple[Callable[..., Any], Any] | None) -> None:
         modules, paths = Modules(), [os.path.abspath(path) for path in sys.path] if is_local else []
+        inherited = dict(os.environ) if is_local else {}
         self.lock = threading.RLock()
-        self.packer = Packer(session.blobs, modules, session.has_key)
-        self.startups = Startups(session.blobs, modules, self.packer, paths, initializer, session.has_key)
+        self.packer = Packer(session.blobs, modules, session.has_key, inherited)
+        self.startups = Startups(session.blobs, modules, self.packer, paths, initializer, session.has_key, inherited)
         self.interpreters = Interpreters(is_local)
         self.process = os.getpid()
         weakref.finalize(self, session.shut_down).atexit = False
@@ -122,7 +123,7 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("the batches of an executor with a key are named by that, so leave out name")
         if self._cores and not given.get("input") and not given.get("output"):
             given.setdefault("cwd", self._folder)
-        settings = Settings(self._session.connection, given)
+        settings = Settings(self._session.connection, given, self._folder)
         if self._key is not None:
             settings.check_inputs_are_known()
         if self._cores and settings.job.get("cpus", 1) > self._cores:
@@ -136,6 +137,7 @@ class Executor(concurrent.futures.Executor):
         """The same executor, whose calls get these long options of `space submit` too."""
         self._session.check_open()
         view = copy.copy(self)
+        view._folder = os.getcwd() if options.get("input") else self._folder
         view._configure(self._options | options)
         return view
 
@@ -151,14 +153,16 @@ class Executor(concurrent.futures.Executor):
     def _broken(self) -> bool:
         return self._session.pending.broken is not None
 
-    def _check_open(self) -> None:
+    def _prepare(self) -> None:
         if self._shared.process != os.getpid():
             raise RuntimeError("this executor belongs to the process that has forked; make a new one here")
         self._session.check_open()
+        if self._settings.have_inputs_changed():
+            self._configure(self._options)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """The function and the arguments are pickled at once, so later changes to them do not reach the call."""
-        self._check_open()
+        self._prepare()
         shared = self._shared
         with shared.lock:
             try:
@@ -179,7 +183,7 @@ class Executor(concurrent.futures.Executor):
         """With `buffersize`, the input is read only that far ahead of the results, so it may be endless."""
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be at least 1")
-        self._check_open()
+        self._prepare()
         deadline = None if timeout is None else time.monotonic() + timeout
         shared, session, settings, is_chunk = self._shared, self._session, self._settings, chunksize > 1
         with shared.lock:

@@ -25,9 +25,9 @@ def _is_hashed_by_address(value: Any) -> bool:
 
 
 class _Hasher(Pickler):
-    def __init__(self, blobs: Blobs, open_sets: frozenset[int], futures: dict[Any, int]) -> None:
+    def __init__(self, blobs: Blobs, inherited: dict[str, str], open_sets: frozenset[int], futures: dict[Any, int]) -> None:
         self.hash = hashlib.sha256()
-        self._blobs, self._open_sets, self._futures = blobs, open_sets, futures
+        self._blobs, self._inherited, self._open_sets, self._futures = blobs, inherited, open_sets, futures
         super().__init__(types.SimpleNamespace(write=self.hash.update), self._add_buffer)
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
@@ -38,7 +38,9 @@ class _Hasher(Pickler):
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is str:
-            return b"s" + obj.encode(errors="surrogatepass")
+            # The call may look up the variable that a text names.
+            text = f"v{len(obj)} {obj}={self._inherited[obj]}" if obj in self._inherited else f"s{obj}"
+            return text.encode(errors="surrogatepass")
         if kind is types.CodeType:
             return b"c" + self._digest([getattr(obj, name, None) for name in _CODE + _SIGNATURE], self._open_sets)
         if kind is typing.TypeVar:
@@ -63,12 +65,13 @@ class _Hasher(Pickler):
         return reduced
 
     def _digest(self, value: Any, open_sets: frozenset[int]) -> bytes:
-        return _Hasher(self._blobs, open_sets, self._futures).of(value)
+        return _Hasher(self._blobs, self._inherited, open_sets, self._futures).of(value)
 
     def of(self, value: Any) -> bytes:
         self.dump(value)
         return self.hash.digest()
 
 
-def digest(value: Any, blobs: Blobs) -> bytes:
-    return _Hasher(blobs, frozenset(), {}).of(value)
+def digest(value: Any, blobs: Blobs, inherited: dict[str, str]) -> bytes:
+    """`inherited` has the variables that calls get from this process."""
+    return _Hasher(blobs, inherited, frozenset(), {}).of(value)

@@ -4,16 +4,20 @@ import ast
 import contextlib
 import dis
 import functools
+import hashlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Iterator
 
 from ._worker.importer import Source, is_own
+from .errors import Error
 
 
 @functools.cache
@@ -68,6 +72,25 @@ def _imports_of_code(code: types.CodeType) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _check_is_as_imported(name: str, path: str, source: bytes) -> None:
+    """Compares the module's functions with its file, if that was written after this process started."""
+    if name not in sys.modules or os.path.getmtime(path) < _process_start():
+        return
+    with contextlib.suppress(SyntaxError, ValueError):
+        codes = [code for code in compile(source, path, "exec", dont_inherit=True).co_consts if type(code) is types.CodeType]
+        for value in list(object.__getattribute__(sys.modules[name], "__dict__").values()):
+            if type(value) is types.FunctionType and value.__code__.co_filename == path and value.__qualname__ == value.__code__.co_name:
+                namesakes = [code for code in codes if code.co_name == value.__code__.co_name]
+                if namesakes and value.__code__ not in namesakes:
+                    raise Error(f"{path} has changed since it was imported; call importlib.reload({name}), or start again")
+
+
+def _process_start() -> float:
+    with open("/proc/self/stat") as stat:
+        ticks = int(stat.read().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK") - 1
+
+
 class Modules:
     """Those that are loaded, and all that these and the calls' functions import later.
 
@@ -76,6 +99,8 @@ class Modules:
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        # The hashes of those that cannot travel, such as extensions. Workers that see their files import them there.
+        self._compiled: dict[str, bytes] = {}
         self._seen: set[str] = set()
         self._loaded = 0
         self._specs: dict[str, object] = {}
@@ -96,7 +121,7 @@ class Modules:
         ]
         if not reloaded and not self._wanted and len(modules) == self._loaded:
             return False
-        before, self._loaded = dict(self.sources), len(modules)
+        before, self._loaded = (dict(self.sources), dict(self._compiled)), len(modules)
         wanted, self._wanted = self._wanted, []
         self._resolved.update(name for name in wanted if _find(name.partition(".")[0]))
         self._seen.difference_update(reloaded)
@@ -108,7 +133,16 @@ class Modules:
                 wanted += self._add(name)
         # A name that was not found may be a module by the time that it is loaded.
         self._seen.intersection_update(modules.copy().keys() | self.sources.keys())
-        return self.sources != before
+        return (self.sources, self._compiled) != before
+
+    def digest(self, inherited: dict[str, str]) -> bytes:
+        """Includes those of the variables that the sources name."""
+        digest = hashlib.sha256(repr(sorted(self._compiled.items())).encode())
+        for name, (_, source, _) in sorted(self.sources.items()):
+            quoted = set(re.findall(r"""["'](\w+)["']""", source.decode(errors="replace")))
+            variables = [(variable, inherited[variable]) for variable in sorted(quoted & inherited.keys())]
+            digest.update(ascii((name, variables)).encode() + hashlib.sha256(source).digest())
+        return digest.digest()
 
     def _add(self, name: str) -> list[str]:
         """Returns the names of further modules to look at."""
@@ -124,7 +158,17 @@ class Modules:
         elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin) and os.path.isfile(spec.origin):
             with open(spec.origin, "rb") as file:
                 source = file.read()
+            if type(spec.loader) is importlib.machinery.SourceFileLoader:
+                try:
+                    _check_is_as_imported(name, spec.origin, source)
+                except Error:
+                    self._seen.discard(name)
+                    self._loaded = 0
+                    raise
             self.sources[name] = (os.path.abspath(spec.origin), source, folders)
             self._specs[name] = spec if name in sys.modules else None
             further += _imports_of_source(source, spec.parent or "")
+        elif spec.has_location and spec.origin and _is_own(spec.origin):
+            with contextlib.suppress(OSError, AttributeError):
+                self._compiled[name] = hashlib.sha256(spec.loader.get_data(spec.origin)).digest()  # type: ignore[union-attr]
         return further

@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -55,6 +56,14 @@ class Function:
         self.is_inline = isinstance(last, bytes) and len(last) > TINY_BYTES
 
 
+def _writes_to_file(array: Any, numpy: Any) -> bool:
+    while isinstance(array, numpy.ndarray):
+        if isinstance(array, numpy.memmap) and array.mode in ("r+", "w+"):
+            return True
+        array = array.base
+    return False
+
+
 class _CallPickler(Pickler):
     def __init__(self, blobs: Blobs, modules: Modules) -> None:
         self._file, self._blobs, self._modules = io.BytesIO(), blobs, modules
@@ -75,6 +84,9 @@ class _CallPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:
             self._modules.note(obj)
+        if (numpy := sys.modules.get("numpy")) and _writes_to_file(obj, numpy):
+            # A call gets a copy, where its writes would be lost. This view refuses them.
+            return numpy.broadcast_to, (numpy.array(obj), obj.shape)
         reduced = super().reducer_override(obj)
         return with_lasting_id(obj, reduced) if isinstance(obj, type) else reduced
 
@@ -95,8 +107,8 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
 
 
 class Packer:
-    def __init__(self, blobs: Blobs, modules: Modules, has_key: bool) -> None:
-        self._blobs, self._modules, self._has_key = blobs, modules, has_key
+    def __init__(self, blobs: Blobs, modules: Modules, has_key: bool, inherited: dict[str, str]) -> None:
+        self._blobs, self._modules, self._has_key, self._inherited = blobs, modules, has_key, inherited
         self._stable: dict[Any, tuple[list[Any], Function]] = {}
         self._seen: dict[bytes, Blob | None] = {}
 
@@ -104,7 +116,7 @@ class Packer:
         return _CallPickler(self._blobs, self._modules)
 
     def _identity(self, value: Any) -> bytes:
-        return _identity.digest(value, self._blobs) if self._has_key else b""
+        return _identity.digest(value, self._blobs, self._inherited) if self._has_key else b""
 
     def pack(self, value: Any) -> Packed:
         pickler = self._pickler()

@@ -1,6 +1,7 @@
 """What calls have in common: their jobs' options, and what their workers start with."""
 
 import functools
+import glob
 import hashlib
 import io
 import json
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import _native, _options, _worker
+from . import _native, _options, _packages, _worker
 from ._batch import Json
 from ._blobs import Blob, Blobs
 from ._modules import Modules, installed_folders
@@ -27,7 +28,8 @@ PYTHON = f"python3.{sys.version_info.minor}"
 _START = "import os,sys;sys.path[:0]=[os.getenv('SPACE_SHARED')+'/'+sys.argv[1]];from _jobspace import *;main(context)"
 _OF_BATCH = ("name", "priority", "max_running", "max_fails", "after", "webhook", "deadline", "probability", "budget")
 # Limits, retries and the choice of a taker do not change a value.
-_GIVEN = ("env", "setup", "inputs", "outputs", "cwd", "cpus", "gpus", "arch", "os", "rules", "application")
+_GIVEN = ("env", "setup", "inputs", "outputs", "cwd", "cpus", "gpus", "arch", "os", "rules", "application", "image", "environment", "resources")
+_PYTHON_VERSION = ".environment/.python-version"
 _REFUSED = {
     "reuse": "give the executor a key instead",
     "key": "only the executor itself has one",
@@ -42,17 +44,35 @@ _REFUSED = {
 class Settings:
     """The options of an executor, or of one result of its `options`."""
 
-    def __init__(self, connection: _native.Connection, options: Mapping[str, Any]) -> None:
+    def __init__(self, connection: _native.Connection, options: Mapping[str, Any], folder: str) -> None:
         for name in _REFUSED.keys() & options.keys():
             raise TypeError(f"calls do not take the option {name}; {_REFUSED[name]}")
-        self._connection, self._folder, self._words = connection, os.getcwd(), _options.words(options)[0]
+        if options.get("environment") == "auto":
+            options = {**options, "environment": _packages.requirements_file()}
+        self._connection, self._folder, self._words = connection, folder, _options.words(options)[0]
+        self._input_state = self._look_at_inputs()
         self.template = connection.template(self._words, self._folder)
         self.job: Json = json.loads(self.template.job())
+        if "environment" in self.job:
+            # Pickles need this very version of Python.
+            inputs = [each for each in self.job["inputs"] if each["name"] != _PYTHON_VERSION]
+            self.job["inputs"] = [*inputs, {"name": _PYTHON_VERSION, "source": f"data:,3.{sys.version_info.minor}"}]
         # About the size of a description of its calls.
         self.weight = len(self.template.job()) + 2000
         # Calls with equal values of this share a batch.
         self.batch_options = tuple(_options.words({name: options.get(name) for name in _OF_BATCH})[0])
         self.identity = hashlib.sha256(json.dumps([PYTHON, *map(self.job.get, _GIVEN)]).encode()).digest()
+
+    def _look_at_inputs(self) -> list[tuple[str, int, int]]:
+        given = (word.removeprefix("--input=") for word in self._words if word.startswith("--input="))
+        paths = {os.path.join(self._folder, path) for text in given for path in (text, text.rpartition("=")[0]) if path}
+        found = {match for path in paths for match in (path, *glob.glob(path, recursive=True))}
+        found |= {f"{top}/{name}" for path in found for top, _, names in os.walk(path, followlinks=True) for name in names}
+        stats = ((path, os.stat(path)) for path in sorted(found) if os.path.isfile(path))
+        return [(path, stat.st_size, stat.st_ctime_ns) for path, stat in stats]
+
+    def have_inputs_changed(self) -> bool:
+        return bool(self._input_state) and self._look_at_inputs() != self._input_state
 
     def check_inputs_are_known(self) -> None:
         for source in (str(each["source"]) for each in self.job.get("inputs", [])):
@@ -73,7 +93,9 @@ class Interpreters:
         self._chosen: dict[str, Json] = {}
 
     def apply(self, settings: Settings) -> None:
-        if "application" not in settings.job:
+        if "application" not in settings.job and ("environment" in settings.job or "image" in settings.job):
+            settings.job["executable"] = "python3"
+        elif "application" not in settings.job:
             takers = json.dumps([settings.job.get(name) for name in ("sites", "hosts", "tags")])
             if takers not in self._chosen:
                 self._chosen[takers] = self._choose(settings.template)
@@ -135,23 +157,23 @@ class Startups:
         paths: list[str],
         initializer: tuple[Callable[..., Any], Any] | None,
         has_key: bool,
+        inherited: dict[str, str],
     ) -> None:
-        self._blobs, self._modules, self._paths = blobs, modules, paths
+        self._blobs, self._modules, self._paths, self._inherited = blobs, modules, paths, inherited
         self._installed = installed_folders() if has_key else None
         self._executor = uuid.uuid4().hex
         self._initializer = packer.pack(initializer) if initializer else None
         if self._initializer and self._initializer.futures:
             raise TypeError("an initializer cannot be given a future; give that to the calls")
         self._current: Startup | None = None
+        modules.update()
 
     def current(self) -> Startup:
         if self._modules.update() or self._current is None:
             sources, initializer = dict(sorted(self._modules.sources.items())), self._initializer
             context = self._executor, sources, self._paths, self._installed, initializer and initializer.for_worker()
             archive = self._blobs.of(_archive(pickle.dumps(context)))
-            identity = hashlib.sha256(initializer.identity if initializer else b"")
-            for name, (_, source, _) in sources.items():
-                identity.update(name.encode() + hashlib.sha256(source).digest())
+            identity = hashlib.sha256(self._modules.digest(self._inherited) + (initializer.identity if initializer else b""))
             self._current = Startup(
                 ["-c", _START, archive.hash],
                 [archive, *(initializer.blobs() if initializer else [])],

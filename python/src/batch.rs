@@ -102,7 +102,7 @@ impl Batch {
     }
 
     /// The columns' names, and the rows.
-    fn table(&self, py: Python<'_>) -> PyResult<(Vec<String>, Vec<Vec<Py<PyAny>>>)> {
+    fn table(&self, py: Python<'_>) -> PyResult<(Vec<String>, Vec<Row>)> {
         let (client, number) = (self.connection.client.clone(), self.number);
         let table = self.connection.runtime.wait_apart(py, async move || client.table(number).await)?;
         let columns = table.columns();
@@ -113,6 +113,8 @@ impl Batch {
         Ok((columns, table.map(cells).collect::<PyResult<_>>()?))
     }
 }
+
+type Row = Vec<Py<PyAny>>;
 
 fn to_object(py: Python<'_>, cell: Cell) -> PyResult<Py<PyAny>> {
     use pyo3::IntoPyObjectExt;

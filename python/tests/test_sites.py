@@ -1,9 +1,11 @@
 """Which takers get calls, and how they keep their workers."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
 import time
+import zipfile
 
 from conftest import until
 
@@ -51,3 +53,28 @@ def test_setup_lines_a_prologue_and_a_wrapper(served):
         assert {future.result()[1:] for future in futures} == {(site, "b", bytes(99_999))}
         assert len({future.result()[0] for future in futures}) == workers
         assert {future.folder for future in futures} == {None}
+
+
+def test_auto_builds_the_callers_packages_at_a_site_that_has_none(served, monkeypatch):
+    info = "greeting-1.dist-info"
+    files = {"greeting.py": "WORD = 'hello'", f"{info}/METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"}
+    files |= {f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n", f"{info}/RECORD": ""}
+    with zipfile.ZipFile(served.write("wheels/greeting-1-py3-none-any.whl", ""), "w") as wheel:
+        for name, text in (files | {f"{info}/INSTALLER": "pip"}).items():
+            wheel.writestr(name, text)
+            served.write(f"site-packages/{name}", text)
+    installed = list(importlib.metadata.distributions(path=[str(served.folder / "site-packages")]))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: installed)
+    settings = served.write("uv.toml", f"no-index = true\noffline = true\nfind-links = ['{served.folder}/wheels']")
+    served.taker(site=f"runtimes = ['uv']\nenv.UV_CONFIG_FILE = '{settings}'")
+
+    def greet():
+        import greeting
+
+        return greeting.WORD, os.getpid(), sys.prefix
+
+    with jobspace.Executor(environment="auto") as pool:
+        first, second = (pool.submit(greet).result() for _ in range(2))
+    assert first == second
+    assert first[0] == "hello"
+    assert first[2] != sys.prefix

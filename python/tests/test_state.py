@@ -1,7 +1,10 @@
 """A call sees the script's state as it is at `submit`, and no other call's."""
 
+import operator
+import pathlib
 import signal
 
+import numpy
 import pytest
 from conftest import until
 
@@ -94,3 +97,68 @@ def test_one_ctrl_c_is_enough_while_the_server_is_down(served, key):
     until("the call is submitted", lambda: served.read("sent"))
     script.send_signal(signal.SIGINT)
     assert script.wait(60) == -signal.SIGINT
+
+
+def test_writes_to_a_mapped_file_are_refused_and_not_lost(local, world):
+    mapped = numpy.memmap(world.folder / "mapped", float, "w+", shape=4)
+    mapped[:] = 2
+    assert local.submit(sum, mapped).result() == 8
+    for array in mapped, numpy.asarray(mapped)[1:]:
+        assert "read-only" in str(local.submit(operator.setitem, array, 0, 1).exception())
+
+
+def test_a_call_gets_its_inputs_as_they_are_at_submit(local, world):
+    world.write("folder/in.txt", "")
+    pool = local.options(input="folder")
+    for text in "one", "second":
+        world.write("folder/in.txt", text)
+        assert pool.submit(pathlib.Path("folder/in.txt").read_text).result() == text
+
+
+def test_a_module_that_is_edited_after_its_import_does_not_run_as_edited(world):
+    world.write("model.py", "def f(): return 1")
+    script = """
+        import jobspace, model
+        with jobspace.Executor(1, local=True) as pool:
+            open("model.py", "w").write("def f(): return 999")
+            print(pool.submit(model.f).result())
+        try:
+            jobspace.Executor(1, local=True)
+        except jobspace.Error as error:
+            print(error)
+    """
+    value, refusal = world.run(script).splitlines()
+    assert value == "1"
+    assert "model.py has changed since it was imported" in refusal
+
+
+def test_a_key_notices_zipped_modules_and_the_variables_that_are_named(world):
+    world.write("reader.py", "import os\ndef read(): return os.environ['OTHER']")
+    script = """
+        import functools, os, sys, zipfile, jobspace, reader
+        number, os.environ["SEED"], os.environ["OTHER"] = sys.argv[1:]
+        with zipfile.ZipFile("z.zip", "w") as archive:
+            archive.writestr("zipped.py", f"def f(): return {number}")
+        sys.path.insert(0, os.path.abspath("z.zip"))
+        import zipped
+        @functools.cache
+        def seed(depth):
+            return seed(depth - 1) if depth else os.getenv("SEED")
+        with jobspace.Executor(1, local=True, key="k") as pool:
+            print(pool.submit(zipped.f).result(), pool.submit(seed, 2).result(), pool.submit(reader.read).result())
+    """
+    for given in "111", "211", "221", "222":
+        assert world.run(script, *given).split() == list(given)
+
+
+def test_a_file_that_a_worker_keeps_open_loses_nothing(remote):
+    def log(number):
+        import logging
+
+        logging.basicConfig(filename="run.log", level=logging.INFO)
+        logging.info("call %s", number)
+
+    for number in range(3):
+        future = remote.submit(log, number)
+        future.result()
+        assert f"call {number}" in (future.folder / "run.log").read_text()

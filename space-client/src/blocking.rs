@@ -106,6 +106,9 @@ impl Client {
         fn table(id: impl Into<Id>) -> crate::result_table::ResultTable;
         fn why(id: impl Into<Id>) -> Vec<WaitingGroup>;
         fn takers() -> Vec<TakerInfo>;
+        fn limits() -> Vec<crate::ResourceUse>;
+        fn set_limit(name: &str, amount: crate::Amount) -> ();
+        fn remove_limit(name: &str) -> ();
         fn stop_taker(name: &str, stop: crate::Stop) -> u64;
 
         fn put_file(path: impl AsRef<Path>) -> StoredFile;

@@ -44,6 +44,7 @@ mod files;
 mod following;
 mod history;
 mod lease;
+mod limits;
 mod open_batches;
 mod profiles;
 mod relay;
@@ -72,13 +73,13 @@ pub use space_model::Invalid;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
 pub use space_model::spec::{
-    Action, Axis, Caching, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit, Output,
-    Parallel, Range, Recovery, Requirements, Resources, Rule, Source, Values,
+    Action, Amount, Axis, Caching, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit,
+    Output, Parallel, Range, Recovery, Requirements, Resources, Rule, Source, Values,
 };
 pub use space_model::wire::{
     Account, AuditEntry, BatchStatus, Data, Event, Explanation, FailureGroup, HintInfo, Hints, HistoryEvent,
-    NewToken, Problem, Quota, Quotas, Rerun, Role, SiteUsage, SpaceInfo, StepList, StepStatus, Stop,
-    StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage, ValueCount, WaitingGroup,
+    NewToken, Problem, Quota, Quotas, Rerun, ResourceUse, Role, SiteUsage, SpaceInfo, StepList, StepStatus,
+    Stop, StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage, ValueCount, WaitingGroup,
 };
 pub use space_model::workflow::{Edge, Repeat, Step, When, Workflow};
 pub use transport::{Backoff, Client};

@@ -139,3 +139,10 @@ pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
 /// One user's sessions and unused sign-in codes. Creating one more removes the one that would expire first.
 pub const USER_SESSIONS: usize = 100;
 pub const WEBHOOK_BYTES: usize = 2_000;
+/// The most GPUs of a taker that jobs can book.
+pub const GPUS_PER_NODE: u64 = 1024;
+/// The most named resources that a job may ask for, and that a site or a space may have.
+pub const RESOURCES_PER_JOB: usize = 16;
+pub const RESOURCE_NAMES: usize = 256;
+/// The most bytes of the files that describe an environment.
+pub const ENVIRONMENT_BYTES: u64 = 16 << 20;

@@ -114,6 +114,9 @@ enum Verb {
     /// Set, show and remove users' quotas
     #[command(subcommand)]
     Quota(verbs::quota::Quotas),
+    /// Set, list and remove counts for the whole space, such as licences
+    #[command(subcommand)]
+    Limit(verbs::limit::Limits),
     /// Show who did what
     Audit(verbs::audit::Audit),
     /// Write man pages and shell completions for the three programs
@@ -203,6 +206,7 @@ pub fn main() -> ! {
             Verb::Profile(profile) => profile.run(context),
             Verb::Token(token) => token.run(context).await,
             Verb::Quota(quota) => quota.run(context).await,
+            Verb::Limit(limit) => limit.run(context).await,
             Verb::Audit(audit) => audit.run(context).await,
             Verb::InstallHelp(install) => install.run(command_lines()),
         };

@@ -2,6 +2,7 @@
 
 use super::workflow::Workflow;
 use serde::Serialize;
+use space_client::Amount;
 use space_core::replay::{Job, Run, Scenario};
 
 /// For the slowdown, a job counts as running at least this many seconds. Otherwise very short jobs would dominate the mean.
@@ -37,9 +38,13 @@ fn mean(values: &[f64]) -> f64 {
 /// the total work divided by the total capacity.
 fn lower_bound(Scenario { jobs, sites, .. }: &Scenario<'_>, workflow: Option<&Workflow>) -> f64 {
     let fastest = |job: &Job| {
-        sites.iter().filter(|site| site.cpus >= job.cpus.into()).map(|site| site.speed).fold(0.0, f64::max)
+        sites
+            .iter()
+            .filter(|site| site.cpus >= job.cpus.rounded_up())
+            .map(|site| site.speed)
+            .fold(0.0, f64::max)
     };
-    let work: f64 = jobs.iter().map(|job| seconds(job.run) * f64::from(job.cpus)).sum();
+    let work: f64 = jobs.iter().map(|job| seconds(job.run) * job.cpus.as_f64()).sum();
     let power: f64 = sites.iter().map(|site| site.cpus as f64 * site.speed).sum();
     let end = |job: usize, ready| ready + (jobs[job].run as f64 / fastest(&jobs[job])) as u64;
     let ready = workflow
@@ -62,7 +67,7 @@ impl ReplayStats {
         let both = || released.as_deref().unwrap_or(scenario.jobs).iter().zip(runs);
         let waits = |least: u32| {
             let mut waits: Vec<f64> = both()
-                .filter(|(job, _)| job.cpus >= least)
+                .filter(|(job, _)| job.cpus >= Amount::from(least))
                 .map(|(job, run)| seconds(run.start - job.submit))
                 .collect();
             waits.sort_unstable_by(f64::total_cmp);
@@ -73,7 +78,7 @@ impl ReplayStats {
         };
         let (all, wide, makespan) =
             (waits(0), waits(wide), seconds(runs.iter().map(|run| run.end).max().unwrap_or(0)));
-        let busy: f64 = both().map(|(job, run)| seconds(run.end - run.start) * f64::from(job.cpus)).sum();
+        let busy: f64 = both().map(|(job, run)| seconds(run.end - run.start) * job.cpus.as_f64()).sum();
         let cores: f64 = scenario.sites.iter().map(|site| site.cpus as f64).sum();
         Self {
             policy: scenario.policy.into(),

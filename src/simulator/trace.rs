@@ -71,7 +71,7 @@ pub fn read(path: &Path, text: &str, density: f64) -> Result<Trace> {
             submit: 0,
             run: milliseconds(run, COLUMNS[3])?,
             limit,
-            cpus: cpus.ceil() as u32,
+            cpus: (cpus.ceil() as u32).into(),
             user,
             task,
         };

@@ -3,7 +3,7 @@
 use super::reading::milliseconds;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::terminal::warn;
-use space_client::{Edge, When};
+use space_client::{Amount, Edge, When};
 use space_core::replay::{Job, Run};
 use space_model::text::counted;
 use space_model::workflow::{CompiledStep, Node, StepGraph, stem};
@@ -69,7 +69,7 @@ impl Workflow {
             fanned += u64::from(fan.is_some());
             let task = *tasks.entry(stem(&node.name).to_owned()).or_insert(kinds);
             for spec in &specs {
-                let cpus = fan.as_ref().map_or(spec, |fan| &fan.job).requires.cpus.unwrap_or(1);
+                let cpus = fan.as_ref().map_or(spec, |fan| &fan.job).requires.cpus.unwrap_or(Amount::ONE);
                 jobs.extend((0..spec.count()).map(|_| Job {
                     submit: 0,
                     run,

@@ -14,6 +14,7 @@ pub mod graph;
 pub mod install_help;
 pub mod jobs;
 pub mod kept_run;
+pub mod limit;
 pub mod profile;
 pub mod quota;
 pub mod report;

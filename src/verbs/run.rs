@@ -226,6 +226,7 @@ impl Run {
                     status.summary(),
                     format_duration(start.elapsed())
                 ));
+                status.advice.iter().for_each(note);
                 save_errors().and(verdict(status.is_success()))
             }
             Err(failure) => {

@@ -109,7 +109,7 @@ impl Simulate {
         }
         let sites: Vec<_> = clusters.into_iter().map(|cluster| cluster.site).collect();
         let widest = sites.iter().map(|site| site.cpus).max().unwrap_or(0);
-        let too_wide = trace.jobs.extract_if(.., |job| u64::from(job.cpus) > widest).count() as u64;
+        let too_wide = trace.jobs.extract_if(.., |job| job.cpus.rounded_up() > widest).count() as u64;
         if too_wide > 0 && workflow.is_some() {
             usage!("a step needs more CPUs than any site has, which is {widest}");
         }

@@ -77,6 +77,24 @@ fn tree(takers: Vec<TakerInfo>) -> Vec<(usize, TakerInfo)> {
     rows
 }
 
+/// What the table has no column for.
+fn further_resources(taker: &TakerInfo) -> Option<String> {
+    let sizes: Vec<_> =
+        taker.gpu_sizes.iter().filter(|size| **size > 0).map(|size| format_size(*size)).collect();
+    let named = taker
+        .bookings
+        .iter()
+        .filter(|booking| !matches!(&*booking.name, "cpus" | "memory" | "gpus" | "disk"));
+    let named =
+        named.map(|booking| format!("{} of {} ({} in use)", booking.amount, booking.name, booking.used));
+    let all: Vec<_> = (!sizes.is_empty())
+        .then(|| format!("GPUs with {}", sizes.join(", ")))
+        .into_iter()
+        .chain(named)
+        .collect();
+    (!all.is_empty()).then(|| all.join("; "))
+}
+
 async fn list(context: &mut Context) -> Result {
     let (depths, takers): (Vec<_>, Vec<_>) =
         tree(context.connect.client()?.takers().await?).into_iter().unzip();
@@ -126,6 +144,9 @@ async fn list(context: &mut Context) -> Result {
         )))?;
     }
     for taker in takers.iter().filter(|_| !context.json) {
+        if let Some(resources) = further_resources(taker) {
+            context.out.line(printable(&format!("{} has {resources}", taker.name)))?;
+        }
         taker
             .pending
             .iter()

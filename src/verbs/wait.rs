@@ -55,6 +55,7 @@ impl Wait {
                 String::new()
             };
             note(format_args!("{} is done, with {}{hint}", described(&id), status.summary()));
+            status.advice.iter().for_each(note);
             all_succeeded &= status.is_success();
         }
         verdict(all_succeeded)

@@ -102,3 +102,12 @@ impl Caller {
         self.ask("GET ~/account", "").json()["usage"][what].as_u64().unwrap()
     }
 }
+
+/// `.ci/run` creates these.
+pub const ACCOUNTS: &str = "[accounts]\nann = 'jobspace-a'\nbob = 'jobspace-b'";
+
+/// Starts the taker `t` with the role taker and this site file.
+pub fn taker_for_many(world: &World, site: &str) -> test_support::world::Process {
+    world.enrol("site", "--role taker");
+    world.taker("t", &["--access", "site.toml", "--config", &world.write("t.site", site)])
+}

@@ -1,6 +1,6 @@
 //! Calls and their workers. `python/tests` has more, through the Python package.
 
-use crate::callers::Caller;
+use crate::callers::{ACCOUNTS, Caller, taker_for_many};
 use serde_json::{Value, json};
 use test_support::batch_system::{HASTY, Instance};
 use test_support::world::{Ran, World, path_with_python};
@@ -55,7 +55,7 @@ fn a_worker_that_breaks_the_protocol_fails_only_the_call_at_hand() {
 fn owners_share_no_worker_and_cannot_read_each_others_calls() {
     let world = World::new();
     let [ann, bob] = ["ann", "bob"].map(|name| Caller::new(&world, name, "user"));
-    let _taker = world.site("t", "shared_account = true");
+    let _taker = taker_for_many(&world, "shared_account = true");
     let [first, other, second] = [&ann, &bob, &ann].map(|owner| {
         let (mut job, hash) = (call(&format!("echo $$ $SPACE_SHARED >&4; {ANSWER}")), owner.store("secret"));
         job["inputs"] = json!({ format!(".shared/{hash}"): hash });
@@ -76,7 +76,7 @@ fn a_call_has_its_owners_account_and_only_that_reads_its_shared_inputs() {
     let world = World::new();
     world.sh("chmod 755 . .. ../tmp").ok();
     let [ann, bob] = ["ann", "bob"].map(|name| Caller::new(&world, name, "user"));
-    let _taker = world.site("t", "[accounts]\nann = 'jobspace-a'\nbob = 'jobspace-b'");
+    let _taker = taker_for_many(&world, ACCOUNTS);
     let hash = ann.store("secret");
     let mut job = call(&format!(
         "id -un >&4; echo $SPACE_SHARED >&4; cat $SPACE_SHARED/{hash} >&4; touch made; {ANSWER}"

@@ -1,11 +1,9 @@
 //! What a site allows, and as whom it runs jobs.
 
+use crate::callers::ACCOUNTS;
 use serde_json::json;
 use space_client::JobSpec;
 use test_support::world::{Process, Ran, World};
-
-/// `.ci/run` creates these.
-const ACCOUNTS: &str = "[accounts]\nann = 'jobspace-a'\nbob = 'jobspace-b'";
 
 fn with_users() -> World {
     let world = World::new();

@@ -57,7 +57,7 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(
         cluster: Arc<Cluster>,
-        context: &JobContext,
+        context: &Arc<JobContext>,
         route: Access,
         adopted: Vec<(String, Size)>,
     ) -> Self {

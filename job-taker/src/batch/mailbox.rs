@@ -101,6 +101,11 @@ impl MailboxListing {
         self.names.contains(name)
     }
 
+    /// The rest of each name that starts with this.
+    pub fn ending_after<'a>(&'a self, start: &'a str) -> impl Iterator<Item = String> + use<'a> {
+        self.names.iter().filter_map(move |name| name.strip_prefix(start)).map(String::from)
+    }
+
     pub fn exit_files(&self) -> Vec<String> {
         self.names.iter().filter(|name| name.starts_with(LEFT)).cloned().collect()
     }

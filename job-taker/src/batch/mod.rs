@@ -1,6 +1,7 @@
 //! Turns a taker's work into batch jobs: one for each job, or pilots that are takers themselves.
 
 mod allocation;
+pub mod builds;
 mod client;
 mod cluster;
 mod direct;

@@ -1,17 +1,17 @@
 //! Manages one pilot from the head node: submits it, renews its token, and watches for its end.
 
-use super::Cluster;
 use super::allocation::Allocation;
 use super::folder::Purpose;
 use super::mailbox::{ACCESS, JOINED, NodeTask, WORKED};
 use super::plan::{Phase, Size};
 use super::scheduler::{BatchError, End, Request};
+use super::{Cluster, builds};
 use crate::Error;
 use crate::executor::JobContext;
 use crate::os::account::Account;
 use crate::site::ProtectedPaths;
 use crate::transfer::retry_through_outage;
-use space_client::{Access, Client, Stop};
+use space_client::{Access, Stop};
 use space_model::limits;
 use space_model::spec::Resources;
 use space_model::wire::NewPilotToken;
@@ -29,15 +29,15 @@ const SETTLING: Duration = Duration::from_secs(2);
 
 /// What a pilot needs to reach the server, and the head node's paths that its staging must not touch.
 pub struct PilotAccess {
-    client: Client,
+    context: Arc<JobContext>,
     route: Access,
     protected_paths: ProtectedPaths,
 }
 
 impl PilotAccess {
-    pub fn new(context: &JobContext, route: Access) -> Self {
+    pub fn new(context: &Arc<JobContext>, route: Access) -> Self {
         Self {
-            client: context.client.clone(),
+            context: context.clone(),
             route,
             protected_paths: context.staging.path_policy.protected_paths.clone(),
         }
@@ -145,7 +145,7 @@ impl Pilot {
             owner: self.size.owner.clone(),
             expires_seconds: life.min(limits::PILOT_TOKEN_LIFE).as_secs_f64(),
         };
-        let info = retry_through_outage(|| access.client.pilot_token(&wanted)).await?;
+        let info = retry_through_outage(|| access.context.client.pilot_token(&wanted)).await?;
         let renewed = access.route.for_token(&info.token.unwrap_or_default());
         let text = renewed.and_then(|renewed| renewed.space(access.route.space_name()).to_toml())?;
         self.allocation.folder.with_mailbox(|mailbox| mailbox.write(ACCESS, text)).await?;
@@ -189,6 +189,9 @@ impl Pilot {
             "tags".into(),
             cluster.site.tags.iter().chain(&self.size.tags).cloned().collect::<Vec<_>>().into(),
         );
+        // A node may lack the programs that only its head node runs.
+        let runtimes: Vec<_> = cluster.site.runtimes().iter().map(|runtime| runtime.name()).collect();
+        site.insert("runtimes".into(), runtimes.into());
         if let Some(pilots) = site.entry("pilots").or_insert_with(|| toml::Table::new().into()).as_table_mut()
         {
             pilots.insert("time".into(), format!("{}s", self.time().as_secs()).into());
@@ -252,6 +255,7 @@ impl Pilot {
         };
         tokio::select! {
             outcome = running => outcome,
+            never = builds::serve(&access.context, &self.allocation.folder) => match never {},
             outcome = self.renewing(access, shortened) => Ok(outcome),
         }
     }
@@ -276,7 +280,7 @@ impl Pilot {
 /// Submits a test batch job with a pilot's time and nodes, to check that it can reach the server.
 pub async fn try_reach(
     cluster: &Arc<Cluster>,
-    context: &JobContext,
+    context: &Arc<JobContext>,
     route: Access,
     owner: &str,
 ) -> Result<(), Error> {

@@ -172,12 +172,17 @@ pub fn plan(
         let job = limits.job(group);
         // Short jobs run one after another on a core, so they need fewer cores and can count on working pilots too.
         let brevity = group.mean_seconds.map(|mean| mean / MIN_WORK_SECONDS).filter(|brevity| *brevity < 1.0);
-        let mut jobs = ((group.jobs as f64 * brevity.unwrap_or(1.0)).ceil() as u64).max(1);
+        let per_share = group.per_share.unwrap_or(1).max(1);
+        let mut jobs =
+            ((group.jobs as f64 * brevity.unwrap_or(1.0)).ceil() as u64).max(1).div_ceil(per_share);
+        let on_nodes = |nodes: u64| {
+            group.per_node.map_or(u64::MAX, |jobs| jobs.div_ceil(per_share).saturating_mul(nodes))
+        };
         for phase in brevity.map(|_| Phase::Working).into_iter().chain([Phase::Starting]) {
-            for (_, room) in
+            for ((size, _), room) in
                 pilots.iter().zip(&mut rooms).filter(|((size, its), _)| *its == phase && size.suits(&job))
             {
-                jobs -= fill(room, job.share, jobs);
+                jobs -= fill(room, job.share, jobs.min(on_nodes(size.nodes)));
             }
         }
         // Plan one pilot more than there are free slots. It shows what demand is left over.
@@ -192,7 +197,7 @@ pub fn plan(
             let is_kin =
                 |draft: &&mut Draft| (&draft.largest.owner, &draft.largest.tags) == (&job.owner, &job.tags);
             if let Some(draft) = drafts.get_mut(number).filter(is_kin)
-                && let placed @ 1.. = fill(&mut draft.room, job.share, jobs)
+                && let placed @ 1.. = fill(&mut draft.room, job.share, jobs.min(on_nodes(limits.nodes)))
             {
                 draft.largest.share = draft.largest.share.plus(job.share.minus(draft.largest.share));
                 jobs -= placed;

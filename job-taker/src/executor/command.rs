@@ -1,18 +1,24 @@
 //! Turns a job's description into the command and environment that the spawner starts.
 
-use super::messages::{Call, Launch, WRAPPER};
+use super::container::{self, Inside};
+use super::messages::{Call, Container, Env, Launch, WRAPPER};
+use super::software::ENVIRONMENT;
 use super::{JobContext, scripts};
 use crate::Site;
 use crate::error::JobError;
 use crate::os::account::Account;
+use crate::site::inherited_env;
+use crate::site::recipe::Built;
 use crate::staging::{JobPaths, executable, temporary_name};
 use crate::state::Start;
-use space_model::spec::{Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, SHELL};
+use space_model::spec::{
+    Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, Runtime, SHELL, WHOLE_GPU, resource_variable,
+};
 use space_model::units;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::hash::Hash;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::Xxh3Default;
 
 fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsString>, JobError> {
@@ -21,7 +27,9 @@ fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsSt
         let staged =
             !executable.contains('/') && spec.files.inputs.iter().any(|input| input.name == executable);
         let program = if staged { format!("./{executable}").into() } else { paths.text(executable) };
-        let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none() || !site.wrapper.is_empty();
+        let is_elsewhere = site.uses_batch_system() && site.pilot_of.is_none()
+            || !site.wrapper.is_empty()
+            || spec.command.image.is_some();
         return Ok(if spec.command.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
     }
     let name = spec.command.application.as_deref().unwrap_or_default();
@@ -72,12 +80,12 @@ fn with_launcher(
 /// restores them and executes the program.
 fn wrap(
     wrapper: &[String],
-    start: &Start,
-    paths: &JobPaths<'_>,
+    (paths, software): (&JobPaths<'_>, &Path),
+    cpus: u64,
     command: Vec<OsString>,
-    env: &mut BTreeMap<OsString, OsString>,
+    env: &mut Env,
 ) -> Result<Vec<OsString>, JobError> {
-    let owner = &start.assignment.owner;
+    let owner = &paths.job.owner;
     if wrapper.iter().any(|word| word.contains("{owner}"))
         && (owner.starts_with(['.', '-']) || owner.contains(['/', ':', ',']))
     {
@@ -86,7 +94,8 @@ fn wrap(
     let values = [
         ("folder", paths.folder.to_string_lossy().into()),
         ("owner", owner.clone()),
-        ("cpus", start.cpus.to_string()),
+        ("cpus", cpus.to_string()),
+        ("software", software.to_string_lossy().into()),
     ];
     let values = Bindings::new(0, values.map(|(name, value)| (name.into(), value)).into());
     let mut script = String::new();
@@ -107,8 +116,88 @@ fn wrap(
     Ok(wrapper.iter().map(|word| values.fill(word)).chain(shell).map(OsString::from).chain(command).collect())
 }
 
+/// Puts the site's prologue and wrapper before a command. The second of `folders` holds the image or environment.
+pub fn as_the_site_starts(
+    site: &Site,
+    folders: (&JobPaths<'_>, &Path),
+    cpus: u64,
+    mut command: Vec<OsString>,
+    env: &mut Env,
+) -> Result<Vec<OsString>, JobError> {
+    if !site.wrapper.is_empty() {
+        command = wrap(&site.wrapper, folders, cpus, command, env)?;
+    }
+    Ok(site.prologue.iter().fold(command, |command, prologue| scripts::with_prologue(prologue, command)))
+}
+
+/// The variables that tell a job what it has, beside its cores and its GPUs' ids.
+fn resource_variables(start: &Start, limits: &BTreeMap<Limit, u64>) -> Vec<(String, String)> {
+    let (requires, (parts, bytes)) = (&start.assignment.spec.requires, start.gpu_share);
+    let memory = limits.get(&Limit::Memory).copied().or(requires.memory);
+    let gpu_memory = requires.gpu_memory.filter(|_| requires.gpus.is_none()).unwrap_or(bytes);
+    let mut all: Vec<_> =
+        memory.map(|bytes| ("SPACE_MEMORY".into(), bytes.to_string())).into_iter().collect();
+    all.extend(
+        (parts > 0).then(|| ("SPACE_GPU_FRACTION".into(), (parts as f64 / WHOLE_GPU as f64).to_string())),
+    );
+    all.extend((gpu_memory > 0).then(|| ("SPACE_GPU_MEMORY".into(), gpu_memory.to_string())));
+    for (name, amount) in &requires.resources {
+        let items: Vec<_> =
+            start.items.iter().filter(|(of, _)| of == name).map(|(_, item)| item.as_str()).collect();
+        all.push((
+            resource_variable(name),
+            if items.is_empty() { amount.to_string() } else { items.join(",") },
+        ));
+    }
+    all
+}
+
+/// TensorFlow would take all of a card's memory at its start, and JAX three quarters. A tenth is left for the driver's own use.
+fn shared_gpu_defaults(parts: u64) -> impl Iterator<Item = (&'static str, String)> {
+    let defaults = (1..WHOLE_GPU).contains(&parts).then(|| {
+        let fraction = format!("{:.4}", 0.9 * parts as f64 / WHOLE_GPU as f64);
+        [("TF_FORCE_GPU_ALLOW_GROWTH", "true".into()), ("XLA_PYTHON_CLIENT_MEM_FRACTION", fraction)]
+    });
+    defaults.into_iter().flatten()
+}
+
+/// Puts a command into its image. `own` has the variables that the taker sets.
+fn in_image(
+    context: &JobContext,
+    (paths, has_gpus): (&JobPaths<'_>, bool),
+    (runtime, image): (Runtime, &Built),
+    command: Vec<OsString>,
+    (env, own, limits): (&mut Env, &[(OsString, OsString)], &mut BTreeMap<Limit, u64>),
+) -> Result<(Vec<OsString>, Option<Box<Container>>), JobError> {
+    let (site, spec, default_gpus) = (&context.site, paths.spec, Default::default());
+    let mut inherited = inherited_env(site);
+    inherited.retain(|name, _| {
+        !["PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH"].iter().any(|host| name == host)
+    });
+    inherited.extend(context.threads.for_one_core().chain(own.iter().cloned()));
+    let is_here = !site.uses_batch_system() && !spec.command.env.contains_key("TMPDIR");
+    let shared = spec.requires.shared_folders.keys().map(PathBuf::from);
+    let inside = Inside {
+        image,
+        account: paths.rights.account.as_ref(),
+        cwd: &paths.cwd,
+        folders: shared.chain([paths.folder.into(), paths.cwd.clone()]).collect(),
+        temporary: is_here.then(|| context.staging.scratch.join(temporary_name(paths.folder))),
+        variables: env.keys().chain(inherited.keys()).cloned().chain(["TMPDIR".into()]).collect(),
+        gpus: has_gpus.then(|| site.devices.as_ref().unwrap_or(&default_gpus)),
+    };
+    if runtime == Runtime::Apptainer {
+        return Ok((inside.in_apptainer(command, env, &inherited)?, None));
+    }
+    let (command, mut container) = inside.in_container(runtime, command, limits)?;
+    env.extend(container::runtime_variables(site));
+    container.env =
+        inside.account.into_iter().flat_map(Account::env).chain(container::runtime_variables(site)).collect();
+    Ok((command, Some(container.into())))
+}
+
 /// The job's limits, within the site's.
-fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
+pub fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
     let (mut limits, most) = (spec.requires.limits.clone(), &site.limits);
     for (limit, most) in
         [(Limit::Memory, most.memory), (Limit::Processes, most.processes), (Limit::FileSize, most.file_size)]
@@ -133,7 +222,7 @@ fn worker_key(owner: &str, spec: &JobSpec, launch: &Launch) -> (u64, u64) {
 
 pub fn launch(
     context: &JobContext,
-    start: &Start,
+    (start, software): (&Start, Option<(Runtime, &Built)>),
     run: u64,
     paths: &JobPaths<'_>,
     hostfile: Option<PathBuf>,
@@ -141,7 +230,7 @@ pub fn launch(
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
     let mut command = program(&context.site, spec, paths)?;
     command.extend(spec.command.arguments.iter().map(|argument| paths.text(argument)));
-    let mut env: BTreeMap<OsString, OsString> =
+    let mut env: Env =
         spec.command.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
     let identity = [
         ("SPACE_JOB_ID", assignment.id.clone()),
@@ -152,7 +241,15 @@ pub fn launch(
         let identity = identity.iter().map(|(name, value)| (OsString::from(name), OsString::from(value)));
         identity.chain([("PWD".into(), paths.cwd.clone().into())])
     };
-    let mut own: Vec<(OsString, OsString)> = vec![("SPACE_CPUS".into(), start.cpus.to_string().into())];
+    // Programs are given this as their number of threads.
+    let (cpus, mut limits) = (start.cpus.rounded_up(), limits(&context.site, spec));
+    let mut own: Vec<(OsString, OsString)> = vec![("SPACE_CPUS".into(), cpus.to_string().into())];
+    own.extend(
+        resource_variables(start, &limits).into_iter().map(|(name, value)| (name.into(), value.into())),
+    );
+    own.extend(software.map(|(runtime, _)| ("SPACE_SOFTWARE".into(), runtime.name().into())));
+    shared_gpu_defaults(start.gpu_share.0)
+        .for_each(|(name, value)| _ = env.entry(name.into()).or_insert(value.into()));
     match spec.command.call {
         Some(_) => own.push(("SPACE_SHARED".into(), context.staging.shared_folder(paths).into())),
         None => own.extend(of_this_job()),
@@ -163,7 +260,8 @@ pub fn launch(
         let (name, value) = devices.showing(&start.gpus);
         own.push((name.into(), value.into()));
     }
-    let layout = spec.needs().layout(offer);
+    let needs = spec.needs();
+    let layout = needs.layout(offer);
     if let Some(layout) = layout {
         let counts = [("SPACE_NODES", layout.nodes), ("SPACE_PROCESSES", layout.processes)];
         own.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
@@ -172,22 +270,36 @@ pub fn launch(
             // In a job of two processes, Open MPI would bind each process and all its threads to one core.
             env.entry("OMPI_MCA_hwloc_base_binding_policy".into()).or_insert_with(|| "none".into());
         }
-        command = with_launcher(site, layout, hostfile, command)?;
     }
-    context.threads.add_to(&mut env, layout.map_or(start.cpus, |layout| layout.threads));
+    context.threads.add_to(&mut env, layout.map_or(cpus, |layout| layout.threads));
     let temporary = (!spec.command.env.contains_key("TMPDIR")).then(|| match layout {
         // All of the job's nodes must see its TMPDIR, so it goes beside the job's folder.
         Some(layout) if layout.nodes > 1 => paths.folder.with_file_name(temporary_name(paths.folder)).into(),
         _ => temporary_name(paths.folder),
     });
     env.retain(|name, _| own.iter().all(|(ours, _)| ours != name));
-    command = scripts::with_setup(spec, command);
-    if !site.wrapper.is_empty() {
-        command = wrap(&site.wrapper, start, paths, command, &mut env)?;
+    let (image, mut container) = (software.filter(|_| spec.command.image.is_some()), None);
+    let built = software.filter(|_| image.is_none()).map(|(_, built)| built.folder.join(ENVIRONMENT));
+    let built = built.as_deref().map(Path::to_string_lossy);
+    // Setup lines run inside an image, but before a launcher, which they may have to load.
+    if layout.is_none() {
+        command = scripts::with_setup(spec, built.as_deref(), command);
     }
-    if let Some(prologue) = &site.prologue {
-        command = scripts::with_prologue(prologue, command);
+    if let Some(image) = image {
+        (command, container) =
+            in_image(context, (paths, needs.cards() > 0), image, command, (&mut env, &own, &mut limits))?;
     }
+    if let Some(layout) = layout {
+        command =
+            scripts::with_setup(spec, built.as_deref(), with_launcher(site, layout, hostfile, command)?);
+    }
+    let folders = (paths, software.map_or(paths.folder, |(_, built)| &built.folder));
+    command = as_the_site_starts(site, folders, cpus, command, &mut env)?;
+    // A wrapper or an image confines a process to one job's folder.
+    let is_confined = !site.wrapper.is_empty() || image.is_some();
+    let is_pinned =
+        spec.requires.cpus.is_some_and(|cpus| cpus.is_whole()) && layout.is_none() && !needs.exclusive;
+    let near = || start.gpus.iter().filter_map(|id| site.devices.as_ref()?.card(id).node).collect();
     let as_account = || account.iter().flat_map(Account::env);
     let epilogue = site
         .epilogue
@@ -199,6 +311,7 @@ pub fn launch(
     let mut launch = Launch {
         run,
         cpus: start.cpus,
+        pin_near: is_pinned.then(near),
         patience: start.patience,
         command,
         account,
@@ -211,20 +324,22 @@ pub fn launch(
         keep_folder: site.keep_failed
             || epilogue.is_some()
             || has_inputs
-            || !site.wrapper.is_empty() && spec.command.call.is_some()
+            || is_confined && spec.command.call.is_some()
             || !spec.files.outputs.is_empty(),
         streams: [path(&spec.command.stdin), path(&spec.command.stdout), path(&spec.command.stderr)],
-        limits: limits(site, spec),
+        limits,
         time: spec.requires.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
         gpus: start.gpus.clone(),
-        books_memory: spec.requires.memory.is_some() || spec.requires.exclusive,
+        memory: Some(start.memory).filter(|bytes| *bytes > 0),
+        auto_memory: spec.requires.auto_memory && !site.uses_batch_system(),
+        container,
         call: None,
     };
     launch.call = spec.command.call.clone().map(|text| Call {
         text,
         env: identity.iter().map(|(name, value)| ((*name).into(), value.clone())).collect(),
-        // A wrapper confines a process to one job's folder, and the kernel counts a process's CPU time over all its calls.
-        worker: (site.wrapper.is_empty() && !launch.limits.contains_key(&Limit::CpuSeconds))
+        // The kernel counts a process's CPU time over all its calls.
+        worker: (!is_confined && !launch.limits.contains_key(&Limit::CpuSeconds))
             .then(|| worker_key(&assignment.owner, spec, &launch)),
     });
     launch.epilogue = epilogue.map(|(code, env)| Box::new(scripts::epilogue(code, &launch, env.into_iter())));

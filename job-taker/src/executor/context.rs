@@ -1,5 +1,6 @@
 //! The resources that all of a taker's jobs share. A context that becomes unusable is replaced by a new one.
 
+use super::software::SoftwareCache;
 use super::spawner::{Settings, Spawner};
 use super::threads::Threads;
 use crate::Site;
@@ -25,6 +26,7 @@ pub struct JobContext {
     pub spawner: Arc<Spawner>,
     pub spool: Arc<Spool>,
     pub staging: StagingContext,
+    pub software: SoftwareCache,
 
     pub policy: Arc<Policy>,
 }
@@ -61,18 +63,20 @@ impl JobContext {
             accounts.check_reach(root.path())?;
             own_spool.prepare()?;
             let settings =
-                Settings::new(&own_site, (root.path().into(), root.path()), accounts.offer.resources.cpus);
+                Settings::new(&own_site, (root.path().into(), root.path()), accounts.offer.resources);
             Ok((root, PathPolicy::new(&own_site, secrets).protecting(&settings.scratch), settings))
         });
         let (root, path_policy, settings) = root.await?;
         let spawner = Spawner::start(&settings).await?;
         let root = root.keep();
+        let cache = Cache::within(&root, &site);
         Ok(Self {
+            software: SoftwareCache::new(&root, &site, cache.limit),
             staging: StagingContext {
                 client: client.clone(),
                 root: root.clone(),
                 spool: spool.clone(),
-                cache: Cache::within(&root, &site),
+                cache,
                 shared: SharedInputs::default(),
                 uris: Uris::new(&site, client.access()),
                 site: site.clone(),

@@ -111,12 +111,18 @@ impl Job {
         checkpoints: Option<&mut Checkpoints<'_>>,
     ) -> Option<Ended> {
         let (context, lease) = (&*self.context, &self.start.assignment.lease);
-        let launch = match command::launch(context, &self.start, self.run, paths, self.backend.hostfile()) {
-            Ok(launch) => launch,
-            Err(reason) => {
-                return Some(Ended::unstarted(JobResult::failure(Cause::Start, reason.to_string()), true));
-            }
-        };
+        let software = self.software.get().map(|(runtime, provided)| (*runtime, &**provided));
+        let launch =
+            match command::launch(context, (&self.start, software), self.run, paths, self.backend.hostfile())
+            {
+                Ok(launch) => launch,
+                Err(reason) => {
+                    return Some(Ended::unstarted(
+                        JobResult::failure(Cause::Start, reason.to_string()),
+                        true,
+                    ));
+                }
+            };
         // In a batch job, the epilogue runs on the node.
         let (time, epilogue) = (launch.time, launch.epilogue.clone().filter(|_| !self.backend.is_remote()));
         let mut updates = self.backend.launch(launch);

@@ -1,17 +1,19 @@
 //! Runs one job: stages its inputs, executes it, stages its outputs and cleans up.
 
 use super::messages::Remains;
+use super::software::{self, Provided};
 use super::{Backend, Control, JobContext, Progress};
 use crate::error::{Context, JobError};
 use crate::os::disk::{off_thread, remove_tree};
 use crate::staging::{self, Interrupted, fingerprint};
 use crate::state::Start;
 use space_model::job::{Cause, JobResult};
+use space_model::spec::Runtime;
 use space_model::wire::Finished;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use tokio::sync::{mpsc, watch};
 
 pub struct AttemptOutcome {
@@ -41,6 +43,8 @@ pub struct Job {
     /// Identifies the job to the spawner, and names its folder.
     pub(super) run: u64,
     folder: PathBuf,
+    /// Its image or environment, once that is ready.
+    pub(super) software: OnceLock<(Runtime, Provided)>,
     pub(super) backend: Arc<dyn Backend>,
     pub(super) control: watch::Receiver<Control>,
     pub(super) starts: mpsc::UnboundedSender<Progress>,
@@ -58,7 +62,16 @@ impl Job {
         control: watch::Receiver<Control>,
         starts: mpsc::UnboundedSender<Progress>,
     ) -> Self {
-        Self { folder: backend.folder(run), backend, context, start, run, control, starts }
+        Self {
+            folder: backend.folder(run),
+            software: OnceLock::new(),
+            backend,
+            context,
+            start,
+            run,
+            control,
+            starts,
+        }
     }
 
     pub async fn run(self) -> AttemptOutcome {
@@ -130,6 +143,13 @@ impl Job {
             let folders = spec.requires.shared_folders.clone();
             if let Err(reason) = Box::pin(paths.rights.run(move |_| fingerprint::check_all(&folders))).await {
                 return (JobResult::failure(Cause::Start, reason.to_string()), false);
+            }
+        }
+        if spec.software().is_some() && spec.has_program() {
+            match self.unless_ended(async { Ok(Box::pin(software::provide_for(context, job)).await) }).await {
+                Ok(Ok(provided)) => provided.into_iter().for_each(|provided| _ = self.software.set(provided)),
+                Ok(Err(failure)) => return (failure, false),
+                Err(reason) => return (JobResult::failure(Cause::Start, reason.to_string()), false),
             }
         }
         let _shared_inputs = match self.unless_ended(staging::stage_shared(&context.staging, &paths)).await {

@@ -7,22 +7,27 @@ use crate::staging::Interrupted;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use space_model::job::JobResult;
-use space_model::spec::Limit;
+use space_model::spec::{Amount, Limit};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-#[derive(Clone, Serialize, Deserialize)]
+pub type Env = BTreeMap<OsString, OsString>;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub run: u64,
-    pub cpus: u64,
+    pub cpus: Amount,
+    /// Set if it is to be pinned to its cores: the NUMA nodes of its GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pin_near: Option<Vec<u32>>,
     /// It is handed back if it has to wait longer than this for its cores.
     pub patience: Option<Duration>,
     pub command: Vec<OsString>,
     /// None runs the job under the taker's account.
     pub account: Option<Account>,
-    pub env: BTreeMap<OsString, OsString>,
+    pub env: Env,
     /// The site's epilogue, which runs after the job.
     pub epilogue: Option<Box<Launch>>,
     /// The job's own folder, which is created unless staging has done so.
@@ -42,13 +47,32 @@ pub struct Launch {
     /// What the job has booked, and idle workers must therefore not hold on to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    /// It may use more memory than it has booked, and is then ended if the machine runs short.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub books_memory: bool,
+    pub auto_memory: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Box<Container>>,
     pub time: Option<Duration>,
     /// If this is set, the rest describes a worker, which is started only if no equal one is idle.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<Call>,
 }
+
+/// A container of Docker or Podman. Its processes do not descend from the command that runs it, and outlive that if it is killed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Container {
+    /// Its processes have this in the variable [`CONTAINER`].
+    pub name: String,
+    /// The command that removes it, and the variables for that.
+    pub removal: Vec<OsString>,
+    pub env: Env,
+}
+
+pub const CONTAINER: &str = "SPACE_CONTAINER";
+/// Docker's daemon does not inherit the pinning, so the spawner appends the job's cores to this argument.
+pub const CPUSET_OPTION: &str = "--cpuset-cpus=";
 
 /// What a worker is asked.
 #[derive(Clone, Serialize, Deserialize)]

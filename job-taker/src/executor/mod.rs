@@ -3,6 +3,7 @@
 mod backend;
 pub mod checkpoint;
 mod command;
+mod container;
 mod context;
 mod control;
 mod execution;
@@ -12,6 +13,7 @@ pub mod messages;
 mod rounds;
 mod rules;
 pub mod scripts;
+pub mod software;
 pub mod spawner;
 mod threads;
 

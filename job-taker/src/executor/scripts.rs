@@ -5,7 +5,7 @@ use super::messages::{Captured, Launch, Update};
 use crate::os::tool;
 use space_model::job::{Cause, JobResult, end_of};
 use space_model::spec::startup::{setup_code, with_modules};
-use space_model::spec::{JobSpec, SHELL};
+use space_model::spec::{Amount, JobSpec, SHELL};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -21,7 +21,7 @@ static BASH: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     Some(PathBuf::from("/bin/bash")).filter(|path| path.exists()).or_else(|| tool::find("bash"))
 });
 
-/// The command that starts Bash, or `otherwise` if Bash is missing. With a batch system or a wrapper (`is_elsewhere`), a shell
+/// The command that starts Bash, or `otherwise` if Bash is missing. With a batch system, a wrapper or an image (`is_elsewhere`), a shell
 /// makes that choice where the job runs.
 pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
     const CHOICE: &str = r#"for bash in /bin/bash bash; do command -v $bash >/dev/null && exec $bash "$@"; done; exec "$0" "$@""#;
@@ -31,15 +31,17 @@ pub fn bash(otherwise: OsString, is_elsewhere: bool) -> Vec<OsString> {
     }
 }
 
-fn shell(code: &str, arguments: Vec<OsString>) -> Vec<OsString> {
+fn shell(code: &str, arguments: Vec<OsString>, is_elsewhere: bool) -> Vec<OsString> {
     let script = with_modules(code);
-    [bash(SHELL.into(), false), ["-c", &script, "setup"].map(OsString::from).into(), arguments].concat()
+    [bash(SHELL.into(), is_elsewhere), ["-c", &script, "setup"].map(OsString::from).into(), arguments]
+        .concat()
 }
 
-/// Wraps a command in a shell that runs the job's setup lines, if it has any, and then executes it.
-pub fn with_setup(spec: &JobSpec, command: Vec<OsString>) -> Vec<OsString> {
-    match setup_code(spec) {
-        Some(code) => shell(&code, command),
+/// Wraps a command in a shell that runs the job's setup lines, if it has any, and then executes it. `built` is the folder of
+/// an environment that was built for it.
+pub fn with_setup(spec: &JobSpec, built: Option<&str>, command: Vec<OsString>) -> Vec<OsString> {
+    match setup_code(spec, built) {
+        Some(code) => shell(&code, command, spec.command.image.is_some()),
         None => command,
     }
 }
@@ -49,7 +51,7 @@ pub fn with_setup(spec: &JobSpec, command: Vec<OsString>) -> Vec<OsString> {
 pub fn with_prologue(code: &str, command: Vec<OsString>) -> Vec<OsString> {
     let failure = format!("trap \"echo \\\"{PROLOGUE_FAILED}\\\" >&3; exit 1\" EXIT");
     let run = "set -e\nspace_prologue </dev/null >&2\nset +e\ntrap - EXIT\nexec \"$@\" 3>&-";
-    shell(&format!("exec 3>&2\n{failure}\nspace_prologue() {{ :\n{code}\n}}\n{run}"), command)
+    shell(&format!("exec 3>&2\n{failure}\nspace_prologue() {{ :\n{code}\n}}\n{run}"), command, false)
 }
 
 /// Reports a failed prologue as the site's fault, not the job's. `stderr` is the end of the job's standard error.
@@ -65,9 +67,10 @@ pub fn blame_prologue(result: &mut JobResult, stderr: &[u8]) {
 pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, OsString)>) -> Launch {
     Launch {
         run: job.run + EPILOGUES,
-        cpus: 0,
+        cpus: Amount::ZERO,
+        pin_near: None,
         patience: None,
-        command: shell(code, Vec::new()),
+        command: shell(code, Vec::new(), false),
         env: env.collect(),
         cwd: job.folder.clone(),
         keep_folder: true,
@@ -75,7 +78,9 @@ pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, O
         streams: [None, Some("/dev/null".into()), None],
         limits: Default::default(),
         gpus: Vec::new(),
-        books_memory: false,
+        memory: None,
+        auto_memory: false,
+        container: None,
         time: Some(EPILOGUE_TIME),
         call: None,
         ..job.clone()

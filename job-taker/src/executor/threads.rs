@@ -1,10 +1,8 @@
 //! Sets the thread count of common libraries to the job's cores. They would otherwise use all cores of the machine.
 
+use super::messages::Env;
 use space_model::spec::startup::{LIKE_OPENMP, OPENMP, THREAD_COUNTS, outer_threads};
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-
-type Env = BTreeMap<OsString, OsString>;
 
 /// The thread count variables that the site does not set itself.
 pub struct Threads(Vec<&'static str>);

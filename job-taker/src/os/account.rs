@@ -13,7 +13,7 @@ pub struct Account {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
-    groups: Vec<u32>,
+    pub groups: Vec<u32>,
     pub home: PathBuf,
 }
 

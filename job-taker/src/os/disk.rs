@@ -78,6 +78,18 @@ pub fn remove_tree(folder: &Path) -> io::Result<()> {
     })
 }
 
+/// The bytes that a folder takes on its disk. Links are not followed, and a file with several names counts once.
+pub fn size_of_tree(folder: &Path) -> u64 {
+    let mut linked = std::collections::HashSet::new();
+    let entries =
+        walkdir::WalkDir::new(folder).follow_root_links(false).same_file_system(true).into_iter().flatten();
+    let files = entries.filter_map(|entry| entry.metadata().ok());
+    files
+        .filter(|file| file.is_dir() || file.nlink() == 1 || linked.insert(file.ino()))
+        .map(|file| file.blocks() * 512)
+        .sum()
+}
+
 /// Whether both paths lead to one file or folder. Their names cannot tell, because of links and bind mounts.
 pub fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));

@@ -1,8 +1,9 @@
 //! Finds the GPUs that a taker may assign, and sets the variables that tell each job which ones it has.
 
+use super::gpu_cards::{self, Card, Nvidia};
+use super::lock::Lock;
+use std::collections::BTreeMap;
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
@@ -24,12 +25,12 @@ const INDEX_VARIABLES: [&str; 3] = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SGE_HG
 pub struct Gpus {
     variable: &'static str,
     pub ids: Vec<String>,
+    /// By id. It is filled by `describe`.
+    cards: BTreeMap<String, Card>,
 }
 
 /// Keeps our other batch jobs on this node from using some GPUs, until it is dropped.
-pub struct Reservation(
-    #[allow(dead_code, reason = "binding them is all that they are for")] Vec<UnixDatagram>,
-);
+pub type Reservation = Vec<Lock>;
 
 /// As for CUDA itself, the list ends at the first entry that names no device.
 fn read_ids(list: &str) -> Vec<String> {
@@ -51,28 +52,42 @@ fn read_nvidia(listed: &str) -> Vec<String> {
     ids
 }
 
-/// Counts AMD GPUs. The driver lists CPUs too, and does not describe a card that our cgroup forbids.
-fn count_amd(topology: &Path) -> usize {
-    let nodes = std::fs::read_dir(topology).into_iter().flatten().flatten();
-    let is_card =
-        |text: &String| text.lines().any(|line| line.starts_with("simd_count ") && line != "simd_count 0");
-    nodes
-        .filter_map(|node| std::fs::read_to_string(node.path().join("properties")).ok())
-        .filter(is_card)
-        .count()
-}
-
 impl Default for Gpus {
     fn default() -> Self {
-        Self { variable: CUDA, ids: Vec::new() }
+        Self::new(CUDA, Vec::new())
     }
 }
 
 impl Gpus {
+    fn new(variable: &'static str, ids: Vec<String>) -> Self {
+        Self { variable, ids, cards: BTreeMap::new() }
+    }
+
+    /// Looks up each GPU's memory and place. This blocks.
+    pub fn describe(&mut self) {
+        let (sys, is_any) = (Path::new("/sys"), !self.ids.is_empty());
+        let nvidia = (is_any && self.variable == CUDA).then(Nvidia::ask);
+        let amd = if is_any && self.is_amd() { gpu_cards::amd(sys) } else { Vec::new() };
+        let find = |id: &str| match (&nvidia, id.parse::<usize>()) {
+            (Some(nvidia), _) => nvidia.card(id, sys),
+            (None, Ok(index)) => amd.get(index).map(|(_, card)| *card),
+            (None, Err(_)) => amd.iter().find(|(uuid, _)| uuid == id).map(|(_, card)| *card),
+        };
+        self.cards = self.ids.iter().filter_map(|id| Some((id.clone(), find(id)?))).collect();
+    }
+
+    pub fn card(&self, id: &str) -> Card {
+        self.cards.get(id).copied().unwrap_or_default()
+    }
+
+    pub fn is_amd(&self) -> bool {
+        !matches!(self.variable, CUDA | LEVEL_ZERO)
+    }
+
     /// The GPUs that our environment names. By default Slurm sets every vendor's variable, so the installed driver decides.
     fn given(read: impl Fn(&str) -> Option<String>, has_driver: impl Fn(&str) -> bool) -> Option<Self> {
         let set = VARIABLES.into_iter().filter_map(|(variable, driver)| {
-            Some((Self { variable, ids: read_ids(&read(variable)?) }, has_driver(driver)))
+            Some((Self::new(variable, read_ids(&read(variable)?)), has_driver(driver)))
         });
         set.min_by_key(|(gpus, has_driver)| (gpus.ids.is_empty(), !has_driver)).map(|(gpus, _)| gpus)
     }
@@ -82,13 +97,11 @@ impl Gpus {
     }
 
     fn installed() -> Self {
-        let listed = std::process::Command::new("nvidia-smi").arg("-L").output().ok();
-        let nvidia =
-            listed.map(|listed| read_nvidia(&String::from_utf8_lossy(&listed.stdout))).unwrap_or_default();
+        let nvidia = read_nvidia(&gpu_cards::nvidia_smi(&["-L"]));
         let may_use_amd = nvidia.is_empty() && std::fs::File::open("/dev/kfd").is_ok();
-        match may_use_amd.then(|| count_amd("/sys/class/kfd/kfd/topology/nodes".as_ref())) {
-            Some(count @ 1..) => Self { variable: ROCR, ids: (0..count).map(|id| id.to_string()).collect() },
-            _ => Self { variable: CUDA, ids: nvidia },
+        match may_use_amd.then(|| gpu_cards::amd("/sys".as_ref()).len()) {
+            Some(count @ 1..) => Self::new(ROCR, (0..count).map(|id| id.to_string()).collect()),
+            _ => Self::new(CUDA, nvidia),
         }
     }
 
@@ -101,8 +114,8 @@ impl Gpus {
     /// The GPUs of a batch job that has asked for `wanted` on this node. This blocks.
     pub fn of_batch_job(wanted: u64) -> io::Result<(Self, Reservation)> {
         let (gpus, reservation) = match Self::from_variables() {
-            Some(given) => (given, Reservation(Vec::new())),
-            None if wanted == 0 => (Self::default(), Reservation(Vec::new())),
+            Some(given) => (given, Vec::new()),
+            None if wanted == 0 => (Self::default(), Vec::new()),
             None => Self::installed()
                 .choose(wanted as usize, INDEX_VARIABLES.iter().find_map(|name| std::env::var(name).ok())),
         };
@@ -120,18 +133,14 @@ impl Gpus {
         let id_at = |id_at: &str| self.ids.get(id_at.parse::<usize>().ok()?).cloned();
         let named: Option<Vec<_>> =
             indexes.and_then(|indexes| indexes.split([',', ' ']).map(id_at).collect());
-        // An abstract socket serves as a lock: all accounts share its name, and it is released when its process ends.
-        let reserve = |id: &String| {
-            let name = SocketAddr::from_abstract_name(format!("job-taker-gpu-{id}")).ok()?;
-            Some((id.clone(), UnixDatagram::bind_addr(&name).ok()?))
-        };
-        let (ids, sockets) = match named {
+        let reserve = |id: &String| Some((id.clone(), Lock::take(&format!("gpu-{id}"))?));
+        let (ids, locks) = match named {
             // A cgroup already hides all but the batch job's own GPUs.
             _ if self.ids.len() <= wanted => (self.ids, Vec::new()),
             Some(named) => (named, Vec::new()),
             None => self.ids.iter().filter_map(reserve).take(wanted).unzip(),
         };
-        (Self { ids, ..self }, Reservation(sockets))
+        (Self { ids, ..self }, locks)
     }
 
     /// The variable and value that make only these GPUs visible to a job.
@@ -145,7 +154,10 @@ impl Gpus {
     pub fn env(&self) -> Vec<(&'static str, String)> {
         let hidden =
             [CUDA, ROCR].into_iter().filter(|_| self.ids.is_empty()).map(|name| (name, String::new()));
-        hidden.chain([self.showing(&self.ids)]).collect()
+        // CUDA would number unlike cards by their speed, and `nvidia-smi` has told their memory by their address.
+        let has_indexes = self.variable == CUDA && self.cards.keys().any(|id| id.parse::<u32>().is_ok());
+        let order = has_indexes.then(|| ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+        hidden.chain(order).chain([self.showing(&self.ids)]).collect()
     }
 }
 
@@ -178,22 +190,10 @@ mod tests {
     }
 
     #[test]
-    fn amd_cards_are_told_from_processors() {
-        let topology = tempfile::tempdir().unwrap();
-        for (node, count) in [0, 416, 416].into_iter().enumerate() {
-            let folder = topology.path().join(node.to_string());
-            std::fs::create_dir(&folder).unwrap();
-            std::fs::write(folder.join("properties"), format!("cpu_cores_count 0\nsimd_count {count}\n"))
-                .unwrap();
-        }
-        assert_eq!(count_amd(topology.path()), 2);
-    }
-
-    #[test]
     fn batch_jobs_on_one_node_get_different_devices() {
         let ids = ["a", "b", "c"].map(|id| format!("GPU-{id}{}", std::process::id()));
         let choose = |wanted, indexes: Option<&str>| {
-            Gpus { variable: CUDA, ids: ids.to_vec() }.choose(wanted, indexes.map(String::from))
+            Gpus::new(CUDA, ids.to_vec()).choose(wanted, indexes.map(String::from))
         };
         let (first, second) = (choose(1, None), choose(2, None));
         assert_eq!((&first.0.ids[..], &second.0.ids[..]), (&ids[..1], &ids[1..]));

@@ -51,6 +51,12 @@ pub fn free_memory() -> Option<u64> {
     Some(kilobytes.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
 }
 
+/// How many processes the kernel has killed for lack of memory since it started.
+pub fn oom_kills() -> Option<u64> {
+    let counts = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
 pub fn free_disk(folder: &Path) -> Option<u64> {
     rustix::fs::statvfs(folder).ok().map(|space| space.f_bavail.saturating_mul(space.f_frsize))
 }

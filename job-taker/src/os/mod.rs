@@ -2,8 +2,10 @@
 
 pub mod account;
 pub mod disk;
+pub mod gpu_cards;
 pub mod gpus;
 pub mod host;
+pub mod lock;
 pub mod memory;
 pub mod network;
 pub mod processes;

@@ -73,6 +73,19 @@ pub fn first_argument(pid: i32) -> Option<String> {
     fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?.split('\0').nth(1).map(String::from)
 }
 
+pub fn has_argument(pid: i32, argument: &str) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline"))
+        .is_ok_and(|words| words.split(|byte| *byte == 0).any(|word| word == argument.as_bytes()))
+}
+
+pub fn all() -> impl Iterator<Item = i32> {
+    numbered("/proc")
+}
+
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+    numbered(&format!("/proc/{pid}/task"))
+}
+
 /// The links in `/proc` to what a process has open for writing.
 pub fn open_for_writing(pid: i32) -> impl Iterator<Item = std::path::PathBuf> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();

@@ -51,6 +51,8 @@ pub struct Plan<'a> {
     pub has_own_session: bool,
     /// Each file, after the number that it gets.
     pub streams: &'a [(c_int, BorrowedFd<'a>)],
+    /// The cores that it is pinned to.
+    pub affinity: Option<&'a rustix::thread::CpuSet>,
     pub limits: &'a [(rustix::process::Resource, rustix::process::Rlimit)],
 }
 
@@ -137,6 +139,8 @@ fn become_job(Shared { plan, arguments, env, .. }: &Shared<'_>) -> (Step, c_int)
         {
             return (Step::Limit, error.raw_os_error());
         }
+        // A core that has gone offline is no reason to fail the job.
+        plan.affinity.map(|cores| rustix::thread::sched_setaffinity(None, cores));
         let mut none = zeroed();
         libc::sigemptyset(&mut none);
         libc::sigprocmask(libc::SIG_SETMASK, &none, null_mut());

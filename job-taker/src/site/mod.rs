@@ -9,6 +9,8 @@ pub mod offer;
 pub mod policy;
 mod pythons;
 mod reading;
+pub(crate) mod recipe;
+mod resources;
 mod units;
 
 pub(crate) use admission::Admission;
@@ -18,6 +20,7 @@ pub(crate) use hours::Hours;
 pub use init::site_file;
 
 use serde::Deserialize;
+use space_model::spec::Runtime;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,6 +41,23 @@ pub struct Site {
     /// The ids of the GPUs to offer, such as `["0", "1"]`. Default: those in `CUDA_VISIBLE_DEVICES`,
     /// `ROCR_VISIBLE_DEVICES` or `ZE_AFFINITY_MASK`, else all NVIDIA cards or their MIG instances, else all AMD cards.
     pub(crate) gpus: Option<Vec<String>>,
+    /// The memory of each GPU, or a list in the order of `gpus`. A cluster needs it to get jobs with `--gpu-memory`.
+    /// Default: what NVIDIA's or AMD's driver says.
+    #[serde(deserialize_with = "units::sizes")]
+    pub(crate) gpu_memory: Vec<u64>,
+    /// The most disk that running jobs can book together with `--disk`. Default: what is free in the work folder.
+    #[serde(deserialize_with = "units::size")]
+    pub(crate) disk: Option<u64>,
+    /// A table of what jobs can ask for with `--resource`. Each is a count, such as `scratch_io = 4`, or a list of items,
+    /// such as `fpga = ["a", "b"]`. On a cluster it is for one node.
+    pub(crate) resources: BTreeMap<String, resources::Listed>,
+    /// The programs with which jobs may run images and build environments, the preferred first. Default: those of
+    /// `apptainer`, `podman`, `docker`, `uv` and `micromamba` that are on `PATH`, but none if the taker serves many owners.
+    pub(crate) runtimes: Option<Vec<Runtime>>,
+    /// The size of the cache of environments and Apptainer's images. Those that jobs are using may exceed it. Default: as
+    /// for `cache`.
+    #[serde(deserialize_with = "units::size")]
+    pub(crate) software_cache: Option<u64>,
     /// Words that jobs can ask for with `--tag`.
     pub tags: BTreeSet<String>,
     /// A name for the kind of processor. The server learns run times for each kind. Default: the processor's model.
@@ -47,6 +67,9 @@ pub struct Site {
     pub(crate) speed: Option<f64>,
     /// The price of a core-hour, in any unit that the sites agree on. Default: 0.
     pub(crate) price: f64,
+    /// A table of the prices for an hour of other resources: one of the `gpus`, a GiB of `memory` or `disk`, or one of
+    /// those under `resources`.
+    pub(crate) prices: BTreeMap<String, f64>,
     /// The download speed from the server, in bytes a second. The server estimates a batch's transfers from this and
     /// from its first job's inputs. Default: `100M`.
     #[serde(deserialize_with = "units::size")]
@@ -104,10 +127,10 @@ pub struct Site {
     pub(crate) accounts: Option<BTreeMap<String, String>>,
     /// Runs every owner's jobs under the taker's own account, where they are not kept apart. Default: `false`.
     pub(crate) shared_account: bool,
-    /// Runs only the programs in `applications`, and no job with `--setup` or `--env`. Default: `false`.
+    /// Runs only the programs in `applications`, and no job with `--setup`, `--env`, `--image` or `--environment`. Default: `false`.
     pub(crate) applications_only: bool,
     /// A command, as a list, that is put in front of each job's command. `{folder}`, `{owner}` and `{cpus}` are
-    /// replaced.
+    /// replaced. `{software}` is the folder of the job's environment or image, or else the same as `{folder}`.
     pub(crate) wrapper: Vec<String>,
     /// The table `[limits]`, with the most that one job may use. The taker does not take a job that asks for more.
     pub(crate) limits: Limits,
@@ -161,6 +184,12 @@ pub struct Site {
     /// In a pilot, the name of the taker that submitted it.
     #[serde(skip)]
     pub(crate) pilot_of: Option<String>,
+    /// On a head node, where it builds environments and images for the compute nodes.
+    #[serde(skip)]
+    pub(crate) shared_software: Option<PathBuf>,
+    /// In a pilot, the way to ask for those.
+    #[serde(skip)]
+    pub(crate) head_node: Option<recipe::HeadNode>,
     /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]
     pub(crate) head_node_paths: ProtectedPaths,

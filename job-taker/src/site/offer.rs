@@ -32,6 +32,13 @@ pub fn detect(site: &Site, gpus: usize) -> Offer {
         .filter(|(_, allowed)| *allowed);
     offer.schemes =
         built_in.map(|(scheme, _)| scheme.into()).chain(staging.schemes.keys().cloned()).collect();
+    let devices = site.devices.clone().unwrap_or_default();
+    let cards = devices.ids.iter().map(|id| devices.card(id).memory).enumerate();
+    offer.gpu_memory =
+        cards.map(|(position, found)| site.stated_gpu_memory(position).unwrap_or(found)).collect();
+    (offer.disk, offer.runtimes) =
+        (site.disk, site.runtimes().iter().map(|runtime| runtime.name().into()).collect());
+    site.list_resources(&mut offer);
     offer.features = Feature::all_names();
     (offer.tags, offer.prefetch) = (site.tags.clone(), site.prefetch.unwrap_or(true));
     (offer.nodes, offer.site) = ((!site.launcher().is_empty()).into(), site.pilot_of.clone());

@@ -47,6 +47,7 @@ impl Site {
         let mut offer = Offer::default();
         (offer.speed, offer.price, offer.bandwidth) = (self.speed, self.price, self.bandwidth);
         offer.cpu_type = self.cpu_type.clone().unwrap_or_default();
+        self.list_resources(&mut offer);
         offer.check().map_err(Error::site)?;
         let commands =
             self.commands.iter().flat_map(|commands| [&commands.submit, &commands.list, &commands.cancel]);

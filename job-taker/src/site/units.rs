@@ -9,6 +9,13 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D
     parse_size(&text(deserializer)?).map(Some).map_err(D::Error::custom)
 }
 
+/// One size, or a list of them.
+pub fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u64>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    let values = value.as_array().cloned().unwrap_or_else(|| vec![value]);
+    values.into_iter().filter_map(|value| size(value).map_err(D::Error::custom).transpose()).collect()
+}
+
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     parse_duration(&text(deserializer)?).map(Some).map_err(D::Error::custom)
 }

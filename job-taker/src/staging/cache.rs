@@ -28,7 +28,7 @@ struct State {
 
 pub struct Cache {
     folder: PathBuf,
-    pub(super) limit: u64,
+    pub limit: u64,
     state: Mutex<State>,
 }
 

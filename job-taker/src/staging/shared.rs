@@ -80,15 +80,18 @@ impl SharedInputs {
 }
 
 impl StagingContext {
-    /// A wrapper may hide all folders but the job's own, so there each call gets its own copies.
+    /// A wrapper may hide all folders but the job's own, and a container does, so there each call gets its own copies.
     fn shares(&self, spec: &JobSpec) -> bool {
-        spec.command.call.is_some() && self.site.wrapper.is_empty()
+        spec.command.call.is_some() && self.site.wrapper.is_empty() && spec.command.image.is_none()
     }
 
     /// The inputs that go into the job's folder.
     pub fn own_inputs<'a>(&self, spec: &'a JobSpec) -> impl Iterator<Item = &'a Input> + use<'a> {
         let shares = self.shares(spec);
-        spec.files.inputs.iter().filter(move |input| !shares || input.shared_hash().is_none())
+        spec.files
+            .inputs
+            .iter()
+            .filter(move |input| (!shares || input.shared_hash().is_none()) && !spec.is_software(input))
     }
 
     /// Where a call finds its shared inputs.

@@ -11,7 +11,7 @@ pub use status::TakerStatus;
 
 use space_model::job::JobResult;
 use space_model::limits;
-use space_model::spec::{Offer, Resources};
+use space_model::spec::{Amount, Amounts, Offer};
 use space_model::wire::{Assignment, Finished, Pending, Started, TakerState};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -23,8 +23,8 @@ const ANSWERS: usize = 128;
 
 #[derive(Default)]
 struct Running {
-    claim: Resources,
-    gpus: Vec<String>,
+    claim: Amounts,
+    items: Vec<Item>,
     /// Its process id and start time, until the server has been told of the start.
     unannounced: Option<(u32, Duration)>,
     at_most_once: bool,
@@ -62,8 +62,11 @@ pub struct TakerCore {
     pub predecessors: Vec<String>,
     queue: VecDeque<(Assignment, Duration)>,
     running: BTreeMap<String, Running>,
-    used: Resources,
-    free_gpus: Vec<String>,
+    used: Amounts,
+    /// The ids of the GPUs, in the order of the offer.
+    gpus: Vec<String>,
+    /// The disk that was last offered.
+    disk: u64,
     /// The resources that other spaces use or have reserved, if the machine serves several.
     elsewhere: Option<Portion>,
     crowded_out: Option<CrowdedOut>,
@@ -85,7 +88,7 @@ pub struct TakerCore {
 impl TakerCore {
     pub fn new(name: String, incarnation: String, offer: Offer, gpus: Vec<String>) -> Self {
         let report_weight = limits::PAGE_BYTES;
-        Self { name, incarnation, offer, free_gpus: gpus, resync: true, report_weight, ..Self::default() }
+        Self { name, incarnation, offer, gpus, resync: true, report_weight, ..Self::default() }
     }
 
     fn shown_state(&self) -> TakerState {
@@ -139,12 +142,8 @@ impl TakerCore {
             assignment.lease.clone(),
             Running { at_most_once: assignment.spec.recovery.at_most_once, ..Running::default() },
         );
-        Start {
-            cpus: assignment.spec.needs().share(&self.offer).cpus,
-            assignment,
-            gpus: Vec::new(),
-            patience: None,
-        }
+        let cpus = Amount::whole(assignment.spec.needs().share(&self.offer).cpus);
+        Start { cpus, ..Start::plain(assignment) }
     }
 
     pub fn note_start(&mut self, lease: &str, pid: u32, now: Duration) {
@@ -168,8 +167,7 @@ impl TakerCore {
     /// A job without a result goes back to the space. If it has run, that counts as an attempt.
     pub fn note_end(&mut self, lease: String, result: Option<JobResult>, spooled: bool, now: Duration) {
         if let Some(running) = self.running.remove(&lease) {
-            self.used = self.used.minus(running.claim);
-            self.free_gpus.extend(running.gpus);
+            self.used.subtract(&running.claim);
             let unannounced = running.unannounced.filter(|_| result.is_none());
             self.started.extend(unannounced.map(|(pid, _)| Started {
                 lease: lease.clone(),
@@ -192,7 +190,14 @@ impl TakerCore {
     }
 
     pub fn used_cpus(&self) -> u64 {
-        self.used.cpus.min(self.offer.resources.cpus)
+        self.used.cores.div_ceil(1000).min(self.offer.resources.cpus)
+    }
+
+    /// The disk to offer when this much is free. What running jobs have written is a part of what they have booked, so it must
+    /// not be taken off twice.
+    pub fn bookable_disk(&mut self, free: u64) -> u64 {
+        self.disk = self.disk.clamp(free, free.saturating_add(self.used.disk));
+        self.disk
     }
 
     pub fn undelivered(&self) -> usize {
@@ -216,26 +221,40 @@ impl TakerCore {
     }
 }
 
-/// A job to start, with the GPUs that are its own.
+/// The name of a site's resource, and one of its items.
+pub type Item = (String, String);
+
+/// A job to start, with what is its own.
 pub struct Start {
     pub assignment: Assignment,
-    pub cpus: u64,
+    pub cpus: Amount,
+    pub memory: u64,
     pub gpus: Vec<String>,
+    /// Its parts of each of those GPUs, and the least memory that this comes to, or zero if that is unknown.
+    pub gpu_share: (u64, u64),
+    pub items: Vec<Item>,
     /// Set if there is no room for it yet: how long it may wait for its cores.
     pub patience: Option<Duration>,
+}
+
+impl Start {
+    /// With one core and nothing else.
+    pub fn plain(assignment: Assignment) -> Self {
+        let (gpus, items) = Default::default();
+        Self { assignment, cpus: Amount::ONE, memory: 0, gpus, gpu_share: (0, 0), items, patience: None }
+    }
 }
 
 /// A part of the machine's resources.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Portion {
-    pub resources: Resources,
-    pub gpus: Vec<String>,
+    pub amounts: Amounts,
+    pub items: Vec<Item>,
 }
 
 /// A job that was given back because other spaces filled the machine. Its space keeps its place in the queue for resources.
-#[derive(Clone, Copy)]
 struct CrowdedOut {
-    claim: Resources,
+    claim: Amounts,
     /// The server is being asked for it again.
     is_asked_for: bool,
     until: Duration,

@@ -2,7 +2,7 @@
 
 use super::room::GIVE_BACK;
 use super::*;
-use space_model::spec::JobSpec;
+use space_model::spec::{JobSpec, Resources};
 use space_model::wire::Orders;
 
 const NOW: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ fn starts(core: &mut TakerCore, now: Duration) -> Vec<(String, Vec<String>)> {
 #[test]
 fn jobs_never_share_what_they_claim() {
     let mut gpu = JobSpec::program("x");
-    gpu.requires.gpus = Some(1);
+    gpu.requires.gpus = Some(1.into());
     let mut core = core(8, &["3", "5"], &[("a", gpu.clone()), ("b", gpu.clone()), ("c", gpu)]);
     assert_eq!(starts(&mut core, NOW), [("a".into(), vec!["3".into()]), ("b".into(), vec!["5".into()])]);
     core.note_end("b".into(), None, false, NOW);

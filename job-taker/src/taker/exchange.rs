@@ -23,7 +23,8 @@ impl Taker {
         let (mut report, has_updates) = self.core.report(self.now());
         if let Some(offer) = &mut report.offer {
             // A head node cannot know the free disk space of the compute nodes.
-            offer.disk = host::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
+            let free = host::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
+            offer.disk = free.map(|free| self.core.bookable_disk(free)).into_iter().chain(offer.disk).min();
             let ends = self
                 .leaves
                 .map(|leaves| self.began + leaves)

@@ -47,6 +47,11 @@ impl TakerSetup {
         if site.devices.is_none() && !site.uses_batch_system() {
             site.devices = Some(Gpus::of_machine(site.gpus.as_deref()));
         }
+        site.devices.iter_mut().for_each(Gpus::describe);
+        site.shared_software = site_folder
+            .as_ref()
+            .filter(|_| site.uses_batch_system())
+            .map(|shared| shared.folder.join("software"));
         let gpus = site.devices.clone().unwrap_or_default().ids;
         site.add_pythons();
         let mut offer = offer::detect(&site, gpus.len());

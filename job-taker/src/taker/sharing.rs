@@ -1,8 +1,8 @@
-//! Shares one machine's cores, memory and GPUs among several spaces. Each space has its own taker loop, and the loops take turns
+//! Shares one machine's resources among several spaces. Each space has its own taker loop, and the loops take turns
 //! when the machine is full.
 
 use crate::state::Portion;
-use space_model::spec::Resources;
+use space_model::spec::Amounts;
 use std::collections::BTreeMap;
 use tokio::sync::watch;
 
@@ -10,7 +10,7 @@ use tokio::sync::watch;
 pub struct SharedResources {
     used: BTreeMap<usize, Portion>,
     /// The loops that wait for room, in order, and what each waits for.
-    queue: Vec<(usize, Resources)>,
+    queue: Vec<(usize, Amounts)>,
 }
 
 /// One loop's handle to the shared resources. All loops run on one task, so nothing changes between a read and an update.
@@ -29,20 +29,20 @@ impl Share {
     pub fn elsewhere(&self) -> Portion {
         let (shared, mut all) = (self.shared.borrow(), Portion::default());
         for (_, used) in shared.used.iter().filter(|(number, _)| **number != self.number) {
-            all.resources = all.resources.plus(used.resources);
-            all.gpus.extend(used.gpus.iter().cloned());
+            all.amounts.add(&used.amounts);
+            all.items.extend(used.items.iter().cloned());
         }
         let ahead = shared.queue.iter().take_while(|(number, _)| *number != self.number);
-        Portion { resources: ahead.fold(all.resources, |all, (_, wanted)| all.plus(*wanted)), ..all }
+        Portion { amounts: ahead.fold(all.amounts, |all, (_, wanted)| all.plus(wanted)), ..all }
     }
 
     /// Publishes what this loop uses and wants. A loop that has started a job goes to the back of the queue.
-    pub fn note(&mut self, used: Portion, wanted: Option<Resources>, has_started: bool) {
+    pub fn note(&mut self, used: Portion, wanted: Option<Amounts>, has_started: bool) {
         self.shared.send_if_modified(|shared| {
             let before = shared.clone();
             shared.used.insert(self.number, used);
             shared.queue.retain(|(number, _)| *number != self.number || wanted.is_some() && !has_started);
-            match shared.queue.iter_mut().find(|(number, _)| *number == self.number).zip(wanted) {
+            match shared.queue.iter_mut().find(|(number, _)| *number == self.number).zip(wanted.clone()) {
                 Some((place, wanted)) => place.1 = wanted,
                 None => shared.queue.extend(wanted.map(|wanted| (self.number, wanted))),
             }

@@ -79,6 +79,8 @@ class Worker:
 def main(context: bytes) -> None:
     worker, process = Worker(os.environ["SPACE_SHARED"]), Process()
     _, sources, paths, installed, initializer = pickle.loads(context)
+    # A worker in an image or an environment of its own must not get the script's packages.
+    paths = paths if "SPACE_SOFTWARE" not in os.environ else []
     sys.path[1:1] = [path for path in paths if path not in sys.path]
     sys.meta_path.insert(0, Importer(sources, installed, bool(paths)))
     del sys.argv[1:]

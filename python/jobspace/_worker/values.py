@@ -1,8 +1,10 @@
 """Pickles and unpickles the values that go to a worker and back."""
 
 import copyreg
+import functools
 import io
 import marshal
+import operator
 import pickle
 import types
 from collections.abc import Callable, Iterable
@@ -12,6 +14,7 @@ import cloudpickle
 
 PROTOCOL = 5
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CACHED_FUNCTION = type(functools.cache(abs))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -23,6 +26,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType:
             # cloudpickle drops the name of the file, which a traceback needs.
             return marshal.loads, (marshal.dumps(obj, 2),)
+        if kind is _CACHED_FUNCTION and obj.__module__ == "__main__":
+            return operator.methodcaller("__call__", obj.__wrapped__), (functools.lru_cache(**obj.cache_parameters()),)
         # Pickle would call the class with the exception's `args`, which are seldom what a custom `__init__` takes.
         if (
             isinstance(obj, BaseException)

@@ -193,10 +193,11 @@ pub struct ActiveEnvironments {
 }
 
 /// Whether the user's active environment applies to this job. It does not for a site's application, nor for a job that names
-/// its own environment.
+/// its own environment or image.
 fn may_activate(spec: &JobSpec) -> bool {
     (spec.command.executable.is_some() || !spec.command.executables.is_empty())
         && spec.command.activate.is_empty()
+        && spec.software().is_none()
 }
 
 fn chooses_takers(spec: &JobSpec) -> bool {

@@ -12,6 +12,7 @@ fn place(input: &Input) -> Option<(&str, &str)> {
         && !input.delete
         && input.replace.is_empty()
         && !input.name.contains('{')
+        && !input.name.starts_with(space_model::spec::ENVIRONMENT_FILES)
         && matches!(
             input.source.parse(),
             Ok(Source::File { .. } | Source::Tree { .. } | Source::Inline { .. })

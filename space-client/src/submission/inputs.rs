@@ -5,7 +5,7 @@ use super::draft::{Draft, LaterValues, UnresolvedInput};
 use super::input_source::{source, staged_name};
 use super::patterns::{self, is_pattern, is_whole_folder};
 use super::uploads::Uploads;
-use super::{environments, swept_inputs};
+use super::{environments, software, swept_inputs};
 use crate::{Axis, JobSpec, Result};
 use space_model::invalid;
 use space_model::spec::{Input, braced, scheme};
@@ -209,5 +209,5 @@ pub async fn resolve(
     }
     swept_inputs::name_staged_files(spec, &named_by_us);
     swept_inputs::drop_origins(spec);
-    Ok(())
+    software::resolve(spec, context, uploads).await
 }

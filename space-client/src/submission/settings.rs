@@ -2,13 +2,13 @@
 
 use super::context::Context;
 use super::draft::Draft;
-use super::options::{JobOptions, Settings};
+use super::options::{JobOptions, Memory, Settings};
 use super::uploads::Uploads;
 use super::{definitions, environments, inputs};
 use crate::error::{ErrorContext, Result};
 use crate::{Access, Action, Invalid, JobSpec};
 use space_model::invalid;
-use space_model::spec::Output;
+use space_model::spec::{Limit, Output};
 use std::path::{Path, PathBuf};
 
 /// Checks a glob's syntax. Braces are masked, since they are placeholders and not the glob's `{a,b}` alternatives.
@@ -30,7 +30,20 @@ impl Settings {
     /// Options win over what a JSDL file says.
     pub(super) fn apply(&self, draft: &mut Draft, context: &Context) -> Result<()> {
         let mut spec = std::mem::take(&mut draft.spec);
-        spec = self.memory.into_iter().fold(spec, |spec, bytes| spec.memory(bytes));
+        match self.memory {
+            Some(Memory::Bytes(bytes)) => spec = spec.memory(bytes),
+            Some(Memory::Auto) => {
+                (spec.requires.auto_memory, spec.requires.memory) = (true, None);
+                spec.requires.limits.remove(&Limit::Memory);
+            }
+            None => {}
+        }
+        spec = self.disk.into_iter().fold(spec, |spec, bytes| spec.disk(bytes));
+        spec.requires.gpu_memory = self.gpu_memory.or(spec.requires.gpu_memory);
+        spec.requires.resources.extend(self.resource.clone());
+        if self.image.is_some() || self.environment.is_some() {
+            (spec.command.image, spec.command.environment) = (self.image.clone(), self.environment.clone());
+        }
         spec = self.time.into_iter().fold(spec, |spec, time| spec.time(time));
         (spec.requires.cpus, spec.requires.gpus, spec.requires.nodes) = (
             self.cpus.or(spec.requires.cpus),

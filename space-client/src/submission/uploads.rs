@@ -1,6 +1,7 @@
 //! Collects and uploads the files that a submission needs. Each is hashed once, and sent only if the server lacks it.
 
 use super::context::Context;
+use super::software::Resolved;
 use crate::error::{ErrorContext, Result};
 use crate::{Client, Id, Source, hash_file};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -28,6 +29,8 @@ pub struct Uploads {
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
     small_bytes: u64,
+    /// Each image or environment as it was given, with what it has become. So a tag is looked up once for all jobs.
+    pub(super) software: HashMap<PathBuf, Resolved>,
     /// Uploads that were sent for earlier jobs of the batch, whose folders these jobs may have too.
     earlier: Option<Arc<Uploads>>,
     /// The total size of the files that were added for upload.
@@ -45,6 +48,7 @@ impl Uploads {
             by_hash: HashMap::new(),
             scratch: Vec::new(),
             small_bytes: 0,
+            software: HashMap::new(),
             earlier: None,
             bytes: 0,
         }
@@ -57,7 +61,12 @@ impl Uploads {
 
     pub(super) fn after(earlier: Arc<Self>) -> Self {
         let client = earlier.client.clone();
-        Self { is_dry: earlier.is_dry, earlier: Some(earlier), ..Self::new(client) }
+        Self {
+            is_dry: earlier.is_dry,
+            software: earlier.software.clone(),
+            earlier: Some(earlier),
+            ..Self::new(client)
+        }
     }
 
     /// Keeps a folder until the files are sent.

@@ -23,15 +23,15 @@ pub struct Accounting {
     shares: Shares,
     usage_table: UsageTable,
     meters: Arc<Meters>,
-    /// Batches whose stored cost is out of date.
-    unsaved_costs: BTreeSet<u64>,
+    /// Batches whose stored cost or utilisation is out of date.
+    unsaved_headers: BTreeSet<u64>,
 }
 
 impl Accounting {
     pub fn load(tx: &Tx<'_>, meters: Arc<Meters>) -> Result<Self> {
         let (estimates, shares, usage_table) =
             (Estimates::load(tx)?, Shares::load(tx)?, UsageTable::load(tx)?);
-        Ok(Self { estimates, shares, usage_table, meters, unsaved_costs: BTreeSet::new() })
+        Ok(Self { estimates, shares, usage_table, meters, unsaved_headers: BTreeSet::new() })
     }
 
     pub fn estimates(&self) -> &Estimates {
@@ -63,7 +63,7 @@ impl Accounting {
             batch.pledged += i128::from(sign) * (charge.pledge * 1e6).ceil() as i128;
             // A job on its owner's own taker takes nothing from other users, so it does not count for fair share.
             if by.as_str() != batch.header.owner {
-                let cores = sign * (charge.more_cores + 1) as i64;
+                let cores = sign * charge.weight().thousandths() as i64;
                 self.shares.hold(&batch.header.owner, cores, attempt.taken, charge.expected);
             }
         }
@@ -90,7 +90,7 @@ impl Accounting {
         let (paid, charge) = (run.charge.paid.replace(all), &run.charge);
         let seconds = all - paid.unwrap_or(0.0);
         let used = Use {
-            core_seconds: seconds * (charge.more_cores + 1) as f64,
+            core_seconds: seconds * charge.cores().as_f64(),
             cost: seconds * charge.rate,
             is_new: paid.is_none(),
             end,
@@ -100,11 +100,20 @@ impl Accounting {
         }
         self.usage_table.add(&batch.header.owner, charge.site(&run.attempt.taker), &used, now.wall);
         if run.by.as_str() != batch.header.owner {
-            self.shares.charge(&batch.header.owner, used.core_seconds.max(0.0), now.wall);
+            self.shares.charge(&batch.header.owner, seconds.max(0.0) * charge.weight().as_f64(), now.wall);
+        }
+        if let Some(((_, limit), peak)) =
+            charge.learned_memory().zip(result.peak_memory).filter(|_| result.cause.is_none())
+        {
+            batch.runtime_stats_mut(rank).peaks.note(peak, limit);
+            table.ready.changed = true;
+        }
+        if charge.booking.as_ref().is_some_and(|booking| batch.header.utilisation.note(booking, result)) {
+            self.unsaved_headers.insert(batch.id);
         }
         if charge.rate > 0.0 {
             batch.header.cost += used.cost;
-            self.unsaved_costs.insert(batch.id);
+            self.unsaved_headers.insert(batch.id);
             table.ready.changed |= charge.pledge > 0.0;
         }
     }
@@ -123,7 +132,7 @@ impl Accounting {
 
     /// Stores this round's costs, estimates, shares and usage, in one write for all its attempts.
     pub fn save(&mut self, table: &JobTable, tx: &mut Tx<'_>) -> Result<()> {
-        for batch in std::mem::take(&mut self.unsaved_costs).iter().filter_map(|id| table.batches.get(id)) {
+        for batch in std::mem::take(&mut self.unsaved_headers).iter().filter_map(|id| table.batches.get(id)) {
             tx.put(Batch::key(batch.id), &batch.header)?;
         }
         self.estimates.save(tx)?;

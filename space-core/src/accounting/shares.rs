@@ -75,7 +75,7 @@ impl Shares {
         self.change(user, |account| account.latest_start = starts);
     }
 
-    /// Adds the cores of a running attempt. Call it with negative `cores` to remove the attempt again.
+    /// Adds the thousandths of cores that a running attempt counts for. Call it with negative `cores` to remove the attempt again.
     pub fn hold(&mut self, user: &str, cores: i64, since: Timestamp, expected: f64) {
         let factors = [1, (expected * 1000.0) as i64, since.as_millisecond()];
         self.change(user, |account| {
@@ -97,10 +97,10 @@ impl Shares {
         let Some(account) = self.accounts.get(user) else { return Turn::default() };
         let [cores, expected, since] = account.held;
         let usage = match (self.starts + 1).is_multiple_of(IGNORE_PAST_EVERY) {
-            true => cores as f64,
+            true => cores as f64 / 1000.0,
             false => {
                 account.past(now)
-                    + expected.max(cores * i128::from(now.as_millisecond()) - since) as f64 / 1000.0
+                    + expected.max(cores * i128::from(now.as_millisecond()) - since) as f64 / 1e6
             }
         };
         // Non-negative floats sort in the same order as their bits.

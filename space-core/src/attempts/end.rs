@@ -3,7 +3,7 @@
 use super::Attempts;
 use super::doubts::may_be_doubted;
 use super::lifecycle::Ending;
-use super::verdict::{AttemptContext, Next};
+use super::verdict::{AttemptContext, Next, add};
 use crate::error::{Result, damaged};
 use crate::history::Remark;
 use crate::store::{Now, encode};
@@ -49,7 +49,15 @@ impl Attempts<'_, '_> {
         result.judge();
         run.attempt.site_job_id = result.site_job_id.take().or(run.attempt.site_job_id);
         let (mut next, mut is_doubtful) = (Next::Done, false);
-        if result.cause.is_some() {
+        let more_memory = self.more_memory(rank, &live, &run, &result)?;
+        if more_memory.is_some() {
+            // The size was the server's guess, so this is no failure of the job or of its taker.
+            let mut stopped = JobResult::failure(Cause::Released, "");
+            (stopped.run_seconds, run.started) = (result.run_seconds, true);
+            self.accounting.charge(self.table, rank, &mut run, &stopped, self.tx.now);
+            (live.course.memory, next) = (more_memory, Next::Again(Duration::ZERO));
+            add(&mut result, "it runs again with more");
+        } else if result.cause.is_some() {
             let mut spec = self.table.describe(self.tx, rank, Some(&live.course))?.spec;
             spec.judge(&mut result, |_| false);
             self.accounting.charge(self.table, rank, &mut run, &result, self.tx.now);
@@ -92,7 +100,7 @@ impl Attempts<'_, '_> {
             let batch = self.table.batch_of(rank)?.id;
             workflow::note_run_time(self.table, self.accounting.estimates(), batch, rank);
         }
-        if let Some(holder) = holder {
+        if let Some(holder) = holder.filter(|_| more_memory.is_none()) {
             self.blame(holder, rank, &result, self.tx.now)?;
             self.takers.update_track_record(
                 self.table,
@@ -152,6 +160,27 @@ impl Attempts<'_, '_> {
             live.timing.due = Some(self.tx.now.monotonic + pause);
         }
         self.place(rank, live)
+    }
+
+    /// What to book for a job that has outgrown the memory that was learned for it. None if no taker has more.
+    fn more_memory(&self, rank: Rank, live: &Live, run: &Run, result: &JobResult) -> Result<Option<u64>> {
+        let Some((booked, limit)) =
+            run.charge.learned_memory().filter(|_| result.cause == Some(Cause::Memory))
+        else {
+            return Ok(None);
+        };
+        let (spec, peak) = (
+            self.table.describe(self.tx, rank, Some(&live.course))?.spec,
+            result.peak_memory.unwrap_or(limit),
+        );
+        let owner = &self.table.batch_of(rank)?.header.owner;
+        let most = self.attempt_context(owner, live, run, &spec, result.cause, self.tx.now).most;
+        // Below its limit, it was ended to make room for others, and may well have reached its peak.
+        let more = match peak.max(booked) >= limit {
+            true => 2.0 * peak.max(limit) as f64,
+            false => (1.25 * booked as f64).max(1.05 * peak as f64),
+        };
+        Ok(Some(more.min(most) as u64).filter(|more| *more > booked && !spec.recovery.at_most_once))
     }
 
     pub(super) fn log_failed_attempt(

@@ -54,7 +54,11 @@ impl Attempts<'_, '_> {
 
     /// Ends a lease. If a taker holds it, that taker is told to stop the job.
     pub(super) fn revoke(&mut self, token: Token) {
-        self.space.leases.holder(token).into_iter().for_each(|holder| self.takers.order_end(holder, token));
+        self.space
+            .leases
+            .holder(token)
+            .into_iter()
+            .for_each(|holder| self.takers.order_end(self.table, holder, token));
         self.space.leases.end(token);
     }
 

@@ -11,7 +11,7 @@ use crate::tuples::{Holder, Token};
 use crate::workflow;
 use space_model::job::{Attempt, Cause, JobResult, Outcome};
 use space_model::limits;
-use space_model::spec::JobSpec;
+use space_model::spec::{Amounts, JobSpec, Limit};
 
 impl Attempts<'_, '_> {
     /// Starts an attempt at a ready job. Returns its number and description, or None if the job has failed because
@@ -20,11 +20,11 @@ impl Attempts<'_, '_> {
         &mut self,
         token: Token,
         (taker, (holding, by)): (&str, (Holding, Name)),
-        chosen: Option<(&QueueKey, Holder)>,
+        chosen: Option<(&QueueKey, Holder, &Amounts)>,
     ) -> Result<Option<(u32, Description)>> {
-        let (rank, (queue, holder)) = (token.rank, chosen.unzip());
-        let charge = chosen.and_then(|(queue, holder)| {
-            self.scheduler().new_charge(self.takers.get(holder)?, queue, rank, self.tx.now)
+        let (rank, (queue, holder)) = (token.rank, chosen.map(|(queue, holder, _)| (queue, holder)).unzip());
+        let charge = chosen.and_then(|(queue, holder, claim)| {
+            self.scheduler().new_charge(self.takers.get(holder)?, (queue, claim), rank, self.tx.now)
         });
         let mut live = self.take_record(rank, queue)?;
         live.doubted = None;
@@ -37,6 +37,10 @@ impl Attempts<'_, '_> {
         // Takers have no use for these, and older ones would refuse them.
         description.spec.caching = Default::default();
         let charge = charge.unwrap_or_else(|| Charge::for_plain_take(&description.spec));
+        if let Some((booked, limit)) = charge.learned_memory() {
+            description.spec.requires.memory = Some(booked);
+            description.spec.requires.limits.insert(Limit::Memory, limit);
+        }
         self.scheduler().add_redundancy(
             &mut description.spec,
             rank,
@@ -86,7 +90,7 @@ impl Attempts<'_, '_> {
         Ok(Some((number, description)))
     }
 
-    /// Revives an attempt whose lease has expired, unless another has taken its place, in the job or within its batch's limit.
+    /// Revives an attempt whose lease has expired, unless another has taken its place, in the job or within a limit.
     /// The caller grants the lease.
     pub fn revive(&mut self, token: Token, (holding, by): (Holding, Name)) -> Result<bool> {
         // A late report from a dead incarnation must not put two replicas on the restarted taker.
@@ -97,7 +101,9 @@ impl Attempts<'_, '_> {
         let Some(position) = self.table.live.get(&token.rank).and_then(|live| lapsed(live)) else {
             return Ok(false);
         };
-        if self.table.batch_of(token.rank)?.room() == 0 {
+        let run = self.table.live.get(&token.rank).map(|live| &live.lapsed[position]);
+        let is_drawn = run.is_some_and(|run| self.table.space_limits.room_for(run.charge.named()) == 0);
+        if is_drawn || self.table.batch_of(token.rank)?.room() == 0 {
             return Ok(false);
         }
         let mut live = self.take_record(token.rank, None)?;

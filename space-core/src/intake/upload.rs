@@ -185,6 +185,7 @@ impl Drafts {
             barred: Ranks::new(),
             uploaded_pages: None,
             has_escapes: true,
+            utilisation: Default::default(),
         };
         let draft = Draft::new(Batch::new(id, header), tx);
         overlap(&draft.batch, upload)?;

@@ -38,7 +38,7 @@ impl Jobs {
             return Ok(Orders { resync: true, ..Orders::default() });
         };
         let mut orders = taker.take_orders();
-        let has_room = taker.free().cpus > 0 || prefetch;
+        let has_room = taker.has_free_cores() || prefetch;
         orders.folders = self.takers.folder_questions(&mut self.table, holder, tx.now);
         if self.takers.is_site(holder) {
             if let Some(recalled) = self.scheduler().recall(holder, tx.now) {
@@ -70,10 +70,11 @@ impl Jobs {
                     break;
                 }
             };
-            let claim = taker.offer.as_ref().map(|offer| queue.needs.claim(offer)).unwrap_or_default();
+            let claim = self.scheduler().claim(taker, queue, rank, tx.now);
             // A prefetched job is not swapped for another, since it was chosen because its batch is known to be short.
             let rank = match is_selective {
-                false if claim.within(taker.free()) => {
+                // Nor is one whose memory is learned, since that differs between the batches of a queue.
+                false if claim.within(&taker.free()) && !queue.needs.auto_memory => {
                     let nearest = self.scheduler().nearest(tx, taker, queue, rank)?;
                     self.takers.update(holder, |taker| taker.cached.note_choice(nearest == rank));
                     nearest
@@ -85,8 +86,11 @@ impl Jobs {
                 _ => rank,
             };
             let (token, held) = (space.leases.mint(rank), self.scheduler().held(queue, rank, claim));
-            let started =
-                self.attempts(tx, space).start(token, (&name, holding.clone()), Some((queue, holder)))?;
+            let started = self.attempts(tx, space).start(
+                token,
+                (&name, holding.clone()),
+                Some((queue, holder, &held.claim)),
+            )?;
             self.table.prune_steps(self.table.batch_of(rank)?.id, queue);
             let Some((attempt, description)) = started else {
                 match declines.next() {
@@ -95,6 +99,7 @@ impl Jobs {
                 }
             };
             space.leases.grant(token, holder);
+            let gpus = held.claim.gpus().map(|(card, _)| card).collect();
             self.takers.hold(holder, token, held);
             self.takers.update(holder, |taker| {
                 taker.cached.note(&description.spec);
@@ -105,7 +110,7 @@ impl Jobs {
             let id = description.written.and_then(|written| written.id).unwrap_or_else(|| batch.job_id(rank));
             weight += description.spec.weight();
             let (owner, spec) = (batch.header.owner.clone(), description.spec);
-            orders.jobs.push(Assignment { lease: token.to_string(), id, index, attempt, owner, spec });
+            orders.jobs.push(Assignment { lease: token.to_string(), id, index, attempt, owner, spec, gpus });
         }
         Ok(orders)
     }
@@ -124,7 +129,7 @@ impl Jobs {
         }
         let from = walk.from;
         let mut has_work = |taker: &Taker| {
-            let may_look = taker.free().cpus > 0 && self.may_look_at(taker, walk);
+            let may_look = taker.has_free_cores() && self.may_look_at(taker, walk);
             let fitting = if may_look { self.scheduler().fitting(taker, now) } else { return false };
             let choice = self.scheduler().choose(taker, &fitting, false, now);
             walk.has_deferred |= matches!(choice, Some(Choice::Defer));

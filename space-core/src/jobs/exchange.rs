@@ -9,7 +9,7 @@ use crate::takers::Held;
 use crate::tuples::{Holder, Space, Ticket, Token};
 use space_model::job::Cause;
 use space_model::limits;
-use space_model::spec::Resources;
+use space_model::spec::{Amounts, Needs, Offer};
 use space_model::wire::{Finished, Report, Started, TakerState};
 use std::collections::BTreeSet;
 
@@ -59,6 +59,7 @@ impl Jobs {
         for Finished { lease, result } in report.finished {
             let Some(token) = Token::parse(&lease) else { continue };
             self.takers.remove_held(holder, token);
+            self.table.space_limits.note_ended(holder, Some(token));
             if holds(space, token) {
                 let owner = self.table.batch_of(token.rank)?.header.owner.clone();
                 self.takers.update(holder, |taker| *taker.done.entry(owner).or_default() += 1);
@@ -73,6 +74,7 @@ impl Jobs {
         }
         for token in report.returned.iter().filter_map(|lease| Token::parse(lease)) {
             self.takers.remove_held(holder, token);
+            self.table.space_limits.note_ended(holder, Some(token));
             if holds(space, token) {
                 self.attempts(tx, space).give_up(token, Cause::Released)?;
             }
@@ -123,6 +125,7 @@ impl Jobs {
         (taker.used, taker.short_work, taker.long_jobs, taker.ends) = Default::default();
         (taker.stop, taker.selection.told) = (taker.stop.map(|(stop, _)| (stop, false)), None);
         let waited = std::mem::take(&mut taker.backlog.waiting);
+        self.table.space_limits.note_ended(holder, None);
         for token in believed.into_keys().filter(|token| !holding.contains(token)) {
             if space.leases.holder(token) == Some(holder) {
                 self.attempts(tx, space).give_up(token, Cause::Released)?;
@@ -130,6 +133,7 @@ impl Jobs {
         }
         let mut stale = 0;
         for token in holding {
+            let mut is_stale = false;
             match space.leases.holder(token) {
                 Some(current) if current == holder => {}
                 // The taker has found this lease's result in the spool of a taker that died, so it takes over the lease.
@@ -146,9 +150,9 @@ impl Jobs {
                     space.leases.grant(token, holder)
                 }
                 _ => {
-                    self.takers.order_end(holder, token);
-                    stale += 1;
+                    (is_stale, stale) = (true, stale + 1);
                     if stale > limits::STALE_LEASES {
+                        self.takers.order_end(&mut self.table, holder, token);
                         continue;
                     }
                 }
@@ -160,13 +164,11 @@ impl Jobs {
                 None if self.table.status(token.rank).is_none() => None,
                 None => Some(self.table.describe(tx, token.rank, None)?.spec.needs().into()),
             };
-            let unknown = Resources { cpus: offer.queue.is_none().into(), ..Resources::default() };
-            let claim = needs.as_ref().map_or(unknown, |needs| needs.claim(&offer));
-            self.takers.hold(
-                holder,
-                token,
-                Held { claim, expected: None, limit: needs.as_ref().and_then(|needs| needs.time) },
-            );
+            let held = self.held_after_resync(holder, token, needs.as_deref(), &offer);
+            self.takers.hold(holder, token, held);
+            if is_stale {
+                self.takers.order_end(&mut self.table, holder, token);
+            }
             let is_waiting =
                 offer.queue.is_some() && self.table.run_of(token).is_some_and(|run| !run.started);
             if let Some((needs, owner)) = needs.zip(self.table.owner(token.rank)).filter(|_| is_waiting) {
@@ -176,6 +178,22 @@ impl Jobs {
             }
         }
         Ok(())
+    }
+
+    /// `needs` is None for a job that has been purged.
+    fn held_after_resync(&self, holder: Holder, token: Token, needs: Option<&Needs>, offer: &Offer) -> Held {
+        let (Some(needs), Some(taker)) = (needs, self.takers.get(holder)) else {
+            return Held {
+                claim: Amounts::new(if offer.queue.is_none() { 1000 } else { 0 }, 0, 0),
+                ..Held::default()
+            };
+        };
+        let booking = self.table.run_of(token).and_then(|run| run.charge.booking.as_deref());
+        let booking = booking.filter(|_| offer.queue.is_none());
+        let on_its_gpus = booking.and_then(|booking| needs.booking_on(offer, &booking.gpus));
+        let mut claim = on_its_gpus.unwrap_or_else(|| needs.claim(offer, &taker.free()));
+        claim.memory = booking.map_or(claim.memory, |booking| booking.memory);
+        Held { claim, named: needs.named.clone(), expected: None, limit: needs.time }
     }
 
     /// Ends all of a holder's leases on jobs, and returns its other leases.
@@ -188,6 +206,7 @@ impl Jobs {
     ) -> Result<Vec<Token>> {
         let (jobs, others): (Vec<Token>, _) =
             space.leases.close(holder).into_iter().partition(|token| self.table.status(token.rank).is_some());
+        self.table.space_limits.note_ended(holder, None);
         match self.takers.remove(holder) {
             Some(taker) if cause == Cause::Lost => {
                 tracing::warn!(taker = taker.name, jobs = jobs.len(), "a taker was lost");

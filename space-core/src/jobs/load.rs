@@ -12,7 +12,9 @@ use crate::retention::{PURGED_LAST, Retention};
 use crate::reuse::{self, Reuse};
 use crate::scheduler::Plans;
 use crate::store::{Key, Table, Tx};
-use crate::table::{Bulk, Done, Hidden, Holding, JobTable, Live, Purged, Reopening, partition, run, within};
+use crate::table::{
+    Bulk, Done, Hidden, Holding, JobTable, Live, Purged, Reopening, SpaceLimits, partition, run, within,
+};
 use crate::takers::{Held, Takers};
 use crate::timeouts::Timeouts;
 use crate::tuples::{Ranks, Space, Token};
@@ -25,7 +27,7 @@ use std::time::Duration;
 impl Jobs {
     pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Timeouts, meters: Arc<Meters>) -> Result<Self> {
         let mut jobs = Self {
-            table: JobTable::new(Grants::load(tx)?),
+            table: JobTable::new(Grants::load(tx)?, SpaceLimits::load(tx)?),
             takers: Takers::new(terms),
             drafts: Drafts::default(),
             accounting: Accounting::load(tx, meters)?,

@@ -10,7 +10,7 @@ use crate::error::{Result, refuse};
 use crate::scheduler::{POLICIES, policy};
 use crate::state_machine::SetPolicy;
 use grid::Grid;
-use space_model::spec::{JobSpec, Offer};
+use space_model::spec::{Amount, Feature, JobSpec, Offer};
 use space_model::workflow::Node;
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub struct Job {
     /// The run time at speed 1.
     pub run: u64,
     pub limit: Option<u64>,
-    pub cpus: u32,
+    pub cpus: Amount,
     pub user: i64,
     pub task: i64,
 }
@@ -66,7 +66,8 @@ pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
     grid.ask("admin", SetPolicy(policy(scenario.policy)?))?;
     for site in scenario.sites {
         let mut offer = Offer::default();
-        (offer.resources.cpus, offer.cpu_type) = (site.cpus, site.name.clone());
+        (offer.resources.cpus, offer.cpu_type, offer.features) =
+            (site.cpus, site.name.clone(), Feature::all_names());
         let number =
             grid.add_site(site::VirtualSite::new(&site.name, offer, site.speed, scenario.with_queues))?;
         site.changes.iter().for_each(|(time, cpus)| grid.resize_at(*time, number, *cpus));

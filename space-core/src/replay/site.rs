@@ -1,8 +1,9 @@
-//! Simulates a cluster that runs its jobs first come, first served. A job's first argument is its run time.
+//! Simulates a cluster that runs its jobs first come, first served. A job's first argument is its run time. Cores are counted in
+//! thousandths.
 
 use super::Run;
 use space_model::job::JobResult;
-use space_model::spec::{ExpectedStart, Offer, Queue};
+use space_model::spec::{Amount, ExpectedStart, Offer, Queue};
 use space_model::units::LONGEST;
 use space_model::wire::{Assignment, Finished, Report, Started};
 use std::collections::{BTreeMap, VecDeque};
@@ -41,7 +42,7 @@ impl Timetable {
             let seconds = (*time).max(self.latest_start).saturating_sub(now) as f64 / 1000.0;
             cpus += cores;
             starts.pop_if(|last| last.seconds == seconds);
-            starts.push(ExpectedStart { cpus, seconds });
+            starts.push(ExpectedStart { cpus: cpus / 1000, seconds });
         }
         starts
     }
@@ -76,7 +77,7 @@ impl VirtualSite {
         (queue.jobs, queue.waiting, queue.patience_seconds) = (u64::MAX, u64::MAX, LONGEST.as_secs_f64());
         offer.queue = offer.queue.or(queues.then_some(queue));
         let timetable =
-            queues.then(|| Timetable { cores: [(0, offer.resources.cpus)].into(), latest_start: 0 });
+            queues.then(|| Timetable { cores: [(0, offer.capacity().cores)].into(), latest_start: 0 });
         Self {
             offer,
             speed,
@@ -91,13 +92,18 @@ impl VirtualSite {
             / self.speed;
         let id = (id.split('.').next().and_then(|batch| batch.parse().ok()).unwrap_or(0), index);
         self.enqueue(
-            Job { lease, id, cpus: spec.requires.cpus.unwrap_or(1).into(), run: run.round() as u64 },
+            Job {
+                lease,
+                id,
+                cpus: spec.requires.cpus.unwrap_or(Amount::ONE).thousandths(),
+                run: run.round() as u64,
+            },
             now,
         );
     }
 
     fn enqueue(&mut self, job: Job, now: u64) {
-        if job.cpus > self.offer.resources.cpus {
+        if job.cpus > self.offer.capacity().cores {
             return self.news.returned.push(job.lease);
         }
         self.timetable.iter_mut().for_each(|timetable| timetable.book(&job, now));
@@ -107,7 +113,7 @@ impl VirtualSite {
 
     /// Starts the next job if it fits, and returns when it will end.
     pub fn start_next(&mut self, now: u64) -> Option<u64> {
-        let job = self.queue.pop_front_if(|job| self.used + job.cpus <= self.offer.resources.cpus)?;
+        let job = self.queue.pop_front_if(|job| self.used + job.cpus <= self.offer.capacity().cores)?;
         let end = now + job.run;
         (self.used, self.runs) = (self.used + job.cpus, self.runs + 1);
         self.news.started.push(Started { lease: job.lease.clone(), ..Started::default() });
@@ -134,6 +140,7 @@ impl VirtualSite {
     /// queued jobs that are now too large.
     pub fn resize(&mut self, cpus: u64, now: u64) {
         (self.offer.resources.cpus, self.has_changed) = (cpus, true);
+        let cpus = self.offer.capacity().cores;
         while self.used > cpus
             && let Some(latest) = self.running.keys().max_by_key(|(_, number)| *number).copied()
             && let Some((_, job)) = self.running.remove(&latest)

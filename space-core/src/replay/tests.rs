@@ -380,7 +380,7 @@ fn a_plan_passes_over_a_site_that_the_budget_bars() {
 fn a_job_that_needs_a_dear_site_does_not_open_it_to_its_batch() {
     let mut grid = market();
     let mut jobs = vec![limited(10).budget(1e6); 20];
-    jobs[19].requires.cpus = Some(8);
+    jobs[19].requires.cpus = Some(8.into());
     let batch = grid.submit("ann", 0, jobs).unwrap().batch;
     grid.finish().unwrap();
     assert_eq!(grid.shares(batch), [1, 0, 19]);

@@ -8,7 +8,7 @@ use crate::table::{Batch, QueueKey, RuntimeStats, Selection, run, within};
 use crate::takers::Taker;
 use crate::tuples::{Rank, Ranks, Token};
 use space_model::job::Status;
-use space_model::spec::{Needs, Resources};
+use space_model::spec::{Amounts, Needs};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -88,10 +88,15 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The expected ends of the jobs that a taker holds, soonest first, with the resources that each frees.
-    pub fn ends(&self, taker: &Taker, estimator: Estimator<'a>, now: Now) -> Vec<(f64, Token, Resources)> {
+    pub fn ends<'t>(
+        &self,
+        taker: &'t Taker,
+        estimator: Estimator<'a>,
+        now: Now,
+    ) -> Vec<(f64, Token, &'t Amounts)> {
         let end = |token| self.time_left(taker, token, estimator, now).unwrap_or(0.0);
         let mut ends: Vec<_> =
-            taker.held.iter().map(|(token, held)| (end(*token), *token, held.claim)).collect();
+            taker.held.iter().map(|(token, held)| (end(*token), *token, &held.claim)).collect();
         ends.sort_by(|a, b| a.0.total_cmp(&b.0));
         ends
     }
@@ -101,13 +106,12 @@ impl<'a> Scheduler<'a> {
         let Some(offer) = &taker.offer else { return Vec::new() };
         let ends = self.ends(taker, Self::estimate, now);
         let Some(queue) = &offer.queue else {
-            let (claim, mut used, mut open) = (needs.claim(offer), taker.used, 0);
-            let freed = std::iter::once((0.0, Resources::default()))
-                .chain(ends.iter().map(|(end, _, held)| (*end, *held)));
+            let (all, mut used, mut open, none) =
+                (offer.capacity(), taker.used.clone(), 0, Amounts::default());
+            let freed = std::iter::once((0.0, &none)).chain(ends.iter().map(|(end, _, held)| (*end, *held)));
             let more = freed.map(|(end, held)| {
-                used = used.minus(held);
-                let before =
-                    std::mem::replace(&mut open, claim.count_in(offer.resources.minus(used)).unwrap_or(0));
+                used.subtract(held);
+                let before = std::mem::replace(&mut open, needs.count_in(offer, &all.clone().minus(&used)));
                 (end, open - before)
             });
             return more.collect();
@@ -133,17 +137,19 @@ impl<'a> Scheduler<'a> {
     pub(super) fn slots(
         &self,
         taker: &Taker,
-        batch: &Batch,
+        (batch, rank): (&Batch, Rank),
         needs: &Needs,
         seconds: f64,
         now: Now,
     ) -> Vec<Slots> {
+        let Some(offer) = &taker.offer else { return Vec::new() };
+        let (tariff, needs) = (self.tariff(taker, batch, needs, now), &self.sized(offer, needs, rank));
         // Failures are allowed for only with a deadline, since otherwise a failed job is seldom retried.
         let failure_rate = batch.deadline().map_or(0.0, |_| {
             self.accounting.usage_table().failure_rate(&batch.header.owner, taker.site(), now.wall)
         });
         let seconds = seconds.max(SHORTEST) / (1.0 - failure_rate.min(0.99));
-        let (cost, tariff) = (taker.rate(needs) * seconds, self.tariff(taker, batch, now));
+        let cost = taker.rate(needs) * seconds;
         let openings = self.openings(taker, batch, needs, now).into_iter().filter(|(_, count)| *count > 0);
         openings
             .map(|(start, count)| Slots { count: count as f64, start, seconds, cost, tariff, failure_rate })
@@ -171,7 +177,7 @@ impl<'a> Scheduler<'a> {
         work += next
             .filter(|first| *first < end)
             .map_or(0.0, |first| seconds * ranks.range_cardinality(first..end) as f64);
-        work * queue.needs.resources.cpus as f64
+        work * queue.needs.resources.cpus.as_f64()
     }
 
     /// The work up to and including the last of these jobs, measured in jobs of that kind.
@@ -216,7 +222,7 @@ impl<'a> Scheduler<'a> {
                 *work
             }
         };
-        (owners.iter().map(share).sum::<f64>() / (seconds * own.needs.resources.cpus as f64)).round()
+        (owners.iter().map(share).sum::<f64>() / (seconds * own.needs.resources.cpus.as_f64())).round()
     }
 
     /// Makes a forecast for some jobs of a queue. `guess` adjusts the estimate for each taker. None if no taker
@@ -246,7 +252,7 @@ impl<'a> Scheduler<'a> {
             else {
                 continue;
             };
-            let own = self.slots(taker, batch, needs, estimate.mean, now).into_iter();
+            let own = self.slots(taker, (batch, first), needs, estimate.mean, now).into_iter();
             slots.extend(own.map(|slots| Slots { count: slots.count * stands_for as f64, ..slots }));
             takers.push(taker);
             usual = usual.or(Some(estimate));
@@ -339,6 +345,10 @@ impl<'a> Scheduler<'a> {
             let (capacity, load) =
                 (Capacity(&forecast.slots), self.load_through(&forecast, (queue, &ranks), now));
             let most = self.table.batches.get(&selection.batch)?.header.max_running;
+            let limits = queue.needs.named.iter().filter_map(|(name, amount)| {
+                self.table.space_limits.most(name)?.thousandths().checked_div(amount.thousandths())
+            });
+            let most = limits.chain(most).min().map(|most| most.max(1));
             let in_turns =
                 most.map_or(0.0, |most| ranks.len().div_ceil(most) as f64 * forecast.estimate.mean);
             let seconds = capacity.finish(load)?.max(in_turns);

@@ -5,10 +5,10 @@ use super::{GoalState, Scheduler};
 use crate::error::Result;
 use crate::estimates::Basis;
 use crate::store::Now;
-use crate::table::{Batch, Charge, QueueKey, RuntimeStats};
+use crate::table::{Batch, Booking, Charge, QueueKey, RuntimeStats};
 use crate::takers::Taker;
 use crate::tuples::{Holder, Rank};
-use space_model::spec::{JobSpec, Needs};
+use space_model::spec::{Amount, Amounts, JobSpec, Needs, Offer};
 use space_model::units;
 use space_model::units::format_amount;
 
@@ -19,9 +19,23 @@ const MOST_CORES: u64 = 1 << 30;
 
 impl Charge {
     pub fn for_plain_take(spec: &JobSpec) -> Self {
-        let more_cores = u64::from(spec.requires.cpus.unwrap_or(1)).clamp(1, MOST_CORES) - 1;
-        Self { more_cores, expected: UNKNOWN, ..Self::default() }
+        let (cores, named) = (
+            spec.requires.cpus.unwrap_or(Amount::ONE).min(Amount::whole(MOST_CORES)),
+            &spec.requires.resources,
+        );
+        let booking = (!cores.is_whole() || !named.is_empty())
+            .then(|| Box::new(Booking { cores, weight: cores, named: named.clone(), ..Booking::default() }));
+        Self { more_cores: cores.rounded_up().max(1) - 1, booking, expected: UNKNOWN, ..Self::default() }
     }
+}
+
+/// The price of a core-hour of such a job, with all else that it books.
+pub(super) fn price_per_core(offer: &Offer, needs: &Needs) -> f64 {
+    if offer.prices.is_empty() {
+        return offer.price;
+    }
+    needs.hourly_price(offer)
+        / (needs.charged(offer).cores.max(1) as f64 / 1000.0 * needs.nodes(offer) as f64)
 }
 
 /// Why a batch's goal keeps a job from a taker.
@@ -59,8 +73,10 @@ impl Scheduler<'_> {
     }
 
     /// A taker's price for a unit of work, adjusted for its speed and its failed attempts.
-    pub(super) fn tariff(&self, taker: &Taker, batch: &Batch, now: Now) -> f64 {
-        let Some(offer) = taker.offer.as_ref().filter(|offer| offer.price > 0.0) else { return 0.0 };
+    pub(super) fn tariff(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> f64 {
+        let Some(offer) = taker.offer.as_ref().filter(|offer| price_per_core(offer, needs) > 0.0) else {
+            return 0.0;
+        };
         // A pilot is rated with its site's processor, so that a plan that asked for the pilot also allows it.
         let mut sites = self.takers.each_site();
         let head = offer
@@ -70,7 +86,7 @@ impl Scheduler<'_> {
         // The rate is capped, because a higher one is more likely the fault of the jobs.
         let failure_rate =
             self.accounting.usage_table().failure_rate(&batch.header.owner, taker.site(), now.wall).min(0.5);
-        offer.price
+        price_per_core(offer, needs)
             / self.accounting.estimates().speed(&head.unwrap_or(taker).processor)
             / (1.0 - failure_rate)
     }
@@ -79,7 +95,7 @@ impl Scheduler<'_> {
         let Some(GoalState { max_tariff, .. }) = self.plans.by_batch.get(&batch.id) else { return true };
         let own = max_tariff.iter().find(|(planned, _)| **planned == *needs).map(|(_, tariff)| *tariff);
         let lowest = || max_tariff.iter().map(|(_, tariff)| *tariff).reduce(f64::min);
-        self.tariff(taker, batch, now) <= own.or_else(lowest).unwrap_or(0.0)
+        self.tariff(taker, batch, needs, now) <= own.or_else(lowest).unwrap_or(0.0)
     }
 
     /// The most that a job may cost on a taker, judged by its time limit or else by its batch's run times.
@@ -161,11 +177,40 @@ impl Scheduler<'_> {
         spec.recovery.replicas = spec.recovery.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
     }
 
-    pub fn new_charge(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Option<Charge> {
+    fn booking(&self, offer: &Offer, (needs, claim): (&Needs, &Amounts), rank: Rank) -> Option<Box<Booking>> {
+        let memory_limit = self.learned_memory(offer, needs, rank).map(|(_, limit)| limit);
+        let charged =
+            if offer.queue.is_some() { self.sized(offer, needs, rank).charged(offer) } else { claim.clone() };
+        if charged == Amounts::new(1000, 0, 0) && needs.named.is_empty() && !needs.is_parallel() {
+            return None;
+        }
+        let on_all_nodes = |cores: Amount| cores.times(needs.nodes(offer)).min(Amount::whole(MOST_CORES));
+        let cores = Amount::from_thousandths(charged.cores);
+        let weight =
+            Amount::from(charged.dominant_share(&offer.capacity()) * offer.resources.cpus as f64).max(cores);
+        Some(Box::new(Booking {
+            cores: on_all_nodes(cores),
+            weight: on_all_nodes(weight),
+            memory: charged.memory,
+            memory_limit,
+            gpus: claim.gpus().map(|(card, _)| card).collect(),
+            named: needs.named.clone(),
+            is_comparable: !needs.exclusive && !needs.is_parallel(),
+        }))
+    }
+
+    pub fn new_charge(
+        &self,
+        taker: &Taker,
+        (queue, claim): (&QueueKey, &Amounts),
+        rank: Rank,
+        now: Now,
+    ) -> Option<Charge> {
         let (offer, batch, needs) = (taker.offer.as_ref()?, self.table.find_batch(rank)?, &queue.needs);
         Some(Charge {
+            booking: self.booking(offer, (needs, claim), rank),
             more_cores: needs.cores(offer).clamp(1, MOST_CORES) - 1,
-            rate: taker.rate(needs),
+            rate: taker.rate(&self.sized(offer, needs, rank)),
             pledge: self.check_goal(taker, batch, rank, needs, now).unwrap_or(0.0),
             site: offer
                 .site

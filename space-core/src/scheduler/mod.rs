@@ -2,6 +2,7 @@
 //! carries out its decisions.
 
 mod capacity;
+mod claims;
 mod forecast;
 mod goals;
 mod locality;

@@ -8,7 +8,7 @@ use crate::table::{Batch, QueueKey, within};
 use crate::takers::{Held, Taker};
 use crate::tuples::{Rank, Ranks, priority_of};
 use smallvec::SmallVec;
-use space_model::spec::{Offer, Resources};
+use space_model::spec::{Amounts, Offer};
 use space_model::units;
 use std::cell::LazyCell;
 use std::ops::RangeInclusive;
@@ -80,9 +80,10 @@ impl Scheduler<'_> {
             .then_some(Rejection::Mild)
     }
 
-    /// Whether a suspension, or the batch's goal or limit, keeps a job from a taker. That also applies to the rest of its batch or step.
+    /// Whether a suspension, the batch's goal or a limit keeps a job from a taker. That also applies to the rest of its batch or step.
     fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         batch.room() == 0
+            || self.exhausted_limit(queue, rank, now).is_some()
             || batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
             || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
     }
@@ -130,6 +131,7 @@ impl Scheduler<'_> {
         now: Now,
     ) -> SmallVec<[Head<'q>; 2]> {
         let (has_one_owner, mut latest) = (fitting.iter().all(|queue| queue.owner == fitting[0].owner), None);
+        let free = taker.free();
         let allowed = fitting.iter().filter(|queue| self.table.exhausted_quota(&queue.owner).is_none());
         let heads = allowed.filter_map(|queue| {
             let rank = self.head(taker, queue, now)?;
@@ -138,7 +140,7 @@ impl Scheduler<'_> {
             }
             let (turn, has_room) = (
                 latest.map(|(_, turn)| turn).unwrap_or_default(),
-                queue.needs.claim(offer).within(taker.free()),
+                self.sized(offer, &queue.needs, rank).has_room(offer, &free),
             );
             Some(Head { queue, rank, preference: self.preference(taker, rank), turn, has_room })
         });
@@ -207,10 +209,10 @@ impl Scheduler<'_> {
         self.may_prefetch(taker, offer, first)?.then_some(Choice::Start(first.queue, first.rank))
     }
 
-    pub fn held(&self, queue: &QueueKey, rank: Rank, claim: Resources) -> Held {
+    pub fn held(&self, queue: &QueueKey, rank: Rank, claim: Amounts) -> Held {
         let mean = self.table.runtime_stats(rank).and_then(|kind| kind.run_times.mean());
         let expected = mean.map(|seconds| units::seconds(seconds.max(SHORTEST))).filter(|mean| *mean < SHORT);
-        Held { claim, expected, limit: queue.needs.time }
+        Held { claim, named: queue.needs.named.clone(), expected, limit: queue.needs.time }
     }
 
     fn may_prefetch(
@@ -219,10 +221,13 @@ impl Scheduler<'_> {
         offer: &Offer,
         &Head { queue, rank, .. }: &Head<'_>,
     ) -> Option<bool> {
-        if !offer.prefetch || queue.spare || queue.needs.at_most_once {
+        let needs = &queue.needs;
+        // A job that waits at a taker would keep a licence idle, and nobody knows which GPU will be free for it.
+        let is_scarce = !needs.named.is_empty() || needs.cards() > 0 && offer.resources.gpus > 1;
+        if !offer.prefetch || queue.spare || needs.at_most_once || is_scarce {
             return None;
         }
-        let held = self.held(queue, rank, queue.needs.claim(offer));
+        let held = self.held(queue, rank, self.sized(offer, needs, rank).claim(offer, &taker.free()));
         // Add one job's length, since the jobs that are running do not count as prefetched.
         let most = (PREFETCH + held.expected?).as_secs_f64() * offer.resources.cpus as f64;
         let is_stocked = taker.long_jobs > 0 || (taker.short_work + held.work()?).as_secs_f64() > most;

@@ -1,6 +1,7 @@
 //! Decides whether a job should go to a better taker than the one that asks for it.
 
 use super::Scheduler;
+use super::goals::price_per_core;
 use super::policy::{Bid, Cost, JobTraits};
 use crate::store::Now;
 use crate::table::{Batch, QueueKey};
@@ -24,7 +25,7 @@ impl Scheduler<'_> {
             // One user must not be able to hold up a site that serves many.
             .filter(|site| site.only_for.is_none() || site.user == taker.user);
         let has_room =
-            |other: &&Taker| other.holder != taker.holder && other.free().cpus > 0 && !other.is_queue_full();
+            |other: &&Taker| other.holder != taker.holder && other.has_free_cores() && !other.is_queue_full();
         let overlaps = |other: &&Taker| {
             taker.only_for.is_none() || other.only_for.is_none() || other.only_for == taker.only_for
         };
@@ -45,7 +46,7 @@ impl Scheduler<'_> {
                 .overall(&taker.processor)
                 .map_or(0.0, |estimate| estimate.mean),
             speed: self.accounting.estimates().speed(&taker.processor),
-            price: offer.map_or(0.0, |offer| offer.price),
+            price: offer.map_or(0.0, |offer| price_per_core(offer, &queue.needs)),
             seniority: taker.holder.number() as f64,
             lot: fastrand::Rng::with_seed(taker.luck ^ rank).u32(..),
         }
@@ -72,7 +73,8 @@ impl Scheduler<'_> {
             && self.rivals(taker).any(|rival| {
                 // A taker with a plug-in considers jobs in its own order, so no job is left to it.
                 let offer = rival.offer.as_ref().filter(|offer| offer.batches.is_none());
-                offer.is_some_and(|offer| queue.needs.claim(offer).within(rival.free()))
+                offer
+                    .is_some_and(|offer| self.sized(offer, &queue.needs, rank).has_room(offer, &rival.free()))
                     && self.cost(rival, batch, queue, rank, now) < own
                     && self.may_have(rival, queue, rank, now)
                     && self.gap(rival, now).is_none_or(|gap| self.fits_into(&gap, rival, queue, rank))
@@ -100,7 +102,8 @@ impl Scheduler<'_> {
                 self.bid(other, batch, queue, rank, now),
                 self.estimate(other, batch.runtime_stats(rank), queue.needs.time),
             );
-            let slots = estimate.map(|estimate| self.slots(other, batch, &queue.needs, estimate.mean, now));
+            let slots =
+                estimate.map(|estimate| self.slots(other, (batch, rank), &queue.needs, estimate.mean, now));
             let is_better =
                 |start: f64| start > 0.0 && self.plans.policy.cost(&Bid { wait: start, ..bid }) < *own;
             slots
@@ -135,10 +138,13 @@ impl Scheduler<'_> {
         let mut recalled = Vec::new();
         for (token, Waiting { queue, is_recalled, .. }) in overdue {
             let room = rooms.iter_mut().find_map(|(other, free)| {
-                let share = queue.needs.share(other.offer.as_ref()?);
+                let offer = other.offer.as_ref()?;
+                let booking = self.sized(offer, &queue.needs, token.rank).booking(offer, free);
                 let would = self.may_have(other, queue, token.rank, now)
-                    && other.forecast_wait(share.cpus, now).is_none_or(|wait| wait <= DEFAULT_WAIT);
-                (would && share.within(*free)).then(|| *free = free.minus(share))
+                    && other
+                        .forecast_wait(queue.needs.share(offer).cpus, now)
+                        .is_none_or(|wait| wait <= DEFAULT_WAIT);
+                (would && booking.within(free)).then(|| free.subtract(&booking))
             });
             recalled.extend(room.filter(|()| !is_recalled).map(|()| *token));
         }

@@ -6,7 +6,7 @@ use crate::store::Now;
 use crate::table::{QueueKey, within};
 use crate::takers::{Reservation, Taker};
 use crate::tuples::{Holder, Rank, Token};
-use space_model::spec::Resources;
+use space_model::spec::Amounts;
 
 /// The most jobs of one queue that can have reservations at once.
 const RESERVED: usize = 256;
@@ -15,8 +15,8 @@ const RESERVED: usize = 256;
 pub struct Gap {
     /// The time until the reserved job is expected to start.
     seconds: f64,
-    /// The resources that stay free even after it has started.
-    spare: Resources,
+    /// The resources that are free now, and stay so even after it has started.
+    pub spare: Amounts,
 }
 
 impl Scheduler<'_> {
@@ -38,33 +38,38 @@ impl Scheduler<'_> {
     fn gap_before(
         &self,
         taker: &Taker,
-        queue: &QueueKey,
+        (queue, rank): (&QueueKey, Rank),
         is_earlier: impl Fn(&Token) -> bool,
         now: Now,
     ) -> Option<Gap> {
         let offer = taker.offer.as_ref()?;
-        let (claim, ends) = (queue.needs.claim(offer), self.ends(taker, Self::cautious_estimate, now));
-        let (mut seconds, mut staying) = (0.0, Resources::default());
+        let (needs, ends) =
+            (self.sized(offer, &queue.needs, rank), self.ends(taker, Self::cautious_estimate, now));
+        let (mut seconds, mut room) = (0.0, offer.capacity());
         for (end, _, held) in ends.iter().rev().filter(|(_, token, _)| is_earlier(token)) {
-            staying = staying.plus(*held);
-            if !claim.within(offer.resources.minus(staying)) {
+            room.subtract(held);
+            if !needs.has_room(offer, &room) {
                 seconds = *end;
                 break;
             }
         }
         let staying = ends.iter().filter(|(end, ..)| *end > seconds || seconds == 0.0);
-        let room = staying.fold(offer.resources, |room, (.., held)| room.minus(*held));
-        Some(Gap { seconds, spare: room.minus(claim) })
+        let room = staying.fold(offer.capacity(), |room, (.., held)| room.minus(held));
+        let claim = needs.claim(offer, &room);
+        Some(Gap { seconds, spare: room.minus(&claim).capped(&taker.free()) })
     }
 
     pub(super) fn gap(&self, taker: &Taker, now: Now) -> Option<Gap> {
-        let Reservation { queue, earlier, .. } = self.reservation(taker, now)?;
-        self.gap_before(taker, queue, |token| earlier.binary_search(token).is_ok(), now)
+        let Reservation { queue, rank, earlier } = self.reservation(taker, now)?;
+        self.gap_before(taker, (queue, *rank), |token| earlier.binary_search(token).is_ok(), now)
     }
 
     pub(super) fn fits_into(&self, gap: &Gap, taker: &Taker, queue: &QueueKey, rank: Rank) -> bool {
         let estimate = || self.cautious_estimate(taker, self.table.runtime_stats(rank)?, queue.needs.time);
-        taker.offer.as_ref().is_some_and(|offer| queue.needs.claim(offer).within(gap.spare))
+        taker
+            .offer
+            .as_ref()
+            .is_some_and(|offer| self.sized(offer, &queue.needs, rank).has_room(offer, &gap.spare))
             || estimate().is_some_and(|estimate| estimate.upper() < gap.seconds)
     }
 
@@ -82,7 +87,8 @@ impl Scheduler<'_> {
             .filter_map(|other| Some(self.gap(other, now)?.seconds))
             .reduce(f64::min);
         let is_sooner = soonest.is_some_and(|soonest| {
-            self.gap_before(taker, queue, |_| true, now).is_some_and(|gap| 2.0 * gap.seconds < soonest)
+            self.gap_before(taker, (queue, first), |_| true, now)
+                .is_some_and(|gap| 2.0 * gap.seconds < soonest)
         });
         let mut ranks = within(self.table.ready.get(queue)?, first..=before).take(RESERVED);
         let rank = ranks.find(|rank| is_sooner || self.reservers(*rank, now).next().is_none());

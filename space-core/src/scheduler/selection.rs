@@ -66,16 +66,25 @@ impl<'a> Scheduler<'a> {
                 next = within(&ranks, batch.ranks().end() + 1..=Rank::MAX).next();
                 // Jobs that are stuck at another site already count against the batch's limit.
                 let moving = stuck.get(queue).map_or(0, |stuck| stuck.range_cardinality(batch.ranks()));
-                let jobs = ranks.range_cardinality(batch.ranks()).min(batch.room().saturating_add(moving));
+                let room = batch.room().min(self.table.space_limits.room_for(&needs.named));
+                let jobs = ranks.range_cardinality(batch.ranks()).min(room.saturating_add(moving));
                 if jobs == 0 || self.check_goal(taker, batch, first, needs, now).is_err() {
                     continue;
                 }
+                let sized = self.sized(offer, needs, first);
+                let (resources, sharing) = match needs.is_for_pilots(offer) {
+                    true => sized.packed_share(offer),
+                    false => (sized.share(offer), 1),
+                };
+                let is_listed = needs.named.keys().any(|name| offer.named(name).is_some());
                 let demand = Demand {
                     batch: batch.id,
                     name: batch.header.name.clone(),
                     owner: batch.header.owner.clone(),
                     jobs,
-                    resources: needs.share(offer),
+                    resources,
+                    per_share: (sharing > 1).then_some(sharing),
+                    per_node: is_listed.then(|| sized.count_in(offer, &offer.capacity())),
                     nodes: needs.layout(offer).map_or(0, |layout| layout.nodes),
                     tags: needs.tags.clone(),
                     time_seconds: needs.time.max(needs.least_time).map(|time| time.as_secs_f64()),

@@ -173,6 +173,17 @@ impl Scheduler<'_> {
                 true,
                 format!("their batch has reached its limit of running jobs, which is {most}"),
             ));
+        } else if let Some(name) = self.exhausted_limit(queue, rank, now) {
+            let (most, wanted) = (self.table.space_limits.most(name)?, *queue.needs.named.get(name)?);
+            return Some(match wanted <= most {
+                true => (true, format!("they wait for {wanted} of {name}, of which the space has {most}")),
+                false => (
+                    false,
+                    format!(
+                        "they need {wanted} of {name}, and the space has {most}; `space limit set` raises that"
+                    ),
+                ),
+            });
         }
         let mut reasons = fitting.map(|taker| {
             let unwanted = self

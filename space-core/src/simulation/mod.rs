@@ -30,10 +30,13 @@ const TERMS: Timeouts = Timeouts {
 };
 /// Faults are injected until this time.
 const FAULT_PERIOD: Duration = Duration::from_secs(60);
+/// The space's limit, on which some jobs draw.
+const LIMIT: (&str, f64) = ("licence", 2.25);
 const LONGEST_RUN: Duration = Duration::from_secs(4000);
 
 /// How often the default seeds must at least reach each case, so that they keep testing it.
-const COVERAGE: [(&str, u64); 13] = [
+const COVERAGE: [(&str, u64); 14] = [
+    ("commits with the space at its limit", 100),
     ("commits with a batch at its limit", 100),
     ("crashes after a commit", 30),
     ("crashes before a commit", 30),

@@ -4,7 +4,7 @@
 use super::action::{ControlKind, OwnerAction, includes_succeeded, max_running};
 use super::graphs::{self, Edges};
 use super::promise::Checker;
-use super::{FAULT_PERIOD, LEASE, Message, Sender, World};
+use super::{FAULT_PERIOD, LEASE, LIMIT, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
 use crate::state_machine::{AnyReply, Control, ControlJobs};
@@ -84,7 +84,11 @@ fn sweep(random: &mut Rng) -> JobSpec {
         }
         _ => spec = spec.retries(random.u32(..3)),
     }
-    spec
+    // This follows from the sweep's size, so that it costs no random number.
+    match spec.count() {
+        jobs @ (3 | 6) => spec.resource(LIMIT.0, jobs as f64 / 4.0),
+        _ => spec,
+    }
 }
 
 /// Sometimes turns the submission into a workflow, and adds edges to some of the `plain` batches, given as (number, job count).

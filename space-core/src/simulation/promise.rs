@@ -270,6 +270,15 @@ impl Checker {
     }
 
     fn check_limits(&mut self, all: &[JobInfo]) {
+        let drawn = |job: &JobInfo| {
+            let each = self.jobs.get(&job.id)?.spec.requires.resources.get(super::LIMIT.0)?.as_f64();
+            Some(each * job.history.iter().filter(|attempt| attempt.ended.is_none()).count() as f64)
+        };
+        let drawn: f64 = all.iter().filter_map(drawn).sum();
+        assert!(drawn <= super::LIMIT.1, "attempts have drawn {drawn} on the space's limit");
+        if drawn == super::LIMIT.1 {
+            self.count("commits with the space at its limit");
+        }
         for (batch, most) in (1..).zip(self.max_running.clone()) {
             let attempts = all.iter().filter(|job| job.batch == batch).flat_map(|job| &job.history);
             let running = attempts.filter(|attempt| attempt.ended.is_none()).count() as u64;

@@ -1,8 +1,11 @@
 //! Simulates the engine's loop, with crashes before and after commits.
 
+use super::LIMIT;
 use super::promise::Checker;
 use super::{Event, LEASE, Message, Sender, TERMS, World};
+use crate::caller::Caller;
 use crate::jobs::Timeouts;
+use crate::state_machine::{Call, SetLimit};
 use crate::state_machine::{Input, Round, Settings, StateMachine};
 use crate::store::memory::MemoryStore;
 use crate::store::{Key, Now, Store, Table, Tx};
@@ -29,7 +32,13 @@ impl Server {
     pub fn new() -> Self {
         let mut server =
             Self { store: MemoryStore::default(), running: None, tickets: 0, skew: SignedDuration::ZERO };
-        server.running = Some(server.load(Duration::ZERO));
+        let mut running = server.load(Duration::ZERO);
+        let limit = SetLimit(LIMIT.0.into(), Some(LIMIT.1.into()));
+        let call = Input::Call(Box::new(Call::new(0, Caller::admin(), None, Duration::ZERO, limit)));
+        let round =
+            running.machine.round(Tx::new(&server.store, server.now(Duration::ZERO, Duration::ZERO)), [call]);
+        server.store.commit(running.epoch, round.unwrap().changes).unwrap();
+        server.running = Some(running);
         server
     }
 

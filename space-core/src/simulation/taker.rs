@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::state_machine::{self, AnyReply, SaveCheckpoint};
 use job_taker::TakerCore;
 use space_model::job::{Cause, Content, JobResult};
-use space_model::spec::Offer;
+use space_model::spec::{Feature, Offer};
 use space_model::wire::{Assignment, Checkpoint, ExchangeReply, Orders, TakerState};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -72,7 +72,7 @@ impl Taker {
 
     pub fn start(&mut self, world: &mut World) {
         let (mut offer, incarnation) = (Offer::default(), world.random.u64(..).to_string());
-        (offer.resources.cpus, offer.prefetch) = (self.cpus, true);
+        (offer.resources.cpus, offer.prefetch, offer.features) = (self.cpus, true, Feature::all_names());
         let mut core = TakerCore::new(format!("t{}", self.number), incarnation.clone(), offer, Vec::new());
         // Now and then the machine has lost its spool.
         if world.happens(0.2) {

@@ -13,6 +13,7 @@ mod exchange;
 mod find;
 mod info;
 mod leases;
+mod limits;
 mod parked;
 mod query;
 mod reply;
@@ -34,6 +35,7 @@ pub use info::{GetInfo, SetHints, SetPolicy};
 pub use leases::{
     AttachOutputs, Complete, FollowOutput, GetLeasedJob, LeasedJob, Release, Renew, SaveCheckpoint,
 };
+pub use limits::{ListLimits, SetLimit};
 pub use query::{
     CountJobs, ExplainWaiting, GetFailures, GetHistory, GetJob, GetJobAsRun, GetStatus, GetTimeline,
     GetTrend, JobCounts, JobPage, ListBatches, ListJobs, ListResults, ListSteps,

@@ -70,6 +70,7 @@ impl JobTable {
             for ranks in held_back.filter_map(|owner| self.sets.of(owner)) {
                 candidates.ranks -= ranks & self.sets.with(Status::New);
             }
+            self.at_space_limits().for_each(|ranks| candidates.ranks -= ranks);
             for batch in self.full_batches() {
                 candidates.ranks -= run(batch.ranks()) & self.sets.with(Status::New);
             }

@@ -58,6 +58,8 @@ pub struct Header {
     /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
     #[serde(default)]
     pub has_escapes: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub utilisation: super::utilisation::Utilisation,
 }
 
 /// The state of a batch that was submitted open.

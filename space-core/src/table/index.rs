@@ -60,6 +60,7 @@ impl JobTable {
     pub fn unindex(&mut self, rank: Rank) -> Option<Box<Live>> {
         let mut live = self.live.remove(&rank)?;
         self.batches.limited_at(rank).into_iter().for_each(|batch| batch.attempts -= live.runs.len() as u64);
+        live.runs.iter().for_each(|run| self.space_limits.give_back(run.charge.named()));
         live.timing.due.map(|due| self.timers.remove(&(due, rank)));
         live.queue.take().into_iter().for_each(|queue| self.ready.remove(rank, &queue));
         live.taker().into_iter().for_each(|taker| self.sets.set_taker(rank, taker, false));
@@ -82,6 +83,7 @@ impl JobTable {
             self.ready.insert(live.queue.insert(queue).clone(), &ranks);
         }
         self.timers.extend(live.timing.due.map(|due| (due, rank)));
+        live.runs.iter().for_each(|run| self.space_limits.draw(run.charge.named()));
         if let Some(batch) = self.batches.limited_at(rank) {
             batch.attempts += live.runs.len() as u64;
             self.full.extend((batch.room() == 0).then_some(batch.id));

@@ -8,7 +8,7 @@ use crate::tuples::{Holder, Rank};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, JobResult, Status};
-use space_model::spec::{JobSpec, Needs};
+use space_model::spec::{Amount, JobSpec, NamedAmounts, Needs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -70,7 +70,10 @@ impl Run {
 pub struct Charge {
     /// The number of cores minus one.
     pub more_cores: u64,
-    /// The price of one second on all its cores.
+    /// None if it has one core and nothing else, and in what version 0.1.0 has stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub booking: Option<Box<Booking>>,
+    /// The price of one second of all that it has booked.
     pub rate: f64,
     /// The part of its batch's budget that is set aside for it.
     pub pledge: f64,
@@ -90,7 +93,47 @@ pub struct Charge {
     pub is_unheard: bool,
 }
 
+/// What an attempt has booked.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Booking {
+    /// On all its nodes.
+    pub cores: Amount,
+    /// What it counts for in fair shares: the cores that go with its share of the resource that it has most of.
+    pub weight: Amount,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: u64,
+    /// Set if its memory was learned.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory_limit: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: Vec<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub named: NamedAmounts,
+    /// It has what it asked for, on one node, so that can be compared with what its taker measures.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_comparable: bool,
+}
+
 impl Charge {
+    pub fn cores(&self) -> Amount {
+        self.booking.as_ref().map_or(Amount::whole(self.more_cores + 1), |booking| booking.cores)
+    }
+
+    pub fn weight(&self) -> Amount {
+        self.booking.as_ref().map_or(self.cores(), |booking| booking.weight)
+    }
+
+    pub fn named(&self) -> &NamedAmounts {
+        static NONE: NamedAmounts = NamedAmounts::new();
+        self.booking.as_ref().map_or(&NONE, |booking| &booking.named)
+    }
+
+    /// If its memory was learned: what it has booked, and its limit.
+    pub fn learned_memory(&self) -> Option<(u64, u64)> {
+        self.booking.as_ref().and_then(|booking| Some((booking.memory, booking.memory_limit?)))
+    }
+
     pub fn is_plain(&self) -> bool {
         *self == Self { expected: self.expected, is_unheard: self.is_unheard, ..Self::default() }
     }
@@ -148,6 +191,7 @@ impl RetryState {
         }
         let mut grown = JobSpec::default();
         (grown.requires.time_seconds, grown.requires.memory) = (self.time_seconds, self.memory);
+        grown.requires.auto_memory = spec.requires.auto_memory && self.memory.is_some();
         spec.amend(&grown);
     }
 

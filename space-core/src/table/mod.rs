@@ -13,13 +13,16 @@ mod index;
 mod lists;
 mod live;
 mod pages;
+mod peaks;
 mod prepared_page;
 mod quotas;
 mod ready;
 mod records;
 mod runtime_stats;
 mod sets;
+mod space_limits;
 mod step_order;
+mod utilisation;
 mod view;
 
 pub use batch::{Batch, Extent};
@@ -28,7 +31,7 @@ pub use graph::{
 };
 pub use header::{Header, LargeInput, Opening, SLOW_BANDWIDTH, Target, Wait, start_of};
 pub use lists::{Filter, Order, ResultPage};
-pub use live::{Charge, Doubted, Holding, Live, RetryState, Run, STRAGGLING};
+pub use live::{Booking, Charge, Doubted, Holding, Live, RetryState, Run, STRAGGLING};
 pub use pages::{Description, StoredPage, page_key};
 pub use prepared_page::{PageInfo, PreparedPage};
 pub use ready::QueueKey;
@@ -38,6 +41,7 @@ pub use records::{
     record_attempt, result_key, reuse_key,
 };
 pub use runtime_stats::RuntimeStats;
+pub use space_limits::SpaceLimits;
 pub use view::JobView;
 
 use crate::error::{Error, Kind, Result, damaged};
@@ -82,6 +86,7 @@ pub struct JobTable {
     /// The batches and drafts that have an idempotency key, by owner and key.
     pub by_key: HashMap<(String, String), u64>,
     pub quotas: Arc<Quotas>,
+    pub space_limits: SpaceLimits,
     pub grants: Grants,
     /// The bytes of each owner's descriptions and results.
     stored: HashMap<String, u64>,
@@ -95,8 +100,8 @@ pub struct JobTable {
 
 impl JobTable {
     /// A table without jobs. `Jobs::load` fills it.
-    pub fn new(grants: Grants) -> Self {
-        Self { grants, ..Self::default() }
+    pub fn new(grants: Grants, space_limits: SpaceLimits) -> Self {
+        Self { grants, space_limits, ..Self::default() }
     }
 
     /// The batch that contains this rank, or None if the rank is not a job's.

@@ -4,7 +4,7 @@ use super::JobTable;
 use super::batch::Batch;
 use crate::error::Result;
 use crate::store::Tx;
-use crate::tuples::Rank;
+use crate::tuples::{Rank, Ranks};
 use space_model::job::{Content, Status};
 use std::collections::{BTreeSet, HashMap};
 
@@ -59,14 +59,23 @@ impl JobTable {
         running.map(|most| ("running jobs", most)).or_else(|| Some(("stored bytes", bytes()?)))
     }
 
-    /// Whether this job is NEW, has its inputs, and its owner's quota and its batch's limit let it start.
+    /// Whether this job is NEW, has its inputs, and its owner's quota and the limits of its batch and the space let it start.
     pub fn may_start(&self, rank: Rank) -> bool {
         self.sets.with(Status::New).contains(rank)
             && !self.sets.awaiting_inputs.contains(rank)
             && !self.sets.awaiting_lookup.contains(rank)
+            && !self.at_space_limits().any(|ranks| ranks.contains(rank))
             && self
                 .find_batch(rank)
                 .is_some_and(|batch| batch.room() > 0 && self.exhausted_quota(&batch.header.owner).is_none())
+    }
+
+    /// The ready jobs that a limit of the space has no room for.
+    pub(super) fn at_space_limits(&self) -> impl Iterator<Item = &Ranks> {
+        let queues = self.ready.queues().take_while(|_| !self.space_limits.names().is_empty());
+        queues
+            .filter(|(queue, _)| self.space_limits.room_for(&queue.needs.named) == 0)
+            .map(|(_, ranks)| ranks)
     }
 
     /// The batches that are at their limit on running jobs.
@@ -81,7 +90,8 @@ impl JobTable {
         held_back.retain(|owner| self.exhausted_quota(owner).is_some());
         let full = self.full.len();
         self.full.retain(|id| self.batches.get(id).is_some_and(|batch| batch.room() == 0));
-        let is_freed = !self.held_back.is_subset(&held_back) || self.full.len() < full;
+        let is_freed =
+            self.space_limits.take_eased() || !self.held_back.is_subset(&held_back) || self.full.len() < full;
         self.held_back = held_back;
         self.ready.changed |= is_freed;
         is_freed

@@ -14,6 +14,7 @@ pub struct RuntimeStats {
     /// The processor and run time of the latest success. Comparing it with the next gives the processors' relative speed.
     pub latest_run: Option<(Processor, f64)>,
     pub blame: Blame,
+    pub peaks: super::peaks::Peaks,
 }
 
 impl RuntimeStats {

@@ -4,7 +4,30 @@ use super::Takers;
 use crate::caller::Caller;
 use crate::store::Now;
 use crate::table::JobTable;
-use space_model::wire::TakerInfo;
+use space_model::spec::{Amounts, Offer, Resource, WHOLE_GPU};
+use space_model::wire::{ResourceUse, TakerInfo};
+
+fn bookings(offer: &Offer, used: &Amounts) -> Vec<ResourceUse> {
+    let all = offer.capacity();
+    let gpus = |amounts: &Amounts| amounts.gpus().map(|(_, parts)| parts).sum();
+    let built_in = [
+        ("cpus", all.cores, used.cores, 1000),
+        ("memory", all.memory, used.memory, 1),
+        ("gpus", gpus(&all), gpus(used), WHOLE_GPU),
+        ("disk", offer.disk.unwrap_or(0), used.disk, 1),
+    ];
+    let named = offer.counts.keys().chain(offer.items.keys()).map(|name| {
+        let resource = Resource::Named(name.as_str().into());
+        (name.as_str(), all.get(&resource), used.get(&resource), 1000)
+    });
+    let describe = |(name, all, used, unit): (&str, u64, u64, u64)| ResourceUse {
+        name: name.into(),
+        amount: all as f64 / unit as f64,
+        // Prefetched jobs are booked too, but do not run yet.
+        used: used.min(all) as f64 / unit as f64,
+    };
+    built_in.into_iter().chain(named).filter(|(_, all, ..)| *all > 0).map(describe).collect()
+}
 
 impl Takers {
     pub fn list(&self, table: &JobTable, caller: &Caller, now: Now) -> Vec<TakerInfo> {
@@ -12,7 +35,14 @@ impl Takers {
             let (offer, only) = (taker.offer.clone().unwrap_or_default(), caller.only());
             let is_seen = |rank| only.is_none() || table.owner(rank) == only;
             let held = || taker.held.keys().map(|token| token.rank).filter(|rank| is_seen(*rank));
+            let claims = taker.held.iter().filter(|(token, _)| is_seen(token.rank));
             TakerInfo {
+                bookings: bookings(
+                    &offer,
+                    &claims.fold(Amounts::default(), |all, (_, held)| all.plus(&held.claim)),
+                ),
+                gpu_sizes: offer.gpu_memory.clone(),
+                runtimes: offer.runtimes.clone(),
                 name: taker.name.clone(),
                 user: taker.user.to_string(),
                 parent: offer.site.clone().or(taker.relay.clone()),

@@ -28,7 +28,7 @@ use cached::Cached;
 use detector::Detector;
 use selector::Selector;
 use space_model::limits;
-use space_model::spec::{Offer, Resources};
+use space_model::spec::{Amounts, Offer};
 use space_model::text::excerpt;
 use space_model::wire::TakerState;
 use space_model::wire::{Report, Role, Stop};
@@ -75,7 +75,7 @@ pub struct Taker {
     pub folder_queries: folders::FolderQueries,
     pub parked: Option<Ticket>,
     pub held: BTreeMap<Token, Held>,
-    pub used: Resources,
+    pub used: Amounts,
     /// The core time that its short jobs are expected to take, and the number of its other jobs.
     pub short_work: Duration,
     pub long_jobs: usize,
@@ -208,7 +208,7 @@ impl Takers {
     pub fn hold(&mut self, holder: Holder, token: Token, held: Held) {
         self.remove_held(holder, token);
         if let Some(taker) = self.all.get_mut(&holder) {
-            taker.used = taker.used.plus(held.claim);
+            taker.used.add(&held.claim);
             taker.short_work += held.work().unwrap_or_default();
             taker.long_jobs += usize::from(held.expected.is_none());
             taker.held.insert(token, held);
@@ -220,18 +220,28 @@ impl Takers {
             && let Some(held) = taker.held.remove(&token)
         {
             taker.backlog.waiting.remove(&token);
-            taker.used = taker.used.minus(held.claim);
+            taker.used.subtract(&held.claim);
             taker.short_work -= held.work().unwrap_or_default();
             taker.long_jobs -= usize::from(held.expected.is_none());
         }
     }
 
-    /// Tells a taker to end a job. Its room stays taken until the taker reports the end.
-    pub fn order_end(&mut self, holder: Holder, token: Token) {
+    /// Tells a taker to end a job. What it has booked stays taken until the taker reports the end.
+    pub fn order_end(&mut self, table: &mut JobTable, holder: Holder, token: Token) {
         if let Some(taker) = self.all.get_mut(&holder) {
+            if let Some(held) = taker.held.get(&token) {
+                table.space_limits.keep_while_ending(token, holder, &held.named);
+            }
             taker.ends.push(token);
             self.urgent.extend(taker.parked);
         }
+    }
+
+    pub fn note_limits(&mut self, names: &Arc<BTreeSet<String>>) {
+        self.all
+            .values_mut()
+            .flat_map(|taker| &mut taker.offer)
+            .for_each(|offer| offer.space_limits = names.clone());
     }
 
     /// Refuses more takers than a user may have, before anything changes.

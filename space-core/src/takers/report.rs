@@ -44,7 +44,8 @@ impl Takers {
         taker.state = report.state;
         taker.reason = report.reason.take().map(|reason| reason[..reason.floor_char_boundary(1000)].into());
         taker.site_queue.note(std::mem::take(&mut report.pending));
-        if let Some(offer) = report.offer.take() {
+        if let Some(mut offer) = report.offer.take() {
+            offer.space_limits = table.space_limits.names().clone();
             let is_new = taker.offer.is_none();
             if is_new {
                 tracing::info!(

@@ -7,14 +7,16 @@ use crate::history::Remark;
 use crate::store::Now;
 use crate::table::{Batch, Holding, QueueKey};
 use crate::tuples::{Rank, Space, Token};
-use space_model::spec::{Needs, Offer, Resources};
+use space_model::spec::{Amount, Amounts, NamedAmounts, Needs, Offer};
 use space_model::wire::{Orders, TakerState};
 use std::time::Duration;
 
 /// What a job occupies until its taker has reported its end.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Held {
-    pub claim: Resources,
+    pub claim: Amounts,
+    /// What it may have drawn on the space's limits.
+    pub named: NamedAmounts,
     /// The expected run time of a job that is known to be short.
     pub expected: Option<Duration>,
     pub limit: Option<Duration>,
@@ -22,7 +24,7 @@ pub struct Held {
 
 impl Held {
     pub fn work(&self) -> Option<Duration> {
-        Some(self.expected? * self.claim.cpus.min(1 << 20) as u32)
+        Some(self.expected? * self.claim.cores.min(1 << 30) as u32 / 1000)
     }
 }
 
@@ -96,8 +98,14 @@ impl Taker {
         self.fits(owner, needs, now) && self.offer.as_ref().is_some_and(|offer| !needs.is_for_pilots(offer))
     }
 
-    pub fn free(&self) -> Resources {
-        self.offer.as_ref().map(|offer| offer.resources.minus(self.used)).unwrap_or_default()
+    pub fn free(&self) -> Amounts {
+        self.offer.as_ref().map(|offer| offer.capacity().minus(&self.used)).unwrap_or_default()
+    }
+
+    pub fn has_free_cores(&self) -> bool {
+        self.offer
+            .as_ref()
+            .is_some_and(|offer| Amount::whole(offer.resources.cpus).thousandths() > self.used.cores)
     }
 
     /// Quarantines the taker for the jobs of this batch's owner: for half a lease at first, doubling each time up to 32 leases.
@@ -159,7 +167,7 @@ impl Taker {
 
     /// The price of one second of a job with these requirements.
     pub fn rate(&self, needs: &Needs) -> f64 {
-        self.offer.as_ref().map_or(0.0, |offer| offer.price * needs.cores(offer) as f64 / 3600.0)
+        self.offer.as_ref().map_or(0.0, |offer| needs.hourly_price(offer) / 3600.0)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads and writes our extensions to JSDL, which are elements in the namespace `urn:jobspace:1`.
 
 use super::{boolean, number, recovery, text};
-use crate::spec::{JobSpec, Output};
+use crate::spec::{JobSpec, Limit, Output};
 use crate::xml::Element;
 use crate::{Invalid, NAMESPACE, invalid, text::excerpt};
 
@@ -12,7 +12,17 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         ("IgnoresIndex", _) => spec.caching.ignores_index = flag()?,
         ("ReuseScope", _) => spec.caching.reuse_scope = text(element),
         ("Call", _) => spec.command.call = Some(element.text().into()),
-        ("GPUs", _) => spec.requires.gpus = Some(number(element)? as u32),
+        ("GPUs", _) => spec.requires.gpus = Some(element.text().parse()?),
+        ("CPUs", _) => spec.requires.cpus = Some(element.text().parse()?),
+        ("GPUMemory", _) => spec.requires.gpu_memory = Some(number(element)? as u64),
+        ("DiskLimit", _) => _ = spec.requires.limits.insert(Limit::Disk, number(element)? as u64),
+        ("AutoMemory", _) => spec.requires.auto_memory = flag()?,
+        ("Resource", _) => {
+            let name = element.attribute("name").unwrap_or_default().trim().to_ascii_lowercase();
+            spec.requires.resources.insert(name, text(element).as_deref().unwrap_or("1").parse()?);
+        }
+        ("Image", _) => spec.command.image = text(element),
+        ("EnvironmentFile", _) => spec.command.environment = text(element),
         ("MaxProcesses", _) => {
             spec.requires.parallel.get_or_insert_default().max_processes = Some(number(element)? as u32)
         }
@@ -36,7 +46,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are GPUs, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -56,12 +66,23 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
     ];
     let mut elements: Vec<Element> =
         lists.iter().flat_map(|(local, texts)| texts.iter().map(|text| element(local, text))).collect();
-    let counts = [
-        ("GPUs", spec.requires.gpus),
-        ("MaxProcesses", spec.requires.parallel.as_ref().and_then(|parallel| parallel.max_processes)),
+    let (requires, most) =
+        (&spec.requires, spec.requires.parallel.as_ref().and_then(|parallel| parallel.max_processes));
+    let single = [
+        ("GPUs", requires.gpus.map(|gpus| gpus.to_string())),
+        ("MaxProcesses", most.map(|most| most.to_string())),
+        ("CPUs", requires.cpus.filter(|cpus| !cpus.is_whole()).map(|cpus| cpus.to_string())),
+        ("GPUMemory", requires.gpu_memory.map(|bytes| bytes.to_string())),
+        ("DiskLimit", requires.limits.get(&Limit::Disk).map(u64::to_string)),
+        ("AutoMemory", requires.auto_memory.then(|| "true".into())),
+        ("Image", spec.command.image.clone()),
+        ("EnvironmentFile", spec.command.environment.clone()),
     ];
-    elements
-        .extend(counts.into_iter().filter_map(|(local, count)| Some(element(local, &count?.to_string()))));
+    elements.extend(single.into_iter().filter_map(|(local, text)| Some(element(local, &text?))));
+    let named = requires.resources.iter();
+    elements.extend(
+        named.map(|(name, amount)| element("Resource", &amount.to_string()).with_attribute("name", name)),
+    );
     elements.extend(
         spec.files
             .outputs

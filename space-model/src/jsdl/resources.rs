@@ -105,7 +105,9 @@ impl Reader<'_> {
             "CPUArchitecture" => {
                 self.spec.requires.arch = named("CPUArchitectureName").filter(|name| name != "other")
             }
-            "IndividualCPUCount" => self.spec.requires.cpus = least(resource, 1)?.map(count),
+            "IndividualCPUCount" => {
+                self.spec.requires.cpus = least(resource, 1)?.map(|cpus| count(cpus).into())
+            }
             "TotalResourceCount" => self.spec.requires.nodes = least(resource, 1)?.map(count),
             "IndividualPhysicalMemory" => self.spec.requires.memory = least(resource, 0)?,
             "IndividualDiskSpace" => {
@@ -158,11 +160,12 @@ impl Reader<'_> {
     pub(super) fn share_totals(&mut self) {
         let Self { spec, totals, .. } = self;
         if let (None, Some(total), Some(each)) = (spec.requires.nodes, totals.cpus, spec.requires.cpus) {
-            spec.requires.nodes = Some(count(total.div_ceil(each.into()))).filter(|nodes| *nodes > 1);
+            spec.requires.nodes =
+                Some(count(total.div_ceil(each.rounded_up().max(1)))).filter(|nodes| *nodes > 1);
         }
         let share =
             |total: Option<u64>| total.map(|total| total.div_ceil(spec.requires.nodes.unwrap_or(1).into()));
-        spec.requires.cpus = spec.requires.cpus.max(share(totals.cpus).map(count));
+        spec.requires.cpus = spec.requires.cpus.max(share(totals.cpus).map(|cpus| count(cpus).into()));
         spec.requires.memory = spec.requires.memory.max(share(totals.memory));
         spec.requires.disk = spec.requires.disk.max(share(totals.disk));
     }

@@ -137,7 +137,7 @@ fn a_file_sweep_replaces_tokens_in_a_staged_file() {
 fn range_values_give_the_least_that_they_admit() {
     let cpus = |range: &str| {
         definition(&format!("{}<Resources><TotalCPUCount>{range}</TotalCPUCount></Resources>", posix("")), "")
-            .map(|jobs| jobs.specs[0].requires.cpus)
+            .map(|jobs| jobs.specs[0].requires.cpus.map(crate::spec::Amount::rounded_up))
     };
     assert_eq!(cpus("<Exact>8.0</Exact><Exact epsilon='1'>5</Exact>"), Ok(Some(4)));
     assert_eq!(
@@ -205,8 +205,10 @@ fn what_we_write_reads_back_the_same() {
     spec.files.inputs[0].creation = Creation::Append;
     spec.requires.limits.insert(Limit::OpenFiles, 7);
     (spec.requires.gpus, spec.requires.arch, spec.requires.os, spec.requires.time_seconds) =
-        (Some(1), Some("aarch64".into()), Some("LINUX".into()), Some(60.0));
-    spec = spec.retries(2).checkpoint("*.cpt");
+        (Some(1.into()), Some("aarch64".into()), Some("LINUX".into()), Some(60.0));
+    spec = spec.retries(2).checkpoint("*.cpt").resource("fpga", 0.5).disk(9);
+    (spec.requires.gpu_memory, spec.command.image) =
+        (Some(5), Some(format!("a.b/c@sha256:{}", "d".repeat(64))));
     (
         spec.recovery.retry_on,
         spec.recovery.retry_delay_seconds,

@@ -167,7 +167,7 @@ fn resources(spec: &JobSpec, arch: Option<&str>, os: Option<&str>) -> Option<Ele
         spec.requires.exclusive.then(|| core("ExclusiveExecution", "true")),
         group(CORE, "OperatingSystem", amount("OperatingSystemType", "OperatingSystemName", os)),
         amount("CPUArchitecture", "CPUArchitectureName", arch),
-        amount("IndividualCPUCount", "Exact", spec.requires.cpus),
+        amount("IndividualCPUCount", "Exact", spec.requires.cpus.filter(|cpus| cpus.is_whole())),
         amount("IndividualPhysicalMemory", "LowerBoundedRange", spec.requires.memory),
         amount("IndividualDiskSpace", "LowerBoundedRange", spec.requires.disk),
         amount("TotalResourceCount", "Exact", spec.requires.nodes),

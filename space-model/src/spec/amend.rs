@@ -20,6 +20,14 @@ impl JobSpec {
             // The new program is no worker, unless the changes have a call for it.
             self.command.call = None;
         }
+        if changes.software().is_some() {
+            self.clear_software();
+        }
+        if with.requires.auto_memory {
+            self.requires.memory = None;
+            self.requires.limits.remove(&Limit::Memory);
+        }
+        self.requires.auto_memory &= with.requires.memory.is_none();
         macro_rules! replace {
             ($($group:ident { $($field:ident)* })*) => {$($(
                 if !super::is_default(&with.$group.$field) {
@@ -29,8 +37,8 @@ impl JobSpec {
         }
         replace! {
             labels { name description annotations projects }
-            command { setup activate stdin stdout stderr cwd call }
-            requires { cpus memory disk gpus nodes time_seconds exclusive arch os tags sites hosts parallel }
+            command { setup activate stdin stdout stderr cwd call image environment }
+            requires { cpus memory auto_memory disk gpus gpu_memory nodes time_seconds exclusive arch os tags sites hosts parallel }
             files { outputs }
             caching { reuse reuse_scope }
             recovery {
@@ -43,6 +51,7 @@ impl JobSpec {
             .entry(Limit::Memory)
             .and_modify(|limit| *limit = changes.requires.memory.unwrap_or(*limit));
         self.requires.limits.extend(with.requires.limits);
+        self.requires.resources.extend(with.requires.resources);
         self.command.env.extend(with.command.env);
         self.files.file_systems.extend(with.files.file_systems);
         self.requires.shared_folders.extend(with.requires.shared_folders);

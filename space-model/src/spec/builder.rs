@@ -1,6 +1,6 @@
 //! Builder methods for a job's description.
 
-use super::{Axis, Command, Input, JobSpec, Limit, Output, SHELL};
+use super::{Amount, Axis, Command, Input, JobSpec, Limit, Output, SHELL};
 use std::time::Duration;
 
 impl JobSpec {
@@ -55,14 +55,28 @@ impl JobSpec {
         self
     }
 
-    pub fn cpus(mut self, cpus: u32) -> Self {
-        self.requires.cpus = Some(cpus);
+    /// Whole cores, or a part such as 0.25.
+    pub fn cpus(mut self, cpus: impl Into<Amount>) -> Self {
+        self.requires.cpus = Some(cpus.into());
+        self
+    }
+
+    /// Asks for so much of a site's resource, or of a limit of the space.
+    pub fn resource(mut self, name: impl Into<String>, amount: impl Into<Amount>) -> Self {
+        self.requires.resources.insert(name.into(), amount.into());
+        self
+    }
+
+    /// Reserves this many bytes of disk, and ends the job if its folder grows larger.
+    pub fn disk(mut self, bytes: u64) -> Self {
+        self.requires.disk = Some(bytes);
+        self.requires.limits.insert(Limit::Disk, bytes);
         self
     }
 
     /// Reserves this many bytes, and ends the job if it uses more.
     pub fn memory(mut self, bytes: u64) -> Self {
-        self.requires.memory = Some(bytes);
+        (self.requires.memory, self.requires.auto_memory) = (Some(bytes), false);
         self.requires.limits.insert(Limit::Memory, bytes);
         self
     }

@@ -1,6 +1,6 @@
 //! Says what a job is given, so that two jobs can be compared by content.
 
-use super::{Command, Files, Input, JobSpec, Requirements, Source, scheme};
+use super::{Amount, Command, Files, Input, JobSpec, Requirements, Source, scheme};
 use crate::{Invalid, invalid, text::excerpt};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -39,7 +39,8 @@ fn bytes(value: impl Serialize) -> Vec<u8> {
 
 impl Input {
     /// The source, in a form that is the same whether the bytes are inline or in the file store.
-    fn content(&self) -> String {
+    #[doc(hidden)]
+    pub fn content(&self) -> String {
         match self.source.parse() {
             Ok(Source::Inline { bytes, mode }) => {
                 Source::file(format!("{:x}", Sha256::digest(bytes)), mode).to_string()
@@ -70,6 +71,8 @@ impl JobSpec {
             stderr,
             cwd,
             call,
+            image,
+            environment,
         } = &self.command;
         let Requirements {
             cpus,
@@ -88,6 +91,9 @@ impl JobSpec {
             hosts: _,
             schemes: _,
             limits: _,
+            gpu_memory,
+            resources,
+            auto_memory: _,
         } = &self.requires;
         let Files { inputs, outputs, file_systems } = &self.files;
         let rules = self.recovery.rules.iter();
@@ -109,9 +115,21 @@ impl JobSpec {
             // A job is told of these, and many programs' results depend on their number of threads.
             (
                 "cores or GPUs",
-                bytes((cpus.unwrap_or(1), gpus.unwrap_or(0), nodes.unwrap_or(1), exclusive, parallel)),
+                bytes((
+                    cpus.unwrap_or(Amount::ONE),
+                    gpus.unwrap_or_default(),
+                    nodes.unwrap_or(1),
+                    exclusive,
+                    parallel,
+                )),
             ),
         ];
+        if gpu_memory.is_some() || !resources.is_empty() {
+            visit(GivenPart::Setting("resources"), &bytes((gpu_memory.is_some(), resources)));
+        }
+        if self.software().is_some() {
+            visit(GivenPart::Setting("image or environment"), &bytes((image, environment)));
+        }
         settings.iter().for_each(|(name, value)| visit(GivenPart::Setting(name), value));
         call.iter().for_each(|call| visit(GivenPart::Setting("call"), call.as_bytes()));
         for input in inputs {

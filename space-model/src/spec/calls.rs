@@ -23,7 +23,8 @@ impl JobSpec {
     /// Whether the job needs files in a folder of its own before it starts.
     #[doc(hidden)]
     pub fn has_own_inputs(&self) -> bool {
-        self.files.inputs.iter().any(|input| self.command.call.is_none() || input.shared_hash().is_none())
+        let mut inputs = self.files.inputs.iter().filter(|input| !self.is_software(input));
+        inputs.any(|input| self.command.call.is_none() || input.shared_hash().is_none())
     }
 
     pub(super) fn check_call(&self) -> Result<(), Invalid> {

@@ -14,10 +14,14 @@ pub enum Feature {
     SharedFolders,
     /// The taker keeps workers for calls.
     Calls,
+    /// The taker books parts of cores and GPUs, named resources and learned memory, and limits a job's disk.
+    Resources,
+    /// The taker understands images and environments.
+    Software,
 }
 
 impl Feature {
-    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders, Self::Calls];
+    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders, Self::Calls, Self::Resources, Self::Software];
 
     /// The name in an offer. Offers hold strings, so that a server can read the offer of a newer taker.
     pub fn name(self) -> &'static str {
@@ -25,6 +29,8 @@ impl Feature {
             Self::Bash => "bash",
             Self::SharedFolders => "shared_folders",
             Self::Calls => "calls",
+            Self::Resources => "resources",
+            Self::Software => "software",
         }
     }
 
@@ -37,6 +43,8 @@ impl Feature {
         match self {
             Self::Bash => spec.command.bash,
             Self::Calls => spec.command.call.is_some(),
+            Self::Resources => spec.has_fine_amounts(),
+            Self::Software => spec.software().is_some(),
             Self::SharedFolders => {
                 !spec.requires.shared_folders.is_empty() || !spec.command.activate.is_empty()
             }

@@ -109,7 +109,7 @@ mod tests {
         let spec: JobSpec = serde_json::from_str(text).unwrap();
         assert_eq!(
             (spec.requires.cpus, spec.recovery.retries, spec.goal.budget),
-            (Some(2), Some(1), Some(2.0))
+            (Some(2.into()), Some(1), Some(2.0))
         );
         assert_eq!(serde_json::to_string(&spec).unwrap(), text);
         let error = serde_json::from_str::<JobSpec>(r#"{"requires":{"cpus":2}}"#).unwrap_err();

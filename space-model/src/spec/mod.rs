@@ -1,7 +1,10 @@
 //! The description of one job, or of a sweep of jobs.
 
 mod amend;
+mod amount;
+mod amounts;
 mod binding;
+mod booking;
 mod builder;
 mod caching;
 mod calls;
@@ -16,11 +19,16 @@ mod offer;
 mod parallel;
 mod placeholders;
 mod recovery;
+mod requirements;
 mod shell;
+mod software;
 #[doc(hidden)]
 pub mod startup;
 mod sweep;
 
+pub use amount::Amount;
+#[doc(hidden)]
+pub use amounts::{Amounts, Resource, WHOLE_GPU};
 pub use caching::{GivenPart, INDEX_VARIABLES};
 pub use calls::{ANSWER, ANSWER_DATA, SHARED_INPUTS};
 pub use features::Feature;
@@ -29,12 +37,15 @@ pub use files::{
 };
 pub use folders::{SharedFolders, check_shared_folders};
 pub use goal::{Goal, MAX_MONEY};
-pub use needs::{Needs, UnmetRequirement, canonical_arch, runs_on};
+pub use needs::{NamedAmounts, Needs, UnmetRequirement, canonical_arch, runs_on};
 pub use offer::{ExpectedStart, Offer, Queue, Resources};
 
 pub use parallel::{Layout, Parallel};
 pub use placeholders::{Bindings, braced, mentions, shell_quote};
 pub use recovery::{Action, Rule, parse_exit_codes};
+pub use requirements::{check_resource_name, resource_variable};
+#[doc(hidden)]
+pub use software::{ENVIRONMENT_FILES, IMAGE_ARCHIVE, ImageReference, Runtime, SIF_IMAGE, Software};
 pub(crate) use sweep::check_values;
 pub use sweep::{Axis, Range, Values, locate};
 
@@ -89,17 +100,22 @@ flat::job_spec! {
         cwd: Option<String>,
         /// Makes the job a call: the program is a worker, which the taker keeps running and sends this text.
         call: Option<String>,
+        /// The container image to run in: a reference with its digest, or the input `.image.sif` or `.image.tar`.
+        image: Option<String>,
+        /// The file that describes the environment to run in, such as `requirements.txt`. It is an input in `.environment/`.
+        environment: Option<String>,
     }
 
     /// What a job needs of a taker, and the limits that it runs under.
     requires: Requirements {
         /// Cores on each node; one by default.
-        cpus: Option<u32>,
+        cpus: Option<Amount>,
         /// Bytes of memory to reserve.
         memory: Option<u64>,
-        /// Bytes of free disk wanted.
+        /// Bytes of disk to reserve.
         disk: Option<u64>,
-        gpus: Option<u32>,
+        /// Whole GPUs, or a part of one.
+        gpus: Option<Amount>,
         nodes: Option<u32>,
         /// The job is ended after this long.
         time_seconds: Option<f64>,
@@ -119,6 +135,12 @@ flat::job_spec! {
         schemes: Vec<String>,
         parallel: Option<Parallel>,
         limits: BTreeMap<Limit, u64>,
+        /// Bytes to reserve on one GPU, or the least that each whole GPU must have.
+        gpu_memory: Option<u64>,
+        /// Amounts of what a site lists under `[resources]`, or of the space's limits.
+        resources: BTreeMap<String, Amount>,
+        /// The server learns the memory from the batch's other jobs, and a job that needs more runs again.
+        auto_memory: bool,
     }
 
     /// What is staged into and out of a job's folder.
@@ -190,6 +212,8 @@ pub enum Limit {
     Processes,
     VirtualMemory,
     Threads,
+    /// The size of the job's own folder and its `TMPDIR` together.
+    Disk,
 }
 
 impl JobSpec {
@@ -213,9 +237,7 @@ impl JobSpec {
         if self.command.executable.as_deref() == Some("") {
             invalid!("the program's name is empty");
         }
-        if self.requires.cpus == Some(0) || self.requires.nodes == Some(0) {
-            invalid!("a job needs at least one core and one node");
-        }
+        self.check_amounts()?;
         if self
             .requires
             .time_seconds
@@ -232,6 +254,7 @@ impl JobSpec {
         }
         parallel::Shape::of(self).map(parallel::Shape::check).transpose()?;
         self.check_call()?;
+        self.check_software()?;
         self.check_folders()?;
         self.check_files()?;
         self.check_recovery()?;
@@ -251,6 +274,9 @@ impl JobSpec {
             .chain(&self.labels.annotations)
             .chain(&self.labels.projects)
             .chain(&self.caching.reuse_scope)
+            .chain(&self.command.image)
+            .chain(&self.command.environment)
+            .chain(self.requires.resources.keys())
             .map(String::as_str);
         let folders = self.requires.shared_folders.iter().flat_map(|(path, fingerprint)| [path, fingerprint]);
         let labels = labels.chain(folders.chain(&self.command.activate).map(String::as_str));

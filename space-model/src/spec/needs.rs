@@ -1,20 +1,40 @@
 //! A job's requirements, and how they are matched against a taker's offer.
 
-use super::parallel::{Layout, Shape};
-use super::{Feature, JobSpec, Offer, Resources, SharedFolders, is_default, scheme};
+use super::parallel::Shape;
+use super::{Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, is_default, scheme};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
+
+pub type NamedAmounts = BTreeMap<String, Amount>;
+
+/// What a job asks for on each node.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub cpus: Amount,
+    pub memory: u64,
+    pub gpus: Amount,
+}
 
 /// Everything about a job that decides where it can run. Jobs with equal needs share a queue.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Needs {
-    pub resources: Resources,
+    pub resources: Request,
     #[serde(skip_serializing_if = "is_default")]
-    disk: u64,
+    pub(super) disk: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) gpu_memory: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub named: NamedAmounts,
+    /// The memory in `resources` is zero, unless an attempt has needed more than was learned.
+    #[serde(skip_serializing_if = "is_default")]
+    pub auto_memory: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    software: Option<Software>,
     #[serde(skip_serializing_if = "is_default")]
     pub exclusive: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -27,7 +47,7 @@ pub struct Needs {
     own_code: bool,
     /// Set if the job needs several nodes or a launcher.
     #[serde(skip_serializing_if = "is_default")]
-    shape: Option<Shape>,
+    pub(super) shape: Option<Shape>,
     #[serde(skip_serializing_if = "is_default")]
     pub time: Option<Duration>,
     /// The least time that a taker must have left, set after the job has outlasted an earlier taker. It does not limit the job.
@@ -76,11 +96,15 @@ impl JobSpec {
             .keys()
             .filter(|_| self.command.executable.is_none() || self.requires.arch.is_some());
         Needs {
-            resources: Resources {
-                cpus: self.requires.cpus.unwrap_or(1).into(),
+            resources: Request {
+                cpus: self.requires.cpus.unwrap_or(Amount::ONE),
                 memory: self.requires.memory.unwrap_or(0),
-                gpus: self.requires.gpus.unwrap_or(0).into(),
+                gpus: self.requires.gpus.unwrap_or_default(),
             },
+            gpu_memory: self.requires.gpu_memory.unwrap_or(0),
+            named: self.requires.resources.clone(),
+            auto_memory: self.requires.auto_memory,
+            software: self.software(),
             disk: self.requires.disk.unwrap_or(0),
             exclusive: self.requires.exclusive,
             at_most_once: self.recovery.at_most_once,
@@ -89,6 +113,7 @@ impl JobSpec {
                 || !self.command.setup.is_empty()
                 || !self.command.env.is_empty()
                 || !self.command.activate.is_empty()
+                || self.software().is_some()
                 || self.command.call.is_some(),
             shape: Shape::of(self),
             time: self.requires.time_seconds.map(units::seconds),
@@ -121,8 +146,14 @@ pub enum UnmetRequirement<'a> {
     /// Like `Time`, but even a new pilot of the site would not have that much.
     PilotTime(Duration),
     Launcher,
-    /// The site submits each job to a batch system, where no worker could outlast its call.
-    Pilots,
+    /// The site submits each job to a batch system, where no taker could do this for it.
+    Pilots(&'static str),
+    /// So many GPUs with at least this much memory each.
+    GpuMemory(u64, u64),
+    /// So much of a named resource. The flag says whether the site lists it at all.
+    Resource(&'a str, Amount, bool),
+    /// One of these.
+    Runtime(&'static [Runtime]),
     Feature(Feature),
     /// The site's policy forbids this, or allows less of it.
     Permission(String),
@@ -141,7 +172,19 @@ impl fmt::Display for UnmetRequirement<'_> {
                 write!(f, "{} of time left in a new pilot (its `pilots.time`)", format_duration(time))
             }
             Self::Launcher => f.write_str("a launcher for parallel jobs"),
-            Self::Pilots => f.write_str("pilots to run calls in (`mode = \"pilot\"`)"),
+            Self::Pilots(purpose) => write!(f, "pilots {purpose} (`mode = \"pilot\"`)"),
+            Self::GpuMemory(1, bytes) => write!(f, "a GPU that is known to have {}", format_size(bytes)),
+            Self::GpuMemory(count, bytes) => {
+                write!(f, "{count} GPUs that are known to have {}", format_size(bytes))
+            }
+            Self::Resource(name, amount, true) => write!(f, "{amount} of {name}"),
+            Self::Resource(name, ..) => {
+                write!(f, "the resource {name} (list it under `[resources]`, or use `space limit set`)")
+            }
+            Self::Runtime(any) => {
+                let names: Vec<_> = any.iter().map(|runtime| runtime.name()).collect();
+                write!(f, "{} among its `runtimes`", names.join(" or "))
+            }
             Self::Feature(feature) => write!(f, "the feature {} (upgrade its job-taker)", feature.name()),
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
@@ -153,33 +196,29 @@ impl fmt::Display for UnmetRequirement<'_> {
 }
 
 impl Needs {
-    /// The nodes and processes that a parallel job gets on this taker, or `None` if the job is not parallel.
-    pub fn layout(&self, offer: &Offer) -> Option<Layout> {
-        let cpus = offer.resources.cpus.min(offer.job_cpus.unwrap_or(u64::MAX));
-        self.shape.map(|shape| shape.layout(offer.nodes.max(1), cpus))
+    pub fn is_parallel(&self) -> bool {
+        self.shape.is_some()
     }
 
-    /// What the job gets on each of its nodes.
-    pub fn share(&self, offer: &Offer) -> Resources {
-        if self.exclusive { offer.resources } else { self.wanted(offer) }
+    /// The runtimes of which the taker must have one for the job's image or environment.
+    fn runtimes(&self, offer: &Offer) -> Option<&'static [Runtime]> {
+        Some(self.software?.runtimes(self.is_parallel() || offer.queue.is_some() && !offer.has_pilots()))
     }
 
-    fn wanted(&self, offer: &Offer) -> Resources {
-        Resources {
-            cpus: self.layout(offer).map_or(self.resources.cpus, |layout| layout.cpus),
-            ..self.resources
-        }
+    /// The taker's first runtime that can provide the job's image or environment.
+    pub fn runtime(&self, offer: &Offer) -> Option<Runtime> {
+        let any = self.runtimes(offer)?;
+        offer.runtimes.iter().find_map(|name| any.iter().find(|runtime| runtime.name() == name)).copied()
     }
 
-    /// The cores that the job gets on all its nodes.
-    pub fn cores(&self, offer: &Offer) -> u64 {
-        self.share(offer).cpus.saturating_mul(self.layout(offer).map_or(1, |layout| layout.nodes))
-    }
-
-    /// The resources that the job occupies on this taker. That is nothing if the taker uses a batch system,
-    /// which finds room itself.
-    pub fn claim(&self, offer: &Offer) -> Resources {
-        if offer.queue.is_some() { Resources::default() } else { self.share(offer) }
+    fn lacks_resources<'a>(&'a self, offer: &Offer) -> impl Iterator<Item = UnmetRequirement<'a>> {
+        let is_direct = offer.queue.is_some() && !self.is_for_pilots(offer);
+        self.named.iter().filter_map(move |(name, wanted)| match offer.named(name) {
+            Some(_) if is_direct => Some(UnmetRequirement::Pilots("to share out its `[resources]`")),
+            Some(has) => (*wanted > has).then_some(UnmetRequirement::Resource(name, *wanted, true)),
+            None => (!offer.space_limits.contains(name))
+                .then_some(UnmetRequirement::Resource(name, *wanted, false)),
+        })
     }
 
     /// Whether a taker with this offer would leave the job to its pilots.
@@ -194,7 +233,9 @@ impl Needs {
         offer: &Offer,
         time_left: Option<Duration>,
     ) -> impl Iterator<Item = UnmetRequirement<'a>> {
-        let (wanted, has) = (self.wanted(offer), offer.resources);
+        let (cpus, memory, has) =
+            (self.wanted_cpus(offer).rounded_up(), self.resources.memory, offer.resources);
+        let large_cards = || offer.cards().filter_map(|card| self.parts_of(offer, card)).count() as u64;
         let in_a_pilot =
             offer.queue.as_ref().and_then(|queue| queue.pilot_seconds).filter(|_| self.shape.is_none());
         let time = self.time.max(self.least_time.filter(|_| !offer.overtime));
@@ -220,7 +261,7 @@ impl Needs {
                 .map(|most| format!("more cores than {most}")),
             offer
                 .job_memory
-                .filter(|most| wanted.memory > *most)
+                .filter(|most| memory > *most)
                 .map(|most| format!("more memory than {}", format_size(most))),
             longest
                 .filter(|most| self.time > Some(*most))
@@ -228,9 +269,14 @@ impl Needs {
         ];
         let forbidden = forbidden.into_iter().flatten().map(UnmetRequirement::Permission);
         let single = [
-            (wanted.cpus > has.cpus).then_some(UnmetRequirement::Count(wanted.cpus, "core")),
-            (wanted.gpus > has.gpus).then_some(UnmetRequirement::Count(wanted.gpus, "GPU")),
-            (wanted.memory > has.memory).then_some(UnmetRequirement::Bytes(wanted.memory, "memory")),
+            (cpus > has.cpus).then_some(UnmetRequirement::Count(cpus, "core")),
+            match self.cards() {
+                cards if cards > has.gpus => Some(UnmetRequirement::Count(cards, "GPU")),
+                cards => (cards > 0 && cards > large_cards())
+                    .then_some(UnmetRequirement::GpuMemory(cards, self.gpu_memory)),
+            },
+            self.runtimes(offer).filter(|_| self.runtime(offer).is_none()).map(UnmetRequirement::Runtime),
+            (memory > has.memory).then_some(UnmetRequirement::Bytes(memory, "memory")),
             offer
                 .disk
                 .is_some_and(|free| self.disk > free)
@@ -250,7 +296,7 @@ impl Needs {
                 }
             }),
             (self.features.contains(&Feature::Calls) && offer.queue.is_some() && !offer.has_pilots())
-                .then_some(UnmetRequirement::Pilots),
+                .then_some(UnmetRequirement::Pilots("to run calls in")),
             missing_application
                 .map(|(name, version)| UnmetRequirement::Application(name, version.as_deref())),
             self.os
@@ -278,7 +324,8 @@ impl Needs {
             .map(|scheme| UnmetRequirement::Named("staging scheme", scheme));
         let features = self.features.iter().filter(|feature| !offer.features.contains(feature.name()));
         let features = features.copied().map(UnmetRequirement::Feature);
-        single.into_iter().flatten().chain(forbidden).chain(tags).chain(schemes).chain(features)
+        let single = single.into_iter().flatten().chain(self.lacks_resources(offer));
+        single.chain(forbidden).chain(tags).chain(schemes).chain(features)
     }
 }
 

@@ -1,11 +1,11 @@
 //! A taker's offer, which states the resources that it has and the jobs that it accepts.
 
-use super::{MAX_MONEY, is_default};
+use super::{Amount, MAX_MONEY, check_resource_name, is_default};
 use crate::{Invalid, invalid, limits};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Amounts of the resources that running jobs occupy.
+/// The size of a machine, or of what a batch system gives out on one node.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
@@ -56,8 +56,24 @@ impl Resources {
 #[non_exhaustive]
 pub struct Offer {
     pub resources: Resources,
-    /// Free bytes under its work folder.
+    /// The bytes under its work folder that jobs can book.
     pub disk: Option<u64>,
+    /// The memory of each GPU in bytes, or zero if that is unknown.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_memory: Vec<u64>,
+    /// The named resources that are counted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub counts: BTreeMap<String, Amount>,
+    /// The named resources whose items are handed out one by one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub items: BTreeMap<String, Vec<String>>,
+    /// The programs that it may run containers and build environments with, the preferred first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtimes: Vec<String>,
+    /// The names of the space's limits, which any taker's jobs can draw on. The server fills this in.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub space_limits: std::sync::Arc<BTreeSet<String>>,
     pub arch: String,
     pub os: String,
     pub host: String,
@@ -113,6 +129,9 @@ pub struct Offer {
     /// The price of a core-hour.
     #[serde(skip_serializing_if = "is_default")]
     pub price: f64,
+    /// The prices of an hour of other resources: `gpus`, a GiB of `memory` or `disk`, and named ones.
+    #[serde(skip_serializing_if = "is_default")]
+    pub prices: BTreeMap<String, f64>,
     /// The download rate from the server, in bytes per second.
     #[serde(skip_serializing_if = "is_default")]
     pub bandwidth: Option<u64>,
@@ -151,8 +170,18 @@ pub struct ExpectedStart {
 impl Offer {
     /// Rejects values that the scheduler could not work with.
     pub fn check(&self) -> Result<(), Invalid> {
-        if !(0.0..=MAX_MONEY).contains(&self.price) {
+        let is_known =
+            |name: &&String| matches!(&***name, "gpus" | "memory" | "disk") || self.named(name).is_some();
+        self.counts.keys().chain(self.items.keys()).try_for_each(|name| check_resource_name(name))?;
+        if !self.prices.values().chain([&self.price]).all(|price| (0.0..=MAX_MONEY).contains(price)) {
             invalid!("a price lies between 0 and {MAX_MONEY}");
+        } else if let Some(name) = self.prices.keys().find(|name| !is_known(name)) {
+            invalid!(
+                "{} can have no price; gpus, memory, disk and those under [resources] can",
+                crate::text::excerpt(name)
+            );
+        } else if self.counts.len() + self.items.len() > limits::RESOURCE_NAMES {
+            invalid!("a site lists at most {} resources", limits::RESOURCE_NAMES);
         } else if self.speed.is_some_and(|speed| !(0.001..=1000.0).contains(&speed)) {
             invalid!("a speed lies between 0.001 and 1000, where 1 is usual");
         } else if self.bandwidth == Some(0) {

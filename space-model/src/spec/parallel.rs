@@ -50,7 +50,7 @@ impl Shape {
         let least = parallel.processes.or(parallel.max_processes.map(|_| spec.requires.nodes.unwrap_or(1)));
         Some(Self {
             nodes: spec.requires.nodes,
-            cpus: spec.requires.cpus,
+            cpus: spec.requires.cpus.map(|cpus| cpus.rounded_up().try_into().unwrap_or(u32::MAX)),
             processes: least.map(|least| (least, parallel.max_processes.unwrap_or(least))),
             per_node: parallel.processes_per_node,
             threads: parallel.threads.unwrap_or(1),

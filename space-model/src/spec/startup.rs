@@ -32,10 +32,10 @@ pub fn with_modules(code: &str) -> String {
 }
 
 /// Shell code that activates the job's environments, runs its setup lines, and then executes its own arguments. The lines run in
-/// a function, so that they cannot change those arguments.
-pub fn setup_code(spec: &JobSpec) -> Option<String> {
-    let lines =
-        spec.command.activate.iter().map(|prefix| activation(prefix)).chain(spec.command.setup.clone());
+/// a function, so that they cannot change those arguments. `built` is the folder of an environment that was built for it.
+pub fn setup_code(spec: &JobSpec, built: Option<&str>) -> Option<String> {
+    let prefixes = spec.command.activate.iter().map(String::as_str).chain(built);
+    let lines = prefixes.map(activation).chain(spec.command.setup.clone());
     let step = |line| {
         format!(
             "{{ :\n{line}\n}} || {{ code=$?; echo \"a setup line failed with code $code\" >&2; exit $code; }}\n"
@@ -52,6 +52,7 @@ fn activation(prefix: &str) -> String {
     let prefix = shell_quote(prefix);
     format!(
         r#"space_prefix={prefix}; export PATH="$space_prefix/bin:$PATH"
+[ -d "$space_prefix" ] || {{ echo "the job does not see its environment $space_prefix" >&2; exit 126; }}
 if [ -d "$space_prefix/conda-meta" ]; then
     export CONDA_PREFIX="$space_prefix"
     for space_script in "$space_prefix"/etc/conda/activate.d/*.sh; do

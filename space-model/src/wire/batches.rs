@@ -65,6 +65,9 @@ message! {
         /// If the batch is expected to miss its deadline or exceed its budget, the reason.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub out_of_reach: Option<String>,
+        /// For a finished batch, what its jobs have asked for far beyond their use.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub advice: Option<String>,
         /// The parts of the submission that the server could not honour.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub warnings: Vec<String>,

@@ -2,7 +2,7 @@
 
 use super::message;
 use crate::job::{Content, JobResult};
-use crate::spec::{JobSpec, Offer, Resources};
+use crate::spec::{Amount, JobSpec, Offer, Resources};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -165,8 +165,14 @@ message! {
         pub name: Option<String>,
         pub owner: String,
         pub jobs: u64,
-        /// What each job needs on each of its nodes.
+        /// What each job needs on each of its nodes, or with `per_share` so many jobs together.
         pub resources: Resources,
+        /// Set if several jobs share a core or a GPU.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub per_share: Option<u64>,
+        /// The most jobs that a node's named resources allow.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub per_node: Option<u64>,
         /// The nodes for each job, or zero if the jobs are not parallel.
         pub nodes: u64,
         pub tags: Vec<String>,
@@ -182,6 +188,9 @@ message! {
         pub attempt: u32,
         pub owner: String,
         pub spec: JobSpec,
+        /// The positions of the GPUs that the server has booked for it.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub gpus: Vec<u32>,
     }
 
     pub struct TakerInfo {
@@ -210,6 +219,31 @@ message! {
         pub silent_seconds: f64,
         pub applications: Vec<String>,
         pub tags: Vec<String>,
+        /// All that jobs can book there, and what the caller's jobs have booked. Memory and disk are in bytes.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub bookings: Vec<ResourceUse>,
+        /// The memory of each GPU in bytes, or zero if that is unknown.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub gpu_sizes: Vec<u64>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub runtimes: Vec<String>,
+    }
+
+    /// How much there is of a resource, and how much of that running jobs have.
+    pub struct ResourceUse {
+        pub name: String,
+        pub amount: f64,
+        pub used: f64,
+    }
+
+    /// The counts that hold for the whole space.
+    pub struct LimitList {
+        pub limits: Vec<ResourceUse>,
+    }
+
+    pub struct NewLimit {
+        /// Required.
+        pub amount: Option<Amount>,
     }
 
     pub struct TakerList {

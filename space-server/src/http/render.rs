@@ -62,6 +62,7 @@ fn item_name(list: &str) -> String {
         "indexes" => "Index".into(),
         "hashes" => "Hash".into(),
         "after_each" => "AfterEach".into(),
+        "gpu_sizes" => "GpuSize".into(),
         "first_of" => "FirstOf".into(),
         _ => capitalised(list.strip_suffix('s').unwrap_or(list)),
     }

@@ -1,8 +1,8 @@
 //! Lists every route. The router, the checks of permissions and parameters, and the OpenAPI document are all built from this table.
 
 use super::handlers::{
-    accounts, batches, control, dashboard, data, files, history, jobs, leases, server, spaces, takers,
-    tuples, watch,
+    accounts, batches, control, dashboard, data, files, history, jobs, leases, limits, server, spaces,
+    takers, tuples, watch,
 };
 use super::parameters::*;
 use super::route::untyped::{Any, Count, Found, Submission};
@@ -122,6 +122,9 @@ routes! {
     Change PUT "~/data/{name}" [] Json<Data> => [204] Empty, data::put, "Keeps a stored file or folder under a name";
     Change DELETE "~/data/{name}" [] Empty => [204] Empty, data::delete, "Forgets a name";
 
+    View GET "~/limits" [] Empty => [200] Either<LimitList>, limits::list, "Lists the counts that hold for the whole space";
+    ManageSpace PUT "~/limits/{name}" [] Json<NewLimit> => [204] Empty, limits::put, "Sets a count for the whole space";
+    ManageSpace DELETE "~/limits/{name}" [] Empty => [204] Empty, limits::delete, "Removes a limit";
     Exchange POST "~/exchange" [] Json<Exchange> => [200] Json<ExchangeReply>, takers::exchange, "A taker's results and liveness, for new work";
     View GET "~/takers" [] Empty => [200] Either<TakerList>, takers::list, "Lists the takers";
     Control POST "~/takers/{name}/drain" [] Empty => [200] Either<Changed>, takers::drain, "Has the takers of this name finish their jobs and leave";

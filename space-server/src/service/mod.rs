@@ -27,6 +27,7 @@ mod history;
 mod input;
 mod jobs;
 mod leases;
+mod limits;
 mod metrics;
 mod permission;
 mod rate_limiter;

@@ -142,6 +142,7 @@ export function runHeading({ status, timeline }, actions) {
         : ["Expected finish", time, "", remark],
     ]),
     status.out_of_reach && notice("waiting", theirs(status.out_of_reach, 600)),
+    status.advice && notice("waiting", theirs(status.advice, 600)),
   ];
 }
 

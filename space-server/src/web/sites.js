@@ -50,6 +50,8 @@ function nameOf({ taker, depth, role }) {
     !taker.mode && cpus && counted(cpus, "core"),
     !taker.mode && cpus && memory && size(memory),
     gpus && counted(gpus, "GPU"),
+    taker.gpu_sizes?.some(Boolean) && `with ${[...new Set(taker.gpu_sizes)].map(size).join(" and ")}`,
+    ...(taker.runtimes ?? []),
     ...taker.tags,
   ];
   return h(
@@ -68,7 +70,18 @@ function loadOf({ taker, children }) {
   const words = `${whole(taker.running)} running${queued > 0 ? `, ${whole(queued)} next` : ""}`;
   if (taker.mode || !taker.resources.cpus)
     return h("small.reason", {}, taker.jobs > 0 ? words : `${counted(children, "taker")} behind it`);
-  return [bar([["running", taker.running]], taker.resources.cpus, words), h("small.reason", {}, words)];
+  const [cores, ...others] = taker.bookings ?? [];
+  const booked = others
+    .filter(({ name, used }) => used > 0 || !["memory", "disk"].includes(name))
+    .map(({ name, amount, used }) =>
+      ["memory", "disk"].includes(name)
+        ? `${name} ${size(used)} of ${size(amount)}`
+        : `${name} ${Number(used.toFixed(3))} of ${amount}`,
+    );
+  return [
+    bar([["running", cores?.used ?? taker.running]], taker.resources.cpus, words),
+    h("small.reason", {}, theirs([words, ...booked].join(" · "), 300)),
+  ];
 }
 
 /** @param {SiteUsage[]} usage */

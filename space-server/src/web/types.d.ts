@@ -31,6 +31,7 @@ interface BatchStatus extends Counts {
   deadline?: string;
   budget?: number;
   out_of_reach?: string;
+  advice?: string;
   open?: boolean;
   max_running?: number;
 }
@@ -215,6 +216,9 @@ interface Taker {
   pending?: string;
   host: string;
   resources: { cpus?: number; memory?: number; gpus?: number };
+  bookings?: { name: string; amount: number; used: number }[];
+  gpu_sizes?: number[];
+  runtimes?: string[];
   jobs: number;
   running: number;
   done: number;

@@ -1,10 +1,10 @@
 //! Writes the script that starts a job as a taker does. Every text of a user goes through `shell_quote`, and none into a comment.
 
-use space_client::{Access, JobInfo, JobSpec, Source};
+use space_client::{Access, Amount, JobInfo, JobSpec, Source};
 use space_model::spec::startup::{
     LIKE_OPENMP, OPENMP, THREAD_COUNTS, executable, outer_threads, setup_code, with_modules,
 };
-use space_model::spec::{DEFAULT_APPLICATIONS, Layout, Offer, SHELL, shell_quote};
+use space_model::spec::{DEFAULT_APPLICATIONS, Layout, Limit, Offer, SHELL, shell_quote};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -104,7 +104,7 @@ impl Script {
         is_local: bool,
     ) -> Vec<String> {
         let attempt = job.history.last();
-        let given = attempt.and_then(|attempt| attempt.cpus).or(spec.requires.cpus.map(u64::from));
+        let given = attempt.and_then(|attempt| attempt.cpus).or(spec.requires.cpus.map(Amount::rounded_up));
         let cpus = layout.map_or(given.unwrap_or(1), |layout| layout.cpus);
         let threads = layout.map_or(cpus, |layout| layout.threads);
         let openmp = spec.command.env.get(OPENMP).and_then(|list| outer_threads(list)).unwrap_or(threads);
@@ -113,7 +113,7 @@ impl Script {
             .into_iter()
             .chain(LIKE_OPENMP.map(|name| (name, openmp)));
         let mut all: BTreeMap<&str, String> = counts.map(|(name, count)| (name, count.to_string())).collect();
-        all.extend((spec.requires.gpus.unwrap_or(0) == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
+        all.extend((spec.needs().cards() == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
         all.extend(spec.command.env.iter().map(|(name, value)| (name.as_str(), value.clone())));
         for name in hidden {
             all.remove(name.as_str());
@@ -129,6 +129,8 @@ impl Script {
             ("SPACE_ATTEMPT", attempt.map_or(1, |attempt| attempt.number).to_string()),
             ("SPACE_CPUS", cpus.to_string()),
         ]);
+        let memory = spec.requires.limits.get(&Limit::Memory).copied().or(spec.requires.memory);
+        all.extend(memory.map(|bytes| ("SPACE_MEMORY", bytes.to_string())));
         if let Some(Layout { nodes, processes, .. }) = layout {
             all.extend([("SPACE_NODES", nodes.to_string()), ("SPACE_PROCESSES", processes.to_string())]);
         }
@@ -151,7 +153,15 @@ impl Script {
 
     fn command(&mut self, spec: &JobSpec, layout: Option<Layout>) -> Vec<String> {
         let (mut words, program) = (Vec::new(), self.program(spec));
-        if let Some(code) = setup_code(spec) {
+        if let Some(image) = &spec.command.image {
+            let test = r#"-n "${SPACE_RUN_IN_IMAGE-}""#;
+            self.require(test, format!("the job ran in the image {image}; set SPACE_RUN_IN_IMAGE to a command such as `apptainer exec IMAGE`"));
+            words.push("$SPACE_RUN_IN_IMAGE".into());
+        } else if let Some(file) = &spec.command.environment {
+            let test = r#"-n "${VIRTUAL_ENV-}${CONDA_PREFIX-}""#;
+            self.require(test, format!("the job ran in the environment that .environment/{file} describes; build and activate that"));
+        }
+        if let Some(code) = setup_code(spec, None) {
             words.extend([bash(), "-c".into(), quoted(&with_modules(&code)), "setup".into()]);
         } else if program.contains('=') {
             // `env` would take such a program for one more variable.

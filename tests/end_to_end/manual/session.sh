@@ -27,6 +27,6 @@ start_server() {
 }
 
 start_taker() {
-    job-taker --name lab1 --cpus 4 --memory 8G 2>../taker.log &
+    job-taker --name lab1 --cpus 4 --memory 8G "$@" 2>../taker.log &
     until space takers | grep -q lab1; do kill -0 $! && sleep 0.02 || return; done
 }

@@ -51,9 +51,9 @@ pub fn programs() -> PathBuf {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
 }
 
-/// Our programs, and the system's.
+/// Our programs, the system's, and those that `.ci/run` takes from conda-forge.
 pub fn search_path() -> String {
-    format!("{}:/usr/bin:/bin:/usr/sbin", programs().display())
+    format!("{}:/usr/bin:/bin:/usr/sbin:{REPOSITORY}/target/conda/bin", programs().display())
 }
 
 /// Like [`search_path`], with the `python` that `.ci/run` has given our package.

@@ -1,9 +1,10 @@
 //! Prepares and starts a job's first process, and says plainly why if that fails.
 
 use super::channel::Channel;
+use super::pinning::Pinned;
 use super::protocol::Settings;
 use crate::error::Context;
-use crate::executor::messages::Launch;
+use crate::executor::messages::{CPUSET_OPTION, Launch};
 use crate::os::account::acting_as;
 use crate::os::spawn::{self, Plan, Step};
 use rustix::fs::OFlags;
@@ -67,13 +68,23 @@ impl Launcher {
     }
 
     /// Starts the job.
-    pub fn launch(&self, launch: &Launch, temporary: Option<&Path>) -> io::Result<Launched> {
-        acting_as(launch.account.as_ref(), || self.start(launch, temporary))
+    pub fn launch(
+        &self,
+        launch: &Launch,
+        temporary: Option<&Path>,
+        pinned: Option<&Pinned>,
+    ) -> io::Result<Launched> {
+        acting_as(launch.account.as_ref(), || self.start(launch, temporary, pinned))
             .context(|error| format!("its account cannot be taken on: {error}"))?
     }
 
     /// Runs with the rights of the job's account.
-    fn start(&self, launch: &Launch, temporary: Option<&Path>) -> io::Result<Launched> {
+    fn start(
+        &self,
+        launch: &Launch,
+        temporary: Option<&Path>,
+        pinned: Option<&Pinned>,
+    ) -> io::Result<Launched> {
         let (folder, cwd) = (Path::new(&launch.folder), Path::new(&launch.cwd));
         make_cwd(launch)?;
         let [stdin, stdout, stderr] = &launch.streams;
@@ -111,9 +122,20 @@ impl Launcher {
         let is_own =
             |name: &OsString| launch.env.contains_key(name) || temporary.is_some() && name == "TMPDIR";
         let inherited = self.env.iter().filter(|(name, _)| !is_own(name)).map(|(_, variable)| variable);
+        let mut arguments = launch.command.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+        let cpuset = launch
+            .container
+            .as_ref()
+            .and_then(|_| launch.command.iter().position(|word| word == CPUSET_OPTION));
+        if let Some((position, pinned)) = cpuset.zip(pinned) {
+            let cores: Vec<_> = pinned.cores().map(|core| core.to_string()).collect();
+            arguments[position] = c_string(format!("{CPUSET_OPTION}{}", cores.join(",")))?;
+        }
+        let affinity = pinned.map(Pinned::set);
         let plan = Plan {
+            affinity: affinity.as_ref(),
             programs: &programs.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,
-            arguments: &launch.command.iter().map(c_string).collect::<Result<Vec<_>, _>>()?,
+            arguments: &arguments,
             env: &inherited.chain(&own_env).collect::<Vec<_>>(),
             cwd: &c_string(cwd)?,
             ids: launch.account.as_ref().map(|account| (account.uid, account.gid)),

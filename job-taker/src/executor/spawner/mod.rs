@@ -5,14 +5,17 @@
 
 mod capture;
 mod channel;
+mod containers;
 mod folders;
 mod handle;
 mod job_folders;
 mod launch;
 mod leftovers;
+mod pinning;
 mod process;
 mod protocol;
 mod supervisor;
+mod usage;
 mod workers;
 
 pub use handle::Spawner;

@@ -2,18 +2,21 @@
 
 use super::capture::Capture;
 use super::channel::Channel;
+use super::containers::ContainerState;
 use super::folders::FolderState;
 use super::job_folders::{JobFolders, Pools};
 use super::leftovers::{JobActivity, Leftovers};
+use super::pinning::Pinned;
+use super::usage::Usage;
 use crate::executor::messages::{Ended, Launch, Remains, WRAPPER};
-use crate::os::memory;
+use crate::os::host;
 use crate::os::processes::{self, Stat};
 use crate::os::spawn::Reaped;
 use crate::staging::Interrupted;
 use rustix::process::Signal;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::Limit;
-use space_model::units::{format_duration, format_size};
+use space_model::units::format_duration;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -24,8 +27,6 @@ const WATCH: Duration = Duration::from_millis(100);
 const UNREAD: Duration = Duration::from_millis(4);
 /// A process that survives SIGKILL this long is stuck in the kernel, and is no longer waited for.
 const STUCK: Duration = Duration::from_secs(30);
-/// A child's reported peak memory is at least its parent's, so a peak below this value means nothing.
-const SPAWNER_MEMORY: u64 = 32 << 20;
 
 pub struct Process {
     pub launch: Launch,
@@ -39,15 +40,15 @@ pub struct Process {
     pub is_idle: bool,
     /// When the job started, or the worker became idle.
     pub began: Instant,
-    result: JobResult,
+    pub result: JobResult,
+    pub usage: Usage,
+    pub pinned: Option<Pinned>,
+    pub container: ContainerState,
     /// The first process has been reaped.
     pub exited: bool,
     /// The watcher of its leftover processes, and what killing them interrupted once the wait is over.
     leftovers: Option<Leftovers>,
     interrupted: Option<Interrupted>,
-    /// Upper bounds for correcting the peak memory: how much can be pages of files, and how much the page faults explain.
-    mapped: u64,
-    touched: u64,
     /// Its pipes are not read before this time.
     pub unread_until: Option<Instant>,
     /// When SIGKILL follows the SIGTERM that was sent.
@@ -80,27 +81,26 @@ impl Process {
             exited: false,
             leftovers: None,
             interrupted: None,
-            mapped: 0,
-            touched: 0,
+            usage: Usage::default(),
+            pinned: None,
+            container: ContainerState::default(),
             unread_until: Some(began + UNREAD),
             kill_at: None,
             polled: began,
             due: None,
         };
+        process.usage.oom_kills = process.launch.auto_memory.then(host::oom_kills).flatten();
         process.plan();
         process
     }
 
-    fn limit(&self, limit: Limit) -> Option<u64> {
+    pub fn limit(&self, limit: Limit) -> Option<u64> {
         self.launch.limits.get(&limit).copied()
     }
 
     fn plan(&mut self) {
-        let watched = [Limit::Memory, Limit::Processes, Limit::Threads, Limit::CpuSeconds]
-            .into_iter()
-            .any(|limit| self.limit(limit).is_some());
         let time_up = self.launch.time.filter(|_| self.kill_at.is_none()).map(|time| self.began + time);
-        self.due = (watched || self.exited || self.kill_at.is_some())
+        self.due = (self.is_watched() || self.exited || self.kill_at.is_some())
             .then_some(self.polled + WATCH)
             .into_iter()
             .chain(time_up)
@@ -109,6 +109,17 @@ impl Process {
 
     pub fn is_ending(&self) -> bool {
         self.interrupted.is_some() || self.result.cause.is_some()
+    }
+
+    /// Whether its first process was kept from ending by itself.
+    pub fn was_cut_short(&self) -> bool {
+        self.is_ending() || self.result.signal.is_some()
+    }
+
+    pub fn kill_container(&mut self) {
+        self.find_container();
+        let first = (!self.exited).then_some(self.pid);
+        first.iter().chain(&self.container.members).for_each(|pid| processes::signal(*pid, Signal::KILL));
     }
 
     /// Marks the job to be stopped at the next poll, unless it is already ending.
@@ -123,9 +134,13 @@ impl Process {
     /// Counts what one of the job's processes used.
     pub fn account(&mut self, reaped: &Reaped, now: Instant) {
         let result = &mut self.result;
-        result.cpu_seconds = Some(result.cpu_seconds.unwrap_or(0.0) + reaped.cpu.as_secs_f64());
-        result.peak_memory = result.peak_memory.max(Some(reaped.peak_memory));
-        self.touched = self.touched.max(reaped.page_faults * rustix::param::page_size() as u64);
+        // With a container, these would be the figures of the command that runs it.
+        if self.launch.container.is_none() {
+            result.cpu_seconds = Some(result.cpu_seconds.unwrap_or(0.0) + reaped.cpu.as_secs_f64());
+            result.peak_memory = result.peak_memory.max(Some(reaped.peak_memory));
+            self.usage.touched =
+                self.usage.touched.max(reaped.page_faults * rustix::param::page_size() as u64);
+        }
         if !self.exited || self.kill_at.is_none() {
             result.run_seconds = Some((now - self.began).as_secs_f64());
         }
@@ -143,9 +158,15 @@ impl Process {
         if self.exited && (members.is_empty() || self.kill_at.is_some_and(|kill_at| now > kill_at + STUCK)) {
             return true;
         }
+        self.find_container();
         if !self.is_ending() {
+            let measured = if self.launch.container.is_some() && !self.exited {
+                &self.container.members
+            } else {
+                members
+            };
             let (stats, time_up) =
-                (processes::stats(members), self.launch.time.filter(|time| now >= self.began + *time));
+                (processes::stats(measured), self.launch.time.filter(|time| now >= self.began + *time));
             if self.exited {
                 self.watch_leftovers(&stats, time_up.is_some(), now);
             }
@@ -154,6 +175,7 @@ impl Process {
                     self.result
                         .fail(Cause::Time, format!("passed its time limit of {}", format_duration(time)))
                 }
+                _ if self.exited && self.launch.container.is_some() => {}
                 _ => self.check_limits(&stats, now),
             }
         }
@@ -161,6 +183,10 @@ impl Process {
             None if self.is_ending() => {
                 self.kill_at = Some(now + grace);
                 self.ask_to_end(members);
+            }
+            Some(kill_at) if now >= kill_at && !self.container.members.is_empty() => {
+                // The command that runs it then passes on the last output, and ends.
+                self.container.members.iter().for_each(|pid| processes::signal(*pid, Signal::KILL))
             }
             Some(kill_at) if now >= kill_at => self.signal(members, Signal::KILL),
             _ => {}
@@ -185,11 +211,14 @@ impl Process {
     }
 
     fn ask_to_end(&self, members: &[i32]) {
-        // Signal only the processes inside a wrapper. If the wrapper exited, it would kill the job without a grace period.
+        // Signal only the processes inside a wrapper or a container. If the wrapper exited, it would kill the job without a grace period.
         let is_wrapped = self.launch.env.contains_key(std::ffi::OsStr::new(WRAPPER));
         let inside: Vec<_> = members
             .iter()
-            .filter(|pid| is_wrapped && processes::variable(**pid, WRAPPER).is_none())
+            .filter(|pid| {
+                is_wrapped && self.launch.container.is_none() && processes::variable(**pid, WRAPPER).is_none()
+            })
+            .chain(&self.container.members)
             .collect();
         // A stopped process handles SIGTERM only once it runs again.
         for signal in [Signal::TERM, Signal::CONT] {
@@ -213,34 +242,10 @@ impl Process {
             .for_each(|(pid, _)| processes::signal(*pid, signal));
     }
 
-    fn check_limits(&mut self, stats: &[(i32, Stat)], now: Instant) {
-        let cpu = stats.iter().map(|(_, stat)| stat.cpu).sum::<Duration>().as_secs_f64()
-            + self.result.cpu_seconds.unwrap_or(0.0);
-        let counts = [
-            (Limit::Processes, stats.len() as u64, "processes"),
-            (Limit::Threads, stats.iter().map(|(_, stat)| stat.threads).sum(), "threads"),
-            (Limit::CpuSeconds, cpu.ceil() as u64, "seconds of CPU time"),
-        ];
-        for (limit, count, what) in counts {
-            if let Some(most) = self.limit(limit).filter(|most| count > *most) {
-                self.end(Cause::Limit, format!("passed its limit of {most} {what}"), now);
-            }
-        }
-        let Some(most) = self.limit(Limit::Memory) else { return };
-        self.mapped = stats.iter().map(|(pid, _)| memory::mapped(*pid)).fold(self.mapped, u64::max);
-        // The cheap measure counts shared pages several times, so it only decides whether to look closer.
-        if stats.iter().map(|(_, stat)| stat.resident).sum::<u64>() > most {
-            let used = memory::used(stats);
-            self.result.peak_memory = self.result.peak_memory.max(Some(used));
-            if used > most {
-                self.end(Cause::Memory, memory_reason(most), now);
-            }
-        }
-    }
-
     /// Makes an idle worker run a call.
     pub fn begin_call(&mut self, launch: Launch, now: Instant) {
         (self.launch, self.is_idle, self.began) = (launch, false, now);
+        self.result.peak_memory = None;
         self.plan();
     }
 
@@ -249,31 +254,22 @@ impl Process {
         let now = Instant::now();
         (result.site_job_id, result.run_seconds) =
             (Some(self.pid.to_string()), Some((now - self.began).as_secs_f64()));
+        std::mem::swap(&mut self.result, &mut result);
+        self.result.peak_memory = result.peak_memory;
+        self.check_at_end();
+        std::mem::swap(&mut self.result, &mut result);
         let left = self.folders.end_call(&self.launch);
         let ended = self.with_outputs(result, left, buffer);
         (self.is_idle, self.began, self.launch.time) = (true, now, Some(patience));
         self.launch.limits.clear();
+        self.pinned = None;
         self.plan();
         ended
     }
 
     pub fn finish(mut self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
-        let (most_memory, mut result) = (self.limit(Limit::Memory), std::mem::take(&mut self.result));
-        // The kernel's peak catches spikes between two polls, but includes pages of files. Those cause fewer page faults, so the
-        // fault count excludes them even for a job that was never polled.
-        let own_peak = result.peak_memory.unwrap_or(0).saturating_sub(self.mapped).min(self.touched);
-        match (result.signal, most_memory) {
-            (Some(libc::SIGXCPU), _) => {
-                result.fail(Cause::Limit, "killed by SIGXCPU at its limit of CPU time")
-            }
-            (Some(libc::SIGXFSZ), _) => {
-                result.fail(Cause::Limit, "killed by SIGXFSZ at its limit of file size")
-            }
-            (_, Some(most)) if own_peak > most.max(SPAWNER_MEMORY) => {
-                result.fail(Cause::Memory, memory_reason(most))
-            }
-            _ => {}
-        }
+        self.check_at_end();
+        let mut result = std::mem::take(&mut self.result);
         let mut own = std::mem::take(&mut self.folders);
         if self.channel.is_some() {
             if let Some(code) = result.exit_code {
@@ -302,8 +298,4 @@ impl Process {
         }
         Ended { result, stdout, stderr, folder_left: left != FolderState::Removed, remains: None }
     }
-}
-
-fn memory_reason(most: u64) -> String {
-    format!("passed its memory limit of {}", format_size(most))
 }

@@ -2,9 +2,10 @@
 
 use crate::executor::messages::Launch;
 use crate::executor::threads::Threads;
-use crate::os::host::free_disk;
+use crate::os::host::{self, free_disk};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use space_model::spec::Resources;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -28,13 +29,19 @@ pub struct Settings {
     pub max_output: u64,
     /// The most cores that the running jobs may have in total.
     pub cpus: u64,
+    /// The memory that they may use together.
+    pub memory: u64,
     /// The environment that every job starts from.
     pub env: BTreeMap<OsString, OsString>,
 }
 
 impl Settings {
     /// The jobs' `TMPDIR`s go below the taker's `TMPDIR`, or below `usual` if that is not set. This blocks.
-    pub fn new(site: &crate::Site, (root, usual): (PathBuf, &Path), cpus: u64) -> Self {
+    pub fn new(
+        site: &crate::Site,
+        (root, usual): (PathBuf, &Path),
+        Resources { cpus, memory, .. }: Resources,
+    ) -> Self {
         let mut env = crate::site::inherited_env(site);
         env.extend(Threads::new(&env).for_one_core());
         let parent = env.get(OsStr::new("TMPDIR")).map_or(usual, Path::new).canonicalize().ok();
@@ -49,7 +56,19 @@ impl Settings {
         let scratch = scratch.unwrap_or_else(|| root.clone());
         let max_output = site.max_output.unwrap_or_else(|| (free_disk(&root).unwrap_or(0) / 4).max(1 << 30));
         let worker_idle = site.worker_idle.unwrap_or(Duration::from_secs(60));
-        Self { root, keeps_root: false, scratch, grace: site.grace(), worker_idle, max_output, cpus, env }
+        // The kernel must not run out between two polls.
+        let memory = memory.min(host::memory() / 10 * 9);
+        Self {
+            memory,
+            root,
+            keeps_root: false,
+            scratch,
+            grace: site.grace(),
+            worker_idle,
+            max_output,
+            cpus,
+            env,
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use super::channel::Channel;
 use super::folders::FolderState;
 use super::job_folders::Pools;
 use super::launch::{Launched, Launcher};
+use super::pinning::{Pinned, Pinning};
 use super::process::Process;
 use super::protocol::{Settings, SpawnerCommand, decode, encode};
 use crate::executor::messages::{Ended, Launch, Update, spill_path};
@@ -13,6 +14,7 @@ use bytes::BytesMut;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use space_client::Stream;
 use space_model::job::{Cause, JobResult};
+use space_model::spec::Amount;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -37,7 +39,8 @@ pub struct Supervisor {
     pub settings: Settings,
     socket: UnixStream,
     pub epoll: OwnedFd,
-    launcher: Launcher,
+    pub launcher: Launcher,
+    pinning: Pinning,
     /// By the run that started the process.
     pub jobs: BTreeMap<u64, Process>,
     /// Processes whose parents have ended, each with the jobs that it may belong to.
@@ -46,6 +49,7 @@ pub struct Supervisor {
     pub folders: Pools,
     /// Jobs that wait for cores, each with the time at which it is handed back.
     queue: VecDeque<(Launch, Option<Instant>)>,
+    /// In thousandths.
     pub used_cpus: u64,
     ended: Vec<Process>,
     children: processes::Children,
@@ -89,6 +93,7 @@ pub fn serve() -> io::Result<()> {
     let launcher = Launcher::new(&settings)?;
     let mut supervisor = Supervisor {
         folders: Pools::new(settings.scratch.clone()),
+        pinning: Pinning::new(settings.cpus),
         settings,
         socket,
         epoll,
@@ -105,6 +110,7 @@ pub fn serve() -> io::Result<()> {
         has_end: false,
     };
     let served = supervisor.run(&children, received);
+    supervisor.remove_containers();
     processes::kill_descendants();
     let Settings { root, keeps_root, scratch, .. } = supervisor.settings;
     let to_remove = [(scratch != root).then_some(&scratch), (!keeps_root).then_some(&root)];
@@ -190,8 +196,15 @@ impl Supervisor {
     }
 
     fn start_queued(&mut self) -> io::Result<()> {
+        let all = Amount::whole(self.settings.cpus).thousandths();
+        // A build takes no core, and must not wait behind the jobs that do.
+        let has_room = |launch: &Launch, used: u64| used + launch.cpus.thousandths() <= all;
+        let next = |queue: &VecDeque<(Launch, _)>, used| match queue.front() {
+            Some((launch, _)) if has_room(launch, used) => Some(0),
+            _ => queue.iter().position(|(launch, _)| launch.cpus == Amount::ZERO),
+        };
         while let Some((launch, until)) =
-            self.queue.pop_front_if(|(launch, _)| self.used_cpus + launch.cpus <= self.settings.cpus)
+            next(&self.queue, self.used_cpus).and_then(|position| self.queue.remove(position))
         {
             match self.idle_worker_for(&launch) {
                 Some(worker) => self.reuse_worker(worker, launch)?,
@@ -229,15 +242,21 @@ impl Supervisor {
         self.jobs.values_mut().find(|job| job.launch.run == run && !job.is_idle)
     }
 
+    pub fn pin(&self, launch: &Launch) -> Option<Pinned> {
+        let near = launch.pin_near.as_ref()?;
+        let busy = self.jobs.values().flat_map(|job| &job.pinned).flat_map(Pinned::cores).collect();
+        self.pinning.pin(&busy, launch.cpus.rounded_up(), near)
+    }
+
     fn launch(&mut self, launch: Launch) -> io::Result<()> {
-        let (run, began) = (launch.run, Instant::now());
+        let (run, began, pinned) = (launch.run, Instant::now(), self.pin(&launch));
         let folders = match self.folders.provide(&launch) {
             Ok(folders) => folders,
             Err(reason) => return self.queue_update(run, unstarted(reason, true)),
         };
         let temporary = folders.temporary.as_ref().map(|folder| &*folder.path);
         let Launched { pid, pipes: [stdout, stderr], channel } =
-            match self.launcher.launch(&launch, temporary) {
+            match self.launcher.launch(&launch, temporary, pinned.as_ref()) {
                 Ok(started) => started,
                 Err(reason) => {
                     let (left, _) = self.folders.take_back(&launch, folders);
@@ -248,11 +267,13 @@ impl Supervisor {
             Capture::new(pipe, spill_path(&self.settings.root, run, name), self.settings.max_output)
         };
         let outputs = [(stdout, Stream::Stdout.name()), (stderr, Stream::Stderr.name())].map(capture);
-        self.used_cpus += launch.cpus;
+        self.used_cpus += launch.cpus.thousandths();
         if let Some(answers) = channel.as_ref().and_then(|channel| channel.answers.as_ref()) {
             epoll::add(&self.epoll, answers, EventData::new_u64(PIPES * run + ANSWERS), EventFlags::IN)?;
         }
-        self.jobs.insert(run, Process::new(launch, (pid, channel), outputs, folders, began));
+        let mut process = Process::new(launch, (pid, channel), outputs, folders, began);
+        process.pinned = pinned;
+        self.jobs.insert(run, process);
         self.send_request(run);
         self.queue_update(run, Update::Started(pid as u32))
     }
@@ -260,6 +281,10 @@ impl Supervisor {
     fn reap(&mut self) {
         let now = Instant::now();
         while let Some(reaped) = spawn::reap() {
+            if let Some(job) = self.jobs.values_mut().find(|job| job.removal() == Some(reaped.pid)) {
+                (job.container.removal, job.due) = (Some((None, now)), Some(now));
+                continue;
+            }
             let owners = self.orphans.remove(&reaped.pid).unwrap_or_default();
             let owner = self
                 .jobs
@@ -273,7 +298,8 @@ impl Supervisor {
     /// matches, it may belong to any running job, and is killed when the last of those ends.
     fn adopt_orphans(&mut self) {
         for pid in self.children.list() {
-            if self.orphans.contains_key(&pid) || self.jobs.values().any(|job| job.pid == pid && !job.exited)
+            if self.orphans.contains_key(&pid)
+                || self.jobs.values().any(|job| job.pid == pid && !job.exited || job.removal() == Some(pid))
             {
                 continue;
             }
@@ -287,7 +313,7 @@ impl Supervisor {
                 |job: &Process| job.launch.account.as_ref().is_none_or(|account| Some(account.uid) == user);
             let tests: [&dyn Fn(&Process) -> bool; 4] = [
                 &|job| stat.as_ref().is_some_and(|stat| stat.is_led_by(job.pid)),
-                &|job| has_same_user(job) && has_id(job),
+                &|job| has_same_user(job) && (has_id(job) || job.is_monitored_by(pid)),
                 &has_same_user,
                 &|_| true,
             ];
@@ -318,9 +344,11 @@ impl Supervisor {
             .filter(|(_, job)| job.due.is_some_and(|due| due <= now))
             .map(|(run, _)| *run)
             .collect();
-        if !due.is_empty() {
-            self.adopt_orphans();
+        if due.is_empty() {
+            return Ok(());
         }
+        self.adopt_orphans();
+        let has_learned_memory = due.iter().any(|run| self.jobs[run].launch.auto_memory);
         for run in due {
             // A worker may have answered just before it exited.
             self.read_answer(run)?;
@@ -329,6 +357,7 @@ impl Supervisor {
             let members =
                 processes::with_descendants(orphans.chain((!job.exited).then_some(job.pid)).collect());
             if job.poll(&members, self.settings.grace, now)
+                && self.remove_container(run, now)
                 && let Some(mut job) = self.jobs.remove(&run)
             {
                 // Do not reuse the folder if an orphan may still be in it, or the orphan would end up in the next job's folder.
@@ -338,9 +367,13 @@ impl Supervisor {
                     job.folders.remove();
                     continue;
                 }
-                self.used_cpus -= job.launch.cpus;
+                self.used_cpus -= job.launch.cpus.thousandths();
+                job.pinned = None;
                 self.ended.push(job);
             }
+        }
+        if has_learned_memory {
+            self.relieve_memory(now);
         }
         Ok(())
     }

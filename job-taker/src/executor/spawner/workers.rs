@@ -1,14 +1,17 @@
 //! Gives calls to workers, takes their answers, and ends the idle workers that are in the way.
 
 use super::launch::make_cwd;
+use super::pinning;
 use super::process::Process;
 use super::supervisor::{PIPES, REQUESTS, Supervisor, unstarted};
 use crate::executor::messages::{Launch, Update, spill_path};
 use crate::os::account::acting_as;
+use crate::os::processes;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use space_client::Stream;
 use space_model::job::Cause;
 use std::io;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// The most idle workers for each core.
@@ -43,7 +46,7 @@ impl Supervisor {
         for worker in self.jobs.values_mut().filter(|job| job.is_idle) {
             let has_gpu = worker.launch.gpus.iter().any(|gpu| launch.gpus.contains(gpu));
             is_free &= !has_gpu;
-            if has_gpu || launch.books_memory && worker.launch.gpus.is_empty() {
+            if has_gpu || launch.memory.is_some() && worker.launch.gpus.is_empty() {
                 worker.dismiss();
             }
             idle.extend(Some(worker).filter(|worker| worker.is_available()));
@@ -54,6 +57,7 @@ impl Supervisor {
     }
 
     pub fn reuse_worker(&mut self, id: u64, launch: Launch) -> io::Result<()> {
+        let pinned = self.pin(&launch);
         let (Some(worker), run) = (self.jobs.get_mut(&id), launch.run) else { return Ok(()) };
         let prepared = self.folders.renew(&launch, &mut worker.folders).and_then(|()| {
             match launch.cwd == launch.folder {
@@ -68,7 +72,11 @@ impl Supervisor {
         for (output, stream) in worker.outputs.iter_mut().zip([Stream::Stdout, Stream::Stderr]) {
             output.restart(spill_path(&self.settings.root, run, stream.name()), self.settings.max_output);
         }
-        self.used_cpus += launch.cpus;
+        self.used_cpus += launch.cpus.thousandths();
+        if launch.pin_near.is_some() || worker.launch.pin_near.is_some() {
+            pinning::move_threads(worker.pid, pinned.as_ref());
+        }
+        worker.pinned = pinned;
         worker.begin_call(launch, Instant::now());
         let pid = worker.pid;
         self.send_request(id);
@@ -110,7 +118,14 @@ impl Supervisor {
                 let patience =
                     worker_key(&worker.launch).map_or(Duration::ZERO, |_| self.settings.worker_idle);
                 let (run, ended) = (worker.launch.run, worker.end_call(result, patience, &mut self.buffer));
-                self.used_cpus -= worker.launch.cpus;
+                self.used_cpus -= worker.launch.cpus.thousandths();
+                // What later calls wrote to a file that it keeps open in this call's folder would be lost.
+                let is_inside = |link: PathBuf| {
+                    link.read_link().is_ok_and(|file| file.starts_with(&worker.launch.folder))
+                };
+                if ended.folder_left && processes::open_for_writing(worker.pid).any(is_inside) {
+                    worker.dismiss();
+                }
                 return self.queue_update(run, Update::Ended(Box::new(ended)));
             }
             Some(Err(reason)) => worker.end(Cause::Output, reason, Instant::now()),

@@ -102,7 +102,8 @@ impl Folder {
 
     /// Releases the lock, so that another taker can take the folder over even while this process lives.
     pub fn unlock(&self) {
-        *self.state() = State::default();
+        // Closing it would not do, while a child that is being started has a copy of the file.
+        std::mem::take(&mut *self.state()).lock.map(|lock| lock.unlock());
     }
 
     pub fn remove(&self) {

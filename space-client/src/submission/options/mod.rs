@@ -7,7 +7,7 @@ mod sweeps;
 
 pub use goal::GoalOptions;
 pub use recovery::Recovery;
-pub use settings::Settings;
+pub use settings::{Memory, Settings};
 pub use sweeps::{Sweep, Sweeps};
 
 use super::context::Context;

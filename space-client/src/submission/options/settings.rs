@@ -2,6 +2,8 @@
 
 use super::recovery::Recovery;
 use clap::Args;
+use space_model::Invalid;
+use space_model::spec::{Amount, check_resource_name};
 use space_model::units::{parse_duration, parse_size};
 use std::time::Duration;
 
@@ -24,19 +26,34 @@ pub struct Settings {
     /// A shell line to run first, such as 'module load vina'
     #[arg(long, value_name = "LINE", help_heading = "Files and environment")]
     pub setup: Vec<String>,
+    /// Run in this container image: a name such as debian:12, a .sif file, or an archive of `docker save`
+    #[arg(long, value_name = "REFERENCE|FILE", help_heading = "Files and environment")]
+    pub image: Option<String>,
+    /// Run in the environment that a requirements.txt, pyproject.toml, uv.lock or environment.yml describes
+    #[arg(long, value_name = "FILE", conflicts_with = "image", help_heading = "Files and environment")]
+    pub environment: Option<String>,
     /// Give a job the result of an earlier, succeeded job of yours that had the same command, values and inputs, and do not run it
     #[arg(long, help_heading = "Files and environment")]
     pub reuse: bool,
 
-    /// The number of cores, on each node [default: 1]
+    /// The number of cores on each node, or a part such as 0.25 [default: 1]
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
-    pub cpus: Option<u32>,
-    /// The memory, such as 4G; a job that uses more is ended
+    pub cpus: Option<Amount>,
+    /// The memory, such as 4G, at which a job is ended; or auto, to learn it from the first jobs
+    #[arg(long, value_name = "SIZE|auto", value_parser = memory, help_heading = "What each job needs")]
+    pub memory: Option<Memory>,
+    /// Room in the job's folder and TMPDIR, such as 20G; a job that uses more is ended
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "What each job needs")]
-    pub memory: Option<u64>,
-    /// The number of GPUs [default: 0]
+    pub disk: Option<u64>,
+    /// The number of GPUs, or a part of one such as 0.5 [default: 0]
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
-    pub gpus: Option<u32>,
+    pub gpus: Option<Amount>,
+    /// A share of any GPU that has this much memory free, such as 10G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "What each job needs")]
+    pub gpu_memory: Option<u64>,
+    /// So much of what a site lists under `[resources]`, or of a limit of the space [default for N: 1]
+    #[arg(long, value_name = "NAME[=N]", value_parser = resource, help_heading = "What each job needs")]
+    pub resource: Vec<(String, Amount)>,
     /// The number of nodes; with several, the site's launcher starts a process for each core
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub nodes: Option<u32>,
@@ -79,4 +96,26 @@ pub struct Settings {
 fn processes(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
     let (least, most) = text.split_once('-').map_or((text, None), |(least, most)| (least, Some(most)));
     Ok((least.parse()?, most.map(str::parse).transpose()?))
+}
+
+/// The value of `--memory`.
+#[derive(Debug, Clone, Copy)]
+pub enum Memory {
+    Auto,
+    Bytes(u64),
+}
+
+fn memory(text: &str) -> Result<Memory, Invalid> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        Ok(Memory::Auto)
+    } else {
+        parse_size(text).map(Memory::Bytes)
+    }
+}
+
+fn resource(text: &str) -> Result<(String, Amount), Invalid> {
+    let (name, amount) = text.split_once('=').unwrap_or((text, "1"));
+    let name = name.trim().to_ascii_lowercase();
+    check_resource_name(&name)?;
+    Ok((name, amount.parse()?))
 }

@@ -10,6 +10,7 @@ pub mod files;
 pub mod history;
 pub mod jobs;
 pub mod leases;
+pub mod limits;
 pub mod server;
 pub mod spaces;
 pub mod takers;
