@@ -5,7 +5,7 @@ use test_support::batch_system::{HASTY, Instance};
 use test_support::world::{Process, World};
 
 /// Writes the wheels of `greeting` 1 and 2, and a conda channel with a package of that name.
-const PACKAGES: &str = r##"import io, json, os, sys, tarfile, zipfile
+const PACKAGES: &str = r##"import hashlib, io, json, os, sys, tarfile, zipfile
 os.chdir(sys.argv[1])
 os.makedirs("simple/greeting")
 for version in "12":
@@ -24,6 +24,7 @@ with tarfile.open("channel/noarch/greeting-1-0.tar.bz2", "w:bz2") as package:
         entry = tarfile.TarInfo(name)
         entry.size, entry.mode = len(text), 0o755
         package.addfile(entry, io.BytesIO(text.encode()))
+index["sha256"] = hashlib.sha256(open("channel/noarch/greeting-1-0.tar.bz2", "rb").read()).hexdigest()
 index["size"] = os.path.getsize("channel/noarch/greeting-1-0.tar.bz2")
 json.dump({"info": {"subdir": "noarch"}, "packages": {"greeting-1-0.tar.bz2": index}}, open("channel/noarch/repodata.json", "w"))
 "##;

@@ -102,7 +102,9 @@ fn python_calls_run_in_a_pilot() {
     let slurm = Instance::start("slurm-up");
     let world = slurm.world(&[]);
     let site = |mode| {
-        format!("backend = 'slurm'\nmode = '{mode}'\n{HASTY}pilots = {{ max_count = 1, idle = '2s' }}")
+        format!(
+            "backend = 'slurm'\nmode = '{mode}'\n{HASTY}pass_env = ['SLURM_*']\npilots = {{ max_count = 1, idle = '2s' }}"
+        )
     };
     let _head = world.site("north", &site("pilot"));
     let _direct = world.site("south", &site("direct").replace("pilots =", "# "));

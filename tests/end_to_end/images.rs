@@ -14,7 +14,7 @@ impl<'a> Registry<'a> {
     fn start(world: &'a World) -> Self {
         let address = own_address();
         let settings = format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '{address}'}}",
+            "version: 0.1\nlog: {{accesslog: {{disabled: true}}}}\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '{address}'}}",
             world.path("registry").display()
         );
         let mut command = world.command("docker-registry");
@@ -36,7 +36,11 @@ impl<'a> Registry<'a> {
     }
 
     fn pulls(&self) -> usize {
-        self.world.read("registry.log").lines().filter(|line| line.contains("\"GET /v2/tool/blobs/")).count()
+        self.world
+            .read("registry.log")
+            .lines()
+            .filter(|line| line.contains("=GET") && line.contains("/blobs/"))
+            .count()
     }
 }
 
@@ -50,8 +54,13 @@ fn count_processes(word: &str) -> usize {
 
 fn behaves_as_without_a_container(runtime: &str) {
     let world = World::new();
-    let (registry, site) =
-        (Registry::start(&world), format!("cpus = 2\ngrace = '2s'\nruntimes = ['{runtime}']"));
+    // Podman's own defaults need rights and control groups that a machine for tests may lack.
+    let settings =
+        "[containers]\ndefault_ulimits = ['nofile=999:999', 'nproc=9999:9999']\n[engine]\nruntime = 'runc'";
+    let settings = world.path(&world.write("containers.conf", settings));
+    let site =
+        format!("cpus = 2\ngrace = '2s'\nruntimes = ['{runtime}']\nenv.CONTAINERS_CONF = {settings:?}");
+    let registry = Registry::start(&world);
     let image = &registry.image;
     registry.push("one");
     world.write("in, put", "input");
@@ -60,7 +69,9 @@ fn behaves_as_without_a_container(runtime: &str) {
     world.sh(&format!("space submit --image {image} {options} --shell -- '{code}'")).ok();
     registry.push("two");
     let mut taker = world.site("t", &site);
-    world.sh("space wait 1 && space fetch 1 --into got").ok();
+    world
+        .sh("space wait 1 && space fetch 1 --into got || { space why 1.1; space cat --stderr 1.1; false; }")
+        .ok();
     assert_eq!(world.sh("space cat 1.3; cat got/3/out").ok(), "3 a $b \"c 3 1 one\none\ninput");
     assert_eq!(world.read("t.log").matches("preparing").count(), 1);
     assert!(registry.pulls() > 0);

@@ -107,7 +107,7 @@ esac"#;
 fn a_limit_holds_over_takers_and_restarts_and_until_a_cancelled_job_has_ended() {
     let mut world = World::new();
     let _takers = ["a", "b"].map(|name| world.site(name, "cpus = 2\ngrace = '10m'\nresources.fpga = 1"));
-    world.sh("space limit set fpga 1").ends(2, "choose another name");
+    world.sh("space limit set fpga 1").ends(3, "choose another name");
     world.sh("space limit set MATLAB 3").ok();
     hold(&world, "first", "--range 1-4 --resource matlab --setup \"trap '' TERM\"", "{}");
     assert_eq!(started(&world, "first", 3), ["1", "2", "3"]);
@@ -128,7 +128,7 @@ fn a_limit_holds_over_takers_and_restarts_and_until_a_cancelled_job_has_ended() 
     hold(&world, "small", "--resource matlab=0.5", "small");
     world.write("first.go", "");
     assert_eq!((started(&world, "large", 1).len(), world.read("small")), (1, String::new()));
-    world.sh("space limit rm matlab; space limit rm matlab").ends(2, "no limit is named");
+    world.sh("space limit rm matlab; space limit rm matlab").ends(3, "no limit is named");
     assert!(world.sh("space why small").stdout.contains("the resource matlab"));
     world.enrol("ann", "--role user");
     world.sh_as("ann", "space limit set matlab 9").ends(3, "admin");

@@ -84,8 +84,7 @@ impl Inside<'_> {
             .collect();
         env.extend(prefixed);
         // The account's home would bring its own Python packages and settings into the image.
-        let script =
-            r#"program=$1; shift; exec "$program" --silent exec --no-eval --home "${TMPDIR:-$PWD}" "$@""#;
+        let script = r#"program=$1; shift; exec "$program" --silent exec --no-eval --no-privs --home "${TMPDIR:-$PWD}" "$@""#;
         let mut words: Vec<OsString> =
             vec![SHELL.into(), "-c".into(), script.into(), "container".into(), program(Runtime::Apptainer)];
         words.extend(self.gpus.map(|gpus| if gpus.is_amd() { "--rocm" } else { "--nv" }.into()));
