@@ -6,6 +6,7 @@ mod dashboard;
 mod drivers;
 mod everyday;
 mod files;
+mod learned;
 mod lookup;
 mod memory;
 mod overhead;
@@ -84,13 +85,14 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 31] = [
+const PARTS: [Part; 32] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
     ("sleeps", spawning::sleeps),
     ("prefetch", spawning::prefetch),
     ("idle", spawning::idle),
+    ("learned", learned::run),
     ("parallel", parallel::run),
     ("python", python::run),
     ("batches", overhead::batches),

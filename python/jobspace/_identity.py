@@ -25,7 +25,9 @@ def _is_hashed_by_address(value: Any) -> bool:
 
 
 class _Hasher(Pickler):
-    def __init__(self, blobs: Blobs, inherited: dict[str, str], open_sets: frozenset[int], futures: dict[Any, int]) -> None:
+    def __init__(
+        self, blobs: Blobs, inherited: dict[str, str], open_sets: frozenset[int], futures: dict[Any, int]
+    ) -> None:
         self.hash = hashlib.sha256()
         self._blobs, self._inherited, self._open_sets, self._futures = blobs, inherited, open_sets, futures
         super().__init__(types.SimpleNamespace(write=self.hash.update), self._add_buffer)

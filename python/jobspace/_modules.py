@@ -77,12 +77,20 @@ def _check_is_as_imported(name: str, path: str, source: bytes) -> None:
     if name not in sys.modules or os.path.getmtime(path) < _process_start():
         return
     with contextlib.suppress(SyntaxError, ValueError):
-        codes = [code for code in compile(source, path, "exec", dont_inherit=True).co_consts if type(code) is types.CodeType]
+        codes = [
+            code for code in compile(source, path, "exec", dont_inherit=True).co_consts if type(code) is types.CodeType
+        ]
         for value in list(object.__getattribute__(sys.modules[name], "__dict__").values()):
-            if type(value) is types.FunctionType and value.__code__.co_filename == path and value.__qualname__ == value.__code__.co_name:
+            if (
+                type(value) is types.FunctionType
+                and value.__code__.co_filename == path
+                and value.__qualname__ == value.__code__.co_name
+            ):
                 namesakes = [code for code in codes if code.co_name == value.__code__.co_name]
                 if namesakes and value.__code__ not in namesakes:
-                    raise Error(f"{path} has changed since it was imported; call importlib.reload({name}), or start again")
+                    raise Error(
+                        f"{path} has changed since it was imported; call importlib.reload({name}), or start again"
+                    )
 
 
 def _process_start() -> float:

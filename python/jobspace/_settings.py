@@ -28,7 +28,22 @@ PYTHON = f"python3.{sys.version_info.minor}"
 _START = "import os,sys;sys.path[:0]=[os.getenv('SPACE_SHARED')+'/'+sys.argv[1]];from _jobspace import *;main(context)"
 _OF_BATCH = ("name", "priority", "max_running", "max_fails", "after", "webhook", "deadline", "probability", "budget")
 # Limits, retries and the choice of a taker do not change a value.
-_GIVEN = ("env", "setup", "inputs", "outputs", "cwd", "cpus", "gpus", "arch", "os", "rules", "application", "image", "environment", "resources")
+_GIVEN = (
+    "env",
+    "setup",
+    "inputs",
+    "outputs",
+    "cwd",
+    "cpus",
+    "gpus",
+    "arch",
+    "os",
+    "rules",
+    "application",
+    "image",
+    "environment",
+    "resources",
+)
 _PYTHON_VERSION = ".environment/.python-version"
 _REFUSED = {
     "reuse": "give the executor a key instead",
@@ -67,7 +82,9 @@ class Settings:
         given = (word.removeprefix("--input=") for word in self._words if word.startswith("--input="))
         paths = {os.path.join(self._folder, path) for text in given for path in (text, text.rpartition("=")[0]) if path}
         found = {match for path in paths for match in (path, *glob.glob(path, recursive=True))}
-        found |= {f"{top}/{name}" for path in found for top, _, names in os.walk(path, followlinks=True) for name in names}
+        found |= {
+            f"{top}/{name}" for path in found for top, _, names in os.walk(path, followlinks=True) for name in names
+        }
         stats = ((path, os.stat(path)) for path in sorted(found) if os.path.isfile(path))
         return [(path, stat.st_size, stat.st_ctime_ns) for path, stat in stats]
 
@@ -173,7 +190,9 @@ class Startups:
             sources, initializer = dict(sorted(self._modules.sources.items())), self._initializer
             context = self._executor, sources, self._paths, self._installed, initializer and initializer.for_worker()
             archive = self._blobs.of(_archive(pickle.dumps(context)))
-            identity = hashlib.sha256(self._modules.digest(self._inherited) + (initializer.identity if initializer else b""))
+            identity = hashlib.sha256(
+                self._modules.digest(self._inherited) + (initializer.identity if initializer else b"")
+            )
             self._current = Startup(
                 ["-c", _START, archive.hash],
                 [archive, *(initializer.blobs() if initializer else [])],
