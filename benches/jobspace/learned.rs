@@ -35,7 +35,9 @@ pub fn run(size: Size) {
             world.sh("space wait last").ok()
         });
         let code = code.replace("SIZE", "{}");
-        learned.time(|| world.sh(&format!("space run --memory auto --each-line sizes --shell -- '{code}'")).ok());
+        learned.time(|| {
+            world.sh(&format!("space run --memory auto --each-line sizes --shell -- '{code}'")).ok()
+        });
         let rows = world.sh("space jobs last --json").json();
         let again = rows.iter().filter(|row| row["attempts"].as_u64() > Some(1)).count();
         println!("  {name}: exact {}, auto {}; {again} of {jobs} ran again", exact.shown(), learned.shown());

@@ -78,3 +78,14 @@ def test_auto_builds_the_callers_packages_at_a_site_that_has_none(served, monkey
     assert first == second
     assert first[0] == "hello"
     assert first[2] != sys.prefix
+
+
+def test_auto_refuses_a_package_that_was_installed_from_a_file(served, monkeypatch):
+    info = "site-packages/fork-1.dist-info"
+    served.write(f"{info}/METADATA", "Metadata-Version: 2.1\nName: fork\nVersion: 1\n")
+    served.write(f"{info}/INSTALLER", "pip")
+    served.write(f"{info}/direct_url.json", '{"url": "file:///fork", "dir_info": {}}')
+    installed = list(importlib.metadata.distributions(path=[str(served.folder / "site-packages")]))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: installed)
+    with pytest.raises(ValueError, match="cannot describe fork"):
+        jobspace.Executor(environment="auto")

@@ -15,6 +15,9 @@ const NAMED: usize = 10_000;
 #[serde(default)]
 pub struct Limits {
     memory: Option<u64>,
+    auto_memory: bool,
+    /// Only where it is enforced, as after `--disk`.
+    disk: Option<u64>,
     time_seconds: Option<f64>,
     retries: Option<u32>,
 }
@@ -23,6 +26,8 @@ impl Limits {
     fn of(spec: &JobSpec) -> Self {
         Self {
             memory: spec.requires.memory,
+            auto_memory: spec.requires.auto_memory,
+            disk: spec.requires.limits.get(&Limit::Disk).copied(),
             time_seconds: spec.requires.time_seconds,
             retries: spec.recovery.retries,
         }
@@ -30,7 +35,11 @@ impl Limits {
 
     fn set(self, spec: &mut JobSpec) {
         (spec.requires.memory, spec.requires.time_seconds) = (self.memory, self.time_seconds);
-        spec.recovery.retries = self.retries;
+        (spec.recovery.retries, spec.requires.auto_memory) = (self.retries, self.auto_memory);
+        if spec.requires.limits.remove(&Limit::Disk).is_some() || self.disk.is_some() {
+            spec.requires.disk = self.disk;
+            spec.requires.limits.extend(self.disk.map(|bytes| (Limit::Disk, bytes)));
+        }
         match self.memory {
             Some(bytes) => spec.requires.limits.insert(Limit::Memory, bytes),
             None => spec.requires.limits.remove(&Limit::Memory),
@@ -46,8 +55,14 @@ impl Limits {
 
     /// A retry can replace a limit, but not take one away.
     fn can_replace(self, earlier: Self) -> bool {
-        let is_set =
-            |limits: Self| [limits.memory.is_some(), limits.time_seconds.is_some(), limits.retries.is_some()];
+        let is_set = |limits: Self| {
+            [
+                limits.memory.is_some() || limits.auto_memory,
+                limits.disk.is_some(),
+                limits.time_seconds.is_some(),
+                limits.retries.is_some(),
+            ]
+        };
         is_set(self).into_iter().zip(is_set(earlier)).all(|(now, before)| now || !before)
     }
 }
@@ -171,7 +186,7 @@ impl Fingerprint {
             |(step, old): (&String, &Limits)| self.limits.get(step).is_some_and(|new| !new.can_replace(*old));
         if earlier.limits.iter().any(is_lifted) {
             names.push(
-                "a memory size, time limit or number of retries, which can be changed but not left out"
+                "a memory size, disk size, time limit or number of retries, which can be changed but not left out"
                     .into(),
             );
         } else if names.is_empty() && self.whole != earlier.whole {

@@ -65,7 +65,7 @@ async fn warn_of_edits(client: &Client, ids: Vec<Id>, changes: &JobSpec) -> Resu
             inputs.entry(normal(&input.name)).or_insert((input, job.id.clone(), 0)).2 += 1;
         }
     }
-    for given in &changes.files.inputs {
+    for given in changes.files.inputs.iter().filter(|input| !changes.is_software(input)) {
         let name = printable(&given.name);
         match inputs.remove(&normal(&given.name)) {
             None if compared > 0 && !changes.has_program() => warn(format_args!(

@@ -66,6 +66,7 @@ fn each_kind_of_file_is_built_once_and_a_failure_shows_one_log() {
     assert_eq!(run(&format!("1.txt --range 1-6 {GREET}")).ok(), "hello 1\n".repeat(6));
     assert_eq!(run("1.txt --shell -- 'ls -A; stat -c %a $VIRTUAL_ENV'").ok(), "555\n");
     assert_eq!(world.read("t.log").matches("preparing").count(), 1);
+    run("1.txt -- pip list").ends(1, "No module named pip");
     let first = run("1.txt --shell -- 'echo $VIRTUAL_ENV'").ok();
     assert_eq!(run(&format!("2.txt {GREET}")).ok(), "hello 2\n");
     assert!(!std::path::Path::new(first.trim()).exists(), "the cache passes its bound");
@@ -77,11 +78,13 @@ fn each_kind_of_file_is_built_once_and_a_failure_shows_one_log() {
     assert_eq!(run(&format!("p/pyproject.toml {GREET}")).ok(), "hello 2\n");
     world.sh(&format!("cd p && uv lock --no-cache --python /usr/bin/python3 --default-index {url}/simple --upgrade-package greeting==1")).ok();
     assert_eq!(run(&format!("p/uv.lock {GREET}")).ok(), "hello 1\n");
+    world.sh("sed -i \"s/'greeting'/'greeting>1'/\" p/pyproject.toml").ok();
+    assert_eq!(run(&format!("p/pyproject.toml {GREET}")).ok(), "hello 2\n");
     world.write(
         "environment.yml",
-        format!("name: x\nchannels: [{url}/channel, nodefaults]\ndependencies: [greeting]"),
+        format!("name: x\nchannels: [{url}/channel, nodefaults]\ndependencies: [greeting]\nvariables: {{WORD: \"it's $so\"}}"),
     );
-    assert_eq!(run("environment.yml -- greet").ok(), "hello conda\n");
+    assert_eq!(run("environment.yml --shell -- 'greet; echo $WORD'").ok(), "hello conda\nit's $so\n");
 
     world.write("bad.txt", "-r index.txt\ngreeting==3");
     let failed = run(&format!("bad.txt --range 1-5 {GREET}")).ends(1, "its environment cannot be built");
@@ -101,12 +104,21 @@ fn files_that_a_taker_could_not_build_are_refused() {
     let world = World::new();
     for (text, words) in [
         ("-e .", "installs from this machine"),
+        ("tool @ /wheels/tool-1-py3-none-any.whl", "installs from this machine"),
+        ("dist/tool-1.tar.gz", "installs from this machine"),
+        ("--find-links wheels", "installs from this machine"),
         ("-r ../x.txt", "outside its folder"),
         ("-rgone.txt", "gone.txt"),
     ] {
         world.write("requirements.txt", text);
         world.sh("space submit --environment requirements.txt -- true").ends(2, words);
     }
+    for text in ["tool.uv.sources.tool.path = '/tool'", "project.dependencies = ['tool @ file:///tool']"] {
+        world.write("pyproject.toml", text);
+        world.sh("space submit --environment pyproject.toml -- true").ends(2, "installs from this machine");
+    }
+    world.write("pyproject.toml", "tool.poetry.dependencies.six = '*'");
+    world.sh("space submit --environment pyproject.toml -- true").ends(2, "poetry export");
     world.sh("space submit --environment Pipfile -- true").ends(2, "takes a requirements.txt");
 }
 

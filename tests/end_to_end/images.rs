@@ -79,6 +79,22 @@ fn behaves_as_without_a_container(runtime: &str) {
     let run = |options: &str| world.sh(&format!("space run --site-retries 0 --image {options}"));
     assert_eq!(run(&format!("{image} -- cat /version")).ok(), "two\n");
     assert_eq!(run("one.tar -- cat /version").ok(), "one\n");
+    let local =
+        format!("A=shell C=shell space run --local --config t.site --image {image} --shell -- 'echo $A$C'");
+    assert_eq!(world.sh(&local).ok(), "image\n");
+    // Loading the archive has not given its name to the old image.
+    assert_ne!(world.sh(&format!("{runtime} image inspect {image}")).code, Some(0));
+    if runtime != "apptainer" {
+        let pinned = world
+            .sh(&format!("{runtime} images --all --digests --format '{{{{.Repository}}}} {{{{.ID}}}}'"))
+            .ok();
+        let ours = pinned.lines().filter(|line| line.contains(image.split('/').next().unwrap()));
+        ours.for_each(|line| {
+            drop(world.sh(&format!("{runtime} rmi --force {}", line.split(' ').nth(1).unwrap())))
+        });
+        run(&format!("{image} -- true")).ends(1, "its image was removed");
+        assert_eq!(run(&format!("{image} --env HOME=/x --shell -- 'echo $HOME'")).ok(), "/x\n");
+    }
     run(&format!("{image}x -- true")).ends(2, "404");
     run(&format!("{image} --shell -- 'exit 7'")).ends(1, "exited with code 7");
     run(&format!("{image} --memory 50M --shell -- '(head -c 200m /dev/zero; sleep 600) | tail -n 1'"))

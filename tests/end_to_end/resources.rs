@@ -95,6 +95,9 @@ esac"#;
     ["small", "rest"].into_iter().for_each(|name| finish(&world, name));
     let told = world.sh("space run --gpus 0.5 --shell -- 'echo $SPACE_GPU_FRACTION $SPACE_GPU_MEMORY'").ok();
     assert_eq!(told, "0.5 12884901888\n");
+    let reused =
+        |size| world.sh(&format!("space run --reuse --gpu-memory {size} -- printenv SPACE_GPU_MEMORY")).ok();
+    assert_ne!(reused("1G"), reused("2G"));
     assert!(
         world
             .sh("space submit --gpu-memory 50G -- true && space why last")
@@ -132,6 +135,43 @@ fn a_limit_holds_over_takers_and_restarts_and_until_a_cancelled_job_has_ended() 
     assert!(world.sh("space why small").stdout.contains("the resource matlab"));
     world.enrol("ann", "--role user");
     world.sh_as("ann", "space limit set matlab 9").ends(3, "admin");
+    world.write("late.toml", "resources.late = 1");
+    let late = world.sh("space limit set late 1; job-taker --config late.toml");
+    assert!(late.code != Some(0) && late.stderr.contains("late is a limit of the space"), "{late:?}");
+}
+
+#[test]
+fn a_cancelled_job_keeps_its_licence_over_a_restart_while_its_taker_is_silent() {
+    let mut world = World::new();
+    let silent = world.site("silent", "cpus = 1");
+    world.sh("space limit set matlab 1").ok();
+    hold(&world, "first", "--resource matlab", "1");
+    started(&world, "first", 1);
+    world.sh(&format!("kill -STOP {}; space cancel first", silent.0.id())).ok();
+    hold(&world, "second", "--resource matlab", "2");
+    world.start_server(&[]);
+    let _other = world.site("other", "cpus = 1");
+    world.sh("space run -- true").ok();
+    assert_eq!(world.sh("space status second --json").json()[0]["new"], 1);
+    world.sh(&format!("kill -CONT {}", silent.0.id())).ok();
+    finish(&world, "second");
+    assert_eq!(world.sh("space limit list --json").json()[0]["used"], 0.0);
+}
+
+#[test]
+fn later_jobs_do_not_keep_one_from_starting_that_needs_two_limits() {
+    let world = World::new();
+    let _taker = world.site("t", "cpus = 4");
+    world.sh("space limit set a 1; space limit set b 1").ok();
+    for name in ["a", "b"] {
+        hold(&world, name, &format!("--resource {name}"), name);
+        started(&world, name, 1);
+    }
+    hold(&world, "both", "--resource a --resource b", "both");
+    hold(&world, "later", "--resource a", "later");
+    finish(&world, "a");
+    assert_eq!(world.sh("space status later --json").json()[0]["new"], 1);
+    ["b", "both", "later"].into_iter().for_each(|name| finish(&world, name));
 }
 
 #[test]
@@ -145,6 +185,16 @@ fn disk_is_booked_and_enforced() {
     for code in ["head -c 3M /dev/urandom >f", "head -c 3M /dev/urandom >$TMPDIR/f; sleep 600"] {
         world.sh(&format!("space run --disk 2M --shell -- '{code}'")).ends(1, "passed its disk limit of 2M");
     }
+}
+
+#[test]
+fn a_resumed_run_may_have_more_disk_and_learned_memory() {
+    let world = World::without_server();
+    let run =
+        |options| world.sh(&format!("space run --local {options} --shell -- 'head -c 2M /dev/zero >f'"));
+    run("--disk 1M --memory 100M").ends(1, "disk limit");
+    run("--resume --memory 100M").ends(2, "not left out");
+    run("--resume --disk 9M --memory auto").ok();
 }
 
 #[test]
@@ -164,6 +214,9 @@ fn learned_memory_shrinks_to_the_jobs_and_an_outlier_runs_again() {
     world.sh("space run --memory 900M -- true").ends(0, "asked for 900M of memory used at most");
     assert!(world.sh("space status last --json").json()[0]["advice"].is_string());
     assert_eq!(world.sh("space status 1 --json").json()[0]["advice"], Value::Null);
+    let code = format!("[ {{}} = 1 ] || {{ {}; false; }}", taking("150", "sleep 1"));
+    world.sh(&format!("space run --range 1-2 --memory 300M --shell -- '{code}'")).ends(1, "1 succeeded");
+    assert_eq!(world.sh("space status last --json").json()[0]["advice"], Value::Null);
 }
 
 #[test]

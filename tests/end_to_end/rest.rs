@@ -292,6 +292,9 @@ impl Tour {
             self.call(route, "", 200);
         }
         self.call("POST ~/pilot-tokens", r#"{"expires_seconds": 60}"#, 201);
+        self.call("PUT ~/limits/{matlab}", r#"{"amount": 2.5}"#, 204);
+        self.call("GET ~/limits", "", 200);
+        self.call("DELETE ~/limits/{matlab}", "", 204);
         self.call("POST ~/folder-checks", r#"{"folders": {"/venv": "0"}}"#, 200);
         let code = self.call("POST /v1/sign-ins", "", 201).text;
         self.call("POST /v1/session", &code, 201);

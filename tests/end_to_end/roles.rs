@@ -85,6 +85,9 @@ const TABLE: &str = "
     Aau     PUT    ~/data/{name}
     Aau     DELETE ~/data/{name}
     Aaut    POST   ~/exchange
+    Aau v   GET    ~/limits
+    Aa      PUT    ~/limits/{name}
+    Aa      DELETE ~/limits/{name}
     Aau v   GET    ~/takers
     Aau     POST   ~/takers/{name}/drain
     Aau     POST   ~/takers/{name}/stop

@@ -7,7 +7,7 @@ use super::{JobContext, scripts};
 use crate::Site;
 use crate::error::JobError;
 use crate::os::account::Account;
-use crate::site::inherited_env;
+use crate::site::inherited_in_images;
 use crate::site::recipe::Built;
 use crate::staging::{JobPaths, executable, temporary_name};
 use crate::state::Start;
@@ -170,10 +170,7 @@ fn in_image(
     (env, own, limits): (&mut Env, &[(OsString, OsString)], &mut BTreeMap<Limit, u64>),
 ) -> Result<(Vec<OsString>, Option<Box<Container>>), JobError> {
     let (site, spec, default_gpus) = (&context.site, paths.spec, Default::default());
-    let mut inherited = inherited_env(site);
-    inherited.retain(|name, _| {
-        !["PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH"].iter().any(|host| name == host)
-    });
+    let mut inherited = inherited_in_images(site);
     inherited.extend(context.threads.for_one_core().chain(own.iter().cloned()));
     let is_here = !site.uses_batch_system() && !spec.command.env.contains_key("TMPDIR");
     let shared = spec.requires.shared_folders.keys().map(PathBuf::from);
@@ -184,12 +181,13 @@ fn in_image(
         folders: shared.chain([paths.folder.into(), paths.cwd.clone()]).collect(),
         temporary: is_here.then(|| context.staging.scratch.join(temporary_name(paths.folder))),
         variables: env.keys().chain(inherited.keys()).cloned().chain(["TMPDIR".into()]).collect(),
+        has_only_these: !site.uses_batch_system() && !spec.needs().is_parallel(),
         gpus: has_gpus.then(|| site.devices.as_ref().unwrap_or(&default_gpus)),
     };
     if runtime == Runtime::Apptainer {
         return Ok((inside.in_apptainer(command, env, &inherited)?, None));
     }
-    let (command, mut container) = inside.in_container(runtime, command, limits)?;
+    let (command, mut container) = inside.in_container(runtime, command, (env, limits))?;
     env.extend(container::runtime_variables(site));
     container.env =
         inside.account.into_iter().flat_map(Account::env).chain(container::runtime_variables(site)).collect();
@@ -281,6 +279,10 @@ pub fn launch(
     let (image, mut container) = (software.filter(|_| spec.command.image.is_some()), None);
     let built = software.filter(|_| image.is_none()).map(|(_, built)| built.folder.join(ENVIRONMENT));
     let built = built.as_deref().map(Path::to_string_lossy);
+    if built.is_some() {
+        // Packages on an inherited path would win over those of the environment.
+        env.entry("PYTHONPATH".into()).or_default();
+    }
     // Setup lines run inside an image, but before a launcher, which they may have to load.
     if layout.is_none() {
         command = scripts::with_setup(spec, built.as_deref(), command);

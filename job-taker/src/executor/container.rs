@@ -7,11 +7,14 @@ use crate::os::account::Account;
 use crate::os::gpus::Gpus;
 use crate::os::tool;
 use crate::site::recipe::Built;
+use space_model::job::JobResult;
 use space_model::spec::{Limit, Runtime, SHELL};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+/// The status with which Docker and Podman report a failure of their own.
+const RUNTIME_FAILED: i32 = 125;
 /// The limits that the kernel enforces. They are for the container's processes, and would break the command that starts it.
 const ULIMITS: [(Limit, &str); 7] = [
     (Limit::FileSize, "fsize"),
@@ -34,6 +37,8 @@ pub struct Inside<'a> {
     pub temporary: Option<PathBuf>,
     /// The variables that it gets of those that its runtime is started with.
     pub variables: BTreeSet<OsString>,
+    /// False if a batch system or a launcher adds variables that it needs.
+    pub has_only_these: bool,
     /// Set if it has GPUs.
     pub gpus: Option<&'a Gpus>,
 }
@@ -84,11 +89,12 @@ impl Inside<'_> {
             .collect();
         env.extend(prefixed);
         // The account's home would bring its own Python packages and settings into the image.
-        let script = r#"program=$1; shift; exec "$program" --silent exec --no-eval --no-privs --home "${TMPDIR:-$PWD}" "$@""#;
+        let script = r#"program=$1; shift; export APPTAINERENV_TMPDIR="${TMPDIR:-/tmp}"
+exec "$program" --silent exec --no-eval --no-privs --home "${TMPDIR:-$PWD}" "$@""#;
         let mut words: Vec<OsString> =
             vec![SHELL.into(), "-c".into(), script.into(), "container".into(), program(Runtime::Apptainer)];
         words.extend(self.gpus.map(|gpus| if gpus.is_amd() { "--rocm" } else { "--nv" }.into()));
-        words.extend(self.mounts()?);
+        words.extend(self.has_only_these.then(|| "--cleanenv".into()).into_iter().chain(self.mounts()?));
         words.extend([option("--pwd", self.cwd), self.image.folder.join(APPTAINER_IMAGE).into()]);
         Ok([words, command].concat())
     }
@@ -118,11 +124,11 @@ impl Inside<'_> {
         &self,
         runtime: Runtime,
         command: Vec<OsString>,
-        limits: &mut BTreeMap<Limit, u64>,
+        (env, limits): (&mut Env, &mut BTreeMap<Limit, u64>),
     ) -> Result<(Vec<OsString>, Container), JobError> {
         let (name, program) = (format!("jobspace-{}", uuid::Uuid::new_v4().simple()), program(runtime));
         // With a process namespace of its own, the program would be its first process, and ignore SIGTERM.
-        let fixed = "run --rm --interactive --log-driver=none --pid=host --network=host --ipc=host --uts=host --cap-drop=ALL \
+        let fixed = "run --rm --pull=never --interactive --log-driver=none --pid=host --network=host --ipc=host --uts=host --cap-drop=ALL \
                      --security-opt=no-new-privileges --security-opt=label=disable";
         let mut words: Vec<OsString> =
             [program.clone()].into_iter().chain(fixed.split_whitespace().map(Into::into)).collect();
@@ -134,10 +140,11 @@ impl Inside<'_> {
         words.extend(self.identity(runtime).into_iter().map(Into::into).chain(self.mounts()?));
         words.extend((runtime == Runtime::Docker).then(|| CPUSET_OPTION.into()));
         // Only the names go on the command line, which other accounts can read.
-        words.extend(self.variables.iter().map(|name| option("--env", name)));
-        if !self.variables.contains(std::ffi::OsStr::new("HOME")) {
-            words.push(option("--env", option("HOME", self.temporary.as_deref().unwrap_or(self.cwd))));
-        }
+        words.extend(self.variables.iter().filter(|name| *name != "HOME").map(|name| option("--env", name)));
+        // The runtime itself needs the account's home, to find its images.
+        let home = env.remove(std::ffi::OsStr::new("HOME"));
+        let home = home.unwrap_or(self.temporary.as_deref().unwrap_or(self.cwd).into());
+        words.push(option("--env", option("HOME", home)));
         let devices: &[&str] = match (self.gpus.map(Gpus::is_amd), runtime) {
             (None, _) => &[],
             (Some(true), _) => &["--device=/dev/kfd", "--device=/dev/dri"],
@@ -167,6 +174,14 @@ impl Inside<'_> {
         let removal = vec![program, "rm".into(), "--force".into(), name.clone().into()];
         Ok(([&words, arguments].concat(), Container { name, removal, env: Env::new() }))
     }
+}
+
+/// Whether Docker or Podman has not started a job because somebody has removed its image from their store.
+pub fn has_lost(image: &Built, result: &JobResult) -> bool {
+    let said = result.stderr.as_ref().and_then(|stderr| str::from_utf8(stderr.data.as_ref()?).ok());
+    let (said, name) = (said.unwrap_or_default(), image.printed.lines().last().unwrap_or_default());
+    result.status() == Some(RUNTIME_FAILED)
+        && name.rsplit(':').next().is_some_and(|digest| !digest.is_empty() && said.contains(digest))
 }
 
 /// What the runtimes need to find the account's own daemon and storage.

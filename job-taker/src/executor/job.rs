@@ -166,6 +166,14 @@ impl Job {
             true if spec.recovery.checkpoint.is_empty() => self.execute(&paths, None).await,
             true => Box::pin(self.execute_with_checkpoints(&paths)).await,
         };
+        if let Some((_, image)) =
+            self.software.get().filter(|(_, image)| super::container::has_lost(image, &result))
+        {
+            // Without its folder, the cache fetches it again.
+            let folder = image.folder.clone();
+            off_thread(move || remove(&folder)).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            result = JobResult::failure(Cause::Start, "its image was removed from this machine");
+        }
         // Files inside the job's folder are checked during staging, which knows which of them are outputs.
         let outside = remains.interrupted.files.iter().find(|file| !paths.is_own(file.as_ref()));
         if remains.interrupted.was_working || outside.is_some() {

@@ -10,10 +10,26 @@ use std::ffi::OsString;
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR"];
 
 pub fn inherited_env(site: &Site) -> BTreeMap<OsString, OsString> {
+    matching(site, INHERITED.into_iter().chain(site.pass_env.iter().map(String::as_str)))
+}
+
+/// What jobs inherit inside an image. Most variables describe this machine's software, so only those pass that are named.
+pub fn inherited_in_images(site: &Site) -> BTreeMap<OsString, OsString> {
+    let named = site.pass_env.iter().map(String::as_str).filter(|pattern| *pattern != "*");
+    let mut env = matching(site, named.chain(["USER", "LOGNAME", "TZ"]));
+    env.retain(|name, _| {
+        !["PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH"].iter().any(|host| name == host)
+    });
+    env
+}
+
+fn matching<'a>(
+    site: &Site,
+    patterns: impl Iterator<Item = &'a str> + Clone,
+) -> BTreeMap<OsString, OsString> {
     let passes = |name: &str| {
-        let mut patterns = INHERITED.into_iter().chain(site.pass_env.iter().map(String::as_str));
         !Access::VARIABLES.contains(&name)
-            && patterns.any(|pattern| {
+            && patterns.clone().any(|pattern| {
                 pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
             })
     };

@@ -15,7 +15,7 @@ mod units;
 
 pub(crate) use admission::Admission;
 pub(crate) use cluster::{BackendKind, Batch, Commands, Forecast, Mode, Pilots};
-pub(crate) use environment::inherited_env;
+pub(crate) use environment::{inherited_env, inherited_in_images};
 pub(crate) use hours::Hours;
 pub use init::site_file;
 

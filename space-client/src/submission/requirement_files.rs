@@ -15,6 +15,47 @@ use std::path::{Component, Path, PathBuf};
 const MOST_FILES: usize = 64;
 const PROJECT: &str = "pyproject.toml";
 const LOCK: &str = "uv.lock";
+const SETTINGS: &str = "uv.toml";
+
+/// Whether a requirement names a folder or file. Its content could change, and a taker would go on using what it has built.
+fn is_local(package: &str) -> bool {
+    let place = package.split_once('@').map_or(package, |(_, place)| place.trim_start());
+    [package, place].iter().any(|text| text.starts_with(['.', '/', '~']) && *text != "...")
+        || package.contains("file:/")
+}
+
+fn refuse_local<T>(text: &str) -> Result<T> {
+    invalid!(
+        "\"{}\" installs from this machine, which takers do not see; name a version or a git URL, or give your code with --input",
+        excerpt(text)
+    );
+}
+
+/// Refuses a project or its lock if that installs from this machine. `keys` lead to the value.
+fn check_project(keys: &str, value: &toml::Value) -> Result<()> {
+    let ends = |endings: &[&str]| endings.iter().any(|ending| keys.ends_with(ending));
+    let is_poetrys = value.get("tool").and_then(|tool| tool.get("poetry")?.get("dependencies")).is_some();
+    if is_poetrys && value.get("project").and_then(|project| project.get("dependencies")).is_none() {
+        invalid!("uv does not read Poetry's dependencies; give the file that `poetry export` writes");
+    }
+    match value {
+        toml::Value::Table(table) => {
+            table.iter().try_for_each(|(key, value)| check_project(&format!("{keys}.{key}"), value))
+        }
+        toml::Value::Array(list) => list.iter().try_for_each(|value| check_project(keys, value)),
+        toml::Value::String(text) => {
+            let is_source = (keys.starts_with(".tool.uv.") || keys.starts_with(".package.source."))
+                && ends(&[".path", ".directory", ".registry", "find-links", "url"]);
+            let is_requirement =
+                !keys.starts_with(".package.") && keys.contains("dependenc") && !keys.contains(".dynamic.");
+            match is_source && (!text.contains("://") || is_local(text)) || is_requirement && is_local(text) {
+                true => refuse_local(text),
+                false => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
+}
 
 /// The file that a line of requirements includes. A line that names a folder or file to install is refused.
 fn included(line: &str) -> Result<Option<&str>> {
@@ -27,13 +68,11 @@ fn included(line: &str) -> Result<Option<&str>> {
             .map(|rest| rest.trim_start_matches([' ', '\t', '=']))
     };
     let package = value_of(&["--editable", "-e"]).unwrap_or(line);
-    if package.starts_with(['.', '/']) && package != "..."
-        || package.contains("file://") && !line.starts_with('#')
-    {
-        invalid!(
-            "\"{}\" installs from this machine, which takers do not see; name a version or a git URL, or give your code with --input",
-            excerpt(line)
-        );
+    let sources = ["--find-links", "-f", "--index-url", "--extra-index-url", "-i"];
+    let is_file = [".whl", ".tar.gz", ".zip"].iter().any(|ending| package.ends_with(ending));
+    let place = value_of(&sources).or(is_file.then_some(package));
+    if !line.starts_with('#') && (is_local(package) || place.is_some_and(|place| !place.contains("://"))) {
+        return refuse_local(line);
     }
     Ok(value_of(&["--requirement", "--constraint", "-r", "-c"]).filter(|file| !file.contains("://")))
 }
@@ -66,7 +105,7 @@ fn read(path: &Path) -> Result<String> {
 /// The texts by their names. They are read in any encoding, and sent as UTF-8.
 fn collect(folder: &Path, first: &str) -> Result<BTreeMap<String, String>> {
     let (is_project, mut texts) = (matches!(first, PROJECT | LOCK), BTreeMap::new());
-    let beside = [LOCK].into_iter().filter(|_| is_project).chain([".python-version"]);
+    let beside = [LOCK].into_iter().filter(|_| is_project).chain([".python-version", SETTINGS]);
     let mut pending: Vec<String> =
         beside.filter(|name| folder.join(name).is_file()).map(String::from).collect();
     pending.extend([first].into_iter().chain(is_project.then_some(PROJECT)).map(String::from));
@@ -77,7 +116,11 @@ fn collect(folder: &Path, first: &str) -> Result<BTreeMap<String, String>> {
             invalid!("an environment has at most {MOST_FILES} files, without braces in their names");
         }
         let text = read(&folder.join(&name))?;
-        for line in text.lines().filter(|_| !is_project) {
+        if matches!(&*name, PROJECT | LOCK | SETTINGS) {
+            let table = text.parse().map_err(|error| space_model::Invalid(format!("{name}: {error}")))?;
+            check_project(if name == SETTINGS { ".tool.uv" } else { "" }, &toml::Value::Table(table))?;
+        }
+        for line in text.lines().filter(|_| !is_project && name != SETTINGS) {
             pending.extend(
                 included(line)?.map(|file| inside(&Path::new(&name).with_file_name(file))).transpose()?,
             );

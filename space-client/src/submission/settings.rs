@@ -40,7 +40,11 @@ impl Settings {
         }
         spec = self.disk.into_iter().fold(spec, |spec, bytes| spec.disk(bytes));
         spec.requires.gpu_memory = self.gpu_memory.or(spec.requires.gpu_memory);
-        spec.requires.resources.extend(self.resource.clone());
+        let given = space_model::spec::NamedAmounts::from_iter(self.resource.clone());
+        if let Some((name, _)) = self.resource.iter().find(|(name, amount)| given.get(name) != Some(amount)) {
+            space_model::invalid!("--resource gives {name} two amounts; give one");
+        }
+        spec.requires.resources.extend(given);
         if self.image.is_some() || self.environment.is_some() {
             (spec.command.image, spec.command.environment) = (self.image.clone(), self.environment.clone());
         }

@@ -59,7 +59,7 @@ impl Jobs {
         for Finished { lease, result } in report.finished {
             let Some(token) = Token::parse(&lease) else { continue };
             self.takers.remove_held(holder, token);
-            self.table.space_limits.note_ended(holder, Some(token));
+            self.table.space_limits.note_ended(token);
             if holds(space, token) {
                 let owner = self.table.batch_of(token.rank)?.header.owner.clone();
                 self.takers.update(holder, |taker| *taker.done.entry(owner).or_default() += 1);
@@ -74,7 +74,7 @@ impl Jobs {
         }
         for token in report.returned.iter().filter_map(|lease| Token::parse(lease)) {
             self.takers.remove_held(holder, token);
-            self.table.space_limits.note_ended(holder, Some(token));
+            self.table.space_limits.note_ended(token);
             if holds(space, token) {
                 self.attempts(tx, space).give_up(token, Cause::Released)?;
             }
@@ -125,7 +125,7 @@ impl Jobs {
         (taker.used, taker.short_work, taker.long_jobs, taker.ends) = Default::default();
         (taker.stop, taker.selection.told) = (taker.stop.map(|(stop, _)| (stop, false)), None);
         let waited = std::mem::take(&mut taker.backlog.waiting);
-        self.table.space_limits.note_ended(holder, None);
+        self.table.space_limits.note_all_ended(holder);
         for token in believed.into_keys().filter(|token| !holding.contains(token)) {
             if space.leases.holder(token) == Some(holder) {
                 self.attempts(tx, space).give_up(token, Cause::Released)?;
@@ -206,7 +206,7 @@ impl Jobs {
     ) -> Result<Vec<Token>> {
         let (jobs, others): (Vec<Token>, _) =
             space.leases.close(holder).into_iter().partition(|token| self.table.status(token.rank).is_some());
-        self.table.space_limits.note_ended(holder, None);
+        self.table.space_limits.note_all_ended(holder);
         match self.takers.remove(holder) {
             Some(taker) if cause == Cause::Lost => {
                 tracing::warn!(taker = taker.name, jobs = jobs.len(), "a taker was lost");

@@ -27,7 +27,7 @@ use std::time::Duration;
 impl Jobs {
     pub fn load(tx: &Tx<'_>, space: &mut Space, terms: Timeouts, meters: Arc<Meters>) -> Result<Self> {
         let mut jobs = Self {
-            table: JobTable::new(Grants::load(tx)?, SpaceLimits::load(tx)?),
+            table: JobTable::new(Grants::load(tx)?, SpaceLimits::load(tx, &mut space.leases, terms.lease)?),
             takers: Takers::new(terms),
             drafts: Drafts::default(),
             accounting: Accounting::load(tx, meters)?,

@@ -64,7 +64,9 @@ impl Jobs {
             probability: batch.deadline().and(target).map(Target::probability),
             budget: target.and_then(|target| target.budget),
             out_of_reach: self.plans.out_of_reach(batch.id).filter(|_| batch.unfinished > 0),
-            advice: batch.is_finished().then(|| header.utilisation.advice()).flatten(),
+            advice: (batch.is_finished() && ended(Outcome::Succeeded) > 0)
+                .then(|| header.utilisation.advice())
+                .flatten(),
             ..BatchStatus::default()
         })
     }

@@ -2,9 +2,10 @@
 
 use super::Scheduler;
 use crate::store::Now;
-use crate::table::QueueKey;
+use crate::table::{Batch, QueueKey, within};
 use crate::takers::Taker;
 use crate::tuples::Rank;
+use space_model::job::Status;
 use space_model::spec::{Amount, Amounts, Needs, Offer};
 use std::borrow::Cow;
 
@@ -25,6 +26,9 @@ impl Scheduler<'_> {
         let stats = needs.auto_memory.then(|| self.table.runtime_stats(rank))??;
         let (all, most) =
             (offer.resources.memory, offer.resources.memory.min(offer.job_memory.unwrap_or(u64::MAX)));
+        if needs.exclusive {
+            return Some((most, most));
+        }
         // A batch system ends a job at what it has booked.
         let is_strict = offer.queue.is_some() && !needs.is_for_pilots(offer);
         let (booked, limit) = stats.peaks.learned().unwrap_or_else(|| {
@@ -56,41 +60,49 @@ impl Scheduler<'_> {
         needs.claim(offer, &spare.unwrap_or(free))
     }
 
-    /// The limit of the space that keeps a job from starting, if one does. What an earlier job waits for is kept for that job,
-    /// or small requests would overtake a large one for ever.
+    /// Whether a queue's first job would start if the limits of the space had room for it.
+    fn waits_for_limits(&self, queue: &QueueKey, first: Rank, now: Now) -> bool {
+        let (table, Needs { named, .. }) = (self.table, &*queue.needs);
+        named.iter().all(|(name, wanted)| table.space_limits.most(name).is_none_or(|most| *wanted <= most))
+            && table.exhausted_quota(&queue.owner).is_none()
+            && table.find_batch(first).is_some_and(|batch| {
+                let may_run = |taker: &Taker| {
+                    taker.fits(&queue.owner, &queue.needs, now)
+                        && self.preference(taker, first).is_some()
+                        && self.check_goal(taker, batch, first, &queue.needs, now).is_ok()
+                };
+                batch.room() > 0 && self.takers.iter().any(may_run)
+            })
+    }
+
+    /// The limit of the space that keeps a job from starting, if one does. Small jobs would overtake a large one for ever, so
+    /// an amount is kept for an earlier job that wants more of it. It is also kept for one that wants more of something else,
+    /// but only while none of its batch runs, so that fair share decides the rest.
     pub(super) fn exhausted_limit<'q>(&self, queue: &'q QueueKey, rank: Rank, now: Now) -> Option<&'q str> {
-        let (table, limits) = (self.table, &self.table.space_limits);
+        let (table, own) = (self.table, &queue.needs);
+        let is_stuck = |other: &Needs, first: Rank| {
+            let is_larger = other.resources.cpus > own.resources.cpus
+                || other.resources.memory > own.resources.memory
+                || other.cards() > own.cards()
+                || other.exclusive && !own.exclusive
+                || other.named.iter().any(|(name, wanted)| Some(wanted) > own.named.get(name));
+            let has_started =
+                |batch: &Batch| within(table.sets.with(Status::Submitted), batch.ranks()).next().is_some();
+            is_larger && !table.find_batch(first).is_some_and(has_started)
+        };
         let is_short = |(name, amount): &(&String, &Amount)| {
-            let Some(free) = limits.free(name) else { return false };
-            let is_due = |other: &QueueKey, first: Rank| {
-                first < rank
-                    && other
-                        .needs
-                        .named
-                        .iter()
-                        .all(|(name, wanted)| limits.most(name).is_none_or(|most| *wanted <= most))
-                    && table.exhausted_quota(&other.owner).is_none()
-                    && table.find_batch(first).is_some_and(|batch| {
-                        let may_run = |taker: &Taker| {
-                            taker.fits(&other.owner, &other.needs, now)
-                                && self.preference(taker, first).is_some()
-                                && self.check_goal(taker, batch, first, &other.needs, now).is_ok()
-                        };
-                        batch.room() > 0 && self.takers.iter().any(may_run)
-                    })
-            };
+            let Some(free) = table.space_limits.free(name) else { return false };
             let left = Amount::from_thousandths(free.thousandths().saturating_sub(amount.thousandths()));
             **amount > free
-                || table.ready.queues().any(|(other, ranks)| {
-                    !other.spare
-                        && other
-                            .needs
-                            .named
-                            .get(*name)
-                            .is_some_and(|wanted| wanted > *amount && *wanted > left)
-                        && ranks.min().is_some_and(|first| is_due(other, first))
+                || table.ready.queues().filter(|(other, _)| !other.spare).any(|(other, ranks)| {
+                    let wanted = other.needs.named.get(*name).filter(|wanted| **wanted > left);
+                    wanted.zip(ranks.min()).is_some_and(|(wanted, first)| {
+                        first < rank
+                            && (wanted > *amount || is_stuck(&other.needs, first))
+                            && self.waits_for_limits(other, first, now)
+                    })
                 })
         };
-        queue.needs.named.iter().find(is_short).map(|(name, _)| name.as_str())
+        own.named.iter().find(is_short).map(|(name, _)| name.as_str())
     }
 }

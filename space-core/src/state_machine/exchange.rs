@@ -72,6 +72,7 @@ impl StateMachine {
     fn exchange(&mut self, tx: &mut Tx<'_>, mut context: Context, exchange: Exchange) -> Result<()> {
         let Exchange { reports, relay } = exchange;
         self.jobs.takers.admit(&context.caller.user, &reports)?;
+        reports.iter().try_for_each(|report| self.refuse_names_of_limits(&context.caller.user, report))?;
         let mut may_wait = context.may_wait(tx);
         let (mut holders, mut takers) = (Vec::new(), Vec::new());
         for report in reports {

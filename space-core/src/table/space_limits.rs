@@ -2,15 +2,17 @@
 
 use crate::error::{Result, refuse};
 use crate::store::Tx;
-use crate::tuples::{Holder, Token};
+use crate::tuples::{Holder, Leases, Token};
 use space_model::limits;
 use space_model::spec::{Amount, NamedAmounts};
 use space_model::text::excerpt;
 use space_model::wire::ResourceUse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 const SETTING: &str = "limits";
+const ENDING: &str = "limits-ending";
 
 #[derive(Default)]
 pub struct SpaceLimits {
@@ -20,14 +22,33 @@ pub struct SpaceLimits {
     drawn: BTreeMap<String, u64>,
     /// Attempts that are over, and that their takers have yet to end.
     ending: BTreeMap<Token, (Holder, NamedAmounts)>,
+    /// `ending` has changed since it was stored.
+    is_unsaved: bool,
     /// More may be free than when this was last asked.
     has_eased: bool,
 }
 
 impl SpaceLimits {
-    pub fn load(tx: &Tx<'_>) -> Result<Self> {
+    /// Attempts that were ending stay drawn until their takers are back, or for the `term` after which those count as lost.
+    pub fn load(tx: &Tx<'_>, leases: &mut Leases, term: Duration) -> Result<Self> {
         let most: NamedAmounts = tx.setting(SETTING)?;
-        Ok(Self { names: Arc::new(most.keys().cloned().collect()), most, ..Self::default() })
+        let mut limits = Self { names: Arc::new(most.keys().cloned().collect()), most, ..Self::default() };
+        for (rank, secret, named) in tx.setting::<Vec<(u64, u64, NamedAmounts)>>(ENDING)? {
+            limits.keep_while_ending(Token { rank, secret }, leases.open(term, tx.now), &named);
+        }
+        Ok(Self { is_unsaved: false, ..limits })
+    }
+
+    pub fn save(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        if !std::mem::take(&mut self.is_unsaved) {
+            return Ok(());
+        }
+        let limited = self.ending.iter().filter(|(_, (_, named))| self.applies_to(named));
+        tx.set(ENDING, &Vec::from_iter(limited.map(|(token, (_, named))| (token.rank, token.secret, named))))
+    }
+
+    fn applies_to(&self, named: &NamedAmounts) -> bool {
+        named.keys().any(|name| self.most.contains_key(name))
     }
 
     /// Without an amount, the limit is removed.
@@ -43,6 +64,7 @@ impl SpaceLimits {
             (Some(amount), _) => self.most.insert(name, amount),
         };
         (self.names, self.has_eased) = (Arc::new(self.most.keys().cloned().collect()), true);
+        self.is_unsaved = true;
         tx.set(SETTING, &self.most)
     }
 
@@ -98,21 +120,27 @@ impl SpaceLimits {
 
     /// Keeps an attempt's amounts drawn while its taker ends the program, which still has its licence.
     pub fn keep_while_ending(&mut self, token: Token, holder: Holder, named: &NamedAmounts) {
-        if !named.is_empty() && !self.ending.contains_key(&token) {
+        if let Some((known, _)) = self.ending.get_mut(&token) {
+            *known = holder;
+        } else if !named.is_empty() {
             self.draw(named);
             self.ending.insert(token, (holder, named.clone()));
+            self.is_unsaved |= self.applies_to(named);
         }
     }
 
-    /// Gives back what was kept for one attempt of a taker, or for all of them.
-    pub fn note_ended(&mut self, holder: Holder, token: Option<Token>) {
-        let is_its = |_: &Token, (other, _): &mut (Holder, NamedAmounts)| *other == holder;
-        let ended: Vec<_> = match token {
-            _ if self.ending.is_empty() => return,
-            Some(token) => self.ending.extract_if(token..=token, is_its).collect(),
-            None => self.ending.extract_if(.., is_its).collect(),
-        };
-        ended.iter().for_each(|(_, (_, named))| self.give_back(named));
+    /// Gives back what was kept for an attempt.
+    pub fn note_ended(&mut self, token: Token) {
+        if let Some((_, named)) = self.ending.remove(&token) {
+            self.give_back(&named);
+            self.is_unsaved |= self.applies_to(&named);
+        }
+    }
+
+    /// Gives back what was kept for all attempts of a taker.
+    pub fn note_all_ended(&mut self, holder: Holder) {
+        let its = self.ending.iter().filter(|(_, (other, _))| *other == holder).map(|(token, _)| *token);
+        Vec::from_iter(its).into_iter().for_each(|token| self.note_ended(token));
     }
 
     pub fn take_eased(&mut self) -> bool {

@@ -40,11 +40,11 @@ impl Utilisation {
     /// Returns true if anything has changed. What was not measured counts as fully used.
     pub fn note(&mut self, booking: &Booking, result: &JobResult) -> bool {
         let (memory, cores, mut has_changed) = (booking.memory, booking.cores.thousandths(), false);
-        if !booking.is_comparable || result.cause.is_some_and(|cause| cause != Cause::Memory) {
+        if !booking.is_comparable || result.cause.is_some() && result.run_seconds.is_none() {
             return false;
         }
         if memory >= LEAST_MEMORY && booking.memory_limit.is_none() {
-            let used = result.peak_memory.filter(|_| result.cause.is_none());
+            let used = result.peak_memory.filter(|_| result.cause != Some(Cause::Memory));
             has_changed |= self.raise(Kind::Memory, memory, used.unwrap_or(memory));
         }
         if let Some(seconds) =

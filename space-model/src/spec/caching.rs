@@ -125,7 +125,7 @@ impl JobSpec {
             ),
         ];
         if gpu_memory.is_some() || !resources.is_empty() {
-            visit(GivenPart::Setting("resources"), &bytes((gpu_memory.is_some(), resources)));
+            visit(GivenPart::Setting("resources"), &bytes((gpu_memory, resources)));
         }
         if self.software().is_some() {
             visit(GivenPart::Setting("image or environment"), &bytes((image, environment)));

@@ -57,6 +57,8 @@ impl JobSpec {
             );
         } else if requires.gpu_memory == Some(0) || requires.limits.get(&Limit::Disk) == Some(&0) {
             invalid!("a job's disk and GPU memory must be above zero");
+        } else if requires.gpu_memory.is_some() && requires.gpus == Some(Amount::ZERO) {
+            invalid!("a job without GPUs can have no GPU memory; leave out one of the two");
         } else if parallel::Shape::of(self).is_some() && !cpus.is_whole() {
             invalid!("a parallel job needs whole cores");
         } else if requires.auto_memory && parallel::Shape::of(self).is_some() {

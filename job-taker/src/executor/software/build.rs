@@ -81,6 +81,8 @@ fn variables(context: &JobContext, proxy: Option<&Proxy>) -> BTreeMap<OsString, 
     {
         env.extend([name.into(), name.to_uppercase()].map(|name| (name.into(), value.into())));
     }
+    // Git's other protocols would go past the proxy.
+    env.extend(proxy.map(|_| ("GIT_ALLOW_PROTOCOL".into(), "http:https".into())));
     env
 }
 
@@ -169,9 +171,6 @@ pub async fn build(context: &JobContext, recipe: &Recipe, lease: &str) -> Result
     if let Some(script) = scripts::for_recipe(recipe, !site.has_no_successor) {
         let is_confined = site.staging.hosts.is_some() || site.serves_many();
         let proxy = if is_confined { Some(Proxy::start(hosts).await?) } else { None };
-        // Two archives may have the same tag, by which the first would then find the second.
-        let _one_at_a_time =
-            if recipe.name == IMAGE_ARCHIVE { Some(context.software.loading.lock().await) } else { None };
         let name = recipe.name.parse::<ImageReference>().ok().filter(|_| !recipe.is_environment());
         let name = name.map_or(recipe.name.clone(), |image| image.to_string());
         let words = [

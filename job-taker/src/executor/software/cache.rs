@@ -53,7 +53,6 @@ pub struct SoftwareCache {
     pilot_time: Duration,
     opened: OnceCell<()>,
     entries: Mutex<Entries>,
-    pub(super) loading: tokio::sync::Mutex<()>,
 }
 
 /// Returns the finished folders, and removes the rest.
@@ -81,7 +80,6 @@ impl SoftwareCache {
             pilot_time: site.pilots.time,
             opened: OnceCell::new(),
             entries: Mutex::default(),
-            loading: tokio::sync::Mutex::default(),
         }
     }
 

@@ -20,7 +20,7 @@ const UV: &str = r#"export UV_PROJECT_ENVIRONMENT="$PWD/env" VIRTUAL_ENV="$PWD/e
 cd .environment
 case $2 in
 pyproject.toml | uv.lock)
-    frozen=; [ ! -e uv.lock ] || frozen=--frozen
+    frozen=; [ "$2" != uv.lock ] || frozen=--frozen
     "$1" sync $frozen --no-install-workspace --no-editable >&2 ;;
 *)
     "$1" venv --no-project "$VIRTUAL_ENV" >&2
@@ -30,7 +30,18 @@ esac"#;
 const MICROMAMBA: &str = r#"prefix=$PWD/env
 cd .environment
 case $2 in *.yml | *.yaml) file=$2 ;; *) file=environment.yml; cp "./$2" $file ;; esac
-"$1" create --yes --always-copy --prefix "$prefix" --file "./$file" >&2"#;
+"$1" create --yes --always-copy --prefix "$prefix" --file "./$file" >&2
+# The file's `variables` are set by micromamba's activation, which jobs do not run.
+if [ -s "$prefix/conda-meta/state" ]; then
+    mkdir -p "$prefix/etc/conda/activate.d"
+    env -i "$1" shell activate --shell posix --prefix "$prefix" >activation
+    sed -E '/^(PS1=|export (PATH|CONDA_[A-Z_0-9]*)=|\. ")/d' activation >"$prefix/etc/conda/activate.d/~variables.sh"
+fi"#;
+
+/// A job that calls `pip` must not reach that of another Python.
+const PIP: &str = r#"for pip in ../env/bin/pip ../env/bin/pip3; do
+    [ -e $pip ] || { printf '#!/bin/sh\nexec "${0%%/*}/python" -m pip "$@"\n' >$pip; chmod +x $pip; }
+done"#;
 
 /// One job must not change what the next one finds.
 const PROTECT: &str = "cd ..; chmod -R a-w env";
@@ -45,15 +56,22 @@ const IS_ROOTLESS: &str =
     r#"case $("$1" info --format '{{.SecurityOptions}}') in *rootless*) echo rootless ;; esac"#;
 const DOCKER_PULL: &str = r#""$1" pull "$2" >&2; echo "$2""#;
 const PODMAN_PULL: &str = r#""$1" pull ${3:+--tls-verify=false} "$2" >&2; echo "$2""#;
-const LOAD: &str = r#"loaded=$("$1" load --quiet --input .image.tar)
-rm -f .image.tar
-[ "$(echo "$loaded" | grep -c '^Loaded image')" = 1 ] || { echo "the archive must hold one image under one name: $loaded" >&2; exit 1; }
+/// The archive's names are taken out first, or loading it would move those tags away from the account's own images.
+const LOAD: &str = r#"mkdir unpacked; tar -C unpacked --no-same-owner -xf .image.tar; rm -f .image.tar unpacked/repositories
+for list in manifest.json index.json; do
+    [ -f unpacked/$list ] || continue
+    tr -d '\n' <unpacked/$list | sed -E 's/"RepoTags" *: *\[[^]]*\]/"RepoTags":null/g; s/(image\.name|image\.ref\.name)"/\1.given"/g' >$list
+    mv -f $list unpacked
+done
+loaded=$(cd unpacked && tar -c -- * | "$1" load --quiet)
+rm -rf unpacked
+[ "$(echo "$loaded" | grep -c '^Loaded image')" = 1 ] || { echo "the archive must hold one image: $loaded" >&2; exit 1; }
 "$1" image inspect --format '{{.Id}}' "${loaded##*: }""#;
 
 /// None if the staged file is all that is needed. `$3` is not empty for a registry on loopback.
 pub fn for_recipe(recipe: &Recipe, uses_own_caches: bool) -> Option<String> {
     let steps: &[&str] = match (recipe.runtime, &*recipe.name) {
-        (Runtime::Uv, _) => &[UV, PROTECT],
+        (Runtime::Uv, _) => &[UV, PIP, PROTECT],
         (Runtime::Micromamba, _) => &[MICROMAMBA, PROTECT],
         (_, SIF_IMAGE) => return None,
         (Runtime::Apptainer, IMAGE_ARCHIVE) => &[APPTAINER_LOAD],

@@ -45,6 +45,12 @@ fn read_topology() -> Option<Topology> {
     Some(topology)
 }
 
+/// A container with a quota shares its cores with other containers, whose locks it does not see.
+fn is_all_ours(topology: &Topology) -> bool {
+    std::thread::available_parallelism()
+        .is_ok_and(|usable| usable.get() >= topology.values().flatten().count())
+}
+
 /// Takes cores within one node if it can: one of `near`, or else the emptiest, which has the most memory bandwidth to spare.
 /// `busy` are the cores of our own jobs, and `lock` fails for those of other takers.
 fn choose<L>(
@@ -80,7 +86,7 @@ impl Pinning {
 
     /// None if the job cannot have cores to itself, and so is better left to the kernel.
     pub fn pin(&self, busy: &BTreeSet<u32>, wanted: u64, near: &[u32]) -> Option<Pinned> {
-        let topology = self.topology.get_or_init(|| read_topology().unwrap_or_default());
+        let topology = self.topology.get_or_init(|| read_topology().filter(is_all_ours).unwrap_or_default());
         let is_oversubscribed = self.offered > topology.values().map(Vec::len).sum::<usize>() as u64;
         let lock = |core| Lock::take(&format!("core-{core}"));
         (!is_oversubscribed).then(|| choose(topology, busy, (wanted as usize, near), lock))?.map(Pinned)
