@@ -279,7 +279,10 @@ pub fn launch(
     let (image, mut container) = (software.filter(|_| spec.command.image.is_some()), None);
     let built = software.filter(|_| image.is_none()).map(|(_, built)| built.folder.join(ENVIRONMENT));
     let built = built.as_deref().map(Path::to_string_lossy);
-    if built.is_some() {
+    if let Some((_, built)) = software.filter(|_| image.is_none()) {
+        for (name, value) in super::software::variables(built) {
+            env.entry(name.into()).or_insert(value.into());
+        }
         // Packages on an inherited path would win over those of the environment.
         env.entry("PYTHONPATH".into()).or_default();
     }

@@ -5,7 +5,7 @@ mod cache;
 mod scripts;
 
 pub use cache::{Provided, SoftwareCache};
-pub use scripts::{APPTAINER_IMAGE, ENVIRONMENT, ROOTLESS};
+pub use scripts::{APPTAINER_IMAGE, ENVIRONMENT, ROOTLESS, variables};
 
 use super::JobContext;
 use crate::site::recipe::{BuildFailure, Built, HeadNode, Recipe};

@@ -1,8 +1,9 @@
 //! The shell code that builds an environment or fetches an image. It runs in the folder that is to hold the result, with the
 //! runtime's program in `$1` and the name of the file or image in `$2`. No text of a user becomes code.
 
-use crate::site::recipe::Recipe;
+use crate::site::recipe::{Built, Recipe};
 use space_model::spec::{IMAGE_ARCHIVE, Runtime, SIF_IMAGE};
+use std::collections::BTreeMap;
 
 /// The names of the results in that folder.
 pub const ENVIRONMENT: &str = "env";
@@ -31,12 +32,13 @@ const MICROMAMBA: &str = r#"prefix=$PWD/env
 cd .environment
 case $2 in *.yml | *.yaml) file=$2 ;; *) file=environment.yml; cp "./$2" $file ;; esac
 "$1" create --yes --always-copy --prefix "$prefix" --file "./$file" >&2
-# The file's `variables` are set by micromamba's activation, which jobs do not run.
-if [ -s "$prefix/conda-meta/state" ]; then
-    mkdir -p "$prefix/etc/conda/activate.d"
-    env -i "$1" shell activate --shell posix --prefix "$prefix" >activation
-    sed -E '/^(PS1=|export (PATH|CONDA_[A-Z_0-9]*)=|\. ")/d' activation >"$prefix/etc/conda/activate.d/~variables.sh"
-fi"#;
+[ ! -e "$prefix/conda-meta/state" ] || cat "$prefix/conda-meta/state""#;
+
+/// The `variables` of an `environment.yml`, from the state that its build has printed.
+pub fn variables(built: &Built) -> BTreeMap<String, String> {
+    let mut state: BTreeMap<String, _> = serde_json::from_str(&built.printed).unwrap_or_default();
+    state.remove("env_vars").unwrap_or_default()
+}
 
 /// A job that calls `pip` must not reach that of another Python.
 const PIP: &str = r#"for pip in ../env/bin/pip ../env/bin/pip3; do
