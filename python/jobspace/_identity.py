@@ -3,10 +3,12 @@
 A plain pickle will not do. It depends on the order of sets, on which equal strings are one object, and on line numbers.
 """
 
+import functools
 import hashlib
 import pickle
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 from ._blobs import Blobs
@@ -24,18 +26,20 @@ def _is_hashed_by_address(value: Any) -> bool:
     return value is not None and kind.__hash__ is object.__hash__
 
 
+def _add_buffer(blobs: Blobs, add: Callable[[bytes], None], buffer: pickle.PickleBuffer) -> None:
+    data = buffer.raw()
+    add(blobs.of(data).hash.encode() if len(data) >= LARGE_BUFFER else hashlib.sha256(data).digest())
+
+
 class _Hasher(Pickler):
     def __init__(
         self, blobs: Blobs, inherited: dict[str, str], open_sets: frozenset[int], futures: dict[Any, int]
     ) -> None:
         self.hash = hashlib.sha256()
         self._blobs, self._inherited, self._open_sets, self._futures = blobs, inherited, open_sets, futures
-        super().__init__(types.SimpleNamespace(write=self.hash.update), self._add_buffer)
-
-    def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
-        data = buffer.raw()
-        is_large = len(data) >= LARGE_BUFFER
-        self.hash.update(self._blobs.of(data).hash.encode() if is_large else hashlib.sha256(data).digest())
+        super().__init__(
+            types.SimpleNamespace(write=self.hash.update), functools.partial(_add_buffer, blobs, self.hash.update)
+        )
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)

@@ -39,7 +39,11 @@ def requirements() -> str:
         # Many packages of the operating system are in no index, so those count only once they are imported.
         is_the_systems = (package.read_text("INSTALLER") or "debian").strip() in ("debian", "rpm")
         modules = (package.read_text("top_level.txt") or name.replace("-", "_")).split()
-        if name and name not in _LEFT_OUT | lines.keys() and (not is_the_systems or any(each in sys.modules for each in modules)):
+        if (
+            name
+            and name not in _LEFT_OUT | lines.keys()
+            and (not is_the_systems or any(each in sys.modules for each in modules))
+        ):
             lines[name] = _requirement(name, package)
     return "".join(f"{line}\n" for _, line in sorted(lines.items()) if line)
 

@@ -1,5 +1,6 @@
 """Pickles functions and arguments, and sets their large parts aside for the file store."""
 
+import functools
 import io
 import operator
 import pickle
@@ -64,19 +65,21 @@ def _writes_to_file(array: Any, numpy: Any) -> bool:
     return False
 
 
+def _set_aside(blobs: Blobs, buffers: list[Blob], buffer: pickle.PickleBuffer) -> bool:
+    data = buffer.raw()
+    if len(data) < _identity.LARGE_BUFFER or len(buffers) >= BUFFERS:
+        return True
+    buffers.append(blobs.of(data))
+    return False
+
+
 class _CallPickler(Pickler):
     def __init__(self, blobs: Blobs, modules: Modules) -> None:
         self._file, self._blobs, self._modules = io.BytesIO(), blobs, modules
         self.buffers: list[Blob] = []
         self.futures: dict[Future[Any], int] = {}
-        super().__init__(self._file, self._set_aside)
-
-    def _set_aside(self, buffer: pickle.PickleBuffer) -> bool:
-        data = buffer.raw()
-        if len(data) < _identity.LARGE_BUFFER or len(self.buffers) >= BUFFERS:
-            return True
-        self.buffers.append(self._blobs.of(data))
-        return False
+        # A bound method would make a cycle, which keeps the arguments alive until the next garbage collection.
+        super().__init__(self._file, functools.partial(_set_aside, blobs, self.buffers))
 
     def persistent_id(self, obj: Any) -> int | None:
         return self.futures.setdefault(obj, len(self.futures)) if type(obj) is Future else None

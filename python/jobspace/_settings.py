@@ -43,6 +43,7 @@ _GIVEN = (
     "image",
     "environment",
     "resources",
+    "gpu_memory",
 )
 _PYTHON_VERSION = ".environment/.python-version"
 _REFUSED = {

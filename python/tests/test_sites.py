@@ -7,6 +7,7 @@ import sys
 import time
 import zipfile
 
+import pytest
 from conftest import until
 
 import jobspace
