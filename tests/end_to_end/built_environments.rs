@@ -91,7 +91,7 @@ fn each_kind_of_file_is_built_once_and_a_failure_shows_one_log() {
     assert_eq!(failed.stderr.matches("No solution found").count(), 1, "{}", failed.stderr);
     assert_eq!(
         world
-            .sh(&format!("space retry last --environment 2.txt && space wait last && space cat last.5"))
+            .sh("space retry last --environment 2.txt && space wait last && space cat last.5")
             .stdout
             .lines()
             .last(),
