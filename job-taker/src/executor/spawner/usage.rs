@@ -174,7 +174,9 @@ impl Supervisor {
                 let (used_text, booked) = (format_size(used), format_size(booked));
                 job.end(
                     Cause::Memory,
-                    format!("used {used_text} where {booked} was booked, and its taker had no more"),
+                    format!(
+                        "used {used_text} of memory where {booked} was booked, and its taker had no more"
+                    ),
                     now,
                 );
                 total -= used;
