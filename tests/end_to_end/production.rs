@@ -268,8 +268,9 @@ fn a_mapped_account_submits_with_all_its_groups() {
         "head",
         &["--access", "site.toml", "--config", &world.write("site", site("direct", "main", &lines))],
     );
-    assert_eq!(
-        world.sh_as("ann", "space run --site-retries 0 -- id -Gn").ok(),
-        "jobspace-a jobspace-project\n"
-    );
+    let groups = world.sh_as("ann", "space run --site-retries 0 -- id -Gn").ok();
+    let sorted =
+        |groups: &str| std::collections::BTreeSet::from_iter(groups.split_whitespace().map(String::from));
+    assert_eq!(sorted(&groups), sorted(&world.sh("id -Gn jobspace-a").ok()));
+    assert!(groups.contains("jobspace-project"), "{groups}");
 }
