@@ -168,6 +168,23 @@ fn an_image_gives_a_job_no_right_that_its_account_lacks() {
 }
 
 #[test]
+#[ignore = "needs root, Docker, BusyBox and a registry"]
+fn a_local_image_stands_in_only_for_a_tag_that_the_registry_lacks() {
+    let world = World::new();
+    let registry = Registry::start(&world);
+    registry.push("one");
+    let unpushed = registry.image.replace(":v1", ":unpushed");
+    world.sh(&format!("tar -C root -c . | docker import - {unpushed}")).ok();
+    let submit = format!("space submit --image {unpushed} -- true");
+    let with_registry = world.sh(&submit);
+    drop(registry);
+    let without = world.sh(&submit);
+    world.sh(&format!("docker rmi {unpushed}")).ok();
+    with_registry.ok();
+    without.ends(2, "cannot be asked");
+}
+
+#[test]
 fn only_a_site_that_allows_it_gets_images_and_environments() {
     let world = World::new();
     let _many = taker_for_many(&world, "shared_account = true");

@@ -93,18 +93,19 @@ pub async fn resolve(given: &str, context: &Context, uploads: &mut Uploads) -> R
     let local = match local {
         Some(local) => local,
         None => match registry::digest_of(&reference).await {
-            Ok(digest) => {
-                return Ok((ImageReference { digest: Some(digest), ..reference }.to_string(), Vec::new()));
+            Ok(digest @ Some(_)) => {
+                return Ok((ImageReference { digest, ..reference }.to_string(), Vec::new()));
             }
-            Err(why) => match LocalImage::find(name).await {
-                Some(local) => {
-                    context.warn(format_args!("{why}, so the jobs get this machine's image {given}"));
-                    LocalImage { published: Vec::new(), ..local }
-                }
+            Ok(None) => match LocalImage::find(name).await {
+                Some(local) => LocalImage { published: Vec::new(), ..local },
                 None => invalid!(
-                    "the image {given} is not found: {why}; check its name, log in, or give its @sha256:DIGEST"
+                    "the image {given} is not found in its registry or on this machine; check its name"
                 ),
             },
+            // A copy on this machine may be out of date.
+            Err(why) => invalid!(
+                "the image {given} is not found: {why}; check its name, log in, or give its @sha256:DIGEST or an archive of `docker save`"
+            ),
         },
     };
     let is_same = |other: &&ImageReference| {

@@ -86,16 +86,17 @@ async fn ask(image: &ImageReference, scheme: &str) -> Fallible<String> {
     }
 }
 
-/// The digest, or why the registry does not tell it.
-pub async fn digest_of(image: &ImageReference) -> Result<String, String> {
+/// The digest, or None if the registry has no such image, or why the registry does not tell.
+pub async fn digest_of(image: &ImageReference) -> Result<Option<String>, String> {
     let mut answer = ask(image, "https").await;
     let has_no_tls =
         |error: &(dyn Error + 'static)| error.downcast_ref().is_some_and(reqwest::Error::is_connect);
     if image.is_on_loopback() && answer.as_ref().is_err_and(|error| has_no_tls(&**error)) {
         answer = ask(image, "http").await;
     }
-    answer.map_err(|error| match error.downcast_ref().and_then(reqwest::Error::status) {
-        Some(status) => format!("{} answers {status}", image.host()),
-        None => format!("{} cannot be asked ({})", image.host(), space_model::text::root_cause(&*error)),
+    answer.map(Some).or_else(|error| match error.downcast_ref().and_then(reqwest::Error::status) {
+        Some(StatusCode::NOT_FOUND) => Ok(None),
+        Some(status) => Err(format!("{} answers {status}", image.host())),
+        None => Err(format!("{} cannot be asked ({})", image.host(), space_model::text::root_cause(&*error))),
     })
 }
