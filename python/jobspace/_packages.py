@@ -9,6 +9,11 @@ import shutil
 import sys
 import tempfile
 
+from ._worker import packages
+
+# The packages as they were when they were last described. Workers compare theirs with these.
+digests: dict[str, str] = {}
+
 # A worker brings these with it, or has no use for them.
 _LEFT_OUT = {"jobspace", "pip"}
 
@@ -53,4 +58,5 @@ def requirements_file() -> str:
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == process else None)
     with open(path := f"{folder}/requirements.txt", "w") as file:
         file.write(requirements())
+    digests.update(packages.digests())
     return path

@@ -21,6 +21,7 @@ from ._batch import Json
 from ._blobs import Blob, Blobs
 from ._modules import Modules, installed_folders
 from ._packing import Packer
+from ._worker import packages
 from .errors import warn
 
 PYTHON = f"python3.{sys.version_info.minor}"
@@ -63,12 +64,14 @@ class Settings:
     def __init__(self, connection: _native.Connection, options: Mapping[str, Any], folder: str) -> None:
         for name in _REFUSED.keys() & options.keys():
             raise TypeError(f"calls do not take the option {name}; {_REFUSED[name]}")
-        if options.get("environment") == "auto":
+        if is_auto := options.get("environment") == "auto":
             options = {**options, "environment": _packages.requirements_file()}
         self._connection, self._folder, self._words = connection, folder, _options.words(options)[0]
         self._input_state = self._look_at_inputs()
         self.template = connection.template(self._words, self._folder)
         self.job: Json = json.loads(self.template.job())
+        if is_auto:
+            self.job.setdefault("env", {})[packages.VARIABLE] = "1"
         if "environment" in self.job:
             # Pickles need this very version of Python.
             inputs = [each for each in self.job["inputs"] if each["name"] != _PYTHON_VERSION]
@@ -136,8 +139,8 @@ class Interpreters:
 @functools.cache
 def _runtime() -> dict[str, bytes]:
     """The worker's code and cloudpickle, so that a site needs nothing but Python."""
-    packages = ("_jobspace_worker", _worker), ("cloudpickle", cloudpickle)
-    paths = ((name, path) for name, package in packages for path in pathlib.Path(package.__path__[0]).glob("*.py"))
+    modules = ("_jobspace_worker", _worker), ("cloudpickle", cloudpickle)
+    paths = ((name, path) for name, package in modules for path in pathlib.Path(package.__path__[0]).glob("*.py"))
     return {f"{name}/{path.name}": path.read_bytes() for name, path in paths}
 
 
@@ -184,12 +187,15 @@ class Startups:
         if self._initializer and self._initializer.futures:
             raise TypeError("an initializer cannot be given a future; give that to the calls")
         self._current: Startup | None = None
+        self._digests: dict[str, str] = {}
         modules.update()
 
     def current(self) -> Startup:
-        if self._modules.update() or self._current is None:
+        if self._modules.update() or self._current is None or self._digests != _packages.digests:
+            self._digests = dict(_packages.digests)
             sources, initializer = dict(sorted(self._modules.sources.items())), self._initializer
-            context = self._executor, sources, self._paths, self._installed, initializer and initializer.for_worker()
+            start = initializer and initializer.for_worker()
+            context = self._executor, sources, self._paths, self._installed, start, self._digests
             archive = self._blobs.of(_archive(pickle.dumps(context)))
             identity = hashlib.sha256(
                 self._modules.digest(self._inherited) + (initializer.identity if initializer else b"")

@@ -1,5 +1,7 @@
 """Which takers get calls, and how they keep their workers."""
 
+import base64
+import hashlib
 import importlib.metadata
 import os
 import subprocess
@@ -60,6 +62,8 @@ def test_auto_builds_the_callers_packages_at_a_site_that_has_none(served, monkey
     info = "greeting-1.dist-info"
     files = {"greeting.py": "WORD = 'hello'", f"{info}/METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"}
     files |= {f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n", f"{info}/RECORD": ""}
+    digest = base64.urlsafe_b64encode(hashlib.sha256(files["greeting.py"].encode()).digest()).decode().rstrip("=")
+    files[f"{info}/RECORD"] = f"greeting.py,sha256={digest},14\n"
     with zipfile.ZipFile(served.write("wheels/greeting-1-py3-none-any.whl", ""), "w") as wheel:
         for name, text in (files | {f"{info}/INSTALLER": "pip"}).items():
             wheel.writestr(name, text)
@@ -79,6 +83,14 @@ def test_auto_builds_the_callers_packages_at_a_site_that_has_none(served, monkey
     assert first == second
     assert first[0] == "hello"
     assert first[2] != sys.prefix
+
+    # The caller's copy is now a patched wheel of the same version.
+    served.write(f"site-packages/{info}/RECORD", "greeting.py,sha256=patched,1")
+    with (
+        jobspace.Executor(environment="auto") as pool,
+        pytest.raises(jobspace.CallFailed, match="other code for greet"),
+    ):
+        pool.submit(greet).result()
 
 
 def test_auto_refuses_a_package_that_was_installed_from_a_file(served, monkeypatch):

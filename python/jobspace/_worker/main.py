@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import answers
+from . import answers, packages
 from .importer import Importer
 from .initializing import Changes
 from .process import Process
@@ -78,7 +78,9 @@ class Worker:
 
 def main(context: bytes) -> None:
     worker, process = Worker(os.environ["SPACE_SHARED"]), Process()
-    _, sources, paths, installed, initializer = pickle.loads(context)
+    _, sources, paths, installed, initializer, digests = pickle.loads(context)
+    if packages.VARIABLE in os.environ:
+        packages.check(digests)
     # A worker in an image or an environment of its own must not get the script's packages.
     paths = paths if "SPACE_SOFTWARE" not in os.environ else []
     sys.path[1:1] = [path for path in paths if path not in sys.path]
