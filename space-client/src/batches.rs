@@ -10,7 +10,8 @@ use space_model::job::{JobInfo, Outcome, Status};
 use space_model::page::PagePacker;
 use space_model::spec::{Goal, JobSpec};
 use space_model::wire::{
-    BatchList, BatchStatus, Changed, JobList, Part, Rerun, Results, StepList, WaitingGroup, Why,
+    BatchList, BatchStatus, BatchSummary, Changed, JobList, Part, Rerun, Results, StepList, Summaries,
+    SummaryQuery, WaitingGroup, Why,
 };
 use space_model::workflow::{Edge, Node, When, Workflow};
 use std::time::Duration;
@@ -30,6 +31,8 @@ pub struct BatchOptions {
     pub(crate) stream: bool,
     dry_run: bool,
     pub(crate) has_result_inputs: bool,
+    held: bool,
+    reserved_numbers: u64,
     webhook: Option<String>,
     after: Vec<Edge>,
     after_each: Vec<Edge>,
@@ -73,6 +76,16 @@ impl BatchOptions {
     /// The batch takes more jobs by [`Client::append`], until [`Client::close`]. See also [`Client::stream`].
     pub fn open(self) -> Self {
         Self { open: true, ..self }
+    }
+
+    /// Its jobs start on hold, until [`Client::release_held`].
+    pub fn held(self) -> Self {
+        Self { held: true, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn reserved_numbers(self, count: u64) -> Self {
+        Self { reserved_numbers: count, ..self }
     }
 
     /// The server posts the batch's status there once all its jobs are DONE, if its operator allows the host.
@@ -174,6 +187,8 @@ impl Client {
             stream,
             dry_run,
             has_result_inputs,
+            held,
+            reserved_numbers,
             webhook,
             after,
             after_each,
@@ -188,6 +203,8 @@ impl Client {
             stream,
             dry_run,
             has_result_inputs,
+            held,
+            reserved_numbers,
             webhook,
             after,
             after_each
@@ -305,6 +322,16 @@ impl Client {
                     .await
                     .map(|list: BatchList| (list.batches, list.next))
             }
+        })
+    }
+
+    /// The jobs of many batches at once.
+    #[doc(hidden)]
+    pub fn summaries(&self, query: SummaryQuery) -> Items<BatchSummary> {
+        paged((self.clone(), query), async |(client, mut query)| {
+            let page: Summaries = client.ask(Call::post(&["summaries"]).json(&query)?).await?;
+            query.after = page.next;
+            Ok((page.batches, query.after.is_some().then_some((client, query))))
         })
     }
 

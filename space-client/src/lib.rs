@@ -43,6 +43,7 @@ mod error;
 mod files;
 mod following;
 mod history;
+mod inherited;
 mod lease;
 mod limits;
 mod open_batches;

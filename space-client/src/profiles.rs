@@ -17,7 +17,11 @@ pub struct Profiles(PathBuf);
 impl Profiles {
     /// The profiles of the user who runs this program.
     pub fn of_user() -> Result<Self> {
-        let folder = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        Self::located_by(std::env::var_os)
+    }
+
+    pub(crate) fn located_by(variable: impl Fn(&'static str) -> Option<std::ffi::OsString>) -> Result<Self> {
+        let folder = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         match folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config"))) {
             Some(config) => Ok(Self(config.join("jobspace/profiles"))),
             None => Err(Error::Invalid("profiles need XDG_CONFIG_HOME or HOME, and neither is set".into())),

@@ -8,6 +8,8 @@ pub mod jsdl;
 pub mod limits;
 pub mod list;
 pub mod page;
+#[doc(hidden)]
+pub mod slurm;
 pub mod spec;
 pub mod template;
 pub mod text;

@@ -146,3 +146,7 @@ pub const RESOURCES_PER_JOB: usize = 16;
 pub const RESOURCE_NAMES: usize = 256;
 /// The most bytes of the files that describe an environment.
 pub const ENVIRONMENT_BYTES: u64 = 16 << 20;
+/// The most tasks of a Slurm array, and the most numbers that a batch reserves.
+pub const ARRAY_TASKS: u64 = 4_000_001;
+/// The most shared folders for which a taker remembers whether it sees them.
+pub const FOLDER_ANSWERS: usize = 256;

@@ -200,6 +200,11 @@ impl Tour {
             201,
         );
         self.call("GET ~/batches/{5}/steps", "", 200);
+        self.call(
+            "POST ~/summaries",
+            r#"{"application": "Date", "finished_since": "2020-01-01T00:00:00Z"}"#,
+            200,
+        );
         self.call("POST ~/batches/{5}/cancel", "", 200);
 
         let lease = self.lease("<Job><Status>NEW</Status></Job>");

@@ -57,6 +57,7 @@ const TABLE: &str = "
     Aau v   GET    ~/batches/{id}/timeline
     Aau v   GET    ~/batches/{id}/report
     Aau v   GET    ~/batches/{id}/steps
+    Aau v   POST   ~/summaries
     Aau     POST   ~/batches/{id}/source
     Aau     POST   ~/batches/{id}/cancel
     Aau     POST   ~/batches/{id}/hold

@@ -205,14 +205,18 @@ fn chooses_takers(spec: &JobSpec) -> bool {
 }
 
 fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
-    let is_host = |host: &String| {
+    let (excluded, hosts): (Vec<_>, Vec<_>) =
+        spec.requires.hosts.iter().partition(|host| host.starts_with('!'));
+    let is_host = |host: &&String| {
+        let host = host.trim_start_matches('!');
         [&*taker.host, taker.host.split('.').next().unwrap_or_default()]
             .iter()
             .any(|name| host.eq_ignore_ascii_case(name))
     };
     (spec.requires.sites.is_empty()
         || spec.requires.sites.iter().any(|site| *site == taker.name || Some(site) == taker.parent.as_ref()))
-        && (spec.requires.hosts.is_empty() || spec.requires.hosts.iter().any(is_host))
+        && (hosts.is_empty() || hosts.iter().any(is_host))
+        && !excluded.iter().any(is_host)
         && spec.requires.tags.iter().all(|tag| taker.tags.contains(tag))
 }
 

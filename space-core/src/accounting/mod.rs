@@ -60,7 +60,9 @@ impl Accounting {
     pub fn count_runs(&mut self, table: &mut JobTable, rank: Rank, live: &Live, sign: i64) {
         for Run { charge, attempt, by, .. } in &live.runs {
             let Some(batch) = table.batches.at_mut(rank) else { return };
-            batch.pledged += i128::from(sign) * (charge.pledge * 1e6).ceil() as i128;
+            if charge.pledge > 0.0 {
+                batch.details.pledged += i128::from(sign) * (charge.pledge * 1e6).ceil() as i128;
+            }
             // A job on its owner's own taker takes nothing from other users, so it does not count for fair share.
             if by.as_str() != batch.header.owner {
                 let cores = sign * charge.weight().thousandths() as i64;
@@ -112,7 +114,7 @@ impl Accounting {
             self.unsaved_headers.insert(batch.id);
         }
         if charge.rate > 0.0 {
-            batch.header.cost += used.cost;
+            batch.header.rare.cost += used.cost;
             self.unsaved_headers.insert(batch.id);
             table.ready.changed |= charge.pledge > 0.0;
         }

@@ -41,7 +41,7 @@ impl Attempts<'_, '_> {
                 (batch.results + 1, Bulk { ranks, outcome, reason, ended: self.tx.now.wall });
             self.tx.put(Key::new(Table::Bulk).number(batch.id).number(position), &bulk)?;
             batch.results += count;
-            batch.bulks.insert(position, bulk);
+            batch.details.bulks.insert(position, bulk);
             Note::Results(id, position).log(self.space, Change::Update, count)?;
             self.count_finished(id, count)?;
         }

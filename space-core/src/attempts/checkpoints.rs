@@ -41,7 +41,7 @@ impl Attempts<'_, '_> {
         let checkpoint = Checkpoint {
             attempt: run.attempt.number,
             alternative: run.attempt.alternative.clone(),
-            reopenings: self.table.batch_of(token.rank)?.reopenings.len(),
+            reopenings: self.table.batch_of(token.rank)?.details.reopenings.len(),
             writes: run.earlier_writes.saturating_add(writes),
             files,
         };

@@ -109,7 +109,7 @@ impl Attempts<'_, '_> {
         let batch = self.table.batch_of_mut(rank)?;
         batch.results += 1;
         let (id, position, max_fails, ranks) =
-            (batch.id, batch.results, batch.header.max_fails, batch.ranks());
+            (batch.id, batch.results, batch.header.rare.max_fails, batch.ranks());
         let finished = Finished {
             index: batch.index(rank),
             outcome,
@@ -163,6 +163,7 @@ impl Attempts<'_, '_> {
             batch.header.finished = Some(self.tx.now.wall);
             self.tx.put(Batch::key(id), &batch.header)?;
             self.retention.schedule(self.table, id, self.tx)?;
+            self.table.batches.shrink(id);
             self.digests.forget(id);
             self.webhook_outbox.note_finished(id);
         }

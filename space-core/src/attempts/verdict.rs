@@ -122,6 +122,9 @@ impl RetryState {
                 *self = Self { alternative: result.exception.clone(), ..Self::default() };
                 return Next::Switch;
             }
+            Some(Action::Requeue) => {
+                return Next::Again(pause(spec, spec.recovery.retry_delay_seconds.unwrap_or(1.0), 1));
+            }
             Some(Action::Retry) => spec.recovery.retries.unwrap_or(RETRIES),
             _ if spec.recovery.retry_on.is_empty() => spec.recovery.retries.unwrap_or(0),
             _ if matches!(result.cause, Some(Cause::Time | Cause::Memory))

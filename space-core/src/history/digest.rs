@@ -84,7 +84,7 @@ fn fold(table: &JobTable, tx: &Tx<'_>, id: u64, digest: &mut Digest, finished: &
     let (batch, result) = (table.batch(id)?, &finished.result);
     let (rank, last) = (batch.rank(finished.index), finished.last.as_ref().map(|(attempt, _)| attempt));
     let time = last.and_then(|attempt| attempt.ended).or(finished.ended).unwrap_or(batch.header.created);
-    match (finished.outcome, batch.reopened.contains(rank)) {
+    match (finished.outcome, batch.details.reopened.contains(rank)) {
         (Outcome::Succeeded, false) => digest.chart.count(time, Outcome::Succeeded, 1),
         (outcome, may_repeat) => digest.count(&[rank].into(), outcome, time, may_repeat),
     }
@@ -118,8 +118,8 @@ fn catch_up(table: &JobTable, tx: &Tx<'_>, id: u64, digest: &mut Digest, positio
     while digest.position < position {
         digest.position += 1;
         let batch = table.batch(id)?;
-        if let Some(bulk) = batch.bulks.get(&digest.position) {
-            digest.count(&bulk.ranks, bulk.outcome, bulk.ended, !batch.reopened.is_empty());
+        if let Some(bulk) = batch.details.bulks.get(&digest.position) {
+            digest.count(&bulk.ranks, bulk.outcome, bulk.ended, !batch.details.reopened.is_empty());
             digest.position += bulk.ranks.len() - 1;
         } else if let Some(finished) = tx.get(&result_key(id, digest.position))? {
             fold(table, tx, id, digest, &finished)?;

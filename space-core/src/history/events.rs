@@ -124,7 +124,7 @@ fn tell_note(
             let Some(batch) = batch.filter(|_| wanted.batch.is_none_or(|wanted| wanted == id)) else {
                 return Ok(None);
             };
-            if let Some(bulk) = batch.bulks.get(&position) {
+            if let Some(bulk) = batch.details.bulks.get(&position) {
                 let event = bulk.ranks.min().and_then(|rank| about(rank, Status::Done));
                 return Ok(event.map(|event| ended(bulk.outcome, Some(&bulk.reason), event)));
             }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub struct Draft {
-    pub batch: Batch,
+    pub batch: Box<Batch>,
     pub needs: BTreeSet<Arc<Needs>>,
     pub runs: Vec<(Arc<Needs>, u64)>,
     pub goal: Option<Goal>,
@@ -29,12 +29,12 @@ pub struct Drafts(pub BTreeMap<u64, Draft>);
 
 impl Drafts {
     pub fn of(&self, owner: &str) -> impl Iterator<Item = &Batch> {
-        self.0.values().map(|draft| &draft.batch).filter(move |batch| batch.header.owner == owner)
+        self.0.values().map(|draft| &*draft.batch).filter(move |batch| batch.header.owner == owner)
     }
 
     pub(super) fn add_draft(&mut self, table: &mut JobTable, draft: Draft) {
-        let Batch { id, header, .. } = &draft.batch;
-        table.by_key.extend(header.key.clone().map(|key| ((header.owner.clone(), key), *id)));
+        let Batch { id, header, .. } = &*draft.batch;
+        table.by_key.extend(header.rare.key.clone().map(|key| ((header.owner.clone(), key), *id)));
         self.0.insert(*id, draft);
     }
 
@@ -44,7 +44,10 @@ impl Drafts {
 
     /// Removes a draft whose upload was given up.
     pub fn remove_stale(&mut self, now: Now) -> Option<Batch> {
-        self.0.extract_if(.., |_, draft| draft.deadline <= now.monotonic).next().map(|(_, draft)| draft.batch)
+        self.0
+            .extract_if(.., |_, draft| draft.deadline <= now.monotonic)
+            .next()
+            .map(|(_, draft)| *draft.batch)
     }
 
     /// The owner's jobs that are not DONE, including those still being uploaded.
@@ -71,12 +74,12 @@ impl Drafts {
         else {
             refuse!(NotFound, "no upload of batch {id} is under way");
         };
-        Ok(draft.batch)
+        Ok(*draft.batch)
     }
 }
 
 impl Draft {
-    pub fn new(batch: Batch, tx: &Tx<'_>) -> Self {
+    pub fn new(batch: Box<Batch>, tx: &Tx<'_>) -> Self {
         Self {
             batch,
             needs: BTreeSet::new(),
@@ -115,7 +118,7 @@ impl Draft {
         StepGraph::check_size(&steps)?;
         if self.batch.is_open() && !steps.is_empty() {
             refuse!(Invalid, "a workflow cannot be open, since an appended job would belong to no step");
-        } else if self.batch.is_open() && self.batch.header.waits.iter().any(|wait| wait.is_each) {
+        } else if self.batch.is_open() && self.batch.header.rare.waits.iter().any(|wait| wait.is_each) {
             refuse!(
                 Invalid,
                 "an open batch cannot follow another job by job; wait for all of it with --after"
@@ -128,7 +131,7 @@ impl Draft {
             }
         }
         if last {
-            workflow::admit_waits(table, &self.batch.header.waits, count, !steps.is_empty())
+            workflow::admit_waits(table, &self.batch.header.rare.waits, count, !steps.is_empty())
         } else {
             Ok(())
         }

@@ -23,8 +23,8 @@ impl Drafts {
         let jobs = batch.admit(pages)? - batch.count();
         let mut needs: BTreeSet<_> =
             pages.iter().flat_map(|page| &page.info.runs).map(|(needs, _)| needs).collect();
-        batch.needs.iter().for_each(|(known, _)| _ = needs.remove(known));
-        admit_needs(batch.needs.len() + needs.len(), 0)?;
+        batch.needs().for_each(|(known, _)| _ = needs.remove(known));
+        admit_needs(batch.needs().count() + needs.len(), 0)?;
         let (owner, bytes) = (&batch.header.owner, pages.iter().map(PreparedPage::size).sum());
         (!needs.is_empty()).then(|| admit_queue(table, owner)).transpose()?;
         crate::quota::admit_bytes(owner, table.quotas.of(owner).bytes, table.bytes(owner), bytes)?;

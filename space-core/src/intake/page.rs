@@ -11,12 +11,14 @@ impl Batch {
         let jobs = self.count() + info.jobs();
         let values = self.values() + info.values;
         self.extents.push(Extent { jobs, values, digest: info.digest, first_value: info.first_value });
-        self.longest_value = self.longest_value.max(info.longest_value);
+        if info.longest_value > self.details.longest_value {
+            self.details.longest_value = info.longest_value;
+        }
     }
 
     /// Refuses pages whose jobs or values would break a limit. Returns how many jobs the batch would have with them.
     pub fn admit(&self, pages: &[PreparedPage]) -> Result<u64> {
-        let (mut jobs, mut values, mut longest) = (self.count(), self.values(), self.longest_value);
+        let (mut jobs, mut values, mut longest) = (self.count(), self.values(), self.details.longest_value);
         for page in pages {
             longest = longest.max(page.info.longest_value);
             (jobs, values) = (jobs + page.jobs(), values + page.info.values);

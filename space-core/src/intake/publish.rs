@@ -4,11 +4,12 @@ use super::draft::{Draft, Drafts};
 use crate::error::{Result, damaged};
 use crate::history::Remark;
 use crate::store::Tx;
-use crate::table::{Batch, Header, JobTable, RuntimeStats, Target, name_key};
+use crate::table::{Batch, Header, JobTable, Target, name_key};
 use crate::tuples::{Ranks, Space};
 use space_model::limits;
 use space_model::workflow::Node;
 use std::collections::BTreeMap;
+use std::num::NonZero;
 
 impl Drafts {
     /// Publishes a draft and returns its steps. `names` has an entry for each job if the jobs were written as tuples.
@@ -29,11 +30,13 @@ impl Drafts {
             false => (draft.batch.count() + fanned).min(limits::JOBS_PER_BATCH),
         };
         let first = space.sequence.allocate(tx, draft.batch.header.priority, room)?;
-        draft.batch.header.uploaded_pages =
-            (fanned > 0 || draft.batch.is_open()).then_some(draft.batch.extents.len());
-        draft.batch.header.first_rank = Some(first);
-        draft.batch.header.target =
-            draft.goal.as_ref().map(|goal| Target::default().amended(goal, tx.now.wall)).transpose()?;
+        if fanned > 0 || draft.batch.is_open() {
+            draft.batch.header.rare.uploaded_pages = Some(draft.batch.extents.len());
+        }
+        draft.batch.header.first_rank = NonZero::new(first);
+        if let Some(goal) = &draft.goal {
+            draft.batch.header.rare.target = Some(Target::default().amended(goal, tx.now.wall)?);
+        }
         tx.put(Batch::key(id), &draft.batch.header)?;
         for (rank, name) in (first..).zip(names) {
             name.as_ref().map(|name| tx.put(name_key(name, &draft.batch.header.owner), &rank)).transpose()?;
@@ -50,13 +53,13 @@ impl Drafts {
 
 /// Adds a draft to the published batches in memory. Returns its steps.
 pub fn show(table: &mut JobTable, Draft { mut batch, runs, steps, .. }: Draft) -> Vec<Node> {
-    batch.runtime_stats = RuntimeStats::new(batch.header.task.clone(), None);
     let (mut first, mut groups) = (batch.rank(1), BTreeMap::<_, Ranks>::new());
     for (needs, count) in runs.into_iter().filter(|(_, count)| *count > 0) {
         groups.entry(needs).or_default().insert_range(first..first + count);
         first += count;
     }
-    (batch.needs, batch.unfinished) = (groups.into_iter().collect(), batch.count());
+    batch.set_needs(groups);
+    batch.unfinished = batch.count();
     table.sets.add(batch.ranks(), &batch.header.owner);
     if !batch.header.is_dry_run {
         let latest = table.latest.entry(batch.header.owner.clone()).or_default();

@@ -5,8 +5,8 @@ use super::page::{admit_queue, store_page};
 use crate::caller::Caller;
 use crate::error::{Result, damaged, refuse};
 use crate::store::Tx;
-use crate::table::{Batch, Header, JobTable, LargeInput, Opening, PreparedPage};
-use crate::tuples::{Ranks, Space};
+use crate::table::{Batch, Header, JobTable, LargeInput, Opening, PreparedPage, RareFields, Sparse};
+use crate::tuples::Space;
 use crate::workflow;
 use space_model::limits;
 use space_model::workflow::{Edge, Node};
@@ -25,6 +25,8 @@ pub struct Upload {
     pub stream: bool,
     pub dry_run: bool,
     pub has_result_inputs: bool,
+    pub held: bool,
+    pub reserved_numbers: u64,
     pub webhook: Option<String>,
     /// The dependencies on other batches, each with whether it goes job by job.
     pub after: Vec<(Edge, bool)>,
@@ -37,24 +39,30 @@ pub struct Upload {
 
 /// Checks an upload against the pages that its batch already has. Returns how many of its pages are repeats.
 fn overlap(batch: &Batch, upload: &Upload) -> Result<usize> {
-    let uploaded = batch.header.uploaded_pages.unwrap_or(batch.extents.len());
+    let uploaded = batch.header.rare.uploaded_pages.unwrap_or(batch.extents.len());
     let Some(known) = batch.extents.get(upload.first_page..uploaded) else {
         refuse!(Conflict, "batch {} has {} pages, so the next part starts there", batch.id, uploaded);
     };
     let published = batch.header.first_rank.is_some();
-    let waits = batch.header.waits.iter().map(|wait| (&wait.edge, &wait.is_each));
+    let waits = batch.header.rare.waits.iter().map(|wait| (&wait.edge, &wait.is_each));
     let differs = known.iter().zip(&upload.pages).any(|(extent, page)| extent.digest != page.info.digest)
         || published && upload.pages.len() > known.len()
         || upload.last && upload.pages.len() < known.len()
         || upload.batch.is_none() && !upload.after.iter().map(|(edge, is_each)| (edge, is_each)).eq(waits)
         || upload.batch.is_none()
-            && (upload.priority, &upload.name, upload.max_fails, &upload.webhook)
-                != (batch.header.priority, &batch.header.name, batch.header.max_fails, &batch.header.webhook)
+            && (upload.priority, upload.name.as_deref(), upload.max_fails, &upload.webhook)
+                != (
+                    batch.header.priority,
+                    batch.header.name.as_deref(),
+                    batch.header.rare.max_fails,
+                    &batch.header.rare.webhook,
+                )
         || upload.batch.is_none()
             && (upload.max_running, upload.open || upload.stream)
-                != (batch.header.max_running, batch.header.opening.is_some());
+                != (batch.header.rare.max_running, batch.header.rare.opening.is_some());
     if differs {
-        let key = batch.header.key.as_ref().map_or(String::new(), |key| format!(" under the key \"{key}\""));
+        let key =
+            batch.header.rare.key.as_ref().map_or(String::new(), |key| format!(" under the key \"{key}\""));
         refuse!(
             Conflict,
             "batch {} was submitted{key} with other jobs; submit the same again, or use another key",
@@ -161,37 +169,36 @@ impl Drafts {
         upload: &Upload,
     ) -> Result<u64> {
         let (id, owner) = (tx.setting::<u64>("batches")? + 1, &*caller.user);
-        let header = Header {
-            owner: owner.into(),
-            name: upload.name.clone(),
+        let rare = RareFields {
             key: upload.key.clone(),
-            priority: upload.priority,
-            created: tx.now.wall,
-            first_rank: None,
             max_fails: upload.max_fails,
             max_running: upload.max_running,
-            is_dry_run: upload.dry_run,
-            has_result_inputs: upload.has_result_inputs,
             opening: (upload.open || upload.stream)
                 .then(|| Opening { is_stream: upload.stream, ..Opening::default() }),
             webhook: upload.webhook.clone(),
-            finished: None,
-            erasing: None,
-            task: Arc::default(),
             large_inputs: upload.large_inputs.clone(),
-            target: None,
-            cost: 0.0,
             waits: workflow::find_waits(table, tx, caller, &upload.after)?,
-            barred: Ranks::new(),
-            uploaded_pages: None,
+            ..RareFields::default()
+        };
+        let header = Header {
+            owner: owner.into(),
+            name: upload.name.as_deref().map(Box::from),
+            priority: upload.priority,
+            created: tx.now.wall,
+            first_rank: None,
+            is_dry_run: upload.dry_run,
+            has_result_inputs: upload.has_result_inputs,
+            finished: None,
+            task: Arc::default(),
             has_escapes: true,
             utilisation: Default::default(),
+            rare: Sparse::new(rare),
         };
-        let draft = Draft::new(Batch::new(id, header), tx);
+        let draft = Draft::new(Batch::new(id, header).into(), tx);
         overlap(&draft.batch, upload)?;
         draft.admit(table, &upload.pages, upload.last)?;
         self.admit_batch(table, owner, upload)?;
-        tx.set("batches", &id)?;
+        tx.set("batches", &(id + upload.reserved_numbers))?;
         tx.put(Batch::key(id), &draft.batch.header)?;
         self.add_draft(table, draft);
         Ok(id)

@@ -8,7 +8,7 @@ use crate::error::{Result, refuse};
 use crate::history::Remark;
 use crate::intake;
 use crate::store::{Key, Now, Table, Tx};
-use crate::table::{Batch, Opening, PreparedPage, RuntimeStats, run};
+use crate::table::{Batch, Opening, PreparedPage, run};
 use crate::tuples::{Rank, Space, digest};
 use crate::workflow;
 use serde::{Deserialize, Serialize};
@@ -86,7 +86,7 @@ impl Jobs {
 
     fn admit_append(&self, tx: &Tx<'_>, batch: &Batch, pages: &[PreparedPage]) -> Result<()> {
         let (id, last) = (batch.id, *batch.ranks().end());
-        match batch.header.opening {
+        match batch.header.rare.opening {
             None => refuse!(Conflict, "batch {id} takes no more jobs, since it was submitted without --open"),
             Some(Opening { is_cut_short: true, .. }) if self.table.status(last).is_some() => {
                 let reason = self.table.view(tx, last)?.info.reason.unwrap_or_default();
@@ -99,7 +99,7 @@ impl Jobs {
         }
         let is_reached =
             |most: &u64| !pages.is_empty() && workflow::count_failed(&self.table, batch) >= *most;
-        if let Some(most) = batch.header.max_fails.filter(is_reached) {
+        if let Some(most) = batch.header.rare.max_fails.filter(is_reached) {
             refuse!(
                 Conflict,
                 "batch {id} was stopped at its limit of failed jobs, which is {most}; see `space why {id}`"
@@ -121,13 +121,13 @@ impl Jobs {
     ) -> Result<RangeInclusive<Rank>> {
         let batch = self.table.batch_mut(id)?;
         let (was_idle, is_held) =
-            (batch.unfinished == 0, batch.header.opening.is_some_and(|opening| opening.is_held));
+            (batch.unfinished == 0, batch.header.rare.opening.is_some_and(|opening| opening.is_held));
         if let Some(task_type) =
             pages.iter().find_map(|page| page.task_type.as_ref()).filter(|_| batch.count() == 0)
         {
             batch.header.task = format!("{}/{task_type}", batch.header.owner).into();
-            batch.runtime_stats = RuntimeStats::new(batch.header.task.clone(), None);
             tx.put(Batch::key(id), &batch.header)?;
+            self.table.batches.reset_stats(id);
         }
         let jobs = intake::grow(&mut self.table, tx, id, pages)?;
         self.reviews.extend_graph(&mut self.table, id, jobs.clone());
@@ -144,7 +144,7 @@ impl Jobs {
 
     /// Starts a fresh term of a batch's lease, if it is an open stream.
     pub(super) fn renew_stream(&mut self, id: u64, now: Now) {
-        let opening = self.table.batches.get(&id).and_then(|batch| batch.header.opening);
+        let opening = self.table.batches.get(&id).and_then(|batch| batch.header.rare.opening);
         if opening.is_some_and(|opening| opening.is_stream && !opening.is_closed) {
             self.streams.renew(id, now.monotonic + self.takers.terms().lease);
         }
@@ -180,7 +180,7 @@ impl Jobs {
             self.attempts(tx, space).finish(rank, live, Ending { outcome, run: None, result })?;
         }
         let batch = self.table.batch_mut(id)?;
-        let opening = batch.header.opening.get_or_insert_default();
+        let opening = batch.header.rare.opening.get_or_insert_default();
         (opening.is_closed, opening.is_cut_short) = (true, reason.is_some());
         tx.put(Batch::key(id), &batch.header)?;
         let remark = Remark::on_batch("batch-closed", id, &batch.header.owner).of_jobs(batch.count());

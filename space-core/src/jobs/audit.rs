@@ -46,7 +46,7 @@ impl Jobs {
                     .ok_or_else(|| damaged(format_args!("page {page} of batch {} is missing", batch.id)))?;
             }
         }
-        let in_bulk = self.table.batches.values().flat_map(|batch| batch.bulks.values());
+        let in_bulk = self.table.batches.values().flat_map(|batch| batch.details.bulks.values());
         let ran = in_bulk.fold(self.table.sets.with(Status::Done).clone(), |ranks, bulk| ranks - &bulk.ranks);
         ran.iter().try_for_each(|rank| self.table.view(tx, rank).map(drop))
     }

@@ -16,11 +16,11 @@ impl Jobs {
             refuse!(Invalid, "a deadline or budget holds for a whole batch; name batch {}", batch.id);
         }
         let target =
-            batch.header.target.as_deref().unwrap_or(&Target::default()).amended(goal, tx.now.wall)?;
+            batch.header.rare.target.as_deref().unwrap_or(&Target::default()).amended(goal, tx.now.wall)?;
         if target.probability.is_some() && target.deadline.is_none() {
             refuse!(Invalid, "a probability is that of meeting a deadline; give one too");
         }
-        batch.header.target = (*goal != Goal::default()).then_some(target);
+        batch.header.rare.target = (*goal != Goal::default()).then_some(target);
         tx.put(Batch::key(batch.id), &batch.header)?;
         let unfinished = batch.unfinished;
         self.plan(selection.batch, tx.now);

@@ -61,7 +61,7 @@ impl Jobs {
     ) -> Result<u64> {
         let batch = self.table.batch_mut(selection.batch)?;
         if selection.is_open {
-            batch.header.opening.get_or_insert_default().is_held = held;
+            batch.header.rare.opening.get_or_insert_default().is_held = held;
             tx.put(Batch::key(batch.id), &batch.header)?;
         }
         self.hold_these(
@@ -100,9 +100,9 @@ impl Jobs {
         }
         let mut doubtful = Vec::new();
         for batch in self.table.batches.values() {
-            let groups = batch.needs.iter().filter(|(needs, _)| needs.at_most_once);
+            let groups = batch.needs().filter(|(needs, _)| needs.at_most_once);
             let unfinished = || self.table.unfinished(&run(batch.ranks()));
-            doubtful.extend(groups.map(|(_, ranks)| (batch.id, ranks & unfinished())));
+            doubtful.extend(groups.map(|(_, ranks)| (batch.id, &*ranks & unfinished())));
         }
         for (batch, ranks) in doubtful {
             if let jobs @ 1.. = self.hold_these(tx, space, batch, ranks, true)? {

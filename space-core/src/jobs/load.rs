@@ -64,9 +64,8 @@ impl Jobs {
             })?;
         }
         let touched: Ranks = lives.iter().map(|(rank, _)| *rank).collect();
-        for (id, ranks) in
-            self.table.batches.values().map(|batch| (batch.id, run(batch.ranks()))).collect::<Vec<_>>()
-        {
+        for id in self.table.batches.values().map(|batch| batch.id).collect::<Vec<_>>() {
+            let ranks = run(self.table.batch(id)?.ranks());
             self.reviews.build_graph(
                 &mut self.table,
                 self.accounting.estimates(),
@@ -80,7 +79,8 @@ impl Jobs {
             self.recall_run_times(tx, id, &new)?;
             self.table.enqueue(id, &(new - &touched));
             self.retention.schedule(&mut self.table, id, tx)?;
-            if !self.table.batch(id)?.purged.untidy.is_empty() {
+            self.table.batches.shrink(id);
+            if !self.table.batch(id)?.details.purged.untidy.is_empty() {
                 self.retention.note_untidy(id);
             }
             self.renew_stream(id, tx.now);
@@ -116,10 +116,10 @@ impl Jobs {
         )?;
         self.retention.each(tx, Table::Bulk, |id, key, bulk: Bulk| {
             let (batch, first, outcome) = (self.table.batch_mut(id)?, key.part(1)?, bulk.outcome);
-            let later = batch.reopenings.iter().filter(|reopening| reopening.position >= first);
+            let later = batch.details.reopenings.iter().filter(|reopening| reopening.position >= first);
             let ranks = later.fold(bulk.ranks.clone(), |ranks, reopening| ranks - &reopening.ranks);
             batch.results = batch.results.max(first + bulk.ranks.len() - 1);
-            batch.bulks.insert(first, bulk);
+            batch.details.bulks.insert(first, bulk);
             self.table.sets.finish_all(&ranks, outcome);
             Ok(())
         })?;
@@ -128,7 +128,7 @@ impl Jobs {
             self.table.sets.remove(&purged.ranks, &owner);
 
             let batch = self.table.batch_mut(id)?;
-            (batch.results, batch.purged) = (batch.results.max(purged.results), purged);
+            (batch.results, batch.details.purged) = (batch.results.max(purged.results), purged);
             Ok(())
         })?;
         tx.committed().each(&Key::new(Table::Hidden), |key, (position, lease): Hidden| {

@@ -17,6 +17,7 @@ mod rerun;
 mod salvage;
 mod status;
 mod steps;
+mod summaries;
 
 pub use crate::effect::Topic;
 pub use crate::history::{Failure, PendingWebhook, Wanted};
@@ -155,16 +156,20 @@ impl Jobs {
         upload: Upload,
         room: Result<()>,
     ) -> Result<(u64, Option<Rank>)> {
+        let is_held = upload.held;
         let (id, steps) = self.drafts.upload(&mut self.table, tx, space, caller, upload, room)?;
         if let Some(steps) = steps {
             self.reviews.build_graph(&mut self.table, self.accounting.estimates(), tx, id, steps)?;
             let ranks = run(self.table.batch(id)?.ranks());
             self.attempts(tx, space).announce_new_jobs(id, ranks)?;
+            if is_held {
+                self.hold(tx, space, &self.table.batch(id)?.whole(), true)?;
+            }
             self.attempts(tx, space).count_finished(id, 0)?;
             self.renew_stream(id, tx.now);
             self.plan(id, tx.now);
         }
-        Ok((id, self.table.batches.get(&id).and_then(|batch| batch.header.first_rank)))
+        Ok((id, self.table.batches.get(&id).map(|batch| batch.first_rank())))
     }
 
     /// Whether the records of all purged jobs have been deleted.

@@ -53,8 +53,9 @@ impl Jobs {
         self.announce_finished(tx, space)?;
         self.reviews.cut_waits(&mut self.table, tx, selection)?;
         let batch = self.table.batch(id)?;
-        let (ranks, owner) = (run(selection.ranks.clone()) - &batch.purged.ranks, batch.header.owner.clone());
-        let batch_goes = ranks.len() + batch.purged.ranks.len() == batch.count() && !batch.is_open();
+        let (ranks, owner) =
+            (run(selection.ranks.clone()) - &batch.details.purged.ranks, batch.header.owner.clone());
+        let batch_goes = ranks.len() + batch.details.purged.ranks.len() == batch.count() && !batch.is_open();
         self.table.end_done_leases(space, &ranks);
         self.table.sets.remove(&ranks, &owner);
         space.all_departed(&ranks);
@@ -62,11 +63,11 @@ impl Jobs {
             workflow::unlink(&mut self.table, id);
         }
         let batch = self.table.batch_mut(id)?;
-        batch.purged.ranks |= &ranks;
+        batch.details.purged.ranks |= &ranks;
         if !batch_goes {
-            batch.purged.untidy |= &ranks;
-            batch.purged.results = batch.results;
-            tx.put(Key::new(Table::Purged).number(id), &batch.purged)?;
+            batch.details.purged.untidy |= &ranks;
+            batch.details.purged.results = batch.results;
+            tx.put(Key::new(Table::Purged).number(id), &batch.details.purged)?;
             self.retention.note_untidy(id);
         } else if let Some(batch) = self.table.batches.remove(&id) {
             if self.table.latest.get(&owner) == Some(&id) {

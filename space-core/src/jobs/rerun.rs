@@ -36,7 +36,9 @@ impl Jobs {
     }
 
     fn admit_changes(&self, tx: &Tx<'_>, first: Rank, changes: &JobSpec) -> Result<()> {
-        if changes.max_placeholders() * self.table.batch_of(first)?.longest_value > limits::FILLED_BYTES {
+        if changes.max_placeholders() * self.table.batch_of(first)?.details.longest_value
+            > limits::FILLED_BYTES
+        {
             refuse!(
                 TooLarge,
                 "with this batch's values in their braces, the changes could pass the limit of {} bytes",
@@ -53,7 +55,7 @@ impl Jobs {
     fn rerunnable(&self, batch: &Batch, ranks: &Ranks, outcomes: impl Iterator<Item = Outcome>) -> Ranks {
         let mut ranks =
             outcomes.fold(Ranks::new(), |all, outcome| all | (ranks & self.table.sets.ended(outcome)));
-        if batch.header.opening.is_some_and(|opening| opening.is_cut_short) {
+        if batch.header.rare.opening.is_some_and(|opening| opening.is_cut_short) {
             ranks.remove(*batch.ranks().end());
         }
         ranks
@@ -111,9 +113,9 @@ impl Jobs {
 
     fn admit_reopening(&self, id: u64) -> Result<()> {
         let batch = self.table.batch(id)?;
-        if batch.reopenings.len() >= limits::RERUNS {
+        if batch.details.reopenings.len() >= limits::RERUNS {
             refuse!(TooLarge, "a batch is retried at most {} times; submit these jobs anew", limits::RERUNS);
-        } else if batch.workflow().is_some() && !batch.purged.ranks.is_empty() {
+        } else if batch.workflow().is_some() && !batch.details.purged.ranks.is_empty() {
             refuse!(
                 Conflict,
                 "jobs of workflow {id} were purged, whose outputs others may need; submit it anew"
@@ -156,7 +158,7 @@ impl Jobs {
             .transpose()?;
 
         let batch = self.table.batch_mut(id)?;
-        batch.header.max_fails = rerun.max_fails.map(|most| most.max(1)).or(batch.header.max_fails);
+        batch.header.rare.max_fails = rerun.max_fails.map(|most| most.max(1)).or(batch.header.rare.max_fails);
         // The checkpoints of jobs whose inputs will change are worthless.
         let how = |ranks, changes: Option<JobSpec>, is_outdated: bool| Reopening {
             ranks,
@@ -197,7 +199,10 @@ impl Jobs {
         reopening.ranks.optimize();
         let (batch, count) = (self.table.batch(id)?, reopening.ranks.len());
         reopening.position = batch.results;
-        tx.put(Key::new(Table::Reopening).number(id).number(batch.reopenings.len() as u64), &reopening)?;
+        tx.put(
+            Key::new(Table::Reopening).number(id).number(batch.details.reopenings.len() as u64),
+            &reopening,
+        )?;
         // The stored set may still have jobs that finished while they were held.
         self.table.store_held(tx, batch)?;
         self.takers.reconsider(&reopening.ranks);

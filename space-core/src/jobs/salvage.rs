@@ -49,12 +49,12 @@ fn count_jobs(repair: &Repair<'_>, id: u64, header: &Header) -> Result<Option<u6
         Ok(())
     })?;
     let is_whole = header.first_rank.is_some()
-        && (!infos.is_empty() || header.opening.is_some())
+        && (!infos.is_empty() || header.rare.opening.is_some())
         && infos.keys().eq(pages.keys())
         && infos.keys().copied().eq(0..infos.len() as u64)
         && last_index <= jobs(0)
-        && (header.opening.is_some()
-            || listed_jobs(repair.store, id)? == header.uploaded_pages.map_or(0, jobs));
+        && (header.rare.opening.is_some()
+            || listed_jobs(repair.store, id)? == header.rare.uploaded_pages.map_or(0, jobs));
     Ok(is_whole.then(|| jobs(0)))
 }
 
@@ -86,8 +86,8 @@ fn load_reopenings(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<()> {
         reopening.ranks &= run(batch.ranks());
         repair.put(table.clone().number(number), &reopening)?;
         batch.results = batch.results.max(reopening.position);
-        batch.reopened |= &reopening.ranks;
-        batch.reopenings.push(reopening);
+        batch.details.reopened |= &reopening.ranks;
+        batch.details.reopenings.push(reopening);
     }
     Ok(())
 }
@@ -131,7 +131,8 @@ fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
             repair.put(result_key(id, position), &finished)?;
             repair.put(key.clone(), &Done(position, outcome, None, encode(&finished)?.len() as u64, None))?;
             lost.extend(
-                (!batch.is_outdated(rank, position) && !batch.purged.ranks.contains(rank)).then_some(index),
+                (!batch.is_outdated(rank, position) && !batch.details.purged.ranks.contains(rank))
+                    .then_some(index),
             );
         }
         Ok(())
@@ -148,11 +149,11 @@ fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
 /// Repairs the records of a batch's jobs. Returns the jobs that have not finished.
 fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
     let (store, id) = (repair.store, batch.id);
-    batch.purged = repair.get::<Purged>(&Key::new(Table::Purged).number(id))?.unwrap_or_default();
+    batch.details.purged = repair.get::<Purged>(&Key::new(Table::Purged).number(id))?.unwrap_or_default();
     load_reopenings(repair, batch)?;
     let mut positions = repair_results(repair, batch)?;
     let (mut unfinished, (first, last)) =
-        (run(batch.ranks()) - &batch.purged.ranks, batch.ranks().into_inner());
+        (run(batch.ranks()) - &batch.details.purged.ranks, batch.ranks().into_inner());
     store.each_in(job_key(Status::Done, first)..job_key(Status::Done, last + 1), |key, done| {
         if !batch.is_outdated(key.part(1)?, decode::<Done>(done)?.0) {
             unfinished.remove(key.part(1)?);
@@ -161,12 +162,12 @@ fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
     })?;
     for (position, bulk) in numbered::<Bulk>(repair, Table::Bulk, id)? {
         positions.insert_range(position..position + bulk.ranks.len());
-        let later = batch.reopenings.iter().filter(|reopening| reopening.position >= position);
+        let later = batch.details.reopenings.iter().filter(|reopening| reopening.position >= position);
         unfinished -= later.fold(bulk.ranks, |ranks, reopening| ranks - &reopening.ranks);
     }
-    if positions.len() < batch.results.max(batch.purged.results).max(positions.max().unwrap_or(0)) {
-        batch.purged.has_gaps = true;
-        repair.put(Key::new(Table::Purged).number(id), &batch.purged)?;
+    if positions.len() < batch.results.max(batch.details.purged.results).max(positions.max().unwrap_or(0)) {
+        batch.details.purged.has_gaps = true;
+        repair.put(Key::new(Table::Purged).number(id), &batch.details.purged)?;
     }
     let mut seen = Ranks::new();
     for status in [Status::Submitted, Status::New] {
@@ -188,7 +189,7 @@ fn repair_jobs(repair: &mut Repair<'_>, batch: &mut Batch) -> Result<Ranks> {
 fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, Ranks>) -> Result<()> {
     let (id, unfinished) = (batch.id, repair_jobs(repair, &mut batch)?);
     let is_finished = unfinished.is_empty() && !batch.is_open();
-    if batch.header.opening.is_some() {
+    if batch.header.rare.opening.is_some() {
         repair.report(format_args!(
             "batch {id} was submitted open, so its last appends may be lost; it has {} jobs now",
             batch.count()
@@ -196,11 +197,12 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
     }
     let header = &mut batch.header;
     if header
+        .rare
         .waits
         .iter_mut()
         .fold(false, |was_cut, wait| wait.cut_unless(|id| kept.contains_key(&id)) | was_cut)
     {
-        header.barred |= &unfinished;
+        header.rare.barred |= &unfinished;
         repair.report(format_args!(
             "batch {id} waited for a batch that is lost, so none of its jobs can start"
         ));
@@ -232,7 +234,8 @@ pub fn repair_batches(repair: &mut Repair<'_>) -> Result<u64> {
     };
     for id in ids.iter().copied() {
         match repair.get::<Header>(&Batch::key(id))? {
-            Some(Header { erasing: Some(jobs), first_rank, .. }) => {
+            Some(Header { rare, first_rank, .. }) if let Some(jobs) = rare.erasing => {
+                let first_rank = first_rank.map(Rank::from);
                 first_rank.into_iter().for_each(|first| _ = erased.insert_range(first..first + jobs));
             }
             Some(header) if let Some(jobs) = count_jobs(repair, id, &header)? => {
@@ -289,7 +292,7 @@ pub fn fail_jobs_without_outputs(
     let store = repair.store;
     store.each(&Key::new(Table::Batch), |key, header: Header| {
         let (id, mut failed) = (key.part(0)?, Ranks::new());
-        let (is_erased, batch) = (header.erasing.is_some(), Batch::new(id, header));
+        let (is_erased, batch) = (header.rare.erasing.is_some(), Batch::new(id, header));
         store.each(&Key::new(Table::Result).number(id), |key, mut finished: Finished| {
             let mut lost = 0;
             for content in finished.result.contents_mut().filter(|_| !is_erased) {

@@ -12,7 +12,7 @@ use crate::tuples::Space;
 use crate::workflow;
 use space_model::job::{Outcome, Status};
 use space_model::wire::{BatchList, BatchStatus};
-use std::ops::{Bound, RangeBounds};
+use std::ops::Bound;
 
 /// Which batches to list.
 #[derive(Debug, Clone)]
@@ -28,7 +28,7 @@ pub struct BatchFilter {
 impl Jobs {
     pub fn batch_status(&self, selection: &Selection, now: Now) -> Result<BatchStatus> {
         let batch = self.table.batch(selection.batch)?;
-        let (header, target) = (&batch.header, batch.header.target.as_deref());
+        let (header, target) = (&batch.header, batch.header.rare.target.as_deref());
         let (with, ended) = (
             |status| count(self.table.sets.with(status), &selection.ranks),
             |outcome| count(self.table.sets.ended(outcome), &selection.ranks),
@@ -50,16 +50,16 @@ impl Jobs {
             reused: count(&self.table.sets.reused, &selection.ranks),
             steps: batch.workflow().map_or(0, Graph::step_count),
             open: selection.is_open,
-            lease_seconds: (header.opening.is_some_and(|opening| opening.is_stream) && batch.is_open())
+            lease_seconds: (header.rare.opening.is_some_and(|opening| opening.is_stream) && batch.is_open())
                 .then(|| self.takers.terms().lease.as_secs_f64()),
-            max_running: header.max_running,
-            name: header.name.clone(),
+            max_running: header.rare.max_running,
+            name: header.name.as_deref().map(String::from),
             owner: header.owner.clone(),
             created: header.created,
             blocked: (new + waiting > 0 && submitted == 0)
                 .then(|| self.scheduler().blocked(selection, now))
                 .flatten(),
-            cost: header.cost,
+            cost: header.rare.cost,
             deadline: batch.deadline(),
             probability: batch.deadline().and(target).map(Target::probability),
             budget: target.and_then(|target| target.budget),
@@ -83,20 +83,17 @@ impl Jobs {
         let (after, max) = (filter.after.map_or(Bound::Unbounded, Bound::Excluded), filter.max);
         let ids = if filter.newest_first { (Bound::Unbounded, after) } else { (after, Bound::Unbounded) };
         let batches: Box<dyn DoubleEndedIterator<Item = _>> = match &filter.name {
-            Some(name) => {
-                let named = self.table.batches.all_named(&caller.user, name).filter(|id| ids.contains(id));
-                Box::new(named.filter_map(|id| self.table.batches.get_key_value(&id)))
-            }
+            Some(name) => Box::new(self.table.batches.all_named(&caller.user, name, ids)),
             None => Box::new(self.table.batches.range(ids)),
         };
         let batches = if filter.newest_first { Box::new(batches.rev()) } else { batches };
-        let mut batches = batches.filter(|(_, batch)| {
+        let mut batches = batches.filter(|batch| {
             (!batch.is_finished() || !filter.only_unfinished)
                 && !batch.header.is_dry_run
                 && caller.sees(&batch.header.owner)
         });
         let mut forecasts = 0..FORECASTS;
-        let listed = batches.by_ref().take(max).map(|(_, batch)| {
+        let listed = batches.by_ref().take(max).map(|batch| {
             let has_forecast = batch.unfinished > 0 && forecasts.next().is_some();
             let status = if has_forecast { Self::batch_forecast } else { Self::batch_status };
             status(self, &batch.whole(), now)
@@ -123,7 +120,7 @@ impl Jobs {
                 _ => Outcome::Skipped,
             });
             remark.because(Some(&status.summary())).log(space)?;
-            if let Some(url) = batch.header.webhook.clone() {
+            if let Some(url) = batch.header.rare.webhook.clone() {
                 self.webhook_outbox.add(tx, url, status)?;
                 self.effects.push(Effect::Run(BackgroundTask::Webhook));
             }

@@ -51,7 +51,7 @@ impl Jobs {
             let is_whole = self
                 .table
                 .batch(id.0)
-                .is_ok_and(|batch| batch.workflow().is_none() || batch.purged.ranks.is_empty());
+                .is_ok_and(|batch| batch.workflow().is_none() || batch.details.purged.ranks.is_empty());
             if let Some((first, last)) = ranks.min().zip(ranks.max()).filter(|_| is_whole) {
                 self.attempts(tx, space).unfinish(id.0, &ranks, Status::Waiting)?;
                 self.table.sets.blocked |= &ranks;

@@ -27,7 +27,9 @@ pub struct Erasure {
 
 impl Erasure {
     pub fn new(id: u64, header: &Header) -> Self {
-        let ranks = header.first_rank.map_or(1..1, |first| first..first + header.erasing.unwrap_or(0));
+        let ranks = header
+            .first_rank
+            .map_or(1..1, |first| first.get()..first.get() + header.rare.erasing.unwrap_or(0));
         let by_rank = [Table::Attempt, Table::Checkpoint, Table::Hidden]
             .map(Key::new)
             .into_iter()
@@ -52,11 +54,11 @@ struct Names {
 impl Retention {
     /// Frees a batch's idempotency key at once, and schedules its records for deletion.
     pub fn erase(&mut self, table: &mut JobTable, tx: &mut Tx<'_>, mut batch: Batch) -> Result<()> {
-        batch.header.key.take().map(|key| table.by_key.remove(&(batch.header.owner.clone(), key)));
+        batch.header.rare.key.take().map(|key| table.by_key.remove(&(batch.header.owner.clone(), key)));
         table.release_bytes(&batch);
-        self.unschedule(&mut batch);
+        self.unschedule(&batch);
         self.untidy.remove(&batch.id);
-        batch.header.erasing = Some(batch.count());
+        batch.header.rare.erasing = Some(batch.count());
         self.note_erasing(batch.id, &batch.header);
         tx.put(Batch::key(batch.id), &batch.header)
     }
@@ -151,7 +153,7 @@ impl Retention {
         effects: &mut Vec<Effect>,
         id: u64,
     ) -> Result<()> {
-        let purged = &mut table.batch_mut(id)?.purged;
+        let purged = &mut table.batch_mut(id)?.details.purged;
         let (first, last) = purged.untidy.min().zip(purged.untidy.max()).unwrap_or_default();
         let records = tx
             .committed()

@@ -16,7 +16,7 @@ const NAMED: usize = 3;
 
 /// The job at the same position of the same step, in the latest similar batch that has this step.
 fn counterpart(table: &JobTable, batch: &Batch, rank: Rank) -> Option<Rank> {
-    let earlier = table.batches.range(..batch.id).rev().take(SEARCHED).map(|(_, earlier)| earlier);
+    let earlier = table.batches.range(..batch.id).rev().take(SEARCHED);
     let mut alike = earlier.filter(|earlier| !earlier.header.is_dry_run && is_alike(batch, earlier));
     let jobs = alike.find_map(|earlier| {
         match (

@@ -50,7 +50,7 @@ impl Given {
         let has_sources = batch.step_at(rank).is_some_and(|step| !step.sources.is_empty());
         if let Some(why) = description.spec.why_not_reusable() {
             return Ok(Err(why));
-        } else if has_sources && !batch.purged.ranks.is_empty() {
+        } else if has_sources && !batch.details.purged.ranks.is_empty() {
             return Ok(Err("jobs of its workflow were purged".into()));
         } else if let Err(why) = workflow::add_step_inputs(table, tx, rank, &mut description)? {
             return Ok(Err(why));
@@ -92,7 +92,7 @@ pub fn ran_as_described(table: &JobTable, tx: &Tx<'_>, rank: Rank) -> Result<Opt
     let ended =
         finished.last.and_then(|(attempt, _)| attempt.ended).or(finished.ended).filter(|_| ran_itself);
     let Some((graph, step)) =
-        batch.workflow().zip(batch.step_at(rank)).filter(|_| !batch.reopenings.is_empty())
+        batch.workflow().zip(batch.step_at(rank)).filter(|_| !batch.details.reopenings.is_empty())
     else {
         return Ok(ended);
     };
@@ -108,7 +108,7 @@ pub fn ran_as_described(table: &JobTable, tx: &Tx<'_>, rank: Rank) -> Result<Opt
         )
     };
     let has_jobs = |(source, _): &(u32, bool)| !graph.steps[*source as usize].vertex.jobs.is_empty();
-    let latest = batch.reopenings.last().map(|last| last.position);
+    let latest = batch.details.reopenings.last().map(|last| last.position);
     let is_certain = step.sources.is_empty()
         || batch.reopenings_of(rank, 0).any(|again| Some(again.position) == latest)
         || step.sources.iter().all(has_jobs)

@@ -56,7 +56,7 @@ pub fn store_keys(
 ) -> Result<()> {
     let Some((first, _)) = keys.first() else { return Ok(()) };
     let batch = table.batch_of(*first)?;
-    let mut keyed = Keyed { reopenings: batch.reopenings.len(), ..Keyed::default() };
+    let mut keyed = Keyed { reopenings: batch.details.reopenings.len(), ..Keyed::default() };
     for (rank, key) in keys {
         keyed.ranks.insert(*rank);
         // A dry run is purged soon, and must not take the place of the results that it has found.
@@ -74,7 +74,7 @@ pub fn store_keys(
 
 /// Restores which jobs a stored record has dealt with.
 pub fn load_keyed(table: &mut JobTable, id: u64, keyed: Keyed) -> Result<()> {
-    let later = table.batch(id)?.reopenings.iter().skip(keyed.reopenings);
+    let later = table.batch(id)?.details.reopenings.iter().skip(keyed.reopenings);
     let ranks = later.fold(keyed.ranks, |ranks, reopening| ranks - &reopening.ranks);
     let ranks = ranks & table.sets.ended(Outcome::Succeeded);
     table.sets.reused |= keyed.reused & &ranks;

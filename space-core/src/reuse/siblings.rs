@@ -23,11 +23,12 @@ impl Siblings {
     /// Compares further jobs. Returns true once all are.
     pub fn compare(&mut self, table: &JobTable, tx: &Tx<'_>, id: u64, budget: &mut u64) -> Result<bool> {
         let batch = table.batch(id)?;
-        if batch.reopenings.iter().skip(self.reopenings).any(|reopening| reopening.changes.is_some()) {
+        if batch.details.reopenings.iter().skip(self.reopenings).any(|reopening| reopening.changes.is_some())
+        {
             // Twins stay twins, since some of them may have been keyed or reused as such.
             (self.compared, self.by_hash) = Default::default();
         }
-        self.reopenings = batch.reopenings.len();
+        self.reopenings = batch.details.reopenings.len();
         while self.compared < batch.count().min(limits::COMPARED_SIBLINGS) {
             if *budget == 0 {
                 return Ok(false);

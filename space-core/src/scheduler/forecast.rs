@@ -344,7 +344,7 @@ impl<'a> Scheduler<'a> {
             let forecast = self.planned_forecast(queue, &ranks, now)?;
             let (capacity, load) =
                 (Capacity(&forecast.slots), self.load_through(&forecast, (queue, &ranks), now));
-            let most = self.table.batches.get(&selection.batch)?.header.max_running;
+            let most = self.table.batches.get(&selection.batch)?.header.rare.max_running;
             let limits = queue.needs.named.iter().filter_map(|(name, amount)| {
                 self.table.space_limits.most(name)?.thousandths().checked_div(amount.thousandths())
             });

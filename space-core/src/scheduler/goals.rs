@@ -69,7 +69,12 @@ impl Scheduler<'_> {
     /// The budget that is neither spent nor set aside.
     pub(super) fn money_left(&self, batch: &Batch) -> Option<f64> {
         let overrun = self.plans.by_batch.get(&batch.id).map_or(0.0, |plan| plan.overrun);
-        Some(batch.header.target.as_ref()?.budget? - batch.header.cost - batch.pledged as f64 / 1e6 - overrun)
+        Some(
+            batch.header.rare.target.as_ref()?.budget?
+                - batch.header.rare.cost
+                - batch.details.pledged as f64 / 1e6
+                - overrun,
+        )
     }
 
     /// A taker's price for a unit of work, adjusted for its speed and its failed attempts.
@@ -119,7 +124,7 @@ impl Scheduler<'_> {
         needs: &Needs,
         now: Now,
     ) -> Result<f64, GoalObstacle> {
-        if batch.header.target.is_none() {
+        if batch.header.rare.target.is_none() {
             return Ok(0.0);
         }
         // A replica may exceed the plan's tariff: it needs a second taker, and the first may be the only cheap one.
@@ -131,7 +136,7 @@ impl Scheduler<'_> {
         let Some(left) = self.money_left(batch).filter(|_| taker.rate(needs) > 0.0) else { return Ok(0.0) };
         match self.most_cost(taker, batch.runtime_stats(rank), needs) {
             Some(cost) if cost <= left && left > 0.0 => Ok(cost),
-            None if batch.pledged > 0 => Err(GoalObstacle::Trial),
+            None if batch.details.pledged > 0 => Err(GoalObstacle::Trial),
             None if left > 0.0 => Ok(left),
             cost => Err(GoalObstacle::Budget(cost, left)),
         }
@@ -152,7 +157,8 @@ impl Scheduler<'_> {
         else {
             return;
         };
-        let (Some(target), Some(goal_state)) = (&batch.header.target, self.plans.by_batch.get(&batch.id))
+        let (Some(target), Some(goal_state)) =
+            (&batch.header.rare.target, self.plans.by_batch.get(&batch.id))
         else {
             return;
         };

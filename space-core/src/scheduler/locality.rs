@@ -18,7 +18,7 @@ const PASSES: u32 = 100;
 
 impl Batch {
     pub(super) fn slow_transfer_seconds(&self) -> f64 {
-        self.header.large_inputs.iter().map(|input| input.1 as f64 / SLOW_BANDWIDTH).sum()
+        self.header.rare.large_inputs.iter().map(|input| input.1 as f64 / SLOW_BANDWIDTH).sum()
     }
 }
 

@@ -66,7 +66,7 @@ impl Scheduler<'_> {
                 Some(estimate) if estimate.basis == Basis::Batch || estimate.mean >= longest => estimate,
                 _ => Estimate { basis: Basis::Overall, ..Estimate::of_limit(longest) },
             };
-        let unspent = target.budget.map_or(f64::INFINITY, |budget| budget - batch.header.cost).max(0.0);
+        let unspent = target.budget.map_or(f64::INFINITY, |budget| budget - batch.header.rare.cost).max(0.0);
         let first = ranks.min()?;
         let is_affordable = |taker: &Taker| {
             self.most_cost(taker, batch.runtime_stats(first), &queue.needs).is_none_or(|cost| cost <= unspent)
@@ -106,7 +106,7 @@ impl Scheduler<'_> {
     /// Plans a batch anew. None if it is gone, has finished, or has no goal.
     pub fn plan(&self, id: u64, now: Now) -> Option<GoalState> {
         let batch = self.table.batches.get(&id).filter(|batch| batch.unfinished > 0)?;
-        let target = batch.header.target.as_deref()?;
+        let target = batch.header.rare.target.as_deref()?;
         let selection = batch.whole();
         let runs = || self.table.live_in(batch).flat_map(|(_, live)| &live.runs);
         let longest = runs().filter(|run| run.started).map(|run| run.elapsed(now)).fold(0.0, f64::max);
@@ -132,7 +132,7 @@ impl Scheduler<'_> {
                 .map_or(max_tariff, |earlier| earlier.max_tariff.clone()),
             headroom: headroom.or(earlier.map(|earlier| earlier.headroom)).unwrap_or(1.0),
             overrun: runs().map(|run| run.overrun(now)).sum(),
-            out_of_reach: target.out_of_reach(&plans, batch.header.cost, now),
+            out_of_reach: target.out_of_reach(&plans, batch.header.rare.cost, now),
         })
     }
 }

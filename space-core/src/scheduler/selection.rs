@@ -79,7 +79,7 @@ impl<'a> Scheduler<'a> {
                 let is_listed = needs.named.keys().any(|name| offer.named(name).is_some());
                 let demand = Demand {
                     batch: batch.id,
-                    name: batch.header.name.clone(),
+                    name: batch.header.name.as_deref().map(String::from),
                     owner: batch.header.owner.clone(),
                     jobs,
                     resources,

@@ -168,7 +168,7 @@ impl Scheduler<'_> {
         } else if let Some((what, most)) = self.table.exhausted_quota(owner) {
             let reason = format!("{owner} has reached the quota of {most} {what}; `space whoami` shows it");
             return Some((self.table.running(owner) > 0, reason));
-        } else if let Some(most) = batch.header.max_running.filter(|_| batch.room() == 0) {
+        } else if let Some(most) = batch.header.rare.max_running.filter(|_| batch.room() == 0) {
             return Some((
                 true,
                 format!("their batch has reached its limit of running jobs, which is {most}"),
@@ -204,7 +204,7 @@ impl Scheduler<'_> {
         let (_, reason) = reasons.try_fold(first, |best, other| {
             other.map(|other| if best.0 && !other.0 { other } else { best })
         })?;
-        Some((batch.pledged > 0, reason))
+        Some((batch.details.pledged > 0, reason))
     }
 
     /// Describes what a job that could run is waiting behind.

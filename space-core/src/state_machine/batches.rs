@@ -64,7 +64,8 @@ impl Request for CloseBatch {
                 "only {owner} or an admin can declare batch {id} complete; cancelling closes it too"
             );
         }
-        let is_stream = machine.jobs.table.batch(id)?.header.opening.is_some_and(|opening| opening.is_stream);
+        let is_stream =
+            machine.jobs.table.batch(id)?.header.rare.opening.is_some_and(|opening| opening.is_stream);
         let early = || format!("{} closed the batch before its input had ended", caller.user);
         let failure = self.1.failure.or_else(|| (is_stream && !self.1.end_of_stream).then(early));
         machine.jobs.close(tx, &mut machine.space, id, failure.map(|reason| (Outcome::Failed, reason)))?;

@@ -8,7 +8,9 @@ use crate::store::Tx;
 use crate::table::Selection;
 use crate::workflow;
 use space_model::id::Id;
-use space_model::wire::{BatchList, BatchStatus, Failures, History, StepList, Timeline, Trend, Why};
+use space_model::wire::{
+    BatchList, BatchStatus, Failures, History, StepList, Summaries, SummaryQuery, Timeline, Trend, Why,
+};
 use std::time::Duration;
 
 impl Reply for BatchList {}
@@ -19,6 +21,7 @@ impl Reply for JobPage {}
 impl Reply for JobView {}
 impl Reply for ResultPage {}
 impl Reply for StepList {}
+impl Reply for Summaries {}
 impl Reply for Timeline {}
 impl Reply for Trend {}
 impl Reply for Why {}
@@ -49,6 +52,14 @@ impl Request for ListBatches {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         machine.jobs.list_batches(&context.caller, self.0, tx.now).map(Some)
+    }
+}
+
+impl Request for SummaryQuery {
+    type Reply = Summaries;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        machine.jobs.summaries(tx, &machine.space, &context.caller, &self).map(Some)
     }
 }
 

@@ -1,19 +1,21 @@
-//! The in-memory state of a batch, and the lookup of batches by id or by rank.
+//! The in-memory state of a batch.
 
-use super::Selection;
 use super::graph::Graph;
 use super::graph::Step;
 use super::header::Header;
 use super::records::{Bulk, Purged, Reopening};
 use super::runtime_stats::RuntimeStats;
+use super::sparse::{SharedDefault, Sparse};
+use super::{Selection, run};
 use crate::store::{Key, Table};
 use crate::tuples::{Rank, Ranks};
 use jiff::Timestamp;
+use smallvec::SmallVec;
 use space_model::spec::Needs;
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Deref, RangeInclusive};
-use std::sync::Arc;
-use std::time::Duration;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, LazyLock};
 
 /// The running totals of jobs and values up to and including a page, and a hash of that page.
 pub struct Extent {
@@ -24,33 +26,49 @@ pub struct Extent {
     pub first_value: u64,
 }
 
+/// A space may hold millions of batches with one job each, so this is kept to 256 bytes.
 pub struct Batch {
     pub id: u64,
     pub header: Header,
-    pub extents: Vec<Extent>,
+    pub extents: SmallVec<[Extent; 1]>,
     /// The position of the latest result.
     pub results: u64,
-    /// Groups of jobs that ended together, keyed by the position of the group's first result.
-    pub bulks: BTreeMap<u64, Bulk>,
-    pub runtime_stats: RuntimeStats,
-    pub graph: Option<Box<Graph>>,
-    /// The budget that is set aside for running attempts, in millionths of the unit of cost.
-    pub pledged: i128,
-
-    /// Its jobs, grouped by their requirements.
-    pub needs: Vec<(Arc<Needs>, Ranks)>,
-    pub longest_value: usize,
     pub unfinished: u64,
-    /// Its attempts that are under way. They are counted only if it has a limit on them.
-    pub attempts: u64,
     /// The size of its descriptions and results.
     pub bytes: u64,
-    /// When retention purges it.
-    pub expires: Option<Duration>,
+    /// Batches of one task type share these until something is learned.
+    pub runtime_stats: Arc<RuntimeStats>,
+    pub graph: Option<Box<Graph>>,
+    /// If it has a single job, what that requires. It is dropped once the job is DONE, unless it is needed for reuse.
+    pub(super) single_needs: Option<Arc<Needs>>,
+    /// Its key among the finished batches of `Retention`, while it is one of them.
+    pub retained_since: i64,
+    pub details: Sparse<Details>,
+}
+
+/// What a batch of a single job usually does not have.
+#[derive(Default)]
+pub struct Details {
+    /// Its jobs, grouped by their requirements.
+    pub(super) needs: Vec<(Arc<Needs>, Ranks)>,
+    /// Groups of jobs that ended together, keyed by the position of the group's first result.
+    pub bulks: BTreeMap<u64, Bulk>,
+    /// The budget that is set aside for running attempts, in millionths of the unit of cost.
+    pub pledged: i128,
+    pub longest_value: usize,
+    /// Its attempts that are under way. They are counted only if it has a limit on them.
+    pub attempts: u64,
     pub reopenings: Vec<Reopening>,
     /// The union of the jobs in `reopenings`.
     pub reopened: Ranks,
     pub purged: Purged,
+}
+
+impl SharedDefault for Details {
+    fn shared_default() -> &'static Self {
+        static EMPTY: LazyLock<Details> = LazyLock::new(Details::default);
+        &EMPTY
+    }
 }
 
 impl Batch {
@@ -58,22 +76,15 @@ impl Batch {
         Self {
             id,
             header,
-            extents: Vec::new(),
+            extents: SmallVec::new(),
             results: 0,
-            bulks: BTreeMap::new(),
-            runtime_stats: RuntimeStats::default(),
-            graph: None,
-            pledged: 0,
-
-            needs: Vec::new(),
-            longest_value: 0,
             unfinished: 0,
-            attempts: 0,
             bytes: 0,
-            expires: None,
-            reopenings: Vec::new(),
-            reopened: Ranks::new(),
-            purged: Purged::default(),
+            runtime_stats: Arc::default(),
+            graph: None,
+            single_needs: None,
+            retained_since: 0,
+            details: Sparse::default(),
         }
     }
 
@@ -90,7 +101,7 @@ impl Batch {
     }
 
     pub fn first_rank(&self) -> Rank {
-        self.header.first_rank.unwrap_or(1)
+        self.header.first_rank.map_or(1, Rank::from)
     }
 
     pub fn rank(&self, index: u64) -> Rank {
@@ -115,11 +126,14 @@ impl Batch {
 
     /// Whether any of its jobs asks for reuse.
     pub fn reuses(&self) -> bool {
-        self.needs.iter().any(|(needs, _)| needs.reuse)
+        self.single_needs
+            .iter()
+            .chain(self.details.needs.iter().map(|(needs, _)| needs))
+            .any(|needs| needs.reuse)
     }
 
     pub fn is_open(&self) -> bool {
-        self.header.opening.is_some_and(|opening| !opening.is_closed)
+        self.header.rare.opening.is_some_and(|opening| !opening.is_closed)
     }
 
     /// Whether all its jobs are DONE, and no more can come.
@@ -129,30 +143,61 @@ impl Batch {
 
     /// How many more attempts its limit on running jobs allows.
     pub fn room(&self) -> u64 {
-        self.header.max_running.map_or(u64::MAX, |most| most.saturating_sub(self.attempts))
+        self.header.rare.max_running.map_or(u64::MAX, |most| most.saturating_sub(self.details.attempts))
+    }
+
+    /// Whether it has one job, and can get no more.
+    pub fn is_single(&self) -> bool {
+        self.count() == 1 && self.header.rare.uploaded_pages.is_none()
+    }
+
+    /// Its jobs, grouped by their requirements. DONE jobs may be left out.
+    pub fn needs(&self) -> impl Iterator<Item = (&Arc<Needs>, Cow<'_, Ranks>)> {
+        let single = self.single_needs.iter().map(|needs| (needs, Cow::Owned(run(self.ranks()))));
+        single.chain(self.details.needs.iter().map(|(needs, ranks)| (needs, Cow::Borrowed(ranks))))
+    }
+
+    pub fn needs_of(&self, rank: Rank) -> Option<&Arc<Needs>> {
+        let group = || self.details.needs.iter().find(|(_, ranks)| ranks.contains(rank));
+        self.single_needs.as_ref().or_else(|| group().map(|(needs, _)| needs))
+    }
+
+    pub fn set_needs(&mut self, groups: impl IntoIterator<Item = (Arc<Needs>, Ranks)>) {
+        match self.is_single() {
+            true => self.single_needs = groups.into_iter().next().map(|(needs, _)| needs),
+            false => self.details.needs = groups.into_iter().collect(),
+        }
     }
 
     pub fn add_needs(&mut self, needs: Arc<Needs>, ranks: Ranks) {
-        match self.needs.iter_mut().find(|(known, _)| *known == needs) {
+        if self.is_single() {
+            return self.single_needs = Some(needs);
+        }
+        match self.details.needs.iter_mut().find(|(known, _)| *known == needs) {
             Some((_, group)) => *group |= ranks,
-            None => self.needs.push((needs, ranks)),
+            None => self.details.needs.push((needs, ranks)),
         }
     }
 
     /// The reopenings that include this job, skipping the batch's first `first` reopenings.
     pub fn reopenings_of(&self, rank: Rank, first: usize) -> impl Iterator<Item = &Reopening> {
-        let all = self.reopenings.get(first..).filter(|_| self.reopened.contains(rank)).unwrap_or_default();
+        let all = self
+            .details
+            .reopenings
+            .get(first..)
+            .filter(|_| self.details.reopened.contains(rank))
+            .unwrap_or_default();
         all.iter().filter(move |reopening| reopening.ranks.contains(rank))
     }
 
     /// Whether the job was asked to run again after its result at this position.
     pub fn is_outdated(&self, rank: Rank, position: u64) -> bool {
-        let later = self.reopenings.partition_point(|reopening| reopening.position < position);
+        let later = self.details.reopenings.partition_point(|reopening| reopening.position < position);
         self.reopenings_of(rank, later).next().is_some()
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        self.header.target.as_ref()?.deadline
+        self.header.rare.target.as_ref()?.deadline
     }
 
     pub fn workflow(&self) -> Option<&Graph> {
@@ -194,7 +239,7 @@ impl Batch {
         let graph = self.graph.as_deref_mut().filter(|graph| graph.is_workflow);
         let step =
             graph.and_then(|graph| graph.step_number(rank).map(|number| &mut graph.steps[number as usize]));
-        step.map_or(&mut self.runtime_stats, |step| &mut step.runtime_stats)
+        step.map_or_else(|| Arc::make_mut(&mut self.runtime_stats), |step| &mut step.runtime_stats)
     }
 
     /// The exception that a job must end with to succeed.
@@ -203,75 +248,10 @@ impl Batch {
     }
 }
 
-/// The published batches. Dereferences to a map by id.
-#[derive(Default)]
-pub struct Batches {
-    by_id: BTreeMap<u64, Batch>,
-    by_first_rank: BTreeMap<Rank, u64>,
-    /// The owner, name and id of each batch that has a name.
-    by_name: BTreeSet<(String, String, u64)>,
-    /// How many have a limit on running jobs.
-    limited: usize,
-}
-
-fn name_entry(batch: &Batch) -> Option<(String, String, u64)> {
-    Some((batch.header.owner.clone(), batch.header.name.clone()?, batch.id))
-}
-
-impl Deref for Batches {
-    type Target = BTreeMap<u64, Batch>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.by_id
-    }
-}
-
-impl Batches {
-    pub fn insert(&mut self, batch: Batch) {
-        self.by_first_rank.insert(batch.first_rank(), batch.id);
-        self.by_name.extend(name_entry(&batch));
-        self.limited += usize::from(batch.header.max_running.is_some());
-        self.by_id.insert(batch.id, batch);
-    }
-
-    pub fn remove(&mut self, id: &u64) -> Option<Batch> {
-        let batch = self.by_id.remove(id)?;
-        self.by_first_rank.remove(&batch.first_rank());
-        name_entry(&batch).map(|entry| self.by_name.remove(&entry));
-        self.limited -= usize::from(batch.header.max_running.is_some());
-        Some(batch)
-    }
-
-    /// The owner's latest batch of this name.
-    pub fn named(&self, owner: &str, name: &str) -> Option<u64> {
-        self.all_named(owner, name).next_back()
-    }
-
-    /// The owner's batches of this name, oldest first.
-    pub fn all_named(&self, owner: &str, name: &str) -> impl DoubleEndedIterator<Item = u64> + use<'_> {
-        let entry = |id| (owner.to_owned(), name.to_owned(), id);
-        self.by_name.range(entry(0)..=entry(u64::MAX)).map(|(.., id)| *id)
-    }
-
-    /// The batch of this job, if it has a limit on running jobs.
-    pub fn limited_at(&mut self, rank: Rank) -> Option<&mut Batch> {
-        (self.limited > 0).then(|| self.at_mut(rank))?.filter(|batch| batch.header.max_running.is_some())
-    }
-
-    pub fn get_mut(&mut self, id: &u64) -> Option<&mut Batch> {
-        self.by_id.get_mut(id)
-    }
-
-    fn last_from(&self, rank: Rank) -> Option<u64> {
-        self.by_first_rank.range(..=rank).next_back().map(|(_, id)| *id)
-    }
-
-    pub fn at(&self, rank: Rank) -> Option<&Batch> {
-        self.by_id.get(&self.last_from(rank)?).filter(|batch| batch.ranks().contains(&rank))
-    }
-
-    pub fn at_mut(&mut self, rank: Rank) -> Option<&mut Batch> {
-        let id = self.last_from(rank)?;
-        self.by_id.get_mut(&id).filter(|batch| batch.ranks().contains(&rank))
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_batch_fits_into_256_bytes() {
+        assert!(size_of::<super::Batch>() <= 256, "{}", size_of::<super::Batch>());
     }
 }

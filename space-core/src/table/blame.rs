@@ -21,7 +21,7 @@ const LEAST_WITNESSES: u64 = 2;
 const FOLLOWED: usize = 64;
 
 /// A taker's failures count only after it has succeeded again, so that two broken takers do not shield each other.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Tally {
     succeeded: u64,
     failed: u64,
@@ -37,6 +37,7 @@ impl Tally {
     }
 }
 
+#[derive(Clone)]
 struct Streak {
     taker: Holder,
     failures: u64,
@@ -48,7 +49,7 @@ struct Streak {
     doubted_until: Duration,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Blame {
     streaks: Vec<Streak>,
     all: Tally,

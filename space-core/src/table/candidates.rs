@@ -23,7 +23,7 @@ impl JobTable {
         takes: bool,
     ) -> Result<Candidates> {
         let mut candidates = Candidates { certain: true, ..Candidates::default() };
-        if self.batches.is_empty() || !template.admits_root(NAMESPACE, JOB) {
+        if self.batches.values().next().is_none() || !template.admits_root(NAMESPACE, JOB) {
             return Ok(candidates);
         }
         let mut sets: Vec<Cow<'_, Ranks>> = Vec::new();
@@ -84,7 +84,7 @@ impl JobTable {
         match field {
             "Status" => Box::new(Status::ALL.iter().map(Status::to_string)),
             "Outcome" => Box::new(Outcome::ALL.iter().map(Outcome::to_string)),
-            "Batch" => Box::new(self.batches.keys().map(u64::to_string)),
+            "Batch" => Box::new(self.batches.values().map(|batch| batch.id.to_string())),
             "Owner" => Box::new(self.sets.owners().map(String::from)),
             _ => Box::new(self.sets.takers().map(String::from)),
         }
@@ -110,7 +110,9 @@ impl JobTable {
             ("Owner", _) => self.sets.of(value),
             ("ServerID", _) => self.sets.on(value),
             ("Batch", Ok(Id::Batch(id))) if id.to_string() == value => {
-                return Ok(batch(id).map(|batch| Cow::Owned(run(batch.ranks()) - &batch.purged.ranks)));
+                return Ok(
+                    batch(id).map(|batch| Cow::Owned(run(batch.ranks()) - &batch.details.purged.ranks))
+                );
             }
             ("JobID", Ok(Id::Job(id, index))) => {
                 return Ok(batch(id)

@@ -1,6 +1,7 @@
 //! Defines the stored record of a batch: its owner, its goal and what it waits for.
 
 use super::records::is_default;
+use super::sparse::{SharedDefault, Sparse};
 use crate::error::Result;
 use crate::store::Now;
 use crate::tuples::{Rank, Ranks};
@@ -8,58 +9,77 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use space_model::spec::Goal;
 use space_model::workflow::Edge;
-use std::sync::Arc;
+use std::num::NonZero;
+use std::sync::{Arc, LazyLock};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Header {
     pub owner: String,
-    pub name: Option<String>,
-    pub key: Option<String>,
+    pub name: Option<Box<str>>,
     pub priority: i16,
     pub created: Timestamp,
     /// Set by the commit that publishes the batch.
-    pub first_rank: Option<Rank>,
-    pub max_fails: Option<u64>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub max_running: Option<u64>,
+    pub first_rank: Option<NonZero<Rank>>,
     /// No job of it runs. See [`space_model::wire::Part::dry_run`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_dry_run: bool,
     /// See [`space_model::wire::Part::has_result_inputs`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_result_inputs: bool,
-    /// Set if it was submitted as an open batch.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub opening: Option<Opening>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub webhook: Option<String>,
     /// When its last job became DONE. None while a job is unfinished.
     pub finished: Option<Timestamp>,
-    /// Set to the number of its jobs once the batch is removed and only its records are left to delete.
-    pub erasing: Option<u64>,
     /// The key for run time estimates: its owner and the task type of its first job.
     #[serde(default)]
     pub task: Arc<str>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub large_inputs: Vec<LargeInput>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub target: Option<Box<Target>>,
-    /// The cost of the attempts that have ended.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub cost: f64,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub waits: Vec<Wait>,
-    /// Its jobs that can never run, because a dependency was not met and the jobs it referred to were purged.
-    #[serde(default, skip_serializing_if = "Ranks::is_empty")]
-    pub barred: Ranks,
-    /// The number of uploaded pages. Set only if more pages may follow, by appends or by steps that fan out.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub uploaded_pages: Option<usize>,
     /// Whether `{{name}}` is the text `{name}`. In a batch that 0.1.0 stored, it is the value in braces.
     #[serde(default)]
     pub has_escapes: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub utilisation: super::utilisation::Utilisation,
+    #[serde(flatten)]
+    pub rare: Sparse<RareFields>,
+}
+
+/// The fields of a header that most batches leave empty.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RareFields {
+    #[serde(skip_serializing_if = "is_default")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_fails: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_running: Option<u64>,
+    /// Set if it was submitted as an open batch.
+    #[serde(skip_serializing_if = "is_default")]
+    pub opening: Option<Opening>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub webhook: Option<String>,
+    /// Set to the number of its jobs once the batch is removed and only its records are left to delete.
+    #[serde(skip_serializing_if = "is_default")]
+    pub erasing: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub large_inputs: Vec<LargeInput>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub target: Option<Box<Target>>,
+    /// The cost of the attempts that have ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cost: f64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub waits: Vec<Wait>,
+    /// Its jobs that can never run, because a dependency was not met and the jobs it referred to were purged.
+    #[serde(skip_serializing_if = "Ranks::is_empty")]
+    pub barred: Ranks,
+    /// The number of uploaded pages. Set only if more pages may follow, by appends or by steps that fan out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub uploaded_pages: Option<usize>,
+}
+
+impl SharedDefault for RareFields {
+    fn shared_default() -> &'static Self {
+        static EMPTY: LazyLock<RareFields> = LazyLock::new(RareFields::default);
+        &EMPTY
+    }
 }
 
 /// The state of a batch that was submitted open.
@@ -78,7 +98,7 @@ pub struct Opening {
 const PROBABILITY: f64 = 0.9;
 
 /// A goal as it is stored.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub deadline: Option<Timestamp>,
     pub probability: Option<f64>,
@@ -107,7 +127,7 @@ impl Target {
 pub const SLOW_BANDWIDTH: f64 = (1 << 20) as f64;
 
 /// The first 64 bits of a file's or folder's hash, and its size in bytes.
-#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct LargeInput(pub u64, pub u64);
 
 impl LargeInput {
@@ -121,7 +141,7 @@ pub fn start_of(source: &str) -> Option<u64> {
 }
 
 /// Jobs of another batch that a batch waits for.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     /// The dependency as it was submitted.
     pub edge: Edge,

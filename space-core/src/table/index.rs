@@ -21,15 +21,14 @@ impl JobTable {
     pub fn enqueue(&mut self, batch: u64, ranks: &Ranks) {
         let Some(batch) = self.batches.get_mut(&batch) else { return };
         let ranks = ranks - &self.sets.awaiting_inputs;
-        for number in 0..batch.needs.len() {
-            let (needs, group) = &batch.needs[number];
-            let mut ranks = group & &ranks;
+        let groups = batch.needs().map(|(needs, group)| (needs.clone(), &*group & &ranks));
+        for (needs, mut ranks) in groups.filter(|(_, ranks)| !ranks.is_empty()).collect::<Vec<_>>() {
             if needs.reuse || batch.header.is_dry_run {
                 self.sets.awaiting_lookup |= &ranks - &self.sets.missed;
                 ranks &= &self.sets.missed;
             }
             if !ranks.is_empty() {
-                let queue = queue(batch, needs, false);
+                let queue = queue(batch, &needs, false);
                 batch.note_ready(&queue, &ranks);
                 self.ready.insert(queue, &ranks);
             }
@@ -38,16 +37,15 @@ impl JobTable {
 
     pub fn queue_of(&self, rank: Rank, live: &Live) -> Result<QueueKey> {
         let batch = self.batch_of(rank)?;
-        let of_batch = || batch.needs.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(needs, _)| needs);
-        let needs =
-            live.course.needs.as_ref().or_else(of_batch).ok_or_else(|| damaged("a job has no needs"))?;
+        let needs = live.course.needs.as_ref().or_else(|| batch.needs_of(rank));
+        let needs = needs.ok_or_else(|| damaged("a job has no needs"))?;
         Ok(queue(batch, needs, live.timing.straggles))
     }
 
     /// Builds the record for a job that has none. After a rerun, attempt numbers continue from the earlier result.
     pub fn untouched(&self, tx: &Tx<'_>, rank: Rank) -> Result<Box<Live>> {
         let (batch, mut live) = (self.batch_of(rank)?, Box::<Live>::default());
-        if batch.reopened.contains(rank)
+        if batch.details.reopened.contains(rank)
             && let Some(Done(position, ..)) = tx.get(&job_key(Status::Done, rank))?
         {
             let earlier: Finished = tx.require(&result_key(batch.id, position))?;
@@ -59,7 +57,10 @@ impl JobTable {
     /// Removes a job's record from memory and from its queue and timer, but not from the store.
     pub fn unindex(&mut self, rank: Rank) -> Option<Box<Live>> {
         let mut live = self.live.remove(&rank)?;
-        self.batches.limited_at(rank).into_iter().for_each(|batch| batch.attempts -= live.runs.len() as u64);
+        self.batches
+            .limited_at(rank)
+            .into_iter()
+            .for_each(|batch| batch.details.attempts -= live.runs.len() as u64);
         live.runs.iter().for_each(|run| self.space_limits.give_back(run.charge.named()));
         live.timing.due.map(|due| self.timers.remove(&(due, rank)));
         live.queue.take().into_iter().for_each(|queue| self.ready.remove(rank, &queue));
@@ -85,7 +86,7 @@ impl JobTable {
         self.timers.extend(live.timing.due.map(|due| (due, rank)));
         live.runs.iter().for_each(|run| self.space_limits.draw(run.charge.named()));
         if let Some(batch) = self.batches.limited_at(rank) {
-            batch.attempts += live.runs.len() as u64;
+            batch.details.attempts += live.runs.len() as u64;
             self.full.extend((batch.room() == 0).then_some(batch.id));
         }
         if live.attempts > 0 {
@@ -143,15 +144,15 @@ impl JobTable {
     pub fn reopen(&mut self, tx: &Tx<'_>, id: u64, reopening: Reopening) -> Result<()> {
         self.note_bytes(id, reopening.changes.as_ref().map_or(0, |changes| changes.weight() as u64));
         let batch = self.batch_mut(id)?;
-        let mut moved = Vec::new();
-        for (_, group) in batch.needs.iter_mut().filter(|_| reopening.changes.is_some()) {
+        let mut moved = Vec::from_iter(batch.is_single().then(|| reopening.ranks.clone()));
+        for (_, group) in batch.details.needs.iter_mut().filter(|_| reopening.changes.is_some()) {
             moved.push(&*group & &reopening.ranks);
             *group -= &reopening.ranks;
         }
-        batch.needs.retain(|(_, group)| !group.is_empty());
-        batch.reopened |= &reopening.ranks;
+        batch.details.needs.retain(|(_, group)| !group.is_empty());
+        batch.details.reopened |= &reopening.ranks;
         batch.results = batch.results.max(reopening.position);
-        batch.reopenings.push(reopening);
+        batch.details.reopenings.push(reopening);
         for (first, ranks) in moved.into_iter().filter_map(|ranks| Some((ranks.min()?, ranks))) {
             let needs = self.describe(tx, first, None)?.spec.needs();
             self.batch_mut(id)?.add_needs(Arc::new(needs), ranks);

@@ -4,6 +4,7 @@
 //! A batch is a range of consecutive ranks, so an untouched job (one with no attempt yet) costs a few bits.
 
 mod batch;
+mod batches;
 mod blame;
 mod candidates;
 mod graph;
@@ -21,6 +22,7 @@ mod records;
 mod runtime_stats;
 mod sets;
 mod space_limits;
+mod sparse;
 mod step_order;
 mod utilisation;
 mod view;
@@ -29,7 +31,7 @@ pub use batch::{Batch, Extent};
 pub use graph::{
     Condition, Dependency, Graph, GraphPosition, NO_JOBS, State, Step, Tally, Vertex, VertexId, WHOLE,
 };
-pub use header::{Header, LargeInput, Opening, SLOW_BANDWIDTH, Target, Wait, start_of};
+pub use header::{Header, LargeInput, Opening, RareFields, SLOW_BANDWIDTH, Target, Wait, start_of};
 pub use lists::{Filter, Order, ResultPage};
 pub use live::{Booking, Charge, Doubted, Holding, Live, RetryState, Run, STRAGGLING};
 pub use pages::{Description, StoredPage, page_key};
@@ -42,13 +44,14 @@ pub use records::{
 };
 pub use runtime_stats::RuntimeStats;
 pub use space_limits::SpaceLimits;
+pub use sparse::Sparse;
 pub use view::JobView;
 
 use crate::error::{Error, Kind, Result, damaged};
 use crate::files::Grants;
 use crate::store::Tx;
 use crate::tuples::{Rank, Ranks};
-use batch::Batches;
+use batches::Batches;
 use pages::Pages;
 use ready::Ready;
 use sets::Sets;

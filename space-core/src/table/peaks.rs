@@ -3,7 +3,7 @@
 /// Fewer peaks say too little, since small jobs tend to finish first.
 const ENOUGH: u64 = 3;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Peaks {
     count: u64,
     sum: f64,

@@ -5,7 +5,7 @@ use crate::estimates::{Processor, RunTimes};
 use std::sync::Arc;
 
 /// Statistics on jobs that are assumed to be alike: those of a batch, or of a workflow's step.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RuntimeStats {
     /// Their owner and task type.
     pub task: Arc<str>,

@@ -24,14 +24,14 @@ enum Kind {
 
 /// For each request, its amount and the most that a job has used of it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Utilisation(Vec<(Kind, u64, u64)>);
+pub struct Utilisation(Box<[(Kind, u64, u64)]>);
 
 impl Utilisation {
     fn raise(&mut self, kind: Kind, asked: u64, used: u64) -> bool {
         let is_full = self.0.len() >= REQUESTS;
         match self.0.iter_mut().find(|(its, amount, _)| (*its, *amount) == (kind, asked)) {
             Some((.., most)) if *most < used => *most = used,
-            None if !is_full => self.0.push((kind, asked, used)),
+            None if !is_full => self.0 = [&self.0[..], &[(kind, asked, used)]].concat().into(),
             _ => return false,
         }
         true

@@ -153,7 +153,7 @@ impl JobTable {
         let batch = self.batch_of(rank)?;
         let own = tx.get(&job_key(Status::Done, rank))?.map(|Done(position, ..)| position);
         let in_bulk = || {
-            let (first, bulk) = batch.bulks.iter().rfind(|(_, bulk)| bulk.ranks.contains(rank))?;
+            let (first, bulk) = batch.details.bulks.iter().rfind(|(_, bulk)| bulk.ranks.contains(rank))?;
             Some(first + bulk.ranks.rank(rank) - 1)
         };
         let position = own.filter(|position| !batch.is_outdated(rank, *position)).or_else(in_bulk);
@@ -164,6 +164,7 @@ impl JobTable {
     pub(super) fn view_result(&self, tx: &Tx<'_>, batch: u64, position: u64) -> Result<Option<JobView>> {
         let Some(batch) = self.batches.get(&batch) else { return Ok(None) };
         let in_bulk = batch
+            .details
             .bulks
             .range(..=position)
             .next_back()
@@ -180,11 +181,12 @@ impl JobTable {
             return Ok(Some(view));
         }
         let key = result_key(batch.id, position);
-        let finished: Option<Finished> = if batch.purged.ranks.is_empty() && !batch.purged.has_gaps {
-            Some(tx.require(&key)?)
-        } else {
-            tx.get(&key)?
-        };
+        let finished: Option<Finished> =
+            if batch.details.purged.ranks.is_empty() && !batch.details.purged.has_gaps {
+                Some(tx.require(&key)?)
+            } else {
+                tx.get(&key)?
+            };
         let Some(finished) = finished else { return Ok(None) };
         let Some(mut view) = self.view_unless_purged(tx, batch.rank(finished.index))? else {
             return Ok(None);

@@ -39,7 +39,8 @@ pub fn stored_inputs(spec: &JobSpec) -> impl Iterator<Item = u64> {
 
 impl Taker {
     pub fn transfer_seconds(&self, batch: &Batch) -> f64 {
-        let lacking = batch.header.large_inputs.iter().filter(|input| !self.cached.files.contains(&input.0));
+        let lacking =
+            batch.header.rare.large_inputs.iter().filter(|input| !self.cached.files.contains(&input.0));
         let bandwidth = self.offer.as_ref().and_then(|offer| offer.bandwidth).unwrap_or(BANDWIDTH);
         lacking.map(|input| input.1 as f64 / bandwidth as f64).sum()
     }

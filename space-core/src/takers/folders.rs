@@ -8,21 +8,31 @@ use super::Takers;
 use crate::store::Now;
 use crate::table::JobTable;
 use crate::tuples::Holder;
+use space_model::limits;
 use space_model::spec::{Feature, SharedFolders};
 use space_model::wire::{FolderQuestion, FolderSightings};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 /// A taker that has not confirmed a folder is asked again after this long, since a file system may have been mounted.
 const AGAIN: Duration = Duration::from_secs(10);
 
-/// The most questions that one owner can put to a taker in that time.
-const QUESTIONS: usize = 32;
+/// The most questions of one owner that a taker has yet to answer, and the most that it is asked in the time `AGAIN`.
+const UNANSWERED: usize = 32;
+const QUESTIONS: usize = 4096;
+
+/// One owner's recent questions, by fingerprint.
+#[derive(Default)]
+struct Asked {
+    unanswered: BTreeSet<String>,
+    recent: BTreeSet<String>,
+    /// The recent ones with their times, oldest first.
+    times: VecDeque<(Duration, String)>,
+}
 
 #[derive(Default)]
 pub struct FolderQueries {
-    /// When the taker was last asked, by owner and folder fingerprint.
-    asked: BTreeMap<String, BTreeMap<String, Duration>>,
+    by_owner: BTreeMap<String, Asked>,
     unsent: Vec<FolderQuestion>,
 }
 
@@ -33,11 +43,21 @@ impl Taker {
         let offer =
             self.offer.as_ref().filter(|offer| offer.features.contains(Feature::SharedFolders.name()));
         let Some(offer) = offer.filter(|_| can_answer) else { return false };
-        let asked = self.folder_queries.asked.entry(owner.into()).or_default();
-        asked.retain(|_, since| now.monotonic < *since + AGAIN);
         for (path, fingerprint) in folders.iter().filter(|(_, fingerprint)| !offer.sees(fingerprint)) {
-            if asked.len() < QUESTIONS && !asked.contains_key(fingerprint) {
-                asked.insert(fingerprint.clone(), now.monotonic);
+            let asked = self.folder_queries.by_owner.entry(owner.into()).or_default();
+            while let Some((_, old)) = asked.times.pop_front_if(|(since, _)| *since + AGAIN <= now.monotonic)
+            {
+                asked.unanswered.remove(&old);
+                asked.recent.remove(&old);
+            }
+            if asked.recent.contains(fingerprint) || asked.recent.len() >= QUESTIONS {
+                continue;
+            }
+            asked.unanswered.retain(|fingerprint| !offer.folders.contains_key(fingerprint));
+            if asked.unanswered.len() < UNANSWERED {
+                asked.unanswered.insert(fingerprint.clone());
+                asked.recent.insert(fingerprint.clone());
+                asked.times.push_back((now.monotonic, fingerprint.clone()));
                 let (owner, path, fingerprint) = (owner.into(), path.clone(), fingerprint.clone());
                 self.folder_queries.unsent.push(FolderQuestion { owner, path, fingerprint });
             }
@@ -55,11 +75,10 @@ impl Takers {
                 self.urgent.extend(taker.parked);
             }
             let Some(offer) = &taker.offer else { continue };
-            let is_asked =
-                |print| taker.folder_queries.asked.get(owner).is_some_and(|asked| asked.contains_key(print));
+            let can_answer = offer.features.contains(Feature::SharedFolders.name());
             if folders.values().all(|print| offer.sees(print)) {
                 sightings.takers.push(taker.name.clone());
-            } else if folders.values().any(|print| is_asked(print) && !offer.folders.contains_key(print)) {
+            } else if can_answer && folders.values().any(|print| !offer.folders.contains_key(print)) {
                 sightings.pending += u64::from(!taker.detector.suspects(now.monotonic));
             }
         }
@@ -74,7 +93,13 @@ impl Takers {
         now: Now,
     ) -> Vec<FolderQuestion> {
         let Some(taker) = self.all.get_mut(&holder) else { return Vec::new() };
+        // A taker remembers only so many answers, and new ones must not push out those that it has jobs for.
+        let mut usable = 0;
         for queue in table.ready.with_folders() {
+            usable += usize::from(taker.fits(&queue.owner, &queue.needs, now));
+            if usable > limits::FOLDER_ANSWERS / 2 {
+                break;
+            }
             taker.ask(&queue.owner, &queue.needs.shared_folders, now);
         }
         std::mem::take(&mut taker.folder_queries.unsent)

@@ -36,7 +36,8 @@ fn check_sources(table: &JobTable, tx: &Tx<'_>, JobView { rank, info, .. }: &Job
         );
     }
     let ended = (info.status == Status::Done).then(|| table.position(tx, *rank)).transpose()?;
-    let later = batch.reopenings.iter().filter(|again| ended.is_some_and(|(_, at)| again.position >= at));
+    let later =
+        batch.details.reopenings.iter().filter(|again| ended.is_some_and(|(_, at)| again.position >= at));
     for (source, is_each) in &step.sources {
         let Some((_, Step { node, vertex, .. })) = graph.leaf(*source) else {
             if info.status == Status::Waiting && info.attempts == 0 {
@@ -58,7 +59,7 @@ fn check_sources(table: &JobTable, tx: &Tx<'_>, JobView { rank, info, .. }: &Job
                 Conflict,
                 "step {name} was run again after job {id}, so the inputs that the job got from it are gone"
             );
-        } else if meets(&batch.purged.ranks) {
+        } else if meets(&batch.details.purged.ranks) {
             refuse!(Conflict, "step {name} was purged, so the inputs that job {id} got from it are gone");
         } else if Status::ALL
             .into_iter()

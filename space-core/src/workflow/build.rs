@@ -89,7 +89,7 @@ impl Reviews {
         mut nodes: Vec<Node>,
     ) -> Result<()> {
         let (batch, is_workflow) = (table.batch(id)?, !nodes.is_empty());
-        let waits = !batch.header.waits.is_empty();
+        let waits = !batch.header.rare.waits.is_empty();
         if !is_workflow && !waits {
             return Ok(());
         } else if !is_workflow {
@@ -102,7 +102,7 @@ impl Reviews {
         let (dependencies, step) = (graph.dependencies(&outline), |number| (id, GraphPosition::Step(number)));
         let handles = |condition: &Condition| match condition {
             Condition::Whole(when) | Condition::Each(when) => {
-                matches!(when, When::Failure | When::Exception(_))
+                matches!(when, When::Failure | When::NoSuccess | When::Exception(_))
             }
             other => matches!(other, Condition::FirstOf(_)),
         };

@@ -117,6 +117,7 @@ pub fn why_never(table: &JobTable, tx: &Tx<'_>, id: VertexId, ranks: &Ranks) -> 
         (When::Without(name), _) => {
             return Ok(format!("it is not needed, since {whose} ended with {name}"));
         }
+        (When::NoSuccess, _) => return Ok(format!("it runs only if {whose} does not succeed")),
         (When::Failure, _) => return Ok(format!("it runs only if {whose} fails")),
         _ => return Ok(format!("{DEPENDS} {whose}, which did not succeed")),
     };
@@ -178,7 +179,7 @@ fn step_status(table: &JobTable, batch: &Batch, name: String, jobs: &RangeInclus
 /// Lists the steps, skipping the first `after`. A plain batch has one step.
 pub fn list_steps(table: &JobTable, selection: &Selection, after: usize, max: usize) -> Result<StepList> {
     let (batch, mut list, mut weight) = (table.batch(selection.batch)?, StepList::default(), 0);
-    for wait in &batch.header.waits {
+    for wait in &batch.header.rare.waits {
         let edges = if wait.is_each { &mut list.after_each } else { &mut list.after };
         edges.push(Edge::new(&wait.id, wait.edge.when.clone()));
     }

@@ -22,7 +22,7 @@ fn handled(table: &JobTable, batch: u64, graph: &Graph) -> Ranks {
             continue;
         }
         let is_for = |when: &When| match when {
-            When::Failure => &jobs & table.sets.ended(Outcome::Failed),
+            When::Failure | When::NoSuccess => &jobs & table.sets.ended(Outcome::Failed),
             When::Exception(name) => table.sets.raised(name).map(|raised| &jobs & raised).unwrap_or_default(),
             _ => Ranks::new(),
         };
@@ -73,7 +73,7 @@ fn is_stranded(table: &JobTable, batch: u64, graph: &Graph) -> bool {
 /// a dependency on another batch was not met.
 pub fn faults(table: &JobTable, batch: &Batch) -> Ranks {
     // A workflow can be purged in part only after it has succeeded.
-    let Some(graph) = batch.workflow().filter(|_| batch.purged.ranks.is_empty()) else {
+    let Some(graph) = batch.workflow().filter(|_| batch.details.purged.ranks.is_empty()) else {
         return Ranks::new();
     };
     let all = run(batch.ranks());
@@ -81,7 +81,7 @@ pub fn faults(table: &JobTable, batch: &Batch) -> Ranks {
     if !faults.is_empty() {
         faults -= handled(table, batch.id, graph);
     }
-    if !faults.is_empty() || is_stranded(table, batch.id, graph) || !batch.header.barred.is_empty() {
+    if !faults.is_empty() || is_stranded(table, batch.id, graph) || !batch.header.rare.barred.is_empty() {
         faults |= all & table.sets.ended(Outcome::Skipped);
     }
     faults

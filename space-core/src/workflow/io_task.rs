@@ -119,7 +119,7 @@ pub fn pending_io_task(table: &JobTable, id: VertexId) -> Option<IoTask> {
         path: path.into(),
         io_kind,
         step,
-        reopenings: batch.reopenings.len(),
+        reopenings: batch.details.reopenings.len(),
     };
     if let Some(fan) = step.node.fan.as_ref().filter(|_| !step.is_listed) {
         let is_source = |dependency: &&Dependency| {
@@ -174,7 +174,8 @@ pub fn keep_io_result(
     io_result: IoResult,
 ) -> Result<Option<Listing>> {
     let IoTask { batch: id, step, path, .. } = io_task;
-    let Some(batch) = table.batches.get(&id).filter(|batch| batch.reopenings.len() == io_task.reopenings)
+    let Some(batch) =
+        table.batches.get(&id).filter(|batch| batch.details.reopenings.len() == io_task.reopenings)
     else {
         return Ok(None);
     };

@@ -73,6 +73,7 @@ pub fn state(table: &JobTable, condition: &Condition, parent: VertexId) -> State
             When::Success | When::Without(_) if tally.has_non_success => false,
             _ if !tally.is_over => return State::Pending,
             When::Failure => tally.has_failed,
+            When::NoSuccess => tally.has_non_success,
             When::Exception(name) => raised(name),
             When::Without(name) => !raised(name),
             _ => true,
@@ -109,6 +110,7 @@ pub fn readiness_by_job(
     let open = match when {
         When::Success => &done & table.sets.ended(Outcome::Succeeded),
         When::Failure => &done & table.sets.ended(Outcome::Failed),
+        When::NoSuccess => &done - table.sets.ended(Outcome::Succeeded),
         When::Exception(name) => raised(name),
         When::Without(name) => (&done & table.sets.ended(Outcome::Succeeded)) - raised(name),
         _ => done.clone(),
@@ -124,7 +126,7 @@ pub fn readiness(table: &JobTable, id: VertexId, jobs: &Ranks) -> Readiness {
     if vertex.never > 0 || vertex.beaten > 0 {
         return Readiness { open: Ranks::new(), never: jobs.clone() };
     }
-    let never = jobs & &batch.header.barred;
+    let never = jobs & &batch.header.rare.barred;
     let mut readiness =
         Readiness { open: if vertex.pending == 0 { jobs - &never } else { Ranks::new() }, never };
     for parent in followed(table, id) {

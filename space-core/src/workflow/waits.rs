@@ -63,7 +63,7 @@ pub fn admit_waits(table: &JobTable, waits: &[Wait], jobs: u64, is_workflow: boo
         let parent = table.batch(wait.batch)?;
         let (ranks, spans) = (wait.ranks(parent), parent.graph.iter().flat_map(|graph| graph.spans.values()));
         let theirs = ranks.end() + 1 - ranks.start();
-        if count(&parent.purged.ranks, &ranks) > 0 {
+        if count(&parent.details.purged.ranks, &ranks) > 0 {
             refuse!(Conflict, "jobs of {id} were purged, so nothing can wait for them; name the others");
         } else if wait.is_each && is_workflow {
             refuse!(Invalid, "a workflow cannot follow {id} job by job; let it wait for all of it");
@@ -89,7 +89,7 @@ pub fn admit_waits(table: &JobTable, waits: &[Wait], jobs: u64, is_workflow: boo
 impl Reviews {
     /// Connects a batch's start vertex to the jobs that it waits for.
     pub(super) fn link(&mut self, table: &mut JobTable, id: u64) -> Result<()> {
-        for wait in table.batch(id)?.header.waits.clone().into_iter().filter(|wait| !wait.is_cut) {
+        for wait in table.batch(id)?.header.rare.waits.clone().into_iter().filter(|wait| !wait.is_cut) {
             let parent = table.batch_mut(wait.batch)?;
             let jobs = wait.ranks(parent);
             parent.graph.get_or_insert_default().spans.entry(wait.span).or_insert_with(|| Vertex::new(jobs));
@@ -107,12 +107,13 @@ impl Reviews {
         let is_affected =
             |wait: &Wait| !wait.is_cut && wait.batch == selection.batch && overlaps(wait.span, selection);
         let remain = |wait: &Wait| {
-            !(run(wait.ranks(parent)) - run(selection.ranks.clone()) - &parent.purged.ranks).is_empty()
+            !(run(wait.ranks(parent)) - run(selection.ranks.clone()) - &parent.details.purged.ranks)
+                .is_empty()
         };
         let mut cuts = Vec::new();
         for batch in dependants(table, selection) {
             let (id, mut barred) = (batch.id, Ranks::new());
-            for wait in batch.header.waits.iter().filter(|wait| is_affected(wait)) {
+            for wait in batch.header.rare.waits.iter().filter(|wait| is_affected(wait)) {
                 let held_back = held_back(table, batch, wait);
                 if remain(wait) && !held_back.is_empty() {
                     refuse!(
@@ -128,8 +129,8 @@ impl Reviews {
         for (id, barred) in cuts {
             unlink(table, id);
             let header = &mut table.batch_mut(id)?.header;
-            header.waits.iter_mut().filter(|wait| is_affected(wait)).for_each(|wait| wait.is_cut = true);
-            header.barred |= barred;
+            header.rare.waits.iter_mut().filter(|wait| is_affected(wait)).for_each(|wait| wait.is_cut = true);
+            header.rare.barred |= barred;
             tx.put(Batch::key(id), header)?;
             self.link(table, id)?;
         }

@@ -1,6 +1,6 @@
 //! Features that older takers lack. A job goes only to takers whose offers list every feature that it uses.
 
-use super::JobSpec;
+use super::{Action, JobSpec};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -18,10 +18,13 @@ pub enum Feature {
     Resources,
     /// The taker understands images and environments.
     Software,
+    /// The taker understands rules with the action `requeue`.
+    Requeue,
 }
 
 impl Feature {
-    const ALL: &[Self] = &[Self::Bash, Self::SharedFolders, Self::Calls, Self::Resources, Self::Software];
+    const ALL: &[Self] =
+        &[Self::Bash, Self::SharedFolders, Self::Calls, Self::Resources, Self::Software, Self::Requeue];
 
     /// The name in an offer. Offers hold strings, so that a server can read the offer of a newer taker.
     pub fn name(self) -> &'static str {
@@ -31,6 +34,7 @@ impl Feature {
             Self::Calls => "calls",
             Self::Resources => "resources",
             Self::Software => "software",
+            Self::Requeue => "requeue",
         }
     }
 
@@ -45,6 +49,7 @@ impl Feature {
             Self::Calls => spec.command.call.is_some(),
             Self::Resources => spec.has_fine_amounts(),
             Self::Software => spec.software().is_some(),
+            Self::Requeue => spec.recovery.rules.iter().any(|rule| rule.action == Action::Requeue),
             Self::SharedFolders => {
                 !spec.requires.shared_folders.is_empty() || !spec.command.activate.is_empty()
             }

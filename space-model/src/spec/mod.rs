@@ -127,7 +127,7 @@ flat::job_spec! {
         tags: Vec<String>,
         /// The taker must have one of these names.
         sites: Vec<String>,
-        /// The taker must run on one of these hosts.
+        /// The taker must run on one of these hosts, and on none that is written `!NAME`.
         hosts: Vec<String>,
         /// Paths and fingerprints of folders. The taker must prove that it sees these same folders, and not copies.
         shared_folders: BTreeMap<String, String>,

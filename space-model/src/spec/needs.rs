@@ -66,6 +66,8 @@ pub struct Needs {
     #[serde(skip_serializing_if = "is_default")]
     hosts: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
+    excluded_hosts: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
     pub shared_folders: SharedFolders,
     #[serde(skip_serializing_if = "is_default")]
     schemes: BTreeSet<String>,
@@ -95,6 +97,7 @@ impl JobSpec {
             .executables
             .keys()
             .filter(|_| self.command.executable.is_none() || self.requires.arch.is_some());
+        let hosts = || self.requires.hosts.iter();
         Needs {
             resources: Request {
                 cpus: self.requires.cpus.unwrap_or(Amount::ONE),
@@ -128,7 +131,8 @@ impl JobSpec {
             os: self.requires.os.as_deref().map(str::to_lowercase),
             tags: self.requires.tags.clone(),
             sites: self.requires.sites.clone(),
-            hosts: self.requires.hosts.clone(),
+            hosts: hosts().filter(|host| !host.starts_with('!')).cloned().collect(),
+            excluded_hosts: hosts().filter_map(|host| host.strip_prefix('!')).map(String::from).collect(),
             shared_folders: self.requires.shared_folders.clone(),
             schemes: uris.filter_map(scheme).chain(self.requires.schemes.iter().cloned()).collect(),
             features: self.features(),
@@ -245,6 +249,10 @@ impl Needs {
                 .then_some(UnmetRequirement::OneOf(what, names))
         };
         let short_host = offer.host.split('.').next().unwrap_or_default();
+        let is_host = |host: &str| {
+            offer.queue.is_none()
+                && (host.eq_ignore_ascii_case(&offer.host) || host.eq_ignore_ascii_case(short_host))
+        };
         let missing_application = self.application.as_ref().filter(|(name, version)| {
             offer
                 .applications
@@ -305,10 +313,11 @@ impl Needs {
                 .map(|os| UnmetRequirement::Named("operating system", os)),
             none_of("architecture", &self.arches, &|arch| runs_on(arch, &offer.arch)),
             none_of("site name", &self.sites, &|site| site == taker || offer.site.as_deref() == Some(site)),
-            none_of("host name", &self.hosts, &|host| {
-                offer.queue.is_none()
-                    && (host.eq_ignore_ascii_case(&offer.host) || host.eq_ignore_ascii_case(short_host))
-            }),
+            none_of("host name", &self.hosts, &is_host),
+            // Pilots know their hosts, but a job that is submitted by itself could land anywhere.
+            (self.excluded_hosts.iter())
+                .find(|host| is_host(host) || offer.queue.is_some() && !self.is_for_pilots(offer))
+                .map(|host| UnmetRequirement::Named("certainty of a host other than", host)),
         ];
         let tags = self
             .tags

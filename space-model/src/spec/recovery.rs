@@ -20,6 +20,8 @@ pub enum Action {
     Succeed,
     /// The job runs again with the changes in the rule's alternative.
     Alternative,
+    /// The job has more to do. It runs again, as often as it asks to, and spends no retry.
+    Requeue,
 }
 
 impl Action {
@@ -29,6 +31,7 @@ impl Action {
             Self::Fail => "fail",
             Self::Succeed => "succeed",
             Self::Alternative => "alternative",
+            Self::Requeue => "requeue",
         }
     }
 }
@@ -37,11 +40,14 @@ impl FromStr for Action {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let all = [Self::Retry, Self::Fail, Self::Succeed, Self::Alternative];
+        let all = [Self::Retry, Self::Fail, Self::Succeed, Self::Alternative, Self::Requeue];
         match all.into_iter().find(|action| action.as_str().eq_ignore_ascii_case(text.trim())) {
             Some(action) => Ok(action),
             None => {
-                invalid!("\"{}\" is not an action; use retry, fail, succeed or alternative", excerpt(text))
+                invalid!(
+                    "\"{}\" is not an action; use retry, fail, succeed, alternative or requeue",
+                    excerpt(text)
+                )
             }
         }
     }
@@ -151,7 +157,8 @@ impl JobSpec {
     pub(super) fn check_recovery(&self) -> Result<(), Invalid> {
         check_codes(&self.recovery.retry_on)?;
         let longest = units::LONGEST.as_secs_f64();
-        let reruns = |rule: &Rule| matches!(rule.action, Action::Retry | Action::Alternative);
+        let reruns =
+            |rule: &Rule| matches!(rule.action, Action::Retry | Action::Alternative | Action::Requeue);
         if [self.recovery.retry_backoff, self.recovery.retry_growth]
             .iter()
             .flatten()

@@ -107,6 +107,12 @@ message! {
         /// so it is refused if it would run this batch again.
         #[serde(skip_serializing_if = "is_default")]
         pub has_result_inputs: bool,
+        /// Its jobs start on hold.
+        #[serde(skip_serializing_if = "is_default")]
+        pub held: bool,
+        /// So many numbers after the batch's own go to no other batch, so that the caller can number its jobs with them.
+        #[serde(skip_serializing_if = "is_default")]
+        pub reserved_numbers: u64,
         /// A URL that receives the batch's status once all its jobs are DONE.
         #[serde(skip_serializing_if = "is_default")]
         pub webhook: Option<String>,

@@ -4,12 +4,14 @@ mod access;
 mod batches;
 mod exchange;
 mod history;
+mod summaries;
 mod tuples;
 
 pub use access::*;
 pub use batches::*;
 pub use exchange::*;
 pub use history::*;
+pub use summaries::*;
 pub use tuples::*;
 
 pub const DEFAULT_SPACE: &str = "main";

@@ -14,6 +14,8 @@ pub enum When {
     Success,
     /// All are DONE, and at least one has failed.
     Failure,
+    /// All are DONE, and at least one has failed, or was cancelled or skipped.
+    NoSuccess,
     /// All are DONE.
     Always,
     /// All are DONE, and at least one has ended with this exception.
@@ -48,6 +50,7 @@ impl FromStr for When {
         let when = match (text, text.strip_prefix('!')) {
             ("success", _) => Self::Success,
             ("failure", _) => Self::Failure,
+            ("!success", _) => Self::NoSuccess,
             ("always", _) => Self::Always,
             (_, Some(name)) => Self::Without(name.into()),
             (name, None) => Self::Exception(name.into()),
@@ -64,6 +67,7 @@ impl fmt::Display for When {
         match self {
             Self::Success => f.write_str("success"),
             Self::Failure => f.write_str("failure"),
+            Self::NoSuccess => f.write_str("!success"),
             Self::Always => f.write_str("always"),
             Self::Exception(name) => f.write_str(name),
             Self::Without(name) => write!(f, "!{name}"),

@@ -35,7 +35,7 @@ fn from_value<T: DeserializeOwned>(key: &str, value: impl Into<Value>) -> Result
 }
 
 /// The keys of a JSON body that apply to the whole batch.
-pub const OWN_KEYS: [&str; 12] = [
+pub const OWN_KEYS: [&str; 14] = [
     "key",
     "name",
     "priority",
@@ -45,6 +45,8 @@ pub const OWN_KEYS: [&str; 12] = [
     "stream",
     "dry_run",
     "has_result_inputs",
+    "held",
+    "reserved_numbers",
     "webhook",
     "after",
     "after_each",

@@ -84,6 +84,7 @@ routes! {
     Change POST "~/batches/{id}/jobs" [KEY] Either<Submission> => [200] Either<BatchStatus>, batches::append, "Appends jobs to an open batch";
     Change POST "~/batches/{id}/close" [] Json<Close> => [200] Either<BatchStatus>, batches::close, "Closes an open batch";
     View GET "~/batches" [AFTER, MAX, BATCH_ORDER, UNFINISHED, OWN_NAME] Empty => [200] Either<BatchList>, batches::list, "Lists the batches";
+    View POST "~/summaries" [] Json<SummaryQuery> => [200] Json<Summaries>, batches::summaries, "The jobs of the named or the recent batches of one application";
     View GET "~/batches/{id}" [WAIT] Empty => [200, 202] Either<BatchStatus>, batches::status, "How far a batch, or a range of its jobs, has come";
     View GET "~/batches/{id}/results" [AFTER, WAIT, MAX, RESULT_ORDER, DATA] Empty => [200] Either<Results>, jobs::results, "The finished jobs";
     View GET "~/batches/{id}/why" [] Empty => [200] Either<Why>, batches::why, "Why jobs have not started";

@@ -14,7 +14,7 @@ use space_core::tuples::check_priority;
 use space_model::id::{Id, check_name};
 use space_model::limits;
 use space_model::page::Page;
-use space_model::wire::{BatchList, BatchStatus, Close, Part, StepList, Why};
+use space_model::wire::{BatchList, BatchStatus, Close, Part, StepList, Summaries, SummaryQuery, Why};
 
 impl Authorized<can::Change> {
     /// Submits a part of a batch, and publishes the batch with its last part. [`super::Submission`] makes a whole batch
@@ -31,6 +31,8 @@ impl Authorized<can::Change> {
             stream,
             dry_run,
             has_result_inputs,
+            held,
+            reserved_numbers,
             webhook,
             after,
             after_each,
@@ -43,6 +45,9 @@ impl Authorized<can::Change> {
         webhook.as_deref().map(|url| self.service.webhooks.allow(url)).transpose()?;
         if max_running == Some(0) {
             refuse!(Invalid, "max_running is at least 1; to keep jobs from starting, hold them");
+        }
+        if reserved_numbers > limits::ARRAY_TASKS {
+            refuse!(TooLarge, "a batch reserves at most {} numbers", limits::ARRAY_TASKS);
         }
         if dry_run && (key.is_some() || name.is_some() || webhook.is_some() || open || stream) {
             refuse!(Invalid, "a dry run has no key, name or webhook, and is not open");
@@ -65,6 +70,8 @@ impl Authorized<can::Change> {
             stream,
             dry_run,
             has_result_inputs,
+            held,
+            reserved_numbers,
             webhook,
             after: after.chain(after_each.into_iter().map(|edge| (edge, true))).collect(),
             first_page: first_page as usize,
@@ -126,6 +133,10 @@ impl Authorized<can::Change> {
 impl Authorized<can::View> {
     pub async fn batches(&self, filter: BatchFilter) -> Result<BatchList> {
         self.ask(ListBatches(BatchFilter { max: page_size(Some(filter.max))?, ..filter })).await
+    }
+
+    pub async fn summaries(&self, query: SummaryQuery) -> Result<Summaries> {
+        self.ask(query).await
     }
 
     /// Waits until the jobs are DONE, and returns how far they have come.

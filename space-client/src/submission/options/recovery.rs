@@ -51,7 +51,7 @@ pub struct Recovery {
     /// How often the checkpoint is saved [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub checkpoint_every: Option<Duration>,
-    /// A rule for how an attempt ends. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed or alternative
+    /// A rule for how an attempt ends. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed, alternative or requeue
     #[arg(long, value_name = "NAME:CONDITION:ACTION", value_parser = rule)]
     pub on: Vec<Rule>,
     /// What to run instead when the rule NAME matches: shell code, or a JSDL file

@@ -75,7 +75,7 @@ pub struct Settings {
     /// Run only at one of these sites
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub site: Vec<String>,
-    /// Run only on one of these hosts
+    /// Run only on one of these hosts, and on none that is written !NAME
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub host: Vec<String>,
     /// The operating system

@@ -104,3 +104,7 @@ pub async fn steps(caller: Authorized<can::View>, request: HttpRequest) -> Resul
     let steps = caller.steps(request.id()?, request.get(AFTER)?.unwrap_or(0), request.get(MAX)?).await?;
     render::message(&request, StatusCode::OK, "Steps", &steps)
 }
+
+pub async fn summaries(caller: Authorized<can::View>, mut request: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.summaries(request.json().await?).await?)
+}
