@@ -15,6 +15,7 @@ mod results;
 mod signals;
 #[cfg(feature = "local")]
 mod simulator;
+mod slurm;
 mod swf_export;
 mod terminal;
 mod verbs;

@@ -18,6 +18,7 @@ mod scale;
 mod security;
 mod servers;
 mod simulate;
+mod slurm_front;
 mod spawning;
 mod workflows;
 
@@ -85,7 +86,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 32] = [
+const PARTS: [Part; 34] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -106,6 +107,8 @@ const PARTS: [Part; 32] = [
     ("memory", memory::run),
     ("security", security::run),
     ("cluster", cluster::run),
+    ("sbatch", cluster::front),
+    ("single", slurm_front::stored),
     ("simulate", simulate::run),
     ("montage", workflows::montage),
     ("chain", workflows::chain),

@@ -247,8 +247,7 @@ fn as_pilot(mut site: Site, name: String, of: String, share: Resources) -> Site 
     (site.name, site.pilot_of, site.work, site.time) =
         (Some(name), Some(of), site.pilots.work.clone(), Some(site.pilots.life()));
     (site.cpus, site.memory) = (share.cpus.try_into().ok(), Some(share.memory));
-    // The pilot has only some of the node's GPUs, so a list by position does not apply.
-    site.gpu_memory = site.gpu_memory.iter().min().copied().into_iter().collect();
+    site.gpu_memory = Vec::from_iter(site.least_gpu_memory());
     site
 }
 

@@ -35,6 +35,9 @@ enum Verb {
     Close(verbs::close::Close),
     /// Run commands as GNU parallel does, here or through the server
     Parallel(Box<crate::parallel::Options>),
+    /// Provide sbatch and Slurm's other commands, for existing scripts and workflow engines
+    #[command(subcommand)]
+    Slurm(verbs::slurm::Slurm),
     /// Wait until jobs are DONE
     Wait(verbs::wait::Wait),
     /// Show each batch's progress
@@ -138,6 +141,7 @@ pub(super) fn command_lines() -> Vec<Command> {
 pub fn main() -> ! {
     #[cfg(feature = "local")]
     job_taker::serve_if_spawner();
+    crate::slurm::run_if_invoked();
     let parsed = crate::parallel::parse().map_or_else(Options::try_parse, Ok);
     let Options { verb, json, connect } = parsed.unwrap_or_else(|error| {
         // The short help is an ordinary flag, but like any help it must work beside options that are incomplete.
@@ -164,6 +168,7 @@ pub fn main() -> ! {
             Verb::Run(run) => run.run(context).await,
             Verb::Close(close) => close.run(context).await,
             Verb::Parallel(parallel) => parallel.run(context).await,
+            Verb::Slurm(slurm) => slurm.run(context),
             Verb::Wait(wait) => wait.run(context).await,
             Verb::Status(status) => status.run(context).await,
             Verb::Jobs(jobs) => jobs.run(context, verbs::jobs::Jobs::run).await,

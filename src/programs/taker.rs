@@ -164,6 +164,7 @@ async fn check(client: space_client::Result<Client>, site: Site, timeout: Durati
 /// Runs `job-taker`.
 pub fn main() -> ! {
     job_taker::serve_if_spawner();
+    crate::slurm::run_if_invoked();
     let mut options = Options::parse();
     let (task, connect, via) = (options.task.take(), options.connect.clone(), options.via.take());
     let (config, format) = (options.config.clone(), options.log_format);

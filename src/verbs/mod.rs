@@ -24,6 +24,7 @@ pub mod run;
 mod short_help;
 #[cfg(feature = "local")]
 pub mod simulate;
+pub mod slurm;
 pub mod spaces;
 pub mod status;
 pub mod submit;

@@ -71,6 +71,7 @@ mod servers;
 mod sessions;
 mod set_up;
 mod simulate;
+mod slurm_front;
 mod sources;
 mod spaces;
 mod spool;

@@ -134,9 +134,8 @@ impl Cluster {
                 .unwrap_or(offer.resources.memory),
             gpus: site.gpus.as_ref().map_or(node.gpus, |gpus| gpus.len() as u64),
         };
-        let cards = 0..offer.resources.gpus.min(space_model::limits::GPUS_PER_NODE) as usize;
-        // The batch system chooses the cards, so only the smallest is certain.
-        offer.gpu_memory = cards.filter_map(|_| site.gpu_memory.iter().min().copied()).collect();
+        let cards = offer.resources.gpus.min(space_model::limits::GPUS_PER_NODE) as usize;
+        offer.gpu_memory = site.least_gpu_memory().map(|bytes| vec![bytes; cards]).unwrap_or_default();
         offer.nodes *= batch.max_nodes.map_or(if spreads { nodes } else { 1 }, |nodes| nodes.get().into());
         offer.tags.extend(batch.tags.keys().cloned());
         let mut queue = Queue::default();

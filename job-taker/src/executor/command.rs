@@ -14,7 +14,7 @@ use crate::state::Start;
 use space_model::spec::{
     Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, Runtime, SHELL, WHOLE_GPU, resource_variable,
 };
-use space_model::units;
+use space_model::{slurm, units};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::hash::Hash;
@@ -33,6 +33,9 @@ fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsSt
         return Ok(if spec.command.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
     }
     let name = spec.command.application.as_deref().unwrap_or_default();
+    if let Some(runner) = site.slurm_script_runner().filter(|_| name == slurm::APPLICATION) {
+        return Ok(vec![runner.into(), slurm::RUN_SCRIPT.into()]);
+    }
     match (
         site.applications.get(name),
         DEFAULT_APPLICATIONS.iter().find(|(known, _)| *known == name && !site.applications_only),

@@ -34,7 +34,7 @@ impl Job {
             .exception
             .as_deref()
             .and_then(|name| spec.rule(name))
-            .is_some_and(|rule| rule.action == Action::Retry);
+            .is_some_and(|rule| matches!(rule.action, Action::Retry | Action::Requeue));
         let was_asked = matches!(result.cause, Some(Cause::Time | Cause::Released));
         let in_order = result.exit_code.is_some_and(|code| {
             code == 0 && was_asked || code < 128 && (asks_retry || spec.recovery.retry_on.contains(&code))

@@ -3,6 +3,7 @@
 use crate::error::Context;
 use rustix::process::{Pid, Signal, kill_process_group};
 use space_client::Access;
+use space_model::slurm;
 use space_model::units::format_duration;
 use std::io;
 use std::path::PathBuf;
@@ -24,8 +25,10 @@ pub enum ToolError {
     Failed(String),
 }
 
+/// Looks on `PATH`, but not among the commands of our own Slurm front.
 pub fn find(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
+        .filter(|folder| !slurm::COMMANDS.contains(&program) || !folder.join(slurm::MARKER).exists())
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
 }
@@ -34,6 +37,7 @@ pub fn command(words: &[String]) -> Command {
     let mut command = Command::new(words.first().map_or("", String::as_str));
     command.args(words.iter().skip(1)).process_group(0).stdout(Stdio::piped()).kill_on_drop(true);
     Access::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+    command.env(slurm::USE_REAL, "1");
     command
 }
 

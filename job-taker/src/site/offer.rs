@@ -2,7 +2,21 @@
 
 use crate::Site;
 use crate::os::host;
+use space_model::slurm;
 use space_model::spec::{DEFAULT_APPLICATIONS, Feature, Offer, Resources};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+/// It is read at the start, since the path gets the ending "(deleted)" once an upgrade has replaced the file.
+static OWN_PROGRAM: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::current_exe().ok());
+
+impl Site {
+    /// The program that runs the scripts of our `sbatch`, unless the site cannot run those.
+    pub(crate) fn slurm_script_runner(&self) -> Option<&PathBuf> {
+        let on_nodes = self.batch.program.as_ref().filter(|_| self.uses_batch_system());
+        on_nodes.or(OWN_PROGRAM.as_ref()).filter(|_| !self.applications_only && self.wrapper.is_empty())
+    }
+}
 
 pub fn detect(site: &Site, gpus: usize) -> Offer {
     let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
@@ -20,6 +34,7 @@ pub fn detect(site: &Site, gpus: usize) -> Offer {
         .filter(|_| !site.applications_only)
         .map(|(name, _)| ((*name).into(), None))
         .collect();
+    offer.applications.extend(site.slurm_script_runner().map(|_| (slurm::APPLICATION.into(), None)));
     offer
         .applications
         .extend(site.applications.iter().map(|(name, application)| (name.clone(), application.version())));

@@ -74,6 +74,11 @@ impl Site {
         self.gpu_memory.get(position).or(self.gpu_memory.last()).copied()
     }
 
+    /// What a batch job can count on, since the batch system chooses its cards.
+    pub(crate) fn least_gpu_memory(&self) -> Option<u64> {
+        self.gpu_memory.iter().min().copied()
+    }
+
     /// Each node has what `[resources]` lists only once. So a pilot drops what another pilot of its site holds on this node.
     pub(crate) fn lock_resources(&mut self) -> Vec<Lock> {
         let (site, mut locks) = (self.pilot_of.clone().unwrap_or_default(), Vec::new());

@@ -18,8 +18,6 @@ use std::time::Duration;
 
 /// A result is spooled after waiting this long. Most are acknowledged sooner, and never touch the disk.
 const SPOOL: Duration = Duration::from_millis(100);
-/// The most answers about shared folders that an offer holds.
-const ANSWERS: usize = 128;
 
 #[derive(Default)]
 struct Running {
@@ -118,7 +116,7 @@ impl TakerCore {
         self.has_changed |= self.offer.folders.insert(fingerprint.clone(), is_seen) != Some(is_seen);
         self.answers.retain(|earlier| *earlier != fingerprint);
         self.answers.push_back(fingerprint);
-        if self.answers.len() > ANSWERS {
+        if self.answers.len() > space_model::limits::FOLDER_ANSWERS {
             self.answers.pop_front().map(|oldest| self.offer.folders.remove(&oldest));
         }
     }

@@ -14,23 +14,12 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Our own settings and credentials, and what describes the caller's allocation.
-const PRIVATE_PREFIXES: [&str; 4] = ["SPACE_", "SLURM_", "PBS_", "SGE_"];
-/// These describe this machine or process.
-const PRIVATE_NAMES: [&str; 6] =
-    ["HOSTNAME", "XDG_RUNTIME_DIR", "SSH_AUTH_SOCK", "OLDPWD", "PARALLEL_JOBSLOT", "PARALLEL_PID"];
 /// These travel only if they lead into the folder that takers see.
 const SHARED_PATHS: [&str; 2] = ["TMPDIR", "PWD"];
 /// The variable that names a job's joblog or results, by which a resumed run finds the batch of a killed one.
 pub const RECORD: &str = "PARALLEL_RECORD";
 const BLOCK_FILE: &str = "block";
 const CARRIER: &str = "PARALLEL_SETTING_";
-
-fn is_private(name: &str) -> bool {
-    PRIVATE_NAMES.contains(&name)
-        || PRIVATE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || name.ends_with("_VISIBLE_DEVICES")
-}
 
 /// What all jobs share. The command is appended as the last argument. The token of `access` is kept out of it under any name.
 pub fn common(options: &Options, shell: &Shell, access: &Access) -> Result<JobSpec> {
@@ -42,12 +31,10 @@ pub fn common(options: &Options, shell: &Shell, access: &Access) -> Result<JobSp
     // Takers set these for every job, so `env` removes those that the caller does not have.
     let unset = THREAD_COUNTS.into_iter().chain(LIKE_OPENMP).filter(|name| std::env::var_os(name).is_none());
     let mut settings: String = unset.map(|name| format!(" -u {name}")).collect();
-    for (index, (name, value)) in
-        std::env::vars_os().map(|(name, value)| (encode(&name), encode(&value))).enumerate()
-    {
+    for (index, (name, value)) in access.inherited_variables().into_iter().enumerate() {
         let is_path = SHARED_PATHS.contains(&name.as_str());
         let is_shared = || Path::new(&value).canonicalize().is_ok_and(|path| path.starts_with(&here));
-        if is_private(&name) || access.is_token_in(&value) || is_path && !is_shared() {
+        if is_path && !is_shared() {
             continue;
         }
         if !is_path && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
