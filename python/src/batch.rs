@@ -40,18 +40,18 @@ impl Batch {
 impl Batch {
     /// Waits this long for the jobs to be DONE.
     fn status(&self, py: Python<'_>, span: Span, seconds: f64) -> PyResult<String> {
-        let Connection { client, runtime } = &self.connection;
+        let Connection { client, runtime, .. } = &self.connection;
         to_json(&runtime.wait(py, client.status_within(self.id(span), units::seconds(seconds)))?)
     }
 
     fn why(&self, py: Python<'_>, span: Span) -> PyResult<String> {
-        let Connection { client, runtime } = &self.connection;
+        let Connection { client, runtime, .. } = &self.connection;
         to_json(&runtime.wait(py, client.why(self.id(span)))?)
     }
 
     /// Returns how many jobs it has changed.
     fn change(&self, py: Python<'_>, verb: &str, span: Span) -> PyResult<u64> {
-        let (Connection { client, runtime }, id) = (&self.connection, self.id(span));
+        let (Connection { client, runtime, .. }, id) = (&self.connection, self.id(span));
         runtime.wait(py, client.status(self.number))?;
         match verb {
             "cancel" => runtime.wait(py, client.cancel(id)),
@@ -65,7 +65,7 @@ impl Batch {
 
     /// Returns the index of the last job.
     fn append(&self, py: Python<'_>, key: &str, jobs: &str) -> PyResult<u64> {
-        let (Connection { client, runtime }, jobs) = (&self.connection, from_json::<Vec<JobSpec>>(jobs)?);
+        let (Connection { client, runtime, .. }, jobs) = (&self.connection, from_json::<Vec<JobSpec>>(jobs)?);
         let added = runtime.wait(py, client.append(self.number, Some(key), jobs))?.id;
         match added.unwrap_or_default().parse().map_err(to_python)? {
             Id::Job(_, index) => Ok(index),
@@ -75,7 +75,7 @@ impl Batch {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Connection { client, runtime } = &self.connection;
+        let Connection { client, runtime, .. } = &self.connection;
         runtime.wait(py, async {
             match self.stream.lock().await.take() {
                 Some(stream) => stream.close().await.map(drop),
@@ -92,7 +92,7 @@ impl Batch {
     }
 
     fn results(&self, is_ordered: bool, after: u64) -> Jobs {
-        let Connection { client, runtime } = &self.connection;
+        let Connection { client, runtime, .. } = &self.connection;
         let results = if is_ordered {
             client.results_in_order(self.number, after)
         } else {
@@ -155,7 +155,7 @@ impl Template {
     }
 
     fn in_environment(&self, py: Python<'_>, prefix: &str, program: &str) -> PyResult<String> {
-        let Connection { client, runtime } = &self.connection;
+        let Connection { client, runtime, .. } = &self.connection;
         to_json(&runtime.wait(py, self.template.in_environment(prefix, program, client))?)
     }
 }

@@ -11,13 +11,14 @@ use space_client::{Access, BatchStatus, Client, Content, Id, Profiles, Query, Wr
 use space_model::units::seconds;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 #[pyclass(frozen, module = "jobspace._native")]
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
     pub runtime: Runtime,
+    pub access: Arc<Access>,
 }
 
 /// Runs `work` in a context for this folder, and logs its notices.
@@ -51,7 +52,13 @@ impl Connection {
         };
         let access =
             space.into_iter().fold(access.map_err(to_python)?.with_trust_from_environment(), Access::space);
-        Ok(Self { client: Client::new(access).map_err(to_python)?, runtime: Runtime::current()? })
+        let client = Client::new(access.clone()).map_err(to_python)?;
+        Ok(Self { client, runtime: Runtime::current()?, access: access.into() })
+    }
+
+    /// This process's variables, without credentials and what describes this machine.
+    fn inherited_variables(&self) -> Vec<(String, String)> {
+        self.access.inherited_variables()
     }
 
     /// `words` are the arguments of `space submit`.
