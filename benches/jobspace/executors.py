@@ -54,6 +54,12 @@ def parsl():
         yield parsl.python_app(noop), lambda futures: [future.result() for future in futures]
 
 
+@contextlib.contextmanager
+def service():
+    call = jobspace.Client().service("noop")
+    yield lambda value: call(value=value), lambda futures: [future.result()["value"] for future in futures]
+
+
 def measure(name, session, calls):
     with session as (submit, gather):
         gather([submit(value) for value in range(calls // 20 + 1)])
@@ -80,6 +86,9 @@ def long_map(items):
 def main(part, size):
     if part == "map":
         return long_map(size)
+    if part == "service":
+        measure("Function", futures_of(jobspace.Executor()), size)
+        return measure("Service", service(), size)
     measure("ProcessPoolExecutor", futures_of(concurrent.futures.ProcessPoolExecutor(2)), size)
     measure("Jobspace", futures_of(jobspace.Executor()), size)
     measure("Jobspace, local", futures_of(jobspace.Executor(2, local=True)), size)

@@ -17,6 +17,7 @@ mod python;
 mod scale;
 mod security;
 mod servers;
+mod services;
 mod simulate;
 mod slurm_front;
 mod spawning;
@@ -86,7 +87,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 34] = [
+const PARTS: [Part; 36] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -96,6 +97,7 @@ const PARTS: [Part; 34] = [
     ("learned", learned::run),
     ("parallel", parallel::run),
     ("python", python::run),
+    ("services", services::run),
     ("batches", overhead::batches),
     ("tuples", overhead::tuples),
     ("submit", overhead::submit),
@@ -109,6 +111,7 @@ const PARTS: [Part; 34] = [
     ("cluster", cluster::run),
     ("sbatch", cluster::front),
     ("single", slurm_front::stored),
+    ("single-kinds", slurm_front::kinds),
     ("simulate", simulate::run),
     ("montage", workflows::montage),
     ("chain", workflows::chain),

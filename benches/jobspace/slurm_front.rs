@@ -72,3 +72,34 @@ pub fn stored(size: Size) {
         verdict(&what, samples[1].median() / samples[0].median(), ..=1.2);
     }
 }
+
+/// Queued jobs that differ more: each in a folder of its own, as Nextflow's are, or each waiting for another.
+pub fn kinds(size: Size) {
+    let count = size.of(20_000, 4);
+    for kind in ["in a folder of its own", "with a dependency"] {
+        let world = World::new();
+        world.sh("space slurm install front && front/sbatch -H --wrap true").ok();
+        let (client, spec) = (world.client(), world.client().spec(1).unwrap());
+        let submit = |number: u64| {
+            let (mut spec, mut batch) = (spec.clone(), BatchOptions::default());
+            spec.command.env.clear();
+            match kind {
+                "with a dependency" => batch = batch.after(1 + number / 500, space_client::When::Success),
+                _ => {
+                    spec.requires.shared_folders = spec
+                        .requires
+                        .shared_folders
+                        .into_iter()
+                        .map(|(path, print)| (format!("{path}/{number}"), print))
+                        .collect()
+                }
+            }
+            client.submit_with(&batch, [spec]).unwrap();
+        };
+        let [before, after] = [0..count, count..2 * count].map(|numbers| {
+            numbers.for_each(submit);
+            memory(&world)
+        });
+        verdict(&format!("bytes for each queued job {kind}"), (after - before) / count as f64, ..500.0);
+    }
+}

@@ -10,6 +10,7 @@ from ._batch import Batch, Job
 from ._client import Client
 from ._executor import Executor
 from ._future import Future
+from ._service import File, Service
 from .errors import CallFailed, Error
 
-__all__ = ["Batch", "CallFailed", "Client", "Error", "Executor", "Future", "Job"]
+__all__ = ["Batch", "CallFailed", "Client", "Error", "Executor", "File", "Future", "Job", "Service"]

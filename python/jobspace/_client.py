@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _native, _options, _programs
 from ._batch import Batch
+from ._service import Service
 from .errors import Error
 
 Path = str | os.PathLike[str]
@@ -80,6 +81,14 @@ class Client:
     def takers(self) -> list[dict[str, Any]]:
         """As in `space takers --json`."""
         return list(json.loads(self._connection.takers()))
+
+    def services(self) -> list[dict[str, Any]]:
+        """The services that connected sites offer, with their signatures."""
+        return list(json.loads(self._connection.services()))
+
+    def service(self, name: str, **options: Any) -> Service:
+        """The service `NAME` or `NAME@VERSION`. The options, such as `retries`, `reuse` and `site`, hold for its calls."""
+        return Service(self, name, options)
 
     def put_data(self, name: str, path: Path, *, overwrite: bool = False) -> None:
         """Keeps a file or folder on the server, for `input="data:NAME"`."""

@@ -41,6 +41,8 @@ class Executor(RealExecutor):
         self._folder = Path(tempfile.mkdtemp(prefix="tmp.", dir=".snakemake")).absolute()
         # By the jobs' names. A job may end before its submission has returned.
         self._submitted: dict[str, SubmittedJobInfo] = {}
+        self._sent: dict[Path, _staging.Stamps] = {}
+        self._delivering = threading.Lock()
         self._lock, self._is_over = threading.Lock(), False
         self._endings = ThreadPoolExecutor(4)
         threading.Thread(target=self._follow, daemon=True).start()
@@ -92,7 +94,7 @@ class Executor(RealExecutor):
         command = self.format_job_exec(job)
         spec: Json = json.loads(self._connection.template(words, os.getcwd()).job())
         if self._is_staged:
-            _staging.prepare(job, self._sources, folder)
+            self._sent[folder] = _staging.prepare(job, self._sources, folder)
             staged = json.loads(self._connection.template([f"--input={_staging.INPUT}"], folder).job())
             shutil.rmtree(folder / _staging.INPUT)
             spec["inputs"] = [*spec.get("inputs", []), *staged["inputs"]]
@@ -138,9 +140,15 @@ class Executor(RealExecutor):
     def _end(self, info: SubmittedJobInfo, job: Job) -> None:
         folder = self._folder / job.info["name"][-12:]
         try:
-            if self._is_staged and job.files:
+            sent = self._sent.pop(folder, {})
+            if self._is_staged and job.succeeded:
                 self._client._run("fetch", job.id, f"--into={folder}")
-                _staging.deliver(info.job, folder / str(job.index), job.succeeded)
+                with self._delivering:
+                    _staging.deliver(info.job, folder / str(job.index), sent)
+            elif self._is_staged:
+                for log in (log for log in _staging.logs(info.job) if f"{_staging.INPUT}/work/{log}" in job.files):
+                    Path(log).parent.mkdir(parents=True, exist_ok=True)
+                    Path(log).write_bytes(job.read(f"{_staging.INPUT}/work/{log}"))
             said = "" if job.succeeded else "".join(job.stderr.splitlines(keepends=True)[-40:])
             failure = None if job.succeeded else f"Jobspace job {job.id}: {job.reason}\n{said}"
         except Exception as error:

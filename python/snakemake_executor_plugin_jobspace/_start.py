@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -11,18 +12,42 @@ from typing import Any
 ABSENT = "/not/an/input/of/this/job"
 
 
+def name_of(job: Any) -> str:
+    return f"{job.rule.name} {sorted(job.wildcards_dict.items())}"
+
+
+def portable_params(job: Any) -> list[tuple[int, Any]]:
+    """The plain ones with their positions, without those that are not known yet or name a path of this machine."""
+
+    def is_portable(value: Any) -> bool:
+        if type(value) is str:
+            return "<TBD>" not in value and not re.search(r"(^|[\s=:,'\"])/", value)
+        return all(map(is_portable, value)) if type(value) is list else type(value) in (int, float, bool, type(None))
+
+    return [(position, value) for position, value in enumerate(job.params) if is_portable(value)]
+
+
+def set_params(job: Any, given: list[tuple[int, Any]]) -> None:
+    """They may depend on files and variables that only the submitter has."""
+    names = {start: name for name, (start, end) in job.params._get_names() if end is None}
+    for position, value in given:
+        job.params[position] = value
+        if position in names:
+            job.params._set_name(names[position], position)
+
+
 def inputs_of(job: Any) -> dict[str, list[str]]:
     """By rule and wildcards. A source's path in the cache differs from machine to machine."""
     members = job.jobs if job.is_group() else [job]
     return {
-        f"{each.rule.name} {sorted(each.wildcards_dict.items())}": [
+        name_of(each): [
             os.path.normpath(file) for file in each.input if not file.is_storage and not os.path.isabs(file)
         ]
         for each in members
     }
 
 
-def check_inputs(expected: dict[str, list[str]]) -> None:
+def keep_to_plan(expected: dict[str, list[str]], params: dict[str, list[tuple[int, Any]]]) -> None:
     """A Snakefile that looks at files which are not here would quietly give a job other inputs."""
     from snakemake.executors.local import Executor
     from snakemake_interface_common.exceptions import WorkflowError
@@ -36,6 +61,8 @@ def check_inputs(expected: dict[str, list[str]]) -> None:
                     f"without the shared folder, the Snakefile gives this job other inputs, such as {min(differing)}; "
                     "list the files in a table or with glob_wildcards, or start a taker that sees the folder"
                 )
+        for each in (each for job in jobs for each in (job.jobs if job.is_group() else [job])):
+            set_params(each, params.get(name_of(each), []))
         run_jobs(executor, jobs)
 
     Executor.run_jobs = checked
@@ -57,7 +84,7 @@ def main() -> None:
     # This replaces the user's own `--directory` or `workdir:`, which names the folder that was copied.
     sys.argv += ["--directory", os.getcwd()]
     sys.path[0] = os.getcwd()
-    check_inputs(plan["inputs"])
+    keep_to_plan(plan["inputs"], plan["params"])
     try:
         runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
     finally:

@@ -110,6 +110,10 @@ impl Connection {
         to_json(&self.runtime.wait(py, self.client.takers())?)
     }
 
+    fn services(&self, py: Python<'_>) -> PyResult<String> {
+        to_json(&self.runtime.wait(py, self.client.services())?)
+    }
+
     fn missing_files(&self, py: Python<'_>, hashes: Vec<String>) -> PyResult<Vec<String>> {
         self.runtime.wait(py, self.client.missing_files(hashes))
     }

@@ -58,6 +58,15 @@ impl Jobs {
         self.next(py, seconds)?.map(|page| to_json(&page)).transpose()
     }
 
+    /// The same for a service's calls, each as its index and either its short answer or, if that is not all, itself as JSON.
+    fn next_answers(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Vec<(u64, bool, String)>>> {
+        let call = |job: JobInfo| match job.stdout.as_ref().and_then(|stdout| stdout.data.as_ref()) {
+            Some(answer) if job.succeeded() => Ok((job.index, true, String::from_utf8_lossy(answer).into())),
+            _ => Ok((job.index, false, to_json(&job)?)),
+        };
+        self.next(py, seconds)?.map(|page| page.into_iter().map(call).collect()).transpose()
+    }
+
     /// The same for calls, each as its name, its index, and either its pickled value or all of it as JSON.
     fn next_calls(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Vec<Py<PyAny>>>> {
         let call = |job: JobInfo| match only_value(&job) {

@@ -5,6 +5,7 @@
 mod batch;
 mod connection;
 mod jobs;
+mod service;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -14,5 +15,6 @@ mod _native {
         batch::{Batch, Template},
         connection::Connection,
         jobs::Jobs,
+        service::{Call, Service},
     };
 }

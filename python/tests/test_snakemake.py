@@ -149,6 +149,34 @@ def test_without_the_folder_a_job_keeps_to_its_copy_whatever_directory_is_given(
     assert "Snakefile is not below the working directory" in snakemake("--directory=below").stderr
 
 
+def test_without_the_folder_no_file_loses_what_it_held(served, monkeypatch):
+    served.taker(site=APART)
+    for name in "db", "audit":
+        served.write(name, "old\n")
+    served.write(
+        "Snakefile",
+        """
+        rule update:
+            output: update("db")
+            params: mode=os.environ.get("MODE", "default")
+            shell: "echo {params.mode} >>{output}"
+
+        rule append:
+            output: "appended"
+            shell: "touch {output}; echo new >>audit"
+
+        rule fail:
+            output: "failed"
+            log: "logs/fail"
+            shell: "echo why >{log}; echo 'it went' wrong >&2; exit 3"
+        """,
+    )
+    monkeypatch.setenv("MODE", "strict")
+    ran = snakemake("--keep-going", "--forceall", "update", "append", "fail")
+    assert ran.returncode == 1 and "it has written audit" in ran.stderr and "it went wrong" in ran.stderr
+    assert [served.read(name) for name in ("db", "audit", "logs/fail")] == ["old\nstrict\n", "old\n", "why\n"]
+
+
 def test_an_interrupted_run_cancels_its_jobs(served, taker):
     served.write("Snakefile", 'rule:\n    output: "out"\n    shell: "echo begun >note; sleep 600"')
     run = served.spawn("snakemake", "--executor=jobspace", "--jobs=1")

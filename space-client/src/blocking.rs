@@ -67,6 +67,15 @@ impl Client {
         Self::new(Access::discover()?)
     }
 
+    /// See [`crate::Client::call`].
+    pub fn call<T: serde::de::DeserializeOwned>(
+        &self,
+        name: &str,
+        arguments: impl serde::Serialize,
+    ) -> Result<T> {
+        self.runtime.block_on(self.client.call(name, arguments))
+    }
+
     /// See [`crate::Client::in_space`].
     pub fn in_space(&self, name: &str) -> Result<Self> {
         Ok(Self { client: self.client.in_space(name)?, runtime: self.runtime.clone() })
@@ -106,6 +115,9 @@ impl Client {
         fn table(id: impl Into<Id>) -> crate::result_table::ResultTable;
         fn why(id: impl Into<Id>) -> Vec<WaitingGroup>;
         fn takers() -> Vec<TakerInfo>;
+        fn services() -> Vec<crate::OfferedService>;
+        fn service(name: &str) -> crate::Service;
+        fn check_call(service: &crate::Service, arguments: impl serde::Serialize, context: &submission::Context) -> crate::CheckedCall;
         fn limits() -> Vec<crate::ResourceUse>;
         fn set_limit(name: &str, amount: crate::Amount) -> ();
         fn remove_limit(name: &str) -> ();

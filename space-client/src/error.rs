@@ -31,6 +31,9 @@ pub enum Error {
     /// The reply is not what a Jobspace server sends, or its bytes do not match their hash.
     #[error("{0}")]
     BadReply(String),
+    /// A call of a service was queued, and its job has not succeeded.
+    #[error("job {}: {}", .0.id, .0.reason.as_deref().unwrap_or("it has not succeeded"))]
+    CallFailed(Box<crate::JobInfo>),
 }
 
 impl Error {
@@ -92,7 +95,10 @@ impl<T> ErrorContext<T> for Result<T> {
             | Error::Refused(Problem { detail: text, .. })
             | Error::Invalid(text)
             | Error::Local(text)
-            | Error::BadReply(text)) = error;
+            | Error::BadReply(text)) = error
+            else {
+                return self;
+            };
             *text = format!("{place}: {text}");
         }
         self

@@ -50,6 +50,7 @@ mod open_batches;
 mod profiles;
 mod relay;
 pub mod result_table;
+mod services;
 pub mod shared_folders;
 mod spaces;
 pub mod submission;
@@ -70,9 +71,11 @@ pub use jiff::Timestamp;
 pub use lease::Lease;
 pub use open_batches::OpenBatch;
 pub use profiles::Profiles;
+pub use services::CheckedCall;
 pub use space_model::Invalid;
 pub use space_model::id::Id;
 pub use space_model::job::{Attempt, Cause, Content, JobInfo, JobResult, Outcome, Status};
+pub use space_model::service::{CallNeeds, Field, OfferedService, Service, Type};
 pub use space_model::spec::{
     Action, Amount, Axis, Caching, Command, Creation, FileSystem, Files, Goal, Input, JobSpec, Labels, Limit,
     Output, Parallel, Range, Recovery, Requirements, Resources, Rule, Source, Values,

@@ -19,6 +19,8 @@ pub enum Kind {
     TooFarBehind,
     TooLarge,
     BadRange,
+    /// A call of a service was queued, and has not succeeded.
+    CallFailed,
     /// A limit on concurrent work is reached; the same request may succeed later.
     Busy,
     /// A quota is used up, but frees up as the user's jobs end or their tuples are taken.

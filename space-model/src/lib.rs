@@ -8,9 +8,11 @@ pub mod jsdl;
 pub mod limits;
 pub mod list;
 pub mod page;
+pub mod service;
 #[doc(hidden)]
 pub mod slurm;
 pub mod spec;
+pub mod spreadsheet;
 pub mod template;
 pub mod text;
 pub mod units;

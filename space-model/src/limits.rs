@@ -150,3 +150,7 @@ pub const ENVIRONMENT_BYTES: u64 = 16 << 20;
 pub const ARRAY_TASKS: u64 = 4_000_001;
 /// The most shared folders for which a taker remembers whether it sees them.
 pub const FOLDER_ANSWERS: usize = 256;
+/// A service's answer to one call.
+pub const ANSWER_BYTES: usize = 16 << 20;
+/// The calls that one request makes, and the jobs of a batch that a browser submits again or downloads whole.
+pub const PORTAL_JOBS: usize = 100_000;

@@ -22,7 +22,9 @@ pub async fn print(options: &JobOptions, place: Place<'_>, context: &mut Context
     let mut read = None;
     // A workflow can ask for reuse itself. It is read again then, with the contents of its inputs.
     if !options.each.reuse {
-        read = Some(Submission::read(options, &PROCESS, None).await?);
+        // Only the server knows a service's signature.
+        let client = options.service.as_ref().map(|_| context.connect.client()).transpose()?;
+        read = Some(Submission::read(options, &PROCESS, client.as_ref()).await?);
     }
     let is_from_pipe = options.files.iter().any(|file| !file.is_file() && !file.is_dir());
     let (work, verdicts) = match read {

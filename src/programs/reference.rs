@@ -68,7 +68,7 @@ fn describe(command: &Command, name: &str, of_submit: &mut BTreeSet<String>, pag
     let mut shared = Vec::new();
     match name {
         "space submit" => of_submit.extend(options.iter().copied().map(option_row)),
-        "space run" | "space retry" => {
+        "space run" | "space call" | "space retry" => {
             (shared, options) =
                 options.into_iter().partition(|option| of_submit.contains(&option_row(option)));
         }
@@ -118,11 +118,12 @@ fn the_page_of_commands_is_current() {
 }
 
 /// The tables of a site file: each one's heading, its struct, and the prefix of its keys.
-const TABLES: [(&str, &str, &str); 7] = [
+const TABLES: [(&str, &str, &str); 8] = [
     ("Top-level keys", "Site", ""),
     ("[limits]", "Limits", "limits."),
     ("[staging]", "Staging", "staging."),
     ("[staging.schemes.NAME]", "Scheme", "staging.schemes.x."),
+    ("[services.NAME]", "ServiceTable", "services.x."),
     ("[batch]", "Batch", "batch."),
     ("[pilots]", "Pilots", "pilots."),
     ("[commands]", "Commands", "commands."),

@@ -31,6 +31,10 @@ enum Verb {
     Submit(Box<verbs::submit::Submit>),
     /// Run jobs, print their output in job order, and save the files they write
     Run(Box<verbs::run::Run>),
+    /// Call a service, and print its answers
+    Call(Box<verbs::call::Call>),
+    /// List the services that sites offer, with their signatures
+    Services(verbs::services::Services),
     /// Declare that an open batch has all its jobs
     Close(verbs::close::Close),
     /// Run commands as GNU parallel does, here or through the server
@@ -156,7 +160,7 @@ pub fn main() -> ! {
     super::logging::start(false, None);
     // `run` needs several threads: it may embed a server, and must handle signals while its output is blocked.
     let threaded = match &verb {
-        Verb::Run(_) => true,
+        Verb::Run(_) | Verb::Call(_) => true,
         #[cfg(feature = "local")]
         Verb::ServeLocal(_) => true,
         _ => false,
@@ -166,6 +170,8 @@ pub fn main() -> ! {
         let outcome = match verb {
             Verb::Submit(submit) => submit.run(context).await,
             Verb::Run(run) => run.run(context).await,
+            Verb::Call(call) => call.run(context).await,
+            Verb::Services(services) => services.run(context).await,
             Verb::Close(close) => close.run(context).await,
             Verb::Parallel(parallel) => parallel.run(context).await,
             Verb::Slurm(slurm) => slurm.run(context),

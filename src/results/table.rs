@@ -3,31 +3,18 @@
 use crate::failure::{ErrorContext, Result};
 use crate::terminal::{Out, warn};
 use space_client::result_table::{Cell, RawOutput, ResultTable};
+use space_model::spreadsheet::{as_text, is_formula, quoted};
 use space_model::text::counted;
 use std::io::Read;
 
 const PIECE: u64 = 64 << 10;
 
-/// Whether a spreadsheet would run this text as a formula. A number is none, also if it is padded or infinite.
-fn is_formula(text: &str) -> bool {
-    text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r'])
-        && text.trim().parse::<f64>().is_err()
-}
-
 fn field(cell: Cell) -> String {
     match cell {
-        Cell::Text(text) if is_formula(&text) => format!("'{text}"),
-        Cell::Text(text) | Cell::Number(text) => text,
+        Cell::Text(text) => as_text(text),
+        Cell::Number(text) => text,
         Cell::Bool(value) => value.to_string(),
         Cell::Empty | Cell::Raw(_) => String::new(),
-    }
-}
-
-/// Many spreadsheets also end a cell at a semicolon or a tab, and would then run a formula that follows it.
-fn quoted(field: String) -> String {
-    match field.contains([',', '"', '\n', '\r', ';', '\t']) {
-        true => format!("\"{}\"", field.replace('"', "\"\"")),
-        false => field,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The verbs of `space`, a file for each.
 
 pub mod audit;
+pub mod call;
 pub mod cat;
 pub mod close;
 pub mod control;
@@ -21,6 +22,7 @@ pub mod report;
 pub mod reproduce;
 pub mod retry;
 pub mod run;
+pub mod services;
 mod short_help;
 #[cfg(feature = "local")]
 pub mod simulate;

@@ -60,11 +60,11 @@ pub struct Run {
     csv: bool,
     /// Print the jobs instead of submitting them; with --reuse, say which would run and why
     #[arg(long)]
-    dry_run: bool,
+    pub(super) dry_run: bool,
     #[command(flatten)]
     help: HelpFlags,
     #[command(flatten)]
-    jobs: JobOptions,
+    pub(super) jobs: JobOptions,
 }
 
 impl Run {

@@ -62,7 +62,7 @@ impl Submit {
     }
 }
 
-async fn submit(options: &JobOptions, client: &Client, context: &mut Context) -> Result {
+pub(super) async fn submit(options: &JobOptions, client: &Client, context: &mut Context) -> Result {
     let status = client.submit_from(options, &PROCESS).await?;
     crate::progress::warn_of_goal(&status);
     if context.json { context.out.json(&status) } else { context.out.line(status.batch) }?;

@@ -5,7 +5,7 @@ use serde_json::json;
 use test_support::pages::PAGES;
 use test_support::world::{World, own_address, until};
 
-const HOSTILE: &str = "</script><img src=x onerror=window.ran=1><script>window.ran=1</script>\"'";
+pub const HOSTILE: &str = "</script><img src=x onerror=window.ran=1><script>window.ran=1</script>\"'";
 const SEARCH: &str = "//input[@type='search']";
 
 #[track_caller]

@@ -97,3 +97,40 @@ fn the_blast_workflow_finds_the_hits_of_the_unsplit_run() {
     assert!(world.read("hits.tsv") == unsplit);
     assert!(summary.starts_with(&format!("{} hits for 630 queries", unsplit.lines().count())), "{summary}");
 }
+
+fn services(world: &World, name: &str) -> test_support::world::Process {
+    let (site, mut taker) = (format!("{REPOSITORY}/examples/services/site.toml"), world.command("job-taker"));
+    world.taker_as(
+        name,
+        taker.env("PATH", test_support::world::path_with_python()).args(["--cpus", "1", "--config", &site]),
+    )
+}
+
+#[test]
+#[ignore = "needs ncbi-blast+, emboss-test and Python"]
+fn the_blast_service_finds_the_hits_of_the_unsplit_search() {
+    let world = World::new();
+    let _takers = ["a", "b"].map(|name| services(&world, name));
+    world.sh(&format!("awk '/^>/ && ++n > 50 {{ exit }} 1' {GLOBINS} >some.fa")).ok();
+    let merged = example(&world, "services/blast.sh some.fa").ok();
+    let unsplit = world.sh(&format!(
+        "makeblastdb -in {GLOBINS} -dbtype prot -out db >&2 && blastp -query some.fa -db db -outfmt 6 -evalue 1e-50 \
+            -searchsp 10000000 -max_target_seqs 1000000 | sort -k1,1 -k12,12gr -k2,2"
+    ));
+    assert!(merged == unsplit.ok() && merged.lines().count() > 630);
+    assert_eq!(world.client().status(1).unwrap().succeeded, 9);
+}
+
+#[test]
+#[ignore = "needs scikit-learn"]
+fn the_iris_model_is_loaded_once() {
+    let world = World::new();
+    let _taker = services(&world, "a");
+    let answers = world.sh("space call iris --link --param length=1.4,4.3,6 --param width=0.2,1.3,2.2").ok();
+    let species: Vec<_> = answers.lines().map(|line| line.split('"').nth(3).unwrap()).collect();
+    assert_eq!(species, ["setosa", "versicolor", "virginica"]);
+    let process = |index| {
+        world.client().job(space_client::Id::Job(1, index)).unwrap().history[0].site_job_id.clone().unwrap()
+    };
+    assert_eq!(process(1), process(3));
+}

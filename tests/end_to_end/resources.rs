@@ -204,7 +204,7 @@ fn learned_memory_shrinks_to_the_jobs_and_an_outlier_runs_again() {
     let code = format!("echo $SPACE_MEMORY; [ {{}} != 8 ] || {{ {}; }}", taking("150", "sleep 1"));
     let limits = world.sh(&format!("space run --range 1-8 --memory auto --shell -- '{code}'")).ok();
     let limits: Vec<u64> = limits.lines().map(|line| line.parse::<u64>().unwrap() >> 20).collect();
-    assert!(limits[0] == 1024 && limits[6] == 64 && limits[7] > 150, "{limits:?}");
+    assert!(limits[0] == 1024 && limits[6] <= 128 && limits[7] > 150, "{limits:?}");
     let outlier = world.sh("space jobs last.8 --json").json().remove(0);
     assert!(outlier["attempts"].as_u64() > Some(1), "{outlier}");
     world

@@ -289,6 +289,19 @@ impl Tour {
         }
     }
 
+    fn services(&mut self) {
+        let service = json!({ "name": "fit", "signature": "s", "inputs": [{ "name": "n", "type": "int", "default": 1 }] });
+        let report = json!({ "name": "s", "incarnation": "s", "number": 1, "holding": [], "offer": { "services": [service] } });
+        self.call("POST ~/exchange", &json!({ "takers": [report] }).to_string(), 200);
+        self.call("POST ~/services/{fit}/call?wait=10ms", "{}", 202);
+        self.call("POST ~/services/{fit}/batches", r#"{"sweep": {"n": [1, 2]}}"#, 201);
+        for route in
+            ["services", "services/{fit}/openapi.json", "batches/{last}/descriptions", "batches/{1}/archive"]
+        {
+            self.call(&format!("GET ~/{route}"), "", 200);
+        }
+    }
+
     fn users(&mut self) {
         let token = r#"{"name": "ann", "roles": {"*": "user"}, "expires_seconds": 60}"#;
         self.call("POST /v1/tokens", token, 201);
@@ -313,6 +326,7 @@ impl Tour {
         tour.tuples();
         let hash = tour.files();
         tour.jobs(&hash);
+        tour.services();
         tour.users();
         tour
     }

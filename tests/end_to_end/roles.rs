@@ -58,6 +58,12 @@ const TABLE: &str = "
     Aau v   GET    ~/batches/{id}/report
     Aau v   GET    ~/batches/{id}/steps
     Aau v   POST   ~/summaries
+    Aau v   GET    ~/batches/{id}/archive
+    Aau     GET    ~/batches/{id}/descriptions
+    Aau v   GET    ~/services
+    Aau v   GET    ~/services/{name}/openapi.json
+    Aau     POST   ~/services/{name}/call
+    Aau     POST   ~/services/{name}/batches
     Aau     POST   ~/batches/{id}/source
     Aau     POST   ~/batches/{id}/cancel
     Aau     POST   ~/batches/{id}/hold

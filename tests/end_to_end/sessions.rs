@@ -35,7 +35,7 @@ fn a_code_starts_one_session_that_needs_both_its_halves() {
     Answer::of(stranger.request("POST ~/batches/1/cancel", "").header("cookie", &first[0]).send().unwrap())
         .is(401, "");
     for route in
-        ["POST ~/batches", "POST ~/take", "POST /v1/sign-ins", "POST ~/pilot-tokens", "DELETE ~/batches/1"]
+        ["POST ~/write", "POST ~/take", "POST /v1/sign-ins", "POST ~/pilot-tokens", "DELETE ~/batches/1"]
     {
         ask(route, &first).is(403, "only the dashboard");
     }
@@ -43,6 +43,24 @@ fn a_code_starts_one_session_that_needs_both_its_halves() {
         stranger.request("POST ~/batches/1/retry", serde_json::json!({ "changes": { "command": ["x"] } }));
     Answer::of(changed.header("cookie", &first[0]).header("jobspace-proof", &first[1]).send().unwrap())
         .is(403, "as they are");
+    // Another site's page gets nowhere with the cookie, even if it has the proof from a link.
+    let submit = |route: &str, headers: &[(&str, &str)]| {
+        let request =
+            stranger.request(route, serde_json::json!({ "command": ["x"] })).header("cookie", &first[0]);
+        Answer::of(
+            headers
+                .iter()
+                .fold(request, |request, (name, value)| request.header(*name, *value))
+                .send()
+                .unwrap(),
+        )
+    };
+    let proof = ("jobspace-proof", &*first[1]);
+    submit("POST ~/batches", &[]).is(401, "");
+    submit(&format!("POST ~/batches?proof={}", first[1]), &[]).is(400, "no parameter");
+    submit("POST ~/batches", &[proof, ("sec-fetch-site", "same-site")]).is(401, "");
+    submit("OPTIONS ~/batches", &[("origin", "http://127.0.0.1:1")]).is(405, "");
+    submit("POST ~/batches", &[proof, ("sec-fetch-site", "same-origin")]).is(201, "ann");
     ask("POST ~/batches/1/hold", &first).is(200, "1");
     ask("DELETE /v1/session", &first).is(204, "");
 

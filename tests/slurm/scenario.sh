@@ -113,6 +113,13 @@ wait
 cat script step
 run --no-requeue --wrap 'scontrol requeue $SLURM_JOB_ID 2>/dev/null; echo "exit $?"'
 
+part cancelling
+first=$(sbatch --parsable -o trapping --wrap 'trap "sleep 2; echo saved >state; exit" TERM; echo up; sleep 600 & wait')
+second=$(sbatch --parsable -d "afterany:$first" -o following --wrap 'cat state; echo over')
+until grep -qs up trapping; do sleep 0.1; done
+scancel "$first"
+run -d "afterany:$second" --wrap 'cat following'
+
 part steps
 cat >steps.sh <<'SCRIPT'
 #!/bin/bash
@@ -131,6 +138,8 @@ awk '{ now += $1; most = now > most ? now : most } END { print NR, "with at most
 while :; do echo watching >>monitor; sleep 0.1; done &
 SCRIPT
 run steps.sh | grep -v '^slurmstepd'
+run --wrap 'echo one; srun echo two; srun sh -c "echo three >/dev/stderr"; for row in 1 2; do srun sh -c "echo $row >/dev/stdout"; done >rows; cat rows'
+seq 2 | srun -Q -n1 sh -c 'sleep 1; cat /dev/stdin; echo 3 >/dev/stdout'
 echo piped | srun -Q -n1 sh -c 'cat; echo "$SLURM_JOB_NAME"; exit 6' 2>/dev/null
 echo "exit $?"
 
@@ -143,6 +152,8 @@ sbatch <<<'echo no first line' 2>&1
 printf '#!/bin/sh\r\ntrue\r\n' | sbatch 2>&1
 sbatch </dev/null 2>&1
 scancel 2>&1
+scancel -u root '' 2>/dev/null || echo "an empty id is refused"
+sbatch --test-only -c 999 --wrap true 2>/dev/null || echo "no node is that large"
 squeue -j 9999999 2>&1 | grep -o 'Invalid job id specified'
 scontrol show job 9999999 2>/dev/null || sacct -n -j 9999999
 scontrol show hostnames 'n[08-10],login'

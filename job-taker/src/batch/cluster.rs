@@ -203,6 +203,10 @@ impl Cluster {
         HEAD_NODE_KEYS.iter().for_each(|key| _ = table.remove(*key));
         table.insert("keep_failed".into(), self.site.keep_failed.into());
         table.extend(self.site.max_output.map(|bytes| ("max_output".into(), format!("{bytes}B").into())));
+        for (name, service) in &self.site.services {
+            let command = table.get_mut("services").and_then(|all| all.get_mut(name)?.get_mut("command"));
+            command.into_iter().for_each(|command| *command = service.command.clone().into());
+        }
         table
     }
 

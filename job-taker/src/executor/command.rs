@@ -33,6 +33,11 @@ fn program(site: &Site, spec: &JobSpec, paths: &JobPaths<'_>) -> Result<Vec<OsSt
         return Ok(if spec.command.bash { scripts::bash(program, is_elsewhere) } else { vec![program] });
     }
     let name = spec.command.application.as_deref().unwrap_or_default();
+    if spec.command.service.is_some() {
+        return Err(JobError::NotAllowed(format!(
+            "this site has no service {name} with the call's signature"
+        )));
+    }
     if let Some(runner) = site.slurm_script_runner().filter(|_| name == slurm::APPLICATION) {
         return Ok(vec![runner.into(), slurm::RUN_SCRIPT.into()]);
     }
@@ -214,9 +219,9 @@ pub fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
 }
 
 /// Tells which calls may share a worker.
-fn worker_key(owner: &str, spec: &JobSpec, launch: &Launch) -> (u64, u64) {
+fn worker_key((owner, service): (Option<&str>, Option<&str>), spec: &JobSpec, launch: &Launch) -> (u64, u64) {
     let mut hasher = Xxh3Default::new();
-    (owner, &spec.command.cwd, &launch.command, &launch.env, &launch.limits).hash(&mut hasher);
+    (owner, service, &spec.command.cwd, &launch.command, &launch.env, &launch.limits).hash(&mut hasher);
     let hash = hasher.digest128();
     ((hash >> 64) as u64, hash as u64)
 }
@@ -229,10 +234,20 @@ pub fn launch(
     hostfile: Option<PathBuf>,
 ) -> Result<Launch, JobError> {
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
-    let mut command = program(&context.site, spec, paths)?;
-    command.extend(spec.command.arguments.iter().map(|argument| paths.text(argument)));
+    let service = context.site.service_for(spec);
     let mut env: Env =
         spec.command.env.iter().map(|(name, value)| (name.into(), paths.text(value))).collect();
+    let mut command: Vec<OsString> = match service {
+        Some((_, command)) => {
+            // Python would otherwise keep its answer in a buffer.
+            env.insert("PYTHONUNBUFFERED".into(), "1".into());
+            command.iter().map(OsString::from).collect()
+        }
+        None => {
+            let arguments = spec.command.arguments.iter().map(|argument| paths.text(argument));
+            program(&context.site, spec, paths)?.into_iter().chain(arguments).collect()
+        }
+    };
     let identity = [
         ("SPACE_JOB_ID", assignment.id.clone()),
         ("SPACE_JOB_INDEX", assignment.index.to_string()),
@@ -252,6 +267,7 @@ pub fn launch(
     shared_gpu_defaults(start.gpu_share.0)
         .for_each(|(name, value)| _ = env.entry(name.into()).or_insert(value.into()));
     match spec.command.call {
+        _ if service.is_some() => {}
         Some(_) => own.push(("SPACE_SHARED".into(), context.staging.shared_folder(paths).into())),
         None => own.extend(of_this_job()),
     }
@@ -332,7 +348,7 @@ pub fn launch(
         keep_folder: site.keep_failed
             || epilogue.is_some()
             || has_inputs
-            || is_confined && spec.command.call.is_some()
+            || is_confined && (spec.command.call.is_some() || service.is_some())
             || !spec.files.outputs.is_empty(),
         streams: [path(&spec.command.stdin), path(&spec.command.stdout), path(&spec.command.stderr)],
         limits,
@@ -343,13 +359,19 @@ pub fn launch(
         container,
         call: None,
     };
+    // The kernel counts a process's CPU time over all its calls.
+    let serves_many = !is_confined && !launch.limits.contains_key(&Limit::CpuSeconds);
     launch.call = spec.command.call.clone().map(|text| Call {
         text,
         env: identity.iter().map(|(name, value)| ((*name).into(), value.clone())).collect(),
-        // The kernel counts a process's CPU time over all its calls.
-        worker: (!is_confined && !launch.limits.contains_key(&Limit::CpuSeconds))
-            .then(|| worker_key(&assignment.owner, spec, &launch)),
+        worker: serves_many.then(|| worker_key((Some(&assignment.owner), None), spec, &launch)),
+        service: None,
     });
     launch.epilogue = epilogue.map(|(code, env)| Box::new(scripts::epilogue(code, &launch, env.into_iter())));
+    if let Some((service, _)) = service {
+        let user = (Some(&*assignment.owner).filter(|_| !service.shared), Some(&*service.signature));
+        let worker = serves_many.then(|| worker_key(user, spec, &launch));
+        super::services::make_call(&mut launch, service, paths, worker)?;
+    }
     Ok(launch)
 }

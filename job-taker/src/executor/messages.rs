@@ -60,6 +60,12 @@ pub struct Launch {
     pub call: Option<Call>,
 }
 
+impl Launch {
+    pub fn service(&self) -> Option<&ServiceCall> {
+        self.call.as_ref()?.service.as_ref()
+    }
+}
+
 /// A container of Docker or Podman. Its processes do not descend from the command that runs it, and outlive that if it is killed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Container {
@@ -82,6 +88,16 @@ pub struct Call {
     pub env: BTreeMap<String, String>,
     /// A hash of all that the worker is started with. None if it must not serve another call.
     pub worker: Option<(u64, u64)>,
+    /// Set if the worker is a service. `text` is then the whole request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceCall>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ServiceCall {
+    pub outputs: Vec<space_model::service::Field>,
+    /// How long a resident process is kept without a call. Any other process gets one request, and answers by the time it exits.
+    pub idle: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,6 +13,7 @@ pub mod messages;
 mod rounds;
 mod rules;
 pub mod scripts;
+mod services;
 pub mod software;
 pub mod spawner;
 mod threads;

@@ -11,6 +11,7 @@ mod pythons;
 mod reading;
 pub(crate) mod recipe;
 mod resources;
+mod services;
 mod units;
 
 pub(crate) use admission::Admission;
@@ -116,6 +117,8 @@ pub struct Site {
     /// arguments, or a table with `command` and `version`. One without a version serves every version. Default: `Date`,
     /// `Sleep`, and each Python beside `job-taker` or on `PATH`, under a name such as `python3.11`.
     pub(crate) applications: BTreeMap<String, Application>,
+    /// A table `[services.NAME]` for each service that the site offers.
+    pub(crate) services: BTreeMap<String, services::ServiceTable>,
     /// A table of the folders that JSDL's FileSystem names stand for.
     pub(crate) file_systems: BTreeMap<String, PathBuf>,
     /// The table `[staging]`, which limits what the taker copies for jobs.
@@ -127,7 +130,7 @@ pub struct Site {
     pub(crate) accounts: Option<BTreeMap<String, String>>,
     /// Runs every owner's jobs under the taker's own account, where they are not kept apart. Default: `false`.
     pub(crate) shared_account: bool,
-    /// Runs only the programs in `applications`, and no job with `--setup`, `--env`, `--image` or `--environment`. Default: `false`.
+    /// Runs only the programs in `applications` and `services`, and no job with `--setup`, `--env`, `--image` or `--environment`. Default: `false`.
     pub(crate) applications_only: bool,
     /// A command, as a list, that is put in front of each job's command. `{folder}`, `{owner}` and `{cpus}` are
     /// replaced. `{software}` is the folder of the job's environment or image, or else the same as `{folder}`.
@@ -175,6 +178,9 @@ pub struct Site {
     /// The text of the site file, which is passed on to the takers inside batch jobs.
     #[serde(skip)]
     pub(crate) text: String,
+    /// What `services` declares, in the same order.
+    #[serde(skip)]
+    pub(crate) declared_services: Vec<space_model::service::Service>,
     /// No later taker will deliver the spool, so this one finishes its uploads before it stops.
     #[serde(skip)]
     pub has_no_successor: bool,

@@ -38,6 +38,7 @@ pub fn detect(site: &Site, gpus: usize) -> Offer {
     offer
         .applications
         .extend(site.applications.iter().map(|(name, application)| (name.clone(), application.version())));
+    offer.services = site.declared_services.clone();
     let staging = &site.staging;
     let files = site.folders().is_none_or(|folders| !folders.is_empty());
     let web = staging.hosts.as_ref().is_none_or(|hosts| !hosts.is_empty());

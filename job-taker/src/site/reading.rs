@@ -31,6 +31,7 @@ impl Site {
             .map_err(|error| within(&error))?;
         let text = space_model::text::decode(&bytes, None).map_err(|error| within(&error))?;
         let mut site = Self::parse(&text).map_err(|error| within(&error))?;
+        site.locate_services(path).map_err(|error| within(&error))?;
         site.protect(path);
         Ok(site)
     }
@@ -38,7 +39,8 @@ impl Site {
     pub(crate) fn parse(text: &str) -> Result<Self, Error> {
         let site: Self =
             toml::from_str(text).map_err(|error| Error::Site(with_suggestion(error.to_string())))?;
-        site.check().map(|()| Self { text: text.into(), ..site })
+        site.check()?;
+        Ok(Self { text: text.into(), declared_services: site.read_services()?, ..site })
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -53,8 +55,8 @@ impl Site {
             self.commands.iter().flat_map(|commands| [&commands.submit, &commands.list, &commands.cancel]);
         let faults = [
             (
-                self.applications_only && self.applications.is_empty(),
-                "with applications_only, no job can run until [applications] lists one",
+                self.applications_only && self.applications.is_empty() && self.services.is_empty(),
+                "with applications_only, no job can run until [applications] or [services] lists one",
             ),
             (
                 self.uses_batch_system() && self.mode.is_none(),

@@ -15,9 +15,10 @@ pub fn is_shared_like(folder: &Path, work: &Path) -> bool {
 /// Refuses a job that would not find one of its folders on this machine. This blocks.
 pub fn check_all(folders: &space_model::spec::SharedFolders) -> io::Result<()> {
     match folders.iter().find(|(path, fingerprint)| !sees(path, fingerprint)) {
-        Some((path, _)) => {
-            Err(io::Error::other(format!("{} does not see the submitter's folder {path}", host::name())))
-        }
+        Some((path, _)) => Err(io::Error::other(format!(
+            "{} does not see the submitter's folder {path}, or its file .jobspace-folder was removed",
+            host::name()
+        ))),
         None => Ok(()),
     }
 }

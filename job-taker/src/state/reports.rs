@@ -16,6 +16,7 @@ const DEMAND: Duration = Duration::from_millis(400);
 /// What a reply asks of the taker besides running jobs.
 #[derive(Default)]
 pub struct ReplyActions {
+    pub notices: Vec<String>,
     pub end: Vec<String>,
     pub follow: Vec<String>,
     pub recall: Vec<String>,
@@ -39,11 +40,11 @@ impl TakerCore {
         orders.end.iter().for_each(|lease| self.withdraw(lease));
         let delivered = if had_updates { self.acknowledged() } else { Vec::new() };
         let left = had_updates && self.reported_state == TakerState::Leaving;
-        let Orders { end, follow, recall, folders, demand, stop, .. } = orders;
+        let Orders { end, follow, recall, folders, notices, demand, stop, .. } = orders;
         if demand.is_some() {
             self.quiet_until = now + DEMAND;
         }
-        Some(ReplyActions { end, follow, recall, folders, demand, stop, delivered, left })
+        Some(ReplyActions { end, follow, recall, folders, notices, demand, stop, delivered, left })
     }
 
     /// Drops a job that has not started.

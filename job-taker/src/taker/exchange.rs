@@ -110,6 +110,7 @@ impl Taker {
         ask(&actions.follow, |control| control.follow = true);
         ask(&actions.recall, |control| control.recall = true);
         actions.folders.into_iter().for_each(|question| self.look_for_folder(question));
+        actions.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         self.order = self.order.max(actions.stop);
         actions.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
         actions.delivered.into_iter().for_each(|lease| self.context.spool.forget(lease));

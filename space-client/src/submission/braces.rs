@@ -44,7 +44,7 @@ fn candidates(text: &str) -> impl Iterator<Item = (usize, &str)> {
 }
 
 /// Whether `text` could be a typo for `name`.
-fn resembles(text: &str, name: &str) -> bool {
+pub fn resembles(text: &str, name: &str) -> bool {
     let distance = strsim::damerau_levenshtein(&text.to_lowercase(), &name.to_lowercase());
     let length = name.chars().count().min(text.chars().count());
     length >= 3

@@ -13,7 +13,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub fn read(options: &JobOptions, context: &Context) -> Result<Vec<Draft>> {
-    if let Some(name) = &options.app {
+    if let Some(title) = &options.service {
+        return Ok(vec![super::services::draft(options, title)?]);
+    } else if let Some(name) = &options.app {
         if options.shell || options.commands.is_some() || !options.files.is_empty() {
             invalid!("--app takes only arguments; leave out --shell, --commands and files");
         }

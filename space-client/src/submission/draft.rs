@@ -25,6 +25,8 @@ pub struct Draft {
     pub has_own_values: bool,
     /// True if `--cwd` has placeholders, and so has not been made absolute yet.
     pub has_typed_cwd: bool,
+    /// For calls, their service, and the arguments that only a sweep can still give.
+    pub service: Option<(Arc<crate::Service>, Vec<String>)>,
 }
 
 /// Whether a description gets more placeholder values later, in addition to those of its own sweep.

@@ -30,7 +30,7 @@ pub fn expand(pattern: &str, context: &Context) -> Result<Vec<(String, PathBuf)>
     paths.into_iter().map(|path| Ok((staged_name(&path, base_of(pattern))?, path))).collect()
 }
 
-fn add_unresolved(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
+pub fn add_unresolved(draft: &mut Draft, name: String, text: String, found_as: Option<String>) {
     draft.unresolved.push((
         draft.spec.files.inputs.len(),
         UnresolvedInput { text, beside: None, found_as, resolved: Default::default() },

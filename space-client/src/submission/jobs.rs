@@ -6,7 +6,7 @@ use super::options::{JobOptions, Settings};
 use super::sources::{self, Source};
 use super::sweeps::SweepAxes;
 use super::uploads::Uploads;
-use super::{braces, folding, inputs, settings, working_folder};
+use super::{braces, folding, inputs, services, settings, working_folder};
 use crate::JobSpec;
 use crate::error::{ErrorContext, Result};
 use space_model::{invalid, limits};
@@ -37,6 +37,9 @@ pub async fn apply_options(
     uploads: &mut Uploads,
 ) -> Result<Vec<Draft>> {
     drafts.iter_mut().try_for_each(|draft| apply_settings(draft, options, context))?;
+    for draft in &mut drafts {
+        services::look_up(draft, uploads).await?;
+    }
     let sources = sources::read(options, &drafts, context, uploads)?;
     add_sweeps(drafts, sources, options, context, uploads).await
 }
@@ -93,11 +96,13 @@ pub async fn resolve_one(
     uploads: &mut Uploads,
 ) -> Result<JobSpec> {
     draft.quote_code();
+    services::bind(&mut draft, context)?;
     braces::check(&mut draft)?;
     working_folder::make_absolute(&mut draft, context)?;
     inputs::resolve(&mut draft, first_index, context, uploads).await?;
     settings::add_alternatives(settings, &mut draft, context, uploads).await?;
     draft.spec.check().within(&draft.origin)?;
+    services::check(&draft)?;
     folding::fold_inputs(&mut draft.spec, uploads).await?;
     Ok(draft.spec)
 }

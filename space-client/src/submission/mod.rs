@@ -42,6 +42,7 @@ mod reading;
 mod registry;
 mod requirement_files;
 mod reuse;
+mod services;
 mod settings;
 mod software;
 mod sources;
@@ -64,6 +65,7 @@ pub use fuzzing::read_as_sweep_source;
 pub use input_source::result_reference;
 pub use options::{GoalOptions, JobOptions, Recovery, Settings, Sweep, Sweeps, priority};
 pub use reading::read_stream;
+pub(crate) use services::resolve_files;
 pub use streaming::Feed;
 pub use template::Template;
 pub use uploads::Uploads;
@@ -240,7 +242,11 @@ impl Submission {
         if specs.iter().all(|spec| spec.count() == 0) && !is_empty {
             invalid!("the sweep has no values, so there is no job to submit");
         }
-        specs.first().into_iter().for_each(|spec| inputs::warn_of_unstaged(&options.command, spec, context));
+        specs
+            .first()
+            .filter(|_| options.service.is_none())
+            .into_iter()
+            .for_each(|spec| inputs::warn_of_unstaged(&options.command, spec, context));
         Ok(Self {
             work: Work::Jobs(specs),
             uploads,

@@ -24,8 +24,9 @@ const OF_BATCH: [&str; 10] = [
     "after",
 ];
 /// The options that say what a step runs. They cannot be given at the top of the file as defaults.
-const OF_ONE_STEP: [&str; 15] = [
+const OF_ONE_STEP: [&str; 16] = [
     "app",
+    "service",
     "commands",
     "shell",
     "after-each",
@@ -121,6 +122,19 @@ fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, I
     Ok(true)
 }
 
+/// Makes a call's argument `NAME=step:STEP/PATH` an input from that step.
+fn pass_step_output(step: &mut Step, word: &mut String) {
+    let Some((name, (from, path))) =
+        word.split_once('=').and_then(|(name, value)| Some((name, output(value, "step:")?)))
+    else {
+        return;
+    };
+    let last = path.rsplit('/').next().filter(|last| !last.is_empty() && !last.contains(['*', '?', '[']));
+    let place = format!("{name}/{}", last.unwrap_or(from));
+    *step = std::mem::take(step).input(from, path, &place);
+    *word = format!("{name}={place}");
+}
+
 impl Reader<'_> {
     fn problem(&self, at: usize, problem: impl std::fmt::Display) -> Error {
         Error::Invalid(format!("{}, {}: {problem}", self.origin, text::place(self.text, at)))
@@ -190,7 +204,7 @@ impl Reader<'_> {
         }
         let has = |key: &str| table.keys().any(|given| given.get_ref() == key);
         let is_code = table.iter().any(|(key, value)| key.get_ref() == "command" && value.get_ref().is_str());
-        let runs = ["command", "jsdl", "app", "commands"].into_iter().any(has);
+        let runs = ["command", "jsdl", "app", "service", "commands"].into_iter().any(has);
         step.repeat = rounds.map(|rounds| {
             let repeat = until.into_iter().fold(Repeat::rounds(rounds), Repeat::until);
             from.into_iter().fold(repeat, Repeat::from)
@@ -205,8 +219,12 @@ impl Reader<'_> {
                 Some("give the most rounds, as in repeat = 10")
             }
             _ if is_code && has("app") => Some("with app, the command is the list of its arguments"),
+            _ if is_code && has("service") => Some("with service, the command is a table of its arguments"),
             _ => None,
         };
+        for word in command.iter_mut().filter(|_| has("service")) {
+            pass_step_output(&mut step, word);
+        }
         arguments.extend(is_code.then(|| "--shell".into()));
         arguments.extend((!command.is_empty()).then(|| "--".into()).into_iter().chain(command));
         let options = problem.map_or_else(

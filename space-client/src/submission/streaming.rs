@@ -43,6 +43,8 @@ pub fn is_possible(options: &JobOptions, drafts: &[Draft], context: &Context) ->
                     .is_ok_and(|split| context.is_pipe(&split.path))
         }
     };
+    // All calls are checked before any is queued.
+    let is_pipe = is_pipe && draft.spec.command.service.is_none();
     let mut spec = draft.spec.clone();
     options.goal.apply(&mut spec);
     let needs_all =

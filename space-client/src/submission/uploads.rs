@@ -5,6 +5,7 @@ use super::software::Resolved;
 use crate::error::{ErrorContext, Result};
 use crate::{Client, Id, Source, hash_file};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use space_model::service::ServiceList;
 use space_model::spec::{Tree, TreeEntry};
 use space_model::{invalid, limits};
 use std::collections::HashMap;
@@ -29,6 +30,7 @@ pub struct Uploads {
     by_hash: HashMap<String, PathBuf>,
     scratch: Vec<TempDir>,
     small_bytes: u64,
+    services: Option<ServiceList>,
     /// Each image or environment as it was given, with what it has become. So a tag is looked up once for all jobs.
     pub(super) software: HashMap<PathBuf, Resolved>,
     /// Uploads that were sent for earlier jobs of the batch, whose folders these jobs may have too.
@@ -48,6 +50,7 @@ impl Uploads {
             by_hash: HashMap::new(),
             scratch: Vec::new(),
             small_bytes: 0,
+            services: None,
             software: HashMap::new(),
             earlier: None,
             bytes: 0,
@@ -199,6 +202,18 @@ impl Uploads {
             Some(client) => Ok(client.source_of(id, path).await?.source),
             None => self.without_server(),
         }
+    }
+
+    /// The services on offer, which are asked for once. None without a server.
+    pub(super) async fn services(&mut self) -> Result<Option<&ServiceList>> {
+        match (&self.client, &self.services) {
+            (Some(client), None) => self.services = Some(client.service_list().await?),
+            (None, _) if !self.is_dry => {
+                invalid!("a service is offered through a server, and --local uses none")
+            }
+            _ => {}
+        }
+        Ok(self.services.as_ref())
     }
 
     pub(super) async fn named(&self, name: &str) -> Result<String> {

@@ -54,8 +54,11 @@ pub fn admit_needs(different: usize, changes: usize) -> Result<()> {
 
 /// Queues are limited because each exchange of a taker looks at every queue.
 pub fn admit_queue(table: &JobTable, owner: &str) -> Result<()> {
-    let queues = || table.ready.queues().filter(|(queue, _)| *queue.owner == *owner).count();
-    if owner != ADMIN && queues() >= limits::NEEDS_PER_BATCH {
+    let queues = || table.ready.queues_of(Some(&owner.into())).count();
+    if owner != ADMIN
+        && table.ready.queues().len() >= limits::NEEDS_PER_BATCH
+        && queues() >= limits::NEEDS_PER_BATCH
+    {
         refuse!(
             OverQuota,
             "the queued jobs of {owner} have {} different requirements, which is the limit; wait for some to start",

@@ -103,6 +103,7 @@ impl Jobs {
             self.takers.hold(holder, token, held);
             self.takers.update(holder, |taker| {
                 taker.cached.note(&description.spec);
+                taker.note_call(queue, tx.now);
                 taker.note_waiting(token, queue, tx.now.monotonic);
             });
             let batch = self.table.batch_of(rank)?;

@@ -4,10 +4,11 @@ use super::Scheduler;
 use super::forecast::SHORTEST;
 use crate::accounting::Turn;
 use crate::store::Now;
-use crate::table::{Batch, QueueKey, within};
+use crate::table::{Batch, Condition, QueueKey, within};
 use crate::takers::{Held, Taker};
 use crate::tuples::{Rank, Ranks, priority_of};
 use smallvec::SmallVec;
+use space_model::job::Outcome;
 use space_model::spec::{Amounts, Offer};
 use space_model::units;
 use std::cell::LazyCell;
@@ -83,9 +84,24 @@ impl Scheduler<'_> {
     /// Whether a suspension, the batch's goal or a limit keeps a job from a taker. That also applies to the rest of its batch or step.
     fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         batch.room() == 0
+            || self.follows_ending_job(batch, rank)
             || self.exhausted_limit(queue, rank, now).is_some()
             || batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
             || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
+    }
+
+    /// Whether the job waits for one that was cancelled and whose processes still run. Those may be saving what it will read.
+    fn follows_ending_job(&self, batch: &Batch, rank: Rank) -> bool {
+        let (limits, cancelled) = (&self.table.space_limits, self.table.sets.ended(Outcome::Cancelled));
+        let graph = batch.graph.as_ref().filter(|_| limits.ending_within(&(0..=Rank::MAX)).next().is_some());
+        let vertices = graph
+            .into_iter()
+            .flat_map(|graph| graph.step_at(rank).map(|step| &step.vertex).into_iter().chain([&graph.start]));
+        vertices
+            .flat_map(|vertex| &vertex.dependencies)
+            .filter(|dependency| matches!(dependency.condition, Condition::Whole(_) | Condition::Each(_)))
+            .filter_map(|dependency| self.table.vertex(dependency.from))
+            .any(|parent| limits.ending_within(&parent.jobs).any(|rank| cancelled.contains(rank)))
     }
 
     /// Whether a taker may run a job, leaving aside whether it has room now.

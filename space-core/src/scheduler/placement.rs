@@ -36,7 +36,7 @@ impl Scheduler<'_> {
         let offer = taker.offer.as_ref();
         Bid {
             wait: taker.wait(offer.map_or(1, |offer| queue.needs.cores(offer)), now),
-            transfer: taker.transfer_seconds(batch),
+            transfer: taker.transfer_seconds(batch) + taker.start_seconds(queue, now),
             run: self
                 .estimate(taker, batch.runtime_stats(rank), queue.needs.time)
                 .map_or(0.0, |estimate| estimate.mean),
@@ -66,7 +66,7 @@ impl Scheduler<'_> {
         let stakes = JobTraits {
             would_queue: taker.has_queue(),
             run: bid.run,
-            transfer: batch.slow_transfer_seconds(),
+            transfer: batch.slow_transfer_seconds() + taker.start_seconds(queue, now),
         };
         let own = self.plans.policy.cost(&bid);
         self.plans.policy.compares(&stakes)

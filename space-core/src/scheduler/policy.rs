@@ -20,7 +20,7 @@ pub struct JobTraits {
 #[derive(Clone, Copy)]
 pub struct Bid {
     pub wait: f64,
-    /// The time to transfer the inputs that the taker lacks.
+    /// The time to transfer the inputs that the taker lacks, and to start a resident service.
     pub transfer: f64,
     /// The run times on that taker of this job and of an average job. Zero if unknown.
     pub run: f64,

@@ -6,10 +6,12 @@ use crate::error::Result;
 use crate::jobs::ReportOutcome;
 use crate::store::Tx;
 use crate::tuples::Holder;
+use space_model::service::ServiceList;
 use space_model::spec::SharedFolders;
 use space_model::wire::{Changed, ExchangeReply, FolderSightings, Orders, Report, Stop, TakerList};
 
 impl Reply for ExchangeReply {}
+impl Reply for ServiceList {}
 impl Reply for TakerList {}
 
 /// Brings the reports of one or more takers, and waits for orders for them.
@@ -41,6 +43,16 @@ impl Request for ListTakers {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         Ok(Some(TakerList { takers: machine.jobs.takers.list(&machine.jobs.table, &context.caller, tx.now) }))
+    }
+}
+
+pub struct ListServices;
+
+impl Request for ListServices {
+    type Reply = ServiceList;
+
+    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        Ok(Some(machine.jobs.takers.services(&context.caller)))
     }
 }
 

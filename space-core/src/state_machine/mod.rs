@@ -29,7 +29,7 @@ pub use background::{
 };
 pub use batches::{AbandonUpload, CloseBatch, Control, ControlJobs};
 pub use data::{GetData, ListData, PutData, RemoveData};
-pub use exchange::{CheckFolders, Exchange, ListTakers, StopTakers};
+pub use exchange::{CheckFolders, Exchange, ListServices, ListTakers, StopTakers};
 pub use find::{Count, Counted, Read, Take};
 pub use info::{GetInfo, SetHints, SetPolicy};
 pub use leases::{
@@ -37,8 +37,8 @@ pub use leases::{
 };
 pub use limits::{ListLimits, SetLimit};
 pub use query::{
-    CountJobs, ExplainWaiting, GetFailures, GetHistory, GetJob, GetJobAsRun, GetStatus, GetTimeline,
-    GetTrend, JobCounts, JobPage, ListBatches, ListJobs, ListResults, ListSteps,
+    CountJobs, ExplainWaiting, GetDescriptions, GetFailures, GetHistory, GetJob, GetJobAsRun, GetStatus,
+    GetTimeline, GetTrend, JobCounts, JobPage, ListBatches, ListJobs, ListResults, ListSteps,
 };
 pub use reply::{AnyReply, Body, Found, Matches, Reply, Written};
 pub use round::{Input, Round};

@@ -8,6 +8,7 @@ use crate::store::Tx;
 use crate::table::Selection;
 use crate::workflow;
 use space_model::id::Id;
+use space_model::spec::JobSpec;
 use space_model::wire::{
     BatchList, BatchStatus, Failures, History, StepList, Summaries, SummaryQuery, Timeline, Trend, Why,
 };
@@ -22,6 +23,7 @@ impl Reply for JobView {}
 impl Reply for ResultPage {}
 impl Reply for StepList {}
 impl Reply for Summaries {}
+impl Reply for Vec<JobSpec> {}
 impl Reply for Timeline {}
 impl Reply for Trend {}
 impl Reply for Why {}
@@ -163,6 +165,25 @@ impl Request for GetJob {
         let mut job = machine.jobs.table.view(tx, *selection.ranks.start())?;
         job.restrict_to(&context.caller);
         Ok(Some(job))
+    }
+}
+
+/// Asks for the descriptions of one of the caller's own batches, as they were submitted.
+pub struct GetDescriptions(pub Id);
+
+impl Request for GetDescriptions {
+    type Reply = Vec<JobSpec>;
+
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let (table, caller) = (&machine.jobs.table, &context.caller);
+        let batch = table.batch_of(*table.select(tx, caller, &self.0)?.ranks.start())?;
+        // With another's description, the caller would run that user's code as their own.
+        if batch.header.owner != *caller.user {
+            refuse!(Forbidden, "only its owner can submit a batch again");
+        } else if batch.workflow().is_some() {
+            refuse!(Invalid, "batch {} is a workflow; submit its file again with `space submit`", batch.id);
+        }
+        table.descriptions(tx, batch).map(Some)
     }
 }
 

@@ -136,6 +136,10 @@ impl JobTable {
         self.pages.borrow_mut().describe(tx, self.batch_of(rank)?, rank, course)
     }
 
+    pub fn descriptions(&self, tx: &Tx<'_>, batch: &Batch) -> Result<Vec<space_model::spec::JobSpec>> {
+        self.pages.borrow_mut().descriptions(tx, batch)
+    }
+
     pub fn owner(&self, rank: Rank) -> Option<&str> {
         self.find_batch(rank).map(|batch| batch.header.owner.as_str())
     }

@@ -2,15 +2,16 @@
 
 use super::batch::{Batch, Extent};
 use super::live::RetryState;
-use crate::error::{Result, damaged};
+use crate::error::{Result, damaged, refuse};
 use crate::store::{Key, Table, Tx, decode};
 use crate::tuples::Rank;
 use bytes::Bytes;
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use space_model::job::Written;
+use space_model::limits;
 use space_model::page::Page;
-use space_model::spec::{Bindings, JobSpec};
+use space_model::spec::{Bindings, JobSpec, Values};
 use std::num::NonZero;
 use std::sync::Arc;
 
@@ -77,6 +78,38 @@ impl Pages {
         let stored: Arc<StoredPage> = Arc::new(find(&self.ahead).unwrap_or_else(|| tx.require(&key))?);
         self.decoded.put((batch, page), stored.clone());
         Ok(stored)
+    }
+
+    /// All of a batch's descriptions, with their values listed in them again.
+    pub fn descriptions(&mut self, tx: &Tx<'_>, batch: &Batch) -> Result<Vec<JobSpec>> {
+        let (mut values, mut specs, mut weight) = (Vec::new(), Vec::new(), 0);
+        let mut admit = |bytes: usize| {
+            weight += bytes;
+            if weight > limits::BODY_BYTES {
+                refuse!(
+                    TooLarge,
+                    "batch {} is too large for one request; submit it again with `space submit`",
+                    batch.id
+                );
+            }
+            Ok(())
+        };
+        for (page, extent) in batch.extents.iter().enumerate() {
+            let stored = self.get(tx, batch.id, page)?;
+            admit(stored.page.weight())?;
+            values.extend_from_slice(&stored.page.values);
+            for mut spec in stored.page.jobs.iter().cloned() {
+                for axis in &mut spec.sweep {
+                    let Values::Paged { first, count } = axis.values else { continue };
+                    let cells =
+                        values.iter().skip((extent.first_value + first) as usize).take(count as usize);
+                    admit(cells.clone().map(|cell| cell.len() + 3).sum())?;
+                    axis.values = Values::List(cells.cloned().collect());
+                }
+                specs.push(spec);
+            }
+        }
+        Ok(specs)
     }
 
     /// Builds a job's description. With `course`, it includes the changes from earlier failures, so it is what the

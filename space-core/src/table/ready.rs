@@ -78,7 +78,7 @@ impl Ready {
         self.queues.get(queue)
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = (&QueueKey, &Ranks)> {
+    pub fn queues(&self) -> impl ExactSizeIterator<Item = (&QueueKey, &Ranks)> {
         self.queues.iter()
     }
 

@@ -2,12 +2,13 @@
 
 use crate::error::{Result, refuse};
 use crate::store::Tx;
-use crate::tuples::{Holder, Leases, Token};
+use crate::tuples::{Holder, Leases, Rank, Token};
 use space_model::limits;
 use space_model::spec::{Amount, NamedAmounts};
 use space_model::text::excerpt;
 use space_model::wire::ResourceUse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -122,7 +123,7 @@ impl SpaceLimits {
     pub fn keep_while_ending(&mut self, token: Token, holder: Holder, named: &NamedAmounts) {
         if let Some((known, _)) = self.ending.get_mut(&token) {
             *known = holder;
-        } else if !named.is_empty() {
+        } else {
             self.draw(named);
             self.ending.insert(token, (holder, named.clone()));
             self.is_unsaved |= self.applies_to(named);
@@ -134,7 +135,15 @@ impl SpaceLimits {
         if let Some((_, named)) = self.ending.remove(&token) {
             self.give_back(&named);
             self.is_unsaved |= self.applies_to(&named);
+            self.has_eased = true;
         }
+    }
+
+    /// The jobs that have an attempt which is over, and which its taker has yet to end.
+    pub fn ending_within(&self, jobs: &RangeInclusive<Rank>) -> impl Iterator<Item = Rank> {
+        let ranks =
+            self.ending.range(Token { rank: *jobs.start(), secret: 0 }..).map(|(token, _)| token.rank);
+        ranks.take_while(|rank| jobs.contains(rank))
     }
 
     /// Gives back what was kept for all attempts of a taker.

@@ -7,6 +7,7 @@ mod folders;
 mod list;
 mod report;
 mod selector;
+mod services;
 mod site_queue;
 mod taker;
 mod track_record;
@@ -80,6 +81,9 @@ pub struct Taker {
     pub short_work: Duration,
     pub long_jobs: usize,
     pub cached: Cached,
+    pub residents: services::Residents,
+    /// What its operator has yet to be told.
+    pub notices: Vec<String>,
     pub processor: Processor,
     /// The seed for random choices among takers. The state machine has no randomness of its own.
     pub luck: u64,

@@ -73,6 +73,7 @@ impl Takers {
                 taker.offer.as_ref().is_some_and(|earlier| earlier.folders != offer.folders);
             taker.offer = Some(offer);
             is_new.then(|| taker.remark("taker-joined").log(space)).transpose()?;
+            is_new.then(|| self.tell_of_conflicts(holder));
             is_new.then(|| self.note_pilot_joining(table, holder, now));
         }
         Ok(true)

@@ -152,6 +152,7 @@ impl Taker {
         Orders {
             end: self.ends.drain(..).map(|token| token.to_string()).collect(),
             follow: std::mem::take(&mut self.follows).iter().map(Token::to_string).collect(),
+            notices: std::mem::take(&mut self.notices),
             stop: self
                 .stop
                 .as_mut()

@@ -12,6 +12,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         ("IgnoresIndex", _) => spec.caching.ignores_index = flag()?,
         ("ReuseScope", _) => spec.caching.reuse_scope = text(element),
         ("Call", _) => spec.command.call = Some(element.text().into()),
+        ("Service", _) => spec.command.service = Some(element.text().into()),
         ("GPUs", _) => spec.requires.gpus = Some(element.text().parse()?),
         ("CPUs", _) => spec.requires.cpus = Some(element.text().parse()?),
         ("GPUMemory", _) => spec.requires.gpu_memory = Some(number(element)? as u64),
@@ -46,7 +47,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -91,6 +92,7 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
             .map(|output| element("Output", &output.name)),
     );
     elements.extend(spec.command.call.iter().map(|call| element("Call", call)));
+    elements.extend(spec.command.service.iter().map(|signature| element("Service", signature)));
     elements.extend(spec.goal.deadline.iter().map(|deadline| element("Deadline", deadline)));
     elements
         .extend(spec.goal.probability.map(|probability| element("Probability", &probability.to_string())));

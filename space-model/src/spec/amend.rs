@@ -18,7 +18,7 @@ impl JobSpec {
             (self.command.arguments, self.command.quote, self.command.bash) =
                 (with.command.arguments, with.command.quote, with.command.bash);
             // The new program is no worker, unless the changes have a call for it.
-            self.command.call = None;
+            (self.command.call, self.command.service) = (None, with.command.service);
         }
         if changes.software().is_some() {
             self.clear_software();

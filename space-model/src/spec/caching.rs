@@ -73,6 +73,7 @@ impl JobSpec {
             call,
             image,
             environment,
+            service,
         } = &self.command;
         let Requirements {
             cpus,
@@ -131,6 +132,7 @@ impl JobSpec {
             visit(GivenPart::Setting("image or environment"), &bytes((image, environment)));
         }
         settings.iter().for_each(|(name, value)| visit(GivenPart::Setting(name), value));
+        service.iter().for_each(|signature| visit(GivenPart::Setting("signature"), signature.as_bytes()));
         call.iter().for_each(|call| visit(GivenPart::Setting("call"), call.as_bytes()));
         for input in inputs {
             // The name and the message of such an input have the id of the job that made the archive.
@@ -199,7 +201,9 @@ impl JobSpec {
             // Nobody has read it.
             _ => self.may_run(input),
         };
-        self.texts().chain(self.caching.reuse_scope.as_deref()).any(names_index)
-            || self.files.inputs.iter().any(may_name)
+        // A service is not told the index.
+        self.command.service.is_none()
+            && (self.texts().chain(self.caching.reuse_scope.as_deref()).any(names_index)
+                || self.files.inputs.iter().any(may_name))
     }
 }

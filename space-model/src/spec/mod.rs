@@ -104,6 +104,9 @@ flat::job_spec! {
         image: Option<String>,
         /// The file that describes the environment to run in, such as `requirements.txt`. It is an input in `.environment/`.
         environment: Option<String>,
+        /// Makes the job a call of the service that `application` names, with `NAME=VALUE` as its arguments. This is the
+        /// service's signature, or empty to have it looked up.
+        service: Option<String>,
     }
 
     /// What a job needs of a taker, and the limits that it runs under.
@@ -254,6 +257,7 @@ impl JobSpec {
         }
         parallel::Shape::of(self).map(parallel::Shape::check).transpose()?;
         self.check_call()?;
+        self.check_service_call()?;
         self.check_software()?;
         self.check_folders()?;
         self.check_files()?;
@@ -275,6 +279,7 @@ impl JobSpec {
             .chain(&self.labels.projects)
             .chain(&self.caching.reuse_scope)
             .chain(&self.command.image)
+            .chain(&self.command.service)
             .chain(&self.command.environment)
             .chain(self.requires.resources.keys())
             .map(String::as_str);

@@ -2,6 +2,7 @@
 
 use super::parallel::Shape;
 use super::{Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, is_default, scheme};
+use crate::service::Service;
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -55,6 +56,9 @@ pub struct Needs {
     pub least_time: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
     application: Option<(String, Option<String>)>,
+    /// Set if the application is a service: its signature.
+    #[serde(skip_serializing_if = "is_default")]
+    service: Option<Box<str>>,
     #[serde(skip_serializing_if = "is_default")]
     arches: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -127,6 +131,7 @@ impl JobSpec {
                 .clone()
                 .filter(|_| by_name)
                 .map(|name| (name, self.command.application_version.clone())),
+            service: self.command.service.as_deref().map(Box::from),
             arches: self.requires.arch.iter().chain(only_arches).map(|arch| canonical_arch(arch)).collect(),
             os: self.requires.os.as_deref().map(str::to_lowercase),
             tags: self.requires.tags.clone(),
@@ -162,6 +167,8 @@ pub enum UnmetRequirement<'a> {
     /// The site's policy forbids this, or allows less of it.
     Permission(String),
     Application(&'a str, Option<&'a str>),
+    /// The flag says whether the taker has it with another signature.
+    Service(&'a str, Option<&'a str>, bool),
     Named(&'static str, &'a str),
     OneOf(&'static str, &'a [String]),
 }
@@ -193,6 +200,11 @@ impl fmt::Display for UnmetRequirement<'_> {
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
             Self::Application(name, Some(version)) => write!(f, "the application {name} {version}"),
+            Self::Service(name, version, differs) => {
+                let version = version.map(|version| format!("@{version}")).unwrap_or_default();
+                let which = if differs { " with the signature that it had at the call" } else { "" };
+                write!(f, "the service {name}{version}{which}")
+            }
             Self::Named(what, name) => write!(f, "the {what} {name}"),
             Self::OneOf(what, names) => write!(f, "the {what} {}", names.join(" or ")),
         }
@@ -213,6 +225,31 @@ impl Needs {
     pub fn runtime(&self, offer: &Offer) -> Option<Runtime> {
         let any = self.runtimes(offer)?;
         offer.runtimes.iter().find_map(|name| any.iter().find(|runtime| runtime.name() == name)).copied()
+    }
+
+    /// For a call of a service, that service as the taker offers it.
+    pub fn service<'o>(&self, offer: &'o Offer) -> Option<&'o Service> {
+        let (signature, (name, version)) = (self.service.as_deref()?, self.application.as_ref()?);
+        offer.services.iter().find(|service| service.serves((name, version.as_deref(), signature)))
+    }
+
+    fn lacks_application(&self, offer: &Offer) -> Option<UnmetRequirement<'_>> {
+        let (name, version) = self.application.as_ref()?;
+        if self.service.is_some() {
+            let differs =
+                || offer.services.iter().any(|service| service.serves((name, version.as_deref(), "")));
+            return self
+                .service(offer)
+                .is_none()
+                .then(|| UnmetRequirement::Service(name, version.as_deref(), differs()));
+        }
+        let is_other =
+            |offered: &Option<String>| offered.is_some() && version.is_some() && offered != version;
+        offer
+            .applications
+            .get(name)
+            .is_none_or(is_other)
+            .then_some(UnmetRequirement::Application(name, version.as_deref()))
     }
 
     fn lacks_resources<'a>(&'a self, offer: &Offer) -> impl Iterator<Item = UnmetRequirement<'a>> {
@@ -253,12 +290,6 @@ impl Needs {
             offer.queue.is_none()
                 && (host.eq_ignore_ascii_case(&offer.host) || host.eq_ignore_ascii_case(short_host))
         };
-        let missing_application = self.application.as_ref().filter(|(name, version)| {
-            offer
-                .applications
-                .get(name)
-                .is_none_or(|offered| offered.is_some() && version.is_some() && offered != version)
-        });
         let longest = offer.job_seconds.map(units::seconds);
         let forbidden = [
             (self.own_code && offer.applications_only)
@@ -305,8 +336,7 @@ impl Needs {
             }),
             (self.features.contains(&Feature::Calls) && offer.queue.is_some() && !offer.has_pilots())
                 .then_some(UnmetRequirement::Pilots("to run calls in")),
-            missing_application
-                .map(|(name, version)| UnmetRequirement::Application(name, version.as_deref())),
+            self.lacks_application(offer),
             self.os
                 .as_deref()
                 .filter(|os| *os != offer.os)

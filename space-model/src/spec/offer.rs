@@ -79,6 +79,8 @@ pub struct Offer {
     pub host: String,
     /// Application names, each with its version if the site states one.
     pub applications: BTreeMap<String, Option<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub services: Vec<crate::service::Service>,
     pub tags: BTreeSet<String>,
     /// The URI schemes that it can stage.
     pub schemes: BTreeSet<String>,
@@ -173,6 +175,10 @@ impl Offer {
         let is_known =
             |name: &&String| matches!(&***name, "gpus" | "memory" | "disk") || self.named(name).is_some();
         self.counts.keys().chain(self.items.keys()).try_for_each(|name| check_resource_name(name))?;
+        for service in &self.services {
+            let name = crate::text::excerpt(&service.name);
+            service.check().map_err(|error| error.within(format_args!("the service {name}")))?;
+        }
         if !self.prices.values().chain([&self.price]).all(|price| (0.0..=MAX_MONEY).contains(price)) {
             invalid!("a price lies between 0 and {MAX_MONEY}");
         } else if let Some(name) = self.prices.keys().find(|name| !is_known(name)) {

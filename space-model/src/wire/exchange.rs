@@ -130,6 +130,9 @@ message! {
         /// Shared folders that the taker must look for. It answers in the `folders` of its offer.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub folders: Vec<FolderQuestion>,
+        /// What the taker's operator should know, such as that another site's service conflicts with one of theirs.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub notices: Vec<String>,
         /// The NEW jobs that fit the taker's offer. Sent whenever they have changed.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub demand: Option<Vec<Demand>>,

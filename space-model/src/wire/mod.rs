@@ -4,6 +4,7 @@ mod access;
 mod batches;
 mod exchange;
 mod history;
+mod services;
 mod summaries;
 mod tuples;
 
@@ -11,6 +12,7 @@ pub use access::*;
 pub use batches::*;
 pub use exchange::*;
 pub use history::*;
+pub use services::*;
 pub use summaries::*;
 pub use tuples::*;
 

@@ -2,7 +2,7 @@
 
 use super::access_log::AccessLog;
 use super::app::App;
-use super::parameters::{Parameters, SPACE};
+use super::parameters::{Parameters, SPACE, WAIT};
 use super::render::last_event;
 use super::request::{HttpRequest, session};
 use super::route::{Payload, Route};
@@ -30,7 +30,10 @@ impl AccessLog {
         // A browser's certificate is ignored, because it is also sent with requests that other sites' pages make.
         let is_browser = head.headers.contains_key(ORIGIN) || head.headers.contains_key("sec-fetch-site");
         let certificate = peer.certificate.as_deref().filter(|_| !is_browser);
-        let session = session(head, &self.parameters);
+        // Another site's page cannot know a session's proof. Should it ever learn one, its browser still says where it is from.
+        let is_foreign =
+            head.headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none");
+        let session = session(head, &self.parameters).filter(|_| !is_foreign);
         self.app.service.authenticate(Credentials { token, session, certificate }).await
     }
 
@@ -81,7 +84,9 @@ impl AccessLog {
 
     /// A caller without the permission is refused before the parameters are checked or the body is read.
     fn admit(&self, head: Parts, body: Body) -> Result<HttpRequest> {
-        let (identity, wait) = (self.identity.clone().unwrap_or_default(), self.parameters.wait());
+        let waits_long = self.route.waits_unasked() && self.parameters.text(WAIT).is_none();
+        let wait = if waits_long { Ok(space_model::limits::WAIT) } else { self.parameters.wait() };
+        let identity = self.identity.clone().unwrap_or_default();
         let admission = self.app.service.admit(
             self.route.rule,
             identity,

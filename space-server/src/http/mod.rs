@@ -12,6 +12,7 @@ pub mod render;
 mod request;
 mod route;
 mod routes;
+mod service_document;
 
 pub use access_log::LOG_TARGET;
 pub use openapi::openapi;

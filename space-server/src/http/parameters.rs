@@ -60,6 +60,7 @@ parameters! {
     SEARCH "search" string "A part of a job's id, name, step or NAME=VALUE, in any case. A page may be empty though more follow.";
     SHARED "shared" boolean "Whether the space's users see and change each other's things.";
     SINCE "since" string "How far back to start, such as 2d.";
+    SITE "site" string "Only this site may serve it.";
     SPACE "space" string "The space's name.";
     STATUS "status" string "WAITING, NEW, SUBMITTED or DONE.";
     STDOUT "stdout" boolean "Includes small standard outputs in JSON, and no other data.";

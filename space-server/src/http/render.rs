@@ -85,6 +85,7 @@ pub fn problem(error: &Error) -> Problem {
         Kind::TooFarBehind => (StatusCode::GONE, "too-far-behind"),
         Kind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too-large"),
         Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "bad-range"),
+        Kind::CallFailed => (StatusCode::UNPROCESSABLE_ENTITY, "call-failed"),
         Kind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
         Kind::OverQuota => (StatusCode::TOO_MANY_REQUESTS, "over-quota"),
         Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),

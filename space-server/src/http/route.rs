@@ -60,6 +60,11 @@ impl Route {
         matches!(self.rule.right, Right::Admin | Right::AdminOfAll)
     }
 
+    /// Whether the request waits as long as any may, unless it says otherwise.
+    pub fn waits_unasked(&self) -> bool {
+        self.path == "~/services/{name}/call"
+    }
+
     /// Whether the request may revoke its own token, and must still be answered.
     pub fn ends_own_token(&self) -> bool {
         self.path == "/v1/admin-token"

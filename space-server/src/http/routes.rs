@@ -1,8 +1,8 @@
 //! Lists every route. The router, the checks of permissions and parameters, and the OpenAPI document are all built from this table.
 
 use super::handlers::{
-    accounts, batches, control, dashboard, data, files, history, jobs, leases, limits, server, spaces,
-    takers, tuples, watch,
+    accounts, batches, control, dashboard, data, files, history, jobs, leases, limits, server, services,
+    spaces, takers, tuples, watch,
 };
 use super::parameters::*;
 use super::route::untyped::{Any, Count, Found, Submission};
@@ -10,6 +10,7 @@ use super::route::{Payload, Route, schema};
 use crate::service::{Permission, can};
 use axum::http::Method;
 use space_model::job::{JobInfo, JobResult};
+use space_model::service::ServiceList;
 use space_model::spec::{Goal, JobSpec};
 use space_model::wire::*;
 
@@ -78,7 +79,7 @@ routes! {
     Take PUT "~/leases/{lease}/files/{*path}" [] Bytes => [204] Empty, leases::file, "Adds a file to a running job's result";
     Upload PUT "~/leases/{lease}/checkpoint" [] Json<Checkpoint> => [204] Empty, leases::checkpoint, "Replaces the restart files that a running job's next attempt starts from";
 
-    Change POST "~/batches" [KEY, NAME, PRIORITY, MAX_FAILS, MAX_RUNNING, OPEN, AFTER_JOBS, AFTER_EACH] Either<Submission> => [201] Either<BatchStatus>, batches::submit, "Submits a batch or a workflow";
+    Submit POST "~/batches" [KEY, NAME, PRIORITY, MAX_FAILS, MAX_RUNNING, OPEN, AFTER_JOBS, AFTER_EACH] Either<Submission> => [201] Either<BatchStatus>, batches::submit, "Submits a batch or a workflow";
     Change POST "~/parts" [] Json<Part> => [201, 202] Json<BatchStatus>, batches::part, "Submits a batch of any size, a part at a time";
     Change DELETE "~/parts/{id}" [] Empty => [204] Empty, batches::abandon, "Gives up a batch whose last part has not come";
     Change POST "~/batches/{id}/jobs" [KEY] Either<Submission> => [200] Either<BatchStatus>, batches::append, "Appends jobs to an open batch";
@@ -91,6 +92,8 @@ routes! {
     View GET "~/batches/{id}/failures" [] Empty => [200] Json<Failures>, history::failures, "The failed jobs, grouped by cause";
     View GET "~/batches/{id}/timeline" [] Empty => [200] Json<Timeline>, history::timeline, "A batch's results and attempts over time, and its run times";
     View GET "~/batches/{id}/report" [PROOF] Empty => [200] Media(&["text/html"]), history::report, "All that on one page that needs no server";
+    View GET "~/batches/{id}/archive" [PROOF] Empty => [200] Bytes, batches::archive, "A batch's results as a ZIP file";
+    Submit GET "~/batches/{id}/descriptions" [] Empty => [200] Json<Descriptions>, batches::descriptions, "One of your own batches as it was submitted";
     View GET "~/batches/{id}/steps" [AFTER, MAX] Empty => [200] Either<StepList>, batches::steps, "The steps of a workflow, their edges and how far each has come";
     Change POST "~/batches/{id}/source" [PATH] Empty => [200] Either<Data>, data::of_results, "Makes an input's source of results";
     Control POST "~/batches/{id}/cancel" [UNSTARTED] Empty => [200] Either<Changed>, control::cancel, "Cancels the jobs that are not DONE";
@@ -117,6 +120,11 @@ routes! {
     Upload POST "~/missing-files" [] Json<Hashes> => [200] Json<Hashes>, files::missing, "Those of the hashes that the store lacks";
     Upload PUT "~/uploads/{upload}" [OFFSET, JOB_LEASE] Bytes => [200] Either<Received>, files::append, "Adds to an unfinished upload";
     Upload GET "~/uploads/{upload}" [] Empty => [200] Either<Received>, files::received, "How much of an upload has arrived";
+
+    View GET "~/services" [] Empty => [200] Json<ServiceList>, services::list, "Lists the services that sites offer you";
+    View GET "~/services/{name}/openapi.json" [SITE, PROOF] Empty => [200] Json<Any>, services::document, "The OpenAPI document of one service";
+    Submit POST "~/services/{name}/call" [SITE, WAIT] Json<Any> => [200, 202] Json<Any>, services::call, "Calls a service, and waits for its answer";
+    Submit POST "~/services/{name}/batches" [] Json<Calls> => [201] Json<BatchStatus>, services::submit, "Submits many calls of a service";
 
     View GET "~/data" [] Empty => [200] Either<DataList>, data::list, "Lists the named data";
     View GET "~/data/{name}" [] Empty => [200] Either<Data>, data::get, "What a name stands for";

@@ -1,14 +1,15 @@
 //! Submits batches, and reports on them.
 
-use super::admission::{Authorized, Idempotency};
+use super::Submission;
+use super::admission::{Admission, Authorized, Idempotency};
 use super::input::page_size;
 use super::permission::can;
 use crate::blobs::{Hold, stored_inputs};
-use crate::blocking::blocking_if_large;
+use crate::blocking::{blocking, blocking_if_large};
 use space_core::error::{Result, refuse};
 use space_core::jobs::{Append, BatchFilter, PreparedPage, Upload};
 use space_core::state_machine::{
-    AbandonUpload, CloseBatch, ExplainWaiting, GetStatus, ListBatches, ListSteps,
+    AbandonUpload, CloseBatch, ExplainWaiting, GetStatus, ListBatches, ListServices, ListSteps,
 };
 use space_core::tuples::check_priority;
 use space_model::id::{Id, check_name};
@@ -16,10 +17,19 @@ use space_model::limits;
 use space_model::page::Page;
 use space_model::wire::{BatchList, BatchStatus, Close, Part, StepList, Summaries, SummaryQuery, Why};
 
-impl Authorized<can::Change> {
-    /// Submits a part of a batch, and publishes the batch with its last part. [`super::Submission`] makes a whole batch
-    /// into one part.
-    pub async fn submit(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+impl Admission {
+    /// Packs a whole batch into one part, after checking its calls of services. Returns the warnings too.
+    pub async fn pack(&self, mut submission: Submission) -> Result<(Part, Vec<String>)> {
+        let calls = submission.all_specs().any(|(spec, _)| spec.command.service.is_some());
+        let services = if calls { self.ask(ListServices).await? } else { Default::default() };
+        blocking(move || {
+            submission.all_specs().try_for_each(|(spec, fans_out)| services.resolve(spec, fans_out))?;
+            submission.into_part()
+        })
+        .await
+    }
+
+    pub(super) async fn submit_part(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
         let Part {
             batch,
             key,
@@ -103,6 +113,20 @@ impl Authorized<can::Change> {
         let mut holds = self.hold_files(pages.iter().flat_map(PreparedPage::mentions))?;
         self.check_inputs(&self.caller.user, inputs, &mut holds).await?;
         Ok((pages, holds))
+    }
+}
+
+impl Authorized<can::Submit> {
+    /// Submits a whole batch.
+    pub async fn submit(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+        self.submit_part(Part { batch: None, last: true, ..part }, once).await
+    }
+}
+
+impl Authorized<can::Change> {
+    /// Submits a part of a batch, and publishes the batch with its last part.
+    pub async fn submit(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+        self.submit_part(part, once).await
     }
 
     /// Adds the jobs of a part to an open batch, all or none. Of the part's settings, only a key applies.

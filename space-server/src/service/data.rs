@@ -1,6 +1,6 @@
 //! Turns results into inputs, and keeps data under names. The bytes never pass through the client.
 
-use super::admission::{Authorized, Idempotency};
+use super::admission::{Admission, Authorized, Idempotency};
 use super::permission::can;
 use crate::blobs::mentions;
 use crate::blobs::outputs::{collect, store_tree};
@@ -46,6 +46,12 @@ impl Authorized<can::Change> {
     /// Makes an input source from results. One job gives a file or a folder. Several give a folder with a subfolder for
     /// each index.
     pub async fn source_of_results(&self, id: Id, path: &str) -> Result<Data> {
+        self.results_as_source(id, path).await
+    }
+}
+
+impl Admission {
+    pub(super) async fn results_as_source(&self, id: Id, path: &str) -> Result<Data> {
         let id = self.numbered(id).await?;
         if self.status_now(id.clone()).await?.open {
             refuse!(Conflict, "{id} is open and may get more jobs, so its results are no input yet");

@@ -16,9 +16,12 @@
 
 mod accounts;
 mod admission;
+mod archive;
 mod audit;
 mod backup;
 mod batches;
+mod call_rows;
+mod calls;
 mod control;
 mod data;
 mod downloads;

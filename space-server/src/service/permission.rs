@@ -42,6 +42,7 @@ enum Also {
     Nobody,
     Pilots,
     Browsers,
+    Both,
 }
 
 /// Says who has a permission.
@@ -84,10 +85,11 @@ pub mod can {
         Watch:        See,        Browsers, Watching,  "Follow the changes of tuples.";
         Take:         Work,       Nobody,   Plain,     "Take tuples, end their leases, and get tokens for pilots.";
         Renew:        Work,       Nobody,   Heartbeat, "Renew leases.";
-        Upload:       Work,       Pilots,   Plain,     "Store files and checkpoints.";
+        Upload:       Work,       Both,     Plain,     "Store files and checkpoints.";
         Exchange:     Work,       Pilots,   Heartbeat, "Report as a taker, and get jobs.";
         Control:      Change,     Browsers, Plain,     "Cancel, hold, release and retry jobs, and drain takers.";
-        Change:       Change,     Nobody,   Plain,     "Submit and purge jobs, write tuples, name data, and stop takers.";
+        Submit:       Change,     Browsers, Plain,     "Submit a batch in one request, and call services.";
+        Change:       Change,     Nobody,   Plain,     "Submit in parts, append and purge jobs, write tuples, name data, and stop takers.";
         ManageSpace:  Admin,      Nobody,   Plain,     "Create, configure and delete a space.";
         ManageServer: AdminOfAll, Nobody,   Plain,     "Manage tokens, quotas and backups, and read the audit log.";
     }
@@ -99,10 +101,10 @@ impl Rule {
         let space = space.filter(|_| self.right != Right::AdminOfAll);
         let (user, role) = (&identity.user, identity.roles.in_space(space.unwrap_or(EVERY)));
         let (allowed, wanted): (&[Role], _) = match self.right {
-            _ if identity.is_pilot && self.also != Also::Pilots => {
+            _ if identity.is_pilot && !matches!(self.also, Also::Pilots | Also::Both) => {
                 refuse!(Forbidden, "a pilot's token serves only to run jobs")
             }
-            _ if identity.is_browser && self.also != Also::Browsers => {
+            _ if identity.is_browser && !matches!(self.also, Also::Browsers | Also::Both) => {
                 refuse!(Forbidden, "a session serves only the dashboard; use a token")
             }
             // These calls check the role in each space themselves.

@@ -69,6 +69,12 @@ impl Submission {
         Ok(submission)
     }
 
+    /// All descriptions, each with whether its step fans out.
+    pub(super) fn all_specs(&mut self) -> impl Iterator<Item = (&mut JobSpec, bool)> {
+        let fans = self.steps.iter_mut().filter_map(|step| step.fan.as_mut()).map(|fan| (&mut fan.job, true));
+        self.specs.iter_mut().map(|spec| (spec, false)).chain(fans)
+    }
+
     /// Packs the jobs into pages. Returns the batch's only part, and the warnings.
     pub fn into_part(self) -> Result<(Part, Vec<String>)> {
         let mut packer = PagePacker::default();

@@ -33,14 +33,14 @@ export function download(path) {
   return address(path, { proof: localStorage.getItem(PROOF) });
 }
 
-/** @param {string} method @param {string} path @param {{ query?: Changes, body?: string, headers?: Record<string, string> }} options */
+/** @param {string} method @param {string} path @param {{ query?: Changes, body?: string | File, headers?: Record<string, string> }} options */
 export async function send(method, path, { query = {}, body, headers } = {}) {
   const all = { accept: "application/json", "jobspace-proof": localStorage.getItem(PROOF) ?? "", ...headers };
   const response = await fetch(address(path, query), {
     method,
     body,
     headers: all,
-    signal: AbortSignal.timeout(TIMEOUT),
+    signal: body instanceof File ? null : AbortSignal.timeout(TIMEOUT),
   }).catch(() => {
     throw new Refusal(0, "the server does not answer");
   });

@@ -42,6 +42,12 @@ export async function batch(view) {
   };
   const draw = () => [
     runHeading(run, [
+      status.done > 0 &&
+        h("a.button", { href: download(inSpace(view.space, `${path}/archive`)), download: true }, "Download all"),
+      view.mayChange &&
+        view.user === status.owner &&
+        !status.steps &&
+        h("a.button", { href: view.link(`submit/${status.batch}`) }, "Run again"),
       h("a.button", { href: download(inSpace(view.space, `${path}/report`)), download: true }, "Report"),
       jobActions(view, String(status.batch), state),
     ]),

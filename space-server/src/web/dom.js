@@ -44,6 +44,7 @@ function isAlike(old, fresh) {
 
 /** @param {Node} old @param {Node} fresh */
 function update(old, fresh) {
+  if (old === fresh) return;
   if (!(old instanceof Element && fresh instanceof Element)) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;

@@ -3,17 +3,19 @@
 import { h } from "./dom.js";
 import { duration, size } from "./format.js";
 import { jobBadge, link, reusedBadge, theirs } from "./parts.js";
+import { fileCell, shownFiles } from "./previews.js";
 
 /** The most columns for values, and again for the keys of outputs. */
 const MOST_COLUMNS = 24;
 
 const STRING = String.raw`"(?:[^"\\]|\\.)*"`;
 const SCALAR = String.raw`${STRING}|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|true|false|null|NaN|-?Infinity`;
-const PAIR = new RegExp(String.raw`\s*(${STRING})\s*:\s*(${SCALAR})\s*(?:,(?=\s*")|(?=}$))`, "gy");
+const LIST = String.raw`\[(?:(?:${SCALAR})(?:,(?:${SCALAR}))*)?\]`;
+const PAIR = new RegExp(String.raw`\s*(${STRING})\s*:\s*(${SCALAR}|${LIST})\s*(?:,(?=\s*")|(?=}$))`, "gy");
 const NUMBER = /^\s*[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|Infinity)\s*$/;
 const WORDS = new Intl.Collator("en", { numeric: true });
 
-/** The keys and values of one flat JSON object, as in `space jobs --csv --stdout`. `JSON.parse` would round the numbers. @param {string} output */
+/** The keys and values of one flat JSON object, which may have lists as a service gives them. `JSON.parse` would round the numbers. @param {string} output */
 function flatObject(output) {
   const text = output.trim();
   const pairs = text.startsWith("{") ? Array.from(text.slice(1).matchAll(PAIR)) : [];
@@ -71,7 +73,7 @@ function outputCell({ job, text }) {
   ];
 }
 
-/** The columns that these rows need, and how many more were left out. @param {Scene} scene @param {Row[]} rows */
+/** The columns that these rows need, and how many more were left out. @param {View} scene @param {Row[]} rows */
 export function columnsOf(scene, rows) {
   const names = Array.from(new Set(rows.flatMap((row) => Array.from(row.values.keys())))).sort();
   const keys = Array.from(new Set(rows.flatMap((row) => Array.from(row.keys.keys()))));
@@ -107,6 +109,13 @@ export function columnsOf(scene, rows) {
       classes: "text",
       value: (row) => row.text,
       cell: outputCell,
+    },
+    rows.some(({ job }) => shownFiles(job).length > 0) && {
+      key: "files",
+      title: "Files",
+      classes: "text",
+      value: ({ job }) => shownFiles(job).join(", "),
+      cell: ({ job }) => fileCell(scene, job),
     },
     { ...textColumn("taker", "Taker", rows, ({ job }) => job.taker ?? "–"), classes: "wide tight" },
     { ...measure("attempts", "Attempts", (job) => job.attempts, String), classes: "number wide", format: undefined },

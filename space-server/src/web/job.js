@@ -21,6 +21,7 @@ import {
   valuesOf,
   waiting,
 } from "./parts.js";
+import { fileLink, previews } from "./previews.js";
 import { shellLine } from "./shell.js";
 
 const TAIL_BYTES = 64 << 10;
@@ -85,16 +86,14 @@ function attemptItem(attempt) {
   );
 }
 
-/** @param {Job} job @param {string} path */
-function fileList(job, path) {
+/** @param {View} view @param {Job} job */
+function fileList(view, job) {
   const files = Object.entries(job.files);
   if (files.length === 0)
     return empty("No files", job.status === "DONE" ? "The job has left none." : "Its files arrive when it ends.");
-  const href = (/** @type {string} */ name) =>
-    download(`${path}/files/${name.split("/").map(encodeURIComponent).join("/")}`);
   return [
     table(files.slice(0, FILES), [
-      ["Name", "", ([name]) => h("a", { href: href(name), download: true }, theirs(name))],
+      ["Name", "", ([name]) => fileLink(view, job, name)],
       ["Size", "number", ([, content]) => size(content.size)],
     ]),
     files.length > FILES &&
@@ -134,7 +133,7 @@ function commandCard(id, index, spec) {
 /** @type {Page} */
 export async function jobPage(view) {
   /** @type {Job} */
-  const job = await view.get(`jobs/${encodeURIComponent(view.id)}`);
+  const job = await view.get(`jobs/${encodeURIComponent(view.id)}`, { data: "true" });
   const id = `${job.batch}.${job.index}`;
   const [path, key] = [inSpace(view.space, `jobs/${id}`), version(job, job.status === "DONE")];
   const wanted = view.query.get("stream") ?? (job.outcome === "FAILED" && job.stderr?.size ? "stderr" : "stdout");
@@ -147,6 +146,7 @@ export async function jobPage(view) {
     kept(view, "spec", String(job.attempts), () => specAsRun(path)),
     job.status !== "DONE" ? view.get(`batches/${id}/why`) : { groups: [] },
   ]);
+  const drawPreviews = await kept(view, "previews", key, () => previews(view, job));
   const isHeld = held(why.groups) > 0;
   const state = {
     unfinished: Number(job.status !== "DONE"),
@@ -207,7 +207,8 @@ export async function jobPage(view) {
         output.bytes > 0 && h("a.button", { href: download(`${path}/${stream}`), download: true }, "Download"),
       ),
     ),
-    commandCard(id, job.index, spec),
+    drawPreviews().length > 0 && card("Previews", h("div.previews", {}, drawPreviews())),
+    spec.service === undefined && commandCard(id, job.index, spec),
     h(
       "div.pair",
       { "data-key": "past" },
@@ -222,7 +223,7 @@ export async function jobPage(view) {
                 : "No taker has had this job.",
             ),
       ),
-      card("Files", fileList(job, path)),
+      card("Files", fileList(view, job)),
     ),
     card("JSDL", h("pre.source", { tabindex: 0 }, jsdl)),
   ];

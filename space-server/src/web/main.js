@@ -8,6 +8,7 @@ import { clock } from "./format.js";
 import { jobPage } from "./job.js";
 import { overview } from "./overview.js";
 import { empty, notice, theirs } from "./parts.js";
+import { services, submit } from "./services.js";
 import { sites } from "./sites.js";
 import { spaces } from "./spaces.js";
 
@@ -19,6 +20,8 @@ const PAGES = new Map([
   ["", overview],
   ["batches", batch],
   ["jobs", jobPage],
+  ["services", services],
+  ["submit", submit],
   ["sites", sites],
   ["spaces", spaces],
 ]);
@@ -52,6 +55,7 @@ function begin({ path, space, section, id, query }) {
     space,
     id,
     query,
+    user: "",
     mayChange: false,
     owns: (user) => account?.role === "admin" || account?.user === user,
     kept: new Map(),
@@ -90,7 +94,8 @@ async function leave() {
 
 /** @param {boolean} isLive */
 function drawHeader(isLive) {
-  const current = ["sites", "spaces"].includes(visit?.section ?? "") ? visit?.section : "";
+  const section = visit?.section === "submit" ? "services" : (visit?.section ?? "");
+  const current = ["services", "sites", "spaces"].includes(section) ? section : "";
   const tab = (/** @type {string[]} */ [section, label]) =>
     h("a", { href: visit?.view.link(section), "aria-current": section === current && "page" }, label);
   show(
@@ -98,6 +103,7 @@ function drawHeader(isLive) {
     account &&
       [
         ["", "Overview"],
+        ["services", "Services"],
         ["sites", "Sites"],
         ["spaces", "Spaces"],
       ].map(tab),
@@ -183,7 +189,7 @@ async function load({ view, section }) {
     const { user, role } = await view.get("account");
     account = { user, role, space: view.space };
   }
-  view.mayChange = account?.role !== "viewer";
+  Object.assign(view, { user: account?.user, mayChange: account?.role !== "viewer" });
   const page = PAGES.get(section);
   if (!page) throw new Refusal(404, "the dashboard has no such page");
   return page(view);
@@ -228,6 +234,7 @@ async function navigate() {
   else visit = begin(place);
   if (code) {
     history.replaceState(null, "", visit.view.vary({}));
+    const wasSignedIn = isSignedIn();
     const failure = await signIn(code).then(
       () => null,
       (/** @type {Refusal} */ error) => error,
@@ -236,6 +243,9 @@ async function navigate() {
       return showSignedOut(
         failure.status === 401 ? "This link was used before, or has expired. " : `That failed: ${failure.message}. `,
       );
+    // Any page can send a browser to a link of its own making, and the reader's uploads would then go to its maker.
+    if (!failure && wasSignedIn)
+      announce("That link has signed you in anew. Check the name before you upload anything.");
     if (failure) announce("That link does not work any more. You are still signed in as before.");
     account = null;
   }
@@ -246,8 +256,10 @@ const theme = localStorage.getItem(THEME);
 if (theme) document.documentElement.dataset.theme = theme;
 part("skip").onclick = () => document.querySelector("h1")?.focus();
 addEventListener("hashchange", navigate);
-addEventListener("storage", () => {
+addEventListener("storage", (event) => {
   account = null;
+  // Another tab has signed in, perhaps as another user than a form here says.
+  if (event.key !== THEME) visit?.view.kept.clear();
   refresh();
 });
 addEventListener("keydown", (event) => {

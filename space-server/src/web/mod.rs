@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 pub const PAGE: &str = "index.html";
 
 /// The content security policy. It requires Trusted Types and allows no policy, so even a bug cannot turn text into markup.
-pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
@@ -18,7 +18,8 @@ const REPORT: &[(&str, &str)] =
     files!("dom.js" "format.js" "parts.js" "charts.js" "graph.js" "timeline.js" "run.js" "report.js");
 const OTHERS: &[(&str, &str)] = files!(
     "index.html" "style.css" "icon.svg" "api.js" "main.js" "actions.js" "overview.js" "batch.js" "job-table.js"
-    "job-columns.js" "job-plot.js" "job.js" "shell.js" "sites.js" "spaces.js"
+    "job-columns.js" "job-plot.js" "job.js" "shell.js" "sites.js" "spaces.js" "services.js" "call-form.js" "command-form.js"
+    "forms.js" "previews.js"
 );
 
 /// The content type and the text of a dashboard file.

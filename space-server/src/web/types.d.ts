@@ -92,6 +92,53 @@ interface Spec {
   stdout?: string;
   stderr?: string;
   cwd?: string;
+  quote?: boolean;
+  service?: string;
+  inputs?: { name: string; source: string }[];
+  sweep?: Axis[];
+  cpus?: number;
+  gpus?: number;
+  memory?: number;
+  time_seconds?: number;
+  retries?: number;
+  limits?: Record<string, number | undefined>;
+  reuse?: boolean;
+  ignores_index?: boolean;
+}
+
+interface Axis {
+  names: string[];
+  values: { list?: string[]; range?: { start: number; end: number; step: number; width?: number } };
+}
+
+interface Field {
+  name: string;
+  type: string;
+  list?: boolean;
+  default?: unknown;
+  choices?: unknown[];
+  min?: number;
+  max?: number;
+  help?: string;
+}
+
+interface Service {
+  name: string;
+  version: string | null;
+  signature: string;
+  help: string | null;
+  inputs: Field[];
+  outputs: Field[];
+  resident: boolean;
+  sites: string[];
+  conflicts: string[];
+}
+
+type Arguments = Record<string, unknown>;
+
+interface Descriptions {
+  jobs: Spec[];
+  calls: Arguments[] | null;
 }
 
 /** A job in the job table. Its output is in `keys` if it is one flat JSON object, and otherwise in `text`. */
@@ -260,6 +307,8 @@ interface View extends Scene {
   space: string;
   /** The batch or the job. */
   id: string;
+  /** Who is signed in. */
+  user: string;
   mayChange: boolean;
   /** Whether the reader is that user, or an admin. */
   owns(user: string): boolean;

@@ -23,6 +23,8 @@ use tokio::time::{Instant, sleep_until};
 
 /// How long a script that is requeued has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
+/// The taker's clock for the time limit starts about this much before ours.
+const START_UP: Duration = Duration::from_millis(100);
 const GPU_VARIABLES: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
 
@@ -121,7 +123,13 @@ impl Runner<'_> {
                     processes::signal_groups(&self.groups(script), Signal::TERM);
                     kill_at = Some(Instant::now() + GRACE);
                 },
-                status = child.wait() => return status.within("the script cannot be waited for"),
+                status = child.wait() => {
+                    // The script may have got the taker's signal first.
+                    if !is_announced && end.is_some_and(|end| end <= Instant::now() + START_UP) {
+                        self.announce_end(" DUE TO TIME LIMIT");
+                    }
+                    return status.within("the script cannot be waited for");
+                }
                 () = at(kill_at) => {
                     processes::signal_groups(&self.groups(script), Signal::KILL);
                     kill_at = Some(Instant::now() + GRACE);

@@ -21,6 +21,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use tokio::process::{Child, Command};
@@ -144,6 +145,7 @@ struct Tasks {
     children: Vec<Child>,
     groups: Vec<Pid>,
     copiers: Vec<JoinHandle<io::Result<()>>>,
+    is_over: Arc<AtomicBool>,
 }
 
 impl Tasks {
@@ -202,12 +204,11 @@ impl Tasks {
             match pattern("input").map(|pattern| (pattern, pattern.parse::<u64>())) {
                 Some((_, Ok(reader))) if reader != task => _ = command.stdin(Stdio::null()),
                 Some((pattern, Err(_))) => _ = command.stdin(streams::open_input(pattern, &names, &here)?),
-                None if shape.tasks > 1 => {
+                _ => {
                     let (theirs, ours) = pipe()?;
                     inputs.push(ours);
                     command.stdin(theirs);
                 }
-                _ => {}
             }
             let mut stream = |pattern: Option<&str>, usual| -> Result<Stdio> {
                 let file = match pattern.map(|pattern| (pattern, pattern.parse::<u64>())) {
@@ -215,14 +216,15 @@ impl Tasks {
                     Some((pattern, Err(_))) => files.open(pattern, &names, &here)?,
                     _ => own(usual)?,
                 };
-                if !is_merged {
-                    return Ok(file.into());
-                }
                 let width = (shape.tasks - 1).to_string().len();
                 let label = if options.has("label") { format!("{task:width$}: ") } else { String::new() };
-                let ((ours, theirs), turn) = (pipe()?, Arc::clone(&turn));
-                let copier =
-                    std::thread::Builder::new().spawn(move || streams::copy_lines(ours, &label, file, &turn));
+                // A task gets a pipe, as in Slurm. If it had the file, `>/dev/stdout` would empty that.
+                let ((pipe, theirs), turn) = (pipe()?, Arc::clone(&turn));
+                let mut ours = streams::TaskOutput { pipe, is_over: self.is_over.clone() };
+                let copier = std::thread::Builder::new().spawn(move || match is_merged {
+                    true => streams::copy_lines(ours, &label, file, &turn),
+                    false => io::copy(&mut ours, &mut &file).map(drop),
+                });
                 self.copiers.push(copier.within("no thread can be started")?);
                 Ok(theirs.into())
             };
@@ -313,10 +315,12 @@ async fn run_step(options: &Options, folder: &JobFolder) -> Result<i32> {
     };
     processes::end_leftovers(&tasks.groups).await;
     folder.end_step(step);
+    tasks.is_over.store(true, Ordering::Release);
     tasks
         .copiers
         .into_iter()
         .filter_map(|copier| copier.join().ok())
+        .filter(|copied| !copied.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe))
         .collect::<io::Result<()>>()
         .within("the tasks' output")?;
     Ok(status)

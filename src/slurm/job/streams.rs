@@ -2,11 +2,13 @@
 
 use crate::failure::{ErrorContext, Result};
 use crate::slurm::request::FileNames;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use space_model::job::file_name::decode;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// A longer line is passed on in pieces.
@@ -47,6 +49,26 @@ impl OutputFiles {
             self.opened.entry(path.clone()).or_insert(file).try_clone()
         };
         open().within(format_args!("Could not open output file {}", path.display()))
+    }
+}
+
+/// A task's output. It ends once the step is over and the pipe is empty, since a process that has left the step may keep it open.
+pub struct TaskOutput {
+    pub pipe: io::PipeReader,
+    pub is_over: Arc<AtomicBool>,
+}
+
+impl Read for TaskOutput {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let pause = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+        loop {
+            let was_over = self.is_over.load(Ordering::Acquire);
+            match poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&pause))? {
+                0 if was_over => return Ok(0),
+                0 => {}
+                _ => return self.pipe.read(buffer),
+            }
+        }
     }
 }
 

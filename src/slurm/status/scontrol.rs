@@ -233,8 +233,19 @@ async fn requeue(id: &str) -> Result {
             job.id()
         );
     }
+    // A retry also revives the jobs that were cancelled for this one, which their submitter may have replaced by now.
+    let since = selected.iter().map(|selected| selected.batch.submitted).min();
+    let mut others =
+        Query { finished_since: since, without_jobs: true, ..Query::default() }.batches(&client).await?;
+    others.retain(|other| {
+        let is_requeued = selected.iter().any(|selected| selected.batch.id == other.id);
+        other.is_own && other.finished.is_some() && other.request.dependency.is_some() && !is_requeued
+    });
     for id in selected.iter().flat_map(Selected::ids) {
         client.retry(id, &Rerun { cancelled: true, ..Rerun::default() }).await?;
+    }
+    for other in others.iter().rev() {
+        client.cancel(other.id).await?;
     }
     Ok(())
 }

@@ -101,7 +101,11 @@ pub fn exports(list: &str) -> (bool, Vec<(String, String)>) {
 
 fn payload(options: &Options, script: String, access: &Access) -> Payload {
     let (is_whole, named) = exports(options.get("export").unwrap_or("ALL"));
-    let mut variables = if is_whole { access.inherited_variables() } else { Vec::new() };
+    let mut variables = access.inherited_variables();
+    // Slurm always passes its own variables, and gives a job those of its user's login.
+    variables.retain(|(name, _)| {
+        is_whole || name.starts_with("SLURM_") || ["HOME", "USER", "LOGNAME"].contains(&&**name)
+    });
     variables.extend(named.into_iter().filter(|(name, value)| !access.is_credential(name, value)));
     if let Some(list) = options.text("export").filter(|list| !access.is_token_in(list)) {
         variables.push(("SLURM_EXPORT_ENV".into(), list));
@@ -238,6 +242,12 @@ pub fn exit_status(job: &JobInfo) -> i32 {
 }
 
 pub async fn sbatch(words: &[String]) -> Result<i32> {
+    for (option, advice) in REFUSED {
+        let name = format!("SBATCH_{}", option.trim_end_matches('=').to_uppercase());
+        if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) {
+            usage!("the variable {name} is not supported by Jobspace; {advice}");
+        }
+    }
     let given = Options::from_variables(VARIABLES).then(SYNTAX.read(words)?);
     let (script, default_name) = script::read(&given)?;
     let options = match given.has("wrap") {
@@ -246,6 +256,15 @@ pub async fn sbatch(words: &[String]) -> Result<i32> {
     };
     let submission = Submission::new(&options, script, &default_name, &options.operands).await?;
     if options.has("test-only") {
+        let (takers, wanted) = (submission.client.takers().await?, submission.spec.needs().resources);
+        let fits = |has: &space_client::Resources| {
+            wanted.cpus.rounded_up() <= has.cpus
+                && wanted.gpus.rounded_up() <= has.gpus
+                && wanted.memory <= has.memory
+        };
+        if !takers.iter().any(|taker| fits(&taker.resources)) {
+            usage!("allocation failure: Requested node configuration is not available");
+        }
         note("sbatch: the job is valid, and was not submitted");
         return Ok(0);
     }

@@ -81,7 +81,7 @@ pub fn directives(syntax: &Syntax, script: &str, given: &Options) -> Result<Opti
     let foreign = ["#PBS ", "#BSUB "].into_iter().find(|start| head().any(|line| line.starts_with(start)));
     match (options.operands.first(), foreign) {
         (Some(word), _) => usage!("Invalid directive found in batch script: {word}"),
-        (_, Some(start)) if words.is_empty() && !given.has("ignore-pbs") => {
+        (_, Some(start)) if !options.has("ignore-pbs") && !given.has("ignore-pbs") => {
             usage!(
                 "{start}lines are not supported by Jobspace; write them as #SBATCH lines, or add --ignore-pbs"
             )

@@ -71,7 +71,9 @@ impl Reproduce {
 }
 
 fn check_possible(JobInfo { id, .. }: &JobInfo, spec: &JobSpec) -> Result {
-    if spec.command.call.is_some() {
+    if spec.command.service.is_some() {
+        usage!("job {id} is a call of a service, whose command only its site knows; `space call` repeats it");
+    } else if spec.command.call.is_some() {
         usage!("job {id} is a call to a worker, and has no command of its own; call its function yourself");
     } else if !spec.has_program() {
         usage!("job {id} only stages files, and has no command to run");

@@ -22,7 +22,12 @@ pub const PAGES: [(&str, &[&str]); 5] = [
     ),
     (
         "jobs/1.1",
-        &["/main/jobs/1.1", "/main/jobs/1.1/stderr", "/main/jobs/1.1/spec?as_run=true", "/main/jobs/1.1"],
+        &[
+            "/main/jobs/1.1?data=true",
+            "/main/jobs/1.1/stderr",
+            "/main/jobs/1.1/spec?as_run=true",
+            "/main/jobs/1.1",
+        ],
     ),
     ("sites", &["/main/takers", "/main/usage"]),
     ("spaces", &[""]),

@@ -32,15 +32,20 @@ impl Capture {
         let Some(pipe) = &self.pipe else { return false };
         match rustix::io::read(pipe, &mut *buffer) {
             Ok(length @ 1..) => {
-                let room = self.limit.saturating_sub(self.seen).min(length as u64);
-                self.seen += length as u64;
-                self.keep(&buffer[..room as usize]);
+                self.write(&buffer[..length]);
                 return true;
             }
             Err(rustix::io::Errno::AGAIN) => {}
             _ => self.pipe = None,
         }
         false
+    }
+
+    /// Adds bytes to the output, as if the job had written them.
+    pub fn write(&mut self, bytes: &[u8]) {
+        let room = self.limit.saturating_sub(self.seen).min(bytes.len() as u64);
+        self.seen += bytes.len() as u64;
+        self.keep(&bytes[..room as usize]);
     }
 
     fn keep(&mut self, bytes: &[u8]) {

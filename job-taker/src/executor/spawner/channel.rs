@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Cause, Content, JobResult};
-use space_model::limits::INLINE_BYTES;
+use space_model::limits::{ANSWER_BYTES, INLINE_BYTES};
 use space_model::spec::ANSWER;
 use space_model::text::excerpt;
 use std::collections::BTreeMap;
@@ -34,22 +34,32 @@ pub struct Channel {
     pub answers: Option<OwnedFd>,
     unsent: bytes::Bytes,
     received: Vec<u8>,
+    /// The most bytes of an answer.
+    limit: usize,
+    /// The process is told that no second request follows, and its answer ends when it does.
+    is_for_one_call: bool,
 }
 
 impl Channel {
     /// Returns the worker's ends too.
-    pub fn open() -> io::Result<(Self, [OwnedFd; 2])> {
+    pub fn open(call: &Call) -> io::Result<(Self, [OwnedFd; 2])> {
         let ((input, requests), (answers, output)) =
             (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
         [&requests, &answers]
             .into_iter()
             .try_for_each(|ours| rustix::fs::fcntl_setfl(ours, OFlags::NONBLOCK))?;
         let (requests, answers) = (Some(requests), Some(answers));
-        Ok((Self { requests, answers, unsent: Default::default(), received: Vec::new() }, [input, output]))
+        let limit = if call.service.is_some() { ANSWER_BYTES } else { INLINE_BYTES };
+        let is_for_one_call = call.service.as_ref().is_some_and(|service| service.idle.is_none());
+        let (unsent, received) = Default::default();
+        Ok((Self { requests, answers, unsent, received, limit, is_for_one_call }, [input, output]))
     }
 
     pub fn ask(&mut self, call: &Call, folder: &Path, cwd: &Path) -> io::Result<()> {
-        let mut line = serde_json::to_vec(&Request { call: &call.text, folder, cwd, env: &call.env })?;
+        let mut line = match call.service {
+            Some(_) => call.text.clone().into(),
+            None => serde_json::to_vec(&Request { call: &call.text, folder, cwd, env: &call.env })?,
+        };
         line.push(b'\n');
         self.unsent = line.into();
         self.send();
@@ -65,37 +75,63 @@ impl Channel {
                 Err(_) => self.requests = None,
             }
         }
+        if self.is_for_one_call && self.unsent.is_empty() {
+            self.requests = None;
+        }
     }
 
     pub fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
     }
 
-    /// Reads once. Returns the call's result once there is a whole line, or the reason if the worker has broken the protocol.
-    pub fn receive(&mut self, buffer: &mut [u8]) -> Option<Result<JobResult, String>> {
-        match rustix::io::read(self.answers.as_ref()?, &mut *buffer) {
-            Ok(length @ 1..) => self.received.extend_from_slice(&buffer[..length]),
-            Err(Errno::AGAIN) => return None,
+    /// Reads once, and tells whether there may be more.
+    fn read(&mut self, buffer: &mut [u8]) -> bool {
+        match self.answers.as_ref().map(|pipe| rustix::io::read(pipe, &mut *buffer)) {
+            Some(Ok(length @ 1..)) => {
+                self.received.extend_from_slice(&buffer[..length]);
+                return true;
+            }
+            Some(Err(Errno::AGAIN)) => {}
             _ => self.answers = None,
         }
-        if self.received.len() <= INLINE_BYTES && !self.received.contains(&b'\n') {
+        false
+    }
+
+    /// Reads once. Returns the answer once there is a whole line, or the reason if the worker has broken the protocol.
+    pub fn receive(&mut self, buffer: &mut [u8]) -> Option<Result<Vec<u8>, String>> {
+        let known = self.received.len();
+        self.read(buffer);
+        if self.received.len() > self.limit {
+            self.received = Vec::new();
+            return Some(Err(format!("its worker's answer passes the limit of {} bytes", self.limit)));
+        } else if self.is_for_one_call || !self.received[known..].contains(&b'\n') {
             return None;
         }
         let line = std::mem::take(&mut self.received);
-        if line.len() > INLINE_BYTES {
-            return Some(Err(format!("its worker's answer passes the limit of {INLINE_BYTES} bytes")));
-        }
         let is_in_turn = line.starts_with(b"{") && line.ends_with(b"\n") && !self.has_unsent();
-        let Some(Answer { error }) = serde_json::from_slice(&line).ok().filter(|_| is_in_turn) else {
-            let said = String::from_utf8_lossy(line.trim_ascii_end());
-            return Some(Err(format!(
-                "its worker has answered {:?}, which is not one JSON object",
-                excerpt(&said)
-            )));
-        };
-        let mut result = JobResult::exited(error.is_some().into());
-        error.into_iter().for_each(|reason| result.fail(Cause::Exit, reason));
-        result.files.insert(ANSWER.into(), Content::inline(line));
-        Some(Ok(result))
+        Some(if is_in_turn { Ok(line) } else { Err(not_an_answer(&line)) })
     }
+
+    /// All that a process for one call has written, once it has exited.
+    pub fn last_answer(&mut self, buffer: &mut [u8]) -> Option<Vec<u8>> {
+        while self.is_for_one_call && self.received.len() <= self.limit && self.read(buffer) {}
+        self.is_for_one_call.then(|| std::mem::take(&mut self.received))
+    }
+}
+
+pub fn not_an_answer(line: &[u8]) -> String {
+    let said = String::from_utf8_lossy(line.trim_ascii_end());
+    format!(
+        "its worker has answered {:?}, which is not one JSON object; other text belongs on standard error",
+        excerpt(&said)
+    )
+}
+
+/// The result of a call that is not to a service.
+pub fn result_of(line: Vec<u8>) -> Result<JobResult, String> {
+    let Answer { error } = serde_json::from_slice(&line).map_err(|_| not_an_answer(&line))?;
+    let mut result = JobResult::exited(error.is_some().into());
+    error.into_iter().for_each(|reason| result.fail(Cause::Exit, reason));
+    result.files.insert(ANSWER.into(), Content::inline(line));
+    Ok(result)
 }

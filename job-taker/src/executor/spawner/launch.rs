@@ -94,8 +94,11 @@ impl Launcher {
             true => (None, out.try_clone()?),
             false => output(stderr.as_deref(), folder)?,
         };
-        let (channel, ends) = launch.call.as_ref().map(|_| Channel::open()).transpose()?.unzip();
+        let (channel, ends) = launch.call.as_ref().map(Channel::open).transpose()?.unzip();
         let streams: &[_] = match &ends {
+            Some([requests, answers]) if launch.service().is_some() => {
+                &[(0, requests.as_fd()), (1, answers.as_fd()), (2, error.as_fd())]
+            }
             Some([requests, answers]) => &[
                 (0, requests.as_fd()),
                 (1, answers.as_fd()),

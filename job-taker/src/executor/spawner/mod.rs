@@ -3,6 +3,7 @@
 //! The spawner is this program, executed again. It has one thread, so it can `vfork`. It is a subreaper, so no descendant escapes
 //! it, and it kills them all when the taker's socket closes.
 
+mod answers;
 mod capture;
 mod channel;
 mod containers;

@@ -269,14 +269,24 @@ impl Process {
 
     pub fn finish(mut self, buffer: &mut [u8], folders: &mut Pools) -> Ended {
         self.check_at_end();
+        let answer = self.channel.as_mut().and_then(|channel| channel.last_answer(buffer));
+        if let Some(answer) = &answer {
+            if let Some(interrupted) =
+                self.interrupted.as_ref().filter(|left| left.was_working || !left.files.is_empty())
+            {
+                let file = interrupted.files.first().map(|file| file.to_string_lossy());
+                self.result.fail(Cause::Output, Interrupted::reason(file.as_deref()));
+            }
+            self.judge_last_answer(answer);
+        }
         let mut result = std::mem::take(&mut self.result);
         let mut own = std::mem::take(&mut self.folders);
         if self.channel.is_some() {
-            if let Some(code) = result.exit_code {
+            if let Some(code) = result.exit_code.filter(|_| answer.is_none()) {
                 result.fail(Cause::Exit, format!("its worker exited with code {code} and gave no answer"));
             }
             // The CPU time is that of all the worker's calls.
-            result.cpu_seconds = None;
+            result.cpu_seconds = result.cpu_seconds.filter(|_| answer.is_some());
             let left = own.end_call(&self.launch);
             own.remove();
             return self.with_outputs(result, left, buffer);

@@ -55,7 +55,7 @@ impl Settings {
             });
         let scratch = scratch.unwrap_or_else(|| root.clone());
         let max_output = site.max_output.unwrap_or_else(|| (free_disk(&root).unwrap_or(0) / 4).max(1 << 30));
-        let worker_idle = site.worker_idle.unwrap_or(Duration::from_secs(60));
+        let worker_idle = site.worker_idle();
         // The kernel must not run out between two polls.
         let memory = memory.min(host::memory() / 10 * 9);
         Self {

@@ -1,9 +1,9 @@
 //! Gives calls to workers, takes their answers, and ends the idle workers that are in the way.
 
 use super::launch::make_cwd;
-use super::pinning;
 use super::process::Process;
 use super::supervisor::{PIPES, REQUESTS, Supervisor, unstarted};
+use super::{channel, pinning};
 use crate::executor::messages::{Launch, Update, spill_path};
 use crate::os::account::acting_as;
 use crate::os::processes;
@@ -43,10 +43,14 @@ impl Supervisor {
     /// Ends the idle workers that hold what a new process has booked. Returns false while one of them still has its GPUs.
     pub fn make_room_for(&mut self, launch: &Launch) -> bool {
         let (mut idle, mut is_free) = (Vec::new(), true);
+        let booked = self.jobs.values().filter_map(|job| job.launch.memory).chain(launch.memory);
+        let has_room = booked.fold(0, u64::saturating_add) <= self.settings.memory;
         for worker in self.jobs.values_mut().filter(|job| job.is_idle) {
             let has_gpu = worker.launch.gpus.iter().any(|gpu| launch.gpus.contains(gpu));
             is_free &= !has_gpu;
-            if has_gpu || launch.memory.is_some() && worker.launch.gpus.is_empty() {
+            // A service that has stated its memory keeps its model loaded while there is room for both.
+            let fits = has_room && worker.launch.service().is_some() && worker.launch.memory.is_some();
+            if has_gpu || launch.memory.is_some() && worker.launch.gpus.is_empty() && !fits {
                 worker.dismiss();
             }
             idle.extend(Some(worker).filter(|worker| worker.is_available()));
@@ -109,14 +113,27 @@ impl Supervisor {
 
     pub fn read_answer(&mut self, id: u64) -> io::Result<()> {
         let Some(worker) = self.jobs.get_mut(&id) else { return Ok(()) };
-        match worker.channel.as_mut().and_then(|channel| channel.receive(&mut self.buffer)) {
-            None => {}
-            Some(Ok(_)) if worker.is_ending() => {}
+        let judged = match worker.channel.as_mut().and_then(|channel| channel.receive(&mut self.buffer)) {
+            None => return Ok(()),
+            Some(_) if worker.is_ending() => return Ok(()),
             // Its next answer could be taken for that of the wrong call.
-            Some(Ok(_)) if worker.is_idle => worker.dismiss(),
-            Some(Ok(result)) => {
-                let patience =
-                    worker_key(&worker.launch).map_or(Duration::ZERO, |_| self.settings.worker_idle);
+            Some(_) if worker.is_idle => {
+                worker.dismiss();
+                return Ok(());
+            }
+            Some(line) if worker.launch.service().is_some() => {
+                line.and_then(|line| worker.judge_answer(&line))
+            }
+            Some(line) => line.and_then(channel::result_of),
+        };
+        match judged {
+            Ok(result) => {
+                let idle = worker
+                    .launch
+                    .service()
+                    .and_then(|service| service.idle)
+                    .unwrap_or(self.settings.worker_idle);
+                let patience = worker_key(&worker.launch).map_or(Duration::ZERO, |_| idle);
                 let (run, ended) = (worker.launch.run, worker.end_call(result, patience, &mut self.buffer));
                 self.used_cpus -= worker.launch.cpus.thousandths();
                 // What later calls wrote to a file that it keeps open in this call's folder would be lost.
@@ -128,7 +145,7 @@ impl Supervisor {
                 }
                 return self.queue_update(run, Update::Ended(Box::new(ended)));
             }
-            Some(Err(reason)) => worker.end(Cause::Output, reason, Instant::now()),
+            Err(reason) => worker.end(Cause::Output, reason, Instant::now()),
         }
         Ok(())
     }

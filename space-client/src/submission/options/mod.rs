@@ -38,6 +38,9 @@ pub struct JobOptions {
     /// Run the site's application of this name; the words after -- are its arguments
     #[arg(long, value_name = "NAME", conflicts_with_all = ["shell", "commands", "files"])]
     pub app: Option<String>,
+    /// Call the service of this name; the words after -- are its arguments, as NAME=VALUE
+    #[arg(long, value_name = "NAME[@VERSION]", conflicts_with_all = ["shell", "commands", "files", "app"])]
+    pub service: Option<String>,
     /// One job for each line of shell code in this file
     #[arg(long, value_name = "FILE")]
     pub commands: Option<PathBuf>,
@@ -142,6 +145,7 @@ impl JobOptions {
             && self.command.is_empty()
             && self.commands.is_none()
             && self.app.is_none()
+            && self.service.is_none()
             && self.sweeps.is_empty()
     }
 

@@ -21,12 +21,12 @@ async fn read_part(request: &mut HttpRequest) -> Result<(Part, Vec<String>)> {
     let (is_json, limit) = (request.sends_json(), limits::BODY_BYTES);
     let bytes = if is_json { request.body(limit).await? } else { request.xml(limit).await? };
     let read = if is_json { json::submission } else { Submission::from_xml };
-    let (mut part, warnings) = blocking(move || read(&bytes)?.into_part()).await?;
+    let (mut part, warnings) = request.admission.pack(blocking(move || read(&bytes)).await?).await?;
     part.key = request.get(KEY)?.or(part.key);
     Ok((part, warnings))
 }
 
-pub async fn submit(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+pub async fn submit(caller: Authorized<can::Submit>, mut request: HttpRequest) -> Result<Response> {
     let (mut part, warnings) = read_part(&mut request).await?;
     part.name = request.get(NAME)?.or(part.name);
     part.priority = request.get(PRIORITY)?.unwrap_or(part.priority);
@@ -107,4 +107,16 @@ pub async fn steps(caller: Authorized<can::View>, request: HttpRequest) -> Resul
 
 pub async fn summaries(caller: Authorized<can::View>, mut request: HttpRequest) -> Result<Response> {
     render::json(StatusCode::OK, &caller.summaries(request.json().await?).await?)
+}
+
+pub async fn descriptions(caller: Authorized<can::Submit>, request: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.descriptions(request.id()?).await?)
+}
+
+pub async fn archive(caller: Authorized<can::View>, request: HttpRequest) -> Result<Response> {
+    let (batch, pieces) = caller.archive(request.id()?).await?;
+    let mut response = Response::new(axum::body::Body::from_stream(pieces));
+    add_header(&mut response, "content-type", "application/octet-stream");
+    render::attach(&mut response, &format!("batch-{batch}.zip"));
+    Ok(response)
 }

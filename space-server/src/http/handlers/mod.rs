@@ -12,6 +12,7 @@ pub mod jobs;
 pub mod leases;
 pub mod limits;
 pub mod server;
+pub mod services;
 pub mod spaces;
 pub mod takers;
 pub mod tuples;

@@ -1,0 +1,120 @@
+//! Lists the services that sites offer, and calls them.
+
+use super::admission::{Authorized, Idempotency};
+use super::downloads::{Chunks, Download};
+use super::permission::can;
+use super::{Submission, call_rows};
+use crate::blocking::blocking;
+use futures_util::TryStreamExt;
+use space_core::error::{Error, Kind, Result, refuse};
+use space_core::state_machine::{GetData, GetDescriptions, GetJob, ListServices};
+use space_model::id::Id;
+use space_model::job::Status;
+use space_model::limits;
+use space_model::service::{Arguments, FileArgument, Service, ServiceList, arguments_of};
+use space_model::wire::{BatchStatus, Calls, Descriptions, Part};
+use std::collections::HashMap;
+
+impl Authorized<can::View> {
+    pub async fn services(&self) -> Result<ServiceList> {
+        self.ask(ListServices).await
+    }
+}
+
+impl Authorized<can::Submit> {
+    pub async fn service(&self, title: &str, sites: &[String]) -> Result<Service> {
+        Ok(self.ask(ListServices).await?.find(title, sites)?)
+    }
+
+    /// The source that `job:ID/PATH` or `data:NAME` stands for. Any other stands for itself.
+    async fn source(&self, text: &str) -> Result<String> {
+        Ok(match text.split_once(':') {
+            Some(("job", result)) => {
+                let (id, path) = result.split_once('/').unwrap_or((result, ""));
+                self.results_as_source(id.parse()?, path).await?.source
+            }
+            Some(("data", name)) if !name.contains(',') => self.ask(GetData(name.into())).await?.source,
+            _ => text.into(),
+        })
+    }
+
+    /// Submits calls as one batch, if all of them fit the signature.
+    pub async fn call(
+        &self,
+        service: &Service,
+        mut calls: Calls,
+        once: Idempotency<'_>,
+    ) -> Result<BatchStatus> {
+        let (settings, name) = (std::mem::take(&mut calls.settings), calls.name.take());
+        if !settings.sweep.is_empty() || !settings.command.arguments.is_empty() {
+            refuse!(Invalid, "the settings of calls have no arguments and no sweep; give those beside them");
+        }
+        let called = service.clone();
+        let mut rows = blocking(move || Ok(call_rows::expand(&called, calls)?)).await?;
+        let mut sources = HashMap::<String, String>::new();
+        for (argument, value) in rows.iter_mut().flat_map(|row| service.files(row)).collect::<Vec<_>>() {
+            let within = |error: Error| error.kind.because(format!("the argument {argument}: {error}"));
+            let FileArgument { name, source } =
+                FileArgument::of(value).map_err(|error| within(error.into()))?;
+            if !sources.contains_key(&source) {
+                sources.insert(source.clone(), self.source(&source).await.map_err(within)?);
+            }
+            *value = FileArgument { name, source: sources[&source].clone() }.into();
+        }
+        let has_result_inputs = sources.keys().any(|source| source.starts_with("job:"));
+        let (service, part) = (service.clone(), Part { name, has_result_inputs, ..Part::default() });
+        let packing = blocking(move || {
+            let is_one = rows.len() == 1;
+            let cells = rows.into_iter().zip(1..).map(|(row, number)| {
+                service
+                    .cells(row)
+                    .map_err(|error| if is_one { error } else { error.within(format_args!("call {number}")) })
+            });
+            let specs = service.describe(cells.collect::<Result<_, _>>()?, &settings);
+            Submission { part, specs, ..Submission::default() }.into_part()
+        });
+        self.submit(packing.await?.0, once).await
+    }
+
+    /// Waits for the answer to a batch's one call, in which a file is `job:ID/NAME`. None if it is not there in time.
+    pub async fn answer(&self, service: &Service, batch: u64) -> Result<Option<Arguments>> {
+        let job = self.ask(GetJob(Id::Job(batch, 1))).await?.info;
+        if job.status != Status::Done {
+            return Ok(None);
+        } else if !job.succeeded() {
+            refuse!(
+                CallFailed,
+                "job {}: {}",
+                job.id,
+                job.reason.as_deref().unwrap_or("it has not succeeded")
+            );
+        }
+        let output =
+            Download::of_content(self.space()?.files.clone(), job.stdout.unwrap_or_default()).await?;
+        let bytes = match output.read(0..2 * limits::ANSWER_BYTES as u64).await? {
+            Chunks::Whole(bytes) => bytes.into(),
+            Chunks::Stream(chunks) => {
+                chunks.try_concat().await.map_err(|error| Kind::Files.because(error.to_string()))?
+            }
+        };
+        match service.read_answer(&job.id, &bytes) {
+            Ok(answer) => Ok(Some(answer)),
+            Err(error) => refuse!(CallFailed, "job {}: {error}", job.id),
+        }
+    }
+
+    /// What is needed to submit a batch again.
+    pub async fn descriptions(&self, id: Id) -> Result<Descriptions> {
+        let jobs = self.ask(GetDescriptions(id)).await?;
+        blocking(move || {
+            let (mut weight, first) = (0, jobs.first().map(|job| &job.command.service));
+            let calls = jobs.iter().flat_map(|spec| spec.jobs(1)).enumerate().map(|(position, (_, job))| {
+                weight += job.weight();
+                let fits = position < limits::PORTAL_JOBS && weight < limits::BODY_BYTES;
+                arguments_of(&job).filter(|_| fits && Some(&job.command.service) == first)
+            });
+            Ok(Descriptions { calls: calls.collect(), jobs })
+        })
+        .await
+    }
+}
