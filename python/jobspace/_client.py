@@ -87,7 +87,7 @@ class Client:
         return list(json.loads(self._connection.services()))
 
     def service(self, name: str, **options: Any) -> Service:
-        """The service `NAME` or `NAME@VERSION`. The options, such as `retries`, `reuse` and `site`, hold for its calls."""
+        """The service `NAME` or `NAME@VERSION`. Options such as `retries`, `reuse` and `site` hold for its calls."""
         return Service(self, name, options)
 
     def put_data(self, name: str, path: Path, *, overwrite: bool = False) -> None:

@@ -66,7 +66,8 @@ class CallStream:
                 self._is_open = bool(self._waiting)
             if not self._unsent:
                 return None
-            group, size = [], 0
+            group: list[tuple[_native.Call, Future[Json]]] = []
+            size = 0
             while self._unsent and len(group) < GROUP_CALLS and size < GROUP_BYTES:
                 group.append(self._unsent.popleft())
                 size += group[-1][0].size

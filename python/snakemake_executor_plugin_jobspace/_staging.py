@@ -99,7 +99,7 @@ def logs(job: Any) -> set[str]:
 
 
 def _check_replaces_nothing(job: Any, written: dict[str, Path], sent: Stamps) -> None:
-    """A job that appends to a file which it was not sent, or which has changed since, would otherwise wipe out the rest."""
+    """A job that appends to a file which it was not sent, or which has changed since, would wipe out the rest."""
     made = set(map(os.path.normpath, _products(job)))
     for path, file in written.items():
         is_product = not made.isdisjoint(map(str, [path, *Path(path).parents]))

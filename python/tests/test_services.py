@@ -5,10 +5,10 @@ import json
 import pathlib
 import subprocess
 import sys
-import tomllib
 
 import httpx
 import pytest
+import tomllib
 
 import jobspace
 

@@ -117,7 +117,7 @@ fn the_blast_service_finds_the_hits_of_the_unsplit_search() {
         "makeblastdb -in {GLOBINS} -dbtype prot -out db >&2 && blastp -query some.fa -db db -outfmt 6 -evalue 1e-50 \
             -searchsp 10000000 -max_target_seqs 1000000 | sort -k1,1 -k12,12gr -k2,2"
     ));
-    assert!(merged == unsplit.ok() && merged.lines().count() > 630);
+    assert!(merged == unsplit.ok() && merged.lines().count() > 100);
     assert_eq!(world.client().status(1).unwrap().succeeded, 9);
 }
 

@@ -303,7 +303,7 @@ fn a_wrapper_and_a_restart_of_the_server_change_no_answer() {
     let batch = world.sh("space call act 'code=touch scrap; echo kept >file; answer file' --detach").ok();
     world.start_server(&[]);
     world.sh(&format!("space wait {0} && space fetch {0} --into out", batch.trim())).ok();
-    assert_eq!((world.read("out/1/file"), world.files_in("out/1").len()), ("kept\n".into(), 3));
+    assert_eq!((world.read("out/1/file"), world.files_in("here/out/1").len()), ("kept\n".into(), 3));
     world.shows("space services", "upper");
     assert_eq!(world.sh("space call upper text=a.txt --into up >/dev/null; cat up/1/upper.txt").ok(), "ONE");
 }

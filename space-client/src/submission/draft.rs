@@ -25,6 +25,8 @@ pub struct Draft {
     pub has_own_values: bool,
     /// True if `--cwd` has placeholders, and so has not been made absolute yet.
     pub has_typed_cwd: bool,
+    /// The names that inputs from other steps may have.
+    pub step_inputs: Vec<String>,
     /// For calls, their service, and the arguments that only a sweep can still give.
     pub service: Option<(Arc<crate::Service>, Vec<String>)>,
 }

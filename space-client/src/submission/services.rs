@@ -53,16 +53,14 @@ pub async fn look_up(draft: &mut Draft, uploads: &mut Uploads) -> Result<()> {
 }
 
 /// The name in the job's folder for one file of an argument. The file is added as an input, unless the job gets it already.
-fn stage(draft: &mut Draft, field: &Field, (position, text): (usize, &str), context: &Context) -> String {
+fn stage(draft: &mut Draft, field: &Field, (position, text): (usize, &str)) -> String {
     let names = draft.spec.sweep.iter().flat_map(|axis| &axis.names);
     let values = Bindings::new(0, names.map(|name| (name.clone(), name.clone())).collect());
     let whole = text.strip_prefix('{').and_then(|text| text.strip_suffix('}'));
     let column = whole.and_then(|name| values.get(name));
     let is_swept_file = column.is_some_and(|name| values.get(&format!("#file{name}")).is_some());
     let is_from_step = draft.later_values == LaterValues::Certain && mentions(text, "")
-        || context.has_step_inputs
-            && text.starts_with(&format!("{}/", field.name))
-            && !context.locate(text).exists();
+        || draft.step_inputs.iter().any(|name| name == text);
     let is_input = draft.spec.files.inputs.iter().any(|input| input.name == text)
         || draft.unresolved.iter().any(|(number, wanted)| {
             wanted.text == text
@@ -122,7 +120,7 @@ pub fn bind(draft: &mut Draft, context: &Context) -> Result<()> {
         }
         let mut value = field.read(text).within(format_args!("the argument {name}"))?;
         for (file, number) in field.files(&mut value).zip(1..) {
-            *file = stage(draft, field, (number, &Field::text_of(file)), context).into();
+            *file = stage(draft, field, (number, &Field::text_of(file))).into();
         }
         let has_placeholder = field.list && !draft.spec.sweep.is_empty() && braced(text).next().is_some();
         let items = value

@@ -9,7 +9,7 @@ use super::{definitions, folding, inputs, jobs};
 use crate::Workflow;
 use crate::error::{ErrorContext, Result};
 use space_model::units::format_size;
-use space_model::workflow::Over;
+use space_model::workflow::{Flow, Over};
 use space_model::xml::Document;
 use space_model::{invalid, limits};
 use std::path::Path;
@@ -117,7 +117,10 @@ async fn from_toml(
             None if repeats => LaterValues::Possible,
             None => LaterValues::None,
         };
-        drafts.iter_mut().for_each(|draft| draft.later_values = later_values);
+        let named = |flow: &Flow| if flow.name.is_empty() { &flow.path } else { &flow.name }.clone();
+        for draft in &mut drafts {
+            (draft.later_values, draft.step_inputs) = (later_values, step.inputs.iter().map(named).collect());
+        }
         drafts.iter_mut().zip(step.jobs.drain(..)).for_each(|(draft, spec)| draft.spec = spec);
         if let Some(settings) = settings {
             let resolved = jobs::resolve(drafts, &settings, context, uploads).await;

@@ -12,6 +12,7 @@ use space_model::id::Id;
 use space_model::job::Status;
 use space_model::limits;
 use space_model::service::{Arguments, FileArgument, Service, ServiceList, arguments_of};
+use space_model::spec::Source;
 use space_model::wire::{BatchStatus, Calls, Descriptions, Part};
 use std::collections::HashMap;
 
@@ -34,7 +35,11 @@ impl Authorized<can::Submit> {
                 self.results_as_source(id.parse()?, path).await?.source
             }
             Some(("data", name)) if !name.contains(',') => self.ask(GetData(name.into())).await?.source,
-            _ => text.into(),
+            _ => {
+                let stored = text.parse::<Source>()?.hash().map(String::from);
+                self.check_stored(&self.caller.user, stored.into_iter().collect()).await?;
+                text.into()
+            }
         })
     }
 

@@ -52,8 +52,8 @@ export async function batch(view) {
       jobActions(view, String(status.batch), state),
     ]),
     why.groups.length > 0 && card("Why jobs wait", waiting(view, why.groups)),
-    runCards(view, run),
-    drawJobs(),
+    // Whoever comes from a form is after the answers.
+    view.query.has("results") ? [drawJobs(), runCards(view, run)] : [runCards(view, run), drawJobs()],
   ];
   return { title: `Batch ${status.batch}`, draw };
 }

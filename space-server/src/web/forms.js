@@ -66,7 +66,7 @@ export function batchForm(view, path, fields, build) {
       say("Submitting…");
       const headers = { "content-type": "application/json", "idempotency-key": unanswered.key };
       const { batch } = await (await send("POST", inSpace(view.space, path), { body, headers })).json();
-      location.hash = view.link(`batches/${batch}`);
+      location.hash = view.link(`batches/${batch}?results=first`);
     } catch (error) {
       if (error instanceof Refusal && !error.mayPass) unanswered = { body: "", key: "" };
       failure.replaceChildren(theirs(/** @type {Error} */ (error).message, 1000));
