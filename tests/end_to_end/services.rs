@@ -171,6 +171,7 @@ fn a_resident_process_that_misbehaves_fails_only_the_call_at_hand() {
     let mut earlier = pid(call("act", "answer").ok());
     for (code, words, is_replaced) in [
         ("pair error wrong", "failed: wrong", false),
+        ("echo half >file; pair error wrong", "failed: wrong", true),
         ("echo loading", "belongs on standard error", true),
         ("pair pid seven", "the output pid: \"seven\" is not a whole number", true),
         ("pair other 1", "no output \"other\"", true),
@@ -186,6 +187,11 @@ fn a_resident_process_that_misbehaves_fails_only_the_call_at_hand() {
         let next = pid(call("act", "answer").ok());
         assert_eq!(next != std::mem::replace(&mut earlier, next.clone()), is_replaced, "{code}");
     }
+    // A second line must not become the next call's answer.
+    world.write("codes", "answer; sleep 1; echo 1 >stale; answer stale\nanswer\n");
+    let answers = world.sh("space call act --each-line codes 'code={}'").ok();
+    assert!(answers.lines().count() == 2 && !answers.contains("stale"), "{answers}");
+    assert!(world.sh("space why last.2").stdout.contains("an earlier call twice"));
     call("once", "answer; exit 3").ends(1, "exited with code 3");
     call("once", "answer; answer").ends(1, "not one JSON object");
     call("once", "true").ends(1, "gave no answer");
@@ -277,6 +283,19 @@ fn rest_calls_in_one_request_and_chains_files() {
     call("upper", json!({ "text": "data:none" })).is(404, "the argument text");
     let long = "x".repeat(100_000);
     assert_eq!(call("echo", json!({ "text": long })).is(200, "").json()["text"], long);
+    let archived = |batch: &Value| {
+        let archive =
+            admin.request(&format!("GET ~/batches/{batch}/archive"), "").send().unwrap().bytes().unwrap();
+        let mut archive = zip::ZipArchive::new(std::io::Cursor::new(archive)).unwrap();
+        (archive.len(), std::io::read_to_string(archive.by_name("results.csv").unwrap()).unwrap())
+    };
+    assert_eq!(archived(&json!(5)).1.matches(&long).count(), 2);
+    let copied =
+        json!({ "table": format!("text{}", "\nf".repeat(4000)), "files": { "f": format!("data:,{long}") } });
+    admin.ask("POST ~/services/upper/batches", copied).is(400, "at most 100000 calls");
+    admin
+        .ask("POST ~/batches", json!({ "application": "area", "service": "old" }))
+        .is(400, "another signature");
 
     admin
         .ask("POST ~/batches", json!({ "application": "area", "service": "", "arguments": ["width=x"] }))
@@ -284,11 +303,8 @@ fn rest_calls_in_one_request_and_chains_files() {
     let rows = json!({ "rows": [{ "text": "=1+1" }, { "text": "b", "numbers": [1] }], "sweep": { "mode": ["a", "b"] } });
     let batch = admin.ask("POST ~/services/echo/batches", rows).is(201, "").json()["batch"].clone();
     world.sh(&format!("space wait {batch}")).ok();
-    let archive =
-        admin.request(&format!("GET ~/batches/{batch}/archive"), "").send().unwrap().bytes().unwrap();
-    let mut archive = zip::ZipArchive::new(std::io::Cursor::new(archive)).unwrap();
-    let table = std::io::read_to_string(archive.by_name("results.csv").unwrap()).unwrap();
-    assert_eq!(archive.len(), 5);
+    let (entries, table) = archived(&batch);
+    assert_eq!(entries, 5);
     assert_eq!(
         table.lines().nth(2).unwrap(),
         format!("{batch}.2,b,[],'=1+1,b,[],'=1+1,SUCCEEDED,,2.stdout.txt")

@@ -57,7 +57,10 @@ fn a_code_starts_one_session_that_needs_both_its_halves() {
     };
     let proof = ("jobspace-proof", &*first[1]);
     submit("POST ~/batches", &[]).is(401, "");
-    submit(&format!("POST ~/batches?proof={}", first[1]), &[]).is(400, "no parameter");
+    let link = format!("{:x}", <sha2::Sha256 as sha2::Digest>::digest(format!("link{}", first[1])));
+    submit(&format!("GET ~/batches/1/report?proof={link}"), &[]).is(200, "");
+    submit(&format!("POST ~/batches?proof={link}"), &[]).is(400, "no parameter");
+    submit("POST ~/batches", &[("jobspace-proof", &link)]).is(401, "");
     submit("POST ~/batches", &[proof, ("sec-fetch-site", "same-site")]).is(401, "");
     submit("OPTIONS ~/batches", &[("origin", "http://127.0.0.1:1")]).is(405, "");
     submit("POST ~/batches", &[proof, ("sec-fetch-site", "same-origin")]).is(201, "ann");

@@ -8,7 +8,7 @@ use super::inputs::add_unresolved;
 use super::options::JobOptions;
 use super::uploads::Uploads;
 use crate::error::{ErrorContext, Result};
-use crate::{JobSpec, Service};
+use crate::{Axis, JobSpec, Service, Values};
 use space_model::invalid;
 use space_model::service::{Arguments, Field, FileArgument, Type, split_argument};
 use space_model::spec::{Bindings, braced, mentions};
@@ -110,6 +110,11 @@ pub fn bind(draft: &mut Draft, context: &Context) -> Result<()> {
                 defaults.join(", ")
             ));
         }
+    }
+    let is_unused_range =
+        |axis: &Axis| matches!(axis.values, Values::Range(_)) && !axis.names.iter().any(|name| is_used(name));
+    if draft.spec.sweep.iter().any(is_unused_range) {
+        context.warn("no argument has the values of --range, so the calls are repeated; write NAME={} where they belong");
     }
     for position in 0..draft.spec.command.arguments.len() {
         let word = draft.spec.command.arguments[position].clone();

@@ -1,9 +1,9 @@
 //! Makes descriptions from the arguments of calls, checks the calls of a sweep, and finds a job's arguments again.
 
 use super::{Field, Service, Type, complete, split_argument};
-use crate::Invalid;
 use crate::spec::{Axis, Bindings, Input, JobSpec, Source, Values, braced, locate, scheme};
 use crate::text::excerpt;
+use crate::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeSet;
@@ -13,7 +13,9 @@ use std::convert::Infallible;
 pub type Arguments = serde_json::Map<String, Value>;
 
 /// One argument is checked for at most this many combinations of ranges, and the last. The taker checks the others.
-const CHECKED: u64 = 1_000_000;
+const CHECKED: u64 = 10_000;
+/// A long text is checked for fewer, so that all of them together have about this many bytes.
+const CHECKED_BYTES: u64 = 1 << 28;
 
 /// The value of an argument of the type `file`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -159,6 +161,12 @@ impl Service {
             if is_final(text) || field.kind == Type::String && field.choices.is_empty() && !field.list {
                 continue;
             }
+            let is_whole = braced(text).next().is_some_and(|(_, name)| name.len() + 2 == text.len());
+            if field.kind == Type::String && field.list && !is_whole {
+                invalid!(
+                    "the argument {name}: a value's commas or quotes would change the list around it; sweep over whole lists"
+                );
+            }
             for_each_value(spec, text, |text| match has_later_values && braced(text).next().is_some() {
                 true => Ok(()),
                 false => field
@@ -188,7 +196,7 @@ fn for_each_value(
     let axes: Vec<Axis> = spec.sweep.iter().filter(is_used).cloned().collect();
     let rows = axes.iter().fold(1u64, |rows, axis| rows.saturating_mul(axis.len()));
     let listed = axes.iter().filter(|axis| matches!(axis.values, Values::List(_))).map(Axis::len).max();
-    let first = rows.min(CHECKED.max(listed.unwrap_or(0)));
+    let first = rows.min(CHECKED.max(listed.unwrap_or(0))).min(CHECKED_BYTES / (text.len() as u64 + 1));
     for position in (0..first).chain((first < rows).then(|| rows - 1)) {
         let mut values = Vec::from_iter(other());
         for (axis, row) in axes.iter().zip(locate(&axes, position)) {

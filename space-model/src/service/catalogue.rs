@@ -126,8 +126,16 @@ impl ServiceList {
     pub fn resolve(&self, spec: &mut JobSpec, has_later_values: bool) -> Result<(), Invalid> {
         let Some((name, version, signature)) = spec.called_service() else { return Ok(()) };
         let (name, named_version) = split_version(name);
+        let is_namesake = |offered: &OfferedService| {
+            offered.service.name == name
+                && offered.service.version.as_deref() == version
+                && offered.service.signature != signature
+        };
         let service =
             match self.find_signed((name, version.or(named_version), signature), &spec.requires.sites) {
+                Err(_) if !signature.is_empty() && self.services.iter().any(is_namesake) => {
+                    invalid!("the service {} has another signature now; look it up again", excerpt(name))
+                }
                 // Whoever knew the signature has checked the call, and its site may only be restarting.
                 Err(_) if !signature.is_empty() => return Ok(()),
                 found => found?,

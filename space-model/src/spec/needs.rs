@@ -2,7 +2,7 @@
 
 use super::parallel::Shape;
 use super::{Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, is_default, scheme};
-use crate::service::Service;
+use crate::service::{CallNeeds, Service};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -235,13 +235,18 @@ impl Needs {
 
     fn lacks_application(&self, offer: &Offer) -> Option<UnmetRequirement<'_>> {
         let (name, version) = self.application.as_ref()?;
-        if self.service.is_some() {
-            let differs =
-                || offer.services.iter().any(|service| service.serves((name, version.as_deref(), "")));
-            return self
-                .service(offer)
-                .is_none()
-                .then(|| UnmetRequirement::Service(name, version.as_deref(), differs()));
+        if let Some(CallNeeds { cpus, memory, gpus, .. }) = self.service(offer).map(|service| &service.needs)
+        {
+            let asked = self.resources;
+            let is_short = *cpus > Some(asked.cpus)
+                || *gpus > Some(asked.gpus)
+                || *memory > Some(asked.memory) && !self.auto_memory;
+            return is_short.then(|| {
+                UnmetRequirement::Permission("a call that asks for less than its service needs".into())
+            });
+        } else if self.service.is_some() {
+            let differs = offer.services.iter().any(|service| service.serves((name, version.as_deref(), "")));
+            return Some(UnmetRequirement::Service(name, version.as_deref(), differs));
         }
         let is_other =
             |offered: &Option<String>| offered.is_some() && version.is_some() && offered != version;

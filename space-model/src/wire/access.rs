@@ -96,6 +96,8 @@ message! {
     /// A secret that a browser gets along with its session cookie. The cookie is valid only together with it.
     pub struct Session {
         pub proof: String,
+        /// Takes its place in links, as the parameter `proof`.
+        pub link: String,
     }
 
     pub struct TokenList {

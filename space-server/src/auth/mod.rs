@@ -12,7 +12,7 @@ pub use certificates::ClientCertificates;
 pub use identity::Identity;
 pub use oidc::{Issuer, Oidc};
 pub use roles::{Roles, check_user};
-pub use sessions::{Secret, Sessions, cookie_name};
+pub use sessions::{Secret, Sessions, cookie_name, link_proof};
 pub use tokens::{Tokens, new_token};
 
 use space_core::error::{Result, refuse};

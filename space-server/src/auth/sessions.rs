@@ -30,7 +30,14 @@ struct Record {
 
 pub struct Secret {
     pub cookie: String,
+    /// See [`link_proof`].
     pub proof: String,
+}
+
+/// The form of a page's proof that stands in links, and so in logs and histories. Only downloads accept it, and the proof itself
+/// cannot be had from it.
+pub fn link_proof(proof: &str) -> String {
+    hash("link", proof)
 }
 
 #[derive(Default)]
@@ -125,9 +132,10 @@ impl Sessions {
         })
     }
 
-    /// Exchanges a one-time code for a new session. Returns its secret and its user.
-    pub fn start(&self, system: &System, tokens: &Tokens, code: &str) -> Result<(Secret, String)> {
-        let (code, secret) = (hash("code", code), Secret { cookie: random(), proof: random() });
+    /// Exchanges a one-time code for a new session. Returns its secret, the page's proof and its user.
+    pub fn start(&self, system: &System, tokens: &Tokens, code: &str) -> Result<(Secret, String, String)> {
+        let (code, proof) = (hash("code", code), random());
+        let secret = Secret { cookie: random(), proof: link_proof(&proof) };
         let invited = || {
             let record = self
                 .current(&code)
@@ -143,7 +151,7 @@ impl Sessions {
             tx.delete(key(&code));
             tx.put(key(&secret.hash()), &invited()?.lasting(limits::SESSION_LIFE))
         })?;
-        Ok((secret, user))
+        Ok((secret, proof, user))
     }
 
     pub fn end(&self, system: &System, secret: &Secret) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use super::app::App;
 use super::parameters::{PROOF, Parameters, WAIT};
+use crate::auth::link_proof;
 use crate::blocking::blocking_if_large;
 use crate::service::{Admission, BodyPermit, Idempotency, Secret};
 use axum::body::{Body, Bytes, HttpBody};
@@ -45,11 +46,11 @@ impl std::ops::Deref for HttpRequest {
     }
 }
 
-/// Reads both halves of a browser's session secret. A link cannot set a header, so the proof may also be a query parameter.
+/// Reads both halves of a browser's session secret. A link cannot set a header, so it has its own form of the proof in the query.
 pub fn session(head: &Parts, parameters: &Parameters) -> Option<Secret> {
-    let proof =
-        head.headers.get("jobspace-proof").and_then(|value| value.to_str().ok()).or(parameters.text(PROOF))?;
-    Some(Secret::find(proof, head.headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok())))
+    let proof = head.headers.get("jobspace-proof").and_then(|value| value.to_str().ok()).map(link_proof);
+    let proof = proof.or(parameters.text(PROOF).map(String::from))?;
+    Some(Secret::find(&proof, head.headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok())))
 }
 
 impl HttpRequest {

@@ -22,6 +22,8 @@ use zip::write::{SimpleFileOptions, StreamWriter};
 const COLUMNS: usize = 1_000;
 /// The list of a ZIP file's entries stays in memory until its end.
 const ENTRIES: usize = 5 * limits::PORTAL_JOBS;
+/// A longer output is only in its own file.
+const TABLED_BYTES: u64 = 1 << 20;
 const PIECE: usize = 64 << 10;
 
 /// What the ZIP writer has written, until it is sent.
@@ -88,7 +90,9 @@ impl Columns {
     fn row(&self, job: &JobInfo) -> String {
         let (keys, has_output) = (keys(job), job.stdout.as_ref().is_some_and(|stdout| stdout.size > 0));
         let values = self.values.iter().map(|name| job.values.get(name).cloned().unwrap_or_default());
-        let outputs = self.keys.iter().map(|key| keys.get(key).cloned().unwrap_or_default());
+        let is_long = job.stdout.as_ref().is_some_and(|stdout| stdout.size > TABLED_BYTES);
+        let absent = if is_long { "(see its stdout)" } else { "" };
+        let outputs = self.keys.iter().map(|key| keys.get(key).cloned().unwrap_or_else(|| absent.into()));
         let outcome = job.outcome.map_or(job.status.to_string(), |outcome| outcome.to_string());
         let file = if has_output { format!("{}.stdout.txt", job.index) } else { String::new() };
         let rest = [outcome, job.reason.clone().unwrap_or_default(), file];
@@ -120,15 +124,29 @@ impl Authorized<can::View> {
     fn all_jobs(&self, batch: u64) -> BoxStream<'_, Result<JobInfo>> {
         let pages = futures_util::stream::try_unfold(Some(None), move |after| async move {
             let Some(after) = after else { return Ok::<_, Error>(None) };
-            let page =
+            let mut page =
                 self.jobs(Some(Id::Batch(batch)), Filter::default(), after, Some(limits::PAGE_ITEMS)).await?;
-            let next = page.next.map(|next| next.parse()).transpose()?.map(Some);
+            let next = page.next.take().map(|next| next.parse()).transpose()?.map(Some);
             Ok(Some((
                 futures_util::stream::iter(page.jobs.into_iter().map(|job| Ok::<_, Error>(job.info))),
                 next,
             )))
         });
         pages.try_flatten().boxed()
+    }
+
+    /// The jobs, each with its standard output if that may be an answer.
+    fn with_answers(&self, batch: u64) -> BoxStream<'_, Result<JobInfo>> {
+        let complete = move |mut job: JobInfo| async move {
+            let is_stored = |stdout: &&mut Content| stdout.data.is_none() && stdout.size <= TABLED_BYTES;
+            if let Some(stdout) = job.stdout.as_mut().filter(is_stored) {
+                stdout.data = Some(
+                    Download::of_content(self.space()?.files.clone(), stdout.clone()).await?.whole().await?,
+                );
+            }
+            Ok(job)
+        };
+        self.all_jobs(batch).and_then(complete).boxed()
     }
 
     async fn add(&self, archive: &mut Archive, name: String, content: Content) -> io::Result<()> {
@@ -151,7 +169,7 @@ impl Authorized<can::View> {
         archive.begin("results.csv".into(), u64::MAX, None)?;
         // With the byte order mark, Excel reads it as UTF-8.
         archive.write(format!("\u{feff}{}", columns.header()).as_bytes()).await?;
-        let mut jobs = self.all_jobs(batch).map_err(io::Error::other);
+        let mut jobs = self.with_answers(batch).map_err(io::Error::other);
         while let Some(job) = jobs.try_next().await? {
             archive.write(columns.row(&job).as_bytes()).await?;
         }
@@ -179,7 +197,7 @@ impl Authorized<can::View> {
     pub async fn archive(self, id: Id) -> Result<(u64, BoxStream<'static, io::Result<Vec<u8>>>)> {
         let (status, mut columns, mut entries) = (self.status_now(id).await?, Columns::default(), 0);
         let (batch, is_small) = (status.batch, status.jobs <= limits::PORTAL_JOBS as u64);
-        let mut jobs = self.all_jobs(batch);
+        let mut jobs = self.with_answers(batch);
         while is_small && let Some(job) = jobs.try_next().await? {
             columns.keys.extend(keys(&job).into_keys().take(COLUMNS.saturating_sub(columns.keys.len())));
             columns.values.extend(job.values.into_keys().take(COLUMNS.saturating_sub(columns.values.len())));

@@ -10,7 +10,7 @@ use space_model::{Invalid, invalid, limits};
 /// How many lines may stand above a table's header.
 const TITLE_LINES: usize = 20;
 
-fn too_many() -> Invalid {
+pub fn too_many() -> Invalid {
     Invalid(format!(
         "one request makes at most {} calls, with {} bytes of arguments; use `space call`, which has no such limit",
         limits::PORTAL_JOBS,
@@ -43,7 +43,10 @@ fn read_table(service: &Service, text: &str) -> Result<Vec<Arguments>, Invalid> 
         let names: Vec<_> = service.inputs.iter().map(|field| &*field.name).collect();
         invalid!("the table has no header that names an argument; the service has {}", names.join(", "));
     };
-    let mut rows = records(text, separator).skip(place);
+    let mut rows = records(text, separator);
+    if rows.by_ref().take(place).filter(|row| row.iter().any(|cell| field(cell).is_some())).count() > 0 {
+        invalid!("the table has two headers; keep one, with all rows below it");
+    }
     let mut header: Vec<Option<&Field>> = Vec::new();
     for cell in &rows.next().unwrap_or_default() {
         let known =
@@ -58,11 +61,17 @@ fn read_table(service: &Service, text: &str) -> Result<Vec<Arguments>, Invalid> 
         let is_stray = |(column, cell): &(usize, &str)| {
             !cell.trim().is_empty() && header.get(*column).is_none_or(Option::is_none)
         };
+        let rest = row.position().and_then(|position| text.get(position.byte() as usize..)).unwrap_or(text);
         let line = row.position().map_or(0, |position| position.line());
         if let Some((_, cell)) = row.iter().enumerate().find(is_stray) {
             invalid!("the table, line {line}: the cell {:?} has no name in the header", excerpt(cell));
-        } else if row.iter().any(|cell| cell.contains('\n')) && text.matches('"').count() % 2 == 1 {
-            invalid!("the table, line {line}: a quote is not closed");
+        } else if row
+            .iter()
+            .any(|cell| cell.contains('\n') && !rest.contains(&format!("\"{}\"", cell.replace('"', "\"\""))))
+        {
+            invalid!("the table, line {line}: a quote is not closed at the end of its cell");
+        } else if header.len() > 1 && row.iter().map(field).eq(header.iter().copied()) {
+            invalid!("the table, line {line}: the header comes again; remove that line");
         }
         let cells = header
             .iter()
@@ -105,6 +114,10 @@ fn swept_values(field: &Field, values: Value, is_text: bool) -> Result<Vec<Value
     Ok(all)
 }
 
+fn size(rows: &[Arguments]) -> usize {
+    serde_json::to_vec(rows).map_or(usize::MAX, |json| json.len())
+}
+
 pub fn expand(service: &Service, calls: Calls) -> Result<Vec<Arguments>, Invalid> {
     let Calls { mut arguments, sweep, mut rows, table, files, text, .. } = calls;
     if let Some(table) = &table {
@@ -115,14 +128,17 @@ pub fn expand(service: &Service, calls: Calls) -> Result<Vec<Arguments>, Invalid
     } else if rows.is_empty() {
         rows.push(Arguments::new());
     }
+    let mut room = limits::BODY_BYTES;
     for (row, number) in rows.iter_mut().zip(1..).filter(|_| text || table.is_some()) {
         typed(service, row).map_err(|error| error.within(format_args!("row {number}")))?;
+        room = room.checked_sub(size(std::slice::from_ref(row))).ok_or_else(too_many)?;
         for (_, file) in service.files(row) {
             let name =
                 file.as_str().and_then(|path| path.trim().rsplit(['/', '\\']).next()).unwrap_or_default();
             if let Some(source) =
                 files.get(name).filter(|_| !file.as_str().is_some_and(|text| text.starts_with("job:")))
             {
+                room = room.checked_sub(source.len()).ok_or_else(too_many)?;
                 *file = FileArgument { name: name.into(), source: source.clone() }.into();
             }
         }
@@ -139,7 +155,6 @@ pub fn expand(service: &Service, calls: Calls) -> Result<Vec<Arguments>, Invalid
             .map_err(|error| error.within(format_args!("the argument {name}")))?;
         axes.push(values.into_iter().map(|value| Arguments::from_iter([(name.clone(), value)])).collect());
     }
-    let size = |rows: &[Arguments]| serde_json::to_vec(rows).map_or(usize::MAX, |json| json.len());
     let mut all = vec![arguments];
     for axis in axes {
         let bytes =
@@ -189,6 +204,9 @@ mod tests {
             ("width\n1,5", "line 2: the cell \"5\""),
             ("width,width\n1,2", "two columns"),
             ("label\n\"a\nb\nc", "not closed"),
+            ("label,n\n\"a,1\nb,2\n5\" disk,3", "not closed"),
+            ("width\n1\nwidth,n\n2,3", "two headers"),
+            ("label,n\na,1\nlabel,n", "comes again"),
             ("width", "no call"),
         ] {
             assert!(calls(json!({ "table": table })).unwrap_err().contains(words), "{table}");

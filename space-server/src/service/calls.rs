@@ -1,19 +1,18 @@
 //! Lists the services that sites offer, and calls them.
 
 use super::admission::{Authorized, Idempotency};
-use super::downloads::{Chunks, Download};
+use super::downloads::Download;
 use super::permission::can;
 use super::{Submission, call_rows};
 use crate::blocking::blocking;
-use futures_util::TryStreamExt;
-use space_core::error::{Error, Kind, Result, refuse};
+use space_core::error::{Error, Result, refuse};
 use space_core::state_machine::{GetData, GetDescriptions, GetJob, ListServices};
 use space_model::id::Id;
 use space_model::job::Status;
-use space_model::limits;
 use space_model::service::{Arguments, FileArgument, Service, ServiceList, arguments_of};
-use space_model::spec::Source;
+use space_model::spec::{JobSpec, Source};
 use space_model::wire::{BatchStatus, Calls, Descriptions, Part};
+use space_model::{Invalid, limits};
 use std::collections::HashMap;
 
 impl Authorized<can::View> {
@@ -69,13 +68,20 @@ impl Authorized<can::Submit> {
         let has_result_inputs = sources.keys().any(|source| source.starts_with("job:"));
         let (service, part) = (service.clone(), Part { name, has_result_inputs, ..Part::default() });
         let packing = blocking(move || {
-            let is_one = rows.len() == 1;
-            let cells = rows.into_iter().zip(1..).map(|(row, number)| {
-                service
-                    .cells(row)
-                    .map_err(|error| if is_one { error } else { error.within(format_args!("call {number}")) })
-            });
-            let specs = service.describe(cells.collect::<Result<_, _>>()?, &settings);
+            let (is_one, mut room, mut all) =
+                (rows.len() == 1, limits::BODY_BYTES, Vec::<Vec<String>>::new());
+            for (row, number) in rows.into_iter().zip(1..) {
+                let within =
+                    |error: Invalid| if is_one { error } else { error.within(format_args!("call {number}")) };
+                let cells = service.cells(row).map_err(within)?;
+                // Only neighbours with equally many files share a description.
+                let is_shared = !cells.is_empty() && all.last().is_some_and(|last| last.len() == cells.len());
+                let own = if is_shared { 0 } else { settings.weight() + size_of::<JobSpec>() };
+                let bytes = own + cells.iter().map(String::len).sum::<usize>();
+                room = room.checked_sub(bytes).ok_or_else(call_rows::too_many)?;
+                all.push(cells);
+            }
+            let specs = service.describe(all, &settings);
             Submission { part, specs, ..Submission::default() }.into_part()
         });
         self.submit(packing.await?.0, once).await
@@ -96,12 +102,10 @@ impl Authorized<can::Submit> {
         }
         let output =
             Download::of_content(self.space()?.files.clone(), job.stdout.unwrap_or_default()).await?;
-        let bytes = match output.read(0..2 * limits::ANSWER_BYTES as u64).await? {
-            Chunks::Whole(bytes) => bytes.into(),
-            Chunks::Stream(chunks) => {
-                chunks.try_concat().await.map_err(|error| Kind::Files.because(error.to_string()))?
-            }
-        };
+        if output.size > 2 * limits::ANSWER_BYTES as u64 {
+            refuse!(CallFailed, "job {}: its output is too long for an answer", job.id);
+        }
+        let bytes = output.whole().await?;
         match service.read_answer(&job.id, &bytes) {
             Ok(answer) => Ok(Some(answer)),
             Err(error) => refuse!(CallFailed, "job {}: {error}", job.id),

@@ -6,8 +6,8 @@ use super::permission::can;
 use crate::blobs::{Files, Stored, check_hash, is_granted, no_file, read_range, stored_inputs};
 use crate::blocking::blocking;
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use space_core::error::{Kind, Result, refuse};
 use space_core::state_machine::{GetLeasedJob, LeasedJob};
 use space_model::job::Content;
@@ -58,6 +58,17 @@ impl Download {
             None => Self::inline(content.data.unwrap_or_default()),
         };
         Ok(Self { dropped: content.dropped, ..download })
+    }
+
+    pub(super) async fn whole(self) -> Result<Bytes> {
+        match self.read(0..u64::MAX).await? {
+            Chunks::Whole(bytes) => Ok(bytes),
+            Chunks::Stream(chunks) => chunks
+                .try_concat()
+                .await
+                .map(Bytes::from)
+                .map_err(|error| Kind::Files.because(error.to_string())),
+        }
     }
 
     /// Reads as much of this range as exists.

@@ -3,6 +3,7 @@
 import { changed } from "./dom.js";
 
 const PROOF = `jobspace-proof ${location.pathname}`;
+const LINK = `jobspace-link ${location.pathname}`;
 const TIMEOUT = 15000;
 
 export class Refusal extends Error {
@@ -28,9 +29,9 @@ export function inSpace(space, path) {
   return `spaces/${encodeURIComponent(space)}/${path}`;
 }
 
-/** A link cannot set a header. The proof is of no use without the cookie. @param {string} path */
+/** A link cannot set a header. Its form of the proof serves only for downloads, and only with the cookie. @param {string} path */
 export function download(path) {
-  return address(path, { proof: localStorage.getItem(PROOF) });
+  return address(path, { proof: localStorage.getItem(LINK) });
 }
 
 /** @param {string} method @param {string} path @param {{ query?: Changes, body?: string | File, headers?: Record<string, string> }} options */
@@ -64,9 +65,10 @@ export async function signIn(code) {
     body: JSON.stringify({ code }),
     headers: { "content-type": "application/json" },
   });
-  const { proof } = await response.json();
+  const { proof, link } = await response.json();
   // Otherwise the cookies of earlier sessions pile up.
   if (isSignedIn()) await send("DELETE", "session").catch(() => null);
+  localStorage.setItem(LINK, link);
   localStorage.setItem(PROOF, proof);
 }
 

@@ -163,7 +163,8 @@ export function callForm(view, service, sites, earlier) {
     view,
     `services/${encodeURIComponent(service.version ? `${service.name}@${service.version}` : service.name)}/batches`,
     [
-      calls.length > 0 && h("p.muted", {}, `The values come from the earlier batch, which has ${counted(calls.length, "call")}.`),
+      calls.length > 0 &&
+        h("p.muted", {}, `The values come from the earlier batch, which has ${counted(calls.length, "call")}.`),
       fields.map((field) => field.element),
       fields.length > 0 && table.element,
       labelled("A name for the batch", name),

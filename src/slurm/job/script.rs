@@ -23,8 +23,6 @@ use tokio::time::{Instant, sleep_until};
 
 /// How long a script that is requeued has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
-/// The taker's clock for the time limit starts about this much before ours.
-const START_UP: Duration = Duration::from_millis(100);
 const GPU_VARIABLES: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
 
@@ -109,13 +107,14 @@ impl Runner<'_> {
             Some(time) => sleep_until(time).await,
             None => std::future::pending().await,
         };
+        let is_late = || early(1).is_some_and(|time| time <= Instant::now());
+        let announce = || self.announce_end(if is_late() { " DUE TO TIME LIMIT" } else { "" });
         loop {
             tokio::select! {
                 biased;
                 // The taker sends its signals to all the job's processes.
                 Some(()) = ending.recv(), if !is_announced => {
-                    let is_late = early(1).is_some_and(|time| time <= Instant::now());
-                    self.announce_end(if is_late { " DUE TO TIME LIMIT" } else { "" });
+                    announce();
                     is_announced = true;
                 }
                 Some(()) = requeuing.recv(), if kill_at.is_none() => if self.folder.is_to_requeue() {
@@ -124,9 +123,11 @@ impl Runner<'_> {
                     kill_at = Some(Instant::now() + GRACE);
                 },
                 status = child.wait() => {
-                    // The script may have got the taker's signal first.
-                    if !is_announced && end.is_some_and(|end| end <= Instant::now() + START_UP) {
-                        self.announce_end(" DUE TO TIME LIMIT");
+                    // The script may have acted on the taker's signal before this process has heard of it.
+                    let is_killed = status.as_ref().is_ok_and(|status| status.code().is_none_or(|code| code > 128));
+                    let patience = Duration::from_millis(if is_killed || is_late() { 200 } else { 0 });
+                    if !is_announced && tokio::time::timeout(patience, ending.recv()).await.is_ok() {
+                        announce();
                     }
                     return status.within("the script cannot be waited for");
                 }

@@ -2,13 +2,14 @@
 //! moved into its folder. That happens before the process gets another call, which could write files of the same names.
 
 use super::channel::not_an_answer;
+use super::folders::Folder;
 use super::process::Process;
 use crate::os::account::acting_as;
 use crate::os::disk::remove_tree;
 use crate::os::processes;
 use serde_json::Value;
 use space_model::job::{Cause, JobResult};
-use space_model::service::{Arguments, ERROR, Field, check_answer};
+use space_model::service::{Arguments, ERROR, Field, Type, check_answer};
 use space_model::text::excerpt;
 use std::collections::BTreeMap;
 use std::io;
@@ -95,6 +96,14 @@ impl Process {
         if let Some(error) = answer.shift_remove(ERROR).filter(|error| !error.is_null()) {
             let (mut result, reason) = (JobResult::exited(1), Field::text_of(&error));
             result.fail(Cause::Exit, &reason[..reason.floor_char_boundary(4000)]);
+            // A later call could return what this one has left, or append to it.
+            let has_files = outputs.iter().any(|field| field.kind == Type::File);
+            let is_left = |own: &Folder| own.is_empty() != Ok(true);
+            if let Some(call) =
+                self.launch.call.as_mut().filter(|_| has_files && self.folders.temporary.iter().any(is_left))
+            {
+                call.worker = None;
+            }
             return Ok(result);
         }
         let mut answer =

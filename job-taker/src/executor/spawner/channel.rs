@@ -38,6 +38,12 @@ pub struct Channel {
     limit: usize,
     /// The process is told that no second request follows, and its answer ends when it does.
     is_for_one_call: bool,
+    /// It had written something before it was asked.
+    is_ahead: bool,
+}
+
+fn has_bytes(pipe: &Option<OwnedFd>) -> bool {
+    pipe.as_ref().is_some_and(|pipe| rustix::io::ioctl_fionread(pipe).is_ok_and(|bytes| bytes > 0))
 }
 
 impl Channel {
@@ -52,7 +58,10 @@ impl Channel {
         let limit = if call.service.is_some() { ANSWER_BYTES } else { INLINE_BYTES };
         let is_for_one_call = call.service.as_ref().is_some_and(|service| service.idle.is_none());
         let (unsent, received) = Default::default();
-        Ok((Self { requests, answers, unsent, received, limit, is_for_one_call }, [input, output]))
+        Ok((
+            Self { requests, answers, unsent, received, limit, is_for_one_call, is_ahead: false },
+            [input, output],
+        ))
     }
 
     pub fn ask(&mut self, call: &Call, folder: &Path, cwd: &Path) -> io::Result<()> {
@@ -61,6 +70,7 @@ impl Channel {
             None => serde_json::to_vec(&Request { call: &call.text, folder, cwd, env: &call.env })?,
         };
         line.push(b'\n');
+        self.is_ahead = !self.received.is_empty() || has_bytes(&self.answers);
         self.unsent = line.into();
         self.send();
         Ok(())
@@ -82,6 +92,11 @@ impl Channel {
 
     pub fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
+    }
+
+    /// Whether what it has written cannot be an answer to the latest request, since it had not read that.
+    pub fn is_ahead(&self) -> bool {
+        self.is_ahead || has_bytes(&self.requests)
     }
 
     /// Reads once, and tells whether there may be more.

@@ -1,9 +1,10 @@
 //! Gives calls to workers, takes their answers, and ends the idle workers that are in the way.
 
+use super::channel::{self, Channel};
 use super::launch::make_cwd;
+use super::pinning;
 use super::process::Process;
 use super::supervisor::{PIPES, REQUESTS, Supervisor, unstarted};
-use super::{channel, pinning};
 use crate::executor::messages::{Launch, Update, spill_path};
 use crate::os::account::acting_as;
 use crate::os::processes;
@@ -113,12 +114,19 @@ impl Supervisor {
 
     pub fn read_answer(&mut self, id: u64) -> io::Result<()> {
         let Some(worker) = self.jobs.get_mut(&id) else { return Ok(()) };
+        let is_ahead = worker.has_answered && worker.channel.as_ref().is_some_and(Channel::is_ahead);
         let judged = match worker.channel.as_mut().and_then(|channel| channel.receive(&mut self.buffer)) {
             None => return Ok(()),
             Some(_) if worker.is_ending() => return Ok(()),
             // Its next answer could be taken for that of the wrong call.
             Some(_) if worker.is_idle => {
                 worker.dismiss();
+                return Ok(());
+            }
+            // This call is not at fault, so it is tried again.
+            Some(_) if is_ahead => {
+                let reason = "its worker has answered an earlier call twice; it must write one line for each";
+                worker.end(Cause::Start, reason.into(), Instant::now());
                 return Ok(());
             }
             Some(line) if worker.launch.service().is_some() => {

@@ -44,8 +44,8 @@ fn set_cookie(request: &HttpRequest, response: &mut Response, (proof, value): (&
 
 pub async fn sign_in(caller: Authorized<can::Connect>, mut request: HttpRequest) -> Result<Response> {
     let SignIn { code, .. } = json::from_bytes(&request.body(1 << 10).await?)?;
-    let (secret, user) = caller.sign_in(code).await?;
-    let mut response = render::json(StatusCode::CREATED, &Session { proof: secret.proof.clone() })?;
+    let (secret, proof, user) = caller.sign_in(code).await?;
+    let mut response = render::json(StatusCode::CREATED, &Session { proof, link: secret.proof.clone() })?;
     set_cookie(&request, &mut response, (&secret.proof, &secret.cookie), limits::SESSION_LIFE.as_secs());
     Ok(with_audit_detail(response, format!("{user} signs in")))
 }
