@@ -111,9 +111,9 @@ class Service:
         return future
 
     def map(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Json]:
-        """Makes a call for each row, and yields the answers in order."""
+        """Makes a call for each dict or row of a data frame, and yields the answers in order."""
         futures: deque[Future[Json]] = deque()
-        for row in rows:
+        for row in rows.to_dict("records") if hasattr(rows, "to_dict") else rows:
             futures.append(self(**row))
             if len(futures) >= AHEAD:
                 yield futures.popleft().result()

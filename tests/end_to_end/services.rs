@@ -31,6 +31,11 @@ command = ["sh", "./echo.sh"]
 inputs = { text = "string", numbers = { type = ["int"], default = [] }, mode = { type = "string", choices = ["a", "b"], default = "a" } }
 outputs = { text = "string", numbers = ["int"], mode = "string" }
 
+[services.list]
+command = ["sh", "echo.sh"]
+inputs = { words = ["string"] }
+outputs = { words = ["string"] }
+
 [services.upper]
 command = ["sh", "upper.sh"]
 resident = true
@@ -149,10 +154,15 @@ fn sweeps_reuse_files_and_workflows_apply_to_calls() {
         "flow.toml",
         "[[step]]\nname = 'first'\nservice = 'upper'\ncommand = { text = 'in/c.txt' }\n\
          [[step]]\nname = 'second'\nservice = 'upper'\ncommand = { text = 'step:first/upper.txt' }\n\
-         [[step]]\nname = 'each'\nservice = 'echo'\neach-line = 'step:second/upper.txt'\ncommand = ['text={}']",
+         [[step]]\nname = 'each'\nservice = 'echo'\neach-line = 'step:second/upper.txt'\ncommand = ['text={}']\n\
+         [[step]]\nname = 'lists'\nservice = 'list'\ncommand = { words = ['a,b', ' c'] }",
     );
     let answers = world.sh("space run flow.toml --into flow").json();
-    assert_eq!((&answers[1]["name"], &answers[2]["text"]), (&json!("upper.txt"), &json!("TWO")));
+    assert_eq!(answers[1]["name"], "upper.txt");
+    assert!(
+        answers.iter().any(|answer| answer["text"] == "TWO")
+            && answers.contains(&json!({ "words": ["a,b", " c"] }))
+    );
 }
 
 #[test]
@@ -186,6 +196,9 @@ fn a_resident_process_that_misbehaves_fails_only_the_call_at_hand() {
         call("act", code).ends(1, words);
         let next = pid(call("act", "answer").ok());
         assert_eq!(next != std::mem::replace(&mut earlier, next.clone()), is_replaced, "{code}");
+    }
+    for _ in 0..2 {
+        assert!(call("act", "echo >real; ln -s real link && answer link").ok().contains("\"link\""));
     }
     // A second line must not become the next call's answer.
     world.write("codes", "answer; sleep 1; echo 1 >stale; answer stale\nanswer\n");

@@ -111,6 +111,9 @@ pub fn bind(draft: &mut Draft, context: &Context) -> Result<()> {
             ));
         }
     }
+    if let Some(piece) = draft.spec.command.stdin.as_ref().filter(|name| braced(name).next().is_some()) {
+        invalid!("no argument gets the pieces; write NAME={piece} for one of the type file");
+    }
     let is_unused_range =
         |axis: &Axis| matches!(axis.values, Values::Range(_)) && !axis.names.iter().any(|name| is_used(name));
     if draft.spec.sweep.iter().any(is_unused_range) {
@@ -127,13 +130,7 @@ pub fn bind(draft: &mut Draft, context: &Context) -> Result<()> {
         for (file, number) in field.files(&mut value).zip(1..) {
             *file = stage(draft, field, (number, &Field::text_of(file))).into();
         }
-        let has_placeholder = field.list && !draft.spec.sweep.is_empty() && braced(text).next().is_some();
-        let items = value
-            .as_array()
-            .filter(|_| has_placeholder)
-            .map(|items| Vec::from_iter(items.iter().map(Field::text_of)).join(","));
-        draft.spec.command.arguments[position] =
-            format!("{name}={}", items.unwrap_or_else(|| Field::text_of(&value)));
+        draft.spec.command.arguments[position] = format!("{name}={}", Field::text_of(&value));
     }
     Ok(())
 }

@@ -122,17 +122,41 @@ fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, I
     Ok(true)
 }
 
-/// Makes a call's argument `NAME=step:STEP/PATH` an input from that step.
-fn pass_step_output(step: &mut Step, word: &mut String) {
-    let Some((name, (from, path))) =
-        word.split_once('=').and_then(|(name, value)| Some((name, output(value, "step:")?)))
-    else {
-        return;
-    };
+/// If a call's argument is `step:STEP/PATH`, makes that an input in `folder`, and returns its name. Any other stays as it is.
+fn pass_step_output(step: &mut Step, folder: &str, value: &str) -> String {
+    let Some((from, path)) = output(value, "step:") else { return value.into() };
     let last = path.rsplit('/').next().filter(|last| !last.is_empty() && !last.contains(['*', '?', '[']));
-    let place = format!("{name}/{}", last.unwrap_or(from));
+    let place = format!("{folder}/{}", last.unwrap_or(from));
     *step = std::mem::take(step).input(from, path, &place);
-    *word = format!("{name}={place}");
+    place
+}
+
+/// The `NAME=VALUE` of a call, from a table or a list of them. A list as a value becomes JSON, so its items stay as they are.
+fn call_arguments(step: &mut Step, command: &DeValue<'_>) -> Result<Vec<String>, Invalid> {
+    let DeValue::Table(table) = command else {
+        let argument = |word: &String| {
+            let (name, value) = space_model::service::split_argument(word)?;
+            Ok(format!("{name}={}", pass_step_output(step, name, value)))
+        };
+        return words(command)?.iter().map(argument).collect();
+    };
+    let mut all = Vec::new();
+    for (name, value, _) in in_order(table) {
+        let DeValue::Array(items) = value.get_ref() else {
+            all.push(format!("{name}={}", pass_step_output(step, name, &word(value.get_ref())?)));
+            continue;
+        };
+        let item = |(item, number): (&Spanned<DeValue<'_>>, usize)| match item.get_ref() {
+            DeValue::String(text) => {
+                Ok(serde_json::Value::from(pass_step_output(step, &format!("{name}/{number}"), text))
+                    .to_string())
+            }
+            other => Ok(word(other)?.trim_start_matches('+').into()),
+        };
+        let items: Vec<String> = items.iter().zip(1..).map(item).collect::<Result<_, Invalid>>()?;
+        all.push(format!("{name}=[{}]", items.join(",")));
+    }
+    Ok(all)
 }
 
 impl Reader<'_> {
@@ -174,7 +198,13 @@ impl Reader<'_> {
     fn step(&mut self, table: &DeTable<'_>, at: usize, defaults: &[String]) -> Result<ParsedStep> {
         let (mut step, mut arguments, mut command) = (Step::default(), defaults.to_vec(), Vec::new());
         let (mut rounds, mut until, mut from) = (None, None, None);
+        let has = |key: &str| table.keys().any(|given| given.get_ref() == key);
         for (key, value, at) in in_order(table) {
+            if key == "command" && has("service") {
+                command = call_arguments(&mut step, value.get_ref())
+                    .map_err(|error| self.problem(at, error.within(key)))?;
+                continue;
+            }
             let mut add = |word: String| {
                 match key {
                     "name" => step.name = word,
@@ -202,7 +232,6 @@ impl Reader<'_> {
             let added = words(value.get_ref()).and_then(|words| words.into_iter().try_for_each(&mut add));
             added.map_err(|error| self.problem(at, error.within(key)))?;
         }
-        let has = |key: &str| table.keys().any(|given| given.get_ref() == key);
         let is_code = table.iter().any(|(key, value)| key.get_ref() == "command" && value.get_ref().is_str());
         let runs = ["command", "jsdl", "app", "service", "commands"].into_iter().any(has);
         step.repeat = rounds.map(|rounds| {
@@ -222,9 +251,7 @@ impl Reader<'_> {
             _ if is_code && has("service") => Some("with service, the command is a table of its arguments"),
             _ => None,
         };
-        for word in command.iter_mut().filter(|_| has("service")) {
-            pass_step_output(&mut step, word);
-        }
+
         arguments.extend(is_code.then(|| "--shell".into()));
         arguments.extend((!command.is_empty()).then(|| "--".into()).into_iter().chain(command));
         let options = problem.map_or_else(

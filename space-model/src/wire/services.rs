@@ -15,8 +15,8 @@ message! {
         /// A list of values for each of some arguments. The last changes fastest.
         #[cfg_attr(feature = "openapi", schema(value_type = Object))]
         pub sweep: Arguments,
-        #[cfg_attr(feature = "openapi", schema(value_type = Vec<Object>))]
-        pub rows: Vec<Arguments>,
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<Object>>))]
+        pub rows: Option<Vec<Arguments>>,
         /// Rows as CSV, whose header names arguments.
         pub table: Option<String>,
         /// Files by the names that the table's cells give them.

@@ -119,15 +119,12 @@ fn size(rows: &[Arguments]) -> usize {
 }
 
 pub fn expand(service: &Service, calls: Calls) -> Result<Vec<Arguments>, Invalid> {
-    let Calls { mut arguments, sweep, mut rows, table, files, text, .. } = calls;
-    if let Some(table) = &table {
-        if !rows.is_empty() {
-            invalid!("give either rows or a table");
-        }
-        rows = read_table(service, table)?;
-    } else if rows.is_empty() {
-        rows.push(Arguments::new());
-    }
+    let Calls { mut arguments, sweep, rows, table, files, text, .. } = calls;
+    let mut rows = match (rows, &table) {
+        (Some(_), Some(_)) => invalid!("give either rows or a table"),
+        (None, Some(table)) => read_table(service, table)?,
+        (rows, None) => rows.unwrap_or_else(|| vec![Arguments::new()]),
+    };
     let mut room = limits::BODY_BYTES;
     for (row, number) in rows.iter_mut().zip(1..).filter(|_| text || table.is_some()) {
         typed(service, row).map_err(|error| error.within(format_args!("row {number}")))?;
@@ -168,7 +165,7 @@ pub fn expand(service: &Service, calls: Calls) -> Result<Vec<Arguments>, Invalid
         all = all.iter().flat_map(joined).collect();
     }
     if all.is_empty() {
-        invalid!("the table or a sweep has no values, so there is no call to make");
+        invalid!("there is no row, or a sweep has no values, so there is no call to make");
     }
     Ok(all)
 }
@@ -218,6 +215,7 @@ mod tests {
         let rows =
             calls(json!({ "text": true, "sweep": { "label": ["1-2"], "n": ["1-5:4", "-3"] } })).unwrap();
         assert_eq!(rows, json!([1, 5, -3].map(|n| json!({ "label": "1-2", "n": n }))));
+        assert!(calls(json!({ "rows": [] })).unwrap_err().contains("no call"));
         let huge = json!({ "text": true, "sweep": { "width": ["1-1000"], "n": ["1-1000"] } });
         assert!(calls(huge).unwrap_err().contains("at most 100000 calls"));
     }

@@ -153,7 +153,7 @@ export function callForm(view, service, sites, earlier) {
       text: true,
       arguments: given,
       sweep,
-      rows: "table" in ownRows && asBefore.length === 0 ? [] : different,
+      rows: calls.length === 0 || ("table" in ownRows && asBefore.length === 0) ? null : different,
       ...ownRows,
       name: name.value.trim() || null,
       settings: { ...settings, reuse: reuse.checked },

@@ -31,9 +31,10 @@ impl OutputFiles<'_> {
         if let Some(name) = self.moved.get(named) {
             return Ok(name.clone());
         }
-        let path = self.cwd.join(named).canonicalize()?;
+        let given = self.cwd.join(named);
+        let path = given.canonicalize()?;
         let is_below = |folder: &Path| path.starts_with(folder) && path != folder;
-        let base = path.file_name().and_then(|name| name.to_str());
+        let base = given.file_name().or(path.file_name()).and_then(|name| name.to_str());
         let Some(base) = base.filter(|_| is_below(&self.cwd) || is_below(&self.folder) && path != self.cwd)
         else {
             return Err(io::Error::other("it is not below the program's working directory; copy it there"));
@@ -52,6 +53,15 @@ impl OutputFiles<'_> {
             // It may be an input, which comes back only if it has changed.
             target if target == path => std::fs::File::open(&path)?.set_modified(SystemTime::now())?,
             target => std::fs::rename(&path, target)?,
+        }
+        // A link would stay behind, and lead nowhere in the next call.
+        if given.is_symlink()
+            && given
+                .parent()
+                .and_then(|parent| parent.canonicalize().ok())
+                .is_some_and(|parent| parent.starts_with(&self.cwd))
+        {
+            std::fs::remove_file(given)?;
         }
         self.moved.insert(named.into(), name.clone());
         Ok(name)

@@ -38,8 +38,12 @@ pub struct Channel {
     limit: usize,
     /// The process is told that no second request follows, and its answer ends when it does.
     is_for_one_call: bool,
-    /// It had written something before it was asked.
+    /// It had written something before it came to read the latest request.
     is_ahead: bool,
+    /// A service's answers do not name their calls. So from its second request on, it gets the first byte alone: what it
+    /// writes before it has read that belongs to an earlier call.
+    has_probes: bool,
+    is_probing: bool,
 }
 
 fn has_bytes(pipe: &Option<OwnedFd>) -> bool {
@@ -54,12 +58,26 @@ impl Channel {
         [&requests, &answers]
             .into_iter()
             .try_for_each(|ours| rustix::fs::fcntl_setfl(ours, OFlags::NONBLOCK))?;
+        if call.service.as_ref().is_some_and(|service| service.idle.is_some()) {
+            // A pipe of one page is full with one byte, so reading that byte wakes us.
+            rustix::pipe::fcntl_setpipe_size(&requests, 1)?;
+        }
         let (requests, answers) = (Some(requests), Some(answers));
         let limit = if call.service.is_some() { ANSWER_BYTES } else { INLINE_BYTES };
         let is_for_one_call = call.service.as_ref().is_some_and(|service| service.idle.is_none());
         let (unsent, received) = Default::default();
         Ok((
-            Self { requests, answers, unsent, received, limit, is_for_one_call, is_ahead: false },
+            Self {
+                requests,
+                answers,
+                unsent,
+                received,
+                limit,
+                is_for_one_call,
+                is_ahead: false,
+                has_probes: false,
+                is_probing: false,
+            },
             [input, output],
         ))
     }
@@ -70,14 +88,23 @@ impl Channel {
             None => serde_json::to_vec(&Request { call: &call.text, folder, cwd, env: &call.env })?,
         };
         line.push(b'\n');
-        self.is_ahead = !self.received.is_empty() || has_bytes(&self.answers);
         self.unsent = line.into();
+        if let Some(pipe) = self.requests.as_ref().filter(|_| self.has_probes) {
+            self.is_probing = true;
+            self.is_ahead = rustix::io::write(pipe, &self.unsent.split_to(1)).is_err();
+        }
+        self.has_probes = call.service.is_some();
         self.send();
         Ok(())
     }
 
     /// Writes as much of the request as the pipe takes.
     pub fn send(&mut self) {
+        if self.is_probing && has_bytes(&self.requests) {
+            return;
+        } else if std::mem::take(&mut self.is_probing) {
+            self.is_ahead |= !self.received.is_empty() || has_bytes(&self.answers);
+        }
         while let Some(pipe) = self.requests.as_ref().filter(|_| !self.unsent.is_empty()) {
             match rustix::io::write(pipe, &self.unsent) {
                 Ok(length) => drop(self.unsent.split_to(length)),
@@ -96,7 +123,7 @@ impl Channel {
 
     /// Whether what it has written cannot be an answer to the latest request, since it had not read that.
     pub fn is_ahead(&self) -> bool {
-        self.is_ahead || has_bytes(&self.requests)
+        self.is_ahead || self.is_probing
     }
 
     /// Reads once, and tells whether there may be more.

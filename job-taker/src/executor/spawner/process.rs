@@ -38,8 +38,6 @@ pub struct Process {
     pub channel: Option<Channel>,
     /// It is a worker without a call, and so holds no cores.
     pub is_idle: bool,
-    /// It is a worker that has ended a call before.
-    pub has_answered: bool,
     /// When the job started, or the worker became idle.
     pub began: Instant,
     pub result: JobResult,
@@ -78,7 +76,6 @@ impl Process {
             folders,
             channel,
             is_idle: false,
-            has_answered: false,
             began,
             result,
             exited: false,
@@ -265,7 +262,6 @@ impl Process {
         let ended = self.with_outputs(result, left, buffer);
         (self.is_idle, self.began, self.launch.time) = (true, now, Some(patience));
         self.launch.limits.clear();
-        self.has_answered = true;
         self.pinned = None;
         self.plan();
         ended

@@ -114,7 +114,7 @@ impl Supervisor {
 
     pub fn read_answer(&mut self, id: u64) -> io::Result<()> {
         let Some(worker) = self.jobs.get_mut(&id) else { return Ok(()) };
-        let is_ahead = worker.has_answered && worker.channel.as_ref().is_some_and(Channel::is_ahead);
+        let is_ahead = worker.channel.as_ref().is_some_and(Channel::is_ahead);
         let judged = match worker.channel.as_mut().and_then(|channel| channel.receive(&mut self.buffer)) {
             None => return Ok(()),
             Some(_) if worker.is_ending() => return Ok(()),
