@@ -31,6 +31,9 @@ fn adapt(option: Arg) -> Arg {
 
 impl Call {
     pub async fn run(mut self, context: &mut Context) -> Result {
+        if self.run.help.summary {
+            return context.out.line(super::short_help::OF_CALL);
+        }
         let jobs = &mut self.run.jobs;
         let words =
             std::mem::take(&mut jobs.files).into_iter().map(|word| word.into_os_string().into_string());

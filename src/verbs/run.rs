@@ -62,7 +62,7 @@ pub struct Run {
     #[arg(long)]
     pub(super) dry_run: bool,
     #[command(flatten)]
-    help: HelpFlags,
+    pub(super) help: HelpFlags,
     #[command(flatten)]
     pub(super) jobs: JobOptions,
 }

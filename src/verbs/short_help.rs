@@ -1,4 +1,4 @@
-//! The `-h` of `space run` and `space submit`. They have some fifty options, so it shows only the common ones.
+//! The `-h` of `space run`, `space submit` and `space call`. They have some fifty options, so it shows only the common ones.
 
 use clap::{ArgAction, Args};
 
@@ -30,6 +30,21 @@ const JOB_OPTIONS: &str = "  \
 pub const PLACEHOLDERS: &str = "\
 Placeholders: for the value data/a.txt, {} is data/a.txt, {.} is data/a, {/} is a.txt, {/.} is a, and {//} is \
 data. {#} is the job's index. Where several sweeps would be {}, they are {1}, {2} and so on.";
+
+pub const OF_CALL: &str = "\
+Call a service, and print its answers
+
+Usage: space call [OPTIONS] SERVICE [NAME=VALUE]...
+
+  --param NAME=A,B   One call for each value of that argument
+  --table FILE       One call for each row; the header names arguments
+  --each-file GLOB   One call for each file; write NAME={} for its argument
+  --range 1-100      One call for each number; write NAME={} for its argument
+  --into DIR         Save the returned files in DIR/1, DIR/2 and so on
+  --csv              Print one table of the calls' values and answers
+  --detach           Print the batch's number and return at once
+
+`space services` lists the services, and `space call --help` all options.";
 
 pub fn of_run() -> String {
     format!(

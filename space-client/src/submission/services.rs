@@ -103,7 +103,7 @@ pub fn bind(draft: &mut Draft, context: &Context) -> Result<()> {
             invalid!("the sweep's {name} is no argument of the service; did you mean {field}?");
         } else if service.inputs.iter().any(|field| field.name.eq_ignore_ascii_case(name)) {
             invalid!("the argument {name} has both a value and a sweep; leave one out");
-        } else if !unfilled.is_empty() && !(names.len() == 1 && is_used("")) {
+        } else if !(unfilled.is_empty() || names.len() == 1 && is_used("")) {
             let defaults: Vec<_> = unfilled.iter().map(|name| name.as_str()).collect();
             context.warn(format_args!(
                 "{name} is no argument of the service, and no call is given {}",

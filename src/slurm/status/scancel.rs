@@ -32,7 +32,7 @@ pub async fn scancel(words: &[String]) -> Result {
         (split_ids(options.operands.iter().map(String::as_str)), options.last_of(&FILTERS).is_some());
     if ids.is_empty() && !has_filter {
         usage!("No job identification provided");
-    } else if options.operands.iter().any(|word| split_ids([word.as_str()].into_iter()).is_empty()) {
+    } else if options.operands.iter().any(|word| split_ids([word.as_str()]).is_empty()) {
         // An unset variable must not turn into all the jobs that the filters match.
         usage!("Invalid job id \"\"");
     } else if let Some(step) = ids.iter().find(|id| id.contains('.')) {

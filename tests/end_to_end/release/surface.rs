@@ -70,8 +70,8 @@ fn no_route_or_key_is_gone() {
 }
 
 fn help_of_all(world: &World, command: &str) -> String {
-    // The `-h` of these two has only the common options.
-    let flag = if ["space run", "space submit"].contains(&command) { "--help" } else { "-h" };
+    // The `-h` of these has only the common options.
+    let flag = if ["space run", "space submit", "space call"].contains(&command) { "--help" } else { "-h" };
     let help = world.sh(&format!("{command} {flag}")).ok();
     let listed =
         help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
