@@ -75,7 +75,7 @@ pub fn stored(size: Size) {
 
 /// Queued jobs that differ more: each in a folder of its own, as Nextflow's are, or each waiting for another.
 pub fn kinds(size: Size) {
-    let count = size.of(20_000, 4);
+    let count = size.of(4_000, 4);
     for kind in ["in a folder of its own", "with a dependency"] {
         let world = World::new();
         world.sh("space slurm install front && front/sbatch -H --wrap true").ok();
