@@ -95,7 +95,7 @@ fn behaves_as_without_a_container(runtime: &str) {
         run(&format!("{image} -- true")).ends(1, "its image was removed");
         assert_eq!(run(&format!("{image} --env HOME=/x --shell -- 'echo $HOME'")).ok(), "/x\n");
     }
-    run(&format!("{image}x -- true")).ends(2, "404");
+    run(&format!("{image}x -- true")).ends(2, "is not found in its registry");
     run(&format!("{image} --shell -- 'exit 7'")).ends(1, "exited with code 7");
     run(&format!("{image} --memory 50M --shell -- '(head -c 200m /dev/zero; sleep 600) | tail -n 1'"))
         .ends(1, "memory limit");

@@ -104,6 +104,8 @@ export function submit(view) {
     /** @type {Descriptions | undefined} */
     const earlier = view.id ? await view.get(`batches/${encodeURIComponent(view.id)}/descriptions`) : undefined;
     if (earlier?.jobs.length === 0) throw new Refusal(404, `batch ${view.id} has no jobs`);
+    // An array's tasks have ids that only `sbatch` reserves.
+    if (earlier?.jobs[0].application === "SlurmScript") throw new Refusal(400, "submit its script again with sbatch");
     const all = earlier?.calls ? await onOffer(view) : [];
     const service = all.find((service) => service.signature === earlier?.jobs[0].service);
     if (service) return servicePage(view, service, all, earlier);
