@@ -1,5 +1,6 @@
 """Starts Snakemake for one job, in a copy of the files that it needs. This file travels with the job."""
 
+import importlib.util
 import json
 import os
 import re
@@ -69,6 +70,8 @@ def keep_to_plan(expected: dict[str, list[str]], params: dict[str, list[tuple[in
 
 
 def main() -> None:
+    if not importlib.util.find_spec("snakemake"):
+        sys.exit(f"{sys.executable} at this site has no Snakemake; install it there, or name an image that has it")
     here = os.path.dirname(os.path.abspath(__file__))
     with open(f"{here}/plan.json") as file:
         plan = json.load(file)

@@ -1,16 +1,18 @@
 """The native executor for Snakemake."""
 
 import json
+import os
 import signal
 import subprocess
+import sys
 import urllib.request
 
 import pytest
 import snakemake.common.tests as upstream
 from conftest import until
 
-# A taker with a wrapper never claims to see a submitter's folder.
-APART = "wrapper = ['env']"
+# A taker with a wrapper never claims to see a submitter's folder. Its `python3` must have Snakemake.
+APART = f"wrapper = ['env', 'PATH={os.path.dirname(sys.executable)}:{os.environ['PATH']}']"
 
 
 @pytest.fixture
@@ -179,8 +181,18 @@ def test_without_the_folder_no_file_loses_what_it_held(served, monkeypatch):
 
 def test_an_interrupted_run_cancels_its_jobs(served, taker):
     served.write("Snakefile", 'rule:\n    output: "out"\n    shell: "echo begun >note; sleep 600"')
-    run = served.spawn("snakemake", "--executor=jobspace", "--jobs=1")
+    command = ["snakemake", "--executor=jobspace", "--jobs=1"]
+    # A shell starts its background commands with this signal ignored.
+    run = served.spawn(*command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     served.lines("note", 1)
     run.send_signal(signal.SIGINT)
     run.wait()
     assert served.space("jobs")[0]["outcome"] == "CANCELLED"
+
+
+def test_a_site_without_snakemake_says_so(served):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", served.folder / "bare"], check=True)
+    served.taker(site=f"wrapper = ['env', 'PATH={served.folder}/bare/bin:/usr/bin:/bin']")
+    served.write("Snakefile", 'rule:\n    output: "out"\n    shell: "touch out"')
+    done = subprocess.run(["snakemake", "--executor=jobspace", "--jobs=1"], capture_output=True, text=True)
+    assert done.returncode == 1 and "has no Snakemake" in done.stderr
