@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.request
 
+import boto3
 import pytest
 import snakemake.common.tests as upstream
 from conftest import until
@@ -58,6 +59,9 @@ class TestWithS3(upstream.TestWorkflowsMinioPlayStorageBase):
                 return False
 
         until("the S3 server listens", is_ready)
+        # Two jobs that find no bucket both create it, and the second one fails.
+        login = {"aws_access_key_id": self.access_key, "aws_secret_access_key": self.secret_key}
+        boto3.client("s3", endpoint_url=host, **login).create_bucket(Bucket=self.bucket)
 
     def get_executor(self):
         return "jobspace"
