@@ -1,5 +1,6 @@
 """The native executor for Snakemake."""
 
+import fcntl
 import json
 import os
 import signal
@@ -42,15 +43,22 @@ class TestWithS3(upstream.TestWorkflowsMinioPlayStorageBase):
     # Snakemake's own value is replaced by the address of the test's server.
     endpoint_url = None
 
+    @pytest.fixture
+    def alone(self, tmp_path_factory):
+        """Two SeaweedFS servers on one machine find each other, even at different addresses."""
+        with open(tmp_path_factory.getbasetemp().parent / "weed.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
     @pytest.fixture(autouse=True)
-    def bucket_server(self, served, taker):
+    def bucket_server(self, alone, served, taker):
         host = self.endpoint_url = f"http://127.83.{served.port // 256}.{served.port % 256}:8333"
         keys = {"accessKey": self.access_key, "secretKey": self.secret_key}
         users = {"identities": [{"name": "all", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]}
         address = host.removeprefix("http://").removesuffix(":8333")
         options = f"-ip={address} -ip.bind={address} -master.peers=none -master.telemetry=false -volume.max=30 -s3"
         options += f" -master.volumeSizeLimitMB=64 -s3.config={served.write('weed/users.json', json.dumps(users))}"
-        served.spawn("weed", "server", f"-dir={served.folder}/weed", *options.split(), log="weed.log")
+        weed = served.spawn("weed", "server", f"-dir={served.folder}/weed", *options.split(), log="weed.log")
 
         def is_ready():
             try:
@@ -62,6 +70,9 @@ class TestWithS3(upstream.TestWorkflowsMinioPlayStorageBase):
         # Two jobs that find no bucket both create it, and the second one fails.
         login = {"aws_access_key_id": self.access_key, "aws_secret_access_key": self.secret_key}
         boto3.client("s3", endpoint_url=host, **login).create_bucket(Bucket=self.bucket)
+        yield
+        weed.kill()
+        weed.wait()
 
     def get_executor(self):
         return "jobspace"
