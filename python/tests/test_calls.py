@@ -14,7 +14,7 @@ import time
 
 import numpy
 import pytest
-from conftest import until
+from conftest import allow_interrupts, until
 
 import jobspace
 
@@ -305,7 +305,7 @@ def test_ctrl_c_ends_the_wait_and_the_calls(world, wait):
             future = pool.submit(sleep)
             {wait}
         """,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_interrupts,
     )
     worker = world.lines("worker", 1)[0]
     script.send_signal(signal.SIGINT)

@@ -11,7 +11,7 @@ import nbclient
 import nbformat
 import pandas
 import pytest
-from conftest import until
+from conftest import allow_interrupts, until
 
 import jobspace
 
@@ -88,7 +88,7 @@ def test_tuples(client):
 @pytest.mark.parametrize("wait", ["batch.wait()", "list(batch.results())", "client.take('<n/>', wait=500)"])
 def test_ctrl_c_interrupts_a_wait(served, wait):
     text = f"import jobspace\nclient = jobspace.Client()\nbatch = client.submit(['true'])\n{wait}"
-    script = served.start(text, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    script = served.start(text, preexec_fn=allow_interrupts)
     until("it waits", lambda: served.space("whoami")[0]["usage"]["waiters"])
     script.send_signal(signal.SIGINT)
     assert script.wait(60) == -signal.SIGINT

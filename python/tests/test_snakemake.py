@@ -11,7 +11,7 @@ import urllib.request
 import boto3
 import pytest
 import snakemake.common.tests as upstream
-from conftest import until
+from conftest import allow_interrupts, until
 
 # A taker with a wrapper never claims to see a submitter's folder. Its `python3` must have Snakemake.
 APART = f"wrapper = ['env', 'PATH={os.path.dirname(sys.executable)}:{os.environ['PATH']}']"
@@ -197,8 +197,7 @@ def test_without_the_folder_no_file_loses_what_it_held(served, monkeypatch):
 def test_an_interrupted_run_cancels_its_jobs(served, taker):
     served.write("Snakefile", 'rule:\n    output: "out"\n    shell: "echo begun >note; sleep 600"')
     command = ["snakemake", "--executor=jobspace", "--jobs=1"]
-    # A shell starts its background commands with this signal ignored.
-    run = served.spawn(*command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    run = served.spawn(*command, preexec_fn=allow_interrupts)
     served.lines("note", 1)
     run.send_signal(signal.SIGINT)
     run.wait()

@@ -6,7 +6,7 @@ import signal
 
 import numpy
 import pytest
-from conftest import until
+from conftest import allow_interrupts, until
 
 import jobspace
 
@@ -92,7 +92,7 @@ def test_one_ctrl_c_is_enough_while_the_server_is_down(served, key):
             print("sent", file=open("sent", "w"), flush=True)
             future.result()
         """,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_interrupts,
     )
     until("the call is submitted", lambda: served.read("sent"))
     script.send_signal(signal.SIGINT)
