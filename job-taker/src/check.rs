@@ -58,7 +58,7 @@ async fn test_job(
         attempt: 1,
         owner: owner.into(),
         spec,
-        gpus: Vec::new(),
+        ..Assignment::default()
     };
     let backend = backend_for(&assignment, setup.cluster.as_ref(), &setup.context);
     let ((_control, controlled), (starts, mut progress)) =

@@ -111,7 +111,16 @@ impl Jobs {
             let id = description.written.and_then(|written| written.id).unwrap_or_else(|| batch.job_id(rank));
             weight += description.spec.weight();
             let (owner, spec) = (batch.header.owner.clone(), description.spec);
-            orders.jobs.push(Assignment { lease: token.to_string(), id, index, attempt, owner, spec, gpus });
+            orders.jobs.push(Assignment {
+                lease: token.to_string(),
+                id,
+                index,
+                attempt,
+                owner,
+                spec,
+                gpus,
+                ..Assignment::default()
+            });
         }
         Ok(orders)
     }

@@ -89,6 +89,7 @@ impl<'a> Scheduler<'a> {
                     tags: needs.tags.clone(),
                     time_seconds: needs.time.max(needs.least_time).map(|time| time.as_secs_f64()),
                     mean_seconds: batch.runtime_stats(first).run_times.mean(),
+                    longest_seconds: None,
                 };
                 groups.push((first, queue.clone(), demand));
             }

@@ -144,6 +144,9 @@ pub struct JobResult {
     pub cpu_seconds: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
     pub peak_memory: Option<u64>,
+    /// How many processes a job with a range of them has had.
+    #[serde(skip_serializing_if = "is_default")]
+    pub processes: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub stdout: Option<Content>,
     #[serde(skip_serializing_if = "is_default")]

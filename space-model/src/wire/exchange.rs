@@ -180,8 +180,11 @@ message! {
         pub nodes: u64,
         pub tags: Vec<String>,
         pub time_seconds: Option<f64>,
-        /// The mean run time of the batch's jobs so far.
+        /// The mean run time that is expected of these jobs.
         pub mean_seconds: Option<f64>,
+        /// A time that even the longest of these jobs is not expected to exceed.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub longest_seconds: Option<f64>,
     }
 
     pub struct Assignment {
@@ -194,6 +197,17 @@ message! {
         /// The positions of the GPUs that the server has booked for it.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub gpus: Vec<u32>,
+        /// A time that the job is not expected to exceed, if similar jobs have run.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub expected_seconds: Option<f64>,
+        /// For a job with a range of processes, its expected run time with each number that similar jobs have had.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub widths: Vec<Width>,
+    }
+
+    pub struct Width {
+        pub processes: u64,
+        pub seconds: f64,
     }
 
     pub struct TakerInfo {
