@@ -1,6 +1,9 @@
 //! The rules for all file transfers to and from the server: how many run at once, and when they are retried.
 
-use space_client::Backoff;
+use crate::link::Meter;
+use space_client::{Backoff, Client};
+use space_model::wire::StoredFile;
+use std::path::Path;
 use std::time::Duration;
 
 /// How many files of one job are transferred at the same time.
@@ -27,4 +30,15 @@ pub async fn retry_through_outage<T, F: Future<Output = space_client::Result<T>>
         }
         tokio::time::sleep(backoff.pause()).await;
     }
+}
+
+/// Uploads a file, and measures the link by it.
+pub async fn upload(
+    client: &Client,
+    meter: &Meter,
+    path: &Path,
+    hash: Option<&str>,
+) -> space_client::Result<StoredFile> {
+    let transfer = meter.begin();
+    client.upload(path, hash).await.inspect(|stored| transfer.finish(stored.size))
 }

@@ -59,6 +59,12 @@ impl Error {
         }
     }
 
+    /// Whether the server is waiting for a file from the site that keeps it.
+    #[doc(hidden)]
+    pub fn is_in_transit(&self) -> bool {
+        matches!(self, Self::Refused(problem) if problem.kind.ends_with(":in-transit"))
+    }
+
     /// True for proxy and TLS errors. They are specific to one URL and are not the server's answer, so another URL may work.
     pub fn is_specific_to_url(&self) -> bool {
         match self {

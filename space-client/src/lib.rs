@@ -85,7 +85,7 @@ pub use space_model::wire::{
     NewToken, Problem, Quota, Quotas, Rerun, ResourceUse, Role, SiteUsage, SpaceInfo, StepList, StepStatus,
     Stop, StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage, ValueCount, WaitingGroup,
 };
-pub use space_model::workflow::{Edge, Repeat, Step, When, Workflow};
+pub use space_model::workflow::{Edge, Keep, Repeat, Step, When, Workflow};
 pub use transport::{Backoff, Client};
 pub use tuples::{Query, Tuple, WriteOptions, to_xml};
 

@@ -32,6 +32,8 @@ pub enum Kind {
     Stopping,
     /// Something that the request needs is temporarily unreachable.
     Unavailable,
+    /// A file is on its way from the site that keeps it.
+    InTransit,
     /// The database cannot be reached, and a commit may or may not have happened.
     Lost,
     /// A later epoch has begun, so this instance no longer owns the space. Nothing was committed.

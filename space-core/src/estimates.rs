@@ -1,9 +1,11 @@
 //! Estimates run times from the jobs that have succeeded.
 
 use crate::error::Result;
+use crate::size_fit::SizeFit;
 use crate::store::{Key, Table, Tx};
 use serde::{Deserialize, Serialize};
 use space_model::limits;
+use space_model::wire::Width;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -15,6 +17,25 @@ const OVERALL: u32 = 1024;
 const SPEEDS: usize = 256;
 /// Runs shorter than this many seconds measure process start-up more than processor speed.
 const MIN_COMPARABLE_SECONDS: f64 = 0.05;
+
+/// The most numbers of processes whose run times a task type keeps.
+const WIDTHS: usize = 16;
+
+/// How much work a job is.
+#[derive(Debug, Clone, Copy)]
+pub struct Effort {
+    pub amount: f64,
+    /// A hash of the expression, or zero for the bytes of the inputs. Only efforts of one unit can be compared.
+    pub unit: u64,
+}
+
+impl Effort {
+    /// What a parallel job's run time is taken to be proportional to, with its unit. Small inputs hold settings and not work.
+    fn scale(effort: Option<Self>) -> (f64, Option<u64>) {
+        let telling = effort.filter(|effort| effort.unit != 0 || effort.amount >= f64::from(1 << 20));
+        telling.map_or((1.0, None), |effort| (effort.amount, Some(effort.unit)))
+    }
+}
 
 /// What a job runs on.
 #[derive(Debug, Clone, Default)]
@@ -45,6 +66,13 @@ pub struct Estimate {
 impl Estimate {
     pub fn of_limit(seconds: f64) -> Self {
         Self { mean: seconds, spread: 0.0, runs: 1, basis: Basis::Limit }
+    }
+
+    /// `fit` holds run times at speed 1.
+    pub fn by_size(fit: &SizeFit, effort: f64, speed: f64, basis: Basis) -> Option<Self> {
+        let predicted = fit.predict(effort)?;
+        let mean = (predicted.mean / speed).min(space_model::units::LONGEST.as_secs_f64());
+        Some(Self { mean, spread: mean * predicted.variation, runs: fit.runs(), basis })
     }
 
     /// An estimate from the run time that the job's owner has declared.
@@ -90,6 +118,10 @@ impl RunTimes {
         (self.runs > 0).then_some(self.mean)
     }
 
+    pub fn speed(&self) -> f64 {
+        self.speed
+    }
+
     /// Whether there are so few runs that one more may still change the mean much.
     pub fn has_few_runs(&self) -> bool {
         self.runs < RECENT
@@ -111,6 +143,14 @@ struct Task {
     by_cpu: Vec<(Arc<str>, RunTimes)>,
     /// The sequence number of its latest run, for evicting the least recently used type.
     latest: u64,
+    /// The unit of the latest efforts, and the run times against them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    by_size: Option<Box<(u64, SizeFit)>>,
+    /// For each number of processes, the latest first, the run time for one of `width_unit`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    by_width: Vec<(u64, RunTimes)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    width_unit: Option<u64>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -180,11 +220,33 @@ impl Estimates {
         batch.at(speed, Basis::Batch).or_else(of_task).or_else(|| self.overall(processor))
     }
 
+    pub fn expect_by_size(&self, task: &str, effort: Effort, processor: &Processor) -> Option<Estimate> {
+        let (_, fit) = self.tasks.get(task)?.by_size.as_deref().filter(|(unit, _)| *unit == effort.unit)?;
+        Estimate::by_size(fit, effort.amount, self.speed(processor), Basis::Task)
+    }
+
+    /// The run time with each number of processes that this task type has had.
+    pub fn widths(&self, task: &str, effort: Option<Effort>, processor: &Processor) -> Vec<Width> {
+        let (scale, unit) = Effort::scale(effort);
+        let known = self.tasks.get(task).filter(|task| task.width_unit == unit);
+        let width = |(processes, times): &(u64, RunTimes)| {
+            let seconds = times.at(Some(self.speed(processor)), Basis::Task)?.mean * scale;
+            seconds.is_finite().then_some(Width { processes: *processes, seconds })
+        };
+        known.into_iter().flat_map(|task| &task.by_width).filter_map(width).collect()
+    }
+
     pub fn mean_of(&self, task: &str) -> Option<f64> {
         self.tasks.get(task)?.all.mean()
     }
 
-    pub fn learn(&mut self, name: &Arc<str>, processor: &Processor, seconds: f64) {
+    pub fn learn(
+        &mut self,
+        name: &Arc<str>,
+        processor: &Processor,
+        (effort, processes): (Option<Effort>, Option<u64>),
+        seconds: f64,
+    ) {
         let speed = self.speed(processor);
         self.general.all.add(seconds, speed, OVERALL);
         self.general.runs += 1;
@@ -205,6 +267,22 @@ impl Estimates {
         times.1.note(seconds, speed);
         task.by_cpu.insert(0, times);
         task.by_cpu.truncate(limits::CPU_TYPES);
+        if let Some(Effort { amount, unit }) = effort {
+            task.by_size.take_if(|earlier| earlier.0 != unit);
+            task.by_size
+                .get_or_insert_with(|| (unit, SizeFit::default()).into())
+                .1
+                .note(amount, seconds * speed);
+        }
+        if let Some(processes) = processes {
+            let (scale, unit) = Effort::scale(effort);
+            let is_comparable = std::mem::replace(&mut task.width_unit, unit) == unit;
+            task.by_width.truncate(if is_comparable { WIDTHS } else { 0 });
+            let known = task.by_width.iter().position(|(width, _)| *width == processes);
+            let mut times = known.map(|at| task.by_width.remove(at).1).unwrap_or_default();
+            times.note(seconds / scale, speed);
+            task.by_width.insert(0, (processes, times));
+        }
         self.unsaved.insert(name.clone());
     }
 
@@ -244,7 +322,7 @@ mod tests {
         let (mut estimates, mut batch) = (Estimates::default(), RunTimes::default());
         assert!(estimates.expect(&batch, "dock", &cpu("a")).is_none());
         for (task, kind, seconds) in [("dock", "a", 10.0), ("dock", "b", 30.0), ("blast", "a", 80.0)] {
-            estimates.learn(&task.into(), &cpu(kind), seconds);
+            estimates.learn(&task.into(), &cpu(kind), (None, None), seconds);
         }
         let expect = |batch: &RunTimes, task, kind| estimates.expect(batch, task, &cpu(kind)).unwrap();
         let means = [("dock", "a"), ("dock", "b"), ("dock", "c"), ("other", "a")];
@@ -262,8 +340,8 @@ mod tests {
         let (mut estimates, store) = (Estimates::default(), MemoryStore::default());
         for round in [0..limits::TASK_TYPES, limits::TASK_TYPES..limits::TASK_TYPES + 9] {
             let mut tx = Tx::new(&store, Now::default());
-            round.for_each(|task| estimates.learn(&task.to_string().into(), &cpu("a"), 1.0));
-            (0..40).for_each(|kind| estimates.learn(&"0".into(), &cpu(&kind.to_string()), 1.0));
+            round.for_each(|task| estimates.learn(&task.to_string().into(), &cpu("a"), (None, None), 1.0));
+            (0..40).for_each(|kind| estimates.learn(&"0".into(), &cpu(&kind.to_string()), (None, None), 1.0));
             estimates.save(&mut tx).unwrap();
             store.commit(0, tx.into_changes()).unwrap();
         }

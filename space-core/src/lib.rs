@@ -21,6 +21,7 @@ mod retention;
 mod reuse;
 
 pub mod scheduler;
+mod size_fit;
 pub mod state_machine;
 pub mod store;
 mod table;

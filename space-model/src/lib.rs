@@ -2,6 +2,7 @@
 //!
 //! Only what `space-client` re-exports is stable, so depend on that crate instead.
 
+pub mod expression;
 pub mod id;
 pub mod job;
 pub mod jsdl;

@@ -154,3 +154,11 @@ pub const FOLDER_ANSWERS: usize = 256;
 pub const ANSWER_BYTES: usize = 16 << 20;
 /// The calls that one request makes, and the jobs of a batch that a browser submits again or downloads whole.
 pub const PORTAL_JOBS: usize = 100_000;
+/// The text of `--effort` and other expressions.
+pub const EXPRESSION_BYTES: usize = 400;
+/// The files that one space has at sites. Beyond that, outputs go to the server.
+pub const KEPT_FILES: usize = 1_000_000;
+/// The files of a taker's cache that the server knows of.
+pub const CACHED_FILES: usize = 16_384;
+/// The kept files that one report or one reply names.
+pub const FILES_PER_EXCHANGE: usize = 2_048;

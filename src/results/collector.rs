@@ -6,8 +6,9 @@ use super::local_taker::LocalTaker;
 use super::saver::{Options, Parts, Saver};
 use crate::failure::{ErrorContext, Result};
 use futures_util::StreamExt;
-use space_client::{Client, Id, JobFilter, JobInfo, Status};
-use std::collections::HashSet;
+use space_client::{BatchStatus, Client, Id, JobFilter, JobInfo, Status};
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,6 +32,8 @@ pub struct Collector {
     pub into: Option<PathBuf>,
     pub options: Options,
     pub taker: Option<LocalTaker>,
+    /// Set if steps keep files at their sites: those whose files are not saved.
+    pub intermediate_steps: Option<BTreeSet<String>>,
     pub early_end: watch::Receiver<Option<EarlyEnd>>,
     /// The index of the last job whose output has been printed.
     pub printed: Arc<AtomicU64>,
@@ -43,6 +46,8 @@ pub struct Collected {
     /// All jobs up to this index are saved. `later` holds the indexes that were saved after an early end.
     through: u64,
     later: HashSet<u64>,
+    /// For a workflow that keeps files, its status before anything was saved.
+    pub before: Option<BatchStatus>,
 }
 
 impl Collector {
@@ -62,6 +67,11 @@ impl Collector {
 
     /// Saves the results in job order and passes them to the printer. Returns true if all were saved and printed.
     fn follow(&self, collected: &mut Collected, printer: mpsc::Sender<Vec<JobInfo>>) -> Result<bool> {
+        // Until such a workflow is done, any result may yet be replaced.
+        if self.intermediate_steps.is_some() {
+            let Some(status) = self.unless_ended(self.client.wait(self.batch)) else { return Ok(false) };
+            collected.before = Some(status?);
+        }
         let mut chunks = self.client.results_in_order(self.batch, 0).ready_chunks(CHUNK);
         loop {
             let Some(chunk) = self.unless_ended(chunks.next()) else { return Ok(false) };
@@ -128,6 +138,15 @@ impl Collector {
     }
 
     fn save(&self, collected: &mut Collected, job: &JobInfo, parts: Parts) -> Result {
+        let is_intermediate = self
+            .intermediate_steps
+            .as_ref()
+            .zip(job.step.as_ref())
+            .is_some_and(|(steps, step)| steps.contains(step));
+        let mut job = Cow::Borrowed(job);
+        if is_intermediate && job.succeeded() {
+            job.to_mut().files.clear();
+        }
         let has_output = parts != Parts::Files && (job.stdout.is_some() || job.stderr.is_some());
         let saver = match &mut collected.saver {
             _ if self.into.is_none() && job.files.is_empty() && !has_output => return Ok(()),
@@ -137,7 +156,7 @@ impl Collector {
                 none.insert(Saver::new(self.client.clone(), root, self.options.clone()))
             }
         };
-        saver.save(job, parts)
+        saver.save(&job, parts)
     }
 }
 

@@ -3,6 +3,7 @@
 mod body;
 mod collector;
 mod folder;
+mod kept;
 mod local_taker;
 mod names;
 mod save_errors;
@@ -18,6 +19,7 @@ mod withdrawal;
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace, UMASK};
+pub use kept::{check_not_replaced, intermediate_steps};
 pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};

@@ -4,8 +4,8 @@ use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::results::{
-    MissingResults, Options, Parts, Pattern, Saver, StepFolders, parse_pattern, run_blocking, wait,
-    warn_if_cut,
+    MissingResults, Options, Parts, Pattern, Saver, StepFolders, check_not_replaced, parse_pattern,
+    run_blocking, wait, warn_if_cut,
 };
 use crate::terminal::last_failure;
 use crate::terminal::note;
@@ -37,12 +37,13 @@ impl Fetch {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
         let ids = self.ids.required(&client).await?;
-        let (mut batches, mut count, mut is_workflow) = (BTreeSet::new(), 0, false);
+        let (mut batches, mut count, mut is_workflow, mut keeping) = (BTreeSet::new(), 0, false, Vec::new());
         for id in &ids {
             let status = client.status(id.clone()).await?;
             batches.insert(status.batch);
             count += status.jobs;
             is_workflow |= status.steps > 0;
+            keeping.extend(status.keeps.then_some(status));
         }
         let many_batches = batches.len() > 1;
         // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
@@ -95,7 +96,11 @@ impl Fetch {
                 folder.unchanged
             ));
         }
-        last_failure(gaps.verdict(&client, &ids).await, saver.verdict())
+        let mut verdict = last_failure(gaps.verdict(&client, &ids).await, saver.verdict());
+        for status in &keeping {
+            verdict = last_failure(verdict, check_not_replaced(&client, status).await);
+        }
+        verdict
     }
 }
 

@@ -7,7 +7,8 @@ use crate::failure::{ErrorContext, Exit, Result, verdict};
 use crate::progress::Progress;
 use crate::results::{
     Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, Start, StepFolders,
-    check_no_collisions, parse_pattern, print_csv, print_stream, run_blocking, title,
+    check_no_collisions, check_not_replaced, intermediate_steps, parse_pattern, print_csv, print_stream,
+    run_blocking, title,
 };
 use crate::signals::interruptions;
 use crate::terminal::{Out, PROCESS, last_failure, note};
@@ -165,8 +166,15 @@ impl Run {
         }
         let client = &client.following(&submitted).with_patience(Duration::MAX);
         let (printed, (printer, mut to_print)) = (Arc::new(AtomicU64::new(0)), mpsc::channel(1));
+        // Under --local nothing is left at a site.
+        let intermediate = if submitted.keeps && !self.local {
+            Some(intermediate_steps(client, submitted.batch).await?)
+        } else {
+            None
+        };
         let collector = Collector {
             client: client.clone(),
+            intermediate_steps: intermediate.clone(),
             batch: submitted.batch,
             into: self.into.clone(),
             options: Options {
@@ -227,7 +235,17 @@ impl Run {
                     format_duration(start.elapsed())
                 ));
                 status.advice.iter().for_each(note);
-                save_errors().and(verdict(status.is_success()))
+                if let Some(step) = intermediate.iter().flatten().next() {
+                    note(format_args!(
+                        "the files of steps with `keep` stay where they are; to get some, use `space fetch {} --step {step} --into DIR`",
+                        status.batch
+                    ));
+                }
+                let mut ended = (save_errors().and(verdict(status.is_success())), Ok(()));
+                if let Some(before) = &collected.before {
+                    ended.1 = check_not_replaced(client, before).await.and(verdict(before.is_success()));
+                }
+                last_failure(ended.0, ended.1)
             }
             Err(failure) => {
                 if self.csv

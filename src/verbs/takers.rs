@@ -87,10 +87,15 @@ fn further_resources(taker: &TakerInfo) -> Option<String> {
         .filter(|booking| !matches!(&*booking.name, "cpus" | "memory" | "gpus" | "disk"));
     let named =
         named.map(|booking| format!("{} of {} ({} in use)", booking.amount, booking.name, booking.used));
+    let rates = [(taker.link.download_rate, "down"), (taker.link.upload_rate, "up")].into_iter();
+    let rates: Vec<_> =
+        rates.filter_map(|(rate, way)| Some(format!("{}/s {way}", format_size(rate?)))).collect();
     let all: Vec<_> = (!sizes.is_empty())
         .then(|| format!("GPUs with {}", sizes.join(", ")))
         .into_iter()
         .chain(named)
+        .chain((!rates.is_empty()).then(|| format!("a link of {}", rates.join(" and "))))
+        .chain((taker.kept_bytes > 0).then(|| format!("{} of kept outputs", format_size(taker.kept_bytes))))
         .collect();
     (!all.is_empty()).then(|| all.join("; "))
 }

@@ -8,7 +8,7 @@ use crate::error::Context;
 use crate::os::disk::{off_thread, probe, remove_tree};
 use crate::site::inherited_env;
 use crate::site::policy::Policy;
-use crate::staging::{Cache, PathPolicy, SharedInputs, StagingContext, Uris};
+use crate::staging::{Cache, PathPolicy, SharedInputs, Spares, StagingContext, Store, Uris, UrlCache};
 use crate::stored::spool::Spool;
 use space_client::Client;
 use std::io;
@@ -53,7 +53,17 @@ impl JobContext {
                 }
                 probe(root.path()).map(|()| root)
             };
-            let root = create().context(|error| {
+            let lasting = own_site.lasting.as_ref().map(|folder| &*folder.path);
+            // A pilot's cache is on its own node.
+            let own_lasting = lasting.filter(|_| own_site.pilot_of.is_none());
+            let root = create().or_else(|_| {
+                // The cache may be what has filled the disk.
+                own_lasting.iter().for_each(|folder| {
+                    ["cache", "urls"].iter().for_each(|part| _ = remove_tree(&folder.join(part)))
+                });
+                create()
+            });
+            let root = root.context(|error| {
                 let setting = if own_site.pilot_of.is_some() { "work in [pilots]" } else { "--work" };
                 format!(
                     "cannot use the work folder {}: {error}; choose another with {setting}",
@@ -64,21 +74,30 @@ impl JobContext {
             own_spool.prepare()?;
             let settings =
                 Settings::new(&own_site, (root.path().into(), root.path()), accounts.offer.resources);
-            Ok((root, PathPolicy::new(&own_site, secrets).protecting(&settings.scratch), settings))
+            let cache = Cache::open(own_lasting.unwrap_or(root.path()), &own_site);
+            let urls = UrlCache::within(lasting.unwrap_or(root.path()), cache.limit);
+            Ok((
+                root,
+                PathPolicy::new(&own_site, secrets).protecting(&settings.scratch),
+                settings,
+                (cache, urls),
+            ))
         });
-        let (root, path_policy, settings) = root.await?;
+        let (root, path_policy, settings, (cache, urls)) = root.await?;
         let spawner = Spawner::start(&settings).await?;
         let root = root.keep();
-        let cache = Cache::within(&root, &site);
+
         Ok(Self {
             software: SoftwareCache::new(&root, &site, cache.limit),
             staging: StagingContext {
                 client: client.clone(),
                 root: root.clone(),
                 spool: spool.clone(),
-                cache,
+                cache: cache.into(),
+                spares: Spares::within(&root).into(),
+                store: Store::of(&site),
                 shared: SharedInputs::default(),
-                uris: Uris::new(&site, client.access()),
+                uris: Uris::new(&site, client.access(), urls),
                 site: site.clone(),
                 scratch: settings.scratch,
                 path_policy: path_policy.into(),

@@ -108,7 +108,7 @@ impl Job {
 
     /// Spools and syncs the result. The batch job's folder is removed next, so this copy must survive a power cut.
     async fn spool(&self, result: &JobResult) {
-        let has_files = result.contents().any(|content| content.hash.is_some());
+        let has_files = result.uploads().next().is_some();
         let finished = Finished { lease: self.start.assignment.lease.clone(), result: result.clone() };
         self.context.spool.keep_synced(finished, has_files).await;
     }
@@ -190,6 +190,9 @@ impl Job {
             if let Err(reason) = Box::pin(self.unless_ended(staging)).await {
                 result.fail(Cause::Staging, reason.to_string());
             }
+        }
+        if result.cause.is_none() {
+            staging::take_back_copies(&context.staging, &paths).await;
         }
         if remains.temporary && !self.backend.is_remote() {
             let temporary = context.staging.scratch.join(staging::temporary_name(&self.folder));

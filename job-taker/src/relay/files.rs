@@ -41,7 +41,7 @@ impl Source {
         let Self { cache, client, hash } = self.clone();
         let file = cache.entry("", &hash);
         let download = tokio::spawn(async move {
-            let file = cache.get(&client, "", &hash).await;
+            let file = cache.get(crate::staging::Origin::Space(&client), "", &hash).await;
             cache.trim().await;
             file
         });

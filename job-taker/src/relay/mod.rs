@@ -68,10 +68,12 @@ impl Relay {
             (_, SocketAddr::V4(bound)) => bound.ip().to_string(),
             (_, SocketAddr::V6(bound)) => format!("[{}]", bound.ip()),
         };
+        let (folder, own_site) = (site_folder.folder.clone(), site.clone());
+        let cache = off_thread(move || Ok(Cache::open(&folder, &own_site))).await?;
         let folder = site_folder.folder.clone();
         let secure = off_thread(move || {
             store(&noted, bound.port().to_string().as_bytes()).ok();
-            crate::os::disk::remove_tree(&folder.join("cache")).ok();
+
             let make = || {
                 Tls::generate(&folder, vec!["relay".into()])
                     .and_then(|(files, pin)| Ok((Tls::new(files, None)?, pin)))
@@ -87,8 +89,7 @@ impl Relay {
             percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string();
         let name =
             name.try_into().map_err(|_| crate::Error::site("the taker's name cannot stand in a header"))?;
-        let upstream =
-            Arc::new(Upstream { client, name, cache: Cache::within(&site_folder.folder, site).into() });
+        let upstream = Arc::new(Upstream { client, name, cache: cache.into() });
         let router = Router::new()
             .fallback(async move |request: Request| upstream.serve(request).await.unwrap_or_else(refusal));
         let serving = Listener { tls, router, stall: STALL }.serve(socket, std::future::pending());

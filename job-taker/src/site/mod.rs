@@ -71,12 +71,11 @@ pub struct Site {
     /// A table of the prices for an hour of other resources: one of the `gpus`, a GiB of `memory` or `disk`, or one of
     /// those under `resources`.
     pub(crate) prices: BTreeMap<String, f64>,
-    /// The download speed from the server, in bytes a second. The server estimates a batch's transfers from this and
-    /// from its first job's inputs. Default: `100M`.
+    /// The speed of the link to the server in bytes a second, until the taker has measured it. Default: `100M`.
     #[serde(deserialize_with = "units::size")]
     pub(crate) bandwidth: Option<u64>,
-    /// The folder that holds the jobs' folders and the cache while the taker runs. On a cluster, the compute nodes must
-    /// see it. Default: the temporary folder, and on a cluster `~/jobspace-work`.
+    /// The folder that holds the jobs' folders, the cache and kept outputs. On a cluster, the compute nodes must see it.
+    /// Default: the temporary folder, and on a cluster `~/jobspace-work`.
     pub work: Option<PathBuf>,
     /// The folder where results wait until the server has them. If it is on another file system than `work`, large
     /// outputs are copied there. Default: first `work`, then the user's state folder.
@@ -99,6 +98,10 @@ pub struct Site {
     /// disk, and at most `20G`.
     #[serde(deserialize_with = "units::size")]
     pub(crate) cache: Option<u64>,
+    /// How much the outputs of steps with `keep = "site"` may take. Beyond that they go to the server. Default: half of the
+    /// free disk.
+    #[serde(deserialize_with = "units::size")]
+    pub(crate) store: Option<u64>,
     /// Moves the folders of failed jobs to `failed` in the work folder, instead of removing them. Default: `false`.
     pub keep_failed: bool,
     /// A file that the taker keeps up to date with metrics for Prometheus.
@@ -196,6 +199,11 @@ pub struct Site {
     /// In a pilot, the way to ask for those.
     #[serde(skip)]
     pub(crate) head_node: Option<recipe::HeadNode>,
+    /// The folder for files that outlast the taker, if it has one.
+    #[serde(skip)]
+    pub(crate) lasting: Option<LastingFolder>,
+    #[serde(skip)]
+    pub(crate) link: std::sync::Arc<crate::link::Meters>,
     /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]
     pub(crate) head_node_paths: ProtectedPaths,
@@ -346,4 +354,15 @@ pub(crate) struct ProtectedPaths {
     /// Where takers keep folders whose names start with `job-taker-`.
     #[serde(rename = "workplaces")]
     pub work_folders: Vec<PathBuf>,
+    /// The head node's folder for lasting files, which its pilots share.
+    #[serde(default)]
+    pub lasting: Option<PathBuf>,
+}
+
+/// Where a site has its cache, its downloads from URLs and its kept outputs.
+#[derive(Debug, Clone)]
+pub(crate) struct LastingFolder {
+    pub path: PathBuf,
+    /// The id of its store.
+    pub id: String,
 }

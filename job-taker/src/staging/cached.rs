@@ -4,11 +4,13 @@
 //! compute than the hash, and let a relay verify a file piece by piece. Size and times are not enough: they can be set back, and
 //! a failing disk does not change them.
 
+use crate::link::Meter;
 use rustix::fs::OFlags;
+use sha2::{Digest, Sha256};
 use space_client::Client;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -26,6 +28,8 @@ pub struct Cached {
     /// The checksums of the blocks that have been downloaded so far.
     checksums: Mutex<Vec<u128>>,
     is_damaged: AtomicBool,
+    /// Its copies share its blocks, so they cost nothing.
+    is_cloned: AtomicBool,
 }
 
 /// Removes a download that failed or was given up.
@@ -39,24 +43,60 @@ impl Drop for Partial<'_> {
 
 impl Cached {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, size: OnceCell::new(), checksums: Mutex::default(), is_damaged: AtomicBool::default() }
+        Self {
+            path,
+            size: OnceCell::new(),
+            checksums: Mutex::default(),
+            is_damaged: AtomicBool::default(),
+            is_cloned: AtomicBool::default(),
+        }
     }
 
     fn checksums(&self) -> MutexGuard<'_, Vec<u128>> {
         self.checksums.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn make_folder(&self) -> io::Result<()> {
+        std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(self.path.parent().unwrap_or(&self.path))
+    }
+
+    /// Takes over the file that is at its path already, if that has this hash. Returns its size.
+    pub(super) fn adopt(&self, hash: &str) -> Option<u64> {
+        let file = self.open().ok().filter(|file| file.metadata().is_ok_and(|file| file.is_file()))?;
+        let (mut digest, mut checksums, mut block, mut size) = (Sha256::new(), Vec::new(), Vec::new(), 0);
+        while size == (checksums.len() * BLOCK) as u64 {
+            block.clear();
+            size += (&file).take(BLOCK as u64).read_to_end(&mut block).ok()? as u64;
+            digest.update(&block);
+            checksums.push(xxh3_128(&block));
+        }
+        // A relay passes on every block that has a checksum, so none is set before the whole is known to be right.
+        (format!("{:x}", digest.finalize()) == hash).then(|| *self.checksums() = checksums).map(|()| size)
+    }
+
     /// Downloads the file and returns its size.
-    pub(super) async fn download(&self, client: &Client, hash: &str) -> space_client::Result<u64> {
+    pub(super) async fn download(
+        &self,
+        client: &Client,
+        meter: &Meter,
+        hash: &str,
+    ) -> space_client::Result<u64> {
         let local = |error: io::Error| {
             space_client::Error::Local(format!("the taker's cache cannot be written: {error}"))
         };
         let folder = self.path.parent().unwrap_or(&self.path);
         tokio::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).await.map_err(local)?;
         self.checksums().clear();
+        // It may be a link, whose target must not be overwritten.
+        tokio::fs::remove_file(&self.path).await.ok();
         let file = tokio::fs::File::create(&self.path).await.map_err(local)?;
-        let (partial, mut block, mut size) = (Partial(&self.path), Vec::new(), 0);
+        let (partial, mut block, mut size, mut transfer) = (Partial(&self.path), Vec::new(), 0, None);
         let mut sink = InspectWriter::new(file, |mut bytes: &[u8]| {
+            // The wait for a site that keeps the file says nothing about this link.
+            transfer.get_or_insert_with(|| meter.begin());
             size += bytes.len() as u64;
             while let Some((end, rest)) = bytes.split_at_checked(BLOCK - block.len()) {
                 block.extend_from_slice(end);
@@ -74,6 +114,7 @@ impl Cached {
         })?;
         self.checksums().push(xxh3_128(&block));
         std::mem::forget(partial);
+        transfer.into_iter().for_each(|transfer| transfer.finish(size));
         Ok(size)
     }
 
@@ -123,12 +164,25 @@ impl Cached {
     /// Fills the empty file `copy` from `source`, which came from [`Self::open`], and rewinds it. The copy is verified and not
     /// the source, so that nothing can change between the check and the use.
     pub fn copy(&self, source: &File, copy: &mut File) -> io::Result<()> {
-        // Between two files, `io::copy` lets the kernel copy, or share the blocks where it can.
-        match io::copy(&mut source.take(self.size.get().copied().unwrap_or(0)), copy) {
-            Ok(_) => self.check(copy, |_| {}).and_then(|()| copy.rewind()),
+        let (size, is_cloned) =
+            (self.size.get().copied().unwrap_or(0), rustix::fs::ioctl_ficlone(&*copy, source).is_ok());
+        self.is_cloned.store(is_cloned, Ordering::Relaxed);
+        match if is_cloned { copy.set_len(size) } else { io::copy(&mut source.take(size), copy).map(drop) } {
+            Ok(()) => self.check(copy, |_| {}).and_then(|()| copy.rewind()),
             // Either file may have caused the error, so check whether the source is damaged.
             Err(error) => self.check(source, |_| {}).and(Err(error)),
         }
+    }
+
+    pub(super) fn is_cloned(&self) -> bool {
+        self.is_cloned.load(Ordering::Relaxed)
+    }
+
+    /// Whether a copy that a job has had is still the same as this file.
+    pub(super) fn equals(&self, copy: &File) -> bool {
+        let (blocks, mut block) = (self.checksums().len(), Vec::new());
+        copy.metadata().is_ok_and(|copy| Some(&copy.len()) == self.size.get())
+            && (0..blocks).all(|number| self.read_block(copy, number, &mut block).is_ok())
     }
 
     pub fn read(&self, most_bytes: usize) -> io::Result<Vec<u8>> {

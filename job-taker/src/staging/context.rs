@@ -1,6 +1,6 @@
 //! What the staging of all of a taker's jobs shares.
 
-use super::{Cache, JobPaths, PathPolicy, Rights, SharedInputs, Uris, temporary_name};
+use super::{Cache, JobPaths, PathPolicy, Rights, SharedInputs, Spares, Store, Uris, temporary_name};
 use crate::Site;
 use crate::error::JobError;
 use crate::os::account::Account;
@@ -18,7 +18,9 @@ pub struct StagingContext {
     /// The parent of the jobs' `TMPDIR`s. It may be the same as `root`.
     pub scratch: PathBuf,
     pub spool: Arc<Spool>,
-    pub cache: Cache,
+    pub cache: Arc<Cache>,
+    pub spares: Arc<Spares>,
+    pub store: Option<Store>,
     pub shared: SharedInputs,
     pub uris: Uris,
     pub path_policy: Arc<PathPolicy>,
@@ -35,5 +37,17 @@ impl StagingContext {
         // Allow the job's TMPDIR too, since a link among its files may lead there.
         let rights = rights.with_folder(&self.scratch.join(temporary_name(folder)));
         Ok(JobPaths::new(&self.site, rights, job, folder)?)
+    }
+
+    /// Brings the cache back within its limit. Spare copies get only the room that is left.
+    pub async fn trim(&self) {
+        if let Some(bytes) = self.uris.cache.trim().await {
+            self.cache.for_urls.store(bytes, std::sync::atomic::Ordering::Relaxed);
+        }
+        self.cache.trim().await;
+        if !self.spares.is_empty() {
+            let (spares, room) = (self.spares.clone(), self.cache.room());
+            tokio::task::spawn_blocking(move || spares.trim(room)).await.ok();
+        }
     }
 }

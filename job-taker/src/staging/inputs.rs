@@ -1,8 +1,10 @@
 //! Stages a job's input files in.
 
+use super::spares::Copy;
 use super::uris::Fetched;
+use super::url_cache::Downloaded;
 use super::writing::{Content, copy_tree, place};
-use super::{Cached, JobPaths, Rights, Staged, StagingContext, executable, packing};
+use super::{Cached, JobPaths, Origin, Rights, Staged, StagingContext, executable, packing};
 use crate::error::{Context, JobError};
 use crate::os::account::make_folder;
 use crate::os::disk::off_thread;
@@ -15,7 +17,7 @@ use space_model::spec::{Creation, Input, Source, Tree, TreeEntry};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 pub async fn stage_in(context: &StagingContext, paths: &JobPaths<'_>) -> Result<Staged, JobError> {
     allow_destinations(context, paths).await?;
@@ -49,7 +51,7 @@ async fn stage_inputs(context: &StagingContext, paths: &JobPaths<'_>) -> Result<
         Ok::<_, JobError>(to_delete)
     };
     let to_delete = staging.await;
-    context.cache.trim().await;
+    context.trim().await;
     let to_delete = to_delete?;
     let program = executable(paths.spec).map(|program| paths.path(program)).filter(|path| paths.is_own(path));
     let folder = paths.folder.to_owned();
@@ -139,7 +141,7 @@ async fn stage_tree(
         })
     };
     let client = context.client.for_lease(&paths.job.lease);
-    let tree: Tree = context.cache.with(&client, (&paths.job.owner, hash), read).await?;
+    let tree: Tree = context.cache.with(Origin::Space(&client), (&paths.job.owner, hash), read).await?;
     let (mut files, mut folders) = (Vec::new(), vec![(root.to_owned(), None)]);
     for (name, entry) in tree {
         check_inside(&name)?;
@@ -172,6 +174,64 @@ async fn stage_tree(
     Ok(())
 }
 
+/// Gives a job its own copy of a file in the cache.
+async fn stage_cached(
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
+    (origin, hash): (Origin<'_>, &str),
+    (path, mode): (&Path, Option<u32>),
+    input: &Input,
+) -> Result<(), JobError> {
+    let append = input.creation == Creation::Append;
+    // The taker moves no file in or out of a folder that another account can change.
+    let may_pass_on =
+        !append && input.replace.is_empty() && paths.is_own(path) && paths.rights.account.is_none();
+    let put = |cached: Arc<Cached>| {
+        let (path, replace, spares) = (path.to_owned(), input.replace.clone(), context.spares.clone());
+        async move {
+            let own = cached.clone();
+            let source = off_thread(move || own.open()).await?;
+            let copy = paths.rights.run(move |rights| {
+                if !(may_pass_on && spares.hand_out(&cached, &path, mode.unwrap_or(0o644))) {
+                    place(rights, <Content>::Cached(cached.clone(), source), &path, mode, append, &replace)?;
+                }
+                Ok(may_pass_on.then(|| Copy::new(&cached, &path)).flatten())
+            });
+            let copy = copy.await?;
+            paths.copies.lock().unwrap_or_else(PoisonError::into_inner).extend(copy);
+            Ok(())
+        }
+    };
+    context.cache.with(origin, (&paths.job.owner, hash), put).await
+}
+
+/// Saves the large inputs of a job that has ended for the next one.
+pub async fn take_back_copies(context: &StagingContext, paths: &JobPaths<'_>) {
+    let copies = std::mem::take(&mut *paths.copies.lock().unwrap_or_else(PoisonError::into_inner));
+    if !copies.is_empty() {
+        let (spares, folder) = (context.spares.clone(), paths.folder.to_owned());
+        tokio::task::spawn_blocking(move || spares.take_back(copies, &folder)).await.ok();
+        context.trim().await;
+    }
+}
+
+/// Fetches a URI. None if its cached copy has been staged. If that is damaged, or another job has replaced it meanwhile, it is
+/// fetched anew.
+async fn fetch(
+    context: &StagingContext,
+    paths: &JobPaths<'_>,
+    uri: &str,
+    path: &Path,
+    input: &Input,
+) -> Result<Option<Fetched>, JobError> {
+    let fetched = context.uris.get(paths, uri, &context.root, false).await?;
+    let Fetched::Web(Downloaded::Cached(cached, hash)) = &fetched else { return Ok(Some(fetched)) };
+    match stage_cached(context, paths, (Origin::File(cached), hash), (path, None), input).await {
+        Err(JobError::Transfer(_)) => context.uris.get(paths, uri, &context.root, true).await.map(Some),
+        staged => staged.map(|()| None),
+    }
+}
+
 async fn stage_file(
     context: &StagingContext,
     paths: &JobPaths<'_>,
@@ -183,26 +243,17 @@ async fn stage_file(
     let (content, mode): (Content, _) = match source {
         Source::Inline { bytes, mode } => (Content::Bytes(bytes), mode),
         Source::File { hash, mode } => {
-            let put = |cached: Arc<Cached>| {
-                let (path, replace) = (path.clone(), replace.clone());
-                async move {
-                    let content = off_thread(move || {
-                        let file = cached.open()?;
-                        Ok(Content::Cached(cached, file))
-                    });
-                    let content: Content = content.await?;
-                    paths
-                        .rights
-                        .run(move |rights| place(rights, content, &path, mode, append, &replace))
-                        .await
-                }
-            };
             let client = context.client.for_lease(&paths.job.lease);
-            return context.cache.with(&client, (&paths.job.owner, &hash), put).await;
+            return stage_cached(context, paths, (Origin::Space(&client), &hash), (&path, mode), input).await;
         }
-        Source::Uri(uri) => match context.uris.get(paths, &uri, &context.root).await? {
-            Fetched::File(file) => (Content::File(file), None),
-            Fetched::Path(from, scratch) => {
+        Source::Uri(uri) => match Box::pin(fetch(context, paths, &uri, &path, input)).await? {
+            None => return Ok(()),
+            Some(Fetched::Web(Downloaded::Cached(cached, hash))) => {
+                return stage_cached(context, paths, (Origin::File(&cached), &hash), (&path, None), input)
+                    .await;
+            }
+            Some(Fetched::Web(Downloaded::Uncached(file))) => (Content::File(file), None),
+            Some(Fetched::Path(from, scratch)) => {
                 let rights = scratch
                     .iter()
                     .fold(paths.rights.clone(), |rights, folder| rights.with_folder(folder.path()));

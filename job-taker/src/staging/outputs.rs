@@ -1,14 +1,16 @@
 //! Collects what a job has made, and sends it to the server or to its targets.
 
 use super::listing::{created, why_unreadable};
-use super::{JobPaths, OutputFiles, Staged, StagingContext, packing, resolve};
+use super::{JobPaths, OutputFiles, Staged, StagingContext, Store, packing, resolve};
 use crate::error::{Context, JobError};
+use crate::os::disk::{link_to_open_file, off_thread};
 use crate::transfer::AT_ONCE;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
-use space_model::spec::{ANSWER_DATA, Output, scheme};
+use space_model::spec::{ANSWER_DATA, Bindings, Output, scheme};
+use space_model::workflow::OutputSelector;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
@@ -163,6 +165,21 @@ async fn send(
     Ok(())
 }
 
+/// Puts an output into the site's store. If that fails, it goes to the server like any other.
+async fn keep(store: &Store, paths: &JobPaths<'_>, path: &Path) -> Option<Content> {
+    let (store, owner, lease) = (store.clone(), paths.job.owner.clone(), paths.job.lease.clone());
+    let (file, folder) = (paths.open(path).await.ok()?, paths.folder.to_owned());
+    let keep = move || {
+        // A link among the outputs can lead to a file that others change.
+        let is_own = std::fs::read_link(link_to_open_file(&file))?.starts_with(folder);
+        store.keep((&owner, &lease), file, is_own)
+    };
+    off_thread(keep)
+        .await
+        .inspect_err(|error| tracing::warn!("an output cannot be kept at this site: {error}"))
+        .ok()
+}
+
 /// Adds files to the result. A file that cannot be stored fails the job, but the others are still added.
 async fn add_to_result(
     context: &StagingContext,
@@ -188,10 +205,19 @@ async fn add_to_result(
     }
     let deletes = paths.spec.files.inputs.iter().any(|input| input.delete)
         || paths.spec.files.outputs.iter().any(|output| output.delete);
-    let mut room = INLINE_TOTAL;
+    let (mut room, keeping) = (INLINE_TOTAL, paths.job.keep.as_ref().filter(|_| result.cause.is_none()));
+    let mut store_room = keeping.map_or(0, |keeping| keeping.room);
+    let excepted = keeping.iter().flat_map(|keeping| &keeping.except);
+    let excepted: Vec<_> =
+        excepted.filter_map(|path| OutputSelector::new(path, &Bindings::default()).ok()).collect();
     let files = found.into_iter().map(|(name, (path, metadata))| {
         let inline = metadata.len() <= room.min(limits::INLINE_BYTES as u64);
         room -= if inline { metadata.len() } else { 0 };
+        let stays_here = !inline
+            && metadata.len() <= store_room
+            && excepted.iter().all(|path| path.name_of(&name).is_none());
+        let store = context.store.as_ref().filter(|_| stays_here && keeping.is_some());
+        store_room -= store.map_or(0, |_| metadata.len());
         async move {
             let content = match inline {
                 _ if name.ends_with('/') => Ok(Content::inline(Vec::new())),
@@ -202,6 +228,12 @@ async fn add_to_result(
                         .run(move |rights| packing::read_exactly(rights.open(&path)?, size))
                         .await
                         .map(Content::inline)
+                }
+                false
+                    if let Some(store) = store
+                        && let Some(kept) = keep(store, paths, &path).await =>
+                {
+                    Ok(kept)
                 }
                 false => {
                     // With many owners a file is never left in place, since another user could swap it for a link before the
@@ -225,6 +257,8 @@ async fn add_to_result(
             Err(error) => result.fail(Cause::Staging, error.to_string()),
         }
     }
+    let has_kept = result.files.values().any(|file| file.kept_at.is_some());
+    result.store = context.store.as_ref().filter(|_| has_kept).map(|store| store.id.clone());
     if let Err(error) = result.check() {
         result.files.clear();
         result.fail(Cause::Output, error.0);

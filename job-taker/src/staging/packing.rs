@@ -156,7 +156,7 @@ pub async fn unpack(
         paths.rights.run(move |rights| unpack_file(rights, archive, &selection, &cwd)).await
     };
     let client = context.client.for_lease(&paths.job.lease);
-    context.cache.with(&client, (&paths.job.owner, hash), unpack).await
+    context.cache.with(super::Origin::Space(&client), (&paths.job.owner, hash), unpack).await
 }
 
 /// Fails unless the file still has the size with which it was listed.

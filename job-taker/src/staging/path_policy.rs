@@ -66,6 +66,7 @@ impl PathPolicy {
                     .chain(site.head_node_paths.protected.clone())
                     .map(|path| real_path(&path))
                     .collect(),
+                lasting: site.lasting.as_ref().map(|folder| folder.path.clone()),
                 work_folders: Location::of(site)
                     .all()
                     .chain([&site.work()])

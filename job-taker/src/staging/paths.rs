@@ -20,6 +20,8 @@ pub struct JobPaths<'a> {
     pub folder: &'a Path,
     pub cwd: PathBuf,
     file_systems: BTreeMap<&'a str, PathBuf>,
+    /// The copies of cached files in its folder that the next job can have.
+    pub(super) copies: std::sync::Mutex<Vec<super::spares::Copy>>,
 }
 
 /// A relative path must stay inside the job's folder.
@@ -51,7 +53,15 @@ fn plain(path: &Path) -> PathBuf {
 impl<'a> JobPaths<'a> {
     pub fn new(site: &Site, rights: Rights, job: &'a Assignment, folder: &'a Path) -> Result<Self, Invalid> {
         let (spec, account) = (&job.spec, rights.account.clone());
-        let mut paths = Self { job, spec, rights, folder, cwd: folder.into(), file_systems: BTreeMap::new() };
+        let mut paths = Self {
+            job,
+            spec,
+            rights,
+            folder,
+            cwd: folder.into(),
+            file_systems: BTreeMap::new(),
+            copies: Default::default(),
+        };
         for (name, file_system) in &spec.files.file_systems {
             let well_known = || match name.as_str() {
                 "HOME" => {

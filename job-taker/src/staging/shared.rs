@@ -142,7 +142,7 @@ async fn renew(
         off_thread(move || copy_to(&cached, &path, account.as_ref()))
     };
     let client = context.client.for_lease(&paths.job.lease);
-    let copied = context.cache.with(&client, (&paths.job.owner, hash), copy).await;
+    let copied = context.cache.with(super::Origin::Space(&client), (&paths.job.owner, hash), copy).await;
     context.cache.trim().await;
     context.shared.trim(context.cache.limit / 4).await;
     copied

@@ -3,6 +3,7 @@
 use super::JobPaths;
 use super::buckets::Buckets;
 use super::hosts::{Hosts, proxies};
+use super::url_cache::{Downloaded, UrlCache};
 use super::web::{self, Direction};
 use super::writing::copy_tree;
 use crate::Site;
@@ -31,20 +32,22 @@ pub struct Uris {
     /// The site's certificate authorities, as PEM.
     ca: Option<String>,
     limits: crate::site::Limits,
+    pub cache: UrlCache,
     /// One for each direction, made on first use, since most takers never need them.
     http: [OnceLock<reqwest::Result<reqwest::Client>>; 2],
 }
 
 /// The file or folder that was fetched from a URI.
 pub enum Fetched {
-    File(File),
+    Web(Downloaded),
     /// A file or a folder, with the temporary folder that holds it, if any.
     Path(PathBuf, Option<TempDir>),
 }
 
 impl Uris {
-    pub fn new(site: &Site, access: &Access) -> Self {
+    pub fn new(site: &Site, access: &Access, cache: UrlCache) -> Self {
         Self {
+            cache,
             hosts: Hosts::new(site),
             buckets: Buckets::new(site),
             schemes: site.staging.schemes.clone(),
@@ -96,8 +99,14 @@ impl Uris {
         tokio::time::timeout(most, Box::pin(transfer)).await.map_err(late)?
     }
 
-    /// Downloads go under `scratch`.
-    pub async fn get(&self, paths: &JobPaths<'_>, uri: &str, scratch: &Path) -> Result<Fetched, JobError> {
+    /// Downloads that are not cached go under `scratch`. With `is_damaged`, a cached copy is fetched anew.
+    pub async fn get(
+        &self,
+        paths: &JobPaths<'_>,
+        uri: &str,
+        scratch: &Path,
+        is_damaged: bool,
+    ) -> Result<Fetched, JobError> {
         let ((url, local), scratch, account) =
             (self.allow(paths, uri).await?, scratch.to_owned(), paths.rights.account.clone());
         match (local, self.schemes.get(url.scheme()), url.scheme()) {
@@ -124,10 +133,10 @@ impl Uris {
                 Ok(off_thread(hand_over).await?)
             }
             (None, None, "http" | "https") => {
-                let file = off_thread(|| tempfile::tempfile_in(scratch)).await?;
-                self.in_time(web::get(self.http(Direction::Get)?, &url, file, self.limits.file_size))
+                let http = (self.http(Direction::Get)?, self.limits.file_size);
+                self.in_time(self.cache.get(http, (&paths.job.owner, &url), is_damaged))
                     .await
-                    .map(Fetched::File)
+                    .map(Fetched::Web)
             }
             (None, None, other) => {
                 Err(JobError::NotAllowed(format!("this site has no command for the scheme {other}")))

@@ -5,7 +5,8 @@ use crate::error::JobError;
 use futures_util::TryStreamExt;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use reqwest::header::{
-    CONTENT_LENGTH, CONTENT_RANGE, ETAG, HeaderValue, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE,
+    CACHE_CONTROL, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, HeaderValue, IF_NONE_MATCH, IF_RANGE,
+    LAST_MODIFIED, RANGE,
 };
 use reqwest::{Client, ClientBuilder, Response, StatusCode, Url, redirect};
 use space_client::Backoff;
@@ -95,20 +96,59 @@ async fn after(failure: JobError, tries: &mut u32, backoff: &mut Backoff) -> Res
     Ok(())
 }
 
-/// Downloads into an empty file, and returns it rewound.
+/// Identifies the content behind a URL.
+#[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Version {
+    etag: String,
+    /// Where the URL has led, since an ETag holds only for that place. The query is left out, as it often has a signature.
+    place: String,
+}
+
+fn place(response: &Response) -> String {
+    format!("{}{}", response.url().origin().ascii_serialization(), response.url().path())
+}
+
+/// None if the response must not be cached.
+fn version(response: &Response) -> Option<Version> {
+    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    let etag = header(ETAG).filter(|tag| !tag.starts_with("W/"))?;
+    // Many servers make the ETag of a file's size and time in seconds, so it can stay the same if the file changes right now.
+    let is_fresh = header(LAST_MODIFIED).is_some_and(|time| Some(time) == header(DATE));
+    let is_forbidden =
+        header(CACHE_CONTROL).is_some_and(|rules| rules.to_ascii_lowercase().contains("no-store"));
+    (response.status() == StatusCode::OK && !is_fresh && !is_forbidden)
+        .then(|| Version { etag: etag.into(), place: place(response) })
+}
+
+/// What a download is given, and what it finds.
+#[derive(Default)]
+pub struct Download {
+    /// The most bytes.
+    pub most: Option<u64>,
+    /// The version that the caller has already.
+    pub known: Option<Version>,
+    /// Keeps other jobs from fetching the same file. It is released as soon as the file proves to have no version.
+    pub lock: Option<std::fs::File>,
+    pub received: u64,
+    pub version: Option<Version>,
+    /// What a resumed download must match.
+    pub validator: Option<HeaderValue>,
+}
+
+/// Downloads into an empty file, and returns it rewound. None if the known version is still current.
 pub async fn get(
     client: &Client,
     url: &Url,
     file: std::fs::File,
-    most: Option<u64>,
-) -> Result<std::fs::File, JobError> {
-    let (mut tries, mut backoff) = (0, Backoff::up_to(Duration::from_secs(5)));
-    let (mut file, mut received, mut version) = (File::from_std(file), 0, None);
-    while let Err(failure) = receive(client, url, (&mut file, most), &mut received, &mut version).await {
+    download: &mut Download,
+) -> Result<Option<std::fs::File>, JobError> {
+    let (mut tries, mut backoff, mut file) =
+        (0, Backoff::up_to(Duration::from_secs(5)), File::from_std(file));
+    while let Err(failure) = receive(client, url, &mut file, download).await {
         after(failure, &mut tries, &mut backoff).await?;
     }
     file.rewind().await?;
-    Ok(file.into_std().await)
+    Ok(Some(file.into_std().await).filter(|_| download.known.is_none()))
 }
 
 /// Whether a response's range is all of a file from this byte on.
@@ -122,24 +162,38 @@ fn is_rest(response: &Response, from: u64) -> Option<bool> {
 async fn receive(
     client: &Client,
     url: &Url,
-    (file, most): (&mut File, Option<u64>),
-    received: &mut u64,
-    version: &mut Option<HeaderValue>,
+    file: &mut File,
+    Download { most, known, lock, received, version: found, validator }: &mut Download,
 ) -> Result<(), JobError> {
     let mut request = client.get(url.clone());
-    if let Some(version) = version.clone().filter(|_| *received > 0) {
-        request = request.header(RANGE, format!("bytes={received}-")).header(IF_RANGE, version);
+    if let Some(validator) = validator.clone().filter(|_| *received > 0) {
+        request = request.header(RANGE, format!("bytes={received}-")).header(IF_RANGE, validator);
+    } else if let Some(known) = known {
+        request = request.header(IF_NONE_MATCH, &known.etag);
     }
     let mut response = timeout(STALL, request.send()).await??;
     match response.status() {
-        StatusCode::PARTIAL_CONTENT if is_rest(&response, *received) == Some(true) => {}
+        StatusCode::NOT_MODIFIED if known.as_ref().is_some_and(|known| known.place == place(&response)) => {
+            return Ok(());
+        }
+        StatusCode::NOT_MODIFIED if known.take().is_some() => {
+            return Err(JobError::Transient("the URL now leads elsewhere".into()));
+        }
+        StatusCode::PARTIAL_CONTENT if is_rest(&response, *received) == Some(true) => *known = None,
         StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE => {
-            (*received, *version) = (0, None);
+            (*received, *validator) = (0, None);
             return Err(JobError::Transient("the server does not send the part that was asked for".into()));
         }
         status if status.is_success() => {
+            *found = version(&response);
+            // Some servers send the ETag but ignore the condition.
+            if found.is_some() && found == known {
+                return Ok(());
+            }
+            *known = None;
+            lock.take_if(|_| found.is_none());
             let strong = response.headers().get(ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"));
-            (*received, *version) = (0, strong.or(response.headers().get(LAST_MODIFIED)).cloned());
+            (*received, *validator) = (0, strong.or(response.headers().get(LAST_MODIFIED)).cloned());
         }
         _ => return Err(refusal(response)),
     }
@@ -238,7 +292,9 @@ mod tests {
     }
 
     async fn download(url: &Url) -> Result<String, JobError> {
-        let file = get(&direct(Direction::Get), url, tempfile::tempfile().unwrap(), None).await?;
+        let file = get(&direct(Direction::Get), url, tempfile::tempfile().unwrap(), &mut Download::default())
+            .await?
+            .unwrap();
         Ok(std::io::read_to_string(file).unwrap())
     }
 

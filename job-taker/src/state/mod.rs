@@ -1,6 +1,7 @@
 //! The taker's decisions: which jobs to start or give back, and when to contact the server. It does no I/O, and takes the time as
 //! an argument.
 
+mod files;
 mod reports;
 mod room;
 mod status;
@@ -72,6 +73,7 @@ pub struct TakerCore {
     started: Vec<Started>,
     finished: VecDeque<Undelivered>,
     returned: Vec<String>,
+    files: files::FileNews,
     /// How many items of each of those lists are in the exchange in flight.
     sent: Option<(usize, usize, usize)>,
     number: u64,

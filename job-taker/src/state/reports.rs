@@ -3,7 +3,7 @@
 use super::{TakerCore, Undelivered};
 use space_model::job::{Cause, JobResult};
 use space_model::limits;
-use space_model::wire::{Demand, FolderQuestion, Orders, Report, Started, Stop, TakerState};
+use space_model::wire::{Demand, FileOrders, FolderQuestion, Orders, Report, Started, Stop, TakerState};
 use std::time::Duration;
 
 /// A job's start is reported after this delay, so that a shorter job is reported only once.
@@ -23,6 +23,7 @@ pub struct ReplyActions {
     pub folders: Vec<FolderQuestion>,
     pub demand: Option<Vec<Demand>>,
     pub stop: Option<Stop>,
+    pub files: FileOrders,
     /// Leases whose results can leave the spool.
     pub delivered: Vec<String>,
     /// The server has acknowledged that the taker is leaving.
@@ -40,11 +41,14 @@ impl TakerCore {
         orders.end.iter().for_each(|lease| self.withdraw(lease));
         let delivered = if had_updates { self.acknowledged() } else { Vec::new() };
         let left = had_updates && self.reported_state == TakerState::Leaving;
-        let Orders { end, follow, recall, folders, notices, demand, stop, .. } = orders;
+        let Orders { end, follow, recall, folders, notices, demand, stop, files, .. } = orders;
+        if files.is_saved {
+            self.files.note_saved();
+        }
         if demand.is_some() {
             self.quiet_until = now + DEMAND;
         }
-        Some(ReplyActions { end, follow, recall, folders, notices, demand, stop, delivered, left })
+        Some(ReplyActions { end, follow, recall, folders, notices, demand, stop, files, delivered, left })
     }
 
     /// Drops a job that has not started.
@@ -66,7 +70,8 @@ impl TakerCore {
             || self.shown_state() != self.reported_state
             || self.has_changed
             || !self.returned.is_empty()
-            || !self.started.is_empty();
+            || !self.started.is_empty()
+            || !self.files.is_empty();
         let due = [
             urgent.then_some(Duration::ZERO),
             self.finished
@@ -94,6 +99,7 @@ impl TakerCore {
                 queued: false,
             }));
         }
+        let has_files = !self.files.is_empty();
         let mut weight = 0;
         let finished = self.finished.iter().map(|result| &result.finished).take_while(|finished| {
             let fits = weight < self.report_weight;
@@ -118,6 +124,7 @@ impl TakerCore {
             started: self.started.clone(),
             finished: finished.cloned().collect(),
             returned: self.returned.clone(),
+            files: self.files.take(),
         };
         // Do not report `Leaving` yet. The server would take back the jobs whose results did not fit into this report.
         if report.state == TakerState::Leaving && report.finished.len() < self.finished.len() {
@@ -125,8 +132,11 @@ impl TakerCore {
         }
         let counts = (report.started.len(), report.finished.len(), report.returned.len());
         let has_changed = std::mem::take(&mut self.has_changed);
-        let has_updates =
-            self.resync || has_changed || self.shown_state() != self.reported_state || counts != (0, 0, 0);
+        let has_updates = self.resync
+            || has_changed
+            || has_files
+            || self.shown_state() != self.reported_state
+            || counts != (0, 0, 0);
         // The free disk changes, so the offer goes with each poll too.
         report.offer = (self.resync || has_changed || !has_updates).then(|| self.offer.clone());
         (self.sent, self.resync, self.reported_state) = (has_updates.then_some(counts), false, report.state);

@@ -3,6 +3,7 @@
 //! All of it carries a format version. A taker reads every earlier format, and leaves data in a later format untouched.
 
 mod heartbeat;
+pub mod lasting;
 pub mod site_folder;
 pub mod spool;
 

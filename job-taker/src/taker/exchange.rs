@@ -21,7 +21,11 @@ impl Taker {
 
     pub(super) fn send(&mut self) {
         let (mut report, has_updates) = self.core.report(self.now());
+        if has_updates {
+            self.context.staging.cache.tell(&mut report.files, report.holding.is_some());
+        }
         if let Some(offer) = &mut report.offer {
+            offer.link = self.context.site.link.link();
             // A head node cannot know the free disk space of the compute nodes.
             let free = host::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
             offer.disk = free.map(|free| self.core.bookable_disk(free)).into_iter().chain(offer.disk).min();
@@ -93,6 +97,13 @@ impl Taker {
         if self.outage.take().is_some() || !self.joined {
             tracing::info!("connected to the server");
             self.last_error.clear();
+            self.store.next_listing = self
+                .context
+                .staging
+                .store
+                .as_ref()
+                .filter(|_| self.context.site.pilot_of.is_none())
+                .map(|_| now);
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
         let orders = reply.takers.pop().unwrap_or(Orders { resync: true, ..Orders::default() });
@@ -111,6 +122,7 @@ impl Taker {
         ask(&actions.recall, |control| control.recall = true);
         actions.folders.into_iter().for_each(|question| self.look_for_folder(question));
         actions.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        self.follow_file_orders(actions.files);
         self.order = self.order.max(actions.stop);
         actions.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
         actions.delivered.into_iter().for_each(|lease| self.context.spool.forget(lease));

@@ -44,7 +44,7 @@ impl Taker {
             TaskResult::Job(lease, AttemptOutcome { result, is_spooled, fault }) => {
                 fault.into_iter().for_each(|error| self.set_aside(error.to_string()));
                 match result.map(|result| *result) {
-                    Some(result) if result.contents().any(|content| content.hash.is_some()) => {
+                    Some(result) if result.uploads().next().is_some() => {
                         if !is_spooled {
                             let finished = Finished { lease: lease.clone(), result: result.clone() };
                             self.context.spool.keep(finished, true);
@@ -63,6 +63,7 @@ impl Taker {
                 return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
             TaskResult::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
+            TaskResult::Store(result) => return self.note_store_result(result),
             TaskResult::Reopened(Err(_)) => return self.reopen_context(),
         };
         match &result {
@@ -88,6 +89,7 @@ impl Taker {
 
     pub(super) fn upload(&mut self, lease: String, result: JobResult) {
         let (client, spool) = (self.context.client.for_lease(&lease), self.context.spool.clone());
+        let meters = self.context.site.link.clone();
         let mut control = self.controls.entry(lease.clone()).or_default().subscribe();
         self.uploading.insert(lease.clone());
         self.tasks.push(Box::pin(async move {
@@ -96,7 +98,7 @@ impl Taker {
                 control.wait_for(|control| control.end).await.ok();
                 tokio::time::sleep(SHUTDOWN_TIMEOUT).await
             };
-            let result = spool.upload(&client, &lease, result, unwanted).await;
+            let result = spool.upload((&client, &meters.up), &lease, result, unwanted).await;
             TaskResult::Upload(lease, Box::new(result))
         }));
     }

@@ -7,6 +7,7 @@ mod metrics;
 pub mod setup;
 mod sharing;
 mod start;
+mod store;
 
 pub use start::{run, run_in_space, run_in_spaces};
 
@@ -46,6 +47,7 @@ enum TaskResult {
     /// A fingerprint, and whether its folder is seen here.
     Folder(String, bool),
     Reopened(io::Result<Box<JobContext>>),
+    Store(store::StoreResult),
 }
 
 struct Taker {
@@ -78,6 +80,7 @@ struct Taker {
     movable: HashSet<String>,
     /// The leases of the finished jobs that are uploading their outputs. Their results are in the spool.
     uploading: HashSet<String>,
+    store: store::StoreState,
     starts: mpsc::UnboundedSender<Progress>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
     exchanges: FuturesOrdered<BoxFuture<'static, Exchanged>>,
@@ -120,11 +123,18 @@ impl Taker {
             }
             self.start_jobs();
             self.publish_status();
-            if self.core.state == TakerState::Draining && self.core.is_idle() && self.pilots.is_none() {
+            if self.core.state == TakerState::Draining
+                && self.core.is_idle()
+                && self.pilots.is_none()
+                && self.has_saved()
+            {
                 return Ok(());
             } else if is_due(self.leaves) {
                 tracing::info!("the site's time is up");
                 return Ok(());
+            }
+            if is_due(self.store.next_listing) {
+                self.list_store();
             }
             if is_due(self.next_exchange()) {
                 self.send();
@@ -138,6 +148,7 @@ impl Taker {
                 self.next_exchange(),
                 self.core.next_give_back(),
                 self.core.next_spooling(),
+                self.store.next_listing,
                 self.next_hand_back(),
                 self.leaves,
             ];

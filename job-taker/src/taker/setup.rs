@@ -9,6 +9,7 @@ use crate::os::host;
 use crate::relay::Relay;
 use crate::site::offer;
 use crate::site::policy::Policy;
+use crate::stored::lasting;
 use crate::stored::site_folder::SiteFolder;
 use crate::stored::spool::{Location, Owner, Spool};
 use crate::{Error, Site};
@@ -23,6 +24,7 @@ pub struct TakerSetup {
     pub cluster: Option<Arc<Cluster>>,
     pub relay: Option<Relay>,
     pub site_folder: Option<SiteFolder>,
+    pub claim: Option<lasting::Claim>,
 }
 
 impl TakerSetup {
@@ -40,10 +42,16 @@ impl TakerSetup {
             site.uses_batch_system() || site.relay_listen.is_some(),
             (site.clone(), name.clone(), client.clone()),
         );
-        let site_folder = off_thread(move || {
-            needs_site_folder.then(|| SiteFolder::open(&opened.0, &opened.1, &opened.2)).transpose()
-        })
-        .await?;
+        let open = move || {
+            let (site, name, client) = opened;
+            let site_folder =
+                needs_site_folder.then(|| SiteFolder::open(&site, &name, &client)).transpose()?;
+            let (folder, claim) = lasting::open(&site, &name, &client, site_folder.as_ref());
+            let site = Site { lasting: folder.clone(), ..site };
+            Ok((site_folder, folder, claim, super::store::offer(&site)))
+        };
+        let (site_folder, folder, claim, store) = off_thread(open).await?;
+        site.lasting = folder;
         if site.devices.is_none() && !site.uses_batch_system() {
             site.devices = Some(Gpus::of_machine(site.gpus.as_deref()));
         }
@@ -55,6 +63,7 @@ impl TakerSetup {
         let gpus = site.devices.clone().unwrap_or_default().ids;
         site.add_pythons();
         let mut offer = offer::detect(&site, gpus.len());
+        offer.store = store;
         let cluster = match site_folder.as_ref().filter(|_| site.uses_batch_system()) {
             Some(site_folder) => Some(Cluster::open(&site, &name, site_folder, &mut offer).await?),
             None => None,
@@ -77,7 +86,7 @@ impl TakerSetup {
             None => None,
         };
         let context = JobContext::open(client, site, spool, policy.into()).await?.into();
-        Ok(Self { name, incarnation, gpus, context, cluster, relay, site_folder })
+        Ok(Self { name, incarnation, gpus, context, cluster, relay, site_folder, claim })
     }
 
     /// The access settings with which this taker's pilots reach the server, without a token.

@@ -95,8 +95,16 @@ async fn set_up_and_work(
 ) -> Result<(), Error> {
     let setup = Box::pin(TakerSetup::open(client, site)).await?;
     let route = setup.route()?;
-    let TakerSetup { name, incarnation, gpus, context, cluster, relay: _relay, site_folder: _site_folder } =
-        setup;
+    let TakerSetup {
+        name,
+        incarnation,
+        gpus,
+        context,
+        cluster,
+        relay: _relay,
+        site_folder: _site_folder,
+        claim: _claim,
+    } = setup;
     let (spool, adopter, offer) = (context.spool.clone(), cluster.clone(), context.policy.offer.clone());
     let inherit = move || {
         // Adopt the batch jobs first, so that an error leaves the spools untouched.
@@ -160,6 +168,7 @@ async fn set_up_and_work(
         controls: HashMap::new(),
         movable: HashSet::new(),
         uploading: HashSet::new(),
+        store: Default::default(),
         starts,
         exchanges: FuturesOrdered::new(),
         lease: 3 * POLL,

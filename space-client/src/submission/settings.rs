@@ -106,6 +106,7 @@ impl Settings {
             spec.command.cwd = Some(path.to_string_lossy().into());
         }
         spec.caching.reuse |= self.reuse;
+        spec.hints.effort = self.effort.clone().or(spec.hints.effort);
         self.recovery.apply(&mut spec);
         draft.spec = spec;
         self.input.iter().try_for_each(|input| inputs::add(draft, input, context))?;

@@ -5,6 +5,7 @@ use crate::{Error, Result};
 use crate::{Repeat, Step};
 use clap::Command;
 use space_model::units::parse_duration;
+use space_model::workflow::Keep;
 use space_model::workflow::{Fan, Over};
 use space_model::{Invalid, invalid, text};
 use toml::Spanned;
@@ -43,7 +44,8 @@ const OF_ONE_STEP: [&str; 16] = [
     "header",
 ];
 /// The keys of a step that are not options of `space submit`.
-const OWN_KEYS: [&str; 7] = ["command", "jsdl", "first-of", "estimate", "repeat", "until", "repeat-from"];
+const OWN_KEYS: [&str; 8] =
+    ["command", "jsdl", "first-of", "estimate", "keep", "repeat", "until", "repeat-from"];
 
 /// A parsed step whose options have not been turned into jobs yet. A `first-of` step has no options.
 pub struct ParsedStep {
@@ -55,6 +57,8 @@ struct Reader<'a> {
     text: &'a str,
     origin: &'a str,
     parser: Command,
+    /// The default for all steps.
+    keep: Keep,
 }
 
 fn word(value: &DeValue<'_>) -> Result<String, Invalid> {
@@ -196,7 +200,8 @@ impl Reader<'_> {
     }
 
     fn step(&mut self, table: &DeTable<'_>, at: usize, defaults: &[String]) -> Result<ParsedStep> {
-        let (mut step, mut arguments, mut command) = (Step::default(), defaults.to_vec(), Vec::new());
+        let (mut step, mut arguments, mut command) =
+            (Step::default().keep(self.keep), defaults.to_vec(), Vec::new());
         let (mut rounds, mut until, mut from) = (None, None, None);
         let has = |key: &str| table.keys().any(|given| given.get_ref() == key);
         for (key, value, at) in in_order(table) {
@@ -212,6 +217,7 @@ impl Reader<'_> {
                     "after-each" => step.after_each.push(word.parse()?),
                     "first-of" => step.first_of.push(word.parse()?),
                     "estimate" => step.estimate = Some(parse_duration(&word)?),
+                    "keep" => step.keep = word.parse()?,
                     "repeat" => {
                         rounds = Some(
                             word.parse().map_err(|_| Invalid("it is the most rounds, as in 10".into()))?,
@@ -268,7 +274,8 @@ impl Reader<'_> {
 pub fn read(bytes: &[u8], origin: &str) -> Result<(JobOptions, Vec<ParsedStep>)> {
     let text = &*text::decode(bytes, None).map_err(|error| error.within(origin))?;
     let text = &if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
-    let mut reader = Reader { text, origin, parser: JobOptions::parser().args_override_self(true) };
+    let mut reader =
+        Reader { text, origin, parser: JobOptions::parser().args_override_self(true), keep: Keep::Server };
     let document = DeTable::parse(text).map_err(|error| {
         reader.problem(
             error.span().map_or(0, |span| span.start),
@@ -283,6 +290,7 @@ pub fn read(bytes: &[u8], origin: &str) -> Result<(JobOptions, Vec<ParsedStep>)>
                 tables = steps;
                 continue;
             }
+            ("keep", value) => word(value).and_then(|word| word.parse()).map(|keep| reader.keep = keep),
             ("step" | "steps", _) => Err(Invalid("start each step with [[step]], and give it a name".into())),
             _ if OF_ONE_STEP.contains(&key) || OWN_KEYS.contains(&key) => {
                 Err(Invalid("it belongs to a step; put it below [[step]]".into()))

@@ -44,6 +44,14 @@ pub(crate) struct Retrier<'a> {
 
 impl Retrier<'_> {
     pub async fn after(&mut self, error: Error) -> Result<()> {
+        // A large file takes as long as it takes, and the server says if it is lost.
+        if error.is_in_transit() {
+            if !std::mem::replace(&mut self.warned, true) {
+                tracing::warn!("{error}; waiting for it");
+            }
+            self.progressed();
+            return Ok(());
+        }
         let reached = self.client.server.reached.load(Ordering::Relaxed);
         let patience = if reached { self.patience } else { Some(FIRST_CONTACT.min(self.client.patience)) };
         let is_retryable = self.client.is_retryable(&error, &mut self.failed_urls, patience.is_none());

@@ -73,6 +73,7 @@ impl Accounting {
 
     /// Charges an attempt that has ended. If it is revived and ends again, only the additional time is charged.
     pub fn charge(&mut self, table: &mut JobTable, rank: Rank, run: &mut Run, result: &JobResult, now: Now) {
+        let effort = table.effort(rank).map(|effort| effort.amount);
         let Some(batch) = table.batches.at_mut(rank) else { return };
         let end = match result.cause {
             // The job was only prefetched or queued. Had it started, its taker would soon have reported that.
@@ -107,7 +108,7 @@ impl Accounting {
         if let Some(((_, limit), peak)) =
             charge.learned_memory().zip(result.peak_memory).filter(|_| result.cause.is_none())
         {
-            batch.runtime_stats_mut(rank).peaks.note(peak, limit);
+            batch.runtime_stats_mut(rank).peaks.note(peak, limit, effort);
             table.ready.changed = true;
         }
         if charge.booking.as_ref().is_some_and(|booking| batch.header.utilisation.note(booking, result)) {
@@ -120,16 +121,31 @@ impl Accounting {
         }
     }
 
-    pub fn learn(&mut self, table: &mut JobTable, rank: Rank, processor: Processor, seconds: f64) {
+    /// `processes` is set for a job with a range of them.
+    pub fn learn(
+        &mut self,
+        table: &mut JobTable,
+        rank: Rank,
+        (processor, processes): (Processor, Option<u64>),
+        seconds: f64,
+    ) {
+        let effort = table.effort(rank);
         let Some(batch) = table.batches.at_mut(rank) else { return };
-        let seconds = units::seconds(seconds).as_secs_f64();
-        let runtime_stats = batch.runtime_stats_mut(rank);
-        if let Some((other, its)) = &runtime_stats.latest_run {
-            self.estimates.compare([(&processor, seconds), (other, *its)]);
+        let (seconds, amount) = (units::seconds(seconds).as_secs_f64(), effort.map(|effort| effort.amount));
+        let stats = batch.runtime_stats_mut(rank);
+        if let Some((other, its_seconds, its_amount)) = &stats.latest_run {
+            // A larger job must not make its processor look slow.
+            let ratio = stats.mean_for(amount).zip(stats.mean_for(*its_amount)).map(|(own, its)| own / its);
+            let scaled = its_seconds * ratio.filter(|ratio| ratio.is_normal()).unwrap_or(1.0);
+            self.estimates.compare([(&processor, seconds), (other, scaled)]);
         }
-        self.estimates.learn(&runtime_stats.task, &processor, seconds);
-        runtime_stats.run_times.note(seconds, self.estimates.speed(&processor));
-        runtime_stats.latest_run = Some((processor, seconds));
+        self.estimates.learn(&stats.task, &processor, (effort, processes), seconds);
+        let speed = self.estimates.speed(&processor);
+        stats.run_times.note(seconds, speed);
+        if let Some(amount) = amount {
+            stats.by_size.get_or_insert_default().note(amount, seconds * speed);
+        }
+        stats.latest_run = Some((processor, seconds, amount));
     }
 
     /// Stores this round's costs, estimates, shares and usage, in one write for all its attempts.

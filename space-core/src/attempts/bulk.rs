@@ -30,6 +30,8 @@ impl Attempts<'_, '_> {
         }
         if let Some((first, last)) = ranks.min().zip(ranks.max()) {
             let count = ranks.len();
+            self.table.forget_sizes(&ranks);
+            self.release_kept(&ranks);
             self.table.ready.remove_all(&ranks);
             self.table.sets.finish_all(&ranks, outcome);
             self.space.all_arrived(ranks.clone());
@@ -85,6 +87,7 @@ impl Attempts<'_, '_> {
 
     /// Recomputes the Status of unfinished jobs from whether they are held or blocked.
     pub fn refresh_status(&mut self, batch: u64, mut ranks: Ranks) -> Result<()> {
+        self.table.forget_sizes(&ranks);
         for rank in self.table.split_off_touched(&mut ranks) {
             let live = self.take_record(rank, None)?;
             self.place(rank, live)?;

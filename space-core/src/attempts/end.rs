@@ -94,7 +94,7 @@ impl Attempts<'_, '_> {
             self.accounting.learn(
                 self.table,
                 rank,
-                processor,
+                (processor, result.processes),
                 result.run_seconds.unwrap_or_else(|| run.elapsed(self.tx.now)),
             );
             let batch = self.table.batch_of(rank)?.id;
@@ -127,6 +127,7 @@ impl Attempts<'_, '_> {
                         format!("the last round of its repeat has not ended with {name}"),
                     );
                 }
+                self.check_success(rank, &live, &mut result)?;
                 let outcome = if result.cause.is_none() { Outcome::Succeeded } else { Outcome::Failed };
                 return self.finish(rank, live, Ending { outcome, run: Some(run), result });
             }
@@ -298,6 +299,8 @@ impl Attempts<'_, '_> {
             return Ok(());
         };
         remains.judge();
+        remains.store = None;
+        remains.files.retain(|_, file| file.kept_at.is_none());
         match result.cause {
             Some(Cause::Cancelled) => {}
             Some(Cause::Lost) if remains.cause != result.cause => {

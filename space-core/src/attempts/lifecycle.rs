@@ -93,7 +93,9 @@ impl Attempts<'_, '_> {
         ending: Ending,
         reused_from: Option<String>,
     ) -> Result<()> {
-        let Ending { outcome, run, result } = ending;
+        let Ending { outcome, run, mut result } = ending;
+        self.table.forget_size(rank);
+        self.record_kept(rank, run.as_ref().map(|run| run.secret), outcome, &mut result)?;
         self.supersede(rank, &mut live)?;
         let mut last = run.map(|run| (run.attempt, run.secret));
         if let Some((attempt, _)) = &mut last {
@@ -108,6 +110,11 @@ impl Attempts<'_, '_> {
         }
         let batch = self.table.batch_of_mut(rank)?;
         batch.results += 1;
+        if batch.workflow().is_some() {
+            let has_stored_outputs = &mut batch.runtime_stats_mut(rank).has_stored_outputs;
+            *has_stored_outputs =
+                Some(result.contents().any(|content| content.hash.is_some())).max(*has_stored_outputs);
+        }
         let (id, position, max_fails, ranks) =
             (batch.id, batch.results, batch.header.rare.max_fails, batch.ranks());
         let finished = Finished {

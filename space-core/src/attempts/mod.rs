@@ -4,6 +4,7 @@ mod bulk;
 mod checkpoints;
 mod doubts;
 mod end;
+mod keeping;
 mod lifecycle;
 mod outlasting;
 mod plain;

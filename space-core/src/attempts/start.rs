@@ -35,7 +35,8 @@ impl Attempts<'_, '_> {
             return Ok(None);
         }
         // Takers have no use for these, and older ones would refuse them.
-        description.spec.caching = Default::default();
+        (description.spec.caching, description.spec.hints) = Default::default();
+        self.record_redo(rank, &live)?;
         let charge = charge.unwrap_or_else(|| Charge::for_plain_take(&description.spec));
         if let Some((booked, limit)) = charge.learned_memory() {
             description.spec.requires.memory = Some(booked);

@@ -19,13 +19,7 @@ impl Attempts<'_, '_> {
         let mut live = self.detach_record(rank).ok_or_else(|| damaged("a timer has no job"))?;
         let (now, began) = (self.tx.now.monotonic, live.timing.began);
         // While there is no mean, check again after a quarter of the run time so far. That keeps the checks few.
-        let late = self
-            .table
-            .batch_of(rank)?
-            .runtime_stats(rank)
-            .run_times
-            .mean()
-            .map(|mean| began + units::seconds(2.0 * mean));
+        let late = self.table.mean_seconds(rank).map(|mean| began + units::seconds(2.0 * mean));
         let again = now + STRAGGLING.max(now.saturating_sub(began) / 4);
         live.timing.straggles = live.runs.len() == 1 && late.is_some_and(|late| late <= now);
         live.timing.due = (live.runs.len() == 1 && !live.timing.straggles)

@@ -15,6 +15,9 @@ pub struct Entry {
     pub size: u64,
     /// When the file was pinned, which keeps it from garbage collection until a request uses it.
     pub pinned: Option<Timestamp>,
+    /// For a folder's listing, the bytes of all files in that folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -27,6 +30,8 @@ pub enum Edit {
     },
     Pin,
     Unpin,
+    /// Sets `members`.
+    Members(u64),
     /// Removes the entry if it still refers to this copy.
     Remove(u64),
 }
@@ -53,10 +58,11 @@ pub fn apply(tx: &mut Tx<'_>, edits: Vec<(String, Edit)>) -> Result<Vec<Option<E
         let before: Option<Entry> = tx.get(&key(&hash))?;
         let after = match edit {
             Edit::Add { copy, size, over } if before.is_none_or(|entry| Some(entry.copy) == over) => {
-                Some(Entry { copy, size, pinned })
+                Some(Entry { copy, size, pinned, members: None })
             }
             Edit::Add { .. } | Edit::Pin => before.map(|entry| Entry { pinned, ..entry }),
             Edit::Unpin => before.map(|entry| Entry { pinned: None, ..entry }),
+            Edit::Members(bytes) => before.map(|entry| Entry { members: Some(bytes), ..entry }),
             Edit::Remove(copy) => before.filter(|entry| entry.copy != copy),
         };
         match &after {

@@ -5,7 +5,7 @@ use super::page::{admit_queue, store_page};
 use crate::caller::Caller;
 use crate::error::{Result, damaged, refuse};
 use crate::store::Tx;
-use crate::table::{Batch, Header, JobTable, LargeInput, Opening, PreparedPage, RareFields, Sparse};
+use crate::table::{Batch, Header, JobTable, Opening, PreparedPage, RareFields, Sparse};
 use crate::tuples::Space;
 use crate::workflow;
 use space_model::limits;
@@ -33,8 +33,6 @@ pub struct Upload {
     pub first_page: usize,
     pub pages: Vec<PreparedPage>,
     pub last: bool,
-    /// The large inputs of its first job.
-    pub large_inputs: Vec<LargeInput>,
 }
 
 /// Checks an upload against the pages that its batch already has. Returns how many of its pages are repeats.
@@ -176,7 +174,7 @@ impl Drafts {
             opening: (upload.open || upload.stream)
                 .then(|| Opening { is_stream: upload.stream, ..Opening::default() }),
             webhook: upload.webhook.clone(),
-            large_inputs: upload.large_inputs.clone(),
+
             waits: workflow::find_waits(table, tx, caller, &upload.after)?,
             ..RareFields::default()
         };

@@ -39,6 +39,8 @@ impl Jobs {
         };
         let mut orders = taker.take_orders();
         let has_room = taker.has_free_cores() || prefetch;
+        self.measure(tx)?;
+        orders.files = self.file_orders(tx, space, holder)?;
         orders.folders = self.takers.folder_questions(&mut self.table, holder, tx.now);
         if self.takers.is_site(holder) {
             if let Some(recalled) = self.scheduler().recall(holder, tx.now) {
@@ -102,10 +104,15 @@ impl Jobs {
             let gpus = held.claim.gpus().map(|(card, _)| card).collect();
             self.takers.hold(holder, token, held);
             self.takers.update(holder, |taker| {
-                taker.cached.note(&description.spec);
+                taker.note_inputs(token, &description.spec, self.table.large_inputs(rank));
                 taker.note_call(queue, tx.now);
                 taker.note_waiting(token, queue, tx.now.monotonic);
             });
+            if let Some(store) = self.takers.get(holder).and_then(Taker::store) {
+                self.table.note_start_at(rank, store, tx.now.monotonic);
+            }
+            let keep = self.attempts(tx, space).keeping(holder, rank, &description.spec);
+            let (expected_seconds, widths) = self.scheduler().expectations(holder, rank, &description.spec);
             let batch = self.table.batch_of(rank)?;
             let index = batch.index(rank);
             let id = description.written.and_then(|written| written.id).unwrap_or_else(|| batch.job_id(rank));
@@ -119,7 +126,9 @@ impl Jobs {
                 owner,
                 spec,
                 gpus,
-                ..Assignment::default()
+                expected_seconds,
+                widths,
+                keep,
             });
         }
         Ok(orders)

@@ -7,10 +7,10 @@ use crate::store::Tx;
 use crate::table::QueueKey;
 use crate::takers::Held;
 use crate::tuples::{Holder, Space, Ticket, Token};
-use space_model::job::Cause;
+use space_model::job::{Cause, JobResult};
 use space_model::limits;
 use space_model::spec::{Amounts, Needs, Offer};
-use space_model::wire::{Finished, Report, Started, TakerState};
+use space_model::wire::{Finished, KeptFile, Report, Started, TakerState};
 use std::collections::BTreeSet;
 
 /// What became of one taker's report.
@@ -19,6 +19,12 @@ pub enum ReportOutcome {
     Ignored,
     Left,
     Present(Holder),
+}
+
+fn kept_files(lease: &str, result: &JobResult) -> Vec<KeptFile> {
+    let hashes =
+        result.files.values().filter(|file| file.kept_at.is_some()).filter_map(|file| file.hash.clone());
+    hashes.map(|hash| KeptFile { hash, lease: lease.into() }).collect()
 }
 
 impl Jobs {
@@ -37,6 +43,7 @@ impl Jobs {
             return Ok((ReportOutcome::Ignored, None));
         }
         let superseded = self.takers.set_parked(holder, None);
+        let files = (std::mem::take(&mut report.files), report.holding.is_some());
         if let Some(holding) = &report.holding {
             let leases = holding
                 .iter()
@@ -59,6 +66,7 @@ impl Jobs {
         for Finished { lease, result } in report.finished {
             let Some(token) = Token::parse(&lease) else { continue };
             self.takers.remove_held(holder, token);
+            let kept = result.store.clone().map(|store| (store, kept_files(&lease, &result)));
             self.table.space_limits.note_ended(token);
             if holds(space, token) {
                 let owner = self.table.batch_of(token.rank)?.header.owner.clone();
@@ -71,6 +79,7 @@ impl Jobs {
             {
                 self.attempts(tx, space).add_late_outputs(token, result)?;
             }
+            kept.into_iter().for_each(|(store, files)| self.remove_unknown(&store, files));
         }
         for token in report.returned.iter().filter_map(|lease| Token::parse(lease)) {
             self.takers.remove_held(holder, token);
@@ -79,6 +88,7 @@ impl Jobs {
                 self.attempts(tx, space).give_up(token, Cause::Released)?;
             }
         }
+        self.note_files(tx, space, holder, files)?;
         if report.state == TakerState::Leaving {
             self.drop_holder(tx, space, holder, Cause::Released)?;
             return Ok((ReportOutcome::Left, superseded));
@@ -95,6 +105,7 @@ impl Jobs {
     ) -> Result<()> {
         let Started { mut site_job_id, queued, .. } = started;
         site_job_id.truncate(site_job_id.floor_char_boundary(limits::NAME_BYTES));
+        self.takers.update(holder, |taker| _ = taker.cached.downloads.remove(&token));
         if !queued {
             self.table.sets.running.insert(token.rank);
             self.takers.update(holder, |taker| taker.note_running(token, tx.now));
@@ -122,7 +133,8 @@ impl Jobs {
         let Some(taker) = self.takers.get_mut(holder) else { return Ok(()) };
         let (believed, offer) = (std::mem::take(&mut taker.held), taker.offer.clone().unwrap_or_default());
         let (own, user) = (taker.holding(), taker.user.clone());
-        (taker.used, taker.short_work, taker.long_jobs, taker.ends) = Default::default();
+        (taker.used, taker.short_work, taker.long_jobs, taker.ends, taker.cached.downloads) =
+            Default::default();
         (taker.stop, taker.selection.told) = (taker.stop.map(|(stop, _)| (stop, false)), None);
         let waited = std::mem::take(&mut taker.backlog.waiting);
         self.table.space_limits.note_all_ended(holder);
@@ -207,7 +219,10 @@ impl Jobs {
         let (jobs, others): (Vec<Token>, _) =
             space.leases.close(holder).into_iter().partition(|token| self.table.status(token.rank).is_some());
         self.table.space_limits.note_all_ended(holder);
-        match self.takers.remove(holder) {
+        let managed = self.takers.store_managed_by(holder).map(String::from);
+        let taker = self.takers.remove(holder);
+        managed.iter().for_each(|store| self.note_absence(store, cause == Cause::Lost, tx));
+        match taker {
             Some(taker) if cause == Cause::Lost => {
                 tracing::warn!(taker = taker.name, jobs = jobs.len(), "a taker was lost");
                 taker.remark("taker-lost").log(space)?;

@@ -39,6 +39,7 @@ impl Jobs {
             reviews: Reviews::default(),
             retention: Retention::new(terms.retain),
             reuse: Reuse::default(),
+            measurer: Default::default(),
             effects: vec![Effect::Run(BackgroundTask::Webhook)],
         };
         jobs.load_jobs(tx, space).map(|()| jobs)
@@ -49,6 +50,12 @@ impl Jobs {
         self.retention
             .each(tx, Table::Reopening, |id, _, reopening: Reopening| self.table.reopen(tx, id, reopening))?;
         self.load_finished(tx, space)?;
+        let deadline = Some(tx.now.monotonic + self.takers.terms().lease);
+        self.retention.each(tx, Table::Kept, |id, key, kept| {
+            let rank = self.table.batch(id)?.rank(key.part(1)?);
+            self.table.kept.index(rank, kept, deadline);
+            Ok(())
+        })?;
         self.retention
             .each(tx, Table::Keyed, |id, _, keyed| reuse::load_keyed(&mut self.table, id, keyed))?;
         self.retention.each(tx, Table::Held, |_, _, held: Ranks| {

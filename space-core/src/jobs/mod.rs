@@ -10,9 +10,12 @@ mod dispatch;
 mod exchange;
 mod goals;
 mod hold;
+mod kept;
 mod load;
 mod lookups;
+mod measure;
 mod purge;
+mod remake;
 mod rerun;
 mod salvage;
 mod status;
@@ -22,12 +25,13 @@ mod summaries;
 pub use crate::effect::Topic;
 pub use crate::history::{Failure, PendingWebhook, Wanted};
 pub use crate::intake::Upload;
-pub use crate::table::{Filter, JobView, LargeInput, Order, PreparedPage, ResultPage};
+pub use crate::table::{Filter, JobView, Order, PreparedPage, ResultPage};
 pub use crate::timeouts::Timeouts;
 pub use crate::workflow::{IoKind, IoResult, IoTask};
 pub use append::Append;
 pub use dispatch::Walk;
 pub use exchange::ReportOutcome;
+pub use kept::Whereabouts;
 pub use salvage::{fail_jobs_without_outputs, repair_batches};
 pub use status::BatchFilter;
 
@@ -65,6 +69,7 @@ pub struct Jobs {
     reviews: Reviews,
     retention: Retention,
     reuse: Reuse,
+    measurer: measure::Measurer,
     /// What this round has asked for so far.
     pub effects: Vec<Effect>,
 }
@@ -116,8 +121,15 @@ impl Jobs {
             self.streams.next_due(),
         ];
         let timers = timers.into_iter().flatten().map(|(due, _)| due);
-        let is_idle = self.retention.is_cleanup_done() && self.reviews.is_idle();
-        timers.chain(self.drafts.next_deadline()).chain((!is_idle).then_some(Duration::ZERO)).min()
+        let is_idle = self.retention.is_cleanup_done()
+            && self.reviews.is_idle()
+            && self.table.sizes.unmeasured.is_empty()
+            && !self.table.kept.is_review_due;
+        timers
+            .chain(self.drafts.next_deadline())
+            .chain(self.table.kept.next_deadline())
+            .chain((!is_idle).then_some(Duration::ZERO))
+            .min()
     }
 
     /// Does the work that is due, such as timers, retention and cleanup. It must run before anything else in its
@@ -126,6 +138,8 @@ impl Jobs {
         self.trends.record(&self.table, &self.accounting, tx, &space.log)?;
         self.retention.clean_up(&mut self.table, tx, &mut self.effects)?;
         self.reviews.begin_round();
+        self.measurer = Default::default();
+        self.table.kept.check_deadlines(tx.now.monotonic);
         if let Some(batch) = self.drafts.remove_stale(tx.now) {
             self.retention.erase(&mut self.table, tx, batch)?;
         }

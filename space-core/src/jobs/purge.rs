@@ -56,6 +56,7 @@ impl Jobs {
         let (ranks, owner) =
             (run(selection.ranks.clone()) - &batch.details.purged.ranks, batch.header.owner.clone());
         let batch_goes = ranks.len() + batch.details.purged.ranks.len() == batch.count() && !batch.is_open();
+        self.attempts(tx, space).release_kept(&ranks);
         self.table.end_done_leases(space, &ranks);
         self.table.sets.remove(&ranks, &owner);
         space.all_departed(&ranks);

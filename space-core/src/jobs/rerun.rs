@@ -111,7 +111,7 @@ impl Jobs {
         Ok(dependants)
     }
 
-    fn admit_reopening(&self, id: u64) -> Result<()> {
+    pub(super) fn admit_reopening(&self, id: u64) -> Result<()> {
         let batch = self.table.batch(id)?;
         if batch.details.reopenings.len() >= limits::RERUNS {
             refuse!(TooLarge, "a batch is retried at most {} times; submit these jobs anew", limits::RERUNS);
@@ -166,6 +166,7 @@ impl Jobs {
             changes: changes.map(Box::new),
             fresh: rerun.fresh || is_outdated,
             must_run: rerun.succeeded,
+            redo: None,
         };
         self.store_reopening(tx, id, how(&ranks - &changed, None, rerun.succeeded))?;
         self.store_reopening(tx, id, how(changed, rerun.changes, rerun.succeeded))?;
@@ -184,7 +185,13 @@ impl Jobs {
         Ok(count)
     }
 
-    fn unfinish(&mut self, tx: &mut Tx<'_>, space: &mut Space, id: u64, ranks: &Ranks) -> Result<()> {
+    pub(super) fn unfinish(
+        &mut self,
+        tx: &mut Tx<'_>,
+        space: &mut Space,
+        id: u64,
+        ranks: &Ranks,
+    ) -> Result<()> {
         let status = if self.table.batch(id)?.has_dependencies() { Status::Waiting } else { Status::New };
         self.attempts(tx, space).unfinish(id, ranks, status)?;
         self.reviews.block_reopened(&mut self.table, id, ranks);
@@ -192,7 +199,12 @@ impl Jobs {
     }
 
     /// Stores a reopening at the batch's current position.
-    fn store_reopening(&mut self, tx: &mut Tx<'_>, id: u64, mut reopening: Reopening) -> Result<()> {
+    pub(super) fn store_reopening(
+        &mut self,
+        tx: &mut Tx<'_>,
+        id: u64,
+        mut reopening: Reopening,
+    ) -> Result<()> {
         if reopening.ranks.is_empty() {
             return Ok(());
         }
@@ -206,6 +218,7 @@ impl Jobs {
         // The stored set may still have jobs that finished while they were held.
         self.table.store_held(tx, batch)?;
         self.takers.reconsider(&reopening.ranks);
+        self.table.kept.is_review_due |= batch.keeping().is_some();
         self.table.reopen(tx, id, reopening)?;
         self.count_reopened(tx, id, count)
     }

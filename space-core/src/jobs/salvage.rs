@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::repair::{Repair, runs};
 use crate::store::{Key, Table, decode, encode};
 use crate::table::{
-    BY_BATCH, Batch, Bulk, Done, Finished, Header, Live, PageInfo, Purged, Reopening, StoredPage, job_key,
-    partition, result_key, run,
+    BY_BATCH, Batch, Bulk, Done, Finished, Header, Kept, Live, PageInfo, Purged, Reopening, StoredPage,
+    job_key, partition, result_key, run,
 };
 use crate::tuples::{Rank, Ranks, age_of};
 use crate::workflow::listed_jobs;
@@ -295,8 +295,12 @@ pub fn fail_jobs_without_outputs(
         let (is_erased, batch) = (header.rare.erasing.is_some(), Batch::new(id, header));
         store.each(&Key::new(Table::Result).number(id), |key, mut finished: Finished| {
             let mut lost = 0;
+            let kept = repair.get::<Kept>(&Kept::key(id, finished.index))?;
+            let exists = |hash: &str| {
+                if kept.as_ref().is_some_and(|kept| kept.lacks(hash)) { Ok(true) } else { is_stored(hash) }
+            };
             for content in finished.result.contents_mut().filter(|_| !is_erased) {
-                if !content.hash.as_deref().map_or(Ok(true), &is_stored)? {
+                if !content.hash.as_deref().map_or(Ok(true), exists)? {
                     (*content, lost) = (Content::inline(Vec::new()), lost + 1);
                 }
             }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::history::Remark;
 use crate::scheduler::FORECASTS;
 use crate::store::{Now, Tx};
-use crate::table::{Graph, Selection, Target, count};
+use crate::table::{Graph, Redo, Selection, Target, count};
 use crate::tuples::Space;
 use crate::workflow;
 use space_model::job::{Outcome, Status};
@@ -49,6 +49,11 @@ impl Jobs {
             handled: workflow::count_handled(&self.table, batch, selection),
             reused: count(&self.table.sets.reused, &selection.ranks),
             steps: batch.workflow().map_or(0, Graph::step_count),
+            keeps: batch.keeping().is_some(),
+            replacements: batch.keeping().map_or(0, |_| {
+                batch.details.reopenings.iter().filter(|again| again.redo == Some(Redo::ChangedInput)).count()
+                    as u64
+            }),
             open: selection.is_open,
             lease_seconds: (header.rare.opening.is_some_and(|opening| opening.is_stream) && batch.is_open())
                 .then(|| self.takers.terms().lease.as_secs_f64()),

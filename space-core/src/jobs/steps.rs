@@ -31,10 +31,15 @@ impl Jobs {
 
     /// Makes jobs NEW whose last parent has finished, and skips those that can no longer run.
     pub fn follow_up(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
-        while let Some(due) = self.reviews.next_due(&self.table, true) {
-            self.review(tx, space, due, true)?;
+        self.redo_outdated(tx, space)?;
+        loop {
+            while let Some(due) = self.reviews.next_due(&self.table, true) {
+                self.review(tx, space, due, true)?;
+            }
+            if !self.remake_lost(tx, space)? {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     /// After jobs were reopened, makes the jobs that were skipped because of them wait again, in any batch.

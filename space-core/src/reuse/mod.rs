@@ -12,7 +12,7 @@ pub use explain::why_it_runs;
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
 use crate::table::{
-    Batch, Finished, JobTable, Keyed, Reusable, ReuseKey, result_key, reuse_key, run, within,
+    Batch, Finished, JobTable, Kept, Keyed, Reusable, ReuseKey, result_key, reuse_key, run, within,
 };
 use crate::tuples::{Rank, Ranks};
 use jiff::Timestamp;
@@ -37,6 +37,8 @@ pub struct Hit {
     /// The id of the job that has it.
     pub source: String,
     pub result: JobResult,
+    /// Set if a site keeps files of the result.
+    pub kept: Option<Kept>,
     /// When a job that really ran has got it. A copy must not seem newer than that.
     pub made: Timestamp,
 }
@@ -202,9 +204,14 @@ impl Reuse {
         {
             return Ok(None);
         }
+        let is_only_at_site = table.kept.unsaved.contains(source);
+        if is_only_at_site && (!batch.keeps(rank) || table.kept.is_lost(source)) {
+            return Ok(None);
+        }
+        let kept = table.kept.get(source).filter(|_| is_only_at_site).cloned();
         let Finished { result, .. } = tx.require(&result_key(earlier.id, position))?;
         let fits = batch.must_raise(rank).is_none_or(|name| result.exception.as_deref() == Some(name));
         *budget = budget.saturating_sub(result.weight() as u64 / key::BYTES_PER_UNIT);
-        Ok(fits.then(|| Hit { key, source: earlier.job_id(source), result, made }))
+        Ok(fits.then(|| Hit { key, source: earlier.job_id(source), result, kept, made }))
     }
 }

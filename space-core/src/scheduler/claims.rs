@@ -31,11 +31,12 @@ impl Scheduler<'_> {
         }
         // A batch system ends a job at what it has booked.
         let is_strict = offer.queue.is_some() && !needs.is_for_pilots(offer);
-        let (booked, limit) = stats.peaks.learned().unwrap_or_else(|| {
-            let share = all as f64 * needs.resources.cpus.as_f64() / offer.resources.cpus.max(1) as f64;
-            let booked = (share as u64).max(FIRST_MEMORY.min(all / FIRST_GROWTH));
-            (booked, booked.saturating_mul(if is_strict { 1 } else { FIRST_GROWTH }))
-        });
+        let (booked, limit) =
+            stats.peaks.learned(self.table.effort(rank).map(|effort| effort.amount)).unwrap_or_else(|| {
+                let share = all as f64 * needs.resources.cpus.as_f64() / offer.resources.cpus.max(1) as f64;
+                let booked = (share as u64).max(FIRST_MEMORY.min(all / FIRST_GROWTH));
+                (booked, booked.saturating_mul(if is_strict { 1 } else { FIRST_GROWTH }))
+            });
         let booked = if needs.resources.memory > 0 { needs.resources.memory } else { booked }.min(most);
         let limit = coarse(limit.max(booked).max(LEAST_LIMIT)).min(most);
         Some((if is_strict { limit } else { booked }, limit))

@@ -4,7 +4,7 @@ use super::Scheduler;
 use super::capacity::{Capacity, Slots};
 use crate::estimates::{Basis, Estimate};
 use crate::store::Now;
-use crate::table::{Batch, QueueKey, RuntimeStats, Selection, run, within};
+use crate::table::{Batch, QueueKey, Selection, run, within};
 use crate::takers::Taker;
 use crate::tuples::{Rank, Ranks, Token};
 use space_model::job::Status;
@@ -25,7 +25,7 @@ const GROUPS: usize = 8;
 /// The lowest run time in seconds that is assumed, since starting even the shortest job takes time.
 pub const SHORTEST: f64 = 0.0005;
 
-type Estimator<'a> = fn(&Scheduler<'a>, &Taker, &RuntimeStats, Option<Duration>) -> Option<Estimate>;
+type Estimator<'a> = fn(&Scheduler<'a>, &Taker, Rank, Option<Duration>) -> Option<Estimate>;
 
 /// The capacity and run time expected for the ready jobs of one batch that have the same requirements.
 pub struct Forecast<'a> {
@@ -35,43 +35,10 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    /// How long a job of this kind and with this time limit would take on a taker.
-    pub(super) fn estimate(
-        &self,
-        taker: &Taker,
-        kind: &RuntimeStats,
-        limit: Option<Duration>,
-    ) -> Option<Estimate> {
-        let declared =
-            kind.declared_seconds.filter(|_| kind.run_times.mean().is_none()).map(Estimate::declared);
-        let learned = declared
-            .or_else(|| self.accounting.estimates().expect(&kind.run_times, &kind.task, &taker.processor));
-        let Some(limit) = limit.map(|limit| limit.as_secs_f64()) else { return learned };
-        let of_its_kind = learned.filter(|estimate| estimate.basis < Basis::Limit);
-        Some(of_its_kind.map_or(Estimate::of_limit(limit), |estimate| estimate.within(limit)))
-    }
-
-    /// Like `estimate`, for cases where too low a guess does harm. It prefers the time limit to anything but the
-    /// batch's own runs.
-    pub(super) fn cautious_estimate(
-        &self,
-        taker: &Taker,
-        kind: &RuntimeStats,
-        limit: Option<Duration>,
-    ) -> Option<Estimate> {
-        let estimate = self.estimate(taker, kind, limit)?;
-        Some(
-            limit
-                .filter(|_| estimate.basis != Basis::Batch)
-                .map_or(estimate, |limit| Estimate::of_limit(limit.as_secs_f64())),
-        )
-    }
-
     /// The seconds that an attempt still needs. One that is overdue by a minute is expected to take another minute.
     fn time_left(&self, taker: &Taker, token: Token, estimator: Estimator<'a>, now: Now) -> Option<f64> {
         let (run, limit) = (self.table.run_of(token)?, taker.held.get(&token)?.limit);
-        let mean = estimator(self, taker, self.table.runtime_stats(token.rank)?, limit)
-            .map_or(0.0, |estimate| estimate.mean);
+        let mean = estimator(self, taker, token.rank, limit).map_or(0.0, |estimate| estimate.mean);
         Some(match taker.backlog.waiting.get(&token) {
             Some(waiting) => {
                 let waited = now.monotonic.saturating_sub(waiting.since).as_secs_f64();
@@ -167,7 +134,7 @@ impl<'a> Scheduler<'a> {
                 break;
             };
             let known = self
-                .estimate(taker, batch.runtime_stats(first), queue.needs.time)
+                .mean_estimate(taker, first, queue.needs.time)
                 .filter(|estimate| estimate.basis < Basis::Limit);
             seconds = known.map_or(usual, |estimate| estimate.mean.max(SHORTEST));
             let behind = batch.similar_jobs(first).end() + 1;
@@ -248,8 +215,7 @@ impl<'a> Scheduler<'a> {
         sample.extend(sites.filter(would).map(|taker| (taker, 1)));
         let (mut slots, mut takers, mut usual) = (Vec::new(), Vec::new(), None);
         for (taker, stands_for) in sample {
-            let Some(estimate) = guess(taker, self.estimate(taker, batch.runtime_stats(first), needs.time))
-            else {
+            let Some(estimate) = guess(taker, self.mean_estimate(taker, first, needs.time)) else {
                 continue;
             };
             let own = self.slots(taker, (batch, first), needs, estimate.mean, now).into_iter();
@@ -314,11 +280,7 @@ impl<'a> Scheduler<'a> {
             taker.held.range(tokens).map(move |(token, held)| (taker, *token, held.limit))
         });
         let ends = held.take(16 * TAKERS).filter_map(|(taker, token, limit)| {
-            self.time_left(taker, token, Self::estimate, now).zip(self.estimate(
-                taker,
-                self.table.runtime_stats(token.rank)?,
-                limit,
-            ))
+            self.time_left(taker, token, Self::estimate, now).zip(self.estimate(taker, token.rank, limit))
         });
         ends.max_by(|a, b| a.0.total_cmp(&b.0))
     }
@@ -351,7 +313,15 @@ impl<'a> Scheduler<'a> {
             let most = limits.chain(most).min().map(|most| most.max(1));
             let in_turns =
                 most.map_or(0.0, |most| ranks.len().div_ceil(most) as f64 * forecast.estimate.mean);
-            let seconds = capacity.finish(load)?.max(in_turns);
+            let longest = forecast
+                .takers
+                .first()
+                .zip(ranks.min())
+                .and_then(|(taker, first)| self.longest_estimate(taker, first, queue.needs.time));
+            let longest = longest
+                .filter(|longest| longest.mean > forecast.estimate.mean)
+                .map_or(0.0, |longest| longest.mean);
+            let seconds = capacity.finish(load)?.max(in_turns).max(longest);
             if finish.is_none_or(|(other, _)| other < seconds) {
                 finish = Some((seconds, forecast.estimate.spread_of(seconds, load, capacity.count())));
             }

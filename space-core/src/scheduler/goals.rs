@@ -5,7 +5,7 @@ use super::{GoalState, Scheduler};
 use crate::error::Result;
 use crate::estimates::Basis;
 use crate::store::Now;
-use crate::table::{Batch, Booking, Charge, QueueKey, RuntimeStats};
+use crate::table::{Batch, Booking, Charge, QueueKey};
 use crate::takers::Taker;
 use crate::tuples::{Holder, Rank};
 use space_model::spec::{Amount, Amounts, JobSpec, Needs, Offer};
@@ -104,9 +104,9 @@ impl Scheduler<'_> {
     }
 
     /// The most that a job may cost on a taker, judged by its time limit or else by its batch's run times.
-    pub(super) fn most_cost(&self, taker: &Taker, kind: &RuntimeStats, needs: &Needs) -> Option<f64> {
+    pub(super) fn most_cost(&self, taker: &Taker, rank: Rank, needs: &Needs) -> Option<f64> {
         let learned = || {
-            Some(self.estimate(taker, kind, None).filter(|estimate| estimate.basis == Basis::Batch)?.upper())
+            Some(self.estimate(taker, rank, None).filter(|estimate| estimate.basis == Basis::Batch)?.upper())
         };
         needs
             .time
@@ -134,7 +134,7 @@ impl Scheduler<'_> {
             return Err(GoalObstacle::Dear);
         }
         let Some(left) = self.money_left(batch).filter(|_| taker.rate(needs) > 0.0) else { return Ok(0.0) };
-        match self.most_cost(taker, batch.runtime_stats(rank), needs) {
+        match self.most_cost(taker, rank, needs) {
             Some(cost) if cost <= left && left > 0.0 => Ok(cost),
             None if batch.details.pledged > 0 => Err(GoalObstacle::Trial),
             None if left > 0.0 => Ok(left),
@@ -163,9 +163,8 @@ impl Scheduler<'_> {
             return;
         };
         let taker = holder.and_then(|holder| self.takers.get(holder));
-        let estimate = taker.and_then(|taker| {
-            self.estimate(taker, batch.runtime_stats(rank), spec.requires.time_seconds.map(units::seconds))
-        });
+        let estimate = taker
+            .and_then(|taker| self.estimate(taker, rank, spec.requires.time_seconds.map(units::seconds)));
         let tries_left = estimate
             .filter(|estimate| estimate.basis < Basis::Overall)
             .map_or(f64::INFINITY, |estimate| target.seconds_left(now) / estimate.upper());
@@ -222,9 +221,7 @@ impl Scheduler<'_> {
                 .site
                 .as_deref()
                 .map(|site| site[..site.floor_char_boundary(space_model::limits::NAME_BYTES)].into()),
-            expected: self
-                .estimate(taker, batch.runtime_stats(rank), needs.time)
-                .map_or(UNKNOWN, |estimate| estimate.mean),
+            expected: self.estimate(taker, rank, needs.time).map_or(UNKNOWN, |estimate| estimate.mean),
             is_queued: taker.has_queue(),
             ..Charge::default()
         })

@@ -6,7 +6,7 @@ use super::next::in_turn;
 use crate::error::Result;
 use crate::estimates::Basis;
 use crate::store::Tx;
-use crate::table::{Batch, QueueKey, SLOW_BANDWIDTH, within};
+use crate::table::{QueueKey, within};
 use crate::takers::{Taker, stored_inputs};
 use crate::tuples::{Rank, priority_of};
 
@@ -15,12 +15,6 @@ const LOOKAHEAD: usize = 16;
 
 /// After a taker has passed over the oldest job this often, it gets that one.
 const PASSES: u32 = 100;
-
-impl Batch {
-    pub(super) fn slow_transfer_seconds(&self) -> f64 {
-        self.header.rare.large_inputs.iter().map(|input| input.1 as f64 / SLOW_BANDWIDTH).sum()
-    }
-}
 
 impl Scheduler<'_> {
     /// Counts a job's inputs from the file store: those that the taker has cached, and all of them.
@@ -33,7 +27,7 @@ impl Scheduler<'_> {
     /// How strongly the policy prefers this job to the oldest one, given the taker's speed.
     fn length_preference(&self, taker: &Taker, queue: &QueueKey, oldest: Rank, rank: Rank) -> f64 {
         let length = |rank| {
-            let estimate = self.estimate(taker, self.table.runtime_stats(rank)?, queue.needs.time)?;
+            let estimate = self.estimate(taker, rank, queue.needs.time)?;
             (estimate.basis < Basis::Limit).then_some(estimate.mean.max(SHORTEST))
         };
         let ratio = length(rank).zip(length(oldest)).map_or(1.0, |(length, oldest)| length / oldest);

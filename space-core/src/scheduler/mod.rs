@@ -7,11 +7,13 @@ mod forecast;
 mod goals;
 mod locality;
 mod next;
+mod order;
 mod placement;
 mod plan;
 mod planning;
 mod policy;
 mod reservation;
+mod run_times;
 mod selection;
 mod why;
 

@@ -84,6 +84,7 @@ impl Scheduler<'_> {
     /// Whether a suspension, the batch's goal or a limit keeps a job from a taker. That also applies to the rest of its batch or step.
     fn is_excluded(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> bool {
         batch.room() == 0
+            || batch.keeping().is_some() && self.table.sizes.unmeasured.contains(rank)
             || self.follows_ending_job(batch, rank)
             || self.exhausted_limit(queue, rank, now).is_some()
             || batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
@@ -114,6 +115,7 @@ impl Scheduler<'_> {
                 .find_batch(rank)
                 .is_some_and(|batch| !self.is_excluded(taker, batch, queue, rank, now))
             && self.rejection(taker, rank, queue, now).is_none()
+            && !self.stays_with_inputs(taker, queue, rank, now)
     }
 
     fn head(&self, taker: &Taker, queue: &QueueKey, now: Now) -> Option<Rank> {
@@ -126,7 +128,8 @@ impl Scheduler<'_> {
         });
         let runs = batches.flat_map(|batch| in_turn(batch, queue, selected).map(move |jobs| (batch, jobs)));
         let ranks = runs.take(PASSED_OVER).flat_map(|(batch, jobs)| {
-            within(selected, jobs).take_while(move |rank| !self.is_excluded(taker, batch, queue, *rank, now))
+            self.in_order((taker, queue), (batch, jobs), selected, now)
+                .take_while(move |rank| !self.is_excluded(taker, batch, queue, *rank, now))
         });
         for rank in ranks.take(PASSED_OVER + taker.held.len()) {
             match self.rejection(taker, rank, queue, now) {
@@ -226,7 +229,7 @@ impl Scheduler<'_> {
     }
 
     pub fn held(&self, queue: &QueueKey, rank: Rank, claim: Amounts) -> Held {
-        let mean = self.table.runtime_stats(rank).and_then(|kind| kind.run_times.mean());
+        let mean = self.table.mean_seconds(rank);
         let expected = mean.map(|seconds| units::seconds(seconds.max(SHORTEST))).filter(|mean| *mean < SHORT);
         Held { claim, named: queue.needs.named.clone(), expected, limit: queue.needs.time }
     }

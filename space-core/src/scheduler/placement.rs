@@ -4,7 +4,7 @@ use super::Scheduler;
 use super::goals::price_per_core;
 use super::policy::{Bid, Cost, JobTraits};
 use crate::store::Now;
-use crate::table::{Batch, QueueKey};
+use crate::table::{LARGE, QueueKey};
 use crate::takers::DEFAULT_WAIT;
 use crate::takers::{Taker, Waiting};
 use crate::tuples::{Holder, Rank, Token};
@@ -32,14 +32,13 @@ impl Scheduler<'_> {
         returning.chain(parked).filter(has_room).filter(overlaps).take(RIVALS)
     }
 
-    fn bid(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Bid {
+    fn bid(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Bid {
         let offer = taker.offer.as_ref();
         Bid {
             wait: taker.wait(offer.map_or(1, |offer| queue.needs.cores(offer)), now),
-            transfer: taker.transfer_seconds(batch) + taker.start_seconds(queue, now),
-            run: self
-                .estimate(taker, batch.runtime_stats(rank), queue.needs.time)
-                .map_or(0.0, |estimate| estimate.mean),
+            transfer: self.transfer_seconds(taker, self.table.large_inputs(rank))
+                + taker.start_seconds(queue, now),
+            run: self.estimate(taker, rank, queue.needs.time).map_or(0.0, |estimate| estimate.mean),
             usual_run: self
                 .accounting
                 .estimates()
@@ -52,21 +51,28 @@ impl Scheduler<'_> {
         }
     }
 
-    fn cost(&self, taker: &Taker, batch: &Batch, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
-        self.plans.policy.cost(&self.bid(taker, batch, queue, rank, now))
+    fn cost(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
+        self.plans.policy.cost(&self.bid(taker, queue, rank, now))
     }
 
     /// Whether a better taker has room for the job. All takers consider jobs in the same order, so the best taker
     /// for the first job always takes it.
     pub(super) fn has_better_taker(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
-        let Some(batch) = self.table.find_batch(rank).filter(|_| self.takers.iter().len() > 1) else {
+        // The other takers would not take such a job first, since they prefer those whose inputs their own sites keep.
+        if self.takers.iter().len() < 2 || self.has_inputs_of(taker, rank) {
             return false;
-        };
-        let bid = self.bid(taker, batch, queue, rank, now);
+        }
+        let bid = self.bid(taker, queue, rank, now);
         let stakes = JobTraits {
             would_queue: taker.has_queue(),
             run: bid.run,
-            transfer: batch.slow_transfer_seconds() + taker.start_seconds(queue, now),
+            transfer: self
+                .table
+                .large_inputs(rank)
+                .iter()
+                .map(|input| input.bytes as f64 / LARGE as f64)
+                .sum::<f64>()
+                + taker.start_seconds(queue, now),
         };
         let own = self.plans.policy.cost(&bid);
         self.plans.policy.compares(&stakes)
@@ -75,7 +81,7 @@ impl Scheduler<'_> {
                 let offer = rival.offer.as_ref().filter(|offer| offer.batches.is_none());
                 offer
                     .is_some_and(|offer| self.sized(offer, &queue.needs, rank).has_room(offer, &rival.free()))
-                    && self.cost(rival, batch, queue, rank, now) < own
+                    && self.cost(rival, queue, rank, now) < own
                     && self.may_have(rival, queue, rank, now)
                     && self.gap(rival, now).is_none_or(|gap| self.fits_into(&gap, rival, queue, rank))
                     && !self.starts_sooner_elsewhere(rival, queue, rank, now)
@@ -95,13 +101,11 @@ impl Scheduler<'_> {
         let (Some(batch), Some(ranks)) = (self.table.find_batch(rank), self.table.ready.get(queue)) else {
             return false;
         };
-        let own = std::cell::LazyCell::new(|| self.cost(taker, batch, queue, rank, now));
+        let own = std::cell::LazyCell::new(|| self.cost(taker, queue, rank, now));
         let others = self.takers.iter().filter(|other| !other.has_queue()).take(RIVALS);
         let sooner = others.filter(|other| self.may_have(other, queue, rank, now)).map(|other| {
-            let (bid, estimate) = (
-                self.bid(other, batch, queue, rank, now),
-                self.estimate(other, batch.runtime_stats(rank), queue.needs.time),
-            );
+            let (bid, estimate) =
+                (self.bid(other, queue, rank, now), self.mean_estimate(other, rank, queue.needs.time));
             let slots =
                 estimate.map(|estimate| self.slots(other, (batch, rank), &queue.needs, estimate.mean, now));
             let is_better =

@@ -68,9 +68,8 @@ impl Scheduler<'_> {
             };
         let unspent = target.budget.map_or(f64::INFINITY, |budget| budget - batch.header.rare.cost).max(0.0);
         let first = ranks.min()?;
-        let is_affordable = |taker: &Taker| {
-            self.most_cost(taker, batch.runtime_stats(first), &queue.needs).is_none_or(|cost| cost <= unspent)
-        };
+        let is_affordable =
+            |taker: &Taker| self.most_cost(taker, first, &queue.needs).is_none_or(|cost| cost <= unspent);
         let affordable = self.forecast(
             (queue, ranks),
             |taker, estimate| is_affordable(taker).then(|| guess(estimate)),

@@ -65,7 +65,7 @@ impl Scheduler<'_> {
     }
 
     pub(super) fn fits_into(&self, gap: &Gap, taker: &Taker, queue: &QueueKey, rank: Rank) -> bool {
-        let estimate = || self.cautious_estimate(taker, self.table.runtime_stats(rank)?, queue.needs.time);
+        let estimate = || self.cautious_estimate(taker, rank, queue.needs.time);
         taker
             .offer
             .as_ref()

@@ -1,6 +1,7 @@
 //! Supports takers that filter jobs with a template or a plug-in, and computes the demand that is reported to sites.
 
 use super::Scheduler;
+use crate::estimates::{Basis, Estimate};
 use crate::store::Now;
 use crate::table::{QueueKey, run, within};
 use crate::takers::Taker;
@@ -76,6 +77,8 @@ impl<'a> Scheduler<'a> {
                     true => sized.packed_share(offer),
                     false => (sized.share(offer), 1),
                 };
+                let known =
+                    |estimate: Option<Estimate>, worst| estimate.filter(|estimate| estimate.basis <= worst);
                 let is_listed = needs.named.keys().any(|name| offer.named(name).is_some());
                 let demand = Demand {
                     batch: batch.id,
@@ -88,8 +91,10 @@ impl<'a> Scheduler<'a> {
                     nodes: needs.layout(offer).map_or(0, |layout| layout.nodes),
                     tags: needs.tags.clone(),
                     time_seconds: needs.time.max(needs.least_time).map(|time| time.as_secs_f64()),
-                    mean_seconds: batch.runtime_stats(first).run_times.mean(),
-                    longest_seconds: None,
+                    mean_seconds: known(self.mean_estimate(taker, first, needs.time), Basis::Batch)
+                        .map(|estimate| coarse(estimate.mean)),
+                    longest_seconds: known(self.longest_estimate(taker, first, needs.time), Basis::Task)
+                        .map(|estimate| coarse(estimate.upper())),
                 };
                 groups.push((first, queue.clone(), demand));
             }
@@ -97,4 +102,9 @@ impl<'a> Scheduler<'a> {
         groups.sort_by_key(|(first, ..)| *first);
         groups
     }
+}
+
+/// Rounds up by at most a fifth, so that the demand is not sent again for every result.
+fn coarse(seconds: f64) -> f64 {
+    ((seconds.log2() * 4.0).ceil() / 4.0).exp2()
 }

@@ -213,6 +213,13 @@ impl Scheduler<'_> {
         if let Some(taker) = self.reservers(rank, now).next() {
             return Some(format!("{} keeps room for the first of them, as the jobs there end", taker.name));
         }
+        let home = self.table.size(rank).and_then(|size| self.takers.manager_of(size.home()?));
+        if let Some(site) = home.filter(|site| site.fits(owner, &queue.needs, now)) {
+            return Some(format!(
+                "{} keeps the inputs of the first of them, and is busy; another site gets it if the wait is far longer than the transfer",
+                site.name
+            ));
+        }
         let has_pilots =
             |taker: &&Taker| taker.fits(owner, &queue.needs, now) && !taker.takes(owner, &queue.needs, now);
         let sites = || self.takers.each_site().filter(has_pilots);

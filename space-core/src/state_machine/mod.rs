@@ -12,6 +12,7 @@ mod data;
 mod exchange;
 mod find;
 mod info;
+mod kept;
 mod leases;
 mod limits;
 mod parked;
@@ -32,6 +33,7 @@ pub use data::{GetData, ListData, PutData, RemoveData};
 pub use exchange::{CheckFolders, Exchange, ListServices, ListTakers, StopTakers};
 pub use find::{Count, Counted, Read, Take};
 pub use info::{GetInfo, SetHints, SetPolicy};
+pub use kept::WantFile;
 pub use leases::{
     AttachOutputs, Complete, FollowOutput, GetLeasedJob, LeasedJob, Release, Renew, SaveCheckpoint,
 };

@@ -137,6 +137,7 @@ impl StateMachine {
         self.recheck(tx)?;
         self.scan(tx)?;
         self.space.documents.build(tx, &mut Budget::slice())?;
+        self.jobs.measure(tx)?;
         let mut walk = Walk::default();
         self.jobs.review_demand(&mut walk, tx.now);
         while let Some(ticket) = self.jobs.next_to_answer(&mut walk, tx.now) {

@@ -30,6 +30,8 @@ pub enum Table {
     Keyed = b'K',
     /// In the system space, by hash: a browser session, or a code that starts one.
     Session = b'L',
+    /// By batch id and a job's index: its files that a site keeps.
+    Kept = b'P',
     /// By the hash of an owner and of all that a job was given: the latest such job that succeeded.
     Reuse = b'R',
     /// By batch id: a summary of its results up to some position.

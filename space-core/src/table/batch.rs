@@ -12,6 +12,7 @@ use crate::tuples::{Rank, Ranks};
 use jiff::Timestamp;
 use smallvec::SmallVec;
 use space_model::spec::Needs;
+use space_model::workflow::Keep;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -202,6 +203,16 @@ impl Batch {
 
     pub fn workflow(&self) -> Option<&Graph> {
         self.graph.as_deref().filter(|graph| graph.is_workflow)
+    }
+
+    /// Its workflow, if a step of that keeps files at sites.
+    pub fn keeping(&self) -> Option<&Graph> {
+        self.graph.as_deref().filter(|graph| graph.keeps)
+    }
+
+    /// Whether this job's files may stay at its site.
+    pub fn keeps(&self, rank: Rank) -> bool {
+        self.keeping().and_then(|graph| graph.step_at(rank)).is_some_and(|step| step.node.keep == Keep::Site)
     }
 
     /// Whether its jobs may have to wait for others.

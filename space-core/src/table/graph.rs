@@ -119,6 +119,8 @@ pub struct Step {
 pub struct Graph {
     /// False for a plain batch, which has no steps, or one step if it waits for other batches.
     pub is_workflow: bool,
+    /// A step keeps its files at sites.
+    pub keeps: bool,
     pub start: Vertex,
     pub steps: Vec<Step>,
     pub spans: BTreeMap<(Rank, Rank), Vertex>,
@@ -141,6 +143,7 @@ impl Default for Graph {
         let start = Vertex::new(NO_JOBS);
         Self {
             is_workflow: false,
+            keeps: false,
             start,
             steps,
             spans,

@@ -58,8 +58,7 @@ pub struct RareFields {
     /// Set to the number of its jobs once the batch is removed and only its records are left to delete.
     #[serde(skip_serializing_if = "is_default")]
     pub erasing: Option<u64>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub large_inputs: Vec<LargeInput>,
+
     #[serde(skip_serializing_if = "is_default")]
     pub target: Option<Box<Target>>,
     /// The cost of the attempts that have ended.
@@ -122,22 +121,6 @@ impl Target {
     pub fn seconds_left(&self, now: Now) -> f64 {
         self.deadline.map_or(f64::INFINITY, |deadline| deadline.duration_since(now.wall).as_secs_f64())
     }
-}
-
-pub const SLOW_BANDWIDTH: f64 = (1 << 20) as f64;
-
-/// The first 64 bits of a file's or folder's hash, and its size in bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct LargeInput(pub u64, pub u64);
-
-impl LargeInput {
-    pub fn new(hash: &str, bytes: u64) -> Option<Self> {
-        Some(Self(start_of(hash)?, bytes)).filter(|_| bytes as f64 >= SLOW_BANDWIDTH)
-    }
-}
-
-pub fn start_of(source: &str) -> Option<u64> {
-    u64::from_str_radix(source.trim_start_matches("tree:").get(..16)?, 16).ok()
 }
 
 /// Jobs of another batch that a batch waits for.

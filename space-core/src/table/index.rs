@@ -20,7 +20,7 @@ impl JobTable {
     /// Puts untouched jobs of one batch into their queues, unless they must be looked up for reuse first.
     pub fn enqueue(&mut self, batch: u64, ranks: &Ranks) {
         let Some(batch) = self.batches.get_mut(&batch) else { return };
-        let ranks = ranks - &self.sets.awaiting_inputs;
+        let (ranks, mut to_measure) = (ranks - &self.sets.awaiting_inputs, Ranks::new());
         let groups = batch.needs().map(|(needs, group)| (needs.clone(), &*group & &ranks));
         for (needs, mut ranks) in groups.filter(|(_, ranks)| !ranks.is_empty()).collect::<Vec<_>>() {
             if needs.reuse || batch.header.is_dry_run {
@@ -31,8 +31,10 @@ impl JobTable {
                 let queue = queue(batch, &needs, false);
                 batch.note_ready(&queue, &ranks);
                 self.ready.insert(queue, &ranks);
+                to_measure |= if needs.has_size { ranks } else { batch.with_stored_step_inputs(&ranks) };
             }
         }
+        self.ask_for_sizes(&to_measure);
     }
 
     pub fn queue_of(&self, rank: Rank, live: &Live) -> Result<QueueKey> {
@@ -82,6 +84,14 @@ impl JobTable {
             let (queue, ranks) = (self.queue_of(rank, &live)?, [rank].into());
             self.batch_of_mut(rank)?.note_ready(&queue, &ranks);
             self.ready.insert(live.queue.insert(queue).clone(), &ranks);
+        }
+        if !waits && !self.sets.awaiting_inputs.contains(rank) {
+            let batch = self.batch_of(rank)?;
+            if batch.needs_of(rank).is_some_and(|needs| needs.has_size) {
+                self.ask_for_sizes(&[rank].into());
+            } else if batch.workflow().is_some() {
+                self.ask_for_sizes(&batch.with_stored_step_inputs(&[rank].into()));
+            }
         }
         self.timers.extend(live.timing.due.map(|due| (due, rank)));
         live.runs.iter().for_each(|run| self.space_limits.draw(run.charge.named()));

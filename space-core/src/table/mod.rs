@@ -11,6 +11,7 @@ mod graph;
 mod header;
 mod ids;
 mod index;
+mod kept;
 mod lists;
 mod live;
 mod pages;
@@ -21,6 +22,7 @@ mod ready;
 mod records;
 mod runtime_stats;
 mod sets;
+mod sizes;
 mod space_limits;
 mod sparse;
 mod step_order;
@@ -31,18 +33,20 @@ pub use batch::{Batch, Extent};
 pub use graph::{
     Condition, Dependency, Graph, GraphPosition, NO_JOBS, State, Step, Tally, Vertex, VertexId, WHOLE,
 };
-pub use header::{Header, LargeInput, Opening, RareFields, SLOW_BANDWIDTH, Target, Wait, start_of};
+pub use header::{Header, Opening, RareFields, Target, Wait};
+pub use kept::{Kept, KeptFiles};
 pub use lists::{Filter, Order, ResultPage};
 pub use live::{Booking, Charge, Doubted, Holding, Live, RetryState, Run, STRAGGLING};
 pub use pages::{Description, StoredPage, page_key};
 pub use prepared_page::{PageInfo, PreparedPage};
 pub use ready::QueueKey;
 pub use records::{
-    BY_BATCH, Bulk, Checkpoint, Done, FEW, Finished, Hidden, Keyed, Note, Purged, Reopening, Reusable,
+    BY_BATCH, Bulk, Checkpoint, Done, FEW, Finished, Hidden, Keyed, Note, Purged, Redo, Reopening, Reusable,
     ReuseKey, attempt_key, checkpoint_key, hidden_key, job_key, kept_attempts, name_key, partition,
     record_attempt, result_key, reuse_key,
 };
 pub use runtime_stats::RuntimeStats;
+pub use sizes::{Home, JobSize, LARGE, LargeInput, SizedJobs, start_of};
 pub use space_limits::SpaceLimits;
 pub use sparse::Sparse;
 pub use view::JobView;
@@ -91,6 +95,8 @@ pub struct JobTable {
     pub quotas: Arc<Quotas>,
     pub space_limits: SpaceLimits,
     pub grants: Grants,
+    pub sizes: sizes::Sizes,
+    pub kept: KeptFiles,
     /// The bytes of each owner's descriptions and results.
     stored: HashMap<String, u64>,
     /// The owners whose jobs were held back by a quota at the end of the last round.

@@ -36,14 +36,18 @@ impl JobTable {
         add_bytes(&mut self.stored, &batch.header.owner, bytes);
     }
 
-    /// Grants a job's owner access to the files that the job produced.
+    /// Grants a job's owner access to the files that the job produced. The hash of a kept file is only a taker's claim, so
+    /// that is granted once its bytes have arrived.
     pub fn grant<'a>(
         &mut self,
         tx: &mut Tx<'_>,
         rank: Rank,
         contents: impl Iterator<Item = &'a Content>,
     ) -> Result<()> {
-        for (hash, size) in contents.filter_map(|content| Some((content.hash.as_ref()?, content.size))) {
+        for (hash, size) in contents
+            .filter(|content| content.kept_at.is_none())
+            .filter_map(|content| Some((content.hash.as_ref()?, content.size)))
+        {
             let owner = self.batch_of(rank)?.header.owner.clone();
             self.grants.add(tx, hash, size, &owner)?;
         }

@@ -5,14 +5,15 @@ use crate::store::{Key, Table, Tx, encode};
 use crate::tuples::{Change, Event, Rank, Ranks, Space};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use space_model::job::{Attempt, Content, JobResult, Outcome, Status, end_of};
+use space_model::job::{Attempt, Cause, Content, JobResult, Outcome, Status, end_of};
 use space_model::limits;
 use space_model::spec::JobSpec;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// The tables whose keys start with a batch's id, except `Table::Batch` itself.
-pub const BY_BATCH: [Table; 11] = [
+pub const BY_BATCH: [Table; 12] = [
+    Table::Kept,
     Table::Keyed,
     Table::Append,
     Table::Page,
@@ -113,6 +114,32 @@ pub struct Reopening {
     /// They were asked to run although they may have succeeded, so they reuse no earlier result.
     #[serde(default, skip_serializing_if = "is_default")]
     pub must_run: bool,
+    /// Set if the server itself has them run again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub redo: Option<Redo>,
+}
+
+/// Why the server runs finished jobs again.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Redo {
+    LostFiles,
+    ChangedInput,
+}
+
+impl Redo {
+    /// How the attempt whose result is given up shows in its job's history.
+    pub fn as_result(self) -> JobResult {
+        match self {
+            Self::LostFiles => JobResult::failure(
+                Cause::Lost,
+                "the files that it had left at its site were lost, so it runs again",
+            ),
+            Self::ChangedInput => JobResult::failure(
+                Cause::Superseded,
+                "a lost file that it depends on was made again and differs, so it runs again",
+            ),
+        }
+    }
 }
 
 /// The first 128 bits of the SHA-256 of a job's owner and of all that the job is given.

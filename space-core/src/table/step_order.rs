@@ -42,6 +42,19 @@ impl Batch {
         }
     }
 
+    /// Those of these jobs that may get files of any size from other steps.
+    pub(super) fn with_stored_step_inputs(&self, ranks: &Ranks) -> Ranks {
+        let (mut found, mut next) = (Ranks::new(), ranks.min());
+        while let Some((graph, step)) = next.and_then(|rank| self.workflow().zip(self.step_at(rank))) {
+            next = within(ranks, step.vertex.jobs.end() + 1..=Rank::MAX).next();
+            let mut sources = step.sources.iter().map(|(source, _)| &graph.steps[*source as usize]);
+            if sources.any(|source| source.runtime_stats.has_stored_outputs != Some(false)) {
+                found |= super::run(step.vertex.jobs.clone()) & ranks;
+            }
+        }
+        found
+    }
+
     /// The key that sorts a job among those of its owner. The lowest runs first.
     pub fn turn_of(&self, rank: Rank) -> (Rank, Reverse<u64>, Rank) {
         self.step_at(rank)

@@ -203,6 +203,10 @@ impl JobTable {
         (info.run_seconds, info.cpu_seconds, info.peak_memory) =
             (result.run_seconds, result.cpu_seconds, result.peak_memory);
         (info.stdout, info.stderr, info.files) = (result.stdout, result.stderr, result.files);
+        for file in info.files.values_mut() {
+            let hash = file.hash.as_deref().unwrap_or_default();
+            file.kept_at.take_if(|_| !self.kept.get(view.rank).is_some_and(|kept| kept.lacks(hash)));
+        }
         Ok(Some(view))
     }
 

@@ -3,7 +3,7 @@
 use super::Takers;
 use crate::caller::Caller;
 use crate::store::Now;
-use crate::table::JobTable;
+use crate::table::{JobTable, Kept};
 use space_model::spec::{Amounts, Offer, Resource, WHOLE_GPU};
 use space_model::wire::{ResourceUse, TakerInfo};
 
@@ -36,7 +36,18 @@ impl Takers {
             let is_seen = |rank| only.is_none() || table.owner(rank) == only;
             let held = || taker.held.keys().map(|token| token.rank).filter(|rank| is_seen(*rank));
             let claims = taker.held.iter().filter(|(token, _)| is_seen(token.rank));
+            let store = self.store_managed_by(taker.holder).and_then(|store| table.kept.stores.get(store));
+            let kept = store.into_iter().flat_map(|store| &store.jobs).filter(|rank| is_seen(*rank));
             TakerInfo {
+                link: offer.link,
+                kept_bytes: store.filter(|_| only.is_none()).map_or_else(
+                    || {
+                        kept.filter_map(|rank| table.kept.get(rank))
+                            .map(Kept::bytes)
+                            .fold(0, u64::saturating_add)
+                    },
+                    |store| store.bytes,
+                ),
                 bookings: bookings(
                     &offer,
                     &claims.fold(Amounts::default(), |all, (_, held)| all.plus(&held.claim)),

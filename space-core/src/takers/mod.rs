@@ -9,6 +9,7 @@ mod report;
 mod selector;
 mod services;
 mod site_queue;
+mod stores;
 mod taker;
 mod track_record;
 
@@ -81,6 +82,10 @@ pub struct Taker {
     pub short_work: Duration,
     pub long_jobs: usize,
     pub cached: Cached,
+    /// Files of its store that it has yet to be told to remove.
+    pub removals: Vec<space_model::wire::KeptFile>,
+    /// It waits to be told that the server has all that is needed of its store.
+    pub is_saving: bool,
     pub residents: services::Residents,
     /// What its operator has yet to be told.
     pub notices: Vec<String>,
@@ -104,6 +109,7 @@ pub struct Takers {
     sites: BTreeSet<Holder>,
     /// The takers whose templates have declined a job.
     decliners: BTreeSet<Holder>,
+    stores: HashMap<String, stores::StoreUsers>,
 }
 
 impl Takers {
@@ -195,6 +201,7 @@ impl Takers {
     pub fn remove(&mut self, holder: Holder) -> Option<Taker> {
         self.set_parked(holder, None);
         let taker = self.all.remove(&holder)?;
+        self.leave_store(&taker);
         self.sites.remove(&holder);
         self.decliners.remove(&holder);
         self.by_incarnation.get_mut(&taker.user).map(|takers| takers.remove(&taker.incarnation));
@@ -224,6 +231,7 @@ impl Takers {
             && let Some(held) = taker.held.remove(&token)
         {
             taker.backlog.waiting.remove(&token);
+            taker.cached.downloads.remove(&token);
             taker.used.subtract(&held.claim);
             taker.short_work -= held.work().unwrap_or_default();
             taker.long_jobs -= usize::from(held.expected.is_none());

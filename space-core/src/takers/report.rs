@@ -44,6 +44,9 @@ impl Takers {
         taker.state = report.state;
         taker.reason = report.reason.take().map(|reason| reason[..reason.floor_char_boundary(1000)].into());
         taker.site_queue.note(std::mem::take(&mut report.pending));
+        taker.cached.note_report(&report.files, report.holding.is_some());
+        report.offer.iter_mut().for_each(|offer| self.note_store(holder, offer));
+        let Some(taker) = self.all.get_mut(&holder) else { return Ok(false) };
         if let Some(mut offer) = report.offer.take() {
             offer.space_limits = table.space_limits.names().clone();
             let is_new = taker.offer.is_none();

@@ -10,7 +10,7 @@ use crate::store::Tx;
 use crate::table::{
     Batch, Condition, Dependency, Graph, GraphPosition, JobTable, RuntimeStats, State, Step, Vertex, VertexId,
 };
-use space_model::workflow::{Node, StepGraph, When};
+use space_model::workflow::{Keep, Node, StepGraph, When};
 use std::collections::HashSet;
 
 impl Graph {
@@ -20,6 +20,7 @@ impl Graph {
         for (number, node) in (0..).zip(nodes) {
             let each: HashSet<&str> = node.after_each.iter().map(|edge| &*edge.from).collect();
             let source = |name: &str| Some((outline.number(name)? as u32, each.contains(name)));
+            graph.keeps |= node.keep == Keep::Site;
             graph.by_first_rank.extend((node.jobs > 0).then_some((first, number)));
             let runtime_stats =
                 RuntimeStats::new(format!("{}/{}", batch.header.owner, node.task), node.estimate_seconds);

@@ -10,7 +10,7 @@ use crate::tuples::{Rank, Ranks};
 use space_model::job::{Outcome, Status};
 use space_model::limits;
 use space_model::wire::{StepList, StepStatus};
-use space_model::workflow::{Edge, When};
+use space_model::workflow::{Edge, Keep, When};
 use std::ops::RangeInclusive;
 
 /// The prefix of a skip reason that is passed on unchanged to the jobs that depend on the skipped one.
@@ -191,7 +191,15 @@ pub fn list_steps(table: &JobTable, selection: &Selection, after: usize, max: us
     for Step { node, vertex, is_listed, .. } in graph.steps.iter().skip(after).take(max) {
         let counted = step_status(table, batch, node.name.clone(), &vertex.jobs);
         let stands_for = vertex.tally.stands_for.map(|number| graph.steps[number as usize].node.name.clone());
-        list.steps.push(StepStatus { stands_for, fans_out: !is_listed, ..counted.with_edges_of(node) });
+        let number = (after + list.steps.len()) as u32;
+        let keeps = node.keep == Keep::Site
+            && super::readers(graph, batch.id, number).iter().any(|reader| reader.gets_files());
+        list.steps.push(StepStatus {
+            stands_for,
+            fans_out: !is_listed,
+            keeps,
+            ..counted.with_edges_of(node)
+        });
         weight += node.weight();
         if weight >= limits::PAGE_BYTES {
             break;

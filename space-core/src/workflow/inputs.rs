@@ -4,11 +4,11 @@ use crate::error::Result;
 use crate::error::damaged;
 use crate::files::archives;
 use crate::store::Tx;
-use crate::table::{Description, JobTable, Step};
+use crate::table::{Description, GraphPosition, JobTable, Step};
 use crate::tuples::Rank;
 use space_model::limits;
-use space_model::spec::{Input, Source};
-use space_model::workflow::{OutputSelector, Selection, join};
+use space_model::spec::{Bindings, Input, JobSpec, Source};
+use space_model::workflow::{OutputSelector, Over, Selection, join};
 use std::collections::{HashMap, HashSet};
 
 /// Adds the outputs of earlier steps to a job's inputs. The inner error is why it cannot run.
@@ -19,6 +19,9 @@ pub fn add_step_inputs(
     Description { spec, bindings, .. }: &mut Description,
 ) -> Result<Result<(), String>> {
     let batch = table.batch_of(rank)?;
+    if let Err(reason) = renew_fanned_file(table, tx, rank, (spec, bindings))? {
+        return Ok(Err(reason));
+    }
     let Some((graph, step)) =
         batch.workflow().zip(batch.step_at(rank)).filter(|(_, step)| !step.sources.is_empty())
     else {
@@ -97,5 +100,47 @@ pub fn add_step_inputs(
     }
     spec.files.inputs.splice(..0, inputs.into_iter().chain(packed));
     spec.drop_replaced_inputs();
+    Ok(Ok(()))
+}
+
+/// In a step that has fanned out over files, each job's description names its file by hash. If the job that made the file has
+/// run again since, this puts in the new one.
+fn renew_fanned_file(
+    table: &JobTable,
+    tx: &Tx<'_>,
+    rank: Rank,
+    (spec, bindings): (&mut JobSpec, &Bindings),
+) -> Result<Result<(), String>> {
+    let batch = table.batch_of(rank)?;
+    let source = || {
+        let graph = batch.keeping().filter(|_| !batch.details.reopenings.is_empty())?;
+        let step = graph.step_at(rank)?;
+        let fan = step.node.fan.as_ref().filter(|fan| fan.over == Over::Files)?;
+        let number = step.vertex.dependencies.iter().find_map(|dependency| match dependency.from {
+            (id, GraphPosition::Step(number))
+                if id == batch.id && graph.steps[number as usize].node.name == fan.step =>
+            {
+                Some(number)
+            }
+            _ => None,
+        });
+        let (source, value) = (graph.leaf(number?)?.1, bindings.get("")?);
+        let name = value.trim_start_matches("./");
+        let (position, file) = if source.node.sweeps { name.split_once('/')? } else { ("1", name) };
+        let parent = source.vertex.jobs.start().checked_add(position.parse::<u64>().ok()?.checked_sub(1)?)?;
+        let old = bindings.get("#output")?;
+        let input = spec.files.inputs.iter().position(|input| input.name == value && input.source == old)?;
+        (source.vertex.jobs.contains(&parent) && batch.details.reopened.contains(parent))
+            .then_some((parent, file, input))
+    };
+    let Some((parent, file, input)) = source() else { return Ok(Ok(())) };
+    let job = table.view(tx, parent)?.info;
+    let (id, has_archives) = (job.id.clone(), archives(&job).next().is_some());
+    match OutputSelector::Path(file.into()).from(job).remove("") {
+        Some(content) => spec.files.inputs[input].source = content.source().to_string(),
+        // A new result with another archive would have been refused.
+        None if has_archives => {}
+        None => return Ok(Err(format!("job {id} was run again, and no longer has the output {file}"))),
+    }
     Ok(Ok(()))
 }

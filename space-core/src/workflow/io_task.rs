@@ -99,6 +99,14 @@ impl Graph {
         Some((leaf, self.steps.get(leaf as usize)?))
     }
 
+    /// The jobs whose outputs were gathered into the folder with this hash.
+    pub fn gathered_from(&self, hash: &str) -> Option<RangeInclusive<Rank>> {
+        let is_it =
+            |source: &Result<String, String>| source.as_ref().is_ok_and(|source| source.ends_with(hash));
+        let ((step, _), _) = self.gathered.iter().find(|(_, source)| is_it(source))?;
+        Some(self.steps.get(*step as usize)?.vertex.jobs.clone())
+    }
+
     /// The sources of the gathered folders, which stored records refer to.
     pub fn gathered(&self) -> impl Iterator<Item = &str> {
         self.gathered.values().filter_map(|source| source.as_deref().ok())

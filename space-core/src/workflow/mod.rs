@@ -10,7 +10,9 @@ mod explain;
 mod handling;
 mod inputs;
 mod io_task;
+mod readers;
 mod readiness;
+mod remaking;
 mod review;
 mod tally;
 mod urgency;
@@ -25,7 +27,9 @@ pub use io_task::{
     IoKind, IoResult, IoTask, Listing, followed_length, has_io_task, keep_io_result, listed_jobs,
     pending_io_task, set_listed,
 };
+pub use readers::{read_by, readers, with_dependants};
 pub use readiness::readiness;
+pub use remaking::{consumers_of, is_beaten, outdated_by, to_remake};
 pub use review::{Review, Reviews};
 pub use urgency::note_run_time;
 pub use waits::{admit_waits, find_waits, needed_by, unlink};

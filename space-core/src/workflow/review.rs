@@ -22,6 +22,8 @@ pub struct Reviews {
     /// Steps with jobs that are to be skipped.
     to_skip: BTreeSet<VertexId>,
     skips_left: usize,
+    /// By batch, the jobs that have used a result which has just been replaced by a different one.
+    pub outdated: BTreeMap<u64, Ranks>,
 }
 
 /// What a review has found about the jobs of one step.

@@ -81,6 +81,9 @@ pub struct Content {
     /// If above 0, the file is a `.tar.zst` archive with this many of the job's files and folders, which were too many to list.
     #[serde(skip_serializing_if = "is_default")]
     pub packed: u64,
+    /// Set while the file is only at the site of this name. A download then waits until the site has sent it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kept_at: Option<String>,
 }
 
 impl Content {
@@ -92,6 +95,11 @@ impl Content {
     #[doc(hidden)]
     pub fn stored(hash: String, size: u64) -> Self {
         Self { size, hash: Some(hash), ..Self::default() }
+    }
+
+    #[doc(hidden)]
+    pub fn is_upload(&self) -> bool {
+        self.hash.is_some() && self.kept_at.is_none()
     }
 
     /// The source that gives these bytes to another job as an input.
@@ -153,6 +161,9 @@ pub struct JobResult {
     pub stderr: Option<Content>,
     #[serde(skip_serializing_if = "is_default")]
     pub files: BTreeMap<String, Content>,
+    /// The id of the site's store that has the files with `kept_at`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub store: Option<String>,
 }
 
 impl JobResult {
@@ -224,6 +235,12 @@ impl JobResult {
         self.stdout.iter_mut().chain(&mut self.stderr).chain(self.files.values_mut())
     }
 
+    /// The outputs that must be in the server's file store.
+    #[doc(hidden)]
+    pub fn uploads(&self) -> impl Iterator<Item = &Content> {
+        self.contents().filter(|content| content.is_upload())
+    }
+
     /// The approximate size of this result in a message, in bytes.
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
@@ -234,6 +251,7 @@ impl JobResult {
         256 + self
             .files
             .keys()
+            .chain(self.files.values().filter_map(|file| file.kept_at.as_ref()))
             .chain(&self.reason)
             .chain(&self.stderr_end)
             .map(|text| in_json(text))
@@ -253,6 +271,15 @@ impl JobResult {
             );
         }
         self.files.keys().try_for_each(|name| check_inside(name))?;
+        self.store
+            .iter()
+            .chain(self.files.values().filter_map(|file| file.kept_at.as_ref()))
+            .try_for_each(|id| crate::id::check_name("name of a site or store", id))?;
+        let streams = self.stdout.iter().chain(&self.stderr);
+        let ordinary = |file: &&Content| self.store.is_none() || file.hash.is_none() || file.packed > 0;
+        if streams.chain(self.files.values().filter(ordinary)).any(|content| content.kept_at.is_some()) {
+            invalid!("only a file with a hash can be kept at a site, and the result must name the store");
+        }
         self.contents().try_for_each(Content::check)
     }
 }

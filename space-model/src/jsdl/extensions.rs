@@ -22,6 +22,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
             let name = element.attribute("name").unwrap_or_default().trim().to_ascii_lowercase();
             spec.requires.resources.insert(name, text(element).as_deref().unwrap_or("1").parse()?);
         }
+        ("Effort", _) => spec.hints.effort = text(element),
         ("Image", _) => spec.command.image = text(element),
         ("EnvironmentFile", _) => spec.command.environment = text(element),
         ("MaxProcesses", _) => {
@@ -47,7 +48,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Effort, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -76,6 +77,7 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
         ("GPUMemory", requires.gpu_memory.map(|bytes| bytes.to_string())),
         ("DiskLimit", requires.limits.get(&Limit::Disk).map(u64::to_string)),
         ("AutoMemory", requires.auto_memory.then(|| "true".into())),
+        ("Effort", spec.hints.effort.clone()),
         ("Image", spec.command.image.clone()),
         ("EnvironmentFile", spec.command.environment.clone()),
     ];

@@ -8,6 +8,7 @@ mod booking;
 mod builder;
 mod caching;
 mod calls;
+mod effort;
 mod features;
 mod files;
 mod flat;
@@ -31,6 +32,8 @@ pub use amount::Amount;
 pub use amounts::{Amounts, Resource, WHOLE_GPU};
 pub use caching::{GivenPart, INDEX_VARIABLES};
 pub use calls::{ANSWER, ANSWER_DATA, SHARED_INPUTS};
+#[doc(hidden)]
+pub use effort::effort_of;
 pub use features::Feature;
 pub use files::{
     Creation, FileSystem, Input, Output, Source, Tree, TreeEntry, on_file_system, scheme, split_file_system,
@@ -38,7 +41,7 @@ pub use files::{
 pub use folders::{SharedFolders, check_shared_folders};
 pub use goal::{Goal, MAX_MONEY};
 pub use needs::{NamedAmounts, Needs, UnmetRequirement, canonical_arch, runs_on};
-pub use offer::{ExpectedStart, Offer, Queue, Resources};
+pub use offer::{ExpectedStart, Link, Offer, Queue, Resources, SiteStore};
 
 pub use parallel::{Layout, Parallel};
 pub use placeholders::{Bindings, braced, mentions, shell_quote};
@@ -196,6 +199,12 @@ flat::job_spec! {
         /// `SPACE_JOB_INDEX`, so must the index.
         reuse_scope: Option<String>,
     }
+
+    /// What guides the order of jobs and the choice of a taker. Only the server reads these.
+    hints: Hints {
+        /// How much work the job is: an expression of its sweep's values and `input_bytes`, which is the default.
+        effort: Option<String>,
+    }
 }
 
 /// A resource limit of a job. Sizes are in bytes.
@@ -233,7 +242,8 @@ impl JobSpec {
         if !self.has_program() && self.files.inputs.is_empty() && self.files.outputs.is_empty() {
             invalid!("the job has nothing to run and nothing to stage; give it a program");
         }
-        self.check_fields()
+        self.check_fields()?;
+        self.check_effort_values()
     }
 
     fn check_fields(&self) -> Result<(), Invalid> {
@@ -265,6 +275,7 @@ impl JobSpec {
         self.check_caching()?;
         self.check_goal()?;
         self.check_sweep()?;
+        self.check_effort()?;
         self.check_shell_code()
     }
 
@@ -278,6 +289,7 @@ impl JobSpec {
             .chain(&self.labels.annotations)
             .chain(&self.labels.projects)
             .chain(&self.caching.reuse_scope)
+            .chain(&self.hints.effort)
             .chain(&self.command.image)
             .chain(&self.command.service)
             .chain(&self.command.environment)

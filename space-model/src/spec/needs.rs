@@ -43,6 +43,9 @@ pub struct Needs {
     /// The job gets an earlier job's result if there is one, and enters a queue only if there is none.
     #[serde(skip_serializing_if = "is_default")]
     pub reuse: bool,
+    /// The job has an effort or inputs, so the server measures it once it is ready.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_size: bool,
     /// The job has its own program, setup lines, variables or environments, any of which can run arbitrary code.
     #[serde(skip_serializing_if = "is_default")]
     own_code: bool,
@@ -116,6 +119,7 @@ impl JobSpec {
             exclusive: self.requires.exclusive,
             at_most_once: self.recovery.at_most_once,
             reuse: self.caching.reuse,
+            has_size: self.has_size(),
             own_code: !by_name
                 || !self.command.setup.is_empty()
                 || !self.command.env.is_empty()

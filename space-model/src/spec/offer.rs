@@ -134,9 +134,41 @@ pub struct Offer {
     /// The prices of an hour of other resources: `gpus`, a GiB of `memory` or `disk`, and named ones.
     #[serde(skip_serializing_if = "is_default")]
     pub prices: BTreeMap<String, f64>,
-    /// The download rate from the server, in bytes per second.
+    /// The rate of its link to the server in bytes per second, until that is measured.
     #[serde(skip_serializing_if = "is_default")]
     pub bandwidth: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub link: Link,
+    /// Where it can keep outputs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub store: Option<SiteStore>,
+}
+
+/// What a taker has measured of its link to the server. The rates are in bytes per second, for all transfers together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[cfg_attr(not(feature = "programs"), non_exhaustive)]
+pub struct Link {
+    #[serde(skip_serializing_if = "is_default")]
+    pub download_rate: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upload_rate: Option<u64>,
+    /// The transfers that are under way.
+    pub downloads: u32,
+    pub uploads: u32,
+}
+
+/// A folder in which a site keeps outputs. A head node and its pilots share one.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+pub struct SiteStore {
+    /// Random, and shown to nobody, so that only the takers that can read the folder know it.
+    pub id: String,
+    /// The most bytes that it may hold. Set by the one taker that sends and removes its files.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limit: Option<u64>,
 }
 
 /// How a taker uses its batch system.
@@ -192,6 +224,8 @@ impl Offer {
             invalid!("a speed lies between 0.001 and 1000, where 1 is usual");
         } else if self.bandwidth == Some(0) {
             invalid!("a bandwidth is above zero, as in \"100M\"");
+        } else if self.store.as_ref().is_some_and(|store| store.id.len() > limits::NAME_BYTES) {
+            invalid!("a store's id has at most {} bytes", limits::NAME_BYTES);
         } else if self.cpu_type.len() > limits::NAME_BYTES {
             invalid!("a cpu_type has at most {} bytes", limits::NAME_BYTES);
         }

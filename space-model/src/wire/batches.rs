@@ -31,6 +31,12 @@ message! {
         /// How many steps it has, if it is a workflow.
         #[serde(skip_serializing_if = "is_default")]
         pub steps: u64,
+        /// A step keeps its files at their sites, so a result can be replaced until the batch is done.
+        #[serde(skip_serializing_if = "is_default")]
+        pub keeps: bool,
+        /// How often results were replaced because a lost file was made again and differed.
+        #[serde(skip_serializing_if = "is_default")]
+        pub replacements: u64,
         /// The batch takes more jobs, so it is not done even if all its jobs so far are.
         #[serde(skip_serializing_if = "is_default")]
         pub open: bool,
@@ -148,6 +154,9 @@ message! {
         pub sweeps: bool,
         /// The step has not fanned out yet. Until then, a single job represents its future jobs.
         pub fans_out: bool,
+        /// The step keeps its files at their sites, for later steps to read.
+        #[serde(skip_serializing_if = "is_default")]
+        pub keeps: bool,
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub after: Vec<Edge>,

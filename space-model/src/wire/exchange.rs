@@ -80,6 +80,56 @@ message! {
         /// Leases of jobs that the taker gives back unfinished.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub returned: Vec<String>,
+        #[serde(skip_serializing_if = "crate::spec::is_default")]
+        pub files: FileReport,
+    }
+
+    /// What has changed among a taker's files. After `holding`, it lists all of them again.
+    pub struct FileReport {
+        /// The first 16 digits of the hashes of files that have entered its cache, and of those that have left it.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub cached: Vec<String>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub evicted: Vec<String>,
+        /// Files in its store. The server answers with those that it may remove.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub kept: Vec<KeptFile>,
+        /// Files that it was told to send, and has uploaded.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub sent: Vec<KeptFile>,
+        /// Files that it was told to send, and cannot.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub missing: Vec<KeptFile>,
+        /// It is about to leave, and wants to be told to send all that is still needed.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub is_saving: bool,
+    }
+
+    /// An output in a site's store.
+    #[derive(Eq, PartialOrd, Ord)]
+    pub struct KeptFile {
+        pub hash: String,
+        /// The lease of the attempt that made it.
+        pub lease: String,
+    }
+
+    pub struct FileOrders {
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub send: Vec<KeptFile>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub remove: Vec<KeptFile>,
+        /// The answer to `is_saving`, once the server has all that is needed.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub is_saved: bool,
+    }
+
+    /// Lets a job's files stay in the site's store, if it succeeds.
+    pub struct Keeping {
+        /// The most bytes. Further files are uploaded.
+        pub room: u64,
+        /// Paths or patterns of files that the server reads itself.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub except: Vec<String>,
     }
 
     pub struct Pending {
@@ -138,6 +188,8 @@ message! {
         pub demand: Option<Vec<Demand>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub stop: Option<Stop>,
+        #[serde(skip_serializing_if = "crate::spec::is_default")]
+        pub files: FileOrders,
         /// The report was ignored. Send it again with `offer` and `holding`.
         pub resync: bool,
     }
@@ -203,6 +255,8 @@ message! {
         /// For a job with a range of processes, its expected run time with each number that similar jobs have had.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub widths: Vec<Width>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub keep: Option<Keeping>,
     }
 
     pub struct Width {
@@ -244,6 +298,9 @@ message! {
         pub gpu_sizes: Vec<u64>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub runtimes: Vec<String>,
+        pub link: crate::spec::Link,
+        /// The bytes of the caller's outputs that are kept at its site.
+        pub kept_bytes: u64,
     }
 
     /// How much there is of a resource, and how much of that running jobs have.

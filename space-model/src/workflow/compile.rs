@@ -1,5 +1,6 @@
 //! Compiles a workflow as users write it into the nodes and jobs that are submitted as a batch.
 
+use super::Keep;
 use super::compiled::{ByteBudget, CompiledStep};
 use super::{Edge, Fan, Node, Over, Step, StepGraph, When, Workflow, repeat, stem};
 use crate::spec::{Axis, JobSpec};
@@ -12,7 +13,7 @@ const LISTING: &str = "fan-out";
 impl Step {
     /// The step's node, including the edges that its inputs and its fan-out imply.
     fn node(&self) -> Node {
-        let mut node = Node { name: self.name.clone(), ..Node::default() };
+        let mut node = Node { name: self.name.clone(), keep: self.keep, ..Node::default() };
         (node.after, node.after_each) = (self.after.clone(), self.after_each.clone());
         (node.first_of, node.inputs) = (self.first_of.clone(), self.inputs.clone());
         let mut awaited: HashSet<&str> =
@@ -80,6 +81,26 @@ fn check_exceptions(stages: &[CompiledStep], outline: &StepGraph) -> Result<(), 
                     edge.from
                 );
             }
+        }
+    }
+    Ok(())
+}
+
+/// Rejects an at-most-once job that would have to run again if kept files were lost.
+fn check_kept(stages: &[CompiledStep], outline: &StepGraph) -> Result<(), Invalid> {
+    let mut keeping: Vec<Option<&str>> = vec![None; stages.len()];
+    for number in outline.order.iter().copied() {
+        let stage = &stages[number];
+        let own =
+            (stage.node.keep == Keep::Site && stage.node.first_of.is_empty()).then_some(&*stage.node.name);
+        keeping[number] = own.or_else(|| outline.parents[number].iter().find_map(|parent| keeping[*parent]));
+        if let Some(source) = keeping[number]
+            && stage.specs().iter().any(|job| job.recovery.at_most_once)
+        {
+            invalid!(
+                "step {} runs at most once, but may have to run again if the files that {source} keeps at a site are lost; leave out at-most-once or keep",
+                stage.node.name
+            );
         }
     }
     Ok(())
@@ -167,7 +188,9 @@ impl Workflow {
         let repeats: Vec<_> = self.steps.iter().map(|step| step.repeat.as_ref()).collect();
         let stages = repeat::unroll(stages, &repeats, &outline, room)?;
         let nodes: Vec<&Node> = stages.iter().map(|stage| &stage.node).collect();
-        StepGraph::new(&nodes)?.check(&nodes)?;
+        let outline = StepGraph::new(&nodes)?;
+        outline.check(&nodes)?;
+        check_kept(&stages, &outline)?;
         if nodes.iter().fold(0u64, |jobs, node| jobs.saturating_add(node.jobs)) > limits::JOBS_PER_BATCH {
             invalid!("the workflow passes the limit of {} jobs; split it", limits::JOBS_PER_BATCH);
         }

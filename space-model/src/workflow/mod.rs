@@ -15,7 +15,7 @@ mod xml;
 pub use compiled::CompiledStep;
 pub use edge::{Edge, When};
 pub use flow::{Fan, Flow, OutputSelector, Over, Selection, join};
-pub use node::{Node, stem};
+pub use node::{Keep, Node, stem};
 pub use outline::StepGraph;
 pub use repeat::Repeat;
 
@@ -46,6 +46,7 @@ pub struct Step {
     pub fan: Option<Fan>,
     pub estimate: Option<Duration>,
     pub repeat: Option<Repeat>,
+    pub keep: Keep,
 }
 
 impl Workflow {
@@ -121,6 +122,11 @@ impl Step {
     /// How long each of its jobs is expected to run.
     pub fn estimate(self, time: Duration) -> Self {
         Self { estimate: Some(time), ..self }
+    }
+
+    /// Where its jobs' files are stored.
+    pub fn keep(self, keep: Keep) -> Self {
+        Self { keep, ..self }
     }
 
     /// Runs the step in rounds. `{round}` is the round's number.

@@ -43,6 +43,36 @@ pub struct Node {
     /// The step's time limit, which serves as its estimated run time until one is known.
     #[serde(skip_serializing_if = "is_default")]
     pub time_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub keep: Keep,
+}
+
+/// Where the files that a step's jobs make are stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(not(feature = "programs"), non_exhaustive)]
+pub enum Keep {
+    /// They are on the server before the job is DONE.
+    #[default]
+    Server,
+    /// They stay at the site that made them until they are needed elsewhere, and are made again if they are lost.
+    Site,
+}
+
+impl std::str::FromStr for Keep {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match &*text.trim().to_ascii_lowercase() {
+            "server" => Ok(Self::Server),
+            "site" => Ok(Self::Site),
+            _ => invalid!(
+                "outputs are kept at the \"site\" or on the \"server\", and not \"{}\"",
+                excerpt(text)
+            ),
+        }
+    }
 }
 
 /// A step's name without a suffix in brackets, so `fit[3]` gives `fit`.

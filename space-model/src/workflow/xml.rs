@@ -85,11 +85,12 @@ pub fn read(root: &Element) -> Result<(Workflow, Vec<String>), Invalid> {
         if element.local() != "Step" {
             invalid!("a <Workflow> holds only <Step>, and not <{}>", excerpt(element.local()));
         }
-        let [name, estimate] = attributes(element, ["name", "estimate"])?;
+        let [name, estimate, keep] = attributes(element, ["name", "estimate", "keep"])?;
         let within = |error: Invalid| error.within(format_args!("step {}", excerpt(name)));
         let estimate =
             (!estimate.is_empty()).then(|| parse_duration(estimate)).transpose().map_err(within)?;
-        let mut step = Step { name: name.into(), estimate, ..Step::default() };
+        let keep = if keep.is_empty() { Default::default() } else { keep.parse().map_err(within)? };
+        let mut step = Step { name: name.into(), estimate, keep, ..Step::default() };
         element.children.iter().try_for_each(|child| add(&mut step, child, &mut warnings)).map_err(within)?;
         workflow.steps.push(step);
     }

@@ -165,6 +165,19 @@ impl Files {
         Ok(self.find(hash)?.map(|entry| entry.size))
     }
 
+    /// Records the size of all that is in a folder, unless that is known, so that the scheduler need not read the listing.
+    pub fn measure_folder(&self, tree: &Mention, may_open: &dyn Fn(&str) -> Result<bool>) -> Result<()> {
+        if !may_open(&tree.hash)? || self.entry(&tree.hash)?.is_none_or(|entry| entry.members.is_some()) {
+            return Ok(());
+        }
+        let mut bytes = 0u64;
+        for hash in self.with_members_in(vec![tree.clone()], may_open)? {
+            let entry = may_open(&hash)?.then(|| self.entry(&hash)).transpose()?.flatten();
+            bytes = bytes.saturating_add(entry.map_or(0, |entry| entry.size));
+        }
+        self.edit(vec![(tree.hash.clone(), Edit::Members(bytes))]).map(drop)
+    }
+
     pub fn open(&self, hash: &str) -> Result<Stored> {
         Ok(self.stored(hash, self.entry(hash)?.ok_or_else(|| no_file(hash))?))
     }

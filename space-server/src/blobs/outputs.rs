@@ -114,6 +114,7 @@ pub async fn collect(
 
 /// Stores the outputs as a folder listing. This blocks on the disk.
 pub fn store_tree(files: &Arc<Files>, outputs: Outputs) -> Result<StoredFile> {
+    let bytes = outputs.values().map(|content| content.size).fold(0, u64::saturating_add);
     let entries =
         outputs.into_iter().map(|(name, content)| (name, TreeEntry::File(content.source().to_string())));
     let json = serde_json::to_vec(&entries.collect::<Tree>())
@@ -121,5 +122,7 @@ pub fn store_tree(files: &Arc<Files>, outputs: Outputs) -> Result<StoredFile> {
     if json.len() > limits::TREE_BYTES {
         refuse!(TooLarge, "these results are too many for one folder; name one of their files");
     }
-    files.put(&json)
+    let stored = files.put(&json)?;
+    files.edit(vec![(stored.hash.clone(), super::Edit::Members(bytes))])?;
+    Ok(stored)
 }

@@ -90,6 +90,7 @@ pub fn problem(error: &Error) -> Problem {
         Kind::OverQuota => (StatusCode::TOO_MANY_REQUESTS, "over-quota"),
         Kind::BeyondQuota => (StatusCode::TOO_MANY_REQUESTS, "beyond-quota"),
         Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+        Kind::InTransit => (StatusCode::SERVICE_UNAVAILABLE, "in-transit"),
         Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
         Kind::Unavailable | Kind::Lost | Kind::Fenced => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         Kind::Full | Kind::Files | Kind::Storage | Kind::Stuck | Kind::Damaged => {
@@ -104,6 +105,7 @@ pub fn problem(error: &Error) -> Problem {
         detail: error.detail.clone(),
         retry_after_seconds: match error.kind {
             Kind::Busy | Kind::Stopping => Some(1),
+            Kind::InTransit => Some(0),
             Kind::OverQuota => Some(2),
             Kind::BeyondQuota => Some(3600),
             _ => None,

@@ -251,6 +251,10 @@ fn check_spaces(database: &Database, blob_store: &Arc<BlobStore>) -> Result<Cont
             outcome = outcome.clone().and(visited);
         })?;
         outcome?;
+        if !missing.is_empty() {
+            let kept = space_core::files::ever_kept(store)?;
+            missing.retain(|hash| !kept.contains(hash));
+        }
         let needed =
             missing.iter().map(|hash| format!("the file {hash} is missing, and the space {name} needs it"));
         contents.problems.extend(needed);

@@ -6,7 +6,7 @@ use super::permission::can;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
-use space_core::error::{Error, Result, refuse};
+use space_core::error::{Error, Kind, Result, refuse};
 use space_core::jobs::Filter;
 use space_model::id::Id;
 use space_model::job::{Content, JobInfo};
@@ -152,6 +152,12 @@ impl Authorized<can::View> {
     async fn add(&self, archive: &mut Archive, name: String, content: Content) -> io::Result<()> {
         archive.begin(name, content.size, content.mode)?;
         let read = async {
+            // A download that has begun cannot be repeated, so it waits for as long as its client does.
+            while let Err(error) = self.await_outputs([&content].into_iter()).await {
+                if error.kind != Kind::InTransit || archive.to.is_closed() {
+                    return Err(error);
+                }
+            }
             Download::of_content(self.space()?.files.clone(), content).await?.read(0..u64::MAX).await
         };
         match read.await.map_err(io::Error::other)? {

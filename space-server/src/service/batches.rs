@@ -62,11 +62,6 @@ impl Admission {
         if dry_run && (key.is_some() || name.is_some() || webhook.is_some() || open || stream) {
             refuse!(Invalid, "a dry run has no key, name or webhook, and is not open");
         }
-        // If the batch's first job is a sweep, its first value is in the first page.
-        let first_job =
-            pages.iter().find_map(|page| page.jobs.first()).filter(|_| batch.is_none() && !dry_run);
-        let first_inputs =
-            stored_inputs(first_job.into_iter(), first_job.and_then(|_| pages.first()?.values.first()));
         let (pages, holds) = self.prepare(pages, dry_run).await?;
         let after = after.into_iter().map(|edge| (edge, false));
         let upload = Upload {
@@ -87,7 +82,6 @@ impl Admission {
             first_page: first_page as usize,
             pages,
             last,
-            large_inputs: self.large_inputs(first_inputs).await?,
         };
         self.commit(self.keyed(&once)?, upload, holds).await
     }

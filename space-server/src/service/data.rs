@@ -71,7 +71,9 @@ impl Admission {
             Ok(picked.into_iter().map(|(name, content)| (join(&[&folder, &name]), content)).collect())
         };
         let mut all = collect(&space.engine, &space.files, &self.caller, (id.clone(), &pick), name).await?;
-        let (files, size) = (space.files.clone(), all.values().map(|content| content.size).sum());
+        self.await_outputs(all.values()).await?;
+        let (files, size) =
+            (space.files.clone(), all.values().map(|content| content.size).fold(0, u64::saturating_add));
         let (source, file) = blocking(move || {
             // Pin the files, since the results may be purged before the source is used.
             files.pin(all.values().filter_map(|content| content.hash.clone()).collect())?;

@@ -111,8 +111,8 @@ fn stream(source: Box<dyn Read + Send>) -> Chunks {
 }
 
 impl Authorized<can::Download> {
-    /// Whether a taker may read this file: it must be an input of a job that the taker holds, and readable by the job's owner.
-    async fn is_input(&self, hash: String, lease: Option<&str>) -> Result<bool> {
+    /// For the taker role: the owner of the leased job, if this file is one of its inputs.
+    async fn owner_of_input(&self, hash: String, lease: Option<&str>) -> Result<String> {
         let Some(lease) = lease else {
             refuse!(
                 Forbidden,
@@ -121,27 +121,45 @@ impl Authorized<can::Download> {
         };
         let (LeasedJob { owner, spec }, space) =
             (self.ask(GetLeasedJob(lease_token(lease)?)).await?, self.space()?);
-        self.blocking(move |service| {
-            let store = service.registry.database.space(space.number);
-            if space.sharing().is_none() && !is_granted(&*store, &hash, &owner)? {
-                return Ok(false);
-            }
+        blocking(move || {
             let mut inputs = stored_inputs(std::iter::once(&spec), []).into_iter();
-            inputs.try_fold(false, |found, input| Ok(found || space.files.is_among(&hash, &input)?))
+            match inputs
+                .try_fold(false, |found, input| space.files.is_among(&hash, &input).map(|is| found || is))?
+            {
+                true => Ok(owner),
+                false => Err(no_file(&hash)),
+            }
         })
         .await
     }
 
-    /// Opens a stored file. A taker must give the lease of a job that has it as an input.
-    pub async fn get_file(&self, hash: String, lease: Option<&str>) -> Result<Download> {
-        let (files, may_use) = (self.space()?.files.clone(), self.may_use()?);
-        check_hash(&hash)?;
-        let is_input =
-            if self.caller.is_taker() { Some(self.is_input(hash.clone(), lease).await?) } else { None };
-        blocking(move || match is_input.map_or_else(|| may_use(&hash), Ok)? {
-            true => files.open(&hash).map(Download::stored),
-            false => Err(no_file(&hash)),
+    /// Opens a file, if it is stored and the caller may use it. For the taker role, the job's `owner` must be able to.
+    async fn open_file(&self, hash: String, owner: Option<String>) -> Result<Download> {
+        let (space, may_use) = (self.space()?, self.may_use()?);
+        self.blocking(move |service| {
+            let is_allowed = match owner {
+                Some(owner) => {
+                    space.sharing().is_some()
+                        || is_granted(&*service.registry.database.space(space.number), &hash, &owner)?
+                }
+                None => may_use(&hash)?,
+            };
+            if is_allowed { space.files.open(&hash).map(Download::stored) } else { Err(no_file(&hash)) }
         })
         .await
+    }
+
+    /// Opens a stored file, after waiting for it if a site keeps it. A taker must give the lease of a job that has it as an input.
+    pub async fn get_file(&self, hash: String, lease: Option<&str>) -> Result<Download> {
+        check_hash(&hash)?;
+        let owner =
+            if self.caller.is_taker() { Some(self.owner_of_input(hash.clone(), lease).await?) } else { None };
+        match self.open_file(hash.clone(), owner.clone()).await {
+            Err(error) if error.kind == Kind::NotFound => {
+                self.await_files(vec![hash.clone()], owner.clone()).await?;
+                self.open_file(hash, owner).await
+            }
+            opened => opened,
+        }
     }
 }

@@ -93,7 +93,10 @@ impl Authorized<can::View> {
             info = unpack(&files, info, move |file| file == wanted).await?;
         }
         match info.files.remove(path) {
-            Some(content) => Download::of_content(files, content).await,
+            Some(content) => {
+                self.await_outputs([&content].into_iter()).await?;
+                Download::of_content(files, content).await
+            }
             None => refuse!(NotFound, "job {} is {} and has no file \"{path}\"", info.id, info.status),
         }
     }

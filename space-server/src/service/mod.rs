@@ -29,6 +29,7 @@ mod health;
 mod history;
 mod input;
 mod jobs;
+mod kept_files;
 mod leases;
 mod limits;
 mod metrics;

@@ -7,7 +7,7 @@ use super::admission::Admission;
 use crate::blobs::{Files, Hold, Mention, check_hash, is_granted, mentions};
 use crate::blocking::blocking;
 use space_core::error::{Result, refuse};
-use space_core::jobs::LargeInput;
+
 use space_core::state_machine::{GrantFiles, Request};
 use space_core::tuples::Keyed;
 use space_model::job::JobResult;
@@ -16,12 +16,9 @@ use space_model::wire::{ADMIN, StoredFile};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// The most large inputs of a batch that are considered when takers are compared.
-const LARGE_INPUTS: usize = 16;
-
 /// The stored files among a result's outputs.
 pub fn outputs_of(result: &JobResult) -> impl Iterator<Item = Mention> {
-    result.contents().filter_map(|content| content.hash.as_ref()).flat_map(|hash| mentions(hash.as_bytes()))
+    result.uploads().filter_map(|content| content.hash.as_ref()).flat_map(|hash| mentions(hash.as_bytes()))
 }
 
 impl Admission {
@@ -133,7 +130,14 @@ impl Admission {
         let mut hashes: Vec<String> = inputs.iter().map(|file| file.hash.clone()).collect();
         if inputs.iter().any(|file| file.is_tree) {
             let (files, may_use) = (self.space()?.files.clone(), self.may_use()?);
-            hashes = blocking(move || files.with_members_in(inputs, &may_use)).await?;
+            hashes = blocking(move || {
+                inputs
+                    .iter()
+                    .filter(|file| file.is_tree)
+                    .try_for_each(|tree| files.measure_folder(tree, &may_use))?;
+                files.with_members_in(inputs, &may_use)
+            })
+            .await?;
             holds.extend(
                 self.hold_files(hashes.iter().map(|hash| Mention { hash: hash.clone(), is_tree: false }))?,
             );
@@ -141,37 +145,13 @@ impl Admission {
         self.check_stored(owner, hashes).await
     }
 
-    /// Those of a job's inputs that are large enough to matter for where it runs.
-    pub(super) async fn large_inputs(&self, inputs: Vec<Mention>) -> Result<Vec<LargeInput>> {
-        if inputs.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (files, may_use) = (self.space()?.files.clone(), self.may_use()?);
-        blocking(move || {
-            let mut large = Vec::new();
-            for input in inputs {
-                let hash = input.hash.clone();
-                let sizes = files
-                    .with_members_in(vec![input], &may_use)?
-                    .into_iter()
-                    .map(|hash| Ok(files.size(&hash)?.unwrap_or(0)));
-                large.extend(LargeInput::new(&hash, sizes.sum::<Result<u64>>()?));
-                if large.len() == LARGE_INPUTS {
-                    break;
-                }
-            }
-            Ok(large)
-        })
-        .await
-    }
-
     /// Checks that a result's outputs are stored, which they must be before the job turns DONE. Their sizes count against a quota, so
     /// the reported sizes are replaced with the stored ones.
     pub(super) async fn check_result(&self, result: &mut JobResult) -> Result<()> {
         result.check()?;
         let files =
-            self.stored(result.contents().filter_map(|content| content.hash.clone()).collect()).await?;
-        for content in result.contents_mut() {
+            self.stored(result.uploads().filter_map(|content| content.hash.clone()).collect()).await?;
+        for content in result.contents_mut().filter(|content| content.is_upload()) {
             if let Ok(position) = files.binary_search_by_key(&content.hash.as_ref(), |file| Some(&file.hash))
             {
                 content.size = files[position].size;

@@ -3,6 +3,7 @@
 use super::admission::{Authorized, Idempotency};
 use super::permission::can;
 use super::stored_files::outputs_of;
+use crate::blobs::mentions;
 use space_core::error::{Kind, Result, refuse};
 use space_core::state_machine::{self, CheckFolders, ListTakers, StopTakers};
 use space_model::id::check_name;
@@ -54,11 +55,17 @@ impl Authorized<can::Exchange> {
             refuse!(TooLarge, "an exchange speaks for at most {} takers", limits::TAKERS_PER_EXCHANGE);
         }
         let finished = reports.iter().flat_map(|report| &report.finished);
-        let holds = self.hold_files(finished.flat_map(|finished| outputs_of(&finished.result)))?;
+        let sent = reports
+            .iter()
+            .flat_map(|report| &report.files.sent)
+            .flat_map(|file| mentions(file.hash.as_bytes()));
+        let holds =
+            self.hold_files(finished.flat_map(|finished| outputs_of(&finished.result)).chain(sent))?;
         for report in &mut reports {
             check_name("taker's name", &report.name)?;
             check_name("incarnation", &report.incarnation)?;
             report.offer.iter().try_for_each(|offer| self.check_offer(offer))?;
+            self.check_sent(&mut report.files).await?;
             for finished in &mut report.finished {
                 self.check_or_replace(&mut finished.result).await?;
             }

@@ -25,7 +25,8 @@ export function fileLink(view, job, name, text = theirs(name)) {
 
 /** @param {View} view @param {Job} job @param {string} name */
 function image(view, job, name) {
-  const isImage = IMAGE.test(name) && job.files[name].size <= IMAGE_BYTES;
+  // Looking at a page must not move a file from the site that keeps it.
+  const isImage = IMAGE.test(name) && job.files[name].size <= IMAGE_BYTES && !job.files[name].kept_at;
   return isImage && h("img", { src: download(pathOf(view, job, name)), alt: name, loading: "lazy" });
 }
 
@@ -67,7 +68,7 @@ async function preview(view, job, name) {
 
 /** Loads the previews of a job's first files, and gives the way to draw them. @param {View} view @param {Job} job */
 export async function previews(view, job) {
-  const names = shownFiles(job).filter((name) => job.files[name].size > 0);
+  const names = shownFiles(job).filter((name) => job.files[name].size > 0 && !job.files[name].kept_at);
   const load = async (/** @type {string} */ name) => ({ name, draw: await preview(view, job, name).catch(() => null) });
   const all = (await Promise.all(names.slice(0, MOST_PREVIEWS).map(load))).filter(({ draw }) => draw);
   return () =>

@@ -51,6 +51,9 @@ function nameOf({ taker, depth, role }) {
     !taker.mode && cpus && memory && size(memory),
     gpus && counted(gpus, "GPU"),
     taker.gpu_sizes?.some(Boolean) && `with ${[...new Set(taker.gpu_sizes)].map(size).join(" and ")}`,
+    taker.link.download_rate && `${size(taker.link.download_rate)}/s down`,
+    taker.link.upload_rate && `${size(taker.link.upload_rate)}/s up`,
+    taker.kept_bytes && `keeps ${size(taker.kept_bytes)}`,
     ...(taker.runtimes ?? []),
     ...taker.tags,
   ];
@@ -58,7 +61,7 @@ function nameOf({ taker, depth, role }) {
     `div.branch.depth-${Math.min(depth, 4)}`,
     {},
     h("strong", {}, theirs(taker.name, 60)),
-    h("small.reason", {}, theirs(facts.filter(Boolean).join(" · "), 120)),
+    h("small.reason", {}, theirs(facts.filter(Boolean).join(" · "), 200)),
     taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
     taker.pending && h("small.reason", {}, theirs(taker.pending, 600)),
   );

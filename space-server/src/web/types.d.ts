@@ -53,6 +53,8 @@ interface Content {
   dropped?: number;
   /** In Base64, if the content is small. */
   data?: string;
+  /** The site that has the only copy. */
+  kept_at?: string;
 }
 
 interface Job {
@@ -264,6 +266,8 @@ interface Taker {
   host: string;
   resources: { cpus?: number; memory?: number; gpus?: number };
   bookings?: { name: string; amount: number; used: number }[];
+  link: { download_rate?: number; upload_rate?: number };
+  kept_bytes: number;
   gpu_sizes?: number[];
   runtimes?: string[];
   jobs: number;

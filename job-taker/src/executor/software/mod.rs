@@ -9,7 +9,7 @@ pub use scripts::{APPTAINER_IMAGE, ENVIRONMENT, ROOTLESS, variables};
 
 use super::JobContext;
 use crate::site::recipe::{BuildFailure, Built, HeadNode, Recipe};
-use crate::staging::Cached;
+use crate::staging::{Cached, Origin};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
 use space_model::spec::{IMAGE_ARCHIVE, Runtime, SIF_IMAGE, Source};
@@ -71,7 +71,7 @@ async fn ask(
                 crate::os::disk::off_thread(move || cached.read(limits::ENVIRONMENT_BYTES as usize))
             };
             file.source = Source::inline(
-                context.staging.cache.with(&client, (&recipe.owner, &hash), read).await?,
+                context.staging.cache.with(Origin::Space(&client), (&recipe.owner, &hash), read).await?,
                 mode,
             )
             .to_string();

@@ -118,7 +118,7 @@ impl Entry {
 
     /// The names and sizes of the outputs in the entry's folder.
     fn stashed(&self) -> impl Iterator<Item = (&String, u64)> {
-        let contents = self.finished.result.contents().filter(|_| self.has_files);
+        let contents = self.finished.result.uploads().filter(|_| self.has_files);
         contents.filter_map(|content| Some((content.hash.as_ref()?, content.size)))
     }
 

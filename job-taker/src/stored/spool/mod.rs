@@ -22,6 +22,7 @@ pub use location::Location;
 
 use super::fingerprint;
 use crate::error::{Context, JobError};
+use crate::link::Meter;
 use crate::os::disk::{link_to_open_file, off_thread};
 use crate::transfer::{AT_ONCE, retry_through_outage};
 use entry::{Entry, Hashes};
@@ -118,14 +119,16 @@ impl Spool {
     /// Uploads the stashed outputs. Retries through any outage of the server, until `unwanted` completes.
     pub async fn upload(
         &self,
-        client: &Client,
+        (client, meter): (&Client, &Meter),
         lease: &str,
         mut result: JobResult,
         unwanted: impl Future<Output = ()>,
     ) -> JobResult {
-        let names: Vec<String> = result.contents().filter_map(|content| content.hash.clone()).collect();
+        let names: Vec<String> = result.uploads().filter_map(|content| content.hash.clone()).collect();
         let uploads = stream::iter(names).map(|name| async move {
-            let upload = || async { client.upload(&self.find_output(lease, &name).await, None).await };
+            let upload = || async {
+                crate::transfer::upload(client, meter, &self.find_output(lease, &name).await, None).await
+            };
             // Sync the entry if an upload fails. The server may answer exchanges even though it cannot store files.
             retry_through_outage(|| upload().inspect_err(|_| self.command(WriterCommand::Sync(lease.into()))))
                 .await
@@ -135,8 +138,7 @@ impl Spool {
             (uploads.buffered(AT_ONCE).take_until(unwanted).collect().await, None);
         let uploads = uploads.into_iter().chain(std::iter::repeat_with(|| Err(JobError::Ended)));
         let waited = self.folders.hashes().get(lease).cloned();
-        for (content, uploaded) in result.contents_mut().filter(|content| content.hash.is_some()).zip(uploads)
-        {
+        for (content, uploaded) in result.contents_mut().filter(|content| content.is_upload()).zip(uploads) {
             match uploaded {
                 Ok(stored) if waited.as_ref().is_some_and(|hashes| !is_intact(content, &stored, hashes)) => {
                     tracing::warn!("an output was damaged in the spool, so its attempt fails");

@@ -69,6 +69,9 @@ pub struct Settings {
     /// The time limit, such as 90s or 2h; a job that takes longer is ended
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "What each job needs")]
     pub time: Option<Duration>,
+    /// How much work a job is, such as 'n^2 * steps', for estimates and to start long jobs first [default: input_bytes]
+    #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, help_heading = "What each job needs")]
+    pub effort: Option<String>,
     /// Run only on takers that have all of these tags
     #[arg(long, value_name = "TAG,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub tag: Vec<String>,
