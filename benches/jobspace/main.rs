@@ -13,6 +13,7 @@ mod overhead;
 mod paper;
 mod parallel;
 mod peers;
+mod placement;
 mod python;
 mod scale;
 mod security;
@@ -87,7 +88,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 36] = [
+const PARTS: [Part; 38] = [
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -116,6 +117,8 @@ const PARTS: [Part; 36] = [
     ("montage", workflows::montage),
     ("chain", workflows::chain),
     ("barrier", workflows::barrier),
+    ("kept", placement::kept),
+    ("sizes", placement::sizes),
     ("rerun", everyday::rerun),
     ("append", everyday::append),
     ("postgres", servers::queue),

@@ -1,10 +1,12 @@
-//! Cached files that were changed, at a taker and at a relay.
+//! The caches of takers and relays: what they save, and that a changed file never reaches a job.
 
 use space_client::JobSpec;
 use space_model::spec::{Creation, Input};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
+use test_support::relay::Relay;
 use test_support::world::{World, noise, own_address, until};
 
 const DAMAGED: &str = "is damaged, and is fetched anew";
@@ -81,4 +83,72 @@ fn a_relay_serves_no_byte_of_a_changed_file() {
     }
     get(0);
     assert_eq!(world.read("gate.log").matches(DAMAGED).count(), 2);
+}
+
+#[test]
+fn a_cache_outlasts_its_taker_and_the_link_is_measured() {
+    let world = World::new();
+    let (relay, original) = (Relay::to(&world), world.write("db", noise(1, 8 << 20)));
+    let start = || world.taker("t", &["--access", &relay.access]);
+    let run =
+        || world.sh(&format!("space run --input db --shell -- 'cmp db {original} && cat db >copy'")).ok();
+    let taker = start();
+    run();
+    let link = until("the rates are reported", || {
+        let link = world.space(&["takers", "--json"]).json()[0]["link"].clone();
+        (link["download_rate"].is_number() && link["upload_rate"].is_number()).then_some(link)
+    });
+    assert!(link["download_rate"].as_f64().unwrap() > 1e5 && world.sh("space takers").ok().contains("/s"));
+    drop(taker);
+    let (_taker, before) = (start(), relay.down.bytes.load(SeqCst));
+    run();
+    assert!(before > 8 << 20 && relay.down.bytes.load(SeqCst) - before < 1 << 20);
+}
+
+#[test]
+fn a_large_input_is_passed_on_without_a_copy_unless_a_job_has_changed_it() {
+    let world = World::new();
+    let (_taker, original) = (world.taker("t", &["--cpus", "1"]), world.write("db", noise(1, 8 << 20)));
+    let script = format!(
+        "cmp db {original} && stat -c %i.%w db && if [ {{}} = 3 ]; then printf x | dd of=db conv=notrunc; fi"
+    );
+    let printed = world.space(&["run", "--range", "1-5", "--input", "db", "--shell", "--", &script]).ok();
+    let files: std::collections::BTreeSet<_> = printed.lines().collect();
+    assert!(printed.lines().count() == 5 && files.len() < 5, "{printed}");
+}
+
+#[test]
+#[ignore = "needs root and XFS"]
+fn an_input_shares_its_blocks_with_the_cache_where_files_can_be_cloned() {
+    let world = World::new();
+    let original = world.write("db", noise(1, 8 << 20));
+    world.sh("truncate -s 400M disk && mkfs.xfs -q disk && mkdir work").ok();
+    let start = ["-m", "sh", "-c", "mount -o loop disk work && exec job-taker --work work \"$@\"", "sh"];
+    let _taker = world.taker_as("t", world.command("unshare").args(start));
+    let script =
+        format!("cmp db {original} && filefrag -v db | grep -q shared && printf x | dd of=db conv=notrunc");
+    for _ in 0..2 {
+        world.space(&["run", "--input", "db", "--shell", "--", &script]).ok();
+    }
+    assert!(!world.read("t.log").contains(DAMAGED));
+}
+
+#[test]
+#[ignore = "needs nginx"]
+fn a_url_is_fetched_once_for_each_owner_until_its_etag_changes() {
+    let (world, address) = (World::new(), own_address());
+    let _nginx = world.nginx_with(address, "", "root web; access_log access combined;");
+    let _taker = world.site("t", "cpus = 2\nshared_account = true");
+    let run =
+        format!("space run --range 1-6 --input http://{address}/db --shell -- 'wc -c <db # {{}}' | uniq");
+    let downloads = |requests| {
+        until("nginx has logged them", || (world.read("access").lines().count() == requests).then_some(()));
+        world.read("access").matches("\" 200 ").count()
+    };
+    world.write("web/db", noise(1, 100_000));
+    assert_eq!((&*world.sh(&run).ok(), downloads(6)), ("100000\n", 1));
+    world.write("web/db", noise(2, 100_001));
+    assert_eq!((&*world.sh(&run).ok(), downloads(12)), ("100001\n", 2));
+    world.enrol("ann", "--role user");
+    assert_eq!((&*world.sh_as("ann", &run).ok(), downloads(18)), ("100001\n", 3));
 }

@@ -49,7 +49,7 @@ fn a_missing_output_fails_its_job_by_name_and_folders_can_be_kept() {
     world.sh("space run --output d --shell -- 'mkdir d; touch d/f scratch; chmod 500 d'").ok();
     assert!(world.path("results-1/1/a.log").exists() && world.path("results-2/1/d/f").exists());
     assert_eq!(
-        world.sh("find work -type f ! -name lock | sed 's|-[0-9a-f]*/|/|' | sort").ok(),
+        world.sh("find work -type f ! -name lock ! -name id | sed 's|-[0-9a-f]*/|/|' | sort").ok(),
         "work/failed/1.1/a.log\nwork/failed/1.1/scratch\n"
     );
 }
@@ -104,7 +104,10 @@ fn the_cache_is_bounded() {
     let _taker = world.taker("t", &["--cpus", "1", "--config", &world.write("site", "cache = '250K'")]);
     (0..10).for_each(|seed| drop(world.write(&format!("in/{seed}"), noise(seed, 100 << 10))));
     world.space(&["run", "--each-file", "in", "--", "test", "-s", "{}"]).ok();
-    assert_eq!(world.temporary().iter().filter(|path| path.is_file()).count(), 2);
+    assert_eq!(
+        world.files_in("tmp").iter().filter(|path| path.metadata().unwrap().len() == 100 << 10).count(),
+        2
+    );
 }
 
 #[test]

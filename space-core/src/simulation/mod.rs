@@ -5,6 +5,7 @@
 
 mod action;
 mod graphs;
+mod kept;
 mod owner;
 mod promise;
 mod server;
@@ -58,6 +59,7 @@ enum Sender {
     Owner(u64),
     Taker(usize, u64),
     IoWorker,
+    Download,
 }
 
 /// A request that can be delivered any number of times.
@@ -97,6 +99,7 @@ struct World {
     commit_faults: f64,
     /// Until when each taker is cut off.
     cut: Vec<Duration>,
+    files: kept::Files,
 }
 
 impl World {
@@ -136,7 +139,15 @@ impl World {
     }
 }
 
-fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
+/// What the owner submits.
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Sweeps,
+    Graphs,
+    Pipelines,
+}
+
+fn simulate(seed: u64, work: Work) -> promise::Checker {
     let mut random = Rng::with_seed(seed);
     let mut pick = |chances: [f64; 3]| chances[random.usize(..3)];
     let (message_faults, commit_faults, other_faults) =
@@ -150,12 +161,15 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
         message_faults,
         commit_faults,
         cut,
+        files: kept::Files::default(),
     };
     let mut promise = promise::Checker::new(message_faults + commit_faults + other_faults == 0.0);
     let (mut server, mut owner) =
-        (server::Server::new(), owner::Owner::new(world, with_edges.then(|| Rng::with_seed(!seed))));
+        (server::Server::new(), owner::Owner::new(world, work, Rng::with_seed(!seed)));
     let mut io_worker = workflow_io::IoWorker::default();
-    let mut takers: Vec<_> = (0..world.cut.len()).map(|number| taker::Taker::new(number, world)).collect();
+    let mut takers: Vec<_> = (0..world.cut.len())
+        .map(|number| taker::Taker::new(number, work == Work::Pipelines, world))
+        .collect();
     for _ in 0..other_faults as usize {
         let delay = FAULT_PERIOD.mul_f64(world.random.f64());
         world.after(delay, Event::Fault);
@@ -166,8 +180,13 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
             match entry.remove() {
                 Event::Request(message) => arrived.push(message),
                 Event::Reply(Sender::Owner(number), reply) => owner.apply_reply(number, reply, &mut promise),
-                Event::Reply(Sender::Taker(taker, number), reply) => takers[taker].receive(number, reply),
-                Event::Reply(Sender::IoWorker, reply) => workflow_io::IoWorker::apply_reply(reply, world),
+                Event::Reply(Sender::Taker(taker, number), reply) => {
+                    takers[taker].receive(number, reply, world)
+                }
+                Event::Reply(Sender::IoWorker, reply) => {
+                    workflow_io::IoWorker::apply_reply(reply, world, &promise)
+                }
+                Event::Reply(Sender::Download, _) => {}
                 Event::ServerStarts => server.start(world),
                 Event::TakerStarts(taker) => takers[taker].start(world),
                 Event::Fault => match (world.random.u8(..6), world.random.usize(..takers.len())) {
@@ -183,8 +202,11 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
         let mut due =
             vec![server.due(), owner.step(world, &mut promise), io_worker.step(server.has_io_task(), world)];
         due.extend(takers.iter_mut().map(|taker| taker.step(world, &mut promise)));
-        if !world.injects_faults() && owner.is_finished() && promise.is_fulfilled() {
+        let download = kept::download(promise.downloadable(), world);
+        due.push(download);
+        if !world.injects_faults() && owner.is_finished() && promise.is_fulfilled() && download.is_none() {
             server.check_that_nothing_is_left(world);
+            promise.count_remakes();
             return promise;
         }
         let next = due.into_iter().flatten().chain(world.events.keys().next().map(|(time, _)| *time)).min();
@@ -194,28 +216,43 @@ fn simulate(seed: u64, with_edges: bool) -> promise::Checker {
     panic!("time stands still at {:?}", world.now);
 }
 
-#[test]
-fn no_job_is_lost_and_each_gets_one_result() {
+fn run_seeds(work: fn(u64) -> Work, coverage: &[(&str, u64)]) {
     let seeds = std::env::var("SEEDS").unwrap_or("0..200".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS=FIRST..END");
     let mut seen = BTreeMap::new();
     for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let promise = std::panic::catch_unwind(|| simulate(seed, seed % 2 == 0))
+        let promise = std::panic::catch_unwind(|| simulate(seed, work(seed)))
             .unwrap_or_else(|_| panic!("replay this with SEEDS={seed}..{}", seed + 1));
         promise.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
     println!("{seen:#?}");
     // A replay of a few seeds cannot reach everything.
     if std::env::var("SEEDS").is_err() {
-        for (what, least) in COVERAGE {
-            assert!(seen.get(what).is_some_and(|count| *count >= least), "too few {what}");
+        for (what, least) in coverage {
+            assert!(seen.get(*what).is_some_and(|count| count >= least), "too few {what}");
         }
     }
 }
 
 #[test]
+fn no_job_is_lost_and_each_gets_one_result() {
+    run_seeds(|seed| if seed % 2 == 0 { Work::Graphs } else { Work::Sweeps }, &COVERAGE);
+}
+
+#[test]
+fn lost_files_are_made_again_and_no_result_mixes_old_and_new() {
+    let coverage = [
+        ("files kept at a site", 1000),
+        ("jobs that waited for a file", 100),
+        ("jobs run again for a lost file", 50),
+        ("jobs run again for a changed file", 20),
+    ];
+    run_seeds(|_| Work::Pipelines, &coverage);
+}
+
+#[test]
 fn a_revived_attempt_does_not_join_a_replica_on_its_own_taker() {
     for seed in [10902, 68873] {
-        assert!(simulate(seed, false).is_fulfilled());
+        assert!(simulate(seed, Work::Sweeps).is_fulfilled());
     }
 }

@@ -4,7 +4,7 @@
 use super::action::{ControlKind, OwnerAction, includes_succeeded, max_running};
 use super::graphs::{self, Edges};
 use super::promise::Checker;
-use super::{FAULT_PERIOD, LEASE, LIMIT, Message, Sender, World};
+use super::{FAULT_PERIOD, LEASE, LIMIT, Message, Sender, Work, World, kept};
 use crate::error::Result;
 use crate::jobs::{PreparedPage, Upload};
 use crate::state_machine::{AnyReply, Control, ControlJobs};
@@ -14,7 +14,7 @@ use space_model::id::Id;
 use space_model::page::PagePacker;
 use space_model::spec::{Action, Axis, JobSpec, Range, Rule};
 use space_model::wire::Rerun;
-use space_model::workflow::Edge;
+use space_model::workflow::{CompiledStep, Edge, Node};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -91,6 +91,11 @@ fn sweep(random: &mut Rng) -> JobSpec {
     }
 }
 
+fn flatten(steps: Vec<CompiledStep>) -> (Vec<JobSpec>, Vec<Node>) {
+    let (jobs, nodes): (Vec<_>, _) = steps.into_iter().map(|step| (step.jobs, step.node)).unzip();
+    (jobs.concat(), nodes)
+}
+
 /// Sometimes turns the submission into a workflow, and adds edges to some of the `plain` batches, given as (number, job count).
 fn add_edges(specs: &mut Vec<JobSpec>, edges: &mut Edges, random: &mut Rng, plain: &[(u64, u64)]) {
     // Some sweeps are larger, because many jobs that end together share one record.
@@ -103,9 +108,7 @@ fn add_edges(specs: &mut Vec<JobSpec>, edges: &mut Edges, random: &mut Rng, plai
     };
     *specs = vec![sweep(random)];
     if random.u8(..3) == 0 {
-        let (steps, jobs): (_, Vec<_>) =
-            graphs::workflow(random, sweep).into_iter().map(|stage| (stage.node, stage.jobs)).unzip();
-        (*specs, edges.steps) = (jobs.concat(), steps);
+        (*specs, edges.steps) = flatten(graphs::workflow(random, sweep));
     }
     for (batch, jobs) in plain.iter().filter(|_| random.u8(..3) == 0).collect::<Vec<_>>() {
         let is_each = edges.steps.is_empty() && edges.after.is_empty() && random.bool();
@@ -133,7 +136,7 @@ pub struct Owner {
 
 impl Owner {
     /// Edges use a separate random generator, so that they do not change what a seed does without them.
-    pub fn new(world: &mut World, mut graphs: Option<Rng>) -> Self {
+    pub fn new(world: &mut World, work: Work, mut random: Rng) -> Self {
         let (mut actions, mut batches, mut time) = (VecDeque::new(), 0, Duration::ZERO);
         let mut plain = Vec::new();
         for _ in 0..world.random.usize(2..14) {
@@ -158,12 +161,15 @@ impl Owner {
                 }
                 None => submission(&mut world.random),
             };
-            match (&mut action, &mut graphs) {
-                (OwnerAction::Submit(specs, edges, _), Some(random)) => {
-                    add_edges(specs, edges, random, &plain)
+            match (&mut action, work) {
+                (OwnerAction::Submit(specs, edges, _), Work::Graphs) => {
+                    add_edges(specs, edges, &mut random, &plain)
                 }
-                (OwnerAction::Control(.., indexes), Some(random)) => {
-                    *indexes = if random.bool() { ALL } else { indexes.clone() }
+                (OwnerAction::Submit(specs, edges, _), Work::Pipelines) => {
+                    (*specs, edges.steps) = flatten(kept::pipeline(&mut random))
+                }
+                (OwnerAction::Control(.., indexes), Work::Graphs | Work::Pipelines) if random.bool() => {
+                    *indexes = ALL
                 }
                 _ => {}
             }

@@ -2,10 +2,12 @@
 
 use super::action::{ControlKind, OwnerAction, includes_succeeded, max_running};
 use super::graphs::{Edges, Oracle, Verdict, is_listing};
+use super::kept::Files;
+use crate::table::Redo;
 use space_model::job::{Cause, JobInfo, JobResult, Outcome, Status};
 use space_model::spec::{JobSpec, Source};
 use space_model::wire::{Assignment, BatchStatus};
-use space_model::workflow::{Edge, When};
+use space_model::workflow::{Edge, Keep, When};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -24,6 +26,8 @@ struct Job {
     reruns: usize,
     /// A retry of succeeded jobs may have reached it.
     may_lose_success: bool,
+    /// Its workflow keeps files at sites, so the server may run it again by itself.
+    may_be_remade: bool,
     /// Each start of its program, by lease: the taker, and the exit code once there is one.
     runs: BTreeMap<String, (usize, Option<i32>)>,
 }
@@ -44,6 +48,9 @@ pub struct Checker {
 
 impl Job {
     fn asked(&self, kind: ControlKind) -> usize {
+        if kind == ControlKind::Retry && self.may_be_remade {
+            return u16::MAX.into();
+        }
         self.control_requests.iter().filter(|other| **other == kind).count()
     }
 
@@ -137,9 +144,16 @@ impl Checker {
                 self.max_running.push(max_running(specs));
                 let (may_be_skipped, depends) =
                     (max_fails.is_some(), !edges.steps.is_empty() || !edges.after.is_empty());
+                let may_be_remade = edges.steps.iter().any(|step| step.keep == Keep::Site);
                 let specs = specs.iter().flat_map(|spec| std::iter::repeat_n(spec, spec.count() as usize));
-                let jobs =
-                    specs.map(|spec| Job { spec: spec.clone(), may_be_skipped, depends, ..Job::default() });
+                let jobs = specs.map(|spec| Job {
+                    spec: spec.clone(),
+                    may_be_skipped,
+                    depends,
+                    may_be_remade,
+                    may_lose_success: may_be_remade,
+                    ..Job::default()
+                });
                 self.jobs.extend((1..).map(|index| format!("{}.{index}", self.batches.len())).zip(jobs));
             }
             OwnerAction::Control(kind, batch, indexes) => {
@@ -235,7 +249,7 @@ impl Checker {
     }
 
     /// Compares each job's Status with what its edges allow. Jobs affected by a purge are skipped, since the outcomes are gone.
-    fn check_edges(&mut self, all: &[JobInfo], is_following_up: bool) {
+    fn check_edges(&mut self, all: &[JobInfo], is_following_up: bool, files: &Files) {
         let mut stored = BTreeMap::<u64, Vec<&JobInfo>>::new();
         all.iter().for_each(|job| stored.entry(job.batch).or_default().push(job));
         let is_purged = |batch: u64| self.control_requests.contains(&(ControlKind::Purge, batch));
@@ -248,6 +262,9 @@ impl Checker {
                 continue;
             } else if is_listing(info) && info.succeeded() {
                 continue;
+            }
+            if job.may_be_remade {
+                files.check(info, &edges.steps, &stored[&info.batch]);
             }
             let verdict = Oracle { edges, batch: info.batch, stored: &stored }.of_job(info);
             let was_retried = job.asked(ControlKind::Retry) > 0;
@@ -290,9 +307,9 @@ impl Checker {
     }
 
     /// `stored` are all jobs after a commit.
-    pub fn check(&mut self, stored: Vec<JobInfo>, is_following_up: bool) {
+    pub fn check(&mut self, stored: Vec<JobInfo>, is_following_up: bool, files: &Files) {
         stored.iter().for_each(|info| self.note_fanned(info));
-        self.check_edges(&stored, is_following_up);
+        self.check_edges(&stored, is_following_up, files);
         self.check_limits(&stored);
         let mut stored: BTreeMap<_, _> = stored.into_iter().map(|job| (job.id.clone(), job)).collect();
         let mut ends = Vec::new();
@@ -306,7 +323,9 @@ impl Checker {
                 });
                 continue;
             };
-            let lost = info.history.iter().any(|attempt| attempt.cause == Some(Cause::Lost));
+            let lost = info.history.iter().any(|attempt| {
+                attempt.cause == Some(Cause::Lost) && attempt.reason != Redo::LostFiles.as_result().reason
+            });
             assert!(!(self.is_fault_free && lost), "a healthy taker lost its lease: {info:#?}");
             let end = (info.outcome, info.cause);
             ends.extend(job.check(info).then_some(end));
@@ -321,6 +340,28 @@ impl Checker {
                     .map(|cause| format!(" ({cause:?})"))
                     .unwrap_or_default()
             ));
+        }
+    }
+
+    pub fn known(&self, batch: u64, index: u64) -> Option<&JobInfo> {
+        self.jobs.get(&format!("{batch}.{index}"))?.known.as_ref()
+    }
+
+    /// The jobs whose outputs the owner must be able to download.
+    pub fn downloadable(&self) -> impl Iterator<Item = &JobInfo> {
+        let known = self.jobs.values().filter_map(|job| job.known.as_ref());
+        known.filter(|job| !self.control_requests.contains(&(ControlKind::Purge, job.batch)))
+    }
+
+    /// Counts the attempts whose results the server has given up.
+    pub fn count_remakes(&mut self) {
+        let attempts = self.downloadable().flat_map(|job| &job.history);
+        for reason in attempts.filter_map(|attempt| attempt.reason.clone()).collect::<Vec<_>>() {
+            for (redo, what) in [(Redo::LostFiles, "lost"), (Redo::ChangedInput, "changed")] {
+                if redo.as_result().reason.as_ref() == Some(&reason) {
+                    self.count(format!("jobs run again for a {what} file"));
+                }
+            }
         }
     }
 

@@ -111,7 +111,11 @@ impl Server {
                     "a restart would change a job: {changed:#?}"
                 );
             }
-            promise.check(jobs.into_iter().map(|(job, _)| job).collect(), machine.is_following_up());
+            promise.check(
+                jobs.into_iter().map(|(job, _)| job).collect(),
+                machine.is_following_up(),
+                &world.files,
+            );
             if crashes {
                 promise.count("crashes after a commit");
                 replies.truncate(world.random.usize(..=replies.len()));

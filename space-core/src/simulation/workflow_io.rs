@@ -1,5 +1,6 @@
 //! Simulates the workflows' I/O tasks with made-up files. Its messages suffer the same faults as all others.
 
+use super::promise::Checker;
 use super::{LEASE, Message, Sender, World};
 use crate::error::Result;
 use crate::jobs::{IoKind, IoResult, IoTask, PreparedPage};
@@ -13,9 +14,9 @@ pub struct IoWorker {
     next_look: Duration,
 }
 
-fn io_result(io_task: &IoTask) -> IoResult {
+fn io_result(io_task: &IoTask, folder: &str) -> IoResult {
     match &io_task.io_kind {
-        IoKind::Gather => IoResult::Gathered(StoredFile { hash: "a".repeat(64), size: 1 }),
+        IoKind::Gather => IoResult::Gathered(StoredFile { hash: folder.into(), size: 1 }),
         IoKind::List(fan, values) => {
             let sweep = fan.sweep(vec!["v".into(); (io_task.batch + io_task.indexes.end()) as usize % 4]);
             IoResult::Listed(
@@ -30,9 +31,11 @@ fn send(world: &mut World, request: impl Fn() -> NextIoTask + 'static) {
 }
 
 impl IoWorker {
-    pub fn apply_reply(reply: Result<AnyReply>, world: &mut World) {
+    pub fn apply_reply(reply: Result<AnyReply>, world: &mut World, promise: &Checker) {
         if let Ok(Some(io_task)) = reply.map(|reply| reply.into_typed::<Option<IoTask>>().unwrap()) {
-            send(world, move || NextIoTask(Some((io_task.clone(), io_result(&io_task)))));
+            let sources = io_task.indexes.clone().filter_map(|index| promise.known(io_task.batch, index));
+            let folder = world.files.gather(sources);
+            send(world, move || NextIoTask(Some((io_task.clone(), io_result(&io_task, &folder)))));
         }
     }
 

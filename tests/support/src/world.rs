@@ -208,14 +208,18 @@ impl World {
         self.folder.path().join("jobspace")
     }
 
-    /// What takers and `--local` have in the temporary folder, apart from spools.
+    /// What takers and `--local` have in the temporary folder, apart from spools and what waits for the next taker.
     pub fn temporary(&self) -> Vec<PathBuf> {
         walkdir::WalkDir::new(self.folder.path().join("tmp"))
             .min_depth(1)
             .into_iter()
             .flatten()
             .map(|entry| entry.into_path())
-            .filter(|path| !path.to_string_lossy().contains("tmp/job-taker-spool"))
+            .filter(|path| {
+                ["spool", "files"]
+                    .iter()
+                    .all(|kind| !path.to_string_lossy().contains(&format!("tmp/job-taker-{kind}")))
+            })
             .collect()
     }
 
