@@ -11,6 +11,7 @@ mod local;
 mod parallel;
 mod programs;
 mod progress;
+mod quotes;
 mod results;
 mod signals;
 #[cfg(feature = "local")]

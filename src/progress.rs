@@ -83,5 +83,6 @@ pub fn warn_of_goal(status: &BatchStatus) -> bool {
         .out_of_reach
         .iter()
         .for_each(|why| warn(format_args!("the goal of batch {} is out of reach: {why}", status.batch)));
+    status.alternatives.iter().for_each(|quote| note(crate::quotes::alternative(quote, status.batch)));
     status.out_of_reach.is_some()
 }

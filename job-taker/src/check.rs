@@ -108,6 +108,14 @@ async fn check_setup(setup: &TakerSetup, user: Option<String>, report: &mut impl
     if let Some(relay) = &setup.relay {
         found("relay", Ok(format!("it can listen at {}", relay.url.split('#').next().unwrap_or_default())));
     }
+    for (name, reading) in crate::health::try_sensors(site).await {
+        found(
+            "sensor",
+            reading
+                .map(|number| format!("{name} is {number}"))
+                .map_err(|error| Error::Site(format!("{name}: {error}"))),
+        );
+    }
     if !site.plugin.is_empty() {
         found(
             "plug-in",

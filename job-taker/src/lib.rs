@@ -8,6 +8,7 @@ mod check;
 mod error;
 mod executor;
 mod fuzzing;
+mod health;
 mod link;
 mod node;
 mod os;

@@ -43,6 +43,10 @@ impl BatchOptions {
         Self { dry_run: true, ..Self::default() }
     }
 
+    pub(crate) fn given_max_running(&self) -> Option<u64> {
+        self.max_running
+    }
+
     pub(crate) fn given_key(&self) -> Option<&str> {
         self.key.as_deref()
     }

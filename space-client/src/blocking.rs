@@ -115,6 +115,8 @@ impl Client {
         fn table(id: impl Into<Id>) -> crate::result_table::ResultTable;
         fn why(id: impl Into<Id>) -> Vec<WaitingGroup>;
         fn takers() -> Vec<TakerInfo>;
+        fn incidents() -> Vec<crate::Incident>;
+        fn request_remedy(name: &str, remedy: &str) -> u64;
         fn services() -> Vec<crate::OfferedService>;
         fn service(name: &str) -> crate::Service;
         fn check_call(service: &crate::Service, arguments: impl serde::Serialize, context: &submission::Context) -> crate::CheckedCall;

@@ -350,3 +350,18 @@ impl Client {
 fn unwritable(error: std::io::Error) -> Error {
     Error::Local(format!("cannot write the download: {error}"))
 }
+
+impl Client {
+    /// Has sites send the files that they keep, or make them again. Returns how many are on their way.
+    pub async fn want_files(&self, hashes: &[String]) -> Result<u64> {
+        let mut coming = 0;
+        for hashes in hashes.chunks(space_model::limits::PAGE_ITEMS).map(Vec::from) {
+            coming += self
+                .ask::<Hashes>(Call::post(&["wanted-files"]).json(&message!(Hashes { hashes }))?)
+                .await?
+                .hashes
+                .len() as u64;
+        }
+        Ok(coming)
+    }
+}

@@ -55,12 +55,13 @@ impl Client {
         &self,
         token: &str,
         files: BTreeMap<String, Content>,
-        writes: u64,
+        (writes, seconds): (u64, Option<f64>),
     ) -> Result<()> {
-        self.send(
-            Call::new(Method::PUT, &["leases", token, "checkpoint"])
-                .json(&message!(Checkpoint { files, writes }))?,
-        )
+        self.send(Call::new(Method::PUT, &["leases", token, "checkpoint"]).json(&message!(Checkpoint {
+            files,
+            writes,
+            seconds
+        }))?)
         .await
         .map(drop)
     }

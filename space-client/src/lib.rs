@@ -82,8 +82,9 @@ pub use space_model::spec::{
 };
 pub use space_model::wire::{
     Account, AuditEntry, BatchStatus, Data, Event, Explanation, FailureGroup, HintInfo, Hints, HistoryEvent,
-    NewToken, Problem, Quota, Quotas, Rerun, ResourceUse, Role, SiteUsage, SpaceInfo, StepList, StepStatus,
-    Stop, StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage, ValueCount, WaitingGroup,
+    Incident, IncidentCause, NewToken, Problem, Quota, Quotas, Quote, Rerun, ResourceUse, Role, SiteUsage,
+    SpaceInfo, StepList, StepStatus, Stop, StoredFile, TakerCount, TakerInfo, TakerState, TokenInfo, Usage,
+    ValueCount, WaitingGroup,
 };
 pub use space_model::workflow::{Edge, Keep, Repeat, Step, When, Workflow};
 pub use transport::{Backoff, Client};

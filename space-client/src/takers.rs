@@ -4,7 +4,8 @@ use crate::transport::Call;
 use crate::{Client, Result};
 use space_model::spec::SharedFolders;
 use space_model::wire::{
-    Changed, FolderCheck, FolderSightings, NewPilotToken, Stop, TakerInfo, TakerList, TokenInfo,
+    Changed, FolderCheck, FolderSightings, Incident, IncidentList, NewPilotToken, RemedyRequest, Stop,
+    TakerInfo, TakerList, TokenInfo,
 };
 
 impl Client {
@@ -17,6 +18,20 @@ impl Client {
     pub async fn stop_taker(&self, name: &str, stop: Stop) -> Result<u64> {
         let verb = if stop == Stop::Drain { "drain" } else { "stop" };
         self.ask(Call::post(&["takers", name, verb]).keyed()).await.map(|reply: Changed| reply.changed)
+    }
+
+    /// Asks the takers of this name to run a remedy of their site file, and tells how many there are.
+    pub async fn request_remedy(&self, name: &str, remedy: &str) -> Result<u64> {
+        let mut body = RemedyRequest::default();
+        body.name = remedy.into();
+        self.ask(Call::post(&["takers", name, "remedies"]).keyed().json(&body)?)
+            .await
+            .map(|reply: Changed| reply.changed)
+    }
+
+    /// What has gone wrong in the last days and what was done about it, the oldest first.
+    pub async fn incidents(&self) -> Result<Vec<Incident>> {
+        self.ask(Call::get(&["incidents"])).await.map(|list: IncidentList| list.incidents)
     }
 
     /// Asks the connected takers whether they see these folders. Call it again while answers are pending.

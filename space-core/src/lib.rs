@@ -11,6 +11,7 @@ pub mod error;
 mod estimates;
 pub mod files;
 mod history;
+mod incidents;
 mod intake;
 pub mod jobs;
 pub mod meters;

@@ -73,7 +73,8 @@ impl Expression {
         if text.len() > limits::EXPRESSION_BYTES {
             invalid!("it passes the limit of {} bytes", limits::EXPRESSION_BYTES);
         }
-        let (mut names, mut words, mut depth) = (Vec::<String>::new(), Vec::<String>::new(), 0usize);
+        // For each open bracket, whether it is that of a function.
+        let (mut names, mut words, mut brackets) = (Vec::<String>::new(), Vec::<String>::new(), Vec::new());
         let mut variable = |name: &str| {
             let name = name.trim().to_lowercase();
             let position = names.iter().position(|known| *known == name).unwrap_or(names.len());
@@ -103,6 +104,11 @@ impl Expression {
                 ("!", _) => "not".into(),
                 // MiniJinja would read `-x^2` as `(-x)^2`.
                 ("-", _) if !follows_operand && !matches!(previous, "/" | "%" | "**") => "-1.0 *".into(),
+                // Either would make a list, which can be multiplied to any size.
+                (",", _) if brackets.last() != Some(&true) => {
+                    invalid!("a comma stands only between the arguments of a function")
+                }
+                (")", _) if previous == "(" => invalid!("its brackets are empty"),
                 ("(", _) if follows_operand => invalid!("an operator is missing before a bracket"),
                 (
                     sign @ ("+" | "-" | "*" | "/" | "%" | "**" | "(" | ")" | "," | "<" | ">" | "<=" | ">="
@@ -114,9 +120,12 @@ impl Expression {
                     "{other} has no meaning; it holds numbers, names, + - * / % ^, comparisons, and, or and not"
                 ),
             };
-            let opens = translated == "(" || group("call").is_some();
-            depth = (depth + usize::from(opens)).saturating_sub(usize::from(translated == ")"));
-            if depth > DEPTH {
+            brackets.extend(
+                (translated == "(" || group("call").is_some())
+                    .then(|| group("word").is_some_and(|word| !is_keyword(&word.to_lowercase()))),
+            );
+            brackets.pop_if(|_| translated == ")");
+            if brackets.len() > DEPTH {
                 invalid!("its brackets are nested more than {DEPTH} deep");
             }
             words.push(translated);
@@ -213,7 +222,11 @@ mod tests {
             ("n.x", "has no meaning"),
             ("range(9)", "no function range"),
             ("sqrt(1, 2)", "arguments"),
-            ("(1, 2)", "one number"),
+            ("(1, 2)", "comma"),
+            ("((1,) * n,) * n == 1", "comma"),
+            ("min((1, 2))", "comma"),
+            ("not (1, 2)", "comma"),
+            ("() * n", "empty"),
             ("5m", "not a number"),
             (&deep, "nested"),
             (&long, "limit"),

@@ -162,3 +162,15 @@ pub const KEPT_FILES: usize = 1_000_000;
 pub const CACHED_FILES: usize = 16_384;
 /// The kept files that one report or one reply names.
 pub const FILES_PER_EXCHANGE: usize = 2_048;
+
+/// A taker's sensors, with the built-in ones, and its remedies.
+pub const SENSORS: usize = 32;
+pub const SENSOR_NAME_BYTES: usize = 40;
+pub const REMEDIES: usize = 32;
+/// The earlier readings that the server keeps of each sensor, and the takers that have gone whose readings it keeps.
+pub const SENSOR_READINGS: usize = 128;
+pub const DEPARTED_TAKERS: usize = 1000;
+/// The incidents of one user. Half of them may be closed ones.
+pub const INCIDENTS: usize = 200;
+/// The kinds of jobs in one quote.
+pub const QUOTED_GROUPS: usize = 16;

@@ -118,12 +118,14 @@ fn the_page_of_commands_is_current() {
 }
 
 /// The tables of a site file: each one's heading, its struct, and the prefix of its keys.
-const TABLES: [(&str, &str, &str); 8] = [
+const TABLES: [(&str, &str, &str); 10] = [
     ("Top-level keys", "Site", ""),
     ("[limits]", "Limits", "limits."),
     ("[staging]", "Staging", "staging."),
     ("[staging.schemes.NAME]", "Scheme", "staging.schemes.x."),
     ("[services.NAME]", "ServiceTable", "services.x."),
+    ("[sensors.NAME]", "Sensor", "sensors.x."),
+    ("[[remedies]]", "Remedy", "[[remedies]]\n"),
     ("[batch]", "Batch", "batch."),
     ("[pilots]", "Pilots", "pilots."),
     ("[commands]", "Commands", "commands."),

@@ -78,6 +78,8 @@ enum Verb {
     Report(verbs::report::Report),
     /// List the takers and their pilots, or drain or stop one
     Takers(verbs::takers::Takers),
+    /// Show what has gone wrong, its likely cause, and what was done
+    Incidents(verbs::incidents::Incidents),
     /// Show core-hours and cost by user and site
     Usage(verbs::usage::Usage),
     /// Replay a workload trace or a workflow through the scheduler, on a virtual clock
@@ -201,6 +203,7 @@ pub fn main() -> ! {
             Verb::Report(report) => report.run(context).await,
             Verb::Takers(takers) => takers.run(context).await,
             Verb::Goal(goal) => goal.run(context).await,
+            Verb::Incidents(incidents) => incidents.run(context).await,
             Verb::Usage(usage) => usage.run(context).await,
             #[cfg(feature = "local")]
             Verb::Simulate(simulate) => simulate.run(context).await,

@@ -68,8 +68,12 @@ impl Collector {
     /// Saves the results in job order and passes them to the printer. Returns true if all were saved and printed.
     fn follow(&self, collected: &mut Collected, printer: mpsc::Sender<Vec<JobInfo>>) -> Result<bool> {
         // Until such a workflow is done, any result may yet be replaced.
-        if self.intermediate_steps.is_some() {
-            let Some(status) = self.unless_ended(self.client.wait(self.batch)) else { return Ok(false) };
+        if let Some(steps) = &self.intermediate_steps {
+            let settled = async {
+                self.client.wait(self.batch).await?;
+                super::await_kept_files(&self.client, &self.batch.into(), steps).await
+            };
+            let Some(status) = self.unless_ended(settled) else { return Ok(false) };
             collected.before = Some(status?);
         }
         let mut chunks = self.client.results_in_order(self.batch, 0).ready_chunks(CHUNK);

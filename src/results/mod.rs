@@ -19,7 +19,7 @@ mod withdrawal;
 pub use body::{Body, SaveError, run_blocking, wait};
 pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace, UMASK};
-pub use kept::{check_not_replaced, intermediate_steps};
+pub use kept::{await_kept_files, check_not_replaced, intermediate_steps, note_left_at_sites};
 pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
 pub use saver::{Options, Parts, Saver};

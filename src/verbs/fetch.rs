@@ -4,8 +4,8 @@ use super::Context;
 use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::results::{
-    MissingResults, Options, Parts, Pattern, Saver, StepFolders, check_not_replaced, parse_pattern,
-    run_blocking, wait, warn_if_cut,
+    MissingResults, Options, Parts, Pattern, Saver, StepFolders, await_kept_files, check_not_replaced,
+    intermediate_steps, note_left_at_sites, parse_pattern, run_blocking, wait, warn_if_cut,
 };
 use crate::terminal::last_failure;
 use crate::terminal::note;
@@ -15,7 +15,7 @@ use serde_json::json;
 use space_client::{Client, Id, Stream};
 use space_model::limits;
 use space_model::text::counted;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -38,12 +38,22 @@ impl Fetch {
         let client = context.connect.client()?;
         let ids = self.ids.required(&client).await?;
         let (mut batches, mut count, mut is_workflow, mut keeping) = (BTreeSet::new(), 0, false, Vec::new());
+        let mut left_out = BTreeMap::new();
         for id in &ids {
             let status = client.status(id.clone()).await?;
             batches.insert(status.batch);
             count += status.jobs;
             is_workflow |= status.steps > 0;
-            keeping.extend(status.keeps.then_some(status));
+            if status.keeps {
+                // Of a whole workflow, the files that only its own steps read are left at their sites, or may be gone for good reason.
+                let steps = if matches!(id, Id::Batch(_)) {
+                    intermediate_steps(&client, status.batch).await?
+                } else {
+                    BTreeSet::new()
+                };
+                keeping.push(await_kept_files(&client, id, &steps).await?);
+                left_out.insert(status.batch, steps);
+            }
         }
         let many_batches = batches.len() > 1;
         // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
@@ -72,8 +82,17 @@ impl Fetch {
         let mut saver = Saver::new(client.clone(), self.into, options);
         let mut jobs = jobs(&client, Some(ids.clone()), None);
         let (saver, gaps) = run_blocking(move || {
+            let mut left = BTreeMap::<_, BTreeSet<_>>::new();
             let (mut gaps, mut unfinished) = (MissingResults::default(), BTreeSet::new());
-            while let Some(job) = wait(jobs.try_next())? {
+            while let Some(mut job) = wait(jobs.try_next())? {
+                if let Some(step) = job
+                    .step
+                    .clone()
+                    .filter(|step| left_out.get(&job.batch).is_some_and(|steps| steps.contains(step)))
+                    && job.files.extract_if(.., |_, file| file.kept_at.is_some()).count() > 0
+                {
+                    left.entry(job.batch).or_default().insert(step);
+                }
                 if gaps.note(&job) {
                     saver.save(&job, Parts::All)?;
                     [Stream::Stdout, Stream::Stderr].into_iter().for_each(|stream| warn_if_cut(&job, stream));
@@ -82,6 +101,7 @@ impl Fetch {
                 }
             }
             saver.clear_stale(|index| index <= last && !unfinished.contains(&index));
+            left.iter().for_each(|(batch, steps)| note_left_at_sites(*batch, steps));
             Ok((saver, gaps))
         })
         .await?;

@@ -12,6 +12,7 @@ pub mod events;
 pub mod fetch;
 pub mod goal;
 pub mod graph;
+pub mod incidents;
 pub mod install_help;
 pub mod jobs;
 pub mod kept_run;

@@ -235,12 +235,7 @@ impl Run {
                     format_duration(start.elapsed())
                 ));
                 status.advice.iter().for_each(note);
-                if let Some(step) = intermediate.iter().flatten().next() {
-                    note(format_args!(
-                        "the files of steps with `keep` stay where they are; to get some, use `space fetch {} --step {step} --into DIR`",
-                        status.batch
-                    ));
-                }
+                intermediate.iter().for_each(|steps| crate::results::note_left_at_sites(status.batch, steps));
                 let mut ended = (save_errors().and(verdict(status.is_success())), Ok(()));
                 if let Some(before) = &collected.before {
                     ended.1 = check_not_replaced(client, before).await.and(verdict(before.is_success()));

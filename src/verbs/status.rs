@@ -76,7 +76,12 @@ fn remarks(status: &BatchStatus) -> impl Iterator<Item = String> {
     let out_of_reach = status.out_of_reach.as_ref().map(|why| format!("out of reach: {why}"));
     let blocked = status.blocked.as_ref().map(|reason| format!("cannot start: {reason}"));
     let open = status.open.then(|| format!("open: it takes more jobs until `space close {}`", status.batch));
-    [open, finish, deadline, cost, out_of_reach, blocked, status.advice.clone()].into_iter().flatten()
+    let alternatives: Vec<_> =
+        status.alternatives.iter().map(|quote| crate::quotes::alternative(quote, status.batch)).collect();
+    [open, finish, deadline, cost, blocked, status.advice.clone(), out_of_reach]
+        .into_iter()
+        .flatten()
+        .chain(alternatives)
 }
 
 /// One row per step, if `id` is a whole workflow. The rounds of a repeat share a row, as do DAX jobs with the same name.

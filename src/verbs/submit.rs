@@ -32,6 +32,9 @@ pub struct Submit {
     /// Print the jobs instead of submitting them; with --reuse, say which would run and why
     #[arg(long)]
     dry_run: bool,
+    /// Submit nothing, and print the ways to run the jobs, each with its finish, probability and cost
+    #[arg(long, conflicts_with_all = ["watch", "open", "append", "dry_run"])]
+    quote: bool,
     #[command(flatten)]
     help: HelpFlags,
     #[command(flatten)]
@@ -43,6 +46,8 @@ impl Submit {
         (self.jobs.open, self.jobs.append) = (self.open, self.append);
         if self.help.summary {
             return context.out.line(short_help::of_submit());
+        } else if self.quote {
+            return crate::quotes::print(&self.jobs, context).await;
         } else if self.dry_run {
             return dry_run::print(&self.jobs, Place::Server, context).await;
         }

@@ -25,6 +25,14 @@ enum Action {
         #[arg(value_name = "NAME", required = true)]
         names: Vec<String>,
     },
+    /// Ask a taker to run one of the remedies in its site file; `space incidents` shows the outcome
+    Remedy {
+        /// The taker
+        #[arg(value_name = "NAME")]
+        name: String,
+        /// The remedy's name
+        remedy: String,
+    },
     /// Make takers and their pilots hand their jobs back, and exit at once
     Stop {
         /// The takers, by the names that the list shows
@@ -37,6 +45,14 @@ impl Takers {
     pub async fn run(self, context: &mut Context) -> Result {
         let (names, stop, verb) = match self.action.unwrap_or(Action::List) {
             Action::List => return list(context).await,
+            Action::Remedy { name, remedy } => {
+                let changed = context.connect.client()?.request_remedy(&name, &remedy).await?;
+                if context.json {
+                    return context.out.json(&Changed { changed });
+                }
+                note(format_args!("{} named {name} will run {remedy}", counted(changed, "taker")));
+                return Ok(());
+            }
             Action::Drain { names } => (names, Stop::Drain, "drain"),
             Action::Stop { names } => (names, Stop::Now, "stop"),
         };

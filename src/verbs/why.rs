@@ -103,6 +103,10 @@ fn print_job(out: &mut Out, job: &JobInfo, waiting: &[WaitingGroup]) -> Result {
             }
             None => quote(out, attempt.stderr_end.as_deref(), usize::MAX)?,
         }
+        if !attempt.sensors.is_empty() {
+            let readings = attempt.sensors.iter().map(|(name, reading)| (name.as_str(), *reading));
+            out.line(printable(&format!("    sensors: {}", space_model::spec::describe_readings(readings))))?;
+        }
     }
     Ok(())
 }

@@ -140,14 +140,51 @@ fn jobs_that_used_a_file_run_again_if_it_comes_out_differently() {
 }
 
 #[test]
-fn a_fetch_has_a_damaged_file_made_again() {
+fn a_fetch_has_damaged_files_made_again_and_saves_the_new_ones() {
     let world = World::new();
-    let _taker = world.taker("a", &[]);
-    world.write("w.toml", keeping(&world, "make", "", &made_from("yes a")));
+    let _taker = world.taker("a", &["--cpus", "3"]);
+    // The second runs end only if all three are under way together.
+    let together =
+        format!("until [ $(($(wc -l <{}) % 3)) = 0 ]; do sleep 0.05; done", world.path("runs").display());
+    let command = format!("{together}; {}; cksum <out", made_from("cat /dev/urandom"));
+    world.write("w.toml", keeping(&world, "make", "range = '1-3'", &command));
     world.sh("space submit w.toml; space wait 1").ok();
-    std::fs::write(&kept(&world)[0], vec![b'x'; BYTES as usize]).unwrap();
-    assert_eq!(world.sh("space fetch 1 --into got >&2 && cat $(find got -name out) | uniq").ok(), "a\n");
-    assert_eq!(world.words("runs", 2).len(), 2);
+    kept(&world).iter().for_each(|path| std::fs::write(path, vec![b'x'; BYTES as usize]).unwrap());
+    world.sh("space fetch 1 --into got && for n in 1 2 3; do cksum <got/make/$n/out | cmp - got/make/$n/stdout || exit; done").ok();
+    assert_eq!(world.words("runs", 6).len(), 6);
+}
+
+#[test]
+fn a_fetch_of_a_workflow_does_not_bring_back_what_only_its_steps_needed() {
+    let world = impatient();
+    let taker = world.taker("a", &[]);
+    let steps = keeping(&world, "make", "", &made_from("yes a"))
+        + &step("use", "input = 'step:make/out'", "uniq out");
+    world.write("w.toml", steps);
+    world.sh("space submit w.toml; space wait 1").ok();
+    destroy(&world, taker);
+    world.sh("space fetch 1 --into got").ends(0, "--step make");
+    assert_eq!((&*world.read("got/use/stdout"), world.words("runs", 1).len()), ("a\n", 1));
+}
+
+#[test]
+fn steps_that_take_whatever_a_job_has_left_never_get_two_versions() {
+    let world = impatient();
+    let first = world.taker("a", &[]);
+    let make = format!("{}; test $SPACE_ATTEMPT = 1", made_from("yes $SPACE_ATTEMPT"));
+    let reads = "after = 'make:always' ; input = 'step:make/out'";
+    let steps = [
+        keeping(&world, "make", "", &make),
+        step("early", reads, "uniq out"),
+        step("late", &format!("site = 'b' ; {reads}"), "uniq out"),
+    ];
+    world.write("w.toml", steps.concat());
+    world.sh("space submit w.toml").ok();
+    await_runs(&world, 2);
+    destroy(&world, first);
+    let _second = world.taker("b", &[]);
+    world.sh("space wait 1").ends(1, "");
+    assert_eq!(world.sh("space cat 1.2 1.3").ok(), "2\n2\n");
 }
 
 #[test]
@@ -173,7 +210,7 @@ fn a_draining_taker_first_saves_what_is_still_needed() {
 #[test]
 fn a_store_keeps_no_more_than_its_site_allows() {
     let world = World::new();
-    let _taker = world.site("a", "cpus = 1\nstore = '10MB'");
+    let _taker = world.site("a", "cpus = 8\nstore = '10MB'");
     world.write("w.toml", keeping(&world, "make", "range = '1-8'", &made_from("yes {}")));
     world.sh("space submit w.toml; space wait 1").ok();
     assert!(kept(&world).len() <= 3);

@@ -252,6 +252,7 @@ impl<'a> Checkpoints<'a> {
         let Some((folder, found, writes)) = &self.unsent else { return };
         let (client, mut files, mut room) =
             (&self.context.client.for_lease(&self.job.lease), BTreeMap::new(), INLINE_TOTAL);
+        let began = Instant::now();
         let sending = async {
             for (number, (name, (_, metadata))) in found.iter().enumerate() {
                 let path = folder.path().join(number.to_string());
@@ -267,9 +268,12 @@ impl<'a> Checkpoints<'a> {
                 content.mode = Some(metadata.mode() & 0o777);
                 files.insert(name.clone(), content);
             }
-            retry_through_outage(|| client.save_checkpoint(&self.job.lease, files.clone(), *writes))
-                .await
-                .map_err(JobError::transfer)
+            let seconds = Some(began.elapsed().as_secs_f64());
+            retry_through_outage(|| {
+                client.save_checkpoint(&self.job.lease, files.clone(), (*writes, seconds))
+            })
+            .await
+            .map_err(JobError::transfer)
         };
         if let Err(error) = sending.await {
             self.warn(error);

@@ -5,6 +5,8 @@ use space_model::wire::Started;
 /// The taker's requests to a running job.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Control {
+    /// The job's run number, which names its folder.
+    pub run: u64,
     pub end: bool,
     pub follow: bool,
     /// If the job has checkpoint files, save them and give it back, so that it continues elsewhere.

@@ -112,17 +112,24 @@ impl Job {
     ) -> Option<Ended> {
         let (context, lease) = (&*self.context, &self.start.assignment.lease);
         let software = self.software.get().map(|(runtime, provided)| (*runtime, &**provided));
-        let launch =
-            match command::launch(context, (&self.start, software), self.run, paths, self.backend.hostfile())
-            {
-                Ok(launch) => launch,
-                Err(reason) => {
-                    return Some(Ended::unstarted(
-                        JobResult::failure(Cause::Start, reason.to_string()),
-                        true,
-                    ));
-                }
-            };
+        let undoing = self.start.assignment.must_undo.then(|| {
+            let mut start = Box::new(self.start.clone());
+            start.assignment.spec.undo_first();
+            start
+        });
+        let mut launch = match command::launch(
+            context,
+            (undoing.as_deref().unwrap_or(&self.start), software),
+            self.run,
+            paths,
+            self.backend.hostfile(),
+        ) {
+            Ok(launch) => launch,
+            Err(reason) => {
+                return Some(Ended::unstarted(JobResult::failure(Cause::Start, reason.to_string()), true));
+            }
+        };
+        launch.keep_folder |= paths.spec.recovery.undo.is_some();
         // In a batch job, the epilogue runs on the node.
         let (time, epilogue) = (launch.time, launch.epilogue.clone().filter(|_| !self.backend.is_remote()));
         let mut updates = self.backend.launch(launch);

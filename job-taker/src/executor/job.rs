@@ -182,6 +182,8 @@ impl Job {
                 Interrupted::reason(outside.map(|file| file.to_string_lossy()).as_deref()),
             );
         }
+        // The undo comes first, since it may need files that staging moves away. A missing output shows only afterwards.
+        let may_undo = spec.recovery.undo.is_some() && !Box::pin(self.undo(&paths, &mut result)).await;
         if (folder_left || !spec.files.outputs.is_empty())
             && !matches!(result.cause, Some(Cause::Released | Cause::Lost))
         {
@@ -190,6 +192,9 @@ impl Job {
             if let Err(reason) = Box::pin(self.unless_ended(staging)).await {
                 result.fail(Cause::Staging, reason.to_string());
             }
+        }
+        if may_undo {
+            Box::pin(self.undo(&paths, &mut result)).await;
         }
         if result.cause.is_none() {
             staging::take_back_copies(&context.staging, &paths).await;

@@ -17,6 +17,7 @@ mod services;
 pub mod software;
 pub mod spawner;
 mod threads;
+mod undo;
 
 pub use backend::{Backend, Staging};
 pub use context::JobContext;

@@ -108,3 +108,15 @@ pub fn await_tick() {
         std::thread::sleep(Duration::from_micros(500));
     }
 }
+
+/// The bytes a second at which a small file is written and synced in this folder.
+pub fn write_speed(folder: &Path) -> io::Result<f64> {
+    // A file system may compress zeros, or leave them out.
+    let bytes: Vec<u8> = (0..1u64 << 18)
+        .flat_map(|number| xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes()).to_le_bytes())
+        .collect();
+    let (mut file, began) = (tempfile::tempfile_in(folder)?, std::time::Instant::now());
+    io::Write::write_all(&mut file, &bytes)?;
+    file.sync_data()?;
+    Ok(bytes.len() as f64 / began.elapsed().as_secs_f64())
+}

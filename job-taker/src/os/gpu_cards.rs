@@ -7,6 +7,8 @@ pub struct Card {
     /// Zero if it is unknown.
     pub memory: u64,
     pub node: Option<u32>,
+    /// For an AMD card, the number of its device.
+    pub minor: Option<u64>,
 }
 
 /// A machine with one node says -1.
@@ -39,7 +41,7 @@ impl Nvidia {
             let profile = self.list.lines().find(|line| line.contains(id))?.split_whitespace().nth(1)?;
             let gigabytes: u64 = profile.rsplit('.').next()?.split_once("gb")?.0.parse().ok()?;
             // An instance has a little less than its name says.
-            return Some(Card { memory: gigabytes.saturating_mul(1_000_000_000), node: None });
+            return Some(Card { memory: gigabytes.saturating_mul(1_000_000_000), node: None, minor: None });
         }
         let mut rows = self.table.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
         let row = rows.find(|row| {
@@ -48,7 +50,7 @@ impl Nvidia {
         // The domain is printed with eight digits, and has four in sysfs.
         let address = row[3].get(row[3].len().saturating_sub(12)..)?.to_ascii_lowercase();
         let memory = row[2].parse().unwrap_or(0u64).saturating_mul(1 << 20);
-        Some(Card { memory, node: node_of(&sys.join("bus/pci/devices").join(address)) })
+        Some(Card { memory, node: node_of(&sys.join("bus/pci/devices").join(address)), minor: None })
     }
 }
 
@@ -63,6 +65,26 @@ fn property(folder: &Path, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.trim().parse().ok())
 }
 
+/// The mean use in percent of these NVIDIA cards, from lines with a card's index, UUID and use.
+pub fn nvidia_percent_busy(table: &str, ids: &[String]) -> Option<f64> {
+    let rows: Vec<Vec<_>> = table.lines().map(|line| line.split(',').map(str::trim).collect()).collect();
+    let busy = |id: &String| {
+        let row = rows.iter().find(|row| {
+            row.len() == 3 && (row[0] == id || id.starts_with("GPU-") && row[1].starts_with(id))
+        })?;
+        row[2].parse::<f64>().ok()
+    };
+    Some(ids.iter().map(busy).sum::<Option<f64>>()? / ids.len() as f64)
+}
+
+pub fn amd_percent_busy(sys: &Path, minor: u64) -> Option<f64> {
+    std::fs::read_to_string(sys.join(format!("class/drm/renderD{minor}/device/gpu_busy_percent")))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
 /// The AMD cards in ROCm's order, each with its UUID. The driver lists CPUs too, and does not describe a card that our cgroup
 /// forbids.
 pub fn amd(sys: &Path) -> Vec<(String, Card)> {
@@ -73,7 +95,11 @@ pub fn amd(sys: &Path) -> Vec<(String, Card)> {
         let memory = own.filter_map(|bank| property(bank, "size_in_bytes")).fold(0, u64::saturating_add);
         let device = property(node, "drm_render_minor")
             .map(|minor| sys.join(format!("class/drm/renderD{minor}/device")));
-        let card = Card { memory, node: device.as_deref().and_then(node_of) };
+        let card = Card {
+            memory,
+            node: device.as_deref().and_then(node_of),
+            minor: property(node, "drm_render_minor"),
+        };
         (format!("GPU-{:016x}", property(node, "unique_id").unwrap_or(0)), card)
     };
     let nodes = numbered(&sys.join("class/kfd/kfd/topology/nodes"));
@@ -110,6 +136,17 @@ mod tests {
     }
 
     #[test]
+    fn the_use_of_a_card_that_does_not_tell_is_unknown() {
+        let busy = |ids: &[&str]| {
+            nvidia_percent_busy(
+                "0, GPU-a1, 10\n1, GPU-b2, 50\n2, GPU-c, [N/A]\n",
+                &ids.iter().map(|id| (*id).into()).collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!([busy(&["0", "GPU-b"]), busy(&["1", "2"]), busy(&["MIG-d"])], [Some(30.0), None, None]);
+    }
+
+    #[test]
     fn amd_cards_are_told_from_processors() {
         let sys = sysfs(&[
             ("KFD/0/properties", "cpu_cores_count 64\nsimd_count 0\n"),
@@ -122,7 +159,7 @@ mod tests {
         assert_eq!(cards[0].1, Card::default());
         assert_eq!(
             cards[1..],
-            [("GPU-00000000000000ff".into(), Card { memory: 68702699520, node: Some(3) })]
+            [("GPU-00000000000000ff".into(), Card { memory: 68702699520, node: Some(3), minor: Some(129) })]
         );
     }
 }

@@ -80,6 +80,20 @@ impl Gpus {
         self.cards.get(id).copied().unwrap_or_default()
     }
 
+    /// The mean use of the GPUs in percent. This blocks.
+    pub fn percent_busy(&self) -> Option<f64> {
+        if self.variable == CUDA {
+            let table = gpu_cards::nvidia_smi(&[
+                "--query-gpu=index,uuid,utilization.gpu",
+                "--format=csv,noheader,nounits",
+            ]);
+            return gpu_cards::nvidia_percent_busy(&table, &self.ids);
+        }
+        let each =
+            self.ids.iter().map(|id| gpu_cards::amd_percent_busy("/sys".as_ref(), self.card(id).minor?));
+        Some(each.sum::<Option<f64>>()? / self.ids.len() as f64)
+    }
+
     pub fn is_amd(&self) -> bool {
         !matches!(self.variable, CUDA | LEVEL_ZERO)
     }

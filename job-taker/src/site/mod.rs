@@ -3,6 +3,7 @@
 mod admission;
 mod cluster;
 mod environment;
+mod health;
 mod hours;
 mod init;
 pub mod offer;
@@ -17,6 +18,7 @@ mod units;
 pub(crate) use admission::Admission;
 pub(crate) use cluster::{BackendKind, Batch, Commands, Forecast, Mode, Pilots};
 pub(crate) use environment::{inherited_env, inherited_in_images};
+pub(crate) use health::{Remedy, Sensor, Then};
 pub(crate) use hours::Hours;
 pub use init::site_file;
 
@@ -160,6 +162,14 @@ pub struct Site {
     pub(crate) template: Option<String>,
     /// A command, as a list, that chooses and ranks the batches to take jobs from.
     pub(crate) plugin: Vec<String>,
+    /// A table `[sensors.NAME]` for each of the site's own sensors.
+    pub(crate) sensors: BTreeMap<String, Sensor>,
+    /// The sensors whose readings the server gets. Default: all, but not the `load` and `free_memory` of a head node.
+    pub(crate) report_sensors: Option<Vec<String>>,
+    /// A table `[[remedies]]` for each remedy.
+    pub(crate) remedies: Vec<Remedy>,
+    /// The folder in which the commands of sensors and remedies run. Default: that of the site file.
+    pub(crate) command_folder: Option<PathBuf>,
 
     /// Makes the taker a relay, which passes other takers' requests on to the server, at this `HOST:PORT`.
     pub relay_listen: Option<String>,
@@ -204,6 +214,8 @@ pub struct Site {
     pub(crate) lasting: Option<LastingFolder>,
     #[serde(skip)]
     pub(crate) link: std::sync::Arc<crate::link::Meters>,
+    #[serde(skip)]
+    pub(crate) health: std::sync::Arc<std::sync::Mutex<std::sync::Weak<crate::health::Health>>>,
     /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]
     pub(crate) head_node_paths: ProtectedPaths,

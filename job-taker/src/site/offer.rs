@@ -56,6 +56,7 @@ pub fn detect(site: &Site, gpus: usize) -> Offer {
         (site.disk, site.runtimes().iter().map(|runtime| runtime.name().into()).collect());
     site.list_resources(&mut offer);
     offer.features = Feature::all_names();
+    offer.remedies = site.named_remedies().map(|(name, _)| name).collect();
     (offer.tags, offer.prefetch) = (site.tags.clone(), site.prefetch.unwrap_or(true));
     (offer.nodes, offer.site) = ((!site.launcher().is_empty()).into(), site.pilot_of.clone());
     (offer.template, offer.batches) = (site.template.clone(), (!site.plugin.is_empty()).then(Vec::new));

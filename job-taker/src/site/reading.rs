@@ -32,6 +32,7 @@ impl Site {
         let text = space_model::text::decode(&bytes, None).map_err(|error| within(&error))?;
         let mut site = Self::parse(&text).map_err(|error| within(&error))?;
         site.locate_services(path).map_err(|error| within(&error))?;
+        site.locate_health_commands(path).map_err(|error| within(&error))?;
         site.protect(path);
         Ok(site)
     }
@@ -50,7 +51,7 @@ impl Site {
         (offer.speed, offer.price, offer.bandwidth) = (self.speed, self.price, self.bandwidth);
         offer.cpu_type = self.cpu_type.clone().unwrap_or_default();
         self.list_resources(&mut offer);
-        offer.check().map_err(Error::site)?;
+        offer.check().and_then(|()| self.check_health()).map_err(Error::site)?;
         let commands =
             self.commands.iter().flat_map(|commands| [&commands.submit, &commands.list, &commands.cancel]);
         let faults = [
@@ -120,6 +121,13 @@ mod tests {
             ("speed = nan", "a speed lies between"),
             ("batch.forecast = true", "only for Slurm"),
             ("pilots.max_count = 0", "nonzero"),
+            ("sensors.Scratch.command = ['x']", "small letters"),
+            ("sensors.load.command = ['x']", "built in"),
+            ("sensors.x.every = '1m'", "needs a command"),
+            ("report_sensors = ['lod']", "no sensor lod"),
+            ("[[remedies]]\nwhen = 'scratch > 9'\nrun = ['x']", "no sensor scratch"),
+            ("[[remedies]]\nwhen = 'load > 9'", "do nothing"),
+            ("[[remedies]]\nthen = 'set-aside'", "needs one"),
             ("template = '<Task/>'", "<Job>"),
             ("hours = ['Monday 9-5']", "Mon-Fri 18:00-08:00"),
         ] {

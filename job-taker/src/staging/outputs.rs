@@ -169,15 +169,19 @@ async fn send(
 async fn keep(store: &Store, paths: &JobPaths<'_>, path: &Path) -> Option<Content> {
     let (store, owner, lease) = (store.clone(), paths.job.owner.clone(), paths.job.lease.clone());
     let (file, folder) = (paths.open(path).await.ok()?, paths.folder.to_owned());
+    let limit = paths.job.keep.as_ref()?.limit;
     let keep = move || {
+        if !store.reserve(file.metadata()?.len(), limit)? {
+            return Ok(None);
+        }
         // A link among the outputs can lead to a file that others change.
         let is_own = std::fs::read_link(link_to_open_file(&file))?.starts_with(folder);
-        store.keep((&owner, &lease), file, is_own)
+        store.keep((&owner, &lease), file, is_own).map(Some)
     };
     off_thread(keep)
         .await
         .inspect_err(|error| tracing::warn!("an output cannot be kept at this site: {error}"))
-        .ok()
+        .ok()?
 }
 
 /// Adds files to the result. A file that cannot be stored fails the job, but the others are still added.

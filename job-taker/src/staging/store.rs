@@ -8,9 +8,10 @@ use sha2::{Digest, Sha256};
 use space_model::id::is_hash;
 use space_model::job::Content;
 use space_model::wire::KeptFile;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Seek};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::PathBuf;
 
 /// Stands for an owner in a file's name.
@@ -34,6 +35,30 @@ impl Store {
             id: lasting.id.clone(),
             site: name.unwrap_or_else(crate::os::host::name),
         })
+    }
+
+    /// Changes the recorded size of the store, which a head node and its pilots share. Returns false if `change` gives None.
+    fn update_size(&self, change: impl FnOnce(u64) -> Option<u64>) -> io::Result<bool> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let (file, mut size) = (
+            File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(self.folder.with_extension("size"))?,
+            [0; 8],
+        );
+        // Without locks, the next listing corrects the size.
+        file.lock().ok();
+        file.read_at(&mut size, 0)?;
+        change(u64::from_le_bytes(size))
+            .map_or(Ok(false), |size| file.write_all_at(&size.to_le_bytes(), 0).map(|()| true))
+    }
+
+    /// Makes room for a file, unless the store would pass its limit.
+    pub fn reserve(&self, bytes: u64, limit: u64) -> io::Result<bool> {
+        self.update_size(|size| size.checked_add(bytes).filter(|size| *size <= limit))
     }
 
     /// Adds a file. It is linked if it `is_own`, which means that it is about to be removed with its job's folder.
@@ -82,12 +107,18 @@ impl Store {
         self.copies(&file.hash).find(|(_, lease, _)| *lease == file.lease).map(|(path, ..)| path)
     }
 
-    pub fn remove(&self, file: &KeptFile) {
-        for (path, ..) in self.copies(&file.hash).filter(|(_, lease, _)| *lease == file.lease) {
-            fs::remove_file(&path).ok();
-            // This fails, as it should, while there are other copies.
-            fs::remove_dir(path.with_file_name("")).ok();
+    pub fn remove(&self, files: &[KeptFile]) {
+        let (mut by_hash, mut bytes) = (BTreeMap::<&str, BTreeSet<&str>>::new(), 0);
+        files.iter().for_each(|file| _ = by_hash.entry(&file.hash).or_default().insert(&file.lease));
+        for (hash, leases) in by_hash {
+            for (path, ..) in self.copies(hash).filter(|(_, lease, _)| leases.contains(&**lease)) {
+                let size = path.metadata().map_or(0, |file| file.len());
+                bytes += fs::remove_file(&path).map_or(0, |()| size);
+                // This fails, as it should, while there are other copies.
+                fs::remove_dir(path.with_file_name("")).ok();
+            }
         }
+        self.update_size(|size| Some(size.saturating_sub(bytes))).ok();
     }
 
     /// All its files, and their size.
@@ -102,6 +133,9 @@ impl Store {
                 bytes += path.metadata().map_or(0, |file| file.len());
                 files.push(KeptFile { hash: hash.clone(), lease });
             }
+        }
+        if self.folder.exists() {
+            self.update_size(|_| Some(bytes)).ok();
         }
         (files, bytes)
     }

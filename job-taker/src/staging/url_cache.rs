@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
@@ -45,7 +45,8 @@ fn try_lock(folder: &Path) -> io::Result<Option<File>> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let lock = File::options().create(true).append(true).open(folder.join("lock"))?;
     // Where the file system has no locks, a file may be fetched twice.
-    Ok((!matches!(lock.try_lock(), Err(TryLockError::WouldBlock))).then_some(lock))
+    let is_ours = !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && lock.metadata()?.nlink() > 0;
+    Ok(is_ours.then_some(lock))
 }
 
 /// Puts a download in the place of the earlier version. Returns its hash and size.
@@ -75,6 +76,7 @@ impl UrlCache {
         is_damaged: bool,
     ) -> Result<Downloaded, JobError> {
         let folder = self.folder.join(format!("{:x}", Sha256::digest(format!("{owner}\0{url}"))));
+        let mut races = 0..100;
         let (lock, record, target) = loop {
             let own = folder.clone();
             let open = move || {
@@ -85,9 +87,14 @@ impl UrlCache {
                     .and_then(|json| serde_json::from_slice::<Record>(&json).ok());
                 Ok(Some((lock, record, tempfile::NamedTempFile::new_in(own)?)))
             };
-            match off_thread(open).await? {
-                Some(opened) => break opened,
-                None => tokio::time::sleep(LOCK_POLL).await,
+            match off_thread(open).await {
+                Ok(Some(opened)) => break opened,
+                // A trim has just removed the folder.
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists)
+                        && races.next().is_some() => {}
+                Err(error) => return Err(error.into()),
+                Ok(None) => tokio::time::sleep(LOCK_POLL).await,
             }
         };
         let (known, hash) =

@@ -2,6 +2,7 @@
 //! an argument.
 
 mod files;
+mod health;
 mod reports;
 mod room;
 mod status;
@@ -74,6 +75,7 @@ pub struct TakerCore {
     finished: VecDeque<Undelivered>,
     returned: Vec<String>,
     files: files::FileNews,
+    health: health::HealthNews,
     /// How many items of each of those lists are in the exchange in flight.
     sent: Option<(usize, usize, usize)>,
     number: u64,
@@ -225,6 +227,7 @@ impl TakerCore {
 pub type Item = (String, String);
 
 /// A job to start, with what is its own.
+#[derive(Clone)]
 pub struct Start {
     pub assignment: Assignment,
     pub cpus: Amount,

@@ -17,6 +17,7 @@ const DEMAND: Duration = Duration::from_millis(400);
 #[derive(Default)]
 pub struct ReplyActions {
     pub notices: Vec<String>,
+    pub remedies: Vec<String>,
     pub end: Vec<String>,
     pub follow: Vec<String>,
     pub recall: Vec<String>,
@@ -41,14 +42,26 @@ impl TakerCore {
         orders.end.iter().for_each(|lease| self.withdraw(lease));
         let delivered = if had_updates { self.acknowledged() } else { Vec::new() };
         let left = had_updates && self.reported_state == TakerState::Leaving;
-        let Orders { end, follow, recall, folders, notices, demand, stop, files, .. } = orders;
+        let Orders { end, follow, recall, folders, notices, demand, stop, files, remedies, .. } = orders;
         if files.is_saved {
             self.files.note_saved();
         }
         if demand.is_some() {
             self.quiet_until = now + DEMAND;
         }
-        Some(ReplyActions { end, follow, recall, folders, notices, demand, stop, files, delivered, left })
+        Some(ReplyActions {
+            end,
+            follow,
+            recall,
+            folders,
+            notices,
+            demand,
+            stop,
+            files,
+            remedies,
+            delivered,
+            left,
+        })
     }
 
     /// Drops a job that has not started.
@@ -125,7 +138,9 @@ impl TakerCore {
             finished: finished.cloned().collect(),
             returned: self.returned.clone(),
             files: self.files.take(),
+            ..Report::default()
         };
+        self.health.tell(&mut report, self.resync);
         // Do not report `Leaving` yet. The server would take back the jobs whose results did not fit into this report.
         if report.state == TakerState::Leaving && report.finished.len() < self.finished.len() {
             report.state = TakerState::Draining;
@@ -150,6 +165,7 @@ impl TakerCore {
         self.started.drain(..started);
         self.returned.drain(..returned);
         self.predecessors.clear();
+        self.health.note_acknowledged();
         self.finished
             .drain(..finished)
             .filter(|result| result.spooled)

@@ -29,7 +29,7 @@ impl Taker {
     }
 
     pub(super) fn start(&mut self, start: Start, backend: Arc<dyn Backend>) {
-        let (control, controlled) = watch::channel(Control::default());
+        let (control, controlled) = watch::channel(Control { run: self.runs + 1, ..Control::default() });
         let lease = start.assignment.lease.clone();
         self.controls.insert(lease.clone(), control);
         self.movable.extend((!start.assignment.spec.recovery.checkpoint.is_empty()).then(|| lease.clone()));
@@ -63,6 +63,10 @@ impl Taker {
                 return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
             TaskResult::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
+            TaskResult::Disk(hog) => {
+                self.disk.is_measuring = false;
+                return self.core.note_disk_hog(hog);
+            }
             TaskResult::Store(result) => return self.note_store_result(result),
             TaskResult::Reopened(Err(_)) => return self.reopen_context(),
         };

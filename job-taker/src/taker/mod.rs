@@ -1,6 +1,7 @@
 //! The taker's main loop: it carries out the decisions of [`TakerCore`], and reports events back to it.
 
 pub mod admission;
+mod disk;
 mod exchange;
 mod jobs;
 mod metrics;
@@ -14,6 +15,7 @@ pub use start::{run, run_in_space, run_in_spaces};
 use crate::Error;
 use crate::batch::{self, Cluster};
 use crate::executor::{AttemptOutcome, Control, JobContext, Progress, checkpoint};
+use crate::health::{Condition, Health};
 use crate::site::Admission;
 use crate::state::{TakerCore, TakerStatus};
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -48,6 +50,7 @@ enum TaskResult {
     Folder(String, bool),
     Reopened(io::Result<Box<JobContext>>),
     Store(store::StoreResult),
+    Disk(Option<space_model::wire::DiskHog>),
 }
 
 struct Taker {
@@ -81,6 +84,9 @@ struct Taker {
     /// The leases of the finished jobs that are uploading their outputs. Their results are in the spool.
     uploading: HashSet<String>,
     store: store::StoreState,
+    disk: disk::DiskWatch,
+    health: Arc<Health>,
+    condition: watch::Receiver<Condition>,
     starts: mpsc::UnboundedSender<Progress>,
     /// Replies are read in order, so that no order to end a job overtakes the job.
     exchanges: FuturesOrdered<BoxFuture<'static, Exchanged>>,
@@ -136,6 +142,9 @@ impl Taker {
             if is_due(self.store.next_listing) {
                 self.list_store();
             }
+            if is_due(self.next_disk_check()) {
+                self.check_disk();
+            }
             if is_due(self.next_exchange()) {
                 self.send();
             }
@@ -149,29 +158,31 @@ impl Taker {
                 self.core.next_give_back(),
                 self.core.next_spooling(),
                 self.store.next_listing,
+                self.next_disk_check(),
                 self.next_hand_back(),
                 self.leaves,
             ];
             let wake = times.into_iter().flatten().min();
             tokio::select! {
-                biased;
-                Some(stop) = stops.next() => self.order = Some(stop),
-                Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
-                Some(progress) = started.recv() => self.note(progress),
-                Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
-                Ok(()) = self.admission.changed() => self.update_admission(),
-                Ok(()) = self.notice.changed() => self.update_admission(),
-                Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
-                Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
-                Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
-                () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
-                Some(done) = self.tasks.next() => {
-                    // Handle pending starts first, since a job may have both started and ended since the last iteration.
-                    std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
-                    self.conclude(done);
-                }
-                () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
-            }
+                            biased;
+                            Some(stop) = stops.next() => self.order = Some(stop),
+                            Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
+                            Some(progress) = started.recv() => self.note(progress),
+                            Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
+                            Ok(()) = self.admission.changed() => self.update_admission(),
+                                            Ok(()) = self.condition.changed() => self.update_condition(),
+            Ok(()) = self.notice.changed() => self.update_admission(),
+                            Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
+                            Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
+                            Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
+                            () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
+                            Some(done) = self.tasks.next() => {
+                                // Handle pending starts first, since a job may have both started and ended since the last iteration.
+                                std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
+                                self.conclude(done);
+                            }
+                            () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
+                        }
         }
     }
 
@@ -182,10 +193,20 @@ impl Taker {
         }
     }
 
+    fn update_condition(&mut self) {
+        let Condition { mut readings, must_drain, runs, .. } = self.condition.borrow_and_update().clone();
+        readings.retain(|name, _| self.context.site.reports(name));
+        self.core.note_readings(readings);
+        self.core.note_remedies(runs);
+        self.order =
+            self.order.max((must_drain && self.core.state == TakerState::Working).then_some(Stop::Drain));
+        self.update_admission();
+    }
+
     fn update_admission(&mut self) {
         let Admission { closed, batches, failure, .. } = self.admission.borrow().clone();
         self.core.update_admission(
-            closed,
+            closed.or(self.condition.borrow().closed.clone()),
             failure.or(self.notice.borrow().as_ref().map(ToString::to_string)),
             batches,
         );

@@ -146,7 +146,11 @@ async fn set_up_and_work(
         }
         None => (watch::channel(None).1, watch::channel(Vec::new()).1, watch::channel(Vec::new()).1),
     };
+    let health = crate::health::Health::of(&context.site).await;
     let mut taker = Taker {
+        condition: health.subscribe(),
+        health,
+        disk: Default::default(),
         core: TakerCore::new(name, incarnation, offer, gpus),
         share,
         notice,
@@ -178,7 +182,7 @@ async fn set_up_and_work(
         network_failures: 0,
         token_refused_since: None,
     };
-    taker.update_admission();
+    taker.update_condition();
     taker.core.predecessors = recovered.incarnations;
     for left in batch_jobs {
         let (assignment, batch) = BatchJob::adopt(left, &taker.context.policy);

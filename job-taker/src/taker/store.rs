@@ -6,6 +6,7 @@ use crate::os::disk::off_thread;
 use crate::os::host;
 use crate::staging::Store;
 use crate::transfer::{self, AT_ONCE, retry_through_outage};
+use futures_util::future::OptionFuture;
 use space_model::spec::SiteStore;
 use space_model::wire::{FileOrders, KeptFile};
 use std::collections::BTreeSet;
@@ -15,6 +16,8 @@ use tokio::sync::Semaphore;
 
 /// How often the store is listed, so that the files of attempts that never got a result are removed.
 const LISTING: Duration = Duration::from_secs(600);
+
+const RESENDING: Duration = Duration::from_secs(30);
 
 /// What the taker offers of its store. This blocks.
 pub fn offer(site: &Site) -> Option<SiteStore> {
@@ -82,11 +85,17 @@ impl Taker {
                     }
                     Ok(())
                 };
-                let sent = retry_through_outage(send).await;
-                sent.inspect_err(|error| {
-                    tracing::warn!("a kept file cannot be sent, so its job will run again: {error}")
-                })
-                .is_ok()
+                while let Err(error) = retry_through_outage(&send).await {
+                    let read = OptionFuture::from(path.as_deref().map(space_client::hash_file)).await;
+                    if !read.is_some_and(|read| read.is_ok_and(|file| file.hash == hash)) {
+                        tracing::warn!("a kept file is gone or damaged, so its job will run again: {error}");
+                        return false;
+                    }
+                    // This is the only copy, so it is not given up for a refusal.
+                    tracing::warn!("a kept file cannot be sent, and is tried again: {error}");
+                    tokio::time::sleep(RESENDING).await;
+                }
+                true
             };
             self.tasks.push(Box::pin(async { TaskResult::Store(StoreResult::Sent(file, sending.await)) }));
         }
@@ -97,7 +106,7 @@ impl Taker {
                 let cache = context.staging.cache.clone();
                 let removing = tokio::task::spawn_blocking(move || {
                     cache.drop_links(&remove.iter().map(|file| &*file.hash).collect());
-                    remove.iter().for_each(|file| store.remove(file));
+                    store.remove(&remove);
                 });
                 removing.await.ok();
                 context.staging.trim().await;

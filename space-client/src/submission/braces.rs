@@ -134,7 +134,8 @@ pub fn check(draft: &mut Draft) -> Result<()> {
     let is_language = program.is_some_and(|program| LANGUAGES.contains(&program));
     let code = draft.spec.code_argument().map(|position| &*draft.spec.command.arguments[position]);
     for text in draft.texts().filter(|_| has_words) {
-        let is_shell_code = Some(text) == code || draft.spec.command.setup.iter().any(|line| line == text);
+        let is_shell_code = Some(text) == code
+            || draft.spec.command.setup.iter().chain(&draft.spec.recovery.undo).any(|line| line == text);
         let is_code = is_language && draft.spec.command.arguments.iter().any(|argument| argument == text);
         let is_stray = |(at, name): &(usize, &str)| {
             is_word(strip_path_modifier(name))

@@ -37,6 +37,7 @@ mod options;
 mod pairing;
 mod patterns;
 mod pipe;
+mod quotes;
 mod ranges;
 mod reading;
 mod registry;

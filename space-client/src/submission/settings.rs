@@ -107,6 +107,13 @@ impl Settings {
         }
         spec.caching.reuse |= self.reuse;
         spec.hints.effort = self.effort.clone().or(spec.hints.effort);
+        spec.hints.rank = self.rank.clone().or(spec.hints.rank);
+        spec.hints.require = self.require.clone().or(spec.hints.require);
+        if self.recovery.checkpoint.iter().any(|pattern| pattern == "auto") {
+            invalid!(
+                "a whole process cannot be saved, so there is no --checkpoint auto; name the files that the program saves, and write [a]uto for one of that name"
+            );
+        }
         self.recovery.apply(&mut spec);
         draft.spec = spec;
         self.input.iter().try_for_each(|input| inputs::add(draft, input, context))?;

@@ -4,7 +4,7 @@ mod shares;
 mod usage_table;
 
 pub use shares::{Shares, Turn};
-pub use usage_table::UsageTable;
+pub use usage_table::{Risk, UsageTable};
 
 use crate::error::Result;
 use crate::estimates::{Estimates, Processor};
@@ -84,6 +84,7 @@ impl Accounting {
             Some(cause) if cause.is_own() && batch.runtime_stats(rank).run_times.mean().is_none() => {
                 End::FailedAnywhere
             }
+            Some(Cause::Lost | Cause::Signal) => End::Interrupted(result.run_seconds.is_none()),
             Some(_) => End::Failed,
             None => End::Succeeded,
         };
@@ -93,6 +94,7 @@ impl Accounting {
         let (paid, charge) = (run.charge.paid.replace(all), &run.charge);
         let seconds = all - paid.unwrap_or(0.0);
         let used = Use {
+            seconds,
             core_seconds: seconds * charge.cores().as_f64(),
             cost: seconds * charge.rate,
             is_new: paid.is_none(),

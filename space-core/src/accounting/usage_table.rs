@@ -14,6 +14,7 @@ const RECENT: u64 = 64;
 
 /// The usage of one attempt, or what it has added since it was last counted.
 pub struct Use {
+    pub seconds: f64,
     pub core_seconds: f64,
     pub cost: f64,
     pub is_new: bool,
@@ -24,9 +25,24 @@ pub struct Use {
 pub enum End {
     Succeeded,
     Failed,
+    /// It was killed or lost, as happens the more often the longer an attempt runs. The flag says that its taker fell silent.
+    Interrupted(bool),
+
     /// The job failed by its own fault, in a batch that has not yet succeeded on any site. That says nothing about this site.
     FailedAnywhere,
     Stopped,
+}
+
+/// How an owner's attempts fail at a site.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Risk {
+    /// The probability of a failure that does not depend on the run time.
+    pub per_attempt: f64,
+    /// The interruptions in each second of running, and how many that rate rests on.
+    pub per_second: f64,
+    pub interruptions: f64,
+    /// The share of those that are noticed only when a lease runs out.
+    pub silent: f64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,6 +55,12 @@ struct Row {
     failure_rate: f64,
     as_of: Timestamp,
     judged: u64,
+    /// The part of that rate which interruptions make up.
+    #[serde(default)]
+    interrupted_rate: f64,
+    /// Sums that decay, as of `as_of` too: the time that attempts have run, the interruptions, and the silent ones of those.
+    #[serde(default)]
+    exposure: [f64; 3],
     #[serde(skip)]
     is_unsaved: bool,
 }
@@ -86,12 +108,21 @@ impl UsageTable {
         row.attempts += u64::from(used.is_new);
         row.core_seconds += used.core_seconds;
         row.cost += used.cost;
-        row.failures += u64::from(matches!(used.end, End::Failed | End::FailedAnywhere));
-        if matches!(used.end, End::Succeeded | End::Failed) {
+        row.failures +=
+            u64::from(matches!(used.end, End::Failed | End::Interrupted(_) | End::FailedAnywhere));
+        let decay = super::shares::decay_factor(row.as_of, now);
+        let is_interrupted = matches!(used.end, End::Interrupted(_));
+        let more =
+            [used.seconds.max(0.0), is_interrupted.into(), (used.end == End::Interrupted(true)).into()];
+        row.exposure = std::array::from_fn(|at| row.exposure[at] * decay + more[at]);
+        (row.failure_rate, row.interrupted_rate, row.as_of) =
+            (row.failure_rate * decay, row.interrupted_rate * decay, now);
+        if matches!(used.end, End::Succeeded | End::Failed | End::Interrupted(_)) {
             // One success is assumed, so that a first failure does not make the rate certain.
-            (row.judged, row.failure_rate) = (RECENT.min(row.judged.max(1) + 1), row.failure_rate(now));
-            row.failure_rate += (f64::from(used.end == End::Failed) - row.failure_rate) / row.judged as f64;
-            row.as_of = now;
+            row.judged = RECENT.min(row.judged.max(1) + 1);
+            row.failure_rate +=
+                (f64::from(used.end != End::Succeeded) - row.failure_rate) / row.judged as f64;
+            row.interrupted_rate += (f64::from(is_interrupted) - row.interrupted_rate) / row.judged as f64;
         }
         if !std::mem::replace(&mut row.is_unsaved, true) {
             self.unsaved.push((user.into(), site.into()));
@@ -100,6 +131,20 @@ impl UsageTable {
 
     pub fn failure_rate(&self, user: &str, site: &str, now: Timestamp) -> f64 {
         self.rows.get(user).and_then(|sites| sites.get(site)).map_or(0.0, |row| row.failure_rate(now))
+    }
+
+    /// The risk for a job of this length. One such run without an interruption is assumed, so that old evidence fades.
+    pub fn risk(&self, user: &str, site: &str, seconds: f64, now: Timestamp) -> Risk {
+        let Some(row) = self.rows.get(user).and_then(|sites| sites.get(site)) else { return Risk::default() };
+        let decay = super::shares::decay_factor(row.as_of, now);
+        let [time, interruptions, silent] = row.exposure.map(|sum| sum * decay);
+        Risk {
+            per_attempt: (decay * (row.failure_rate - row.interrupted_rate) / (1.0 - row.interrupted_rate))
+                .clamp(0.0, 0.99),
+            per_second: interruptions / (time + seconds),
+            interruptions,
+            silent: silent / interruptions.max(f64::MIN_POSITIVE),
+        }
     }
 
     /// The usage of one user, or with `None` of all.

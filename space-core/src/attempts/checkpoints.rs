@@ -33,7 +33,7 @@ impl Attempts<'_, '_> {
     pub fn keep_checkpoint(
         &mut self,
         token: Token,
-        wire::Checkpoint { files, writes }: wire::Checkpoint,
+        wire::Checkpoint { files, writes, seconds }: wire::Checkpoint,
     ) -> Result<()> {
         let Some(run) = self.table.run_of(token) else {
             refuse!(Invalid, "this lease is not on a running job, so it takes no checkpoint");
@@ -52,6 +52,10 @@ impl Attempts<'_, '_> {
         {
             self.effects.push(Effect::Run(BackgroundTask::FileCollection));
             return Ok(());
+        }
+        if let Some(seconds) = seconds {
+            let stats = self.table.batch_of_mut(token.rank)?.runtime_stats_mut(token.rank);
+            stats.save_times.note(space_model::units::seconds(seconds).as_secs_f64(), 1.0);
         }
         self.tx.put(checkpoint_key(token.rank), &checkpoint)?;
         self.table.grant(self.tx, token.rank, checkpoint.files.values())?;

@@ -47,12 +47,14 @@ enum Finding {
     Broken,
 }
 
-/// Whether a failure looks as if the machine lacks a program or library, or cannot execute it.
-fn lacks_program(result: &JobResult) -> bool {
+/// Whether a failure looks as if the machine lacks a program, a library or room on its disk, or cannot execute the program.
+fn points_to_machine(result: &JobResult) -> bool {
     const SIGILL: i32 = 128 + 4;
     let inline = result.stderr.as_ref().and_then(|stderr| end_of(stderr.data.as_deref()?));
     matches!(result.status(), Some(126 | 127 | SIGILL))
-        || inline.iter().chain(&result.stderr_end).any(|said| said.contains(": command not found"))
+        || inline.iter().chain(&result.stderr_end).any(|said| {
+            [": command not found", "No space left on device"].iter().any(|words| said.contains(words))
+        })
 }
 
 /// Whether a job's last failure is of a kind that a broken taker causes, and the job may run again.
@@ -100,7 +102,7 @@ impl Attempts<'_, '_> {
                     .any(|other| self.jobs_on(other).any(|(rank, _)| similar_jobs.contains(&rank)));
             let waits = is_coming || waited < LEAST_WAIT.max(self.takers.terms().lease / 4);
             return Ok(if waits { Finding::Suspect } else { Finding::Stands });
-        } else if is_refuted || lacks_program(&doubted.result) {
+        } else if is_refuted || points_to_machine(&doubted.result) {
             return Ok(Finding::Suspect);
         }
         let Some((taker, record)) = taker.zip(run_of_failures) else { return Ok(Finding::Stands) };

@@ -6,9 +6,11 @@ use super::lifecycle::Ending;
 use super::verdict::{AttemptContext, Next, add};
 use crate::error::{Result, damaged};
 use crate::history::Remark;
+use crate::incidents::ErrorText;
 use crate::store::{Now, encode};
 use crate::table::{
-    Done, Doubted, Finished, Live, Run, checkpoint_key, job_key, kept_attempts, record_attempt, result_key,
+    Description, Done, Doubted, Finished, Live, Run, checkpoint_key, job_key, kept_attempts, record_attempt,
+    result_key,
 };
 use crate::takers::Taker;
 use crate::tuples::{Holder, Rank, Token};
@@ -48,7 +50,15 @@ impl Attempts<'_, '_> {
         }
         result.judge();
         run.attempt.site_job_id = result.site_job_id.take().or(run.attempt.site_job_id);
-        let (mut next, mut is_doubtful) = (Next::Done, false);
+        let (mut next, mut is_doubtful, mut is_blameless, mut error) = (Next::Done, false, false, None);
+        if result.is_undone
+            || !run.started
+                && result.status().is_none()
+                && result.cause.is_some_and(Cause::is_site_fault)
+                && live.undone + 1 == run.attempt.number
+        {
+            live.undone = run.attempt.number;
+        }
         let more_memory = self.more_memory(rank, &live, &run, &result)?;
         if more_memory.is_some() {
             // The size was the server's guess, so this is no failure of the job or of its taker.
@@ -58,8 +68,21 @@ impl Attempts<'_, '_> {
             (live.course.memory, next) = (more_memory, Next::Again(Duration::ZERO));
             add(&mut result, "it runs again with more");
         } else if result.cause.is_some() {
-            let mut spec = self.table.describe(self.tx, rank, Some(&live.course))?.spec;
+            let Description { mut spec, bindings, .. } =
+                self.table.describe(self.tx, rank, Some(&live.course))?;
             spec.judge(&mut result, |_| false);
+            let error = &*error.insert(ErrorText::of(&result, &bindings));
+            if let Some(taker) = holder
+                .and_then(|holder| self.takers.get(holder))
+                .filter(|_| result.cause != Some(Cause::Released))
+            {
+                run.attempt.sensors = (*taker.sensors.latest).clone();
+            }
+            let outage = holder.map(|holder| {
+                self.note_failure_in_outage((rank, &mut live), (holder, &run), (&spec, error), &mut result)
+            });
+            let outage = outage.transpose()?.flatten();
+            is_blameless = outage.is_some_and(|(_, is_blameless)| is_blameless);
             self.accounting.charge(self.table, rank, &mut run, &result, self.tx.now);
             self.scheduler().add_redundancy(
                 &mut spec,
@@ -75,7 +98,11 @@ impl Attempts<'_, '_> {
                 result.cause,
                 self.tx.now,
             );
-            next = live.course.decide(&spec, &mut result, &attempt_context);
+            next = match outage {
+                Some((pause, _)) => Next::Again(pause),
+                None => live.course.decide(&spec, &mut result, &attempt_context),
+            };
+            live.course.note_site(run.charge.site.as_deref());
             if let Some(holder) =
                 holder.filter(|_| result.cause == Some(Cause::Released) && next != Next::Done)
             {
@@ -89,6 +116,9 @@ impl Attempts<'_, '_> {
         }
         // An attempt that resumed from a checkpoint ran only part of the job, so its run time is not learned.
         if result.cause.is_none() && run.attempt.resumed_from.is_none() {
+            if self.table.runtime_stats(rank).is_some_and(|stats| stats.run_times.mean().is_none()) {
+                self.note_first_success(rank)?;
+            }
             let taker = holder.and_then(|holder| self.takers.get(holder));
             let processor = taker.map(|taker| taker.processor.clone()).unwrap_or_default();
             self.accounting.learn(
@@ -100,15 +130,19 @@ impl Attempts<'_, '_> {
             let batch = self.table.batch_of(rank)?.id;
             workflow::note_run_time(self.table, self.accounting.estimates(), batch, rank);
         }
-        if let Some(holder) = holder.filter(|_| more_memory.is_none()) {
-            self.blame(holder, rank, &result, self.tx.now)?;
-            self.takers.update_track_record(
+        if let Some(holder) = holder.filter(|_| more_memory.is_none() && !is_blameless) {
+            if result.cause.is_none() {
+                self.note_success_in_outage(holder, rank, &live);
+                self.end_quarantine(holder, rank);
+            }
+            let mut at_fault = self.takers.update_track_record(
                 self.table,
-                self.space,
                 (holder, rank),
-                (&live.course, &result),
+                (&live.course, &result, error),
                 self.tx.now,
-            )?;
+            );
+            at_fault.extend(self.blame(holder, rank, &result, self.tx.now)?);
+            at_fault.into_iter().try_for_each(|(holder, reason)| self.quarantine(holder, rank, &reason))?;
         }
         let pause = match next {
             Next::Done if is_doubtful => {
@@ -156,9 +190,7 @@ impl Attempts<'_, '_> {
         live.timing.due = live.timing.due.filter(|_| live.pause.is_some() || !live.runs.is_empty());
         live.timing.avoid_until = self.tx.now.monotonic + pause + self.takers.terms().lease;
         if !pause.is_zero() {
-            live.pause =
-                Some((self.tx.now.wall.saturating_add(pause).unwrap_or(jiff::Timestamp::MAX), pause));
-            live.timing.due = Some(self.tx.now.monotonic + pause);
+            live.pause_for(pause, self.tx.now);
         }
         self.place(rank, live)
     }
@@ -241,31 +273,30 @@ impl Attempts<'_, '_> {
         }
     }
 
-    /// Quarantines the takers that this result shows to be at fault, and slows down one that may be.
-    fn blame(&mut self, holder: Holder, rank: Rank, result: &JobResult, now: Now) -> Result<()> {
+    /// Returns the takers that this result shows to be at fault, each with the reason, and slows down one that may be.
+    fn blame(
+        &mut self,
+        holder: Holder,
+        rank: Rank,
+        result: &JobResult,
+        now: Now,
+    ) -> Result<Vec<(Holder, String)>> {
         let says_something = result.cause.is_none_or(|cause| cause.is_own() || cause.is_site_fault());
         if !says_something || self.takers.get(holder).is_none() {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        let Some(batch) = self.table.batches.at_mut(rank) else { return Ok(()) };
+        let Some(batch) = self.table.batches.at_mut(rank) else { return Ok(Vec::new()) };
         let id = batch.id;
         let blame = &mut batch.runtime_stats_mut(rank).blame;
         let (doubted, at_fault) = (blame.has_doubts(), blame.note(holder, rank, result.cause.is_none()));
-        let owner = &batch.header.owner;
-        let aside = self.takers.get_mut(holder).and_then(|taker| taker.aside.get_mut(owner));
-        aside.filter(|_| result.cause.is_none()).into_iter().for_each(|aside| aside.times = 0);
-        let lease = self.takers.terms().lease;
-        for (holder, failures) in at_fault {
-            let reason =
-                format!("it failed {failures} jobs of batch {id} in a row, which other takers run well");
-            if let Some(taker) = self.takers.get_mut(holder) {
-                taker.set_aside(self.space, batch, &reason, lease, now)?;
-            }
-        }
+        let describe = |(holder, failures)| {
+            (holder, format!("it failed {failures} jobs of batch {id} in a row, which other takers run well"))
+        };
+        let at_fault = at_fault.into_iter().map(describe).collect();
         self.table.ready.changed |= doubted;
         let (blame, similar_jobs) = (&batch.runtime_stats(rank).blame, batch.similar_jobs(rank));
         if !blame.is_suspicious(holder) {
-            return Ok(());
+            return Ok(at_fault);
         }
         let long = units::seconds(10.0 * result.run_seconds.unwrap_or(0.0)).max(OUTLASTING);
         let outlasts = |rank: &Rank, live: &Live| {
@@ -279,7 +310,7 @@ impl Attempts<'_, '_> {
             let until = now.monotonic + self.takers.terms().lease / 8;
             self.table.batch_mut(id)?.runtime_stats_mut(rank).blame.doubt(holder, until);
         }
-        Ok(())
+        Ok(at_fault)
     }
 
     /// Adds a late report's outputs and resource usage to a job that already ended as cancelled or lost.

@@ -36,10 +36,12 @@ impl Attempts<'_, '_> {
             return None;
         }
         let used = self.table.kept.stores.get(store).map_or(0, |store| store.bytes);
-        let room = self.takers.store_limit(store)?.checked_sub(used)?;
+        let limit = self.takers.store_limit(store)?;
+        let room = limit.checked_sub(used)?;
         let fans = workflow::readers(graph, batch.id, number).into_iter().filter_map(|reader| reader.fan);
         Some(Keeping {
             room,
+            limit,
             except: fans.filter(|fan| fan.over == Over::Lines).map(|fan| fan.path.clone()).collect(),
         })
     }
@@ -50,10 +52,17 @@ impl Attempts<'_, '_> {
         if result.store.is_some() && !batch.keeps(rank) {
             result.fail(Cause::Staging, "its taker has kept files that were to go to the server");
         }
-        if result.cause.is_none() && live.earlier.is_some() {
+        if result.cause.is_none() { self.note_outdated(rank, live, result) } else { Ok(()) }
+    }
+
+    /// Notes the jobs that have used an earlier result which differs from this one.
+    pub(super) fn note_outdated(&mut self, rank: Rank, live: &Live, result: &mut JobResult) -> Result<()> {
+        if live.earlier.is_some() {
             match workflow::outdated_by(self.table, self.tx, (rank, live.earlier), result)? {
                 Ok(ranks) if ranks.is_empty() => {}
-                Ok(ranks) => *self.reviews.outdated.entry(batch.id).or_default() |= ranks,
+                Ok(ranks) => {
+                    *self.reviews.outdated.entry(self.table.batch_of(rank)?.id).or_default() |= ranks
+                }
                 Err(reason) => result.fail(Cause::Output, reason),
             }
         }

@@ -79,11 +79,19 @@ impl Attempts<'_, '_> {
         self.finish_from(rank, live, ending, None)
     }
 
-    /// Makes an untouched job succeed with the result of the job that has this id.
-    pub fn reuse(&mut self, rank: Rank, source: String, result: JobResult) -> Result<()> {
+    /// Gives an untouched job the result of the job that has this id. Returns false if that cannot replace its earlier one.
+    pub fn reuse(&mut self, rank: Rank, source: String, mut result: JobResult) -> Result<bool> {
         let live = self.take_record(rank, None)?;
+        self.note_outdated(rank, &live, &mut result)?;
+        if result.cause.is_some() {
+            result.files.clear();
+            return self
+                .finish(rank, live, Ending { outcome: Outcome::Failed, run: None, result })
+                .map(|()| false);
+        }
         self.table.sets.reused.insert(rank);
         self.finish_from(rank, live, Ending { outcome: Outcome::Succeeded, run: None, result }, Some(source))
+            .map(|()| true)
     }
 
     fn finish_from(
@@ -94,7 +102,13 @@ impl Attempts<'_, '_> {
         reused_from: Option<String>,
     ) -> Result<()> {
         let Ending { outcome, run, mut result } = ending;
+        if outcome == Outcome::Failed {
+            self.note_outdated(rank, &live, &mut result)?;
+        }
         self.table.forget_size(rank);
+        if let Some(run) = run.as_ref().filter(|_| outcome == Outcome::Failed) {
+            self.note_final_failure(rank, &live, &run.attempt.taker, &result)?;
+        }
         self.record_kept(rank, run.as_ref().map(|run| run.secret), outcome, &mut result)?;
         self.supersede(rank, &mut live)?;
         let mut last = run.map(|run| (run.attempt, run.secret));

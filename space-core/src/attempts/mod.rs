@@ -2,22 +2,28 @@
 
 mod bulk;
 mod checkpoints;
+mod disk;
 mod doubts;
 mod end;
 mod keeping;
 mod lifecycle;
+mod outages;
 mod outlasting;
+mod own_failures;
 mod plain;
+mod quarantine;
 mod start;
 mod timers;
 mod verdict;
 
 pub use lifecycle::Ending;
 pub use start::assigned;
+pub use verdict::LOST_RETRIES;
 
 use crate::accounting::Accounting;
 use crate::effect::Effect;
 use crate::history::{Digests, WebhookOutbox};
+use crate::incidents::Incidents;
 use crate::retention::Retention;
 use crate::scheduler::{Plans, Scheduler};
 use crate::store::Tx;
@@ -33,6 +39,7 @@ pub struct Attempts<'a, 't> {
     pub table: &'a mut JobTable,
     pub takers: &'a mut Takers,
     pub accounting: &'a mut Accounting,
+    pub incidents: &'a mut Incidents,
     pub plans: &'a Plans,
     pub reviews: &'a mut Reviews,
     pub retention: &'a mut Retention,
@@ -43,6 +50,12 @@ pub struct Attempts<'a, 't> {
 
 impl Attempts<'_, '_> {
     pub fn scheduler(&self) -> Scheduler<'_> {
-        Scheduler { table: self.table, takers: self.takers, accounting: self.accounting, plans: self.plans }
+        Scheduler {
+            table: self.table,
+            takers: self.takers,
+            accounting: self.accounting,
+            plans: self.plans,
+            outages: &self.incidents.outages,
+        }
     }
 }

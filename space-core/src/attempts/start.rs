@@ -49,6 +49,11 @@ impl Attempts<'_, '_> {
             self.tx.now,
         );
         self.accounting.note_start(self.table, rank);
+        if let Some((taker, owner)) =
+            holder.and_then(|holder| self.takers.get(holder)).zip(self.table.owner(rank))
+        {
+            self.incidents.outages.note_start(owner, rank, taker.node());
+        }
         let mut attempt = Attempt::default();
         live.attempts += 1;
         (attempt.number, attempt.taker, attempt.taken) = (live.attempts, taker.into(), self.tx.now.wall);

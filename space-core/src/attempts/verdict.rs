@@ -11,7 +11,7 @@ const RETRIES: u32 = 3;
 
 pub const SITE_RETRIES: u32 = 3;
 
-const LOST_RETRIES: u32 = 5;
+pub const LOST_RETRIES: u32 = 5;
 
 /// A pause grows to at most this many times the first.
 const LONGEST_PAUSE: f64 = 64.0;

@@ -137,7 +137,7 @@ impl Jobs {
         }
         // A batch with unfinished jobs has its plan renewed by a timer.
         if was_idle {
-            self.plan(id, tx.now);
+            self.plan(id, tx);
         }
         Ok(jobs)
     }

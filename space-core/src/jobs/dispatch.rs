@@ -113,6 +113,8 @@ impl Jobs {
             }
             let keep = self.attempts(tx, space).keeping(holder, rank, &description.spec);
             let (expected_seconds, widths) = self.scheduler().expectations(holder, rank, &description.spec);
+            let must_undo = description.spec.recovery.undo.is_some()
+                && self.table.live.get(&rank).is_some_and(|live| live.undone + 1 < attempt);
             let batch = self.table.batch_of(rank)?;
             let index = batch.index(rank);
             let id = description.written.and_then(|written| written.id).unwrap_or_else(|| batch.job_id(rank));
@@ -129,6 +131,7 @@ impl Jobs {
                 expected_seconds,
                 widths,
                 keep,
+                must_undo,
             });
         }
         Ok(orders)

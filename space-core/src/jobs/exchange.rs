@@ -39,10 +39,22 @@ impl Jobs {
     ) -> Result<(ReportOutcome, Option<Ticket>)> {
         let holder =
             self.takers.join(&report.name, (&caller.user, &report.incarnation), tx.now, &mut space.leases);
+        let is_new = self.takers.get(holder).is_some_and(|taker| taker.offer.is_none());
         if !self.takers.note_report(&mut self.table, space, holder, (caller, relay), &mut report, tx.now)? {
             return Ok((ReportOutcome::Ignored, None));
         }
         let superseded = self.takers.set_parked(holder, None);
+        if is_new {
+            self.attempts(tx, space).inherit_quarantines(holder)?;
+        }
+        for run in report.remedies.drain(..).take(limits::REMEDIES) {
+            if let Some(taker) =
+                self.takers.get_mut(holder).filter(|taker| taker.sensors.latest_remedy < run.number)
+            {
+                taker.sensors.latest_remedy = run.number;
+                self.incidents.note_remedy(taker, run, tx.now.wall);
+            }
+        }
         let files = (std::mem::take(&mut report.files), report.holding.is_some());
         if let Some(holding) = &report.holding {
             let leases = holding
@@ -89,6 +101,11 @@ impl Jobs {
             }
         }
         self.note_files(tx, space, holder, files)?;
+        if let Some(hog) = report.disk_hog
+            && let Some(token) = Token::parse(&hog.lease).filter(|token| holds(space, *token))
+        {
+            self.attempts(tx, space).move_off_full_disk(holder, token, hog)?;
+        }
         if report.state == TakerState::Leaving {
             self.drop_holder(tx, space, holder, Cause::Released)?;
             return Ok((ReportOutcome::Left, superseded));

@@ -2,7 +2,7 @@
 
 use super::Jobs;
 use crate::error::{Result, refuse};
-use crate::store::{Now, Tx};
+use crate::store::Tx;
 use crate::table::{Batch, Selection, Target};
 use space_model::spec::Goal;
 
@@ -23,20 +23,22 @@ impl Jobs {
         batch.header.rare.target = (*goal != Goal::default()).then_some(target);
         tx.put(Batch::key(batch.id), &batch.header)?;
         let unfinished = batch.unfinished;
-        self.plan(selection.batch, tx.now);
+        self.plan(selection.batch, tx);
         self.table.ready.changed = true;
         Ok(unfinished)
     }
 
-    pub(super) fn review_plans(&mut self, now: Now) {
+    pub(super) fn review_plans(&mut self, tx: &Tx<'_>) {
         for _ in 0..PLANS_PER_ROUND {
-            let Some((_, id)) = self.plans.next_due().filter(|(due, _)| *due <= now.monotonic) else { break };
-            self.plan(id, now);
+            let Some((_, id)) = self.plans.next_due().filter(|(due, _)| *due <= tx.now.monotonic) else {
+                break;
+            };
+            self.plan(id, tx);
         }
     }
 
-    pub fn plan(&mut self, id: u64, now: Now) {
-        let plan = self.scheduler().plan(id, now);
+    pub fn plan(&mut self, id: u64, tx: &Tx<'_>) {
+        let plan = self.scheduler().plan(id, tx);
         if self.plans.replace(id, plan) {
             self.table.ready.changed = true;
             self.takers.tell_slow_sites();

@@ -11,6 +11,7 @@ use crate::workflow;
 use space_model::job::Outcome;
 use space_model::limits;
 use space_model::wire::{FileOrders, FileReport, KeptFile, Role};
+use std::collections::BTreeSet;
 
 /// The most jobs that one exchange examines to make room in a store.
 const EXAMINED: usize = 256;
@@ -34,10 +35,21 @@ impl Jobs {
             .with_file(hash, 0)
             .filter(|(rank, kept)| kept.lacks(hash) && table.owner(*rank).is_some_and(is_theirs));
         let is_reopened = |rank| !table.sets.ended(Outcome::Succeeded).contains(rank);
-        let best = lacking.min_by_key(|(rank, _)| match kept.is_lost(*rank) {
+        // A job of another batch that makes the file again may be held up, so each batch that has lost it gets one to do so.
+        let lacking: Vec<_> = lacking.collect();
+        let batch_of = |rank| table.find_batch(rank).map(|batch| batch.id);
+        let remaking: BTreeSet<_> =
+            lacking.iter().filter(|(rank, _)| is_reopened(*rank)).map(|(rank, _)| batch_of(*rank)).collect();
+        let best = lacking.into_iter().min_by_key(|(rank, _)| match kept.is_lost(*rank) {
             false => 0,
-            true if is_reopened(*rank) => 1,
-            true => 2 + u8::from(!self.may_remake(*rank)),
+            true if is_reopened(*rank) => 2,
+            true if caller.role != Role::Viewer
+                && !remaking.contains(&batch_of(*rank))
+                && self.may_remake(*rank) =>
+            {
+                1
+            }
+            true => 3,
         });
         let Some(((rank, record), batch)) = best.and_then(|best| Some((best, table.find_batch(best.0)?)))
         else {
@@ -89,7 +101,9 @@ impl Jobs {
             }
         }
         for file in &report.sent {
-            let owner = self.table.kept.holders(&id, file).next().and_then(|rank| self.table.owner(rank));
+            let lacks = |rank: &Rank| self.table.kept.get(*rank).is_some_and(|kept| kept.lacks(&file.hash));
+            let owner =
+                self.table.kept.holders(&id, file).find(lacks).and_then(|rank| self.table.owner(rank));
             let Some(owner) = owner.map(String::from) else { continue };
             let ranks = self.table.kept.with_file(&file.hash, 0).map(|(rank, _)| rank);
             for rank in ranks.filter(|rank| self.table.owner(*rank) == Some(&owner)).collect::<Vec<_>>() {

@@ -32,6 +32,7 @@ impl Jobs {
             drafts: Drafts::default(),
             accounting: Accounting::load(tx, meters)?,
             trends: Trends::load(tx)?,
+            incidents: crate::incidents::Incidents::load(tx)?,
             digests: Digests::default(),
             webhook_outbox: WebhookOutbox::load(tx)?,
             streams: Streams::default(),
@@ -91,7 +92,7 @@ impl Jobs {
                 self.retention.note_untidy(id);
             }
             self.renew_stream(id, tx.now);
-            self.plan(id, tx.now);
+            self.plan(id, tx);
         }
         for (owner, purged) in tx.setting::<HashMap<String, u64>>(PURGED_LAST)? {
             self.table

@@ -53,9 +53,10 @@ impl Jobs {
             self.table.sets.awaiting_lookup.remove(rank);
             match self.reuse.look_up(&self.table, tx, rank, budget)? {
                 Some(Hit { key, source, result, kept, made }) => {
-                    self.attempts(tx, space).reuse(rank, source, result)?;
-                    kept.map(|kept| self.attempts(tx, space).add_kept(rank, kept)).transpose()?;
-                    keys.push((rank, Some((key, made))));
+                    if self.attempts(tx, space).reuse(rank, source, result)? {
+                        kept.map(|kept| self.attempts(tx, space).add_kept(rank, kept)).transpose()?;
+                        keys.push((rank, Some((key, made))));
+                    }
                 }
                 None if is_dry_run => {
                     let why = reuse::why_it_runs(&self.table, tx, rank)?;

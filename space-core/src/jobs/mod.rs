@@ -41,6 +41,7 @@ use crate::caller::Caller;
 use crate::effect::Effect;
 use crate::error::Result;
 use crate::history::{Digests, Trends, WebhookOutbox};
+use crate::incidents::Incidents;
 use crate::intake::{Drafts, Streams};
 use crate::retention::Retention;
 use crate::reuse::Reuse;
@@ -61,6 +62,7 @@ pub struct Jobs {
     pub takers: Takers,
     pub drafts: Drafts,
     pub accounting: Accounting,
+    pub incidents: Incidents,
     pub trends: Trends,
     pub digests: Digests,
     pub webhook_outbox: WebhookOutbox,
@@ -81,6 +83,7 @@ impl Jobs {
             takers: &self.takers,
             accounting: &self.accounting,
             plans: &self.plans,
+            outages: &self.incidents.outages,
         }
     }
 
@@ -89,6 +92,7 @@ impl Jobs {
             table,
             takers,
             accounting,
+            incidents,
             plans,
             reviews,
             retention,
@@ -103,6 +107,7 @@ impl Jobs {
             table,
             takers,
             accounting,
+            incidents,
             plans,
             reviews,
             retention,
@@ -128,6 +133,7 @@ impl Jobs {
         timers
             .chain(self.drafts.next_deadline())
             .chain(self.table.kept.next_deadline())
+            .chain(self.incidents.outages.next_due().map(|(due, _)| due))
             .chain((!is_idle).then_some(Duration::ZERO))
             .min()
     }
@@ -143,12 +149,16 @@ impl Jobs {
         if let Some(batch) = self.drafts.remove_stale(tx.now) {
             self.retention.erase(&mut self.table, tx, batch)?;
         }
-        self.review_plans(tx.now);
+        self.review_plans(tx);
         let now = tx.now.monotonic;
         let due = |next: Option<(Duration, u64)>| next.filter(|(due, _)| *due <= now).map(|(_, which)| which);
         for _ in 0..PER_ROUND {
             if let Some(rank) = due(self.table.timers.first().copied()) {
                 self.attempts(tx, space).wake(rank)?;
+            } else if let Some((_, owner)) = self.incidents.outages.next_due().filter(|(due, _)| *due <= now)
+            {
+                let owner = owner.to_owned();
+                self.attempts(tx, space).review_hold(&owner);
             } else if let Some(batch) = due(self.retention.next_due()) {
                 self.expire(tx, space, batch)?;
             } else if let Some(batch) = due(self.streams.next_due()) {
@@ -181,7 +191,7 @@ impl Jobs {
             }
             self.attempts(tx, space).count_finished(id, 0)?;
             self.renew_stream(id, tx.now);
-            self.plan(id, tx.now);
+            self.plan(id, tx);
         }
         Ok((id, self.table.batches.get(&id).map(|batch| batch.first_rank())))
     }

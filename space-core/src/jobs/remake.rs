@@ -23,7 +23,7 @@ impl Jobs {
         remark.because(redo.as_result().reason.as_deref()).log(space)?;
         self.store_redo(tx, id, ranks.clone(), Some(redo))?;
         self.unfinish(tx, space, id, ranks)?;
-        self.plan(id, tx.now);
+        self.plan(id, tx);
         Ok(())
     }
 
@@ -41,7 +41,7 @@ impl Jobs {
             self.redo(tx, space, id, &(succeeded | failed), Redo::ChangedInput)?;
             for (batch, revived) in self.revive_dependants(tx, space)? {
                 self.store_redo(tx, batch, revived, None)?;
-                self.plan(batch, tx.now);
+                self.plan(batch, tx);
             }
         }
         Ok(())

@@ -174,14 +174,14 @@ impl Jobs {
         for (batch, ranks) in outdated {
             self.store_reopening(tx, batch, how(ranks.clone(), None, true))?;
             self.unfinish(tx, space, batch, &ranks)?;
-            self.plan(batch, tx.now);
+            self.plan(batch, tx);
         }
         for (batch, revived) in self.revive_dependants(tx, space)? {
             count += revived.len();
             self.store_reopening(tx, batch, how(revived, None, rerun.succeeded))?;
-            self.plan(batch, tx.now);
+            self.plan(batch, tx);
         }
-        self.plan(id, tx.now);
+        self.plan(id, tx);
         Ok(count)
     }
 

@@ -69,9 +69,13 @@ impl Jobs {
             probability: batch.deadline().and(target).map(Target::probability),
             budget: target.and_then(|target| target.budget),
             out_of_reach: self.plans.out_of_reach(batch.id).filter(|_| batch.unfinished > 0),
+            alternatives: if batch.unfinished > 0 { self.plans.alternatives(batch.id) } else { Vec::new() },
             advice: (batch.is_finished() && ended(Outcome::Succeeded) > 0)
                 .then(|| header.utilisation.advice())
-                .flatten(),
+                .flatten()
+                .or_else(|| {
+                    (ended(Outcome::Failed) > 0).then(|| self.incidents.diagnosis(&header.owner, batch.id))?
+                }),
             ..BatchStatus::default()
         })
     }

@@ -31,7 +31,7 @@ type Estimator<'a> = fn(&Scheduler<'a>, &Taker, Rank, Option<Duration>) -> Optio
 pub struct Forecast<'a> {
     pub slots: Vec<Slots>,
     pub estimate: Estimate,
-    takers: Vec<&'a Taker>,
+    pub takers: Vec<&'a Taker>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -69,7 +69,8 @@ impl<'a> Scheduler<'a> {
     }
 
     /// When a taker will have room for such jobs, as pairs of seconds from now and a number of additional jobs.
-    fn openings(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> Vec<(f64, u64)> {
+    /// `age` is how long they have waited.
+    pub(super) fn openings(&self, taker: &Taker, age: f64, needs: &Needs, now: Now) -> Vec<(f64, u64)> {
         let Some(offer) = &taker.offer else { return Vec::new() };
         let ends = self.ends(taker, Self::estimate, now);
         let Some(queue) = &offer.queue else {
@@ -85,7 +86,7 @@ impl<'a> Scheduler<'a> {
         };
         let cores = needs.cores(offer).max(1);
         // If a queue gives no forecast, assume a wait as long as the batch has waited already.
-        let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
+
         let (wait, all) =
             (taker.forecast_wait(cores, now).unwrap_or(age), queue.cpus.max(offer.resources.cpus));
         if needs.is_for_pilots(offer) {
@@ -110,14 +111,23 @@ impl<'a> Scheduler<'a> {
         now: Now,
     ) -> Vec<Slots> {
         let Some(offer) = &taker.offer else { return Vec::new() };
-        let (tariff, needs) = (self.tariff(taker, batch, needs, now), &self.sized(offer, needs, rank));
+        let owner = &batch.header.owner;
+        let (tariff, needs) = (self.tariff(taker, owner, needs, now), &self.sized(offer, needs, rank));
         // Failures are allowed for only with a deadline, since otherwise a failed job is seldom retried.
-        let failure_rate = batch.deadline().map_or(0.0, |_| {
-            self.accounting.usage_table().failure_rate(&batch.header.owner, taker.site(), now.wall)
+        let (seconds, failure_rate) = batch.deadline().map_or((seconds.max(SHORTEST), 0.0), |_| {
+            let model = self.job_model(
+                (owner, taker.site()),
+                batch.runtime_stats(rank),
+                needs.has_checkpoints,
+                seconds.max(SHORTEST),
+                now,
+            );
+            let course = model.course(model.best_interval());
+            (course.mean(), course.failure)
         });
-        let seconds = seconds.max(SHORTEST) / (1.0 - failure_rate.min(0.99));
+        let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
         let cost = taker.rate(needs) * seconds;
-        let openings = self.openings(taker, batch, needs, now).into_iter().filter(|(_, count)| *count > 0);
+        let openings = self.openings(taker, age, needs, now).into_iter().filter(|(_, count)| *count > 0);
         openings
             .map(|(start, count)| Slots { count: count as f64, start, seconds, cost, tariff, failure_rate })
             .collect()
@@ -156,14 +166,22 @@ impl<'a> Scheduler<'a> {
     ) -> f64 {
         ranks
             .max()
-            .map_or(0.0, |last| self.load_before(forecast, queue, last + 1, now))
+            .map_or(0.0, |last| self.load_before(forecast, queue, (last + 1, 0.0), now))
             .max(ranks.len() as f64)
     }
 
     /// The work that the forecast's takers do before they reach the rank `end`, measured in jobs of the queue `own`.
-    fn load_before(&self, forecast: &Forecast<'_>, own: &QueueKey, end: Rank, now: Now) -> f64 {
+    /// It includes so many `further` jobs, which are not queued yet.
+    pub(super) fn load_before(
+        &self,
+        forecast: &Forecast<'_>,
+        own: &QueueKey,
+        (end, further): (Rank, f64),
+        now: Now,
+    ) -> f64 {
         let (takers, seconds) = (&forecast.takers, forecast.estimate.mean.max(SHORTEST));
-        let mut owners = BTreeMap::<&str, f64>::new();
+        let mut owners =
+            BTreeMap::from([(&*own.owner, further * seconds * own.needs.resources.cpus.as_f64())]);
         for (queue, ranks) in self
             .table
             .ready
@@ -192,6 +210,19 @@ impl<'a> Scheduler<'a> {
         (owners.iter().map(share).sum::<f64>() / (seconds * own.needs.resources.cpus.as_f64())).round()
     }
 
+    /// The chosen takers, each with the number that it stands for. Of many, the sites are examined one by one, and the others sampled.
+    pub(super) fn sample_takers(&self, is_chosen: impl Fn(&Taker) -> bool) -> Vec<(&'a Taker, usize)> {
+        let (takers, would) = (self.takers, |taker: &&Taker| is_chosen(taker));
+        let step = takers.iter().len().div_ceil(TAKERS).max(1);
+        let others = || takers.iter().filter(|taker| !takers.is_site(taker.holder));
+        let mut sample: Vec<_> = others().step_by(step).filter(would).map(|taker| (taker, step)).collect();
+        if sample.is_empty() && step > 1 {
+            sample.extend(others().filter(would).take(TAKERS).map(|taker| (taker, 1)));
+        }
+        sample.extend(takers.each_site().take(TAKERS).filter(would).map(|taker| (taker, 1)));
+        sample
+    }
+
     /// Makes a forecast for some jobs of a queue. `guess` adjusts the estimate for each taker. None if no taker
     /// would run the jobs, or their run time is unknown.
     pub fn forecast(
@@ -202,17 +233,9 @@ impl<'a> Scheduler<'a> {
     ) -> Option<Forecast<'_>> {
         let first = ranks.min()?;
         let (batch, needs) = (self.table.find_batch(first)?, &queue.needs);
-        let would =
-            |taker: &&Taker| taker.fits(&queue.owner, needs, now) && self.preference(taker, first).is_some();
-        // With many takers, sites are examined individually and the other takers are sampled.
-        let step = self.takers.iter().len().div_ceil(TAKERS).max(1);
-        let sites = self.takers.each_site().take(TAKERS);
-        let others = || self.takers.iter().filter(|taker| !self.takers.is_site(taker.holder));
-        let mut sample: Vec<_> = others().step_by(step).filter(would).map(|taker| (taker, step)).collect();
-        if sample.is_empty() && step > 1 {
-            sample.extend(others().filter(would).take(TAKERS).map(|taker| (taker, 1)));
-        }
-        sample.extend(sites.filter(would).map(|taker| (taker, 1)));
+        let sample = self.sample_takers(|taker| {
+            taker.fits(&queue.owner, needs, now) && self.preference(taker, first).is_some()
+        });
         let (mut slots, mut takers, mut usual) = (Vec::new(), Vec::new(), None);
         for (taker, stands_for) in sample {
             let Some(estimate) = guess(taker, self.mean_estimate(taker, first, needs.time)) else {
@@ -269,7 +292,7 @@ impl<'a> Scheduler<'a> {
 
     pub(super) fn expected_start(&self, queue: &QueueKey, ranks: &Ranks, now: Now) -> Option<f64> {
         let forecast = self.planned_forecast(queue, ranks, now)?;
-        Capacity(&forecast.slots).start(self.load_before(&forecast, queue, ranks.min()?, now))
+        Capacity(&forecast.slots).start(self.load_before(&forecast, queue, (ranks.min()?, 0.0), now))
     }
 
     /// When the last of the selected attempts under way is expected to end, and the spread of that.

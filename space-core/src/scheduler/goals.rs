@@ -1,11 +1,12 @@
 //! Applies a batch's deadline and budget to its jobs: where they may run, what is set aside for them, and their retries.
 
-use super::plan::Redundancy;
+use super::forecast::SHORTEST;
+use super::protection::{Aim, JobModel, risk_for_each};
 use super::{GoalState, Scheduler};
 use crate::error::Result;
 use crate::estimates::Basis;
 use crate::store::Now;
-use crate::table::{Batch, Booking, Charge, QueueKey};
+use crate::table::{Batch, Booking, Charge, QueueKey, RuntimeStats};
 use crate::takers::Taker;
 use crate::tuples::{Holder, Rank};
 use space_model::spec::{Amount, Amounts, JobSpec, Needs, Offer};
@@ -14,6 +15,9 @@ use space_model::units::format_amount;
 
 /// The seconds first charged for an attempt of unknown length. Without this, one user would get all of an idle taker.
 const UNKNOWN: f64 = 60.0;
+
+/// The seconds that saving a checkpoint is taken to cost, until that is measured.
+const UNKNOWN_SAVE: f64 = 1.0;
 
 const MOST_CORES: u64 = 1 << 30;
 
@@ -78,7 +82,7 @@ impl Scheduler<'_> {
     }
 
     /// A taker's price for a unit of work, adjusted for its speed and its failed attempts.
-    pub(super) fn tariff(&self, taker: &Taker, batch: &Batch, needs: &Needs, now: Now) -> f64 {
+    pub(super) fn tariff(&self, taker: &Taker, owner: &str, needs: &Needs, now: Now) -> f64 {
         let Some(offer) = taker.offer.as_ref().filter(|offer| price_per_core(offer, needs) > 0.0) else {
             return 0.0;
         };
@@ -89,8 +93,7 @@ impl Scheduler<'_> {
             .as_ref()
             .and_then(|name| sites.find(|site| site.name == *name && site.user == taker.user));
         // The rate is capped, because a higher one is more likely the fault of the jobs.
-        let failure_rate =
-            self.accounting.usage_table().failure_rate(&batch.header.owner, taker.site(), now.wall).min(0.5);
+        let failure_rate = self.accounting.usage_table().failure_rate(owner, taker.site(), now.wall).min(0.5);
         price_per_core(offer, needs)
             / self.accounting.estimates().speed(&head.unwrap_or(taker).processor)
             / (1.0 - failure_rate)
@@ -100,7 +103,7 @@ impl Scheduler<'_> {
         let Some(GoalState { max_tariff, .. }) = self.plans.by_batch.get(&batch.id) else { return true };
         let own = max_tariff.iter().find(|(planned, _)| **planned == *needs).map(|(_, tariff)| *tariff);
         let lowest = || max_tariff.iter().map(|(_, tariff)| *tariff).reduce(f64::min);
-        self.tariff(taker, batch, needs, now) <= own.or_else(lowest).unwrap_or(0.0)
+        self.tariff(taker, &batch.header.owner, needs, now) <= own.or_else(lowest).unwrap_or(0.0)
     }
 
     /// The most that a job may cost on a taker, judged by its time limit or else by its batch's run times.
@@ -142,7 +145,20 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Gives a job the retries and replicas that its deadline needs at a site, unless it states its own.
+    pub(super) fn job_model(
+        &self,
+        (owner, site): (&str, &str),
+        stats: &RuntimeStats,
+        has_checkpoints: bool,
+        seconds: f64,
+        now: Now,
+    ) -> JobModel {
+        let risk = self.accounting.usage_table().risk(owner, site, seconds, now.wall);
+        let save = has_checkpoints.then(|| stats.save_times.mean().unwrap_or(UNKNOWN_SAVE));
+        JobModel { seconds, risk, restart: risk.silent * self.takers.terms().lease.as_secs_f64(), save }
+    }
+
+    /// Gives a job the retries, replicas and checkpoints that its deadline needs at a site, unless it states its own.
     pub fn add_redundancy(
         &self,
         spec: &mut JobSpec,
@@ -165,21 +181,29 @@ impl Scheduler<'_> {
         let taker = holder.and_then(|holder| self.takers.get(holder));
         let estimate = taker
             .and_then(|taker| self.estimate(taker, rank, spec.requires.time_seconds.map(units::seconds)));
-        let tries_left = estimate
-            .filter(|estimate| estimate.basis < Basis::Overall)
-            .map_or(f64::INFINITY, |estimate| target.seconds_left(now) / estimate.upper());
-        let failure_rate = self.accounting.usage_table().failure_rate(&batch.header.owner, site, now.wall);
-        let Redundancy { retries, replicas } = Redundancy::new(
-            batch.count() as f64,
-            target.probability(),
-            failure_rate,
-            tries_left,
-            goal_state.headroom,
+        // Of a job of unknown length, nobody can say that retries would come too late.
+        let (seconds, seconds_left) = match estimate.filter(|estimate| estimate.basis < Basis::Overall) {
+            Some(estimate) => (estimate.mean.max(SHORTEST), target.seconds_left(now) - 2.0 * estimate.spread),
+            None => (UNKNOWN, f64::INFINITY),
+        };
+        let own = &mut spec.recovery;
+        let model = self.job_model(
+            (&batch.header.owner, site),
+            batch.runtime_stats(rank),
+            !own.checkpoint.is_empty(),
+            seconds,
+            now,
         );
-        if spec.recovery.retry_on.is_empty() && spec.recovery.rules.is_empty() {
-            spec.recovery.retries = spec.recovery.retries.or(Some(retries).filter(|retries| *retries > 0));
-        }
-        spec.recovery.replicas = spec.recovery.replicas.or(Some(replicas).filter(|replicas| *replicas > 1));
+        let room = goal_state.headroom.min(self.takers.iter().len() as f64);
+        let aim =
+            Aim::new(own, risk_for_each(batch.count() as f64, target.probability()), seconds_left, room);
+        let chosen = model.protect(&aim).within(own);
+        own.retries = own.retries.or((chosen.retries > 0).then_some(chosen.retries));
+        own.lost_retries = own
+            .lost_retries
+            .or((chosen.lost_retries > crate::attempts::LOST_RETRIES).then_some(chosen.lost_retries));
+        own.replicas = own.replicas.or((chosen.replicas > 1).then_some(chosen.replicas));
+        own.checkpoint_seconds = chosen.interval.or(own.checkpoint_seconds);
     }
 
     fn booking(&self, offer: &Offer, (needs, claim): (&Needs, &Amounts), rank: Rank) -> Option<Box<Booking>> {

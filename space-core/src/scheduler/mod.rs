@@ -12,8 +12,11 @@ mod placement;
 mod plan;
 mod planning;
 mod policy;
+mod protection;
+mod quotes;
 mod reservation;
 mod run_times;
+mod sampling;
 mod selection;
 mod why;
 
@@ -24,10 +27,12 @@ pub use why::FORECASTS;
 use crate::accounting::Accounting;
 use crate::accounting::Turn;
 use crate::error::Result;
+use crate::incidents::Outages;
 use crate::store::{Now, Tx};
-use crate::table::JobTable;
+use crate::table::{JobTable, Target};
 use crate::takers::Takers;
 use space_model::spec::Needs;
+use space_model::wire::Quote;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +47,8 @@ pub struct GoalState {
     /// What its running attempts have cost beyond the amounts set aside for them.
     overrun: f64,
     out_of_reach: Option<String>,
+    /// What could be had instead, with the time and the goal that this was worked out for.
+    alternatives: Option<(Duration, Target, Vec<Quote>)>,
 }
 
 /// The setting with the name of the space's policy.
@@ -80,6 +87,11 @@ impl Plans {
         self.by_batch.get(&batch)?.out_of_reach.clone()
     }
 
+    pub fn alternatives(&self, batch: u64) -> Vec<Quote> {
+        let known = self.by_batch.get(&batch).and_then(|plan| plan.alternatives.as_ref());
+        known.map(|(.., quotes)| quotes.clone()).unwrap_or_default()
+    }
+
     /// Replaces or drops a batch's plan. Returns true if the new plan may let other takers have its jobs.
     pub fn replace(&mut self, batch: u64, plan: Option<GoalState>) -> bool {
         let earlier =
@@ -99,6 +111,7 @@ pub struct Scheduler<'a> {
     pub takers: &'a Takers,
     pub accounting: &'a Accounting,
     pub plans: &'a Plans,
+    pub outages: &'a Outages,
 }
 
 impl Scheduler<'_> {

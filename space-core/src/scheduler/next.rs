@@ -49,6 +49,27 @@ pub enum Choice<'q> {
 }
 
 impl Scheduler<'_> {
+    /// Whether a taker fits a job and wants it, and the job's goal allows that.
+    pub fn would_take(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> bool {
+        taker.takes(&queue.owner, &queue.needs, now)
+            && self.preference(taker, rank).is_some()
+            && self
+                .table
+                .find_batch(rank)
+                .is_some_and(|batch| self.check_goal(taker, batch, rank, &queue.needs, now).is_ok())
+    }
+
+    /// After a quarantine a taker gets one job as a probe, and further ones only as its probes keep running.
+    fn awaits_probe(&self, taker: &Taker, owner: &str, now: Now) -> bool {
+        let Some(aside) = taker.aside.get(owner).filter(|aside| aside.times > 0) else { return false };
+        let own = taker.held.keys().filter(|token| self.table.owner(token.rank) == Some(owner));
+        let starts = own.filter_map(|token| Some(self.table.live.get(&token.rank)?.timing.began));
+        let is_recent = |began: &Duration| *began + self.takers.terms().lease / 4 > now.monotonic;
+        let (recent, lasting): (Vec<_>, Vec<_>) =
+            starts.filter(|began| *began >= aside.until).partition(is_recent);
+        recent.len() > lasting.len()
+    }
+
     fn rejection(&self, taker: &Taker, rank: Rank, queue: &QueueKey, now: Now) -> Option<Rejection> {
         let live = self.table.live.get(&rank)?;
         let runs_on = |taker: &Taker| live.runs.iter().any(|run| run.attempt.taker == taker.name);
@@ -58,26 +79,41 @@ impl Scheduler<'_> {
         {
             return Some(Rejection::Firm);
         }
-        let here = live.course.failed_at(&taker.name)?;
+        let any_other = |is_better: &dyn Fn(&Taker) -> bool| {
+            self.takers
+                .iter()
+                .any(|other| is_better(other) && !runs_on(other) && self.would_take(other, queue, rank, now))
+        };
+        // A job that has failed through no fault of its own avoids takers like the one that failed it.
+        let is_doubtful = |taker: &Taker| {
+            taker.free_disk() < live.course.least_disk
+                || live.course.rechecks > 0
+                    && (taker.records.get(&*queue.owner).is_some_and(|record| record.failures > 0)
+                        || live.course.failed_sites.iter().filter(|site| *site == taker.site()).count() > 1)
+        };
+        if is_doubtful(taker)
+            && any_other(&|other| !is_doubtful(other) && live.course.failed_at(&other.name).is_none())
+        {
+            return Some(Rejection::Firm);
+        }
+        // A probe should be a job that has not failed yet, in case the fault lies with those that have.
+        let is_held = self
+            .outages
+            .holding(&queue.owner, rank, taker.node())
+            .is_some_and(|streak| streak.jobs.contains(rank));
+        let Some(here) = live.course.failed_at(&taker.name) else {
+            return is_held.then_some(Rejection::Mild);
+        };
         if live.doubted.is_some() {
             return Some(Rejection::Firm);
         }
         let some_other = |failed: &dyn Fn(Option<usize>) -> bool| {
-            self.takers.iter().any(|other| {
-                failed(live.course.failed_at(&other.name))
-                    && !runs_on(other)
-                    && other.takes(&queue.owner, &queue.needs, now)
-                    && self.preference(other, rank).is_some()
-                    && self
-                        .table
-                        .find_batch(rank)
-                        .is_some_and(|batch| self.check_goal(other, batch, rank, &queue.needs, now).is_ok())
-            })
+            any_other(&|other| failed(live.course.failed_at(&other.name)))
         };
         if live.course.failed_on[here].1 && some_other(&|failed| failed.is_none()) {
             return Some(Rejection::Firm);
         }
-        (now.monotonic < live.timing.avoid_until && some_other(&|failed| failed < Some(here)))
+        (is_held || now.monotonic < live.timing.avoid_until && some_other(&|failed| failed < Some(here)))
             .then_some(Rejection::Mild)
     }
 
@@ -88,6 +124,8 @@ impl Scheduler<'_> {
             || self.follows_ending_job(batch, rank)
             || self.exhausted_limit(queue, rank, now).is_some()
             || batch.runtime_stats(rank).blame.doubts(taker.holder, now.monotonic)
+            || self.outages.forbids(&queue.owner, rank, taker.node())
+            || self.awaits_probe(taker, &queue.owner, now)
             || self.check_goal(taker, batch, rank, &queue.needs, now).is_err()
     }
 

@@ -51,8 +51,14 @@ impl Scheduler<'_> {
         }
     }
 
-    fn cost(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> Cost {
-        self.plans.policy.cost(&self.bid(taker, queue, rank, now))
+    /// The job's own ranking of takers comes before the policy's. A taker for which that is unknown comes last.
+    fn cost_of(&self, taker: &Taker, queue: &QueueKey, bid: &Bid) -> (f64, Cost) {
+        let ranked = queue.needs.rank.as_ref().and_then(|ranking| ranking.value(taker.offer.as_ref()?));
+        (ranked.map_or(f64::INFINITY, |value| -value), self.plans.policy.cost(bid))
+    }
+
+    fn cost(&self, taker: &Taker, queue: &QueueKey, rank: Rank, now: Now) -> (f64, Cost) {
+        self.cost_of(taker, queue, &self.bid(taker, queue, rank, now))
     }
 
     /// Whether a better taker has room for the job. All takers consider jobs in the same order, so the best taker
@@ -74,8 +80,8 @@ impl Scheduler<'_> {
                 .sum::<f64>()
                 + taker.start_seconds(queue, now),
         };
-        let own = self.plans.policy.cost(&bid);
-        self.plans.policy.compares(&stakes)
+        let own = self.cost_of(taker, queue, &bid);
+        (queue.needs.rank.is_some() || self.plans.policy.compares(&stakes))
             && self.rivals(taker).any(|rival| {
                 // A taker with a plug-in considers jobs in its own order, so no job is left to it.
                 let offer = rival.offer.as_ref().filter(|offer| offer.batches.is_none());
@@ -109,7 +115,7 @@ impl Scheduler<'_> {
             let slots =
                 estimate.map(|estimate| self.slots(other, (batch, rank), &queue.needs, estimate.mean, now));
             let is_better =
-                |start: f64| start > 0.0 && self.plans.policy.cost(&Bid { wait: start, ..bid }) < *own;
+                |start: f64| start > 0.0 && self.cost_of(other, queue, &Bid { wait: start, ..bid }) < *own;
             slots
                 .iter()
                 .flatten()

@@ -1,13 +1,12 @@
-//! Finds the cheapest sites that meet a deadline, and the retries and replicas that make success likely enough.
+//! Finds the cheapest sites that meet a deadline.
 
 use super::capacity::{Capacity, Slots};
+use super::protection::{RETRIES, risk_for_each};
 use crate::estimates::Estimate;
 use space_model::limits;
 
 /// Sites whose tariffs are within this factor count as equally cheap, since learned speeds are noisy.
-const TARIFF_TOLERANCE: f64 = 1.1;
-/// The most retries that a plan allows, which bounds the cost of a job that always fails.
-const RETRIES: u32 = 5;
+pub const TARIFF_TOLERANCE: f64 = 1.1;
 
 /// The work, deadline and budget of a group of similar jobs.
 pub struct PlanTarget {
@@ -37,16 +36,9 @@ pub struct Plan {
     pub is_unlikely: bool,
 }
 
-/// The attempts that one job is allowed.
-#[derive(Debug, PartialEq)]
-pub struct Redundancy {
-    pub retries: u32,
-    pub replicas: u32,
-}
-
 /// How many attempts each job needs so that all jobs succeed with this probability.
 fn attempts(jobs: f64, probability: f64, failure_rate: f64) -> f64 {
-    let allowed = -(probability.ln() / jobs.max(1.0)).exp_m1();
+    let allowed = risk_for_each(jobs, probability);
     if failure_rate <= allowed { 1.0 } else { (allowed.ln() / failure_rate.min(0.99).ln()).ceil() }
 }
 
@@ -61,16 +53,6 @@ fn most_attempts(tries_left: f64, headroom: f64) -> (f64, f64) {
 /// The standard normal quantile of this probability, by Tukey's approximation, and at least zero.
 fn normal_quantile(probability: f64) -> f64 {
     (4.91 * (probability.powf(0.14) - (1.0 - probability).powf(0.14))).max(0.0)
-}
-
-impl Redundancy {
-    /// Prefers retries, which cost only when they are needed. Replicas are added when there is time for too few tries.
-    pub fn new(jobs: f64, probability: f64, failure_rate: f64, tries_left: f64, headroom: f64) -> Self {
-        let attempts = attempts(jobs, probability, failure_rate);
-        let (tries, at_once) = most_attempts(tries_left, headroom);
-        let replicas = (attempts / tries).ceil().min(at_once);
-        Self { retries: ((attempts - 1.0) as u32).min(RETRIES), replicas: replicas as u32 }
-    }
 }
 
 impl Estimate {
@@ -111,7 +93,7 @@ impl Plan {
                 + normal_quantile(aim.probability) * aim.estimate.spread_of(seconds, aim.load, some.count());
             let retrying = (attempts - 1.0).min(RETRIES.into()) * try_seconds;
             if likely + retrying + aim.reserve <= aim.seconds_left || end == slots.len() {
-                let headroom = all.finished_by(aim.seconds_left) / aim.load;
+                let headroom = all.finished_by(aim.seconds_left).max(all.count()) / aim.load;
                 let (tries, at_once) = most_attempts(aim.seconds_left / try_seconds, headroom);
                 return Some(Self {
                     max_tariff: affordable?,
@@ -128,20 +110,6 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn replicas_are_for_when_retries_would_come_too_late() {
-        let cover = |failure_rate, tries_left, headroom| {
-            let Redundancy { retries, replicas } =
-                Redundancy::new(10.0, 0.9, failure_rate, tries_left, headroom);
-            (retries, replicas)
-        };
-        assert_eq!(cover(0.0, 1.0, 9.0), (0, 1));
-        // Each of ten jobs may fail 1.05% of the time, and 0.2³ is 0.8%.
-        assert_eq!(cover(0.2, 9.0, 9.0), (2, 1));
-        assert_eq!(cover(0.2, 1.0, 9.0), (2, 3));
-        assert_eq!(cover(0.2, 1.0, 2.5), (2, 2));
-    }
 
     #[test]
     fn the_normal_quantiles_are_close_enough() {

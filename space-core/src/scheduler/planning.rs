@@ -2,15 +2,17 @@
 
 use super::forecast::Forecast;
 use super::plan::{Plan, PlanTarget};
+use super::quotes::{Terms, quotes};
 use super::{GoalState, Scheduler};
 use crate::estimates::{Basis, Estimate};
-use crate::store::Now;
+use crate::store::{Now, Tx};
 use crate::table::{Batch, QueueKey, Target};
 use crate::takers::Taker;
 use crate::tuples::Ranks;
 use space_model::units;
 use space_model::units::format_amount;
 use space_model::units::format_duration;
+use space_model::wire::Quote;
 use std::time::Duration;
 
 /// The share of the time from a batch's creation to its deadline that a plan keeps in reserve.
@@ -20,6 +22,9 @@ const RESERVE: f64 = 0.05;
 const PERIODS: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(1));
 
 const FOR_EACH_PLAN: Duration = Duration::from_millis(10);
+
+/// The alternatives to a goal cost far more than a plan, so they are renewed less often.
+const REQUOTING: Duration = Duration::from_secs(30);
 
 impl Target {
     pub fn out_of_reach(&self, plans: &[(Plan, Basis)], spent: f64, now: Now) -> Option<String> {
@@ -102,8 +107,33 @@ impl Scheduler<'_> {
         Some((Plan::new(&aim, &mut slots)?, estimate.basis))
     }
 
+    /// The ways to run the jobs that wait. None while some wait for others, whose time would be left out.
+    fn alternatives(&self, batch: &Batch, target: &Target, tx: &Tx<'_>) -> Option<Vec<Quote>> {
+        let (now, mut stages) = (tx.now, Vec::new());
+        let age = now.wall.duration_since(batch.header.created).as_secs_f64().max(0.0);
+        for (queue, ranks) in self.groups_to_plan(&batch.whole(), now) {
+            let first =
+                ranks.min().filter(|_| self.table.sets.blocked.range_cardinality(batch.ranks()) == 0)?;
+            let own =
+                (queue, batch.runtime_stats(first), self.table.describe(tx, first, None).ok()?.spec.recovery);
+            let ahead = |forecast: &Forecast<'_>| {
+                self.load_through(forecast, (queue, &ranks), now) - ranks.len() as f64
+            };
+            stages.push(self.stage(
+                own,
+                (ranks.len() as f64, age),
+                stages.is_empty().then_some(ahead),
+                now,
+            )?);
+        }
+        let terms =
+            Terms { target, spent: batch.header.rare.cost, max_running: batch.header.rare.max_running };
+        Some(quotes(&stages, &terms, now).into_iter().filter(|quote| !quote.shortfalls.is_empty()).collect())
+    }
+
     /// Plans a batch anew. None if it is gone, has finished, or has no goal.
-    pub fn plan(&self, id: u64, now: Now) -> Option<GoalState> {
+    pub fn plan(&self, id: u64, tx: &Tx<'_>) -> Option<GoalState> {
+        let now = tx.now;
         let batch = self.table.batches.get(&id).filter(|batch| batch.unfinished > 0)?;
         let target = batch.header.rare.target.as_deref()?;
         let selection = batch.whole();
@@ -124,14 +154,24 @@ impl Scheduler<'_> {
         let headroom =
             plans.iter().map(|(plan, _)| plan.headroom).filter(|headroom| *headroom > 0.0).reduce(f64::min);
         let period = units::seconds(target.seconds_left(now).abs() / 100.0).clamp(PERIODS.0, PERIODS.1);
+        let out_of_reach = target.out_of_reach(&plans, batch.header.rare.cost, now);
+        let recent = earlier
+            .and_then(|earlier| earlier.alternatives.clone())
+            .filter(|(time, goal, _)| goal == target && now.monotonic < *time + REQUOTING);
+        let alternatives = out_of_reach.as_ref().map(|_| {
+            recent.unwrap_or_else(|| {
+                (now.monotonic, target.clone(), self.alternatives(batch, target, tx).unwrap_or_default())
+            })
+        });
         Some(GoalState {
+            alternatives,
             due: now.monotonic + period.max(FOR_EACH_PLAN.saturating_mul(self.plans.due.len() as u32)),
             max_tariff: earlier
                 .filter(|_| max_tariff.is_empty())
                 .map_or(max_tariff, |earlier| earlier.max_tariff.clone()),
             headroom: headroom.or(earlier.map(|earlier| earlier.headroom)).unwrap_or(1.0),
             overrun: runs().map(|run| run.overrun(now)).sum(),
-            out_of_reach: target.out_of_reach(&plans, batch.header.rare.cost, now),
+            out_of_reach,
         })
     }
 }

@@ -12,7 +12,7 @@ use space_model::wire::Width;
 use std::time::Duration;
 
 impl Scheduler<'_> {
-    fn estimate_for(
+    pub(super) fn estimate_for(
         &self,
         taker: &Taker,
         (kind, effort): (&RuntimeStats, Option<Effort>),

@@ -68,6 +68,12 @@ impl<'a> Scheduler<'a> {
                 // Jobs that are stuck at another site already count against the batch's limit.
                 let moving = stuck.get(queue).map_or(0, |stuck| stuck.range_cardinality(batch.ranks()));
                 let room = batch.room().min(self.table.space_limits.room_for(&needs.named));
+                // During an outage, one pilot is enough for the probes.
+                let room = if self.outages.holds_at_site(&queue.owner, first, &taker.name) {
+                    room.min(1)
+                } else {
+                    room
+                };
                 let jobs = ranks.range_cardinality(batch.ranks()).min(room.saturating_add(moving));
                 if jobs == 0 || self.check_goal(taker, batch, first, needs, now).is_err() {
                     continue;

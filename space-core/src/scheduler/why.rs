@@ -185,6 +185,16 @@ impl Scheduler<'_> {
                 ),
             });
         }
+        let mut holds = fitting.clone().map(|taker| self.outages.holding(owner, rank, taker.node()));
+        if let Some(streak) = holds.next().flatten().filter(|_| holds.all(|other| other.is_some())) {
+            return Some((
+                false,
+                format!(
+                    "they are held back during an outage, and one is tried now and then: {}",
+                    streak.error
+                ),
+            ));
+        }
         let mut reasons = fitting.map(|taker| {
             let unwanted = self
                 .preference(taker, rank)
@@ -240,7 +250,7 @@ impl Scheduler<'_> {
     }
 
     /// Explains why no taker fits, by listing what the closest ones lack.
-    fn describe_mismatch(&self, owner: &str, needs: &Needs, now: Now) -> String {
+    pub(super) fn describe_mismatch(&self, owner: &str, needs: &Needs, now: Now) -> String {
         let serving = || self.takers.iter().filter(|taker| taker.serves(owner));
         let lacks = serving().filter_map(|taker| {
             let lacks: Vec<_> =

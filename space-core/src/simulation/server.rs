@@ -144,7 +144,8 @@ impl Server {
             now = machine.next_round().map(|due| due.max(monotonic));
         }
         let left = self.store.scan(&Key::EMPTY.all(), 99).unwrap();
-        let lasting = [Table::Setting, Table::Estimate, Table::Share, Table::Usage, Table::Trend];
+        let lasting =
+            [Table::Setting, Table::Estimate, Table::Share, Table::Usage, Table::Trend, Table::Incident];
         assert!(left.iter().all(|(key, _)| lasting.iter().any(|table| key.is_in(*table))), "{left:?}");
     }
 }

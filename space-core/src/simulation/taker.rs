@@ -257,7 +257,9 @@ impl Taker {
                 crate::tuples::Token::parse(&lease).filter(|_| !job.spec.recovery.checkpoint.is_empty())
             {
                 let files = BTreeMap::from([("state".into(), Content::inline(job.id.clone()))]);
-                let request = move || SaveCheckpoint(token, Checkpoint { files: files.clone(), writes: 1 });
+                let request = move || {
+                    SaveCheckpoint(token, Checkpoint { files: files.clone(), writes: 1, seconds: None })
+                };
                 world.send(Message::new(Sender::Taker(self.number, 0), None, Duration::ZERO, request));
             }
             jobs.insert(lease, (now + time, result));

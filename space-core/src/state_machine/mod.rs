@@ -11,6 +11,7 @@ mod batches;
 mod data;
 mod exchange;
 mod find;
+mod health;
 mod info;
 mod kept;
 mod leases;
@@ -32,6 +33,7 @@ pub use batches::{AbandonUpload, CloseBatch, Control, ControlJobs};
 pub use data::{GetData, ListData, PutData, RemoveData};
 pub use exchange::{CheckFolders, Exchange, ListServices, ListTakers, StopTakers};
 pub use find::{Count, Counted, Read, Take};
+pub use health::{GetQuotes, GetSensorHistory, ListIncidents, RequestRemedy};
 pub use info::{GetInfo, SetHints, SetPolicy};
 pub use kept::WantFile;
 pub use leases::{

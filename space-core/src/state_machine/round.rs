@@ -161,6 +161,7 @@ impl StateMachine {
         // These write what the whole round has added up, once. The log is sealed last, since the others add events to it.
         self.jobs.announce_finished(tx, &mut self.space)?;
         self.jobs.table.space_limits.save(tx)?;
+        self.jobs.incidents.save(tx)?;
         self.jobs.accounting.save(&self.jobs.table, tx)?;
         if self.space.log.seal(tx)? {
             self.jobs.effects.push(Effect::Wake(Topic::Log..=Topic::Log));

@@ -58,6 +58,8 @@ pub enum Table {
     Held = b'g',
     /// By rank: a DONE job that was taken or leased.
     Hidden = b'h',
+    /// By number: an incident.
+    Incident = b'i',
     /// By status and rank: a job whose state has changed since its submission.
     Job = b'j',
     /// By rank: a job's latest restart files.

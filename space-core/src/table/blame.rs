@@ -60,6 +60,16 @@ impl Blame {
         self.streaks.iter().find(|streak| streak.taker == taker)
     }
 
+    /// How many failures in a row the batch's failure rate cannot explain.
+    pub fn unlikely_streak(&self) -> u64 {
+        (SUSPICION_CHANCE.ln() / self.all.failure_rate().ln()).ceil().clamp(3.0, 30.0) as u64
+    }
+
+    /// Forgets the streaks, since they had another cause.
+    pub fn acquit(&mut self) {
+        self.streaks.clear();
+    }
+
     pub fn is_failing(&self, taker: Holder) -> bool {
         self.streak(taker).is_some()
     }

@@ -52,6 +52,7 @@ impl JobTable {
         {
             let earlier: Finished = tx.require(&result_key(batch.id, position))?;
             (live.attempts, live.earlier) = (earlier.attempts, Some(position));
+            live.undone = if earlier.result.is_undone { earlier.attempts } else { 0 };
         }
         Ok(live)
     }

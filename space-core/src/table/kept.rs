@@ -3,7 +3,7 @@
 use super::{Batch, start_of};
 use crate::error::Result;
 use crate::store::{Key, Table, Tx};
-use crate::tuples::{Rank, Ranks};
+use crate::tuples::{Rank, Ranks, Token};
 use serde::{Deserialize, Serialize};
 use space_model::wire::KeptFile;
 use std::collections::{BTreeMap, BTreeSet};
@@ -68,6 +68,8 @@ pub struct KeptFiles {
     records: BTreeMap<Rank, Kept>,
     /// The start of each file's hash, and its job.
     by_hash: BTreeSet<(u64, Rank)>,
+    /// The secret of the lease that made its files, and the job. Very many jobs may have the same file, but few the same lease.
+    by_lease: BTreeSet<(u64, Rank)>,
     pub stores: BTreeMap<Arc<str>, Store>,
     /// The jobs with a file that the server lacks, and those whose store has lost their files.
     pub unsaved: Ranks,
@@ -76,6 +78,10 @@ pub struct KeptFiles {
     pub asked_for: Ranks,
     /// Files may have been lost, or lost ones may be needed now.
     pub is_review_due: bool,
+}
+
+fn secret_of(lease: &str) -> u64 {
+    Token::parse(lease).map_or(0, |token| token.secret)
 }
 
 impl KeptFiles {
@@ -109,7 +115,11 @@ impl KeptFiles {
     /// The jobs whose results have this file in this store.
     pub fn holders<'a>(&'a self, store: &'a str, file: &'a KeptFile) -> impl Iterator<Item = Rank> {
         let is_it = move |kept: &Kept| !kept.is_lost && *kept.store == *store && kept.lease == file.lease;
-        self.with_file(&file.hash, 0).filter(move |(_, kept)| is_it(kept)).map(|(rank, _)| rank)
+        let secret = secret_of(&file.lease);
+        let ranks = self.by_lease.range((secret, 0)..=(secret, Rank::MAX)).map(|(_, rank)| *rank);
+        ranks.filter(move |rank| {
+            self.get(*rank).is_some_and(|kept| is_it(kept) && kept.files.contains_key(&file.hash))
+        })
     }
 
     pub fn holds(&self, store: &str, file: &KeptFile) -> bool {
@@ -159,6 +169,7 @@ impl KeptFiles {
     /// Adds a record to the indexes. `deadline` is for a store that is new here and that no taker has.
     pub fn index(&mut self, rank: Rank, kept: Kept, deadline: Option<Duration>) {
         self.by_hash.extend(kept.files.keys().filter_map(|hash| Some((start_of(hash)?, rank))));
+        self.by_lease.insert((secret_of(&kept.lease), rank));
         self.unsaved.extend(kept.unsaved().next().map(|_| rank));
         if kept.is_lost {
             self.lost.insert(rank);
@@ -178,6 +189,7 @@ impl KeptFiles {
     pub fn remove(&mut self, tx: &mut Tx<'_>, batch: &Batch, rank: Rank) -> Option<Kept> {
         let kept = self.records.remove(&rank)?;
         tx.delete(Kept::key(batch.id, batch.index(rank)));
+        self.by_lease.remove(&(secret_of(&kept.lease), rank));
         kept.files
             .keys()
             .filter_map(|hash| start_of(hash))

@@ -172,6 +172,12 @@ pub struct RetryState {
     pub memory: Option<u64>,
     /// Set once a taker has run out of time while running it. See [`Needs::least_time`].
     pub least_time: Option<Duration>,
+    /// Set once it was about to fill a disk. It prefers takers that have this many bytes free.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub least_disk: Option<u64>,
+    /// The sites of the latest pilots where it failed, once for each failure.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed_sites: Vec<String>,
     /// Its requirements with these changes applied. They replace those that its batch lists for it.
     pub needs: Option<Arc<Needs>>,
 }
@@ -193,6 +199,11 @@ impl RetryState {
         (grown.requires.time_seconds, grown.requires.memory) = (self.time_seconds, self.memory);
         grown.requires.auto_memory = spec.requires.auto_memory && self.memory.is_some();
         spec.amend(&grown);
+    }
+
+    pub fn note_site(&mut self, site: Option<&str>) {
+        self.failed_sites.extend(site.map(String::from));
+        self.failed_sites.drain(..self.failed_sites.len().saturating_sub(4));
     }
 
     /// Whether this taker was blamed for the job's latest failure on it.
@@ -258,6 +269,9 @@ pub struct Live {
     /// The position of the result that it had before a rerun.
     #[serde(skip_serializing_if = "is_default")]
     pub earlier: Option<u64>,
+    /// The attempts up to this one have left nothing for the job's undo to take back.
+    #[serde(skip_serializing_if = "is_default")]
+    pub undone: u32,
     #[serde(skip)]
     pub timing: Timing,
     /// The ready queue that it is in.
@@ -273,6 +287,11 @@ impl Live {
     /// The taker that its tuple shows, which is that of the oldest running attempt.
     pub fn taker(&self) -> Option<&str> {
         self.runs.first().map(|run| run.attempt.taker.as_str())
+    }
+
+    pub fn pause_for(&mut self, pause: Duration, now: Now) {
+        self.pause = Some((now.wall.saturating_add(pause).unwrap_or(Timestamp::MAX), pause));
+        self.timing.due = Some(now.monotonic + pause);
     }
 
     pub fn has_room(&self) -> bool {

@@ -45,7 +45,7 @@ pub use records::{
     ReuseKey, attempt_key, checkpoint_key, hidden_key, job_key, kept_attempts, name_key, partition,
     record_attempt, result_key, reuse_key,
 };
-pub use runtime_stats::RuntimeStats;
+pub use runtime_stats::{RuntimeStats, task_name};
 pub use sizes::{Home, JobSize, LARGE, LargeInput, SizedJobs, start_of};
 pub use space_limits::SpaceLimits;
 pub use sparse::Sparse;

@@ -12,6 +12,8 @@ pub struct RuntimeStats {
     pub task: Arc<str>,
     pub declared_seconds: Option<f64>,
     pub run_times: RunTimes,
+    /// How long it takes to save a checkpoint.
+    pub save_times: RunTimes,
     /// The run times at speed 1, against the jobs' efforts.
     pub by_size: Option<Box<SizeFit>>,
     /// Whether any of their outputs was too large to be inline. None until one has ended.
@@ -20,6 +22,11 @@ pub struct RuntimeStats {
     pub latest_run: Option<(Processor, f64, Option<f64>)>,
     pub blame: Blame,
     pub peaks: super::peaks::Peaks,
+}
+
+/// The name under which run times are learned.
+pub fn task_name(owner: &str, task_type: &str) -> String {
+    format!("{owner}/{task_type}")
 }
 
 impl RuntimeStats {

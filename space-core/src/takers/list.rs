@@ -40,6 +40,7 @@ impl Takers {
             let kept = store.into_iter().flat_map(|store| &store.jobs).filter(|rank| is_seen(*rank));
             TakerInfo {
                 link: offer.link,
+                sensors: (*taker.sensors.latest).clone(),
                 kept_bytes: store.filter(|_| only.is_none()).map_or_else(
                     || {
                         kept.filter_map(|rank| table.kept.get(rank))

@@ -7,6 +7,7 @@ mod folders;
 mod list;
 mod report;
 mod selector;
+mod sensors;
 mod services;
 mod site_queue;
 mod stores;
@@ -31,9 +32,9 @@ use detector::Detector;
 use selector::Selector;
 use space_model::limits;
 use space_model::spec::{Amounts, Offer};
-use space_model::text::excerpt;
+
 use space_model::wire::TakerState;
-use space_model::wire::{Report, Role, Stop};
+use space_model::wire::{Report, Stop};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +65,7 @@ pub struct Taker {
     /// How its latest attempts have ended, also by owner.
     pub records: BTreeMap<String, TrackRecord>,
     pub detector: Detector,
+    pub sensors: sensors::Sensors,
     pub number: u64,
     pub last_seen: Duration,
     pub joined: Duration,
@@ -110,6 +112,8 @@ pub struct Takers {
     /// The takers whose templates have declined a job.
     decliners: BTreeSet<Holder>,
     stores: HashMap<String, stores::StoreUsers>,
+    /// The latest first.
+    departed: std::collections::VecDeque<sensors::Departed>,
 }
 
 impl Takers {
@@ -134,7 +138,7 @@ impl Takers {
         self.all.entry(holder).and_modify(change);
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Taker> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Taker> + Clone {
         self.all.values()
     }
 
@@ -200,7 +204,8 @@ impl Takers {
 
     pub fn remove(&mut self, holder: Holder) -> Option<Taker> {
         self.set_parked(holder, None);
-        let taker = self.all.remove(&holder)?;
+        let mut taker = self.all.remove(&holder)?;
+        self.keep_history(&mut taker);
         self.leave_store(&taker);
         self.sites.remove(&holder);
         self.decliners.remove(&holder);
@@ -279,27 +284,14 @@ impl Takers {
 
     /// Asks the takers with this name to stop, and returns how many there are.
     pub fn stop(&mut self, table: &mut JobTable, caller: &Caller, name: &str, stop: Stop) -> Result<u64> {
-        let named = self.all.values_mut().filter(|taker| taker.name == name && taker.is_seen_by(caller));
-        let (own, others): (Vec<_>, Vec<_>) =
-            named.partition(|taker| caller.role == Role::Admin || taker.user == caller.user);
-        match (own.len(), others.first()) {
-            (0, None) => {
-                refuse!(NotFound, "no taker is named {:?}; `space takers` lists them", excerpt(name))
-            }
-            (0, Some(other)) => refuse!(
-                Forbidden,
-                "{name} is a taker of {}, and only they or an admin can stop it",
-                other.user
-            ),
-            (count, _) => {
-                for taker in own {
-                    taker.stop = taker.stop.max(Some((stop, false)));
-                    self.urgent.extend(taker.parked);
-                }
-                table.ready.changed = true;
-                Ok(count as u64)
-            }
+        let holders = self.controlled_by(caller, name, "stop it")?;
+        for holder in &holders {
+            let Some(taker) = self.all.get_mut(holder) else { continue };
+            taker.stop = taker.stop.max(Some((stop, false)));
+            self.urgent.extend(taker.parked);
         }
+        table.ready.changed = true;
+        Ok(holders.len() as u64)
     }
 
     /// How long a taker's exchange may wait.

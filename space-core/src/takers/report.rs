@@ -47,6 +47,7 @@ impl Takers {
         taker.cached.note_report(&report.files, report.holding.is_some());
         report.offer.iter_mut().for_each(|offer| self.note_store(holder, offer));
         let Some(taker) = self.all.get_mut(&holder) else { return Ok(false) };
+        let has_readings = report.offer.is_some() || report.sensors.is_some();
         if let Some(mut offer) = report.offer.take() {
             offer.space_limits = table.space_limits.names().clone();
             let is_new = taker.offer.is_none();
@@ -78,6 +79,9 @@ impl Takers {
             is_new.then(|| taker.remark("taker-joined").log(space)).transpose()?;
             is_new.then(|| self.tell_of_conflicts(holder));
             is_new.then(|| self.note_pilot_joining(table, holder, now));
+        }
+        if has_readings {
+            self.note_readings(holder, report.sensors.take(), now);
         }
         Ok(true)
     }

@@ -5,7 +5,7 @@ use crate::caller::{Caller, Name};
 use crate::error::Result;
 use crate::history::Remark;
 use crate::store::Now;
-use crate::table::{Batch, Holding, QueueKey};
+use crate::table::{Holding, QueueKey};
 use crate::tuples::{Rank, Space, Token};
 use space_model::spec::{Amount, Amounts, NamedAmounts, Needs, Offer};
 use space_model::wire::{Orders, TakerState};
@@ -45,6 +45,16 @@ impl Taker {
     /// Its own name, or for a pilot that of the taker which submitted it.
     pub fn site(&self) -> &str {
         self.offer.as_ref().and_then(|offer| offer.site.as_deref()).unwrap_or(&self.name)
+    }
+
+    /// What a fault of its machine is known by. Pilots come and go, but their hosts stay.
+    pub fn node(&self) -> &str {
+        let pilot = self.offer.as_ref().filter(|offer| offer.site.is_some() && !offer.host.is_empty());
+        pilot.map_or(&self.name, |offer| &offer.host)
+    }
+
+    pub fn free_disk(&self) -> Option<u64> {
+        self.offer.as_ref()?.disk
     }
 
     pub fn holding(&self) -> (Holding, Name) {
@@ -108,43 +118,39 @@ impl Taker {
             .is_some_and(|offer| Amount::whole(offer.resources.cpus).thousandths() > self.used.cores)
     }
 
-    /// Quarantines the taker for the jobs of this batch's owner: for half a lease at first, doubling each time up to 32 leases.
-    /// If it is in quarantine already, nothing changes.
+    /// Quarantines the taker for an owner's jobs, with the number of its quarantines in a row.
     pub fn set_aside(
         &mut self,
         space: &mut Space,
-        batch: &Batch,
+        (owner, batch): (&str, Option<u64>),
         reason: &str,
-        lease: Duration,
+        (time, times): (Duration, u32),
         now: Now,
     ) -> Result<()> {
-        let aside = self.aside.entry(batch.header.owner.clone()).or_default();
-        if aside.until > now.monotonic {
-            return Ok(());
-        }
-        let time = (lease / 2).saturating_mul(1 << aside.times.min(6));
         tracing::warn!(
             taker = self.name,
             "set aside for {}: {reason}",
             space_model::units::format_duration(time)
         );
-        *aside = Quarantine { reason: reason.into(), until: now.monotonic + time, times: aside.times + 1 };
+        self.aside
+            .insert(owner.into(), Quarantine { reason: reason.into(), until: now.monotonic + time, times });
         let mut remark =
-            Remark::on_batch("taker-set-aside", batch.id, &batch.header.owner).because(Some(reason));
-        remark.event.taker = Some(self.name.clone());
+            Remark::on_taker("taker-set-aside", &self.name, Some(vec![owner.into()])).because(Some(reason));
+        (remark.event.batch, remark.event.owner) = (batch, Some(owner.into()));
         remark.log(space)
     }
 
-    /// Makes a remark on it, for its user and the owners that it serves.
-    pub fn remark(&self, kind: &str) -> Remark {
-        let served: Option<Vec<String>> = match &self.only_for {
-            Some(only) => Some(vec![only.to_string()]),
-            None => {
-                self.offer.as_ref().and_then(|offer| Some(offer.owners.as_ref()?.iter().cloned().collect()))
-            }
+    /// Its user and the owners that it serves. None stands for everybody.
+    pub fn audience(&self) -> Option<Vec<String>> {
+        let served: Vec<String> = match &self.only_for {
+            Some(only) => vec![only.to_string()],
+            None => self.offer.as_ref()?.owners.as_ref()?.iter().cloned().collect(),
         };
-        let audience = served.map(|owners| owners.into_iter().chain([self.user.to_string()]).collect());
-        Remark::on_taker(kind, &self.name, audience)
+        Some(served.into_iter().chain([self.user.to_string()]).collect())
+    }
+
+    pub fn remark(&self, kind: &str) -> Remark {
+        Remark::on_taker(kind, &self.name, self.audience())
     }
 
     /// Starts its next orders with what it has yet to be told: the jobs to end or follow, and whether to stop.
@@ -153,6 +159,7 @@ impl Taker {
             end: self.ends.drain(..).map(|token| token.to_string()).collect(),
             follow: std::mem::take(&mut self.follows).iter().map(Token::to_string).collect(),
             notices: std::mem::take(&mut self.notices),
+            remedies: std::mem::take(&mut self.sensors.requests),
             stop: self
                 .stop
                 .as_mut()

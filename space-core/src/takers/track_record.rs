@@ -1,12 +1,12 @@
 //! Keeps a taker's track record: how its recent attempts at one owner's jobs have ended, over all batches.
 
 use super::Takers;
-use crate::error::Result;
+use crate::incidents::ErrorText;
 use crate::store::Now;
 use crate::table::{JobTable, RetryState};
-use crate::tuples::{Holder, Rank, Space};
+use crate::tuples::{Holder, Rank};
 use space_model::job::{Cause, JobResult};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +30,8 @@ pub struct TrackRecord {
     succeeded_at: Duration,
     /// How many failures in the streak were blamed on this taker, and their jobs then succeeded on another.
     pub refuted: u32,
+    /// What its latest failure said.
+    pub error: Option<ErrorText>,
     /// Decaying totals. Failures are added only after a success, so that a broken taker does not make its streak look normal.
     failed: f64,
     succeeded: f64,
@@ -61,6 +63,10 @@ impl TrackRecord {
         (self.failures, self.refuted) = (0, 0);
     }
 
+    pub fn has_worked_since(&self, since: Duration) -> bool {
+        !self.has_failed && self.succeeded_at > since
+    }
+
     /// Whether it has succeeded with this task type and still works: its latest attempt succeeded, or one has
     /// since `since` and the current streak is not suspicious.
     pub fn does_well(&self, task: &Arc<str>, since: Duration) -> bool {
@@ -82,28 +88,31 @@ const REFUTED: u32 = 3;
 
 impl Takers {
     /// Adds a result to its taker's track record. A success also counts against the takers blamed for this job's failures.
+    /// Returns those that are to be set aside for that, each with the reason.
     pub fn update_track_record(
         &mut self,
         table: &JobTable,
-        space: &mut Space,
+
         (holder, rank): (Holder, Rank),
-        (course, result): (&RetryState, &JobResult),
+        (course, result, error): (&RetryState, &JobResult, Option<ErrorText>),
         now: Now,
-    ) -> Result<()> {
+    ) -> Vec<(Holder, String)> {
+        let mut at_fault = Vec::new();
         let (Some(batch), Some(taker)) = (table.find_batch(rank), self.all.get_mut(&holder)) else {
-            return Ok(());
+            return at_fault;
         };
         let owner = &batch.header.owner;
         let record = taker.records.entry(owner.clone()).or_default();
         match result.cause {
             None => record.note_success(&batch.runtime_stats(rank).task, now.monotonic),
             Some(Cause::Exit | Cause::Signal | Cause::Output | Cause::Start | Cause::Staging) => {
-                record.note_failure(now.monotonic)
+                record.note_failure(now.monotonic);
+                record.error = error;
             }
             Some(_) => {}
         }
         if result.cause.is_some() || course.failed_on.is_empty() {
-            return Ok(());
+            return at_fault;
         }
         for taker in self.all.values_mut().filter(|taker| course.blames(&taker.name)) {
             let Some(record) = taker.records.get_mut(owner).filter(|record| record.failures > 0) else {
@@ -114,10 +123,16 @@ impl Takers {
                 record.refuted = 0;
                 let reason =
                     format!("it failed {} jobs in a row, and other takers run them well", record.failures);
-                taker.set_aside(space, batch, &reason, self.terms.lease, now)?;
+                at_fault.push((taker.holder, reason));
             }
         }
-        Ok(())
+        at_fault
+    }
+
+    /// Clears the failure streaks of these nodes, since they had another cause.
+    pub fn acquit(&mut self, owner: &str, nodes: &BTreeSet<String>) {
+        let takers = self.all.values_mut().filter(|taker| nodes.contains(taker.node()));
+        takers.filter_map(|taker| taker.records.get_mut(owner)).for_each(TrackRecord::end_streak);
     }
 
     /// Clears the failure streaks of the takers that were blamed for a job, because it has failed on the `last` taker too.

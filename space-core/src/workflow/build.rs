@@ -22,8 +22,10 @@ impl Graph {
             let source = |name: &str| Some((outline.number(name)? as u32, each.contains(name)));
             graph.keeps |= node.keep == Keep::Site;
             graph.by_first_rank.extend((node.jobs > 0).then_some((first, number)));
-            let runtime_stats =
-                RuntimeStats::new(format!("{}/{}", batch.header.owner, node.task), node.estimate_seconds);
+            let runtime_stats = RuntimeStats::new(
+                crate::table::task_name(&batch.header.owner, &node.task),
+                node.estimate_seconds,
+            );
             first += node.jobs;
             graph.steps.push(Step {
                 vertex: Vertex::new(first - node.jobs..=first - 1),

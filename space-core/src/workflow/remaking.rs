@@ -7,7 +7,7 @@ use crate::table::{Batch, Finished, JobTable, result_key, run};
 use crate::tuples::{Rank, Ranks};
 use space_model::job::{JobInfo, JobResult, Outcome};
 use space_model::spec::Bindings;
-use space_model::workflow::{OutputSelector, Over};
+use space_model::workflow::{Edge, OutputSelector, Over, When};
 use std::collections::BTreeMap;
 
 /// Whether a job would be skipped if it were reopened alone, since it has lost the race of a first-of or repeat.
@@ -65,7 +65,7 @@ fn selected(result: &JobResult, path: &str) -> (BTreeMap<String, String>, Vec<Op
     (files.into_iter().map(|(name, file)| (name, file.source().to_string())).collect(), archives)
 }
 
-/// Compares a job's new success with its last one, which is at or before the position `earlier`. Returns the jobs that have
+/// Compares a job's new result with its last success, which is at or before the position `earlier`. Returns the jobs that have
 /// directly used something that differs. The inner error is why the new result cannot take the place of the old one.
 pub fn outdated_by(
     table: &JobTable,
@@ -88,6 +88,11 @@ pub fn outdated_by(
     };
     let refusal = |why: String| Ok(Err(format!("it was run again, and {why}; submit the workflow anew")));
     for reader in readers(graph, batch.id, number) {
+        // A step that needs success does not get a failure's files.
+        let needs_success = |edge: &Edge| matches!(edge.when, When::Success | When::Without(_));
+        if new.cause.is_some() && reader.step.node.edges().all(needs_success) {
+            continue;
+        }
         let mut differs = old.exception != new.exception;
         if let Some(fan) = reader.fan.filter(|_| reader.step.is_listed) {
             let [(old, old_archives), (new, new_archives)] =

@@ -130,6 +130,10 @@ pub struct Attempt {
     /// The last lines of its standard error, if it did not succeed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stderr_end: Option<String>,
+    /// What its taker's sensors read when it failed.
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, Option<f64>>))]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sensors: crate::spec::Readings,
 }
 
 /// Everything that is known about one job.

@@ -164,6 +164,9 @@ pub struct JobResult {
     /// The id of the site's store that has the files with `kept_at`.
     #[serde(skip_serializing_if = "is_default")]
     pub store: Option<String>,
+    /// The attempt has failed, and the job's undo has then succeeded.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_undone: bool,
 }
 
 impl JobResult {

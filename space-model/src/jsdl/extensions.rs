@@ -23,6 +23,8 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
             spec.requires.resources.insert(name, text(element).as_deref().unwrap_or("1").parse()?);
         }
         ("Effort", _) => spec.hints.effort = text(element),
+        ("Rank", _) => spec.hints.rank = text(element),
+        ("Require", _) => spec.hints.require = text(element),
         ("Image", _) => spec.command.image = text(element),
         ("EnvironmentFile", _) => spec.command.environment = text(element),
         ("MaxProcesses", _) => {
@@ -48,7 +50,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Effort, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Effort, Rank, Require,  Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),
@@ -78,6 +80,8 @@ pub fn write(spec: &JobSpec, arch: Option<&String>, os: Option<&String>) -> Vec<
         ("DiskLimit", requires.limits.get(&Limit::Disk).map(u64::to_string)),
         ("AutoMemory", requires.auto_memory.then(|| "true".into())),
         ("Effort", spec.hints.effort.clone()),
+        ("Rank", spec.hints.rank.clone()),
+        ("Require", spec.hints.require.clone()),
         ("Image", spec.command.image.clone()),
         ("EnvironmentFile", spec.command.environment.clone()),
     ];

@@ -6,7 +6,7 @@ use crate::units::parse_duration;
 use crate::xml::Element;
 use crate::{Invalid, NAMESPACE, invalid};
 
-pub const NAMES: &str = "Retries, RetryOn, RetryDelay, RetryBackoff, RetryGrowth, SiteRetries, LostRetries, AtMostOnce, Replicas, DuplicateStragglers, Checkpoint, CheckpointEvery and Rule";
+pub const NAMES: &str = "Retries, RetryOn, RetryDelay, RetryBackoff, RetryGrowth, SiteRetries, LostRetries, AtMostOnce, Replicas, DuplicateStragglers, Checkpoint, CheckpointEvery, Undo and Rule";
 
 /// Applies the element to `spec`. Returns false if it is not one of these extensions.
 pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<bool, Invalid> {
@@ -27,6 +27,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         "DuplicateStragglers" => spec.recovery.duplicate_stragglers = flag()?,
         "Checkpoint" => spec.recovery.checkpoint.extend(text(element)),
         "CheckpointEvery" => spec.recovery.checkpoint_seconds = seconds()?,
+        "Undo" => spec.recovery.undo = text(element),
         "Rule" => spec.recovery.rules.push(rule(element, warnings).map_err(within)?),
         _ => return Ok(false),
     }
@@ -67,6 +68,7 @@ pub fn write(spec: &JobSpec) -> impl Iterator<Item = Element> {
     let fields = [
         ("Retries", count(spec.recovery.retries)),
         ("RetryOn", codes(&spec.recovery.retry_on)),
+        ("Undo", spec.recovery.undo.clone()),
         ("RetryDelay", seconds(spec.recovery.retry_delay_seconds)),
         ("RetryBackoff", spec.recovery.retry_backoff.map(|factor| factor.to_string())),
         ("RetryGrowth", spec.recovery.retry_growth.map(|factor| factor.to_string())),

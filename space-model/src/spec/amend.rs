@@ -41,10 +41,10 @@ impl JobSpec {
             requires { cpus memory auto_memory disk gpus gpu_memory nodes time_seconds exclusive arch os tags sites hosts parallel }
             files { outputs }
             caching { reuse reuse_scope }
-            hints { effort }
+            hints { effort rank require }
             recovery {
                 retries retry_on retry_delay_seconds retry_backoff retry_growth site_retries lost_retries
-                at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules
+                at_most_once replicas duplicate_stragglers checkpoint checkpoint_seconds rules undo
             }
         }
         self.requires

@@ -28,6 +28,7 @@ impl JobSpec {
             .arguments
             .iter()
             .chain(&self.command.setup)
+            .chain(&self.recovery.undo)
             .chain(&self.recovery.checkpoint)
             .chain(self.command.env.values())
             .chain(self.command.executables.values());
@@ -55,7 +56,7 @@ impl JobSpec {
             .flatten();
         let maps = self.command.env.values_mut().chain(self.command.executables.values_mut());
         let single = [name, executable, stdin, stdout, stderr, cwd, call].into_iter().flatten();
-        single.chain(lists).chain(maps).chain(inputs).chain(outputs)
+        single.chain(lists).chain(&mut self.recovery.undo).chain(maps).chain(inputs).chain(outputs)
     }
 
     /// An upper bound on the number of placeholders, including those in the alternatives.
@@ -78,7 +79,7 @@ impl JobSpec {
         let (code, arguments): (Vec<_>, Vec<_>) =
             job.command.arguments.iter_mut().enumerate().partition(|(position, _)| is_quoted(*position));
         let [code, arguments] = [code, arguments].map(|part| part.into_iter().map(|(_, text)| text));
-        for text in job.command.setup.iter_mut().chain(code) {
+        for text in job.command.setup.iter_mut().chain(code).chain(&mut job.recovery.undo) {
             *text = bindings.fill_shell(text, &mut variables);
         }
         let single = [

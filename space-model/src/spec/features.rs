@@ -20,11 +20,20 @@ pub enum Feature {
     Software,
     /// The taker understands rules with the action `requeue`.
     Requeue,
+    /// The taker runs the undo of a job.
+    Undo,
 }
 
 impl Feature {
-    const ALL: &[Self] =
-        &[Self::Bash, Self::SharedFolders, Self::Calls, Self::Resources, Self::Software, Self::Requeue];
+    const ALL: &[Self] = &[
+        Self::Bash,
+        Self::SharedFolders,
+        Self::Calls,
+        Self::Resources,
+        Self::Software,
+        Self::Requeue,
+        Self::Undo,
+    ];
 
     /// The name in an offer. Offers hold strings, so that a server can read the offer of a newer taker.
     pub fn name(self) -> &'static str {
@@ -35,6 +44,7 @@ impl Feature {
             Self::Resources => "resources",
             Self::Software => "software",
             Self::Requeue => "requeue",
+            Self::Undo => "undo",
         }
     }
 
@@ -46,6 +56,7 @@ impl Feature {
     fn is_used_by(self, spec: &JobSpec) -> bool {
         match self {
             Self::Bash => spec.command.bash,
+            Self::Undo => spec.recovery.undo.is_some(),
             Self::Calls => spec.command.call.is_some(),
             Self::Resources => spec.has_fine_amounts(),
             Self::Software => spec.software().is_some(),

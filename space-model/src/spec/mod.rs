@@ -21,11 +21,13 @@ mod parallel;
 mod placeholders;
 mod recovery;
 mod requirements;
+mod sensors;
 mod shell;
 mod software;
 #[doc(hidden)]
 pub mod startup;
 mod sweep;
+mod undo;
 
 pub use amount::Amount;
 #[doc(hidden)]
@@ -47,6 +49,9 @@ pub use parallel::{Layout, Parallel};
 pub use placeholders::{Bindings, braced, mentions, shell_quote};
 pub use recovery::{Action, Rule, parse_exit_codes};
 pub use requirements::{check_resource_name, resource_variable};
+pub use sensors::{
+    BUILT_IN_SENSORS, Readings, TakerExpression, check_sensor_name, describe_readings, format_reading,
+};
 #[doc(hidden)]
 pub use software::{ENVIRONMENT_FILES, IMAGE_ARCHIVE, ImageReference, Runtime, SIF_IMAGE, Software};
 pub(crate) use sweep::check_values;
@@ -186,6 +191,8 @@ flat::job_spec! {
         checkpoint_seconds: Option<f64>,
         /// The first rule that matches how an attempt ended decides what happens next.
         rules: Vec<Rule>,
+        /// Shell code that takes back what a failed attempt has done. The job is not tried again before that has succeeded.
+        undo: Option<String>,
     }
 
     /// Whether an earlier job's result can stand in for this one's. Only the server reads these.
@@ -204,6 +211,10 @@ flat::job_spec! {
     hints: Hints {
         /// How much work the job is: an expression of its sweep's values and `input_bytes`, which is the default.
         effort: Option<String>,
+        /// An expression on a taker's sensors. Of the takers that have room, the one for which it is highest gets the job.
+        rank: Option<String>,
+        /// Such an expression that must hold for the taker.
+        require: Option<String>,
     }
 }
 
@@ -276,6 +287,8 @@ impl JobSpec {
         self.check_goal()?;
         self.check_sweep()?;
         self.check_effort()?;
+        self.check_taker_expressions()?;
+        self.check_undo()?;
         self.check_shell_code()
     }
 
@@ -290,6 +303,8 @@ impl JobSpec {
             .chain(&self.labels.projects)
             .chain(&self.caching.reuse_scope)
             .chain(&self.hints.effort)
+            .chain(&self.hints.rank)
+            .chain(&self.hints.require)
             .chain(&self.command.image)
             .chain(&self.command.service)
             .chain(&self.command.environment)

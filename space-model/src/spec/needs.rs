@@ -1,7 +1,9 @@
 //! A job's requirements, and how they are matched against a taker's offer.
 
 use super::parallel::Shape;
-use super::{Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, is_default, scheme};
+use super::{
+    Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, TakerExpression, is_default, scheme,
+};
 use crate::service::{CallNeeds, Service};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
@@ -46,6 +48,12 @@ pub struct Needs {
     /// The job has an effort or inputs, so the server measures it once it is ready.
     #[serde(skip_serializing_if = "is_default")]
     pub has_size: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_checkpoints: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rank: Option<TakerExpression>,
+    #[serde(skip_serializing_if = "is_default")]
+    require: Option<TakerExpression>,
     /// The job has its own program, setup lines, variables or environments, any of which can run arbitrary code.
     #[serde(skip_serializing_if = "is_default")]
     own_code: bool,
@@ -120,8 +128,12 @@ impl JobSpec {
             at_most_once: self.recovery.at_most_once,
             reuse: self.caching.reuse,
             has_size: self.has_size(),
+            has_checkpoints: !self.recovery.checkpoint.is_empty(),
+            rank: self.hints.rank.clone().map(Into::into),
+            require: self.hints.require.clone().map(Into::into),
             own_code: !by_name
                 || !self.command.setup.is_empty()
+                || self.recovery.undo.is_some()
                 || !self.command.env.is_empty()
                 || !self.command.activate.is_empty()
                 || self.software().is_some()
@@ -168,6 +180,8 @@ pub enum UnmetRequirement<'a> {
     /// One of these.
     Runtime(&'static [Runtime]),
     Feature(Feature),
+    /// A condition, and the taker's readings in it.
+    Readings(&'a str, String),
     /// The site's policy forbids this, or allows less of it.
     Permission(String),
     Application(&'a str, Option<&'a str>),
@@ -201,6 +215,9 @@ impl fmt::Display for UnmetRequirement<'_> {
                 write!(f, "{} among its `runtimes`", names.join(" or "))
             }
             Self::Feature(feature) => write!(f, "the feature {} (upgrade its job-taker)", feature.name()),
+            Self::Readings(condition, ref readings) => {
+                write!(f, "readings for which {condition} ({readings})")
+            }
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
             Self::Application(name, Some(version)) => write!(f, "the application {name} {version}"),
@@ -346,6 +363,9 @@ impl Needs {
             (self.features.contains(&Feature::Calls) && offer.queue.is_some() && !offer.has_pilots())
                 .then_some(UnmetRequirement::Pilots("to run calls in")),
             self.lacks_application(offer),
+            (self.require.as_ref())
+                .filter(|condition| !condition.admits(offer, self.is_for_pilots(offer)))
+                .map(|condition| UnmetRequirement::Readings(condition.text(), condition.explain(offer))),
             self.os
                 .as_deref()
                 .filter(|os| *os != offer.os)

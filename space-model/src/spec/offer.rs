@@ -142,6 +142,16 @@ pub struct Offer {
     /// Where it can keep outputs.
     #[serde(skip_serializing_if = "is_default")]
     pub store: Option<SiteStore>,
+    /// The names of the remedies that it can be asked for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub remedies: Vec<String>,
+    /// Its sensors' readings, and the latest of any of its pilots. The server fills these in.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub readings: std::sync::Arc<super::Readings>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub pilot_readings: Option<std::sync::Arc<super::Readings>>,
 }
 
 /// What a taker has measured of its link to the server. The rates are in bytes per second, for all transfers together.

@@ -71,6 +71,9 @@ message! {
         /// If the batch is expected to miss its deadline or exceed its budget, the reason.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub out_of_reach: Option<String>,
+        /// Goals that are within reach instead.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub alternatives: Vec<super::Quote>,
         /// For a finished batch, what its jobs have asked for far beyond their use.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub advice: Option<String>,

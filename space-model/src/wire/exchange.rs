@@ -1,8 +1,8 @@
 //! Messages of the exchange, the request in which takers report and receive jobs. `docs/reference/rest.md` describes the protocol.
 
-use super::message;
+use super::{DiskHog, RemedyRun, message};
 use crate::job::{Content, JobResult};
-use crate::spec::{Amount, JobSpec, Offer, Resources};
+use crate::spec::{Amount, JobSpec, Offer, Readings, Resources};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -82,6 +82,14 @@ message! {
         pub returned: Vec<String>,
         #[serde(skip_serializing_if = "crate::spec::is_default")]
         pub files: FileReport,
+        /// The latest reading of each of its sensors. One that is null is unknown.
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<BTreeMap<String, Option<f64>>>))]
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub sensors: Option<Readings>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub remedies: Vec<RemedyRun>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub disk_hog: Option<DiskHog>,
     }
 
     /// What has changed among a taker's files. After `holding`, it lists all of them again.
@@ -127,6 +135,8 @@ message! {
     pub struct Keeping {
         /// The most bytes. Further files are uploaded.
         pub room: u64,
+/// The most that the store may hold, with what other jobs put there meanwhile.
+pub limit: u64,
         /// Paths or patterns of files that the server reads itself.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub except: Vec<String>,
@@ -156,6 +166,8 @@ message! {
         pub files: BTreeMap<String, Content>,
         /// Roughly how many times this attempt has written the files. It shows which replica has made more progress.
         pub writes: u64,
+        /// How long it took to save them.
+        pub seconds: Option<f64>,
     }
 
     /// Acknowledges an exchange, with one entry for each of its takers.
@@ -190,6 +202,9 @@ message! {
         pub stop: Option<Stop>,
         #[serde(skip_serializing_if = "crate::spec::is_default")]
         pub files: FileOrders,
+        /// The names of remedies in its own site file, which it is asked to run.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub remedies: Vec<String>,
         /// The report was ignored. Send it again with `offer` and `holding`.
         pub resync: bool,
     }
@@ -257,6 +272,9 @@ message! {
         pub widths: Vec<Width>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub keep: Option<Keeping>,
+        /// An earlier attempt may have left effects, so the job's `undo` must run before its program.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub must_undo: bool,
     }
 
     pub struct Width {
@@ -301,6 +319,9 @@ message! {
         pub link: crate::spec::Link,
         /// The bytes of the caller's outputs that are kept at its site.
         pub kept_bytes: u64,
+        /// The latest reading of each sensor. One that is null is unknown.
+        #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, Option<f64>>))]
+        pub sensors: Readings,
     }
 
     /// How much there is of a resource, and how much of that running jobs have.

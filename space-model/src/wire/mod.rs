@@ -3,6 +3,7 @@
 mod access;
 mod batches;
 mod exchange;
+mod health;
 mod history;
 mod services;
 mod summaries;
@@ -11,6 +12,7 @@ mod tuples;
 pub use access::*;
 pub use batches::*;
 pub use exchange::*;
+pub use health::*;
 pub use history::*;
 pub use services::*;
 pub use summaries::*;

@@ -23,7 +23,7 @@ const MISSING: &str = "missing.txt";
 const IDENTITY: [&str; 3] = ["access.toml", "tls-key.pem", "tls-certificate.pem"];
 
 /// How each table is described to users in a report of losses. The other tables are derived from these.
-const TABLES: [(Table, &str); 17] = [
+const TABLES: [(Table, &str); 18] = [
     (Table::Setting, "settings and quotas"),
     (Table::Body, "tuples"),
     (Table::Document, "tuples"),
@@ -36,6 +36,7 @@ const TABLES: [(Table, &str); 17] = [
     (Table::Batch, "batches"),
     (Table::Bulk, "cancellations"),
     (Table::Data, "named data"),
+    (Table::Incident, "incidents"),
     (Table::Job, "states of jobs"),
     (Table::Checkpoint, "checkpoints"),
     (Table::Page, "descriptions of jobs"),

@@ -1,19 +1,34 @@
 //! Brings files that sites keep to the server when a call needs them, and checks that those which were sent have arrived.
 
-use super::Admission;
-use space_core::error::{Kind, Result};
+use super::{Admission, Authorized, can};
+use space_core::error::{Kind, Result, refuse};
 use space_core::jobs::Whereabouts;
 use space_core::state_machine::WantFile;
 use space_model::id::is_hash;
 use space_model::job::Content;
 use space_model::limits;
-use space_model::wire::FileReport;
+use space_model::wire::{FileReport, Hashes};
 use std::time::Duration;
 use tokio::time::Instant;
 
 /// A call waits this long for a file, and then has its client ask again. Proxies and relays would take a longer wait for a stall.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
+
+impl Authorized<can::View> {
+    /// Asks for many kept files at once, without waiting. Returns those that are on their way.
+    pub async fn want_files(&self, Hashes { hashes }: Hashes) -> Result<Hashes> {
+        if hashes.len() > limits::PAGE_ITEMS {
+            refuse!(TooLarge, "ask for at most {} files at a time", limits::PAGE_ITEMS);
+        }
+        let mut coming = Vec::new();
+        for hash in hashes {
+            let whereabouts = self.ask(WantFile { hash: hash.clone(), owner: None }).await?;
+            coming.extend(matches!(whereabouts, Whereabouts::Coming(_)).then_some(hash));
+        }
+        Ok(Hashes { hashes: coming })
+    }
+}
 
 impl Admission {
     /// Waits until none of these files is on its way from a site. `owner` is set for the taker role.

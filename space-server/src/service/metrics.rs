@@ -17,6 +17,9 @@ use std::time::Duration;
 /// The timeout for each space, so that one that hangs does not block the others' metrics.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// Each reading is a series of its own in Prometheus.
+const TAKERS_WITH_SENSORS: usize = 2000;
+
 const STATES: [(TakerState, &str); 4] = [
     (TakerState::Working, "working"),
     (TakerState::Draining, "draining"),
@@ -50,7 +53,20 @@ async fn state(space: &NamedSpace, caller: &Caller) -> Result<Vec<MetricFamily>>
     let tuples = gauge("jobspace_tuples", "Tuples that templates see, jobs included.", info.tuples);
     let waiters =
         gauge("jobspace_waiting_requests", "Requests that wait, those of takers included.", info.waiters);
-    Ok([jobs.collect(), by_state.collect(), tuples, waiters].concat())
+    let options = prometheus::Opts::new(
+        "jobspace_sensor",
+        "The latest readings of takers' sensors. An unknown one is left out.",
+    );
+    let sensors = prometheus::GaugeVec::new(options, &["taker", "sensor"])
+        .map_err(|error| Kind::Internal.because(error.to_string()))?;
+    for taker in
+        takers.takers.iter().filter(|taker| taker.state != TakerState::Suspected).take(TAKERS_WITH_SENSORS)
+    {
+        for (name, reading) in &taker.sensors {
+            reading.iter().for_each(|reading| sensors.with_label_values(&[&taker.name, name]).set(*reading));
+        }
+    }
+    Ok([jobs.collect(), by_state.collect(), sensors.collect(), tuples, waiters].concat())
 }
 
 async fn of_space(space: &NamedSpace, caller: Caller) -> Vec<MetricFamily> {

@@ -27,6 +27,7 @@ mod data;
 mod downloads;
 mod health;
 mod history;
+mod incidents;
 mod input;
 mod jobs;
 mod kept_files;

@@ -5,6 +5,7 @@ import { download, get, inSpace, kept, Refusal, send } from "./api.js";
 import { held, version } from "./batch.js";
 import { h } from "./dom.js";
 import { clock, counted, duration, secondsBetween, size } from "./format.js";
+import { readings } from "./health.js";
 import {
   badge,
   card,
@@ -81,7 +82,8 @@ function attemptItem(attempt) {
       {},
       h("strong", {}, theirs(end, 600)),
       h("small.reason", {}, facts),
-      attempt.stderr_end && h("pre.excerpt", {}, attempt.stderr_end),
+            attempt.sensors && h("small.reason", {}, readings(attempt.sensors)),
+attempt.stderr_end && h("pre.excerpt", {}, attempt.stderr_end),
     ),
   );
 }

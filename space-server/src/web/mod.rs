@@ -18,7 +18,7 @@ const REPORT: &[(&str, &str)] =
     files!("dom.js" "format.js" "parts.js" "charts.js" "graph.js" "timeline.js" "run.js" "report.js");
 const OTHERS: &[(&str, &str)] = files!(
     "index.html" "style.css" "icon.svg" "api.js" "main.js" "actions.js" "overview.js" "batch.js" "job-table.js"
-    "job-columns.js" "job-plot.js" "job.js" "shell.js" "sites.js" "spaces.js" "services.js" "call-form.js" "command-form.js"
+    "job-columns.js" "job-plot.js" "job.js" "shell.js" "health.js" "sites.js" "spaces.js" "services.js" "call-form.js" "command-form.js"
     "forms.js" "previews.js"
 );
 

@@ -3,7 +3,8 @@
 import { drainAction } from "./actions.js";
 import { h } from "./dom.js";
 import { counted, duration, short, size, sum, whole } from "./format.js";
-import { badge, bar, card, empty, heading, table, theirs, tiles } from "./parts.js";
+import { incidentList, readings, sensorCharts } from "./health.js";
+import { badge, bar, card, empty, heading, link, table, theirs, tiles } from "./parts.js";
 
 const SHOWN = 200;
 
@@ -41,8 +42,8 @@ function health(taker) {
   return taker.jobs > 0 ? badge("succeeded", "Working") : badge("queued", "Ready");
 }
 
-/** @param {Row} row */
-function nameOf({ taker, depth, role }) {
+/** @param {View} view @param {Row} row */
+function nameOf(view, { taker, depth, role }) {
   const { cpus, memory, gpus } = taker.resources;
   const facts = [
     role,
@@ -62,7 +63,8 @@ function nameOf({ taker, depth, role }) {
     {},
     h("strong", {}, theirs(taker.name, 60)),
     h("small.reason", {}, theirs(facts.filter(Boolean).join(" · "), 200)),
-    taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
+        Object.keys(taker.sensors).length > 0 && h("small.reason", {}, link(view.vary({ sensors: taker.name }), readings(taker.sensors))),
+taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
     taker.pending && h("small.reason", {}, theirs(taker.pending, 600)),
   );
 }
@@ -114,8 +116,10 @@ function usageTable(usage) {
 
 /** @type {Page} */
 export async function sites(view) {
-  /** @type {[{ takers: Taker[] }, { usage: SiteUsage[] }]} */
-  const [{ takers }, { usage }] = await Promise.all([view.get("takers"), view.get("usage")]);
+  const watched = view.query.get("sensors");
+  /** @type {[{ takers: Taker[] }, { usage: SiteUsage[] }, { incidents: Incident[] }, SensorHistory | null]} */
+  const [{ takers }, { usage }, { incidents }, history] = await Promise.all([view.get("takers"), view.get("usage"), view.get("incidents"),
+    watched ? view.get(`takers/${encodeURIComponent(watched)}/sensors`).catch(() => null) : null]);
   const [all, workers] = [tree(takers), takers.filter((taker) => !taker.mode)];
   const isUnwell = (/** @type {Taker} */ taker) => taker.state === "suspected" || taker.state === "set-aside";
   const filter = (/** @type {Event} */ event) =>
@@ -139,7 +143,7 @@ export async function sites(view) {
       table(
         rows.filter((row) => chosen.has(row)),
         [
-          ["Taker", "", (row) => [nameOf(row), h("div.narrow", {}, health(row.taker))]],
+          ["Taker", "", (row) => [nameOf(view, row), h("div.narrow", {}, health(row.taker))]],
           ["Health", "tight wide", (row) => health(row.taker)],
           ["Load", "meter", loadOf],
           ["Done", "number wide", (row) => whole(row.taker.done)],
@@ -163,7 +167,8 @@ export async function sites(view) {
           ["Running", whole(sum(takers.map((taker) => taker.running))), "running"],
           ["In trouble", whole(takers.filter(isUnwell).length), "failed"],
         ]),
-      takers.length === 0
+            history && card("Sensors", [h("strong", {}, theirs(watched ?? "")), sensorCharts(history)], link(view.vary({ sensors: null }), "Close")),
+takers.length === 0
         ? card(
             "Takers",
             empty(
@@ -183,7 +188,8 @@ export async function sites(view) {
               oninput: filter,
             }),
           ),
-      usage.length > 0 && card("Usage so far", usageTable(usage)),
+      incidents.length > 0 && card("Incidents", incidentList(incidents)),
+usage.length > 0 && card("Usage so far", usageTable(usage)),
     ];
   };
   return { title: "Sites", draw };

@@ -45,7 +45,28 @@ interface Attempt {
   cause?: string;
   reason?: string;
   stderr_end?: string;
-  resumed_from?: number;
+    resumed_from?: number;
+  sensors?: Readings;
+}
+
+type Readings = Record<string, number | null>;
+
+interface SensorHistory {
+  times: string[];
+  sensors: Record<string, (number | null)[]>;
+}
+
+interface Incident {
+  id: number;
+  cause: string;
+  subject: string;
+  began: string;
+  open: boolean;
+  count: number;
+  takers: string[];
+  error: string | null;
+  condition: string | null;
+  action: string;
 }
 
 interface Content {
@@ -268,6 +289,7 @@ interface Taker {
   bookings?: { name: string; amount: number; used: number }[];
   link: { download_rate?: number; upload_rate?: number };
   kept_bytes: number;
+  sensors: Readings;
   gpu_sizes?: number[];
   runtimes?: string[];
   jobs: number;

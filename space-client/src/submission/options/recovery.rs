@@ -51,6 +51,9 @@ pub struct Recovery {
     /// How often the checkpoint is saved [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub checkpoint_every: Option<Duration>,
+    /// Shell code that takes back what a failed attempt has done; the job is not tried again before that has succeeded
+    #[arg(long, value_name = "CODE")]
+    pub undo: Option<String>,
     /// A rule for how an attempt ends. CONDITION is exit=CODES, stdout=REGEX or stderr=REGEX; ACTION is retry, fail, succeed, alternative or requeue
     #[arg(long, value_name = "NAME:CONDITION:ACTION", value_parser = rule)]
     pub on: Vec<Rule>,
@@ -86,6 +89,7 @@ impl Recovery {
         [changes.recovery.retry_delay_seconds, changes.recovery.checkpoint_seconds] =
             [self.retry_delay, self.checkpoint_every].map(|time| Some(time?.as_secs_f64()));
         (changes.recovery.checkpoint, changes.recovery.rules) = (self.checkpoint.clone(), self.on.clone());
+        changes.recovery.undo = self.undo.clone();
         spec.amend(&changes);
     }
 }

@@ -72,6 +72,12 @@ pub struct Settings {
     /// How much work a job is, such as 'n^2 * steps', for estimates and to start long jobs first [default: input_bytes]
     #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, help_heading = "What each job needs")]
     pub effort: Option<String>,
+    /// Prefer the takers for which this is highest, such as free_memory or '-load'
+    #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, help_heading = "What each job needs")]
+    pub rank: Option<String>,
+    /// Run only on takers whose sensors meet this, such as 'free_disk > 50G'
+    #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, help_heading = "What each job needs")]
+    pub require: Option<String>,
     /// Run only on takers that have all of these tags
     #[arg(long, value_name = "TAG,…", value_delimiter = ',', help_heading = "What each job needs")]
     pub tag: Vec<String>,

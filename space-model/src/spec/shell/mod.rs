@@ -140,7 +140,7 @@ impl JobSpec {
             let is_quoted = spec.quoted_arguments();
             let quoted =
                 spec.command.arguments.iter().enumerate().filter(move |(position, _)| is_quoted(*position));
-            spec.command.setup.iter().chain(quoted.map(|(_, code)| code))
+            spec.command.setup.iter().chain(&spec.recovery.undo).chain(quoted.map(|(_, code)| code))
         });
         codes.try_for_each(|code| self.check_values_in(code))
     }

@@ -120,3 +120,7 @@ pub async fn archive(caller: Authorized<can::View>, request: HttpRequest) -> Res
     render::attach(&mut response, &format!("batch-{batch}.zip"));
     Ok(response)
 }
+
+pub async fn quote(caller: Authorized<can::View>, mut request: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.quote(request.json().await?).await?)
+}

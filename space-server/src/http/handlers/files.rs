@@ -43,3 +43,7 @@ pub async fn get(caller: Authorized<can::Download>, request: HttpRequest) -> Res
 pub async fn missing(caller: Authorized<can::Upload>, mut request: HttpRequest) -> Result<Response> {
     render::json(StatusCode::OK, &caller.missing_files(request.json().await?).await?)
 }
+
+pub async fn wanted(caller: Authorized<can::View>, mut request: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.want_files(request.json().await?).await?)
+}

@@ -1,4 +1,4 @@
-//! Handles the takers' exchange, and the routes that list and stop takers.
+//! Handles the takers' exchange, and the routes about takers and their health.
 
 use crate::http::parameters::NAME;
 use crate::http::render;
@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use percent_encoding::percent_decode_str;
 use space_core::error::Result;
-use space_model::wire::{Exchange, FolderCheck, RELAY};
+use space_model::wire::{Exchange, FolderCheck, RELAY, RemedyRequest};
 
 pub async fn exchange(caller: Authorized<can::Exchange>, mut request: HttpRequest) -> Result<Response> {
     let exchange: Exchange = request.json().await?;
@@ -39,4 +39,20 @@ pub async fn drain(caller: Authorized<can::Control>, request: HttpRequest) -> Re
 pub async fn stop(caller: Authorized<can::Change>, request: HttpRequest) -> Result<Response> {
     let changed = caller.stop_takers(request.segment(NAME).into(), request.once()).await?;
     render::message(&request, StatusCode::OK, "Changed", &changed)
+}
+
+pub async fn sensors(caller: Authorized<can::View>, request: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.sensor_history(request.segment(NAME).into()).await?)
+}
+
+pub async fn remedy(caller: Authorized<can::Change>, mut request: HttpRequest) -> Result<Response> {
+    let RemedyRequest { name } = request.json().await?;
+    render::json(
+        StatusCode::OK,
+        &caller.request_remedy(request.segment(NAME).into(), name, request.once()).await?,
+    )
+}
+
+pub async fn incidents(caller: Authorized<can::View>, _: HttpRequest) -> Result<Response> {
+    render::json(StatusCode::OK, &caller.incidents().await?)
 }
