@@ -42,6 +42,18 @@ impl Needs {
         self.shape.map(|shape| shape.layout(offer.nodes.max(1), cpus))
     }
 
+    /// The fewest and the most processes that the job can have on this taker, or `None` if it has no range of them.
+    pub fn widths(&self, offer: &Offer) -> Option<(u64, u64)> {
+        let widest = self.layout(offer)?.processes;
+        Some((self.shape?.least_of_range()?.min(widest), widest))
+    }
+
+    /// The needs of the job once it is known how many of its range of processes it gets.
+    pub fn with_processes(mut self, processes: Option<u64>) -> Self {
+        self.shape = self.shape.map(|shape| processes.map_or(shape, |count| shape.with_processes(count)));
+        self
+    }
+
     /// The cores that the job asks for on each node.
     pub(super) fn wanted_cpus(&self, offer: &Offer) -> Amount {
         self.layout(offer).map_or(self.resources.cpus, |layout| Amount::whole(layout.cpus))

@@ -57,6 +57,19 @@ impl Shape {
         })
     }
 
+    /// The fewest processes, if the job has a range of them. Each of its nodes needs one.
+    pub fn least_of_range(self) -> Option<u64> {
+        let (least, _) = self.processes.filter(|(least, most)| least < most)?;
+        Some(least.max(self.nodes.unwrap_or(1)).into())
+    }
+
+    /// The shape with one number in place of its range of processes. A number outside the range counts as its nearer end.
+    pub fn with_processes(self, processes: u64) -> Self {
+        let within =
+            |(least, most): (u32, u32)| u32::try_from(processes).unwrap_or(most).min(most).max(least);
+        Self { processes: self.processes.map(|range| (within(range), within(range))), ..self }
+    }
+
     /// The largest layout that fits on `most_nodes` nodes with `most_cpus` cores each. If none fits, the smallest layout.
     pub fn layout(self, most_nodes: u64, most_cpus: u64) -> Layout {
         let [nodes, cpus, per_node] =
