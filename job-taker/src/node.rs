@@ -5,7 +5,7 @@ use crate::batch::mailbox::{
     Outcome, STREAMS, WORKED, WRITING,
 };
 use crate::batch::scheduler::slurm;
-use crate::batch::{RUN, builds, hostfile};
+use crate::batch::{RUN, builds, extension, hostfile};
 use crate::error::Context;
 use crate::executor::messages::{Ended, Launch, Update};
 use crate::executor::spawner::{Settings, Spawner};
@@ -13,6 +13,7 @@ use crate::executor::{Backend, scripts};
 use crate::os::disk::off_thread;
 use crate::os::gpus::{Gpus, Reservation};
 use crate::os::{host, tool};
+use crate::site::Lifetime;
 use crate::staging::fingerprint;
 use crate::state::TakerStatus;
 use crate::taker::run_in_space;
@@ -110,7 +111,7 @@ pub async fn run_in_batch_job(
             }
             .map_err(Error::Host);
         }
-        (Ok(site), NodeTask::Pilot { of, share, protected_paths }) => {
+        (Ok(site), NodeTask::Pilot { of, share, protected_paths, is_shortened, may_extend }) => {
             let share = Resources { cpus: cpus.map_or(share.cpus, u64::from), ..share };
             let name = format!(
                 "{}.{}.{}",
@@ -123,8 +124,13 @@ pub async fn run_in_batch_job(
                     let site = Site { head_node_paths: protected_paths, devices: Some(devices), ..site };
                     let mut site = as_pilot(site, name, of, share);
                     site.head_node = Some(builds::connect(mailbox.clone()));
-                    let _resources = site.lock_resources();
-                    run_pilot(&mailbox, site, signals).await
+                    site.pilots.is_shortened = is_shortened;
+                    site.pilots.lifetime = may_extend.then(|| Lifetime::new(site.pilots.life()).into());
+                    let (_resources, lifetime) = (site.lock_resources(), site.pilots.lifetime.clone());
+                    tokio::select! {
+                        ran = run_pilot(&mailbox, site, signals) => ran,
+                        never = extension::ask(&mailbox, &node, lifetime) => match never {},
+                    }
                 }
                 Err(lack) => Err(lack.into()),
             }

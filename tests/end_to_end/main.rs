@@ -86,6 +86,7 @@ mod submission;
 mod sweeps;
 mod tables;
 mod tls;
+mod tuned;
 mod tuples;
 mod webhooks;
 mod workflows;

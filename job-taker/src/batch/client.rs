@@ -124,6 +124,12 @@ impl BatchClient {
         Ok(tool::run(command, b"", self.settings.timeout).await?)
     }
 
+    /// Whether less than half of the rate limit is used. Calls that can be left out keep the rest for submissions and queries.
+    pub async fn has_calls_to_spare(&self) -> bool {
+        let recent = self.calls.lock().await.iter().filter(|call| call.elapsed() < MINUTE).count();
+        2 * recent < self.settings.calls_per_minute.get() as usize
+    }
+
     pub async fn call(&self, words: &[String]) -> Result<String, BatchError> {
         self.run(tool::command(words)).await
     }
@@ -286,6 +292,17 @@ impl BatchClient {
         }
     }
 
+    /// Raises the time limit of the running batch job with this name. As for cancelling, its id comes from the queue.
+    pub async fn extend(&self, name: &str, time: Duration) -> Result<(), BatchError> {
+        let listing = self.query().await?;
+        let command = listing
+            .named(name)
+            .find(|entry| entry.is_active())
+            .and_then(|entry| self.scheduler.extend(&entry.id, time))
+            .ok_or_else(|| BatchError::Failed("the batch system has no command for that".into()))?;
+        self.call(&command).await.map(drop)
+    }
+
     pub async fn query_end(&self, id: &str, is_stuck: bool) -> Option<End> {
         self.scheduler.parse_end(&self.call_all(&self.scheduler.query_end(id, is_stuck)).await.ok()?)
     }
@@ -308,19 +325,19 @@ impl BatchClient {
         self.run(command).await
     }
 
-    /// Asks whether the batch system would accept this request. None if it has no dry run.
+    /// Asks whether the batch system would accept this request, and returns what it prints. None if it has no dry run.
     pub async fn dry_run(
         &self,
         request: &Request,
         account: Option<&Account>,
-    ) -> Option<Result<(), BatchError>> {
+    ) -> Option<Result<String, BatchError>> {
         let request = Request { name: "trial".into(), ..request.clone() };
-        Some(self.call_in(&self.scheduler.dry_run(&request)?, "/".as_ref(), account).await.map(drop))
+        Some(self.call_in(&self.scheduler.dry_run(&request)?, "/".as_ref(), account).await)
     }
 
     /// Whether a request is refused because of its size, which is assumed if a minimal request passes a dry run.
     async fn is_too_large(&self, request: &Request, account: Option<&Account>) -> bool {
-        matches!(self.dry_run(&Request::smallest(request.options.clone()), account).await, Some(Ok(())))
+        matches!(self.dry_run(&Request::smallest(request.options.clone()), account).await, Some(Ok(_)))
             && self
                 .dry_run(request, account)
                 .await

@@ -5,17 +5,18 @@ use super::folder::{BatchFolder, Purpose, RECORD};
 use super::mailbox::Mailbox;
 use super::plan::Size;
 use super::scheduler::{self, BatchError, Request};
+use super::tuner::Tuner;
 use super::{Starts, forecast};
 use crate::Error;
 use crate::error::Context;
 use crate::os::disk::remove_tree;
 use crate::os::{account, tool};
-use crate::site::{Mode, Pilots, Site};
+use crate::site::{Mode, Site};
 use crate::staging::Staged;
 use crate::stored::fingerprint;
 use crate::stored::site_folder::SiteFolder;
 use space_client::Stop;
-use space_model::spec::{Offer, Queue, Resources};
+use space_model::spec::{Offer, Queue, Resources, Tuned};
 use space_model::wire::Assignment;
 use std::collections::HashMap;
 use std::io;
@@ -51,7 +52,7 @@ const HEAD_NODE_KEYS: [&str; 17] = [
 ];
 
 /// A job whose batch job was submitted by an earlier taker. The string is the batch job's name.
-pub struct AdoptableJob(pub Arc<Cluster>, pub String, pub Box<Assignment>, pub Staged);
+pub struct AdoptableJob(pub Arc<Cluster>, pub String, pub Box<Assignment>, pub Staged, pub Option<Tuned>);
 type Recovered = (Vec<AdoptableJob>, Vec<(String, Size)>);
 
 pub struct Cluster {
@@ -66,6 +67,7 @@ pub struct Cluster {
     pub(super) program: PathBuf,
     /// The most nodes that a pilot can use.
     pub(super) pilot_nodes: u64,
+    pub(super) tuner: Tuner,
     folders: Mutex<HashMap<String, Arc<BatchFolder>>>,
     _serving: AbortOnDropHandle<()>,
     _forecasting: AbortOnDropHandle<()>,
@@ -94,6 +96,7 @@ impl Cluster {
         offer: &mut Offer,
     ) -> Result<Arc<Self>, Error> {
         let (scheduler, batch) = (scheduler::of(site)?, &site.batch);
+        site.pilots.check().map_err(Error::site)?;
         let probe = Request::smallest(Vec::new());
         let program = scheduler.submit(&probe).swap_remove(0);
         if tool::find(&program).is_none() {
@@ -120,8 +123,7 @@ impl Cluster {
             }),
             [] => Err(BatchError::Failed("[commands] cannot say".into())),
         };
-        site.pilots.time =
-            longest.map_or(site.pilots.time, |longest| site.pilots.time.min(longest.max(Pilots::SHORTEST)));
+        longest.into_iter().for_each(|longest| site.pilots.keep_within(longest));
         let survey_warning = surveyed.as_ref().err().filter(|_| site.cpus.is_none());
         let survey_warning = survey_warning.map(|why| format!("the nodes are taken to be like this machine, since {why}; set cpus and memory in the site file"));
         survey_warning.iter().for_each(|survey_warning| tracing::warn!("{survey_warning}"));
@@ -165,6 +167,7 @@ impl Cluster {
             folder: site_folder.folder.clone(),
             program: batch.program.clone().map_or_else(own_program, Ok)?,
             pilot_nodes: site.pilots.max_nodes.get().into(),
+            tuner: Tuner::default(),
             folders: Mutex::default(),
         }))
     }
@@ -201,6 +204,9 @@ impl Cluster {
     pub(super) fn nodes_site(&self) -> toml::Table {
         let mut table: toml::Table = self.site.text.parse().unwrap_or_default();
         HEAD_NODE_KEYS.iter().for_each(|key| _ = table.remove(*key));
+        if let Some(pilots) = table.get_mut("pilots").and_then(toml::Value::as_table_mut) {
+            pilots.retain(|key, _| !["min_time", "max_time"].contains(&key));
+        }
         table.insert("keep_failed".into(), self.site.keep_failed.into());
         table.extend(self.site.max_output.map(|bytes| ("max_output".into(), format!("{bytes}B").into())));
         for (name, service) in &self.site.services {
@@ -220,8 +226,8 @@ impl Cluster {
         for name in names.filter(|name| name.starts_with(&self.client.prefix)) {
             let folder = self.folder.join(&name);
             match Mailbox(folder.clone()).get_up_to(RECORD, u64::MAX) {
-                Ok(Purpose::Job(job, staged)) => {
-                    recovered.0.push(AdoptableJob(self.clone(), name, job, staged))
+                Ok(Purpose::Job(job, staged, tuned)) => {
+                    recovered.0.push(AdoptableJob(self.clone(), name, job, staged, tuned))
                 }
                 Ok(Purpose::Pilot(size)) => recovered.1.push((name, size)),
                 // Without a record, the batch job was never submitted or has finished.

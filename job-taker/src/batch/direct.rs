@@ -4,6 +4,7 @@ use super::allocation::Allocation;
 use super::folder::Purpose;
 use super::mailbox::{Mailbox, NodeTask, OUTCOME, Outcome, STREAMS, WITHDRAWN, WRITING};
 use super::scheduler::{BatchError, End, Request};
+use super::tuner::{self, Turn};
 use super::{AdoptableJob, Cluster, hostfile};
 use crate::executor::messages::{Captured, Ended, Launch, Update, spill_path};
 use crate::executor::{Backend, JobContext, Staging};
@@ -13,10 +14,11 @@ use crate::staging::Staged;
 use futures_util::future::BoxFuture;
 use space_client::{Stop, Stream};
 use space_model::job::{Cause, JobResult};
+use space_model::spec::{Offer, Tuned};
 use space_model::wire::Assignment;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
@@ -24,8 +26,6 @@ use tokio::time::Instant;
 const FOLDER: &str = "job";
 /// The job's run number in the spawner on the compute node, which runs only this job.
 pub const RUN: u64 = 1;
-/// Added to a job's time limit, so that we end it, with its output kept, before the batch system would.
-const MARGIN: Duration = Duration::from_secs(60);
 /// How long after the grace period a batch job may take to obey a stop order before it is cancelled.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -40,7 +40,10 @@ enum Intent {
 pub struct BatchJob {
     allocation: Arc<Allocation>,
     assignment: Arc<Assignment>,
-    request: Request,
+    policy: Arc<Policy>,
+    /// Set after staging, if the job has a range of processes.
+    tuned: OnceLock<Tuned>,
+    turn: Arc<Mutex<Option<Turn>>>,
     /// Set if an earlier taker has already staged the job's inputs.
     staged: Option<Arc<Staged>>,
     intent: watch::Sender<Intent>,
@@ -54,42 +57,85 @@ fn unstarted(cause: Cause, reason: impl Into<String>) -> Ended {
     Ended::unstarted(JobResult::failure(cause, reason), true)
 }
 
+/// What the batch system is asked for.
+pub fn request_for(cluster: &Cluster, job: &Assignment, offer: &Offer, tuned: Option<Tuned>) -> Request {
+    let needs = job.spec.needs().with_processes(tuned.map(|tuned| tuned.processes));
+    let (site, layout) = (&cluster.site, needs.layout(offer));
+    let limit =
+        [needs.time, site.limits.time, tuned.and_then(|tuned| tuned.time)].into_iter().flatten().min();
+    Request {
+        nodes: layout.map_or(1, |layout| layout.nodes),
+        share: needs.share(offer),
+        per_node: layout.map(|layout| layout.per_node),
+        is_exclusive: needs.exclusive,
+        time: limit.map(|limit| limit + site.grace() + Tuned::MARGIN).or(site.batch.time),
+        options: cluster.options(&needs.tags),
+        ..Request::default()
+    }
+}
+
 impl BatchJob {
     fn new(
         cluster: &Arc<Cluster>,
         adopted: Option<(String, Staged)>,
         job: &Assignment,
-        policy: &Policy,
+        policy: &Arc<Policy>,
     ) -> Self {
-        let ((name, staged), needs) = (adopted.unzip(), job.spec.needs());
-        let (site, layout) = (&cluster.site, needs.layout(&policy.offer));
-        let limit = needs.time.into_iter().chain(site.limits.time).min();
-        let request = Request {
-            nodes: layout.map_or(1, |layout| layout.nodes),
-            share: needs.share(&policy.offer),
-            per_node: layout.map(|layout| layout.per_node),
-            is_exclusive: needs.exclusive,
-            time: limit.map(|limit| limit + site.grace() + MARGIN).or(site.batch.time),
-            options: cluster.options(&needs.tags),
-            ..Request::default()
-        };
+        let (name, staged) = adopted.unzip();
         let allocation = Allocation::new(cluster, name, policy.account(&job.owner));
         cluster.client.follow(&allocation.folder.name, Some(&job.lease));
         Self {
             allocation,
             assignment: job.clone().into(),
-            request,
+            policy: policy.clone(),
+            tuned: OnceLock::new(),
+            turn: Arc::default(),
             staged: staged.map(Arc::new),
             intent: watch::Sender::new(Intent::Run),
         }
     }
 
     pub fn adopt(
-        AdoptableJob(cluster, name, job, staged): AdoptableJob,
-        policy: &Policy,
+        AdoptableJob(cluster, name, job, staged, tuned): AdoptableJob,
+        policy: &Arc<Policy>,
     ) -> (Assignment, Self) {
-        let adopted = Self::new(&cluster, Some((name, staged)), &job, policy);
+        let mut adopted = Self::new(&cluster, Some((name, staged)), &job, policy);
+        adopted.tuned = tuned.map(OnceLock::from).unwrap_or_default();
         (*job, adopted)
+    }
+
+    fn request(&self) -> Request {
+        request_for(&self.allocation.cluster, &self.assignment, &self.policy.offer, self.tuned())
+    }
+
+    /// Picks the number of processes, if the job has a range of them.
+    async fn tune(&self) {
+        let (job, offer) = (&*self.assignment, &self.policy.offer);
+        let Some(widest) = Tuned::widest(job, offer) else { return };
+        let tuning =
+            tuner::tune(&self.allocation.cluster, job, (offer, self.allocation.folder.account.as_ref()));
+        let (tuned, turn) = Box::pin(tuning).await.unwrap_or((widest, None));
+        self.tuned.get_or_init(|| tuned);
+        self.set_turn(turn);
+    }
+
+    fn set_turn(&self, turn: Option<Turn>) {
+        *self.turn.lock().unwrap_or_else(PoisonError::into_inner) = turn;
+    }
+
+    /// Hands the job back if a reduced request may be why it failed. It then runs again with all that it asked for.
+    fn excuse(&self, result: &mut JobResult) {
+        let is_excused = self.tuned().is_some_and(|tuned| match result.cause {
+            Some(Cause::Time | Cause::Start) => tuned.is_reduced(),
+            Some(Cause::Memory | Cause::Limit) => tuned.is_narrowed,
+            _ => false,
+        });
+        if is_excused {
+            let (job, reason) = (&self.assignment.id, &result.reason);
+            tracing::info!(job, reason, "its tuned request has failed, so it goes back for a full one");
+            self.allocation.cluster.tuner.note_failure(&self.assignment);
+            result.cause = Some(Cause::Released);
+        }
     }
 
     /// Completes if the job is withdrawn or stopped before it has started.
@@ -154,7 +200,7 @@ impl BatchJob {
     /// Adds the requested time to a refusal. It includes our margin, which explains why a job at exactly the queue's limit is
     /// refused.
     fn explained(&self, error: BatchError) -> String {
-        match (&error, self.request.time) {
+        match (&error, self.request().time) {
             (BatchError::Refused(refusal), Some(time)) if refusal.may_be_about_time() => format!(
                 "{refusal}; with the time to end the job, it asked for {}",
                 space_model::units::format_duration(time)
@@ -234,7 +280,7 @@ impl BatchJob {
             .chain([id_variable])
             .chain(others.iter().copied());
         site.insert("pass_env".into(), passed.collect::<Vec<_>>().into());
-        let (spec, request) = (&self.assignment.spec, &self.request);
+        let (spec, request) = (&self.assignment.spec, self.request());
         let task = NodeTask::Job {
             launch: launch.into(),
             has_checkpoints: !spec.recovery.checkpoint.is_empty(),
@@ -242,7 +288,9 @@ impl BatchJob {
             gpus: request.share.gpus,
             per_node: request.per_node,
         };
-        let id = match self.allocation.submit(request.clone(), (site.to_string(), task)).await {
+        let submitted = self.allocation.submit(request.clone(), (site.to_string(), task)).await;
+        self.set_turn(None);
+        let id = match submitted {
             Ok(id) => id,
             Err(error) if self.allocation.folder.withdraw().await => {
                 return unstarted(
@@ -255,7 +303,7 @@ impl BatchJob {
         updates.send(Update::Queued(id.clone())).ok();
         tokio::select! {
             ended = self.reports(&id, updates) => ended,
-            end = self.allocation.end(&self.request) => self.result_from_end(&self.allocation.folder.id().unwrap_or(id.clone()), end).await,
+            end = self.allocation.end(&request) => self.result_from_end(&self.allocation.folder.id().unwrap_or(id.clone()), end).await,
         }
     }
 }
@@ -285,6 +333,10 @@ impl Backend for BatchJob {
         Some(self.allocation.folder.mailbox().0.join(hostfile::NAME))
     }
 
+    fn tuned(&self) -> Option<Tuned> {
+        self.tuned.get().copied()
+    }
+
     fn stage<'a>(&'a self, staging: Staging<'a>) -> Staging<'a> {
         Box::pin(async move {
             if let Some(staged) = &self.staged {
@@ -292,9 +344,14 @@ impl Backend for BatchJob {
             }
             self.allocation.folder.create(&[FOLDER]).await?;
             let staged = staging.await?;
+            self.tune().await;
             self.allocation
                 .folder
-                .remember(Purpose::Job(Assignment::clone(&self.assignment).into(), staged.clone()))
+                .remember(Purpose::Job(
+                    Assignment::clone(&self.assignment).into(),
+                    staged.clone(),
+                    self.tuned(),
+                ))
                 .await?;
             Ok(staged)
         })
@@ -307,13 +364,14 @@ impl Backend for BatchJob {
     fn launch(&self, launch: Launch) -> mpsc::UnboundedReceiver<Update> {
         let ((sender, updates), this) = (mpsc::unbounded_channel(), self.clone());
         tokio::spawn(async move {
-            let ended = tokio::select! {
+            let mut ended = tokio::select! {
                 biased;
                 () = sender.closed() => return,
                 ended = this.withdrawal() => ended,
                 ended = this.stopping() => ended,
                 ended = this.submit_and_wait(launch, &sender) => ended,
             };
+            this.excuse(&mut ended.result);
             sender.send(Update::Ended(Box::new(ended))).ok();
         });
         updates

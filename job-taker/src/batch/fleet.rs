@@ -52,6 +52,8 @@ pub struct Fleet {
     failures: HashMap<Kind, String>,
     refusals: Refusals,
     stalls: HashMap<(u64, Resources), Stall>,
+    /// For each batch, the run time of its longest job for which a pilot got no more time. Its next pilots allow for that.
+    outlasted: HashMap<u64, Duration>,
 }
 
 impl Fleet {
@@ -72,6 +74,7 @@ impl Fleet {
             pilot_tasks: FuturesUnordered::new(),
             pauses: HashMap::new(),
             stalls: HashMap::new(),
+            outlasted: HashMap::new(),
         };
         adopted.into_iter().for_each(|(name, size)| fleet.add(Some(name), size, false));
         fleet
@@ -100,6 +103,7 @@ impl Fleet {
             by_owner: self.policy.maps_accounts(),
             tags: site.batch.tags.keys().cloned().collect(),
             pilots: site.pilots.clone(),
+            outlasted: self.outlasted.clone(),
         }
     }
 
@@ -124,6 +128,17 @@ impl Fleet {
         }
     }
 
+    /// Notes the jobs that have needed more time than their pilots could get, and forgets the batches that are over.
+    fn note_outlasted(&mut self, demand: &[Demand]) {
+        for (batch, run) in self.pilots.iter().flat_map(|pilot| pilot.extension.take_unmet()) {
+            let longest = self.outlasted.entry(batch).or_default();
+            *longest = run.max(*longest);
+        }
+        if self.pilots.is_empty() {
+            self.outlasted.retain(|batch, _| demand.iter().any(|group| group.batch == *batch));
+        }
+    }
+
     fn starting(&self) -> Vec<Size> {
         self.pilots
             .iter()
@@ -136,7 +151,8 @@ impl Fleet {
     fn explain(&self, demand: &[Demand], limits: &Limits, now: Instant) {
         let mut smallest = demand.iter().filter(|group| group.nodes == 0).map(|group| limits.smallest(group));
         let failure = smallest.find_map(|size| {
-            let is_served = self.pilots.iter().any(|pilot| pilot.size.room_for(&size) > 0);
+            let is_served =
+                self.pilots.iter().any(|pilot| pilot.size.room_for(&size, limits.pilots.time) > 0);
             let refusal =
                 self.refusals.against(&size, now).find(|refusal| !refusal.is_too_small() || !is_served);
             refusal.map(|refusal| &refusal.message).or(self.failures.get(&size.kind())).cloned()
@@ -150,6 +166,7 @@ impl Fleet {
     fn adjust(&mut self, mut demand: Vec<Demand>) {
         let pilots: Vec<_> = self.pilots.iter().map(|pilot| (pilot.size.clone(), pilot.phase())).collect();
         self.note_stalls(&mut demand, pilots.iter().any(|(_, phase)| *phase == Phase::Working));
+        self.note_outlasted(&demand);
         let (limits, now) = (self.limits(), Instant::now());
         self.explain(&demand, &limits, now);
         // Jobs whose smallest pilot was refused are left out of the plan, except for an occasional retry.
@@ -160,8 +177,10 @@ impl Fleet {
                 return true;
             }
             // Jobs that fit into pilots which are already queued stay in the plan.
-            let room =
-                starting.iter().map(|size| size.room_for(&limits.job(group))).fold(0, u64::saturating_add);
+            let room = starting
+                .iter()
+                .map(|size| size.room_for(&limits.job(group), limits.pilots.time))
+                .fold(0, u64::saturating_add);
             group.jobs = if room > 0 { room.min(group.jobs) } else { group.jobs };
             room > 0 || self.refusals.may_try(&smallest, &starting, now)
         });

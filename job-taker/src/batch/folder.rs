@@ -10,6 +10,7 @@ use crate::os::disk::{off_thread, remove_tree};
 use crate::staging::Staged;
 use serde::{Deserialize, Serialize};
 use space_client::Stop;
+use space_model::spec::Tuned;
 use space_model::wire::Assignment;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -24,7 +25,7 @@ const MAILBOX: &str = "mailbox";
 /// What a batch job runs. It is stored so that a restarted taker can adopt the batch job.
 #[derive(Serialize, Deserialize)]
 pub enum Purpose {
-    Job(Box<Assignment>, Staged),
+    Job(Box<Assignment>, Staged, #[serde(default, skip_serializing_if = "Option::is_none")] Option<Tuned>),
     Pilot(Size),
 }
 

@@ -39,6 +39,9 @@ pub const JOINED: &str = "joined";
 pub const WORKED: &str = "worked";
 pub const BUSY: &str = "busy";
 pub const LEFT: &str = "left";
+/// A pilot's node writes a [`crate::site::TimeWanted`] to a file named `wants.*`. The taker answers with the pilot's new time.
+pub const WANTS: &str = "wants.";
+pub const EXTENDED: &str = "extended";
 
 /// A symbolic link that both sides race to create. The batch job links to its id, and the taker to `withdrawn` to stop the start.
 const CLAIM: &str = "claim";
@@ -75,6 +78,10 @@ pub enum NodeTask {
         share: Resources,
         #[serde(rename = "guarded")]
         protected_paths: ProtectedPaths,
+        #[serde(default)]
+        is_shortened: bool,
+        #[serde(default)]
+        may_extend: bool,
     },
     /// Only tests whether a pilot could reach the server.
     Reach,
@@ -260,7 +267,7 @@ mod tests {
         assert!(matches!(record, Purpose::Pilot(size) if size.nodes == 2));
         let job = json!({ "lease": "a", "id": "1.1", "index": 1, "attempt": 1, "owner": "ann", "spec": { "executable": "x" } });
         let record = received(1, json!({ "Job": [job, { "before": {}, "doomed": [] }] })).unwrap();
-        assert!(matches!(record, Purpose::Job(job, _) if job.lease == "a"));
+        assert!(matches!(record, Purpose::Job(job, _, None) if job.lease == "a"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ pub mod builds;
 mod client;
 mod cluster;
 mod direct;
+pub mod extension;
 mod fleet;
 mod folder;
 mod forecast;
@@ -16,6 +17,7 @@ mod refusals;
 pub mod scheduler;
 mod submitter;
 mod trial;
+mod tuner;
 
 pub use client::Notice;
 pub use cluster::{AdoptableJob, Cluster};

@@ -1,6 +1,7 @@
 //! Manages one pilot from the head node: submits it, renews its token, and watches for its end.
 
 use super::allocation::Allocation;
+use super::extension::Extension;
 use super::folder::Purpose;
 use super::mailbox::{ACCESS, JOINED, NodeTask, WORKED};
 use super::plan::{Phase, Size};
@@ -15,6 +16,7 @@ use space_client::{Access, Stop};
 use space_model::limits;
 use space_model::spec::Resources;
 use space_model::wire::NewPilotToken;
+use std::convert::Infallible;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -59,6 +61,7 @@ pub struct Pilot {
     /// Set once the pilot is dismissed. True if it must leave even if it has already started.
     dismissal: watch::Sender<Option<bool>>,
     joined: OnceLock<Instant>,
+    pub extension: Extension,
     has_worked: AtomicBool,
     is_work_reported: AtomicBool,
 }
@@ -72,6 +75,7 @@ impl Pilot {
     ) -> Self {
         let (allocation, dismissal) = (Allocation::new(cluster, adopted, account), watch::Sender::default());
         Self {
+            extension: Extension::new(size.time.unwrap_or(cluster.site.pilots.time)),
             size,
             may_shrink,
             allocation,
@@ -95,7 +99,7 @@ impl Pilot {
     }
 
     fn time(&self) -> Duration {
-        self.size.time.unwrap_or(self.allocation.cluster.site.pilots.time)
+        self.extension.time()
     }
 
     /// Returns true only once, after the pilot has received its first job.
@@ -162,6 +166,19 @@ impl Pilot {
                     .await
                     .inspect_err(|error| tracing::warn!("a pilot gets no new token: {error}"))
                     .unwrap_or(Some(RENEWAL));
+            }
+        }
+    }
+
+    /// Gets the pilot more time whenever its jobs need it, with a token and a record to match.
+    async fn extending(&self, access: &PilotAccess) -> Infallible {
+        loop {
+            let time = self.extension.next(&self.allocation).await;
+            let record = Purpose::Pilot(Size { time: Some(time), ..self.size.clone() });
+            self.allocation.folder.remember(record).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            while let Err(error) = self.write_token(access).await {
+                tracing::warn!("a pilot gets no new token: {error}");
+                sleep(RENEWAL).await;
             }
         }
     }
@@ -256,6 +273,7 @@ impl Pilot {
         tokio::select! {
             outcome = running => outcome,
             never = builds::serve(&access.context, &self.allocation.folder) => match never {},
+            never = self.extending(access) => match never {},
             outcome = self.renewing(access, shortened) => Ok(outcome),
         }
     }
@@ -265,7 +283,13 @@ impl Pilot {
         let running = async {
             self.allocation.folder.remember(Purpose::Pilot(self.size.clone())).await?;
             let (of, protected_paths) = (cluster.name.clone(), access.protected_paths.clone());
-            let task = NodeTask::Pilot { of, share: self.size.share, protected_paths };
+            let task = NodeTask::Pilot {
+                of,
+                share: self.size.share,
+                protected_paths,
+                is_shortened: self.size.is_shortened,
+                may_extend: self.time() < cluster.site.pilots.longest(),
+            };
             self.submit_and_watch(access, task).await
         };
         self.allocation.folder.create(&[]).await?;

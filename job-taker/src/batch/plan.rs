@@ -5,11 +5,13 @@ use serde::{Deserialize, Serialize};
 use space_model::spec::Resources;
 use space_model::units::{format_duration, format_size, seconds};
 use space_model::wire::Demand;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 /// A core is requested only if it would have at least this many seconds of work.
 const MIN_WORK_SECONDS: f64 = 30.0;
+/// A pilot gets this many times what its jobs are expected to need. Too little costs a job's work, and too much only a later start.
+const SAFETY: f64 = 1.5;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size {
@@ -20,9 +22,12 @@ pub struct Size {
     pub nodes: u64,
     /// The resources on each node.
     pub share: Resources,
-    /// The time limit, if it is shorter than the site's usual one.
+    /// The time limit, if it is not the site's usual one.
     #[serde(default)]
     pub time: Option<Duration>,
+    /// A pilot has less than the usual time because of its jobs' estimates. For a job, such a pilot will do.
+    #[serde(default)]
+    pub is_shortened: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,6 +48,8 @@ pub struct Limits {
     /// The tags that have their own submit options.
     pub tags: BTreeSet<String>,
     pub pilots: Pilots,
+    /// By batch, the longest run time that a pilot has had too little time for.
+    pub outlasted: HashMap<u64, Duration>,
 }
 
 /// The pilots to submit and to dismiss. `dismiss` holds indexes into the list of existing pilots.
@@ -71,6 +78,11 @@ fn fill(room: &mut Resources, job: Resources, jobs: u64) -> u64 {
     fitting
 }
 
+/// A job that outlasts a shortened pilot must be able to run again.
+fn allows_short_pilots(group: &Demand) -> bool {
+    group.longest_seconds.is_some() && !group.at_most_once
+}
+
 /// A pilot's owner and tags. The batch system treats pilots of the same kind alike.
 pub type Kind = (Option<String>, BTreeSet<String>);
 
@@ -85,6 +97,7 @@ impl Limits {
             nodes: 1,
             share: group.resources,
             time,
+            is_shortened: allows_short_pilots(group),
         }
     }
 
@@ -105,20 +118,25 @@ impl Size {
         (self.owner.clone(), self.tags.clone())
     }
 
-    fn suits(&self, job: &Self) -> bool {
+    /// `usual` is the site's default time for pilots, here and below.
+    fn suits(&self, job: &Self, usual: Duration) -> bool {
         self.owner == job.owner
             && self.tags.is_superset(&job.tags)
             && job.share.within(self.share)
-            && self.time.is_none_or(|time| job.time <= Some(time))
+            && self.lasts_for(job, usual)
+    }
+
+    fn lasts_for(&self, job: &Self, usual: Duration) -> bool {
+        job.time <= self.time.or(Some(usual)) && (job.is_shortened || !self.is_shortened)
     }
 
     /// How many such jobs it can run at once.
-    pub fn room_for(&self, job: &Self) -> u64 {
+    pub fn room_for(&self, job: &Self, usual: Duration) -> u64 {
         let each = job.share.count_in(self.share).unwrap_or(u64::MAX);
-        if self.suits(job) { each.saturating_mul(self.nodes) } else { 0 }
+        if self.suits(job, usual) { each.saturating_mul(self.nodes) } else { 0 }
     }
 
-    /// Describes the size for messages. `usual` is the site's default time for pilots.
+    /// Describes the size for messages.
     pub fn describe(&self, usual: Duration) -> String {
         let Resources { cpus, memory, gpus } = self.share;
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
@@ -143,9 +161,31 @@ struct Draft {
     least: Size,
     largest: Size,
     room: Resources,
+    /// The seconds that the longest of its jobs needs.
+    longest: f64,
+    /// The seconds until all its jobs have ended. None if some need the usual time.
+    busy: Option<f64>,
 }
 
 impl Draft {
+    /// Allows for jobs of this group, so many of which run one after another on each core.
+    fn note_times(&mut self, limits: &Limits, group: &Demand, in_a_row: u64) {
+        let seen = limits.outlasted.get(&group.batch).map_or(0.0, Duration::as_secs_f64);
+        let expected = seen.max(group.longest_seconds.unwrap_or(0.0));
+        let longest = (SAFETY * expected).max(group.time_seconds.unwrap_or(0.0));
+        // A job starts only if its whole time limit fits, so the last one needs that after the others.
+        let before_last = SAFETY * group.mean_seconds.unwrap_or(longest) * in_a_row.saturating_sub(1) as f64;
+        self.longest = self.longest.max(longest);
+        self.busy =
+            self.busy.filter(|_| allows_short_pilots(group)).map(|busy| busy.max(before_last + longest));
+    }
+
+    /// Long enough for the longest job. A backlog extends it only to the usual time, since later pilots can do the rest.
+    fn time(&self, pilots: &Pilots) -> Duration {
+        let for_all = self.busy.map_or(pilots.time, |busy| pilots.time_for(seconds(busy)).min(pilots.time));
+        for_all.max(pilots.time_for(seconds(self.longest))).max(pilots.shortest())
+    }
+
     fn size(&self, limits: &Limits) -> Size {
         let (all, node) = (parts(times(limits.node, limits.nodes).minus(self.room)), parts(limits.node));
         let nodes = (0..3).map(|part| all[part].div_ceil(node[part].max(1))).fold(1, u64::max);
@@ -155,7 +195,14 @@ impl Draft {
             of_parts([0, 1, 2].map(|part| {
                 all[part].div_ceil(nodes).next_multiple_of(largest[part].max(1)).min(node[part])
             }));
-        Size { nodes, share: limits.with_memory(share), time: None, ..self.largest.clone() }
+        let (time, usual) = (self.time(&limits.pilots), limits.pilots.time);
+        Size {
+            nodes,
+            share: limits.with_memory(share),
+            time: (time != usual).then_some(time),
+            is_shortened: time < usual,
+            ..self.largest.clone()
+        }
     }
 }
 
@@ -168,6 +215,7 @@ pub fn plan(
 ) -> Plan {
     let mut rooms: Vec<_> = pilots.iter().map(|(size, _)| times(size.share, size.nodes)).collect();
     let (mut drafts, free) = (Vec::<Draft>::new(), limits.count.saturating_sub(pilots.len()));
+    let usual = limits.pilots.time;
     for group in demand.iter().filter(|group| group.nodes == 0) {
         let job = limits.job(group);
         // Short jobs run one after another on a core, so they need fewer cores and can count on working pilots too.
@@ -178,9 +226,18 @@ pub fn plan(
         let on_nodes = |nodes: u64| {
             group.per_node.map_or(u64::MAX, |jobs| jobs.div_ceil(per_share).saturating_mul(nodes))
         };
+        let per_pilot = job
+            .share
+            .count_in(times(limits.node, limits.nodes))
+            .unwrap_or(u64::MAX)
+            .min(on_nodes(limits.nodes));
+        let at_once = jobs.min(per_pilot.saturating_mul(limits.count as u64)).saturating_mul(per_share);
+        let in_a_row = group.jobs.div_ceil(at_once.max(1));
         for phase in brevity.map(|_| Phase::Working).into_iter().chain([Phase::Starting]) {
-            for ((size, _), room) in
-                pilots.iter().zip(&mut rooms).filter(|((size, its), _)| *its == phase && size.suits(&job))
+            for ((size, _), room) in pilots
+                .iter()
+                .zip(&mut rooms)
+                .filter(|((size, its), _)| *its == phase && size.suits(&job, usual))
             {
                 jobs -= fill(room, job.share, jobs.min(on_nodes(size.nodes)));
             }
@@ -192,6 +249,8 @@ pub fn plan(
                     least: limits.smallest(group),
                     largest: job.clone(),
                     room: times(limits.node, limits.nodes),
+                    longest: 0.0,
+                    busy: Some(0.0),
                 });
             }
             let is_kin =
@@ -200,6 +259,7 @@ pub fn plan(
                 && let placed @ 1.. = fill(&mut draft.room, job.share, jobs.min(on_nodes(limits.nodes)))
             {
                 draft.largest.share = draft.largest.share.plus(job.share.minus(draft.largest.share));
+                draft.note_times(limits, group, in_a_row);
                 jobs -= placed;
             }
         }
@@ -218,19 +278,19 @@ pub fn plan(
             pilots.iter().enumerate().min_by_key(|(_, (size, _))| size.cpus())
     {
         let has_kin = pilots.iter().any(|(size, _)| size.owner == wanted.owner);
-        let is_served = demand
+        let is_served = demand.iter().filter(|group| group.nodes == 0).all(|group| {
+            pilots.iter().any(|(size, _)| {
+                group.resources.within(size.share) && size.lasts_for(&limits.job(group), usual)
+            })
+        }) && pilots
             .iter()
-            .filter(|group| group.nodes == 0)
-            .all(|group| pilots.iter().any(|(size, _)| group.resources.within(size.share)))
-            && pilots
-                .iter()
-                .any(|(size, _)| size.owner == wanted.owner && size.tags.is_superset(&wanted.tags));
+            .any(|(size, _)| size.owner == wanted.owner && size.tags.is_superset(&wanted.tags));
         // An owner's last pilot stays. Otherwise two owners would keep dismissing each other's pilots.
         let is_spare = smallest.owner == wanted.owner
             || pilots.iter().filter(|(size, _)| size.owner == smallest.owner).count() > 1;
         let is_small = has_kin && 2 * smallest.cpus() <= wanted.cpus();
         let first = demand.iter().find(|group| group.nodes == 0).map(|group| limits.job(group));
-        let is_urgent = first.is_some_and(|job| pilots.iter().all(|(size, _)| !size.suits(&job)));
+        let is_urgent = first.is_some_and(|job| pilots.iter().all(|(size, _)| !size.suits(&job, usual)));
         dismiss.extend(
             (is_spare && (is_small || !is_served && (is_urgent || pilots.len() > 1))).then_some(number),
         );
@@ -256,6 +316,7 @@ mod tests {
             by_owner: false,
             tags: ["big".into()].into(),
             pilots: Pilots::default(),
+            outlasted: HashMap::new(),
         }
     }
 
@@ -282,6 +343,58 @@ mod tests {
         assert_eq!(submit(&[Demand { nodes: 1, ..jobs(9, cores(1)) }]), []);
         let gpu = Resources { cpus: 1, memory: 0, gpus: 1 };
         assert_eq!(submit(&[jobs(4, gpu)]), [Size { share: times(gpu, 2), ..size(2, 0) }]);
+    }
+
+    fn expected(count: u64, seconds: f64) -> Demand {
+        Demand { mean_seconds: Some(seconds), longest_seconds: Some(seconds), ..jobs(count, cores(1)) }
+    }
+
+    fn bounded() -> Limits {
+        let [min_time, max_time] = [5, 600].map(|minutes| Some(Duration::from_secs(60 * minutes)));
+        Limits { pilots: Pilots { min_time, max_time, ..Pilots::default() }, ..limits() }
+    }
+
+    #[test]
+    fn a_pilots_time_follows_the_estimates_within_the_bounds() {
+        let minutes = |limits: &Limits, demand: &[Demand]| {
+            plan(limits, demand, &[]).submit[0].time.map(|time| time.as_secs() / 60)
+        };
+        let limited = Demand { time_seconds: Some(7200.0), ..jobs(1, cores(1)) };
+        for (demand, time) in [
+            (vec![expected(1, 1.0)], Some(5)),
+            (vec![expected(48, 600.0)], Some(18)),
+            (vec![expected(96, 600.0)], Some(34)),
+            (vec![expected(9999, 600.0)], None),
+            (vec![expected(1, 7200.0)], Some(184)),
+            (vec![expected(1, 1e9)], Some(600)),
+            (vec![limited], Some(124)),
+            (vec![Demand { at_most_once: true, ..expected(1, 1.0) }], None),
+            (vec![expected(1, 1.0), jobs(1, cores(1))], None),
+        ] {
+            assert_eq!(
+                (minutes(&bounded(), &demand), minutes(&limits(), &demand)),
+                (time, None),
+                "{demand:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn after_a_pilot_got_no_more_time_the_batchs_next_ones_are_longer() {
+        let limits = Limits { outlasted: [(7, Duration::from_secs(7200))].into(), ..bounded() };
+        let time = |batch| plan(&limits, &[Demand { batch, ..jobs(1, cores(1)) }], &[]).submit[0].time;
+        assert_eq!([time(7), time(8)], [Some(Duration::from_secs(184 * 60)), None]);
+    }
+
+    #[test]
+    fn a_queued_pilot_counts_only_for_jobs_that_it_has_time_for() {
+        let queued = |demand: Demand| [(plan(&bounded(), &[demand], &[]).submit.remove(0), Phase::Starting)];
+        let (short, usual) = (queued(expected(1, 1.0)), queued(jobs(1, cores(1))));
+        // An estimate that grows costs no pilot its place in the queue.
+        assert_eq!(plan(&bounded(), &[expected(1, 900.0)], &short), Plan::default());
+        assert_eq!(plan(&bounded(), &[jobs(1, cores(1))], &short).submit, [size(1, 1)]);
+        let limited = Demand { time_seconds: Some(7200.0), ..jobs(1, cores(1)) };
+        assert_eq!(plan(&bounded(), &[limited], &usual).dismiss, [0]);
     }
 
     #[test]

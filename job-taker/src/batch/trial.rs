@@ -60,7 +60,9 @@ pub async fn try_sizes(
     let site = &cluster.site;
     let (time, time_key, nodes, nodes_key) = match site.mode {
         Some(Mode::Pilot) => {
-            (Some(site.pilots.time), "time in [pilots]", cluster.pilot_nodes, "max_nodes in [pilots]")
+            let key =
+                if site.pilots.max_time.is_some() { "max_time in [pilots]" } else { "time in [pilots]" };
+            (Some(site.pilots.longest()), key, cluster.pilot_nodes, "max_nodes in [pilots]")
         }
         _ => (
             site.batch.time,

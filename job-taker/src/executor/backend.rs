@@ -6,6 +6,7 @@ use crate::os::processes::FileId;
 use crate::staging::Staged;
 use futures_util::future::BoxFuture;
 use space_client::Stream;
+use space_model::spec::Tuned;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
@@ -25,6 +26,11 @@ pub trait Backend: Send + Sync {
 
     /// Where a parallel job finds the list of its hosts, if it gets one.
     fn hostfile(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// What was picked for a job with a range of processes, once it is staged. None means all that the site allows.
+    fn tuned(&self) -> Option<Tuned> {
         None
     }
 

@@ -3,7 +3,7 @@
 use super::container::{self, Inside};
 use super::messages::{Call, Container, Env, Launch, WRAPPER};
 use super::software::ENVIRONMENT;
-use super::{JobContext, scripts};
+use super::{Backend, JobContext, scripts};
 use crate::Site;
 use crate::error::JobError;
 use crate::os::account::Account;
@@ -11,10 +11,12 @@ use crate::site::inherited_in_images;
 use crate::site::recipe::Built;
 use crate::staging::{JobPaths, executable, temporary_name};
 use crate::state::Start;
+use space_model::slurm;
 use space_model::spec::{
-    Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, Runtime, SHELL, WHOLE_GPU, resource_variable,
+    Amount, Bindings, DEFAULT_APPLICATIONS, JobSpec, Layout, Limit, Runtime, SHELL, Tuned, WHOLE_GPU,
+    resource_variable,
 };
-use space_model::{slurm, units};
+use space_model::wire::Assignment;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::hash::Hash;
@@ -218,6 +220,13 @@ pub fn limits(site: &Site, spec: &JobSpec) -> BTreeMap<Limit, u64> {
     limits
 }
 
+/// How many processes a job gets, if it has a range of them.
+pub fn processes(context: &JobContext, job: &Assignment, backend: &dyn Backend) -> Option<u64> {
+    // Most jobs are not parallel, and their needs are not worth working out again.
+    job.spec.requires.parallel.as_ref()?;
+    backend.tuned().or_else(|| Tuned::widest(job, &context.policy.offer)).map(|tuned| tuned.processes)
+}
+
 /// Tells which calls may share a worker.
 fn worker_key((owner, service): (Option<&str>, Option<&str>), spec: &JobSpec, launch: &Launch) -> (u64, u64) {
     let mut hasher = Xxh3Default::new();
@@ -231,7 +240,7 @@ pub fn launch(
     (start, software): (&Start, Option<(Runtime, &Built)>),
     run: u64,
     paths: &JobPaths<'_>,
-    hostfile: Option<PathBuf>,
+    backend: &dyn Backend,
 ) -> Result<Launch, JobError> {
     let (assignment, spec) = (&start.assignment, &start.assignment.spec);
     let service = context.site.service_for(spec);
@@ -257,8 +266,11 @@ pub fn launch(
         let identity = identity.iter().map(|(name, value)| (OsString::from(name), OsString::from(value)));
         identity.chain([("PWD".into(), paths.cwd.clone().into())])
     };
+    let (offer, tuned) = (&context.policy.offer, backend.tuned());
+    let needs = spec.needs().with_processes(tuned.map(|tuned| tuned.processes));
+    let booked = tuned.map_or(start.cpus, |_| Amount::whole(needs.share(offer).cpus));
     // Programs are given this as their number of threads.
-    let (cpus, mut limits) = (start.cpus.rounded_up(), limits(&context.site, spec));
+    let (cpus, mut limits) = (booked.rounded_up(), limits(&context.site, spec));
     let mut own: Vec<(OsString, OsString)> = vec![("SPACE_CPUS".into(), cpus.to_string().into())];
     own.extend(
         resource_variables(start, &limits).into_iter().map(|(name, value)| (name.into(), value.into())),
@@ -271,13 +283,12 @@ pub fn launch(
         Some(_) => own.push(("SPACE_SHARED".into(), context.staging.shared_folder(paths).into())),
         None => own.extend(of_this_job()),
     }
-    let (site, offer, account) = (&context.site, &context.policy.offer, paths.rights.account.clone());
+    let (site, account) = (&context.site, paths.rights.account.clone());
     // A head node has no GPUs. Its batch jobs find theirs on the compute nodes.
     if let Some(devices) = site.devices.as_ref().filter(|devices| !devices.ids.is_empty()) {
         let (name, value) = devices.showing(&start.gpus);
         own.push((name.into(), value.into()));
     }
-    let needs = spec.needs();
     let layout = needs.layout(offer);
     if let Some(layout) = layout {
         let counts = [("SPACE_NODES", layout.nodes), ("SPACE_PROCESSES", layout.processes)];
@@ -314,8 +325,11 @@ pub fn launch(
             in_image(context, (paths, needs.cards() > 0), image, command, (&mut env, &own, &mut limits))?;
     }
     if let Some(layout) = layout {
-        command =
-            scripts::with_setup(spec, built.as_deref(), with_launcher(site, layout, hostfile, command)?);
+        command = scripts::with_setup(
+            spec,
+            built.as_deref(),
+            with_launcher(site, layout, backend.hostfile(), command)?,
+        );
     }
     let folders = (paths, software.map_or(paths.folder, |(_, built)| &built.folder));
     command = as_the_site_starts(site, folders, cpus, command, &mut env)?;
@@ -334,7 +348,7 @@ pub fn launch(
     let has_inputs = context.staging.own_inputs(spec).next().is_some();
     let mut launch = Launch {
         run,
-        cpus: start.cpus,
+        cpus: booked,
         pin_near: is_pinned.then(near),
         patience: start.patience,
         command,
@@ -352,7 +366,7 @@ pub fn launch(
             || !spec.files.outputs.is_empty(),
         streams: [path(&spec.command.stdin), path(&spec.command.stdout), path(&spec.command.stderr)],
         limits,
-        time: spec.requires.time_seconds.map(units::seconds).into_iter().chain(site.limits.time).min(),
+        time: [needs.time, site.limits.time, tuned.and_then(|tuned| tuned.time)].into_iter().flatten().min(),
         gpus: start.gpus.clone(),
         memory: Some(start.memory).filter(|bytes| *bytes > 0),
         auto_memory: spec.requires.auto_memory && !site.uses_batch_system(),

@@ -1,10 +1,11 @@
 //! The parts of the site file that configure a batch system.
 
-use super::units;
+use super::{Lifetime, units};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -66,8 +67,12 @@ pub struct Batch {
     #[serde(deserialize_with = "units::period")]
     pub poll: Duration,
     /// Tells the server when a job would start. `true` asks Slurm. A command such as `["./wait.sh", "{cpus}"]` must
-    /// print the wait as a duration. Default: `false`.
+    /// print the wait as a duration. `{cpus}` counts all nodes, and it can also use `{nodes}` and `{seconds}`. Default:
+    /// `false`.
     pub forecast: Forecast,
+    /// Gives a job with a range of processes the number with which it would end first. This asks the `forecast`
+    /// command if there is one, or else Slurm. `false` always requests the most. Default: `true`.
+    pub tune: bool,
     /// The most commands that the taker runs against the batch system in a minute. Default: 120.
     pub calls_per_minute: NonZeroU32,
     /// How long one of those commands may take. A status query that fails changes no job's state. Default: `1m`.
@@ -103,6 +108,7 @@ impl Default for Batch {
             patience: Duration::from_secs(60),
             poll: Duration::from_secs(10),
             forecast: Forecast::Own(false),
+            tune: true,
             calls_per_minute: count(120),
             timeout: Duration::from_secs(60),
             lost_after: Duration::from_secs(30),
@@ -120,15 +126,28 @@ pub struct Pilots {
     pub max_count: NonZeroU32,
     /// The most nodes for one pilot. Default: 1.
     pub max_nodes: NonZeroU32,
-    /// Each pilot's time limit, and on PBS at most the queue's. A pilot stops a tenth of that early, but at least 10 s
+    /// A pilot's usual time limit, and on PBS at most the queue's. A pilot stops a tenth of that early, but at least 10 s
     /// and at most 3 min. Default: `1h`.
     #[serde(deserialize_with = "units::period")]
     pub time: Duration,
+    /// The least time for a pilot whose jobs are expected to need less than `time`. Default: `time`.
+    #[serde(deserialize_with = "units::duration")]
+    pub min_time: Option<Duration>,
+    /// The most time for a pilot whose jobs need more than `time`, also when it asks for more while they run. Default:
+    /// `time`.
+    #[serde(deserialize_with = "units::duration")]
+    pub max_time: Option<Duration>,
     /// A pilot exits when none of its nodes has had a job for this long. Default: `30s`.
     #[serde(deserialize_with = "units::period")]
     pub idle: Duration,
     /// The folder on a compute node for its jobs' folders and its cache. Default: the node's temporary folder.
     pub work: Option<PathBuf>,
+    /// Set in a pilot that got less than the usual time because of its jobs' estimates.
+    #[serde(skip)]
+    pub is_shortened: bool,
+    /// Set in a pilot that may ask for more time.
+    #[serde(skip)]
+    pub lifetime: Option<Arc<Lifetime>>,
 }
 
 impl Default for Pilots {
@@ -137,8 +156,12 @@ impl Default for Pilots {
             max_count: count(4),
             max_nodes: count(1),
             time: Duration::from_secs(3600),
+            min_time: None,
+            max_time: None,
             idle: Duration::from_secs(30),
             work: None,
+            is_shortened: false,
+            lifetime: None,
         }
     }
 }
@@ -146,20 +169,53 @@ impl Default for Pilots {
 impl Pilots {
     pub const SHORTEST: Duration = Duration::from_secs(20);
 
-    /// How long a pilot runs jobs. The rest of its time is for the batch system's prologue and its own shutdown.
-    pub fn life(&self) -> Duration {
-        self.time - (self.time / 10).clamp(Self::SHORTEST / 2, Duration::from_secs(180))
+    pub fn shortest(&self) -> Duration {
+        self.min_time.unwrap_or(self.time)
     }
 
-    /// The shortest pilot time that fits a job with this time limit, but no more than `self.time`.
+    pub fn longest(&self) -> Duration {
+        self.max_time.unwrap_or(self.time)
+    }
+
+    pub fn check(&self) -> Result<(), &'static str> {
+        match () {
+            () if self.shortest() > self.time => {
+                Err("min_time in [pilots] is above time; lower it, or raise time")
+            }
+            () if self.longest() < self.time => {
+                Err("max_time in [pilots] is below time; raise it, or lower time")
+            }
+            () if self.shortest() < Self::SHORTEST => Err("min_time in [pilots] must be at least 20s"),
+            () => Ok(()),
+        }
+    }
+
+    /// Lowers the times to the queue's limit.
+    pub fn keep_within(&mut self, limit: Duration) {
+        for time in self.min_time.iter_mut().chain([&mut self.time]).chain(&mut self.max_time) {
+            *time = limit.max(Self::SHORTEST).min(*time);
+        }
+    }
+
+    /// How long a pilot with this time runs jobs. The rest is for the batch system's prologue and its own shutdown.
+    pub fn life_of(time: Duration) -> Duration {
+        time.saturating_sub((time / 10).clamp(Self::SHORTEST / 2, Duration::from_secs(180)))
+    }
+
+    pub fn life(&self) -> Duration {
+        Self::life_of(self.time)
+    }
+
+    /// The shortest pilot time that fits a job with this time limit, but no more than the longest.
     pub fn time_for(&self, limit: Duration) -> Duration {
         let margins = (limit / 5 + Duration::from_secs(15)).min(Duration::from_secs(240));
-        limit.saturating_add(margins).max(3 * Self::SHORTEST).min(self.time)
+        limit.saturating_add(margins).max(self.shortest().min(3 * Self::SHORTEST)).min(self.longest())
     }
 
-    /// The longest time limit that still fits once a pilot has connected.
+    /// The longest time limit that still fits once the longest pilot has connected.
     pub fn longest_job(&self) -> Duration {
-        self.life() - (self.life() / 20).clamp(Duration::from_secs(2), Duration::from_secs(60))
+        let life = Self::life_of(self.longest());
+        life - (life / 20).clamp(Duration::from_secs(2), Duration::from_secs(60))
     }
 }
 

@@ -108,6 +108,11 @@ pub trait Scheduler: Send + Sync {
     /// The command that cancels jobs. The caller appends their ids.
     fn cancel(&self) -> Vec<String>;
 
+    /// The command that raises a running job's time limit to `time`.
+    fn extend(&self, _id: &str, _time: Duration) -> Option<Vec<String>> {
+        None
+    }
+
     /// Commands to find out what happened to a job without a result, which either `is_stuck` or is no longer listed.
     fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>>;
     fn parse_end(&self, printed: &str) -> Option<End>;

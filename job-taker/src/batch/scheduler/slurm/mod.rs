@@ -10,6 +10,7 @@ use description::{Record, records};
 use space_model::spec::Resources;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 /// Slurm accepts a job with one of these pending reasons, but never starts it unless another of the job's partitions fits.
 const UNFIT: [&str; 5] =
@@ -247,6 +248,11 @@ impl Scheduler for Slurm {
 
     fn cancel(&self) -> Vec<String> {
         self.command("scancel")
+    }
+
+    /// Slurm allows this only to operators and administrators.
+    fn extend(&self, id: &str, time: Duration) -> Option<Vec<String>> {
+        Some(self.command(&format!("scontrol update JobId={id} TimeLimit={}", clock(time))))
     }
 
     fn query_end(&self, id: &str, is_stuck: bool) -> Vec<Vec<String>> {
