@@ -12,7 +12,7 @@ pub fn front(size: Size) {
     with_slurm(size, measure_front);
 }
 
-fn with_slurm(size: Size, measure: fn(Size)) {
+pub fn with_slurm(size: Size, measure: fn(Size)) {
     if !rustix::process::geteuid().is_root() {
         println!("  left out, since only root can start Slurm");
     } else if find("slurmctld").is_some() {

@@ -22,6 +22,7 @@ mod services;
 mod simulate;
 mod slurm_front;
 mod spawning;
+mod tuned;
 mod workflows;
 
 use std::time::Instant;
@@ -88,7 +89,7 @@ impl Size {
 
 type Part = (&'static str, fn(Size));
 
-const PARTS: [Part; 38] = [
+const PARTS: &[Part] = &[
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
     ("latency", spawning::latency),
@@ -111,6 +112,7 @@ const PARTS: [Part; 38] = [
     ("security", security::run),
     ("cluster", cluster::run),
     ("sbatch", cluster::front),
+    ("tuned", tuned::run),
     ("single", slurm_front::stored),
     ("single-kinds", slurm_front::kinds),
     ("simulate", simulate::run),
@@ -141,7 +143,7 @@ fn main() {
     let size = Size(arguments.iter().any(|argument| argument == "--bench"));
     let wanted: Vec<&String> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
     for (name, run) in
-        PARTS.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
+        PARTS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
     {
         println!("== {name}");
         run(size);

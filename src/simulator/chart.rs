@@ -32,8 +32,7 @@ fn points(samples: &[f64], top: f64) -> String {
 }
 
 fn panel(policy: &str, jobs: &[Job], runs: &[Run], cores: u64, length: u64) -> String {
-    let busy =
-        samples(jobs.iter().zip(runs).map(|(job, run)| (run.start, run.end, job.cpus.as_f64())), length);
+    let busy = samples(runs.iter().map(|run| (run.start, run.end, run.cpus.as_f64())), length);
     let waiting = samples(jobs.iter().zip(runs).map(|(job, run)| (job.submit, run.start, 1.0)), length);
     let most = waiting.iter().copied().fold(1.0, f64::max).ceil();
     let (busy, waiting) = (points(&busy, cores as f64), points(&waiting, most));

@@ -40,18 +40,20 @@ fn lower_bound(Scenario { jobs, sites, .. }: &Scenario<'_>, workflow: Option<&Wo
     let fastest = |job: &Job| {
         sites
             .iter()
-            .filter(|site| site.cpus >= job.cpus.rounded_up())
+            .filter(|site| site.cpus >= job.least_cpus().rounded_up())
             .map(|site| site.speed)
             .fold(0.0, f64::max)
     };
-    let work: f64 = jobs.iter().map(|job| seconds(job.run) * job.cpus.as_f64()).sum();
+    let work: f64 =
+        jobs.iter().map(|job| seconds(job.run_with(job.least_cpus())) * job.least_cpus().as_f64()).sum();
+    let widest = Amount::whole(sites.iter().map(|site| site.cpus).max().unwrap_or(1));
     let power: f64 = sites.iter().map(|site| site.cpus as f64 * site.speed).sum();
     let end = |job: usize, ready| ready + (jobs[job].run as f64 / fastest(&jobs[job])) as u64;
     let ready = workflow
         .map_or_else(|| jobs.iter().map(|job| job.submit).collect(), |workflow| workflow.ready_times(end));
     jobs.iter()
         .zip(ready)
-        .map(|(job, ready)| seconds(ready) + seconds(job.run) / fastest(job))
+        .map(|(job, ready)| seconds(ready) + seconds(job.run_with(widest)) / fastest(job))
         .fold(work / power, f64::max)
 }
 
@@ -67,7 +69,7 @@ impl ReplayStats {
         let both = || released.as_deref().unwrap_or(scenario.jobs).iter().zip(runs);
         let waits = |least: u32| {
             let mut waits: Vec<f64> = both()
-                .filter(|(job, _)| job.cpus >= Amount::from(least))
+                .filter(|(_, run)| run.cpus >= Amount::from(least))
                 .map(|(job, run)| seconds(run.start - job.submit))
                 .collect();
             waits.sort_unstable_by(f64::total_cmp);
@@ -78,11 +80,15 @@ impl ReplayStats {
         };
         let (all, wide, makespan) =
             (waits(0), waits(wide), seconds(runs.iter().map(|run| run.end).max().unwrap_or(0)));
-        let busy: f64 = both().map(|(job, run)| seconds(run.end - run.start) * job.cpus.as_f64()).sum();
+        let busy: f64 = runs.iter().map(|run| seconds(run.end - run.start) * run.cpus.as_f64()).sum();
         let cores: f64 = scenario.sites.iter().map(|site| site.cpus as f64).sum();
         Self {
             policy: scenario.policy.into(),
-            mode: if scenario.with_queues { "direct" } else { "pilot" },
+            mode: match scenario {
+                Scenario { backfills: true, .. } => "backfill",
+                Scenario { with_queues: true, .. } => "direct",
+                _ => "pilot",
+            },
             jobs: all.len(),
             makespan_seconds: makespan,
             lower_bound_seconds: lower_bound(scenario, workflow),

@@ -2,6 +2,7 @@
 
 pub mod chart;
 pub mod figures;
+pub mod ranges;
 pub mod reading;
 pub mod sites;
 pub mod trace;
@@ -9,7 +10,10 @@ pub mod workflow;
 
 use std::path::Path;
 
-/// For fuzzing: reads the text as a trace, as sites and as the outages of `site1`, which has 8 machines.
+/// A job of executable 1.
+const JOB: &str = "1 0 -1 5 2 -1 -1 -1 -1 -1 1 7 -1 -1 1 -1 -1 -1";
+
+/// For fuzzing: reads the text as a trace, as sites, as ranges and as the outages of `site1`, which has 8 machines.
 /// Some if any of the readers accepts it.
 pub fn read_as_simulator_files(text: &str) -> Option<()> {
     let path = Path::new("-");
@@ -17,6 +21,7 @@ pub fn read_as_simulator_files(text: &str) -> Option<()> {
     let readings = [
         trace::read(path, text, 1.0).map(drop),
         sites::from_file(path, text).map(drop),
+        ranges::add(&mut trace::read(path, JOB, 1.0).ok()?.jobs, path, text),
         sites::add_outages(&mut clusters, (path, text), 0.0, 1.0),
     ];
     readings.into_iter().flatten().next()
@@ -28,7 +33,7 @@ mod tests {
 
     #[test]
     fn a_text_counts_as_read_if_any_reader_accepts_it() {
-        for text in ["1 0 -1 5 2 -1 -1 -1 -1 -1 1 7 -1 -1 1 -1 -1 -1", "north 8", "10 site1 5 0"] {
+        for text in [JOB, "north 8", "1 2-8 0.1", "10 site1 5 0"] {
             assert_eq!(read_as_simulator_files(text), Some(()), "{text}");
         }
         assert_eq!(read_as_simulator_files("north"), None);

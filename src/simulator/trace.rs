@@ -74,6 +74,7 @@ pub fn read(path: &Path, text: &str, density: f64) -> Result<Trace> {
             cpus: (cpus.ceil() as u32).into(),
             user,
             task,
+            range: None,
         };
         // Some logs count from 1970.
         let first = submitted.first().map_or(submit, |(first, _)| *first);

@@ -77,6 +77,7 @@ impl Workflow {
                     cpus,
                     user: 0,
                     task,
+                    range: None,
                 }));
             }
             steps.push(node);

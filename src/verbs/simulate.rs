@@ -2,11 +2,13 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
-use crate::simulator::{chart, figures::ReplayStats, reading::read_text, sites, trace, workflow::Workflow};
+use crate::simulator::{
+    chart, figures::ReplayStats, ranges, reading::read_text, sites, trace, workflow::Workflow,
+};
 use crate::terminal::{PROCESS, Table, warn};
 use clap::{Args, ValueEnum};
 use space_client::submission::{input_name, workflow_in};
-use space_core::replay::{self, Scenario};
+use space_core::replay::{self, Job, Run, Scenario, Site};
 use space_model::text::counted;
 use space_model::units::format_amount;
 use std::path::PathBuf;
@@ -15,6 +17,8 @@ use std::path::PathBuf;
 enum Mode {
     /// Each site takes jobs into its own queue, and tells exactly when each would start
     Direct,
+    /// Like direct, but as in Slurm a job starts early if it delays no other, and the sites know only time limits
+    Backfill,
     /// Each site pulls jobs as its cores come free, and tells nothing
     Pilot,
 }
@@ -32,6 +36,9 @@ pub struct Simulate {
     /// How the sites work [default: pilot for the first policy, direct for the others]
     #[arg(long)]
     mode: Option<Mode>,
+    /// A file with EXECUTABLE LEAST-MOST SERIAL on each line, which gives those jobs a range of processes
+    #[arg(long, value_name = "FILE")]
+    ranges: Option<PathBuf>,
     /// A file with START SITE SECONDS [MACHINE...] on each line
     #[arg(long, value_name = "FILE")]
     outages: Option<PathBuf>,
@@ -53,6 +60,22 @@ pub struct Simulate {
     /// Draw the load over time into this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
+    /// Write each job's submission, start, end, cores and site into this file, as CSV
+    #[arg(long, value_name = "FILE")]
+    runs: Option<PathBuf>,
+}
+
+/// One line for each policy and job, with the jobs in the order of their submission.
+fn runs_as_csv(jobs: &[Job], sites: &[Site], replays: &[(&str, Vec<Run>)]) -> String {
+    let mut text = String::from("policy,submit_seconds,start_seconds,end_seconds,cpus,site\n");
+    for (policy, runs) in replays {
+        for (job, run) in jobs.iter().zip(runs) {
+            let [submit, start, end] = [job.submit, run.start, run.end].map(|time| time as f64 / 1000.0);
+            let site = sites[run.site].name.replace('"', "\"\"");
+            text.push_str(&format!("{policy},{submit},{start},{end},{},\"{site}\"\n", run.cpus));
+        }
+    }
+    text
 }
 
 fn row(figures: &ReplayStats) -> [String; 10] {
@@ -107,9 +130,14 @@ impl Simulate {
             let text = read_text(outages)?;
             sites::add_outages(&mut clusters, (outages, &text), epoch + trace.first_submit, self.density)?;
         }
+        match &self.ranges {
+            Some(_) if workflow.is_some() => usage!("--ranges needs a trace, and not a workflow"),
+            Some(file) => ranges::add(&mut trace.jobs, file, &read_text(file)?)?,
+            None => {}
+        }
         let sites: Vec<_> = clusters.into_iter().map(|cluster| cluster.site).collect();
         let widest = sites.iter().map(|site| site.cpus).max().unwrap_or(0);
-        let too_wide = trace.jobs.extract_if(.., |job| job.cpus.rounded_up() > widest).count() as u64;
+        let too_wide = trace.jobs.extract_if(.., |job| job.least_cpus().rounded_up() > widest).count() as u64;
         if too_wide > 0 && workflow.is_some() {
             usage!("a step needs more CPUs than any site has, which is {widest}");
         }
@@ -123,13 +151,14 @@ impl Simulate {
         let wanted: Vec<&str> = self.policy.iter().map(String::as_str).collect();
         let (mut replays, mut rows) = (Vec::new(), Vec::new());
         for policy in if wanted.is_empty() { replay::policies().into() } else { wanted } {
-            let with_queues = self.mode.map_or(policy != replay::policies()[0], |mode| mode == Mode::Direct);
+            let with_queues = self.mode.map_or(policy != replay::policies()[0], |mode| mode != Mode::Pilot);
             let scenario = Scenario {
                 jobs: &trace.jobs,
                 steps: workflow.as_ref().map_or(&[], |workflow| &workflow.steps),
                 sites: &sites,
                 policy,
                 with_queues,
+                backfills: self.mode == Some(Mode::Backfill),
                 seed: self.seed,
             };
             let (runs, killed) = replay::run(&scenario).within(format_args!("the replay with {policy}"))?;
@@ -149,6 +178,9 @@ impl Simulate {
             "UTILISATION",
         ];
         context.out.list(context.json, &rows, &mut Table::new(header), row)?;
+        if let Some(file) = &self.runs {
+            std::fs::write(file, runs_as_csv(&trace.jobs, &sites, &replays)).within(file.display())?;
+        }
         let Some(file) = &self.svg else { return Ok(()) };
         let cores = sites.iter().map(|site| site.cpus).sum();
         std::fs::write(file, chart::draw(&trace.jobs, cores, &replays)).within(file.display())

@@ -114,3 +114,38 @@ fn the_default_policy_reaches_the_lower_bound_on_a_real_trace() {
     let (days, hours) = metacentrum("fair");
     assert!(days == 197.85 && hours <= 0.45, "{days} days, {hours} hours");
 }
+
+#[test]
+fn backfilling_sites_go_by_time_limits_and_tune_ranges() {
+    let world = World::without_server();
+    // Submit time, run time, CPUs, time limit and executable.
+    let line = |(submit, run, cpus, limit, program): (u64, u64, u64, u64, u64)| {
+        format!("1 {submit} -1 {run} {cpus} -1 -1 -1 {limit} -1 1 7 -1 {program} 1 -1 -1 -1\n")
+    };
+    let runs = |jobs: &[_], options: &str| {
+        world.write("t.swf", jobs.iter().copied().map(line).collect::<String>());
+        world
+            .sh(&format!("space simulate t.swf --sites 8 --policy earliest-start --runs runs {options}"))
+            .ok();
+        world.sh("tail -n +2 runs | cut -d, -f3-5 | xargs").ok()
+    };
+    // The third job would be over in time, but its limit does not say so.
+    let jobs = [(0, 600, 6, 600, 1), (1, 60, 8, 60, 1), (2, 10, 2, 900, 1), (3, 10, 2, 60, 1)];
+    assert_eq!(runs(&jobs, "--mode backfill"), "0,600,6 600,660,8 660,670,2 3,13,2\n");
+    assert_eq!(runs(&jobs, "--mode direct"), "0,600,6 600,660,8 660,670,2 660,670,2\n");
+
+    // The last job takes far longer than its estimate, so it is ended and runs again with all cores.
+    world.write("ranges", "2 1-8 0");
+    let jobs = [(0, 600, 6, 600, 1), (1, 10, 8, 600, 2), (100, 100, 8, 600, 2)];
+    assert_eq!(runs(&jobs, "--mode backfill --ranges ranges"), "0,600,6 1,41,2 600,700,8\n");
+    assert_eq!(runs(&jobs, "--mode pilot --ranges ranges"), "0,600,6 600,610,8 610,710,8\n");
+    for (text, words) in [
+        ("2 8-1 0", "line 1"),
+        ("2 1-8 2", "between 0 and 1"),
+        ("2 1-8", "EXECUTABLE LEAST-MOST SERIAL"),
+        ("3 1-8 0", "names no executable"),
+    ] {
+        world.write("ranges", text);
+        world.sh("space simulate t.swf --sites 8 --ranges ranges").ends(2, words);
+    }
+}

@@ -1,6 +1,7 @@
 //! Replays a workload through a space's real state machine, on a virtual clock. It implements `space simulate`, and is not an
 //! interface for other programs. Times are in milliseconds.
 
+mod backfill;
 mod grid;
 mod site;
 #[cfg(test)]
@@ -10,7 +11,7 @@ use crate::error::{Result, refuse};
 use crate::scheduler::{POLICIES, policy};
 use crate::state_machine::SetPolicy;
 use grid::Grid;
-use space_model::spec::{Amount, Feature, JobSpec, Offer};
+use space_model::spec::{Amount, Feature, JobSpec, Offer, Parallel, amdahl};
 use space_model::workflow::Node;
 use std::time::Duration;
 
@@ -23,6 +24,47 @@ pub struct Job {
     pub cpus: Amount,
     pub user: i64,
     pub task: i64,
+    /// If this is set, `run` is the run time with `cpus`, and the job's site picks another number.
+    pub range: Option<Range>,
+}
+
+/// A range of processes with one core each, whose run time follows Amdahl's law.
+#[derive(Clone, Copy)]
+pub struct Range {
+    pub least: u32,
+    pub most: u32,
+    pub serial_part: f64,
+}
+
+impl Job {
+    pub fn least_cpus(&self) -> Amount {
+        self.range.map_or(self.cpus, |range| range.least.into())
+    }
+
+    /// The run time at speed 1 with these cores, or as many of them as the job can use.
+    pub fn run_with(&self, cpus: Amount) -> u64 {
+        let Some(Range { most, serial_part, .. }) = self.range else { return self.run };
+        let [own, recorded] =
+            [cpus.min(most.into()), self.cpus].map(|cpus| amdahl(serial_part, cpus.rounded_up()));
+        (self.run as f64 * own / recorded).round() as u64
+    }
+
+    /// Its arguments tell a virtual site how long it runs: with one core and by which serial part, if it has a range.
+    fn spec(&self) -> JobSpec {
+        let program = JobSpec::program(self.task.to_string());
+        let mut spec = match self.range {
+            None => program.arg(self.run.to_string()).cpus(self.cpus),
+            Some(Range { least, most, serial_part }) => {
+                let mut spec =
+                    program.arg(self.run_with(Amount::ONE).to_string()).arg(serial_part.to_string());
+                let parallel = spec.requires.parallel.insert(Parallel::default());
+                (parallel.processes, parallel.max_processes) = (Some(least), Some(most));
+                spec
+            }
+        };
+        spec.requires.time_seconds = self.limit.map(|limit| Duration::from_millis(limit).as_secs_f64());
+        spec
+    }
 }
 
 pub struct Site {
@@ -39,6 +81,7 @@ pub struct Run {
     pub batch: u64,
     pub index: u64,
     pub site: usize,
+    pub cpus: Amount,
     pub start: u64,
     pub end: u64,
 }
@@ -52,6 +95,8 @@ pub struct Scenario<'a> {
     pub policy: &'a str,
     /// The sites take jobs into queues of their own, and say when each would start.
     pub with_queues: bool,
+    /// Those queues let a job start early if it delays no other.
+    pub backfills: bool,
     pub seed: u64,
 }
 
@@ -68,22 +113,18 @@ pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
         let mut offer = Offer::default();
         (offer.resources.cpus, offer.cpu_type, offer.features) =
             (site.cpus, site.name.clone(), Feature::all_names());
-        let number =
-            grid.add_site(site::VirtualSite::new(&site.name, offer, site.speed, scenario.with_queues))?;
+        offer.nodes = 1;
+        let added = site::VirtualSite::new(&site.name, offer, site.speed, scenario.with_queues);
+        let number = grid.add_site(if scenario.backfills { added.backfilling() } else { added })?;
         site.changes.iter().for_each(|(time, cpus)| grid.resize_at(*time, number, *cpus));
     }
-    let spec = |job: &Job| {
-        let mut spec = JobSpec::program(job.task.to_string()).arg(job.run.to_string()).cpus(job.cpus);
-        spec.requires.time_seconds = job.limit.map(|limit| Duration::from_millis(limit).as_secs_f64());
-        spec
-    };
     if scenario.steps.is_empty() {
         for job in scenario.jobs {
             grid.advance(job.submit)?;
-            grid.submit(&job.user.to_string(), 0, vec![spec(job)])?;
+            grid.submit(&job.user.to_string(), 0, vec![job.spec()])?;
         }
     } else {
-        grid.submit_steps("0", 0, scenario.jobs.iter().map(spec), scenario.steps.to_vec())?;
+        grid.submit_steps("0", 0, scenario.jobs.iter().map(Job::spec), scenario.steps.to_vec())?;
     }
     grid.finish()?;
     if grid.runs.len() != scenario.jobs.len() {

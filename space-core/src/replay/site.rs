@@ -1,18 +1,31 @@
-//! Simulates a cluster that runs its jobs first come, first served. A job's first argument is its run time. Cores are counted in
-//! thousandths.
+//! Simulates a cluster that runs its jobs first come, first served, or backfills. A job's first argument is its run time. Cores are
+//! counted in thousandths.
 
 use super::Run;
+use super::backfill::{Claim, Profile};
 use space_model::job::JobResult;
-use space_model::spec::{Amount, ExpectedStart, Offer, Queue};
-use space_model::units::LONGEST;
+use space_model::spec::{Amount, ExpectedStart, Offer, Queue, Tuned, Tuning, amdahl};
+use space_model::units::{LONGEST, seconds};
 use space_model::wire::{Assignment, Finished, Report, Started};
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+/// Slurm rounds time limits up to whole minutes.
+const MINUTE: u64 = 60_000;
+/// A taker's default grace period, which is part of the time that it requests.
+const GRACE: Duration = Duration::from_secs(5);
 
 struct Job {
     lease: String,
     id: (u64, u64),
     cpus: u64,
     run: u64,
+    /// How long a backfilling site expects it to run.
+    limit: u64,
+    /// Set if it has a range of processes.
+    processes: Option<u64>,
+    /// Its tuned request is too small, so it goes back to the space after `run`.
+    is_cut: bool,
 }
 
 /// When cores become free, after all jobs accepted so far have been placed.
@@ -66,7 +79,8 @@ pub struct VirtualSite {
     /// Keyed by end time and run number. The value has the start time.
     running: BTreeMap<(u64, u64), (u64, Job)>,
     runs: u64,
-    /// Kept only by a site that queues.
+    backfills: bool,
+    /// Kept only by a site that queues and does not backfill.
     timetable: Option<Timetable>,
     news: Report,
 }
@@ -87,19 +101,68 @@ impl VirtualSite {
         }
     }
 
-    pub fn accept(&mut self, Assignment { lease, id, index, spec, .. }: Assignment, now: u64) {
-        let run = spec.command.arguments.first().and_then(|run| run.parse::<f64>().ok()).unwrap_or(0.0)
-            / self.speed;
-        let id = (id.split('.').next().and_then(|batch| batch.parse().ok()).unwrap_or(0), index);
-        self.enqueue(
-            Job {
-                lease,
-                id,
-                cpus: spec.requires.cpus.unwrap_or(Amount::ONE).thousandths(),
-                run: run.round() as u64,
-            },
-            now,
-        );
+    /// Makes a site with a queue backfill it. Such a site knows time limits, and not run times.
+    pub fn backfilling(mut self) -> Self {
+        self.backfills = self.timetable.take().is_some();
+        self
+    }
+
+    fn profile(&self, now: u64) -> Profile {
+        let running = self.running.values().map(|(start, job)| (start + job.limit, job.cpus));
+        Profile::new(now, self.offer.capacity().cores.saturating_sub(self.used), running)
+    }
+
+    fn claims(&self) -> impl Iterator<Item = Claim> {
+        self.queue.iter().map(|job| (job.cpus, job.limit))
+    }
+
+    /// When jobs of each size would start, if the site has a queue.
+    fn starts(&self, now: u64) -> Option<Vec<ExpectedStart>> {
+        let planned = self.backfills.then(|| self.profile(now).starts(self.claims()));
+        planned.or_else(|| Some(self.timetable.as_ref()?.starts(now)))
+    }
+
+    fn tune(&self, job: &Assignment, now: u64) -> Option<Tuned> {
+        let mut tuning = Tuning::new(job, &self.offer, job.spec.requires.time_seconds.map(seconds))?;
+        let starts = self.starts(now)?;
+        while let Some(tuned) = tuning.next_request() {
+            if let Some(start) = starts.iter().find(|start| start.cpus >= tuned.processes) {
+                tuning.note_wait(seconds(start.seconds));
+            }
+        }
+        tuning.choice()
+    }
+
+    pub fn accept(&mut self, assignment: Assignment, now: u64) {
+        let Assignment { id, index, spec, .. } = &assignment;
+        let argument = |number: usize| spec.command.arguments.get(number)?.parse::<f64>().ok();
+        let mut run = argument(0).unwrap_or(0.0) / self.speed;
+        let (mut cpus, mut limit) =
+            (spec.requires.cpus.unwrap_or(Amount::ONE), spec.requires.time_seconds.map(seconds));
+        let (mut tuned, mut margin) = (None, Duration::ZERO);
+        if spec.requires.parallel.is_some() {
+            tuned = self.tune(&assignment, now).or_else(|| Tuned::widest(&assignment, &self.offer));
+            cpus = Amount::whole(
+                spec.needs().with_processes(tuned.map(|tuned| tuned.processes)).cores(&self.offer),
+            );
+            run *= amdahl(argument(1).unwrap_or(1.0), cpus.rounded_up());
+            (limit, margin) = (tuned.and_then(|tuned| tuned.time).or(limit), Tuned::MARGIN + GRACE);
+        }
+        let (run, milliseconds) = (run.round() as u64, |time: Duration| time.as_millis() as u64);
+        let cut = limit
+            .map(milliseconds)
+            .filter(|limit| *limit < run && tuned.is_some_and(|tuned| tuned.is_reduced()));
+        let run = cut.unwrap_or(run);
+        let job = Job {
+            id: (id.split('.').next().and_then(|batch| batch.parse().ok()).unwrap_or(0), *index),
+            cpus: cpus.thousandths(),
+            run,
+            limit: limit.map_or(run, |limit| milliseconds(limit + margin).next_multiple_of(MINUTE).max(run)),
+            processes: tuned.map(|tuned| tuned.processes),
+            is_cut: cut.is_some(),
+            lease: assignment.lease,
+        };
+        self.enqueue(job, now);
     }
 
     fn enqueue(&mut self, job: Job, now: u64) {
@@ -107,13 +170,18 @@ impl VirtualSite {
             return self.news.returned.push(job.lease);
         }
         self.timetable.iter_mut().for_each(|timetable| timetable.book(&job, now));
-        self.has_changed |= self.timetable.is_some();
+        self.has_changed |= self.timetable.is_some() || self.backfills;
         self.queue.push_back(job);
     }
 
     /// Starts the next job if it fits, and returns when it will end.
     pub fn start_next(&mut self, now: u64) -> Option<u64> {
-        let job = self.queue.pop_front_if(|job| self.used + job.cpus <= self.offer.capacity().cores)?;
+        let job = match self.queue.pop_front_if(|job| self.used + job.cpus <= self.offer.capacity().cores) {
+            None if self.backfills && !self.queue.is_empty() => {
+                self.queue.remove(self.profile(now).first_to_start(self.claims())?)
+            }
+            first => first,
+        }?;
         let end = now + job.run;
         (self.used, self.runs) = (self.used + job.cpus, self.runs + 1);
         self.news.started.push(Started { lease: job.lease.clone(), ..Started::default() });
@@ -124,15 +192,27 @@ impl VirtualSite {
     pub fn end_jobs(&mut self, now: u64, mut record: impl FnMut(Run)) {
         while let Some(entry) = self.running.first_entry().filter(|entry| entry.key().0 <= now) {
             let ((end, _number), (start, job)) = entry.remove_entry();
+            self.used -= job.cpus;
+            self.has_changed |= self.backfills;
+            if job.is_cut {
+                self.news.returned.push(job.lease);
+                continue;
+            }
             let mut result = JobResult::exited(0);
             #[cfg(test)]
             if _number.is_multiple_of(self.fails_each) {
                 result = JobResult::exited(1);
             }
-            result.run_seconds = Some(job.run as f64 / 1000.0);
-            self.used -= job.cpus;
+            (result.run_seconds, result.processes) = (Some(job.run as f64 / 1000.0), job.processes);
             self.news.finished.push(Finished { lease: job.lease, result });
-            record(Run { batch: job.id.0, index: job.id.1, site: 0, start, end });
+            record(Run {
+                batch: job.id.0,
+                index: job.id.1,
+                site: 0,
+                cpus: Amount::from_thousandths(job.cpus),
+                start,
+                end,
+            });
         }
     }
 
@@ -170,8 +250,8 @@ impl VirtualSite {
         }
         if std::mem::take(&mut self.has_changed) || report.holding.is_some() {
             let offer = report.offer.insert(self.offer.clone());
-            if let Some((queue, timetable)) = offer.queue.as_mut().zip(self.timetable.as_ref()) {
-                queue.starts = timetable.starts(now);
+            if let Some((queue, starts)) = offer.queue.as_mut().zip(self.starts(now)) {
+                queue.starts = starts;
             }
         }
         report
