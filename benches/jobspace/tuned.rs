@@ -28,11 +28,11 @@ pub fn run(size: Size) {
     with_slurm(size, measure);
 }
 
-/// The other users' jobs alone would use nine tenths of the cluster. They ask for up to a minute more than they need.
+/// The other users' jobs alone would use nine tenths of the cluster. They ask for more time than they need.
 fn plan(size: Size, seed: u64) -> Vec<Job> {
     let (mut random, scale, mut jobs) = (fastrand::Rng::with_seed(seed), size.of(1.0, 0.01), Vec::new());
     for number in 0..size.of(18, 2) {
-        let (submit, run) = (14.0 * f64::from(number) * scale, f64::from(random.u32(20..=60)) * scale);
+        let (submit, run) = (14.0 * f64::from(number) * scale, f64::from(random.u32(25..=55)) * scale);
         jobs.push(Job { submit, run, minutes: random.u64(1..=2), cpus: Some(random.u64(1..=4)) });
         if number % 3 == 1 {
             jobs.push(Job { submit: submit + 7.0 * scale, run: 30.0 * scale, minutes: 2, cpus: None });

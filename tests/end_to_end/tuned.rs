@@ -57,6 +57,7 @@ fn a_job_whose_tuned_request_fails_runs_again_with_a_full_one() {
     let slurm = Instance::start("slurm-up");
     let world = slurm.world(&[]);
     let _head = world.site("north", &slurm_site("direct", ""));
+    world.sh("scontrol update partitionname=main defaulttime=600").ok();
     // A job that is ended for its estimate must not pass for finished, even if it then exits with 0.
     let script = format!(
         "trap \"exit 0\" TERM; [ $SPACE_ATTEMPT = 2 ] || [ ! -e {} ] || sleep 60; echo $SPACE_ATTEMPT",
@@ -65,10 +66,10 @@ fn a_job_whose_tuned_request_fails_runs_again_with_a_full_one() {
     let run = format!("space run --processes 1-2 --site-retries 0 --lost-retries 0 --shell -- '{script}'");
     assert_eq!(world.sh(&run).ok(), "1\n1\n");
     assert_eq!(world.sh(&format!("touch slow; {run}")).ok(), "2\n2\n");
-    assert_eq!(requests(&world), ["2 UNLIMITED", "2 2:00", "2 UNLIMITED"]);
+    assert_eq!(requests(&world), ["2 10:00:00", "2 2:00", "2 10:00:00"]);
 
     // The queue's own time is enough for the job, but the estimate's margins exceed it.
-    world.sh("rm slow; scontrol update partitionname=main maxtime=1").ok();
+    world.sh("rm slow; scontrol update partitionname=main defaulttime=1 maxtime=1").ok();
     assert_eq!(world.sh(&run).ok(), "1\n1\n");
     assert_eq!(requests(&world)[3..], ["2 2:00", "2 1:00"]);
 }

@@ -165,6 +165,12 @@ impl Fleet {
 
     fn adjust(&mut self, mut demand: Vec<Demand>) {
         let pilots: Vec<_> = self.pilots.iter().map(|pilot| (pilot.size.clone(), pilot.phase())).collect();
+        // Until a batch has results of its own, only a site that allows short pilots relies on earlier batches for their size.
+        if self.cluster.site.pilots.min_time.is_some() {
+            demand
+                .iter_mut()
+                .for_each(|group| group.mean_seconds = group.mean_seconds.or(group.longest_seconds));
+        }
         self.note_stalls(&mut demand, pilots.iter().any(|(_, phase)| *phase == Phase::Working));
         self.note_outlasted(&demand);
         let (limits, now) = (self.limits(), Instant::now());

@@ -130,7 +130,8 @@ pub struct Pilots {
     /// and at most 3 min. Default: `1h`.
     #[serde(deserialize_with = "units::period")]
     pub time: Duration,
-    /// The least time for a pilot whose jobs are expected to need less than `time`. Default: `time`.
+    /// The least time for a pilot whose jobs are expected to need less than `time`. If it is set, earlier
+    /// batches' run times also decide how many cores a batch's first pilots get. Default: `time`.
     #[serde(deserialize_with = "units::duration")]
     pub min_time: Option<Duration>,
     /// The most time for a pilot whose jobs need more than `time`, also when it asks for more while they run. Default:
