@@ -88,6 +88,7 @@ mod submission;
 mod sweeps;
 mod tables;
 mod tls;
+mod tuned;
 mod tuples;
 mod webhooks;
 mod workflows;
