@@ -39,6 +39,12 @@ pub struct Simulate {
     /// A file with EXECUTABLE LEAST-MOST SERIAL on each line, which gives those jobs a range of processes
     #[arg(long, value_name = "FILE")]
     ranges: Option<PathBuf>,
+    /// Have jobs prefer the sites for which this is highest; it can use cpus, speed and load
+    #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, value_parser = site_expression)]
+    rank: Option<String>,
+    /// Have jobs go only to sites for which this holds
+    #[arg(long, value_name = "EXPRESSION", allow_hyphen_values = true, value_parser = site_expression)]
+    require: Option<String>,
     /// A file with START SITE SECONDS [MACHINE...] on each line
     #[arg(long, value_name = "FILE")]
     outages: Option<PathBuf>,
@@ -63,6 +69,14 @@ pub struct Simulate {
     /// Write each job's submission, start, end, cores and site into this file, as CSV
     #[arg(long, value_name = "FILE")]
     runs: Option<PathBuf>,
+}
+
+fn site_expression(text: &str) -> std::result::Result<String, space_model::Invalid> {
+    let expression = space_model::expression::Expression::parse(text)?;
+    match expression.names().find(|name| !["cpus", "speed", "load"].contains(name)) {
+        Some(name) => space_model::invalid!("a simulated site has cpus, speed and load, and no {name}"),
+        None => Ok(text.into()),
+    }
 }
 
 /// One line for each policy and job, with the jobs in the order of their submission.
@@ -159,6 +173,8 @@ impl Simulate {
                 policy,
                 with_queues,
                 backfills: self.mode == Some(Mode::Backfill),
+                rank: self.rank.clone(),
+                require: self.require.clone(),
                 seed: self.seed,
             };
             let (runs, killed) = replay::run(&scenario).within(format_args!("the replay with {policy}"))?;

@@ -12,7 +12,7 @@ use crate::tuples::Ticket;
 use space_model::page::PagePacker;
 use space_model::spec::JobSpec;
 use space_model::units::LONGEST;
-use space_model::wire::{ADMIN, BatchStatus, ExchangeReply, Role};
+use space_model::wire::{ADMIN, BatchStatus, ExchangeReply, Orders, Role};
 use space_model::workflow::Node;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -73,6 +73,22 @@ impl Grid {
         })
     }
 
+    /// With the usual leases, on which quarantines and holds depend. Sites then send heartbeats.
+    #[cfg(test)]
+    pub fn with_leases(seed: u64) -> Self {
+        let mut grid = Self::new(seed).unwrap();
+        grid.machine = StateMachine::load(&Tx::new(&grid.store, clock(0)), &Settings::default(), [0; 32])
+            .unwrap()
+            .without_history();
+        grid
+    }
+
+    /// Advances the clock to the next end of a job, or by a second if none runs.
+    #[cfg(test)]
+    pub fn advance_to_next_end(&mut self) -> Result<()> {
+        self.advance(self.events.peek().map_or(self.now + 1000, |Reverse((time, ..))| *time))
+    }
+
     /// Reloads the state machine from the store, as after a crash.
     #[cfg(test)]
     pub fn restart(&mut self) -> Result<()> {
@@ -96,8 +112,10 @@ impl Grid {
             };
             let (_, number) = self.exchanges.swap_remove(position);
             let reply: ExchangeReply = reply?.into_typed()?;
-            let jobs: Vec<_> = reply.takers.into_iter().flat_map(|orders| orders.jobs).collect();
-            let must_speak = !jobs.is_empty() || self.exchanges.iter().all(|(_, site)| *site != number);
+            let Orders { jobs, end, .. } = reply.takers.into_iter().next().unwrap_or_default();
+            let must_speak =
+                !jobs.is_empty() || !end.is_empty() || self.exchanges.iter().all(|(_, site)| *site != number);
+            end.into_iter().for_each(|lease| self.sites[number].kill(lease));
             jobs.into_iter().for_each(|job| self.sites[number].accept(job, self.now));
             if must_speak {
                 self.wake(number);

@@ -2,7 +2,11 @@
 //! interface for other programs. Times are in milliseconds.
 
 mod backfill;
+#[cfg(test)]
+mod fault_tests;
 mod grid;
+#[cfg(test)]
+mod protection_tests;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -97,6 +101,9 @@ pub struct Scenario<'a> {
     pub with_queues: bool,
     /// Those queues let a job start early if it delays no other.
     pub backfills: bool,
+    /// The jobs' `--rank` and `--require`. With either, sites state their speed, and report their busy cores as `load`.
+    pub rank: Option<String>,
+    pub require: Option<String>,
     pub seed: u64,
 }
 
@@ -109,26 +116,35 @@ pub fn policies() -> [&'static str; POLICIES.len()] {
 pub fn run(scenario: &Scenario<'_>) -> Result<(Vec<Run>, u64)> {
     let mut grid = Grid::new(scenario.seed)?;
     grid.ask("admin", SetPolicy(policy(scenario.policy)?))?;
+    let has_expressions = scenario.rank.is_some() || scenario.require.is_some();
+    let spec = |job: &Job| {
+        let mut spec = job.spec();
+        (spec.hints.rank, spec.hints.require) = (scenario.rank.clone(), scenario.require.clone());
+        spec
+    };
     for site in scenario.sites {
         let mut offer = Offer::default();
         (offer.resources.cpus, offer.cpu_type, offer.features) =
             (site.cpus, site.name.clone(), Feature::all_names());
         offer.nodes = 1;
-        let added = site::VirtualSite::new(&site.name, offer, site.speed, scenario.with_queues);
+        offer.speed = has_expressions.then_some(site.speed);
+        let mut added = site::VirtualSite::new(&site.name, offer, site.speed, scenario.with_queues);
+        added.reports_load = has_expressions;
         let number = grid.add_site(if scenario.backfills { added.backfilling() } else { added })?;
         site.changes.iter().for_each(|(time, cpus)| grid.resize_at(*time, number, *cpus));
     }
     if scenario.steps.is_empty() {
         for job in scenario.jobs {
             grid.advance(job.submit)?;
-            grid.submit(&job.user.to_string(), 0, vec![job.spec()])?;
+            grid.submit(&job.user.to_string(), 0, vec![spec(job)])?;
         }
     } else {
-        grid.submit_steps("0", 0, scenario.jobs.iter().map(Job::spec), scenario.steps.to_vec())?;
+        grid.submit_steps("0", 0, scenario.jobs.iter().map(spec), scenario.steps.to_vec())?;
     }
     grid.finish()?;
     if grid.runs.len() != scenario.jobs.len() {
-        refuse!(Conflict, "only {} of the {} jobs have run", grid.runs.len(), scenario.jobs.len());
+        let cause = if scenario.require.is_some() { "; no site meets --require for the others" } else { "" };
+        refuse!(Conflict, "only {} of the {} jobs have run{cause}", grid.runs.len(), scenario.jobs.len());
     }
     grid.runs.sort_unstable_by_key(|run| (run.batch, run.index));
     Ok((grid.runs, grid.sites.iter().map(|site| site.killed).sum()))

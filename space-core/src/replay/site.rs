@@ -26,7 +26,13 @@ struct Job {
     processes: Option<u64>,
     /// Its tuned request is too small, so it goes back to the space after `run`.
     is_cut: bool,
+    #[cfg(test)]
+    result: Option<JobResult>,
 }
+
+/// Gives the run time and the result of a job that starts at this time.
+#[cfg(test)]
+pub type Script = std::rc::Rc<dyn Fn(&Assignment, u64) -> (u64, JobResult)>;
 
 /// When cores become free, after all jobs accepted so far have been placed.
 #[derive(Default)]
@@ -71,6 +77,9 @@ pub struct VirtualSite {
     /// With the value n, every nth run fails.
     #[cfg(test)]
     pub fails_each: u64,
+    #[cfg(test)]
+    pub script: Option<Script>,
+    pub reports_load: bool,
     offer: Offer,
     has_changed: bool,
     speed: f64,
@@ -153,6 +162,12 @@ impl VirtualSite {
             .map(milliseconds)
             .filter(|limit| *limit < run && tuned.is_some_and(|tuned| tuned.is_reduced()));
         let run = cut.unwrap_or(run);
+        #[cfg(test)]
+        let (run, result) = self
+            .script
+            .as_ref()
+            .map(|script| script(&assignment, now))
+            .map_or((run, None), |(run, result)| (run, Some(result)));
         let job = Job {
             id: (id.split('.').next().and_then(|batch| batch.parse().ok()).unwrap_or(0), *index),
             cpus: cpus.thousandths(),
@@ -160,6 +175,8 @@ impl VirtualSite {
             limit: limit.map_or(run, |limit| milliseconds(limit + margin).next_multiple_of(MINUTE).max(run)),
             processes: tuned.map(|tuned| tuned.processes),
             is_cut: cut.is_some(),
+            #[cfg(test)]
+            result,
             lease: assignment.lease,
         };
         self.enqueue(job, now);
@@ -200,8 +217,10 @@ impl VirtualSite {
             }
             let mut result = JobResult::exited(0);
             #[cfg(test)]
-            if _number.is_multiple_of(self.fails_each) {
-                result = JobResult::exited(1);
+            if let Some(scripted) =
+                job.result.or(_number.is_multiple_of(self.fails_each).then(|| JobResult::exited(1)))
+            {
+                result = scripted;
             }
             (result.run_seconds, result.processes) = (Some(job.run as f64 / 1000.0), job.processes);
             self.news.finished.push(Finished { lease: job.lease, result });
@@ -214,6 +233,16 @@ impl VirtualSite {
                 end,
             });
         }
+    }
+
+    /// Ends a running job on the server's order.
+    pub fn kill(&mut self, lease: String) {
+        self.used -= self
+            .running
+            .extract_if(.., |_, (_, job)| job.lease == lease)
+            .map(|(_, (_, job))| job.cpus)
+            .sum::<u64>();
+        self.news.returned.push(lease);
     }
 
     /// Changes the number of cores. The jobs that started last are killed until the rest fit. They go back to the space, as do
@@ -244,6 +273,7 @@ impl VirtualSite {
             incarnation: self.incarnation.clone(),
             ..std::mem::replace(&mut self.news, next)
         };
+        report.sensors = self.reports_load.then(|| [("load".into(), Some(self.used as f64 / 1000.0))].into());
         if !std::mem::replace(&mut self.is_known, true) {
             let jobs = self.queue.iter().chain(self.running.values().map(|(_, job)| job));
             report.holding = Some(jobs.map(|job| job.lease.clone()).collect());

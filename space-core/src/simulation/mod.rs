@@ -216,11 +216,16 @@ fn simulate(seed: u64, work: Work) -> promise::Checker {
     panic!("time stands still at {:?}", world.now);
 }
 
-fn run_seeds(work: fn(u64) -> Work, coverage: &[(&str, u64)]) {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..200".into());
+/// The seeds in the variable `SEEDS`, or else these.
+pub fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let Ok(seeds) = std::env::var("SEEDS") else { return usual };
     let (first, end) = seeds.split_once("..").expect("SEEDS=FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn run_seeds(work: fn(u64) -> Work, coverage: &[(&str, u64)]) {
     let mut seen = BTreeMap::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds(0..200) {
         let promise = std::panic::catch_unwind(|| simulate(seed, work(seed)))
             .unwrap_or_else(|_| panic!("replay this with SEEDS={seed}..{}", seed + 1));
         promise.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);

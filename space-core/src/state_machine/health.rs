@@ -54,3 +54,10 @@ impl Request for GetQuotes {
         Ok(Some(QuoteList { quotes: machine.jobs.scheduler().quote(&context.caller.user, self.0, tx.now)? }))
     }
 }
+
+#[cfg(test)]
+impl StateMachine {
+    pub fn takers(&self) -> &crate::takers::Takers {
+        &self.jobs.takers
+    }
+}
