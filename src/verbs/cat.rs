@@ -3,7 +3,7 @@
 use super::Context;
 use crate::failure::{Result, usage};
 use crate::ids::{Ids, followers, jobs};
-use crate::results::{MissingResults, print_stream, warn_if_cut};
+use crate::results::{MissingResults, check_not_replaced, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
@@ -48,7 +48,14 @@ impl Cat {
         let ids = self.ids.required(&client).await?;
         let clients =
             if self.follow { followers(&client, &ids).await? } else { vec![client.clone(); ids.len()] };
+        let mut before = Vec::new();
         for (id, client) in ids.iter().cloned().zip(clients) {
+            let status = if self.follow {
+                client.status_through_outage(id.clone()).await
+            } else {
+                client.status(id.clone()).await
+            };
+            before.extend(Some(status?).filter(|status| status.keeps));
             if self.follow {
                 self.follow(&client, id, stream, &mut gaps, out).await?;
                 continue;
@@ -64,6 +71,9 @@ impl Cat {
             out.end_line()?;
         }
         out.flush()?;
+        for status in &before {
+            check_not_replaced(&client, status).await?;
+        }
         gaps.verdict(&client, &ids).await
     }
 

@@ -8,7 +8,7 @@ use crate::results::{
     intermediate_steps, note_left_at_sites, parse_pattern, run_blocking, wait, warn_if_cut,
 };
 use crate::terminal::last_failure;
-use crate::terminal::note;
+use crate::terminal::{note, warn};
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
@@ -118,6 +118,12 @@ impl Fetch {
         }
         let mut verdict = last_failure(gaps.verdict(&client, &ids).await, saver.verdict());
         for status in &keeping {
+            if status.replacements > 0 {
+                warn(format_args!(
+                    "a lost file of batch {0} has come out differently, so what you have saved of it earlier is out of date; `space fetch {0}` with --overwrite renews it",
+                    status.batch
+                ));
+            }
             verdict = last_failure(verdict, check_not_replaced(&client, status).await);
         }
         verdict

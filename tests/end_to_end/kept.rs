@@ -246,3 +246,22 @@ fn the_nodes_of_a_cluster_share_kept_files() {
         assert_eq!(large_on_server(&world), 0, "{mode}");
     }
 }
+
+#[test]
+fn the_last_round_of_a_repeat_and_the_winner_of_a_race_are_made_again() {
+    let race = "[[step]]\nname = 'it'\nfirst-of = ['hare', 'tortoise']\n";
+    for is_race in [false, true] {
+        let world = impatient();
+        let (first, make) = (world.taker("a", &[]), made_from("yes a"));
+        let source = match is_race {
+            true => keeping(&world, "hare", "", &make) + &step("tortoise", "", "sleep 600") + race,
+            false => keeping(&world, "it", "repeat = 2", &make),
+        };
+        world.write("w.toml", source + &step("late", "site = 'b' ; input = 'step:it/out'", "uniq out"));
+        world.sh("space submit w.toml").ok();
+        await_runs(&world, if is_race { 1 } else { 2 });
+        destroy(&world, first);
+        let _second = world.taker("b", &[]);
+        assert_eq!(world.sh("space wait 1 >&2 && space cat 1 --step late").ok(), "a\n");
+    }
+}

@@ -65,6 +65,24 @@ fn a_small_trace_gives_the_figures_that_can_be_worked_out() {
 }
 
 #[test]
+fn expressions_choose_among_the_sites() {
+    let world = World::without_server();
+    world.write("t.swf", trace(&[(0, 100, 1), (1, 100, 1)]));
+    world.write("sites", "slow 4 1\nfast 1 2\n");
+    for (option, makespan) in [
+        ("--require 'speed > 1'", 100.0),
+        ("--rank cpus", 101.0),
+        ("--rank cpus --require 'cpus > 1 and load < 1'", 200.0),
+    ] {
+        assert_eq!(
+            figures(&world, &format!("t.swf --sites sites --policy fair {option}"), &HEADLINE[..1]),
+            [makespan]
+        );
+    }
+    world.sh("space simulate t.swf --sites sites --rank free_disk").ends(2, "no free_disk");
+}
+
+#[test]
 fn a_malformed_line_is_named_by_its_number() {
     let world = World::without_server();
     let good = trace(&[(0, 1, 1)]);

@@ -74,6 +74,7 @@ impl Job {
         if let Some(said) = stderr.bytes.as_ref().filter(|_| site.prologue.is_some()) {
             scripts::blame_prologue(&mut result, said);
         }
+        result.processes = command::processes(&self.context, paths.job, &*self.backend);
         result.judge();
         if result.cause.is_some_and(|cause| cause != Cause::Released) || !spec.recovery.rules.is_empty() {
             let written = async |stream: Stream, redirected: &Option<String>, captured: &Captured| match (
@@ -122,7 +123,7 @@ impl Job {
             (undoing.as_deref().unwrap_or(&self.start), software),
             self.run,
             paths,
-            self.backend.hostfile(),
+            &*self.backend,
         ) {
             Ok(launch) => launch,
             Err(reason) => {
@@ -137,6 +138,8 @@ impl Job {
             Ok(process) => process,
             Err(ended) => return Some(*ended),
         };
+        let _running =
+            context.site.pilots.lifetime.as_ref().map(|lifetime| lifetime.note_start(paths.job, time));
         let time_up = Instant::now() + time.unwrap_or(units::LONGEST);
         if context.site.serves_many() {
             let (job, account) = (paths.job, paths.rights.account.as_ref().map(|account| &account.name));

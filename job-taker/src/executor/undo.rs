@@ -24,7 +24,7 @@ impl Job {
         start.assignment.spec.undo_only();
         let software = self.software.get().map(|(runtime, provided)| (*runtime, &**provided));
         let Ok(mut launch) =
-            command::launch(&self.context, (&start, software), self.run + UNDOS, paths, None)
+            command::launch(&self.context, (&start, software), self.run + UNDOS, paths, &*self.backend)
         else {
             return false;
         };

@@ -6,6 +6,7 @@ mod environment;
 mod health;
 mod hours;
 mod init;
+mod lifetime;
 pub mod offer;
 pub mod policy;
 mod pythons;
@@ -21,6 +22,7 @@ pub(crate) use environment::{inherited_env, inherited_in_images};
 pub(crate) use health::{Remedy, Sensor, Then};
 pub(crate) use hours::Hours;
 pub use init::site_file;
+pub(crate) use lifetime::{Lifetime, TimeWanted};
 
 use serde::Deserialize;
 use space_model::spec::Runtime;

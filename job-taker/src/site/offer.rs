@@ -55,6 +55,7 @@ pub fn detect(site: &Site, gpus: usize) -> Offer {
     (offer.disk, offer.runtimes) =
         (site.disk, site.runtimes().iter().map(|runtime| runtime.name().into()).collect());
     site.list_resources(&mut offer);
+    offer.shortened = site.pilots.is_shortened;
     offer.features = Feature::all_names();
     offer.remedies = site.named_remedies().map(|(name, _)| name).collect();
     (offer.tags, offer.prefetch) = (site.tags.clone(), site.prefetch.unwrap_or(true));

@@ -112,6 +112,7 @@ impl Taker {
         mut started: mpsc::UnboundedReceiver<Progress>,
     ) -> Result<(), Error> {
         let mut stops = std::pin::pin!(stops.fuse());
+        let mut ends = self.context.site.pilots.lifetime.as_ref().map(|lifetime| lifetime.ends());
         loop {
             let now = self.now();
             let is_due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
@@ -164,25 +165,29 @@ impl Taker {
             ];
             let wake = times.into_iter().flatten().min();
             tokio::select! {
-                            biased;
-                            Some(stop) = stops.next() => self.order = Some(stop),
-                            Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
-                            Some(progress) = started.recv() => self.note(progress),
-                            Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
-                            Ok(()) = self.admission.changed() => self.update_admission(),
-                                            Ok(()) = self.condition.changed() => self.update_condition(),
-            Ok(()) = self.notice.changed() => self.update_admission(),
-                            Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
-                            Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
-                            Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
-                            () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
-                            Some(done) = self.tasks.next() => {
-                                // Handle pending starts first, since a job may have both started and ended since the last iteration.
-                                std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
-                                self.conclude(done);
-                            }
-                            () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
-                        }
+                biased;
+                Some(stop) = stops.next() => self.order = Some(stop),
+                Some(exchanged) = self.exchanges.next() => drop(self.apply_reply(exchanged)?),
+                Some(progress) = started.recv() => self.note(progress),
+                Some(()) = OptionFuture::from(self.share.as_mut().map(Share::change)) => {}
+                Ok(()) = self.admission.changed() => self.update_admission(),
+                Ok(()) = self.condition.changed() => self.update_condition(),
+                Ok(()) = self.notice.changed() => self.update_admission(),
+                Ok(()) = self.pending.changed() => self.core.note_pending(self.pending.borrow().clone()),
+                Ok(()) = self.starts_expected.changed() => self.core.note_offer_changed(),
+                Some(Ok(())) = OptionFuture::from(ends.as_mut().map(watch::Receiver::changed)) => {
+                    self.leaves = ends.as_ref().map(|end| *end.borrow() - self.began);
+                    self.core.note_offer_changed();
+                }
+                Some(_) = OptionFuture::from(self.pilots.as_mut()) => self.pilots = None,
+                () = self.context.spawner.gone(), if self.core.fault.is_none() => self.set_aside("the process that starts jobs was killed".into()),
+                Some(done) = self.tasks.next() => {
+                    // Handle pending starts first, since a job may have both started and ended since the last iteration.
+                    std::iter::from_fn(|| started.try_recv().ok()).for_each(|progress| self.note(progress));
+                    self.conclude(done);
+                }
+                () = tokio::time::sleep_until(self.began + wake.unwrap_or_default()), if wake.is_some() => {}
+            }
         }
     }
 

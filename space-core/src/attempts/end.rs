@@ -50,6 +50,7 @@ impl Attempts<'_, '_> {
         }
         result.judge();
         run.attempt.site_job_id = result.site_job_id.take().or(run.attempt.site_job_id);
+        self.charge_for_width((rank, &live), (holder, &mut run), &result)?;
         let (mut next, mut is_doubtful, mut is_blameless, mut error) = (Next::Done, false, false, None);
         if result.is_undone
             || !run.started

@@ -15,6 +15,7 @@ mod quarantine;
 mod start;
 mod timers;
 mod verdict;
+mod width;
 
 pub use lifecycle::Ending;
 pub use start::assigned;

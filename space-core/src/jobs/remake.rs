@@ -64,6 +64,10 @@ impl Jobs {
                 self.redo(tx, space, id, &ranks, Redo::LostFiles)?;
             }
         }
+        // The winner of a first-of must not be skipped before that has noticed that it is undecided again.
+        while let Some(due) = self.reviews.next_due(&self.table, false) {
+            self.review(tx, space, due, false)?;
+        }
         self.table.kept.asked_for.clear();
         self.table.kept.is_review_due = false;
         Ok(true)

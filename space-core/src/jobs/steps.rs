@@ -14,7 +14,7 @@ use space_model::job::{Cause, JobResult, Outcome, Status};
 use std::collections::BTreeMap;
 
 impl Jobs {
-    fn review(
+    pub(super) fn review(
         &mut self,
         tx: &mut Tx<'_>,
         space: &mut Space,

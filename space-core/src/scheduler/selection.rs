@@ -95,6 +95,7 @@ impl<'a> Scheduler<'a> {
                     per_share: (sharing > 1).then_some(sharing),
                     per_node: is_listed.then(|| sized.count_in(offer, &offer.capacity())),
                     nodes: needs.layout(offer).map_or(0, |layout| layout.nodes),
+                    at_most_once: needs.at_most_once,
                     tags: needs.tags.clone(),
                     time_seconds: needs.time.max(needs.least_time).map(|time| time.as_secs_f64()),
                     mean_seconds: known(self.mean_estimate(taker, first, needs.time), Basis::Batch)

@@ -202,6 +202,7 @@ impl JobTable {
         (info.cause, info.exception) = (result.cause, result.exception);
         (info.run_seconds, info.cpu_seconds, info.peak_memory) =
             (result.run_seconds, result.cpu_seconds, result.peak_memory);
+        info.processes = result.processes;
         (info.stdout, info.stderr, info.files) = (result.stdout, result.stderr, result.files);
         for file in info.files.values_mut() {
             let hash = file.hash.as_deref().unwrap_or_default();

@@ -87,14 +87,16 @@ pub fn outdated_by(
         earlier = finished.earlier;
     };
     let refusal = |why: String| Ok(Err(format!("it was run again, and {why}; submit the workflow anew")));
-    for reader in readers(graph, batch.id, number) {
-        // A step that needs success does not get a failure's files.
-        let needs_success = |edge: &Edge| matches!(edge.when, When::Success | When::Without(_));
-        if new.cause.is_some() && reader.step.node.edges().all(needs_success) {
-            continue;
-        }
-        let mut differs = old.exception != new.exception;
-        if let Some(fan) = reader.fan.filter(|_| reader.step.is_listed) {
+    let (readers, needs_success) = (readers(graph, batch.id, number), |edge: &Edge| {
+        matches!(edge.when, When::Success | When::Without(_))
+    });
+    // After a failure the old results may stay, unless some step goes on all the same and could get both.
+    if new.cause.is_some() && readers.iter().all(|reader| reader.step.node.edges().all(needs_success)) {
+        return Ok(Ok(outdated));
+    }
+    for reader in readers {
+        let mut differs = old.exception != new.exception || new.cause.is_some();
+        if let Some(fan) = reader.fan.filter(|_| reader.step.is_listed && new.cause.is_none()) {
             let [(old, old_archives), (new, new_archives)] =
                 [&old, new].map(|result| selected(result, &fan.path));
             let has_same_values =

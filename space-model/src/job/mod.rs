@@ -171,6 +171,9 @@ pub struct JobInfo {
     pub cpu_seconds: Option<f64>,
     /// Bytes.
     pub peak_memory: Option<u64>,
+    /// How many processes a job with a range of them has had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub processes: Option<u64>,
     pub stdout: Option<Content>,
     pub stderr: Option<Content>,
     pub files: BTreeMap<String, Content>,
@@ -204,6 +207,7 @@ impl JobInfo {
             run_seconds: None,
             cpu_seconds: None,
             peak_memory: None,
+            processes: None,
             stdout: None,
             stderr: None,
             files: BTreeMap::new(),

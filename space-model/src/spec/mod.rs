@@ -24,9 +24,11 @@ mod requirements;
 mod sensors;
 mod shell;
 mod software;
+mod speedup;
 #[doc(hidden)]
 pub mod startup;
 mod sweep;
+mod tuning;
 mod undo;
 
 pub use amount::Amount;
@@ -54,8 +56,12 @@ pub use sensors::{
 };
 #[doc(hidden)]
 pub use software::{ENVIRONMENT_FILES, IMAGE_ARCHIVE, ImageReference, Runtime, SIF_IMAGE, Software};
+#[doc(hidden)]
+pub use speedup::amdahl;
 pub(crate) use sweep::check_values;
 pub use sweep::{Axis, Range, Values, locate};
+#[doc(hidden)]
+pub use tuning::{Tuned, Tuning};
 
 use crate::{Invalid, invalid, limits, text::excerpt, units};
 use serde::{Deserialize, Serialize};

@@ -318,6 +318,8 @@ impl Needs {
         };
         let longest = offer.job_seconds.map(units::seconds);
         let forbidden = [
+            (offer.shortened && self.at_most_once && self.time.is_none())
+                .then(|| "an at-most-once job without a time limit in a shortened pilot".into()),
             (self.own_code && offer.applications_only)
                 .then(|| "a job's own program, setup or variables".into()),
             offer

@@ -92,6 +92,9 @@ pub struct Offer {
     /// Jobs that are still running when `seconds_left` runs out are allowed to finish.
     #[serde(skip_serializing_if = "is_default")]
     pub overtime: bool,
+    /// A pilot that got less time than usual because of estimates. It gets no at-most-once job without a time limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shortened: bool,
     /// Whether the taker sees each shared folder that it was asked about, by fingerprint.
     #[serde(skip_serializing_if = "is_default")]
     pub folders: BTreeMap<String, bool>,

@@ -245,6 +245,8 @@ pub limit: u64,
         pub per_node: Option<u64>,
         /// The nodes for each job, or zero if the jobs are not parallel.
         pub nodes: u64,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub at_most_once: bool,
         pub tags: Vec<String>,
         pub time_seconds: Option<f64>,
         /// The mean run time that is expected of these jobs.

@@ -70,8 +70,16 @@ impl Admission {
             }
             Ok(picked.into_iter().map(|(name, content)| (join(&[&folder, &name]), content)).collect())
         };
-        let mut all = collect(&space.engine, &space.files, &self.caller, (id.clone(), &pick), name).await?;
-        self.await_outputs(all.values()).await?;
+        let read = || collect(&space.engine, &space.files, &self.caller, (id.clone(), &pick), &name);
+        let mut all = read().await?;
+        // A lost file is made again, and may then differ.
+        while all.values().any(|content| content.kept_at.is_some()) {
+            self.await_outputs(all.values()).await?;
+            let earlier = std::mem::replace(&mut all, read().await?);
+            if all == earlier {
+                break;
+            }
+        }
         let (files, size) =
             (space.files.clone(), all.values().map(|content| content.size).fold(0, u64::saturating_add));
         let (source, file) = blocking(move || {

@@ -87,7 +87,12 @@ impl Authorized<can::View> {
 
     /// A file of a job's result, which may lie in one of the result's archives.
     pub async fn result_file(&self, id: Id, path: &str) -> Result<Download> {
-        let (mut info, files) = (self.job(id).await?.info, self.space()?.files.clone());
+        let (mut info, files) = (self.job(id.clone()).await?.info, self.space()?.files.clone());
+        // A lost file is made again, and may then differ.
+        if let Some(kept) = info.files.get(path).filter(|content| content.kept_at.is_some()) {
+            self.await_outputs([kept].into_iter()).await?;
+            info = self.job(id).await?.info;
+        }
         if !info.files.contains_key(path) {
             let wanted = path.to_owned();
             info = unpack(&files, info, move |file| file == wanted).await?;
