@@ -291,7 +291,7 @@ impl Tour {
 
     fn services(&mut self) {
         let service = json!({ "name": "fit", "signature": "s", "inputs": [{ "name": "n", "type": "int", "default": 1 }] });
-        let report = json!({ "name": "s", "incarnation": "s", "number": 1, "holding": [], "offer": { "services": [service] } });
+        let report = json!({ "name": "s", "incarnation": "s", "number": 1, "holding": [], "offer": { "services": [service], "remedies": ["clean"] }, "sensors": { "load": 1, "x": null }, "remedies": [{ "number": 1, "name": "clean" }] });
         self.call("POST ~/exchange", &json!({ "takers": [report] }).to_string(), 200);
         self.call("POST ~/services/{fit}/call?wait=10ms", "{}", 202);
         self.call("POST ~/services/{fit}/batches", r#"{"sweep": {"n": [1, 2]}}"#, 201);
@@ -300,7 +300,17 @@ impl Tour {
         {
             self.call(&format!("GET ~/{route}"), "", 200);
         }
+self.call("POST ~/batches?max_running=1", r#"{"command": ["x"]}"#, 201);
+self.call("GET ~/batches/{last}/descriptions", "", 400);
     }
+
+fn health(&mut self) {
+self.call("GET ~/takers/{s}/sensors", "", 200);
+self.call("POST ~/takers/{s}/remedies", r#"{"name": "clean"}"#, 200);
+self.call("GET ~/incidents", "", 200);
+self.call("POST ~/quotes", r#"{"groups": []}"#, 200);
+self.call("POST ~/wanted-files", r#"{"hashes": []}"#, 200);
+}
 
     fn users(&mut self) {
         let token = r#"{"name": "ann", "roles": {"*": "user"}, "expires_seconds": 60}"#;
@@ -326,7 +336,7 @@ impl Tour {
         tour.tuples();
         let hash = tour.files();
         tour.jobs(&hash);
-        tour.services();
+        tour.services(); tour.health();
         tour.users();
         tour
     }

@@ -85,6 +85,7 @@ const TABLE: &str = "
     Aaut    POST   ~/files
     Aautv   GET    ~/files/{hash}
     Aaut    POST   ~/missing-files
+    Aau v   POST   ~/wanted-files
     Aaut    PUT    ~/uploads/{upload}
     Aaut    GET    ~/uploads/{upload}
     Aau v   GET    ~/data
@@ -98,6 +99,10 @@ const TABLE: &str = "
     Aau v   GET    ~/takers
     Aau     POST   ~/takers/{name}/drain
     Aau     POST   ~/takers/{name}/stop
+    Aau v   GET    ~/takers/{name}/sensors
+    Aau     POST   ~/takers/{name}/remedies
+    Aau v   GET    ~/incidents
+    Aau v   POST   ~/quotes
     Aau     POST   ~/folder-checks
     Aaut    POST   ~/pilot-tokens
     Aa      DELETE ~";
