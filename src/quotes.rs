@@ -20,7 +20,9 @@ fn verdict(quote: &Quote) -> String {
 /// The options of `space submit` and `space goal` that ask for this.
 fn options(quote: &Quote) -> String {
     let budget = (quote.cost > 0.0).then(|| format!(" --budget {}", format_amount(quote.budget)));
-    let deadline = format_estimate(quote.finish_seconds);
+    // A deadline at the very finish would be out of reach by the time it is typed.
+    let minutes = (1.01 * quote.finish_seconds / 60.0 + 0.5).ceil();
+    let deadline = format_estimate(60.0 * minutes);
     format!("--deadline {deadline} --probability {}{}", percent(quote), budget.unwrap_or_default())
 }
 

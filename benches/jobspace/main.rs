@@ -92,6 +92,7 @@ type Part = (&'static str, fn(Size));
 const PARTS: &[Part] = &[
     ("paper", |size| paper::run(size.0)),
     ("date", spawning::date),
+    ("sensors", spawning::sensors),
     ("latency", spawning::latency),
     ("sleeps", spawning::sleeps),
     ("prefetch", spawning::prefetch),

@@ -48,6 +48,23 @@ pub fn date(size: Size) {
     }
 }
 
+/// The built-in sensors and four of the site's own, which are read each second, against a taker that reports none.
+pub fn sensors(size: Size) {
+    let own: String =
+        (1..=4).map(|n| format!("sensors.s{n} = {{ command = ['echo', '1'], every = '1s' }}\n")).collect();
+    let (jobs, mut samples) = (size.of(5000, 5), <[Samples; 3]>::default());
+    for _ in 0..size.of(7, 1) {
+        for (samples, site) in samples.iter_mut().zip(["report_sensors = []", "", &own]) {
+            let world = World::new();
+            let _taker = world.site("t", &format!("cpus = 2\n{site}"));
+            samples.time(|| world.sh(&format!("space run --range 1-{jobs} -- date >out")).ok());
+        }
+    }
+    let [none, built_in, own] = samples.each_ref().map(|samples| samples.rates(jobs));
+    println!("  {jobs} jobs of date: {built_in}; with four more sensors {own}; with none reported {none}");
+    verdict("times as long as with none", samples[1].median() / samples[0].median(), ..=1.03);
+}
+
 pub fn latency(size: Size) {
     let (world, hq) = (World::new(), HyperQueue::start("hq", 2));
     let (_taker, mut ours, mut theirs) =

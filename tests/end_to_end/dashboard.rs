@@ -341,3 +341,24 @@ fn a_jobs_line_starts_as_its_last_attempt_did() {
         assert_eq!(world.sh("bash line.sh").ends(code, "").stdout, printed, "{line}");
     }
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_page_of_sites_shows_sensors_and_incidents() {
+    let world = World::new();
+    world.write("hostile", HOSTILE);
+    let site = format!(
+        "sensors.heat.command = ['echo', '71']\nsensors.broken.command = ['false']\n\
+        [[remedies]]\nname = 'cool'\nwhen = 'heat > 70'\nrun = ['sh', '-c', 'cat {} >&2; false']",
+        world.path("hostile").display()
+    );
+    let _taker = world.site("north", &site);
+    let browser = Browser::new(&world);
+    browser.open(&world.sh("space dashboard").ok());
+    browser.go("sites");
+    browser.shows(&["broken unknown", "heat 71", "Remedy", "heat > 70", HOSTILE]);
+    browser.go("sites?sensors=north");
+    browser.shows(&["free_disk in GiB"]);
+    browser.screenshot("sensors");
+    is_unharmed(&browser);
+}

@@ -27,7 +27,7 @@ fn retries_go_to_another_taker_and_each_tells_its_story() {
     let story = world.space(&["why", "1.1"]).ok();
     assert!(
         story.contains("failed: exited with code 1")
-            && story.contains("    | 9999\n    | try 3\n  attempt 4 on"),
+            && story.contains("    | 9999\n    | try 3\n    sensors: "),
         "{story}"
     );
 

@@ -127,7 +127,7 @@ fn a_remedy_is_asked_for_by_name_and_only_by_those_who_run_the_taker() {
     let site = world.write("a.site", format!("shared_account = true\n{remedies}"));
     let mut taker = world.taker("a", &["--access", "site.toml", "--config", &site]);
     world.sh_as("ann", "space takers remedy a retire").ends(3, "only they or an admin");
-    world.sh("space takers remedy a 'rm -rf x'").ends(2, "its site file has retire");
+    world.sh("space takers remedy a 'rm -rf x'").ends(3, "its site file has retire");
     world.sh("space takers remedy a retire").ok();
     assert_eq!(taker.exit_code(), Some(0));
     let [own, others] = [world.sh("space incidents").ok(), world.sh_as("ann", "space incidents").ok()];

@@ -300,17 +300,17 @@ impl Tour {
         {
             self.call(&format!("GET ~/{route}"), "", 200);
         }
-self.call("POST ~/batches?max_running=1", r#"{"command": ["x"]}"#, 201);
-self.call("GET ~/batches/{last}/descriptions", "", 400);
+        self.call("POST ~/batches?max_running=1", r#"{"command": ["x"]}"#, 201);
+        self.call("GET ~/batches/{last}/descriptions", "", 400);
     }
 
-fn health(&mut self) {
-self.call("GET ~/takers/{s}/sensors", "", 200);
-self.call("POST ~/takers/{s}/remedies", r#"{"name": "clean"}"#, 200);
-self.call("GET ~/incidents", "", 200);
-self.call("POST ~/quotes", r#"{"groups": []}"#, 200);
-self.call("POST ~/wanted-files", r#"{"hashes": []}"#, 200);
-}
+    fn health(&mut self) {
+        self.call("GET ~/takers/{s}/sensors", "", 200);
+        self.call("POST ~/takers/{s}/remedies", r#"{"name": "clean"}"#, 200);
+        self.call("GET ~/incidents", "", 200);
+        self.call("POST ~/quotes", r#"{"groups": []}"#, 200);
+        self.call("POST ~/wanted-files", r#"{"hashes": []}"#, 200);
+    }
 
     fn users(&mut self) {
         let token = r#"{"name": "ann", "roles": {"*": "user"}, "expires_seconds": 60}"#;
@@ -336,7 +336,8 @@ self.call("POST ~/wanted-files", r#"{"hashes": []}"#, 200);
         tour.tuples();
         let hash = tour.files();
         tour.jobs(&hash);
-        tour.services(); tour.health();
+        tour.services();
+        tour.health();
         tour.users();
         tour
     }

@@ -61,11 +61,12 @@ impl Attempts<'_, '_> {
             return drop(self.incidents.remove(owner, |record| record.shown.id == id));
         }
         self.acquit(owner, &streak);
-        if let Some(record) = self.incidents.find(owner, |record| record.shown.id == id && record.shown.open)
-        {
-            let time = format_duration(self.tx.now.monotonic.saturating_sub(streak.since));
-            record.shown.action = format!("jobs were held back for {time}, until one did well on {node}");
-            (record.shown.open, record.jobs) = (false, (streak.jobs, 0));
+        if let Some(record) = self.incidents.find(owner, |record| record.shown.id == id) {
+            if std::mem::take(&mut record.shown.open) {
+                let time = format_duration(self.tx.now.monotonic.saturating_sub(streak.since));
+                record.shown.action = format!("jobs were held back for {time}, until one did well on {node}");
+            }
+            record.jobs = (streak.jobs, 0);
         }
     }
 

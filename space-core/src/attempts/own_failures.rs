@@ -49,10 +49,7 @@ impl Attempts<'_, '_> {
         if is_in_outage || self.count_in_quarantine(&owner, id, taker) {
             return Ok(());
         }
-        // If most jobs of an outage still fail after it, there was none.
-        let was_in = |record: &Record| record.key == error.likeness && record.jobs.0.contains(rank);
-        self.incidents.find(&owner, was_in).into_iter().for_each(|record| record.jobs.1 += 1);
-        self.incidents.remove(&owner, |record| 2 * record.jobs.1 > record.jobs.0.len());
+        self.incidents.note_failure_after_outage(&owner, &error.likeness, rank);
 
         let (spec, values) = (&description.spec, || description.bindings.visible().take(COMPARED));
         let own_inputs =

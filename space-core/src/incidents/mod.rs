@@ -12,7 +12,7 @@ use crate::caller::Caller;
 use crate::error::Result;
 use crate::store::{Key, Now, Table, Tx};
 use crate::takers::Taker;
-use crate::tuples::Ranks;
+use crate::tuples::{Rank, Ranks};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use space_model::limits;
@@ -118,6 +118,14 @@ impl Incidents {
             records.flat_map(|records| records.extract_if(.., |record| fits(record))).collect();
         self.unsaved.extend(removed.iter().map(|record| (record.shown.id, user.into())));
         removed
+    }
+
+    /// Notes that a job has failed for good. If most jobs of an outage do so after it, there was none.
+    pub fn note_failure_after_outage(&mut self, owner: &str, likeness: &str, rank: Rank) {
+        for record in self.by_user.get_mut(owner).into_iter().flatten() {
+            record.jobs.1 += u64::from(record.key == likeness && record.jobs.0.contains(rank));
+        }
+        self.remove(owner, |record| 2 * record.jobs.1 > record.jobs.0.len());
     }
 
     /// Finds the latest incident that fits, or else begins one with this cause and key.

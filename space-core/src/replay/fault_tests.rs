@@ -168,7 +168,7 @@ fn run(seed: u64, tally: &mut Tally) {
 #[test]
 fn faults_get_the_right_cause_and_healthy_takers_stay() {
     let mut tallies = BTreeMap::<_, Tally>::new();
-    for seed in crate::simulation::seeds(0..40) {
+    for seed in crate::simulation::seeds(0..200) {
         run(seed, tallies.entry(KINDS[seed as usize % 5]).or_default());
     }
     tallies.iter().for_each(|(kind, tally)| println!("{kind:?}: {tally:?}"));

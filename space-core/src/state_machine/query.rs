@@ -183,11 +183,15 @@ impl Request for GetDescriptions {
         } else if batch.workflow().is_some() {
             refuse!(Invalid, "batch {} is a workflow; submit its file again with `space submit`", batch.id);
         }
-let rare = &batch.header.rare;
-if !rare.waits.is_empty() || rare.target.is_some() || rare.max_running.or(rare.max_fails).is_some() {
-refuse!(Invalid, "batch {} has dependencies, a goal or a limit, which a copy would lack; submit it again with `space submit`", batch.id);
-}
-table.descriptions(tx, batch).map(Some)
+        let rare = &batch.header.rare;
+        if !rare.waits.is_empty() || rare.target.is_some() || rare.max_running.or(rare.max_fails).is_some() {
+            refuse!(
+                Invalid,
+                "batch {} has dependencies, a goal or a limit, which a copy would lack; submit it again with `space submit`",
+                batch.id
+            );
+        }
+        table.descriptions(tx, batch).map(Some)
     }
 }
 

@@ -82,8 +82,8 @@ function attemptItem(attempt) {
       {},
       h("strong", {}, theirs(end, 600)),
       h("small.reason", {}, facts),
-            attempt.sensors && h("small.reason", {}, readings(attempt.sensors)),
-attempt.stderr_end && h("pre.excerpt", {}, attempt.stderr_end),
+      attempt.sensors && h("small.reason", {}, readings(attempt.sensors)),
+      attempt.stderr_end && h("pre.excerpt", {}, attempt.stderr_end),
     ),
   );
 }

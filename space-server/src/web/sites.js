@@ -63,8 +63,9 @@ function nameOf(view, { taker, depth, role }) {
     {},
     h("strong", {}, theirs(taker.name, 60)),
     h("small.reason", {}, theirs(facts.filter(Boolean).join(" · "), 200)),
-        Object.keys(taker.sensors).length > 0 && h("small.reason", {}, link(view.vary({ sensors: taker.name }), readings(taker.sensors))),
-taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
+    Object.keys(taker.sensors).length > 0 &&
+      h("small.reason", {}, link(view.vary({ sensors: taker.name }), readings(taker.sensors))),
+    taker.reason && h("small.reason.failure", {}, theirs(taker.reason, 300)),
     taker.pending && h("small.reason", {}, theirs(taker.pending, 600)),
   );
 }
@@ -118,8 +119,12 @@ function usageTable(usage) {
 export async function sites(view) {
   const watched = view.query.get("sensors");
   /** @type {[{ takers: Taker[] }, { usage: SiteUsage[] }, { incidents: Incident[] }, SensorHistory | null]} */
-  const [{ takers }, { usage }, { incidents }, history] = await Promise.all([view.get("takers"), view.get("usage"), view.get("incidents"),
-    watched ? view.get(`takers/${encodeURIComponent(watched)}/sensors`).catch(() => null) : null]);
+  const [{ takers }, { usage }, { incidents }, history] = await Promise.all([
+    view.get("takers"),
+    view.get("usage"),
+    view.get("incidents"),
+    watched ? view.get(`takers/${encodeURIComponent(watched)}/sensors`).catch(() => null) : null,
+  ]);
   const [all, workers] = [tree(takers), takers.filter((taker) => !taker.mode)];
   const isUnwell = (/** @type {Taker} */ taker) => taker.state === "suspected" || taker.state === "set-aside";
   const filter = (/** @type {Event} */ event) =>
@@ -167,8 +172,13 @@ export async function sites(view) {
           ["Running", whole(sum(takers.map((taker) => taker.running))), "running"],
           ["In trouble", whole(takers.filter(isUnwell).length), "failed"],
         ]),
-            history && card("Sensors", [h("strong", {}, theirs(watched ?? "")), sensorCharts(history)], link(view.vary({ sensors: null }), "Close")),
-takers.length === 0
+      history &&
+        card(
+          "Sensors",
+          [h("strong", {}, theirs(watched ?? "")), sensorCharts(history)],
+          link(view.vary({ sensors: null }), "Close"),
+        ),
+      takers.length === 0
         ? card(
             "Takers",
             empty(
@@ -189,7 +199,7 @@ takers.length === 0
             }),
           ),
       incidents.length > 0 && card("Incidents", incidentList(incidents)),
-usage.length > 0 && card("Usage so far", usageTable(usage)),
+      usage.length > 0 && card("Usage so far", usageTable(usage)),
     ];
   };
   return { title: "Sites", draw };

@@ -45,7 +45,7 @@ interface Attempt {
   cause?: string;
   reason?: string;
   stderr_end?: string;
-    resumed_from?: number;
+  resumed_from?: number;
   sensors?: Readings;
 }
 
