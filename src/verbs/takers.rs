@@ -50,7 +50,10 @@ impl Takers {
                 if context.json {
                     return context.out.json(&Changed { changed });
                 }
-                note(format_args!("{} named {name} will run {remedy}", counted(changed, "taker")));
+                note(format_args!(
+                    "asked {} named {name} for {remedy}; `space incidents` shows the outcome",
+                    counted(changed, "taker")
+                ));
                 return Ok(());
             }
             Action::Drain { names } => (names, Stop::Drain, "drain"),

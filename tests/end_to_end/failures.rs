@@ -3,7 +3,7 @@
 use space_client::{Cause, Id, JobInfo, JobSpec, Outcome, TakerState};
 use test_support::world::{REPOSITORY, World, is_alive, until};
 
-fn job(world: &World, batch: u64, index: u64) -> JobInfo {
+pub fn job(world: &World, batch: u64, index: u64) -> JobInfo {
     world.client().job(Id::Job(batch, index)).unwrap()
 }
 

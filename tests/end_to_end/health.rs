@@ -86,7 +86,8 @@ fn jobs_choose_takers_by_their_readings() {
     world.sh("space submit --require 'level > 7' -- true").ok();
     let why = world.sh("space why last").ok();
     assert!(
-        why.contains("a lacks readings for which level > 7 (level is 1)") && why.contains("level is unknown"),
+        why.contains("a lacks what the job requires, level > 7 (level is 1)")
+            && why.contains("level is unknown"),
         "{why}"
     );
     world.write("c.level", "8");
@@ -165,4 +166,24 @@ fn a_job_that_is_about_to_fill_a_disk_is_moved() {
     assert!(
         takers_of(&world, "1") == "large" && world.sh("space incidents").ok().contains("full disk at small")
     );
+}
+
+#[test]
+fn a_remedy_may_start_a_daemon_and_shows_no_reading_that_its_site_keeps_to_itself() {
+    let world = World::new();
+    let daemon = format!(
+        "(while test ! -e go; do sleep 0.1; done; echo still here; {}) &",
+        world.note("log", "alive")
+    );
+    let _taker = world.site(
+        "a",
+        &format!(
+            "report_sensors = []\nsensors.secret.command = ['echo', '9517']\n\
+             [[remedies]]\nwhen = 'secret > 90'\nrun = ['sh', '-c', '''{daemon}''']"
+        ),
+    );
+    world.shows("space incidents", "it ran, and the condition still holds");
+    assert!(!world.sh("space incidents").ok().contains("9517"));
+    world.write("go", "");
+    world.words("log", 1);
 }

@@ -1,4 +1,4 @@
-//! What the server makes of failures, with real processes: their causes, undoing them, and quotes that allow for them.
+//! What the server makes of failures, with real processes: their causes, and quotes that allow for them.
 
 use serde_json::Value;
 use test_support::batch_system::{HASTY, Instance};
@@ -127,32 +127,6 @@ fn a_site_whose_nodes_all_fail_is_set_aside() {
 }
 
 #[test]
-fn an_undo_runs_before_each_retry_also_after_its_taker_was_lost() {
-    let world = World::with_server(&["--lease", "3s"]);
-    let [did, undid] = ["did", "undid-{}-$(cat row 2>/dev/null)"].map(|word| world.note("log", word));
-    let job = format!(
-        "{did}; echo $SPACE_ATTEMPT >row; test $SPACE_ATTEMPT != 2 || sleep 600; test $SPACE_ATTEMPT = 3"
-    );
-    let first = world.taker("a", &[]);
-    world
-        .space(&["submit", "--range", "7", "--retries", "1", "--undo", &undid, "--shell", "--", &job])
-        .ends(0, "");
-    world.words("log", 3);
-    drop(first);
-    let _second = world.taker("b", &[]);
-    world.sh("space wait 1").ok();
-    assert_eq!(world.words("log", 5), ["did", "undid-7-1", "did", "undid-7-", "did"]);
-
-    let job = format!("{}; false", world.note("runs", "x"));
-    world
-        .space(&["run", "--retries", "1", "--undo", "exit 9", "--shell", "--", &job])
-        .ends(1, "its undo failed with code 9");
-    assert_eq!(world.words("runs", 1).len(), 1);
-    world.sh("space submit --undo true --replicas 2 -- true").ends(2, "replica");
-    world.sh("space submit --checkpoint auto -- true").ends(2, "no --checkpoint auto");
-}
-
-#[test]
 fn a_quote_submits_nothing_and_a_goal_out_of_reach_gets_alternatives() {
     let world = World::new();
     let _sites = [("cheap", "cpus = 1\nprice = 1"), ("dear", "cpus = 9\nprice = 5")]
@@ -176,4 +150,69 @@ fn a_quote_submits_nothing_and_a_goal_out_of_reach_gets_alternatives() {
     let dearer =
         told.lines().find(|line| line.contains("dearer")).and_then(|line| line.split('`').nth(1)).unwrap();
     assert!(!world.sh(dearer).ends(0, "").stderr.contains("out of reach"), "{dearer}");
+}
+
+#[test]
+fn a_stretch_of_bad_inputs_that_sounds_like_an_outage_holds_up_no_other_job() {
+    let world = World::with_server(&["--lease", "9s"]);
+    let job =
+        "--range 1-30 --shell -- 'test {} -le 10 -o {} -gt 20 || { echo Connection refused >&2; exit 255; }'";
+    let _taker = world.taker("a", &[]);
+    world.sh(&format!("space run {job}")).ends(1, "20 succeeded, 10 failed");
+}
+
+#[test]
+fn a_local_run_sits_out_an_outage() {
+    let world = World::without_server();
+    let down = world.path("down").display().to_string();
+    let job = format!(
+        "test {{}} -lt 9 || test $(cat {down} 2>/dev/null | wc -l) -gt 8 || {{ echo >>{down}; echo Connection refused >&2; exit 1; }}"
+    );
+    world
+        .space(&["run", "--local", "--cpus", "1", "--range", "1-30", "--shell", "--", &job])
+        .ends(0, "30 succeeded");
+}
+
+#[test]
+fn a_job_whose_owner_has_ruled_out_retries_is_not_run_again_for_an_outage() {
+    let world = World::new();
+    let _taker = world.taker("a", &["--cpus", "1"]);
+    let cases = [
+        ("--retries 0", "Connection refused", 1),
+        ("--retry-on 75", "Connection refused", 1),
+        ("--site-retries 1", "Connection refused", 2),
+        ("", "checked out 1 seat from the licence server", 1),
+    ];
+    for (batch, (options, error, attempts)) in (1..).zip(cases) {
+        world.sh(&format!("space run {options} --range 1-4 --shell -- 'test {{}} != 4 || {{ echo {error} >&2; exit 7; }}'")).ends(1, "1 failed");
+        assert_eq!(crate::failures::job(&world, batch, 4).attempts, attempts, "{options}");
+    }
+}
+
+#[test]
+fn a_bad_node_is_found_after_a_batch_has_failed_on_the_others() {
+    let world = World::new();
+    let _nodes = nodes(&world, &["a", "b", "c"]);
+    world.sh("space run --site a,b --range 1-8 --shell -- 'sleep 0.1; test {} -lt 5'").ends(1, "4 failed");
+    world
+        .sh("space run --range 1-40 --shell -- 'test $NODE != c || { echo boom {} >&2; exit 1; }; sleep 0.3'")
+        .ok();
+}
+
+#[test]
+fn a_program_is_blamed_only_where_it_has_never_succeeded() {
+    let world = World::new();
+    let _taker = world.taker("a", &["--cpus", "1"]);
+    world.sh("space run --range 1-5 -- test {} = 0").ends(1, "the program is the likely cause");
+    world.sh("space submit --quote --time 1s -- test 1").ends(3, "have failed so far");
+    let told = world.sh("space run --range 1-5 -- test {} != 1").ends(1, "1 failed").stderr;
+    assert!(!told.contains("likely cause"), "{told}");
+    world
+        .sh("space run -- sleep 0.3; space submit --quote --time 100ms -- sleep 1")
+        .ends(3, "more than --time allows");
+    world
+        .sh("space run -- sleep x; space run -- sleep x; space run --shell -- 'echo x >/dev/full'")
+        .ends(1, "");
+    assert_eq!(causes(&world), ["program test", "input some jobs of sleep", "disk a"]);
+    world.sh("space submit --quote --time 1h --retries 4294967295 -- other").ok();
 }

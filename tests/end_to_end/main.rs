@@ -90,5 +90,6 @@ mod tables;
 mod tls;
 mod tuned;
 mod tuples;
+mod undo;
 mod webhooks;
 mod workflows;

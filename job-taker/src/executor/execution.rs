@@ -74,6 +74,15 @@ impl Job {
         if let Some(said) = stderr.bytes.as_ref().filter(|_| site.prologue.is_some()) {
             scripts::blame_prologue(&mut result, said);
         }
+        if result.cause == Some(Cause::Cancelled)
+            && spec.recovery.undo.is_some()
+            && !self.control.borrow().end
+        {
+            result = JobResult::failure(
+                Cause::Lost,
+                "its taker had no contact with the server, and ended it so that it can be undone",
+            );
+        }
         result.processes = command::processes(&self.context, paths.job, &*self.backend);
         result.judge();
         if result.cause.is_some_and(|cause| cause != Cause::Released) || !spec.recovery.rules.is_empty() {
@@ -89,8 +98,11 @@ impl Job {
                 written(Stream::Stdout, &spec.command.stdout, &stdout).await,
                 written(Stream::Stderr, &spec.command.stderr, &stderr).await,
             ];
-            let (spec, mut judged) = (spec.clone(), result.clone());
+            let (spec, mut judged, has_undone) = (spec.clone(), result.clone(), self.undoes_in_script());
             let judging = off_thread(move || {
+                if let Some(reason) = streams[1].failed_undo().filter(|_| has_undone) {
+                    return Ok(JobResult::failure(Cause::Start, reason));
+                }
                 rules::judge(&spec, &mut judged, &streams);
                 Ok(judged)
             });
@@ -105,6 +117,10 @@ impl Job {
         )
     }
 
+    fn undoes_in_script(&self) -> bool {
+        self.start.assignment.must_undo && self.backend.is_remote()
+    }
+
     /// Launches the program and waits for its end. None if the spawner is gone.
     async fn supervise(
         &self,
@@ -113,7 +129,7 @@ impl Job {
     ) -> Option<Ended> {
         let (context, lease) = (&*self.context, &self.start.assignment.lease);
         let software = self.software.get().map(|(runtime, provided)| (*runtime, &**provided));
-        let undoing = self.start.assignment.must_undo.then(|| {
+        let undoing = self.undoes_in_script().then(|| {
             let mut start = Box::new(self.start.clone());
             start.assignment.spec.undo_first();
             start
@@ -163,9 +179,10 @@ impl Job {
         };
         let ending = async {
             tokio::select! {
-                () = self.until(|control| control.end) => {}
-                () = saving => {}
-            }
+                            () = self.until(|control| control.end) => {}
+                            () = saving => {}
+            () = self.until_cut_off() => {}
+                        }
             self.backend.stop(self.run);
             std::future::pending().await
         };

@@ -161,11 +161,16 @@ impl Job {
             Ok(staged) => staged,
             Err(reason) => return (JobResult::failure(Cause::Staging, reason.to_string()), true),
         };
+        let undo_seconds = match self.undo_earlier(&paths).await {
+            Ok(seconds) => seconds,
+            Err(failure) => return (failure, true),
+        };
         let (mut result, LeftBehind { folder: folder_left, remains }) = match spec.has_program() {
             false => (JobResult::exited(0), LeftBehind::folder(true)),
             true if spec.recovery.checkpoint.is_empty() => self.execute(&paths, None).await,
             true => Box::pin(self.execute_with_checkpoints(&paths)).await,
         };
+        result.run_seconds = result.run_seconds.map(|own| own + undo_seconds);
         if let Some((_, image)) =
             self.software.get().filter(|(_, image)| super::container::has_lost(image, &result))
         {

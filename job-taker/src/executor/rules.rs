@@ -2,6 +2,7 @@
 
 use space_model::job::{JobResult, end_of};
 use space_model::limits;
+use space_model::spec::undo::UNDO_FAILED;
 use space_model::spec::{JobSpec, Rule};
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek};
@@ -39,6 +40,12 @@ impl Written {
             line.drain(..line.len().saturating_sub(kept));
         }
         Some(false)
+    }
+
+    /// The last line, if that says that an undo has kept the program from starting.
+    pub fn failed_undo(&self) -> Option<String> {
+        let end = if let Self::Bytes(bytes) = self { end_of(bytes) } else { self.end() };
+        end?.lines().last().filter(|line| line.starts_with(UNDO_FAILED)).map(String::from)
     }
 
     fn end(&self) -> Option<String> {

@@ -45,8 +45,10 @@ impl Rule<'_> {
     }
 
     fn describe(&self) -> Option<String> {
-        let readings = describe_readings(self.sensors().map(|name| (name, self.reading(name))));
-        Some(format!("{} ({readings})", self.remedy.when.as_ref()?))
+        let reported = self.sensors().filter(|name| self.shared.site.reports(name));
+        let (when, readings) =
+            (self.remedy.when.clone()?, describe_readings(reported.map(|name| (name, self.reading(name)))));
+        Some(if readings.is_empty() { when } else { format!("{when} ({readings})") })
     }
 
     /// It is not repeated before all its sensors have been read again in their own time.
@@ -97,7 +99,7 @@ impl Rule<'_> {
         } else if !is_requested && past.runs.last().is_some_and(|run| run.elapsed() < self.pause()) {
             return;
         }
-        let ran = tool::run(self.shared.command(&remedy.run), b"", remedy.time).await;
+        let ran = tool::run_unattended(self.shared.command(&remedy.run), remedy.time).await;
         (past.has_given_up, _) = (remedy.then == Then::Drain, past.runs.push(Instant::now()));
         self.shared.round.send_modify(|round| *round += 1);
         let round = *self.shared.round.borrow();

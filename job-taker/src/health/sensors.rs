@@ -24,7 +24,7 @@ enum Source {
 }
 
 pub async fn ask(shared: &Shared, sensor: &Sensor) -> Result<f64, String> {
-    let printed = tool::run(shared.command(&sensor.command), b"", sensor.time)
+    let printed = tool::run_unattended(shared.command(&sensor.command), sensor.time)
         .await
         .map_err(|error| error.to_string())?;
     let number = printed.trim().trim_end_matches('%').parse().ok().filter(|number: &f64| number.is_finite());

@@ -9,8 +9,9 @@ use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
+use tokio::sync::watch;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ToolError {
@@ -68,4 +69,44 @@ pub async fn run(mut command: Command, input: &[u8], limit: Duration) -> Result<
     Err(ToolError::Failed(
         said.map_or_else(|| format!("{name} failed ({})", output.status), |said| said.replace('\n', "; ")),
     ))
+}
+
+/// Keeps the end of what comes through a pipe, for as long as any process has it open.
+fn follow(pipe: Option<impl AsyncRead + Unpin + Send + 'static>) -> watch::Receiver<Vec<u8>> {
+    const KEPT: usize = 4096;
+    let (sender, receiver) = watch::channel(Vec::new());
+    tokio::spawn(async move {
+        let (Some(mut pipe), mut piece) = (pipe, vec![0; KEPT]) else { return };
+        while let Ok(length @ 1..) = pipe.read(&mut piece).await {
+            sender.send_modify(|end| {
+                end.extend(&piece[..length]);
+                end.drain(..end.len().saturating_sub(KEPT));
+            });
+        }
+    });
+    receiver
+}
+
+/// Like [`run`], for a command that may print without end or start a daemon. It returns the end of the standard output.
+pub async fn run_unattended(mut command: Command, limit: Duration) -> Result<String, ToolError> {
+    /// How long the output is waited for after the exit, since a daemon keeps the pipes open.
+    const LAST_OUTPUT: Duration = Duration::from_secs(1);
+    let name = command.as_std().get_program().to_string_lossy().into_owned();
+    let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
+    let mut child = child.context(|error| format!("{name} cannot be started: {error}"))?;
+    let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+    let mut streams = [follow(child.stdout.take()), follow(child.stderr.take())];
+    let late = |_| ToolError::TimedOut { name: name.clone(), limit };
+    let status = tokio::time::timeout(limit, child.wait()).await.map_err(late)??;
+    group.0 = None;
+    let closed = futures_util::future::join_all(
+        streams.iter_mut().map(|stream| async { stream.wait_for(|_| false).await.is_err() }),
+    );
+    tokio::time::timeout(LAST_OUTPUT, closed).await.ok();
+    let [stdout, stderr] = streams.map(|stream| stream.borrow().clone());
+    if status.success() {
+        return Ok(String::from_utf8_lossy(&stdout).into());
+    }
+    let said = space_model::job::end_of(&stderr).map(|said| format!(": {}", said.replace('\n', "; ")));
+    Err(ToolError::Failed(format!("{name} failed ({status}){}", said.unwrap_or_default())))
 }

@@ -17,7 +17,7 @@ const BYTES_LEFT: u64 = 16 << 20;
 pub(super) struct DiskWatch {
     /// When the free bytes were last read, and how many there were.
     latest: (Duration, Option<u64>),
-    pub is_measuring: bool,
+    is_measuring: bool,
 }
 
 impl Taker {
@@ -28,17 +28,7 @@ impl Taker {
     }
 
     pub(super) fn check_disk(&mut self) {
-        let (now, free) = (self.now(), host::free_disk(&self.context.root));
-        let (then, earlier) = std::mem::replace(&mut self.disk.latest, (now, free));
-        let Some((free, taken)) =
-            free.zip(earlier).map(|(free, earlier)| (free, earlier.saturating_sub(free)))
-        else {
-            return;
-        };
-        let rate = taken as f64 / (now - then).as_secs_f64();
-        if taken == 0 || free > BYTES_LEFT.max((rate * SECONDS_LEFT) as u64) {
-            return;
-        }
+        let (now, root, (then, earlier)) = (self.now(), self.context.root.clone(), self.disk.latest);
         let folders = self.controls.iter().filter(|(lease, _)| !self.uploading.contains(*lease)).map(
             |(lease, control)| {
                 let folder = self.context.spawner.folder(control.borrow().run);
@@ -46,18 +36,32 @@ impl Taker {
             },
         );
         let folders: Vec<_> = folders.collect();
+        // The folder may be on a file server that hangs, so even its free bytes are read on another thread.
         let measure = move || {
-            let sizes = folders
-                .into_iter()
-                .map(|(lease, own)| (own.iter().map(|folder| size_of_tree(folder)).sum::<u64>(), lease));
-            // A job that is small beside what is left is not what fills the disk.
-            Ok(sizes.max().filter(|(bytes, _)| *bytes >= free.max(taken / 2)).map(|(bytes, lease)| DiskHog {
-                lease,
-                bytes,
-                free,
-            }))
+            let free = host::free_disk(&root);
+            let hog = free.zip(earlier).and_then(|(free, earlier)| {
+                let taken = earlier.saturating_sub(free);
+                let rate = taken as f64 / (now - then).as_secs_f64();
+                if taken == 0 || free > BYTES_LEFT.max((rate * SECONDS_LEFT) as u64) {
+                    return None;
+                }
+                let sizes = folders
+                    .into_iter()
+                    .map(|(lease, own)| (own.iter().map(|folder| size_of_tree(folder)).sum::<u64>(), lease));
+                // A job that is small beside what is left is not what fills the disk.
+                let (bytes, lease) = sizes.max().filter(|(bytes, _)| *bytes >= free.max(taken / 2))?;
+                Some(DiskHog { lease, bytes, free })
+            });
+            Ok((free, hog))
         };
-        self.disk.is_measuring = true;
-        self.tasks.push(Box::pin(async { TaskResult::Disk(off_thread(measure).await.ok().flatten()) }));
+        (self.disk.is_measuring, self.disk.latest.0) = (true, now);
+        self.tasks.push(Box::pin(async { TaskResult::Disk(off_thread(measure).await.unwrap_or_default()) }));
+    }
+
+    pub(super) fn note_disk(&mut self, (free, hog): (Option<u64>, Option<DiskHog>)) {
+        (self.disk.is_measuring, self.disk.latest.1) = (false, free);
+        if hog.is_some() {
+            self.core.note_disk_hog(hog);
+        }
     }
 }

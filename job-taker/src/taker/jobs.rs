@@ -63,10 +63,7 @@ impl Taker {
                 return self.retired.retain(|context| Arc::strong_count(context) > 1);
             }
             TaskResult::Folder(fingerprint, is_seen) => return self.core.note_folder(fingerprint, is_seen),
-            TaskResult::Disk(hog) => {
-                self.disk.is_measuring = false;
-                return self.core.note_disk_hog(hog);
-            }
+            TaskResult::Disk(measured) => return self.note_disk(measured),
             TaskResult::Store(result) => return self.note_store_result(result),
             TaskResult::Reopened(Err(_)) => return self.reopen_context(),
         };

@@ -50,7 +50,7 @@ enum TaskResult {
     Folder(String, bool),
     Reopened(io::Result<Box<JobContext>>),
     Store(store::StoreResult),
-    Disk(Option<space_model::wire::DiskHog>),
+    Disk((Option<u64>, Option<space_model::wire::DiskHog>)),
 }
 
 struct Taker {

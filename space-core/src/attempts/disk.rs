@@ -8,10 +8,6 @@ use crate::tuples::{Holder, Token};
 use space_model::job::{Cause, JobResult};
 use space_model::units::format_size;
 use space_model::wire::{DiskHog, IncidentCause};
-use std::time::Duration;
-
-/// The processes of a job with an undo must have ended before the next attempt undoes their work.
-const UNTIL_ENDED: Duration = Duration::from_secs(10);
 
 impl Attempts<'_, '_> {
     /// Ends the attempt, if another taker has far more room. Otherwise it goes on, since it may
@@ -63,9 +59,6 @@ impl Attempts<'_, '_> {
         live.course.least_disk = Some(wanted);
         live.timing.straggles = false;
         live.timing.due = live.timing.due.filter(|_| live.pause.is_some() || !live.runs.is_empty());
-        if spec.recovery.undo.is_some() {
-            live.pause_for(UNTIL_ENDED, now);
-        }
         self.place(rank, live)
     }
 }

@@ -107,18 +107,22 @@ impl Attempts<'_, '_> {
         }
         let Some((taker, record)) = taker.zip(run_of_failures) else { return Ok(Finding::Stands) };
         let run_time = units::seconds(doubted.result.run_seconds.unwrap_or(0.0));
-        let (unknown, mut has_witness) = (TrackRecord::default(), false);
+        let (unknown, blame, mut has_witness) =
+            (TrackRecord::default(), &batch.runtime_stats(rank).blame, false);
         for other in others {
             let theirs = other.records.get(owner).unwrap_or(&unknown);
             let alike = self.jobs_on(other).filter(|(rank, _)| {
-                !theirs.has_failed && self.table.runtime_stats(*rank).is_some_and(|kind| kind.task == *task)
+                // Its failures in other batches say nothing about this one.
+                let is_well =
+                    !theirs.has_failed || similar_jobs.contains(rank) && !blame.is_failing(other.holder);
+                is_well && self.table.runtime_stats(*rank).is_some_and(|kind| kind.task == *task)
             });
             let longest = alike.map(|(_, live)| now.monotonic.saturating_sub(live.timing.began)).max();
             let does_well = theirs.does_well(task, record.failing_since)
                 || longest.is_some_and(|time| time > SETTLING.max(2 * run_time))
                 || !theirs.has_failed && other.held.is_empty() && record.failures >= LONG_STREAK;
             if does_well
-                && record.is_suspicious(Some(theirs))
+                && (record.is_suspicious(Some(theirs)) || blame.is_suspicious(holder))
                 && record.failing_since + SETTLING <= now.monotonic
             {
                 return Ok(Finding::Suspect);

@@ -23,6 +23,14 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// The most jobs that are searched for one that does well, and the most takers that are counted.
 const EXAMINED: usize = 1024;
 
+/// False if the job's owner has ruled out a retry after this failure.
+fn may_run_again(spec: &JobSpec, result: &JobResult) -> bool {
+    let codes = &spec.recovery.retry_on;
+    result
+        .status()
+        .is_none_or(|code| spec.recovery.retries != Some(0) && (codes.is_empty() || codes.contains(&code)))
+}
+
 impl Attempts<'_, '_> {
     /// The node of an attempt that has started during a streak, and has run far longer than the failed ones.
     fn witness(&self, streak: &Streak) -> Option<String> {
@@ -211,17 +219,19 @@ impl Attempts<'_, '_> {
         }
         let (is_held, is_blameless) = (streak.hold.is_some(), streak.is_everywhere);
         let has_started = run.started || result.status().is_some();
+        let is_free_probe = is_held && !is_new && spec.recovery.site_retries.is_none();
         let runs_again = is_shared
             && !streak.is_spent
             && !(spec.recovery.at_most_once && has_started)
-            && (live.course.rechecks < allowed || is_held && !is_new)
+            && may_run_again(spec, result)
+&& (live.course.rechecks < allowed || is_free_probe)
             // A failure to stage has retries of its own.
             && (is_held || result.cause.is_some_and(Cause::is_own));
         self.incidents.outages.put(&owner, streak);
         if !runs_again {
             return Ok(None);
         }
-        live.course.rechecks += u32::from(is_new || !is_held);
+        live.course.rechecks += u32::from(!is_free_probe);
         live.course.note_taker(&run.attempt.taker, !is_blameless);
         add(result, "that may be an outage, so it runs again");
         Ok(Some((if is_held { Duration::ZERO } else { PAUSE }, is_blameless)))

@@ -18,11 +18,13 @@ fn describe(record: &mut Record) {
     };
     record.shown.subject = match record.shown.cause {
         IncidentCause::Program => record.task.clone(),
+        IncidentCause::Disk => record.shown.takers.join(", "),
         _ if record.values.is_empty() => format!("some jobs of {}", record.task),
         _ => record.values.iter().map(value).collect::<Vec<_>>().join(" "),
     };
     record.shown.action = match record.shown.cause {
         IncidentCause::Program => "the jobs have failed, and none like them has succeeded",
+        IncidentCause::Disk => "the jobs have failed; make room, and then `space retry` runs them again",
         _ => "the jobs have failed, while others like them succeed",
     }
     .into();
@@ -39,7 +41,10 @@ impl Attempts<'_, '_> {
         let (description, now) = (self.table.describe(self.tx, rank, Some(&live.course))?, self.tx.now.wall);
         let (error, batch) = (ErrorText::of(result, &description.bindings), self.table.batch_of(rank)?);
         let (owner, id, job) = (batch.header.owner.clone(), batch.id, batch.job_id(rank));
-        let has_succeeded = batch.runtime_stats(rank).run_times.mean().is_some();
+        // A job that is alone in its batch is compared with earlier jobs of its program.
+        let (stats, similar) = (batch.runtime_stats(rank), batch.similar_jobs(rank));
+        let has_succeeded = stats.run_times.mean().is_some()
+            || similar.start() == similar.end() && self.accounting.estimates().mean_of(&stats.task).is_some();
         let is_in_outage = self
             .incidents
             .outages
@@ -57,8 +62,12 @@ impl Attempts<'_, '_> {
         let inputs: Vec<_> = own_inputs.map(|input| input.content()).take(COMPARED).collect();
         let values: Vec<_> =
             values().map(|(name, value)| (excerpt(name).to_string(), excerpt(value).to_string())).collect();
-        let (task, cause) =
-            (spec.task_type(), if has_succeeded { IncidentCause::Input } else { IncidentCause::Program });
+        let task = spec.task_type();
+        let cause = match has_succeeded {
+            _ if error.is_full_disk() => IncidentCause::Disk,
+            true => IncidentCause::Input,
+            false => IncidentCause::Program,
+        };
         let is_it = |record: &Record| {
             let has_same_input =
                 cause == IncidentCause::Input && record.inputs.iter().any(|input| inputs.contains(input));
@@ -84,14 +93,18 @@ impl Attempts<'_, '_> {
         let (owner, task) = (&batch.header.owner, &batch.runtime_stats(rank).task);
         let is_blamed = |record: &Record| {
             record.shown.cause == IncidentCause::Program
-                && record.shown.batches == [batch.id]
+                && record.shown.batches.contains(&batch.id)
                 && task.split('/').any(|part| part == record.task)
         };
         while let Some(record) =
             self.incidents.find(owner, is_blamed).filter(|_| !batch.details.reopened.contains(rank))
         {
-            record.shown.cause = IncidentCause::Input;
-            describe(record);
+            if record.shown.batches.len() > 1 {
+                record.shown.batches.retain(|other| *other != batch.id);
+            } else {
+                record.shown.cause = IncidentCause::Input;
+                describe(record);
+            }
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Attempts<'_, '_> {
             IncidentCause::Node => {
                 cause == IncidentCause::Site && takers.iter().any(|taker| is_about(record, taker))
             }
-            IncidentCause::Input | IncidentCause::Program | IncidentCause::Outage => {
+            IncidentCause::Input | IncidentCause::Program | IncidentCause::Outage | IncidentCause::Disk => {
                 error.as_ref().is_some_and(|error| error.likeness == record.key)
                     && record.shown.takers.iter().all(|name| takers.iter().any(|taker| taker.name == *name))
             }

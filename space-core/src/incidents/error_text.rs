@@ -33,6 +33,10 @@ const SHARED: [&str; 24] = [
     "disk quota exceeded",
 ];
 
+/// Programs also name their licence server when all is well, so that needs one of these words in its line.
+const TROUBLE: [&str; 9] =
+    ["not", "n't", "no ", "unable", "unavailable", "unreachable", "down", "fail", "error"];
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct ErrorText {
     /// As the job or its taker wrote it.
@@ -46,6 +50,10 @@ pub struct ErrorText {
 }
 
 impl ErrorText {
+    pub fn is_full_disk(&self) -> bool {
+        ["no space left on device", "disk quota exceeded"].contains(&&*self.likeness)
+    }
+
     pub fn of(result: &JobResult, bindings: &Bindings) -> Self {
         let inline = result.stderr.as_ref().and_then(|stderr| end_of(stderr.data.as_deref()?));
         let said = inline.or_else(|| result.stderr_end.clone());
@@ -58,7 +66,14 @@ impl ErrorText {
             said.lines().map(str::trim).filter(|line| !line.is_empty()).rev().take(3).chain([reason]);
         let external = last.clone().find_map(|line| {
             let lower = line.to_lowercase();
-            SHARED.into_iter().find(|phrase| lower.contains(phrase)).map(|phrase| (line, phrase))
+            let is_trouble = |phrase: &&str| {
+                !phrase.starts_with("licen") || TROUBLE.iter().any(|word| lower.contains(word))
+            };
+            SHARED
+                .into_iter()
+                .filter(is_trouble)
+                .find(|phrase| lower.contains(phrase))
+                .map(|phrase| (line, phrase))
         });
         let line = external.map(|(line, _)| line).or(last.next()).unwrap_or_default();
         let likeness = match external {

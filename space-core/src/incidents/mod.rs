@@ -172,6 +172,12 @@ impl Incidents {
         (record.shown.condition, record.shown.error) = (run.condition.map(cut), run.error.map(cut));
     }
 
+    pub fn blames_program(&self, owner: &str, task: &str) -> bool {
+        self.of(owner).any(|record| {
+            record.shown.cause == IncidentCause::Program && record.shown.count > 1 && record.task == task
+        })
+    }
+
     /// Says so if a batch's jobs fail wherever they run.
     pub fn diagnosis(&self, owner: &str, batch: u64) -> Option<String> {
         let Incident { count, takers, error, .. } =

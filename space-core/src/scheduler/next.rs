@@ -71,6 +71,10 @@ impl Scheduler<'_> {
     }
 
     fn rejection(&self, taker: &Taker, rank: Rank, queue: &QueueKey, now: Now) -> Option<Rejection> {
+        // An undo must not begin while the attempt before it, or that one's own undo, still runs.
+        if queue.needs.has_undo() && self.table.space_limits.ending_within(&(rank..=rank)).next().is_some() {
+            return Some(Rejection::Firm);
+        }
         let live = self.table.live.get(&rank)?;
         let runs_on = |taker: &Taker| live.runs.iter().any(|run| run.attempt.taker == taker.name);
         // Jobs that were lost together never share a taker on their last try. So only the job that kills its taker fails.
@@ -156,6 +160,24 @@ impl Scheduler<'_> {
             && !self.stays_with_inputs(taker, queue, rank, now)
     }
 
+    /// The last of the jobs that are held back with this one. If that succeeds, the others have only met a stretch of bad inputs.
+    fn far_probe(
+        &self,
+        taker: &Taker,
+        queue: &QueueKey,
+        (ready, rank): (&Ranks, Rank),
+        now: Now,
+    ) -> Option<Rank> {
+        let streak = self.outages.holding(&queue.owner, rank, taker.node())?;
+        let group = streak.groups.iter().find(|group| group.contains(&rank))?;
+        let mut last = ready.iter();
+        last.advance_back_to(*group.end());
+        last.rev()
+            .take_while(|other| *other >= rank)
+            .take(PASSED_OVER)
+            .find(|last| self.may_have(taker, queue, *last, now))
+    }
+
     fn head(&self, taker: &Taker, queue: &QueueKey, now: Now) -> Option<Rank> {
         let (selected, mut second_best) = (&*self.selected(taker, queue)?, None);
         let mut next = 0;
@@ -171,7 +193,7 @@ impl Scheduler<'_> {
         });
         for rank in ranks.take(PASSED_OVER + taker.held.len()) {
             match self.rejection(taker, rank, queue, now) {
-                None => return Some(rank),
+                None => return self.far_probe(taker, queue, (selected, rank), now).or(Some(rank)),
                 Some(Rejection::Mild) => second_best = second_best.or(Some(rank)),
                 Some(Rejection::Firm) => {}
             }

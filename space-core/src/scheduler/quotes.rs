@@ -12,6 +12,7 @@ use crate::store::Now;
 use crate::table::{QueueKey, RuntimeStats, Target, task_name};
 use crate::takers::Taker;
 use space_model::spec::Recovery;
+use space_model::units::{format_duration, seconds};
 use space_model::wire::{Quote, QuoteRequest};
 use std::collections::BTreeSet;
 
@@ -74,7 +75,8 @@ impl Stage {
         let slots = lanes.iter().map(|lane| lane.count as f64).sum::<f64>().min(most as f64);
         // Replicas need takers of their own.
         let takers = lanes.iter().map(|lane| &lane.taker).collect::<BTreeSet<_>>().len() as f64;
-        let aim = Aim::new(&self.recovery, risk, seconds_left, (slots / self.jobs).min(takers));
+        let mut aim = Aim::new(&self.recovery, risk, seconds_left, (slots / self.jobs).min(takers));
+        aim.replicas = aim.replicas.map(|replicas| replicas.min(takers as u32));
         let protection =
             lanes.iter().max_by_key(|lane| lane.count)?.model.protect(&aim).within(&self.recovery);
         let sampler = Sampler::new(&lanes, self.jobs, self.estimate, protection, most)?;
@@ -84,7 +86,7 @@ impl Stage {
 
 /// Whether one quote is no worse than another in any respect, give or take the noise of sampling.
 fn covers(one: &Quote, other: &Quote) -> bool {
-    one.finish_seconds <= other.finish_seconds * 1.02
+    one.finish_seconds <= other.finish_seconds * 1.02 + 1.0
         && one.probability >= other.probability - 0.005
         && one.cost <= other.cost * 1.02
         && one.shortfalls.iter().all(|shortfall| other.shortfalls.contains(shortfall))
@@ -223,6 +225,17 @@ impl Scheduler<'_> {
                     Conflict,
                     "there is no way to run {task}: {}",
                     self.describe_mismatch(owner, &queue.needs, now)
+                );
+            }
+            let usual =
+                self.accounting.estimates().mean_of(&stats.task).filter(|_| group.estimate_seconds.is_none());
+            if let Some(usual) =
+                usual.filter(|usual| queue.needs.time.is_some_and(|limit| *usual > limit.as_secs_f64()))
+            {
+                refuse!(
+                    Conflict,
+                    "{task} has taken about {} so far, which is more than --time allows; raise that",
+                    format_duration(seconds(usual))
                 );
             }
             let ahead = |forecast: &Forecast<'_>| {

@@ -102,7 +102,10 @@ impl Sampler {
         let exhausts = |slot: &Slot| {
             let model = slot.lane.model;
             let cut = JobModel { risk: crate::accounting::Risk { per_attempt: 0.0, ..model.risk }, ..model };
-            model.risk.per_attempt.powf(f64::from(protection.retries + 1) * f64::from(protection.replicas))
+            model
+                .risk
+                .per_attempt
+                .powf((f64::from(protection.retries) + 1.0) * f64::from(protection.replicas))
                 + cut.course(protection.interval).chance_of_more_failures(protection.lost_retries)
         };
         let examined = slots.iter().step_by(slots.len().div_ceil(16).max(1));

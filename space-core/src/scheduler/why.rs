@@ -188,7 +188,7 @@ impl Scheduler<'_> {
         let mut holds = fitting.clone().map(|taker| self.outages.holding(owner, rank, taker.node()));
         if let Some(streak) = holds.next().flatten().filter(|_| holds.all(|other| other.is_some())) {
             return Some((
-                false,
+                true,
                 format!(
                     "they are held back during an outage, and one is tried now and then: {}",
                     streak.error

@@ -1,6 +1,7 @@
 //! Carries out the requests about sensors, remedies, incidents and quotes.
 
 use super::{Answer, Context, Reply, Request, StateMachine};
+use crate::error::refuse;
 use crate::store::Tx;
 use space_model::wire::{Changed, IncidentList, QuoteList, QuoteRequest, SensorHistory};
 
@@ -51,7 +52,23 @@ impl Request for GetQuotes {
     type Reply = QuoteList;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(QuoteList { quotes: machine.jobs.scheduler().quote(&context.caller.user, self.0, tx.now)? }))
+        let owner = &context.caller.user;
+        for group in &self.0.groups {
+            let has_succeeded = machine
+                .jobs
+                .accounting
+                .estimates()
+                .mean_of(&crate::table::task_name(owner, &group.task))
+                .is_some();
+            if !has_succeeded && machine.jobs.incidents.blames_program(owner, &group.task) {
+                refuse!(
+                    Conflict,
+                    "all jobs of {} have failed so far, as `space incidents` shows; run one that succeeds first",
+                    group.task
+                );
+            }
+        }
+        Ok(Some(QuoteList { quotes: machine.jobs.scheduler().quote(owner, self.0, tx.now)? }))
     }
 }
 

@@ -29,7 +29,8 @@ mod speedup;
 pub mod startup;
 mod sweep;
 mod tuning;
-mod undo;
+#[doc(hidden)]
+pub mod undo;
 
 pub use amount::Amount;
 #[doc(hidden)]

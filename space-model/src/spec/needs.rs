@@ -216,7 +216,7 @@ impl fmt::Display for UnmetRequirement<'_> {
             }
             Self::Feature(feature) => write!(f, "the feature {} (upgrade its job-taker)", feature.name()),
             Self::Readings(condition, ref readings) => {
-                write!(f, "readings for which {condition} ({readings})")
+                write!(f, "what the job requires, {condition} ({readings})")
             }
             Self::Permission(ref what) => write!(f, "its site's permission for {what}"),
             Self::Application(name, None) => write!(f, "the application {name}"),
@@ -233,6 +233,10 @@ impl fmt::Display for UnmetRequirement<'_> {
 }
 
 impl Needs {
+    pub fn has_undo(&self) -> bool {
+        self.features.contains(&Feature::Undo)
+    }
+
     pub fn is_parallel(&self) -> bool {
         self.shape.is_some()
     }

@@ -91,7 +91,8 @@ impl TakerExpression {
         let could_know = |name: &str| {
             BUILT_IN_SENSORS.contains(&name) || fact(name).is_some() || offer.readings.contains_key(name)
         };
-        match is_for_pilots && offer.pilot_readings.is_none() {
+        let is_site_wide = self.named().all(|name| matches!(name, "price" | "speed"));
+        match is_for_pilots && offer.pilot_readings.is_none() && !is_site_wide {
             true => self.named().all(could_know),
             false => self.value(offer).is_some_and(|value| value != 0.0),
         }

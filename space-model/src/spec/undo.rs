@@ -1,7 +1,16 @@
 //! Turns a job's undo code into something that a taker can run.
 
-use super::{JobSpec, SHELL};
+use super::{JobSpec, SHELL, shell_quote};
+
 use crate::{Invalid, invalid};
+
+/// How the last line of a job's standard error begins if [`JobSpec::undo_first`] has kept its program from starting.
+pub const UNDO_FAILED: &str = "its undo failed with code";
+
+/// Like the program, the undo sees only what the setup lines export. In a shell of its own, `set -e` works too.
+fn in_shell(code: &str) -> String {
+    format!("\"${{BASH:-sh}}\" -c {} undo </dev/null", shell_quote(code))
+}
 
 impl JobSpec {
     pub(super) fn check_undo(&self) -> Result<(), Invalid> {
@@ -15,24 +24,28 @@ impl JobSpec {
             invalid!(
                 "an undo would take back the work that a checkpoint goes on from; leave out one or the other"
             );
-        } else if self.command.call.is_some() || self.command.service.is_some() || !self.has_program() {
+        } else if self.command.call.is_some() || self.command.service.is_some() {
             invalid!("only a job that runs a command can have an undo");
         }
         Ok(())
     }
 
-    /// Has the undo run after the setup lines. If it fails, the program does not start.
+    /// Has the undo run after the setup lines, for a batch job, which is one script. If it fails, the program does not start.
+    /// Otherwise what it prints is dropped, since the job's rules are about the program's output.
     #[doc(hidden)]
     pub fn undo_first(&mut self) {
         self.command.setup.extend(self.recovery.undo.iter().map(|code| {
-            format!("( :\n{code}\n) </dev/null >&2 || {{ code=$?; echo \"its undo failed with code $code\" >&2; exit $code; }}")
+            let failure = format!(r#"printf '%s\n{UNDO_FAILED} %s\n' "$space_said" $? >&2; exit 125"#);
+            format!("space_said=$({} 2>&1) || {{ {failure}; }}", in_shell(code))
         }));
     }
 
     /// Has the undo run in the place of the program, as one process in the same environment.
     #[doc(hidden)]
     pub fn undo_only(&mut self) {
-        self.undo_first();
+        self.command
+            .setup
+            .extend(self.recovery.undo.iter().map(|code| format!("exec {} >&2", in_shell(code))));
         let command = &mut self.command;
         (command.executable, command.arguments) = (Some(SHELL.into()), vec!["-c".into(), ":".into()]);
         (command.executables, command.stdin, command.stdout, command.stderr) = Default::default();

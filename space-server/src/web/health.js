@@ -38,7 +38,8 @@ export function sensorCharts(history) {
     times.findLastIndex((time) => time <= timeAt(step / (STEPS - 1))),
   );
   return Object.entries(history.sensors).map(([name, values]) => {
-    const [label, unit] = IN_BYTES.includes(name) ? [`${name} in GiB`, 2 ** 30] : [name, 1];
+    const [units, unit] = IN_BYTES.includes(name) ? [` in GiB${name === "disk_speed" ? "/s" : ""}`, 2 ** 30] : ["", 1];
+    const label = `${name}${units}${values.includes(null) ? ", unknown in the gaps" : ""}`;
     const series = { label, tone: "running", values: positions.map((at) => (values[at] ?? 0) / unit) };
     const step = (/** @type {number} */ at) =>
       `${clock(timeAt(at / (STEPS - 1)), true)}${values[positions[at]] === null ? ": unknown" : ""}`;

@@ -30,7 +30,7 @@ pub struct Recovery {
     /// If --time or --memory ended an attempt, the next gets this many times as much [default: 2]
     #[arg(long, value_name = "FACTOR")]
     pub retry_growth: Option<f64>,
-    /// Further attempts after a site could not start a job or copy its files [default: 3]
+    /// Further attempts after a site could not start a job or copy its files, or after a broken taker or an outage [default: 3]
     #[arg(long, value_name = "N")]
     pub site_retries: Option<u32>,
     /// Further attempts after a job's taker was lost [default: 5]
