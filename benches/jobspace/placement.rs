@@ -100,30 +100,29 @@ pub fn kept(size: Size) {
 
 /// Each job sleeps for a time in proportion to its input. The largest come last, which is the worst order.
 pub fn sizes(size: Size) {
-    let Some(network) = Network::new() else {
-        return println!("  left out, since it needs root and iproute2");
-    };
     let (jobs, longest, bytes_per_second) = (size.of(24, 3), size.of(20.0, 0.1), 200_000.0);
     let seconds = |job: u32| longest / 100.0 * 100f64.powf((f64::from(job) / f64::from(jobs - 1)).powi(2));
-    for job in 0..jobs {
-        let mut bytes = format!("{:.3}\n", seconds(job)).into_bytes();
-        bytes.extend(noise(job.into(), (seconds(job) * bytes_per_second) as usize));
-        network.world.write(&format!("in/{job:02}"), bytes);
-    }
     let best = ((0..jobs).map(seconds).sum::<f64>() / 2.0).max(longest);
-    let ended = ["", "--effort 1"].map(|option| {
-        let mut samples = Samples::default();
-        samples.time(|| {
-            network
-                .sh(0, &format!("space run {option} --each-file 'in/*' --shell -- 'sleep $(head -n 1 {{}})'"))
-        });
-        samples.median()
-    });
+    // Each run has sites of its own, since jobs would otherwise follow their cached inputs.
+    let run = |option| {
+        let (network, mut samples) = (Network::new()?, Samples::default());
+        for job in 0..jobs {
+            let mut bytes = format!("{:.3}\n", seconds(job)).into_bytes();
+            bytes.extend(noise(job.into(), (seconds(job) * bytes_per_second) as usize));
+            network.world.write(&format!("in/{job:02}"), bytes);
+        }
+        let line = format!("space run {option} --each-file 'in/*' --shell -- 'sleep $(head -n 1 {{}})'");
+        samples.time(|| network.sh(0, &line));
+        Some(samples.median())
+    };
+    let (Some(by_size), Some(as_equal)) = (run(""), run("--effort 1")) else {
+        return println!("  left out, since it needs root and iproute2");
+    };
     println!(
         "  {jobs} jobs: {}; as if all were equal {}; at best {}",
-        time(ended[0]),
-        time(ended[1]),
+        time(by_size),
+        time(as_equal),
         time(best)
     );
-    verdict("times the best possible", ended[0] / best, ..=1.05);
+    verdict("times the best possible", by_size / best, ..=1.05);
 }

@@ -9,6 +9,7 @@ mod error;
 mod executor;
 mod fuzzing;
 mod health;
+mod leases;
 mod link;
 mod node;
 mod os;

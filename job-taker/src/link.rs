@@ -2,7 +2,7 @@
 
 use space_model::spec::Link;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 /// A smaller transfer shows the latency more than the rate.
 const LEAST_BYTES: u64 = 256 << 10;
@@ -85,21 +85,9 @@ impl Drop for Transfer<'_> {
 pub struct Meters {
     pub down: Meter,
     pub up: Meter,
-    /// Until when the leases surely last. It is on the wall clock, which goes on while a machine is suspended.
-    leases_last: Mutex<Option<SystemTime>>,
 }
 
 impl Meters {
-    /// The server may have renewed the leases a good while before its reply.
-    pub fn note_reply(&self, lease: Duration) {
-        *self.leases_last.lock().unwrap_or_else(PoisonError::into_inner) =
-            SystemTime::now().checked_add(lease / 2);
-    }
-
-    pub fn holds_leases(&self) -> bool {
-        *self.leases_last.lock().unwrap_or_else(PoisonError::into_inner) > Some(SystemTime::now())
-    }
-
     pub fn link(&self) -> Link {
         let (down, up) = (self.down.state(), self.up.state());
         Link {
@@ -114,6 +102,7 @@ impl Meters {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::time::Duration;
 
     #[test]
     fn the_rate_is_that_of_the_link_however_many_transfers_share_it() {

@@ -106,3 +106,42 @@ fn an_undo_has_the_sites_prologue_and_epilogue_and_can_be_given_to_a_workflow() 
     world.space(&["run", "w.toml", "--undo", &undid]).ends(1, "1 failed");
     assert_eq!(world.words("log", 5), ["before", "after", "before", "undid", "after"]);
 }
+
+#[test]
+fn an_undo_leaves_the_next_attempt_a_fresh_folder_and_no_setup_line_skips_it() {
+    let world = World::new();
+    let _taker = world.taker("a", &[]);
+    let undo =
+        format!("test -d \"$TMPDIR\" && touch junk \"$TMPDIR/junk\" && {}", world.note("log", "undid"));
+    let job = format!(
+        "test ! -e junk -a ! -e \"$TMPDIR/junk\" && {} && test $SPACE_ATTEMPT = 2",
+        world.note("log", "did")
+    );
+    for (run, setup) in [(1, "mkdir w && cd w"), (2, "test -e done && exit 0; touch done"), (3, "exec >log")]
+    {
+        world
+            .space(&["run", "--retries", "1", "--setup", setup, "--undo", &undo, "--shell", "--", &job])
+            .ok();
+        assert_eq!(world.words("log", 3 * run), ["did", "undid", "did"].repeat(run));
+    }
+}
+
+#[test]
+fn a_retry_waits_for_a_cancelled_attempt_also_after_a_restart() {
+    let mut world = World::new();
+    let first = world.taker("a", &[]);
+    let [began, ended, undid] = ["began", "ended", "undid"].map(|word| world.note("log", word));
+    let job =
+        format!("test $SPACE_ATTEMPT = 2 || {{ trap '{ended}; exit 1' TERM; {began}; sleep 600 & wait; }}");
+    world.space(&["submit", "--undo", &undid, "--shell", "--", &job]).ok();
+    world.words("log", 1);
+    first.signal(Signal::STOP);
+    world.sh("space cancel 1; space retry 1 --cancelled").ok();
+    world.start_server(&[]);
+    let _second = world.taker("b", &["--cpus", "1"]);
+    // That taker goes by the order of submission, so it has passed over the retry.
+    world.sh("space run -- true").ok();
+    first.signal(Signal::CONT);
+    world.sh("space wait 1").ok();
+    assert_eq!(world.words("log", 3), ["began", "ended", "undid"]);
+}

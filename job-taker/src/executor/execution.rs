@@ -78,10 +78,7 @@ impl Job {
             && spec.recovery.undo.is_some()
             && !self.control.borrow().end
         {
-            result = JobResult::failure(
-                Cause::Lost,
-                "its taker had no contact with the server, and ended it so that it can be undone",
-            );
+            result = super::undo::cut_off();
         }
         result.processes = command::processes(&self.context, paths.job, &*self.backend);
         result.judge();
@@ -179,10 +176,10 @@ impl Job {
         };
         let ending = async {
             tokio::select! {
-                            () = self.until(|control| control.end) => {}
-                            () = saving => {}
-            () = self.until_cut_off() => {}
-                        }
+                () = self.until(|control| control.end) => {}
+                () = saving => {}
+                () = self.until_cut_off() => {}
+            }
             self.backend.stop(self.run);
             std::future::pending().await
         };

@@ -7,6 +7,7 @@ use crate::error::{Context, JobError};
 use crate::os::disk::{off_thread, remove_tree};
 use crate::staging::{self, Interrupted, fingerprint};
 use crate::state::Start;
+use futures_util::future::OptionFuture;
 use space_model::job::{Cause, JobResult};
 use space_model::spec::Runtime;
 use space_model::wire::Finished;
@@ -156,15 +157,21 @@ impl Job {
             Ok(in_use) => in_use,
             Err(reason) => return (JobResult::failure(Cause::Staging, reason.to_string()), false),
         };
+        // A batch job has the undo in its script.
+        let undoing =
+            (job.must_undo && !self.backend.is_remote()).then(|| Box::pin(self.undo_earlier(&paths)));
+        let undo_seconds = match OptionFuture::from(undoing).await.transpose() {
+            Ok(seconds) => seconds.unwrap_or(0.0),
+            Err(failure) => return (failure, true),
+        };
         let staging = self.unless_ended(staging::stage_in(&context.staging, &paths));
         let staged = match self.backend.stage(Box::pin(staging)).await {
             Ok(staged) => staged,
             Err(reason) => return (JobResult::failure(Cause::Staging, reason.to_string()), true),
         };
-        let undo_seconds = match self.undo_earlier(&paths).await {
-            Ok(seconds) => seconds,
-            Err(failure) => return (failure, true),
-        };
+        if self.is_cut_off() {
+            return (super::undo::cut_off(), true);
+        }
         let (mut result, LeftBehind { folder: folder_left, remains }) = match spec.has_program() {
             false => (JobResult::exited(0), LeftBehind::folder(true)),
             true if spec.recovery.checkpoint.is_empty() => self.execute(&paths, None).await,
@@ -205,10 +212,14 @@ impl Job {
             staging::take_back_copies(&context.staging, &paths).await;
         }
         if remains.temporary && !self.backend.is_remote() {
-            let temporary = context.staging.scratch.join(staging::temporary_name(&self.folder));
-            off_thread(move || remove(&temporary)).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.remove_temporary().await;
         }
         (result, folder_left)
+    }
+
+    pub(super) async fn remove_temporary(&self) {
+        let temporary = self.context.staging.scratch.join(staging::temporary_name(&self.folder));
+        off_thread(move || remove(&temporary)).await.unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     async fn clean_up(&self, result: &mut JobResult) {

@@ -217,6 +217,8 @@ pub struct Site {
     #[serde(skip)]
     pub(crate) link: std::sync::Arc<crate::link::Meters>,
     #[serde(skip)]
+    pub(crate) leases: std::sync::Arc<crate::leases::Leases>,
+    #[serde(skip)]
     pub(crate) health: std::sync::Arc<std::sync::Mutex<std::sync::Weak<crate::health::Health>>>,
     /// In a pilot, the protected paths of the taker that submitted it.
     #[serde(skip)]

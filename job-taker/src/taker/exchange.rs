@@ -124,7 +124,7 @@ impl Taker {
         actions.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         self.follow_file_orders(actions.files);
         actions.remedies.into_iter().for_each(|remedy| self.health.request(remedy));
-        self.context.site.link.note_reply(self.lease);
+        self.context.site.leases.note_reply(self.lease);
         self.order = self.order.max(actions.stop);
         actions.demand.into_iter().for_each(|demand| _ = self.demand.send_replace(Some(demand)));
         actions.delivered.into_iter().for_each(|lease| self.context.spool.forget(lease));

@@ -63,7 +63,9 @@ pub async fn run_in_spaces(
             let stop = (*order.borrow())?;
             Some((stop, order))
         });
-        let running = run_in_space(client, site.clone(), stops.boxed(), status, share);
+        // Each space has leases of its own.
+        let site = Site { leases: Default::default(), ..site.clone() };
+        let running = run_in_space(client, site, stops.boxed(), status, share);
         async { running.await.inspect_err(|_| stop(Stop::Drain)) }
     });
     let running = futures_util::future::join_all(loops);

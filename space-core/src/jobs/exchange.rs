@@ -222,7 +222,13 @@ impl Jobs {
         let on_its_gpus = booking.and_then(|booking| needs.booking_on(offer, &booking.gpus));
         let mut claim = on_its_gpus.unwrap_or_else(|| needs.claim(offer, &taker.free()));
         claim.memory = booking.map_or(claim.memory, |booking| booking.memory);
-        Held { claim, named: needs.named.clone(), expected: None, limit: needs.time }
+        Held {
+            claim,
+            named: needs.named.clone(),
+            expected: None,
+            limit: needs.time,
+            has_undo: needs.has_undo(),
+        }
     }
 
     /// Ends all of a holder's leases on jobs, and returns its other leases.

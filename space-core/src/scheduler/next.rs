@@ -291,7 +291,13 @@ impl Scheduler<'_> {
     pub fn held(&self, queue: &QueueKey, rank: Rank, claim: Amounts) -> Held {
         let mean = self.table.mean_seconds(rank);
         let expected = mean.map(|seconds| units::seconds(seconds.max(SHORTEST))).filter(|mean| *mean < SHORT);
-        Held { claim, named: queue.needs.named.clone(), expected, limit: queue.needs.time }
+        Held {
+            claim,
+            named: queue.needs.named.clone(),
+            expected,
+            limit: queue.needs.time,
+            has_undo: queue.needs.has_undo(),
+        }
     }
 
     fn may_prefetch(

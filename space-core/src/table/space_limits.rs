@@ -23,6 +23,8 @@ pub struct SpaceLimits {
     drawn: BTreeMap<String, u64>,
     /// Attempts that are over, and that their takers have yet to end.
     ending: BTreeMap<Token, (Holder, NamedAmounts)>,
+    /// Those of them whose jobs have an undo, which must wait for that also after a restart.
+    awaited: BTreeSet<Token>,
     /// `ending` has changed since it was stored.
     is_unsaved: bool,
     /// More may be free than when this was last asked.
@@ -35,7 +37,8 @@ impl SpaceLimits {
         let most: NamedAmounts = tx.setting(SETTING)?;
         let mut limits = Self { names: Arc::new(most.keys().cloned().collect()), most, ..Self::default() };
         for (rank, secret, named) in tx.setting::<Vec<(u64, u64, NamedAmounts)>>(ENDING)? {
-            limits.keep_while_ending(Token { rank, secret }, leases.open(term, tx.now), &named);
+            let has_undo = !limits.applies_to(&named);
+            limits.keep_while_ending(Token { rank, secret }, leases.open(term, tx.now), &named, has_undo);
         }
         Ok(Self { is_unsaved: false, ..limits })
     }
@@ -44,7 +47,10 @@ impl SpaceLimits {
         if !std::mem::take(&mut self.is_unsaved) {
             return Ok(());
         }
-        let limited = self.ending.iter().filter(|(_, (_, named))| self.applies_to(named));
+        let limited = self
+            .ending
+            .iter()
+            .filter(|(token, (_, named))| self.applies_to(named) || self.awaited.contains(token));
         tx.set(ENDING, &Vec::from_iter(limited.map(|(token, (_, named))| (token.rank, token.secret, named))))
     }
 
@@ -120,7 +126,8 @@ impl SpaceLimits {
     }
 
     /// Keeps an attempt's amounts drawn while its taker ends the program, which still has its licence.
-    pub fn keep_while_ending(&mut self, token: Token, holder: Holder, named: &NamedAmounts) {
+    pub fn keep_while_ending(&mut self, token: Token, holder: Holder, named: &NamedAmounts, has_undo: bool) {
+        self.is_unsaved |= has_undo && self.awaited.insert(token);
         if let Some((known, _)) = self.ending.get_mut(&token) {
             *known = holder;
         } else {
@@ -134,7 +141,7 @@ impl SpaceLimits {
     pub fn note_ended(&mut self, token: Token) {
         if let Some((_, named)) = self.ending.remove(&token) {
             self.give_back(&named);
-            self.is_unsaved |= self.applies_to(&named);
+            self.is_unsaved |= self.awaited.remove(&token) || self.applies_to(&named);
             self.has_eased = true;
         }
     }

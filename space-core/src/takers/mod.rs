@@ -247,7 +247,7 @@ impl Takers {
     pub fn order_end(&mut self, table: &mut JobTable, holder: Holder, token: Token) {
         if let Some(taker) = self.all.get_mut(&holder) {
             if let Some(held) = taker.held.get(&token) {
-                table.space_limits.keep_while_ending(token, holder, &held.named);
+                table.space_limits.keep_while_ending(token, holder, &held.named, held.has_undo);
             }
             taker.ends.push(token);
             self.urgent.extend(taker.parked);

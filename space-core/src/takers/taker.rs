@@ -20,6 +20,7 @@ pub struct Held {
     /// The expected run time of a job that is known to be short.
     pub expected: Option<Duration>,
     pub limit: Option<Duration>,
+    pub has_undo: bool,
 }
 
 impl Held {

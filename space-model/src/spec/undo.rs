@@ -7,6 +7,9 @@ use crate::{Invalid, invalid};
 /// How the last line of a job's standard error begins if [`JobSpec::undo_first`] has kept its program from starting.
 pub const UNDO_FAILED: &str = "its undo failed with code";
 
+/// What [`JobSpec::undo_only`] prints once its setup lines are through, since one of those may exit with 0.
+pub const UNDO_BEGINS: &str = "the undo begins";
+
 /// Like the program, the undo sees only what the setup lines export. In a shell of its own, `set -e` works too.
 fn in_shell(code: &str) -> String {
     format!("\"${{BASH:-sh}}\" -c {} undo </dev/null", shell_quote(code))
@@ -43,9 +46,14 @@ impl JobSpec {
     /// Has the undo run in the place of the program, as one process in the same environment.
     #[doc(hidden)]
     pub fn undo_only(&mut self) {
-        self.command
-            .setup
-            .extend(self.recovery.undo.iter().map(|code| format!("exec {} >&2", in_shell(code))));
+        // A setup line may redirect the standard output.
+        self.command.setup.insert(0, "exec 9>&1".into());
+        self.command.setup.extend(
+            self.recovery
+                .undo
+                .iter()
+                .map(|code| format!("printf '{UNDO_BEGINS}' >&9; exec {} >&2 9>&-", in_shell(code))),
+        );
         let command = &mut self.command;
         (command.executable, command.arguments) = (Some(SHELL.into()), vec!["-c".into(), ":".into()]);
         (command.executables, command.stdin, command.stdout, command.stderr) = Default::default();
