@@ -22,8 +22,7 @@ impl Client {
 
     /// Asks the takers of this name to run a remedy of their site file, and tells how many there are.
     pub async fn request_remedy(&self, name: &str, remedy: &str) -> Result<u64> {
-        let mut body = RemedyRequest::default();
-        body.name = remedy.into();
+        let body = RemedyRequest { name: remedy.into() };
         self.ask(Call::post(&["takers", name, "remedies"]).keyed().json(&body)?)
             .await
             .map(|reply: Changed| reply.changed)

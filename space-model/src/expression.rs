@@ -10,7 +10,9 @@ use minijinja::{Environment, Value};
 use regex::Regex;
 use std::sync::LazyLock;
 
-const FUNCTIONS: [(&str, fn(f64) -> f64); 8] = [
+type Function = fn(f64) -> f64;
+
+const FUNCTIONS: [(&str, Function); 8] = [
     ("abs", f64::abs),
     ("ceil", f64::ceil),
     ("exp", f64::exp),

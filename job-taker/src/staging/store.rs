@@ -78,7 +78,7 @@ impl Store {
             )
         };
         let is_alone = is_own && file.metadata()?.nlink() == 1;
-        if !folder.join(&name).exists() && !(is_alone && link().is_ok()) {
+        if !(folder.join(&name).exists() || is_alone && link().is_ok()) {
             // Its name has the lease, so that it is removed like any other if the taker dies now.
             let mut copy = tempfile::Builder::new().prefix(&format!("{lease}.")).tempfile_in(&folder)?;
             file.rewind()?;

@@ -151,7 +151,7 @@ impl Drafts {
             store_page(tx, &draft.batch, &page)?;
             let header = &mut draft.batch.header;
             if let Some(task_type) = page.task_type.filter(|_| header.task.is_empty()) {
-                header.task = crate::table::task_name(&owner, &task_type).into();
+                header.task = crate::table::task_name(owner, &task_type).into();
             }
             draft.append(page.info, page.steps);
             names.extend(page.names);
