@@ -21,8 +21,13 @@ impl Client {
     }
 
     /// Asks the takers of this name to run a remedy of their site file, and tells how many there are.
+    #[allow(
+        clippy::field_reassign_with_default,
+        reason = "without the server's features, the type is non-exhaustive"
+    )]
     pub async fn request_remedy(&self, name: &str, remedy: &str) -> Result<u64> {
-        let body = RemedyRequest { name: remedy.into() };
+        let mut body = RemedyRequest::default();
+        body.name = remedy.into();
         self.ask(Call::post(&["takers", name, "remedies"]).keyed().json(&body)?)
             .await
             .map(|reply: Changed| reply.changed)

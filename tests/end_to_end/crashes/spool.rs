@@ -38,12 +38,14 @@ fn start_traced(world: &World, disk: &Disk) -> Process {
     )
 }
 
+fn is_safe(call: &Call) -> bool {
+    matches!(call, Call::Output(line) if String::from_utf8_lossy(line).contains(SAFE))
+}
+
 /// Each result that the log calls safe is an acknowledgement.
 fn finish(world: &World, mut strace: Process, disk: Disk) -> Run {
     trace::end(&mut strace, Signal::KILL);
     let calls = trace::read(&world.path("trace"), &state_folder(world));
-    let is_safe =
-        |call: &Call| matches!(call, Call::Output(line) if String::from_utf8_lossy(line).contains(SAFE));
     let acknowledgements =
         (1..).zip(&calls).filter(|(_, call)| is_safe(call)).map(|(count, _)| count).collect();
     Run::new(disk, calls, acknowledgements, &state_folder(world))
@@ -91,6 +93,11 @@ fn a_result_that_is_safe_in_the_spool_arrives_after_any_crash_point() {
         world.write(&format!("go{lines}"), "");
         await_log(&world, SAFE, count);
     }
+    // A write that is killed before strace has seen it return is missing from the trace.
+    until("the trace has both", || {
+        let calls = trace::read(&world.path("trace"), &state_folder(&world));
+        (calls.iter().filter(|call| is_safe(call)).count() == 2).then_some(())
+    });
     let run = finish(&world, strace, disk);
     assert_eq!(run.acknowledgements.len(), 2);
 

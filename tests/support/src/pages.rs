@@ -29,6 +29,6 @@ pub const PAGES: [(&str, &[&str]); 5] = [
             "/main/jobs/1.1",
         ],
     ),
-    ("sites", &["/main/takers", "/main/usage"]),
+    ("sites", &["/main/takers", "/main/usage", "/main/incidents"]),
     ("spaces", &[""]),
 ];
