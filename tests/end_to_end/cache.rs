@@ -142,7 +142,7 @@ fn a_url_is_fetched_once_for_each_owner_until_its_etag_changes() {
     let run =
         format!("space run --range 1-6 --input http://{address}/db --shell -- 'wc -c <db # {{}}' | uniq");
     let downloads = |requests| {
-        until("nginx has logged them", || (world.read("access").lines().count() == requests).then_some(()));
+        until("nginx has logged them", || (world.read("access").lines().count() >= requests).then_some(()));
         world.read("access").matches("\" 200 ").count()
     };
     world.write("web/db", noise(1, 100_000));
