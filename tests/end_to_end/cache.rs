@@ -146,9 +146,12 @@ fn a_url_is_fetched_once_for_each_owner_until_its_etag_changes() {
         until("nginx has logged them", || (world.read("access").lines().count() == requests).then_some(()));
         world.read("access").matches("\" 200 ").count()
     };
+    // A file that has changed in this very second is not cached.
     world.write("web/db", noise(1, 100_000));
+    world.sh("touch -d '2 hours ago' web/db").ok();
     assert_eq!((&*world.sh(&run).ok(), downloads(6)), ("100000\n", 1));
     world.write("web/db", noise(2, 100_001));
+    world.sh("touch -d '1 hour ago' web/db").ok();
     assert_eq!((&*world.sh(&run).ok(), downloads(12)), ("100001\n", 2));
     world.enrol("ann", "--role user");
     assert_eq!((&*world.sh_as("ann", &run).ok(), downloads(18)), ("100001\n", 3));
