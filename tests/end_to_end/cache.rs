@@ -138,8 +138,9 @@ fn an_input_shares_its_blocks_with_the_cache_where_files_can_be_cloned() {
 fn a_url_is_fetched_once_for_each_owner_until_its_etag_changes() {
     let (world, address) = (World::new(), own_address());
     let _nginx = world.nginx_with(address, "", "root web; access_log access combined;");
-    let _taker =
-        world.site("t", &format!("cpus = 2\nshared_account = true\nstaging.hosts = ['{}']", address.ip()));
+    world.enrol("site", "--role taker");
+    let site = format!("cpus = 2\nshared_account = true\nstaging.hosts = ['{}']", address.ip());
+    let _taker = world.taker("t", &["--access", "site.toml", "--config", &world.write("t.site", site)]);
     let run =
         format!("space run --range 1-6 --input http://{address}/db --shell -- 'wc -c <db # {{}}' | uniq");
     let downloads = |requests| {

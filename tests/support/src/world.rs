@@ -11,10 +11,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
 pub const REPOSITORY: &str = PACKAGE.split_at(PACKAGE.len() - "/tests/support".len()).0;
+
+/// A command that takes longer fails its test, which would otherwise keep the whole run from ending.
+const HUNG: Duration = Duration::from_secs(600);
 
 /// Returns as soon as `probe` finds something. For states that no request can wait for.
 #[track_caller]
@@ -135,7 +139,14 @@ impl Ran {
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         child.stdin.take().unwrap().write_all(stdin).ok();
-        let output = child.wait_with_output().unwrap();
+        // On another thread, since a hung command's children may keep its pipes open whatever we kill.
+        let (pid, (done, waiting)) = (Pid::from_child(&child), mpsc::channel());
+        std::thread::spawn(move || done.send(child.wait_with_output()));
+        let Ok(output) = waiting.recv_timeout(HUNG) else {
+            kill_process(pid, Signal::KILL).ok();
+            panic!("{command:?} hangs");
+        };
+        let output = output.unwrap();
         Self {
             code: output.status.code(),
             stdout: String::from_utf8_lossy(&output.stdout).into(),
