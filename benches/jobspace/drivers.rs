@@ -143,8 +143,7 @@ struct Job<'a> {
 }
 
 /// A taker that starts no process, and reports each job as done in its next exchange.
-pub struct Taker {
-    http: Http,
+pub struct TakerState {
     name: String,
     slots: u64,
     number: u64,
@@ -154,28 +153,17 @@ pub struct Taker {
     has_failures: bool,
 }
 
-impl Taker {
-    /// Returns once the server knows it.
-    pub async fn join(address: SocketAddr, token: &str, name: String, slots: u64) -> Self {
-        let mut taker = Self {
-            http: Http::to(address, token).await,
-            name,
-            slots,
-            number: 0,
-            finished: String::new(),
-            holds: 0,
-            has_failures: false,
-        };
-        taker.exchange(0).await;
-        taker
+impl TakerState {
+    pub fn new(name: String, slots: u64) -> Self {
+        Self { name, slots, number: 0, finished: String::new(), holds: 0, has_failures: false }
     }
 
-    /// Returns how many results the server has acknowledged.
-    pub async fn exchange(&mut self, wait_seconds: u32) -> u64 {
+    /// The body of its next exchange.
+    pub fn report(&mut self, wait_seconds: u32) -> String {
         self.number += 1;
         let offer = if self.number == 1 {
             format!(
-                r#""holding":[],"offer":{{"resources":{{"cpus":{}}},"prefetch":{}}},"#,
+                r#""holding":[],"offer":{{"resources":{{"cpus":{}}},"prefetch":{},"many_owners":true}},"#,
                 self.slots,
                 self.slots == 1
             )
@@ -186,15 +174,13 @@ impl Taker {
         let report = format!(
             r#"{{"name":"{name}","incarnation":"{name}","number":{number},{offer}"finished":[{finished}]}}"#
         );
-        assert_eq!(
-            self.http
-                .post("exchange", &format!(r#"{{"wait_seconds":{wait_seconds},"takers":[{report}]}}"#))
-                .await,
-            200
-        );
-        let Reply { takers: [Orders { jobs, resync }] } =
-            serde_json::from_slice(&self.http.connection.body).unwrap();
-        assert!(!resync, "the server has lost {name}");
+        format!(r#"{{"wait_seconds":{wait_seconds},"takers":[{report}]}}"#)
+    }
+
+    /// Returns how many results the server has acknowledged with this reply.
+    pub fn apply(&mut self, reply: &[u8]) -> u64 {
+        let Reply { takers: [Orders { jobs, resync }] } = serde_json::from_slice(reply).unwrap();
+        assert!(!resync, "the server has lost {}", self.name);
         self.finished.clear();
         for job in &jobs {
             write!(
@@ -209,6 +195,26 @@ impl Taker {
     }
 }
 
+/// Such a taker with a connection of its own.
+pub struct Taker {
+    http: Http,
+    state: TakerState,
+}
+
+impl Taker {
+    /// Returns once the server knows it.
+    pub async fn join(address: SocketAddr, token: &str, name: String, slots: u64) -> Self {
+        let mut taker = Self { http: Http::to(address, token).await, state: TakerState::new(name, slots) };
+        taker.exchange(0).await;
+        taker
+    }
+
+    pub async fn exchange(&mut self, wait_seconds: u32) -> u64 {
+        assert_eq!(self.http.post("exchange", &self.state.report(wait_seconds)).await, 200);
+        self.state.apply(&self.http.connection.body)
+    }
+}
+
 /// Has four takers of 1,000 slots finish at least this many jobs, and leave.
 pub fn finish_jobs(world: &World, jobs: u64) {
     end_jobs(world, jobs, false)
@@ -219,17 +225,17 @@ pub fn end_jobs(world: &World, jobs: u64, has_failures: bool) {
     let work = async |number| {
         let name = format!("{number}-{}", fastrand::u32(..));
         let mut taker = Taker::join(world.address, &token, name.clone(), 1000.min(jobs.div_ceil(4))).await;
-        taker.has_failures = has_failures;
+        taker.state.has_failures = has_failures;
         while left.get() > 0 {
             let done = taker.exchange(0).await;
             left.set(left.get().saturating_sub(done));
-            if done + taker.holds == 0 {
+            if done + taker.state.holds == 0 {
                 tokio::time::sleep(std::time::Duration::from_millis(1)).await;
             }
         }
         let leave = format!(
             r#"{{"takers":[{{"name":"{name}","incarnation":"{name}","number":{},"state":"leaving"}}]}}"#,
-            taker.number + 1
+            taker.state.number + 1
         );
         assert_eq!(taker.http.post("exchange", &leave).await, 200);
     };

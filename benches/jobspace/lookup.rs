@@ -71,7 +71,7 @@ fn filled(size: u64) -> World {
 }
 
 pub fn run(full: bool) {
-    let sizes = if full { [2000, 10_000, 1_000_000] } else { [20, 50, 100] };
+    let sizes = if full { [2000, 10_000, 1_000_000, 10_000_000] } else { [20, 50, 100, 200] };
     let (worlds, mut random) = (sizes.map(filled), fastrand::Rng::with_seed(0));
     let mut connections = worlds.each_ref().map(Connection::to);
     // The sizes take turns, so that the machine's mood is the same for all.
@@ -88,7 +88,8 @@ pub fn run(full: bool) {
     for ((size, connection), [hinted, unhinted, health]) in
         sizes.iter().zip(&mut connections).zip(&mut samples)
     {
-        (0..100).for_each(|_| unhinted.time(|| connection.look_up(random.u64(..*size), false)));
+        (0..if *size > 1_000_000 { 5 } else { 100 })
+            .for_each(|_| unhinted.time(|| connection.look_up(random.u64(..*size), false)));
         println!(
             "{size} tuples: hinted {}, unhinted {}, /healthz {}",
             hinted.shown(),
@@ -96,10 +97,11 @@ pub fn run(full: bool) {
             health.shown()
         );
     }
-    let ([[smallest, ..], _, [largest, _, health]], [.., world], [.., mut connection], [.., size]) =
-        (samples, worlds, connections, sizes);
-    verdict("hinted, the largest space over the smallest", largest.median() / smallest.median(), ..=2.0);
-    verdict("hinted in the largest, times /healthz", largest.median() / health.median(), ..=3.0);
+    let [[smallest, ..], _, [million, _, health], [largest, ..]] = samples;
+    let ([.., world, _], [.., mut connection, _], [.., size, _]) = (worlds, connections, sizes);
+    verdict("hinted, a million over the smallest space", million.median() / smallest.median(), ..=1.5);
+    verdict("hinted, ten million over the smallest space", largest.median() / smallest.median(), ..=1.5);
+    verdict("hinted in a million, times /healthz", million.median() / health.median(), ..=3.0);
 
     let mut lookups = || {
         let mut samples = Samples::default();

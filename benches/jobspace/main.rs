@@ -15,6 +15,7 @@ mod parallel;
 mod peers;
 mod placement;
 mod python;
+mod relays;
 mod scale;
 mod security;
 mod servers;
@@ -107,6 +108,7 @@ const PARTS: &[Part] = &[
     ("queued", scale::queued),
     ("restart", scale::restart),
     ("takers", scale::takers),
+    ("relays", relays::run),
     ("churn", scale::churn),
     ("overload", scale::overload),
     ("memory", memory::run),

@@ -65,7 +65,7 @@ pub fn batches(size: Size) {
         time_beanstalkd(&mut syncing, true, PIPELINES, lives(synced_jobs));
     }
     println!("  {jobs} jobs submitted, taken and completed: {}", ours.rates(jobs));
-    compare((&ours, jobs), "beanstalkd in memory", (&in_memory, jobs), 1.0);
+    compare((&ours, jobs), "beanstalkd in memory", (&in_memory, jobs), 4.0);
     compare((&ours, jobs), "beanstalkd syncing", (&syncing, synced_jobs), 20.0);
 }
 
@@ -106,7 +106,7 @@ pub fn tuples(size: Size) {
         });
     }
     println!("  job tuples written, taken and completed, one a request: {}", ours.rates(each * CONNECTIONS));
-    compare((&ours, each * CONNECTIONS), "beanstalkd syncing", (&syncing, synced_each * CONNECTIONS), 2.0);
+    compare((&ours, each * CONNECTIONS), "beanstalkd syncing", (&syncing, synced_each * CONNECTIONS), 4.0);
 }
 
 /// The client is this program again, so that its memory can be told apart.

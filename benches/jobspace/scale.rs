@@ -10,11 +10,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 use test_support::world::World;
 
-fn sweep(jobs: u64) -> JobSpec {
+pub fn sweep(jobs: u64) -> JobSpec {
     JobSpec::program("dock").arg("{}").sweep(Axis::range("", Range::new(1, jobs as i64, 1)))
 }
 
-fn memory(world: &World) -> f64 {
+pub fn memory(world: &World) -> f64 {
     world.server.as_ref().unwrap().memory("VmRSS").unwrap() as f64
 }
 
@@ -59,7 +59,7 @@ pub fn restart(size: Size) {
     finish_jobs(&world, jobs);
     let finished = (memory(&world) - empty) / jobs as f64;
     println!("  the server's memory for each job of a sweep: {queued:.1} B queued, {finished:.0} B finished");
-    verdict("bytes for each", queued.max(finished), ..=380.0 / 3.0);
+    verdict("bytes for each", queued.max(finished), ..=40.0);
     if let Some(hq) = &hq {
         let memory = || hq.server.as_ref().unwrap().memory("VmRSS").unwrap() as f64;
         let empty = memory();
@@ -141,7 +141,7 @@ pub fn takers(size: Size) {
         many_takers.rates(jobs)
     );
     verdict("times the rate with 10", few_takers.median() / many_takers.median(), 0.5..);
-    verdict("KB of the server's peak for each", bytes / 1e3, ..=50.0);
+    verdict("KB of the server's peak for each", bytes / 1e3, ..=20.0);
 }
 
 /// Each figure is the mean over a fifth of the jobs, since merges make all of them swing.

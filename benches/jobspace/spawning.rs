@@ -2,22 +2,44 @@
 
 use crate::peers::{HyperQueue, find};
 use crate::{Samples, Size, time, verdict};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 use test_support::world::World;
 
+/// The limit for any broker: two threads that do nothing but start `date` and wait for it. Rust does that with `posix_spawn`.
+fn bare_loop(world: &World, date: &Path, jobs: u64) {
+    let out = std::fs::File::create(world.path("out")).unwrap();
+    let half = || {
+        let mut command = world.command(date);
+        command.stdin(Stdio::inherit()).stdout(out.try_clone().unwrap());
+        (0..jobs / 2).for_each(|_| assert!(command.status().unwrap().success()));
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(half);
+        half();
+    });
+}
+
 pub fn date(size: Size) {
-    let jobs = size.of(20_000, 20);
-    let [mut ours, mut xargs, mut parallel, mut in_files, mut streamed] = <[Samples; 5]>::default();
-    for _ in 0..size.of(3, 1) {
+    // Many short turns, since the machine's speed drifts more than the cases differ.
+    let (jobs, date) = (size.of(10_000, 20), find("date").unwrap());
+    let [mut ours, mut local, mut bare, mut xargs, mut parallel, mut in_files, mut streamed] =
+        <[Samples; 7]>::default();
+    for turn in 0..size.of(7, 1) {
         let world = World::new();
         let _taker = world.taker("t", &["--cpus", "2"]);
         let lines = |command: String, count: u64| {
             assert_eq!(world.sh(&format!("{command} >out; wc -l <out")).ok().trim(), count.to_string())
         };
         ours.time(|| lines(format!("space run --range 1-{jobs} -- date"), jobs));
+        bare.time(|| bare_loop(&world, &date, jobs));
+        local.time(|| lines(format!("space run --local -j2 --range 1-{jobs} -- date"), jobs));
         if find("xargs").is_some() {
             xargs.time(|| lines(format!("seq {jobs} | xargs -P2 -I% date"), jobs));
+        }
+        if turn % 3 > 0 {
+            continue;
         }
         if find("parallel").is_some() {
             parallel.time(|| lines(format!("seq {} | HOME=. parallel -j2 -N0 date", jobs / 20), jobs / 20));
@@ -28,23 +50,19 @@ pub fn date(size: Size) {
             }
         }
     }
-    println!("  {jobs} jobs of date: {}", ours.rates(jobs));
+    println!("  {jobs} jobs of date: {}; with --local {}", ours.rates(jobs), local.rates(jobs));
     let peers = [
-        ("xargs -P2", &xargs, jobs),
-        ("GNU parallel", &parallel, jobs / 20),
-        ("HyperQueue, output in files", &in_files, jobs),
-        ("HyperQueue, output streamed", &streamed, jobs),
+        ("the bare loop", &bare, jobs, 0.9),
+        ("xargs -P2", &xargs, jobs, 1.05),
+        ("GNU parallel", &parallel, jobs / 20, 2.0),
+        ("HyperQueue, output in files", &in_files, jobs, 2.0),
+        ("HyperQueue, output streamed", &streamed, jobs, 2.0),
     ];
-    peers
-        .iter()
-        .filter(|(_, samples, _)| !samples.0.is_empty())
-        .for_each(|(name, samples, jobs)| println!("  {name}: {}", samples.rates(*jobs)));
-    if !xargs.0.is_empty() {
-        verdict("times xargs", xargs.median() / ours.median(), 1.0..);
-    }
-    if !streamed.0.is_empty() {
-        verdict("times HyperQueue with files", in_files.median() / ours.median(), 2.0..);
-        verdict("times HyperQueue streaming", streamed.median() / ours.median(), 2.0..);
+    for (name, theirs, count, target) in peers.into_iter().filter(|(_, samples, ..)| !samples.0.is_empty()) {
+        println!("  {name}: {}", theirs.rates(count));
+        let ratio = |ours: &Samples| jobs as f64 / ours.median() / (count as f64 / theirs.median());
+        verdict("  times that, with a server", ratio(&ours), target..);
+        verdict("  times that, with --local", ratio(&local), target..);
     }
 }
 
@@ -93,7 +111,7 @@ pub fn latency(size: Size) {
             verdict(
                 &format!("times HyperQueue's {}", time(theirs.percentile(percent))),
                 ours.percentile(percent) / theirs.percentile(percent),
-                ..=1.0,
+                ..=0.5,
             );
         }
     }

@@ -58,7 +58,7 @@ pub fn chain(size: Size) {
         shell.time(|| world.sh(&format!("for n in $(seq {links}); do /bin/true; done")).ok());
     }
     println!("  a chain of {links}: {}; a shell loop {}", ours.shown(), shell.shown());
-    verdict("times the loop", ours.median() / shell.median(), ..=5.0);
+    verdict("times the loop", ours.median() / shell.median(), ..=2.0);
     world.write("chain.toml", chain_of(many));
     long.time(|| world.sh("space run chain.toml").ends(0, &format!("{many} succeeded")));
     let memory = world.server.as_ref().and_then(|server| server.memory("VmHWM")).unwrap();
