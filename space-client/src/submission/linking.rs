@@ -11,7 +11,6 @@ use crate::error::{ErrorContext, Result};
 use space_model::list::ListDecoder;
 use space_model::text::{counted, excerpt};
 use space_model::{invalid, limits};
-use std::convert::Infallible;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -129,12 +128,7 @@ impl Mates {
 /// Joins axes of equal length into one table.
 pub fn join(axes: &[Axis]) -> Axis {
     let names = axes.iter().flat_map(|axis| axis.names.iter().cloned()).collect();
-    let cells_of = |row| {
-        axes.iter().flat_map(move |axis| {
-            let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-            cells
-        })
-    };
+    let cells_of = |row| axes.iter().flat_map(move |axis| axis.listed_row(row));
     Axis::table(names, (0..axes.first().map_or(0, Axis::len)).flat_map(cells_of).collect())
 }
 

@@ -10,7 +10,6 @@ use regex::Regex;
 use space_model::invalid;
 use space_model::text::excerpt;
 use std::collections::{HashMap, HashSet};
-use std::convert::Infallible;
 
 /// The parts of a file's path that tell it from the other files of its source, such as the name of a sample.
 type Key = Vec<String>;
@@ -166,8 +165,7 @@ fn namesakes(paths: &[String], values: &[String]) -> Option<Vec<usize>> {
 fn columns(axis: &Axis) -> Vec<Vec<String>> {
     let mut columns = vec![Vec::new(); axis.names.len()];
     for row in 0..axis.len() {
-        let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-        columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push(cell));
+        columns.iter_mut().zip(axis.listed_row(row)).for_each(|(column, cell)| column.push(cell));
     }
     columns
 }

@@ -8,7 +8,6 @@ use crate::{Axis, JobSpec, Result};
 use space_model::invalid;
 use space_model::spec::{Bindings, Values, braced, locate, scheme};
 use std::collections::{BTreeSet, HashSet};
-use std::convert::Infallible;
 use std::ops::Range;
 use std::path::Path;
 
@@ -30,11 +29,10 @@ pub fn drop_origins(spec: &mut JobSpec) {
 
 /// The range of axes from the first to the last that `text` refers to. An escaped placeholder counts too.
 pub fn mentioned_axes(sweep: &[Axis], text: &str) -> Option<Range<usize>> {
-    let lone = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
+    let dummy = Axis::dummy_value(sweep);
     let mentioned = |axis: &Axis| {
-        // With several values in the sweep, add a dummy one, so that `{}` does not resolve to this axis's only value.
-        let names = axis.names.iter().cloned().chain((!lone).then(|| "\0".into()));
-        Bindings::new(0, names.map(|name| (name, "\0".into())).collect()).fill(text) != text
+        let marks = axis.names.iter().map(|name| (name.clone(), "\0".into()));
+        Bindings::new(0, marks.chain(dummy.clone()).collect()).fill(text) != text
     };
     Some(sweep.iter().position(mentioned)?..sweep.iter().rposition(mentioned)? + 1)
 }
@@ -83,10 +81,7 @@ pub async fn resolve(
     let mut names: Vec<String> = axes.iter().flat_map(|axis| axis.names.clone()).collect();
     let (mut cells, mut schemes) = (Vec::new(), BTreeSet::new());
     for position in 0..rows {
-        let row = axes.iter().zip(locate(&axes, position)).flat_map(|(axis, row)| {
-            let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-            cells
-        });
+        let row = axes.iter().zip(locate(&axes, position)).flat_map(|(axis, row)| axis.listed_row(row));
         let row: Vec<_> = names.iter().cloned().zip(row).collect();
         let text = Bindings::new(first_index + position, row.clone()).fill_uri(&wanted.text);
         let (source, name) = match beside_origin(&wanted.text, first_index + position, &row) {

@@ -10,15 +10,12 @@ use std::collections::BTreeSet;
 
 /// Contains true if some value of the placeholder is an absolute path, and false if some value is relative.
 fn kinds(sweep: &[Axis], placeholder: &str) -> BTreeSet<bool> {
-    let is_lone =
-        sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
+    let dummy = Axis::dummy_value(sweep);
     let mut kinds = BTreeSet::new();
     for axis in sweep {
         let Values::List(cells) = &axis.values else { continue };
         for row in cells.chunks(axis.names.len()) {
-            // With several values in the sweep, add a dummy one, so that `{}` does not resolve to this axis's only value.
-            let other = (!is_lone).then(|| ("\0".into(), String::new()));
-            let values = axis.names.iter().cloned().zip(row.iter().cloned()).chain(other);
+            let values = axis.names.iter().cloned().zip(row.iter().cloned()).chain(dummy.clone());
             let Some(is_absolute) =
                 Bindings::new(0, values.collect()).lookup(placeholder).map(|value| value.starts_with('/'))
             else {

@@ -6,7 +6,6 @@ use super::{Jobs, Reader, functions, standard_name};
 use crate::spec::{Axis, JobSpec, locate, split_file_system};
 use crate::xml::Element;
 use crate::{Invalid, invalid, limits, text::excerpt};
-use std::convert::Infallible;
 use std::rc::Rc;
 
 /// The most descriptions that one document may expand into.
@@ -81,11 +80,6 @@ fn count(sweeps: &[Sweep]) -> u64 {
     sweeps.iter().map(each).fold(0, u64::saturating_add)
 }
 
-fn row(axis: &Axis, row: u64) -> Vec<String> {
-    let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-    cells
-}
-
 impl Expansion<'_> {
     fn sweeps(&mut self, parent: &Element) -> Result<Vec<Sweep>, Invalid> {
         parent
@@ -116,7 +110,8 @@ impl Expansion<'_> {
         } else if rows.saturating_mul(axes.len() as u64) > 50 * DESCRIPTIONS {
             invalid!("Assignments that advance together have at most {} values in all", 50 * DESCRIPTIONS);
         } else {
-            let cells = (0..rows).flat_map(|number| axes.iter().flat_map(move |axis| row(axis, number)));
+            let cells =
+                (0..rows).flat_map(|number| axes.iter().flat_map(move |axis| axis.listed_row(number)));
             Axis::table(axes.iter().flat_map(|axis| axis.names.clone()).collect(), cells.collect())
         };
         Ok(Sweep { columns: Rc::new(columns), axis, nested: self.sweeps(sweep)? })
@@ -187,8 +182,9 @@ impl Expansion<'_> {
             // Sibling sweeps run one after the other for each outer value, which a single product cannot express.
             siblings => (0..size(&product)).try_for_each(|position| {
                 let rows = product.axes.iter().zip(locate(&product.axes, position));
-                let axes =
-                    rows.map(|(axis, number)| Axis::table(axis.names.clone(), row(axis, number))).collect();
+                let axes = rows
+                    .map(|(axis, number)| Axis::table(axis.names.clone(), axis.listed_row(number)))
+                    .collect();
                 let step = Product { axes, columns: product.columns.clone() };
                 siblings.iter().try_for_each(|nested| self.walk(nested, &step, template, jobs))
             }),
@@ -234,7 +230,7 @@ impl Expansion<'_> {
                     .axes
                     .iter()
                     .zip(locate(&product.axes, position))
-                    .flat_map(|(axis, number)| row(axis, number))
+                    .flat_map(|(axis, number)| axis.listed_row(number))
                     .collect(),
             };
             let assigned = columns

@@ -7,7 +7,6 @@ use crate::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 
 /// The arguments of one call, or its answer.
 pub type Arguments = serde_json::Map<String, Value>;
@@ -185,23 +184,19 @@ fn for_each_value(
     text: &str,
     check: impl Fn(&str) -> Result<(), Invalid>,
 ) -> Result<(), Invalid> {
-    let has_one_value =
-        spec.sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#')).count() == 1;
-    // A second value keeps `{}` from standing for a lone value, unless it does so in the whole sweep too.
-    let other = || (!has_one_value).then(|| ("\0".into(), String::new()));
+    let dummy = Axis::dummy_value(&spec.sweep);
     let is_used = |axis: &&Axis| {
         let marks = axis.names.iter().map(|name| (name.clone(), "\0".into()));
-        Bindings::new(0, marks.chain(other()).collect()).fill(text).contains('\0')
+        Bindings::new(0, marks.chain(dummy.clone()).collect()).fill(text).contains('\0')
     };
     let axes: Vec<Axis> = spec.sweep.iter().filter(is_used).cloned().collect();
     let rows = axes.iter().fold(1u64, |rows, axis| rows.saturating_mul(axis.len()));
     let listed = axes.iter().filter(|axis| matches!(axis.values, Values::List(_))).map(Axis::len).max();
     let first = rows.min(CHECKED.max(listed.unwrap_or(0))).min(CHECKED_BYTES / (text.len() as u64 + 1));
     for position in (0..first).chain((first < rows).then(|| rows - 1)) {
-        let mut values = Vec::from_iter(other());
+        let mut values = Vec::from_iter(dummy.clone());
         for (axis, row) in axes.iter().zip(locate(&axes, position)) {
-            let Ok(cells) = axis.row::<Infallible>(row, &mut |_| Ok(String::new()));
-            values.extend(axis.names.iter().cloned().zip(cells));
+            values.extend(axis.names.iter().cloned().zip(axis.listed_row(row)));
         }
         check(&Bindings::new(position + 1, values).fill(text))?;
     }

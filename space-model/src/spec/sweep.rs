@@ -142,9 +142,24 @@ impl Axis {
         let cell = |cell: u64| match &self.values {
             Values::Range(range) => Ok(format!("{:01$}", range.nth(cell), usize::from(range.width))),
             Values::List(cells) => Ok(cells.get(cell as usize).cloned().unwrap_or_default()),
-            Values::Paged { first, .. } => paged(first + cell),
+            Values::Paged { first, .. } => paged(first.saturating_add(cell)),
         };
         (row * width..(row + 1) * width).map(cell).collect()
+    }
+
+    /// A dummy value for looking up placeholders in a part of `sweep`. It keeps `{}` from standing for that part's only value,
+    /// unless the whole sweep has only one.
+    #[doc(hidden)]
+    pub fn dummy_value(sweep: &[Self]) -> Option<(String, String)> {
+        let visible = sweep.iter().flat_map(|axis| &axis.names).filter(|name| !name.starts_with('#'));
+        (visible.count() != 1).then(|| ("\0".into(), String::new()))
+    }
+
+    /// The cells of one row of an axis whose values are not paged.
+    #[doc(hidden)]
+    pub fn listed_row(&self, row: u64) -> Vec<String> {
+        let Ok(cells) = self.row::<Infallible>(row, &mut |_| Ok(String::new()));
+        cells
     }
 
     pub(super) fn check(&self) -> Result<(), Invalid> {
