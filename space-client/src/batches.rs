@@ -411,7 +411,7 @@ impl Client {
             .await
     }
 
-    async fn change(&self, call: Call) -> Result<u64> {
+    pub(crate) async fn change(&self, call: Call) -> Result<u64> {
         self.ask(call.keyed()).await.map(|reply: Changed| reply.changed)
     }
 

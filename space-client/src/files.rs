@@ -57,6 +57,10 @@ fn local(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| Error::Local(format!("cannot read {}: {error}", path.display()))
 }
 
+fn unwritable(error: std::io::Error) -> Error {
+    Error::Local(format!("cannot write the download: {error}"))
+}
+
 /// The SHA-256 and size of a file on this machine.
 pub async fn hash_file(path: &Path) -> Result<StoredFile> {
     let owned = path.to_owned();
@@ -345,13 +349,7 @@ impl Client {
         space_model::id::check_plain_name("data's name", name)?;
         self.send(Call::new(Method::DELETE, &["data", name]).keyed()).await.map(drop)
     }
-}
 
-fn unwritable(error: std::io::Error) -> Error {
-    Error::Local(format!("cannot write the download: {error}"))
-}
-
-impl Client {
     /// Has sites send the files that they keep, or make them again. Returns how many are on their way.
     pub async fn want_files(&self, hashes: &[String]) -> Result<u64> {
         let mut coming = 0;

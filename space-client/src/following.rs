@@ -9,7 +9,7 @@ use std::time::Duration;
 pub(crate) const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 fn gone(id: &Id, why: &str) -> Error {
-    let (kind, title, status) = ("urn:jobspace:problem:not-found".into(), "Not Found".into(), 404);
+    let (kind, title, status) = (Problem::type_named("not-found"), "Not Found".into(), 404);
     let detail = format!("{}{id} is gone: {why}", if matches!(id, Id::Batch(_)) { "batch " } else { "" });
     Error::Refused(message!(Problem { kind, title, status, detail }))
 }

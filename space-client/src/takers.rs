@@ -4,8 +4,8 @@ use crate::transport::Call;
 use crate::{Client, Result};
 use space_model::spec::SharedFolders;
 use space_model::wire::{
-    Changed, FolderCheck, FolderSightings, Incident, IncidentList, NewPilotToken, RemedyRequest, Stop,
-    TakerInfo, TakerList, TokenInfo,
+    FolderCheck, FolderSightings, Incident, IncidentList, NewPilotToken, RemedyRequest, Stop, TakerInfo,
+    TakerList, TokenInfo,
 };
 
 impl Client {
@@ -17,20 +17,13 @@ impl Client {
     /// Asks the takers of this name to stop, and tells how many there are.
     pub async fn stop_taker(&self, name: &str, stop: Stop) -> Result<u64> {
         let verb = if stop == Stop::Drain { "drain" } else { "stop" };
-        self.ask(Call::post(&["takers", name, verb]).keyed()).await.map(|reply: Changed| reply.changed)
+        self.change(Call::post(&["takers", name, verb])).await
     }
 
     /// Asks the takers of this name to run a remedy of their site file, and tells how many there are.
-    #[allow(
-        clippy::field_reassign_with_default,
-        reason = "without the server's features, the type is non-exhaustive"
-    )]
     pub async fn request_remedy(&self, name: &str, remedy: &str) -> Result<u64> {
-        let mut body = RemedyRequest::default();
-        body.name = remedy.into();
-        self.ask(Call::post(&["takers", name, "remedies"]).keyed().json(&body)?)
-            .await
-            .map(|reply: Changed| reply.changed)
+        let (call, name) = (Call::post(&["takers", name, "remedies"]), remedy.into());
+        self.change(call.json(&message!(RemedyRequest { name }))?).await
     }
 
     /// What has gone wrong in the last days and what was done about it, the oldest first.

@@ -51,6 +51,17 @@ pub fn read_settings(file: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Whether a path has a wildcard, and so is a glob.
+pub fn is_pattern(path: &str) -> bool {
+    path.contains(['*', '?', '['])
+}
+
+/// Whether `name` is this host's name, with or without its domain.
+pub fn names_host(name: &str, host: &str) -> bool {
+    let short = host.split('.').next().unwrap_or_default();
+    name.eq_ignore_ascii_case(host) || name.eq_ignore_ascii_case(short)
+}
+
 /// A count with its noun: "1 job", "2 jobs".
 pub fn counted(count: u64, what: &str) -> String {
     format!("{count} {what}{}", if count == 1 { "" } else { "s" })

@@ -13,7 +13,7 @@ pub struct Draft {
     pub spec: JobSpec,
     /// Where it came from, such as a file name, for error messages.
     pub origin: String,
-    /// The inputs that have no source yet, with their positions in `spec.inputs`.
+    /// The inputs that have no source yet, with their positions in `spec.files.inputs`.
     pub unresolved: Vec<(usize, UnresolvedInput)>,
     /// Programs to stage in if they lie on this machine.
     pub programs: Vec<String>,

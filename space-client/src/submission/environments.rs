@@ -7,6 +7,7 @@ use crate::error::{ErrorContext, Result};
 use crate::{Client, JobSpec};
 use space_model::invalid;
 use space_model::spec::{SharedFolders, Values, shell_quote};
+use space_model::text::names_host;
 use space_model::wire::TakerInfo;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -207,12 +208,7 @@ fn chooses_takers(spec: &JobSpec) -> bool {
 fn is_chosen(spec: &JobSpec, taker: &TakerInfo) -> bool {
     let (excluded, hosts): (Vec<_>, Vec<_>) =
         spec.requires.hosts.iter().partition(|host| host.starts_with('!'));
-    let is_host = |host: &&String| {
-        let host = host.trim_start_matches('!');
-        [&*taker.host, taker.host.split('.').next().unwrap_or_default()]
-            .iter()
-            .any(|name| host.eq_ignore_ascii_case(name))
-    };
+    let is_host = |host: &&String| names_host(host.trim_start_matches('!'), &taker.host);
     (spec.requires.sites.is_empty()
         || spec.requires.sites.iter().any(|site| *site == taker.name || Some(site) == taker.parent.as_ref()))
         && (hosts.is_empty() || hosts.iter().any(is_host))

@@ -3,12 +3,13 @@
 use super::context::Context;
 use super::draft::{Draft, LaterValues, UnresolvedInput};
 use super::input_source::{source, staged_name};
-use super::patterns::{self, is_pattern, is_whole_folder};
+use super::patterns::{self, is_whole_folder};
 use super::uploads::Uploads;
 use super::{environments, software, swept_inputs};
 use crate::{Axis, JobSpec, Result};
 use space_model::invalid;
 use space_model::spec::{Input, braced, scheme};
+use space_model::text::is_pattern;
 use std::path::{Path, PathBuf};
 
 /// The folder before a pattern's first wildcard, such as `data` for `data/*/a.fa`.

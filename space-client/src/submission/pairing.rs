@@ -2,13 +2,12 @@
 //! and another its second, and `find` lists files in any order.
 
 use super::context::Context;
-use super::patterns::is_pattern;
 use super::sources::{FileValue, Source, Values};
 use crate::Axis;
 use crate::error::Result;
 use regex::Regex;
 use space_model::invalid;
-use space_model::text::excerpt;
+use space_model::text::{excerpt, is_pattern};
 use std::collections::{HashMap, HashSet};
 
 /// The parts of a file's path that tell it from the other files of its source, such as the name of a sample.

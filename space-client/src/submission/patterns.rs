@@ -6,12 +6,9 @@ use crate::error::{ErrorContext, Result};
 use globset::GlobBuilder;
 use regex::bytes::{Captures, Regex};
 use space_model::invalid;
+use space_model::text::is_pattern;
 use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
-
-pub fn is_pattern(text: &str) -> bool {
-    text.contains(['*', '?', '['])
-}
 
 /// Whether it ends in `**`, which means every file below a folder.
 pub fn is_whole_folder(pattern: &str) -> bool {

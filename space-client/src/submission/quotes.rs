@@ -25,14 +25,10 @@ fn add(groups: &mut Vec<JobGroup>, spec: &JobSpec, task: &str, estimate_seconds:
 
 impl Submission {
     /// The ways to run the jobs, those that meet their goal first. Nothing is submitted or uploaded.
-    #[allow(
-        clippy::field_reassign_with_default,
-        reason = "without the server's features, the type is non-exhaustive"
-    )]
     pub async fn quote(mut self, client: &Client) -> Result<Vec<Quote>> {
-        let mut request = QuoteRequest::default();
-        request.goal = self.work.specs().iter().find_map(|spec| spec.goal()).unwrap_or_default();
-        request.max_running = self.batch.batch.given_max_running();
+        let goal = self.work.specs().iter().find_map(|spec| spec.goal()).unwrap_or_default();
+        let max_running = self.batch.batch.given_max_running();
+        let mut request = message!(QuoteRequest { goal, max_running });
         match &self.work {
             Work::Jobs(specs) => {
                 // The server learns a batch's run times under the task type of its first job.

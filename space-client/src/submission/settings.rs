@@ -4,7 +4,7 @@ use super::context::Context;
 use super::draft::Draft;
 use super::options::{JobOptions, Memory, Settings};
 use super::uploads::Uploads;
-use super::{definitions, environments, inputs};
+use super::{definitions, environments, inputs, jobs};
 use crate::error::{ErrorContext, Result};
 use crate::{Access, Action, Invalid, JobSpec};
 use space_model::invalid;
@@ -42,7 +42,7 @@ impl Settings {
         spec.requires.gpu_memory = self.gpu_memory.or(spec.requires.gpu_memory);
         let given = space_model::spec::NamedAmounts::from_iter(self.resource.clone());
         if let Some((name, _)) = self.resource.iter().find(|(name, amount)| given.get(name) != Some(amount)) {
-            space_model::invalid!("--resource gives {name} two amounts; give one");
+            invalid!("--resource gives {name} two amounts; give one");
         }
         spec.requires.resources.extend(given);
         if self.image.is_some() || self.environment.is_some() {
@@ -194,8 +194,7 @@ pub async fn add_alternatives(
 /// Refuses options for jobs where there are no jobs, since they would not carry over to appended ones.
 pub fn check_unused(options: &JobOptions, context: &Context) -> Result<()> {
     let mut draft = Draft::default();
-    options.each.apply(&mut draft, context)?;
-    options.goal.apply(&mut draft.spec);
+    jobs::apply_settings(&mut draft, options, context)?;
     if draft.spec != JobSpec::default() {
         invalid!(
             "there is no job yet for these options to apply to; give them with each --append, and a deadline or budget with `space goal`"

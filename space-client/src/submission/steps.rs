@@ -129,7 +129,7 @@ fn add_step_reference(step: &mut Step, key: &str, value: &str) -> Result<bool, I
 /// If a call's argument is `step:STEP/PATH`, makes that an input in `folder`, and returns its name. Any other stays as it is.
 fn pass_step_output(step: &mut Step, folder: &str, value: &str) -> String {
     let Some((from, path)) = output(value, "step:") else { return value.into() };
-    let last = path.rsplit('/').next().filter(|last| !last.is_empty() && !last.contains(['*', '?', '[']));
+    let last = path.rsplit('/').next().filter(|last| !last.is_empty() && !text::is_pattern(last));
     let place = format!("{folder}/{}", last.unwrap_or(from));
     *step = std::mem::take(step).input(from, path, &place);
     place

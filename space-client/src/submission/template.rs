@@ -22,11 +22,9 @@ impl Template {
         if !rest.has_no_jobs() || rest.shell || rest.sweeps != Default::default() {
             invalid!("these jobs are added one by one, so they take no command, file or sweep");
         }
-        let (mut job, mut whole) =
-            (changes(&options.each, &[], false, context, client).await?, JobSpec::default());
+        let mut job = changes(&options.each, &[], false, context, client).await?;
         job.command.application = application;
-        options.goal.apply(&mut whole);
-        Ok(Self { job, batch: options.batch(BatchOptions::default(), context)?, goal: whole.goal() })
+        Ok(Self { job, batch: options.batch(BatchOptions::default(), context)?, goal: options.goal.goal() })
     }
 
     /// Opens a [stream](Client::stream) for the jobs.

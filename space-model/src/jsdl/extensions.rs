@@ -1,15 +1,14 @@
 //! Reads and writes our extensions to JSDL, which are elements in the namespace `urn:jobspace:1`.
 
-use super::{boolean, number, recovery, text};
+use super::{flag, number, recovery, text};
 use crate::spec::{JobSpec, Limit, Output};
 use crate::xml::Element;
 use crate::{Invalid, NAMESPACE, invalid, text::excerpt};
 
 pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -> Result<(), Invalid> {
-    let flag = || Ok::<_, Invalid>(element.text().is_empty() || boolean(element.local(), element.text())?);
     match (element.local(), element.attribute("arch")) {
-        ("Reuse", _) => spec.caching.reuse = flag()?,
-        ("IgnoresIndex", _) => spec.caching.ignores_index = flag()?,
+        ("Reuse", _) => spec.caching.reuse = flag(element)?,
+        ("IgnoresIndex", _) => spec.caching.ignores_index = flag(element)?,
         ("ReuseScope", _) => spec.caching.reuse_scope = text(element),
         ("Call", _) => spec.command.call = Some(element.text().into()),
         ("Service", _) => spec.command.service = Some(element.text().into()),
@@ -17,7 +16,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         ("CPUs", _) => spec.requires.cpus = Some(element.text().parse()?),
         ("GPUMemory", _) => spec.requires.gpu_memory = Some(number(element)? as u64),
         ("DiskLimit", _) => _ = spec.requires.limits.insert(Limit::Disk, number(element)? as u64),
-        ("AutoMemory", _) => spec.requires.auto_memory = flag()?,
+        ("AutoMemory", _) => spec.requires.auto_memory = flag(element)?,
         ("Resource", _) => {
             let name = element.attribute("name").unwrap_or_default().trim().to_ascii_lowercase();
             spec.requires.resources.insert(name, text(element).as_deref().unwrap_or("1").parse()?);
@@ -50,7 +49,7 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         }
         _ if recovery::read(element, spec, warnings)? => {}
         (other, _) => invalid!(
-            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Effort, Rank, Require,  Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
+            "<{}> is not an extension in {NAMESPACE}; there are CPUs, GPUs, GPUMemory, DiskLimit, AutoMemory, Effort, Rank, Require, Resource with the attribute name, Image, EnvironmentFile, MaxProcesses, Deadline, Probability, Budget, Tag, Site, Scheme, Setup, Activate, Call, Service, SharedFolder, Reuse, IgnoresIndex, ReuseScope, Output, Architecture, OperatingSystem, Executable with the attribute arch, {}",
             excerpt(other),
             recovery::NAMES
         ),

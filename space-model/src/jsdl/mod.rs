@@ -246,5 +246,10 @@ fn boolean(what: &str, text: &str) -> Result<bool, Invalid> {
     }
 }
 
+/// Reads an extension that switches something on. It needs no text for that.
+fn flag(element: &Element) -> Result<bool, Invalid> {
+    Ok(element.text().is_empty() || boolean(element.local(), element.text())?)
+}
+
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 //! Reads and writes the JSDL extensions for retries, replicas, checkpoints and rules.
 
-use super::{Reader, boolean, number, standard_name, text};
+use super::{Reader, flag, number, standard_name, text};
 use crate::spec::{JobSpec, Rule, parse_exit_codes};
 use crate::units::parse_duration;
 use crate::xml::Element;
@@ -13,7 +13,6 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
     let within = |error: Invalid| error.within(format_args!("<{}>", element.local()));
     let count = || number(element).map(|count| Some(count as u32));
     let seconds = || parse_duration(element.text()).map(|time| Some(time.as_secs_f64())).map_err(within);
-    let flag = || Ok::<_, Invalid>(element.text().is_empty() || boolean(element.local(), element.text())?);
     match element.local() {
         "Retries" => spec.recovery.retries = count()?,
         "RetryOn" => spec.recovery.retry_on.extend(parse_exit_codes(element.text()).map_err(within)?),
@@ -22,9 +21,9 @@ pub fn read(element: &Element, spec: &mut JobSpec, warnings: &mut Vec<String>) -
         "RetryGrowth" => spec.recovery.retry_growth = Some(number(element)?),
         "SiteRetries" => spec.recovery.site_retries = count()?,
         "LostRetries" => spec.recovery.lost_retries = count()?,
-        "AtMostOnce" => spec.recovery.at_most_once = flag()?,
+        "AtMostOnce" => spec.recovery.at_most_once = flag(element)?,
         "Replicas" => spec.recovery.replicas = count()?,
-        "DuplicateStragglers" => spec.recovery.duplicate_stragglers = flag()?,
+        "DuplicateStragglers" => spec.recovery.duplicate_stragglers = flag(element)?,
         "Checkpoint" => spec.recovery.checkpoint.extend(text(element)),
         "CheckpointEvery" => spec.recovery.checkpoint_seconds = seconds()?,
         "Undo" => spec.recovery.undo = text(element),

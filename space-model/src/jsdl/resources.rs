@@ -131,8 +131,8 @@ impl Reader<'_> {
     /// Turns a range into a limit. CPU time and virtual memory are not reserved, so only the upper bound has an effect.
     fn apply_upper_bound(&mut self, limit: Limit, range: &Element) -> Result<(), Invalid> {
         if let Some(most) = bounds(range, 1)?.and_then(|bounds| bounds.most) {
-            let apply_upper_bound = self.spec.requires.limits.entry(limit).or_insert(most);
-            *apply_upper_bound = most.min(*apply_upper_bound);
+            let lowest = self.spec.requires.limits.entry(limit).or_insert(most);
+            *lowest = most.min(*lowest);
         }
         Ok(())
     }

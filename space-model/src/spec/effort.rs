@@ -8,7 +8,7 @@ use crate::{Invalid, invalid};
 const INPUT_BYTES: &str = "input_bytes";
 
 fn number(value: &str) -> Option<f64> {
-    value.trim().parse().ok().filter(|number: &f64| number.is_finite())
+    crate::template::number(value.trim())
 }
 
 /// None if a value is empty, or the expression gives no number above zero.

@@ -5,6 +5,7 @@ use super::{
     Amount, Feature, JobSpec, Offer, Runtime, SharedFolders, Software, TakerExpression, is_default, scheme,
 };
 use crate::service::{CallNeeds, Service};
+use crate::text::{counted, names_host};
 use crate::units::{self, format_duration, format_size};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -194,7 +195,7 @@ pub enum UnmetRequirement<'a> {
 impl fmt::Display for UnmetRequirement<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Count(count, what) => write!(f, "{count} {what}{}", if count == 1 { "" } else { "s" }),
+            Self::Count(count, what) => f.write_str(&counted(count, what)),
             Self::Bytes(bytes, what) => write!(f, "{} of {what}", format_size(bytes)),
             Self::Time(time) => write!(f, "{} of time left", format_duration(time)),
             Self::PilotTime(time) => {
@@ -315,11 +316,7 @@ impl Needs {
             (!names.is_empty() && !names.iter().any(|name| fits(name)))
                 .then_some(UnmetRequirement::OneOf(what, names))
         };
-        let short_host = offer.host.split('.').next().unwrap_or_default();
-        let is_host = |host: &str| {
-            offer.queue.is_none()
-                && (host.eq_ignore_ascii_case(&offer.host) || host.eq_ignore_ascii_case(short_host))
-        };
+        let is_host = |host: &str| offer.queue.is_none() && names_host(host, &offer.host);
         let longest = offer.job_seconds.map(units::seconds);
         let forbidden = [
             (offer.shortened && self.at_most_once && self.time.is_none())

@@ -24,7 +24,7 @@ type PathModifier = fn(&str) -> &str;
 const PATH_MODIFIERS: [(&str, PathModifier); 5] =
     [("", |path| path), ("/.", |path| stem(base(path))), ("//", folder), ("/", base), (".", stem)];
 
-fn base(path: &str) -> &str {
+pub(super) fn base(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, base)| base)
 }
 

@@ -4,6 +4,7 @@ use super::message;
 use crate::job::JobInfo;
 use crate::page::Page;
 use crate::spec::{JobSpec, is_default};
+use crate::text::counted;
 use crate::workflow::{Edge, Node};
 use jiff::Timestamp;
 
@@ -300,9 +301,8 @@ impl BatchStatus {
             .map(|(count, what)| format!("{count} {what}"))
             .collect();
         format!(
-            "{} job{}{}{}{}{}",
-            self.jobs,
-            if self.jobs == 1 { "" } else { "s" },
+            "{}{}{}{}{}",
+            counted(self.jobs, "job"),
             if self.open { " so far" } else { "" },
             if counts.is_empty() { "" } else { ": " },
             counts.join(", "),

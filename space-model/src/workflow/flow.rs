@@ -2,7 +2,8 @@
 
 use crate::job::{Content, JobInfo};
 use crate::spec::{Axis, Bindings, Input, JobSpec, is_default};
-use crate::{Invalid, invalid, text::excerpt};
+use crate::text::{excerpt, is_pattern};
+use crate::{Invalid, invalid};
 use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -98,10 +99,6 @@ impl Fan {
         spec.sweep.insert(0, Axis::table(names, cells));
         spec
     }
-}
-
-fn is_pattern(path: &str) -> bool {
-    path.contains(['*', '?', '['])
 }
 
 /// Selects among a job's files and streams.

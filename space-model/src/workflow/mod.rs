@@ -50,6 +50,11 @@ pub struct Step {
 }
 
 impl Workflow {
+    /// The attributes of `<Workflow>`, which are options of its batch.
+    #[doc(hidden)]
+    pub const ATTRIBUTES: [&str; 7] =
+        ["name", "key", "priority", "max_fails", "max_running", "webhook", "after"];
+
     pub fn new() -> Self {
         Self::default()
     }

@@ -75,7 +75,7 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
 
 pub fn read(root: &Element) -> Result<(Workflow, Vec<String>), Invalid> {
     let (mut workflow, mut warnings) = (Workflow::new(), Vec::new());
-    let known = ["name", "key", "priority", "max_fails", "max_running", "webhook", "after"];
+    let known = Workflow::ATTRIBUTES;
     let mut own =
         root.attributes.iter().map(|attribute| &attribute.name).filter(|name| name.namespace.is_empty());
     if let Some(name) = own.find(|name| !known.contains(&&*name.local)) {

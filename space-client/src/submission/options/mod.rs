@@ -12,7 +12,7 @@ pub use sweeps::{Sweep, Sweeps};
 
 use super::context::Context;
 use crate::error::{ErrorContext, Result};
-use crate::{BatchOptions, Edge, Id, Invalid};
+use crate::{BatchOptions, Edge, Id, Invalid, Workflow};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, Command, FromArgMatches};
 use space_model::id::check_name;
@@ -124,9 +124,7 @@ impl JobOptions {
 
     /// Parses the batch options from the attributes of a `<Workflow>` root element.
     pub(super) fn of_attributes(root: &Element) -> Result<Self, Invalid> {
-        let names = ["key", "name", "priority", "max_fails", "max_running", "webhook", "after"]
-            .into_iter()
-            .filter(|_| root.local() == "Workflow");
+        let names = Workflow::ATTRIBUTES.into_iter().filter(|_| root.local() == "Workflow");
         let arguments = names.filter_map(|name| {
             let value = root.attribute(name)?.trim();
             let value = if name == "after" {

@@ -1,13 +1,10 @@
 //! Finds the code in a command such as `timeout 5 bash -e -c 'CODE' name`.
 
 use crate::spec::JobSpec;
+use crate::spec::placeholders::base;
 
 /// Wrappers that run the rest of their command line and pass on the environment, whose variables may hold a job's values.
 const PREFIXES: [&str; 7] = ["env", "nice", "nohup", "stdbuf", "taskset", "time", "timeout"];
-
-fn base(word: &str) -> &str {
-    word.rsplit('/').next().unwrap_or(word)
-}
 
 impl JobSpec {
     /// The position of the argument that a shell runs as code.
