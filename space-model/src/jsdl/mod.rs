@@ -34,6 +34,8 @@ pub struct Jobs {
     /// Inputs may still name files beside the document, which a client must upload.
     pub specs: Vec<JobSpec>,
     pub warnings: Vec<String>,
+    /// The bytes that sweeps have expanded into so far.
+    swept_bytes: usize,
 }
 
 /// Whether an element belongs to JSDL or one of its standard extensions. Their namespaces occur under both
@@ -51,28 +53,36 @@ fn standard_name(element: &Element) -> &str {
 
 /// Reads a JobDefinition, or all those inside another system's wrapper.
 pub fn read(root: &Element) -> Result<Jobs, Invalid> {
-    if is_workflow(root) {
-        invalid!("this is a workflow, which is a batch of its own; submit it alone");
-    }
     let mut jobs = Jobs::default();
-    let mut definitions = Vec::new();
-    find_definitions(root, &mut definitions)?;
-    if definitions.is_empty() {
-        invalid!(
-            "there is no JobDefinition in the namespace {CORE}; the root is <{}>",
-            excerpt(root.local())
-        );
-    }
-    if standard_name(root) != "JobDefinition" && root.name.namespace != crate::NAMESPACE {
-        jobs.warnings.push(format!(
-            "<{}> is not JSDL; only the JobDefinition inside it is read",
-            excerpt(root.local())
-        ));
-    }
-    for definition in definitions {
-        sweep::expand(definition, &mut jobs)?;
-    }
+    jobs.add(root)?;
     Ok(jobs)
+}
+
+impl Jobs {
+    /// Like [`read`], for one of several parts of a document. Their sweeps share one limit on memory.
+    pub fn add(&mut self, root: &Element) -> Result<(), Invalid> {
+        if is_workflow(root) {
+            invalid!("this is a workflow, which is a batch of its own; submit it alone");
+        }
+        let mut definitions = Vec::new();
+        find_definitions(root, &mut definitions)?;
+        if definitions.is_empty() {
+            invalid!(
+                "there is no JobDefinition in the namespace {CORE}; the root is <{}>",
+                excerpt(root.local())
+            );
+        }
+        if standard_name(root) != "JobDefinition" && root.name.namespace != crate::NAMESPACE {
+            self.warnings.push(format!(
+                "<{}> is not JSDL; only the JobDefinition inside it is read",
+                excerpt(root.local())
+            ));
+        }
+        for definition in definitions {
+            sweep::expand(definition, self)?;
+        }
+        Ok(())
+    }
 }
 
 fn find_definitions<'a>(element: &'a Element, found: &mut Vec<&'a Element>) -> Result<(), Invalid> {

@@ -3,14 +3,14 @@
 
 use super::xpath::{self, TextRange};
 use super::{Jobs, Reader, functions, standard_name};
-use crate::spec::{Axis, JobSpec, locate, split_file_system};
+use crate::spec::{Axis, JobSpec, Values, locate, split_file_system};
 use crate::xml::Element;
 use crate::{Invalid, invalid, limits, text::excerpt};
 use std::rc::Rc;
 
 /// The most descriptions that one document may expand into.
 const DESCRIPTIONS: u64 = 100_000;
-/// The most bytes that the expanded descriptions may take together.
+/// The most bytes that a document's expanded descriptions and listed values may take together.
 const EXPANDED_BYTES: usize = 256 << 20;
 const PLAIN_TEXTS: [&str; 10] = [
     "JobName",
@@ -49,11 +49,20 @@ struct Expansion<'a> {
     /// FileSweep tokens, each with the value that it gets if no sweep assigns one.
     defaults: Vec<(Parameter, String)>,
     assignments: usize,
+    /// The memory that the FileSweeps take, in which each token counts once for each file.
+    token_bytes: usize,
+    /// What counts against [`EXPANDED_BYTES`], with the document's earlier definitions.
     bytes: usize,
 }
 
 pub fn expand(definition: &Element, jobs: &mut Jobs) -> Result<(), Invalid> {
-    let mut expansion = Expansion { definition, defaults: Vec::new(), assignments: 0, bytes: 0 };
+    let mut expansion = Expansion {
+        definition,
+        defaults: Vec::new(),
+        assignments: 0,
+        token_bytes: 0,
+        bytes: jobs.swept_bytes,
+    };
     let sweeps = expansion.sweeps(definition)?;
     let count = count(&sweeps);
     if count > limits::JOBS_PER_BATCH {
@@ -70,7 +79,9 @@ pub fn expand(definition: &Element, jobs: &mut Jobs) -> Result<(), Invalid> {
     for sweep in template.children.iter_mut().filter(|child| standard_name(child) == "Sweep") {
         sweep.children.clear();
     }
-    sweeps.iter().try_for_each(|sweep| expansion.walk(sweep, &Product::default(), &template, jobs))
+    sweeps.iter().try_for_each(|sweep| expansion.walk(sweep, &Product::default(), &template, jobs))?;
+    jobs.swept_bytes = expansion.bytes;
+    Ok(())
 }
 
 fn count(sweeps: &[Sweep]) -> u64 {
@@ -80,7 +91,21 @@ fn count(sweeps: &[Sweep]) -> u64 {
     sweeps.iter().map(each).fold(0, u64::saturating_add)
 }
 
+/// The memory that an axis's listed values take.
+fn listed_bytes(axis: &Axis) -> usize {
+    let Values::List(cells) = &axis.values else { return 0 };
+    cells.iter().map(|cell| size_of::<String>() + cell.len()).sum()
+}
+
 impl Expansion<'_> {
+    fn spend(&mut self, bytes: usize) -> Result<(), Invalid> {
+        self.bytes += bytes;
+        if self.bytes > EXPANDED_BYTES {
+            invalid!("this sweep's descriptions pass the limit of {EXPANDED_BYTES} bytes; split it");
+        }
+        Ok(())
+    }
+
     fn sweeps(&mut self, parent: &Element) -> Result<Vec<Sweep>, Invalid> {
         parent
             .children
@@ -112,7 +137,10 @@ impl Expansion<'_> {
         } else {
             let cells =
                 (0..rows).flat_map(|number| axes.iter().flat_map(move |axis| axis.listed_row(number)));
-            Axis::table(axes.iter().flat_map(|axis| axis.names.clone()).collect(), cells.collect())
+            let table =
+                Axis::table(axes.iter().flat_map(|axis| axis.names.clone()).collect(), cells.collect());
+            self.spend(listed_bytes(&table).saturating_sub(axes.iter().map(listed_bytes).sum()))?;
+            table
         };
         Ok(Sweep { columns: Rc::new(columns), axis, nested: self.sweeps(sweep)? })
     }
@@ -137,7 +165,9 @@ impl Expansion<'_> {
             }
         }
         match values {
-            Some(axis) if !parameters.is_empty() => Ok((parameters, axis)),
+            Some(axis) if !parameters.is_empty() => {
+                self.spend(listed_bytes(&axis)).map(|()| (parameters, axis))
+            }
             _ => invalid!("an Assignment needs a parameter and a function"),
         }
     }
@@ -153,10 +183,18 @@ impl Expansion<'_> {
                         "a FileSweep needs a FileName in each TemplateFile and a value on each FileToken"
                     );
                 };
+                let default = token.attribute("assignDefault");
+                self.token_bytes +=
+                    size_of::<Parameter>() + file.len() + text.len() + default.map_or(0, str::len);
+                if self.token_bytes > limits::FILLED_BYTES {
+                    invalid!(
+                        "the FileSweeps' tokens, counted once for each file, pass the limit of {} bytes",
+                        limits::FILLED_BYTES
+                    );
+                }
                 let parameter = || Parameter::Token { file: file.into(), token: text.into() };
                 parameters.push(parameter());
-                self.defaults
-                    .extend(token.attribute("assignDefault").map(|default| (parameter(), default.into())));
+                self.defaults.extend(default.map(|default| (parameter(), default.into())));
             }
         }
         Ok(())
@@ -179,6 +217,8 @@ impl Expansion<'_> {
         match &sweep.nested[..] {
             [] => self.describe(&product, template, jobs),
             [nested] => self.walk(nested, &product, template, jobs),
+            // The outer values are then not bounded by the number of jobs, so going through them might never end.
+            siblings if count(siblings) == 0 => Ok(()),
             // Sibling sweeps run one after the other for each outer value, which a single product cannot express.
             siblings => (0..size(&product)).try_for_each(|position| {
                 let rows = product.axes.iter().zip(locate(&product.axes, position));
@@ -247,10 +287,7 @@ impl Expansion<'_> {
                     values,
                 )];
             }
-            self.bytes += spec.weight();
-            if self.bytes > EXPANDED_BYTES {
-                invalid!("this sweep's descriptions pass the limit of {EXPANDED_BYTES} bytes; split it");
-            }
+            self.spend(spec.size_with_values())?;
             jobs.specs.push(spec);
         }
         Ok(())
@@ -262,10 +299,17 @@ impl Expansion<'_> {
         template: &Element,
         warnings: &mut Vec<String>,
     ) -> Result<JobSpec, Invalid> {
-        let (mut edits, mut tokens) = (Vec::new(), Vec::new());
+        let (mut edits, mut tokens, mut bytes) = (Vec::new(), Vec::new(), 0);
         for (parameter, value) in
             self.defaults.iter().map(|(parameter, value)| (parameter, value)).chain(assigned)
         {
+            bytes += value.len();
+            if bytes > limits::FILLED_BYTES {
+                invalid!(
+                    "the values of one job pass the limit of {} bytes; pass long values as files",
+                    limits::FILLED_BYTES
+                );
+            }
             match parameter {
                 Parameter::Node(place) => edits.push((place, value)),
                 Parameter::Token { file, token } => tokens.push((file, token, value)),

@@ -134,6 +134,22 @@ fn a_file_sweep_replaces_tokens_in_a_staged_file() {
 }
 
 #[test]
+fn a_short_document_cannot_expand_without_bound() {
+    let endless = assign("//p:WallTimeLimit", "<f:LoopInteger start='1' end='999999999999999999'/>");
+    let empty = format!("<s:Sweep>{}</s:Sweep>", assign("//p:Executable", "<f:Values/>"));
+    let sweeps = format!("<s:Sweep>{endless}{empty}{empty}</s:Sweep>");
+    assert!(definition(&posix("<p:WallTimeLimit>1</p:WallTimeLimit>"), &sweeps).unwrap().specs.is_empty());
+
+    let pairs =
+        "<x:TemplateFile><FileName>in</FileName></x:TemplateFile><x:FileToken value='T'/>".repeat(500);
+    let sweeps = format!(
+        "<s:Sweep><s:Assignment><x:FileSweep>{pairs}</x:FileSweep>{}</s:Assignment></s:Sweep>",
+        values("1")
+    );
+    assert!(definition(&posix(""), &sweeps).unwrap_err().0.contains("once for each file"));
+}
+
+#[test]
 fn range_values_give_the_least_that_they_admit() {
     let cpus = |range: &str| {
         definition(&format!("{}<Resources><TotalCPUCount>{range}</TotalCPUCount></Resources>", posix("")), "")

@@ -29,7 +29,7 @@ fn edge(element: &Element) -> Result<Edge, Invalid> {
     Ok(Edge::new(step, when(on)?.unwrap_or_default()))
 }
 
-fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(), Invalid> {
+fn add(step: &mut Step, child: &Element, jobs: &mut jsdl::Jobs) -> Result<(), Invalid> {
     match child.local() {
         "After" => step.after.push(edge(child)?),
         "AfterEach" => step.after_each.push(edge(child)?),
@@ -61,9 +61,8 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
             step.repeat = Some(Repeat { rounds, until: when(until)?, from });
         }
         "JobDefinition" => {
-            let jobs = jsdl::read(child)?;
-            step.jobs.extend(jobs.specs);
-            warnings.extend(jobs.warnings);
+            jobs.add(child)?;
+            step.jobs.append(&mut jobs.specs);
         }
         other => invalid!(
             "<{}> is not understood here; a step holds JobDefinition, After, AfterEach, FirstOf, Input and PreviousInput, at most one EachLine or EachFile, and at most one Repeat",
@@ -74,7 +73,7 @@ fn add(step: &mut Step, child: &Element, warnings: &mut Vec<String>) -> Result<(
 }
 
 pub fn read(root: &Element) -> Result<(Workflow, Vec<String>), Invalid> {
-    let (mut workflow, mut warnings) = (Workflow::new(), Vec::new());
+    let (mut workflow, mut jobs) = (Workflow::new(), jsdl::Jobs::default());
     let known = Workflow::ATTRIBUTES;
     let mut own =
         root.attributes.iter().map(|attribute| &attribute.name).filter(|name| name.namespace.is_empty());
@@ -91,10 +90,10 @@ pub fn read(root: &Element) -> Result<(Workflow, Vec<String>), Invalid> {
             (!estimate.is_empty()).then(|| parse_duration(estimate)).transpose().map_err(within)?;
         let keep = if keep.is_empty() { Default::default() } else { keep.parse().map_err(within)? };
         let mut step = Step { name: name.into(), estimate, keep, ..Step::default() };
-        element.children.iter().try_for_each(|child| add(&mut step, child, &mut warnings)).map_err(within)?;
+        element.children.iter().try_for_each(|child| add(&mut step, child, &mut jobs)).map_err(within)?;
         workflow.steps.push(step);
     }
-    warnings.sort();
-    warnings.dedup();
-    Ok((workflow, warnings))
+    jobs.warnings.sort();
+    jobs.warnings.dedup();
+    Ok((workflow, jobs.warnings))
 }
