@@ -97,6 +97,14 @@ fn listed_bytes(axis: &Axis) -> usize {
     cells.iter().map(|cell| size_of::<String>() + cell.len()).sum()
 }
 
+/// The memory that a copy of each text and attribute below an element takes.
+fn text_bytes(root: &Element) -> usize {
+    let texts = root.descendants().flat_map(|element| {
+        element.attributes.iter().map(|attribute| attribute.value.len()).chain([element.text().len()])
+    });
+    texts.filter(|length| *length > 0).map(|length| size_of::<String>() + length).sum()
+}
+
 impl Expansion<'_> {
     fn spend(&mut self, bytes: usize) -> Result<(), Invalid> {
         self.bytes += bytes;
@@ -258,6 +266,8 @@ impl Expansion<'_> {
                 "this sweep needs more than the limit of {DESCRIPTIONS} separate descriptions; sweep only arguments, variables and file names, or split it"
             );
         }
+        // A description's weight leaves out some of its texts, such as tags and tokens.
+        let least_bytes = text_bytes(template) + self.token_bytes;
         for position in 0..descriptions {
             let values: Vec<String> = match with_placeholders {
                 true => product
@@ -287,7 +297,7 @@ impl Expansion<'_> {
                     values,
                 )];
             }
-            self.spend(spec.size_with_values())?;
+            self.spend(spec.size_with_values().max(least_bytes))?;
             jobs.specs.push(spec);
         }
         Ok(())
