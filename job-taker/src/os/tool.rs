@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::sync::watch;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,32 +43,55 @@ pub fn command(words: &[String]) -> Command {
 }
 
 /// Kills a command's process group when it is dropped, unless the command has exited by itself.
-struct Group(Option<Pid>);
+struct Group {
+    name: String,
+    id: Option<Pid>,
+}
+
+impl Group {
+    fn start(mut command: Command, stdin: Stdio) -> io::Result<(Child, Self)> {
+        let name = command.as_std().get_program().to_string_lossy().into_owned();
+        let child = command.stdin(stdin).stderr(Stdio::piped()).spawn();
+        let child = child.context(|error| format!("{name} cannot be started: {error}"))?;
+        let id = child.id().and_then(|id| Pid::from_raw(id as i32));
+        Ok((child, Self { name, id }))
+    }
+
+    /// Waits for the command's `exit`, but no longer than `limit`.
+    async fn wait<T>(
+        &mut self,
+        exit: impl Future<Output = io::Result<T>>,
+        limit: Duration,
+    ) -> Result<T, ToolError> {
+        let Ok(exited) = tokio::time::timeout(limit, exit).await else {
+            return Err(ToolError::TimedOut { name: self.name.clone(), limit });
+        };
+        let exited = exited.context(|error| format!("{}: {error}", self.name))?;
+        self.id = None;
+        Ok(exited)
+    }
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.0.map(|group| kill_process_group(group, Signal::KILL));
+        self.id.map(|group| kill_process_group(group, Signal::KILL));
     }
 }
 
 /// Runs a command and returns its standard output.
-pub async fn run(mut command: Command, input: &[u8], limit: Duration) -> Result<String, ToolError> {
-    let name = command.as_std().get_program().to_string_lossy().into_owned();
-    let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = child.context(|error| format!("{name} cannot be started: {error}"))?;
-    let (mut group, stdin) = (Group(child.id().and_then(|id| Pid::from_raw(id as i32))), child.stdin.take());
+pub async fn run(command: Command, input: &[u8], limit: Duration) -> Result<String, ToolError> {
+    let (mut child, mut group) = Group::start(command, Stdio::piped())?;
+    let stdin = child.stdin.take();
     let feeding = async move { stdin?.write_all(input).await.ok() };
-    let running = tokio::time::timeout(limit, async { tokio::join!(feeding, child.wait_with_output()).1 });
-    let late = |_| ToolError::TimedOut { name: name.clone(), limit };
-    let output = running.await.map_err(late)?.context(|error| format!("{name}: {error}"))?;
-    group.0 = None;
+    let output = group.wait(async { tokio::join!(feeding, child.wait_with_output()).1 }, limit).await?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());
     }
     let said = space_model::job::end_of(&output.stderr).or_else(|| space_model::job::end_of(&output.stdout));
-    Err(ToolError::Failed(
-        said.map_or_else(|| format!("{name} failed ({})", output.status), |said| said.replace('\n', "; ")),
-    ))
+    Err(ToolError::Failed(said.map_or_else(
+        || format!("{} failed ({})", group.name, output.status),
+        |said| said.replace('\n', "; "),
+    )))
 }
 
 /// Keeps the end of what comes through a pipe, for as long as any process has it open.
@@ -88,17 +111,12 @@ fn follow(pipe: Option<impl AsyncRead + Unpin + Send + 'static>) -> watch::Recei
 }
 
 /// Like [`run`], for a command that may print without end or start a daemon. It returns the end of the standard output.
-pub async fn run_unattended(mut command: Command, limit: Duration) -> Result<String, ToolError> {
+pub async fn run_unattended(command: Command, limit: Duration) -> Result<String, ToolError> {
     /// How long the output is waited for after the exit, since a daemon keeps the pipes open.
     const LAST_OUTPUT: Duration = Duration::from_secs(1);
-    let name = command.as_std().get_program().to_string_lossy().into_owned();
-    let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
-    let mut child = child.context(|error| format!("{name} cannot be started: {error}"))?;
-    let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+    let (mut child, mut group) = Group::start(command, Stdio::null())?;
     let mut streams = [follow(child.stdout.take()), follow(child.stderr.take())];
-    let late = |_| ToolError::TimedOut { name: name.clone(), limit };
-    let status = tokio::time::timeout(limit, child.wait()).await.map_err(late)??;
-    group.0 = None;
+    let status = group.wait(child.wait(), limit).await?;
     let closed = futures_util::future::join_all(
         streams.iter_mut().map(|stream| async { stream.wait_for(|_| false).await.is_err() }),
     );
@@ -108,5 +126,5 @@ pub async fn run_unattended(mut command: Command, limit: Duration) -> Result<Str
         return Ok(String::from_utf8_lossy(&stdout).into());
     }
     let said = space_model::job::end_of(&stderr).map(|said| format!(": {}", said.replace('\n', "; ")));
-    Err(ToolError::Failed(format!("{name} failed ({status}){}", said.unwrap_or_default())))
+    Err(ToolError::Failed(format!("{} failed ({status}){}", group.name, said.unwrap_or_default())))
 }
