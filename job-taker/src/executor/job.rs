@@ -51,7 +51,7 @@ pub struct Job {
     pub(super) starts: mpsc::UnboundedSender<Progress>,
 }
 
-fn remove(folder: &Path) -> io::Result<()> {
+pub(super) fn remove(folder: &Path) -> io::Result<()> {
     remove_tree(folder).context(|error| format!("cannot remove {}: {error}", folder.display()))
 }
 

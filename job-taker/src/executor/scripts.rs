@@ -1,8 +1,9 @@
 //! The shell code around a job: its own setup lines, and the site's prologue and epilogue.
 
 use super::Backend;
-use super::messages::{Captured, Launch, Update};
+use super::messages::{Ended, Launch, Update, spill_path};
 use crate::os::tool;
+use space_client::Stream;
 use space_model::job::{Cause, JobResult, end_of};
 use space_model::spec::startup::{setup_code, with_modules};
 use space_model::spec::{Amount, JobSpec, SHELL};
@@ -10,6 +11,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
+use tokio::sync::mpsc;
 
 const PROLOGUE_FAILED: &str = "the site's prologue failed";
 const EPILOGUE_TIME: Duration = Duration::from_secs(300);
@@ -87,16 +89,40 @@ pub fn epilogue(code: &str, job: &Launch, env: impl Iterator<Item = (OsString, O
     }
 }
 
+/// Waits for the end of an epilogue, an undo or a build. None if the spawner is gone. No result takes their output, so the files
+/// of long streams are removed here.
+pub async fn await_end(
+    spawner: &dyn Backend,
+    run: u64,
+    updates: &mut mpsc::UnboundedReceiver<Update>,
+) -> Option<Box<Ended>> {
+    let ended = loop {
+        if let Update::Ended(ended) = updates.recv().await? {
+            break ended;
+        }
+    };
+    let root = spawner.folder(run).with_file_name("");
+    for (stream, is_in_file) in
+        [(Stream::Stdout, ended.stdout.bytes.is_none()), (Stream::Stderr, ended.stderr.bytes.is_none())]
+    {
+        if is_in_file {
+            tokio::fs::remove_file(spill_path(&root, run, stream.name())).await.ok();
+        }
+    }
+    Some(ended)
+}
+
 /// Runs the epilogue. A failure is only logged, and does not change the job's result.
 pub async fn run_epilogue(spawner: &dyn Backend, mut epilogue: Launch, result: &JobResult) {
     let Some(status) = result.status() else { return };
     epilogue.env.insert("SPACE_EXIT_CODE".into(), status.to_string().into());
-    let mut updates = spawner.launch(epilogue);
-    while let Some(update) = updates.recv().await {
-        let Update::Ended(mut ended) = update else { continue };
-        ended.result.judge();
-        if let (Some(reason), Captured { bytes, .. }) = (ended.result.reason, ended.stderr) {
-            tracing::warn!(said = bytes.as_deref().and_then(end_of), "the epilogue failed: {reason}");
-        }
+    let (run, mut updates) = (epilogue.run, spawner.launch(epilogue));
+    let Some(mut ended) = await_end(spawner, run, &mut updates).await else { return };
+    ended.result.judge();
+    if let Some(reason) = &ended.result.reason {
+        tracing::warn!(
+            said = ended.stderr.bytes.as_deref().and_then(end_of),
+            "the epilogue failed: {reason}"
+        );
     }
 }

@@ -1,9 +1,9 @@
 //! Runs a job's undo code: after an attempt that has failed, or before one whose predecessor was not undone.
 
-use super::messages::Update;
+use super::job::remove;
 use super::{Job, command, scripts};
 use crate::error::JobError;
-use crate::os::disk::{off_thread, remove_tree};
+use crate::os::disk::off_thread;
 use crate::staging::{self, JobPaths};
 use space_model::job::{Cause, JobResult, end_of};
 use space_model::spec::Amount;
@@ -69,15 +69,8 @@ impl Job {
             self.backend.stop(run);
             std::future::pending().await
         };
-        let ending = async {
-            loop {
-                if let Update::Ended(ended) = updates.recv().await? {
-                    return Some(ended);
-                }
-            }
-        };
         let ended = tokio::select! {
-            ended = ending => ended,
+            ended = scripts::await_end(&*self.backend, run, &mut updates) => ended,
             never = stopping => never,
         };
         let Some(mut ended) = ended else { return (0.0, Err("its undo was lost".into())) };
@@ -129,7 +122,7 @@ impl Job {
             return Err(result);
         }
         let folder = paths.folder.to_owned();
-        off_thread(move || remove_tree(&folder)).await.map_err(|error| unstaged(error.into()))?;
+        off_thread(move || remove(&folder)).await.map_err(|error| unstaged(error.into()))?;
         Ok(seconds)
     }
 

@@ -4,6 +4,7 @@
 use super::scripts;
 use crate::error::JobError;
 use crate::executor::messages::{Launch, Update};
+use crate::executor::scripts::await_end;
 use crate::executor::spawner::Spawner;
 use crate::executor::{Backend, JobContext, command, container};
 use crate::os::account::{Account, make_folder};
@@ -184,14 +185,9 @@ pub async fn build(context: &JobContext, recipe: &Recipe, lease: &str) -> Result
         let command = words.into_iter().chain(is_on_loopback.then(|| "loopback".into())).collect();
         let launch = launch(context, &paths, command, proxy.as_ref())?;
         tracing::info!(owner = recipe.owner, runtime = recipe.runtime.name(), "preparing {}", recipe.name);
-        let (.., updates) =
+        let (_, run, updates) =
             unfinished.running.insert((context.spawner.clone(), launch.run, context.spawner.launch(launch)));
-        let mut ended = loop {
-            match updates.recv().await.ok_or(JobError::Ended)? {
-                Update::Ended(ended) => break ended,
-                _ => continue,
-            }
-        };
+        let mut ended = await_end(&*context.spawner, *run, updates).await.ok_or(JobError::Ended)?;
         ended.result.judge();
         if ended.result.cause.is_some() {
             return Err(failure(recipe, &paths, ended.result, proxy).await);
