@@ -41,8 +41,8 @@ const SETTINGS: [&str; 9] = [
 ];
 const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
 
-/// The run numbers lie above those of jobs and epilogues.
-static RUNS: AtomicU64 = AtomicU64::new(3 << 59);
+/// The run numbers lie above those of jobs, their undos, and the epilogues of both.
+static RUNS: AtomicU64 = AtomicU64::new(1 << 61);
 
 /// Unless it is kept, this stops a build and removes its folder.
 struct Unfinished {
