@@ -77,7 +77,7 @@ impl SoftwareCache {
             folder: site.shared_software.clone().unwrap_or_else(|| root.join("software")),
             is_lasting: site.shared_software.is_some(),
             limit: site.software_cache.unwrap_or(usual_limit),
-            pilot_time: site.pilots.time,
+            pilot_time: site.pilots.longest(),
             opened: OnceCell::new(),
             entries: Mutex::default(),
         }
