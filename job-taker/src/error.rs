@@ -1,6 +1,7 @@
 //! The errors of a taker as a whole, and of one job. Each text names the cause and, where there is one, the fix.
 
 use space_model::Invalid;
+use space_model::units::format_size;
 use std::fmt::Display;
 use std::io;
 
@@ -63,6 +64,10 @@ impl JobError {
 
     pub fn transfer(cause: impl Display) -> Self {
         Self::Transfer(cause.to_string())
+    }
+
+    pub fn too_large(most_bytes: u64) -> Self {
+        Self::NotAllowed(format!("it passes this site's limit of {} for a file", format_size(most_bytes)))
     }
 }
 

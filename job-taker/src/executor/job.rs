@@ -218,7 +218,7 @@ impl Job {
     }
 
     pub(super) async fn remove_temporary(&self) {
-        let temporary = self.context.staging.scratch.join(staging::temporary_name(&self.folder));
+        let temporary = self.context.staging.temporary(&self.folder);
         off_thread(move || remove(&temporary)).await.unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use space_model::spec::{Input, Runtime};
+use space_model::spec::{IMAGE_ARCHIVE, Input, Runtime, SIF_IMAGE};
 use std::path::PathBuf;
 use tokio::sync::{mpsc, oneshot};
 
@@ -20,6 +20,11 @@ pub struct Recipe {
 impl Recipe {
     pub fn is_environment(&self) -> bool {
         matches!(self.runtime, Runtime::Uv | Runtime::Micromamba)
+    }
+
+    /// Whether it is an image that comes in a file, and not from a registry.
+    pub fn is_file(&self) -> bool {
+        matches!(&*self.name, SIF_IMAGE | IMAGE_ARCHIVE)
     }
 
     /// Equal for jobs that can share what is made.

@@ -59,10 +59,7 @@ impl Buckets {
 
     async fn download(&self, bucket: &Bucket, (key, size): (&str, u64), path: &Path) -> Result<(), JobError> {
         if let Some(most) = self.largest.filter(|most| size > *most) {
-            return Err(JobError::NotAllowed(format!(
-                "it passes this site's limit of {} for a file",
-                space_model::units::format_size(most)
-            )));
+            return Err(JobError::too_large(most));
         }
         let once = async || {
             let mut pieces = bucket

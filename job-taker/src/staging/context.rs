@@ -35,8 +35,13 @@ impl StagingContext {
     ) -> Result<JobPaths<'a>, JobError> {
         let rights = Rights::new(self.path_policy.clone(), account.cloned(), folder);
         // Allow the job's TMPDIR too, since a link among its files may lead there.
-        let rights = rights.with_folder(&self.scratch.join(temporary_name(folder)));
+        let rights = rights.with_folder(&self.temporary(folder));
         Ok(JobPaths::new(&self.site, rights, job, folder)?)
+    }
+
+    /// The `TMPDIR` of the job with this folder, if it runs on this machine.
+    pub fn temporary(&self, folder: &Path) -> PathBuf {
+        self.scratch.join(temporary_name(folder))
     }
 
     /// Brings the cache back within its limit. Spare copies get only the room that is left.

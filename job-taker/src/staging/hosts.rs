@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// The IPv6 address of the EC2 metadata service, which serves credentials and is outside the link-local range.
 const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+/// The variables that name proxies. Each has a form in upper case too.
+pub const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
 
 #[derive(Debug, thiserror::Error)]
 #[error("this site does not allow staging with the host \"{0}\"{1}")]
@@ -73,9 +75,7 @@ impl Hosts {
 }
 
 pub fn proxies() -> impl Iterator<Item = String> {
-    let variables = ["http_proxy", "https_proxy", "all_proxy"]
-        .into_iter()
-        .flat_map(|name| [name.into(), name.to_uppercase()]);
+    let variables = PROXIES.into_iter().flat_map(|name| [name.into(), name.to_uppercase()]);
     variables.filter_map(|name| std::env::var(name).ok())
 }
 

@@ -25,7 +25,7 @@ mod writing;
 pub use cache::{Cache, Origin};
 pub use cached::Cached;
 pub use context::StagingContext;
-pub use hosts::Hosts;
+pub use hosts::{Hosts, PROXIES};
 pub use inputs::{stage_in, take_back_copies};
 pub use listing::{OutputFiles, resolve};
 pub use outputs::{FOLDER_GONE, Interrupted, stage_out};

@@ -202,10 +202,7 @@ async fn receive(
     let copied = async {
         while let Some(piece) = timeout(STALL, response.chunk()).await?? {
             if let Some(most) = most.filter(|most| *received + piece.len() as u64 > *most) {
-                return Err(JobError::Transfer(format!(
-                    "it passes this site's limit of {} for a file",
-                    space_model::units::format_size(most)
-                )));
+                return Err(JobError::too_large(most));
             }
             file.write_all(&piece).await?;
             *received += piece.len() as u64;

@@ -4,7 +4,6 @@ use super::{Taker, TaskResult};
 use crate::executor::Backend;
 use crate::os::disk::{off_thread, size_of_tree};
 use crate::os::host;
-use crate::staging::temporary_name;
 use space_model::wire::DiskHog;
 use std::time::Duration;
 
@@ -32,7 +31,7 @@ impl Taker {
         let folders = self.controls.iter().filter(|(lease, _)| !self.uploading.contains(*lease)).map(
             |(lease, control)| {
                 let folder = self.context.spawner.folder(control.borrow().run);
-                (lease.clone(), [self.context.staging.scratch.join(temporary_name(&folder)), folder])
+                (lease.clone(), [self.context.staging.temporary(&folder), folder])
             },
         );
         let folders: Vec<_> = folders.collect();

@@ -10,10 +10,10 @@ use crate::executor::{Backend, JobContext, command, container};
 use crate::os::account::{Account, make_folder};
 use crate::os::disk::{off_thread, remove_tree};
 use crate::site::recipe::{BuildFailure, Built, Recipe};
-use crate::staging::{self, Hosts, JobPaths, Proxy, temporary_name};
+use crate::staging::{self, Hosts, JobPaths, PROXIES, Proxy, temporary_name};
 use space_model::job::JobResult;
 use space_model::limits::INLINE_BYTES;
-use space_model::spec::{IMAGE_ARCHIVE, ImageReference, JobSpec, SHELL, SIF_IMAGE};
+use space_model::spec::{ImageReference, JobSpec, SHELL};
 use space_model::wire::Assignment;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -39,7 +39,6 @@ const SETTINGS: [&str; 9] = [
     "APPTAINER_",
     "REGISTRY_AUTH_FILE",
 ];
-const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
 
 /// The run numbers lie above those of jobs, their undos, and the epilogues of both.
 static RUNS: AtomicU64 = AtomicU64::new(1 << 61);
@@ -90,7 +89,7 @@ fn variables(context: &JobContext, proxy: Option<&Proxy>) -> BTreeMap<OsString, 
 /// Returns whether the image's registry is on loopback. Docker's daemon takes no proxy from us, and no runtime takes one for
 /// loopback, so the registry is checked here.
 async fn check_registry(recipe: &Recipe, hosts: &Hosts) -> Result<bool, JobError> {
-    if recipe.is_environment() || matches!(&*recipe.name, SIF_IMAGE | IMAGE_ARCHIVE) {
+    if recipe.is_environment() || recipe.is_file() {
         return Ok(false);
     }
     let image: ImageReference = recipe.name.parse()?;
@@ -152,7 +151,7 @@ pub async fn build(context: &JobContext, recipe: &Recipe, lease: &str) -> Result
         (&context.site, Hosts::new(&context.site), context.policy.account(&recipe.owner));
     let is_on_loopback = check_registry(recipe, &hosts).await?;
     let folder = context.software.new_folder();
-    let temporary = context.staging.scratch.join(temporary_name(&folder));
+    let temporary = context.staging.temporary(&folder);
     let mut unfinished = Unfinished { folder: Some(folder.clone()), running: None, temporary };
     let mut spec = JobSpec::program(SHELL);
     spec.files.inputs.clone_from(&recipe.files);

@@ -12,7 +12,7 @@ use crate::site::recipe::{BuildFailure, Built, HeadNode, Recipe};
 use crate::staging::{Cached, Origin};
 use space_model::job::{Cause, Content, JobResult};
 use space_model::limits;
-use space_model::spec::{IMAGE_ARCHIVE, Runtime, SIF_IMAGE, Source};
+use space_model::spec::{Runtime, Source};
 use space_model::wire::Assignment;
 use std::sync::Arc;
 
@@ -47,8 +47,8 @@ pub async fn provide_for(
 /// `lease` gives access to the recipe's files, unless they are inline.
 pub async fn provide(context: &JobContext, recipe: &Recipe, lease: &str) -> Result<Provided, BuildFailure> {
     // A compute node may have no network. Images in files need none, and Docker and Podman keep theirs on the node.
-    let is_file = matches!(&*recipe.name, SIF_IMAGE | IMAGE_ARCHIVE);
-    let is_for_head_node = recipe.is_environment() || recipe.runtime == Runtime::Apptainer && !is_file;
+    let is_for_head_node =
+        recipe.is_environment() || recipe.runtime == Runtime::Apptainer && !recipe.is_file();
     let making = async {
         match context.site.head_node.as_ref().filter(|_| is_for_head_node) {
             Some(head_node) => ask(context, head_node, recipe.clone(), lease).await,
