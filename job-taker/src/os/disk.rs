@@ -1,9 +1,11 @@
 //! File system helpers that several modules share.
 
 use rustix::time::{ClockId, clock_gettime};
-use std::io::{self, Write};
+use sha2::{Digest, Sha256};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
@@ -27,7 +29,7 @@ pub fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// Makes the names in a folder durable.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
-    match std::fs::File::open(folder).and_then(|folder| folder.sync_all()) {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
         // Some file systems cannot sync folders. A folder that we cannot read is not one that we created.
         Err(error)
             if matches!(error.kind(), InvalidInput | Unsupported | ReadOnlyFilesystem | PermissionDenied) =>
@@ -46,6 +48,23 @@ pub fn sync_ancestors(path: &Path) -> io::Result<()> {
 /// A new folder that only this account can enter.
 pub fn private_folder(parent: &Path) -> io::Result<TempDir> {
     tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir_in(parent)
+}
+
+/// Creates a folder and those above it, unless they exist. Only this account can enter the new ones.
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Opens or creates a folder's lock file, without locking it.
+pub fn open_lock(folder: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(folder.join("lock"))
+}
+
+/// The SHA-256 of the bytes in hexadecimal, and their number.
+pub fn hash_and_size(bytes: impl Read) -> io::Result<(String, u64)> {
+    let mut hash = Sha256::new();
+    let size = io::copy(&mut io::BufReader::with_capacity(1 << 18, bytes), &mut hash)?;
+    Ok((format!("{:x}", hash.finalize()), size))
 }
 
 /// Checks that files can still be written in the folder.
@@ -97,7 +116,7 @@ pub fn is_same_file(one: &Path, other: &Path) -> bool {
 }
 
 /// A link to the file that was opened, wherever its path leads by now.
-pub fn link_to_open_file(file: &std::fs::File) -> PathBuf {
+pub fn link_to_open_file(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -116,7 +135,7 @@ pub fn write_speed(folder: &Path) -> io::Result<f64> {
         .flat_map(|number| xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes()).to_le_bytes())
         .collect();
     let (mut file, began) = (tempfile::tempfile_in(folder)?, std::time::Instant::now());
-    io::Write::write_all(&mut file, &bytes)?;
+    file.write_all(&bytes)?;
     file.sync_data()?;
     Ok(bytes.len() as f64 / began.elapsed().as_secs_f64())
 }

@@ -5,12 +5,13 @@
 //! a failing disk does not change them.
 
 use crate::link::Meter;
+use crate::os::disk::make_private;
 use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 use space_client::Client;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -57,10 +58,7 @@ impl Cached {
     }
 
     pub(super) fn make_folder(&self) -> io::Result<()> {
-        std::fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(self.path.parent().unwrap_or(&self.path))
+        make_private(self.path.parent().unwrap_or(&self.path))
     }
 
     /// Takes over the file that is at its path already, if that has this hash. Returns its size.

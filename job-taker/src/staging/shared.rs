@@ -3,12 +3,12 @@
 use super::{Cached, JobPaths, StagingContext};
 use crate::error::{Context, JobError};
 use crate::os::account::Account;
-use crate::os::disk::off_thread;
+use crate::os::disk::{make_private, off_thread};
 use space_model::spec::{Input, JobSpec, SHARED_INPUTS};
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ fn stamp(path: &Path) -> io::Result<Stamp> {
 /// The folder stays the taker's, so that no account can put a link in it.
 fn copy_to(cached: &Cached, path: &Path, account: Option<&Account>) -> io::Result<Stamp> {
     let folder = path.parent().unwrap_or(path);
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    make_private(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     cached.copy(&cached.open()?, file.as_file_mut())?;
     file.as_file().set_permissions(Permissions::from_mode(0o400))?;

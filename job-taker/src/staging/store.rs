@@ -2,7 +2,7 @@
 //! one attempt's copy removed without touching another's. All methods block.
 
 use crate::Site;
-use crate::os::disk::link_to_open_file;
+use crate::os::disk::{hash_and_size, link_to_open_file, make_private};
 use rustix::fs::{AtFlags, CWD};
 use sha2::{Digest, Sha256};
 use space_model::id::is_hash;
@@ -11,7 +11,7 @@ use space_model::wire::KeptFile;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Seek};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 /// Stands for an owner in a file's name.
@@ -39,7 +39,7 @@ impl Store {
 
     /// Changes the recorded size of the store, which a head node and its pilots share. Returns false if `change` gives None.
     fn update_size(&self, change: impl FnOnce(u64) -> Option<u64>) -> io::Result<bool> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        make_private(&self.folder)?;
         let (file, mut size) = (
             File::options()
                 .read(true)
@@ -63,11 +63,9 @@ impl Store {
 
     /// Adds a file. It is linked if it `is_own`, which means that it is about to be removed with its job's folder.
     pub fn keep(&self, (owner, lease): (&str, &str), mut file: File, is_own: bool) -> io::Result<Content> {
-        let mut hash = Sha256::new();
-        let size = io::copy(&mut io::BufReader::with_capacity(1 << 18, &file), &mut hash)?;
-        let hash = format!("{:x}", hash.finalize());
+        let (hash, size) = hash_and_size(&file)?;
         let (folder, name) = (self.folder.join(&hash), format!("{lease}.{}", owner_tag(owner)));
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        make_private(&folder)?;
         let link = || {
             rustix::fs::linkat(
                 CWD,

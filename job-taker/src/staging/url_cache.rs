@@ -6,13 +6,13 @@
 
 use super::web::{self, Download, Version};
 use crate::error::JobError;
-use crate::os::disk::{off_thread, remove_tree, size_of_tree};
+use crate::os::disk::{hash_and_size, make_private, off_thread, open_lock, remove_tree, size_of_tree};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
@@ -42,8 +42,8 @@ pub struct UrlCache {
 
 /// None while another job has the lock.
 fn try_lock(folder: &Path) -> io::Result<Option<File>> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let lock = File::options().create(true).append(true).open(folder.join("lock"))?;
+    make_private(folder)?;
+    let lock = open_lock(folder)?;
     // Where the file system has no locks, a file may be fetched twice.
     let is_ours = !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && lock.metadata()?.nlink() > 0;
     Ok(is_ours.then_some(lock))
@@ -51,9 +51,7 @@ fn try_lock(folder: &Path) -> io::Result<Option<File>> {
 
 /// Puts a download in the place of the earlier version. Returns its hash and size.
 fn save(folder: &Path, download: tempfile::NamedTempFile, version: Version) -> io::Result<(String, u64)> {
-    let mut hash = Sha256::new();
-    let size = io::copy(&mut io::BufReader::with_capacity(1 << 18, download.reopen()?), &mut hash)?;
-    let hash = format!("{:x}", hash.finalize());
+    let (hash, size) = hash_and_size(download.reopen()?)?;
     download.persist(folder.join(&hash))?;
     fs::write(folder.join("record"), serde_json::to_vec(&Record { version, hash: hash.clone() })?)?;
     let is_old = |entry: &fs::DirEntry| {

@@ -6,13 +6,13 @@
 use super::fingerprint;
 use super::site_folder::SiteFolder;
 use crate::Site;
-use crate::os::disk::remove_tree;
+use crate::os::disk::{make_private, open_lock, remove_tree};
 use crate::os::host;
 use crate::site::LastingFolder;
 use space_client::Client;
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -42,7 +42,7 @@ fn lock(path: &Path) -> io::Result<Option<File>> {
     if !folder.is_dir() || folder.uid() != rustix::process::geteuid().as_raw() {
         return Err(io::Error::other("it belongs to somebody else"));
     }
-    let lock = File::options().create(true).append(true).open(path.join("lock"))?;
+    let lock = open_lock(path)?;
     // Where the file system has no locks, two takers may share the folder. That costs at most downloads.
     Ok((!matches!(lock.try_lock(), Err(TryLockError::WouldBlock))).then_some(lock))
 }
@@ -52,7 +52,7 @@ fn read_id(path: &Path) -> Option<String> {
 }
 
 fn claim(path: PathBuf) -> io::Result<Option<(LastingFolder, Claim)>> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    make_private(&path)?;
     let Some(lock) = lock(&path)? else { return Ok(None) };
     lock.set_modified(SystemTime::now())?;
     let id = match read_id(&path) {

@@ -4,7 +4,7 @@ use super::heartbeat::{Heartbeat, InUse};
 use super::{Stamp, fingerprint};
 use crate::Site;
 use crate::error::Context;
-use crate::os::disk::{store, sync_ancestors};
+use crate::os::disk::{open_lock, store, sync_ancestors};
 use space_client::Client;
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -50,7 +50,7 @@ impl SiteFolder {
                 &folder,
                 PermissionsExt::from_mode(if site.accounts.is_some() { 0o711 } else { 0o700 }),
             )?;
-            Ok((File::options().create(true).append(true).open(folder.join("lock"))?, folder))
+            Ok((open_lock(&folder)?, folder))
         };
         let (lock, folder) = open().context(|error| {
             format!("cannot use the work folder {}: {error}; choose another with --work", work.display())
