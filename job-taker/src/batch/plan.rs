@@ -3,6 +3,7 @@
 use crate::site::Pilots;
 use serde::{Deserialize, Serialize};
 use space_model::spec::Resources;
+use space_model::text::counted;
 use space_model::units::{format_duration, format_size, seconds};
 use space_model::wire::Demand;
 use std::collections::{BTreeSet, HashMap};
@@ -139,7 +140,6 @@ impl Size {
     /// Describes the size for messages.
     pub fn describe(&self, usual: Duration) -> String {
         let Resources { cpus, memory, gpus } = self.share;
-        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let parts = [
             Some(counted(cpus, "core")),
             (memory > 0).then(|| format_size(memory)),

@@ -146,7 +146,7 @@ impl Rounds {
         }
     }
 
-    /// The members that the current round has yet to write. `rested` is how long the files have been unchanged.
+    /// The members that the current round has yet to write.
     fn behind(&self, unchanged_for: Duration, now: Duration) -> impl Iterator<Item = &Member> {
         let mut order: Vec<&Member> = self.members.values().filter(|member| !member.is_backup).collect();
         order.sort_by_key(|member| member.first.unwrap_or(Duration::MAX));

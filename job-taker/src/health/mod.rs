@@ -32,6 +32,11 @@ struct Shared {
 }
 
 impl Shared {
+    fn new(site: &Site) -> Self {
+        let (condition, round, read_for) = Default::default();
+        Self { site: site.clone(), condition, round, read_for }
+    }
+
     fn command(&self, words: &[String]) -> tokio::process::Command {
         let mut command = tool::command(words);
         self.site.command_folder.iter().for_each(|folder| _ = command.current_dir(folder));
@@ -60,8 +65,7 @@ impl Health {
     }
 
     fn start(site: &Site) -> Self {
-        let (condition, round, read_for) = Default::default();
-        let shared = Arc::new(Shared { site: site.clone(), condition, round, read_for });
+        let shared = Arc::new(Shared::new(site));
         let (requests, requested) = mpsc::channel(space_model::limits::REMEDIES);
         let (begin, has_begun) = watch::channel(site.remedies.is_empty());
         let mut tasks = sensors::start(&shared);
@@ -81,8 +85,7 @@ impl Health {
 
 /// For `job-taker check`: each of the site's own sensors with its reading.
 pub async fn try_sensors(site: &Site) -> Vec<(String, Result<f64, String>)> {
-    let (condition, round, read_for) = Default::default();
-    let (shared, mut all) = (Shared { site: site.clone(), condition, round, read_for }, Vec::new());
+    let (shared, mut all) = (Shared::new(site), Vec::new());
     for (name, sensor) in &site.sensors {
         all.push((name.clone(), sensors::ask(&shared, sensor).await));
     }

@@ -21,6 +21,14 @@ pub fn nvidia_smi(arguments: &[&str]) -> String {
     printed.map(|printed| String::from_utf8_lossy(&printed.stdout).into()).unwrap_or_default()
 }
 
+/// A card's line in a table whose first two columns are the index and the UUID.
+fn row_of<'a>(table: &'a str, id: &str, columns: usize) -> Option<Vec<&'a str>> {
+    let mut rows = table.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
+    rows.find(|row| {
+        row.len() == columns && (row[0] == id || id.starts_with("GPU-") && row[1].starts_with(id))
+    })
+}
+
 /// What `nvidia-smi` prints of the cards.
 pub struct Nvidia {
     /// A line for each card, with its index, UUID, MiB and PCI address.
@@ -43,10 +51,7 @@ impl Nvidia {
             // An instance has a little less than its name says.
             return Some(Card { memory: gigabytes.saturating_mul(1_000_000_000), node: None, minor: None });
         }
-        let mut rows = self.table.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
-        let row = rows.find(|row| {
-            row.len() == 4 && (row[0] == id || id.starts_with("GPU-") && row[1].starts_with(id))
-        })?;
+        let row = row_of(&self.table, id, 4)?;
         // The domain is printed with eight digits, and has four in sysfs.
         let address = row[3].get(row[3].len().saturating_sub(12)..)?.to_ascii_lowercase();
         let memory = row[2].parse().unwrap_or(0u64).saturating_mul(1 << 20);
@@ -67,13 +72,7 @@ fn property(folder: &Path, name: &str) -> Option<u64> {
 
 /// The mean use in percent of these NVIDIA cards, from lines with a card's index, UUID and use.
 pub fn nvidia_percent_busy(table: &str, ids: &[String]) -> Option<f64> {
-    let rows: Vec<Vec<_>> = table.lines().map(|line| line.split(',').map(str::trim).collect()).collect();
-    let busy = |id: &String| {
-        let row = rows.iter().find(|row| {
-            row.len() == 3 && (row[0] == id || id.starts_with("GPU-") && row[1].starts_with(id))
-        })?;
-        row[2].parse::<f64>().ok()
-    };
+    let busy = |id: &String| row_of(table, id, 3)?[2].parse::<f64>().ok();
     Some(ids.iter().map(busy).sum::<Option<f64>>()? / ids.len() as f64)
 }
 

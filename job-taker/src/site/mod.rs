@@ -317,6 +317,10 @@ impl Site {
         self.log_format == LogFormat::Json
     }
 
+    pub(crate) fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(crate::os::host::name)
+    }
+
     pub(crate) fn work(&self) -> PathBuf {
         // Compute nodes do not see the head node's temporary folder.
         let shared =

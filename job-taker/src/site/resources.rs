@@ -1,5 +1,6 @@
 //! The resources and runtimes that a site lists.
 
+use super::units::text_of;
 use crate::Site;
 use crate::os::lock::Lock;
 use crate::os::tool;
@@ -17,12 +18,11 @@ pub enum Listed {
 
 impl<'de> Deserialize<'de> for Listed {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let value = toml::Value::deserialize(deserializer)?;
         let Some(items) = value.as_array() else {
-            return text(&value).parse().map(Self::Count).map_err(D::Error::custom);
+            return text_of(&value).parse().map(Self::Count).map_err(D::Error::custom);
         };
-        let (items, mut seen) = (items.iter().map(text).collect::<Vec<_>>(), BTreeSet::new());
+        let (items, mut seen) = (items.iter().map(text_of).collect::<Vec<_>>(), BTreeSet::new());
         match items.iter().find(|item| item.is_empty() || item.contains([',', '\0']) || !seen.insert(*item)) {
             Some(item) => {
                 Err(D::Error::custom(format!("the item {item:?} is empty, has a comma or is listed twice")))

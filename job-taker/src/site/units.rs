@@ -27,6 +27,9 @@ pub fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D:
 
 /// Reads any value as text, so that a bare number gets the error about its missing unit.
 fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    toml::Value::deserialize(deserializer)
-        .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from))
+    toml::Value::deserialize(deserializer).map(|value| text_of(&value))
+}
+
+pub fn text_of(value: &toml::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }

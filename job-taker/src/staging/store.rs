@@ -29,11 +29,11 @@ pub struct Store {
 
 impl Store {
     pub fn of(site: &Site) -> Option<Self> {
-        let (lasting, name) = (site.lasting.as_ref()?, site.pilot_of.clone().or(site.name.clone()));
+        let lasting = site.lasting.as_ref()?;
         Some(Self {
             folder: lasting.path.join("kept"),
             id: lasting.id.clone(),
-            site: name.unwrap_or_else(crate::os::host::name),
+            site: site.pilot_of.clone().unwrap_or_else(|| site.name()),
         })
     }
 

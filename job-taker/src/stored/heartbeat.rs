@@ -14,7 +14,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// Rewrites the heartbeat file periodically until it is dropped.
 pub struct Heartbeat(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
-/// A taker on this host uses the folder.
+/// Another taker, on `host`, uses the folder.
 #[derive(Debug)]
 pub struct InUse {
     pub host: String,

@@ -29,7 +29,7 @@ pub struct TakerSetup {
 
 impl TakerSetup {
     pub async fn open(client: Client, mut site: Site) -> Result<Self, Error> {
-        let name = site.name.clone().unwrap_or_else(host::name);
+        let name = site.name();
         space_model::id::check_name("taker's name", &name).map_err(Error::site)?;
         if site.cpus == Some(0) && (site.relay_listen.is_none() || site.uses_batch_system()) {
             return Err(Error::site("a taker needs at least one core, unless it only relays"));

@@ -7,7 +7,6 @@ use super::{MAX_REOPEN_PAUSE, POLL, Taker, admission};
 use crate::batch::{self, BatchJob, Cluster};
 use crate::executor::Backend;
 use crate::os::disk::off_thread;
-use crate::os::host;
 use crate::site::Admission;
 use crate::state::{TakerCore, TakerStatus};
 use crate::{Error, Site};
@@ -50,11 +49,8 @@ pub async fn run_in_spaces(
         .iter()
         .zip(&status)
         .map(|(client, status)| (client.access().space_name().into(), status.subscribe()));
-    let metrics = site.metrics_file.clone().map(|file| Metrics {
-        file,
-        taker: site.name.clone().unwrap_or_else(host::name),
-        spaces: spaces.collect(),
-    });
+    let metrics =
+        site.metrics_file.clone().map(|file| Metrics { file, taker: site.name(), spaces: spaces.collect() });
     OptionFuture::from(metrics.as_ref().map(Metrics::write)).await.transpose()?;
     let loops = clients.into_iter().zip(status).enumerate().map(|(number, (client, status))| {
         let share = is_shared.then(|| Share::new(number, &shared));
