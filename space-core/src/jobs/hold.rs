@@ -39,10 +39,7 @@ impl Jobs {
         by: &str,
     ) -> Result<u64> {
         let mut ranks = run(selection.ranks.clone());
-        for (rank, _) in self.table.live.range(selection.ranks.clone()).filter(|(_, live)| live.attempts > 0)
-        {
-            ranks.remove(*rank);
-        }
+        self.table.split_off_touched(&mut ranks);
         self.attempts(tx, space).end_all(
             selection.batch,
             ranks,

@@ -176,7 +176,7 @@ impl Request for GetDescriptions {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let (table, caller) = (&machine.jobs.table, &context.caller);
-        let batch = table.batch_of(*table.select(tx, caller, &self.0)?.ranks.start())?;
+        let batch = table.batch(table.select(tx, caller, &self.0)?.batch)?;
         // With another's description, the caller would run that user's code as their own.
         if batch.header.owner != *caller.user {
             refuse!(Forbidden, "only its owner can submit a batch again");
@@ -286,5 +286,30 @@ impl Request for ListSteps {
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let selection = machine.jobs.table.select(tx, &context.caller, &self.of)?;
         workflow::list_steps(&machine.jobs.table, &selection, self.after, self.max).map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::caller::Caller;
+    use crate::jobs::Upload;
+    use crate::state_machine::{Call, Input, Settings};
+    use crate::store::Now;
+    use crate::store::memory::MemoryStore;
+
+    fn call(ticket: u64, request: impl Request) -> Input {
+        Input::Call(Box::new(Call::new(ticket, Caller::admin(), None, Duration::ZERO, request)))
+    }
+
+    #[test]
+    fn a_batch_without_jobs_has_no_descriptions() {
+        let store = MemoryStore::default();
+        let tx = Tx::new(&store, Now::default());
+        let mut machine = StateMachine::load(&tx, &Settings::default(), [0; 32]).unwrap();
+        let open = Upload { open: true, last: true, ..Upload::default() };
+        let mut round = machine.round(tx, [call(1, open), call(2, GetDescriptions(Id::Batch(1)))]).unwrap();
+        let (_, reply) = round.replies.pop().unwrap();
+        assert!(reply.unwrap().into_typed::<Vec<JobSpec>>().unwrap().is_empty());
     }
 }
