@@ -191,6 +191,13 @@ impl Request for GetDescriptions {
                 batch.id
             );
         }
+        if rare.opening.is_some_and(|opening| opening.is_cut_short) {
+            refuse!(
+                Invalid,
+                "batch {} was closed before its input had ended, so a copy would lack jobs",
+                batch.id
+            );
+        }
         table.descriptions(tx, batch).map(Some)
     }
 }
