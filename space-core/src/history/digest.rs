@@ -3,13 +3,11 @@
 //! The summary is derived from the list of results. So it is stored only now and then, and never for a small
 //! batch. A reader adds the results that have come in since.
 
-use crate::error::Result;
-use crate::table::kept_attempts;
-
 use super::failures::Groups;
 use super::timeline::Chart;
+use crate::error::Result;
 use crate::store::{Key, Table, Tx, encode};
-use crate::table::{Finished, JobTable, Selection, attempt_key, result_key, run};
+use crate::table::{Batch, Finished, JobTable, Selection, attempt_key, kept_attempts, result_key, run};
 use crate::tuples::{Rank, Ranks};
 use serde::{Deserialize, Serialize};
 use space_model::job::{Attempt, Cause, KEPT_AT, Outcome};
@@ -66,11 +64,18 @@ fn attempts_since(
 }
 
 impl Digest {
-    /// Counts jobs that have ended. With `may_repeat`, the outcomes that they had before a rerun are subtracted first.
-    fn count(&mut self, ranks: &Ranks, outcome: Outcome, time: jiff::Timestamp, may_repeat: bool) {
-        if may_repeat {
-            self.chart.count(time, Outcome::Failed, -(self.failures.remove(ranks) as i64));
-            self.chart.count(time, Outcome::Skipped, -(self.dropped.intersection_len(ranks) as i64));
+    /// Counts jobs that have ended at its position. The outcomes that they had before a rerun are subtracted first.
+    fn count(&mut self, batch: &Batch, ranks: &Ranks, outcome: Outcome, time: jiff::Timestamp) {
+        if !batch.details.reopened.is_disjoint(ranks) {
+            let earlier = batch.details.reopenings.iter().filter(|again| again.position < self.position);
+            let repeated = earlier.fold(Ranks::new(), |all, again| all | (ranks & &again.ranks));
+            let (failed, dropped) = (self.failures.remove(ranks), self.dropped.intersection_len(ranks));
+            // The earlier results of purged jobs may have been deleted before they were counted.
+            let succeeded =
+                repeated.difference_len(&batch.details.purged.ranks).saturating_sub(failed + dropped);
+            self.chart.count(time, Outcome::Succeeded, -(succeeded as i64));
+            self.chart.count(time, Outcome::Failed, -(failed as i64));
+            self.chart.count(time, Outcome::Skipped, -(dropped as i64));
             self.dropped -= ranks;
         }
         if matches!(outcome, Outcome::Cancelled | Outcome::Skipped) {
@@ -86,7 +91,7 @@ fn fold(table: &JobTable, tx: &Tx<'_>, id: u64, digest: &mut Digest, finished: &
     let time = last.and_then(|attempt| attempt.ended).or(finished.ended).unwrap_or(batch.header.created);
     match (finished.outcome, batch.details.reopened.contains(rank)) {
         (Outcome::Succeeded, false) => digest.chart.count(time, Outcome::Succeeded, 1),
-        (outcome, may_repeat) => digest.count(&[rank].into(), outcome, time, may_repeat),
+        (outcome, _) => digest.count(batch, &[rank].into(), outcome, time),
     }
     if finished.attempts > u32::from(last.is_some()) {
         let is_last = |number| last.is_some_and(|last| last.number == number);
@@ -119,7 +124,7 @@ fn catch_up(table: &JobTable, tx: &Tx<'_>, id: u64, digest: &mut Digest, positio
         digest.position += 1;
         let batch = table.batch(id)?;
         if let Some(bulk) = batch.details.bulks.get(&digest.position) {
-            digest.count(&bulk.ranks, bulk.outcome, bulk.ended, !batch.details.reopened.is_empty());
+            digest.count(batch, &bulk.ranks, bulk.outcome, bulk.ended);
             digest.position += bulk.ranks.len() - 1;
         } else if let Some(finished) = tx.get(&result_key(id, digest.position))? {
             fold(table, tx, id, digest, &finished)?;
@@ -145,8 +150,8 @@ impl Digests {
             None => tx.get(&key(id))?.unwrap_or_default(),
         };
         catch_up(table, tx, id, &mut digest, position - 1)?;
-        fold(table, tx, id, &mut digest, finished)?;
         digest.position = position;
+        fold(table, tx, id, &mut digest, finished)?;
         if is_last || position >= digest.due {
             let bytes = encode(&digest)?;
             digest.due = position + RESULTS.max(bytes.len() as u64 / BYTES_PER_RESULT);
