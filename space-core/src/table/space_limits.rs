@@ -3,6 +3,7 @@
 use crate::error::{Result, refuse};
 use crate::store::Tx;
 use crate::tuples::{Holder, Leases, Rank, Token};
+use serde::{Deserialize, Serialize};
 use space_model::limits;
 use space_model::spec::{Amount, NamedAmounts};
 use space_model::text::excerpt;
@@ -14,6 +15,10 @@ use std::time::Duration;
 
 const SETTING: &str = "limits";
 const ENDING: &str = "limits-ending";
+
+/// An attempt that is ending, as it is stored: its token's rank and secret, its amounts, and whether its job has an undo.
+#[derive(Serialize, Deserialize)]
+struct Ending(Rank, u64, NamedAmounts, #[serde(default)] bool);
 
 #[derive(Default)]
 pub struct SpaceLimits {
@@ -36,8 +41,7 @@ impl SpaceLimits {
     pub fn load(tx: &Tx<'_>, leases: &mut Leases, term: Duration) -> Result<Self> {
         let most: NamedAmounts = tx.setting(SETTING)?;
         let mut limits = Self { names: Arc::new(most.keys().cloned().collect()), most, ..Self::default() };
-        for (rank, secret, named) in tx.setting::<Vec<(u64, u64, NamedAmounts)>>(ENDING)? {
-            let has_undo = !limits.applies_to(&named);
+        for Ending(rank, secret, named, has_undo) in tx.setting::<Vec<Ending>>(ENDING)? {
             limits.keep_while_ending(Token { rank, secret }, leases.open(term, tx.now), &named, has_undo);
         }
         Ok(Self { is_unsaved: false, ..limits })
@@ -47,11 +51,12 @@ impl SpaceLimits {
         if !std::mem::take(&mut self.is_unsaved) {
             return Ok(());
         }
-        let limited = self
-            .ending
-            .iter()
-            .filter(|(token, (_, named))| self.applies_to(named) || self.awaited.contains(token));
-        tx.set(ENDING, &Vec::from_iter(limited.map(|(token, (_, named))| (token.rank, token.secret, named))))
+        let stored = self.ending.iter().filter_map(|(token, (_, named))| {
+            let has_undo = self.awaited.contains(token);
+            (has_undo || self.applies_to(named))
+                .then(|| Ending(token.rank, token.secret, named.clone(), has_undo))
+        });
+        tx.set(ENDING, &Vec::from_iter(stored))
     }
 
     fn applies_to(&self, named: &NamedAmounts) -> bool {
@@ -161,5 +166,24 @@ impl SpaceLimits {
 
     pub fn take_eased(&mut self) -> bool {
         std::mem::take(&mut self.has_eased)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Now;
+    use crate::store::memory::MemoryStore;
+
+    #[test]
+    fn an_undo_is_awaited_after_a_restart_also_under_a_limit() {
+        let (store, mut leases) = (MemoryStore::default(), Leases::new([0; 32]));
+        let (mut tx, mut before) = (Tx::new(&store, Now::default()), SpaceLimits::default());
+        let (token, named) = (leases.mint(1), NamedAmounts::from([("licence".into(), Amount::ONE)]));
+        before.set(&mut tx, "licence".into(), Some(Amount::ONE)).unwrap();
+        before.keep_while_ending(token, Holder::FIRST, &named, true);
+        before.save(&mut tx).unwrap();
+        let after = SpaceLimits::load(&tx, &mut leases, Duration::ZERO).unwrap();
+        assert!(after.awaited.contains(&token) && after.room_for(&named) == 0);
     }
 }
