@@ -8,6 +8,7 @@ use super::sampling::{Lane, Sampler};
 use crate::attempts::LOST_RETRIES;
 use crate::error::{Result, refuse};
 use crate::estimates::{Basis, Estimate};
+use crate::incidents::Incidents;
 use crate::store::Now;
 use crate::table::{QueueKey, RuntimeStats, Target, task_name};
 use crate::takers::Taker;
@@ -214,21 +215,32 @@ impl Scheduler<'_> {
     }
 
     /// Quotes jobs that have not been submitted.
-    pub fn quote(&self, owner: &str, request: QuoteRequest, now: Now) -> Result<Vec<Quote>> {
+    pub fn quote(
+        &self,
+        incidents: &Incidents,
+        owner: &str,
+        request: QuoteRequest,
+        now: Now,
+    ) -> Result<Vec<Quote>> {
         let (target, mut stages) = (Target::default().amended(&request.goal, now.wall)?, Vec::new());
         for group in request.groups.into_iter().filter(|group| group.jobs > 0) {
             let (task, jobs) = (&group.task, group.jobs as f64);
             let queue = QueueKey { spare: false, owner: owner.into(), needs: group.spec.needs().into() };
             let stats = RuntimeStats::new(task_name(owner, task), group.estimate_seconds);
-            if !self.takers.iter().any(|taker| taker.fits(owner, &queue.needs, now)) {
+            let usual = self.accounting.estimates().mean_of(&stats.task);
+            if usual.is_none() && incidents.blames_program(owner, task) {
+                refuse!(
+                    Conflict,
+                    "all jobs of {task} have failed so far, as `space incidents` shows; run one that succeeds first"
+                );
+            } else if !self.takers.iter().any(|taker| taker.fits(owner, &queue.needs, now)) {
                 refuse!(
                     Conflict,
                     "there is no way to run {task}: {}",
                     self.describe_mismatch(owner, &queue.needs, now)
                 );
             }
-            let usual =
-                self.accounting.estimates().mean_of(&stats.task).filter(|_| group.estimate_seconds.is_none());
+            let usual = usual.filter(|_| group.estimate_seconds.is_none());
             if let Some(usual) =
                 usual.filter(|usual| queue.needs.time.is_some_and(|limit| *usual > limit.as_secs_f64()))
             {

@@ -1,7 +1,6 @@
 //! Carries out the requests about sensors, remedies, incidents and quotes.
 
 use super::{Answer, Context, Reply, Request, StateMachine};
-use crate::error::refuse;
 use crate::store::Tx;
 use space_model::wire::{Changed, IncidentList, QuoteList, QuoteRequest, SensorHistory};
 
@@ -52,23 +51,8 @@ impl Request for GetQuotes {
     type Reply = QuoteList;
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        let owner = &context.caller.user;
-        for group in &self.0.groups {
-            let has_succeeded = machine
-                .jobs
-                .accounting
-                .estimates()
-                .mean_of(&crate::table::task_name(owner, &group.task))
-                .is_some();
-            if !has_succeeded && machine.jobs.incidents.blames_program(owner, &group.task) {
-                refuse!(
-                    Conflict,
-                    "all jobs of {} have failed so far, as `space incidents` shows; run one that succeeds first",
-                    group.task
-                );
-            }
-        }
-        Ok(Some(QuoteList { quotes: machine.jobs.scheduler().quote(owner, self.0, tx.now)? }))
+        let (jobs, owner) = (&machine.jobs, &context.caller.user);
+        Ok(Some(QuoteList { quotes: jobs.scheduler().quote(&jobs.incidents, owner, self.0, tx.now)? }))
     }
 }
 
