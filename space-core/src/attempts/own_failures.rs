@@ -3,7 +3,7 @@
 use super::Attempts;
 use crate::error::Result;
 use crate::incidents::{ErrorText, Record};
-use crate::table::Live;
+use crate::table::{Live, task_name};
 use crate::tuples::Rank;
 use space_model::job::JobResult;
 use space_model::text::excerpt;
@@ -11,6 +11,12 @@ use space_model::wire::IncidentCause;
 
 /// The most values and inputs of a job that are compared with those of others.
 const COMPARED: usize = 8;
+
+/// Whether run times that are learned under this name are of this task type. A step adds its own name after a slash.
+fn is_of_type(name: &str, owner: &str, task_type: &str) -> bool {
+    let rest = name.strip_prefix(task_name(owner, task_type).as_str());
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
 
 fn describe(record: &mut Record) {
     let value = |(name, value): &(String, String)| {
@@ -94,7 +100,7 @@ impl Attempts<'_, '_> {
         let is_blamed = |record: &Record| {
             record.shown.cause == IncidentCause::Program
                 && record.shown.batches.contains(&batch.id)
-                && task.split('/').any(|part| part == record.task)
+                && is_of_type(task, owner, &record.task)
         };
         while let Some(record) =
             self.incidents.find(owner, is_blamed).filter(|_| !batch.details.reopened.contains(rank))

@@ -8,7 +8,7 @@ use crate::error::{Result, refuse};
 use crate::history::Remark;
 use crate::intake;
 use crate::store::{Key, Now, Table, Tx};
-use crate::table::{Batch, Opening, PreparedPage, run};
+use crate::table::{Batch, Opening, PreparedPage, run, task_name};
 use crate::tuples::{Rank, Space, digest};
 use crate::workflow;
 use serde::{Deserialize, Serialize};
@@ -125,7 +125,7 @@ impl Jobs {
         if let Some(task_type) =
             pages.iter().find_map(|page| page.task_type.as_ref()).filter(|_| batch.count() == 0)
         {
-            batch.header.task = format!("{}/{task_type}", batch.header.owner).into();
+            batch.header.task = task_name(&batch.header.owner, task_type).into();
             tx.put(Batch::key(id), &batch.header)?;
             self.table.batches.reset_stats(id);
         }
