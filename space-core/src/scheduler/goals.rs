@@ -87,11 +87,7 @@ impl Scheduler<'_> {
             return 0.0;
         };
         // A pilot is rated with its site's processor, so that a plan that asked for the pilot also allows it.
-        let mut sites = self.takers.each_site();
-        let head = offer
-            .site
-            .as_ref()
-            .and_then(|name| sites.find(|site| site.name == *name && site.user == taker.user));
+        let head = self.takers.head_of(taker.holder).and_then(|head| self.takers.get(head));
         // The rate is capped, because a higher one is more likely the fault of the jobs.
         let failure_rate = self.accounting.usage_table().failure_rate(owner, taker.site(), now.wall).min(0.5);
         price_per_core(offer, needs)

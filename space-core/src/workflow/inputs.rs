@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::error::damaged;
 use crate::files::archives;
 use crate::store::Tx;
-use crate::table::{Description, GraphPosition, JobTable, Step};
+use crate::table::{Description, JobTable, Step};
 use crate::tuples::Rank;
 use space_model::limits;
 use space_model::spec::{Bindings, Input, JobSpec, Source};
@@ -114,17 +114,9 @@ fn renew_fanned_file(
     let batch = table.batch_of(rank)?;
     let source = || {
         let graph = batch.keeping().filter(|_| !batch.details.reopenings.is_empty())?;
-        let step = graph.step_at(rank)?;
-        let fan = step.node.fan.as_ref().filter(|fan| fan.over == Over::Files)?;
-        let number = step.vertex.dependencies.iter().find_map(|dependency| match dependency.from {
-            (id, GraphPosition::Step(number))
-                if id == batch.id && graph.steps[number as usize].node.name == fan.step =>
-            {
-                Some(number)
-            }
-            _ => None,
-        });
-        let (source, value) = (graph.leaf(number?)?.1, bindings.get("")?);
+        let is_over_files = |step: &&Step| step.node.fan.as_ref().is_some_and(|fan| fan.over == Over::Files);
+        let (source, value) =
+            (graph.fanned_from(graph.step_at(rank).filter(is_over_files)?)?, bindings.get("")?);
         let name = value.trim_start_matches("./");
         let (position, file) = if source.node.sweeps { name.split_once('/')? } else { ("1", name) };
         let parent = source.vertex.jobs.start().checked_add(position.parse::<u64>().ok()?.checked_sub(1)?)?;

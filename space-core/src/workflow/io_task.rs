@@ -3,7 +3,7 @@
 
 use crate::error::{Result, damaged};
 use crate::store::{Key, Table, Tx};
-use crate::table::{Batch, Dependency, Graph, GraphPosition, JobTable, PreparedPage, Step, VertexId, WHOLE};
+use crate::table::{Batch, Graph, GraphPosition, JobTable, PreparedPage, Step, VertexId, WHOLE};
 use crate::tuples::Rank;
 use serde::{Deserialize, Serialize};
 use space_model::job::Status;
@@ -99,6 +99,16 @@ impl Graph {
         Some((leaf, self.steps.get(leaf as usize)?))
     }
 
+    /// The step over whose outputs this one fans out.
+    pub(super) fn fanned_from(&self, step: &Step) -> Option<&Step> {
+        let name = &step.node.fan.as_ref()?.step;
+        let number = step.vertex.dependencies.iter().find_map(|dependency| match dependency.from.1 {
+            GraphPosition::Step(number) if self.steps[number as usize].node.name == *name => Some(number),
+            _ => None,
+        })?;
+        Some(self.leaf(number)?.1)
+    }
+
     /// The jobs whose outputs were gathered into the folder with this hash.
     pub fn gathered_from(&self, hash: &str) -> Option<RangeInclusive<Rank>> {
         let is_it =
@@ -130,14 +140,8 @@ pub fn pending_io_task(table: &JobTable, id: VertexId) -> Option<IoTask> {
         reopenings: batch.details.reopenings.len(),
     };
     if let Some(fan) = step.node.fan.as_ref().filter(|_| !step.is_listed) {
-        let is_source = |dependency: &&Dependency| {
-            table.step(dependency.from).is_some_and(|parent| parent.node.name == fan.step)
-        };
-        let GraphPosition::Step(source) = step.vertex.dependencies.iter().find(is_source)?.from.1 else {
-            return None;
-        };
         return Some(io_task(
-            graph.leaf(source)?.1,
+            graph.fanned_from(step)?,
             &fan.path,
             IoKind::List(fan.clone(), batch.values()),
             number,

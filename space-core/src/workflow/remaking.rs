@@ -54,11 +54,11 @@ pub fn consumers_of(batch: &Batch, jobs: &Ranks) -> Ranks {
 }
 
 /// What a path selects of a result, each file with its source. Archives count whole, since only a taker looks into them.
-fn selected(result: &JobResult, path: &str) -> (BTreeMap<String, String>, Vec<Option<String>>) {
+fn selected(result: &JobResult, path: &str) -> (BTreeMap<String, String>, Vec<String>) {
     let mut job = JobInfo::new(0, 0, String::new());
     (job.stdout, job.stderr, job.files) =
         (result.stdout.clone(), result.stderr.clone(), result.files.clone());
-    let archives = job.files.values().filter(|file| file.packed > 0).map(|file| file.hash.clone()).collect();
+    let archives = crate::files::archives(&job).map(String::from).collect();
     // A placeholder has another value for each job that reads, so it may select anything.
     let pick = OutputSelector::new(path, &Bindings::default()).ok().filter(|_| !path.contains('{'));
     let files = pick.unwrap_or(OutputSelector::Path(String::new())).from(job);
