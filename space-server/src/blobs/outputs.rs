@@ -4,7 +4,7 @@ use super::{Files, archives};
 use crate::blocking::blocking;
 use crate::engine::Engine;
 use space_core::caller::Caller;
-use space_core::error::{Kind, Result, refuse};
+use space_core::error::{Error, Kind, Result, refuse};
 use space_core::jobs::Order;
 use space_core::state_machine::ListResults;
 use space_model::id::Id;
@@ -20,6 +20,22 @@ use std::time::Duration;
 
 /// Files by their names.
 pub type Outputs = BTreeMap<String, Content>;
+
+/// A workflow's step fails for good if its input is `Invalid`. So an error of the file store keeps its own kind.
+fn unpacking_error(job: &str, error: io::Error) -> Error {
+    let error = match error.downcast::<Error>() {
+        Ok(of_file_store) => return of_file_store,
+        Err(error) => error,
+    };
+    match error.kind() {
+        io::ErrorKind::FileTooLarge => Kind::TooLarge.because(format!(
+            "too many of job {job}'s packed files are asked for at once; name fewer, or fetch the job"
+        )),
+        io::ErrorKind::InvalidData | io::ErrorKind::Other | io::ErrorKind::UnexpectedEof => Kind::Invalid
+            .because(format!("the archive with the files of job {job} cannot be unpacked: {error}")),
+        _ => Kind::Files.because(error.to_string()),
+    }
+}
 
 /// Adds the members of a job's archives that are `wanted` to its files, with their bytes.
 pub async fn unpack(
@@ -46,26 +62,7 @@ pub async fn unpack(
                 }
                 io::Result::Ok(())
             });
-            match read {
-                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => refuse!(
-                    TooLarge,
-                    "too many of job {}'s packed files are asked for at once; name fewer, or fetch the job",
-                    job.id
-                ),
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::InvalidData | io::ErrorKind::Other | io::ErrorKind::UnexpectedEof
-                    ) =>
-                {
-                    refuse!(
-                        Invalid,
-                        "the archive with the files of job {} cannot be unpacked: {error}",
-                        job.id
-                    )
-                }
-                read => read.map_err(|error| Kind::Files.because(error.to_string()))?,
-            }
+            read.map_err(|error| unpacking_error(&job.id, error))?;
         }
         Ok(job)
     })
@@ -125,4 +122,27 @@ pub fn store_tree(files: &Arc<Files>, outputs: Outputs) -> Result<StoredFile> {
     let stored = files.put(&json)?;
     files.edit(vec![(stored.hash.clone(), super::Edit::Members(bytes))])?;
     Ok(stored)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Outage;
+
+    impl io::Read for Outage {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            Err(io::Error::other(Kind::Unavailable.because("S3 does not answer")))
+        }
+    }
+
+    fn refusal(bytes: impl io::Read) -> Kind {
+        unpacking_error("1.1", archive::read(bytes, |_, _| io::Result::Ok(())).unwrap_err()).kind
+    }
+
+    #[test]
+    fn an_outage_of_the_file_store_is_not_blamed_on_the_archive() {
+        assert_eq!(refusal(Outage), Kind::Unavailable);
+        assert_eq!(refusal(&b"this is no archive"[..]), Kind::Invalid);
+    }
 }
