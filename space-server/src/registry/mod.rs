@@ -16,7 +16,7 @@ use space_model::limits;
 use space_model::wire::{DEFAULT_SPACE, Quotas};
 use space_store::{Database, Guard, Key, Purpose, Table};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
 use std::time::Instant;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -71,7 +71,7 @@ pub fn moving(name: &str) -> Error {
         .because(format!("the space \"{name}\" is moving to another server, or being loaded; try again"))
 }
 
-/// All methods but `number`, `name`, `get`, `all`, `quotas` and `close` block on the store.
+/// The methods that create, share, delete, load or stop a space block on the store, and so does `lock_files`.
 impl Registry {
     /// Creates the default space in a new store. No space is started yet.
     pub fn new(
@@ -236,7 +236,12 @@ impl Registry {
     pub fn lock_files(&self, purpose: Purpose) -> Result<(MutexGuard<'_, ()>, Guard)> {
         let busy =
             || Kind::Busy.because("a backup is under way, or unused files are being removed; try again");
-        Ok((self.lock_files.try_lock().map_err(|_| busy())?, self.database.guard(purpose)?.ok_or_else(busy)?))
+        let local = match self.lock_files.try_lock() {
+            Ok(local) => local,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return Err(busy()),
+        };
+        Ok((local, self.database.guard(purpose)?.ok_or_else(busy)?))
     }
 
     /// Creates a space unless it exists, and returns whether it did.
