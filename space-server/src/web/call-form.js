@@ -2,11 +2,11 @@
 
 import { h } from "./dom.js";
 import { counted } from "./format.js";
-import { batchForm, control, labelled, lines, menu, upload } from "./forms.js";
+import { batchForm, control, GOAL, labelled, lines, menu, upload } from "./forms.js";
 import { theirs } from "./parts.js";
 
 /** What the server sets from the service and the arguments, and the goal, which was the earlier batch's alone. */
-const NO_SETTINGS = ["application", "application_version", "service", "arguments", "sweep", "inputs", "deadline"];
+const NO_SETTINGS = ["application", "application_version", "service", "arguments", "sweep", "inputs", ...GOAL];
 
 /** @param {unknown} value */
 function textOf(value) {

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { counted } from "./format.js";
-import { batchForm, control, labelled, lines, upload } from "./forms.js";
+import { batchForm, control, GOAL, labelled, lines, upload } from "./forms.js";
 import { theirs } from "./parts.js";
 
 /** @type {Spec} */
@@ -98,7 +98,8 @@ export function commandForm(view, earlier = [SHELL_CODE]) {
       const kept = (job.inputs ?? []).filter((old) => inputs.every((input) => input.name !== old.name));
       // A new script may name the job's index, which reuse must then respect.
       const ignores_index = inputs.length === 0 && job.ignores_index;
-      return { ...job, inputs: [...kept, ...inputs], ignores_index, deadline: undefined };
+      const settings = Object.entries(job).filter(([key]) => !GOAL.includes(key));
+      return { ...Object.fromEntries(settings), inputs: [...kept, ...inputs], ignores_index };
     };
     return { jobs: structuredClone(earlier).map(change), name: name.value.trim() || null };
   };

@@ -4,6 +4,9 @@ import { inSpace, Refusal, send } from "./api.js";
 import { h } from "./dom.js";
 import { theirs } from "./parts.js";
 
+/** The keys of a goal. They stay in a description after its batch's goal was removed, and must not bring it back. */
+export const GOAL = ["deadline", "probability", "budget"];
+
 let ids = 0;
 
 /** @param {string} tag @param {Attributes} attributes @param {string} [value] @param {Child} [children] */
