@@ -13,6 +13,11 @@ function textOf(value) {
   return typeof value === "string" ? value : value === undefined ? "" : JSON.stringify(value);
 }
 
+/** @param {Service} service */
+export function titleOf({ name, version }) {
+  return version ? `${name}@${version}` : name;
+}
+
 /** @param {Field} field */
 export function typeOf({ type, list, min, max }) {
   const bounds = [min !== undefined && `at least ${min}`, max !== undefined && `at most ${max}`];
@@ -161,7 +166,7 @@ export function callForm(view, service, sites, earlier) {
   };
   return batchForm(
     view,
-    `services/${encodeURIComponent(service.version ? `${service.name}@${service.version}` : service.name)}/batches`,
+    `services/${encodeURIComponent(titleOf(service))}/batches`,
     [
       calls.length > 0 &&
         h("p.muted", {}, `The values come from the earlier batch, which has ${counted(calls.length, "call")}.`),

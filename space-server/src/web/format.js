@@ -23,6 +23,11 @@ export function sum(numbers) {
   return numbers.reduce((all, number) => all + number, 0);
 }
 
+/** @param {{ failures: number, attempts: number }} counts */
+export function failureRate({ failures, attempts }) {
+  return failures ? `${short((100 * failures) / attempts)}%` : "–";
+}
+
 /** @param {number | null | undefined} seconds */
 export function duration(seconds) {
   if (seconds === null || seconds === undefined) return "–";

@@ -2,8 +2,8 @@
 
 import { h } from "./dom.js";
 import { duration, size } from "./format.js";
-import { jobBadge, link, reusedBadge, theirs } from "./parts.js";
-import { fileCell, shownFiles } from "./previews.js";
+import { idCell, stateCell, theirs } from "./parts.js";
+import { fileCell, fromBase64, shownFiles } from "./previews.js";
 
 /** The most columns for values, and again for the keys of outputs. */
 const MOST_COLUMNS = 24;
@@ -35,8 +35,7 @@ function flatObject(output) {
 export function rowOf(job) {
   const row = { job, values: new Map(Object.entries(job.values)), keys: new Map(), text: "" };
   if (!job.stdout?.data) return row;
-  const bytes = Uint8Array.from(atob(job.stdout.data), (character) => character.charCodeAt(0));
-  const text = new TextDecoder().decode(bytes).replace(/\n$/, "");
+  const text = new TextDecoder().decode(fromBase64(job.stdout.data)).replace(/\n$/, "");
   const keys = flatObject(text);
   return keys ? { ...row, keys } : { ...row, text };
 }
@@ -86,14 +85,14 @@ export function columnsOf(scene, rows) {
       title: "Job",
       classes: "tight",
       value: ({ job }) => job.index,
-      cell: ({ job }) => link(scene.jobLink(`${job.batch}.${job.index}`), theirs(job.id, 24)),
+      cell: ({ job }) => idCell(scene, job),
     },
     {
       key: "state",
       title: "State",
       classes: "tight",
       value: ({ job }) => job.outcome ?? job.status,
-      cell: ({ job }) => [jobBadge(job), job.reused && [" ", reusedBadge()]],
+      cell: ({ job }) => stateCell(job),
     },
     rows.some(label) && textColumn("step", rows.some(({ job }) => job.step) ? "Step" : "Name", rows, label),
     ...names

@@ -7,6 +7,7 @@ import { h } from "./dom.js";
 import { clock, counted, duration, secondsBetween, size } from "./format.js";
 import { readings } from "./health.js";
 import {
+  attemptTone,
   badge,
   card,
   choices,
@@ -63,8 +64,6 @@ async function description(path) {
 
 /** @param {Attempt} attempt */
 function attemptItem(attempt) {
-  const isStopped = ["released", "cancelled", "superseded"].includes(attempt.cause ?? "");
-  const tone = !attempt.ended ? "running" : !attempt.cause ? "succeeded" : isStopped ? "dropped" : "failed";
   const facts = [
     "On ",
     theirs(attempt.taker, 60),
@@ -76,7 +75,7 @@ function attemptItem(attempt) {
   return h(
     "li",
     {},
-    badge(tone, `Attempt ${attempt.number}`),
+    badge(attemptTone(!attempt.ended, attempt.cause), `Attempt ${attempt.number}`),
     h(
       "div",
       {},

@@ -138,6 +138,23 @@ export function reusedBadge() {
 }
 
 /** @param {Job} job */
+export function stateCell(job) {
+  return [jobBadge(job), job.reused && [" ", reusedBadge()]];
+}
+
+/** @param {Scene} scene @param {Job} job */
+export function idCell(scene, job) {
+  return link(scene.jobLink(`${job.batch}.${job.index}`), theirs(job.id, 24));
+}
+
+/** @param {boolean} isUnderWay @param {string | null | undefined} cause */
+export function attemptTone(isUnderWay, cause) {
+  if (isUnderWay) return "running";
+  if (!cause) return "succeeded";
+  return ["released", "cancelled", "superseded"].includes(cause) ? "dropped" : "failed";
+}
+
+/** @param {Job} job */
 export function valuesOf(job, most = 60) {
   const pair = (/** @type {string[]} */ [name, value]) =>
     h("span.value", {}, name && h("small", {}, theirs(name, 30), " "), theirs(value, most));
@@ -150,8 +167,8 @@ export function jobRows(scene, jobs) {
   return table(
     jobs,
     [
-      ["Job", "tight", (job) => link(scene.jobLink(`${job.batch}.${job.index}`), theirs(job.id, 24))],
-      ["State", "tight", (job) => [jobBadge(job), job.reused && [" ", reusedBadge()]]],
+      ["Job", "tight", (job) => idCell(scene, job)],
+      ["State", "tight", stateCell],
       ["Values", "", (job) => [valuesOf(job), job.reason && h("small.reason", {}, theirs(job.reason))]],
       ["Taker", "wide", (job) => (job.taker ? theirs(job.taker, 30) : "–")],
       ["Attempts", "number wide", (job) => job.attempts],

@@ -10,6 +10,11 @@ const DRAWING = /\.svg$/i;
 const [MOST_PREVIEWS, MOST_LINKS] = [8, 3];
 const [TEXT_BYTES, DRAWING_BYTES, IMAGE_BYTES] = [4 << 10, 2 << 20, 20 << 20];
 
+/** @param {string} data */
+export function fromBase64(data) {
+  return Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
+}
+
 /** @param {View} view @param {Job} job @param {string} name */
 function pathOf(view, job, name) {
   return inSpace(
@@ -47,7 +52,7 @@ export function fileCell(view, job) {
 /** @param {View} view @param {Job} job @param {string} name @param {number} most */
 async function start(view, job, name, most) {
   const { data } = job.files[name];
-  if (data !== undefined) return Uint8Array.from(atob(data), (character) => character.charCodeAt(0)).slice(0, most);
+  if (data !== undefined) return fromBase64(data).slice(0, most);
   const response = await send("GET", pathOf(view, job, name), { headers: { range: `bytes=0-${most - 1}` } });
   return new Uint8Array(await response.arrayBuffer());
 }

@@ -2,7 +2,7 @@
 
 import { stacked, ticks } from "./charts.js";
 import { h } from "./dom.js";
-import { clock, counted, duration, short, whole } from "./format.js";
+import { clock, counted, duration, failureRate, short, whole } from "./format.js";
 import { graph } from "./graph.js";
 import {
   badge,
@@ -89,7 +89,7 @@ function siteTable(sites) {
   return table(sorted, [
     ["Site", "", (site) => theirs(site.name ?? "All others", 40)],
     ["Attempts", "number", (site) => whole(site.attempts)],
-    ["Failed", "number", (site) => (site.failures ? `${short((100 * site.failures) / site.attempts)}%` : "–")],
+    ["Failed", "number", failureRate],
     ["Mean run", "number", (site) => duration(site.mean_seconds)],
     [
       "",

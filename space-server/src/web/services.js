@@ -1,15 +1,10 @@
 // The pages that start work: the services on offer, the form of one, and the form for a command or an earlier batch.
 
 import { download, inSpace, kept, Refusal } from "./api.js";
-import { callForm, typeOf } from "./call-form.js";
+import { callForm, titleOf, typeOf } from "./call-form.js";
 import { commandForm } from "./command-form.js";
 import { h } from "./dom.js";
 import { badge, card, empty, heading, link, notice, table, theirs } from "./parts.js";
-
-/** @param {Service} service */
-function titleOf({ name, version }) {
-  return version ? `${name}@${version}` : name;
-}
 
 /** @param {View} view @returns {Promise<Service[]>} */
 async function onOffer(view) {

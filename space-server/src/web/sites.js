@@ -2,7 +2,7 @@
 
 import { drainAction } from "./actions.js";
 import { h } from "./dom.js";
-import { counted, duration, short, size, sum, whole } from "./format.js";
+import { counted, duration, failureRate, short, size, sum, whole } from "./format.js";
 import { incidentList, readings, sensorCharts } from "./health.js";
 import { badge, bar, card, empty, heading, link, table, theirs, tiles } from "./parts.js";
 
@@ -109,7 +109,7 @@ function usageTable(usage) {
   return table(sites.sort((a, b) => b.core_hours - a.core_hours).slice(0, SHOWN), [
     ["Site", "", (row) => theirs(row.site, 60)],
     ["Attempts", "number", (row) => whole(row.attempts)],
-    ["Failed", "number", (row) => (row.failures ? `${short((100 * row.failures) / row.attempts)}%` : "–")],
+    ["Failed", "number", failureRate],
     ["Core-hours", "number", (row) => short(row.core_hours)],
     ["Cost", "number wide", (row) => (row.cost ? short(row.cost) : "–")],
   ]);

@@ -3,19 +3,12 @@
 import { axis, canvas, legend, stacked, ticks, veil, WIDTH } from "./charts.js";
 import { h, svg } from "./dom.js";
 import { clock, duration, short, sum, whole } from "./format.js";
-import { card, empty, theirs } from "./parts.js";
+import { attemptTone, card, empty, theirs } from "./parts.js";
 
 const LANE = 100;
 const SLIDER = 500;
-const STOPPED = ["released", "cancelled", "superseded"];
 /** The interval that moves the slider. */
 let playing = 0;
-
-/** @param {AttemptSpan} span */
-function toneOf(span) {
-  if (span.under_way) return "running";
-  return span.cause === null ? "succeeded" : STOPPED.includes(span.cause) ? "dropped" : "failed";
-}
 
 /** A bar for each attempt, in the first row that is free. @param {Scene} scene @param {AttemptSpan[]} spans @param {number} length */
 function attemptBars(scene, spans, length) {
@@ -37,7 +30,8 @@ function attemptBars(scene, spans, length) {
     const end = span.under_way ? "under way" : (span.cause ?? "succeeded");
     const title = svg("title", {}, `${span.job}, attempt ${span.attempt}: ${end}, ${duration(seconds)}`);
     const [x, width] = [(WIDTH * span.from_seconds) / length, Math.max(1.5, (WIDTH * seconds) / length - 1.5)];
-    const rect = svg("rect", { class: toneOf(span), x, y: row * height, width, height: 0.84 * height }, title);
+    const tone = attemptTone(span.under_way, span.cause);
+    const rect = svg("rect", { class: tone, x, y: row * height, width, height: 0.84 * height }, title);
     const href = scene.jobLink(span.job);
     // The table of jobs leads the keyboard to the same pages.
     return href ? svg("a", { href, tabindex: -1 }, rect) : rect;

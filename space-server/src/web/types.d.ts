@@ -26,7 +26,6 @@ interface BatchStatus extends Counts {
   created: string;
   blocked: string | null;
   finish_seconds: number | null;
-  finish_spread_seconds: number | null;
   cost: number;
   deadline?: string;
   budget?: number;
