@@ -3,9 +3,8 @@
 //! A browser sends its cookies to every port of a host, and with requests that other pages make. So a session's secret has two
 //! halves: the cookie, which no script can read, and a proof, which only the dashboard's own origin has.
 
-use super::tokens::token_from;
 use super::{Identity, Roles, Tokens};
-use crate::random::random_seed;
+use crate::random::{hex, random_seed};
 use crate::registry::System;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -52,7 +51,7 @@ fn key(hash: &str) -> Key {
 }
 
 fn random() -> String {
-    token_from(random_seed()).split_off("jsp_".len())
+    hex(random_seed())
 }
 
 /// The name differs for each session, so that two servers on one host do not overwrite each other's cookies.

@@ -1,7 +1,7 @@
 //! Creates, finds and revokes the server's own tokens. Only their hashes are stored.
 
 use super::{Identity, Roles, check_user};
-use crate::random::random_seed;
+use crate::random::{hex, random_seed};
 use crate::registry::System;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -46,8 +46,8 @@ pub struct Tokens {
 }
 
 /// Formats a token. The prefix `jsp_` lets secret scanners recognize it.
-pub fn token_from(secret: Hash) -> String {
-    secret.iter().fold("jsp_".into(), |token, byte| format!("{token}{byte:02x}"))
+fn token_from(secret: Hash) -> String {
+    format!("jsp_{}", hex(secret))
 }
 
 pub fn new_token() -> String {

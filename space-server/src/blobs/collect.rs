@@ -88,7 +88,7 @@ impl Files {
     pub fn pin(self: &Arc<Self>, hashes: Vec<String>) -> Result<Vec<Option<u64>>> {
         let _kept =
             self.hold(hashes.iter().map(|hash| Mention { hash: hash.clone(), is_tree: false }).collect());
-        let sizes: Vec<_> = hashes.iter().map(|hash| self.size(hash)).collect::<Result<_>>()?;
+        let sizes = self.sizes(&hashes)?;
         let stored = || hashes.iter().zip(&sizes).filter(|(_, size)| size.is_some()).map(|(hash, _)| hash);
         self.edit(stored().map(|hash| (hash.clone(), Edit::Pin)).collect())?;
         stored().for_each(|hash| self.uses().note_pin(hash));

@@ -165,6 +165,11 @@ impl Files {
         Ok(self.find(hash)?.map(|entry| entry.size))
     }
 
+    /// Like [`Self::size`], for each of these files.
+    pub fn sizes(&self, hashes: &[String]) -> Result<Vec<Option<u64>>> {
+        hashes.iter().map(|hash| self.size(hash)).collect()
+    }
+
     /// Records the size of all that is in a folder, unless that is known, so that the scheduler need not read the listing.
     pub fn measure_folder(&self, tree: &Mention, may_open: &dyn Fn(&str) -> Result<bool>) -> Result<()> {
         if !may_open(&tree.hash)? || self.entry(&tree.hash)?.is_none_or(|entry| entry.members.is_some()) {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use space_model::wire;
 use std::collections::BTreeMap;
 
-fn reference(name: &str) -> Value {
+pub fn reference(name: &str) -> Value {
     json!({ "$ref": format!("#/components/schemas/{name}") })
 }
 

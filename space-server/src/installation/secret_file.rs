@@ -1,5 +1,6 @@
 //! The secret file, whose key encrypts the secrets in a PostgreSQL database. Each server of that database has a copy.
 
+use crate::random::hex;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::rand::{SecureRandom, SystemRandom};
@@ -57,7 +58,7 @@ impl SecretFile {
         if let Some(file) = Self::read(path)? {
             return Ok(file);
         }
-        let text: String = random::<32>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+        let text = hex(random()?);
         let create = || {
             let folder = std::path::absolute(path)?.with_file_name("");
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;

@@ -100,6 +100,11 @@ impl Columns {
     }
 }
 
+/// Windows takes a backslash for a separator.
+fn entry_name(name: &str) -> String {
+    name.replace('\\', "%5C")
+}
+
 struct Archive {
     zip: zip::ZipWriter<StreamWriter<Written>>,
     written: Written,
@@ -110,8 +115,7 @@ impl Archive {
     fn begin(&mut self, name: String, size: u64, mode: Option<u32>) -> io::Result<()> {
         let options =
             SimpleFileOptions::default().large_file(size >= 1 << 31).unix_permissions(mode.unwrap_or(0o644));
-        // Windows takes a backslash for a separator.
-        Ok(self.zip.start_file(name.replace('\\', "%5C"), options)?)
+        Ok(self.zip.start_file(entry_name(&name), options)?)
     }
 
     async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -188,9 +192,9 @@ impl Authorized<can::View> {
             }
             for (name, content) in files {
                 match format!("{index}/{name}") {
-                    folder if folder.ends_with('/') => archive
-                        .zip
-                        .add_directory(folder.replace('\\', "%5C"), SimpleFileOptions::default())?,
+                    folder if folder.ends_with('/') => {
+                        archive.zip.add_directory(entry_name(&folder), SimpleFileOptions::default())?
+                    }
                     file => self.add(&mut archive, file, content).await?,
                 }
             }

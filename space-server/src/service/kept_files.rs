@@ -68,8 +68,7 @@ impl Admission {
             files.truncate(limits::FILES_PER_EXCHANGE);
         });
         let hashes = report.sent.iter().map(|file| file.hash.clone()).collect();
-        let sizes =
-            self.sizes(hashes, |files, hashes| hashes.iter().map(|hash| files.size(hash)).collect()).await?;
+        let sizes = self.sizes(hashes, |files, hashes| files.sizes(&hashes)).await?;
         report
             .missing
             .extend(report.sent.extract_if(.., |file| sizes.get(&file.hash).is_none_or(Option::is_none)));

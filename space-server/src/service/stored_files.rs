@@ -7,7 +7,6 @@ use super::admission::Admission;
 use crate::blobs::{Files, Hold, Mention, check_hash, is_granted, mentions};
 use crate::blocking::blocking;
 use space_core::error::{Result, refuse};
-
 use space_core::state_machine::{GrantFiles, Request};
 use space_core::tuples::Keyed;
 use space_model::job::JobResult;
@@ -102,8 +101,7 @@ impl Admission {
 
     /// The files in the order of their hashes. All must be stored, and the caller's to use.
     async fn stored(&self, hashes: Vec<String>) -> Result<Vec<StoredFile>> {
-        let sizes =
-            self.sizes(hashes, |files, hashes| hashes.iter().map(|hash| files.size(hash)).collect()).await?;
+        let sizes = self.sizes(hashes, |files, hashes| files.sizes(&hashes)).await?;
         let file = |(hash, size)| match size {
             Some(size) => Ok(StoredFile { hash, size }),
             None => refuse!(
