@@ -118,8 +118,8 @@ routes! {
     Upload POST "~/files" [UPLOAD, OFFSET, JOB_LEASE] Bytes => [201] Text<StoredFile>, files::store, "Stores a file under its SHA-256";
     Download GET "~/files/{hash}" [JOB_LEASE] Empty => [200, 206] Bytes, files::get, "A stored file";
     Upload POST "~/missing-files" [] Json<Hashes> => [200] Json<Hashes>, files::missing, "Those of the hashes that the store lacks";
-        View POST "~/wanted-files" [] Json<Hashes> => [200] Json<Hashes>, files::wanted, "Has sites send these files, and lists those that are on their way";
-Upload PUT "~/uploads/{upload}" [OFFSET, JOB_LEASE] Bytes => [200] Either<Received>, files::append, "Adds to an unfinished upload";
+    View POST "~/wanted-files" [] Json<Hashes> => [200] Json<Hashes>, files::wanted, "Has sites send these files, and lists those that are on their way";
+    Upload PUT "~/uploads/{upload}" [OFFSET, JOB_LEASE] Bytes => [200] Either<Received>, files::append, "Adds to an unfinished upload";
     Upload GET "~/uploads/{upload}" [] Empty => [200] Either<Received>, files::received, "How much of an upload has arrived";
 
     View GET "~/services" [] Empty => [200] Json<ServiceList>, services::list, "Lists the services that sites offer you";
@@ -139,10 +139,10 @@ Upload PUT "~/uploads/{upload}" [OFFSET, JOB_LEASE] Bytes => [200] Either<Receiv
     View GET "~/takers" [] Empty => [200] Either<TakerList>, takers::list, "Lists the takers";
     Control POST "~/takers/{name}/drain" [] Empty => [200] Either<Changed>, takers::drain, "Has the takers of this name finish their jobs and leave";
     Change POST "~/takers/{name}/stop" [] Empty => [200] Either<Changed>, takers::stop, "Has the takers of this name give their jobs back and leave";
-        View GET "~/takers/{name}/sensors" [] Empty => [200] Json<SensorHistory>, takers::sensors, "A taker's earlier readings";
+    View GET "~/takers/{name}/sensors" [] Empty => [200] Json<SensorHistory>, takers::sensors, "A taker's earlier readings";
     Change POST "~/takers/{name}/remedies" [] Json<RemedyRequest> => [200] Json<Changed>, takers::remedy, "Asks the takers of this name to run one of their remedies";
     View GET "~/incidents" [] Empty => [200] Json<IncidentList>, takers::incidents, "Failures that belong together, and remedies that have run";
     View POST "~/quotes" [] Json<QuoteRequest> => [200] Json<QuoteList>, batches::quote, "The ways to run some jobs; nothing is submitted";
-Change POST "~/folder-checks" [] Json<FolderCheck> => [200] Json<FolderSightings>, takers::check_folders, "Asks which takers see some folders of the caller's";
+    Change POST "~/folder-checks" [] Json<FolderCheck> => [200] Json<FolderSightings>, takers::check_folders, "Asks which takers see some folders of the caller's";
     Take POST "~/pilot-tokens" [] Json<NewPilotToken> => [201] Json<TokenInfo>, accounts::pilot_token, "A short-lived token that can only run jobs";
 }

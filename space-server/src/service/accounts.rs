@@ -114,7 +114,7 @@ impl Authorized<can::UseToken> {
 }
 
 impl Authorized<can::Connect> {
-    /// Uses up a code, and returns the new session's secret and its user.
+    /// Uses up a code, and returns the new session's secret, the page's proof and the user.
     pub async fn sign_in(&self, code: String) -> Result<(Secret, String, String)> {
         self.blocking(move |service| {
             service.auth.sessions.start(&service.registry.system, &service.auth.tokens, &code)

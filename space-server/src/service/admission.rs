@@ -34,7 +34,8 @@ pub struct Admission {
     sharing: Option<CancellationToken>,
 }
 
-/// An admission with the permission `P`, whose methods are the calls that `P` allows.  A front end gets a new one for each call, since the rate limits count admissions.
+/// An admission with the permission `P`, whose methods are the calls that `P` allows. A front end gets a new one for
+/// each call, since the rate limits count admissions.
 pub struct Authorized<P>(Arc<Admission>, PhantomData<fn() -> P>);
 
 impl<P> std::ops::Deref for Authorized<P> {

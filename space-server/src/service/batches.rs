@@ -29,7 +29,7 @@ impl Admission {
         .await
     }
 
-    pub(super) async fn submit_part(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
+    async fn submit_part(&self, part: Part, once: Idempotency<'_>) -> Result<BatchStatus> {
         let Part {
             batch,
             key,

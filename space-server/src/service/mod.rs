@@ -35,6 +35,7 @@ mod leases;
 mod limits;
 mod metrics;
 mod permission;
+mod quotes;
 mod rate_limiter;
 mod spaces;
 mod state;
