@@ -4,14 +4,11 @@ use super::json::OWN_KEYS;
 use super::parameters::{IDEMPOTENCY, IN_PATHS, Parameter};
 use super::route::{Payload, Route, Schema, Schemas, schema};
 use super::routes::ROUTES;
+use super::service_document::reference;
 use crate::service::Right;
 use serde_json::{Map, Value, json};
 use space_model::wire;
 use std::collections::BTreeMap;
-
-pub fn reference(name: &str) -> Value {
-    json!({ "$ref": format!("#/components/schemas/{name}") })
-}
 
 /// The OpenAPI document of this version's REST interface.
 pub fn openapi() -> Value {

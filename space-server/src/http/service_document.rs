@@ -1,8 +1,11 @@
 //! Builds the OpenAPI document of one service. It is of version 3.0, which most generators of clients read.
 
-use super::openapi::reference;
 use serde_json::{Map, Value, json};
 use space_model::service::{Field, Service, Type};
+
+pub fn reference(name: &str) -> Value {
+    json!({ "$ref": format!("#/components/schemas/{name}") })
+}
 
 fn schema(field: &Field, file: &Value) -> Value {
     let mut item = match field.kind {
