@@ -2,30 +2,25 @@
 
 use super::{Run, say};
 use crate::failure::{ErrorContext, Exit, Result};
-use futures_util::stream::{self, SelectAll, StreamExt};
+use futures_util::stream::{BoxStream, StreamExt};
 use rustix::process::Signal;
 use std::sync::Arc;
-use tokio::signal::unix::{SignalKind, signal};
 
-pub struct Signals(SelectAll<stream::BoxStream<'static, Signal>>);
+pub struct Signals(BoxStream<'static, Signal>);
 
 impl Signals {
     /// Signals that the caller ignores, as under `nohup`, stay ignored for us and for the jobs.
     pub fn listen() -> Result<Self> {
-        let ignored = crate::signals::ignored().unwrap_or(0);
-        let mut streams = SelectAll::new();
-        for kind in
-            [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP, Signal::TSTP, Signal::USR1, Signal::USR2]
-        {
-            if ignored >> (kind.as_raw() - 1) & 1 == 0 {
-                let mut signal =
-                    signal(SignalKind::from_raw(kind.as_raw())).within("signals cannot be handled")?;
-                streams.push(
-                    stream::poll_fn(move |context| signal.poll_recv(context)).map(move |()| kind).boxed(),
-                );
-            }
-        }
-        Ok(Self(streams))
+        let kinds = vec![
+            Signal::INT,
+            Signal::TERM,
+            Signal::QUIT,
+            Signal::HUP,
+            Signal::TSTP,
+            Signal::USR1,
+            Signal::USR2,
+        ];
+        Ok(Self(crate::signals::listen_unless_ignored(kinds)?.boxed()))
     }
 
     /// Does blocking work on another thread, and fails if a signal ends the run first. `pass_on` sends a signal to the jobs,

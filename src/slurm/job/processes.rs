@@ -4,7 +4,7 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, kill_process_group, setrlimit, test_kill_process_group,
 };
 use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use tokio::process::{Child, Command};
@@ -52,13 +52,11 @@ pub fn shell_status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
-/// Returns the exit code, or dies of the same signal. Only a new program has the default action for a signal that was handled.
+/// Returns the exit code, or dies of the same signal.
 pub fn end_like(status: ExitStatus) -> i32 {
     if let Some(signal) = status.signal() {
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).ok();
-        _ = std::process::Command::new(space_model::spec::SHELL)
-            .args(["-c", &format!("kill -{signal} $$")])
-            .exec();
+        crate::signals::die_of(signal);
     }
     shell_status(status)
 }

@@ -25,7 +25,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{SignalKind, signal};
 
 const SYNTAX: Syntax = Syntax {
     usage: "srun [OPTIONS] PROGRAM [ARGUMENTS]",
@@ -294,12 +293,7 @@ async fn run_step(options: &Options, folder: &JobFolder) -> Result<i32> {
     // A step inside another has that one's cores.
     let overlaps = options.has("overlap") || std::env::var_os("SLURM_STEP_ID").is_some();
     let (_held, gpus) = book(folder, &job, &shape, overlaps).within("the job's temporary folder")?;
-    let listen = |kind: Signal| {
-        let mut listener = signal(SignalKind::from_raw(kind.as_raw())).within("signals cannot be handled")?;
-        Ok(futures_util::stream::poll_fn(move |context| listener.poll_recv(context)).map(move |()| kind))
-    };
-    let signals =
-        futures_util::stream::select_all(FORWARDED.map(listen).into_iter().collect::<Result<Vec<_>>>()?);
+    let signals = crate::signals::listen(FORWARDED.to_vec())?;
     let (mut step, mut tasks) = (folder.begin_step().within("the job's temporary folder")?, Tasks::default());
     let status = match tasks.start(options, &job, (&shape, &gpus), &mut step) {
         Ok(()) => {
