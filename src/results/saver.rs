@@ -6,7 +6,7 @@ use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
 use super::save_errors::SaveErrors;
 use super::step_folders::StepFolders;
-use super::{bindings, stale};
+use super::{bindings, part_files, stale};
 use crate::failure::Result;
 use crate::terminal::{note, warn};
 use space_client::{Client, Content, JobInfo};
@@ -190,8 +190,8 @@ impl Saver {
 
     fn scratch(&self) -> io::Result<NamedTempFile> {
         let root = &self.folder.root;
-        let here = std::fs::create_dir_all(root).and_then(|()| NamedTempFile::with_prefix_in(".part-", root));
-        here.or_else(|_| NamedTempFile::new())
+        let here = std::fs::create_dir_all(root).and_then(|()| part_files::create(root, 0o600));
+        here.or_else(|_| part_files::create(&std::env::temp_dir(), 0o600))
     }
 
     /// Saves the members of an archive, once the whole of it has been checked against its hash.

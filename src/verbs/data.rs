@@ -2,7 +2,10 @@
 
 use super::Context;
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
-use crate::results::{Attributes, Body, Folder, Replace, SaveError, content_of, files_of_tree, run_blocking};
+use crate::results::{
+    Attributes, Body, Folder, Replace, SaveError, content_of, files_of_tree, remove_part_files_at_signal,
+    run_blocking,
+};
 use crate::terminal::{PROCESS, Table, last_failure};
 use clap::Subcommand;
 use space_client::submission::{Uploads, result_reference};
@@ -134,6 +137,7 @@ async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context
             (path.parent().unwrap_or(&path).into(), vec![(name, content_of(file)?)])
         }
     };
+    remove_part_files_at_signal()?;
     let client = client.clone();
     run_blocking(move || save(&client, Folder::new(root), &files, replace)).await
 }

@@ -5,10 +5,10 @@ use crate::failure::Result;
 use crate::ids::{Ids, jobs};
 use crate::results::{
     MissingResults, Options, Parts, Pattern, Saver, StepFolders, await_kept_files, check_not_replaced,
-    intermediate_steps, note_left_at_sites, parse_pattern, run_blocking, wait, warn_if_cut,
+    intermediate_steps, note_left_at_sites, parse_pattern, remove_part_files_at_signal, run_blocking, wait,
+    warn_if_cut,
 };
-use crate::terminal::last_failure;
-use crate::terminal::{note, warn};
+use crate::terminal::{last_failure, note, warn};
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
@@ -79,6 +79,7 @@ impl Fetch {
             withdraws: false,
             is_part: many_batches || count < last,
         };
+        remove_part_files_at_signal()?;
         let mut saver = Saver::new(client.clone(), self.into, options);
         let mut jobs = jobs(&client, Some(ids.clone()), None);
         let (saver, gaps) = run_blocking(move || {

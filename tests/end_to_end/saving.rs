@@ -5,6 +5,8 @@ use space_client::{Content, JobResult, JobSpec, Query};
 use space_model::job::archive::{Member, Writer};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use std::sync::atomic::Ordering::SeqCst;
+use test_support::relay::Relay;
 use test_support::world::{World, until};
 
 fn files(world: &World, folder: &str) -> String {
@@ -33,6 +35,24 @@ fn a_signal_saves_all_that_has_finished() {
         assert_eq!(run.exit_code(), Some(130), "{}", world.read("run.log"));
         assert_eq!(world.sh("cat results-1/*/r.txt results-1/*/stdout").ok(), "r2\nr3\nout2\nout3\n");
     }
+}
+
+#[test]
+fn a_signal_leaves_no_part_of_a_download() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    world.sh("space wait $(space submit --shell -- 'head -c 4M /dev/urandom >big')").ok();
+    let relay = Relay::to(&world);
+    relay.down.break_at.store(1 << 20, SeqCst);
+    relay.cuts_at_break.store(true, SeqCst);
+    let mut command = world.command("space");
+    command.args(["fetch", "1", "--into", "out", "--access", &relay.access]);
+    let mut fetch = world.spawn(&mut command, "fetch.log");
+    until("the download is cut off", || relay.cut.load(SeqCst).then_some(()));
+    assert!(files(&world, "out").starts_with("1/.part-"));
+    fetch.signal(Signal::TERM);
+    assert_eq!(fetch.exit_code(), None);
+    assert_eq!(files(&world, "out").trim(), "");
 }
 
 #[test]
