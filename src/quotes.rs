@@ -42,7 +42,9 @@ pub fn alternative(quote: &Quote, batch: u64) -> String {
 }
 
 pub async fn print(jobs: &JobOptions, context: &mut Context) -> Result {
-    let submission = Submission::read(jobs, &PROCESS, None).await?;
+    // Only the server knows what a service needs.
+    let client = jobs.service.as_ref().map(|_| context.connect.client()).transpose()?;
+    let submission = Submission::read(jobs, &PROCESS, client.as_ref()).await?;
     let quotes = submission.quote(&context.connect.client()?).await?;
     if quotes.is_empty() && !context.json {
         note("no way has a chance of even 1%; allow more --retries, or let the jobs save a --checkpoint");
