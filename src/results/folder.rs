@@ -3,6 +3,7 @@
 
 use super::body::{Body, SaveError};
 use super::part_files;
+use space_client::Content;
 use space_model::id::check_inside;
 use space_model::job::file_name::decode;
 use std::collections::HashSet;
@@ -38,6 +39,10 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    pub fn of(content: &Content) -> Self {
+        Self { mode: content.mode, modified: content.modified }
+    }
+
     fn permissions(self) -> u32 {
         self.mode.unwrap_or(0o666) & 0o777
     }

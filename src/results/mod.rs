@@ -38,6 +38,9 @@ use space_client::{Client, Id, JobInfo, Status};
 use space_model::spec::Bindings;
 use space_model::text::counted;
 
+/// The names of the files that a job's standard output and error are saved as.
+const STREAMS: [&str; 2] = ["stdout", "stderr"];
+
 pub fn bindings(job: &JobInfo) -> Bindings {
     Bindings::new(job.index, job.values.clone().into_iter().collect())
 }

@@ -6,7 +6,7 @@ use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
 use super::save_errors::SaveErrors;
 use super::step_folders::StepFolders;
-use super::{bindings, part_files, stale};
+use super::{STREAMS, bindings, part_files, stale};
 use crate::failure::Result;
 use crate::terminal::{note, warn};
 use space_client::{Client, Content, JobInfo};
@@ -22,7 +22,6 @@ use tempfile::NamedTempFile;
 
 /// Archive members up to this size are buffered in memory, and larger ones in a temporary file.
 const SMALL: u64 = 1 << 20;
-const STREAMS: [&str; 2] = ["stdout", "stderr"];
 
 /// Hashes a name, so that sets of names take little memory.
 fn digest(of: impl Hash) -> u64 {
@@ -169,10 +168,7 @@ impl Saver {
             match parts {
                 Parts::Streams => {}
                 _ if content.packed > 0 => self.unpack(&mut job, file, Body::of(&client, content))?,
-                _ => {
-                    let attributes = Attributes { mode: content.mode, modified: content.modified };
-                    self.save_file(&job, file, Body::of(&client, content), attributes)?
-                }
+                _ => self.save_file(&job, file, Body::of(&client, content), Attributes::of(content))?,
             }
         }
         if parts != Parts::Files {

@@ -1,5 +1,6 @@
 //! Finds files from earlier commands that could be mistaken for the results of the current jobs.
 
+use super::STREAMS;
 use super::folder::Folder;
 use super::names::Pattern;
 use crate::failure::{Result, usage};
@@ -71,14 +72,16 @@ pub fn has_entries(folder: &Path) -> bool {
 
 /// Whether this is a non-empty job folder, so that everything in it would be taken for the job's output.
 pub fn holds_results(folder: &Path, pattern: &Pattern) -> bool {
-    fs::symlink_metadata(folder).is_ok_and(|metadata| metadata.is_dir())
-        && (pattern.has_numbered_folders() || is_marked(folder))
-        && has_entries(folder)
+    is_folder(folder) && (pattern.has_numbered_folders() || is_marked(folder)) && has_entries(folder)
+}
+
+fn has_both_streams(folder: &Path) -> bool {
+    STREAMS.iter().all(|stream| folder.join(stream).exists())
 }
 
 /// Whether a job's streams were saved here, and not merely beside the user's own files.
 pub fn has_streams(folder: &Path) -> bool {
-    ["stdout", "stderr"].iter().all(|stream| folder.join(stream).exists())
+    has_both_streams(folder)
         && rustix::fs::lgetxattr(folder.join("stdout"), FILE_MARK, &mut [0u8; 8]).is_err()
 }
 
@@ -100,7 +103,7 @@ pub fn job_folders(step: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// The streams that a single job has left in a step's folder.
 pub fn streams_in(step: &Path) -> Vec<PathBuf> {
-    let streams = ["stdout", "stderr"].map(|stream| step.join(stream));
+    let streams = STREAMS.map(|stream| step.join(stream));
     if is_folder(step) && streams.iter().all(|stream| stream.is_file()) { streams.into() } else { Vec::new() }
 }
 
@@ -116,9 +119,7 @@ pub fn default_folders(
 ) -> impl Iterator<Item = (Option<u64>, PathBuf)> + use<> {
     entries(root).filter_map(move |folder| match number_of(&folder) {
         _ if is_marked_step(&folder) => (is_workflow && has_entries(&folder)).then_some((None, folder)),
-        Some(index) if ["stdout", "stderr"].iter().all(|stream| folder.join(stream).exists()) => {
-            Some((Some(index), folder))
-        }
+        Some(index) if has_both_streams(&folder) => Some((Some(index), folder)),
         _ => None,
     })
 }

@@ -146,7 +146,7 @@ async fn get(client: &Client, name: &str, path: &Path, replace: Replace, context
 fn save(client: &Client, mut folder: Folder, files: &[(String, Content)], replace: Replace) -> Result {
     let mut outcome = Ok(());
     for (name, content) in files {
-        let attributes = Attributes { mode: content.mode, modified: content.modified };
+        let attributes = Attributes::of(content);
         let failure: Failure = match folder.save(name, Body::of(client, content), attributes, replace) {
             Ok(()) => continue,
             Err(SaveError::Differs(why)) => {
