@@ -3,7 +3,7 @@
 use crate::failure::{Result, usage};
 use crate::slurm::options::Options;
 use crate::slurm::request::{FileNames, Request};
-use crate::slurm::values::{Array, show_megabytes, show_tasks};
+use crate::slurm::values::{Array, duration, show_instant, show_megabytes, show_tasks};
 use crate::slurm::{short_name, user_name};
 use jiff::{SignedDuration, Timestamp};
 use space_client::{Cause, JobInfo, Outcome};
@@ -36,6 +36,11 @@ pub fn wanted_states(options: &Options, option: &str) -> Result<Option<Vec<&'sta
         }
     }
     Ok(options.has(option).then_some(wanted))
+}
+
+/// A point in time as `sacct` and `scontrol` write it.
+pub fn time_or_unknown(time: Option<Timestamp>) -> String {
+    time.map_or("Unknown".into(), show_instant)
 }
 
 /// One call of `sbatch`.
@@ -199,6 +204,16 @@ impl Job {
     pub fn seconds(&self) -> u64 {
         let end = self.ended.unwrap_or_else(Timestamp::now);
         self.started.map_or(0, |started| end.duration_since(started).as_secs().max(0) as u64)
+    }
+
+    /// As `sacct` and `scontrol` write it.
+    pub fn time_limit(&self) -> String {
+        self.batch.request.minutes.map_or("UNLIMITED".into(), |minutes| duration(60 * minutes, true))
+    }
+
+    /// Its `--dependency`, while that keeps it from starting.
+    pub fn dependency(&self) -> Option<String> {
+        self.batch.request.dependency.clone().filter(|_| self.reason.starts_with("Dependency"))
     }
 
     /// The script's exit code and signal. A job that did not succeed for another reason has the code 1.

@@ -2,14 +2,14 @@
 
 use super::CLUSTERS;
 use super::columns::{AccountingField as Field, print_accounts};
-use super::jobs::{self, CANCELLED, Job};
+use super::jobs::{self, CANCELLED, Job, time_or_unknown};
 use super::query::{Query, jobs_by_id, split_ids};
 use crate::failure::Result;
 use crate::slurm::options::{Options, Syntax};
 use crate::slurm::values::{duration, instant, show_instant, show_megabytes};
 use crate::slurm::{CLUSTER, connection};
 use crate::terminal::Out;
-use jiff::{Timestamp, Zoned};
+use jiff::Zoned;
 use std::rc::Rc;
 
 const SYNTAX: Syntax = Syntax {
@@ -94,10 +94,6 @@ impl Row {
     }
 }
 
-fn time(time: Option<Timestamp>) -> String {
-    time.map_or("Unknown".into(), show_instant)
-}
-
 static FIELDS: [Field<Row>; 41] = [
     Field("JobID", -12, |row| row.id(row.job.id())),
     Field("JobIDRaw", -12, |row| row.id(row.job.raw_id())),
@@ -113,18 +109,14 @@ static FIELDS: [Field<Row>; 41] = [
     Field("DerivedExitCode", 15, |row| row.of_job("0:0")),
     Field("Reason", 22, |row| row.of_job(if row.job.started.is_some() { "None" } else { row.job.reason })),
     Field("Submit", 19, |row| {
-        time(row.job.started.filter(|_| row.is_step).or(Some(row.job.batch.submitted)))
+        time_or_unknown(row.job.started.filter(|_| row.is_step).or(Some(row.job.batch.submitted)))
     }),
     Field("Eligible", 19, |row| show_instant(row.job.batch.submitted)),
-    Field("Start", 19, |row| time(row.job.started)),
-    Field("End", 19, |row| time(row.job.ended)),
+    Field("Start", 19, |row| time_or_unknown(row.job.started)),
+    Field("End", 19, |row| time_or_unknown(row.job.ended)),
     Field("Elapsed", 10, |row| duration(row.job.seconds(), true)),
     Field("ElapsedRaw", 10, |row| row.job.seconds().to_string()),
-    Field("Timelimit", 10, |row| {
-        row.of_job(
-            row.job.batch.request.minutes.map_or("UNLIMITED".into(), |minutes| duration(60 * minutes, true)),
-        )
-    }),
+    Field("Timelimit", 10, |row| row.of_job(row.job.time_limit())),
     Field("TimelimitRaw", 10, |row| {
         row.of_job(row.job.batch.request.minutes.map_or("UNLIMITED".into(), |minutes| minutes.to_string()))
     }),

@@ -1,7 +1,7 @@
 //! Implements `scontrol`.
 
 use super::cluster::Cluster;
-use super::jobs::{Job, PENDING, RUNNING};
+use super::jobs::{Job, PENDING, RUNNING, time_or_unknown};
 use super::query::{Query, Selected, jobs_by_id, select, split_ids};
 use super::squeue::{end, least_memory, or_null};
 use super::{CLUSTERS, MIN_JOB_AGE, oldest_listed};
@@ -29,7 +29,6 @@ type Record = Vec<String>;
 
 fn describe(job: &Job) -> Record {
     let (batch, request, (code, signal)) = (&job.batch, &job.batch.request, job.exit_code());
-    let time = |time: Option<_>| time.map_or("Unknown".into(), show_instant);
     let limit = batch
         .array
         .as_ref()
@@ -42,8 +41,7 @@ fn describe(job: &Job) -> Record {
         (job.info.as_ref().map_or(0, |info| info.attempts.saturating_sub(1)), job.node.as_deref());
     let memory =
         if matches!(request.memory, Some(MemoryPer::Cpu(_))) { "MinMemoryCPU" } else { "MinMemoryNode" };
-    let dependency = or_null(&request.dependency.clone().filter(|_| job.reason.starts_with("Dependency")));
-    let time_limit = request.minutes.map_or("UNLIMITED".into(), |minutes| duration(60 * minutes, true));
+    let (dependency, time_limit) = (or_null(&job.dependency()), job.time_limit());
     let (tasks, each, [input, output, error]) =
         (request.tasks.unwrap_or(1), request.cpus_per_task.unwrap_or(1), job.streams());
     let why = job
@@ -81,7 +79,11 @@ fn describe(job: &Job) -> Record {
         )),
         Some(format!("RunTime={} TimeLimit={time_limit} TimeMin=N/A", duration(job.seconds(), true))),
         Some(format!("SubmitTime={0} EligibleTime={0}", show_instant(batch.submitted))),
-        Some(format!("StartTime={} EndTime={} Deadline=N/A", time(job.started), time(end(job)))),
+        Some(format!(
+            "StartTime={} EndTime={} Deadline=N/A",
+            time_or_unknown(job.started),
+            time_or_unknown(end(job))
+        )),
         Some(format!("Partition={}", request.partition)),
         Some(format!("NodeList={}", node.unwrap_or_default())),
         node.map(|node| format!("BatchHost={node}")),

@@ -94,9 +94,7 @@ static FIELDS: [Field<Job>; 43] = [
     Field(Some('V'), "SubmitTime", "SUBMIT_TIME", |job| show_instant(job.batch.submitted)),
     Field(Some('S'), "StartTime", "START_TIME", |job| instant(job.started)),
     Field(Some('e'), "EndTime", "END_TIME", |job| instant(end(job))),
-    Field(Some('E'), "Dependency", "DEPENDENCY", |job| {
-        or_null(&job.batch.request.dependency.clone().filter(|_| job.reason.starts_with("Dependency")))
-    }),
+    Field(Some('E'), "Dependency", "DEPENDENCY", |job| or_null(&job.dependency())),
     Field(Some('f'), "Feature", "FEATURES", |job| or_null(&job.batch.request.constraint)),
     Field(Some('k'), "Comment", "COMMENT", |job| or_null(&job.batch.request.comment)),
     Field(Some('o'), "Command", "COMMAND", |job| or_null(&job.batch.command())),
