@@ -156,4 +156,4 @@ class Session:
             return self.wait()
         self._is_abandoned = True
         if not self._closed.wait(INTERRUPT_SECONDS) and not self.has_key:
-            warn("the server does not answer, so calls may go on; `space batches` lists them")
+            warn("the server does not answer, so calls may go on; `space status` lists them")
