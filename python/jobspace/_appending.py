@@ -10,14 +10,18 @@ from typing import TypeVar
 from . import _native
 from ._blobs import Blobs
 from ._calls import Call, describe
+from ._programs import LocalServer
 from ._settings import Settings
 from .errors import Error, warn
 
 T = TypeVar("T")
 
 
-def through_outage(work: Callable[[], T]) -> T:
+def through_outage(work: Callable[[], T], local: LocalServer | None) -> T:
+    """A local server that has ended does not come back, so that is an error."""
     while True:
+        if local:
+            local.check()
         try:
             return work()
         except Error as error:
@@ -28,8 +32,8 @@ def through_outage(work: Callable[[], T]) -> T:
 
 
 class Appender:
-    def __init__(self, blobs: Blobs, on_open: Callable[[_native.Batch], None]) -> None:
-        self._blobs, self._on_open = blobs, on_open
+    def __init__(self, blobs: Blobs, on_open: Callable[[_native.Batch], None], local: LocalServer | None) -> None:
+        self._blobs, self._on_open, self._local = blobs, on_open, local
         self._open: dict[tuple[str, ...], _native.Batch] = {}
         self.batches: list[_native.Batch] = []
 
@@ -57,11 +61,13 @@ class Appender:
             return batch, batch.append(key, jobs)
 
         try:
-            batch, last = through_outage(lambda: attempt(False))
+            batch, last = through_outage(lambda: attempt(False), self._local)
         except Error:
+            if self._local:
+                self._local.check()
             # The server may have dropped a file, or closed the batch while this machine was asleep.
             self._drop_if_closed(settings)
-            batch, last = through_outage(lambda: attempt(True))
+            batch, last = through_outage(lambda: attempt(True), self._local)
         for index, call in enumerate(calls, last - len(calls) + 1):
             call.index = index
         return batch

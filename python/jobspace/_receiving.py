@@ -110,15 +110,15 @@ class Receiver:
     def _deliver(self, call: Call, future: Future[Any], job: Json) -> None:
         connection, files, pending = self._connection, job["files"], self._pending
         if job["stdout"] or job["stderr"]:
-            future.stdout = through_outage(lambda: _results.printed(connection, job, "stdout"))
-            future.stderr = through_outage(lambda: _results.printed(connection, job, "stderr"))
+            future.stdout = through_outage(lambda: _results.printed(connection, job, "stdout"), self._local)
+            future.stderr = through_outage(lambda: _results.printed(connection, job, "stderr"), self._local)
         if len(files) > (_results.ANSWER in files):
-            future.folder = through_outage(lambda: self._files.save(job))
+            future.folder = through_outage(lambda: self._files.save(job), self._local)
         stored = _results.Stored.of(connection, files)
         if job["outcome"] == "CANCELLED":
             return pending.end(call, None)
         if job["outcome"] != "SUCCEEDED" or stored is None or job["exit_code"]:
-            failure, is_fatal = through_outage(lambda: _results.failure(job, stored, future.stderr))
+            failure, is_fatal = through_outage(lambda: _results.failure(job, stored, future.stderr), self._local)
             if is_fatal and not pending.broken:
                 logging.getLogger(concurrent.futures.__name__).critical("Exception in initializer:", exc_info=failure)
             return self._break(failure) if is_fatal else pending.end(call, failure)

@@ -9,6 +9,7 @@ from ._appending import Appender, through_outage
 from ._calls import Call, State
 from ._earlier import CallJob, Earlier, call_pages
 from ._pending import Pending
+from ._programs import LocalServer
 from ._purging import spans
 from ._receiving import Receiver
 from .errors import Error
@@ -19,8 +20,16 @@ def _jobs(batch: _native.Batch, span: tuple[int, int]) -> list[CallJob]:
 
 
 class Sender:
-    def __init__(self, pending: Pending, appender: Appender, receiver: Receiver, earlier: Earlier | None) -> None:
+    def __init__(
+        self,
+        pending: Pending,
+        appender: Appender,
+        receiver: Receiver,
+        earlier: Earlier | None,
+        local: LocalServer | None,
+    ) -> None:
         self._pending, self._appender, self._receiver, self._earlier = pending, appender, receiver, earlier
+        self._local = local
 
     def run(self) -> None:
         while (calls := self._pending.next_to_send()) is not None:
@@ -69,7 +78,7 @@ class Sender:
         for batch, finished in done.items():
             for span in spans(call.index for call in finished):
                 with contextlib.suppress(Error):
-                    self._receiver.receive(batch, through_outage(functools.partial(_jobs, batch, span)))
+                    self._receiver.receive(batch, through_outage(functools.partial(_jobs, batch, span), self._local))
             # A job that was retried meanwhile is not DONE, and one that was purged is gone.
             with self._pending.lock:
                 for call in finished:

@@ -35,10 +35,10 @@ class Session:
         self._earlier = Earlier(connection, key) if key is not None else None
         self._dependencies = Dependencies(connection, self.pending, self.blobs)
         self._receiver = Receiver(connection, self.pending, self._earlier, local)
-        self.appender = Appender(self.blobs, self._receiver.add)
+        self.appender = Appender(self.blobs, self._receiver.add, local)
         self._closed = threading.Event()
         self._is_abandoned = False
-        self.pending.start_thread(self._run, Sender(self.pending, self.appender, self._receiver, self._earlier))
+        self.pending.start_thread(self._run, Sender(self.pending, self.appender, self._receiver, self._earlier, local))
 
     def _run(self, sender: Sender) -> None:
         try:

@@ -1,5 +1,6 @@
 """A call sees the script's state as it is at `submit`, and no other call's."""
 
+import concurrent.futures
 import operator
 import pathlib
 import signal
@@ -97,6 +98,14 @@ def test_one_ctrl_c_is_enough_while_the_server_is_down(served, key):
     until("the call is submitted", lambda: served.read("sent"))
     script.send_signal(signal.SIGINT)
     assert script.wait(60) == -signal.SIGINT
+
+
+def test_an_executor_ends_when_its_local_server_has_died(world):
+    with pytest.raises((jobspace.Error, concurrent.futures.BrokenExecutor)), jobspace.Executor(1, local=True) as pool:
+        server = pool._session._local._process
+        server.kill()
+        server.wait()
+        pool.submit(abs, -1).result()
 
 
 def test_writes_to_a_mapped_file_are_refused_and_not_lost(local, world):
