@@ -22,9 +22,13 @@ SCRIPT = """
             print(number, file=file)
         return Box(helper.scale * number + len(words) + ("a" in {"a", "b", "c"}))
     with jobspace.Executor(local=sys.argv[1] == "local", key="study") as pool:
-        futures = [pool.submit(work, number, {"x", "y", "z"}) for number in range(30)]
-        for future in futures[:20]:
+        futures = [pool.submit(work, number, {"x", "y", "z"}) for number in range(20)]
+        for future in futures:
             future.result()
+        # Calls need not start in order, so those that block could take both cores before an earlier one has run.
+        futures += [pool.submit(work, number, {"x", "y", "z"}) for number in range(20, 30)]
+        while not futures[-1].job_id:
+            time.sleep(0.01)
         open("half", "w").write("done")
         total = pool.submit(lambda boxes: Box(sum(box.value for box in boxes)), futures).result()
     print(type(total) is Box, total.value)
