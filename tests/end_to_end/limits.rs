@@ -2,6 +2,7 @@
 
 use crate::callers::{Answer, Caller};
 use serde_json::{Value, json};
+use space_model::jsdl::{CORE, POSIX};
 use space_model::limits::*;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -145,6 +146,26 @@ fn each_size_passes_at_its_limit_and_is_refused_just_beyond() {
         .is(400, "10000");
     assert_eq!(admin.request("GET ~", "").header("x", &large[..64 << 10]).send().unwrap().status(), 431);
     assert!(world.server.as_ref().unwrap().memory("VmHWM").unwrap() < 1 << 30);
+}
+
+#[test]
+fn the_definitions_of_one_batch_share_the_limits_on_sweeps() {
+    let world = World::new();
+    let definition = |sweep: &str| {
+        format!(
+            "<JobDefinition xmlns='{CORE}' xmlns:p='{POSIX}' xmlns:s='http://schemas.ogf.org/jsdl/2009/03/sweep' \
+             xmlns:f='http://schemas.ogf.org/jsdl/2009/03/sweep/functions'><JobDescription><Application>\
+             <p:POSIXApplication><p:Executable>x</p:Executable><p:WallTimeLimit>1</p:WallTimeLimit></p:POSIXApplication>\
+             </Application></JobDescription>{sweep}</JobDefinition>"
+        )
+    };
+    // A time limit cannot hold a placeholder, so each of its values takes a description.
+    let at_the_limit = definition(
+        "<s:Sweep><s:Assignment><s:DocumentNode><s:Match>//p:WallTimeLimit</s:Match></s:DocumentNode>\
+         <f:LoopInteger start='1' end='100000'/></s:Assignment></s:Sweep>",
+    );
+    let batch = format!("<Batch xmlns='urn:jobspace:1'>{}{at_the_limit}</Batch>", definition(""));
+    Caller::admin(&world).ask("POST ~/batches", batch).is(400, "100000 separate descriptions");
 }
 
 /// Sends one request more than `limit`, some at a time, and returns the one refusal.

@@ -56,17 +56,16 @@ impl Submission {
             }
             return Ok(Self { warnings, ..submission });
         }
+        let mut jobs = jsdl::Jobs::default();
         for (number, definition) in
             (1..).zip(if is_batch { &root.children[..] } else { std::slice::from_ref(root) })
         {
-            let jobs = jsdl::read(definition)
+            jobs.add(definition)
                 .map_err(|error| if is_batch { error.within(format_args!("job {number}")) } else { error })?;
-            submission.specs.extend(jobs.specs);
-            submission.warnings.extend(jobs.warnings);
         }
-        submission.warnings.sort();
-        submission.warnings.dedup();
-        Ok(submission)
+        jobs.warnings.sort();
+        jobs.warnings.dedup();
+        Ok(Self { specs: jobs.specs, warnings: jobs.warnings, ..submission })
     }
 
     /// All descriptions, each with whether its step fans out.
