@@ -131,6 +131,7 @@ fn each_size_passes_at_its_limit_and_is_refused_just_beyond() {
     for (route, body, words) in [
         ("POST ~/read?wait=86401s", String::new(), "a day"),
         ("POST ~/write?priority=-1001", "<a/>".into(), "priority"),
+        ("POST ~/batches", "<Workflow xmlns='urn:jobspace:1' after_each=':'/>".into(), "no attribute after_each"),
         ("POST ~/batches", job("env", json!({ "A": large })), "1048576"),
         ("POST ~/batches", json!({ "command": ["{}".repeat(9)], "sweep": [{ "names": [""], "values": { "list": [&large[..FILLED_BYTES / 9 + 1]] } }] }).to_string(), "8388608"),
     ] {

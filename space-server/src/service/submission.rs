@@ -40,7 +40,8 @@ impl Submission {
         let is_batch = root.local() == "Batch";
         if is_batch || root.local() == "Workflow" {
             submission.part.after = Self::edges(root.attribute("after"))?;
-            submission.part.after_each = Self::edges(root.attribute("after_each"))?;
+            // A workflow cannot follow a batch job by job, and its reader refuses the attribute.
+            submission.part.after_each = Self::edges(root.attribute("after_each").filter(|_| is_batch))?;
             submission.part.priority = number(root, "priority")?.unwrap_or(0);
             submission.part.max_fails = number(root, "max_fails")?;
             submission.part.max_running = number(root, "max_running")?;
