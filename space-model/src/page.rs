@@ -48,7 +48,8 @@ impl Page {
         if self.weight() > 2 * limits::SPEC_BYTES {
             invalid!("a page passes the limit of {} bytes", 2 * limits::SPEC_BYTES);
         }
-        Ok(())
+        // The packer cuts by weight, so the texts that it does not weigh can be limited only for each description.
+        self.all_specs().try_for_each(|spec| spec.check_size_within(2 * limits::SPEC_BYTES))
     }
 
     /// The length of the longest value that this page lists or that its ranges generate.

@@ -133,6 +133,9 @@ fn each_size_passes_at_its_limit_and_is_refused_just_beyond() {
         ("POST ~/write?priority=-1001", "<a/>".into(), "priority"),
         ("POST ~/batches", "<Workflow xmlns='urn:jobspace:1' after_each=':'/>".into(), "no attribute after_each"),
         ("POST ~/batches", job("env", json!({ "A": large })), "1048576"),
+        ("POST ~/batches", job("env", json!({ large.as_str(): "" })), "1048576"),
+        ("POST ~/batches", job("tags", json!([large])), "1048576"),
+        ("POST ~/parts", json!({ "pages": [{ "jobs": [{ "executable": "x", "hosts": [large, large] }] }] }).to_string(), "2097152"),
         ("POST ~/batches", json!({ "command": ["{}".repeat(9)], "sweep": [{ "names": [""], "values": { "list": [&large[..FILLED_BYTES / 9 + 1]] } }] }).to_string(), "8388608"),
     ] {
         let answer = admin.ask(route, body);

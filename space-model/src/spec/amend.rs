@@ -70,7 +70,7 @@ impl JobSpec {
             invalid!("new arguments need their program; give the whole command");
         } else if self.goal().is_some() {
             invalid!("a deadline or budget holds for a whole batch; change it with `space goal`");
-        } else if self.weight() > limits::SPEC_BYTES {
+        } else if self.full_size() > limits::SPEC_BYTES {
             invalid!("a change to jobs passes the limit of {} bytes", limits::SPEC_BYTES);
         }
         self.check_fields()

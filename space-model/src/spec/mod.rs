@@ -324,13 +324,40 @@ impl JobSpec {
             + texts.chain(self.recovery.rules.iter().map(Rule::weight)).sum::<usize>()
     }
 
+    /// The size of the texts that [`Self::weight`] leaves out. Pages are cut by weight, and an upload resumes or repeats
+    /// only with the same cuts, so the weight cannot include them.
+    fn unweighed_bytes(&self) -> usize {
+        let (command, requires, files) = (&self.command, &self.requires, &self.files);
+        let single = [&command.application, &command.application_version, &requires.arch, &requires.os];
+        let lists = [&requires.tags, &requires.sites, &requires.hosts, &requires.schemes];
+        let texts = single
+            .into_iter()
+            .flatten()
+            .chain(lists.into_iter().flatten())
+            .chain(command.env.keys())
+            .chain(command.executables.keys())
+            .chain(requires.parallel.iter().map(|parallel| &parallel.variation))
+            .chain(files.file_systems.keys())
+            .chain(files.file_systems.values().filter_map(|system| system.mount_point.as_ref()))
+            .chain(files.inputs.iter().flat_map(|input| input.replace.keys()));
+        texts.map(|text| text.len() + 3).chain(self.alternatives().map(Self::unweighed_bytes)).sum()
+    }
+
+    /// The size that counts against the limit on one description.
+    fn full_size(&self) -> usize {
+        self.weight() + self.unweighed_bytes()
+    }
+
     /// Refuses a description that is too large to be submitted.
     #[doc(hidden)]
     pub fn check_spec_size(&self) -> Result<(), Invalid> {
-        if self.weight() > limits::SPEC_BYTES {
+        self.check_size_within(limits::SPEC_BYTES)
+    }
+
+    pub(crate) fn check_size_within(&self, limit: usize) -> Result<(), Invalid> {
+        if self.full_size() > limit {
             invalid!(
-                "a job's description passes the limit of {} bytes; pass large data as a file, and many files as a folder",
-                limits::SPEC_BYTES
+                "a job's description passes the limit of {limit} bytes; pass large data as a file, and many files as a folder"
             );
         }
         Ok(())
