@@ -142,12 +142,20 @@ fn a_limit_holds_over_takers_and_restarts_and_until_a_cancelled_job_has_ended() 
 
 #[test]
 fn a_cancelled_job_keeps_its_licence_over_a_restart_while_its_taker_is_silent() {
+    [false, true].into_iter().for_each(cancel_at_a_silent_taker);
+}
+
+fn cancel_at_a_silent_taker(restarts_first: bool) {
     let mut world = World::new();
     let silent = world.site("silent", "cpus = 1");
     world.sh("space limit set matlab 1").ok();
     hold(&world, "first", "--resource matlab", "1");
     started(&world, "first", 1);
-    world.sh(&format!("kill -STOP {}; space cancel first", silent.0.id())).ok();
+    world.sh(&format!("kill -STOP {}", silent.0.id())).ok();
+    if restarts_first {
+        world.start_server(&[]);
+    }
+    world.sh("space cancel first").ok();
     hold(&world, "second", "--resource matlab", "2");
     world.start_server(&[]);
     let _other = world.site("other", "cpus = 1");

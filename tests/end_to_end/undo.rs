@@ -128,6 +128,10 @@ fn an_undo_leaves_the_next_attempt_a_fresh_folder_and_no_setup_line_skips_it() {
 
 #[test]
 fn a_retry_waits_for_a_cancelled_attempt_also_after_a_restart() {
+    [false, true].into_iter().for_each(retry_past_a_silent_taker);
+}
+
+fn retry_past_a_silent_taker(restarts_first: bool) {
     let mut world = World::new();
     let first = world.taker("a", &[]);
     let [began, ended, undid] = ["began", "ended", "undid"].map(|word| world.note("log", word));
@@ -136,6 +140,9 @@ fn a_retry_waits_for_a_cancelled_attempt_also_after_a_restart() {
     world.space(&["submit", "--undo", &undid, "--shell", "--", &job]).ok();
     world.words("log", 1);
     first.signal(Signal::STOP);
+    if restarts_first {
+        world.start_server(&[]);
+    }
     world.sh("space cancel 1; space retry 1 --cancelled").ok();
     world.start_server(&[]);
     let _second = world.taker("b", &["--cpus", "1"]);

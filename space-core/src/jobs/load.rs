@@ -176,6 +176,7 @@ impl Jobs {
 
     /// Restores a job that has been attempted and is not DONE. Each of its leases starts a fresh term.
     fn load_live(&mut self, tx: &Tx<'_>, space: &mut Space, rank: u64, mut live: Box<Live>) -> Result<()> {
+        let has_undo = self.table.queue_of(rank, &live).is_ok_and(|queue| queue.needs.has_undo());
         for run in &mut live.runs {
             run.charge.is_unheard = matches!(run.holding, Holding::Incarnation(..));
             let token = Token { rank, secret: run.secret };
@@ -190,7 +191,9 @@ impl Jobs {
                     );
                     self.takers.update(holder, |taker| taker.number = taker.number.max(*number));
                     space.leases.grant(token, holder);
-                    self.takers.hold(holder, token, Held::default());
+                    // The rest comes with the taker's next report. These two matter if the job is ended before that.
+                    let held = Held { named: run.charge.named().clone(), has_undo, ..Held::default() };
+                    self.takers.hold(holder, token, held);
                 }
             }
         }
