@@ -140,7 +140,8 @@ impl Grid {
             self.tickets += 1;
             self.exchanges.push((self.tickets, number));
             let request = Exchange { reports: vec![self.sites[number].report(self.now)], relay: None };
-            self.round(Some(Call::new(self.tickets, self.taker.clone(), None, LONGEST, request)))?;
+            let caller = self.sites[number].caller.as_ref().unwrap_or(&self.taker).clone();
+            self.round(Some(Call::new(self.tickets, caller, None, LONGEST, request)))?;
         }
         Ok(())
     }

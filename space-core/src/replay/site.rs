@@ -3,6 +3,7 @@
 
 use super::Run;
 use super::backfill::{Claim, Profile};
+use crate::caller::Caller;
 use space_model::job::JobResult;
 use space_model::spec::{Amount, ExpectedStart, Offer, Queue, Tuned, Tuning, amdahl};
 use space_model::units::{LONGEST, seconds};
@@ -80,6 +81,8 @@ pub struct VirtualSite {
     #[cfg(test)]
     pub script: Option<Script>,
     pub reports_load: bool,
+    /// Who it reports as, if not as the user that all sites share.
+    pub caller: Option<Caller>,
     offer: Offer,
     has_changed: bool,
     speed: f64,

@@ -2,10 +2,11 @@
 
 use super::grid::Grid;
 use super::site::VirtualSite;
+use crate::caller::Caller;
 use crate::state_machine::{Control, ControlJobs, ExplainWaiting, GetStatus, GetUsageReport};
 use space_model::id::Id;
 use space_model::spec::{Axis, Goal, JobSpec, Offer, Queue, Range};
-use space_model::wire::{BatchStatus, Quota, Quotas, Rerun, SiteUsage, WaitingGroup};
+use space_model::wire::{BatchStatus, Quota, Quotas, Rerun, Role, SiteUsage, WaitingGroup};
 use space_model::workflow::{Step, When, Workflow};
 use std::time::Duration;
 
@@ -397,9 +398,14 @@ fn without_a_time_limit_one_job_shows_what_the_others_cost() {
 
 #[test]
 fn a_plan_allows_the_pilots_of_the_site_that_it_has_chosen() {
+    ["sites", "sites for ann"].into_iter().for_each(plan_with_a_pilot_of);
+}
+
+fn plan_with_a_pilot_of(user: &str) {
     let mut queue = Queue::default();
     (queue.jobs, queue.waiting, queue.pilot_seconds, queue.cpus) = (1, 1, Some(1e6), 8);
-    let pilot = site("slow", 1, 0.5, |offer| (offer.price, offer.site) = (1.0, Some("head".into())));
+    let mut pilot = site("slow", 1, 0.5, |offer| (offer.price, offer.site) = (1.0, Some("head".into())));
+    pilot.caller = Some(Caller::new(user.into(), Role::Taker, false));
     let head = site("head", 8, 1.0, |offer| (offer.price, offer.queue) = (1.0, Some(queue)));
     let mut grid = grid([head, pilot, priced("dear", 1, 1.0)]);
     grid.teach("ann", job(10));

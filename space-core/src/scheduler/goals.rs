@@ -87,7 +87,7 @@ impl Scheduler<'_> {
             return 0.0;
         };
         // A pilot is rated with its site's processor, so that a plan that asked for the pilot also allows it.
-        let head = self.takers.head_of(taker.holder).and_then(|head| self.takers.get(head));
+        let head = self.takers.with_site(taker.holder).map(|(_, head)| head);
         // The rate is capped, because a higher one is more likely the fault of the jobs.
         let failure_rate = self.accounting.usage_table().failure_rate(owner, taker.site(), now.wall).min(0.5);
         price_per_core(offer, needs)

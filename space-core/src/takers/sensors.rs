@@ -107,12 +107,10 @@ impl Takers {
         }
     }
 
-    /// The taker that has submitted this pilot.
+    /// The taker that has submitted this pilot, unless the pilot runs under an owner's account. That owner can read its
+    /// token, so what it reports must not count for the whole site.
     pub fn head_of(&self, pilot: Holder) -> Option<Holder> {
-        let pilot = self.get(pilot).filter(|pilot| pilot.site() != pilot.name)?;
-        self.each_site()
-            .find(|site| site.name == pilot.site() && site.user == pilot.user)
-            .map(|site| site.holder)
+        self.with_site(pilot).filter(|(pilot, site)| pilot.user == site.user).map(|(_, site)| site.holder)
     }
 
     pub(super) fn keep_history(&mut self, taker: &mut Taker) {

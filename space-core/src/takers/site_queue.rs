@@ -130,8 +130,8 @@ impl Takers {
         })
     }
 
-    /// A pilot, and the taker that has submitted it.
-    fn with_site(&self, holder: Holder) -> Option<(&Taker, &Taker)> {
+    /// A pilot, and the taker that has submitted it. The pilot may run under an owner's account.
+    pub fn with_site(&self, holder: Holder) -> Option<(&Taker, &Taker)> {
         let pilot = self.all.get(&holder).filter(|pilot| pilot.site() != pilot.name)?;
         let user = pilot.user.split(crate::caller::FOR).next()?;
         Some((pilot, self.each_site().find(|site| site.name == pilot.site() && *site.user == *user)?))
