@@ -16,6 +16,8 @@ pub struct Repair<'a> {
     /// Commits changes to the space.
     pub apply: &'a dyn Fn(Changes) -> Result<()>,
     pub space: &'a str,
+    /// The time of the repair, which stands in for times that are lost.
+    pub now: jiff::Timestamp,
     pub changes: Changes,
     pub problems: &'a mut Vec<String>,
     /// Receives a line of JSON for each item that is readable but cannot be used.

@@ -117,7 +117,7 @@ fn repair_results(repair: &mut Repair<'_>, batch: &Batch) -> Result<Ranks> {
             let reason = "its result was lost when the store was damaged; run it again with `space retry`";
             let (index, outcome, result) =
                 (batch.index(rank), Outcome::Failed, JobResult::failure(Cause::Lost, reason));
-            let ended = Some(jiff::Timestamp::now());
+            let ended = Some(repair.now);
             let finished = Finished {
                 index,
                 outcome,
@@ -207,7 +207,7 @@ fn repair_batch(repair: &mut Repair<'_>, mut batch: Batch, kept: &BTreeMap<u64, 
             "batch {id} waited for a batch that is lost, so none of its jobs can start"
         ));
     }
-    header.finished = is_finished.then(|| header.finished.unwrap_or_else(jiff::Timestamp::now));
+    header.finished = is_finished.then(|| header.finished.unwrap_or(repair.now));
     if !unfinished.is_empty() {
         let count = unfinished.len();
         repair.report(format_args!("the jobs of batch {id} that have no result ({count}) are on hold; `space release {id}` lets them run"));

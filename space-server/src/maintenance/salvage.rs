@@ -144,7 +144,8 @@ pub fn salvage(config: &Config, target: &Path) -> Result<Contents, Error> {
             (&*database.space(number), Files::new(new_blobs.clone(), database.clone(), number, None));
         let (space, problems, aside) = (name, &mut problems, &mut aside);
         let apply = &|changes| database.apply(number, changes);
-        let repair = &mut Repair { store, apply, space, changes: Changes::new(), problems, aside };
+        let now = jiff::Timestamp::now();
+        let repair = &mut Repair { store, apply, space, now, changes: Changes::new(), problems, aside };
         (!is_whole).then(|| repair_records(repair)).transpose()?;
         space_core::jobs::fail_jobs_without_outputs(repair, |hash| files.is_listed(hash))?;
         repair.commit()?;
