@@ -136,7 +136,10 @@ impl Audit {
     /// Returns once all that was recorded is on disk.
     pub async fn sync(&self) {
         let (waiter, synced) = oneshot::channel();
-        self.orders.try_send(AuditCommand::Sync(waiter)).ok();
+        if let Err(mpsc::TrySendError::Full(order)) = self.orders.try_send(AuditCommand::Sync(waiter)) {
+            let orders = self.orders.clone();
+            tokio::task::spawn_blocking(move || _ = orders.send(order));
+        }
         synced.await.ok();
     }
 
@@ -177,5 +180,24 @@ impl Audit {
             read().map_err(failure(&path))?;
         }
         Ok(page)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+
+    #[tokio::test]
+    async fn a_sync_waits_for_room_in_a_full_queue() {
+        let (folder, (orders, inbox)) = (tempfile::tempdir().unwrap(), mpsc::sync_channel(1));
+        let audit = Audit { folder: folder.path().into(), tallies: Arc::default(), orders };
+        assert!(audit.record((None, "POST", "/", 200), 1, AuditEntry::default));
+        let mut syncing = std::pin::pin!(audit.sync());
+        assert!(syncing.as_mut().now_or_never().is_none());
+        let (place, tallies) = (audit.folder.clone(), audit.tallies.clone());
+        std::thread::spawn(move || serve(&place, MINUTE, &tallies, &inbox));
+        syncing.await;
+        assert_eq!(days(folder.path()).len(), 1);
     }
 }
