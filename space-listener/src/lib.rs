@@ -20,6 +20,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::ServiceExt;
 
@@ -94,9 +95,11 @@ impl Listener {
         if let Some(tls) = &self.tls {
             return tls.accept(stream).await;
         }
-        let mut start = [0; 3];
-        stream.peek(&mut start).await?;
-        Ok(Accepted { io: Box::new(stream), certificate: None, is_http2: start == *b"PRI" })
+        // These bytes may arrive one by one, and a peek cannot wait for more. So they are read, and then put back in front.
+        let ((mut reader, writer), mut start) = (stream.into_split(), [0; 3]);
+        reader.read_exact(&mut start).await?;
+        let io = tokio::io::join(std::io::Cursor::new(start).chain(reader), writer);
+        Ok(Accepted { io: Box::new(io), certificate: None, is_http2: start == *b"PRI" })
     }
 
     async fn connection(

@@ -262,6 +262,19 @@ fn slow_uploads_hold_no_threads() {
 }
 
 #[test]
+fn an_http2_preface_may_arrive_in_pieces() {
+    const SETTINGS: u8 = 4;
+    let world = World::new();
+    let mut stream = connect(&world, "P");
+    // The pause lets the server see the first byte alone.
+    std::thread::sleep(Duration::from_millis(200));
+    stream.write_all(b"RI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+    let mut frame = [0; 9];
+    stream.read_exact(&mut frame).unwrap();
+    assert_eq!(frame[3], SETTINGS, "{frame:?}");
+}
+
+#[test]
 fn stalled_connections_are_closed() {
     let world = capped("--stall 1s");
     let admin = Caller::admin(&world);
