@@ -1,5 +1,6 @@
 //! Batches that take more jobs while they run.
 
+use crate::callers::Caller;
 use space_client::{Access, BatchOptions, Client, JobSpec};
 use test_support::world::{World, until};
 
@@ -93,6 +94,7 @@ fn a_batch_that_is_cut_short_never_passes_for_complete() {
     }
     assert!(world.sh("space why 2").ok().contains("has died or fallen silent"));
     world.sh("space submit --append 3 -- true").ends(3, "closed: line 7 is broken");
+    Caller::admin(&world).ask("GET ~/batches/3/descriptions", "").is(400, "a copy would lack jobs");
     runtime.block_on(renewed.close()).unwrap();
     world.sh("space wait 1").ends(0, "1 job: 1 succeeded");
 }
@@ -108,6 +110,7 @@ fn a_batch_without_jobs_can_be_read_and_controlled() {
     world
         .sh("space submit --open; space submit --open; space close 3; space submit --after 2,3 -- true")
         .ok();
+    assert_eq!(Caller::admin(&world).ask("POST ~/batches/2/cancel?unstarted", "").json()["changed"], 0);
     for batch in [2, 3] {
         for verb in [
             "status",
