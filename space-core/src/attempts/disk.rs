@@ -3,7 +3,6 @@
 use super::Attempts;
 use crate::error::Result;
 use crate::incidents::Record;
-use crate::table::record_attempt;
 use crate::tuples::{Holder, Token};
 use space_model::job::{Cause, JobResult};
 use space_model::units::format_size;
@@ -50,10 +49,8 @@ impl Attempts<'_, '_> {
         );
         let (result, mut live) = (JobResult::failure(Cause::Released, reason), self.take_record(rank, None)?);
         for mut run in live.runs.extract_if(.., |run| run.secret == token.secret).collect::<Vec<_>>() {
-            self.revoke(token);
             run.started = true;
-            self.accounting.charge(self.table, rank, &mut run, &result, now);
-            record_attempt(self.tx, rank, &run.attempt, &result)?;
+            self.stop_run(rank, run, &result)?;
         }
         live.course.note_taker(&name, true);
         live.course.least_disk = Some(wanted);

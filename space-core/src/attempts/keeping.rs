@@ -149,10 +149,8 @@ impl Attempts<'_, '_> {
         };
         for rank in self.table.split_off_touched(&mut ranks) {
             let mut live = self.take_record(rank, None)?;
-            for mut run in live.runs.extract_if(.., |run| is_void || !run.started).collect::<Vec<_>>() {
-                self.revoke(Token { rank, secret: run.secret });
-                self.accounting.charge(self.table, rank, &mut run, &result, self.tx.now);
-                record_attempt(self.tx, rank, &run.attempt, &result)?;
+            for run in live.runs.extract_if(.., |run| is_void || !run.started).collect::<Vec<_>>() {
+                self.stop_run(rank, run, &result)?;
             }
             live.lapsed.retain(|run| run.started && !is_void);
             if is_void {

@@ -62,14 +62,19 @@ impl Attempts<'_, '_> {
         self.space.leases.end(token);
     }
 
+    /// Ends an attempt that was taken out of its job's record: revokes its lease, charges it, and enters it into the history.
+    pub(super) fn stop_run(&mut self, rank: Rank, mut run: Run, result: &JobResult) -> Result<()> {
+        self.revoke(Token { rank, secret: run.secret });
+        self.accounting.charge(self.table, rank, &mut run, result, self.tx.now);
+        record_attempt(self.tx, rank, &run.attempt, result)
+    }
+
     /// Ends all running attempts of a job, and drops the expired ones that could be revived.
     pub(super) fn supersede(&mut self, rank: Rank, live: &mut Live) -> Result<()> {
         live.lapsed.clear();
-        for mut run in std::mem::take(&mut live.runs) {
+        for run in std::mem::take(&mut live.runs) {
             let result = JobResult::failure(Cause::Superseded, "another attempt decided the job");
-            self.revoke(Token { rank, secret: run.secret });
-            self.accounting.charge(self.table, rank, &mut run, &result, self.tx.now);
-            record_attempt(self.tx, rank, &run.attempt, &result)?;
+            self.stop_run(rank, run, &result)?;
         }
         Ok(())
     }
