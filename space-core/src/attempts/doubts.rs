@@ -12,7 +12,7 @@ use crate::store::Now;
 use crate::table::{Doubted, Live, RetryState, record_attempt};
 use crate::takers::{Taker, TrackRecord};
 use crate::tuples::Rank;
-use space_model::job::{Cause, JobResult, Outcome, end_of};
+use space_model::job::{Cause, JobResult, Outcome};
 use space_model::spec::JobSpec;
 use space_model::units;
 use std::time::Duration;
@@ -50,9 +50,8 @@ enum Finding {
 /// Whether a failure looks as if the machine lacks a program, a library or room on its disk, or cannot execute the program.
 fn points_to_machine(result: &JobResult) -> bool {
     const SIGILL: i32 = 128 + 4;
-    let inline = result.stderr.as_ref().and_then(|stderr| end_of(stderr.data.as_deref()?));
     matches!(result.status(), Some(126 | 127 | SIGILL))
-        || inline.iter().chain(&result.stderr_end).any(|said| {
+        || result.stderr_tail().is_some_and(|said| {
             [": command not found", "No space left on device"].iter().any(|words| said.contains(words))
         })
 }

@@ -10,7 +10,7 @@ use crate::store::{Key, Table, Tx, encode};
 use crate::table::{Batch, Finished, JobTable, Selection, attempt_key, kept_attempts, result_key, run};
 use crate::tuples::{Rank, Ranks};
 use serde::{Deserialize, Serialize};
-use space_model::job::{Attempt, Cause, KEPT_AT, Outcome};
+use space_model::job::{Attempt, Cause, Outcome};
 use space_model::wire::{FailureGroup, TakerCount, Timeline};
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -105,8 +105,7 @@ fn fold(table: &JobTable, tx: &Tx<'_>, id: u64, digest: &mut Digest, finished: &
     }
     if finished.outcome == Outcome::Failed {
         // Reasons that differ only in the job's sweep values, its taker or its kept folder form one group.
-        let reason = result.reason.as_deref().unwrap_or_default();
-        let reason = reason.split_once(KEPT_AT).map_or(reason, |(reason, _)| reason);
+        let reason = result.bare_reason();
         let mut likeness = reason.to_owned();
         if result.cause.is_none_or(|cause| !cause.is_own() || cause == Cause::Output) {
             let bindings = table.describe(tx, rank, None)?.bindings;

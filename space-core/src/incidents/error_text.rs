@@ -1,6 +1,6 @@
 //! Reduces a failure to one line, by which it can be compared with others.
 
-use space_model::job::{Cause, JobResult, KEPT_AT, end_of};
+use space_model::job::{Cause, JobResult};
 use space_model::spec::Bindings;
 
 const LINE_BYTES: usize = 200;
@@ -55,12 +55,11 @@ impl ErrorText {
     }
 
     pub fn of(result: &JobResult, bindings: &Bindings) -> Self {
-        let inline = result.stderr.as_ref().and_then(|stderr| end_of(stderr.data.as_deref()?));
-        let said = inline.or_else(|| result.stderr_end.clone());
-        let said =
-            said.filter(|_| matches!(result.cause, Some(Cause::Exit | Cause::Signal))).unwrap_or_default();
-        let reason = result.reason.as_deref().unwrap_or_default();
-        let reason = reason.split_once(KEPT_AT).map_or(reason, |(reason, _)| reason);
+        let said = result
+            .stderr_tail()
+            .filter(|_| matches!(result.cause, Some(Cause::Exit | Cause::Signal)))
+            .unwrap_or_default();
+        let reason = result.bare_reason();
         // A warning far above the end did not end the job.
         let mut last =
             said.lines().map(str::trim).filter(|line| !line.is_empty()).rev().take(3).chain([reason]);

@@ -5,7 +5,7 @@ use crate::store::{Key, Table, Tx, encode};
 use crate::tuples::{Change, Event, Rank, Ranks, Space};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use space_model::job::{Attempt, Cause, Content, JobResult, Outcome, Status, end_of};
+use space_model::job::{Attempt, Cause, Content, JobResult, Outcome, Status};
 use space_model::limits;
 use space_model::spec::JobSpec;
 use std::collections::BTreeMap;
@@ -220,8 +220,7 @@ pub fn tell(attempt: &mut Attempt, result: &JobResult) {
     attempt.reason = attempt.reason.take().or_else(|| result.reason.clone());
     attempt.exception.clone_from(&result.exception);
     if result.cause.is_some() {
-        let inline = result.stderr.as_ref().and_then(|stderr| stderr.data.as_deref());
-        attempt.stderr_end = inline.and_then(end_of).or_else(|| result.stderr_end.clone());
+        attempt.stderr_end = result.stderr_tail();
     }
 }
 

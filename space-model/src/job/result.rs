@@ -184,6 +184,20 @@ impl JobResult {
         self.signal.map(|signal| signal.saturating_add(128)).or(self.exit_code)
     }
 
+    /// The last lines of standard error, whether or not that stream is inline.
+    #[doc(hidden)]
+    pub fn stderr_tail(&self) -> Option<String> {
+        let inline = self.stderr.as_ref().and_then(|stderr| end_of(stderr.data.as_deref()?));
+        inline.or_else(|| self.stderr_end.clone())
+    }
+
+    /// The reason, without the path at which the taker keeps the job's folder.
+    #[doc(hidden)]
+    pub fn bare_reason(&self) -> &str {
+        let reason = self.reason.as_deref().unwrap_or_default();
+        reason.split_once(super::KEPT_AT).map_or(reason, |(reason, _)| reason)
+    }
+
     /// Marks the attempt as failed, unless it already has a cause.
     #[doc(hidden)]
     pub fn fail(&mut self, cause: Cause, reason: impl Into<String>) {
