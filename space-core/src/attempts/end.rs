@@ -255,11 +255,7 @@ impl Attempts<'_, '_> {
                 .any(|taker| taker.name != run.attempt.taker && live.course.failed_at(&taker.name).is_none()),
             most: match cause {
                 Some(Cause::Memory) => {
-                    most(&|taker| {
-                        taker.offer.as_ref().map_or(0, |offer| {
-                            offer.resources.memory.min(offer.job_memory.unwrap_or(u64::MAX))
-                        }) as f64
-                    })
+                    most(&|taker| taker.offer.as_ref().map_or(0, |offer| offer.most_job_memory()) as f64)
                 }
                 Some(Cause::Time) => most(&|taker| {
                     let allowed =

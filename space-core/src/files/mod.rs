@@ -4,7 +4,7 @@ pub mod catalogue;
 mod grants;
 mod mentions;
 
-pub use catalogue::{Edit, Entry, apply as edit_catalogue, read_name};
+pub use catalogue::{Edit, Entry};
 pub use grants::{Grants, is_granted};
 pub use mentions::{Mention, mentions, stored_inputs};
 

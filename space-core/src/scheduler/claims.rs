@@ -24,8 +24,7 @@ impl Scheduler<'_> {
     /// For a job whose memory is learned: what it books on this taker, and the most that it may use.
     pub(super) fn learned_memory(&self, offer: &Offer, needs: &Needs, rank: Rank) -> Option<(u64, u64)> {
         let stats = needs.auto_memory.then(|| self.table.runtime_stats(rank))??;
-        let (all, most) =
-            (offer.resources.memory, offer.resources.memory.min(offer.job_memory.unwrap_or(u64::MAX)));
+        let (all, most) = (offer.resources.memory, offer.most_job_memory());
         if needs.exclusive {
             return Some((most, most));
         }

@@ -3,7 +3,7 @@
 use super::room::Growth;
 use super::{Answer, Context, Reply, Request, StateMachine};
 
-use crate::files::{Edit, Entry, edit_catalogue};
+use crate::files::{Edit, Entry, catalogue};
 use crate::jobs::{Failure, IoResult, IoTask, PendingWebhook, PreparedPage};
 use crate::store::{Key, Tx};
 use std::time::Duration;
@@ -63,7 +63,7 @@ impl Request for EditCatalogue {
     type Reply = Vec<Option<Entry>>;
 
     fn apply(self, _: &mut StateMachine, tx: &mut Tx<'_>, _: &Context) -> Answer<Self> {
-        edit_catalogue(tx, self.0).map(Some)
+        catalogue::apply(tx, self.0).map(Some)
     }
 }
 

@@ -133,7 +133,7 @@ pub struct Wait {
     pub id: String,
     pub batch: u64,
     pub span: (Rank, Rank),
-    /// Some of these jobs were purged. `Header::barred` then says which waiting jobs can never start.
+    /// Some of these jobs were purged. The waiting batch's `barred` then says which waiting jobs can never start.
     #[serde(default)]
     pub is_cut: bool,
 }

@@ -56,8 +56,7 @@ impl Takers {
         // Jobs that could not be submitted get the reason from the taker's own state.
         let others =
             groups.iter().fold(ranks(&mut site.held.keys()), |others, (_, explained)| others - explained);
-        let has_queue = site.offer.as_ref().is_some_and(|offer| offer.queue.is_some());
-        groups.extend(site.reason.as_deref().filter(|_| has_queue).map(|reason| (reason, others)));
+        groups.extend(site.reason.as_deref().filter(|_| site.has_queue()).map(|reason| (reason, others)));
         groups.retain(|(_, ranks)| !ranks.is_empty());
         groups
     }
@@ -69,7 +68,7 @@ impl Takers {
         site: &Taker,
         only: Option<&str>,
     ) -> Option<String> {
-        site.offer.as_ref()?.queue.as_ref()?;
+        site.queue()?;
         let of_jobs = self
             .pending_at(table, site)
             .into_iter()

@@ -4,9 +4,8 @@ use super::application::LIMITS;
 use super::staging::{CREATION_FLAGS, STORED};
 use super::{CORE, POSIX, SPMD, extensions, recovery};
 use crate::spec::{Creation, JobSpec, scheme, split_file_system};
-use crate::xml::Element;
+use crate::xml::{Element, XML_NAMESPACE};
 
-const XML: &str = "http://www.w3.org/XML/1998/namespace";
 const ARCHITECTURES: [&str; 9] =
     ["sparc", "powerpc", "x86", "x86_32", "x86_64", "parisc", "mips", "ia64", "arm"];
 const SYSTEMS: [&str; 6] = ["LINUX", "MACOS", "FreeBSD", "AIX", "Solaris", "WINNT"];
@@ -101,7 +100,7 @@ fn application(spec: &JobSpec) -> Option<Element> {
         if element.text() == element.content {
             element
         } else {
-            element.with_attribute_in(XML, "space", "preserve")
+            element.with_attribute_in(XML_NAMESPACE, "space", "preserve")
         }
     };
     let paths = [

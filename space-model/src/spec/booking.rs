@@ -6,6 +6,12 @@ use crate::limits;
 const GIB: f64 = (1u64 << 30) as f64;
 
 impl Offer {
+    /// The most memory that one job can get.
+    #[doc(hidden)]
+    pub fn most_job_memory(&self) -> u64 {
+        self.resources.memory.min(self.job_memory.unwrap_or(u64::MAX))
+    }
+
     /// All that jobs can book on one node.
     pub fn capacity(&self) -> Amounts {
         let cores = Amount::whole(self.resources.cpus).thousandths();

@@ -10,6 +10,7 @@ mod syntax;
 mod write;
 
 pub use envelope::{read_tuples, write_tuples};
+pub(crate) use parse::XML_NAMESPACE;
 pub use syntax::is_local_name;
 pub use write::escape;
 

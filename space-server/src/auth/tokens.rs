@@ -204,16 +204,19 @@ impl Tokens {
                 Sha256::new().chain_update(salt).chain_update(root).chain_update(&secret).finalize().into(),
             )
         };
+        // The hash is compared because, after the admin's token is replaced, a repeat would derive a
+        // token that does not work.
+        let is_repeat_of = |record: &Record| {
+            keyed.is_some()
+                && record.keyed == keyed
+                && created < record.info.created + limits::IDEMPOTENCY_WINDOW
+                && hash(&token(&record.salt)) == record.hash
+        };
         system.change(|tx| {
         let records = self.records();
         match records.get(&name) {
-            // The hash is compared because, after the admin's token is replaced, a repeat would derive a
-            // token that does not work.
-            Some(Record { info, keyed: earlier, salt, hash: its })
-                if keyed.is_some() && *earlier == keyed && created < info.created + limits::IDEMPOTENCY_WINDOW
-                    && hash(&token(salt)) == *its =>
-            {
-                return Ok(TokenInfo { token: Some(token(salt)), ..info.clone() });
+            Some(record) if is_repeat_of(record) => {
+                return Ok(TokenInfo { token: Some(token(&record.salt)), ..record.info.clone() });
             }
             Some(record) if record.info.expires.is_none_or(|expires| expires > created) => {
                 refuse!(
@@ -228,8 +231,8 @@ impl Tokens {
         }
         let expires = expires_seconds
             .map(|seconds| created.saturating_add(units::seconds(seconds)).unwrap_or(Timestamp::MAX));
-        let (info, salt) =
-            (TokenInfo { name: name.clone(), user: user.clone(), roles: roles.0.clone(), created, expires, token: None }, random_seed());
+        let (name, user, roles, salt) = (name.clone(), user.clone(), roles.0.clone(), random_seed());
+        let info = TokenInfo { name: name.clone(), user, roles, created, expires, token: None };
         let record = Record { info: info.clone(), hash: hash(&token(&salt)), keyed, salt };
         tx.put(key(&name), &record)?;
         Ok(TokenInfo { token: Some(token(&salt)), ..info })

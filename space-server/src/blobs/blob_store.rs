@@ -117,7 +117,7 @@ impl BlobStore {
     pub fn holds_files(&self) -> bool {
         let BlobLocation::Folder(folder) = &self.place else { return false };
         let mut entries = walkdir::WalkDir::new(folder).min_depth(3).max_depth(3).into_iter().flatten();
-        entries.any(|entry| entry.file_name().to_str().and_then(space_core::files::read_name).is_some())
+        entries.any(|entry| entry.file_name().to_str().and_then(super::catalogue::read_name).is_some())
     }
 
     /// Narrows the store to the subfolder `name`, which must have a marker file.

@@ -33,7 +33,15 @@ pub fn database(config: &Config, folder: &Folder) -> Result<Database> {
     postgres(url).map(Database::Postgres)
 }
 
-pub fn postgres(url: &str) -> Result<Postgres> {
+/// Opens a database for maintenance, which must not set up an empty one.
+pub fn used_postgres(url: &str) -> Result<Postgres> {
+    if !Postgres::is_used(url)? {
+        refuse!(Invalid, "no server has used this database; name another with --store");
+    }
+    postgres(url)
+}
+
+fn postgres(url: &str) -> Result<Postgres> {
     let postgres = Postgres::open(url)?;
     if postgres.setting(RESTORING)?.is_some() {
         refuse!(

@@ -6,7 +6,7 @@ use crate::auth::new_token;
 use crate::config::Config;
 use space_core::error::{Error, Kind, Result, refuse};
 use space_listener::Tls;
-use space_store::{Postgres, Purpose};
+use space_store::Purpose;
 
 /// Which secrets are replaced. The others are kept.
 #[derive(Debug, Clone, Copy)]
@@ -25,10 +25,7 @@ pub fn reset_secrets(config: &Config, replace: Replace) -> Result<(), Error> {
         );
     };
     check_format(&config.data)?;
-    if !Postgres::is_used(url)? {
-        refuse!(Invalid, "no server has used this database; name another with --store");
-    }
-    let postgres = super::postgres(url)?;
+    let postgres = super::used_postgres(url)?;
     let Some(lock) = postgres.lock(Purpose::Maintenance)? else {
         refuse!(
             Conflict,

@@ -90,10 +90,7 @@ pub(crate) fn write_backup(
 fn open(config: &Config, purpose: Purpose) -> Result<(Database, Arc<BlobStore>, Guard, Option<Folder>)> {
     check_format(&config.data)?;
     let (database, folder) = match &config.store {
-        Some(url) if !Postgres::is_used(url)? => {
-            refuse!(Invalid, "no server has used this database; name another with --store")
-        }
-        Some(url) => (Database::Postgres(installation::postgres(url)?), None),
+        Some(url) => (Database::Postgres(installation::used_postgres(url)?), None),
         None => Folder::existing(&config.data).and_then(|folder| {
             Ok((Database::Local(Local::open_read_only(&folder.database())?), Some(folder)))
         })?,

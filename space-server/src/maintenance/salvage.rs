@@ -1,7 +1,7 @@
 //! Writes all that can be read of a damaged data folder into a new one.
 
 use super::{Contents, copy_into};
-use crate::blobs::{BlobStore, Files, read_name};
+use crate::blobs::{BlobStore, Files, catalogue};
 use crate::config::Config;
 use crate::installation::{self, Folder};
 use crate::registry::{SpaceRecord, names, space_key};
@@ -93,7 +93,7 @@ fn copy_files(
 ) -> Result<()> {
     let [old, new] = blob_stores;
     old.each(space, |name, _| {
-        let Some((hash, _)) = read_name(name) else { return Ok(()) };
+        let Some((hash, _)) = catalogue::read_name(name) else { return Ok(()) };
         let copy = |contents: &mut Contents| match old
             .size(name)?
             .map(|size| old.read(name, 0..size))
