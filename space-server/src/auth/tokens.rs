@@ -213,29 +213,29 @@ impl Tokens {
                 && hash(&token(&record.salt)) == record.hash
         };
         system.change(|tx| {
-        let records = self.records();
-        match records.get(&name) {
-            Some(record) if is_repeat_of(record) => {
-                return Ok(TokenInfo { token: Some(token(&record.salt)), ..record.info.clone() });
+            let records = self.records();
+            match records.get(&name) {
+                Some(record) if is_repeat_of(record) => {
+                    return Ok(TokenInfo { token: Some(token(&record.salt)), ..record.info.clone() });
+                }
+                Some(record) if record.info.expires.is_none_or(|expires| expires > created) => {
+                    refuse!(
+                        Conflict,
+                        "there is a token named {name}; revoke it first, or choose another name and add --user {user}"
+                    )
+                }
+                None if records.len() >= limits::TOKENS => {
+                    refuse!(TooLarge, "a server has at most {} tokens; revoke some", limits::TOKENS)
+                }
+                _ => {}
             }
-            Some(record) if record.info.expires.is_none_or(|expires| expires > created) => {
-                refuse!(
-                    Conflict,
-                    "there is a token named {name}; revoke it first, or choose another name and add --user {user}"
-                )
-            }
-            None if records.len() >= limits::TOKENS => {
-                refuse!(TooLarge, "a server has at most {} tokens; revoke some", limits::TOKENS)
-            }
-            _ => {}
-        }
-        let expires = expires_seconds
-            .map(|seconds| created.saturating_add(units::seconds(seconds)).unwrap_or(Timestamp::MAX));
-        let (name, user, roles, salt) = (name.clone(), user.clone(), roles.0.clone(), random_seed());
-        let info = TokenInfo { name: name.clone(), user, roles, created, expires, token: None };
-        let record = Record { info: info.clone(), hash: hash(&token(&salt)), keyed, salt };
-        tx.put(key(&name), &record)?;
-        Ok(TokenInfo { token: Some(token(&salt)), ..info })
+            let expires = expires_seconds
+                .map(|seconds| created.saturating_add(units::seconds(seconds)).unwrap_or(Timestamp::MAX));
+            let (user, roles, salt) = (user.clone(), roles.0.clone(), random_seed());
+            let info = TokenInfo { name: name.clone(), user, roles, created, expires, token: None };
+            let record = Record { info: info.clone(), hash: hash(&token(&salt)), keyed, salt };
+            tx.put(key(&name), &record)?;
+            Ok(TokenInfo { token: Some(token(&salt)), ..info })
         })
     }
 
