@@ -53,6 +53,9 @@ pub enum Room {
     Lacking,
 }
 
+/// Makes a commit durable. It may run on another thread.
+pub type PendingCommit = Box<dyn FnOnce() -> Result<()> + Send>;
+
 /// The records of one space.
 pub trait Store: Send {
     fn get(&self, key: &Key) -> Result<Option<Bytes>>;
@@ -88,6 +91,12 @@ pub trait Store: Send {
 
     /// Applies all of the changes or none. They are on disk when this returns.
     fn commit(&self, epoch: u64, changes: Changes) -> Result<()>;
+
+    /// Like [`Self::commit`], but may leave the writing to the caller, who must finish it before the next commit. Until then
+    /// the changes show only through this handle.
+    fn begin_commit(&self, epoch: u64, changes: Changes) -> Result<Option<PendingCommit>> {
+        self.commit(epoch, changes).map(|()| None)
+    }
 }
 
 impl dyn Store + '_ {

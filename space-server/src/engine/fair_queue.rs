@@ -33,12 +33,21 @@ impl<T> FairQueue<T> {
         }
     }
 
-    pub fn try_next(&mut self) -> Option<T> {
+    fn receive(&mut self) {
         while self.barrier.is_none()
             && let Ok(sent) = self.inbox.try_recv()
         {
             self.add(sent);
         }
+    }
+
+    pub fn has_next(&mut self) -> bool {
+        self.receive();
+        !self.lanes.is_empty() || self.barrier.is_some()
+    }
+
+    pub fn try_next(&mut self) -> Option<T> {
+        self.receive();
         let Some((lane, mut items)) = self.lanes.pop_front() else { return self.barrier.take() };
         let item = items.pop_front();
         self.lanes.extend((!items.is_empty()).then_some((lane, items)));

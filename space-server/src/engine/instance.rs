@@ -1,20 +1,22 @@
 //! Runs the rounds of one loaded state machine, from a claim of the store's epoch until a failure or a stop.
 
+use super::committer::{Committer, Replier, Replies, send_replies};
+use super::fair_queue::FairQueue;
+use foldhash::HashMap;
 use space_core::error::{Error, Result};
 use space_core::meters::Meters;
-use space_core::state_machine::{
-    AnyReply, BackgroundTask, Call, Class, Input, Round, Settings, StateMachine,
-};
+use space_core::state_machine::{BackgroundTask, Call, Class, Input, Round, Settings, StateMachine};
 use space_core::tuples::Ticket;
 use space_store::{Now, Store, Tx};
-use std::collections::HashMap;
+
 use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 /// While there are leases, the loop wakes at least this often, so that it notices when it has been stalled.
 pub const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-pub type Replier = oneshot::Sender<Result<AnyReply>>;
+/// A round stops taking requests after this long, so that its first request is not kept waiting.
+const MAX_ROUND_INTAKE: Duration = Duration::from_millis(5);
 
 pub enum Message {
     Call(Box<Call>, Replier),
@@ -37,6 +39,7 @@ pub struct Instance {
     started: Instant,
     pub machine: StateMachine,
     pub repliers: HashMap<Ticket, Replier>,
+    pub committer: Committer,
     /// Dropping this tells whoever asked for the stop that it is done, so it is the last field.
     pub stopper: Option<oneshot::Sender<()>>,
 }
@@ -60,25 +63,37 @@ impl Instance {
             epoch,
             started: Instant::now(),
             machine,
-            repliers: HashMap::new(),
+            repliers: HashMap::default(),
+            committer: Committer::default(),
             stopper: None,
         })
     }
 
     /// How long until the next round is due without any request.
     pub fn idle(&self) -> Duration {
+        if self.committer.is_busy() {
+            return Duration::ZERO;
+        }
+
         let idle =
             self.machine.next_round().map_or(Duration::MAX, |due| due.saturating_sub(self.started.elapsed()));
         if self.machine.has_leases() { idle.min(STALL_CHECK_INTERVAL) } else { idle }
     }
 
-    /// Returns the background tasks that have work.
+    /// Applies `first` and what waits in `inbox`, and commits. Returns the background tasks that have work.
     pub fn round(
         &mut self,
-        messages: impl Iterator<Item = Message>,
+        first: Option<Message>,
+        mut inbox: Option<&mut FairQueue<Message>>,
         meters: &Meters,
     ) -> Result<Vec<BackgroundTask>> {
-        let inputs = messages.filter_map(|message| match message {
+        let began = Instant::now();
+        let more = std::iter::from_fn(|| {
+            let inbox = inbox.as_mut().filter(|_| began.elapsed() < MAX_ROUND_INTAKE)?;
+            // This round cannot be committed before the last one is, and what arrives until then may as well join it.
+            inbox.try_next().or_else(|| self.committer.wait().ok().and_then(|()| inbox.try_next()))
+        });
+        let inputs = first.into_iter().chain(more).filter_map(|message| match message {
             Message::Call(call, replier)
                 if replier.is_closed() && matches!(call.class, Class::Read | Class::Take) =>
             {
@@ -101,16 +116,37 @@ impl Instance {
         });
         let Round { changes, replies, tasks } =
             self.machine.round(Tx::new(&*self.store, now(self.started)), inputs)?;
-        if !changes.is_empty() {
+        // These replies may show the changes of the last round, so even a round without changes waits for that.
+        self.committer.wait()?;
+        let mut pending = None;
+        if changes.is_empty() {
+            if !replies.is_empty() {
+                self.store.confirm(self.epoch)?;
+            }
+        } else if self.stopper.is_none() && inbox.is_some_and(FairQueue::has_next) {
+            let timer = meters.commit_seconds.start_timer();
+            pending = self.store.begin_commit(self.epoch, changes)?.map(|commit| (commit, timer));
+        } else {
+            // With nothing to do meanwhile, another thread would only add the time that it takes to wake.
             meters.commit_seconds.observe_closure_duration(|| self.store.commit(self.epoch, changes))?;
-        } else if !replies.is_empty() {
-            self.store.confirm(self.epoch)?;
         }
-        for (ticket, reply) in replies {
-            if let Some(replier) = self.repliers.remove(&ticket) {
-                replier.send(reply).ok();
+        let replies: Replies = replies
+            .into_iter()
+            .filter_map(|(ticket, reply)| Some((self.repliers.remove(&ticket)?, reply)))
+            .collect();
+        match pending {
+            Some((commit, timer)) => {
+                let timed = move || {
+                    let _timer = timer;
+                    commit()
+                };
+                self.committer.start(Box::new(timed), replies, tasks)
+            }
+            None => {
+                send_replies(replies);
+                self.committer.tasks.extend(tasks);
             }
         }
-        Ok(tasks)
+        Ok(std::mem::take(&mut self.committer.tasks))
     }
 }

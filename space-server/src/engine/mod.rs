@@ -1,14 +1,16 @@
 //! Runs the loop around one space's state machine: drain the waiting requests, apply them, commit all their changes with one
-//! durable write, and only then release their replies.
+//! durable write, and only then release their replies. Under load, the next round is applied during that write.
 
+mod committer;
 mod fair_queue;
 mod instance;
 mod signals;
 
 pub use signals::Signals;
 
+use committer::{Replier, internal_fault};
 use fair_queue::{FairQueue, Lane};
-use instance::{Instance, Message, Replier, STALL_CHECK_INTERVAL, prefer_fencing_error};
+use instance::{Instance, Message, STALL_CHECK_INTERVAL, prefer_fencing_error};
 use space_core::caller::Caller;
 use space_core::error::{Error, Kind, Result, stopping};
 use space_core::meters::Meters;
@@ -20,9 +22,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
-
-/// A round stops taking requests after this long, so that its first request is not kept waiting.
-const MAX_ROUND_INTAKE: Duration = Duration::from_millis(5);
 
 /// How long a space whose store cannot be written to waits before it tries again.
 const RECOVERY: Duration = Duration::from_millis(500);
@@ -40,7 +39,7 @@ enum EngineState {
     Stopped(Error, Option<Box<dyn Store>>),
 }
 
-/// The state shared by the space's thread and its callers. Whoever locks `engine_state` runs a whole round, commit included.
+/// The state shared by the space's thread and its callers. Whoever locks `engine_state` runs a whole round.
 struct SharedEngine {
     engine_state: Mutex<EngineState>,
     settings: Settings,
@@ -61,13 +60,20 @@ impl SharedEngine {
     }
 
     /// Runs a round. A failure or a panic drops the instance, and all its pending requests get that error.
-    fn round(&self, engine_state: &mut EngineState, messages: impl Iterator<Item = Message>) {
+    fn round(
+        &self,
+        engine_state: &mut EngineState,
+        first: Option<Message>,
+        inbox: Option<&mut FairQueue<Message>>,
+    ) {
         let EngineState::Running(instance) = engine_state else { return };
         instance.machine.set_quotas(self.signals.quotas.borrow().clone());
-        let fault = |_| Err(Kind::Damaged.because("an internal error stopped this space"));
+
         *self.busy_since() = Some(Instant::now());
-        let outcome = catch_unwind(AssertUnwindSafe(|| instance.round(messages, &self.settings.meters)))
-            .unwrap_or_else(fault);
+        let outcome = catch_unwind(AssertUnwindSafe(|| instance.round(first, inbox, &self.settings.meters)))
+            .unwrap_or_else(|_| Err(internal_fault()));
+        // A round that was applied during a failing commit may have failed only for that reason.
+        let outcome = outcome.map_err(|error| instance.committer.wait().err().unwrap_or(error));
         let outcome = outcome.map_err(|error| prefer_fencing_error(&*instance.store, instance.epoch, error));
         *self.busy_since() = None;
         for &background_task in outcome.iter().flatten() {
@@ -82,12 +88,15 @@ impl SharedEngine {
         else {
             return;
         };
-        let Instance { store, repliers, stopper, .. } = *instance;
+        let Instance { store, repliers, committer, stopper, .. } = *instance;
         let store = Some(store).filter(|_| stopper.is_none());
         if let Err(error) = outcome {
             tracing::error!("{error}");
             self.signals.report(&error);
-            repliers.into_values().for_each(|replier| drop(replier.send(Err(error.clone()))));
+            repliers
+                .into_values()
+                .chain(committer.refused)
+                .for_each(|replier| drop(replier.send(Err(error.clone()))));
             self.has_failed.store(matches!(error.kind, Kind::Storage | Kind::Lost), Ordering::Relaxed);
             let is_retryable = error.is_retryable();
             *engine_state = EngineState::Stopped(error, store.filter(|_| is_retryable));
@@ -136,7 +145,7 @@ impl SharedEngine {
                     return;
                 }
                 last_round = Instant::now();
-                self.round(&mut self.lock(), std::iter::empty());
+                self.round(&mut self.lock(), None, None);
                 continue;
             };
             if idle.is_zero() {
@@ -154,9 +163,7 @@ impl SharedEngine {
                 .into_iter()
                 .filter(|_| absent > STALL_CHECK_INTERVAL)
                 .for_each(|instance| instance.machine.extend_leases(absent));
-            let more =
-                std::iter::from_fn(|| (began.elapsed() < MAX_ROUND_INTAKE).then(|| inbox.try_next())?);
-            self.round(&mut engine_state, first.into_iter().chain(more));
+            self.round(&mut engine_state, first, Some(inbox));
         }
     }
 }
@@ -228,7 +235,7 @@ impl Engine {
             drop(engine_state);
             return drop(self.messages.send((lane, message)));
         };
-        self.shared_engine.round(&mut engine_state, std::iter::once(message));
+        self.shared_engine.round(&mut engine_state, Some(message), None);
         if engine_state
             .instance()
             .is_none_or(|instance| instance.repliers.contains_key(&ticket) || instance.idle().is_zero())

@@ -6,6 +6,7 @@ mod locking;
 mod merge;
 mod reserve;
 mod room;
+mod space;
 #[cfg(test)]
 mod tests;
 mod thresholds;
@@ -14,12 +15,11 @@ mod tree;
 pub use thresholds::Thresholds;
 pub use tree::salvage::Loss;
 
-use super::{Changes, Key, Limit, Room, Store, Table, decode, encode};
-use bytes::Bytes;
+use super::{Changes, Key, Limit, Store};
 use journal::Journal;
 use locking::lock;
 use reserve::Reserve;
-use space_core::error::{Result, refuse};
+use space_core::error::Result;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -194,7 +194,7 @@ impl Local {
     }
 
     pub fn space(&self, number: u32) -> impl Store + use<> {
-        SpaceStore { database: self.clone(), space: number }
+        space::SpaceStore::new(self.clone(), number)
     }
 
     /// Closes sled's files, even if clones of this store still exist.
@@ -245,11 +245,16 @@ impl Local {
     }
 
     fn write(&self, writer: &mut Writer, space: u32, changes: Changes) -> Result<()> {
+        self.append(writer, space, &changes).map(|()| self.publish(space, changes))
+    }
+
+    /// Returns once the changes are on disk. The caller must publish them before it lets go of the writer.
+    fn append(&self, writer: &mut Writer, space: u32, changes: &Changes) -> Result<()> {
         let shared = &self.shared;
         if writer.journal.end() - writer.newest_from >= shared.thresholds.merge_bytes.load(SeqCst) {
             self.start_merge(writer)?;
         }
-        let mut frame = journal::Frame::new(space, &changes);
+        let mut frame = journal::Frame::new(space, changes);
         let bytes = frame.size();
         if bytes >= LARGE_COMMIT {
             self.keep_mergeable(writer, bytes)?;
@@ -262,83 +267,10 @@ impl Local {
         appended.map_err(|error| writer.journal.failure(error))?;
         shared.unmerged.fetch_add(bytes, SeqCst);
         shared.has_deletions.fetch_or(changes.values().any(Option::is_none), SeqCst);
-        self.shared.layers_mut().newest.entry(space).or_default().extend(changes);
         Ok(())
     }
-}
 
-struct SpaceStore {
-    database: Local,
-    space: u32,
-}
-
-impl Store for SpaceStore {
-    fn get(&self, key: &Key) -> Result<Option<Bytes>> {
-        let shared = &self.database.shared;
-        let recent = shared.layers().of(self.space).find_map(|changes| changes.get(key).cloned());
-        recent.map_or_else(|| shared.tree().get(self.space, key), Ok)
-    }
-
-    fn scan_up_to(&self, keys: &Range<Key>, limit: Limit) -> Result<Vec<(Key, Bytes)>> {
-        let (shared, mut from, mut records) = (&self.database.shared, keys.start.clone(), Vec::new());
-        let mut bytes = 0;
-        while !limit.is_reached(records.len(), bytes) && from < keys.end {
-            let first = |changes: &Changes| {
-                let changes = changes.range(&from..&keys.end).take(limit.records);
-                changes.map(|(key, value)| (key.clone(), value.clone())).collect()
-            };
-            // Read the layers before the tree, so that a concurrent merge cannot hide a record.
-            let mut sources: Vec<Vec<_>> = shared.layers().of(self.space).map(first).collect();
-            let merged = shared.tree().scan(self.space, &from..&keys.end, limit)?;
-            sources.push(merged.into_iter().map(|(key, value)| (key, Some(value))).collect());
-            let is_cut = |source: &&Vec<(Key, Option<Bytes>)>| {
-                limit.is_reached(
-                    source.len(),
-                    source.iter().flat_map(|(_, value)| value).map(Bytes::len).sum(),
-                )
-            };
-            // Some source hit the limit at this key, so the combined records are complete only up to it.
-            let bound =
-                sources.iter().filter(is_cut).filter_map(|source| Some(&source.last()?.0)).min().cloned();
-            let mut all = Changes::new();
-            sources.into_iter().rev().for_each(|source| all.extend(source));
-            let known =
-                all.into_iter().take_while(|(key, _)| bound.as_ref().is_none_or(|bound| key <= bound));
-            for (key, value) in known.filter_map(|(key, value)| Some((key, value?))) {
-                if limit.is_reached(records.len(), bytes) {
-                    break;
-                }
-                bytes += value.len();
-                records.push((key, value));
-            }
-            let Some(bound) = bound else { break };
-            from = bound.successor();
-        }
-        Ok(records)
-    }
-
-    fn room(&self, wanted: u64) -> Room {
-        self.database.room(wanted)
-    }
-
-    fn is_busy(&self) -> bool {
-        self.database.shared.tree.try_lock().is_err()
-    }
-
-    fn claim(&self) -> Result<u64> {
-        let (key, mut writer) = (Key::new(Table::Epoch), lock(&self.database.writer));
-        let epoch = self.get(&key)?.map_or(Ok(0), |bytes| decode::<u64>(&bytes))? + 1;
-        self.database.write(&mut writer, self.space, [(key, Some(encode(&epoch)?))].into())?;
-        writer.epochs.insert(self.space, epoch);
-        Ok(epoch)
-    }
-
-    fn commit(&self, epoch: u64, changes: Changes) -> Result<()> {
-        // The folder's lock keeps other processes out, so the epochs in memory are the latest.
-        let mut writer = lock(&self.database.writer);
-        if writer.epochs.get(&self.space) != Some(&epoch) {
-            refuse!(Fenced, "the space has another owner");
-        }
-        self.database.write(&mut writer, self.space, changes)
+    fn publish(&self, space: u32, changes: Changes) {
+        self.shared.layers_mut().newest.entry(space).or_default().extend(changes);
     }
 }

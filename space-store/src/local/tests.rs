@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::memory::MemoryStore;
+use crate::{Room, Table};
+use bytes::Bytes;
 use std::fs;
 
 fn thresholds() -> Arc<Thresholds> {
