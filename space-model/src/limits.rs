@@ -52,7 +52,7 @@ pub const USER_DRAFTS: usize = 1_000;
 /// The named files and folders of one user.
 pub const DATA_NAMES: usize = 10_000;
 pub const HINTS: usize = 16;
-/// Waiting requests in one space.
+/// Waiting requests in one space, apart from takers' exchanges.
 pub const WAITERS: usize = 100_000;
 /// Concurrent searches in one space that must scan, because no index could answer them at once.
 pub const SCANS: usize = 1_000;

@@ -162,6 +162,7 @@ pub struct StateMachine {
     data: data::NamedData,
     idempotency_cache: IdempotencyCache,
     parking: Parking<(Context, Pending), Topic>,
+    parked_exchanges: usize,
     /// The parked requests that have an idempotency key.
     parked_keys: HashMap<[u64; 2], Ticket>,
     woken: VecDeque<Ticket>,
@@ -188,6 +189,7 @@ impl StateMachine {
             data: data::NamedData::load(tx)?,
             idempotency_cache: IdempotencyCache::load(tx)?,
             parking: Parking::new(),
+            parked_exchanges: 0,
             parked_keys: HashMap::new(),
             woken: VecDeque::new(),
             rechecks: VecDeque::new(),

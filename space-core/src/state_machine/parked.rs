@@ -17,15 +17,18 @@ impl StateMachine {
         timed: bool,
         topic: Option<Topic>,
     ) -> Result<()> {
+        // The limit on takers bounds their exchanges, so that many takers leave others room to wait.
+        let is_exchange = matches!(pending, Pending::Exchange(_));
         if let Some(refusal) = &self.closing {
             return Err(refusal.clone());
-        } else if self.parking.len() >= limits::WAITERS {
+        } else if !is_exchange && self.parking.len() - self.parked_exchanges >= limits::WAITERS {
             refuse!(
                 Busy,
                 "{} requests are waiting in this space, which is its limit; try again later",
                 limits::WAITERS
             );
         }
+        self.parked_exchanges += usize::from(is_exchange);
         self.parked_keys.extend(context.keyed.map(|keyed| (keyed.key, context.ticket)));
         let (ticket, deadline) = (context.ticket, timed.then_some(context.deadline));
         self.parking.park(ticket, (context, pending), deadline, topic);
@@ -43,6 +46,7 @@ impl StateMachine {
         match &pending {
             Pending::Find(_) => self.space.waiters.remove(ticket),
             Pending::Exchange(holders) => {
+                self.parked_exchanges -= 1;
                 holders.iter().for_each(|holder| self.jobs.takers.set_waiting(*holder, ticket, false))
             }
             Pending::Retry(_) => {}
