@@ -2,6 +2,7 @@
 
 use crate::error::{Result, damaged};
 use smallvec::SmallVec;
+use std::cmp::Ordering;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -82,20 +83,53 @@ pub enum Table {
     Reopening = b'u',
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Key(SmallVec<[u8; 24]>);
+
+impl Clone for Key {
+    /// The derived clone would copy byte by byte.
+    fn clone(&self) -> Self {
+        Self::from_bytes(&self.0)
+    }
+}
+
+impl Ord for Key {
+    /// The order of the bytes. Keys are so short that a call of `memcmp` costs more than comparing them here.
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let (mut ours, mut theirs) = (self.as_bytes(), other.as_bytes());
+        while let (Some((one, our_rest)), Some((other, their_rest))) =
+            (ours.split_first_chunk(), theirs.split_first_chunk())
+        {
+            if one != other {
+                return u64::from_be_bytes(*one).cmp(&u64::from_be_bytes(*other));
+            }
+            (ours, theirs) = (our_rest, their_rest);
+        }
+        ours.iter().cmp(theirs)
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Key {
     pub const EMPTY: Self = Self(SmallVec::new_const());
 
+    #[inline]
     pub fn new(table: Table) -> Self {
         Self::from_bytes(&[table as u8])
     }
 
+    #[inline]
     pub fn from_bytes(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
     }
 
+    #[inline]
     pub fn number(mut self, number: u64) -> Self {
         self.0.extend_from_slice(&number.to_be_bytes());
         self
@@ -136,10 +170,12 @@ impl Key {
         self..Self::from_bytes(&end)
     }
 
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 
+    #[inline]
     pub fn is_in(&self, table: Table) -> bool {
         self.0.first() == Some(&(table as u8))
     }
@@ -148,5 +184,23 @@ impl Key {
     pub fn part(&self, position: usize) -> Result<u64> {
         let bytes = self.0.get(1 + 8 * position..).and_then(<[u8]>::first_chunk);
         bytes.map(|bytes| u64::from_be_bytes(*bytes)).ok_or_else(|| damaged("a key is too short"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_sort_as_their_bytes_do() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..10_000 {
+            let start = vec![7; random.usize(..26)];
+            let [one, other] = [(); 2].map(|()| {
+                let rest = (0..random.usize(..10)).map(|_| [0, 7, 255][random.usize(..3)]);
+                start.iter().copied().chain(rest).collect::<Vec<u8>>()
+            });
+            assert_eq!(Key::from_bytes(&one).cmp(&Key::from_bytes(&other)), one.cmp(&other));
+        }
     }
 }

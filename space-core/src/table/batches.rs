@@ -5,6 +5,7 @@ use super::runtime_stats::RuntimeStats;
 use crate::tuples::Rank;
 use lru::LruCache;
 use space_model::spec::Needs;
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::num::NonZero;
@@ -13,10 +14,20 @@ use std::sync::Arc;
 
 const SHARED: NonZero<usize> = NonZero::new(1024).unwrap();
 
+const RECENT: usize = 4096;
+
+/// A position in [`Batches::slots`].
+type Slot = u32;
+
 pub struct Batches {
-    /// Boxed, since a tree that is filled in order leaves its nodes half empty.
-    by_id: BTreeMap<u64, Box<Batch>>,
-    by_first_rank: BTreeMap<Rank, u64>,
+    slots: Vec<Option<Box<Batch>>>,
+    free_slots: Vec<Slot>,
+    by_id: BTreeMap<u64, Slot>,
+    by_first_rank: BTreeMap<Rank, Slot>,
+    /// Where the latest rank was found, and where recent ones were, by their low bits. A job's batch is looked up dozens of
+    /// times, and these spare the walks through the tree. They are only guesses, so they need no updating.
+    latest: Cell<Slot>,
+    recent: Vec<Cell<Slot>>,
     /// For each batch that has a name, a hash of its owner and name, and its id.
     by_name: BTreeSet<(u64, u64)>,
     /// How many have a limit on running jobs.
@@ -28,9 +39,18 @@ pub struct Batches {
 
 impl Default for Batches {
     fn default() -> Self {
-        let (by_id, by_first_rank, by_name) = Default::default();
-        let (needs, empty_stats) = (LruCache::new(SHARED), LruCache::new(SHARED));
-        Self { by_id, by_first_rank, by_name, limited: 0, needs, empty_stats }
+        Self {
+            slots: Vec::new(),
+            free_slots: Vec::new(),
+            by_id: BTreeMap::new(),
+            by_first_rank: BTreeMap::new(),
+            latest: Cell::new(0),
+            recent: vec![Cell::new(0); RECENT],
+            by_name: BTreeSet::new(),
+            limited: 0,
+            needs: LruCache::new(SHARED),
+            empty_stats: LruCache::new(SHARED),
+        }
     }
 }
 
@@ -45,17 +65,24 @@ fn name_entry(batch: &Batch) -> Option<(u64, u64)> {
 impl Batches {
     pub fn insert(&mut self, batch: Box<Batch>) {
         let id = batch.id;
-        self.by_first_rank.insert(batch.first_rank(), id);
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() as Slot - 1
+        });
+        self.by_first_rank.insert(batch.first_rank(), slot);
         self.by_name.extend(name_entry(&batch));
         self.limited += usize::from(batch.header.rare.max_running.is_some());
-        self.by_id.insert(id, batch);
+        self.by_id.insert(id, slot);
+        self.slots[slot as usize] = Some(batch);
         self.reset_stats(id);
         self.shrink(id);
     }
 
     /// Gives a batch the empty statistics of its task type.
     pub fn reset_stats(&mut self, id: u64) {
-        let Some(batch) = self.by_id.get_mut(&id) else { return };
+        let Some(batch) = self.by_id.get(&id).and_then(|slot| self.slots[*slot as usize].as_mut()) else {
+            return;
+        };
         let task = batch.header.task.clone();
         let stats = self.empty_stats.get_or_insert(task.clone(), || RuntimeStats::new(task, None).into());
         (batch.header.task, batch.runtime_stats) = (stats.task.clone(), stats.clone());
@@ -63,7 +90,8 @@ impl Batches {
 
     /// Frees what a batch of a single job no longer needs, or can share with others.
     pub fn shrink(&mut self, id: u64) {
-        let Some(batch) = self.by_id.get_mut(&id).filter(|batch| batch.is_single()) else { return };
+        let batch = self.by_id.get(&id).and_then(|slot| self.slots[*slot as usize].as_mut());
+        let Some(batch) = batch.filter(|batch| batch.is_single()) else { return };
         let has_finished = batch.header.finished.is_some();
         batch.single_needs.take_if(|needs| has_finished && !needs.reuse);
         if let Some(needs) = &mut batch.single_needs {
@@ -75,7 +103,9 @@ impl Batches {
     }
 
     pub fn remove(&mut self, id: &u64) -> Option<Batch> {
-        let batch = self.by_id.remove(id)?;
+        let slot = self.by_id.remove(id)?;
+        let batch = self.slots[slot as usize].take()?;
+        self.free_slots.push(slot);
         self.by_first_rank.remove(&batch.first_rank());
         name_entry(&batch).map(|entry| self.by_name.remove(&entry));
         self.limited -= usize::from(batch.header.rare.max_running.is_some());
@@ -83,15 +113,15 @@ impl Batches {
     }
 
     pub fn get(&self, id: &u64) -> Option<&Batch> {
-        self.by_id.get(id).map(Box::as_ref)
+        self.in_slot(*self.by_id.get(id)?)
     }
 
     pub fn get_mut(&mut self, id: &u64) -> Option<&mut Batch> {
-        self.by_id.get_mut(id).map(Box::as_mut)
+        self.slots[*self.by_id.get(id)? as usize].as_deref_mut()
     }
 
     pub fn range<R: RangeBounds<u64>>(&self, ids: R) -> impl DoubleEndedIterator<Item = &Batch> + use<'_, R> {
-        self.by_id.range(ids).map(|(_, batch)| &**batch)
+        self.by_id.range(ids).filter_map(|(_, slot)| self.in_slot(*slot))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Batch> {
@@ -125,16 +155,30 @@ impl Batches {
         (self.limited > 0).then(|| self.at_mut(rank))?.filter(|batch| batch.header.rare.max_running.is_some())
     }
 
-    fn last_from(&self, rank: Rank) -> Option<u64> {
-        self.by_first_rank.range(..=rank).next_back().map(|(_, id)| *id)
+    fn in_slot(&self, slot: Slot) -> Option<&Batch> {
+        self.slots.get(slot as usize)?.as_deref()
+    }
+
+    fn slot_of(&self, rank: Rank) -> Option<Slot> {
+        let has_it = |slot: &Slot| self.in_slot(*slot).is_some_and(|batch| batch.ranks().contains(&rank));
+        if !has_it(&self.latest.get()) {
+            let recent = &self.recent[rank as usize % RECENT];
+            if !has_it(&recent.get()) {
+                recent.set(
+                    self.by_first_rank.range(..=rank).next_back().map(|(_, slot)| *slot).filter(has_it)?,
+                );
+            }
+            self.latest.set(recent.get());
+        }
+        Some(self.latest.get())
     }
 
     pub fn at(&self, rank: Rank) -> Option<&Batch> {
-        self.get(&self.last_from(rank)?).filter(|batch| batch.ranks().contains(&rank))
+        self.in_slot(self.slot_of(rank)?)
     }
 
     pub fn at_mut(&mut self, rank: Rank) -> Option<&mut Batch> {
-        let id = self.last_from(rank)?;
-        self.get_mut(&id).filter(|batch| batch.ranks().contains(&rank))
+        let slot = self.slot_of(rank)?;
+        self.slots[slot as usize].as_deref_mut()
     }
 }

@@ -100,7 +100,8 @@ pub struct Taker {
 #[derive(Default)]
 pub struct Takers {
     terms: Timeouts,
-    all: BTreeMap<Holder, Taker>,
+    /// Boxed, since a tree that is filled in order leaves its nodes half empty.
+    all: BTreeMap<Holder, Box<Taker>>,
     /// Keyed by user first, so that nobody can report in the name of another user's taker.
     by_incarnation: HashMap<Arc<str>, HashMap<String, Holder>>,
     /// The takers with a parked exchange, the longest waiting first.
@@ -126,20 +127,20 @@ impl Takers {
     }
 
     pub fn get(&self, holder: Holder) -> Option<&Taker> {
-        self.all.get(&holder)
+        self.all.get(&holder).map(Box::as_ref)
     }
 
     pub fn get_mut(&mut self, holder: Holder) -> Option<&mut Taker> {
-        self.all.get_mut(&holder)
+        self.all.get_mut(&holder).map(Box::as_mut)
     }
 
     /// Changes a taker, if it is still connected.
     pub fn update(&mut self, holder: Holder, change: impl FnOnce(&mut Taker)) {
-        self.all.entry(holder).and_modify(change);
+        self.get_mut(holder).map(change);
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Taker> + Clone {
-        self.all.values()
+        self.all.values().map(Box::as_ref)
     }
 
     pub fn is_site(&self, holder: Holder) -> bool {
@@ -149,7 +150,7 @@ impl Takers {
     /// The takers whose parked exchanges have this ticket or a later one, the longest waiting first.
     pub fn parked_from(&self, first: Ticket) -> impl Iterator<Item = (Ticket, &Taker)> {
         let parked = self.parked.range((first, Holder::FIRST)..);
-        parked.filter_map(|(ticket, holder)| Some((*ticket, self.all.get(holder)?)))
+        parked.filter_map(|(ticket, holder)| Some((*ticket, self.get(*holder)?)))
     }
 
     /// Has these parked exchanges answered in this round, even if there is no new job.
@@ -166,7 +167,7 @@ impl Takers {
     }
 
     pub fn each_site(&self) -> impl Iterator<Item = &Taker> {
-        self.sites.iter().filter_map(|holder| self.all.get(holder))
+        self.sites.iter().filter_map(|holder| self.get(*holder))
     }
 
     pub fn count_of(&self, user: &str) -> usize {
@@ -198,13 +199,13 @@ impl Takers {
         };
         taker.detector.postpone(now.monotonic + terms.detection.min(terms.lease / 2));
         self.by_incarnation.entry(taker.user.clone()).or_default().insert(incarnation.into(), holder);
-        self.all.insert(holder, taker);
+        self.all.insert(holder, taker.into());
         holder
     }
 
     pub fn remove(&mut self, holder: Holder) -> Option<Taker> {
         self.set_parked(holder, None);
-        let mut taker = self.all.remove(&holder)?;
+        let mut taker = *self.all.remove(&holder)?;
         self.keep_history(&mut taker);
         self.leave_store(&taker);
         self.sites.remove(&holder);
@@ -323,7 +324,7 @@ impl Takers {
             self.set_parked(holder, waiting.then_some(ticket));
         }
         let is_idle = |taker: &Taker| taker.held.is_empty() && !taker.has_queue();
-        if waiting && !self.sites.is_empty() && self.all.get(&holder).is_some_and(is_idle) {
+        if waiting && !self.sites.is_empty() && self.get(holder).is_some_and(is_idle) {
             self.tell_slow_sites();
         }
     }

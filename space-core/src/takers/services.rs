@@ -50,8 +50,7 @@ impl Taker {
 impl Takers {
     /// The services that the caller could call. A site with a batch system offers them whether or not a pilot runs.
     pub fn services(&self, caller: &Caller) -> ServiceList {
-        let usable =
-            self.all.values().filter(|taker| !taker.services().is_empty() && taker.serves(&caller.user));
+        let usable = self.iter().filter(|taker| !taker.services().is_empty() && taker.serves(&caller.user));
         ServiceList::of(
             usable.flat_map(|taker| taker.services().iter().map(move |service| (taker.site(), service))),
         )
@@ -62,14 +61,14 @@ impl Takers {
         let is_site = |taker: &&Taker| {
             !taker.services().is_empty() && taker.offer.as_ref().is_some_and(|offer| offer.site.is_none())
         };
-        let Some(new) = self.all.get(&holder).filter(is_site) else { return };
+        let Some(new) = self.get(holder).filter(is_site) else { return };
         let shares_users = |other: &&Taker| match (&new.only_for, &other.only_for) {
             (Some(owner), _) => other.serves(owner),
             (_, Some(owner)) => new.serves(owner),
             (None, None) => true,
         };
         let mut notices = Vec::new();
-        for other in self.all.values().filter(is_site).filter(shares_users) {
+        for other in self.iter().filter(is_site).filter(shares_users) {
             let conflicts =
                 |ours: &&Service| other.services().iter().any(|theirs| theirs.conflicts_with(ours));
             for title in new.services().iter().filter(conflicts).map(Service::title) {

@@ -50,15 +50,11 @@ impl Takers {
     }
 
     pub fn users_of(&self, store: &str) -> impl Iterator<Item = &Taker> + use<'_> {
-        self.stores
-            .get(store)
-            .into_iter()
-            .flat_map(|users| &users.all)
-            .filter_map(|holder| self.all.get(holder))
+        self.stores.get(store).into_iter().flat_map(|users| &users.all).filter_map(|holder| self.get(*holder))
     }
 
     pub fn manager_of(&self, store: &str) -> Option<&Taker> {
-        self.all.get(self.stores.get(store)?.managers.last()?)
+        self.get(*self.stores.get(store)?.managers.last()?)
     }
 
     pub fn store_managed_by(&self, holder: Holder) -> Option<&str> {

@@ -2,7 +2,8 @@
 
 use super::{Rank, digest};
 use crate::store::Now;
-use std::collections::{BTreeSet, HashMap};
+use foldhash::{HashMap, HashMapExt};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -21,7 +22,11 @@ impl Token {
 
 impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}{:016x}", self.secret, self.rank)
+        // Padded formatting writes each zero by itself, and takes several times as long.
+        let bits = u128::from(self.secret) << 64 | u128::from(self.rank);
+        let digits: [u8; 32] =
+            std::array::from_fn(|at| b"0123456789abcdef"[(bits >> (124 - 4 * at)) as usize & 15]);
+        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Holds requests that are waiting for a reply, each with an optional deadline and an optional topic that wakes it.
 
-use std::collections::{BTreeSet, HashMap};
+use foldhash::{HashMap, HashMapExt};
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
