@@ -25,7 +25,9 @@ struct Options {
     connect: Connect,
 }
 
+// Building the options of all verbs would take a tenth of the time of a whole short job.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Verb {
     /// Submit jobs as a batch, print its number, and return at once
     Submit(Box<verbs::submit::Submit>),
@@ -243,7 +245,8 @@ mod tests {
 
     #[test]
     fn every_verb_and_argument_is_sound_and_explained() {
-        for command in command_lines() {
+        for mut command in command_lines() {
+            command.build();
             assert_explained(&command);
             command.debug_assert();
         }

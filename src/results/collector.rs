@@ -12,10 +12,14 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, watch};
 
 /// How many jobs are saved, and then printed, at a time.
 const CHUNK: usize = 1000;
+
+/// The longest pause before asking for more results. A request for each result would take the cores from short jobs.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Why `run` ends before its jobs have.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,11 +80,12 @@ impl Collector {
             let Some(status) = self.unless_ended(settled) else { return Ok(false) };
             collected.before = Some(status?);
         }
+        let began = Instant::now();
         let mut chunks = self.client.results_in_order(self.batch, 0).ready_chunks(CHUNK);
         loop {
             let Some(chunk) = self.unless_ended(chunks.next()) else { return Ok(false) };
             let Some(chunk) = chunk else { break };
-            let mut jobs = Vec::with_capacity(chunk.len());
+            let (mut jobs, is_keeping_up) = (Vec::with_capacity(chunk.len()), chunk.len() < CHUNK / 4);
             for finished in chunk {
                 let job = finished?.job;
                 self.save(collected, &job, if self.into.is_some() { Parts::All } else { Parts::Files })?;
@@ -88,6 +93,10 @@ impl Collector {
                 jobs.push(job);
             }
             self.unless_ended(printer.send(jobs));
+            // The pause grows with the run, so that it delays the end by about a hundredth at most.
+            if is_keeping_up {
+                std::thread::sleep((began.elapsed() / 200).min(LONGEST_PAUSE));
+            }
         }
         // An empty list marks the end. The printer closes the channel once it has printed everything.
         self.unless_ended(printer.send(Vec::new()));

@@ -24,7 +24,10 @@ fn without_colons(command: Command) -> Command {
 
 fn completions(program: &Command, shell: Shell) -> String {
     let (name, mut script) = (program.get_name(), Vec::new());
-    clap_complete::generate(shell, &mut without_colons(program.clone()), name, &mut script);
+    // A verb gets its options only when it is built.
+    let mut program = program.clone();
+    program.build();
+    clap_complete::generate(shell, &mut without_colons(program), name, &mut script);
     let script = String::from_utf8_lossy(&script);
     match shell {
         // `clap_complete` encodes the dash in a program's name in two different ways, which breaks completion of verbs.

@@ -10,6 +10,8 @@ use std::time::Duration;
 const ANNOUNCE: Duration = Duration::from_millis(150);
 /// While prefetched jobs keep the cores busy, results are batched for this long.
 const BATCH_DELAY: Duration = Duration::from_millis(30);
+/// After a job that was shorter than this, a poll waits so long for the next job's result, which would replace it.
+const BRIEF: Duration = Duration::from_millis(5);
 /// A demand that keeps changing is asked for at most this often.
 const DEMAND: Duration = Duration::from_millis(400);
 
@@ -37,6 +39,12 @@ impl TakerCore {
         if orders.resync {
             self.require_resync();
             return None;
+        }
+        let was_brief = |result: &Undelivered| {
+            result.finished.result.run_seconds.is_some_and(|seconds| seconds < BRIEF.as_secs_f64())
+        };
+        if had_updates && !orders.jobs.is_empty() && self.finished.front().is_some_and(was_brief) {
+            self.quiet_until = self.quiet_until.max(now + BRIEF);
         }
         self.queue.extend(orders.jobs.into_iter().map(|assignment| (assignment, now)));
         orders.end.iter().for_each(|lease| self.withdraw(lease));

@@ -3,7 +3,7 @@
 use super::uploads::Uploads;
 use crate::Result;
 use crate::{JobSpec, Source};
-use space_model::limits;
+
 use space_model::spec::{Creation, Input, Tree, TreeEntry};
 
 /// Splits a plain input's name into its top folder and the rest, as in `db` and `x/a.fa`. None if it cannot be merged.
@@ -41,7 +41,7 @@ fn as_tree(inputs: &[Input], uploads: &Uploads) -> Option<Tree> {
 /// Merges inputs without changing the files that the job gets. A description within the size limit is left as it is, so that
 /// resubmitting it under the same key still matches.
 pub async fn fold_inputs(spec: &mut JobSpec, uploads: &mut Uploads) -> Result<()> {
-    if spec.weight() <= limits::SPEC_BYTES {
+    if spec.check_spec_size().is_ok() {
         return Ok(());
     }
     // Check for duplicate input names now, because merging would hide them.

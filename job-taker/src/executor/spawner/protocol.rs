@@ -83,7 +83,8 @@ pub enum SpawnerCommand {
 }
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut frame = vec![0; 4];
+    let mut frame = Vec::with_capacity(1024);
+    frame.extend([0; 4]);
     rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
     let length = (frame.len() - 4) as u32;
     frame[..4].copy_from_slice(&length.to_le_bytes());

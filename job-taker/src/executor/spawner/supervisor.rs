@@ -28,7 +28,7 @@ const SOCKET: u64 = 0;
 const CHILDREN: u64 = 1;
 /// Standard output and error, and a worker's answers and requests.
 pub const PIPES: u64 = 4;
-pub const ANSWERS: u64 = 2;
+const ANSWERS: u64 = 2;
 pub const REQUESTS: u64 = 3;
 
 /// Updates are batched for this long, unless the taker needs them to keep the cores busy. Waking the taker for each job would

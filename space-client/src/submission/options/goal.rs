@@ -4,7 +4,7 @@ use crate::{Goal, JobSpec};
 use clap::Args;
 use space_model::units::parse_duration;
 
-/// A batch's deadline and budget.
+#[doc = concat!("A batch's deadline and budget.")]
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct GoalOptions {

@@ -22,7 +22,8 @@ use space_model::spec::mentions;
 use space_model::xml::Element;
 use std::path::{Path, PathBuf};
 
-/// What to submit. The fields are the options of `space submit`.
+// clap would take a plain doc comment, here and on the structs within, for the description of a verb.
+#[doc = concat!("What to submit. The fields are the options of `space submit`.")]
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct JobOptions {

@@ -10,7 +10,7 @@ use std::time::Duration;
 /// The alias makes clap treat a list of codes as one value. It would split up a plain `Vec<Vec<i32>>`.
 type Codes = Vec<i32>;
 
-/// The options that say what happens when a job fails.
+#[doc = concat!("The options that say what happens when a job fails.")]
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 #[command(next_help_heading = "On failure")]

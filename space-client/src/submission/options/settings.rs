@@ -7,7 +7,7 @@ use space_model::spec::{Amount, check_resource_name};
 use space_model::units::{parse_duration, parse_size};
 use std::time::Duration;
 
-/// The options that apply to each job.
+#[doc = concat!("The options that apply to each job.")]
 #[derive(Args, Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Settings {
