@@ -60,7 +60,7 @@ impl Client {
     }
 
     /// A handle on an open batch, which renews its lease if it is a stream.
-    pub fn keep_open(&self, status: BatchStatus) -> OpenBatch {
+    fn keep_open(&self, status: BatchStatus) -> OpenBatch {
         let client = self.following(&status).with_patience(Duration::MAX);
         let (renewer, id) = (client.clone(), Id::Batch(status.batch));
         let renewing = status.lease_seconds.map(|term| {

@@ -61,8 +61,7 @@ fn unstarted(cause: Cause, reason: impl Into<String>) -> Ended {
 pub fn request_for(cluster: &Cluster, job: &Assignment, offer: &Offer, tuned: Option<Tuned>) -> Request {
     let needs = job.spec.needs().with_processes(tuned.map(|tuned| tuned.processes));
     let (site, layout) = (&cluster.site, needs.layout(offer));
-    let limit =
-        [needs.time, site.limits.time, tuned.and_then(|tuned| tuned.time)].into_iter().flatten().min();
+    let limit = site.time_limit(needs.time, tuned);
     Request {
         nodes: layout.map_or(1, |layout| layout.nodes),
         share: needs.share(offer),

@@ -25,7 +25,7 @@ pub use init::site_file;
 pub(crate) use lifetime::{Lifetime, TimeWanted};
 
 use serde::Deserialize;
-use space_model::spec::Runtime;
+use space_model::spec::{Runtime, Tuned};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -334,6 +334,11 @@ impl Site {
 
     pub(crate) fn grace(&self) -> Duration {
         self.grace.unwrap_or(Duration::from_secs(5))
+    }
+
+    /// The shortest of a job's own time limit, the site's, and the one that goes with its number of processes.
+    pub(crate) fn time_limit(&self, own: Option<Duration>, tuned: Option<Tuned>) -> Option<Duration> {
+        [own, self.limits.time, tuned.and_then(|tuned| tuned.time)].into_iter().flatten().min()
     }
 
     pub(crate) fn launcher(&self) -> Vec<String> {

@@ -56,8 +56,7 @@ impl TakerCore {
         self.health.runs = runs;
     }
 
-    pub fn note_disk_hog(&mut self, hog: Option<DiskHog>) {
-        self.has_changed |= hog.is_some();
-        self.health.hog = hog;
+    pub fn note_disk_hog(&mut self, hog: DiskHog) {
+        (self.health.hog, self.has_changed) = (Some(hog), true);
     }
 }

@@ -54,7 +54,7 @@ pub struct TakerCore {
     /// A problem that keeps the taker from starting jobs that it would accept, such as failing submissions.
     notice: Option<String>,
     pending: Vec<Pending>,
-    /// The three fields above or the offer have changed since the last report.
+    /// Something that the server should hear at once has changed since the last report, such as the offer or a notice.
     has_changed: bool,
     /// No poll (an exchange without updates) is sent before this time.
     quiet_until: Duration,

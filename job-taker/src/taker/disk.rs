@@ -59,7 +59,7 @@ impl Taker {
 
     pub(super) fn note_disk(&mut self, (free, hog): (Option<u64>, Option<DiskHog>)) {
         (self.disk.is_measuring, self.disk.latest.1) = (false, free);
-        if hog.is_some() {
+        if let Some(hog) = hog {
             self.core.note_disk_hog(hog);
         }
     }

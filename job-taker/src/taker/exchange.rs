@@ -97,13 +97,7 @@ impl Taker {
         if self.outage.take().is_some() || !self.joined {
             tracing::info!("connected to the server");
             self.last_error.clear();
-            self.store.next_listing = self
-                .context
-                .staging
-                .store
-                .as_ref()
-                .filter(|_| self.context.site.pilot_of.is_none())
-                .map(|_| now);
+            self.store.next_listing = self.managed_store().map(|_| now);
         }
         (self.joined, self.lease) = (true, units::seconds(reply.lease_seconds));
         let orders = reply.takers.pop().unwrap_or(Orders { resync: true, ..Orders::default() });

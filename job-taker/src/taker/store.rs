@@ -53,7 +53,7 @@ pub(super) enum StoreResult {
 }
 
 impl Taker {
-    fn managed_store(&self) -> Option<Store> {
+    pub(super) fn managed_store(&self) -> Option<Store> {
         self.context.staging.store.clone().filter(|_| self.context.site.pilot_of.is_none())
     }
 

@@ -1,9 +1,9 @@
 //! One taker incarnation's folder in one spool location. Its lock shows that the taker is alive.
 
-use crate::os::disk::{probe, remove_tree, sync_ancestors};
-use std::fs::{self, DirBuilder, File};
+use crate::os::disk::{make_private, probe, remove_tree, sync_ancestors};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -59,13 +59,12 @@ impl Folder {
     pub fn prepare(&self) -> io::Result<()> {
         let mut state = self.state();
         let mut prepare = || {
-            let create = |path| DirBuilder::new().recursive(true).mode(0o700).create(path);
-            create(&self.base)?;
+            make_private(&self.base)?;
             if !is_private(&self.base) {
                 return Err(io::Error::other("it must belong to this account alone"));
             } else if !self.path.join(LOCK).exists() {
                 *state = State::default();
-                create(&self.path)?;
+                make_private(&self.path)?;
                 let lock = self.lock().inspect_err(|_| _ = fs::remove_dir(&self.path))?;
                 state.lock = Some(lock);
             }

@@ -57,7 +57,7 @@ pub struct Settings {
     /// The number of nodes; with several, the site's launcher starts a process for each core
     #[arg(long, value_name = "N", help_heading = "What each job needs")]
     pub nodes: Option<u32>,
-    /// Processes for the site's launcher to start; with a range, as many as the site has room for
+    /// Processes for the site's launcher to start; with a range, the number expected to end first
     #[arg(long, value_name = "N[-M]", value_parser = processes, help_heading = "What each job needs")]
     pub processes: Option<(u32, Option<u32>)>,
     /// How many of those processes run on each node
