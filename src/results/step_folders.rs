@@ -42,9 +42,7 @@ impl StepFolders {
                 Some(Id::Job(_, index)) => Some(index..=index),
                 _ => None,
             };
-            // A server of version 0.1.0 does not say which steps are sweeps.
-            let has_many = jobs.as_ref().is_some_and(|jobs| jobs.start() < jobs.end());
-            self.steps.insert(step.name, Step { jobs, sweeps: step.sweeps || step.fans_out || has_many });
+            self.steps.insert(step.name, Step { jobs, sweeps: step.sweeps || step.fans_out });
         }
         Ok(())
     }
