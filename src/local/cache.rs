@@ -69,17 +69,21 @@ pub async fn trim(server: &LocalServer, store: &Store, current: &Record, most_by
     });
     let (mut jobs, mut runs) = (kept.iter().map(|(_, jobs)| jobs).sum::<u64>(), kept.len());
     let mut oldest_first = kept.into_iter();
-    loop {
-        let is_over = |size| size > most_bytes || runs > RUNS || jobs > JOBS && runs > 1;
-        if !is_over(size(client, store).await?) {
-            return Ok(());
-        } else if std::mem::take(&mut has_purged) {
-            server.service.remove_unused_files().await.map_err(|error| Exit::Server.because(error))?;
-            continue;
-        }
-        let Some((record, count)) = oldest_first.next() else { return Ok(()) };
+    while (runs > RUNS || jobs > JOBS && runs > 1)
+        && let Some((record, count)) = oldest_first.next()
+    {
         record.remove();
         purge(client, record.batch).await?;
         (has_purged, jobs, runs) = (true, jobs - count, runs - 1);
     }
+    while size(client, store).await? > most_bytes {
+        // The files of what was purged above may make enough room.
+        if !std::mem::take(&mut has_purged) {
+            let Some((record, _)) = oldest_first.next() else { break };
+            record.remove();
+            purge(client, record.batch).await?;
+        }
+        server.service.remove_unused_files().await.map_err(|error| Exit::Server.because(error))?;
+    }
+    Ok(())
 }
