@@ -2,7 +2,7 @@
 //! that already has the right contents is left alone.
 
 use super::body::{Body, SaveError};
-use super::part_files;
+use super::create_part_file;
 use space_client::Content;
 use space_model::id::check_inside;
 use space_model::job::file_name::decode;
@@ -193,7 +193,7 @@ impl Folder {
             }
             Ok(_) => {}
         }
-        let part = part_files::create(parent, attributes.permissions()).map_err(SaveError::at(&path))?;
+        let part = create_part_file(parent, attributes.permissions()).map_err(SaveError::at(&path))?;
         body.write(part.as_file(), &path)?;
         attributes.set_time(part.as_file());
         // Some file systems do not support a rename that refuses to overwrite, so fall back to a plain one.

@@ -23,7 +23,7 @@ pub use folder::{Attributes, Folder, Replace, UMASK};
 pub use kept::{await_kept_files, check_not_replaced, intermediate_steps, note_left_at_sites};
 pub use local_taker::{LocalRun, LocalTaker, Start};
 pub use names::{Pattern, parse_pattern};
-pub use part_files::remove_part_files_at_signal;
+pub use part_files::{create_part_file, remove_part_files, remove_part_files_at_signal};
 pub use saver::{Options, Parts, Saver};
 pub use stale::check_no_collisions;
 pub use step_folders::StepFolders;

@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 /// The files that may still be under their temporary names.
 static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
-pub fn create(folder: &Path, mode: u32) -> io::Result<NamedTempFile> {
+pub fn create_part_file(folder: &Path, mode: u32) -> io::Result<NamedTempFile> {
     let mut paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
     paths.retain(|path| path.exists());
     let file = tempfile::Builder::new()
@@ -30,18 +30,19 @@ pub fn remove_part_files_at_signal() -> Result {
     let mut arrivals = signals::listen_unless_ignored(vec![Signal::INT, Signal::TERM, Signal::HUP])?;
     tokio::spawn(async move {
         if let Some(signal) = arrivals.next().await {
-            remove_and_die(signal);
+            remove_part_files();
+            signals::die_of(signal.as_raw());
+            std::process::exit(Exit::Interrupted as i32);
         }
     });
     Ok(())
 }
 
-fn remove_and_die(signal: Signal) -> ! {
-    // The lock is held to the end, so that no further file is created.
+/// For a process that is about to exit. The lock is never released, so that no further file is created.
+pub fn remove_part_files() {
     let paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
     for path in paths.iter() {
         fs::remove_file(path).ok();
     }
-    signals::die_of(signal.as_raw());
-    std::process::exit(Exit::Interrupted as i32)
+    std::mem::forget(paths);
 }

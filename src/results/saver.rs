@@ -6,7 +6,7 @@ use super::folder::{Attributes, Folder, Replace};
 use super::names::{Names, Pattern};
 use super::save_errors::SaveErrors;
 use super::step_folders::StepFolders;
-use super::{STREAMS, bindings, part_files, stale};
+use super::{STREAMS, bindings, create_part_file, stale};
 use crate::failure::Result;
 use crate::terminal::{note, warn};
 use space_client::{Client, Content, JobInfo};
@@ -186,8 +186,8 @@ impl Saver {
 
     fn scratch(&self) -> io::Result<NamedTempFile> {
         let root = &self.folder.root;
-        let here = std::fs::create_dir_all(root).and_then(|()| part_files::create(root, 0o600));
-        here.or_else(|_| part_files::create(&std::env::temp_dir(), 0o600))
+        let here = std::fs::create_dir_all(root).and_then(|()| create_part_file(root, 0o600));
+        here.or_else(|_| create_part_file(&std::env::temp_dir(), 0o600))
     }
 
     /// Saves the members of an archive, once the whole of it has been checked against its hash.

@@ -8,7 +8,7 @@ use crate::progress::Progress;
 use crate::results::{
     Collector, EarlyEnd, LocalRun, LocalTaker, Options, Pattern, Saver, Start, StepFolders,
     check_no_collisions, check_not_replaced, intermediate_steps, parse_pattern, print_csv, print_stream,
-    run_blocking, title,
+    remove_part_files, run_blocking, title,
 };
 use crate::signals::interruptions;
 use crate::terminal::{Out, PROCESS, last_failure, note};
@@ -137,13 +137,11 @@ impl Run {
     ) -> Result {
         let (start, pattern) = (Instant::now(), Pattern::new(self.pattern.clone()));
         let (taker, on_submitted) = local.map(|local| (local.taker, local.on_submitted)).unzip();
-        let is_workflow = match &jobs {
-            Start::New(submission) => {
-                self.check_into(&pattern, submission).map(|()| submission.specs().is_empty())?
-            }
+        match &jobs {
+            Start::New(submission) => self.check_into(&pattern, submission)?,
             #[cfg(feature = "local")]
-            Start::Resumed(status) => self.create_into().map(|()| status.steps > 0)?,
-        };
+            Start::Resumed(_) => self.create_into()?,
+        }
         let (batch, (end, mut early_end)) = (Arc::new(OnceLock::new()), watch::channel(None));
         let (is_saving, saving) = oneshot::channel::<()>();
         let server = (!self.local).then(|| client.clone());
@@ -181,7 +179,7 @@ impl Run {
                 steps: (submitted.steps > 0 && pattern.is_default).then(|| StepFolders::new(submitted.batch)),
                 pattern,
                 overwrite: self.overwrite,
-                many_jobs: submitted.jobs > 1 || is_workflow || submitted.open,
+                many_jobs: submitted.jobs > 1 || submitted.steps > 0 || submitted.open,
                 many_batches: false,
                 is_only_copy: self.local,
                 is_part: false,
@@ -340,6 +338,8 @@ async fn watch_signals(
     let message = format!("space: {}{advice}\n", interruption_message(server.is_none(), batch.get()));
     let telling = tokio::task::spawn_blocking(move || std::io::stderr().write_all(message.as_bytes()));
     tokio::time::timeout(Duration::from_secs(1), telling).await.ok();
+    // The disk may be stuck too.
+    tokio::time::timeout(Duration::from_secs(1), tokio::task::spawn_blocking(remove_part_files)).await.ok();
     std::process::exit(Exit::Interrupted as i32);
 }
 

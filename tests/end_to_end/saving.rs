@@ -41,18 +41,27 @@ fn a_signal_saves_all_that_has_finished() {
 fn a_signal_leaves_no_part_of_a_download() {
     let world = World::new();
     let _taker = world.taker("t", &[]);
-    world.sh("space wait $(space submit --shell -- 'head -c 4M /dev/urandom >big')").ok();
-    let relay = Relay::to(&world);
-    relay.down.break_at.store(1 << 20, SeqCst);
-    relay.cuts_at_break.store(true, SeqCst);
-    let mut command = world.command("space");
-    command.args(["fetch", "1", "--into", "out", "--access", &relay.access]);
-    let mut fetch = world.spawn(&mut command, "fetch.log");
-    until("the download is cut off", || relay.cut.load(SeqCst).then_some(()));
-    assert!(files(&world, "out").starts_with("1/.part-"));
-    fetch.signal(Signal::TERM);
-    assert_eq!(fetch.exit_code(), None);
-    assert_eq!(files(&world, "out").trim(), "");
+    let code = "head -c 4M /dev/urandom >big";
+    world.sh(&format!("space wait $(space submit --shell -- '{code}')")).ok();
+    world.sh("space wait $(space submit --input job:1.1/big=big -- true)").ok();
+    let cases: [(&[&str], _); 3] = [
+        (&["fetch", "1"], None),
+        (&["reproduce", "2.1"], None),
+        (&["run", "--shell", "--", code], Some(130)),
+    ];
+    for (words, exit_code) in cases {
+        let (verb, relay) = (words[0], Relay::to(&world));
+        relay.down.break_at.store(1 << 20, SeqCst);
+        relay.cuts_at_break.store(true, SeqCst);
+        let mut command = world.command("space");
+        command.args([verb, "--into", verb, "--access", &relay.access]).args(&words[1..]);
+        let mut saving = world.spawn(&mut command, &format!("{verb}.log"));
+        until("the download is cut off", || relay.cut.load(SeqCst).then_some(()));
+        assert!(files(&world, verb).contains(".part-"), "{verb}");
+        saving.signal(Signal::TERM);
+        assert_eq!(saving.exit_code(), exit_code, "{verb}");
+        assert_eq!(files(&world, verb).trim(), "", "{verb}");
+    }
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Writes a job's inputs into a folder, as its taker would. This code blocks.
 
 use crate::failure::{ErrorContext, Exit, Failure, Result, usage};
-use crate::results::{Attributes, Body, Folder, Replace, SaveError, content_of, files_of_tree, wait};
+use crate::results::{
+    Attributes, Body, Folder, Replace, SaveError, content_of, create_part_file, files_of_tree, wait,
+};
 use aho_corasick::{AhoCorasick, MatchKind};
 use space_client::{Client, Content, Creation, Input, JobSpec, Source};
 use space_model::id::check_inside;
@@ -12,7 +14,6 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Seek};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use tempfile::NamedTempFile;
 
 /// Inputs from URIs are left out: they are for a site to fetch, with its own network and credentials.
 pub fn write(client: &Client, spec: &JobSpec, root: PathBuf) -> Result {
@@ -92,7 +93,7 @@ fn write_changed(client: &Client, folder: &mut Folder, input: &Input, content: &
     let (tokens, values) = (tokens.within("its tokens")?, Vec::from_iter(input.replace.values()));
     let mut mode = content.mode;
     let mut join = || {
-        let mut whole = NamedTempFile::new_in(&folder.root)?;
+        let mut whole = create_part_file(&folder.root, 0o600)?;
         if input.creation == Creation::Append && path.exists() {
             mode = Some(path.metadata()?.permissions().mode());
             io::copy(&mut File::open(&path)?, &mut whole)?;
@@ -115,7 +116,7 @@ fn unpack(client: &Client, folder: &mut Folder, hash: &str, selection: &str) -> 
     let packed = download(folder, Body::Stored(client, hash, None))?;
     let unpacked = archive::read(packed, |member, bytes| {
         let Some(picked) = pick.name_of(&member.name) else { return Ok(()) };
-        let mut copy = NamedTempFile::new_in(&folder.root)?;
+        let mut copy = create_part_file(&folder.root, 0o600)?;
         io::copy(bytes, &mut copy)?;
         is_empty = false;
         let attributes = Attributes { mode: Some(member.mode), modified: None };

@@ -6,7 +6,7 @@ mod script;
 use super::Context;
 use crate::failure::{ErrorContext, Result, usage};
 use crate::ids::within_kept_run;
-use crate::results::{run_blocking, title};
+use crate::results::{remove_part_files_at_signal, run_blocking, title};
 use crate::terminal::{note, warn};
 use clap::Args;
 use script::Script;
@@ -49,6 +49,7 @@ impl Reproduce {
         let hidden = hidden_variables(&client, &job, &spec).await?;
         let script = Script::new(&job, &spec, &cwd, &hidden, context.connect.local.is_some());
         let root = self.into.unwrap_or_else(|| format!("job-{}.{}", job.batch, job.index).into());
+        remove_part_files_at_signal()?;
         let is_new = make_empty_folder(&root)?;
         let (folder, text) = (root.clone(), script.text);
         let written = run_blocking(move || {
