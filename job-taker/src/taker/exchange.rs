@@ -3,7 +3,6 @@
 use super::{Exchanged, POLL, SHUTDOWN_TIMEOUT, Taker};
 use crate::Error;
 use crate::executor::Control;
-use crate::os::host;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use space_client::Backoff;
@@ -26,9 +25,7 @@ impl Taker {
         }
         if let Some(offer) = &mut report.offer {
             offer.link = self.context.site.link.link();
-            // A head node cannot know the free disk space of the compute nodes.
-            let free = host::free_disk(&self.context.root).filter(|_| !offer.has_pilots());
-            offer.disk = free.map(|free| self.core.bookable_disk(free)).into_iter().chain(offer.disk).min();
+            offer.disk = self.disk_to_offer().into_iter().chain(offer.disk).min();
             let ends = self
                 .leaves
                 .map(|leaves| self.began + leaves)

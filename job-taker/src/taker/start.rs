@@ -145,10 +145,11 @@ async fn set_up_and_work(
         None => (watch::channel(None).1, watch::channel(Vec::new()).1, watch::channel(Vec::new()).1),
     };
     let health = crate::health::Health::of(&context.site).await;
+    let disk = super::disk::DiskWatch::start(context.root.clone()).await;
     let mut taker = Taker {
         condition: health.subscribe(),
         health,
-        disk: Default::default(),
+        disk,
         core: TakerCore::new(name, incarnation, offer, gpus),
         share,
         notice,
