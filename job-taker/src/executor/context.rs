@@ -74,8 +74,9 @@ impl JobContext {
             own_spool.prepare()?;
             let settings =
                 Settings::new(&own_site, (root.path().into(), root.path()), accounts.offer.resources);
-            let cache = Cache::open(own_lasting.unwrap_or(root.path()), &own_site);
-            let urls = UrlCache::within(lasting.unwrap_or(root.path()), cache.limit);
+            let parent = own_lasting.unwrap_or(root.path());
+            let cache = Cache::open(parent, &own_site);
+            let urls = UrlCache::open(&own_site, (parent, cache.limit));
             Ok((
                 root,
                 PathPolicy::new(&own_site, secrets).protecting(&settings.scratch),

@@ -80,6 +80,14 @@ pub struct Cache {
     state: Mutex<State>,
 }
 
+/// The limit for a cache in `parent` that holds this many bytes already. This blocks.
+pub(super) fn limit_in(parent: &Path, site: &Site, held: u64) -> u64 {
+    let fair = || {
+        crate::os::host::free_disk(parent).map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min((free + held) / 4))
+    };
+    site.cache.unwrap_or_else(fair)
+}
+
 impl Cache {
     /// How often one use of a damaged file downloads it again before giving up.
     pub const REFETCHES: u32 = 2;
@@ -113,11 +121,8 @@ impl Cache {
             };
             state.files.insert(key, entry);
         }
-        let fair = || {
-            crate::os::host::free_disk(parent)
-                .map_or(DEFAULT_LIMIT, |free| DEFAULT_LIMIT.min((free + state.bytes) / 4))
-        };
-        let (limit, store, meters) = (site.cache.unwrap_or_else(fair), Store::of(site), site.link.clone());
+        let (limit, store, meters) =
+            (limit_in(parent, site, state.bytes), Store::of(site), site.link.clone());
         let cache = Self { folder, limit, for_urls: 0.into(), store, meters, state: state.into() };
         cache.evict().iter().for_each(|file| _ = std::fs::remove_file(&file.path));
         cache

@@ -4,7 +4,9 @@
 //! A head node and its pilots share these files, so all that is known of them is on disk: each URL has a folder with a lock, a
 //! record and the file.
 
+use super::cache::limit_in;
 use super::web::{self, Download, Version};
+use crate::Site;
 use crate::error::JobError;
 use crate::os::disk::{hash_and_size, make_private, off_thread, open_lock, remove_tree, size_of_tree};
 use reqwest::Url;
@@ -36,6 +38,8 @@ pub enum Downloaded {
 pub struct UrlCache {
     folder: PathBuf,
     limit: u64,
+    /// It is in the head node's folder, and so takes no room from this pilot's cache.
+    is_elsewhere: bool,
     /// The bytes that this taker has added since it last counted the whole.
     added: AtomicU64,
 }
@@ -62,8 +66,13 @@ fn save(folder: &Path, download: tempfile::NamedTempFile, version: Version) -> i
 }
 
 impl UrlCache {
-    pub fn within(parent: &Path, limit: u64) -> Self {
-        Self { folder: parent.join("urls"), limit, added: limit.into() }
+    /// `own` is the folder and the limit of the taker's cache of files. A pilot uses its head node's folder instead, with a
+    /// limit that suits the disk there. This blocks.
+    pub fn open(site: &Site, own: (&Path, u64)) -> Self {
+        let shared =
+            site.lasting.as_ref().filter(|_| site.pilot_of.is_some()).map(|folder| folder.path.as_path());
+        let (parent, limit) = shared.map_or(own, |shared| (shared, limit_in(shared, site, 0)));
+        Self { folder: parent.join("urls"), limit, is_elsewhere: shared.is_some(), added: limit.into() }
     }
 
     /// With `is_damaged`, the copy that there is counts for nothing.
@@ -113,7 +122,7 @@ impl UrlCache {
     }
 
     /// Once enough was added, removes the least recently used files beyond half of the limit, but never the latest. Returns the
-    /// size of the rest.
+    /// size of the rest, if that counts against this taker's cache of files.
     pub async fn trim(&self) -> Option<u64> {
         if self.added.load(Ordering::Relaxed) < self.limit / 16 {
             return None;
@@ -137,6 +146,28 @@ impl UrlCache {
             }
             Ok(bytes)
         };
-        off_thread(trim).await.ok()
+        off_thread(trim).await.ok().filter(|_| !self.is_elsewhere)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::site::LastingFolder;
+
+    #[tokio::test]
+    async fn a_pilots_own_limit_does_not_apply_to_the_sites_downloads() {
+        for (pilot_of, counted, left) in [(Some("north"), None, 2), (None, Some(LEAST_BYTES), 1)] {
+            let folder = tempfile::tempdir().unwrap();
+            let urls = folder.path().join("urls");
+            for name in ["a", "b"] {
+                make_private(&urls.join(name)).unwrap();
+                fs::write(urls.join(name).join("record"), "").unwrap();
+            }
+            let lasting = Some(LastingFolder { path: folder.path().into(), id: String::new() });
+            let site = Site { lasting, pilot_of: pilot_of.map(String::from), ..Site::default() };
+            assert_eq!(UrlCache::open(&site, (folder.path(), LEAST_BYTES)).trim().await, counted);
+            assert_eq!(fs::read_dir(urls).unwrap().count(), left);
+        }
     }
 }
