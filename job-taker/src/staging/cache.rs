@@ -43,6 +43,8 @@ struct State {
     bytes: u64,
     /// The hashes that have entered (true) or left the cache since the server was last told.
     changes: HashMap<String, bool>,
+    /// The entries whose files may not be there yet. Listing them saves a search of all entries for failed downloads.
+    unfilled: Vec<Key>,
 }
 
 impl State {
@@ -59,6 +61,20 @@ impl State {
             self.note_change(&key.0, false);
         }
         Some(entry.file)
+    }
+
+    /// Takes out the entries whose download has failed or was given up, unless somebody still waits for it.
+    fn remove_failed(&mut self) -> Vec<Arc<Cached>> {
+        let mut failed = Vec::new();
+        for key in std::mem::take(&mut self.unfilled) {
+            let Some(entry) = self.files.get(&key).filter(|entry| entry.bytes == 0) else { continue };
+            if Arc::strong_count(&entry.file) > 1 {
+                self.unfilled.push(key);
+            } else {
+                failed.extend(self.files.remove(&key).map(|entry| entry.file));
+            }
+        }
+        failed
     }
 }
 
@@ -139,6 +155,9 @@ impl Cache {
             && let Some(file) = state.remove(&key)
         {
             tokio::task::spawn_blocking(move || std::fs::remove_file(&file.path));
+        }
+        if !state.files.contains_key(&key) {
+            state.unfilled.push(key.clone());
         }
         state.clock += 1;
         let now = state.clock;
@@ -226,21 +245,22 @@ impl Cache {
         self.limit.saturating_sub(self.state().bytes + self.for_urls.load(Ordering::Relaxed))
     }
 
-    /// Takes out the least recently used files until the cache is within its limit.
+    /// Takes out failed downloads, and then the least recently used files until the cache is within its limit.
     fn evict(&self) -> Vec<Arc<Cached>> {
         let (mut state, limit) =
             (self.state(), self.limit.saturating_sub(self.for_urls.load(Ordering::Relaxed)));
+        let mut evicted = state.remove_failed();
         if state.bytes <= limit {
-            return Vec::new();
+            return evicted;
         }
         let unused = state.files.iter().filter(|(_, entry)| Arc::strong_count(&entry.file) == 1);
         let mut oldest: Vec<_> = unused.map(|(key, entry)| (entry.used, key.clone())).collect();
         oldest.sort_unstable();
         // Trim to 90% of the limit, so that the next jobs do not have to sort again.
-        oldest
-            .iter()
-            .map_while(|(_, key)| (state.bytes > limit / 10 * 9).then(|| state.remove(key))?)
-            .collect()
+        evicted.extend(
+            oldest.iter().map_while(|(_, key)| (state.bytes > limit / 10 * 9).then(|| state.remove(key))?),
+        );
+        evicted
     }
 
     pub async fn trim(&self) {
@@ -273,5 +293,25 @@ impl Cache {
         for (start, is_cached) in state.changes.drain() {
             if is_cached { &mut report.cached } else { &mut report.evicted }.push(start);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_download_is_forgotten_once_nobody_waits_for_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, hash) = (Cache::open(folder.path(), &Site::default()), "0".repeat(64));
+        let (waiting, missing) = (cache.entry("ann", &hash), folder.path().join("missing"));
+        assert!(cache.get(Origin::File(&missing), "ann", &hash).await.is_err());
+        cache.trim().await;
+        assert_eq!(cache.state().files.len(), 1);
+        drop(waiting);
+        cache.trim().await;
+        assert!(cache.state().files.is_empty());
+        assert!(cache.state().unfilled.is_empty());
+        assert_eq!(std::fs::read_dir(&cache.folder).unwrap().count(), 0);
     }
 }

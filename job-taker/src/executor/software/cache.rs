@@ -71,6 +71,16 @@ fn read_records(folder: &Path) -> io::Result<Vec<Record>> {
     Ok(records)
 }
 
+fn write_record(record: &Record) -> io::Result<()> {
+    rustix::fs::syncfs(std::fs::File::open(&record.built.folder)?)?;
+    store(&record.built.folder.with_extension(RECORD), &serde_json::to_vec(record)?)
+}
+
+fn remove_built(folder: &Path) -> io::Result<()> {
+    std::fs::remove_file(folder.with_extension(RECORD)).ok();
+    remove_tree(folder)
+}
+
 impl SoftwareCache {
     pub fn new(root: &Path, site: &Site, usual_limit: u64) -> Self {
         Self {
@@ -111,8 +121,8 @@ impl SoftwareCache {
         off_thread(move || {
             let record = Record { key, bytes: if is_own { size_of_tree(&built.folder) } else { 0 }, built };
             if is_own && is_lasting {
-                rustix::fs::syncfs(std::fs::File::open(&record.built.folder)?)?;
-                store(&record.built.folder.with_extension(RECORD), &serde_json::to_vec(&record)?)?;
+                // No entry will know the folder, so no trim would remove it.
+                write_record(&record).inspect_err(|_| _ = remove_built(&record.built.folder))?;
             }
             Ok(Ready {
                 built: record.built.into(),
@@ -170,7 +180,7 @@ impl SoftwareCache {
         });
         all.sort_by_key(|entry| entry.ready.as_ref().map(|ready| ready.used));
         let mut bytes: u64 = all.iter().filter_map(|entry| entry.ready.as_ref()?.bytes).sum();
-        let mut unused = Vec::new();
+        let mut unused: Vec<PathBuf> = Vec::new();
         for mut entry in all {
             let is_unused = |ready: &mut Ready| {
                 Arc::strong_count(&ready.built) == 1 && ready.used <= now && ready.bytes.is_some()
@@ -180,12 +190,28 @@ impl SoftwareCache {
                 unused.push(ready.built.folder.clone());
             }
         }
-        let remove = |folder: &PathBuf| {
-            std::fs::remove_file(folder.with_extension(RECORD)).ok();
-            remove_tree(folder)
-        };
-        if let Err(error) = off_thread(move || unused.iter().try_for_each(remove)).await {
+        if let Err(error) =
+            off_thread(move || unused.iter().try_for_each(|folder| remove_built(folder))).await
+        {
             tracing::warn!("an unused environment or image cannot be removed: {error}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_build_whose_record_cannot_be_written_is_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let site = Site { shared_software: Some(root.path().into()), ..Site::default() };
+        let cache = SoftwareCache::new(root.path(), &site, 0);
+        let folder = cache.new_folder();
+        std::fs::create_dir(&folder).unwrap();
+        std::fs::create_dir(folder.with_extension(RECORD)).unwrap();
+        let built = Built { folder: folder.clone(), printed: String::new() };
+        assert!(cache.keep("key".into(), built).await.is_err());
+        assert!(!folder.exists());
     }
 }
