@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # How many calls `map` keeps ahead of its reader.
 AHEAD = 10_000
+# These hold for a batch as a whole, so the calls of a service with one of them stay together.
+BATCH_WIDE = {"--key", "--max-running", "--max-fails", "--budget", "--deadline", "--after-each"}
 
 
 class File:
@@ -72,7 +74,9 @@ class Service:
 
     def __init__(self, client: "Client", name: str, options: dict[str, Any]) -> None:
         self._client = client
-        self._template = client._connection.template(_options.words(options)[0], os.getcwd())
+        words, _ = _options.words(options)
+        self._template = client._connection.template(words, os.getcwd())
+        self._may_overlap = BATCH_WIDE.isdisjoint(word.partition("=")[0] for word in words)
         self._native = _native.Service(name, self._template)
         self.info: Json = json.loads(self._native.declaration())
         self._files = [field["name"] for field in self.info["outputs"] if field["type"] == "file"]
@@ -107,7 +111,9 @@ class Service:
         call = self._check(arguments)
         with self._lock:
             while not (self._stream and (future := self._stream.add(call))):
-                self._stream = CallStream(self._client._connection, self._native, self._template, self._read_answer)
+                self._stream = CallStream(
+                    self._client._connection, self._native, self._template, self._read_answer, self._may_overlap
+                )
         return future
 
     def map(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Json]:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,9 @@ from .errors import CallFailed, Error
 
 # The batch is closed once no call has been under way for this long.
 IDLE_SECONDS = 10.0
+# Retention begins when a batch ends, so under steady calls one is also closed once it is this large and old.
+BATCH_CALLS = 1_000
+BATCH_SECONDS = 60.0
 # The most in one request.
 GROUP_CALLS = 2_000
 GROUP_BYTES = 2 << 20
@@ -27,9 +31,12 @@ class CallStream:
         service: _native.Service,
         template: _native.Template,
         read_answer: Callable[[int, int, str], Json],
+        may_overlap: bool,
     ) -> None:
+        """`may_overlap` allows the next batch to begin while calls of this one are under way."""
         self._connection, self._service, self._read_answer = connection, service, read_answer
         self._batch = template.open()
+        self._may_overlap, self._began, self._calls = may_overlap, time.monotonic(), 0
         self._changed = threading.Condition()
         self._unsent: deque[tuple[_native.Call, Future[Json]]] = deque()
         # By index. An answer may come before the request that has appended its call returns.
@@ -49,6 +56,9 @@ class CallStream:
                 return None
             future: Future[Json] = Future()
             self._unsent.append((call, future))
+            self._calls += 1
+            if self._may_overlap and self._calls >= BATCH_CALLS and time.monotonic() >= self._began + BATCH_SECONDS:
+                self._is_open = False
             if len(self._unsent) == 1:
                 self._changed.notify()
             return future

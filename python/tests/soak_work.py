@@ -27,8 +27,6 @@ ROUND_SECONDS = 1.0
 SIZES = [0, 100, 8_000, 8_400, 40_000, 300_000]
 # Only SIGKILL is retried, so that no other failure is hidden. The same job may be hit again and again.
 RECOVERY = {"retry_on": "137", "retries": 100, "retry_delay": "100ms", "retry_backoff": 1, "lost_retries": 100}
-# Retention begins when a batch is closed, and a service's batch stays open while calls keep coming.
-ROUNDS_OF_A_SERVICE_BATCH = 60
 
 
 def pass_traps(kind):
@@ -152,18 +150,12 @@ def calls(pool, chance):
 def service(client, chance):
     root = client.service("root", **RECOVERY)
     while True:
-        for _ in range(ROUNDS_OF_A_SERVICE_BATCH):
-            sizes = [10] * 19 + [chance.choice(SIZES[:-1]) // 2]
-            cases = [(chance.randrange(10**7), chance.randbytes(size)) for size in sizes]
-            futures = [root(square=number * number, text=data.hex()) for number, data in cases]
-            for future, (number, data) in zip(futures, cases, strict=True):
-                expect("an answer", future.result(), {"root": number, "text": base64.b16encode(data).decode()})
-            yield len(futures)
-        try:
-            root = client.service("root", **RECOVERY)
-        except jobspace.Error as error:
-            # A server that has just restarted knows no service until a taker is back. The old batch then goes on.
-            assert "no connected site offers" in str(error)
+        sizes = [10] * 19 + [chance.choice(SIZES[:-1]) // 2]
+        cases = [(chance.randrange(10**7), chance.randbytes(size)) for size in sizes]
+        futures = [root(square=number * number, text=data.hex()) for number, data in cases]
+        for future, (number, data) in zip(futures, cases, strict=True):
+            expect("an answer", future.result(), {"root": number, "text": base64.b16encode(data).decode()})
+        yield len(futures)
 
 
 def repeat(kind, rounds, ending):

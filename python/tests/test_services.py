@@ -9,6 +9,7 @@ import sys
 import httpx
 import pytest
 import tomllib
+from conftest import until
 
 import jobspace
 
@@ -79,6 +80,16 @@ def test_a_crash_fails_one_call_and_a_restart_none(client, served):
     assert futures[2].result() == area(width=14, height=1).result() == {"area": 14}
     with pytest.raises(jobspace.CallFailed, match="about to crash"):
         futures[1].result()
+
+
+def test_steady_calls_leave_batches_that_retention_can_purge(client, served, monkeypatch):
+    monkeypatch.setattr("jobspace._service_calls.BATCH_CALLS", 4)
+    monkeypatch.setattr("jobspace._service_calls.BATCH_SECONDS", 0)
+    monkeypatch.setattr("jobspace._service_calls.IDLE_SECONDS", 600)
+    for area in client.service("area", max_running=1), client.service("area"):
+        assert [answer["area"] for answer in area.map({"width": 1, "height": n} for n in range(10))] == [*range(10)]
+    assert [client.batch(number).status()["jobs"] for number in (1, 2, 3, 4)] == [10, 4, 4, 2]
+    until("the full batches are closed", lambda: sum(bool(batch.get("open")) for batch in served.space("status")) == 2)
 
 
 def test_a_returned_file_is_the_next_argument(client, served):
