@@ -19,6 +19,8 @@ IDLE_SECONDS = 10.0
 # Retention begins when a batch ends, so under steady calls one is also closed once it is this large and old.
 BATCH_CALLS = 1_000
 BATCH_SECONDS = 60.0
+# How long a program that ends waits for the batch to be closed.
+CLOSE_SECONDS = 5.0
 # The most in one request.
 GROUP_CALLS = 2_000
 GROUP_BYTES = 2 << 20
@@ -44,7 +46,8 @@ class CallStream:
         self._early: dict[int, tuple[bool, str]] = {}
         self._is_open = True
         self._failure: Exception | None = None
-        self._sender = threading.Thread(target=self._send, daemon=True)
+        self._all_sent = threading.Event()
+        self._sender = threading.Thread(target=self._send_and_close, daemon=True)
         self._sender.start()
         threading.Thread(target=self._receive, daemon=True).start()
         atexit.register(self._finish)
@@ -68,7 +71,9 @@ class CallStream:
         with self._changed:
             self._is_open = False
             self._changed.notify()
-        self._sender.join()
+        self._all_sent.wait()
+        # Closing waits through any outage of the server.
+        self._sender.join(CLOSE_SECONDS)
 
     def _next_group(self) -> "list[tuple[_native.Call, Future[Json]]] | None":
         with self._changed:
@@ -98,10 +103,16 @@ class CallStream:
                 self._waiting.update(futures)
                 early, self._early = self._early, {}
             self._settle([(index, *result) for index, result in early.items()])
-        atexit.unregister(self._finish)
+
+    def _send_and_close(self) -> None:
+        try:
+            self._send()
+        finally:
+            self._all_sent.set()
         # If this does not get through, the server closes the batch when its lease runs out.
         with contextlib.suppress(Error):
             self._batch.close()
+        atexit.unregister(self._finish)
 
     def _answer(self, index: int, is_answer: bool, text: str) -> Json:
         if not is_answer:

@@ -110,6 +110,15 @@ def test_calls_go_on_after_their_program_has_ended(client, served):
     assert [job.stdout for job in client.batch(1).results()] == ['{"area":8.0}\n']
 
 
+def test_a_program_ends_although_its_server_is_gone(client, served):
+    script = """
+        import os, signal, sys, jobspace
+        jobspace.Client().service("area")(width=2, height=4).result()
+        os.kill(int(sys.argv[1]), signal.SIGKILL)
+    """
+    served.run(script, str(served.server.pid))
+
+
 def test_a_stock_generator_makes_a_working_client(client, served):
     access = tomllib.loads(served.read("share/jobspace/access.toml"))
     for name in "area", "join":
