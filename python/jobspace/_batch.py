@@ -1,5 +1,6 @@
 """A batch of commands, and its jobs."""
 
+import functools
 import json
 import os
 import time
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _native, _options, _progress
+from ._archives import Archive
 from .errors import Error, warn
 
 if TYPE_CHECKING:
@@ -58,7 +60,6 @@ class Job:
         self.outcome: str | None = info["outcome"]
         self.exit_code: int | None = info["exit_code"]
         self.reason: str | None = info["reason"]
-        self.files: list[str] = list(info["files"])
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.outcome or self.status}>"
@@ -79,11 +80,24 @@ class Job:
     def stderr(self) -> str:
         return self._read(self.info["stderr"]).decode(errors="surrogateescape")
 
+    @functools.cached_property
+    def _archives(self) -> list[Archive]:
+        return [Archive(self._connection, content) for content in self.info["files"].values() if content.get("packed")]
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        """The names of its files. If they were too many for the server to list, this downloads their archive."""
+        listed = [name for name, content in self.info["files"].items() if not content.get("packed")]
+        return sorted([*listed, *(name for archive in self._archives for name in archive.members)])
+
     def read(self, name: str) -> bytes:
         """One of its `files`."""
-        if name not in self.info["files"]:
-            raise FileNotFoundError(f"job {self.id} is {self.outcome or self.status} and has no file {name!r}")
-        return self._read(self.info["files"][name])
+        if name in self.info["files"]:
+            return self._read(self.info["files"][name])
+        for archive in self._archives:
+            if name in archive.members:
+                return b"".join(archive.pieces(name))
+        raise FileNotFoundError(f"job {self.id} is {self.outcome or self.status} and has no file {name!r}")
 
 
 class Batch:

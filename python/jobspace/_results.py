@@ -2,6 +2,7 @@
 
 import binascii
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -13,10 +14,11 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from . import _classes, _native
+from ._archives import Archive
 from ._batch import Json
 from ._worker.answers import DATA
 from .errors import CallFailed, RemoteTraceback, warn
@@ -156,9 +158,18 @@ class Files:
             self._folders[job["batch"]] = self._new_folder(job["batch"])
         folder = self._folders[job["batch"]] / str(job["index"])
         for name, content in files.items():
-            path = folder / self._connection.path_of(name)
-            os.makedirs(path if name.endswith("/") else path.parent, exist_ok=True)
-            if not name.endswith("/"):
-                self._connection.download(json.dumps(content), path)
-                path.chmod(path.stat().st_mode | (content.get("mode", 0) & 0o100))
+            if content.get("packed"):
+                archive = Archive(self._connection, content)
+                for inner, member in archive.members.items():
+                    self._place(folder, inner, member.mode, functools.partial(archive.save, inner))
+            else:
+                download = functools.partial(self._connection.download, json.dumps(content))
+                self._place(folder, name, content.get("mode", 0), download)
         return folder
+
+    def _place(self, folder: pathlib.Path, name: str, mode: int, write: Callable[[pathlib.Path], None]) -> None:
+        path = folder / self._connection.path_of(name)
+        os.makedirs(path if name.endswith("/") else path.parent, exist_ok=True)
+        if not name.endswith("/"):
+            write(path)
+            path.chmod(path.stat().st_mode | (mode & 0o100))

@@ -8,8 +8,11 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use space_client::submission::{self, Context, JobOptions, Notice};
 use space_client::{Access, BatchStatus, Client, Content, Id, Profiles, Query, WriteOptions};
+use space_model::job::archive;
 use space_model::units::seconds;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
@@ -74,7 +77,7 @@ impl Connection {
         let (mut options, client) = (JobOptions::parse(words).map_err(to_python)?, self.client.clone());
         (options.open, options.append) = (open, append.map(|id| id.parse()).transpose().map_err(to_python)?);
         let status = with_context(py, folder, |context| {
-            let context = stdin.map(std::io::Cursor::new).into_iter().fold(context, Context::stdin);
+            let context = stdin.map(io::Cursor::new).into_iter().fold(context, Context::stdin);
             self.runtime.wait_apart(py, async move || client.submit_from(&options, &context).await)
         })?;
         Ok(Batch::new(self, &status, None))
@@ -133,12 +136,26 @@ impl Connection {
 
     fn download(&self, py: Python<'_>, content: &str, path: PathBuf) -> PyResult<()> {
         let (content, mut file) =
-            (from_json::<Content>(content)?, tokio::fs::File::from_std(std::fs::File::create(path)?));
+            (from_json::<Content>(content)?, tokio::fs::File::from_std(File::create(path)?));
         self.runtime.wait(py, async {
             self.client.copy(Some(&content), &mut file).await?;
             let flushed = tokio::io::AsyncWriteExt::flush(&mut file).await;
             flushed.map_err(|error| space_client::Error::Local(format!("cannot write the download: {error}")))
         })
+    }
+
+    /// Writes the bytes of an archive's members to one file, one after another. Returns their names, modes and sizes.
+    #[staticmethod]
+    fn unpack(py: Python<'_>, packed: PathBuf, into: PathBuf) -> PyResult<Vec<(String, u32, u64)>> {
+        let unpack = || {
+            let (mut sink, mut members) = (File::create(into)?, Vec::new());
+            archive::read(File::open(packed)?, |member, bytes| {
+                members.push((member.name, member.mode, io::copy(bytes, &mut sink)?));
+                io::Result::Ok(())
+            })?;
+            io::Result::Ok(members)
+        };
+        Ok(py.detach(unpack)?)
     }
 
     /// The relative path that a name in a job's result stands for.

@@ -268,6 +268,27 @@ def test_files_that_calls_write_are_saved_and_no_other_call_sees_them(remote, wo
     assert "output out is missing" in str(declared.submit(write, 2).exception())
 
 
+def test_files_that_are_too_many_to_list_are_saved_and_read(remote):
+    def write():
+        os.makedirs("d/empty")
+        for number in range(10_100):
+            with open(f"d/{number}", "w") as file:
+                file.write(str(number))
+        os.chmod("d/7", 0o755)
+        return bytes(10_000)
+
+    future = remote.submit(write)
+    assert future.result() == bytes(10_000)
+    assert (os.listdir(future.folder), len(os.listdir(future.folder / "d"))) == (["d"], 10_101)
+    assert (future.folder / "d/10099").read_text() == "10099"
+    assert [bool((future.folder / name).stat().st_mode & 0o100) for name in ("d/7", "d/8")] == [True, False]
+    (job,) = jobspace.Client().batch(1).jobs()
+    assert job.files[:3] == [".answer", ".answer.data", "d/0"]
+    assert [job.read(f"d/{number}") for number in range(10_100)] == [b"%d" % number for number in range(10_100)]
+    with pytest.raises(FileNotFoundError):
+        job.read("d/10100")
+
+
 def test_local_calls_run_in_the_callers_folder(local, world):
     assert local.submit(os.getcwd).result() == str(world.folder)
 

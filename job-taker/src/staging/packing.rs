@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use space_model::job::archive::{self, Member};
 use space_model::job::{self, file_name};
 use space_model::limits;
+use space_model::spec::ANSWER_DATA;
 use space_model::workflow::Selection;
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -48,7 +49,9 @@ pub fn split_off(found: &mut OutputFiles, listed: &BTreeMap<String, job::Content
         }
         stays
     };
-    let listed = found.extract_if(.., |name, (_, metadata)| stays(name, metadata)).collect();
+    // A caller looks for its call's value in the list.
+    let listed =
+        found.extract_if(.., |name, (_, metadata)| name == ANSWER_DATA || stays(name, metadata)).collect();
     std::mem::replace(found, listed)
 }
 
