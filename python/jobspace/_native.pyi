@@ -37,7 +37,12 @@ class Service:
 
 class Connection:
     def __init__(
-        self, server: tuple[str, str] | None, file: _Path | None, profile: str | None, space: str | None
+        self,
+        server: tuple[str, str] | None,
+        file: _Path | None,
+        profile: str | None,
+        space: str | None,
+        patience: float | None = None,
     ) -> None: ...
     def submit(self, words: list[str], folder: _Path, stdin: bytes | None, open: bool, append: str | None) -> Batch: ...
     def inherited_variables(self) -> list[tuple[str, str]]: ...

@@ -14,6 +14,9 @@ import weakref
 from . import _native
 from .errors import Error
 
+# How long a request to a local server is retried. That server does not come back once it has ended.
+PATIENCE_SECONDS = 5.0
+
 _keys_in_use: "weakref.WeakValueDictionary[str, LocalServer]" = weakref.WeakValueDictionary()
 _servers: "weakref.WeakSet[LocalServer]" = weakref.WeakSet()
 
@@ -52,7 +55,7 @@ class LocalServer:
         _servers.add(self)
         try:
             access = json.loads(self._read())
-            self.connection = _native.Connection((access["url"], access["token"]), None, None, None)
+            self.connection = _native.Connection((access["url"], access["token"]), None, None, None, PATIENCE_SECONDS)
             while not (takers := json.loads(self.connection.takers())):
                 self.check()
                 time.sleep(0.002)

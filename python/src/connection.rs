@@ -40,12 +40,15 @@ fn with_context<T>(
 
 #[pymethods]
 impl Connection {
+    /// `patience` is how many seconds a request is retried during an outage.
     #[new]
+    #[pyo3(signature = (server, file, profile, space, patience=None))]
     fn new(
         server: Option<(String, String)>,
         file: Option<PathBuf>,
         profile: Option<&str>,
         space: Option<String>,
+        patience: Option<f64>,
     ) -> PyResult<Self> {
         let access = match (server, file, profile) {
             (Some((url, token)), ..) => Ok(Access::new(url, token)),
@@ -56,6 +59,7 @@ impl Connection {
         let access =
             space.into_iter().fold(access.map_err(to_python)?.with_trust_from_environment(), Access::space);
         let client = Client::new(access.clone()).map_err(to_python)?;
+        let client = patience.map(seconds).into_iter().fold(client, Client::with_patience);
         Ok(Self { client, runtime: Runtime::current()?, access: access.into() })
     }
 

@@ -108,6 +108,15 @@ def test_an_executor_ends_when_its_local_server_has_died(world):
         pool.submit(abs, -1).result()
 
 
+@pytest.mark.timeout(120)
+def test_a_request_does_not_wait_for_a_local_server_that_has_died(local):
+    server = local._session._local
+    server._process.kill()
+    server._process.wait()
+    with pytest.raises(jobspace.Error):
+        server.connection.takers()
+
+
 def test_writes_to_a_mapped_file_are_refused_and_not_lost(local, world):
     mapped = numpy.memmap(world.folder / "mapped", float, "w+", shape=4)
     mapped[:] = 2
