@@ -28,7 +28,9 @@ impl Service {
     #[new]
     fn new(py: Python<'_>, name: &str, template: &Template) -> PyResult<Self> {
         let (connection, mut settings) = (template.connection.clone(), template.template.job.clone());
-        let list = connection.runtime.wait(py, connection.client.service_list())?;
+        let list = connection
+            .runtime
+            .wait(py, connection.client.service_list_for(name, &settings.requires.sites))?;
         let service = list.find(name, &settings.requires.sites).map_err(to_python)?;
         service.assign(&mut settings);
         settings.check().map_err(to_python)?;

@@ -3,8 +3,10 @@
 import concurrent.futures
 import json
 import pathlib
+import signal
 import subprocess
 import sys
+import threading
 
 import httpx
 import pytest
@@ -80,6 +82,14 @@ def test_a_crash_fails_one_call_and_a_restart_none(client, served):
     assert futures[2].result() == area(width=14, height=1).result() == {"area": 14}
     with pytest.raises(jobspace.CallFailed, match="about to crash"):
         futures[1].result()
+
+
+def test_a_service_is_found_once_its_site_is_back_after_a_restart(client, served):
+    taker = served.processes[-1]
+    taker.send_signal(signal.SIGSTOP)
+    served.start_server()
+    threading.Timer(1, taker.send_signal, [signal.SIGCONT]).start()
+    assert client.service("area")(width=2, height=3).result() == {"area": 6}
 
 
 def test_steady_calls_leave_batches_that_retention_can_purge(client, served, monkeypatch):

@@ -2,11 +2,15 @@
 
 use crate::submission::{Context, Uploads, resolve_files};
 use crate::transport::Call;
-use crate::{Client, Error, Id, JobSpec, OfferedService, Result, Service};
+use crate::{Backoff, Client, Error, Id, JobSpec, OfferedService, Result, Service};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use space_model::invalid;
 use space_model::service::{Arguments, ServiceList};
+use std::time::{Duration, Instant};
+
+/// The longest wait for a service's site to reconnect, even if the server keeps restarting.
+const RECONNECTING: Duration = Duration::from_secs(15);
 
 /// One call's arguments, which have been checked, and whose files are on the server.
 #[derive(Debug, Clone)]
@@ -40,6 +44,20 @@ impl Client {
         self.ask(Call::get(&["services"])).await
     }
 
+    /// The list in which to look for this service. A server that has just started knows no service until a site has
+    /// reconnected, so this waits for that.
+    #[doc(hidden)]
+    pub async fn service_list_for(&self, title: &str, sites: &[String]) -> Result<ServiceList> {
+        let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(500)));
+        loop {
+            let list = self.service_list().await?;
+            if !list.settling || list.find(title, sites).is_ok() || began.elapsed() > RECONNECTING {
+                return Ok(list);
+            }
+            tokio::time::sleep(backoff.pause()).await;
+        }
+    }
+
     /// The services that connected sites offer to the caller.
     pub async fn services(&self) -> Result<Vec<OfferedService>> {
         Ok(self.service_list().await?.services)
@@ -47,7 +65,7 @@ impl Client {
 
     /// The service `NAME` or `NAME@VERSION`. It is refused if that could mean several.
     pub async fn service(&self, name: &str) -> Result<Service> {
-        Ok(self.service_list().await?.find(name, &[])?)
+        Ok(self.service_list_for(name, &[]).await?.find(name, &[])?)
     }
 
     /// Checks a call's arguments, which are a struct or a JSON object, and uploads its files. A file is a path from the context's

@@ -36,7 +36,7 @@ pub async fn look_up(draft: &mut Draft, uploads: &mut Uploads) -> Result<()> {
     };
     let title =
         command.application_version.as_ref().map_or(name.clone(), |version| format!("{name}@{version}"));
-    let Some(list) = uploads.services().await? else { return Ok(()) };
+    let Some(list) = uploads.services(&title, &draft.spec.requires.sites).await? else { return Ok(()) };
     let service = list.find(&title, &draft.spec.requires.sites)?;
     service.assign(&mut draft.spec);
     let given = draft.spec.command.arguments.iter().map(|word| service.input(split_argument(word)?.0));

@@ -204,11 +204,12 @@ impl Uploads {
         }
     }
 
-    /// The services on offer, which are asked for once. None without a server.
-    pub(super) async fn services(&mut self) -> Result<Option<&ServiceList>> {
-        match (&self.client, &self.services) {
-            (Some(client), None) => self.services = Some(client.service_list().await?),
-            (None, _) if !self.is_dry => {
+    /// The services on offer, which are asked for again only if this one is missing. None without a server.
+    pub(super) async fn services(&mut self, title: &str, sites: &[String]) -> Result<Option<&ServiceList>> {
+        let is_known = self.services.as_ref().is_some_and(|list| list.find(title, sites).is_ok());
+        match &self.client {
+            Some(client) if !is_known => self.services = Some(client.service_list_for(title, sites).await?),
+            None if !self.is_dry => {
                 invalid!("a service is offered through a server, and --local uses none")
             }
             _ => {}
