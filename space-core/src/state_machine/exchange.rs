@@ -10,6 +10,9 @@ use space_model::service::ServiceList;
 use space_model::spec::SharedFolders;
 use space_model::wire::{Changed, ExchangeReply, FolderSightings, Orders, Report, Stop, TakerList};
 
+/// Takers try again at least this often while their server is down, so by then they are back.
+const RECONNECTION: std::time::Duration = std::time::Duration::from_secs(10);
+
 impl Reply for ExchangeReply {}
 impl Reply for ServiceList {}
 impl Reply for TakerList {}
@@ -51,8 +54,10 @@ pub struct ListServices;
 impl Request for ListServices {
     type Reply = ServiceList;
 
-    fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
-        Ok(Some(machine.jobs.takers.services(&context.caller)))
+    fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+        let mut list = machine.jobs.takers.services(&context.caller);
+        list.settling = machine.was_used && tx.now.monotonic < RECONNECTION;
+        Ok(Some(list))
     }
 }
 

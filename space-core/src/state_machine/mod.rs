@@ -176,6 +176,8 @@ pub struct StateMachine {
     /// The records come from a backup, and no round has run on them yet.
     restored: bool,
     room: room::DiskRoom,
+    /// The space had events before it was loaded, so it may have had takers.
+    was_used: bool,
 }
 
 impl StateMachine {
@@ -184,6 +186,7 @@ impl StateMachine {
         let mut space = Space::load(tx, seed)?;
         Ok(Self {
             url: settings.url.clone(),
+            was_used: space.log.last_id() > 0,
             jobs: Jobs::load(tx, &mut space, settings.terms, settings.meters.clone())?,
             space,
             data: data::NamedData::load(tx)?,

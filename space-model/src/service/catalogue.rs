@@ -11,6 +11,8 @@ message! {
     /// The services that the caller can use, by name and version.
     pub struct ServiceList {
         pub services: Vec<OfferedService>,
+        /// The space was loaded so recently that its sites may not have reconnected yet.
+        pub settling: bool,
     }
 
     /// A service, and where it is offered.
@@ -67,7 +69,7 @@ impl ServiceList {
             };
             namesakes.iter().map(one).collect::<Vec<_>>()
         };
-        Self { services: by_title.into_values().flat_map(with_conflicts).collect() }
+        Self { settling: false, services: by_title.into_values().flat_map(with_conflicts).collect() }
     }
 
     /// The service that `NAME` or `NAME@VERSION` means at these sites, or at any. Where the sites' needs differ, it has the largest.

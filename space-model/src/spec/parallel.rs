@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Parallel {
     pub variation: String,
     pub processes: Option<u32>,
-    /// If this is set, `processes` is the minimum, and the job gets as many as its site has room for, up to this number.
+    /// If this is set, `processes` is the minimum, and the job gets the number up to this one that is expected to end first.
     #[serde(skip_serializing_if = "is_default")]
     pub max_processes: Option<u32>,
     pub processes_per_node: Option<u32>,
