@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 pub const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A round stops taking requests after this long, so that its first request is not kept waiting.
-const MAX_ROUND_INTAKE: Duration = Duration::from_millis(5);
+pub const MAX_ROUND_INTAKE: Duration = Duration::from_millis(5);
 
 pub enum Message {
     Call(Box<Call>, Replier),

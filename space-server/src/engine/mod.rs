@@ -5,6 +5,8 @@ mod committer;
 mod fair_queue;
 mod instance;
 mod signals;
+#[cfg(test)]
+mod tests;
 
 pub use signals::Signals;
 
