@@ -120,7 +120,7 @@ fn a_database_of_a_later_version_is_refused_untouched() {
     let (mut world, postgres) = (world_with_backups(), Postgres::new());
     let (url, sql) = (postgres.url("postgres"), |statement: &str| postgres.sql("postgres", statement));
     let tables = || sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1");
-    world.sh(&format!("space-server --store {url} restore - <later")).ends(2, "backup has format 2");
+    world.sh(&format!("space-server --store {url} restore - <later")).ends(2, "backup has format 3");
     assert_eq!(tables(), "");
 
     world.sh(&format!("space-server --store {url} restore ours")).ok();
@@ -143,8 +143,8 @@ fn a_database_of_a_later_version_is_refused_untouched() {
         ("SELECT", "version 99"),
         ("INSERT INTO jobspace_settings VALUES ('restoring', '')", "version 99"),
         (
-            "DELETE FROM jobspace_migrations WHERE version = 99; UPDATE jobspace_migrations SET format = 2",
-            "format 2",
+            "DELETE FROM jobspace_migrations WHERE version = 99; UPDATE jobspace_migrations SET format = 3",
+            "format 3",
         ),
     ] {
         sql(change);

@@ -123,7 +123,7 @@ pub fn contents(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
     paths.map(|path| (path.clone(), fs::read(path).ok())).collect()
 }
 
-/// Leaves the backup `ours`, and the same as `later` under the first line of format 2. The server is gone.
+/// Leaves the backup `ours`, and the same as `later` under the first line of format 3. The server is gone.
 pub fn world_with_backups() -> World {
     let mut world = World::new();
     world.client().put_bytes("a file").unwrap();
@@ -132,7 +132,7 @@ pub fn world_with_backups() -> World {
     let ours = fs::read(world.path("ours")).unwrap();
     world.write(
         "later",
-        [&b"jobspace backup 2"[..], ours.strip_prefix(b"jobspace backup 1").unwrap()].concat(),
+        [&b"jobspace backup 3"[..], ours.strip_prefix(b"jobspace backup 2").unwrap()].concat(),
     );
     world
 }
@@ -169,7 +169,7 @@ fn a_backup_of_a_later_format_is_refused_before_anything_is_written() {
     let before = contents(&world.path(""));
     for way in ["check later", "check - <later", "restore later", "restore - <later"] {
         for folder in ["new", "unfinished"] {
-            world.sh(&format!("space-server --data {folder} {way}")).ends(2, "backup has format 2");
+            world.sh(&format!("space-server --data {folder} {way}")).ends(2, "backup has format 3");
             assert!(contents(&world.path("")) == before, "{way}");
         }
     }

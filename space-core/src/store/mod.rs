@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The version of the record format in backups and in PostgreSQL.
-pub const FORMAT: u32 = 1;
+/// The version of the record format in backups and in PostgreSQL. Format 2 only adds tables and fields, so records of format 1
+/// are read as they are. But a reader of format 1 would skip the additions, and so run jobs wrongly.
+pub const FORMAT: u32 = 2;
 
 /// The error for data in a format that this version cannot read.
 pub fn other_format(what: impl std::fmt::Display, format: &str, latest: u32) -> Error {

@@ -13,7 +13,7 @@ pub struct Folder {
     _lock: File,
 }
 
-/// The format version of the whole data folder. Format 1 differs only in that it never splits a value into pieces.
+/// The format version of the whole data folder. Format 1 has records of format 1, and never splits a value into pieces.
 const FORMAT: u32 = 2;
 /// Every version must keep this file where it is.
 const FORMAT_FILE: &str = "store/format";

@@ -88,12 +88,12 @@ fn array<const N: usize>(source: &mut impl Read) -> Result<[u8; N]> {
 pub struct Reader<R>(Hashing<io::BufReader<R>>);
 
 impl<R: Read> Reader<R> {
-    /// Reads the first line, and fails unless it starts a backup of this format.
+    /// Reads the first line, and fails unless it starts a backup of this format or an earlier one.
     pub fn new(source: R) -> Result<Self> {
         let (mut source, mut line) = (io::BufReader::with_capacity(1 << 18, source), Vec::new());
         source.by_ref().take(40).read_until(b'\n', &mut line).map_err(unreadable)?;
         match String::from_utf8_lossy(&line).trim_end().strip_prefix(MAGIC) {
-            Some(format) if format.parse() == Ok(FORMAT) => {}
+            Some(format) if matches!(format.parse(), Ok(1..=FORMAT)) => {}
             Some(format) => return Err(other_format("this backup", format, FORMAT)),
             None => refuse!(
                 Invalid,

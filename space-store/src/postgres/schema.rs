@@ -29,12 +29,12 @@ const VERSIONS: &str = "
     SELECT pg_advisory_xact_lock(hashtext(current_schema() || ' jobspace'), 0);
     CREATE TABLE IF NOT EXISTS jobspace_migrations (version integer PRIMARY KEY, format integer NOT NULL);";
 
-/// The number of applied migrations. Fails if the tables are of a later version, or the records of another format.
+/// The number of applied migrations. Fails if the tables or the records are of a later version.
 pub async fn version(connection: &mut Connection) -> Result<usize> {
     let sql = "SELECT version, format FROM jobspace_migrations ORDER BY 1 DESC LIMIT 1";
     let Some(latest) = connection.query(sql, &[]).await?.pop() else { return Ok(0) };
     let (version, format) = (column::<i32>(&latest, 0)?, column::<i32>(&latest, 1)?);
-    if format != FORMAT as i32 {
+    if !(1..=FORMAT as i32).contains(&format) {
         return Err(other_format("the database", &format.to_string(), FORMAT));
     } else if version as usize > MIGRATIONS.len() {
         refuse!(
