@@ -18,6 +18,7 @@ use std::sync::Arc;
 const CACHED_PAGES: NonZero<usize> = NonZero::new(64).unwrap();
 
 const PAGES_AHEAD: usize = 16;
+const PAGES_BEHIND: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredPage {
@@ -38,9 +39,15 @@ pub struct Description {
     pub written: Option<Written>,
 }
 
+struct DecodedPage {
+    stored: StoredPage,
+    /// Each description is one job, so a job's description is found without counting.
+    is_flat: bool,
+}
+
 /// A cache of recently read pages.
 pub struct Pages {
-    decoded: LruCache<(u64, usize), Arc<StoredPage>>,
+    decoded: LruCache<(u64, usize), Arc<DecodedPage>>,
     /// Pages that were read ahead. To get one page, the store has to unpack many of its neighbours anyway.
     ahead: Vec<(Key, Bytes)>,
 }
@@ -60,10 +67,14 @@ impl Batch {
 }
 
 impl Pages {
-    fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<StoredPage>> {
-        if let Some(stored) = self.decoded.get(&(batch, page)) {
-            return Ok(stored.clone());
+    fn get(&mut self, tx: &Tx<'_>, batch: u64, page: usize) -> Result<Arc<DecodedPage>> {
+        if let Some(decoded) = self.decoded.get(&(batch, page)) {
+            return Ok(decoded.clone());
         }
+        // Jobs mostly start in order. Freeing the pages behind them soon lets the next one reuse memory that is still cached.
+        page.checked_sub(PAGES_BEHIND)
+            .filter(|_| self.decoded.contains(&(batch, page - 1)))
+            .map(|passed| self.decoded.pop(&(batch, passed)));
         let key = page_key(Table::Page, batch, page);
         let find = |ahead: &[(Key, Bytes)]| {
             ahead.iter().find(|(other, _)| *other == key).map(|(_, bytes)| decode(bytes))
@@ -75,9 +86,11 @@ impl Pages {
             self.ahead =
                 tx.committed().scan(&(key.clone()..page_key(Table::Page, batch + 1, 0)), PAGES_AHEAD)?;
         }
-        let stored: Arc<StoredPage> = Arc::new(find(&self.ahead).unwrap_or_else(|| tx.require(&key))?);
-        self.decoded.put((batch, page), stored.clone());
-        Ok(stored)
+        let stored: StoredPage = find(&self.ahead).unwrap_or_else(|| tx.require(&key))?;
+        let decoded =
+            Arc::new(DecodedPage { is_flat: stored.page.jobs.iter().all(|spec| spec.count() == 1), stored });
+        self.decoded.put((batch, page), decoded.clone());
+        Ok(decoded)
     }
 
     /// All of a batch's descriptions, with their values listed in them again.
@@ -95,7 +108,7 @@ impl Pages {
             Ok(())
         };
         for (page, extent) in batch.extents.iter().enumerate() {
-            let stored = self.get(tx, batch.id, page)?;
+            let stored = &self.get(tx, batch.id, page)?.stored;
             admit(stored.page.weight())?;
             values.extend_from_slice(&stored.page.values);
             for mut spec in stored.page.jobs.iter().cloned() {
@@ -123,8 +136,10 @@ impl Pages {
     ) -> Result<Description> {
         let index = batch.index(rank);
         let (page, mut position) = batch.locate(index - 1, |extent| extent.jobs);
-        let (stored, first_value) = (self.get(tx, batch.id, page)?, batch.extents[page].first_value);
-        for (number, spec) in stored.page.jobs.iter().enumerate() {
+        let (decoded, first_value) = (self.get(tx, batch.id, page)?, batch.extents[page].first_value);
+        let (stored, skipped) =
+            (&decoded.stored, if decoded.is_flat { std::mem::take(&mut position) } else { 0 });
+        for (number, spec) in stored.page.jobs.iter().enumerate().skip(skipped as usize) {
             if let Some(rest) = position.checked_sub(spec.count()) {
                 position = rest;
                 continue;
@@ -133,6 +148,7 @@ impl Pages {
             let bindings = spec.bindings(position, in_step, &mut |value| {
                 let (page, position) = batch.locate(first_value + value, |extent| extent.values);
                 self.get(tx, batch.id, page)?
+                    .stored
                     .page
                     .values
                     .get(position as usize)
