@@ -121,6 +121,7 @@ const PARTS: &[Part] = &[
     ("simulate", simulate::run),
     ("montage", workflows::montage),
     ("chain", workflows::chain),
+    ("long-chain", workflows::long_chain),
     ("barrier", workflows::barrier),
     ("kept", placement::kept),
     ("sizes", placement::sizes),

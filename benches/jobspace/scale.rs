@@ -87,6 +87,13 @@ pub fn restart(size: Size) {
     if hq.is_some() {
         verdict(&format!("times HyperQueue's {}", theirs.shown()), ours.median() / theirs.median(), ..=1.0);
     }
+    // Most of the first figure is buffers and caches, which have a fixed size.
+    let [before, after] = [jobs, 3 * jobs].map(|more| {
+        world.client().submit([sweep(more)]).unwrap();
+        finish_jobs(&world, more);
+        memory(&world)
+    });
+    verdict("bytes for each further finished job", (after - before) / (3 * jobs) as f64, ..=40.0);
 }
 
 /// Returns the seconds that the jobs took, and the server's memory for each taker.

@@ -50,8 +50,8 @@ fn chain_of(length: u64) -> String {
 }
 
 pub fn chain(size: Size) {
-    let (world, [mut ours, mut shell, mut long]) = (World::new(), <[Samples; 3]>::default());
-    let (_taker, links, many) = (world.taker("t", &["--cpus", "2"]), size.of(1000, 5), size.of(100_000, 20));
+    let (world, [mut ours, mut shell]) = (World::new(), <[Samples; 2]>::default());
+    let (_taker, links) = (world.taker("t", &["--cpus", "2"]), size.of(1000, 5));
     world.write("chain.toml", chain_of(links));
     for _ in 0..size.of(7, 1) {
         ours.time(|| world.sh("space run chain.toml").ok());
@@ -59,6 +59,11 @@ pub fn chain(size: Size) {
     }
     println!("  a chain of {links}: {}; a shell loop {}", ours.shown(), shell.shown());
     verdict("times the loop", ours.median() / shell.median(), ..=2.0);
+}
+
+pub fn long_chain(size: Size) {
+    let (world, mut long, many) = (World::new(), Samples::default(), size.of(100_000, 20));
+    let _taker = world.taker("t", &["--cpus", "2"]);
     world.write("chain.toml", chain_of(many));
     long.time(|| world.sh("space run chain.toml").ends(0, &format!("{many} succeeded")));
     let memory = world.server.as_ref().and_then(|server| server.memory("VmHWM")).unwrap();
