@@ -6,12 +6,16 @@ use bytes::{Buf, BufMut, Bytes};
 /// Stands in for the value's length to mark a deletion.
 const DELETED: u32 = u32::MAX;
 
-/// Appends the space's number and then, for each change, the key's length, the value's length, the key and the value.
-pub fn pack(space: u32, changes: &Changes, bytes: &mut Vec<u8>) {
+pub fn packed_size(changes: &Changes) -> usize {
     let size = |(key, value): (&Key, &Option<Bytes>)| {
         8 + key.as_bytes().len() + value.as_ref().map_or(0, Bytes::len)
     };
-    bytes.reserve(4 + changes.iter().map(size).sum::<usize>());
+    4 + changes.iter().map(size).sum::<usize>()
+}
+
+/// Appends the space's number and then, for each change, the key's length, the value's length, the key and the value.
+pub fn pack(space: u32, changes: &Changes, bytes: &mut Vec<u8>) {
+    bytes.reserve(packed_size(changes));
     bytes.put_u32_le(space);
     for (key, value) in changes {
         bytes.put_u32_le(key.as_bytes().len() as u32);

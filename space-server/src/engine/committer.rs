@@ -66,7 +66,12 @@ impl Committer {
     }
 
     /// Call this only after a successful [`Self::wait`].
-    pub fn start(&mut self, commit: PendingCommit, replies: Replies, tasks: Vec<BackgroundTask>) {
+    pub fn start(
+        &mut self,
+        commit: PendingCommit,
+        replies: Replies,
+        tasks: Vec<BackgroundTask>,
+    ) -> Result<()> {
         self.thread = self.thread.take().or_else(Thread::start);
         let unsent = match &self.thread {
             Some(thread) => thread.commits.send((commit, replies)).err().map(|unsent| unsent.0),
@@ -76,6 +81,7 @@ impl Committer {
             Some((commit, replies)) => self.conclude(finish(commit, replies), tasks),
             None => self.under_way = Some(tasks),
         }
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn conclude(&mut self, outcome: Outcome, tasks: Vec<BackgroundTask>) {

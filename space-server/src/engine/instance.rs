@@ -89,9 +89,10 @@ impl Instance {
     ) -> Result<Vec<BackgroundTask>> {
         let began = Instant::now();
         let more = std::iter::from_fn(|| {
-            let inbox = inbox.as_mut().filter(|_| began.elapsed() < MAX_ROUND_INTAKE)?;
+            // The limit also keeps a request from being applied at a time long before it came, after a slow sync.
+            let mut next = || inbox.as_mut().filter(|_| began.elapsed() < MAX_ROUND_INTAKE)?.try_next();
             // This round cannot be committed before the last one is, and what arrives until then may as well join it.
-            inbox.try_next().or_else(|| self.committer.wait().ok().and_then(|()| inbox.try_next()))
+            next().or_else(|| self.committer.wait().ok().and_then(|()| next()))
         });
         let inputs = first.into_iter().chain(more).filter_map(|message| match message {
             Message::Call(call, replier)
@@ -140,7 +141,7 @@ impl Instance {
                     let _timer = timer;
                     commit()
                 };
-                self.committer.start(Box::new(timed), replies, tasks)
+                self.committer.start(Box::new(timed), replies, tasks)?
             }
             None => {
                 send_replies(replies);

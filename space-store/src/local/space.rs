@@ -2,6 +2,7 @@
 
 use super::locking::lock;
 use super::{Local, Writer};
+use crate::packing::packed_size;
 use crate::{Changes, Key, Limit, Room, Store, Table, decode, encode};
 use bytes::Bytes;
 use space_core::error::{Result, refuse};
@@ -102,8 +103,8 @@ impl Store for SpaceStore {
     }
 
     fn room(&self, wanted: u64) -> Room {
-        // The disk does not show yet what the commit under way will take.
-        self.database.room(wanted + self.pending_bytes.load(Relaxed))
+        // The disk does not show yet what the commit under way will take, in the journal and for its merge.
+        self.database.room(wanted + 3 * self.pending_bytes.load(Relaxed))
     }
 
     fn is_busy(&self) -> bool {
@@ -123,7 +124,7 @@ impl Store for SpaceStore {
     }
 
     fn begin_commit(&self, epoch: u64, changes: Changes) -> Result<Option<PendingCommit>> {
-        self.pending_bytes.store(changes.values().flatten().map(|value| value.len() as u64).sum(), Relaxed);
+        self.pending_bytes.store(packed_size(&changes) as u64, Relaxed);
         *self.pending_mut() = changes;
         let store = self.clone();
         Ok(Some(Box::new(move || store.finish_commit(epoch))))
