@@ -188,7 +188,7 @@ fn with_advice(failure: Failure, record: &Record, store: &Store, is_cut_short: b
         ),
         // All that is left to fail with this status is saving.
         None if failure.exit == Exit::Usage => format!(
-            "the results are kept for {KEPT_DAYS} days; to save them again, add --resume, with --overwrite or another --into"
+            "the results are kept for {KEPT_DAYS} days; to save them again, add --resume, with a new --into, or the same and --overwrite"
         ),
         None => format!("to go on, add --resume to this command within {KEPT_DAYS} days"),
     };

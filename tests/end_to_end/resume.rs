@@ -149,7 +149,7 @@ fn resuming_replaces_no_file_that_a_failed_try_has_not_saved() {
     world.write("mine", "precious");
     run("").ends(1, "1 failed");
     world.write("fixed", "");
-    run("--resume").ends(2, "add --resume, with --overwrite or another --into");
+    run("--resume").ends(2, "add --resume, with a new --into, or the same and --overwrite");
     assert_eq!((&*world.read("mine"), world.path("junk").exists()), ("precious", false));
     run("--resume --overwrite").ok();
     assert_eq!(world.read("mine"), "new\n");

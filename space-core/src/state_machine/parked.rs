@@ -81,3 +81,46 @@ impl StateMachine {
         self.closing = Some(refusal);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Call, Exchange, Input, Settings};
+    use super::*;
+    use crate::caller::Caller;
+    use crate::store::{Now, memory::MemoryStore};
+    use space_model::wire::Report;
+    use std::time::Duration;
+
+    struct Wait;
+
+    impl Request for Wait {
+        type Reply = ();
+
+        fn apply(self, machine: &mut StateMachine, _: &mut Tx<'_>, context: &Context) -> Answer<Self> {
+            machine.retry_on(Topic::Job(0), context, self)
+        }
+    }
+
+    fn call(ticket: Ticket, request: impl Request) -> Input {
+        Input::Call(Call::new(ticket, Caller::admin(), None, Duration::from_secs(9), request).into())
+    }
+
+    fn poll(ticket: Ticket) -> Input {
+        let (name, incarnation) = (ticket.to_string(), ticket.to_string());
+        let (offer, holding) = (Some(Default::default()), Some(Vec::new()));
+        let report = Report { name, incarnation, number: 1, offer, holding, ..Report::default() };
+        call(ticket, Exchange { reports: vec![report], relay: None })
+    }
+
+    #[test]
+    fn takers_and_other_waiting_requests_leave_each_other_room() {
+        let (store, most) = (MemoryStore::default(), limits::WAITERS as Ticket);
+        let tx = || Tx::new(&store, Now::default());
+        let mut machine = StateMachine::load(&tx(), &Settings::default(), [0; 32]).unwrap();
+        let waits = (1..=most + 1).map(|ticket| call(ticket, Wait));
+        let inputs = [poll(0)].into_iter().chain(waits).chain([poll(most + 2)]);
+        let replies = machine.round(tx(), inputs).unwrap().replies;
+        let answered: Vec<_> = replies.iter().map(|(ticket, reply)| (*ticket, reply.is_ok())).collect();
+        assert_eq!(answered, [(most + 1, false)]);
+    }
+}
