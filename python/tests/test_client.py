@@ -1,6 +1,7 @@
 """Commands, files, workflows and tuples."""
 
 import datetime
+import contextlib
 import os
 import pty
 import signal
@@ -95,11 +96,19 @@ def test_ctrl_c_interrupts_a_wait(served, wait):
 
 
 def test_progress_shows_in_a_terminal_and_functions_travel_from_a_notebook(client, world):
-    code = "import jobspace; jobspace.Client().submit(['sleep', '1.5'], range='1-2').wait()"
+    # On a busy machine the jobs could end within the bar's delay, however long they sleep.
+    code = "import jobspace._progress; jobspace._progress.DELAY_SECONDS = 0\n"
+    code += "jobspace.Client().submit(['true'], range='1-2').wait()"
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "80", "rows", "24"], stdin=theirs, check=True)
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)
-    assert b"2/2" in os.read(ours, 9999)
+    os.close(theirs)
+    shown = b""
+    # Once all is read, a closed terminal gives an error.
+    with contextlib.suppress(OSError):
+        while piece := os.read(ours, 9999):
+            shown += piece
+    assert b"2/2" in shown
     cells = [code, "def f(x): return 2 * x", "with jobspace.Executor() as pool: print(list(pool.map(f, [1, 2])))"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": world.folder}}).execute()

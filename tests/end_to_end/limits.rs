@@ -188,7 +188,8 @@ fn only_refusal(limit: usize, ask: impl Fn(usize) -> Answer + Sync) -> Answer {
 #[test]
 #[ignore = "takes a minute"]
 fn each_count_is_refused_just_beyond_its_limit() {
-    let world = capped("");
+    // On a busy machine, the first takers would be lost before the last have joined.
+    let world = capped("--lease 1h");
     let (admin, ann) = (Caller::admin(&world), Caller::new(&world, "ann", "user"));
     world.sh("space quota set ann --rate 1000000").ok();
     let part = json!({ "pages": [{ "jobs": [{ "executable": "x" }] }] });
