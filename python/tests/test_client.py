@@ -1,7 +1,7 @@
 """Commands, files, workflows and tuples."""
 
-import datetime
 import contextlib
+import datetime
 import os
 import pty
 import signal
