@@ -237,6 +237,7 @@ def test_results_stay_right_and_memory_levels_off_while_processes_are_killed(wor
         # The store gives back its disk space only in large steps, so that is shown but not asserted.
         del soak.samples["data folder", "MB on disk"]
         for (name, measure), sixths in soak.samples.items():
-            before, last = map(statistics.median, sixths[-2:])
+            # Between neighbouring sixths, even steady growth would stay within the allowance.
+            before, last = map(statistics.median, (sixths[-3], sixths[-1]))
             allowed = max(before * GROWTH, before + SPARE_FILES if measure == "open files" else 0)
             assert last <= allowed, f"{name} has grown from {before} to {last} {measure}"
