@@ -40,8 +40,6 @@ pub enum FolderState {
 impl Folder {
     fn open(path: &Path, is_reusable: bool) -> io::Result<Self> {
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        // Updating the access time would cost more than listing it. Only a folder's owner may turn that off.
-        let flags = if is_reusable { flags | OFlags::NOATIME } else { flags };
         let handle = rustix::fs::open(path, flags, Mode::empty())?;
         Ok(Self { path: path.into(), inode: rustix::fs::fstat(&handle)?.st_ino, handle, is_reusable })
     }
