@@ -92,6 +92,16 @@ def test_a_service_is_found_once_its_site_is_back_after_a_restart(client, served
     assert client.service("area")(width=2, height=3).result() == {"area": 6}
 
 
+def test_a_call_over_rest_waits_for_its_site_after_a_restart(client, served):
+    access, taker = tomllib.loads(served.read("share/jobspace/access.toml")), served.processes[-1]
+    taker.send_signal(signal.SIGSTOP)
+    served.start_server()
+    threading.Timer(1, taker.send_signal, [signal.SIGCONT]).start()
+    with httpx.Client(headers={"authorization": f"Bearer {access['token']}"}, trust_env=False, timeout=120) as http:
+        answer = http.post(f"{access['url']}/v1/spaces/main/services/area/call", json={"width": 2, "height": 3})
+    assert answer.json() == {"area": 6}
+
+
 def test_steady_calls_leave_batches_that_retention_can_purge(client, served, monkeypatch):
     monkeypatch.setattr("jobspace._service_calls.BATCH_CALLS", 4)
     monkeypatch.setattr("jobspace._service_calls.BATCH_SECONDS", 0)

@@ -22,8 +22,15 @@ impl Authorized<can::View> {
 }
 
 impl Authorized<can::Submit> {
+    /// A space that was just loaded knows no service until a site has reconnected, so this waits for that.
     pub async fn service(&self, title: &str, sites: &[String]) -> Result<Service> {
-        Ok(self.ask(ListServices).await?.find(title, sites)?)
+        loop {
+            let list = self.ask(ListServices).await?;
+            match list.find(title, sites) {
+                Err(_) if list.settling => tokio::time::sleep(std::time::Duration::from_millis(250)).await,
+                found => return Ok(found?),
+            }
+        }
     }
 
     /// The source that `job:ID/PATH` or `data:NAME` stands for. Any other stands for itself.
