@@ -96,19 +96,22 @@ def test_ctrl_c_interrupts_a_wait(served, wait):
 
 
 def test_progress_shows_in_a_terminal_and_functions_travel_from_a_notebook(client, world):
-    # On a busy machine the jobs could end within the bar's delay, however long they sleep.
-    code = "import jobspace._progress; jobspace._progress.DELAY_SECONDS = 0\n"
-    code += "jobspace.Client().submit(['true'], range='1-2').wait()"
+    gate = f"until test -e {world.folder}/go; do sleep 0.05; done"
+    code = f"import jobspace; jobspace.Client().submit({gate!r}, shell=True, range='1-2').wait()"
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "80", "rows", "24"], stdin=theirs, check=True)
-    subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)
+    script = subprocess.Popen([sys.executable, "-c", code], stderr=theirs)
     os.close(theirs)
     shown = b""
     # Once all is read, a closed terminal gives an error.
     with contextlib.suppress(OSError):
         while piece := os.read(ours, 9999):
             shown += piece
-    assert b"2/2" in shown
+            if b"0/2" in shown:
+                world.write("go", "")
+    assert script.wait() == 0 and b"2/2" in shown
+    # Now the jobs end at once, and so within the bar's delay.
+    code = f"import jobspace._progress; jobspace._progress.DELAY_SECONDS = 0\n{code}"
     cells = [code, "def f(x): return 2 * x", "with jobspace.Executor() as pool: print(list(pool.map(f, [1, 2])))"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": world.folder}}).execute()
