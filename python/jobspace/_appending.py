@@ -38,12 +38,19 @@ class Appender:
         self.batches: list[_native.Batch] = []
 
     def batch_for(self, settings: Settings) -> _native.Batch:
-        if settings.batch_options not in self._open:
-            batch = settings.template.open()
-            self.batches.append(batch)
-            self._on_open(batch)
-            self._open.setdefault(settings.batch_options, batch)
-        return self._open[settings.batch_options]
+        if known := self.current(settings):
+            return known
+        batch = settings.template.open()
+        self.batches.append(batch)
+        self._on_open(batch)
+        return self._open.setdefault(settings.batch_options, batch)
+
+    def current(self, settings: Settings) -> _native.Batch | None:
+        return self._open.get(settings.batch_options)
+
+    def leave(self, settings: Settings) -> None:
+        """Has the next calls with these settings go to a new batch."""
+        self._open.pop(settings.batch_options, None)
 
     def append(self, calls: list[Call]) -> _native.Batch:
         """Gives each call its batch and index. The calls must have the same batch options."""
@@ -73,11 +80,11 @@ class Appender:
         return batch
 
     def _drop_if_closed(self, settings: Settings) -> None:
-        batch, is_open = self._open.get(settings.batch_options), False
+        batch, is_open = self.current(settings), False
         with contextlib.suppress(Error):
             is_open = batch is not None and json.loads(batch.status(None, 0)).get("open", False)
         if not is_open:
-            self._open.pop(settings.batch_options, None)
+            self.leave(settings)
 
     def close(self) -> None:
         """Closes the batches, and removes those that have stayed empty."""

@@ -62,6 +62,10 @@ class Pending:
         with self.lock:
             return {call for call in self.futures if call.batch is batch and call.state is state}
 
+    def has_unfinished(self, batch: _native.Batch) -> bool:
+        with self.lock:
+            return any(call.batch is batch and call.state is State.SENT for call in self.futures)
+
     def calls(self) -> list[Call]:
         with self.lock:
             return list(self.futures)

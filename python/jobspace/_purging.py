@@ -45,9 +45,12 @@ class Purger:
 
     def __init__(self) -> None:
         self._dropped: Dropped = {}
+        # By the number of their batch.
+        self.purged = collections.Counter[int]()
         # Unlike an event, this kind of queue may be used by a finalizer.
         self._end: queue.SimpleQueue[None] = queue.SimpleQueue()
-        thread = threading.Thread(target=_purge, args=(self._dropped, self._end), name="jobspace-purger", daemon=True)
+        arguments = self._dropped, self.purged, self._end
+        thread = threading.Thread(target=_purge, args=arguments, name="jobspace-purger", daemon=True)
         _threads[thread] = self._end
         weakref.finalize(self, self._end.put, None)
         thread.start()
@@ -60,6 +63,7 @@ class Purger:
 
     def keep(self, batch: _native.Batch) -> None:
         self._dropped.pop(batch, None)
+        self.purged.pop(batch.number, None)
 
     def stop(self) -> None:
         """Purges nothing more."""
@@ -67,7 +71,7 @@ class Purger:
         self._end.put(None)
 
 
-def _purge(dropped: Dropped, end: "queue.SimpleQueue[None]") -> None:
+def _purge(dropped: Dropped, purged: collections.Counter[int], end: "queue.SimpleQueue[None]") -> None:
     while True:
         with contextlib.suppress(queue.Empty):
             end.get(timeout=PAUSE_SECONDS)
@@ -77,7 +81,7 @@ def _purge(dropped: Dropped, end: "queue.SimpleQueue[None]") -> None:
                 # What cannot be purged now goes with its batch.
                 with contextlib.suppress(Error):
                     if batch in dropped and end.empty():
-                        batch.change("purge", span)
+                        purged[batch.number] += batch.change("purge", span)
     for batch in list(dropped):
         with contextlib.suppress(Error):
             batch.change("purge", None)

@@ -45,6 +45,11 @@ class Receiver:
             self.purger.add(batch)
         self._pending.start_thread(self._follow, batch, 0)
 
+    def remove(self, batch: _native.Batch) -> None:
+        self._own.remove(batch)
+        if self.purger:
+            self.purger.keep(batch)
+
     def _follow(self, batch: _native.Batch, cursor: int) -> None:
         pending = self._pending
         problem: Exception = CallFailed("its job was purged before its result was read")
@@ -141,7 +146,7 @@ class Receiver:
         pending = self._pending
         with pending.lock:
             pending.broken = pending.broken or error
-        for batch in self._own if not self._local else ():
+        for batch in list(self._own) if not self._local else ():
             with contextlib.suppress(Error):
                 batch.change("cancel", None)
         for call in pending.calls():

@@ -12,6 +12,7 @@ from ._pending import Pending
 from ._programs import LocalServer
 from ._purging import spans
 from ._receiving import Receiver
+from ._rotation import Rotation
 from .errors import Error
 
 
@@ -29,10 +30,12 @@ class Sender:
         local: LocalServer | None,
     ) -> None:
         self._pending, self._appender, self._receiver, self._earlier = pending, appender, receiver, earlier
-        self._local = local
+        self._local, self._rotation = local, Rotation(pending, appender, receiver)
 
     def run(self) -> None:
         while (calls := self._pending.next_to_send()) is not None:
+            if calls:
+                self._rotation.before_sending(calls[0].settings)
             self._send(self._adopt(calls, self._earlier) if self._earlier else calls)
             # A call holds the futures among its arguments.
             del calls

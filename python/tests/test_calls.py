@@ -243,6 +243,41 @@ def test_a_job_is_purged_with_its_future_and_its_files_are_sent_again(remote, wo
     until("the batch is gone", lambda: not world.space("status"))
 
 
+@pytest.mark.parametrize("max_workers", [None, 1])
+def test_a_long_lived_executor_leaves_only_the_batches_that_futures_need(served, monkeypatch, max_workers):
+    def batches():
+        return sorted(batch["batch"] for batch in served.space("status"))
+
+    def call_until_batch(number):
+        until("a new batch begins", lambda: pool.submit(len, os.urandom(50_000)).result() and batches()[-1] >= number)
+
+    monkeypatch.setattr("jobspace._rotation.PURGED_CALLS", 1)
+    monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)
+    served.start_server("--retain", "1s")
+    served.taker()
+    with jobspace.Executor(max_workers) as pool:
+        kept = pool.submit(bytes, 100_000)
+        call_until_batch(5)
+        assert batches()[0] == 1 and 2 not in batches()
+        assert kept.result() == bytes(100_000)
+        del kept
+        call_until_batch(8)
+        assert 1 not in batches()
+
+
+def test_an_executor_keeps_to_max_workers_by_staying_in_a_batch_with_unfinished_calls(served, monkeypatch):
+    monkeypatch.setattr("jobspace._rotation.PURGED_CALLS", 0)
+    monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)
+    with jobspace.Executor(1) as pool:
+        first = pool.submit(abs, -1)
+        until("it is sent", lambda: first.job_id)
+        second = pool.submit(abs, -2)
+        until("it is sent", lambda: second.job_id)
+        served.taker()
+        assert (first.result(), second.result()) == (1, 2)
+        assert first.job_id.split(".")[0] == second.job_id.split(".")[0]
+
+
 def test_files_that_calls_write_are_saved_and_no_other_call_sees_them(remote, world):
     def write(number):
         found = os.listdir()
