@@ -6,4 +6,5 @@ pub mod batch_system;
 pub mod pages;
 pub mod postgres;
 pub mod relay;
+mod watchdog;
 pub mod world;

@@ -1,5 +1,6 @@
 //! A folder with a server, takers and the `space` command.
 
+use crate::watchdog::Watchdog;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use space_client::Access;
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
 pub const REPOSITORY: &str = PACKAGE.split_at(PACKAGE.len() - "/tests/support".len()).0;
 
-/// A command that takes longer fails its test, which would otherwise keep the whole run from ending.
+/// A command that takes longer fails its test, before the watchdog would end the whole run.
 const HUNG: Duration = Duration::from_secs(600);
 
 /// Returns as soon as `probe` finds something. For states that no request can wait for.
@@ -188,6 +189,7 @@ pub struct World {
     /// The option that names its database.
     pub store: Option<String>,
     folder: tempfile::TempDir,
+    _watchdog: Watchdog,
 }
 
 impl World {
@@ -197,7 +199,9 @@ impl World {
             fs::create_dir(folder.path().join(name)).unwrap();
         }
         let store = STORES.with_borrow(|stores| stores.as_ref().map(|new| format!("--store={}", new())));
-        Self { server: None, address: own_address(), env: Vec::new(), store, folder }
+        let here = folder.path().join("here");
+        let _watchdog = Watchdog::new(move || ends_of_logs(&here));
+        Self { server: None, address: own_address(), env: Vec::new(), store, folder, _watchdog }
     }
 
     pub fn new() -> Self {
@@ -415,18 +419,23 @@ impl World {
     }
 }
 
+fn ends_of_logs(folder: &Path) -> String {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let end = |log: PathBuf| {
+        let text = fs::read_to_string(&log).unwrap_or_default();
+        format!(
+            "--- {}\n{}\n",
+            log.display(),
+            &text[text.floor_char_boundary(text.len().saturating_sub(2000))..]
+        )
+    };
+    files.filter(|path| path.extension().is_some_and(|ending| ending == "log")).map(end).collect()
+}
+
 impl Drop for World {
     fn drop(&mut self) {
-        let logs = fs::read_dir(self.path("")).into_iter().flatten().flatten().map(|entry| entry.path());
-        for log in logs
-            .filter(|path| std::thread::panicking() && path.extension().is_some_and(|ending| ending == "log"))
-        {
-            let text = fs::read_to_string(&log).unwrap_or_default();
-            println!(
-                "--- {}\n{}",
-                log.display(),
-                &text[text.floor_char_boundary(text.len().saturating_sub(2000))..]
-            );
+        if std::thread::panicking() {
+            print!("{}", ends_of_logs(&self.path("")));
         }
     }
 }
