@@ -186,18 +186,17 @@ fn reexec(address: Option<SocketAddr>) -> std::io::Error {
 }
 
 async fn serve(config: Config) -> Result {
-    let mut interruptions = signals::interruptions()?;
+    let (mut interruptions, mut is_stopping) = (signals::interruptions()?, false);
     let (error, exit, address) = match Server::start(config).await {
         Err(error) => (error, Exit::Usage, None),
         Ok(server) => {
             let address = server.address();
-            let Err(error) = server.serve(async { _ = interruptions.next().await }).await else {
-                return Ok(());
-            };
+            let stop = async { is_stopping = interruptions.next().await.is_some() };
+            let Err(error) = server.serve(stop).await else { return Ok(()) };
             (error, Exit::Server, Some(address))
         }
     };
-    if error.may_work_after_restart() {
+    if error.may_work_after_restart() && !is_stopping {
         tracing::error!("{error}; trying again");
         if tokio::time::timeout(PAUSE, interruptions.next()).await.is_err() {
             tracing::error!("the server cannot start anew: {}", reexec(address));

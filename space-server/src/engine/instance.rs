@@ -5,7 +5,7 @@ use super::fair_queue::FairQueue;
 use foldhash::HashMap;
 use space_core::error::{Error, Result};
 use space_core::meters::Meters;
-use space_core::state_machine::{BackgroundTask, Call, Class, Input, Round, Settings, StateMachine};
+use space_core::state_machine::{Call, Class, Input, Round, Settings, StateMachine};
 use space_core::tuples::Ticket;
 use space_store::{Now, Store, Tx};
 
@@ -80,13 +80,13 @@ impl Instance {
         if self.machine.has_leases() { idle.min(STALL_CHECK_INTERVAL) } else { idle }
     }
 
-    /// Applies `first` and what waits in `inbox`, and commits. Returns the background tasks that have work.
+    /// Applies `first` and what waits in `inbox`, and commits. The committer gathers the background tasks that have work.
     pub fn round(
         &mut self,
         first: Option<Message>,
         mut inbox: Option<&mut FairQueue<Message>>,
         meters: &Meters,
-    ) -> Result<Vec<BackgroundTask>> {
+    ) -> Result<()> {
         let began = Instant::now();
         let more = std::iter::from_fn(|| {
             // The limit also keeps a request from being applied at a time long before it came, after a slow sync.
@@ -148,6 +148,6 @@ impl Instance {
                 self.committer.tasks.extend(tasks);
             }
         }
-        Ok(std::mem::take(&mut self.committer.tasks))
+        Ok(())
     }
 }

@@ -78,7 +78,8 @@ impl SharedEngine {
         let outcome = outcome.map_err(|error| instance.committer.wait().err().unwrap_or(error));
         let outcome = outcome.map_err(|error| prefer_fencing_error(&*instance.store, instance.epoch, error));
         *self.busy_since() = None;
-        for &background_task in outcome.iter().flatten() {
+        // A commit that has ended has its tasks done, even if the round after it has failed.
+        for background_task in instance.committer.tasks.drain(..) {
             self.background_tasks[background_task as usize].store(true, Ordering::Relaxed);
             self.signals.background_tasks[background_task as usize].notify_one();
         }
