@@ -4,7 +4,6 @@ use crate::callers::{Answer, Caller};
 use crate::servers::{Servers, on_postgres};
 use rustix::process::Signal;
 use serde_json::json;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use test_support::world::{World, until};
 
 #[test]
@@ -117,14 +116,12 @@ fn no_server_accepts_the_old_token_whether_it_ran_was_frozen_or_was_down() {
     assert_replaced(&servers, &old);
 
     // The servers' own secret changes too, which must not get another user's forwarded requests refused.
-    let (ann, is_over) = (servers.world.enrol("ann", "--role user"), AtomicBool::new(false));
+    let ann = servers.world.enrol("ann", "--role user");
     std::thread::scope(|scope| {
         let replacing = scope.spawn(|| {
-            let ran = servers.world.sh("for n in 1 2 3 4 5; do space token replace-admin || exit; done");
-            is_over.store(true, SeqCst);
-            ran.ok()
+            servers.world.sh("for n in 1 2 3 4 5; do space token replace-admin || exit; done").ok()
         });
-        while !is_over.load(SeqCst) {
+        while !replacing.is_finished() {
             (0..3).for_each(|number| assert!(matches!(status(&servers, number, &ann), 200 | 503)));
         }
         assert_replaced(&servers, replacing.join().unwrap().lines().nth(3).unwrap());

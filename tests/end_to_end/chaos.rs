@@ -5,6 +5,7 @@
 use rustix::process::{Signal, kill_process};
 use space_client::{Axis, JobInfo, JobSpec, Range};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use test_support::relay::Relay;
@@ -26,7 +27,7 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
         |world: &mut World| world.start_server_as(world.command("space-server").args(LEASE).envs(often));
     start_server(&mut world);
     let (relays, client, finished) =
-        ([(); 3].map(|()| Relay::to(&world)), world.client(), AtomicUsize::new(0));
+        ([(); 3].map(|()| Relay::to(&world)), world.client(), Arc::new(AtomicUsize::new(0)));
     let start_taker = |world: &World, number: usize| {
         let (name, access) = (format!("t{number}"), &relays[number].access);
         world.spawn(
@@ -43,8 +44,10 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
     );
     let sweep = JobSpec::shell(code).sweep(Axis::range("", Range::new(1, (jobs / BATCHES) as i64, 1)));
     let (mut counts, mut heals) = (BTreeMap::<_, usize>::new(), [Instant::now(); 3]);
-    let seen: Vec<Vec<JobInfo>> = std::thread::scope(|scope| {
-        let owner = scope.spawn(|| {
+    // A scope would join this thread after a failure too, when it waits for a dead server.
+    let owner = std::thread::spawn({
+        let (client, finished) = (client.clone(), finished.clone());
+        move || {
             let run = |_| {
                 let results = client.results(client.submit([sweep.clone()]).unwrap().batch, 0);
                 results
@@ -53,41 +56,40 @@ pub fn no_job_is_lost_and_none_gets_two_results() {
                     .collect()
             };
             (0..BATCHES).map(run).collect()
-        });
-        let mut wait_for = |jobs: usize, cut: Option<(usize, u64)>| {
-            cut.into_iter()
-                .for_each(|(number, millis)| heals[number] = Instant::now() + Duration::from_millis(millis));
-            until("more jobs finish", || {
-                relays
-                    .iter()
-                    .zip(heals)
-                    .for_each(|(relay, heals)| relay.cut.store(Instant::now() < heals, SeqCst));
-                (finished.load(SeqCst) >= jobs || owner.is_finished()).then_some(())
-            })
-        };
-        for kill in 1..=kills {
-            let cut = (kill % 3 == 0).then(|| (random.usize(..3), random.u64(100..4000)));
-            wait_for(kill * jobs / (kills + 2), cut);
-            // Beside each other kill, since a spawner's death shows only in the moment after a job's end.
-            let spawners = takers.iter().flatten().flat_map(|taker| taker.children()).collect::<Vec<_>>();
-            let killed = random.choice(spawners).is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok());
-            *counts.entry("kills of spawners").or_default() += usize::from(killed);
-            wait_for(kill * jobs / (kills + 2) + jobs / (kills + 2) / 2, None);
-            let victim = random.usize(..5);
-            match takers.get_mut(victim) {
-                Some(taker) => {
-                    drop(taker.take());
-                    *taker = Some(start_taker(&world, victim));
-                }
-                None => start_server(&mut world),
-            }
-            *counts.entry(if victim < 3 { "kills of takers" } else { "kills of the server" }).or_default() +=
-                1;
-            *counts.entry("cut links").or_default() += usize::from(cut.is_some());
         }
-        wait_for(jobs, None);
-        owner.join().unwrap()
     });
+    let mut wait_for = |jobs: usize, cut: Option<(usize, u64)>| {
+        cut.into_iter()
+            .for_each(|(number, millis)| heals[number] = Instant::now() + Duration::from_millis(millis));
+        until("more jobs finish", || {
+            relays
+                .iter()
+                .zip(heals)
+                .for_each(|(relay, heals)| relay.cut.store(Instant::now() < heals, SeqCst));
+            (finished.load(SeqCst) >= jobs || owner.is_finished()).then_some(())
+        })
+    };
+    for kill in 1..=kills {
+        let cut = (kill % 3 == 0).then(|| (random.usize(..3), random.u64(100..4000)));
+        wait_for(kill * jobs / (kills + 2), cut);
+        // Beside each other kill, since a spawner's death shows only in the moment after a job's end.
+        let spawners = takers.iter().flatten().flat_map(|taker| taker.children()).collect::<Vec<_>>();
+        let killed = random.choice(spawners).is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok());
+        *counts.entry("kills of spawners").or_default() += usize::from(killed);
+        wait_for(kill * jobs / (kills + 2) + jobs / (kills + 2) / 2, None);
+        let victim = random.usize(..5);
+        match takers.get_mut(victim) {
+            Some(taker) => {
+                drop(taker.take());
+                *taker = Some(start_taker(&world, victim));
+            }
+            None => start_server(&mut world),
+        }
+        *counts.entry(if victim < 3 { "kills of takers" } else { "kills of the server" }).or_default() += 1;
+        *counts.entry("cut links").or_default() += usize::from(cut.is_some());
+    }
+    wait_for(jobs, None);
+    let seen: Vec<Vec<JobInfo>> = owner.join().unwrap();
     start_server(&mut world);
     for (batch, seen) in (1..).zip(&seen) {
         assert!(

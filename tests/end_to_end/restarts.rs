@@ -92,7 +92,7 @@ pub fn a_late_report_changes_nothing() {
     let note = |file| format!("echo x >>{}", world.path(file).display());
     client
         .submit([JobSpec::shell(format!(
-            "{}; [ $SPACE_ATTEMPT = 2 ] && echo second && exit; {}; {}; exit 1",
+            "{}; [ -n \"$IS_SECOND\" ] && echo second && exit; {}; {}; exit 1",
             note("begun"),
             world.gate("go"),
             note("ended")
@@ -100,8 +100,9 @@ pub fn a_late_report_changes_nothing() {
         .unwrap();
     world.words("begun", 1);
     relay.cut.store(true, SeqCst);
-    let _second = world.taker("second", &[]);
-    client.wait(1).unwrap();
+    // On a busy machine it can lose a lease too, so the job goes by its taker and not by its attempt.
+    let _second = world.site("second", "env.IS_SECOND = '1'");
+    world.sh("space wait 1").ok();
     world.write("go", "");
     world.words("ended", 1);
     relay.cut.store(false, SeqCst);

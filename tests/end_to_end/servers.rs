@@ -4,7 +4,8 @@ use space_client::blocking::Client;
 use space_client::{Access, Axis, JobInfo, JobSpec, Range};
 use space_model::wire::AccessFile;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use test_support::postgres::Postgres;
 use test_support::world::{Process, STORES, World, own_address, until};
 
@@ -116,14 +117,6 @@ impl Servers {
     /// Runs batches all through the faults, which get a function that returns once a whole further batch has run.
     /// One job runs, and one client waits for it, from before the first fault until after the last.
     pub fn under_load(mut self, faults: impl FnOnce(&mut Self, &dyn Fn())) {
-        struct End<'a>(&'a AtomicBool);
-
-        impl Drop for End<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, SeqCst);
-            }
-        }
-
         let (client, world) = (self.client().with_patience(std::time::Duration::from_secs(100)), &self.world);
         let _takers = ["a", "b"].map(|name| world.taker(name, &["--cpus", "3"]));
         let long = format!("{}; {}", world.note("long", "started"), world.gate("over"));
@@ -135,38 +128,37 @@ impl Servers {
             "{}; echo $SPACE_JOB_ID; [ $(({{}} % 5)) != 0 ] || seq 9999",
             world.note("runs", "$SPACE_JOB_ID")
         );
-        let (sweep, finished, is_over) = (
-            JobSpec::shell(code).sweep(Axis::range("", Range::new(1, 20, 1))),
-            AtomicUsize::new(0),
-            AtomicBool::new(false),
-        );
-        let results = |batch| Vec::from_iter(client.results(batch, 0).map(|result| result.unwrap().job));
-        let seen: Vec<Vec<JobInfo>> = std::thread::scope(|scope| {
-            let run =
-                || (!is_over.load(SeqCst)).then(|| results(client.submit([sweep.clone()]).unwrap().batch));
-            let finished = &finished;
-            let load = scope.spawn(move || {
-                std::iter::from_fn(run).inspect(|_| _ = finished.fetch_add(1, SeqCst)).collect()
-            });
-            let progress = || {
-                let wanted = finished.load(SeqCst) + 2;
-                until("further batches have run", || {
-                    (finished.load(SeqCst) >= wanted || load.is_finished()).then_some(())
-                });
-            };
-            let end = End(&is_over);
-            progress();
-            faults(&mut self, &progress);
-            progress();
-            drop(end);
-            load.join().unwrap()
+        let sweep = JobSpec::shell(code).sweep(Axis::range("", Range::new(1, 20, 1)));
+        let results = |client: &Client, batch| {
+            Vec::from_iter(client.results(batch, 0).map(|result| result.unwrap().job))
+        };
+        let finished = Arc::new(AtomicUsize::new(0));
+        // It ends once the counter is dropped. A scope would join it after a failure too, when it waits for a dead server.
+        let (counter, submitter) = (Arc::downgrade(&finished), client.clone());
+        let load = std::thread::spawn(move || {
+            let mut seen = Vec::<Vec<JobInfo>>::new();
+            while counter.upgrade().map(|finished| finished.store(seen.len(), SeqCst)).is_some() {
+                seen.push(results(&submitter, submitter.submit([sweep.clone()]).unwrap().batch));
+            }
+            seen
         });
+        let progress = || {
+            let wanted = finished.load(SeqCst) + 2;
+            until("further batches have run", || {
+                (finished.load(SeqCst) >= wanted || load.is_finished()).then_some(())
+            });
+        };
+        progress();
+        faults(&mut self, &progress);
+        progress();
+        drop(finished);
+        let seen = load.join().unwrap();
         self.world.write("over", "");
         assert_eq!((waiter.exit_code(), self.world.words("long", 1).len()), (Some(0), 1));
         assert_eq!(client.info().unwrap().jobs as usize, 1 + 20 * seen.len());
         let runs = self.world.words("runs", 20 * seen.len());
         for (batch, seen) in (2..).zip(&seen) {
-            assert!(seen.len() == 20 && results(batch) == *seen, "batch {batch} has changed");
+            assert!(seen.len() == 20 && results(&client, batch) == *seen, "batch {batch} has changed");
             for job in seen {
                 let stdout = String::from_utf8(client.bytes(job.stdout.as_ref()).unwrap()).unwrap();
                 assert!(job.succeeded() && runs.iter().filter(|id| **id == job.id).count() == 1, "{job:?}");

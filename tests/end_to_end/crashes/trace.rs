@@ -23,7 +23,7 @@ pub fn end(strace: &mut Process, signal: Signal) {
         let programs = children.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?));
         programs.for_each(|program| _ = kill_process(program, signal));
     }
-    strace.0.wait().unwrap();
+    strace.exit_code();
 }
 
 /// Paths are relative to the folder under test.

@@ -1,5 +1,6 @@
 //! Debian's PostgreSQL in a temporary folder.
 
+use crate::world::until;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -7,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 /// It refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -81,7 +81,9 @@ impl Postgres {
         let standby = Self::with(fill, "");
         self.sql("postgres", "ALTER SYSTEM SET synchronous_standby_names = '*'");
         self.sql("postgres", "SELECT pg_reload_conf()");
-        while self.sql("postgres", "SELECT sync_state FROM pg_stat_replication") != "sync" {}
+        until("the standby is synchronous", || {
+            (self.sql("postgres", "SELECT sync_state FROM pg_stat_replication") == "sync").then_some(())
+        });
         standby
     }
 
@@ -111,10 +113,10 @@ impl Postgres {
             .stderr(std::fs::File::create(&log).unwrap())
             .spawn();
         let mut process = process.unwrap();
-        while run(program("pg_isready").args(["-d", &self.url("postgres")])).is_err() {
+        until("PostgreSQL is ready", || {
             assert!(process.try_wait().unwrap().is_none(), "{}", std::fs::read_to_string(&log).unwrap());
-            std::thread::sleep(Duration::from_millis(20));
-        }
+            run(program("pg_isready").args(["-d", &self.url("postgres")])).ok()
+        });
         self.process = Some(process);
     }
 
