@@ -61,6 +61,9 @@ class Purger:
     def claim(self, batch: _native.Batch, index: int) -> Claim:
         return Claim(self, self._dropped[batch] if batch in self._dropped else collections.deque(), index)
 
+    def is_kept(self, batch: _native.Batch) -> bool:
+        return batch not in self._dropped
+
     def keep(self, batch: _native.Batch) -> None:
         self._dropped.pop(batch, None)
         self.purged.pop(batch.number, None)

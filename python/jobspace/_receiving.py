@@ -73,7 +73,9 @@ class Receiver:
                     self._stall.explain(batch)
         except Exception as error:
             problem = error
-            if self._local and not pending.is_ended:
+            # A batch whose futures are all dropped may be purged between two requests.
+            is_purged = isinstance(error, Error) and error.status == 404
+            if self._local and not pending.is_ended and not is_purged:
                 self._break(error)
         pending.await_answer(batch)
         for call in pending.of(batch, State.SENT):

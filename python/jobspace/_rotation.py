@@ -29,12 +29,15 @@ class Rotation:
         if not purger or not batch or now < self._began.setdefault(settings.batch_options, now) + PAUSE_SECONDS:
             return
         # Each batch that a future keeps doubles the size of the next, so that few are open.
-        if purger.purged[batch.number] < PURGED_CALLS << max(len(self._earlier) - 1, 0):
+        is_large = purger.purged[batch.number] >= PURGED_CALLS << max(len(self._earlier) - 1, 0)
+        # Nothing is purged from a batch with a result that could not be saved, so later calls must not join it.
+        if not is_large and not purger.is_kept(batch):
             return
         options = {word.partition("=")[0] for word in settings.batch_options}
         if options & _BATCH_WIDE or ("--max-running" in options and self._pending.has_unfinished(batch)):
             return
-        self._earlier = [*(earlier for earlier in self._earlier if not self._remove_if_empty(earlier)), batch]
+        needed = (each for each in self._earlier if not purger.is_kept(each) and not self._remove_if_empty(each))
+        self._earlier = [*needed, batch]
         self._appender.leave(settings)
         self._began[settings.batch_options] = now
 

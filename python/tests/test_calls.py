@@ -265,6 +265,18 @@ def test_a_long_lived_executor_leaves_only_the_batches_that_futures_need(served,
         assert 1 not in batches()
 
 
+def test_calls_after_a_result_that_could_not_be_saved_are_purged_again(remote, world, monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("jobspace._results.Files.save", fail)
+    assert "disk is full" in str(remote.submit(lambda: open("out", "w").close()).exception())
+    assert remote.submit(abs, -1).result() == 1
+    jobs = {1: 1, 2: 0}
+    until("the call is purged", lambda: {each["batch"]: each["jobs"] for each in world.space("status")} == jobs)
+
+
 def test_an_executor_keeps_to_max_workers_by_staying_in_a_batch_with_unfinished_calls(served, monkeypatch):
     monkeypatch.setattr("jobspace._rotation.PURGED_CALLS", 0)
     monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)
