@@ -13,7 +13,8 @@ runs() { pid=$(cat "$here/pid" 2>/dev/null) && grep -qsF "$here/access.toml" "/p
 has_joined() { grep -e 'connected to the server' -e 'keeps trying' "$here/log" | tail -n 1 | grep -q connected; };
 within() { tries=$1; shift; until "$@"; do [ $((tries -= 1)) -gt 0 ] || return; sleep 0.1; done; };
 is_gone() { if runs; then return 1; fi; };
-is_settled() { has_joined || is_gone; };
+# A process has no command line while it executes a program, so only its number tells whether a new taker lives.
+is_settled() { has_joined || ! kill -0 "$!" 2>/dev/null; };
 
 case $action in
 look)
@@ -24,13 +25,12 @@ start)
     : >"$here/log";
     setsid "$(command -v job-taker || echo "$here/job-taker")" --access "$here/access.toml" --config "$here/site.toml" "$@" </dev/null >>"$here/log" 2>&1 &
     echo $! >"$here/pid";
-    within 20 runs;
-    within 100 is_settled;
+    within 300 is_settled;
     if runs && has_joined; then echo started; exit; fi;
     said=$(last_words);
     runs && kill "$pid";
     rm -f "$here/access.toml";
-    fail "$said" ;;
+    fail "${said:-its taker has not joined, and has logged nothing}" ;;
 check)
     runs || fail "no taker runs. $(last_words)";
     has_joined || fail "its taker is cut off. $(last_words)";
