@@ -307,6 +307,10 @@ impl World {
             (self.read("server.log").matches("listening").count() > starts).then_some(())
         });
         self.server = Some(server);
+        if self.store.is_some() {
+            // It takes the space over from its predecessor only after it listens.
+            self.client().info().unwrap();
+        }
     }
 
     /// Kills the server, and has all that it has stored checked.
