@@ -5,6 +5,10 @@ use space_client::{Access, Error, Profiles};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+/// How long a command waits for a server that was started just before it, and how often it looks.
+pub const SERVER_START: Duration = Duration::from_secs(1);
+pub const PAUSE: Duration = Duration::from_millis(50);
+
 #[derive(Args, Debug, Clone)]
 #[command(next_help_heading = "Finding the server")]
 pub struct Connect {
@@ -70,9 +74,7 @@ impl Connect {
         let start = Instant::now();
         loop {
             match self.access() {
-                Err(Error::NoServer(_)) if start.elapsed() < timeout => {
-                    std::thread::sleep(Duration::from_millis(50))
-                }
+                Err(Error::NoServer(_)) if start.elapsed() < timeout => std::thread::sleep(PAUSE),
                 found => return found,
             }
         }
@@ -80,7 +82,7 @@ impl Connect {
 
     /// The client for `space`. It gives up after a minute, since an interactive user prefers an error to a long wait.
     pub fn client(&self) -> space_client::Result<space_client::Client> {
-        let access = self.access_within(Duration::from_secs(1))?;
+        let access = self.access_within(SERVER_START)?;
         Ok(space_client::Client::new(access)?.with_patience(Duration::from_secs(60)))
     }
 }

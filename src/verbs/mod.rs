@@ -53,11 +53,20 @@ const CHUNK: usize = 1000;
 
 /// Implements `space ready`. The health check needs no token, so a URL alone is enough.
 pub async fn ready(context: &Context, url: Option<String>) -> crate::failure::Result {
-    let client = match (&url, context.connect.access()) {
-        (Some(url), Err(space_client::Error::NoServer(_))) => {
-            space_client::Client::new(context.connect.adjust(space_client::Access::new(url, "")))?
+    let start = std::time::Instant::now();
+    loop {
+        let client = match (&url, context.connect.access()) {
+            (Some(url), Err(space_client::Error::NoServer(_))) => {
+                space_client::Client::new(context.connect.adjust(space_client::Access::new(url, "")))?
+            }
+            _ => context.connect.client()?,
+        };
+        match client.ready(url.as_deref()).await {
+            // A server that was started just now may have yet to listen, or to write its new URL into the access file.
+            Err(_) if start.elapsed() < crate::connect::SERVER_START => {
+                tokio::time::sleep(crate::connect::PAUSE).await
+            }
+            outcome => return Ok(outcome?),
         }
-        _ => context.connect.client()?,
-    };
-    Ok(client.ready(url.as_deref()).await?)
+    }
 }
