@@ -44,14 +44,19 @@ impl Client {
         self.ask(Call::get(&["services"])).await
     }
 
-    /// The list in which to look for this service. A server that has just started knows no service until a site has
-    /// reconnected, so this waits for that.
+    /// The list in which to look for this service.
     #[doc(hidden)]
     pub async fn service_list_for(&self, title: &str, sites: &[String]) -> Result<ServiceList> {
+        self.service_list_once(|list| list.find(title, sites).is_ok()).await
+    }
+
+    /// A server that has just started knows no service until a site has reconnected, so this waits for that.
+    #[doc(hidden)]
+    pub async fn service_list_once(&self, is_enough: impl Fn(&ServiceList) -> bool) -> Result<ServiceList> {
         let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(500)));
         loop {
             let list = self.service_list().await?;
-            if !list.settling || list.find(title, sites).is_ok() || began.elapsed() > RECONNECTING {
+            if !list.settling || is_enough(&list) || began.elapsed() > RECONNECTING {
                 return Ok(list);
             }
             tokio::time::sleep(backoff.pause()).await;
@@ -60,7 +65,7 @@ impl Client {
 
     /// The services that connected sites offer to the caller.
     pub async fn services(&self) -> Result<Vec<OfferedService>> {
-        Ok(self.service_list().await?.services)
+        Ok(self.service_list_once(|list| !list.services.is_empty()).await?.services)
     }
 
     /// The service `NAME` or `NAME@VERSION`. It is refused if that could mean several.

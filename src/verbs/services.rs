@@ -5,7 +5,7 @@ use crate::failure::Result;
 use crate::terminal::{Table, printable};
 use clap::Args;
 use space_client::{Field, OfferedService};
-use space_model::service::split_version;
+use space_model::service::{ServiceList, split_version};
 use space_model::units::{format_duration, format_size, seconds};
 use std::collections::BTreeSet;
 
@@ -57,7 +57,11 @@ fn described(OfferedService { service, sites, conflicts }: &OfferedService) -> V
 
 impl Services {
     pub async fn run(self, context: &mut Context) -> Result {
-        let list = context.connect.client()?.service_list().await?;
+        let is_wanted = |list: &ServiceList| match &self.name {
+            Some(title) => list.find(title, &[]).is_ok(),
+            None => !list.services.is_empty(),
+        };
+        let list = context.connect.client()?.service_list_once(is_wanted).await?;
         let mut services = list.services.clone();
         if let Some(title) = &self.name {
             let (name, version) = split_version(title);

@@ -9,19 +9,25 @@ use crate::blocking::{blocking, blocking_if_large};
 use space_core::error::{Result, refuse};
 use space_core::jobs::{Append, BatchFilter, PreparedPage, Upload};
 use space_core::state_machine::{
-    AbandonUpload, CloseBatch, ExplainWaiting, GetStatus, ListBatches, ListServices, ListSteps,
+    AbandonUpload, CloseBatch, ExplainWaiting, GetStatus, ListBatches, ListSteps,
 };
 use space_core::tuples::check_priority;
 use space_model::id::{Id, check_name};
 use space_model::limits;
 use space_model::page::Page;
 use space_model::wire::{BatchList, BatchStatus, Close, Part, StepList, Summaries, SummaryQuery, Why};
+use std::collections::BTreeSet;
 
 impl Admission {
     /// Packs a whole batch into one part, after checking its calls of services. Returns the warnings too.
     pub async fn pack(&self, mut submission: Submission) -> Result<(Part, Vec<String>)> {
-        let calls = submission.all_specs().any(|(spec, _)| spec.command.service.is_some());
-        let services = if calls { self.ask(ListServices).await? } else { Default::default() };
+        let calls =
+            submission.all_specs().map(|(spec, _)| &spec.command).filter(|command| command.service.is_some());
+        let called = Vec::from_iter(BTreeSet::from_iter(
+            calls.map(|command| command.application.as_deref().unwrap_or_default()),
+        ));
+        let services =
+            if called.is_empty() { Default::default() } else { self.services_with(&called, &[]).await? };
         blocking(move || {
             submission.all_specs().try_for_each(|(spec, fans_out)| services.resolve(spec, fans_out))?;
             submission.into_part()

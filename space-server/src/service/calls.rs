@@ -1,6 +1,6 @@
 //! Lists the services that sites offer, and calls them.
 
-use super::admission::{Authorized, Idempotency};
+use super::admission::{Admission, Authorized, Idempotency};
 use super::downloads::Download;
 use super::permission::can;
 use super::{Submission, call_rows};
@@ -14,23 +14,33 @@ use space_model::spec::{JobSpec, Source};
 use space_model::wire::{BatchStatus, Calls, Descriptions, Part};
 use space_model::{Invalid, limits};
 use std::collections::HashMap;
+use std::time::Duration;
+
+/// How often a space that was just loaded is asked for its services.
+const PAUSE: Duration = Duration::from_millis(250);
+
+impl Admission {
+    /// A space that was just loaded knows no service until a site has reconnected, so this waits for those that are wanted.
+    pub(super) async fn services_with(&self, titles: &[&str], sites: &[String]) -> Result<ServiceList> {
+        loop {
+            let list = self.ask(ListServices).await?;
+            if !list.settling || titles.iter().all(|title| list.find(title, sites).is_ok()) {
+                return Ok(list);
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
 
 impl Authorized<can::View> {
-    pub async fn services(&self) -> Result<ServiceList> {
-        self.ask(ListServices).await
+    pub async fn services(&self, wanted: &[&str], sites: &[String]) -> Result<ServiceList> {
+        self.services_with(wanted, sites).await
     }
 }
 
 impl Authorized<can::Submit> {
-    /// A space that was just loaded knows no service until a site has reconnected, so this waits for that.
     pub async fn service(&self, title: &str, sites: &[String]) -> Result<Service> {
-        loop {
-            let list = self.ask(ListServices).await?;
-            match list.find(title, sites) {
-                Err(_) if list.settling => tokio::time::sleep(std::time::Duration::from_millis(250)).await,
-                found => return Ok(found?),
-            }
-        }
+        Ok(self.services_with(&[title], sites).await?.find(title, sites)?)
     }
 
     /// The source that `job:ID/PATH` or `data:NAME` stands for. Any other stands for itself.

@@ -15,11 +15,12 @@ fn sites(request: &HttpRequest) -> Vec<String> {
 }
 
 pub async fn list(caller: Authorized<can::View>, _: HttpRequest) -> Result<Response> {
-    render::json(StatusCode::OK, &caller.services().await?)
+    render::json(StatusCode::OK, &caller.services(&[], &[]).await?)
 }
 
 pub async fn document(caller: Authorized<can::View>, request: HttpRequest) -> Result<Response> {
-    let service = caller.services().await?.find(request.segment(NAME), &sites(&request))?;
+    let (title, sites) = (request.segment(NAME), sites(&request));
+    let service = caller.services(&[title], &sites).await?.find(title, &sites)?;
     render::json(StatusCode::OK, &service_document::of(&service, request.segment(SPACE)))
 }
 
