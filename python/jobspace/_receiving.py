@@ -33,6 +33,8 @@ class Receiver:
         self._connection, self._pending, self._earlier, self._local = connection, pending, earlier, local
         self._files, self._stall = _results.Files(connection), Stall()
         self._own: list[_native.Batch] = []
+        # Why no more results are read from a batch.
+        self.problems: dict[_native.Batch, Exception] = {}
         self.purger = None if earlier else Purger()
         # The values that are still on the server.
         self.remote_values: weakref.WeakSet[_results.Stored] = weakref.WeakSet()
@@ -47,12 +49,13 @@ class Receiver:
 
     def remove(self, batch: _native.Batch) -> None:
         self._own.remove(batch)
+        self.problems.pop(batch, None)
         if self.purger:
             self.purger.keep(batch)
 
     def _follow(self, batch: _native.Batch, cursor: int) -> None:
         pending = self._pending
-        problem: Exception = CallFailed("its job was purged before its result was read")
+        problem: Exception = CallFailed("its job is gone: it was purged, or the server was restored from a backup")
         try:
             # The calls that had no result at the last pause, though all jobs were DONE.
             missing: set[Call] = set()
@@ -77,6 +80,8 @@ class Receiver:
             is_purged = isinstance(error, Error) and error.status == 404
             if self._local and not pending.is_ended and not is_purged:
                 self._break(error)
+        if batch in self._own:
+            self.problems[batch] = problem
         pending.await_answer(batch)
         for call in pending.of(batch, State.SENT):
             pending.end(call, problem)

@@ -48,6 +48,8 @@ class Sender:
     def _send(self, calls: list[Call]) -> None:
         if not calls:
             return
+        if self._appender.current(calls[0].settings) in self._receiver.problems:
+            self._appender.leave(calls[0].settings)
         try:
             batch = self._appender.append(calls)
         except Exception as error:
@@ -64,6 +66,10 @@ class Sender:
                 if call.state is State.SENDING:
                     self._mark_sent(call, batch)
                 call.release_data()
+        # Its reader may have ended just after the check above.
+        if problem := self._receiver.problems.get(batch):
+            for call in calls:
+                self._pending.end(call, problem)
 
     def _adopt(self, calls: list[Call], earlier: Earlier) -> list[Call]:
         """Returns the calls that must be submitted."""

@@ -277,6 +277,24 @@ def test_calls_after_a_result_that_could_not_be_saved_are_purged_again(remote, w
     until("the call is purged", lambda: {each["batch"]: each["jobs"] for each in world.space("status")} == jobs)
 
 
+@pytest.mark.parametrize("finished_since", [0, 1, 3])
+def test_after_a_restore_lost_calls_fail_and_new_ones_run(remote, world, finished_since):
+    kept = [remote.submit(abs, -1)]
+    kept[0].result()
+    subprocess.run(["space-server", "backup", "backup"], check=True)
+    kept += [remote.submit(abs, -2) for _ in range(finished_since)]
+    assert all(future.result() for future in kept)
+    lost = remote.submit(time.sleep, 600)
+    until("it is sent", lambda: lost.job_id)
+    world.server.kill()
+    world.server.wait()
+    os.rename("share/jobspace/store", "old")
+    subprocess.run(["space-server", "restore", "backup"], check=True)
+    world.start_server()
+    assert "restored" in str(lost.exception())
+    assert [remote.submit(abs, -number).result() for number in range(5)] == [*range(5)]
+
+
 def test_an_executor_keeps_to_max_workers_by_staying_in_a_batch_with_unfinished_calls(served, monkeypatch):
     monkeypatch.setattr("jobspace._rotation.PURGED_CALLS", 0)
     monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)

@@ -6,6 +6,7 @@ use crate::{Client, Error, Items, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use space_model::id::Id;
+use space_model::invalid;
 use space_model::job::{JobInfo, Outcome, Status};
 use space_model::page::PagePacker;
 use space_model::spec::{Goal, JobSpec};
@@ -352,7 +353,8 @@ impl Client {
 
     fn finished(&self, id: Id, order: &'static str, after: u64) -> Items<Finished> {
         // The first page does not wait, so that the batch is identified before a restore can replace it.
-        paged((self.clone(), id, after, SHORTEST_WAIT), move |(mut client, id, after, wait)| async move {
+        paged((self.clone(), id, after, None), move |(mut client, id, after, restored)| async move {
+            let wait = if restored.is_some() { POLL } else { SHORTEST_WAIT };
             let id = client.resolve(id).await?;
             let call = Call::get(&["batches", &id.to_string(), "results"])
                 .with("order", Some(order))
@@ -366,13 +368,18 @@ impl Client {
             }
             let page = client.check_same_batch(&id, reply, |page: &Results| page.created)?;
             client.batch_created = client.batch_created.or(page.created);
+            if order == "finishing" && after > 0 && restored.is_some_and(|known| known != page.restored) {
+                invalid!(
+                    "the server was restored from a backup, so the results of batch {id} have another order; read them anew"
+                );
+            }
             let jobs = page
                 .cursors
                 .into_iter()
                 .zip(page.jobs)
                 .map(|(cursor, job)| Finished { cursor, job })
                 .collect();
-            Ok((jobs, (!page.complete).then_some((client, id, page.cursor, POLL))))
+            Ok((jobs, (!page.complete).then_some((client, id, page.cursor, Some(page.restored)))))
         })
     }
 

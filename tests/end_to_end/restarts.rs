@@ -310,6 +310,33 @@ fn a_wait_across_a_restore_keeps_to_its_own_batch() {
 }
 
 #[test]
+fn a_restore_fails_a_pipe_that_has_lost_jobs_and_a_reader_in_finishing_order() {
+    let mut world = World::new();
+    let (taker, client) = (world.taker("t", &["--cpus", "4"]), world.client());
+    let feed = format!("echo 1; {}; echo 2; {}; echo 3", world.gate("saved"), world.gate("restored"));
+    let line = format!("({feed}) | space run --each-line - --shell -- '{}; echo {{}}'", world.gate("go"));
+    let mut run =
+        world.spawn(world.command("sh").args(["-c", &line]).stdout(std::process::Stdio::null()), "run.log");
+    let await_jobs =
+        |jobs| until("jobs arrive", || client.status(1).ok().filter(|status| status.jobs == jobs));
+    await_jobs(1);
+    client.submit((1..=2).map(|_| JobSpec::program("true").tag("never"))).unwrap();
+    world.sh("space-server backup backup && touch saved && space cancel 2.1").ok();
+    await_jobs(2);
+    let mut results = client.results(2, 0);
+    assert_eq!(results.next().unwrap().unwrap().job.index, 1);
+
+    drop(taker);
+    world.server = None;
+    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
+    world.start_server(&[]);
+    world.sh("space cancel 2.2 && space cancel 2.1 && touch restored go").ok();
+    let _taker = world.taker("t", &["--cpus", "4"]);
+    assert!(results.next().unwrap().unwrap_err().to_string().contains("restored from a backup"));
+    assert!(run.exit_code() != Some(0) && world.read("run.log").contains("restored from a backup"));
+}
+
+#[test]
 fn the_client_s_wait_fails_when_its_number_names_another_batch() {
     let mut world = World::new();
     let client = world.client();

@@ -89,11 +89,15 @@ impl Jobs {
     }
 
     /// Runs after a restore. Drops expired attempts so that no old token can be revived, and holds at-most-once
-    /// jobs, since they may have run after the backup.
+    /// jobs, since they may have run after the backup. Streams are cut short, since they may have lost jobs.
     pub fn recover_after_restore(&mut self, tx: &mut Tx<'_>, space: &mut Space) -> Result<()> {
         for (rank, live) in self.table.live.iter_mut().filter(|(_, live)| !live.lapsed.is_empty()) {
             live.lapsed.clear();
             tx.put(live.key(*rank), live)?;
+        }
+        while let Some((_, stream)) = self.streams.next_due() {
+            let reason = "the server was restored from a backup, so jobs may be missing";
+            self.close(tx, space, stream, Some((Outcome::Failed, reason.into())))?;
         }
         let mut doubtful = Vec::new();
         for batch in self.table.batches.values() {

@@ -66,6 +66,8 @@ use std::time::Duration;
 const PER_ROUND: usize = 64;
 /// The setting that marks a space as just restored.
 pub const RESTORED: &str = "restored";
+/// The setting with the time of the first round after the latest restore.
+const RESTORED_AT: &str = "restored_at";
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -175,6 +177,7 @@ pub struct StateMachine {
     closing: Option<Error>,
     /// The records come from a backup, and no round has run on them yet.
     restored: bool,
+    restored_at: Option<jiff::Timestamp>,
     room: room::DiskRoom,
     /// The space had events before it was loaded, so it may have had takers.
     was_used: bool,
@@ -200,6 +203,7 @@ impl StateMachine {
             replies: Vec::new(),
             closing: None,
             restored: tx.setting(RESTORED)?,
+            restored_at: tx.setting(RESTORED_AT)?,
             room: room::DiskRoom::default(),
         })
     }

@@ -265,7 +265,7 @@ impl Request for ListResults {
             return machine.retry_on(page.topic, context, self);
         }
         page.jobs.iter_mut().for_each(|job| job.restrict_to(&context.caller));
-        Ok(Some(page))
+        Ok(Some(ResultPage { restored: machine.restored_at, ..page }))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Runs one round: first timers, then the new requests, then the parked ones.
 
 use super::room::Growth;
-use super::{AnyReply, Call, PER_ROUND, RESTORED, StateMachine};
+use super::{AnyReply, Call, PER_ROUND, RESTORED, RESTORED_AT, StateMachine};
 use crate::effect::{BackgroundTask, Effect};
 use crate::error::{Error, Result};
 use crate::jobs::{Jobs, Topic, Walk};
@@ -84,6 +84,8 @@ impl StateMachine {
         if std::mem::take(&mut self.restored) {
             self.release_all(tx)?;
             self.jobs.recover_after_restore(tx, &mut self.space)?;
+            self.restored_at = Some(tx.now.wall);
+            tx.set(RESTORED_AT, &self.restored_at)?;
             tx.set(RESTORED, &false)?;
         }
         for _ in 0..16 * PER_ROUND {

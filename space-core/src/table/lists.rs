@@ -44,6 +44,8 @@ pub struct ResultPage {
     pub topic: Topic,
     /// When the batch was created.
     pub created: Timestamp,
+    /// When the space was last restored from a backup.
+    pub restored: Option<Timestamp>,
 }
 
 fn size(selection: &Selection) -> u64 {
@@ -124,7 +126,7 @@ impl JobTable {
         if after > known {
             refuse!(
                 Invalid,
-                "the cursor {after} lies beyond the {known} results here; it belongs to another batch"
+                "the cursor {after} lies beyond the {known} results here; it belongs to another batch, or an older backup was restored"
             );
         }
         let rank = |cursor: u64| selection.ranks.start() + cursor;
@@ -148,6 +150,6 @@ impl JobTable {
         let complete = cursor == known
             && !selection.is_open
             && (order == Order::Index || self.last_unfinished(selection).is_none());
-        Ok(ResultPage { jobs, cursors, cursor, complete, topic, created })
+        Ok(ResultPage { jobs, cursors, cursor, complete, topic, created, restored: None })
     }
 }

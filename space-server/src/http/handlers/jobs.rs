@@ -98,7 +98,7 @@ pub async fn results(caller: Authorized<can::View>, request: HttpRequest) -> Res
         Some("index") => Order::Index,
         Some(_) => refuse!(Invalid, "order is either finishing or index"),
     };
-    let ResultPage { jobs: views, cursors, cursor, complete, created, .. } =
+    let ResultPage { jobs: views, cursors, cursor, complete, created, restored, .. } =
         caller.results(request.id()?, order, request.get(AFTER)?.unwrap_or(0), request.get(MAX)?).await?;
     let envelope = Element::new(NAMESPACE, "Results")
         .with_attribute("cursor", cursor.to_string())
@@ -109,6 +109,7 @@ pub async fn results(caller: Authorized<can::View>, request: HttpRequest) -> Res
         cursor,
         complete,
         created: Some(created),
+        restored,
     })
     .await
 }
