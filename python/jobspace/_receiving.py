@@ -80,8 +80,10 @@ class Receiver:
             is_purged = isinstance(error, Error) and error.status == 404
             if self._local and not pending.is_ended and not is_purged:
                 self._break(error)
-        if batch in self._own:
-            self.problems[batch] = problem
+        with pending.lock:
+            # A batch that rotation has removed is forgotten.
+            if self._earlier or batch in self._own:
+                self.problems[batch] = problem
         pending.await_answer(batch)
         for call in pending.of(batch, State.SENT):
             pending.end(call, problem)

@@ -74,16 +74,22 @@ class Sender:
     def _adopt(self, calls: list[Call], earlier: Earlier) -> list[Call]:
         """Returns the calls that must be submitted."""
         new, done = [], collections.defaultdict[_native.Batch, list[Call]](list)
+        # Those that run in a batch whose results are no longer read.
+        unread: list[tuple[Call, Exception]] = []
         with self._pending.lock:
             for call in calls:
                 found = earlier.take(call.token)
                 has_failed = found and found.outcome not in (None, "SUCCEEDED")
                 if not found or (has_failed and not call.settings.job.get("at_most_once")):
                     new.append(call)
+                elif not found.outcome and (problem := self._receiver.problems.get(found.batch)):
+                    unread.append((call, problem))
                 elif call.state is State.SENDING:
                     call.index, call.is_adopted = found.index, True
                     self._mark_sent(call, found.batch)
                     done[found.batch] += [call] if found.outcome else []
+        for call, problem in unread:
+            self._pending.end(call, problem)
         for batch, finished in done.items():
             for span in spans(call.index for call in finished):
                 with contextlib.suppress(Error):

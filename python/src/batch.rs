@@ -66,6 +66,8 @@ impl Batch {
     /// Returns the index of the last job.
     fn append(&self, py: Python<'_>, key: &str, jobs: &str) -> PyResult<u64> {
         let (Connection { client, runtime, .. }, jobs) = (&self.connection, from_json::<Vec<JobSpec>>(jobs)?);
+        // This fails if a restore has given the number to another batch.
+        runtime.wait(py, client.status(self.number))?;
         let added = runtime.wait(py, client.append(self.number, Some(key), jobs))?.id;
         match added.unwrap_or_default().parse().map_err(to_python)? {
             Id::Job(_, index) => Ok(index),

@@ -368,9 +368,9 @@ impl Client {
             }
             let page = client.check_same_batch(&id, reply, |page: &Results| page.created)?;
             client.batch_created = client.batch_created.or(page.created);
-            if order == "finishing" && after > 0 && restored.is_some_and(|known| known != page.restored) {
+            if after > 0 && restored.is_some_and(|known| known != page.restored) {
                 invalid!(
-                    "the server was restored from a backup, so the results of batch {id} have another order; read them anew"
+                    "the server was restored from a backup, so the results of batch {id} may differ from those read so far; read them anew"
                 );
             }
             let jobs = page

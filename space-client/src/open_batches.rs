@@ -103,7 +103,7 @@ impl OpenBatch {
         self.client.append(self.number().await?, None, jobs).await
     }
 
-    /// Declares that the batch has all its jobs.
+    /// Declares that the batch has all its jobs. It fails if the batch was cut short meanwhile.
     pub async fn close(self) -> Result<BatchStatus> {
         self.client.close_with(self.number().await?.into(), None, true).await
     }

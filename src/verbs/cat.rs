@@ -96,6 +96,8 @@ impl Cat {
                 total = count_beyond(client, &all, total).await?;
             }
             if index >= first.index + total {
+                // This fails if a restore has taken jobs away that were printed.
+                results.try_next().await?;
                 break;
             }
             // `shown` is the number of the attempt being printed, and the count of its bytes printed so far.

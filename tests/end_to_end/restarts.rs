@@ -337,6 +337,28 @@ fn a_restore_fails_a_pipe_that_has_lost_jobs_and_a_reader_in_finishing_order() {
 }
 
 #[test]
+fn a_stream_that_has_lost_its_last_job_in_a_restore_is_complete_for_nobody() {
+    let mut world = World::new();
+    let (_taker, runtime) = (world.taker("t", &[]), tokio::runtime::Runtime::new().unwrap());
+    let client =
+        space_client::Client::new(Access::from_file(world.data().join("access.toml")).unwrap()).unwrap();
+    let stream = runtime.block_on(client.stream(&Default::default())).unwrap();
+    let append = |word| runtime.block_on(stream.append([JobSpec::program("echo").arg(word)])).unwrap();
+    append("kept");
+    world.sh("space wait 1.1 && space-server backup backup").ok();
+    append("lost");
+    let out = std::fs::File::create(world.path("out")).unwrap();
+    let mut cat = world.spawn(world.command("space").args(["cat", "--follow", "1"]).stdout(out), "cat.log");
+    world.words("out", 2);
+
+    world.server = None;
+    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
+    world.start_server(&[]);
+    assert!(runtime.block_on(stream.close()).unwrap_err().to_string().contains("cut short"));
+    assert!(cat.exit_code() != Some(0) && world.read("cat.log").contains("restored from a backup"));
+}
+
+#[test]
 fn the_client_s_wait_fails_when_its_number_names_another_batch() {
     let mut world = World::new();
     let client = world.client();

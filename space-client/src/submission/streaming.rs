@@ -193,7 +193,11 @@ impl Feed {
         Box::pin(async {
             let Some(stream) = &mut self.0 else { return Ok(()) };
             match (stream.append_all().await, self.0.take()) {
-                (Ok(()), Some(stream)) => stream.batch.close().await.map(drop),
+                (Ok(()), Some(stream)) => match stream.batch.close().await {
+                    // It was cut short, and its last job says why.
+                    Err(error) if error.status() == Some(409) => Ok(()),
+                    closed => closed.map(drop),
+                },
                 (Err(error), Some(stream)) => stream.fail(error).await,
                 (_, None) => Ok(()),
             }

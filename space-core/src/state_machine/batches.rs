@@ -6,6 +6,7 @@ use crate::error::refuse;
 use crate::history;
 use crate::jobs::{Append, PreparedPage, Upload};
 use crate::store::Tx;
+use crate::table::Opening;
 use space_model::id::Id;
 use space_model::job::Outcome;
 use space_model::spec::Goal;
@@ -49,7 +50,8 @@ impl Request for Append {
     }
 }
 
-/// Closes an open batch, as failed if there is a reason for that. Closing it again changes nothing.
+/// Closes an open batch, as failed if there is a reason for that. Closing it again changes nothing, but a stream's
+/// owner is told if it was cut short.
 pub struct CloseBatch(pub Id, pub Close);
 
 impl Request for CloseBatch {
@@ -64,8 +66,11 @@ impl Request for CloseBatch {
                 "only {owner} or an admin can declare batch {id} complete; cancelling closes it too"
             );
         }
-        let is_stream =
-            machine.jobs.table.batch(id)?.header.rare.opening.is_some_and(|opening| opening.is_stream);
+        let Opening { is_stream, is_cut_short, .. } =
+            machine.jobs.table.batch(id)?.header.rare.opening.unwrap_or_default();
+        if is_cut_short && self.1.end_of_stream && self.1.failure.is_none() {
+            refuse!(Conflict, "batch {id} was cut short, so it may lack jobs; see `space why {id}`");
+        }
         let early = || format!("{} closed the batch before its input had ended", caller.user);
         let failure = self.1.failure.or_else(|| (is_stream && !self.1.end_of_stream).then(early));
         machine.jobs.close(tx, &mut machine.space, id, failure.map(|reason| (Outcome::Failed, reason)))?;

@@ -265,7 +265,10 @@ impl Request for ListResults {
             return machine.retry_on(page.topic, context, self);
         }
         page.jobs.iter_mut().for_each(|job| job.restrict_to(&context.caller));
-        Ok(Some(ResultPage { restored: machine.restored_at, ..page }))
+        // A restore changes the order in which jobs finish, and gives the indexes of lost appends to other jobs.
+        let was_open = machine.jobs.table.batch(selection.batch)?.header.rare.opening.is_some();
+        page.restored = machine.restored_at.filter(|_| was_open || self.order == Order::Finishing);
+        Ok(Some(page))
     }
 }
 

@@ -44,7 +44,7 @@ pub struct ResultPage {
     pub topic: Topic,
     /// When the batch was created.
     pub created: Timestamp,
-    /// When the space was last restored from a backup.
+    /// When the space was last restored from a backup, if that voids cursors of this kind.
     pub restored: Option<Timestamp>,
 }
 

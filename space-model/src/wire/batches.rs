@@ -207,7 +207,7 @@ message! {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
         #[serde(skip_serializing_if = "Option::is_none")]
         pub created: Option<Timestamp>,
-        /// When the space was last restored from a backup. A cursor in finishing order from before that is void.
+        /// When the space was last restored from a backup, if a cursor from before that is void.
         #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
         #[serde(skip_serializing_if = "Option::is_none")]
         pub restored: Option<Timestamp>,

@@ -280,6 +280,6 @@ pub async fn sbatch(words: &[String]) -> Result<i32> {
     if !options.has("wait") {
         return Ok(0);
     }
-    let results = submission.client.results(id, 0);
+    let results = submission.client.results_in_order(id, 0);
     Ok(results.try_fold(0, async |worst, finished| Ok(exit_status(&finished.job).max(worst))).await?)
 }
