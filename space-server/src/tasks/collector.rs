@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 /// All spaces are collected this often, because pins expire and failed attempts leave files without any signal.
 const ROUND: Duration = Duration::from_secs(3600);
-/// A collection reads all records, so the collector then sleeps this many times as long as it took.
+/// A collection reads all records, so the collector then sleeps this many times as long as that took. The time for removing
+/// files does not count, or each pause would leave more to remove and make the next one longer.
 const REST: u32 = 50;
 
 /// The most grants that one commit removes.
@@ -39,12 +40,13 @@ async fn forget_grants(registry: &Arc<Registry>, space: &Arc<NamedSpace>) -> Res
 }
 
 /// Removes a space's unused files. With `thorough`, it also scans the blob store for what a crash has left there.
-async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bool) -> Result<()> {
+/// Returns how long the removal took.
+async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bool) -> Result<Duration> {
     let _collecting = space.collecting.lock().await;
     let files = space.files.clone();
     let is_due = blocking(move || files.mark_candidates()).await?;
     if !is_due && !thorough {
-        return Ok(());
+        return Ok(Duration::ZERO);
     }
     space.engine.call_after_pending(GetInfo).await?;
     let files = space.files.clone();
@@ -53,10 +55,11 @@ async fn collect(registry: &Arc<Registry>, space: &Arc<NamedSpace>, thorough: bo
         let (registry, space) = (registry.clone(), space.clone());
         let remove = move || {
             let lock_files = if is_due { Some(registry.lock_files(Purpose::RemovingFiles)?) } else { None };
-            let files = space.files.remove_candidates()?;
+            let began = Instant::now();
+            let (files, took) = (space.files.remove_candidates()?, began.elapsed());
             tracing::debug!(space = space.name, files, "removed unused files");
             drop(lock_files);
-            if thorough { space.files.sweep() } else { Ok(()) }
+            if thorough { space.files.sweep().map(|()| took) } else { Ok(took) }
         };
         match blocking(remove).await {
             Err(error) if error.is_busy() => tokio::time::sleep(Duration::from_secs(1)).await,
@@ -80,6 +83,7 @@ pub async fn run(registry: &Arc<Registry>) {
     let mut next_round = Instant::now();
     loop {
         let (began, all) = (Instant::now(), next_round <= Instant::now());
+        let mut removing = Duration::ZERO;
         if all {
             next_round = began + ROUND;
         }
@@ -88,12 +92,12 @@ pub async fn run(registry: &Arc<Registry>) {
             .into_iter()
             .filter(|space| space.engine.take(BackgroundTask::FileCollection) || all)
         {
-            let collected = collect(registry, &space, all).await;
+            let collected = collect(registry, &space, all).await.map(|took| removing += took);
             if let Err(error) = collected.and(forget_grants(registry, &space).await) {
                 tracing::warn!("unused files were not removed: {error}");
             }
         }
-        tokio::time::sleep((began.elapsed() * REST).min(ROUND)).await;
+        tokio::time::sleep((began.elapsed().saturating_sub(removing) * REST).min(ROUND)).await;
         tokio::time::timeout_at(
             next_round.into(),
             registry.signals.wait_for_work(BackgroundTask::FileCollection),
