@@ -9,6 +9,8 @@ use std::path::Path;
 /// The rows per leaf, which is part of the stored format. A merge rewrites each leaf that it touches and an uncached read
 /// unpacks one, so small leaves are fast, but each leaf also costs memory. `docs/reference/performance.md` compares sizes.
 pub const LEAF_FANOUT: usize = 32;
+/// Part of the stored format too, since [`super::lost_byte`] repeats the compression.
+pub const COMPRESSION_LEVEL: i32 = 1;
 const CACHE_BYTES: usize = 16 << 20;
 
 /// When a leaf is not the one that its index expects, sled assumes a race with another thread, logs one of these messages
@@ -46,9 +48,8 @@ pub struct Handle {
 /// Removing it is safe: it holds only the leaf size, which our format fixes, and sled recreates it.
 fn remove_torn_settings(folder: &Path) -> io::Result<()> {
     let path = folder.join("durability_cookie");
-    let is_whole = |bytes: &[u8]| {
-        bytes.len() == 64 && bytes[60..] == (crc32fast::hash(&bytes[..60]) ^ 0xaf).to_le_bytes()
-    };
+    let is_whole =
+        |bytes: &[u8]| bytes.len() == 64 && bytes[60..] == super::slabs::checksum(&bytes[..60]).to_le_bytes();
     if std::fs::read(&path).is_ok_and(|bytes| !is_whole(&bytes)) {
         std::fs::remove_file(path)
     } else {
@@ -62,13 +63,12 @@ impl Handle {
             log::set_max_level(log::LevelFilter::Trace);
         }
         remove_torn_settings(folder)?;
-        super::metadata::prepare(folder)?;
         // sled's background flusher aborts the process on an I/O error.
         let mut config = sled::Config::new()
             .path(folder)
             .flush_every_ms(None)
             .cache_capacity_bytes(CACHE_BYTES)
-            .zstd_compression_level(1);
+            .zstd_compression_level(COMPRESSION_LEVEL);
         // Turn compaction off if we can. It loads all leaves that it moves into memory at once, even after mere reads.
         if super::slabs::can_punch_holes(folder) {
             config.target_heap_file_fill_ratio = 0.0;

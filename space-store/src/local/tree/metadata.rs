@@ -3,12 +3,13 @@
 //! Each file is a sequence of frames: a six-byte length, a two-byte checksum of the length, the compressed entries, and a
 //! checksum of all that.
 
-use super::slabs::Slot;
+use super::slabs::{Slot, checksum};
 use crate::disk::sync_folder;
 use bytes::Buf;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 /// The number of sled's default tree, which is the only one in use.
@@ -48,6 +49,10 @@ impl Listing {
         Ok(listing)
     }
 
+    fn last_log(mut self) -> io::Result<PathBuf> {
+        Ok(self.logs.pop_last().ok_or(io::ErrorKind::NotFound)?.1)
+    }
+
     fn log(&self, number: u64) -> PathBuf {
         self.folder.join(format!("log_{number:016x}"))
     }
@@ -84,7 +89,27 @@ fn frame(bytes: &[u8]) -> Option<&[u8]> {
         .filter(|head| head[6..] == (crc32fast::hash(&head[..6]) as u16).to_le_bytes())?;
     let end = 8 + usize::try_from(u64::from_le_bytes(*head) & 0xffff_ffff_ffff).ok()?;
     let recorded = u32::from_le_bytes(*bytes.get(end..)?.first_chunk()?);
-    (crc32fast::hash(&bytes[..end]) ^ 0xaf == recorded).then(|| &bytes[8..end])
+    (checksum(&bytes[..end]) == recorded).then(|| &bytes[8..end])
+}
+
+/// Records durably that a leaf of the default tree is now in another slot. sled must be closed, and the folder
+/// [prepared](prepare).
+pub fn append(database: &Path, object: u64, low: &[u8], slot: Slot) -> io::Result<()> {
+    let numbers = [object, DEFAULT_TREE, slot.location(), low.len() as u64].map(u64::to_le_bytes);
+    let entries = zstd::encode_all(&*[numbers.as_flattened(), low].concat(), 0)?;
+    let mut new = entries.len().to_le_bytes()[..6].to_vec();
+    new.extend((crc32fast::hash(&new) as u16).to_le_bytes());
+    new.extend(entries);
+    new.extend(checksum(&new).to_le_bytes());
+
+    let log = Listing::read(database)?.last_log()?;
+    let (bytes, mut end) = (fs::read(&log)?, 0);
+    while let Some(entries) = frame(&bytes[end..]) {
+        end += entries.len() + 12;
+    }
+    // This overwrites a tail that a crash has torn, at which sled would stop reading.
+    let file = File::options().write(true).open(log)?;
+    file.write_all_at(&new, end as u64).and_then(|()| file.sync_all())
 }
 
 /// What [`each_frame`] finds, in the order of writing.
@@ -129,36 +154,60 @@ fn each_frame(database: &Path, mut visit: impl FnMut(Found<'_>) -> io::Result<()
     Ok(())
 }
 
-/// A description of the first damage in the metadata, if there is any.
-pub fn damage(database: &Path) -> io::Result<Option<String>> {
-    let mut first = None;
-    each_frame(database, |found| {
-        if let Found::Damage(damage) = found {
-            first.get_or_insert(damage);
-        }
-        Ok(())
-    })?;
-    Ok(first)
+/// Fails at the first damage in the metadata.
+pub fn check(database: &Path) -> io::Result<()> {
+    each_frame(database, |found| match found {
+        Found::Damage(damage) => Err(io::Error::new(io::ErrorKind::InvalidData, damage)),
+        Found::Frame(_) => Ok(()),
+    })
 }
 
 /// The locations of the leaves. If the metadata is damaged, only leaves written after the damage are listed.
 #[derive(Default)]
 pub struct Metadata {
-    /// Each leaf's lowest key and its slot, in key order.
-    pub leaves: Vec<(Box<[u8]>, Slot)>,
+    /// Each leaf's lowest key, its slot and its object's number, in key order.
+    pub leaves: Vec<(Box<[u8]>, Slot, u64)>,
     /// The slots that sled uses outside the default tree.
     pub others: Vec<Slot>,
     pub damage: Vec<String>,
 }
 
 /// An object's number and, unless the object was freed, its tree, lowest key and slot.
-type Entry = (u64, Option<(u64, Box<[u8]>, Slot)>);
+pub type Entry = (u64, Option<(u64, Box<[u8]>, Slot)>);
 
 fn entry(bytes: &mut &[u8]) -> Option<Entry> {
     let mut number = || bytes.try_get_u64_le().ok();
     let (object, tree, location, length) = (number()?, number()?, number()?, number()?);
     let key = bytes.split_off(..usize::try_from(length).ok()?)?;
     Some((object, if location == 0 { None } else { Some((tree, key.into(), Slot::at(location)?)) }))
+}
+
+fn each_entry(compressed: &[u8], mut visit: impl FnMut(Entry)) -> io::Result<()> {
+    let entries = zstd::decode_all(compressed)?;
+    let mut rest = &entries[..];
+    while !rest.is_empty() {
+        visit(entry(&mut rest).ok_or(io::ErrorKind::InvalidData)?);
+    }
+    Ok(())
+}
+
+/// The end of the log that sled writes to. It stays readable when sled moves on to a new log and removes this one.
+pub struct LogEnd(File);
+
+impl LogEnd {
+    pub fn open(database: &Path) -> io::Result<Self> {
+        let mut log = File::open(Listing::read(database)?.last_log()?)?;
+        log.seek(io::SeekFrom::End(0)).map(|_| Self(log))
+    }
+
+    /// The entries of the one flush that came after [`Self::open`].
+    pub fn new_entries(mut self) -> io::Result<Vec<Entry>> {
+        let (mut bytes, mut entries) = (Vec::new(), Vec::new());
+        if self.0.read_to_end(&mut bytes)? > 0 {
+            each_entry(frame(&bytes).ok_or(io::ErrorKind::InvalidData)?, |entry| entries.push(entry))?;
+        }
+        Ok(entries)
+    }
 }
 
 impl Metadata {
@@ -170,27 +219,25 @@ impl Metadata {
                     metadata.damage.push(damage);
                     objects.clear();
                 }
-                Found::Frame(entries) => {
-                    let entries = zstd::decode_all(entries)?;
-                    let mut rest = &entries[..];
-                    while !rest.is_empty() {
-                        match entry(&mut rest).ok_or(io::ErrorKind::InvalidData)? {
-                            (object, Some(place)) => objects.insert(object, place),
-                            (object, None) => objects.remove(&object),
-                        };
-                    }
-                }
+                Found::Frame(entries) => each_entry(entries, |entry| match entry {
+                    (object, Some(place)) => _ = objects.insert(object, place),
+                    (object, None) => _ = objects.remove(&object),
+                })?,
             }
             Ok(())
         })?;
-        for (tree, key, slot) in objects.into_values() {
-            if tree == DEFAULT_TREE { metadata.leaves.push((key, slot)) } else { metadata.others.push(slot) }
+        for (object, (tree, key, slot)) in objects {
+            if tree == DEFAULT_TREE {
+                metadata.leaves.push((key, slot, object))
+            } else {
+                metadata.others.push(slot)
+            }
         }
         metadata.leaves.sort_unstable();
         Ok(metadata)
     }
 
     pub fn slots(&self) -> impl Iterator<Item = Slot> {
-        self.leaves.iter().map(|(_, slot)| *slot).chain(self.others.iter().copied())
+        self.leaves.iter().map(|(_, slot, _)| *slot).chain(self.others.iter().copied())
     }
 }

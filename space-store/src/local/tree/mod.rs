@@ -2,7 +2,10 @@
 
 mod errors;
 mod handle;
+mod leaf;
+mod lost_byte;
 mod metadata;
+mod opening;
 mod reader;
 mod records;
 mod rows;
@@ -18,7 +21,9 @@ use crate::{Key, Limit};
 use bytes::Bytes;
 use errors::{catch, failure, is_damage};
 use handle::Handle;
+use lost_byte::{Completed, Watch};
 use metadata::Metadata;
+use opening::{prepare, retry};
 use reader::Reader;
 use records::{RECENT, Recent, Records, Writer};
 use rows::Rows;
@@ -34,8 +39,6 @@ use std::time::{Duration, Instant};
 /// Opening gets slower as the store grows. If it takes longer than this, the next reopening is delayed in proportion,
 /// which bounds the share of time spent on it.
 const QUICK_OPENING: Duration = Duration::from_millis(160);
-/// How long opening is retried after a transient error.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The estimated memory of a leaf, besides the records just written to it.
 const LEAF_BYTES: usize = 2 << 10;
 /// sled caches 512 leaves whatever their size. Records of this size or more would take the cache far past its capacity.
@@ -73,6 +76,8 @@ pub struct Tree {
     /// The bytes of the records removed since free slots were last returned to the file system.
     removed: u64,
     recent: Recent,
+    /// The leaves that the last flush has cut, which the next opening stores whole.
+    completed: Vec<Completed>,
 }
 
 fn merged(rows: &dyn Rows) -> io::Result<Option<u64>> {
@@ -91,6 +96,7 @@ impl Tree {
             memory_left: 0,
             removed: 0,
             recent: Recent::new(RECENT),
+            completed: Vec::new(),
         })
     }
 
@@ -106,30 +112,17 @@ impl Tree {
         let was_open = matches!(self.source, Ok(Source::Sled(_)));
         tracing::debug!("opening sled");
         self.close();
-        let start = Instant::now();
         self.reserve.release_for(self.room_to_open());
-        // Retry if sled's background thread still holds the lock, or if connections have used up the file descriptors.
-        let passes = |error: &io::Error| {
-            start.elapsed() < OPEN_TIMEOUT
-                && (error.kind() == io::ErrorKind::WouldBlock || error.to_string().contains("(os error 24)"))
-        };
-        let open = || match metadata::damage(&self.folder) {
-            Ok(Some(damage)) => Err(io::Error::new(io::ErrorKind::InvalidData, damage)),
-            // sled's background thread may still be compacting a log, which removes files.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(io::ErrorKind::WouldBlock.into()),
-            checked => checked.and_then(|_| Handle::open(&self.folder).map(Box::new)),
+        let (completed, mut start) = (std::mem::take(&mut self.completed), Instant::now());
+        let open = || {
+            prepare(&self.folder, was_open.then_some(&completed))?;
+            start = Instant::now();
+            Handle::open(&self.folder).map(Box::new)
         };
         let opened = catch(|| {
-            loop {
-                match open() {
-                    Err(error) if passes(&error) => std::thread::sleep(Duration::from_millis(2)),
-                    // sled does not sync the directory entry of its metadata folder after creating it.
-                    Ok(handle) if !was_open => {
-                        return sync_folder(&self.folder).map(|()| Source::Sled(handle));
-                    }
-                    opened => return opened.map(Source::Sled),
-                }
-            }
+            let handle = retry(open)?;
+            // sled does not sync the directory entry of its metadata folder after creating it.
+            (!was_open).then(|| sync_folder(&self.folder)).transpose().map(|_| Source::Sled(handle))
         });
         self.source = opened.map_err(|error| failure(&self.folder, &error));
         self.source.as_ref().map_err(Error::clone)?;
@@ -242,13 +235,15 @@ impl Tree {
             if matches!(self.source, Ok(Source::Empty)) {
                 self.reopen()?;
             }
+            let watch =
+                retry(|| Watch::start(&self.folder)).map_err(|error| failure(&self.folder, &error))?;
             let (mut runs_so_far, mut memory, mut removed) = (std::mem::take(&mut self.written_runs), 0, 0);
             let mut written = |mut key: Vec<u8>, old: usize, new: usize| {
                 key.last_mut().into_iter().for_each(|last| *last >>= 4);
                 memory += (new + if runs_so_far.insert(key) { LEAF_BYTES } else { 0 }) as u64;
                 removed += old.saturating_sub(new) as u64;
             };
-            self.with_sled(|handle, recent| {
+            self.completed = self.with_sled(|handle, recent| {
                 recent.clear();
                 let mut writer = Writer { handle, written: &mut written, longest: 0, unflushed: 0 };
                 let mut runs = records::neighbours(changes);
@@ -260,10 +255,13 @@ impl Tree {
                 }
                 let position = position.filter(|_| changes.is_empty());
                 position.map(|position| handle.set(&MERGED, Some(&position.to_be_bytes()))).transpose()?;
-                handle.flush()
+                handle.flush().and_then(|()| watch.complete_from(handle))
             })?;
             (self.written_runs, self.memory_left) = (runs_so_far, self.memory_left.saturating_sub(memory));
             self.removed += removed;
+            if !self.completed.is_empty() {
+                self.reopen()?;
+            }
             if changes.is_empty() {
                 break;
             }

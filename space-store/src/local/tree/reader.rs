@@ -1,8 +1,9 @@
 //! Reads sled's files directly, because sled writes whenever it opens them and does not validate their structure.
 
+use super::leaf::Leaf;
 use super::metadata::Metadata;
 use super::rows::{Rows, Visitor};
-use super::slabs::{Leaf, Slot};
+use super::slabs::Slot;
 use bytes::Bytes;
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -32,10 +33,10 @@ impl Reader {
         let Metadata { leaves, damage, .. } = Metadata::read(folder)?;
         if let Some(damage) = damage.into_iter().next() {
             return Err(invalid(damage));
-        } else if leaves.first().is_some_and(|(low, _)| !low.is_empty()) {
+        } else if leaves.first().is_some_and(|(low, ..)| !low.is_empty()) {
             return Err(invalid(format!("{} lacks the first leaf", folder.join("metadata").display())));
         }
-        let leaves = leaves.into_iter().map(|(low, slot)| (low, Some(slot))).collect();
+        let leaves = leaves.into_iter().map(|(low, slot, _)| (low, Some(slot))).collect();
         Ok(Self { folder: folder.into(), leaves, is_lenient: false, cache: RefCell::default() })
     }
 

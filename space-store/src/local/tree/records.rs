@@ -16,7 +16,7 @@ pub const APART: u32 = 1 << 31;
 pub const PIECES: u32 = 1 << 30;
 const PIECE_BYTES: usize = 32 << 10;
 /// A row that starts with this byte holds only the number of its value's pieces. No MessagePack or UTF-8 starts with it.
-const IN_PIECES: u8 = 0xc1;
+pub const IN_PIECES: u8 = 0xc1;
 
 /// A cache of recently read bundles, whose leaves are too large to stay in sled's own cache.
 pub type Recent = lru::LruCache<Vec<u8>, Bundle>;

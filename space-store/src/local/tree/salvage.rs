@@ -65,7 +65,7 @@ fn find_leaves(
             );
         }
     }
-    for (low, slot) in metadata.leaves {
+    for (low, slot, _) in metadata.leaves {
         match slot.read(folder) {
             Ok(leaf) if leaf.low == *low => {
                 let high = leaf.high.as_deref().map(RowKey::from);

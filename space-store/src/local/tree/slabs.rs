@@ -2,7 +2,9 @@
 //!
 //! A slot has a compressed leaf, padding, the leaf's length and a checksum.
 
-use bytes::{Buf, Bytes};
+use super::leaf::Leaf;
+use super::lost_byte;
+use bytes::Buf;
 use rustix::fs::{FallocateFlags, fallocate};
 use std::fs::File;
 use std::io;
@@ -56,8 +58,24 @@ impl Slot {
         format!("{} at byte {}", path(database, self.slab).display(), self.offset())
     }
 
+    /// The location as sled's metadata has it.
+    pub fn location(self) -> u64 {
+        u64::from(self.slab + 1) << 56 | self.number
+    }
+
     /// Fails with `InvalidData` unless the slot holds an intact leaf.
     pub fn read(self, database: &Path) -> io::Result<Leaf> {
+        self.read_with(database, |leaf| {
+            Leaf::decode(zstd::decode_all(&*leaf)?.into()).ok_or_else(|| io::Error::other("it holds no leaf"))
+        })
+    }
+
+    /// Like [`Self::read`], but leaves the leaf compressed.
+    pub fn read_compressed(self, database: &Path) -> io::Result<Vec<u8>> {
+        self.read_with(database, Ok)
+    }
+
+    fn read_with<T>(self, database: &Path, decode: impl FnOnce(Vec<u8>) -> io::Result<T>) -> io::Result<T> {
         let read = || {
             let (file, size) = (File::open(path(database, self.slab))?, slot_size(self.slab));
             if file.metadata()?.len() < self.offset().saturating_add(size) {
@@ -65,8 +83,7 @@ impl Slot {
             }
             let mut slot = vec![0; size as usize];
             file.read_exact_at(&mut slot, self.offset())?;
-            let leaf = content(&slot).ok_or_else(|| io::Error::other("its checksum is wrong"))?;
-            Leaf::decode(zstd::decode_all(leaf)?.into()).ok_or_else(|| io::Error::other("it holds no leaf"))
+            decode(content(slot)?)
         };
         read().map_err(|error| {
             let kind =
@@ -76,40 +93,70 @@ impl Slot {
     }
 }
 
-fn content(slot: &[u8]) -> Option<&[u8]> {
+/// An open slab file with slots of 64 KiB or more, which have four bytes for the length.
+pub struct Slab {
+    slab: u8,
+    file: File,
+}
+
+impl Slab {
+    /// Opens the first slab whose slots have at least this size.
+    pub fn open(database: &Path, size: u64) -> io::Result<Self> {
+        let slab = (0..SLABS).take_while(|slab| slot_size(*slab) < size).count() as u8;
+        Ok(Self { slab, file: File::options().read(true).write(true).open(path(database, slab))? })
+    }
+
+    /// If the slot is in this slab and its leaf is longer than the slot has room for, returns the part that is there.
+    pub fn cut_leaf(&self, slot: Slot) -> io::Result<Option<Vec<u8>>> {
+        let (room, mut length) = (slot_size(self.slab) - 8, [0; 4]);
+        if slot.slab == self.slab {
+            self.file.read_exact_at(&mut length, slot.offset() + room)?;
+        }
+        let read = || {
+            let mut leaf = vec![0; room as usize];
+            self.file.read_exact_at(&mut leaf, slot.offset()).map(|()| leaf)
+        };
+        (u64::from(u32::from_le_bytes(length)) == room + 1).then(read).transpose()
+    }
+
+    /// Every slot that the file has, in use or not.
+    pub fn slots(&self) -> io::Result<impl Iterator<Item = Slot>> {
+        let count = self.file.metadata()?.len() / slot_size(self.slab);
+        Ok((0..count).map(|number| Slot { slab: self.slab, number }))
+    }
+
+    /// Stores a compressed leaf durably, behind all slots that are `used`. sled must be closed.
+    pub fn append(&self, leaf: &[u8], used: impl Iterator<Item = Slot>) -> io::Result<Slot> {
+        let ends = used.filter(|slot| slot.slab == self.slab).map(|slot| slot.number + 1);
+        let (slot, mut bytes) = (Slot { slab: self.slab, number: ends.max().unwrap_or(0) }, leaf.to_vec());
+        bytes.resize(slot_size(self.slab) as usize - 8, 0);
+        bytes.extend((leaf.len() as u32).to_le_bytes());
+        bytes.extend(checksum(&bytes).to_le_bytes());
+        self.file.write_all_at(&bytes, slot.offset()).and_then(|()| self.file.sync_all()).map(|()| slot)
+    }
+}
+
+/// The checksum of all of sled's files.
+pub fn checksum(bytes: &[u8]) -> u32 {
+    crc32fast::hash(bytes) ^ 0xaf
+}
+
+/// The length of a slot's leaf, and the room that the slot has for it.
+fn lengths(slot: &[u8]) -> Option<(usize, usize)> {
     let (checked, recorded) = slot.split_last_chunk()?;
     let width = [1, 2, 4].into_iter().find(|width| slot.len() >> (8 * width) == 0).unwrap_or(8);
     let (padded, mut length) = checked.split_at_checked(checked.len().checked_sub(width)?)?;
-    let content = padded.get(..usize::try_from(length.get_uint_le(width)).ok()?);
-    content.filter(|_| crc32fast::hash(checked) ^ 0xaf == u32::from_le_bytes(*recorded))
+    let length = usize::try_from(length.get_uint_le(width)).ok()?;
+    (checksum(checked) == u32::from_le_bytes(*recorded)).then_some((length, padded.len()))
 }
 
-/// The rows with keys from `low` up to `high`, which is where the next leaf starts.
-#[derive(Default)]
-pub struct Leaf {
-    pub low: Bytes,
-    pub high: Option<Bytes>,
-    pub rows: Vec<(Bytes, Bytes)>,
-    /// The number of changes since the leaf was created.
-    pub version: u64,
-    /// The leaf's size in memory, in bytes.
-    pub size: usize,
-}
-
-impl Leaf {
-    /// sled writes leaves with bincode: numbers have eight bytes, and each string or list is prefixed with its length.
-    fn decode(mut bytes: Bytes) -> Option<Self> {
-        fn string(bytes: &mut Bytes) -> Option<Bytes> {
-            let length = usize::try_from(bytes.try_get_u64_le().ok()?).ok()?;
-            (length <= bytes.len()).then(|| bytes.split_to(length))
-        }
-        let (size, bytes) = (bytes.len(), &mut bytes);
-        let low = string(bytes)?;
-        let high = if bytes.try_get_u8().ok()? == 0 { None } else { Some(string(bytes)?) };
-        let (_prefix_length, count) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u64_le().ok()?);
-        let rows = (0..count).map(|_| Some((string(bytes)?, string(bytes)?))).collect::<Option<_>>()?;
-        let (_size_in_sled, version) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u64_le().ok()?);
-        Some(Self { low, high, rows, version, size })
+fn content(mut slot: Vec<u8>) -> io::Result<Vec<u8>> {
+    let (length, room) = lengths(&slot).ok_or_else(|| io::Error::other("its checksum is wrong"))?;
+    slot.truncate(length.min(room));
+    match length.saturating_sub(room) {
+        0 => Ok(slot),
+        1 => lost_byte::complete(&slot, |_| Ok(true)),
+        _ => Err(io::Error::other("its length is wrong")),
     }
 }
 
