@@ -29,6 +29,13 @@ pub fn failure(folder: &Path, error: &io::Error) -> Error {
 
 /// Turns a panic into an error, since sled panics on some kinds of damage.
 pub fn catch<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let fault = |_| Err(io::Error::new(io::ErrorKind::InvalidData, "sled cannot use what it finds"));
+    let fault = |panic: Box<dyn std::any::Any + Send>| {
+        // sled forgets why its background thread has failed, such as a full disk, and later panics on finding it gone.
+        if panic.downcast_ref::<String>().is_some_and(|message| message.contains("log to compact to worker"))
+        {
+            return Err(io::Error::other("sled could not compact its metadata"));
+        }
+        Err(io::Error::new(io::ErrorKind::InvalidData, "sled cannot use what it finds"))
+    };
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(fault)
 }

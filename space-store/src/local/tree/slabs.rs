@@ -100,7 +100,7 @@ pub struct Slab {
 }
 
 impl Slab {
-    /// Opens the first slab whose slots have at least this size.
+    /// Opens the slab whose slots have this size.
     pub fn open(database: &Path, size: u64) -> io::Result<Self> {
         let slab = (0..SLABS).take_while(|slab| slot_size(*slab) < size).count() as u8;
         Ok(Self { slab, file: File::options().read(true).write(true).open(path(database, slab))? })
@@ -109,8 +109,9 @@ impl Slab {
     /// If the slot is in this slab and its leaf is longer than the slot has room for, returns the part that is there.
     pub fn cut_leaf(&self, slot: Slot) -> io::Result<Option<Vec<u8>>> {
         let (room, mut length) = (slot_size(self.slab) - 8, [0; 4]);
-        if slot.slab == self.slab {
-            self.file.read_exact_at(&mut length, slot.offset() + room)?;
+        if self.has(slot) {
+            // A file that is too short is damage, which is reported when the leaf is needed.
+            _ = self.file.read_at(&mut length, slot.offset() + room)?;
         }
         let read = || {
             let mut leaf = vec![0; room as usize];
@@ -119,15 +120,13 @@ impl Slab {
         (u64::from(u32::from_le_bytes(length)) == room + 1).then(read).transpose()
     }
 
-    /// Every slot that the file has, in use or not.
-    pub fn slots(&self) -> io::Result<impl Iterator<Item = Slot>> {
-        let count = self.file.metadata()?.len() / slot_size(self.slab);
-        Ok((0..count).map(|number| Slot { slab: self.slab, number }))
+    pub fn has(&self, slot: Slot) -> bool {
+        slot.slab == self.slab
     }
 
     /// Stores a compressed leaf durably, behind all slots that are `used`. sled must be closed.
     pub fn append(&self, leaf: &[u8], used: impl Iterator<Item = Slot>) -> io::Result<Slot> {
-        let ends = used.filter(|slot| slot.slab == self.slab).map(|slot| slot.number + 1);
+        let ends = used.filter(|slot| self.has(*slot)).map(|slot| slot.number + 1);
         let (slot, mut bytes) = (Slot { slab: self.slab, number: ends.max().unwrap_or(0) }, leaf.to_vec());
         bytes.resize(slot_size(self.slab) as usize - 8, 0);
         bytes.extend((leaf.len() as u32).to_le_bytes());

@@ -14,6 +14,9 @@ use std::io;
 use std::path::Path;
 
 const SLOT_SIZE: u64 = 65_536;
+const NEXT_SLOT_SIZE: u64 = 98_304;
+/// An empty frame that zstd skips. With it the leaf has another length, so sled does not cut it again when it compacts a file.
+const PADDING: [u8; 8] = [0x50, 0x2a, 0x4d, 0x18, 0, 0, 0, 0];
 
 /// A compressed leaf with its last byte, and the number of its object in sled.
 pub struct Completed {
@@ -44,6 +47,15 @@ pub fn complete(cut: &[u8], is_possible: impl Fn(&Leaf) -> io::Result<bool>) -> 
     whole.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "sled has overwritten a leaf's last byte"))
 }
 
+fn has_rows(rows: &dyn Rows, leaf: &Leaf) -> io::Result<bool> {
+    for (key, value) in &leaf.rows {
+        if rows.row(key)?.as_ref() != Some(value) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// The open files that show what the next flush writes.
 pub struct Watch {
     log: LogEnd,
@@ -55,18 +67,14 @@ impl Watch {
         Ok(Self { log: LogEnd::open(database)?, slab: Slab::open(database, SLOT_SIZE)? })
     }
 
-    /// Completes the leaves that the flush has cut. sled never drops a written leaf from memory, so `rows` are right.
+    /// Completes the leaves that the flush has cut. sled never drops a leaf from memory that it has changed, so `rows` are right.
     pub fn complete_from(self, rows: &dyn Rows) -> io::Result<Vec<Completed>> {
         let mut completed = Vec::new();
         for (object, place) in self.log.new_entries()? {
             let Some((_, low, slot)) = place else { continue };
             let Some(cut) = self.slab.cut_leaf(slot)? else { continue };
-            let is_right = |leaf: &Leaf| {
-                let is_there = |(key, value): &(Bytes, Bytes)| Ok(rows.row(key)?.as_ref() == Some(value));
-                let first_wrong = leaf.rows.iter().map(is_there).find(|found| !matches!(found, Ok(true)));
-                first_wrong.unwrap_or(Ok(*leaf.low == *low))
-            };
-            completed.push(Completed { object, leaf: complete(&cut, is_right)? });
+            let leaf = complete(&cut, |leaf| Ok(*leaf.low == *low && has_rows(rows, leaf)?))?;
+            completed.push(Completed { object, leaf });
         }
         Ok(completed)
     }
@@ -79,12 +87,9 @@ pub fn complete_all(database: &Path) -> io::Result<Vec<Completed>> {
         slab => slab?,
     };
     let mut completed = Vec::new();
-    for cut in slab.slots()? {
-        if slab.cut_leaf(cut)?.is_some()
-            && let Some((.., object)) =
-                Metadata::read(database)?.leaves.into_iter().find(|leaf| leaf.1 == cut)
-        {
-            completed.push(Completed { object, leaf: cut.read_compressed(database)? });
+    for (_, slot, object) in Metadata::read(database)?.leaves {
+        if slab.cut_leaf(slot)?.is_some() {
+            completed.push(Completed { object, leaf: slot.read_compressed(database)? });
         }
     }
     Ok(completed)
@@ -93,12 +98,15 @@ pub fn complete_all(database: &Path) -> io::Result<Vec<Completed>> {
 /// Moves each leaf into a larger slot, while sled is closed. The old slot stays in use until the new one is durable.
 pub fn store(database: &Path, completed: &[Completed]) -> io::Result<()> {
     for Completed { object, leaf } in completed {
-        let metadata = Metadata::read(database)?;
-        let (low, ..) =
+        let (metadata, larger) = (Metadata::read(database)?, Slab::open(database, NEXT_SLOT_SIZE)?);
+        let (low, old, _) =
             metadata.leaves.iter().find(|leaf| leaf.2 == *object).ok_or(io::ErrorKind::NotFound)?;
-        let slot = Slab::open(database, SLOT_SIZE + 1)?.append(leaf, metadata.slots())?;
-        metadata::append(database, *object, low, slot)?;
-        tracing::debug!("moved a leaf that sled had cut to {}", slot.show(database));
+        // An earlier try at opening may have moved it.
+        if !larger.has(*old) {
+            let slot = larger.append(&[leaf, &PADDING[..]].concat(), metadata.slots())?;
+            metadata::append(database, *object, low, slot)?;
+            tracing::debug!("moved a leaf that sled had cut to {}", slot.show(database));
+        }
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-use super::super::handle::Handle;
+use super::super::handle::{Handle, LEAF_FANOUT};
 use super::super::records::IN_PIECES;
 use super::super::slabs::Slot;
 use super::super::{Reserve, Thresholds, Tree};
@@ -35,6 +35,10 @@ fn is_cut(database: &Path) -> bool {
     Slab::open(database, SLOT_SIZE).unwrap().cut_leaf(only_slot(database)).unwrap().is_some()
 }
 
+fn is_padded(database: &Path) -> bool {
+    only_slot(database).read_compressed(database).unwrap().ends_with(&PADDING)
+}
+
 /// Writes 16 records of these letters, and changes their lengths until their leaf has the one that sled cuts.
 fn write_until_cut(database: &Path, letters: &[u8], mut write: impl FnMut(&Records)) -> Records {
     let (mut random, mut total) = (fastrand::Rng::with_seed(1), 60_000);
@@ -45,7 +49,7 @@ fn write_until_cut(database: &Path, letters: &[u8], mut write: impl FnMut(&Recor
         let records = (0..16).map(|number| (key(number), part(number))).collect();
         write(&records);
         match only_slot(database).read_compressed(database).unwrap().len() {
-            CUT_LENGTH => return records,
+            _ if is_cut(database) || is_padded(database) => return records,
             length => total = total * CUT_LENGTH / length + random.usize(..41) - 20,
         }
     }
@@ -107,6 +111,22 @@ fn a_repair_that_a_crash_has_interrupted_is_made_again() {
     assert!(all(&mut open(database)) == records);
 }
 
+/// sled compacts its files where the file system has no holes.
+#[test]
+fn a_repaired_leaf_stays_whole_when_sled_moves_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let database = &folder.path().join("sled");
+    let records = leave_cut_leaf(database, HEX);
+    let completed = complete_all(database).unwrap();
+    (0..2).for_each(|_| store(database, &completed).unwrap());
+    let (first, larger) = (only_slot(database), Slab::open(database, NEXT_SLOT_SIZE).unwrap());
+    // A free slot before the leaf's makes sled move it.
+    let second = larger.append(&first.read_compressed(database).unwrap(), [first].into_iter()).unwrap();
+    metadata::append(database, completed[0].object, &[], second).unwrap();
+    drop(sled::Config::new().path(database).flush_every_ms(None).open::<LEAF_FANOUT>().unwrap());
+    assert!(only_slot(database) == first && all(&mut read_only(database)) == records);
+}
+
 /// A leaf with one row, as sled compresses it.
 fn compressed(value: &[u8]) -> Vec<u8> {
     let numbers = |numbers: &[usize]| Vec::from_iter(numbers.iter().flat_map(|each| each.to_le_bytes()));
@@ -117,15 +137,20 @@ fn compressed(value: &[u8]) -> Vec<u8> {
 /// Past 128 KiB a second block of zstd begins, so a wrong byte changes the value and leaves the leaf's structure intact.
 #[test]
 fn a_byte_that_gives_other_rows_is_never_chosen() {
-    let rows = |leaf: &[u8]| Some(Leaf::decode(zstd::decode_all(leaf).ok()?.into())?.rows);
+    let leaf = |compressed: &[u8]| Leaf::decode(zstd::decode_all(compressed).ok()?.into());
+    let rows = |compressed: &[u8]| Some(leaf(compressed)?.rows);
+    let folder = tempfile::tempdir().unwrap();
+    let handle = Handle::open(folder.path()).unwrap();
     let (random, mut with_rivals) = (&mut fastrand::Rng::with_seed(1), 0);
     for _ in 0..20 {
         let table = String::from_iter((0..60).map(|row| format!("{row},{:.3},done\n", random.f64())));
         let whole = compressed((" ".repeat(128 << 10) + &table).as_bytes());
         let (cut, right) = (&whole[..whole.len() - 1], rows(&whole).unwrap());
-        let mut others = (0..=u8::MAX).filter_map(|byte| rows(&[cut, &[byte]].concat()));
-        with_rivals += usize::from(others.any(|other| other != right));
-        assert!(complete(cut, |leaf| Ok(leaf.rows == right)).is_ok_and(|leaf| rows(&leaf).unwrap() == right));
+        handle.set(&right[0].0, Some(&right[0].1)).unwrap();
+        let possible = Vec::from_iter((0..=u8::MAX).filter_map(|byte| leaf(&[cut, &[byte]].concat())));
+        with_rivals += usize::from(possible.iter().any(|leaf| leaf.rows != right));
+        assert!(possible.into_iter().all(|leaf| has_rows(&handle, &leaf).unwrap() == (leaf.rows == right)));
+        assert!(rows(&complete(cut, |leaf| has_rows(&handle, leaf)).unwrap()).unwrap() == right);
         assert!(complete(cut, |_| Ok(true)).ok().is_none_or(|leaf| rows(&leaf).unwrap() == right));
     }
     assert!(with_rivals > 0);
