@@ -1,13 +1,13 @@
 //! Implements `space cat`, which prints jobs' output in job order.
 
 use super::Context;
-use crate::failure::{Result, usage};
+use crate::failure::{Exit, Result, usage};
 use crate::ids::{Ids, followers, jobs};
 use crate::results::{MissingResults, check_not_replaced, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
-use space_client::{Client, Id, Stream};
+use space_client::{Client, Id, JobFilter, Stream};
 use std::time::Duration;
 
 /// How often a running job's output is asked for.
@@ -28,13 +28,33 @@ pub struct Cat {
     label: bool,
 }
 
-/// The number of jobs, once there are more than `known` or the batch is closed.
-async fn count_beyond(client: &Client, id: &Id, known: u64) -> Result<u64> {
-    let mut status = client.status_through_outage(id.clone()).await?;
-    while status.open && status.jobs <= known {
-        status = client.status_within(id.clone(), FOLLOW).await?;
+/// The first of these jobs that comes after `printed` and has not been purged, if the server knows one now.
+async fn next_job(client: &Client, all: &Id, printed: Option<(u64, u64)>) -> Result<Option<Id>> {
+    let spans = match (printed, all) {
+        (None, _) => vec![all.clone()],
+        (Some((batch, index)), _) => {
+            let last = match all {
+                Id::Batch(_) => u64::MAX,
+                Id::Range(_, indexes) => *indexes.end(),
+                _ => index,
+            };
+            // It is nearly always the very next one, which saves listing a page of jobs.
+            let ends = [index + 1, last].into_iter().filter(|_| index < last);
+            ends.map(|end| Id::Range(batch, index + 1..=end)).collect()
+        }
+    };
+    for span in spans {
+        let mut filter = JobFilter::default();
+        filter.within = Some(span);
+        match client.jobs(&filter).try_next().await {
+            Ok(Some(job)) => return Ok(Some(Id::Job(job.batch, job.index))),
+            Ok(None) => {}
+            // A batch that is open may not have the job yet. If the batch is gone, its results say so.
+            Err(error) if error.is_transient() || error.status() == Some(404) => break,
+            Err(error) => return Err(error.into()),
+        }
     }
-    Ok(status.jobs)
+    Ok(None)
 }
 
 impl Cat {
@@ -85,35 +105,35 @@ impl Cat {
         gaps: &mut MissingResults,
         out: &mut Out,
     ) -> Result {
-        count_beyond(client, &id, 0).await?;
-        let Some(first) = jobs(client, Some(vec![id.clone()]), None).try_next().await? else { return Ok(()) };
-        let (all, mut total) = (id.clone(), 0);
-        let mut results = client.results_in_order(id, 0);
-        for index in first.index.. {
-            // A workflow gets more jobs as its steps fan out, and an open batch by appends.
-            if index == first.index + total {
-                out.flush()?;
-                total = count_beyond(client, &all, total).await?;
-            }
-            if index >= first.index + total {
-                // This fails if a restore has taken jobs away that were printed.
-                results.try_next().await?;
-                break;
-            }
-            // `shown` is the number of the attempt being printed, and the count of its bytes printed so far.
-            let (id, mut shown) = (Id::Job(first.batch, index), (0, 0));
+        let all = client.resolve(id).await?;
+        let (mut results, mut printed) = (client.results_in_order(all.clone(), 0), None);
+        loop {
+            // `shown` is the number of the running job's attempt, and the count of its bytes printed so far.
+            let (mut running, mut shown) = (None, (0, 0));
             let job = loop {
                 if let Some(ready) = results.try_next().now_or_never() {
                     break ready?;
                 }
                 out.flush()?;
-                match tokio::time::timeout(FOLLOW, results.try_next()).await {
-                    Ok(finished) => break finished?,
-                    Err(_) => self.show_more(client, &id, stream, &mut shown, out).await?,
+                if let Ok(finished) = tokio::time::timeout(FOLLOW, results.try_next()).await {
+                    break finished?;
+                }
+                if running.is_none() {
+                    running = next_job(client, &all, printed).await?;
+                }
+                if let Some(id) = &running {
+                    self.show_more(client, id, stream, &mut shown, out).await?;
                 }
             };
-            let Some(job) = job.map(|finished| finished.job) else { break };
+            let job = job.map(|finished| finished.job);
+            let finished = job.as_ref().map(|job| Id::Job(job.batch, job.index));
+            if let Some(id) = running.as_ref().filter(|_| shown.1 > 0 && running != finished) {
+                return Err(Exit::Failed
+                    .because(format_args!("job {id} was purged before all its output was printed")));
+            }
+            let Some((job, id)) = job.zip(finished) else { return Ok(()) };
             gaps.note(&job);
+            printed = Some((job.batch, job.index));
             if shown.1 == 0 {
                 print_stream(client, &job, stream, self.label, out).await?;
             } else {
@@ -121,7 +141,6 @@ impl Cat {
                 warn_if_cut(&job, stream);
             }
         }
-        Ok(())
     }
 
     async fn show_more(

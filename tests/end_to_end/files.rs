@@ -192,6 +192,23 @@ fn follow_shows_a_running_jobs_output_once() {
 }
 
 #[test]
+fn cat_follows_each_job_once_although_others_are_purged() {
+    let world = World::new();
+    let _taker = world.taker("t", &[]);
+    let gated = format!("echo 5; {}; echo more", world.gate("go"));
+    world.sh("space submit --open --range 1-4 -- echo {} && space wait 1.1-4 && space purge 1.2").ok();
+    let seen = std::fs::File::create(world.path("seen")).unwrap();
+    let mut follow =
+        world.spawn(world.command("space").args(["cat", "1", "--follow"]).stdout(seen), "follow.log");
+    world.words("seen", 3);
+    world.space(&["purge", "1.1-4"]).ok();
+    world.space(&["submit", "--append", "1", "--shell", "--", &gated]).ok();
+    world.words("seen", 4);
+    world.sh("touch go && space submit --append 1 -- echo 6 && space close 1").ok();
+    assert_eq!((follow.exit_code(), &*world.read("seen")), (Some(0), "1\n3\n4\n5\nmore\n6\n"));
+}
+
+#[test]
 fn an_input_does_not_come_back_and_a_swept_program_is_staged() {
     let world = World::without_server();
     world.write("db/a", "a\n");
