@@ -45,8 +45,7 @@ class Purger:
 
     def __init__(self) -> None:
         self._dropped: Dropped = {}
-        # By the number of their batch.
-        self.purged = collections.Counter[int]()
+        self.purged = collections.Counter[_native.Batch]()
         # Unlike an event, this kind of queue may be used by a finalizer.
         self._end: queue.SimpleQueue[None] = queue.SimpleQueue()
         arguments = self._dropped, self.purged, self._end
@@ -66,7 +65,7 @@ class Purger:
 
     def keep(self, batch: _native.Batch) -> None:
         self._dropped.pop(batch, None)
-        self.purged.pop(batch.number, None)
+        self.purged.pop(batch, None)
 
     def stop(self) -> None:
         """Purges nothing more."""
@@ -74,7 +73,7 @@ class Purger:
         self._end.put(None)
 
 
-def _purge(dropped: Dropped, purged: collections.Counter[int], end: "queue.SimpleQueue[None]") -> None:
+def _purge(dropped: Dropped, purged: collections.Counter[_native.Batch], end: "queue.SimpleQueue[None]") -> None:
     while True:
         with contextlib.suppress(queue.Empty):
             end.get(timeout=PAUSE_SECONDS)
@@ -84,7 +83,7 @@ def _purge(dropped: Dropped, purged: collections.Counter[int], end: "queue.Simpl
                 # What cannot be purged now goes with its batch.
                 with contextlib.suppress(Error):
                     if batch in dropped and end.empty():
-                        purged[batch.number] += batch.change("purge", span)
+                        purged[batch] += batch.change("purge", span)
     for batch in list(dropped):
         with contextlib.suppress(Error):
             batch.change("purge", None)

@@ -29,7 +29,7 @@ class Rotation:
         if not purger or not batch or now < self._began.setdefault(settings.batch_options, now) + PAUSE_SECONDS:
             return
         # Each batch that a future keeps doubles the size of the next, so that few are open.
-        is_large = purger.purged[batch.number] >= PURGED_CALLS << max(len(self._earlier) - 1, 0)
+        is_large = purger.purged[batch] >= PURGED_CALLS << max(len(self._earlier) - 1, 0)
         # Nothing is purged from a batch with a result that could not be saved, so later calls must not join it.
         if not is_large and not purger.is_kept(batch):
             return

@@ -52,7 +52,6 @@ impl Batch {
     /// Returns how many jobs it has changed.
     fn change(&self, py: Python<'_>, verb: &str, span: Span) -> PyResult<u64> {
         let (Connection { client, runtime, .. }, id) = (&self.connection, self.id(span));
-        runtime.wait(py, client.status(self.number))?;
         match verb {
             "cancel" => runtime.wait(py, client.cancel(id)),
             "cancel_unstarted" => runtime.wait(py, client.cancel_unstarted(id)),
@@ -66,8 +65,6 @@ impl Batch {
     /// Returns the index of the last job.
     fn append(&self, py: Python<'_>, key: &str, jobs: &str) -> PyResult<u64> {
         let (Connection { client, runtime, .. }, jobs) = (&self.connection, from_json::<Vec<JobSpec>>(jobs)?);
-        // This fails if a restore has given the number to another batch.
-        runtime.wait(py, client.status(self.number))?;
         let added = runtime.wait(py, client.append(self.number, Some(key), jobs))?.id;
         match added.unwrap_or_default().parse().map_err(to_python)? {
             Id::Job(_, index) => Ok(index),

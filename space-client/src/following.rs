@@ -2,6 +2,7 @@
 //! is identified by its creation time as well.
 
 use crate::{BatchStatus, Client, Error, Id, Result, Timestamp};
+use space_model::id::NUMBER_REUSED;
 use space_model::wire::Problem;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ fn gone(id: &Id, why: &str) -> Error {
 }
 
 impl Client {
-    /// A client that is pinned to this batch. Its status and result calls fail if the number now belongs to another batch.
+    /// A client that is pinned to this batch. Its calls for the status and results, and its changes, fail if the number now belongs to another batch.
     pub fn following(&self, batch: &BatchStatus) -> Self {
         Self { batch_created: Some(batch.created), ..self.clone() }
     }
@@ -34,10 +35,9 @@ impl Client {
     ) -> Result<T> {
         let Some(followed) = self.batch_created else { return reply };
         match reply {
-            Ok(reply) if created(&reply).is_some_and(|created| created != followed) => Err(gone(
-                id,
-                "its ID now belongs to other jobs, as happens when an older backup is restored; submit it again",
-            )),
+            Ok(reply) if created(&reply).is_some_and(|created| created != followed) => {
+                Err(gone(id, NUMBER_REUSED))
+            }
             Err(Error::Refused(problem)) if problem.is_ours() && problem.status == 404 => {
                 Err(gone(id, &problem.detail))
             }

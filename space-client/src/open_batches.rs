@@ -93,24 +93,19 @@ impl OpenBatch {
         &self.status
     }
 
-    /// The batch's number, unless a restore from a backup has given that to another batch.
-    async fn number(&self) -> Result<u64> {
-        Ok(self.client.status(self.status.batch).await?.batch)
-    }
-
     /// See [`Client::append`].
     pub async fn append(&self, jobs: impl IntoIterator<Item = JobSpec>) -> Result<BatchStatus> {
-        self.client.append(self.number().await?, None, jobs).await
+        self.client.append(self.status.batch, None, jobs).await
     }
 
     /// Declares that the batch has all its jobs. It fails if the batch was cut short meanwhile.
     pub async fn close(self) -> Result<BatchStatus> {
-        self.client.close_with(self.number().await?.into(), None, true).await
+        self.client.close_with(self.status.batch.into(), None, true).await
     }
 
     /// Closes the batch as incomplete. It gets a last job that has FAILED with this reason, and the others go on.
     pub async fn fail(self, reason: impl ToString) -> Result<BatchStatus> {
-        self.client.close_with(self.number().await?.into(), Some(reason.to_string()), true).await
+        self.client.close_with(self.status.batch.into(), Some(reason.to_string()), true).await
     }
 }
 

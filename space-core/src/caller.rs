@@ -15,12 +15,15 @@ pub struct Caller {
     pub sees_all: bool,
     /// If set, the caller may run only this owner's jobs.
     pub serves: Option<Arc<str>>,
+    /// If set, the request may change only a batch that was created then. Restoring an older backup reuses batch numbers.
+    pub batch_created: Option<jiff::Timestamp>,
 }
 
 impl Caller {
     pub fn new(user: Arc<str>, role: Role, is_shared: bool) -> Self {
         Self {
             serves: (role != Role::Taker).then(|| user.clone()),
+            batch_created: None,
             user,
             role,
             sees_all: matches!(role, Role::Admin | Role::Viewer) || is_shared && role == Role::User,

@@ -5,6 +5,10 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+/// Why a batch is gone although its ID exists.
+pub const NUMBER_REUSED: &str =
+    "its ID now belongs to other jobs, as happens when an older backup is restored; submit it again";
+
 /// One or more jobs, as users name them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]

@@ -261,6 +261,12 @@ fn a_stalled_server_holds_it_against_no_taker() {
     assert!(!world.read("server.log").contains("was lost"));
 }
 
+fn restore_backup(world: &mut World) {
+    world.server = None;
+    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
+    world.start_server(&[]);
+}
+
 #[test]
 fn a_wait_across_a_restore_keeps_to_its_own_batch() {
     let mut world = World::new();
@@ -288,9 +294,7 @@ fn a_wait_across_a_restore_keeps_to_its_own_batch() {
     let mut gone = [("replaced", replaced), ("missing", missing), ("wait", wait)];
     gone.iter().for_each(|(_, command)| command.signal(Signal::STOP));
     drop(taker);
-    world.server = None;
-    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
-    world.start_server(&[]);
+    restore_backup(&mut world);
     world.write("go", "");
     let _taker = world.taker("t", &["--cpus", "4"]);
     world.sh("space run --range 1-2 -- echo other").ends(0, "batch 2");
@@ -327,9 +331,7 @@ fn a_restore_fails_a_pipe_that_has_lost_jobs_and_a_reader_in_finishing_order() {
     assert_eq!(results.next().unwrap().unwrap().job.index, 1);
 
     drop(taker);
-    world.server = None;
-    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
-    world.start_server(&[]);
+    restore_backup(&mut world);
     world.sh("space cancel 2.2 && space cancel 2.1 && touch restored go").ok();
     let _taker = world.taker("t", &["--cpus", "4"]);
     assert!(results.next().unwrap().unwrap_err().to_string().contains("restored from a backup"));
@@ -351,11 +353,32 @@ fn a_stream_that_has_lost_its_last_job_in_a_restore_is_complete_for_nobody() {
     let mut cat = world.spawn(world.command("space").args(["cat", "--follow", "1"]).stdout(out), "cat.log");
     world.words("out", 2);
 
-    world.server = None;
-    world.sh("mv ../jobspace/store old && space-server restore backup").ok();
-    world.start_server(&[]);
+    restore_backup(&mut world);
     assert!(runtime.block_on(stream.close()).unwrap_err().to_string().contains("cut short"));
     assert!(cat.exit_code() != Some(0) && world.read("cat.log").contains("restored from a backup"));
+}
+
+#[test]
+fn no_change_reaches_the_batch_that_has_got_a_number_in_a_restore() {
+    let (mut world, runtime) = (World::new(), tokio::runtime::Runtime::new().unwrap());
+    world.sh("space-server backup backup && space submit --open -- true").ok();
+    let client =
+        space_client::Client::new(Access::from_file(world.data().join("access.toml")).unwrap()).unwrap();
+    let client = client.following(&runtime.block_on(client.status(1)).unwrap());
+    let change_all = async || {
+        let appended = client.append(1, None, [JobSpec::program("true")]).await.map(drop);
+        let (held, closed) = (client.hold(1).await.map(drop), client.close(1).await.map(drop));
+        [appended, held, closed, client.cancel(1).await.map(drop), client.purge(1).await.map(drop)]
+    };
+    runtime.block_on(change_all()).into_iter().for_each(Result::unwrap);
+
+    restore_backup(&mut world);
+    world.sh("space submit --open -- true").ok();
+    for changed in runtime.block_on(change_all()) {
+        assert!(changed.unwrap_err().to_string().contains("belongs to other jobs"));
+    }
+    let status = world.client().status(1).unwrap();
+    assert!(status.open && status.jobs == 1 && status.done == 0);
 }
 
 #[test]

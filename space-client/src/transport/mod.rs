@@ -10,11 +10,11 @@ pub use retry::Backoff;
 use crate::{Access, Error, Result};
 use multiplexer::Multiplexer;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
-use reqwest::{RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use space_model::id::check_plain_name;
 use space_model::limits;
-use space_model::wire::{Exchange, ExchangeReply, IDEMPOTENCY_KEY, Problem};
+use space_model::wire::{BATCH_CREATED, Exchange, ExchangeReply, IDEMPOTENCY_KEY, Problem};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -225,6 +225,9 @@ impl Client {
         }
         if let Some((kind, body)) = &call.body {
             request = request.header(CONTENT_TYPE, *kind).body(body.clone());
+        }
+        if let Some(created) = self.batch_created.filter(|_| call.method != Method::GET) {
+            request = request.header(BATCH_CREATED, created.to_string());
         }
         call.key.iter().fold(request, |request, key| request.header(IDEMPOTENCY_KEY, key))
     }

@@ -39,10 +39,10 @@ fn digest_of(pages: &[PreparedPage]) -> [u64; 2] {
 }
 
 impl Jobs {
-    /// The number of the batch that an ID names as a whole.
+    /// The number of the batch that an ID names as a whole, for a change.
     pub fn whole_batch(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<u64> {
         match self.table.numbered(tx, caller, id)? {
-            Id::Batch(_) => Ok(self.table.select(tx, caller, id)?.batch),
+            Id::Batch(_) => Ok(self.table.select_to_change(tx, caller, id)?.batch),
             _ => refuse!(Invalid, "{id} is not a whole batch; name one, such as 12"),
         }
     }

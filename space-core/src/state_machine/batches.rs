@@ -109,7 +109,7 @@ impl Request for ControlJobs {
 
     fn apply(self, machine: &mut StateMachine, tx: &mut Tx<'_>, context: &Context) -> Answer<Self> {
         let (Self(id, control), caller) = (self, &context.caller);
-        let selection = &machine.jobs.table.select(tx, caller, &id)?;
+        let selection = &machine.jobs.table.select_to_change(tx, caller, &id)?;
         let owner = &machine.jobs.table.batch(selection.batch)?.header.owner;
         let is_anothers = caller.role != Role::Admin && *caller.user != *owner;
         match &control {

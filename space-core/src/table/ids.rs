@@ -6,7 +6,7 @@ use crate::caller::Caller;
 use crate::error::{Result, refuse};
 use crate::store::Tx;
 use crate::tuples::Rank;
-use space_model::id::Id;
+use space_model::id::{Id, NUMBER_REUSED};
 
 impl JobTable {
     /// Finds the jobs whose submitter gave them this JobID, among those the caller may see. The caller's own job
@@ -42,6 +42,16 @@ impl JobTable {
                 "there is no job with the JobID \"{text}\", and no batch of yours with that name; `space status` lists the batches"
             ),
         }
+    }
+
+    /// Like [`Self::select`], but refuses any other batch than the one that the caller means to change.
+    pub fn select_to_change(&self, tx: &Tx<'_>, caller: &Caller, id: &Id) -> Result<Selection> {
+        let selection = self.select(tx, caller, id)?;
+        let created = self.batch(selection.batch)?.header.created;
+        if caller.batch_created.is_some_and(|meant| meant != created) {
+            refuse!(NotFound, "batch {} is gone: {NUMBER_REUSED}", selection.batch);
+        }
+        Ok(selection)
     }
 
     /// Resolves an ID to jobs. A batch that the caller may not see is reported as not found.

@@ -20,6 +20,8 @@ pub use tuples::*;
 
 pub const DEFAULT_SPACE: &str = "main";
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
+/// The header with the creation time of the batch that a change is meant for.
+pub const BATCH_CREATED: &str = "jobspace-batch-created";
 pub const REQUEST_ID: &str = "x-request-id";
 
 /// Declares a message. All its fields have defaults, so that client and server may be of different versions.

@@ -14,8 +14,9 @@ use axum::http::header::{AUTHORIZATION, ORIGIN};
 use axum::http::request::Parts;
 use axum::response::Response;
 use futures_util::{FutureExt, StreamExt};
-use space_core::error::{Result, refuse};
+use space_core::error::{Kind, Result, refuse};
 use space_listener::Peer;
+use space_model::wire::BATCH_CREATED;
 use space_store::Member;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -87,14 +88,19 @@ impl AccessLog {
         let waits_long = self.route.waits_unasked() && self.parameters.text(WAIT).is_none();
         let wait = if waits_long { Ok(space_model::limits::WAIT) } else { self.parameters.wait() };
         let identity = self.identity.clone().unwrap_or_default();
-        let admission = self.app.service.admit(
+        let mut admission = self.app.service.admit(
             self.route.rule,
             identity,
             self.space(),
             wait.clone().unwrap_or_default(),
         )?;
         self.parameters.check(self.route.query).and(wait)?;
-        Ok(HttpRequest::new(self.app.clone(), admission, self.parameters.clone(), head, body))
+        let created =
+            head.headers.get(BATCH_CREATED).map(|value| String::from_utf8_lossy(value.as_bytes()).parse());
+        admission.expect_batch(created.transpose().map_err(|_| {
+            Kind::Invalid.because("Jobspace-Batch-Created is no time; copy `created` from the batch's status")
+        })?);
+        Ok(HttpRequest::new(self.app.clone(), admission.into(), self.parameters.clone(), head, body))
     }
 }
 

@@ -62,7 +62,7 @@ impl Service {
         space: Option<&str>,
         wait: Duration,
     ) -> Result<Authorized<P>> {
-        self.admit(P::RULE, identity, space, wait)?.authorized()
+        Arc::new(self.admit(P::RULE, identity, space, wait)?).authorized()
     }
 
     /// Like [`Self::authorize`], for a front end that looks the rule up in a table.
@@ -72,7 +72,7 @@ impl Service {
         identity: Arc<Identity>,
         space: Option<&str>,
         wait: Duration,
-    ) -> Result<Arc<Admission>> {
+    ) -> Result<Admission> {
         let role = rule.role(&identity, space)?;
         let sharing =
             space.filter(|_| role == Role::User).and_then(|space| self.registry.get(space).ok()?.sharing());
@@ -90,11 +90,16 @@ impl Service {
             refuse!(Invalid, "a request waits at most a day; repeat it to wait longer");
         }
         let (service, space_name) = (self.clone(), space.unwrap_or_default().into());
-        Ok(Arc::new(Admission { service, identity, caller, space_name, rule, wait, permit, sharing }))
+        Ok(Admission { service, identity, caller, space_name, rule, wait, permit, sharing })
     }
 }
 
 impl Admission {
+    /// Lets this call change only a batch that was created at this time.
+    pub fn expect_batch(&mut self, created: Option<jiff::Timestamp>) {
+        self.caller.batch_created = created;
+    }
+
     /// Fails unless this call was admitted with the permission `P`.
     pub fn authorized<P: Permission>(self: Arc<Self>) -> Result<Authorized<P>> {
         if self.rule != P::RULE {

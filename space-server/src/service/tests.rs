@@ -107,7 +107,7 @@ async fn roles_limits_and_revocation_hold_without_http() {
     assert_eq!(front.refusal::<can::UseToken>(&Arc::default()), Some(Kind::Unauthorized));
     let admission =
         front.server.service().admit(can::View::RULE, viewer.clone(), Some("main"), Duration::ZERO);
-    assert!(admission.unwrap().authorized::<can::Change>().is_err());
+    assert!(Arc::new(admission.unwrap()).authorized::<can::Change>().is_err());
 
     let (admin, mut quota) = (front.call::<can::ManageServer>(&front.admin), Quota::default());
     quota.rate = Some(1);

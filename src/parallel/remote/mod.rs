@@ -215,8 +215,6 @@ impl Remote {
             if !*takes_jobs {
                 break;
             }
-            // This fails if a restore has given the number to another batch.
-            self.runtime.block_on(self.client.status(self.batch))?;
             self.runtime.block_on(self.client.append(self.batch, None, part))?;
         }
         Ok(())
