@@ -1,15 +1,17 @@
 //! Parses and resolves the job IDs and filters that a command is given.
 
 use crate::connect::Connect;
-use crate::failure::{ErrorContext, Result, usage};
+use crate::failure::{ErrorContext, Exit, Result, usage};
+use crate::progress::Progress;
 use crate::results::bindings;
-use crate::terminal::PROCESS;
+use crate::terminal::{PROCESS, note};
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use space_client::{Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
+use space_client::{BatchStatus, Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
 use space_model::text;
 use space_model::workflow::stem;
 use std::collections::HashMap;
+use std::time::Duration;
 
 #[derive(Args, Debug)]
 pub struct Ids {
@@ -24,6 +26,47 @@ pub struct Ids {
     steps: Vec<String>,
 }
 
+/// Why `--step` or `--where` may come to select further jobs.
+pub enum Undecided {
+    Open(Id),
+    /// A step that has yet to fan out or to choose an option, with the job that stands for that.
+    Step(String, Id),
+}
+
+impl Undecided {
+    async fn wait(&self, client: &Client) -> Result {
+        match self {
+            Self::Open(id) => {
+                note(format_args!("waiting for {} to be closed, since more jobs may match", described(id)));
+                while client.status_within(id.clone(), Duration::from_millis(250)).await?.open {}
+            }
+            Self::Step(_, job) => _ = Progress::new(0).follow(client, job, false).await?,
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for Undecided {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Open(id) => {
+                write!(out, "{} is open, so more jobs may come; see `space close`", described(id))
+            }
+            Self::Step(name, _) => {
+                write!(out, "the jobs of the step {name} are not known yet; see `space wait`")
+            }
+        }
+    }
+}
+
+/// Fails if nothing is left of a range, as the server does for a single job or a batch.
+pub fn check_not_purged(id: &Id, status: &BatchStatus) -> Result {
+    if matches!(id, Id::Range(..)) && status.jobs == 0 && status.purged > 0 && !status.open {
+        return Err(Exit::Server.because(format_args!("the jobs {id} were purged")));
+    }
+    Ok(())
+}
+
 /// The jobs of each ID in turn, or all jobs if there are no IDs.
 pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> Items<JobInfo> {
     let (client, ids) = (client.clone(), ids.map_or(vec![None], |ids| ids.into_iter().map(Some).collect()));
@@ -36,7 +79,7 @@ pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> 
 
 /// Returns for each ID a client that is pinned to the batch which the ID names now. A restore from backup can reuse batch
 /// numbers, and a command that waits for the IDs one by one must not switch to the new batch.
-pub async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
+async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
     let (mut followers, mut by_batch) = (Vec::new(), HashMap::<u64, Client>::new());
     for id in ids {
         let known = match id {
@@ -82,17 +125,72 @@ impl Ids {
         self
     }
 
+    /// The jobs that are selected now.
     pub async fn required(&self, client: &Client) -> Result<Vec<Id>> {
+        Ok(self.select(client, Some(self.required_typed(client).await?)).await?.unwrap_or_default())
+    }
+
+    /// None if the user named nothing.
+    pub async fn optional(&self, client: &Client) -> Result<Option<Vec<Id>>> {
+        self.select(client, Some(self.typed(client).await?).filter(|_| !self.ids.is_empty())).await
+    }
+
+    /// The jobs that are selected now, and why further ones may come to be.
+    pub async fn so_far(&self, client: &Client) -> Result<(Vec<Id>, Option<Undecided>)> {
+        let typed = self.required_typed(client).await?;
+        let mut undecided = None;
+        for id in &typed {
+            if undecided.is_none() {
+                undecided = self.undecided(client, id).await?;
+            }
+        }
+        Ok((self.select(client, Some(typed)).await?.unwrap_or_default(), undecided))
+    }
+
+    /// Waits until it is known which jobs are selected. Returns each ID with a client that is pinned to its batch.
+    pub async fn once_decided(&self, client: &Client) -> Result<Vec<(Id, Client)>> {
+        let typed = self.required_typed(client).await?;
+        if self.steps.len() + self.conditions.len() > 0 {
+            for (id, client) in typed.iter().zip(followers(client, &typed).await?) {
+                while let Some(undecided) = self.undecided(&client, id).await? {
+                    undecided.wait(&client).await?;
+                }
+            }
+        }
+        let ids = self.select(client, Some(typed)).await?.unwrap_or_default();
+        Ok(ids.iter().cloned().zip(followers(client, &ids).await?).collect())
+    }
+
+    /// What must happen before `--step` and `--where` have all their jobs in this ID.
+    async fn undecided(&self, client: &Client, id: &Id) -> Result<Option<Undecided>> {
+        if self.steps.len() + self.conditions.len() == 0 || matches!(id, Id::Job(..)) {
+            return Ok(None);
+        }
+        let status = client.status(id.clone()).await?;
+        if status.steps == 0 || !matches!(id, Id::Batch(_)) {
+            return Ok((status.open && self.steps.is_empty()).then(|| Undecided::Open(id.clone())));
+        }
+        let is_undecided = |step: &StepStatus| {
+            let is_named = self.steps.iter().any(|name| step.name == *name || stem(&step.name) == name);
+            let may_change =
+                step.fans_out && (is_named || self.steps.is_empty()) || is_named && !step.first_of.is_empty();
+            may_change && step.waiting + step.new + step.submitted > 0
+        };
+        let step = client.steps(id.clone()).await?.steps.into_iter().find(is_undecided);
+        let job = step.and_then(|step| Some((step.name, step.id?)));
+        job.map(|(name, job)| Ok(Undecided::Step(name, job.parse()?))).transpose()
+    }
+
+    async fn required_typed(&self, client: &Client) -> Result<Vec<Id>> {
         if self.ids.is_empty() {
             usage!(
                 "name the jobs: a batch (12), a job (12.7), a range (12.1-50), \"last\", or - for IDs on standard input"
             );
         }
-        Ok(self.optional(client).await?.unwrap_or_default())
+        self.typed(client).await
     }
 
-    /// None if the user named nothing.
-    pub async fn optional(&self, client: &Client) -> Result<Option<Vec<Id>>> {
+    async fn typed(&self, client: &Client) -> Result<Vec<Id>> {
         let mut typed = Vec::new();
         for given in &self.ids {
             if given == "-" {
@@ -104,11 +202,14 @@ impl Ids {
                 typed.push(given.parse()?);
             }
         }
-        let mut ids: Vec<Id> = stream::iter(typed).then(|id| client.resolve(id)).try_collect().await?;
+        Ok(stream::iter(typed).then(|id| client.resolve(id)).try_collect().await?)
+    }
+
+    /// Applies `--step` and `--where`.
+    async fn select(&self, client: &Client, mut ids: Option<Vec<Id>>) -> Result<Option<Vec<Id>>> {
         if !self.steps.is_empty() {
-            ids = self.of_steps(client, ids).await?;
+            ids = Some(self.of_steps(client, ids.unwrap_or_default()).await?);
         }
-        let ids = Some(ids).filter(|_| !self.ids.is_empty());
         if self.conditions.is_empty() {
             Ok(ids)
         } else {

@@ -120,8 +120,13 @@ class Batch:
         """As in `space status --json`."""
         return dict(json.loads(self._batch.status(None, 0)))
 
+    def _check_not_replaced(self) -> None:
+        """Fails if a restore has given the number to another batch."""
+        self.status()
+
     def why(self) -> list[Json]:
         """Why jobs have not started."""
+        self._check_not_replaced()
         return list(json.loads(self._batch.why(None)))
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Json:
@@ -152,6 +157,7 @@ class Batch:
 
     def jobs(self) -> Iterator[Job]:
         """Yields all jobs as they are now."""
+        self._check_not_replaced()
         return (Job(self._client._connection, info) for page in pages(self._batch.jobs(None)) for info in page)
 
     def table(self, *, progress: bool | None = None) -> list[Json]:
@@ -168,6 +174,7 @@ class Batch:
 
     def retry(self, **options: Any) -> None:
         """Takes the long options of `space retry`."""
+        self._check_not_replaced()
         self._client._run("retry", str(self.id), *_options.words(options)[0])
 
     def cancel(self) -> int:

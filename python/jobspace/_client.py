@@ -59,6 +59,10 @@ class Client:
         `command` is a list of a program and its arguments, the path of a workflow or JSDL file, or with `shell=True`
         shell code.
         """
+        for value in append, *options.values():
+            for each in value if isinstance(value, list | tuple | set) else [value]:
+                if isinstance(each, Batch):
+                    each._check_not_replaced()
         words, stdin = _options.words(options)
         if isinstance(command, str) and options.get("shell"):
             words += ["--", command]

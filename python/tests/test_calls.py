@@ -295,6 +295,23 @@ def test_after_a_restore_lost_calls_fail_and_new_ones_run(remote, world, finishe
     assert [remote.submit(abs, -number).result() for number in range(5)] == [*range(5)]
 
 
+def test_after_a_restore_a_batch_is_not_taken_for_the_one_that_has_its_number(served):
+    client = jobspace.Client()
+    subprocess.run(["space-server", "backup", "backup"], check=True)
+    lost = client.submit(["true"], open=True)
+    served.server.kill()
+    served.server.wait()
+    os.rename("share/jobspace/store", "old")
+    subprocess.run(["space-server", "restore", "backup"], check=True)
+    served.start_server()
+    other = client.submit(["true"], open=True)
+    submissions = [lambda: client.submit(["true"], append=lost), lambda: client.submit(["true"], after=[lost])]
+    for use in lost.retry, lost.jobs, lost.why, lost.cancel, lost.close, *submissions:
+        with pytest.raises(jobspace.Error, match="is gone"):
+            use()
+    assert (other.id, other.status()["jobs"], len(client.batches())) == (lost.id, 1, 1)
+
+
 def test_an_executor_keeps_to_max_workers_by_staying_in_a_batch_with_unfinished_calls(served, monkeypatch):
     monkeypatch.setattr("jobspace._rotation.PURGED_CALLS", 0)
     monkeypatch.setattr("jobspace._rotation.PAUSE_SECONDS", 0)

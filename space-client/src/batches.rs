@@ -1,12 +1,11 @@
 //! Submits batches and follows them.
 
-use crate::following::SHORTEST_WAIT;
+use crate::following::{SHORTEST_WAIT, results_changed};
 use crate::transport::{Call, POLL};
 use crate::{Client, Error, Items, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use space_model::id::Id;
-use space_model::invalid;
 use space_model::job::{JobInfo, Outcome, Status};
 use space_model::page::PagePacker;
 use space_model::spec::{Goal, JobSpec};
@@ -365,13 +364,14 @@ impl Client {
             {
                 // After a restore, the cursor may be invalid because this is another, smaller batch. `status` detects that.
                 client.status(id.clone()).await?;
+                if restored.is_some() {
+                    return Err(results_changed(&id));
+                }
             }
             let page = client.check_same_batch(&id, reply, |page: &Results| page.created)?;
             client.batch_created = client.batch_created.or(page.created);
             if after > 0 && restored.is_some_and(|known| known != page.restored) {
-                invalid!(
-                    "the server was restored from a backup, so the results of batch {id} may differ from those read so far; read them anew"
-                );
+                return Err(results_changed(&id));
             }
             let jobs = page
                 .cursors

@@ -15,6 +15,15 @@ fn gone(id: &Id, why: &str) -> Error {
     Error::Refused(message!(Problem { kind, title, status, detail }))
 }
 
+/// The error for a cursor from before a restore.
+pub(crate) fn results_changed(id: &Id) -> Error {
+    let (kind, title, status) = (Problem::type_named("conflict"), "Conflict".into(), 409);
+    let detail = format!(
+        "the server was restored from a backup, so the results of batch {id} may differ from those read so far; read them anew"
+    );
+    Error::Refused(message!(Problem { kind, title, status, detail }))
+}
+
 impl Client {
     /// A client that is pinned to this batch. Its calls for the status and results, and its changes, fail if the number now belongs to another batch.
     pub fn following(&self, batch: &BatchStatus) -> Self {

@@ -52,6 +52,7 @@ pub struct Collected {
     later: HashSet<u64>,
     /// For a workflow that keeps files, its status before anything was saved.
     pub before: Option<BatchStatus>,
+    pub read: super::MissingResults,
 }
 
 impl Collector {
@@ -90,6 +91,7 @@ impl Collector {
                 let job = finished?.job;
                 self.save(collected, &job, if self.into.is_some() { Parts::All } else { Parts::Files })?;
                 collected.through = job.index;
+                collected.read.note(&job);
                 jobs.push(job);
             }
             self.unless_ended(printer.send(jobs));

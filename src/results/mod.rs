@@ -5,6 +5,7 @@ mod collector;
 mod folder;
 mod kept;
 mod local_taker;
+mod missing;
 mod names;
 mod part_files;
 mod save_errors;
@@ -22,6 +23,7 @@ pub use collector::{Collector, EarlyEnd};
 pub use folder::{Attributes, Folder, Replace, UMASK};
 pub use kept::{await_kept_files, check_not_replaced, intermediate_steps, note_left_at_sites};
 pub use local_taker::{LocalRun, LocalTaker, Start};
+pub use missing::MissingResults;
 pub use names::{Pattern, parse_pattern};
 pub use part_files::{create_part_file, remove_part_files, remove_part_files_at_signal};
 pub use saver::{Options, Parts, Saver};
@@ -33,10 +35,8 @@ pub use table::print_csv;
 #[cfg(feature = "local")]
 pub use withdrawal::Withdrawal;
 
-use crate::failure::{Exit, Result};
-use space_client::{Client, Id, JobInfo, Status};
+use space_client::JobInfo;
 use space_model::spec::Bindings;
-use space_model::text::counted;
 
 /// The names of the files that a job's standard output and error are saved as.
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
@@ -68,49 +68,5 @@ pub fn title(job: &JobInfo) -> String {
     match label(job) {
         label if label.is_empty() => job.id.clone(),
         label => format!("{} ({})", job.id, space_model::text::excerpt(&label)),
-    }
-}
-
-/// Counts the jobs that are unfinished or unsuccessful, so that the command can fail at the end.
-#[derive(Default)]
-pub struct MissingResults {
-    unfinished: u64,
-    unsuccessful: u64,
-}
-
-impl MissingResults {
-    /// Counts the job, and returns true if it has a result.
-    pub fn note(&mut self, job: &JobInfo) -> bool {
-        let done = job.status == Status::Done;
-        self.unfinished += u64::from(!done);
-        self.unsuccessful += u64::from(done && !job.succeeded());
-        done
-    }
-
-    /// Fails if results are missing or come from failed jobs, so that a script does not mistake them for complete ones.
-    pub async fn verdict(&self, client: &Client, ids: &[Id]) -> Result {
-        let unsuccessful =
-            format!("{} that did not succeed; see `space why`", counted(self.unsuccessful, "job"));
-        if self.unfinished > 0 {
-            let also =
-                if self.unsuccessful > 0 { format!(". It includes {unsuccessful}") } else { String::new() };
-            let unfinished = counted(self.unfinished, "job");
-            return Err(Exit::Timeout
-                .because(format_args!("this leaves out {unfinished} not yet DONE; see `space wait`{also}")));
-        }
-        for id in ids.iter().filter(|id| self.unsuccessful > 0 || !matches!(id, Id::Job(..))) {
-            let status = client.status(id.clone()).await?;
-            if status.open {
-                let batch = status.batch;
-                return Err(Exit::Timeout.because(format_args!(
-                    "batch {batch} is open, so more jobs may come; see `space close`"
-                )));
-            }
-            // A workflow may have handled a failure, or skipped a branch.
-            if self.unsuccessful > 0 && !status.is_success() {
-                return Err(Exit::Failed.because(format_args!("this includes {unsuccessful}")));
-            }
-        }
-        Ok(())
     }
 }

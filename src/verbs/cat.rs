@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::failure::{Exit, Result, usage};
-use crate::ids::{Ids, followers, jobs};
+use crate::ids::{Ids, jobs};
 use crate::results::{MissingResults, check_not_replaced, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
@@ -62,20 +62,24 @@ impl Cat {
         if context.json {
             usage!("outputs are printed as they are; `space jobs --json` prints JSON");
         }
-        let (client, out, mut gaps) =
-            (context.connect.client()?, &mut context.out, MissingResults::default());
+        let (client, out) = (context.connect.client()?, &mut context.out);
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
-        let ids = self.ids.required(&client).await?;
-        let clients =
-            if self.follow { followers(&client, &ids).await? } else { vec![client.clone(); ids.len()] };
-        let mut before = Vec::new();
+        let ((ids, clients), undecided): ((Vec<_>, Vec<_>), _) = if self.follow {
+            (self.ids.once_decided(&client).await?.into_iter().unzip(), None)
+        } else {
+            let (ids, undecided) = self.ids.so_far(&client).await?;
+            (ids.into_iter().map(|id| (id, client.clone())).unzip(), undecided)
+        };
+        let (mut before, mut gaps) = (Vec::new(), MissingResults::new(undecided));
         for (id, client) in ids.iter().cloned().zip(clients) {
             let status = if self.follow {
                 client.status_through_outage(id.clone()).await
             } else {
                 client.status(id.clone()).await
             };
-            before.extend(Some(status?).filter(|status| status.keeps));
+            let status = status?;
+            gaps.excuse(status.purged);
+            before.extend(Some(status).filter(|status| status.keeps));
             if self.follow {
                 self.follow(&client, id, stream, &mut gaps, out).await?;
                 continue;

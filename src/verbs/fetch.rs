@@ -12,8 +12,7 @@ use crate::terminal::{last_failure, note, warn};
 use clap::Args;
 use futures_util::TryStreamExt;
 use serde_json::json;
-use space_client::{Client, Id, Stream};
-use space_model::limits;
+use space_client::{Id, Stream};
 use space_model::text::counted;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -36,13 +35,15 @@ pub struct Fetch {
 impl Fetch {
     pub async fn run(self, context: &mut Context) -> Result {
         let client = context.connect.client()?;
-        let ids = self.ids.required(&client).await?;
+        let (ids, undecided) = self.ids.so_far(&client).await?;
+        let mut gaps = MissingResults::new(undecided);
         let (mut batches, mut count, mut is_workflow, mut keeping) = (BTreeSet::new(), 0, false, Vec::new());
         let mut left_out = BTreeMap::new();
         for id in &ids {
             let status = client.status(id.clone()).await?;
             batches.insert(status.batch);
             count += status.jobs;
+            gaps.excuse(status.purged);
             is_workflow |= status.steps > 0;
             if status.keeps {
                 // Of a whole workflow, the files that only its own steps read are left at their sites, or may be gone for good reason.
@@ -59,7 +60,7 @@ impl Fetch {
         // Job indexes are unique only within a batch, so with several batches the folder names include the batch.
         let pattern = Pattern::new(self.pattern.or_else(|| many_batches.then(|| "{batch}.{#}".into())));
         let last = match batches.first() {
-            Some(batch) => last_index(&client, *batch).await?,
+            Some(batch) => client.status(*batch).await.map(|status| status.jobs + status.purged)?,
             None => u64::MAX,
         };
         let mut steps = batches
@@ -84,7 +85,7 @@ impl Fetch {
         let mut jobs = jobs(&client, Some(ids.clone()), None);
         let (saver, gaps) = run_blocking(move || {
             let mut left = BTreeMap::<_, BTreeSet<_>>::new();
-            let (mut gaps, mut unfinished) = (MissingResults::default(), BTreeSet::new());
+            let mut unfinished = BTreeSet::new();
             while let Some(mut job) = wait(jobs.try_next())? {
                 if let Some(step) = job
                     .step
@@ -129,19 +130,4 @@ impl Fetch {
         }
         verdict
     }
-}
-
-/// The index of a batch's last job. A status does not count purged jobs, so the index may lie beyond its count.
-async fn last_index(client: &Client, batch: u64) -> Result<u64> {
-    let (mut known, mut beyond) = (client.status(batch).await?.jobs, limits::JOBS_PER_BATCH + 1);
-    let mut next = known + 1;
-    while next < beyond {
-        match client.status(Id::Range(batch, next..=beyond)).await {
-            Ok(_) => known = next,
-            Err(error) if error.status() == Some(404) => beyond = next,
-            Err(error) => return Err(error.into()),
-        }
-        next = known.midpoint(beyond).max(known + 1);
-    }
-    Ok(known)
 }

@@ -234,7 +234,8 @@ impl Run {
                 ));
                 status.advice.iter().for_each(note);
                 intermediate.iter().for_each(|steps| crate::results::note_left_at_sites(status.batch, steps));
-                let mut ended = (save_errors().and(verdict(status.is_success())), Ok(()));
+                let is_whole = collected.read.check_unchanged(std::slice::from_ref(&status));
+                let mut ended = (save_errors().and(is_whole).and(verdict(status.is_success())), Ok(()));
                 if let Some(before) = &collected.before {
                     ended.1 = check_not_replaced(client, before).await.and(verdict(before.is_success()));
                 }

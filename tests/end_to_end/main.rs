@@ -72,6 +72,7 @@ mod s3;
 mod saving;
 mod scheduling;
 mod secrets;
+mod selections;
 mod servers;
 mod services;
 mod sessions;

@@ -239,6 +239,7 @@ impl Submission {
     /// the batch. The submission must have read the whole pipe.
     pub fn complete_stream(mut self, client: &Client, batch: u64, known: u64) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
+            let client = &client.following(&client.status(batch).await?);
             self.uploads.send(client).await?;
             let mut specs = self.work.specs();
             let [spec] = &mut specs[..] else { invalid!("a stream has one command") };

@@ -34,9 +34,11 @@ impl Jobs {
             |outcome| count(self.table.sets.ended(outcome), &selection.ranks),
         );
         let [waiting, new, submitted, done] = Status::ALL.map(with);
+        let jobs = waiting + new + submitted + done;
         Ok(BatchStatus {
             batch: selection.batch,
-            jobs: waiting + new + submitted + done,
+            jobs,
+            purged: selection.size().saturating_sub(jobs),
             waiting,
             new,
             submitted,

@@ -40,6 +40,14 @@ impl Request for Append {
         if *owner != *context.caller.user {
             refuse!(Forbidden, "the jobs of batch {id} run as {owner}, so only they can append to it");
         }
+        // Its program tells its jobs apart by their indexes.
+        let opening = machine.jobs.table.batch(id)?.header.rare.opening.unwrap_or_default();
+        if opening.is_stream && !opening.is_closed && context.caller.batch_created.is_none() {
+            refuse!(
+                Conflict,
+                "batch {id} takes jobs only from the program that has opened it; submit these as a new batch"
+            );
+        }
         if let size @ 1.. = self.pages.iter().map(PreparedPage::size).sum() {
             machine.admit_growth(tx, Growth::Data(size))?;
         }

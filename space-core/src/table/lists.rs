@@ -48,8 +48,11 @@ pub struct ResultPage {
     pub restored: Option<Timestamp>,
 }
 
-fn size(selection: &Selection) -> u64 {
-    selection.ranks.end() + 1 - selection.ranks.start()
+impl Selection {
+    /// The number of its jobs, purged ones included.
+    pub fn size(&self) -> u64 {
+        (self.ranks.end() + 1).saturating_sub(*self.ranks.start())
+    }
 }
 
 fn mentions(job: &JobInfo, text: &str) -> bool {
@@ -122,7 +125,7 @@ impl JobTable {
             );
         }
         let created = batch.header.created;
-        let known = if order == Order::Finishing { batch.results } else { size(selection) };
+        let known = if order == Order::Finishing { batch.results } else { selection.size() };
         if after > known {
             refuse!(
                 Invalid,

@@ -23,6 +23,9 @@ message! {
         pub failed: u64,
         pub cancelled: u64,
         pub skipped: u64,
+        /// The jobs that have been purged, which no other count includes.
+        #[serde(skip_serializing_if = "is_default")]
+        pub purged: u64,
         /// The jobs that did not succeed but do not make their workflow fail.
         #[serde(skip_serializing_if = "is_default")]
         pub handled: u64,

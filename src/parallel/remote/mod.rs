@@ -135,9 +135,12 @@ pub async fn run(options: Options, shell: Shell, connect: &Connect) -> Result<i3
             return batch.close().await.map(drop);
         }
         batch.fail("`space parallel` stopped before all its jobs had run").await?;
-        client.cancel(remote.batch).await.map(drop)
+        remote.client.cancel(remote.batch).await.map(drop)
     };
-    if !matches!(tokio::time::timeout(PATIENCE, ending).await, Ok(Ok(()))) && !is_complete {
+    // If the batch is gone, its number may belong to another by now.
+    let is_over =
+        |ended: space_client::Result<()>| ended.err().is_none_or(|error| error.status() == Some(404));
+    if !tokio::time::timeout(PATIENCE, ending).await.is_ok_and(is_over) && !is_complete {
         say(format_args!(
             "the server did not answer, so jobs may go on; end them with `space cancel {}`",
             remote.batch
