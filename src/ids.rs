@@ -10,8 +10,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use space_client::{BatchStatus, Client, Id, Items, JobFilter, JobInfo, Outcome, StepStatus};
 use space_model::text;
 use space_model::workflow::stem;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
 
 #[derive(Args, Debug)]
 pub struct Ids {
@@ -29,7 +30,7 @@ pub struct Ids {
 /// Why `--step` or `--where` may come to select further jobs.
 pub enum Undecided {
     Open(Id),
-    /// A step that has yet to fan out or to choose an option, with the job that stands for that.
+    /// A step that has yet to fan out, or an option that may yet be chosen, with its jobs so far.
     Step(String, Id),
 }
 
@@ -53,10 +54,38 @@ impl std::fmt::Display for Undecided {
                 write!(out, "{} is open, so more jobs may come; see `space close`", described(id))
             }
             Self::Step(name, _) => {
-                write!(out, "the jobs of the step {name} are not known yet; see `space wait`")
+                write!(
+                    out,
+                    "the step {name} has not ended, so the jobs are not known yet; see `space status`"
+                )
             }
         }
     }
+}
+
+fn is_unfinished(step: &StepStatus) -> bool {
+    step.waiting + step.new + step.submitted > 0
+}
+
+/// An unfinished step on which it depends what jobs the named ones have: one that has yet to fan out, or an option of a
+/// `first-of` step that has not chosen.
+fn deciding_step<'a>(
+    steps: &'a [StepStatus],
+    named: impl Iterator<Item = &'a StepStatus>,
+) -> Option<&'a StepStatus> {
+    let by_name: HashMap<_, _> = steps.iter().map(|step| (&*step.name, step)).collect();
+    let (mut due, mut seen) = (Vec::from_iter(named.map(|step| (&*step.name, false))), HashSet::new());
+    while let Some((name, is_option)) = due.pop() {
+        let Some(step) = by_name.get(name).filter(|_| seen.insert((name, is_option))) else { continue };
+        if is_unfinished(step) && (is_option || step.fans_out) {
+            return Some(step);
+        }
+        match &step.stands_for {
+            Some(chosen) => due.push((chosen, is_option)),
+            None => due.extend(step.first_of.iter().rev().map(|option| (&*option.from, true))),
+        }
+    }
+    None
 }
 
 /// Fails if nothing is left of a range, as the server does for a single job or a batch.
@@ -79,7 +108,7 @@ pub fn jobs(client: &Client, ids: Option<Vec<Id>>, outcome: Option<Outcome>) -> 
 
 /// Returns for each ID a client that is pinned to the batch which the ID names now. A restore from backup can reuse batch
 /// numbers, and a command that waits for the IDs one by one must not switch to the new batch.
-async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
+pub async fn followers(client: &Client, ids: &[Id]) -> Result<Vec<Client>> {
     let (mut followers, mut by_batch) = (Vec::new(), HashMap::<u64, Client>::new());
     for id in ids {
         let known = match id {
@@ -147,18 +176,20 @@ impl Ids {
         Ok((self.select(client, Some(typed)).await?.unwrap_or_default(), undecided))
     }
 
-    /// Waits until it is known which jobs are selected. Returns each ID with a client that is pinned to its batch.
-    pub async fn once_decided(&self, client: &Client) -> Result<Vec<(Id, Client)>> {
+    /// Waits until it is known which jobs are selected, and returns them.
+    pub async fn once_decided(&self, client: &Client, deadline: Instant) -> Result<Vec<Id>> {
         let typed = self.required_typed(client).await?;
-        if self.steps.len() + self.conditions.len() > 0 {
-            for (id, client) in typed.iter().zip(followers(client, &typed).await?) {
-                while let Some(undecided) = self.undecided(&client, id).await? {
-                    undecided.wait(&client).await?;
-                }
+        for id in &typed {
+            let Some(mut undecided) = self.undecided(client, id).await? else { continue };
+            let client = client.following(&client.status(id.clone()).await?);
+            loop {
+                let waited = timeout_at(deadline, undecided.wait(&client)).await;
+                waited.map_err(|_| Exit::Timeout.because(format_args!("timed out; {undecided}")))??;
+                let Some(next) = self.undecided(&client, id).await? else { break };
+                undecided = next;
             }
         }
-        let ids = self.select(client, Some(typed)).await?.unwrap_or_default();
-        Ok(ids.iter().cloned().zip(followers(client, &ids).await?).collect())
+        Ok(self.select(client, Some(typed)).await?.unwrap_or_default())
     }
 
     /// What must happen before `--step` and `--where` have all their jobs in this ID.
@@ -170,15 +201,16 @@ impl Ids {
         if status.steps == 0 || !matches!(id, Id::Batch(_)) {
             return Ok((status.open && self.steps.is_empty()).then(|| Undecided::Open(id.clone())));
         }
-        let is_undecided = |step: &StepStatus| {
-            let is_named = self.steps.iter().any(|name| step.name == *name || stem(&step.name) == name);
-            let may_change =
-                step.fans_out && (is_named || self.steps.is_empty()) || is_named && !step.first_of.is_empty();
-            may_change && step.waiting + step.new + step.submitted > 0
+        let steps = client.steps(id.clone()).await?.steps;
+        let is_named =
+            |step: &&StepStatus| self.steps.iter().any(|name| step.name == *name || stem(&step.name) == name);
+        let step = if self.steps.is_empty() {
+            steps.iter().find(|step| step.fans_out && is_unfinished(step))
+        } else {
+            deciding_step(&steps, steps.iter().filter(is_named))
         };
-        let step = client.steps(id.clone()).await?.steps.into_iter().find(is_undecided);
-        let job = step.and_then(|step| Some((step.name, step.id?)));
-        job.map(|(name, job)| Ok(Undecided::Step(name, job.parse()?))).transpose()
+        let job = step.and_then(|step| Some((&step.name, step.id.as_ref()?)));
+        job.map(|(name, jobs)| Ok(Undecided::Step(name.clone(), jobs.parse()?))).transpose()
     }
 
     async fn required_typed(&self, client: &Client) -> Result<Vec<Id>> {

@@ -133,7 +133,7 @@ impl Collector {
             && self.taker.is_some()
             && *self.early_end.borrow() != Some(EarlyEnd::PipeClosed);
         let done = if keeps_output { self.printed.load(Ordering::Relaxed) } else { collected.through };
-        let last = wait(self.client.status(self.batch))?.jobs;
+        let last = wait(self.client.status(self.batch)).map(|status| status.jobs + status.purged)?;
         if done >= last {
             return Ok(());
         }

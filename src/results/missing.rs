@@ -20,9 +20,10 @@ impl MissingResults {
         Self { undecided, ..Self::default() }
     }
 
-    /// Lets so many jobs be missing, since they were purged before the command began.
-    pub fn excuse(&mut self, purged: u64) {
-        self.accounted += purged;
+    /// Takes the status of an ID before any job is read. Jobs that are purged by then may be missing.
+    pub fn expect(&mut self, id: &Id, status: &BatchStatus) -> Result {
+        self.accounted += status.purged;
+        check_not_purged(id, status)
     }
 
     /// Fails if jobs were purged or retried in such a way that these statuses do not describe the jobs that were read.
@@ -52,7 +53,7 @@ impl MissingResults {
     }
 
     /// Fails if results are missing or come from failed jobs, so that a script does not mistake them for complete ones.
-    pub async fn verdict(&self, client: &Client, ids: &[Id]) -> Result {
+    pub async fn verdict(mut self, client: &Client, ids: &[Id]) -> Result {
         let unsuccessful =
             format!("{} that did not succeed; see `space why`", counted(self.unsuccessful, "job"));
         if self.unfinished > 0 {
@@ -66,9 +67,9 @@ impl MissingResults {
             return Err(Exit::Timeout.because(undecided));
         }
         let mut statuses = Vec::new();
-        for id in ids {
+        // A single job that was read and has succeeded needs no second look.
+        for id in ids.iter().filter(|id| self.unsuccessful > 0 || !matches!(id, Id::Job(..))) {
             let status = client.status(id.clone()).await?;
-            check_not_purged(id, &status)?;
             if status.open {
                 return Err(Exit::Timeout.because(Undecided::Open(status.batch.into())));
             } else if self.unsuccessful > 0 && !status.is_success() {
@@ -76,6 +77,7 @@ impl MissingResults {
             }
             statuses.push(status);
         }
+        self.accounted = self.accounted.saturating_sub((ids.len() - statuses.len()) as u64);
         self.check_unchanged(&statuses)
     }
 }

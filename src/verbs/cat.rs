@@ -2,13 +2,15 @@
 
 use super::Context;
 use crate::failure::{Exit, Result, usage};
-use crate::ids::{Ids, jobs};
+use crate::ids::{Ids, followers, jobs};
 use crate::results::{MissingResults, check_not_replaced, print_stream, warn_if_cut};
 use crate::terminal::{Out, warn};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
 use space_client::{Client, Id, JobFilter, Stream};
+use space_model::units::LONGEST;
 use std::time::Duration;
+use tokio::time::Instant;
 
 /// How often a running job's output is asked for.
 const FOLLOW: Duration = Duration::from_millis(250);
@@ -64,22 +66,24 @@ impl Cat {
         }
         let (client, out) = (context.connect.client()?, &mut context.out);
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
-        let ((ids, clients), undecided): ((Vec<_>, Vec<_>), _) = if self.follow {
-            (self.ids.once_decided(&client).await?.into_iter().unzip(), None)
+        let (ids, undecided) = if self.follow {
+            (self.ids.once_decided(&client, Instant::now() + LONGEST).await?, None)
         } else {
-            let (ids, undecided) = self.ids.so_far(&client).await?;
-            (ids.into_iter().map(|id| (id, client.clone())).unzip(), undecided)
+            self.ids.so_far(&client).await?
         };
+        let clients =
+            if self.follow { followers(&client, &ids).await? } else { vec![client.clone(); ids.len()] };
         let (mut before, mut gaps) = (Vec::new(), MissingResults::new(undecided));
-        for (id, client) in ids.iter().cloned().zip(clients) {
+        for (id, client) in ids.iter().zip(&clients) {
             let status = if self.follow {
-                client.status_through_outage(id.clone()).await
+                client.status_through_outage(id.clone()).await?
             } else {
-                client.status(id.clone()).await
+                client.status(id.clone()).await?
             };
-            let status = status?;
-            gaps.excuse(status.purged);
+            gaps.expect(id, &status)?;
             before.extend(Some(status).filter(|status| status.keeps));
+        }
+        for (id, client) in ids.iter().cloned().zip(clients) {
             if self.follow {
                 self.follow(&client, id, stream, &mut gaps, out).await?;
                 continue;

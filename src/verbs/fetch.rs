@@ -43,7 +43,7 @@ impl Fetch {
             let status = client.status(id.clone()).await?;
             batches.insert(status.batch);
             count += status.jobs;
-            gaps.excuse(status.purged);
+            gaps.expect(id, &status)?;
             is_workflow |= status.steps > 0;
             if status.keeps {
                 // Of a whole workflow, the files that only its own steps read are left at their sites, or may be gone for good reason.

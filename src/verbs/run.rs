@@ -285,6 +285,9 @@ impl Run {
         if self.csv {
             print_csv(client.table(batch).await?, &mut context.out)?;
             printed.store(through, Ordering::Relaxed);
+            if client.status(batch).await?.purged > 0 {
+                return Err(Exit::Server.because("the table leaves out jobs that someone has purged"));
+            }
         }
         Ok(())
     }

@@ -2,16 +2,13 @@
 
 use super::Context;
 use crate::failure::{Exit, Result, verdict};
-use crate::ids::{Ids, check_not_purged, described};
+use crate::ids::{Ids, check_not_purged, described, followers};
 use crate::progress::Progress;
 use crate::terminal::note;
 use clap::Args;
 use space_model::units::{format_duration, parse_duration};
 use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
-
-/// Finding the jobs gets at least this long, so that `--timeout 0` still tells whether they are done.
-const LOOKUP: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Wait {
@@ -27,9 +24,10 @@ impl Wait {
         let timeout = self.timeout.unwrap_or(space_model::units::LONGEST);
         let (client, deadline) = (context.connect.client()?, Instant::now() + timeout);
         let mut all_succeeded = true;
-        let ids = timeout_at(deadline.max(Instant::now() + LOOKUP), self.ids.once_decided(&client)).await;
-        let late = |_| format!("timed out after {}, before the jobs were known", format_duration(timeout));
-        for (id, client) in ids.map_err(|error| Exit::Timeout.because(late(error)))?? {
+        let ids = self.ids.once_decided(&client, deadline).await?;
+        let followers = timeout_at(deadline, followers(&client, &ids)).await;
+        let followers = followers.unwrap_or_else(|_| Ok(vec![client; ids.len()]))?;
+        for (id, client) in ids.into_iter().zip(followers) {
             let followed = timeout_at(deadline, Progress::new(0).follow(&client, &id, false)).await;
             let status = match followed {
                 Ok(status) => status?,

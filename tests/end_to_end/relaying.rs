@@ -30,6 +30,16 @@ fn a_site_has_one_connection_and_fetches_each_file_once() {
 }
 
 #[test]
+fn a_pipe_is_fed_through_a_relay() {
+    let world = World::new();
+    let ((_gateway, url), _taker) = (gateway(&world, "gate", &[]), world.taker("t", &[]));
+    world.write("via.toml", format!("url = {url:?}\ntoken = {:?}", world.access().token));
+    let line = "(echo 1; until [ -s out ]; do sleep 0.05; done; echo 2) | space run --access via.toml --each-line - -- echo {} >out";
+    world.sh(line).ok();
+    assert_eq!(world.read("out"), "1\n2\n");
+}
+
+#[test]
 fn relays_chain_and_a_taker_falls_back_to_the_next_address_up() {
     let world = World::new();
     let (outer, outer_url) = gateway(&world, "outer", &[]);

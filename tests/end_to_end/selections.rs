@@ -28,6 +28,38 @@ fn a_step_is_waited_for_until_it_has_fanned_out() {
 }
 
 #[test]
+fn a_first_of_step_is_waited_for_until_it_has_chosen() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--cpus", "2"]);
+    let step = |name, code: &str| format!("[[step]]\nname = '{name}'\ncommand = '{code}'\n");
+    let options =
+        step("fast", "echo wrong; false") + &step("slow", &format!("{}; echo right", world.gate("go")));
+    world.write("solve.toml", options + "[[step]]\nname = 'solve'\nfirst-of = ['fast', 'slow']");
+    world.sh("space submit solve.toml; space wait 1.1").ends(1, "1 failed");
+    world.sh("space wait 1 --step solve --timeout 50ms").ends(4, "the step slow has not ended");
+    let mut cat = start(&world, "cat", "space cat -f 1 --step solve");
+    until("it waits", || (world.client().info().unwrap().waiters >= 2).then_some(()));
+    world.write("go", "");
+    assert_eq!((cat.exit_code(), &*world.read("cat.out")), (Some(0), "right\n"));
+}
+
+#[test]
+fn a_purge_fails_cat_and_a_table_only_if_they_lack_the_job() {
+    let world = World::new();
+    let _taker = world.taker("t", &["--cpus", "3"]);
+    let job = world.write("job.sh", format!("echo $1; [ $1 != 2 ] || {}", world.gate("go")));
+    let mut table =
+        start(&world, "table", &format!("space run --csv --range 1-3 -- sh {:?} {{}}", world.path(&job)));
+    until("two jobs are done", || world.client().status(1).ok().filter(|status| status.done == 2));
+    let mut read = start(&world, "read", "space cat -f 1.1 1.1-1 1.2");
+    let mut unread = start(&world, "unread", "space cat -f 1.2 1.3-3");
+    [("read.out", 3), ("unread.out", 1)].into_iter().for_each(|(name, count)| drop(world.words(name, count)));
+    world.sh("space purge 1.1 1.3 && touch go").ok();
+    assert_eq!([read.exit_code(), unread.exit_code(), table.exit_code()], [Some(0), Some(3), Some(3)]);
+    assert!(world.read("table.log").contains("the table leaves out"));
+}
+
+#[test]
 fn jobs_with_a_value_are_not_complete_while_their_batch_is_open() {
     let world = World::new();
     let _taker = world.taker("t", &[]);

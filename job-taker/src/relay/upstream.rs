@@ -5,7 +5,7 @@ use axum::http::header::{ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RA
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use space_client::Client;
-use space_model::wire::{IDEMPOTENCY_KEY, RELAY};
+use space_model::wire::{BATCH_CREATED, IDEMPOTENCY_KEY, RELAY};
 use std::sync::Arc;
 
 pub struct Upstream {
@@ -17,8 +17,8 @@ pub struct Upstream {
 impl Upstream {
     /// The headers to forward. The first relay in a chain adds its name.
     pub fn headers(&self, head: &Parts) -> HeaderMap {
-        let [relay, key] = [RELAY, IDEMPOTENCY_KEY].map(HeaderName::from_static);
-        let names = [ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RANGE, key, relay.clone()];
+        let [relay, key, created] = [RELAY, IDEMPOTENCY_KEY, BATCH_CREATED].map(HeaderName::from_static);
+        let names = [ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RANGE, key, created, relay.clone()];
         let mut headers: HeaderMap = names
             .into_iter()
             .filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())))

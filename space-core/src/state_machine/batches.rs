@@ -40,7 +40,8 @@ impl Request for Append {
         if *owner != *context.caller.user {
             refuse!(Forbidden, "the jobs of batch {id} run as {owner}, so only they can append to it");
         }
-        // Its program tells its jobs apart by their indexes.
+        // A stream's program tells its jobs apart by their indexes, so it must be alone in appending. It names the batch's
+        // creation time, which `space submit --append` does not.
         let opening = machine.jobs.table.batch(id)?.header.rare.opening.unwrap_or_default();
         if opening.is_stream && !opening.is_closed && context.caller.batch_created.is_none() {
             refuse!(

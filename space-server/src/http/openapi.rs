@@ -1,7 +1,7 @@
 //! Builds the OpenAPI document from the table of routes and the wire types.
 
 use super::json::OWN_KEYS;
-use super::parameters::{IDEMPOTENCY, IN_PATHS, Parameter};
+use super::parameters::{BATCH_CREATED, IDEMPOTENCY, IN_PATHS, Parameter};
 use super::route::{Payload, Route, Schema, Schemas, schema};
 use super::routes::ROUTES;
 use super::service_document::reference;
@@ -73,8 +73,11 @@ fn operation(route: &Route, schemas: &mut Schemas) -> Value {
         .filter_map(|name| IN_PATHS.into_iter().find(|known| known.name == name.trim_start_matches('*')))
         .map(|known| parameter(known, "path"));
     let key = (route.method != "GET").then(|| parameter(IDEMPOTENCY, "header"));
-    let parameters: Vec<Value> =
-        in_path.chain(route.query.iter().map(|known| parameter(*known, "query"))).chain(key).collect();
+    let changes_jobs =
+        route.method != "GET" && ["/batches/{id}", "/jobs/{id}"].iter().any(|part| path.contains(part));
+    let created = (changes_jobs && !path.ends_with("/source")).then(|| parameter(BATCH_CREATED, "header"));
+    let in_query = route.query.iter().map(|known| parameter(*known, "query"));
+    let parameters: Vec<Value> = in_path.chain(in_query).chain(key).chain(created).collect();
     let mut responses = Map::new();
     for status in route.statuses {
         let reason =

@@ -29,6 +29,7 @@ parameters! {
     AFTER_JOBS "after" string "IDs that all its jobs wait for, such as 12,13:always.";
     AS_RUN "as_run" boolean "As its last attempt got it: with its inputs from other steps, and the alternative that it ran.";
     BATCH "batch" string ID.description;
+    BATCH_CREATED "Jobspace-Batch-Created" string "The batch's created. Any other batch is not changed. An append to a stream needs it.";
     BATCH_ORDER "order" string "oldest, or newest.";
     DATA "data" boolean "Includes small outputs in JSON.";
     EXPLAIN "explain" boolean "Adds the headers Explain-Index and Explain-Examined.";
